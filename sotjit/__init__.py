@@ -1,0 +1,1 @@
+"""An exact, fast tracing JIT for PaddlePaddle."""

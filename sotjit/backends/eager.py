@@ -1,0 +1,87 @@
+"""The reference backend: replays a graph's calls one by one, as generated Python."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from paddle.base import core
+
+from sotjit.graph import sizes
+from sotjit.graph.ir import Compiled, Graph, Node, Var, leaves
+
+
+class Replay:
+    """Writes the source of a function that makes nodes' eager calls. Other backends add lines."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.lines: list[str] = []
+        self.namespace: dict[str, Any] = {**sizes.NAMESPACE, "leaves": leaves}
+        self.grad_enabled = graph.grad_enabled
+        self.switches_grad = False
+
+    def constant(self, value: object) -> str:
+        name = f"k{len(self.namespace)}"
+        self.namespace[name] = value
+        return name
+
+    def spell(self, arg: Any) -> str:
+        """An argument as an expression."""
+        if isinstance(arg, Var | sizes.Sym) or arg is None or type(arg) in (bool, int, str):
+            return repr(arg)
+        if isinstance(arg, list | tuple):
+            items = "".join(f"{self.spell(item)}, " for item in arg)
+            return f"[{items}]" if isinstance(arg, list) else f"({items})"
+        if isinstance(arg, slice):
+            return f"slice{self.spell((arg.start, arg.stop, arg.step))}"
+        return self.constant(arg)
+
+    def set_grad_enabled(self, enabled: bool) -> None:
+        if enabled != self.grad_enabled:
+            self.grad_enabled, self.switches_grad = enabled, True
+            self.lines.append(f"{self.constant(core._set_has_grad)}({enabled})")
+
+    def call(self, node: Node) -> None:
+        self.set_grad_enabled(node.grad_enabled)
+        words = [*map(self.spell, node.args)]
+        words += [f"{key}={self.spell(value)}" for key, value in node.kwargs.items()]
+        call = f"{self.constant(node.target)}({', '.join(words)})"
+        names = [repr(var) if var else "_" for var in node.outputs]
+        if len(names) == 1:  # Either a tensor or a list of one.
+            self.lines.append(f"{names[0]} = {call}")
+            self.lines.append(f"if type({names[0]}) in (list, tuple): {names[0]}, = {names[0]}")
+        else:
+            self.lines.append(f"[{', '.join(names)}] = leaves({call})")
+
+    def release(self, dead: Sequence[Var]) -> None:
+        if dead:
+            self.lines.append(f"del {', '.join(map(repr, dead))}")
+
+    def finish(self) -> Callable[..., Sequence[Any]]:
+        graph = self.graph
+        lines = [*self.lines, f"return {self.spell(tuple(graph.outputs))}"]
+        if self.switches_grad:
+            restore = f"finally: {self.constant(core._set_has_grad)}({graph.grad_enabled})"
+            lines = ["try:", *(f"    {line}" for line in lines), restore]
+        header = f"def run({', '.join(map(repr, [*graph.inputs, *graph.symbols]))}):"
+        exec(compile("\n    ".join([header, *lines]), "<sotjit graph>", "exec"), self.namespace)
+        return self.namespace.pop("run")
+
+
+def last_uses(graph: Graph) -> dict[Node, list[Var]]:
+    """For each node, the intermediates that nothing needs after it."""
+    seen, dead = {*graph.inputs, *graph.outputs}, {}
+    for node in reversed(graph.nodes):
+        touched = dict.fromkeys([*node.inputs, *filter(None, node.outputs)])
+        dead[node] = [var for var in touched if var not in seen]
+        seen.update(touched)
+    return dead
+
+
+def compile_graph(graph: Graph) -> Compiled:
+    replay, dead = Replay(graph), last_uses(graph)
+    for node in graph.nodes:
+        replay.call(node)
+        replay.release(dead[node])
+    return Compiled(replay.finish())

@@ -1,0 +1,83 @@
+"""The decorator's options and the environment's switches, checked in one place."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+BACKENDS = ("auto", "native", "pir", "eager")
+PRECISIONS = ("fp32", "fp16", "bf16", "mixed")
+LOG_TOPICS = ("breaks", "recompiles", "guards", "graphs", "bytecode", "kernels")
+
+
+def _require(name: str, value: object, valid: Collection[object]) -> None:
+    if not any(type(value) is type(choice) and value == choice for choice in valid):
+        choices = ", ".join(map(repr, valid))
+        raise ValueError(f"{name} cannot be {value!r}; the valid values are {choices}")
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keywords of `symbolic_translate`."""
+
+    backend: str | Callable[..., Any] = "auto"
+    full_graph: bool = False
+    dynamic: bool | None = None
+    freeze: bool = False
+    precision: str = "fp32"
+
+    def __post_init__(self) -> None:
+        if not callable(self.backend):
+            _require("backend", self.backend, BACKENDS)
+        _require("full_graph", self.full_graph, (False, True))
+        _require("dynamic", self.dynamic, (None, False, True))
+        _require("freeze", self.freeze, (False, True))
+        _require("precision", self.precision, PRECISIONS)
+
+
+def switch(name: str) -> bool:
+    """Whether an on-off variable such as SOTJIT_STRICT is on."""
+    value = os.environ.get(name, "").strip().lower() or "0"
+    _require(name, value, ("0", "1", "false", "true"))
+    return value in ("1", "true")
+
+
+def num_threads() -> int:
+    text = os.environ.get("SOTJIT_NUM_THREADS", "").strip()
+    if not text:
+        paddles = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+        return max(int(paddles), 1) if paddles.isdecimal() else 1
+    if not text.isdecimal() or int(text) < 1:
+        raise ValueError(f"SOTJIT_NUM_THREADS cannot be {text!r}; the valid values are 1, 2, 3...")
+    return int(text)
+
+
+def cache_dir() -> Path:
+    if chosen := os.environ.get("SOTJIT_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "sotjit")
+
+
+def logger(topic: str) -> logging.Logger:
+    """The logger of one of `LOG_TOPICS`. Its messages have the level INFO or lower."""
+    return logging.getLogger(f"sotjit.{topic}")
+
+
+def apply_environment() -> None:
+    """Reject misspelt variables, and send the topics of SOTJIT_LOG to standard error."""
+    for name in ("SOTJIT_DISABLE", "SOTJIT_STRICT", "SOTJIT_VERIFY"):
+        switch(name)
+    num_threads()
+    for topic in filter(None, map(str.strip, os.environ.get("SOTJIT_LOG", "").lower().split(","))):
+        _require("SOTJIT_LOG", topic, LOG_TOPICS)
+        log = logger(topic)
+        log.setLevel(logging.INFO)
+        if not log.hasHandlers():
+            handler = logging.StreamHandler(sys.stderr)
+            handler.setFormatter(logging.Formatter("[%(name)s] %(message)s"))
+            log.addHandler(handler)

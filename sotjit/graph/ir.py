@@ -1,0 +1,141 @@
+"""The IR: a list of Paddle's own calls in program order, with what is known about each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from sotjit.graph.sizes import Sym
+
+
+class Meta(NamedTuple):
+    """What is known about a tensor before the graph runs. Its strides are not.
+
+    A size is an int, a `Sym` (then at least 2 at run time), or None where it depends on data.
+    """
+
+    shape: tuple[Any, ...]
+    dtype: str  # As in "float32", "bool" or "bfloat16".
+    stop_gradient: bool = True
+    device: str = "cpu"
+
+    def __str__(self) -> str:
+        sizes = ", ".join("?" if size is None else str(size) for size in self.shape)
+        return f"{self.dtype}[{sizes}]"
+
+
+@dataclass(eq=False)
+class Var:
+    """A tensor in a graph: one of its inputs, or the result of one node."""
+
+    name: str
+    meta: Meta
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Marks(NamedTuple):
+    """What the user's markers say about the ops inside them."""
+
+    device_index: int | None = None
+    stage: int | None = None
+    half: bool = False
+    strategy: tuple[tuple[int, ...], ...] | None = None
+
+
+@dataclass(eq=False)
+class Node:
+    """One eager call, `target(*args, **kwargs)`, where `Var`s and `Sym`s stand in for values.
+
+    `name` and `params` say the same in the canonical form of `graph.signatures`; `params` is None
+    for a call that has no such form. `outputs` matches the leaves of the call's result, with None
+    for a leaf that is no tensor. An in-place call returns the very object that it wrote, and
+    the graph then knows that object by the new `Var`.
+    """
+
+    name: str
+    target: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    params: dict[str, Any] | None
+    outputs: tuple[Var | None, ...]
+    grad_enabled: bool = True
+    writes: tuple[Var, ...] = ()  # The arguments that it changes in place.
+    views: bool = False  # Its results may share memory with its first tensor argument.
+    random: bool = False  # It draws from Paddle's generator.
+    fallible: bool = False  # It may raise on some data, so it runs even if its result is unused.
+    marks: Marks = Marks()
+    filename: str = ""
+    lineno: int = 0
+
+    @property
+    def inputs(self) -> list[Var]:
+        return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Var)]
+
+    @property
+    def index(self) -> int | None:
+        return self.marks.device_index
+
+    @property
+    def stage(self) -> int | None:
+        return self.marks.stage
+
+    def __str__(self) -> str:
+        results = ", ".join(f"{var}: {var.meta}" if var else "_" for var in self.outputs)
+        words = [*map(repr, self.args), *(f"{k}={v!r}" for k, v in self.kwargs.items())]
+        return f"{results or '_'} = {self.name}({', '.join(words)})"
+
+
+@dataclass(eq=False)
+class Graph:
+    """A backend compiles this to a function of (*inputs, *symbols) that returns the outputs.
+
+    The outputs are distinct results of nodes. Any two inputs may share memory at run time. The
+    function is called in the grad mode `grad_enabled`, and must leave that mode as it found it.
+    """
+
+    inputs: list[Var] = field(default_factory=list)
+    symbols: list[Sym] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Var] = field(default_factory=list)
+    grad_enabled: bool = True
+
+    def __str__(self) -> str:
+        header = [*(f"{var}: {var.meta}" for var in self.inputs), *map(repr, self.symbols)]
+        lines = [*map(str, self.nodes), f"return {', '.join(map(repr, self.outputs))}"]
+        return f"graph({', '.join(header)}):\n" + "\n".join(f"    {line}" for line in lines)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A backend's result. Nodes in none of `groups` run as their eager calls."""
+
+    run: Callable[..., Sequence[Any]]
+    groups: Sequence[Sequence[Node]] = ()  # The nodes that run natively, by kernel.
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    """The leaves of nested lists, tuples, dicts and slices."""
+    if isinstance(tree, list | tuple):
+        for item in tree:
+            yield from leaves(item)
+    elif isinstance(tree, dict):
+        yield from leaves(tuple(tree.values()))
+    elif isinstance(tree, slice):
+        yield from leaves((tree.start, tree.stop, tree.step))
+    else:
+        yield tree
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """A copy of `tree` with `function` applied to each of its leaves."""
+    if isinstance(tree, list | tuple):
+        items = [map_leaves(function, item) for item in tree]
+        return items if isinstance(tree, list) else tuple(items)
+    if isinstance(tree, dict):
+        return {key: map_leaves(function, item) for key, item in tree.items()}
+    if isinstance(tree, slice):
+        return slice(*map_leaves(function, (tree.start, tree.stop, tree.step)))
+    return function(tree)

@@ -1,0 +1,251 @@
+"""Symbolic sizes and numbers: expressions with Python's arithmetic and a value seen while tracing.
+
+Integer sums and products are kept as polynomials in a canonical form, so two ways to write one size
+compare equal. Floats are never rearranged, as that would change their rounding.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+Number: TypeAlias = "int | float | Sym"
+Size: TypeAlias = "int | Sym"
+Terms: TypeAlias = "dict[tuple[Sym, ...], int]"  # A product of atoms, to its coefficient.
+
+# Each operation's meaning and its spelling as Python source.
+OPERATIONS: dict[str, tuple[Callable[..., Any], str]] = {
+    "add": (operator.add, "({} + {})"),
+    "sub": (operator.sub, "({} - {})"),
+    "mul": (operator.mul, "({} * {})"),
+    "truediv": (operator.truediv, "({} / {})"),
+    "floordiv": (operator.floordiv, "({} // {})"),
+    "mod": (operator.mod, "({} % {})"),
+    "pow": (operator.pow, "(({}) ** {})"),
+    "and": (operator.and_, "({} & {})"),
+    "or": (operator.or_, "({} | {})"),
+    "xor": (operator.xor, "({} ^ {})"),
+    "eq": (operator.eq, "({} == {})"),
+    "ne": (operator.ne, "({} != {})"),
+    "lt": (operator.lt, "({} < {})"),
+    "le": (operator.le, "({} <= {})"),
+    "gt": (operator.gt, "({} > {})"),
+    "ge": (operator.ge, "({} >= {})"),
+    "neg": (operator.neg, "(-{})"),
+    "not": (operator.not_, "(not {})"),
+    "abs": (abs, "abs({})"),
+    "min": (min, "min({}, {})"),
+    "max": (max, "max({}, {})"),
+    "int": (int, "int({})"),
+    "float": (float, "float({})"),
+    "round": (round, "round({})"),
+    **{
+        name: (getattr(math, name), f"math.{name}({{}})")
+        for name in "ceil floor sqrt exp log log2 sin cos tanh isfinite isnan isinf".split()
+    },
+}
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+NAMESPACE = {"math": math, "inf": math.inf, "nan": math.nan}  # What `Sym.text` refers to.
+
+
+class Sym:
+    """A number known only at run time. `==` compares the expressions, not their values.
+
+    `op` is "symbol", "poly" (then `args` holds (atoms, coefficient) pairs) or one of `OPERATIONS`.
+    `text` is the expression as Python source, and `hint` is its value in the traced call.
+    """
+
+    __slots__ = ("args", "high", "hint", "low", "op", "text")
+
+    def __init__(self, op: str, args: tuple[Any, ...], text: str, hint: Any) -> None:
+        self.op, self.args, self.text, self.hint = op, args, text, hint
+        self.low: float = -math.inf
+        self.high: float = math.inf
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sym) and self.text == other.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __add__(self, other: Number) -> Any:
+        return apply("add", self, other)
+
+    def __radd__(self, other: Number) -> Any:
+        return apply("add", other, self)
+
+    def __sub__(self, other: Number) -> Any:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: Number) -> Any:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Number) -> Any:
+        return apply("mul", self, other)
+
+    def __rmul__(self, other: Number) -> Any:
+        return apply("mul", other, self)
+
+    def __floordiv__(self, other: Number) -> Any:
+        return apply("floordiv", self, other)
+
+    def __rfloordiv__(self, other: Number) -> Any:
+        return apply("floordiv", other, self)
+
+    def __mod__(self, other: Number) -> Any:
+        return apply("mod", self, other)
+
+    def __neg__(self) -> Any:
+        return apply("neg", self)
+
+
+def symbol(name: str, value: int | float, low: float = -math.inf) -> Sym:
+    """A new unknown, which guards keep at `low` or above."""
+    result = Sym("symbol", (), name, value)
+    result.low = low
+    return result
+
+
+def hint(number: Any) -> Any:
+    return number.hint if isinstance(number, Sym) else number
+
+
+def apply(op: str, *args: Any) -> Any:
+    """The result of an operation: a plain number where that is certain, otherwise a `Sym`."""
+    function, spelling = OPERATIONS[op]
+    value = function(*map(hint, args))
+    if not any(isinstance(arg, Sym) for arg in args):
+        return value
+    integral = all(type(hint(arg)) is int for arg in args)
+    if integral and (simpler := _simplify(op, *args)) is not None:
+        return simpler
+    result = Sym(op, args, spelling.format(*map(repr, args)), value)
+    if integral and op in ("floordiv", "mod", "min", "max"):
+        result.low, result.high = _bounds_of_operation(op, bounds(args[0]), bounds(args[1]))
+    return result
+
+
+def product(sizes: Iterable[Any]) -> Any:
+    return math.prod(sizes)
+
+
+def bounds(number: Number) -> tuple[float, float]:
+    return (number.low, number.high) if isinstance(number, Sym) else (number, number)
+
+
+def symbols_in(number: object) -> set[Sym]:
+    if not isinstance(number, Sym):
+        return set()
+    if number.op == "symbol":
+        return {number}
+    parts = [a for atoms, _ in number.args for a in atoms] if number.op == "poly" else number.args
+    return set().union(*map(symbols_in, parts))
+
+
+def substitute(number: Any, values: Mapping[Sym, Any]) -> Any:
+    """Replace symbols. With a plain value for each of them, this evaluates the expression."""
+    if not isinstance(number, Sym):
+        return number
+    if number in values:
+        return substitute(values[number], values)
+    if number.op == "symbol":
+        return number
+    if number.op == "poly":
+        return sum(c * product(substitute(a, values) for a in atoms) for atoms, c in number.args)
+    return apply(number.op, *(substitute(arg, values) for arg in number.args))
+
+
+def _terms(size: Size) -> Terms:
+    if not isinstance(size, Sym):
+        return {(): size} if size else {}
+    return dict(size.args) if size.op == "poly" else {(size,): 1}
+
+
+def _collect(pairs: Iterable[tuple[Iterable[Sym], int]]) -> Size:
+    """The canonical form of a sum of products."""
+    terms: Terms = {}
+    for factors, coefficient in pairs:
+        key = tuple(sorted(factors, key=repr))
+        terms[key] = terms.get(key, 0) + coefficient
+    args = sorted(((k, c) for k, c in terms.items() if c), key=lambda t: (-len(t[0]), repr(t[0])))
+    if not any(atoms for atoms, _ in args):
+        return terms.get((), 0)
+    if len(args) == 1 and len(args[0][0]) == 1 and args[0][1] == 1:
+        return args[0][0][0]
+    words = ("*".join(map(repr, atoms if c == 1 and atoms else (c, *atoms))) for atoms, c in args)
+    value = sum(c * math.prod(atom.hint for atom in atoms) for atoms, c in args)
+    result = Sym("poly", tuple(args), f"({' + '.join(words).replace('+ -', '- ')})", value)
+    ranges = [_bounds_of_term(atoms, c) for atoms, c in args]
+    result.low, result.high = sum(r[0] for r in ranges), sum(r[1] for r in ranges)
+    return result
+
+
+def _bounds_of_term(atoms: tuple[Sym, ...], coefficient: int) -> list[float]:
+    if abs(coefficient) > 2**64 or (len(atoms) > 1 and any(a.low <= 0 for a in atoms)):
+        return [-math.inf, math.inf]
+    ends = math.prod(a.low for a in atoms), math.prod(a.high for a in atoms)
+    return sorted(coefficient * end for end in ends)
+
+
+def _bounds_of_operation(
+    op: str, left: tuple[float, float], right: tuple[float, float]
+) -> tuple[float, float]:
+    if op in ("min", "max"):
+        pick = OPERATIONS[op][0]
+        return pick(left[0], right[0]), pick(left[1], right[1])
+    if op == "mod" and right[0] > 0:
+        return 0, right[1] - 1
+    if op == "floordiv" and right[0] > 0 and left[0] >= 0:
+        return left[0] // right[1], left[1]
+    return -math.inf, math.inf
+
+
+def _divide(left: Size, right: Size) -> Size | None:
+    """The quotient, if the divisor is one product that divides every term."""
+    if left == right:
+        return 1
+    divisor = _terms(right)
+    if len(divisor) != 1:
+        return None
+    ((factors, scale),) = divisor.items()
+    quotient = []
+    for atoms, coefficient in _terms(left).items():
+        rest = list(atoms)
+        for factor in factors:
+            if factor not in rest:
+                return None
+            rest.remove(factor)
+        if coefficient % scale:
+            return None
+        quotient.append((rest, coefficient // scale))
+    return _collect(quotient)
+
+
+def _simplify(op: str, left: Size, right: Size = 0) -> Any:
+    """An integer operation's result in a simpler form, or None."""
+    if op in ("add", "sub"):
+        sign = 1 if op == "add" else -1
+        return _collect([*_terms(left).items(), *((k, sign * c) for k, c in _terms(right).items())])
+    if op == "mul":
+        pairs = _terms(left).items(), _terms(right).items()
+        return _collect((a + b, c * d) for a, c in pairs[0] for b, d in pairs[1])
+    if op == "neg":
+        return left * -1
+    if op in ("int", "round", "ceil", "floor"):
+        return left
+    if op in ("floordiv", "mod") and (quotient := _divide(left, right)) is not None:
+        return quotient if op == "floordiv" else 0
+    if op in COMPARISONS or op in ("min", "max"):
+        low, high = bounds(left - right)
+        if op in ("min", "max"):
+            ordered = (right, left) if low >= 0 else (left, right) if high <= 0 else (None, None)
+            return ordered[op == "max"]
+        compare = OPERATIONS[op][0]
+        outcomes = {compare(low, 0), compare(high, 0), compare(min(max(0, low), high), 0)}
+        return outcomes.pop() if len(outcomes) == 1 else None
+    return None

@@ -1,0 +1,6 @@
+import os
+import tempfile
+
+os.environ["SOTJIT_STRICT"] = "1"
+_kernels = tempfile.TemporaryDirectory(prefix="sotjit-tests-")
+os.environ.setdefault("SOTJIT_CACHE_DIR", _kernels.name)
