@@ -1,0 +1,90 @@
+"""Strided arrays, and the tables of offsets through which kernels walk them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Strided(NamedTuple):
+    """The shape of an operand, and its strides in elements."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def dense(cls, shape: Sequence[int]) -> Strided:
+        return cls(tuple(shape), tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def axes(self, start: int, stop: int | None = None) -> Strided:
+        return Strided(self.shape[start:stop], self.strides[start:stop])
+
+    def times(self, inner: Strided) -> Strided:
+        return Strided(self.shape + inner.shape, self.strides + inner.strides)
+
+    def permute(self, *order: int) -> Strided:
+        return Strided(tuple(self.shape[i] for i in order), tuple(self.strides[i] for i in order))
+
+    def broadcast(self, shape: Sequence[int]) -> Strided:
+        kept = tuple(0 if size == 1 else stride for size, stride in zip(*self))
+        return Strided(tuple(shape), (0,) * (len(shape) - len(kept)) + kept)
+
+    @property
+    def step(self) -> int | None:
+        """The distance from each element to the next, if that is always the same."""
+        axes = [axis for axis in zip(*self) if axis[0] != 1]
+        if any(outer != size * inner for (_, outer), (size, inner) in zip(axes, axes[1:])):
+            return None
+        return axes[-1][1] if axes else 1
+
+    def offsets(self) -> np.ndarray:
+        """The offset of every element. Equal tables are shared, so never write to one."""
+        if (step := self.step) is None:
+            return _grid(self)
+        # A size that keeps growing shares a table with the sizes around it.
+        return _ramp(1 << (self.size - 1).bit_length(), step)[: self.size]
+
+
+def line(size: int, stride: int = 1) -> Strided:
+    return Strided((size,), (stride,))
+
+
+@functools.lru_cache(128)
+def _ramp(size: int, step: int) -> np.ndarray:
+    return np.arange(size, dtype=np.int64) * step
+
+
+@functools.lru_cache(64)
+def _grid(layout: Strided) -> np.ndarray:
+    ramps = (np.arange(size, dtype=np.int64) * stride for size, stride in zip(*layout))
+    return functools.reduce(np.add.outer, ramps).ravel()
+
+
+# Where an array lives, if not in one of the step's operands.
+SCRATCH, ABSOLUTE = -1, -2
+
+
+@dataclass(frozen=True)
+class Array:
+    """A place in memory at run time: `start` elements into an operand, with a layout."""
+
+    operand: int
+    start: int
+    layout: Strided
+
+    def view(self, layout: Strided, offset: int = 0) -> Array:
+        return Array(self.operand, self.start + offset, layout)
+
+    def part(self, axis: int, start: int, size: int) -> Array:
+        shape, strides = self.layout
+        narrowed = Strided((*shape[:axis], size, *shape[axis + 1 :]), strides)
+        return self.view(narrowed, start * strides[axis])

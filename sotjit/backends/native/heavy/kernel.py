@@ -1,0 +1,125 @@
+"""Kernels: functions compiled once, which read their sizes from a descriptor at run time.
+
+A kernel with a filled-in descriptor is a closure. Descriptors can hold other closures, so a few
+small kernels combine into every op, and a new size costs no compile.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from sotjit.backends.native import machine, vmath
+from sotjit.backends.native.irbuilder import FLOATS, INT, PTR, Function, Pointer, Type, Value
+
+LINE_BYTES = 64
+
+
+def itemsize(dtype: str) -> int:
+    return FLOATS[dtype].bits // 8
+
+
+def lanes(dtype: str) -> int:
+    return machine.lanes(itemsize(dtype))
+
+
+def ceil_div(number: int, divisor: int) -> int:
+    return -(-number // divisor)
+
+
+def round_up(number: int, multiple: int) -> int:
+    return ceil_div(number, multiple) * multiple
+
+
+def staggered(count: int, dtype: str) -> int:
+    """A stride for rows of `count` elements that spreads them over all sets of the cache."""
+    line = LINE_BYTES // itemsize(dtype)
+    return (ceil_div(count, line) | 1) * line
+
+
+class Kernel(Function):
+    """A function whose first parameter is its descriptor: its own address, then its fields."""
+
+    def __init__(self, dtype: str) -> None:
+        super().__init__()
+        self.dtype, self.element, self.lanes = dtype, FLOATS[dtype], lanes(dtype)
+        self.wide = self.element.vector(self.lanes)
+        self.descriptor = self.parameter(PTR)
+        self.fields: dict[str, Value] = {}
+        self.support = ""  # Definitions that the function calls.
+        self.result: Value | None = None
+
+    def __getitem__(self, name: str) -> Value:
+        """An integer field of the descriptor, which the first mention declares."""
+        if name not in self.fields:
+            self.fields[name] = Value(self, INT, f"%{name}")
+            self.entry += [
+                f"%{name}.at = getelementptr i64, {self.descriptor}, i64 {len(self.fields)}",
+                f"%{name} = load i64, ptr %{name}.at",
+            ]
+        return self.fields[name]
+
+    def table(self, name: str) -> Pointer:
+        """A field that holds an array of integers."""
+        return self[name].pointer(INT)
+
+    def integers(self, count: int) -> list[Value]:
+        return [self.parameter(INT) for _ in range(count)]
+
+    def pointers(self, count: int, element: Type | None = None) -> list[Pointer]:
+        return [Pointer(self.parameter(PTR), element or self.element) for _ in range(count)]
+
+    def stage(self) -> tuple[Pointer, Pointer, Value]:
+        """The parameters of a stage of a plan: its operands, its own scratch and its task."""
+        return self.pointers(1, PTR)[0], self.pointers(1)[0], self.parameter(INT)
+
+    def operands(self, operands: Pointer, count: int) -> list[Pointer]:
+        return [Pointer(operands[index], self.element) for index in range(count)]
+
+    def invoke(self, closure: Value, *arguments: Value | Pointer | int) -> None:
+        words = closure.pointer(PTR)
+        typed = [self.constant(INT, item) if isinstance(item, int) else item for item in arguments]
+        self.call_void(words[0].name, words, *typed)
+
+    def vectors(self, start: Value | int, stop: Value) -> Iterator[tuple[Value, Value | None]]:
+        """Loop over whole vectors, and then over a masked one if elements are left."""
+        whole = stop - (stop - start) % self.lanes
+        for index in self.range(start, whole, self.lanes):
+            yield index, None
+        with self.when(whole < stop):
+            yield whole, self.first_lanes(stop - whole, self.lanes)
+
+
+class Closure:
+    """A kernel's descriptor. It keeps alive the tables and the closures that it points to."""
+
+    def __init__(self, address: int, fields: list[int | np.ndarray | Closure | None]) -> None:
+        self.address, self._fields = address, fields
+        self.words = np.array([address, *map(address_of, fields)], np.int64)
+        self.location: int = self.words.ctypes.data
+
+
+def address_of(field: int | np.ndarray | Closure | None) -> int:
+    if isinstance(field, np.ndarray):
+        return int(field.ctypes.data)
+    return field.location if isinstance(field, Closure) else field or 0
+
+
+def kernel(write: Callable[..., None]) -> Callable[..., Closure]:
+    """Make `write(Kernel, *variant)` a factory of closures, `(dtype, *variant, **fields)`."""
+
+    @functools.cache
+    def compiled(dtype: str, vector_bytes: int, *variant: Any) -> tuple[int, list[str]]:
+        function = Kernel(dtype)
+        write(function, *variant)
+        ir = function.define(f"@{write.__name__}", function.result) + function.support
+        return *machine.compile_ir(ir + vmath.definitions(ir), write.__name__), [*function.fields]
+
+    def close(dtype: str, *variant: Any, **fields: Any) -> Closure:
+        address, names = compiled(dtype, machine.VECTOR_BYTES, *variant)
+        return Closure(address, [fields[name] for name in names])
+
+    return close
