@@ -5,7 +5,7 @@ Shapes are (batch, channels, *spatial) and (outputs, inputs / groups, *kernel) i
 
 from __future__ import annotations
 
-from sotjit.backends.native.heavy import channelwise
+from sotjit.backends.native.heavy import channelwise, winograd
 from sotjit.backends.native.heavy.arrays import Array, Strided, line
 from sotjit.backends.native.heavy.epilogue import Epilogue, extra_count
 from sotjit.backends.native.heavy.gemm import Batch, Product, add_product
@@ -82,11 +82,16 @@ def conv(
     frozen: Frozen | None = None,
 ) -> Step:
     plan = Plan(dtype, [x, w, out], extra_count(epilogue))
+    tile = winograd.best_tile(dtype, w, out, window, groups)
     if _is_depthwise(w, groups):
         channelwise.add_depthwise(plan, window, epilogue)
-    else:
-        _add_direct(plan, window, groups, epilogue, frozen)
-    return plan.step()
+    else:  # A fallback is too rare to keep packed weights for.
+        _add_direct(plan, window, groups, epilogue, None if tile else frozen)
+    if not tile:
+        return plan.step()
+    fast = Plan(dtype, [x, w, out], extra_count(epilogue))
+    winograd.add_conv(fast, tile, window.padding, epilogue, frozen)
+    return fast.step(fallback=plan.step())
 
 
 def _add_input_grad(plan: Plan, window: Window, groups: int) -> None:
@@ -128,7 +133,11 @@ def conv_input_grad(
         channelwise.add_depthwise_input_grad(plan, window)
     else:
         _add_input_grad(plan, window, groups)
-    return plan.step()
+    if not (tile := winograd.best_tile(dtype, w, dx, window, groups)):
+        return plan.step()
+    fast = Plan(dtype, [dout, w, dx])
+    winograd.add_conv(fast, tile, [2 - before for before in window.padding], backward=True)
+    return fast.step(fallback=plan.step())
 
 
 def _add_weight_grad(plan: Plan, window: Window, groups: int) -> None:
@@ -156,4 +165,8 @@ def conv_weight_grad(
         channelwise.add_depthwise_weight_grad(plan, window)
     else:
         _add_weight_grad(plan, window, groups)
-    return plan.step()
+    if not (tile := winograd.best_tile(dtype, dw, dout, window, groups)):
+        return plan.step()
+    fast = Plan(dtype, [x, dout, dw])
+    winograd.add_weight_grad(fast, tile, window.padding)
+    return fast.step(fallback=plan.step())
