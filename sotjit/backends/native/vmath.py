@@ -88,6 +88,13 @@ def exp(x: Value) -> Value:
     return p.fma(first, first) * _power_of_two(exponent - half, x)
 
 
+def exp_moderate(x: Value) -> Value:
+    """A quicker `exp` for x between -80 and 80."""
+    exponent, p = _split_exp(x)
+    scale = _power_of_two(exponent, x)
+    return p.fma(scale, scale)
+
+
 def expm1(x: Value) -> Value:
     exponent, p = _split_exp(x.at_least(-40).at_most(_by_width(x, 89, 710)))
     half = _power_of_two(exponent - 1, x)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+
+from sotjit.backends.native.heavy.kernel import Table
 
 
 class Strided(NamedTuple):
@@ -41,17 +42,27 @@ class Strided(NamedTuple):
     @property
     def step(self) -> int | None:
         """The distance from each element to the next, if that is always the same."""
-        axes = [axis for axis in zip(*self) if axis[0] != 1]
-        if any(outer != size * inner for (_, outer), (size, inner) in zip(axes, axes[1:])):
-            return None
-        return axes[-1][1] if axes else 1
+        step, span = 1, None
+        for size, stride in zip(self.shape[::-1], self.strides[::-1]):
+            if size == 1:
+                continue
+            if span is None:
+                step = stride
+            elif stride != span:
+                return None
+            span = size * stride
+        return step
 
-    def offsets(self) -> np.ndarray:
-        """The offset of every element. Equal tables are shared, so never write to one."""
+    def grid(self) -> np.ndarray:
+        """The offset of every element."""
+        ramps = (np.arange(size) * stride for size, stride in zip(*self))
+        return np.ravel(functools.reduce(np.add.outer, ramps))
+
+    def offsets(self) -> Table:
+        """`grid` for a kernel. The table may be longer, so that growing sizes share it."""
         if (step := self.step) is None:
             return _grid(self)
-        # A size that keeps growing shares a table with the sizes around it.
-        return _ramp(1 << (self.size - 1).bit_length(), step)[: self.size]
+        return _ramp(1 << (self.size - 1).bit_length(), step)
 
 
 def line(size: int, stride: int = 1) -> Strided:
@@ -59,22 +70,20 @@ def line(size: int, stride: int = 1) -> Strided:
 
 
 @functools.lru_cache(128)
-def _ramp(size: int, step: int) -> np.ndarray:
-    return np.arange(size, dtype=np.int64) * step
+def _ramp(size: int, step: int) -> Table:
+    return Table(np.arange(size) * step)
 
 
 @functools.lru_cache(64)
-def _grid(layout: Strided) -> np.ndarray:
-    ramps = (np.arange(size, dtype=np.int64) * stride for size, stride in zip(*layout))
-    return functools.reduce(np.add.outer, ramps).ravel()
+def _grid(layout: Strided) -> Table:
+    return Table(layout.grid())
 
 
 # Where an array lives, if not in one of the step's operands.
 SCRATCH, ABSOLUTE = -1, -2
 
 
-@dataclass(frozen=True)
-class Array:
+class Array(NamedTuple):
     """A place in memory at run time: `start` elements into an operand, with a layout."""
 
     operand: int

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
+import struct
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
-
-import numpy as np
 
 from sotjit.backends.native import machine, threads, vmath
 from sotjit.backends.native.heavy import gemm
@@ -16,18 +15,22 @@ from sotjit.backends.native.heavy.arrays import Array, Strided
 from sotjit.backends.native.heavy.kernel import (
     Closure,
     Kernel,
+    Table,
     ceil_div,
     itemsize,
     kernel,
+    round_up,
     staggered,
 )
-from sotjit.backends.native.heavy.matmul import batch_of, product_of, transposed
+from sotjit.backends.native.heavy.matmul import batch_of, product_of, transposed, writable_rows
 from sotjit.backends.native.heavy.microkernels import TILE_ROWS
 from sotjit.backends.native.heavy.plan import Plan, Step
-from sotjit.backends.native.irbuilder import Pointer, Value
+from sotjit.backends.native.irbuilder import INT, Pointer, Value
 
 _SCORE_BYTES = 128 << 10
 _LEAST_QUERIES = 96  # Keys and values are packed again for each block.
+_BY_KEY = (False, True, True, False, False, True, True)  # Of q, k, v, out, dq, dk and dv.
+_HAS_AVX = "+avx" in machine.FEATURES
 _FLOOR = -64.0  # Paddle's softmax raises the shifted scores to this.
 
 
@@ -36,9 +39,7 @@ def _scale(f: Kernel) -> Value:
     return scale if f.element.bits == 64 else scale.cast("fptrunc", "float")
 
 
-@kernel
-def softmax_rows(f: Kernel, masked: bool) -> None:
-    (scores, mask), (rows,) = f.pointers(2), f.integers(1)
+def _softmax(f: Kernel, scores: Pointer, rows: Value, masks: Sequence[Pointer]) -> None:
     scale, keys = _scale(f), f["keys"]
     for i in f.range(0, rows):
         row, top, total = (
@@ -49,16 +50,18 @@ def softmax_rows(f: Kernel, masked: bool) -> None:
         # Rows are padded to whole vectors, so only the reductions need to mind the tail.
         for j, tail in f.vectors(0, keys):
             score = (row + j).load(f.lanes, tail) * scale
-            if masked:
+            for mask in masks:
                 score += (mask + i * f["mask_stride"] + j).load(f.lanes, tail)
             (row + j).store(score)
             top.set(top.at_least(score if tail is None else tail.select(score, -math.inf)))
         peak = top.reduce(Value.at_least).splat(f.lanes)
+        for j, tail in f.vectors(f["hides_nan"], keys):
+            shifted = (row + j).load(f.lanes, tail) - peak
+            is_nan = shifted.differs(shifted)
+            total.set((is_nan if tail is None else is_nan & tail).select(math.nan, total))
         for j, tail in f.vectors(0, keys):
             shifted = (row + j).load(f.lanes) - peak
-            floored = f.constant(f.wide, _FLOOR).at_least(shifted)
-            hides_nan = f.first_lanes(f["hides_nan"] - j, f.lanes)
-            weight = vmath.exp(hides_nan.select(floored, shifted.at_least(_FLOOR)))
+            weight = vmath.exp_moderate(f.constant(f.wide, _FLOOR).at_least(shifted))
             (row + j).store(weight)
             total.set(total + (weight if tail is None else tail.select(weight, 0)))
         factor = (1 / total.reduce(operator.add)).splat(f.lanes)
@@ -74,33 +77,36 @@ def _multiply(
     f.invoke(f[name], *arrays, arrays[-1], 0, rows, 0, columns, depth, add, 0, 0)
 
 
-def _rows(f: Kernel, operands: Pointer, names: str, item: Value, first: Value) -> list[Pointer]:
+def _matrices(f: Kernel, operands: Pointer, count: int, item: Value, first: Value) -> list[Pointer]:
     """Each operand's matrix of one batch item, from the first query of a block on."""
-    arrays = zip(names.split(), f.operands(operands, len(names.split())))
-    return [x + f.table(f"{name}_starts")[item] + first * f[f"{name}_row"] for name, x in arrays]
+    places = f.table("places")
+    return [
+        operand + places[2 * i].pointer(INT)[item] + first * places[2 * i + 1]
+        for i, operand in enumerate(f.operands(operands, count))
+    ]
 
 
 @kernel
-def attend(f: Kernel) -> None:
+def attend(f: Kernel, masked: bool) -> None:
     operands, weights, task = f.stage()
     first = task % f["blocks"] * f["block"]
-    q, k, v, out, mask = _rows(f, operands, "q k v out mask", task // f["blocks"], first)
+    q, k, v, out, *masks = _matrices(f, operands, 4 + masked, task // f["blocks"], first)
     rows, scratch = (f["queries"] - first).at_most(f["block"]), weights + f["block_size"]
     _multiply(f, "scores", q, k, weights, scratch, sizes=(rows, f["depth"], f["keys"]))
-    f.invoke(f["softmax"], weights, mask, rows)
+    _softmax(f, weights, rows, masks)
     _multiply(f, "mix", weights, v, out, scratch, sizes=(rows, f["keys"], f["width"]))
 
 
 @kernel
-def attend_backward(f: Kernel) -> None:
+def attend_backward(f: Kernel, masked: bool) -> None:
     operands, weights, task = f.stage()
     slopes, scratch = weights + f["block_size"], weights + 2 * f["block_size"]
     keys, depth, width = f["keys"], f["depth"], f["width"]
     for first in f.range(0, f["queries"], f["block"]):
-        q, k, v, dout, dq, dk, dv, mask = _rows(f, operands, "q k v out dq dk dv mask", task, first)
+        q, k, v, dout, dq, dk, dv, *masks = _matrices(f, operands, 7 + masked, task, first)
         rows = (f["queries"] - first).at_most(f["block"])
         _multiply(f, "scores", q, k, weights, scratch, sizes=(rows, depth, keys))
-        f.invoke(f["softmax"], weights, mask, rows)
+        _softmax(f, weights, rows, masks)
         _multiply(f, "to_dv", weights, dout, dv, scratch, sizes=(keys, rows, width), add=first)
         _multiply(f, "to_slopes", dout, v, slopes, scratch, sizes=(rows, width, keys))
         for i in f.range(0, rows):
@@ -117,77 +123,75 @@ def attend_backward(f: Kernel) -> None:
         _multiply(f, "to_dk", slopes, q, dk, scratch, sizes=(keys, rows, depth), add=first)
 
 
-class _Attention:
-    """What the forward and the backward op have in common."""
+def _resized(layout: Strided, rows: int) -> Strided:
+    """One matrix of the batch, with another number of rows."""
+    return Strided((rows, layout.shape[-1]), layout.strides[-2:])
 
-    def __init__(self, dtype: str, operands: list[Strided], scale: float, mask: Strided | None):
-        self.plan = Plan(dtype, [*operands, mask] if mask else operands)
-        q, k, _, self.out = operands[:4]
-        self.queries, self.keys, self.depth = q.shape[-2], k.shape[-2], k.shape[-1]
-        stride = staggered(self.keys, dtype)
-        limit = max(_LEAST_QUERIES, _SCORE_BYTES // itemsize(dtype) // self.keys)
-        self.block = min(self.queries, gemm.even_blocks(self.queries, limit, TILE_ROWS))
-        self.scores = Strided((self.block, self.keys), (stride, 1))
-        self.items = math.prod(self.out.shape[:-2])
-        self.mask = self._mask() if mask else self.plan.operands[0]
-        self.scale_bits = int(np.float64(scale).view(np.int64))
+
+@functools.lru_cache(64)
+def _products(
+    dtype: str, scores: Strided, q: Strided, k: Strided, v: Strided, out: Strided, *grads: Strided
+) -> tuple[dict[str, Closure], int, float]:
+    """The products of one block, the scratch that they need and their cycles."""
+    layouts = {"scores": (q, transposed(k), scores)}
+    if grads:
+        dq, dk, dv = grads
+        layouts["to_dv"] = transposed(scores), out, dv
+        layouts["to_slopes"] = out, transposed(v), scores
+        layouts["to_dq"] = scores, k, dq
+        layouts["to_dk"] = transposed(scores), q, dk
+    else:
+        layouts["mix"] = scores, v, out
+    products = [product_of(*operands) for operands in layouts.values()]
+    closures, scratch = zip(*(gemm.blocked(dtype, product) for product in products))
+    return dict(zip(layouts, closures)), max(scratch), sum(x.cycles(dtype) for x in products)
+
+
+def _spread_mask(plan: Plan, mask: Array, scores: tuple[int, ...]) -> Array:
+    shape = (*mask.layout.shape[:-1], scores[-1])
+    rows = mask.view(mask.layout.broadcast(shape))
+    rows = plan.readable(rows, rows.layout.axes(-1).step == 1, Strided.dense(shape))
+    return rows.view(rows.layout.broadcast(scores))
+
+
+def _add_stage(plan: Plan, arrays: Sequence[Array], scale: float, mask: Array | None) -> None:
+    """`arrays` are q, k, v and the result, or its gradient and then the three gradients."""
+    dtype, backward, (_, k, _, out) = plan.dtype, len(arrays) > 4, (x.layout for x in arrays[:4])
+    queries, keys, items = out.shape[-2], k.shape[-2], math.prod(out.shape[:-2])
+    # Products take their sizes at run time, so one plan serves a cache of keys as it grows.
+    room = round_up(keys, 64)
+    limit = max(_LEAST_QUERIES, _SCORE_BYTES // itemsize(dtype) // room)
+    block, stride = (
+        min(queries, gemm.even_blocks(queries, limit, TILE_ROWS)),
+        staggered(room, dtype),
+    )
+    matrices = (_resized(x.layout, room if own else block) for x, own in zip(arrays, _BY_KEY))
+    products, scratch, cycles = _products(dtype, Strided((block, room), (stride, 1)), *matrices)
+    mask = mask and _spread_mask(plan, mask, (*out.shape[:-1], keys))
+    arrays, places = [*arrays, mask] if mask else arrays, list[int | Table]()
+    for array, by_key in zip(arrays, (*_BY_KEY[: len(arrays) - bool(mask)], False)):
+        places += [batch_of(array.layout, out).offsets(), 0 if by_key else array.layout.strides[-2]]
+    blocks = ceil_div(queries, block)
+    body = (attend_backward if backward else attend)(
+        dtype,
+        mask is not None,
+        **products,
+        places=Table(places),
+        queries=queries,
+        keys=keys,
+        depth=k.shape[-1],
+        width=out.shape[-1],
+        block=block,
+        blocks=blocks,
+        block_size=block * stride,
+        stride=stride,
+        scale=struct.unpack("q", struct.pack("d", scale))[0],
+        mask_stride=mask.layout.strides[-2] if mask else 0,
         # Paddle's AVX loop, which takes eight floats at a time, raises a NaN to the floor too.
-        uses_avx = dtype == "float32" and "+avx" in machine.FEATURES
-        self.softmax = softmax_rows(
-            dtype,
-            bool(mask),
-            keys=self.keys,
-            stride=stride,
-            scale=self.scale_bits,
-            mask_stride=self.mask.layout.strides[-2],
-            hides_nan=self.keys // 8 * 8 if uses_avx else 0,
-        )
-
-    def _mask(self) -> Array:
-        mask = self.plan.operands[-1]
-        shape = (*mask.layout.shape[:-1], self.keys)
-        rows = mask.view(mask.layout.broadcast(shape))
-        rows = self.plan.readable(rows, rows.layout.axes(-1).step == 1, Strided.dense(shape))
-        return rows.view(rows.layout.broadcast((*self.out.shape[:-1], self.keys)))
-
-    def output(self, stack: ExitStack, array: Array) -> Array:
-        suits, dense = array.layout.axes(-1).step == 1, Strided.dense(array.layout.shape)
-        return stack.enter_context(self.plan.writable(array, suits, dense))
-
-    def cut(self, array: Array) -> Strided:
-        """The layout of one block of rows."""
-        return Strided((self.block, array.layout.shape[-1]), array.layout.strides[-2:])
-
-    def add(
-        self, body: Any, arrays: dict[str, Array], tasks: int, **products: Sequence[Strided]
-    ) -> None:
-        dtype, fields, scratch, cycles = self.plan.dtype, dict[str, Any](), 0, 0.0
-        for name, layouts in products.items():
-            product = product_of(*layouts)
-            fields[name], size = gemm.blocked(dtype, product)
-            scratch, cycles = max(scratch, size), cycles + product.cycles(dtype)
-        arrays["mask"] = self.mask
-        for name, array in arrays.items():
-            fields[f"{name}_starts"] = batch_of(array.layout, self.out).offsets()
-            by_key = name in ("k", "v", "dk", "dv")
-            fields[f"{name}_row"] = 0 if by_key else array.layout.strides[-2]
-        stride, blocks = self.scores.strides[0], ceil_div(self.queries, self.block)
-        closure: Closure = body(
-            dtype,
-            **fields,
-            softmax=self.softmax,
-            queries=self.queries,
-            keys=self.keys,
-            depth=self.depth,
-            width=self.out.shape[-1],
-            block=self.block,
-            blocks=blocks,
-            block_size=self.block * stride,
-            stride=stride,
-            scale=self.scale_bits,
-        )
-        team = threads.worth(self.items * blocks * cycles)
-        self.plan.add(closure, [*arrays.values()], tasks, team, 2 * self.block * stride + scratch)
+        hides_nan=keys // 8 * 8 if dtype == "float32" and _HAS_AVX else 0,
+    )
+    tasks, team = items if backward else items * blocks, threads.worth(items * blocks * cycles)
+    plan.add(body, arrays, tasks, team, (1 + backward) * block * stride + scratch)
 
 
 def attention(
@@ -200,18 +204,10 @@ def attention(
     mask: Strided | None = None,
 ) -> Step:
     """`out = softmax(scale * q @ k.T + mask) @ v`."""
-    op = _Attention(dtype, [q, k, v, out], scale, mask)
-    arrays = dict(zip("q k v out".split(), op.plan.operands))
-    with ExitStack() as stack:
-        arrays["out"] = op.output(stack, arrays["out"])
-        op.add(
-            attend,
-            arrays,
-            op.items * ceil_div(op.queries, op.block),
-            scores=(op.cut(arrays["q"]), transposed(k), op.scores),
-            mix=(op.scores, v, op.cut(arrays["out"])),
-        )
-    return op.plan.step()
+    plan = Plan(dtype, [q, k, v, out, mask] if mask else [q, k, v, out])
+    with writable_rows(plan, plan.operands[3]) as target:
+        _add_stage(plan, [*plan.operands[:3], target], scale, plan.operands[-1] if mask else None)
+    return plan.step()
 
 
 def attention_grad(
@@ -227,19 +223,8 @@ def attention_grad(
     mask: Strided | None = None,
 ) -> Step:
     """The gradients of `attention`. It computes the scores again rather than keep them."""
-    op = _Attention(dtype, [q, k, v, dout, dq, dk, dv], scale, mask)
-    arrays = dict(zip("q k v out dq dk dv".split(), op.plan.operands))
+    plan = Plan(dtype, [q, k, v, dout, dq, dk, dv, *([mask] if mask else [])])
     with ExitStack() as stack:
-        arrays |= {name: op.output(stack, arrays[name]) for name in ("dq", "dk", "dv")}
-        queries, slopes = op.cut(arrays["q"]), op.cut(arrays["out"])
-        op.add(
-            attend_backward,
-            arrays,
-            op.items,
-            scores=(queries, transposed(k), op.scores),
-            to_dv=(transposed(op.scores), slopes, arrays["dv"].layout),
-            to_slopes=(slopes, transposed(v), op.scores),
-            to_dq=(op.scores, k, op.cut(arrays["dq"])),
-            to_dk=(transposed(op.scores), queries, arrays["dk"].layout),
-        )
-    return op.plan.step()
+        grads = [stack.enter_context(writable_rows(plan, grad)) for grad in plan.operands[4:7]]
+        _add_stage(plan, plan.operands[:4] + grads, scale, plan.operands[-1] if mask else None)
+    return plan.step()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from sotjit.backends.native import threads
 from sotjit.backends.native.heavy.arrays import Array, Strided, line
 from sotjit.backends.native.heavy.epilogue import Epilogue, finisher
 from sotjit.backends.native.heavy.gemm import split
-from sotjit.backends.native.heavy.kernel import Kernel, kernel, lanes
+from sotjit.backends.native.heavy.kernel import Kernel, Table, kernel, lanes
 from sotjit.backends.native.heavy.plan import Plan, Step
 from sotjit.backends.native.heavy.windows import (
     Window,
@@ -30,7 +31,7 @@ _CHUNK_ELEMENTS = 4096  # An epilogue finds this many results still in the first
 @functools.lru_cache(64)
 def _tap_tables(
     image: Strided, out: Strided, size: tuple[int, ...], window: Window
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+) -> tuple[Table, Table, Table]:
     """For each output pixel, where its window starts and which record it has; then the records.
 
     A record counts the taps inside the image. Pairs of a tap's offset and its index follow,
@@ -45,10 +46,11 @@ def _tap_tables(
         kinds = np.add.outer(kinds * len(patterns), which.ravel()).ravel()
         inside = np.kron(inside, patterns)
     order = np.argsort(~inside, axis=1, kind="stable")
-    pairs = np.stack([window.taps(image, size).offsets()[order], order], axis=2)
+    pairs = np.stack([window.taps(image, size).grid()[order], order], axis=2)
     records = np.column_stack([inside.sum(axis=1), pairs.reshape(len(order), -1)])
     corner = sum(map(int.__mul__, window.padding, image.strides[2:]))
-    return window.positions(image, out).offsets() - corner, kinds * records.shape[1], records
+    corners = window.positions(image, out).grid() - corner
+    return Table(corners), Table(kinds * records.shape[1]), Table(records)
 
 
 @dataclass
@@ -191,13 +193,13 @@ def _add_slide(
     """`spans` gives the pixels and channels of each task, from the number of threads."""
     image, out = arrays[0].layout, arrays[1].layout
     corners, kinds, records = _tap_tables(image, out, size, window)
-    taps, channels = records.shape[1] // 2, out.shape[1]
+    taps, channels = math.prod(size), out.shape[1]
     team = threads.worth(out.size * taps / lanes(plan.dtype))
     bounds = spans(team)
     body = slide(
         plan.dtype,
         rule,
-        bounds=np.array(bounds, np.int64),
+        bounds=Table(np.array(bounds)),
         corners=corners,
         kinds=kinds,
         records=records,

@@ -117,7 +117,7 @@ def _add_input_grad(plan: Plan, window: Window, groups: int) -> None:
         c_rows=window.positions(padded.layout, dout.layout),
     )
     batch = Batch(dout_groups, w_groups, line(groups, 0), columns=w.layout.shape[1])
-    for tap, weight in zip(taps.offsets().tolist(), w.layout.axes(2).offsets().tolist()):
+    for tap, weight in zip(taps.grid().tolist(), w.layout.axes(2).grid().tolist()):
         arrays = dout, w.view(w.layout, weight), padded.view(padded.layout, tap)
         add_product(plan, arrays, product, batch, accumulate=not covers)
     if not in_place:

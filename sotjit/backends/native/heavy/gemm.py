@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
-
-import numpy as np
 
 from sotjit.backends.native import threads
 from sotjit.backends.native.heavy import microkernels, packing
@@ -14,6 +11,7 @@ from sotjit.backends.native.heavy.epilogue import Epilogue, finisher
 from sotjit.backends.native.heavy.kernel import (
     Closure,
     Kernel,
+    Table,
     ceil_div,
     itemsize,
     kernel,
@@ -34,8 +32,7 @@ UNPACKED_DEPTH = 32  # The rows of `b` that the hardware prefetcher can follow a
 THIN_DEPTH = 4096  # Summing block by block keeps long sums accurate.
 
 
-@dataclass(frozen=True)
-class Product:
+class Product(NamedTuple):
     """The layouts of `c = a @ b`. Each of the three indices may run over several axes."""
 
     a_rows: Strided
@@ -254,7 +251,7 @@ def add_product(
         plan.dtype,
         blocks=blocks.closure,
         parts=len(bounds),
-        bounds=np.array(bounds, np.int64),
+        bounds=Table([bound for part in bounds for bound in part]),
         a_starts=batch.a.offsets(),
         b_starts=batch.b.offsets(),
         c_starts=batch.c.offsets(),

@@ -6,8 +6,9 @@ small kernels combine into every op, and a new size costs no compile.
 
 from __future__ import annotations
 
+import array
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -93,19 +94,21 @@ class Kernel(Function):
             yield whole, self.first_lanes(stop - whole, self.lanes)
 
 
-class Closure:
-    """A kernel's descriptor. It keeps alive the tables and the closures that it points to."""
+class Table:
+    """Integers at a fixed address, for a kernel to read. It keeps alive the tables in it."""
 
-    def __init__(self, address: int, fields: list[int | np.ndarray | Closure | None]) -> None:
-        self.address, self._fields = address, fields
-        self.words = np.array([address, *map(address_of, fields)], np.int64)
-        self.location: int = self.words.ctypes.data
+    def __init__(self, entries: np.ndarray | Sequence[int | Table | None]) -> None:
+        if isinstance(entries, np.ndarray):
+            self.words = array.array("q", entries.astype(np.int64, copy=False).tobytes())
+        else:
+            self._keep = entries
+            words = [x.location if isinstance(x, Table) else x or 0 for x in entries]
+            self.words = array.array("q", words)
+        self.location = self.words.buffer_info()[0]
 
 
-def address_of(field: int | np.ndarray | Closure | None) -> int:
-    if isinstance(field, np.ndarray):
-        return int(field.ctypes.data)
-    return field.location if isinstance(field, Closure) else field or 0
+class Closure(Table):
+    """A kernel's descriptor."""
 
 
 def kernel(write: Callable[..., None]) -> Callable[..., Closure]:
@@ -120,6 +123,6 @@ def kernel(write: Callable[..., None]) -> Callable[..., Closure]:
 
     def close(dtype: str, *variant: Any, **fields: Any) -> Closure:
         address, names = compiled(dtype, machine.VECTOR_BYTES, *variant)
-        return Closure(address, [fields[name] for name in names])
+        return Closure([address, *(fields[name] for name in names)])
 
     return close

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from sotjit.backends.native.heavy.arrays import Strided
+from contextlib import AbstractContextManager
+
+from sotjit.backends.native.heavy.arrays import Array, Strided
 from sotjit.backends.native.heavy.epilogue import Epilogue, extra_count
 from sotjit.backends.native.heavy.gemm import Batch, Product, add_product
 from sotjit.backends.native.heavy.plan import Frozen, Plan, Step
@@ -21,6 +23,11 @@ def batch_of(layout: Strided, like: Strided) -> Strided:
     return layout.axes(0, -2).broadcast(like.shape[:-2])
 
 
+def writable_rows(plan: Plan, array: Array) -> AbstractContextManager[Array]:
+    shape, strides = array.layout
+    return plan.writable(array, shape[-1] == 1 or strides[-1] == 1, Strided.dense(shape))
+
+
 def matmul(
     dtype: str,
     a: Strided,
@@ -37,8 +44,7 @@ def matmul(
     if in_columns and out.axes(-2, -1).step == 1 and not epilogue:
         left, right, frozen = right, left, None
         a, b, result = transposed(b), transposed(a), result.view(transposed(out))
-    suits = result.layout.axes(-1).step == 1
-    with plan.writable(result, suits, Strided.dense(result.layout.shape)) as target:
+    with writable_rows(plan, result) as target:
         c = target.layout
         product, batch = product_of(a, b, c), Batch(*(batch_of(x, c) for x in (a, b, c)))
         if not any(batch.b.strides):  # One `b` serves all, so the batch is just more rows.

@@ -16,6 +16,7 @@ from sotjit.backends.native.heavy.kernel import (
     LINE_BYTES,
     Closure,
     Kernel,
+    Table,
     itemsize,
     kernel,
     round_up,
@@ -29,7 +30,8 @@ class Step(NamedTuple):
     address: int
     desc: np.ndarray
     scratch: int
-    keep: object
+    closure: Closure
+    packed: list[np.ndarray]
 
     def run(self, *operands: int) -> None:
         """Call the step from Python, with the addresses of its operands."""
@@ -67,9 +69,9 @@ def run_stages(f: Kernel) -> None:
     f.support, f.result = threads.PARALLEL_FOR, f.constant(Type("i32"), 0)
     base, context = scratch.value.cast("ptrtoint", "i64"), f.array(INT, 5)
     scratch[0] = 0
-    for index in f.range(0, f["stage_count"]):
+    for index in f.range(0, f["stage_words"], 6):
         body, tasks, team, scratch_bytes, count, places = (
-            f.table("stages")[index * 6 + column] for column in range(6)
+            f.table("stages")[index + column] for column in range(6)
         )
         chosen = scratch + 1
         for i in f.range(0, count):
@@ -94,8 +96,8 @@ class Plan:
         self.operands = [Array(index, 0, layout) for index, layout in enumerate(operands)]
         self.extras = [Array(len(operands) + index, 0, line(1)) for index in range(extras)]
         self.failed = Array(SCRATCH, 0, line(1))  # A stage sets it to ask for the fallback.
-        self._stages: list[tuple[int, ...]] = []
-        self._keep: list[object] = []
+        self._stages: list[int | Table] = []
+        self._keep: list[np.ndarray] = []
         self._shared_bytes = round_up(8 * (16 + extras), LINE_BYTES)
         self._private_bytes = 0
 
@@ -121,23 +123,24 @@ class Plan:
         self, body: Closure, arrays: Sequence[Array], tasks: int, team: int, scratch: int = 0
     ) -> None:
         """A stage for `team` threads, each with `scratch` elements of its own."""
-        places = np.array([(array.operand, array.start * self.itemsize) for array in arrays])
+        places = Table([n for x in arrays for n in (x.operand, x.start * self.itemsize)])
         scratch = round_up(scratch * self.itemsize, LINE_BYTES)
-        self._stages.append((body.location, tasks, team, scratch, len(arrays), places.ctypes.data))
-        self._keep += [body, places]
+        self._stages += [body, tasks, team, scratch, len(arrays), places]
         self._private_bytes = max(self._private_bytes, team * scratch)
 
     def step(self, fallback: Step | None = None) -> Step:
         closure = run_stages(
             "float32",
-            stages=np.array(self._stages, np.int64),
-            stage_count=len(self._stages),
+            stages=Table(self._stages),
+            stage_words=len(self._stages),
             shared_bytes=self._shared_bytes,
             run_task=run_task("float32", scratch=0, scratch_bytes=0, body=0, operands=0),
-            fallback=fallback.desc if fallback else None,
+            fallback=fallback.closure if fallback else None,
         )
         scratch = max(self._shared_bytes + self._private_bytes, fallback.scratch if fallback else 0)
-        return Step(closure.address, closure.words, scratch, (closure, self._keep, fallback))
+        return Step(
+            closure.words[0], np.frombuffer(closure.words, np.int64), scratch, closure, self._keep
+        )
 
     def copy(self, source: Array | None, target: Array) -> None:
         """Copy an array of the same shape, or zeros."""

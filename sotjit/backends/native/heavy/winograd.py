@@ -18,7 +18,15 @@ from sotjit.backends.native.heavy import transforms
 from sotjit.backends.native.heavy.arrays import Array, Strided, line
 from sotjit.backends.native.heavy.epilogue import Epilogue, finisher
 from sotjit.backends.native.heavy.gemm import even_blocks
-from sotjit.backends.native.heavy.kernel import Closure, Kernel, ceil_div, kernel, lanes, staggered
+from sotjit.backends.native.heavy.kernel import (
+    Closure,
+    Kernel,
+    Table,
+    ceil_div,
+    kernel,
+    lanes,
+    staggered,
+)
 from sotjit.backends.native.heavy.microkernels import TILE_ROWS, multiply_tiles, panel_width
 from sotjit.backends.native.heavy.plan import Frozen, Plan
 from sotjit.backends.native.heavy.transforms import FACTOR, LEFT, RIGHT, SOURCE, TAPS
@@ -62,7 +70,7 @@ def best_tile(dtype: str, w: Strided, out: Strided, window: Window, groups: int)
 @functools.lru_cache(64)
 def _tile_pixels(
     image: Strided, out: Strided, tile: int, side: int, padding: tuple[int, ...]
-) -> np.ndarray:
+) -> Table:
     """The offset in `image` of each pixel that each tile of `out` covers, or -1 outside it."""
     y, x = (
         np.add.outer(np.arange(0, size, tile) - before, np.arange(side))
@@ -70,8 +78,8 @@ def _tile_pixels(
     )
     y, x = y[:, None, :, None], x[None, :, None, :]
     inside = (y >= 0) & (y < image.shape[2]) & (x >= 0) & (x < image.shape[3])
-    offsets = np.add.outer(image.axes(0, 1).offsets(), y * image.strides[2] + x * image.strides[3])
-    return np.where(inside, offsets, -1)
+    offsets = np.add.outer(image.axes(0, 1).grid(), y * image.strides[2] + x * image.strides[3])
+    return Table(np.where(inside, offsets, -1))
 
 
 class _Buffer(NamedTuple):
