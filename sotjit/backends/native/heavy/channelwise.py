@@ -34,8 +34,8 @@ def _tap_tables(
 ) -> tuple[Table, Table, Table]:
     """For each output pixel, where its window starts and which record it has; then the records.
 
-    A record counts the taps inside the image. Pairs of a tap's offset and its index follow,
-    for those inside first. Most pixels share one record.
+    A record counts the taps inside the image. Each tap's offsets in the image and in the weights
+    follow, for those inside first. Most pixels share one record.
     """
     kinds, inside = np.zeros(out.shape[0], np.int64), np.ones((1, 1), bool)
     for extent, count, taps, stride, before, dilation in zip(
@@ -46,7 +46,7 @@ def _tap_tables(
         kinds = np.add.outer(kinds * len(patterns), which.ravel()).ravel()
         inside = np.kron(inside, patterns)
     order = np.argsort(~inside, axis=1, kind="stable")
-    pairs = np.stack([window.taps(image, size).grid()[order], order], axis=2)
+    pairs = np.stack([window.taps(image, size).grid()[order], order * out.shape[1]], axis=2)
     records = np.column_stack([inside.sum(axis=1), pairs.reshape(len(order), -1)])
     corner = sum(map(int.__mul__, window.padding, image.strides[2:]))
     corners = window.positions(image, out).grid() - corner
@@ -69,7 +69,7 @@ class _Site:
         """Loop over the taps, with their offsets in the image and in the weights."""
         bounds = (0, self.record[0]) if inside else (self.record[0], self.f["taps"])
         for i in self.f.range(*bounds):
-            yield self.corner + self.record[2 * i + 1], self.record[2 * i + 2] * self.f["channels"]
+            yield self.corner + self.record[2 * i + 1], self.record[2 * i + 2]
 
     def load(self, row: Pointer) -> list[Value]:
         width = self.f.lanes
@@ -205,7 +205,6 @@ def _add_slide(
         records=records,
         pixels=pixels(out).offsets(),
         taps=taps,
-        channels=channels,
         chunk=max(1, _CHUNK_ELEMENTS // channels),
         finish=finisher(plan.dtype, epilogue),
         other_stride=other_stride,

@@ -25,10 +25,11 @@ from sotjit.backends.native.irbuilder import PTR
 
 BLOCK_BYTES = 256 << 10  # A block of `b` stays in half of a small second-level cache.
 SMALL_BYTES = 16 << 10  # A `b` of this size stays in the first-level cache, packed or not.
-BLOCK_DEPTH = 256
+BLOCK_DEPTH = 512
 BLOCK_ROWS = 4 * TILE_ROWS
+PACKED_ROWS, PACKED_DEPTH = 8 * TILE_ROWS, 128  # A block of an `a` that is packed.
 FEW_ROWS = 16  # Packing `b` does not pay for so few rows of `a`.
-UNPACKED_DEPTH = 32  # The rows of `b` that the hardware prefetcher can follow at once.
+UNPACKED_DEPTH = 64  # The rows of `b` that the hardware prefetcher can follow at once.
 THIN_DEPTH = 4096  # Summing block by block keeps long sums accurate.
 
 
@@ -74,8 +75,8 @@ def multiply_blocks(f: Kernel) -> None:
                 f.invoke(f["pack_b"], b, scratch, *tables, depth, columns, f["b_panel"])
             in_place = b + k * f["b_step"] + n // f["panel_width"] * f["b_panel"]
             panels = packs_b.select(scratch.value, in_place.value)
-            for m in f.range(first_row, last_row, BLOCK_ROWS):
-                rows = (last_row - m).at_most(BLOCK_ROWS)
+            for m in f.range(first_row, last_row, f["block_rows"]):
+                rows = (last_row - m).at_most(f["block_rows"])
                 for packs_a in f.either(f["pack_a"].differs(0)):
                     source, tables = a, (a_rows + m, a_steps + k)
                     if packs_a:
@@ -123,7 +124,10 @@ def blocked(
     capacity = BLOCK_BYTES // itemsize(dtype)
     multiply, pack_a, pack_b = microkernels.multiply_tiles, None, None
     b_step, b_panel = product.b_steps.step, width
-    block_depth = even_blocks(depth, max(BLOCK_DEPTH, capacity // max(columns, 128)), 4)
+    # The long strides of a transposed `a` would evict its own lines from the cache.
+    if product.a_rows.step == 1 and rows > FEW_ROWS and depth > UNPACKED_DEPTH:
+        pack_a = packing.pack_rows(dtype, TILE_ROWS)
+    block_depth = even_blocks(depth, PACKED_DEPTH if pack_a else BLOCK_DEPTH, 4)
     block_columns = even_blocks(columns, capacity // block_depth, width)
     if prepacked:
         b_step, b_panel = width, _frozen_panel(dtype, depth)
@@ -139,12 +143,10 @@ def blocked(
     else:
         pack_b = packing.packer(dtype, product.b_steps, product.b_columns, width)
         b_step, b_panel = width, staggered(block_depth * width, dtype)
-    # The long strides of a transposed `a` would evict its own lines from the cache.
-    if product.a_rows.step == 1 and rows > FEW_ROWS and depth > UNPACKED_DEPTH and width > 1:
-        pack_a = packing.pack_rows(dtype, TILE_ROWS)
     packed_a = block_columns // width * b_panel if pack_b else 0
     a_panel = TILE_ROWS * block_depth
-    strips = Strided((BLOCK_ROWS // TILE_ROWS, TILE_ROWS), (a_panel, 1))
+    block_rows = PACKED_ROWS if pack_a else BLOCK_ROWS
+    strips = Strided((block_rows // TILE_ROWS, TILE_ROWS), (a_panel, 1))
     closure = multiply_blocks(
         dtype,
         multiply=multiply(dtype),
@@ -152,6 +154,7 @@ def blocked(
         a_rows=product.a_rows.offsets(),
         a_steps=product.a_steps.offsets(),
         c_rows=product.c_rows.offsets(),
+        block_rows=block_rows,
         block_depth=block_depth,
         block_columns=block_columns,
         b_step=b_step,
@@ -166,7 +169,7 @@ def blocked(
         strip_rows=pack_a and strips.offsets(),
         strip_steps=pack_a and line(block_depth, TILE_ROWS).offsets(),
     )
-    return Blocked(closure, packed_a + (BLOCK_ROWS * block_depth if pack_a else 0))
+    return Blocked(closure, packed_a + (block_rows * block_depth if pack_a else 0))
 
 
 class Batch(NamedTuple):
@@ -235,10 +238,9 @@ def add_product(
 ) -> None:
     """Add a stage that multiplies the first two arrays into the third."""
     (a, b, c), (rows, depth, columns), batch = arrays, product.sizes, batch or Batch()
-    if prepacked := bool(frozen and batch.b.size == 1 and rows > 2):
-        assert frozen
+    if frozen and batch.b.size == 1 and rows > 2:
         b = _prepack(plan, product, frozen)
-    blocks = blocked(plan.dtype, product, finisher(plan.dtype, epilogue), prepacked)
+    blocks = blocked(plan.dtype, product, finisher(plan.dtype, epilogue), b is not arrays[1])
     items = batch.c.size
     team = threads.worth(items * product.cycles(plan.dtype))
     parts = 1 if items % team == 0 or items > 4 * team else team

@@ -104,7 +104,7 @@ class Table:
             self._keep = entries
             words = [x.location if isinstance(x, Table) else x or 0 for x in entries]
             self.words = array.array("q", words)
-        self.location = self.words.buffer_info()[0]
+        self.location: int = self.words.buffer_info()[0]
 
 
 class Closure(Table):
@@ -119,8 +119,10 @@ def kernel(write: Callable[..., None]) -> Callable[..., Closure]:
         function = Kernel(dtype)
         write(function, *variant)
         ir = function.define(f"@{write.__name__}", function.result) + function.support
-        return *machine.compile_ir(ir + vmath.definitions(ir), write.__name__), [*function.fields]
+        (address,) = machine.compile_ir(ir + vmath.definitions(ir), write.__name__)
+        return address, list(function.fields)
 
+    @functools.wraps(write)
     def close(dtype: str, *variant: Any, **fields: Any) -> Closure:
         address, names = compiled(dtype, machine.VECTOR_BYTES, *variant)
         return Closure([address, *(fields[name] for name in names)])

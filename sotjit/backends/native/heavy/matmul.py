@@ -46,7 +46,7 @@ def matmul(
         a, b, result = transposed(b), transposed(a), result.view(transposed(out))
     with writable_rows(plan, result) as target:
         c = target.layout
-        product, batch = product_of(a, b, c), Batch(*(batch_of(x, c) for x in (a, b, c)))
+        product, batch = product_of(a, b, c), Batch(batch_of(a, c), batch_of(b, c), c.axes(0, -2))
         if not any(batch.b.strides):  # One `b` serves all, so the batch is just more rows.
             a_rows, c_rows = batch.a.times(product.a_rows), batch.c.times(product.c_rows)
             product = Product(a_rows, product.a_steps, product.b_steps, product.b_columns, c_rows)

@@ -16,7 +16,8 @@ from sotjit.backends.native.irbuilder import INT, Pointer, Value
 
 TILE_ROWS = 6
 _SHORT_ROWS = 4
-STREAMED_ROWS = 8
+_STREAMS = 4
+_DOTS = 8
 
 
 def panel_width(dtype: str) -> int:
@@ -68,6 +69,8 @@ def _strip(f: Kernel, block: Block, first: Value, height: int) -> None:
             (target + column).prefetch()
         for k in f.range(0, block.depth, unroll=1 if vectors == 1 else 2):
             step, row = block.a_steps[k], b + k * block.b_step
+            if height < TILE_ROWS:  # Few rows leave little time to wait for `b`.
+                (row + block.b_panel).prefetch()
             factors = [(row + j * f.lanes).load(f.lanes, mask) for j in range(vectors)]
             for i, source in enumerate(sources):
                 element = source[step].splat(f.lanes)
@@ -101,12 +104,11 @@ def multiply_tiles(f: Kernel) -> None:
 
 
 def _groups(f: Kernel, count: Value, size: int) -> Iterator[tuple[Value, int]]:
-    """Loop over groups of `size`, and then over the single items that are left."""
-    whole = count - count % size
-    for start in f.range(0, whole, size):
-        yield start, size
-    for start in f.range(whole, count):
-        yield start, 1
+    """Loop over the numbers of groups of `size`, and then over the single items that are left."""
+    for group in f.range(0, count // size):
+        yield group, size
+    for item in f.range(count - count % size, count):
+        yield item, 1
 
 
 @kernel
@@ -117,9 +119,11 @@ def multiply_streaming(f: Kernel) -> None:
     with f.when(block.accumulate.equals(0)):
         for n, mask in f.vectors(0, block.columns):
             (c + n).store(f.constant(f.wide, 0), mask)
-    for k, count in _groups(f, block.depth, STREAMED_ROWS):
-        elements = [a[block.a_steps[k + i]].splat(f.lanes) for i in range(count)]
-        rows = [block.b + (k + i) * block.b_step for i in range(count)]
+    for group, count in _groups(f, block.depth, _STREAMS):
+        # Rows from different parts of `b` make long streams, which the hardware prefetches well.
+        steps = [group + i * (block.depth // count) for i in range(count)]
+        elements = [a[block.a_steps[k]].splat(f.lanes) for k in steps]
+        rows = [block.b + k * block.b_step for k in steps]
         for n, mask in f.vectors(0, block.columns):
             total = f.constant(f.wide, 0)
             for element, row in zip(elements, rows):
@@ -131,7 +135,8 @@ def multiply_streaming(f: Kernel) -> None:
 def multiply_dots(f: Kernel) -> None:
     """For few rows, where both operands are contiguous along k. A panel is one column."""
     block = _block(f)
-    for n, count in _groups(f, block.columns, STREAMED_ROWS):
+    for group, count in _groups(f, block.columns, _DOTS):
+        n = group * count
         columns = [block.b + (n + i) * block.b_panel for i in range(count)]
         for m in f.range(0, block.rows):
             a = block.a + block.a_rows[m] + block.a_steps[0]

@@ -8,6 +8,7 @@ from sotjit.backends.native.heavy.arrays import Strided
 from sotjit.backends.native.heavy.kernel import Closure, Kernel, kernel
 from sotjit.backends.native.irbuilder import INT, Pointer, Value
 
+_ROWS_AHEAD = 8  # The hardware does not prefetch rows that lie pages apart.
 _SHUFFLE_BITS = 128  # Shuffles are cheap within this many bits.
 
 
@@ -63,7 +64,9 @@ def pack_rows(f: Kernel, width: int) -> None:
     panels, first = count // width, source + columns[0]
     for k in f.range(0, depth):
         row, slot = first + steps[k], target + k * width
+        upcoming = first + steps[(k + _ROWS_AHEAD).at_most(depth - 1)]
         for panel in f.range(0, panels):
+            (upcoming + panel * width).prefetch()
             (slot + panel * panel_stride).store((row + panel * width).load(width))
         with f.when(panels * width < count):
             rest = (row + panels * width).load(width, f.first_lanes(count % width, width))

@@ -78,8 +78,8 @@ def run_stages(f: Kernel) -> None:
             operand, offset = places.pointer(INT)[2 * i], places.pointer(INT)[2 * i + 1]
             other = operand.equals(SCRATCH).select(base, 0)
             chosen[i] = (operand >= 0).select(operands[operand.at_least(0)], other) + offset
-        for i, word in enumerate((base + f["shared_bytes"], scratch_bytes, body, base + 8), 1):
-            context[i] = word
+        context[1], context[2] = base + f["shared_bytes"], scratch_bytes
+        context[3], context[4] = body, base + 8
         f.call_void("@parallel_for", f.table("run_task").to(PTR)[0], context, tasks, team)
     with f.when(scratch[0].differs(0)):
         f.invoke(f["fallback"], operands, scratch)

@@ -174,6 +174,8 @@ def weights_to_points(f: Kernel, tile: int, flipped: bool) -> None:
         top = _cell(f, buffer, f.constant(INT, 0), n - start)
         for k in f.range(first, last):
             row = k * f["row_stride"]
+            for column in columns:
+                (column + (row + f["ahead"])).prefetch()
             runs = (packing.load_transposed(f, columns, row + i) for i in range(0, TAPS - 1, run))
             taps = [*itertools.chain(*runs), f.vector([c[row + (TAPS - 1)] for c in columns])]
             points = _both_axes(
@@ -192,6 +194,8 @@ def points_to_weights(f: Kernel, tile: int) -> None:
             cell = buffer + (m - first) * f["width"] + (n - start)
             taps = [value for _, value in sorted(_collect_points(f, cell, tile, 3))]
             filters = [dw + m * f["row_stride"] + (n + lane) * TAPS for lane in range(f.lanes)]
+            for place in filters:  # The next task writes there.
+                (place + f["width"] * TAPS).prefetch()
             for i in range(0, TAPS - 1, run):
                 packing.store_transposed(f, filters, i, taps[i : i + run])
             for lane, place in enumerate(filters):

@@ -39,6 +39,7 @@ from sotjit.backends.native.heavy.windows import (
 )
 from sotjit.backends.native.irbuilder import Pointer
 
+_ROWS_AHEAD = 12  # How far the weights are prefetched.
 _BLOCK_TILES = 24
 _BLOCK_DEPTH = 64
 _LEAST_CHANNELS = 16
@@ -260,6 +261,7 @@ def add_conv(
 
     def weight_transform(buffer: _Buffer) -> Closure:
         strides = {"row_stride": row_stride, "column_stride": column_stride}
+        strides["ahead"] = _ROWS_AHEAD * row_stride
         return transforms.weights_to_points(dtype, tile, backward, **strides, **buffer._asdict())
 
     x = with_adjacent_channels(plan, x)

@@ -1,0 +1,106 @@
+"""Kernels are compiled once, and trouble with the disk cache costs only a recompile."""
+
+import ctypes
+import functools
+import os
+import subprocess
+import sys
+
+import pytest
+
+from sotjit.backends.native import cache, machine
+
+IR = "define i64 @answer() { ret i64 42 }"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("SOTJIT_CACHE_DIR", str(tmp_path / "cache"))
+    return cache.folder()
+
+
+@pytest.fixture
+def compiles_after_restart(monkeypatch):
+    """Runs the kernel as a new process would, and says how many compiles that took."""
+    new_linker = machine._linker.__wrapped__
+
+    def run():
+        monkeypatch.setattr(machine, "_libraries", {})
+        monkeypatch.setattr(machine, "_linker", functools.cache(new_linker))
+        before = machine.compile_count()
+        (address,) = machine.compile_ir(IR, "answer")
+        assert ctypes.CFUNCTYPE(ctypes.c_int64)(address)() == 42
+        return machine.compile_count() - before
+
+    return run
+
+
+def test_processes_share_the_cache(folder):
+    script = f"""
+from sotjit.backends.native import machine
+for number in range(20):
+    machine.compile_ir({IR!r}.replace("42", str(number)), "answer")
+print(machine.compile_count())
+"""
+    command = [sys.executable, "-c", script]
+    rivals = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(2)]
+    assert sum(int(rival.communicate()[0]) for rival in rivals) >= 20
+    assert cache.entries() == 20
+    assert int(subprocess.check_output(command)) == 0
+
+
+@pytest.mark.parametrize("damage", [lambda x: b"", lambda x: x[:-9], lambda x: x[:-1] + b"?"])
+def test_a_damaged_entry_is_compiled_again(damage, folder, compiles_after_restart):
+    assert compiles_after_restart() == 1
+    (entry,) = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [compiles_after_restart(), compiles_after_restart()] == [1, 0]
+
+
+def test_another_cpu_has_its_own_entries(monkeypatch, compiles_after_restart):
+    compiles_after_restart()
+    monkeypatch.setattr(machine, "_FINGERPRINT", "another CPU")
+    assert (compiles_after_restart(), cache.entries()) == (1, 2)
+
+
+def test_an_unusable_folder_is_no_error(folder, compiles_after_restart):
+    folder.parent.write_text("a file is in the way")
+    assert [compiles_after_restart(), compiles_after_restart()] == [1, 1]
+    cache.clear()
+    assert (cache.entries(), cache.size()) == (0, 0)
+
+
+def test_a_full_disk_leaves_nothing_behind(monkeypatch, folder, compiles_after_restart):
+    def fail(*arguments):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(os, "replace", fail)
+    assert compiles_after_restart() == 1
+    assert not list(folder.iterdir())
+
+
+def test_entries_are_private_and_a_shared_folder_is_not_trusted(folder):
+    cache.store("key", b"code")
+    assert all(path.stat().st_mode & 0o077 == 0 for path in (folder, *folder.iterdir()))
+    assert cache.load("key") == b"code"
+    folder.chmod(0o777)
+    assert cache.load("key") is None
+
+
+def test_the_least_recently_used_entries_go_first(monkeypatch, folder):
+    monkeypatch.setattr(cache, "LIMIT_BYTES", 4000)
+    monkeypatch.setattr(cache, "_bytes_until_trim", 0)
+    for age, key in enumerate("abc"):
+        cache.store(key, bytes(1000))
+        os.utime(next(folder.glob(key + ".*")), (age, age))
+    cache.load("a")
+    cache.store("d", bytes(1000))
+    assert [key for key in "abcd" if cache.load(key)] == ["a", "c", "d"]
+    assert cache.size() <= 4000
+
+
+def test_clear_removes_only_entries(folder):
+    cache.store("key", b"code")
+    (folder / "notes.txt").write_text("mine")
+    cache.clear()
+    assert [path.name for path in folder.iterdir()] == ["notes.txt"]
