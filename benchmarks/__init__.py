@@ -1,0 +1,1 @@
+"""Times sotjit beside its peers. Run it with `python -m benchmarks`."""

@@ -1,0 +1,40 @@
+"""The names of the workloads and of the engines, and which engine runs what."""
+
+# These exist for PyTorch too, with the same shapes.
+REFERENCE = (
+    "tiny_chain",
+    "gelu_norm",
+    "lstm_loop",
+    "early_exit",
+    "decode",
+    "encoder_infer",
+    "encoder_train",
+    "resnet18_infer",
+    "mobilenet_infer",
+    "resnet18_train",
+)
+# These check that the gains hold for other kinds of model and for awkward sizes.
+OTHER = ("gru_train", "column_stats", "prime_mlp_train", "unet_train", "item_loop")
+# Matrix products and convolutions take most of the time of these.
+HEAVY = ("encoder_infer", "encoder_train", "resnet18_infer", "mobilenet_infer", "resnet18_train")
+
+ENGINES = {
+    "eager": "Paddle eager",
+    "paddle_sot": "Paddle SOT",
+    "paddle_inference": "Paddle Inference",
+    "torch_eager": "PyTorch eager",
+    "torch_compile": "torch.compile",
+    "sotjit": "sotjit",
+    "sotjit_frozen": "sotjit, frozen",
+}
+FROZEN = ("paddle_inference", "sotjit_frozen")
+
+
+def is_torch(engine: str) -> bool:
+    return engine.startswith("torch")
+
+
+def runs(engine: str, workload: str) -> bool:
+    if engine in FROZEN:
+        return workload.endswith("_infer")
+    return workload in REFERENCE or not is_torch(engine)
