@@ -101,6 +101,7 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Var] = field(default_factory=list)
     grad_enabled: bool = True
+    parameters: list[Var] = field(default_factory=list)  # The inputs that `freeze` is about.
 
     def __str__(self) -> str:
         header = [*(f"{var}: {var.meta}" for var in self.inputs), *map(repr, self.symbols)]

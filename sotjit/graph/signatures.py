@@ -37,8 +37,10 @@ _SIGNATURES = {
     "arange": "start, end, step, dtype, place",
     "argmax": "x, axis=None, keepdim=False, flatten=False, dtype='int64'",
     "argmin": "x, axis=None, keepdim=False, flatten=False, dtype='int64'",
+    "argsort": "x, axis, descending, stable",
     "batch_norm": "x, mean, variance, scale, bias, is_test, momentum, epsilon, data_format,"
     " use_global_stats, trainable_statistics",
+    "bicubic_interp": _INTERP,
     "bilinear_interp": _INTERP,
     "bmm": "x, y",
     "cast": "x, dtype",
@@ -51,8 +53,9 @@ _SIGNATURES = {
     "cumsum": "x, axis, flatten, exclusive, reverse",
     "depthwise_conv2d": f"{_CONV}, groups, dilations, data_format",
     "depthwise_conv2d_transpose": _CONV_TRANSPOSE,
-    "dropout": "x, seed_tensor, p, is_test, mode, seed, fix_seed",
+    "dropout": "x, seed_tensor, rate, is_test, mode, seed, fix_seed",
     "elu": "x, alpha",
+    "empty": "shape, dtype, place",
     "embedding": "x, weight, padding_idx, sparse",
     "expand": "x, shape",
     "expand_as": "x, y",
@@ -82,6 +85,7 @@ _SIGNATURES = {
     "mish": "x, threshold",
     "nearest_interp": _INTERP,
     "one_hot": "x, num_classes",
+    "ones": "shape, dtype, place",
     "p_norm": "x, order, axis, epsilon, keepdim, as_vector",
     "pad": "x, paddings, value",
     "pad3d": "x, paddings, mode, value, data_format",
@@ -91,6 +95,8 @@ _SIGNATURES = {
     "prelu": "x, alpha, data_format, mode",
     "prod": "x, axis, keepdim, reduce_all",
     "reshape": "x, shape",
+    "rnn": "x, state, weights, lengths, dropout_state, p, bidirectional, input_size, hidden_size,"
+    " layers, mode, seed, is_test",
     "roll": "x, shifts, axis=None",
     "scale": "x, scale, bias, bias_after_scale",
     "set_stop_gradient": "x, value",
@@ -108,6 +114,7 @@ _SIGNATURES = {
     "take_along_axis": "x, index, axis",
     "tile": "x, repeats",
     "to_tensor": "data, dtype=None, place=None, stop_gradient=True",
+    "topk": "x, k, axis, largest, sorted",
     "transpose": "x, perm",
     "tril": "x, diagonal=0",
     "triu": "x, diagonal=0",
@@ -116,6 +123,7 @@ _SIGNATURES = {
     "unsqueeze": "x, axis",
     "unstack": "x, axis, num",
     "where": "condition, x, y",
+    "zeros": "shape, dtype, place",
 }
 
 _OPERATORS = {

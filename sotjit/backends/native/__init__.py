@@ -1,1 +1,5 @@
-"""The native CPU backend."""
+"""The native CPU backend: fused LLVM kernels, with one call for each run of nodes."""
+
+from sotjit.backends.native.compiler import compile_graph
+
+__all__ = ["compile_graph"]

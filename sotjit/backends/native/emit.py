@@ -1,0 +1,191 @@
+"""Writes the LLVM kernel of a loop's two innermost axes. Sizes and strides come at run time.
+
+A kernel is `void (char** operands, int64* strides, int64 rows, int64 columns)`, where `strides`
+has each operand's bytes from row to row, and then from column to column.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+from sotjit.backends.native import arithmetic, loops, machine
+from sotjit.backends.native.irbuilder import (
+    BYTE,
+    INT,
+    PTR,
+    Function,
+    Pointer,
+    Type,
+    Value,
+    Variable,
+)
+from sotjit.backends.native.loops import Instruction, Loop, Store
+from sotjit.graph.sizes import hint
+
+
+class Kernel(NamedTuple):
+    """All that the code depends on."""
+
+    body: tuple[Instruction, ...]
+    stores: tuple[Store, ...]
+    steps: tuple[int | None, ...]  # Each operand's stride along a row, if that is 0 or 1.
+    lanes: int
+    ragged: bool  # A row may end in part of a vector.
+
+
+def _varying(body: tuple[Instruction, ...], steps: tuple[int | None, ...]) -> list[bool]:
+    """Which instructions change along a row."""
+    varies: list[bool] = []
+    for op, _, args, attr in body:
+        varies.append((op in ("load", "iota") and steps[attr] != 0) or any(varies[a] for a in args))
+    return varies
+
+
+def kernel_for(loop: Loop, granule: Any) -> Kernel:
+    """`granule` divides the length of every row that the kernel will be given."""
+    body, columns = tuple(loop.body), hint(loop.extents[-1])
+    steps = tuple(
+        each.strides[-1] if each.strides[-1] in (0, 1) else None for each in loop.operands
+    )
+    varies, lanes = _varying(body, steps), machine.lanes(4)
+    scattered = any(
+        steps[store.operand] is None or (store.shift is not None and varies[store.shift])
+        for store in loop.stores
+    )
+    if scattered or (columns < 4 and isinstance(loop.extents[-1], int)):
+        lanes = 1
+    elif columns >= 8 * lanes and loop.count >= 2**15 and None not in steps:
+        lanes *= 2  # Two vectors at a time hide the latency of sums and polynomials.
+    return Kernel(body, tuple(loop.stores), steps, lanes, granule % lanes != 0)
+
+
+@functools.cache
+def address(kernel: Kernel) -> int:
+    return machine.compile_ir(_Writer(kernel).write(), "loop")[0]
+
+
+def _in_memory(dtype: str) -> Type:
+    return BYTE if dtype == "bool" else Type(arithmetic.ELEMENTS[dtype])
+
+
+def _decode(x: Value, dtype: str) -> Value:
+    return x.differs(0) if dtype == "bool" else x
+
+
+def _encode(x: Value) -> Value:
+    return x.cast("zext", "i8") if x.type.bits == 1 else x
+
+
+class _Writer:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.lanes, self.f = kernel, kernel.lanes, Function()
+        self.varies = _varying(kernel.body, kernel.steps)
+        self.values: dict[int, Value] = {}
+        self.totals: dict[Store, Variable] = {}  # Of the reductions along a row.
+        pointers, strides = (Pointer(self.f.parameter(PTR), each) for each in (PTR, INT))
+        self.rows, self.columns = self.f.parameter(INT), self.f.parameter(INT)
+        count = len(kernel.steps)
+        self.bases = [Pointer(pointers[k], BYTE) for k in range(count)]
+        self.row_strides = [strides[k] for k in range(count)]
+        self.column_strides = [strides[count + k] for k in range(count)]
+
+    def write(self) -> str:
+        for row in self.f.range(0, self.rows):
+            self.starts = [
+                base + row * stride for base, stride in zip(self.bases, self.row_strides)
+            ]
+            self._begin_row()
+            for column in self.f.range(0, self.columns, self.lanes):
+                self._vector(column)
+            for store, total in self.totals.items():
+                combine = arithmetic.OPERATIONS[str(store.combine)]
+                self._put(store, 0, total.get().reduce(combine).splat(1), None)
+        return self.f.define("@loop")
+
+    def _begin_row(self) -> None:
+        for number, varies in enumerate(self.varies):
+            if not varies:
+                self.values[number] = self._compute(number, None)
+        for store in self.kernel.stores:
+            fixed = store.shift is None or not self.varies[store.shift]
+            if store.combine and fixed and self.kernel.steps[store.operand] == 0:
+                dtype = self.kernel.body[store.value].dtype
+                type = Type(arithmetic.ELEMENTS[dtype], self.lanes)
+                self.totals[store] = self.f.variable(type, loops.neutral(store.combine, dtype))
+
+    def _vector(self, column: Value) -> None:
+        """Only the loads and stores are written twice, for a whole vector and for a part."""
+        f, body = self.f, self.kernel.body
+        plain = {
+            number: f.variable(_in_memory(each.dtype).vector(self.lanes))
+            for number, each in enumerate(body)
+            if each.op == "load"
+            and self.kernel.steps[each.attr] == 1
+            and not any(self.varies[arg] for arg in each.args)
+        }
+        for mask in self._masks(column):
+            for number, variable in plain.items():
+                _, dtype, args, operand = body[number]
+                variable.set((self._start(operand, dtype, *args) + column).load(self.lanes, mask))
+        for number, varies in enumerate(self.varies):
+            if number in plain:
+                self.values[number] = _decode(plain[number].get(), body[number].dtype)
+            elif varies:
+                self.values[number] = self._compute(number, column)
+        for mask in self._masks(column):
+            for store in self.kernel.stores:
+                value = self.values[store.value]
+                if (total := self.totals.get(store)) is not None:
+                    old = total.get()
+                    new = arithmetic.OPERATIONS[str(store.combine)](old, value)
+                    total.set(new if mask is None else mask.select(new, old))
+                else:
+                    self._put(store, column, value, mask)
+
+    def _masks(self, column: Value) -> Any:
+        if not self.kernel.ragged:
+            yield None
+            return
+        left = self.columns - column
+        for whole in self.f.either((left >= self.lanes).intrinsic("expect", 1)):
+            yield None if whole else self.f.first_lanes(left, self.lanes)
+
+    def _start(self, operand: int, dtype: str, shift: int | None = None) -> Pointer:
+        start = self.starts[operand].to(_in_memory(dtype))
+        return start if shift is None else start + self.values[shift][0]
+
+    def _put(self, store: Store, column: Value | int, value: Value, mask: Value | None) -> None:
+        dtype = self.kernel.body[store.value].dtype
+        place = self._start(store.operand, dtype, store.shift)
+        if self.kernel.steps[store.operand] == 1:
+            place += column
+        else:
+            place = (place.to(BYTE) + self.column_strides[store.operand] * column).to(place.element)
+        if store.combine and not store.blank:
+            old = _decode(place.load(value.type.lanes, mask), dtype)
+            value = arithmetic.OPERATIONS[store.combine](old, value)
+        place.store(_encode(value), mask)
+
+    def _compute(self, number: int, column: Value | None) -> Value:
+        """With no column, the instruction is the same along the row."""
+        f, (op, dtype, args, operand) = self.f, self.kernel.body[number]
+        if op == "iota":
+            start = self.starts[operand].value.cast("ptrtoint", "i64")
+            if column is None:
+                return start.splat(self.lanes)
+            step = self.kernel.steps[operand] or self.column_strides[operand]
+            return f.constant(INT.vector(self.lanes), range(self.lanes)) * step + (
+                column * step + start
+            )
+        if op != "load":
+            operands = [self.values[arg] for arg in args]
+            return arithmetic.compute(f, self.kernel.body, number, operands, self.lanes)
+        if column is None:
+            return _decode(self._start(operand, dtype, *args)[0].splat(self.lanes), dtype)
+        elements = []
+        for lane in range(self.lanes):  # Lanes past the row's end read its last element again.
+            at = (column + lane).at_most(self.columns - 1) if self.kernel.ragged else column + lane
+            place = (self.starts[operand] + at * self.column_strides[operand]).to(_in_memory(dtype))
+            elements.append(place[self.values[args[0]][lane] if args else 0])
+        return _decode(f.vector(elements), dtype)

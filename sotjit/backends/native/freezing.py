@@ -1,0 +1,94 @@
+"""`freeze=True`: computes what depends only on parameters once, and lets weights be packed."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+from sotjit.backends.native import prims as p
+from sotjit.backends.native.prims import Value
+from sotjit.backends.native.program import Program
+from sotjit.graph.ir import leaves
+from sotjit.graph.sizes import Sym
+
+
+def _fold_scale(value: Value, constant: Collection[Value]) -> Value:
+    """A convolution times a factor for each channel, as in batch norm, scales the weight."""
+    if value.op != "mul" or value.args[0].op != "conv" or value.args[1].op != "expand":
+        return value
+    conv, factor = value.args[0], value.args[1].args[0]
+    x, weight = conv.args
+    if not (weight in constant and factor in constant and factor.count == factor.shape[1] > 1):
+        return value
+    return conv.with_args(
+        (x, weight * p.reshape(factor, (factor.count,) + (1,) * (weight.rank - 1)))
+    )
+
+
+def _constants(values: Iterable[Value], constant: set[Value]) -> set[Value]:
+    for value in values:
+        varies = any(isinstance(leaf, Sym) for leaf in leaves((value.shape, value.attr)))
+        if value.op != "input" and not varies and constant.issuperset(value.args):
+            constant.add(value)
+    return constant
+
+
+def split(
+    results: Sequence[Value], parameters: Iterable[Value]
+) -> tuple[list[Value], dict[Value, Value]]:
+    """The results in terms of new inputs, and for each of those, its value from the parameters."""
+    parameters = set(parameters)
+    values = p.reachable(results)
+    constant = _constants(values, set(parameters))
+    folded: dict[Value, Value] = {}
+    for value in values:
+        same = value in constant or not value.args
+        folded[value] = (
+            value if same else _fold_scale(value.with_args(folded[x] for x in value.args), constant)
+        )
+    results = [folded[value] for value in results]
+
+    values = p.reachable(results)
+    constant, derived = _constants(values, set(parameters)), set(parameters)
+    new: dict[Value, Value] = {}
+    made: dict[Value, Value] = {}
+    for value in values:
+        if value in constant and not derived.isdisjoint(value.args):
+            derived.add(value)
+        if value.args and value in derived and value.op not in p.VIEWS and value.op != "check":
+            new[value] = p.parameter(value.shape, value.dtype)
+            made[new[value]] = value
+        else:
+            new[value] = value.with_args(new[x] for x in value.args) if value.args else value
+    results = [new[value] for value in results]
+    return results, {value: made[value] for value in p.reachable(results) if value in made}
+
+
+class Frozen:
+    """Calls `program` with what `prologue` makes of the parameters at `places`, once per model."""
+
+    def __init__(
+        self, prologue: Callable[..., Any], program: Program, places: Sequence[int]
+    ) -> None:
+        self.prologue, self.program, self.places = prologue, program, places
+        self.models: dict[tuple[int, ...], tuple[Any, ...]] = {}
+
+    def __call__(self, *args: Any) -> Any:
+        key = tuple([id(args[k]) for k in self.places])
+        function, derived, _ = self.models.get(key) or self._prepare(key, args)
+        return function(*derived, *args)
+
+    def _prepare(self, key: tuple[int, ...], args: Sequence[Any]) -> tuple[Any, ...]:
+        parameters = [args[k] for k in self.places]
+        derived, models = self.prologue(*parameters), self.models
+        buffers = self.program.inputs
+        pairs = [
+            *zip(buffers, derived),
+            *((buffers[len(derived) + k], args[k]) for k in self.places),
+        ]
+        function = self.program.function({b: t.data_ptr() for b, t in pairs if t.is_contiguous()})
+        watchers = [weakref.ref(each, lambda _: models.pop(key, None)) for each in parameters]
+        # Packing may come later, for new sizes, so the memory at those addresses has to stay.
+        models[key] = function, derived, (watchers, [each.detach() for each in parameters])
+        return function, derived, None

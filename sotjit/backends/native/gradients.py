@@ -1,0 +1,189 @@
+"""Reverse-mode differentiation of primitives."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from sotjit.backends.native import prims as p
+from sotjit.backends.native.prims import Box, Value
+from sotjit.graph import sizes
+
+
+class _Part(NamedTuple):
+    """The gradient of a slice, which is zero elsewhere."""
+
+    value: Value
+    box: Box
+
+
+# From the result's gradient, the result and the arguments, to the gradient of each argument.
+Rule = Callable[..., Sequence[Value | _Part | None]]
+
+
+def _zero(g: Value, *_: Value) -> list[Value]:
+    return [p.const(0, g.dtype, g.shape)]
+
+
+def _extremum(g: Value, wins: Value, loses: Value, ties: Value) -> list[Value]:
+    shared = p.masked(g, ties) * 0.5
+    return [p.masked(g, wins) + shared, p.masked(g, loses) + shared]
+
+
+def _power(g: Value, out: Value, x: Value, y: Value) -> list[Value]:
+    by_base = p.where(y.equals(0), 0, g * y * p.pointwise("pow", x, y - 1))
+    return [by_base, p.where(x.equals(0) & (y >= 0), 0, g * p.log(x) * out)]
+
+
+def _reduced_extremum(g: Value, out: Value, x: Value) -> list[Value]:
+    hits = p.cast(x.equals(out), g.dtype)
+    return [hits * g / p.reduce("sum", hits, out.attr)]
+
+
+def _expand(g: Value, out: Value, x: Value) -> list[Value]:
+    return [p.reduce("sum", g, [axis for axis, n in enumerate(x.shape) if n == 1])]
+
+
+def _assemble(g: Value, out: Value, *parts: Value) -> list[Value]:
+    (boxes, mode), gradients = out.attr, []
+    for part, box in reversed(list(zip(parts, boxes))):
+        gradients.append(p.take(g, box, part.shape))
+        if mode == "over":
+            g = p.overwrite(g, p.const(0, g.dtype, part.shape), box)
+    return gradients[::-1]
+
+
+def _gather(g: Value, out: Value, x: Value, index: Value) -> list[Value | None]:
+    return [Value("scatter", (g, index), x.shape, x.dtype, out.attr), None]
+
+
+def _matmul(g: Value, out: Value, a: Value, b: Value) -> list[Value]:
+    def product(like: Value, left: Value, right: Value) -> Value:
+        """Laid out like the operand, so that the gradient of a transposed weight is contiguous."""
+        if like.op == "permute" and like.attr[-2] == like.rank - 1 and left.rank == right.rank:
+            return p.transposed(product(like.args[0], p.transposed(right), p.transposed(left)))
+        return Value("matmul", (left, right), (*left.shape[:-1], right.shape[-1]), g.dtype)
+
+    by_a = product(a, g, p.transposed(b))
+    if b.rank == 2:
+        a, g = (p.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1])) for x in (a, g))
+    return [by_a, product(b, p.transposed(a), g)]
+
+
+def _attention(g: Value, out: Value, q: Value, k: Value, v: Value, *mask: Value) -> list[Value]:
+    by_q = Value("attention_grad", (q, k, v, g, *mask), q.shape, q.dtype, out.attr)
+    return [by_q, *(Value("extra", (by_q,), x.shape, x.dtype, i) for i, x in enumerate((k, v)))]
+
+
+def _conv(g: Value, out: Value, x: Value, w: Value) -> list[Value]:
+    forward = out.op == "conv"
+    by_x = Value("conv_input_grad" if forward else "conv", (g, w), x.shape, x.dtype, out.attr)
+    return [
+        by_x,
+        Value("conv_weight_grad", (x, g) if forward else (g, x), w.shape, w.dtype, out.attr),
+    ]
+
+
+def _pool(g: Value, out: Value, x: Value) -> list[Value]:
+    return [Value("pool_grad", (x if out.attr[0] == "max" else g, g), x.shape, x.dtype, out.attr)]
+
+
+RULES: dict[str, Rule] = {
+    "add": lambda g, out, x, y: [g, g],
+    "sub": lambda g, out, x, y: [g, -g],
+    "mul": lambda g, out, x, y: [g * y, g * x],
+    "div": lambda g, out, x, y: [g / y, -g * out / y],
+    "pow": _power,
+    "neg": lambda g, out, x: [-g],
+    "abs": lambda g, out, x: [p.where(x.equals(0), 0, g * (x / p.absolute(x)))],
+    "maximum": lambda g, out, x, y: _extremum(g, x > y, x < y, x.equals(y)),
+    "minimum": lambda g, out, x, y: _extremum(g, x < y, x > y, x.equals(y)),
+    "sqrt": lambda g, out, x: [0.5 * g / out],
+    "exp": lambda g, out, x: [g * out],
+    "expm1": lambda g, out, x: [g * out + g],
+    "log": lambda g, out, x: [g / x],
+    "log1p": lambda g, out, x: [g / (x + 1)],
+    "tanh": lambda g, out, x: [g * (1 - out * out)],
+    "sigmoid": lambda g, out, x: [g * out * (1 - out)],
+    "erf": lambda g, out, x: [g * (2 / math.sqrt(math.pi)) * p.exp(-(x * x))],
+    "sin": lambda g, out, x: [g * p.pointwise("cos", x)],
+    "cos": lambda g, out, x: [-g * p.pointwise("sin", x)],
+    **dict.fromkeys(("floor", "ceil", "trunc"), _zero),
+    "where": lambda g, out, test, x, y: [None, p.where(test, g, 0), p.where(test, 0, g)],
+    "cast": lambda g, out, x: [p.cast(g, x.dtype)],
+    "checked": lambda g, out, x, check: [g],
+    "custom": lambda g, out, *args: [None, *out.attr[0](g)],
+    "sum": lambda g, out, x: [p.broadcast(g, x.shape)],
+    "prod": lambda g, out, x: [g * out / x],
+    **dict.fromkeys(("max", "min"), _reduced_extremum),
+    "expand": _expand,
+    "permute": lambda g, out, x: [p.permute(g, [out.attr.index(axis) for axis in range(x.rank)])],
+    **dict.fromkeys(("split", "merge"), lambda g, out, x: [p.reshape(g, x.shape)]),
+    "slice": lambda g, out, x: [_Part(g, out.attr)],
+    "assemble": _assemble,
+    "gather": _gather,
+    "matmul": _matmul,
+    "attention": _attention,
+    **dict.fromkeys(("conv", "conv_input_grad"), _conv),
+    "pool": _pool,
+}
+
+
+def differentiate(result: Value, seed: Value) -> dict[Value, Value]:
+    """The gradients of the inputs and cuts that `result` depends on, given its own."""
+    tape, stack = {result}, [result]
+    while stack:
+        value = stack.pop()
+        if value.op != "cut":
+            fresh = [x for x in value.args[value.op == "custom" :] if x.tracked and x not in tape]
+            tape.update(fresh)
+            stack += fresh
+    pending: defaultdict[Value, list[Value | _Part]] = defaultdict(list, {result: [seed]})
+    found = {}
+    for value in sorted(tape, key=lambda value: -value.serial):
+        g = _total(value, pending.pop(value))
+        if value.op in ("input", "cut"):
+            found[value] = g
+            continue
+        for arg, gradient in zip(value.args, RULES[value.op](g, value, *value.args)):
+            if arg.tracked and gradient is not None:
+                pending[arg].append(gradient)
+    return found
+
+
+def _total(of: Value, terms: Sequence[Value | _Part]) -> Value:
+    wholes = _joined_products([term for term in terms if isinstance(term, Value)])
+    parts = [term for term in terms if isinstance(term, _Part)]
+    if parts and _tile(of, parts):
+        wholes.append(p.assemble(of.shape, parts, "disjoint"))
+    elif parts:
+        base = sum(wholes[1:], wholes[0]) if wholes else p.const(0, of.dtype, of.shape)
+        return p.assemble(of.shape, [(base, Box.along(of.rank)), *parts], "add")
+    return sum(wholes[1:], wholes[0])
+
+
+def _tile(of: Value, parts: Sequence[_Part]) -> bool:
+    """Whether the parts lie end to end along one axis, and cover the value."""
+    cut = [axis for axis, n in enumerate(parts[0].value.shape) if n != of.shape[axis]]
+    if len(cut) != 1:
+        return False
+    axis, end = cut[0], 0
+    for value, box in sorted(parts, key=lambda part: sizes.hint(part.box.starts[axis])):
+        in_line = p.resized(value.shape, axis) == p.resized(of.shape, axis)
+        if not in_line or box != Box.along(of.rank, axis, end):
+            return False
+        end += value.shape[axis]
+    return bool(end == of.shape[axis])
+
+
+def _joined_products(terms: list[Value]) -> list[Value]:
+    """A weight that a recurrence uses at each step gets one long product, not many thin ones."""
+    products = [term for term in terms if term.op == "matmul" and term.rank == 2]
+    thin = [term for term in products if sum(arg.count for arg in term.args) <= 2 * term.count]
+    if len(thin) < 2:
+        return terms
+    left = p.transposed(p.concat([p.transposed(term.args[0]) for term in thin], 0))
+    right = p.concat([term.args[1] for term in thin], 0)
+    return [thin[0].with_args((left, right)), *(term for term in terms if term not in thin)]

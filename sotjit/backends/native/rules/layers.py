@@ -1,0 +1,169 @@
+"""Normalisation, embedding, dropout and resizing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from sotjit.backends.native import prims as p
+from sotjit.backends.native.prims import FLOATS, Shape, Value
+from sotjit.backends.native.rules.movement import pick_slices
+from sotjit.backends.native.rules.table import Lowered, lowers
+from sotjit.graph.ir import Meta
+
+
+class _Normalised(NamedTuple):
+    result: Value
+    mean: Value
+    variance: Value
+
+
+def _single(number: float) -> float:
+    """An attribute that Paddle holds as a float32."""
+    p.require(isinstance(number, int | float))
+    return float(p.const(number, "float32").attr)
+
+
+def _normalise(
+    x: Value,
+    axes: Sequence[int],
+    epsilon: float,
+    scale: Value | None,
+    bias: Value | None,
+    per: Shape,
+) -> _Normalised:
+    """Standardise over the axes. The scale and the bias are given the shape `per`."""
+    mean = p.mean(x, axes)
+    centred = x - mean
+    variance = p.mean(centred * centred, axes)
+    factor = 1 / p.sqrt(variance + _single(epsilon))
+    unit = centred * factor
+    weight = p.reshape(scale, per) if scale else p.const(1, x.dtype, per)
+    shared = [axis for axis, n in enumerate(per) if n == 1]
+
+    def gradient(g: Value) -> list[Value]:
+        if set(axes) <= set(shared):  # The scale's gradient needs these same sums.
+            by_x = (g - p.mean(g, axes) - unit * p.mean(g * unit, axes)) * (factor * weight)
+        else:
+            h = g * weight
+            by_x = (h - p.mean(h, axes) - unit * p.mean(h * unit, axes)) * factor
+        return [by_x, p.reduce("sum", g * unit, shared)]
+
+    result = p.custom(unit * weight, [x, weight], gradient)
+    return _Normalised(result + p.reshape(bias, per) if bias else result, mean, variance)
+
+
+def _channel_axis(x: Value, data_format: str) -> int:
+    p.require(x.rank >= 2)
+    return 1 if data_format.startswith("NC") else x.rank - 1
+
+
+@lowers("layer_norm", "inputs", FLOATS)
+def layer_norm(
+    x: Value, scale: Value | None, bias: Value | None, epsilon: float, begin_norm_axis: int
+) -> Value:
+    first = begin_norm_axis % x.rank
+    per = (1,) * first + x.shape[first:]
+    return _normalise(x, range(first, x.rank), epsilon, scale, bias, per).result
+
+
+@lowers("instance_norm", "inputs", FLOATS)
+def instance_norm(x: Value, scale: Value | None, bias: Value | None, epsilon: float) -> Value:
+    p.require(x.rank > 2)
+    per = p.resized((1,) * x.rank, 1, x.shape[1])
+    return _normalise(x, range(2, x.rank), epsilon, scale, bias, per).result
+
+
+@lowers("group_norm", "inputs", FLOATS)
+def group_norm(
+    x: Value, scale: Value | None, bias: Value | None, epsilon: float, groups: int, data_format: str
+) -> Value:
+    axis = _channel_axis(x, data_format)
+    split = (groups, x.shape[axis] // groups)
+    grouped, per = p.reshape(x, p.resized(x.shape, axis, *split)), (1,) * x.rank
+    axes = [each for each in range(1, grouped.rank) if each != axis]
+    return _normalise(grouped, axes, epsilon, scale, bias, p.resized(per, axis, *split)).result
+
+
+@lowers("batch_norm", "inputs", FLOATS)
+def batch_norm(
+    x: Value,
+    mean: Value,
+    variance: Value,
+    scale: Value | None,
+    bias: Value | None,
+    is_test: bool,
+    momentum: float,
+    epsilon: float,
+    data_format: str,
+    use_global_stats: bool,
+    trainable_statistics: bool,
+) -> Value | Lowered:
+    axis = _channel_axis(x, data_format)
+    per = p.resized((1,) * x.rank, axis, x.shape[axis])
+    mean, variance = p.detach(mean), p.detach(variance)
+    if use_global_stats or (is_test and not trainable_statistics):
+        factor = 1 / p.sqrt(variance + _single(epsilon))
+        factor = factor * scale if scale else factor
+        shift = bias - mean * factor if bias else -(mean * factor)
+        return x * p.reshape(factor, per) + p.reshape(shift, per)
+    axes = [each for each in range(x.rank) if each != axis]
+    p.require(any(x.shape[each] != 1 for each in axes))
+    result, *seen = _normalise(x, axes, epsilon, scale, bias, per)
+    kept = _single(momentum)
+    updates = [
+        old * kept + p.reshape(p.detach(new), old.shape) * (1 - kept)
+        for old, new in zip((mean, variance), seen)
+    ]
+    return Lowered([result], updates)
+
+
+@lowers("embedding", "nothing", FLOATS)
+def embedding(x: Value, weight: Value, padding_idx: int, sparse: bool) -> Value:
+    p.require(not (sparse and weight.tracked))
+    rows = pick_slices(weight, x, 0, wrap=False)
+    if padding_idx == -1:
+        return rows
+    return p.where(p.reshape(x, (rows.shape[0], 1)).equals(padding_idx), 0, rows)
+
+
+@lowers("dropout", "nothing", FLOATS)
+def dropout(x: Value, rate: Any, is_test: bool, mode: str) -> Value:
+    """Outside training. In training, `partition` makes it a draw and an `apply_mask`."""
+    p.require(is_test)
+    return x if mode == "upscale_in_train" else x * (1 - _single(rate))
+
+
+@lowers("apply_mask", "nothing", FLOATS)
+def apply_mask(x: Value, mask: Value, kept: float) -> Value:
+    return p.custom(p.where(mask, x / kept, 0), [x], lambda g: [p.masked(g, mask) / kept])
+
+
+@lowers("nearest_interp bilinear_interp", "nothing", FLOATS)
+def interpolate(
+    x: Value,
+    scale_tensor: None,
+    data_format: str,
+    scale: Sequence[float],
+    align_corners: bool,
+    align_mode: int,
+    name: str,
+    out: Meta,
+) -> Value:
+    p.require(x.rank == 4 and scale_tensor is None)
+    axes = (2, 3) if data_format == "NCHW" else (1, 2)
+    p.require(all(isinstance(factor, int | float) and factor % 1 == 0 for factor in scale))
+    for axis in reversed(axes):
+        line = p.resized((1,) * 4, axis, out.shape[axis])
+        old, new = (p.size(n, "float32", line) for n in (x.shape[axis], out.shape[axis]))
+        ratio = p.where(new > 1, (old - 1) / (new - 1) if align_corners else old / new, 0)
+        at = p.cast(p.iota(line, axis), "float32")
+        if name == "nearest_interp":
+            x = p.gather(x, p.cast(ratio * at + (0.5 if align_corners else 0), "int64"), axis)
+            continue
+        centred = align_mode == 0 and not align_corners
+        source = p.maximum(ratio * (at + 0.5) - 0.5, 0) if centred else ratio * at
+        below = p.cast(source, "int64")
+        share = p.cast(source - p.cast(below, "float32"), x.dtype)
+        x = p.gather(x, below, axis) * (1 - share) + p.gather(x, below + 1, axis) * share
+    return x

@@ -1,0 +1,150 @@
+"""Matrix products, attention, convolution and pooling: the ops that `heavy` has kernels for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from sotjit.backends.native import prims as p
+from sotjit.backends.native.prims import FLOATS, Shape, Value
+from sotjit.backends.native.rules.table import lowers
+from sotjit.graph import sizes
+from sotjit.graph.ir import Meta
+
+
+@lowers("matmul", "inputs", FLOATS)
+def matmul(x: Value, y: Value, transpose_x: bool, transpose_y: bool) -> Value:
+    p.require(x.dtype == y.dtype)
+    a = p.reshape(x, (1, *x.shape)) if x.rank == 1 else p.transposed(x) if transpose_x else x
+    b = p.reshape(y, (*y.shape, 1)) if y.rank == 1 else p.transposed(y) if transpose_y else y
+    if fused := _attention(a, b):
+        return fused
+    if b.rank > 2:
+        batch = p.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        a, b = (p.broadcast(each, batch + each.shape[-2:]) for each in (a, b))
+    return Value("matmul", (a, b), (*a.shape[:-1], b.shape[-1]), a.dtype)
+
+
+@lowers("bmm", "inputs", FLOATS)
+def bmm(x: Value, y: Value) -> Value:
+    return matmul(x, y, False, False)
+
+
+@lowers("linear", "inputs", FLOATS)
+def linear(x: Value, weight: Value, bias: Value | None, out: Meta) -> Value:
+    product = p.reshape(matmul(x, weight, False, False), out.shape)
+    return product + bias if bias else product
+
+
+def _unscaled(x: Value) -> tuple[Value, float]:
+    """`x` as a value times a constant."""
+    while x.op == "add" and x.args[1].op == "const" and x.args[1].attr == 0:
+        x = x.args[0]
+    if x.op == "mul" and (factor := _number(x.args[1])) is not None:
+        inner, more = _unscaled(x.args[0])
+        return inner, factor * more
+    return x, 1.0
+
+
+def _number(x: Value) -> float | None:
+    x = p.viewed(x)
+    if x.op == "cast":
+        return _number(x.args[0]) if x.dtype in FLOATS else None
+    if x.op == "div" and all(arg.op == "const" and arg.attr for arg in x.args):
+        return float(x.args[0].attr / x.args[1].attr)
+    return float(x.attr) if x.op == "const" else None
+
+
+def _attention(weights: Value, v: Value) -> Value | None:
+    """softmax(scale * q @ k + mask) @ v as one primitive, if the product has that form."""
+    if weights.op != "custom" or weights.attr[1] != ("softmax", -1):
+        return None
+    (scores, scale), mask = _unscaled(weights.args[1]), []
+    if scores.op == "add" and scale == 1 and not scores.args[1].tracked:
+        (scores, scale), mask = _unscaled(scores.args[0]), [scores.args[1]]
+    if scores.op != "matmul":
+        return None
+    (q, q_scale), k = _unscaled(scores.args[0]), p.transposed(scores.args[1])
+    if not q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
+        return None
+    shape = (*q.shape[:-1], v.shape[-1])
+    return Value("attention", (q, k, v, *mask), shape, v.dtype, scale * q_scale)
+
+
+def _padding_before(
+    paddings: Sequence[Any], algorithm: str, big: Shape, small: Shape, kernel: Shape, strides: Any
+) -> tuple[Any, ...]:
+    if algorithm == "SAME":
+        reach = zip(big, small, kernel, strides)
+        return tuple(sizes.apply("max", (m - 1) * s + k - n, 0) // 2 for n, m, k, s in reach)
+    if algorithm == "VALID":
+        return (0,) * len(big)
+    return tuple(paddings if len(paddings) == len(big) else paddings[::2])
+
+
+def _channels_first(x: Value, shape: Shape, data_format: str) -> tuple[Value, Shape]:
+    if data_format.startswith("NC"):
+        return x, shape
+    return p.move_axis(x, -1, 1), (shape[0], shape[-1], *shape[1:-1])
+
+
+def _in_format(x: Value, data_format: str) -> Value:
+    return x if data_format.startswith("NC") else p.move_axis(x, 1, -1)
+
+
+@lowers("conv2d depthwise_conv2d conv2d_transpose depthwise_conv2d_transpose", "inputs", FLOATS)
+def conv(
+    x: Value,
+    weight: Value,
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    padding_algorithm: str,
+    dilations: Sequence[int],
+    groups: int,
+    data_format: str,
+    name: str,
+    out: Meta,
+) -> Value:
+    transpose = name.endswith("transpose")
+    p.require(x.dtype == weight.dtype and not (transpose and padding_algorithm == "SAME"))
+    x, shape = _channels_first(x, out.shape, data_format)
+    before = _padding_before(
+        paddings, padding_algorithm, x.shape[2:], shape[2:], weight.shape[2:], strides
+    )
+    dilations = [1] * len(before) if padding_algorithm == "SAME" else dilations
+    attr = ((tuple(strides), before, tuple(dilations)), groups)
+    result = Value("conv_input_grad" if transpose else "conv", (x, weight), shape, x.dtype, attr)
+    return _in_format(result, data_format)
+
+
+@lowers("pool2d", "both", FLOATS)
+def pool(
+    x: Value,
+    kernel_size: Sequence[int],
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    ceil_mode: bool,
+    exclusive: bool,
+    data_format: str,
+    pooling_type: str,
+    global_pooling: bool,
+    adaptive: bool,
+    padding_algorithm: str,
+    out: Meta,
+) -> Value:
+    x, shape = _channels_first(x, out.shape, data_format)
+    big, small = x.shape[2:], shape[2:]
+    if global_pooling or adaptive:
+        if pooling_type == "avg" and small == (1, 1):
+            return _in_format(p.mean(x, (2, 3)), data_format)
+        p.require(all(n % m == 0 for n, m in zip(big, small)))
+        kernel_size = strides = [n // m for n, m in zip(big, small)]
+        padding_algorithm, exclusive = "VALID", True
+    kernel = tuple(kernel_size)
+    before = _padding_before(paddings, padding_algorithm, big, small, kernel, strides)
+    kind = pooling_type if exclusive or pooling_type == "max" else "sum"
+    p.require(kind in ("max", "avg") or (pooling_type == "avg" and not ceil_mode))
+    attr = (kind, kernel, (tuple(strides), before, (1,) * len(kernel)))
+    result = Value("pool", (x,), shape, x.dtype, attr)
+    return _in_format(result / math.prod(kernel) if kind == "sum" else result, data_format)

@@ -1,0 +1,143 @@
+"""Reductions, softmax and the losses."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from sotjit.backends.native import prims as p
+from sotjit.backends.native.prims import FLOATS, Value
+from sotjit.backends.native.rules.movement import outside
+from sotjit.backends.native.rules.table import axes_of, lowers
+from sotjit.graph.ir import Meta
+
+_LOWEST_LOGIT = -64  # Paddle clips there, after subtracting the largest.
+
+
+@lowers("sum", "nothing")
+def total(x: Value, axis: Any, out: Meta) -> Value:
+    p.require(out.dtype != "bool")
+    return p.reduce("sum", p.cast(x, out.dtype), axes_of(axis, x.rank))
+
+
+@lowers("mean", "nothing", FLOATS)
+def mean(x: Value, axis: Any) -> Value:
+    return p.mean(x, axes_of(axis, x.rank))
+
+
+@lowers("mean_all", "nothing", FLOATS)
+def mean_all(x: Value) -> Value:
+    return mean(x, None)
+
+
+@lowers("max min amax amin", "both")
+def extremum(x: Value, axis: Any, name: str) -> Value:
+    return p.reduce(name[-3:], x, axes_of(axis, x.rank))
+
+
+@lowers("any all")
+def quantifier(x: Value, axis: Any, name: str) -> Value:
+    return p.reduce("max" if name == "any" else "min", p.cast(x, "bool"), axes_of(axis, x.rank))
+
+
+@lowers("prod", "both")
+def product(x: Value, axis: Any, reduce_all: bool) -> Value:
+    return p.reduce("prod", x, axes_of(None if reduce_all else axis, x.rank))
+
+
+@lowers("argmax argmin")
+def position(x: Value, axis: Any, flatten: bool, name: str, out: Meta) -> Value:
+    """The first of the best elements. NaN is never best."""
+    if flatten or axis is None or not x.rank:
+        x, axis = p.reshape(x, (math.prod(x.shape),)), 0
+    if x.dtype in FLOATS:
+        x = p.where(x.differs(x), -math.inf if name == "argmax" else math.inf, x)
+    axes = axes_of(axis, x.rank)
+    best = x.equals(p.reduce(name[3:], x, axes))
+    return p.cast(p.reduce("min", p.where(best, p.iota(x.shape, axis), 2**62), axes), out.dtype)
+
+
+@lowers("p_norm", "both", FLOATS)
+def p_norm(x: Value, order: float, axis: int, epsilon: float, as_vector: bool) -> Value:
+    axes = axes_of(None if as_vector else axis, x.rank)
+    p.require(order == 2)
+    norm = p.sqrt(p.reduce("sum", x * x, axes))
+    return p.custom(norm, [x], lambda g: [x * (g / (norm + epsilon))])
+
+
+@lowers("logsumexp", "both", FLOATS)
+def logsumexp(x: Value, axis: Any) -> Value:
+    axes = axes_of(axis, x.rank)
+    largest = p.reduce("max", x, axes)
+    result = largest + p.log(p.reduce("sum", p.exp(x - largest), axes))
+    return p.custom(result, [x], lambda g: [g * p.exp(x - result)])
+
+
+def _shifted_logits(x: Value, axis: int, vectorised: bool) -> Value:
+    """Paddle's vector code clips NaN too, so a row that is all -inf can get uniform weights."""
+    length = x.shape[axis]
+    vectorised &= x.dtype == "float32" and all(n == 1 for n in x.shape[axis + 1 :])
+    if not vectorised or (isinstance(length, int) and length < 8):
+        shifted = x - p.reduce("max", x, [axis])
+        return p.where(shifted < _LOWEST_LOGIT, _LOWEST_LOGIT, shifted)
+    first = p.narrow(x, axis, 0, 1)
+    shifted = x - p.where(first.differs(first), first, p.reduce("nanmax", x, [axis]))
+    kept = shifted > _LOWEST_LOGIT
+    if length % 8 != 0:
+        in_tail = p.cast(p.iota(x.shape, axis), "int32") >= p.size(
+            length // 8 * 8, "int32", x.shape
+        )
+        kept = kept | (shifted.differs(shifted) & in_tail)
+    return p.where(kept, shifted, _LOWEST_LOGIT)
+
+
+@lowers("softmax", "output", FLOATS)
+def softmax(x: Value, axis: int) -> Value:
+    p.require(x.rank and isinstance(axis, int))
+    axis %= x.rank
+    powers = p.exp(_shifted_logits(x, axis, vectorised=True))
+    result = powers * (1 / p.reduce("sum", powers, [axis]))
+
+    def gradient(g: Value) -> list[Value]:
+        return [(g - p.reduce("sum", g * result, [axis])) * result]
+
+    return p.custom(result, [x], gradient, ("softmax", axis - x.rank))
+
+
+@lowers("log_softmax", "output", FLOATS)
+def log_softmax(x: Value, axis: int) -> Value:
+    p.require(x.rank and isinstance(axis, int))
+    shifted = _shifted_logits(x, axis % x.rank, vectorised=False)
+    result = shifted - p.log(p.reduce("sum", p.exp(shifted), [axis]))
+    return p.custom(result, [x], lambda g: [g - p.exp(result) * p.reduce("sum", g, [axis])])
+
+
+@lowers("cross_entropy_with_softmax", "output", FLOATS)
+def cross_entropy(
+    x: Value, label: Value, soft_label: bool, use_softmax: bool, ignore_index: int, axis: int
+) -> list[Value]:
+    p.require(use_softmax and label.rank == x.rank and not label.tracked)
+    weights = p.detach(softmax(x, axis))
+    if soft_label:
+        logs = p.log(weights)
+        loss = -p.reduce("sum", label * logs, [axis])
+        return [weights, p.custom(loss, [x], lambda g: [g * (weights - label)])]
+    label = p.cast(label, "int64")
+    counted = label.differs(ignore_index)
+    shifted = _shifted_logits(x, axis % x.rank, vectorised=True)
+    hot = p.iota(x.shape, axis).equals(label)
+    loss = p.log(p.reduce("sum", p.exp(shifted), [axis])) - p.reduce(
+        "sum", p.where(hot, shifted, 0), [axis]
+    )
+    loss = p.custom(
+        p.where(counted, loss, 0),
+        [x],
+        lambda g: [p.where(counted, g * p.where(hot, weights - 1, weights), 0)],
+    )
+    return [weights, p.checked(loss, counted & outside(label, x.shape[axis]))]
+
+
+@lowers("identity_loss", "nothing", FLOATS)
+def identity_loss(x: Value, reduction: int) -> Value:
+    p.require(reduction in (0, 1, 2))
+    return (p.reduce("sum", x, range(x.rank)), mean(x, None), x)[reduction]
