@@ -14,6 +14,9 @@ BACKENDS = ("auto", "native", "pir", "eager")
 PRECISIONS = ("fp32", "fp16", "bf16", "mixed")
 LOG_TOPICS = ("breaks", "recompiles", "guards", "graphs", "bytecode", "kernels")
 
+# Paddle lowers the root logger's level, which would turn every topic on.
+logging.getLogger("sotjit").setLevel(logging.getLogger("sotjit").level or logging.WARNING)
+
 
 def _require(name: str, value: object, valid: Collection[object]) -> None:
     if not any(type(value) is type(choice) and value == choice for choice in valid):

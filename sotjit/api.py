@@ -1,0 +1,118 @@
+"""The decorator, and the functions that steer or inspect the JIT as a whole."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar, overload
+
+import paddle
+
+from sotjit import config, events, markers
+from sotjit.config import Options
+from sotjit.runtime import _hook, sites
+from sotjit.runtime.wrappers import Translated, translated_layer, undecorated
+
+F = TypeVar("F", bound=Callable[..., Any])
+Backend = str | Callable[..., Any]
+
+
+@overload
+def symbolic_translate(
+    target: F,
+    *,
+    backend: Backend = ...,
+    full_graph: bool = ...,
+    dynamic: bool | None = ...,
+    freeze: bool = ...,
+    precision: str = ...,
+) -> F: ...
+@overload
+def symbolic_translate(
+    target: None = ...,
+    *,
+    backend: Backend = ...,
+    full_graph: bool = ...,
+    dynamic: bool | None = ...,
+    freeze: bool = ...,
+    precision: str = ...,
+) -> Callable[[F], F]: ...
+def symbolic_translate(
+    target: Any = None,
+    *,
+    backend: Backend = "auto",
+    full_graph: bool = False,
+    dynamic: bool | None = None,
+    freeze: bool = False,
+    precision: str = "fp32",
+) -> Any:
+    """Make a function, method, callable object or Layer run compiled, with eager's behaviour.
+
+    Args:
+        target: What to translate. Without it, the result is a decorator.
+        backend: "native", "pir", "eager", "auto" (native on a CPU, otherwise pir), or a function
+            that takes a graph and returns a callable.
+        full_graph: Raise `GraphBreakError` at the first break.
+        dynamic: None makes a size or number symbolic once it changes, True makes sizes symbolic
+            from the start, and False always specialises.
+        freeze: A promise that the parameters no longer change.
+        precision: "fp32", "fp16", "bf16", or "mixed" for half inside `fp16_guard()` only.
+    """
+    options = Options(backend, full_graph, dynamic, freeze, precision)
+    config.apply_environment()
+    decorate = functools.partial(_decorate, options=options)
+    return decorate if target is None else decorate(target)
+
+
+def _decorate(target: Any, options: Options) -> Any:
+    if isinstance(target, classmethod | staticmethod):
+        return type(target)(_decorate(target.__func__, options))
+    if not callable(target):
+        raise TypeError(
+            f"symbolic_translate needs a callable, not {type(target).__name__} {target!r}"
+        )
+    if config.switch("SOTJIT_DISABLE"):
+        return target
+    wrap = translated_layer if isinstance(target, paddle.nn.Layer) else Translated
+    return wrap(undecorated(target), options)
+
+
+def add_break_graph_function(fn: F) -> F:
+    """Make each call of `fn` break the graph."""
+    markers.BREAKING.add(fn)
+    sites.clear()
+    return fn
+
+
+def disable(fn: F) -> F:
+    """Make `fn` and all that it calls run in CPython."""
+    markers.DISABLED.add(undecorated(fn))
+    sites.clear()
+    return fn
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Process-wide counts. All but `cache_hits` count at translation, not at each call."""
+
+    translations: int
+    cache_hits: int
+    graphs: int
+    breaks: int
+    fallbacks: int
+    native_ops: int
+    eager_ops: int
+
+
+def stats() -> Stats:
+    counts = {field.name: events.COUNTS[field.name] for field in fields(Stats)}
+    counts["cache_hits"] += _hook.cache_hits()
+    return Stats(**counts)
+
+
+def reset() -> None:
+    """Drop all compiled fragments and zero the counters."""
+    sites.clear()
+    events.COUNTS.clear()
+    events.COUNTS["cache_hits"] = -_hook.cache_hits()

@@ -1,0 +1,125 @@
+"""Why tracing stops: reasons as data, each with a hint, and the stated limits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+MAX_FRAGMENTS = 64  # Translations of one place in the code.
+MAX_INLINE_DEPTH = 200  # Frames on the interpreter's stack.
+MAX_RESUME_DEPTH = 64  # Frames that one break suspends; deeper calls go through the hook.
+MAX_IDLE_INSTRUCTIONS = 200_000  # Instructions in a row with no tensor op.
+MAX_INSTRUCTIONS = 20_000_000  # Instructions in one translation.
+SPLIT_NODES = 5_000  # Past this many nodes, a graph ends where a loop repeats.
+MAX_NODES = 20_000  # Past this many, it ends at once.
+
+
+@dataclass(frozen=True)
+class Reason:
+    """`text` may have a `{}` for the thing that it is about."""
+
+    text: str
+    hint: str
+    hooked: bool = True  # Translate the frames that CPython calls at the break.
+    gives_up: bool = False  # CPython runs the rest of the frame, not just one instruction.
+
+
+BRANCH = Reason(
+    "a branch depends on a tensor's value",
+    "Compute both sides and pick with paddle.where, or move the test out of the function.",
+    hooked=False,
+)
+TENSOR_VALUE = Reason(
+    "{} needs a tensor's value in Python",
+    "Keep the value as a tensor, and return it to read it outside the function.",
+    hooked=False,
+)
+DATA_SIZE = Reason(
+    "Python needs a size that depends on a tensor's data",
+    "Keep the shape fixed, for example by masking with paddle.where instead of selecting.",
+)
+AUTOGRAD = Reason(
+    "{} works on Paddle's autograd state",
+    "Decorate the forward pass and the loss, and call backward and the optimizer outside.",
+)
+PRINT = Reason(
+    "print has an effect outside the program",
+    "Return what you want to see, and print it outside the function.",
+    hooked=False,
+)
+NUMPY = Reason(
+    "NumPy's {} works on data that is not constant",
+    "Use the Paddle function of the same name, or convert the data outside the function.",
+)
+TO_TENSOR = Reason(
+    "paddle.to_tensor gets data that is not constant",
+    "Convert the data outside the function, and pass the tensor in.",
+    hooked=False,
+)
+CALL = Reason("{} cannot be traced", "Move the call out of the function, or use Paddle's ops.")
+UNSUPPORTED = Reason("{} is not traced", "Move it out of the function if the break is costly.")
+REQUESTED = Reason("{} asks for a break", "Remove the marker to capture this code.")
+DISABLED = Reason(
+    "{} is marked to run in CPython", "Remove the marker to capture this code.", hooked=False
+)
+RAISES = Reason("{} is raised here", "Nothing, if the error is meant: CPython raises it as usual.")
+GENERATOR = Reason(
+    "a generator made here outlives the graph",
+    "Remove the later break, or use a list or a context manager class instead.",
+)
+IRREVERSIBLE = Reason(
+    "{} may fail on its data, after a write to an input that cannot be undone",
+    "Do in-place writes to large inputs after the ops that index by a tensor.",
+)
+GRAPH_SIZE = Reason(
+    f"the graph has more than {SPLIT_NODES} nodes", "Decorate the loop's body, not the loop."
+)
+INLINE_DEPTH = Reason(f"calls nest more than {MAX_INLINE_DEPTH} deep", "Use a loop.")
+
+FALLBACK = Reason("{} asks for CPython", "Remove the call to capture this code.", gives_up=True)
+TOO_LONG = Reason(
+    "too many instructions would be unrolled",
+    "Move the Python loop out of the function, or into one marked with sotjit.disable.",
+    gives_up=True,
+)
+
+
+class Break(Exception):
+    """Tracing cannot go on. It restarts, and stops at `origin`: by default, where it is."""
+
+    def __init__(self, reason: Reason, subject: object = "", origin: Origin | None = None) -> None:
+        super().__init__(reason.text.format(subject))
+        self.reason, self.origin = reason, origin
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A point in a trace where it can stop, and the user's line there. Step 0 is the call."""
+
+    step: int
+    filename: str
+    lineno: int
+
+
+@dataclass(frozen=True)
+class BreakInfo:
+    """A break or a fallback, as users see it."""
+
+    reason: str
+    filename: str
+    lineno: int
+    hint: str
+
+    def __str__(self) -> str:
+        return f"{self.filename}:{self.lineno}: {self.reason}"
+
+
+class GraphBreakError(RuntimeError):
+    """The graph had to break where `full_graph=True` or a `psdb` check forbids it."""
+
+    def __init__(self, info: BreakInfo) -> None:
+        super().__init__(info)
+        self.reason, self.hint = info.reason, info.hint
+        self.filename, self.lineno = info.filename, info.lineno
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}\nHint: {self.hint}"

@@ -1,0 +1,66 @@
+"""Writes the code that makes virtual values real and replays the journal."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sotjit.graph.ir import Var
+from sotjit.guards.compiler import Writer
+from sotjit.values.base import Object, Value
+from sotjit.values.containers import Mapping, Sequence
+from sotjit.values.tensors import Tensor
+
+
+class Rebuilder:
+    """Sources are read through `writer`, before the graph runs; `lines` run after it."""
+
+    def __init__(self, writer: Writer) -> None:
+        self.writer = writer
+        self.lines: list[str] = []
+        self.last_lines: list[str] = []
+        self.names: dict[Value, str] = {}
+        self.outputs: dict[Var, None] = {}
+
+    def __call__(self, part: Any) -> str:
+        if isinstance(part, Var):
+            self.outputs[part] = None
+            return part.name
+        if not isinstance(part, Value):
+            return self.writer.spell(part)
+        if part.source:
+            return self.writer.spell(part.source)
+        return self.names.get(part) or part.build(self)
+
+    def _spell(self, form: str, parts: tuple[Any, ...]) -> str:
+        return form.format(*map(self, parts))
+
+    def define(self, value: Value, form: str, *parts: Any) -> str:
+        text = self._spell(form, parts)
+        if value not in self.names:  # Its parts may have led back to it.
+            self.names[value] = (
+                text if text.isidentifier() else self.writer.assign(text, self.lines)
+            )
+        return self.names[value]
+
+    def run(self, form: str, *parts: Any) -> None:
+        self.lines.append(self._spell(form, parts))
+
+    def later(self, form: str, *parts: Any) -> None:
+        self.last_lines.append(self._spell(form, parts))
+
+
+def keeps_something_alive(value: Value, seen: set[Value]) -> bool:
+    """Whether dropping the value early could free an existing object that is no tensor."""
+    if value in seen or isinstance(value, Tensor):
+        return False
+    seen.add(value)
+    if value.source:
+        return not getattr(value, "pinned", False) and type(value.real).__module__ != "paddle"
+    if not isinstance(value, Object) or value.unbuildable:
+        return False
+    held = [*value.fields.values(), value.namespace]
+    if isinstance(value, Sequence):
+        held += value.known
+    elif isinstance(value, Mapping):
+        held += [part for entry in value.entries.values() for part in entry]
+    return any(keeps_something_alive(part, seen) for part in held if part)

@@ -1,0 +1,42 @@
+"""Steps: what CPython runs at a break, in stand-ins for all the suspended frames."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from sotjit.cpython import emit
+from sotjit.cpython.emit import Position
+
+Positions = tuple[Position, ...]
+
+
+class Step(NamedTuple):
+    """The trampoline reads these fields by position."""
+
+    run: emit.Runner | None  # None makes the original call.
+    scope: Any  # Where the hook sends the frames that are called meanwhile; None for no hook.
+    final: bool  # It gives the call's result, not an exit.
+
+
+def make_step(
+    positions: Positions, site_at: Callable[[Positions], object], scope: Any, whole: bool
+) -> Step:
+    """Run the innermost frame's next instruction or, if `whole`, all that is left of it."""
+    if not positions:
+        return Step(None, scope, True)
+    starts = [0, *itertools.accumulate(position.size for position in positions)]
+
+    def exits(depth: int) -> emit.Exits:
+        return lambda position, kept: (kept, site_at((*positions[:depth], position)))
+
+    top = len(positions) - 1
+    if whole:
+        run = emit.run_rest(positions[top], starts[top])
+    else:
+        run = emit.run_instruction(positions[top], starts[top], exits(top))
+    for depth in reversed(range(top)):
+        returns = whole and depth == top - 1
+        run = emit.run_call(positions[depth], starts[depth], exits(depth), run, returns)
+    return Step(run, scope, whole and top == 0)

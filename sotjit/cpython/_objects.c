@@ -1,0 +1,87 @@
+/* Looks into objects the way CPython does, without running any of the user's code. */
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+static int expect(int holds, const char *usage) {
+    if (!holds) PyErr_SetString(PyExc_TypeError, usage);
+    return holds;
+}
+
+static PyObject *missing;
+
+static PyObject *lookup(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (!expect(count == 2 && PyType_Check(args[0]) && PyUnicode_Check(args[1]),
+                "lookup(class, name)"))
+        return NULL;
+    PyObject *found = _PyType_Lookup((PyTypeObject *)args[0], args[1]);
+    return Py_NewRef(found ? found : missing);
+}
+
+static PyObject *instance_dict(PyObject *module, PyObject *object) {
+    return PyObject_GenericGetDict(object, NULL);
+}
+
+static PyObject *is_generic(PyObject *module, PyObject *method) {
+    if (!Py_IS_TYPE(method, &PyWrapperDescr_Type)) Py_RETURN_FALSE;
+    void *slot = ((PyWrapperDescrObject *)method)->d_wrapped;
+    return PyBool_FromLong(slot == PyObject_GenericGetAttr || slot == PyObject_GenericSetAttr);
+}
+
+static PyObject *distinct(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (!expect(count > 0, "distinct(leading, *objects)")) return NULL;
+    Py_ssize_t leading = PyLong_AsSsize_t(args[0]);
+    if (leading == -1 && PyErr_Occurred()) return NULL;
+    for (Py_ssize_t i = 1; i <= leading && i < count; i++)
+        for (Py_ssize_t j = i + 1; j < count; j++)
+            if (args[i] == args[j]) Py_RETURN_FALSE;
+    Py_RETURN_TRUE;
+}
+
+static PyObject *set_handled(PyObject *module, PyObject *exception) {
+    PyErr_SetHandledException(exception);
+    Py_RETURN_NONE;
+}
+
+/* In C, so that no frame of ours comes between the stand-ins of a caller and its callee. */
+static PyObject *enter(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (!expect(count == 3 && PyCode_Check(args[0]), "enter(code, start, state)")) return NULL;
+    PyObject *original = PyList_GetItem(args[2], PyLong_AsSsize_t(args[1]));
+    if (!original || !expect(PyFunction_Check(original), "a frame's state starts with a function"))
+        return NULL;
+    PyObject *cells = PyFunction_GET_CLOSURE(original), *result = NULL, *argument = Py_None;
+    Py_ssize_t size = cells ? PyTuple_GET_SIZE(cells) : 0;
+    PyObject *function = PyFunction_New(args[0], PyFunction_GET_GLOBALS(original));
+    PyObject *closure = function ? PyTuple_New(size + 1) : NULL;
+    PyObject *state = closure ? PyCell_New(args[2]) : NULL;
+    if (state) {
+        for (Py_ssize_t i = 0; i < size; i++)
+            PyTuple_SET_ITEM(closure, i, Py_NewRef(PyTuple_GET_ITEM(cells, i)));
+        PyTuple_SET_ITEM(closure, size, state);
+        if (PyFunction_SetClosure(function, closure) == 0)
+            result = PyObject_Vectorcall(function, &argument,
+                                         ((PyCodeObject *)args[0])->co_argcount, NULL);
+    }
+    Py_XDECREF(closure);
+    Py_XDECREF(function);
+    return result;
+}
+
+static PyMethodDef methods[] = {
+    {"lookup", (PyCFunction)lookup, METH_FASTCALL},
+    {"instance_dict", instance_dict, METH_O},
+    {"is_generic", is_generic, METH_O},
+    {"distinct", (PyCFunction)distinct, METH_FASTCALL},
+    {"set_handled", set_handled, METH_O},
+    {"enter", (PyCFunction)enter, METH_FASTCALL},
+    {NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_objects", NULL, -1, methods};
+
+PyMODINIT_FUNC PyInit__objects(void) {
+    PyObject *module = PyModule_Create(&definition);
+    missing = module ? PyObject_CallNoArgs((PyObject *)&PyBaseObject_Type) : NULL;
+    if (!missing || PyModule_AddObjectRef(module, "MISSING", missing) < 0) Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,179 @@
+"""Turns each CPython version's bytecode into one instruction set.
+
+The set keeps CPython's stack layout and most of its names. Fused opcodes are split, and opcodes that
+differ only in spelling are merged. Each instruction remembers how to say itself in real bytecode.
+"""
+
+from __future__ import annotations
+
+import dis
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any, NamedTuple
+
+VERSION = sys.version_info[:2]
+NULL_BELOW_CALLABLE = VERSION < (3, 13)
+Raw = tuple[str, int | None]  # A real opcode's name and argument.
+
+_RENAMED = {
+    "RESUME": "NOP",
+    "LOAD_CLOSURE": "LOAD_FAST",
+    "LOAD_FAST_CHECK": "LOAD_FAST",
+    "INTRINSIC_UNARY_POSITIVE": "UNARY_POSITIVE",
+    "INTRINSIC_LIST_TO_TUPLE": "LIST_TO_TUPLE",
+    "INTRINSIC_STOPITERATION_ERROR": "STOPITERATION_ERROR",
+}
+_PREFIXES = ("EXTENDED_ARG", "KW_NAMES", "PRECALL")
+_FORMATS = {"FORMAT_SIMPLE": (0, False), "FORMAT_WITH_SPEC": (0, True)}
+# What FOR_ITER jumps to and then skips when the iterator is exhausted.
+LOOP_END = {(3, 11): [], (3, 12): ["END_FOR"], (3, 13): ["END_FOR", "POP_TOP"]}[VERSION]
+ENDS_BLOCK = ("JUMP", "RETURN_VALUE", "RAISE_VARARGS", "RERAISE")
+
+
+class Handler(NamedTuple):
+    """Where an exception goes: to instruction `target`, with the stack cut to `depth`."""
+
+    target: int
+    depth: int
+    pushes_offset: bool
+
+
+@dataclass(slots=True)
+class Instruction:
+    op: str
+    arg: Any = None  # For a jump, `target` holds the destination.
+    raw: tuple[Raw, ...] = ()
+    target: int | None = None
+    handler: Handler | None = None
+    offset: int | None = None  # In the real code; None for the later parts of a split opcode.
+    positions: Any = None
+
+
+class Program:
+    """A decoded code object."""
+
+    def __init__(self, code: CodeType) -> None:
+        self.code = code
+        cells = [name for name in code.co_cellvars if name not in code.co_varnames]
+        self.slot_names = (*code.co_varnames, *cells, *code.co_freevars)
+        self.instructions = _decode(code)
+
+    def lineno(self, index: int) -> int:
+        return self.instructions[index].positions.lineno or self.code.co_firstlineno
+
+
+_programs: dict[int, Program] = {}  # By identity, as code from different files can compare equal.
+
+
+def decode(code: CodeType) -> Program:
+    if (program := _programs.get(id(code))) is None:
+        program = _programs.setdefault(id(code), Program(code))
+    return program
+
+
+def exception_table(code: CodeType) -> list[Any]:
+    return dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+
+
+def _decode(code: CodeType) -> list[Instruction]:
+    result: list[Instruction] = []
+    index_at: dict[int, int] = {}
+    prefixes: list[dis.Instruction] = []
+    for real in dis.get_instructions(code):
+        index_at[real.offset] = len(result)
+        if real.opname in _PREFIXES:
+            prefixes.append(real)
+            continue
+        parts = list(_normalise(code, real, prefixes))
+        parts[0].offset = (prefixes[0] if prefixes else real).offset
+        for part in parts:
+            part.positions = real.positions
+        result += parts
+        prefixes = []
+    for instruction in result:
+        if instruction.target is not None:
+            skipped = {"FOR_ITER": len(LOOP_END), "SEND": int(VERSION > (3, 11))}
+            instruction.target = index_at[instruction.target] + skipped.get(instruction.op, 0)
+    for entry in exception_table(code):
+        handler = Handler(index_at[entry.target], entry.depth, entry.lasti)
+        for instruction in result[index_at[entry.start] : index_at.get(entry.end)]:
+            instruction.handler = handler
+    for instruction in result:
+        instruction.handler = _written_handler(result, instruction.handler)
+    return result
+
+
+def _written_handler(instructions: list[Instruction], handler: Handler | None) -> Handler | None:
+    """Look past the handlers that 3.12 adds to generators: the interpreter does their work."""
+    while handler and instructions[handler.target].op in ("CLEANUP_THROW", "STOPITERATION_ERROR"):
+        handler = instructions[handler.target].handler
+    return handler
+
+
+def _plain(name: str, arg: int | None = None) -> Instruction:
+    return Instruction(name, arg, ((name, arg),))
+
+
+def _with_null(load: Instruction, wanted: object) -> list[Instruction]:
+    """A load, and the NULL that goes with a callable."""
+    if not wanted:
+        return [load]
+    return [load, _plain("PUSH_NULL"), *([_plain("SWAP", 2)] if NULL_BELOW_CALLABLE else [])]
+
+
+def _normalise(
+    code: CodeType, real: dis.Instruction, prefixes: list[dis.Instruction]
+) -> Iterator[Instruction]:
+    name, arg, value = real.opname, real.arg or 0, real.argval
+    raw: tuple[Raw, ...] = ((name, real.arg),)
+    if name.startswith("CALL_INTRINSIC") and real.argrepr in _RENAMED:
+        yield Instruction(_RENAMED[real.argrepr], None, raw)
+    elif name == "CALL":
+        names = [code.co_consts[p.arg or 0] for p in prefixes if p.opname == "KW_NAMES"]
+        before = tuple((p.opname, p.arg) for p in prefixes if p.opname != "EXTENDED_ARG")
+        yield Instruction("CALL", (arg, names[0] if names else ()), before + raw)
+    elif name == "LOAD_GLOBAL":
+        yield from _with_null(Instruction(name, value, ((name, arg & ~1),)), arg & 1)
+    elif name == "LOAD_METHOD":
+        yield from _with_null(Instruction("LOAD_ATTR", value, (("LOAD_ATTR", arg),)), True)
+    elif name in ("LOAD_ATTR", "LOAD_SUPER_ATTR") and VERSION > (3, 11):
+        yield from _with_null(Instruction(name, value, ((name, arg & ~1),)), arg & 1)
+    elif name in ("LOAD_FAST_LOAD_FAST", "STORE_FAST_LOAD_FAST", "STORE_FAST_STORE_FAST"):
+        first, second = re.findall("[A-Z]+_FAST", name)
+        yield from (_plain(first, arg >> 4), _plain(second, arg & 15))
+    elif name == "RETURN_CONST":
+        yield from (Instruction("LOAD_CONST", value), _plain("RETURN_VALUE"))
+    elif name in ("BINARY_SLICE", "STORE_SLICE"):
+        yield from (_plain("BUILD_SLICE", 2), _plain(name.replace("SLICE", "SUBSCR")))
+    elif name == "BINARY_OP":
+        yield Instruction(name, real.argrepr, raw)
+    elif name == "COMPARE_OP" and VERSION >= (3, 13) and arg & 16:
+        yield from (Instruction(name, value, ((name, arg & ~16),)), _plain("TO_BOOL"))
+    elif name == "FORMAT_VALUE":
+        yield Instruction("FORMAT", (arg & 3, bool(arg & 4)), raw)
+    elif name == "CONVERT_VALUE" or name in _FORMATS:
+        yield Instruction("FORMAT", _FORMATS.get(name, (arg, False)), raw)
+    elif name == "MAKE_FUNCTION":
+        yield Instruction(name)
+        yield from (Instruction("SET_FUNCTION_ATTRIBUTE", f) for f in (8, 4, 2, 1) if arg & f)
+    elif name == "RERAISE":  # Its argument would restore an offset into other code.
+        yield _plain(name, 0)
+    elif real.opcode in dis.hasjrel:
+        yield _jump(name, value)
+    else:
+        by_value = real.opcode in dis.hasconst or real.opcode in dis.hasname or name == "COMPARE_OP"
+        yield Instruction(_RENAMED.get(name, name), value if by_value else real.arg, raw)
+
+
+def _jump(name: str, offset: int) -> Instruction:
+    """Any jump, as one that goes forward; `emit` fills in how far."""
+    forward = name.replace("BACKWARD", "FORWARD").removesuffix("_NO_INTERRUPT")
+    op, arg = forward.replace("_FORWARD", ""), None
+    if op.endswith("NONE"):
+        op, arg = "POP_JUMP_IF_NONE", "NOT" not in op
+    elif "_IF_" in op:
+        op, arg = re.sub("_TRUE|_FALSE", "", op), "TRUE" in op
+    return Instruction(op, arg, ((forward, 0),), target=offset)

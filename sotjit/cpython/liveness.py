@@ -1,0 +1,44 @@
+"""Which local variables a program may still read."""
+
+from __future__ import annotations
+
+import functools
+
+from sotjit.cpython.decode import ENDS_BLOCK, Program
+
+_READS = ("LOAD_FAST", "LOAD_FAST_AND_CLEAR", "DELETE_FAST", "MAKE_CELL")
+_SEE_ALL_LOCALS = frozenset(
+    "locals vars dir eval exec breakpoint set_trace _getframe currentframe f_locals".split()
+)
+
+
+def is_live(program: Program, index: int, slot: int) -> bool:
+    """Whether the slot's value matters before instruction `index` or if that one raises."""
+    return bool(_live_sets(program)[index] >> slot & 1)
+
+
+@functools.cache
+def _live_sets(program: Program) -> list[int]:
+    code, instructions = program.code, program.instructions
+    if _SEE_ALL_LOCALS.intersection(code.co_names):
+        return [-1] * len(instructions)
+    cells = (*code.co_cellvars, *code.co_freevars)
+    always = sum(1 << slot for slot, name in enumerate(program.slot_names) if name in cells)
+    always |= "__class__" in cells  # super() reads the first argument.
+    live = [always] * (len(instructions) + 1)
+    changed = True
+    while changed:
+        changed = False
+        for index, instruction in reversed(list(enumerate(instructions))):
+            bits = always if instruction.op in ENDS_BLOCK else live[index + 1]
+            if instruction.target is not None:
+                bits |= live[instruction.target]
+            if instruction.op == "STORE_FAST":
+                bits &= ~(1 << instruction.arg) | always
+            elif instruction.op in _READS:
+                bits |= 1 << instruction.arg
+            if instruction.handler:
+                bits |= live[instruction.handler.target]
+            changed |= bits != live[index]
+            live[index] = bits
+    return live

@@ -1,0 +1,1 @@
+"""The stack of symbolic frames, and the loop that steps through them."""

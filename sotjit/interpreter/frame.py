@@ -1,0 +1,60 @@
+"""A symbolic frame: CPython's slots and stack, holding values. None stands for NULL."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sotjit import markers
+from sotjit.breaks import Origin
+from sotjit.cpython.decode import Program
+from sotjit.values.base import Object, Value
+
+
+class Frame:
+    """`anchor` is the frame, this one or a caller, in which a break here would happen."""
+
+    anchor: Frame | None = None
+    resumable = False
+    loop: Origin | None = None  # The first backward jump since the last tensor op.
+    keeps_handled: Value | None = None  # For a generator that yielded in an `except` block.
+    step = 0
+
+    def __init__(self, function: Object, program: Program, slots: list[Any]) -> None:
+        self.function, self.program, self.instructions = function, program, program.instructions
+        self.locals = slots + [None] * (len(program.slot_names) - len(slots))
+        self.stack: list[Any] = []
+        self.index = 0  # The instruction that is running,
+        self.next = 0  # and the one to run after it.
+        self.is_library = markers.is_library(program.code)
+
+    @property
+    def lineno(self) -> int:
+        return self.program.lineno(self.index)
+
+    @property
+    def globals(self) -> Any:
+        return self.function.field("__globals__")
+
+    @property
+    def builtins(self) -> Any:
+        return getattr(self.function, "builtins", None) or self.function.field("__builtins__")
+
+    @property
+    def delegate(self) -> Value | None:
+        """For a generator suspended in `yield from`, the iterator that it delegates to."""
+        return self.stack[-1] if self.instructions[self.index - 1].op == "SEND" else None
+
+    def push(self, value: Value | None) -> None:
+        self.stack.append(value)
+
+    def pop(self) -> Any:
+        return self.stack.pop()
+
+    def pop_many(self, count: int) -> list[Any]:
+        cut = len(self.stack) - count
+        values = self.stack[cut:]
+        del self.stack[cut:]
+        return values
+
+    def jump(self) -> None:
+        self.next = self.instructions[self.index].target  # type: ignore[assignment]

@@ -1,0 +1,227 @@
+"""The step loop: runs handlers over an explicit stack of frames, and unwinds exceptions."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from sotjit import breaks, markers
+from sotjit.breaks import Break, Origin
+from sotjit.config import Options
+from sotjit.cpython.decode import decode
+from sotjit.guards.shapes import Shapes
+from sotjit.guards.sources import Source
+from sotjit.interpreter.frame import Frame
+from sotjit.semantics import calls
+from sotjit.semantics.generators import Generator
+from sotjit.semantics.recording import Recorder
+from sotjit.semantics.tracer import Invocation, Tracer
+from sotjit.values.base import Constant, Lazy, Raised, Value
+from sotjit.values.heap import Heap
+
+
+class Leave(NamedTuple):
+    """A handler's answer when its frame returns or yields."""
+
+    value: Value
+    returned: bool
+
+
+class Stopped(Exception):
+    """The trace has come to the step at which it was told to stop."""
+
+
+# A handler takes the interpreter, the frame and the instruction's argument. It answers None, or
+# an Invocation to enter, or Leave.
+Handler = Callable[["Interpreter", Frame, Any], "Invocation | Leave | None"]
+
+
+class Interpreter(Tracer):
+    def __init__(
+        self,
+        handlers: Mapping[str, Handler],
+        shapes: Shapes,
+        outcomes: list[Any],
+        entry: Origin,
+        stop: int | None,
+        options: Options,
+    ) -> None:
+        self.handlers, self.entry, self.stop, self.options = handlers, entry, stop, options
+        self.heap = Heap(shapes, self.origin)
+        self.recorder = Recorder(self, outcomes)
+        self.frames: list[Frame] = []
+        self.generators: list[Generator] = []
+        self.steps = 0
+        self.idle_since = (0, 0)  # The step and the node count when a node was last seen added.
+        source = Source("{}()", sys.exception, shown="the exception being handled")
+        self.handled = self.handled_at_entry = Lazy(self.heap, source, sys.exception())
+
+    def origin(self) -> Origin:
+        anchor = self.frames[-1].anchor if self.frames else None
+        for frame in reversed(self.frames):
+            if not markers.is_library_file(frame.program.code.co_filename):
+                break
+        else:
+            if anchor is None:
+                return self.entry
+            frame = anchor
+        return Origin(anchor.step if anchor else 0, frame.program.code.co_filename, frame.lineno)
+
+    def enter(self, invocation: Invocation, resumable: bool) -> Frame:
+        """Push a frame. It is `resumable` only if its caller is waiting at a call instruction."""
+        frame = Frame(invocation.function, decode(invocation.code), list(invocation.arguments))
+        caller = self.frames[-1] if self.frames else None
+        if resumable and (caller is None or caller.resumable):
+            # Each chain of suspended frames is translated apart, so recursion must not grow one.
+            recursive = not frame.is_library and any(
+                f.program is frame.program for f in self.frames
+            )
+            frame.resumable = not recursive and len(self.frames) < breaks.MAX_RESUME_DEPTH
+        if not frame.is_library:
+            _name_arguments(frame)
+        self.push(frame)
+        return frame
+
+    def push(self, frame: Frame) -> None:
+        if len(self.frames) >= breaks.MAX_INLINE_DEPTH:
+            raise Break(breaks.INLINE_DEPTH)
+        inherited = self.frames[-1].anchor if self.frames else None
+        frame.anchor = frame if frame.resumable and not frame.is_library else inherited
+        self.frames.append(frame)
+
+    def call(self, function: Value, /, *args: Value, **kwargs: Value) -> Value:
+        result = calls.resolve(self, function, list(args), kwargs)
+        if type(result) is not Invocation:
+            return result
+        self.enter(result, resumable=False)
+        return self.run(len(self.frames) - 1).value
+
+    def resume(self, generator: Generator, sent: Value | Raised) -> tuple[Value, bool]:
+        frame, outer = generator.frame, self.handled
+        if frame is None:
+            frame = generator.frame = self.enter(generator.invocation, resumable=False)
+            self.generators.append(generator)
+        else:
+            self.push(frame)
+            frame.push(None if isinstance(sent, Raised) else sent)
+        self.handled = frame.keeps_handled or outer
+        generator.running = generator.finished = True
+        try:
+            value, returned = self.run(
+                len(self.frames) - 1, sent if isinstance(sent, Raised) else None
+            )
+        except Raised as raised:
+            if raised is not sent and issubclass(raised.exception.cls, StopIteration):
+                raise Break(breaks.RAISES, "a generator's StopIteration") from None
+            raise
+        finally:
+            frame.keeps_handled = None if self.handled is outer else self.handled
+            self.handled, generator.running = outer, False
+        generator.finished = returned
+        return value, returned
+
+    def run(self, base: int, thrown: Raised | None = None) -> Leave:
+        """Step until the frame at depth `base` returns or yields."""
+        frames, handlers, stop = self.frames, self.handlers, self.stop
+        if thrown:
+            self._unwind(thrown, base)
+        frame = frames[-1]
+        while True:
+            frame.index = index = frame.next
+            frame.next = index + 1
+            frame.step = self.steps = self.steps + 1
+            if self.steps == stop:
+                raise Stopped
+            instruction = frame.instructions[index]
+            try:
+                answer = handlers[instruction.op](self, frame, instruction.arg)
+            except Raised as raised:
+                self._unwind(raised, base)
+                frame = frames[-1]
+                continue
+            if answer is None:
+                continue
+            if isinstance(answer, Invocation):
+                frame = self.enter(answer, resumable=True)
+                self.spend()
+                continue
+            frames.pop()
+            if len(frames) == base:
+                return answer
+            frame = frames[-1]
+            frame.stack.append(answer.value)
+
+    def _unwind(self, raised: Raised, base: int) -> None:
+        exception = raised.exception
+        while len(self.frames) > base:
+            frame = self.frames[-1]
+            if handler := frame.instructions[frame.index].handler:
+                del frame.stack[handler.depth :]
+                frame.stack += [Constant(0)] * handler.pushes_offset + [exception]
+                frame.next = handler.target
+                return
+            if exception.source:  # Only CPython can add to a real traceback.
+                raise Break(breaks.RAISES, exception.cls.__name__)
+            self.frames.pop()
+        raise raised
+
+    def spend(self) -> None:
+        self.steps += 1
+        since, nodes = self.idle_since
+        if len(self.recorder.nodes) != nodes:
+            self.idle_since = self.steps, len(self.recorder.nodes)
+        elif (
+            self.steps - since > breaks.MAX_IDLE_INSTRUCTIONS
+            or self.steps > breaks.MAX_INSTRUCTIONS
+        ):
+            loops = (f.loop for f in self.frames if f.loop and f.loop.step >= since)
+            raise Break(breaks.TOO_LONG, origin=next(loops, None))
+
+    def repeat(self, frame: Frame) -> None:
+        """Note a backward jump, where a long trace is best cut."""
+        self.spend()
+        if frame.anchor is frame:
+            if len(self.recorder.nodes) > breaks.SPLIT_NODES:
+                raise Break(breaks.GRAPH_SIZE)
+            if frame.loop is None or frame.loop.step < self.idle_since[0]:
+                frame.loop = self.origin()
+
+    def super_arguments(self) -> tuple[Value, Value]:
+        frame = self.frames[-1]
+        code, names = frame.program.code, frame.program.slot_names
+        if "__class__" not in code.co_freevars or not code.co_argcount or frame.locals[0] is None:
+            raise self.error(RuntimeError)
+        owner = frame.locals[0].force()
+        if names[0] in code.co_cellvars:
+            owner = owner.field("cell_contents")
+        cls = frame.locals[names.index("__class__")].force().field("cell_contents")
+        if owner is None or cls is None:
+            raise self.error(RuntimeError)
+        return cls, owner
+
+    def caller(self, level: int) -> tuple[Value, str, int] | None:
+        real = [f for f in self.frames if not (f.globals.source and f.globals.source.trusted)]
+        if level > len(real):
+            return None
+        frame = real[-max(level, 1)]
+        return frame.globals, frame.program.code.co_filename, frame.lineno
+
+    def require_no_cleanup(self) -> None:
+        """A generator left inside `try` runs code when it is freed, which only a real one can."""
+        for generator in self.generators:
+            frame = generator.frame
+            if not generator.finished and frame.instructions[frame.index].handler:
+                raise generator.escapes
+
+
+def _name_arguments(frame: Frame) -> None:
+    """Let guards call the decorated function's arguments by their names."""
+    for name, value in zip(frame.program.slot_names, frame.locals):
+        source = value and value.source
+        if (
+            source
+            and not source.label
+            and getattr(source.parts[0], "label", "") in ("args", "kwargs")
+        ):
+            source.label = name

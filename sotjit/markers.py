@@ -1,0 +1,103 @@
+"""Which code the tracer must leave alone: the user's markers, Paddle's, and whole libraries."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import sysconfig
+import weakref
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+import paddle
+from paddle.jit.dy2static.utils import TransformOptions
+
+from sotjit import breaks
+from sotjit.breaks import Reason
+
+_OWN = os.path.dirname(__file__) + os.sep
+_PADDLE = os.path.dirname(paddle.__file__) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_PACKAGES = frozenset(
+    """numpy scipy pandas matplotlib PIL sklearn cv2 google tqdm rich yaml requests urllib3 httpx
+    setuptools pkg_resources _pytest pluggy hypothesis coverage IPython ipykernel decorator
+    decorator.py typing_extensions.py opt_einsum""".split()
+)
+
+
+class Marked:
+    """A set of callables, by identity. A function counts as its code, and a method as its function."""
+
+    def __init__(self) -> None:
+        self.members: dict[int, Any] = {}
+
+    def add(self, target: Any) -> None:
+        if not callable(target):
+            raise TypeError(f"expected a callable, not {target!r}")
+        key = _identity(target)
+        try:
+            self.members[id(key)] = weakref.ref(key, lambda _, at=id(key): self.members.pop(at, 0))  # type: ignore[misc]
+        except TypeError:
+            self.members[id(key)] = key
+
+    def __contains__(self, target: Any) -> bool:
+        return id(_identity(target)) in self.members
+
+
+def _identity(target: Any) -> Any:
+    while type(target) is MethodType:
+        target = target.__func__
+    # All the functions that one decorator has wrapped share its code.
+    by_code = type(target) is FunctionType and "__wrapped__" not in target.__dict__
+    return target.__code__ if by_code else target
+
+
+BREAKING, DISABLED, NO_BREAK, NO_FALLBACK = Marked(), Marked(), Marked(), Marked()
+
+
+def _paddles(module: str, name: str) -> Any:
+    return getattr(sys.modules.get(f"paddle.jit.sot.{module}"), name, ())
+
+
+def reason_to_skip(target: Any) -> Reason | None:
+    """Why a call of this real object must not be traced, if it must not."""
+    if target in DISABLED:
+        return breaks.DISABLED
+    owner = target if type(target) is FunctionType else type(target)
+    if vars(owner).get(TransformOptions.TRANSFORM_OPTIONS_ATTR_NAME) and not is_paddles(owner):
+        return breaks.DISABLED
+    registered = _paddles("utils.paddle_api_config", "break_graph_functions")
+    if target in BREAKING or any(target is function for function in registered):
+        return breaks.REQUESTED
+    return None
+
+
+def is_paddles(owner: Any) -> bool:
+    return str(owner.__module__).startswith("paddle.")
+
+
+def forbids(code: CodeType, fallback: bool) -> bool:
+    """Whether a `psdb` check, ours or Paddle's, forbids a break or a fallback in this code."""
+    if fallback:
+        return code in NO_FALLBACK or code in _paddles("psdb", "NO_FALLBACK_CODES")
+    return code in NO_BREAK or code in _paddles("psdb", "NO_BREAKGRAPH_CODES")
+
+
+def is_library(code: CodeType) -> bool:
+    """Whether the code is traced only as a whole: it is not resumed, and the hook skips it."""
+    if code.co_name == "forward" and code.co_filename.startswith(_PADDLE):
+        return False
+    return is_library_file(code.co_filename)
+
+
+@functools.cache
+def is_library_file(filename: str) -> bool:
+    _, installed, inside = filename.replace("dist-packages", "site-packages").partition(
+        f"site-packages{os.sep}"
+    )
+    if filename.startswith((_OWN, _PADDLE, "<frozen ", "<sotjit", "<decorator-gen")):
+        return True
+    if installed:
+        return inside.partition(os.sep)[0] in _PACKAGES
+    return filename.startswith(_STANDARD)

@@ -1,0 +1,1 @@
+"""What runs on every call: the hook, the trampoline and the cache."""

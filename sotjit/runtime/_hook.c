@@ -1,0 +1,276 @@
+/* The PEP 523 hook, and the trampoline that alternates between fragments and steps in CPython.
+ *
+ * Both are in C so that the user's frames call each other directly, as they do undecorated.
+ * sites.py describes the objects that they work on.
+ */
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <structmember.h>
+#define Py_BUILD_CORE
+#include <internal/pycore_frame.h>
+#undef Py_BUILD_CORE
+
+#if PY_VERSION_HEX >= 0x030D0000
+#define FRAME_CODE(frame) ((PyCodeObject *)(frame)->f_executable)
+#else
+#define FRAME_CODE(frame) ((frame)->f_code)
+#endif
+#if PY_VERSION_HEX >= 0x030C0000
+#define FRAME_FUNCTION(frame) ((frame)->f_funcobj)
+#else
+#define FRAME_FUNCTION(frame) ((PyObject *)(frame)->f_func)
+#endif
+
+/* Hooked calls recurse on the C stack, which is smaller than Python's. Deeper ones run unhooked. */
+#define MAX_HOOK_DEPTH 160
+
+static _Thread_local PyObject *scope; /* Whose sites this thread's frames go to; NULL for none. */
+static _Thread_local int hook_depth;
+static int hooked_threads;
+static _PyFrameEvalFunction previous = _PyEval_EvalFrameDefault;
+static unsigned long long cache_hits;
+static PyObject *s_fragments, *s_miss, *s_found, *s_discover, *s_is_debugging;
+
+static PyObject *evaluate(PyThreadState *, _PyInterpreterFrame *, int);
+
+/* Returns the old scope. The hook is installed only while some thread has a scope. Another hook,
+ * such as Paddle's, may have replaced or removed ours since the last switch. */
+static PyObject *switch_scope(PyObject *next) {
+    PyObject *old = scope;
+    if (!next && !old) return NULL;
+    PyInterpreterState *interpreter = PyInterpreterState_Get();
+    _PyFrameEvalFunction current = _PyInterpreterState_GetEvalFrameFunc(interpreter);
+    hooked_threads += (next != NULL) - (old != NULL);
+    if (next && current != evaluate) {
+        previous = current;
+        _PyInterpreterState_SetEvalFrameFunc(interpreter, evaluate);
+    } else if (!hooked_threads && current == evaluate) {
+        _PyInterpreterState_SetEvalFrameFunc(interpreter, previous);
+    }
+    scope = next;
+    return old;
+}
+
+/* Runs the first fragment whose guards hold, or has the site make one. Gives (step, payload). */
+static PyObject *dispatch(PyObject *site, PyObject *state) {
+    PyObject *fragments = PyObject_GetAttr(site, s_fragments);
+    if (!fragments) return NULL;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(fragments); i++) {
+        PyObject *outcome = PyObject_CallOneArg(PyTuple_GET_ITEM(fragments, i), state);
+        if (outcome != Py_None) {
+            cache_hits++;
+            Py_DECREF(fragments);
+            return outcome;
+        }
+        Py_DECREF(outcome);
+    }
+    PyObject *outcome = PyObject_CallMethodObjArgs(site, s_miss, state, fragments, NULL);
+    Py_DECREF(fragments);
+    return outcome;
+}
+
+/* Runs one call, whose state is [function, args, kwargs], and steals that list. A call that came
+ * from the hook has a `frame`, and `*evaluated` tells whether that frame was run as it is. */
+static PyObject *trampoline(PyObject *site, PyObject *state, _PyInterpreterFrame *frame,
+                            int *evaluated) {
+    PyThreadState *thread = PyThreadState_Get();
+    PyObject *outer = switch_scope(NULL), *result = NULL;
+    PyObject *handled = Py_XNewRef(thread->exc_info->exc_value);
+    Py_INCREF(site);
+    for (;;) {
+        PyObject *outcome = dispatch(site, state);
+        Py_CLEAR(state);
+        if (!outcome) break;
+        PyObject *step = PyTuple_GET_ITEM(outcome, 0), *payload = PyTuple_GET_ITEM(outcome, 1);
+        if (step == Py_None) {
+            result = Py_NewRef(payload);
+            Py_DECREF(outcome);
+            break;
+        }
+        PyObject *run = PyTuple_GET_ITEM(step, 0), *hooked = PyTuple_GET_ITEM(step, 1);
+        int final = PyTuple_GET_ITEM(step, 2) == Py_True;
+        state = Py_NewRef(payload);
+        switch_scope(hooked == Py_None ? NULL : hooked);
+        if (run != Py_None) {
+            result = PyObject_CallOneArg(run, state);
+        } else if (frame) {
+            *evaluated = 1;
+            Py_CLEAR(state);
+            result = previous(thread, frame, 0);
+        } else {
+            result = PyObject_Call(PyList_GET_ITEM(state, 0), PyList_GET_ITEM(state, 1),
+                                   PyList_GET_ITEM(state, 2));
+        }
+        switch_scope(NULL);
+        Py_DECREF(outcome);
+        if (final || !result) break;
+
+        /* The step gave (*pushed, (kept, site)). */
+        PyObject *exit = PyTuple_GET_ITEM(result, PyTuple_GET_SIZE(result) - 1);
+        Py_ssize_t kept = PyLong_AsSsize_t(PyTuple_GET_ITEM(exit, 0));
+        Py_SETREF(site, Py_NewRef(PyTuple_GET_ITEM(exit, 1)));
+        int failed = PyList_SetSlice(state, kept, PY_SSIZE_T_MAX, result) < 0 ||
+                     PyList_SetSlice(state, PyList_GET_SIZE(state) - 1, PY_SSIZE_T_MAX, NULL) < 0;
+        Py_CLEAR(result);
+        if (failed) break;
+    }
+    Py_XDECREF(state);
+    Py_DECREF(site);
+    Py_XSETREF(thread->exc_info->exc_value, handled);
+    switch_scope(outer);
+    return result;
+}
+
+/* The call that would bind the arguments which a fresh frame holds. */
+static PyObject *state_of_frame(_PyInterpreterFrame *frame) {
+    PyCodeObject *code = FRAME_CODE(frame);
+    PyObject **locals = frame->localsplus;
+    int named = code->co_argcount + code->co_kwonlyargcount, starred = code->co_flags & CO_VARARGS;
+    Py_ssize_t extra = starred ? PyTuple_GET_SIZE(locals[named]) : 0;
+    PyObject *args = PyTuple_New(code->co_argcount + extra);
+    if (!args) return NULL;
+    for (int i = 0; i < code->co_argcount; i++) PyTuple_SET_ITEM(args, i, Py_NewRef(locals[i]));
+    for (Py_ssize_t i = 0; i < extra; i++)
+        PyTuple_SET_ITEM(args, code->co_argcount + i, Py_NewRef(PyTuple_GET_ITEM(locals[named], i)));
+    PyObject *kwargs =
+        code->co_flags & CO_VARKEYWORDS ? PyDict_Copy(locals[named + !!starred]) : PyDict_New();
+    for (int i = code->co_argcount; kwargs && i < named; i++)
+        if (PyDict_SetItem(kwargs, PyTuple_GET_ITEM(code->co_localsplusnames, i), locals[i]) < 0)
+            Py_CLEAR(kwargs);
+    return Py_BuildValue("[ONN]", FRAME_FUNCTION(frame), args, kwargs);
+}
+
+/* From 3.12 on, the evaluator owns its frame. Throwing into one that has not started clears and
+ * pops it, with no code run. */
+static void discard(PyThreadState *thread, _PyInterpreterFrame *frame) {
+#if PY_VERSION_HEX >= 0x030C0000
+    PyObject *pending = PyErr_GetRaisedException();
+    PyThreadState_EnterTracing(thread);
+    PyErr_SetNone(PyExc_GeneratorExit);
+    Py_XDECREF(_PyEval_EvalFrameDefault(thread, frame, 1));
+    PyThreadState_LeaveTracing(thread);
+    PyErr_SetRaisedException(pending);
+#endif
+}
+
+/* The site for a code object in the current scope, or None. */
+static PyObject *find_site(PyCodeObject *code) {
+    PyObject *found = PyObject_GetAttr(scope, s_found), *key = PyLong_FromVoidPtr(code);
+    PyObject *site = found && key ? Py_XNewRef(PyDict_GetItemWithError(found, key)) : NULL;
+    Py_XDECREF(found);
+    Py_XDECREF(key);
+    if (site || PyErr_Occurred()) return site;
+    PyObject *current = switch_scope(NULL);
+    site = PyObject_CallMethodOneArg(current, s_discover, (PyObject *)code);
+    switch_scope(current);
+    return site;
+}
+
+static PyObject *evaluate(PyThreadState *thread, _PyInterpreterFrame *frame, int throwing) {
+    if (!scope) return previous(thread, frame, throwing);
+    const int not_plain = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR;
+    int flags = FRAME_CODE(frame)->co_flags, evaluated = 0;
+    PyObject *result = NULL, *site = Py_None, *state;
+    /* A module's or class's body, as in an import, is no part of the model. */
+    int unhooked = ++hook_depth > MAX_HOOK_DEPTH || !(flags & CO_OPTIMIZED) || thread->tracing;
+    if (unhooked || throwing || flags & not_plain) Py_INCREF(site);
+    else site = find_site(FRAME_CODE(frame));
+    if (site == Py_None) {
+        PyObject *current = switch_scope(unhooked ? NULL : scope);
+        evaluated = 1;
+        result = previous(thread, frame, throwing);
+        switch_scope(current);
+    } else if (site && (state = state_of_frame(frame))) {
+        result = trampoline(site, state, frame, &evaluated);
+    }
+    if (!evaluated) discard(thread, frame);
+    Py_XDECREF(site);
+    hook_depth--;
+    return result;
+}
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *target, *site;
+} Entry;
+
+static PyObject *entry_call(Entry *self, PyObject *args, PyObject *kwargs) {
+    if (!self->target || !self->site)
+        return PyErr_Format(PyExc_TypeError, "the decorated function was not initialised");
+    if (PyThreadState_Get()->c_tracefunc) {
+        PyObject *answer = PyObject_CallMethodNoArgs((PyObject *)self, s_is_debugging);
+        if (!answer) return NULL;
+        int debugging = answer == Py_True;
+        Py_DECREF(answer);
+        if (debugging) return PyObject_Call(self->target, args, kwargs);
+    }
+    PyObject *state = Py_BuildValue("[OON]", self->target, args,
+                                    kwargs ? Py_NewRef(kwargs) : PyDict_New());
+    return state ? trampoline(self->site, state, NULL, NULL) : NULL;
+}
+
+static int entry_traverse(Entry *self, visitproc visit, void *arg) {
+    Py_VISIT(self->target);
+    Py_VISIT(self->site);
+    return 0;
+}
+
+static int entry_clear(Entry *self) {
+    Py_CLEAR(self->target);
+    Py_CLEAR(self->site);
+    return 0;
+}
+
+static void entry_dealloc(Entry *self) {
+    PyObject_GC_UnTrack(self);
+    entry_clear(self);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyMemberDef entry_members[] = {
+    {"_target", T_OBJECT_EX, offsetof(Entry, target)},
+    {"_site", T_OBJECT_EX, offsetof(Entry, site)},
+    {NULL},
+};
+
+static PyTypeObject entry_type = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "sotjit.runtime._hook.Entry",
+    .tp_basicsize = sizeof(Entry),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
+    .tp_new = PyType_GenericNew,
+    .tp_call = (ternaryfunc)entry_call,
+    .tp_traverse = (traverseproc)entry_traverse,
+    .tp_clear = (inquiry)entry_clear,
+    .tp_dealloc = (destructor)entry_dealloc,
+    .tp_members = entry_members,
+};
+
+static PyObject *get_cache_hits(PyObject *module, PyObject *unused) {
+    return PyLong_FromUnsignedLongLong(cache_hits);
+}
+
+static PyObject *is_installed(PyObject *module, PyObject *unused) {
+    return PyBool_FromLong(_PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) == evaluate);
+}
+
+static PyMethodDef methods[] = {
+    {"cache_hits", get_cache_hits, METH_NOARGS},
+    {"is_installed", is_installed, METH_NOARGS},
+    {NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_hook", NULL, -1, methods};
+
+PyMODINIT_FUNC PyInit__hook(void) {
+    if (!(s_fragments = PyUnicode_InternFromString("fragments")) ||
+        !(s_miss = PyUnicode_InternFromString("miss")) ||
+        !(s_found = PyUnicode_InternFromString("found")) ||
+        !(s_discover = PyUnicode_InternFromString("discover")) ||
+        !(s_is_debugging = PyUnicode_InternFromString("_is_debugging")))
+        return NULL;
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddType(module, &entry_type) < 0) Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,213 @@
+"""The cache. A site is a place where translated code starts: a call, or a point after a break.
+
+The trampoline in _hook.c tries a site's `fragments` in turn and calls `miss` if none fits. For a frame
+that it meets, the hook looks in a scope's `found` and calls `discover` if the code is new.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+from sotjit import breaks, config, errors, events, markers
+from sotjit.breaks import BreakInfo, GraphBreakError
+from sotjit.codegen.steps import Positions, Step, make_step
+from sotjit.config import Options
+from sotjit.cpython.emit import is_stand_in
+from sotjit.events import FragmentInfo, Recompile
+from sotjit.runtime.gain import may_meet_tensors
+from sotjit.translate import Fragment, translate
+
+_lock = threading.RLock()  # One translation at a time. None runs the user's code, so none blocks.
+_roots: weakref.WeakSet[Site] = weakref.WeakSet()
+_scopes: dict[Any, Scope] = {}
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+class Scope:
+    """The sites of all code that is translated with the same options."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.found: dict[int, Site | None] = {}  # By the code's id. None: leave it to CPython.
+        self.roots: dict[tuple[int, ...], tuple[Site, Any]] = {}
+
+    @staticmethod
+    def of(options: Options) -> Scope:
+        key = options, id(options.backend) if callable(options.backend) else None
+        return _scopes.get(key) or _scopes.setdefault(key, Scope(options))
+
+    def root(self, code: CodeType, *owners: object) -> Site:
+        """The site for calls of this code. Each of `owners` has its own, which goes with it."""
+        key = tuple(map(id, (code, *owners)))
+        with _lock:
+            if key not in self.roots:
+                forget = lambda _: self.roots.pop(key, None)
+                site = Site(self, code.co_qualname, code.co_filename, code.co_firstlineno)
+                self.roots[key] = site, [weakref.ref(part, forget) for part in (code, *owners)]
+                _roots.add(site)
+            return self.roots[key][0]
+
+    def discover(self, code: CodeType) -> Site | None:
+        skipped = is_stand_in(code) or (markers.is_library(code) and code not in markers.DISABLED)
+        self.found[id(code)] = site = None if skipped else self.root(code)
+        weakref.finalize(code, self.found.pop, id(code), None).atexit = False
+        return site
+
+
+class Site:
+    decorated = (
+        False  # The user asked for this code, so it is translated even if it has no tensors.
+    )
+
+    def __init__(
+        self,
+        scope: Scope,
+        function: str,
+        filename: str,
+        lineno: int,
+        root: Site | None = None,
+        positions: Positions = (),
+    ) -> None:
+        self.scope, self.options, self.positions = scope, scope.options, positions
+        self.where = function, filename, lineno
+        self.clear()
+        if root:
+            self.history, self.resumes = root.history, root.resumes
+
+    def clear(self) -> None:
+        self.fragments: tuple[Callable[[list[Any]], Any], ...] = ()
+        self.translated: list[Fragment] = []
+        self.steps: dict[Any, Step] = {}
+        # Shared by a call's site and all the sites after its breaks.
+        self.history: dict[Any, Any] = {}
+        self.resumes: dict[Positions, Site] = {}
+
+    def step(self, positions: Positions, hooked: bool, whole: bool) -> Step:
+        key = positions, hooked, whole
+        if key not in self.steps:
+            self.steps[key] = make_step(
+                positions, self._resume, self.scope if hooked else None, whole
+            )
+        return self.steps[key]
+
+    def _resume(self, positions: Positions) -> Site:
+        if positions not in self.resumes:
+            users = (
+                p
+                for p in reversed(positions)
+                if not markers.is_library_file(p.program.code.co_filename)
+            )
+            program, instruction, _ = next(users, positions[-1])
+            where = program.code.co_qualname, program.code.co_filename, program.lineno(instruction)
+            self.resumes[positions] = Site(self.scope, *where, self, positions)
+        return self.resumes[positions]
+
+    def miss(self, state: list[Any], tried: tuple[Any, ...]) -> Any:
+        if config.switch("SOTJIT_DISABLE"):
+            return self.step(self.positions, hooked=False, whole=True), state
+        with _lock:
+            if self.fragments is tried:  # Otherwise another thread has just translated here.
+                self._add(state)
+            fresh = [fragment for fragment in self.fragments if fragment not in tried]
+        for fragment in fresh:
+            if outcome := fragment(state):
+                return outcome
+        if threading.active_count() > 1 or not fresh:
+            return self.miss(state, tuple(self.fragments)) if fresh else self._plain(False)(state)
+        try:
+            raise AssertionError(
+                f"a new guard fails: {self._why_missed(state, self.translated[-1:])}"
+            )
+        except AssertionError as error:
+            errors.report_internal(error, self.where[0])
+        return self._plain(hooked=False)(state)
+
+    def _plain(self, hooked: bool) -> Callable[[list[Any]], Any]:
+        step = self.step(self.positions, hooked, whole=True)
+        return lambda state: (step, state)
+
+    def _add(self, state: list[Any]) -> None:
+        if not (self.positions or self.decorated or self.translated):
+            if (disabled := state[0] in markers.DISABLED) or not may_meet_tensors(*state):
+                self.fragments = (self._plain(hooked=not disabled),)
+                return
+        started, info = time.perf_counter(), FragmentInfo(*self.where)
+        try:
+            info.recompile = self._why_missed(state, self.translated)
+            if len(self.translated) >= breaks.MAX_FRAGMENTS:
+                run = self._give_up(info, self._at_limit(info))
+            else:
+                self.translated.append(translate(self, state, info))
+                run = self.translated[-1].run
+        except GraphBreakError as error:
+            raise error.with_traceback(None) from None
+        except RecursionError:
+            run = self._give_up(info, ("tracing needs more of Python's stack", "Nest less deeply."))
+        except Exception as error:
+            errors.report_internal(error, f"{info.function} ({info.filename}:{info.lineno})")
+            run = self._give_up(info, (f"sotjit failed: {error!r}", "Please report this."))
+        self.fragments = (*self.fragments, run)
+        info.seconds = time.perf_counter() - started
+        events.announce(info)
+
+    def _at_limit(self, info: FragmentInfo) -> tuple[str, str]:
+        assert info.recompile
+        reason = (
+            f"{info.function} was translated {breaks.MAX_FRAGMENTS} times, "
+            f"as the guard `{info.recompile.guard}` keeps failing"
+        )
+        hint = "Keep that value the same between calls, or pass it as a tensor."
+        if self.options.full_graph:
+            raise GraphBreakError(BreakInfo(reason, info.filename, info.lineno, hint))
+        message = f"{reason}. From now on it runs eagerly for new values. {hint}"
+        warnings.warn_explicit(message, errors.SotjitWarning, info.filename, info.lineno)
+        return reason, hint
+
+    def _give_up(self, info: FragmentInfo, why: tuple[str, str]) -> Callable[[list[Any]], Any]:
+        info.graph, info.groups, info.broke = None, (), None
+        info.fell_back = BreakInfo(why[0], info.filename, info.lineno, why[1])
+        return self._plain(hooked=False)
+
+    def _why_missed(self, state: list[Any], fragments: list[Fragment]) -> Recompile | None:
+        """The guard that failed in the fragment that came nearest to fitting."""
+        failures = [fragment.diagnosis.explain(state) for fragment in reversed(fragments[-8:])]
+        nearest = max(filter(None, failures), key=lambda failure: failure[0], default=None)
+        return nearest and Recompile(*self.where, *nearest[1:])
+
+
+def clear() -> None:
+    """Drop all fragments."""
+    with _lock:
+        for site in list(_roots):
+            site.clear()
+        for scope in _scopes.values():
+            scope.found.clear()
+
+
+@contextlib.contextmanager
+def fresh_cache() -> Iterator[None]:
+    """Set all fragments aside for a while."""
+    with _lock:
+        saved = [(site, dict(vars(site))) for site in _roots]
+        clear()
+    try:
+        yield
+    finally:
+        with _lock:
+            for site, attributes in saved:
+                vars(site).update(attributes)

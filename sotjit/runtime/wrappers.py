@@ -1,0 +1,152 @@
+"""The objects that stand for decorated functions and Layers."""
+
+from __future__ import annotations
+
+import bdb
+import copy
+import functools
+import inspect
+import sys
+import types
+import weakref
+from typing import Any
+
+import paddle
+
+from sotjit import breaks
+from sotjit.breaks import Break
+from sotjit.config import Options
+from sotjit.guards.sources import Source
+from sotjit.runtime._hook import Entry
+from sotjit.runtime.sites import Scope, Site
+from sotjit.semantics import calls
+from sotjit.semantics.tracer import Tracer, rule
+from sotjit.values.base import Object, Value
+
+_DEBUGGERS = ("pydevd", "_pydevd", "debugpy")
+
+
+class Translated(Entry):
+    """A decorated callable. Calling it goes straight to the trampoline, with no frame of ours."""
+
+    def __init__(self, target: Any, options: Options) -> None:
+        self._target, self._site = target, _site_for(target, Scope.of(options))
+        self._site.decorated = True
+        if not isinstance(target, paddle.nn.Layer):
+            own = ("__dict__",) if inspect.isfunction(target) else ()
+            functools.update_wrapper(self, target, updated=own)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None or type(self._target) is not types.FunctionType:
+            return self
+        return types.MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_target", "_site"):
+            raise AttributeError(name)
+        return getattr(self._target, name)
+
+    def __repr__(self) -> str:
+        return f"<sotjit translation of {self._target!r}>"
+
+    def __reduce__(self) -> Any:
+        module = sys.modules.get(self.__dict__.get("__module__", ""))
+        path = self.__dict__.get("__qualname__", "")
+        if (
+            functools.reduce(
+                lambda owner, name: getattr(owner, name, None), path.split("."), module
+            )
+            is self
+        ):
+            return path  # As for any function, by its name.
+        return Translated, (self._target, self._site.options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Translated:
+        target = copy.deepcopy(self._target, memo)
+        return self if target is self._target else Translated(target, self._site.options)
+
+    def _is_debugging(self) -> bool:
+        tracer = sys.gettrace()
+        owner = getattr(tracer, "__self__", tracer)
+        module = getattr(owner, "__module__", None) or ""
+        return isinstance(owner, bdb.Bdb) or module.startswith(_DEBUGGERS)
+
+
+def _site_for(target: Any, scope: Scope) -> Site:
+    """One site for each code object, except where many models or functions would share one."""
+    inner, owners = target, []
+    while not inspect.isfunction(inner):
+        if isinstance(inner, functools.partial):
+            inner = inner.func
+        elif isinstance(inner, paddle.nn.Layer) and inspect.isfunction(type(inner).forward):
+            owners.append(inner)
+            inner = type(inner).forward
+        elif inspect.ismethod(inner):
+            owners += [inner.__self__] if isinstance(inner.__self__, paddle.nn.Layer) else []
+            inner = inner.__func__
+        elif inspect.isfunction(call := type(inner).__call__):
+            inner = call
+        else:
+            inner = _call
+            owners.append(target if type(target).__weakrefoffset__ else type(target))
+    wrapped = getattr(inspect.unwrap(inner), "__code__", inner.__code__)
+    return scope.root(
+        wrapped, *owners, *([inner.__code__] if wrapped is not inner.__code__ else [])
+    )
+
+
+def _call() -> None:
+    """Its code names the sites of callables that have none."""
+
+
+@rule(Entry.__call__)
+def call_translated(t: Tracer, function: Object, /, *args: Value, **kwargs: Value) -> Any:
+    """A decorated callee joins its caller's graph, unless it has options of its own."""
+    options = function.real._site.options
+    if options not in (t.options, Options()):
+        raise Break(breaks.CALL, "a function that is decorated with other options")
+    t.heap.guards.require("{} is {}", Source("{}._site.options", function.source), options)
+    return calls.resolve(t, function.field("_target"), list(args), kwargs)
+
+
+_twin_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+
+
+def translated_layer(layer: Any, options: Options) -> Any:
+    """A second Layer that shares all its attributes with the first, and is called through us."""
+    twin = _bare_twin(type(layer))
+    _attach(twin, (layer, options))
+    return twin
+
+
+def _bare_twin(cls: Any) -> Any:
+    twin_class = _twin_classes.get(id(cls))
+    if twin_class is None:
+        namespace = {
+            "__slots__": ("__call__",),  # Each instance is called through an object of its own.
+            "__module__": cls.__module__,
+            "__qualname__": cls.__qualname__,
+            "__doc__": cls.__doc__,
+            "__reduce_ex__": _reduce_twin,
+            "__deepcopy__": None,
+            "__setstate__": _attach,
+        }
+        twin_class = _twin_classes[id(cls)] = type(cls)(cls.__name__, (cls,), namespace)
+    return object.__new__(twin_class)
+
+
+def _attach(twin: Any, state: tuple[Any, Options]) -> None:
+    object.__setattr__(twin, "__dict__", state[0].__dict__)
+    object.__setattr__(twin, "__call__", Translated(*state))
+
+
+def _reduce_twin(twin: Any, protocol: int) -> Any:
+    call = twin.__call__
+    return _bare_twin, (type(call._target),), (call._target, call._site.options)
+
+
+def undecorated(target: Any) -> Any:
+    """What a decorated function or Layer was made from; anything else as it is."""
+    if isinstance(target, paddle.nn.Layer) and isinstance(target.__call__, Translated):
+        return target.__call__._target
+    return target._target if isinstance(target, Translated) else target

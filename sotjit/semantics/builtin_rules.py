@@ -1,0 +1,313 @@
+"""Rules for the built-in functions that are primitives, and for small parts of the library."""
+
+from __future__ import annotations
+
+import builtins
+import contextvars
+import functools
+import importlib
+import inspect
+import operator
+import os
+import sys
+import types
+import weakref
+from typing import Any
+
+from sotjit import breaks, psdb
+from sotjit.breaks import Break, Reason
+from sotjit.guards.sources import Source
+from sotjit.semantics import attributes, operators
+from sotjit.semantics.attributes import call_special, find_attribute
+from sotjit.semantics.folding import fold, read_now
+from sotjit.semantics.iteration import iterate, snapshot
+from sotjit.semantics.tracer import Tracer, rule
+from sotjit.values.base import NONE, TRUE, Constant, Object, Opaque, Value, boolean, is_none
+from sotjit.values.containers import Container, Mapping, Sequence
+from sotjit.values.tensors import Array, Tensor
+
+EMPTY, ZERO = Constant(""), Constant(0)
+
+
+def always_breaks(reason: Reason, *targets: Any) -> None:
+    def refuse(name: str, t: Tracer, /, *args: Value, **kwargs: Value) -> None:
+        raise Break(reason, name)
+
+    for target in targets:
+        rule(target)(functools.partial(refuse, target.__name__))
+
+
+always_breaks(breaks.PRINT, print)
+always_breaks(breaks.REQUESTED, psdb.breakgraph)
+# What these see or change belongs to one real frame, which a stand-in for one instruction is not.
+always_breaks(breaks.FALLBACK, exec, breakpoint, sys._getframe, sys.settrace, inspect.currentframe)
+always_breaks(breaks.UNSUPPORTED, builtins.__build_class__, importlib.import_module)
+
+
+@rule(psdb.fallback)
+def fall_back(t: Tracer, recursive: Value = NONE) -> None:
+    reason = breaks.FALLBACK
+    hooked = not operators.truth(t, recursive)
+    raise Break(Reason(reason.text, reason.hint, hooked, gives_up=True), "psdb.fallback")
+
+
+@rule(psdb.in_sot)
+def in_sot(t: Tracer) -> Value:
+    return TRUE
+
+
+@rule(psdb.print)
+def print_later(t: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    parts = (Sequence(t.heap, tuple, args), t.heap.mapping(kwargs))
+    t.heap.journal.append(("print(*{}, **{})", parts))
+    return NONE
+
+
+def _name(t: Tracer, name: Value) -> str:
+    if name.cls is not str:
+        raise Break(breaks.UNSUPPORTED, "an attribute name that is no str")
+    return name.python()
+
+
+@rule(getattr)
+def getattr_(t: Tracer, owner: Value, name: Value, default: Value | None = None, /) -> Value:
+    if default is None:
+        return attributes.get_attribute(t, owner, _name(t, name))
+    return find_attribute(t, owner, _name(t, name)) or default
+
+
+@rule(hasattr)
+def hasattr_(t: Tracer, owner: Value, name: Value, /) -> Value:
+    return boolean(find_attribute(t, owner, _name(t, name)))
+
+
+@rule(setattr)
+def setattr_(t: Tracer, owner: Value, name: Value, value: Value | None, /) -> Value:
+    attributes.set_attribute(t, owner, _name(t, name), value)
+    return NONE
+
+
+@rule(delattr)
+def delattr_(t: Tracer, owner: Value, name: Value, /) -> Value:
+    return setattr_(t, owner, name, None)
+
+
+@rule(vars)
+def vars_(t: Tracer, owner: Value, /) -> Value | None:
+    return find_attribute(t, owner, "__dict__")
+
+
+@rule(callable)
+def callable_(t: Tracer, value: Value, /) -> Value:
+    return boolean(t.heap.class_value(value.cls, "__call__"))
+
+
+@rule(id)
+def id_(t: Tracer, value: Value, /) -> Value | None:
+    if not isinstance(value, Object) or value.source is None:
+        return None
+    return t.heap.integer(Source("id({})", value.source), id(value.real))
+
+
+@rule(hash)
+def hash_(t: Tracer, value: Value, /) -> Value | None:
+    if isinstance(value, Constant) or value.cls is tuple:
+        return fold(t, hash, value)
+    return None
+
+
+@rule(slice)
+def slice_(t: Tracer, first: Value, stop: Value | None = None, step: Value = NONE, /) -> Value:
+    return operators.make_slice(t, *((NONE, first) if stop is None else (first, stop, step)))
+
+
+@rule(slice.indices)
+def slice_indices(t: Tracer, self: Value, length: Value) -> Value:
+    return fold(t, slice.indices, self, length)
+
+
+@rule(range)
+def range_(t: Tracer, *args: Value) -> Value:
+    return fold(t, range, *(operators.index(t, arg) for arg in args))
+
+
+def _convert(function: Any, t: Tracer, /, *args: Value, **kwargs: Value) -> Value | None:
+    """int, float, complex and round: by the special method, unless the argument is built in."""
+    if not args or isinstance(args[0], Constant | Array):
+        return fold(t, function, *args, **kwargs)
+    if kwargs or (len(args) > 1 and function is not round):
+        return None
+    result = call_special(t, args[0], f"__{function.__name__}__", *args[1:])
+    if result and function is not round and result.cls is not function:
+        raise Break(breaks.UNSUPPORTED, f"this conversion to {function.__name__}")
+    return result
+
+
+for _function in (int, float, complex, round):
+    rule(_function)(functools.partial(_convert, _function))
+
+
+def to_text(t: Tracer, function: Any, value: Value, *args: Value) -> Value:
+    """str, repr, ascii or format of a value."""
+    if isinstance(value, Tensor):
+        raise Break(breaks.TENSOR_VALUE, "formatting")
+    plain = isinstance(value, Container) and value.cls.__module__ in (
+        "builtins",
+        t.heap.size_type.__module__,
+    )
+    if isinstance(value, Constant | Array) or plain or value.cls is type or function is ascii:
+        return fold(t, function, value, *args)
+    result = call_special(t, value, f"__{function.__name__}__", *args)
+    if result is None or result.cls is not str:
+        raise Break(breaks.UNSUPPORTED, f"this {function.__name__}")
+    return result
+
+
+rule(repr)(lambda t, value, /: to_text(t, repr, value))
+rule(str)(lambda t, value=EMPTY, /: to_text(t, str, value))
+rule(format)(lambda t, value, spec=EMPTY, /: to_text(t, format, value, spec))
+rule(object.__str__)(lambda t, value, /: to_text(t, repr, value))
+
+
+@rule(object.__format__)
+def format_object(t: Tracer, value: Value, spec: Value) -> Value | None:
+    return None if spec.python() else to_text(t, str, value)
+
+
+@rule(BaseException.__str__)
+def exception_text(t: Tracer, exception: Object) -> Value | None:
+    args = exception.field("args")
+    if isinstance(args, Opaque):
+        raise args.needed
+    return to_text(t, str, args.item(0)) if len(args.items) == 1 else None
+
+
+@rule(str.join)
+def join(t: Tracer, separator: Value, items: Value, /) -> Value:
+    return fold(t, str.join, separator, Sequence(t.heap, tuple, iterate(t, items)))
+
+
+@rule(frozenset)
+def frozenset_(t: Tracer, items: Value, /) -> Value | None:
+    if isinstance(items, Constant | Container):
+        return None
+    return fold(t, frozenset, Sequence(t.heap, tuple, iterate(t, items)))
+
+
+@rule(sum)
+def sum_(t: Tracer, items: Value, /, start: Value = ZERO) -> Value | None:
+    if start.cls in (str, bytes):
+        return None
+    numbers: list[Value] = []  # CPython adds a leading run of floats with extra care.
+
+    def flush() -> Value:
+        if all(number.cls is int for number in (start, *numbers)):
+            return functools.reduce(functools.partial(fold, t, operator.add), numbers, start)
+        return fold(t, sum, Sequence(t.heap, tuple, numbers), start) if numbers else start
+
+    total = None
+    for item in iterate(t, items):
+        if total is None and isinstance(item, Constant) and isinstance(start, Constant):
+            numbers.append(item)
+        else:
+            total = operators.binary(t, "add", total or flush(), item)
+    return total or flush()
+
+
+def _extreme(
+    function: Any, t: Tracer, /, *args: Value, key: Value = NONE, default: Any = None
+) -> Any:
+    if not args or (default and len(args) > 1):
+        return None
+    best = best_key = None
+    for item in args if len(args) > 1 else iterate(t, args[0]):
+        item_key = item if is_none(key) else t.call(key, item)
+        if best is None or best_key is None:
+            best, best_key = item, item_key
+        elif is_none(key) and isinstance(best, Constant) and isinstance(item, Constant):
+            best = best_key = fold(t, function, best, item)
+        elif operators.truth(
+            t, operators.compare(t, "lt" if function is min else "gt", item_key, best_key)
+        ):
+            best, best_key = item, item_key
+    if best is None and default is None:
+        raise t.error(ValueError)
+    return best or default
+
+
+rule(min)(functools.partial(_extreme, min))
+rule(max)(functools.partial(_extreme, max))
+
+
+@rule(reversed)
+def reversed_(t: Tracer, sequence: Value, /) -> Value | None:
+    if sequence.cls is range:
+        items = t.heap.made(sequence.python()[::-1])
+        return t.call(t.heap.known(iter), items)
+    if sequence.cls in (tuple, str) or isinstance(sequence, Mapping) and sequence.cls is dict:
+        cls = type(reversed(sequence.cls()))
+        return snapshot(t, cls, list(iterate(t, sequence))[::-1])
+    if method := t.heap.class_value(sequence.cls, "__reversed__"):
+        return t.call(attributes.bind(t, method, sequence))
+    if isinstance(sequence, Mapping) or not t.heap.class_value(sequence.cls, "__getitem__"):
+        return None
+    return t.call(t.heap.ours(_backwards), sequence, operators.length(t, sequence))
+
+
+def _backwards(sequence: Any, length: int) -> Any:
+    for index in range(length - 1, -1, -1):
+        yield sequence[index]
+
+
+@rule(sys.exception)
+def handled_exception(t: Tracer) -> Value:
+    return t.handled.force()
+
+
+@rule(sys.exc_info)
+def exception_info(t: Tracer) -> Value | None:
+    return Sequence(t.heap, tuple, [NONE] * 3) if is_none(t.handled.force()) else None
+
+
+@rule(weakref.ref.__call__)
+def dereference(t: Tracer, reference: Object) -> Value:
+    source = Source("{1}({0})", reference.source, weakref.ref.__call__, shown="{0}()")
+    return t.heap.wrap(source, weakref.ref.__call__(reference.real))
+
+
+@rule(contextvars.ContextVar.get)
+def context_value(t: Tracer, variable: Object, default: Value | None = None, /) -> Value | None:
+    try:
+        real = variable.real.get()
+    except LookupError:
+        real = None
+    if default is None:
+        return None if real is None else t.heap.wrap(Source("{}.get()", variable.source), real)
+    current = t.heap.wrap(Source("{}.get(...)", variable.source), variable.real.get(...))
+    return default if current.real is ... else current
+
+
+@rule(os.getenv)
+def environment_variable(t: Tracer, key: Value, default: Value = NONE) -> Value:
+    value = read_now(t, os.getenv, key.python())
+    return default if is_none(value) else value
+
+
+@rule(type(os.environ).__getitem__)
+def environment_item(t: Tracer, environment: Value, key: Value) -> Value | None:
+    if environment.real is not os.environ or key.cls is not str:
+        return None
+    if is_none(value := environment_variable(t, key)):
+        raise t.error(KeyError)
+    return value
+
+
+def import_module(t: Tracer, name: str) -> Value:
+    """A module that has been imported already."""
+    modules = t.heap.known(sys.modules)
+    assert isinstance(modules, Mapping)
+    module = (modules.get(name) or NONE).force()
+    loading = getattr(getattr(module.real, "__spec__", None), "_initializing", False)
+    if not issubclass(module.cls, types.ModuleType) or loading:
+        raise Break(breaks.UNSUPPORTED, f"the first import of {name}")
+    return module

@@ -1,0 +1,192 @@
+"""Calls: finds what a callable stands for, and binds arguments to a Python function's slots."""
+
+from __future__ import annotations
+
+import inspect
+import types
+from typing import Any
+
+from sotjit import breaks, markers
+from sotjit.breaks import Break
+from sotjit.cpython._objects import MISSING, is_generic
+from sotjit.semantics import attributes, classes, folding, recording
+from sotjit.semantics.generators import Generator
+from sotjit.semantics.tracer import RULES, Invocation, Rule, Tracer
+from sotjit.values.base import Lazy, Object, Opaque, Value, is_none
+from sotjit.values.containers import Sequence
+
+_BUILTIN_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
+_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
+
+
+def resolve(t: Tracer, function: Any, args: list[Value], kwargs: dict[str, Value]) -> Any:
+    """The call's result, or the `Invocation` that gives it. The arguments may be lazy."""
+    while True:
+        if function.real is not MISSING and (reason := markers.reason_to_skip(function.real)):
+            raise Break(reason, name_of(function))
+        if function.cls is types.FunctionType:
+            return _python_function(t, function, args, kwargs)
+        if function.cls is types.MethodType:
+            function, args = function.field("__func__"), [function.field("__self__"), *args]
+        elif function.cls in _BUILTIN_METHODS and not function.pinned:
+            function, args = _unbind(t, function), [function.field("__self__"), *args]
+        elif isinstance(function, Opaque):
+            raise function.needed
+        elif getattr(function, "pinned", False) and (result := _builtin(t, function, args, kwargs)):
+            return result
+        elif method := t.heap.class_value(function.cls, "__call__"):
+            if method.cls is types.WrapperDescriptorType and id(method.real) not in RULES:
+                raise _untraceable(function, args)
+            function = attributes.bind(t, method, function)
+        else:
+            raise t.error(TypeError)
+
+
+def name_of(function: Value) -> str:
+    real = function.real
+    if function.cls is types.FunctionType or getattr(function, "pinned", False):
+        name = getattr(real, "__qualname__", None) or getattr(real, "__name__", None)
+        if isinstance(name, str):
+            return name.rpartition("<locals>.")[2].rpartition("PyCapsule.")[2] or "a C++ getter"
+    if function.cls.__name__ == "cython_function_or_method":
+        return real.__qualname__
+    return f"a {function.cls.__name__}"
+
+
+def _untraceable(function: Value, args: list[Value]) -> Break:
+    module = getattr(function.real, "__module__", None) or function.cls.__module__
+    if getattr(function, "pinned", False) and str(module).startswith("numpy"):
+        return Break(breaks.NUMPY, name_of(function))
+    return Break(breaks.CALL, name_of(function))
+
+
+def _apply(t: Tracer, rule: Rule, args: list[Value], kwargs: dict[str, Value]) -> Any:
+    forced = [arg.force() for arg in args]
+    try:
+        return rule(t, *forced, **{name: arg.force() for name, arg in kwargs.items()})
+    except TypeError as error:
+        assert error.__traceback__
+        if error.__traceback__.tb_next:
+            raise
+        return None  # The rule does not take these arguments.
+
+
+def _fold(t: Tracer, function: Value, args: list[Value], kwargs: dict[str, Value]) -> Value:
+    try:
+        return _apply(
+            t, lambda t, /, *a, **k: folding.fold(t, function.real, *a, **k), args, kwargs
+        )
+    except Break as error:
+        raise (error if error.origin else _untraceable(function, args)) from None
+
+
+def _builtin(t: Tracer, function: Object, args: list[Value], kwargs: dict[str, Value]) -> Any:
+    """The result for a callable that is always the same object, if it has a rule."""
+    real, args = function.real, [arg.force() for arg in args]
+    if function.cls in (types.MethodDescriptorType, types.WrapperDescriptorType):
+        if not args or not issubclass(args[0].cls, real.__objclass__):
+            raise t.error(TypeError)
+        if isinstance(args[0], Opaque):
+            raise args[0].needed
+    implementation = RULES.get(id(real)) or _rule_for_kind(real)
+    if implementation and (result := _apply(t, implementation, args, kwargs)):
+        return result
+    if folding.is_pure(real, args):
+        return _fold(t, function, args, kwargs)
+    return None
+
+
+def _rule_for_kind(real: Any) -> Rule | None:
+    if is_generic(real):
+        return attributes.generic_get if "get" in real.__name__ else attributes.generic_set
+    if recording.is_op(real):
+        return lambda t, /, *args, **kwargs: t.recorder.record(real, args, kwargs)
+    return classes.exception_rule(real)
+
+
+def _unbind(t: Tracer, method: Object) -> Value:
+    """The descriptor that a bound built-in method came from."""
+    if "__func__" not in method.fields:
+        real = method.real
+        owner = real.__self__
+        for base in (*type(owner).__mro__, *(owner.__mro__ if isinstance(owner, type) else ())):
+            descriptor = vars(base).get(real.__name__)
+            if type(descriptor) is types.ClassMethodDescriptorType and isinstance(owner, type):
+                form, candidate = (
+                    "{0} == {1}.__get__(None, {0}.__self__)",
+                    descriptor.__get__(None, owner),
+                )
+            elif hasattr(descriptor, "__objclass__") and issubclass(type(owner), base):
+                form, candidate = "{0} == {1}.__get__({0}.__self__)", descriptor.__get__(owner)  # type: ignore[union-attr]
+            else:
+                continue
+            if candidate == real:
+                t.heap.guards.require(form, method.source, descriptor, shown="{} is the method {}")
+                method.fields["__func__"] = t.heap.known(descriptor)
+                break
+        else:
+            raise Break(breaks.CALL, real.__qualname__)
+    return method.field("__func__")
+
+
+def _python_function(
+    t: Tracer, function: Object, args: list[Value], kwargs: dict[str, Value]
+) -> Any:
+    if (rule := RULES.get(id(function.real))) or folding.is_pure(function.real, []):
+        t.heap.require_same(function)
+        if rule is None:
+            return _fold(t, function, args, kwargs)
+        if result := _apply(t, rule, args, kwargs):
+            return result
+    code = function.field("__code__").python()
+    if code in markers.DISABLED:
+        raise Break(breaks.DISABLED, code.co_name)
+    if code.co_flags & _ASYNC or not code.co_flags & inspect.CO_OPTIMIZED:
+        raise Break(breaks.CALL, f"the coroutine {code.co_name}")
+    invocation = Invocation(function, code, _bind(t, function, code, args, kwargs))
+    if code.co_flags & inspect.CO_GENERATOR:
+        return Generator(t, invocation, args, kwargs)
+    return invocation
+
+
+def _bind(
+    t: Tracer, function: Object, code: types.CodeType, args: list[Value], kwargs: dict[str, Value]
+) -> list[Value]:
+    count, names = code.co_argcount, code.co_varnames
+    named = count + code.co_kwonlyargcount
+    if len(args) == named == count and not kwargs and not code.co_flags & 0xC:
+        return args
+    slots: list[Any] = args[:count] + [None] * (named - min(len(args), count))
+    extra = {}
+    for name, value in kwargs.items():
+        if name in names[code.co_posonlyargcount : named]:
+            if slots[names.index(name)] is not None:
+                raise t.error(TypeError)
+            slots[names.index(name)] = value
+        else:
+            extra[name] = value
+    for index in range(named):
+        if slots[index] is None:
+            slots[index] = _default(t, function, index - count, names[index])
+    if code.co_flags & inspect.CO_VARARGS:
+        slots.append(Sequence(t.heap, tuple, args[count:]))
+    elif len(args) > count:
+        raise t.error(TypeError)
+    if code.co_flags & inspect.CO_VARKEYWORDS:
+        slots.append(t.heap.mapping(extra))
+    elif extra:
+        raise t.error(TypeError)
+    return slots
+
+
+def _default(t: Tracer, function: Object, from_end: int, name: str) -> Value | Lazy:
+    defaults = function.field("__defaults__" if from_end < 0 else "__kwdefaults__")
+    found = None
+    if not is_none(defaults):
+        if from_end >= 0:
+            found = defaults.get(name)
+        elif -from_end <= len(defaults.items):
+            found = defaults.items[from_end]
+    if found is None:
+        raise t.error(TypeError)
+    return found

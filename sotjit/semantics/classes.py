@@ -1,0 +1,257 @@
+"""Making instances, and asking about classes."""
+
+from __future__ import annotations
+
+import abc
+import collections
+import functools
+import types
+import typing
+from typing import Any
+
+from sotjit import breaks
+from sotjit.breaks import Break
+from sotjit.guards.sources import Source
+from sotjit.semantics import attributes
+from sotjit.semantics.tracer import Rule, Tracer, rule
+from sotjit.values.base import NONE, Constant, Object, Value, boolean, is_none
+from sotjit.values.containers import Sequence
+
+_CONTAINERS = (list, dict, set, collections.deque, types.SimpleNamespace)
+# Exceptions that are more than their `args`.
+_INTRICATE = (OSError, SyntaxError, UnicodeError, ImportError, BaseExceptionGroup, SystemExit)
+
+
+@rule(type.__call__)
+def construct(t: Tracer, cls: Object, /, *args: Value, **kwargs: Value) -> Value:
+    new = attributes.class_get(t, cls, Constant("__new__"))
+    try:
+        instance = t.call(new, cls, *args, **kwargs)
+    except Break as error:
+        if new.cls is types.BuiltinFunctionType and error.reason is breaks.CALL:
+            raise Break(breaks.CALL, f"creating a {cls.real.__name__}") from None
+        raise
+    if type.__subclasscheck__(cls.real, instance.cls):
+        init = t.heap.class_value(instance.cls, "__init__")
+        assert init
+        if init.real is object.__init__:
+            if (args or kwargs) and new.real is object.__new__:
+                raise t.error(TypeError)
+        elif not is_none(t.call(attributes.bind(t, init, instance), *args, **kwargs)):
+            raise t.error(TypeError)
+    return instance
+
+
+def allocate(t: Tracer, base: Any, cls: Value) -> Object:
+    """A bare virtual instance, as `base.__new__(cls)` makes it."""
+    if not isinstance(cls.real, type):
+        raise t.error(TypeError)
+    if t.heap.class_value(cls.real, "__del__"):
+        raise Break(breaks.UNSUPPORTED, "creating an object that has __del__")
+    try:
+        base.__new__(cls.real)
+    except TypeError:
+        raise t.error(TypeError) from None
+    instance = t.heap.blank(cls.real)
+    if type(instance) is Object:
+        instance.maker = ("{}.__new__({})", base, cls.real)
+    return instance
+
+
+@rule(object.__new__)
+def new_object(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Value:
+    if (args or kwargs) and t.heap.class_attribute(cls.real, "__new__") is not object.__new__:
+        raise t.error(TypeError)
+    return allocate(t, object, cls)
+
+
+def _new_container(base: Any, t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Value:
+    instance = allocate(t, base, cls)
+    if isinstance(instance, Sequence) and instance.base is collections.deque:
+        instance.known = collections.deque()
+    return instance
+
+
+for _base in _CONTAINERS:
+    rule(_base.__new__)(functools.partial(_new_container, _base))
+
+
+@rule(object.__init__)
+def init_object(t: Tracer, instance: Value) -> Value:
+    return NONE
+
+
+@rule(types.SimpleNamespace.__init__)
+def init_namespace(t: Tracer, instance: Object, /, **kwargs: Value) -> Value:
+    namespace = t.heap.namespace(instance)
+    assert namespace
+    for name, value in kwargs.items():
+        namespace.store(Constant(name), value)
+    return NONE
+
+
+def exception_rule(real: Any) -> Rule | None:
+    """The rule for `__new__` or `__init__` of a built-in exception, of which each has its own."""
+    name = getattr(real, "__name__", "") if not isinstance(real, type) else ""
+    base = getattr(real, "__self__" if name == "__new__" else "__objclass__", None)
+    if name not in ("__new__", "__init__") or not isinstance(base, type):
+        return None
+    if not issubclass(base, BaseException) or issubclass(base, _INTRICATE):
+        return None
+    return functools.partial(_new_exception, base) if name == "__new__" else _init_exception
+
+
+def _new_exception(base: Any, t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Value:
+    exception = allocate(t, base, cls)
+    exception.fields["args"] = Sequence(t.heap, tuple, args)
+    return exception
+
+
+def _init_exception(t: Tracer, exception: Object, /, *args: Value) -> Value | None:
+    if exception.source:
+        return None
+    exception.fields["args"] = Sequence(t.heap, tuple, args)
+    if issubclass(exception.cls, StopIteration):
+        exception.fields["value"] = args[0] if args else NONE
+    return NONE
+
+
+@rule(type)
+def type_of(t: Tracer, value: Value) -> Value:
+    return t.heap.known(value.cls)
+
+
+@rule(super)
+def make_super(t: Tracer, *args: Value) -> Value | None:
+    if len(args) not in (0, 2):
+        return None
+    cls, owner = args or t.super_arguments()
+    for start in (owner.real, owner.cls):
+        if issubclass(type(start), type) and issubclass(cls.cls, type):
+            if type.__subclasscheck__(cls.real, start):
+                proxy = Object(t.heap, super, __thisclass__=cls, __self__=owner)
+                proxy.fields["__self_class__"] = t.heap.known(start)
+                names = "__thisclass__", "__self__", "__self_class__"
+                proxy.maker = ("super({}, {})", *names)
+                return proxy
+    return None
+
+
+@rule(types.MethodType)
+def make_method(t: Tracer, function: Value, owner: Value) -> Value | None:
+    if is_none(owner) or not t.heap.class_value(function.cls, "__call__") or function.pinned:  # type: ignore[attr-defined]
+        return None
+    return attributes.bound(t, function, owner)
+
+
+@rule(functools.partial)
+def make_partial(t: Tracer, function: Value, /, *args: Value, **kwargs: Value) -> Value | None:
+    if not t.heap.class_value(function.cls, "__call__") or function.cls is functools.partial:
+        return None
+    stored = {"args": Sequence(t.heap, tuple, args), "keywords": t.heap.mapping(kwargs)}
+    partial = Object(t.heap, functools.partial, func=function, **stored)
+    partial.maker = ("{}({}, *{}, **{})", functools.partial, "func", "args", "keywords")
+    return partial
+
+
+def _alternatives(t: Tracer, classes: Value) -> list[Value] | None:
+    """The members of a tuple or union of classes."""
+    if isinstance(classes, Sequence) and classes.base is tuple:
+        return classes.forced()
+    if classes.cls is types.UnionType or classes.cls is type(typing.Optional[int]):  # noqa: UP045
+        if classes.source:
+            t.heap.guards.require("{} == {}", classes.source, classes.real)
+        return [t.heap.known(member) for member in classes.real.__args__]
+    return None
+
+
+def _check(t: Tracer, method: str, value: Value, classes: Value) -> bool:
+    if (members := _alternatives(t, classes)) is not None:
+        return any(_check(t, method, value, member) for member in members)
+    if method == "__instancecheck__" and classes.real is value.cls:
+        return True
+    answer = attributes.call_special(t, classes, method, value)
+    if answer is None or not isinstance(answer, Constant):
+        raise Break(breaks.UNSUPPORTED, f"this {method}")
+    return bool(answer.python())
+
+
+@rule(isinstance)
+def is_instance(t: Tracer, value: Value, classes: Value) -> Value:
+    return boolean(_check(t, "__instancecheck__", value, classes))
+
+
+@rule(issubclass)
+def is_subclass(t: Tracer, cls: Value, classes: Value) -> Value:
+    return boolean(_check(t, "__subclasscheck__", cls, classes))
+
+
+def _claimed_class(t: Tracer, value: Value) -> Any:
+    """The class that an object says it has, which a proxy may choose."""
+    if not isinstance(value, Object):
+        return value.cls
+    if t.heap.class_attribute(value.cls, "__class__") is vars(object)["__class__"]:
+        return value.cls
+    claimed = attributes.find_attribute(t, value, "__class__")
+    return claimed.real if claimed and issubclass(claimed.cls, type) else value.cls
+
+
+@rule(vars(type)["__instancecheck__"])
+def instance_check(t: Tracer, cls: Value, value: Value) -> Value:
+    matches = functools.partial(type.__subclasscheck__, cls.real)
+    return boolean(matches(value.cls) or matches(_claimed_class(t, value)))
+
+
+@rule(vars(type)["__subclasscheck__"])
+def subclass_check(t: Tracer, cls: Value, other: Value) -> Value | None:
+    if not issubclass(other.cls, type):
+        return None
+    return boolean(type.__subclasscheck__(cls.real, other.real))
+
+
+@rule(abc.ABCMeta.__instancecheck__)
+def abstract_instance_check(t: Tracer, cls: Value, value: Value) -> Value:
+    candidates = {id(c): c for c in (value.cls, _claimed_class(t, value))}.values()
+    return boolean(any(is_subclass(t, t.heap.known(c), cls).python() for c in candidates))
+
+
+@rule(abc.ABCMeta.__subclasscheck__)
+def abstract_subclass_check(t: Tracer, cls: Value, other: Value) -> Value | None:
+    if not issubclass(other.cls, type):
+        return None
+    key = id(cls.real), id(other.real)
+    if key not in t.heap.readings:
+        answer = abc.ABCMeta.__subclasscheck__(cls.real, other.real)
+        if not answer:  # A class may be registered later, but never unregistered.
+            t.heap.guards.require("not issubclass({}, {})", other.real, cls.real)
+        t.heap.readings[key] = boolean(answer)
+    return t.heap.readings[key]
+
+
+@rule(vars(type)["__dict__"])
+def class_namespace(t: Tracer, cls: Object) -> Value:
+    source = Source("type.__getattribute__({}, '__dict__')", cls.real, shown="{}.__dict__")
+    proxy = Object(t.heap, types.MappingProxyType)
+    proxy.maker, proxy.fields["class"] = ("{}", source, "class"), cls
+    return proxy
+
+
+def _in_namespace(t: Tracer, proxy: Object, name: Value) -> Value | None:
+    if proxy.source or name.cls is not str:
+        raise Break(breaks.UNSUPPORTED, "this mappingproxy")
+    return t.heap.own_value(proxy.field("class").real, name.python())
+
+
+@rule(types.MappingProxyType.__contains__)
+def namespace_contains(t: Tracer, proxy: Object, name: Value) -> Value:
+    return boolean(_in_namespace(t, proxy, name))
+
+
+@rule(types.MappingProxyType.get)
+def namespace_get(t: Tracer, proxy: Object, name: Value, default: Value = NONE) -> Value:
+    return _in_namespace(t, proxy, name) or default
+
+
+@rule(types.MappingProxyType.__getitem__)
+def namespace_item(t: Tracer, proxy: Object, name: Value) -> Value | None:
+    return _in_namespace(t, proxy, name)

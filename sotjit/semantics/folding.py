@@ -1,0 +1,160 @@
+"""Runs pure functions on constants while tracing, or at each call if an argument varies."""
+
+from __future__ import annotations
+
+import builtins
+import cmath
+import math
+import operator
+import re
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import paddle
+
+from sotjit import breaks
+from sotjit.breaks import Break
+from sotjit.graph import sizes
+from sotjit.guards.sources import Source
+from sotjit.semantics.tracer import Tracer
+from sotjit.values.base import Constant, Object, Value
+from sotjit.values.containers import Sequence
+from sotjit.values.heap import is_constant
+from sotjit.values.tensors import Array
+
+_BUILTINS = "bin bytes chr complex divmod frozenset hex oct ord pow range ascii"
+_NUMPY = """all allclose any append arange argmax argmin argsort around array array_equal asarray
+    bool_ clip concatenate cumprod cumsum diff dot dtype expand_dims eye finfo flip float16 float32
+    float64 full hstack iinfo int8 int16 int32 int64 iscomplexobj isclose isscalar issubdtype
+    linspace logspace max mean meshgrid min ndim ones ones_like outer prod repeat reshape round
+    shape size sort squeeze stack std sum tile transpose tril triu uint8 unique vstack where zeros
+    zeros_like"""
+_ARRAY_METHODS = """all any astype clip copy cumsum flatten item max mean min prod ravel repeat
+    reshape round squeeze sum tolist transpose __getitem__ __len__ __bool__ __int__ __float__
+    __index__ __neg__ __abs__ __invert__"""
+_PURE = [
+    *(getattr(builtins, name) for name in _BUILTINS.split()),
+    *(getattr(np, name) for name in _NUMPY.split()),
+    *(vars(np.ndarray)[name] for name in _ARRAY_METHODS.split()),
+    *(f for module in (math, cmath) for f in vars(module).values() if type(f) is type(len)),
+    *(re.compile, re.escape, re.findall, re.split, re.sub, paddle.finfo, paddle.iinfo),
+    *(str.maketrans, float.fromhex),
+]
+_PURE_IDS = set(map(id, _PURE))
+_EXACT_ON_INTS = {
+    sizes.OPERATIONS[name][0]: name
+    for name in ("add", "sub", "mul", "neg", "floordiv", "mod", "min", "max", *sizes.COMPARISONS)
+}
+
+
+def is_pure(function: Any, args: list[Value]) -> bool:
+    """Whether the real callable only computes a result from its arguments."""
+    if id(function) in _PURE_IDS:
+        return True
+    if type(function) is np.ufunc:
+        return len(args) == function.nin
+    if not args or not (isinstance(args[0], Constant) or getattr(args[0], "pinned", False)):
+        return False
+    # A method of an immutable type, perhaps inherited by an enumeration.
+    bases = args[0].cls.__mro__ if isinstance(args[0], Constant) else (int, str, float)
+    name = getattr(function, "__name__", "")
+    return any(vars(base).get(name) is function for base in bases) and "set" not in name
+
+
+def fold(t: Tracer, function: Callable[..., Any], /, *args: Value, **kwargs: Value) -> Value:
+    """The result of a pure function. It is a break if some argument is not constant."""
+    if "out" in kwargs:
+        raise Break(breaks.NUMPY, "out=")
+    if not kwargs and any(map(_varies, args)) and (carried := _carry(t, function, args)):
+        return carried
+    reals = [_real(arg) for arg in args]
+    keywords = {name: _real(arg) for name, arg in kwargs.items()}
+    try:
+        with np.errstate(all="raise", under="ignore"):
+            result = function(*reals, **keywords)
+    except FloatingPointError:
+        raise Break(breaks.UNSUPPORTED, "arithmetic that NumPy warns about") from None
+    except (ArithmeticError, LookupError, TypeError, ValueError, AttributeError) as error:
+        raise t.error(type(error)) from None
+    for arg, real in zip(args, reals):
+        if result is real and isinstance(arg, Array):
+            return arg
+    return t.heap.made(result)
+
+
+def _real(value: Value) -> Any:
+    if value.cls is slice and isinstance(value, Object):
+        return slice(*(value.field(name).python() for name in ("start", "stop", "step")))
+    if isinstance(value, Sequence) and value.cls is tuple:
+        return tuple(map(_real, value.forced()))
+    return value.python()
+
+
+def _is_plain_sequence(value: Value) -> bool:
+    return isinstance(value, Sequence) and value.cls in (tuple, list, paddle.Size)
+
+
+def _varies(value: Any) -> bool:
+    if _is_plain_sequence(value):
+        return any(isinstance(item, Constant) and item.varies() for item in value.forced())
+    return isinstance(value, Constant) and value.varies()
+
+
+def _part_and_hint(value: Any) -> tuple[Any, Any]:
+    if isinstance(value, Constant):
+        return value.part(), value.real
+    if _varies(value):
+        parts, hints = zip(*map(_part_and_hint, value.forced()))
+        return Source(f"{{}}(({'{}, ' * len(parts)}))", value.cls, *parts), value.cls(hints)
+    real = _real(value)
+    return real, real
+
+
+def _carry(t: Tracer, function: Any, args: tuple[Any, ...]) -> Value | None:
+    """The result as an expression of the arguments, or None if it needs their values."""
+    name = _EXACT_ON_INTS.get(function) if type(function) is types.BuiltinFunctionType else None
+    if name and len(args) <= 2 and all(isinstance(a, Constant) and a.cls is int for a in args):
+        numbers = [arg.number() for arg in args]
+        if function not in (operator.floordiv, operator.mod) or t.heap.shapes.decide(
+            sizes.apply("ne", numbers[1], 0)
+        ):
+            result = sizes.apply(name, *numbers)
+            if len(repr(result)) < 200:
+                return t.heap.number(result)
+    parts, hints = zip(*map(_part_and_hint, args))
+    try:
+        with np.errstate(all="raise", under="ignore"):
+            real = function(*hints)
+    except Exception:
+        return None
+    if not is_constant(real) or any(type(hint) is np.ndarray for hint in hints):
+        return None
+    slots = ", ".join(["{}"] * len(parts))
+    shown = f"{getattr(function, '__name__', 'call')}({slots})"
+    if function in _SPELLINGS:
+        shown = _SPELLINGS[function]
+    source = Source(f"{{{len(parts)}}}({_numbered(len(parts))})", *parts, function, shown=shown)
+    source.trusted = False
+    value = t.heap.wrap(source, real)
+    assert isinstance(value, Constant)
+    value.computed = True
+    return value
+
+
+_SPELLINGS = {function: spelling for function, spelling in sizes.OPERATIONS.values()}
+
+
+def _numbered(count: int) -> str:
+    return ", ".join(f"{{{index}}}" for index in range(count))
+
+
+def read_now(t: Tracer, function: Callable[..., Any], *args: Any) -> Value:
+    """The result of a function that reads process or thread state, under a guard."""
+    key = id(function), args
+    if key not in t.heap.readings:
+        shown = f"{getattr(function, '__name__', 'state')}({_numbered(len(args))})"
+        source = Source(f"{{{len(args)}}}({_numbered(len(args))})", *args, function, shown=shown)
+        t.heap.readings[key] = t.heap.wrap(source, function(*args))
+    return t.heap.readings[key]

@@ -1,0 +1,107 @@
+"""Generators. One that has not started can be built for real; one that is half run cannot."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+from sotjit import breaks
+from sotjit.breaks import Break
+from sotjit.semantics.tracer import Invocation, Tracer, rule
+from sotjit.values.base import NONE, Builder, Object, Raised, Value, is_none
+from sotjit.values.containers import Sequence
+
+
+class Generator(Object):
+    """`frame` is the interpreter's, from the first step on."""
+
+    frame: Any = None
+    finished = False
+    running = False
+
+    def __init__(
+        self, t: Tracer, invocation: Invocation, args: list[Value], kwargs: dict[str, Value]
+    ) -> None:
+        super().__init__(t.heap, types.GeneratorType)
+        self.invocation, self.args, self.kwargs = invocation, args, kwargs
+        self.escapes = Break(breaks.GENERATOR, origin=t.origin())
+
+    def create(self, out: Builder) -> str:
+        function = self.invocation.function
+        if self.frame or self.finished or (function.source and function.source.trusted):
+            raise self.escapes
+        args, kwargs = Sequence(self.heap, tuple, self.args), self.heap.mapping(self.kwargs)
+        return out.define(self, "{}(*{}, **{})", function, args, kwargs)
+
+
+def advance(t: Tracer, generator: Generator, sent: Value | Raised) -> tuple[Value, bool]:
+    """What the generator yields or returns next, and whether it returned."""
+    if generator.running:
+        raise t.error(ValueError)
+    if generator.frame is None and not generator.finished:
+        if isinstance(sent, Raised):
+            generator.finished = True
+        elif not is_none(sent):
+            raise t.error(TypeError)
+    if not generator.finished:
+        return t.resume(generator, sent)
+    if isinstance(sent, Raised):
+        raise sent
+    return NONE, True
+
+
+def _virtual(generator: Value) -> Generator:
+    if not isinstance(generator, Generator):
+        raise Break(breaks.UNSUPPORTED, "a generator that was made outside the graph")
+    return generator
+
+
+def _step(t: Tracer, generator: Value, sent: Value | Raised) -> Value:
+    value, returned = advance(t, _virtual(generator), sent)
+    if returned:
+        raise t.error(StopIteration, value=value)
+    return value
+
+
+@rule(types.GeneratorType.__next__, types.GeneratorType.send)
+def send(t: Tracer, generator: Value, value: Value = NONE) -> Value:
+    return _step(t, generator, value)
+
+
+@rule(types.GeneratorType.throw)
+def throw(t: Tracer, generator: Value, thrown: Any, value: Any = None, trace: Any = None) -> Any:
+    exception = value if value and issubclass(value.cls, BaseException) else thrown
+    if exception.source or not issubclass(exception.cls, BaseException):
+        return None
+    if _delegate(_virtual(generator)):
+        raise Break(breaks.UNSUPPORTED, "throwing into `yield from`")
+    exception.unbuildable = exception.unbuildable or Break(breaks.RAISES, "an error", t.origin())
+    return _step(t, generator, Raised(exception))
+
+
+@rule(types.GeneratorType.close)
+def close(t: Tracer, generator: Value) -> Value:
+    if inner := _delegate(_virtual(generator)):
+        try:
+            close(t, inner)
+        except Raised:
+            raise Break(breaks.UNSUPPORTED, "an error while closing a generator") from None
+    try:
+        value, returned = advance(t, _virtual(generator), t.error(GeneratorExit))
+    except Raised as raised:
+        if not issubclass(raised.exception.cls, GeneratorExit):
+            raise
+        return NONE
+    if not returned or not is_none(value):
+        raise Break(breaks.UNSUPPORTED, "a generator that answers when it is closed")
+    return NONE
+
+
+def _delegate(generator: Generator) -> Value | None:
+    """The iterator of the `yield from` in which the generator is suspended."""
+    return None if generator.finished or not generator.frame else generator.frame.delegate
+
+
+@rule(types.GeneratorType.__iter__)
+def iterate_generator(t: Tracer, generator: Value) -> Value:
+    return generator

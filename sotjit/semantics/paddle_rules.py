@@ -1,0 +1,144 @@
+"""Rules for Paddle's process-wide state, and for its few functions that are not built on ops."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.base import core, framework
+from paddle.jit.sot import psdb as paddles_psdb
+
+from sotjit import breaks
+from sotjit.guards.sources import Source
+from sotjit.semantics import attributes, operators
+from sotjit.semantics.builtin_rules import always_breaks, fall_back, print_later
+from sotjit.semantics.folding import fold, read_now
+from sotjit.semantics.tracer import Tracer, polyfill, rule
+from sotjit.values.base import FALSE, NONE, TRUE, Constant, Object, Value, boolean
+from sotjit.values.containers import Sequence
+from sotjit.values.tensors import CPU_ONLY, Array
+
+_FLAGS = core.globals()
+
+always_breaks(breaks.AUTOGRAD, paddle.grad, paddle.autograd.backward)
+# These set what the rules below read for real.
+always_breaks(breaks.CALL, paddle.set_default_dtype, paddle.set_device, paddle.set_flags)
+always_breaks(breaks.CALL, framework._set_expected_place, type(framework.global_var).__setattr__)
+always_breaks(breaks.CALL, paddle.seed, paddle.save, paddle.load)
+
+
+def _reads_state(*functions: Any) -> None:
+    def read(function: Any, t: Tracer) -> Value:
+        return read_now(t, function)
+
+    for function in functions:
+        rule(function)(functools.partial(read, function))
+
+
+_reads_state(framework.in_dygraph_mode, paddle.get_default_dtype, paddle.get_device)
+_reads_state(framework._current_expected_place_, paddle.base.dygraph.base.in_to_static_mode)
+
+for _name, _function in vars(core).items():
+    if _name.startswith("is_compiled_with") or _name == "get_all_custom_device_type":
+        rule(_function)(lambda t, *args, function=_function: fold(t, function, *args))
+rule(vars(type(core.Place))["__getattribute__"])(attributes.class_get)  # pybind11's metaclass.
+rule(np.isscalar)(lambda t, x: fold(t, np.isscalar, x) if isinstance(x, Constant) else FALSE)
+rule(core.CPUPlace)(lambda t: Constant(core.CPUPlace()))
+
+
+@polyfill(framework.in_dynamic_or_pir_mode)
+def in_dynamic_or_pir_mode() -> bool:
+    return framework.in_dygraph_mode() or framework.global_var._use_pir_api_
+
+
+@rule(framework.name_struct)
+def name_scope(t: Tracer, prefix: Value = NONE) -> Value | None:
+    # It does nothing in eager mode, and as a generator it could not stay open across a break.
+    eager = operators.truth(t, read_now(t, framework.in_dygraph_mode))
+    is_it = eager and prefix.cls is str
+    return t.call(t.heap.known(contextlib.nullcontext)) if is_it else None
+
+
+@rule(core._has_grad)
+def has_grad(t: Tracer) -> Value:
+    return boolean(t.recorder.grad_enabled)
+
+
+@rule(core._set_has_grad)
+def set_has_grad(t: Tracer, enabled: Value) -> Value | None:
+    if enabled.cls is not bool:
+        return None
+    t.recorder.grad_override = enabled.python()
+    return NONE
+
+
+@rule(paddle.get_flags)
+def get_flags(t: Tracer, flags: Value) -> Value | None:
+    given = flags.python()
+    names = [given] if type(given) is str else given
+    if not all(type(name) is str and _FLAGS.is_public(name) for name in names):
+        return None
+    return t.heap.mapping({name: read_now(t, _read_flag, name) for name in names})
+
+
+def _read_flag(name: str) -> Any:
+    return _FLAGS[name]
+
+
+@rule(vars(type(_FLAGS))["__getitem__"])
+def flag(t: Tracer, flags: Value, name: Value) -> Value | None:
+    return read_now(t, _read_flag, name.python()) if name.python() in _FLAGS else None
+
+
+@rule(vars(paddle.pir.Program)["random_seed"].fget)
+def random_seed(t: Tracer, program: Object) -> Value:
+    return t.heap.wrap(Source("{}.random_seed", program.source), program.real.random_seed)
+
+
+@polyfill(core.broadcast_shape)
+def broadcast_shape(left: list[int], right: list[int], /) -> list[int]:
+    rank, result = max(len(left), len(right)), []
+    for a, b in zip([1] * (rank - len(left)) + list(left), [1] * (rank - len(right)) + list(right)):
+        if a < 0 or b < 0 or not (a == 1 or b == 1 or a == b):
+            raise ValueError
+        result.append(b if a == 1 else a)
+    return result
+
+
+_TO_TENSOR = paddle.to_tensor
+
+
+def to_tensor(data: Any, dtype: Any = None, place: Any = None, stop_gradient: bool = True) -> Any:
+    return _TO_TENSOR(data, dtype, place, stop_gradient)
+
+
+def _is_literal(value: Value) -> bool:
+    if isinstance(value, Sequence):
+        return all(map(_is_literal, value.forced()))
+    return isinstance(value, Constant | Array)
+
+
+@rule(paddle.to_tensor)
+def constant_tensor(t: Tracer, data: Value, *args: Value, **kwargs: Value) -> Value:
+    if not _is_literal(data):
+        raise breaks.Break(breaks.TO_TENSOR)
+    for function in (paddle.get_default_dtype, framework._current_expected_place_):
+        read_now(t, function).python()
+    return t.recorder.record(to_tensor, (data, *args), kwargs)
+
+
+def require_plain_eager(t: Tracer) -> None:
+    """Guard the state that changes what every op does."""
+    if not operators.truth(t, read_now(t, framework.in_dygraph_mode)):
+        raise breaks.Break(breaks.UNSUPPORTED, "static mode")
+    if not CPU_ONLY:  # Automatic casts do nothing on a CPU.
+        read_now(t, core._get_amp_level).python()
+
+
+always_breaks(breaks.REQUESTED, paddles_psdb.breakgraph)
+rule(paddles_psdb.fallback)(fall_back)
+rule(paddles_psdb.in_sot)(lambda t: TRUE)
+rule(paddles_psdb.print)(lambda t, /, *a, **k: print_later(t, Constant("[Dygraph]"), *a, **k))

@@ -1,0 +1,291 @@
+"""Rules for the methods of lists, tuples, deques and `paddle.Size`."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import paddle
+
+from sotjit import breaks
+from sotjit.breaks import Break
+from sotjit.graph import sizes
+from sotjit.semantics import classes, operators
+from sotjit.semantics.folding import fold
+from sotjit.semantics.iteration import snapshot, unpack
+from sotjit.semantics.operators import NOT_IMPLEMENTED, equal, truth
+from sotjit.semantics.tracer import Tracer, rule
+from sotjit.values.base import FALSE, NONE, Constant, Object, Value, boolean, is_none
+from sotjit.values.containers import MAX_ITEMS, Sequence
+from sotjit.values.iterators import SequenceIterator
+
+Size: Any = paddle.Size
+
+
+def methods(name: str, *owners: type) -> Any:
+    """Register a rule for the method in each of these classes that defines it."""
+    return rule(
+        *(vars(owner)[name] for owner in owners or (list, tuple, deque) if name in vars(owner))
+    )
+
+
+@contextmanager
+def _errors(t: Tracer) -> Iterator[None]:
+    """Pass on the errors of the mirroring list as the traced program's."""
+    try:
+        yield
+    except (IndexError, ValueError) as error:
+        raise t.error(type(error)) from None
+
+
+def position(t: Tracer, key: Value) -> Any:
+    """An index or slice as plain numbers."""
+    if key.cls is not slice or not isinstance(key, Object):
+        return operators.index(t, key).python()
+    ends = (key.field(name) for name in ("start", "stop", "step"))
+    return slice(*(None if is_none(end) else operators.index(t, end).python() for end in ends))
+
+
+def _like(sequence: Sequence, items: Any) -> Sequence:
+    """A new sequence of the kind that slicing or adding this one gives."""
+    if sequence.base is deque:
+        raise Break(breaks.UNSUPPORTED, "this use of a deque")
+    if sequence.cls is Size and not all(item.force().cls is int for item in items):
+        raise Break(breaks.UNSUPPORTED, "a paddle.Size of other things than ints")
+    return Sequence(sequence.heap, Size if sequence.cls is Size else sequence.base, items)
+
+
+@rule(list)
+def new_list(t: Tracer, iterable: Value | None = None, /) -> Value:
+    return Sequence(t.heap, list, unpack(t, iterable) if iterable else ())
+
+
+@rule(tuple)
+def new_tuple(t: Tracer, iterable: Value | None = None, /) -> Value:
+    if iterable and iterable.cls is tuple:
+        return iterable
+    return Sequence(t.heap, tuple, unpack(t, iterable) if iterable else ())
+
+
+@rule(Size)
+def new_size(t: Tracer, items: Value, /) -> Value | None:
+    return _like(Sequence(t.heap, Size), items.items) if isinstance(items, Sequence) else None
+
+
+@rule(tuple.__new__)
+def new_tuple_subclass(t: Tracer, cls: Value, iterable: Value | None = None, /) -> Value:
+    instance = classes.allocate(t, tuple, cls)
+    instance.known = unpack(t, iterable) if iterable else []  # type: ignore[attr-defined]
+    return instance
+
+
+@rule(list.__init__, deque.__init__)
+def initialise(t: Tracer, self: Sequence, iterable: Any = None, maxlen: Value = NONE) -> Any:
+    if self.source or (self.base is list and not is_none(maxlen)):
+        return None
+    with _errors(t):
+        self.known = [] if self.base is list else deque((), maxlen.python())
+    return extend(t, self, iterable) if iterable else NONE
+
+
+@methods("__len__")
+def length(t: Tracer, self: Sequence) -> Value:
+    if self.loaded or self.base is not list:
+        return Constant(len(self.items))
+    real = self.real_length()
+    return fold(t, operator.add, real, Constant(len(self.known))) if self.known else real
+
+
+@methods("__iter__")
+def iterate(t: Tracer, self: Sequence) -> Value:
+    if self.base is deque:
+        return _watching(t, self, type(iter(deque())), list(self.items))
+    return SequenceIterator(self)
+
+
+def _watching(t: Tracer, self: Sequence, cls: type, items: list[Value]) -> Value:
+    iterator: Any = snapshot(t, cls, items)
+    before = list(self.items)
+    iterator.is_valid = lambda: list(self.items) == before
+    return iterator
+
+
+@methods("__reversed__")
+def iterate_backwards(t: Tracer, self: Sequence) -> Value:
+    return _watching(t, self, type(reversed(self.base())), list(self.items)[::-1])
+
+
+@methods("__getitem__", list, tuple, deque, Size)
+def get_item(t: Tracer, self: Sequence, key: Value) -> Value:
+    at = position(t, key)
+    with _errors(t):
+        return _like(self, list(self.items)[at]) if type(at) is slice else self.item(at)
+
+
+@methods("__setitem__")
+def set_item(t: Tracer, self: Sequence, key: Value, value: Value) -> Value | None:
+    at = position(t, key)
+    if type(at) is slice and self.base is deque:
+        return None
+    new = unpack(t, value) if type(at) is slice else value
+    with _errors(t):
+        self.items[at] = new
+    self.mutate("__setitem__", at, Sequence(t.heap, tuple, new) if type(new) is list else new)
+    return NONE
+
+
+@methods("append")
+def append(t: Tracer, self: Sequence, value: Value, /) -> Value:
+    self.append(value)
+    return NONE
+
+
+@methods("extend")
+def extend(t: Tracer, self: Sequence, iterable: Value, /) -> Value:
+    for item in unpack(t, iterable):
+        self.append(item)
+    return NONE
+
+
+@methods("__iadd__")
+def extend_in_place(t: Tracer, self: Sequence, iterable: Value) -> Value:
+    extend(t, self, iterable)
+    return self
+
+
+def _mirrored(name: str, indexed: bool, t: Tracer, self: Sequence, *args: Value) -> Value | None:
+    """Apply a method that only moves items about to the mirror, and journal it."""
+    plain = [position(t, args[0]), *args[1:]] if indexed and args else list(args)
+    items = self.items
+    try:
+        with _errors(t):
+            result = getattr(items, name)(*plain)
+    except TypeError:
+        return None
+    self.mutate(name, *plain)
+    return result.force() if result else NONE
+
+
+for _name in (
+    "__delitem__",
+    "insert",
+    "pop",
+    "rotate",
+    "appendleft",
+    "popleft",
+    "reverse",
+    "clear",
+):
+    methods(_name)(functools.partial(_mirrored, _name, _name != "appendleft"))
+
+
+def _find(t: Tracer, self: Sequence, value: Value) -> Iterator[int]:
+    return (at for at, item in enumerate(list(self.items)) if equal(t, item.force(), value))
+
+
+@methods("__contains__")
+def contains(t: Tracer, self: Sequence, value: Value) -> Value:
+    return boolean(next(_find(t, self, value), None) is not None)
+
+
+@methods("count")
+def count(t: Tracer, self: Sequence, value: Value, /) -> Value:
+    return Constant(len(list(_find(t, self, value))))
+
+
+@methods("index")
+def index(t: Tracer, self: Sequence, value: Value, /) -> Value:
+    if (at := next(_find(t, self, value), None)) is None:
+        raise t.error(ValueError)
+    return Constant(at)
+
+
+@methods("remove")
+def remove(t: Tracer, self: Sequence, value: Value, /) -> Value | None:
+    return _mirrored("__delitem__", True, t, self, index(t, self, value))
+
+
+@methods("copy", list)
+def copy(t: Tracer, self: Sequence) -> Value:
+    return Sequence(t.heap, list, self.items)
+
+
+@methods("__add__", list, tuple, Size)
+def concatenate(t: Tracer, self: Sequence, other: Value) -> Value:
+    if not isinstance(other, Sequence) or (other.base is not self.base and self.cls is not Size):
+        return NOT_IMPLEMENTED
+    return _like(self, [*self.items, *other.items])
+
+
+@methods("__radd__", Size)
+def prepend(t: Tracer, self: Sequence, other: Value) -> Value | None:
+    if not isinstance(other, Sequence):
+        return None
+    items = [*other.forced(), *self.items]
+    if other.base is list and not all(item.force().cls is int for item in items):
+        return None
+    return _like(self, items)
+
+
+@methods("__mul__", list, tuple, Size)
+@methods("__rmul__", list, tuple, Size)
+def repeat(t: Tracer, self: Sequence, times: Value) -> Value | None:
+    number = operators.index(t, times).python()
+    return _like(self, self.items * number) if len(self.items) * number < MAX_ITEMS else None
+
+
+@methods("numel", Size)
+def element_count(t: Tracer, self: Sequence) -> Value:
+    return functools.reduce(functools.partial(fold, t, operator.mul), self.forced(), Constant(1))
+
+
+def _all_equal(t: Tracer, left: list[Any], right: list[Any]) -> bool:
+    """For shapes, one guard on the whole comparison holds more often than one for each size."""
+    if all(isinstance(item, Constant) and item.cls is int for item in left + right):
+        tests = [sizes.apply("eq", a.number(), b.number()) for a, b in zip(left, right)]
+        if not all(map(sizes.hint, tests)):
+            if not any(test is False for test in tests):
+                unknown = [test for test in tests if test is not True]
+                t.heap.shapes.decide(
+                    functools.reduce(functools.partial(sizes.apply, "and"), unknown)
+                )
+            return False
+    return all(equal(t, a, b) for a, b in zip(left, right))
+
+
+def _compare(name: str, t: Tracer, self: Sequence, other: Value) -> Value:
+    if not isinstance(other, Sequence) or (other.base is not self.base and self.cls is not Size):
+        return NOT_IMPLEMENTED
+    if name in ("eq", "ne"):
+        same = len(self.items) == len(other.items) and _all_equal(t, self.forced(), other.forced())
+        return boolean(same == (name == "eq"))
+    for a, b in zip(self.forced(), other.forced()):
+        if not equal(t, a, b):
+            return operators.compare(t, name, a, b)
+    return boolean(getattr(operator, name)(len(self.items), len(other.items)))
+
+
+for _name in operators.COMPARISONS.values():
+    methods(f"__{_name}__", list, tuple, deque, Size)(functools.partial(_compare, _name))
+
+
+@rule(sorted)
+def sorted_(t: Tracer, iterable: Value, /, *, key: Value = NONE, reverse: Value = FALSE) -> Value:
+    items = [item.force() for item in unpack(t, iterable)]
+    keys = items if is_none(key) else [t.call(key, item) for item in items]
+    # CPython's own sort decides which comparisons are made.
+    less = functools.cmp_to_key(
+        lambda a, b: -truth(t, operators.compare(t, "lt", keys[a], keys[b]))
+    )
+    order = sorted(range(len(items)), key=less, reverse=truth(t, reverse))
+    return Sequence(t.heap, list, (items[at] for at in order))
+
+
+@rule(list.sort)
+def sort(t: Tracer, self: Sequence, /, *, key: Value = NONE, reverse: Value = FALSE) -> Any:
+    ordered = sorted_(t, copy(t, self), key=key, reverse=reverse)
+    return set_item(t, self, operators.make_slice(t, NONE, NONE), ordered)

@@ -1,0 +1,219 @@
+"""Rules for the methods and attributes that Paddle's tensors have in C++."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+import paddle
+from paddle.base import core
+from paddle.base.dygraph.math_op_patch import TensorSize
+
+from sotjit import breaks
+from sotjit.breaks import Break, Reason
+from sotjit.graph.sizes import Sym, product
+from sotjit.guards.sources import Source
+from sotjit.semantics import operators
+from sotjit.semantics.builtin_rules import always_breaks
+from sotjit.semantics.contents import contents
+from sotjit.semantics.folding import fold
+from sotjit.semantics.tracer import Tracer, rule
+from sotjit.values.base import FALSE, NONE, TRUE, Builder, Constant, Opaque, Value, boolean
+from sotjit.values.containers import Sequence
+from sotjit.values.tensors import Tensor
+
+MEMBERS = dict(vars(paddle.Tensor))
+_RECORDED = """clone contiguous detach _getitem_dygraph __add__ __radd__ __sub__ __rsub__ __mul__
+    __rmul__ __div__ __rdiv__ __truediv__ __rtruediv__ __floordiv__ __rfloordiv__ __pow__ __rpow__
+    __mod__ __rmod__ __matmul__ __rmatmul__ __gt__ __ge__ __lt__ __le__ __eq__ __ne__"""
+
+
+def members(names: str) -> list[Any]:
+    return [MEMBERS[name] for name in names.split()]
+
+
+def _record(target: Any, t: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    return t.recorder.record(target, args, kwargs)
+
+
+for _method in members(_RECORDED):
+    rule(_method)(functools.partial(_record, _method))
+
+always_breaks(breaks.AUTOGRAD, *members("backward clear_gradient clear_grad register_hook"))
+always_breaks(breaks.AUTOGRAD, *members("retain_grads gradient _grad_ivar grad grad_fn"))
+always_breaks(breaks.TENSOR_VALUE, *members("__str__ __array__ __format__ _getitem_from_offset"))
+
+
+# In a graph, an in-place call returns the tensor that it changed.
+def _setitem_dygraph(x: Any, index: Any, value: Any) -> Any:
+    paddle.Tensor._setitem_dygraph(x, index, value)
+    return x
+
+
+def set_stop_gradient(x: Any, value: bool) -> Any:
+    x.stop_gradient = value
+    return x
+
+
+@rule(MEMBERS["_setitem_dygraph"])
+def set_item(t: Tracer, tensor: Tensor, index: Value, value: Value) -> Value:
+    t.recorder.record(_setitem_dygraph, (tensor, index, value), {})
+    return NONE
+
+
+@rule(MEMBERS["stop_gradient"])
+def stop_gradient(t: Tracer, tensor: Tensor, value: Value | None = None) -> Value | None:
+    current = tensor.var.meta.stop_gradient
+    if value is None:
+        return boolean(current)
+    if value.cls is not bool:
+        return None
+    if value.python() != current:
+        t.recorder.record(set_stop_gradient, (tensor, value), {})
+    return NONE
+
+
+def getter(name: str) -> Any:
+    """Register a rule for reading an attribute. Assigning to it is a break."""
+
+    def register(implementation: Any) -> Any:
+        rule(MEMBERS[name])(lambda t, tensor, *new: None if new else implementation(t, tensor))
+        return implementation
+
+    return register
+
+
+@getter("shape")
+def shape(t: Tracer, tensor: Tensor) -> Sequence:
+    unknown = Opaque(int, t.origin(), breaks.DATA_SIZE) if None in tensor.shape else NONE
+    items = (unknown if size is None else t.heap.number(size) for size in tensor.shape)
+    return Sequence(t.heap, paddle.Size, items)
+
+
+@getter("dtype")
+def dtype(t: Tracer, tensor: Tensor) -> Value:
+    return Constant(getattr(paddle, tensor.var.meta.dtype))
+
+
+@getter("type")
+def storage_type(t: Tracer, tensor: Tensor) -> Value:
+    return tensor.var and Constant(core.VarDesc.VarType.DENSE_TENSOR)
+
+
+@getter("place")
+def place(t: Tracer, tensor: Tensor) -> Value:
+    result = core.Place()
+    result.set_place(paddle.base.framework._get_paddle_place(tensor.var.meta.device))
+    return Constant(result)
+
+
+def _of_input(name: str, t: Tracer, tensor: Tensor) -> Value | None:
+    if tensor.source and not tensor.storage.written and tensor not in t.heap.unaliased:
+        return t.heap.wrap(Source(f"{{}}.{name}", tensor.source), getattr(tensor.real, name))
+    if name != "name":
+        return None
+    generated = Opaque(str, t.origin(), breaks.UNSUPPORTED, "a tensor's name")
+    generated.truth = True  # Paddle makes one up when it is asked.
+    return generated
+
+
+for _name in ("name", "persistable", "is_leaf"):
+    getter(_name)(functools.partial(_of_input, _name))
+
+# Becoming a graph's input guards these.
+rule(*members("is_dist is_sparse is_sparse_coo is_sparse_csr is_selected_rows"))(
+    lambda t, tensor: tensor.var and FALSE
+)
+rule(MEMBERS["is_dense"])(lambda t, tensor: tensor.var and TRUE)
+rule(MEMBERS["_is_initialized"])(lambda t, tensor: None if {0, None} & {*tensor.shape} else TRUE)
+rule(MEMBERS["ndim"].fget)(lambda t, tensor: Constant(len(tensor.shape)))
+rule(MEMBERS["element_size"])(
+    lambda t, tensor: Constant(core.size_of_dtype(dtype(t, tensor).python()))
+)
+
+
+class ElementCount(Constant):
+    """`tensor.size`: an int that can also be called for the shape."""
+
+    def __init__(self, t: Tracer, tensor: Tensor) -> None:
+        total = product(tensor.shape)
+        super().__init__(total.hint if isinstance(total, Sym) else total)
+        self.cls, self.shape = TensorSize, shape(t, tensor)
+        if isinstance(total, Sym):
+            self.heap, self.sym, self.pending = t.heap, total, True
+
+    def build(self, out: Builder) -> str:
+        return out.define(self, "{}({})", TensorSize, self.shape)
+
+
+@rule(MEMBERS["size"].fget)
+def size(t: Tracer, tensor: Tensor) -> Value:
+    if None in tensor.shape:
+        raise Break(breaks.DATA_SIZE)
+    return ElementCount(t, tensor)
+
+
+@rule(TensorSize.__call__)
+def call_size(t: Tracer, count: Value, dim: Value = NONE) -> Value | None:
+    if not isinstance(count, ElementCount):
+        return None
+    whole = Sequence(t.heap, paddle.Size, count.shape.items)
+    return whole if dim.cls is type(None) else operators.get_item(t, whole, dim)
+
+
+def _known(t: Tracer, tensor: Tensor, reason: Reason, name: str) -> Any:
+    """The data of a tensor that was computed from constants and sizes."""
+    data = contents(tensor)
+    if data is None:
+        raise Break(reason, name)
+    if not tensor.var.meta.dtype.startswith("int") and tensor.formula is not None:
+        tensor.formula = None
+        return contents(tensor)
+    return data
+
+
+def _scalar(t: Tracer, tensor: Tensor, name: str, reason: Reason = breaks.TENSOR_VALUE) -> Value:
+    if any(size != 1 for size in tensor.shape):
+        raise Break(reason, name)
+    return t.heap.number(_known(t, tensor, reason, name).item())
+
+
+@rule(MEMBERS["__bool__"], MEMBERS["__nonzero__"])
+def truth(t: Tracer, tensor: Tensor) -> Value:
+    if tensor.given is None:
+        raise Break(breaks.BRANCH)
+    positive = operators.compare(t, "gt", _scalar(t, tensor, "", breaks.BRANCH), Constant(0))
+    return boolean(operators.truth(t, positive))  # Paddle takes a negative number for false.
+
+
+@rule(MEMBERS["item"])
+def item(t: Tracer, tensor: Tensor, *position: Value) -> Value:
+    if tensor.given is None or position:
+        raise Break(breaks.TENSOR_VALUE, "item()")
+    return _scalar(t, tensor, "item()")
+
+
+def _convert(function: Any, t: Tracer, tensor: Tensor) -> Value:
+    name = f"{function.__name__}()"
+    if tensor.given is None or (tensor.shape and function is not operator.index):
+        raise Break(breaks.TENSOR_VALUE, name)
+    number = _scalar(t, tensor, name)
+    return number if number.cls is int and function is not float else fold(t, function, number)
+
+
+for _function in (int, float, operator.index):
+    rule(MEMBERS[f"__{_function.__name__}__"])(functools.partial(_convert, _function))
+
+
+@rule(MEMBERS["tolist"])
+def to_list(t: Tracer, tensor: Tensor) -> Value:
+    def value(data: Any) -> Value:
+        return (
+            Sequence(t.heap, list, map(value, data)) if type(data) is list else t.heap.number(data)
+        )
+
+    return value(_known(t, tensor, breaks.TENSOR_VALUE, "tolist()").tolist())
+
+
+always_breaks(breaks.TENSOR_VALUE, MEMBERS["numpy"])

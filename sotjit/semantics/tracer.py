@@ -1,0 +1,97 @@
+"""What Python's protocols need from the interpreter, and the table of rules for callables."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import CodeType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from sotjit import breaks
+from sotjit.breaks import Break, Origin
+from sotjit.config import Options
+from sotjit.values.base import Object, Opaque, Raised, Value
+from sotjit.values.heap import Heap
+
+if TYPE_CHECKING:
+    from sotjit.semantics.generators import Generator
+    from sotjit.semantics.recording import Recorder
+
+
+@dataclass
+class Invocation:
+    """A call of a Python function, with its arguments bound to the first local slots."""
+
+    function: Object
+    code: CodeType
+    arguments: list[Value]
+
+
+class Tracer(ABC):
+    options: Options
+    heap: Heap
+    recorder: Recorder
+    handled: Value  # What `sys.exception()` gives; it may be lazy.
+
+    @abstractmethod
+    def call(self, function: Value, /, *args: Value, **kwargs: Value) -> Value:
+        """Call a value and run it to its end. A break inside happens at the current instruction."""
+
+    @abstractmethod
+    def resume(self, generator: Generator, sent: Value | Raised) -> tuple[Value, bool]:
+        """Run a generator on. Gives what it yields or returns, and whether it returned."""
+
+    @abstractmethod
+    def origin(self) -> Origin:
+        """Where a break would happen now."""
+
+    @abstractmethod
+    def super_arguments(self) -> tuple[Value, Value]:
+        """What `super()` finds in the current frame."""
+
+    @abstractmethod
+    def caller(self, level: int) -> tuple[Value, str, int] | None:
+        """The globals, file and line of a frame, where 1 is the current one; None past the first."""
+
+    @abstractmethod
+    def spend(self) -> None:
+        """Count one turn of a loop against the limits."""
+
+    def error(self, cls: type[BaseException], **fields: Value) -> Raised:
+        """One of Python's own errors. If more than its type matters, CPython raises it for real."""
+        origin = self.origin()
+        exception = Object(self.heap, cls, **fields)
+        exception.fields["args"] = Opaque(tuple, origin, breaks.RAISES, cls.__name__)
+        exception.unbuildable = Break(breaks.RAISES, cls.__name__, origin)
+        return Raised(exception)
+
+
+# A rule takes the tracer and the call's arguments as values. It returns the result or an
+# Invocation, or None to decline: the callable is then treated as if it had no rule.
+Rule = Callable[..., Any]
+R = TypeVar("R", bound=Rule)
+RULES: dict[int, Rule] = {}
+_RULED: list[object] = []  # Keeps the ids valid.
+
+
+def rule(*targets: Any) -> Callable[[R], R]:
+    """Say how to trace calls of built-in functions, methods, classes or Python functions."""
+
+    def register(implementation: R) -> R:
+        for target in targets:
+            _RULED.append(target)
+            RULES[id(target)] = implementation
+        return implementation
+
+    return register
+
+
+def polyfill(*targets: Any) -> Callable[[R], R]:
+    """Trace the decorated Python function in place of the targets."""
+
+    def register(function: R) -> R:
+        rule(*targets)(lambda t, /, *args, **kwargs: t.call(t.heap.ours(function), *args, **kwargs))
+        return function
+
+    return register

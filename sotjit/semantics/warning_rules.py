@@ -1,0 +1,43 @@
+"""`warnings.warn` as an effect in the journal, so that a warning need not break the graph."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from sotjit.semantics.tracer import Tracer, rule
+from sotjit.values.base import NONE, Constant, Value, is_none
+
+_ONE = Constant(1)
+
+
+def is_error(text: str, category: type[Warning]) -> bool:
+    """Whether the filters might turn the warning into an exception."""
+    for action, message, wanted, module, line in warnings.filters:
+        if issubclass(category, wanted) and (message is None or message.match(text)):
+            if action == "error" or not (module or line):
+                return action == "error"
+    return warnings.defaultaction == "error"  # type: ignore[attr-defined]
+
+
+def emit(text: str, category: type[Warning], names: dict[str, Any], file: str, line: int) -> None:
+    registry = names.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(text, category, file, line, names.get("__name__", "<string>"), registry)
+
+
+@rule(warnings.warn)
+def warn(t: Tracer, message: Value, category: Value = NONE, stacklevel: Value = _ONE) -> Any:
+    cls = UserWarning if is_none(category) else category.real
+    if message.cls is not str or stacklevel.cls is not int or type(cls) is not type:
+        return None
+    where = t.caller(stacklevel.python())
+    if not where or not issubclass(cls, Warning):
+        return None
+    raises = is_error(message.real, cls)
+    text = message.part() if isinstance(message, Constant) else message.python()
+    shown = "the warning {0} is " + ("an error" if raises else "no error")
+    t.heap.guards.require("{2}({0}, {1}) is {3}", text, cls, is_error, raises, shown=shown)
+    if raises:
+        return None
+    t.heap.journal.append(("{}({}, {}, {}, {}, {})", (emit, message, cls, *where)))
+    return NONE

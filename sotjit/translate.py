@@ -1,0 +1,181 @@
+"""One call or one suspended stack of frames in; a guarded fragment out."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from sotjit import breaks, markers
+from sotjit.backends.selection import compile_graph
+from sotjit.breaks import Break, BreakInfo, GraphBreakError, Origin
+from sotjit.codegen.fragment import FragmentWriter, plain_fragment
+from sotjit.codegen.rebuild import keeps_something_alive
+from sotjit.codegen.steps import Positions, Step
+from sotjit.config import Options
+from sotjit.cpython.emit import Position
+from sotjit.cpython.liveness import is_live
+from sotjit.events import FragmentInfo
+from sotjit.guards.compiler import Diagnosis
+from sotjit.guards.shapes import Shapes
+from sotjit.guards.sources import Guards, Source
+from sotjit.interpreter.frame import Frame
+from sotjit.interpreter.machine import Interpreter, Stopped
+from sotjit.opcodes import HANDLERS
+from sotjit.semantics import calls
+from sotjit.semantics.paddle_rules import require_plain_eager
+from sotjit.semantics.tracer import Invocation
+from sotjit.values.base import NONE, Constant, Lazy, Raised, Value
+
+
+class Place(Protocol):
+    """Where a translation starts. With no `positions`, the state is [function, args, kwargs]."""
+
+    positions: Positions
+    options: Options
+    history: dict[Any, Any]
+
+    def step(self, positions: Positions, hooked: bool, whole: bool) -> Step: ...
+
+
+@dataclass
+class Fragment:
+    run: Callable[[list[Any]], Any]
+    diagnosis: Diagnosis
+
+
+def translate(place: Place, state: list[Any], info: FragmentInfo) -> Fragment:
+    """Trace, and at a break trace again up to the step before it. Fills `info` in."""
+    entry = Origin(0, info.filename, info.lineno)
+    outcomes: list[Any] = []
+    cause: Break | None = None
+    stop = None
+    failing = Guards()  # An error may be this call's alone, so its guards go on to where it arose.
+    while True:
+        shapes = Shapes(place.history, id(place), place.options.dynamic)
+        t = Interpreter(HANDLERS, shapes, outcomes, entry, stop, place.options)
+        try:
+            results, positions = _trace(t, place.positions, state)
+            shapes.guards.checks += failing.checks
+            shapes.guards.symbols |= failing.symbols
+            writer = FragmentWriter(t, results)
+            break
+        except (Break, Raised) as error:
+            cause, origin = _as_break(t, error)
+        found = BreakInfo(str(cause), origin.filename, origin.lineno, cause.reason.hint)
+        if stop is None:
+            _enforce(t, place.options, cause, found, origin)
+            failing = shapes.guards if cause.reason is breaks.RAISES else failing
+            first = found
+        elif cause.reason is not breaks.RAISES:
+            found = BreakInfo(f"{cause} (at line {first.lineno}, {first.reason})", *_where(found))
+        assert stop is None or origin.step < stop, f"no progress past {found}"
+        stop = origin.step
+        if stop == 0:
+            info.fell_back = found
+            guards = Guards() if cause.reason.gives_up else shapes.guards
+            step = place.step(place.positions, cause.reason.hooked, whole=True)
+            return _described(plain_fragment(guards, step, info.function), guards, info)
+
+    next_step = None
+    if cause and positions:
+        info.fell_back, info.broke = (found, None) if cause.reason.gives_up else (None, found)
+        next_step = place.step(positions, cause.reason.hooked, whole=cause.reason.gives_up)
+    compiled = writer.graph and compile_graph(writer.graph, place.options)
+    info.graph, info.groups = writer.graph, compiled.groups if compiled else ()
+    plain = functools.partial(place.step, place.positions, False, True)
+    run = writer.finish(compiled and compiled.run, next_step, plain, info.function)
+    place.history.update(shapes.seen)
+    return _described(run, shapes.guards, info)
+
+
+def _where(info: BreakInfo) -> tuple[str, int, str]:
+    return info.filename, info.lineno, info.hint
+
+
+def _described(run: Callable[..., Any], guards: Guards, info: FragmentInfo) -> Fragment:
+    diagnosis = Diagnosis(guards)
+    info.guards = diagnosis.texts
+    return Fragment(run, diagnosis)
+
+
+def _as_break(t: Interpreter, error: Break | Raised) -> tuple[Break, Origin]:
+    if isinstance(error, Break):
+        return error.with_traceback(None), error.origin or t.origin()
+    # Nothing handles it, so CPython must raise it where it first arose.
+    escaping = error.exception.unbuildable
+    assert escaping and escaping.origin
+    return Break(breaks.RAISES, error.exception.cls.__name__), escaping.origin
+
+
+def _enforce(t: Interpreter, options: Options, cause: Break, info: BreakInfo, at: Origin) -> None:
+    """Raise if the user has forbidden this break. Their own errors are theirs to see."""
+    if cause.reason is breaks.RAISES and cause.origin is None:
+        return
+    is_fallback = cause.reason.gives_up or at.step == 0
+    if options.full_graph or any(markers.forbids(f.program.code, is_fallback) for f in t.frames):
+        raise GraphBreakError(info)
+
+
+def _trace(t: Interpreter, positions: Positions, state: list[Any]) -> tuple[list[Any], Positions]:
+    """The result and no positions if the call returns; otherwise the state where it stopped."""
+    whole = Source("state")
+    values = [Lazy(t.heap, Source("{}[{}]", whole, at), real) for at, real in enumerate(state)]
+    require_plain_eager(t)
+    if positions:
+        _resume(t, positions, values)
+    elif not isinstance(started := _start(t, values), Invocation):
+        return [started], ()
+    else:
+        t.enter(started, resumable=True)
+    try:
+        return [t.run(0).value], ()
+    except Stopped:
+        suspended = [_suspend(frame) for frame in t.frames]
+        return [v for _, part in suspended for v in part], tuple(p for p, _ in suspended)
+
+
+def _start(t: Interpreter, values: list[Any]) -> Any:
+    for value, name in zip(values, ("the function", "args", "kwargs")):
+        value.source.label = name
+    function, args, kwargs = (value.force() for value in values)
+    keywords = {key.python(): value for key, value in kwargs.load().values()}
+    return calls.resolve(t, function, list(args.items), keywords)
+
+
+def _resume(t: Interpreter, positions: Positions, values: list[Any]) -> None:
+    rest = iter(values)
+    for position in positions:
+        function, names = next(rest), position.program.slot_names
+        function.source.label = position.program.code.co_name
+        slots = [value if filled else None for filled, value in zip(position.filled, rest)]
+        for at, value in enumerate(slots):
+            if value:
+                value.source.label = (
+                    names[at] if at < len(names) else f"<operand {at - len(names)}>"
+                )
+        frame = Frame(function.force(), position.program, slots[: len(names)])
+        frame.stack = [value and value.force() for value in slots[len(names) :]]
+        frame.index = position.instruction
+        frame.next = frame.index + (position is not positions[-1])
+        frame.resumable, frame.anchor = True, frame
+        t.frames.append(frame)
+
+
+def _suspend(frame: Frame) -> tuple[Position, list[Any]]:
+    """A frame's position and its part of the state.
+
+    A local that is never read again becomes None, so that its tensor need not leave the graph, and
+    so that it does not matter whether it was bound.
+    """
+
+    def kept(slot: int, value: Value | None) -> Value | None:
+        if is_live(frame.program, frame.index, slot):
+            return value
+        cheap = value and (value.source or isinstance(value, Constant))
+        return value if cheap or (value and keeps_something_alive(value, set())) else NONE
+
+    slots = [*(kept(slot, value) for slot, value in enumerate(frame.locals)), *frame.stack]
+    filled = tuple(value is not None for value in slots)
+    return Position(frame.program, frame.index, filled), [frame.function, *slots]

@@ -1,0 +1,1 @@
+"""Symbolic values, and the journal of what the trace does to the real ones."""

@@ -1,0 +1,239 @@
+"""The kinds of symbolic value that all others build on.
+
+A value is *external* if it existed before the call: then it has a `source`, and all that is read
+from it is guarded. Otherwise it is *virtual*: made by the traced code, and built for real only if
+it outlives the fragment.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol
+
+from sotjit import breaks
+from sotjit.breaks import Break, Origin, Reason
+from sotjit.cpython._objects import MISSING
+from sotjit.graph.sizes import Sym
+from sotjit.guards.sources import Source
+
+if TYPE_CHECKING:
+    from sotjit.values.heap import Heap
+
+
+class Builder(Protocol):
+    """What a value needs to write the code that makes it real."""
+
+    def __call__(self, part: Any) -> str:
+        """An expression for a value, a source or a constant."""
+
+    def define(self, value: Value, form: str, *parts: Any) -> str:
+        """Create the value's object. Later parts may refer back to it."""
+
+    def run(self, form: str, *parts: Any) -> None:
+        """Add a statement that fills an object in."""
+
+    def later(self, form: str, *parts: Any) -> None:
+        """Add a statement that runs once all objects are complete and all effects replayed."""
+
+
+class Value:
+    cls: Any
+    source: Source | None = None
+    real: Any = MISSING
+
+    def force(self) -> Value:
+        return self
+
+    def python(self) -> Any:
+        """The value as a real object that guards keep the same, or else a break."""
+        raise Break(breaks.UNSUPPORTED, f"this use of a {self.cls.__name__}")
+
+    def key(self) -> Any:
+        """What stands for the value in the dicts and sets that mirror traced ones."""
+        return self.python()
+
+    def build(self, out: Builder) -> str:
+        """Make a virtual value real, and give an expression for it."""
+        raise NotImplementedError(f"cannot build a {self.cls.__name__}")
+
+
+class Lazy(Value):
+    """An external value that nothing has looked at, and that has no guard so far."""
+
+    def __init__(self, heap: Heap, source: Source, real: Any) -> None:
+        self.heap, self.source, self.real = heap, source, real
+        self.forced: Value | None = None
+
+    def force(self) -> Value:
+        if self.forced is None:
+            assert self.source
+            self.forced = self.heap.wrap(self.source, self.real)
+        return self.forced
+
+
+class Constant(Value):
+    """An immutable value. Its type is known; the value itself is guarded only once it is used.
+
+    One that was seen to change `varies`: arithmetic and pure functions then carry it along as an
+    expression, so that the trace holds for other values too.
+    """
+
+    heap: Heap
+    sym: Sym | None = None
+    pending = False  # The value has no guard yet.
+    computed = False  # From other values that vary.
+
+    def __init__(self, real: Any) -> None:
+        self.real, self.cls = real, type(real)
+
+    def python(self) -> Any:
+        if self.pending:
+            self.pending = False
+            if self.sym is not None:
+                self.heap.shapes.specialise(self.sym)
+            else:
+                self.heap.require_equal(self.source, self.real)
+        return self.real
+
+    def varies(self) -> bool:
+        if not self.pending:
+            return False
+        if self.sym is not None:
+            return isinstance(self.heap.shapes.simplify(self.sym), Sym)
+        assert self.source
+        return self.computed or self.heap.shapes.varies(self.source, self.real)
+
+    def number(self) -> Any:
+        """A `Sym` if this is a number that varies, otherwise the guarded value."""
+        if not self.varies() or (self.sym is None and self.cls not in (int, float)):
+            return self.python()
+        if self.sym is None:
+            assert self.source
+            self.sym = self.heap.shapes.new_symbol(self.source, self.real)
+        return self.heap.shapes.simplify(self.sym)
+
+    def part(self) -> Any:
+        """The value as a part of a source."""
+        return (self.source or self.sym) if self.varies() else self.python()
+
+    def build(self, out: Builder) -> str:
+        return out(self.real if self.sym is None else self.sym)
+
+
+NONE, TRUE, FALSE = Constant(None), Constant(True), Constant(False)
+
+
+def boolean(truth: object) -> Constant:
+    return TRUE if truth else FALSE
+
+
+def is_none(value: Value) -> bool:
+    return value.cls is type(None)
+
+
+class Opaque(Value):
+    """A value of which only the type is known. To use it, the graph must break at its `origin`."""
+
+    truth: bool | None = None
+
+    def __init__(self, cls: type, origin: Origin, reason: Reason, subject: str = "") -> None:
+        self.cls, self.needed = cls, Break(reason, subject, origin)
+
+    def python(self) -> Any:
+        raise self.needed
+
+    def build(self, out: Builder) -> str:
+        raise self.needed
+
+
+class Object(Value):
+    """Any object with an identity. `fields` holds its slots and its attributes kept in C.
+
+    A virtual one is built by `maker`: a function, or a name in `fields`, for each argument.
+    """
+
+    pinned = False  # Guards keep it the very same object, as for a class or a module.
+    unbuildable: Break | None = None
+    namespace: Any = None  # The value of its `__dict__`, once that was needed.
+    maker: tuple[Any, ...] | None = None
+
+    def __init__(self, heap: Heap, cls: type, **fields: Value | None) -> None:
+        self.heap, self.cls, self.fields = heap, cls, fields
+
+    def python(self) -> Any:
+        return self.real if self.pinned else super().python()
+
+    def key(self) -> Any:
+        return self.heap.identity_key(self)
+
+    def field(self, name: str, descriptor: Any = None) -> Any:
+        """A field's value, or None if it is empty."""
+        if name not in self.fields:
+            if self.source is None:
+                return None
+            self.fields[name] = self._read_field(name, descriptor)
+        found = self.fields[name]
+        return found and found.force()
+
+    def _read_field(self, name: str, descriptor: Any) -> Value | None:
+        if descriptor is None:
+            source, real = Source(f"{{}}.{name}", self.source), read(getattr, self.real, name)
+        else:
+            shown = f"{{0}}.{name}"
+            form = f"lookup({{1}}, {name!r}).__get__({{0}})"
+            source = Source(form, self.source, descriptor.__objclass__, shown=shown)
+            real = read(descriptor.__get__, self.real)
+        if real is not MISSING:
+            return Lazy(self.heap, source, real)
+        form = f"{{2}}(lookup({{1}}, {name!r}).__get__, {{0}}) is MISSING"
+        owner = descriptor.__objclass__ if descriptor else self.cls
+        self.heap.guards.require(form, self.source, owner, read, shown=f"{{0}}.{name} is unset")
+        return None
+
+    def set_field(self, name: str, descriptor: Any, value: Value | None) -> None:
+        self.fields[name] = value
+        method = "__delete__({1})" if value is None else "__set__({1}, {2})"
+        self.record(f"lookup({{0}}, {name!r}).{method}", descriptor.__objclass__, self, value)
+
+    def record(self, form: str, *parts: Any) -> None:
+        """Note a mutation for replay. A virtual object is built in its last state instead."""
+        if self.source is not None:
+            self.heap.record(self, form, parts)
+
+    def create(self, out: Builder) -> str:
+        """Define the bare object."""
+        if self.maker is None:
+            return out.define(self, "object.__new__({})", self.cls)
+        form, *names = self.maker
+        return out.define(self, form, *(self.fields[n] if type(n) is str else n for n in names))
+
+    def fill(self, out: Builder) -> None:
+        """Give the bare object its contents."""
+
+    def build(self, out: Builder) -> str:
+        if self.unbuildable:
+            raise self.unbuildable
+        name = self.create(out)
+        self.fill(out)
+        given = self.maker or ()
+        for field, value in self.fields.items():
+            if value is not None and not any(type(n) is str and n == field for n in given):
+                out.run(f"lookup({{0}}, {field!r}).__set__({{1}}, {{2}})", self.cls, self, value)
+        if self.namespace is not None and self.namespace.entries:
+            out(self.namespace)
+        return name
+
+
+def read(getter: Callable[..., Any], *args: Any) -> Any:
+    """A slot's or cell's content, or MISSING."""
+    try:
+        return getter(*args)
+    except (AttributeError, ValueError):
+        return MISSING
+
+
+class Raised(Exception):
+    """An exception of the traced program, on its way to one of that program's handlers."""
+
+    def __init__(self, exception: Object) -> None:
+        self.exception = exception

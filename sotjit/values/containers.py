@@ -1,0 +1,291 @@
+"""Lists, tuples, deques, dicts and sets, and their subclasses.
+
+An external container is read only as far as the code looks, so that appending to a list or reading
+one key of a dict puts no guard on the rest of it.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from sotjit import breaks
+from sotjit.breaks import Break
+from sotjit.cpython._objects import MISSING
+from sotjit.guards.sources import Source
+from sotjit.values.base import Builder, Constant, Lazy, Object, Value
+
+if TYPE_CHECKING:
+    from sotjit.values.heap import Heap
+
+MAX_ITEMS = 100_000  # The most that is read from an external container.
+
+
+class Container(Object):
+    bases: tuple[type, ...]
+
+    def __init__(self, heap: Heap, cls: type) -> None:
+        super().__init__(heap, cls)
+        self.base: Any = next(base for base in self.bases if issubclass(cls, base))
+
+    def raw(self, method: str, exact: str, *parts: Any) -> Source:
+        """A source that calls the built-in type's method, whatever a subclass overrides."""
+        if self.cls is self.base:
+            return Source(exact, self.source, *parts)
+        slots = "".join(f", {{{index + 1}}}" for index in range(len(parts)))
+        form = f"{{{len(parts) + 1}}}.{method}({{0}}{slots})"
+        return Source(form, self.source, *parts, self.base, shown=exact)
+
+    def real_length(self) -> Constant:
+        return self.heap.integer(self.raw("__len__", "len({0})"), self.base.__len__(self.real))
+
+    def snapshot(self) -> list[Any]:
+        """What iterating over the real container gives."""
+        if self.base.__len__(self.real) > MAX_ITEMS:
+            raise Break(breaks.UNSUPPORTED, f"a {self.cls.__name__} of over {MAX_ITEMS} items")
+        return list(self.base.__iter__(self.real))
+
+    def mutate(self, method: str, *args: Any) -> None:
+        slots = ", ".join(f"{{{index + 1}}}" for index in range(len(args) + 1))
+        self.record(f"{{0}}.{method}({slots})", self.base, self, *args)
+
+    def create(self, out: Builder) -> str:
+        return out.define(self, "{}.__new__({})", self.base, self.cls)
+
+
+class Sequence(Container):
+    bases = (list, tuple, deque)
+
+    def __init__(self, heap: Heap, cls: type, items: Iterable[Value] = ()) -> None:
+        super().__init__(heap, cls)
+        self.known: Any = list(items)  # While not `loaded`, only what the trace has appended.
+        self.loaded = True
+        self.read: dict[int, Value] = {}
+
+    @property
+    def items(self) -> Any:
+        """All the items, as a list or deque that mirrors the real one. They may be lazy."""
+        if not self.loaded:
+            reals = self.snapshot()
+            self.heap.guards.require("{} == {}", self.raw("__len__", "len({0})"), len(reals))
+            old = [self._item(index, real) for index, real in enumerate(reals)]
+            self.known, self.loaded = old + self.known, True
+            if self.base is deque:
+                self.known = deque(self.known, self.field("maxlen", deque.maxlen).python())
+        return self.known
+
+    def _item(self, index: int, real: Any) -> Value:
+        if index not in self.read:
+            self.read[index] = Lazy(self.heap, self.raw("__getitem__", "{0}[{1}]", index), real)
+        return self.read[index]
+
+    def forced(self) -> list[Value]:
+        return [item.force() for item in self.items]
+
+    def item(self, index: int) -> Value:
+        """One item, or IndexError."""
+        if not self.loaded and self.base is list:
+            if -len(self.known) <= index < 0:
+                return self.known[index].force()
+            size = list.__len__(self.real)
+            if not self.known and -size <= index < size:
+                return self._item(index, list.__getitem__(self.real, index)).force()
+        return self.items[index].force()
+
+    def append(self, value: Value) -> None:
+        self.known.append(value)
+        self.mutate("append", value)
+
+    def python(self) -> Any:
+        if self.cls not in (list, tuple) and self.cls is not self.heap.size_type:
+            return super().python()
+        return self.cls([item.python() for item in self.forced()])
+
+    def key(self) -> Any:
+        if (
+            self.base is not tuple
+            or self.heap.class_attribute(self.cls, "__eq__") is not tuple.__eq__
+        ):
+            return super().key()
+        return tuple(item.key() for item in self.forced())
+
+    def create(self, out: Builder) -> str:
+        if self.base is tuple:
+            items = f"({''.join(out(item) + ', ' for item in self.known)})"
+            form = items if self.cls is tuple else f"tuple.__new__({{}}, {items})"
+            return out.define(self, form, self.cls)
+        if self.cls is self.heap.size_type:
+            return out.define(self, "{}([])", self.cls)
+        return out.define(self, "[]") if self.cls is list else super().create(out)
+
+    def fill(self, out: Builder) -> None:
+        if self.base is deque:
+            out.run("{}.__init__({}, (), {})", deque, self, getattr(self.known, "maxlen", None))
+        if self.base is not tuple and self.known:
+            out.run(
+                f"{{}}.extend({{}}, ({'{}, ' * len(self.known)}))", self.base, self, *self.known
+            )
+
+
+class Mapping(Container):
+    """`entries` maps `key.key()` to (key, value); `version` counts the changes to the keys."""
+
+    bases = (OrderedDict, defaultdict, dict)
+
+    def __init__(self, heap: Heap, cls: type = dict, owner: Object | None = None) -> None:
+        super().__init__(heap, cls)
+        self.owner = owner  # The virtual object whose `__dict__` this is.
+        self.entries: dict[Any, tuple[Value, Value]] = {}
+        self.loaded = True
+        self.version = 0
+        self.absent: set[Any] = set()
+        self.writes: list[tuple[Any, bool]] = []  # Before it was loaded: key, and if it stayed.
+
+    def get(self, key: Any) -> Value | None:
+        """The value, which may be lazy, for the result of some value's `key()`."""
+        if entry := self.entries.get(key):
+            return entry[1]
+        if self.loaded or key in self.absent:
+            return None
+        if not _is_plain(key):
+            return self.load().get(key, (None, None))[1]
+        real = dict.get(self.real, key, MISSING)
+        if real is MISSING:
+            self.absent.add(key)
+            form = "{1} not in {0}" if self.cls is self.base else "not dict.__contains__({0}, {1})"
+            self.heap.guards.require(form, self.source, key, shown="{1} not in {0}")
+            return None
+        value = self._value(key, real)
+        assert value.source
+        self.heap.guards.require_readable(value.source)
+        self.entries[key] = (self.heap.made(key), value)
+        return value
+
+    def _value(self, key: Any, real: Any) -> Lazy:
+        exact = self.cls in (dict, OrderedDict)  # The others may have `__missing__`.
+        form = (
+            "{0}[{1}]" if exact else "dict.get({0}, {1}) if dict.__contains__({0}, {1}) else ()[0]"
+        )
+        return Lazy(self.heap, Source(form, self.source, key, shown="{0}[{1}]"), real)
+
+    def load(self) -> dict[Any, tuple[Value, Value]]:
+        """All the entries, in order."""
+        if self.loaded:
+            return self.entries
+        keys, guards = self.snapshot(), self.heap.guards
+        form = "[*{0}]" if self.cls is self.base else "[*{1}.__iter__({0})]"
+        listed = Source(form, self.source, self.base, shown="list({0})")
+        entries: dict[Any, Any] = {}
+        if all(type(key) is str for key in keys):
+            guards.require("{} == {}", listed, keys)
+            for key in keys:
+                entries[key] = Constant(key), self._value(key, dict.get(self.real, key))
+        else:
+            guards.require("len({}) == {}", listed, len(keys))
+            for index, real in enumerate(keys):
+                source = Source("{}[{}]", listed, index)
+                name = self.heap.wrap(source, real)
+                mirror = name.key()
+                entries[mirror] = name, self._value(source, dict.get(self.real, real))
+        for key, stayed in self.writes:
+            entries.setdefault(key, None) if stayed else entries.pop(key, None)
+        self.entries = {key: self.entries.get(key, entry) for key, entry in entries.items()}
+        self.loaded = True
+        return self.entries
+
+    def store(self, key: Value, value: Value) -> None:
+        mirror = key.key()
+        if not self.loaded and type(mirror) is not str:
+            self.get(mirror)  # An equal key of another type would stay.
+        old = self.entries.get(mirror)
+        self.version += old is None
+        self.entries[mirror] = (old[0] if old else key, value)
+        self.writes.append((mirror, True))
+        self.mutate("__setitem__", key, value)
+
+    def remove(self, key: Value) -> bool:
+        mirror = key.key()
+        if self.get(mirror) is None:
+            return False
+        del self.entries[mirror]
+        self.version += 1
+        self.absent.add(mirror)
+        self.writes.append((mirror, False))
+        self.mutate("__delitem__", key)
+        return True
+
+    def python(self) -> Any:
+        if self.cls is not dict:
+            return super().python()
+        return {key.python(): value.force().python() for key, value in self.load().values()}
+
+    def create(self, out: Builder) -> str:
+        if self.owner:
+            return out.define(self, "instance_dict({})", self.owner)
+        return out.define(self, "{{}}") if self.cls is dict else super().create(out)
+
+    def fill(self, out: Builder) -> None:
+        form = "{1}[{2}] = {3}" if self.cls is self.base else "{0}.__setitem__({1}, {2}, {3})"
+        for key, value in self.entries.values():
+            out.run(form, self.base, self, key, value)
+
+
+class Set(Container):
+    """`members` is a real set of keys that goes through the same history, so its order is right."""
+
+    bases = (set,)
+
+    def __init__(self, heap: Heap, cls: type = set) -> None:
+        super().__init__(heap, cls)
+        self.members: set[Any] = set()
+        self.history: list[tuple[str, Value]] = []
+        self.loaded = True
+
+    def load(self) -> set[Any]:
+        if not self.loaded:
+            reals = self.snapshot()
+            if not all(type(real) in (str, int) for real in reals):
+                raise Break(breaks.UNSUPPORTED, "a set of other things than strings and ints")
+            form = "[(type(m), m) for m in set.__iter__({0})] == {1}"
+            typed = [(type(real), real) for real in reals]
+            self.heap.guards.require(form, self.source, typed, shown="the members of {0} are {1}")
+            self.members, self.loaded = set(reals), True
+            for method, argument in self.history:
+                getattr(self.members, method)(argument.key())
+        return self.members
+
+    def contains(self, key: Any) -> bool:
+        if self.loaded or self.history or not _is_plain(key):
+            return key in self.load()
+        found = set.__contains__(self.real, key)
+        check = self.raw("__contains__", "{1} in {0}", key)
+        self.heap.guards.require("{}" if found else "not {}", check)
+        return found
+
+    def change(self, method: str, argument: Value) -> None:
+        """Apply `add` or `discard`; for a virtual set, also `update` with a frozenset."""
+        getattr(self.members, method)(argument.key())
+        self.history.append((method, argument))
+        self.mutate(method, argument)
+
+    def ordered(self) -> list[Any]:
+        members = self.load()
+        if not all(map(_is_plain, members)) or (self.source and self.history):
+            raise Break(breaks.UNSUPPORTED, "the order of this set")
+        return self.snapshot() if self.source else list(members)
+
+    def python(self) -> Any:
+        if self.cls is not set:
+            return super().python()
+        self.ordered()
+        return self.real if self.source else self.members
+
+    def fill(self, out: Builder) -> None:
+        for method, argument in self.history:
+            out.run(f"set.{method}({{}}, {{}})", self, argument)
+
+
+def _is_plain(key: Any) -> bool:
+    """Whether a key is the real thing, with no value standing in for an identity."""
+    return all(map(_is_plain, key)) if type(key) is tuple else not issubclass(type(key), Value)

@@ -1,0 +1,292 @@
+"""The objects that one trace has seen, each with one value, and the journal of their mutations."""
+
+from __future__ import annotations
+
+import enum
+import math
+import re
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.base import core
+
+from sotjit import breaks
+from sotjit.breaks import Break, Origin
+from sotjit.cpython._objects import MISSING, instance_dict, lookup
+from sotjit.graph.ir import Var
+from sotjit.graph.sizes import Sym
+from sotjit.guards.compiler import IMMUTABLE_TYPE
+from sotjit.guards.shapes import Shapes
+from sotjit.guards.sources import Source
+from sotjit.values.base import Constant, Object, Value
+from sotjit.values.containers import Container, Mapping, Sequence, Set
+from sotjit.values.iterators import PEEKABLE, Lookahead, iterates_over
+from sotjit.values.tensors import Array, Tensor
+
+_SINGLETONS = {types.NoneType, types.EllipsisType, types.NotImplementedType}
+_BY_IDENTITY = {bool, types.CodeType, re.Pattern, frozenset}
+_BY_EQUALITY = {int, str, bytes, paddle.dtype, core.VarDesc.VarType, core.AmpLevel}
+_BY_TEXT = {float, complex, range, core.Place, core.CPUPlace, core.CUDAPlace}
+_BY_TEXT |= {np.dtype(code).type for code in "?bhilqBHILQefdFD"}
+_BY_EQUALITY |= {type(np.dtype(code)) for code in "?bhilqBHILQefdFD"}
+_CONSTANT_TYPES = _SINGLETONS | _BY_IDENTITY | _BY_EQUALITY | _BY_TEXT
+# Constant when the trace makes them, though there is no guard for an existing one.
+_FOLDED_TYPES = {types.UnionType, types.GenericAlias, np.finfo, np.iinfo, core.finfo, core.iinfo}
+# Immutable, so it does not matter whether two sources lead to the same one.
+_SHARED_FREELY = (tuple, slice, types.MethodType, types.BuiltinFunctionType)
+_PINNED = (
+    type,
+    types.ModuleType,
+    enum.Enum,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.ClassMethodDescriptorType,
+    types.GetSetDescriptorType,
+    types.MemberDescriptorType,
+    np.ufunc,
+    type(np.sum),
+    type(core.Place.__dict__["is_cpu_place"]),
+)
+
+
+def is_constant(real: Any) -> bool:
+    if type(real) in (frozenset, tuple):
+        return type(real) is frozenset and all(map(_is_constant_member, real))
+    return type(type(real)).__hash__ is type.__hash__ and type(real) in _CONSTANT_TYPES
+
+
+def _is_constant_member(real: Any) -> bool:
+    return all(map(_is_constant_member, real)) if type(real) is tuple else is_constant(real)
+
+
+def _is_pinned(real: Any) -> bool:
+    if type(real) is types.BuiltinFunctionType:  # A method is made anew on each read.
+        owner = real.__self__
+        return real.__name__ == "__new__" or owner is None or _is_function_holder(owner)
+    return issubclass(type(real), _PINNED)
+
+
+def _is_function_holder(owner: Any) -> bool:
+    name = type(owner).__name__
+    return name in ("module", "PyCapsule") or name.startswith("pybind11_detail")
+
+
+class Heap:
+    size_type = paddle.Size
+
+    def __init__(self, shapes: Shapes, origin: Callable[[], Origin]) -> None:
+        self.shapes, self.guards, self.origin = shapes, shapes.guards, origin
+        self.externals: dict[int, Object] = {}
+        self.inputs: dict[Var, Tensor] = {}
+        self.results = 0
+        self.journal: list[tuple[str, tuple[Any, ...]]] = []
+        self.mutated: dict[Object, None] = {}
+        self.unaliased: dict[Object, None] = {}  # No other source may lead to one of these.
+        self.lookaheads: dict[Lookahead, Origin] = {}
+        self.class_attributes: dict[tuple[int, str], Value | None] = {}
+        self.class_writes: dict[str, dict[int, Value | None]] = {}
+        self.readings: dict[Any, Value] = {}  # Of process and thread state, by what was asked.
+
+    def wrap(self, source: Source, real: Any) -> Value:
+        """The value for an object that `source` leads to, with a guard on its type."""
+        cls = type(real)
+        if is_constant(real):
+            constant = Constant(real)
+            if cls in _SINGLETONS:
+                self.guards.require("{} is {}", source, real)
+            elif not source.trusted:
+                self.guards.require("type({}) is {}", source, cls)
+                constant.heap, constant.source, constant.pending = self, source, True
+            return constant
+        if _is_pinned(real):
+            self.guards.require("{} is {}", source, real)
+            return self.known(real)
+        if source.trusted:
+            return self._external(source, real)
+        if cls in _SHARED_FREELY:
+            self.guards.require("type({}) is {}", source, cls)
+            return self._external(source, real)
+        if seen := self.externals.get(id(real)):
+            self.guards.require("{} is {}", source, seen.source)
+            return seen
+        self.guards.require("type({}) is {}", source, cls)
+        self.externals[id(real)] = value = self._external(source, real)
+        return value
+
+    def _external(self, source: Source, real: Any) -> Object:
+        value = self.blank(type(real))
+        value.source, value.real = source, real
+        if isinstance(value, Sequence | Mapping | Set):
+            value.loaded = False
+        return value
+
+    def blank(self, cls: type) -> Object:
+        """An empty value of the kind that suits the class."""
+        if issubclass(cls, paddle.Tensor):
+            return Tensor(self, cls)
+        for kind in (Sequence, Mapping, Set):
+            if issubclass(cls, kind.bases):
+                return kind(self, cls)
+        return (Lookahead if type(cls) is type and cls in PEEKABLE else Object)(self, cls)
+
+    def known(self, real: Any) -> Object:
+        """The value for an object that is the same in every call."""
+        value = self.externals.get(id(real))
+        if value is None:
+            self.externals[id(real)] = value = self._external(Source("{}", real), real)
+            value.pinned = True
+        return value
+
+    def ours(self, function: Any) -> Value:
+        """The value for a polyfill."""
+        if id(function) not in self.externals:
+            source = Source("{}", function)
+            source.trusted = True
+            self.externals[id(function)] = self._external(source, function)
+        return self.externals[id(function)]
+
+    def made(self, real: Any) -> Value:
+        """The value for a literal or for the result of a pure function."""
+        cls = type(real)
+        if is_constant(real):
+            return Constant(real)
+        if cls in (tuple, list, self.size_type):
+            return Sequence(self, cls, map(self.made, real))
+        if cls is dict:
+            return self.mapping({key: self.made(item) for key, item in real.items()})
+        if cls is np.ndarray and real.dtype.kind in "biufc":
+            array = Array(self, real)
+            if real.base is not None:
+                array.unbuildable = Break(breaks.UNSUPPORTED, "a view of an array", self.origin())
+            return array
+        if _is_pinned(real):
+            return self.known(real)
+        if cls in _FOLDED_TYPES:
+            return Constant(real)
+        raise Break(breaks.UNSUPPORTED, f"a new {cls.__name__}")
+
+    def number(self, number: Any) -> Constant:
+        """The value for a plain number or a `Sym`."""
+        if not isinstance(number, Sym):
+            return Constant(number)
+        constant = Constant(number.hint)
+        constant.heap, constant.sym, constant.pending = self, number, True
+        return constant
+
+    def integer(self, source: Source, real: int) -> Constant:
+        """The value for a source that always gives an int."""
+        constant = Constant(real)
+        if not source.trusted:
+            constant.heap, constant.source, constant.pending = self, source, True
+        return constant
+
+    def mapping(self, values: dict[Any, Value]) -> Mapping:
+        result = Mapping(self)
+        result.entries = {key: (self.made(key), value) for key, value in values.items()}
+        return result
+
+    def require_equal(self, source: Any, real: Any) -> None:
+        cls = type(real)
+        self.shapes.varies(source, real)
+        if cls in _BY_IDENTITY:
+            self.guards.require("{} is {}", source, real)
+        elif cls in _BY_EQUALITY or (cls is float and real and not math.isnan(real)):
+            self.guards.require("{} == {}", source, real)
+        else:
+            self.guards.require("repr({}) == {}", source, repr(real))
+
+    def require_same(self, value: Object) -> None:
+        """Guard that an external object stays this very one."""
+        if not value.pinned:
+            value.pinned = True
+            self.guards.require("{} is {}", value.source, value.real)
+
+    def namespace(self, owner: Object) -> Mapping | None:
+        """The value of an object's `__dict__`."""
+        if owner.namespace is None and type.__getattribute__(owner.cls, "__dictoffset__"):
+            if owner.source is None:
+                owner.namespace = Mapping(self, owner=owner)
+            else:
+                source = Source("instance_dict({})", owner.source, shown="{}.__dict__")
+                owner.namespace = self.wrap(source, instance_dict(owner.real))
+        return owner.namespace
+
+    def class_value(self, cls: type, name: str) -> Value | None:
+        """What the first class in the MRO that defines the name has under it."""
+        if writes := self.class_writes.get(name):
+            for base in type.__getattribute__(cls, "__mro__"):
+                value = writes[id(base)] if id(base) in writes else self.own_value(base, name)
+                if value is not None:
+                    return value.force()
+            return None
+        key = id(cls), name
+        if key not in self.class_attributes:
+            source = Source("lookup({}, {})", cls, name, shown=f"{{}}.{name}")
+            self.class_attributes[key] = self._class_entry(cls, source, lookup(cls, name))
+        return self.class_attributes[key]
+
+    def own_value(self, cls: type, name: str) -> Value | None:
+        """What this very class has under the name."""
+        if id(cls) in (writes := self.class_writes.get(name, {})):
+            return (value := writes[id(cls)]) and value.force()
+        key = id(cls), f".{name}"
+        if key not in self.class_attributes:
+            form = "type.__getattribute__({}, '__dict__').get({}, MISSING)"
+            source = Source(form, cls, name, shown=f"{{}}.{name}")
+            real = type.__getattribute__(cls, "__dict__").get(name, MISSING)
+            self.class_attributes[key] = self._class_entry(cls, source, real)
+        return self.class_attributes[key]
+
+    def _class_entry(self, cls: type, source: Source, real: Any) -> Value | None:
+        source.trusted = bool(type.__getattribute__(cls, "__flags__") & IMMUTABLE_TYPE)
+        if real is not MISSING:
+            return self.wrap(source, real)
+        self.guards.require("{} is MISSING", source, shown="{} is absent")
+        return None
+
+    def class_attribute(self, cls: type, name: str) -> Any:
+        """The real object under the name, for comparing with a known one."""
+        value = self.class_value(cls, name)
+        return MISSING if value is None else value.real
+
+    def identity_key(self, value: Object) -> Any:
+        """The key for an object that compares by identity."""
+        if not isinstance(value, Tensor):  # Its hash is its id, so `==` is never asked.
+            hashed = self.class_attribute(value.cls, "__hash__")
+            by_identity = hashed is object.__hash__ or hashed is enum.Enum.__hash__
+            if not by_identity or self.class_attribute(value.cls, "__eq__") is not object.__eq__:
+                raise Break(breaks.UNSUPPORTED, f"a {value.cls.__name__} as a key")
+        if value.pinned:
+            return value.real
+        if value.source:
+            self.unaliased[value] = None
+        return value
+
+    def record(self, value: Object, form: str, parts: tuple[Any, ...]) -> None:
+        self.journal.append((form, parts))
+        self.mutated[value] = self.unaliased[value] = None
+
+    def require_no_aliases(self) -> None:
+        """Guard that objects which were distinct stay so, wherever that matters."""
+        groups: dict[int, list[Object]] = {id(value.cls): [] for value in self.unaliased}
+        for value in self.externals.values():
+            if id(value.cls) in groups and value not in self.unaliased:
+                groups[id(value.cls)].append(value)
+        for kind, others in groups.items():
+            leading = [value for value in self.unaliased if id(value.cls) == kind]
+            sources = [v.source for v in leading + others if v.source and not v.source.trusted]
+            if len(sources) > 1 and not leading[0].pinned:
+                form = f"distinct({len(leading)}{', {}' * len(sources)})"
+                self.guards.require(form, *sources, shown="{} is an object of its own")
+        for iterator, origin in self.lookaheads.items():
+            for value in self.mutated:
+                if isinstance(value, Container):
+                    if iterates_over(iterator.real, value.real):
+                        raise Break(breaks.UNSUPPORTED, "a loop over what it changes", origin)
+                    form, shown = "not {2}({0}, {1})", "{0} does not iterate over {1}"
+                    self.guards.require(
+                        form, iterator.source, value.source, iterates_over, shown=shown
+                    )

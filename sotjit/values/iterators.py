@@ -1,0 +1,198 @@
+"""Iterators over built-in containers. Each knows its next item and how to be built half-way."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from sotjit import breaks
+from sotjit.breaks import Break
+from sotjit.cpython._objects import MISSING
+from sotjit.guards.sources import Source
+from sotjit.values.base import Builder, Constant, Object, Value
+from sotjit.values.containers import Mapping, Sequence
+
+if TYPE_CHECKING:
+    from sotjit.values.heap import Heap
+
+
+class Iterator(Object):
+    taken = 0
+    finished = False
+
+    def next(self) -> Value | None:
+        """The next item, or None at the end."""
+        item = None if self.finished else self.item(self.taken)
+        self.finished = item is None
+        self.taken += item is not None
+        return item
+
+    def item(self, index: int) -> Value | None:
+        raise NotImplementedError
+
+    def fill(self, out: Builder) -> None:
+        if self.taken or self.finished:
+            out.later("{}({}, {})", skip, self, None if self.finished else self.taken)
+
+
+def skip(iterator: Any, count: int | None) -> None:
+    deque(islice(iterator, count), 0)
+
+
+class SequenceIterator(Iterator):
+    """Over a list or tuple, which may change meanwhile."""
+
+    def __init__(self, sequence: Sequence) -> None:
+        super().__init__(sequence.heap, type(iter(sequence.base())))
+        self.sequence = sequence
+
+    def item(self, index: int) -> Value | None:
+        items = self.sequence.items
+        return items[index].force() if index < len(items) else None
+
+    def create(self, out: Builder) -> str:
+        base = self.sequence.base
+        if self.finished:
+            return out.define(self, "iter({}())", base)
+        return out.define(self, "{}.__iter__({})", base, self.sequence)
+
+    def fill(self, out: Builder) -> None:
+        out.later("{}.__setstate__({})", self, self.taken)
+
+
+class ConstantIterator(Iterator):
+    """Over a string, bytes, a frozenset or a range. A range's length may vary."""
+
+    def __init__(self, heap: Heap, over: Constant) -> None:
+        super().__init__(heap, type(iter(over.real)))
+        self.over = over
+        if over.cls is range and over.varies():
+            form = "({0}.start, {0}.step) == {1}"
+            heap.guards.require(form, over.source, (over.real.start, over.real.step))
+        else:
+            over.python()
+        self.rest = iter(over.real)
+
+    def item(self, index: int) -> Value | None:
+        real = next(self.rest, MISSING)
+        if self.over.pending:
+            form = "not {}[{}:]" if real is MISSING else "{}[{}:]"
+            self.heap.guards.require(form, self.over.source, index)
+        return None if real is MISSING else self.heap.made(real)
+
+    def create(self, out: Builder) -> str:
+        return out.define(self, "iter({})", self.over)
+
+
+class SnapshotIterator(Iterator):
+    """Over items that were listed at the start. It cannot be built, so it needs its `origin`."""
+
+    def __init__(self, heap: Heap, cls: type, items: list[Value], unbuildable: Break) -> None:
+        super().__init__(heap, cls)
+        self.items = items
+        self.unbuildable = self.needs_origin = unbuildable
+        self.is_valid: Callable[[], bool] = lambda: True
+
+    def item(self, index: int) -> Value | None:
+        if not self.is_valid():
+            raise self.needs_origin
+        return self.items[index].force() if index < len(self.items) else None
+
+
+class MappingView(Object):
+    """The keys, values or items of a dict; `kind` is the method's name."""
+
+    def __init__(self, mapping: Mapping, base: Any, kind: str) -> None:
+        super().__init__(mapping.heap, type(getattr(base(), kind)()))
+        self.mapping, self.base, self.kind = mapping, base, kind
+
+    def create(self, out: Builder) -> str:
+        return out.define(self, f"{{}}.{self.kind}({{}})", self.base, self.mapping)
+
+
+class MappingIterator(Iterator):
+    def __init__(self, view: MappingView) -> None:
+        super().__init__(view.heap, type(iter(getattr(view.base(), view.kind)())))
+        self.view, self.keys = view, list(view.mapping.load())
+        self.version, self.origin = view.mapping.version, view.heap.origin()
+
+    def _check_unchanged(self) -> None:
+        if self.view.mapping.version != self.version and not self.finished:
+            raise Break(breaks.UNSUPPORTED, "a loop over a dict that changes size", self.origin)
+
+    def item(self, index: int) -> Value | None:
+        self._check_unchanged()
+        if index >= len(self.keys):
+            return None
+        key, value = self.view.mapping.entries[self.keys[index]]
+        if self.view.kind == "items":
+            return Sequence(self.heap, tuple, (key, value))
+        return (key if self.view.kind == "keys" else value).force()
+
+    def create(self, out: Builder) -> str:
+        self._check_unchanged()
+        if self.view.mapping in self.heap.mutated:  # It would be made before the changes.
+            raise Break(breaks.UNSUPPORTED, "a loop over a dict that was changed", self.origin)
+        return out.define(self, "iter({})", self.view)
+
+
+class Lookahead(Iterator):
+    """An external iterator, read through `peek` and advanced only when the effects are replayed."""
+
+    def item(self, index: int) -> Value | None:
+        heap = self.heap
+        try:
+            real = peek(self.real, index)
+        except TypeError:
+            raise Break(breaks.UNSUPPORTED, f"an existing {self.cls.__name__} iterator") from None
+        shown = "next({1})" if index == 0 else "item {2} of {1}"
+        source = Source("{0}({1}, {2})", peek, self.source, index, shown=shown)
+        heap.lookaheads.setdefault(self, heap.origin())
+        self.record("next({}, None)", self)
+        if real is MISSING:
+            heap.guards.require("{} is MISSING", source, shown="there is no {}")
+            return None
+        return heap.wrap(source, real)
+
+
+_INDEXED = {type(iter(over)) for over in ([], (), range(0))}
+_LISTED = {
+    type(iter(getattr(base(), kind)()))
+    for base in (dict, OrderedDict)
+    for kind in ("keys", "values", "items")
+}
+PEEKABLE = {*_INDEXED, *_LISTED, enumerate, zip}
+
+
+def peek(iterator: Any, ahead: int) -> Any:
+    """The item that comes after `ahead` others, or MISSING. TypeError if looking would change it."""
+    kind = type(iterator)
+    if kind not in PEEKABLE:
+        raise TypeError
+    _, args, *state = iterator.__reduce__()
+    if kind in _INDEXED or kind in _LISTED:
+        if type(args[0]) not in (list, tuple, range):
+            raise TypeError
+        at = (state and state[0] or 0) + ahead
+        return args[0][at] if at < len(args[0]) else MISSING
+    inner = range(1 if kind is enumerate else len(args))
+    # An inner iterator that something else refers to could advance in between. The counted
+    # references are the tuple's (for zip, its own tuple), the call's and enumerate's.
+    if state or not inner or any(sys.getrefcount(args[i]) > 2 + (kind is enumerate) for i in inner):
+        raise TypeError
+    items = tuple(peek(args[i], ahead) for i in inner)
+    if any(item is MISSING for item in items):
+        return MISSING
+    return (args[1] + ahead, items[0]) if kind is enumerate else items
+
+
+def iterates_over(iterator: Any, container: object) -> bool:
+    """Whether changing the container could change what `peek` said."""
+    return any(
+        part is container or (type(part) in PEEKABLE and iterates_over(part, container))
+        for part in gc.get_referents(iterator)
+    )

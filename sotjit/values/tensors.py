@@ -1,0 +1,117 @@
+"""Tensors, and NumPy arrays that the traced code made from constants."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import paddle
+
+from sotjit import breaks
+from sotjit.breaks import Break
+from sotjit.graph.ir import Meta, Var
+from sotjit.graph.sizes import Sym
+from sotjit.guards.sources import Source
+from sotjit.values.base import Builder, Object
+
+if TYPE_CHECKING:
+    from sotjit.values.heap import Heap
+
+CPU_ONLY = not (
+    paddle.is_compiled_with_cuda()
+    or paddle.is_compiled_with_xpu()
+    or paddle.device.get_all_custom_device_type()
+)
+
+
+@dataclass(eq=False)
+class Storage:
+    """Memory that a tensor and its possible views share. `owner` is the input that it came with."""
+
+    owner: Tensor | None = None
+    written: bool = False
+    shared: bool = False
+
+
+class Tensor(Object):
+    """`example` holds its data in the traced call, so that Paddle itself tells each op's result.
+
+    If it was computed from constants alone, `given` is not None: the example is then its value in
+    every call in which those symbols are the same. `formula` may give that value in terms of them.
+    """
+
+    example: Any = None
+    given: frozenset[Sym] | None = None
+    formula: Any = None
+    _var: Var | None = None
+
+    def __init__(self, heap: Heap, cls: type) -> None:
+        super().__init__(heap, cls)
+        self.storage = Storage()
+
+    @property
+    def var(self) -> Var:
+        """Its name in the graph. The first use makes an external tensor an input."""
+        if self._var is None:
+            self._var = self._become_input()
+        return self._var
+
+    @var.setter
+    def var(self, var: Var) -> None:
+        self._var = var
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(self.heap.shapes.simplify, self.var.meta.shape))
+
+    def _become_input(self) -> Var:
+        real, source, guards, raw = self.real, self.source, self.heap.guards, paddle.Tensor
+        assert source
+        empty = 0 in real.shape
+        if not raw.is_dense(real) or not (empty or raw._is_initialized(real)):
+            raise Break(breaks.UNSUPPORTED, "a sparse, distributed or uninitialised tensor")
+        usable = "{0}.is_dense()" if empty else "{0}.is_dense() and {0}._is_initialized()"
+        guards.require(usable, source, shown="{0} is a dense tensor")
+        is_parameter = issubclass(self.cls, paddle.base.framework.EagerParamBase)
+        shape = self.heap.shapes.input_shape(source, list(real.shape), static=is_parameter)
+        guards.require("{} is {}", Source("{}.dtype", source), real.dtype)
+        guards.require("{} is {}", Source("{}.stop_gradient", source), real.stop_gradient)
+        if not CPU_ONLY:
+            guards.require("{} == {}", Source("{}._place_str", source), real._place_str)
+        self.example = detached(real)
+        self.storage.owner = self
+        var = Var(f"x{len(self.heap.inputs)}", meta_of(real)._replace(shape=shape))
+        self.heap.inputs[var] = self
+        return var
+
+    def python(self) -> Any:
+        raise Break(breaks.TENSOR_VALUE, "this call")
+
+    def create(self, out: Builder) -> str:
+        return out.define(self, "{}", self.var)
+
+
+class Array(Object):
+    """A NumPy array with constant contents. Only functions that leave it unchanged may use it."""
+
+    def __init__(self, heap: Heap, contents: Any) -> None:
+        super().__init__(heap, type(contents))
+        self.contents = contents
+
+    def python(self) -> Any:
+        return self.contents
+
+    def create(self, out: Builder) -> str:
+        return out.define(self, "{}[0].copy('K')", (self.contents,))
+
+
+def meta_of(tensor: Any) -> Meta:
+    device = "cpu" if CPU_ONLY else tensor._place_str.removeprefix("Place(").removesuffix(")")
+    return Meta(tuple(tensor.shape), tensor.dtype.name.lower(), tensor.stop_gradient, device)
+
+
+def detached(tensor: Any) -> Any:
+    """The same data and `stop_gradient`, with no hooks and no autograd history."""
+    result = paddle.Tensor.detach(tensor)
+    result.stop_gradient = tensor.stop_gradient
+    return result
