@@ -97,3 +97,10 @@ class Array(NamedTuple):
         shape, strides = self.layout
         narrowed = Strided((*shape[:axis], size, *shape[axis + 1 :]), strides)
         return self.view(narrowed, start * strides[axis])
+
+    def every(self, axis: int, start: int, step: int) -> Array:
+        """The slice `start::step` of an axis."""
+        count = len(range(start, self.layout.shape[axis], step))
+        shape, strides = self.part(axis, start, count).layout
+        spaced = (*strides[:axis], step * strides[axis], *strides[axis + 1 :])
+        return self.view(Strided(shape, spaced), start * strides[axis])

@@ -5,11 +5,13 @@ Shapes are (batch, channels, *spatial) and (outputs, inputs / groups, *kernel) i
 
 from __future__ import annotations
 
+import itertools
+
 from sotjit.backends.native.heavy import channelwise, winograd
 from sotjit.backends.native.heavy.arrays import Array, Strided, line
 from sotjit.backends.native.heavy.epilogue import Epilogue, extra_count
 from sotjit.backends.native.heavy.gemm import Batch, Product, add_product
-from sotjit.backends.native.heavy.kernel import staggered
+from sotjit.backends.native.heavy.kernel import ceil_div, lanes, staggered
 from sotjit.backends.native.heavy.plan import Frozen, Plan, Step
 from sotjit.backends.native.heavy.windows import (
     Window,
@@ -18,9 +20,12 @@ from sotjit.backends.native.heavy.windows import (
     pixels,
 )
 
+# With fewer, a product for each tap spends its time on adding to the result.
+_MANY_CHANNELS = 64
 
-def _is_depthwise(w: Strided, groups: int) -> bool:
-    return groups > 1 and w.shape[:2] == (groups, 1)
+
+def _is_depthwise(dtype: str, w: Strided, groups: int) -> bool:
+    return groups >= lanes(dtype) and w.shape[:2] == (groups, 1)
 
 
 def _roomy(dtype: str, shape: tuple[int, ...]) -> Strided:
@@ -83,7 +88,7 @@ def conv(
 ) -> Step:
     plan = Plan(dtype, [x, w, out], extra_count(epilogue))
     tile = winograd.best_tile(dtype, w, out, window, groups)
-    if _is_depthwise(w, groups):
+    if _is_depthwise(dtype, w, groups):
         channelwise.add_depthwise(plan, window, epilogue)
     else:  # A fallback is too rare to keep packed weights for.
         _add_direct(plan, window, groups, epilogue, None if tile else frozen)
@@ -124,19 +129,66 @@ def _add_input_grad(plan: Plan, window: Window, groups: int) -> None:
         plan.copy(window.interior(padded, image), dx)
 
 
+def _add_gathered_input_grad(plan: Plan, window: Window, groups: int) -> None:
+    """Each pixel sums over the taps that saw it, and so is written only once.
+
+    Pixels a stride apart, which make a phase, were seen by the same taps. Dilations are 1.
+    """
+    dout, w, dx = plan.operands
+    kernel, image, ones = w.layout.shape[2:], dx.layout, (1,) * len(window.strides)
+    # Zeros around `dout` would turn an infinite weight into NaNs that Paddle does not have.
+    plan.require_finite(w)
+    margins = tuple((size - 1) // stride for size, stride in zip(kernel, window.strides))
+    reach = (ceil_div(n + p, s) for n, s, p in zip(image.shape[2:], *window[:2]))
+    around = Window(ones, margins, ones)
+    dout = _pad(plan, dout, Strided.dense((1, 1, *reach)), tuple(m + 1 for m in margins), around)
+    dout_groups, slopes = _group(dout.layout, 1, groups)
+    w_groups, outputs = _group(w.layout, 0, groups)
+    batch = Batch(dout_groups, w_groups, line(groups, 0), columns=w.layout.shape[1])
+    with plan.writable(dx, has_adjacent_channels(image), channels_last(image.shape)) as target:
+        for phase in itertools.product(*map(range, window.strides)):
+            sources, weights, places = dout, w, target
+            for axis, (tap, stride, before, margin) in enumerate(
+                zip(phase, *window[:2], margins), 2
+            ):
+                first = (tap - before) % stride
+                weights, places = (
+                    weights.every(axis, tap, stride),
+                    places.every(axis, first, stride),
+                )
+                start = margin + (first + before) // stride
+                sources = sources.part(axis, start, places.layout.shape[axis])
+            backwards = tuple(-stride for stride in dout.layout.strides[2:])
+            product = Product(
+                a_rows=pixels(sources.layout),
+                a_steps=slopes.times(Strided(weights.layout.shape[2:], backwards)),
+                b_steps=outputs.times(weights.layout.axes(2)),
+                b_columns=w.layout.axes(1, 2),
+                c_rows=pixels(places.layout),
+            )
+            if not weights.layout.size:
+                plan.copy(None, places)
+            elif places.layout.size:
+                add_product(plan, (sources, weights, places), product, batch)
+
+
 def conv_input_grad(
     dtype: str, dout: Strided, w: Strided, dx: Strided, window: Window, groups: int
 ) -> Step:
     """The gradient of `conv` for its input, which is also a transposed convolution."""
-    plan = Plan(dtype, [dout, w, dx])
-    if _is_depthwise(w, groups):
+    plan, fast = Plan(dtype, [dout, w, dx]), Plan(dtype, [dout, w, dx])
+    if _is_depthwise(dtype, w, groups):
         channelwise.add_depthwise_input_grad(plan, window)
-    else:
-        _add_input_grad(plan, window, groups)
-    if not (tile := winograd.best_tile(dtype, w, dx, window, groups)):
         return plan.step()
-    fast = Plan(dtype, [dout, w, dx])
-    winograd.add_conv(fast, tile, [2 - before for before in window.padding], backward=True)
+    _add_input_grad(plan, window, groups)
+    overlaps = any(size > stride for size, stride in zip(w.shape[2:], window.strides))
+    narrow = min(w.shape[0] // groups, w.shape[1]) < _MANY_CHANNELS
+    if tile := winograd.best_tile(dtype, w, dx, window, groups):
+        winograd.add_conv(fast, tile, [2 - before for before in window.padding], backward=True)
+    elif overlaps and narrow and w.step == max(window.dilations) == 1:
+        _add_gathered_input_grad(fast, window, groups)
+    else:
+        return plan.step()
     return fast.step(fallback=plan.step())
 
 
@@ -161,7 +213,7 @@ def conv_weight_grad(
     dtype: str, x: Strided, dout: Strided, dw: Strided, window: Window, groups: int
 ) -> Step:
     plan = Plan(dtype, [x, dout, dw])
-    if _is_depthwise(dw, groups):
+    if _is_depthwise(dtype, dw, groups):
         channelwise.add_depthwise_weight_grad(plan, window)
     else:
         _add_weight_grad(plan, window, groups)

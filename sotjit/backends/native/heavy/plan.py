@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -21,7 +22,7 @@ from sotjit.backends.native.heavy.kernel import (
     kernel,
     round_up,
 )
-from sotjit.backends.native.irbuilder import BYTE, INT, PTR, Pointer, Type
+from sotjit.backends.native.irbuilder import BYTE, INT, PTR, Pointer, Type, Value
 
 
 class Step(NamedTuple):
@@ -173,6 +174,10 @@ class Plan:
         )
         self.add(body, [source or target, target], min(team, planes), team)
 
+    def require_finite(self, array: Array) -> None:
+        """Ask for the fallback if a contiguous array holds a NaN or an infinity."""
+        self.add(check_finite(self.dtype, size=array.layout.size), [array, self.failed], 1, 1)
+
     def readable(self, array: Array, suits: bool, layout: Strided) -> Array:
         """The array if it suits a kernel, and else a copy with the given layout."""
         if suits:
@@ -186,6 +191,18 @@ class Plan:
         yield (target := array if suits else self.temporary(layout))
         if not suits:
             self.copy(target, array)
+
+
+def fail_unless_finite(f: Kernel, failed: Value, vector: Value) -> None:
+    with f.when(((abs(vector) < math.inf) ^ 1).any()):
+        Pointer(failed, INT)[0] = 1
+
+
+@kernel
+def check_finite(f: Kernel) -> None:
+    array, failed = f.operands(f.stage()[0], 2)
+    for i, mask in f.vectors(0, f["size"]):
+        fail_unless_finite(f, failed.value, (array + i).load(f.lanes, mask))
 
 
 @kernel

@@ -3,6 +3,8 @@
 Weights and tiles are polynomials. They are evaluated at 0, at pairs of points +p and -p, and at
 infinity; a product there replaces several in the image. Each kernel converts a range of rows and
 columns between an operand and a buffer that holds one matrix for each point.
+
+The transforms smear a NaN or an infinity over its tile, so those that write a result check it.
 """
 
 from __future__ import annotations
@@ -16,6 +18,7 @@ import numpy as np
 
 from sotjit.backends.native.heavy import packing
 from sotjit.backends.native.heavy.kernel import Kernel, kernel
+from sotjit.backends.native.heavy.plan import fail_unless_finite
 from sotjit.backends.native.irbuilder import INT, PTR, Pointer, Value
 
 # By the side of an output tile. Points on both sides of 1 round far less than the usual 1 and 2.
@@ -125,12 +128,6 @@ def _locate(f: Kernel, image: Pointer, outside: Pointer, t: Value, count: int) -
     return addresses
 
 
-def _flag_unless_finite(f: Kernel, operands: Pointer, checksum: Value) -> None:
-    """The transforms smear a NaN or an infinity over its tile, so the direct way must take over."""
-    with f.when(((abs(checksum) < math.inf) ^ 1).any()):
-        Pointer(operands[FAILED], INT)[0] = 1
-
-
 @kernel
 def image_to_points(f: Kernel, tile: int, side: int) -> None:
     """Rows are tiles and columns are channels. `side` is that of an input or an output tile."""
@@ -161,7 +158,7 @@ def points_to_image(f: Kernel, tile: int) -> None:
         with f.when(f["finish"].differs(0)):
             rows = f.table("pixels") + t * count
             f.invoke(f["finish"], image, operands + EXTRAS, rows, count, 0, start, stop)
-    _flag_unless_finite(f, operands, checksum)
+    fail_unless_finite(f, operands[FAILED], checksum)
 
 
 @kernel
@@ -201,4 +198,4 @@ def points_to_weights(f: Kernel, tile: int) -> None:
             for lane, place in enumerate(filters):
                 place[TAPS - 1] = taps[-1][lane]
             checksum.set(sum(taps[1:], taps[0]).fma(0, checksum))
-    _flag_unless_finite(f, operands, checksum)
+    fail_unless_finite(f, operands[FAILED], checksum)

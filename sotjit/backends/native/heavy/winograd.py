@@ -276,7 +276,7 @@ def add_conv(
             if frozen:
                 stages.arrays[RIGHT] = plan.packed(
                     frozen,
-                    tile,
+                    (tile, w.layout),
                     weights.size,
                     lambda once, *arrays: _add_transform(
                         once, weight_transform(weights), arrays[::-1], 0, weights, sizes[1:], 1
