@@ -100,6 +100,9 @@ class Sym:
     def __mod__(self, other: Number) -> Any:
         return apply("mod", self, other)
 
+    def __rmod__(self, other: Number) -> Any:
+        return apply("mod", other, self)
+
     def __neg__(self) -> Any:
         return apply("neg", self)
 

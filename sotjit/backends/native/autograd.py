@@ -10,63 +10,33 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 from paddle import _C_ops
 from paddle.base import core
 
-from sotjit.backends import eager
-from sotjit.graph.ir import Graph
-
 _CPU = paddle.CPUPlace()
-_EMPTY = core.eager.Tensor(np.empty(0, "float32"), _CPU)
+_NUMPY = {paddle.float32: "float32", paddle.float64: "float64"}
+_EMPTY = {dtype: core.eager.Tensor(np.empty(0, name), _CPU) for dtype, name in _NUMPY.items()}
 
 
-@dataclass(eq=False)
-class Bridge:
-    """One differentiable result. The numbers are places in the list of a segment's tensors."""
+class Backward(NamedTuple):
+    """`function` takes the result's gradient, the tensors at `reads`, and the symbols."""
+
+    function: Callable[..., Sequence[Any]]
+    reads: Sequence[int]
+
+
+class Bridge(NamedTuple):
+    """One differentiable result. The numbers are places in a list of tensors."""
 
     result: int
     upstream: Sequence[int]  # What it has gradients for.
     watched: Sequence[int]  # What eager would refuse to see overwritten.
-    reads: Sequence[int]  # What the backward program takes after the result's gradient.
-    compile_backward: Callable[[], Callable[..., Any]]
-    recipe: Callable[[], tuple[Graph, Sequence[int]]]  # The nodes that make it, and their inputs.
-
-    @functools.cached_property
-    def backward(self) -> Callable[..., Any]:
-        return self.compile_backward()
-
-    @functools.cached_property
-    def replay(self) -> tuple[Callable[..., Any], Sequence[int]]:
-        graph, places = self.recipe()
-        return eager.compile_graph(graph).run, places
-
-    def attach(self, tensors: list[Any], symbols: Sequence[Any]) -> Any:
-        """A tensor with the result's data, whose gradient flows to the upstream tensors."""
-        tape = _Tape(0, "float32")
-        tape.bridge, tape.tensors, tape.symbols = self, tensors.copy(), symbols
-        tape.versions = [tensors[k].inplace_version for k in self.watched]
-        tape.pending = {}
-        first, *others = (_stand_in(tensors[k]) for k in self.upstream)
-        # Paddle holds this factor, and with it the tape, as long as it would hold saved tensors.
-        links = [_C_ops.multiply(first, core.eager.Tensor(tape, _CPU, False, True))]
-        places = [(0, -1)]
-        for k in range(0, len(others), 2):
-            paired = k + 1 < len(others)
-            links.append(_C_ops.add(others[k], others[k + 1] if paired else _EMPTY))
-            places.append((k + 1, k + 2))
-        for link, pair in zip(links, places):
-            link.grad_fn._register_post_hook(functools.partial(_hand_over, tape.pending, pair))
-        joined, data = _C_ops.concat(links, 0) if others else links[0], tensors[self.result]
-        data._share_underline_tensor_to(joined)
-        result = _C_ops.reshape(joined, data.shape)
-        data._share_underline_tensor_to(result)
-        result.grad_fn._register_post_hook(functools.partial(_differentiate, weakref.ref(tape)))
-        return result
+    plain: Callable[[], Backward]
+    differentiable: Callable[[], Backward]
 
 
 class _Tape(np.ndarray):
@@ -74,15 +44,50 @@ class _Tape(np.ndarray):
 
     bridge: Bridge
     tensors: list[Any]
-    symbols: Sequence[Any]
     versions: list[int]
+    symbols: Sequence[Any]
     pending: dict[int, Any]  # Gradients on their way from one hook to the next.
+    trunk: Any  # An empty tensor that Paddle has saved.
 
 
-def _stand_in(tensor: Any) -> Any:
+def attach(bridges: Sequence[Bridge], tensors: list[Any], symbols: Sequence[Any]) -> list[Any]:
+    """Replace each bridge's result by a tensor whose gradient flows upstream."""
+    versions = [tensor.inplace_version for tensor in tensors]
+    for bridge in bridges:
+        # A list shared with later results would make a cycle, which Paddle hides from Python.
+        tape = _Tape(0, _NUMPY[tensors[bridge.result].dtype])
+        tape.bridge, tape.tensors, tape.versions = bridge, tensors.copy(), versions
+        tape.symbols, tape.pending = symbols, {}
+        if live := [k for k in bridge.upstream if not tensors[k].stop_gradient]:
+            tensors[bridge.result] = _join(tape, live)
+    return tensors
+
+
+def _join(tape: _Tape, upstream: Sequence[int]) -> Any:
+    tensors, links = tape.tensors, []
+    data = tensors[tape.bridge.result]
+    for dtype, empty in _EMPTY.items():
+        places = [k for k in upstream if tensors[k].dtype == dtype]
+        stand_ins = [_stand_in(tensors[k], empty) for k in places]
+        # A hook can replace the gradients of single arguments only, so they go in pairs.
+        sums = map(_C_ops.add, stand_ins[::2], [*stand_ins[1::2], empty])
+        for link, pair in zip(sums, zip(places[::2], [*places[1::2], -1])):
+            link.grad_fn._register_post_hook(functools.partial(_hand_over, tape.pending, pair))
+            links.append(link if dtype == data.dtype else link.astype(data.dtype))
+    tape.trunk = _C_ops.concat(links, 0) if len(links) > 1 else links[0]
+    # Paddle holds the factors, and with them the tape, as long as it would hold saved tensors.
+    joined = _C_ops.multiply(tape.trunk, core.eager.Tensor(tape, _CPU, False, True))
+    data._share_underline_tensor_to(joined)
+    result = _C_ops.reshape(joined, data.shape)
+    data._share_underline_tensor_to(result)
+    result.grad_fn._register_post_hook(functools.partial(_differentiate, weakref.ref(tape)))
+    return result
+
+
+def _stand_in(tensor: Any, empty: Any) -> Any:
     """An empty tensor with the same place in the autograd graph."""
     alias = tensor._new_shared_tensor()
-    _EMPTY._share_underline_tensor_to(alias)
+    empty._share_underline_tensor_to(alias)
     return alias
 
 
@@ -96,30 +101,19 @@ def _hand_over(pending: dict[int, Any], pair: tuple[int, int], empties: Any, _: 
 
 
 def _differentiate(owner: weakref.ref[_Tape], outgoing: Any, incoming: Any) -> list[Any]:
-    if (tape := owner()) is None:
-        raise RuntimeError("backward ran twice through one graph; set retain_graph=True")
-    bridge, tensors = tape.bridge, tape.tensors
-    for k, version in zip(bridge.watched, tape.versions):
-        if tensors[k].inplace_version != version:
-            raise RuntimeError(
-                "a tensor used in gradient computation has been modified by an inplace operation"
-            )
-    if outgoing[0].grad_fn is None:
-        gradients = bridge.backward(incoming[0], *(tensors[k] for k in bridge.reads), *tape.symbols)
-    else:
-        gradients = _differentiate_eagerly(tape, incoming[0])
-    tape.pending.update(enumerate(gradients))
-    return [_C_ops.assign(_EMPTY)]
-
-
-def _differentiate_eagerly(tape: _Tape, seed: Any) -> list[Any]:
-    """Under `create_graph` the gradients need a history, so run the eager ops again."""
-    (run, places), tensors = tape.bridge.replay, tape.tensors
-    with paddle.set_grad_enabled(True):
-        # The copies keep this inner pass from the hooks and the history of the real tensors.
-        copies = {k: tensors[k].clone() for k in tape.bridge.upstream}
-        (result,) = run(*(copies.get(k, tensors[k]) for k in places), *tape.symbols)
-        gradients = paddle.grad(
-            result, [*copies.values()], seed, create_graph=True, allow_unused=True
-        )
-    return [paddle.zeros_like(x) if g is None else g for g, x in zip(gradients, copies.values())]
+    """Where eager fails, this does nothing, and Paddle's next node raises Paddle's own error."""
+    tape, create_graph = owner(), outgoing[0].grad_fn is not None
+    try:
+        if tape is not None:
+            bridge, tensors, versions = tape.bridge, tape.tensors, tape.versions
+            function, reads = bridge.differentiable() if create_graph else bridge.plain()
+            if any(tensors[k].inplace_version != versions[k] for k in (*bridge.watched, *reads)):
+                tape.trunk._bump_inplace_version()
+            else:
+                core._set_has_grad(create_graph)
+                gradients = function(incoming[0], *[tensors[k] for k in reads], *tape.symbols)
+                tape.pending.update(zip(bridge.upstream, gradients))
+    except BaseException:
+        core._set_has_grad(True)  # Paddle turns it off for a hook, and on only if that returns.
+        raise
+    return [_EMPTY[incoming[0].dtype].detach()]

@@ -32,7 +32,10 @@ def _as_node(
 
 
 def compile_graph(graph: Graph, options: config.Options) -> Compiled:
-    originals = {part: node for node in graph.nodes for part in partition.separate_draws(node)}
+    used = partition.used_in(graph)
+    originals = {
+        part: node for node in graph.nodes for part in partition.separate_draws(node, used)
+    }
     parts = list(partition.segments(dataclasses.replace(graph, nodes=list(originals))))
     wanted, calls = set(graph.outputs), []
     groups: list[list[Node]] = []

@@ -64,7 +64,7 @@ def _matmul(g: Value, out: Value, a: Value, b: Value) -> list[Value]:
         """Laid out like the operand, so that the gradient of a transposed weight is contiguous."""
         if like.op == "permute" and like.attr[-2] == like.rank - 1 and left.rank == right.rank:
             return p.transposed(product(like.args[0], p.transposed(right), p.transposed(left)))
-        return Value("matmul", (left, right), (*left.shape[:-1], right.shape[-1]), g.dtype)
+        return p.matmul(left, right)
 
     by_a = product(a, g, p.transposed(b))
     if b.rank == 2:
@@ -74,7 +74,14 @@ def _matmul(g: Value, out: Value, a: Value, b: Value) -> list[Value]:
 
 def _attention(g: Value, out: Value, q: Value, k: Value, v: Value, *mask: Value) -> list[Value]:
     by_q = Value("attention_grad", (q, k, v, g, *mask), q.shape, q.dtype, out.attr)
-    return [by_q, *(Value("extra", (by_q,), x.shape, x.dtype, i) for i, x in enumerate((k, v)))]
+    fused = [by_q, *(Value("extra", (by_q,), x.shape, x.dtype, i) for i, x in enumerate((k, v)))]
+    # The same in plain primitives, which is what a higher order differentiates.
+    scores = sum(mask, p.matmul(q, p.transposed(k)) * out.attr)
+    powers = p.exp(scores - p.detach(p.reduce("max", scores, [-1])))
+    weights, by_weights = powers / p.reduce("sum", powers, [-1]), p.matmul(g, p.transposed(v))
+    by_scores = (by_weights - p.reduce("sum", by_weights * weights, [-1])) * weights * out.attr
+    pairs = (by_scores, k), (p.transposed(by_scores), q), (p.transposed(weights), g)
+    return [p.custom(x, [p.matmul(*pair)], lambda h: [h]) for x, pair in zip(fused, pairs)]
 
 
 def _conv(g: Value, out: Value, x: Value, w: Value) -> list[Value]:
@@ -86,8 +93,20 @@ def _conv(g: Value, out: Value, x: Value, w: Value) -> list[Value]:
     ]
 
 
+def _conv_weight_grad(h: Value, out: Value, x: Value, g: Value) -> list[Value]:
+    by_x = Value("conv_input_grad", (g, h), x.shape, x.dtype, out.attr)
+    return [by_x, Value("conv", (x, h), g.shape, g.dtype, out.attr)]
+
+
 def _pool(g: Value, out: Value, x: Value) -> list[Value]:
-    return [Value("pool_grad", (x if out.attr[0] == "max" else g, g), x.shape, x.dtype, out.attr)]
+    read = p.detach(x if out.attr[0] == "max" else g)
+    return [Value("pool_grad", (read, g), x.shape, x.dtype, out.attr)]
+
+
+def _pool_grad(h: Value, out: Value, x: Value, g: Value) -> list[Value | None]:
+    if out.attr[0] == "max":
+        raise NotImplementedError("max pooling has no second gradient, as in Paddle")
+    return [None, Value("pool", (h,), g.shape, g.dtype, out.attr)]
 
 
 RULES: dict[str, Rule] = {
@@ -124,15 +143,18 @@ RULES: dict[str, Rule] = {
     "slice": lambda g, out, x: [_Part(g, out.attr)],
     "assemble": _assemble,
     "gather": _gather,
+    "scatter": lambda g, out, x, index: [p.gather(g, index, out.attr), None],
     "matmul": _matmul,
     "attention": _attention,
     **dict.fromkeys(("conv", "conv_input_grad"), _conv),
+    "conv_weight_grad": _conv_weight_grad,
     "pool": _pool,
+    "pool_grad": _pool_grad,
 }
 
 
-def differentiate(result: Value, seed: Value) -> dict[Value, Value]:
-    """The gradients of the inputs and cuts that `result` depends on, given its own."""
+def tape_of(result: Value) -> list[Value]:
+    """The values that the result's gradient passes, latest first, as far as inputs and cuts."""
     tape, stack = {result}, [result]
     while stack:
         value = stack.pop()
@@ -140,9 +162,14 @@ def differentiate(result: Value, seed: Value) -> dict[Value, Value]:
             fresh = [x for x in value.args[value.op == "custom" :] if x.tracked and x not in tape]
             tape.update(fresh)
             stack += fresh
+    return sorted(tape, key=lambda value: -value.serial)
+
+
+def differentiate(result: Value, seed: Value) -> dict[Value, Value]:
+    """The gradients of the inputs and cuts that `result` depends on, given its own."""
     pending: defaultdict[Value, list[Value | _Part]] = defaultdict(list, {result: [seed]})
     found = {}
-    for value in sorted(tape, key=lambda value: -value.serial):
+    for value in tape_of(result):
         g = _total(value, pending.pop(value))
         if value.op in ("input", "cut"):
             found[value] = g

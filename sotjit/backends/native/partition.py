@@ -22,22 +22,26 @@ _KEEP_CONTIGUOUS = ("reshape", "flatten", "squeeze", "unsqueeze", "contiguous", 
 
 def _draw_mask(shape: list[int], rate: float, seed: int, fix_seed: bool) -> Any:
     ones = _C_ops.full(shape, 1.0, paddle.float32, paddle.CPUPlace())
-    dropped = _C_ops.dropout(ones, None, rate, False, "downgrade_in_infer", seed, fix_seed)
-    return dropped.astype("bool")
+    kept: Any = _C_ops.dropout(ones, None, rate, False, "downgrade_in_infer", seed, fix_seed)
+    return kept.astype("bool")
 
 
 def _apply_mask(x: Any, mask: Any, kept: float) -> Any:
     return paddle.where(mask, x / kept, paddle.zeros_like(x))
 
 
-def separate_draws(node: Node) -> list[Node]:
+def used_in(graph: Graph) -> set[Var]:
+    return set(graph.outputs).union(*(node.inputs for node in graph.nodes))
+
+
+def separate_draws(node: Node, used: set[Var]) -> list[Node]:
     """Dropout's mask needs no data, so Paddle can draw it before the segment that applies it."""
-    params, out = node.params or {}, node.outputs[0] if node.outputs else None
+    params = node.params
     if node.name != "dropout" or not params or params["is_test"] or params["seed_tensor"]:
         return [node]
-    rate = params["rate"]
-    if not (out and _is_plain(out) and type(rate) is float and 0 < rate < 1) or any(
-        node.outputs[1:]
+    rate, (out, *others) = params["rate"], node.outputs
+    if not (
+        out and _is_plain(out) and type(rate) is float and 0 < rate < 1 and used.isdisjoint(others)
     ):
         return [node]
     mask = Var(f"{out.name}_mask", Meta(out.meta.shape, "bool"))
@@ -91,8 +95,7 @@ def updates_statistics(node: Node) -> bool:
 
 
 def native_nodes(graph: Graph) -> set[Node]:
-    inputs, outputs = set(graph.inputs), set(graph.outputs)
-    used = outputs.union(*(node.inputs for node in graph.nodes))
+    inputs, outputs, used = set(graph.inputs), set(graph.outputs), used_in(graph)
     native = {node for node in graph.nodes if _lowers(node, used)}
     # It changes the layout of the caller's own tensor.
     native -= {node for node in native if node.name == "contiguous" and node.inputs[0] in inputs}

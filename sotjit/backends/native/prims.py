@@ -124,7 +124,7 @@ def reachable(results: Iterable[Value], known: Container[Value] = ()) -> list[Va
 def parameter(shape: Shape, dtype: str, tracked: bool = False) -> Value:
     """A contiguous tensor that is passed at run time."""
     value = Value("input", (), shape, dtype)
-    value.tracked = tracked
+    value.tracked = tracked and dtype in FLOATS
     return value
 
 
@@ -185,6 +185,10 @@ where, maximum, minimum, absolute = map(_function, "where maximum minimum abs".s
 
 def cast(x: Value, dtype: str) -> Value:
     return x if x.dtype == dtype else Value("cast", (x,), x.shape, dtype)
+
+
+def copy(x: Value) -> Value:
+    return Value("copy", (x,), x.shape, x.dtype)
 
 
 def clamp(x: Value, low: Operand, high: Operand) -> Value:
@@ -348,6 +352,11 @@ def gather(x: Value, index: Value, axis: int) -> Value:
     x = broadcast(x, resized(others, axis, x.shape[axis]))
     index = broadcast(cast(index, "int64"), resized(others, axis, index.shape[axis]))
     return Value("gather", (x, index), index.shape, x.dtype, axis % x.rank)
+
+
+def matmul(a: Value, b: Value) -> Value:
+    """`b` is one matrix, or has the batch of `a`."""
+    return Value("matmul", (a, b), (*a.shape[:-1], b.shape[-1]), a.dtype)
 
 
 # Markers

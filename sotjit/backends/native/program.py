@@ -111,7 +111,7 @@ class Program:
         written = {buffer for step in steps for buffer in step.written if buffer.space == "input"}
         chained = list(tiling.chain_loops(epilogues.fold_epilogues(steps)))
         buffers = list(dict.fromkeys(buffer for step in chained for buffer in step.buffers))
-        self.inputs, self.symbols, self.saves = inputs, symbols, saves and bool(saved)
+        self.inputs, self.symbols, self.saves = inputs, symbols, saves
         self.given = len(inputs) + (bool(saved) and not saves)
         self.scalars = [buffer for buffer in buffers if buffer.space == "scalar"]
         self.arrays = {b: np.frombuffer(b.contents, "uint8") for b in buffers if b.space == "array"}

@@ -75,12 +75,10 @@ class Schedule:
         checks: Sequence[Value],
         given: Mapping[Value, Access],
         urgent: Collection[Value],
-        updates: Mapping[Access, Value] | None = None,
+        updates: Mapping[Access, Value],
     ) -> None:
         # An input is overwritten last of all, when nothing reads it any more.
-        news = {
-            place: Value("copy", (x,), x.shape, x.dtype) for place, x in (updates or {}).items()
-        }
+        news = {place: p.copy(x) for place, x in updates.items()}
         targets = {**targets, **{value: allocate("arena", value) for value in news.values()}}
         self.targets, self.storage = targets, dict(given)
         self.orders: dict[Value, Order] = {}

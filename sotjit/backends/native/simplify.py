@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import numpy as np
@@ -55,18 +55,29 @@ def _rewrite(value: Value) -> Value:
     return value
 
 
-def simplify(results: Iterable[Value]) -> dict[Value, Value]:
+def meanings(results: Iterable[Value], inputs: Container[Value] = ()) -> list[Value]:
+    """Like `reachable`, but of a marker's arguments only the first, which it stands for."""
+    seen, stack = set(), list(results)
+    while stack:
+        if (value := stack.pop()) not in seen:
+            seen.add(value)
+            if value not in inputs:
+                stack += value.args[:1] if value.op in p.MARKERS else value.args
+    return sorted(seen, key=lambda value: value.serial)
+
+
+def simplify(results: Iterable[Value], inputs: Container[Value] = ()) -> dict[Value, Value]:
     """The simplest form of each value that the results need. Inputs stay the same objects."""
     simpler: dict[Value, Value] = {}
     distinct: dict[tuple[Any, ...], Value] = {}
-    for value in p.reachable(results):
-        if value.op == "input":
+    for value in meanings(results, inputs):
+        if value.op == "input" or value in inputs:
             simpler[value] = value
         elif value.op in p.MARKERS:
             simpler[value] = simpler[value.args[0]]
         else:
             new = _rewrite(value.with_args([simpler[arg] for arg in value.args]))
-            if new.op != "input":
+            if new.op != "input" and new not in inputs:
                 attr = repr(new.attr) if new.op == "const" else new.attr  # 0.0 is not -0.0.
                 key = (new.op, new.args, attr, new.shape, new.dtype, new.half)
                 new = distinct.setdefault(key, new)

@@ -25,6 +25,11 @@ def full(value: Operand, out: Meta) -> Value:
     return p.const(value, out.dtype, out.shape)
 
 
+@lowers("zeros ones empty", "nothing")
+def filled(name: str, out: Meta) -> Value:
+    return p.const(int(name == "ones"), out.dtype, out.shape)
+
+
 @lowers("arange", "nothing")
 def arange(start: Operand, step: Operand, out: Meta) -> Value:
     first, stride = (full(x, out._replace(shape=())) for x in (start, step))

@@ -23,7 +23,7 @@ def matmul(x: Value, y: Value, transpose_x: bool, transpose_y: bool) -> Value:
     if b.rank > 2:
         batch = p.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         a, b = (p.broadcast(each, batch + each.shape[-2:]) for each in (a, b))
-    return Value("matmul", (a, b), (*a.shape[:-1], b.shape[-1]), a.dtype)
+    return p.matmul(a, b)
 
 
 @lowers("bmm", "inputs", FLOATS)

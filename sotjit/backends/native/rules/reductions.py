@@ -68,7 +68,7 @@ def p_norm(x: Value, order: float, axis: int, epsilon: float, as_vector: bool) -
 @lowers("logsumexp", "both", FLOATS)
 def logsumexp(x: Value, axis: Any) -> Value:
     axes = axes_of(axis, x.rank)
-    largest = p.reduce("max", x, axes)
+    largest = p.reduce("max", p.detach(x), axes)
     result = largest + p.log(p.reduce("sum", p.exp(x - largest), axes))
     return p.custom(result, [x], lambda g: [g * p.exp(x - result)])
 
@@ -78,10 +78,10 @@ def _shifted_logits(x: Value, axis: int, vectorised: bool) -> Value:
     length = x.shape[axis]
     vectorised &= x.dtype == "float32" and all(n == 1 for n in x.shape[axis + 1 :])
     if not vectorised or (isinstance(length, int) and length < 8):
-        shifted = x - p.reduce("max", x, [axis])
+        shifted = x - p.reduce("max", p.detach(x), [axis])
         return p.where(shifted < _LOWEST_LOGIT, _LOWEST_LOGIT, shifted)
-    first = p.narrow(x, axis, 0, 1)
-    shifted = x - p.where(first.differs(first), first, p.reduce("nanmax", x, [axis]))
+    first = p.narrow(p.detach(x), axis, 0, 1)
+    shifted = x - p.where(first.differs(first), first, p.reduce("nanmax", p.detach(x), [axis]))
     kept = shifted > _LOWEST_LOGIT
     if length % 8 != 0:
         in_tail = p.cast(p.iota(x.shape, axis), "int32") >= p.size(
@@ -117,11 +117,11 @@ def cross_entropy(
     x: Value, label: Value, soft_label: bool, use_softmax: bool, ignore_index: int, axis: int
 ) -> list[Value]:
     p.require(use_softmax and label.rank == x.rank and not label.tracked)
-    weights = p.detach(softmax(x, axis))
+    weights = softmax(x, axis)
     if soft_label:
         logs = p.log(weights)
         loss = -p.reduce("sum", label * logs, [axis])
-        return [weights, p.custom(loss, [x], lambda g: [g * (weights - label)])]
+        return [p.detach(weights), p.custom(loss, [x], lambda g: [g * (weights - label)])]
     label = p.cast(label, "int64")
     counted = label.differs(ignore_index)
     shifted = _shifted_logits(x, axis % x.rank, vectorised=True)
@@ -134,7 +134,7 @@ def cross_entropy(
         [x],
         lambda g: [p.where(counted, g * p.where(hot, weights - 1, weights), 0)],
     )
-    return [weights, p.checked(loss, counted & outside(label, x.shape[axis]))]
+    return [p.detach(weights), p.checked(loss, counted & outside(label, x.shape[axis]))]
 
 
 @lowers("identity_loss", "nothing", FLOATS)

@@ -95,6 +95,7 @@ def lower(node: Node, values: Mapping[Var, Value]) -> dict[Var, Value]:
     made = rule.function(**{name: arguments[name] for name in _takes_tensors(rule.function)})
     if not isinstance(made, Lowered):
         made = Lowered(made if isinstance(made, list) else [made], [])
+    p.require(len(made.updates) <= len(node.writes))
     lowered = dict(zip(node.writes, made.updates))
     for var, value in zip(results, made.results):
         if var:

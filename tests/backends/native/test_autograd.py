@@ -1,0 +1,175 @@
+"""A native result behaves in Paddle's autograd as an eager one does."""
+
+import copy
+import gc
+import weakref
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+import pytest
+import sotjit
+from backends.native.comparison import assert_close, check, floats, native, outcome, tensors
+from paddle import nn
+
+
+def both(scenario, function):
+    """Play a scenario with the function, plain and compiled, on two fresh inputs."""
+    sotjit.reset()
+    seen = [
+        [None if t is None else t.numpy() for t in scenario(each, *tensors(arrays, grad=True))]
+        for each in (native(function), function)
+        for arrays in [(floats(3, 4), floats(4))]
+    ]
+    assert_close(*seen)
+    assert sotjit.stats().native_ops > 0
+
+
+def hidden_and_loss(x, w):
+    hidden = paddle.tanh(x * w)
+    return hidden, (hidden * hidden * w).sum()
+
+
+def test_a_retained_graph_runs_backward_again():
+    def scenario(function, x, w):
+        _, loss = function(x, w)
+        loss.backward(retain_graph=True)
+        (loss * 2).backward()
+        with pytest.raises(SystemError, match="retain_graph"):
+            loss.backward()
+        return x.grad, w.grad
+
+    both(scenario, hidden_and_loss)
+
+
+def test_gradients_and_hooks_see_an_output_that_another_is_made_from():
+    def scenario(function, x, w):
+        hidden, loss = function(x, w)
+        between = paddle.grad(loss, [hidden, w], retain_graph=True)
+        hidden.register_hook(lambda g: g * 10)
+        loss.backward()
+        return *between, x.grad, w.grad
+
+    both(scenario, hidden_and_loss)
+
+
+def test_outputs_that_share_a_hidden_value_run_backward_in_turn():
+    def function(x, w):
+        shared = paddle.sin(x)
+        return (shared * w).sum(), shared.exp().mean(), w.cos().sum()
+
+    def scenario(function, x, w):
+        first, second, third = function(x, w)
+        second.backward(retain_graph=True)
+        untouched = w.grad
+        first.backward()
+        third.backward()
+        return untouched, x.grad, w.grad
+
+    both(scenario, function)
+
+
+def test_gradients_of_gradients():
+    def scenario(function, x, w):
+        x.register_hook(lambda g: g + 1)
+        (slope,) = paddle.grad(function(x, w)[1], x, create_graph=True)
+        (slope * slope).sum().backward()
+        return slope, x.grad, w.grad
+
+    both(scenario, hidden_and_loss)
+
+
+def test_overwriting_an_input_that_eager_keeps_is_an_error():
+    x, w = tensors([floats(4), floats(4)], grad=True)
+    factor = w.detach()
+    loss = native(lambda x, factor: (x * factor).sum())(x, factor)
+    factor.scale_(2.0)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+def test_overwriting_an_input_that_eager_does_not_keep_changes_nothing():
+    def scenario(function, x, w):
+        shift = w.detach()
+        loss = function(x, shift)
+        shift.scale_(9.0)
+        loss.backward()
+        return [x.grad]
+
+    both(scenario, lambda x, shift: paddle.sin(x + shift).sum())
+
+
+def test_backward_releases_what_was_saved_although_the_loss_lives():
+    compiled, (w,) = native(lambda x, w: paddle.sin(x * w).sum()), tensors([floats(4)], grad=True)
+    compiled(paddle.ones([4]), w)
+    x = paddle.ones([4])
+    loss, reference = compiled(x, w), weakref.ref(x)
+    del x
+    loss.backward()
+    gc.collect()
+    assert reference() is None
+    assert not loss.stop_gradient
+
+
+def test_no_grad_inside_cuts_the_gradient():
+    def function(x, w):
+        with paddle.no_grad():
+            factor = x * w
+        return x * factor, factor, w.detach() * x
+
+    check(function, floats(3, 4), floats(4))
+
+
+def test_dropout_draws_eagers_mask_without_splitting_the_segment():
+    def function(x):
+        return F.dropout(F.dropout(x * 2, 0.3).tanh(), 0.5, mode="downscale_in_infer") + 1
+
+    check(function, floats(5, 9), eager_ops=0)
+
+
+@pytest.mark.parametrize("shape", [(4, 3, 5, 5), (6, 3)])
+def test_batch_norm_updates_its_statistics_each_time_it_is_used(shape):
+    plain = nn.BatchNorm2D(3) if len(shape) == 4 else nn.BatchNorm1D(3)
+    twin = copy.deepcopy(plain)
+    sotjit.reset()
+    functions = native(lambda x: twin(twin(x).exp())), lambda x: plain(plain(x).exp())
+    for step in range(2):
+        seen = [
+            outcome(function, [floats(*shape, seed=step)], True, layer.parameters()[:2])
+            + [layer._mean.numpy(), layer._variance.numpy()]
+            for function, layer in zip(functions, (twin, plain))
+        ]
+        assert_close(*seen, tolerance=1e-4)
+    assert sotjit.stats().eager_ops == 0
+
+
+def test_statistics_that_overlap_another_input_are_read_in_order():
+    def function(x, mean, variance, view):
+        return F.batch_norm(x, mean, variance, training=True) + view * 100
+
+    seen = []
+    for each in (native(function), function):
+        mean, variance = paddle.zeros([3]), paddle.ones([3])
+        seen.append([each(paddle.to_tensor(floats(6, 3)), mean, variance, mean[1:2]).numpy()])
+    assert_close(*seen)
+
+
+def test_a_recurrence_trains():
+    paddle.seed(0)
+    cell = nn.LSTMCell(8, 16)
+
+    def function(xs):
+        state = None
+        for t in range(xs.shape[0]):
+            hidden, state = cell(xs[t], state)
+        return hidden
+
+    check(function, floats(5, 2, 8), parameters=cell.parameters())
+
+
+def test_a_transformer_trains():
+    paddle.seed(0)
+    layer = nn.TransformerEncoderLayer(64, 4, 128, 0.0, "gelu")
+    mask = np.triu(np.full((70, 70), -1e4, "float32"), 1)
+    function = lambda x, mask: layer(x, mask.detach())
+    check(function, floats(8, 70, 64), mask, parameters=layer.parameters(), tolerance=1e-4)
