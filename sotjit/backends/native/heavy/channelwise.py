@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from sotjit.backends.native import threads
 from sotjit.backends.native.heavy.arrays import Array, Strided, line
 from sotjit.backends.native.heavy.epilogue import Epilogue, finisher
 from sotjit.backends.native.heavy.gemm import split
-from sotjit.backends.native.heavy.kernel import Kernel, Table, kernel, lanes
+from sotjit.backends.native.heavy.kernel import Kernel, Table, ceil_div, kernel, lanes, round_up
 from sotjit.backends.native.heavy.plan import Plan, Step
 from sotjit.backends.native.heavy.windows import (
     Window,
@@ -25,6 +26,7 @@ from sotjit.backends.native.heavy.windows import (
 from sotjit.backends.native.irbuilder import INT, Pointer, Value, Variable
 
 _GROUP = 4  # Vectors of channels that go through the taps together.
+_RUN = 3  # Pixels of a convolution that share each load of the weights.
 _CHUNK_ELEMENTS = 4096  # An epilogue finds this many results still in the first-level cache.
 
 
@@ -61,6 +63,7 @@ class _Site:
     record: Pointer
     corner: Value
     pixel: Value
+    run: list[tuple[Value, Value]]  # Pixels with this record: their window's shift, their place.
     channel: Value
     count: int
     mask: Value | None
@@ -91,14 +94,17 @@ class _Site:
 
 # Each rule gets the image, the output (or their gradients) and one more array.
 def _convolve(site: _Site, x: Pointer, out: Pointer, w: Pointer) -> None:
-    sums = site.variables(0)
+    sums = [site.variables(0) for _ in site.run]
     for place, tap in site.taps():
-        for total, value, weight in zip(sums, site.load(x + place), site.load(w + tap)):
-            total.set(value.fma(weight, total))
+        weights = site.load(w + tap)
+        for totals, (shift, _) in zip(sums, site.run):
+            for total, value, weight in zip(totals, site.load(x + shift + place), weights):
+                total.set(value.fma(weight, total))
     for _, tap in site.taps(inside=False):  # Padding times an infinite weight is NaN.
-        for total, weight in zip(sums, site.load(w + tap)):
+        for total, weight in zip(itertools.chain(*sums), itertools.cycle(site.load(w + tap))):
             total.set(weight.fma(0, total))
-    site.store(out + site.pixel, sums)
+    for totals, (_, pixel) in zip(sums, site.run):
+        site.store(out + pixel, totals)
 
 
 def _input_grad(site: _Site, dx: Pointer, dout: Pointer, w: Pointer) -> None:
@@ -167,15 +173,31 @@ def slide(f: Kernel, rule: _Rule) -> None:
     first, last, start, stop = (f.table("bounds")[4 * task + i] for i in range(4))
     other, places = other + task * f["other_stride"], f.table("pixels")
     grouped = stop - (stop - start) % (_GROUP * f.lanes)
+    kinds, corners = f.table("kinds"), f.table("corners")
+
+    def visit(i: Value, length: int) -> None:
+        run = [(corners[i + j] - corners[i], places[i + j]) for j in range(length)]
+        site = functools.partial(
+            _Site, f, f.table("records") + kinds[i], corners[i], places[i], run
+        )
+        for channel in f.range(start, grouped, _GROUP * f.lanes):
+            rule(site(channel, _GROUP, None), image, out, other)
+        for channel, mask in f.vectors(grouped, stop):
+            rule(site(channel, 1, mask), image, out, other)
+
     for chunk in f.range(first, last, f["chunk"]):
         end = (chunk + f["chunk"]).at_most(last)
-        for i in f.range(chunk, end):
-            record = f["records"].pointer(INT) + f.table("kinds")[i]
-            site = functools.partial(_Site, f, record, f.table("corners")[i], places[i])
-            for channel in f.range(start, grouped, _GROUP * f.lanes):
-                rule(site(channel, _GROUP, None), image, out, other)
-            for channel, mask in f.vectors(grouped, stop):
-                rule(site(channel, 1, mask), image, out, other)
+        advance = f.variable(INT, 1)
+        for i in f.range(chunk, end, advance):
+            if rule is not _convolve:
+                visit(i, 1)
+                continue
+            alike = i + _RUN <= end
+            for j in range(1, _RUN):
+                alike &= kinds[(i + j).at_most(end - 1)].equals(kinds[i])
+            for whole in f.either(alike):
+                visit(i, _RUN if whole else 1)
+            advance.set(alike.select(_RUN, 1))
         with f.when(f["finish"].differs(0)):
             f.invoke(f["finish"], out, operands + 3, places + chunk, end - chunk, 0, start, stop)
 
@@ -205,7 +227,7 @@ def _add_slide(
         records=records,
         pixels=pixels(out).offsets(),
         taps=taps,
-        chunk=max(1, _CHUNK_ELEMENTS // channels),
+        chunk=round_up(ceil_div(_CHUNK_ELEMENTS, channels), _RUN),
         finish=finisher(plan.dtype, epilogue),
         other_stride=other_stride,
     )

@@ -70,7 +70,7 @@ def _strip(f: Kernel, block: Block, first: Value, height: int) -> None:
         for k in f.range(0, block.depth, unroll=1 if vectors == 1 else 2):
             step, row = block.a_steps[k], b + k * block.b_step
             if height < TILE_ROWS:  # Few rows leave little time to wait for `b`.
-                (row + block.b_panel).prefetch()
+                (row + 2 * block.b_panel).prefetch()
             factors = [(row + j * f.lanes).load(f.lanes, mask) for j in range(vectors)]
             for i, source in enumerate(sources):
                 element = source[step].splat(f.lanes)

@@ -82,7 +82,10 @@ def pack_columns(f: Kernel, width: int) -> None:
     for n in f.range(0, count, f.lanes):
         starts = [source + columns[(n + lane).at_most(count - 1)] for lane in range(f.lanes)]
         slot, first = target + n // width * panel_stride + n % width, steps[0]
+        ahead = first + columns[(n + f.lanes).at_most(count - 1)] - columns[n]
         for k in f.range(0, transposed, run):
+            for start in starts:
+                (start + (ahead + k)).prefetch()
             for i, vector in enumerate(load_transposed(f, starts, first + k)):
                 (slot + (k + i) * width).store(vector)
         for k in f.range(transposed, depth):
