@@ -2,23 +2,44 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from sotjit import config, wording
 from sotjit.breaks import BreakInfo
 from sotjit.graph.ir import Graph, Node
 
 
 @dataclass(frozen=True)
 class Recompile:
-    """Why no cached fragment fitted: the guard that failed, and what it found instead."""
+    """Why no cached fragment fitted. `old` is None for a guard that expects no one value."""
 
     function: str
     filename: str
     lineno: int
     guard: str
-    found: str
+    old: str | None
+    new: str
+
+    @property
+    def cause(self) -> str:
+        was = "" if self.old is None else f"was {self.old}, "
+        return f"`{self.guard}` failed: {was}now {self.new}"
+
+    @property
+    def hint(self) -> str:
+        if ".shape" in self.guard:
+            return "A size turns symbolic when it changes; dynamic=True does so from the start."
+        if self.guard.startswith("len("):
+            return "Each length is unrolled anew. Pass one tensor, or keep the length the same."
+        if self.new in ("True", "False", "None"):
+            return "Nothing: each setting of a flag is compiled once."
+        return "Keep that value the same between calls, pass it as a tensor, or use it outside."
+
+    def __str__(self) -> str:
+        return f"{self.filename}:{self.lineno}: {self.function} was recompiled, as {self.cause}"
 
 
 @dataclass(eq=False)
@@ -35,6 +56,14 @@ class FragmentInfo:
     fell_back: BreakInfo | None = None
     recompile: Recompile | None = None
     seconds: float = 0.0  # To trace and compile.
+    watchers: int = 0  # Its calls are counted and timed only while some report is watching.
+    calls: int = 0
+    run_seconds: float = 0.0
+
+    def kernels(self) -> dict[Node, int]:
+        """The number, from 1, of the kernel that runs each native node."""
+        groups = enumerate(filter(None, self.groups), 1)
+        return {node: number for number, group in groups for node in group}
 
 
 COUNTS: Counter[str] = Counter()
@@ -51,5 +80,21 @@ def announce(info: FragmentInfo) -> None:
         native_ops=native,
         eager_ops=len(info.graph.nodes) - native if info.graph else 0,
     )
+    _log(info)
     for listener in tuple(LISTENERS):
         listener(info)
+
+
+def _log(info: FragmentInfo) -> None:
+    name = f"{info.function} ({info.filename}:{info.lineno})"
+    for kind, stop in (("break", info.broke), ("fallback", info.fell_back)):
+        if stop:
+            config.logger("breaks").info("%s at %s. Hint: %s", kind, stop, stop.hint)
+    if info.recompile:
+        config.logger("recompiles").info("%s", info.recompile)
+    if info.graph:
+        config.logger("graphs").info("%s: %s", name, info.graph)
+    if (log := config.logger("guards")).isEnabledFor(logging.INFO):
+        guards = wording.sort_guards(info.guards)
+        log.info("%s", "\n    ".join([f"{name}:", *guards.notable, f"({guards.summary()})"]))
+        log.debug("%s", "\n    ".join(["the rest:", *guards.on_parameters, *guards.routine]))

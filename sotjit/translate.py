@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import FunctionType, MethodType
 from typing import Any, Protocol
 
 from sotjit import breaks, markers
@@ -137,7 +138,8 @@ def _trace(t: Interpreter, positions: Positions, state: list[Any]) -> tuple[list
 
 
 def _start(t: Interpreter, values: list[Any]) -> Any:
-    for value, name in zip(values, ("the function", "args", "kwargs")):
+    is_function = type(values[0].real) in (FunctionType, MethodType)
+    for value, name in zip(values, ("the function" if is_function else "self", "args", "kwargs")):
         value.source.label = name
     function, args, kwargs = (value.force() for value in values)
     keywords = {key.python(): value for key, value in kwargs.load().values()}

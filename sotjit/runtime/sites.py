@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
-from sotjit import breaks, config, errors, events, markers
+from sotjit import breaks, config, errors, events, markers, wording
 from sotjit.breaks import BreakInfo, GraphBreakError
 from sotjit.codegen.steps import Positions, Step, make_step
 from sotjit.config import Options
@@ -24,6 +24,8 @@ from sotjit.cpython.emit import is_stand_in
 from sotjit.events import FragmentInfo, Recompile
 from sotjit.runtime.gain import may_meet_tensors
 from sotjit.translate import Fragment, translate
+
+Run = Callable[[list[Any]], Any]
 
 _lock = threading.RLock()  # One translation at a time. None runs the user's code, so none blocks.
 _roots: weakref.WeakSet[Site] = weakref.WeakSet()
@@ -90,7 +92,7 @@ class Site:
             self.history, self.resumes = root.history, root.resumes
 
     def clear(self) -> None:
-        self.fragments: tuple[Callable[[list[Any]], Any], ...] = ()
+        self.fragments: tuple[Run, ...] = ()
         self.translated: list[Fragment] = []
         self.steps: dict[Any, Step] = {}
         # Shared by a call's site and all the sites after its breaks.
@@ -137,7 +139,7 @@ class Site:
             errors.report_internal(error, self.where[0])
         return self._plain(hooked=False)(state)
 
-    def _plain(self, hooked: bool) -> Callable[[list[Any]], Any]:
+    def _plain(self, hooked: bool) -> Run:
         step = self.step(self.positions, hooked, whole=True)
         return lambda state: (step, state)
 
@@ -164,6 +166,25 @@ class Site:
         self.fragments = (*self.fragments, run)
         info.seconds = time.perf_counter() - started
         events.announce(info)
+        if info.watchers:
+            self._replace(run, self._timed(run, info))
+
+    def _replace(self, old: Run, new: Run) -> None:
+        with _lock:
+            self.fragments = tuple(new if run is old else run for run in self.fragments)
+
+    def _timed(self, run: Run, info: FragmentInfo) -> Run:
+        def timed(state: list[Any]) -> Any:
+            if not info.watchers:
+                self._replace(timed, run)
+                return run(state)
+            started = time.perf_counter()
+            if outcome := run(state):
+                info.run_seconds += time.perf_counter() - started
+                info.calls += 1
+            return outcome
+
+        return timed
 
     def _at_limit(self, info: FragmentInfo) -> tuple[str, str]:
         assert info.recompile
@@ -171,14 +192,14 @@ class Site:
             f"{info.function} was translated {breaks.MAX_FRAGMENTS} times, "
             f"as the guard `{info.recompile.guard}` keeps failing"
         )
-        hint = "Keep that value the same between calls, or pass it as a tensor."
+        hint = info.recompile.hint
         if self.options.full_graph:
             raise GraphBreakError(BreakInfo(reason, info.filename, info.lineno, hint))
         message = f"{reason}. From now on it runs eagerly for new values. {hint}"
         warnings.warn_explicit(message, errors.SotjitWarning, info.filename, info.lineno)
         return reason, hint
 
-    def _give_up(self, info: FragmentInfo, why: tuple[str, str]) -> Callable[[list[Any]], Any]:
+    def _give_up(self, info: FragmentInfo, why: tuple[str, str]) -> Run:
         info.graph, info.groups, info.broke = None, (), None
         info.fell_back = BreakInfo(why[0], info.filename, info.lineno, why[1])
         return self._plain(hooked=False)
@@ -187,7 +208,7 @@ class Site:
         """The guard that failed in the fragment that came nearest to fitting."""
         failures = [fragment.diagnosis.explain(state) for fragment in reversed(fragments[-8:])]
         nearest = max(filter(None, failures), key=lambda failure: failure[0], default=None)
-        return nearest and Recompile(*self.where, *nearest[1:])
+        return nearest and Recompile(*self.where, *wording.change(*nearest[1:]))
 
 
 def clear() -> None:
@@ -209,5 +230,6 @@ def fresh_cache() -> Iterator[None]:
         yield
     finally:
         with _lock:
+            clear()
             for site, attributes in saved:
                 vars(site).update(attributes)

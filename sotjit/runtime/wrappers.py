@@ -145,6 +145,13 @@ def _reduce_twin(twin: Any, protocol: int) -> Any:
     return _bare_twin, (type(call._target),), (call._target, call._site.options)
 
 
+def is_decorated(target: Any) -> bool:
+    """Whether a call of this goes through the JIT as it is."""
+    if isinstance(target, paddle.nn.Layer):
+        return is_decorated(target.__call__) or is_decorated(target.forward)
+    return isinstance(target.__func__ if inspect.ismethod(target) else target, Translated)
+
+
 def undecorated(target: Any) -> Any:
     """What a decorated function or Layer was made from; anything else as it is."""
     if isinstance(target, paddle.nn.Layer) and isinstance(target.__call__, Translated):

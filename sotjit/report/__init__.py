@@ -1,0 +1,1 @@
+"""Reports of what the JIT did, as data, as text and as a web page."""

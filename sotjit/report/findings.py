@@ -1,0 +1,101 @@
+"""Condenses many translations into what a reader should see once: the input of both renderers."""
+
+from __future__ import annotations
+
+import linecache
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sotjit import wording
+from sotjit.breaks import BreakInfo
+from sotjit.events import FragmentInfo, Recompile
+
+_CHANGES_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str  # "break", "fallback" or "recompile".
+    filename: str
+    lineno: int
+    text: str
+    hint: str
+    details: Sequence[str] = ()
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.filename, self.lineno).strip()
+
+
+def findings(fragments: Sequence[FragmentInfo]) -> list[Finding]:
+    stops: dict[tuple[str, BreakInfo], None] = {}
+    recompiles: dict[tuple[str, str], list[Recompile]] = {}
+    for info in fragments:
+        for kind, stop in (("break", info.broke), ("fallback", info.fell_back)):
+            if stop:
+                stops[kind, stop] = None
+        if again := info.recompile:
+            recompiles.setdefault((again.filename, wording.subject(again.guard)), []).append(again)
+    return [
+        *(Finding(kind, at.filename, at.lineno, at.reason, at.hint) for kind, at in stops),
+        *map(_of_recompiles, sorted(recompiles.values(), key=len, reverse=True)),
+    ]
+
+
+def _of_recompiles(series: list[Recompile]) -> Finding:
+    first = series[0]
+    causes = list(dict.fromkeys(recompile.cause for recompile in series))
+    if len(causes) > _CHANGES_SHOWN:
+        causes[_CHANGES_SHOWN:] = [f"and {len(causes) - _CHANGES_SHOWN} more"]
+    text = (
+        f"{wording.subject(first.guard)} changed, "
+        f"which cost {count(len(series), 'recompile')} of {first.function}"
+    )
+    return Finding("recompile", first.filename, first.lineno, text, series[-1].hint, causes)
+
+
+def headline(fragments: Sequence[FragmentInfo]) -> str:
+    totals = {
+        "graph": sum(info.graph is not None for info in fragments),
+        "break": sum(info.broke is not None for info in fragments),
+        "fallback": sum(info.fell_back is not None for info in fragments),
+        "recompile": sum(info.recompile is not None for info in fragments),
+    }
+    counts = ", ".join(count(number, noun) for noun, number in totals.items())
+    return f"{counts}; compiled in {duration(sum(info.seconds for info in fragments))}"
+
+
+def fusion(info: FragmentInfo) -> str:
+    """How many of a graph's ops run natively."""
+    total, kernels = len(info.graph.nodes) if info.graph else 0, info.kernels()
+    if not kernels:
+        return f"{count(total, 'op')}, none fused"
+    fused = f"{len(kernels)} fused into {count(max(kernels.values()), 'kernel')}"
+    return f"{count(total, 'op')}, {fused}, {total - len(kernels)} eager"
+
+
+def timing(info: FragmentInfo) -> str:
+    compiled = f"compiled in {duration(info.seconds)}"
+    if not info.calls:
+        return compiled
+    return f"{compiled}, {count(info.calls, 'call')} of {duration(info.run_seconds / info.calls)}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.1f} s"
+    return f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} us"
+
+
+def place(filename: str, lineno: int) -> str:
+    return f"{short_path(filename)}:{lineno}"
+
+
+def short_path(filename: str) -> str:
+    inside = filename.rpartition(f"site-packages{os.sep}")[2]
+    return inside.removeprefix(os.getcwd() + os.sep)

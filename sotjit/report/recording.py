@@ -1,0 +1,77 @@
+"""`explain` and `record`, and the report that they fill."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from sotjit import events, wording
+from sotjit.api import symbolic_translate
+from sotjit.breaks import BreakInfo
+from sotjit.events import FragmentInfo, Recompile
+from sotjit.graph.ir import Graph
+from sotjit.report import text
+from sotjit.runtime import sites
+from sotjit.runtime.wrappers import is_decorated
+
+
+class Report:
+    """What was translated, in order. `result` is that of the call that `explain` made."""
+
+    def __init__(self) -> None:
+        self.result: Any = None
+        self.fragments: list[FragmentInfo] = []
+
+    @property
+    def graphs(self) -> list[Graph]:
+        return [info.graph for info in self.fragments if info.graph]
+
+    @property
+    def breaks(self) -> list[BreakInfo]:
+        return [info.broke for info in self.fragments if info.broke]
+
+    @property
+    def fallbacks(self) -> list[BreakInfo]:
+        return [info.fell_back for info in self.fragments if info.fell_back]
+
+    @property
+    def recompiles(self) -> list[Recompile]:
+        return [info.recompile for info in self.fragments if info.recompile]
+
+    @property
+    def guards(self) -> list[str]:
+        """Each distinct guard, starting with those on the user's own values."""
+        kinds = wording.sort_guards(guard for info in self.fragments for guard in info.guards)
+        return [guard for kind in kinds for guard in kind]
+
+    def __repr__(self) -> str:
+        return text.render(self.fragments)
+
+
+@contextlib.contextmanager
+def record() -> Iterator[Report]:
+    """Report on all that is translated inside the block, on any thread."""
+    report = Report()
+
+    def watch(info: FragmentInfo) -> None:
+        info.watchers += 1
+        report.fragments.append(info)
+
+    events.LISTENERS.append(watch)
+    try:
+        yield report
+    finally:
+        events.LISTENERS.remove(watch)
+        for info in report.fragments:
+            info.watchers -= 1
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Call `fn` once with a fresh cache, and report on it. A decorated `fn` keeps its options."""
+    if not callable(fn):
+        raise TypeError(f"explain needs a callable, not {type(fn).__name__} {fn!r}")
+    translated = fn if is_decorated(fn) else symbolic_translate(fn)
+    with sites.fresh_cache(), record() as report:
+        report.result = translated(*args, **kwargs)
+    return report
