@@ -21,6 +21,9 @@ def _find_pool() -> int | None:
 
 _pool = ctypes.c_void_p(_find_pool())
 machine.define_symbol("sotjit_pool", ctypes.addressof(_pool))
+# libgomp ends the threads that a team leaves out, so every team is as large as the largest so far.
+_team = ctypes.c_int64(1)
+machine.define_symbol("sotjit_team", ctypes.addressof(_team))
 # A forked child has none of the pool's threads, and libgomp would wait for them for ever.
 os.register_at_fork(after_in_child=lambda: setattr(_pool, "value", None))
 
@@ -33,9 +36,12 @@ def worth(cycles: float) -> int:
 
 
 # `parallel_for` calls `body(context, task, thread)` for each task; `thread` is below `threads`.
-# A job holds the body, the context, the number of tasks, the next task and the next thread.
+# A job holds the body, the context, the number of tasks, the next task, the next thread and
+# the number of threads.
 PARALLEL_FOR = """
 @sotjit_pool = external global ptr
+@sotjit_team = external global i64
+%Job = type {ptr, ptr, i64, i64, i64, i64}
 
 define internal void @parallel_for.worker(ptr %job) nounwind {
 entry:
@@ -46,7 +52,10 @@ entry:
   %next_task = getelementptr i64, ptr %job, i64 3
   %next_thread = getelementptr i64, ptr %job, i64 4
   %thread = atomicrmw add ptr %next_thread, i64 1 monotonic
-  br label %take
+  %threads.at = getelementptr i64, ptr %job, i64 5
+  %threads = load i64, ptr %threads.at
+  %needed = icmp slt i64 %thread, %threads
+  br i1 %needed, label %take, label %done
 take:
   %task = atomicrmw add ptr %next_task, i64 1 monotonic
   %more = icmp slt i64 %task, %tasks
@@ -60,7 +69,7 @@ done:
 
 define internal void @parallel_for(ptr %body, ptr %context, i64 %tasks, i64 %threads) nounwind {
 entry:
-  %job = alloca {ptr, ptr, i64, i64, i64}, align 64
+  %job = alloca %Job, align 64
   %pool = load ptr, ptr @sotjit_pool
   %has_pool = icmp ne ptr %pool, null
   %useful = call i64 @llvm.smin.i64(i64 %tasks, i64 %threads)
@@ -68,11 +77,14 @@ entry:
   %shared = and i1 %has_pool, %several
   br i1 %shared, label %parallel, label %serial
 parallel:
-  %job.0 = insertvalue {ptr, ptr, i64, i64, i64} zeroinitializer, ptr %body, 0
-  %job.1 = insertvalue {ptr, ptr, i64, i64, i64} %job.0, ptr %context, 1
-  %job.2 = insertvalue {ptr, ptr, i64, i64, i64} %job.1, i64 %tasks, 2
-  store {ptr, ptr, i64, i64, i64} %job.2, ptr %job
-  %team = trunc i64 %threads to i32
+  %job.0 = insertvalue %Job zeroinitializer, ptr %body, 0
+  %job.1 = insertvalue %Job %job.0, ptr %context, 1
+  %job.2 = insertvalue %Job %job.1, i64 %tasks, 2
+  %job.3 = insertvalue %Job %job.2, i64 %threads, 5
+  store %Job %job.3, ptr %job
+  %before = atomicrmw max ptr @sotjit_team, i64 %threads monotonic
+  %largest = call i64 @llvm.smax.i64(i64 %before, i64 %threads)
+  %team = trunc i64 %largest to i32
   call void %pool(ptr @parallel_for.worker, ptr %job, i32 %team, i32 0)
   br label %done
 serial:

@@ -21,16 +21,17 @@ from sotjit.backends.native.heavy.kernel import (
 )
 from sotjit.backends.native.heavy.microkernels import TILE_ROWS, panel_width
 from sotjit.backends.native.heavy.plan import Frozen, Plan
-from sotjit.backends.native.irbuilder import PTR
+from sotjit.backends.native.irbuilder import PTR, Pointer, Value
 
 BLOCK_BYTES = 256 << 10  # A block of `b` stays in half of a small second-level cache.
-SMALL_BYTES = 16 << 10  # A `b` of this size stays in the first-level cache, packed or not.
+SMALL_BYTES = 32 << 10  # A `b` of this size stays in the first-level cache, packed or not.
 BLOCK_DEPTH = 512
 BLOCK_ROWS = 4 * TILE_ROWS
 PACKED_ROWS, PACKED_DEPTH = 8 * TILE_ROWS, 128  # A block of an `a` that is packed.
 FEW_ROWS = 16  # Packing `b` does not pay for so few rows of `a`.
-UNPACKED_DEPTH = 64  # The rows of `b` that the hardware prefetcher can follow at once.
+UNPACKED_DEPTH, UNPACKED_COLUMNS = 64, 512  # A block of a `b` that is read in place.
 THIN_DEPTH = 4096  # Summing block by block keeps long sums accurate.
+THIN_COLUMNS = 4096
 
 
 class Product(NamedTuple):
@@ -58,38 +59,54 @@ class Blocked(NamedTuple):
     scratch: int
 
 
+def _index(name: str, layout: Strided, block: int) -> dict[str, Table | int]:
+    """The fields of an index. If it is evenly spaced, one block's table serves all blocks."""
+    step = layout.step
+    table = (layout if step is None else line(block, step)).offsets()
+    return {name: table, f"{name}_shift": step or 0, f"{name}_advance": step is None}
+
+
+def _seek(f: Kernel, name: str, start: Value) -> tuple[Value, Pointer]:
+    """The offset of a block of an `_index`, and the table of offsets within the block."""
+    return start * f[f"{name}_shift"], f.table(name) + start * f[f"{name}_advance"]
+
+
 @kernel
 def multiply_blocks(f: Kernel) -> None:
     """Compute a range of rows and columns. The result starts at `out[origin + shift]`."""
     (a, b, out, scratch), (extras,) = f.pointers(4), f.pointers(1, PTR)
     first_row, last_row, first_column, last_column, total_depth = f.integers(5)
     accumulate, origin, shift = f.integers(3)
-    a_rows, a_steps, c_rows = f.table("a_rows"), f.table("a_steps"), f.table("c_rows")
     packed_a = scratch + f["packed_a"]
     for n in f.range(first_column, last_column, f["block_columns"]):
         columns = (last_column - n).at_most(f["block_columns"])
         for k in f.range(0, total_depth, f["block_depth"]):
             depth = (total_depth - k).at_most(f["block_depth"])
             with f.when(packs_b := f["pack_b"].differs(0)):
-                tables = f.table("b_steps") + k, f.table("b_columns") + n
-                f.invoke(f["pack_b"], b, scratch, *tables, depth, columns, f["b_panel"])
+                down, steps = _seek(f, "b_steps", k)
+                across, offsets = _seek(f, "b_columns", n)
+                block = b + down + across, scratch, steps, offsets, depth, columns
+                f.invoke(f["pack_b"], *block, f["b_panel"])
             in_place = b + k * f["b_step"] + n // f["panel_width"] * f["b_panel"]
             panels = packs_b.select(scratch.value, in_place.value)
             for m in f.range(first_row, last_row, f["block_rows"]):
                 rows = (last_row - m).at_most(f["block_rows"])
+                (down, a_rows), (across, a_steps) = _seek(f, "a_rows", m), _seek(f, "a_steps", k)
+                top, c_rows = _seek(f, "c_rows", m)
                 for packs_a in f.either(f["pack_a"].differs(0)):
-                    source, tables = a, (a_rows + m, a_steps + k)
+                    source, tables = a + down + across, (a_rows, a_steps)
                     if packs_a:
-                        f.invoke(f["pack_a"], a, packed_a, *tables[::-1], depth, rows, f["a_panel"])
+                        block = source, packed_a, a_steps, a_rows, depth, rows
+                        f.invoke(f["pack_a"], *block, f["a_panel"])
                         source, tables = packed_a, (f.table("strip_rows"), f.table("strip_steps"))
                     f.invoke(
                         f["multiply"],
-                        *(source, panels, out + origin + shift + n, *tables, c_rows + m),
+                        *(source, panels, out + origin + top + shift + n, *tables, c_rows),
                         *(rows, depth, columns, f["b_step"], f["b_panel"], accumulate | k),
                     )
                 with f.when(f["finish"].differs(0) & (k + depth).equals(total_depth)):
                     span = shift + n, shift + n + columns
-                    f.invoke(f["finish"], out, extras, c_rows + m, rows, origin, *span)
+                    f.invoke(f["finish"], out, extras, c_rows, rows, origin + top, *span)
 
 
 def even_blocks(size: int, limit: int, multiple: int) -> int:
@@ -108,10 +125,6 @@ def _uses_dots(product: Product) -> bool:
     return along_depth and few and product.b_columns.step is not None
 
 
-def _streams(product: Product) -> bool:
-    return product.a_rows.size == 1 and _has_plain_rows(product)
-
-
 def _has_plain_rows(product: Product) -> bool:
     return product.b_columns.step == 1 and product.b_steps.step is not None
 
@@ -125,7 +138,8 @@ def blocked(
     multiply, pack_a, pack_b = microkernels.multiply_tiles, None, None
     b_step, b_panel = product.b_steps.step, width
     # The long strides of a transposed `a` would evict its own lines from the cache.
-    if product.a_rows.step == 1 and rows > FEW_ROWS and depth > UNPACKED_DEPTH:
+    is_transposed = product.a_rows.step == 1 and product.a_steps.step != 1
+    if is_transposed and rows > FEW_ROWS and depth > UNPACKED_DEPTH:
         pack_a = packing.pack_rows(dtype, TILE_ROWS)
     block_depth = even_blocks(depth, PACKED_DEPTH if pack_a else BLOCK_DEPTH, 4)
     block_columns = even_blocks(columns, capacity // block_depth, width)
@@ -133,14 +147,13 @@ def blocked(
         b_step, b_panel = width, _frozen_panel(dtype, depth)
     elif _uses_dots(product):
         multiply, width, b_panel = microkernels.multiply_dots, 1, product.b_columns.step or 0
-        block_depth, block_columns = THIN_DEPTH, columns
-    elif _streams(product):
-        multiply, block_depth, block_columns = microkernels.multiply_streaming, THIN_DEPTH, 4096
-    elif _has_plain_rows(product) and depth * (b_step or 0) * itemsize(dtype) <= 2 * SMALL_BYTES:
-        pass
+        block_depth, block_columns = THIN_DEPTH, THIN_COLUMNS
+    elif _has_plain_rows(product) and rows == 1:
+        multiply = microkernels.multiply_streaming
+        block_depth, block_columns = THIN_DEPTH, THIN_COLUMNS
     elif _has_plain_rows(product) and rows <= FEW_ROWS:
-        block_depth, block_columns = even_blocks(depth, UNPACKED_DEPTH, 1), 512
-    else:
+        block_depth, block_columns = even_blocks(depth, UNPACKED_DEPTH, 1), UNPACKED_COLUMNS
+    elif not _has_plain_rows(product) or depth * (b_step or 0) * itemsize(dtype) > SMALL_BYTES:
         pack_b = packing.packer(dtype, product.b_steps, product.b_columns, width)
         b_step, b_panel = width, staggered(block_depth * width, dtype)
     packed_a = block_columns // width * b_panel if pack_b else 0
@@ -151,9 +164,11 @@ def blocked(
         dtype,
         multiply=multiply(dtype),
         finish=finish,
-        a_rows=product.a_rows.offsets(),
-        a_steps=product.a_steps.offsets(),
-        c_rows=product.c_rows.offsets(),
+        **_index("a_rows", product.a_rows, block_rows),
+        **_index("a_steps", product.a_steps, block_depth),
+        **_index("b_steps", product.b_steps, block_depth),
+        **_index("b_columns", product.b_columns, block_columns),
+        **_index("c_rows", product.c_rows, block_rows),
         block_rows=block_rows,
         block_depth=block_depth,
         block_columns=block_columns,
@@ -161,8 +176,6 @@ def blocked(
         b_panel=b_panel,
         panel_width=width,
         pack_b=pack_b,
-        b_steps=pack_b and product.b_steps.offsets(),
-        b_columns=pack_b and product.b_columns.offsets(),
         pack_a=pack_a,
         packed_a=packed_a,
         a_panel=a_panel,
