@@ -28,6 +28,7 @@ class Worker:
         caches = ("SOTJIT_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
         environment = os.environ | dict.fromkeys(threads, str(options.threads))
         environment |= dict.fromkeys(caches, str(folder / engine))
+        environment["SOTJIT_STRICT"] = "1"  # An internal error must not pass for a slow step.
         command = [sys.executable, "-m", "benchmarks.paddle_worker"]
         if catalog.is_torch(engine):
             command = [options.torch_python, "-m", "benchmarks.torch_worker"]
