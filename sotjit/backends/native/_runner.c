@@ -123,13 +123,13 @@ static char *thread_arena(int64_t size)
 
 /* Programs */
 
-static PyObject *empty, *data_ptr, *is_contiguous, *contiguous_copy;
+static PyObject *data_ptr, *is_contiguous, *contiguous_copy;
 
 typedef struct {
     PyObject_HEAD
     vectorcallfunc call;
     PyObject *table;   /* bytes */
-    PyObject *outputs; /* The arguments of `empty` for each output. */
+    PyObject *outputs; /* For each, a tuple of the function that makes it and its arguments. */
     PyObject *spans;   /* bytes: each input's size, negative if it is written; or empty. */
     PyObject *keep;
     Py_ssize_t inputs, arena, scratch; /* The steps' scratch memory is at that arena offset. */
@@ -208,7 +208,8 @@ static PyObject *make_and_run(const Bound *self, char **bases)
     Py_ssize_t count = PyTuple_GET_SIZE(self->outputs);
     PyObject *outputs = PyTuple_New(count);
     for (Py_ssize_t i = 0; outputs != NULL && i < count; i++) {
-        PyObject *output = PyObject_Call(empty, PyTuple_GET_ITEM(self->outputs, i), NULL);
+        PyObject *maker = PyTuple_GET_ITEM(self->outputs, i), **call = PySequence_Fast_ITEMS(maker);
+        PyObject *output = PyObject_Vectorcall(call[0], call + 1, Py_SIZE(maker) - 1, NULL);
         PyTuple_SET_ITEM(outputs, i, output);
         if (output == NULL || address_of(output, &bases[2 + self->inputs + i]) < 0)
             Py_CLEAR(outputs);
@@ -296,9 +297,9 @@ static PyTypeObject BoundType = {
 
 static PyObject *configure(PyObject *module, PyObject *args)
 {
-    if (!PyArg_ParseTuple(args, "OOOO", &empty, &data_ptr, &is_contiguous, &contiguous_copy))
+    if (!PyArg_ParseTuple(args, "OOO", &data_ptr, &is_contiguous, &contiguous_copy))
         return NULL;
-    Py_INCREF(args); /* It keeps the four alive for good. */
+    Py_INCREF(args); /* It keeps them alive for good. */
     Py_RETURN_NONE;
 }
 

@@ -21,7 +21,6 @@ class Bound:
     def __call__(self, *inputs: Any) -> Any: ...
 
 def configure(
-    empty: Callable[..., Any],
     data_ptr: Callable[[Any], int],
     is_contiguous: Callable[[Any], bool],
     contiguous_copy: Callable[[Any], Any],

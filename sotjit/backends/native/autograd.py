@@ -18,6 +18,7 @@ from paddle import _C_ops
 from paddle.base import core
 
 _CPU = paddle.CPUPlace()
+_set_grad_enabled = vars(core)["_set_has_grad"]
 _NUMPY = {paddle.float32: "float32", paddle.float64: "float64"}
 _EMPTY = {dtype: core.eager.Tensor(np.empty(0, name), _CPU) for dtype, name in _NUMPY.items()}
 
@@ -110,10 +111,10 @@ def _differentiate(owner: weakref.ref[_Tape], outgoing: Any, incoming: Any) -> l
             if any(tensors[k].inplace_version != versions[k] for k in (*bridge.watched, *reads)):
                 tape.trunk._bump_inplace_version()
             else:
-                core._set_has_grad(create_graph)
+                _set_grad_enabled(create_graph)
                 gradients = function(incoming[0], *[tensors[k] for k in reads], *tape.symbols)
                 tape.pending.update(zip(bridge.upstream, gradients))
     except BaseException:
-        core._set_has_grad(True)  # Paddle turns it off for a hook, and on only if that returns.
+        _set_grad_enabled(True)  # Paddle turns it off for a hook, and on only if that returns.
         raise
     return [_EMPTY[incoming[0].dtype].detach()]

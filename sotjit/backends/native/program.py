@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 from paddle import _C_ops
 
-from sotjit.backends.native import _runner, epilogues, heavy, tiling
+from sotjit.backends.native import _runner, epilogues, heavy, pool, tiling
 from sotjit.backends.native.layout import Access, Buffer
 from sotjit.backends.native.loops import Loop
 from sotjit.backends.native.prims import Shape
@@ -20,8 +20,7 @@ from sotjit.graph import sizes
 from sotjit.graph.ir import leaves
 from sotjit.graph.sizes import Sym
 
-_runner.configure(_C_ops.empty, paddle.Tensor.data_ptr, paddle.Tensor.is_contiguous, _C_ops.assign)
-_CPU = paddle.CPUPlace()
+_runner.configure(paddle.Tensor.data_ptr, paddle.Tensor.is_contiguous, _C_ops.assign)
 _BINDINGS = 64  # How many sets of sizes a program remembers.
 _ABSOLUTE, _ARENA, _FIRST_INPUT = range(3)  # The runner's bases.
 
@@ -115,7 +114,7 @@ class Program:
         self.given = len(inputs) + (bool(saved) and not saves)
         self.scalars = [buffer for buffer in buffers if buffer.space == "scalar"]
         self.arrays = {b: np.frombuffer(b.contents, "uint8") for b in buffers if b.space == "array"}
-        self.dtypes = [getattr(paddle, buffer.dtype) for buffer, _ in outputs]
+        self.dtypes = [buffer.dtype for buffer, _ in outputs]
 
         first_output = _FIRST_INPUT + self.given + len(self.scalars)
         bases = {buffer: _FIRST_INPUT + k for k, buffer in enumerate(inputs)}
@@ -236,9 +235,9 @@ class Program:
                 step = prepared[key]
             steps.append(step)
             table[position], table[position + 1] = step.address, step.desc.ctypes.data
-        outputs = [(list(shape), dtype, _CPU) for shape, dtype in zip(shapes, self.dtypes)]
+        outputs = [*map(pool.maker, shapes, self.dtypes)]
         if self.saves:
-            outputs.append(([int(room.sum()) - arena], paddle.uint8, _CPU))
+            outputs.append(pool.maker([int(room.sum()) - arena], "uint8"))
         scratch = max((step.scratch for step in steps), default=0)
         count, spans = self.given + len(self.scalars), np.array(spans, "int64").tobytes()
         return _runner.Bound(

@@ -25,6 +25,10 @@ from sotjit.backends.native.prims import Value
 from sotjit.backends.native.simplify import simplify
 from sotjit.graph.ir import Compiled, Graph, Node, Var
 
+# The ops whose results surely share memory with their input; for a reshape, if that is contiguous.
+_VIEWS = ("transpose", "getitem", "slice", "unbind", "detach")
+_RESHAPES = ("reshape", "flatten", "squeeze", "unsqueeze")
+
 
 class _Gradients(NamedTuple):
     """The gradients for one cut, by the inputs and earlier cuts that they belong to."""
@@ -114,9 +118,14 @@ class Segment:
         """For each cut, the tensors whose memory eager's backward pass would read."""
         kept: dict[Var, set[Var]] = {cut: set() for cut in self.lowering.backwards}
         bases: dict[Var | None, Var] = {}
+        strided: set[Var | None] = set()
         for node in self.graph.nodes:
-            if node.views:
-                bases.update(dict.fromkeys(node.outputs, bases.get(node.inputs[0], node.inputs[0])))
+            source = node.inputs[0] if len(node.inputs) == 1 else None
+            if source and (
+                node.name in _VIEWS or (node.name in _RESHAPES and source not in strided)
+            ):
+                bases.update(dict.fromkeys(node.outputs, bases.get(source, source)))
+                strided.update(node.outputs if node.name in _VIEWS else ())
             for cut in {self.owners[var] for var in node.outputs if var in self.owners}:
                 kept[cut].update(
                     x for var in rules.kept_by(node) for x in (var, bases.get(var, var))

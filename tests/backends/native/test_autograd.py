@@ -8,9 +8,10 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-import sotjit
 from backends.native.comparison import assert_close, check, floats, native, outcome, tensors
 from paddle import nn
+
+import sotjit
 
 
 def both(scenario, function):

@@ -8,9 +8,10 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-import sotjit
 from backends.native.comparison import assert_close, check, floats, native, outcome
 from paddle import nn
+
+import sotjit
 from sotjit.backends.native import machine
 
 

@@ -3,8 +3,9 @@
 import numpy as np
 import paddle
 import pytest
-import sotjit
 from backends.native.comparison import check, floats, native
+
+import sotjit
 
 
 def test_an_op_without_a_rule_runs_between_native_ones():

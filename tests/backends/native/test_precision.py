@@ -4,9 +4,10 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-import sotjit
 from backends.native.comparison import check, floats, native, tensors
 from paddle import nn
+
+import sotjit
 from sotjit.backends.native import autograd
 
 HALVES = {"fp16": "float16", "bf16": "bfloat16"}

@@ -1,4 +1,4 @@
-"""Random graphs of ops equal eager, with gradients. SOTJIT_FUZZ_EXAMPLES sets how many are tried."""
+"""Random graphs of ops equal eager, with gradients. SOTJIT_FUZZ_EXAMPLES sets how many to try."""
 
 import os
 
@@ -6,9 +6,10 @@ import hypothesis
 import numpy as np
 import paddle
 import paddle.nn.functional as F
-import sotjit
-from backends.native.comparison import assert_close, floats, native, outcome
+from backends.native.comparison import assert_close, floats, outcome
 from hypothesis import strategies as st
+
+import sotjit
 
 EXAMPLES = int(os.environ.get("SOTJIT_FUZZ_EXAMPLES") or 0)
 
@@ -125,7 +126,7 @@ def test_a_random_graph_equals_eager(shape, steps, returned, dtype, grad, dynami
     hypothesis.note(source)
     exec(source, scope)
     sotjit.reset()
-    compiled = native(scope["function"], dynamic=dynamic)
+    compiled = sotjit.symbolic_translate(scope["function"], backend="native", dynamic=dynamic)
     for each in [shape, [n + 2 * (n > 1) for n in shape]][: 1 + dynamic]:
         try:
             expected = outcome(scope["function"], arrays(each), grad)

@@ -4,8 +4,9 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-import sotjit
 from backends.native.comparison import SPECIAL, check, floats, integers, native, tensors
+
+import sotjit
 
 UNARY = {
     **{name: getattr(paddle, name) for name in "abs ceil cos erf exp expm1 floor sign".split()},
@@ -162,6 +163,31 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_an_op_and_its_gradient(name):
     check(*CASES[name])
+
+
+def refusals(function, arrays):
+    """For each input and result in turn, whether backward fails after it was overwritten."""
+    found = []
+    while True:
+        inputs = tensors(arrays, grad=True)
+        results = function(*inputs)
+        results = list(results) if isinstance(results, list | tuple) else [results]
+        losses = [result.astype("float64").sum() for result in results if not result.stop_gradient]
+        if not losses or len(found) == len(inputs + results):
+            return found
+        (inputs + results)[len(found)]._bump_inplace_version()
+        try:
+            sum(losses).backward()
+            found.append(False)
+        except RuntimeError:
+            found.append(True)
+
+
+@pytest.mark.parametrize("name", [*UNARY, *CASES])
+def test_backward_refuses_the_overwritten_tensors_that_eager_does(name):
+    function, *arrays = CASES.get(name) or (lambda x: UNARY[name](x), floats(3, 7))
+    sotjit.reset()
+    assert refusals(native(function), arrays) == refusals(function, arrays)
 
 
 @pytest.mark.parametrize("name", ["softmax", "layer_norm", "attention", "sums"])

@@ -58,7 +58,7 @@ def _channel_axis(x: Value, data_format: str) -> int:
     return 1 if data_format.startswith("NC") else x.rank - 1
 
 
-@lowers("layer_norm", "inputs", FLOATS)
+@lowers("layer_norm", "x scale", FLOATS)
 def layer_norm(
     x: Value, scale: Value | None, bias: Value | None, epsilon: float, begin_norm_axis: int
 ) -> Value:
@@ -74,7 +74,7 @@ def instance_norm(x: Value, scale: Value | None, bias: Value | None, epsilon: fl
     return _normalise(x, range(2, x.rank), epsilon, scale, bias, per).result
 
 
-@lowers("group_norm", "inputs", FLOATS)
+@lowers("group_norm", "inputs output", FLOATS)
 def group_norm(
     x: Value, scale: Value | None, bias: Value | None, epsilon: float, groups: int, data_format: str
 ) -> Value:

@@ -243,7 +243,7 @@ def getitem(x: Value, index: Any | Value, out: Meta) -> Value:
     return p.take(x, box, lengths)
 
 
-@lowers("setitem", "nothing")
+@lowers("setitem", "value")
 def setitem(x: Value, index: Any, value: Operand) -> Value:
     box, lengths, final = _select(x.shape, index, None)
     part = p.cast(value, x.dtype) if isinstance(value, Value) else p.const(value, x.dtype)

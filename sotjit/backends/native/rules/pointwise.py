@@ -49,7 +49,7 @@ def multiply(x: Operand, y: Operand, out: Meta) -> Value:
     return product if isinstance(y, Value) else product + 0
 
 
-@lowers("divide", "both", FLOATS)
+@lowers("divide", "inputs output", FLOATS)
 def divide(x: Operand, y: Operand, out: Meta) -> Value:
     if isinstance(y, Value):
         return _tensor(x, out.dtype) / _tensor(y, out.dtype)
@@ -167,7 +167,8 @@ def clip(x: Value, min: Any, max: Any) -> Value:
 # Functions of one number
 
 
-@lowers("log log1p erf sin cos floor ceil trunc", "inputs", FLOATS)
+@lowers("floor ceil trunc", "nothing", FLOATS)
+@lowers("log log1p erf sin cos", "inputs", FLOATS)
 def of_input(x: Value, name: str, out: Meta) -> Value:
     return p.pointwise(name, p.cast(x, out.dtype))
 
@@ -256,14 +257,15 @@ def prelu(x: Value, alpha: Value, data_format: str, mode: str) -> Value:
     return p.where(x > 0, x, x * p.reshape(alpha, (alpha.count, *[1] * trailing) if x.rank else ()))
 
 
-@lowers("elu", "both", FLOATS)
+@lowers("elu", "inputs output", FLOATS)
 def elu(x: Value, alpha: float) -> Value:
     below = p.const(alpha, "float32").attr * p.exp(x)
     result = p.where(x < 0, below - p.const(alpha, "float32").attr, x)
     return _with_slope(result, x, lambda g: p.where(x > 0, g, g * below))
 
 
-@lowers("silu swish", "inputs", FLOATS)
+@lowers("silu", "inputs output", FLOATS)
+@lowers("swish", "inputs", FLOATS)
 def silu(x: Value) -> Value:
     gate = p.sigmoid(x)
     return _with_slope(x * gate, x, lambda g: g * gate * (1 + x * (1 - gate)))
@@ -277,10 +279,9 @@ def swiglu(x: Value, y: Value | None, out: Meta) -> Value:
 
 
 @lowers("gelu", "inputs", FLOATS)
-def gelu(x: Value, approximate: bool) -> Value:
-    p.require(isinstance(approximate, bool))
+def gelu(x: Value, approximate: bool | str) -> Value:
     root = math.sqrt(2 / math.pi)
-    if approximate:
+    if approximate and approximate != "none":
         curve = p.tanh(x * (root + root * 0.044715 * (x * x)))
         density = (1 - curve * curve) * (root / 2 + root * 0.0670725 * (x * x))
     else:

@@ -118,7 +118,7 @@ def conv(
     return _in_format(result, data_format)
 
 
-@lowers("pool2d", "both", FLOATS)
+@lowers("pool2d", "inputs output", FLOATS)
 def pool(
     x: Value,
     kernel_size: Sequence[int],

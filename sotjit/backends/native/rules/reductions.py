@@ -30,7 +30,7 @@ def mean_all(x: Value) -> Value:
     return mean(x, None)
 
 
-@lowers("max min amax amin", "both")
+@lowers("max min amax amin", "inputs output")
 def extremum(x: Value, axis: Any, name: str) -> Value:
     return p.reduce(name[-3:], x, axes_of(axis, x.rank))
 
@@ -40,7 +40,7 @@ def quantifier(x: Value, axis: Any, name: str) -> Value:
     return p.reduce("max" if name == "any" else "min", p.cast(x, "bool"), axes_of(axis, x.rank))
 
 
-@lowers("prod", "both")
+@lowers("prod", "inputs output")
 def product(x: Value, axis: Any, reduce_all: bool) -> Value:
     return p.reduce("prod", x, axes_of(None if reduce_all else axis, x.rank))
 
@@ -57,7 +57,7 @@ def position(x: Value, axis: Any, flatten: bool, name: str, out: Meta) -> Value:
     return p.cast(p.reduce("min", p.where(best, p.iota(x.shape, axis), 2**62), axes), out.dtype)
 
 
-@lowers("p_norm", "both", FLOATS)
+@lowers("p_norm", "inputs output", FLOATS)
 def p_norm(x: Value, order: float, axis: int, epsilon: float, as_vector: bool) -> Value:
     axes = axes_of(None if as_vector else axis, x.rank)
     p.require(order == 2)
@@ -65,7 +65,7 @@ def p_norm(x: Value, order: float, axis: int, epsilon: float, as_vector: bool) -
     return p.custom(norm, [x], lambda g: [x * (g / (norm + epsilon))])
 
 
-@lowers("logsumexp", "both", FLOATS)
+@lowers("logsumexp", "inputs output", FLOATS)
 def logsumexp(x: Value, axis: Any) -> Value:
     axes = axes_of(axis, x.rank)
     largest = p.reduce("max", p.detach(x), axes)

@@ -20,7 +20,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 class Rule(NamedTuple):
     function: Callable[..., Any]
-    keeps: str  # What the eager op holds for its gradient: "inputs", "output", "both", "nothing".
+    # What the eager op holds for its gradient: "nothing", or any of "inputs", "output" and the
+    # names of parameters.
+    keeps: str
     dtypes: tuple[str, ...]  # Those that its first result may have.
 
 
@@ -60,9 +62,16 @@ def kept_by(node: Node) -> list[Var]:
     outputs, rule = [var for var in node.outputs if var], rule_of(node)
     if not node.grad_enabled or all(var.meta.stop_gradient for var in outputs):
         return []
-    keeps = rule.keeps if rule else "both"
-    inputs = node.inputs if keeps in ("inputs", "both") else []
-    return inputs + (outputs[:1] if keeps in ("output", "both") else [])
+    keeps, params = (rule.keeps if rule else "inputs output").split(), node.params or {}
+    if node.name in ("multiply", "divide") and len(node.inputs) == 1:  # It may run as `scale`.
+        keeps = keeps if node.name == "divide" and params.get("y") in node.inputs else []
+    named = node.inputs if "inputs" in keeps else [params.get(name) for name in keeps]
+    # Masks and indices are always kept. Of a promoted input, only its converted copy is.
+    held = [
+        var for var in named if isinstance(var, Var) and var.meta.dtype == outputs[0].meta.dtype
+    ]
+    held += [var for var in node.inputs if var.meta.dtype not in p.FLOATS]
+    return held + (outputs[:1] if "output" in keeps else [])
 
 
 @functools.cache
