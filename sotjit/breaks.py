@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 from dataclasses import dataclass
 
 MAX_FRAGMENTS = 64  # Translations of one place in the code.
@@ -9,6 +10,7 @@ MAX_INLINE_DEPTH = 200  # Frames on the interpreter's stack.
 MAX_RESUME_DEPTH = 64  # Frames that one break suspends; deeper calls go through the hook.
 MAX_IDLE_INSTRUCTIONS = 200_000  # Instructions in a row with no tensor op.
 MAX_INSTRUCTIONS = 20_000_000  # Instructions in one translation.
+MAX_LOOKAHEAD = 256  # Items that one fragment takes from an iterator made outside it.
 SPLIT_NODES = 5_000  # Past this many nodes, a graph ends where a loop repeats.
 MAX_NODES = 20_000  # Past this many, it ends at once.
 
@@ -73,6 +75,10 @@ IRREVERSIBLE = Reason(
 GRAPH_SIZE = Reason(
     f"the graph has more than {SPLIT_NODES} nodes", "Decorate the loop's body, not the loop."
 )
+LONG_LOOP = Reason(
+    f"a loop that began before this graph goes on for more than {MAX_LOOKAHEAD} turns",
+    "Decorate the loop's body, not the loop.",
+)
 INLINE_DEPTH = Reason(f"calls nest more than {MAX_INLINE_DEPTH} deep", "Use a loop.")
 
 FALLBACK = Reason("{} asks for CPython", "Remove the call to capture this code.", gives_up=True)
@@ -122,4 +128,6 @@ class GraphBreakError(RuntimeError):
         self.filename, self.lineno = info.filename, info.lineno
 
     def __str__(self) -> str:
-        return f"{self.args[0]}\nHint: {self.hint}"
+        source = linecache.getline(self.filename, self.lineno).strip()
+        lines = [str(self.args[0]), source and f"    {source}", f"Hint: {self.hint}"]
+        return "\n".join(filter(None, lines))

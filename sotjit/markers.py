@@ -64,8 +64,7 @@ def reason_to_skip(target: Any) -> Reason | None:
     """Why a call of this real object must not be traced, if it must not."""
     if target in DISABLED:
         return breaks.DISABLED
-    owner = target if type(target) is FunctionType else type(target)
-    if vars(owner).get(TransformOptions.TRANSFORM_OPTIONS_ATTR_NAME) and not is_paddles(owner):
+    if _is_not_to_static(target):
         return breaks.DISABLED
     registered = _paddles("utils.paddle_api_config", "break_graph_functions")
     if target in BREAKING or any(target is function for function in registered):
@@ -73,8 +72,12 @@ def reason_to_skip(target: Any) -> Reason | None:
     return None
 
 
-def is_paddles(owner: Any) -> bool:
-    return str(owner.__module__).startswith("paddle.")
+def _is_not_to_static(target: Any) -> bool:
+    """Paddle's SOT traces into a Layer's `forward` so marked, and libraries count on that."""
+    if type(target) is not FunctionType or target.__name__ == "forward":
+        return False
+    options = target.__dict__.get(TransformOptions.TRANSFORM_OPTIONS_ATTR_NAME)
+    return options is not None and options.skip_transform_mode == TransformOptions.ToStaticMode.AST
 
 
 def forbids(code: CodeType, fallback: bool) -> bool:

@@ -3,31 +3,30 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
 from types import FunctionType, MethodType
 from typing import Any, Protocol
 
-from sotjit import breaks, markers
+from sotjit import breaks, config, events, markers
 from sotjit.backends.selection import compile_graph
 from sotjit.breaks import Break, BreakInfo, GraphBreakError, Origin
-from sotjit.codegen.fragment import FragmentWriter, plain_fragment
+from sotjit.codegen.fragment import Fragment, FragmentWriter, plain_fragment
 from sotjit.codegen.rebuild import keeps_something_alive
 from sotjit.codegen.steps import Positions, Step
 from sotjit.config import Options
+from sotjit.cpython.decode import Program
 from sotjit.cpython.emit import Position
 from sotjit.cpython.liveness import is_live
 from sotjit.events import FragmentInfo
-from sotjit.guards.compiler import Diagnosis
 from sotjit.guards.shapes import Shapes
 from sotjit.guards.sources import Guards, Source
 from sotjit.interpreter.frame import Frame
-from sotjit.interpreter.machine import Interpreter, Stopped
+from sotjit.interpreter.machine import Handler, Interpreter, Stopped
 from sotjit.opcodes import HANDLERS
 from sotjit.semantics import calls
 from sotjit.semantics.paddle_rules import require_plain_eager
 from sotjit.semantics.tracer import Invocation
 from sotjit.values.base import NONE, Constant, Lazy, Raised, Value
+from sotjit.verify import verified
 
 
 class Place(Protocol):
@@ -40,12 +39,6 @@ class Place(Protocol):
     def step(self, positions: Positions, hooked: bool, whole: bool) -> Step: ...
 
 
-@dataclass
-class Fragment:
-    run: Callable[[list[Any]], Any]
-    diagnosis: Diagnosis
-
-
 def translate(place: Place, state: list[Any], info: FragmentInfo) -> Fragment:
     """Trace, and at a break trace again up to the step before it. Fills `info` in."""
     entry = Origin(0, info.filename, info.lineno)
@@ -55,7 +48,9 @@ def translate(place: Place, state: list[Any], info: FragmentInfo) -> Fragment:
     failing = Guards()  # An error may be this call's alone, so its guards go on to where it arose.
     while True:
         shapes = Shapes(place.history, id(place), place.options.dynamic)
-        t = Interpreter(HANDLERS, shapes, outcomes, entry, stop, place.options)
+        visited: set[tuple[Program, int]] = set()
+        handlers = _noting(visited) if events.LISTENERS else HANDLERS
+        t = Interpreter(handlers, shapes, outcomes, entry, stop, place.options)
         try:
             results, positions = _trace(t, place.positions, state)
             shapes.guards.checks += failing.checks
@@ -75,30 +70,42 @@ def translate(place: Place, state: list[Any], info: FragmentInfo) -> Fragment:
         stop = origin.step
         if stop == 0:
             info.fell_back = found
-            guards = Guards() if cause.reason.gives_up else shapes.guards
+            place.history.update(shapes.seen)
+            guards = Guards() if cause.reason.gives_up or shapes.guards.transient else shapes.guards
             step = place.step(place.positions, cause.reason.hooked, whole=True)
-            return _described(plain_fragment(guards, step, info.function), guards, info)
+            return plain_fragment(guards, step, info.name)
 
+    info.lines = _users_lines(visited)
     next_step = None
     if cause and positions:
         info.fell_back, info.broke = (found, None) if cause.reason.gives_up else (None, found)
         next_step = place.step(positions, cause.reason.hooked, whole=cause.reason.gives_up)
-    compiled = writer.graph and compile_graph(writer.graph, place.options)
+    compiled = compile_graph(writer.graph, place.options) if writer.graph else None
+    if writer.graph and compiled and config.switch("SOTJIT_VERIFY"):
+        compiled = verified(compiled, writer.graph, place.options)
     info.graph, info.groups = writer.graph, compiled.groups if compiled else ()
     plain = functools.partial(place.step, place.positions, False, True)
-    run = writer.finish(compiled and compiled.run, next_step, plain, info.function)
     place.history.update(shapes.seen)
-    return _described(run, shapes.guards, info)
+    return writer.finish(compiled.run if compiled else None, next_step, plain, info.name)
+
+
+def _noting(visited: set[tuple[Program, int]]) -> dict[str, Handler]:
+    """Handlers that also note each instruction that they run."""
+
+    def run(handler: Handler, t: Interpreter, frame: Frame, argument: Any) -> Any:
+        visited.add((frame.program, frame.index))
+        return handler(t, frame, argument)
+
+    return {name: functools.partial(run, handler) for name, handler in HANDLERS.items()}
+
+
+def _users_lines(visited: set[tuple[Program, int]]) -> set[tuple[str, int]]:
+    lines = {(program.code.co_filename, program.lineno(at)) for program, at in visited}
+    return {line for line in lines if not markers.is_library_file(line[0])}
 
 
 def _where(info: BreakInfo) -> tuple[str, int, str]:
     return info.filename, info.lineno, info.hint
-
-
-def _described(run: Callable[..., Any], guards: Guards, info: FragmentInfo) -> Fragment:
-    diagnosis = Diagnosis(guards)
-    info.guards = diagnosis.texts
-    return Fragment(run, diagnosis)
 
 
 def _as_break(t: Interpreter, error: Break | Raised) -> tuple[Break, Origin]:

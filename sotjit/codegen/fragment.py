@@ -5,21 +5,26 @@ It gives None if a guard fails, (None, result) if the call is over, or else (ste
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from paddle.base import core
 
-from sotjit import config
 from sotjit.codegen import recovery
+from sotjit.codegen.profiling import profiled
 from sotjit.codegen.rebuild import Rebuilder
 from sotjit.codegen.steps import Step
 from sotjit.cpython._objects import set_handled
 from sotjit.graph.ir import Graph
-from sotjit.guards.compiler import Writer
+from sotjit.guards.compiler import Diagnosis, Writer
 from sotjit.guards.sources import Guards
 from sotjit.interpreter.machine import Interpreter
 from sotjit.values.base import Value
+
+
+class Fragment(NamedTuple):
+    run: Callable[[list[Any]], Any]
+    diagnosis: Diagnosis
 
 
 class FragmentWriter:
@@ -29,7 +34,7 @@ class FragmentWriter:
         self.t = t
         t.require_no_cleanup()
         t.heap.require_no_aliases()
-        self.writer = _checking(t.heap.guards)
+        self.writer = Writer(t.heap.guards)
         self.out = out = Rebuilder(self.writer)
         for form, parts in t.heap.journal:
             out.run(form, *parts)
@@ -46,12 +51,13 @@ class FragmentWriter:
         step: Step | None,
         plain: Callable[[], Step],
         name: str,
-    ) -> Callable[..., Any]:
+    ) -> Fragment:
         """`plain` gives the step that runs the same code in CPython, should the graph fail."""
         lines = self._graph_call(self.graph, run, plain, name) if self.graph else []
         payload = f"[{', '.join(self.results)}]" if step else self.results[0]
         ending = f"return {self.writer.hold(step)}, {payload}"
-        return _function(self.writer, [*lines, *self.out.lines, *self.out.last_lines, ending], name)
+        body = [*lines, *self.out.lines, *self.out.last_lines, ending]
+        return _fragment(self.t.heap.guards, self.writer, body, name)
 
     def _graph_call(
         self, graph: Graph, run: Any, plain: Callable[[], Step], name: str
@@ -68,28 +74,21 @@ class FragmentWriter:
             not (recorder.effects.written or recorder.effects.drew) and recorder.effects.possible
         )
         recover = recovery.Recovery(plain, undo is not None, repeatable, name)
+        callee = profiled(self.writer, run, name)
         return [
             f"saved = {saved}",
-            f"try: [{', '.join(map(repr, graph.outputs))}] = {hold(run)}({', '.join(arguments)})",
+            f"try: [{', '.join(map(repr, graph.outputs))}] = {callee}({', '.join(arguments)})",
             f"except Exception as error: return {hold(recover)}(state, error, saved)",
         ]
 
 
-def plain_fragment(guards: Guards, step: Step, name: str) -> Callable[..., Any]:
+def plain_fragment(guards: Guards, step: Step, name: str) -> Fragment:
     """A fragment that leaves everything to the step."""
-    writer = _checking(guards)
-    return _function(writer, [f"return {writer.hold(step)}, state"], name)
-
-
-def _checking(guards: Guards) -> Writer:
     writer = Writer(guards)
-    for check in guards.checks:
-        writer.check(check, "return None")
-    return writer
+    return _fragment(guards, writer, [f"return {writer.hold(step)}, state"], name)
 
 
-def _function(writer: Writer, body: Iterable[str], name: str) -> Callable[..., Any]:
-    reads = [f"    {line}" for line in writer.lines or ["pass"]]
-    lines = ["try:", *reads, "except Exception: return None", *body]
-    config.logger("bytecode").info("the fragment for %s:\n%s", name, "\n".join(lines))
-    return writer.function(lines, f"<sotjit fragment of {name}>")
+def _fragment(guards: Guards, writer: Writer, body: list[str], name: str) -> Fragment:
+    return Fragment(
+        writer.function(body, f"<sotjit fragment of {name}>"), Diagnosis(guards, writer)
+    )

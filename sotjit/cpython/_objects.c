@@ -81,7 +81,10 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_objects", NULL, -1, me
 
 PyMODINIT_FUNC PyInit__objects(void) {
     PyObject *module = PyModule_Create(&definition);
-    missing = module ? PyObject_CallNoArgs((PyObject *)&PyBaseObject_Type) : NULL;
+    /* It has a class of its own, so that it fails any guard on a type. */
+    PyObject *cls = module ? PyObject_CallFunction((PyObject *)&PyType_Type, "s(){}", "Missing") : NULL;
+    missing = cls ? PyObject_CallNoArgs(cls) : NULL;
+    Py_XDECREF(cls);
     if (!missing || PyModule_AddObjectRef(module, "MISSING", missing) < 0) Py_CLEAR(module);
     return module;
 }

@@ -78,14 +78,59 @@ def _replaced(shape: Shape, axis: int, *sizes: Any) -> Shape:
 @shape_rule(
     *"leaky_relu log_softmax mish pow roll scale set_stop_gradient softmax softplus".split()
 )
-@shape_rule("tril", "triu", "dropout")
+@shape_rule(*"celu cumprod dropout hardshrink round selu softshrink tril triu".split())
 def like_input(env: Sizes, x: Var, **rest: Any) -> Any:
     return None if rest.get("axis", 0) is None else x.meta.shape
 
 
-@shape_rule(*signatures.BINARY, "where", "masked_fill", "expand_as")
+@shape_rule(*signatures.BINARY, "where", "masked_fill", "expand_as", "lerp")
 def broadcast(env: Sizes, **operands: Any) -> Shape:
     return _broadcast(env, *map(_shape, operands.values()))
+
+
+@shape_rule("bce_loss", "huber_loss", "label_smooth", "sigmoid_cross_entropy_with_logits")
+def loss_by_element(env: Sizes, **operands: Any) -> list[Shape]:
+    return [_broadcast(env, *(v.meta.shape for v in operands.values() if isinstance(v, Var)))] * 2
+
+
+@shape_rule("einsum")
+def einsum(env: Sizes, xs: list[Var], equation: str) -> Shape | None:
+    operands, arrow, result = equation.replace(" ", "").partition("->")
+    if not arrow or "." in equation:
+        return None
+    found: dict[str, Shape] = {}
+    for letters, x in zip(operands.split(","), xs):
+        for letter, size in zip(letters, x.meta.shape):
+            found[letter] = _broadcast(env, found.get(letter, ()), (size,))
+    return tuple(found[letter][0] for letter in result)
+
+
+@shape_rule("meshgrid")
+def meshgrid(env: Sizes, xs: list[Var]) -> list[Shape]:
+    return [tuple(product(x.meta.shape) for x in xs)] * len(xs)
+
+
+@shape_rule("repeat_interleave")
+def repeat_interleave(env: Sizes, x: Var, repeats: Any, axis: int, output_size: int) -> Any:
+    return None if output_size > 0 else _replaced(x.meta.shape, axis, x.meta.shape[axis] * repeats)
+
+
+@shape_rule("pixel_shuffle")
+def pixel_shuffle(env: Sizes, x: Var, factor: int, data_format: str) -> Shape:
+    sides, _, assemble = _spatial(env, x, data_format, [0, 0], "")
+    channels = env.specialise(x.meta.shape[1 if data_format == "NCHW" else -1])
+    return assemble(channels // factor**2, [side * factor for side in sides])
+
+
+@shape_rule("index_sample")
+def index_sample(env: Sizes, x: Var, index: Var) -> Shape:
+    return _same(env, x.meta.shape[0], index.meta.shape[0]), index.meta.shape[1]
+
+
+@shape_rule("put_along_axis")
+def put_along_axis(env: Sizes, x: Var, index: Var, value: Var, axis: int, **rest: Any) -> Shape:
+    _broadcast(env, take_along_axis(env, x, index, axis), value.meta.shape)
+    return x.meta.shape
 
 
 @shape_rule("add_n")
@@ -108,7 +153,7 @@ def reduction(env: Sizes, x: Var, axis: Any, keepdim: bool, **rest: Any) -> Shap
     return tuple(size for size, at in kept if keepdim or at not in reduced)
 
 
-@shape_rule("mean_all")
+@shape_rule("mean_all", "numel")
 def mean_all(env: Sizes, x: Var) -> Shape:
     return ()
 
@@ -139,7 +184,7 @@ def linear(env: Sizes, x: Var, weight: Var, bias: Var | None) -> Shape:
     return _broadcast(env, matmul(env, x, weight), _shape(bias))
 
 
-@shape_rule("full", "uniform", "gaussian", "zeros", "ones", "empty")
+@shape_rule("full", "uniform", "gaussian", "randint", "zeros", "ones", "empty")
 def creation(env: Sizes, shape: list[Any], **rest: Any) -> Shape:
     return tuple(shape)
 

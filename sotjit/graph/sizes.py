@@ -243,6 +243,13 @@ def _simplify(op: str, left: Size, right: Size = 0) -> Any:
         return left
     if op in ("floordiv", "mod") and (quotient := _divide(left, right)) is not None:
         return quotient if op == "floordiv" else 0
+    if op == "floordiv" and type(right) is int and right > 0:
+        # (a // b + c) // d is (a + b * c) // (b * d), which keeps strided sizes short.
+        for atoms, coefficient in _terms(left).items():
+            if coefficient == len(atoms) == 1 and atoms[0].op == "floordiv":
+                inner, divisor = atoms[0].args
+                if type(divisor) is int and divisor > 0:
+                    return (inner + divisor * (left - atoms[0])) // (divisor * right)
     if op in COMPARISONS or op in ("min", "max"):
         low, high = bounds(left - right)
         if op in ("min", "max"):

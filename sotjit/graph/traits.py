@@ -22,7 +22,7 @@ RANDOM = _names(
 )
 VIEWS = _names(
     """as_complex as_real as_strided contiguous detach diagonal flatten getitem imag
-    index_select_strided real reshape share_data slice split split_with_num squeeze strided_slice
+    _tensor_use_gpudnn index_select_strided real reshape share_data slice split split_with_num squeeze strided_slice
     tensor_unfold transpose unbind unsqueeze view_dtype view_shape view_slice"""
 )
 # The sizes of their results depend on the data of an input.
@@ -52,12 +52,13 @@ _NEVER_CAPTURED = _names(
 )
 _NEVER_PREFIXES = tuple(
     "c_ sparse_ strings_ get_ graph_ global_ partial_ dtensor_ dist_ distributed_ sync_ fake_ "
-    "sequence_ beam_ moe_ array_ fused_ flash _".split()
+    "sequence_ beam_ moe_ array_ fused_ flash".split()
 )
 # An in-place op of another name may write more than its first argument, as optimizers do.
 _WRITES_FIRST = _names("setitem set_stop_gradient")
-_INDEXES_BY_DATA = _names(
-    "cross_entropy_with_softmax embedding gather gather_nd index_select one_hot take_along_axis"
+_CHECKS_DATA = _names(
+    """bce_loss cross_entropy_with_softmax embedding gather gather_nd index_sample index_select one_hot
+    put_along_axis take_along_axis"""
 )
 _DATA_PARAMETERS = _names(
     """x xs y input other index indices label value min max scale bias weight mask condition start
@@ -102,7 +103,7 @@ def is_random(name: str, params: dict[str, Any] | None) -> bool:
 def is_fallible(name: str, params: dict[str, Any] | None, inputs: list[Var]) -> bool:
     """Whether the op may raise for some data, given that it did not for the same shapes."""
     name = name.removesuffix("_")
-    if params is None or name in _INDEXES_BY_DATA:
+    if params is None or name in _CHECKS_DATA:
         return name not in _HARMLESS
     if name in ("getitem", "setitem"):
         return any(isinstance(leaf, Var) for leaf in leaves(params["index"]))
@@ -118,7 +119,4 @@ def is_fallible(name: str, params: dict[str, Any] | None, inputs: list[Var]) -> 
 
 
 # Ops with no canonical form that accept any data.
-_HARMLESS = _names(
-    """einsum empty_like eye fill isclose lerp max_pool2d_with_index meshgrid numel ones_like
-    pixel_shuffle unfold zeros_like"""
-)
+_HARMLESS = _names("empty_like eye fill isclose max_pool2d_with_index ones_like unfold zeros_like")

@@ -11,11 +11,14 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
+from sotjit import config
 from sotjit.cpython import _objects
 from sotjit.graph import sizes
 from sotjit.guards.sources import READABLE, Guards, Source, describe
 
 IMMUTABLE_TYPE = 1 << 8  # A flag of a type.
+_FAIL = "return None"
+_SYMBOL = re.compile(r"(?<![\w.'])s\d+\b")
 _NAMESPACE = {
     **sizes.NAMESPACE,
     **{
@@ -25,7 +28,7 @@ _NAMESPACE = {
 
 
 class Writer:
-    """The body of a function of `state`, and the constants that it refers to."""
+    """Writes a function of `state` that starts with the guards, and keeps its constants."""
 
     def __init__(self, guards: Guards) -> None:
         self.symbols = guards.symbols
@@ -34,6 +37,10 @@ class Writer:
         self.names: dict[object, str] = {}
         self.constants: dict[int, str] = {}
         self.count = 0
+        self.transient = guards.transient
+        self.checked: list[tuple[int, str]] = []  # Where each check ends, and what it is about.
+        for check in guards.checks:
+            self._check(check)
 
     def assign(self, expression: str, lines: list[str] | None = None) -> str:
         self.count += 1
@@ -54,12 +61,15 @@ class Writer:
                 self.names[part] = text if text.isidentifier() else self.assign(text)
             return self.names[part]
         if type(part) is sizes.Sym:
-            for symbol in sorted(sizes.symbols_in(part) - self.names.keys(), key=repr):
-                self.lines.append(f"{symbol} = {self.spell(self.symbols[symbol])}")
-                self.names[symbol] = symbol.text
+            for symbol in sorted(sizes.symbols_in(part), key=repr):
+                if symbol not in self.names:
+                    self.lines.append(f"{symbol} = {self.spell(self.symbols[symbol])}")
+                    self.names[symbol] = symbol.text
             return part.text
         if part is None or type(part) is bool or (type(part) is int and 0 <= part < 2**63):
             return repr(part)
+        if id(part) in self.transient:
+            raise self.transient[id(part)]
         if id(part) not in self.constants:
             name = self._hold_weakly(part) if _is_local(part) else self.hold(part)
             self.constants[id(part)] = name
@@ -73,15 +83,29 @@ class Writer:
     def expression(self, source: Source) -> str:
         return source.form.format(*map(self.spell, source.parts))
 
-    def check(self, check: Source, otherwise: str) -> None:
+    def _check(self, check: Source) -> None:
         text = self.expression(check)
         if check.form != READABLE:
-            self.lines.append(f"if not ({text}): {otherwise}")
+            self.lines.append(f"if not ({text}): {_FAIL}")
+        subject = check.parts[0] if check.parts else None
+        if type(subject) is sizes.Sym and subject.op in sizes.COMPARISONS:
+            subject = subject.args[0]
+        self.checked.append((len(self.lines), self.spell(subject)))
 
-    def function(self, lines: Sequence[str], filename: str) -> Callable[..., Any]:
-        source = "\n    ".join(["def fragment(state):", *lines])
-        exec(compile(source, filename, "exec"), self.namespace)
-        return self.namespace.pop("fragment")
+    def function(self, body: Sequence[str], filename: str) -> Callable[..., Any]:
+        """A function of the state that gives None if a guard fails, and else runs the body."""
+        return _define(self.lines, _FAIL, body, self.namespace, filename)
+
+
+def _define(
+    reads: list[str], on_error: str, body: Sequence[str], namespace: dict[str, Any], filename: str
+) -> Callable[..., Any]:
+    tried = [f"    {line}" for line in reads or ["pass"]]
+    lines = ["def fragment(state):", "try:", *tried, f"except Exception: {on_error}", *body]
+    source = "\n    ".join(lines)
+    config.logger("bytecode").info("%s:\n%s", filename, source)
+    exec(compile(source, filename, "exec"), namespace)
+    return namespace.pop("fragment")
 
 
 def _is_local(value: Any) -> bool:
@@ -100,25 +124,24 @@ def _is_local(value: Any) -> bool:
 class Diagnosis:
     """Finds and describes the first guard that fails. It holds no more alive than the guards."""
 
-    def __init__(self, guards: Guards) -> None:
-        self.texts = [_text(check, guards) for check in guards.checks]
-        self.writer = writer = Writer(guards)
-        for number, check in enumerate(guards.checks):
-            writer.lines.append(f"at = {number}")
-            subject = check.parts[0] if check.parts else None
-            if type(subject) is sizes.Sym and subject.op in sizes.COMPARISONS:
-                subject = subject.args[0]
-            found = writer.spell(subject)
-            writer.check(check, f"return at, {found}")
-        writer.names, writer.symbols = {}, {}
+    def __init__(self, guards: Guards, writer: Writer) -> None:
+        known: dict[Any, str] = {}
+        origins = {symbol.text: source.text(known) for symbol, source in guards.symbols.items()}
+        self.texts = [_without_symbols(check.text(known), origins) for check in guards.checks]
+        self.lines, self.namespace, self.checked = writer.lines, writer.namespace, writer.checked
         self.find: Callable[..., Any] | None = None
+
+    def _compile(self) -> Callable[..., Any]:
+        body, start = [], 0
+        for number, (end, subject) in enumerate(self.checked):
+            body.append(f"at = {number}")
+            body += [line.replace(_FAIL, f"return at, {subject}") for line in self.lines[start:end]]
+            start = end
+        return _define(body, "return at, MISSING", [], self.namespace, "<sotjit guards>")
 
     def explain(self, state: list[Any]) -> tuple[int, str, str] | None:
         """How many guards held, the one that failed, and what its subject now is."""
-        if self.find is None:
-            body = [f"    {line}" for line in self.writer.lines or ["pass"]]
-            lines = ["try:", *body, "except Exception: return at, MISSING"]
-            self.find = self.writer.function(lines, "<sotjit guards>")
+        self.find = self.find or self._compile()
         if (failure := self.find(state)) is None:
             return None
         at, found = failure
@@ -127,17 +150,10 @@ class Diagnosis:
         return at, self.texts[at], "absent" if found is _objects.MISSING else describe(found)
 
 
-def _text(check: Source, guards: Guards) -> str:
-    """A guard in the user's terms, with each symbol replaced by where it came from."""
-    if not guards.symbols:
-        return str(check)
-    origins = {symbol.text: source for symbol, source in guards.symbols.items()}
+def _without_symbols(text: str, origins: dict[str, str], depth: int = 0) -> str:
+    """The text with each symbol replaced by where it came from."""
 
-    def expand(text: str, below: int) -> str:
-        def replace(match: re.Match[str]) -> str:
-            known = match[0] in origins and below < 4
-            return expand(str(origins[match[0]]), below + 1) if known else match[0]
+    def replace(match: re.Match[str]) -> str:
+        return _without_symbols(origins.get(match[0], match[0]), origins, depth + 1)
 
-        return re.sub(r"(?<![\w.'])s\d+\b", replace, text)
-
-    return expand(str(check), 0)
+    return _SYMBOL.sub(replace, text) if origins and depth < 4 else text

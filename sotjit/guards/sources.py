@@ -24,11 +24,22 @@ class Source:
         self.trusted: bool = bool(parts) and type(parts[0]) is Source and parts[0].trusted
 
     def __str__(self) -> str:
-        return self.label or (self.shown or self.form).format(*map(describe, self.parts))
+        return self.text({})
+
+    def text(self, known: dict[Any, str]) -> str:
+        """The expression in the user's terms. `known` remembers the texts of parts."""
+        if self.label:
+            return self.label
+        if self not in known:
+            parts = [p.text(known) if type(p) is Source else describe(p) for p in self.parts]
+            known[self] = (self.shown or self.form).format(*parts)
+        return known[self]
 
 
 def describe(part: Any) -> str:
     """A part of a source or a value, in a few words, and with no `__repr__` of the user's run."""
+    if type(part) is str and len(part) < 58:
+        return repr(part)
     if type(part) is Source or type(part) is Sym:
         return str(part)
     if type(part) is CodeType:
@@ -50,6 +61,8 @@ class Guards:
     def __init__(self) -> None:
         self.checks: list[Source] = []
         self.symbols: dict[Sym, Source] = {}
+        # By id: objects that exist for this trace only, each with what to raise if code needs it.
+        self.transient: dict[int, Exception] = {}
 
     def require(self, form: str, *parts: Any, shown: str | None = None) -> None:
         check = Source(form, *parts, shown=shown)

@@ -17,6 +17,7 @@ class Frame:
     resumable = False
     loop: Origin | None = None  # The first backward jump since the last tensor op.
     keeps_handled: Value | None = None  # For a generator that yielded in an `except` block.
+    namespace: Any = None  # For the body of a class.
     step = 0
 
     def __init__(self, function: Object, program: Program, slots: list[Any]) -> None:

@@ -92,9 +92,10 @@ class Interpreter(Tracer):
 
     def call(self, function: Value, /, *args: Value, **kwargs: Value) -> Value:
         result = calls.resolve(self, function, list(args), kwargs)
-        if type(result) is not Invocation:
-            return result
-        self.enter(result, resumable=False)
+        return self.complete(result) if type(result) is Invocation else result
+
+    def complete(self, invocation: Invocation) -> Value:
+        self.enter(invocation, resumable=False).namespace = invocation.namespace
         return self.run(len(self.frames) - 1).value
 
     def resume(self, generator: Generator, sent: Value | Raised) -> tuple[Value, bool]:
@@ -206,6 +207,14 @@ class Interpreter(Tracer):
             return None
         frame = real[-max(level, 1)]
         return frame.globals, frame.program.code.co_filename, frame.lineno
+
+    def library_locals(self) -> dict[str, Value] | None:
+        frame, found = self.frames[-1], {}
+        cells = (*frame.program.code.co_cellvars, *frame.program.code.co_freevars)
+        for name, value in zip(frame.program.slot_names, frame.locals):
+            if value := value.force().field("cell_contents") if value and name in cells else value:
+                found[name] = value
+        return found if frame.is_library else None
 
     def require_no_cleanup(self) -> None:
         """A generator left inside `try` runs code when it is freed, which only a real one can."""

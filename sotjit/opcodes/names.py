@@ -99,6 +99,19 @@ def load_global(t: Interpreter, frame: Frame, name: str) -> None:
     frame.push(_named(frame, value, name).force())
 
 
+@handles("LOAD_NAME")
+def load_name(t: Interpreter, frame: Frame, name: str) -> None:
+    if value := frame.namespace.get(name):
+        frame.push(value.force())
+    else:
+        load_global(t, frame, name)
+
+
+@handles("STORE_NAME")
+def store_name(t: Interpreter, frame: Frame, name: str) -> None:
+    frame.namespace.store(Constant(name), frame.pop())
+
+
 @handles("STORE_GLOBAL")
 def store_global(t: Interpreter, frame: Frame, name: str) -> None:
     _globals(frame).store(Constant(name), frame.pop())

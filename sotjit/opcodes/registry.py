@@ -29,11 +29,12 @@ def _refuse(construct: str, *_: object) -> None:
 for _construct, _ops in {
     "except*": "CHECK_EG_MATCH PREP_RERAISE_STAR",
     "this use of typing or except*": "CALL_INTRINSIC_1 CALL_INTRINSIC_2",
+    "this class body": """DELETE_NAME LOAD_CLASSDEREF LOAD_FROM_DICT_OR_DEREF
+        LOAD_FROM_DICT_OR_GLOBALS LOAD_LOCALS SETUP_ANNOTATIONS""",
     # The rest occur only in code that is never entered.
     "async code": """ASYNC_GEN_WRAP BEFORE_ASYNC_WITH END_ASYNC_FOR GET_AITER GET_ANEXT
         GET_AWAITABLE""",
-    "a module's or class's body": """DELETE_NAME IMPORT_STAR LOAD_CLASSDEREF LOAD_FROM_DICT_OR_DEREF
-        LOAD_FROM_DICT_OR_GLOBALS LOAD_LOCALS LOAD_NAME PRINT_EXPR SETUP_ANNOTATIONS STORE_NAME""",
+    "a module's body": "IMPORT_STAR PRINT_EXPR",
     "an instruction that decoding jumps over": "CLEANUP_THROW END_FOR END_SEND STOPITERATION_ERROR",
 }.items():
     handles(*_ops.split())(functools.partial(_refuse, _construct))

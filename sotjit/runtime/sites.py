@@ -1,12 +1,13 @@
 """The cache. A site is a place where translated code starts: a call, or a point after a break.
 
-The trampoline in _hook.c tries a site's `fragments` in turn and calls `miss` if none fits. For a frame
-that it meets, the hook looks in a scope's `found` and calls `discover` if the code is new.
+The trampoline in _hook.c tries a site's `fragments` in turn and calls `miss` if none fits. For a
+frame that it meets, the hook looks in a scope's `found` and calls `discover` if the code is new.
 """
 
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import threading
 import time
@@ -18,12 +19,14 @@ from typing import Any
 
 from sotjit import breaks, config, errors, events, markers, wording
 from sotjit.breaks import BreakInfo, GraphBreakError
+from sotjit.codegen.fragment import Fragment
 from sotjit.codegen.steps import Positions, Step, make_step
 from sotjit.config import Options
 from sotjit.cpython.emit import is_stand_in
 from sotjit.events import FragmentInfo, Recompile
+from sotjit.runtime import progress
 from sotjit.runtime.gain import may_meet_tensors
-from sotjit.translate import Fragment, translate
+from sotjit.translate import translate
 
 Run = Callable[[list[Any]], Any]
 
@@ -72,9 +75,10 @@ class Scope:
 
 
 class Site:
-    decorated = (
-        False  # The user asked for this code, so it is translated even if it has no tensors.
-    )
+    decorated = False  # The user asked for this code, so it is translated even with no tensors.
+    # These two are shared by a call's site and all the sites after its breaks.
+    history: dict[Any, Any]
+    resumes: dict[Positions, Site]
 
     def __init__(
         self,
@@ -95,9 +99,7 @@ class Site:
         self.fragments: tuple[Run, ...] = ()
         self.translated: list[Fragment] = []
         self.steps: dict[Any, Step] = {}
-        # Shared by a call's site and all the sites after its breaks.
-        self.history: dict[Any, Any] = {}
-        self.resumes: dict[Positions, Site] = {}
+        self.history, self.resumes = {}, {}
 
     def step(self, positions: Positions, hooked: bool, whole: bool) -> Step:
         key = positions, hooked, whole
@@ -123,14 +125,15 @@ class Site:
         if config.switch("SOTJIT_DISABLE"):
             return self.step(self.positions, hooked=False, whole=True), state
         with _lock:
-            if self.fragments is tried:  # Otherwise another thread has just translated here.
+            if adds := self.fragments is tried:  # Otherwise they have changed meanwhile.
                 self._add(state)
-            fresh = [fragment for fragment in self.fragments if fragment not in tried]
+            known = self.fragments
+        fresh = [fragment for fragment in known if fragment not in tried]
         for fragment in fresh:
             if outcome := fragment(state):
                 return outcome
-        if threading.active_count() > 1 or not fresh:
-            return self.miss(state, tuple(self.fragments)) if fresh else self._plain(False)(state)
+        if threading.active_count() > 1 or not adds or not fresh:
+            return self.miss(state, known) if fresh or not adds else self._plain(False)(state)
         try:
             raise AssertionError(
                 f"a new guard fails: {self._why_missed(state, self.translated[-1:])}"
@@ -154,8 +157,10 @@ class Site:
             if len(self.translated) >= breaks.MAX_FRAGMENTS:
                 run = self._give_up(info, self._at_limit(info))
             else:
-                self.translated.append(translate(self, state, info))
-                run = self.translated[-1].run
+                with progress.shown(info.function), _collector_paused():
+                    fragment = translate(self, state, info)
+                self.translated.append(fragment)
+                run, info.guards = fragment.run, fragment.diagnosis.texts
         except GraphBreakError as error:
             raise error.with_traceback(None) from None
         except RecursionError:
@@ -209,6 +214,18 @@ class Site:
         failures = [fragment.diagnosis.explain(state) for fragment in reversed(fragments[-8:])]
         nearest = max(filter(None, failures), key=lambda failure: failure[0], default=None)
         return nearest and Recompile(*self.where, *wording.change(*nearest[1:]))
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Tracing makes many objects that all stay alive, and must not run the user's finalizers."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def clear() -> None:

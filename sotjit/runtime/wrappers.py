@@ -12,6 +12,7 @@ import weakref
 from typing import Any
 
 import paddle
+from paddle.jit.dy2static.program_translator import StaticFunction
 
 from sotjit import breaks
 from sotjit.breaks import Break
@@ -29,12 +30,19 @@ _DEBUGGERS = ("pydevd", "_pydevd", "debugpy")
 class Translated(Entry):
     """A decorated callable. Calling it goes straight to the trampoline, with no frame of ours."""
 
-    def __init__(self, target: Any, options: Options) -> None:
-        self._target, self._site = target, _site_for(target, Scope.of(options))
+    def __init__(self, target: Any, options: Options, stands_for: Any = None) -> None:
+        self._target = target
+        self._site = _site_for(target if stands_for is None else stands_for, Scope.of(options))
         self._site.decorated = True
         if not isinstance(target, paddle.nn.Layer):
             own = ("__dict__",) if inspect.isfunction(target) else ()
             functools.update_wrapper(self, target, updated=own)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`paddle.jit.save`, like many tools, takes only what `inspect` calls a function."""
+        kind = type(self._target)
+        return kind if kind in (types.FunctionType, types.MethodType) else type(self)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None or type(self._target) is not types.FunctionType:
@@ -52,12 +60,8 @@ class Translated(Entry):
     def __reduce__(self) -> Any:
         module = sys.modules.get(self.__dict__.get("__module__", ""))
         path = self.__dict__.get("__qualname__", "")
-        if (
-            functools.reduce(
-                lambda owner, name: getattr(owner, name, None), path.split("."), module
-            )
-            is self
-        ):
+        step = lambda owner, name: getattr(owner, name, None)
+        if functools.reduce(step, path.split("."), module) is self:
             return path  # As for any function, by its name.
         return Translated, (self._target, self._site.options)
 
@@ -74,11 +78,17 @@ class Translated(Entry):
 
 def _site_for(target: Any, scope: Scope) -> Site:
     """One site for each code object, except where many models or functions would share one."""
-    inner, owners = target, []
-    while not inspect.isfunction(inner):
+    inner = target
+    owners: list[object] = []
+    while type(inner) is not types.FunctionType:
         if isinstance(inner, functools.partial):
             inner = inner.func
-        elif isinstance(inner, paddle.nn.Layer) and inspect.isfunction(type(inner).forward):
+        elif isinstance(inner, Translated):
+            owners.append(inner)
+            inner = inner._target
+        elif isinstance(inner, StaticFunction):
+            inner = inner.dygraph_function
+        elif isinstance(inner, paddle.nn.Layer):
             owners.append(inner)
             inner = type(inner).forward
         elif inspect.ismethod(inner):
@@ -149,7 +159,7 @@ def is_decorated(target: Any) -> bool:
     """Whether a call of this goes through the JIT as it is."""
     if isinstance(target, paddle.nn.Layer):
         return is_decorated(target.__call__) or is_decorated(target.forward)
-    return isinstance(target.__func__ if inspect.ismethod(target) else target, Translated)
+    return isinstance(target.__func__ if type(target) is types.MethodType else target, Translated)
 
 
 def undecorated(target: Any) -> Any:

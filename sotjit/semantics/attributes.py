@@ -194,7 +194,8 @@ def class_set(t: Tracer, cls: Object, name: Value, value: Value) -> Value:
     if special or type.__getattribute__(cls.python(), "__flags__") & IMMUTABLE_TYPE:
         raise Break(breaks.UNSUPPORTED, f"setting {text} on a class")
     t.heap.class_writes.setdefault(text, {})[id(cls.real)] = value
-    t.heap.journal.append(("type.__setattr__({}, {}, {})", (cls, name, value)))
+    if id(cls.real) not in t.heap.guards.transient:
+        t.heap.journal.append(("type.__setattr__({}, {}, {})", (cls, name, value)))
     return NONE
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import contextvars
 import functools
 import importlib
@@ -41,7 +40,7 @@ always_breaks(breaks.PRINT, print)
 always_breaks(breaks.REQUESTED, psdb.breakgraph)
 # What these see or change belongs to one real frame, which a stand-in for one instruction is not.
 always_breaks(breaks.FALLBACK, exec, breakpoint, sys._getframe, sys.settrace, inspect.currentframe)
-always_breaks(breaks.UNSUPPORTED, builtins.__build_class__, importlib.import_module)
+always_breaks(breaks.UNSUPPORTED, importlib.import_module)
 
 
 @rule(psdb.fallback)
@@ -95,6 +94,13 @@ def delattr_(t: Tracer, owner: Value, name: Value, /) -> Value:
 @rule(vars)
 def vars_(t: Tracer, owner: Value, /) -> Value | None:
     return find_attribute(t, owner, "__dict__")
+
+
+@rule(locals)
+def locals_(t: Tracer) -> Value | None:
+    # Before 3.13 a frame has one such dict, which later calls update. Libraries only pass it on.
+    variables = t.library_locals()
+    return None if variables is None else t.heap.mapping(variables)
 
 
 @rule(callable)

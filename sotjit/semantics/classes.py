@@ -222,7 +222,8 @@ def abstract_subclass_check(t: Tracer, cls: Value, other: Value) -> Value | None
     key = id(cls.real), id(other.real)
     if key not in t.heap.readings:
         answer = abc.ABCMeta.__subclasscheck__(cls.real, other.real)
-        if not answer:  # A class may be registered later, but never unregistered.
+        # A class may be registered later, but never unregistered.
+        if not answer and id(other.real) not in t.heap.guards.transient:
             t.heap.guards.require("not issubclass({}, {})", other.real, cls.real)
         t.heap.readings[key] = boolean(answer)
     return t.heap.readings[key]

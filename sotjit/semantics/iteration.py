@@ -27,8 +27,8 @@ def get_iterator(t: Tracer, value: Value) -> Value:
         if value.cls not in (str, bytes, range, frozenset):
             raise t.error(TypeError)
         return ConstantIterator(t.heap, value)
-    if isinstance(value, Array):
-        return snapshot(t, type(iter(value.contents.flat)), list(map(t.heap.made, value.contents)))
+    if isinstance(value, Array) and value.contents.ndim:
+        return snapshot(t, type(iter(value.contents.flat)), value.rows())
     method = t.heap.class_value(value.cls, "__iter__")
     if method and method.cls is types.WrapperDescriptorType:
         if t.heap.class_value(method.real.__objclass__, "__next__"):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import warnings
 from typing import Any
 
 import numpy as np
 import paddle
-from paddle.base import core, framework
+from paddle.amp.auto_cast import amp_global_state
+from paddle.base import core, framework, unique_name
 from paddle.jit.sot import psdb as paddles_psdb
 
 from sotjit import breaks
@@ -17,7 +19,7 @@ from sotjit.semantics import attributes, operators
 from sotjit.semantics.builtin_rules import always_breaks, fall_back, print_later
 from sotjit.semantics.folding import fold, read_now
 from sotjit.semantics.tracer import Tracer, polyfill, rule
-from sotjit.values.base import FALSE, NONE, TRUE, Constant, Object, Value, boolean
+from sotjit.values.base import FALSE, NONE, TRUE, Constant, Object, Opaque, Value, boolean
 from sotjit.values.containers import Sequence
 from sotjit.values.tensors import CPU_ONLY, Array
 
@@ -60,6 +62,50 @@ def name_scope(t: Tracer, prefix: Value = NONE) -> Value | None:
     eager = operators.truth(t, read_now(t, framework.in_dygraph_mode))
     is_it = eager and prefix.cls is str
     return t.call(t.heap.known(contextlib.nullcontext)) if is_it else None
+
+
+@rule(unique_name.generate)
+def generate_name(t: Tracer, prefix: Value) -> Value:
+    # Some ops' wrappers draw a name that only static mode uses.
+    t.heap.journal.append(("{}({})", (unique_name.generate, prefix)))
+    return Opaque(str, t.origin(), breaks.UNSUPPORTED, "a new unique name")
+
+
+class InertAutoCast(contextlib.ContextDecorator):
+    """What `auto_cast` comes to on a CPU. As a class, it can stay open across a break."""
+
+    def __init__(self, enable: bool, dtype: str) -> None:
+        self.enable, self.dtype = enable, dtype
+
+    def __enter__(self) -> None:
+        amp_global_state().amp_dtype = self.dtype
+        if self.enable:
+            warnings.warn(
+                "amp_guard can only be enabled on CUDAPlace, XPUPlace, and CustomPlace, "
+                "current place is Place(cpu), so it makes no effect.",
+                stacklevel=1,
+            )
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+
+@rule(paddle.amp.amp_guard)
+def auto_cast(t: Tracer, /, *args: Value, **kwargs: Value) -> Value | None:
+    names = "enable", "custom_white_list", "custom_black_list", "level", "dtype", "use_promote"
+    given = dict(zip(names, args)) | kwargs
+    enable, white, black, level, dtype, _ = (
+        given[name].python() if name in given else default
+        for name, default in zip(names, (True, None, None, "O1", "float16", True))
+    )
+    valid = (
+        level in ("O0", "O1", "O2") and dtype in ("float16", "bfloat16") and not (white and black)
+    )
+    state = t.call(t.heap.known(amp_global_state))
+    hooks = operators.truth(t, attributes.get_attribute(t, state, "use_master_grad"))
+    if not CPU_ONLY or not valid or hooks or given.keys() - names:
+        return None
+    return t.call(t.heap.known(InertAutoCast), boolean(enable), Constant(dtype))
 
 
 @rule(core._has_grad)

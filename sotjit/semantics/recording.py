@@ -194,8 +194,8 @@ class Recorder:
             storage, hints = tensor.storage, tuple(map(sizes.hint, var.meta.shape))
             after = found[0].meta if var is node.args[0] else var.meta._replace(shape=hints)
             reshaped = (after.shape, after.dtype) != (hints, var.meta.dtype)
-            if reshaped and (storage.owner or storage.shared):
-                raise Break(breaks.UNSUPPORTED, f"{node.name} on a tensor that others may share")
+            if reshaped and (storage.owner is tensor or storage.detached):
+                raise Break(breaks.UNSUPPORTED, f"{node.name} on a tensor that others share")
             storage.written |= node.name != "set_stop_gradient"
             if owner := storage.owner:
                 self.heap.unaliased[owner] = None
@@ -271,7 +271,7 @@ class Recorder:
             tensor.given = given
             if node.views:
                 tensor.storage = self.tensors[node.inputs[0]].storage
-                tensor.storage.shared = True
+                tensor.storage.detached |= node.name == "detach"
         self.heap.results += 1
         tensor.var = Var(f"t{self.heap.results}", outcome.meta._replace(shape=shape))
         tensor.example = outcome.example
@@ -297,4 +297,6 @@ class Recorder:
         for var in used:
             var.meta = var.meta._replace(shape=tuple(map(simplify, var.meta.shape)))
         inputs = [var for var in self.heap.inputs if var in used]
-        return Graph(inputs, sorted(symbols, key=repr), self.nodes, outputs, self.grad_at_entry)
+        graph = Graph(inputs, sorted(symbols, key=repr), self.nodes, outputs, self.grad_at_entry)
+        graph.parameters = [var for var in inputs if self.heap.inputs[var].is_parameter]
+        return graph

@@ -21,7 +21,7 @@ from sotjit.semantics.folding import fold
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.base import FALSE, NONE, TRUE, Builder, Constant, Opaque, Value, boolean
 from sotjit.values.containers import Sequence
-from sotjit.values.tensors import Tensor
+from sotjit.values.tensors import Array, Tensor
 
 MEMBERS = dict(vars(paddle.Tensor))
 _RECORDED = """clone contiguous detach _getitem_dygraph __add__ __radd__ __sub__ __rsub__ __mul__
@@ -133,6 +133,13 @@ rule(MEMBERS["element_size"])(
 )
 
 
+@rule(MEMBERS["_tensor_use_gpudnn"])
+def choose_cudnn(t: Tracer, tensor: Tensor, wanted: Value) -> Value:
+    if tensor.var.meta.device == "cpu":
+        return tensor
+    return t.recorder.record(MEMBERS["_tensor_use_gpudnn"], (tensor, wanted), {})
+
+
 class ElementCount(Constant):
     """`tensor.size`: an int that can also be called for the shape."""
 
@@ -189,7 +196,7 @@ def truth(t: Tracer, tensor: Tensor) -> Value:
 
 @rule(MEMBERS["item"])
 def item(t: Tracer, tensor: Tensor, *position: Value) -> Value:
-    if tensor.given is None or position:
+    if tensor.given is None or [at.python() for at in position] not in ([], [0]):
         raise Break(breaks.TENSOR_VALUE, "item()")
     return _scalar(t, tensor, "item()")
 
@@ -216,4 +223,7 @@ def to_list(t: Tracer, tensor: Tensor) -> Value:
     return value(_known(t, tensor, breaks.TENSOR_VALUE, "tolist()").tolist())
 
 
-always_breaks(breaks.TENSOR_VALUE, MEMBERS["numpy"])
+@rule(MEMBERS["numpy"])
+def to_numpy(t: Tracer, tensor: Tensor, *copy: Value) -> Value:
+    data = _known(t, tensor, breaks.TENSOR_VALUE, "numpy()")
+    return Array(t.heap, tensor.example.numpy(), data if tensor.formula is not None else None)

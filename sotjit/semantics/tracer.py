@@ -12,6 +12,7 @@ from sotjit import breaks
 from sotjit.breaks import Break, Origin
 from sotjit.config import Options
 from sotjit.values.base import Object, Opaque, Raised, Value
+from sotjit.values.containers import Mapping
 from sotjit.values.heap import Heap
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class Invocation:
     function: Object
     code: CodeType
     arguments: list[Value]
+    namespace: Mapping | None = None  # For the body of a class.
 
 
 class Tracer(ABC):
@@ -37,6 +39,10 @@ class Tracer(ABC):
     @abstractmethod
     def call(self, function: Value, /, *args: Value, **kwargs: Value) -> Value:
         """Call a value and run it to its end. A break inside happens at the current instruction."""
+
+    @abstractmethod
+    def complete(self, invocation: Invocation) -> Value:
+        """Run a frame to its end, in the same way."""
 
     @abstractmethod
     def resume(self, generator: Generator, sent: Value | Raised) -> tuple[Value, bool]:
@@ -53,6 +59,10 @@ class Tracer(ABC):
     @abstractmethod
     def caller(self, level: int) -> tuple[Value, str, int] | None:
         """The globals, file and line of a frame, where 1 is the current one; None past the first."""
+
+    @abstractmethod
+    def library_locals(self) -> dict[str, Value] | None:
+        """The current frame's variables, unless it is the user's."""
 
     @abstractmethod
     def spend(self) -> None:

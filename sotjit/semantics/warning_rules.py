@@ -9,6 +9,7 @@ from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.base import NONE, Constant, Value, is_none
 
 _ONE = Constant(1)
+_filters_mutated = vars(warnings)["_filters_mutated"]
 
 
 def is_error(text: str, category: type[Warning]) -> bool:
@@ -25,13 +26,22 @@ def emit(text: str, category: type[Warning], names: dict[str, Any], file: str, l
     warnings.warn_explicit(text, category, file, line, names.get("__name__", "<string>"), registry)
 
 
+@rule(_filters_mutated)
+def filters_mutated(t: Tracer) -> Value:
+    t.heap.journal.append(("{}()", (_filters_mutated,)))
+    return NONE
+
+
 @rule(warnings.warn)
 def warn(t: Tracer, message: Value, category: Value = NONE, stacklevel: Value = _ONE) -> Any:
     cls = UserWarning if is_none(category) else category.real
     if message.cls is not str or stacklevel.cls is not int or type(cls) is not type:
         return None
     where = t.caller(stacklevel.python())
-    if not where or not issubclass(cls, Warning):
+    changed = t.heap.namespace(t.heap.known(warnings)) in t.heap.mutated or any(
+        value.real is warnings.filters for value in t.heap.mutated
+    )
+    if changed or not where or not issubclass(cls, Warning):
         return None
     raises = is_error(message.real, cls)
     text = message.part() if isinstance(message, Constant) else message.python()

@@ -198,11 +198,28 @@ class Mapping(Container):
         mirror = key.key()
         if not self.loaded and type(mirror) is not str:
             self.get(mirror)  # An equal key of another type would stay.
+        elif self.source and type(value.real) in (bool, type(None)) and self._holds(mirror, value):
+            return
         old = self.entries.get(mirror)
         self.version += old is None
         self.entries[mirror] = (old[0] if old else key, value)
         self.writes.append((mirror, True))
         self.mutate("__setitem__", key, value)
+
+    def _holds(self, key: Any, flag: Value) -> bool:
+        """Whether storing would change nothing, as when a Layer sets the same flag on each call."""
+        if (
+            type(key) is not str
+            or key in self.absent
+            or dict.get(self.real, key, ...) is not flag.real
+        ):
+            return False
+        old = self.get(key)
+        return (
+            old is not None
+            and old.real is flag.real
+            and old.force().python() is flag.force().python()
+        )
 
     def remove(self, key: Value) -> bool:
         mirror = key.key()

@@ -216,11 +216,10 @@ class Heap:
 
     def class_value(self, cls: type, name: str) -> Value | None:
         """What the first class in the MRO that defines the name has under it."""
-        if writes := self.class_writes.get(name):
+        if name in self.class_writes or id(cls) in self.guards.transient:
             for base in type.__getattribute__(cls, "__mro__"):
-                value = writes[id(base)] if id(base) in writes else self.own_value(base, name)
-                if value is not None:
-                    return value.force()
+                if value := self.own_value(base, name):
+                    return value
             return None
         key = id(cls), name
         if key not in self.class_attributes:
@@ -241,11 +240,22 @@ class Heap:
         return self.class_attributes[key]
 
     def _class_entry(self, cls: type, source: Source, real: Any) -> Value | None:
-        source.trusted = bool(type.__getattribute__(cls, "__flags__") & IMMUTABLE_TYPE)
+        immutable = type.__getattribute__(cls, "__flags__") & IMMUTABLE_TYPE
+        source.trusted = bool(immutable) or id(cls) in self.guards.transient
         if real is not MISSING:
             return self.wrap(source, real)
         self.guards.require("{} is MISSING", source, shown="{} is absent")
         return None
+
+    def adopt_class(self, mirror: type, members: dict[str, Value], escapes: Break) -> Object:
+        """The value for a class that the traced code defines."""
+        self.guards.transient[id(mirror)] = escapes
+        for name, value in members.items():
+            self.class_writes.setdefault(name, {})[id(mirror)] = value
+        cls = self.known(mirror)
+        assert cls.source
+        cls.source.trusted = True
+        return cls
 
     def class_attribute(self, cls: type, name: str) -> Any:
         """The real object under the name, for comparing with a known one."""

@@ -145,6 +145,8 @@ class Lookahead(Iterator):
 
     def item(self, index: int) -> Value | None:
         heap = self.heap
+        if index >= breaks.MAX_LOOKAHEAD:
+            raise Break(breaks.LONG_LOOP)
         try:
             real = peek(self.real, index)
         except TypeError:

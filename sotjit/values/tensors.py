@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import paddle
 
 from sotjit import breaks
@@ -12,7 +13,7 @@ from sotjit.breaks import Break
 from sotjit.graph.ir import Meta, Var
 from sotjit.graph.sizes import Sym
 from sotjit.guards.sources import Source
-from sotjit.values.base import Builder, Object
+from sotjit.values.base import Builder, Constant, Object, Value
 
 if TYPE_CHECKING:
     from sotjit.values.heap import Heap
@@ -30,7 +31,7 @@ class Storage:
 
     owner: Tensor | None = None
     written: bool = False
-    shared: bool = False
+    detached: bool = False  # A detached tensor shares even its shape with the original.
 
 
 class Tensor(Object):
@@ -64,6 +65,10 @@ class Tensor(Object):
     def shape(self) -> tuple[Any, ...]:
         return tuple(map(self.heap.shapes.simplify, self.var.meta.shape))
 
+    @property
+    def is_parameter(self) -> bool:
+        return issubclass(self.cls, paddle.base.framework.EagerParamBase)
+
     def _become_input(self) -> Var:
         real, source, guards, raw = self.real, self.source, self.heap.guards, paddle.Tensor
         assert source
@@ -72,8 +77,7 @@ class Tensor(Object):
             raise Break(breaks.UNSUPPORTED, "a sparse, distributed or uninitialised tensor")
         usable = "{0}.is_dense()" if empty else "{0}.is_dense() and {0}._is_initialized()"
         guards.require(usable, source, shown="{0} is a dense tensor")
-        is_parameter = issubclass(self.cls, paddle.base.framework.EagerParamBase)
-        shape = self.heap.shapes.input_shape(source, list(real.shape), static=is_parameter)
+        shape = self.heap.shapes.input_shape(source, list(real.shape), static=self.is_parameter)
         guards.require("{} is {}", Source("{}.dtype", source), real.dtype)
         guards.require("{} is {}", Source("{}.stop_gradient", source), real.stop_gradient)
         if not CPU_ONLY:
@@ -92,16 +96,37 @@ class Tensor(Object):
 
 
 class Array(Object):
-    """A NumPy array with constant contents. Only functions that leave it unchanged may use it."""
+    """A NumPy array with known contents. Only functions that leave it unchanged may use it.
 
-    def __init__(self, heap: Heap, contents: Any) -> None:
+    If it came from a tensor of sizes, `formula` has those as symbols.
+    """
+
+    def __init__(self, heap: Heap, contents: Any, formula: Any = None) -> None:
         super().__init__(heap, type(contents))
-        self.contents = contents
+        self.contents, self.formula = contents, formula
 
     def python(self) -> Any:
+        for size in () if self.formula is None else self.formula.flat:
+            self.heap.shapes.specialise(size)
         return self.contents
 
+    def rows(self) -> list[Value]:
+        if self.formula is None or self.contents.ndim != 1:
+            return list(map(self.heap.made, self.python()))
+        rows: list[Any] = []
+        for real, size in zip(self.contents, self.formula):
+            rows.append(self.heap.number(size) if isinstance(size, Sym) else Constant(real))
+            if isinstance(size, Sym):
+                rows[-1].real, rows[-1].cls = real, type(real)
+                rows[-1].source = Source("{}({})", type(real), size)
+        return rows
+
     def create(self, out: Builder) -> str:
+        if self.formula is not None:
+            form = f"{{}}([{'{}, ' * self.formula.size}], {{}}).reshape({{}})"
+            return out.define(
+                self, form, np.array, *self.formula.flat, self.contents.dtype, self.contents.shape
+            )
         return out.define(self, "{}[0].copy('K')", (self.contents,))
 
 

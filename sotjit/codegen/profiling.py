@@ -1,0 +1,26 @@
+"""Shows each graph's run by name in `paddle.profiler`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from paddle.profiler import RecordEvent, TracerEventType, utils
+
+from sotjit.guards.compiler import Writer
+from sotjit.semantics.tracer import rule
+from sotjit.values.base import FALSE
+
+# An event for each Layer would break the graph, and the profile would be of other code.
+rule(utils.in_profiler_mode)(lambda t: FALSE)
+
+
+def profiled(writer: Writer, run: Callable[..., Any], name: str) -> str:
+    """An expression for `run`, or for its stand-in with an event while a profiler is on."""
+
+    def with_event(*arguments: Any) -> Any:
+        with RecordEvent(f"sotjit: {name}", TracerEventType.Forward):
+            return run(*arguments)
+
+    hold = writer.hold
+    return f"({hold(with_event)} if {hold(utils)}._is_profiler_used else {hold(run)})"

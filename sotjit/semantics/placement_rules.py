@@ -1,0 +1,13 @@
+"""Gives Paddle's static-mode markers the meaning of ours."""
+
+from __future__ import annotations
+
+import paddle
+
+from sotjit import placement
+from sotjit.semantics.tracer import polyfill
+
+polyfill(paddle.static.ipu_shard_guard)(placement.shard_guard)
+polyfill(paddle.static.amp.fp16_guard)(placement.fp16_guard)
+# Making a class would break the graph, and a marker made in traced code is there to be called.
+polyfill(placement.lookalike)(placement.marked)
