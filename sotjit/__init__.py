@@ -4,7 +4,9 @@ from sotjit import psdb, testing
 from sotjit.api import Stats, add_break_graph_function, disable, reset, stats, symbolic_translate
 from sotjit.breaks import GraphBreakError
 from sotjit.errors import InternalError, SotjitWarning
+from sotjit.placement import fp16_guard, shard, shard_guard
 from sotjit.report.recording import Report, explain, record
+from sotjit.to_static import install, uninstall
 
 __all__ = [
     "GraphBreakError",
@@ -15,10 +17,15 @@ __all__ = [
     "add_break_graph_function",
     "disable",
     "explain",
+    "fp16_guard",
+    "install",
     "psdb",
     "record",
     "reset",
+    "shard",
+    "shard_guard",
     "stats",
     "symbolic_translate",
     "testing",
+    "uninstall",
 ]

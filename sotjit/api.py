@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 
 import paddle
 
-from sotjit import config, events, markers
+from sotjit import config, errors, events, markers
 from sotjit.config import Options
 from sotjit.runtime import _hook, sites
 from sotjit.runtime.wrappers import Translated, translated_layer, undecorated
@@ -61,6 +61,7 @@ def symbolic_translate(
     """
     options = Options(backend, full_graph, dynamic, freeze, precision)
     config.apply_environment()
+    errors.check_paddle_version()
     decorate = functools.partial(_decorate, options=options)
     return decorate if target is None else decorate(target)
 

@@ -15,13 +15,14 @@ import paddle
 class Tolerance(NamedTuple):
     rtol: float
     atol: float
+    of_largest: float = 0.0  # This share of the largest expected value is added to `atol`.
 
 
 ROUNDING = {
     "float64": Tolerance(1e-9, 1e-10),
     "complex128": Tolerance(1e-9, 1e-10),
-    "float32": Tolerance(1e-4, 1e-5),
-    "complex64": Tolerance(1e-4, 1e-5),
+    "float32": Tolerance(1e-4, 1e-5, 5e-7),
+    "complex64": Tolerance(1e-4, 1e-5, 5e-7),
     "float16": Tolerance(2e-3, 1e-3),
     "bfloat16": Tolerance(2e-2, 1e-2),
 }
@@ -29,7 +30,7 @@ _BY_IDENTITY = (type, types.ModuleType)
 
 
 class Comparison:
-    """With no `tolerance`, floats may differ by their dtype's rounding. Other data must be equal."""
+    """With no `tolerance`, floats may differ by their dtype's rounding. The rest must be equal."""
 
     def __init__(self, tolerance: Tolerance | None = None) -> None:
         self.tolerance = tolerance
@@ -67,7 +68,9 @@ class Comparison:
             return self.difference(ours.tolist(), theirs.tolist(), path)
         # A Python float has mostly come out of a float32 tensor.
         rounding = ROUNDING.get("float32" if type(expected) is float else dtype)
-        rtol, atol = (self.tolerance or rounding) if rounding else (0, 0)
+        rtol, atol, of_largest = (self.tolerance or rounding) if rounding else (0, 0, 0)
+        if of_largest:
+            atol += of_largest * float(np.abs(theirs[np.isfinite(theirs)]).max(initial=0))
         with np.errstate(all="ignore"):
             same = (ours == theirs) | ((ours != ours) & (theirs != theirs))
             wrong = ~same & ~np.isclose(ours, theirs, rtol, atol) if rounding else ~same

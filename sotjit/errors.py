@@ -1,12 +1,17 @@
-"""Faults of sotjit's own: raised under SOTJIT_STRICT, and otherwise reported once."""
+"""Trouble that is not the user's: sotjit's own faults, and a Paddle that it does not know."""
 
 from __future__ import annotations
 
 import traceback
 import warnings
 
+import paddle
+
 from sotjit import config
 
+TESTED_PADDLE = "3.3"
+
+_versions_seen: set[str] = set()
 _reported: set[tuple[str, int | None]] = set()
 
 
@@ -18,7 +23,21 @@ class SotjitWarning(UserWarning):
     """Some code runs in CPython for a reason that is worth knowing."""
 
 
+def check_paddle_version() -> None:
+    """Warn once, at the line that called our caller."""
+    version = paddle.__version__
+    if version not in _versions_seen and not version.startswith(f"{TESTED_PADDLE}."):
+        _versions_seen.add(version)
+        warnings.warn(
+            f"sotjit is tested with Paddle {TESTED_PADDLE}, not {version}. Code that it does not "
+            "recognise runs eagerly; SOTJIT_VERIFY=1 checks the rest.",
+            SotjitWarning,
+            stacklevel=3,
+        )
+
+
 def report_internal(error: Exception, where: str) -> None:
+    """Raise under SOTJIT_STRICT, and otherwise warn once for each line of ours that fails."""
     message = (
         f"sotjit failed on {where} with {type(error).__name__}: {error}\n"
         "This is a fault in sotjit. Please report it with the output of `sotjit info`, the "

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from sotjit import config, wording
@@ -50,6 +51,7 @@ class FragmentInfo:
     filename: str
     lineno: int
     guards: Sequence[str] = ()
+    lines: Collection[tuple[str, int]] = ()  # The user's that were traced, if anyone listens.
     graph: Graph | None = None
     groups: Sequence[Sequence[Node]] = ()  # The nodes that run natively, by kernel.
     broke: BreakInfo | None = None
@@ -59,6 +61,10 @@ class FragmentInfo:
     watchers: int = 0  # Its calls are counted and timed only while some report is watching.
     calls: int = 0
     run_seconds: float = 0.0
+
+    @property
+    def name(self) -> str:
+        return f"{self.function} ({os.path.basename(self.filename)}:{self.lineno})"
 
     def kernels(self) -> dict[Node, int]:
         """The number, from 1, of the kernel that runs each native node."""
@@ -86,15 +92,14 @@ def announce(info: FragmentInfo) -> None:
 
 
 def _log(info: FragmentInfo) -> None:
-    name = f"{info.function} ({info.filename}:{info.lineno})"
     for kind, stop in (("break", info.broke), ("fallback", info.fell_back)):
         if stop:
             config.logger("breaks").info("%s at %s. Hint: %s", kind, stop, stop.hint)
     if info.recompile:
         config.logger("recompiles").info("%s", info.recompile)
     if info.graph:
-        config.logger("graphs").info("%s: %s", name, info.graph)
+        config.logger("graphs").info("%s: %s", info.name, info.graph)
     if (log := config.logger("guards")).isEnabledFor(logging.INFO):
         guards = wording.sort_guards(info.guards)
-        log.info("%s", "\n    ".join([f"{name}:", *guards.notable, f"({guards.summary()})"]))
+        log.info("%s", "\n    ".join([f"{info.name}:", *guards.notable, f"({guards.summary()})"]))
         log.debug("%s", "\n    ".join(["the rest:", *guards.on_parameters, *guards.routine]))

@@ -25,10 +25,9 @@ class SortedGuards(NamedTuple):
     routine: list[str]  # On types, on the identity of code, and on libraries' own state.
 
     def summary(self) -> str:
-        return (
-            f"{len(self.on_parameters)} more on parameters, and {len(self.routine)} routine "
-            "checks of types, functions and library state"
-        )
+        routine = f"{len(self.routine)} routine checks of types, functions and library state"
+        parameters = f"{len(self.on_parameters)} checks of parameters, and "
+        return f"also {parameters if self.on_parameters else ''}{routine}"
 
 
 def reword(guard: str) -> str:

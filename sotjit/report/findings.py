@@ -56,6 +56,11 @@ def _of_recompiles(series: list[Recompile]) -> Finding:
 
 
 def headline(fragments: Sequence[FragmentInfo]) -> str:
+    if not fragments:
+        return (
+            "Nothing was translated: no decorated code ran, or all of it was cached already "
+            "(sotjit.reset() empties the cache)."
+        )
     totals = {
         "graph": sum(info.graph is not None for info in fragments),
         "break": sum(info.broke is not None for info in fragments),
@@ -80,6 +85,10 @@ def timing(info: FragmentInfo) -> str:
     if not info.calls:
         return compiled
     return f"{compiled}, {count(info.calls, 'call')} of {duration(info.run_seconds / info.calls)}"
+
+
+def clipped(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width - 3]}..."
 
 
 def count(number: int, noun: str) -> str:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from sotjit import events, wording
@@ -11,7 +13,7 @@ from sotjit.api import symbolic_translate
 from sotjit.breaks import BreakInfo
 from sotjit.events import FragmentInfo, Recompile
 from sotjit.graph.ir import Graph
-from sotjit.report import text
+from sotjit.report import page, text
 from sotjit.runtime import sites
 from sotjit.runtime.wrappers import is_decorated
 
@@ -44,6 +46,13 @@ class Report:
         """Each distinct guard, starting with those on the user's own values."""
         kinds = wording.sort_guards(guard for info in self.fragments for guard in info.guards)
         return [guard for kind in kinds for guard in kind]
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the report as one self-contained page."""
+        Path(path).write_text(page.render(self.fragments), "utf-8", "backslashreplace")
+
+    def _repr_html_(self) -> str:
+        return page.embedded(self.fragments)
 
     def __repr__(self) -> str:
         return text.render(self.fragments)

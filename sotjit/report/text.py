@@ -9,18 +9,12 @@ from collections.abc import Iterator, Sequence
 from sotjit import wording
 from sotjit.events import FragmentInfo
 from sotjit.report import findings
-from sotjit.report.findings import Finding, count, place
+from sotjit.report.findings import Finding, clipped, count, place
 
-NOTHING = (
-    "Nothing was translated: no decorated code ran, or all of it was cached already "
-    "(sotjit.reset() empties the cache)."
-)
 _GRAPHS, _FIRST_NODES, _LAST_NODES, _GUARDS, _WIDTH = 8, 12, 4, 16, 100
 
 
 def render(fragments: Sequence[FragmentInfo]) -> str:
-    if not fragments:
-        return NOTHING
     blocks = [[findings.headline(fragments)]]
     blocks += [list(_finding(finding)) for finding in findings.findings(fragments)]
     graphs = [info for info in fragments if info.graph]
@@ -47,7 +41,7 @@ def _graph(number: int, info: FragmentInfo) -> Iterator[str]:
     nodes, kernels = info.graph.nodes, info.kernels()
     skipped = len(nodes) - _FIRST_NODES - _LAST_NODES
     shown = [*nodes[:_FIRST_NODES], *nodes[-_LAST_NODES:]] if skipped > 1 else nodes
-    texts = [_clipped(" ".join(str(node).split()), 70) for node in shown]
+    texts = [clipped(" ".join(str(node).split()), 70) for node in shown]
     for at, (node, text) in enumerate(zip(shown, texts)):
         if skipped > 1 and at == _FIRST_NODES:
             yield f"    ... {skipped} more"
@@ -61,10 +55,6 @@ def _graph(number: int, info: FragmentInfo) -> Iterator[str]:
     more = [f"{extra} more"] if (extra := len(guards.notable) - _GUARDS) > 0 else []
     yield from _filled("Guards:", [*guards.notable[:_GUARDS], *more] or ["none on values"])
     yield f"    ({guards.summary()})"
-
-
-def _clipped(text: str, width: int) -> str:
-    return text if len(text) <= width else f"{text[: width - 3]}..."
 
 
 def _filled(title: str, items: list[str]) -> Iterator[str]:

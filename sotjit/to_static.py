@@ -1,0 +1,140 @@
+"""Runs `paddle.jit.to_static(full_graph=False)` on sotjit.
+
+Only the calling of the class that `to_static` makes is replaced. So names that were imported
+earlier work too, and Paddle still knows these functions when it saves, copies or rolls them back.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from paddle.base.framework import in_dygraph_mode
+from paddle.jit import api as paddles_api
+from paddle.jit.dy2static.program_translator import StaticFunction, SymbolicStaticFunction
+
+from sotjit import config, errors
+from sotjit.api import Backend
+from sotjit.config import Options
+from sotjit.runtime.wrappers import Translated
+from sotjit.semantics import attributes, calls, operators
+from sotjit.semantics.tracer import Tracer, rule
+from sotjit.values.base import Object, Value, is_none
+
+_options = Options()
+_entered: weakref.WeakSet[Any] = weakref.WeakSet()
+_Tensor = paddle.Tensor
+
+
+def install(
+    *,
+    backend: Backend = "auto",
+    dynamic: bool | None = None,
+    freeze: bool = False,
+    precision: str = "fp32",
+) -> None:
+    """Make `paddle.jit.to_static(full_graph=False)` run on sotjit, with these options."""
+    global _options
+    options = Options(backend, False, dynamic, freeze, precision)
+    config.apply_environment()
+    errors.check_paddle_version()
+    uninstall()
+    _options = options
+    SymbolicStaticFunction.__call__, SymbolicStaticFunction.__get__ = _call, _get
+    paddles_api._register_save_pre_hook(_before_save)
+
+
+def uninstall() -> None:
+    """Give all `to_static` functions back to Paddle."""
+    if SymbolicStaticFunction.__call__ is not _call:
+        return
+    del SymbolicStaticFunction.__call__, SymbolicStaticFunction.__get__
+    paddles_api._remove_save_pre_hook(_before_save)
+    for function in list(_entered):
+        function.last_call_input_spec = _last_spec(function)
+        del function._sotjit_entry, function._sotjit_last_call
+    _entered.clear()
+
+
+def _call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if self._property or not self._program_trans.enable_to_static or not in_dygraph_mode():
+        return StaticFunction.__call__(self, *args, **kwargs)
+    entry = self.__dict__.get("_sotjit_entry") or _enter(self)
+    self._sotjit_last_call = _outline(args), kwargs and _outline(kwargs)
+    if self._class_instance is not None:
+        args = (self.class_instance, *args)
+    return entry(*args, **kwargs)
+
+
+def _enter(function: Any) -> Translated:
+    # It is unbound, as Paddle counts on a static method holding its Layer weakly.
+    entry = Translated(function._dygraph_function, _options, stands_for=function)
+    function._sotjit_entry, function._sotjit_last_call = entry, ((), {})
+    _entered.add(function)
+    return entry
+
+
+def _get(self: Any, instance: Any, owner: Any = None) -> Any:
+    return StaticFunction.__get__(self, instance, owner)
+
+
+@rule(_call)
+def _trace_call(t: Tracer, function: Object, /, *args: Value, **kwargs: Value) -> Any:
+    """A static callee joins its caller's graph."""
+    target = attributes.get_attribute(t, function, "_dygraph_function")
+    reference = attributes.get_attribute(t, function, "_class_instance")
+    bound = [] if is_none(reference) else [t.call(reference)]
+    return calls.resolve(t, target, [*bound, *args], kwargs)
+
+
+@rule(_get)
+def _trace_get(t: Tracer, function: Object, instance: Value, owner: Value) -> Value | None:
+    if is_none(instance):
+        return function
+    if operators.truth(t, attributes.get_attribute(t, function, "_property")):
+        return None
+    return attributes.bind(t, attributes.get_attribute(t, function, "_dygraph_function"), instance)
+
+
+# `paddle.jit.save` takes its inputs from the last call. Paddle's `InputSpec`s cost more than a
+# compiled call, and the tensors must not be kept alive, so a call leaves only an outline.
+class _Outline(NamedTuple):
+    shape: Any
+    dtype: Any
+    stop_gradient: bool
+
+
+def _outline(value: Any) -> Any:
+    cls = type(value)
+    if cls is tuple or cls is list:
+        return cls(map(_outline, value))
+    if issubclass(cls, _Tensor):
+        return tuple.__new__(_Outline, (value.shape, value.dtype, value.stop_gradient))
+    if cls is dict:
+        return {key: _outline(item) for key, item in value.items()}
+    return _Outline(value.shape, value.dtype, True) if cls is np.ndarray else value
+
+
+def _as_spec(value: Any) -> Any:
+    if type(value) is _Outline:
+        return paddle.static.InputSpec(list(value.shape), value.dtype, None, value.stop_gradient)
+    if type(value) in (tuple, list):
+        return type(value)(map(_as_spec, value))
+    return {key: _as_spec(item) for key, item in value.items()} if type(value) is dict else value
+
+
+def _last_spec(function: Any) -> Any:
+    signature = function._function_spec
+    try:
+        args, kwargs = signature.unified_args_and_kwargs(*_as_spec(function._sotjit_last_call))
+        return signature.args_to_input_spec(args, kwargs)[0]
+    except (TypeError, ValueError, NotImplementedError):  # Paddle cannot describe that call.
+        return None
+
+
+def _before_save(layer: Any, input_spec: Any, configs: Any) -> None:
+    """Paddle would prefer the last call even to the spec that the user gives."""
+    for function in list(_entered):
+        function.last_call_input_spec = _last_spec(function) if input_spec is None else None

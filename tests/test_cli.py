@@ -1,0 +1,91 @@
+import subprocess
+import sys
+
+import paddle
+import pytest
+
+import sotjit
+from sotjit import cli
+
+SCRIPT = """\
+import atexit, os, pickle, sys
+import neighbour
+
+class Point: pass
+
+atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Point())))))
+print(__name__, __file__, sys.argv, sys.path[0], neighbour.NAME, sys.stdin.read())
+def fail(): raise KeyError("mine")
+fail()
+"""
+MODEL = """\
+import os, sys, paddle
+
+@paddle.jit.to_static
+def branchy(x):
+    return x + 1 if x.sum() > 0 else x
+
+print(branchy(paddle.ones([])).item())
+os.chdir("..")
+sys.exit(7)
+"""
+
+
+def python(*arguments, cwd):
+    command = [sys.executable, "-W", "ignore", *arguments]
+    done = subprocess.run(command, cwd=cwd, input="typed", capture_output=True, text=True)
+    return done.returncode, done.stdout, done.stderr
+
+
+def test_run_behaves_like_python(tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/script.py").write_text(SCRIPT)
+    (tmp_path / "project/neighbour.py").write_text("NAME = 'neighbour'")
+    arguments = ["project/script.py", "--explain", "-h", "--", "a b"]
+    status, output, errors = python(*arguments, cwd=tmp_path)
+    assert status == 1 and "typed" in output
+    ours = python("-m", "sotjit", "run", *arguments, cwd=tmp_path)
+    assert ours[:2] == (status, output) and ours[2].endswith(errors)
+
+
+def test_run_reports_at_exit_and_passes_the_status_on(tmp_path):
+    (tmp_path / "model.py").write_text(MODEL)
+    arguments = "run", "--explain", "--html", "out.html", "model.py"
+    status, output, _ = python("-m", "sotjit", *arguments, cwd=tmp_path)
+    assert status == 7 and output.startswith("2.0\n2 graphs, 1 break,")
+    assert "<svg" in (tmp_path / "out.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run"], "needs a script"),
+        (["run", "absent.py"], "can't open file 'absent.py'"),
+        (["run", "--html", "absent/out.html", __file__], "there is no folder"),
+        (["cache", "claer"], "clear"),
+        ([], "required"),
+    ],
+)
+def test_a_wrong_command_ends_with_a_message(arguments, message, capsys):
+    with pytest.raises(SystemExit) as caught:
+        cli.main(arguments)
+    assert caught.value.code == 2 and message in capsys.readouterr().err
+
+
+def test_info_shows_versions_the_cpu_and_backends(capsys):
+    sotjit.reset()
+    assert cli.main(["info"]) == 0
+    rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    assert rows["paddle"].startswith(paddle.__version__) and "vectors" in rows["CPU"]
+    assert rows["backends"] == "native, pir, eager"
+
+
+def test_cache_shows_and_clears_only_kernels(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("SOTJIT_CACHE_DIR", str(tmp_path))
+    (tmp_path / "notes.txt").write_text("mine")
+    sotjit.symbolic_translate(lambda x: paddle.sin(x) * 0.123456789 + x)(paddle.ones([37]))
+    for arguments in (["cache"], ["cache", "clear"], ["cache"]):
+        assert cli.main(arguments) == 0
+    before, _, after = capsys.readouterr().out.splitlines()
+    assert str(tmp_path) in before and ": 0 kernels" not in before and ": 0 kernels" in after
+    assert (tmp_path / "notes.txt").exists()
