@@ -31,13 +31,15 @@ class Recompile:
 
     @property
     def hint(self) -> str:
+        if ".shape) ==" in self.guard or ".dtype" in self.guard or self.guard.startswith("type("):
+            return "Each type, dtype and rank is compiled once. Convert the value before the call."
         if ".shape" in self.guard:
             return "A size turns symbolic when it changes; dynamic=True does so from the start."
         if self.guard.startswith("len("):
-            return "Each length is unrolled anew. Pass one tensor, or keep the length the same."
-        if self.new in ("True", "False", "None"):
-            return "Nothing: each setting of a flag is compiled once."
-        return "Keep that value the same between calls, pass it as a tensor, or use it outside."
+            return "Loops are unrolled. Keep the length the same, or decorate only the body."
+        if {self.old, self.new} & {"True", "False", "None"}:
+            return "Each setting of a flag is compiled once."
+        return "Keep it the same, or compute what depends on it outside and pass in a tensor."
 
     def __str__(self) -> str:
         return f"{self.filename}:{self.lineno}: {self.function} was recompiled, as {self.cause}"

@@ -162,7 +162,7 @@ def _resume(t: Interpreter, positions: Positions, values: list[Any]) -> None:
         for at, value in enumerate(slots):
             if value:
                 value.source.label = (
-                    names[at] if at < len(names) else f"<operand {at - len(names)}>"
+                    names[at] if at < len(names) else f"<unnamed value {at - len(names)}>"
                 )
         frame = Frame(function.force(), position.program, slots[: len(names)])
         frame.stack = [value and value.force() for value in slots[len(names) :]]

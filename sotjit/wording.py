@@ -8,12 +8,17 @@ from typing import NamedTuple
 
 _ATTRIBUTE = re.compile(r"\.__dict__(?:\['_(?:parameters|buffers|sub_layers)'\])?\['(\w+)'\]")
 _PUBLIC_NAMES = {"_has_grad()": "paddle.is_grad_enabled()"}
+_EXACT_FLOAT = re.compile(r"\.hex\(\) == '(-?0x[\da-f]\.[\da-f]+p[+-]\d{1,4})'$")
+_END_OF_LOOP = re.compile(r"not (range\(.*\))\[(\d+):\]")
+_BRACKETED_NUMBER = re.compile(r"(?<![\w\])])\((\d[\d.]*)\)")
+_BRACKETED_TWICE = re.compile(r"\((\([^(),]*\))\)")
 _SHAPE = re.compile(r"(.*\.shape) == \[(.+)\]")
 _EQUATION = re.compile(r"(.*?) (?:==|is) (?!not |an? |the |absent|unset)(.*)")
-_ON_A_VALUE = re.compile(r" [=!<>]= | [<>] | is (True|False|None|not .*)$|\.dtype is |^not ")
+_ON_A_VALUE = re.compile(r" [=!<>]= | [<>] | is (True|False|None|not .*)$|\.dtype is paddle|^not ")
 _ON_MACHINERY = re.compile(
-    r"__\w+__|^(not )?(len\()?(_|in_\w+\(|paddle\.(?!is_grad))|\((args|kwargs)\)|<operand"
-    r"|\._(forward_\w+_hooks|sub_layers|parameters|buffers)\)|\.name is None$"
+    r"__\w+__"
+    r"|^(not )?(len\(|repr\()?(_|in_\w+\(|issubclass\(|paddle\.(?!is_grad))|\((args|kwargs)\)|<unnamed"
+    r"|\._(forward_\w+_hooks|sub_layers|parameters|buffers)\)|\._?name is None$"
 )
 _PARAMETER = re.compile(r"type\((.*)\) is EagerParamBase")
 _TENSOR_FACT = re.compile(r"(.*)\.(shape\[\d+\]|shape|dtype|stop_gradient) ")
@@ -32,6 +37,9 @@ class SortedGuards(NamedTuple):
 
 def reword(guard: str) -> str:
     guard = _ATTRIBUTE.sub(r".\1", guard)
+    guard = _EXACT_FLOAT.sub(lambda match: f" == {float.fromhex(match[1])}", guard)
+    guard = _END_OF_LOOP.sub(r"len(\1) <= \2", guard)
+    guard = _BRACKETED_TWICE.sub(r"\1", _BRACKETED_NUMBER.sub(r"\1", guard))
     for private, public in _PUBLIC_NAMES.items():
         guard = guard.replace(private, public)
     return guard
@@ -66,6 +74,10 @@ def change(guard: str, found: str) -> tuple[str, str | None, str]:
         changed = [axis for axis, sizes in enumerate(zip(old, new)) if sizes[0] != sizes[1]]
         if len(old) == len(new) and len(changed) == 1:
             return _by_axis(guard)[changed[0]], old[changed[0]], new[changed[0]]
+    if guard.startswith("len(") and ".shape) ==" in guard:
+        found = str(found.count(",") + (found != "[]"))
+    if guard.startswith("type(") and (instance := re.fullmatch(r"<(\w+) object>", found)):
+        found = instance[1]
     equation = None if guard.startswith("not ") else _EQUATION.fullmatch(guard)
     return guard, equation[2] if equation else None, found
 

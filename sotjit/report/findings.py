@@ -21,26 +21,30 @@ class Finding:
     lineno: int
     text: str
     hint: str
-    details: Sequence[str] = ()
-
-    @property
-    def source(self) -> str:
-        return linecache.getline(self.filename, self.lineno).strip()
+    details: Sequence[str]
 
 
 def findings(fragments: Sequence[FragmentInfo]) -> list[Finding]:
-    stops: dict[tuple[str, BreakInfo], None] = {}
+    stops: dict[tuple[str, str, int], list[BreakInfo]] = {}
     recompiles: dict[tuple[str, str], list[Recompile]] = {}
     for info in fragments:
         for kind, stop in (("break", info.broke), ("fallback", info.fell_back)):
             if stop:
-                stops[kind, stop] = None
+                stops.setdefault((kind, stop.filename, stop.lineno), []).append(stop)
         if again := info.recompile:
             recompiles.setdefault((again.filename, wording.subject(again.guard)), []).append(again)
     return [
-        *(Finding(kind, at.filename, at.lineno, at.reason, at.hint) for kind, at in stops),
+        *(_of_stops(kind, series) for (kind, _, _), series in stops.items()),
         *map(_of_recompiles, sorted(recompiles.values(), key=len, reverse=True)),
     ]
+
+
+def _of_stops(kind: str, series: list[BreakInfo]) -> Finding:
+    """One line's. Those after the first mostly follow from it, so they get no hint."""
+    first, (_, *others) = series[0], dict.fromkeys(stop.reason for stop in series)
+    source = linecache.getline(first.filename, first.lineno).strip()
+    details = [*filter(None, [source]), *(f"(also: {reason})" for reason in others)]
+    return Finding(kind, first.filename, first.lineno, first.reason, first.hint, details)
 
 
 def _of_recompiles(series: list[Recompile]) -> Finding:
@@ -52,7 +56,8 @@ def _of_recompiles(series: list[Recompile]) -> Finding:
         f"{wording.subject(first.guard)} changed, "
         f"which cost {count(len(series), 'recompile')} of {first.function}"
     )
-    return Finding("recompile", first.filename, first.lineno, text, series[-1].hint, causes)
+    hint = series[-1].hint if len(series) > 1 else f"Once is harmless. {first.hint}"
+    return Finding("recompile", first.filename, first.lineno, text, hint, causes)
 
 
 def headline(fragments: Sequence[FragmentInfo]) -> str:

@@ -52,7 +52,7 @@ def embedded(fragments: Sequence[FragmentInfo]) -> str:
 
 def _finding(finding: Finding, files: list[str]) -> str:
     anchor = f"f{files.index(finding.filename)}-{finding.lineno}"
-    lines = "\n".join(finding.details) or finding.source
+    lines = "\n".join(finding.details)
     return (
         f'<div class="finding {finding.kind}"><b>{finding.kind.title()}</b> at '
         f'<a href="#{anchor}">{escape(place(finding.filename, finding.lineno))}</a>: '

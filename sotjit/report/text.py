@@ -29,7 +29,7 @@ def render(fragments: Sequence[FragmentInfo]) -> str:
 
 def _finding(finding: Finding) -> Iterator[str]:
     yield f"{finding.kind.title()} at {place(finding.filename, finding.lineno)}: {finding.text}"
-    for line in finding.details or filter(None, [finding.source]):
+    for line in finding.details:
         yield f"    {line}"
     yield f"  Hint: {finding.hint}"
 

@@ -7,7 +7,7 @@ SCALE = 3
 
 
 def branchy(x, mode="a"):
-    y = paddle.tanh(x) * mode.isascii()
+    y = paddle.tanh(x) * len(mode)
     if y.sum() > 0:
         return y * SCALE
     return -y
@@ -80,14 +80,14 @@ def test_a_recompile_gives_the_guard_with_the_old_and_new_value():
 
 
 def test_the_text_shows_a_repeated_break_and_a_storm_once():
-    translated = sotjit.symbolic_translate(branchy, backend="eager")
+    translated = sotjit.symbolic_translate(lambda xs: branchy(sum(xs)), backend="eager")
     with sotjit.record() as report:
-        for step in range(20):
-            translated(paddle.ones([2]), f"step {step}")
+        for length in range(1, 21):
+            translated([paddle.ones([2]) for _ in range(length)])
     text = str(report)
     assert len(report.breaks) == 20 and text.count("if y.sum() > 0:") == 1
-    assert "mode changed, which cost 19 recompiles of branchy" in text
-    assert "was 'step 0', now 'step 1'" in text and len(text.splitlines()) < 40
+    assert "len(xs) changed, which cost 19 recompiles" in text
+    assert "`len(xs) == 1` failed: was 1, now 2" in text and len(text.splitlines()) < 40
 
 
 def test_the_text_of_a_large_model_stays_short():
