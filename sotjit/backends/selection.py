@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from sotjit.backends import eager, native
+from sotjit.backends import eager, native, pir
 from sotjit.config import Options
 from sotjit.graph.ir import Compiled, Graph
 
@@ -13,4 +13,10 @@ def compile_graph(graph: Graph, options: Options) -> Compiled:
         return Compiled(backend(graph))
     if backend == "eager":
         return eager.compile_graph(graph)
+    if backend == "pir" or (backend == "auto" and not _is_on_cpu(graph)):
+        return pir.compile_graph(graph)
     return native.compile_graph(graph, options)
+
+
+def _is_on_cpu(graph: Graph) -> bool:
+    return all(var.meta.device == "cpu" for node in graph.nodes for var in node.outputs if var)
