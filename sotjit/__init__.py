@@ -1,6 +1,6 @@
 """An exact, fast tracing JIT for PaddlePaddle."""
 
-from sotjit import psdb, testing
+from sotjit import parallel, psdb, testing
 from sotjit.api import Stats, add_break_graph_function, disable, reset, stats, symbolic_translate
 from sotjit.breaks import GraphBreakError
 from sotjit.errors import InternalError, SotjitWarning
@@ -19,6 +19,7 @@ __all__ = [
     "explain",
     "fp16_guard",
     "install",
+    "parallel",
     "psdb",
     "record",
     "reset",

@@ -1,0 +1,175 @@
+"""The ways in which an op can be split, found by asking Paddle's SPMD rules.
+
+A rule propagates one sharding. Giving it each dimension in turn reveals the op's axes: the sets of
+dimensions that must be split together.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from paddle.base import core
+
+from sotjit.graph import signatures
+from sotjit.graph.ir import Node, Var, leaves
+
+Shape = tuple[int, ...]
+Dims = tuple[int | None, ...]
+
+RESHAPES = ("reshape", "flatten", "squeeze", "unsqueeze")
+_POINTWISE = (
+    *signatures.UNARY,
+    *signatures.BINARY,
+    *"""add_n cast celu clip dropout elu full_like gelu hardshrink hardsigmoid hardtanh leaky_relu
+    lerp masked_fill mish pow round scale selu softplus softshrink where""".split(),
+    *"bce_loss huber_loss kldiv_loss log_loss sigmoid_cross_entropy_with_logits".split(),
+)
+_ADDITIVE = ("sum", "mean", "mean_all", "identity_loss")
+_REDUCTIONS = (*signatures.REDUCTIONS, *_ADDITIVE, "prod", "logsumexp", "argmax", "argmin")
+
+
+class Axis(NamedTuple):
+    """Its dimension in each operand and in the results. It is summed over if `output` is None."""
+
+    inputs: Dims
+    output: int | None
+    size: int  # The number of ways must divide this.
+
+
+def operands(node: Node) -> list[Var]:
+    """The tensor inputs in the order of the op's signature."""
+    if node.params is None:
+        return node.inputs
+    return [leaf for leaf in leaves(node.params) if isinstance(leaf, Var)]
+
+
+def is_mean(node: Node) -> bool:
+    reduction = (node.params or {}).get("reduction")
+    return node.name in ("mean", "mean_all") or (node.name == "identity_loss" and reduction == 1)
+
+
+def axes_of(node: Node) -> list[Axis]:
+    """In the order of the result's dimensions, and then the summed ones."""
+    finder, result = _FINDERS.get(node.name), node.outputs[0] if node.outputs else None
+    if not finder or not result or node.random or (node.params is None and finder != _pointwise):
+        return []
+    shapes, out = [var.meta.shape for var in operands(node)], result.meta.shape
+    if any({None, 0} & set(shape) for shape in (*shapes, out)):
+        return []
+    axes = []
+    for inputs, output in finder(node, shapes, out):
+        sizes = [shape[d] for shape, d in zip((*shapes, out), (*inputs, output)) if d is not None]
+        axes.append(Axis(inputs, output, math.gcd(*sizes)))
+    return sorted(axes, key=lambda axis: len(out) if axis.output is None else axis.output)
+
+
+Found = Sequence[tuple[Dims, int | None]]
+
+
+def _spec(shape: Shape, split: int | None, ways: int) -> Any:
+    attributes = core.TensorDistAttr()
+    attributes.dims_mapping = [0 if dim == split else -1 for dim in range(len(shape))]
+    attributes.process_mesh = core.ProcessMesh([ways], list(range(ways)), ["x"])
+    return core.DistTensorSpec(list(shape), attributes)
+
+
+def _primes(number: int) -> list[int]:
+    found, factor = [], 2
+    while factor * factor <= number:
+        if number % factor:
+            factor += 1
+        else:
+            found.append(factor)
+            number //= factor
+    return sorted({*found, number} - {1})
+
+
+@functools.lru_cache(maxsize=1024)
+def _probe(rule: str, shapes: tuple[Shape, ...], *attributes: Any) -> Found:
+    def split_dim(placed: Any) -> int | None:
+        return placed.dims_mapping.index(0) if 0 in placed.dims_mapping else None
+
+    infer, found = core.get_phi_spmd_rule(rule).infer_forward, {}
+    options = [list(each) if isinstance(each, tuple) else each for each in attributes]
+    for at, shape in enumerate(shapes):
+        for dim, size in enumerate(shape):
+            # A reshape can be split only by a factor that both shapes have.
+            for ways in _primes(size) if rule == "reshape" else [2] * (size > 1):
+                specs = (_spec(s, dim if k == at else None, ways) for k, s in enumerate(shapes))
+                placed, results = infer(*specs, *options)
+                dims = (split_dim(each) for each in placed)
+                inputs = tuple(None if d is None or s[d] == 1 else d for s, d in zip(shapes, dims))
+                if inputs[at] == dim:
+                    found[inputs] = split_dim(results[0])
+    return list(found.items())
+
+
+def _pointwise(node: Node, shapes: list[Shape], out: Shape) -> Found:
+    if not all(_broadcasts(shape, out) for shape in shapes) or (
+        node.name == "kldiv_loss" and not out
+    ):
+        return []
+    pairs = [{dim: inputs[1] for inputs, dim in _probe("add", (out, shape))} for shape in shapes]
+    split = [dim for dim, size in enumerate(out) if size > 1]
+    found = [(tuple(pair[dim] for pair in pairs), dim) for dim in split]
+    return [(inputs, dim) for inputs, dim in found if set(inputs) - {None}]
+
+
+def _broadcasts(shape: Shape, out: Shape) -> bool:
+    return len(shape) <= len(out) and all(a in (1, b) for a, b in zip(shape[::-1], out[::-1]))
+
+
+def _product(node: Node, shapes: list[Shape], out: Shape) -> Found:
+    (x, y, *bias), params = shapes, node.params or {}
+    flips = (len(s) > 1 and bool(params.get(f"transpose_{k}")) for k, s in zip("xy", (x, y)))
+    found = _probe("matmul", (x, y), *flips)
+    if not bias:
+        return found
+    if bias[0] != out[-1:]:
+        return []
+    return [((*inputs, 0 if dim == len(out) - 1 else None), dim) for inputs, dim in found]
+
+
+def _reshape(node: Node, shapes: list[Shape], out: Shape) -> Found:
+    return _probe("reshape", (shapes[0],), out) if len(shapes) == 1 and out else []
+
+
+def _transpose(node: Node, shapes: list[Shape], out: Shape) -> Found:
+    assert node.params
+    return _probe("transpose", (shapes[0],), tuple(dim % len(out) for dim in node.params["perm"]))
+
+
+def _reduction(node: Node, shapes: list[Shape], out: Shape) -> Found:
+    params, rank = node.params or {}, len(shapes[0])
+    if node.name == "identity_loss" and params["reduction"] == 2:
+        return _pointwise(node, shapes, out)
+    if len(shapes) > 1 or not rank:
+        return []
+    axis = None if params.get("flatten") or params.get("reduce_all") else params.get("axis")
+    dims = [] if axis is None else np.ravel(axis).tolist()
+    reduced = tuple(sorted({dim % rank for dim in dims} or range(rank)))
+    found = _probe("sum", (shapes[0],), reduced, bool(params.get("keepdim")))
+    return [(inputs, dim) for inputs, dim in found if dim is not None or node.name in _ADDITIVE]
+
+
+def _softmax(node: Node, shapes: list[Shape], out: Shape) -> Found:
+    """A loss's label is split as its logits are."""
+    assert node.params
+    if any(len(shape) != len(out) for shape in shapes) or not out:
+        return []
+    found = _probe("softmax", (shapes[0],), node.params["axis"] % len(out))
+    return [(inputs * len(shapes), dim) for inputs, dim in found]
+
+
+_FINDERS: dict[str, Callable[[Node, list[Shape], Shape], Found]] = {
+    **dict.fromkeys(_POINTWISE, _pointwise),
+    **dict.fromkeys(("matmul", "bmm", "linear"), _product),
+    **dict.fromkeys(RESHAPES, _reshape),
+    **dict.fromkeys(_REDUCTIONS, _reduction),
+    **dict.fromkeys(("softmax", "log_softmax", "cross_entropy_with_softmax"), _softmax),
+    "transpose": _transpose,
+}

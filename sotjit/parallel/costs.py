@@ -1,0 +1,54 @@
+"""The cost model: one device's work for a step, in floating-point operations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+
+from sotjit.graph.ir import Node, Var
+from sotjit.parallel.axes import operands
+from sotjit.parallel.layouts import Layout
+
+PER_ELEMENT = 100  # To receive one element.
+PER_COLLECTIVE = 100_000
+
+
+def _elements(var: Var) -> int:
+    return math.prod(1 if size is None else size for size in var.meta.shape)
+
+
+def compute(node: Node, ways: int) -> float:
+    results = [var for var in node.outputs if var]
+    work = max(map(_elements, node.inputs + results), default=0)
+    if node.name in ("matmul", "bmm", "linear") and node.params:
+        shape = operands(node)[0].meta.shape
+        depth = shape[-2 if node.params.get("transpose_x") and len(shape) > 1 else -1]
+        work = 2 * _elements(results[0]) * (depth or 1)
+    trained = any(not var.meta.stop_gradient for var in results)
+    return work * (3 if trained else 1) / ways
+
+
+def _collective(elements: float) -> float:
+    return PER_COLLECTIVE + PER_ELEMENT * elements
+
+
+def _combine(var: Var, layout: Layout, devices: int, over_all: bool) -> float:
+    """A sum over all ranks is an all-reduce. Anything else is an all-gather."""
+    local = _elements(var) / math.prod(layout.splits)
+    return _collective(local * (2 * (devices - 1) / devices if over_all else devices - 1))
+
+
+def reshard(var: Var, home: Layout, wanted: Collection[Layout], devices: int) -> float:
+    """A tensor is made whole at most once, and its gradient is then summed over the ranks."""
+    if all(map(home.contains, wanted)):
+        return 0
+    forward = _combine(var, home, devices, math.prod(s.ways for s in home.summed) == devices)
+    backward = _collective(2 * _elements(var) * (devices - 1) / devices)
+    return forward + (0 if var.meta.stop_gradient else backward)
+
+
+def synchronise(var: Var, home: Layout, devices: int) -> float:
+    """To sum an input's gradient over the ranks that hold the same piece."""
+    if var.meta.stop_gradient or home.pieces == devices:
+        return 0
+    return _combine(var, home, devices, home.pieces == 1)

@@ -1,0 +1,260 @@
+"""Streams micro-batches through the stages of a graph, forward and then backward."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import paddle
+from paddle.base.framework import EagerParamBase
+
+from sotjit.backends import selection
+from sotjit.backends.native import autograd
+from sotjit.config import Options
+from sotjit.graph import aliases
+from sotjit.graph.ir import Graph, Var
+from sotjit.parallel import ranks, stages
+from sotjit.parallel.capture import Captured, PlanError, among, batch_of, dependents, where
+from sotjit.parallel.stages import Stage
+
+
+def pipeline(
+    fn: Callable[..., Any], *, micro_batches: int, reduction: str = "mean", backend: str = "auto"
+) -> Any:
+    """Run each stage of `fn` on its rank. Every rank passes the whole batch and gets the results.
+
+    Args:
+        fn: A function or Layer that traces as one graph, with stages marked by `shard_guard`.
+        micro_batches: How many equal parts the tensor arguments are cut into, on dimension 0.
+        reduction: "mean" or "sum": how the micro-batches' losses combine. Results with a row for
+            each sample are concatenated.
+        backend: What compiles the stages, as for `symbolic_translate`.
+    """
+    if type(micro_batches) is not int or micro_batches < 1:
+        raise ValueError(
+            f"micro_batches cannot be {micro_batches!r}; the valid values are 1, 2, 3..."
+        )
+    if reduction not in ("mean", "sum"):
+        raise ValueError(f"reduction cannot be {reduction!r}; the valid values are 'mean', 'sum'")
+    return _Pipeline(fn, _Settings(micro_batches, reduction, Options(backend)))
+
+
+class _Settings(NamedTuple):
+    micro_batches: int
+    reduction: str
+    options: Options
+
+
+class _Pipeline(Captured):
+    def __init__(self, target: Callable[..., Any], settings: _Settings) -> None:
+        super().__init__(target)
+        self._settings = settings
+        self._schedules: dict[Graph, _Schedule] = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        batch, count = batch_of(args, kwargs), self._settings.micro_batches
+        for x in batch:
+            if x.shape[0] % count or not x.shape[0]:
+                raise PlanError(f"{count} micro-batches do not divide a batch of {x.shape[0]}")
+
+        def run(graph: Graph, tensors: Sequence[Any]) -> Sequence[Any]:
+            if graph not in self._schedules:
+                self._schedules[graph] = _Schedule(graph, self._settings)
+            return _Step(self._schedules[graph], tensors, among(graph, tensors, batch)).forward()
+
+        shapes = [(x, [x.shape[0] // count, *x.shape[1:]]) for x in batch]
+        return self._call(run, shapes, args, kwargs)
+
+
+class _Event(NamedTuple):
+    """Moves `var` to the stage. With no `var`, runs the stage."""
+
+    micro: int
+    stage: Stage
+    var: Var | None
+
+
+class _Schedule:
+    """All ranks go through one list of events, so every send meets its receive."""
+
+    def __init__(self, graph: Graph, settings: _Settings) -> None:
+        self.graph, self.settings, self.stages = graph, settings, stages.cut(graph)
+        self.rank, self.size = ranks.position()
+        for stage in self.stages:
+            stage.rank = stage.rank if self.size > 1 else 0
+            if stage.rank >= self.size:
+                raise PlanError(
+                    f"stage {stage.number} ({where(stage.graph.nodes[0])}) is for rank "
+                    f"{stage.rank}, but there are {self.size} ranks"
+                )
+        self.makers = {var: stage for stage in self.stages for var in stage.graph.outputs}
+        self.mutable = aliases.mutable(graph)
+        self.functions = {
+            stage: selection.compile_graph(stage.graph, settings.options).run
+            for stage in self.stages
+            if stage.rank == self.rank
+        }
+        self.events: list[_Event] = []
+        for tick in range(settings.micro_batches + len(self.stages) - 1):
+            busy = [(tick - at, stage) for at, stage in enumerate(self.stages)]
+            busy = [(micro, stage) for micro, stage in busy if 0 <= micro < settings.micro_batches]
+            for micro, stage in busy:
+                crossing = (var for var in stage.graph.inputs if var in self.makers)
+                self.events += (_Event(micro, stage, var) for var in crossing)
+            self.events += (_Event(micro, stage, None) for micro, stage in busy)
+
+    def move(self, var: Var, tensor: Any, source: int, target: int) -> Any:
+        """The tensor on the target rank, and None on any other."""
+        if self.rank == source and source != target:
+            ranks.send(tensor, target)
+        if self.rank != target:
+            return None
+        return tensor if source == target else ranks.receive(_zeros(var), source)
+
+
+def _zeros(var: Var) -> Any:
+    return paddle.zeros(var.meta.shape, var.meta.dtype)
+
+
+def _leaf(tensor: Any, var: Var) -> Any:
+    leaf = tensor.detach()
+    leaf.stop_gradient = var.meta.stop_gradient
+    return leaf
+
+
+def _take_gradient(leaf: Any) -> Any:
+    gradient = paddle.zeros_like(leaf) if leaf.grad is None else leaf.grad.detach().clone()
+    leaf.clear_gradient(False)
+    return gradient
+
+
+class _Step:
+    """One call. Each stage and micro-batch has an autograd graph of its own, from fresh leaves."""
+
+    def __init__(self, schedule: _Schedule, tensors: Sequence[Any], batch: frozenset[Var]) -> None:
+        self.schedule, self.batch, self.count = schedule, batch, schedule.settings.micro_batches
+        self.tensors = dict(zip(schedule.graph.inputs, tensors))
+        self.inputs = {var: _leaf(tensor, var) for var, tensor in self.tensors.items()}
+        self.varying = dependents(schedule.graph, batch)
+        self.made: dict[tuple[int, Var], Any] = {}
+        self.received: dict[_Event, Any] = {}
+
+    def forward(self) -> list[Any]:
+        schedule = self.schedule
+        for event in schedule.events:
+            micro, stage, var = event
+            if var:
+                source = schedule.makers[var].rank
+                moved = schedule.move(var, self.made.get((micro, var)), source, stage.rank)
+                self.received[event] = None if moved is None else _leaf(moved, var)
+            elif stage.rank == schedule.rank:
+                arguments = [self._argument(micro, stage, var) for var in stage.graph.inputs]
+                results = schedule.functions[stage](*arguments)
+                self.made.update(((micro, y), x) for y, x in zip(stage.graph.outputs, results))
+        outputs = {var: self._output(var) for var in schedule.graph.outputs}
+        if tracked := {var: y for var, y in outputs.items() if not var.meta.stop_gradient}:
+            with paddle.set_grad_enabled(True):
+                outputs.update(self._attach(tracked))
+        return list(outputs.values())
+
+    def _argument(self, micro: int, stage: Stage, var: Var) -> Any:
+        if var in self.batch:
+            rows = var.meta.shape[0]
+            return self.inputs[var][micro * rows : (micro + 1) * rows]
+        if var in self.inputs:
+            return self.inputs[var]
+        leaf = self.received[_Event(micro, stage, var)]
+        return leaf.clone() if var in self.schedule.mutable else leaf
+
+    def _has_rows(self, var: Var) -> bool:
+        shape = var.meta.shape
+        return (
+            var in self.varying
+            and bool(shape)
+            and any(shape[0] % x.meta.shape[0] == 0 for x in self.batch)
+        )
+
+    def _is_averaged(self, var: Var) -> bool:
+        return self.schedule.settings.reduction == "mean" or var not in self.varying
+
+    def _output(self, var: Var) -> Any:
+        """The micro-batches' results as one, on every rank."""
+        schedule, source = self.schedule, self.schedule.makers[var].rank
+        parts = [
+            self.made[micro, var].detach() if source == schedule.rank else _zeros(var)
+            for micro in range(self.count)
+        ]
+        if self._has_rows(var):
+            result = paddle.concat(parts)
+        elif var not in self.varying:
+            result = parts[0]
+        elif parts[0].is_floating_point():
+            result = sum(parts[1:], parts[0]) / (self.count if self._is_averaged(var) else 1)
+        else:  # A count.
+            result = paddle.stack(parts).sum(0).astype(parts[0].dtype)
+        return ranks.broadcast(result, source) if schedule.size > 1 else result
+
+    def _attach(self, outputs: dict[Var, Any]) -> dict[Var, Any]:
+        """All the outputs become one node for autograd, so that there is one backward stream."""
+        schedule = self.schedule
+        dtype = "float64" if any(var.meta.dtype == "float64" for var in outputs) else "float32"
+        flat = paddle.concat([y.reshape([-1]).astype(dtype) for y in outputs.values()])
+        sizes = {var: y.size for var, y in outputs.items()}
+        mine, shared = [], []
+        for var, tensor in self.tensors.items():
+            if not var.meta.stop_gradient:
+                users = {stage.rank for stage in schedule.stages if var in stage.graph.inputs}
+                if schedule.size > 1 and (len(users) > 1 or not isinstance(tensor, EagerParamBase)):
+                    shared.append(var)
+                elif schedule.rank in users:
+                    mine.append(var)
+        anchor = paddle.zeros(
+            [], dtype
+        )  # A rank with nothing to train must still pass gradients on.
+        anchor.stop_gradient = False
+
+        def backward(seed: Any) -> list[Any]:
+            self._backward(dict(zip(sizes, seed.split(list(sizes.values())))))
+            gradients = [_take_gradient(self.inputs[var]) for var in mine]
+            gradients += [ranks.total(_take_gradient(self.inputs[var])) for var in shared]
+            return [paddle.zeros([], dtype), *gradients]
+
+        upstream = [anchor, *(self.tensors[var] for var in mine + shared)]
+        plain = functools.partial(autograd.Backward, backward, ())
+        bridge = autograd.Bridge(0, range(1, len(upstream) + 1), (), plain, _no_higher_order)
+        parts = autograd.attach([bridge], [flat, *upstream], ())[0].split(list(sizes.values()))
+        return {
+            var: part.reshape(y.shape).astype(y.dtype)
+            for (var, y), part in zip(outputs.items(), parts)
+        }
+
+    def _backward(self, seeds: dict[Var, Any]) -> None:
+        schedule, grads = self.schedule, {}
+        for var, seed in seeds.items():
+            if self._has_rows(var):
+                parts = seed.split(self.count)
+            else:
+                parts = [seed / self.count if self._is_averaged(var) else seed] * self.count
+            for micro, part in enumerate(parts):
+                grads[micro, var] = part.reshape(var.meta.shape).astype(var.meta.dtype)
+        for event in reversed(schedule.events):
+            micro, stage, crossing = event
+            if crossing and not crossing.meta.stop_gradient:
+                leaf, key = self.received[event], (micro, crossing)
+                gradient = None if leaf is None else _take_gradient(leaf)
+                moved = schedule.move(
+                    crossing, gradient, stage.rank, schedule.makers[crossing].rank
+                )
+                if moved is not None:
+                    grads[key] = grads[key] + moved if key in grads else moved
+            elif not crossing and stage.rank == schedule.rank:
+                if keys := [(micro, y) for y in stage.graph.outputs if (micro, y) in grads]:
+                    # The outer pass frees all of this, unless it has `retain_graph`.
+                    paddle.autograd.backward(
+                        [self.made[key] for key in keys], [grads.pop(key) for key in keys], True
+                    )
+
+
+def _no_higher_order() -> autograd.Backward:
+    raise PlanError("a pipeline has gradients of the first order only")

@@ -1,0 +1,94 @@
+"""Moves a tensor from one layout to another, with its gradient.
+
+Inside a plan, the gradient of a piece that several ranks hold is the sum of theirs. That is the
+adjoint of what the ranks really do, so the local ops need no care, and only the ends need a step:
+`enter` sums, and `leave` divides.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddle import _C_ops
+
+from sotjit.parallel import ranks
+from sotjit.parallel.layouts import Layout
+
+
+def cut(tensor: Any, held: Layout, wanted: Layout) -> Any:
+    """This rank's piece of `wanted`, which `held` must contain."""
+    if held == wanted:
+        return tensor
+    rank, index = ranks.position()[0], []
+    for size, old, new in zip(tensor.shape, held.dims, wanted.dims):
+        length = size // new.ways
+        start = new.part(rank) * length
+        index.append(slice(None) if old == new else slice(start, start + length))
+    return tensor[tuple(index)].clone().contiguous()
+
+
+def assemble(tensor: Any, layout: Layout) -> Any:
+    """The whole tensor's data. Gloo has no all-to-all or reduce-scatter, so moves go by this."""
+    devices = ranks.position()[1]
+    if layout.pieces == 1:
+        return tensor
+    if math.prod(split.ways for split in layout.summed) == devices:
+        return ranks.total(tensor)
+    pieces = {layout.piece(rank): part for rank, part in enumerate(ranks.collect(tensor))}
+    splits = (*layout.dims, *layout.summed)
+
+    def join(prefix: tuple[int, ...]) -> Any:
+        if len(prefix) == len(splits):
+            return pieces[prefix]
+        parts = [join((*prefix, part)) for part in range(splits[len(prefix)].ways)]
+        if len(parts) > 1 and len(prefix) < len(layout.dims):
+            return paddle.concat(parts, len(prefix))
+        return functools.reduce(operator.add, parts)
+
+    return join(())
+
+
+def make_whole(tensor: Any, layout: Layout) -> Any:
+    data = assemble(tensor, layout)
+    if data is tensor or tensor.stop_gradient:
+        return data
+    rank, devices = ranks.position()
+    margins = []
+    for size, split in zip(tensor.shape, layout.dims):
+        margins += [size * split.part(rank), size * (split.ways - 1 - split.part(rank))]
+    # Padding has the gradient that is wanted, so its result is given the other ranks' data.
+    carrier = _C_ops.pad(tensor, margins, 0.0) if any(margins) else tensor.clone()
+    data._share_underline_tensor_to(carrier)
+    return _with_hook(carrier, lambda grad: ranks.total(grad) / (devices // layout.pieces))
+
+
+def enter(tensor: Any, layout: Layout) -> Any:
+    """An input, whose gradient is to be complete on every rank."""
+    rank, devices = ranks.position()
+
+    def sum_of_copies(grad: Any) -> Any:
+        parts = enumerate(ranks.collect(grad))
+        return paddle.add_n([part for r, part in parts if layout.piece(r) == layout.piece(rank)])
+
+    if layout.pieces == devices:
+        return tensor
+    return _with_hook(tensor, ranks.total if layout.pieces == 1 else sum_of_copies)
+
+
+def leave(tensor: Any, layout: Layout) -> Any:
+    """An output. Where several ranks hold one piece, the mean of their gradients counts."""
+    copies = ranks.position()[1] // layout.pieces
+    return tensor if copies == 1 else _with_hook(tensor, lambda grad: grad / copies)
+
+
+def _with_hook(tensor: Any, hook: Callable[[Any], Any]) -> Any:
+    if tensor.stop_gradient or not paddle.is_grad_enabled():
+        return tensor
+    hooked = _C_ops.reshape(tensor, tensor.shape)
+    hooked.register_hook(hook)
+    return _C_ops.reshape(hooked, tensor.shape)  # Hooks of the user's must come first.

@@ -1,0 +1,228 @@
+"""Plans a function, and runs a plan: each rank makes the ops' eager calls on its own pieces."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import paddle
+from paddle import _C_ops
+from paddle.base.framework import EagerParamBase
+
+from sotjit.backends import eager
+from sotjit.graph import aliases
+from sotjit.graph.ir import Graph, Node, Var, leaves, map_leaves
+from sotjit.parallel import axes, layouts, ranks, resharding
+from sotjit.parallel.capture import Captured, among, batch_of
+from sotjit.parallel.layouts import Layout
+from sotjit.parallel.planning import DATASETS, MODES, Plan, Planner
+from sotjit.parallel.strategies import Choice
+
+# The parameters that a plan has placed, by id. Each keeps its layout for good.
+_placed: dict[int, tuple[weakref.ref[Any], Layout]] = {}
+
+
+def plan(
+    fn: Callable[..., Any],
+    *args: Any,
+    devices: int,
+    mode: str = "semi_auto",
+    dataset: str = "data_parallel",
+) -> Plan:
+    """How `fn` would run on that many devices. It calls `fn` once, and needs no other process.
+
+    Args:
+        fn: A function or Layer that traces as one graph.
+        args: Its arguments, with the whole batch of all the devices.
+        devices: How many there are.
+        mode: "semi_auto" makes the ops with no strategy data parallel. "auto" chooses for them by
+            the cost model.
+        dataset: "data_parallel" if each device has its rows of the arguments and the results, or
+            "full_batch" if each has them whole.
+    """
+    _require_options(mode, dataset)
+    if type(devices) is not int or devices < 1:
+        raise ValueError(f"devices cannot be {devices!r}; the valid values are 1, 2, 3...")
+    made: list[Plan] = []
+    results: dict[int, tuple[Any, Layout]] = {}
+
+    def run(graph: Graph, tensors: Sequence[Any]) -> Sequence[Any]:
+        batch = among(graph, tensors, batch_of(args, {}))
+        made.append(_plan(graph, tensors, batch, devices, mode, dataset))
+        outputs = eager.compile_graph(graph).run(*tensors)
+        results.update((id(y), (y, made[0].finals[var])) for y, var in zip(outputs, graph.outputs))
+        return outputs
+
+    returned = _flatten(Captured(fn)._call(run, (), args, {}))
+    made[0].outputs = [results[id(y)][1].splits for y in returned if id(y) in results and y.ndim]
+    return made[0]
+
+
+def parallelize(
+    fn: Callable[..., Any], *, mode: str = "semi_auto", dataset: str = "data_parallel"
+) -> Any:
+    """Run `fn` by its plan on all the ranks, each of which must make the same calls.
+
+    Under "data_parallel" a rank passes and gets its own rows. Under "full_batch" it passes and
+    gets them all. At the first call, a parameter takes rank 0's value, and a sharded one shrinks
+    to this rank's slice.
+    """
+    _require_options(mode, dataset)
+    return _Parallel(fn, mode, dataset)
+
+
+def gather(parameter: Any, piece: Any = None) -> Any:
+    """The whole value of a parameter that may be sharded. Every rank must call this.
+
+    `piece` is a tensor to gather in its place, with the same layout, such as its gradient.
+    """
+    piece = (parameter if piece is None else piece).detach()
+    placed = _placed.get(id(parameter))
+    return resharding.assemble(piece, placed[1]) if placed else piece
+
+
+def _require_options(mode: str, dataset: str) -> None:
+    for name, value, valid in (("mode", mode, MODES), ("dataset", dataset, DATASETS)):
+        if value not in valid:
+            choices = ", ".join(map(repr, valid))
+            raise ValueError(f"{name} cannot be {value!r}; the valid values are {choices}")
+
+
+def _flatten(result: Any) -> list[Any]:
+    """The leaves of a result, also those in a dataclass or a like object."""
+    found: list[Any] = []
+    for leaf in leaves(result):
+        is_record = hasattr(leaf, "__dict__") and not isinstance(leaf, paddle.Tensor)
+        found += leaves(vars(leaf)) if is_record else [leaf]
+    return found
+
+
+def _plan(
+    graph: Graph,
+    tensors: Sequence[Any],
+    batch: frozenset[Var],
+    devices: int,
+    mode: str,
+    dataset: str,
+) -> Plan:
+    given = {}
+    for var, tensor in zip(graph.inputs, tensors):
+        if id(tensor) in _placed and tuple(tensor.shape) != var.meta.shape:
+            given[var] = _placed[id(tensor)][1]
+        elif id(tensor) in _placed or not isinstance(tensor, EagerParamBase):
+            is_split = var in batch and dataset == "data_parallel"
+            given[var] = layouts.by_rows(var.meta.shape, devices if is_split else 1)
+    return Planner(graph, batch, given, devices).plan(mode, dataset)
+
+
+class _Parallel(Captured):
+    def __init__(self, target: Callable[..., Any], mode: str, dataset: str) -> None:
+        super().__init__(target)
+        self._mode, self._dataset = mode, dataset
+        self._programs: dict[tuple[Graph, frozenset[Var]], _Program] = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        devices, batch = ranks.position()[1], batch_of(args, kwargs)
+
+        def run(graph: Graph, tensors: Sequence[Any]) -> Sequence[Any]:
+            key = graph, among(graph, tensors, batch)
+            if key not in self._programs or not self._programs[key].fits(tensors):
+                chosen = _plan(graph, tensors, key[1], devices, self._mode, self._dataset)
+                self._programs[key] = _Program(graph, chosen)
+            return self._programs[key].run(tensors)
+
+        shapes = [
+            (parameter, layout.whole_shape(parameter.shape))
+            for reference, layout in list(_placed.values())
+            if layout.pieces > 1 and (parameter := reference()) is not None
+        ]
+        if self._dataset == "data_parallel":
+            shapes += [(x, [x.shape[0] * devices, *x.shape[1:]]) for x in batch]
+        return self._call(run, shapes, args, kwargs)
+
+
+def _place(parameter: Any, layout: Layout) -> None:
+    key, everywhere = id(parameter), layouts.whole(parameter.ndim)
+    if ranks.position()[1] > 1:
+        gradient = parameter.grad
+        piece = resharding.cut(ranks.broadcast(parameter, 0), everywhere, layout)
+        piece._share_underline_tensor_to(parameter)
+        if gradient is not None:
+            parameter.grad = resharding.cut(gradient, everywhere, layout)
+    _placed[key] = weakref.ref(parameter, lambda _: _placed.pop(key, None)), layout
+
+
+class _Program:
+    def __init__(self, graph: Graph, plan: Plan) -> None:
+        self.graph, self.plan = graph, plan
+        self.mutable, self.dead = aliases.mutable(graph), eager.last_uses(graph)
+
+    def fits(self, tensors: Sequence[Any]) -> bool:
+        """Other parameters, which another plan has placed, may pass the same guards."""
+        placed = ((var, _placed.get(id(x))) for var, x in zip(self.graph.inputs, tensors))
+        return all(found[1] == self.plan.homes[var] for var, found in placed if found)
+
+    def run(self, tensors: Sequence[Any]) -> list[Any]:
+        graph, plan = self.graph, self.plan
+        held: dict[Var, dict[Layout, Any]] = {}  # Each tensor in every layout that was needed.
+
+        def get(var: Var, wanted: Layout) -> Any:
+            forms = held[var]
+            if wanted not in forms:
+                source = next((layout for layout in forms if layout.contains(wanted)), None)
+                if source is None:
+                    source, home = layouts.whole(len(wanted.dims)), plan.homes[var]
+                    forms[source] = resharding.make_whole(forms[home], home)
+                piece = resharding.cut(forms[source], source, wanted)
+                if var in self.mutable:
+                    return piece
+                forms[wanted] = piece
+            return forms[wanted]
+
+        for var, tensor in zip(graph.inputs, tensors):
+            if isinstance(tensor, EagerParamBase) and id(tensor) not in _placed:
+                _place(tensor, plan.homes[var])
+            held[var] = {plan.homes[var]: resharding.enter(tensor, plan.homes[var])}
+        with paddle.set_grad_enabled(True):  # A piece may be reused by a node with gradients.
+            for node, choice in plan.choices.items():
+                pieces = list(map(get, axes.operands(node), choice.inputs))
+                with paddle.set_grad_enabled(node.grad_enabled):
+                    results = leaves(call_on_pieces(node, choice, pieces))
+                for result, piece in zip(node.outputs, results):
+                    if result:
+                        held[result] = {plan.homes[result]: piece}
+                    if result and result in self.mutable:
+                        everywhere = layouts.whole(piece.ndim)
+                        held[result] = {everywhere: get(result, everywhere)}
+                for var in self.dead[node]:
+                    del held[var]
+            return [resharding.leave(get(y, plan.finals[y]), plan.finals[y]) for y in graph.outputs]
+
+
+def call_on_pieces(node: Node, choice: Choice, pieces: Sequence[Any]) -> Any:
+    """One rank's share of the node's work, from its pieces of the operands."""
+    if choice.ways > 1:
+        params, layout, result = node.params or {}, choice.outputs[0], node.outputs[0]
+        assert layout and result
+        addends = math.prod(split.ways for split in layout.summed)
+        if node.name in axes.RESHAPES:
+            return pieces[0].reshape(layout.local_shape(result.meta.shape))
+        if node.name in ("matmul", "bmm"):
+            flips = (bool(params.get(f"transpose_{name}")) for name in "xy")
+            return _C_ops.matmul(*pieces, *flips)
+        if node.name == "linear":
+            product = _C_ops.matmul(pieces[0], pieces[1], False, False)
+            return product + pieces[2] / addends if len(pieces) > 2 else product
+        if axes.is_mean(node) and addends > 1:
+            return _call(node, pieces) / addends
+    return _call(node, pieces)
+
+
+def _call(node: Node, pieces: Sequence[Any]) -> Any:
+    local = dict(zip(axes.operands(node), pieces))
+    args, kwargs = map_leaves(
+        lambda leaf: local[leaf] if isinstance(leaf, Var) else leaf, (node.args, node.kwargs)
+    )
+    return node.target(*args, **kwargs)

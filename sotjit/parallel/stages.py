@@ -1,0 +1,128 @@
+"""Cuts a graph into pipeline stages by its marks."""
+
+from __future__ import annotations
+
+import collections
+import graphlib
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from sotjit.graph import aliases
+from sotjit.graph.ir import Graph, Node, Var
+from sotjit.parallel.capture import PlanError, where
+
+
+@dataclass(eq=False)
+class Stage:
+    number: int
+    rank: int
+    graph: Graph
+
+
+class _Order:
+    """Which stages feed which, with the first pair of nodes that shows it."""
+
+    def __init__(self) -> None:
+        self.links: dict[tuple[int, int], tuple[Node, Node]] = {}
+
+    def feeds(self, source: int, target: int) -> bool:
+        reached, size = {source}, 0
+        while size != len(reached):
+            size = len(reached)
+            reached |= {after for before, after in self.links if before in reached}
+        return target != source and target in reached
+
+    def last(self, stages: Collection[int]) -> int:
+        return max(stages, key=lambda s: (not any(self.feeds(s, other) for other in stages), s))
+
+    def first(self, stages: Collection[int]) -> int:
+        return min(stages, key=lambda s: (any(self.feeds(other, s) for other in stages), s))
+
+    def sort(self, stages: Collection[int]) -> list[int]:
+        before = {s: sorted(a for a, b in self.links if b == s) for s in sorted(stages)}
+        try:
+            return list(graphlib.TopologicalSorter(before).static_order())
+        except graphlib.CycleError as error:
+            cycle = error.args[1]
+        steps = (
+            f"stage {a} ({where(self.links[a, b][0])}) "
+            f"feeds stage {b} ({where(self.links[a, b][1])})"
+            for a, b in zip(cycle, cycle[1:])
+        )
+        raise PlanError(f"the stages depend on each other in a cycle: {'; '.join(steps)}")
+
+
+def cut(graph: Graph) -> list[Stage]:
+    """The stages, each after those that feed it."""
+    numbers, order = _assign(graph)
+    _require_private_writes(graph, numbers)
+    readers: dict[Var, set[int]] = collections.defaultdict(set)
+    for node, number in numbers.items():
+        for var in node.inputs:
+            readers[var].add(number)
+    stages = []
+    for number in order.sort(set(numbers.values())):
+        nodes = [node for node in graph.nodes if numbers[node] == number]
+        made = dict.fromkeys(var for node in nodes for var in node.outputs if var)
+        inputs = dict.fromkeys(var for node in nodes for var in node.inputs if var not in made)
+        outputs = [var for var in made if var in graph.outputs or readers[var] - {number}]
+        for node in nodes:
+            if any(var in outputs and None in var.meta.shape for var in node.outputs if var):
+                raise PlanError(f"{where(node)} leaves its stage with a size that depends on data")
+        part = Graph(list(inputs), [], nodes, outputs, graph.grad_enabled)
+        stages.append(Stage(number, _rank(number, nodes), part))
+    return stages
+
+
+def _assign(graph: Graph) -> tuple[dict[Node, int], _Order]:
+    """An unmarked op joins the last stage of its inputs, or else the first one to use it."""
+    makers = {var: node for node in graph.nodes for var in node.outputs}
+    numbers: dict[Node, int] = {}
+    order = _Order()
+
+    def link(source: Node, target: Node) -> None:
+        if numbers[source] != numbers[target]:
+            order.links.setdefault((numbers[source], numbers[target]), (source, target))
+
+    users: dict[Node | None, list[Node]] = collections.defaultdict(list)
+    for node in graph.nodes:
+        sources = [makers[var] for var in node.inputs if makers.get(var) in numbers]
+        marked = node.index if node.stage is None else node.stage
+        if marked is not None or sources:
+            numbers[node] = order.last({numbers[s] for s in sources}) if marked is None else marked
+        for source in sources:
+            link(source, node)
+        for var in node.inputs:
+            users[makers.get(var)].append(node)
+    everything = set(numbers.values()) or {0}
+    for node in reversed(graph.nodes):
+        if node not in numbers:
+            numbers[node] = order.first({numbers[user] for user in users[node]} or everything)
+            for user in users[node]:
+                link(node, user)
+    return numbers, order
+
+
+def _rank(number: int, nodes: list[Node]) -> int:
+    named = {node.index: node for node in nodes if node.index is not None}
+    if len(named) > 1:
+        places = " and ".join(f"index {index} ({where(node)})" for index, node in named.items())
+        raise PlanError(f"stage {number} runs on one rank, but it has {places}")
+    return next(iter(named), number)
+
+
+def _require_private_writes(graph: Graph, numbers: dict[Node, int]) -> None:
+    """A stage gets a copy of another's tensor, so a write must not be one that they both see."""
+    base = aliases.bases(graph)
+    readers: dict[Var, set[int]] = collections.defaultdict(set)
+    viewed: set[Var] = set()
+    for node in graph.nodes:
+        for var in node.inputs:
+            readers[var].add(numbers[node])
+        if node.views and not node.writes:
+            viewed.update(base[var] for var in node.outputs if var)
+    for node in graph.nodes:
+        for var in node.writes:
+            shared = [x for x in base if base[x] is base[var]] if base[var] in viewed else [var]
+            if set().union(*(readers[x] for x in shared)) - {numbers[node]}:
+                raise PlanError(f"{where(node)} writes in place to a tensor of several stages")
