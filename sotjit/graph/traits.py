@@ -73,7 +73,7 @@ def is_capturable(name: str) -> bool:
         return False
     if not name.endswith("_"):
         return True
-    has_pure_twin = hasattr(core.eager.ops, name[:-1]) or name == "exponential_"
+    has_pure_twin = hasattr(core.eager.ops, name[:-1]) or name in ("exponential_", "assign_value_")
     return has_pure_twin and len(_RESULTS.get(name, "1")) == 1
 
 
@@ -97,6 +97,8 @@ def written(name: str, args: tuple[Any, ...], params: dict[str, Any] | None) -> 
 
 
 def is_random(name: str, params: dict[str, Any] | None) -> bool:
+    if name == "rnn" and params and params["p"] == 0:
+        return False
     return name.removesuffix("_") in RANDOM and not (params and params.get("is_test"))
 
 

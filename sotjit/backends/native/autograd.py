@@ -1,13 +1,19 @@
 """Joins a native result and its native backward pass to Paddle's autograd.
 
 Paddle's `PyLayer` crashes on a second backward pass, so it cannot serve `retain_graph`. Instead,
-ordinary ops on empty stand-ins of the inputs lay the edges, and hooks on their nodes swap in the
-real gradients. Paddle then treats the result like that of any op.
+three ordinary ops lay the edges, and hooks on them swap in the real gradients:
+
+    result <- reshape <- multiply by the tape <- concat of an empty stand-in for each input
+
+Paddle then treats the result like that of any op.
 """
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import sys
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,12 +21,33 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 from paddle import _C_ops
-from paddle.base import core
 
-_CPU = paddle.CPUPlace()
-_set_grad_enabled = vars(core)["_set_has_grad"]
+from sotjit.backends.native.pool import owner_of
+
 _NUMPY = {paddle.float32: "float32", paddle.float64: "float64"}
-_EMPTY = {dtype: core.eager.Tensor(np.empty(0, name), _CPU) for dtype, name in _NUMPY.items()}
+# Paddle ignores a hook's result unless it points to some memory.
+_EMPTY = {dtype: owner_of(np.ones(1, name)[:0]) for dtype, name in _NUMPY.items()}
+_UNCHANGED = [None]  # Paddle never releases what a node's hook returns.
+_in_flight = threading.local()
+
+_acquire, _release = (
+    ctypes.PYFUNCTYPE(None, ctypes.py_object)((name, ctypes.pythonapi))
+    for name in ("Py_IncRef", "Py_DecRef")
+)
+
+
+def _grad_fn_leaks() -> bool:
+    """Reading `grad_fn` leaks a reference in Paddle 3.3, which would keep the whole graph alive."""
+    tensor = owner_of(np.ones(1, "float32"))
+    tensor.stop_gradient = False
+    with paddle.enable_grad():
+        result = _C_ops.sin(tensor)
+    node = result.grad_fn
+    before = sys.getrefcount(node)
+    return result.grad_fn is node and sys.getrefcount(node) > before
+
+
+_GRAD_FN_LEAKS = _grad_fn_leaks()
 
 
 class Backward(NamedTuple):
@@ -47,41 +74,40 @@ class _Tape(np.ndarray):
     tensors: list[Any]
     versions: list[int]
     symbols: Sequence[Any]
-    pending: dict[int, Any]  # Gradients on their way from one hook to the next.
     trunk: Any  # An empty tensor that Paddle has saved.
 
 
 def attach(bridges: Sequence[Bridge], tensors: list[Any], symbols: Sequence[Any]) -> list[Any]:
     """Replace each bridge's result by a tensor whose gradient flows upstream."""
-    versions = [tensor.inplace_version for tensor in tensors]
+    versions = [tensor._inplace_version() for tensor in tensors]
     for bridge in bridges:
         # A list shared with later results would make a cycle, which Paddle hides from Python.
         tape = _Tape(0, _NUMPY[tensors[bridge.result].dtype])
         tape.bridge, tape.tensors, tape.versions = bridge, tensors.copy(), versions
-        tape.symbols, tape.pending = symbols, {}
+        tape.symbols = symbols
         if live := [k for k in bridge.upstream if not tensors[k].stop_gradient]:
             tensors[bridge.result] = _join(tape, live)
     return tensors
 
 
 def _join(tape: _Tape, upstream: Sequence[int]) -> Any:
-    tensors, links = tape.tensors, []
-    data = tensors[tape.bridge.result]
-    for dtype, empty in _EMPTY.items():
-        places = [k for k in upstream if tensors[k].dtype == dtype]
-        stand_ins = [_stand_in(tensors[k], empty) for k in places]
-        # A hook can replace the gradients of single arguments only, so they go in pairs.
-        sums = map(_C_ops.add, stand_ins[::2], [*stand_ins[1::2], empty])
-        for link, pair in zip(sums, zip(places[::2], [*places[1::2], -1])):
-            link.grad_fn._register_post_hook(functools.partial(_hand_over, tape.pending, pair))
-            links.append(link if dtype == data.dtype else link.astype(data.dtype))
-    tape.trunk = _C_ops.concat(links, 0) if len(links) > 1 else links[0]
+    data = tape.tensors[tape.bridge.result]
+    empty = _EMPTY[data.dtype]
+    pending: dict[int, Any] = {}
+    tape.trunk = _C_ops.concat([_stand_in(tape.tensors[k], empty) for k in upstream], 0)
+    tape.trunk._register_grad_hook(functools.partial(_announce, pending, upstream))
+    node = tape.trunk.grad_fn
+    if _GRAD_FN_LEAKS:
+        _release(node)
+    # Paddle may release a node's hook without the GIL, so it is one that has no state to free.
+    _acquire(_hand_over)
+    node._register_post_hook(_hand_over)
     # Paddle holds the factors, and with them the tape, as long as it would hold saved tensors.
-    joined = _C_ops.multiply(tape.trunk, core.eager.Tensor(tape, _CPU, False, True))
+    joined = _C_ops.multiply(tape.trunk, owner_of(tape))
+    joined._register_grad_hook(functools.partial(_differentiate, weakref.ref(tape), pending))
     data._share_underline_tensor_to(joined)
     result = _C_ops.reshape(joined, data.shape)
     data._share_underline_tensor_to(result)
-    result.grad_fn._register_post_hook(functools.partial(_differentiate, weakref.ref(tape)))
     return result
 
 
@@ -92,29 +118,43 @@ def _stand_in(tensor: Any, empty: Any) -> Any:
     return alias
 
 
-def _hand_over(pending: dict[int, Any], pair: tuple[int, int], empties: Any, _: Any) -> list[Any]:
-    gradients = [pending.pop(k, empty) for k, empty in zip(pair, empties)]
-    # Paddle leaves a slot undefined where it wants no gradient.
-    return [
-        g if empty is not None and empty._is_dense_tensor_hold_allocation() else empty
-        for g, empty in zip(gradients, empties)
-    ]
+def _differentiate(owner: weakref.ref[_Tape], pending: dict[int, Any], seed: Any) -> Any:
+    """Where eager fails, this does nothing, and the next node raises Paddle's own error."""
+    if (tape := owner()) is not None:
+        bridge, tensors, create_graph = tape.bridge, tape.tensors, not seed.is_leaf
+        function, reads = bridge.differentiable() if create_graph else bridge.plain()
+        if any(
+            tensors[k]._inplace_version() != tape.versions[k] for k in (*bridge.watched, *reads)
+        ):
+            tape.trunk._bump_inplace_version()
+        else:
+            gradients = function(seed, *[tensors[k] for k in reads], *tape.symbols)
+            pending.update(zip(bridge.upstream, gradients))
+    return _EMPTY[seed.dtype].detach()
 
 
-def _differentiate(owner: weakref.ref[_Tape], outgoing: Any, incoming: Any) -> list[Any]:
-    """Where eager fails, this does nothing, and Paddle's next node raises Paddle's own error."""
-    tape, create_graph = owner(), outgoing[0].grad_fn is not None
-    try:
-        if tape is not None:
-            bridge, tensors, versions = tape.bridge, tape.tensors, tape.versions
-            function, reads = bridge.differentiable() if create_graph else bridge.plain()
-            if any(tensors[k].inplace_version != versions[k] for k in (*bridge.watched, *reads)):
-                tape.trunk._bump_inplace_version()
-            else:
-                _set_grad_enabled(create_graph)
-                gradients = function(incoming[0], *[tensors[k] for k in reads], *tape.symbols)
-                tape.pending.update(zip(bridge.upstream, gradients))
-    except BaseException:
-        _set_grad_enabled(True)  # Paddle turns it off for a hook, and on only if that returns.
-        raise
-    return [_EMPTY[incoming[0].dtype].detach()]
+def _announce(pending: dict[int, Any], upstream: Sequence[int], empty: Any) -> Any:
+    """This runs just before `_hand_over`. It also cuts off the history of the empty gradient."""
+    _in_flight.gradients = [pending.pop(k, None) for k in upstream]
+    leaf = _EMPTY[empty.dtype].detach()
+    leaf.stop_gradient = empty.is_leaf  # Under `create_graph`, concat needs somewhere to go.
+    return leaf
+
+
+def _hand_over(outgoing: Any, _: Any) -> list[None]:
+    """A hook cannot return a list of gradients, so this one fills the empty tensors themselves."""
+    gradients = vars(_in_flight).pop("gradients")
+    for gradient, empty in zip(gradients, outgoing[0] if len(gradients) > 1 else outgoing):
+        # Paddle leaves a tensor undefined where it wants no gradient.
+        if gradient is None or empty is None or not empty._is_dense_tensor_hold_allocation():
+            continue
+        if gradient.stop_gradient:
+            empty.get_tensor()._share_data_with(gradient.get_tensor())
+            continue
+        # It takes on the gradient's history. Its own is a dead end, which wants empty tensors.
+        zeros, nothing = paddle.zeros_like(gradient), _EMPTY[empty.dtype]
+        empty._register_grad_hook(lambda _, nothing=nothing: nothing.detach())
+        empty.get_tensor()._share_data_with(zeros.get_tensor())
+        with paddle.enable_grad():
+            empty.add_(gradient)
+    return _UNCHANGED

@@ -40,6 +40,7 @@ def choose_roots(
 ) -> set[Value]:
     """`order` has arguments first. The `given` values are in memory already."""
     roots = {*forced, *(value for value in order if value in given or value.op not in INLINE)}
+    roots.update(value for value in order if value.dtype in p.HALVES)
     computed = [value for value in order if value not in given]
     for value in computed:
         roots.update(map(p.viewed, _addressed(value)))

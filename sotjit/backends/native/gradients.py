@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from sotjit.backends.native import prims as p
 from sotjit.backends.native.prims import Box, Value
@@ -25,6 +25,10 @@ Rule = Callable[..., Sequence[Value | _Part | None]]
 
 def _zero(g: Value, *_: Value) -> list[Value]:
     return [p.const(0, g.dtype, g.shape)]
+
+
+def _no_second_gradient(*_: Value) -> NoReturn:
+    raise NotImplementedError("as in Paddle, softmax and max pooling have no second gradient")
 
 
 def _extremum(g: Value, wins: Value, loses: Value, ties: Value) -> list[Value]:
@@ -74,14 +78,7 @@ def _matmul(g: Value, out: Value, a: Value, b: Value) -> list[Value]:
 
 def _attention(g: Value, out: Value, q: Value, k: Value, v: Value, *mask: Value) -> list[Value]:
     by_q = Value("attention_grad", (q, k, v, g, *mask), q.shape, q.dtype, out.attr)
-    fused = [by_q, *(Value("extra", (by_q,), x.shape, x.dtype, i) for i, x in enumerate((k, v)))]
-    # The same in plain primitives, which is what a higher order differentiates.
-    scores = sum(mask, p.matmul(q, p.transposed(k)) * out.attr)
-    powers = p.exp(scores - p.detach(p.reduce("max", scores, [-1])))
-    weights, by_weights = powers / p.reduce("sum", powers, [-1]), p.matmul(g, p.transposed(v))
-    by_scores = (by_weights - p.reduce("sum", by_weights * weights, [-1])) * weights * out.attr
-    pairs = (by_scores, k), (p.transposed(by_scores), q), (p.transposed(weights), g)
-    return [p.custom(x, [p.matmul(*pair)], lambda h: [h]) for x, pair in zip(fused, pairs)]
+    return [by_q, *(Value("extra", (by_q,), x.shape, x.dtype, i) for i, x in enumerate((k, v)))]
 
 
 def _conv(g: Value, out: Value, x: Value, w: Value) -> list[Value]:
@@ -105,7 +102,7 @@ def _pool(g: Value, out: Value, x: Value) -> list[Value]:
 
 def _pool_grad(h: Value, out: Value, x: Value, g: Value) -> list[Value | None]:
     if out.attr[0] == "max":
-        raise NotImplementedError("max pooling has no second gradient, as in Paddle")
+        _no_second_gradient()
     return [None, Value("pool", (h,), g.shape, g.dtype, out.attr)]
 
 
@@ -146,6 +143,7 @@ RULES: dict[str, Rule] = {
     "scatter": lambda g, out, x, index: [p.gather(g, index, out.attr), None],
     "matmul": _matmul,
     "attention": _attention,
+    **dict.fromkeys(("attention_grad", "extra"), _no_second_gradient),
     **dict.fromkeys(("conv", "conv_input_grad"), _conv),
     "conv_weight_grad": _conv_weight_grad,
     "pool": _pool,

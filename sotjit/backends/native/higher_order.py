@@ -10,6 +10,8 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import paddle
+
 from sotjit.backends.native import autograd, boundary, gradients
 from sotjit.backends.native import prims as p
 from sotjit.backends.native.autograd import Backward, Bridge
@@ -43,7 +45,8 @@ def differentiable(
     def run(*args: Any) -> list[Any]:
         tensors, numbers = args[: len(inner)], args[len(inner) :]
         made = function(tensors[0], *(tensors[k] for k in used), *numbers)
-        return autograd.attach(bridges, [*tensors, *made], numbers)[len(inner) :]
+        with paddle.enable_grad():
+            return autograd.attach(bridges, [*tensors, *made], numbers)[len(inner) :]
 
     return Backward(run, [places[value] for value in read])
 

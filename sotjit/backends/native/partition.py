@@ -45,7 +45,7 @@ def separate_draws(node: Node, used: set[Var]) -> list[Node]:
     ):
         return [node]
     mask = Var(f"{out.name}_mask", Meta(out.meta.shape, "bool"))
-    kept = 1 - prims.const(rate, "float32").attr if params["mode"] == "upscale_in_train" else 1.0
+    kept = 1 - prims.single(rate) if params["mode"] == "upscale_in_train" else 1.0
     draw = (list(mask.meta.shape), rate, params["seed"], params["fix_seed"])
     use = {"x": params["x"], "mask": mask, "kept": kept}
     plain = dataclasses.replace(node, kwargs={}, views=False)
@@ -70,14 +70,14 @@ def _is_plain(var: Var) -> bool:
 
 def _lowers(node: Node, used: set[Var]) -> bool:
     """Whether a rule gives every result that is used, and with a gradient where eager has one."""
-    if node.random or not all(map(_is_plain, node.inputs)):
+    if node.random or not all(map(_is_plain, rules.operands(node))):
         return False
     results = [var for var in node.outputs if var and (var in used or var is node.outputs[0])]
     if not all(map(_is_plain, results)):
         return False
     values = {
         x: prims.parameter(x.meta.shape, x.meta.dtype, not x.meta.stop_gradient)
-        for x in node.inputs
+        for x in rules.operands(node)
     }
     try:
         lowered = rules.lower(node, values)

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import _C_ops
-from paddle.base import core
 
 _CPU = paddle.CPUPlace()
 _SMALLEST = 2**17  # Bytes. Below that, the C library recycles well, and sooner.
@@ -28,6 +27,13 @@ class _Lease(np.ndarray):
 
     def __del__(self) -> None:
         self.blocks.append(self.base)  # type: ignore[arg-type]
+
+
+def owner_of(array: np.ndarray) -> Any:
+    """A tensor on the array's own memory. Paddle's constructor for this is slower, and leaks."""
+    tensor = _C_ops.empty([0], paddle.float32, _CPU)
+    tensor.get_tensor().set(array, _CPU, True)
+    return tensor
 
 
 def _trim() -> None:
@@ -46,7 +52,7 @@ def _recycled(shape: Sequence[int], dtype: str, size: int) -> Any:
         block = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     lease = _Lease(shape, dtype, block)
     lease.blocks = blocks
-    return core.eager.Tensor(lease, _CPU, False, True)
+    return owner_of(lease)
 
 
 def maker(shape: Sequence[int], dtype: str) -> tuple[Any, ...]:

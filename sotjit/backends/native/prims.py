@@ -139,6 +139,12 @@ def const(number: Any, dtype: str, shape: Shape = ()) -> Value:
         return Value("const", (), shape, dtype, np.dtype(dtype).type(number).item())
 
 
+def single(number: float) -> float:
+    """An attribute, rounded as Paddle does to hold it in a float32."""
+    require(isinstance(number, int | float))
+    return float(const(number, "float32").attr)
+
+
 def iota(shape: Shape, axis: int) -> Value:
     """Each element's position along an axis."""
     steps = tuple(int(dim == axis % len(shape)) for dim in range(len(shape)))

@@ -229,7 +229,7 @@ class Program:
         prepared, steps, layouts = {}, [], iter(layouts)
         for (position, call), step, pack in zip(self.calls, fixed, frozen):
             if step is None:
-                key = call.op, call.dtype, call.epilogue, pack, next(layouts)
+                key = call.op, call.dtype, call.epilogue, id(pack), next(layouts)
                 if key not in prepared:
                     prepared[key] = _prepare(call, key[-1], pack)
                 step = prepared[key]

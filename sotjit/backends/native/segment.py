@@ -46,7 +46,7 @@ def _owners(graph: Graph) -> dict[Var, Var]:
     owners = {var: var for var in graph.outputs if not var.meta.stop_gradient}
     for node in reversed(graph.nodes):
         for owner in [owners[var] for var in node.outputs if var in owners]:
-            for var in node.inputs:
+            for var in rules.operands(node):
                 if not var.meta.stop_gradient and owners.setdefault(var, owner) is not owner:
                     owners[var] = var
     return owners
@@ -65,7 +65,7 @@ class _Lowering:
         self.backwards: dict[Var, _Gradients] = {}
         self.names = names = {value: var for var, value in self.inputs.items()}
         for node in graph.nodes:
-            before = {self.values[var] for var in node.inputs}
+            before = {self.values[var] for var in rules.operands(node)}
             lowered = rules.lower(node, self.values)
             for value in p.reachable(lowered.values(), before):
                 if value.op == "check":

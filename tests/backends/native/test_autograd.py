@@ -14,6 +14,18 @@ from paddle import nn
 import sotjit
 
 
+def image(x):
+    return x.reshape([1, 1, 3, 4])
+
+
+SECOND_ORDER = {
+    "products": lambda x, w: F.sigmoid(x.T @ x @ w),
+    "convolution": lambda x, w: F.conv2d(image(x), w.reshape([1, 1, 2, 2])).tanh(),
+    "pooling": lambda x, w: F.avg_pool2d(image(x * w), 2).tanh(),
+    "pieces": lambda x, w: paddle.concat([F.relu(x[:1]), x * w]) ** 3,
+}
+
+
 def both(scenario, function):
     """Play a scenario with the function, plain and compiled, on two fresh inputs."""
     sotjit.reset()
@@ -112,6 +124,14 @@ def test_backward_releases_what_was_saved_although_the_loss_lives():
     assert not loss.stop_gradient
 
 
+def test_dropping_a_result_releases_what_was_saved():
+    compiled, x = native(nn.Linear(4, 4)), paddle.ones([2, 4])
+    compiled(x)
+    reference = weakref.ref(x)
+    del x
+    assert reference() is None
+
+
 def test_no_grad_inside_cuts_the_gradient():
     def function(x, w):
         with paddle.no_grad():
@@ -166,6 +186,27 @@ def test_a_recurrence_trains():
         return hidden
 
     check(function, floats(5, 2, 8), parameters=cell.parameters())
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.SimpleRNN])
+def test_a_recurrent_layer_trains(kind):
+    layer = kind(5, 8, num_layers=2, direction="bidirect")
+
+    def function(x):
+        outputs, state = layer(x)
+        return outputs * 2, state[-1] * 2
+
+    check(function, floats(3, 4, 5), parameters=layer.parameters())
+
+
+@pytest.mark.parametrize("name", SECOND_ORDER)
+def test_a_gradient_penalty(name):
+    def scenario(function, x, w):
+        (slope,) = paddle.grad(function(x, w).sum(), x, create_graph=True)
+        (slope * slope).sum().backward()
+        return slope, x.grad, w.grad
+
+    both(scenario, SECOND_ORDER[name])
 
 
 def test_a_transformer_trains():

@@ -18,12 +18,6 @@ class _Normalised(NamedTuple):
     variance: Value
 
 
-def _single(number: float) -> float:
-    """An attribute that Paddle holds as a float32."""
-    p.require(isinstance(number, int | float))
-    return float(p.const(number, "float32").attr)
-
-
 def _normalise(
     x: Value,
     axes: Sequence[int],
@@ -36,7 +30,7 @@ def _normalise(
     mean = p.mean(x, axes)
     centred = x - mean
     variance = p.mean(centred * centred, axes)
-    factor = 1 / p.sqrt(variance + _single(epsilon))
+    factor = 1 / p.sqrt(variance + p.single(epsilon))
     unit = centred * factor
     weight = p.reshape(scale, per) if scale else p.const(1, x.dtype, per)
     shared = [axis for axis, n in enumerate(per) if n == 1]
@@ -103,14 +97,14 @@ def batch_norm(
     per = p.resized((1,) * x.rank, axis, x.shape[axis])
     mean, variance = p.detach(mean), p.detach(variance)
     if use_global_stats or (is_test and not trainable_statistics):
-        factor = 1 / p.sqrt(variance + _single(epsilon))
+        factor = 1 / p.sqrt(variance + p.single(epsilon))
         factor = factor * scale if scale else factor
         shift = bias - mean * factor if bias else -(mean * factor)
         return x * p.reshape(factor, per) + p.reshape(shift, per)
     axes = [each for each in range(x.rank) if each != axis]
     p.require(any(x.shape[each] != 1 for each in axes))
     result, *seen = _normalise(x, axes, epsilon, scale, bias, per)
-    kept = _single(momentum)
+    kept = p.single(momentum)
     updates = [
         old * kept + p.reshape(p.detach(new), old.shape) * (1 - kept)
         for old, new in zip((mean, variance), seen)
@@ -131,7 +125,7 @@ def embedding(x: Value, weight: Value, padding_idx: int, sparse: bool) -> Value:
 def dropout(x: Value, rate: Any, is_test: bool, mode: str) -> Value:
     """Outside training. In training, `partition` makes it a draw and an `apply_mask`."""
     p.require(is_test)
-    return x if mode == "upscale_in_train" else x * (1 - _single(rate))
+    return x if mode == "upscale_in_train" else x * (1 - p.single(rate))
 
 
 @lowers("apply_mask", "nothing", FLOATS)

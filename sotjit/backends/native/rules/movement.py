@@ -55,6 +55,11 @@ def shape(x: Value, out: Meta) -> Value:
     return to_tensor(list(x.shape), out)
 
 
+@lowers("numel", "nothing")
+def numel(x: Value) -> Value:
+    return p.const(math.prod(x.shape), "int64")
+
+
 @lowers("one_hot", "nothing")
 def one_hot(x: Value, out: Meta) -> Value:
     labels = p.reshape(p.cast(x, "int64"), (*x.shape, 1))
@@ -99,6 +104,25 @@ def tile(x: Value, out: Meta) -> Value:
     spaced = p.reshape(x, [n for length in lengths for n in (1, length)])
     pairs = zip(out.shape, lengths)
     return p.broadcast(spaced, tuple(n for whole, part in pairs for n in (whole // part, part)))
+
+
+@lowers("repeat_interleave", "inputs")
+def repeat_interleave(x: Value, repeats: Any, axis: int) -> Value:
+    spaced = p.reshape(x, p.resized(x.shape, axis, x.shape[axis], 1))
+    return p.broadcast(spaced, p.resized(x.shape, axis, x.shape[axis], repeats))
+
+
+@lowers("meshgrid", "inputs")
+def meshgrid(xs: list[Value], out: Meta) -> list[Value]:
+    lines = (p.resized((1,) * len(xs), axis, n) for axis, n in enumerate(out.shape))
+    return [p.broadcast(p.reshape(x, line), out.shape) for x, line in zip(xs, lines)]
+
+
+@lowers("pixel_shuffle", "nothing")
+def pixel_shuffle(x: Value, factor: int, data_format: str, out: Meta) -> Value:
+    axis = 1 if data_format == "NCHW" else 3
+    split = p.reshape(x, p.resized(x.shape, axis, out.shape[axis], factor, factor))
+    return p.permute(split, (0, 1, 4, 2, 5, 3))
 
 
 @lowers("flip", "nothing")
@@ -273,6 +297,11 @@ def gather(x: Value, index: Value, axis: int) -> Value:
 def take_along_axis(x: Value, index: Value, axis: int) -> Value:
     others = p.resized(index.shape, axis, x.shape[axis])
     return _pick(p.take(x, Box.along(x.rank), others), index, axis)
+
+
+@lowers("index_sample", "nothing")
+def index_sample(x: Value, index: Value) -> Value:
+    return _pick(x, index, 1, wrap=False)
 
 
 @lowers("gather_nd", "nothing")

@@ -234,7 +234,7 @@ def hardtanh(x: Value, min: float, max: float) -> Value:
 
 @lowers("hardsigmoid", "output", FLOATS)
 def hardsigmoid(x: Value, slope: float, offset: float) -> Value:
-    slope, offset = (p.const(number, "float32").attr for number in (slope, offset))
+    slope, offset = (p.single(number) for number in (slope, offset))
     result = p.clamp(x * slope + offset, 0, 1)
     return _with_slope(result, x, lambda g: p.masked(g, (result > 0) & (result < 1)) * slope)
 
@@ -259,8 +259,8 @@ def prelu(x: Value, alpha: Value, data_format: str, mode: str) -> Value:
 
 @lowers("elu", "inputs output", FLOATS)
 def elu(x: Value, alpha: float) -> Value:
-    below = p.const(alpha, "float32").attr * p.exp(x)
-    result = p.where(x < 0, below - p.const(alpha, "float32").attr, x)
+    below = p.single(alpha) * p.exp(x)
+    result = p.where(x < 0, below - p.single(alpha), x)
     return _with_slope(result, x, lambda g: p.where(x > 0, g, g * below))
 
 
@@ -321,3 +321,24 @@ def softsign(x: Value) -> Value:
 def tanh_shrink(x: Value) -> Value:
     curve = p.tanh(x)
     return _with_slope(x - curve, x, lambda g: g * curve * curve)
+
+
+@lowers("selu", "output", FLOATS)
+def selu(x: Value, factor: float, alpha: float) -> Value:
+    factor, alpha = p.single(factor), p.single(alpha)
+    return factor * p.where(x <= 0, alpha * p.exp(x) - alpha, x)
+
+
+@lowers("hardshrink", "inputs", FLOATS)
+def hardshrink(x: Value, threshold: float) -> Value:
+    return p.masked(x, p.absolute(x) >= p.single(threshold))
+
+
+@lowers("lerp", "inputs output", FLOATS)
+def lerp(x: Value, y: Value, weight: Value) -> Value:
+    return x + p.detach(weight) * (y - x)
+
+
+@lowers("tan", "inputs", FLOATS)
+def tan(x: Value) -> Value:
+    return p.pointwise("sin", x) / p.pointwise("cos", x)

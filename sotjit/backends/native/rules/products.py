@@ -148,3 +148,28 @@ def pool(
     attr = (kind, kernel, (tuple(strides), before, (1,) * len(kernel)))
     result = Value("pool", (x,), shape, x.dtype, attr)
     return _in_format(result / math.prod(kernel) if kind == "sum" else result, data_format)
+
+
+@lowers("einsum", "nothing", FLOATS)
+def einsum(xs: list[Value], equation: str) -> Value:
+    """A product of two tensors, as a batch of matrix products."""
+    operands, arrow, result = equation.replace(" ", "").partition("->")
+    p.require(arrow and len(xs) == 2 and "." not in equation)
+    left, right = operands.split(",")
+    lengths = dict(zip(left + right, xs[0].shape + xs[1].shape))
+    p.require(all(len(set(each)) == len(each) for each in (left, right, result)))
+    p.require(set(left) ^ set(right) <= set(result) and xs[0].dtype == xs[1].dtype)
+    p.require(all((lengths[letter] == 1) == (n == 1) for letter, n in zip(left, xs[0].shape)))
+    batch = [letter for letter in result if letter in left and letter in right]
+    inner = [letter for letter in left if letter not in result]
+    rows, columns = ([a for a in result if a not in other] for other in (right, left))
+
+    def matrices(x: Value, letters: str, *groups: list[str]) -> Value:
+        x = p.permute(x, [letters.index(a) for a in batch + groups[0] + groups[1]])
+        sides = (math.prod(lengths[a] for a in group) for group in groups)
+        return p.reshape(x, (*x.shape[: len(batch)], *sides))
+
+    a, b = matrices(xs[0], left, rows, inner), matrices(xs[1], right, inner, columns)
+    made = batch + rows + columns
+    product = p.reshape(matmul(a, b, False, False), [lengths[letter] for letter in made])
+    return p.permute(product, [made.index(letter) for letter in result])

@@ -141,3 +141,27 @@ def cross_entropy(
 def identity_loss(x: Value, reduction: int) -> Value:
     p.require(reduction in (0, 1, 2))
     return (p.reduce("sum", x, range(x.rank)), mean(x, None), x)[reduction]
+
+
+@lowers("sigmoid_cross_entropy_with_logits", "inputs", FLOATS)
+def logistic_loss(
+    x: Value, label: Value, weight: None, normalize: bool, ignore_index: int
+) -> Value:
+    p.require(not normalize and not label.tracked)
+    counted = p.cast(label, "int32").differs(ignore_index)
+    loss = p.where(x > 0, x, 0) - x * label + p.log(1 + p.exp(-p.absolute(x)))
+    slope = p.sigmoid(x) - label
+    return p.custom(p.where(counted, loss, 0), [x], lambda g: [p.where(counted, g * slope, 0)])
+
+
+@lowers("huber_loss", "nothing", FLOATS)
+def huber_loss(x: Value, label: Value, delta: float) -> Value:
+    delta, error = p.single(delta), label - x
+    size = p.absolute(error)
+    return p.where(size <= delta, 0.5 * error * error, delta * (size - 0.5 * delta))
+
+
+@lowers("label_smooth", "nothing", FLOATS)
+def label_smooth(x: Value, prior: None, epsilon: float) -> Value:
+    epsilon = p.single(epsilon)
+    return (1 - epsilon) * x + epsilon / p.size(x.shape[-1], x.dtype, x.shape)

@@ -29,7 +29,7 @@ class Rule(NamedTuple):
 class Lowered(NamedTuple):
     """What a rule returns if it also changes tensors other than its results."""
 
-    results: list[Value]
+    results: list[Value | None]
     updates: list[Value]  # The new contents of the node's `writes`.
 
 
@@ -80,6 +80,13 @@ def _takes_tensors(function: Callable[..., Any]) -> dict[str, bool]:
     return {name: bool(re.search("Value|Operand", str(each))) for name, each in parameters.items()}
 
 
+def operands(node: Node) -> list[Var]:
+    """The tensors that the node's rule takes."""
+    rule, params = rule_of(node), node.params or {}
+    taken = [params.get(name) for name in _takes_tensors(rule.function)] if rule else []
+    return [leaf for leaf in leaves(taken) if isinstance(leaf, Var)]
+
+
 def lower(node: Node, values: Mapping[Var, Value]) -> dict[Var, Value]:
     """The values of the node's results, as far as its rule gives them, and of what it writes."""
     rule, results = rule_of(node), node.outputs
@@ -107,7 +114,7 @@ def lower(node: Node, values: Mapping[Var, Value]) -> dict[Var, Value]:
     p.require(len(made.updates) <= len(node.writes))
     lowered = dict(zip(node.writes, made.updates))
     for var, value in zip(results, made.results):
-        if var:
+        if var and value:
             count = sizes.hint(sizes.product(var.meta.shape))
             p.require(value.dtype == var.meta.dtype and value.count == count)
             value = p.reshape(value, var.meta.shape)
