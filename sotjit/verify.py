@@ -60,7 +60,9 @@ class _Check:
         return [*map(_copy, arguments[:count]), *arguments[count:]] if self.writes else arguments
 
     def named(self, graph: Graph, results: Sequence[Any], arguments: Sequence[Any]) -> Values:
-        pairs = [*zip(graph.outputs, results), *zip(graph.inputs, arguments)]
+        pairs = list(zip(graph.outputs, results))
+        if self.writes:
+            pairs += [(var, tensor.detach()) for var, tensor in zip(graph.inputs, arguments)]
         return {var.name: tensor for var, tensor in pairs}
 
     def rehearse(self, run: Run, graph: Graph, arguments: Sequence[Any], generators: Any) -> Values:

@@ -16,8 +16,8 @@ _SHAPE = re.compile(r"(.*\.shape) == \[(.+)\]")
 _EQUATION = re.compile(r"(.*?) (?:==|is) (?!not |an? |the |absent|unset)(.*)")
 _ON_A_VALUE = re.compile(r" [=!<>]= | [<>] | is (True|False|None|not .*)$|\.dtype is paddle|^not ")
 _ON_MACHINERY = re.compile(
-    r"__\w+__"
-    r"|^(not )?(len\(|repr\()?(_|in_\w+\(|issubclass\(|paddle\.(?!is_grad))|\((args|kwargs)\)|<unnamed"
+    r"__\w+__|\((args|kwargs)\)|<unnamed"
+    r"|^(not )?(len\(|repr\()?(_|in_\w+\(|issubclass\(|paddle\.(?!is_grad))"
     r"|\._(forward_\w+_hooks|sub_layers|parameters|buffers)\)|\._?name is None$"
 )
 _PARAMETER = re.compile(r"type\((.*)\) is EagerParamBase")

@@ -113,6 +113,13 @@ def test_verify_doubles_no_write_or_draw(monkeypatch):
         assert len(report.graphs) == 1 and not report.breaks
 
 
+def test_verify_passes_a_model_in_training(monkeypatch):
+    monkeypatch.setenv("SOTJIT_VERIFY", "1")
+    model = paddle.nn.Sequential(paddle.nn.Linear(4, 4), paddle.nn.BatchNorm1D(4))
+    report = sotjit.testing.assert_results_with_side_effects(model, paddle.randn([8, 4]))
+    assert report.graphs and not report.fallbacks
+
+
 class Stream(io.StringIO):
     def __init__(self, terminal):
         super().__init__()
