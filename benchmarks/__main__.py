@@ -72,7 +72,10 @@ def main() -> str | None:
         count = f"{options.workloads.index(workload) + 1}/{len(options.workloads)}"
         print(f"[{count} {time.monotonic() - start:3.0f} s] {workload}: {phase}", file=sys.stderr)
 
-    results = {w: measure(w, options, functools.partial(progress, w)) for w in options.workloads}
+    results = {}
+    for workload in options.workloads:
+        results[workload] = measure(workload, options, functools.partial(progress, workload))
+        progress(workload, report.one_line(results[workload]))
     # The workers' peak memory would start from this process's, so Paddle stays out of it.
     command = [sys.executable, "-m", "benchmarks.peak", *(w for w in results if w in catalog.HEAVY)]
     machine = json.loads(subprocess.check_output(command, cwd=ROOT).splitlines()[-1])

@@ -39,6 +39,11 @@ def speed_up(row: dict[str, Cell], engine: str, rivals: Iterable[str]) -> float 
     return min(others) / steps[engine] if others and engine in steps else None
 
 
+def one_line(row: dict[str, Cell]) -> str:
+    show = lambda cell: cell if isinstance(cell, str) else f"{_number(cell['step'] * 1e3)} ms"
+    return ", ".join(f"{engine} {show(cell)}" for engine, cell in row.items())
+
+
 def _measurements(results: Results, key: str, text: str, factor: float = 1) -> str:
     def show(cell: Cell) -> str:
         if isinstance(cell, str):
