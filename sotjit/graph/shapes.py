@@ -22,7 +22,7 @@ ShapeRule = Callable[..., Any]
 RULES: dict[str, ShapeRule] = {}
 # The parameters that a rule may get as symbols. All others are specialised first.
 SYMBOLIC_PARAMETERS = frozenset(
-    """x y bias data diagonal ends index max min out_h out_w paddings repeats scale sections shape
+    """x y bias data diagonal ends index max maxlen min out_h out_w paddings repeats scale sections shape
     shifts starts value""".split()
 )
 
@@ -211,7 +211,7 @@ def arange(env: Sizes, start: Var, end: Var, step: Var, **rest: Any) -> Shape | 
     return ((last - first + stride - 1) // stride,)
 
 
-@shape_rule("reshape")
+@shape_rule("reshape", "view_shape")
 def reshape(env: Sizes, x: Var, shape: list[Any]) -> Shape | None:
     if 0 in x.meta.shape:
         return None
@@ -395,6 +395,11 @@ def embedding(env: Sizes, x: Var, weight: Var, **rest: Any) -> Shape:
 @shape_rule("one_hot")
 def one_hot(env: Sizes, x: Var, num_classes: int) -> Shape:
     return (*x.meta.shape, num_classes)
+
+
+@shape_rule("sequence_mask")
+def sequence_mask(env: Sizes, x: Var, maxlen: Any, dtype: Any) -> Shape:
+    return (*x.meta.shape, maxlen)
 
 
 @shape_rule("topk")

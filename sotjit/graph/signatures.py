@@ -116,6 +116,7 @@ _SIGNATURES = {
     "round": "x, decimals=0",
     "scale": "x, scale, bias, bias_after_scale",
     "selu": "x, factor, alpha",
+    "sequence_mask": "x, maxlen, dtype",
     "set_stop_gradient": "x, value",
     "setitem": "x, index, value",
     "shape64": "x",
@@ -141,6 +142,7 @@ _SIGNATURES = {
     "uniform": "shape, dtype, min, max, seed, place",
     "unsqueeze": "x, axis",
     "unstack": "x, axis, num",
+    "view_shape": "x, shape",
     "where": "condition, x, y",
     "zeros": "shape, dtype, place",
 }
@@ -192,8 +194,6 @@ def canonical(
     if defaults and len(args) == len(defaults) + 1 and args[-1] is None:
         args = args[:-1]  # The `name` that most functions end with.
     if defaults is None or len(args) > len(defaults):
-        return name, None
-    if getattr(target, "__module__", "").endswith(".legacy"):  # These take name-value pairs.
         return name, None
     given = dict(zip(defaults, args[::-1] if target.__name__ in _REFLECTED else args))
     for keyword, value in kwargs.items():

@@ -6,8 +6,9 @@ from typing import Any
 
 from paddle.base import core
 
-from sotjit.graph.ir import Var, leaves
+from sotjit.graph.ir import Node, Var, leaves
 from sotjit.graph.signatures import PARAMETERS
+from sotjit.graph.sizes import hint
 
 
 def _names(text: str) -> frozenset[str]:
@@ -26,7 +27,7 @@ VIEWS = _names(
     tensor_unfold transpose unbind unsqueeze view_dtype view_shape view_slice"""
 )
 # The sizes of their results depend on the data of an input.
-SIZED_BY_DATA = _names(
+_SIZED_BY_DATA = _names(
     """bincount ctc_align distribute_fpn_proposals generate_proposals lstsq masked_select matrix_nms
     multiclass_nms3 nms nonzero repeat_interleave_with_tensor_index restrict_nonzero segment_pool
     unique unique_consecutive viterbi_decode class_center_sample int_bincount"""
@@ -47,12 +48,12 @@ _NEVER_CAPTURED = _names(
     coalesce_tensor collect_fpn_proposals copy_to create_array data decode_jpeg
     disable_check_model_nan_inf enable_check_model_nan_inf memcpy memcpy_d2h memcpy_h2d
     merge_selected_rows mp_allreduce_sum print read_file recv_v2 reduce reduce_scatter
-    reindex_graph reshard run_program send_v2 sequence_mask set share_var spectral_norm
+    reindex_graph reshard run_program send_v2 set share_var spectral_norm
     sync_batch_norm weighted_sample_neighbors"""
 )
 _NEVER_PREFIXES = tuple(
     "c_ sparse_ strings_ get_ graph_ global_ partial_ dtensor_ dist_ distributed_ sync_ fake_ "
-    "sequence_ beam_ moe_ array_ fused_ flash".split()
+    "sequence_conv sequence_expand sequence_pool sequence_softmax beam_ moe_ array_ fused_ flash".split()
 )
 # An in-place op of another name may write more than its first argument, as optimizers do.
 _WRITES_FIRST = _names("setitem set_stop_gradient")
@@ -96,6 +97,15 @@ def written(name: str, args: tuple[Any, ...], params: dict[str, Any] | None) -> 
     return []
 
 
+def is_sized_by_data(node: Node) -> bool:
+    """Whether the sizes of the node's results are unknown until it runs."""
+    if node.name == "getitem" and any(var.meta.dtype == "bool" for var in node.inputs[1:]):
+        return True
+    if node.name == "sequence_mask" and not (node.params and hint(node.params["maxlen"]) > 0):
+        return True
+    return node.name in _SIZED_BY_DATA or any(None in var.meta.shape for var in node.inputs)
+
+
 def is_random(name: str, params: dict[str, Any] | None) -> bool:
     if name == "rnn" and params and params["p"] == 0:
         return False
@@ -113,6 +123,8 @@ def is_fallible(name: str, params: dict[str, Any] | None, inputs: list[Var]) -> 
         return not inputs[-1].meta.dtype.startswith(("float", "bfloat")) and (
             not isinstance(params["y"], int | float) or params["y"] <= 0
         )
+    if name == "view_shape":  # It depends on the strides.
+        return True
     if name == "rnn":
         return params["lengths"] is not None
     if name == "clip":  # It checks that its bounds are in order.

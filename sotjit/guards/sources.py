@@ -9,6 +9,8 @@ from __future__ import annotations
 from types import CodeType, ModuleType
 from typing import Any
 
+import numpy as np
+
 from sotjit.graph.sizes import Sym
 
 
@@ -42,8 +44,10 @@ def describe(part: Any) -> str:
         return repr(part)
     if type(part) is Source or type(part) is Sym:
         return str(part)
+    if issubclass(type(part), np.number | np.bool_ | np.dtype):
+        return repr(part)
     if type(part) is CodeType:
-        return f"<code of {part.co_qualname}>"
+        return f"<code of {part.co_qualname} at line {part.co_firstlineno}>"
     if type(part) in (list, tuple):
         return ("[{}]" if type(part) is list else "({})").format(", ".join(map(describe, part)))
     if issubclass(type(part), type | ModuleType) or type(part).__module__ == "builtins":

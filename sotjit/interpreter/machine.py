@@ -147,7 +147,7 @@ class Interpreter(Tracer):
                 frame = self.enter(answer, resumable=True)
                 self.spend()
                 continue
-            frames.pop()
+            frames.pop().anchor = None  # With that cycle gone, its tensors are freed at once.
             if len(frames) == base:
                 return answer
             frame = frames[-1]
@@ -209,12 +209,14 @@ class Interpreter(Tracer):
         return frame.globals, frame.program.code.co_filename, frame.lineno
 
     def library_locals(self) -> dict[str, Value] | None:
+        if not self.frames or not self.frames[-1].is_library:
+            return None
         frame, found = self.frames[-1], {}
         cells = (*frame.program.code.co_cellvars, *frame.program.code.co_freevars)
         for name, value in zip(frame.program.slot_names, frame.locals):
             if value := value.force().field("cell_contents") if value and name in cells else value:
                 found[name] = value
-        return found if frame.is_library else None
+        return found
 
     def require_no_cleanup(self) -> None:
         """A generator left inside `try` runs code when it is freed, which only a real one can."""

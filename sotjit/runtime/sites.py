@@ -218,12 +218,13 @@ class Site:
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Tracing makes many objects that all stay alive, and must not run the user's finalizers."""
+    """A trace's values refer to each other and to the call's objects. They all go at its end."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
+        gc.collect(0)
         if was_enabled:
             gc.enable()
 

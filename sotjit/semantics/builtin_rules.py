@@ -8,6 +8,7 @@ import importlib
 import inspect
 import operator
 import os
+import pdb
 import sys
 import types
 import weakref
@@ -38,9 +39,17 @@ def always_breaks(reason: Reason, *targets: Any) -> None:
 
 always_breaks(breaks.PRINT, print)
 always_breaks(breaks.REQUESTED, psdb.breakgraph)
-# What these see or change belongs to one real frame, which a stand-in for one instruction is not.
-always_breaks(breaks.FALLBACK, exec, breakpoint, sys._getframe, sys.settrace, inspect.currentframe)
+always_breaks(breaks.FALLBACK, breakpoint, pdb.set_trace)
 always_breaks(breaks.UNSUPPORTED, importlib.import_module)
+
+
+def _needs_real_frame(name: str, t: Tracer, /, *args: Value, **kwargs: Value) -> None:
+    """The user may keep the frame, which a stand-in for one instruction does not live up to."""
+    raise Break(breaks.FALLBACK if t.library_locals() is None else breaks.CALL, name)
+
+
+for _function in (exec, sys._getframe, sys.settrace, inspect.currentframe):
+    rule(_function)(functools.partial(_needs_real_frame, _function.__name__))
 
 
 @rule(psdb.fallback)
@@ -108,10 +117,23 @@ def callable_(t: Tracer, value: Value, /) -> Value:
     return boolean(t.heap.class_value(value.cls, "__call__"))
 
 
+class Address(Opaque):
+    """The `id` of something that does not exist yet. It can still serve as a key."""
+
+    def __init__(self, t: Tracer, of: Value) -> None:
+        super().__init__(int, t.origin(), breaks.CALL, "id")
+        self.stands_for = t.heap.readings.setdefault((id, of), self)
+
+    def key(self) -> Any:
+        return self.stands_for
+
+
 @rule(id)
 def id_(t: Tracer, value: Value, /) -> Value | None:
+    if isinstance(value, Constant):
+        return Address(t, value) if t.library_locals() is not None else None
     if not isinstance(value, Object) or value.source is None:
-        return None
+        return Address(t, value)
     return t.heap.integer(Source("id({})", value.source), id(value.real))
 
 
@@ -149,8 +171,8 @@ def _convert(function: Any, t: Tracer, /, *args: Value, **kwargs: Value) -> Valu
     return result
 
 
-for _function in (int, float, complex, round):
-    rule(_function)(functools.partial(_convert, _function))
+for _conversion in (int, float, complex, round):
+    rule(_conversion)(functools.partial(_convert, _conversion))
 
 
 def to_text(t: Tracer, function: Any, value: Value, *args: Value) -> Value:

@@ -88,6 +88,8 @@ def _builtin(t: Tracer, function: Object, args: list[Value], kwargs: dict[str, V
             raise t.error(TypeError)
         if isinstance(args[0], Opaque):
             raise args[0].needed
+        if real.__name__ not in ("__getattribute__", "__format__"):
+            args[0] = classes.plain_scalar(t, args[0], real.__objclass__)
     implementation = RULES.get(id(real)) or _rule_for_kind(real)
     if implementation and (result := _apply(t, implementation, args, kwargs)):
         return result

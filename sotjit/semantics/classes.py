@@ -72,8 +72,32 @@ def _new_container(base: Any, t: Tracer, cls: Value, /, *args: Value, **kwargs: 
     return instance
 
 
-for _base in _CONTAINERS:
-    rule(_base.__new__)(functools.partial(_new_container, _base))
+for _container in _CONTAINERS:
+    rule(_container.__new__)(functools.partial(_new_container, _container))
+
+
+def _new_scalar(base: Any, t: Tracer, cls: Value, value: Value, /) -> Value | None:
+    if value.cls is not base:
+        return None
+    instance = allocate(t, base, cls)
+    instance.fields["scalar value"] = value
+    instance.maker = ("{}.__new__({}, {})", base, cls.real, "scalar value")
+    return instance
+
+
+_SCALARS = {str: str.__str__, int: int.__int__, float: float.__float__}
+for _base in _SCALARS:
+    rule(_base.__new__)(functools.partial(_new_scalar, _base))
+
+
+def plain_scalar(t: Tracer, value: Value, base: type) -> Value:
+    """For an instance of a subclass of str, int or float, what the base's methods see of it."""
+    if base not in _SCALARS or not isinstance(value, Object) or value.pinned:
+        return value
+    if value.source and "scalar value" not in value.fields:
+        source = Source("{1}({0})", value.source, _SCALARS[base], shown="{0}")
+        value.fields["scalar value"] = t.heap.wrap(source, _SCALARS[base](value.real))
+    return value.field("scalar value")
 
 
 @rule(object.__init__)

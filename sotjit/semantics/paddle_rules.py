@@ -12,8 +12,10 @@ import paddle
 from paddle.amp.auto_cast import amp_global_state
 from paddle.base import core, framework, unique_name
 from paddle.jit.sot import psdb as paddles_psdb
+from paddle.tensor import creation
 
 from sotjit import breaks
+from sotjit.graph import signatures
 from sotjit.guards.sources import Source
 from sotjit.semantics import attributes, operators
 from sotjit.semantics.builtin_rules import always_breaks, fall_back, print_later
@@ -154,6 +156,26 @@ def broadcast_shape(left: list[int], right: list[int], /) -> list[int]:
     return result
 
 
+def _legacy_unary(name: str, t: Tracer, x: Value) -> Value:
+    return t.recorder.record(getattr(paddle._C_ops, name), (x,), {})
+
+
+for _op in signatures.UNARY:
+    if hasattr(paddle._legacy_C_ops, _op) and _op not in ("hardswish", "relu6", "swish"):
+        rule(getattr(paddle._legacy_C_ops, _op))(functools.partial(_legacy_unary, _op))
+
+
+def rnn(*args: Any) -> Any:
+    """Paddle's op, with an empty tensor of its own for the dropout state that a CPU never keeps."""
+    state = core.eager.Tensor(paddle.uint8, [], "", core.VarDesc.VarType.DENSE_TENSOR, False)
+    return paddle._C_ops.rnn(*args[:4], state, *args[5:])
+
+
+@rule(paddle._C_ops.rnn)
+def recurrent(t: Tracer, *args: Value) -> Value | None:
+    return t.recorder.record(rnn, (*args[:4], NONE, *args[5:]), {}) if CPU_ONLY else None
+
+
 _TO_TENSOR = paddle.to_tensor
 
 
@@ -174,6 +196,21 @@ def constant_tensor(t: Tracer, data: Value, *args: Value, **kwargs: Value) -> Va
     for function in (paddle.get_default_dtype, framework._current_expected_place_):
         read_now(t, function).python()
     return t.recorder.record(to_tensor, (data, *args), kwargs)
+
+
+@rule(creation.tensor)
+def constant_tensor_by_another_name(
+    t: Tracer,
+    data: Value,
+    dtype: Value = NONE,
+    device: Value = NONE,
+    requires_grad: Value = FALSE,
+    pin_memory: Value = FALSE,
+) -> Value | None:
+    if operators.truth(t, pin_memory):
+        return None
+    place = t.call(t.heap.known(framework._get_paddle_place), device)
+    return constant_tensor(t, data, dtype, place, boolean(not operators.truth(t, requires_grad)))
 
 
 def require_plain_eager(t: Tracer) -> None:

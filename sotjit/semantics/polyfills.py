@@ -6,6 +6,7 @@ So where they meet bad input, any error will do.
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import math
@@ -84,6 +85,12 @@ def from_keys(cls: Any, keys: Items, value: Any = None, /) -> Any:
     for key in keys:
         result[key] = value
     return result
+
+
+@polyfill(vars(collections)["_count_elements"])
+def count_elements(counts: Any, items: Items, /) -> None:
+    for item in items:
+        counts[item] = counts.get(item, 0) + 1
 
 
 @polyfill(operator.itemgetter)

@@ -211,12 +211,7 @@ class Recorder:
         real = [outcome.meta.shape for outcome in found]
         for var in self.tensors:
             var.meta = var.meta._replace(shape=self.tensors[var].shape)
-        masks = node.name == "getitem" and any(v.meta.dtype == "bool" for v in node.inputs[1:])
-        if (
-            masks
-            or node.name in traits.SIZED_BY_DATA
-            or any(None in v.meta.shape for v in self.tensors)
-        ):
+        if traits.is_sized_by_data(node):
             if node.name.startswith(("squeeze", "unbind", "unstack")):
                 raise Break(breaks.DATA_SIZE)
             if node.name == "nonzero":

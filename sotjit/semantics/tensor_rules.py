@@ -16,6 +16,7 @@ from sotjit.graph.sizes import Sym, product
 from sotjit.guards.sources import Source
 from sotjit.semantics import operators
 from sotjit.semantics.builtin_rules import always_breaks
+from sotjit.semantics.classes import plain_scalar
 from sotjit.semantics.contents import contents
 from sotjit.semantics.folding import fold
 from sotjit.semantics.tracer import Tracer, rule
@@ -138,6 +139,27 @@ def choose_cudnn(t: Tracer, tensor: Tensor, wanted: Value) -> Value:
     if tensor.var.meta.device == "cpu":
         return tensor
     return t.recorder.record(MEMBERS["_tensor_use_gpudnn"], (tensor, wanted), {})
+
+
+@rule(MEMBERS["_to"])
+def move(
+    t: Tracer, tensor: Tensor, device: Value, dtype: Value, blocking: Value, copy: Value
+) -> Any:
+    # Only a cast is left if the device stays; the rest of `_to` swaps process-wide state about.
+    here = tensor.var.meta.device
+    named = plain_scalar(t, device, str) if issubclass(device.cls, str) else device
+    stays = str(named.python()) in ("None", here, f"Place({here})") and blocking.cls is bool
+    if not stays or operators.truth(t, copy):
+        return None
+    return t.call(t.heap.ours(_cast_in_place_of_to), tensor, dtype)
+
+
+def _cast_in_place_of_to(tensor: Any, dtype: Any) -> Any:
+    if dtype is None or dtype == tensor.dtype:
+        return tensor
+    result = tensor.cast(dtype=dtype)
+    result.stop_gradient = tensor.stop_gradient
+    return result
 
 
 class ElementCount(Constant):

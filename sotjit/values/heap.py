@@ -267,7 +267,9 @@ class Heap:
         if not isinstance(value, Tensor):  # Its hash is its id, so `==` is never asked.
             hashed = self.class_attribute(value.cls, "__hash__")
             by_identity = hashed is object.__hash__ or hashed is enum.Enum.__hash__
-            if not by_identity or self.class_attribute(value.cls, "__eq__") is not object.__eq__:
+            equal = self.class_attribute(value.cls, "__eq__")
+            built_in = value.pinned and equal in (int.__eq__, str.__eq__)  # As in an IntEnum.
+            if not built_in and not (by_identity and equal is object.__eq__):
                 raise Break(breaks.UNSUPPORTED, f"a {value.cls.__name__} as a key")
         if value.pinned:
             return value.real

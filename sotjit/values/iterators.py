@@ -149,7 +149,7 @@ class Lookahead(Iterator):
             raise Break(breaks.LONG_LOOP)
         try:
             real = peek(self.real, index)
-        except TypeError:
+        except (TypeError, RuntimeError):
             raise Break(breaks.UNSUPPORTED, f"an existing {self.cls.__name__} iterator") from None
         shown = "next({1})" if index == 0 else "item {2} of {1}"
         source = Source("{0}({1}, {2})", peek, self.source, index, shown=shown)
