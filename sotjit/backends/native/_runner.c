@@ -25,7 +25,7 @@ typedef struct {
 } Chain;
 
 typedef struct {
-    int64_t kernel, rank, operands, tiled_axis, unit;
+    int64_t kernel, rank, operands, tiled_axis, unit, blocked;
     int64_t words[]; /* extents[rank], strides[rank][operands], is_local[operands] */
 } Loop;
 
@@ -35,18 +35,29 @@ typedef struct {
     int64_t tiles_per_task;
 } Job;
 
-static void run_nest(Kernel kernel, int64_t rank, const int64_t *extents, const int64_t *strides,
-                     int64_t count, char **operands)
+enum { BLOCK = 64 }; /* A multiple of every kernel's vector length. */
+
+static void run_nest(const Loop *loop, int64_t rank, const int64_t *extents, const int64_t *strides,
+                     char **operands)
 {
-    if (rank == 2) {
-        kernel(operands, strides, extents[0], extents[1]);
-        return;
-    }
+    int64_t count = loop->operands;
     char *inner[count];
-    for (int64_t i = 0; i < extents[0]; i++) {
-        for (int64_t k = 0; k < count; k++)
-            inner[k] = operands[k] + i * strides[k];
-        run_nest(kernel, rank - 1, extents + 1, strides + count, count, inner);
+    if (rank > 2) {
+        for (int64_t i = 0; i < extents[0]; i++) {
+            for (int64_t k = 0; k < count; k++)
+                inner[k] = operands[k] + i * strides[k];
+            run_nest(loop, rank - 1, extents + 1, strides + count, inner);
+        }
+    } else if (loop->blocked) {
+        for (int64_t i = 0; i < extents[0]; i += BLOCK)
+            for (int64_t j = 0; j < extents[1]; j += BLOCK) {
+                for (int64_t k = 0; k < count; k++)
+                    inner[k] = operands[k] + i * strides[k] + j * strides[count + k];
+                ((Kernel)loop->kernel)(inner, strides, Py_MIN(BLOCK, extents[0] - i),
+                                       Py_MIN(BLOCK, extents[1] - j));
+            }
+    } else {
+        ((Kernel)loop->kernel)(operands, strides, extents[0], extents[1]);
     }
 }
 
@@ -65,7 +76,7 @@ static void run_tile(const Chain *chain, char **operands, int64_t first, int64_t
             int64_t row = is_local[k] ? thread * chain->tile : first;
             starts[k] = operands[k] + row * loop->unit * strides[loop->tiled_axis * count + k];
         }
-        run_nest((Kernel)loop->kernel, loop->rank, extents, strides, count, starts);
+        run_nest(loop, loop->rank, extents, strides, starts);
         operands += count;
         loop = (const Loop *)(is_local + count);
     }

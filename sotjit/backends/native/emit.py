@@ -6,7 +6,9 @@ has each operand's bytes from row to row, and then from column to column.
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from sotjit.backends.native import arithmetic, loops, machine
@@ -22,6 +24,8 @@ from sotjit.backends.native.irbuilder import (
 )
 from sotjit.backends.native.loops import Instruction, Loop, Store
 from sotjit.graph.sizes import hint
+
+_STRETCH = 512  # Elements.
 
 
 class Kernel(NamedTuple):
@@ -48,14 +52,10 @@ def kernel_for(loop: Loop, granule: Any) -> Kernel:
     steps = tuple(
         each.strides[-1] if each.strides[-1] in (0, 1) else None for each in loop.operands
     )
-    varies, lanes = _varying(body, steps), machine.lanes(4)
-    scattered = any(
-        steps[store.operand] is None or (store.shift is not None and varies[store.shift])
-        for store in loop.stores
-    )
-    if scattered or (columns < 4 and isinstance(loop.extents[-1], int)):
+    lanes = machine.lanes(4)
+    if columns < 4 and isinstance(loop.extents[-1], int):
         lanes = 1
-    elif columns >= 8 * lanes and loop.count >= 2**15 and None not in steps:
+    elif columns >= 8 * lanes and loop.count >= 2**15 and None not in steps and not loop.indirect:
         lanes *= 2  # Two vectors at a time hide the latency of sums and polynomials.
     return Kernel(body, tuple(loop.stores), steps, lanes, granule % lanes != 0)
 
@@ -96,11 +96,13 @@ class _Writer:
                 base + row * stride for base, stride in zip(self.bases, self.row_strides)
             ]
             self._begin_row()
-            for column in self.f.range(0, self.columns, self.lanes):
-                self._vector(column)
+            self._row()
             for store, total in self.totals.items():
                 combine = arithmetic.OPERATIONS[str(store.combine)]
-                self._put(store, 0, total.get().reduce(combine).splat(1), None)
+                result = total.get().reduce(combine).splat(1)
+                self._put(
+                    store, self._start(store.operand, self._dtype(store), store.shift), result
+                )
         return self.f.define("@loop")
 
     def _begin_row(self) -> None:
@@ -108,13 +110,41 @@ class _Writer:
             if not varies:
                 self.values[number] = self._compute(number, None)
         for store in self.kernel.stores:
-            fixed = store.shift is None or not self.varies[store.shift]
-            if store.combine and fixed and self.kernel.steps[store.operand] == 0:
-                dtype = self.kernel.body[store.value].dtype
-                type = Type(arithmetic.ELEMENTS[dtype], self.lanes)
-                self.totals[store] = self.f.variable(type, loops.neutral(store.combine, dtype))
+            if (
+                store.combine
+                and not self._scatters(store)
+                and self.kernel.steps[store.operand] == 0
+            ):
+                type = Type(arithmetic.ELEMENTS[self._dtype(store)], self.lanes)
+                first = loops.neutral(store.combine, self._dtype(store))
+                self.totals[store] = self.f.variable(type, first)
 
-    def _vector(self, column: Value) -> None:
+    def _scatters(self, store: Store) -> bool:
+        return store.shift is not None and self.varies[store.shift]
+
+    def _dtype(self, store: Store) -> str:
+        return self.kernel.body[store.value].dtype
+
+    def _row(self) -> None:
+        """A float64 sum of float32 terms is as good, and faster, if short stretches use float32."""
+        f, body = self.f, self.kernel.body
+        wide = {
+            store: total
+            for store, total in self.totals.items()
+            if (store.combine, *body[store.value][:2]) == ("add", "cast", "float64")
+            and body[body[store.value].args[0]].dtype == "float32"
+        }
+        terms = {store: body[store.value].args[0] for store in wide}
+        for start in f.range(0, self.columns, _STRETCH) if wide else [f.constant(INT, 0)]:
+            self.totals |= {store: f.variable(Type("float", self.lanes)) for store in wide}
+            stop = (start + _STRETCH).at_most(self.columns) if wide else self.columns
+            for column in f.range(start, stop, self.lanes):
+                self._vector(column, terms)
+            for store, total in wide.items():
+                total.set(total + self.totals[store].cast("fpext", "double"))
+        self.totals |= wide
+
+    def _vector(self, column: Value, terms: dict[Store, int]) -> None:
         """Only the loads and stores are written twice, for a whole vector and for a part."""
         f, body = self.f, self.kernel.body
         plain = {
@@ -135,15 +165,18 @@ class _Writer:
                 self.values[number] = self._compute(number, column)
         for mask in self._masks(column):
             for store in self.kernel.stores:
-                value = self.values[store.value]
+                value = self.values[terms.get(store, store.value)]
                 if (total := self.totals.get(store)) is not None:
                     old = total.get()
                     new = arithmetic.OPERATIONS[str(store.combine)](old, value)
                     total.set(new if mask is None else mask.select(new, old))
+                elif self.kernel.steps[store.operand] == 1 and not self._scatters(store):
+                    start = self._start(store.operand, self._dtype(store), store.shift)
+                    self._put(store, start + column, value, mask)
                 else:
-                    self._put(store, column, value, mask)
+                    self._put_lanes(store, column, value, mask)
 
-    def _masks(self, column: Value) -> Any:
+    def _masks(self, column: Value) -> Iterator[Value | None]:
         if not self.kernel.ragged:
             yield None
             return
@@ -155,15 +188,18 @@ class _Writer:
         start = self.starts[operand].to(_in_memory(dtype))
         return start if shift is None else start + self.values[shift][0]
 
-    def _put(self, store: Store, column: Value | int, value: Value, mask: Value | None) -> None:
-        dtype = self.kernel.body[store.value].dtype
-        place = self._start(store.operand, dtype, store.shift)
-        if self.kernel.steps[store.operand] == 1:
-            place += column
-        else:
-            place = (place.to(BYTE) + self.column_strides[store.operand] * column).to(place.element)
+    def _put_lanes(self, store: Store, column: Value, value: Value, mask: Value | None) -> None:
+        """One lane after another, as they may be far apart, or at the same place."""
+        for lane in range(self.lanes):
+            with contextlib.nullcontext() if mask is None else self.f.when(mask[lane]):
+                offset = (column + lane) * self.column_strides[store.operand]
+                place = (self.starts[store.operand] + offset).to(_in_memory(self._dtype(store)))
+                place += 0 if store.shift is None else self.values[store.shift][lane]
+                self._put(store, place, value[lane].splat(1))
+
+    def _put(self, store: Store, place: Pointer, value: Value, mask: Value | None = None) -> None:
         if store.combine and not store.blank:
-            old = _decode(place.load(value.type.lanes, mask), dtype)
+            old = _decode(place.load(value.type.lanes, mask), self._dtype(store))
             value = arithmetic.OPERATIONS[store.combine](old, value)
         place.store(_encode(value), mask)
 

@@ -57,6 +57,14 @@ class Loop:
         return [operand.buffer for operand in self.operands if operand.buffer]
 
     @property
+    def blocked(self) -> bool:
+        """Whether to go through the last two axes in squares, for an operand that is transposed."""
+        transposed = any(
+            each.strides[-1] not in (0, 1) and each.strides[-2:-1] == (1,) for each in self.operands
+        )
+        return transposed and not any(store.blank for store in self.stores)
+
+    @property
     def indirect(self) -> set[int]:
         """The operands whose addresses depend on data."""
         loads = {each.attr for each in self.body if each.op == "load" and each.args}
@@ -75,6 +83,19 @@ def neutral(combine: str, dtype: str) -> Any:
 def fill(buffer: Buffer, number: float) -> Loop:
     body = [Instruction("const", buffer.dtype, (), repr(number))]
     return Loop([buffer.size], [Access(buffer, 0, (1,))], body, [Store(0, 0)])
+
+
+def _arranged(extents: Sequence[Any], strides: Sequence[Sequence[Any]]) -> list[int]:
+    """The order of the axes, changed if the last two would be slow. `strides` is by axis."""
+    nest = list(range(len(extents)))
+    if len(nest) > 1 and isinstance(extents[-1], int) and extents[-1] < 6 < hint(extents[-2]) // 4:
+        nest[-2:] = nest[-1], nest[-2]  # Vectors would be mostly empty.
+    elif len(nest) > 2:
+        across = [k for k, stride in enumerate(strides[-1]) if stride not in (0, 1)]
+        # A transposed operand reuses its cache lines if its own last axis comes next to last.
+        if own := [axis for k in across for axis in nest if strides[axis][k] == 1]:
+            nest.insert(-1, nest.pop(own[0]))
+    return nest
 
 
 class Builder:
@@ -160,6 +181,8 @@ class Builder:
             else:
                 extents.append(extent)
                 columns.append(column)
+        nest = _arranged(extents, columns)
+        extents, columns = [extents[axis] for axis in nest], [columns[axis] for axis in nest]
         rows = zip(*columns) if columns else [(1,)] * len(self.operands)
         operands = [each._replace(strides=row) for each, row in zip(self.operands, rows)]
         loop = Loop(extents or [1], operands, list(self.body), [])

@@ -6,6 +6,7 @@ kernel that fills them. A tensor from here is an ordinary one, which gives its b
 
 from __future__ import annotations
 
+import contextlib
 import math
 import mmap
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from paddle import _C_ops
 
 _CPU = paddle.CPUPlace()
 _SMALLEST = 2**17  # Bytes. Below that, the C library recycles well, and sooner.
+_HUGE = 2**22
 _SPARE = 2**26  # When no free block fits, those beyond this many bytes go back to the system.
 
 _free: dict[int, list[mmap.mmap]] = {}  # By size. Each change is one step, so threads need no lock.
@@ -50,6 +52,9 @@ def _recycled(shape: Sequence[int], dtype: str, size: int) -> Any:
     except IndexError:
         _trim()
         block = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        if size >= _HUGE and hasattr(mmap, "MADV_HUGEPAGE"):
+            with contextlib.suppress(OSError):  # It is only a hint, for fewer and cheaper faults.
+                block.madvise(mmap.MADV_HUGEPAGE)
     lease = _Lease(shape, dtype, block)
     lease.blocks = blocks
     return owner_of(lease)

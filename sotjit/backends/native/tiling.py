@@ -62,7 +62,8 @@ class Chain:
             return self.rows
         widest = max(self.loops, key=lambda loop: loop.count)
         row = sizes.product(widest.extents[1:]) * self._unit(widest)
-        tile = sizes.apply("max", _TILE_ELEMENTS // sizes.apply("max", row, 1), 1)
+        least = 16 if any(loop.blocked and len(loop.extents) == 2 for loop in self.loops) else 1
+        tile = sizes.apply("max", _TILE_ELEMENTS // sizes.apply("max", row, 1), least)
         return tile // _ALIGNMENT * _ALIGNMENT if row == 1 else tile
 
     def _unit(self, loop: Loop) -> Any:
@@ -78,7 +79,8 @@ class Chain:
             granule = unit if cut_anywhere else loop.extents[-1]
             kernel = emit.address(emit.kernel_for(loop, granule))
             extents = padding + loop.extents
-            words += [kernel, len(extents), len(loop.operands), len(padding), unit, *extents]
+            words += [kernel, len(extents), len(loop.operands), len(padding), unit, loop.blocked]
+            words += extents
             items = [each.buffer.itemsize if each.buffer else 1 for each in loop.operands]
             strides = [[s * item for s in each.strides] for each, item in zip(loop.operands, items)]
             words += [0] * len(padding * len(items))

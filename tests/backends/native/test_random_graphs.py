@@ -87,7 +87,7 @@ def write_function(steps, returned, arrays):
         text = op.format(x=x, y=y, a=axis % max(scope[x].ndim, 1), n=number)
         if max(scope[x].size, scope[y].size) ** 2 > 2**22 and scope[x].shape != scope[y].shape:
             text = op.format(x=x, y=x, a=axis % max(scope[x].ndim, 1), n=number)
-        if scope[x].ndim == 0 and "{a}" in op:
+        if scope[x].ndim == 0 and ("{a}" in op or "F.pad" in op):  # These can crash Paddle.
             continue
         try:
             result = eval(text, scope)
@@ -106,6 +106,7 @@ def write_function(steps, returned, arrays):
     derandomize=not EXAMPLES,
     deadline=None,
     database=None,
+    report_multiple_bugs=False,
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 @hypothesis.given(

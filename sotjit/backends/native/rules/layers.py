@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from sotjit.backends.native import prims as p
@@ -20,31 +20,35 @@ class _Normalised(NamedTuple):
 
 def _normalise(
     x: Value,
-    axes: Sequence[int],
+    average: Callable[[Value], Value],
     epsilon: float,
     scale: Value | None,
     bias: Value | None,
     per: Shape,
+    by_channel: bool = False,
 ) -> _Normalised:
-    """Standardise over the axes. The scale and the bias are given the shape `per`."""
-    mean = p.mean(x, axes)
+    """`average` gives a mean that broadcasts to `x`. The scale and bias get the shape `per`."""
+    mean = average(x)
     centred = x - mean
-    variance = p.mean(centred * centred, axes)
+    variance = average(centred * centred)
     factor = 1 / p.sqrt(variance + p.single(epsilon))
     unit = centred * factor
     weight = p.reshape(scale, per) if scale else p.const(1, x.dtype, per)
-    shared = [axis for axis, n in enumerate(per) if n == 1]
 
     def gradient(g: Value) -> list[Value]:
-        if set(axes) <= set(shared):  # The scale's gradient needs these same sums.
-            by_x = (g - p.mean(g, axes) - unit * p.mean(g * unit, axes)) * (factor * weight)
+        if by_channel:  # The gradients of the scale and the bias need these same sums.
+            by_x = (g - average(g) - unit * average(g * unit)) * (factor * weight)
         else:
             h = g * weight
-            by_x = (h - p.mean(h, axes) - unit * p.mean(h * unit, axes)) * factor
-        return [by_x, p.reduce("sum", g * unit, shared)]
+            by_x = (h - average(h) - unit * average(h * unit)) * factor
+        return [by_x, p.reduce("sum", g * unit, [axis for axis, n in enumerate(per) if n == 1])]
 
     result = p.custom(unit * weight, [x, weight], gradient)
     return _Normalised(result + p.reshape(bias, per) if bias else result, mean, variance)
+
+
+def _over(axes: Sequence[int]) -> Callable[[Value], Value]:
+    return lambda x: p.mean(x, axes)
 
 
 def _channel_axis(x: Value, data_format: str) -> int:
@@ -58,14 +62,14 @@ def layer_norm(
 ) -> Value:
     first = begin_norm_axis % x.rank
     per = (1,) * first + x.shape[first:]
-    return _normalise(x, range(first, x.rank), epsilon, scale, bias, per).result
+    return _normalise(x, _over(range(first, x.rank)), epsilon, scale, bias, per).result
 
 
 @lowers("instance_norm", "inputs", FLOATS)
 def instance_norm(x: Value, scale: Value | None, bias: Value | None, epsilon: float) -> Value:
     p.require(x.rank > 2)
     per = p.resized((1,) * x.rank, 1, x.shape[1])
-    return _normalise(x, range(2, x.rank), epsilon, scale, bias, per).result
+    return _normalise(x, _over(range(2, x.rank)), epsilon, scale, bias, per).result
 
 
 @lowers("group_norm", "inputs output", FLOATS)
@@ -73,10 +77,17 @@ def group_norm(
     x: Value, scale: Value | None, bias: Value | None, epsilon: float, groups: int, data_format: str
 ) -> Value:
     axis = _channel_axis(x, data_format)
-    split = (groups, x.shape[axis] // groups)
-    grouped, per = p.reshape(x, p.resized(x.shape, axis, *split)), (1,) * x.rank
-    axes = [each for each in range(1, grouped.rank) if each != axis]
-    return _normalise(grouped, axes, epsilon, scale, bias, p.resized(per, axis, *split)).result
+    split = (x.shape[0], groups, x.shape[axis] // groups)
+
+    def average(of: Value) -> Value:
+        """By channel first, which suits any layout."""
+        channels = p.mean(of, [each for each in range(1, x.rank) if each != axis])
+        return p.reshape(
+            p.broadcast(p.mean(p.reshape(channels, split), [2]), split), channels.shape
+        )
+
+    per = p.resized((1,) * x.rank, axis, x.shape[axis])
+    return _normalise(x, average, epsilon, scale, bias, per).result
 
 
 @lowers("batch_norm", "inputs", FLOATS)
@@ -103,7 +114,7 @@ def batch_norm(
         return x * p.reshape(factor, per) + p.reshape(shift, per)
     axes = [each for each in range(x.rank) if each != axis]
     p.require(any(x.shape[each] != 1 for each in axes))
-    result, *seen = _normalise(x, axes, epsilon, scale, bias, per)
+    result, *seen = _normalise(x, _over(axes), epsilon, scale, bias, per, by_channel=True)
     kept = p.single(momentum)
     updates = [
         old * kept + p.reshape(p.detach(new), old.shape) * (1 - kept)

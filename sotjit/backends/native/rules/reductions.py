@@ -54,7 +54,10 @@ def position(x: Value, axis: Any, flatten: bool, name: str, out: Meta) -> Value:
         x = p.where(x.differs(x), -math.inf if name == "argmax" else math.inf, x)
     axes = axes_of(axis, x.rank)
     best = x.equals(p.reduce(name[3:], x, axes))
-    return p.cast(p.reduce("min", p.where(best, p.iota(x.shape, axis), 2**62), axes), out.dtype)
+    short = isinstance(x.shape[axis], int) and x.shape[axis] < 2**31
+    places = p.cast(p.iota(x.shape, axis), "int32" if short else "int64")
+    first = p.reduce("min", p.where(best, places, 2 ** (31 if short else 63) - 1), axes)
+    return p.cast(first, out.dtype)
 
 
 @lowers("p_norm", "inputs output", FLOATS)
