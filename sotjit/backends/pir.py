@@ -20,7 +20,8 @@ from sotjit.graph.sizes import Sym, hint
 MAX_SHAPES = 16  # Programs have fixed sizes. A segment keeps those of this many recent shapes.
 _DTYPES = ("bool", "int32", "int64", "float32", "float64")
 # They are about a tensor's identity or memory, which a program's values do not have.
-_EAGER_ONLY = ("contiguous", "detach", "dropout", "empty", "rnn", "set_stop_gradient")
+# And only eager has the second derivative of acos.
+_EAGER_ONLY = ("contiguous", "detach", "dropout", "empty", "rnn", "set_stop_gradient", "acos")
 
 
 def compile_graph(graph: Graph) -> Compiled:

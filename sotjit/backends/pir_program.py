@@ -194,7 +194,7 @@ class Forward(Program):
         tracked = {key for key in known if known[key]} | {value.id for value in sources}
         for op in ops:
             if any(_among(value, tracked) for value in leaves(_differentiable(op))):
-                made = (value for value in leaves(_results(op)) if value.initialized())
+                made = filter(_is_floating, leaves(_results(op)))
                 tracked.update(value.id for value in made if value.id not in known)
         grads = {result.id: seed}
 
@@ -208,18 +208,36 @@ class Forward(Program):
             if not core.has_vjp(op):
                 raise Inexpressible(f"Paddle has no gradient for {op.name()}")
             incoming = map_leaves(lambda v: grads[v.id] if flows(v) else _zeros(v), outputs)
-            stops = map_leaves(lambda value: not _among(value, tracked), slots)
+            # An omitted gradient crashes the executor at the next order, so there none is omitted.
+            stops = map_leaves(
+                lambda v: not (_is_floating(v) if sources else _among(v, tracked)), slots
+            )
             found = core.call_vjp(op, *map_leaves(read, [_operands(op), outputs]), incoming, stops)
             for value, grad in zip(leaves(slots), leaves(found)):
-                if _among(value, tracked):
-                    if grad is None:
-                        raise Inexpressible(f"Paddle has no gradient for {op.name()}")
-                    grads[value.id] = _OPS.add(grads[value.id], grad) if value.id in grads else grad
+                # A gradient op has None for an operand of which it reads only the shape.
+                if not _among(value, tracked) or (grad is None and op.name().endswith("_grad")):
+                    continue
+                if grad is None:
+                    raise Inexpressible(f"Paddle has no gradient for {op.name()}")
+                grad = _with_gradient(grad) if sources else grad
+                grads[value.id] = _OPS.add(grads[value.id], grad) if value.id in grads else grad
         return grads
 
 
 def _among(value: Any, keys: Container[int]) -> bool:
     return value.initialized() and value.id in keys
+
+
+def _is_floating(value: Any) -> bool:
+    return value.initialized() and value.dtype in (paddle.float32, paddle.float64)
+
+
+def _with_gradient(grad: Any) -> Any:
+    """The same value from primitives, if the op that made it cannot be differentiated."""
+    op = grad.get_defining_op()
+    if core.has_vjp(op) or not core.has_decomp_vjp(op):
+        return grad
+    return core.call_decomp_vjp(op)[grad.index()][0]
 
 
 def _zeros(value: Any) -> Any:

@@ -136,6 +136,16 @@ def test_gradients_reach_outputs_and_go_to_higher_orders():
     assert_close(gradients(jit(fn)), gradients(fn))
 
 
+@pytest.mark.parametrize("fn", [paddle.exp, paddle.acos, F.silu, lambda x: x.maximum(0.1 - x)])
+def test_second_derivatives_that_eager_composes(fn):
+    def second(version):
+        (first,) = paddle.grad((version(x) ** 2).sum(), x, create_graph=True)
+        return paddle.grad((first**2).sum(), x)
+
+    x = paddle.to_tensor([-0.5, 0.3], stop_gradient=False)
+    assert_close(second(jit(lambda x: fn(x))), second(fn))
+
+
 def test_overwriting_fails_only_where_eager_fails():
     x, y = leaf(3), paddle.ones([3])
     added, multiplied = jit(lambda x, y: x + y)(x, y), jit(lambda x, y: x * y)(x, y)
