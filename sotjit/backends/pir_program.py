@@ -300,7 +300,9 @@ def _binary(name: str, *operands: Any) -> Any:
         raise Inexpressible(name)
     if name == "elementwise_pow" and not isinstance(operands[1], pir.Value):
         return _OPS.pow(*operands)
-    values = [
-        x if isinstance(x, pir.Value) else _OPS.full([], x, dtype, core.Place()) for x in operands
-    ]
-    return getattr(_OPS, name)(*values)
+    x, y = operands
+    if not isinstance(x, pir.Value):  # Paddle's second derivatives go wrong if x broadcasts.
+        x = _OPS.full(y.shape, x, dtype, core.Place())
+    if not isinstance(y, pir.Value):
+        y = _OPS.full([], y, dtype, core.Place())
+    return getattr(_OPS, name)(x, y)
