@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import linecache
 from dataclasses import dataclass
 
@@ -13,6 +14,15 @@ MAX_INSTRUCTIONS = 20_000_000  # Instructions in one translation.
 MAX_LOOKAHEAD = 256  # Items that one fragment takes from an iterator made outside it.
 SPLIT_NODES = 5_000  # Past this many nodes, a graph ends where a loop repeats.
 MAX_NODES = 20_000  # Past this many, it ends at once.
+
+
+class Resumption(enum.Enum):
+    """What happens between a fragment that stops and the next one."""
+
+    INSTRUCTION = "CPython runs one instruction"
+    REST = "CPython runs the rest of the frame"
+    DIRECT = "nothing, as the fragment has left the answer on the stack"
+    FORK = "a jump on the bool that the fragment has left on the stack"
 
 
 @dataclass(frozen=True)

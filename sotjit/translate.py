@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from sotjit import breaks, config, events, markers
 from sotjit.backends.selection import compile_graph
-from sotjit.breaks import Break, BreakInfo, GraphBreakError, Origin
+from sotjit.breaks import Break, BreakInfo, GraphBreakError, Origin, Reason, Resumption
 from sotjit.codegen.fragment import Fragment, FragmentWriter, plain_fragment
 from sotjit.codegen.rebuild import keeps_something_alive
 from sotjit.codegen.steps import Positions, Step
@@ -18,9 +18,10 @@ from sotjit.cpython.emit import Position
 from sotjit.cpython.liveness import is_live
 from sotjit.events import FragmentInfo
 from sotjit.guards.shapes import Shapes
-from sotjit.guards.sources import Guards, Source
+from sotjit.guards.sources import STATE, Guards, Source
 from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.machine import Handler, Interpreter, Stopped
+from sotjit.interpreter.shortcuts import answer_break
 from sotjit.opcodes import HANDLERS
 from sotjit.semantics import calls
 from sotjit.semantics.paddle_rules import require_plain_eager
@@ -36,7 +37,7 @@ class Place(Protocol):
     options: Options
     history: dict[Any, Any]
 
-    def step(self, positions: Positions, hooked: bool, whole: bool) -> Step: ...
+    def step(self, positions: Positions, hooked: bool, how: Resumption) -> Step: ...
 
 
 def translate(place: Place, state: list[Any], info: FragmentInfo) -> Fragment:
@@ -52,10 +53,14 @@ def translate(place: Place, state: list[Any], info: FragmentInfo) -> Fragment:
         handlers = _noting(visited) if events.LISTENERS else HANDLERS
         t = Interpreter(handlers, shapes, outcomes, entry, stop, place.options)
         try:
-            results, positions = _trace(t, place.positions, state)
+            result = _trace(t, place.positions, state)
+            how = _resumption(t, cause.reason) if cause and not result else None
+            suspended = [_suspend(frame) for frame in t.frames]
             shapes.guards.checks += failing.checks
             shapes.guards.symbols |= failing.symbols
-            writer = FragmentWriter(t, results)
+            writer = FragmentWriter(
+                t, [result] if result else [v for _, part in suspended for v in part]
+            )
             break
         except (Break, Raised) as error:
             cause, origin = _as_break(t, error)
@@ -72,19 +77,21 @@ def translate(place: Place, state: list[Any], info: FragmentInfo) -> Fragment:
             info.fell_back = found
             place.history.update(shapes.seen)
             guards = Guards() if cause.reason.gives_up or shapes.guards.transient else shapes.guards
-            step = place.step(place.positions, cause.reason.hooked, whole=True)
+            step = place.step(place.positions, cause.reason.hooked, Resumption.REST)
             return plain_fragment(guards, step, info.name)
 
     info.lines = _users_lines(visited)
     next_step = None
-    if cause and positions:
+    if cause and how:
         info.fell_back, info.broke = (found, None) if cause.reason.gives_up else (None, found)
-        next_step = place.step(positions, cause.reason.hooked, whole=cause.reason.gives_up)
+        next_step = place.step(
+            tuple(position for position, _ in suspended), cause.reason.hooked, how
+        )
     compiled = compile_graph(writer.graph, place.options) if writer.graph else None
     if writer.graph and compiled and config.switch("SOTJIT_VERIFY"):
         compiled = verified(compiled, writer.graph, place.options)
     info.graph, info.groups = writer.graph, compiled.groups if compiled else ()
-    plain = functools.partial(place.step, place.positions, False, True)
+    plain = functools.partial(place.step, place.positions, False, Resumption.REST)
     place.history.update(shapes.seen)
     return writer.finish(compiled.run if compiled else None, next_step, plain, info.name)
 
@@ -126,22 +133,26 @@ def _enforce(t: Interpreter, options: Options, cause: Break, info: BreakInfo, at
         raise GraphBreakError(info)
 
 
-def _trace(t: Interpreter, positions: Positions, state: list[Any]) -> tuple[list[Any], Positions]:
-    """The result and no positions if the call returns; otherwise the state where it stopped."""
-    whole = Source("state")
-    values = [Lazy(t.heap, Source("{}[{}]", whole, at), real) for at, real in enumerate(state)]
+def _trace(t: Interpreter, positions: Positions, state: list[Any]) -> Value | None:
+    """The call's result, or None if the trace stopped before that."""
+    values = [Lazy(t.heap, Source("{}[{}]", STATE, at), real) for at, real in enumerate(state)]
     require_plain_eager(t)
     if positions:
         _resume(t, positions, values)
     elif not isinstance(started := _start(t, values), Invocation):
-        return [started], ()
+        return started
     else:
         t.enter(started, resumable=True)
     try:
-        return [t.run(0).value], ()
+        return t.run(0).value
     except Stopped:
-        suspended = [_suspend(frame) for frame in t.frames]
-        return [v for _, part in suspended for v in part], tuple(p for p, _ in suspended)
+        return None
+
+
+def _resumption(t: Interpreter, reason: Reason) -> Resumption:
+    if reason in (breaks.BRANCH, breaks.TENSOR_VALUE):
+        return answer_break(t, t.frames[-1])
+    return Resumption.REST if reason.gives_up else Resumption.INSTRUCTION
 
 
 def _start(t: Interpreter, values: list[Any]) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 from paddle.profiler import RecordEvent, TracerEventType, utils
 
-from sotjit.guards.compiler import Writer
+from sotjit.codegen.writer import Writer
 from sotjit.semantics.tracer import rule
 from sotjit.values.base import FALSE
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from sotjit.codegen.writer import Writer
 from sotjit.graph.ir import Var
-from sotjit.guards.compiler import Writer
 from sotjit.values.base import Object, Value
 from sotjit.values.containers import Mapping, Sequence
 from sotjit.values.tensors import Tensor
@@ -37,10 +37,12 @@ class Rebuilder:
     def define(self, value: Value, form: str, *parts: Any) -> str:
         text = self._spell(form, parts)
         if value not in self.names:  # Its parts may have led back to it.
-            self.names[value] = (
-                text if text.isidentifier() else self.writer.assign(text, self.lines)
-            )
+            self.names[value] = text if text.isidentifier() else self._assign(text)
         return self.names[value]
+
+    def _assign(self, expression: str) -> str:
+        self.lines.append(f"v{len(self.names)} = {expression}")
+        return f"v{len(self.names)}"
 
     def run(self, form: str, *parts: Any) -> None:
         self.lines.append(self._spell(form, parts))

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from sotjit.breaks import Resumption
 from sotjit.cpython import emit
 from sotjit.cpython.emit import Position
 
@@ -21,9 +22,8 @@ class Step(NamedTuple):
 
 
 def make_step(
-    positions: Positions, site_at: Callable[[Positions], object], scope: Any, whole: bool
+    positions: Positions, site_at: Callable[[Positions], object], scope: Any, how: Resumption
 ) -> Step:
-    """Run the innermost frame's next instruction or, if `whole`, all that is left of it."""
     if not positions:
         return Step(None, scope, True)
     starts = [0, *itertools.accumulate(position.size for position in positions)]
@@ -31,7 +31,19 @@ def make_step(
     def exits(depth: int) -> emit.Exits:
         return lambda position, kept: (kept, site_at((*positions[:depth], position)))
 
-    top = len(positions) - 1
+    top, whole = len(positions) - 1, how is Resumption.REST
+    if how is Resumption.DIRECT:
+        onward = (exits(top)(positions[top], starts[-1]),)
+        return Step(lambda state: onward, None, False)
+    if how is Resumption.FORK:
+        program, at, filled = positions[top]
+        jump = program.instructions[at]
+        ways = {jump.arg: jump.target or 0, not jump.arg: at + 1}
+        forks = {
+            truth: (exits(top)(Position(program, to, filled[:-1]), starts[-1] - 1),)
+            for truth, to in ways.items()
+        }
+        return Step(lambda state: forks[state[-1]], None, False)
     if whole:
         run = emit.run_rest(positions[top], starts[top])
     else:

@@ -1,111 +1,143 @@
-"""Compiles sources and guards to straight-line Python that reads each source once."""
+"""Assembles sources and guards into a program for _checker.c, which reads each source once.
+
+The common forms have an operation of their own. Any other becomes a call of a small Python function,
+so a new kind of guard needs no change here.
+"""
 
 from __future__ import annotations
 
+import array
+import bisect
 import enum
 import functools
 import re
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from sotjit import config
 from sotjit.cpython import _objects
 from sotjit.graph import sizes
-from sotjit.guards.sources import READABLE, Guards, Source, describe
+from sotjit.guards import _checker
+from sotjit.guards.sources import READABLE, STATE, Guards, Source, describe
 
 IMMUTABLE_TYPE = 1 << 8  # A flag of a type.
-_FAIL = "return None"
-_SYMBOL = re.compile(r"(?<![\w.'])s\d+\b")
-_NAMESPACE = {
+# What the forms of sources, and of the code that builds values, may refer to.
+NAMESPACE = {
     **sizes.NAMESPACE,
-    **{
-        name: getattr(_objects, name) for name in ("MISSING", "lookup", "instance_dict", "distinct")
-    },
+    **{name: getattr(_objects, name) for name in ("MISSING", "lookup", "instance_dict")},
 }
 
+Op = enum.IntEnum(
+    "Op",
+    "ITEM ATTRIBUTE METHOD LOOKUP DICT LENGTH CALL HAS_TYPE IS IS_NOT EQUAL LACKS TRUE FALSE BODY",
+    start=0,
+)
+_FORMS = {
+    "{0}[{1}]": Op.ITEM,
+    "lookup({0}, {1})": Op.LOOKUP,
+    "instance_dict({0})": Op.DICT,
+    "len({0})": Op.LENGTH,
+}
+_CHECKS = {
+    "type({0}) is {1}": Op.HAS_TYPE,
+    "{0} is {1}": Op.IS,
+    "{0} is not {1}": Op.IS_NOT,
+    "{0} == {1}": Op.EQUAL,
+    "{1} not in {0}": Op.LACKS,
+    "{0}": Op.TRUE,
+    "not {0}": Op.FALSE,
+}
+_ATTRIBUTE = re.compile(r"\{0\}\.(\w+)(\(\))?")
+_CALL = re.compile(r"\{\d+\}\((\{\d+\}(, )?)*\)")
+_SYMBOL = re.compile(r"(?<![\w.'])s\d+\b")
 
-class Writer:
-    """Writes a function of `state` that starts with the guards, and keeps its constants."""
+
+@functools.lru_cache(4096)
+def _parse(form: str, count: int, checking: bool) -> tuple[Op | None, tuple[Any, ...]]:
+    """A form's operation and operands: an int for a part, and anything else for a constant."""
+    numbered = form.format(*(f"{{{at}}}" for at in range(count)))
+    slots = tuple(map(int, re.findall(r"\{(\d+)\}", numbered)))
+    if (op := (_CHECKS if checking else _FORMS).get(numbered)) is not None:
+        return op, tuple(sorted(slots))
+    if checking:
+        return (Op.IS, (0, _objects.MISSING)) if numbered == "{0} is MISSING" else (None, ())
+    if found := _ATTRIBUTE.fullmatch(numbered):
+        return Op.METHOD if found[2] else Op.ATTRIBUTE, (0, sys.intern(found[1]))
+    if _CALL.fullmatch(numbered):
+        return Op.CALL, slots
+    names = [f"p{at}" for at in range(count)]
+    return Op.CALL, (_function(names, form.format(*names)), *range(count))
+
+
+def _function(parameters: list[str], expression: str) -> Callable[..., Any]:
+    return eval(f"lambda {', '.join(parameters)}: {expression}", NAMESPACE)
+
+
+class Program:
+    """It starts with the guards. Further reads may be added until it is given a body."""
 
     def __init__(self, guards: Guards) -> None:
-        self.symbols = guards.symbols
-        self.lines: list[str] = []
-        self.namespace: dict[str, Any] = dict(_NAMESPACE)
-        self.names: dict[object, str] = {}
-        self.constants: dict[int, str] = {}
-        self.count = 0
-        self.transient = guards.transient
-        self.checked: list[tuple[int, str]] = []  # Where each check ends, and what it is about.
+        self.symbols, self.transient = guards.symbols, guards.transient
+        self.code = array.array("i", [1])
+        self.length = 0
+        self.constants: list[Any] = []
+        self.operands: dict[Any, int] = {STATE: 0}  # By source or `Sym`, or by a constant's id.
+        self.checked: list[tuple[int, int]] = []  # Where each guard ends, and what it is about.
         for check in guards.checks:
             self._check(check)
 
-    def assign(self, expression: str, lines: list[str] | None = None) -> str:
-        self.count += 1
-        (self.lines if lines is None else lines).append(f"v{self.count} = {expression}")
-        return f"v{self.count}"
+    def operand(self, part: Any) -> int:
+        """The register or constant that holds a part of a source."""
+        key = part if type(part) in (Source, sizes.Sym) else id(part)
+        if (operand := self.operands.get(key)) is None:
+            operand = self.operands[key] = self._load(part)
+        return operand
 
-    def hold(self, value: object) -> str:
-        """A name for an object that the function keeps alive."""
-        name = f"k{len(self.namespace)}"
-        self.namespace[name] = value
-        return name
-
-    def spell(self, part: Any) -> str:
-        """An expression for a source's part. Reads that it needs are added to the lines."""
+    def _load(self, part: Any) -> int:
         if type(part) is Source:
-            if part not in self.names:
-                text = self.expression(part)
-                self.names[part] = text if text.isidentifier() else self.assign(text)
-            return self.names[part]
+            if part.form == "{}":
+                return self.operand(part.parts[0])
+            return self._emit(*_parse(part.form, len(part.parts), False), part.parts)
         if type(part) is sizes.Sym:
-            for symbol in sorted(sizes.symbols_in(part), key=repr):
-                if symbol not in self.names:
-                    self.lines.append(f"{symbol} = {self.spell(self.symbols[symbol])}")
-                    self.names[symbol] = symbol.text
-            return part.text
-        if part is None or type(part) is bool or (type(part) is int and 0 <= part < 2**63):
-            return repr(part)
+            if part.op == "symbol":
+                return self.operand(self.symbols[part])
+            symbols = sorted(sizes.symbols_in(part), key=repr)
+            function = _function([symbol.text for symbol in symbols], part.text)
+            return self._emit(Op.CALL, (function, *range(len(symbols))), symbols)
         if id(part) in self.transient:
             raise self.transient[id(part)]
-        if id(part) not in self.constants:
-            name = self._hold_weakly(part) if _is_local(part) else self.hold(part)
-            self.constants[id(part)] = name
-        return self.constants[id(part)]
+        if _is_local(part):
+            register = self._emit(Op.CALL, (weakref.ref(part),), ())
+            self._add(Op.IS_NOT, [register, self.operand(None)])
+            return register
+        self.constants.append(part)
+        return ~(len(self.constants) - 1)
 
-    def _hold_weakly(self, value: object) -> str:
-        name = self.assign(f"{self.hold(weakref.ref(value))}()")
-        self.lines.append(f"if {name} is None: raise ReferenceError")
-        return name
+    def _emit(self, op: Any, pattern: tuple[Any, ...], parts: Any) -> int:
+        self._add(op, [self.operand(parts[at] if type(at) is int else at) for at in pattern])
+        self.code[0] += op <= Op.CALL
+        return self.code[0] - 1
 
-    def expression(self, source: Source) -> str:
-        return source.form.format(*map(self.spell, source.parts))
+    def _add(self, op: int, operands: list[int]) -> None:
+        self.code.extend((op, len(operands), *operands))
+        self.length += 1
 
     def _check(self, check: Source) -> None:
-        text = self.expression(check)
-        if check.form != READABLE:
-            self.lines.append(f"if not ({text}): {_FAIL}")
-        subject = check.parts[0] if check.parts else None
+        subject = check.parts[0]
         if type(subject) is sizes.Sym and subject.op in sizes.COMPARISONS:
             subject = subject.args[0]
-        self.checked.append((len(self.lines), self.spell(subject)))
+        about = self.operand(subject)
+        if check.form != READABLE:
+            op, pattern = _parse(check.form, len(check.parts), True)
+            self._emit(*((op, pattern, check.parts) if op else (Op.TRUE, (0,), (check,))))
+        self.checked.append((self.length, about))
 
-    def function(self, body: Sequence[str], filename: str) -> Callable[..., Any]:
-        """A function of the state that gives None if a guard fails, and else runs the body."""
-        return _define(self.lines, _FAIL, body, self.namespace, filename)
-
-
-def _define(
-    reads: list[str], on_error: str, body: Sequence[str], namespace: dict[str, Any], filename: str
-) -> Callable[..., Any]:
-    tried = [f"    {line}" for line in reads or ["pass"]]
-    lines = ["def fragment(state):", "try:", *tried, f"except Exception: {on_error}", *body]
-    source = "\n    ".join(lines)
-    config.logger("bytecode").info("%s:\n%s", filename, source)
-    exec(compile(source, filename, "exec"), namespace)
-    return namespace.pop("fragment")
+    def finish(self, body: Callable[..., Any], arguments: list[int]) -> Callable[[list[Any]], Any]:
+        """A function of the state: None if a guard fails, and else the body's result."""
+        self._add(Op.BODY, [self.operand(body), *arguments])
+        return functools.partial(_checker.run, self.code.tobytes(), tuple(self.constants))
 
 
 def _is_local(value: Any) -> bool:
@@ -124,27 +156,24 @@ def _is_local(value: Any) -> bool:
 class Diagnosis:
     """Finds and describes the first guard that fails. It holds no more alive than the guards."""
 
-    def __init__(self, guards: Guards, writer: Writer) -> None:
+    def __init__(self, guards: Guards, program: Program) -> None:
         known: dict[Any, str] = {}
         origins = {symbol.text: source.text(known) for symbol, source in guards.symbols.items()}
         self.texts = [_without_symbols(check.text(known), origins) for check in guards.checks]
-        self.lines, self.namespace, self.checked = writer.lines, writer.namespace, writer.checked
-        self.find: Callable[..., Any] | None = None
-
-    def _compile(self) -> Callable[..., Any]:
-        body, start = [], 0
-        for number, (end, subject) in enumerate(self.checked):
-            body.append(f"at = {number}")
-            body += [line.replace(_FAIL, f"return at, {subject}") for line in self.lines[start:end]]
-            start = end
-        return _define(body, "return at, MISSING", [], self.namespace, "<sotjit guards>")
+        self.checked, self.code = program.checked, program.code.tobytes()
+        self.constants = tuple(program.constants)
 
     def explain(self, state: list[Any]) -> tuple[int, str, str] | None:
         """How many guards held, the one that failed, and what its subject now is."""
-        self.find = self.find or self._compile()
-        if (failure := self.find(state)) is None:
+        if (failure := _checker.diagnose(self.code, self.constants, state)) is None:
             return None
-        at, found = failure
+        instruction, registers = failure
+        at = bisect.bisect_right(self.checked, instruction, key=lambda check: check[0])
+        if at == len(self.checked):
+            return at, "all that the code uses still exists", "absent"
+        about = self.checked[at][1]
+        values = (*registers, *[_objects.MISSING] * (about + 1))
+        found = self.constants[~about] if about < 0 else values[about]
         if issubclass(type(found), list):
             found = list.copy(found)
         return at, self.texts[at], "absent" if found is _objects.MISSING else describe(found)

@@ -78,4 +78,5 @@ class Guards:
         self.require(READABLE, source, shown="{} exists")
 
 
-READABLE = "{0}"
+READABLE = "{0!s}"
+STATE = Source("state")

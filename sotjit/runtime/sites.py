@@ -18,7 +18,7 @@ from types import CodeType
 from typing import Any
 
 from sotjit import breaks, config, errors, events, markers, wording
-from sotjit.breaks import BreakInfo, GraphBreakError
+from sotjit.breaks import BreakInfo, GraphBreakError, Resumption
 from sotjit.codegen.fragment import Fragment
 from sotjit.codegen.steps import Positions, Step, make_step
 from sotjit.config import Options
@@ -101,11 +101,11 @@ class Site:
         self.steps: dict[Any, Step] = {}
         self.history, self.resumes = {}, {}
 
-    def step(self, positions: Positions, hooked: bool, whole: bool) -> Step:
-        key = positions, hooked, whole
+    def step(self, positions: Positions, hooked: bool, how: Resumption) -> Step:
+        key = positions, hooked, how
         if key not in self.steps:
             self.steps[key] = make_step(
-                positions, self._resume, self.scope if hooked else None, whole
+                positions, self._resume, self.scope if hooked else None, how
             )
         return self.steps[key]
 
@@ -123,7 +123,7 @@ class Site:
 
     def miss(self, state: list[Any], tried: tuple[Any, ...]) -> Any:
         if config.switch("SOTJIT_DISABLE"):
-            return self.step(self.positions, hooked=False, whole=True), state
+            return self.step(self.positions, False, Resumption.REST), state
         with _lock:
             if adds := self.fragments is tried:  # Otherwise they have changed meanwhile.
                 self._add(state)
@@ -143,7 +143,7 @@ class Site:
         return self._plain(hooked=False)(state)
 
     def _plain(self, hooked: bool) -> Run:
-        step = self.step(self.positions, hooked, whole=True)
+        step = self.step(self.positions, hooked, Resumption.REST)
         return lambda state: (step, state)
 
     def _add(self, state: list[Any]) -> None:

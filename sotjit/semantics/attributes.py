@@ -229,7 +229,7 @@ def thread_namespace(t: Tracer, local: Object) -> Mapping:
     """The attributes that a `threading.local` has on the calling thread."""
     if local.namespace is None:
         read = threading.local.__getattribute__
-        source = Source("{1}({0}, '__dict__')", local.source, read, shown="{0}.__dict__")
+        source = Source("{1}({0}, {2})", local.source, read, "__dict__", shown="{0}.__dict__")
         local.namespace = t.heap.wrap(source, read(local.real, "__dict__"))
     return local.namespace
 

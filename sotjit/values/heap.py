@@ -15,7 +15,7 @@ from paddle.base import core
 
 from sotjit import breaks
 from sotjit.breaks import Break, Origin
-from sotjit.cpython._objects import MISSING, instance_dict, lookup
+from sotjit.cpython._objects import MISSING, distinct, instance_dict, lookup
 from sotjit.graph.ir import Var
 from sotjit.graph.sizes import Sym
 from sotjit.guards.compiler import IMMUTABLE_TYPE
@@ -191,6 +191,8 @@ class Heap:
     def require_equal(self, source: Any, real: Any) -> None:
         cls = type(real)
         self.shapes.varies(source, real)
+        if cls is float and real == 0:  # The quick half of the test first.
+            self.guards.require("{} == {}", source, real)
         if cls in _BY_IDENTITY:
             self.guards.require("{} is {}", source, real)
         elif cls in _BY_EQUALITY or (cls is float and real and not math.isnan(real)):
@@ -291,8 +293,8 @@ class Heap:
             leading = [value for value in self.unaliased if id(value.cls) == kind]
             sources = [v.source for v in leading + others if v.source and not v.source.trusted]
             if len(sources) > 1 and not leading[0].pinned:
-                form = f"distinct({len(leading)}{', {}' * len(sources)})"
-                self.guards.require(form, *sources, shown="{} is an object of its own")
+                form, shown = f"{{}}({{}}{', {}' * len(sources)})", "{2} is an object of its own"
+                self.guards.require(form, distinct, len(leading), *sources, shown=shown)
         for iterator, origin in self.lookaheads.items():
             for value in self.mutated:
                 if isinstance(value, Container):

@@ -152,7 +152,8 @@ class Lookahead(Iterator):
         except (TypeError, RuntimeError):
             raise Break(breaks.UNSUPPORTED, f"an existing {self.cls.__name__} iterator") from None
         shown = "next({1})" if index == 0 else "item {2} of {1}"
-        source = Source("{0}({1}, {2})", peek, self.source, index, shown=shown)
+        look = _peek_range if self.cls is _RANGE_ITERATOR else peek
+        source = Source("{0}({1}, {2})", look, self.source, index, shown=shown)
         heap.lookaheads.setdefault(self, heap.origin())
         self.record("next({}, None)", self)
         if real is MISSING:
@@ -161,6 +162,7 @@ class Lookahead(Iterator):
         return heap.wrap(source, real)
 
 
+_RANGE_ITERATOR = type(iter(range(0)))
 _INDEXED = {type(iter(over)) for over in ([], (), range(0))}
 _LISTED = {
     type(iter(getattr(base(), kind)()))
@@ -190,6 +192,12 @@ def peek(iterator: Any, ahead: int) -> Any:
     if any(item is MISSING for item in items):
         return MISSING
     return (args[1] + ahead, items[0]) if kind is enumerate else items
+
+
+def _peek_range(iterator: Any, ahead: int) -> Any:
+    _, (whole,), taken = iterator.__reduce__()
+    at = (taken or 0) + ahead
+    return whole[at] if at < len(whole) else MISSING
 
 
 def iterates_over(iterator: Any, container: object) -> bool:

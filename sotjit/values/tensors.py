@@ -75,8 +75,8 @@ class Tensor(Object):
         empty = 0 in real.shape
         if not raw.is_dense(real) or not (empty or raw._is_initialized(real)):
             raise Break(breaks.UNSUPPORTED, "a sparse, distributed or uninitialised tensor")
-        usable = "{0}.is_dense()" if empty else "{0}.is_dense() and {0}._is_initialized()"
-        guards.require(usable, source, shown="{0} is a dense tensor")
+        for test in ("is_dense",) if empty else ("is_dense", "_is_initialized"):
+            guards.require(f"{{}}.{test}()", source, shown="{0} is a dense tensor")
         shape = self.heap.shapes.input_shape(source, list(real.shape), static=self.is_parameter)
         guards.require("{} is {}", Source("{}.dtype", source), real.dtype)
         guards.require("{} is {}", Source("{}.stop_gradient", source), real.stop_gradient)

@@ -1,0 +1,108 @@
+/* Runs the guard programs that compiler.py assembles.
+ *
+ * A program is a list of ints: the number of registers, then for each instruction its operation, its
+ * number of operands and the operands. Operand i >= 0 is a register and ~i is a constant. Register 0
+ * holds the state, and each read fills the next one. A read that raises counts as a failed check.
+ */
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+/* In the order of `Op` in compiler.py. */
+enum { ITEM, ATTRIBUTE, METHOD, LOOKUP, DICT, LENGTH, CALL, HAS_TYPE, IS, IS_NOT, EQUAL, LACKS,
+       TRUE, FALSE, BODY };
+
+#define ON_STACK 256
+#define OPERAND(at) (code[at] < 0 ? constants[~code[at]] : registers[code[at]])
+
+static PyObject *missing;
+
+static PyObject *call(const int *code, int count, PyObject **constants, PyObject **registers) {
+    PyObject *few[16] = {NULL}, **args = count <= 16 ? few : PyMem_New(PyObject *, count);
+    if (!args) return PyErr_NoMemory();
+    for (int i = 0; i < count; i++) args[i] = OPERAND(i);
+    PyObject *result = PyObject_Vectorcall(args[0], args + 1, count - 1, NULL);
+    if (args != few) PyMem_Free(args);
+    return result;
+}
+
+static PyObject *item(PyObject *container, PyObject *key) {
+    if (!PyDict_CheckExact(container) && !PyODict_CheckExact(container))
+        return PyObject_GetItem(container, key);
+    return Py_XNewRef(PyDict_GetItemWithError(container, key));
+}
+
+/* (program, constants, state): the body's result, or None if a check fails. When `diagnosing`, the
+ * body does not run, and a failure gives (the instruction's number, the registers so far). */
+static PyObject *execute(PyObject *const *args, Py_ssize_t count, int diagnosing) {
+    if (count != 3 || !PyBytes_Check(args[0]) || !PyTuple_Check(args[1]))
+        return PyErr_Format(PyExc_TypeError, "expected a program, its constants and a state");
+    const int *code = (const int *)PyBytes_AS_STRING(args[0]);
+    PyObject **constants = &PyTuple_GET_ITEM(args[1], 0), *result = NULL, *few[ON_STACK];
+    PyObject **registers = *code <= ON_STACK ? few : PyMem_New(PyObject *, *code);
+    if (!registers) return PyErr_NoMemory();
+    int filled = 0, done = 0, holds = 1;
+    registers[filled++] = Py_NewRef(args[2]);
+    for (code++; code[0] != BODY; code += 2 + code[1], done++) {
+        PyObject *first = OPERAND(2), *second = code[1] > 1 ? OPERAND(3) : NULL, *read = NULL;
+        Py_ssize_t length;
+        switch (code[0]) {
+        case ITEM: read = item(first, second); break;
+        case ATTRIBUTE: read = PyObject_GetAttr(first, second); break;
+        case METHOD: read = PyObject_CallMethodNoArgs(first, second); break;
+        case LOOKUP:
+            read = _PyType_Lookup((PyTypeObject *)first, second);
+            read = Py_NewRef(read ? read : missing);
+            break;
+        case DICT: read = PyObject_GenericGetDict(first, NULL); break;
+        case LENGTH: read = (length = PyObject_Size(first)) < 0 ? NULL : PyLong_FromSsize_t(length); break;
+        case CALL: read = call(code + 2, code[1], constants, registers); break;
+        case HAS_TYPE: holds = (PyObject *)Py_TYPE(first) == second; break;
+        case IS: holds = first == second; break;
+        case IS_NOT: holds = first != second; break;
+        case EQUAL: holds = PyObject_RichCompareBool(first, second, Py_EQ); break;
+        case LACKS: holds = PySequence_Contains(first, second) == 0; break;
+        case TRUE: holds = PyObject_IsTrue(first); break;
+        case FALSE: holds = PyObject_Not(first); break;
+        }
+        if (code[0] <= CALL && (holds = read != NULL)) registers[filled++] = read;
+        if (holds != 1) break;
+    }
+    if (holds == 1) {
+        result = diagnosing ? Py_NewRef(Py_None) : call(code + 2, code[1], constants, registers);
+    } else if (!PyErr_Occurred() || PyErr_ExceptionMatches(PyExc_Exception)) {
+        PyErr_Clear();
+        PyObject *values = diagnosing ? PyTuple_New(filled) : NULL;
+        for (int i = 0; values && i < filled; i++) PyTuple_SET_ITEM(values, i, Py_NewRef(registers[i]));
+        result = diagnosing ? Py_BuildValue("iN", done, values) : Py_NewRef(Py_None);
+    }
+    while (filled) {
+        filled--;
+        Py_DECREF(registers[filled]);
+    }
+    if (registers != few) PyMem_Free(registers);
+    return result;
+}
+
+static PyObject *run(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    return execute(args, count, 0);
+}
+
+static PyObject *diagnose(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    return execute(args, count, 1);
+}
+
+static PyMethodDef methods[] = {
+    {"run", (PyCFunction)run, METH_FASTCALL},
+    {"diagnose", (PyCFunction)diagnose, METH_FASTCALL},
+    {NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_checker", NULL, -1, methods};
+
+PyMODINIT_FUNC PyInit__checker(void) {
+    PyObject *objects = PyImport_ImportModule("sotjit.cpython._objects");
+    missing = objects ? PyObject_GetAttrString(objects, "MISSING") : NULL;
+    Py_XDECREF(objects);
+    return missing ? PyModule_Create(&definition) : NULL;
+}

@@ -1,0 +1,69 @@
+"""The commonest breaks only read one number from a tensor. The fragment can do that by itself."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+from sotjit.breaks import Resumption
+from sotjit.interpreter.frame import Frame
+from sotjit.semantics.tensor_rules import MEMBERS
+from sotjit.semantics.tracer import Tracer
+from sotjit.values.base import Object
+from sotjit.values.tensors import Tensor
+
+_NUMBER = "{}._getitem_from_offset().item()"
+_PLAIN_DTYPES = ("bool", "int32", "int64", "float32", "float64")
+
+
+def _is_one_number(value: Any) -> bool:
+    if not isinstance(value, Tensor) or value.source:
+        return False
+    return all(size == 1 for size in value.shape) and value.var.meta.dtype in _PLAIN_DTYPES
+
+
+def _has_stock(t: Tracer, tensor: Tensor, *methods: str) -> bool:
+    return all(t.heap.class_attribute(tensor.cls, name) is MEMBERS[name] for name in methods)
+
+
+def _answer(t: Tracer, form: str, tensor: Tensor) -> Object:
+    answer = Object(t.heap, object, tensor=tensor)
+    answer.maker = (form, "tensor")
+    return answer
+
+
+def answer_break(t: Tracer, frame: Frame) -> Resumption:
+    """Put what the instruction asks for on the stack, if possible, and say how to go on."""
+    op, stack = frame.instructions[frame.index].op, frame.stack
+    if op == "CALL" and _answer_call(t, frame):
+        frame.index += 1
+        return Resumption.DIRECT
+    if op not in ("POP_JUMP_IF", "TO_BOOL") or not _is_one_number(stack[-1]):
+        return Resumption.INSTRUCTION
+    if not _has_stock(t, stack[-1], "__bool__", "__nonzero__"):
+        return Resumption.INSTRUCTION
+    stack[-1] = _answer(t, f"{_NUMBER} > 0", stack[-1])  # Paddle takes a negative for false.
+    frame.index += op == "TO_BOOL"
+    forks = frame.instructions[frame.index].op == "POP_JUMP_IF"
+    return Resumption.FORK if forks else Resumption.DIRECT
+
+
+def _answer_call(t: Tracer, frame: Frame) -> bool:
+    instruction, stack = frame.instructions[frame.index], frame.stack
+    if instruction.arg not in ((0, ()), (1, ())):
+        return False
+    operands = 2 + instruction.arg[0]
+    function, *args = (value for value in stack[-operands:] if value is not None)
+    if function.cls is types.MethodType and not function.source:
+        function, args = function.field("__func__"), [function.field("__self__"), *args]
+    if len(args) != 1 or not _is_one_number(args[0]):
+        return False
+    if function.real is MEMBERS["item"]:
+        t.heap.require_same(function)
+        form = _NUMBER
+    elif function.real is float and not args[0].shape and _has_stock(t, args[0], "__float__"):
+        form = f"float({_NUMBER})"
+    else:
+        return False
+    stack[-operands:] = [_answer(t, form, args[0])]
+    return True
