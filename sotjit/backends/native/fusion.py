@@ -22,6 +22,7 @@ _COSTS = {"const": 0, "div": 4, "sqrt": 4, "gather": _LOAD, "fmod": 50, "quotien
 _COSTS |= dict.fromkeys(p.MATH, 12) | dict.fromkeys(p.VIEWS, 0)
 # Registers run out in long kernels, and LLVM's time grows faster than their length.
 _LONGEST, _MOST_ROOTS = 120, 8
+_WORTH_RECOMPUTING = 2**17  # Bytes.
 
 
 def _addressed(value: Value) -> Sequence[Value]:
@@ -104,13 +105,23 @@ def choose_saved(
             return source(value.args[0])
         return value
 
+    def unsaved_bytes(values: Iterable[Value]) -> int:
+        return sum(value.nbytes for value in values if value not in saved and value not in kept)
+
     for value in sorted(map(source, needed), key=lambda x: (x not in roots, x.serial)):
         if value in roots:
             saved.add(value)
             continue
         leaves = {source(leaf) for leaf, _ in reads(value, roots)}
-        extra = sum(leaf.nbytes for leaf in leaves if leaf not in saved and leaf not in kept)
-        saved |= leaves if extra < 1.5 * value.nbytes else {value}
+        saved |= leaves if unsaved_bytes(leaves) < 1.5 * value.nbytes else {value}
+    sources: set[Value] = set()
+    for value in sorted(saved, key=lambda x: -x.serial):
+        if value.op in p.POINTWISE and value.nbytes >= _WORTH_RECOMPUTING and value not in sources:
+            leaves = {source(leaf) for leaf, _ in reads(value, roots)}
+            if unsaved_bytes(leaves) < value.nbytes / 8:  # As for an activation and its input.
+                saved.remove(value)
+                saved |= leaves
+                sources |= leaves
     return {value for value in saved if value.op not in ("array", "scalar")}
 
 

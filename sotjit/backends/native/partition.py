@@ -17,7 +17,7 @@ from paddle import _C_ops
 from sotjit.backends.native import prims, rules
 from sotjit.graph.ir import Graph, Meta, Node, Var
 
-_KEEP_CONTIGUOUS = ("reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "dropout")
+_KEEP_CONTIGUOUS = ("reshape", "view_shape", "flatten", "squeeze", "unsqueeze", "contiguous")
 
 
 def _draw_mask(shape: list[int], rate: float, seed: int, fix_seed: bool) -> Any:
@@ -97,8 +97,6 @@ def updates_statistics(node: Node) -> bool:
 def native_nodes(graph: Graph) -> set[Node]:
     inputs, outputs, used = set(graph.inputs), set(graph.outputs), used_in(graph)
     native = {node for node in graph.nodes if _lowers(node, used)}
-    # It changes the layout of the caller's own tensor.
-    native -= {node for node in native if node.name == "contiguous" and node.inputs[0] in inputs}
     kept = {var for node in graph.nodes for var in rules.kept_by(node)}
 
     origin: dict[Var, Var] = {}  # The first tensor to have a view's memory, or a written one's.
@@ -113,6 +111,10 @@ def native_nodes(graph: Graph) -> set[Node]:
             if node.views and not node.writes:
                 views[base].append(node)
 
+    for base in inputs:  # What these do depends on the strides of the caller's tensor.
+        native.difference_update(
+            x for x in views.get(base, ()) if x.name in ("contiguous", "view_shape")
+        )
     inputs_change = any(
         not updates_statistics(node) for base in inputs for node in writes.get(base, ())
     )

@@ -6,9 +6,7 @@ kernel that fills them. A tensor from here is an ordinary one, which gives its b
 
 from __future__ import annotations
 
-import contextlib
 import math
-import mmap
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,17 +16,32 @@ from paddle import _C_ops
 
 _CPU = paddle.CPUPlace()
 _SMALLEST = 2**17  # Bytes. Below that, the C library recycles well, and sooner.
-_HUGE = 2**22
+_LINE = 64
 _SPARE = 2**26  # When no free block fits, those beyond this many bytes go back to the system.
 
-_free: dict[int, list[mmap.mmap]] = {}  # By size. Each change is one step, so threads need no lock.
+_free: dict[
+    int, list[np.ndarray]
+] = {}  # By size. Each change is one step, so threads need no lock.
 
 
-class _Lease(np.ndarray):
-    blocks: list[mmap.mmap]
+class _Lease:
+    """A block in use. NumPy keeps this alive for as long as any array is on it."""
+
+    def __init__(self, shape: Sequence[int], dtype: str, size: int) -> None:
+        self.blocks = _free.setdefault(size, [])
+        try:
+            self.block = self.blocks.pop()
+        except IndexError:
+            _trim()
+            self.block = np.empty(size + _LINE, "uint8")
+        start = -(-self.block.__array_interface__["data"][0] // _LINE) * _LINE
+        self.__array_interface__ = dict(
+            shape=tuple(shape), typestr=np.dtype(dtype).str, data=(start, False), version=3
+        )
 
     def __del__(self) -> None:
-        self.blocks.append(self.base)  # type: ignore[arg-type]
+        if hasattr(self, "block"):
+            self.blocks.append(self.block)
 
 
 def owner_of(array: np.ndarray) -> Any:
@@ -46,18 +59,7 @@ def _trim() -> None:
 
 
 def _recycled(shape: Sequence[int], dtype: str, size: int) -> Any:
-    blocks = _free.setdefault(size, [])
-    try:
-        block = blocks.pop()
-    except IndexError:
-        _trim()
-        block = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        if size >= _HUGE and hasattr(mmap, "MADV_HUGEPAGE"):
-            with contextlib.suppress(OSError):  # It is only a hint, for fewer and cheaper faults.
-                block.madvise(mmap.MADV_HUGEPAGE)
-    lease = _Lease(shape, dtype, block)
-    lease.blocks = blocks
-    return owner_of(lease)
+    return owner_of(np.asarray(_Lease(shape, dtype, size)))
 
 
 def maker(shape: Sequence[int], dtype: str) -> tuple[Any, ...]:

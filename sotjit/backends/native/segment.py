@@ -10,7 +10,9 @@ from sotjit import config
 from sotjit.backends import eager
 from sotjit.backends.native import (
     autograd,
+    batching,
     boundary,
+    footprint,
     freezing,
     fusion,
     gradients,
@@ -27,7 +29,7 @@ from sotjit.graph.ir import Compiled, Graph, Node, Var
 
 # The ops whose results surely share memory with their input; for a reshape, if that is contiguous.
 _VIEWS = ("transpose", "getitem", "slice", "unbind", "detach")
-_RESHAPES = ("reshape", "flatten", "squeeze", "unsqueeze")
+_RESHAPES = ("reshape", "view_shape", "flatten", "squeeze", "unsqueeze")
 
 
 class _Gradients(NamedTuple):
@@ -105,14 +107,17 @@ class Segment:
         ]
         self.backward = [g for each in lowering.backwards.values() for g in each.gradients.values()]
         self.final = simplify(self.forward + self.backward)
+        self._rewrite(batching.batch_steps(self.final.values()))
         if options.precision != "fp32":
             roots, saved = self._storage()
             lasting = saved | {
                 boundary.under_reshapes(self.final[lowering.values[x]]) for x in self.results
             }
             dtype = precision.half_dtype(options.precision)
-            rounded = precision.store_in_half(self.final.values(), roots, lasting, dtype)
-            self.final = {value: rounded[simple] for value, simple in self.final.items()}
+            self._rewrite(precision.store_in_half(self.final.values(), roots, lasting, dtype))
+
+    def _rewrite(self, new: Mapping[Value, Value]) -> None:
+        self.final = {value: new[old] for value, old in self.final.items()}
 
     def _kept(self) -> dict[Var, set[Var]]:
         """For each cut, the tensors whose memory eager's backward pass would read."""
@@ -156,6 +161,7 @@ class Segment:
         built = boundary.build(self.inputs, outputs, graph.symbols, checks, changes, saved)
         run = built.program.function()
         if self.backward or self.updated:
+            footprint.shrink_before(saved)
             bridges = [self._bridge(cut, built.saved) for cut in lowering.backwards]
             run = functools.partial(_run, run, graph, bridges)
         return Compiled(run, self._groups(built.kernels))
@@ -191,8 +197,11 @@ class Segment:
             results = [self.final[g] for g in found.values()]
             read = [value for value in p.reachable(results, saved) if value in self.places]
             read = [value for value in read if value not in saved]
-            program = boundary.build([seed, *read], results, symbols, saved=saved).program
-            return Backward(program.function(), [self.places[x] for x in read] + [-1] * bool(saved))
+            function = boundary.build(
+                [seed, *read], results, symbols, saved=saved
+            ).program.function()
+            footprint.shrink_before(results)
+            return Backward(function, [self.places[x] for x in read] + [-1] * bool(saved))
 
         def differentiable() -> Backward:
             return higher_order.differentiable(seed, [*found.values()], self.places, symbols)

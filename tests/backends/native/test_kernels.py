@@ -75,6 +75,15 @@ def test_numbers_that_change_are_passed_at_run_time():
     assert (sotjit.stats().translations, sotjit.stats().eager_ops) == (2, 0)
 
 
+def test_a_large_output_is_recycled_only_when_its_last_view_dies():
+    compiled, x = native(lambda x: x + 1), paddle.zeros([300, 1001])
+    row = compiled(x)[0]
+    address, others = row.data_ptr(), [compiled(x + k) for k in range(1, 4)]
+    assert [t.mean().item() for t in (row, *others)] == [1, 2, 3, 4]
+    del row
+    assert compiled(x).data_ptr() == address
+
+
 def test_threads_call_one_program_at_once():
     compiled = native(mixture)
     inputs = [paddle.to_tensor(floats(200, 130, seed=k)) for k in range(4)]

@@ -98,6 +98,8 @@ CASES = {
         X,
         Y,
     ),
+    "bce_loss": (lambda x, y: F.binary_cross_entropy(F.sigmoid(x), (y > 0).astype(x.dtype)), X, Y),
+    "view_shape": (lambda x: (x * 2).view([2, -1]).tanh(), X),
     "huber_loss": (lambda x, y: F.smooth_l1_loss(x, y), X, Y),
     "lerp": (lambda x, y: paddle.lerp(x, y, 0.3), X, ROW),
     "einsum": (lambda x, y: paddle.einsum("bik,bjk->jbi", x, y), X, Y),

@@ -76,7 +76,7 @@ def triangle(x: Value, diagonal: Any, name: str) -> Value:
 # Rearranging
 
 
-@lowers("reshape flatten squeeze unsqueeze assign clone contiguous detach", "nothing")
+@lowers("reshape view_shape flatten squeeze unsqueeze assign clone contiguous detach", "nothing")
 def same_elements(x: Value) -> Value:
     p.require(isinstance(x, Value))
     return x

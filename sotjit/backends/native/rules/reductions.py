@@ -157,6 +157,15 @@ def logistic_loss(
     return p.custom(p.where(counted, loss, 0), [x], lambda g: [p.where(counted, g * slope, 0)])
 
 
+@lowers("bce_loss", "inputs", FLOATS)
+def bce_loss(x: Value, label: Value) -> Value:
+    p.require(not label.tracked)
+    hit, miss = (p.maximum(p.log(each), -100) for each in (x, 1 - x))
+    slope = (x - label) / p.maximum((1 - x) * x, 1e-12)
+    loss = p.custom((label - 1) * miss - label * hit, [x], lambda g: [g * slope])
+    return p.checked(loss, ~((x >= 0) & (x <= 1)))
+
+
 @lowers("huber_loss", "nothing", FLOATS)
 def huber_loss(x: Value, label: Value, delta: float) -> Value:
     delta, error = p.single(delta), label - x
