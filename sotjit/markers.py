@@ -27,7 +27,7 @@ _PACKAGES = frozenset(
 
 
 class Marked:
-    """A set of callables, by identity. A function counts as its code, and a method as its function."""
+    """A set of callables, by identity. A function counts as its code, a method as its function."""
 
     def __init__(self) -> None:
         self.members: dict[int, Any] = {}
@@ -37,7 +37,7 @@ class Marked:
             raise TypeError(f"expected a callable, not {target!r}")
         key = _identity(target)
         try:
-            self.members[id(key)] = weakref.ref(key, lambda _, at=id(key): self.members.pop(at, 0))  # type: ignore[misc]
+            self.members[id(key)] = weakref.ref(key, functools.partial(self.members.pop, id(key)))
         except TypeError:
             self.members[id(key)] = key
 

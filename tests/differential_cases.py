@@ -5,6 +5,9 @@ several times while the surrounding state changes, and returns all it observed.
 A case puts back any process-wide state that it changes.
 """
 
+# Cases rebind names in loops and close over them on purpose.
+# ruff: noqa: B007, B023
+
 import asyncio
 import collections
 import contextlib
@@ -410,7 +413,7 @@ def case_effect_warning_every_call(jit):
     @jit
     def fn(x):
         y = x * 2
-        warnings.warn("mind the gap", UserWarning)
+        warnings.warn("mind the gap", UserWarning, stacklevel=1)
         return y + 1
 
     with warnings.catch_warnings(record=True) as caught:
@@ -988,7 +991,7 @@ def case_proto_partial(jit):
 def case_proto_lru_cache(jit):
     state = Box(base=1.0)
 
-    @functools.lru_cache(maxsize=None)
+    @functools.cache
     def table(size):
         return paddle.full([size], state.base)
 

@@ -1,7 +1,7 @@
-"""When a graph fails at run time, undo it, so that CPython can run the same code and raise for real.
+"""Undoes a graph that fails at run time, so that CPython can run the code and raise for real.
 
-The journal is replayed only after the graph, so all there is to undo is its writes to inputs and its
-random draws.
+The journal is replayed only after the graph, so all there is to undo is its writes to inputs and
+its random draws.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """Turns each CPython version's bytecode into one instruction set.
 
-The set keeps CPython's stack layout and most of its names. Fused opcodes are split, and opcodes that
-differ only in spelling are merged. Each instruction remembers how to say itself in real bytecode.
+The set keeps CPython's stack layout and most of its names. Fused opcodes are split, and opcodes
+that differ only in spelling are merged. Each instruction remembers how to say itself in real
+bytecode.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Canonical names and parameters for the many ways to call one Paddle op.
 
-`x + y`, `y.__radd__(x)` and `_C_ops.add(x, y)` are all `add` with parameters x and y. Either operand
-of an operator may be a Python number. Rules for shapes, lowering and sharding take these
+`x + y`, `y.__radd__(x)` and `_C_ops.add(x, y)` are all `add` with parameters x and y. Either
+operand of an operator may be a Python number. Rules for shapes, lowering and sharding take these
 parameters as keywords.
 """
 

@@ -17,14 +17,15 @@ def _names(text: str) -> frozenset[str]:
 
 RANDOM = _names(
     """bernoulli binomial class_center_sample dirichlet dropout exponential fractional_max_pool2d
-    fractional_max_pool3d gaussian gaussian_inplace gumbel_softmax multinomial poisson randint random
-    randperm rnn rrelu shuffle_batch standard_gamma top_p_sampling truncated_gaussian_random uniform
-    uniform_inplace uniform_random_batch_size_like"""
+    fractional_max_pool3d gaussian gaussian_inplace gumbel_softmax multinomial poisson randint
+    random randperm rnn rrelu shuffle_batch standard_gamma top_p_sampling truncated_gaussian_random
+    uniform uniform_inplace uniform_random_batch_size_like"""
 )
 VIEWS = _names(
     """as_complex as_real as_strided contiguous detach diagonal flatten getitem imag
-    _tensor_use_gpudnn index_select_strided real reshape share_data slice split split_with_num squeeze strided_slice
-    tensor_unfold transpose unbind unsqueeze view_dtype view_shape view_slice"""
+    _tensor_use_gpudnn index_select_strided real reshape share_data slice split split_with_num
+    squeeze strided_slice tensor_unfold transpose unbind unsqueeze view_dtype view_shape
+    view_slice"""
 )
 # The sizes of their results depend on the data of an input.
 _SIZED_BY_DATA = _names(
@@ -44,22 +45,23 @@ SIZING_INPUTS = {
 }
 # They communicate, keep state, or make something other than a dense tensor of a known size.
 _NEVER_CAPTURED = _names(
-    """accuracy_check all_gather all_reduce all_to_all assign_out auc barrier broadcast check_numerics
-    coalesce_tensor collect_fpn_proposals copy_to create_array data decode_jpeg
+    """accuracy_check all_gather all_reduce all_to_all assign_out auc barrier broadcast
+    check_numerics coalesce_tensor collect_fpn_proposals copy_to create_array data decode_jpeg
     disable_check_model_nan_inf enable_check_model_nan_inf memcpy memcpy_d2h memcpy_h2d
-    merge_selected_rows mp_allreduce_sum print read_file recv_v2 reduce reduce_scatter
-    reindex_graph reshard run_program send_v2 set share_var spectral_norm
-    sync_batch_norm weighted_sample_neighbors"""
+    merge_selected_rows mp_allreduce_sum print read_file recv_v2 reduce reduce_scatter reindex_graph
+    reshard run_program send_v2 set share_var spectral_norm sync_batch_norm
+    weighted_sample_neighbors"""
 )
 _NEVER_PREFIXES = tuple(
     "c_ sparse_ strings_ get_ graph_ global_ partial_ dtensor_ dist_ distributed_ sync_ fake_ "
-    "sequence_conv sequence_expand sequence_pool sequence_softmax beam_ moe_ array_ fused_ flash".split()
+    "sequence_conv sequence_expand sequence_pool sequence_softmax beam_ moe_ array_ fused_
+    flash".split()
 )
 # An in-place op of another name may write more than its first argument, as optimizers do.
 _WRITES_FIRST = _names("setitem set_stop_gradient")
 _CHECKS_DATA = _names(
-    """bce_loss cross_entropy_with_softmax embedding gather gather_nd index_sample index_select one_hot
-    put_along_axis take_along_axis"""
+    """bce_loss cross_entropy_with_softmax embedding gather gather_nd index_sample index_select
+    one_hot put_along_axis take_along_axis"""
 )
 _DATA_PARAMETERS = _names(
     """x xs y input other index indices label value min max scale bias weight mask condition start

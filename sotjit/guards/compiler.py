@@ -1,7 +1,7 @@
 """Assembles sources and guards into a program for _checker.c, which reads each source once.
 
-The common forms have an operation of their own. Any other becomes a call of a small Python function,
-so a new kind of guard needs no change here.
+The common forms have an operation of their own. Any other becomes a call of a small Python
+function, so a new kind of guard needs no change here.
 """
 
 from __future__ import annotations
@@ -141,7 +141,7 @@ class Program:
 
 
 def _is_local(value: Any) -> bool:
-    """Whether this is a class, module or enumeration member that may be freed, with all it holds."""
+    """Whether this is a class, module or enum member that may be freed, with all that it holds."""
     if issubclass(type(value), ModuleType):
         return sys.modules.get(vars(value).get("__name__", "")) is not value
     if issubclass(type(value), enum.Enum):

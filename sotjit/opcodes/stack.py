@@ -46,7 +46,8 @@ def load_const(t: Interpreter, frame: Frame, constant: Any) -> None:
 @handles("BINARY_OP")
 def binary_op(t: Interpreter, frame: Frame, symbol: str) -> None:
     name = operators.BINARY[symbol.removesuffix("=")]
-    frame.push(operators.binary(t, name, *frame.pop_many(2), in_place=symbol.endswith("=")))
+    left, right = frame.pop_many(2)
+    frame.push(operators.binary(t, name, left, right, in_place=symbol.endswith("=")))
 
 
 @handles("COMPARE_OP")

@@ -33,7 +33,7 @@ def _has_tensor(value: Any, depth: int) -> bool:
         return False
     parts: Any = ()
     for base in (list, tuple):
-        parts = base.__iter__(value) if issubclass(cls, base) else parts  # type: ignore[arg-type]
+        parts = base.__iter__(value) if issubclass(cls, base) else parts
     if issubclass(cls, dict):
         parts = dict.values(value)
     elif cls.__dictoffset__:

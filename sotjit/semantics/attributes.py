@@ -37,7 +37,7 @@ _READABLE = (
 )
 _ARRAY_ATTRIBUTES = ("shape", "ndim", "size", "dtype")
 _FUNCTION_METADATA = "__name__ __qualname__ __doc__ __module__ __annotations__ __type_params__"
-_TupleGetter: Any = type(collections.namedtuple("Pair", "first").first)
+_TupleGetter: Any = vars(collections)["_tuplegetter"]
 
 
 def get_attribute(t: Tracer, owner: Value, name: str) -> Value:

@@ -1,8 +1,8 @@
 """The `class` statement, and the descriptors that class bodies make.
 
-A class that the traced code defines is mirrored by a real one with the same bases and names, so that
-CPython works out its MRO and layout. The mirror must not outlive the trace: if the class or one of its
-instances would, the graph breaks at the statement.
+A class that the traced code defines is mirrored by a real one with the same bases and names, so
+that CPython works out its MRO and layout. The mirror must not outlive the trace: if the class or
+one of its instances would, the graph breaks at the statement.
 """
 
 from __future__ import annotations

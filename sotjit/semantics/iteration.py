@@ -152,7 +152,7 @@ def zip_(t: Tracer, *iterables: Value, strict: Value = FALSE) -> Value:
 
 
 def disguised(cls: type, value: Any) -> Any:
-    """For polyfills: the generator or function, which claims to be an instance of a built-in class."""
+    """For polyfills: the generator or function, claiming to be of a built-in class."""
     raise NotImplementedError("this function is only ever traced")
 
 

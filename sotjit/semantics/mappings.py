@@ -283,7 +283,7 @@ def iterate_set(t: Tracer, self: Set) -> Value:
 
 
 def _set_algebra(name: str, t: Tracer, self: Set, *others: Value) -> Value | None:
-    operands = []
+    operands: list[Any] = []
     for other in others:
         if isinstance(other, Set):
             operands.append(other.load())

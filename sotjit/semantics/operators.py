@@ -109,7 +109,7 @@ def object_not_equal(t: Tracer, left: Value, right: Value) -> Value:
     return boolean(not truth(t, result)) if result else NOT_IMPLEMENTED
 
 
-@rule(object.__lt__, object.__le__, object.__gt__, object.__ge__)
+@rule(*(vars(object)[f"__{name}__"] for name in ("lt", "le", "gt", "ge")))
 def object_order(t: Tracer, left: Value, right: Value) -> Value:
     return NOT_IMPLEMENTED
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections import deque
 from collections.abc import Iterator
@@ -240,7 +241,7 @@ def repeat(t: Tracer, self: Sequence, times: Value) -> Value | None:
 
 @methods("numel", Size)
 def element_count(t: Tracer, self: Sequence) -> Value:
-    return functools.reduce(functools.partial(fold, t, operator.mul), self.forced(), Constant(1))
+    return t.call(t.heap.known(math.prod), self)
 
 
 def _all_equal(t: Tracer, left: list[Any], right: list[Any]) -> bool:
@@ -276,9 +277,9 @@ for _name in operators.COMPARISONS.values():
 @rule(sorted)
 def sorted_(t: Tracer, iterable: Value, /, *, key: Value = NONE, reverse: Value = FALSE) -> Value:
     items = [item.force() for item in unpack(t, iterable)]
-    keys = items if is_none(key) else [t.call(key, item) for item in items]
+    keys: Any = items if is_none(key) else [t.call(key, item) for item in items]
     # CPython's own sort decides which comparisons are made.
-    less = functools.cmp_to_key(
+    less: Any = functools.cmp_to_key(
         lambda a, b: -truth(t, operators.compare(t, "lt", keys[a], keys[b]))
     )
     order = sorted(range(len(items)), key=less, reverse=truth(t, reverse))

@@ -98,7 +98,7 @@ def dtype(t: Tracer, tensor: Tensor) -> Value:
 
 
 @getter("type")
-def storage_type(t: Tracer, tensor: Tensor) -> Value:
+def storage_type(t: Tracer, tensor: Tensor) -> Any:
     return tensor.var and Constant(core.VarDesc.VarType.DENSE_TENSOR)
 
 

@@ -58,7 +58,7 @@ class Tracer(ABC):
 
     @abstractmethod
     def caller(self, level: int) -> tuple[Value, str, int] | None:
-        """The globals, file and line of a frame, where 1 is the current one; None past the first."""
+        """The globals, file and line of a frame, counting up from 1; None past the first."""
 
     @abstractmethod
     def library_locals(self) -> dict[str, Value] | None:

@@ -163,7 +163,7 @@ class Lookahead(Iterator):
 
 
 _RANGE_ITERATOR = type(iter(range(0)))
-_INDEXED = {type(iter(over)) for over in ([], (), range(0))}
+_INDEXED = {type(iter(over)) for over in ([0], (0,), range(0))}
 _LISTED = {
     type(iter(getattr(base(), kind)()))
     for base in (dict, OrderedDict)
@@ -173,7 +173,7 @@ PEEKABLE = {*_INDEXED, *_LISTED, enumerate, zip}
 
 
 def peek(iterator: Any, ahead: int) -> Any:
-    """The item that comes after `ahead` others, or MISSING. TypeError if looking would change it."""
+    """The item after `ahead` others, or MISSING. TypeError if looking would change it."""
     kind = type(iterator)
     if kind not in PEEKABLE:
         raise TypeError

@@ -45,23 +45,37 @@ OPS = {
     "view methods": lambda x: x.view(x.size(0), -1, x.size(-1)).permute(2, 0, 1).unsqueeze(-1),
     "slices": lambda x: (x[1:], x[..., :-1], x[:, :, ::2], x[..., ::-1], x[-1, None, :, 2:99]),
     "slices by size": lambda x: (x[..., : x.shape[-1] // 2], x[x.shape[0] - 1]),
-    "indexing": lambda x: (x[:, [0, 2]], x[:, paddle.to_tensor([[1]])], x.index_select(x.argmax(1)[0, 0], 1)),
+    "indexing": lambda x: (
+        x[:, [0, 2]],
+        x[:, paddle.to_tensor([[1]])],
+        x.index_select(x.argmax(1)[0, 0], 1),
+    ),
     "joining": lambda x: (paddle.concat([x, x[1:]]), paddle.stack([x, x], -1), x.split([1, -1], 2)),
-    "repeating": lambda x: (x.tile([2, 1]), x[:, :1].expand([-1, 5, -1, -1]), x.repeat_interleave(2, 2)),
+    "repeating": lambda x: (
+        x.tile([2, 1]),
+        x[:, :1].expand([-1, 5, -1, -1]),
+        x.repeat_interleave(2, 2),
+    ),
     "creation": lambda x: (paddle.arange(1, x.shape[2], 2), paddle.full(x.shape[2:], x.shape[0])),
     "shape tensors": lambda x: (paddle.zeros(paddle.shape(x)[2:]), x[: paddle.shape(x)[0] - 1]),
     "to_tensor": lambda x: paddle.to_tensor([x.shape[0], 2]) / x.size,
-    "convolution": lambda x: (F.conv2d(x, KERNEL, stride=2, padding=1), F.conv2d(x, KERNEL, padding="SAME")),
+    "convolution": lambda x: (
+        F.conv2d(x, KERNEL, stride=2, padding=1),
+        F.conv2d(x, KERNEL, padding="SAME"),
+    ),
     "transposed": lambda x: F.conv2d_transpose(x, KERNEL.transpose([1, 0, 2, 3]), stride=2),
     "pooling": lambda x: (F.max_pool2d(x, 3, 2, ceil_mode=True), F.adaptive_avg_pool2d(x, 2)),
-    "resizing": lambda x: (F.interpolate(x, scale_factor=2), F.interpolate(x[..., 1:], paddle.shape(x)[2:])),
+    "resizing": lambda x: (
+        F.interpolate(x, scale_factor=2),
+        F.interpolate(x[..., 1:], paddle.shape(x)[2:]),
+    ),
     "padding": lambda x: (F.pad(x, [1, 2, 0, 1], mode="reflect"), F.pad(x, [0, 1] * 4)),
     "norms": lambda x: (F.group_norm(x, 3), F.softmax(x, 2), F.normalize(x), x.tril().cumsum(1)),
     "losses": lambda x: F.cross_entropy(x.flatten(0, 2), x.flatten(0, 2).argmax(1)),
     "grids": lambda x: paddle.meshgrid(x[0, 0, 0], x[0, 0, :, 0]),
     "sorting": lambda x: (x.topk(2), x.argsort(2), x.take_along_axis(x.argsort(2), 2)),
     "by data": lambda x: (x[x > 3].sum() + 1, paddle.nonzero(x > 2) * 2, paddle.unique(x).mean()),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", OPS)

@@ -142,10 +142,10 @@ def strings():
     name, width = "x", 7
     return (
         f"{name!r:>{width}} {1 / 3:.2f}",
-        "%s-%d" % (name, 2),
+        "%s-%d" % (name, 2),  # noqa: UP031
         "-".join(c for c in "ab"),
         str([1]),
-    )  # noqa: UP031
+    )
 
 
 def exceptions():

@@ -14,7 +14,11 @@ IDIOMS = {
     "to": lambda x: (x.to("float64"), x.to(x.device), x.to(x.place) is x, x.cpu(), x.type_as(x)),
     "sizes": lambda x: (x.size(0), x.size + 1, x.numel(), x.dim(), len(x), x.shape[1:] + [2]),
     "device": lambda x: (paddle.arange(3, device=x.device), paddle.get_device(), x.new_zeros([2])),
-    "constants": lambda x: (paddle.tensor([1.0]), paddle.assign(np.ones(2, "float32")), paddle.eye(2)),
+    "constants": lambda x: (
+        paddle.tensor([1.0]),
+        paddle.assign(np.ones(2, "float32")),
+        paddle.eye(2),
+    ),
     "known values": lambda x: x * int(paddle.shape(x)[0] * 2) if paddle.ones([1]) > 0 else x,
     "numpy operands": lambda x: (np.float32(2) * x, x + np.ones(4, "float32"), x[[0, 2]]),
     "rows": lambda x: [row * 2 for row in x],
@@ -22,10 +26,17 @@ IDIOMS = {
     "attention": lambda x: F.scaled_dot_product_attention(*[x[None, :, None]] * 3),
     "random": lambda x: (F.dropout(x), paddle.multinomial(x.abs() + 1), paddle.randn_like(x)),
     "layers": lambda x: (paddle.nn.ReLU()(x), [p.shape for p in LAYER.parameters()]),
-    "structures": lambda x: paddle.utils.map_structure(paddle.exp, [x, {"a": x}]) + copy.deepcopy([[1]]),
+    "structures": lambda x: (
+        paddle.utils.map_structure(paddle.exp, [x, {"a": x}]) + copy.deepcopy([[1]])
+    ),
     "limits": lambda x: x.masked_fill(x > 0, paddle.finfo(x.dtype).min),
-    "long tail": lambda x: (paddle.fft.fft(x), x.std(), paddle.linalg.det(x[:, :3]), paddle.kron(x, x)),
-}  # fmt: skip
+    "long tail": lambda x: (
+        paddle.fft.fft(x),
+        x.std(),
+        paddle.linalg.det(x[:, :3]),
+        paddle.kron(x, x),
+    ),
+}
 
 
 @pytest.mark.parametrize("name", IDIOMS)
