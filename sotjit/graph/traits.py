@@ -53,9 +53,9 @@ _NEVER_CAPTURED = _names(
     weighted_sample_neighbors"""
 )
 _NEVER_PREFIXES = tuple(
-    "c_ sparse_ strings_ get_ graph_ global_ partial_ dtensor_ dist_ distributed_ sync_ fake_ "
-    "sequence_conv sequence_expand sequence_pool sequence_softmax beam_ moe_ array_ fused_
-    flash".split()
+    """c_ sparse_ strings_ get_ graph_ global_ partial_ dtensor_ dist_ distributed_ sync_ fake_
+    sequence_conv sequence_expand sequence_pool sequence_softmax beam_ moe_ array_ fused_
+    flash""".split()
 )
 # An in-place op of another name may write more than its first argument, as optimizers do.
 _WRITES_FIRST = _names("setitem set_stop_gradient")
@@ -81,7 +81,7 @@ def is_capturable(name: str) -> bool:
 
 
 def is_attribute(name: str, position: int | str) -> bool:
-    """Whether an integer tensor given there, by position or keyword, may stand for sizes or axes."""
+    """Whether an integer tensor at this position or keyword may stand for sizes or axes."""
     parameters = list(PARAMETERS.get(name.removesuffix("_"), ()))
     if isinstance(position, str) or position < len(parameters):
         keyword = position if isinstance(position, str) else parameters[position]
