@@ -103,8 +103,13 @@ def _join(tape: _Tape, upstream: Sequence[int]) -> Any:
     _acquire(_hand_over)
     node._register_post_hook(_hand_over)
     # Paddle holds the factors, and with them the tape, as long as it would hold saved tensors.
+    holders = sys.getrefcount(tape)
     joined = _C_ops.multiply(tape.trunk, owner_of(tape))
-    joined._register_grad_hook(functools.partial(_differentiate, weakref.ref(tape), pending))
+    held = (
+        sys.getrefcount(tape) > holders
+    )  # Under `saved_tensors_hooks` it may keep a copy instead.
+    owner = weakref.ref(tape) if held else lambda: tape
+    joined._register_grad_hook(functools.partial(_differentiate, owner, pending))
     data._share_underline_tensor_to(joined)
     result = _C_ops.reshape(joined, data.shape)
     data._share_underline_tensor_to(result)
@@ -118,7 +123,7 @@ def _stand_in(tensor: Any, empty: Any) -> Any:
     return alias
 
 
-def _differentiate(owner: weakref.ref[_Tape], pending: dict[int, Any], seed: Any) -> Any:
+def _differentiate(owner: Callable[[], _Tape | None], pending: dict[int, Any], seed: Any) -> Any:
     """Where eager fails, this does nothing, and the next node raises Paddle's own error."""
     if (tape := owner()) is not None:
         bridge, tensors, create_graph = tape.bridge, tape.tensors, not seed.is_leaf

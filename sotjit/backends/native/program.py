@@ -21,7 +21,7 @@ from sotjit.graph.ir import leaves
 from sotjit.graph.sizes import Sym
 
 _runner.configure(paddle.Tensor.data_ptr, paddle.Tensor.is_contiguous, _C_ops.assign)
-_BINDINGS = 64  # How many sets of sizes a program remembers.
+_BINDINGS = 256  # How many sets of sizes a program remembers.
 _ABSOLUTE, _ARENA, _FIRST_INPUT = range(3)  # The runner's bases.
 
 
@@ -32,6 +32,15 @@ def _function(parameters: Iterable[object], source: str, **names: object) -> Cal
 
 def _bytes(buffer: Buffer) -> Any:
     return buffer.size * buffer.itemsize
+
+
+def _largest(numbers: Iterable[Any]) -> Any:
+    """Their maximum as one flat call, however many they are."""
+    distinct = tuple(dict.fromkeys(numbers))
+    largest = max(map(sizes.hint, distinct))
+    if not any(isinstance(number, Sym) for number in distinct):
+        return largest
+    return Sym("max", distinct, f"max({distinct})", largest)
 
 
 def plan_arena(steps: Sequence[Chain | Call]) -> list[list[Buffer]]:
@@ -131,12 +140,7 @@ class Program:
         words = self._write_table(
             chained, bases, {b: k for k, slot in enumerate(slots) for b in slot}
         )
-        words += [
-            functools.reduce(
-                functools.partial(sizes.apply, "max"), dict.fromkeys(map(_bytes, slot))
-            )
-            for slot in slots
-        ]
+        words += [_largest(map(_bytes, slot)) for slot in slots]
         self.template = np.array([0 if isinstance(word, Sym) else word for word in words], "int64")
         self.table_length = len(words) - len(slots)
         distinct: dict[Sym, int] = {}

@@ -158,6 +158,8 @@ class Schedule:
                 builder.store(root.args[0], layout.dense(place.buffer, root.args[0].shape))
             elif root in self.needed:
                 builder.store(root, place)
+            else:  # Only later roots need it. Computing it now keeps their recursion shallow.
+                builder.compute(root, builder.index)
         return builder.finish(self._loop_order(roots[0]))
 
     def _assemble(self, root: Value) -> Iterator[Loop]:

@@ -32,7 +32,7 @@ def outcome(function, arrays, grad, parameters=()):
     results = list(results) if isinstance(results, list | tuple) else [results]
     seen = [t.numpy() for t in results + inputs] + [np.array([t.stop_gradient for t in results])]
     terms = [
-        (result * paddle.to_tensor(floats(*result.shape, seed=k)).astype(result.dtype)).sum()
+        (result * paddle.to_tensor(floats(*result.shape, seed=9 + k)).astype(result.dtype)).sum()
         for k, result in enumerate(results)
         if not result.stop_gradient and result.is_floating_point()
     ]

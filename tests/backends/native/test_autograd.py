@@ -132,6 +132,17 @@ def test_dropping_a_result_releases_what_was_saved():
     assert reference() is None
 
 
+def test_hooks_that_move_saved_tensors_leave_the_gradients_right():
+    def scenario(function, x, w):
+        function(x, w)
+        with paddle.autograd.saved_tensors_hooks(lambda t: t.numpy(), paddle.to_tensor):
+            _, loss = function(x, w)
+        loss.backward()
+        return x.grad, w.grad
+
+    both(scenario, hidden_and_loss)
+
+
 def test_no_grad_inside_cuts_the_gradient():
     def function(x, w):
         with paddle.no_grad():

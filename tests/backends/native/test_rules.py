@@ -72,6 +72,7 @@ CASES = {
     "extremes": (lambda x, y: paddle.maximum(x, y) * paddle.minimum(x, y), X.round(), Y.round()),
     "tensor_power": (lambda x, y: (x.abs() + 0.5) ** y, X, Y),
     "integers": (lambda a, b: (a // b, a % b, a * b - 3, a / b, a.abs(), a**2), WHOLE, DIVISORS),
+    "huge_integers": (lambda a: (a * (2**53 + 1), a + (2**53 + 1), (2**53 + 1) - a), WHOLE),
     "bits": (lambda a, b: (a & b, a | b, a ^ b, ~a), WHOLE, DIVISORS),
     "logic": (lambda x, y: (~(x > y) & (x <= 0.5)) | (x == y) ^ (y != 0), X, Y),
     "casts": (lambda x: ((x.detach() * 9).astype("int32").astype("bool"), x.astype("float64")), X),
@@ -115,6 +116,11 @@ CASES = {
     ),
     "layer_norm": (lambda x, w, b: F.layer_norm(x, [6], w, b), X, ROW, ROW * 2),
     "group_norm": (lambda x, w: F.group_norm(x, 2, weight=w, bias=w * 2), IMAGE, floats(4)),
+    "group_norm_last": (
+        lambda x, w: F.group_norm(x, 2, weight=w, bias=w * 2, data_format="NHWC"),
+        IMAGE,
+        floats(8),
+    ),
     "instance_norm": (lambda x, w: F.instance_norm(x, weight=w, bias=w * 2), IMAGE, floats(4)),
     "embedding": (lambda i, w: F.embedding(i, w, padding_idx=2), integers(5, 3, 4), floats(5, 9)),
     "dropout": (lambda x: F.dropout(x, 0.3, training=False, mode="downscale_in_infer"), X),
@@ -213,6 +219,13 @@ def test_backward_refuses_the_overwritten_tensors_that_eager_does(name):
 def test_float64_is_computed_in_float64(name):
     function, *arrays = CASES[name]
     check(function, *(array.astype("float64") for array in arrays), tolerance=1e-12)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: F.group_norm(x, 2), lambda x: F.avg_pool2d(x, 2, 3, 1, ceil_mode=True)]
+)
+def test_where_paddles_kernel_is_peculiar_it_runs(function):
+    check(lambda x: function(x) * 2, floats(2, 4, 7, 9), eager_ops=1)
 
 
 @pytest.mark.parametrize("length", [3, 8, 13])

@@ -77,6 +77,7 @@ def group_norm(
     x: Value, scale: Value | None, bias: Value | None, epsilon: float, groups: int, data_format: str
 ) -> Value:
     axis = _channel_axis(x, data_format)
+    p.require(not x.tracked or (scale and bias))  # Without them, Paddle's gradient is another.
     split = (x.shape[0], groups, x.shape[axis] // groups)
 
     def average(of: Value) -> Value:
@@ -169,6 +170,7 @@ def interpolate(
         centred = align_mode == 0 and not align_corners
         source = p.maximum(ratio * (at + 0.5) - 0.5, 0) if centred else ratio * at
         below = p.cast(source, "int64")
-        share = p.cast(source - p.cast(below, "float32"), x.dtype)
-        x = p.gather(x, below, axis) * (1 - share) + p.gather(x, below + 1, axis) * share
+        share = source - p.cast(below, "float32")
+        near, far = (p.cast(weight, x.dtype) for weight in (1 - share, share))
+        x = p.gather(x, below, axis) * near + p.gather(x, below + 1, axis) * far
     return x

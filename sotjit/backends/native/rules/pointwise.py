@@ -23,6 +23,13 @@ def _tensor(x: Operand, dtype: str) -> Value:
     return p.cast(x, dtype) if isinstance(x, Value) else p.const(x, dtype)
 
 
+def _term(x: Operand, dtype: str) -> Value:
+    """On its way to `scale`, a Python int is a float64 for a moment."""
+    if dtype == "int64" and not isinstance(x, Value):
+        return p.cast(p.const(x, "float64"), dtype)
+    return _tensor(x, dtype)
+
+
 # Arithmetic. With a Python number, Paddle's operators all run as `scale`.
 
 
@@ -33,19 +40,19 @@ def scale(x: Value, scale: Any, bias: Any, bias_after_scale: bool = True) -> Val
 
 @lowers("add", "nothing", NUMBERS)
 def add(x: Operand, y: Operand, out: Meta) -> Value:
-    return _tensor(x, out.dtype) + _tensor(y, out.dtype)
+    return _term(x, out.dtype) + _term(y, out.dtype)
 
 
 @lowers("subtract", "nothing", NUMBERS)
 def subtract(x: Operand, y: Operand, out: Meta) -> Value:
-    return _tensor(x, out.dtype) - _tensor(y, out.dtype)
+    return _term(x, out.dtype) - _term(y, out.dtype)
 
 
 @lowers("multiply", "inputs", NUMBERS)
 def multiply(x: Operand, y: Operand, out: Meta) -> Value:
     if not isinstance(x, Value):
         x, y = y, x
-    product = _tensor(x, out.dtype) * _tensor(y, out.dtype)
+    product = _term(x, out.dtype) * _term(y, out.dtype)
     return product if isinstance(y, Value) else product + 0
 
 
@@ -83,7 +90,9 @@ def power(x: Operand, y: Operand, out: Meta) -> Value:
         root = p.where(base.equals(-math.inf), math.inf, p.sqrt(base) + 0)
         slope = y * p.pointwise("pow", base, y - 1)
         return _with_slope(root if y > 0 else 1 / root, base, lambda g: g * slope)
-    return p.pointwise("pow", base, _tensor(y, out.dtype))
+    # Paddle holds a number that is the exponent in a float32.
+    exponent = y if isinstance(y, Value) else p.const(y, "float32")
+    return p.pointwise("pow", base, p.cast(exponent, out.dtype))
 
 
 @lowers("maximum minimum", "inputs", NUMBERS)
@@ -229,6 +238,7 @@ def relu6(x: Value) -> Value:
 
 @lowers("hardtanh", "inputs", FLOATS)
 def hardtanh(x: Value, min: float, max: float) -> Value:
+    min, max = p.single(min), p.single(max)
     return _with_slope(p.clamp(x, min, max), x, lambda g: p.masked(g, (x > min) & (x < max)))
 
 

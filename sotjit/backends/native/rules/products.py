@@ -39,18 +39,18 @@ def linear(x: Value, weight: Value, bias: Value | None, out: Meta) -> Value:
 
 def _unscaled(x: Value) -> tuple[Value, float]:
     """`x` as a value times a constant."""
-    while x.op == "add" and x.args[1].op == "const" and x.args[1].attr == 0:
-        x = x.args[0]
-    if x.op == "mul" and (factor := _number(x.args[1])) is not None:
-        inner, more = _unscaled(x.args[0])
-        return inner, factor * more
-    return x, 1.0
+    scale = 1.0
+    while x.op in ("add", "mul") and (number := _number(x.args[1])) is not None:
+        if x.op == "add" and number != 0:
+            break
+        x, scale = x.args[0], scale * number if x.op == "mul" else scale
+    return x, scale
 
 
 def _number(x: Value) -> float | None:
     x = p.viewed(x)
-    if x.op == "cast":
-        return _number(x.args[0]) if x.dtype in FLOATS else None
+    if x.op == "cast" and x.args[0].dtype in FLOATS:
+        x = x.args[0]
     if x.op == "div" and all(arg.op == "const" and arg.attr for arg in x.args):
         return float(x.args[0].attr / x.args[1].attr)
     return float(x.attr) if x.op == "const" else None
@@ -140,9 +140,12 @@ def pool(
             return _in_format(p.mean(x, (2, 3)), data_format)
         p.require(all(n % m == 0 for n, m in zip(big, small)))
         kernel_size = strides = [n // m for n, m in zip(big, small)]
-        padding_algorithm, exclusive = "VALID", True
+        padding_algorithm, exclusive, paddings = "VALID", True, ()
     kernel = tuple(kernel_size)
     before = _padding_before(paddings, padding_algorithm, big, small, kernel, strides)
+    # Paddle has odd results for a window that lies wholly in the padding.
+    reach = zip(strides, kernel, paddings[1::2] if len(paddings) > 2 else paddings)
+    p.require(all(pad < k and (not ceil_mode or s + pad <= k) for s, k, pad in reach))
     kind = pooling_type if exclusive or pooling_type == "max" else "sum"
     p.require(kind in ("max", "avg") or (pooling_type == "avg" and not ceil_mode))
     attr = (kind, kernel, (tuple(strides), before, (1,) * len(kernel)))
