@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 from paddle import _C_ops
 
-from sotjit.backends.native import _runner, epilogues, heavy, pool, tiling
+from sotjit.backends.native import _runner, epilogues, heavy, pool, residency, tiling
 from sotjit.backends.native.layout import Access, Buffer
 from sotjit.backends.native.loops import Loop
 from sotjit.backends.native.prims import Shape
@@ -21,6 +21,7 @@ from sotjit.graph.ir import leaves
 from sotjit.graph.sizes import Sym
 
 _runner.configure(paddle.Tensor.data_ptr, paddle.Tensor.is_contiguous, _C_ops.assign)
+_LARGE_BYTES = 2**22  # The memory of such a program is worth some milliseconds of compile time.
 _BINDINGS = 256  # How many sets of sizes a program remembers.
 _ABSOLUTE, _ARENA, _FIRST_INPUT = range(3)  # The runner's bases.
 
@@ -119,6 +120,9 @@ class Program:
         written = {buffer for step in steps for buffer in step.written if buffer.space == "input"}
         chained = list(tiling.chain_loops(epilogues.fold_epilogues(steps)))
         buffers = list(dict.fromkeys(buffer for step in chained for buffer in step.buffers))
+        self.is_large = sum(sizes.hint(_bytes(buffer)) for buffer in buffers) >= _LARGE_BYTES
+        if self.is_large:
+            residency.release()
         self.inputs, self.symbols, self.saves = inputs, symbols, saves
         self.given = len(inputs) + (bool(saved) and not saves)
         self.scalars = [buffer for buffer in buffers if buffer.space == "scalar"]
@@ -213,6 +217,8 @@ class Program:
         ]
         bind = functools.lru_cache(_BINDINGS)(functools.partial(self._bind, fixed, frozen))
         bound = bind(*(symbol.hint for symbol in self.key))
+        if self.is_large:
+            residency.release()
         if not self.symbols:
             return bound
         names = [f"_{k}" for k in range(self.given)]
