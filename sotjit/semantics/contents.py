@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -21,10 +22,17 @@ def _array(data: Any) -> Any:
     return np.array(data, dtype=object)
 
 
+def _elementwise(op: str, x: Any, y: Any) -> Any:
+    return np.frompyfunc(functools.partial(sizes.apply, op), 2, 1)(_array(x), _array(y))
+
+
+_OPERATIONS = {"add": "add", "subtract": "sub", "multiply": "mul", "equal": "eq", "not_equal": "ne"}
+_OPERATIONS |= {"less_than": "lt", "less_equal": "le", "greater_than": "gt", "greater_equal": "ge"}
 _FORMULAS: dict[str, Callable[..., Any]] = {
-    "add": lambda x, y: x + y,
-    "subtract": lambda x, y: x - y,
-    "multiply": lambda x, y: x * y,
+    **{name: functools.partial(_elementwise, op) for name, op in _OPERATIONS.items()},
+    "floor_divide": lambda x, y: (
+        _elementwise("floordiv", x, y) if type(y) is int and y > 0 else None
+    ),
     "getitem": lambda x, index: operator.getitem(x, index),
     "concat": lambda xs, axis: np.concatenate(xs, axis),
     "stack": lambda xs, axis: np.stack(xs, axis),
@@ -66,8 +74,10 @@ def formula(name: str, params: Any, tensors: dict[Var, Tensor], result: Tensor) 
     example = result.example
     if name == "shape64":
         return _array(list(tensors[params["x"]].shape))
+    if name == "numel":
+        return _array(sizes.product(tensors[params["x"]].shape))
     small = all(type(size) is int for size in result.shape) and np.prod(result.shape) <= MAX_FORMULA
-    exact = result.var.meta.dtype in ("int32", "int64") or name == "full"
+    exact = result.var.meta.dtype in ("int32", "int64", "bool") or name == "full"
     if params is None or name not in _FORMULAS or not small or not exact:
         return None
     known = {var: contents(tensor, may_specialise=False) for var, tensor in tensors.items()}
@@ -79,5 +89,6 @@ def formula(name: str, params: Any, tensors: dict[Var, Tensor], result: Tensor) 
     except (TypeError, ValueError, IndexError):  # NumPy reads these arguments differently.
         return None
     hints = [sizes.hint(item) for item in data.flat]
+    kind = bool if result.var.meta.dtype == "bool" else int
     agrees = list(data.shape) == example.shape and hints == example.numpy().ravel().tolist()
-    return data if agrees and all(type(hint) is int for hint in hints) else None
+    return data if agrees and all(type(hint) is kind for hint in hints) else None

@@ -196,7 +196,7 @@ def _known(t: Tracer, tensor: Tensor, reason: Reason, name: str) -> Any:
     data = contents(tensor)
     if data is None:
         raise Break(reason, name)
-    if not tensor.var.meta.dtype.startswith("int") and tensor.formula is not None:
+    if not tensor.var.meta.dtype.startswith(("int", "bool")) and tensor.formula is not None:
         tensor.formula = None
         return contents(tensor)
     return data

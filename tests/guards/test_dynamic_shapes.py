@@ -58,6 +58,7 @@ OPS = {
     ),
     "creation": lambda x: (paddle.arange(1, x.shape[2], 2), paddle.full(x.shape[2:], x.shape[0])),
     "shape tensors": lambda x: (paddle.zeros(paddle.shape(x)[2:]), x[: paddle.shape(x)[0] - 1]),
+    "branch on numel": lambda x: x + 1 if x.numel() == 0 else x[: paddle.shape(x)[0] // 2],
     "to_tensor": lambda x: paddle.to_tensor([x.shape[0], 2]) / x.size,
     "convolution": lambda x: (
         F.conv2d(x, KERNEL, stride=2, padding=1),
