@@ -12,7 +12,6 @@ from sotjit.backends.native import (
     autograd,
     batching,
     boundary,
-    footprint,
     freezing,
     fusion,
     gradients,
@@ -161,7 +160,6 @@ class Segment:
         built = boundary.build(self.inputs, outputs, graph.symbols, checks, changes, saved)
         run = built.program.function()
         if self.backward or self.updated:
-            footprint.shrink_before(saved)
             bridges = [self._bridge(cut, built.saved) for cut in lowering.backwards]
             run = functools.partial(_run, run, graph, bridges)
         return Compiled(run, self._groups(built.kernels))
@@ -200,7 +198,6 @@ class Segment:
             function = boundary.build(
                 [seed, *read], results, symbols, saved=saved
             ).program.function()
-            footprint.shrink_before(results)
             return Backward(function, [self.places[x] for x in read] + [-1] * bool(saved))
 
         def differentiable() -> Backward:
