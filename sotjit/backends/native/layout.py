@@ -31,6 +31,10 @@ class Buffer:
     def itemsize(self) -> int:
         return p.ITEM_SIZES[self.dtype]
 
+    @property
+    def nbytes(self) -> Any:
+        return self.size * self.itemsize
+
 
 class Access(NamedTuple):
     """Element i is at `offset + sum(i * strides)`. With no buffer, that number is the element."""
