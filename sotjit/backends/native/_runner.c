@@ -25,7 +25,7 @@ typedef struct {
 } Chain;
 
 typedef struct {
-    int64_t kernel, rank, operands, tiled_axis, unit, blocked;
+    int64_t kernel, rank, operands, tiled_axis, unit, blocked, transposed_load; /* Or -1. */
     int64_t words[]; /* extents[rank], strides[rank][operands], is_local[operands] */
 } Loop;
 
@@ -36,6 +36,31 @@ typedef struct {
 } Job;
 
 enum { BLOCK = 64 }; /* A multiple of every kernel's vector length. */
+
+/* Squares of a loop with a transposed operand. Rows of that which lie a multiple of 1 KB apart
+   would compete for a few cache sets, so a square of it is first copied to the stack. */
+static void run_blocks(const Loop *loop, const int64_t *extents, const int64_t *strides,
+                       char **operands)
+{
+    int64_t count = loop->operands, load = loop->transposed_load, steps[2 * count];
+    int staged = load >= 0 && strides[count + load] % 1024 == 0;
+    char *starts[count], square[BLOCK][BLOCK * 8 + 64] __attribute__((aligned(64)));
+    memcpy(steps, strides, sizeof steps);
+    if (staged)
+        steps[count + load] = sizeof square[0];
+    for (int64_t i = 0; i < extents[0]; i += BLOCK)
+        for (int64_t j = 0; j < extents[1]; j += BLOCK) {
+            int64_t rows = Py_MIN(BLOCK, extents[0] - i), columns = Py_MIN(BLOCK, extents[1] - j);
+            for (int64_t k = 0; k < count; k++)
+                starts[k] = operands[k] + i * strides[k] + j * strides[count + k];
+            if (staged) {
+                for (int64_t c = 0; c < columns; c++)
+                    memcpy(square[c], starts[load] + c * strides[count + load], rows * steps[load]);
+                starts[load] = square[0];
+            }
+            ((Kernel)loop->kernel)(starts, steps, rows, columns);
+        }
+}
 
 static void run_nest(const Loop *loop, int64_t rank, const int64_t *extents, const int64_t *strides,
                      char **operands)
@@ -49,13 +74,7 @@ static void run_nest(const Loop *loop, int64_t rank, const int64_t *extents, con
             run_nest(loop, rank - 1, extents + 1, strides + count, inner);
         }
     } else if (loop->blocked) {
-        for (int64_t i = 0; i < extents[0]; i += BLOCK)
-            for (int64_t j = 0; j < extents[1]; j += BLOCK) {
-                for (int64_t k = 0; k < count; k++)
-                    inner[k] = operands[k] + i * strides[k] + j * strides[count + k];
-                ((Kernel)loop->kernel)(inner, strides, Py_MIN(BLOCK, extents[0] - i),
-                                       Py_MIN(BLOCK, extents[1] - j));
-            }
+        run_blocks(loop, extents, strides, operands);
     } else {
         ((Kernel)loop->kernel)(operands, strides, extents[0], extents[1]);
     }

@@ -57,6 +57,8 @@ def kernel_for(loop: Loop, granule: Any) -> Kernel:
         lanes = 1
     elif columns >= 8 * lanes and loop.count >= 2**15 and None not in steps and not loop.indirect:
         lanes *= 2  # Two vectors at a time hide the latency of sums and polynomials.
+        only_reduces = all(steps[store.operand] == 0 for store in loop.stores)
+        lanes *= 2 if only_reduces and len(body) <= 4 and columns >= _STRETCH else 1
     return Kernel(body, tuple(loop.stores), steps, lanes, granule % lanes != 0)
 
 

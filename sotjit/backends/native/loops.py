@@ -57,12 +57,15 @@ class Loop:
         return [operand.buffer for operand in self.operands if operand.buffer]
 
     @property
+    def transposed(self) -> list[int]:
+        """The operands whose neighbouring elements lie along the next to last axis."""
+        ends = (each.strides[-2:] for each in self.operands)
+        return [k for k, end in enumerate(ends) if end[0] == 1 and end[-1] not in (0, 1)]
+
+    @property
     def blocked(self) -> bool:
-        """Whether to go through the last two axes in squares, for an operand that is transposed."""
-        transposed = any(
-            each.strides[-1] not in (0, 1) and each.strides[-2:-1] == (1,) for each in self.operands
-        )
-        return transposed and not any(store.blank for store in self.stores)
+        """Whether to go through the last two axes in squares."""
+        return bool(self.transposed) and not any(store.blank for store in self.stores)
 
     @property
     def indirect(self) -> set[int]:

@@ -37,6 +37,12 @@ def test_large_tensors_are_right_in_tiles(threads, dynamic, monkeypatch):
     check(mixture, floats(1031, 257), tolerance=1e-4, dynamic=dynamic)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_transposed_operands_are_right_in_squares(dtype):
+    x, y = floats(3, 131, 256, dtype=dtype), floats(256, 131, dtype=dtype)
+    check(lambda x, y: (x.mT * y, y.T + 1, (x > 0).mT & (y > 0)), x, y)
+
+
 def test_a_long_sum_is_accurate():
     x = paddle.full([2**20, 3], 0.1)
     total, columns = native(lambda x: (x.sum(), x.sum(0)))(x)
@@ -82,6 +88,11 @@ def test_a_large_output_is_recycled_only_when_its_last_view_dies():
     assert [t.mean().item() for t in (row, *others)] == [1, 2, 3, 4]
     del row
     assert compiled(x).data_ptr() == address
+
+
+def test_large_outputs_of_every_dtype():
+    dtypes = "bool", "int32", "int64", "float64"
+    check(lambda x: [(x * 3).floor().astype(each) for each in dtypes], floats(400, 400), grad=False)
 
 
 def test_threads_call_one_program_at_once():
