@@ -218,16 +218,21 @@ static int take_input(PyObject *input, char **address, Scalar *scalar, PyObject 
     return address_of(input, address);
 }
 
-/* Whether writing to inputs could miss them, or change other inputs. */
-static int writes_are_unsafe(const Bound *self, char **starts, PyObject **copies)
+/* Whether writing to inputs could miss them, or change other inputs. -1 is an error. */
+static int writes_are_unsafe(const Bound *self, PyObject *const *inputs, char **starts,
+                             PyObject **copies)
 {
     const int64_t *spans = (const int64_t *)PyBytes_AS_STRING(self->spans);
     Py_ssize_t count = PyBytes_GET_SIZE(self->spans) / 8;
-    for (Py_ssize_t i = 0; i < count; i++) {
-        if (copies[i] != NULL)
+    for (Py_ssize_t j = 0; j < count; j++) {
+        char *start = starts[j];
+        if (copies[j] != NULL && spans[j] < 0)
             return 1;
-        for (Py_ssize_t j = 0; spans[i] < 0 && j < count; j++)
-            if (i != j && starts[i] < starts[j] + llabs(spans[j]) && starts[j] < starts[i] - spans[i])
+        if (copies[j] != NULL && address_of(inputs[j], &start) < 0)
+            return -1;
+        for (Py_ssize_t i = 0; i < count; i++)
+            if (spans[i] < 0 && i != j && start < starts[i] - spans[i] &&
+                starts[i] < start + llabs(spans[j]))
                 return 1;
     }
     return 0;
@@ -275,9 +280,9 @@ static PyObject *bound_call(PyObject *object, PyObject *const *args, size_t flag
     while (taken < count &&
            take_input(args[taken], &bases[2 + taken], &scalars[taken], &copies[taken]) == 0)
         taken++;
-    if (taken == count)
-        result = writes_are_unsafe(self, bases + 2, copies) ? Py_NewRef(Py_None)
-                                                            : make_and_run(self, bases);
+    int unsafe = taken == count ? writes_are_unsafe(self, args, bases + 2, copies) : -1;
+    if (unsafe >= 0)
+        result = unsafe ? Py_NewRef(Py_None) : make_and_run(self, bases);
     for (Py_ssize_t i = 0; i < count; i++)
         Py_XDECREF(copies[i]);
     return result;

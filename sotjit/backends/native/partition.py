@@ -6,10 +6,9 @@ statistics. So a view or a write stays eager wherever its aliasing could be seen
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import _C_ops
@@ -17,6 +16,7 @@ from paddle import _C_ops
 from sotjit.backends.native import prims, rules
 from sotjit.graph.ir import Graph, Meta, Node, Var
 
+_DEPEND_ON_STRIDES = ("contiguous", "view_shape")
 _KEEP_CONTIGUOUS = ("reshape", "view_shape", "flatten", "squeeze", "unsqueeze", "contiguous")
 
 
@@ -40,9 +40,8 @@ def separate_draws(node: Node, used: set[Var]) -> list[Node]:
     if node.name != "dropout" or not params or params["is_test"] or params["seed_tensor"]:
         return [node]
     rate, (out, *others) = params["rate"], node.outputs
-    if not (
-        out and _is_plain(out) and type(rate) is float and 0 < rate < 1 and used.isdisjoint(others)
-    ):
+    drops_some = type(rate) is float and 0 < rate < 1
+    if not (drops_some and out and _is_plain(out) and used.isdisjoint(others)):
         return [node]
     mask = Var(f"{out.name}_mask", Meta(out.meta.shape, "bool"))
     kept = 1 - prims.single(rate) if params["mode"] == "upscale_in_train" else 1.0
@@ -94,52 +93,56 @@ def updates_statistics(node: Node) -> bool:
     return bool(node.writes) and node.name == "batch_norm"
 
 
-def native_nodes(graph: Graph) -> set[Node]:
-    inputs, outputs, used = set(graph.inputs), set(graph.outputs), used_in(graph)
-    native = {node for node in graph.nodes if _lowers(node, used)}
-    kept = {var for node in graph.nodes for var in rules.kept_by(node)}
+class _Memory(NamedTuple):
+    """The nodes that view and that write one piece of memory."""
 
-    origin: dict[Var, Var] = {}  # The first tensor to have a view's memory, or a written one's.
-    views, writes = collections.defaultdict(list), collections.defaultdict(list)
+    views: list[Node]
+    writes: list[Node]
+    tensors: list[Var]
+
+
+def _memories(graph: Graph) -> dict[Var, _Memory]:
+    """All memory that is viewed or written, by the first tensor to have it."""
+    memories: dict[Var, _Memory] = {}
+    origin: dict[Var, Var] = {}
     for node in graph.nodes:
-        for var in node.writes:
-            writes[origin.get(var, var)].append(node)
-        if (node.views or node.writes) and node.inputs and not updates_statistics(node):
-            source = (node.writes or node.inputs)[0]
-            base = origin.get(source, source)
-            origin.update((var, base) for var in node.outputs if var)
-            if node.views and not node.writes:
-                views[base].append(node)
+        for var in node.writes or node.inputs[: node.views]:
+            base = origin.get(var, var)
+            memory = memories.setdefault(base, _Memory([], [], [base]))
+            (memory.writes if node.writes else memory.views).append(node)
+            if not updates_statistics(node):
+                results = [result for result in node.outputs if result]
+                memory.tensors.extend(results)
+                origin.update(dict.fromkeys(results, base))
+    return memories
 
-    for base in inputs:  # What these do depends on the strides of the caller's tensor.
-        native.difference_update(
-            x for x in views.get(base, ()) if x.name in ("contiguous", "view_shape")
-        )
-    inputs_change = any(
-        not updates_statistics(node) for base in inputs for node in writes.get(base, ())
-    )
-    for base, nodes in writes.items():
-        for node in nodes:
-            if updates_statistics(node):
-                private = base in inputs and all(map(updates_statistics, nodes))
-            else:
-                private = (
-                    base not in inputs and len(node.writes) == 1 and node.writes[0] not in kept
-                )
-            if base in views or not private:
-                native.discard(node)
-    returned = collections.Counter(origin.get(var, var) for var in outputs)
-    for base, nodes in views.items():
-        if base in writes or (inputs_change and base in inputs):
-            native.difference_update(nodes)
-        elif returned[base]:
-            path = list(_leading_to(outputs, nodes))
-            alone = returned[base] == 1 and base not in inputs
-            if not (
-                alone and all(node in native and node.name in _KEEP_CONTIGUOUS for node in path)
-            ):
-                native.difference_update(path)
-    return native
+
+def _observable(graph: Graph, native: set[Node]) -> Iterator[Node]:
+    """The views and writes for which a fresh copy would not do."""
+    inputs, outputs, memories = set(graph.inputs), set(graph.outputs), _memories(graph)
+    kept = {var for node in graph.nodes for var in rules.kept_by(node)}
+    # Any two inputs may overlap, so a write to one may show in a view of another.
+    to_inputs = (node for base in inputs & memories.keys() for node in memories[base].writes)
+    inputs_change = not all(map(updates_statistics, to_inputs))
+    for base, (views, writes, tensors) in memories.items():
+        if base in inputs:
+            if views or not all(map(updates_statistics, writes)):
+                yield from writes
+            yield from (x for x in views if inputs_change or x.name in _DEPEND_ON_STRIDES)
+        else:
+            yield from (x for x in writes if views or updates_statistics(x) or x.writes[0] in kept)
+        path = list(_leading_to(outputs, views))
+        alone = base not in inputs and sum(var in outputs for var in tensors) == 1
+        if writes:
+            yield from views
+        elif not (alone and all(x in native and x.name in _KEEP_CONTIGUOUS for x in path)):
+            yield from path
+
+
+def native_nodes(graph: Graph) -> set[Node]:
+    used = used_in(graph)
+    native = {node for node in graph.nodes if _lowers(node, used)}
+    return native - set(_observable(graph, native))
 
 
 def _leading_to(targets: set[Var], views: Sequence[Node]) -> Iterator[Node]:

@@ -186,6 +186,13 @@ def test_statistics_that_overlap_another_input_are_read_in_order():
     assert_close(*seen)
 
 
+def test_batch_norm_trains_natively_on_a_strided_input():
+    layer, x = nn.BatchNorm1D(3), paddle.to_tensor(floats(3, 6))
+    result = native(layer)(x.T)
+    assert_close([layer._mean.numpy()], [0.1 * x.numpy().mean(1)])
+    assert result.grad_fn.name() != layer(x.T).grad_fn.name()
+
+
 def test_a_recurrence_trains():
     paddle.seed(0)
     cell = nn.LSTMCell(8, 16)

@@ -69,7 +69,7 @@ OPS = [
     "{x} * ({y}.detach() > 0.123).any(-1, keepdim=True).astype({x}.dtype)",
     "{x}.take_along_axis(paddle.ones_like({x}, 'int64') % {x}.shape[{a}], {a})",
     "{x}.repeat_interleave(2, {a})",
-    "paddle.stack([step @ {y}.reshape([{x}.shape[-1], -1])[:, :5] / 8 for step in {x}[:3].clone()])",
+    "paddle.stack([row @ {y}.reshape([{x}.shape[-1], -1])[:, :5] / 8 for row in {x}[:3].clone()])",
     "{x}.detach()",
     "{x}.clone()",
     "paddle.cumsum({x}, {a}) / 8",
