@@ -7,6 +7,7 @@ import linecache
 from dataclasses import dataclass
 
 MAX_FRAGMENTS = 64  # Translations of one place in the code.
+MAX_SPECIALISATIONS = 2  # Of a varying value on one line, where there is another way to go on.
 MAX_INLINE_DEPTH = 200  # Frames on the interpreter's stack.
 MAX_RESUME_DEPTH = 64  # Frames that one break suspends; deeper calls go through the hook.
 MAX_IDLE_INSTRUCTIONS = 200_000  # Instructions in a row with no tensor op.
@@ -21,6 +22,7 @@ class Resumption(enum.Enum):
 
     INSTRUCTION = "CPython runs one instruction"
     REST = "CPython runs the rest of the frame"
+    RAISE = "CPython raises the exception at the end of the state, in the innermost frame"
     DIRECT = "nothing, as the fragment has left the answer on the stack"
     FORK = "a jump on the bool that the fragment has left on the stack"
 
@@ -81,6 +83,10 @@ GENERATOR = Reason(
 IRREVERSIBLE = Reason(
     "{} may fail on its data, after a write to an input that cannot be undone",
     "Do in-place writes to large inputs after the ops that index by a tensor.",
+)
+KEEPS_CHANGING = Reason(
+    "Python needs a value here that keeps changing between the turns of a loop",
+    "Remove the loop's other breaks, or do this outside the function.",
 )
 GRAPH_SIZE = Reason(
     f"the graph has more than {SPLIT_NODES} nodes", "Decorate the loop's body, not the loop."

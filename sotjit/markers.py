@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import os
+import signal
 import sys
 import sysconfig
+import traceback
 import weakref
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -85,6 +87,14 @@ def forbids(code: CodeType, fallback: bool) -> bool:
     if fallback:
         return code in NO_FALLBACK or code in _paddles("psdb", "NO_FALLBACK_CODES")
     return code in NO_BREAK or code in _paddles("psdb", "NO_BREAKGRAPH_CODES")
+
+
+def pass_on_if_signalled(error: BaseException) -> None:
+    """Raise an error again if a signal handler raised it, and not the code that it interrupted."""
+    handlers = map(signal.getsignal, signal.valid_signals())
+    codes = {id(getattr(handler, "__code__", None)) for handler in handlers}
+    if any(id(frame.f_code) in codes for frame, _ in traceback.walk_tb(error.__traceback__)):
+        raise error
 
 
 def is_library(code: CodeType) -> bool:

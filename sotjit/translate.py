@@ -165,7 +165,7 @@ def _start(t: Interpreter, values: list[Any]) -> Any:
 
 
 def _resume(t: Interpreter, positions: Positions, values: list[Any]) -> None:
-    rest = iter(values)
+    rest, t.heap.resumed = iter(values), True
     for position in positions:
         function, names = next(rest), position.program.slot_names
         function.source.label = position.program.code.co_name

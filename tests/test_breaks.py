@@ -366,3 +366,25 @@ def test_psdb_checks():
 def test_psdb_print_does_not_break(capsys):
     check(lambda x: psdb.print("sum", (x + 1).sum()) or x * 2, vec())
     assert capsys.readouterr().out == f"sum {(vec() + 1).sum()!s}\n" * 4
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda i, v, seen, table: table["rates"][i],
+        lambda i, v, seen, table: max(seen[-2:]),
+        lambda i, v, seen, table: sum(seen) + seen[0],
+        lambda i, v, seen, table: table.setdefault(f"step {i}", v),
+    ],
+)
+def test_a_loop_of_breaks_may_index_and_grow_containers(use):
+    def fn(x, table):
+        seen, total = [], 0.0
+        for i in range(40):
+            seen.append((x * i).sum().item())
+            total += use(i, seen[-1], seen, table)
+        return total
+
+    sotjit.reset()
+    assert jit(fn)(vec(), {"rates": [0.5, 2.0] * 20}) == fn(vec(), {"rates": [0.5, 2.0] * 20})
+    assert sotjit.stats().translations <= 8 and sotjit.stats().fallbacks == 0

@@ -57,7 +57,7 @@ def keeps_something_alive(value: Value, seen: set[Value]) -> bool:
         return False
     seen.add(value)
     if value.source:
-        return not getattr(value, "pinned", False) and type(value.real).__module__ != "paddle"
+        return not value.pinned and type(value.real).__module__ != "paddle"
     if not isinstance(value, Object) or value.unbuildable:
         return False
     held = [*value.fields.values(), value.namespace]

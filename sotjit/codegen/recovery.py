@@ -11,7 +11,7 @@ from typing import Any
 
 import paddle
 
-from sotjit import errors
+from sotjit import errors, markers
 from sotjit.codegen.steps import Step
 
 Checkpoint = tuple[Any, list[tuple[Any, Any]]]
@@ -28,6 +28,7 @@ class Recovery:
         self.plain, self.expected, self.repeatable, self.where = plain, expected, repeatable, where
 
     def __call__(self, state: list[Any], error: Exception, saved: Checkpoint | None) -> Any:
+        markers.pass_on_if_signalled(error)
         if not self.expected:
             if not self.repeatable or isinstance(error, errors.InternalError):
                 raise error

@@ -16,7 +16,8 @@ Positions = tuple[Position, ...]
 class Step(NamedTuple):
     """The trampoline reads these fields by position."""
 
-    run: emit.Runner | None  # None makes the original call.
+    # None makes the original call. A pair holds the results for a false and a true top of stack.
+    run: emit.Runner | tuple[Any, ...] | None
     scope: Any  # Where the hook sends the frames that are called meanwhile; None for no hook.
     final: bool  # It gives the call's result, not an exit.
 
@@ -34,20 +35,18 @@ def make_step(
     top, whole = len(positions) - 1, how is Resumption.REST
     if how is Resumption.DIRECT:
         onward = (exits(top)(positions[top], starts[-1]),)
-        return Step(lambda state: onward, None, False)
+        return Step((onward, onward), None, False)
     if how is Resumption.FORK:
         program, at, filled = positions[top]
         jump = program.instructions[at]
-        ways = {jump.arg: jump.target or 0, not jump.arg: at + 1}
-        forks = {
-            truth: (exits(top)(Position(program, to, filled[:-1]), starts[-1] - 1),)
-            for truth, to in ways.items()
-        }
-        return Step(lambda state: forks[state[-1]], None, False)
+        ways = (jump.target or 0 if truth is jump.arg else at + 1 for truth in (False, True))
+        forks = ((exits(top)(Position(program, to, filled[:-1]), starts[-1] - 1),) for to in ways)
+        return Step(tuple(forks), None, False)
     if whole:
         run = emit.run_rest(positions[top], starts[top])
     else:
-        run = emit.run_instruction(positions[top], starts[top], exits(top))
+        make = emit.run_raise if how is Resumption.RAISE else emit.run_instruction
+        run = make(positions[top], starts[top], exits(top))
     for depth in reversed(range(top)):
         returns = whole and depth == top - 1
         run = emit.run_call(positions[depth], starts[depth], exits(depth), run, returns)

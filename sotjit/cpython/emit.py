@@ -81,6 +81,16 @@ def run_instruction(position: Position, start: int, exits: Exits) -> Runner:
     return out.finish()
 
 
+def run_raise(position: Position, start: int, exits: Exits) -> Runner:
+    """Raises the exception that follows the frames in the state, as if from the instruction."""
+    out = _StandIn(position, start, exits)
+    out.fetch(start + position.size)
+    begin = out.size
+    out.add("RAISE_VARARGS", 1)
+    out.catch(begin, out.size)
+    return out.finish()
+
+
 def run_call(position: Position, start: int, exits: Exits, callee: Runner, returns: bool) -> Runner:
     """Stands in for a frame that is in the middle of the call at `position`.
 
@@ -153,7 +163,7 @@ class _StandIn:
         self.add("COPY_FREE_VARS", slots - own + 1)
         for slot in cells:  # Without this, locals() would not look into the cells.
             self.add("MAKE_CELL", slot)
-        self.add("RESUME", 0)
+        self.add("RESUME", 2)  # This kind lets no signal in, for which no handler is set yet.
         self.add("LOAD_DEREF", slots)
         self.add("DELETE_DEREF", slots)
         for slot in range(own):

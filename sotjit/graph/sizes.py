@@ -11,6 +11,8 @@ import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
+
 Number: TypeAlias = "int | float | Sym"
 Size: TypeAlias = "int | Sym"
 Terms: TypeAlias = "dict[tuple[Sym, ...], int]"  # A product of atoms, to its coefficient.
@@ -25,8 +27,6 @@ OPERATIONS: dict[str, tuple[Callable[..., Any], str]] = {
     "mod": (operator.mod, "({} % {})"),
     "pow": (operator.pow, "(({}) ** {})"),
     "and": (operator.and_, "({} & {})"),
-    "or": (operator.or_, "({} | {})"),
-    "xor": (operator.xor, "({} ^ {})"),
     "eq": (operator.eq, "({} == {})"),
     "ne": (operator.ne, "({} != {})"),
     "lt": (operator.lt, "({} < {})"),
@@ -34,20 +34,12 @@ OPERATIONS: dict[str, tuple[Callable[..., Any], str]] = {
     "gt": (operator.gt, "({} > {})"),
     "ge": (operator.ge, "({} >= {})"),
     "neg": (operator.neg, "(-{})"),
-    "not": (operator.not_, "(not {})"),
-    "abs": (abs, "abs({})"),
     "min": (min, "min({}, {})"),
     "max": (max, "max({}, {})"),
     "int": (int, "int({})"),
-    "float": (float, "float({})"),
-    "round": (round, "round({})"),
-    **{
-        name: (getattr(math, name), f"math.{name}({{}})")
-        for name in "ceil floor sqrt exp log log2 sin cos tanh isfinite isnan isinf".split()
-    },
 }
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-NAMESPACE = {"math": math, "inf": math.inf, "nan": math.nan}  # What `Sym.text` refers to.
+NAMESPACE = {"inf": math.inf, "nan": math.nan}  # What `Sym.text` refers to.
 
 
 class Sym:
@@ -121,9 +113,10 @@ def hint(number: Any) -> Any:
 def apply(op: str, *args: Any) -> Any:
     """The result of an operation: a plain number where that is certain, otherwise a `Sym`."""
     function, spelling = OPERATIONS[op]
-    value = function(*map(hint, args))
     if not any(isinstance(arg, Sym) for arg in args):
-        return value
+        return function(*args)
+    args = tuple(arg.item() if isinstance(arg, np.generic) else arg for arg in args)
+    value = function(*map(hint, args))
     integral = all(type(hint(arg)) is int for arg in args)
     if integral and (simpler := _simplify(op, *args)) is not None:
         return simpler
@@ -239,7 +232,7 @@ def _simplify(op: str, left: Size, right: Size = 0) -> Any:
         return _collect((a + b, c * d) for a, c in pairs[0] for b, d in pairs[1])
     if op == "neg":
         return left * -1
-    if op in ("int", "round", "ceil", "floor"):
+    if op == "int":
         return left
     if op in ("floordiv", "mod") and (quotient := _divide(left, right)) is not None:
         return quotient if op == "floordiv" else 0

@@ -67,6 +67,14 @@ _DATA_PARAMETERS = _names(
     """x xs y input other index indices label value min max scale bias weight mask condition start
     end step lengths dropout_state out_size size_tensor seed_tensor"""
 )
+# Ops with no canonical form that accept any data.
+_HARMLESS = _names("empty_like eye fill isclose max_pool2d_with_index ones_like unfold zeros_like")
+# Ops with no canonical form whose one result has the shape of their first input.
+LIKE_FIRST_INPUT = _names(
+    """bernoulli digamma empty_like erfinv exponential fill gaussian_inplace index_add index_put lgamma
+    logcumsumexp logit ones_like scatter scatter_nd_add thresholded_relu uniform_inplace zeros_like
+    _copy_to"""
+)
 _SLOTS = core.eager.ops.get_core_ops_args_type_info()
 _RESULTS = core.eager.ops.get_core_ops_returns_info()
 
@@ -132,7 +140,3 @@ def is_fallible(name: str, params: dict[str, Any] | None, inputs: list[Var]) -> 
     if name == "clip":  # It checks that its bounds are in order.
         return not all(isinstance(params[bound], int | float | None) for bound in ("min", "max"))
     return False
-
-
-# Ops with no canonical form that accept any data.
-_HARMLESS = _names("empty_like eye fill isclose max_pool2d_with_index ones_like unfold zeros_like")

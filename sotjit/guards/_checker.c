@@ -16,6 +16,7 @@ enum { ITEM, ATTRIBUTE, METHOD, LOOKUP, DICT, LENGTH, CALL, HAS_TYPE, IS, IS_NOT
 #define OPERAND(at) (code[at] < 0 ? constants[~code[at]] : registers[code[at]])
 
 static PyObject *missing;
+static PyObject *misses; /* The errors of a read. Any other is passed on, as from a signal handler. */
 
 static PyObject *call(const int *code, int count, PyObject **constants, PyObject **registers) {
     PyObject *few[16] = {NULL}, **args = count <= 16 ? few : PyMem_New(PyObject *, count);
@@ -70,7 +71,7 @@ static PyObject *execute(PyObject *const *args, Py_ssize_t count, int diagnosing
     }
     if (holds == 1) {
         result = diagnosing ? Py_NewRef(Py_None) : call(code + 2, code[1], constants, registers);
-    } else if (!PyErr_Occurred() || PyErr_ExceptionMatches(PyExc_Exception)) {
+    } else if (!PyErr_Occurred() || PyErr_ExceptionMatches(misses)) {
         PyErr_Clear();
         PyObject *values = diagnosing ? PyTuple_New(filled) : NULL;
         for (int i = 0; values && i < filled; i++) PyTuple_SET_ITEM(values, i, Py_NewRef(registers[i]));
@@ -104,5 +105,7 @@ PyMODINIT_FUNC PyInit__checker(void) {
     PyObject *objects = PyImport_ImportModule("sotjit.cpython._objects");
     missing = objects ? PyObject_GetAttrString(objects, "MISSING") : NULL;
     Py_XDECREF(objects);
-    return missing ? PyModule_Create(&definition) : NULL;
+    misses = PyTuple_Pack(7, PyExc_LookupError, PyExc_AttributeError, PyExc_TypeError,
+                          PyExc_ValueError, PyExc_ArithmeticError, PyExc_RuntimeError, PyExc_Warning);
+    return missing && misses ? PyModule_Create(&definition) : NULL;
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from sotjit import breaks
 from sotjit.graph import sizes
 from sotjit.graph.sizes import Sym
 from sotjit.guards.sources import Guards, Source
@@ -34,6 +35,15 @@ class Shapes:
         changed = type(before) is not type(value) or not (before is value or before == value)
         self.seen[key] = VARIES if changed else value
         return changed
+
+    def keeps_changing(self, where: object, value: object) -> bool:
+        """Note a specialisation to a value, and tell whether earlier ones there were in vain."""
+        count, values = self.history.get((where, self.place), (0, ()))
+        if value in values:
+            return False
+        values = self.seen.get((where, self.place), (0, values))[1]
+        self.seen[where, self.place] = count + 1, (*values[-64:], value)
+        return count >= breaks.MAX_SPECIALISATIONS
 
     def new_symbol(self, source: Source, value: Any, low: float = -math.inf) -> Sym:
         symbol = sizes.symbol(f"s{len(self.guards.symbols)}", value, low)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
+from types import GeneratorType
 from typing import Any, NamedTuple
 
 from sotjit import breaks, markers
@@ -113,6 +114,8 @@ class Interpreter(Tracer):
                 len(self.frames) - 1, sent if isinstance(sent, Raised) else None
             )
         except Raised as raised:
+            if generator.cls is not GeneratorType:  # The built-in iterator would live on.
+                raise generator.escapes from None
             if raised is not sent and issubclass(raised.exception.cls, StopIteration):
                 raise Break(breaks.RAISES, "a generator's StopIteration") from None
             raise

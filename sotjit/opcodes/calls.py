@@ -43,7 +43,7 @@ def call_with_keywords(t: Interpreter, frame: Frame, count: int) -> Invocation |
 
 @handles("CALL_FUNCTION_EX")
 def call_unpacked(t: Interpreter, frame: Frame, has_keywords: int) -> Invocation | None:
-    entries = pairs(t, frame.pop(), only_mappings=True) if has_keywords & 1 else []
+    entries = list(pairs(t, frame.pop(), only_mappings=True)) if has_keywords & 1 else []
     if any(key.cls is not str for key, _ in entries):
         raise Break(breaks.RAISES, "TypeError")
     kwargs = {key.python(): value for key, value in entries}

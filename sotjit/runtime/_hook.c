@@ -30,7 +30,7 @@ static _Thread_local int hook_depth;
 static int hooked_threads;
 static _PyFrameEvalFunction previous = _PyEval_EvalFrameDefault;
 static unsigned long long cache_hits;
-static PyObject *s_fragments, *s_miss, *s_found, *s_discover, *s_is_debugging;
+static PyObject *s_fragments, *s_miss, *s_interrupt, *s_found, *s_discover, *s_is_debugging;
 
 static PyObject *evaluate(PyThreadState *, _PyInterpreterFrame *, int);
 
@@ -70,6 +70,24 @@ static PyObject *dispatch(PyObject *site, PyObject *state) {
     return outcome;
 }
 
+/* An exception has come between two steps, as on Ctrl-C. The suspended frames must get it. */
+static PyObject *interrupt(PyObject *site, PyObject *state) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    PyObject *outcome = PyObject_CallMethodObjArgs(site, s_interrupt, state, error, NULL);
+    if (outcome == Py_None) {
+        Py_DECREF(outcome);
+        PyErr_Restore(type, error, traceback);
+        return NULL;
+    }
+    if (traceback) PyException_SetTraceback(error, traceback);
+    Py_XDECREF(type);
+    Py_XDECREF(error);
+    Py_XDECREF(traceback);
+    return outcome;
+}
+
 /* Runs one call, whose state is [function, args, kwargs], and steals that list. A call that came
  * from the hook has a `frame`, and `*evaluated` tells whether that frame was run as it is. */
 static PyObject *trampoline(PyObject *site, PyObject *state, _PyInterpreterFrame *frame,
@@ -80,6 +98,7 @@ static PyObject *trampoline(PyObject *site, PyObject *state, _PyInterpreterFrame
     Py_INCREF(site);
     for (;;) {
         PyObject *outcome = dispatch(site, state);
+        if (!outcome) outcome = interrupt(site, state);
         Py_CLEAR(state);
         if (!outcome) break;
         PyObject *step = PyTuple_GET_ITEM(outcome, 0), *payload = PyTuple_GET_ITEM(outcome, 1);
@@ -92,7 +111,10 @@ static PyObject *trampoline(PyObject *site, PyObject *state, _PyInterpreterFrame
         int final = PyTuple_GET_ITEM(step, 2) == Py_True;
         state = Py_NewRef(payload);
         switch_scope(hooked == Py_None ? NULL : hooked);
-        if (run != Py_None) {
+        if (PyTuple_CheckExact(run)) {
+            int truth = PyList_GET_ITEM(state, PyList_GET_SIZE(state) - 1) == Py_True;
+            result = Py_NewRef(PyTuple_GET_ITEM(run, truth));
+        } else if (run != Py_None) {
             result = PyObject_CallOneArg(run, state);
         } else if (frame) {
             *evaluated = 1;
@@ -266,6 +288,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_hook", NULL, -1, metho
 PyMODINIT_FUNC PyInit__hook(void) {
     if (!(s_fragments = PyUnicode_InternFromString("fragments")) ||
         !(s_miss = PyUnicode_InternFromString("miss")) ||
+        !(s_interrupt = PyUnicode_InternFromString("interrupt")) ||
         !(s_found = PyUnicode_InternFromString("found")) ||
         !(s_discover = PyUnicode_InternFromString("discover")) ||
         !(s_is_debugging = PyUnicode_InternFromString("_is_debugging")))

@@ -142,6 +142,12 @@ class Site:
             errors.report_internal(error, self.where[0])
         return self._plain(hooked=False)(state)
 
+    def interrupt(self, state: list[Any], error: BaseException) -> Any:
+        """The step that gives the suspended frames an exception, unless it is one of our own."""
+        if not self.positions or isinstance(error, GraphBreakError | errors.InternalError):
+            return None
+        return self.step(self.positions, False, Resumption.RAISE), [*state, error]
+
     def _plain(self, hooked: bool) -> Run:
         step = self.step(self.positions, hooked, Resumption.REST)
         return lambda state: (step, state)
@@ -166,6 +172,7 @@ class Site:
         except RecursionError:
             run = self._give_up(info, ("tracing needs more of Python's stack", "Nest less deeply."))
         except Exception as error:
+            markers.pass_on_if_signalled(error)
             errors.report_internal(error, f"{info.function} ({info.filename}:{info.lineno})")
             run = self._give_up(info, (f"sotjit failed: {error!r}", "Please report this."))
         self.fragments = (*self.fragments, run)

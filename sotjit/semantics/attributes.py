@@ -152,13 +152,13 @@ def _found(t: Tracer, value: Value | None) -> Value:
 
 
 def generic_get(t: Tracer, owner: Value, name: Value) -> Value:
-    return _found(t, _find(t, owner, _name(name), t.heap.namespace(_object(owner))))
+    return _found(t, _find(t, owner, name_in(name), t.heap.namespace(_object(owner))))
 
 
 def generic_set(
     t: Tracer, owner: Value, name: Value, value: Value | None = None, namespace: Any = None
 ) -> Value:
-    inherited = t.heap.class_value(owner.cls, _name(name))
+    inherited = t.heap.class_value(owner.cls, name_in(name))
     if inherited and _is_data_descriptor(t, inherited):
         method, args = ("__set__", [value]) if value else ("__delete__", [])
         _found(t, call_special(t, inherited, method, owner, *args))
@@ -171,7 +171,7 @@ def generic_set(
     return NONE
 
 
-def _name(name: Value) -> str:
+def name_in(name: Value) -> str:
     if name.cls is not str:
         raise Break(breaks.UNSUPPORTED, "an attribute name that is no str")
     return name.python()
@@ -179,7 +179,7 @@ def _name(name: Value) -> str:
 
 @rule(type.__getattribute__)
 def class_get(t: Tracer, cls: Object, name: Value) -> Value:
-    meta = t.heap.class_value(cls.cls, _name(name))
+    meta = t.heap.class_value(cls.cls, name_in(name))
     if meta and _is_data_descriptor(t, meta):
         return bind(t, meta, cls)
     if own := t.heap.class_value(cls.python(), name.python()):
@@ -189,7 +189,7 @@ def class_get(t: Tracer, cls: Object, name: Value) -> Value:
 
 @rule(type.__setattr__)
 def class_set(t: Tracer, cls: Object, name: Value, value: Value) -> Value:
-    text = _name(name)
+    text = name_in(name)
     special = text.startswith("__") or _is_data_descriptor(t, t.heap.class_value(cls.cls, text))
     if special or type.__getattribute__(cls.python(), "__flags__") & IMMUTABLE_TYPE:
         raise Break(breaks.UNSUPPORTED, f"setting {text} on a class")
@@ -203,7 +203,7 @@ def class_set(t: Tracer, cls: Object, name: Value, value: Value) -> Value:
 def module_get(t: Tracer, module: Object, name: Value) -> Value:
     namespace = t.heap.namespace(module)
     assert namespace
-    if found := _find(t, module, _name(name), namespace):
+    if found := _find(t, module, name_in(name), namespace):
         return found
     return t.call(_found(t, namespace.get("__getattr__")).force(), name)
 
@@ -237,7 +237,7 @@ def thread_namespace(t: Tracer, local: Object) -> Mapping:
 @rule(threading.local.__getattribute__)
 def thread_local_get(t: Tracer, local: Object, name: Value) -> Value:
     namespace = thread_namespace(t, local)
-    if _name(name) == "__dict__":
+    if name_in(name) == "__dict__":
         return namespace
     return _found(t, _find(t, local, name.python(), namespace))
 

@@ -71,27 +71,21 @@ def print_later(t: Tracer, /, *args: Value, **kwargs: Value) -> Value:
     return NONE
 
 
-def _name(t: Tracer, name: Value) -> str:
-    if name.cls is not str:
-        raise Break(breaks.UNSUPPORTED, "an attribute name that is no str")
-    return name.python()
-
-
 @rule(getattr)
 def getattr_(t: Tracer, owner: Value, name: Value, default: Value | None = None, /) -> Value:
     if default is None:
-        return attributes.get_attribute(t, owner, _name(t, name))
-    return find_attribute(t, owner, _name(t, name)) or default
+        return attributes.get_attribute(t, owner, attributes.name_in(name))
+    return find_attribute(t, owner, attributes.name_in(name)) or default
 
 
 @rule(hasattr)
 def hasattr_(t: Tracer, owner: Value, name: Value, /) -> Value:
-    return boolean(find_attribute(t, owner, _name(t, name)))
+    return boolean(find_attribute(t, owner, attributes.name_in(name)))
 
 
 @rule(setattr)
 def setattr_(t: Tracer, owner: Value, name: Value, value: Value | None, /) -> Value:
-    attributes.set_attribute(t, owner, _name(t, name), value)
+    attributes.set_attribute(t, owner, attributes.name_in(name), value)
     return NONE
 
 
@@ -298,7 +292,9 @@ def exception_info(t: Tracer) -> Value | None:
 
 
 @rule(weakref.ref.__call__)
-def dereference(t: Tracer, reference: Object) -> Value:
+def dereference(t: Tracer, reference: Object) -> Value | None:
+    if t.heap.mutated:  # That may have dropped the last strong reference.
+        return None
     source = Source("{1}({0})", reference.source, weakref.ref.__call__, shown="{0}()")
     return t.heap.wrap(source, weakref.ref.__call__(reference.real))
 

@@ -32,11 +32,11 @@ def resolve(t: Tracer, function: Any, args: list[Value], kwargs: dict[str, Value
             function, args = _unbind(t, function), [function.field("__self__"), *args]
         elif isinstance(function, Opaque):
             raise function.needed
-        elif getattr(function, "pinned", False) and (result := _builtin(t, function, args, kwargs)):
+        elif function.pinned and (result := _builtin(t, function, args, kwargs)):
             return result
         elif method := t.heap.class_value(function.cls, "__call__"):
             if method.cls is types.WrapperDescriptorType and id(method.real) not in RULES:
-                raise _untraceable(function, args)
+                raise _untraceable(function)
             function = attributes.bind(t, method, function)
         else:
             raise t.error(TypeError)
@@ -44,7 +44,7 @@ def resolve(t: Tracer, function: Any, args: list[Value], kwargs: dict[str, Value
 
 def name_of(function: Value) -> str:
     real = function.real
-    if function.cls is types.FunctionType or getattr(function, "pinned", False):
+    if function.cls is types.FunctionType or function.pinned:
         name = getattr(real, "__qualname__", None) or getattr(real, "__name__", None)
         if isinstance(name, str):
             return name.rpartition("<locals>.")[2].rpartition("PyCapsule.")[2] or "a C++ getter"
@@ -53,9 +53,9 @@ def name_of(function: Value) -> str:
     return f"a {function.cls.__name__}"
 
 
-def _untraceable(function: Value, args: list[Value]) -> Break:
+def _untraceable(function: Value) -> Break:
     module = getattr(function.real, "__module__", None) or function.cls.__module__
-    if getattr(function, "pinned", False) and str(module).startswith("numpy"):
+    if function.pinned and str(module).startswith("numpy"):
         return Break(breaks.NUMPY, name_of(function))
     return Break(breaks.CALL, name_of(function))
 
@@ -77,7 +77,7 @@ def _fold(t: Tracer, function: Value, args: list[Value], kwargs: dict[str, Value
             t, lambda t, /, *a, **k: folding.fold(t, function.real, *a, **k), args, kwargs
         )
     except Break as error:
-        raise (error if error.origin else _untraceable(function, args)) from None
+        raise (error if error.origin else _untraceable(function)) from None
 
 
 def _builtin(t: Tracer, function: Object, args: list[Value], kwargs: dict[str, Value]) -> Any:

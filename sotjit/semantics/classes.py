@@ -163,7 +163,7 @@ def make_super(t: Tracer, *args: Value) -> Value | None:
 
 @rule(types.MethodType)
 def make_method(t: Tracer, function: Value, owner: Value) -> Value | None:
-    if is_none(owner) or not t.heap.class_value(function.cls, "__call__") or function.pinned:  # type: ignore[attr-defined]
+    if is_none(owner) or not t.heap.class_value(function.cls, "__call__") or function.pinned:
         return None
     return attributes.bound(t, function, owner)
 

@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 from paddle.base import core
 
-from sotjit import breaks
+from sotjit import breaks, markers
 from sotjit.breaks import Break
 from sotjit.graph import sizes
 from sotjit.graph.ir import Meta, Node, Var, map_leaves
@@ -42,6 +42,7 @@ def run_example(node: Node, tensors: dict[Var, Tensor]) -> Any:
         core._set_has_grad(node.grad_enabled)
         result = node.target(*args, **kwargs)
     except Exception as error:
+        markers.pass_on_if_signalled(error)
         raise Break(breaks.RAISES, f"{node.name}'s {type(error).__name__}") from None
     finally:
         core._set_has_grad(grad_enabled)

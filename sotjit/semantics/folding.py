@@ -42,6 +42,7 @@ _PURE = [
     *(re.compile, re.escape, re.findall, re.split, re.sub, paddle.finfo, paddle.iinfo),
     *(str.maketrans, float.fromhex),
 ]
+_ERRORS = (ArithmeticError, LookupError, TypeError, ValueError, AttributeError, re.error, Warning)
 _PURE_IDS = set(map(id, _PURE))
 _EXACT_ON_INTS = {
     sizes.OPERATIONS[name][0]: name
@@ -55,7 +56,7 @@ def is_pure(function: Any, args: list[Value]) -> bool:
         return True
     if type(function) is np.ufunc:
         return len(args) == function.nin
-    if not args or not (isinstance(args[0], Constant) or getattr(args[0], "pinned", False)):
+    if not args or not (isinstance(args[0], Constant) or args[0].pinned):
         return False
     # A method of an immutable type, perhaps inherited by an enumeration.
     bases = args[0].cls.__mro__ if isinstance(args[0], Constant) else (int, str, float)
@@ -76,7 +77,9 @@ def fold(t: Tracer, function: Callable[..., Any], /, *args: Value, **kwargs: Val
             result = function(*reals, **keywords)
     except FloatingPointError:
         raise Break(breaks.UNSUPPORTED, "arithmetic that NumPy warns about") from None
-    except (ArithmeticError, LookupError, TypeError, ValueError, AttributeError) as error:
+    except _ERRORS as error:
+        if any(type(real) is np.ndarray for real in reals):  # It may have wanted to write.
+            raise Break(breaks.NUMPY, "call") from None
         raise t.error(type(error)) from None
     for arg, real in zip(args, reals):
         if result is real and isinstance(arg, Array):
@@ -127,23 +130,24 @@ def _carry(t: Tracer, function: Any, args: tuple[Any, ...]) -> Value | None:
     try:
         with np.errstate(all="raise", under="ignore"):
             real = function(*hints)
-    except Exception:
+    except _ERRORS:
         return None
-    if not is_constant(real) or any(type(hint) is np.ndarray for hint in hints):
+    in_python = type(function) is types.FunctionType
+    if in_python or not is_constant(real) or any(type(hint) is np.ndarray for hint in hints):
         return None
     slots = ", ".join(["{}"] * len(parts))
     shown = f"{getattr(function, '__name__', 'call')}({slots})"
-    if function in _SPELLINGS:
-        shown = _SPELLINGS[function]
+    shown = _SPELLINGS.get(id(function), shown)
     source = Source(f"{{{len(parts)}}}({_numbered(len(parts))})", *parts, function, shown=shown)
     source.trusted = False
+    source.label = str(source)[:120]  # A value that is used twice would double the text.
     value = t.heap.wrap(source, real)
     assert isinstance(value, Constant)
     value.computed = True
     return value
 
 
-_SPELLINGS = {function: spelling for function, spelling in sizes.OPERATIONS.values()}
+_SPELLINGS = {id(function): spelling for function, spelling in sizes.OPERATIONS.values()}
 
 
 def _numbered(count: int) -> str:

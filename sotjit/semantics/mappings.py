@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import OrderedDict, defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from sotjit import breaks
@@ -42,7 +44,7 @@ def _changes(name: str) -> Any:
     return register
 
 
-def pairs(t: Tracer, source: Value, only_mappings: bool = False) -> list[tuple[Value, Value]]:
+def pairs(t: Tracer, source: Value, only_mappings: bool = False) -> Iterable[tuple[Value, Value]]:
     """The entries that `dict.update` would take from the source."""
     if isinstance(source, Mapping) and (
         source.cls in _DICTS or t.heap.class_attribute(source.cls, "__iter__") is dict.__iter__
@@ -50,20 +52,23 @@ def pairs(t: Tracer, source: Value, only_mappings: bool = False) -> list[tuple[V
         return list(source.load().values())
     if keys := find_attribute(t, source, "keys"):
         listed = list(iterate(t, t.call(keys)))
-        return [(key, operators.get_item(t, source, key)) for key in listed]
+        return ((key, operators.get_item(t, source, key)) for key in listed)
     if only_mappings:
         raise t.error(TypeError)
-    result = [unpack(t, item) for item in iterate(t, source)]
-    if any(len(pair) != 2 for pair in result):
+    return (_pair(t, item) for item in iterate(t, source))
+
+
+def _pair(t: Tracer, item: Value) -> tuple[Value, Value]:
+    if len(parts := unpack(t, item)) != 2:
         raise t.error(ValueError)
-    return [(key.force(), value) for key, value in result]
+    return parts[0].force(), parts[1]
 
 
 @_changes("__init__")
 @_changes("update")
 def update(t: Tracer, self: Mapping, source: Value | None = None, /, **more: Value) -> Value:
     entries = pairs(t, source) if source else []
-    for key, value in entries + [(Constant(name), value) for name, value in more.items()]:
+    for key, value in itertools.chain(entries, zip(map(Constant, more), more.values())):
         if self.base is OrderedDict and self.cls is not OrderedDict:
             operators.set_item(t, self, key, value.force())
         else:
@@ -264,6 +269,14 @@ def remove(t: Tracer, self: Set, item: Value, /) -> Value:
     return discard(t, self, item)
 
 
+@rule(set.pop)
+def pop_member(t: Tracer, self: Set) -> Value | None:
+    if self.source or not self.ordered():
+        return None
+    self.unbuildable = self.unbuildable or _derived(t)
+    return t.heap.made(self.members.pop())
+
+
 @rule(set.__contains__)
 def set_contains(t: Tracer, self: Set, item: Value) -> Value:
     return boolean(self.contains(item.key()))
@@ -277,8 +290,8 @@ def set_length(t: Tracer, self: Set) -> Value:
 @rule(set.__iter__)
 def iterate_set(t: Tracer, self: Set) -> Value:
     iterator: Any = snapshot(t, type(iter(set())), list(map(t.heap.made, self.ordered())))
-    changes = len(self.history)
-    iterator.is_valid = lambda: len(self.history) == changes
+    size = len(self.members)
+    iterator.is_valid = lambda: len(self.members) == size
     return iterator
 
 
@@ -287,8 +300,10 @@ def _set_algebra(name: str, t: Tracer, self: Set, *others: Value) -> Value | Non
     for other in others:
         if isinstance(other, Set):
             operands.append(other.load())
-        elif other.cls is frozenset or not name.startswith("__"):
-            operands.append(frozenset(item.key() for item in iterate(t, other)))
+        elif other.cls is frozenset:
+            operands.append(other.python())
+        elif not name.startswith("__"):
+            operands.append([item.key() for item in iterate(t, other)])
         else:
             return None if isinstance(other, MappingView) else NOT_IMPLEMENTED
     answer = getattr(self.load(), name)(*operands)

@@ -132,11 +132,7 @@ def identical(t: Tracer, left: Value, right: Value) -> bool:
         return True
     if left.cls is not right.cls:
         return False
-    if (
-        left.source
-        and right.source
-        and not (getattr(left, "pinned", 0) and getattr(right, "pinned", 0))
-    ):
+    if left.source and right.source and not (left.pinned and right.pinned):
         same = left.real is right.real
         first, second = sorted((left.source, right.source), key=lambda source: source.trusted)
         t.heap.guards.require("{} is {}" if same else "{} is not {}", first, second)
@@ -258,6 +254,7 @@ def _register_operator_module() -> None:
         rule(getattr(operator, name))(by_name(compare, name))
     for name in ("neg", "pos", "invert", "abs"):
         rule(getattr(operator, name))(by_name(unary, name))
+    rule(pow)(lambda t, base, exp: binary(t, "pow", base, exp))
     rule(abs)(by_name(unary, "abs"))
     rule(operator.truth, bool)(lambda t, value=FALSE: boolean(truth(t, value)))
     rule(operator.not_)(lambda t, value: boolean(not truth(t, value)))

@@ -23,7 +23,7 @@ from sotjit.semantics.folding import fold, read_now
 from sotjit.semantics.tracer import Tracer, polyfill, rule
 from sotjit.values.base import FALSE, NONE, TRUE, Constant, Object, Opaque, Value, boolean
 from sotjit.values.containers import Sequence
-from sotjit.values.tensors import CPU_ONLY, Array
+from sotjit.values.tensors import CPU_ONLY, Array, Tensor
 
 _FLAGS = core.globals()
 
@@ -190,7 +190,9 @@ def _is_literal(value: Value) -> bool:
 
 
 @rule(paddle.to_tensor)
-def constant_tensor(t: Tracer, data: Value, *args: Value, **kwargs: Value) -> Value:
+def constant_tensor(t: Tracer, data: Value, *args: Value, **kwargs: Value) -> Value | None:
+    if isinstance(data, Tensor):
+        return None
     if not _is_literal(data):
         raise breaks.Break(breaks.TO_TENSOR)
     for function in (paddle.get_default_dtype, framework._current_expected_place_):

@@ -102,8 +102,12 @@ def item_getter(key: Any, /, *more: Any) -> Any:
 
 
 @polyfill(operator.attrgetter)
-def attribute_getter(path: str, /) -> Any:
-    return disguised(operator.attrgetter, lambda owner: reduce(getattr, path.split("."), owner))
+def attribute_getter(path: str, /, *more: str) -> Any:
+    def get(owner: Any) -> Any:
+        found = [reduce(getattr, each.split("."), owner) for each in (path, *more)]
+        return tuple(found) if more else found[0]
+
+    return disguised(operator.attrgetter, get)
 
 
 @polyfill(itertools.chain)
@@ -159,6 +163,8 @@ def starmap(function: Function, items: Items, /) -> Iterator[Any]:
 def islice(items: Items, /, *bounds: int | None) -> Iterator[Any]:
     wanted = slice(*bounds)
     start, step = wanted.start or 0, wanted.step or 1
+    if min(start, wanted.stop or 0, step) < 0 or wanted.step == 0:
+        raise ValueError
     for at, item in zip(count() if wanted.stop is None else range(max(wanted.stop, start)), items):
         if at >= start and (at - start) % step == 0:
             yield item
@@ -191,6 +197,32 @@ def take_while(test: Function, items: Items, /) -> Iterator[Any]:
         yield item
 
 
+@iterator(itertools.dropwhile)
+def drop_while(test: Function, items: Items, /) -> Iterator[Any]:
+    rest = iter(items)
+    for item in rest:
+        if not test(item):
+            yield item
+            yield from rest
+
+
+@iterator(itertools.compress)
+def compress(items: Items, selectors: Items, /) -> Iterator[Any]:
+    for item, selected in zip(items, selectors):
+        if selected:
+            yield item
+
+
+@polyfill(itertools.permutations)
+def permutations(items: Items, r: int | None = None) -> Any:
+    pool = tuple(items)
+    if r is not None and r < 0:
+        raise ValueError
+    rows = product(range(len(pool)), repeat=len(pool) if r is None else r)
+    picks = (tuple([pool[at] for at in row]) for row in rows if len(set(row)) == len(row))
+    return disguised(itertools.permutations, picks)
+
+
 @iterator(itertools.zip_longest)
 def zip_longest(*parts: Items, fillvalue: Any = None) -> Iterator[Any]:
     running: list[Any] = [iter(part) for part in parts]
@@ -217,6 +249,8 @@ def product(*parts: Items, repeat: int = 1) -> Any:
 
 @polyfill(itertools.combinations)
 def combinations(items: Items, r: int) -> Any:
+    if r < 0:
+        raise ValueError
     pool = tuple(items)
     rows: list[tuple[int, ...]] = [()]
     for _ in range(r):

@@ -7,6 +7,7 @@ import math
 import types
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle.base import core
 
@@ -91,10 +92,9 @@ class Recorder:
         given = None
         if not (node.random or node.writes):
             given = contents.symbols_given(name, (node.args, node.kwargs), tensors)
+        result_shapes = self._shapes(node, found)
         self._note_effects(node, found)
-        results = [
-            self._result(node, *pair, given) for pair in zip(found, self._shapes(node, found))
-        ]
+        results = [self._result(node, *pair, given) for pair in zip(found, result_shapes)]
         made = iter(results)
         tree = map_leaves(lambda leaf: next(made) if isinstance(leaf, Outcome) else leaf, result)
         node.outputs = tuple(getattr(leaf, "_var", None) for leaf in leaves(tree))
@@ -113,7 +113,7 @@ class Recorder:
         argument = self._plain(value)
         if position in traits.SIZING_INPUTS.get(name, ()):
             for var in leaves(argument):
-                if isinstance(var, Var) and self.tensors[var].given is None:
+                if isinstance(var, Var) and not self.tensors[var].is_known:
                     raise Break(breaks.TENSOR_VALUE, f"the size of {name}'s result")
         elif name in ("getitem", "setitem") and position == 1:
             return tuple(self._sizes(k) if isinstance(k, slice) else k for k in argument)
@@ -127,7 +127,7 @@ class Recorder:
             return value.var
         if isinstance(value, Constant):
             number = value.number()
-            return self.specialise(number) if value.cls is bool else number
+            return number if self._acts_as_symbol(value, number) else value.python()
         if isinstance(value, Sequence) and value.cls in (list, tuple, paddle.Size):
             return value.base(map(self._plain, value.forced()))
         if isinstance(value, Object) and value.cls is slice:
@@ -137,6 +137,16 @@ class Recorder:
         if value.cls.__module__ == "numpy":
             raise Break(breaks.NUMPY, "array")
         return value.python()
+
+    def _acts_as_symbol(self, value: Constant, number: Any) -> bool:
+        """Whether a plain int or float that is given at run time does the same as the value."""
+        dtypes = {var.meta.dtype for var in self.tensors}
+        if value.cls is bool or (value.cls is np.int64 and "bool" in dtypes):
+            return False
+        if isinstance(number, Sym) and type(number.hint) is int and "int32" in dtypes:
+            if not (self.holds("lt", number, 2**31) and self.holds("ge", number, -(2**31))):
+                raise Break(breaks.UNSUPPORTED, "a number too large for its tensor")
+        return True
 
     def _sizes(self, argument: Any, nested: bool = False) -> Any:
         """The argument with numbers in place of integer tensors, whose data must be known."""
@@ -233,9 +243,27 @@ class Recorder:
         symbols = [symbol for symbol in symbols if isinstance(symbol, Sym)]
         if symbols and (inferred := self._infer(node, real)):
             return inferred
+        if symbols and node.params is None and (loose := self._without_rule(node, real)):
+            node.fallible = True  # No guard says that the call is valid for other sizes.
+            return loose
         for symbol in symbols:
             self.specialise(symbol)
         return real
+
+    def _without_rule(self, node: Node, real: list[Any]) -> list[Any] | None:
+        """Shapes that hold for all sizes, if they are evident or specialising has been in vain."""
+        if node.name in traits.SIZING_INPUTS or not self.effects.possible or len(real) > 3:
+            return None
+        first = node.inputs[0].meta.shape
+        like_first = node.name.removesuffix("_") in traits.LIKE_FIRST_INPUT
+        if like_first and real == [tuple(map(sizes.hint, first))]:
+            return [first]
+        if node.writes:
+            return None
+        in_vain = not self.t.options.full_graph and self.env.keeps_changing(
+            (node.filename, node.lineno), str(real)
+        )
+        return [(None,) * len(shape) for shape in real] if in_vain or not any(real) else None
 
     def _infer(self, node: Node, real: list[Any]) -> list[Any] | None:
         """The shapes by the op's rule, provided that they agree with the real ones."""

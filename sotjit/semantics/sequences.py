@@ -17,6 +17,7 @@ from sotjit.breaks import Break
 from sotjit.graph import sizes
 from sotjit.semantics import classes, operators
 from sotjit.semantics.folding import fold
+from sotjit.semantics.iteration import iterate as items_of
 from sotjit.semantics.iteration import snapshot, unpack
 from sotjit.semantics.operators import NOT_IMPLEMENTED, equal, truth
 from sotjit.semantics.tracer import Tracer, rule
@@ -122,7 +123,16 @@ def iterate_backwards(t: Tracer, self: Sequence) -> Value:
 
 @methods("__getitem__", list, tuple, deque, Size)
 def get_item(t: Tracer, self: Sequence, key: Value) -> Value:
+    if (
+        isinstance(key, Constant)
+        and key.cls is int
+        and key.varies()
+        and (item := self.item_at(key))
+    ):
+        return item
     at = position(t, key)
+    if at == slice(None) and self.cls is tuple:
+        return self
     with _errors(t):
         return _like(self, list(self.items)[at]) if type(at) is slice else self.item(at)
 
@@ -147,7 +157,8 @@ def append(t: Tracer, self: Sequence, value: Value, /) -> Value:
 
 @methods("extend")
 def extend(t: Tracer, self: Sequence, iterable: Value, /) -> Value:
-    for item in unpack(t, iterable):
+    # A generator may look at what has been appended so far.
+    for item in unpack(t, iterable) if isinstance(iterable, Sequence) else items_of(t, iterable):
         self.append(item)
     return NONE
 

@@ -25,7 +25,7 @@ from sotjit.values.containers import Sequence
 from sotjit.values.tensors import Array, Tensor
 
 MEMBERS = dict(vars(paddle.Tensor))
-_RECORDED = """clone contiguous detach _getitem_dygraph __add__ __radd__ __sub__ __rsub__ __mul__
+_RECORDED = """clone contiguous detach _copy_to _getitem_dygraph __add__ __radd__ __sub__ __rsub__ __mul__
     __rmul__ __div__ __rdiv__ __truediv__ __rtruediv__ __floordiv__ __rfloordiv__ __pow__ __rpow__
     __mod__ __rmod__ __matmul__ __rmatmul__ __gt__ __ge__ __lt__ __le__ __eq__ __ne__"""
 
@@ -210,7 +210,7 @@ def _scalar(t: Tracer, tensor: Tensor, name: str, reason: Reason = breaks.TENSOR
 
 @rule(MEMBERS["__bool__"], MEMBERS["__nonzero__"])
 def truth(t: Tracer, tensor: Tensor) -> Value:
-    if tensor.given is None:
+    if not tensor.is_known:
         raise Break(breaks.BRANCH)
     positive = operators.compare(t, "gt", _scalar(t, tensor, "", breaks.BRANCH), Constant(0))
     return boolean(operators.truth(t, positive))  # Paddle takes a negative number for false.
@@ -218,14 +218,14 @@ def truth(t: Tracer, tensor: Tensor) -> Value:
 
 @rule(MEMBERS["item"])
 def item(t: Tracer, tensor: Tensor, *position: Value) -> Value:
-    if tensor.given is None or [at.python() for at in position] not in ([], [0]):
+    if not tensor.is_known or [at.python() for at in position] not in ([], [0]):
         raise Break(breaks.TENSOR_VALUE, "item()")
     return _scalar(t, tensor, "item()")
 
 
 def _convert(function: Any, t: Tracer, tensor: Tensor) -> Value:
     name = f"{function.__name__}()"
-    if tensor.given is None or (tensor.shape and function is not operator.index):
+    if not tensor.is_known or (tensor.shape and function is not operator.index):
         raise Break(breaks.TENSOR_VALUE, name)
     number = _scalar(t, tensor, name)
     return number if number.cls is int and function is not float else fold(t, function, number)

@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
+import numpy as np
+
 from sotjit import breaks
 from sotjit.breaks import Break, Origin, Reason
 from sotjit.cpython._objects import MISSING
@@ -18,6 +20,9 @@ from sotjit.guards.sources import Source
 
 if TYPE_CHECKING:
     from sotjit.values.heap import Heap
+
+
+_NUMBERS: dict[type, type] = {int: int, float: float, np.int64: int, np.float64: float}
 
 
 class Builder(Protocol):
@@ -40,6 +45,7 @@ class Value:
     cls: Any
     source: Source | None = None
     real: Any = MISSING
+    pinned = False  # Guards keep it the very same object, as for a class or a module.
 
     def force(self) -> Value:
         return self
@@ -88,6 +94,7 @@ class Constant(Value):
 
     def python(self) -> Any:
         if self.pending:
+            self.heap.specialising(self)
             self.pending = False
             if self.sym is not None:
                 self.heap.shapes.specialise(self.sym)
@@ -105,11 +112,13 @@ class Constant(Value):
 
     def number(self) -> Any:
         """A `Sym` if this is a number that varies, otherwise the guarded value."""
-        if not self.varies() or (self.sym is None and self.cls not in (int, float)):
+        if not self.varies() or (self.sym is None and self.cls not in _NUMBERS):
             return self.python()
         if self.sym is None:
             assert self.source
-            self.sym = self.heap.shapes.new_symbol(self.source, self.real)
+            kind = _NUMBERS[self.cls]
+            source = self.source if kind is self.cls else Source("{}({})", kind, self.source)
+            self.sym = self.heap.shapes.new_symbol(source, kind(self.real))
         return self.heap.shapes.simplify(self.sym)
 
     def part(self) -> Any:
@@ -152,7 +161,6 @@ class Object(Value):
     A virtual one is built by `maker`: a function, or a name in `fields`, for each argument.
     """
 
-    pinned = False  # Guards keep it the very same object, as for a class or a module.
     unbuildable: Break | None = None
     namespace: Any = None  # The value of its `__dict__`, once that was needed.
     maker: tuple[Any, ...] | None = None

@@ -41,9 +41,10 @@ class Container(Object):
         return self.heap.integer(self.raw("__len__", "len({0})"), self.base.__len__(self.real))
 
     def snapshot(self) -> list[Any]:
-        """What iterating over the real container gives."""
+        """What iterating over the real container gives, with a guard on how much that is."""
         if self.base.__len__(self.real) > MAX_ITEMS:
             raise Break(breaks.UNSUPPORTED, f"a {self.cls.__name__} of over {MAX_ITEMS} items")
+        self.real_length().python()
         return list(self.base.__iter__(self.real))
 
     def mutate(self, method: str, *args: Any) -> None:
@@ -68,7 +69,6 @@ class Sequence(Container):
         """All the items, as a list or deque that mirrors the real one. They may be lazy."""
         if not self.loaded:
             reals = self.snapshot()
-            self.heap.guards.require("{} == {}", self.raw("__len__", "len({0})"), len(reals))
             old = [self._item(index, real) for index, real in enumerate(reals)]
             self.known, self.loaded = old + self.known, True
             if self.base is deque:
@@ -89,9 +89,19 @@ class Sequence(Container):
             if -len(self.known) <= index < 0:
                 return self.known[index].force()
             size = list.__len__(self.real)
-            if not self.known and -size <= index < size:
+            if (0 if self.known else -size) <= index < size:
                 return self._item(index, list.__getitem__(self.real, index)).force()
         return self.items[index].force()
+
+    def item_at(self, index: Constant) -> Value | None:
+        """An item of an untouched external sequence, by an index that may be another next time."""
+        untouched = self.source and self.cls in (list, tuple) and self not in self.heap.mutated
+        if not untouched or not -len(self.real) <= index.real < len(self.real):
+            return None
+        value = self.heap.wrap(Source("{}[{}]", self.source, index.part()), self.real[index.real])
+        if isinstance(value, Constant):
+            value.computed = True
+        return value
 
     def append(self, value: Value) -> None:
         self.known.append(value)
@@ -182,7 +192,6 @@ class Mapping(Container):
             for key in keys:
                 entries[key] = Constant(key), self._value(key, dict.get(self.real, key))
         else:
-            guards.require("len({}) == {}", listed, len(keys))
             for index, real in enumerate(keys):
                 source = Source("{}[{}]", listed, index)
                 name = self.heap.wrap(source, real)
@@ -190,7 +199,11 @@ class Mapping(Container):
                 entries[mirror] = name, self._value(source, dict.get(self.real, real))
         for key, stayed in self.writes:
             entries.setdefault(key, None) if stayed else entries.pop(key, None)
-        self.entries = {key: self.entries.get(key, entry) for key, entry in entries.items()}
+        known = self.entries  # Its keys may be equal ones of another type; its values are newer.
+        self.entries = {
+            key: (entry[0], known.get(key, entry)[1]) if entry else known[key]
+            for key, entry in entries.items()
+        }
         self.loaded = True
         return self.entries
 
@@ -296,7 +309,7 @@ class Set(Container):
         if self.cls is not set:
             return super().python()
         self.ordered()
-        return self.real if self.source else self.members
+        return self.real if self.source else self.members.copy()
 
     def fill(self, out: Builder) -> None:
         for method, argument in self.history:

@@ -20,7 +20,7 @@ from sotjit.graph.ir import Var
 from sotjit.graph.sizes import Sym
 from sotjit.guards.compiler import IMMUTABLE_TYPE
 from sotjit.guards.shapes import Shapes
-from sotjit.guards.sources import Source
+from sotjit.guards.sources import Source, describe
 from sotjit.values.base import Constant, Object, Value
 from sotjit.values.containers import Container, Mapping, Sequence, Set
 from sotjit.values.iterators import PEEKABLE, Lookahead, iterates_over
@@ -74,8 +74,13 @@ def _is_function_holder(owner: Any) -> bool:
     return name in ("module", "PyCapsule") or name.startswith("pybind11_detail")
 
 
+def _dotted(name: str) -> str:
+    return f"{{}}.{name}" if name.isidentifier() else "getattr({}, {})"
+
+
 class Heap:
     size_type = paddle.Size
+    resumed = False  # The trace starts after a break.
 
     def __init__(self, shapes: Shapes, origin: Callable[[], Origin]) -> None:
         self.shapes, self.guards, self.origin = shapes, shapes.guards, origin
@@ -200,6 +205,13 @@ class Heap:
         else:
             self.guards.require("repr({}) == {}", source, repr(real))
 
+    def specialising(self, value: Constant) -> None:
+        """After a break, as in a loop, one more break is cheaper than a translation for each turn."""
+        if self.resumed and value.cls is not bool and value.varies():
+            origin = self.origin()
+            if self.shapes.keeps_changing((origin.filename, origin.lineno), describe(value.real)):
+                raise Break(breaks.KEEPS_CHANGING)
+
     def require_same(self, value: Object) -> None:
         """Guard that an external object stays this very one."""
         if not value.pinned:
@@ -225,7 +237,7 @@ class Heap:
             return None
         key = id(cls), name
         if key not in self.class_attributes:
-            source = Source("lookup({}, {})", cls, name, shown=f"{{}}.{name}")
+            source = Source("lookup({}, {})", cls, name, shown=_dotted(name))
             self.class_attributes[key] = self._class_entry(cls, source, lookup(cls, name))
         return self.class_attributes[key]
 
@@ -236,7 +248,7 @@ class Heap:
         key = id(cls), f".{name}"
         if key not in self.class_attributes:
             form = "type.__getattribute__({}, '__dict__').get({}, MISSING)"
-            source = Source(form, cls, name, shown=f"{{}}.{name}")
+            source = Source(form, cls, name, shown=_dotted(name))
             real = type.__getattribute__(cls, "__dict__").get(name, MISSING)
             self.class_attributes[key] = self._class_entry(cls, source, real)
         return self.class_attributes[key]

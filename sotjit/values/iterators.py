@@ -177,6 +177,8 @@ def peek(iterator: Any, ahead: int) -> Any:
     kind = type(iterator)
     if kind not in PEEKABLE:
         raise TypeError
+    if kind in _LISTED and any(map(_is_long, gc.get_referents(iterator))):
+        raise TypeError  # Each look would list all the rest.
     _, args, *state = iterator.__reduce__()
     if kind in _INDEXED or kind in _LISTED:
         if type(args[0]) not in (list, tuple, range):
@@ -192,6 +194,10 @@ def peek(iterator: Any, ahead: int) -> Any:
     if any(item is MISSING for item in items):
         return MISSING
     return (args[1] + ahead, items[0]) if kind is enumerate else items
+
+
+def _is_long(part: Any) -> bool:
+    return issubclass(type(part), dict) and dict.__len__(part) > breaks.MAX_LOOKAHEAD
 
 
 def _peek_range(iterator: Any, ahead: int) -> Any:

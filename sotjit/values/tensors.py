@@ -66,6 +66,10 @@ class Tensor(Object):
         return tuple(map(self.heap.shapes.simplify, self.var.meta.shape))
 
     @property
+    def is_known(self) -> bool:
+        return self.given is not None and not self.storage.written
+
+    @property
     def is_parameter(self) -> bool:
         return issubclass(self.cls, paddle.base.framework.EagerParamBase)
 
@@ -104,6 +108,7 @@ class Array(Object):
     def __init__(self, heap: Heap, contents: Any, formula: Any = None) -> None:
         super().__init__(heap, type(contents))
         self.contents, self.formula = contents, formula
+        contents.flags.writeable = False
 
     def python(self) -> Any:
         for size in () if self.formula is None else self.formula.flat:

@@ -140,3 +140,25 @@ def test_a_branch_on_a_size_becomes_a_guard():
 def test_a_size_that_depends_on_data_breaks_only_where_python_needs_it():
     report = sotjit.explain(lambda x: (x[x > 0] * 2).shape[0], vec())
     assert report.result == 2 and "depends on a tensor's data" in report.breaks[0].reason
+
+
+@pytest.mark.parametrize(
+    ("op", "translations"),
+    [(paddle.var, 2), (lambda x: x.clone().zero_(), 2), (lambda x: paddle.diag(x) * 2, 4)],
+)
+def test_an_op_without_a_shape_rule_stops_being_specialised(op, translations):
+    sotjit.reset()
+    compiled = sotjit.symbolic_translate(lambda x: op(x))
+    assert all(same(compiled(ramp(n)), op(ramp(n))) for n in range(2, 10))
+    assert sotjit.stats().translations == sotjit.stats().graphs == translations
+
+
+def test_a_number_that_is_used_twice_in_each_step():
+    def fn(x, rate):
+        for _ in range(300):
+            rate = rate * 0.5 + rate * 0.5
+        return x * np.sqrt(rate)
+
+    sotjit.reset()
+    assert all(same(jit(fn)(vec(), rate), fn(vec(), rate)) for rate in (1.0, 2.0, 3.0))
+    assert sotjit.stats().translations == 2

@@ -124,3 +124,31 @@ def test_an_interrupt_reaches_the_users_handler():
         assert same(jit(fn)(vec()), -(vec() + 1)) and not _hook.is_installed()
     finally:
         signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
+def test_a_signal_at_any_moment_runs_the_cleanup_of_open_blocks(error):
+    def spin(x, log):
+        try:
+            with paddle.no_grad():
+                arm()
+                while True:
+                    x = x * 1
+                    x.sum().item()
+        except error:
+            log.append("caught")
+        finally:
+            log.append("finally")
+
+    def handler(number, frame):
+        raise error
+
+    arm = sotjit.disable(lambda: signal.setitimer(signal.ITIMER_REAL, delay))
+    previous = signal.signal(signal.SIGALRM, handler)
+    try:
+        for delay in (0.3, *(0.002 + step * 1e-5 for step in range(20))):  # noqa: B007
+            log = []
+            jit(spin)(vec(), log)
+            assert log == ["caught", "finally"] and paddle.is_grad_enabled()
+    finally:
+        signal.signal(signal.SIGALRM, previous)

@@ -304,6 +304,8 @@ def library():
         (functools.reduce(operator.mul, [1, 2, 3]), add(2), operator.itemgetter(1, 0)("ab")),
         (list(pairs), list(itertools.chain("a", [1])), list(itertools.product("ab", repeat=2))),
         (list(itertools.accumulate([1, 2, 3])), list(itertools.zip_longest("ab", "c"))),
+        (list(itertools.permutations("abc", 2)), list(itertools.dropwhile(bool, [1, 0, 2]))),
+        (list(itertools.compress("ab", [0, 1])), operator.attrgetter("x", "y")(Point(4))),
         (list(itertools.combinations(range(4), 2)), list(itertools.repeat(0, 2))),
         (math.sqrt(2), math.prod([2, 3]), copy.copy([1]), operator.attrgetter("x")(Point(4))),
     )

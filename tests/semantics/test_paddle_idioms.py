@@ -21,6 +21,7 @@ IDIOMS = {
     ),
     "known values": lambda x: x * int(paddle.shape(x)[0] * 2) if paddle.ones([1]) > 0 else x,
     "numpy operands": lambda x: (np.float32(2) * x, x + np.ones(4, "float32"), x[[0, 2]]),
+    "builtins": lambda x: (pow(x, 2), paddle.einsum("...j,kj", x, x)),
     "rows": lambda x: [row * 2 for row in x],
     "in place": lambda x: (x.clone().zero_(), x.add_(x * 2) is x, x[0].reshape_([2, 2])),
     "attention": lambda x: F.scaled_dot_product_attention(*[x[None, :, None]] * 3),
