@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import dataclass, replace
 from types import FunctionType, MethodType
 from typing import Any, Protocol
 
@@ -10,23 +11,21 @@ from sotjit import breaks, config, events, markers
 from sotjit.backends.selection import compile_graph
 from sotjit.breaks import Break, BreakInfo, GraphBreakError, Origin, Reason, Resumption
 from sotjit.codegen.fragment import Fragment, FragmentWriter, plain_fragment
-from sotjit.codegen.rebuild import keeps_something_alive
 from sotjit.codegen.steps import Positions, Step
 from sotjit.config import Options
 from sotjit.cpython.decode import Program
-from sotjit.cpython.emit import Position
-from sotjit.cpython.liveness import is_live
 from sotjit.events import FragmentInfo
 from sotjit.guards.shapes import Shapes
 from sotjit.guards.sources import STATE, Guards, Source
 from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.machine import Handler, Interpreter, Stopped
 from sotjit.interpreter.shortcuts import answer_break
+from sotjit.interpreter.suspension import resume, suspend
 from sotjit.opcodes import HANDLERS
 from sotjit.semantics import calls
 from sotjit.semantics.paddle_rules import require_plain_eager
 from sotjit.semantics.tracer import Invocation
-from sotjit.values.base import NONE, Constant, Lazy, Raised, Value
+from sotjit.values.base import Lazy, Raised, Value
 from sotjit.verify import verified
 
 
@@ -40,60 +39,80 @@ class Place(Protocol):
     def step(self, positions: Positions, hooked: bool, how: Resumption) -> Step: ...
 
 
+@dataclass
+class _Stop:
+    """Why and where a trace ends early."""
+
+    cause: Break
+    step: int
+    info: BreakInfo
+    first: BreakInfo  # The break that led to this one, if that is another.
+    guards: Guards  # Of the first trace if that met an error, which may be this call's alone.
+
+
 def translate(place: Place, state: list[Any], info: FragmentInfo) -> Fragment:
     """Trace, and at a break trace again up to the step before it. Fills `info` in."""
     entry = Origin(0, info.filename, info.lineno)
     outcomes: list[Any] = []
-    cause: Break | None = None
-    stop = None
-    failing = Guards()  # An error may be this call's alone, so its guards go on to where it arose.
+    stop: _Stop | None = None
     while True:
         shapes = Shapes(place.history, id(place), place.options.dynamic)
         visited: set[tuple[Program, int]] = set()
         handlers = _noting(visited) if events.LISTENERS else HANDLERS
-        t = Interpreter(handlers, shapes, outcomes, entry, stop, place.options)
+        t = Interpreter(
+            handlers, shapes, outcomes, entry, stop.step if stop else None, place.options
+        )
         try:
-            result = _trace(t, place.positions, state)
-            how = _resumption(t, cause.reason) if cause and not result else None
-            suspended = [_suspend(frame) for frame in t.frames]
-            shapes.guards.checks += failing.checks
-            shapes.guards.symbols |= failing.symbols
-            writer = FragmentWriter(
-                t, [result] if result else [v for _, part in suspended for v in part]
-            )
+            writer, step = _finish(t, place, _trace(t, place.positions, state), stop)
             break
         except (Break, Raised) as error:
-            cause, origin = _as_break(t, error)
-        found = BreakInfo(str(cause), origin.filename, origin.lineno, cause.reason.hint)
-        if stop is None:
-            _enforce(t, place.options, cause, found, origin)
-            failing = shapes.guards if cause.reason is breaks.RAISES else failing
-            first = found
-        elif cause.reason is not breaks.RAISES:
-            found = BreakInfo(f"{cause} (at line {first.lineno}, {first.reason})", *_where(found))
-        assert stop is None or origin.step < stop, f"no progress past {found}"
-        stop = origin.step
-        if stop == 0:
-            info.fell_back = found
+            stop = _earlier_stop(t, error, stop)
+        if stop.step == 0:
+            info.fell_back, reason = stop.info, stop.cause.reason
             place.history.update(shapes.seen)
-            guards = Guards() if cause.reason.gives_up or shapes.guards.transient else shapes.guards
-            step = place.step(place.positions, cause.reason.hooked, Resumption.REST)
+            guards = Guards() if reason.gives_up or shapes.guards.transient else shapes.guards
+            step = place.step(place.positions, reason.hooked, Resumption.REST)
             return plain_fragment(guards, step, info.name)
 
-    info.lines = _users_lines(visited)
-    next_step = None
-    if cause and how:
-        info.fell_back, info.broke = (found, None) if cause.reason.gives_up else (None, found)
-        next_step = place.step(
-            tuple(position for position, _ in suspended), cause.reason.hooked, how
-        )
-    compiled = compile_graph(writer.graph, place.options) if writer.graph else None
-    if writer.graph and compiled and config.switch("SOTJIT_VERIFY"):
-        compiled = verified(compiled, writer.graph, place.options)
-    info.graph, info.groups = writer.graph, compiled.groups if compiled else ()
-    plain = functools.partial(place.step, place.positions, False, Resumption.REST)
     place.history.update(shapes.seen)
-    return writer.finish(compiled.run if compiled else None, next_step, plain, info.name)
+    info.lines, info.graph = _users_lines(visited), writer.graph
+    if stop and step:
+        gives_up = stop.cause.reason.gives_up
+        info.fell_back, info.broke = (stop.info, None) if gives_up else (None, stop.info)
+    run = None
+    if writer.graph:
+        compiled = compile_graph(writer.graph, place.options)
+        if config.switch("SOTJIT_VERIFY"):
+            compiled = verified(compiled, writer.graph, place.options)
+        run, info.groups = compiled.run, compiled.groups
+    plain = functools.partial(place.step, place.positions, False, Resumption.REST)
+    return writer.finish(run, step, plain, info.name)
+
+
+def _finish(
+    t: Interpreter, place: Place, result: Value | None, stop: _Stop | None
+) -> tuple[FragmentWriter, Step | None]:
+    """The code that builds the result, or else the state and the step that takes it."""
+    if result or not stop:
+        return FragmentWriter(t, [result]), None
+    how = _resumption(t, stop.cause.reason)
+    positions, values = suspend(t)
+    t.heap.guards.checks += stop.guards.checks
+    t.heap.guards.symbols |= stop.guards.symbols
+    return FragmentWriter(t, values), place.step(positions, stop.cause.reason.hooked, how)
+
+
+def _earlier_stop(t: Interpreter, error: Break | Raised, later: _Stop | None) -> _Stop:
+    cause, origin = _as_break(t, error)
+    info = BreakInfo(str(cause), origin.filename, origin.lineno, cause.reason.hint)
+    is_error = cause.reason is breaks.RAISES
+    if later is None:
+        _enforce(t, cause, info, origin)
+        return _Stop(cause, origin.step, info, info, t.heap.guards if is_error else Guards())
+    assert origin.step < later.step, f"no progress past {info}"
+    if not is_error:
+        info = replace(info, reason=f"{cause} (at line {later.first.lineno}, {later.first.reason})")
+    return _Stop(cause, origin.step, info, later.first, later.guards)
 
 
 def _noting(visited: set[tuple[Program, int]]) -> dict[str, Handler]:
@@ -111,10 +130,6 @@ def _users_lines(visited: set[tuple[Program, int]]) -> set[tuple[str, int]]:
     return {line for line in lines if not markers.is_library_file(line[0])}
 
 
-def _where(info: BreakInfo) -> tuple[str, int, str]:
-    return info.filename, info.lineno, info.hint
-
-
 def _as_break(t: Interpreter, error: Break | Raised) -> tuple[Break, Origin]:
     if isinstance(error, Break):
         return error.with_traceback(None), error.origin or t.origin()
@@ -124,12 +139,12 @@ def _as_break(t: Interpreter, error: Break | Raised) -> tuple[Break, Origin]:
     return Break(breaks.RAISES, error.exception.cls.__name__), escaping.origin
 
 
-def _enforce(t: Interpreter, options: Options, cause: Break, info: BreakInfo, at: Origin) -> None:
+def _enforce(t: Interpreter, cause: Break, info: BreakInfo, at: Origin) -> None:
     """Raise if the user has forbidden this break. Their own errors are theirs to see."""
     if cause.reason is breaks.RAISES and cause.origin is None:
         return
     is_fallback = cause.reason.gives_up or at.step == 0
-    if options.full_graph or any(markers.forbids(f.program.code, is_fallback) for f in t.frames):
+    if t.options.full_graph or any(markers.forbids(f.program.code, is_fallback) for f in t.frames):
         raise GraphBreakError(info)
 
 
@@ -138,7 +153,7 @@ def _trace(t: Interpreter, positions: Positions, state: list[Any]) -> Value | No
     values = [Lazy(t.heap, Source("{}[{}]", STATE, at), real) for at, real in enumerate(state)]
     require_plain_eager(t)
     if positions:
-        _resume(t, positions, values)
+        resume(t, positions, values)
     elif not isinstance(started := _start(t, values), Invocation):
         return started
     else:
@@ -162,40 +177,3 @@ def _start(t: Interpreter, values: list[Any]) -> Any:
     function, args, kwargs = (value.force() for value in values)
     keywords = {key.python(): value for key, value in kwargs.load().values()}
     return calls.resolve(t, function, list(args.items), keywords)
-
-
-def _resume(t: Interpreter, positions: Positions, values: list[Any]) -> None:
-    rest, t.heap.resumed = iter(values), True
-    for position in positions:
-        function, names = next(rest), position.program.slot_names
-        function.source.label = position.program.code.co_name
-        slots = [value if filled else None for filled, value in zip(position.filled, rest)]
-        for at, value in enumerate(slots):
-            if value:
-                value.source.label = (
-                    names[at] if at < len(names) else f"<unnamed value {at - len(names)}>"
-                )
-        frame = Frame(function.force(), position.program, slots[: len(names)])
-        frame.stack = [value and value.force() for value in slots[len(names) :]]
-        frame.index = position.instruction
-        frame.next = frame.index + (position is not positions[-1])
-        frame.resumable, frame.anchor = True, frame
-        t.frames.append(frame)
-
-
-def _suspend(frame: Frame) -> tuple[Position, list[Any]]:
-    """A frame's position and its part of the state.
-
-    A local that is never read again becomes None, so that its tensor need not leave the graph, and
-    so that it does not matter whether it was bound.
-    """
-
-    def kept(slot: int, value: Value | None) -> Value | None:
-        if is_live(frame.program, frame.index, slot):
-            return value
-        cheap = value and (value.source or isinstance(value, Constant))
-        return value if cheap or (value and keeps_something_alive(value, set())) else NONE
-
-    slots = [*(kept(slot, value) for slot, value in enumerate(frame.locals)), *frame.stack]
-    filled = tuple(value is not None for value in slots)
-    return Position(frame.program, frame.index, filled), [frame.function, *slots]

@@ -6,9 +6,7 @@ from typing import Any
 
 from sotjit.codegen.writer import Writer
 from sotjit.graph.ir import Var
-from sotjit.values.base import Object, Value
-from sotjit.values.containers import Mapping, Sequence
-from sotjit.values.tensors import Tensor
+from sotjit.values.base import Value
 
 
 class Rebuilder:
@@ -49,20 +47,3 @@ class Rebuilder:
 
     def later(self, form: str, *parts: Any) -> None:
         self.last_lines.append(self._spell(form, parts))
-
-
-def keeps_something_alive(value: Value, seen: set[Value]) -> bool:
-    """Whether dropping the value early could free an existing object that is no tensor."""
-    if value in seen or isinstance(value, Tensor):
-        return False
-    seen.add(value)
-    if value.source:
-        return not value.pinned and type(value.real).__module__ != "paddle"
-    if not isinstance(value, Object) or value.unbuildable:
-        return False
-    held = [*value.fields.values(), value.namespace]
-    if isinstance(value, Sequence):
-        held += value.known
-    elif isinstance(value, Mapping):
-        held += [part for entry in value.entries.values() for part in entry]
-    return any(keeps_something_alive(part, seen) for part in held if part)

@@ -71,9 +71,9 @@ _DATA_PARAMETERS = _names(
 _HARMLESS = _names("empty_like eye fill isclose max_pool2d_with_index ones_like unfold zeros_like")
 # Ops with no canonical form whose one result has the shape of their first input.
 LIKE_FIRST_INPUT = _names(
-    """bernoulli digamma empty_like erfinv exponential fill gaussian_inplace index_add index_put lgamma
-    logcumsumexp logit ones_like scatter scatter_nd_add thresholded_relu uniform_inplace zeros_like
-    _copy_to"""
+    """bernoulli digamma empty_like erfinv exponential fill gaussian_inplace index_add index_put
+    lgamma logcumsumexp logit ones_like scatter scatter_nd_add thresholded_relu uniform_inplace
+    zeros_like _copy_to"""
 )
 _SLOTS = core.eager.ops.get_core_ops_args_type_info()
 _RESULTS = core.eager.ops.get_core_ops_returns_info()

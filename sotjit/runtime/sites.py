@@ -53,7 +53,7 @@ class Scope:
 
     @staticmethod
     def of(options: Options) -> Scope:
-        key = options, id(options.backend) if callable(options.backend) else None
+        key = tuple(id(value) if callable(value) else value for value in vars(options).values())
         return _scopes.get(key) or _scopes.setdefault(key, Scope(options))
 
     def root(self, code: CodeType, *owners: object) -> Site:

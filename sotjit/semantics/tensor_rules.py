@@ -25,9 +25,9 @@ from sotjit.values.containers import Sequence
 from sotjit.values.tensors import Array, Tensor
 
 MEMBERS = dict(vars(paddle.Tensor))
-_RECORDED = """clone contiguous detach _copy_to _getitem_dygraph __add__ __radd__ __sub__ __rsub__ __mul__
-    __rmul__ __div__ __rdiv__ __truediv__ __rtruediv__ __floordiv__ __rfloordiv__ __pow__ __rpow__
-    __mod__ __rmod__ __matmul__ __rmatmul__ __gt__ __ge__ __lt__ __le__ __eq__ __ne__"""
+_RECORDED = """clone contiguous detach _copy_to _getitem_dygraph __add__ __radd__ __sub__ __rsub__
+    __mul__ __rmul__ __div__ __rdiv__ __truediv__ __rtruediv__ __floordiv__ __rfloordiv__ __pow__
+    __rpow__ __mod__ __rmod__ __matmul__ __rmatmul__ __gt__ __ge__ __lt__ __le__ __eq__ __ne__"""
 
 
 def members(names: str) -> list[Any]:

@@ -206,7 +206,7 @@ class Heap:
             self.guards.require("repr({}) == {}", source, repr(real))
 
     def specialising(self, value: Constant) -> None:
-        """After a break, as in a loop, one more break is cheaper than a translation for each turn."""
+        """In a loop of breaks, one more break is cheaper than a translation for each turn."""
         if self.resumed and value.cls is not bool and value.varies():
             origin = self.origin()
             if self.shapes.keeps_changing((origin.filename, origin.lineno), describe(value.real)):

@@ -1,0 +1,74 @@
+"""Between symbolic frames and the state: the flat list of values that a break hands on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sotjit.cpython.emit import Position
+from sotjit.cpython.liveness import is_live
+from sotjit.interpreter.frame import Frame
+from sotjit.interpreter.machine import Interpreter
+from sotjit.values.base import NONE, Constant, Object, Value
+from sotjit.values.containers import Mapping, Sequence
+from sotjit.values.tensors import Tensor
+
+
+def resume(t: Interpreter, positions: tuple[Position, ...], values: list[Any]) -> None:
+    """Put the suspended frames back on the interpreter's stack."""
+    rest, t.heap.resumed = iter(values), True
+    for position in positions:
+        function, names = next(rest), position.program.slot_names
+        function.source.label = position.program.code.co_name
+        slots = [value if filled else None for filled, value in zip(position.filled, rest)]
+        for at, value in enumerate(slots):
+            if value:
+                value.source.label = (
+                    names[at] if at < len(names) else f"<unnamed value {at - len(names)}>"
+                )
+        frame = Frame(function.force(), position.program, slots[: len(names)])
+        frame.stack = [value and value.force() for value in slots[len(names) :]]
+        frame.index = position.instruction
+        frame.next = frame.index + (position is not positions[-1])
+        frame.resumable, frame.anchor = True, frame
+        t.frames.append(frame)
+
+
+def suspend(t: Interpreter) -> tuple[tuple[Position, ...], list[Value | None]]:
+    """The positions of all the frames, and the state."""
+    parts = [_suspend(frame) for frame in t.frames]
+    return tuple(position for position, _ in parts), [v for _, values in parts for v in values]
+
+
+def _suspend(frame: Frame) -> tuple[Position, list[Any]]:
+    """A frame's position and its part of the state.
+
+    A local that is never read again becomes None, so that its tensor need not leave the graph, and
+    so that it does not matter whether it was bound.
+    """
+
+    def kept(slot: int, value: Value | None) -> Value | None:
+        if is_live(frame.program, frame.index, slot):
+            return value
+        cheap = value and (value.source or isinstance(value, Constant))
+        return value if cheap or (value and _keeps_something_alive(value, set())) else NONE
+
+    slots = [*(kept(slot, value) for slot, value in enumerate(frame.locals)), *frame.stack]
+    filled = tuple(value is not None for value in slots)
+    return Position(frame.program, frame.index, filled), [frame.function, *slots]
+
+
+def _keeps_something_alive(value: Value, seen: set[Value]) -> bool:
+    """Whether dropping the value early could free an existing object that is no tensor."""
+    if value in seen or isinstance(value, Tensor):
+        return False
+    seen.add(value)
+    if value.source:
+        return not value.pinned and type(value.real).__module__ != "paddle"
+    if not isinstance(value, Object) or value.unbuildable:
+        return False
+    held = [*value.fields.values(), value.namespace]
+    if isinstance(value, Sequence):
+        held += value.known
+    elif isinstance(value, Mapping):
+        held += [part for entry in value.entries.values() for part in entry]
+    return any(_keeps_something_alive(part, seen) for part in held if part)
