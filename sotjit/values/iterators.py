@@ -208,7 +208,8 @@ def _peek_range(iterator: Any, ahead: int) -> Any:
 
 def iterates_over(iterator: Any, container: object) -> bool:
     """Whether changing the container could change what `peek` said."""
+    parts = iterator.__reduce__()[1] if type(iterator) is zip else gc.get_referents(iterator)
     return any(
         part is container or (type(part) in PEEKABLE and iterates_over(part, container))
-        for part in gc.get_referents(iterator)
+        for part in parts
     )

@@ -138,6 +138,16 @@ def dict_shrinks_across_a_break(table):
         return str(error), table
 
 
+@calls(lambda: ([5, 4, 3],))
+def zipped_list_shrinks_across_a_break(items):
+    seen = []
+    for pair in zip(range(3), items):
+        sotjit.psdb.breakgraph()
+        seen.append(pair)
+        del items[:1]
+    return seen
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_corner_case_equals_eager(name):
     fn, make_arguments = CASES[name]
