@@ -26,6 +26,7 @@ from sotjit.cpython.emit import is_stand_in
 from sotjit.events import FragmentInfo, Recompile
 from sotjit.runtime import progress
 from sotjit.runtime.gain import may_meet_tensors
+from sotjit.semantics import saved_hooks
 from sotjit.translate import translate
 
 Run = Callable[[list[Any]], Any]
@@ -122,7 +123,8 @@ class Site:
         return self.resumes[positions]
 
     def miss(self, state: list[Any], tried: tuple[Any, ...]) -> Any:
-        if config.switch("SOTJIT_DISABLE"):
+        # The hooks would see the ops that tracing runs, and `recompute` counts what they see.
+        if config.switch("SOTJIT_DISABLE") or saved_hooks.may_be_active():
             return self.step(self.positions, False, Resumption.REST), state
         with _lock:
             if adds := self.fragments is tried:  # Otherwise they have changed meanwhile.

@@ -16,7 +16,7 @@ from sotjit.breaks import Break
 from sotjit.graph import marks, shapes, signatures, sizes, traits
 from sotjit.graph.ir import Graph, Marks, Node, Var, leaves, map_leaves
 from sotjit.graph.sizes import Sym
-from sotjit.semantics import contents
+from sotjit.semantics import contents, saved_hooks
 from sotjit.semantics.attributes import thread_namespace
 from sotjit.semantics.examples import Outcome, run_example
 from sotjit.semantics.folding import read_now
@@ -89,6 +89,8 @@ class Recorder:
             if node.writes or node.random or result not in (NotImplemented, True, False):
                 raise Break(breaks.CALL, f"the op {name}")
             return Constant(result)  # An operator that does not know its other operand.
+        if not all(outcome.meta.stop_gradient for outcome in found):
+            read_now(self.t, saved_hooks.may_be_active).python()
         given = None
         if not (node.random or node.writes):
             given = contents.symbols_given(name, (node.args, node.kwargs), tensors)

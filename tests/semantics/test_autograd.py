@@ -28,6 +28,10 @@ def with_recompute(layer, x):
     return recompute(layer, x * 2, preserve_rng_state=False).tanh()
 
 
+def with_counting_recompute(layer, x):
+    return recompute(layer, x * 2, use_reentrant=False, preserve_rng_state=False).tanh()
+
+
 def with_auto_cast(layer, x):
     with paddle.amp.auto_cast():
         return layer(x) if x.sum() > 0 else x
@@ -51,7 +55,15 @@ def with_stop_gradient(layer, x):
 @pytest.mark.filterwarnings("ignore:amp_guard")
 @pytest.mark.parametrize("backend", ["eager", "native"])
 @pytest.mark.parametrize(
-    "fn", [with_py_layer, with_recompute, with_auto_cast, with_no_grad, with_stop_gradient]
+    "fn",
+    [
+        with_py_layer,
+        with_recompute,
+        with_counting_recompute,
+        with_auto_cast,
+        with_no_grad,
+        with_stop_gradient,
+    ],
 )
 def test_gradients_equal_eagers(fn, backend):
     sotjit.reset()
@@ -63,3 +75,17 @@ def test_gradients_equal_eagers(fn, backend):
         seen.append([loss, x.grad, layer.weight.grad])
     assert all(all(map(same, tensors, seen[0])) for tensors in seen[1:])
     assert sotjit.stats().graphs >= 1 and sotjit.stats().fallbacks == 0
+
+
+@pytest.mark.parametrize("warm", [False, True])
+def test_recompute_around_a_decorated_layer(warm):
+    sotjit.reset()
+    gradients = []
+    for decorate in (lambda layer: layer, sotjit.symbolic_translate):
+        layer = decorate(paddle.nn.Sequential(linear(), paddle.nn.GELU()))
+        x = ramp(2, 3, grad=True)
+        if warm:
+            layer(x)
+        recompute(layer, x, use_reentrant=False, preserve_rng_state=False).sum().backward()
+        gradients.append(x.grad)
+    assert same(*gradients) and sotjit.stats().graphs == warm

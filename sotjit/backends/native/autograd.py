@@ -103,13 +103,8 @@ def _join(tape: _Tape, upstream: Sequence[int]) -> Any:
     _acquire(_hand_over)
     node._register_post_hook(_hand_over)
     # Paddle holds the factors, and with them the tape, as long as it would hold saved tensors.
-    holders = sys.getrefcount(tape)
     joined = _C_ops.multiply(tape.trunk, owner_of(tape))
-    held = (
-        sys.getrefcount(tape) > holders
-    )  # Under `saved_tensors_hooks` it may keep a copy instead.
-    owner = weakref.ref(tape) if held else lambda: tape
-    joined._register_grad_hook(functools.partial(_differentiate, owner, pending))
+    joined._register_grad_hook(functools.partial(_differentiate, weakref.ref(tape), pending))
     data._share_underline_tensor_to(joined)
     result = _C_ops.reshape(joined, data.shape)
     data._share_underline_tensor_to(result)
