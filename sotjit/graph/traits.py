@@ -22,7 +22,7 @@ RANDOM = _names(
     uniform uniform_inplace uniform_random_batch_size_like"""
 )
 VIEWS = _names(
-    """as_complex as_real as_strided contiguous detach diagonal flatten getitem imag
+    """as_complex as_real contiguous detach diagonal flatten getitem imag
     _tensor_use_gpudnn index_select_strided real reshape share_data slice split split_with_num
     squeeze strided_slice tensor_unfold transpose unbind unsqueeze view_dtype view_shape
     view_slice"""
@@ -45,7 +45,7 @@ SIZING_INPUTS = {
 }
 # They communicate, keep state, or make something other than a dense tensor of a known size.
 _NEVER_CAPTURED = _names(
-    """accuracy_check all_gather all_reduce all_to_all assign_out auc barrier broadcast
+    """accuracy_check all_gather all_reduce all_to_all as_strided assign_out auc barrier broadcast
     check_numerics coalesce_tensor collect_fpn_proposals copy_to create_array data decode_jpeg
     disable_check_model_nan_inf enable_check_model_nan_inf memcpy memcpy_d2h memcpy_h2d
     merge_selected_rows mp_allreduce_sum print read_file recv_v2 reduce reduce_scatter reindex_graph

@@ -90,11 +90,12 @@ def reads(value: Value, roots: Container[Value]) -> Iterator[tuple[Value, bool]]
 
 
 def choose_saved(
-    needed: Iterable[Value], roots: Container[Value], kept: Container[Value]
+    needed: Iterable[Value], roots: Container[Value], kept: Container[Value], weights: set[Value]
 ) -> set[Value]:
     """What the forward pass saves, so that the backward pass can get the `needed` values.
 
     A value is recomputed from roots if these take no more memory. The `kept` inputs are free.
+    Nothing is recomputed from the `weights` among them, which an optimizer may change unnoticed.
     """
     saved: set[Value] = set()
 
@@ -113,12 +114,14 @@ def choose_saved(
             saved.add(value)
             continue
         leaves = {source(leaf) for leaf, _ in reads(value, roots)}
-        saved |= leaves if unsaved_bytes(leaves) < 1.5 * value.nbytes else {value}
+        cheap = unsaved_bytes(leaves) < 1.5 * value.nbytes and weights.isdisjoint(leaves)
+        saved |= leaves if cheap else {value}
     sources: set[Value] = set()
     for value in sorted(saved, key=lambda x: -x.serial):
         if value.op in p.POINTWISE and value.nbytes >= _WORTH_RECOMPUTING and value not in sources:
             leaves = {source(leaf) for leaf, _ in reads(value, roots)}
-            if unsaved_bytes(leaves) < value.nbytes / 8:  # As for an activation and its input.
+            # As for an activation and its input.
+            if unsaved_bytes(leaves) < value.nbytes / 8 and weights.isdisjoint(leaves):
                 saved.remove(value)
                 saved |= leaves
                 sources |= leaves

@@ -49,6 +49,8 @@ def _kept(graph: Graph, owners: Mapping[Var, Var]) -> dict[Var, set[Var]]:
             strided.update(node.outputs if node.name in _VIEWS else ())
         for cut in {owners[var] for var in node.outputs if var and var in owners}:
             kept[cut].update(x for var in rules.kept_by(node) for x in (var, bases.get(var, var)))
+    for held in kept.values():
+        held.update([view for view, base in bases.items() if view and base in held])
     return kept
 
 

@@ -66,7 +66,8 @@ class Segment:
         wanted = p.reachable((self.final[value] for value in self.backward), known)
         kept = set().union(*self.lowering.kept.values())
         free = {value for var, value in self.lowering.inputs.items() if var in kept}
-        return roots, fusion.choose_saved(known.intersection(wanted), roots, free) - free
+        weights = free.intersection(map(self.lowering.inputs.get, self.graph.parameters))
+        return roots, fusion.choose_saved(known.intersection(wanted), roots, free, weights) - free
 
     def compile(self) -> Compiled:
         graph, lowering, outputs = self.graph, self.lowering, self._outputs()

@@ -233,3 +233,16 @@ def test_a_transformer_trains():
     mask = np.triu(np.full((70, 70), -1e4, "float32"), 1)
     function = lambda x, mask: layer(x, mask.detach())
     check(function, floats(8, 70, 64), mask, parameters=layer.parameters(), tolerance=1e-4)
+
+
+def test_a_weight_that_changes_before_the_backward_pass_counts_as_in_eager():
+    gradients = []
+    for decorate in (lambda fn: fn, sotjit.symbolic_translate):
+        x = paddle.to_tensor([0.5, -1.0, 2.0], stop_gradient=False)
+        w = paddle.create_parameter([3], "float32")
+        w.set_value(paddle.to_tensor([1.0, 2.0, 3.0]))
+        y = decorate(lambda x, w: (x * w).sin())(x, w)
+        w.set_value(w * 0.5)
+        y.sum().backward()
+        gradients.append(paddle.stack([x.grad, w.grad]))
+    assert paddle.allclose(*gradients, atol=1e-5)

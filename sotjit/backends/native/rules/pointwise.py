@@ -159,6 +159,7 @@ def where(condition: Value, x: Value, y: Value, out: Meta) -> Value:
 
 @lowers("masked_fill", "nothing")
 def masked_fill(x: Value, mask: Value, value: Value) -> Value:
+    p.require(not value.tracked)
     return p.where(p.cast(mask, "bool"), _tensor(value, x.dtype), x)
 
 

@@ -60,6 +60,8 @@ def _attention(weights: Value, v: Value) -> Value | None:
     """softmax(scale * q @ k + mask) @ v as one primitive, if the product has that form."""
     if weights.op != "custom" or weights.attr[1] != ("softmax", -1):
         return None
+    if v.tracked and not weights.tracked:  # Only the plain product has a second gradient then.
+        return None
     (scores, scale), mask = _unscaled(weights.args[1]), []
     if scores.op == "add" and scale == 1 and not scores.args[1].tracked:
         (scores, scale), mask = _unscaled(scores.args[0]), [scores.args[1]]
