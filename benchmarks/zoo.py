@@ -80,7 +80,8 @@ def main() -> None:
         engine, path = options.worker
         Path(path).write_text(json.dumps(measure(options.models[0], engine)))
         return
-    print("| Model | Graphs | Breaks | Native | First call | Paddle SOT | Speed-up | Paddle SOT |")
+    timed = "First call | First call, Paddle SOT | Speed-up | Speed-up, Paddle SOT"
+    print(f"| Model | Graphs | Breaks | Native | {timed} |")
     print("| --- |" + " ---: |" * 7)
     for name in options.models:
         print(row(name), flush=True)
