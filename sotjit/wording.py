@@ -16,7 +16,7 @@ _SHAPE = re.compile(r"(.*\.shape) == \[(.+)\]")
 _EQUATION = re.compile(r"(.*?) (?:==|is) (?!not |an? |the |absent|unset)(.*)")
 _ON_A_VALUE = re.compile(r" [=!<>]= | [<>] | is (True|False|None|not .*)$|\.dtype is paddle|^not ")
 _ON_MACHINERY = re.compile(
-    r"__\w+__|\((args|kwargs)\)|<unnamed"
+    r"__\w+__|\((args|kwargs)\)|<unnamed|^may_be_active"
     r"|^(not )?(len\(|repr\()?(_|in_\w+\(|issubclass\(|paddle\.(?!is_grad))"
     r"|\._(forward_\w+_hooks|sub_layers|parameters|buffers)\)|\._?name is None$"
 )
