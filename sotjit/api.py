@@ -9,8 +9,9 @@ from typing import Any, TypeVar, overload
 
 import paddle
 
-from sotjit import config, errors, events, markers
+from sotjit import config, errors, markers
 from sotjit.config import Options
+from sotjit.diagnostics import events
 from sotjit.runtime import _hook, sites
 from sotjit.runtime.wrappers import Translated, translated_layer, undecorated
 

@@ -16,7 +16,7 @@ import numpy as np
 import paddle
 
 from sotjit.api import Backend, symbolic_translate
-from sotjit.comparison import Comparison, Tolerance
+from sotjit.diagnostics.comparison import Comparison, Tolerance
 from sotjit.report.recording import Report, record
 from sotjit.runtime import sites
 from sotjit.runtime.wrappers import is_decorated, undecorated

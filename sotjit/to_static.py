@@ -19,7 +19,8 @@ from sotjit import config, errors
 from sotjit.api import Backend
 from sotjit.config import Options
 from sotjit.runtime.wrappers import Translated
-from sotjit.semantics import attributes, calls, operators
+from sotjit.semantics import calls
+from sotjit.semantics.python import attributes, operators
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.base import Object, Value, is_none
 

@@ -7,14 +7,16 @@ from dataclasses import dataclass, replace
 from types import FunctionType, MethodType
 from typing import Any, Protocol
 
-from sotjit import breaks, config, events, markers
+from sotjit import breaks, config, markers
 from sotjit.backends.selection import compile_graph
 from sotjit.breaks import Break, BreakInfo, GraphBreakError, Origin, Reason, Resumption
 from sotjit.codegen.fragment import Fragment, FragmentWriter, plain_fragment
 from sotjit.codegen.steps import Positions, Step
 from sotjit.config import Options
 from sotjit.cpython.decode import Program
-from sotjit.events import FragmentInfo
+from sotjit.diagnostics import events
+from sotjit.diagnostics.events import FragmentInfo
+from sotjit.diagnostics.verify import verified
 from sotjit.guards.shapes import Shapes
 from sotjit.guards.sources import STATE, Guards, Source
 from sotjit.interpreter.frame import Frame
@@ -23,10 +25,9 @@ from sotjit.interpreter.shortcuts import answer_break
 from sotjit.interpreter.suspension import resume, suspend
 from sotjit.opcodes import HANDLERS
 from sotjit.semantics import calls
-from sotjit.semantics.paddle_rules import require_plain_eager
+from sotjit.semantics.paddle.framework_rules import require_plain_eager
 from sotjit.semantics.tracer import Invocation
 from sotjit.values.base import Lazy, Raised, Value
-from sotjit.verify import verified
 
 
 class Place(Protocol):

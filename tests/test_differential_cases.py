@@ -4,7 +4,7 @@ import differential_cases
 import pytest
 
 import sotjit
-from sotjit.comparison import Comparison
+from sotjit.diagnostics.comparison import Comparison
 
 CASES = {name[5:]: case for name, case in vars(differential_cases).items() if name[:5] == "case_"}
 NO_GRAPH = {"gen_coroutines_interleave"}

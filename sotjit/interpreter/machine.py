@@ -15,8 +15,8 @@ from sotjit.guards.shapes import Shapes
 from sotjit.guards.sources import Source
 from sotjit.interpreter.frame import Frame
 from sotjit.semantics import calls
-from sotjit.semantics.generators import Generator
-from sotjit.semantics.recording import Recorder
+from sotjit.semantics.paddle.recording import Recorder
+from sotjit.semantics.python.generators import Generator
 from sotjit.semantics.tracer import Invocation, Tracer
 from sotjit.values.base import Constant, Lazy, Raised, Value
 from sotjit.values.heap import Heap

@@ -7,7 +7,7 @@ from typing import Any
 
 from sotjit.breaks import Resumption
 from sotjit.interpreter.frame import Frame
-from sotjit.semantics.tensor_rules import MEMBERS
+from sotjit.semantics.paddle.tensor_rules import MEMBERS
 from sotjit.semantics.tracer import Tracer
 from sotjit.values.base import Object
 from sotjit.values.tensors import Tensor

@@ -11,8 +11,8 @@ from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.machine import Interpreter
 from sotjit.opcodes.registry import handles
 from sotjit.semantics import calls
-from sotjit.semantics.iteration import unpack
-from sotjit.semantics.mappings import pairs
+from sotjit.semantics.python.iteration import unpack
+from sotjit.semantics.python.mappings import pairs
 from sotjit.semantics.tracer import Invocation
 from sotjit.values.base import NONE, Constant, Object, Value
 

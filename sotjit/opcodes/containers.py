@@ -7,8 +7,8 @@ import itertools
 from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.machine import Interpreter
 from sotjit.opcodes.registry import handles
-from sotjit.semantics import mappings, operators, sequences
-from sotjit.semantics.iteration import iterate
+from sotjit.semantics.python import mappings, operators, sequences
+from sotjit.semantics.python.iteration import iterate
 from sotjit.values.containers import Mapping, Sequence, Set
 
 

@@ -7,9 +7,9 @@ from sotjit.breaks import Break
 from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.machine import Interpreter, Leave
 from sotjit.opcodes.registry import handles
-from sotjit.semantics.generators import Generator, advance
-from sotjit.semantics.iteration import get_iterator, next_item
-from sotjit.semantics.operators import truth
+from sotjit.semantics.python.generators import Generator, advance
+from sotjit.semantics.python.iteration import get_iterator, next_item
+from sotjit.semantics.python.operators import truth
 from sotjit.values.base import NONE, is_none
 from sotjit.values.iterators import Iterator
 

@@ -10,7 +10,7 @@ from sotjit.breaks import Break
 from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.machine import Interpreter
 from sotjit.opcodes.registry import handles
-from sotjit.semantics.attributes import bind
+from sotjit.semantics.python.attributes import bind
 from sotjit.values.base import TRUE, Opaque, Raised, Value, boolean, is_none
 from sotjit.values.containers import Sequence
 

@@ -11,8 +11,8 @@ from sotjit.breaks import Break
 from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.machine import Interpreter
 from sotjit.opcodes.registry import handles
-from sotjit.semantics.attributes import find_attribute, get_attribute, set_attribute
-from sotjit.semantics.builtin_rules import import_module
+from sotjit.semantics.python.attributes import find_attribute, get_attribute, set_attribute
+from sotjit.semantics.python.builtin_rules import import_module
 from sotjit.values.base import NONE, Constant, Object, Value
 
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.machine import Interpreter
 from sotjit.opcodes.registry import handles
-from sotjit.semantics import operators
-from sotjit.semantics.attributes import find_attribute, get_attribute
-from sotjit.semantics.classes import is_instance
+from sotjit.semantics.python import operators
+from sotjit.semantics.python.attributes import find_attribute, get_attribute
+from sotjit.semantics.python.classes import is_instance
 from sotjit.values.base import NONE, Value, boolean
 from sotjit.values.containers import Sequence
 

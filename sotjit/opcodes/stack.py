@@ -7,8 +7,8 @@ from typing import Any
 from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.machine import Interpreter
 from sotjit.opcodes.registry import handles
-from sotjit.semantics import operators
-from sotjit.semantics.builtin_rules import EMPTY, join, to_text
+from sotjit.semantics.python import operators
+from sotjit.semantics.python.builtin_rules import EMPTY, join, to_text
 from sotjit.values.base import boolean
 from sotjit.values.containers import Sequence
 

@@ -7,9 +7,9 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sotjit import wording
 from sotjit.breaks import BreakInfo
-from sotjit.events import FragmentInfo, Recompile
+from sotjit.diagnostics import wording
+from sotjit.diagnostics.events import FragmentInfo, Recompile
 
 _CHANGES_SHOWN = 3
 

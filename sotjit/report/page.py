@@ -7,8 +7,8 @@ import linecache
 from collections.abc import Iterator, Sequence
 from html import escape
 
-from sotjit import wording
-from sotjit.events import FragmentInfo
+from sotjit.diagnostics import wording
+from sotjit.diagnostics.events import FragmentInfo
 from sotjit.report import drawing, findings
 from sotjit.report.findings import Finding, count, duration, place
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from sotjit import events, wording
 from sotjit.api import symbolic_translate
 from sotjit.breaks import BreakInfo
-from sotjit.events import FragmentInfo, Recompile
+from sotjit.diagnostics import events, wording
+from sotjit.diagnostics.events import FragmentInfo, Recompile
 from sotjit.graph.ir import Graph
 from sotjit.report import page, text
 from sotjit.runtime import sites

@@ -6,8 +6,8 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from sotjit import wording
-from sotjit.events import FragmentInfo
+from sotjit.diagnostics import wording
+from sotjit.diagnostics.events import FragmentInfo
 from sotjit.report import findings
 from sotjit.report.findings import Finding, clipped, count, place
 

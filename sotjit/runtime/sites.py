@@ -17,16 +17,17 @@ from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
-from sotjit import breaks, config, errors, events, markers, wording
+from sotjit import breaks, config, errors, markers
 from sotjit.breaks import BreakInfo, GraphBreakError, Resumption
 from sotjit.codegen.fragment import Fragment
 from sotjit.codegen.steps import Positions, Step, make_step
 from sotjit.config import Options
 from sotjit.cpython.emit import is_stand_in
-from sotjit.events import FragmentInfo, Recompile
+from sotjit.diagnostics import events, wording
+from sotjit.diagnostics.events import FragmentInfo, Recompile
 from sotjit.runtime import progress
 from sotjit.runtime.gain import may_meet_tensors
-from sotjit.semantics import saved_hooks
+from sotjit.semantics.paddle import saved_hooks
 from sotjit.translate import translate
 
 Run = Callable[[list[Any]], Any]

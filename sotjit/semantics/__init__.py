@@ -1,19 +1,12 @@
 """Python's protocols, its builtins, and the rules for Paddle's API."""
 
-from sotjit.semantics import (
-    class_statement,
-    mappings,
-    paddle_rules,
-    placement_rules,
-    polyfills,
-    tensor_rules,
-    warning_rules,
-)
+from sotjit.semantics.paddle import framework_rules, placement_rules, tensor_rules
+from sotjit.semantics.python import class_statement, mappings, polyfills, warning_rules
 
 __all__ = [
     "class_statement",
     "mappings",
-    "paddle_rules",
+    "framework_rules",
     "placement_rules",
     "polyfills",
     "tensor_rules",

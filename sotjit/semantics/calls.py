@@ -9,8 +9,9 @@ from typing import Any
 from sotjit import breaks, markers
 from sotjit.breaks import Break
 from sotjit.cpython._objects import MISSING, is_generic
-from sotjit.semantics import attributes, classes, folding, recording
-from sotjit.semantics.generators import Generator
+from sotjit.semantics.paddle import recording
+from sotjit.semantics.python import attributes, classes, folding
+from sotjit.semantics.python.generators import Generator
 from sotjit.semantics.tracer import RULES, Invocation, Rule, Tracer
 from sotjit.values.base import Lazy, Object, Opaque, Value, is_none
 from sotjit.values.containers import Sequence

@@ -16,8 +16,8 @@ from sotjit.values.containers import Mapping
 from sotjit.values.heap import Heap
 
 if TYPE_CHECKING:
-    from sotjit.semantics.generators import Generator
-    from sotjit.semantics.recording import Recorder
+    from sotjit.semantics.paddle.recording import Recorder
+    from sotjit.semantics.python.generators import Generator
 
 
 @dataclass

@@ -11,7 +11,7 @@ from case_support import Box, attempt, ramp, vec
 from tracing import jit
 
 import sotjit
-from sotjit.comparison import Comparison
+from sotjit.diagnostics.comparison import Comparison
 
 CASES = {}
 

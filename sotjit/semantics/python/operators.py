@@ -9,9 +9,9 @@ from sotjit import breaks
 from sotjit.breaks import Break
 from sotjit.cpython._objects import MISSING
 from sotjit.graph import sizes
-from sotjit.semantics import iteration
-from sotjit.semantics.attributes import call_special, find_attribute
-from sotjit.semantics.folding import fold
+from sotjit.semantics.python import iteration
+from sotjit.semantics.python.attributes import call_special, find_attribute
+from sotjit.semantics.python.folding import fold
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.base import FALSE, NONE, TRUE, Constant, Object, Opaque, Value, boolean
 from sotjit.values.containers import Container

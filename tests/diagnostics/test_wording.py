@@ -1,6 +1,6 @@
 import pytest
 
-from sotjit import wording
+from sotjit.diagnostics import wording
 
 
 @pytest.mark.parametrize(

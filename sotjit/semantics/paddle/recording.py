@@ -16,10 +16,10 @@ from sotjit.breaks import Break
 from sotjit.graph import marks, shapes, signatures, sizes, traits
 from sotjit.graph.ir import Graph, Marks, Node, Var, leaves, map_leaves
 from sotjit.graph.sizes import Sym
-from sotjit.semantics import contents, saved_hooks
-from sotjit.semantics.attributes import thread_namespace
-from sotjit.semantics.examples import Outcome, run_example
-from sotjit.semantics.folding import read_now
+from sotjit.semantics.paddle import contents, saved_hooks
+from sotjit.semantics.paddle.examples import Outcome, run_example
+from sotjit.semantics.python.attributes import thread_namespace
+from sotjit.semantics.python.folding import read_now
 from sotjit.semantics.tracer import Tracer
 from sotjit.values.base import Constant, Object, Opaque, Value, is_none
 from sotjit.values.containers import Sequence

@@ -14,7 +14,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from sotjit.semantics.iteration import disguised
+from sotjit.semantics.python.iteration import disguised
 from sotjit.semantics.tracer import polyfill
 
 Items = Iterable[Any]

@@ -14,7 +14,7 @@ from sotjit.breaks import Break
 from sotjit.cpython._objects import is_generic, lookup
 from sotjit.guards.compiler import IMMUTABLE_TYPE
 from sotjit.guards.sources import Source
-from sotjit.semantics.folding import fold
+from sotjit.semantics.python.folding import fold
 from sotjit.semantics.tracer import RULES, Tracer, rule
 from sotjit.values.base import NONE, Constant, Object, Opaque, Raised, Value, is_none
 from sotjit.values.containers import Mapping, Sequence

@@ -17,10 +17,10 @@ from typing import Any
 from sotjit import breaks, psdb
 from sotjit.breaks import Break, Reason
 from sotjit.guards.sources import Source
-from sotjit.semantics import attributes, operators
-from sotjit.semantics.attributes import call_special, find_attribute
-from sotjit.semantics.folding import fold, read_now
-from sotjit.semantics.iteration import iterate, snapshot
+from sotjit.semantics.python import attributes, operators
+from sotjit.semantics.python.attributes import call_special, find_attribute
+from sotjit.semantics.python.folding import fold, read_now
+from sotjit.semantics.python.iteration import iterate, snapshot
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.base import NONE, TRUE, Constant, Object, Opaque, Value, boolean, is_none
 from sotjit.values.containers import Container, Mapping, Sequence

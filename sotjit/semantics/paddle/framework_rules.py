@@ -17,9 +17,9 @@ from paddle.tensor import creation
 from sotjit import breaks
 from sotjit.graph import signatures
 from sotjit.guards.sources import Source
-from sotjit.semantics import attributes, operators
-from sotjit.semantics.builtin_rules import always_breaks, fall_back, print_later
-from sotjit.semantics.folding import fold, read_now
+from sotjit.semantics.python import attributes, operators
+from sotjit.semantics.python.builtin_rules import always_breaks, fall_back, print_later
+from sotjit.semantics.python.folding import fold, read_now
 from sotjit.semantics.tracer import Tracer, polyfill, rule
 from sotjit.values.base import FALSE, NONE, TRUE, Constant, Object, Opaque, Value, boolean
 from sotjit.values.containers import Sequence

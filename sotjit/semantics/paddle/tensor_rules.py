@@ -14,11 +14,11 @@ from sotjit import breaks
 from sotjit.breaks import Break, Reason
 from sotjit.graph.sizes import Sym, product
 from sotjit.guards.sources import Source
-from sotjit.semantics import operators
-from sotjit.semantics.builtin_rules import always_breaks
-from sotjit.semantics.classes import plain_scalar
-from sotjit.semantics.contents import contents
-from sotjit.semantics.folding import fold
+from sotjit.semantics.paddle.contents import contents
+from sotjit.semantics.python import operators
+from sotjit.semantics.python.builtin_rules import always_breaks
+from sotjit.semantics.python.classes import plain_scalar
+from sotjit.semantics.python.folding import fold
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.base import FALSE, NONE, TRUE, Builder, Constant, Opaque, Value, boolean
 from sotjit.values.containers import Sequence

@@ -15,11 +15,11 @@ import paddle
 from sotjit import breaks
 from sotjit.breaks import Break
 from sotjit.graph import sizes
-from sotjit.semantics import classes, operators
-from sotjit.semantics.folding import fold
-from sotjit.semantics.iteration import iterate as items_of
-from sotjit.semantics.iteration import snapshot, unpack
-from sotjit.semantics.operators import NOT_IMPLEMENTED, equal, truth
+from sotjit.semantics.python import classes, operators
+from sotjit.semantics.python.folding import fold
+from sotjit.semantics.python.iteration import iterate as items_of
+from sotjit.semantics.python.iteration import snapshot, unpack
+from sotjit.semantics.python.operators import NOT_IMPLEMENTED, equal, truth
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.base import FALSE, NONE, Constant, Object, Value, boolean, is_none
 from sotjit.values.containers import MAX_ITEMS, Sequence

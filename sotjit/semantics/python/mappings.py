@@ -10,11 +10,11 @@ from typing import Any
 
 from sotjit import breaks
 from sotjit.breaks import Break
-from sotjit.semantics import operators
-from sotjit.semantics.attributes import call_special, find_attribute
-from sotjit.semantics.iteration import iterate, snapshot, unpack
-from sotjit.semantics.operators import NOT_IMPLEMENTED
-from sotjit.semantics.sequences import methods
+from sotjit.semantics.python import operators
+from sotjit.semantics.python.attributes import call_special, find_attribute
+from sotjit.semantics.python.iteration import iterate, snapshot, unpack
+from sotjit.semantics.python.operators import NOT_IMPLEMENTED
+from sotjit.semantics.python.sequences import methods
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.base import NONE, Constant, Value, boolean, is_none
 from sotjit.values.containers import Mapping, Sequence, Set

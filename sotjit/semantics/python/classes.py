@@ -12,7 +12,7 @@ from typing import Any
 from sotjit import breaks
 from sotjit.breaks import Break
 from sotjit.guards.sources import Source
-from sotjit.semantics import attributes
+from sotjit.semantics.python import attributes
 from sotjit.semantics.tracer import Rule, Tracer, rule
 from sotjit.values.base import NONE, Constant, Object, Value, boolean, is_none
 from sotjit.values.containers import Sequence

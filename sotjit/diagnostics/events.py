@@ -8,8 +8,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from sotjit import config, wording
+from sotjit import config
 from sotjit.breaks import BreakInfo
+from sotjit.diagnostics import wording
 from sotjit.graph.ir import Graph, Node
 
 

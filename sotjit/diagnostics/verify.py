@@ -10,8 +10,8 @@ import paddle
 
 from sotjit.backends import eager
 from sotjit.backends.selection import compile_graph
-from sotjit.comparison import Comparison, Tolerance
 from sotjit.config import Options
+from sotjit.diagnostics.comparison import Comparison, Tolerance
 from sotjit.errors import InternalError
 from sotjit.graph.ir import Compiled, Graph
 

@@ -1,0 +1,1 @@
+"""Python's protocols and builtins, on symbolic values."""
