@@ -9,8 +9,8 @@ import time
 from paddle import nn
 
 from benchmarks import paddle_workloads
-from sotjit.backends.native import machine
-from sotjit.backends.native.irbuilder import FLOATS, INT, PTR, Function, Pointer
+from sotjit.backends.native.llvm import machine
+from sotjit.backends.native.llvm.irbuilder import FLOATS, INT, PTR, Function, Pointer
 
 
 def flops_per_second() -> float:

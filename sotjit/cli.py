@@ -18,7 +18,7 @@ import paddle
 
 from sotjit import config
 from sotjit.api import symbolic_translate
-from sotjit.backends.native import cache, machine
+from sotjit.backends.native.llvm import cache, machine
 from sotjit.report.findings import count
 from sotjit.report.recording import record
 from sotjit.to_static import install

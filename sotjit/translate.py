@@ -13,7 +13,7 @@ from sotjit.breaks import Break, BreakInfo, GraphBreakError, Origin, Reason, Res
 from sotjit.codegen.fragment import Fragment, FragmentWriter, plain_fragment
 from sotjit.codegen.steps import Positions, Step
 from sotjit.config import Options
-from sotjit.cpython.decode import Program
+from sotjit.cpython.decode import Listing
 from sotjit.diagnostics import events
 from sotjit.diagnostics.events import FragmentInfo
 from sotjit.diagnostics.verify import verified
@@ -58,7 +58,7 @@ def translate(place: Place, state: list[Any], info: FragmentInfo) -> Fragment:
     stop: _Stop | None = None
     while True:
         shapes = Shapes(place.history, id(place), place.options.dynamic)
-        visited: set[tuple[Program, int]] = set()
+        visited: set[tuple[Listing, int]] = set()
         handlers = _noting(visited) if events.LISTENERS else HANDLERS
         t = Interpreter(
             handlers, shapes, outcomes, entry, stop.step if stop else None, place.options
@@ -116,18 +116,18 @@ def _earlier_stop(t: Interpreter, error: Break | Raised, later: _Stop | None) ->
     return _Stop(cause, origin.step, info, later.first, later.guards)
 
 
-def _noting(visited: set[tuple[Program, int]]) -> dict[str, Handler]:
+def _noting(visited: set[tuple[Listing, int]]) -> dict[str, Handler]:
     """Handlers that also note each instruction that they run."""
 
     def run(handler: Handler, t: Interpreter, frame: Frame, argument: Any) -> Any:
-        visited.add((frame.program, frame.index))
+        visited.add((frame.listing, frame.index))
         return handler(t, frame, argument)
 
     return {name: functools.partial(run, handler) for name, handler in HANDLERS.items()}
 
 
-def _users_lines(visited: set[tuple[Program, int]]) -> set[tuple[str, int]]:
-    lines = {(program.code.co_filename, program.lineno(at)) for program, at in visited}
+def _users_lines(visited: set[tuple[Listing, int]]) -> set[tuple[str, int]]:
+    lines = {(listing.code.co_filename, listing.lineno(at)) for listing, at in visited}
     return {line for line in lines if not markers.is_library_file(line[0])}
 
 
@@ -145,7 +145,7 @@ def _enforce(t: Interpreter, cause: Break, info: BreakInfo, at: Origin) -> None:
     if cause.reason is breaks.RAISES and cause.origin is None:
         return
     is_fallback = cause.reason.gives_up or at.step == 0
-    if t.options.full_graph or any(markers.forbids(f.program.code, is_fallback) for f in t.frames):
+    if t.options.full_graph or any(markers.forbids(f.listing.code, is_fallback) for f in t.frames):
         raise GraphBreakError(info)
 
 

@@ -37,10 +37,10 @@ def make_step(
         onward = (exits(top)(positions[top], starts[-1]),)
         return Step((onward, onward), None, False)
     if how is Resumption.FORK:
-        program, at, filled = positions[top]
-        jump = program.instructions[at]
+        listing, at, filled = positions[top]
+        jump = listing.instructions[at]
         ways = (jump.target or 0 if truth is jump.arg else at + 1 for truth in (False, True))
-        forks = ((exits(top)(Position(program, to, filled[:-1]), starts[-1] - 1),) for to in ways)
+        forks = ((exits(top)(Position(listing, to, filled[:-1]), starts[-1] - 1),) for to in ways)
         return Step(tuple(forks), None, False)
     if whole:
         run = emit.run_rest(positions[top], starts[top])

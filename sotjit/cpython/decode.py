@@ -53,7 +53,7 @@ class Instruction:
     positions: Any = None
 
 
-class Program:
+class Listing:
     """A decoded code object."""
 
     def __init__(self, code: CodeType) -> None:
@@ -66,13 +66,13 @@ class Program:
         return self.instructions[index].positions.lineno or self.code.co_firstlineno
 
 
-_programs: dict[int, Program] = {}  # By identity, as code from different files can compare equal.
+_listings: dict[int, Listing] = {}  # By identity, as code from different files can compare equal.
 
 
-def decode(code: CodeType) -> Program:
-    if (program := _programs.get(id(code))) is None:
-        program = _programs.setdefault(id(code), Program(code))
-    return program
+def decode(code: CodeType) -> Listing:
+    if (listing := _listings.get(id(code))) is None:
+        listing = _listings.setdefault(id(code), Listing(code))
+    return listing
 
 
 def exception_table(code: CodeType) -> list[Any]:

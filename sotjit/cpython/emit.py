@@ -26,7 +26,7 @@ from sotjit.cpython.decode import (
     NULL_BELOW_CALLABLE,
     VERSION,
     Instruction,
-    Program,
+    Listing,
     exception_table,
 )
 
@@ -37,7 +37,7 @@ Runner = Callable[[list[Any]], Any]
 class Position(NamedTuple):
     """A suspended frame without its values. `filled` is false for each slot that holds NULL."""
 
-    program: Program
+    listing: Listing
     instruction: int
     filled: tuple[bool, ...]
 
@@ -121,7 +121,7 @@ def run_rest(position: Position, start: int) -> Runner:
     out = _StandIn(position, start, None)
     out.push_stack(real_nulls_from=0, release=True)  # So that `del` frees a value.
     begin = out.size
-    rest = position.program.instructions[position.instruction :]
+    rest = position.listing.instructions[position.instruction :]
     for instruction in rest:
         if instruction.offset is not None:
             break
@@ -129,9 +129,9 @@ def run_rest(position: Position, start: int) -> Runner:
             out.add(name, arg)
     end = out.size
     out.add("JUMP_FORWARD", (instruction.offset or 0) // 2)
-    shift, original = out.size, position.program.code
+    shift, original = out.size, position.listing.code
     if end > begin and (handler := out.instruction.handler):
-        target = shift + (position.program.instructions[handler.target].offset or 0) // 2
+        target = shift + (position.listing.instructions[handler.target].offset or 0) // 2
         out.protect(begin, end, target, handler.depth, handler.pushes_offset)
     for entry in exception_table(original):
         begin, end, target = (shift + at // 2 for at in (entry.start, entry.end, entry.target))
@@ -147,19 +147,19 @@ class _StandIn:
     """Assembles one stand-in. It starts by restoring the locals, and leaves the state on top."""
 
     def __init__(self, position: Position, start: int, exits: Any) -> None:
-        program = position.program
+        listing = position.listing
         self.position, self.start, self.exits = position, start, exits
-        self.instruction: Instruction = program.instructions[position.instruction]
+        self.instruction: Instruction = listing.instructions[position.instruction]
         self.code: list[ConcreteInstr] = []
         self.table: list[ExceptionTableEntry] = []
-        self.constants = list(program.code.co_consts)
+        self.constants = list(listing.code.co_consts)
         self.size = 0  # In code units.
-        slots = len(program.slot_names)
+        slots = len(listing.slot_names)
         self.locals, self.stack = position.filled[:slots], position.filled[slots:]
         self.stack_start = start + 1 + slots
 
-        own = slots - len(program.code.co_freevars)
-        cells = [s for s in range(own) if program.slot_names[s] in program.code.co_cellvars]
+        own = slots - len(listing.code.co_freevars)
+        cells = [s for s in range(own) if listing.slot_names[s] in listing.code.co_cellvars]
         self.add("COPY_FREE_VARS", slots - own + 1)
         for slot in cells:  # Without this, locals() would not look into the cells.
             self.add("MAKE_CELL", slot)
@@ -170,7 +170,7 @@ class _StandIn:
             if self.locals[slot]:
                 self.fetch(start + 1 + slot)
                 self.add("STORE_FAST", slot)
-            elif slot in cells or slot < min(program.code.co_argcount, 1):
+            elif slot in cells or slot < min(listing.code.co_argcount, 1):
                 self.add("DELETE_FAST", slot)
 
     def add(self, name: str, arg: int | None = None) -> None:
@@ -205,7 +205,7 @@ class _StandIn:
 
     def leave(self, index: int, kept: int, pushed: tuple[bool, ...]) -> None:
         """Exit to an instruction, with `kept` values of the old stack below those now on it."""
-        after = Position(self.position.program, index, self.locals + self.stack[:kept] + pushed)
+        after = Position(self.position.listing, index, self.locals + self.stack[:kept] + pushed)
         self.add("LOAD_CONST", self.constant(self.exits(after, self.stack_start + kept)))
         self.add("BUILD_TUPLE", len(pushed) + 1)
         self.add("RETURN_VALUE")
@@ -223,7 +223,7 @@ class _StandIn:
         self.table.append(ExceptionTableEntry(begin, end - 1, target, depth, pushes_offset))
 
     def finish(self, then: CodeType | None = None) -> Runner:
-        original = self.position.program.code
+        original = self.position.listing.code
         if then:  # The original's line table counts from the first line.
             where = InstrLocation(original.co_firstlineno, original.co_firstlineno, None, None)
         else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from sotjit.cpython.decode import ENDS_BLOCK, Program
+from sotjit.cpython.decode import ENDS_BLOCK, Listing
 
 _READS = ("LOAD_FAST", "LOAD_FAST_AND_CLEAR", "DELETE_FAST", "MAKE_CELL")
 _SEE_ALL_LOCALS = frozenset(
@@ -12,18 +12,18 @@ _SEE_ALL_LOCALS = frozenset(
 )
 
 
-def is_live(program: Program, index: int, slot: int) -> bool:
+def is_live(listing: Listing, index: int, slot: int) -> bool:
     """Whether the slot's value matters before instruction `index` or if that one raises."""
-    return bool(_live_sets(program)[index] >> slot & 1)
+    return bool(_live_sets(listing)[index] >> slot & 1)
 
 
 @functools.cache
-def _live_sets(program: Program) -> list[int]:
-    code, instructions = program.code, program.instructions
+def _live_sets(listing: Listing) -> list[int]:
+    code, instructions = listing.code, listing.instructions
     if _SEE_ALL_LOCALS.intersection(code.co_names):
         return [-1] * len(instructions)
     cells = (*code.co_cellvars, *code.co_freevars)
-    always = sum(1 << slot for slot, name in enumerate(program.slot_names) if name in cells)
+    always = sum(1 << slot for slot, name in enumerate(listing.slot_names) if name in cells)
     always |= "__class__" in cells  # super() reads the first argument.
     live = [always] * (len(instructions) + 1)
     changed = True

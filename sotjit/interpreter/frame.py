@@ -6,7 +6,7 @@ from typing import Any
 
 from sotjit import markers
 from sotjit.breaks import Origin
-from sotjit.cpython.decode import Program
+from sotjit.cpython.decode import Listing
 from sotjit.values.base import Object, Value
 
 
@@ -20,17 +20,17 @@ class Frame:
     namespace: Any = None  # For the body of a class.
     step = 0
 
-    def __init__(self, function: Object, program: Program, slots: list[Any]) -> None:
-        self.function, self.program, self.instructions = function, program, program.instructions
-        self.locals = slots + [None] * (len(program.slot_names) - len(slots))
+    def __init__(self, function: Object, listing: Listing, slots: list[Any]) -> None:
+        self.function, self.listing, self.instructions = function, listing, listing.instructions
+        self.locals = slots + [None] * (len(listing.slot_names) - len(slots))
         self.stack: list[Any] = []
         self.index = 0  # The instruction that is running,
         self.next = 0  # and the one to run after it.
-        self.is_library = markers.is_library(program.code)
+        self.is_library = markers.is_library(listing.code)
 
     @property
     def lineno(self) -> int:
-        return self.program.lineno(self.index)
+        return self.listing.lineno(self.index)
 
     @property
     def globals(self) -> Any:

@@ -61,13 +61,13 @@ class Interpreter(Tracer):
     def origin(self) -> Origin:
         anchor = self.frames[-1].anchor if self.frames else None
         for frame in reversed(self.frames):
-            if not markers.is_library_file(frame.program.code.co_filename):
+            if not markers.is_library_file(frame.listing.code.co_filename):
                 break
         else:
             if anchor is None:
                 return self.entry
             frame = anchor
-        return Origin(anchor.step if anchor else 0, frame.program.code.co_filename, frame.lineno)
+        return Origin(anchor.step if anchor else 0, frame.listing.code.co_filename, frame.lineno)
 
     def enter(self, invocation: Invocation, resumable: bool) -> Frame:
         """Push a frame. It is `resumable` only if its caller is waiting at a call instruction."""
@@ -76,7 +76,7 @@ class Interpreter(Tracer):
         if resumable and (caller is None or caller.resumable):
             # Each chain of suspended frames is translated apart, so recursion must not grow one.
             recursive = not frame.is_library and any(
-                f.program is frame.program for f in self.frames
+                f.listing is frame.listing for f in self.frames
             )
             frame.resumable = not recursive and len(self.frames) < breaks.MAX_RESUME_DEPTH
         if not frame.is_library:
@@ -193,7 +193,7 @@ class Interpreter(Tracer):
 
     def super_arguments(self) -> tuple[Value, Value]:
         frame = self.frames[-1]
-        code, names = frame.program.code, frame.program.slot_names
+        code, names = frame.listing.code, frame.listing.slot_names
         if "__class__" not in code.co_freevars or not code.co_argcount or frame.locals[0] is None:
             raise self.error(RuntimeError)
         owner = frame.locals[0].force()
@@ -209,14 +209,14 @@ class Interpreter(Tracer):
         if level > len(real):
             return None
         frame = real[-max(level, 1)]
-        return frame.globals, frame.program.code.co_filename, frame.lineno
+        return frame.globals, frame.listing.code.co_filename, frame.lineno
 
     def library_locals(self) -> dict[str, Value] | None:
         if not self.frames or not self.frames[-1].is_library:
             return None
         frame, found = self.frames[-1], {}
-        cells = (*frame.program.code.co_cellvars, *frame.program.code.co_freevars)
-        for name, value in zip(frame.program.slot_names, frame.locals):
+        cells = (*frame.listing.code.co_cellvars, *frame.listing.code.co_freevars)
+        for name, value in zip(frame.listing.slot_names, frame.locals):
             if value := value.force().field("cell_contents") if value and name in cells else value:
                 found[name] = value
         return found
@@ -231,7 +231,7 @@ class Interpreter(Tracer):
 
 def _name_arguments(frame: Frame) -> None:
     """Let guards call the decorated function's arguments by their names."""
-    for name, value in zip(frame.program.slot_names, frame.locals):
+    for name, value in zip(frame.listing.slot_names, frame.locals):
         source = value and value.source
         if (
             source

@@ -17,15 +17,15 @@ def resume(t: Interpreter, positions: tuple[Position, ...], values: list[Any]) -
     """Put the suspended frames back on the interpreter's stack."""
     rest, t.heap.resumed = iter(values), True
     for position in positions:
-        function, names = next(rest), position.program.slot_names
-        function.source.label = position.program.code.co_name
+        function, names = next(rest), position.listing.slot_names
+        function.source.label = position.listing.code.co_name
         slots = [value if filled else None for filled, value in zip(position.filled, rest)]
         for at, value in enumerate(slots):
             if value:
                 value.source.label = (
                     names[at] if at < len(names) else f"<unnamed value {at - len(names)}>"
                 )
-        frame = Frame(function.force(), position.program, slots[: len(names)])
+        frame = Frame(function.force(), position.listing, slots[: len(names)])
         frame.stack = [value and value.force() for value in slots[len(names) :]]
         frame.index = position.instruction
         frame.next = frame.index + (position is not positions[-1])
@@ -47,14 +47,14 @@ def _suspend(frame: Frame) -> tuple[Position, list[Any]]:
     """
 
     def kept(slot: int, value: Value | None) -> Value | None:
-        if is_live(frame.program, frame.index, slot):
+        if is_live(frame.listing, frame.index, slot):
             return value
         cheap = value and (value.source or isinstance(value, Constant))
         return value if cheap or (value and _keeps_something_alive(value, set())) else NONE
 
     slots = [*(kept(slot, value) for slot, value in enumerate(frame.locals)), *frame.stack]
     filled = tuple(value is not None for value in slots)
-    return Position(frame.program, frame.index, filled), [frame.function, *slots]
+    return Position(frame.listing, frame.index, filled), [frame.function, *slots]
 
 
 def _keeps_something_alive(value: Value, seen: set[Value]) -> bool:

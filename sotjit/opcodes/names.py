@@ -65,14 +65,14 @@ def copy_free_vars(t: Interpreter, frame: Frame, count: int) -> None:
 
 def _cell_contents(t: Interpreter, frame: Frame, slot: int) -> Value:
     if (value := frame.locals[slot].force().field("cell_contents")) is None:
-        free = frame.program.slot_names[slot] in frame.program.code.co_freevars
+        free = frame.listing.slot_names[slot] in frame.listing.code.co_freevars
         raise t.error(NameError if free else UnboundLocalError)
     return value
 
 
 @handles("LOAD_DEREF")
 def load_deref(t: Interpreter, frame: Frame, slot: int) -> None:
-    frame.push(_named(frame, _cell_contents(t, frame, slot), frame.program.slot_names[slot]))
+    frame.push(_named(frame, _cell_contents(t, frame, slot), frame.listing.slot_names[slot]))
 
 
 @handles("STORE_DEREF")

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import paddle
 from paddle.base.framework import EagerParamBase
 
-from sotjit.backends import selection
-from sotjit.backends.native import autograd
+from sotjit.backends import autograd, selection
 from sotjit.config import Options
 from sotjit.graph import aliases
 from sotjit.graph.ir import Graph, Var

@@ -121,7 +121,7 @@ class _Parallel(Captured):
     def __init__(self, target: Callable[..., Any], mode: str, dataset: str) -> None:
         super().__init__(target)
         self._mode, self._dataset = mode, dataset
-        self._programs: dict[tuple[Graph, frozenset[Var]], _Program] = {}
+        self._programs: dict[tuple[Graph, frozenset[Var]], _ShardedGraph] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         devices, batch = ranks.position()[1], batch_of(args, kwargs)
@@ -130,7 +130,7 @@ class _Parallel(Captured):
             key = graph, among(graph, tensors, batch)
             if key not in self._programs or not self._programs[key].fits(tensors):
                 chosen = _plan(graph, tensors, key[1], devices, self._mode, self._dataset)
-                self._programs[key] = _Program(graph, chosen)
+                self._programs[key] = _ShardedGraph(graph, chosen)
             return self._programs[key].run(tensors)
 
         shapes = [
@@ -154,7 +154,7 @@ def _place(parameter: Any, layout: Layout) -> None:
     _placed[key] = weakref.ref(parameter, lambda _: _placed.pop(key, None)), layout
 
 
-class _Program:
+class _ShardedGraph:
     def __init__(self, graph: Graph, plan: Plan) -> None:
         self.graph, self.plan = graph, plan
         self.mutable, self.dead = aliases.mutable(graph), eager.last_uses(graph)

@@ -116,10 +116,10 @@ class Site:
             users = (
                 p
                 for p in reversed(positions)
-                if not markers.is_library_file(p.program.code.co_filename)
+                if not markers.is_library_file(p.listing.code.co_filename)
             )
-            program, instruction, _ = next(users, positions[-1])
-            where = program.code.co_qualname, program.code.co_filename, program.lineno(instruction)
+            listing, instruction, _ = next(users, positions[-1])
+            where = listing.code.co_qualname, listing.code.co_filename, listing.lineno(instruction)
             self.resumes[positions] = Site(self.scope, *where, self, positions)
         return self.resumes[positions]
 

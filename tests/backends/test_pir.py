@@ -8,7 +8,8 @@ import paddle.nn.functional as F
 import pytest
 
 import sotjit
-from sotjit.backends import pir_program, selection
+from sotjit.backends import selection
+from sotjit.backends.pir import program
 from sotjit.config import Options
 from sotjit.graph.ir import Graph, Meta, Node, Var
 
@@ -18,8 +19,8 @@ def runs(monkeypatch):
     """The programs that the executor has run."""
     sotjit.reset()
     paddle.seed(0)
-    seen, call = [], pir_program.Program.__call__
-    monkeypatch.setattr(pir_program.Program, "__call__", lambda *a: seen.append(a[0]) or call(*a))
+    seen, call = [], program.StaticProgram.__call__
+    monkeypatch.setattr(program.StaticProgram, "__call__", lambda *a: seen.append(a[0]) or call(*a))
     return seen
 
 

@@ -5,28 +5,28 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from sotjit.backends.native import layout
-from sotjit.backends.native import prims as p
-from sotjit.backends.native.layout import Access, Buffer
-from sotjit.backends.native.prims import Value
-from sotjit.backends.native.program import Program
-from sotjit.backends.native.schedule import Schedule, allocate
+from sotjit.backends.native.runtime.program import Program
+from sotjit.backends.native.schedule import layout
+from sotjit.backends.native.schedule.layout import Access, Buffer
+from sotjit.backends.native.schedule.steps import Schedule, allocate
 from sotjit.graph.sizes import Sym
+from sotjit.prims import build as p
+from sotjit.prims.build import Expr
 
 
 class Built(NamedTuple):
     program: Program
-    saved: dict[Value, Access]
-    kernels: list[list[Value]]  # The roots that each kernel computes.
+    saved: dict[Expr, Access]
+    kernels: list[list[Expr]]  # The roots that each kernel computes.
 
 
-def under_reshapes(value: Value) -> Value:
+def under_reshapes(value: Expr) -> Expr:
     return value.args[0] if value.op in ("split", "merge") else value
 
 
-def _claim(values: Sequence[Value], taken: Collection[Value]) -> dict[Value, Buffer]:
+def _claim(values: Sequence[Expr], taken: Collection[Expr]) -> dict[Expr, Buffer]:
     """A fresh output for each value. It is computed right there if it can be, or else copied."""
-    targets: dict[Value, Buffer] = {}
+    targets: dict[Expr, Buffer] = {}
     for value in map(under_reshapes, values):
         fixed = not value.args or value.op in p.VIEWS or value.op in layout.CHANNELS_LAST
         copied = fixed or value in taken or value in targets
@@ -39,13 +39,13 @@ def _buffers(places: Iterable[Access]) -> list[Buffer]:
 
 
 def build(
-    inputs: Sequence[Value],
-    outputs: Sequence[Value],
+    inputs: Sequence[Expr],
+    outputs: Sequence[Expr],
     symbols: Sequence[Sym],
-    checks: Sequence[Value] = (),
-    updates: Sequence[tuple[Value, Value]] = (),
-    save: Sequence[Value] = (),
-    saved: Mapping[Value, Access] | None = None,
+    checks: Sequence[Expr] = (),
+    updates: Sequence[tuple[Expr, Expr]] = (),
+    save: Sequence[Expr] = (),
+    saved: Mapping[Expr, Access] | None = None,
 ) -> Built:
     """A forward program can `save` values, and write `updates` as (input, new value).
 

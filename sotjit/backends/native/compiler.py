@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 from sotjit import config
 from sotjit.backends import eager
-from sotjit.backends.native import partition, rules
+from sotjit.backends.native import partition
 from sotjit.backends.native.segment import Segment
 from sotjit.graph.ir import Compiled, Graph, Node, Var
+from sotjit.prims import lowerings
 
 
 def _as_node(
@@ -18,7 +19,7 @@ def _as_node(
     """A segment as one call, which gives those of its results that are `wanted` after it."""
     made = dict.fromkeys(var for node in nodes for var in node.outputs if var)
     inputs = list(
-        dict.fromkeys(var for node in nodes for var in rules.operands(node) if var not in made)
+        dict.fromkeys(var for node in nodes for var in lowerings.operands(node) if var not in made)
     )
     outputs = [var for var in made if var in wanted]
     # Autograd's nodes are made in the segment's grad mode.

@@ -6,14 +6,14 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-from sotjit.backends.native import prims as p
-from sotjit.backends.native.prims import Value
-from sotjit.backends.native.program import Program
+from sotjit.backends.native.runtime.program import Program
 from sotjit.graph.ir import leaves
 from sotjit.graph.sizes import Sym
+from sotjit.prims import build as p
+from sotjit.prims.build import Expr
 
 
-def _fold_scale(value: Value, constant: Collection[Value]) -> Value:
+def _fold_scale(value: Expr, constant: Collection[Expr]) -> Expr:
     """A convolution times a factor for each channel, as in batch norm, scales the weight."""
     if value.op != "mul" or value.args[0].op != "conv" or value.args[1].op != "expand":
         return value
@@ -26,7 +26,7 @@ def _fold_scale(value: Value, constant: Collection[Value]) -> Value:
     )
 
 
-def _constants(values: Iterable[Value], constant: set[Value]) -> set[Value]:
+def _constants(values: Iterable[Expr], constant: set[Expr]) -> set[Expr]:
     for value in values:
         varies = any(isinstance(leaf, Sym) for leaf in leaves((value.shape, value.attr)))
         if value.op != "input" and not varies and constant.issuperset(value.args):
@@ -35,13 +35,13 @@ def _constants(values: Iterable[Value], constant: set[Value]) -> set[Value]:
 
 
 def split(
-    results: Sequence[Value], parameters: Iterable[Value]
-) -> tuple[list[Value], dict[Value, Value]]:
+    results: Sequence[Expr], parameters: Iterable[Expr]
+) -> tuple[list[Expr], dict[Expr, Expr]]:
     """The results in terms of new inputs, and for each of those, its value from the parameters."""
     parameters = set(parameters)
     values = p.reachable(results)
     constant = _constants(values, set(parameters))
-    folded: dict[Value, Value] = {}
+    folded: dict[Expr, Expr] = {}
     for value in values:
         same = value in constant or not value.args
         folded[value] = (
@@ -51,8 +51,8 @@ def split(
 
     values = p.reachable(results)
     constant, derived = _constants(values, set(parameters)), set(parameters)
-    new: dict[Value, Value] = {}
-    made: dict[Value, Value] = {}
+    new: dict[Expr, Expr] = {}
+    made: dict[Expr, Expr] = {}
     for value in values:
         if value in constant and not derived.isdisjoint(value.args):
             derived.add(value)

@@ -12,16 +12,18 @@ from typing import Any
 
 import paddle
 
-from sotjit.backends.native import autograd, boundary, gradients
-from sotjit.backends.native import prims as p
-from sotjit.backends.native.autograd import Backward, Bridge
-from sotjit.backends.native.prims import Value
-from sotjit.backends.native.simplify import meanings, simplify
+from sotjit.backends import autograd
+from sotjit.backends.autograd import Backward, Bridge
+from sotjit.backends.native import boundary
 from sotjit.graph.sizes import Sym
+from sotjit.prims import autodiff
+from sotjit.prims import build as p
+from sotjit.prims.build import Expr
+from sotjit.prims.passes.simplify import meanings, simplify
 
 
 def _plain(
-    seed: Value, results: Sequence[Value], places: Mapping[Value, int], symbols: Sequence[Sym]
+    seed: Expr, results: Sequence[Expr], places: Mapping[Expr, int], symbols: Sequence[Sym]
 ) -> Backward:
     read = [value for value in meanings(results, places) if value in places]
     final = simplify(results, places)
@@ -30,7 +32,7 @@ def _plain(
 
 
 def differentiable(
-    seed: Value, results: Sequence[Value], places: Mapping[Value, int], symbols: Sequence[Sym]
+    seed: Expr, results: Sequence[Expr], places: Mapping[Expr, int], symbols: Sequence[Sym]
 ) -> Backward:
     """`places` numbers the inputs and cuts that the results may depend on."""
     read = [value for value in p.reachable(results, places) if value in places]
@@ -51,14 +53,12 @@ def differentiable(
     return Backward(run, [places[value] for value in read])
 
 
-def _bridge(
-    result: Value, place: int, places: Mapping[Value, int], symbols: Sequence[Sym]
-) -> Bridge:
-    sources = [value for value in gradients.tape_of(result) if value in places]
+def _bridge(result: Expr, place: int, places: Mapping[Expr, int], symbols: Sequence[Sym]) -> Bridge:
+    sources = [value for value in autodiff.tape_of(result) if value in places]
 
     def backward(compiler: Callable[..., Backward]) -> Backward:
         seed = p.parameter(result.shape, result.dtype, tracked=True)
-        found = gradients.differentiate(result, seed)
+        found = autodiff.differentiate(result, seed)
         return compiler(seed, [found[value] for value in sources], places, symbols)
 
     upstream = [places[value] for value in sources]

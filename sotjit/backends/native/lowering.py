@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from sotjit.backends.native import gradients, precision, rules
-from sotjit.backends.native import prims as p
-from sotjit.backends.native.prims import Value
+from sotjit.backends.native import precision
 from sotjit.graph.ir import Graph, Var
+from sotjit.prims import autodiff, lowerings
+from sotjit.prims import build as p
+from sotjit.prims.build import Expr
 
 # The ops whose results surely share memory with their input; for a reshape, if that is contiguous.
 _VIEWS = ("transpose", "getitem", "slice", "unbind", "detach")
@@ -18,8 +19,8 @@ _RESHAPES = ("reshape", "view_shape", "flatten", "squeeze", "unsqueeze")
 class Gradients(NamedTuple):
     """The gradients for one cut, by the inputs and earlier cuts that they belong to."""
 
-    seed: Value
-    gradients: dict[Var, Value]
+    seed: Expr
+    gradients: dict[Var, Expr]
 
 
 def _owners(graph: Graph) -> dict[Var, Var]:
@@ -31,7 +32,7 @@ def _owners(graph: Graph) -> dict[Var, Var]:
     owners = {var: var for var in graph.outputs if not var.meta.stop_gradient}
     for node in reversed(graph.nodes):
         for owner in [owners[var] for var in node.outputs if var in owners]:
-            for var in rules.operands(node):
+            for var in lowerings.operands(node):
                 if not var.meta.stop_gradient and owners.setdefault(var, owner) is not owner:
                     owners[var] = var
     return owners
@@ -48,7 +49,9 @@ def _kept(graph: Graph, owners: Mapping[Var, Var]) -> dict[Var, set[Var]]:
             bases.update(dict.fromkeys(node.outputs, bases.get(source, source)))
             strided.update(node.outputs if node.name in _VIEWS else ())
         for cut in {owners[var] for var in node.outputs if var and var in owners}:
-            kept[cut].update(x for var in rules.kept_by(node) for x in (var, bases.get(var, var)))
+            kept[cut].update(
+                x for var in lowerings.kept_by(node) for x in (var, bases.get(var, var))
+            )
     for held in kept.values():
         held.update([view for view, base in bases.items() if view and base in held])
     return kept
@@ -64,12 +67,12 @@ class Lowering:
         }
         self.values = dict(self.inputs)
         self.names = {value: var for var, value in self.inputs.items()}
-        self.checks: list[Value] = []
+        self.checks: list[Expr] = []
         self.backwards: dict[Var, Gradients] = {}
         owners = _owners(graph)
         for node in graph.nodes:
-            before = {self.values[var] for var in rules.operands(node)}
-            lowered = rules.lower(node, self.values)
+            before = {self.values[var] for var in lowerings.operands(node)}
+            lowered = lowerings.lower(node, self.values)
             made = [x for x in p.reachable(lowered.values(), before) if x not in before]
             self.checks += (value for value in made if value.op == "check")
             for value in made:
@@ -80,10 +83,10 @@ class Lowering:
         kept = _kept(graph, owners)
         self.kept = {cut: kept[cut].difference(self.updated) for cut in self.backwards}
 
-    def _cut(self, var: Var, value: Value) -> Value:
+    def _cut(self, var: Var, value: Expr) -> Expr:
         seed = p.parameter(value.shape, value.dtype, tracked=True)
-        found = gradients.differentiate(value, seed)
+        found = autodiff.differentiate(value, seed)
         self.backwards[var] = Gradients(seed, {self.names[x]: g for x, g in found.items()})
-        cut = Value("cut", (value,), value.shape, value.dtype)
+        cut = Expr("cut", (value,), value.shape, value.dtype)
         self.names[cut] = var
         return cut

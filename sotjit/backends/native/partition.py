@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import paddle
 from paddle import _C_ops
 
-from sotjit.backends.native import prims, rules
 from sotjit.graph.ir import Graph, Meta, Node, Var
+from sotjit.prims import build, lowerings
 
 _DEPEND_ON_STRIDES = ("contiguous", "view_shape")
 _KEEP_CONTIGUOUS = ("reshape", "view_shape", "flatten", "squeeze", "unsqueeze", "contiguous")
@@ -44,7 +44,7 @@ def separate_draws(node: Node, used: set[Var]) -> list[Node]:
     if not (drops_some and out and _is_plain(out) and used.isdisjoint(others)):
         return [node]
     mask = Var(f"{out.name}_mask", Meta(out.meta.shape, "bool"))
-    kept = 1 - prims.single(rate) if params["mode"] == "upscale_in_train" else 1.0
+    kept = 1 - build.single(rate) if params["mode"] == "upscale_in_train" else 1.0
     draw = (list(mask.meta.shape), rate, params["seed"], params["fix_seed"])
     use = {"x": params["x"], "mask": mask, "kept": kept}
     plain = dataclasses.replace(node, kwargs={}, views=False)
@@ -64,23 +64,23 @@ def separate_draws(node: Node, used: set[Var]) -> list[Node]:
 
 def _is_plain(var: Var) -> bool:
     meta = var.meta
-    return meta.dtype in prims.DTYPES and meta.device == "cpu" and not {None, 0} & set(meta.shape)
+    return meta.dtype in build.DTYPES and meta.device == "cpu" and not {None, 0} & set(meta.shape)
 
 
 def _lowers(node: Node, used: set[Var]) -> bool:
     """Whether a rule gives every result that is used, and with a gradient where eager has one."""
-    if node.random or not all(map(_is_plain, rules.operands(node))):
+    if node.random or not all(map(_is_plain, lowerings.operands(node))):
         return False
     results = [var for var in node.outputs if var and (var in used or var is node.outputs[0])]
     if not all(map(_is_plain, results)):
         return False
     values = {
-        x: prims.parameter(x.meta.shape, x.meta.dtype, not x.meta.stop_gradient)
-        for x in rules.operands(node)
+        x: build.parameter(x.meta.shape, x.meta.dtype, not x.meta.stop_gradient)
+        for x in lowerings.operands(node)
     }
     try:
-        lowered = rules.lower(node, values)
-    except prims.Unsupported:
+        lowered = lowerings.lower(node, values)
+    except build.Unsupported:
         return False
     return all(
         var in lowered and lowered[var].tracked != var.meta.stop_gradient
@@ -120,7 +120,7 @@ def _memories(graph: Graph) -> dict[Var, _Memory]:
 def _observable(graph: Graph, native: set[Node]) -> Iterator[Node]:
     """The views and writes for which a fresh copy would not do."""
     inputs, outputs, memories = set(graph.inputs), set(graph.outputs), _memories(graph)
-    kept = {var for node in graph.nodes for var in rules.kept_by(node)}
+    kept = {var for node in graph.nodes for var in lowerings.kept_by(node)}
     # Any two inputs may overlap, so a write to one may show in a view of another.
     to_inputs = (node for base in inputs & memories.keys() for node in memories[base].writes)
     inputs_change = not all(map(updates_statistics, to_inputs))

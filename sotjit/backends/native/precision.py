@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
-from sotjit.backends.native import fusion
-from sotjit.backends.native import prims as p
-from sotjit.backends.native.prims import Value
+from sotjit.backends.native.schedule import fusion
 from sotjit.graph.ir import Node
+from sotjit.prims import build as p
+from sotjit.prims.build import Expr
 
 
 def half_dtype(precision: str) -> str:
@@ -19,8 +19,8 @@ def is_half(node: Node, precision: str) -> bool:
 
 
 def store_in_half(
-    results: Iterable[Value], roots: Collection[Value], lasting: Collection[Value], dtype: str
-) -> dict[Value, Value]:
+    results: Iterable[Expr], roots: Collection[Expr], lasting: Collection[Expr], dtype: str
+) -> dict[Expr, Expr]:
     """The same values, with those `roots` that are marked half rounded on their way to memory.
 
     A heavy kernel writes float32, so its result is rounded only if it is `lasting`: saved for the
@@ -28,7 +28,7 @@ def store_in_half(
     """
     values = p.reachable(results)
     statistics = {p.viewed(value) for value in values if fusion.spreads(value)}
-    new: dict[Value, Value] = {}
+    new: dict[Expr, Expr] = {}
     for value in values:
         new[value] = value.with_args(new[arg] for arg in value.args) if value.args else value
         stored = value in lasting or (value in roots and value.op in p.POINTWISE)

@@ -7,23 +7,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from sotjit import config
-from sotjit.backends import eager
-from sotjit.backends.native import (
-    autograd,
-    batching,
-    boundary,
-    freezing,
-    fusion,
-    higher_order,
-    precision,
-)
-from sotjit.backends.native import prims as p
-from sotjit.backends.native.autograd import Backward, Bridge
-from sotjit.backends.native.layout import Access
+from sotjit.backends import autograd, eager
+from sotjit.backends.autograd import Backward, Bridge
+from sotjit.backends.native import boundary, freezing, higher_order, precision
 from sotjit.backends.native.lowering import Lowering
-from sotjit.backends.native.prims import Value
-from sotjit.backends.native.simplify import simplify
+from sotjit.backends.native.schedule import fusion
+from sotjit.backends.native.schedule.layout import Access
 from sotjit.graph.ir import Compiled, Graph, Node, Var
+from sotjit.prims import build as p
+from sotjit.prims.build import Expr
+from sotjit.prims.passes import batching
+from sotjit.prims.passes.simplify import simplify
 
 
 class Segment:
@@ -49,13 +43,13 @@ class Segment:
             dtype = precision.half_dtype(options.precision)
             self._rewrite(precision.store_in_half(self.final.values(), roots, lasting, dtype))
 
-    def _outputs(self) -> list[Value]:
+    def _outputs(self) -> list[Expr]:
         return [self.final[self.lowering.values[var]] for var in self.results]
 
-    def _rewrite(self, new: Mapping[Value, Value]) -> None:
+    def _rewrite(self, new: Mapping[Expr, Expr]) -> None:
         self.final = {value: new[old] for value, old in self.final.items()}
 
-    def _storage(self) -> tuple[set[Value], set[Value]]:
+    def _storage(self) -> tuple[set[Expr], set[Expr]]:
         """The roots of the forward pass, and the values that the backward passes start from."""
         results = [self.final[value] for value in self.forward]
         values = p.reachable([*results, *self.inputs])
@@ -84,7 +78,7 @@ class Segment:
             run = functools.partial(_run, run, graph, bridges)
         return Compiled(run, self._groups(built.kernels))
 
-    def _frozen(self, outputs: list[Value], checks: list[Value]) -> Callable[..., Any]:
+    def _frozen(self, outputs: list[Expr], checks: list[Expr]) -> Callable[..., Any]:
         parameters = set(self.graph.parameters)
         places = [k for k, var in enumerate(self.graph.inputs) if var in parameters]
         constant = [self.inputs[k] for k in places]
@@ -94,9 +88,9 @@ class Segment:
         built = boundary.build([*derived, *self.inputs], outputs, self.graph.symbols, checks)
         return freezing.Frozen(prologue, built.program, places)
 
-    def _groups(self, loops: list[list[Value]]) -> list[list[Node]]:
+    def _groups(self, loops: list[list[Expr]]) -> list[list[Node]]:
         """The nodes by the kernel that computes their result. Others go with the node before."""
-        kernels: dict[Value, int] = {}
+        kernels: dict[Expr, int] = {}
         for number, roots in enumerate(loops):
             for value in p.reachable(roots, kernels):
                 kernels.setdefault(value, number)
@@ -108,7 +102,7 @@ class Segment:
             groups.setdefault(number, []).append(node)
         return list(groups.values())
 
-    def _bridge(self, cut: Var, saved: Mapping[Value, Access]) -> Bridge:
+    def _bridge(self, cut: Var, saved: Mapping[Expr, Access]) -> Bridge:
         (seed, found), symbols = self.lowering.backwards[cut], self.graph.symbols
 
         def plain() -> Backward:

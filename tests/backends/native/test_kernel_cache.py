@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from sotjit.backends.native import cache, machine
+from sotjit.backends.native.llvm import cache, machine
 
 IR = "define i64 @answer() { ret i64 42 }"
 
@@ -37,7 +37,7 @@ def compiles_after_restart(monkeypatch):
 
 def test_processes_share_the_cache(folder):
     script = f"""
-from sotjit.backends.native import machine
+from sotjit.backends.native.llvm import machine
 for number in range(20):
     machine.compile_ir({IR!r}.replace("42", str(number)), "answer")
 print(machine.compile_count())

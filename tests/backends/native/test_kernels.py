@@ -1,137 +1,250 @@
-"""Loops are right at every size, in tiles and on threads, and are compiled once."""
-
-import concurrent.futures
-import gc
-import weakref
+"""The heavy ops equal Paddle's eager kernels, for any layout, vector width and thread count."""
 
 import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-from backends.native.comparison import assert_close, check, floats, native, outcome
-from paddle import nn
 
-import sotjit
-from sotjit.backends.native import machine
+from sotjit.backends.native import kernels
+from sotjit.backends.native.kernels.kernel import lanes
+from sotjit.backends.native.llvm import machine
+from sotjit.backends.native.llvm.irbuilder import FLOATS, Function
+from sotjit.backends.native.runtime import threads
 
-
-def mixture(x):
-    y = F.softmax(x * 2) + x.T.sum(1) / 8
-    return F.layer_norm(y, y.shape[-1:]), (x > 0).any(0), x.max(-1), x.T[::2] * 3, y.mean()
+RANDOM = np.random.default_rng(0)
 
 
-def test_every_tail_is_right_and_new_sizes_compile_nothing():
-    sotjit.reset()
-    compiled, counts = native(mixture, dynamic=True), set()
-    for columns in range(9, 44):
-        x = [floats(columns % 5 + 3, columns)]
-        assert_close(outcome(compiled, x, True), outcome(mixture, x, True), 1e-4)
-        counts.add(machine.compile_count())
-    assert (len(counts), sotjit.stats().translations, sotjit.stats().eager_ops) == (1, 1, 0)
+@pytest.fixture(params=["float32", "float64", "threads", "AVX-512 tiles", "NEON tiles"])
+def dtype(request, monkeypatch):
+    """LLVM splits or widens vectors, so the tiles of other CPUs run on this one."""
+    if request.param == "threads":
+        monkeypatch.setattr(threads, "worth", lambda cycles: 3)
+    if request.param.endswith("tiles"):
+        monkeypatch.setattr(machine, "VECTOR_BYTES", 64 if "AVX" in request.param else 16)
+        monkeypatch.setattr(machine, "VECTOR_REGISTERS", 32)
+    return "float64" if request.param == "float64" else "float32"
 
 
-@pytest.mark.parametrize("threads", ["1", "3"])
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_large_tensors_are_right_in_tiles(threads, dynamic, monkeypatch):
-    monkeypatch.setenv("SOTJIT_NUM_THREADS", threads)
-    check(mixture, floats(1031, 257), tolerance=1e-4, dynamic=dynamic)
+def reorder(array, order):
+    """The same values, with the axes in another order in memory."""
+    order = {
+        "dense": list(range(array.ndim)),
+        "transposed": [*range(array.ndim - 2), array.ndim - 1, array.ndim - 2],
+        "channels_last": [0, *range(2, array.ndim), 1],
+        "heads_inside": [0, 2, 1, 3],
+        "reversed": list(range(array.ndim))[::-1],
+    }[order]
+    return array.transpose(order).copy().transpose(np.argsort(order))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_transposed_operands_are_right_in_squares(dtype):
-    x, y = floats(3, 131, 256, dtype=dtype), floats(256, 131, dtype=dtype)
-    check(lambda x, y: (x.mT * y, y.T + 1, (x > 0).mT & (y > 0)), x, y)
+def random(shape, dtype, order="dense"):
+    return reorder(RANDOM.standard_normal(shape).astype(dtype), order)
 
 
-def test_a_long_sum_is_accurate():
-    x = paddle.full([2**20, 3], 0.1)
-    total, columns = native(lambda x: (x.sum(), x.sum(0)))(x)
-    np.testing.assert_allclose([total.item() / 3, *columns.tolist()], 2**20 * 0.1, rtol=1e-6)
+def blank(like, dtype, order="dense"):
+    return reorder(np.full(like.shape, np.nan, dtype), order)
 
 
-def test_repeated_layers_share_their_kernels():
-    def stack(depth):
-        def function(x):
-            for _ in range(depth):
-                x = F.layer_norm(F.gelu(x), [24])
-            return x
+def layout(array):
+    return kernels.Strided(array.shape, tuple(stride // array.itemsize for stride in array.strides))
 
-        return native(function)(paddle.ones([8, 24]))
 
-    stack(3)
+def run(op, *arguments, extras=(), **keywords):
+    arrays = [item for item in arguments if isinstance(item, np.ndarray)]
+    layouts = [layout(item) if isinstance(item, np.ndarray) else item for item in arguments]
+    step = op(arrays[0].dtype.name, *layouts, **keywords)
+    step.run(*(array.ctypes.data for array in (*arrays, *extras)))
+
+
+def tensors(*arrays, dtype="float64"):
+    return [paddle.to_tensor(array.copy().astype(dtype), stop_gradient=False) for array in arrays]
+
+
+def assert_close(got, want):
+    want = np.asarray(want)
+    scale = np.abs(want[np.isfinite(want)]).max(initial=1)
+    np.testing.assert_allclose(got, want, 0, scale * (1e-5 if got.itemsize == 4 else 1e-13))
+
+
+def affine_epilogue(dtype):
+    """result * column + full - scalar"""
+    f = Function()
+    result, column, full, scalar = (
+        f.parameter(FLOATS[dtype].vector(lanes(dtype))) for _ in range(4)
+    )
+    ir = f.define("@epilogue", result * column + full - scalar, inline=True)
+    return kernels.Epilogue(ir, ("column", "full", "scalar"))
+
+
+SIZES = [
+    *[(rows, 19, 43) for rows in range(1, 14)],
+    *[(1, 1, 1), (1, 9000, 1), (131, 67, 1), (1, 300, 4200), (3, 257, 131), (8, 131, 521)],
+    *[(50, 1, 7), (101, 1031, 307), (37, 101, 3), (53, 64, 64)],
+]
+
+
+@pytest.mark.parametrize("sizes", SIZES, ids=str)
+def test_matmul_in_every_layout(sizes, dtype):
+    m, k, n = sizes
+    for orders in np.ndindex(2, 2, 2):
+        a_order, b_order, out_order = (("dense", "transposed")[i] for i in orders)
+        a, b = random((m, k), dtype, a_order), random((k, n), dtype, b_order)
+        want = a.astype("float64") @ b
+        run(kernels.matmul, a, b, out := blank(want, dtype, out_order))
+        assert_close(out, want)
+
+
+@pytest.mark.parametrize("batches", [((3, 2), ()), ((), (5,)), ((3, 1), (4,)), ((2, 3), (2, 3))])
+@pytest.mark.parametrize("order", ["dense", "reversed"])
+def test_matmul_broadcasts_batches(batches, order, dtype):
+    a, b = random((*batches[0], 7, 11), dtype, order), random((*batches[1], 11, 18), dtype, order)
+    run(kernels.matmul, a, b, out := blank(a @ b, dtype, order))
+    assert_close(out, a.astype("float64") @ b)
+
+
+def test_matmul_reads_sliced_and_repeated_operands(dtype):
+    a, b = random((40, 90), dtype)[::2, ::3], np.broadcast_to(random((1, 50), dtype), (30, 50))
+    for left, right in ((a, b), (b.T, a.T), (a[:1], a.T)):
+        run(kernels.matmul, left, right, out := blank(left @ right, dtype))
+        assert_close(out, left.astype("float64") @ right)
+
+
+@pytest.mark.parametrize("sizes", [(1, 40, 37), (9, 70, 600), (31, 600, 300), (5, 80, 1)], ids=str)
+@pytest.mark.parametrize("freeze", [False, True])
+def test_matmul_with_an_epilogue(sizes, freeze, dtype):
+    m, k, n = sizes
+    a, b = random((2, m, k), dtype), random((k, n), dtype)
+    extras = [random(shape, dtype) for shape in ((n,), (2, m, n), (1,))]
+    options = {"epilogue": affine_epilogue(dtype), "extras": extras}
+    frozen = kernels.Frozen(b.ctypes.data) if freeze else None
+    run(kernels.matmul, a, b, out := blank(extras[1], dtype), frozen=frozen, **options)
+    assert_close(out, a.astype("float64") @ b * extras[0] + extras[1] - extras[2])
+
+
+def test_a_new_size_compiles_nothing():
+    def multiply(size):
+        a = random((size, size), "float32")
+        run(kernels.matmul, a, a, blank(a, "float32"))
+
+    multiply(100)
     before = machine.compile_count()
-    stack(30)
+    for size in range(101, 120):
+        multiply(size)
     assert machine.compile_count() == before
 
 
-def test_a_long_chain_is_split_into_kernels():
-    def function(x):
-        for _ in range(400):
-            x = x * 0.999 + x[::-1] * 0.001
-        return x
-
-    check(function, floats(9), tolerance=1e-4)
-
-
-def test_numbers_that_change_are_passed_at_run_time():
-    sotjit.reset()
-    compiled, x = native(lambda x, rate, step: x * rate + step / 2), paddle.ones([3])
-    for step in range(2, 9):
-        assert compiled(x, step / 4, step).tolist() == [step * 0.75] * 3
-    assert (sotjit.stats().translations, sotjit.stats().eager_ops) == (2, 0)
-
-
-def test_a_large_output_is_recycled_only_when_its_last_view_dies():
-    compiled, x = native(lambda x: x + 1), paddle.zeros([300, 1001])
-    row = compiled(x)[0]
-    address, others = row.data_ptr(), [compiled(x + k) for k in range(1, 4)]
-    assert [t.mean().item() for t in (row, *others)] == [1, 2, 3, 4]
-    del row
-    assert compiled(x).data_ptr() == address
+@pytest.mark.parametrize(
+    "queries, keys, mask_shape",
+    [(1, 37, None), (29, 29, (29, 29)), (20, 9, (2, 1, 1, 9)), (7, 16, (7, 1)), (205, 411, None)],
+)
+@pytest.mark.parametrize("order", ["heads_inside", "transposed"])
+def test_attention_and_its_gradients(queries, keys, mask_shape, order, dtype):
+    shapes = (2, 3, queries, 24), (2, 3, keys, 24), (2, 3, keys, 17)
+    inputs = [random(shape, dtype, order) for shape in shapes]
+    masks = [random(mask_shape, dtype)] if mask_shape else []
+    q, k, v = tensors(*inputs)
+    want = F.softmax(paddle.matmul(q, k, transpose_y=True) * 0.3 + sum(tensors(*masks))) @ v
+    run(kernels.attention, *inputs, out := blank(want, dtype, order), 0.3, *masks)
+    assert_close(out, want.numpy())
+    dout, grads = random(out.shape, dtype, order), [blank(x, dtype, order) for x in inputs]
+    run(kernels.attention_grad, *inputs, dout, *grads, 0.3, *masks)
+    for got, grad in zip(grads, paddle.grad(want, [q, k, v], tensors(dout))):
+        assert_close(got, grad.numpy())
 
 
-def test_large_outputs_of_every_dtype():
-    dtypes = "bool", "int32", "int64", "float64"
-    check(lambda x: [(x * 3).floor().astype(each) for each in dtypes], floats(400, 400), grad=False)
+@pytest.mark.parametrize("keys", [5, 16, 19])
+def test_attention_with_a_row_masked_out_is_as_eager(keys, dtype):
+    inputs = [random((1, size, 8), dtype) for size in (3, keys, keys)]
+    mask = np.zeros((3, keys), dtype)
+    mask[0], mask[1, 2:] = -np.inf, -np.inf
+    q, k, v, bias = tensors(*inputs, mask, dtype=dtype)
+    want = F.softmax(paddle.matmul(q, k, transpose_y=True) + bias) @ v
+    run(kernels.attention, *inputs, out := blank(want, dtype), 1.0, mask)
+    assert_close(out, want.numpy())
 
 
-def test_threads_call_one_program_at_once():
-    compiled = native(mixture)
-    inputs = [paddle.to_tensor(floats(200, 130, seed=k)) for k in range(4)]
-    expected = [compiled(x)[0].numpy() for x in inputs]
-    with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda x: compiled(x)[0].numpy(), inputs * 20))
-    np.testing.assert_array_equal(results, expected * 20)
+CONVOLUTIONS = {
+    "stem": ((2, 3, 23, 19), (20, 3, 7, 7), 2, 3, 1, 1),
+    "pointwise": ((2, 37, 5, 7), (29, 37, 1, 1), 1, 0, 1, 1),
+    "strided pointwise": ((2, 16, 6, 7), (24, 16, 1, 1), 2, 0, 1, 1),
+    "one pixel": ((1, 5, 3, 3), (7, 5, 3, 3), 1, 0, 1, 1),
+    "dilated": ((1, 67, 11, 12), (9, 67, 3, 2), 1, 2, 2, 1),
+    "grouped": ((2, 12, 9, 9), (15, 4, 3, 3), 2, 1, 1, 3),
+    "multiplier": ((2, 4, 9, 9), (8, 1, 3, 3), 1, 1, 1, 4),
+    "depthwise": ((3, 75, 13, 11), (75, 1, 3, 3), 1, 1, 1, 75),
+    "strided depthwise": ((1, 70, 14, 9), (70, 1, 5, 3), 2, 2, 2, 70),
+    "few depthwise": ((2, 3, 8, 9), (3, 1, 5, 5), 1, 2, 1, 3),
+    "uneven strides": ((2, 5, 2, 13), (4, 5, 2, 7), 3, 4, 1, 1),
+    "strided": ((2, 64, 7, 8), (72, 64, 3, 3), 2, 1, 1, 1),
+    "line": ((2, 6, 31), (10, 6, 5), 3, 2, 1, 1),
+    "long filter": ((1, 1, 150), (2, 1, 71), 1, 0, 1, 1),
+    "volume": ((2, 4, 5, 6, 7), (6, 4, 3, 2, 3), 1, 1, 1, 1),
+    "large image": ((2, 32, 29, 34), (48, 32, 3, 3), 1, 1, 1, 1),
+    "unpadded": ((3, 48, 14, 13), (32, 48, 3, 3), 1, 0, 1, 1),
+    "many channels": ((2, 144, 7, 7), (112, 144, 3, 3), 1, 1, 1, 1),
+    "tiny image": ((9, 80, 2, 2), (96, 80, 3, 3), 1, 1, 1, 1),
+}
 
 
-def convnet():
-    layers = nn.Conv2D(3, 16, 3), nn.BatchNorm2D(16), nn.ReLU(), nn.Flatten(), nn.Linear(4096, 5)
-    model = nn.Sequential(*layers)
-    model[1]._mean.set_value(paddle.randn([16]))
-    model.eval()
-    return model
+def check_convolution(x, w, case, order):
+    stride, padding, dilation, groups = case[2:]
+    dtype, rank = x.dtype.name, x.ndim - 2
+    window = kernels.Window((stride,) * rank, (padding,) * rank, (dilation,) * rank)
+    inputs = tensors(x, w)
+    want = getattr(F, f"conv{rank}d")(*inputs, None, stride, padding, dilation, groups)
+    run(kernels.conv, x, w, out := blank(want, dtype, order), window, groups)
+    assert_close(out, want.numpy())
+    dout = random(out.shape, dtype, order)
+    run(kernels.conv_input_grad, dout, w, dx := blank(x, dtype, order), window, groups)
+    run(kernels.conv_weight_grad, x, dout, dw := blank(w, dtype), window, groups)
+    for got, grad in zip((dx, dw), paddle.grad(want, inputs, tensors(dout))):
+        assert_close(got, grad.numpy())
+    return window, want.numpy()
 
 
-def test_a_changed_weight_shows_in_the_next_call():
-    model, x = convnet(), paddle.randn([2, 3, 18, 18])
-    compiled = native(model)
-    with paddle.no_grad():
-        for parameter in model.parameters():
-            compiled(x)
-            parameter.set_value(paddle.rand(parameter.shape) + 0.1)
-            assert_close([compiled(x).numpy()], [model(x).numpy()])
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+@pytest.mark.parametrize("order", ["channels_last", "dense"])
+def test_convolution_and_its_gradients(name, order, dtype):
+    case = CONVOLUTIONS[name]
+    x, w = random(case[0], dtype, order), random(case[1], dtype)
+    window, want = check_convolution(x, w, case, order)
+    column, full = random(w.shape[:1], dtype), random(want.shape, dtype, "channels_last")
+    run(
+        kernels.conv,
+        *(x, w, out := blank(want, dtype, "channels_last"), window, case[-1]),
+        epilogue=affine_epilogue(dtype),
+        extras=[column, full, np.ones(1, dtype)],
+        frozen=kernels.Frozen(w.ctypes.data) if order == "dense" else None,
+    )
+    assert_close(out, want * column.reshape(-1, *[1] * (x.ndim - 2)) + full - 1)
 
 
-def test_frozen_models_that_share_code_keep_their_own_weights_and_can_die():
-    models, compiled = [convnet(), convnet()], native(lambda model, x: model(x), freeze=True)
-    with paddle.no_grad():
-        for batch in (2, 3, 4):
-            x = paddle.randn([batch, 3, 18, 18])
-            assert_close([compiled(m, x).numpy() for m in models], [m(x).numpy() for m in models])
-        before = compiled(models[0], x).numpy()
-        models[0][1]._mean.set_value(paddle.zeros([16]))  # It was folded, so this cannot show.
-        np.testing.assert_array_equal(compiled(models[0], x).numpy(), before)
-    weight = weakref.ref(models[0][0].weight)
-    models.clear()
-    gc.collect()
-    assert weight() is None
+@pytest.mark.parametrize("name", ["stem", "depthwise", "large image", "many channels"])
+@pytest.mark.parametrize("poisoned", [0, 1])
+@pytest.mark.parametrize("value", [np.inf, np.nan])
+def test_convolution_spreads_nan_and_infinity_as_eager(name, poisoned, value):
+    case = CONVOLUTIONS[name]
+    inputs = random(case[0], "float32", "channels_last"), random(case[1], "float32")
+    inputs[poisoned][1, 0, 0, 0] = value
+    check_convolution(*inputs, case, "channels_last")
+
+
+@pytest.mark.parametrize("kind", ["max", "avg", "sum"])
+@pytest.mark.parametrize("geometry", [(3, 2, 1, False), (2, 2, 0, True), (3, 1, 1, False)], ids=str)
+@pytest.mark.parametrize("order", ["channels_last", "dense"])
+def test_pooling_and_its_gradient(kind, geometry, order, dtype):
+    size, stride, padding, ceil_mode = geometry
+    x = reorder(random((2, 43, 9, 7), dtype).round(), order)  # Rounding makes ties.
+    x[0, :3, 3, 3] = np.nan, np.inf, -np.inf
+    (image,) = tensors(x, dtype=dtype)
+    options = {} if kind == "max" else {"exclusive": kind == "avg"}
+    pooling = F.max_pool2d if kind == "max" else F.avg_pool2d
+    want = pooling(image, size, stride, padding, ceil_mode=ceil_mode and kind != "sum", **options)
+    want = want * size**2 if kind == "sum" else want
+    window = kernels.Window((stride, stride), (padding, padding), (1, 1))
+    run(kernels.pool, kind, x, out := blank(want, dtype, order), (size, size), window)
+    assert_close(out, want.numpy())
+    dout = random(out.shape, dtype, order)
+    run(kernels.pool_grad, kind, x, dout, dx := blank(x, dtype, order), (size, size), window)
+    (grad,) = paddle.grad(want, image, tensors(dout, dtype=dtype))
+    assert_close(dx.astype("float32"), grad.numpy())  # Paddle's divisor is always a float32.

@@ -7,8 +7,9 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
-from sotjit.backends.native import machine, threads
-from sotjit.backends.native.heavy import microkernels
+from sotjit.backends.native.kernels import microkernels
+from sotjit.backends.native.llvm import machine
+from sotjit.backends.native.runtime import threads
 
 COUNT_VISITS = """
 define internal void @visit(ptr %visits, i64 %task, i64 %thread) {

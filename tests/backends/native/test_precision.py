@@ -8,7 +8,7 @@ from backends.native.comparison import check, floats, native, tensors
 from paddle import nn
 
 import sotjit
-from sotjit.backends.native import autograd
+from sotjit.backends import autograd
 
 HALVES = {"fp16": "float16", "bf16": "bfloat16"}
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from sotjit.backends.native import machine, residency
+from sotjit.backends.native.llvm import machine
+from sotjit.backends.native.runtime import residency
 
 
 def resident_bytes():

@@ -6,8 +6,8 @@ import math
 import numpy as np
 import pytest
 
-from sotjit.backends.native import machine, vmath
-from sotjit.backends.native.irbuilder import FLOATS, INT, PTR, Function, Pointer
+from sotjit.backends.native.llvm import machine, vmath
+from sotjit.backends.native.llvm.irbuilder import FLOATS, INT, PTR, Function, Pointer
 
 REFERENCES = {
     "erf": lambda x: np.vectorize(math.erf)(x.astype("float64")),

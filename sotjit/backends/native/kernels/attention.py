@@ -1,0 +1,233 @@
+"""Attention and its gradients, a block of queries at a time so that the scores stay in cache."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import struct
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from sotjit.backends.native.kernels import gemm
+from sotjit.backends.native.kernels.arrays import Array, Strided
+from sotjit.backends.native.kernels.kernel import (
+    Closure,
+    Kernel,
+    Table,
+    ceil_div,
+    itemsize,
+    kernel,
+    round_up,
+    staggered,
+)
+from sotjit.backends.native.kernels.matmul import batch_of, product_of, transposed, writable_rows
+from sotjit.backends.native.kernels.microkernels import TILE_ROWS
+from sotjit.backends.native.kernels.plan import Plan, Step
+from sotjit.backends.native.llvm import machine, vmath
+from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register
+from sotjit.backends.native.runtime import threads
+
+_SCORE_BYTES = 128 << 10
+_LEAST_QUERIES = 96  # Keys and values are packed again for each block.
+_BY_KEY = (False, True, True, False, False, True, True)  # Of q, k, v, out, dq, dk and dv.
+_HAS_AVX = "+avx" in machine.FEATURES
+_FLOOR = -64.0  # Paddle's softmax raises the shifted scores to this.
+
+
+def _scale(f: Kernel) -> Register:
+    scale = f["scale"].cast("bitcast", "double")
+    return scale if f.element.bits == 64 else scale.cast("fptrunc", "float")
+
+
+def _softmax(f: Kernel, scores: Pointer, rows: Register, masks: Sequence[Pointer]) -> None:
+    scale, keys = _scale(f), f["keys"]
+    for i in f.range(0, rows):
+        row, top, total = (
+            scores + i * f["stride"],
+            f.variable(f.wide, -math.inf),
+            f.variable(f.wide),
+        )
+        # Rows are padded to whole vectors, so only the reductions need to mind the tail.
+        for j, tail in f.vectors(0, keys):
+            score = (row + j).load(f.lanes, tail) * scale
+            for mask in masks:
+                score += (mask + i * f["mask_stride"] + j).load(f.lanes, tail)
+            (row + j).store(score)
+            top.set(top.at_least(score if tail is None else tail.select(score, -math.inf)))
+        peak = top.reduce(Register.at_least).splat(f.lanes)
+        for j, tail in f.vectors(f["hides_nan"], keys):
+            shifted = (row + j).load(f.lanes, tail) - peak
+            is_nan = shifted.differs(shifted)
+            total.set((is_nan if tail is None else is_nan & tail).select(math.nan, total))
+        for j, tail in f.vectors(0, keys):
+            shifted = (row + j).load(f.lanes) - peak
+            weight = vmath.exp_moderate(f.constant(f.wide, _FLOOR).at_least(shifted))
+            (row + j).store(weight)
+            total.set(total + (weight if tail is None else tail.select(weight, 0)))
+        factor = (1 / total.reduce(operator.add)).splat(f.lanes)
+        for j in f.range(0, keys, f.lanes):
+            (row + j).store((row + j).load(f.lanes) * factor)
+
+
+def _multiply(
+    f: Kernel, name: str, *arrays: Pointer, sizes: Sequence[Register], add: Register | int = 0
+) -> None:
+    """Run a blocked product of (rows, depth, columns). The last array is its scratch."""
+    rows, depth, columns = sizes
+    f.invoke(f[name], *arrays, arrays[-1], 0, rows, 0, columns, depth, add, 0, 0)
+
+
+def _matrices(
+    f: Kernel, operands: Pointer, count: int, item: Register, first: Register
+) -> list[Pointer]:
+    """Each operand's matrix of one batch item, from the first query of a block on."""
+    places = f.table("places")
+    return [
+        operand + places[2 * i].pointer(INT)[item] + first * places[2 * i + 1]
+        for i, operand in enumerate(f.operands(operands, count))
+    ]
+
+
+@kernel
+def attend(f: Kernel, masked: bool) -> None:
+    operands, weights, task = f.stage()
+    first = task % f["blocks"] * f["block"]
+    q, k, v, out, *masks = _matrices(f, operands, 4 + masked, task // f["blocks"], first)
+    rows, scratch = (f["queries"] - first).at_most(f["block"]), weights + f["block_size"]
+    _multiply(f, "scores", q, k, weights, scratch, sizes=(rows, f["depth"], f["keys"]))
+    _softmax(f, weights, rows, masks)
+    _multiply(f, "mix", weights, v, out, scratch, sizes=(rows, f["keys"], f["width"]))
+
+
+@kernel
+def attend_backward(f: Kernel, masked: bool) -> None:
+    operands, weights, task = f.stage()
+    slopes, scratch = weights + f["block_size"], weights + 2 * f["block_size"]
+    keys, depth, width = f["keys"], f["depth"], f["width"]
+    for first in f.range(0, f["queries"], f["block"]):
+        q, k, v, dout, dq, dk, dv, *masks = _matrices(f, operands, 7 + masked, task, first)
+        rows = (f["queries"] - first).at_most(f["block"])
+        _multiply(f, "scores", q, k, weights, scratch, sizes=(rows, depth, keys))
+        _softmax(f, weights, rows, masks)
+        _multiply(f, "to_dv", weights, dout, dv, scratch, sizes=(keys, rows, width), add=first)
+        _multiply(f, "to_slopes", dout, v, slopes, scratch, sizes=(rows, width, keys))
+        for i in f.range(0, rows):
+            weight, slope = weights + i * f["stride"], slopes + i * f["stride"]
+            total = f.variable(f.wide)
+            for j, tail in f.vectors(0, keys):
+                pair = (weight + j).load(f.lanes, tail), (slope + j).load(f.lanes, tail)
+                total.set(pair[0].fma(pair[1], total))
+            mean = total.reduce(operator.add)
+            for j, tail in f.vectors(0, keys):
+                centred = (slope + j).load(f.lanes, tail) - mean
+                (slope + j).store(centred * (weight + j).load(f.lanes, tail) * _scale(f))
+        _multiply(f, "to_dq", slopes, k, dq, scratch, sizes=(rows, keys, depth))
+        _multiply(f, "to_dk", slopes, q, dk, scratch, sizes=(keys, rows, depth), add=first)
+
+
+def _resized(layout: Strided, rows: int) -> Strided:
+    """One matrix of the batch, with another number of rows."""
+    return Strided((rows, layout.shape[-1]), layout.strides[-2:])
+
+
+@functools.lru_cache(64)
+def _products(
+    dtype: str, scores: Strided, q: Strided, k: Strided, v: Strided, out: Strided, *grads: Strided
+) -> tuple[dict[str, Closure], int, float]:
+    """The products of one block, the scratch that they need and their cycles."""
+    layouts = {"scores": (q, transposed(k), scores)}
+    if grads:
+        dq, dk, dv = grads
+        layouts["to_dv"] = transposed(scores), out, dv
+        layouts["to_slopes"] = out, transposed(v), scores
+        layouts["to_dq"] = scores, k, dq
+        layouts["to_dk"] = transposed(scores), q, dk
+    else:
+        layouts["mix"] = scores, v, out
+    products = [product_of(*operands) for operands in layouts.values()]
+    closures, scratch = zip(*(gemm.blocked(dtype, product) for product in products))
+    return dict(zip(layouts, closures)), max(scratch), sum(x.cycles(dtype) for x in products)
+
+
+def _spread_mask(plan: Plan, mask: Array, scores: tuple[int, ...]) -> Array:
+    shape = (*mask.layout.shape[:-1], scores[-1])
+    rows = mask.view(mask.layout.broadcast(shape))
+    rows = plan.readable(rows, rows.layout.axes(-1).step == 1, Strided.dense(shape))
+    return rows.view(rows.layout.broadcast(scores))
+
+
+def _add_stage(plan: Plan, arrays: Sequence[Array], scale: float, mask: Array | None) -> None:
+    """`arrays` are q, k, v and the result, or its gradient and then the three gradients."""
+    dtype, backward, (_, k, _, out) = plan.dtype, len(arrays) > 4, (x.layout for x in arrays[:4])
+    queries, keys, items = out.shape[-2], k.shape[-2], math.prod(out.shape[:-2])
+    # Products take their sizes at run time, so one plan serves a cache of keys as it grows.
+    room = round_up(keys, 64)
+    limit = max(_LEAST_QUERIES, _SCORE_BYTES // itemsize(dtype) // room)
+    block, stride = (
+        min(queries, gemm.even_blocks(queries, limit, TILE_ROWS)),
+        staggered(room, dtype),
+    )
+    matrices = (_resized(x.layout, room if own else block) for x, own in zip(arrays, _BY_KEY))
+    products, scratch, cycles = _products(dtype, Strided((block, room), (stride, 1)), *matrices)
+    mask = mask and _spread_mask(plan, mask, (*out.shape[:-1], keys))
+    arrays, places = [*arrays, mask] if mask else arrays, list[int | Table]()
+    for array, by_key in zip(arrays, (*_BY_KEY[: len(arrays) - bool(mask)], False)):
+        places += [batch_of(array.layout, out).offsets(), 0 if by_key else array.layout.strides[-2]]
+    blocks = ceil_div(queries, block)
+    body = (attend_backward if backward else attend)(
+        dtype,
+        mask is not None,
+        **products,
+        places=Table(places),
+        queries=queries,
+        keys=keys,
+        depth=k.shape[-1],
+        width=out.shape[-1],
+        block=block,
+        blocks=blocks,
+        block_size=block * stride,
+        stride=stride,
+        scale=struct.unpack("q", struct.pack("d", scale))[0],
+        mask_stride=mask.layout.strides[-2] if mask else 0,
+        # Paddle's AVX loop, which takes eight floats at a time, raises a NaN to the floor too.
+        hides_nan=keys // 8 * 8 if dtype == "float32" and _HAS_AVX else 0,
+    )
+    tasks, team = items if backward else items * blocks, threads.worth(items * blocks * cycles)
+    plan.add(body, arrays, tasks, team, (1 + backward) * block * stride + scratch)
+
+
+def attention(
+    dtype: str,
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    out: Strided,
+    scale: float,
+    mask: Strided | None = None,
+) -> Step:
+    """`out = softmax(scale * q @ k.T + mask) @ v`."""
+    plan = Plan(dtype, [q, k, v, out, mask] if mask else [q, k, v, out])
+    with writable_rows(plan, plan.operands[3]) as target:
+        _add_stage(plan, [*plan.operands[:3], target], scale, plan.operands[-1] if mask else None)
+    return plan.step()
+
+
+def attention_grad(
+    dtype: str,
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    dout: Strided,
+    dq: Strided,
+    dk: Strided,
+    dv: Strided,
+    scale: float,
+    mask: Strided | None = None,
+) -> Step:
+    """The gradients of `attention`. It computes the scores again rather than keep them."""
+    plan = Plan(dtype, [q, k, v, dout, dq, dk, dv, *([mask] if mask else [])])
+    with ExitStack() as stack:
+        grads = [stack.enter_context(writable_rows(plan, grad)) for grad in plan.operands[4:7]]
+        _add_stage(plan, plan.operands[:4] + grads, scale, plan.operands[-1] if mask else None)
+    return plan.step()

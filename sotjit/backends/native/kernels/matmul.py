@@ -1,0 +1,55 @@
+"""Matrix products, with batches that broadcast."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+
+from sotjit.backends.native.kernels.arrays import Array, Strided
+from sotjit.backends.native.kernels.epilogue import Epilogue, extra_count
+from sotjit.backends.native.kernels.gemm import Batch, Product, add_product
+from sotjit.backends.native.kernels.plan import Frozen, Plan, Step
+
+
+def product_of(a: Strided, b: Strided, c: Strided) -> Product:
+    """The product of the last two axes."""
+    return Product(a.axes(-2, -1), a.axes(-1), b.axes(-2, -1), b.axes(-1), c.axes(-2, -1))
+
+
+def transposed(layout: Strided) -> Strided:
+    return layout.permute(*range(len(layout.shape) - 2), -1, -2)
+
+
+def batch_of(layout: Strided, like: Strided) -> Strided:
+    return layout.axes(0, -2).broadcast(like.shape[:-2])
+
+
+def writable_rows(plan: Plan, array: Array) -> AbstractContextManager[Array]:
+    shape, strides = array.layout
+    return plan.writable(array, shape[-1] == 1 or strides[-1] == 1, Strided.dense(shape))
+
+
+def matmul(
+    dtype: str,
+    a: Strided,
+    b: Strided,
+    out: Strided,
+    epilogue: Epilogue | None = None,
+    frozen: Frozen | None = None,
+) -> Step:
+    """`out = a @ b`, all of rank two or more. `frozen` is `b`."""
+    plan = Plan(dtype, [a, b, out], extra_count(epilogue))
+    left, right, result = plan.operands
+    # Vectors run along the rows of the result, so a result in columns is computed transposed.
+    in_columns = out.shape[-1] == 1 or out.strides[-1] != 1
+    if in_columns and out.axes(-2, -1).step == 1 and not epilogue:
+        left, right, frozen = right, left, None
+        a, b, result = transposed(b), transposed(a), result.view(transposed(out))
+    with writable_rows(plan, result) as target:
+        c = target.layout
+        product, batch = product_of(a, b, c), Batch(batch_of(a, c), batch_of(b, c), c.axes(0, -2))
+        if not any(batch.b.strides):  # One `b` serves all, so the batch is just more rows.
+            a_rows, c_rows = batch.a.times(product.a_rows), batch.c.times(product.c_rows)
+            product = Product(a_rows, product.a_steps, product.b_steps, product.b_columns, c_rows)
+            batch = Batch()
+        add_product(plan, (left, right, target), product, batch, epilogue, frozen)
+    return plan.step()

@@ -1,0 +1,1 @@
+"""Writes LLVM IR, and turns it into machine code."""

@@ -1,0 +1,117 @@
+"""The LLVM code of each pointwise primitive, on vectors."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+
+from sotjit.backends.native.llvm import vmath
+from sotjit.backends.native.llvm.irbuilder import Function, Register, Type
+from sotjit.backends.native.schedule.loops import Instruction
+from sotjit.prims import build
+
+ELEMENTS = dict(
+    float32="float",
+    float64="double",
+    int32="i32",
+    int64="i64",
+    bool="i1",
+    float16="i16",
+    bfloat16="i16",
+)
+
+
+def _maximum(x: Register, y: Register) -> Register:
+    if x.type.bits == 1:
+        return x | y
+    return ((x > y) | x.differs(x)).select(x, y)
+
+
+def _minimum(x: Register, y: Register) -> Register:
+    if x.type.bits == 1:
+        return x & y
+    return ((x < y) | x.differs(x)).select(x, y)
+
+
+def _quotient(x: Register, y: Register) -> Register:
+    """Rounds towards zero. It never traps, even in lanes that are not used."""
+    divisor = (y.equals(0) | y.equals(-1)).select(1, y)
+    return y.equals(-1).select(-x, x.function.emit(x.type, f"sdiv {x}, {divisor.name}"))
+
+
+def _intrinsic(name: str, x: Register) -> Register:
+    return x.intrinsic(name)
+
+
+OPERATIONS: dict[str, Callable[..., Register]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "xor")},
+    **{name: getattr(vmath, name) for name in build.MATH},
+    **{name: functools.partial(_intrinsic, name) for name in ("sqrt", "floor", "ceil", "trunc")},
+    "div": operator.truediv,
+    "and": operator.and_,
+    "or": operator.or_,
+    "eq": Register.equals,
+    "ne": Register.differs,
+    "where": Register.select,
+    "maximum": _maximum,
+    "minimum": _minimum,
+    "fmax": lambda x, y: (y > x).select(y, x),  # It ignores a NaN in y.
+    "quotient": _quotient,
+    "fmod": lambda x, y: x.function.emit(x.type, f"frem {x}, {y.name}"),
+    "abs": lambda x: abs(x) if x.type.is_float else (x < 0).select(-x, x),
+}
+
+
+def _to_half(x: Register, dtype: str) -> Register:
+    if dtype == "float16":
+        return x.cast("fptrunc", "half").cast("bitcast", "i16")
+    bits = x.cast("bitcast", "i32")
+    nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return x.differs(x).select(0x7FC0, nearest).cast("trunc", "i16")
+
+
+def _from_half(x: Register, dtype: str) -> Register:
+    if dtype == "float16":
+        return x.cast("bitcast", "half").cast("fpext", "float")
+    return (x.cast("zext", "i32") << 16).cast("bitcast", "float")
+
+
+def _cast(x: Register, source: str, target: str) -> Register:
+    if target in build.HALVES:
+        return _to_half(x, target)
+    if source in build.HALVES:
+        return _from_half(x, source)
+    if target == "bool":
+        return x.differs(0)
+    new = x.type.of(ELEMENTS[target])
+    wider = new.bits > x.type.bits
+    if source == "bool":
+        return x.select(x.function.constant(new, 1), 0)
+    if new.is_float:
+        return x.cast(
+            ("fpext" if wider else "fptrunc") if x.type.is_float else "sitofp", new.element
+        )
+    if x.type.is_float:  # Out of range it gives the lowest integer, as x86 does.
+        limit = 2 ** (new.bits - 1)
+        return (abs(x) < limit).select(x.cast("fptosi", new.element), -limit)
+    return x.cast("sext" if wider else "trunc", new.element)
+
+
+def compute(
+    function: Function,
+    body: Sequence[Instruction],
+    number: int,
+    args: Sequence[Register],
+    lanes: int,
+) -> Register:
+    """An instruction that is neither a load nor an iota."""
+    op, dtype, sources, attr = body[number]
+    if op == "const":
+        value = (
+            float(attr) if dtype in build.FLOATS else int({"True": 1, "False": 0}.get(attr, attr))
+        )
+        return function.constant(Type(ELEMENTS[dtype], lanes), value)
+    if op == "cast":
+        return _cast(args[0], body[sources[0]].dtype, dtype)
+    return OPERATIONS[op](*args)

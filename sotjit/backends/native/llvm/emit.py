@@ -1,0 +1,234 @@
+"""Writes the LLVM kernel of a loop's two innermost axes. Sizes and strides come at run time.
+
+A kernel is `void (char** operands, int64* strides, int64 rows, int64 columns)`, where `strides`
+has each operand's bytes from row to row, and then from column to column.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from sotjit.backends.native.llvm import arithmetic, machine
+from sotjit.backends.native.llvm.irbuilder import (
+    BYTE,
+    INT,
+    PTR,
+    Function,
+    Pointer,
+    Register,
+    Type,
+    Variable,
+)
+from sotjit.backends.native.schedule import loops
+from sotjit.backends.native.schedule.loops import Instruction, Loop, Store
+from sotjit.graph.sizes import hint
+
+_STRETCH = 512  # Elements.
+
+
+class Kernel(NamedTuple):
+    """All that the code depends on."""
+
+    body: tuple[Instruction, ...]
+    stores: tuple[Store, ...]
+    steps: tuple[int | None, ...]  # Each operand's stride along a row, if that is 0 or 1.
+    lanes: int
+    ragged: bool  # A row may end in part of a vector.
+
+
+def _varying(body: tuple[Instruction, ...], steps: tuple[int | None, ...]) -> list[bool]:
+    """Which instructions change along a row."""
+    varies: list[bool] = []
+    for op, _, args, attr in body:
+        varies.append((op in ("load", "iota") and steps[attr] != 0) or any(varies[a] for a in args))
+    return varies
+
+
+def kernel_for(loop: Loop, granule: Any) -> Kernel:
+    """`granule` divides the length of every row that the kernel will be given."""
+    body, columns = tuple(loop.body), hint(loop.extents[-1])
+    steps = tuple(
+        each.strides[-1] if each.strides[-1] in (0, 1) else None for each in loop.operands
+    )
+    lanes = machine.lanes(4)
+    if columns < 4 and isinstance(loop.extents[-1], int):
+        lanes = 1
+    elif columns >= 8 * lanes and loop.count >= 2**15 and None not in steps and not loop.indirect:
+        lanes *= 2  # Two vectors at a time hide the latency of sums and polynomials.
+        only_reduces = all(steps[store.operand] == 0 for store in loop.stores)
+        lanes *= 2 if only_reduces and len(body) <= 4 and columns >= _STRETCH else 1
+    return Kernel(body, tuple(loop.stores), steps, lanes, granule % lanes != 0)
+
+
+@functools.cache
+def address(kernel: Kernel) -> int:
+    return machine.compile_ir(_Writer(kernel).write(), "loop")[0]
+
+
+def _in_memory(dtype: str) -> Type:
+    return BYTE if dtype == "bool" else Type(arithmetic.ELEMENTS[dtype])
+
+
+def _decode(x: Register, dtype: str) -> Register:
+    return x.differs(0) if dtype == "bool" else x
+
+
+def _encode(x: Register) -> Register:
+    return x.cast("zext", "i8") if x.type.bits == 1 else x
+
+
+class _Writer:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.lanes, self.f = kernel, kernel.lanes, Function()
+        self.varies = _varying(kernel.body, kernel.steps)
+        self.values: dict[int, Register] = {}
+        self.totals: dict[Store, Variable] = {}  # Of the reductions along a row.
+        pointers, strides = (Pointer(self.f.parameter(PTR), each) for each in (PTR, INT))
+        self.rows, self.columns = self.f.parameter(INT), self.f.parameter(INT)
+        count = len(kernel.steps)
+        self.bases = [Pointer(pointers[k], BYTE) for k in range(count)]
+        self.row_strides = [strides[k] for k in range(count)]
+        self.column_strides = [strides[count + k] for k in range(count)]
+
+    def write(self) -> str:
+        for row in self.f.range(0, self.rows):
+            self.starts = [
+                base + row * stride for base, stride in zip(self.bases, self.row_strides)
+            ]
+            self._begin_row()
+            self._row()
+            for store, total in self.totals.items():
+                combine = arithmetic.OPERATIONS[str(store.combine)]
+                result = total.get().reduce(combine).splat(1)
+                self._put(
+                    store, self._start(store.operand, self._dtype(store), store.shift), result
+                )
+        return self.f.define("@loop")
+
+    def _begin_row(self) -> None:
+        for number, varies in enumerate(self.varies):
+            if not varies:
+                self.values[number] = self._compute(number, None)
+        for store in self.kernel.stores:
+            if (
+                store.combine
+                and not self._scatters(store)
+                and self.kernel.steps[store.operand] == 0
+            ):
+                type = Type(arithmetic.ELEMENTS[self._dtype(store)], self.lanes)
+                first = loops.neutral(store.combine, self._dtype(store))
+                self.totals[store] = self.f.variable(type, first)
+
+    def _scatters(self, store: Store) -> bool:
+        return store.shift is not None and self.varies[store.shift]
+
+    def _dtype(self, store: Store) -> str:
+        return self.kernel.body[store.value].dtype
+
+    def _row(self) -> None:
+        """A float64 sum of float32 terms is as good, and faster, if short stretches use float32."""
+        f, body = self.f, self.kernel.body
+        wide = {
+            store: total
+            for store, total in self.totals.items()
+            if (store.combine, *body[store.value][:2]) == ("add", "cast", "float64")
+            and body[body[store.value].args[0]].dtype == "float32"
+        }
+        terms = {store: body[store.value].args[0] for store in wide}
+        for start in f.range(0, self.columns, _STRETCH) if wide else [f.constant(INT, 0)]:
+            self.totals |= {store: f.variable(Type("float", self.lanes)) for store in wide}
+            stop = (start + _STRETCH).at_most(self.columns) if wide else self.columns
+            for column in f.range(start, stop, self.lanes):
+                self._vector(column, terms)
+            for store, total in wide.items():
+                total.set(total + self.totals[store].cast("fpext", "double"))
+        self.totals |= wide
+
+    def _vector(self, column: Register, terms: dict[Store, int]) -> None:
+        """Only the loads and stores are written twice, for a whole vector and for a part."""
+        f, body = self.f, self.kernel.body
+        plain = {
+            number: f.variable(_in_memory(each.dtype).vector(self.lanes))
+            for number, each in enumerate(body)
+            if each.op == "load"
+            and self.kernel.steps[each.attr] == 1
+            and not any(self.varies[arg] for arg in each.args)
+        }
+        for mask in self._masks(column):
+            for number, variable in plain.items():
+                _, dtype, args, operand = body[number]
+                variable.set((self._start(operand, dtype, *args) + column).load(self.lanes, mask))
+        for number, varies in enumerate(self.varies):
+            if number in plain:
+                self.values[number] = _decode(plain[number].get(), body[number].dtype)
+            elif varies:
+                self.values[number] = self._compute(number, column)
+        for mask in self._masks(column):
+            for store in self.kernel.stores:
+                value = self.values[terms.get(store, store.value)]
+                if (total := self.totals.get(store)) is not None:
+                    old = total.get()
+                    new = arithmetic.OPERATIONS[str(store.combine)](old, value)
+                    total.set(new if mask is None else mask.select(new, old))
+                elif self.kernel.steps[store.operand] == 1 and not self._scatters(store):
+                    start = self._start(store.operand, self._dtype(store), store.shift)
+                    self._put(store, start + column, value, mask)
+                else:
+                    self._put_lanes(store, column, value, mask)
+
+    def _masks(self, column: Register) -> Iterator[Register | None]:
+        if not self.kernel.ragged:
+            yield None
+            return
+        left = self.columns - column
+        for whole in self.f.either((left >= self.lanes).intrinsic("expect", 1)):
+            yield None if whole else self.f.first_lanes(left, self.lanes)
+
+    def _start(self, operand: int, dtype: str, shift: int | None = None) -> Pointer:
+        start = self.starts[operand].to(_in_memory(dtype))
+        return start if shift is None else start + self.values[shift][0]
+
+    def _put_lanes(
+        self, store: Store, column: Register, value: Register, mask: Register | None
+    ) -> None:
+        """One lane after another, as they may be far apart, or at the same place."""
+        for lane in range(self.lanes):
+            with contextlib.nullcontext() if mask is None else self.f.when(mask[lane]):
+                offset = (column + lane) * self.column_strides[store.operand]
+                place = (self.starts[store.operand] + offset).to(_in_memory(self._dtype(store)))
+                place += 0 if store.shift is None else self.values[store.shift][lane]
+                self._put(store, place, value[lane].splat(1))
+
+    def _put(
+        self, store: Store, place: Pointer, value: Register, mask: Register | None = None
+    ) -> None:
+        if store.combine and not store.blank:
+            old = _decode(place.load(value.type.lanes, mask), self._dtype(store))
+            value = arithmetic.OPERATIONS[store.combine](old, value)
+        place.store(_encode(value), mask)
+
+    def _compute(self, number: int, column: Register | None) -> Register:
+        """With no column, the instruction is the same along the row."""
+        f, (op, dtype, args, operand) = self.f, self.kernel.body[number]
+        if op == "iota":
+            start = self.starts[operand].value.cast("ptrtoint", "i64")
+            if column is None:
+                return start.splat(self.lanes)
+            step = self.kernel.steps[operand] or self.column_strides[operand]
+            return f.constant(INT.vector(self.lanes), range(self.lanes)) * step + (
+                column * step + start
+            )
+        if op != "load":
+            operands = [self.values[arg] for arg in args]
+            return arithmetic.compute(f, self.kernel.body, number, operands, self.lanes)
+        if column is None:
+            return _decode(self._start(operand, dtype, *args)[0].splat(self.lanes), dtype)
+        elements = []
+        for lane in range(self.lanes):  # Lanes past the row's end read its last element again.
+            at = (column + lane).at_most(self.columns - 1) if self.kernel.ragged else column + lane
+            place = (self.starts[operand] + at * self.column_strides[operand]).to(_in_memory(dtype))
+            elements.append(place[self.values[args[0]][lane] if args else 0])
+        return _decode(f.vector(elements), dtype)

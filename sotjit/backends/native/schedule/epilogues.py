@@ -1,0 +1,83 @@
+"""Folds the pointwise loop after a product or convolution into that kernel's own stores."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import math
+
+from sotjit.backends.native import kernels
+from sotjit.backends.native.llvm import arithmetic, machine
+from sotjit.backends.native.llvm.irbuilder import FLOATS, Function, Register
+from sotjit.backends.native.schedule.layout import Access, Buffer
+from sotjit.backends.native.schedule.loops import Instruction, Loop
+from sotjit.backends.native.schedule.steps import Call, Tensor
+from sotjit.prims import build as p
+
+_WORTH_COMPILING = 2**12  # Elements.
+
+
+def fold_epilogues(steps: list[Loop | Call]) -> list[Loop | Call]:
+    uses = collections.Counter(buffer for step in steps for buffer in step.buffers)
+    waiting: dict[Buffer | None, Call] = {}
+    position = {step: number for number, step in enumerate(steps)}
+    result: dict[Loop | Call, None] = {}
+    for step in steps:
+        if isinstance(step, Call):
+            if step.op in ("matmul", "conv") and step.written[0].space == "arena":
+                waiting[step.written[0]] = step
+        else:
+            single = {buffer for buffer in step.buffers if buffer in waiting and uses[buffer] == 2}
+            call = max(
+                (waiting[buffer] for buffer in single), key=position.__getitem__, default=None
+            )
+            if call and (fused := _fuse(call, step)):
+                del result[call]
+                step = fused
+        result[step] = None
+    return list(result)
+
+
+def _fuse(call: Call, loop: Loop) -> Call | None:
+    (shape, product), store = call.outputs[0], loop.stores[0]
+    target = loop.operands[store.operand]
+    whole = (loop.extents[-1], 1)[-len(loop.extents) :]
+    if (
+        len(loop.stores) > 1
+        or store.combine
+        or loop.indirect
+        or loop.count < _WORTH_COMPILING
+        or target.strides != whole
+        or math.prod(loop.extents) != math.prod(shape)
+        or Access(product.buffer, 0, whole) not in loop.operands
+        or not all(each.buffer and each.buffer.dtype == call.dtype for each in loop.operands)
+    ):
+        return None
+    kinds = {whole: "full", (0,) * len(whole): "scalar"}
+    if loop.extents[-1] == shape[1 if call.op == "conv" else -1]:
+        kinds.setdefault((0, 1), "column")
+    loads = [k for k in range(len(loop.operands)) if k != store.operand]
+    loads.sort(key=lambda k: loop.operands[k].buffer is not product.buffer)
+    extras = [loop.operands[k] for k in loads[1:]]
+    if any(extra.strides not in kinds for extra in extras):
+        return None
+    text = _text(tuple(loop.body), tuple(loads), store.value, call.dtype)
+    epilogue = kernels.Epilogue(text, tuple(kinds[extra.strides] for extra in extras))
+    output = Tensor(shape, target._replace(strides=product.strides))
+    return dataclasses.replace(call, outputs=[output], epilogue=epilogue, extras=extras)
+
+
+@functools.cache
+def _text(body: tuple[Instruction, ...], loads: tuple[int, ...], result: int, dtype: str) -> str:
+    function, lanes = Function(), machine.lanes(p.ITEM_SIZES[dtype])
+    given = {operand: function.parameter(FLOATS[dtype].vector(lanes)) for operand in loads}
+    values: list[Register] = []
+    for number, (op, _, args, attr) in enumerate(body):
+        operands = [values[arg] for arg in args]
+        values.append(
+            given[attr]
+            if op == "load"
+            else arithmetic.compute(function, body, number, operands, lanes)
+        )
+    return function.define("@epilogue", values[result], inline=True)

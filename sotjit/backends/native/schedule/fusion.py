@@ -1,0 +1,181 @@
+"""Decides which values are kept in memory, and which of those share a loop.
+
+A value in memory is a root. Every other value is recomputed inside each loop that needs it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from sotjit.prims import build as p
+from sotjit.prims.build import Expr, Shape
+
+HEAVY = frozenset(
+    "matmul attention attention_grad conv conv_input_grad conv_weight_grad pool pool_grad".split()
+)
+INLINE = p.POINTWISE | p.VIEWS | {"const", "iota", "gather"}
+
+# Costs are about cycles for each vector. A shared value is recomputed if it is at most _CHEAP.
+_LOAD, _CHEAP = 4, 8
+_COSTS = {"const": 0, "div": 4, "sqrt": 4, "gather": _LOAD, "fmod": 50, "quotient": 50}
+_COSTS |= dict.fromkeys(p.MATH, 12) | dict.fromkeys(p.VIEWS, 0)
+# Registers run out in long kernels, and LLVM's time grows faster than their length.
+_LONGEST, _MOST_ROOTS = 120, 8
+_WORTH_RECOMPUTING = 2**17  # Bytes.
+
+
+def _addressed(value: Expr) -> Sequence[Expr]:
+    """The arguments that must be in memory, under any views."""
+    if value.op in HEAVY or value.op == "check":
+        return value.args
+    return value.args[:1] if value.op == "gather" else ()
+
+
+def spreads(value: Expr) -> bool:
+    return value.op == "expand" and value.count > value.args[0].count
+
+
+def choose_roots(
+    order: Sequence[Expr], forced: Iterable[Expr], given: Container[Expr]
+) -> set[Expr]:
+    """`order` has arguments first. The `given` values are in memory already."""
+    roots = {*forced, *(value for value in order if value in given or value.op not in INLINE)}
+    roots.update(value for value in order if value.dtype in p.HALVES)
+    computed = [value for value in order if value not in given]
+    for value in computed:
+        roots.update(map(p.viewed, _addressed(value)))
+        if spreads(value) and (source := p.viewed(value)).args:
+            roots.add(source)
+
+    user: dict[Expr, Expr | None] = {}  # The one place that would compute a value, or None.
+    for value in reversed(computed):
+        place = value if value in roots else user.get(value)
+        if value.op not in p.VIEWS:
+            place = place or value
+        elif place:
+            place = value  # Through a view, other elements are needed than without it.
+        for arg in value.args:
+            user[arg] = place if user.get(arg, place) is place else None
+
+    cost: dict[Expr, int] = {}
+    length: dict[Expr, int] = {}
+    for value in order:
+        if value not in roots:
+            args = set(value.args)
+            cost[value] = _COSTS.get(value.op, 1) + sum(cost[arg] for arg in args)
+            cost[value] = 1 if spreads(value) else cost[value]
+            length[value] = 1 + sum(length[arg] for arg in args)
+            shared = user.get(value, value) is None and cost[value] > _CHEAP
+            if value.op in p.VIEWS or not (shared or length[value] > _LONGEST):
+                continue
+            roots.add(value)
+        cost[value], length[value] = _LOAD, 1
+    return roots
+
+
+def reads(value: Expr, roots: Container[Expr]) -> Iterator[tuple[Expr, bool]]:
+    """The roots that computing a value loads, each with whether only at the value's own index."""
+    stack, seen = [(value, True)], set()
+    while stack:
+        inner, aligned = stack.pop()
+        for arg in inner.args:
+            entry = arg, aligned and inner.op not in p.VIEWS and arg not in _addressed(inner)
+            if entry not in seen:
+                seen.add(entry)
+                if arg in roots:
+                    yield entry
+                else:
+                    stack.append(entry)
+
+
+def choose_saved(
+    needed: Iterable[Expr], roots: Container[Expr], kept: Container[Expr], weights: set[Expr]
+) -> set[Expr]:
+    """What the forward pass saves, so that the backward pass can get the `needed` values.
+
+    A value is recomputed from roots if these take no more memory. The `kept` inputs are free.
+    Nothing is recomputed from the `weights` among them, which an optimizer may change unnoticed.
+    """
+    saved: set[Expr] = set()
+
+    def source(value: Expr) -> Expr:
+        value = p.viewed(value)
+        widened = value.op == "cast" and value.args[0].dtype in p.HALVES
+        if widened or (value.op == "merge" and p.viewed(value.args[0]) in roots):
+            return source(value.args[0])
+        return value
+
+    def unsaved_bytes(values: Iterable[Expr]) -> int:
+        return sum(value.nbytes for value in values if value not in saved and value not in kept)
+
+    for value in sorted(map(source, needed), key=lambda x: (x not in roots, x.serial)):
+        if value in roots:
+            saved.add(value)
+            continue
+        leaves = {source(leaf) for leaf, _ in reads(value, roots)}
+        cheap = unsaved_bytes(leaves) < 1.5 * value.nbytes and weights.isdisjoint(leaves)
+        saved |= leaves if cheap else {value}
+    sources: set[Expr] = set()
+    for value in sorted(saved, key=lambda x: -x.serial):
+        if value.op in p.POINTWISE and value.nbytes >= _WORTH_RECOMPUTING and value not in sources:
+            leaves = {source(leaf) for leaf, _ in reads(value, roots)}
+            # As for an activation and its input.
+            if unsaved_bytes(leaves) < value.nbytes / 8 and weights.isdisjoint(leaves):
+                saved.remove(value)
+                saved |= leaves
+                sources |= leaves
+    return {value for value in saved if value.op not in ("array", "scalar")}
+
+
+@dataclass(eq=False)
+class Group:
+    """Roots that one loop computes, or a single root that needs steps of its own."""
+
+    position: int
+    kind: object  # Roots of one kind can share a loop. None is no loop.
+    roots: list[Expr] = field(default_factory=list)
+    reads: set[Expr] = field(default_factory=set)
+
+
+def domain(root: Expr) -> Shape:
+    """What the root's loop runs over."""
+    return root.args[0].shape if root.op in p.REDUCTIONS or root.op == "merge" else root.shape
+
+
+def group_roots(
+    computed: Sequence[Expr],
+    roots: Collection[Expr],
+    aliases: dict[Expr, Expr],
+    axis_order: Callable[[Expr], object],
+) -> list[Group]:
+    """Each root joins the last loop that it depends on, or a later one that loads the same."""
+    groups: list[Group] = []
+    home: dict[Expr, Group] = {}
+    last_reader: dict[Expr, Group] = {}
+    for root in computed:
+        loads = [
+            (aliases.get(x, x), aligned and x not in aliases) for x, aligned in reads(root, roots)
+        ]
+        looped = root.op in INLINE or root.op in p.REDUCTIONS or root.op == "merge"
+        kind = (domain(root), axis_order(root)) if looped else None
+        sources = [home[x] for x, _ in loads if x in home]
+        earliest = max((source.position for source in sources), default=-1)
+        siblings = [last_reader[x] for x, aligned in loads if aligned and x in last_reader]
+        options = (
+            group
+            for group in sources + siblings
+            if kind is not None
+            and group.kind == kind
+            and group.position >= earliest
+            and len(group.roots) < _MOST_ROOTS
+            and all(aligned and x.op in INLINE for x, aligned in loads if home.get(x) is group)
+        )
+        group = next(options, None) or Group(len(groups), kind)
+        if not group.roots:
+            groups.append(group)
+        group.roots.append(root)
+        group.reads.update(x for x, _ in loads if home.get(x) is not group)
+        home[root] = group
+        last_reader.update((x, group) for x, aligned in loads if aligned)
+    return groups

@@ -1,0 +1,139 @@
+"""Where values lie in memory: buffers, strides, and the index arithmetic of views."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from sotjit.graph.sizes import hint
+from sotjit.prims import build as p
+from sotjit.prims.build import Expr, Shape
+
+# For each axis of a value, a constant and a coefficient for each axis of the loop.
+Index: TypeAlias = "tuple[tuple[Any, ...], ...]"
+Order: TypeAlias = "tuple[int, ...]"  # The axes longer than 1, from the outermost in memory.
+
+CHANNELS_LAST = ("conv", "conv_input_grad", "pool", "pool_grad")
+
+
+@dataclass(eq=False)
+class Buffer:
+    """`space` is "input", "output", "saved" (for gradients), "arena", "array" or "scalar"."""
+
+    space: str
+    size: Any  # In elements.
+    dtype: str
+    contents: Any = None  # The bytes of an array, or the `Sym` of a scalar.
+
+    @property
+    def itemsize(self) -> int:
+        return p.ITEM_SIZES[self.dtype]
+
+    @property
+    def nbytes(self) -> Any:
+        return self.size * self.itemsize
+
+
+class Access(NamedTuple):
+    """Element i is at `offset + sum(i * strides)`. With no buffer, that number is the element."""
+
+    buffer: Buffer | None
+    offset: Any
+    strides: tuple[Any, ...]
+
+    def at(self, index: Index, rank: int) -> Access:
+        """The same elements, by the axes of a loop of the given rank."""
+        offset, *strides = _combine(index, self.strides, rank)
+        return Access(self.buffer, self.offset + offset, tuple(strides))
+
+
+def dense(buffer: Buffer, shape: Shape, order: Order | None = None) -> Access:
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(row_major(shape) if order is None else order):
+        strides[axis], step = step, step * shape[axis]
+    return Access(buffer, 0, tuple(strides))
+
+
+def row_major(shape: Shape) -> Order:
+    return tuple(axis for axis, n in enumerate(shape) if n != 1)
+
+
+def order_by(strides: Sequence[Any], shape: Shape) -> Order:
+    return tuple(sorted(row_major(shape), key=lambda axis: -abs(hint(strides[axis]))))
+
+
+def identity(shape: Shape) -> Index:
+    axes = range(len(shape))
+    return tuple((0, *(int(i == j and shape[i] != 1) for j in axes)) for i in axes)
+
+
+def _combine(rows: Sequence[Sequence[Any]], factors: Sequence[Any], rank: int) -> tuple[Any, ...]:
+    total = [0] * (rank + 1)
+    for row, factor in zip(rows, factors):
+        if factor != 0:
+            for k, term in enumerate(row):
+                if term != 0:
+                    term = factor if term == 1 else term * factor
+                    total[k] = term if total[k] == 0 else total[k] + term
+    return tuple(total)
+
+
+def through(view: Expr, index: Index, rank: int) -> Index:
+    """The index of the same element in the view's argument."""
+    source, zero = view.args[0], (0,) * (rank + 1)
+    if view.op == "expand":
+        return tuple(zero if n == 1 else row for n, row in zip(source.shape, index))
+    if view.op == "permute":
+        return tuple(index[view.attr.index(axis)] for axis in range(source.rank))
+    if view.op == "slice":
+        one = (1, *zero[1:])
+        return tuple(_combine((one, row), pair, rank) for row, *pair in zip(index, *view.attr))
+    rows = [zero] * source.rank
+    for (old,), new in view.attr:
+        steps = [math.prod(view.shape[axis] for axis in new[k + 1 :]) for k in range(len(new))]
+        rows[old] = _combine([index[axis] for axis in new], steps, rank)
+    return tuple(rows)
+
+
+def locate(value: Expr, storage: Mapping[Expr, Access]) -> Access:
+    """Where a view of a stored value lies."""
+    rank, index = value.rank, identity(value.shape)
+    while value not in storage:
+        value, index = value.args[0], through(value, index, rank)
+    return storage[value].at(index, rank)
+
+
+def merged(merge: Expr, source: Access) -> Access | None:
+    """A `merge` of stored elements without a copy, if the axes that it joins are evenly spaced."""
+    shape, strides = merge.args[0].shape, [0] * merge.rank
+    for old, new in merge.attr:
+        if any(source.strides[a] != source.strides[b] * shape[b] for a, b in zip(old, old[1:])):
+            return None
+        step = source.strides[old[-1]] if old else 0
+        for axis in reversed(new):
+            strides[axis], step = step, step * merge.shape[axis]
+    return source._replace(strides=tuple(strides))
+
+
+def preferred_order(value: Expr, orders: Mapping[Expr, Order]) -> Order:
+    """The layout that is cheapest to produce, given those of the arguments."""
+    plain = row_major(value.shape)
+    if value.op in CHANNELS_LAST:
+        return tuple(sorted(plain, key=lambda axis: axis == 1))
+    if value.op == "permute":
+        return tuple(value.attr.index(axis) for axis in orders[value.args[0]])
+    if value.op == "split":
+        parts = {old: new for (old,), new in value.attr}
+        return tuple(axis for old in orders[value.args[0]] for axis in parts[old])
+    if value.op in ("attention", "attention_grad", "extra"):  # So that the heads join again freely.
+        like = value.args[0].args[1 + value.attr] if value.op == "extra" else value.args[0]
+        order = orders[like]
+        return order if sorted(order) == list(plain) and order[-1:] == plain[-1:] else plain
+    if value.op not in ("matmul", "conv_weight_grad", "merge", "check"):
+        for arg in value.args:
+            order = tuple(axis for axis in orders[arg] if value.shape[axis] != 1)
+            if len(order) == len(plain) and order != plain:
+                return order
+    return plain

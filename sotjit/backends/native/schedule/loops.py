@@ -1,0 +1,199 @@
+"""A loop nest over strided operands, and how a group of roots becomes one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from sotjit.backends.native.schedule import layout
+from sotjit.backends.native.schedule.layout import Access, Buffer, Index
+from sotjit.graph.sizes import hint
+from sotjit.prims import build as p
+from sotjit.prims.build import Expr, Shape
+
+
+class Instruction(NamedTuple):
+    """A pointwise primitive of earlier instructions, a "const", or an operand's "load" or "iota".
+
+    A load with an argument adds that many elements to its address.
+    """
+
+    op: str
+    dtype: str
+    args: tuple[int, ...] = ()
+    attr: Any = None  # The operand's number, or a constant's `repr`.
+
+
+class Store(NamedTuple):
+    operand: int
+    value: int
+    combine: str | None = None  # The primitive that joins values stored to the same place.
+    shift: int | None = None  # An instruction that gives elements to add to the address.
+    blank: bool = False  # The place holds nothing yet to combine with.
+
+
+@dataclass(eq=False)
+class Loop:
+    """`extents` and the operands' strides go from the outermost axis to the innermost."""
+
+    extents: list[Any]
+    operands: list[Access]
+    body: list[Instruction]
+    stores: list[Store]
+    setup: list[Loop] = field(default_factory=list)  # These give reductions their first value.
+
+    @property
+    def count(self) -> int:
+        return math.prod(map(hint, self.extents))
+
+    @property
+    def written(self) -> list[Buffer]:
+        return [buffer for store in self.stores if (buffer := self.operands[store.operand].buffer)]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [operand.buffer for operand in self.operands if operand.buffer]
+
+    @property
+    def transposed(self) -> list[int]:
+        """The operands whose neighbouring elements lie along the next to last axis."""
+        ends = (each.strides[-2:] for each in self.operands)
+        return [k for k, end in enumerate(ends) if end[0] == 1 and end[-1] not in (0, 1)]
+
+    @property
+    def blocked(self) -> bool:
+        """Whether to go through the last two axes in squares."""
+        return bool(self.transposed) and not any(store.blank for store in self.stores)
+
+    @property
+    def indirect(self) -> set[int]:
+        """The operands whose addresses depend on data."""
+        loads = {each.attr for each in self.body if each.op == "load" and each.args}
+        return loads | {store.operand for store in self.stores if store.shift is not None}
+
+
+def neutral(combine: str, dtype: str) -> Any:
+    """The number that a reduction starts from."""
+    if combine in ("add", "mul"):
+        return int(combine == "mul")
+    limit = math.inf if dtype in p.FLOATS else 2 ** (8 * p.ITEM_SIZES[dtype] - 1)
+    low, high = (0, 1) if dtype == "bool" else (-limit, limit - 1)
+    return high if combine == "minimum" else low
+
+
+def fill(buffer: Buffer, number: float) -> Loop:
+    body = [Instruction("const", buffer.dtype, (), repr(number))]
+    return Loop([buffer.size], [Access(buffer, 0, (1,))], body, [Store(0, 0)])
+
+
+def _arranged(extents: Sequence[Any], strides: Sequence[Sequence[Any]]) -> list[int]:
+    """The order of the axes, changed if the last two would be slow. `strides` is by axis."""
+    nest = list(range(len(extents)))
+    if len(nest) > 1 and isinstance(extents[-1], int) and extents[-1] < 6 < hint(extents[-2]) // 4:
+        nest[-2:] = nest[-1], nest[-2]  # Vectors would be mostly empty.
+    elif len(nest) > 2:
+        across = [k for k, stride in enumerate(strides[-1]) if stride not in (0, 1)]
+        # A transposed operand reuses its cache lines if its own last axis comes next to last.
+        if own := [axis for k in across for axis in nest if strides[axis][k] == 1]:
+            nest.insert(-1, nest.pop(own[0]))
+    return nest
+
+
+class Builder:
+    """Collects a loop over `shape`. It loads what is in `storage`, except the `local` values."""
+
+    def __init__(
+        self, shape: Shape, storage: Mapping[Expr, Access], local: Container[Expr] = ()
+    ) -> None:
+        self.shape, self.storage, self.local = shape, storage, local
+        self.index = layout.identity(shape)
+        self.operands: list[Access] = []
+        self.body: dict[Instruction, int] = {}
+        self.stores: list[Store] = []
+        self._loaded: dict[Access, int] = {}
+        self._done: dict[tuple[Expr, Index], int] = {}
+
+    def _add(self, op: str, dtype: str, *args: int, attr: Any = None) -> int:
+        return self.body.setdefault(Instruction(op, dtype, args, attr), len(self.body))
+
+    def _operand(self, access: Access) -> int:
+        if access not in self._loaded or access.buffer is None:  # Equal sizes are a coincidence.
+            self._loaded[access] = len(self.operands)
+            self.operands.append(access)
+        return self._loaded[access]
+
+    def _number(self, number: Any) -> int:
+        access = Access(None, number, (0,) * len(self.shape))
+        return self._add("iota", "int64", attr=self._operand(access))
+
+    def _shift(self, position: int, length: Any, stride: Any) -> int:
+        position = self._add("maximum", "int64", position, self._add("const", "int64", attr="0"))
+        position = self._add("minimum", "int64", position, self._number(length - 1))
+        return self._add("mul", "int64", position, self._number(stride))
+
+    def compute(self, value: Expr, index: Index) -> int:
+        if (value, index) not in self._done:
+            self._done[value, index] = self._compute(value, index)
+        return self._done[value, index]
+
+    def _compute(self, value: Expr, index: Index) -> int:
+        rank, dtype = len(self.shape), value.dtype
+        if value in self.storage and value not in self.local:
+            return self._add("load", dtype, attr=self._operand(self.storage[value].at(index, rank)))
+        if value.op in p.VIEWS:
+            return self.compute(value.args[0], layout.through(value, index, rank))
+        if value.op == "const":
+            return self._add("const", dtype, attr=repr(value.attr))
+        if value.op == "iota":
+            return self._add(
+                "iota", dtype, attr=self._operand(Access(None, *value.attr).at(index, rank))
+            )
+        if value.op == "gather":
+            (table, position), axis = value.args, value.attr
+            place = layout.locate(table, self.storage)
+            shift = self._shift(
+                self.compute(position, index), table.shape[axis], place.strides[axis]
+            )
+            place = place._replace(strides=p.resized(place.strides, axis, 0)).at(index, rank)
+            return self._add("load", dtype, shift, attr=self._operand(place))
+        args = [self.compute(arg, index) for arg in value.args]
+        return args[0] if value.op == "copy" else self._add(value.op, dtype, *args)
+
+    def store(
+        self, value: Expr, place: Access, combine: str | None = None, blank: bool = False
+    ) -> None:
+        result = self.compute(value, self.index)
+        self.stores.append(Store(len(self.operands), result, combine, None, blank))
+        self.operands.append(place.at(self.index, len(self.shape)))
+
+    def scatter(self, value: Expr, place: Access, position: Expr, axis: int, length: Any) -> None:
+        shift = self._shift(self.compute(position, self.index), length, place.strides[axis])
+        self.store(value, place._replace(strides=p.resized(place.strides, axis, 0)), "add")
+        self.stores[-1] = self.stores[-1]._replace(shift=shift)
+
+    def finish(self, order: Sequence[int]) -> Loop:
+        """Nest the axes in this order, joining neighbours that all operands cross evenly."""
+        extents: list[Any] = []
+        columns: list[list[Any]] = []
+        for axis in order:
+            extent, column = self.shape[axis], [each.strides[axis] for each in self.operands]
+            if columns and all(a == (b and b * extent) for a, b in zip(columns[-1], column)):
+                extents[-1], columns[-1] = extents[-1] * extent, column
+            else:
+                extents.append(extent)
+                columns.append(column)
+        nest = _arranged(extents, columns)
+        extents, columns = [extents[axis] for axis in nest], [columns[axis] for axis in nest]
+        rows = zip(*columns) if columns else [(1,)] * len(self.operands)
+        operands = [each._replace(strides=row) for each, row in zip(self.operands, rows)]
+        loop = Loop(extents or [1], operands, list(self.body), [])
+        for store in self.stores:
+            buffer, _, strides = operands[store.operand]
+            if store.blank and 0 in (strides[:-1] or strides):  # Several rows add to one place.
+                assert buffer and store.combine
+                loop.setup.append(fill(buffer, neutral(store.combine, buffer.dtype)))
+                store = store._replace(blank=False)
+            loop.stores.append(store)
+        return loop

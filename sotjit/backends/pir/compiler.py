@@ -1,0 +1,193 @@
+"""The backend on Paddle's executor. Runs of pure nodes become programs; the rest stay eager."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sotjit.backends import autograd, eager
+from sotjit.backends.pir.program import Forward, statically
+from sotjit.graph import aliases
+from sotjit.graph.ir import Compiled, Graph, Node, Var, leaves
+from sotjit.graph.sizes import Sym, hint
+from sotjit.prims import lowerings
+
+MAX_SHAPES = 16  # Programs have fixed sizes. A segment keeps those of this many recent shapes.
+_DTYPES = ("bool", "int32", "int64", "float32", "float64")
+# They are about a tensor's identity or memory, which a program's values do not have.
+# And only eager has the second derivative of acos.
+_EAGER_ONLY = ("contiguous", "detach", "dropout", "empty", "rnn", "set_stop_gradient", "acos")
+
+
+def compile_graph(graph: Graph) -> Compiled:
+    chosen = _chosen(graph)
+    runs = itertools.groupby(graph.nodes, lambda node: (node in chosen, node.grad_enabled))
+    wanted, groups = set(graph.outputs), []
+    calls: list[Node] = []
+    for nodes in reversed([list(nodes) for _, nodes in runs]):
+        if nodes[0] in chosen:
+            groups.append(nodes)
+            part = _part(graph, nodes, wanted)
+            call = Node("program", _Segment(part), (*part.inputs, *part.symbols), {}, None, ())
+            call.outputs, call.grad_enabled = tuple(part.outputs), part.grad_enabled
+            nodes = [call] if part.outputs else []
+        calls += reversed(nodes)
+        wanted.update(var for node in nodes for var in node.inputs)
+    outline = dataclasses.replace(graph, nodes=calls[::-1])
+    return Compiled(eager.compile_graph(outline).run, groups[::-1])
+
+
+def _part(graph: Graph, nodes: list[Node], wanted: set[Var]) -> Graph:
+    made = dict.fromkeys(var for node in nodes for var in node.outputs if var)
+    inputs = dict.fromkeys(var for node in nodes for var in node.inputs if var not in made)
+    outputs = [var for var in made if var in wanted]
+    return Graph(list(inputs), graph.symbols, nodes, outputs, nodes[0].grad_enabled)
+
+
+def _chosen(graph: Graph) -> set[Node]:
+    """The nodes that programs run. A program's results are copies, so no view of it may be seen."""
+    candidates = list(filter(_is_pure, graph.nodes))
+    chosen = statically(lambda: {node for node in candidates if _builds(graph, node)})
+    base, mutable = aliases.bases(graph), aliases.mutable(graph)
+    if not mutable.isdisjoint(graph.inputs):  # Any two inputs may share memory.
+        mutable.update(graph.inputs)
+    views = [node for node in graph.nodes if node.views and node.inputs]
+    exposed = {base[var] for var in mutable}
+    exposed.update(base[var] for var in graph.outputs if base[var] is not var)
+    exposed.update(base[node.inputs[0]] for node in views if node not in chosen)
+    return chosen.difference(node for node in views if base[node.inputs[0]] in exposed)
+
+
+def _is_pure(node: Node) -> bool:
+    if node.params is None or node.writes or node.random or node.fallible:
+        return False
+    results = [var.meta for var in node.outputs if var]
+    metas = [var.meta for var in node.inputs] + results
+    if any(meta.dtype not in _DTYPES or {None, 0} & set(meta.shape) for meta in metas):
+        return False
+    # Autograd is joined on the CPU only, and a view made without gradients still asks for one.
+    joinable = node.grad_enabled and all(meta.device == "cpu" for meta in metas)
+    if node.name in _EAGER_ONLY or not (joinable or all(meta.stop_gradient for meta in results)):
+        return False
+    # PIR passes many numbers as float32, whatever the tensors are.
+    single = all(meta.dtype == "float32" for meta in metas)
+    return single or all(map(_fits_float32, leaves(node.params)))
+
+
+def _fits_float32(leaf: Any) -> bool:
+    if isinstance(leaf, int | float | np.number):
+        return bool(np.abs(leaf) <= 2**24 and float(np.float32(leaf)) == leaf)
+    return not isinstance(leaf, Sym)
+
+
+def _builds(graph: Graph, node: Node) -> bool:
+    part = _part(graph, [node], set(filter(None, node.outputs)))
+    try:
+        _specialise(part, tuple(map(hint, graph.symbols)))
+    except Exception:  # Paddle's static ops refuse an argument with errors of any class.
+        return False
+    return True
+
+
+class _Segment:
+    """A run of nodes as one call."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.count, self.results = len(graph.inputs), len(graph.outputs)
+        self.specialised = functools.lru_cache(MAX_SHAPES)(
+            lambda numbers, _: statically(lambda: _specialise(graph, numbers))
+        )
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        inputs, numbers = args[: self.count], args[self.count :]
+        forward, bridges = self.specialised(numbers, repr(numbers))  # 0.0 equals -0.0.
+        tensors = autograd.attach(bridges, [*inputs, *forward(*inputs)], ())
+        return tensors[self.count : self.count + self.results]
+
+
+def _specialise(graph: Graph, numbers: tuple[Any, ...]) -> tuple[Forward, list[autograd.Bridge]]:
+    """The forward program gives the outputs, and after them what the backward programs read."""
+    forward = Forward(graph, dict(zip(graph.symbols, numbers)))
+    for var in graph.outputs:
+        forward.fetch(forward.values[var])
+    places = {var: at for at, var in enumerate(graph.inputs + graph.outputs)}
+    base, bridges, saved = aliases.bases(graph), [], {}
+    for result in (var for var in graph.outputs if not var.meta.stop_gradient):
+        gradient, recipe = forward.gradient(result), _recipe(graph, result)
+        kept = {var for node in recipe.nodes for var in lowerings.kept_by(node)}
+        watched = [var for var in kept | {base[var] for var in kept} if var in places]
+        # The caller may overwrite any other tensor, so the program saves a copy of it.
+        shared = {forward.values[var].id: places[var] for var in watched}
+        for value in gradient.reads:
+            if value.id not in shared and value.id not in saved:
+                saved[value.id] = len(graph.inputs) + forward.fetches
+                forward.fetch(value)
+        reads = [shared[v.id] if v.id in shared else saved[v.id] for v in gradient.reads]
+        again = functools.partial(_first_order, _Order(recipe, numbers, (0,)), gradient.upstream)
+        orders = (
+            functools.partial(autograd.Backward, gradient.program, reads),
+            functools.partial(autograd.Backward, again, [places[var] for var in recipe.inputs]),
+        )
+        upstream, checked = ([places[var] for var in part] for part in (gradient.upstream, watched))
+        bridges.append(autograd.Bridge(places[result], upstream, checked, *orders))
+    return forward, bridges
+
+
+def _recipe(graph: Graph, result: Var) -> Graph:
+    """The nodes that make one output from the graph's inputs and other outputs."""
+    needed, nodes = {result}, []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.outputs):
+            nodes.append(node)
+            needed.update(var for var in node.inputs if var not in graph.outputs)
+    return _part(graph, nodes[::-1], {result})
+
+
+def _first_order(order: _Order, upstream: Sequence[Var], seed: Any, *tensors: Any) -> list[Any]:
+    gradients = order.differentiable(seed, *tensors)
+    found = {order.recipe.inputs[at]: gradient for at, gradient in zip(order.sources, gradients)}
+    return [found[var] for var in upstream]
+
+
+class _Order:
+    """Gradients under `create_graph`. They save nothing, and each is compiled when it first runs.
+
+    A nested `paddle.grad` of the eager calls would be simpler, but it crashes the outer one.
+    """
+
+    def __init__(self, recipe: Graph, numbers: tuple[Any, ...], path: tuple[int, ...]) -> None:
+        self.recipe, self.numbers, self.path = recipe, numbers, path
+        count = len(recipe.inputs)
+        self.sources = [at for at, x in enumerate(recipe.inputs) if not x.meta.stop_gradient]
+        self.sources += range(count, count + len(path) - 1)
+
+    def plain(self, seed: Any, *tensors: Any) -> list[Any]:
+        return self._program(*tensors, seed)
+
+    def differentiable(self, seed: Any, *tensors: Any) -> list[Any]:
+        results = self.plain(seed, *tensors)
+        return autograd.attach(self._bridges, [*tensors, seed, *results], ())[len(tensors) + 1 :]
+
+    @functools.cached_property
+    def _program(self) -> Forward:
+        def build() -> Forward:
+            program = Forward(self.recipe, dict(zip(self.recipe.symbols, self.numbers)))
+            program.differentiate(self.path)
+            return program
+
+        return statically(build)
+
+    @functools.cached_property
+    def _bridges(self) -> list[autograd.Bridge]:
+        reads, bridges = range(len(self.recipe.inputs) + len(self.path)), []
+        for at in range(len(self.sources)):
+            order = _Order(self.recipe, self.numbers, (*self.path, at))
+            functions = order.plain, order.differentiable
+            backward = (functools.partial(autograd.Backward, f, reads) for f in functions)
+            bridges.append(autograd.Bridge(len(reads) + at, order.sources, (), *backward))
+        return bridges

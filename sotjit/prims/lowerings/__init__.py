@@ -1,0 +1,16 @@
+"""Lowering rules, by family. Importing a family fills the table."""
+
+from sotjit.prims.lowerings import layers, movement, pointwise, products, recurrent, reductions
+from sotjit.prims.lowerings.table import kept_by, lower, operands
+
+__all__ = [
+    "kept_by",
+    "layers",
+    "lower",
+    "movement",
+    "operands",
+    "pointwise",
+    "products",
+    "recurrent",
+    "reductions",
+]

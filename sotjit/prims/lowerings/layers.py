@@ -1,0 +1,176 @@
+"""Normalisation, embedding, dropout and resizing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from sotjit.graph.ir import Meta
+from sotjit.prims import build as p
+from sotjit.prims.build import FLOATS, Expr, Shape
+from sotjit.prims.lowerings.movement import pick_slices
+from sotjit.prims.lowerings.table import Lowered, lowers
+
+
+class _Normalised(NamedTuple):
+    result: Expr
+    mean: Expr
+    variance: Expr
+
+
+def _normalise(
+    x: Expr,
+    average: Callable[[Expr], Expr],
+    epsilon: float,
+    scale: Expr | None,
+    bias: Expr | None,
+    per: Shape,
+    by_channel: bool = False,
+) -> _Normalised:
+    """`average` gives a mean that broadcasts to `x`. The scale and bias get the shape `per`."""
+    mean = average(x)
+    centred = x - mean
+    variance = average(centred * centred)
+    factor = 1 / p.sqrt(variance + p.single(epsilon))
+    unit = centred * factor
+    weight = p.reshape(scale, per) if scale else p.const(1, x.dtype, per)
+
+    def gradient(g: Expr) -> list[Expr]:
+        if by_channel:  # The gradients of the scale and the bias need these same sums.
+            by_x = (g - average(g) - unit * average(g * unit)) * (factor * weight)
+        else:
+            h = g * weight
+            by_x = (h - average(h) - unit * average(h * unit)) * factor
+        return [by_x, p.reduce("sum", g * unit, [axis for axis, n in enumerate(per) if n == 1])]
+
+    result = p.custom(unit * weight, [x, weight], gradient)
+    return _Normalised(result + p.reshape(bias, per) if bias else result, mean, variance)
+
+
+def _over(axes: Sequence[int]) -> Callable[[Expr], Expr]:
+    return lambda x: p.mean(x, axes)
+
+
+def _channel_axis(x: Expr, data_format: str) -> int:
+    p.require(x.rank >= 2)
+    return 1 if data_format.startswith("NC") else x.rank - 1
+
+
+@lowers("layer_norm", "x scale", FLOATS)
+def layer_norm(
+    x: Expr, scale: Expr | None, bias: Expr | None, epsilon: float, begin_norm_axis: int
+) -> Expr:
+    first = begin_norm_axis % x.rank
+    per = (1,) * first + x.shape[first:]
+    return _normalise(x, _over(range(first, x.rank)), epsilon, scale, bias, per).result
+
+
+@lowers("instance_norm", "inputs", FLOATS)
+def instance_norm(x: Expr, scale: Expr | None, bias: Expr | None, epsilon: float) -> Expr:
+    p.require(x.rank > 2)
+    per = p.resized((1,) * x.rank, 1, x.shape[1])
+    return _normalise(x, _over(range(2, x.rank)), epsilon, scale, bias, per).result
+
+
+@lowers("group_norm", "inputs output", FLOATS)
+def group_norm(
+    x: Expr, scale: Expr | None, bias: Expr | None, epsilon: float, groups: int, data_format: str
+) -> Expr:
+    axis = _channel_axis(x, data_format)
+    p.require(not x.tracked or (scale and bias))  # Without them, Paddle's gradient is another.
+    split = (x.shape[0], groups, x.shape[axis] // groups)
+
+    def average(of: Expr) -> Expr:
+        """By channel first, which suits any layout."""
+        channels = p.mean(of, [each for each in range(1, x.rank) if each != axis])
+        return p.reshape(
+            p.broadcast(p.mean(p.reshape(channels, split), [2]), split), channels.shape
+        )
+
+    per = p.resized((1,) * x.rank, axis, x.shape[axis])
+    return _normalise(x, average, epsilon, scale, bias, per).result
+
+
+@lowers("batch_norm", "inputs", FLOATS)
+def batch_norm(
+    x: Expr,
+    mean: Expr,
+    variance: Expr,
+    scale: Expr | None,
+    bias: Expr | None,
+    is_test: bool,
+    momentum: float,
+    epsilon: float,
+    data_format: str,
+    use_global_stats: bool,
+    trainable_statistics: bool,
+) -> Expr | Lowered:
+    axis = _channel_axis(x, data_format)
+    per = p.resized((1,) * x.rank, axis, x.shape[axis])
+    mean, variance = p.detach(mean), p.detach(variance)
+    if use_global_stats or (is_test and not trainable_statistics):
+        factor = 1 / p.sqrt(variance + p.single(epsilon))
+        factor = factor * scale if scale else factor
+        shift = bias - mean * factor if bias else -(mean * factor)
+        return x * p.reshape(factor, per) + p.reshape(shift, per)
+    axes = [each for each in range(x.rank) if each != axis]
+    p.require(any(x.shape[each] != 1 for each in axes))
+    result, *seen = _normalise(x, _over(axes), epsilon, scale, bias, per, by_channel=True)
+    kept = p.single(momentum)
+    updates = [
+        old * kept + p.reshape(p.detach(new), old.shape) * (1 - kept)
+        for old, new in zip((mean, variance), seen)
+    ]
+    return Lowered([result], updates)
+
+
+@lowers("embedding", "nothing", FLOATS)
+def embedding(x: Expr, weight: Expr, padding_idx: int, sparse: bool) -> Expr:
+    p.require(not (sparse and weight.tracked))
+    rows = pick_slices(weight, x, 0, wrap=False)
+    if padding_idx == -1:
+        return rows
+    return p.where(p.reshape(x, (rows.shape[0], 1)).equals(padding_idx), 0, rows)
+
+
+@lowers("dropout", "nothing", FLOATS)
+def dropout(x: Expr, rate: Any, is_test: bool, mode: str) -> Expr:
+    """Outside training. In training, `partition` makes it a draw and an `apply_mask`."""
+    p.require(is_test)
+    return x if mode == "upscale_in_train" else x * (1 - p.single(rate))
+
+
+@lowers("apply_mask", "nothing", FLOATS)
+def apply_mask(x: Expr, mask: Expr, kept: float) -> Expr:
+    return p.custom(p.where(mask, x / kept, 0), [x], lambda g: [p.masked(g, mask) / kept])
+
+
+@lowers("nearest_interp bilinear_interp", "nothing", FLOATS)
+def interpolate(
+    x: Expr,
+    scale_tensor: None,
+    data_format: str,
+    scale: Sequence[float],
+    align_corners: bool,
+    align_mode: int,
+    name: str,
+    out: Meta,
+) -> Expr:
+    p.require(x.rank == 4 and scale_tensor is None)
+    axes = (2, 3) if data_format == "NCHW" else (1, 2)
+    p.require(all(isinstance(factor, int | float) and factor % 1 == 0 for factor in scale))
+    for axis in reversed(axes):
+        line = p.resized((1,) * 4, axis, out.shape[axis])
+        old, new = (p.size(n, "float32", line) for n in (x.shape[axis], out.shape[axis]))
+        ratio = p.where(new > 1, (old - 1) / (new - 1) if align_corners else old / new, 0)
+        at = p.cast(p.iota(line, axis), "float32")
+        if name == "nearest_interp":
+            x = p.gather(x, p.cast(ratio * at + (0.5 if align_corners else 0), "int64"), axis)
+            continue
+        centred = align_mode == 0 and not align_corners
+        source = p.maximum(ratio * (at + 0.5) - 0.5, 0) if centred else ratio * at
+        below = p.cast(source, "int64")
+        share = source - p.cast(below, "float32")
+        near, far = (p.cast(weight, x.dtype) for weight in (1 - share, share))
+        x = p.gather(x, below, axis) * near + p.gather(x, below + 1, axis) * far
+    return x

@@ -1,0 +1,316 @@
+"""Ops that make, move or pick elements without arithmetic on them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sotjit.graph import sizes
+from sotjit.graph.ir import Meta, leaves
+from sotjit.graph.sizes import Sym
+from sotjit.prims import build as p
+from sotjit.prims.build import Box, Expr, Operand, Shape
+from sotjit.prims.lowerings.table import axes_of, lowers
+
+# Making tensors
+
+
+@lowers("full full_like", "nothing")
+def full(value: Operand, out: Meta) -> Expr:
+    if isinstance(value, Expr):
+        return p.broadcast(p.cast(p.reshape(p.detach(value), ()), out.dtype), out.shape)
+    return p.const(value, out.dtype, out.shape)
+
+
+@lowers("zeros ones empty", "nothing")
+def filled(name: str, out: Meta) -> Expr:
+    return p.const(int(name == "ones"), out.dtype, out.shape)
+
+
+@lowers("arange", "nothing")
+def arange(start: Operand, step: Operand, out: Meta) -> Expr:
+    first, stride = (full(x, out._replace(shape=())) for x in (start, step))
+    return first + p.cast(p.iota(out.shape, 0), out.dtype) * stride
+
+
+@lowers("to_tensor", "nothing")
+def to_tensor(data: Any, out: Meta) -> Expr:
+    numbers = list(leaves(data))
+    if any(isinstance(number, Sym) for number in numbers):
+        p.require(len(numbers) <= 16)
+        return p.concat([p.const(number, out.dtype, (1,)) for number in numbers], 0)
+    contents = np.asarray(data)
+    p.require(
+        contents.dtype.kind in "bif" and (contents.dtype.kind != "f" or out.dtype in p.FLOATS)
+    )
+    with np.errstate(over="ignore"):
+        return p.array(contents.astype(out.dtype))
+
+
+@lowers("shape64", "nothing")
+def shape(x: Expr, out: Meta) -> Expr:
+    return to_tensor(list(x.shape), out)
+
+
+@lowers("numel", "nothing")
+def numel(x: Expr) -> Expr:
+    return p.const(math.prod(x.shape), "int64")
+
+
+@lowers("one_hot", "nothing")
+def one_hot(x: Expr, out: Meta) -> Expr:
+    labels = p.reshape(p.cast(x, "int64"), (*x.shape, 1))
+    hot = p.cast(p.iota(out.shape, -1).equals(labels), out.dtype)
+    return p.checked(hot, outside(labels, out.shape[-1]))
+
+
+@lowers("tril triu", "nothing")
+def triangle(x: Expr, diagonal: Any, name: str) -> Expr:
+    column, limit = p.iota(x.shape, -1), p.iota(x.shape, -2) + diagonal
+    return p.where(column <= limit if name == "tril" else column >= limit, x, 0)
+
+
+# Rearranging
+
+
+@lowers("reshape view_shape flatten squeeze unsqueeze assign clone contiguous detach", "nothing")
+def same_elements(x: Expr) -> Expr:
+    p.require(isinstance(x, Expr))
+    return x
+
+
+@lowers("set_stop_gradient", "nothing")
+def set_stop_gradient(x: Expr, out: Meta) -> Expr:
+    p.require(out.stop_gradient and not x.tracked)
+    return x
+
+
+@lowers("transpose", "nothing")
+def transpose(x: Expr, perm: Sequence[int]) -> Expr:
+    return p.permute(x, perm)
+
+
+@lowers("expand expand_as", "nothing")
+def expand(x: Expr, out: Meta) -> Expr:
+    return p.broadcast(x, out.shape)
+
+
+@lowers("tile", "nothing")
+def tile(x: Expr, out: Meta) -> Expr:
+    lengths = (1,) * (len(out.shape) - x.rank) + x.shape
+    spaced = p.reshape(x, [n for length in lengths for n in (1, length)])
+    pairs = zip(out.shape, lengths)
+    return p.broadcast(spaced, tuple(n for whole, part in pairs for n in (whole // part, part)))
+
+
+@lowers("repeat_interleave", "inputs")
+def repeat_interleave(x: Expr, repeats: Any, axis: int) -> Expr:
+    spaced = p.reshape(x, p.resized(x.shape, axis, x.shape[axis], 1))
+    return p.broadcast(spaced, p.resized(x.shape, axis, x.shape[axis], repeats))
+
+
+@lowers("meshgrid", "inputs")
+def meshgrid(xs: list[Expr], out: Meta) -> list[Expr]:
+    lines = (p.resized((1,) * len(xs), axis, n) for axis, n in enumerate(out.shape))
+    return [p.broadcast(p.reshape(x, line), out.shape) for x, line in zip(xs, lines)]
+
+
+@lowers("pixel_shuffle", "nothing")
+def pixel_shuffle(x: Expr, factor: int, data_format: str, out: Meta) -> Expr:
+    axis = 1 if data_format == "NCHW" else 3
+    split = p.reshape(x, p.resized(x.shape, axis, out.shape[axis], factor, factor))
+    return p.permute(split, (0, 1, 4, 2, 5, 3))
+
+
+@lowers("flip", "nothing")
+def flip(x: Expr, axis: Any) -> Expr:
+    p.require(axis != [])
+    for each in axes_of(axis, x.rank):
+        x = p.narrow(x, each, x.shape[each] - 1, x.shape[each], -1)
+    return x
+
+
+@lowers("roll", "nothing")
+def roll(x: Expr, shifts: Any, axis: Any) -> Expr:
+    if axis is None or axis == []:
+        x, axis = p.reshape(x, (math.prod(x.shape),)), 0
+    for shift, each in zip(leaves(shifts), axes_of(axis, x.rank)):
+        moved = shift % x.shape[each]
+        kept = x.shape[each] - moved
+        x = p.concat([p.narrow(x, each, kept, moved), p.narrow(x, each, 0, kept)], each)
+    return x
+
+
+@lowers("concat", "nothing")
+def concat(xs: list[Expr], axis: int) -> Expr:
+    p.require(isinstance(axis, int) and len({(x.dtype, x.rank) for x in xs}) == 1)
+    return p.concat(xs, axis)
+
+
+@lowers("stack", "nothing")
+def stack(xs: list[Expr], axis: int, out: Meta) -> Expr:
+    return concat([p.reshape(x, p.resized(out.shape, axis, 1)) for x in xs], axis)
+
+
+@lowers("split split_with_num", "nothing")
+def split(x: Expr, axis: int, outs: list[Meta]) -> list[Expr]:
+    p.require(isinstance(axis, int))
+    parts, start = [], 0
+    for out in outs:
+        parts.append(p.narrow(x, axis, start, out.shape[axis]))
+        start += out.shape[axis]
+    return parts
+
+
+@lowers("unbind unstack", "nothing")
+def unbind(x: Expr, axis: int, outs: list[Meta]) -> list[Expr]:
+    return [p.narrow(x, axis, index, 1) for index in range(len(outs))]
+
+
+@lowers("pad", "nothing")
+def pad(x: Expr, paddings: Sequence[Any], value: Any, out: Meta) -> Expr:
+    p.require(all(sizes.bounds(amount)[0] >= 0 for amount in paddings))
+    box = Box(tuple(paddings[::2]), (1,) * x.rank)
+    return p.overwrite(p.const(value, x.dtype, out.shape), x, box)
+
+
+@lowers("pad3d", "nothing")
+def pad3d(
+    x: Expr, paddings: Sequence[Any], mode: str, value: Any, data_format: str, out: Meta
+) -> Expr:
+    pairs = [*paddings[4:6], *paddings[2:4], *paddings[0:2]]
+    pairs = [0, 0, 0, 0, *pairs] if data_format == "NCDHW" else [0, 0, *pairs, 0, 0]
+    if mode == "constant":
+        return pad(x, pairs, value, out)
+    p.require(mode in ("reflect", "replicate"))
+    p.require(all(isinstance(amount, int) and amount >= 0 for amount in pairs))
+    for axis, (before, after) in enumerate(zip(pairs[::2], pairs[1::2])):
+        last = x.shape[axis] - 1
+        if mode == "reflect":
+            ends = p.narrow(x, axis, before, before, -1), p.narrow(x, axis, last - 1, after, -1)
+        else:
+            ends = p.narrow(x, axis, 0, before, 0), p.narrow(x, axis, last, after, 0)
+        x = p.concat([ends[0], x, ends[1]], axis)
+    return x
+
+
+# Indexing
+
+
+def outside(index: Expr, length: Any) -> Expr:
+    return (index < 0) | (index >= p.size(length, index.dtype, index.shape))
+
+
+def _from_front(position: Any, length: Any) -> Any:
+    """A position that counts from the end if it is negative."""
+    p.require(type(sizes.hint(position)) is int)
+    return position + length * sizes.apply("int", sizes.apply("lt", position, 0))
+
+
+def _clamped(number: Any, low: Any, high: Any) -> Any:
+    return sizes.apply("min", sizes.apply("max", number, low), high)
+
+
+def _select(shape: Shape, index: Any, result: Shape | None) -> tuple[Box, Shape, Shape]:
+    """The box and shape of a basic index, and that shape as the index adds and drops axes."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    named = sum(item is not None and item is not Ellipsis for item in items)
+    at = next((i for i, item in enumerate(items) if item is Ellipsis), len(items))
+    items[at : at + 1] = [slice(None)] * (len(shape) - named)
+    starts: list[Any] = []
+    steps, lengths = [], []
+    final: list[Any] = []
+    for item in items:
+        if item is None:
+            final.append(1)
+            continue
+        n = shape[len(starts)]
+        if isinstance(item, slice):
+            step = 1 if item.step is None else item.step
+            p.require(type(step) is int and (step > 0 or item.start is item.stop is None))
+            start = 0 if item.start is None else _clamped(_from_front(item.start, n), 0, n)
+            stop = n if item.stop is None else _clamped(_from_front(item.stop, n), start, n)
+            length = result[len(final)] if result else (stop - start + abs(step) - 1) // abs(step)
+            start = start if step > 0 else n - 1
+            final.append(length)
+        else:
+            start, step, length = _clamped(_from_front(item, n), 0, n - 1), 1, 1
+        starts.append(start)
+        steps.append(step)
+        lengths.append(length)
+    return Box(tuple(starts), tuple(steps)), tuple(lengths), tuple(final)
+
+
+def _pick(x: Expr, index: Expr, axis: int, wrap: bool = True) -> Expr:
+    """`gather` that fails on an index out of range."""
+    p.require(index.dtype in ("int32", "int64"))
+    if wrap:
+        index = p.where(index < 0, index + p.size(x.shape[axis], index.dtype, index.shape), index)
+    return p.checked(p.gather(x, index, axis), outside(index, x.shape[axis]))
+
+
+def pick_slices(x: Expr, index: Expr, axis: int, wrap: bool = True) -> Expr:
+    flat = p.resized((1,) * x.rank, axis, math.prod(index.shape))
+    return _pick(x, p.reshape(index, flat), axis, wrap)
+
+
+@lowers("getitem", "nothing")
+def getitem(x: Expr, index: Any | Expr, out: Meta) -> Expr:
+    items = index if isinstance(index, tuple) else (index,)
+    *before, last = items or (Ellipsis,)
+    if isinstance(last, Expr) and all(item == slice(None) for item in before):
+        return pick_slices(x, last, len(before))
+    box, lengths, _ = _select(x.shape, items, out.shape)
+    return p.take(x, box, lengths)
+
+
+@lowers("setitem", "value")
+def setitem(x: Expr, index: Any, value: Operand) -> Expr:
+    box, lengths, final = _select(x.shape, index, None)
+    part = p.cast(value, x.dtype) if isinstance(value, Expr) else p.const(value, x.dtype)
+    p.require(part.rank <= len(final))
+    return p.overwrite(x, p.reshape(p.broadcast(part, final), lengths), box)
+
+
+@lowers("slice", "nothing")
+def slice_axes(
+    x: Expr, axes: Sequence[int], starts: Sequence[Any], decrease_axis: Sequence[int], out: Meta
+) -> Expr:
+    dropped, lengths = [axis % x.rank for axis in decrease_axis], iter(out.shape)
+    shape = tuple(1 if axis in dropped else next(lengths) for axis in range(x.rank))
+    first = [0] * x.rank
+    for axis, start in zip(axes, starts):
+        first[axis] = _clamped(_from_front(start, x.shape[axis]), 0, x.shape[axis] - shape[axis])
+    return p.take(x, Box(tuple(first), (1,) * x.rank), shape)
+
+
+@lowers("gather index_select", "nothing")
+def gather(x: Expr, index: Expr, axis: int) -> Expr:
+    p.require(isinstance(axis, int))
+    return pick_slices(x, index, axis)
+
+
+@lowers("take_along_axis", "nothing")
+def take_along_axis(x: Expr, index: Expr, axis: int) -> Expr:
+    others = p.resized(index.shape, axis, x.shape[axis])
+    return _pick(p.take(x, Box.along(x.rank), others), index, axis)
+
+
+@lowers("index_sample", "nothing")
+def index_sample(x: Expr, index: Expr) -> Expr:
+    return _pick(x, index, 1, wrap=False)
+
+
+@lowers("gather_nd", "nothing")
+def gather_nd(x: Expr, index: Expr) -> Expr:
+    depth, flat = index.shape[-1], p.const(0, "int64")
+    p.require(isinstance(depth, int))
+    for axis in range(depth):
+        column = p.cast(p.narrow(index, -1, axis, 1), "int64")
+        length = p.size(x.shape[axis], "int64", column.shape)
+        column = p.where(column < 0, column + length, column)
+        flat = flat * length + p.checked(column, outside(column, x.shape[axis]))
+    return pick_slices(p.reshape(x, (math.prod(x.shape[:depth]), *x.shape[depth:])), flat, 0)

@@ -1,0 +1,355 @@
+"""Arithmetic, logic and activations, with the special values of Paddle's CPU kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from sotjit.graph import sizes
+from sotjit.graph.ir import Meta
+from sotjit.prims import build as p
+from sotjit.prims.build import FLOATS, Expr, Operand
+from sotjit.prims.lowerings.table import lowers
+
+NUMBERS = (*FLOATS, "int32", "int64")
+
+
+def _with_slope(result: Expr, x: Expr, gradient: Callable[[Expr], Expr]) -> Expr:
+    return p.custom(result, [x], lambda g: [gradient(g)])
+
+
+def _tensor(x: Operand, dtype: str) -> Expr:
+    return p.cast(x, dtype) if isinstance(x, Expr) else p.const(x, dtype)
+
+
+def _term(x: Operand, dtype: str) -> Expr:
+    """On its way to `scale`, a Python int is a float64 for a moment."""
+    if dtype == "int64" and not isinstance(x, Expr):
+        return p.cast(p.const(x, "float64"), dtype)
+    return _tensor(x, dtype)
+
+
+# Arithmetic. With a Python number, Paddle's operators all run as `scale`.
+
+
+@lowers("scale", "nothing", NUMBERS)
+def scale(x: Expr, scale: Any, bias: Any, bias_after_scale: bool = True) -> Expr:
+    return x * scale + bias if bias_after_scale else (x + bias) * scale
+
+
+@lowers("add", "nothing", NUMBERS)
+def add(x: Operand, y: Operand, out: Meta) -> Expr:
+    return _term(x, out.dtype) + _term(y, out.dtype)
+
+
+@lowers("subtract", "nothing", NUMBERS)
+def subtract(x: Operand, y: Operand, out: Meta) -> Expr:
+    return _term(x, out.dtype) - _term(y, out.dtype)
+
+
+@lowers("multiply", "inputs", NUMBERS)
+def multiply(x: Operand, y: Operand, out: Meta) -> Expr:
+    if not isinstance(x, Expr):
+        x, y = y, x
+    product = _term(x, out.dtype) * _term(y, out.dtype)
+    return product if isinstance(y, Expr) else product + 0
+
+
+@lowers("divide", "inputs output", FLOATS)
+def divide(x: Operand, y: Operand, out: Meta) -> Expr:
+    if isinstance(y, Expr):
+        return _tensor(x, out.dtype) / _tensor(y, out.dtype)
+    return _tensor(x, out.dtype) * p.cast(1 / p.const(y, "float64"), out.dtype) + 0
+
+
+@lowers("floor_divide remainder", "inputs", NUMBERS)
+def floored(x: Operand, y: Operand, name: str, out: Meta) -> Expr:
+    a, b = _tensor(x, out.dtype), _tensor(y, out.dtype)
+    if out.dtype in FLOATS:
+        p.require(name == "remainder" and not (a.tracked or b.tracked))
+        rest = p.pointwise("fmod", a, b)
+        return p.where(rest.differs(0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+    quotient = p.pointwise("quotient", a, b)
+    rest = a - quotient * b
+    behind = rest.differs(0) & ((rest < 0) ^ (b < 0))
+    if name == "remainder":
+        return p.checked(p.where(behind, rest + b, rest), b.equals(0))
+    return p.checked(p.where(behind, quotient - 1, quotient), b.equals(0))
+
+
+@lowers("pow elementwise_pow", "inputs", NUMBERS)
+def power(x: Operand, y: Operand, out: Meta) -> Expr:
+    base = _tensor(x, out.dtype)
+    if isinstance(y, int | float) and y in (1, 2, 3, 4):
+        factors = [base] * (int(y) - 1)
+        below = math.prod(factors[1:], start=factors[0]) if factors else p.const(1, out.dtype)
+        return _with_slope(below * base, base, lambda g: g * y * below)
+    p.require(out.dtype in FLOATS)
+    if isinstance(y, int | float) and y in (0.5, -0.5):
+        root = p.where(base.equals(-math.inf), math.inf, p.sqrt(base) + 0)
+        slope = y * p.pointwise("pow", base, y - 1)
+        return _with_slope(root if y > 0 else 1 / root, base, lambda g: g * slope)
+    # Paddle holds a number that is the exponent in a float32.
+    exponent = y if isinstance(y, Expr) else p.const(y, "float32")
+    return p.pointwise("pow", base, p.cast(exponent, out.dtype))
+
+
+@lowers("maximum minimum", "inputs", NUMBERS)
+def extremum(x: Expr, y: Expr, name: str, out: Meta) -> Expr:
+    return p.pointwise(name, p.cast(x, out.dtype), p.cast(y, out.dtype))
+
+
+@lowers("add_n", "nothing", NUMBERS)
+def add_n(xs: list[Expr]) -> Expr:
+    return sum(xs[1:], xs[0])
+
+
+# Comparison and logic
+
+_COMPARISONS: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "equal": Expr.equals,
+    "not_equal": Expr.differs,
+    "less_than": Expr.__lt__,
+    "less_equal": Expr.__le__,
+    "greater_than": Expr.__gt__,
+    "greater_equal": Expr.__ge__,
+}
+
+
+@lowers(" ".join(_COMPARISONS))
+def compare(x: Expr, y: Operand, name: str) -> Expr:
+    if not isinstance(y, Expr):
+        x = (
+            p.cast(x, "float32")
+            if isinstance(sizes.hint(y), float) and x.dtype not in FLOATS
+            else x
+        )
+        p.require(x.dtype != "bool" or isinstance(y, bool))
+        y = p.const(y, x.dtype)
+    if x.dtype == y.dtype == "bool":
+        x, y = p.cast(x, "int32"), p.cast(y, "int32")
+    return _COMPARISONS[name](x, y)
+
+
+@lowers("logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor")
+def logic(x: Expr, y: Expr, name: str, out: Meta) -> Expr:
+    return p.pointwise(name.partition("_")[2], p.cast(x, out.dtype), p.cast(y, out.dtype))
+
+
+@lowers("logical_not bitwise_not")
+def invert(x: Expr, out: Meta) -> Expr:
+    return ~p.cast(x, out.dtype)
+
+
+@lowers("isnan isinf isfinite")
+def classify(x: Expr, name: str) -> Expr:
+    p.require(x.dtype in FLOATS)
+    size = p.absolute(x)
+    return {"isnan": x.differs(x), "isinf": size.equals(math.inf), "isfinite": size < math.inf}[
+        name
+    ]
+
+
+@lowers("where", "nothing")
+def where(condition: Expr, x: Expr, y: Expr, out: Meta) -> Expr:
+    p.require(condition.dtype == "bool")
+    return p.where(condition, _tensor(x, out.dtype), _tensor(y, out.dtype))
+
+
+@lowers("masked_fill", "nothing")
+def masked_fill(x: Expr, mask: Expr, value: Expr) -> Expr:
+    p.require(not value.tracked)
+    return p.where(p.cast(mask, "bool"), _tensor(value, x.dtype), x)
+
+
+@lowers("cast", "nothing")
+def cast(x: Expr, out: Meta) -> Expr:
+    return p.cast(x, out.dtype)
+
+
+@lowers("clip", "inputs", NUMBERS)
+def clip(x: Expr, min: Any, max: Any) -> Expr:
+    p.require(isinstance(min, int | float) and isinstance(max, int | float))
+    return _with_slope(p.clamp(x, min, max), x, lambda g: p.where((x >= min) & (x <= max), g, 0))
+
+
+# Functions of one number
+
+
+@lowers("floor ceil trunc", "nothing", FLOATS)
+@lowers("log log1p erf sin cos", "inputs", FLOATS)
+def of_input(x: Expr, name: str, out: Meta) -> Expr:
+    return p.pointwise(name, p.cast(x, out.dtype))
+
+
+@lowers("exp expm1 tanh sigmoid sqrt", "output", FLOATS)
+def of_output(x: Expr, name: str, out: Meta) -> Expr:
+    return p.pointwise(name, p.cast(x, out.dtype))
+
+
+@lowers("log2 log10", "inputs", FLOATS)
+def log_in_base(x: Expr, name: str, out: Meta) -> Expr:
+    # In float64, so that a power of the base gives a whole number.
+    return p.cast(p.log(p.cast(x, "float64")) / math.log(int(name[3:])), out.dtype)
+
+
+@lowers("abs", "inputs", NUMBERS)
+def absolute(x: Expr) -> Expr:
+    return p.absolute(x)
+
+
+@lowers("sign", "nothing", NUMBERS)
+def sign(x: Expr) -> Expr:
+    result = p.where(x.differs(x), x, p.cast(x > 0, x.dtype) - p.cast(x < 0, x.dtype))
+    return _with_slope(result, x, lambda g: g * 0)
+
+
+@lowers("square", "inputs", NUMBERS)
+def square(x: Expr) -> Expr:
+    return _with_slope(x * x, x, lambda g: g * 2 * x)
+
+
+@lowers("reciprocal", "output", FLOATS)
+def reciprocal(x: Expr, out: Meta) -> Expr:
+    result = 1 / p.cast(x, out.dtype)
+    return _with_slope(result, x, lambda g: -g * result * result)
+
+
+@lowers("rsqrt", "output", FLOATS)
+def rsqrt(x: Expr, out: Meta) -> Expr:
+    result = 1 / p.sqrt(p.cast(x, out.dtype))
+    return _with_slope(result, x, lambda g: -0.5 * g * result * result * result)
+
+
+# Activations
+
+
+@lowers("relu", "output", FLOATS)
+def relu(x: Expr) -> Expr:
+    result = p.where(x > 0, x, 0)
+    return _with_slope(result, x, lambda g: p.masked(g, result > 0))
+
+
+@lowers("relu6", "output", FLOATS)
+def relu6(x: Expr) -> Expr:
+    result = p.clamp(x, 0, 6)
+    return _with_slope(result, x, lambda g: p.masked(g, (result > 0) & (result < 6)))
+
+
+@lowers("hardtanh", "inputs", FLOATS)
+def hardtanh(x: Expr, min: float, max: float) -> Expr:
+    min, max = p.single(min), p.single(max)
+    return _with_slope(p.clamp(x, min, max), x, lambda g: p.masked(g, (x > min) & (x < max)))
+
+
+@lowers("hardsigmoid", "output", FLOATS)
+def hardsigmoid(x: Expr, slope: float, offset: float) -> Expr:
+    slope, offset = (p.single(number) for number in (slope, offset))
+    result = p.clamp(x * slope + offset, 0, 1)
+    return _with_slope(result, x, lambda g: p.masked(g, (result > 0) & (result < 1)) * slope)
+
+
+@lowers("hardswish", "inputs", FLOATS)
+def hardswish(x: Expr) -> Expr:
+    slope = p.where(x < 3, p.masked(x / 3 + 0.5, x > -3), 1)
+    return _with_slope(p.clamp(x + 3, 0, 6) * x * (1 / 6), x, lambda g: g * slope)
+
+
+@lowers("leaky_relu", "inputs", FLOATS)
+def leaky_relu(x: Expr, slope: float) -> Expr:
+    return p.where(x < 0, x * slope, x)
+
+
+@lowers("prelu", "inputs", FLOATS)
+def prelu(x: Expr, alpha: Expr, data_format: str, mode: str) -> Expr:
+    p.require(mode in ("all", "channel"))
+    trailing = x.rank - 2 if mode == "channel" and data_format == "NCHW" else 0
+    return p.where(x > 0, x, x * p.reshape(alpha, (alpha.count, *[1] * trailing) if x.rank else ()))
+
+
+@lowers("elu", "inputs output", FLOATS)
+def elu(x: Expr, alpha: float) -> Expr:
+    below = p.single(alpha) * p.exp(x)
+    result = p.where(x < 0, below - p.single(alpha), x)
+    return _with_slope(result, x, lambda g: p.where(x > 0, g, g * below))
+
+
+@lowers("silu", "inputs output", FLOATS)
+@lowers("swish", "inputs", FLOATS)
+def silu(x: Expr) -> Expr:
+    gate = p.sigmoid(x)
+    return _with_slope(x * gate, x, lambda g: g * gate * (1 + x * (1 - gate)))
+
+
+@lowers("swiglu", "inputs", FLOATS)
+def swiglu(x: Expr, y: Expr | None, out: Meta) -> Expr:
+    if y is None:
+        x, y = (p.narrow(x, -1, start, out.shape[-1]) for start in (0, out.shape[-1]))
+    return silu(x) * y
+
+
+@lowers("gelu", "inputs", FLOATS)
+def gelu(x: Expr, approximate: bool | str) -> Expr:
+    root = math.sqrt(2 / math.pi)
+    if approximate and approximate != "none":
+        curve = p.tanh(x * (root + root * 0.044715 * (x * x)))
+        density = (1 - curve * curve) * (root / 2 + root * 0.0670725 * (x * x))
+    else:
+        curve = p.pointwise("erf", x * math.sqrt(0.5))
+        density = p.exp(x * x * -0.5) * (root / 2)
+    below = 0.5 + 0.5 * curve
+    return _with_slope(x * below, x, lambda g: g * (below + x * density))
+
+
+@lowers("softplus", "inputs", FLOATS)
+def softplus(x: Expr, beta: float, threshold: float) -> Expr:
+    scaled = x * beta
+    result = p.where(scaled > threshold, x, p.pointwise("log1p", p.exp(scaled)) / beta)
+    return _with_slope(result, x, lambda g: p.where(scaled > threshold, g, g * p.sigmoid(scaled)))
+
+
+@lowers("mish", "inputs", FLOATS)
+def mish(x: Expr, threshold: float) -> Expr:
+    return x * p.tanh(softplus(x, 1, threshold))
+
+
+@lowers("logsigmoid", "inputs", FLOATS)
+def logsigmoid(x: Expr) -> Expr:
+    shift = p.where(x > 0, 0, -x)
+    below = p.exp(-x - shift)
+    total = p.exp(-shift) + below
+    return _with_slope(-shift - p.log(total), x, lambda g: g * (below / total))
+
+
+@lowers("softsign", "inputs", FLOATS)
+def softsign(x: Expr) -> Expr:
+    scale = 1 + p.absolute(x)
+    return _with_slope(x / scale, x, lambda g: g / (scale * scale))
+
+
+@lowers("tanh_shrink", "inputs", FLOATS)
+def tanh_shrink(x: Expr) -> Expr:
+    curve = p.tanh(x)
+    return _with_slope(x - curve, x, lambda g: g * curve * curve)
+
+
+@lowers("selu", "output", FLOATS)
+def selu(x: Expr, factor: float, alpha: float) -> Expr:
+    factor, alpha = p.single(factor), p.single(alpha)
+    return factor * p.where(x <= 0, alpha * p.exp(x) - alpha, x)
+
+
+@lowers("hardshrink", "inputs", FLOATS)
+def hardshrink(x: Expr, threshold: float) -> Expr:
+    return p.masked(x, p.absolute(x) >= p.single(threshold))
+
+
+@lowers("lerp", "inputs output", FLOATS)
+def lerp(x: Expr, y: Expr, weight: Expr) -> Expr:
+    return x + p.detach(weight) * (y - x)
+
+
+@lowers("tan", "inputs", FLOATS)
+def tan(x: Expr) -> Expr:
+    return p.pointwise("sin", x) / p.pointwise("cos", x)

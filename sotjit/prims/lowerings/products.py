@@ -1,0 +1,180 @@
+"""Matrix products, attention, convolution and pooling: the ops that have kernels of their own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from sotjit.graph import sizes
+from sotjit.graph.ir import Meta
+from sotjit.prims import build as p
+from sotjit.prims.build import FLOATS, Expr, Shape
+from sotjit.prims.lowerings.table import lowers
+
+
+@lowers("matmul", "inputs", FLOATS)
+def matmul(x: Expr, y: Expr, transpose_x: bool, transpose_y: bool) -> Expr:
+    p.require(x.dtype == y.dtype)
+    a = p.reshape(x, (1, *x.shape)) if x.rank == 1 else p.transposed(x) if transpose_x else x
+    b = p.reshape(y, (*y.shape, 1)) if y.rank == 1 else p.transposed(y) if transpose_y else y
+    if fused := _attention(a, b):
+        return fused
+    if b.rank > 2:
+        batch = p.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        a, b = (p.broadcast(each, batch + each.shape[-2:]) for each in (a, b))
+    return p.matmul(a, b)
+
+
+@lowers("bmm", "inputs", FLOATS)
+def bmm(x: Expr, y: Expr) -> Expr:
+    return matmul(x, y, False, False)
+
+
+@lowers("linear", "inputs", FLOATS)
+def linear(x: Expr, weight: Expr, bias: Expr | None, out: Meta) -> Expr:
+    product = p.reshape(matmul(x, weight, False, False), out.shape)
+    return product + bias if bias else product
+
+
+def _unscaled(x: Expr) -> tuple[Expr, float]:
+    """`x` as a value times a constant."""
+    scale = 1.0
+    while x.op in ("add", "mul") and (number := _number(x.args[1])) is not None:
+        if x.op == "add" and number != 0:
+            break
+        x, scale = x.args[0], scale * number if x.op == "mul" else scale
+    return x, scale
+
+
+def _number(x: Expr) -> float | None:
+    x = p.viewed(x)
+    if x.op == "cast" and x.args[0].dtype in FLOATS:
+        x = x.args[0]
+    if x.op == "div" and all(arg.op == "const" and arg.attr for arg in x.args):
+        return float(x.args[0].attr / x.args[1].attr)
+    return float(x.attr) if x.op == "const" else None
+
+
+def _attention(weights: Expr, v: Expr) -> Expr | None:
+    """softmax(scale * q @ k + mask) @ v as one primitive, if the product has that form."""
+    if weights.op != "custom" or weights.attr[1] != ("softmax", -1):
+        return None
+    if v.tracked and not weights.tracked:  # Only the plain product has a second gradient then.
+        return None
+    (scores, scale), mask = _unscaled(weights.args[1]), []
+    if scores.op == "add" and scale == 1 and not scores.args[1].tracked:
+        (scores, scale), mask = _unscaled(scores.args[0]), [scores.args[1]]
+    if scores.op != "matmul":
+        return None
+    (q, q_scale), k = _unscaled(scores.args[0]), p.transposed(scores.args[1])
+    if not q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
+        return None
+    shape = (*q.shape[:-1], v.shape[-1])
+    return Expr("attention", (q, k, v, *mask), shape, v.dtype, scale * q_scale)
+
+
+def _padding_before(
+    paddings: Sequence[Any], algorithm: str, big: Shape, small: Shape, kernel: Shape, strides: Any
+) -> tuple[Any, ...]:
+    if algorithm == "SAME":
+        reach = zip(big, small, kernel, strides)
+        return tuple(sizes.apply("max", (m - 1) * s + k - n, 0) // 2 for n, m, k, s in reach)
+    if algorithm == "VALID":
+        return (0,) * len(big)
+    return tuple(paddings if len(paddings) == len(big) else paddings[::2])
+
+
+def _channels_first(x: Expr, shape: Shape, data_format: str) -> tuple[Expr, Shape]:
+    if data_format.startswith("NC"):
+        return x, shape
+    return p.move_axis(x, -1, 1), (shape[0], shape[-1], *shape[1:-1])
+
+
+def _in_format(x: Expr, data_format: str) -> Expr:
+    return x if data_format.startswith("NC") else p.move_axis(x, 1, -1)
+
+
+@lowers("conv2d depthwise_conv2d conv2d_transpose depthwise_conv2d_transpose", "inputs", FLOATS)
+def conv(
+    x: Expr,
+    weight: Expr,
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    padding_algorithm: str,
+    dilations: Sequence[int],
+    groups: int,
+    data_format: str,
+    name: str,
+    out: Meta,
+) -> Expr:
+    transpose = name.endswith("transpose")
+    p.require(x.dtype == weight.dtype and not (transpose and padding_algorithm == "SAME"))
+    x, shape = _channels_first(x, out.shape, data_format)
+    before = _padding_before(
+        paddings, padding_algorithm, x.shape[2:], shape[2:], weight.shape[2:], strides
+    )
+    dilations = [1] * len(before) if padding_algorithm == "SAME" else dilations
+    attr = ((tuple(strides), before, tuple(dilations)), groups)
+    result = Expr("conv_input_grad" if transpose else "conv", (x, weight), shape, x.dtype, attr)
+    return _in_format(result, data_format)
+
+
+@lowers("pool2d", "inputs output", FLOATS)
+def pool(
+    x: Expr,
+    kernel_size: Sequence[int],
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    ceil_mode: bool,
+    exclusive: bool,
+    data_format: str,
+    pooling_type: str,
+    global_pooling: bool,
+    adaptive: bool,
+    padding_algorithm: str,
+    out: Meta,
+) -> Expr:
+    x, shape = _channels_first(x, out.shape, data_format)
+    big, small = x.shape[2:], shape[2:]
+    if global_pooling or adaptive:
+        if pooling_type == "avg" and small == (1, 1):
+            return _in_format(p.mean(x, (2, 3)), data_format)
+        p.require(all(n % m == 0 for n, m in zip(big, small)))
+        kernel_size = strides = [n // m for n, m in zip(big, small)]
+        padding_algorithm, exclusive, paddings = "VALID", True, ()
+    kernel = tuple(kernel_size)
+    before = _padding_before(paddings, padding_algorithm, big, small, kernel, strides)
+    # Paddle has odd results for a window that lies wholly in the padding.
+    reach = zip(strides, kernel, paddings[1::2] if len(paddings) > 2 else paddings)
+    p.require(all(pad < k and (not ceil_mode or s + pad <= k) for s, k, pad in reach))
+    kind = pooling_type if exclusive or pooling_type == "max" else "sum"
+    p.require(kind in ("max", "avg") or (pooling_type == "avg" and not ceil_mode))
+    attr = (kind, kernel, (tuple(strides), before, (1,) * len(kernel)))
+    result = Expr("pool", (x,), shape, x.dtype, attr)
+    return _in_format(result / math.prod(kernel) if kind == "sum" else result, data_format)
+
+
+@lowers("einsum", "nothing", FLOATS)
+def einsum(xs: list[Expr], equation: str) -> Expr:
+    """A product of two tensors, as a batch of matrix products."""
+    operands, arrow, result = equation.replace(" ", "").partition("->")
+    p.require(arrow and len(xs) == 2 and "." not in equation)
+    left, right = operands.split(",")
+    lengths = dict(zip(left + right, xs[0].shape + xs[1].shape))
+    p.require(all(len(set(each)) == len(each) for each in (left, right, result)))
+    p.require(set(left) ^ set(right) <= set(result) and xs[0].dtype == xs[1].dtype)
+    p.require(all((lengths[letter] == 1) == (n == 1) for letter, n in zip(left, xs[0].shape)))
+    batch = [letter for letter in result if letter in left and letter in right]
+    inner = [letter for letter in left if letter not in result]
+    rows, columns = ([a for a in result if a not in other] for other in (right, left))
+
+    def matrices(x: Expr, letters: str, *groups: list[str]) -> Expr:
+        x = p.permute(x, [letters.index(a) for a in batch + groups[0] + groups[1]])
+        sides = (math.prod(lengths[a] for a in group) for group in groups)
+        return p.reshape(x, (*x.shape[: len(batch)], *sides))
+
+    a, b = matrices(xs[0], left, rows, inner), matrices(xs[1], right, inner, columns)
+    made = batch + rows + columns
+    product = p.reshape(matmul(a, b, False, False), [lengths[letter] for letter in made])
+    return p.permute(product, [made.index(letter) for letter in result])

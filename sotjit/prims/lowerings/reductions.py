@@ -1,0 +1,177 @@
+"""Reductions, softmax and the losses."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from sotjit.graph.ir import Meta
+from sotjit.prims import build as p
+from sotjit.prims.build import FLOATS, Expr
+from sotjit.prims.lowerings.movement import outside
+from sotjit.prims.lowerings.table import axes_of, lowers
+
+_LOWEST_LOGIT = -64  # Paddle clips there, after subtracting the largest.
+
+
+@lowers("sum", "nothing")
+def total(x: Expr, axis: Any, out: Meta) -> Expr:
+    p.require(out.dtype != "bool")
+    return p.reduce("sum", p.cast(x, out.dtype), axes_of(axis, x.rank))
+
+
+@lowers("mean", "nothing", FLOATS)
+def mean(x: Expr, axis: Any) -> Expr:
+    return p.mean(x, axes_of(axis, x.rank))
+
+
+@lowers("mean_all", "nothing", FLOATS)
+def mean_all(x: Expr) -> Expr:
+    return mean(x, None)
+
+
+@lowers("max min amax amin", "inputs output")
+def extremum(x: Expr, axis: Any, name: str) -> Expr:
+    return p.reduce(name[-3:], x, axes_of(axis, x.rank))
+
+
+@lowers("any all")
+def quantifier(x: Expr, axis: Any, name: str) -> Expr:
+    return p.reduce("max" if name == "any" else "min", p.cast(x, "bool"), axes_of(axis, x.rank))
+
+
+@lowers("prod", "inputs output")
+def product(x: Expr, axis: Any, reduce_all: bool) -> Expr:
+    return p.reduce("prod", x, axes_of(None if reduce_all else axis, x.rank))
+
+
+@lowers("argmax argmin")
+def position(x: Expr, axis: Any, flatten: bool, name: str, out: Meta) -> Expr:
+    """The first of the best elements. NaN is never best."""
+    if flatten or axis is None or not x.rank:
+        x, axis = p.reshape(x, (math.prod(x.shape),)), 0
+    if x.dtype in FLOATS:
+        x = p.where(x.differs(x), -math.inf if name == "argmax" else math.inf, x)
+    axes = axes_of(axis, x.rank)
+    best = x.equals(p.reduce(name[3:], x, axes))
+    short = isinstance(x.shape[axis], int) and x.shape[axis] < 2**31
+    places = p.cast(p.iota(x.shape, axis), "int32" if short else "int64")
+    first = p.reduce("min", p.where(best, places, 2 ** (31 if short else 63) - 1), axes)
+    return p.cast(first, out.dtype)
+
+
+@lowers("p_norm", "inputs output", FLOATS)
+def p_norm(x: Expr, order: float, axis: int, epsilon: float, as_vector: bool) -> Expr:
+    axes = axes_of(None if as_vector else axis, x.rank)
+    p.require(order == 2)
+    norm = p.sqrt(p.reduce("sum", x * x, axes))
+    return p.custom(norm, [x], lambda g: [x * (g / (norm + epsilon))])
+
+
+@lowers("logsumexp", "inputs output", FLOATS)
+def logsumexp(x: Expr, axis: Any) -> Expr:
+    axes = axes_of(axis, x.rank)
+    largest = p.reduce("max", p.detach(x), axes)
+    result = largest + p.log(p.reduce("sum", p.exp(x - largest), axes))
+    return p.custom(result, [x], lambda g: [g * p.exp(x - result)])
+
+
+def _shifted_logits(x: Expr, axis: int, vectorised: bool) -> Expr:
+    """Paddle's vector code clips NaN too, so a row that is all -inf can get uniform weights."""
+    length = x.shape[axis]
+    vectorised &= x.dtype == "float32" and all(n == 1 for n in x.shape[axis + 1 :])
+    if not vectorised or (isinstance(length, int) and length < 8):
+        shifted = x - p.reduce("max", p.detach(x), [axis])
+        return p.where(shifted < _LOWEST_LOGIT, _LOWEST_LOGIT, shifted)
+    first = p.narrow(p.detach(x), axis, 0, 1)
+    shifted = x - p.where(first.differs(first), first, p.reduce("nanmax", p.detach(x), [axis]))
+    kept = shifted > _LOWEST_LOGIT
+    if length % 8 != 0:
+        in_tail = p.cast(p.iota(x.shape, axis), "int32") >= p.size(
+            length // 8 * 8, "int32", x.shape
+        )
+        kept = kept | (shifted.differs(shifted) & in_tail)
+    return p.where(kept, shifted, _LOWEST_LOGIT)
+
+
+@lowers("softmax", "output", FLOATS)
+def softmax(x: Expr, axis: int) -> Expr:
+    p.require(x.rank and isinstance(axis, int))
+    axis %= x.rank
+    powers = p.exp(_shifted_logits(x, axis, vectorised=True))
+    result = powers * (1 / p.reduce("sum", powers, [axis]))
+
+    def gradient(g: Expr) -> list[Expr]:
+        return [(g - p.reduce("sum", g * result, [axis])) * result]
+
+    return p.custom(result, [x], gradient, ("softmax", axis - x.rank))
+
+
+@lowers("log_softmax", "output", FLOATS)
+def log_softmax(x: Expr, axis: int) -> Expr:
+    p.require(x.rank and isinstance(axis, int))
+    shifted = _shifted_logits(x, axis % x.rank, vectorised=False)
+    result = shifted - p.log(p.reduce("sum", p.exp(shifted), [axis]))
+    return p.custom(result, [x], lambda g: [g - p.exp(result) * p.reduce("sum", g, [axis])])
+
+
+@lowers("cross_entropy_with_softmax", "output", FLOATS)
+def cross_entropy(
+    x: Expr, label: Expr, soft_label: bool, use_softmax: bool, ignore_index: int, axis: int
+) -> list[Expr]:
+    p.require(use_softmax and label.rank == x.rank and not label.tracked)
+    weights = softmax(x, axis)
+    if soft_label:
+        logs = p.log(weights)
+        loss = -p.reduce("sum", label * logs, [axis])
+        return [p.detach(weights), p.custom(loss, [x], lambda g: [g * (weights - label)])]
+    label = p.cast(label, "int64")
+    counted = label.differs(ignore_index)
+    shifted = _shifted_logits(x, axis % x.rank, vectorised=True)
+    hot = p.iota(x.shape, axis).equals(label)
+    loss = p.log(p.reduce("sum", p.exp(shifted), [axis])) - p.reduce(
+        "sum", p.where(hot, shifted, 0), [axis]
+    )
+    loss = p.custom(
+        p.where(counted, loss, 0),
+        [x],
+        lambda g: [p.where(counted, g * p.where(hot, weights - 1, weights), 0)],
+    )
+    return [p.detach(weights), p.checked(loss, counted & outside(label, x.shape[axis]))]
+
+
+@lowers("identity_loss", "nothing", FLOATS)
+def identity_loss(x: Expr, reduction: int) -> Expr:
+    p.require(reduction in (0, 1, 2))
+    return (p.reduce("sum", x, range(x.rank)), mean(x, None), x)[reduction]
+
+
+@lowers("sigmoid_cross_entropy_with_logits", "inputs", FLOATS)
+def logistic_loss(x: Expr, label: Expr, weight: None, normalize: bool, ignore_index: int) -> Expr:
+    p.require(not normalize and not label.tracked)
+    counted = p.cast(label, "int32").differs(ignore_index)
+    loss = p.where(x > 0, x, 0) - x * label + p.log(1 + p.exp(-p.absolute(x)))
+    slope = p.sigmoid(x) - label
+    return p.custom(p.where(counted, loss, 0), [x], lambda g: [p.where(counted, g * slope, 0)])
+
+
+@lowers("bce_loss", "inputs", FLOATS)
+def bce_loss(x: Expr, label: Expr) -> Expr:
+    p.require(not label.tracked)
+    hit, miss = (p.maximum(p.log(each), -100) for each in (x, 1 - x))
+    slope = (x - label) / p.maximum((1 - x) * x, 1e-12)
+    loss = p.custom((label - 1) * miss - label * hit, [x], lambda g: [g * slope])
+    return p.checked(loss, ~((x >= 0) & (x <= 1)))
+
+
+@lowers("huber_loss", "nothing", FLOATS)
+def huber_loss(x: Expr, label: Expr, delta: float) -> Expr:
+    delta, error = p.single(delta), label - x
+    size = p.absolute(error)
+    return p.where(size <= delta, 0.5 * error * error, delta * (size - 0.5 * delta))
+
+
+@lowers("label_smooth", "nothing", FLOATS)
+def label_smooth(x: Expr, prior: None, epsilon: float) -> Expr:
+    epsilon = p.single(epsilon)
+    return (1 - epsilon) * x + epsilon / p.size(x.shape[-1], x.dtype, x.shape)

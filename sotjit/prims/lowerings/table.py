@@ -1,0 +1,129 @@
+"""The table of lowering rules, and how a node is handed to its rule."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from sotjit.graph import sizes
+from sotjit.graph.ir import Node, Var, leaves, map_leaves
+from sotjit.prims import build as p
+from sotjit.prims.build import Expr
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Rule(NamedTuple):
+    function: Callable[..., Any]
+    # What the eager op holds for its gradient: "nothing", or any of "inputs", "output" and the
+    # names of parameters.
+    keeps: str
+    dtypes: tuple[str, ...]  # Those that its first result may have.
+
+
+class Lowered(NamedTuple):
+    """What a rule returns if it also changes tensors other than its results."""
+
+    results: list[Expr | None]
+    updates: list[Expr]  # The new contents of the node's `writes`.
+
+
+RULES: dict[str, Rule] = {}
+
+
+def lowers(
+    names: str, keeps: str = "inputs", dtypes: tuple[str, ...] = p.DTYPES
+) -> Callable[[Function], Function]:
+    """Register a rule, which names the parameters of `graph.signatures` that it needs.
+
+    It may also ask for `name`, `out` (the first result's `Meta`) or `outs`. Only a parameter whose
+    annotation mentions `Expr` or `Operand` takes tensors. The rule returns the first results, in
+    any shape with the right elements, or raises `Unsupported`.
+    """
+
+    def register(function: Function) -> Function:
+        RULES.update(dict.fromkeys(names.split(), Rule(function, keeps, dtypes)))
+        return function
+
+    return register
+
+
+def rule_of(node: Node) -> Rule | None:
+    return RULES.get(node.name.removesuffix("_"))
+
+
+def kept_by(node: Node) -> list[Var]:
+    """The tensors that must not change between the eager call and its gradient."""
+    outputs, rule = [var for var in node.outputs if var], rule_of(node)
+    if not node.grad_enabled or all(var.meta.stop_gradient for var in outputs):
+        return []
+    keeps, params = (rule.keeps if rule else "inputs output").split(), node.params or {}
+    if node.name in ("multiply", "divide") and len(node.inputs) == 1:  # It may run as `scale`.
+        keeps = keeps if node.name == "divide" and params.get("y") in node.inputs else []
+    named = node.inputs if "inputs" in keeps else [params.get(name) for name in keeps]
+    # Masks and indices are always kept. Of a promoted input, only its converted copy is.
+    held = [
+        var for var in named if isinstance(var, Var) and var.meta.dtype == outputs[0].meta.dtype
+    ]
+    held += [var for var in node.inputs if var.meta.dtype not in p.FLOATS]
+    return held + (outputs[:1] if "output" in keeps else [])
+
+
+@functools.cache
+def _takes_tensors(function: Callable[..., Any]) -> dict[str, bool]:
+    parameters = inspect.signature(function).parameters
+    return {name: bool(re.search("Expr|Operand", str(each))) for name, each in parameters.items()}
+
+
+def operands(node: Node) -> list[Var]:
+    """The tensors that the node's rule takes."""
+    rule, params = rule_of(node), node.params or {}
+    taken = [params.get(name) for name in _takes_tensors(rule.function)] if rule else []
+    return [leaf for leaf in leaves(taken) if isinstance(leaf, Var)]
+
+
+def lower(node: Node, values: Mapping[Var, Expr]) -> dict[Var, Expr]:
+    """The values of the node's results, as far as its rule gives them, and of what it writes."""
+    rule, results = rule_of(node), node.outputs
+    if rule is None or node.params is None or not results or results[0] is None:
+        raise p.Unsupported
+    out = results[0].meta
+    p.require(out.dtype in rule.dtypes)
+
+    def resolve(leaf: Any) -> Any:
+        if not isinstance(leaf, Var):
+            return leaf.item() if isinstance(leaf, np.generic) else leaf
+        flows = node.grad_enabled and not leaf.meta.stop_gradient
+        return values[leaf] if flows else p.detach(values[leaf])
+
+    outs = [var.meta for var in results if var]
+    arguments = {"name": node.name.removesuffix("_"), "out": out, "outs": outs}
+    for name, takes_tensors in _takes_tensors(rule.function).items():
+        if name not in arguments:
+            given = node.params[name]
+            p.require(takes_tensors or not any(isinstance(leaf, Var) for leaf in leaves(given)))
+            arguments[name] = map_leaves(resolve, given)
+    made = rule.function(**{name: arguments[name] for name in _takes_tensors(rule.function)})
+    if not isinstance(made, Lowered):
+        made = Lowered(made if isinstance(made, list) else [made], [])
+    p.require(len(made.updates) <= len(node.writes))
+    lowered = dict(zip(node.writes, made.updates))
+    for var, value in zip(results, made.results):
+        if var and value:
+            count = sizes.hint(sizes.product(var.meta.shape))
+            p.require(value.dtype == var.meta.dtype and value.count == count)
+            value = p.reshape(value, var.meta.shape)
+            lowered[var] = p.detach(value) if var.meta.stop_gradient else value
+    return lowered
+
+
+def axes_of(axis: int | Iterable[int] | None, rank: int) -> list[int]:
+    """Paddle's ways to name the axes of a reduction. None of them means all."""
+    axes = [] if axis is None else list(axis) if isinstance(axis, Iterable) else [axis]
+    p.require(all(isinstance(each, int) for each in axes))
+    return [each % rank for each in axes] if axes and rank else list(range(rank))

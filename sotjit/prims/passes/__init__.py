@@ -1,0 +1,1 @@
+"""Rewrites of primitives that keep their meaning."""
