@@ -17,6 +17,10 @@ REFERENCE = (
 OTHER = ("gru_train", "column_stats", "prime_mlp_train", "unet_train", "item_loop")
 # Matrix products and convolutions take most of the time of these.
 HEAVY = ("encoder_infer", "encoder_train", "resnet18_infer", "mobilenet_infer", "resnet18_train")
+# Next to no work, so its peak memory is what an engine costs before it has a model or data.
+MINIMAL = "minimal_infer"
+# Each step of these does other work. So a round is a number of steps, the same for every engine.
+STEPS_PER_ROUND = {"decode": 2}
 
 ENGINES = {
     "eager": "Paddle eager",
@@ -34,7 +38,16 @@ def is_torch(engine: str) -> bool:
     return engine.startswith("torch")
 
 
+def is_ours(engine: str) -> bool:
+    return engine.startswith("sotjit")
+
+
+def eager_of(engine: str) -> str:
+    """The engine that is the same framework with no compiler."""
+    return "torch_eager" if is_torch(engine) else "eager"
+
+
 def runs(engine: str, workload: str) -> bool:
     if engine in FROZEN:
         return workload.endswith("_infer")
-    return workload in REFERENCE or not is_torch(engine)
+    return workload in (*REFERENCE, MINIMAL) or not is_torch(engine)

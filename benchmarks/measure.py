@@ -8,39 +8,48 @@ import subprocess
 import sys
 import tempfile
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import catalog
-
-ROOT = Path(__file__).resolve().parent.parent
+from benchmarks.pages import ROOT
 
 # Seconds for "step" and "first_call", and megabytes for "memory"; or else "failed" or "wrong".
 Cell = dict[str, float] | str
 
 
+def environment(threads: int, caches: Path) -> dict[str, str]:
+    """For a process that is timed."""
+    counts = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "SOTJIT_NUM_THREADS")
+    return {
+        **os.environ,
+        **dict.fromkeys(counts, str(threads)),
+        **dict.fromkeys(("SOTJIT_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"), str(caches)),
+        "SOTJIT_STRICT": "1",  # An internal error must not pass for a slow step.
+    }
+
+
+def _command(engine: str, torch_python: str) -> list[str]:
+    if catalog.is_torch(engine):
+        return [torch_python, "-m", "benchmarks.torch_worker"]
+    module = "sotjit_worker" if catalog.is_ours(engine) else "paddle_worker"
+    return [sys.executable, "-m", f"benchmarks.{module}"]
+
+
 class Worker:
     def __init__(self, engine: str, workload: str, options: Namespace, folder: Path) -> None:
         self.result, self.log = folder / f"{engine}.npz", folder / f"{engine}.log"
-        threads = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "SOTJIT_NUM_THREADS")
-        caches = ("SOTJIT_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
-        environment = os.environ | dict.fromkeys(threads, str(options.threads))
-        environment |= dict.fromkeys(caches, str(folder / engine))
-        environment["SOTJIT_STRICT"] = "1"  # An internal error must not pass for a slow step.
-        command = [sys.executable, "-m", "benchmarks.paddle_worker"]
-        if catalog.is_torch(engine):
-            command = [options.torch_python, "-m", "benchmarks.torch_worker"]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [*command, engine, workload, self.result],
+                [*_command(engine, options.torch_python), engine, workload, self.result],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
                 bufsize=0,
                 cwd=ROOT,
-                env=environment,
+                env=environment(options.threads, folder / engine),
             )
         self.replies: list[dict[str, float]] = []
 
@@ -83,8 +92,10 @@ def _wrong_engines(workers: dict[str, Worker]) -> list[str]:
     return [engine for engine, got in results.items() if want and not agrees(got, want)]
 
 
-def measure(workload: str, options: Namespace, progress: Callable[[str], None]) -> dict[str, Cell]:
-    engines = [engine for engine in options.engines if catalog.runs(engine, workload)]
+def measure(
+    workload: str, engines: Iterable[str], options: Namespace, progress: Callable[[str], None]
+) -> dict[str, Cell]:
+    engines = [engine for engine in engines if catalog.runs(engine, workload)]
     with tempfile.TemporaryDirectory() as folder:
         progress("starting")
         workers = {engine: Worker(engine, workload, options, Path(folder)) for engine in engines}

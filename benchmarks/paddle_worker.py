@@ -1,4 +1,4 @@
-"""The worker process of the engines that run Paddle code."""
+"""The worker process of Paddle's own engines."""
 
 import functools
 import os
@@ -7,7 +7,6 @@ import tempfile
 import paddle
 from paddle import inference
 
-import sotjit
 from benchmarks import paddle_workloads, worker
 
 
@@ -30,8 +29,6 @@ ENGINES = {
     "eager": lambda function: function,
     "paddle_sot": functools.partial(paddle.jit.to_static, full_graph=False),
     "paddle_inference": exported,
-    "sotjit": sotjit.symbolic_translate,
-    "sotjit_frozen": functools.partial(sotjit.symbolic_translate, freeze=True),
 }
 
 if __name__ == "__main__":

@@ -37,12 +37,28 @@ def training(model, jit, x, loss_of):
     return step
 
 
-def tiny_chain(jit):
-    def chain(a, b):
-        for _ in range(6):
-            a = a * b + 1
-        return a
+def chain(a, b):
+    for _ in range(6):
+        a = a * b + 1
+    return a
 
+
+class Chain(nn.Layer):
+    """Twelve ops, since Paddle's SOT does not compile fewer than ten."""
+
+    def __init__(self):
+        super().__init__()
+        self.factor = self.create_parameter([8])
+
+    def forward(self, x):
+        return chain(x, self.factor)
+
+
+def minimal_infer(jit):
+    return inference(Chain(), jit, paddle.rand([8]))
+
+
+def tiny_chain(jit):
     compiled, a, b = jit(chain), paddle.rand([8]), paddle.rand([8])
     return lambda: compiled(a, b)
 
@@ -133,13 +149,12 @@ class DecoderBlock(nn.Layer):
         return x + self.down(F.silu(gate) * value), (k, v)
 
 
-def decode(jit):
-    """24 tokens through a key-value cache that grows on every call."""
+def decoder():
+    """The function that decodes one token, an embedded token, and the caches of a prompt."""
     blocks = [DecoderBlock() for _ in range(4)]
-    first = paddle.randn([1, 256])
+    token = paddle.randn([1, 256])
     prompt = [(paddle.randn([1, 4, 16, 64]), paddle.randn([1, 4, 16, 64])) for _ in blocks]
 
-    @jit
     def next_token(x, caches):
         grown = []
         for block, cache in zip(blocks, caches):
@@ -147,11 +162,19 @@ def decode(jit):
             grown.append(cache)
         return rms_norm(x), grown
 
+    return next_token, token, prompt
+
+
+def decode(jit):
+    """The next 24 tokens of one long text, so no length of the key-value cache comes twice."""
+    next_token, token, caches = decoder()
+    compiled = jit(next_token)
+
     def step():
-        x, caches = first, prompt
+        nonlocal caches
         with paddle.no_grad():
             for _ in range(24):
-                x, caches = next_token(first, caches)
+                x, caches = compiled(token, caches)
         return x
 
     return step

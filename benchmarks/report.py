@@ -2,14 +2,14 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from benchmarks import catalog
 from benchmarks.measure import Cell
+from benchmarks.pages import table
 
 Results = dict[str, dict[str, Cell]]
 
-_OURS = ("sotjit", "sotjit_frozen")
 _COLOURS = {
     "paddle_sot": "#9aa5b1",
     "torch_eager": "#f0b67f",
@@ -21,11 +21,6 @@ _COLOURS = {
 def _number(value: float) -> str:
     """Three significant digits, or the whole number."""
     return f"{value:.{max(0, 2 - math.floor(math.log10(value)))}f}" if value > 0 else "0"
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    rule = ["---", *["---:"] * (len(header) - 1)]
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
 
 
 def _steps(row: dict[str, Cell]) -> dict[str, float]:
@@ -52,11 +47,26 @@ def _measurements(results: Results, key: str, text: str, factor: float = 1) -> s
 
     engines = [e for e in catalog.ENGINES if any(e in row for row in results.values())]
     rows = ([name, *(show(row.get(e, "")) for e in engines)] for name, row in results.items())
-    return _table(["Workload", *map(catalog.ENGINES.get, engines)], rows)
+    return table(["Workload", *map(catalog.ENGINES.get, engines)], rows)
+
+
+def _fixed_memory(minimal: dict[str, Cell]) -> str:
+    """What compiling anything at all adds to the same process in the framework's eager mode."""
+    peaks = {engine: cell["memory"] for engine, cell in minimal.items() if isinstance(cell, dict)}
+
+    def figures(engine: str) -> list[str]:
+        if engine not in peaks:
+            return [str(minimal[engine]), ""]
+        eager = catalog.eager_of(engine)
+        compiles = eager != engine and eager in peaks
+        return [f"{peaks[engine]:.0f}", f"{peaks[engine] - peaks[eager]:.0f}" if compiles else ""]
+
+    rows = ([name, *figures(e)] for e, name in catalog.ENGINES.items() if e in minimal)
+    return table(["Engine", "Peak with next to no work", "The compiler's fixed share"], rows)
 
 
 def _summary(results: Results) -> str:
-    peers = [e for e in catalog.ENGINES if e not in (*_OURS, *catalog.FROZEN)]
+    peers = [e for e in catalog.ENGINES if not catalog.is_ours(e) and e not in catalog.FROZEN]
     comparisons = {
         "Reference workloads, over Paddle eager": (catalog.REFERENCE, "sotjit", ["eager"]),
         "Reference workloads, over torch.compile": (catalog.REFERENCE, "sotjit", ["torch_compile"]),
@@ -70,7 +80,7 @@ def _summary(results: Results) -> str:
             r for name in names if (r := speed_up(results.get(name, {}), engine, rivals))
         ]:
             rows.append([title, f"{statistics.geometric_mean(ratios):.2f}x", f"{min(ratios):.2f}x"])
-    return _table(["Speed-up of sotjit", "Geometric mean", "Worst"], rows)
+    return table(["Speed-up of sotjit", "Geometric mean", "Worst"], rows)
 
 
 def _shares(results: Results, flops: dict[str, int], peak: float) -> str:
@@ -79,10 +89,10 @@ def _shares(results: Results, flops: dict[str, int], peak: float) -> str:
         if step := _steps(results[name]).get("sotjit"):
             rate = count / step
             rows.append([name, _number(count / 1e9), _number(rate / 1e9), f"{rate / peak:.0%}"])
-    return _table(["Workload", "GFLOP per step", "GFLOP/s", "Share of peak"], rows)
+    return table(["Workload", "GFLOP per step", "GFLOP/s", "Share of peak"], rows)
 
 
-def markdown(results: Results, machine: dict, threads: int) -> str:
+def markdown(results: Results, minimal: dict[str, Cell], machine: dict, threads: int) -> str:
     peak = machine["peak"] * threads
     sections = [
         f"CPU: {machine['cpu']}. Threads: {threads}. Measured peak: {peak / 1e9:.0f} GFLOP/s.",
@@ -91,9 +101,11 @@ def markdown(results: Results, machine: dict, threads: int) -> str:
         _measurements(results, "step", "", 1e3),
         "### First calls, with empty caches (s)",
         _measurements(results, "first_call", ".2f"),
-        "### Peak memory above the imports (MB)",
+        "### Peak memory of the whole process (MB)",
         _measurements(results, "memory", ".0f"),
-        "### sotjit's share of the peak",
+        "### The fixed part of that memory (MB)",
+        _fixed_memory(minimal),
+        "### sotjit's share of the CPU's peak",
         _shares(results, machine["flops"], peak),
     ]
     return "\n\n".join(sections) + "\n"

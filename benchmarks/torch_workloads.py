@@ -28,12 +28,26 @@ def training(model, jit, x, loss_of):
     return step
 
 
-def tiny_chain(jit):
-    def chain(a, b):
-        for _ in range(6):
-            a = a * b + 1
-        return a
+def chain(a, b):
+    for _ in range(6):
+        a = a * b + 1
+    return a
 
+
+class Chain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.factor = nn.Parameter(torch.rand(8))
+
+    def forward(self, x):
+        return chain(x, self.factor)
+
+
+def minimal_infer(jit):
+    return inference(Chain(), jit, torch.rand(8))
+
+
+def tiny_chain(jit):
     compiled, a, b = jit(chain), torch.rand(8), torch.rand(8)
     return lambda: compiled(a, b)
 
@@ -124,8 +138,8 @@ class DecoderBlock(nn.Module):
 
 def decode(jit):
     blocks = [DecoderBlock() for _ in range(4)]
-    first = torch.randn(1, 256)
-    prompt = [(torch.randn(1, 4, 16, 64), torch.randn(1, 4, 16, 64)) for _ in blocks]
+    token = torch.randn(1, 256)
+    caches = [(torch.randn(1, 4, 16, 64), torch.randn(1, 4, 16, 64)) for _ in blocks]
 
     @jit
     def next_token(x, caches):
@@ -136,10 +150,10 @@ def decode(jit):
         return rms_norm(x), grown
 
     def step():
-        x, caches = first, prompt
+        nonlocal caches
         with torch.no_grad():
             for _ in range(24):
-                x, caches = next_token(first, caches)
+                x, caches = next_token(token, caches)
         return x
 
     return step

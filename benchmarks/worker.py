@@ -10,6 +10,8 @@ from types import ModuleType
 
 import numpy as np
 
+from benchmarks import catalog
+
 ROUND_SECONDS = 0.1
 
 
@@ -18,12 +20,20 @@ def _peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 
 
+def seconds_per_step(step: Callable[[], object], count: int | None) -> float:
+    """Over `count` steps, or else over as many as fill a round."""
+    steps, elapsed, start = 0, 0.0, time.perf_counter()
+    while steps < count if count else elapsed < ROUND_SECONDS:
+        step()
+        steps, elapsed = steps + 1, time.perf_counter() - start
+    return elapsed / steps
+
+
 def serve(engines: dict[str, Callable], workloads: ModuleType) -> None:
     """Answer each line of input: first with the cost of warming up, then with a step's time."""
     engine, workload, result_file = sys.argv[1:]
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Libraries print to standard output too.
-    imports = _peak_megabytes()
     step = getattr(workloads, workload)(engines[engine])
     print("{}", file=replies)
 
@@ -35,12 +45,8 @@ def serve(engines: dict[str, Callable], workloads: ModuleType) -> None:
     print(json.dumps({"first_call": first_call}), file=replies)
 
     for _ in sys.stdin:
-        steps, start = 0, time.perf_counter()
-        while (elapsed := time.perf_counter() - start) < ROUND_SECONDS:
-            step()
-            steps += 1
-        reply = {"step": elapsed / steps, "memory": _peak_megabytes() - imports}
-        print(json.dumps(reply), file=replies)
+        seconds = seconds_per_step(step, catalog.STEPS_PER_ROUND.get(workload))
+        print(json.dumps({"step": seconds, "memory": _peak_megabytes()}), file=replies)
 
     result = step()
     tensors = result if isinstance(result, list) else [result]

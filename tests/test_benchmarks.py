@@ -1,26 +1,114 @@
-"""The benchmark command measures, checks and reports."""
+"""The benchmark commands measure, check and report."""
 
 import json
 import subprocess
 import sys
-from pathlib import Path
 from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks import catalog, paddle_workloads, pages, report, sizes, sizes_worker, worker
+
+
+def python(*arguments):
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, cwd=pages.ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
 
 
 def test_one_command_gives_tables_and_a_chart(tmp_path):
-    engines, data, chart = (
-        "eager,torch_eager,sotjit",
-        tmp_path / "data.json",
-        tmp_path / "chart.svg",
-    )
-    command = [sys.executable, "-m", "benchmarks", "-e", engines, "-w", "tiny_chain", "--rounds=1"]
-    command += ["--torch-python", tmp_path / "missing", "--json", data, "--chart", chart]
-    run = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    assert "has no torch" in run.stderr
-    assert "| Workload | Paddle eager | sotjit |" in run.stdout
-    cells = json.loads(data.read_text())["results"]["tiny_chain"]
-    assert {engine: set(cell) for engine, cell in cells.items()} == dict.fromkeys(
-        ("eager", "sotjit"), {"step", "first_call", "memory"}
-    )
+    data, chart = tmp_path / "data.json", tmp_path / "chart.svg"
+    options = ["-e", "eager,torch_eager,sotjit", "-w", "tiny_chain", "--rounds=1"]
+    options += ["--torch-python", tmp_path / "missing", "--json", data, "--chart", chart]
+    done = python("-m", "benchmarks", *options)
+    assert "has no torch" in done.stderr
+    assert "| Workload | Paddle eager | sotjit |" in done.stdout
+    measured = json.loads(data.read_text())
+    for cells in (measured["results"]["tiny_chain"], measured["minimal"]):
+        assert {engine: set(cell) for engine, cell in cells.items()} == dict.fromkeys(
+            ("eager", "sotjit"), {"step", "first_call", "memory"}
+        )
+        assert cells["sotjit"]["memory"] > cells["eager"]["memory"] > 100  # Paddle alone is more.
     assert "tiny_chain" in ElementTree.parse(chart).getroot().itertext()
+
+
+def test_the_peers_do_not_pay_for_importing_sotjit():
+    script = "import sys, benchmarks.paddle_worker; print({'sotjit', 'llvmlite'} & {*sys.modules})"
+    assert python("-c", script).stdout.splitlines()[-1] == "set()"
+
+
+def test_the_fixed_share_of_memory_stands_apart_and_is_not_subtracted():
+    def row(**peaks):
+        return {e: {"step": 1, "first_call": 1, "memory": peak} for e, peak in peaks.items()}
+
+    minimal = row(eager=300, sotjit=370, torch_eager=200, torch_compile=390)
+    minimal["paddle_sot"] = "failed"
+    machine = {"cpu": "any", "peak": 1e9, "flops": {}}
+    text = report.markdown({"decode": row(eager=400, sotjit=430)}, minimal, machine, threads=1)
+    assert set(text.splitlines()) >= {
+        "| decode | 400 | 430 |",
+        "| Paddle eager | 300 |  |",
+        "| Paddle SOT | failed |  |",
+        "| torch.compile | 390 | 190 |",
+        "| sotjit | 370 | 70 |",
+    }
+
+
+def test_decode_never_meets_a_length_twice():
+    lengths = []
+
+    def watch(next_token):
+        def watched(token, caches):
+            lengths.append(caches[0][0].shape[2])
+            return next_token(token, caches)
+
+        return watched
+
+    worker.seconds_per_step(paddle_workloads.decode(watch), catalog.STEPS_PER_ROUND["decode"])
+    assert lengths == list(range(16, 16 + 2 * 24))
+
+
+@pytest.mark.parametrize("workload", sizes.WORKLOADS)
+def test_each_new_size_is_timed_and_then_repeated_at_once(workload, monkeypatch):
+    shapes = []
+
+    def watch(plain):
+        def watched(*args):
+            shapes.append(tuple((args[1][0][0] if args[1:] else args[0]).shape))
+            return plain(*args)
+
+        return watched
+
+    monkeypatch.setitem(sizes_worker.ENGINES, "watched", watch)
+    timings = sizes_worker.measure("watched", getattr(sizes_worker, workload), count=2)
+    timed = shapes[sizes.WARM_UP : -sizes.CHECKED]
+    assert timed[::2] == timed[1::2] and len(set(shapes)) == len(shapes) - 2
+    assert len(timings.new) == len(timings.repeated) == 2
+
+
+def test_a_wrong_result_at_a_new_size_is_an_error(monkeypatch):
+    doubled = lambda plain: lambda token, caches: plain(token * 2, caches)
+    monkeypatch.setitem(sizes_worker.ENGINES, "doubled", doubled)
+    with pytest.raises(SystemExit, match="differs from eager"):
+        sizes_worker.measure("doubled", sizes_worker.decode_lengths, count=1)
+
+
+def test_one_stall_shows_in_the_totals_and_not_in_the_median():
+    timings = sizes.Timings(new=[2e-3, 4e-3, 34e-3], repeated=[1e-3, 2e-3, 1e-3], translations=1)
+    assert sizes.figures(timings) == ["4.00", "1.00", "2.00x", "10.00x", "1"]
+
+
+def test_the_command_for_new_sizes_gives_a_table():
+    done = python("-m", "benchmarks.sizes", "-e", "sotjit", "-w", "decode_lengths", "--sizes=3")
+    row = done.stdout.splitlines()[-1]
+    assert row.startswith("| decode_lengths | sotjit |") and row.endswith("x | 0 |")
+
+
+def test_a_table_replaces_only_its_own_section(tmp_path):
+    page, layout = tmp_path / "page.md", "Before\n<!-- a -->\n{}\n<!-- end of a -->\nAfter\n"
+    page.write_text(layout.format("old"))
+    pages.write_section(page, "a", pages.table(["Name", "Figure"], [["x", 1]]))
+    with pytest.raises(ValueError, match="no section that is marked 'b'"):
+        pages.write_section(page, "b", "lost")
+    assert page.read_text() == layout.format("| Name | Figure |\n| --- | ---: |\n| x | 1 |")

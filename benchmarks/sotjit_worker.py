@@ -1,0 +1,17 @@
+"""The worker process of sotjit's engines. No other imports sotjit, so none pays for its memory."""
+
+import functools
+
+import paddle
+
+import sotjit
+from benchmarks import paddle_workloads, worker
+
+ENGINES = {
+    "sotjit": sotjit.symbolic_translate,
+    "sotjit_frozen": functools.partial(sotjit.symbolic_translate, freeze=True),
+}
+
+if __name__ == "__main__":
+    paddle.seed(0)
+    worker.serve(ENGINES, paddle_workloads)
