@@ -74,7 +74,7 @@ class _Tape(np.ndarray):
     tensors: list[Any]
     versions: list[int]
     symbols: Sequence[Any]
-    trunk: Any  # An empty tensor that Paddle has saved.
+    joined_inputs: Any  # The concat of the stand-ins: an empty tensor that Paddle has saved.
 
 
 def attach(bridges: Sequence[Bridge], tensors: list[Any], symbols: Sequence[Any]) -> list[Any]:
@@ -94,16 +94,16 @@ def _join(tape: _Tape, upstream: Sequence[int]) -> Any:
     data = tape.tensors[tape.bridge.result]
     empty = _EMPTY[data.dtype]
     pending: dict[int, Any] = {}
-    tape.trunk = _C_ops.concat([_stand_in(tape.tensors[k], empty) for k in upstream], 0)
-    tape.trunk._register_grad_hook(functools.partial(_announce, pending, upstream))
-    node = tape.trunk.grad_fn
+    tape.joined_inputs = _C_ops.concat([_stand_in(tape.tensors[k], empty) for k in upstream], 0)
+    tape.joined_inputs._register_grad_hook(functools.partial(_announce, pending, upstream))
+    node = tape.joined_inputs.grad_fn
     if _GRAD_FN_LEAKS:
         _release(node)
     # Paddle may release a node's hook without the GIL, so it is one that has no state to free.
     _acquire(_hand_over)
     node._register_post_hook(_hand_over)
     # Paddle holds the factors, and with them the tape, as long as it would hold saved tensors.
-    joined = _C_ops.multiply(tape.trunk, owner_of(tape))
+    joined = _C_ops.multiply(tape.joined_inputs, owner_of(tape))
     joined._register_grad_hook(functools.partial(_differentiate, weakref.ref(tape), pending))
     data._share_underline_tensor_to(joined)
     result = _C_ops.reshape(joined, data.shape)
@@ -126,7 +126,7 @@ def _differentiate(owner: Callable[[], _Tape | None], pending: dict[int, Any], s
         if any(
             tensors[k]._inplace_version() != tape.versions[k] for k in (*bridge.watched, *reads)
         ):
-            tape.trunk._bump_inplace_version()
+            tape.joined_inputs._bump_inplace_version()
         else:
             gradients = function(seed, *[tensors[k] for k in reads], *tape.symbols)
             pending.update(zip(bridge.upstream, gradients))

@@ -9,7 +9,10 @@ from typing import NamedTuple, NoReturn
 
 from sotjit.graph import sizes
 from sotjit.prims import build as p
-from sotjit.prims.build import Box, Expr
+from sotjit.prims import primitives as prims
+from sotjit.prims.attributes import Axes, Axis, Box, Composite, Parts, Permutation, Pool, Position
+from sotjit.prims.build import Expr
+from sotjit.prims.primitives import Primitive
 
 
 class _Part(NamedTuple):
@@ -37,36 +40,39 @@ def _extremum(g: Expr, wins: Expr, loses: Expr, ties: Expr) -> list[Expr]:
 
 
 def _power(g: Expr, out: Expr, x: Expr, y: Expr) -> list[Expr]:
-    by_base = p.where(y.equals(0), 0, g * y * p.pointwise("pow", x, y - 1))
+    by_base = p.where(y.equals(0), 0, g * y * p.pointwise(prims.POW, x, y - 1))
     return [by_base, p.where(x.equals(0) & (y >= 0), 0, g * p.log(x) * out)]
 
 
 def _reduced_extremum(g: Expr, out: Expr, x: Expr) -> list[Expr]:
     hits = p.cast(x.equals(out), g.dtype)
-    return [hits * g / p.reduce("sum", hits, out.attr)]
+    return [hits * g / p.reduce(prims.SUM, hits, out.attrs_as(Axes).axes)]
 
 
 def _expand(g: Expr, out: Expr, x: Expr) -> list[Expr]:
-    return [p.reduce("sum", g, [axis for axis, n in enumerate(x.shape) if n == 1])]
+    return [p.reduce(prims.SUM, g, [axis for axis, n in enumerate(x.shape) if n == 1])]
 
 
 def _assemble(g: Expr, out: Expr, *parts: Expr) -> list[Expr]:
-    (boxes, mode), gradients = out.attr, []
+    (boxes, overlap), gradients = out.attrs_as(Parts), []
     for part, box in reversed(list(zip(parts, boxes))):
         gradients.append(p.take(g, box, part.shape))
-        if mode == "over":
+        if overlap == "over":
             g = p.overwrite(g, p.const(0, g.dtype, part.shape), box)
     return gradients[::-1]
 
 
 def _gather(g: Expr, out: Expr, x: Expr, index: Expr) -> list[Expr | None]:
-    return [Expr("scatter", (g, index), x.shape, x.dtype, out.attr), None]
+    return [Expr(prims.SCATTER, (g, index), x.shape, x.dtype, out.attrs), None]
 
 
 def _matmul(g: Expr, out: Expr, a: Expr, b: Expr) -> list[Expr]:
     def product(like: Expr, left: Expr, right: Expr) -> Expr:
         """Laid out like the operand, so that the gradient of a transposed weight is contiguous."""
-        if like.op == "permute" and like.attr[-2] == like.rank - 1 and left.rank == right.rank:
+        flipped = (
+            like.prim is prims.PERMUTE and like.attrs_as(Permutation).inverse[-1] == like.rank - 2
+        )
+        if flipped and left.rank == right.rank:
             return p.transposed(product(like.args[0], p.transposed(right), p.transposed(left)))
         return p.matmul(left, right)
 
@@ -77,102 +83,112 @@ def _matmul(g: Expr, out: Expr, a: Expr, b: Expr) -> list[Expr]:
 
 
 def _attention(g: Expr, out: Expr, q: Expr, k: Expr, v: Expr, *mask: Expr) -> list[Expr]:
-    by_q = Expr("attention_grad", (q, k, v, g, *mask), q.shape, q.dtype, out.attr)
-    return [by_q, *(Expr("extra", (by_q,), x.shape, x.dtype, i) for i, x in enumerate((k, v)))]
+    by_q = Expr(prims.ATTENTION_GRAD, (q, k, v, g, *mask), q.shape, q.dtype, out.attrs)
+    return [
+        by_q,
+        *(
+            Expr(prims.EXTRA_RESULT, (by_q,), x.shape, x.dtype, Position(i))
+            for i, x in enumerate((k, v))
+        ),
+    ]
 
 
 def _conv(g: Expr, out: Expr, x: Expr, w: Expr) -> list[Expr]:
-    forward = out.op == "conv"
-    by_x = Expr("conv_input_grad" if forward else "conv", (g, w), x.shape, x.dtype, out.attr)
+    forward = out.prim is prims.CONV
+    by_x = Expr(
+        prims.CONV_INPUT_GRAD if forward else prims.CONV, (g, w), x.shape, x.dtype, out.attrs
+    )
     return [
         by_x,
-        Expr("conv_weight_grad", (x, g) if forward else (g, x), w.shape, w.dtype, out.attr),
+        Expr(prims.CONV_WEIGHT_GRAD, (x, g) if forward else (g, x), w.shape, w.dtype, out.attrs),
     ]
 
 
 def _conv_weight_grad(h: Expr, out: Expr, x: Expr, g: Expr) -> list[Expr]:
-    by_x = Expr("conv_input_grad", (g, h), x.shape, x.dtype, out.attr)
-    return [by_x, Expr("conv", (x, h), g.shape, g.dtype, out.attr)]
+    by_x = Expr(prims.CONV_INPUT_GRAD, (g, h), x.shape, x.dtype, out.attrs)
+    return [by_x, Expr(prims.CONV, (x, h), g.shape, g.dtype, out.attrs)]
 
 
 def _pool(g: Expr, out: Expr, x: Expr) -> list[Expr]:
-    read = p.detach(x if out.attr[0] == "max" else g)
-    return [Expr("pool_grad", (read, g), x.shape, x.dtype, out.attr)]
+    read = p.detach(x if out.attrs_as(Pool).kind == "max" else g)
+    return [Expr(prims.POOL_GRAD, (read, g), x.shape, x.dtype, out.attrs)]
 
 
 def _pool_grad(h: Expr, out: Expr, x: Expr, g: Expr) -> list[Expr | None]:
-    if out.attr[0] == "max":
+    if out.attrs_as(Pool).kind == "max":
         _no_second_gradient()
-    return [None, Expr("pool", (h,), g.shape, g.dtype, out.attr)]
+    return [None, Expr(prims.POOL, (h,), g.shape, g.dtype, out.attrs)]
 
 
-RULES: dict[str, Rule] = {
-    "add": lambda g, out, x, y: [g, g],
-    "sub": lambda g, out, x, y: [g, -g],
-    "mul": lambda g, out, x, y: [g * y, g * x],
-    "div": lambda g, out, x, y: [g / y, -g * out / y],
-    "pow": _power,
-    "neg": lambda g, out, x: [-g],
-    "abs": lambda g, out, x: [p.where(x.equals(0), 0, g * (x / p.absolute(x)))],
-    "maximum": lambda g, out, x, y: _extremum(g, x > y, x < y, x.equals(y)),
-    "minimum": lambda g, out, x, y: _extremum(g, x < y, x > y, x.equals(y)),
-    "sqrt": lambda g, out, x: [0.5 * g / out],
-    "exp": lambda g, out, x: [g * out],
-    "expm1": lambda g, out, x: [g * out + g],
-    "log": lambda g, out, x: [g / x],
-    "log1p": lambda g, out, x: [g / (x + 1)],
-    "tanh": lambda g, out, x: [g * (1 - out * out)],
-    "sigmoid": lambda g, out, x: [g * out * (1 - out)],
-    "erf": lambda g, out, x: [g * (2 / math.sqrt(math.pi)) * p.exp(-(x * x))],
-    "sin": lambda g, out, x: [g * p.pointwise("cos", x)],
-    "cos": lambda g, out, x: [-g * p.pointwise("sin", x)],
-    **dict.fromkeys(("floor", "ceil", "trunc"), _zero),
-    "where": lambda g, out, test, x, y: [None, p.where(test, g, 0), p.where(test, 0, g)],
-    "cast": lambda g, out, x: [p.cast(g, x.dtype)],
-    "checked": lambda g, out, x, check: [g],
-    "custom": lambda g, out, *args: [None, *out.attr[0](g)],
-    "sum": lambda g, out, x: [p.broadcast(g, x.shape)],
-    "prod": lambda g, out, x: [g * out / x],
-    **dict.fromkeys(("max", "min"), _reduced_extremum),
-    "expand": _expand,
-    "permute": lambda g, out, x: [p.permute(g, [out.attr.index(axis) for axis in range(x.rank)])],
-    **dict.fromkeys(("split", "merge"), lambda g, out, x: [p.reshape(g, x.shape)]),
-    "slice": lambda g, out, x: [_Part(g, out.attr)],
-    "assemble": _assemble,
-    "gather": _gather,
-    "scatter": lambda g, out, x, index: [p.gather(g, index, out.attr), None],
-    "matmul": _matmul,
-    "attention": _attention,
-    **dict.fromkeys(("attention_grad", "extra"), _no_second_gradient),
-    **dict.fromkeys(("conv", "conv_input_grad"), _conv),
-    "conv_weight_grad": _conv_weight_grad,
-    "pool": _pool,
-    "pool_grad": _pool_grad,
+RULES: dict[Primitive, Rule] = {
+    prims.ADD: lambda g, out, x, y: [g, g],
+    prims.SUB: lambda g, out, x, y: [g, -g],
+    prims.MUL: lambda g, out, x, y: [g * y, g * x],
+    prims.DIV: lambda g, out, x, y: [g / y, -g * out / y],
+    prims.POW: _power,
+    prims.NEG: lambda g, out, x: [-g],
+    prims.ABS: lambda g, out, x: [p.where(x.equals(0), 0, g * (x / p.absolute(x)))],
+    prims.MAXIMUM: lambda g, out, x, y: _extremum(g, x > y, x < y, x.equals(y)),
+    prims.MINIMUM: lambda g, out, x, y: _extremum(g, x < y, x > y, x.equals(y)),
+    prims.SQRT: lambda g, out, x: [0.5 * g / out],
+    prims.EXP: lambda g, out, x: [g * out],
+    prims.EXPM1: lambda g, out, x: [g * out + g],
+    prims.LOG: lambda g, out, x: [g / x],
+    prims.LOG1P: lambda g, out, x: [g / (x + 1)],
+    prims.TANH: lambda g, out, x: [g * (1 - out * out)],
+    prims.SIGMOID: lambda g, out, x: [g * out * (1 - out)],
+    prims.ERF: lambda g, out, x: [g * (2 / math.sqrt(math.pi)) * p.exp(-(x * x))],
+    prims.SIN: lambda g, out, x: [g * p.pointwise(prims.COS, x)],
+    prims.COS: lambda g, out, x: [-g * p.pointwise(prims.SIN, x)],
+    **dict.fromkeys((prims.FLOOR, prims.CEIL, prims.TRUNC), _zero),
+    prims.WHERE: lambda g, out, test, x, y: [None, p.where(test, g, 0), p.where(test, 0, g)],
+    prims.CAST: lambda g, out, x: [p.cast(g, x.dtype)],
+    prims.CHECKED: lambda g, out, x, check: [g],
+    prims.CUSTOM: lambda g, out, *args: [None, *out.attrs_as(Composite).gradient(g)],
+    prims.SUM: lambda g, out, x: [p.broadcast(g, x.shape)],
+    prims.PROD: lambda g, out, x: [g * out / x],
+    **dict.fromkeys((prims.MAX, prims.MIN), _reduced_extremum),
+    prims.EXPAND: _expand,
+    prims.PERMUTE: lambda g, out, x: [p.permute(g, out.attrs_as(Permutation).inverse)],
+    **dict.fromkeys((prims.SPLIT, prims.MERGE), lambda g, out, x: [p.reshape(g, x.shape)]),
+    prims.SLICE: lambda g, out, x: [_Part(g, out.attrs_as(Box))],
+    prims.ASSEMBLE: _assemble,
+    prims.GATHER: _gather,
+    prims.SCATTER: lambda g, out, x, index: [p.gather(g, index, out.attrs_as(Axis).axis), None],
+    prims.MATMUL: _matmul,
+    prims.ATTENTION: _attention,
+    **dict.fromkeys((prims.ATTENTION_GRAD, prims.EXTRA_RESULT), _no_second_gradient),
+    **dict.fromkeys((prims.CONV, prims.CONV_INPUT_GRAD), _conv),
+    prims.CONV_WEIGHT_GRAD: _conv_weight_grad,
+    prims.POOL: _pool,
+    prims.POOL_GRAD: _pool_grad,
 }
 
 
 def tape_of(result: Expr) -> list[Expr]:
-    """The values that the result's gradient passes, latest first, as far as inputs and cuts."""
+    """The values that the result's gradient passes, latest first, up to inputs and boundaries."""
     tape, stack = {result}, [result]
     while stack:
         value = stack.pop()
-        if value.op != "cut":
-            fresh = [x for x in value.args[value.op == "custom" :] if x.tracked and x not in tape]
+        if value.prim is not prims.GRAD_BOUNDARY:
+            fresh = [
+                x for x in value.args[value.prim is prims.CUSTOM :] if x.tracked and x not in tape
+            ]
             tape.update(fresh)
             stack += fresh
     return sorted(tape, key=lambda value: -value.serial)
 
 
 def differentiate(result: Expr, seed: Expr) -> dict[Expr, Expr]:
-    """The gradients of the inputs and cuts that `result` depends on, given its own."""
+    """The gradients of the inputs and boundaries that `result` depends on, given its own."""
     pending: defaultdict[Expr, list[Expr | _Part]] = defaultdict(list, {result: [seed]})
     found = {}
     for value in tape_of(result):
         g = _total(value, pending.pop(value))
-        if value.op in ("input", "cut"):
+        if value.prim in (prims.INPUT, prims.GRAD_BOUNDARY):
             found[value] = g
             continue
-        for arg, gradient in zip(value.args, RULES[value.op](g, value, *value.args)):
+        for arg, gradient in zip(value.args, RULES[value.prim](g, value, *value.args)):
             if arg.tracked and gradient is not None:
                 pending[arg].append(gradient)
     return found
@@ -191,10 +207,10 @@ def _total(of: Expr, terms: Sequence[Expr | _Part]) -> Expr:
 
 def _tile(of: Expr, parts: Sequence[_Part]) -> bool:
     """Whether the parts lie end to end along one axis, and cover the value."""
-    cut = [axis for axis, n in enumerate(parts[0].value.shape) if n != of.shape[axis]]
-    if len(cut) != 1:
+    shorter = [axis for axis, n in enumerate(parts[0].value.shape) if n != of.shape[axis]]
+    if len(shorter) != 1:
         return False
-    axis, end = cut[0], 0
+    axis, end = shorter[0], 0
     for value, box in sorted(parts, key=lambda part: sizes.hint(part.box.starts[axis])):
         in_line = p.resized(value.shape, axis) == p.resized(of.shape, axis)
         if not in_line or box != Box.along(of.rank, axis, end):
@@ -205,7 +221,7 @@ def _tile(of: Expr, parts: Sequence[_Part]) -> bool:
 
 def _joined_products(terms: list[Expr]) -> list[Expr]:
     """A weight that a recurrence uses at each step gets one long product, not many thin ones."""
-    products = [term for term in terms if term.op == "matmul" and term.rank == 2]
+    products = [term for term in terms if term.prim is prims.MATMUL and term.rank == 2]
     thin = [term for term in products if sum(arg.count for arg in term.args) <= 2 * term.count]
     if len(thin) < 2:
         return terms

@@ -1,6 +1,5 @@
-"""The primitives that every op is lowered to, as a graph of `Expr`s.
+"""`Expr`, the result of a primitive, and the functions that make one.
 
-Pointwise primitives take arguments of their own shape, so broadcasting is an explicit `expand`.
 Sizes are ints or `Sym`s. Two sizes that must agree may be different expressions.
 """
 
@@ -9,34 +8,35 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from sotjit.graph import sizes
-from sotjit.graph.sizes import Sym
+from sotjit.graph.sizes import Size, Sym
+from sotjit.prims import primitives as prims
+from sotjit.prims.attributes import (
+    Axes,
+    Axis,
+    AxisGroup,
+    Box,
+    Composite,
+    Constant,
+    Contents,
+    Overlap,
+    Parts,
+    Permutation,
+    Ramp,
+    Regrouping,
+    Softmax,
+    Symbolic,
+)
+from sotjit.prims.dtypes import FLOATS, ITEM_SIZES
+from sotjit.prims.primitives import Kind, Primitive
 
 Shape: TypeAlias = "tuple[Any, ...]"
 Operand: TypeAlias = "Expr | float | Sym"
-
-FLOATS = ("float32", "float64")
-DTYPES = (*FLOATS, "int32", "int64", "bool")
-HALVES = ("float16", "bfloat16")  # Only for storage: their one primitive is `cast`.
-ITEM_SIZES = dict(float32=4, float64=8, int32=4, int64=8, bool=1, float16=2, bfloat16=2)
-
-COMPARISONS = frozenset("lt le eq ne".split())
-MATH = frozenset("exp log tanh erf sin cos sigmoid pow expm1 log1p".split())
-POINTWISE = (
-    COMPARISONS
-    | MATH
-    | frozenset("add sub mul div quotient maximum fmax and or xor where cast copy".split())
-    | frozenset("minimum fmod neg abs sqrt floor ceil trunc".split())
-)
-VIEWS = frozenset("expand permute slice split".split())
-# Each reduction keeps its axes, with size 1, and combines elements by a pointwise primitive.
-REDUCTIONS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum", "nanmax": "fmax"}
-# These mean their first argument. They guide differentiation, and `simplify` removes them.
-MARKERS = frozenset("detach cut custom checked".split())
+Attrs = TypeVar("Attrs")
 
 _serials = itertools.count()
 
@@ -50,46 +50,65 @@ def require(condition: object) -> None:
         raise Unsupported
 
 
-def _operator(op: str, swap: bool = False) -> Callable[[Expr, Operand], Expr]:
-    return lambda x, y: pointwise(op, y, x) if swap else pointwise(op, x, y)
+def _operator(prim: Primitive, swap: bool = False) -> Callable[[Expr, Operand], Expr]:
+    return lambda x, y: pointwise(prim, y, x) if swap else pointwise(prim, x, y)
 
 
 class Expr:
     """The result of one primitive. It is younger than its arguments, by `serial`."""
 
-    __slots__ = ("args", "attr", "dtype", "half", "op", "serial", "shape", "tracked")
+    __slots__ = ("args", "attrs", "dtype", "half", "kind", "prim", "serial", "shape", "tracked")
 
     def __init__(
-        self, op: str, args: Iterable[Expr], shape: Iterable[Any], dtype: str, attr: Any = None
+        self,
+        prim: Primitive,
+        args: Iterable[Expr],
+        shape: Iterable[Size],
+        dtype: str,
+        attrs: object = None,
     ) -> None:
-        self.op, self.dtype, self.attr = op, dtype, attr
+        self.prim, self.kind, self.dtype, self.attrs = prim, prim.kind, dtype, attrs
         self.args: tuple[Expr, ...] = tuple(args)
         self.shape: Shape = tuple(shape)
         self.serial = next(_serials)
-        self.half = False  # Whether memory holds it in half precision.
+        self.half = False  # Whether it may be rounded to half precision where it is stored.
         # Whether a gradient flows back from it.
-        self.tracked: bool = dtype in FLOATS and any(arg.tracked for arg in self.args)
+        self.tracked: bool = False
+        if dtype in FLOATS and prim is not prims.DETACH:
+            for arg in self.args:
+                if arg.tracked:
+                    self.tracked = True
+                    break
 
-    __add__, __radd__ = _operator("add"), _operator("add", swap=True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", swap=True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", swap=True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swap=True)
-    __lt__, __gt__ = _operator("lt"), _operator("lt", swap=True)
-    __le__, __ge__ = _operator("le"), _operator("le", swap=True)
-    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
-    equals, differs = _operator("eq"), _operator("ne")
+    __add__, __radd__ = _operator(prims.ADD), _operator(prims.ADD, swap=True)
+    __sub__, __rsub__ = _operator(prims.SUB), _operator(prims.SUB, swap=True)
+    __mul__, __rmul__ = _operator(prims.MUL), _operator(prims.MUL, swap=True)
+    __truediv__, __rtruediv__ = _operator(prims.DIV), _operator(prims.DIV, swap=True)
+    __lt__, __gt__ = _operator(prims.LT), _operator(prims.LT, swap=True)
+    __le__, __ge__ = _operator(prims.LE), _operator(prims.LE, swap=True)
+    __and__, __or__, __xor__ = _operator(prims.AND), _operator(prims.OR), _operator(prims.XOR)
+    equals, differs = _operator(prims.EQ), _operator(prims.NE)
 
     def __neg__(self) -> Expr:
-        return pointwise("neg", self)
+        return pointwise(prims.NEG, self)
 
     def __invert__(self) -> Expr:
         return self ^ -1
 
     def __repr__(self) -> str:
-        return f"{self.op}#{self.serial}: {self.dtype}{list(self.shape)}"
+        return f"{self.prim}#{self.serial}: {self.dtype}{list(self.shape)}"
+
+    def attrs_as(self, expected: type[Attrs]) -> Attrs:
+        assert isinstance(self.attrs, expected)
+        return self.attrs
+
+    @property
+    def number(self) -> bool | int | float | None:
+        """What all its elements are, if it is a `const`."""
+        return self.attrs.value if isinstance(self.attrs, Constant) else None
 
     def with_args(self, args: Iterable[Expr]) -> Expr:
-        result = Expr(self.op, args, self.shape, self.dtype, self.attr)
+        result = Expr(self.prim, args, self.shape, self.dtype, self.attrs)
         result.half = self.half
         return result
 
@@ -123,7 +142,7 @@ def reachable(results: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr
 
 def parameter(shape: Shape, dtype: str, tracked: bool = False) -> Expr:
     """A contiguous tensor that is passed at run time."""
-    value = Expr("input", (), shape, dtype)
+    value = Expr(prims.INPUT, (), shape, dtype)
     value.tracked = tracked and dtype in FLOATS
     return value
 
@@ -131,35 +150,35 @@ def parameter(shape: Shape, dtype: str, tracked: bool = False) -> Expr:
 def const(number: Any, dtype: str, shape: Shape = ()) -> Expr:
     if isinstance(number, Sym):
         wide = "float64" if isinstance(number.hint, float) else "int64"
-        return broadcast(cast(Expr("scalar", (), (), wide, number), dtype), shape)
+        return broadcast(cast(Expr(prims.SCALAR, (), (), wide, Symbolic(number)), dtype), shape)
     require(isinstance(number, int | float | np.bool_ | np.integer | np.floating))
     if dtype.startswith("int"):
         require(np.iinfo(dtype).min <= number <= np.iinfo(dtype).max)
     with np.errstate(over="ignore"):
-        return Expr("const", (), shape, dtype, np.dtype(dtype).type(number).item())
+        return Expr(prims.CONST, (), shape, dtype, Constant(np.dtype(dtype).type(number).item()))
 
 
 def single(number: float) -> float:
     """An attribute, rounded as Paddle does to hold it in a float32."""
     require(isinstance(number, int | float))
-    return float(const(number, "float32").attr)
+    return float(const(number, "float32").attrs_as(Constant).value)
 
 
 def iota(shape: Shape, axis: int) -> Expr:
     """Each element's position along an axis."""
     steps = tuple(int(dim == axis % len(shape)) for dim in range(len(shape)))
-    return Expr("iota", (), shape, "int64", (0, steps))
+    return Expr(prims.IOTA, (), shape, "int64", Ramp(0, steps))
 
 
 def size(number: Any, dtype: str, shape: Shape = ()) -> Expr:
-    """Like `const`, but kept out of the code, so that layers of all sizes share their kernels."""
-    return cast(Expr("iota", (), shape, "int64", (number, (0,) * len(shape))), dtype)
+    """Like `const`, but never folded, so that layers of all sizes have the same primitives."""
+    return cast(Expr(prims.IOTA, (), shape, "int64", Ramp(number, (0,) * len(shape))), dtype)
 
 
 def array(data: np.ndarray) -> Expr:
     if data.size == 1:
         return const(data.item(), data.dtype.name, data.shape)
-    return Expr("array", (), data.shape, data.dtype.name, data.tobytes())
+    return Expr(prims.ARRAY, (), data.shape, data.dtype.name, Contents(data.tobytes()))
 
 
 # Pointwise
@@ -170,31 +189,32 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     return tuple(next((n for n in column if n != 1), 1) for column in columns)[::-1]
 
 
-def pointwise(op: str, *operands: Operand) -> Expr:
+def pointwise(prim: Primitive, *operands: Operand) -> Expr:
     """Numbers take the dtype of the last tensor. All operands are broadcast."""
     tensors = [operand for operand in operands if isinstance(operand, Expr)]
     dtype, shape = tensors[-1].dtype, broadcast_shapes(*(tensor.shape for tensor in tensors))
     args = [
         broadcast(x, shape) if isinstance(x, Expr) else const(x, dtype, shape) for x in operands
     ]
-    require(all(arg.dtype == dtype for arg in args[op == "where" :]))
-    return Expr(op, args, shape, "bool" if op in COMPARISONS else dtype)
+    require(all(arg.dtype == dtype for arg in args[prim is prims.WHERE :]))
+    return Expr(prim, args, shape, "bool" if prim.compares else dtype)
 
 
-def _function(op: str) -> Callable[..., Expr]:
-    return lambda *operands: pointwise(op, *operands)
+def _function(prim: Primitive) -> Callable[..., Expr]:
+    return lambda *operands: pointwise(prim, *operands)
 
 
-exp, log, tanh, sqrt, sigmoid = map(_function, "exp log tanh sqrt sigmoid".split())
-where, maximum, minimum, absolute = map(_function, "where maximum minimum abs".split())
+exp, log, sqrt = map(_function, (prims.EXP, prims.LOG, prims.SQRT))
+tanh, sigmoid, absolute = map(_function, (prims.TANH, prims.SIGMOID, prims.ABS))
+where, maximum, minimum = map(_function, (prims.WHERE, prims.MAXIMUM, prims.MINIMUM))
 
 
 def cast(x: Expr, dtype: str) -> Expr:
-    return x if x.dtype == dtype else Expr("cast", (x,), x.shape, dtype)
+    return x if x.dtype == dtype else Expr(prims.CAST, (x,), x.shape, dtype)
 
 
 def copy(x: Expr) -> Expr:
-    return Expr("copy", (x,), x.shape, x.dtype)
+    return Expr(prims.COPY, (x,), x.shape, x.dtype)
 
 
 def clamp(x: Expr, low: Operand, high: Operand) -> Expr:
@@ -215,16 +235,16 @@ def broadcast(x: Expr, shape: Shape) -> Expr:
     x = reshape(x, (1,) * (len(shape) - x.rank) + x.shape)
     if all(old != 1 or new == 1 for old, new in zip(x.shape, shape)):
         return x
-    return _view("expand", x.args[0] if x.op == "expand" else x, shape)
+    return _view(prims.EXPAND, x.args[0] if x.prim is prims.EXPAND else x, shape)
 
 
 def permute(x: Expr, order: Sequence[int]) -> Expr:
     order = [axis % x.rank for axis in order]
-    if x.op == "permute":
-        x, order = x.args[0], [x.attr[axis] for axis in order]
+    if x.prim is prims.PERMUTE:
+        x, order = x.args[0], [x.attrs_as(Permutation).order[axis] for axis in order]
     if order == sorted(order):
         return x
-    return _view("permute", x, [x.shape[axis] for axis in order], tuple(order))
+    return _view(prims.PERMUTE, x, [x.shape[axis] for axis in order], Permutation(tuple(order)))
 
 
 def transposed(x: Expr) -> Expr:
@@ -237,22 +257,10 @@ def move_axis(x: Expr, source: int, target: int) -> Expr:
     return permute(x, order)
 
 
-class Box(NamedTuple):
-    """Where a part lies in a tensor: element i of an axis is at `start + i * step`."""
-
-    starts: tuple[Any, ...]
-    steps: tuple[int, ...]
-
-    @classmethod
-    def along(cls, rank: int, axis: int = 0, start: Any = 0, step: int = 1) -> Box:
-        starts = tuple(start if dim == axis else 0 for dim in range(rank))
-        return cls(starts, tuple(step if dim == axis else 1 for dim in range(rank)))
-
-
 def take(x: Expr, box: Box, shape: Shape) -> Expr:
     if tuple(shape) == x.shape and box == Box.along(x.rank):
         return x
-    return _view("slice", x, shape, box)
+    return _view(prims.SLICE, x, shape, box)
 
 
 def resized(shape: Shape, axis: int, *lengths: Any) -> Shape:
@@ -266,18 +274,15 @@ def narrow(x: Expr, axis: int, start: Any, length: Any, step: int = 1) -> Expr:
 
 
 def reshape(x: Expr, shape: Sequence[Any]) -> Expr:
-    """A `split`, which is a view of any value, or a `merge`, which depends on the layout.
-
-    The attribute pairs groups of old axes with groups of new ones, leaving out those of size 1.
-    """
-    if x.op in ("split", "merge"):
+    """A `split` where no axes are joined, and otherwise a `merge`."""
+    if x.prim.reshapes:
         x = x.args[0]
     if tuple(shape) == x.shape:
         return x
     old, new = ([axis for axis, n in enumerate(each) if n != 1] for each in (x.shape, shape))
-    groups: list[tuple[tuple[int, ...], tuple[int, ...]]] = []
+    groups: list[AxisGroup] = []
     while old and new and x.shape[old[-1]] == shape[new[-1]]:
-        groups.append(((old.pop(),), (new.pop(),)))
+        groups.append(AxisGroup((old.pop(),), (new.pop(),)))
     while old or new:
         pairs = itertools.product(range(1, len(old) + 1), range(1, len(new) + 1))
         i, j = next(
@@ -288,21 +293,21 @@ def reshape(x: Expr, shape: Sequence[Any]) -> Expr:
             ),
             (len(old), len(new)),
         )
-        groups.append((tuple(old[:i]), tuple(new[:j])))
+        groups.append(AxisGroup(tuple(old[:i]), tuple(new[:j])))
         old, new = old[i:], new[j:]
-    op = "split" if all(len(olds) == 1 for olds, _ in groups) else "merge"
-    return _view(op, x, shape, tuple(groups))
+    prim = prims.SPLIT if all(len(group.old) == 1 for group in groups) else prims.MERGE
+    return _view(prim, x, shape, Regrouping(tuple(groups)))
 
 
-def _view(op: str, x: Expr, shape: Iterable[Any], attr: Any = None) -> Expr:
-    if x.op == "const":
-        return Expr("const", (), shape, x.dtype, x.attr)
-    return Expr(op, (x,), shape, x.dtype, attr)
+def _view(prim: Primitive, x: Expr, shape: Iterable[Size], attrs: object = None) -> Expr:
+    if x.prim is prims.CONST:
+        return Expr(prims.CONST, (), shape, x.dtype, x.attrs)
+    return Expr(prim, (x,), shape, x.dtype, attrs)
 
 
 def viewed(x: Expr) -> Expr:
     """The value under any views."""
-    while x.op in VIEWS:
+    while x.kind is Kind.VIEW:
         x = x.args[0]
     return x
 
@@ -312,29 +317,27 @@ def viewed(x: Expr) -> Expr:
 _LONG_SUM = 2048
 
 
-def reduce(op: str, x: Expr, axes: Iterable[int]) -> Expr:
+def reduce(prim: Primitive, x: Expr, axes: Iterable[int]) -> Expr:
     axes = tuple(sorted({axis % x.rank for axis in axes if x.rank and x.shape[axis] != 1}))
     if not axes:
         return x
     shape = [1 if axis in axes else n for axis, n in enumerate(x.shape)]
     terms = math.prod(x.shape[axis] for axis in axes)
-    if op == "sum" and x.dtype == "float32" and (isinstance(terms, Sym) or terms > _LONG_SUM):
-        return cast(Expr(op, (cast(x, "float64"),), shape, "float64", axes), x.dtype)
-    return Expr(op, (x,), shape, x.dtype, axes)
+    if prim is prims.SUM and x.dtype == "float32" and (isinstance(terms, Sym) or terms > _LONG_SUM):
+        return cast(Expr(prim, (cast(x, "float64"),), shape, "float64", Axes(axes)), x.dtype)
+    return Expr(prim, (x,), shape, x.dtype, Axes(axes))
 
 
 def mean(x: Expr, axes: Sequence[int]) -> Expr:
-    total = reduce("sum", x, axes)
+    total = reduce(prims.SUM, x, axes)
     return (
         x if total is x else total / size(math.prod(x.shape[a] for a in axes), x.dtype, total.shape)
     )
 
 
-def assemble(shape: Shape, parts: Sequence[tuple[Expr, Box]], mode: str) -> Expr:
-    """A tensor made of parts, which are "disjoint" and cover it, or of which the first is whole
-    and the others are written "over" it or "add" to it."""
+def assemble(shape: Shape, parts: Sequence[tuple[Expr, Box]], overlap: Overlap) -> Expr:
     values, boxes = zip(*parts)
-    return Expr("assemble", values, shape, values[0].dtype, (boxes, mode))
+    return Expr(prims.ASSEMBLE, values, shape, values[0].dtype, Parts(boxes, overlap))
 
 
 def concat(xs: Sequence[Expr], axis: int) -> Expr:
@@ -357,35 +360,34 @@ def gather(x: Expr, index: Expr, axis: int) -> Expr:
     others = broadcast_shapes(resized(x.shape, axis, 1), resized(index.shape, axis, 1))
     x = broadcast(x, resized(others, axis, x.shape[axis]))
     index = broadcast(cast(index, "int64"), resized(others, axis, index.shape[axis]))
-    return Expr("gather", (x, index), index.shape, x.dtype, axis % x.rank)
+    return Expr(prims.GATHER, (x, index), index.shape, x.dtype, Axis(axis % x.rank))
 
 
 def matmul(a: Expr, b: Expr) -> Expr:
     """`b` is one matrix, or has the batch of `a`."""
-    return Expr("matmul", (a, b), (*a.shape[:-1], b.shape[-1]), a.dtype)
+    return Expr(prims.MATMUL, (a, b), (*a.shape[:-1], b.shape[-1]), a.dtype)
 
 
 # Markers
 
 
 def detach(x: Expr) -> Expr:
-    if x.tracked:
-        x = Expr("detach", (x,), x.shape, x.dtype)
-        x.tracked = False
-    return x
+    return Expr(prims.DETACH, (x,), x.shape, x.dtype) if x.tracked else x
 
 
 def custom(
     result: Expr,
     inputs: Sequence[Expr],
     gradient: Callable[[Expr], Sequence[Expr]],
-    tag: object = None,
+    pattern: Softmax | None = None,
 ) -> Expr:
-    """A composite with its own gradient rule. Patterns know it by `tag`."""
-    return Expr("custom", (result, *inputs), result.shape, result.dtype, (gradient, tag))
+    """A composite with its own gradient rule."""
+    return Expr(
+        prims.CUSTOM, (result, *inputs), result.shape, result.dtype, Composite(gradient, pattern)
+    )
 
 
 def checked(x: Expr, bad: Expr) -> Expr:
     """`x`, and the program fails if any of `bad` is true, whether or not `x` is used."""
-    check = Expr("check", (reduce("max", bad, range(bad.rank)),), (), "bool")
-    return Expr("checked", (x, check), x.shape, x.dtype)
+    check = Expr(prims.CHECK, (reduce(prims.MAX, bad, range(bad.rank)),), (), "bool")
+    return Expr(prims.CHECKED, (x, check), x.shape, x.dtype)

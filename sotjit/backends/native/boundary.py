@@ -1,4 +1,4 @@
-"""Builds the program for given values: which buffers are its inputs, outputs and saved state."""
+"""Builds the program for some values: which buffers are its inputs, outputs and saved state."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from sotjit.backends.native.schedule.steps import Schedule, allocate
 from sotjit.graph.sizes import Sym
 from sotjit.prims import build as p
 from sotjit.prims.build import Expr
+from sotjit.prims.primitives import Kind
 
 
 class Built(NamedTuple):
@@ -21,14 +22,14 @@ class Built(NamedTuple):
 
 
 def under_reshapes(value: Expr) -> Expr:
-    return value.args[0] if value.op in ("split", "merge") else value
+    return value.args[0] if value.prim.reshapes else value
 
 
 def _claim(values: Sequence[Expr], taken: Collection[Expr]) -> dict[Expr, Buffer]:
     """A fresh output for each value. It is computed right there if it can be, or else copied."""
     targets: dict[Expr, Buffer] = {}
     for value in map(under_reshapes, values):
-        fixed = not value.args or value.op in p.VIEWS or value.op in layout.CHANNELS_LAST
+        fixed = not value.args or value.kind is Kind.VIEW or value.prim.gives_image
         copied = fixed or value in taken or value in targets
         targets[p.copy(value) if copied else value] = allocate("output", value)
     return targets
@@ -51,16 +52,16 @@ def build(
 
     A backward program takes the result's gradient first, and can read what was `saved`.
     """
-    given = {value: layout.dense(allocate("input", value), value.shape) for value in inputs}
-    known = {**given, **(saved or {})}
+    passed = {value: layout.dense(allocate("input", value), value.shape) for value in inputs}
+    known = {**passed, **(saved or {})}
     # The caller may overwrite an input that eager does not keep, so what is saved is a copy.
-    holders = {value: p.copy(value) if value in given else value for value in save}
+    holders = {value: p.copy(value) if value in passed else value for value in save}
     targets = _claim(outputs, {*holders, *known})
     shapes = list(zip(targets.values(), (value.shape for value in outputs)))
     targets |= {holder: allocate("saved", holder) for holder in holders.values()}
-    urgent = inputs if saved is None else inputs[:1]
-    schedule = Schedule(targets, checks, known, urgent, {given[x]: new for x, new in updates})
+    main_inputs = inputs if saved is None else inputs[:1]
+    schedule = Schedule(targets, checks, known, main_inputs, {passed[x]: new for x, new in updates})
     places = {value: schedule.storage[holder] for value, holder in holders.items()}
     state = _buffers((saved or places).values())
-    program = Program(schedule.steps, _buffers(given.values()), shapes, symbols, state, bool(save))
+    program = Program(schedule.steps, _buffers(passed.values()), shapes, symbols, state, bool(save))
     return Built(program, places, schedule.loops)

@@ -10,12 +10,18 @@ from sotjit.backends.native.runtime.program import Program
 from sotjit.graph.ir import leaves
 from sotjit.graph.sizes import Sym
 from sotjit.prims import build as p
+from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr
+from sotjit.prims.primitives import Kind
 
 
 def _fold_scale(value: Expr, constant: Collection[Expr]) -> Expr:
     """A convolution times a factor for each channel, as in batch norm, scales the weight."""
-    if value.op != "mul" or value.args[0].op != "conv" or value.args[1].op != "expand":
+    if (
+        value.prim is not prims.MUL
+        or value.args[0].prim is not prims.CONV
+        or value.args[1].prim is not prims.EXPAND
+    ):
         return value
     conv, factor = value.args[0], value.args[1].args[0]
     x, weight = conv.args
@@ -28,8 +34,8 @@ def _fold_scale(value: Expr, constant: Collection[Expr]) -> Expr:
 
 def _constants(values: Iterable[Expr], constant: set[Expr]) -> set[Expr]:
     for value in values:
-        varies = any(isinstance(leaf, Sym) for leaf in leaves((value.shape, value.attr)))
-        if value.op != "input" and not varies and constant.issuperset(value.args):
+        varies = any(isinstance(leaf, Sym) for leaf in leaves((value.shape, value.attrs)))
+        if value.prim is not prims.INPUT and not varies and constant.issuperset(value.args):
             constant.add(value)
     return constant
 
@@ -56,7 +62,12 @@ def split(
     for value in values:
         if value in constant and not derived.isdisjoint(value.args):
             derived.add(value)
-        if value.args and value in derived and value.op not in p.VIEWS and value.op != "check":
+        if (
+            value.args
+            and value in derived
+            and value.kind is not Kind.VIEW
+            and value.prim is not prims.CHECK
+        ):
             new[value] = p.parameter(value.shape, value.dtype)
             made[new[value]] = value
         else:

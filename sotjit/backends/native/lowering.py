@@ -9,6 +9,7 @@ from sotjit.backends.native import precision
 from sotjit.graph.ir import Graph, Var
 from sotjit.prims import autodiff, lowerings
 from sotjit.prims import build as p
+from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr
 
 # The ops whose results surely share memory with their input; for a reshape, if that is contiguous.
@@ -74,7 +75,7 @@ class Lowering:
             before = {self.values[var] for var in lowerings.operands(node)}
             lowered = lowerings.lower(node, self.values)
             made = [x for x in p.reachable(lowered.values(), before) if x not in before]
-            self.checks += (value for value in made if value.op == "check")
+            self.checks += (value for value in made if value.prim is prims.CHECK)
             for value in made:
                 value.half = precision.is_half(node, mode)
             for var, value in lowered.items():
@@ -87,6 +88,6 @@ class Lowering:
         seed = p.parameter(value.shape, value.dtype, tracked=True)
         found = autodiff.differentiate(value, seed)
         self.backwards[var] = Gradients(seed, {self.names[x]: g for x, g in found.items()})
-        cut = Expr("cut", (value,), value.shape, value.dtype)
+        cut = Expr(prims.GRAD_BOUNDARY, (value,), value.shape, value.dtype)
         self.names[cut] = var
         return cut

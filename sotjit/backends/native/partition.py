@@ -15,6 +15,7 @@ from paddle import _C_ops
 
 from sotjit.graph.ir import Graph, Meta, Node, Var
 from sotjit.prims import build, lowerings
+from sotjit.prims.dtypes import DTYPES
 
 _DEPEND_ON_STRIDES = ("contiguous", "view_shape")
 _KEEP_CONTIGUOUS = ("reshape", "view_shape", "flatten", "squeeze", "unsqueeze", "contiguous")
@@ -64,7 +65,7 @@ def separate_draws(node: Node, used: set[Var]) -> list[Node]:
 
 def _is_plain(var: Var) -> bool:
     meta = var.meta
-    return meta.dtype in build.DTYPES and meta.device == "cpu" and not {None, 0} & set(meta.shape)
+    return meta.dtype in DTYPES and meta.device == "cpu" and not {None, 0} & set(meta.shape)
 
 
 def _lowers(node: Node, used: set[Var]) -> bool:

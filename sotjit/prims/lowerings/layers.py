@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from sotjit.graph.ir import Meta
 from sotjit.prims import build as p
-from sotjit.prims.build import FLOATS, Expr, Shape
+from sotjit.prims import primitives as prims
+from sotjit.prims.build import Expr, Shape
+from sotjit.prims.dtypes import FLOATS
 from sotjit.prims.lowerings.movement import pick_slices
 from sotjit.prims.lowerings.table import Lowered, lowers
 
@@ -41,7 +43,7 @@ def _normalise(
         else:
             h = g * weight
             by_x = (h - average(h) - unit * average(h * unit)) * factor
-        return [by_x, p.reduce("sum", g * unit, [axis for axis, n in enumerate(per) if n == 1])]
+        return [by_x, p.reduce(prims.SUM, g * unit, [axis for axis, n in enumerate(per) if n == 1])]
 
     result = p.custom(unit * weight, [x, weight], gradient)
     return _Normalised(result + p.reshape(bias, per) if bias else result, mean, variance)

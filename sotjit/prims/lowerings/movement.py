@@ -12,7 +12,9 @@ from sotjit.graph import sizes
 from sotjit.graph.ir import Meta, leaves
 from sotjit.graph.sizes import Sym
 from sotjit.prims import build as p
-from sotjit.prims.build import Box, Expr, Operand, Shape
+from sotjit.prims.attributes import Box
+from sotjit.prims.build import Expr, Operand, Shape
+from sotjit.prims.dtypes import FLOATS, INTEGERS
 from sotjit.prims.lowerings.table import axes_of, lowers
 
 # Making tensors
@@ -43,9 +45,7 @@ def to_tensor(data: Any, out: Meta) -> Expr:
         p.require(len(numbers) <= 16)
         return p.concat([p.const(number, out.dtype, (1,)) for number in numbers], 0)
     contents = np.asarray(data)
-    p.require(
-        contents.dtype.kind in "bif" and (contents.dtype.kind != "f" or out.dtype in p.FLOATS)
-    )
+    p.require(contents.dtype.kind in "bif" and (contents.dtype.kind != "f" or out.dtype in FLOATS))
     with np.errstate(over="ignore"):
         return p.array(contents.astype(out.dtype))
 
@@ -246,7 +246,7 @@ def _select(shape: Shape, index: Any, result: Shape | None) -> tuple[Box, Shape,
 
 def _pick(x: Expr, index: Expr, axis: int, wrap: bool = True) -> Expr:
     """`gather` that fails on an index out of range."""
-    p.require(index.dtype in ("int32", "int64"))
+    p.require(index.dtype in INTEGERS)
     if wrap:
         index = p.where(index < 0, index + p.size(x.shape[axis], index.dtype, index.shape), index)
     return p.checked(p.gather(x, index, axis), outside(index, x.shape[axis]))

@@ -9,10 +9,10 @@ from typing import Any
 from sotjit.graph import sizes
 from sotjit.graph.ir import Meta
 from sotjit.prims import build as p
-from sotjit.prims.build import FLOATS, Expr, Operand
+from sotjit.prims import primitives as prims
+from sotjit.prims.build import Expr, Operand
+from sotjit.prims.dtypes import FLOATS, NUMBERS
 from sotjit.prims.lowerings.table import lowers
-
-NUMBERS = (*FLOATS, "int32", "int64")
 
 
 def _with_slope(result: Expr, x: Expr, gradient: Callable[[Expr], Expr]) -> Expr:
@@ -68,9 +68,9 @@ def floored(x: Operand, y: Operand, name: str, out: Meta) -> Expr:
     a, b = _tensor(x, out.dtype), _tensor(y, out.dtype)
     if out.dtype in FLOATS:
         p.require(name == "remainder" and not (a.tracked or b.tracked))
-        rest = p.pointwise("fmod", a, b)
+        rest = p.pointwise(prims.FMOD, a, b)
         return p.where(rest.differs(0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
-    quotient = p.pointwise("quotient", a, b)
+    quotient = p.pointwise(prims.QUOTIENT, a, b)
     rest = a - quotient * b
     behind = rest.differs(0) & ((rest < 0) ^ (b < 0))
     if name == "remainder":
@@ -88,16 +88,16 @@ def power(x: Operand, y: Operand, out: Meta) -> Expr:
     p.require(out.dtype in FLOATS)
     if isinstance(y, int | float) and y in (0.5, -0.5):
         root = p.where(base.equals(-math.inf), math.inf, p.sqrt(base) + 0)
-        slope = y * p.pointwise("pow", base, y - 1)
+        slope = y * p.pointwise(prims.POW, base, y - 1)
         return _with_slope(root if y > 0 else 1 / root, base, lambda g: g * slope)
     # Paddle holds a number that is the exponent in a float32.
     exponent = y if isinstance(y, Expr) else p.const(y, "float32")
-    return p.pointwise("pow", base, p.cast(exponent, out.dtype))
+    return p.pointwise(prims.POW, base, p.cast(exponent, out.dtype))
 
 
 @lowers("maximum minimum", "inputs", NUMBERS)
 def extremum(x: Expr, y: Expr, name: str, out: Meta) -> Expr:
-    return p.pointwise(name, p.cast(x, out.dtype), p.cast(y, out.dtype))
+    return p.pointwise(prims.named(name), p.cast(x, out.dtype), p.cast(y, out.dtype))
 
 
 @lowers("add_n", "nothing", NUMBERS)
@@ -134,7 +134,9 @@ def compare(x: Expr, y: Operand, name: str) -> Expr:
 
 @lowers("logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor")
 def logic(x: Expr, y: Expr, name: str, out: Meta) -> Expr:
-    return p.pointwise(name.partition("_")[2], p.cast(x, out.dtype), p.cast(y, out.dtype))
+    return p.pointwise(
+        prims.named(name.partition("_")[2]), p.cast(x, out.dtype), p.cast(y, out.dtype)
+    )
 
 
 @lowers("logical_not bitwise_not")
@@ -180,12 +182,12 @@ def clip(x: Expr, min: Any, max: Any) -> Expr:
 @lowers("floor ceil trunc", "nothing", FLOATS)
 @lowers("log log1p erf sin cos", "inputs", FLOATS)
 def of_input(x: Expr, name: str, out: Meta) -> Expr:
-    return p.pointwise(name, p.cast(x, out.dtype))
+    return p.pointwise(prims.named(name), p.cast(x, out.dtype))
 
 
 @lowers("exp expm1 tanh sigmoid sqrt", "output", FLOATS)
 def of_output(x: Expr, name: str, out: Meta) -> Expr:
-    return p.pointwise(name, p.cast(x, out.dtype))
+    return p.pointwise(prims.named(name), p.cast(x, out.dtype))
 
 
 @lowers("log2 log10", "inputs", FLOATS)
@@ -296,7 +298,7 @@ def gelu(x: Expr, approximate: bool | str) -> Expr:
         curve = p.tanh(x * (root + root * 0.044715 * (x * x)))
         density = (1 - curve * curve) * (root / 2 + root * 0.0670725 * (x * x))
     else:
-        curve = p.pointwise("erf", x * math.sqrt(0.5))
+        curve = p.pointwise(prims.ERF, x * math.sqrt(0.5))
         density = p.exp(x * x * -0.5) * (root / 2)
     below = 0.5 + 0.5 * curve
     return _with_slope(x * below, x, lambda g: g * (below + x * density))
@@ -305,7 +307,7 @@ def gelu(x: Expr, approximate: bool | str) -> Expr:
 @lowers("softplus", "inputs", FLOATS)
 def softplus(x: Expr, beta: float, threshold: float) -> Expr:
     scaled = x * beta
-    result = p.where(scaled > threshold, x, p.pointwise("log1p", p.exp(scaled)) / beta)
+    result = p.where(scaled > threshold, x, p.pointwise(prims.LOG1P, p.exp(scaled)) / beta)
     return _with_slope(result, x, lambda g: p.where(scaled > threshold, g, g * p.sigmoid(scaled)))
 
 
@@ -352,4 +354,4 @@ def lerp(x: Expr, y: Expr, weight: Expr) -> Expr:
 
 @lowers("tan", "inputs", FLOATS)
 def tan(x: Expr) -> Expr:
-    return p.pointwise("sin", x) / p.pointwise("cos", x)
+    return p.pointwise(prims.SIN, x) / p.pointwise(prims.COS, x)

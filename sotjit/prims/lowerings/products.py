@@ -1,4 +1,4 @@
-"""Matrix products, attention, convolution and pooling: the ops that have kernels of their own."""
+"""Matrix products, convolution and pooling."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ from typing import Any
 from sotjit.graph import sizes
 from sotjit.graph.ir import Meta
 from sotjit.prims import build as p
-from sotjit.prims.build import FLOATS, Expr, Shape
+from sotjit.prims import primitives as prims
+from sotjit.prims.attributes import Attention, Composite, Conv, Pool, PoolKind, Softmax, Window
+from sotjit.prims.build import Expr, Shape
+from sotjit.prims.dtypes import FLOATS
 from sotjit.prims.lowerings.table import lowers
 
 
@@ -40,38 +43,38 @@ def linear(x: Expr, weight: Expr, bias: Expr | None, out: Meta) -> Expr:
 def _unscaled(x: Expr) -> tuple[Expr, float]:
     """`x` as a value times a constant."""
     scale = 1.0
-    while x.op in ("add", "mul") and (number := _number(x.args[1])) is not None:
-        if x.op == "add" and number != 0:
+    while x.prim in (prims.ADD, prims.MUL) and (number := _number(x.args[1])) is not None:
+        if x.prim is prims.ADD and number != 0:
             break
-        x, scale = x.args[0], scale * number if x.op == "mul" else scale
+        x, scale = x.args[0], scale * number if x.prim is prims.MUL else scale
     return x, scale
 
 
 def _number(x: Expr) -> float | None:
     x = p.viewed(x)
-    if x.op == "cast" and x.args[0].dtype in FLOATS:
+    if x.prim is prims.CAST and x.args[0].dtype in FLOATS:
         x = x.args[0]
-    if x.op == "div" and all(arg.op == "const" and arg.attr for arg in x.args):
-        return float(x.args[0].attr / x.args[1].attr)
-    return float(x.attr) if x.op == "const" else None
+    if x.prim is prims.DIV and (top := x.args[0].number) and (bottom := x.args[1].number):
+        return top / bottom
+    return x.number
 
 
 def _attention(weights: Expr, v: Expr) -> Expr | None:
     """softmax(scale * q @ k + mask) @ v as one primitive, if the product has that form."""
-    if weights.op != "custom" or weights.attr[1] != ("softmax", -1):
+    if weights.prim is not prims.CUSTOM or weights.attrs_as(Composite).pattern != Softmax(-1):
         return None
     if v.tracked and not weights.tracked:  # Only the plain product has a second gradient then.
         return None
     (scores, scale), mask = _unscaled(weights.args[1]), []
-    if scores.op == "add" and scale == 1 and not scores.args[1].tracked:
+    if scores.prim is prims.ADD and scale == 1 and not scores.args[1].tracked:
         (scores, scale), mask = _unscaled(scores.args[0]), [scores.args[1]]
-    if scores.op != "matmul":
+    if scores.prim is not prims.MATMUL:
         return None
     (q, q_scale), k = _unscaled(scores.args[0]), p.transposed(scores.args[1])
     if not q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
         return None
     shape = (*q.shape[:-1], v.shape[-1])
-    return Expr("attention", (q, k, v, *mask), shape, v.dtype, scale * q_scale)
+    return Expr(prims.ATTENTION, (q, k, v, *mask), shape, v.dtype, Attention(scale * q_scale))
 
 
 def _padding_before(
@@ -115,8 +118,9 @@ def conv(
         paddings, padding_algorithm, x.shape[2:], shape[2:], weight.shape[2:], strides
     )
     dilations = [1] * len(before) if padding_algorithm == "SAME" else dilations
-    attr = ((tuple(strides), before, tuple(dilations)), groups)
-    result = Expr("conv_input_grad" if transpose else "conv", (x, weight), shape, x.dtype, attr)
+    attrs = Conv(Window(tuple(strides), before, tuple(dilations)), groups)
+    prim = prims.CONV_INPUT_GRAD if transpose else prims.CONV
+    result = Expr(prim, (x, weight), shape, x.dtype, attrs)
     return _in_format(result, data_format)
 
 
@@ -148,10 +152,10 @@ def pool(
     # Paddle has odd results for a window that lies wholly in the padding.
     reach = zip(strides, kernel, paddings[1::2] if len(paddings) > 2 else paddings)
     p.require(all(pad < k and (not ceil_mode or s + pad <= k) for s, k, pad in reach))
-    kind = pooling_type if exclusive or pooling_type == "max" else "sum"
-    p.require(kind in ("max", "avg") or (pooling_type == "avg" and not ceil_mode))
-    attr = (kind, kernel, (tuple(strides), before, (1,) * len(kernel)))
-    result = Expr("pool", (x,), shape, x.dtype, attr)
+    p.require(pooling_type == "max" or (pooling_type == "avg" and (exclusive or not ceil_mode)))
+    kind: PoolKind = "max" if pooling_type == "max" else "avg" if exclusive else "sum"
+    attrs = Pool(kind, kernel, Window(tuple(strides), before, (1,) * len(kernel)))
+    result = Expr(prims.POOL, (x,), shape, x.dtype, attrs)
     return _in_format(result / math.prod(kernel) if kind == "sum" else result, data_format)
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from sotjit.prims import build as p
-from sotjit.prims.build import FLOATS, Expr
+from sotjit.prims.build import Expr
+from sotjit.prims.dtypes import FLOATS
 from sotjit.prims.lowerings.pointwise import relu
 from sotjit.prims.lowerings.table import lowers
 

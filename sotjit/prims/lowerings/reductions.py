@@ -7,7 +7,10 @@ from typing import Any
 
 from sotjit.graph.ir import Meta
 from sotjit.prims import build as p
-from sotjit.prims.build import FLOATS, Expr
+from sotjit.prims import primitives as prims
+from sotjit.prims.attributes import Softmax
+from sotjit.prims.build import Expr
+from sotjit.prims.dtypes import FLOATS
 from sotjit.prims.lowerings.movement import outside
 from sotjit.prims.lowerings.table import axes_of, lowers
 
@@ -17,7 +20,7 @@ _LOWEST_LOGIT = -64  # Paddle clips there, after subtracting the largest.
 @lowers("sum", "nothing")
 def total(x: Expr, axis: Any, out: Meta) -> Expr:
     p.require(out.dtype != "bool")
-    return p.reduce("sum", p.cast(x, out.dtype), axes_of(axis, x.rank))
+    return p.reduce(prims.SUM, p.cast(x, out.dtype), axes_of(axis, x.rank))
 
 
 @lowers("mean", "nothing", FLOATS)
@@ -32,17 +35,19 @@ def mean_all(x: Expr) -> Expr:
 
 @lowers("max min amax amin", "inputs output")
 def extremum(x: Expr, axis: Any, name: str) -> Expr:
-    return p.reduce(name[-3:], x, axes_of(axis, x.rank))
+    return p.reduce(prims.MAX if name.endswith("max") else prims.MIN, x, axes_of(axis, x.rank))
 
 
 @lowers("any all")
 def quantifier(x: Expr, axis: Any, name: str) -> Expr:
-    return p.reduce("max" if name == "any" else "min", p.cast(x, "bool"), axes_of(axis, x.rank))
+    return p.reduce(
+        prims.MAX if name == "any" else prims.MIN, p.cast(x, "bool"), axes_of(axis, x.rank)
+    )
 
 
 @lowers("prod", "inputs output")
 def product(x: Expr, axis: Any, reduce_all: bool) -> Expr:
-    return p.reduce("prod", x, axes_of(None if reduce_all else axis, x.rank))
+    return p.reduce(prims.PROD, x, axes_of(None if reduce_all else axis, x.rank))
 
 
 @lowers("argmax argmin")
@@ -53,10 +58,10 @@ def position(x: Expr, axis: Any, flatten: bool, name: str, out: Meta) -> Expr:
     if x.dtype in FLOATS:
         x = p.where(x.differs(x), -math.inf if name == "argmax" else math.inf, x)
     axes = axes_of(axis, x.rank)
-    best = x.equals(p.reduce(name[3:], x, axes))
+    best = x.equals(p.reduce(prims.MAX if name == "argmax" else prims.MIN, x, axes))
     short = isinstance(x.shape[axis], int) and x.shape[axis] < 2**31
     places = p.cast(p.iota(x.shape, axis), "int32" if short else "int64")
-    first = p.reduce("min", p.where(best, places, 2 ** (31 if short else 63) - 1), axes)
+    first = p.reduce(prims.MIN, p.where(best, places, 2 ** (31 if short else 63) - 1), axes)
     return p.cast(first, out.dtype)
 
 
@@ -64,15 +69,15 @@ def position(x: Expr, axis: Any, flatten: bool, name: str, out: Meta) -> Expr:
 def p_norm(x: Expr, order: float, axis: int, epsilon: float, as_vector: bool) -> Expr:
     axes = axes_of(None if as_vector else axis, x.rank)
     p.require(order == 2)
-    norm = p.sqrt(p.reduce("sum", x * x, axes))
+    norm = p.sqrt(p.reduce(prims.SUM, x * x, axes))
     return p.custom(norm, [x], lambda g: [x * (g / (norm + epsilon))])
 
 
 @lowers("logsumexp", "inputs output", FLOATS)
 def logsumexp(x: Expr, axis: Any) -> Expr:
     axes = axes_of(axis, x.rank)
-    largest = p.reduce("max", p.detach(x), axes)
-    result = largest + p.log(p.reduce("sum", p.exp(x - largest), axes))
+    largest = p.reduce(prims.MAX, p.detach(x), axes)
+    result = largest + p.log(p.reduce(prims.SUM, p.exp(x - largest), axes))
     return p.custom(result, [x], lambda g: [g * p.exp(x - result)])
 
 
@@ -81,10 +86,10 @@ def _shifted_logits(x: Expr, axis: int, vectorised: bool) -> Expr:
     length = x.shape[axis]
     vectorised &= x.dtype == "float32" and all(n == 1 for n in x.shape[axis + 1 :])
     if not vectorised or (isinstance(length, int) and length < 8):
-        shifted = x - p.reduce("max", p.detach(x), [axis])
+        shifted = x - p.reduce(prims.MAX, p.detach(x), [axis])
         return p.where(shifted < _LOWEST_LOGIT, _LOWEST_LOGIT, shifted)
     first = p.narrow(p.detach(x), axis, 0, 1)
-    shifted = x - p.where(first.differs(first), first, p.reduce("nanmax", p.detach(x), [axis]))
+    shifted = x - p.where(first.differs(first), first, p.reduce(prims.NANMAX, p.detach(x), [axis]))
     kept = shifted > _LOWEST_LOGIT
     if length % 8 != 0:
         in_tail = p.cast(p.iota(x.shape, axis), "int32") >= p.size(
@@ -99,20 +104,20 @@ def softmax(x: Expr, axis: int) -> Expr:
     p.require(x.rank and isinstance(axis, int))
     axis %= x.rank
     powers = p.exp(_shifted_logits(x, axis, vectorised=True))
-    result = powers * (1 / p.reduce("sum", powers, [axis]))
+    result = powers * (1 / p.reduce(prims.SUM, powers, [axis]))
 
     def gradient(g: Expr) -> list[Expr]:
-        return [(g - p.reduce("sum", g * result, [axis])) * result]
+        return [(g - p.reduce(prims.SUM, g * result, [axis])) * result]
 
-    return p.custom(result, [x], gradient, ("softmax", axis - x.rank))
+    return p.custom(result, [x], gradient, Softmax(axis - x.rank))
 
 
 @lowers("log_softmax", "output", FLOATS)
 def log_softmax(x: Expr, axis: int) -> Expr:
     p.require(x.rank and isinstance(axis, int))
     shifted = _shifted_logits(x, axis % x.rank, vectorised=False)
-    result = shifted - p.log(p.reduce("sum", p.exp(shifted), [axis]))
-    return p.custom(result, [x], lambda g: [g - p.exp(result) * p.reduce("sum", g, [axis])])
+    result = shifted - p.log(p.reduce(prims.SUM, p.exp(shifted), [axis]))
+    return p.custom(result, [x], lambda g: [g - p.exp(result) * p.reduce(prims.SUM, g, [axis])])
 
 
 @lowers("cross_entropy_with_softmax", "output", FLOATS)
@@ -123,14 +128,14 @@ def cross_entropy(
     weights = softmax(x, axis)
     if soft_label:
         logs = p.log(weights)
-        loss = -p.reduce("sum", label * logs, [axis])
+        loss = -p.reduce(prims.SUM, label * logs, [axis])
         return [p.detach(weights), p.custom(loss, [x], lambda g: [g * (weights - label)])]
     label = p.cast(label, "int64")
     counted = label.differs(ignore_index)
     shifted = _shifted_logits(x, axis % x.rank, vectorised=True)
     hot = p.iota(x.shape, axis).equals(label)
-    loss = p.log(p.reduce("sum", p.exp(shifted), [axis])) - p.reduce(
-        "sum", p.where(hot, shifted, 0), [axis]
+    loss = p.log(p.reduce(prims.SUM, p.exp(shifted), [axis])) - p.reduce(
+        prims.SUM, p.where(hot, shifted, 0), [axis]
     )
     loss = p.custom(
         p.where(counted, loss, 0),
@@ -143,7 +148,7 @@ def cross_entropy(
 @lowers("identity_loss", "nothing", FLOATS)
 def identity_loss(x: Expr, reduction: int) -> Expr:
     p.require(reduction in (0, 1, 2))
-    return (p.reduce("sum", x, range(x.rank)), mean(x, None), x)[reduction]
+    return (p.reduce(prims.SUM, x, range(x.rank)), mean(x, None), x)[reduction]
 
 
 @lowers("sigmoid_cross_entropy_with_logits", "inputs", FLOATS)

@@ -14,6 +14,7 @@ from sotjit.graph import sizes
 from sotjit.graph.ir import Node, Var, leaves, map_leaves
 from sotjit.prims import build as p
 from sotjit.prims.build import Expr
+from sotjit.prims.dtypes import DTYPES, FLOATS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -37,7 +38,7 @@ RULES: dict[str, Rule] = {}
 
 
 def lowers(
-    names: str, keeps: str = "inputs", dtypes: tuple[str, ...] = p.DTYPES
+    names: str, keeps: str = "inputs", dtypes: tuple[str, ...] = DTYPES
 ) -> Callable[[Function], Function]:
     """Register a rule, which names the parameters of `graph.signatures` that it needs.
 
@@ -70,7 +71,7 @@ def kept_by(node: Node) -> list[Var]:
     held = [
         var for var in named if isinstance(var, Var) and var.meta.dtype == outputs[0].meta.dtype
     ]
-    held += [var for var in node.inputs if var.meta.dtype not in p.FLOATS]
+    held += [var for var in node.inputs if var.meta.dtype not in FLOATS]
     return held + (outputs[:1] if "output" in keeps else [])
 
 
@@ -105,9 +106,9 @@ def lower(node: Node, values: Mapping[Var, Expr]) -> dict[Var, Expr]:
     arguments = {"name": node.name.removesuffix("_"), "out": out, "outs": outs}
     for name, takes_tensors in _takes_tensors(rule.function).items():
         if name not in arguments:
-            given = node.params[name]
-            p.require(takes_tensors or not any(isinstance(leaf, Var) for leaf in leaves(given)))
-            arguments[name] = map_leaves(resolve, given)
+            argument = node.params[name]
+            p.require(takes_tensors or not any(isinstance(leaf, Var) for leaf in leaves(argument)))
+            arguments[name] = map_leaves(resolve, argument)
     made = rule.function(**{name: arguments[name] for name in _takes_tensors(rule.function)})
     if not isinstance(made, Lowered):
         made = Lowered(made if isinstance(made, list) else [made], [])

@@ -6,20 +6,22 @@ import collections
 from collections.abc import Iterable
 
 from sotjit.prims import build as p
-from sotjit.prims.build import Box, Expr
+from sotjit.prims import primitives as prims
+from sotjit.prims.attributes import Box
+from sotjit.prims.build import Expr
 
 
 def _step_of(product: Expr) -> tuple[Expr, int] | None:
     """The slice on the left of a product and its axis, if it is one whole step of a sequence."""
-    if product.op != "matmul" or product.args[1].rank != 2:
+    if product.prim is not prims.MATMUL or product.args[1].rank != 2:
         return None
     left = product.args[0]
-    step = left.args[0] if left.op == "split" else left
-    if step.op != "slice" or step.shape[-1] != left.shape[-1]:
+    step = left.args[0] if left.prim is prims.SPLIT else left
+    if step.prim is not prims.SLICE or step.shape[-1] != left.shape[-1]:
         return None
     whole = step.args[0]
-    for axis, start in enumerate(step.attr.starts[:-1]):
-        if step.shape == p.resized(whole.shape, axis, 1) and step.attr == Box.along(
+    for axis, start in enumerate(step.attrs_as(Box).starts[:-1]):
+        if step.shape == p.resized(whole.shape, axis, 1) and step.attrs == Box.along(
             whole.rank, axis, start
         ):
             return step, axis
@@ -38,7 +40,7 @@ def batch_steps(results: Iterable[Expr]) -> dict[Expr, Expr]:
         key = keys.get(value)
         if key and counts[key] == key[0].shape[key[2]]:
             product = products.setdefault(key, p.matmul(new[key[0]], new[key[1]]))
-            step = p.narrow(product, key[2], steps[value][0].attr.starts[key[2]], 1)
+            step = p.narrow(product, key[2], steps[value][0].attrs_as(Box).starts[key[2]], 1)
             product.half, new[value] = value.half, p.reshape(step, value.shape)
         else:
             new[value] = value.with_args(new[arg] for arg in value.args) if value.args else value

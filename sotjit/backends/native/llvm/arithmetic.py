@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from sotjit.backends.native.llvm import vmath
 from sotjit.backends.native.llvm.irbuilder import Function, Register, Type
 from sotjit.backends.native.schedule.loops import Instruction
-from sotjit.prims import build
+from sotjit.prims import dtypes
+from sotjit.prims.primitives import TABLE
 
 ELEMENTS = dict(
     float32="float",
@@ -46,7 +47,7 @@ def _intrinsic(name: str, x: Register) -> Register:
 
 OPERATIONS: dict[str, Callable[..., Register]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "xor")},
-    **{name: getattr(vmath, name) for name in build.MATH},
+    **{name: getattr(vmath, name) for name, prim in TABLE.items() if prim.transcendental},
     **{name: functools.partial(_intrinsic, name) for name in ("sqrt", "floor", "ceil", "trunc")},
     "div": operator.truediv,
     "and": operator.and_,
@@ -78,9 +79,9 @@ def _from_half(x: Register, dtype: str) -> Register:
 
 
 def _cast(x: Register, source: str, target: str) -> Register:
-    if target in build.HALVES:
+    if target in dtypes.HALVES:
         return _to_half(x, target)
-    if source in build.HALVES:
+    if source in dtypes.HALVES:
         return _from_half(x, source)
     if target == "bool":
         return x.differs(0)
@@ -109,7 +110,7 @@ def compute(
     op, dtype, sources, attr = body[number]
     if op == "const":
         value = (
-            float(attr) if dtype in build.FLOATS else int({"True": 1, "False": 0}.get(attr, attr))
+            float(attr) if dtype in dtypes.FLOATS else int({"True": 1, "False": 0}.get(attr, attr))
         )
         return function.constant(Type(ELEMENTS[dtype], lanes), value)
     if op == "cast":

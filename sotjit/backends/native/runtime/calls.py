@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from sotjit.backends.native import kernels
 from sotjit.backends.native.schedule.layout import Access
 from sotjit.backends.native.schedule.steps import Call
+from sotjit.graph.ir import map_leaves
 
 Item = TypeVar("Item")
 
@@ -15,7 +16,7 @@ Item = TypeVar("Item")
 def _mask_last(call: Call, tensors: Sequence[Item]) -> list[Item]:
     """The inputs and then the outputs, except that attention takes its mask after both."""
     inputs = len(call.inputs)
-    first = {"attention": 3, "attention_grad": 4}.get(call.op, inputs)
+    first = {"attention": 3, "attention_grad": 4}.get(call.prim.name, inputs)
     return [*tensors[:first], *tensors[inputs:], *tensors[first:inputs]]
 
 
@@ -28,16 +29,17 @@ def operands(call: Call) -> list[Access]:
 
 def numbers(call: Call) -> tuple[Any, ...]:
     """All of the call that may be symbolic: each tensor's shape and strides, then the attribute."""
-    return *((each.shape, each.access.strides) for each in call.inputs + call.outputs), call.attr
+    attrs = map_leaves(lambda leaf: leaf, call.attrs)  # As plain tuples, which `eval` can read.
+    return *((each.shape, each.access.strides) for each in call.inputs + call.outputs), attrs
 
 
 def prepare(call: Call, values: Sequence[Any], frozen: kernels.Frozen | None) -> kernels.Step:
     """`values` is what the call's `numbers` came to."""
     *layouts, attr = values
-    op, tensors = call.op, _mask_last(call, [kernels.Strided(*pair) for pair in layouts])
+    op, tensors = call.prim.name, _mask_last(call, [kernels.Strided(*pair) for pair in layouts])
     arguments: list[Any] = [call.dtype, *tensors]
     if op.startswith("attention"):
-        arguments.insert(5 if op == "attention" else 8, attr)  # The scale, before any mask.
+        arguments.insert(5 if op == "attention" else 8, attr[0])  # The scale, before any mask.
     elif op.startswith("pool"):
         kind, kernel, window = attr
         if op == "pool_grad" and kind != "max":  # It reads no input, but wants its shape.

@@ -22,6 +22,7 @@ from sotjit.graph import sizes
 from sotjit.graph.ir import leaves
 from sotjit.graph.sizes import Sym
 from sotjit.prims.build import Shape
+from sotjit.prims.primitives import CHECK
 
 _runner.configure(paddle.Tensor.data_ptr, paddle.Tensor.is_contiguous, _C_ops.assign)
 _LARGE_BYTES = 2**22  # The memory of such a program is worth some milliseconds of compile time.
@@ -83,7 +84,7 @@ class _Table:
             function, operands, descriptor = _runner.RUN_LOOPS, step.operands, step.describe()
         else:
             function, operands, descriptor = _runner.RUN_CHECK, calls.operands(step), []
-            if step.op != "check":  # Its function depends on the sizes.
+            if step.prim is not CHECK:  # Its function depends on the sizes.
                 self.calls[len(self.words)] = step
         self.words += [function, 0, len(operands), len(descriptor)]
         in_slots = []
@@ -185,7 +186,7 @@ class Program:
         steps, alike = dict(fixed), {}
         for at, numbers in varying.items():  # Layers of one shape share the work of preparing.
             call = self.table.calls[at]
-            key = call.op, call.dtype, call.epilogue, id(frozen.get(at)), numbers
+            key = call.prim, call.dtype, call.epilogue, id(frozen.get(at)), numbers
             if key not in alike:
                 alike[key] = calls.prepare(call, numbers, frozen.get(at))
             steps[at] = alike[key]

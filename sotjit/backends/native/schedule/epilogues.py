@@ -13,7 +13,8 @@ from sotjit.backends.native.llvm.irbuilder import FLOATS, Function, Register
 from sotjit.backends.native.schedule.layout import Access, Buffer
 from sotjit.backends.native.schedule.loops import Instruction, Loop
 from sotjit.backends.native.schedule.steps import Call, Tensor
-from sotjit.prims import build as p
+from sotjit.prims import primitives as prims
+from sotjit.prims.dtypes import ITEM_SIZES
 
 _WORTH_COMPILING = 2**12  # Elements.
 
@@ -25,7 +26,7 @@ def fold_epilogues(steps: list[Loop | Call]) -> list[Loop | Call]:
     result: dict[Loop | Call, None] = {}
     for step in steps:
         if isinstance(step, Call):
-            if step.op in ("matmul", "conv") and step.written[0].space == "arena":
+            if step.prim in (prims.MATMUL, prims.CONV) and step.written[0].space == "arena":
                 waiting[step.written[0]] = step
         else:
             single = {buffer for buffer in step.buffers if buffer in waiting and uses[buffer] == 2}
@@ -55,7 +56,7 @@ def _fuse(call: Call, loop: Loop) -> Call | None:
     ):
         return None
     kinds = {whole: "full", (0,) * len(whole): "scalar"}
-    if loop.extents[-1] == shape[1 if call.op == "conv" else -1]:
+    if loop.extents[-1] == shape[1 if call.prim is prims.CONV else -1]:
         kinds.setdefault((0, 1), "column")
     loads = [k for k in range(len(loop.operands)) if k != store.operand]
     loads.sort(key=lambda k: loop.operands[k].buffer is not product.buffer)
@@ -70,7 +71,7 @@ def _fuse(call: Call, loop: Loop) -> Call | None:
 
 @functools.cache
 def _text(body: tuple[Instruction, ...], loads: tuple[int, ...], result: int, dtype: str) -> str:
-    function, lanes = Function(), machine.lanes(p.ITEM_SIZES[dtype])
+    function, lanes = Function(), machine.lanes(ITEM_SIZES[dtype])
     given = {operand: function.parameter(FLOATS[dtype].vector(lanes)) for operand in loads}
     values: list[Register] = []
     for number, (op, _, args, attr) in enumerate(body):

@@ -9,17 +9,22 @@ from collections.abc import Callable, Collection, Container, Iterable, Iterator,
 from dataclasses import dataclass, field
 
 from sotjit.prims import build as p
+from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr, Shape
+from sotjit.prims.dtypes import HALVES
+from sotjit.prims.primitives import Kind
 
-HEAVY = frozenset(
-    "matmul attention attention_grad conv conv_input_grad conv_weight_grad pool pool_grad".split()
-)
-INLINE = p.POINTWISE | p.VIEWS | {"const", "iota", "gather"}
+_INLINE_KINDS = (Kind.POINTWISE, Kind.VIEW, Kind.FORMULA)
+# The primitives whose elements a loop can compute one by one, wherever it needs them.
+_INLINE = {prims.GATHER, *(prim for prim in prims.TABLE.values() if prim.kind in _INLINE_KINDS)}
+_OVER_ARGUMENT = (Kind.REDUCTION, Kind.MERGE)  # Their loops run over their argument.
 
 # Costs are about cycles for each vector. A shared value is recomputed if it is at most _CHEAP.
 _LOAD, _CHEAP = 4, 8
-_COSTS = {"const": 0, "div": 4, "sqrt": 4, "gather": _LOAD, "fmod": 50, "quotient": 50}
-_COSTS |= dict.fromkeys(p.MATH, 12) | dict.fromkeys(p.VIEWS, 0)
+_COSTS = {prims.CONST: 0, prims.DIV: 4, prims.SQRT: 4, prims.GATHER: _LOAD}
+_COSTS |= {prims.FMOD: 50, prims.QUOTIENT: 50}
+_COSTS |= {prim: 12 for prim in prims.TABLE.values() if prim.transcendental}
+_COSTS |= {prim: 0 for prim in prims.TABLE.values() if prim.kind is Kind.VIEW}
 # Registers run out in long kernels, and LLVM's time grows faster than their length.
 _LONGEST, _MOST_ROOTS = 120, 8
 _WORTH_RECOMPUTING = 2**17  # Bytes.
@@ -27,22 +32,22 @@ _WORTH_RECOMPUTING = 2**17  # Bytes.
 
 def _addressed(value: Expr) -> Sequence[Expr]:
     """The arguments that must be in memory, under any views."""
-    if value.op in HEAVY or value.op == "check":
+    if value.kind in (Kind.COMPOUND, Kind.CHECK):
         return value.args
-    return value.args[:1] if value.op == "gather" else ()
+    return value.args[:1] if value.prim is prims.GATHER else ()
 
 
 def spreads(value: Expr) -> bool:
-    return value.op == "expand" and value.count > value.args[0].count
+    return value.prim is prims.EXPAND and value.count > value.args[0].count
 
 
 def choose_roots(
-    order: Sequence[Expr], forced: Iterable[Expr], given: Container[Expr]
+    order: Sequence[Expr], forced: Iterable[Expr], stored: Container[Expr]
 ) -> set[Expr]:
-    """`order` has arguments first. The `given` values are in memory already."""
-    roots = {*forced, *(value for value in order if value in given or value.op not in INLINE)}
-    roots.update(value for value in order if value.dtype in p.HALVES)
-    computed = [value for value in order if value not in given]
+    """`order` has arguments first. The `stored` values are in memory already."""
+    roots = {*forced, *(value for value in order if value in stored or value.prim not in _INLINE)}
+    roots.update(value for value in order if value.dtype in HALVES)
+    computed = [value for value in order if value not in stored]
     for value in computed:
         roots.update(map(p.viewed, _addressed(value)))
         if spreads(value) and (source := p.viewed(value)).args:
@@ -51,7 +56,7 @@ def choose_roots(
     user: dict[Expr, Expr | None] = {}  # The one place that would compute a value, or None.
     for value in reversed(computed):
         place = value if value in roots else user.get(value)
-        if value.op not in p.VIEWS:
+        if value.kind is not Kind.VIEW:
             place = place or value
         elif place:
             place = value  # Through a view, other elements are needed than without it.
@@ -63,11 +68,11 @@ def choose_roots(
     for value in order:
         if value not in roots:
             args = set(value.args)
-            cost[value] = _COSTS.get(value.op, 1) + sum(cost[arg] for arg in args)
+            cost[value] = _COSTS.get(value.prim, 1) + sum(cost[arg] for arg in args)
             cost[value] = 1 if spreads(value) else cost[value]
             length[value] = 1 + sum(length[arg] for arg in args)
             shared = user.get(value, value) is None and cost[value] > _CHEAP
-            if value.op in p.VIEWS or not (shared or length[value] > _LONGEST):
+            if value.kind is Kind.VIEW or not (shared or length[value] > _LONGEST):
                 continue
             roots.add(value)
         cost[value], length[value] = _LOAD, 1
@@ -80,7 +85,7 @@ def reads(value: Expr, roots: Container[Expr]) -> Iterator[tuple[Expr, bool]]:
     while stack:
         inner, aligned = stack.pop()
         for arg in inner.args:
-            entry = arg, aligned and inner.op not in p.VIEWS and arg not in _addressed(inner)
+            entry = arg, aligned and inner.kind is not Kind.VIEW and arg not in _addressed(inner)
             if entry not in seen:
                 seen.add(entry)
                 if arg in roots:
@@ -101,8 +106,8 @@ def choose_saved(
 
     def source(value: Expr) -> Expr:
         value = p.viewed(value)
-        widened = value.op == "cast" and value.args[0].dtype in p.HALVES
-        if widened or (value.op == "merge" and p.viewed(value.args[0]) in roots):
+        widened = value.prim is prims.CAST and value.args[0].dtype in HALVES
+        if widened or (value.prim is prims.MERGE and p.viewed(value.args[0]) in roots):
             return source(value.args[0])
         return value
 
@@ -118,14 +123,18 @@ def choose_saved(
         saved |= leaves if cheap else {value}
     sources: set[Expr] = set()
     for value in sorted(saved, key=lambda x: -x.serial):
-        if value.op in p.POINTWISE and value.nbytes >= _WORTH_RECOMPUTING and value not in sources:
+        if (
+            value.kind is Kind.POINTWISE
+            and value.nbytes >= _WORTH_RECOMPUTING
+            and value not in sources
+        ):
             leaves = {source(leaf) for leaf, _ in reads(value, roots)}
             # As for an activation and its input.
             if unsaved_bytes(leaves) < value.nbytes / 8 and weights.isdisjoint(leaves):
                 saved.remove(value)
                 saved |= leaves
                 sources |= leaves
-    return {value for value in saved if value.op not in ("array", "scalar")}
+    return {value for value in saved if value.prim not in (prims.ARRAY, prims.SCALAR)}
 
 
 @dataclass(eq=False)
@@ -133,14 +142,14 @@ class Group:
     """Roots that one loop computes, or a single root that needs steps of its own."""
 
     position: int
-    kind: object  # Roots of one kind can share a loop. None is no loop.
+    nest: object  # Roots with one domain and order of axes can share a loop. None is no loop.
     roots: list[Expr] = field(default_factory=list)
     reads: set[Expr] = field(default_factory=set)
 
 
 def domain(root: Expr) -> Shape:
     """What the root's loop runs over."""
-    return root.args[0].shape if root.op in p.REDUCTIONS or root.op == "merge" else root.shape
+    return root.args[0].shape if root.kind in _OVER_ARGUMENT else root.shape
 
 
 def group_roots(
@@ -157,21 +166,21 @@ def group_roots(
         loads = [
             (aliases.get(x, x), aligned and x not in aliases) for x, aligned in reads(root, roots)
         ]
-        looped = root.op in INLINE or root.op in p.REDUCTIONS or root.op == "merge"
-        kind = (domain(root), axis_order(root)) if looped else None
+        looped = root.prim in _INLINE or root.kind in _OVER_ARGUMENT
+        nest = (domain(root), axis_order(root)) if looped else None
         sources = [home[x] for x, _ in loads if x in home]
         earliest = max((source.position for source in sources), default=-1)
         siblings = [last_reader[x] for x, aligned in loads if aligned and x in last_reader]
         options = (
             group
             for group in sources + siblings
-            if kind is not None
-            and group.kind == kind
+            if nest is not None
+            and group.nest == nest
             and group.position >= earliest
             and len(group.roots) < _MOST_ROOTS
-            and all(aligned and x.op in INLINE for x, aligned in loads if home.get(x) is group)
+            and all(aligned and x.prim in _INLINE for x, aligned in loads if home.get(x) is group)
         )
-        group = next(options, None) or Group(len(groups), kind)
+        group = next(options, None) or Group(len(groups), nest)
         if not group.roots:
             groups.append(group)
         group.roots.append(root)

@@ -8,14 +8,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from sotjit.graph.sizes import hint
-from sotjit.prims import build as p
+from sotjit.prims import primitives as prims
+from sotjit.prims.attributes import Attention, Box, Permutation, Position, Regrouping
 from sotjit.prims.build import Expr, Shape
+from sotjit.prims.dtypes import ITEM_SIZES
+from sotjit.prims.primitives import Kind
 
 # For each axis of a value, a constant and a coefficient for each axis of the loop.
 Index: TypeAlias = "tuple[tuple[Any, ...], ...]"
 Order: TypeAlias = "tuple[int, ...]"  # The axes longer than 1, from the outermost in memory.
-
-CHANNELS_LAST = ("conv", "conv_input_grad", "pool", "pool_grad")
 
 
 @dataclass(eq=False)
@@ -29,7 +30,7 @@ class Buffer:
 
     @property
     def itemsize(self) -> int:
-        return p.ITEM_SIZES[self.dtype]
+        return ITEM_SIZES[self.dtype]
 
     @property
     def nbytes(self) -> Any:
@@ -83,15 +84,16 @@ def _combine(rows: Sequence[Sequence[Any]], factors: Sequence[Any], rank: int) -
 def through(view: Expr, index: Index, rank: int) -> Index:
     """The index of the same element in the view's argument."""
     source, zero = view.args[0], (0,) * (rank + 1)
-    if view.op == "expand":
+    if view.prim is prims.EXPAND:
         return tuple(zero if n == 1 else row for n, row in zip(source.shape, index))
-    if view.op == "permute":
-        return tuple(index[view.attr.index(axis)] for axis in range(source.rank))
-    if view.op == "slice":
-        one = (1, *zero[1:])
-        return tuple(_combine((one, row), pair, rank) for row, *pair in zip(index, *view.attr))
+    if view.prim is prims.PERMUTE:
+        return tuple(index[axis] for axis in view.attrs_as(Permutation).inverse)
+    if view.prim is prims.SLICE:
+        one, box = (1, *zero[1:]), view.attrs_as(Box)
+        axes = zip(index, box.starts, box.steps)
+        return tuple(_combine((one, row), (start, step), rank) for row, start, step in axes)
     rows = [zero] * source.rank
-    for (old,), new in view.attr:
+    for (old,), new in view.attrs_as(Regrouping).groups:
         steps = [math.prod(view.shape[axis] for axis in new[k + 1 :]) for k in range(len(new))]
         rows[old] = _combine([index[axis] for axis in new], steps, rank)
     return tuple(rows)
@@ -108,7 +110,7 @@ def locate(value: Expr, storage: Mapping[Expr, Access]) -> Access:
 def merged(merge: Expr, source: Access) -> Access | None:
     """A `merge` of stored elements without a copy, if the axes that it joins are evenly spaced."""
     shape, strides = merge.args[0].shape, [0] * merge.rank
-    for old, new in merge.attr:
+    for old, new in merge.attrs_as(Regrouping).groups:
         if any(source.strides[a] != source.strides[b] * shape[b] for a, b in zip(old, old[1:])):
             return None
         step = source.strides[old[-1]] if old else 0
@@ -120,20 +122,28 @@ def merged(merge: Expr, source: Access) -> Access | None:
 def preferred_order(value: Expr, orders: Mapping[Expr, Order]) -> Order:
     """The layout that is cheapest to produce, given those of the arguments."""
     plain = row_major(value.shape)
-    if value.op in CHANNELS_LAST:
+    if value.prim.gives_image:  # Channels last.
         return tuple(sorted(plain, key=lambda axis: axis == 1))
-    if value.op == "permute":
-        return tuple(value.attr.index(axis) for axis in orders[value.args[0]])
-    if value.op == "split":
-        parts = {old: new for (old,), new in value.attr}
+    if value.prim is prims.PERMUTE:
+        inverse = value.attrs_as(Permutation).inverse
+        return tuple(inverse[axis] for axis in orders[value.args[0]])
+    if value.prim is prims.SPLIT:
+        parts = {old: new for (old,), new in value.attrs_as(Regrouping).groups}
         return tuple(axis for old in orders[value.args[0]] for axis in parts[old])
-    if value.op in ("attention", "attention_grad", "extra"):  # So that the heads join again freely.
-        like = value.args[0].args[1 + value.attr] if value.op == "extra" else value.args[0]
+    if like := _laid_out_like(value):
         order = orders[like]
         return order if sorted(order) == list(plain) and order[-1:] == plain[-1:] else plain
-    if value.op not in ("matmul", "conv_weight_grad", "merge", "check"):
+    if value.kind not in (Kind.COMPOUND, Kind.MERGE, Kind.CHECK):
         for arg in value.args:
             order = tuple(axis for axis in orders[arg] if value.shape[axis] != 1)
             if len(order) == len(plain) and order != plain:
                 return order
     return plain
+
+
+def _laid_out_like(value: Expr) -> Expr | None:
+    """Attention's results follow its arguments, so that the heads join again without a copy."""
+    if value.kind is Kind.EXTRA_RESULT:
+        maker = value.args[0]
+        return maker.args[maker.prim.extra_results[value.attrs_as(Position).number]]
+    return value.args[0] if isinstance(value.attrs, Attention) else None

@@ -11,7 +11,11 @@ from sotjit.backends.native.schedule import layout
 from sotjit.backends.native.schedule.layout import Access, Buffer, Index
 from sotjit.graph.sizes import hint
 from sotjit.prims import build as p
+from sotjit.prims import primitives as prims
+from sotjit.prims.attributes import Axis, Ramp
 from sotjit.prims.build import Expr, Shape
+from sotjit.prims.dtypes import FLOATS, ITEM_SIZES
+from sotjit.prims.primitives import Kind
 
 
 class Instruction(NamedTuple):
@@ -78,7 +82,7 @@ def neutral(combine: str, dtype: str) -> Any:
     """The number that a reduction starts from."""
     if combine in ("add", "mul"):
         return int(combine == "mul")
-    limit = math.inf if dtype in p.FLOATS else 2 ** (8 * p.ITEM_SIZES[dtype] - 1)
+    limit = math.inf if dtype in FLOATS else 2 ** (8 * ITEM_SIZES[dtype] - 1)
     low, high = (0, 1) if dtype == "bool" else (-limit, limit - 1)
     return high if combine == "minimum" else low
 
@@ -142,16 +146,18 @@ class Builder:
         rank, dtype = len(self.shape), value.dtype
         if value in self.storage and value not in self.local:
             return self._add("load", dtype, attr=self._operand(self.storage[value].at(index, rank)))
-        if value.op in p.VIEWS:
+        if value.kind is Kind.VIEW:
             return self.compute(value.args[0], layout.through(value, index, rank))
-        if value.op == "const":
-            return self._add("const", dtype, attr=repr(value.attr))
-        if value.op == "iota":
+        if value.prim is prims.CONST:
+            return self._add("const", dtype, attr=repr(value.number))
+        if value.prim is prims.IOTA:
             return self._add(
-                "iota", dtype, attr=self._operand(Access(None, *value.attr).at(index, rank))
+                "iota",
+                dtype,
+                attr=self._operand(Access(None, *value.attrs_as(Ramp)).at(index, rank)),
             )
-        if value.op == "gather":
-            (table, position), axis = value.args, value.attr
+        if value.prim is prims.GATHER:
+            (table, position), axis = value.args, value.attrs_as(Axis).axis
             place = layout.locate(table, self.storage)
             shift = self._shift(
                 self.compute(position, index), table.shape[axis], place.strides[axis]
@@ -159,7 +165,7 @@ class Builder:
             place = place._replace(strides=p.resized(place.strides, axis, 0)).at(index, rank)
             return self._add("load", dtype, shift, attr=self._operand(place))
         args = [self.compute(arg, index) for arg in value.args]
-        return args[0] if value.op == "copy" else self._add(value.op, dtype, *args)
+        return args[0] if value.prim is prims.COPY else self._add(value.prim.name, dtype, *args)
 
     def store(
         self, value: Expr, place: Access, combine: str | None = None, blank: bool = False

@@ -11,7 +11,10 @@ from sotjit.backends.native.schedule import fusion, layout, loops
 from sotjit.backends.native.schedule.layout import Access, Buffer, Order
 from sotjit.backends.native.schedule.loops import Loop
 from sotjit.prims import build as p
+from sotjit.prims import primitives as prims
+from sotjit.prims.attributes import Axis, Contents, Parts, Position, Symbolic
 from sotjit.prims.build import Expr, Shape
+from sotjit.prims.primitives import Kind, Primitive
 
 
 class Tensor(NamedTuple):
@@ -21,14 +24,14 @@ class Tensor(NamedTuple):
 
 @dataclass(eq=False)
 class Call:
-    """A heavy primitive, or a "check"."""
+    """A compound primitive, or a check."""
 
-    op: str
+    prim: Primitive
     dtype: str
-    attr: Any
+    attrs: object  # Of the type `prim.attrs`.
     inputs: list[Tensor]
     outputs: list[Tensor]
-    epilogue: Any = None  # A `heavy.Epilogue`, whose further operands are `extras`.
+    epilogue: Any = None  # A `kernels.Epilogue`, whose further operands are `extras`.
     extras: Sequence[Access] = ()
 
     @property
@@ -45,26 +48,35 @@ def allocate(space: str, value: Expr) -> Buffer:
     return Buffer(space, math.prod(value.shape), value.dtype)
 
 
+def _constant_buffer(value: Expr) -> Buffer | None:
+    match value.attrs:
+        case Contents(data):
+            return Buffer("array", value.count, value.dtype, data)
+        case Symbolic(number):
+            return Buffer("scalar", value.count, value.dtype, number)
+    return None
+
+
 def _as_late_as_useful(
-    values: list[Expr], given: Collection[Expr], urgent: Collection[Expr]
+    values: list[Expr], stored: Collection[Expr], main_inputs: Collection[Expr]
 ) -> list[Expr]:
-    """Put off what does not depend on an `urgent` value until it is needed, to save memory."""
-    pressing = set(urgent)
+    """Put off what depends on none of `main_inputs` until it is needed, to save memory."""
+    in_order = set(main_inputs)
     for value in values:
-        if value not in given and not pressing.isdisjoint(value.args):
-            pressing.add(value)
+        if value not in stored and not in_order.isdisjoint(value.args):
+            in_order.add(value)
     due: dict[Expr, int] = {}
     for value in reversed(values):
-        if value in pressing or value not in due:
+        if value in in_order or value not in due:
             due[value] = value.serial
-        for arg in () if value in given else value.args:
+        for arg in () if value in stored else value.args:
             due[arg] = min(due.get(arg, due[value]), due[value])
     return sorted(values, key=lambda value: (due[value], value.serial))
 
 
 class Schedule:
     """Computes each of `targets` into its buffer, runs `checks` and writes `updates`, from the
-    `given` values.
+    `stored` values.
 
     A saved target takes the layout that suits it; `storage` then tells which.
     """
@@ -73,20 +85,22 @@ class Schedule:
         self,
         targets: Mapping[Expr, Buffer],
         checks: Sequence[Expr],
-        given: Mapping[Expr, Access],
-        urgent: Collection[Expr],
+        stored: Mapping[Expr, Access],
+        main_inputs: Collection[Expr],
         updates: Mapping[Access, Expr],
     ) -> None:
         # An input is overwritten last of all, when nothing reads it any more.
         news = {place: p.copy(x) for place, x in updates.items()}
         targets = {**targets, **{value: allocate("arena", value) for value in news.values()}}
-        self.targets, self.storage = targets, dict(given)
+        self.targets, self.storage = targets, dict(stored)
         self.orders: dict[Expr, Order] = {}
         self.aliases: dict[Expr, Expr] = {}  # Merges that need no copy, and the root they read.
-        values = _as_late_as_useful(p.reachable([*targets, *checks], given), given, urgent)
-        roots = fusion.choose_roots(values, targets, given)
+        values = _as_late_as_useful(p.reachable([*targets, *checks], stored), stored, main_inputs)
+        roots = fusion.choose_roots(values, targets, stored)
         computed = [value for value in values if self._place(value, value in roots)]
-        self.extras = {(x.args[0], x.attr): x for x in computed if x.op == "extra"}
+        self.extra_results = {
+            (x.args[0], x.attrs): x for x in computed if x.kind is Kind.EXTRA_RESULT
+        }
         groups = fusion.group_roots(computed, roots, self.aliases, self._loop_order)
         self.loops = [group.roots for group in groups]
         self.needed = set(targets).union(*(group.reads for group in groups))
@@ -101,10 +115,9 @@ class Schedule:
     def _place(self, value: Expr, is_root: bool) -> bool:
         """Choose the value's layout and its memory, if any. Tell whether a step must compute it."""
         storage = self.storage
-        if value.op in ("array", "scalar"):
-            constant = Buffer(value.op, value.count, value.dtype, value.attr)
+        if constant := _constant_buffer(value):
             storage[value] = layout.dense(constant, value.shape)
-        elif value.op == "merge" and value not in self.targets and value not in storage:
+        elif value.prim is prims.MERGE and value not in self.targets and value not in storage:
             if (base := p.viewed(value.args[0])) in storage:
                 if place := layout.merged(value, layout.locate(value.args[0], storage)):
                     storage[value], self.aliases[value] = place, self.aliases.get(base, base)
@@ -122,38 +135,41 @@ class Schedule:
         return is_root
 
     def _loop_order(self, root: Expr) -> Order:
-        if root.op == "merge":
+        if root.prim is prims.MERGE:
             return layout.row_major(root.args[0].shape)
-        return self.orders[root.args[0] if root.op in p.REDUCTIONS else root]
+        return self.orders[root.args[0] if root.kind is Kind.REDUCTION else root]
 
     def _tensor(self, value: Expr) -> Tensor:
         return Tensor(value.shape, layout.locate(value, self.storage))
 
     def _steps(self, roots: list[Expr]) -> Iterator[Loop | Call]:
         root = roots[0]
-        if root.op == "assemble":
+        if root.prim is prims.ASSEMBLE:
             yield from self._assemble(root)
-        elif root.op == "scatter":
+        elif root.prim is prims.SCATTER:
             yield from self._scatter(root)
-        elif root.op == "check":
-            yield Call("check", "bool", None, [self._tensor(root.args[0])], [])
-        elif root.op in fusion.HEAVY:
-            outputs = [self._tensor(root)]
-            for number, like in enumerate(root.args[1:3] if root.op == "attention_grad" else ()):
-                extra = self.extras.get((root, number))
-                unused = Tensor(like.shape, layout.dense(allocate("arena", like), like.shape))
-                outputs.append(self._tensor(extra) if extra else unused)
-            yield Call(root.op, root.dtype, root.attr, [*map(self._tensor, root.args)], outputs)
-        elif root.op != "extra":
+        elif root.kind is Kind.CHECK:
+            yield Call(root.prim, root.dtype, None, [self._tensor(root.args[0])], [])
+        elif root.kind is Kind.COMPOUND:
+            yield self._call(root)
+        elif root.kind is not Kind.EXTRA_RESULT:
             yield self._loop(roots)
+
+    def _call(self, root: Expr) -> Call:
+        outputs = [self._tensor(root)]
+        for number, like in enumerate(root.args[at] for at in root.prim.extra_results):
+            extra = self.extra_results.get((root, Position(number)))
+            unused = Tensor(like.shape, layout.dense(allocate("arena", like), like.shape))
+            outputs.append(self._tensor(extra) if extra else unused)
+        return Call(root.prim, root.dtype, root.attrs, [*map(self._tensor, root.args)], outputs)
 
     def _loop(self, roots: list[Expr]) -> Loop:
         builder = loops.Builder(fusion.domain(roots[0]), self.storage, roots)
         for root in roots:
             place = self.storage[root]
-            if root.op in p.REDUCTIONS:
-                builder.store(root.args[0], place, p.REDUCTIONS[root.op], blank=True)
-            elif root.op == "merge":
+            if combine := root.prim.combine:
+                builder.store(root.args[0], place, combine.name, blank=True)
+            elif root.prim is prims.MERGE:
                 assert place.buffer
                 builder.store(root.args[0], layout.dense(place.buffer, root.args[0].shape))
             elif root in self.needed:
@@ -163,17 +179,18 @@ class Schedule:
         return builder.finish(self._loop_order(roots[0]))
 
     def _assemble(self, root: Expr) -> Iterator[Loop]:
-        boxes, mode = root.attr
+        boxes, overlap = root.attrs_as(Parts)
         for number, (part, box) in enumerate(zip(root.args, boxes)):
-            place = self._tensor(Expr("slice", (root,), part.shape, root.dtype, box)).access
+            place = self._tensor(Expr(prims.SLICE, (root,), part.shape, root.dtype, box)).access
             builder = loops.Builder(part.shape, self.storage)
-            builder.store(part, place, "add" if number and mode == "add" else None)
+            builder.store(part, place, "add" if number and overlap == "add" else None)
             yield builder.finish(layout.order_by(self.storage[root].strides, part.shape))
 
     def _scatter(self, root: Expr) -> Iterator[Loop]:
         (source, position), place = root.args, self.storage[root]
         assert place.buffer
         builder = loops.Builder(source.shape, self.storage)
-        builder.scatter(source, place, position, root.attr, root.shape[root.attr])
+        axis = root.attrs_as(Axis).axis
+        builder.scatter(source, place, position, axis, root.shape[axis])
         yield loops.fill(place.buffer, 0)
         yield builder.finish(self.orders[source])

@@ -1,0 +1,128 @@
+"""What a primitive takes besides tensors. Each record of `primitives` names one of these types."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from sotjit.graph.sizes import Size, Sym
+
+Overlap: TypeAlias = Literal["disjoint", "over", "add"]
+PoolKind: TypeAlias = Literal["max", "avg", "sum"]
+
+
+class Constant(NamedTuple):
+    value: bool | int | float
+
+
+class Symbolic(NamedTuple):
+    """A number that is known only at run time."""
+
+    number: Sym
+
+
+class Contents(NamedTuple):
+    """The elements of an array, in row-major order."""
+
+    data: bytes
+
+
+class Ramp(NamedTuple):
+    """Element i is `start + sum(i * steps)`."""
+
+    start: Size
+    steps: tuple[int, ...]
+
+
+class Permutation(NamedTuple):
+    """For each axis of the result, the argument's axis."""
+
+    order: tuple[int, ...]
+
+    @property
+    def inverse(self) -> tuple[int, ...]:
+        return tuple(self.order.index(axis) for axis in range(len(self.order)))
+
+
+class Box(NamedTuple):
+    """Where a part lies in a tensor: element i of an axis is at `start + i * step`."""
+
+    starts: tuple[Size, ...]
+    steps: tuple[int, ...]
+
+    @classmethod
+    def along(cls, rank: int, axis: int = 0, start: Size = 0, step: int = 1) -> Box:
+        starts = tuple(start if dim == axis else 0 for dim in range(rank))
+        return cls(starts, tuple(step if dim == axis else 1 for dim in range(rank)))
+
+
+class AxisGroup(NamedTuple):
+    """Axes of a reshape's argument, and the axes of its result that hold the same elements."""
+
+    old: tuple[int, ...]
+    new: tuple[int, ...]
+
+
+class Regrouping(NamedTuple):
+    """Axes of size 1 are in no group."""
+
+    groups: tuple[AxisGroup, ...]
+
+
+class Axes(NamedTuple):
+    axes: tuple[int, ...]
+
+
+class Axis(NamedTuple):
+    axis: int
+
+
+class Parts(NamedTuple):
+    """Where each argument lies in the result.
+
+    The parts are "disjoint" and cover it, or else the first is whole, and the others are written
+    "over" it or "add" to it.
+    """
+
+    boxes: tuple[Box, ...]
+    overlap: Overlap
+
+
+class Window(NamedTuple):
+    """One entry for each spatial axis. The padding after the image follows from the shapes."""
+
+    strides: tuple[Size, ...]
+    padding: tuple[Size, ...]
+    dilations: tuple[int, ...]
+
+
+class Conv(NamedTuple):
+    window: Window
+    groups: int
+
+
+class Pool(NamedTuple):
+    """An "avg" is the mean of the elements inside the image."""
+
+    kind: PoolKind
+    kernel: tuple[Size, ...]
+    window: Window
+
+
+class Attention(NamedTuple):
+    scale: float
+
+
+class Position(NamedTuple):
+    """Which of a primitive's `extra_results`, from 0."""
+
+    number: int
+
+
+class Softmax(NamedTuple):
+    axis: int  # From the end, so it is negative.
+
+
+class Composite(NamedTuple):
+    gradient: Callable[..., Any]
+    pattern: Softmax | None  # What it computes, where a pass needs to know.

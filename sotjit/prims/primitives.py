@@ -1,0 +1,157 @@
+"""The table of primitives: one record for each, from which the passes learn what it is.
+
+A concern that needs code for each primitive keeps a table keyed by these records, as `autodiff`
+does for gradients and `verifier` for shapes.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from sotjit.prims import attributes
+from sotjit.prims.dtypes import DTYPES, FLOATS, HALVES, INTEGERS, NUMBERS
+
+
+class Kind(enum.Enum):
+    DATA = "elements that are passed in or held"
+    FORMULA = "each element follows from its position"
+    POINTWISE = "each element follows from the arguments' elements at its position"
+    VIEW = "each element is the argument's, at a position that is linear in its own"
+    MERGE = "a reshape that joins axes, and so is a view only of some layouts"
+    REDUCTION = "combines elements along axes, which stay with size 1"
+    INDEXING = "moves elements to or from given places"
+    COMPOUND = "a whole product, convolution, pooling or attention"
+    EXTRA_RESULT = "a further result of its argument"
+    CHECK = "fails the call if its argument is true"
+    MARKER = "means its first argument, and guides differentiation until `simplify` drops it"
+
+
+TABLE: dict[str, Primitive] = {}
+
+
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
+class Primitive:
+    """Making a record enters it into `TABLE`. Records are compared by identity."""
+
+    name: str
+    kind: Kind
+    arity: int  # The least number of arguments.
+    dtypes: tuple[str, ...] = DTYPES  # What it may compute in.
+    attrs: type | None = None
+    optional: int | None = 0  # How many more arguments it may take. None is any number.
+    fold: Callable[..., np.generic] | None = None  # The same on NumPy's scalars, bit for bit.
+    compares: bool = False  # Its result is bool, whatever it computes in.
+    transcendental: bool = False
+    combine: Primitive | None = None  # What a reduction joins two elements with.
+    reshapes: bool = False  # It keeps the elements in their row-major order.
+    gives_image: bool = False  # Its result's axes are batch, channels and space.
+    extra_results: tuple[int, ...] = ()  # For each, the argument that has its shape.
+
+    def __post_init__(self) -> None:
+        assert self.name not in TABLE
+        TABLE[self.name] = self
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def named(name: str) -> Primitive:
+    return TABLE[name]
+
+
+INPUT = Primitive("input", Kind.DATA, 0)
+ARRAY = Primitive("array", Kind.DATA, 0, attrs=attributes.Contents)
+SCALAR = Primitive("scalar", Kind.DATA, 0, ("float64", "int64"), attributes.Symbolic)
+CONST = Primitive("const", Kind.FORMULA, 0, attrs=attributes.Constant)
+IOTA = Primitive("iota", Kind.FORMULA, 0, ("int64",), attributes.Ramp)
+
+# Pointwise primitives take arguments of their own shape, so broadcasting is an explicit `expand`.
+ADD = Primitive("add", Kind.POINTWISE, 2, NUMBERS, fold=np.add)
+SUB = Primitive("sub", Kind.POINTWISE, 2, NUMBERS, fold=np.subtract)
+MUL = Primitive("mul", Kind.POINTWISE, 2, fold=np.multiply)
+DIV = Primitive("div", Kind.POINTWISE, 2, FLOATS, fold=np.divide)
+QUOTIENT = Primitive("quotient", Kind.POINTWISE, 2, INTEGERS)  # Rounded towards zero.
+FMOD = Primitive("fmod", Kind.POINTWISE, 2, FLOATS)
+MAXIMUM = Primitive("maximum", Kind.POINTWISE, 2)
+MINIMUM = Primitive("minimum", Kind.POINTWISE, 2)
+FMAX = Primitive("fmax", Kind.POINTWISE, 2, FLOATS)  # It ignores a NaN in its second argument.
+NEG = Primitive("neg", Kind.POINTWISE, 1, NUMBERS, fold=np.negative)
+ABS = Primitive("abs", Kind.POINTWISE, 1, NUMBERS)
+SQRT = Primitive("sqrt", Kind.POINTWISE, 1, FLOATS, fold=np.sqrt)
+FLOOR = Primitive("floor", Kind.POINTWISE, 1, FLOATS)
+CEIL = Primitive("ceil", Kind.POINTWISE, 1, FLOATS)
+TRUNC = Primitive("trunc", Kind.POINTWISE, 1, FLOATS)
+
+POW = Primitive("pow", Kind.POINTWISE, 2, FLOATS, transcendental=True)
+EXP = Primitive("exp", Kind.POINTWISE, 1, FLOATS, transcendental=True)
+EXPM1 = Primitive("expm1", Kind.POINTWISE, 1, FLOATS, transcendental=True)
+LOG = Primitive("log", Kind.POINTWISE, 1, FLOATS, transcendental=True)
+LOG1P = Primitive("log1p", Kind.POINTWISE, 1, FLOATS, transcendental=True)
+TANH = Primitive("tanh", Kind.POINTWISE, 1, FLOATS, transcendental=True)
+SIGMOID = Primitive("sigmoid", Kind.POINTWISE, 1, FLOATS, transcendental=True)
+ERF = Primitive("erf", Kind.POINTWISE, 1, FLOATS, transcendental=True)
+SIN = Primitive("sin", Kind.POINTWISE, 1, FLOATS, transcendental=True)
+COS = Primitive("cos", Kind.POINTWISE, 1, FLOATS, transcendental=True)
+
+LT = Primitive("lt", Kind.POINTWISE, 2, fold=np.less, compares=True)
+LE = Primitive("le", Kind.POINTWISE, 2, fold=np.less_equal, compares=True)
+EQ = Primitive("eq", Kind.POINTWISE, 2, fold=np.equal, compares=True)
+NE = Primitive("ne", Kind.POINTWISE, 2, fold=np.not_equal, compares=True)
+AND = Primitive("and", Kind.POINTWISE, 2, (*INTEGERS, "bool"), fold=np.bitwise_and)
+OR = Primitive("or", Kind.POINTWISE, 2, (*INTEGERS, "bool"), fold=np.bitwise_or)
+XOR = Primitive("xor", Kind.POINTWISE, 2, (*INTEGERS, "bool"), fold=np.bitwise_xor)
+WHERE = Primitive("where", Kind.POINTWISE, 3)  # (test, if true, if false)
+CAST = Primitive("cast", Kind.POINTWISE, 1, (*DTYPES, *HALVES))
+COPY = Primitive("copy", Kind.POINTWISE, 1)
+
+EXPAND = Primitive("expand", Kind.VIEW, 1)
+PERMUTE = Primitive("permute", Kind.VIEW, 1, attrs=attributes.Permutation)
+SLICE = Primitive("slice", Kind.VIEW, 1, attrs=attributes.Box)
+SPLIT = Primitive("split", Kind.VIEW, 1, attrs=attributes.Regrouping, reshapes=True)
+MERGE = Primitive("merge", Kind.MERGE, 1, attrs=attributes.Regrouping, reshapes=True)
+
+SUM = Primitive("sum", Kind.REDUCTION, 1, NUMBERS, attributes.Axes, combine=ADD)
+PROD = Primitive("prod", Kind.REDUCTION, 1, DTYPES, attributes.Axes, combine=MUL)
+MAX = Primitive("max", Kind.REDUCTION, 1, DTYPES, attributes.Axes, combine=MAXIMUM)
+MIN = Primitive("min", Kind.REDUCTION, 1, DTYPES, attributes.Axes, combine=MINIMUM)
+NANMAX = Primitive("nanmax", Kind.REDUCTION, 1, FLOATS, attributes.Axes, combine=FMAX)
+
+# (table, index), like `take_along_axis`. An index out of range is clamped.
+GATHER = Primitive("gather", Kind.INDEXING, 2, attrs=attributes.Axis)
+# (elements, index): adds the elements into zeros, where `gather` would read them.
+SCATTER = Primitive("scatter", Kind.INDEXING, 2, FLOATS, attributes.Axis)
+ASSEMBLE = Primitive("assemble", Kind.INDEXING, 1, attrs=attributes.Parts, optional=None)
+
+# (a, b), where b is one matrix or has the batch of a.
+MATMUL = Primitive("matmul", Kind.COMPOUND, 2, FLOATS)
+# (q, k, v[, mask]): softmax(scale * q @ k.T + mask) @ v.
+ATTENTION = Primitive("attention", Kind.COMPOUND, 3, FLOATS, attributes.Attention, optional=1)
+# (q, k, v, the result's gradient[, mask]): the gradient of q, and then those of k and v.
+ATTENTION_GRAD = Primitive(
+    "attention_grad", Kind.COMPOUND, 4, FLOATS, attributes.Attention, 1, extra_results=(1, 2)
+)
+# (image, weight)
+CONV = Primitive("conv", Kind.COMPOUND, 2, FLOATS, attributes.Conv, gives_image=True)
+# (the result's gradient, weight). It is also the transposed convolution.
+CONV_INPUT_GRAD = Primitive(
+    "conv_input_grad", Kind.COMPOUND, 2, FLOATS, attributes.Conv, gives_image=True
+)
+# (image, the result's gradient)
+CONV_WEIGHT_GRAD = Primitive("conv_weight_grad", Kind.COMPOUND, 2, FLOATS, attributes.Conv)
+POOL = Primitive("pool", Kind.COMPOUND, 1, FLOATS, attributes.Pool, gives_image=True)
+# (image, the result's gradient). Only "max" reads the image, so the others repeat the gradient.
+POOL_GRAD = Primitive("pool_grad", Kind.COMPOUND, 2, FLOATS, attributes.Pool, gives_image=True)
+EXTRA_RESULT = Primitive("extra_result", Kind.EXTRA_RESULT, 1, attrs=attributes.Position)
+
+CHECK = Primitive("check", Kind.CHECK, 1, ("bool",))
+
+DETACH = Primitive("detach", Kind.MARKER, 1, FLOATS)
+# One backward pass ends here with the gradient so far, and another starts.
+GRAD_BOUNDARY = Primitive("grad_boundary", Kind.MARKER, 1, FLOATS)
+# (result, *inputs): a composite with a gradient rule of its own.
+CUSTOM = Primitive("custom", Kind.MARKER, 2, FLOATS, attributes.Composite, optional=None)
+CHECKED = Primitive("checked", Kind.MARKER, 2)  # (value, check)
