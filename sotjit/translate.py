@@ -17,8 +17,10 @@ from sotjit.cpython.decode import Listing
 from sotjit.diagnostics import events
 from sotjit.diagnostics.events import FragmentInfo
 from sotjit.diagnostics.verify import verified
+from sotjit.guards.checks import Guards
+from sotjit.guards.names import ARGS, KWARGS
 from sotjit.guards.shapes import Shapes
-from sotjit.guards.sources import STATE, Guards, Source
+from sotjit.guards.sources import STATE, Item, Name
 from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.machine import Handler, Interpreter, Stopped
 from sotjit.interpreter.shortcuts import answer_break
@@ -151,7 +153,7 @@ def _enforce(t: Interpreter, cause: Break, info: BreakInfo, at: Origin) -> None:
 
 def _trace(t: Interpreter, positions: Positions, state: list[Any]) -> Value | None:
     """The call's result, or None if the trace stopped before that."""
-    values = [Lazy(t.heap, Source("{}[{}]", STATE, at), real) for at, real in enumerate(state)]
+    values = [Lazy(t.heap, Item(STATE, at), real) for at, real in enumerate(state)]
     require_plain_eager(t)
     if positions:
         resume(t, positions, values)
@@ -173,7 +175,7 @@ def _resumption(t: Interpreter, reason: Reason) -> Resumption:
 
 def _start(t: Interpreter, values: list[Any]) -> Any:
     is_function = type(values[0].real) in (FunctionType, MethodType)
-    for value, name in zip(values, ("the function" if is_function else "self", "args", "kwargs")):
+    for value, name in zip(values, (Name("the function" if is_function else "self"), ARGS, KWARGS)):
         value.source.label = name
     function, args, kwargs = (value.force() for value in values)
     keywords = {key.python(): value for key, value in kwargs.load().values()}

@@ -17,8 +17,8 @@ from sotjit.codegen.steps import Step
 from sotjit.codegen.writer import Writer
 from sotjit.cpython._objects import set_handled
 from sotjit.graph.ir import Graph
-from sotjit.guards.compiler import Diagnosis
-from sotjit.guards.sources import Guards
+from sotjit.guards.checks import Guards
+from sotjit.guards.diagnosis import Diagnosis
 from sotjit.interpreter.machine import Interpreter
 from sotjit.values.base import Value
 
@@ -91,5 +91,5 @@ def plain_fragment(guards: Guards, step: Step, name: str) -> Fragment:
 
 def _fragment(guards: Guards, writer: Writer, body: list[str], name: str) -> Fragment:
     return Fragment(
-        writer.function(body, f"<sotjit fragment of {name}>"), Diagnosis(guards, writer.program)
+        writer.function(body, f"<sotjit fragment of {name}>"), Diagnosis(guards, writer.checklist)
     )

@@ -12,6 +12,7 @@ from sotjit import config
 from sotjit.breaks import BreakInfo
 from sotjit.diagnostics import wording
 from sotjit.graph.ir import Graph, Node
+from sotjit.guards.statements import Statement
 
 
 @dataclass(frozen=True)
@@ -24,23 +25,13 @@ class Recompile:
     guard: str
     old: str | None
     new: str
+    subject: str  # What the guard is about, whichever value it expects.
+    hint: str
 
     @property
     def cause(self) -> str:
         was = "" if self.old is None else f"was {self.old}, "
         return f"`{self.guard}` failed: {was}now {self.new}"
-
-    @property
-    def hint(self) -> str:
-        if ".shape) ==" in self.guard or ".dtype" in self.guard or self.guard.startswith("type("):
-            return "Each type, dtype and rank is compiled once. Convert the value before the call."
-        if ".shape" in self.guard:
-            return "A size turns symbolic when it changes; dynamic=True does so from the start."
-        if self.guard.startswith("len("):
-            return "Loops are unrolled. Keep the length the same, or decorate only the body."
-        if {self.old, self.new} & {"True", "False", "None"}:
-            return "Each setting of a flag is compiled once."
-        return "Keep it the same, or compute what depends on it outside and pass in a tensor."
 
     def __str__(self) -> str:
         return f"{self.filename}:{self.lineno}: {self.function} was recompiled, as {self.cause}"
@@ -53,7 +44,7 @@ class FragmentInfo:
     function: str
     filename: str
     lineno: int
-    guards: Sequence[str] = ()
+    guards: Sequence[Statement] = ()
     lines: Collection[tuple[str, int]] = ()  # The user's that were traced, if anyone listens.
     graph: Graph | None = None
     groups: Sequence[Sequence[Node]] = ()  # The nodes that run natively, by kernel.

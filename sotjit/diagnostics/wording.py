@@ -1,33 +1,31 @@
-"""Puts guards into the user's terms, and tells those about their data from the routine ones."""
+"""Sorts guards by their interest to the user, and says what changed when one fails."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-_ATTRIBUTE = re.compile(r"\.__dict__(?:\['_(?:parameters|buffers|sub_layers)'\])?\['(\w+)'\]")
-_PUBLIC_NAMES = {"_has_grad()": "paddle.is_grad_enabled()"}
-_EXACT_FLOAT = re.compile(r"\.hex\(\) == '(-?0x[\da-f]\.[\da-f]+p[+-]\d{1,4})'$")
-_END_OF_LOOP = re.compile(r"not (range\(.*\))\[(\d+):\]")
-_BRACKETED_NUMBER = re.compile(r"(?<![\w\])])\((\d[\d.]*)\)")
-_BRACKETED_TWICE = re.compile(r"\((\([^(),]*\))\)")
-_SHAPE = re.compile(r"(.*\.shape) == \[(.+)\]")
-_EQUATION = re.compile(r"(.*?) (?:==|is) (?!not |an? |the |absent|unset)(.*)")
-_ON_A_VALUE = re.compile(r" [=!<>]= | [<>] | is (True|False|None|not .*)$|\.dtype is paddle|^not ")
-_ON_MACHINERY = re.compile(
-    r"__\w+__|\((args|kwargs)\)|<unnamed|^may_be_active"
-    r"|^(not )?(len\(|repr\()?(_|in_\w+\(|issubclass\(|paddle\.(?!is_grad))"
-    r"|\._(forward_\w+_hooks|sub_layers|parameters|buffers)\)|\._?name is None$"
-)
-_PARAMETER = re.compile(r"type\((.*)\) is EagerParamBase")
-_TENSOR_FACT = re.compile(r"(.*)\.(shape\[\d+\]|shape|dtype|stop_gradient) ")
+from sotjit.cpython._objects import MISSING
+from sotjit.guards.names import describe
+from sotjit.guards.sources import Aspect
+from sotjit.guards.statements import Role, Statement
+
+_ONCE_EACH = "Each type, dtype and rank is compiled once. Convert the value before the call."
+HINTS = {
+    **dict.fromkeys((Aspect.TYPE, Aspect.DTYPE, Aspect.RANK), _ONCE_EACH),
+    Aspect.SIZE: "A size turns symbolic when it changes; dynamic=True does so from the start.",
+    Aspect.LENGTH: "Loops are unrolled. Keep the length the same, or decorate only the body.",
+    Aspect.FLAG: "Each setting of a flag is compiled once.",
+    Aspect.VALUE: "Keep it the same, or compute what depends on it outside and pass in a tensor.",
+}
 
 
 class SortedGuards(NamedTuple):
-    notable: list[str]  # On the user's arguments, attributes and globals.
+    """The distinct texts for each `Role`."""
+
+    notable: list[str]
     on_parameters: list[str]
-    routine: list[str]  # On types, on the identity of code, and on libraries' own state.
+    routine: list[str]
 
     def summary(self) -> str:
         routine = f"{len(self.routine)} routine checks of types, functions and library state"
@@ -35,53 +33,47 @@ class SortedGuards(NamedTuple):
         return f"also {parameters if self.on_parameters else ''}{routine}"
 
 
-def reword(guard: str) -> str:
-    guard = _ATTRIBUTE.sub(r".\1", guard)
-    guard = _EXACT_FLOAT.sub(lambda match: f" == {float.fromhex(match[1])}", guard)
-    guard = _END_OF_LOOP.sub(r"len(\1) <= \2", guard)
-    guard = _BRACKETED_TWICE.sub(r"\1", _BRACKETED_NUMBER.sub(r"\1", guard))
-    for private, public in _PUBLIC_NAMES.items():
-        guard = guard.replace(private, public)
-    return guard
+class Change(NamedTuple):
+    guard: str
+    old: str | None
+    new: str
+    subject: str
+    hint: str
 
 
-def _by_axis(guard: str) -> list[str]:
-    if match := _SHAPE.fullmatch(guard):
-        return [f"{match[1]}[{axis}] == {size}" for axis, size in enumerate(match[2].split(", "))]
-    return [guard]
-
-
-def sort_guards(guards: Iterable[str]) -> SortedGuards:
-    texts = dict.fromkeys(part for guard in guards for part in _by_axis(reword(guard)))
-    parameters = {match[1] for text in texts if (match := _PARAMETER.fullmatch(text))}
+def sort_guards(guards: Iterable[Statement]) -> SortedGuards:
+    distinct: dict[str, Statement] = {}
+    for guard in guards:
+        for part in [guard.on_axis(axis) for axis in range(len(guard.sizes))] or [guard]:
+            distinct.setdefault(part.text, part)
     result = SortedGuards([], [], [])
-    for text in texts:
-        if (fact := _TENSOR_FACT.match(text)) and fact[1] in parameters:
-            result.on_parameters.append(text)
-        elif _ON_A_VALUE.search(text) and not _ON_MACHINERY.search(text):
-            result.notable.append(text)
-        else:
-            result.routine.append(text)
-    result.notable.sort(key=lambda text: max(subject(text).count("."), 1))
+    for guard in sorted(distinct.values(), key=_distance):
+        result[guard.role].append(guard.text)
     return result
 
 
-def change(guard: str, found: str) -> tuple[str, str | None, str]:
-    """A failed guard, narrowed to one axis if it is on a shape, with the old and new value."""
-    guard = reword(guard)
-    if match := _SHAPE.fullmatch(guard):
-        old, new = match[2].split(", "), found.strip("[]").split(", ")
-        changed = [axis for axis, sizes in enumerate(zip(old, new)) if sizes[0] != sizes[1]]
-        if len(old) == len(new) and len(changed) == 1:
-            return _by_axis(guard)[changed[0]], old[changed[0]], new[changed[0]]
-    if guard.startswith("len(") and ".shape) ==" in guard:
-        found = str(found.count(",") + (found != "[]"))
-    if guard.startswith("type(") and (instance := re.fullmatch(r"<(\w+) object>", found)):
-        found = instance[1]
-    equation = None if guard.startswith("not ") else _EQUATION.fullmatch(guard)
-    return guard, equation[2] if equation else None, found
+def _distance(guard: Statement) -> int:
+    """Arguments and their own attributes come before what lies deep inside a model."""
+    return max(guard.depth, 1) if guard.role is Role.NOTABLE else 0
 
 
-def subject(guard: str) -> str:
-    """What a guard is about, whichever value it expects."""
-    return re.split(r" (?:[=!<>]=|[<>]|is) ", guard.removeprefix("not "), maxsplit=1)[0]
+def change(guard: Statement, found: Any) -> Change:
+    """A failed guard with the old and new value, narrowed to one axis if it is on a shape."""
+    aspect = guard.aspect
+    if found is MISSING:
+        return Change(guard.text, guard.expected, "absent", guard.subject, HINTS[aspect])
+    if aspect is Aspect.TYPE:
+        found = type(found)
+    elif issubclass(type(found), list):  # Such as `paddle.Size`.
+        found = list.copy(found)
+    if aspect is Aspect.SIZE and type(found) is list:
+        changed = [axis for axis, (old, new) in enumerate(zip(guard.sizes, found)) if old != new]
+        if len(found) != len(guard.sizes):
+            aspect = Aspect.RANK
+        elif len(changed) == 1:
+            guard, found = guard.on_axis(changed[0]), found[changed[0]]
+    elif aspect is Aspect.LENGTH and type(found) is range:
+        found = max(-((found.start - found.stop) // found.step), 0)  # `len` may overflow.
+    elif aspect is Aspect.VALUE and (found is None or type(found) is bool):
+        aspect = Aspect.FLAG
+    return Change(guard.text, guard.expected, describe(found), guard.subject, HINTS[aspect])

@@ -1,6 +1,6 @@
-/* Runs the guard programs that compiler.py assembles.
+/* Runs the checklists that compiler.py assembles.
  *
- * A program is a list of ints: the number of registers, then for each instruction its operation, its
+ * A checklist is a list of ints: the number of registers, then for each instruction its operation, its
  * number of operands and the operands. Operand i >= 0 is a register and ~i is a constant. Register 0
  * holds the state, and each read fills the next one. A read that raises counts as a failed check.
  */
@@ -8,7 +8,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-/* In the order of `Op` in compiler.py. */
+/* In the order of `Opcode` in compiler.py. */
 enum { ITEM, ATTRIBUTE, METHOD, LOOKUP, DICT, LENGTH, CALL, HAS_TYPE, IS, IS_NOT, EQUAL, LACKS,
        TRUE, FALSE, BODY };
 
@@ -33,11 +33,11 @@ static PyObject *item(PyObject *container, PyObject *key) {
     return Py_XNewRef(PyDict_GetItemWithError(container, key));
 }
 
-/* (program, constants, state): the body's result, or None if a check fails. When `diagnosing`, the
+/* (code, constants, state): the body's result, or None if a check fails. When `diagnosing`, the
  * body does not run, and a failure gives (the instruction's number, the registers so far). */
 static PyObject *execute(PyObject *const *args, Py_ssize_t count, int diagnosing) {
     if (count != 3 || !PyBytes_Check(args[0]) || !PyTuple_Check(args[1]))
-        return PyErr_Format(PyExc_TypeError, "expected a program, its constants and a state");
+        return PyErr_Format(PyExc_TypeError, "expected a checklist's code, its constants and a state");
     const int *code = (const int *)PyBytes_AS_STRING(args[0]);
     PyObject **constants = &PyTuple_GET_ITEM(args[1], 0), *result = NULL, *few[ON_STACK];
     PyObject **registers = *code <= ON_STACK ? few : PyMem_New(PyObject *, *code);

@@ -1,143 +1,166 @@
-"""Assembles sources and guards into a program for _checker.c, which reads each source once.
-
-The common forms have an operation of their own. Any other becomes a call of a small Python
-function, so a new kind of guard needs no change here.
-"""
+"""Assembles sources and guards into a checklist for _checker.c, which reads each source once."""
 
 from __future__ import annotations
 
 import array
-import bisect
 import enum
 import functools
-import re
+import operator
 import sys
 import weakref
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from sotjit.cpython import _objects
+from sotjit.cpython.flags import IMMUTABLE_TYPE
 from sotjit.graph import sizes
-from sotjit.guards import _checker
-from sotjit.guards.sources import READABLE, STATE, Guards, Source, describe
+from sotjit.graph.sizes import Sym
+from sotjit.guards import _checker, checks, sources
+from sotjit.guards.checks import Guard, Guards
+from sotjit.guards.sources import STATE, Operand, Source
 
-IMMUTABLE_TYPE = 1 << 8  # A flag of a type.
-# What the forms of sources, and of the code that builds values, may refer to.
-NAMESPACE = {
-    **sizes.NAMESPACE,
-    **{name: getattr(_objects, name) for name in ("MISSING", "lookup", "instance_dict")},
-}
-
-Op = enum.IntEnum(
-    "Op",
+Opcode = enum.IntEnum(
+    "Opcode",
     "ITEM ATTRIBUTE METHOD LOOKUP DICT LENGTH CALL HAS_TYPE IS IS_NOT EQUAL LACKS TRUE FALSE BODY",
     start=0,
 )
-_FORMS = {
-    "{0}[{1}]": Op.ITEM,
-    "lookup({0}, {1})": Op.LOOKUP,
-    "instance_dict({0})": Op.DICT,
-    "len({0})": Op.LENGTH,
-}
-_CHECKS = {
-    "type({0}) is {1}": Op.HAS_TYPE,
-    "{0} is {1}": Op.IS,
-    "{0} is not {1}": Op.IS_NOT,
-    "{0} == {1}": Op.EQUAL,
-    "{1} not in {0}": Op.LACKS,
-    "{0}": Op.TRUE,
-    "not {0}": Op.FALSE,
-}
-_ATTRIBUTE = re.compile(r"\{0\}\.(\w+)(\(\))?")
-_CALL = re.compile(r"\{\d+\}\((\{\d+\}(, )?)*\)")
-_SYMBOL = re.compile(r"(?<![\w.'])s\d+\b")
 
 
-@functools.lru_cache(4096)
-def _parse(form: str, count: int, checking: bool) -> tuple[Op | None, tuple[Any, ...]]:
-    """A form's operation and operands: an int for a part, and anything else for a constant."""
-    numbered = form.format(*(f"{{{at}}}" for at in range(count)))
-    slots = tuple(map(int, re.findall(r"\{(\d+)\}", numbered)))
-    if (op := (_CHECKS if checking else _FORMS).get(numbered)) is not None:
-        return op, tuple(sorted(slots))
-    if checking:
-        return (Op.IS, (0, _objects.MISSING)) if numbered == "{0} is MISSING" else (None, ())
-    if found := _ATTRIBUTE.fullmatch(numbered):
-        return Op.METHOD if found[2] else Op.ATTRIBUTE, (0, sys.intern(found[1]))
-    if _CALL.fullmatch(numbered):
-        return Op.CALL, slots
-    names = [f"p{at}" for at in range(count)]
-    return Op.CALL, (_function(names, form.format(*names)), *range(count))
+class Checklist:
+    """It starts with the guards. Further reads may be added until it is given a body.
 
-
-def _function(parameters: list[str], expression: str) -> Callable[..., Any]:
-    return eval(f"lambda {', '.join(parameters)}: {expression}", NAMESPACE)
-
-
-class Program:
-    """It starts with the guards. Further reads may be added until it is given a body."""
+    A location is a register if it is 0 or more, and otherwise the complement of a constant's index.
+    """
 
     def __init__(self, guards: Guards) -> None:
         self.symbols, self.transient = guards.symbols, guards.transient
         self.code = array.array("i", [1])
         self.length = 0
         self.constants: list[Any] = []
-        self.operands: dict[Any, int] = {STATE: 0}  # By source or `Sym`, or by a constant's id.
+        self.locations: dict[object, int] = {STATE: 0}  # By source or `Sym`, or by a constant's id.
         self.checked: list[tuple[int, int]] = []  # Where each guard ends, and what it is about.
-        for check in guards.checks:
-            self._check(check)
+        for guard in guards.checks:
+            subject = guard.subject
+            if type(subject) is Sym and subject.op in sizes.COMPARISONS:
+                subject = subject.args[0]
+            about = self.locate(subject)
+            self._check(guard)
+            self.checked.append((self.length, about))
 
-    def operand(self, part: Any) -> int:
-        """The register or constant that holds a part of a source."""
-        key = part if type(part) in (Source, sizes.Sym) else id(part)
-        if (operand := self.operands.get(key)) is None:
-            operand = self.operands[key] = self._load(part)
-        return operand
+    def locate(self, operand: Any) -> int:
+        """Where the operand's value is, after any reads that this takes."""
+        is_source = issubclass(type(operand), Source)
+        key = operand if is_source or type(operand) is Sym else id(operand)
+        if (location := self.locations.get(key)) is None:
+            if is_source:
+                location = self._read(operand)
+            elif type(operand) is Sym:
+                location = self._compute(operand)
+            else:
+                location = self._hold(operand)
+            self.locations[key] = location
+        return location
 
-    def _load(self, part: Any) -> int:
-        if type(part) is Source:
-            if part.form == "{}":
-                return self.operand(part.parts[0])
-            return self._emit(*_parse(part.form, len(part.parts), False), part.parts)
-        if type(part) is sizes.Sym:
-            if part.op == "symbol":
-                return self.operand(self.symbols[part])
-            symbols = sorted(sizes.symbols_in(part), key=repr)
-            function = _function([symbol.text for symbol in symbols], part.text)
-            return self._emit(Op.CALL, (function, *range(len(symbols))), symbols)
-        if id(part) in self.transient:
-            raise self.transient[id(part)]
-        if _is_local(part):
-            register = self._emit(Op.CALL, (weakref.ref(part),), ())
-            self._add(Op.IS_NOT, [register, self.operand(None)])
+    def _read(self, source: Source) -> int:
+        at = self.locate
+        match source:
+            case sources.Item():
+                return self._add(Opcode.ITEM, at(source.base), at(source.key))
+            case sources.Attribute():
+                return self._add(Opcode.ATTRIBUTE, at(source.base), at(sys.intern(source.name)))
+            case sources.ClassEntry():
+                return self._add(Opcode.LOOKUP, at(source.cls), at(source.name))
+            case sources.Namespace():
+                return self._add(Opcode.DICT, at(source.base))
+            case sources.Method():
+                return self._add(Opcode.METHOD, at(source.base), at(sys.intern(source.name)))
+            case sources.Length():
+                return self._add(Opcode.LENGTH, at(source.base))
+            case sources.Fixed():
+                return at(source.value)
+            case sources.Call() | sources.Indirect():
+                return self._call(source.function, *map(at, source.args))
+            case sources.Collection():
+                return self._call(_collect, at(source.cls), *map(at, source.items))
+        raise NotImplementedError(type(source).__name__)
+
+    def _compute(self, number: Sym) -> int:
+        if number.op == "symbol":
+            return self.locate(self.symbols[number])
+        if number.op != "poly":
+            return self._call(sizes.OPERATIONS[number.op][0], *map(self.locate, number.args))
+        terms = []
+        for atoms, coefficient in number.args:
+            factors = map(
+                self.locate, atoms if coefficient == 1 and atoms else (coefficient, *atoms)
+            )
+            terms.append(functools.reduce(functools.partial(self._call, operator.mul), factors))
+        return functools.reduce(functools.partial(self._call, operator.add), terms)
+
+    def _hold(self, constant: object) -> int:
+        if id(constant) in self.transient:
+            raise self.transient[id(constant)]
+        if _is_local(constant):
+            register = self._call(weakref.ref(constant))
+            self._add(Opcode.IS_NOT, register, self.locate(None))
             return register
-        self.constants.append(part)
+        self.constants.append(constant)
         return ~(len(self.constants) - 1)
 
-    def _emit(self, op: Any, pattern: tuple[Any, ...], parts: Any) -> int:
-        self._add(op, [self.operand(parts[at] if type(at) is int else at) for at in pattern])
-        self.code[0] += op <= Op.CALL
-        return self.code[0] - 1
+    def _check(self, guard: Guard) -> None:
+        at, subject = self.locate, self.locate(guard.subject)
+        match guard:
+            case checks.HasType():
+                self._add(Opcode.HAS_TYPE, subject, at(guard.cls))
+            case checks.Is():
+                self._add(Opcode.IS if guard.outcome else Opcode.IS_NOT, subject, at(guard.other))
+            case checks.Exists():
+                pass  # Locating the subject has read it.
+            case checks.Contains() if guard.base is None and not guard.outcome:
+                self._add(Opcode.LACKS, subject, at(guard.key))
+            case checks.Contains():
+                contains = guard.base.__contains__ if guard.base else operator.contains
+                self._expect(self._call(contains, subject, at(guard.key)), guard.outcome)
+            case checks.Equals():
+                self._add(Opcode.EQUAL, subject, at(guard.value))
+            case checks.HasShape():
+                self._add(Opcode.EQUAL, subject, at(list(guard.sizes)))
+            case checks.Exactly():
+                spell: Callable[..., str] = float.hex if type(guard.value) is float else repr
+                self._add(Opcode.EQUAL, self._call(spell, subject), at(spell(guard.value)))
+            case checks.AtLeast():
+                self._expect(self._call(operator.ge, subject, at(guard.bound)), True)
+            case checks.LongerThan():
+                rest = self._add(Opcode.ITEM, subject, at(slice(guard.count, None)))
+                self._expect(rest, guard.outcome)
+            case checks.Truth():
+                self._expect(subject, guard.outcome)
+            case checks.Claim():
+                self._expect(at(guard.test), guard.outcome)
+            case _:
+                raise NotImplementedError(type(guard).__name__)
 
-    def _add(self, op: int, operands: list[int]) -> None:
-        self.code.extend((op, len(operands), *operands))
+    def _expect(self, location: int, outcome: bool) -> None:
+        self._add(Opcode.TRUE if outcome else Opcode.FALSE, location)
+
+    def _call(self, function: Operand, *locations: int) -> int:
+        return self._add(Opcode.CALL, self.locate(function), *locations)
+
+    def _add(self, opcode: int, *locations: int) -> int:
+        """Add an instruction. For a read, this gives the register that it fills."""
+        self.code.extend((opcode, len(locations), *locations))
         self.length += 1
-
-    def _check(self, check: Source) -> None:
-        subject = check.parts[0]
-        if type(subject) is sizes.Sym and subject.op in sizes.COMPARISONS:
-            subject = subject.args[0]
-        about = self.operand(subject)
-        if check.form != READABLE:
-            op, pattern = _parse(check.form, len(check.parts), True)
-            self._emit(*((op, pattern, check.parts) if op else (Op.TRUE, (0,), (check,))))
-        self.checked.append((self.length, about))
+        self.code[0] += opcode <= Opcode.CALL
+        return self.code[0] - 1
 
     def finish(self, body: Callable[..., Any], arguments: list[int]) -> Callable[[list[Any]], Any]:
         """A function of the state: None if a guard fails, and else the body's result."""
-        self._add(Op.BODY, [self.operand(body), *arguments])
+        self._add(Opcode.BODY, self.locate(body), *arguments)
         return functools.partial(_checker.run, self.code.tobytes(), tuple(self.constants))
+
+
+def _collect(cls: type, *items: object) -> object:
+    return cls(items)
 
 
 def _is_local(value: Any) -> bool:
@@ -151,38 +174,3 @@ def _is_local(value: Any) -> bool:
     read = functools.partial(type.__getattribute__, value)
     names = getattr(sys.modules.get(read("__module__")), "__dict__", {})
     return not read("__flags__") & IMMUTABLE_TYPE and names.get(read("__name__")) is not value
-
-
-class Diagnosis:
-    """Finds and describes the first guard that fails. It holds no more alive than the guards."""
-
-    def __init__(self, guards: Guards, program: Program) -> None:
-        known: dict[Any, str] = {}
-        origins = {symbol.text: source.text(known) for symbol, source in guards.symbols.items()}
-        self.texts = [_without_symbols(check.text(known), origins) for check in guards.checks]
-        self.checked, self.code = program.checked, program.code.tobytes()
-        self.constants = tuple(program.constants)
-
-    def explain(self, state: list[Any]) -> tuple[int, str, str] | None:
-        """How many guards held, the one that failed, and what its subject now is."""
-        if (failure := _checker.diagnose(self.code, self.constants, state)) is None:
-            return None
-        instruction, registers = failure
-        at = bisect.bisect_right(self.checked, instruction, key=lambda check: check[0])
-        if at == len(self.checked):
-            return at, "all that the code uses still exists", "absent"
-        about = self.checked[at][1]
-        values = (*registers, *[_objects.MISSING] * (about + 1))
-        found = self.constants[~about] if about < 0 else values[about]
-        if issubclass(type(found), list):
-            found = list.copy(found)
-        return at, self.texts[at], "absent" if found is _objects.MISSING else describe(found)
-
-
-def _without_symbols(text: str, origins: dict[str, str], depth: int = 0) -> str:
-    """The text with each symbol replaced by where it came from."""
-
-    def replace(match: re.Match[str]) -> str:
-        return _without_symbols(origins.get(match[0], match[0]), origins, depth + 1)
-
-    return _SYMBOL.sub(replace, text) if origins and depth < 4 else text

@@ -8,13 +8,14 @@ from typing import Any
 from sotjit import breaks
 from sotjit.graph import sizes
 from sotjit.graph.sizes import Sym
-from sotjit.guards.sources import Guards, Source
+from sotjit.guards.checks import AtLeast, Equals, Exactly, Guards, HasShape, Truth
+from sotjit.guards.sources import Attribute, Item, Length, Source
 
 VARIES = object()
 
 
 class Shapes:
-    """`history` maps a source's text to its value in earlier translations, or to VARIES.
+    """`history` maps a source's name to its value in earlier translations, or to VARIES.
 
     All places in one function share what is known of numbers, so a loop's counter is found to vary
     once. Sizes are kept apart by `place`, since one name often goes through many shapes.
@@ -30,7 +31,7 @@ class Shapes:
         """Whether an earlier translation saw another value here."""
         if self.dynamic is False or source.trusted:
             return False
-        key = str(source), place
+        key = self.guards.name(source).text, place
         before = self.history.get(key, value)
         changed = type(before) is not type(value) or not (before is value or before == value)
         self.seen[key] = VARIES if changed else value
@@ -52,19 +53,19 @@ class Shapes:
 
     def input_shape(self, tensor: Source, shape: list[int], static: bool) -> tuple[Any, ...]:
         """Guard a tensor's shape, with symbols for the sizes that may change."""
-        whole = Source("{}.shape", tensor)
-        axes = [Source("{}[{}]", whole, axis) for axis in range(len(shape))]
+        whole = Attribute(tensor, "shape")
+        axes = [Item(whole, axis) for axis in range(len(shape))]
         free = [
             not static and (self.varies(axis, size, self.place) or bool(self.dynamic)) and size > 1
             for axis, size in zip(axes, shape)
         ]
         if not any(free):
-            self.guards.require("{} == {}", whole, shape)
+            self.guards.require(HasShape(whole, tuple(shape)))
             return tuple(shape)
-        self.guards.require("len({}) == {}", whole, len(shape))
+        self.guards.require(Equals(Length(whole), len(shape)))
         result = []
         for axis, size, is_free in zip(axes, shape, free):
-            self.guards.require(*(("{} >= 2", axis) if is_free else ("{} == {}", axis, size)))
+            self.guards.require(AtLeast(axis, 2) if is_free else Equals(axis, size))
             result.append(self.new_symbol(axis, size, low=2) if is_free else size)
         return tuple(result)
 
@@ -83,7 +84,7 @@ class Shapes:
         outcome = bool(condition.hint)
         if condition not in self.decided:
             self.decided.add(condition)
-            self.guards.require("{}" if outcome else "not {}", condition)
+            self.guards.require(Truth(condition, outcome))
             if condition.op == ("eq" if outcome else "ne"):
                 self._learn(*condition.args)
         return outcome
@@ -96,7 +97,7 @@ class Shapes:
         if type(number.hint) is bool:
             return self.decide(number)
         if type(number.hint) is float:
-            self.guards.require("{}.hex() == {}", number, number.hint.hex())
+            self.guards.require(Exactly(number, number.hint))
             self.equalities[number] = number.hint
         else:
             self.holds("eq", number, number.hint)

@@ -1,82 +1,145 @@
-"""Sources say how to reach a value from the state of a call; guards are sources that must be true.
+"""Sources: how to reach a value from the state of a call, without running the user's code.
 
-Both are Python expressions kept as data: a format string, and parts that are other sources,
-symbolic sizes or constants. None of them may run the user's code.
+They compare and hash by identity, which costs the same at the end of a long chain. They are not
+frozen, since the tracer learns their labels later.
 """
 
 from __future__ import annotations
 
-from types import CodeType, ModuleType
-from typing import Any
-
-import numpy as np
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
 
 from sotjit.graph.sizes import Sym
 
+Operand: TypeAlias = "Source | Sym | object"  # Any other object stands for itself.
 
+
+class Aspect(enum.Enum):
+    """What a source tells of a value, which decides the hint when it changes."""
+
+    VALUE = enum.auto()
+    FLAG = enum.auto()
+    TYPE = enum.auto()
+    DTYPE = enum.auto()
+    RANK = enum.auto()
+    SIZE = enum.auto()
+    LENGTH = enum.auto()
+
+
+class Name(NamedTuple):
+    """What the user would call a value."""
+
+    text: str
+    internal: bool = False  # It belongs to Python or to a library, not to the user's program.
+    aspect: Aspect = Aspect.VALUE
+    depth: int = 0  # How many attributes lie on the way to it.
+    compound: bool = False  # As an operand it needs brackets.
+
+
+@dataclass(slots=True, eq=False)
 class Source:
-    """`label` is the user's name for the value. `shown` replaces `form` in messages."""
-
-    __slots__ = ("form", "label", "parts", "shown", "trusted")
-
-    def __init__(self, form: str, *parts: Any, shown: str | None = None) -> None:
-        self.form, self.parts, self.shown = form, parts, shown
-        self.label: str | None = None
-        # What our own polyfills refer to never changes, and needs no guard.
-        self.trusted: bool = bool(parts) and type(parts[0]) is Source and parts[0].trusted
-
-    def __str__(self) -> str:
-        return self.text({})
-
-    def text(self, known: dict[Any, str]) -> str:
-        """The expression in the user's terms. `known` remembers the texts of parts."""
-        if self.label:
-            return self.label
-        if self not in known:
-            parts = [p.text(known) if type(p) is Source else describe(p) for p in self.parts]
-            known[self] = (self.shown or self.form).format(*parts)
-        return known[self]
+    label: Name | None = field(default=None, kw_only=True)  # From the code that first read it.
+    # What our own polyfills refer to never changes, and needs no guard.
+    trusted: bool = field(default=False, kw_only=True)
 
 
-def describe(part: Any) -> str:
-    """A part of a source or a value, in a few words, and with no `__repr__` of the user's run."""
-    if type(part) is str and len(part) < 58:
-        return repr(part)
-    if type(part) is Source or type(part) is Sym:
-        return str(part)
-    if issubclass(type(part), np.number | np.bool_ | np.dtype):
-        return repr(part)
-    if type(part) is CodeType:
-        return f"<code of {part.co_qualname} at line {part.co_firstlineno}>"
-    if type(part) in (list, tuple):
-        return ("[{}]" if type(part) is list else "({})").format(", ".join(map(describe, part)))
-    if issubclass(type(part), type | ModuleType) or type(part).__module__ == "builtins":
-        if isinstance(name := getattr(part, "__name__", None), str):
-            return name
-    if type(part) in (type(None), bool, int, float, str, bytes, range, complex):
-        text = repr(part) if type(part) is not int or part.bit_length() < 999 else "<a large int>"
-        return text if len(text) <= 60 else f"{text[:57]}..."
-    return str(part) if hasattr(type(part), "__entries") else f"<{type(part).__name__} object>"
+@dataclass(slots=True, eq=False)
+class State(Source):
+    """The list that a fragment is called with."""
 
 
-class Guards:
-    """The checks that make one trace valid for another call, in the order they must run."""
+@dataclass(slots=True, eq=False)
+class Fixed(Source):
+    """An object that is the same in every call."""
 
-    def __init__(self) -> None:
-        self.checks: list[Source] = []
-        self.symbols: dict[Sym, Source] = {}
-        # By id: objects that exist for this trace only, each with what to raise if code needs it.
-        self.transient: dict[int, Exception] = {}
-
-    def require(self, form: str, *parts: Any, shown: str | None = None) -> None:
-        check = Source(form, *parts, shown=shown)
-        if not check.trusted:
-            self.checks.append(check)
-
-    def require_readable(self, source: Source) -> None:
-        """Reading the source must not raise, even if nothing looks at its value."""
-        self.require(READABLE, source, shown="{} exists")
+    value: object
 
 
-READABLE = "{0!s}"
-STATE = Source("state")
+@dataclass(slots=True, eq=False)
+class ClassEntry(Source):
+    """What the first class in the MRO that defines the name has under it, or MISSING."""
+
+    cls: type
+    name: str
+
+
+@dataclass(slots=True, eq=False)
+class Derived(Source):
+    """Read from another source."""
+
+    base: Source
+
+    def __post_init__(self) -> None:
+        self.trusted = self.base.trusted
+
+
+@dataclass(slots=True, eq=False)
+class Item(Derived):
+    """`base[key]`"""
+
+    key: Operand
+
+
+@dataclass(slots=True, eq=False)
+class Attribute(Derived):
+    """`base.name`"""
+
+    name: str
+
+
+@dataclass(slots=True, eq=False)
+class Method(Derived):
+    """`base.name()`"""
+
+    name: str
+
+
+@dataclass(slots=True, eq=False)
+class Namespace(Derived):
+    """`base.__dict__`"""
+
+
+@dataclass(slots=True, eq=False)
+class Length(Derived):
+    """`len(base)`"""
+
+
+@dataclass(slots=True, eq=False)
+class Call(Source):
+    """`function(*args)`"""
+
+    function: Callable[..., object] | Source
+    args: tuple[Operand, ...] = ()
+
+    def __post_init__(self) -> None:
+        self.trusted = bool(self.args) and is_trusted(self.args[0])
+
+
+@dataclass(slots=True, eq=False)
+class Collection(Source):
+    """`cls(items)`, for a list or tuple."""
+
+    cls: type
+    items: tuple[Operand, ...]
+
+
+@dataclass(slots=True, eq=False)
+class Indirect(Source):
+    """The value that `meaning` names, read by a call that has none of its effects or overrides."""
+
+    meaning: Source
+    function: Callable[..., object]
+    args: tuple[Operand, ...]
+
+    def __post_init__(self) -> None:
+        self.trusted = self.meaning.trusted
+
+
+def is_trusted(operand: Any) -> bool:
+    # `isinstance` would ask a constant for its `__class__`, which may be the user's code.
+    return issubclass(type(operand), Source) and operand.trusted
+
+
+STATE = State()

@@ -11,8 +11,9 @@ from sotjit import breaks, markers
 from sotjit.breaks import Break, Origin
 from sotjit.config import Options
 from sotjit.cpython.decode import decode
+from sotjit.guards.names import ARGS, KWARGS
 from sotjit.guards.shapes import Shapes
-from sotjit.guards.sources import Source
+from sotjit.guards.sources import Call, Item, Name
 from sotjit.interpreter.frame import Frame
 from sotjit.semantics import calls
 from sotjit.semantics.paddle.recording import Recorder
@@ -55,7 +56,7 @@ class Interpreter(Tracer):
         self.generators: list[Generator] = []
         self.steps = 0
         self.idle_since = (0, 0)  # The step and the node count when a node was last seen added.
-        source = Source("{}()", sys.exception, shown="the exception being handled")
+        source = Call(sys.exception, label=Name("the exception being handled"))
         self.handled = self.handled_at_entry = Lazy(self.heap, source, sys.exception())
 
     def origin(self) -> Origin:
@@ -233,9 +234,5 @@ def _name_arguments(frame: Frame) -> None:
     """Let guards call the decorated function's arguments by their names."""
     for name, value in zip(frame.listing.slot_names, frame.locals):
         source = value and value.source
-        if (
-            source
-            and not source.label
-            and getattr(source.parts[0], "label", "") in ("args", "kwargs")
-        ):
-            source.label = name
+        if type(source) is Item and not source.label and source.base.label in (ARGS, KWARGS):
+            source.label = Name(name)

@@ -6,6 +6,7 @@ from typing import Any
 
 from sotjit.cpython.emit import Position
 from sotjit.cpython.liveness import is_live
+from sotjit.guards.sources import Name
 from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.machine import Interpreter
 from sotjit.values.base import NONE, Constant, Object, Value
@@ -18,12 +19,14 @@ def resume(t: Interpreter, positions: tuple[Position, ...], values: list[Any]) -
     rest, t.heap.resumed = iter(values), True
     for position in positions:
         function, names = next(rest), position.listing.slot_names
-        function.source.label = position.listing.code.co_name
+        function.source.label = Name(position.listing.code.co_name)
         slots = [value if filled else None for filled, value in zip(position.filled, rest)]
         for at, value in enumerate(slots):
             if value:
                 value.source.label = (
-                    names[at] if at < len(names) else f"<unnamed value {at - len(names)}>"
+                    Name(names[at])
+                    if at < len(names)
+                    else Name(f"<unnamed value {at - len(names)}>", internal=True)
                 )
         frame = Frame(function.force(), position.listing, slots[: len(names)])
         frame.stack = [value and value.force() for value in slots[len(names) :]]

@@ -8,6 +8,8 @@ from typing import Any
 
 from sotjit import breaks
 from sotjit.breaks import Break
+from sotjit.guards.names import attribute
+from sotjit.guards.sources import Name
 from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.machine import Interpreter
 from sotjit.opcodes.registry import handles
@@ -21,7 +23,7 @@ _CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 def _named(frame: Frame, value: Value, name: str) -> Value:
     """Let guards call a value what the user's code calls it."""
     if value.source and not value.source.label and not frame.is_library:
-        value.source.label = name
+        value.source.label = Name(name)
     return value
 
 
@@ -128,7 +130,7 @@ def load_attr(t: Interpreter, frame: Frame, name: str) -> None:
     owner = frame.pop()
     value = get_attribute(t, owner, name)
     if value.source and not value.source.label and owner.source and name[0] != "_":
-        value.source.label = f"{owner.source}.{name}"
+        value.source.label = attribute(t.heap.guards.name(owner.source), name)
     frame.push(value)
 
 

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import operator
+
+from sotjit.cpython.flags import MAPPING, MATCHES_ITSELF, SEQUENCE
+from sotjit.guards.checks import Claim
+from sotjit.guards.sources import Attribute, Call, Fixed
 from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.machine import Interpreter
 from sotjit.opcodes.registry import handles
@@ -11,14 +16,12 @@ from sotjit.semantics.python.classes import is_instance
 from sotjit.values.base import NONE, Value, boolean
 from sotjit.values.containers import Sequence
 
-# Flags of a type.
-_SEQUENCE, _MAPPING, _MATCHES_ITSELF = 1 << 5, 1 << 6, 1 << 22
-
 
 def _has_flag(t: Interpreter, cls: type, flag: int) -> bool:
     flags = type.__getattribute__(cls, "__flags__") & flag
     if not flags:  # Registering with an abstract class can set it later.
-        t.heap.guards.require("not {}.__flags__ & {}", cls, flag)
+        test = Call(operator.and_, (Attribute(Fixed(cls), "__flags__"), flag))
+        t.heap.guards.require(Claim(cls, "does not match this kind of pattern", test, False))
     return bool(flags)
 
 
@@ -29,12 +32,12 @@ def get_len(t: Interpreter, frame: Frame, _: None) -> None:
 
 @handles("MATCH_SEQUENCE")
 def match_sequence(t: Interpreter, frame: Frame, _: None) -> None:
-    frame.push(boolean(_has_flag(t, frame.stack[-1].cls, _SEQUENCE)))
+    frame.push(boolean(_has_flag(t, frame.stack[-1].cls, SEQUENCE)))
 
 
 @handles("MATCH_MAPPING")
 def match_mapping(t: Interpreter, frame: Frame, _: None) -> None:
-    frame.push(boolean(_has_flag(t, frame.stack[-1].cls, _MAPPING)))
+    frame.push(boolean(_has_flag(t, frame.stack[-1].cls, MAPPING)))
 
 
 @handles("MATCH_KEYS")
@@ -65,7 +68,7 @@ def match_class(t: Interpreter, frame: Frame, count: int) -> None:
             raise t.error(TypeError)
         names[:0] = declared.python()[:count]
     elif count:
-        if count > 1 or not _has_flag(t, cls.real, _MATCHES_ITSELF):
+        if count > 1 or not _has_flag(t, cls.real, MATCHES_ITSELF):
             raise t.error(TypeError)
         values.append(subject)
     for at, name in enumerate(names):

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sotjit.breaks import BreakInfo
-from sotjit.diagnostics import wording
 from sotjit.diagnostics.events import FragmentInfo, Recompile
 
 _CHANGES_SHOWN = 3
@@ -32,7 +31,7 @@ def findings(fragments: Sequence[FragmentInfo]) -> list[Finding]:
             if stop:
                 stops.setdefault((kind, stop.filename, stop.lineno), []).append(stop)
         if again := info.recompile:
-            recompiles.setdefault((again.filename, wording.subject(again.guard)), []).append(again)
+            recompiles.setdefault((again.filename, again.subject), []).append(again)
     return [
         *(_of_stops(kind, series) for (kind, _, _), series in stops.items()),
         *map(_of_recompiles, sorted(recompiles.values(), key=len, reverse=True)),
@@ -53,8 +52,7 @@ def _of_recompiles(series: list[Recompile]) -> Finding:
     if len(causes) > _CHANGES_SHOWN:
         causes[_CHANGES_SHOWN:] = [f"and {len(causes) - _CHANGES_SHOWN} more"]
     text = (
-        f"{wording.subject(first.guard)} changed, "
-        f"which cost {count(len(series), 'recompile')} of {first.function}"
+        f"{first.subject} changed, which cost {count(len(series), 'recompile')} of {first.function}"
     )
     hint = series[-1].hint if len(series) > 1 else f"Once is harmless. {first.hint}"
     return Finding("recompile", first.filename, first.lineno, text, hint, causes)

@@ -169,7 +169,7 @@ class Site:
                 with progress.shown(info.function), _collector_paused():
                     fragment = translate(self, state, info)
                 self.translated.append(fragment)
-                run, info.guards = fragment.run, fragment.diagnosis.texts
+                run, info.guards = fragment.run, fragment.diagnosis.statements
         except GraphBreakError as error:
             raise error.with_traceback(None) from None
         except RecursionError:
@@ -222,8 +222,10 @@ class Site:
     def _why_missed(self, state: list[Any], fragments: list[Fragment]) -> Recompile | None:
         """The guard that failed in the fragment that came nearest to fitting."""
         failures = [fragment.diagnosis.explain(state) for fragment in reversed(fragments[-8:])]
-        nearest = max(filter(None, failures), key=lambda failure: failure[0], default=None)
-        return nearest and Recompile(*self.where, *wording.change(*nearest[1:]))
+        nearest = max(filter(None, failures), key=lambda failure: failure.held, default=None)
+        if nearest is None:
+            return None
+        return Recompile(*self.where, **wording.change(nearest.guard, nearest.found)._asdict())
 
 
 @contextlib.contextmanager

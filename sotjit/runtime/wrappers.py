@@ -17,7 +17,8 @@ from paddle.jit.dy2static.program_translator import StaticFunction
 from sotjit import breaks
 from sotjit.breaks import Break
 from sotjit.config import Options
-from sotjit.guards.sources import Source
+from sotjit.guards.checks import Is
+from sotjit.guards.sources import Attribute
 from sotjit.runtime._hook import Entry
 from sotjit.runtime.sites import Scope, Site
 from sotjit.semantics import calls
@@ -115,7 +116,8 @@ def call_translated(t: Tracer, function: Object, /, *args: Value, **kwargs: Valu
     options = function.real._site.options
     if options not in (t.options, Options()):
         raise Break(breaks.CALL, "a function that is decorated with other options")
-    t.heap.guards.require("{} is {}", Source("{}._site.options", function.source), options)
+    assert function.source
+    t.heap.guards.require(Is(Attribute(Attribute(function.source, "_site"), "options"), options))
     return calls.resolve(t, function.field("_target"), list(args), kwargs)
 
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import inspect
 import types
+from collections.abc import Callable
 from typing import Any
 
 from sotjit import breaks, markers
 from sotjit.breaks import Break
 from sotjit.cpython._objects import MISSING, is_generic
+from sotjit.guards.checks import Claim
+from sotjit.guards.sources import Call
 from sotjit.semantics.paddle import recording
 from sotjit.semantics.python import attributes, classes, folding
 from sotjit.semantics.python.generators import Generator
@@ -115,21 +118,29 @@ def _unbind(t: Tracer, method: Object) -> Value:
         for base in (*type(owner).__mro__, *(owner.__mro__ if isinstance(owner, type) else ())):
             descriptor = vars(base).get(real.__name__)
             if type(descriptor) is types.ClassMethodDescriptorType and isinstance(owner, type):
-                form, candidate = (
-                    "{0} == {1}.__get__(None, {0}.__self__)",
-                    descriptor.__get__(None, owner),
-                )
+                is_it: Callable[[Any, Any], bool] = _binds_class
             elif hasattr(descriptor, "__objclass__") and issubclass(type(owner), base):
-                form, candidate = "{0} == {1}.__get__({0}.__self__)", descriptor.__get__(owner)  # type: ignore[union-attr]
+                is_it = _binds_instance
             else:
                 continue
-            if candidate == real:
-                t.heap.guards.require(form, method.source, descriptor, shown="{} is the method {}")
+            if is_it(real, descriptor):
+                test = Call(is_it, (method.source, descriptor))
+                t.heap.guards.require(
+                    Claim(method.source, "is the method", test, True, (descriptor,))
+                )
                 method.fields["__func__"] = t.heap.known(descriptor)
                 break
         else:
             raise Break(breaks.CALL, real.__qualname__)
     return method.field("__func__")
+
+
+def _binds_class(method: types.BuiltinMethodType, descriptor: Any) -> bool:
+    return method == descriptor.__get__(None, method.__self__)
+
+
+def _binds_instance(method: types.BuiltinMethodType, descriptor: Any) -> bool:
+    return method == descriptor.__get__(method.__self__)
 
 
 def _python_function(

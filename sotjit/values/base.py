@@ -14,9 +14,10 @@ import numpy as np
 
 from sotjit import breaks
 from sotjit.breaks import Break, Origin, Reason
-from sotjit.cpython._objects import MISSING
+from sotjit.cpython._objects import MISSING, lookup
 from sotjit.graph.sizes import Sym
-from sotjit.guards.sources import Source
+from sotjit.guards.checks import Claim
+from sotjit.guards.sources import Attribute, Call, Indirect, Source
 
 if TYPE_CHECKING:
     from sotjit.values.heap import Heap
@@ -117,7 +118,7 @@ class Constant(Value):
         if self.sym is None:
             assert self.source
             kind = _NUMBERS[self.cls]
-            source = self.source if kind is self.cls else Source("{}({})", kind, self.source)
+            source = self.source if kind is self.cls else Call(kind, (self.source,))
             self.sym = self.heap.shapes.new_symbol(source, kind(self.real))
         return self.heap.shapes.simplify(self.sym)
 
@@ -184,19 +185,14 @@ class Object(Value):
         return found and found.force()
 
     def _read_field(self, name: str, descriptor: Any) -> Value | None:
-        if descriptor is None:
-            source, real = Source(f"{{}}.{name}", self.source), read(getattr, self.real, name)
-        else:
-            shown = f"{{0}}.{name}"
-            form = f"lookup({{1}}, {name!r}).__get__({{0}})"
-            source = Source(form, self.source, descriptor.__objclass__, shown=shown)
-            real = read(descriptor.__get__, self.real)
-        if real is not MISSING:
-            return Lazy(self.heap, source, real)
-        form = f"{{2}}(lookup({{1}}, {name!r}).__get__, {{0}}) is MISSING"
-        owner = descriptor.__objclass__ if descriptor else self.cls
-        self.heap.guards.require(form, self.source, owner, read, shown=f"{{0}}.{name} is unset")
-        return None
+        assert self.source
+        source: Source = Attribute(self.source, name)
+        real = read(descriptor.__get__, self.real) if descriptor else read(getattr, self.real, name)
+        slot = self.source, descriptor.__objclass__ if descriptor else self.cls, name
+        if real is MISSING:
+            self.heap.guards.require(Claim(self.source, f"has no {name}", Call(_is_unset, slot)))
+            return None
+        return Lazy(self.heap, Indirect(source, _read_slot, slot) if descriptor else source, real)
 
     def set_field(self, name: str, descriptor: Any, value: Value | None) -> None:
         self.fields[name] = value
@@ -238,6 +234,15 @@ def read(getter: Callable[..., Any], *args: Any) -> Any:
         return getter(*args)
     except (AttributeError, ValueError):
         return MISSING
+
+
+def _read_slot(instance: object, declarer: type, name: str) -> object:
+    """To hold the slot's descriptor instead would keep its class alive."""
+    return lookup(declarer, name).__get__(instance)
+
+
+def _is_unset(instance: object, declarer: type, name: str) -> bool:
+    return read(lookup(declarer, name).__get__, instance) is MISSING
 
 
 class Raised(Exception):

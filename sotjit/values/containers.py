@@ -7,13 +7,14 @@ one key of a dict puts no guard on the rest of it.
 from __future__ import annotations
 
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from sotjit import breaks
 from sotjit.breaks import Break
 from sotjit.cpython._objects import MISSING
-from sotjit.guards.sources import Source
+from sotjit.guards.checks import Claim, Contains, Equals, Exists
+from sotjit.guards.sources import Call, Indirect, Item, Length, Operand, Source
 from sotjit.values.base import Builder, Constant, Lazy, Object, Value
 
 if TYPE_CHECKING:
@@ -29,16 +30,14 @@ class Container(Object):
         super().__init__(heap, cls)
         self.base: Any = next(base for base in self.bases if issubclass(cls, base))
 
-    def raw(self, method: str, exact: str, *parts: Any) -> Source:
-        """A source that calls the built-in type's method, whatever a subclass overrides."""
-        if self.cls is self.base:
-            return Source(exact, self.source, *parts)
-        slots = "".join(f", {{{index + 1}}}" for index in range(len(parts)))
-        form = f"{{{len(parts) + 1}}}.{method}({{0}}{slots})"
-        return Source(form, self.source, *parts, self.base, shown=exact)
+    def raw(self, plain: Source, method: Callable[..., object], *args: Operand) -> Source:
+        """The source by the built-in type's own method, whatever a subclass overrides."""
+        return plain if self.cls is self.base else Indirect(plain, method, (self.source, *args))
 
     def real_length(self) -> Constant:
-        return self.heap.integer(self.raw("__len__", "len({0})"), self.base.__len__(self.real))
+        assert self.source
+        source = self.raw(Length(self.source), self.base.__len__)
+        return self.heap.integer(source, self.base.__len__(self.real))
 
     def snapshot(self) -> list[Any]:
         """What iterating over the real container gives, with a guard on how much that is."""
@@ -46,6 +45,10 @@ class Container(Object):
             raise Break(breaks.UNSUPPORTED, f"a {self.cls.__name__} of over {MAX_ITEMS} items")
         self.real_length().python()
         return list(self.base.__iter__(self.real))
+
+    def require_contains(self, key: object, outcome: bool) -> None:
+        base = None if self.cls is self.base else self.base
+        self.heap.guards.require(Contains(self.source, key, outcome, base))
 
     def mutate(self, method: str, *args: Any) -> None:
         slots = ", ".join(f"{{{index + 1}}}" for index in range(len(args) + 1))
@@ -77,7 +80,9 @@ class Sequence(Container):
 
     def _item(self, index: int, real: Any) -> Value:
         if index not in self.read:
-            self.read[index] = Lazy(self.heap, self.raw("__getitem__", "{0}[{1}]", index), real)
+            assert self.source
+            source = self.raw(Item(self.source, index), self.base.__getitem__, index)
+            self.read[index] = Lazy(self.heap, source, real)
         return self.read[index]
 
     def forced(self) -> list[Value]:
@@ -95,10 +100,10 @@ class Sequence(Container):
 
     def item_at(self, index: Constant) -> Value | None:
         """An item of an untouched external sequence, by an index that may be another next time."""
-        untouched = self.source and self.cls in (list, tuple) and self not in self.heap.mutated
-        if not untouched or not -len(self.real) <= index.real < len(self.real):
+        untouched = self.cls in (list, tuple) and self not in self.heap.mutated
+        if not (self.source and untouched and -len(self.real) <= index.real < len(self.real)):
             return None
-        value = self.heap.wrap(Source("{}[{}]", self.source, index.part()), self.real[index.real])
+        value = self.heap.wrap(Item(self.source, index.part()), self.real[index.real])
         if isinstance(value, Constant):
             value.computed = True
         return value
@@ -163,37 +168,35 @@ class Mapping(Container):
         real = dict.get(self.real, key, MISSING)
         if real is MISSING:
             self.absent.add(key)
-            form = "{1} not in {0}" if self.cls is self.base else "not dict.__contains__({0}, {1})"
-            self.heap.guards.require(form, self.source, key, shown="{1} not in {0}")
+            self.require_contains(key, False)
             return None
         value = self._value(key, real)
         assert value.source
-        self.heap.guards.require_readable(value.source)
+        self.heap.guards.require(Exists(value.source))
         self.entries[key] = (self.heap.made(key), value)
         return value
 
     def _value(self, key: Any, real: Any) -> Lazy:
-        exact = self.cls in (dict, OrderedDict)  # The others may have `__missing__`.
-        form = (
-            "{0}[{1}]" if exact else "dict.get({0}, {1}) if dict.__contains__({0}, {1}) else ()[0]"
-        )
-        return Lazy(self.heap, Source(form, self.source, key, shown="{0}[{1}]"), real)
+        assert self.source
+        source: Source = Item(self.source, key)
+        if self.cls not in (dict, OrderedDict):
+            source = Indirect(source, _stored_item, (self.source, key))
+        return Lazy(self.heap, source, real)
 
     def load(self) -> dict[Any, tuple[Value, Value]]:
         """All the entries, in order."""
         if self.loaded:
             return self.entries
         keys, guards = self.snapshot(), self.heap.guards
-        form = "[*{0}]" if self.cls is self.base else "[*{1}.__iter__({0})]"
-        listed = Source(form, self.source, self.base, shown="list({0})")
+        listed = self.raw(Call(list, (self.source,)), _stored_keys, self.base)
         entries: dict[Any, Any] = {}
         if all(type(key) is str for key in keys):
-            guards.require("{} == {}", listed, keys)
+            guards.require(Equals(listed, keys))
             for key in keys:
                 entries[key] = Constant(key), self._value(key, dict.get(self.real, key))
         else:
             for index, real in enumerate(keys):
-                source = Source("{}[{}]", listed, index)
+                source = Item(listed, index)
                 name = self.heap.wrap(source, real)
                 mirror = name.key()
                 entries[mirror] = name, self._value(source, dict.get(self.real, real))
@@ -277,9 +280,8 @@ class Set(Container):
             reals = self.snapshot()
             if not all(type(real) in (str, int) for real in reals):
                 raise Break(breaks.UNSUPPORTED, "a set of other things than strings and ints")
-            form = "[(type(m), m) for m in set.__iter__({0})] == {1}"
-            typed = [(type(real), real) for real in reals]
-            self.heap.guards.require(form, self.source, typed, shown="the members of {0} are {1}")
+            test = Call(_has_members, (self.source, [(type(real), real) for real in reals]))
+            self.heap.guards.require(Claim(self.source, "has the members", test, objects=(reals,)))
             self.members, self.loaded = set(reals), True
             for method, argument in self.history:
                 getattr(self.members, method)(argument.key())
@@ -289,8 +291,7 @@ class Set(Container):
         if self.loaded or self.history or not _is_plain(key):
             return key in self.load()
         found = set.__contains__(self.real, key)
-        check = self.raw("__contains__", "{1} in {0}", key)
-        self.heap.guards.require("{}" if found else "not {}", check)
+        self.require_contains(key, found)
         return found
 
     def change(self, method: str, argument: Value) -> None:
@@ -314,6 +315,21 @@ class Set(Container):
     def fill(self, out: Builder) -> None:
         for method, argument in self.history:
             out.run(f"set.{method}({{}}, {{}})", self, argument)
+
+
+def _stored_item(mapping: dict[object, object], key: object) -> object:
+    """`mapping[key]`, with no call of `__missing__`."""
+    if not dict.__contains__(mapping, key):
+        raise KeyError
+    return dict.get(mapping, key)
+
+
+def _stored_keys(mapping: dict[object, object], base: type[dict[object, object]]) -> list[object]:
+    return [*base.__iter__(mapping)]
+
+
+def _has_members(members: set[object], typed: list[tuple[type, object]]) -> bool:
+    return [(type(member), member) for member in set.__iter__(members)] == typed
 
 
 def _is_plain(key: Any) -> bool:

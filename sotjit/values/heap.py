@@ -16,11 +16,13 @@ from paddle.base import core
 from sotjit import breaks
 from sotjit.breaks import Break, Origin
 from sotjit.cpython._objects import MISSING, distinct, instance_dict, lookup
+from sotjit.cpython.flags import IMMUTABLE_TYPE
 from sotjit.graph.ir import Var
 from sotjit.graph.sizes import Sym
-from sotjit.guards.compiler import IMMUTABLE_TYPE
+from sotjit.guards.checks import Claim, Equals, Exactly, HasType, Is
+from sotjit.guards.names import describe
 from sotjit.guards.shapes import Shapes
-from sotjit.guards.sources import Source, describe
+from sotjit.guards.sources import Call, ClassEntry, Fixed, Indirect, Namespace, Source
 from sotjit.values.base import Constant, Object, Value
 from sotjit.values.containers import Container, Mapping, Sequence, Set
 from sotjit.values.iterators import PEEKABLE, Lookahead, iterates_over
@@ -74,8 +76,8 @@ def _is_function_holder(owner: Any) -> bool:
     return name in ("module", "PyCapsule") or name.startswith("pybind11_detail")
 
 
-def _dotted(name: str) -> str:
-    return f"{{}}.{name}" if name.isidentifier() else "getattr({}, {})"
+def _own_entry(cls: type, name: str) -> object:
+    return type.__getattribute__(cls, "__dict__").get(name, MISSING)
 
 
 class Heap:
@@ -101,23 +103,23 @@ class Heap:
         if is_constant(real):
             constant = Constant(real)
             if cls in _SINGLETONS:
-                self.guards.require("{} is {}", source, real)
+                self.guards.require(Is(source, real))
             elif not source.trusted:
-                self.guards.require("type({}) is {}", source, cls)
+                self.guards.require(HasType(source, cls))
                 constant.heap, constant.source, constant.pending = self, source, True
             return constant
         if _is_pinned(real):
-            self.guards.require("{} is {}", source, real)
+            self.guards.require(Is(source, real))
             return self.known(real)
         if source.trusted:
             return self._external(source, real)
         if cls in _SHARED_FREELY:
-            self.guards.require("type({}) is {}", source, cls)
+            self.guards.require(HasType(source, cls))
             return self._external(source, real)
         if seen := self.externals.get(id(real)):
-            self.guards.require("{} is {}", source, seen.source)
+            self.guards.require(Is(source, seen.source))
             return seen
-        self.guards.require("type({}) is {}", source, cls)
+        self.guards.require(HasType(source, cls))
         self.externals[id(real)] = value = self._external(source, real)
         return value
 
@@ -141,15 +143,14 @@ class Heap:
         """The value for an object that is the same in every call."""
         value = self.externals.get(id(real))
         if value is None:
-            self.externals[id(real)] = value = self._external(Source("{}", real), real)
+            self.externals[id(real)] = value = self._external(Fixed(real), real)
             value.pinned = True
         return value
 
     def ours(self, function: Any) -> Value:
         """The value for a polyfill."""
         if id(function) not in self.externals:
-            source = Source("{}", function)
-            source.trusted = True
+            source = Fixed(function, trusted=True)
             self.externals[id(function)] = self._external(source, function)
         return self.externals[id(function)]
 
@@ -197,13 +198,13 @@ class Heap:
         cls = type(real)
         self.shapes.varies(source, real)
         if cls is float and real == 0:  # The quick half of the test first.
-            self.guards.require("{} == {}", source, real)
+            self.guards.require(Equals(source, real))
         if cls in _BY_IDENTITY:
-            self.guards.require("{} is {}", source, real)
+            self.guards.require(Is(source, real))
         elif cls in _BY_EQUALITY or (cls is float and real and not math.isnan(real)):
-            self.guards.require("{} == {}", source, real)
+            self.guards.require(Equals(source, real))
         else:
-            self.guards.require("repr({}) == {}", source, repr(real))
+            self.guards.require(Exactly(source, real))
 
     def specialising(self, value: Constant) -> None:
         """In a loop of breaks, one more break is cheaper than a translation for each turn."""
@@ -216,7 +217,7 @@ class Heap:
         """Guard that an external object stays this very one."""
         if not value.pinned:
             value.pinned = True
-            self.guards.require("{} is {}", value.source, value.real)
+            self.guards.require(Is(value.source, value.real))
 
     def namespace(self, owner: Object) -> Mapping | None:
         """The value of an object's `__dict__`."""
@@ -224,8 +225,7 @@ class Heap:
             if owner.source is None:
                 owner.namespace = Mapping(self, owner=owner)
             else:
-                source = Source("instance_dict({})", owner.source, shown="{}.__dict__")
-                owner.namespace = self.wrap(source, instance_dict(owner.real))
+                owner.namespace = self.wrap(Namespace(owner.source), instance_dict(owner.real))
         return owner.namespace
 
     def class_value(self, cls: type, name: str) -> Value | None:
@@ -237,7 +237,7 @@ class Heap:
             return None
         key = id(cls), name
         if key not in self.class_attributes:
-            source = Source("lookup({}, {})", cls, name, shown=_dotted(name))
+            source = ClassEntry(cls, name)
             self.class_attributes[key] = self._class_entry(cls, source, lookup(cls, name))
         return self.class_attributes[key]
 
@@ -247,10 +247,8 @@ class Heap:
             return (value := writes[id(cls)]) and value.force()
         key = id(cls), f".{name}"
         if key not in self.class_attributes:
-            form = "type.__getattribute__({}, '__dict__').get({}, MISSING)"
-            source = Source(form, cls, name, shown=_dotted(name))
-            real = type.__getattribute__(cls, "__dict__").get(name, MISSING)
-            self.class_attributes[key] = self._class_entry(cls, source, real)
+            source = Indirect(ClassEntry(cls, name), _own_entry, (cls, name))
+            self.class_attributes[key] = self._class_entry(cls, source, _own_entry(cls, name))
         return self.class_attributes[key]
 
     def _class_entry(self, cls: type, source: Source, real: Any) -> Value | None:
@@ -258,7 +256,7 @@ class Heap:
         source.trusted = bool(immutable) or id(cls) in self.guards.transient
         if real is not MISSING:
             return self.wrap(source, real)
-        self.guards.require("{} is MISSING", source, shown="{} is absent")
+        self.guards.require(Is(source, MISSING))
         return None
 
     def adopt_class(self, mirror: type, members: dict[str, Value], escapes: Break) -> Object:
@@ -305,14 +303,16 @@ class Heap:
             leading = [value for value in self.unaliased if id(value.cls) == kind]
             sources = [v.source for v in leading + others if v.source and not v.source.trusted]
             if len(sources) > 1 and not leading[0].pinned:
-                form, shown = f"{{}}({{}}{', {}' * len(sources)})", "{2} is an object of its own"
-                self.guards.require(form, distinct, len(leading), *sources, shown=shown)
+                test = Call(distinct, (len(leading), *sources))
+                self.guards.require(Claim(sources[0], "is an object of its own", test))
         for iterator, origin in self.lookaheads.items():
             for value in self.mutated:
                 if isinstance(value, Container):
                     if iterates_over(iterator.real, value.real):
                         raise Break(breaks.UNSUPPORTED, "a loop over what it changes", origin)
-                    form, shown = "not {2}({0}, {1})", "{0} does not iterate over {1}"
+                    test = Call(iterates_over, (iterator.source, value.source))
                     self.guards.require(
-                        form, iterator.source, value.source, iterates_over, shown=shown
+                        Claim(
+                            iterator.source, "does not iterate over", test, False, (value.source,)
+                        )
                     )

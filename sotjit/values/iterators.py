@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 from sotjit import breaks
 from sotjit.breaks import Break
 from sotjit.cpython._objects import MISSING
-from sotjit.guards.sources import Source
+from sotjit.guards.checks import Equals, Is, LongerThan
+from sotjit.guards.sources import Attribute, Call, Indirect, Item
 from sotjit.values.base import Builder, Constant, Object, Value
 from sotjit.values.containers import Mapping, Sequence
 
@@ -71,8 +72,9 @@ class ConstantIterator(Iterator):
         super().__init__(heap, type(iter(over.real)))
         self.over = over
         if over.cls is range and over.varies():
-            form = "({0}.start, {0}.step) == {1}"
-            heap.guards.require(form, over.source, (over.real.start, over.real.step))
+            assert over.source
+            for name in ("start", "step"):
+                heap.guards.require(Equals(Attribute(over.source, name), getattr(over.real, name)))
         else:
             over.python()
         self.rest = iter(over.real)
@@ -80,8 +82,7 @@ class ConstantIterator(Iterator):
     def item(self, index: int) -> Value | None:
         real = next(self.rest, MISSING)
         if self.over.pending:
-            form = "not {}[{}:]" if real is MISSING else "{}[{}:]"
-            self.heap.guards.require(form, self.over.source, index)
+            self.heap.guards.require(LongerThan(self.over.source, index, real is not MISSING))
         return None if real is MISSING else self.heap.made(real)
 
     def create(self, out: Builder) -> str:
@@ -151,13 +152,13 @@ class Lookahead(Iterator):
             real = peek(self.real, index)
         except (TypeError, RuntimeError):
             raise Break(breaks.UNSUPPORTED, f"an existing {self.cls.__name__} iterator") from None
-        shown = "next({1})" if index == 0 else "item {2} of {1}"
+        meaning = Item(Call(list, (self.source,)), index) if index else Call(next, (self.source,))
         look = _peek_range if self.cls is _RANGE_ITERATOR else peek
-        source = Source("{0}({1}, {2})", look, self.source, index, shown=shown)
+        source = Indirect(meaning, look, (self.source, index))
         heap.lookaheads.setdefault(self, heap.origin())
         self.record("next({}, None)", self)
         if real is MISSING:
-            heap.guards.require("{} is MISSING", source, shown="there is no {}")
+            heap.guards.require(Is(source, MISSING))
             return None
         return heap.wrap(source, real)
 

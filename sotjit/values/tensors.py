@@ -12,7 +12,8 @@ from sotjit import breaks
 from sotjit.breaks import Break
 from sotjit.graph.ir import Meta, Var
 from sotjit.graph.sizes import Sym
-from sotjit.guards.sources import Source
+from sotjit.guards.checks import Claim, Equals, Is
+from sotjit.guards.sources import Attribute, Call, Method
 from sotjit.values.base import Builder, Constant, Object, Value
 
 if TYPE_CHECKING:
@@ -80,12 +81,12 @@ class Tensor(Object):
         if not raw.is_dense(real) or not (empty or raw._is_initialized(real)):
             raise Break(breaks.UNSUPPORTED, "a sparse, distributed or uninitialised tensor")
         for test in ("is_dense",) if empty else ("is_dense", "_is_initialized"):
-            guards.require(f"{{}}.{test}()", source, shown="{0} is a dense tensor")
+            guards.require(Claim(source, "is a dense tensor", Method(source, test)))
         shape = self.heap.shapes.input_shape(source, list(real.shape), static=self.is_parameter)
-        guards.require("{} is {}", Source("{}.dtype", source), real.dtype)
-        guards.require("{} is {}", Source("{}.stop_gradient", source), real.stop_gradient)
+        guards.require(Is(Attribute(source, "dtype"), real.dtype))
+        guards.require(Is(Attribute(source, "stop_gradient"), real.stop_gradient))
         if not CPU_ONLY:
-            guards.require("{} == {}", Source("{}._place_str", source), real._place_str)
+            guards.require(Equals(Attribute(source, "_place_str"), real._place_str))
         self.example = detached(real)
         self.storage.owner = self
         var = Var(f"x{len(self.heap.inputs)}", meta_of(real)._replace(shape=shape))
@@ -123,7 +124,7 @@ class Array(Object):
             rows.append(self.heap.number(size) if isinstance(size, Sym) else Constant(real))
             if isinstance(size, Sym):
                 rows[-1].real, rows[-1].cls = real, type(real)
-                rows[-1].source = Source("{}({})", type(real), size)
+                rows[-1].source = Call(type(real), (size,))
         return rows
 
     def create(self, out: Builder) -> str:

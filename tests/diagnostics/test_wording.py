@@ -1,31 +1,109 @@
-import pytest
+import types
 
-from sotjit.diagnostics import wording
+import paddle
+import pytest
+from tracing import jit, same
+
+import sotjit
+from sotjit.diagnostics.wording import HINTS, sort_guards
+from sotjit.guards.sources import Aspect
+
+X = paddle.ones([2])
+TRICKY = "a.shape == [1] is None"  # Text that looks like a guard.
+
+
+def doubled(x):
+    return x * 2
+
+
+def scaled(k):
+    return X * k
+
+
+def summed(self):
+    return X.sum(self.axis)
+
+
+def keyed(p):
+    return {0.5 * p: X * 2}
+
+
+def unless_three(n):
+    return X * 2 if n == 3 else X
+
+
+def looped(n):
+    return [X * 2 for _ in range(n)]
+
+
+def stacked(items):
+    return paddle.stack(items)
+
+
+def by_text(s):
+    return X * 2 if s == TRICKY else X * 3
+
+
+def shaped(*shapes):
+    return [paddle.ones(shape) for shape in shapes]
+
+
+def holding(**values):
+    return types.SimpleNamespace(**values)
 
 
 @pytest.mark.parametrize(
-    ("guard", "found", "expected"),
+    ("fn", "values", "expected", "aspect"),
     [
-        ("x.shape == [8, 4]", "[8, 5]", ("x.shape[1] == 4", "4", "5")),
-        ("x.shape == [8, 4]", "[8]", ("x.shape == [8, 4]", "[8, 4]", "[8]")),
-        ("len(x.shape) == 3", "[7, 7]", ("len(x.shape) == 3", "3", "2")),
-        ("type(k) is int", "<Tensor object>", ("type(k) is int", "int", "Tensor")),
-        ("self.__dict__['axis'] is None", "1", ("self.axis is None", "None", "1")),
-        (f"((0.5) * p).hex() == '{(0.25).hex()}'", "1.0", ("(0.5 * p) == 0.25", "0.25", "1.0")),
-        ("not (n == 3)", "3", ("not (n == 3)", None, "3")),
-        ("not range(n)[2:]", "range(0, 3)", ("len(range(n)) <= 2", None, "range(0, 3)")),
-        ("s == \"a.hex() == 'b'\"", "''", ("s == \"a.hex() == 'b'\"", "\"a.hex() == 'b'\"", "''")),
+        (doubled, shaped([8, 4], [8, 5]), ("x.shape[1] == 4", "4", "5"), Aspect.SIZE),
+        (doubled, shaped([8, 4], [8]), ("x.shape == [8, 4]", "[8, 4]", "[8]"), Aspect.RANK),
+        (doubled, shaped([8], [9], [7, 7]), ("len(x.shape) == 1", "1", "2"), Aspect.RANK),
+        (doubled, shaped([8], [9], [1]), ("x.shape[0] >= 2", None, "1"), Aspect.SIZE),
+        (
+            doubled,
+            [X, X.astype("int64")],
+            ("x.dtype is paddle.float32", "paddle.float32", "paddle.int64"),
+            Aspect.DTYPE,
+        ),
+        (scaled, [2, X], ("type(k) is int", "int", "Tensor"), Aspect.TYPE),
+        (
+            summed,
+            [holding(axis=None), holding(axis=0)],
+            ("self.axis is None", "None", "0"),
+            Aspect.FLAG,
+        ),
+        (keyed, [0.25, 0.5, 2.0], ("0.5 * p == 0.25", "0.25", "1.0"), Aspect.VALUE),
+        (unless_three, [1, 2, 3], ("not (n == 3)", None, "3"), Aspect.VALUE),
+        (looped, [1, 2, 3], ("len(range(n)) <= 2", None, "3"), Aspect.LENGTH),
+        (stacked, [[X], [X, X]], ("len(items) == 1", "1", "2"), Aspect.LENGTH),
+        (by_text, [TRICKY, ""], (f"s == {TRICKY!r}", repr(TRICKY), "''"), Aspect.VALUE),
     ],
 )
-def test_a_failed_guard_reads_in_the_users_terms(guard, found, expected):
-    assert wording.change(guard, found) == expected
+def test_a_failed_guard_reads_in_the_users_terms(fn, values, expected, aspect):
+    sotjit.reset()
+    with sotjit.record() as report:
+        for value in values:
+            jit(fn)(value)
+    last = report.recompiles[-1]
+    assert (last.guard, last.old, last.new) == expected
+    assert last.hint == HINTS[aspect]
 
 
 def test_guards_on_the_users_values_are_told_from_the_rest():
-    routine = ["type(self.w) is EagerParamBase", "F is paddle.nn.functional", "len(args) == 1"]
-    guards = ["self.a.b == 2", *routine, "self.w.shape == [4]", "x.shape == [8]", "self.a.b == 2"]
-    assert wording.sort_guards(guards) == (
-        ["x.shape[0] == 8", "self.a.b == 2"],
-        ["self.w.shape[0] == 4"],
-        routine,
-    )
+    class Net(paddle.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.w, self.a = self.create_parameter([2]), holding(b=2)
+
+        def forward(self, x, key):
+            return paddle.nn.functional.relu(self.w * self.a.b * x) * len(key)
+
+    net = Net()
+    report = sotjit.explain(jit(net), X, "__dict__")
+    assert same(report.result, net(X, "__dict__"))
+    guards = sort_guards(report.fragments[0].guards)
+    wanted = ["x.shape[0] == 2", "key == '__dict__'", "self.a.b == 2"]
+    assert [text for text in guards.notable if text in wanted] == wanted
+    assert not [text for text in guards.notable if text.startswith("Tensor.")]
+    assert "self.w.shape[0] == 2" in guards.on_parameters
+    assert {"type(self.w) is EagerParamBase", "len(args) == 2"} <= set(guards.routine)

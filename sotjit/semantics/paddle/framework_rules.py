@@ -16,7 +16,7 @@ from paddle.tensor import creation
 
 from sotjit import breaks
 from sotjit.graph import signatures
-from sotjit.guards.sources import Source
+from sotjit.guards.sources import Attribute
 from sotjit.semantics.python import attributes, operators
 from sotjit.semantics.python.builtin_rules import always_breaks, fall_back, print_later
 from sotjit.semantics.python.folding import fold, read_now
@@ -143,7 +143,8 @@ def flag(t: Tracer, flags: Value, name: Value) -> Value | None:
 
 @rule(vars(paddle.pir.Program)["random_seed"].fget)
 def random_seed(t: Tracer, program: Object) -> Value:
-    return t.heap.wrap(Source("{}.random_seed", program.source), program.real.random_seed)
+    assert program.source
+    return t.heap.wrap(Attribute(program.source, "random_seed"), program.real.random_seed)
 
 
 @polyfill(core.broadcast_shape)

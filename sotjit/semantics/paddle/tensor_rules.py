@@ -13,7 +13,7 @@ from paddle.base.dygraph.math_op_patch import TensorSize
 from sotjit import breaks
 from sotjit.breaks import Break, Reason
 from sotjit.graph.sizes import Sym, product
-from sotjit.guards.sources import Source
+from sotjit.guards.sources import Attribute
 from sotjit.semantics.paddle.contents import contents
 from sotjit.semantics.python import operators
 from sotjit.semantics.python.builtin_rules import always_breaks
@@ -111,7 +111,7 @@ def place(t: Tracer, tensor: Tensor) -> Value:
 
 def _of_input(name: str, t: Tracer, tensor: Tensor) -> Value | None:
     if tensor.source and not tensor.storage.written and tensor not in t.heap.unaliased:
-        return t.heap.wrap(Source(f"{{}}.{name}", tensor.source), getattr(tensor.real, name))
+        return t.heap.wrap(Attribute(tensor.source, name), getattr(tensor.real, name))
     if name != "name":
         return None
     generated = Opaque(str, t.origin(), breaks.UNSUPPORTED, "a tensor's name")

@@ -12,8 +12,8 @@ import numpy as np
 from sotjit import breaks
 from sotjit.breaks import Break
 from sotjit.cpython._objects import is_generic, lookup
-from sotjit.guards.compiler import IMMUTABLE_TYPE
-from sotjit.guards.sources import Source
+from sotjit.cpython.flags import IMMUTABLE_TYPE
+from sotjit.guards.sources import Indirect, Namespace
 from sotjit.semantics.python.folding import fold
 from sotjit.semantics.tracer import RULES, Tracer, rule
 from sotjit.values.base import NONE, Constant, Object, Opaque, Raised, Value, is_none
@@ -229,7 +229,8 @@ def thread_namespace(t: Tracer, local: Object) -> Mapping:
     """The attributes that a `threading.local` has on the calling thread."""
     if local.namespace is None:
         read = threading.local.__getattribute__
-        source = Source("{1}({0}, {2})", local.source, read, "__dict__", shown="{0}.__dict__")
+        assert local.source
+        source = Indirect(Namespace(local.source), read, (local.source, "__dict__"))
         local.namespace = t.heap.wrap(source, read(local.real, "__dict__"))
     return local.namespace
 

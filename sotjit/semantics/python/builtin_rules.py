@@ -16,7 +16,7 @@ from typing import Any
 
 from sotjit import breaks, psdb
 from sotjit.breaks import Break, Reason
-from sotjit.guards.sources import Source
+from sotjit.guards.sources import Call, Indirect, Method
 from sotjit.semantics.python import attributes, operators
 from sotjit.semantics.python.attributes import call_special, find_attribute
 from sotjit.semantics.python.folding import fold, read_now
@@ -128,7 +128,7 @@ def id_(t: Tracer, value: Value, /) -> Value | None:
         return Address(t, value) if t.library_locals() is not None else None
     if not isinstance(value, Object) or value.source is None:
         return Address(t, value)
-    return t.heap.integer(Source("id({})", value.source), id(value.real))
+    return t.heap.integer(Call(id, (value.source,)), id(value.real))
 
 
 @rule(hash)
@@ -295,7 +295,9 @@ def exception_info(t: Tracer) -> Value | None:
 def dereference(t: Tracer, reference: Object) -> Value | None:
     if t.heap.mutated:  # That may have dropped the last strong reference.
         return None
-    source = Source("{1}({0})", reference.source, weakref.ref.__call__, shown="{0}()")
+    assert reference.source
+    meaning = Call(reference.source)
+    source = Indirect(meaning, weakref.ref.__call__, (reference.source,))
     return t.heap.wrap(source, weakref.ref.__call__(reference.real))
 
 
@@ -305,9 +307,12 @@ def context_value(t: Tracer, variable: Object, default: Value | None = None, /) 
         real = variable.real.get()
     except LookupError:
         real = None
+    assert variable.source
+    source = Method(variable.source, "get")
     if default is None:
-        return None if real is None else t.heap.wrap(Source("{}.get()", variable.source), real)
-    current = t.heap.wrap(Source("{}.get(...)", variable.source), variable.real.get(...))
+        return None if real is None else t.heap.wrap(source, real)
+    if_set = Indirect(source, contextvars.ContextVar.get, (variable.source, ...))
+    current = t.heap.wrap(if_set, variable.real.get(...))
     return default if current.real is ... else current
 
 

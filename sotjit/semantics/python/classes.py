@@ -11,7 +11,8 @@ from typing import Any
 
 from sotjit import breaks
 from sotjit.breaks import Break
-from sotjit.guards.sources import Source
+from sotjit.guards.checks import Claim, Equals
+from sotjit.guards.sources import Call, Indirect
 from sotjit.semantics.python import attributes
 from sotjit.semantics.tracer import Rule, Tracer, rule
 from sotjit.values.base import NONE, Constant, Object, Value, boolean, is_none
@@ -95,7 +96,7 @@ def plain_scalar(t: Tracer, value: Value, base: type) -> Value:
     if base not in _SCALARS or not isinstance(value, Object) or value.pinned:
         return value
     if value.source and "scalar value" not in value.fields:
-        source = Source("{1}({0})", value.source, _SCALARS[base], shown="{0}")
+        source = Indirect(value.source, _SCALARS[base], (value.source,))
         value.fields["scalar value"] = t.heap.wrap(source, _SCALARS[base](value.real))
     return value.field("scalar value")
 
@@ -184,7 +185,7 @@ def _alternatives(t: Tracer, classes: Value) -> list[Value] | None:
         return classes.forced()
     if classes.cls is types.UnionType or classes.cls is type(typing.Optional[int]):  # noqa: UP045
         if classes.source:
-            t.heap.guards.require("{} == {}", classes.source, classes.real)
+            t.heap.guards.require(Equals(classes.source, classes.real))
         return [t.heap.known(member) for member in classes.real.__args__]
     return None
 
@@ -248,14 +249,15 @@ def abstract_subclass_check(t: Tracer, cls: Value, other: Value) -> Value | None
         answer = abc.ABCMeta.__subclasscheck__(cls.real, other.real)
         # A class may be registered later, but never unregistered.
         if not answer and id(other.real) not in t.heap.guards.transient:
-            t.heap.guards.require("not issubclass({}, {})", other.real, cls.real)
+            test = Call(issubclass, (other.real, cls.real))
+            t.heap.guards.require(Claim(other.real, "is no subclass of", test, False, (cls.real,)))
         t.heap.readings[key] = boolean(answer)
     return t.heap.readings[key]
 
 
 @rule(vars(type)["__dict__"])
 def class_namespace(t: Tracer, cls: Object) -> Value:
-    source = Source("type.__getattribute__({}, '__dict__')", cls.real, shown="{}.__dict__")
+    source = Call(type.__getattribute__, (cls.real, "__dict__"))
     proxy = Object(t.heap, types.MappingProxyType)
     proxy.maker, proxy.fields["class"] = ("{}", source, "class"), cls
     return proxy

@@ -6,6 +6,7 @@ import builtins
 import cmath
 import math
 import operator
+import os
 import re
 import types
 from collections.abc import Callable
@@ -13,11 +14,13 @@ from typing import Any
 
 import numpy as np
 import paddle
+from paddle.base import core
 
 from sotjit import breaks
 from sotjit.breaks import Break
 from sotjit.graph import sizes
-from sotjit.guards.sources import Source
+from sotjit.guards.names import describe
+from sotjit.guards.sources import Call, Collection, Name
 from sotjit.semantics.tracer import Tracer
 from sotjit.values.base import Constant, Object, Value
 from sotjit.values.containers import Sequence
@@ -44,6 +47,12 @@ _PURE = [
 ]
 _ERRORS = (ArithmeticError, LookupError, TypeError, ValueError, AttributeError, re.error, Warning)
 _PURE_IDS = set(map(id, _PURE))
+_SETTINGS = {  # The readings of state that the user chooses, by their public names.
+    id(core._has_grad): "paddle.is_grad_enabled",
+    id(paddle.get_default_dtype): "paddle.get_default_dtype",
+    id(paddle.get_device): "paddle.get_device",
+    id(os.getenv): "os.getenv",
+}
 _EXACT_ON_INTS = {
     sizes.OPERATIONS[name][0]: name
     for name in ("add", "sub", "mul", "neg", "floordiv", "mod", "min", "max", *sizes.COMPARISONS)
@@ -110,7 +119,7 @@ def _part_and_hint(value: Any) -> tuple[Any, Any]:
         return value.part(), value.real
     if _varies(value):
         parts, hints = zip(*map(_part_and_hint, value.forced()))
-        return Source(f"{{}}(({'{}, ' * len(parts)}))", value.cls, *parts), value.cls(hints)
+        return Collection(value.cls, parts), value.cls(hints)
     real = _real(value)
     return real, real
 
@@ -135,30 +144,20 @@ def _carry(t: Tracer, function: Any, args: tuple[Any, ...]) -> Value | None:
     in_python = type(function) is types.FunctionType
     if in_python or not is_constant(real) or any(type(hint) is np.ndarray for hint in hints):
         return None
-    slots = ", ".join(["{}"] * len(parts))
-    shown = f"{getattr(function, '__name__', 'call')}({slots})"
-    shown = _SPELLINGS.get(id(function), shown)
-    source = Source(f"{{{len(parts)}}}({_numbered(len(parts))})", *parts, function, shown=shown)
-    source.trusted = False
-    source.label = str(source)[:120]  # A value that is used twice would double the text.
+    source = Call(function, parts)
+    source.label = t.heap.guards.name(source)  # Naming a later result then walks no long chain.
     value = t.heap.wrap(source, real)
     assert isinstance(value, Constant)
     value.computed = True
     return value
 
 
-_SPELLINGS = {id(function): spelling for function, spelling in sizes.OPERATIONS.values()}
-
-
-def _numbered(count: int) -> str:
-    return ", ".join(f"{{{index}}}" for index in range(count))
-
-
 def read_now(t: Tracer, function: Callable[..., Any], *args: Any) -> Value:
     """The result of a function that reads process or thread state, under a guard."""
     key = id(function), args
     if key not in t.heap.readings:
-        shown = f"{getattr(function, '__name__', 'state')}({_numbered(len(args))})"
-        source = Source(f"{{{len(args)}}}({_numbered(len(args))})", *args, function, shown=shown)
+        callee = _SETTINGS.get(id(function)) or getattr(function, "__name__", "state")
+        text = f"{callee}({', '.join(map(describe, args))})"
+        source = Call(function, args, label=Name(text, internal=id(function) not in _SETTINGS))
         t.heap.readings[key] = t.heap.wrap(source, function(*args))
     return t.heap.readings[key]

@@ -9,6 +9,7 @@ from sotjit import breaks
 from sotjit.breaks import Break
 from sotjit.cpython._objects import MISSING
 from sotjit.graph import sizes
+from sotjit.guards.checks import Is, Truth
 from sotjit.semantics.python import iteration
 from sotjit.semantics.python.attributes import call_special, find_attribute
 from sotjit.semantics.python.folding import fold
@@ -135,14 +136,14 @@ def identical(t: Tracer, left: Value, right: Value) -> bool:
     if left.source and right.source and not (left.pinned and right.pinned):
         same = left.real is right.real
         first, second = sorted((left.source, right.source), key=lambda source: source.trusted)
-        t.heap.guards.require("{} is {}" if same else "{} is not {}", first, second)
+        t.heap.guards.require(Is(first, second, same))
         return same
     if isinstance(left, Constant) and isinstance(right, Constant):
         first, second = left.python(), right.python()
         if first is not second and first == second and not hasattr(left.cls, "__members__"):
             raise Break(breaks.UNSUPPORTED, f"`is` between two equal {left.cls.__name__} values")
         if first is second and left.source and left.cls is not bool:
-            t.heap.guards.require("{} is {}", left.source, first)
+            t.heap.guards.require(Is(left.source, first))
         return first is second
     if isinstance(left, Opaque) or isinstance(right, Opaque):
         raise Break(breaks.UNSUPPORTED, f"`is` on this {left.cls.__name__}")
@@ -168,7 +169,7 @@ def truth(t: Tracer, value: Value) -> bool:
             number = value.sym if value.cls is bool else sizes.apply("ne", value.sym, 0)
             return t.heap.shapes.decide(number)
         if value.pending and value.cls is not bool:
-            t.heap.guards.require("{}" if value.real else "not {}", value.source)
+            t.heap.guards.require(Truth(value.source, bool(value.real)))
             return bool(value.real)
         return bool(value.python())
     if isinstance(value, Opaque):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
+from sotjit.guards.checks import Claim
+from sotjit.guards.sources import Call
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.base import NONE, Constant, Value, is_none
 
@@ -45,8 +47,8 @@ def warn(t: Tracer, message: Value, category: Value = NONE, stacklevel: Value = 
         return None
     raises = is_error(message.real, cls)
     text = message.part() if isinstance(message, Constant) else message.python()
-    shown = "the warning {0} is " + ("an error" if raises else "no error")
-    t.heap.guards.require("{2}({0}, {1}) is {3}", text, cls, is_error, raises, shown=shown)
+    phrase = "is a warning that raises" if raises else "is a warning that does not raise"
+    t.heap.guards.require(Claim(text, phrase, Call(is_error, (text, cls)), raises))
     if raises:
         return None
     t.heap.journal.append(("{}({}, {}, {}, {}, {})", (emit, message, cls, *where)))

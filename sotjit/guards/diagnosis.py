@@ -1,0 +1,47 @@
+"""Finds the guard that keeps a call from using a fragment."""
+
+from __future__ import annotations
+
+import bisect
+from typing import Any, NamedTuple
+
+from sotjit.cpython._objects import MISSING
+from sotjit.guards import _checker
+from sotjit.guards.checks import Guards
+from sotjit.guards.compiler import Checklist
+from sotjit.guards.sources import Aspect
+from sotjit.guards.statements import Role, Statement, statements
+
+# For a read that only the fragment's body needs.
+_ALL_EXISTS = Statement(
+    "all that the code uses still exists", "what the code uses", None, Aspect.VALUE, Role.ROUTINE
+)
+
+
+class Mismatch(NamedTuple):
+    held: int  # How many guards came before it.
+    guard: Statement
+    found: object  # What its subject now is, or MISSING.
+
+
+class Diagnosis:
+    """It holds no more alive than the fragment does."""
+
+    def __init__(self, guards: Guards, checklist: Checklist) -> None:
+        self.statements = statements(guards)
+        self.checked, self.code = checklist.checked, checklist.code.tobytes()
+        self.constants = tuple(checklist.constants)
+
+    def explain(self, state: list[Any]) -> Mismatch | None:
+        """The first guard that fails."""
+        if (failure := _checker.diagnose(self.code, self.constants, state)) is None:
+            return None
+        instruction, registers = failure
+        at = bisect.bisect_right(self.checked, instruction, key=lambda check: check[0])
+        if at == len(self.checked):
+            return Mismatch(at, _ALL_EXISTS, MISSING)
+        about = self.checked[at][1]
+        if about >= len(registers):
+            return Mismatch(at, self.statements[at], MISSING)
+        found = self.constants[~about] if about < 0 else registers[about]
+        return Mismatch(at, self.statements[at], found)

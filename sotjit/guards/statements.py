@@ -1,0 +1,127 @@
+"""Guards as statements in the user's terms: plain data that keeps none of their objects alive."""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple
+
+from paddle.base.framework import EagerParamBase
+
+from sotjit.cpython._objects import MISSING
+from sotjit.graph import sizes
+from sotjit.guards import checks
+from sotjit.guards.checks import Guard, Guards
+from sotjit.guards.names import Names, bracketed, describe, is_machinery, length
+from sotjit.guards.sources import Aspect, Attribute, Item, Name, Operand, Source
+
+
+class Role(enum.IntEnum):
+    """In the order of their interest to the user."""
+
+    NOTABLE = 0  # On the user's arguments, attributes and globals.
+    ON_PARAMETER = 1
+    ROUTINE = 2  # On types, on the identity of code, and on libraries' own state.
+
+
+class Statement(NamedTuple):
+    text: str
+    subject: str  # What it is about, whichever value it expects.
+    expected: str | None  # None if it expects no one value.
+    aspect: Aspect
+    role: Role
+    depth: int = 0  # Of the subject, in attributes.
+    sizes: tuple[int, ...] = ()  # Of a whole shape.
+
+    def on_axis(self, axis: int) -> Statement:
+        """One size of a whole shape."""
+        subject, size = f"{self.subject}[{axis}]", str(self.sizes[axis])
+        return Statement(f"{subject} == {size}", subject, size, self.aspect, self.role, self.depth)
+
+
+def statements(guards: Guards) -> list[Statement]:
+    """One for each guard."""
+    names, parameters, result = Names(guards.symbols), set(), []
+    for guard in guards.checks:
+        statement = _statement(guard, names)
+        if type(guard) is checks.HasType and guard.cls is EagerParamBase:
+            parameters.add(guard.subject)
+        elif statement.role is Role.NOTABLE and _tensor_of(guard.subject) in parameters:
+            statement = statement._replace(role=Role.ON_PARAMETER)
+        result.append(statement)
+    return result
+
+
+def _tensor_of(subject: Operand) -> Source | None:
+    """The tensor, if the subject is one of the facts that are guarded of a graph's input."""
+    fact = subject.base if type(subject) is Item else subject
+    if type(fact) is Attribute and fact.name in ("shape", "dtype", "stop_gradient"):
+        return fact.base
+    return None
+
+
+def _statement(guard: Guard, names: Names) -> Statement:
+    name = names.of(guard.subject)
+    match guard:
+        case checks.HasType():
+            subject, cls = f"type({name.text})", describe(guard.cls)
+            return Statement(f"{subject} is {cls}", subject, cls, Aspect.TYPE, Role.ROUTINE)
+        case checks.Is():
+            return _identity(guard, name, names)
+        case checks.Exists():
+            return _about(name, f"{name.text} exists", routine=True)
+        case checks.Contains():
+            text = f"{describe(guard.key)} {'in' if guard.outcome else 'not in'} {name.text}"
+            return _about(name, text, routine=is_machinery(name))
+        case checks.Equals():
+            return _equation(name, "==", describe(guard.value))
+        case checks.Exactly():
+            return _equation(name, "==", repr(guard.value))
+        case checks.HasShape():
+            return _equation(name, "==", str(list(guard.sizes)))._replace(sizes=guard.sizes)
+        case checks.AtLeast():
+            return _about(name, f"{name.text} >= {guard.bound}")
+        case checks.LongerThan():
+            name, sign = length(name), ">" if guard.outcome else "<="
+            # A loop has one of the first kind for each turn, and one of the second at its end.
+            return _about(name, f"{name.text} {sign} {guard.count}", routine=guard.outcome)
+        case checks.Truth():
+            return _truth(guard, name, names)
+        case checks.Claim():
+            words = [name.text, guard.phrase, *(names.of(each).text for each in guard.objects)]
+            return _about(name, " ".join(words), routine=True)
+    raise NotImplementedError(type(guard).__name__)
+
+
+def _about(name: Name, text: str, expected: str | None = None, routine: bool = False) -> Statement:
+    role = Role.ROUTINE if routine or name.internal else Role.NOTABLE
+    return Statement(text, name.text, expected, name.aspect, role, name.depth)
+
+
+def _equation(name: Name, sign: str, expected: str, routine: bool = False) -> Statement:
+    return _about(name, f"{name.text} {sign} {expected}", expected, routine)
+
+
+def _identity(guard: checks.Is, name: Name, names: Names) -> Statement:
+    if guard.other is MISSING:
+        return _about(name, f"{name.text} is absent", routine=True)
+    other = names.of(guard.other)
+    if not guard.outcome:
+        return _about(name, f"{name.text} is not {other.text}", routine=other.internal)
+    if guard.other is None or type(guard.other) is bool:
+        flag = Name(name.text, name.internal, Aspect.FLAG, name.depth)
+        return _equation(flag, "is", other.text, guard.other is None and _is_op_name(guard.subject))
+    return _equation(name, "is", other.text, routine=name.aspect is not Aspect.DTYPE)
+
+
+def _is_op_name(subject: Operand) -> bool:
+    """Most Layers keep a name for their op, which only static mode uses."""
+    return type(subject) is Item and type(subject.key) is str and subject.key in ("name", "_name")
+
+
+def _truth(guard: checks.Truth, name: Name, names: Names) -> Statement:
+    text = name.text if guard.outcome else f"not {bracketed(name)}"
+    if type(guard.subject) is not sizes.Sym or guard.subject.op not in sizes.COMPARISONS:
+        return _about(name, f"bool({text})" if guard.outcome else text)
+    left, sign, right = names.comparison(guard.subject)
+    expected = right.text if sign == ("==" if guard.outcome else "!=") else None
+    return _about(name._replace(text=left.text), text, expected)
