@@ -1,12 +1,29 @@
 """An exact, fast tracing JIT for PaddlePaddle."""
 
+import sys
+
 from sotjit import parallel, psdb, testing
-from sotjit.api import Stats, add_break_graph_function, disable, reset, stats, symbolic_translate
-from sotjit.breaks import GraphBreakError
+from sotjit.api import (
+    Stats,
+    add_break_graph_function,
+    disable,
+    install,
+    reset,
+    stats,
+    symbolic_translate,
+    to_static,
+    uninstall,
+)
 from sotjit.errors import InternalError, SotjitWarning
-from sotjit.placement import fp16_guard, shard, shard_guard
 from sotjit.report.recording import Report, explain, record
-from sotjit.to_static import install, uninstall
+from sotjit.steering import breaks, placement
+from sotjit.steering.breaks import GraphBreakError
+from sotjit.steering.placement import fp16_guard, shard, shard_guard
+
+# Released code and pickles know these modules by these paths.
+sys.modules["sotjit.breaks"] = breaks
+sys.modules["sotjit.placement"] = placement
+sys.modules["sotjit.to_static"] = to_static
 
 __all__ = [
     "GraphBreakError",

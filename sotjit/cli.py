@@ -17,11 +17,10 @@ from collections.abc import Sequence
 import paddle
 
 from sotjit import config
-from sotjit.api import symbolic_translate
+from sotjit.api import install, symbolic_translate
 from sotjit.backends.native.llvm import cache, machine
 from sotjit.report.findings import count
 from sotjit.report.recording import record
-from sotjit.to_static import install
 
 _VECTOR_FEATURES = ("sse4", "avx", "fma", "f16c", "neon", "sve", "fullfp16", "bf16")
 

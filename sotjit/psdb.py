@@ -6,7 +6,7 @@ import builtins
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from sotjit import markers
+from sotjit.steering import markers
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from sotjit.api import Backend, symbolic_translate
+from sotjit.api.decorator import Backend, symbolic_translate
 from sotjit.diagnostics.comparison import Comparison, Tolerance
 from sotjit.report.recording import Report, record
 from sotjit.runtime import sites

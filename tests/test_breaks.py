@@ -16,7 +16,8 @@ from tracing import check, jit, ops, same
 
 import sotjit
 import sotjit.testing
-from sotjit import markers, psdb
+from sotjit import psdb
+from sotjit.steering import markers
 
 
 @pytest.fixture

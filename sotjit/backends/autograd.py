@@ -22,7 +22,7 @@ import numpy as np
 import paddle
 from paddle import _C_ops
 
-from sotjit.backends.pool import owner_of
+from sotjit.backends.zero_copy import owner_of
 
 _NUMPY = {paddle.float32: "float32", paddle.float64: "float64"}
 # Paddle ignores a hook's result unless it points to some memory.

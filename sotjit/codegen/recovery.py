@@ -11,8 +11,9 @@ from typing import Any
 
 import paddle
 
-from sotjit import errors, markers
+from sotjit import errors
 from sotjit.codegen.steps import Step
+from sotjit.steering import markers
 
 Checkpoint = tuple[Any, list[tuple[Any, Any]]]
 

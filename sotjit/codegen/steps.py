@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from sotjit.breaks import Resumption
 from sotjit.cpython import emit
 from sotjit.cpython.emit import Position
+from sotjit.steering.breaks import Resumption
 
 Positions = tuple[Position, ...]
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from sotjit import config
-from sotjit.breaks import BreakInfo
 from sotjit.diagnostics import wording
 from sotjit.graph.ir import Graph, Node
 from sotjit.guards.statements import Statement
+from sotjit.steering.breaks import BreakInfo
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from sotjit import breaks
 from sotjit.graph import sizes
 from sotjit.graph.sizes import Sym
 from sotjit.guards.checks import AtLeast, Equals, Exactly, Guards, HasShape, Truth
 from sotjit.guards.sources import Attribute, Item, Length, Source
+from sotjit.steering import breaks
 
 VARIES = object()
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from sotjit import markers
-from sotjit.breaks import Origin
 from sotjit.cpython.decode import Listing
+from sotjit.steering import markers
+from sotjit.steering.breaks import Origin
 from sotjit.values.base import Object, Value
 
 

@@ -7,8 +7,6 @@ from collections.abc import Callable, Mapping
 from types import GeneratorType
 from typing import Any, NamedTuple
 
-from sotjit import breaks, markers
-from sotjit.breaks import Break, Origin
 from sotjit.config import Options
 from sotjit.cpython.decode import decode
 from sotjit.guards.names import ARGS, KWARGS
@@ -19,6 +17,8 @@ from sotjit.semantics import calls
 from sotjit.semantics.paddle.recording import Recorder
 from sotjit.semantics.python.generators import Generator
 from sotjit.semantics.tracer import Invocation, Tracer
+from sotjit.steering import breaks, markers
+from sotjit.steering.breaks import Break, Origin
 from sotjit.values.base import Constant, Lazy, Raised, Value
 from sotjit.values.heap import Heap
 

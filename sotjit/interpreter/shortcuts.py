@@ -5,10 +5,10 @@ from __future__ import annotations
 import types
 from typing import Any
 
-from sotjit.breaks import Resumption
 from sotjit.interpreter.frame import Frame
 from sotjit.semantics.paddle.tensor_rules import MEMBERS
 from sotjit.semantics.tracer import Tracer
+from sotjit.steering.breaks import Resumption
 from sotjit.values.base import Object
 from sotjit.values.tensors import Tensor
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 import types
 from typing import Any
 
-from sotjit import breaks
-from sotjit.breaks import Break
 from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.machine import Interpreter
 from sotjit.opcodes.registry import handles
@@ -14,6 +12,8 @@ from sotjit.semantics import calls
 from sotjit.semantics.python.iteration import unpack
 from sotjit.semantics.python.mappings import pairs
 from sotjit.semantics.tracer import Invocation
+from sotjit.steering import breaks
+from sotjit.steering.breaks import Break
 from sotjit.values.base import NONE, Constant, Object, Value
 
 _ATTRIBUTES = {1: "__defaults__", 2: "__kwdefaults__", 4: "__annotations__", 8: "__closure__"}

@@ -5,12 +5,12 @@ from __future__ import annotations
 import types
 from typing import Any
 
-from sotjit import breaks
-from sotjit.breaks import Break
 from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.machine import Interpreter
 from sotjit.opcodes.registry import handles
 from sotjit.semantics.python.attributes import bind
+from sotjit.steering import breaks
+from sotjit.steering.breaks import Break
 from sotjit.values.base import TRUE, Opaque, Raised, Value, boolean, is_none
 from sotjit.values.containers import Sequence
 

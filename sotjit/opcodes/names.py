@@ -6,8 +6,6 @@ import importlib.util
 import types
 from typing import Any
 
-from sotjit import breaks
-from sotjit.breaks import Break
 from sotjit.guards.names import attribute
 from sotjit.guards.sources import Name
 from sotjit.interpreter.frame import Frame
@@ -15,6 +13,8 @@ from sotjit.interpreter.machine import Interpreter
 from sotjit.opcodes.registry import handles
 from sotjit.semantics.python.attributes import find_attribute, get_attribute, set_attribute
 from sotjit.semantics.python.builtin_rules import import_module
+from sotjit.steering import breaks
+from sotjit.steering.breaks import Break
 from sotjit.values.base import NONE, Constant, Object, Value
 
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]

@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from sotjit import breaks
-from sotjit.breaks import Break
 from sotjit.interpreter.machine import Handler
+from sotjit.steering import breaks
+from sotjit.steering.breaks import Break
 
 H = TypeVar("H", bound=Callable[..., Any])
 HANDLERS: dict[str, Handler] = {}

@@ -7,8 +7,8 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sotjit.breaks import BreakInfo
 from sotjit.diagnostics.events import FragmentInfo, Recompile
+from sotjit.steering.breaks import BreakInfo
 
 _CHANGES_SHOWN = 3
 

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from sotjit.api import symbolic_translate
-from sotjit.breaks import BreakInfo
 from sotjit.diagnostics import events, wording
 from sotjit.diagnostics.events import FragmentInfo, Recompile
 from sotjit.graph.ir import Graph
 from sotjit.report import page, text
 from sotjit.runtime import sites
 from sotjit.runtime.wrappers import is_decorated
+from sotjit.steering.breaks import BreakInfo
 
 
 class Report:

@@ -17,8 +17,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
-from sotjit import breaks, config, errors, markers
-from sotjit.breaks import BreakInfo, GraphBreakError, Resumption
+from sotjit import config, errors
 from sotjit.codegen.fragment import Fragment
 from sotjit.codegen.steps import Positions, Step, make_step
 from sotjit.config import Options
@@ -27,8 +26,10 @@ from sotjit.diagnostics import events, wording
 from sotjit.diagnostics.events import FragmentInfo, Recompile
 from sotjit.runtime import progress
 from sotjit.runtime.gain import may_meet_tensors
+from sotjit.runtime.translate import translate
 from sotjit.semantics.paddle import saved_hooks
-from sotjit.translate import translate
+from sotjit.steering import breaks, markers
+from sotjit.steering.breaks import BreakInfo, GraphBreakError, Resumption
 
 Run = Callable[[list[Any]], Any]
 

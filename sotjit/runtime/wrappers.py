@@ -14,8 +14,6 @@ from typing import Any
 import paddle
 from paddle.jit.dy2static.program_translator import StaticFunction
 
-from sotjit import breaks
-from sotjit.breaks import Break
 from sotjit.config import Options
 from sotjit.guards.checks import Is
 from sotjit.guards.sources import Attribute
@@ -23,6 +21,8 @@ from sotjit.runtime._hook import Entry
 from sotjit.runtime.sites import Scope, Site
 from sotjit.semantics import calls
 from sotjit.semantics.tracer import Tracer, rule
+from sotjit.steering import breaks
+from sotjit.steering.breaks import Break
 from sotjit.values.base import Object, Value
 
 _DEBUGGERS = ("pydevd", "_pydevd", "debugpy")

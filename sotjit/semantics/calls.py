@@ -7,8 +7,6 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from sotjit import breaks, markers
-from sotjit.breaks import Break
 from sotjit.cpython._objects import MISSING, is_generic
 from sotjit.guards.checks import Claim
 from sotjit.guards.sources import Call
@@ -16,6 +14,8 @@ from sotjit.semantics.paddle import recording
 from sotjit.semantics.python import attributes, classes, folding
 from sotjit.semantics.python.generators import Generator
 from sotjit.semantics.tracer import RULES, Invocation, Rule, Tracer
+from sotjit.steering import breaks, markers
+from sotjit.steering.breaks import Break
 from sotjit.values.base import Lazy, Object, Opaque, Value, is_none
 from sotjit.values.containers import Sequence
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from sotjit import breaks
-from sotjit.breaks import Break, Origin
 from sotjit.config import Options
+from sotjit.steering import breaks
+from sotjit.steering.breaks import Break, Origin
 from sotjit.values.base import Object, Opaque, Raised, Value
 from sotjit.values.containers import Mapping
 from sotjit.values.heap import Heap

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from sotjit import breaks
-from sotjit.breaks import Break, Origin, Reason
 from sotjit.cpython._objects import MISSING, lookup
 from sotjit.graph.sizes import Sym
 from sotjit.guards.checks import Claim
 from sotjit.guards.sources import Attribute, Call, Indirect, Source
+from sotjit.steering import breaks
+from sotjit.steering.breaks import Break, Origin, Reason
 
 if TYPE_CHECKING:
     from sotjit.values.heap import Heap

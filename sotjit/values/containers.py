@@ -10,11 +10,11 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from sotjit import breaks
-from sotjit.breaks import Break
 from sotjit.cpython._objects import MISSING
 from sotjit.guards.checks import Claim, Contains, Equals, Exists
 from sotjit.guards.sources import Call, Indirect, Item, Length, Operand, Source
+from sotjit.steering import breaks
+from sotjit.steering.breaks import Break
 from sotjit.values.base import Builder, Constant, Lazy, Object, Value
 
 if TYPE_CHECKING:

@@ -13,8 +13,6 @@ import numpy as np
 import paddle
 from paddle.base import core
 
-from sotjit import breaks
-from sotjit.breaks import Break, Origin
 from sotjit.cpython._objects import MISSING, distinct, instance_dict, lookup
 from sotjit.cpython.flags import IMMUTABLE_TYPE
 from sotjit.graph.ir import Var
@@ -23,6 +21,8 @@ from sotjit.guards.checks import Claim, Equals, Exactly, HasType, Is
 from sotjit.guards.names import describe
 from sotjit.guards.shapes import Shapes
 from sotjit.guards.sources import Call, ClassEntry, Fixed, Indirect, Namespace, Source
+from sotjit.steering import breaks
+from sotjit.steering.breaks import Break, Origin
 from sotjit.values.base import Constant, Object, Value
 from sotjit.values.containers import Container, Mapping, Sequence, Set
 from sotjit.values.iterators import PEEKABLE, Lookahead, iterates_over

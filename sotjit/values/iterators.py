@@ -9,11 +9,11 @@ from collections.abc import Callable
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from sotjit import breaks
-from sotjit.breaks import Break
 from sotjit.cpython._objects import MISSING
 from sotjit.guards.checks import Equals, Is, LongerThan
 from sotjit.guards.sources import Attribute, Call, Indirect, Item
+from sotjit.steering import breaks
+from sotjit.steering.breaks import Break
 from sotjit.values.base import Builder, Constant, Object, Value
 from sotjit.values.containers import Mapping, Sequence
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import paddle
 
-from sotjit import breaks
-from sotjit.breaks import Break
 from sotjit.graph.ir import Meta, Var
 from sotjit.graph.sizes import Sym
 from sotjit.guards.checks import Claim, Equals, Is
 from sotjit.guards.sources import Attribute, Call, Method
+from sotjit.steering import breaks
+from sotjit.steering.breaks import Break
 from sotjit.values.base import Builder, Constant, Object, Value
 
 if TYPE_CHECKING:

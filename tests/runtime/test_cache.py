@@ -13,8 +13,9 @@ from case_support import in_threads, vec
 from tracing import check, jit, ops, same
 
 import sotjit
-from sotjit import breaks, errors, psdb
+from sotjit import errors, psdb
 from sotjit.opcodes import HANDLERS
+from sotjit.steering import breaks
 
 
 def test_a_second_call_is_a_cache_hit():

@@ -8,10 +8,10 @@ from typing import Any
 import paddle
 from paddle.base import core
 
-from sotjit import breaks, markers
-from sotjit.breaks import Break
 from sotjit.graph import sizes
 from sotjit.graph.ir import Meta, Node, Var, map_leaves
+from sotjit.steering import breaks, markers
+from sotjit.steering.breaks import Break
 from sotjit.values.tensors import Tensor, detached, meta_of
 
 

@@ -14,13 +14,13 @@ from paddle.base import core, framework, unique_name
 from paddle.jit.sot import psdb as paddles_psdb
 from paddle.tensor import creation
 
-from sotjit import breaks
 from sotjit.graph import signatures
 from sotjit.guards.sources import Attribute
 from sotjit.semantics.python import attributes, operators
 from sotjit.semantics.python.builtin_rules import always_breaks, fall_back, print_later
 from sotjit.semantics.python.folding import fold, read_now
 from sotjit.semantics.tracer import Tracer, polyfill, rule
+from sotjit.steering import breaks
 from sotjit.values.base import FALSE, NONE, TRUE, Constant, Object, Opaque, Value, boolean
 from sotjit.values.containers import Sequence
 from sotjit.values.tensors import CPU_ONLY, Array, Tensor

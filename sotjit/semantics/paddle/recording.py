@@ -11,8 +11,6 @@ import numpy as np
 import paddle
 from paddle.base import core
 
-from sotjit import breaks
-from sotjit.breaks import Break
 from sotjit.graph import marks, shapes, signatures, sizes, traits
 from sotjit.graph.ir import Graph, Marks, Node, Var, leaves, map_leaves
 from sotjit.graph.sizes import Sym
@@ -21,6 +19,8 @@ from sotjit.semantics.paddle.examples import Outcome, run_example
 from sotjit.semantics.python.attributes import thread_namespace
 from sotjit.semantics.python.folding import read_now
 from sotjit.semantics.tracer import Tracer
+from sotjit.steering import breaks
+from sotjit.steering.breaks import Break
 from sotjit.values.base import Constant, Object, Opaque, Value, is_none
 from sotjit.values.containers import Sequence
 from sotjit.values.tensors import Array, Tensor

@@ -10,8 +10,6 @@ import paddle
 from paddle.base import core
 from paddle.base.dygraph.math_op_patch import TensorSize
 
-from sotjit import breaks
-from sotjit.breaks import Break, Reason
 from sotjit.graph.sizes import Sym, product
 from sotjit.guards.sources import Attribute
 from sotjit.semantics.paddle.contents import contents
@@ -20,6 +18,8 @@ from sotjit.semantics.python.builtin_rules import always_breaks
 from sotjit.semantics.python.classes import plain_scalar
 from sotjit.semantics.python.folding import fold
 from sotjit.semantics.tracer import Tracer, rule
+from sotjit.steering import breaks
+from sotjit.steering.breaks import Break, Reason
 from sotjit.values.base import FALSE, NONE, TRUE, Builder, Constant, Opaque, Value, boolean
 from sotjit.values.containers import Sequence
 from sotjit.values.tensors import Array, Tensor

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from sotjit import breaks
-from sotjit.breaks import Break
 from sotjit.cpython._objects import is_generic, lookup
 from sotjit.cpython.flags import IMMUTABLE_TYPE
 from sotjit.guards.sources import Indirect, Namespace
 from sotjit.semantics.python.folding import fold
 from sotjit.semantics.tracer import RULES, Tracer, rule
+from sotjit.steering import breaks
+from sotjit.steering.breaks import Break
 from sotjit.values.base import NONE, Constant, Object, Opaque, Raised, Value, is_none
 from sotjit.values.containers import Mapping, Sequence
 from sotjit.values.tensors import Array

@@ -14,14 +14,15 @@ import types
 import weakref
 from typing import Any
 
-from sotjit import breaks, psdb
-from sotjit.breaks import Break, Reason
+from sotjit import psdb
 from sotjit.guards.sources import Call, Indirect, Method
 from sotjit.semantics.python import attributes, operators
 from sotjit.semantics.python.attributes import call_special, find_attribute
 from sotjit.semantics.python.folding import fold, read_now
 from sotjit.semantics.python.iteration import iterate, snapshot
 from sotjit.semantics.tracer import Tracer, rule
+from sotjit.steering import breaks
+from sotjit.steering.breaks import Break, Reason
 from sotjit.values.base import NONE, TRUE, Constant, Object, Opaque, Value, boolean, is_none
 from sotjit.values.containers import Container, Mapping, Sequence
 from sotjit.values.tensors import Array, Tensor

@@ -12,9 +12,9 @@ import functools
 import types
 from typing import Any
 
-from sotjit import breaks
-from sotjit.breaks import Break
 from sotjit.semantics.tracer import Invocation, Tracer, rule
+from sotjit.steering import breaks
+from sotjit.steering.breaks import Break
 from sotjit.values.base import NONE, Object, Value
 from sotjit.values.containers import Mapping
 

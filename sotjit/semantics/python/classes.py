@@ -9,12 +9,12 @@ import types
 import typing
 from typing import Any
 
-from sotjit import breaks
-from sotjit.breaks import Break
 from sotjit.guards.checks import Claim, Equals
 from sotjit.guards.sources import Call, Indirect
 from sotjit.semantics.python import attributes
 from sotjit.semantics.tracer import Rule, Tracer, rule
+from sotjit.steering import breaks
+from sotjit.steering.breaks import Break
 from sotjit.values.base import NONE, Constant, Object, Value, boolean, is_none
 from sotjit.values.containers import Sequence
 

@@ -16,12 +16,12 @@ import numpy as np
 import paddle
 from paddle.base import core
 
-from sotjit import breaks
-from sotjit.breaks import Break
 from sotjit.graph import sizes
 from sotjit.guards.names import describe
 from sotjit.guards.sources import Call, Collection, Name
 from sotjit.semantics.tracer import Tracer
+from sotjit.steering import breaks
+from sotjit.steering.breaks import Break
 from sotjit.values.base import Constant, Object, Value
 from sotjit.values.containers import Sequence
 from sotjit.values.heap import is_constant

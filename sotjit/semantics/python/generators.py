@@ -5,9 +5,9 @@ from __future__ import annotations
 import types
 from typing import Any
 
-from sotjit import breaks
-from sotjit.breaks import Break
 from sotjit.semantics.tracer import Invocation, Tracer, rule
+from sotjit.steering import breaks
+from sotjit.steering.breaks import Break
 from sotjit.values.base import NONE, Builder, Object, Raised, Value, is_none
 from sotjit.values.containers import Sequence
 

@@ -8,14 +8,14 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from sotjit import breaks
-from sotjit.breaks import Break
 from sotjit.semantics.python import operators
 from sotjit.semantics.python.attributes import call_special, find_attribute
 from sotjit.semantics.python.iteration import iterate, snapshot, unpack
 from sotjit.semantics.python.operators import NOT_IMPLEMENTED
 from sotjit.semantics.python.sequences import methods
 from sotjit.semantics.tracer import Tracer, rule
+from sotjit.steering import breaks
+from sotjit.steering.breaks import Break
 from sotjit.values.base import NONE, Constant, Value, boolean, is_none
 from sotjit.values.containers import Mapping, Sequence, Set
 from sotjit.values.iterators import MappingIterator, MappingView

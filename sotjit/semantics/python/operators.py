@@ -5,8 +5,6 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from sotjit import breaks
-from sotjit.breaks import Break
 from sotjit.cpython._objects import MISSING
 from sotjit.graph import sizes
 from sotjit.guards.checks import Is, Truth
@@ -14,6 +12,8 @@ from sotjit.semantics.python import iteration
 from sotjit.semantics.python.attributes import call_special, find_attribute
 from sotjit.semantics.python.folding import fold
 from sotjit.semantics.tracer import Tracer, rule
+from sotjit.steering import breaks
+from sotjit.steering.breaks import Break
 from sotjit.values.base import FALSE, NONE, TRUE, Constant, Object, Opaque, Value, boolean
 from sotjit.values.containers import Container
 from sotjit.values.tensors import Array, Tensor

@@ -12,8 +12,6 @@ from typing import Any
 
 import paddle
 
-from sotjit import breaks
-from sotjit.breaks import Break
 from sotjit.graph import sizes
 from sotjit.semantics.python import classes, operators
 from sotjit.semantics.python.folding import fold
@@ -21,6 +19,8 @@ from sotjit.semantics.python.iteration import iterate as items_of
 from sotjit.semantics.python.iteration import snapshot, unpack
 from sotjit.semantics.python.operators import NOT_IMPLEMENTED, equal, truth
 from sotjit.semantics.tracer import Tracer, rule
+from sotjit.steering import breaks
+from sotjit.steering.breaks import Break
 from sotjit.values.base import FALSE, NONE, Constant, Object, Value, boolean, is_none
 from sotjit.values.containers import MAX_ITEMS, Sequence
 from sotjit.values.iterators import SequenceIterator

@@ -10,9 +10,8 @@ import numpy as np
 import paddle
 from paddle import _C_ops
 
-from sotjit.backends import pool
 from sotjit.backends.native import kernels
-from sotjit.backends.native.runtime import _runner, calls, residency
+from sotjit.backends.native.runtime import _runner, calls, pool, residency
 from sotjit.backends.native.schedule import arena, epilogues, tiling
 from sotjit.backends.native.schedule.layout import Buffer
 from sotjit.backends.native.schedule.loops import Loop

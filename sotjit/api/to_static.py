@@ -16,7 +16,7 @@ from paddle.jit import api as paddles_api
 from paddle.jit.dy2static.program_translator import StaticFunction, SymbolicStaticFunction
 
 from sotjit import config, errors
-from sotjit.api import Backend
+from sotjit.api.decorator import Backend
 from sotjit.config import Options
 from sotjit.runtime.wrappers import Translated
 from sotjit.semantics import calls

@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from types import FunctionType, MethodType
 from typing import Any, Protocol
 
-from sotjit import breaks, config, markers
+from sotjit import config
 from sotjit.backends.selection import compile_graph
-from sotjit.breaks import Break, BreakInfo, GraphBreakError, Origin, Reason, Resumption
 from sotjit.codegen.fragment import Fragment, FragmentWriter, plain_fragment
 from sotjit.codegen.steps import Positions, Step
 from sotjit.config import Options
@@ -29,6 +28,8 @@ from sotjit.opcodes import HANDLERS
 from sotjit.semantics import calls
 from sotjit.semantics.paddle.framework_rules import require_plain_eager
 from sotjit.semantics.tracer import Invocation
+from sotjit.steering import breaks, markers
+from sotjit.steering.breaks import Break, BreakInfo, GraphBreakError, Origin, Reason, Resumption
 from sotjit.values.base import Lazy, Raised, Value
 
 

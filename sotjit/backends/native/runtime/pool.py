@@ -14,6 +14,8 @@ import numpy as np
 import paddle
 from paddle import _C_ops
 
+from sotjit.backends.zero_copy import owner_of
+
 _CPU = paddle.CPUPlace()
 _SMALLEST = 2**17  # Bytes. Below that, the C library recycles well, and sooner.
 _LINE = 64
@@ -42,13 +44,6 @@ class _Lease:
     def __del__(self) -> None:
         if hasattr(self, "block"):
             self.blocks.append(self.block)
-
-
-def owner_of(array: np.ndarray) -> Any:
-    """A tensor on the array's own memory. Paddle's constructor for this is slower, and leaks."""
-    tensor = _C_ops.empty([0], paddle.float32, _CPU)
-    tensor.get_tensor().set(array, _CPU, True)
-    return tensor
 
 
 def _trim() -> None:

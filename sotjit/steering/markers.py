@@ -15,10 +15,10 @@ from typing import Any
 import paddle
 from paddle.jit.dy2static.utils import TransformOptions
 
-from sotjit import breaks
-from sotjit.breaks import Reason
+from sotjit.steering import breaks
+from sotjit.steering.breaks import Reason
 
-_OWN = os.path.dirname(__file__) + os.sep
+_OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PADDLE = os.path.dirname(paddle.__file__) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _PACKAGES = frozenset(

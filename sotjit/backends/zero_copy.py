@@ -1,0 +1,18 @@
+"""Tensors on memory that Paddle did not allocate."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import _C_ops
+
+_CPU = paddle.CPUPlace()
+
+
+def owner_of(array: np.ndarray) -> Any:
+    """A tensor on the array's own memory. Paddle's constructor for this is slower, and leaks."""
+    tensor = _C_ops.empty([0], paddle.float32, _CPU)
+    tensor.get_tensor().set(array, _CPU, True)
+    return tensor
