@@ -9,13 +9,15 @@ import time
 from paddle import nn
 
 from benchmarks import paddle_workloads
-from sotjit.backends.native.llvm import machine
+from sotjit.backends.native.llvm import linker, objects
 from sotjit.backends.native.llvm.irbuilder import FLOATS, INT, PTR, Function, Pointer
+from sotjit.backends.native.target import Target
 
 
 def flops_per_second() -> float:
     """One core's best rate of independent multiply-adds in registers."""
-    f, lanes, chains = Function(), machine.lanes(4), machine.VECTOR_REGISTERS * 3 // 4
+    target = Target.host()
+    f, lanes, chains = Function(), target.lanes(4), target.vector_registers * 3 // 4
     data, count = Pointer(f.parameter(PTR), FLOATS["float32"]), f.parameter(INT)
     factor = data.load(lanes)
     sums = [f.variable(factor.type, (data + i).load(lanes)) for i in range(chains)]
@@ -23,7 +25,7 @@ def flops_per_second() -> float:
         for total in sums:
             total.set(factor.fma(factor, total))
     data.store(sum(sums[1:], sums[0]))
-    (address,) = machine.compile_ir(f.define("@spin"), "spin")
+    address = linker.address(objects.compile_ir(f.define("@spin"), "spin", target))
     spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(address)
     zeros, turns, best = (ctypes.c_float * (lanes + chains))(), 1 << 22, math.inf
     for _ in range(50):
@@ -52,5 +54,5 @@ def flops_per_step(workload: str) -> int:
 
 
 if __name__ == "__main__":
-    facts = {"cpu": machine.describe(), "peak": flops_per_second()}
+    facts = {"cpu": str(Target.host()), "peak": flops_per_second()}
     print(json.dumps(facts | {"flops": {name: flops_per_step(name) for name in sys.argv[1:]}}))

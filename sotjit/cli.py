@@ -18,7 +18,8 @@ import paddle
 
 from sotjit import config
 from sotjit.api import install, symbolic_translate
-from sotjit.backends.native.llvm import cache, machine
+from sotjit.backends.native.llvm import cache
+from sotjit.backends.native.target import Target
 from sotjit.report.findings import count
 from sotjit.report.recording import record
 
@@ -105,13 +106,13 @@ def _report_at_exit(printed: bool, html: str | None) -> None:
 
 
 def _info() -> int:
-    features = [name[1:] for name in machine.FEATURES.split(",") if name.startswith("+")]
+    features = [name[1:] for name in Target.host().features.split(",") if name.startswith("+")]
     rows = {
         "sotjit": _version("sotjit"),
         "Python": f"{platform.python_version()} on {platform.platform()}",
         "paddle": f"{paddle.__version__} on {paddle.get_device()}",
         **{name: _version(name) for name in ("numpy", "bytecode", "llvmlite")},
-        "CPU": machine.describe(),
+        "CPU": Target.host(),
         "features": " ".join(sorted(f for f in features if f.startswith(_VECTOR_FEATURES))),
         "threads": config.num_threads(),
         "backends": ", ".join(_probe(name) for name in config.BACKENDS if name != "auto"),

@@ -156,7 +156,8 @@ def substitute(number: Any, values: Mapping[Sym, Any]) -> Any:
     return apply(number.op, *(substitute(arg, values) for arg in number.args))
 
 
-def _terms(size: Size) -> Terms:
+def terms(size: Size) -> Terms:
+    """An integer as a polynomial."""
     if not isinstance(size, Sym):
         return {(): size} if size else {}
     return dict(size.args) if size.op == "poly" else {(size,): 1}
@@ -164,13 +165,13 @@ def _terms(size: Size) -> Terms:
 
 def _collect(pairs: Iterable[tuple[Iterable[Sym], int]]) -> Size:
     """The canonical form of a sum of products."""
-    terms: Terms = {}
+    sums: Terms = {}
     for factors, coefficient in pairs:
         key = tuple(sorted(factors, key=repr))
-        terms[key] = terms.get(key, 0) + coefficient
-    args = sorted(((k, c) for k, c in terms.items() if c), key=lambda t: (-len(t[0]), repr(t[0])))
+        sums[key] = sums.get(key, 0) + coefficient
+    args = sorted(((k, c) for k, c in sums.items() if c), key=lambda t: (-len(t[0]), repr(t[0])))
     if not any(atoms for atoms, _ in args):
-        return terms.get((), 0)
+        return sums.get((), 0)
     if len(args) == 1 and len(args[0][0]) == 1 and args[0][1] == 1:
         return args[0][0][0]
     words = ("*".join(map(repr, atoms if c == 1 and atoms else (c, *atoms))) for atoms, c in args)
@@ -205,12 +206,12 @@ def _divide(left: Size, right: Size) -> Size | None:
     """The quotient, if the divisor is one product that divides every term."""
     if left == right:
         return 1
-    divisor = _terms(right)
+    divisor = terms(right)
     if len(divisor) != 1:
         return None
     ((factors, scale),) = divisor.items()
     quotient = []
-    for atoms, coefficient in _terms(left).items():
+    for atoms, coefficient in terms(left).items():
         rest = list(atoms)
         for factor in factors:
             if factor not in rest:
@@ -226,9 +227,9 @@ def _simplify(op: str, left: Size, right: Size = 0) -> Any:
     """An integer operation's result in a simpler form, or None."""
     if op in ("add", "sub"):
         sign = 1 if op == "add" else -1
-        return _collect([*_terms(left).items(), *((k, sign * c) for k, c in _terms(right).items())])
+        return _collect([*terms(left).items(), *((k, sign * c) for k, c in terms(right).items())])
     if op == "mul":
-        pairs = _terms(left).items(), _terms(right).items()
+        pairs = terms(left).items(), terms(right).items()
         return _collect((a + b, c * d) for a, c in pairs[0] for b, d in pairs[1])
     if op == "neg":
         return left * -1
@@ -238,7 +239,7 @@ def _simplify(op: str, left: Size, right: Size = 0) -> Any:
         return quotient if op == "floordiv" else 0
     if op == "floordiv" and type(right) is int and right > 0:
         # (a // b + c) // d is (a + b * c) // (b * d), which keeps strided sizes short.
-        for atoms, coefficient in _terms(left).items():
+        for atoms, coefficient in terms(left).items():
             if coefficient == len(atoms) == 1 and atoms[0].op == "floordiv":
                 inner, divisor = atoms[0].args
                 if type(divisor) is int and divisor > 0:

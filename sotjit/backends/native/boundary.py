@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from sotjit.backends.native.runtime.program import Program
+from sotjit.backends.native.assembly.program import Interface, assemble
+from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.schedule import layout
 from sotjit.backends.native.schedule.layout import Access, Buffer
 from sotjit.backends.native.schedule.steps import Schedule, allocate
+from sotjit.backends.native.target import Target
 from sotjit.graph.sizes import Sym
 from sotjit.prims import build as p
 from sotjit.prims.build import Expr
@@ -16,7 +18,7 @@ from sotjit.prims.primitives import Kind
 
 
 class Built(NamedTuple):
-    program: Program
+    executable: Executable
     saved: dict[Expr, Access]
     kernels: list[list[Expr]]  # The roots that each kernel computes.
 
@@ -43,10 +45,12 @@ def build(
     inputs: Sequence[Expr],
     outputs: Sequence[Expr],
     symbols: Sequence[Sym],
+    target: Target,
     checks: Sequence[Expr] = (),
     updates: Sequence[tuple[Expr, Expr]] = (),
     save: Sequence[Expr] = (),
     saved: Mapping[Expr, Access] | None = None,
+    frozen: Collection[Expr] = (),
 ) -> Built:
     """A forward program can `save` values, and write `updates` as (input, new value).
 
@@ -63,5 +67,13 @@ def build(
     schedule = Schedule(targets, checks, known, main_inputs, {passed[x]: new for x, new in updates})
     places = {value: schedule.storage[holder] for value, holder in holders.items()}
     state = _buffers((saved or places).values())
-    program = Program(schedule.steps, _buffers(passed.values()), shapes, symbols, state, bool(save))
-    return Built(program, places, schedule.loops)
+    blocks = [state] if state else []
+    interface = Interface(
+        _buffers(passed.values()),
+        shapes,
+        symbols,
+        [] if save else blocks,
+        blocks if save else [],
+        set(_buffers(passed[x] for x in frozen)),
+    )
+    return Built(assemble(schedule.steps, interface, target), places, schedule.loops)

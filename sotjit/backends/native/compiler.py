@@ -8,13 +8,15 @@ from collections.abc import Sequence
 from sotjit import config
 from sotjit.backends import eager
 from sotjit.backends.native import partition
+from sotjit.backends.native.runtime import threads
 from sotjit.backends.native.segment import Segment
+from sotjit.backends.native.target import Target
 from sotjit.graph.ir import Compiled, Graph, Node, Var
 from sotjit.prims import lowerings
 
 
 def _as_node(
-    nodes: list[Node], graph: Graph, wanted: set[Var], options: config.Options
+    nodes: list[Node], graph: Graph, wanted: set[Var], options: config.Options, target: Target
 ) -> tuple[Node, Sequence[Sequence[Node]]]:
     """A segment as one call, which gives those of its results that are `wanted` after it."""
     made = dict.fromkeys(var for node in nodes for var in node.outputs if var)
@@ -26,7 +28,7 @@ def _as_node(
     tracked = graph.grad_enabled or any(not var.meta.stop_gradient for var in outputs)
     parameters = list(set(graph.parameters).intersection(inputs))
     compiled = Segment(
-        Graph(inputs, graph.symbols, nodes, outputs, tracked, parameters), options
+        Graph(inputs, graph.symbols, nodes, outputs, tracked, parameters), options, target
     ).compile()
     arguments = (*inputs, *graph.symbols)
     return Node(
@@ -35,7 +37,7 @@ def _as_node(
 
 
 def compile_graph(graph: Graph, options: config.Options) -> Compiled:
-    used = partition.used_in(graph)
+    target, used = Target.host(threads.available()), partition.used_in(graph)
     originals = {
         part: node for node in graph.nodes for part in partition.separate_draws(node, used)
     }
@@ -44,7 +46,7 @@ def compile_graph(graph: Graph, options: config.Options) -> Compiled:
     groups: list[list[Node]] = []
     for part in reversed(parts):
         if isinstance(part, list):
-            part, kernels = _as_node(part, graph, wanted, options)
+            part, kernels = _as_node(part, graph, wanted, options, target)
             groups[:0] = ([originals[node] for node in kernel] for kernel in kernels)
         calls.append(part)
         wanted.update(part.inputs)

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
 
-from sotjit.backends.native.runtime.program import Program
 from sotjit.graph.ir import leaves
 from sotjit.graph.sizes import Sym
 from sotjit.prims import build as p
@@ -74,32 +71,3 @@ def split(
             new[value] = value.with_args(new[x] for x in value.args) if value.args else value
     results = [new[value] for value in results]
     return results, {value: made[value] for value in p.reachable(results) if value in made}
-
-
-class Frozen:
-    """Calls `program` with what `prologue` makes of the parameters at `places`, once per model."""
-
-    def __init__(
-        self, prologue: Callable[..., Any], program: Program, places: Sequence[int]
-    ) -> None:
-        self.prologue, self.program, self.places = prologue, program, places
-        self.models: dict[tuple[int, ...], tuple[Any, ...]] = {}
-
-    def __call__(self, *args: Any) -> Any:
-        key = tuple([id(args[k]) for k in self.places])
-        function, derived, _ = self.models.get(key) or self._prepare(key, args)
-        return function(*derived, *args)
-
-    def _prepare(self, key: tuple[int, ...], args: Sequence[Any]) -> tuple[Any, ...]:
-        parameters = [args[k] for k in self.places]
-        derived, models = self.prologue(*parameters), self.models
-        buffers = self.program.inputs
-        pairs = [
-            *zip(buffers, derived),
-            *((buffers[len(derived) + k], args[k]) for k in self.places),
-        ]
-        function = self.program.function({b: t.data_ptr() for b, t in pairs if t.is_contiguous()})
-        watchers = [weakref.ref(each, lambda _: models.pop(key, None)) for each in parameters]
-        # Packing may come later, for new sizes, so the memory at those addresses has to stay.
-        models[key] = function, derived, (watchers, [each.detach() for each in parameters])
-        return function, derived, None

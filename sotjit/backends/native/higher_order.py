@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import paddle
@@ -15,6 +16,8 @@ import paddle
 from sotjit.backends import autograd
 from sotjit.backends.autograd import Backward, Bridge
 from sotjit.backends.native import boundary
+from sotjit.backends.native.runtime.loader import load
+from sotjit.backends.native.target import Target
 from sotjit.graph.sizes import Sym
 from sotjit.prims import autodiff
 from sotjit.prims import build as p
@@ -22,47 +25,49 @@ from sotjit.prims.build import Expr
 from sotjit.prims.passes.simplify import meanings, simplify
 
 
-def _plain(
-    seed: Expr, results: Sequence[Expr], places: Mapping[Expr, int], symbols: Sequence[Sym]
-) -> Backward:
-    read = [value for value in meanings(results, places) if value in places]
-    final = simplify(results, places)
-    built = boundary.build([seed, *read], [final[x] for x in results], symbols, saved={})
-    return Backward(built.program.function(), [places[value] for value in read])
+@dataclass(frozen=True)
+class Gradients:
+    """Compiles the gradients of one segment. `places` number the values that they may read."""
 
+    symbols: Sequence[Sym]
+    target: Target
 
-def differentiable(
-    seed: Expr, results: Sequence[Expr], places: Mapping[Expr, int], symbols: Sequence[Sym]
-) -> Backward:
-    """`places` numbers the inputs and cuts that the results may depend on."""
-    read = [value for value in p.reachable(results, places) if value in places]
-    inner = {value: k for k, value in enumerate([seed, *read])}
-    function, used = _plain(seed, results, {value: inner[value] for value in read}, symbols)
-    bridges = [
-        _bridge(result, len(inner) + k, inner, symbols)
-        for k, result in enumerate(results)
-        if result.tracked
-    ]
+    def _plain(self, seed: Expr, results: Sequence[Expr], places: Mapping[Expr, int]) -> Backward:
+        read = [value for value in meanings(results, places) if value in places]
+        final = simplify(results, places)
+        outputs = [final[x] for x in results]
+        built = boundary.build([seed, *read], outputs, self.symbols, self.target, saved={})
+        return Backward(load(built.executable), [places[value] for value in read])
 
-    def run(*args: Any) -> list[Any]:
-        tensors, numbers = args[: len(inner)], args[len(inner) :]
-        made = function(tensors[0], *(tensors[k] for k in used), *numbers)
-        with paddle.enable_grad():
-            return autograd.attach(bridges, [*tensors, *made], numbers)[len(inner) :]
+    def differentiable(
+        self, seed: Expr, results: Sequence[Expr], places: Mapping[Expr, int]
+    ) -> Backward:
+        read = [value for value in p.reachable(results, places) if value in places]
+        inner = {value: k for k, value in enumerate([seed, *read])}
+        function, used = self._plain(seed, results, {value: inner[value] for value in read})
+        bridges = [
+            self._bridge(result, len(inner) + k, inner)
+            for k, result in enumerate(results)
+            if result.tracked
+        ]
 
-    return Backward(run, [places[value] for value in read])
+        def run(*args: Any) -> list[Any]:
+            tensors, numbers = args[: len(inner)], args[len(inner) :]
+            made = function(tensors[0], *(tensors[k] for k in used), *numbers)
+            with paddle.enable_grad():
+                return autograd.attach(bridges, [*tensors, *made], numbers)[len(inner) :]
 
+        return Backward(run, [places[value] for value in read])
 
-def _bridge(result: Expr, place: int, places: Mapping[Expr, int], symbols: Sequence[Sym]) -> Bridge:
-    sources = [value for value in autodiff.tape_of(result) if value in places]
+    def _bridge(self, result: Expr, place: int, places: Mapping[Expr, int]) -> Bridge:
+        sources = [value for value in autodiff.tape_of(result) if value in places]
 
-    def backward(compiler: Callable[..., Backward]) -> Backward:
-        seed = p.parameter(result.shape, result.dtype, tracked=True)
-        found = autodiff.differentiate(result, seed)
-        return compiler(seed, [found[value] for value in sources], places, symbols)
+        def backward(compiler: Callable[..., Backward]) -> Backward:
+            seed = p.parameter(result.shape, result.dtype, tracked=True)
+            found = autodiff.differentiate(result, seed)
+            return compiler(seed, [found[value] for value in sources], places)
 
-    upstream = [places[value] for value in sources]
-    orders = (
-        functools.cache(functools.partial(backward, each)) for each in (_plain, differentiable)
-    )
-    return Bridge(place, upstream, (), *orders)
+        upstream = [places[value] for value in sources]
+        compilers = self._plain, self.differentiable
+        orders = (functools.cache(functools.partial(backward, each)) for each in compilers)
+        return Bridge(place, upstream, (), *orders)

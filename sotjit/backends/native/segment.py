@@ -11,8 +11,11 @@ from sotjit.backends import autograd, eager
 from sotjit.backends.autograd import Backward, Bridge
 from sotjit.backends.native import boundary, freezing, higher_order, precision
 from sotjit.backends.native.lowering import Lowering
+from sotjit.backends.native.runtime.frozen import Frozen
+from sotjit.backends.native.runtime.loader import load
 from sotjit.backends.native.schedule import fusion
 from sotjit.backends.native.schedule.layout import Access
+from sotjit.backends.native.target import Target
 from sotjit.graph.ir import Compiled, Graph, Node, Var
 from sotjit.prims import build as p
 from sotjit.prims.build import Expr
@@ -24,8 +27,8 @@ class Segment:
     """The compiler of a graph whose nodes are all native. `final` maps values as they were lowered
     to their forms after all rewrites."""
 
-    def __init__(self, graph: Graph, options: config.Options) -> None:
-        self.graph, self.options = graph, options
+    def __init__(self, graph: Graph, options: config.Options, target: Target) -> None:
+        self.graph, self.options, self.target = graph, options, target
         self.lowering = lowering = Lowering(graph, options.precision)
         self.inputs = list(lowering.inputs.values())
         self.results = list(dict.fromkeys([*graph.outputs, *lowering.backwards]))
@@ -71,8 +74,10 @@ class Segment:
 
         saved = sorted(self._storage()[1], key=lambda x: x.serial) if self.backward else []
         changes = [(lowering.inputs[x], self.final[lowering.values[x]]) for x in lowering.updated]
-        built = boundary.build(self.inputs, outputs, graph.symbols, checks, changes, saved)
-        run = built.program.function()
+        built = boundary.build(
+            self.inputs, outputs, graph.symbols, self.target, checks, changes, saved
+        )
+        run = load(built.executable)
         if self.backward or lowering.updated:
             bridges = [self._bridge(cut, built.saved) for cut in lowering.backwards]
             run = functools.partial(_run, run, graph, bridges)
@@ -83,10 +88,17 @@ class Segment:
         places = [k for k, var in enumerate(self.graph.inputs) if var in parameters]
         constant = [self.inputs[k] for k in places]
         results, derived = freezing.split(outputs + checks, constant)
-        prologue = boundary.build(constant, list(derived.values()), ()).program.function()
+        prologue = boundary.build(constant, list(derived.values()), (), self.target).executable
         outputs, checks = results[: len(outputs)], results[len(outputs) :]
-        built = boundary.build([*derived, *self.inputs], outputs, self.graph.symbols, checks)
-        return freezing.Frozen(prologue, built.program, places)
+        built = boundary.build(
+            [*derived, *self.inputs],
+            outputs,
+            self.graph.symbols,
+            self.target,
+            checks,
+            frozen=[*derived, *constant],
+        )
+        return Frozen(prologue, built.executable, places)
 
     def _groups(self, loops: list[list[Expr]]) -> list[list[Node]]:
         """The nodes by the kernel that computes their result. Others go with the node before."""
@@ -109,13 +121,14 @@ class Segment:
             results = [self.final[g] for g in found.values()]
             read = [value for value in p.reachable(results, saved) if value in self.places]
             read = [value for value in read if value not in saved]
-            function = boundary.build(
-                [seed, *read], results, symbols, saved=saved
-            ).program.function()
-            return Backward(function, [self.places[x] for x in read] + [-1] * bool(saved))
+            built = boundary.build([seed, *read], results, symbols, self.target, saved=saved)
+            return Backward(
+                load(built.executable), [self.places[x] for x in read] + [-1] * bool(saved)
+            )
 
         def differentiable() -> Backward:
-            return higher_order.differentiable(seed, [*found.values()], self.places, symbols)
+            orders = higher_order.Gradients(symbols, self.target)
+            return orders.differentiable(seed, [*found.values()], self.places)
 
         watched = [self.numbers[var] for var in self.lowering.kept[cut] if var in self.numbers]
         upstream = [self.numbers[var] for var in found]

@@ -1,14 +1,15 @@
 """Kernels are compiled once, and trouble with the disk cache costs only a recompile."""
 
 import ctypes
-import functools
+import dataclasses
 import os
 import subprocess
 import sys
 
 import pytest
 
-from sotjit.backends.native.llvm import cache, machine
+from sotjit.backends.native.llvm import cache, linker, objects
+from sotjit.backends.native.target import Target
 
 IR = "define i64 @answer() { ret i64 42 }"
 
@@ -22,25 +23,24 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def compiles_after_restart(monkeypatch):
     """Runs the kernel as a new process would, and says how many compiles that took."""
-    new_linker = machine._linker.__wrapped__
 
-    def run():
-        monkeypatch.setattr(machine, "_libraries", {})
-        monkeypatch.setattr(machine, "_linker", functools.cache(new_linker))
-        before = machine.compile_count()
-        (address,) = machine.compile_ir(IR, "answer")
-        assert ctypes.CFUNCTYPE(ctypes.c_int64)(address)() == 42
-        return machine.compile_count() - before
+    def run(**differences):
+        monkeypatch.setattr(objects, "_modules", {})
+        before = objects.compile_count()
+        module = objects.compile_ir(IR, "answer", dataclasses.replace(Target.host(), **differences))
+        assert ctypes.CFUNCTYPE(ctypes.c_int64)(linker.address(module))() == 42
+        return objects.compile_count() - before
 
     return run
 
 
 def test_processes_share_the_cache(folder):
     script = f"""
-from sotjit.backends.native.llvm import machine
+from sotjit.backends.native.llvm import objects
+from sotjit.backends.native.target import Target
 for number in range(20):
-    machine.compile_ir({IR!r}.replace("42", str(number)), "answer")
-print(machine.compile_count())
+    objects.compile_ir({IR!r}.replace("42", str(number)), "answer", Target.host())
+print(objects.compile_count())
 """
     command = [sys.executable, "-c", script]
     rivals = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(2)]
@@ -57,10 +57,9 @@ def test_a_damaged_entry_is_compiled_again(damage, folder, compiles_after_restar
     assert [compiles_after_restart(), compiles_after_restart()] == [1, 0]
 
 
-def test_another_cpu_has_its_own_entries(monkeypatch, compiles_after_restart):
+def test_another_cpu_has_its_own_entries(compiles_after_restart):
     compiles_after_restart()
-    monkeypatch.setattr(machine, "_FINGERPRINT", "another CPU")
-    assert (compiles_after_restart(), cache.entries()) == (1, 2)
+    assert (compiles_after_restart(cpu="generic"), cache.entries()) == (1, 2)
 
 
 def test_an_unusable_folder_is_no_error(folder, compiles_after_restart):

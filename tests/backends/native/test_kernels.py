@@ -1,28 +1,35 @@
-"""The heavy ops equal Paddle's eager kernels, for any layout, vector width and thread count."""
+"""The kernels equal Paddle's, for any layout, vector width and thread count, and any sizes."""
+
+import itertools
 
 import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
+from backends.native.kernel_harness import MACHINES, Machine
 
 from sotjit.backends.native import kernels
-from sotjit.backends.native.kernels.kernel import lanes
-from sotjit.backends.native.llvm import machine
+from sotjit.backends.native.llvm import objects
 from sotjit.backends.native.llvm.irbuilder import FLOATS, Function
-from sotjit.backends.native.runtime import threads
 
 RANDOM = np.random.default_rng(0)
 
 
-@pytest.fixture(params=["float32", "float64", "threads", "AVX-512 tiles", "NEON tiles"])
-def dtype(request, monkeypatch):
-    """LLVM splits or widens vectors, so the tiles of other CPUs run on this one."""
+@pytest.fixture(params=MACHINES)
+def machine(request, monkeypatch):
     if request.param == "threads":
-        monkeypatch.setattr(threads, "worth", lambda cycles: 3)
-    if request.param.endswith("tiles"):
-        monkeypatch.setattr(machine, "VECTOR_BYTES", 64 if "AVX" in request.param else 16)
-        monkeypatch.setattr(machine, "VECTOR_REGISTERS", 32)
-    return "float64" if request.param == "float64" else "float32"
+        monkeypatch.setattr(kernels.tasks, "_CYCLES_PER_THREAD", 1)
+    return MACHINES[request.param]
+
+
+@pytest.fixture
+def dtype(machine):
+    return machine.dtype
+
+
+@pytest.fixture
+def run(machine):
+    return machine.run
 
 
 def reorder(array, order):
@@ -45,17 +52,6 @@ def blank(like, dtype, order="dense"):
     return reorder(np.full(like.shape, np.nan, dtype), order)
 
 
-def layout(array):
-    return kernels.Strided(array.shape, tuple(stride // array.itemsize for stride in array.strides))
-
-
-def run(op, *arguments, extras=(), **keywords):
-    arrays = [item for item in arguments if isinstance(item, np.ndarray)]
-    layouts = [layout(item) if isinstance(item, np.ndarray) else item for item in arguments]
-    step = op(arrays[0].dtype.name, *layouts, **keywords)
-    step.run(*(array.ctypes.data for array in (*arrays, *extras)))
-
-
 def tensors(*arrays, dtype="float64"):
     return [paddle.to_tensor(array.copy().astype(dtype), stop_gradient=False) for array in arrays]
 
@@ -66,12 +62,11 @@ def assert_close(got, want):
     np.testing.assert_allclose(got, want, 0, scale * (1e-5 if got.itemsize == 4 else 1e-13))
 
 
-def affine_epilogue(dtype):
+def affine_epilogue(machine):
     """result * column + full - scalar"""
     f = Function()
-    result, column, full, scalar = (
-        f.parameter(FLOATS[dtype].vector(lanes(dtype))) for _ in range(4)
-    )
+    wide = FLOATS[machine.dtype].vector(machine.vectors.lanes)
+    result, column, full, scalar = (f.parameter(wide) for _ in range(4))
     ir = f.define("@epilogue", result * column + full - scalar, inline=True)
     return kernels.Epilogue(ir, ("column", "full", "scalar"))
 
@@ -84,7 +79,7 @@ SIZES = [
 
 
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
-def test_matmul_in_every_layout(sizes, dtype):
+def test_matmul_in_every_layout(sizes, dtype, run):
     m, k, n = sizes
     for orders in np.ndindex(2, 2, 2):
         a_order, b_order, out_order = (("dense", "transposed")[i] for i in orders)
@@ -96,13 +91,13 @@ def test_matmul_in_every_layout(sizes, dtype):
 
 @pytest.mark.parametrize("batches", [((3, 2), ()), ((), (5,)), ((3, 1), (4,)), ((2, 3), (2, 3))])
 @pytest.mark.parametrize("order", ["dense", "reversed"])
-def test_matmul_broadcasts_batches(batches, order, dtype):
+def test_matmul_broadcasts_batches(batches, order, dtype, run):
     a, b = random((*batches[0], 7, 11), dtype, order), random((*batches[1], 11, 18), dtype, order)
     run(kernels.matmul, a, b, out := blank(a @ b, dtype, order))
     assert_close(out, a.astype("float64") @ b)
 
 
-def test_matmul_reads_sliced_and_repeated_operands(dtype):
+def test_matmul_reads_sliced_and_repeated_operands(dtype, run):
     a, b = random((40, 90), dtype)[::2, ::3], np.broadcast_to(random((1, 50), dtype), (30, 50))
     for left, right in ((a, b), (b.T, a.T), (a[:1], a.T)):
         run(kernels.matmul, left, right, out := blank(left @ right, dtype))
@@ -111,26 +106,25 @@ def test_matmul_reads_sliced_and_repeated_operands(dtype):
 
 @pytest.mark.parametrize("sizes", [(1, 40, 37), (9, 70, 600), (31, 600, 300), (5, 80, 1)], ids=str)
 @pytest.mark.parametrize("freeze", [False, True])
-def test_matmul_with_an_epilogue(sizes, freeze, dtype):
+def test_matmul_with_an_epilogue(sizes, freeze, machine, dtype, run):
     m, k, n = sizes
     a, b = random((2, m, k), dtype), random((k, n), dtype)
     extras = [random(shape, dtype) for shape in ((n,), (2, m, n), (1,))]
-    options = {"epilogue": affine_epilogue(dtype), "extras": extras}
-    frozen = kernels.Frozen(b.ctypes.data) if freeze else None
-    run(kernels.matmul, a, b, out := blank(extras[1], dtype), frozen=frozen, **options)
+    options = {"epilogue": affine_epilogue(machine), "extras": extras}
+    run(kernels.matmul, a, b, out := blank(extras[1], dtype), frozen=freeze, **options)
     assert_close(out, a.astype("float64") @ b * extras[0] + extras[1] - extras[2])
 
 
 def test_a_new_size_compiles_nothing():
     def multiply(size):
         a = random((size, size), "float32")
-        run(kernels.matmul, a, a, blank(a, "float32"))
+        Machine().run(kernels.matmul, a, a, blank(a, "float32"))
 
     multiply(100)
-    before = machine.compile_count()
+    before = objects.compile_count()
     for size in range(101, 120):
         multiply(size)
-    assert machine.compile_count() == before
+    assert objects.compile_count() == before
 
 
 @pytest.mark.parametrize(
@@ -138,28 +132,28 @@ def test_a_new_size_compiles_nothing():
     [(1, 37, None), (29, 29, (29, 29)), (20, 9, (2, 1, 1, 9)), (7, 16, (7, 1)), (205, 411, None)],
 )
 @pytest.mark.parametrize("order", ["heads_inside", "transposed"])
-def test_attention_and_its_gradients(queries, keys, mask_shape, order, dtype):
+def test_attention_and_its_gradients(queries, keys, mask_shape, order, dtype, run):
     shapes = (2, 3, queries, 24), (2, 3, keys, 24), (2, 3, keys, 17)
     inputs = [random(shape, dtype, order) for shape in shapes]
     masks = [random(mask_shape, dtype)] if mask_shape else []
     q, k, v = tensors(*inputs)
     want = F.softmax(paddle.matmul(q, k, transpose_y=True) * 0.3 + sum(tensors(*masks))) @ v
-    run(kernels.attention, *inputs, out := blank(want, dtype, order), 0.3, *masks)
+    run(kernels.attention, *inputs, out := blank(want, dtype, order), *masks, scale=0.3)
     assert_close(out, want.numpy())
     dout, grads = random(out.shape, dtype, order), [blank(x, dtype, order) for x in inputs]
-    run(kernels.attention_grad, *inputs, dout, *grads, 0.3, *masks)
+    run(kernels.attention_grad, *inputs, dout, *grads, *masks, scale=0.3)
     for got, grad in zip(grads, paddle.grad(want, [q, k, v], tensors(dout))):
         assert_close(got, grad.numpy())
 
 
 @pytest.mark.parametrize("keys", [5, 16, 19])
-def test_attention_with_a_row_masked_out_is_as_eager(keys, dtype):
+def test_attention_with_a_row_masked_out_is_as_eager(keys, dtype, run):
     inputs = [random((1, size, 8), dtype) for size in (3, keys, keys)]
     mask = np.zeros((3, keys), dtype)
     mask[0], mask[1, 2:] = -np.inf, -np.inf
     q, k, v, bias = tensors(*inputs, mask, dtype=dtype)
     want = F.softmax(paddle.matmul(q, k, transpose_y=True) + bias) @ v
-    run(kernels.attention, *inputs, out := blank(want, dtype), 1.0, mask)
+    run(kernels.attention, *inputs, out := blank(want, dtype), mask, scale=1.0)
     assert_close(out, want.numpy())
 
 
@@ -186,10 +180,10 @@ CONVOLUTIONS = {
 }
 
 
-def check_convolution(x, w, case, order):
+def check_convolution(run, x, w, case, order):
     stride, padding, dilation, groups = case[2:]
     dtype, rank = x.dtype.name, x.ndim - 2
-    window = kernels.Window((stride,) * rank, (padding,) * rank, (dilation,) * rank)
+    window = kernels.Sweep((stride,) * rank, (padding,) * rank, (dilation,) * rank)
     inputs = tensors(x, w)
     want = getattr(F, f"conv{rank}d")(*inputs, None, stride, padding, dilation, groups)
     run(kernels.conv, x, w, out := blank(want, dtype, order), window, groups)
@@ -204,19 +198,28 @@ def check_convolution(x, w, case, order):
 
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 @pytest.mark.parametrize("order", ["channels_last", "dense"])
-def test_convolution_and_its_gradients(name, order, dtype):
+def test_convolution_and_its_gradients(name, order, machine, dtype, run):
     case = CONVOLUTIONS[name]
     x, w = random(case[0], dtype, order), random(case[1], dtype)
-    window, want = check_convolution(x, w, case, order)
+    window, want = check_convolution(run, x, w, case, order)
     column, full = random(w.shape[:1], dtype), random(want.shape, dtype, "channels_last")
     run(
         kernels.conv,
         *(x, w, out := blank(want, dtype, "channels_last"), window, case[-1]),
-        epilogue=affine_epilogue(dtype),
+        epilogue=affine_epilogue(machine),
         extras=[column, full, np.ones(1, dtype)],
-        frozen=kernels.Frozen(w.ctypes.data) if order == "dense" else None,
+        frozen=order == "dense",
     )
     assert_close(out, want * column.reshape(-1, *[1] * (x.ndim - 2)) + full - 1)
+
+
+@pytest.mark.parametrize("channels, groups", [(16, 16), (6, 2), (40, 1)])
+def test_convolution_of_images_no_larger_than_its_window(channels, groups, dtype, run):
+    for height, side, stride, padding in itertools.product(range(1, 6), (3, 5), (1, 2), (1, 2)):
+        if height + 2 * padding >= side:
+            shapes = (1, channels, height, 7), (channels, channels // groups, side, side)
+            x, w = random(shapes[0], dtype, "channels_last"), random(shapes[1], dtype)
+            check_convolution(run, x, w, (*shapes, stride, padding, 1, groups), "channels_last")
 
 
 @pytest.mark.parametrize("name", ["stem", "depthwise", "large image", "many channels"])
@@ -226,13 +229,13 @@ def test_convolution_spreads_nan_and_infinity_as_eager(name, poisoned, value):
     case = CONVOLUTIONS[name]
     inputs = random(case[0], "float32", "channels_last"), random(case[1], "float32")
     inputs[poisoned][1, 0, 0, 0] = value
-    check_convolution(*inputs, case, "channels_last")
+    check_convolution(Machine().run, *inputs, case, "channels_last")
 
 
 @pytest.mark.parametrize("kind", ["max", "avg", "sum"])
 @pytest.mark.parametrize("geometry", [(3, 2, 1, False), (2, 2, 0, True), (3, 1, 1, False)], ids=str)
 @pytest.mark.parametrize("order", ["channels_last", "dense"])
-def test_pooling_and_its_gradient(kind, geometry, order, dtype):
+def test_pooling_and_its_gradient(kind, geometry, order, dtype, run):
     size, stride, padding, ceil_mode = geometry
     x = reorder(random((2, 43, 9, 7), dtype).round(), order)  # Rounding makes ties.
     x[0, :3, 3, 3] = np.nan, np.inf, -np.inf
@@ -241,10 +244,10 @@ def test_pooling_and_its_gradient(kind, geometry, order, dtype):
     pooling = F.max_pool2d if kind == "max" else F.avg_pool2d
     want = pooling(image, size, stride, padding, ceil_mode=ceil_mode and kind != "sum", **options)
     want = want * size**2 if kind == "sum" else want
-    window = kernels.Window((stride, stride), (padding, padding), (1, 1))
-    run(kernels.pool, kind, x, out := blank(want, dtype, order), (size, size), window)
+    window = kernels.Sweep((stride, stride), (padding, padding), (1, 1))
+    run(kernels.pool, x, out := blank(want, dtype, order), kind, (size, size), window)
     assert_close(out, want.numpy())
     dout = random(out.shape, dtype, order)
-    run(kernels.pool_grad, kind, x, dout, dx := blank(x, dtype, order), (size, size), window)
+    run(kernels.pool_grad, x, dout, dx := blank(x, dtype, order), kind, (size, size), window)
     (grad,) = paddle.grad(want, image, tensors(dout, dtype=dtype))
     assert_close(dx.astype("float32"), grad.numpy())  # Paddle's divisor is always a float32.

@@ -12,7 +12,7 @@ from backends.native.comparison import assert_close, check, floats, native, outc
 from paddle import nn
 
 import sotjit
-from sotjit.backends.native.llvm import machine
+from sotjit.backends.native.llvm import objects
 
 
 def mixture(x):
@@ -26,7 +26,7 @@ def test_every_tail_is_right_and_new_sizes_compile_nothing():
     for columns in range(9, 44):
         x = [floats(columns % 5 + 3, columns)]
         assert_close(outcome(compiled, x, True), outcome(mixture, x, True), 1e-4)
-        counts.add(machine.compile_count())
+        counts.add(objects.compile_count())
     assert (len(counts), sotjit.stats().translations, sotjit.stats().eager_ops) == (1, 1, 0)
 
 
@@ -59,9 +59,9 @@ def test_repeated_layers_share_their_kernels():
         return native(function)(paddle.ones([8, 24]))
 
     stack(3)
-    before = machine.compile_count()
+    before = objects.compile_count()
     stack(30)
-    assert machine.compile_count() == before
+    assert objects.compile_count() == before
 
 
 def test_a_long_chain_is_split_into_kernels():

@@ -6,8 +6,9 @@ import math
 import numpy as np
 import pytest
 
-from sotjit.backends.native.llvm import machine, vmath
+from sotjit.backends.native.llvm import linker, objects, vmath
 from sotjit.backends.native.llvm.irbuilder import FLOATS, INT, PTR, Function, Pointer
+from sotjit.backends.native.target import Target
 
 REFERENCES = {
     "erf": lambda x: np.vectorize(math.erf)(x.astype("float64")),
@@ -26,7 +27,7 @@ def evaluate(function, *arrays, lanes=8):
         values = [(source + i).load(lanes, mask) for source in inputs]
         (out + i).store(f.call(values[0].type, vmath.name(function, dtype, lanes), *values), mask)
     ir = f.define("@map")
-    (address,) = machine.compile_ir(ir + vmath.definitions(ir), "map")
+    address = linker.address(objects.compile_ir(ir + vmath.definitions(ir), "map", Target.host()))
     result = np.empty_like(arrays[0])
     arguments = [array.ctypes.data for array in (result, *arrays)] + [result.size]
     ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))(address)(*arguments)

@@ -1,8 +1,9 @@
 """Matrix products, attention, convolution and pooling, in float32 and float64.
 
-Each op takes the layouts of its operands, none of them empty, and returns a `Step`. The step takes
-their addresses in the same order, followed by those of the epilogue's extras. Any strides work, but
-a result with an epilogue needs adjacent columns or channels, and results overlap nothing.
+Each op takes the layouts of its operands, which may be symbolic but not empty, and gives a `Step`.
+The step takes their addresses in the same order, then those of the epilogue's extras, and then that
+of its packing. Any strides work, but a result with an epilogue needs adjacent columns or channels,
+and results overlap nothing.
 """
 
 from sotjit.backends.native.kernels.arrays import Strided
@@ -10,16 +11,18 @@ from sotjit.backends.native.kernels.attention import attention, attention_grad
 from sotjit.backends.native.kernels.channelwise import pool, pool_grad
 from sotjit.backends.native.kernels.conv import conv, conv_input_grad, conv_weight_grad
 from sotjit.backends.native.kernels.epilogue import Epilogue
+from sotjit.backends.native.kernels.kernel import Vectors
 from sotjit.backends.native.kernels.matmul import matmul
-from sotjit.backends.native.kernels.plan import Frozen, Step
-from sotjit.backends.native.kernels.windows import Window
+from sotjit.backends.native.kernels.plan import Packing, Step
+from sotjit.backends.native.kernels.windows import Sweep
 
 __all__ = [
     "Epilogue",
-    "Frozen",
+    "Packing",
     "Step",
     "Strided",
-    "Window",
+    "Vectors",
+    "Sweep",
     "attention",
     "attention_grad",
     "conv",

@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from sotjit.backends.native.kernels.kernel import Table
+from sotjit.backends.native.executable.descriptors import Filled, Filler
+from sotjit.backends.native.executable.planning import ceil_div, largest
+from sotjit.graph.sizes import Size
 
 
 class Strided(NamedTuple):
     """The shape of an operand, and its strides in elements."""
 
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
 
     @classmethod
-    def dense(cls, shape: Sequence[int]) -> Strided:
+    def dense(cls, shape: Sequence[Size]) -> Strided:
         return cls(tuple(shape), tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
     @property
-    def size(self) -> int:
+    def size(self) -> Size:
         return math.prod(self.shape)
 
     def axes(self, start: int, stop: int | None = None) -> Strided:
@@ -35,14 +34,15 @@ class Strided(NamedTuple):
     def permute(self, *order: int) -> Strided:
         return Strided(tuple(self.shape[i] for i in order), tuple(self.strides[i] for i in order))
 
-    def broadcast(self, shape: Sequence[int]) -> Strided:
+    def broadcast(self, shape: Sequence[Size]) -> Strided:
         kept = tuple(0 if size == 1 else stride for size, stride in zip(*self))
         return Strided(tuple(shape), (0,) * (len(shape) - len(kept)) + kept)
 
     @property
-    def step(self) -> int | None:
-        """The distance from each element to the next, if that is always the same."""
-        step, span = 1, None
+    def step(self) -> Size | None:
+        """The distance from each element to the next, if that is surely always the same."""
+        step: Size = 1
+        span = None
         for size, stride in zip(self.shape[::-1], self.strides[::-1]):
             if size == 1:
                 continue
@@ -53,54 +53,51 @@ class Strided(NamedTuple):
             span = size * stride
         return step
 
-    def grid(self) -> np.ndarray:
-        """The offset of every element."""
-        ramps = (np.arange(size) * stride for size, stride in zip(*self))
-        return np.ravel(functools.reduce(np.add.outer, ramps))
-
-    def offsets(self) -> Table:
-        """`grid` for a kernel. The table may be longer, so that growing sizes share it."""
-        if (step := self.step) is None:
-            return _grid(self)
-        return _ramp(1 << (self.size - 1).bit_length(), step)
+    def offsets(self, start: Size = 0) -> Filled:
+        """A table of the offset of every element."""
+        axes = zip(*self) if (step := self.step) is None else [(self.size, step)]
+        return grid(start, [GridAxis(size, stride, size, size) for size, stride in axes])
 
 
-def line(size: int, stride: int = 1) -> Strided:
+class GridAxis(NamedTuple):
+    """The indices from `flat_start` up to `flat_stop` all have the same offset."""
+
+    size: Size
+    stride: Size
+    flat_start: Size
+    flat_stop: Size
+
+
+def grid(start: Size, axes: Sequence[GridAxis]) -> Filled:
+    length = math.prod(axis.size for axis in axes)
+    return Filled(Filler.GRID, length, (start, len(axes), *(n for axis in axes for n in axis)))
+
+
+def line(size: Size, stride: Size = 1) -> Strided:
     return Strided((size,), (stride,))
 
 
-@functools.lru_cache(128)
-def _ramp(size: int, step: int) -> Table:
-    return Table(np.arange(size) * step)
-
-
-@functools.lru_cache(64)
-def _grid(layout: Strided) -> Table:
-    return Table(layout.grid())
-
-
-# Where an array lives, if not in one of the step's operands.
-SCRATCH, ABSOLUTE = -1, -2
+SCRATCH = -1  # Stands for the operand of an array that lives in none of the step's.
 
 
 class Array(NamedTuple):
     """A place in memory at run time: `start` elements into an operand, with a layout."""
 
     operand: int
-    start: int
+    start: Size
     layout: Strided
 
-    def view(self, layout: Strided, offset: int = 0) -> Array:
+    def view(self, layout: Strided, offset: Size = 0) -> Array:
         return Array(self.operand, self.start + offset, layout)
 
-    def part(self, axis: int, start: int, size: int) -> Array:
+    def part(self, axis: int, start: Size, size: Size) -> Array:
         shape, strides = self.layout
         narrowed = Strided((*shape[:axis], size, *shape[axis + 1 :]), strides)
         return self.view(narrowed, start * strides[axis])
 
     def every(self, axis: int, start: int, step: int) -> Array:
         """The slice `start::step` of an axis."""
-        count = len(range(start, self.layout.shape[axis], step))
+        count = ceil_div(largest(self.layout.shape[axis] - start, 0), step)
         shape, strides = self.part(axis, start, count).layout
         spaced = (*strides[:axis], step * strides[axis], *strides[axis + 1 :])
         return self.view(Strided(shape, spaced), start * strides[axis])

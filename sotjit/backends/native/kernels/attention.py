@@ -2,36 +2,33 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 import struct
 from collections.abc import Sequence
 from contextlib import ExitStack
 
+from sotjit.backends.native.executable.descriptors import Address, Table, Word
+from sotjit.backends.native.executable.planning import (
+    ceil_div,
+    even_blocks,
+    largest,
+    round_up,
+    smallest,
+)
 from sotjit.backends.native.kernels import gemm
 from sotjit.backends.native.kernels.arrays import Array, Strided
-from sotjit.backends.native.kernels.kernel import (
-    Closure,
-    Kernel,
-    Table,
-    ceil_div,
-    itemsize,
-    kernel,
-    round_up,
-    staggered,
-)
+from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
 from sotjit.backends.native.kernels.matmul import batch_of, product_of, transposed, writable_rows
 from sotjit.backends.native.kernels.microkernels import TILE_ROWS
 from sotjit.backends.native.kernels.plan import Plan, Step
-from sotjit.backends.native.llvm import machine, vmath
+from sotjit.backends.native.llvm import vmath
 from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register
-from sotjit.backends.native.runtime import threads
+from sotjit.graph.sizes import Size
 
 _SCORE_BYTES = 128 << 10
 _LEAST_QUERIES = 96  # Keys and values are packed again for each block.
 _BY_KEY = (False, True, True, False, False, True, True)  # Of q, k, v, out, dq, dk and dv.
-_HAS_AVX = "+avx" in machine.FEATURES
 _FLOOR = -64.0  # Paddle's softmax raises the shifted scores to this.
 
 
@@ -126,15 +123,20 @@ def attend_backward(f: Kernel, masked: bool) -> None:
         _multiply(f, "to_dk", slopes, q, dk, scratch, sizes=(keys, rows, depth), add=first)
 
 
-def _resized(layout: Strided, rows: int) -> Strided:
+def _resized(layout: Strided, rows: Size) -> Strided:
     """One matrix of the batch, with another number of rows."""
     return Strided((rows, layout.shape[-1]), layout.strides[-2:])
 
 
-@functools.lru_cache(64)
 def _products(
-    dtype: str, scores: Strided, q: Strided, k: Strided, v: Strided, out: Strided, *grads: Strided
-) -> tuple[dict[str, Closure], int, float]:
+    vectors: Vectors,
+    scores: Strided,
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    out: Strided,
+    *grads: Strided,
+) -> tuple[dict[str, Address], Size, Size]:
     """The products of one block, the scratch that they need and their cycles."""
     layouts = {"scores": (q, transposed(k), scores)}
     if grads:
@@ -146,11 +148,11 @@ def _products(
     else:
         layouts["mix"] = scores, v, out
     products = [product_of(*operands) for operands in layouts.values()]
-    closures, scratch = zip(*(gemm.blocked(dtype, product) for product in products))
-    return dict(zip(layouts, closures)), max(scratch), sum(x.cycles(dtype) for x in products)
+    closures, scratch = zip(*(gemm.blocked(vectors, product) for product in products))
+    return dict(zip(layouts, closures)), largest(*scratch), sum(x.cycles(vectors) for x in products)
 
 
-def _spread_mask(plan: Plan, mask: Array, scores: tuple[int, ...]) -> Array:
+def _spread_mask(plan: Plan, mask: Array, scores: tuple[Size, ...]) -> Array:
     shape = (*mask.layout.shape[:-1], scores[-1])
     rows = mask.view(mask.layout.broadcast(shape))
     rows = plan.readable(rows, rows.layout.axes(-1).step == 1, Strided.dense(shape))
@@ -159,24 +161,21 @@ def _spread_mask(plan: Plan, mask: Array, scores: tuple[int, ...]) -> Array:
 
 def _add_stage(plan: Plan, arrays: Sequence[Array], scale: float, mask: Array | None) -> None:
     """`arrays` are q, k, v and the result, or its gradient and then the three gradients."""
-    dtype, backward, (_, k, _, out) = plan.dtype, len(arrays) > 4, (x.layout for x in arrays[:4])
+    vectors, backward, k, out = plan.vectors, len(arrays) > 4, arrays[1].layout, arrays[3].layout
     queries, keys, items = out.shape[-2], k.shape[-2], math.prod(out.shape[:-2])
-    # Products take their sizes at run time, so one plan serves a cache of keys as it grows.
     room = round_up(keys, 64)
-    limit = max(_LEAST_QUERIES, _SCORE_BYTES // itemsize(dtype) // room)
-    block, stride = (
-        min(queries, gemm.even_blocks(queries, limit, TILE_ROWS)),
-        staggered(room, dtype),
-    )
-    matrices = (_resized(x.layout, room if own else block) for x, own in zip(arrays, _BY_KEY))
-    products, scratch, cycles = _products(dtype, Strided((block, room), (stride, 1)), *matrices)
+    limit = largest(_LEAST_QUERIES, _SCORE_BYTES // vectors.itemsize // room)
+    block = smallest(queries, even_blocks(queries, limit, TILE_ROWS))
+    stride = vectors.staggered(room)
+    matrices = (_resized(x.layout, keys if own else block) for x, own in zip(arrays, _BY_KEY))
+    products, scratch, cycles = _products(vectors, Strided((block, keys), (stride, 1)), *matrices)
     mask = mask and _spread_mask(plan, mask, (*out.shape[:-1], keys))
-    arrays, places = [*arrays, mask] if mask else arrays, list[int | Table]()
+    arrays, places = [*arrays, mask] if mask else arrays, list[Word]()
     for array, by_key in zip(arrays, (*_BY_KEY[: len(arrays) - bool(mask)], False)):
         places += [batch_of(array.layout, out).offsets(), 0 if by_key else array.layout.strides[-2]]
     blocks = ceil_div(queries, block)
     body = (attend_backward if backward else attend)(
-        dtype,
+        vectors,
         mask is not None,
         **products,
         places=Table(places),
@@ -191,30 +190,31 @@ def _add_stage(plan: Plan, arrays: Sequence[Array], scale: float, mask: Array | 
         scale=struct.unpack("q", struct.pack("d", scale))[0],
         mask_stride=mask.layout.strides[-2] if mask else 0,
         # Paddle's AVX loop, which takes eight floats at a time, raises a NaN to the floor too.
-        hides_nan=keys // 8 * 8 if dtype == "float32" and _HAS_AVX else 0,
+        hides_nan=keys // 8 * 8 if vectors.dtype == "float32" and vectors.target.has("avx") else 0,
     )
-    tasks, team = items if backward else items * blocks, threads.worth(items * blocks * cycles)
+    tasks, team = items if backward else items * blocks, plan.team(items * blocks * cycles)
     plan.add(body, arrays, tasks, team, (1 + backward) * block * stride + scratch)
 
 
 def attention(
-    dtype: str,
+    vectors: Vectors,
     q: Strided,
     k: Strided,
     v: Strided,
     out: Strided,
-    scale: float,
     mask: Strided | None = None,
+    *,
+    scale: float,
 ) -> Step:
     """`out = softmax(scale * q @ k.T + mask) @ v`."""
-    plan = Plan(dtype, [q, k, v, out, mask] if mask else [q, k, v, out])
+    plan = Plan(vectors, [q, k, v, out, mask] if mask else [q, k, v, out])
     with writable_rows(plan, plan.operands[3]) as target:
         _add_stage(plan, [*plan.operands[:3], target], scale, plan.operands[-1] if mask else None)
     return plan.step()
 
 
 def attention_grad(
-    dtype: str,
+    vectors: Vectors,
     q: Strided,
     k: Strided,
     v: Strided,
@@ -222,11 +222,12 @@ def attention_grad(
     dq: Strided,
     dk: Strided,
     dv: Strided,
-    scale: float,
     mask: Strided | None = None,
+    *,
+    scale: float,
 ) -> Step:
     """The gradients of `attention`. It computes the scores again rather than keep them."""
-    plan = Plan(dtype, [q, k, v, dout, dq, dk, dv, *([mask] if mask else [])])
+    plan = Plan(vectors, [q, k, v, dout, dq, dk, dv, *([mask] if mask else [])])
     with ExitStack() as stack:
         grads = [stack.enter_context(writable_rows(plan, grad)) for grad in plan.operands[4:7]]
         _add_stage(plan, plan.operands[:4] + grads, scale, plan.operands[-1] if mask else None)

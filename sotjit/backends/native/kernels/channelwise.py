@@ -7,52 +7,77 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from sotjit.backends.native.kernels.arrays import Array, Strided, line
+from sotjit.backends.native.executable.descriptors import Filled, Filler
+from sotjit.backends.native.executable.planning import (
+    ceil_div,
+    largest,
+    less,
+    round_up,
+    select,
+    smallest,
+)
+from sotjit.backends.native.kernels.arrays import Array, GridAxis, Strided, grid, line
 from sotjit.backends.native.kernels.epilogue import Epilogue, finisher
-from sotjit.backends.native.kernels.gemm import split
-from sotjit.backends.native.kernels.kernel import Kernel, Table, ceil_div, kernel, lanes, round_up
+from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
 from sotjit.backends.native.kernels.plan import Plan, Step
+from sotjit.backends.native.kernels.tasks import Blocks, block_of, share
 from sotjit.backends.native.kernels.windows import (
-    Window,
+    Sweep,
     channels_last,
     has_adjacent_channels,
     pixels,
     with_adjacent_channels,
 )
 from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register, Variable
-from sotjit.backends.native.runtime import threads
+from sotjit.graph.sizes import Size
+from sotjit.prims.attributes import PoolKind
 
 _GROUP = 4  # Vectors of channels that go through the taps together.
 _RUN = 3  # Pixels of a convolution that share each load of the weights.
 _CHUNK_ELEMENTS = 4096  # An epilogue finds this many results still in the first-level cache.
 
 
-@functools.lru_cache(64)
-def _tap_tables(
-    image: Strided, out: Strided, size: tuple[int, ...], window: Window
-) -> tuple[Table, Table, Table]:
-    """For each output pixel, where its window starts and which record it has; then the records.
+class _Slide(NamedTuple):
+    """A window's way along one axis, as `runtime/tables.c` reads and explains it."""
+
+    kinds: Size
+    head: Size
+    tail: Size
+    taps: Size
+    stride: Size
+    before: Size
+    dilation: int
+    extent: Size
+    step: Size
+
+
+def _records(
+    image: Strided, out: Strided, size: tuple[Size, ...], window: Sweep
+) -> tuple[Filled, Filled]:
+    """For each output pixel, which record it has; then the records. Most pixels share one.
 
     A record counts the taps inside the image. Each tap's offsets in the image and in the weights
-    follow, for those inside first. Most pixels share one record.
+    follow, for those inside first.
     """
-    kinds, inside = np.zeros(out.shape[0], np.int64), np.ones((1, 1), bool)
-    for extent, count, taps, stride, before, dilation in zip(
-        image.shape[2:], out.shape[2:], size, *window
+    slides = []
+    for count, extent, step, taps, stride, before, dilation in zip(
+        out.shape[2:], *image.axes(2), size, *window
     ):
-        places = np.add.outer(np.arange(count) * stride - before, np.arange(taps) * dilation)
-        patterns, which = np.unique((places >= 0) & (places < extent), return_inverse=True, axis=0)
-        kinds = np.add.outer(kinds * len(patterns), which.ravel()).ravel()
-        inside = np.kron(inside, patterns)
-    order = np.argsort(~inside, axis=1, kind="stable")
-    pairs = np.stack([window.taps(image, size).grid()[order], order * out.shape[1]], axis=2)
-    records = np.column_stack([inside.sum(axis=1), pairs.reshape(len(order), -1)])
-    corner = sum(map(int.__mul__, window.padding, image.strides[2:]))
-    corners = window.positions(image, out).grid() - corner
-    return Table(corners), Table(kinds * records.shape[1]), Table(records)
+        head = smallest(count - 1, ceil_div(before, stride))
+        inside = ceil_div(extent + before - (taps - 1) * dilation, stride)
+        tail = largest(head + 1, smallest(count, inside))
+        kinds = head + 1 + count - tail
+        slides.append(_Slide(kinds, head, tail, taps, stride, before, dilation, extent, step))
+    records = Strided.dense([*(slide.kinds for slide in slides), 1 + 2 * math.prod(size)])
+    axes = [GridAxis(out.shape[0], 0, out.shape[0], out.shape[0])]
+    for count, stride, slide in zip(out.shape[2:], records.strides, slides):
+        axes.append(GridAxis(count, stride, slide.head, slide.tail))
+    parameters = out.shape[1], len(slides), *itertools.chain(*slides)
+    return grid(0, axes), Filled(Filler.WINDOWS, records.size, parameters)
 
 
 @dataclass
@@ -170,7 +195,7 @@ def slide(f: Kernel, rule: _Rule) -> None:
     """Apply a rule to a range of pixels and channels. `other` may differ from task to task."""
     operands, _, task = f.stage()
     image, out, other = f.operands(operands, 3)
-    first, last, start, stop = (f.table("bounds")[4 * task + i] for i in range(4))
+    first, last, start, stop = block_of(f, task)
     other, places = other + task * f["other_stride"], f.table("pixels")
     grouped = stop - (stop - start) % (_GROUP * f.lanes)
     kinds, corners = f.table("kinds"), f.table("corners")
@@ -206,71 +231,73 @@ def _add_slide(
     plan: Plan,
     rule: _Rule,
     arrays: tuple[Array, Array, Array],
-    size: tuple[int, ...],
-    window: Window,
-    spans: Callable[[int], list[tuple[int, int, int, int]]],
+    size: tuple[Size, ...],
+    window: Sweep,
+    block: Callable[[Size], tuple[Size, Size]],
     epilogue: Epilogue | None = None,
-    other_stride: int = 0,
+    other_stride: Size = 0,
 ) -> None:
-    """`spans` gives the pixels and channels of each task, from the number of threads."""
+    """`block` gives the pixels and channels of each task, from the number of threads."""
     image, out = arrays[0].layout, arrays[1].layout
-    corners, kinds, records = _tap_tables(image, out, size, window)
+    kinds, records = _records(image, out, size, window)
     taps, channels = math.prod(size), out.shape[1]
-    team = threads.worth(out.size * taps / lanes(plan.dtype))
-    bounds = spans(team)
+    team = plan.team(out.size * taps // plan.vectors.lanes)
+    blocks = Blocks(pixels(out).size, channels, *block(team))
     body = slide(
-        plan.dtype,
+        plan.vectors,
         rule,
-        bounds=Table(np.array(bounds)),
-        corners=corners,
+        **blocks.fields(),
+        corners=window.positions(image, out).offsets(-window.margin(image)),
         kinds=kinds,
         records=records,
         pixels=pixels(out).offsets(),
         taps=taps,
         chunk=round_up(ceil_div(_CHUNK_ELEMENTS, channels), _RUN),
-        finish=finisher(plan.dtype, epilogue),
+        finish=finisher(plan.vectors, epilogue),
         other_stride=other_stride,
     )
-    plan.add(body, [*arrays, *plan.extras], len(bounds), team)
+    plan.add(body, [*arrays, *plan.extras], blocks.tasks, team)
 
 
 def _gather(
     plan: Plan,
     rule: _Rule,
     arrays: tuple[Array, Array, Array],
-    size: tuple[int, ...],
-    window: Window,
+    size: tuple[Size, ...],
+    window: Sweep,
     epilogue: Epilogue | None = None,
 ) -> None:
     """Compute the output from the image."""
     x, out, other = arrays
     x, shape, count = with_adjacent_channels(plan, x), out.layout.shape, pixels(out.layout).size
-    spans = lambda team: [(*span, 0, shape[1]) for span in split(count, team, 1)]
+    block = lambda team: (share(count, team, 1), shape[1])
     with plan.writable(out, has_adjacent_channels(out.layout), channels_last(shape)) as target:
-        _add_slide(plan, rule, (x, target, other), size, window, spans, epilogue)
+        _add_slide(plan, rule, (x, target, other), size, window, block, epilogue)
 
 
 def _scatter(
     plan: Plan,
     rule: _Rule,
     arrays: tuple[Array, Array, Array],
-    size: tuple[int, ...],
-    window: Window,
+    size: tuple[Size, ...],
+    window: Sweep,
 ) -> None:
     """Compute the image's gradient. Windows overlap, so threads take whole images or channels."""
     dx, dout, other = arrays
     dout, count = with_adjacent_channels(plan, dout), pixels(dout.layout).size
     images, channels = dx.layout.shape[:2]
 
-    def spans(team: int) -> list[tuple[int, int, int, int]]:
-        if images >= team:
-            return [(*span, 0, channels) for span in split(count, team, count // images)]
-        return [(0, count, *span) for span in split(channels, team, _GROUP * lanes(plan.dtype))]
+    def block(team: Size) -> tuple[Size, Size]:
+        few, group = less(images, team), _GROUP * plan.vectors.lanes
+        return (
+            select(few, count, ceil_div(images, team) * (count // images)),
+            select(few, share(channels, team, group), channels),
+        )
 
     dense = channels_last(dx.layout.shape)
     with plan.writable(dx, _same_places(dx.layout, dense), dense) as target:
         plan.copy(None, target)
-        _add_slide(plan, rule, (target, dout, other), size, window, spans)
+        _add_slide(plan, rule, (target, dout, other), size, window, block)
 
 
 def _same_places(first: Strided, second: Strided) -> bool:
@@ -282,60 +309,65 @@ def _by_tap(plan: Plan, w: Array) -> Array:
     return plan.readable(w, False, _tap_major(w.layout.shape))
 
 
-def _tap_major(shape: tuple[int, ...]) -> Strided:
+def _tap_major(shape: tuple[Size, ...]) -> Strided:
     layout = channels_last((1, shape[0], *shape[2:]))
     return layout.permute(1, 0, *range(2, len(shape)))
 
 
-def add_depthwise(plan: Plan, window: Window, epilogue: Epilogue | None) -> None:
+def add_depthwise(plan: Plan, window: Sweep, epilogue: Epilogue | None) -> None:
     x, w, out = plan.operands
     _gather(plan, _convolve, (x, out, _by_tap(plan, w)), w.layout.shape[2:], window, epilogue)
 
 
-def add_depthwise_input_grad(plan: Plan, window: Window) -> None:
+def add_depthwise_input_grad(plan: Plan, window: Sweep) -> None:
     dout, w, dx = plan.operands
     _scatter(plan, _input_grad, (dx, dout, _by_tap(plan, w)), w.layout.shape[2:], window)
 
 
-def add_depthwise_weight_grad(plan: Plan, window: Window) -> None:
+def add_depthwise_weight_grad(plan: Plan, window: Sweep) -> None:
     """Sums over ranges of pixels, then over the ranges: both for threads and for accuracy."""
     x, dout = (with_adjacent_channels(plan, image) for image in plan.operands[:2])
     dw, count = plan.operands[2], pixels(dout.layout).size
     shape, size = dw.layout.shape, dw.layout.size
-    ranges = split(count, 32, 256)
-    partial = plan.temporary(channels_last((1, size, len(ranges))))
+    length = share(count, 32, 256)
+    ranges = ceil_div(count, length)
+    partial = plan.temporary(channels_last((1, size, ranges)))
     plan.copy(None, partial)
-    spans = lambda team: [(*span, 0, shape[0]) for span in ranges]
-    _add_slide(plan, _weight_grad, (x, dout, partial), shape[2:], window, spans, None, size)
+    block = lambda team: (length, shape[0])
+    _add_slide(plan, _weight_grad, (x, dout, partial), shape[2:], window, block, None, size)
     total = plan.temporary(line(size))
     arrays = partial, total.view(channels_last((1, size, 1))), partial
-    _gather(plan, _sum, arrays, (len(ranges),), Window((1,), (0,), (1,)))
+    _gather(plan, _sum, arrays, (ranges,), Sweep((1,), (0,), (1,)))
     plan.copy(total.view(_tap_major(shape)), dw)
 
 
 def pool(
-    dtype: str, kind: str, x: Strided, out: Strided, kernel: tuple[int, ...], window: Window
+    vectors: Vectors,
+    x: Strided,
+    out: Strided,
+    kind: PoolKind,
+    size: tuple[Size, ...],
+    window: Sweep,
 ) -> Step:
-    """`kind` is "max", "sum" or "avg", the mean of the elements inside the image."""
-    plan = Plan(dtype, [x, out])
+    plan = Plan(vectors, [x, out])
     image, result = plan.operands
-    _gather(plan, _POOLS[kind][0], (image, result, image), kernel, window)
+    _gather(plan, _POOLS[kind][0], (image, result, image), size, window)
     return plan.step()
 
 
 def pool_grad(
-    dtype: str,
-    kind: str,
+    vectors: Vectors,
     x: Strided,
     dout: Strided,
     dx: Strided,
-    kernel: tuple[int, ...],
-    window: Window,
+    kind: PoolKind,
+    size: tuple[Size, ...],
+    window: Sweep,
 ) -> Step:
     """The gradient of `pool`. Only "max" reads `x`."""
-    plan = Plan(dtype, [x, dout, dx])
+    plan = Plan(vectors, [x, dout, dx])
     image, slopes, result = plan.operands
     dense = channels_last(x.shape)
     image = plan.readable(image, kind != "max" or _same_places(x, dense), dense)
-    _scatter(plan, _POOLS[kind][1], (result, slopes, image), kernel, window)
+    _scatter(plan, _POOLS[kind][1], (result, slopes, image), size, window)
     return plan.step()

@@ -7,39 +7,41 @@ from __future__ import annotations
 
 import itertools
 
+from sotjit.backends.native.executable.planning import all_of, any_of, ceil_div, less, smallest
 from sotjit.backends.native.kernels import channelwise, winograd
 from sotjit.backends.native.kernels.arrays import Array, Strided, line
 from sotjit.backends.native.kernels.epilogue import Epilogue, extra_count
 from sotjit.backends.native.kernels.gemm import Batch, Product, add_product
-from sotjit.backends.native.kernels.kernel import ceil_div, lanes, staggered
-from sotjit.backends.native.kernels.plan import Frozen, Plan, Step
+from sotjit.backends.native.kernels.kernel import Vectors
+from sotjit.backends.native.kernels.plan import Plan, Step, either
 from sotjit.backends.native.kernels.windows import (
-    Window,
+    Sweep,
     channels_last,
     has_adjacent_channels,
     pixels,
 )
+from sotjit.graph.sizes import Size, hint
 
 # With fewer, a product for each tap spends its time on adding to the result.
 _MANY_CHANNELS = 64
 
 
-def _is_depthwise(dtype: str, w: Strided, groups: int) -> bool:
-    return groups >= lanes(dtype) and w.shape[:2] == (groups, 1)
+def _is_depthwise(vectors: Vectors, w: Strided, groups: int) -> bool:
+    return groups >= vectors.lanes and w.shape[:2] == (groups, 1)
 
 
-def _roomy(dtype: str, shape: tuple[int, ...]) -> Strided:
+def _roomy(vectors: Vectors, shape: tuple[Size, ...]) -> Strided:
     """A layout for a padded image, in which the pixels of a window do not evict each other."""
-    return channels_last(shape, staggered(shape[1], dtype) if shape[1] >= 64 else None)
+    return channels_last(shape, vectors.staggered(shape[1]) if hint(shape[1]) >= 64 else None)
 
 
-def _pad(plan: Plan, x: Array, out: Strided, kernel: tuple[int, ...], window: Window) -> Array:
+def _pad(plan: Plan, x: Array, out: Strided, kernel: tuple[Size, ...], window: Sweep) -> Array:
     image, shape = x.layout, window.padded(x.layout, out, kernel)
     if shape == image.shape:
         return x
     # Keep the order of the axes, as a transposing copy is slow.
     last = has_adjacent_channels(image)
-    padded = plan.temporary(_roomy(plan.dtype, shape) if last else Strided.dense(shape))
+    padded = plan.temporary(_roomy(plan.vectors, shape) if last else Strided.dense(shape))
     for axis, before in enumerate(window.padding, 2):
         after = before + image.shape[axis]
         plan.copy(None, padded.part(axis, 0, before))
@@ -55,7 +57,7 @@ def _group(layout: Strided, axis: int, groups: int) -> tuple[Strided, Strided]:
 
 
 def _add_direct(
-    plan: Plan, window: Window, groups: int, epilogue: Epilogue | None, frozen: Frozen | None
+    plan: Plan, window: Sweep, groups: int, epilogue: Epilogue | None, frozen: bool
 ) -> None:
     x, w, out = plan.operands
     shape, kernel = out.layout.shape, w.layout.shape[2:]
@@ -77,29 +79,29 @@ def _add_direct(
 
 
 def conv(
-    dtype: str,
+    vectors: Vectors,
     x: Strided,
     w: Strided,
     out: Strided,
-    window: Window,
+    window: Sweep,
     groups: int,
     epilogue: Epilogue | None = None,
-    frozen: Frozen | None = None,
+    frozen: bool = False,
 ) -> Step:
-    plan = Plan(dtype, [x, w, out], extra_count(epilogue))
-    tile = winograd.best_tile(dtype, w, out, window, groups)
-    if _is_depthwise(dtype, w, groups):
+    tile = winograd.best_tile(vectors, w, out, window, groups)
+
+    def new_plan() -> Plan:
+        return Plan(vectors, [x, w, out], extra_count(epilogue))
+
+    plan = new_plan()
+    if _is_depthwise(vectors, w, groups):
         channelwise.add_depthwise(plan, window, epilogue)
     else:  # A fallback is too rare to keep packed weights for.
-        _add_direct(plan, window, groups, epilogue, None if tile else frozen)
-    if not tile:
-        return plan.step()
-    fast = Plan(dtype, [x, w, out], extra_count(epilogue))
-    winograd.add_conv(fast, tile, window.padding, epilogue, frozen)
-    return fast.step(fallback=plan.step())
+        _add_direct(plan, window, groups, epilogue, frozen and not hint(tile))
+    return winograd.conv(new_plan, tile, plan.step(), window.padding, epilogue, frozen)
 
 
-def _add_input_grad(plan: Plan, window: Window, groups: int) -> None:
+def _add_input_grad(plan: Plan, window: Sweep, groups: int) -> None:
     """Each tap adds a product to the pixels that it saw. That suits any stride and dilation."""
     dout, w, dx = plan.operands
     kernel, image = w.layout.shape[2:], dx.layout
@@ -121,35 +123,41 @@ def _add_input_grad(plan: Plan, window: Window, groups: int) -> None:
         b_columns=w.layout.axes(1, 2),
         c_rows=window.positions(padded.layout, dout.layout),
     )
-    batch = Batch(dout_groups, w_groups, line(groups, 0), columns=w.layout.shape[1])
-    for tap, weight in zip(taps.grid().tolist(), w.layout.axes(2).grid().tolist()):
-        arrays = dout, w.view(w.layout, weight), padded.view(padded.layout, tap)
-        add_product(plan, arrays, product, batch, accumulate=not covers)
+    batch = Batch(
+        line(taps.size, 0).times(dout_groups),
+        w.layout.axes(2).times(w_groups),
+        taps.times(line(groups, 0)),
+        columns=w.layout.shape[1],
+        rounds=taps.size,
+    )
+    add_product(plan, (dout, w, padded), product, batch, accumulate=not covers)
     if not in_place:
         plan.copy(window.interior(padded, image), dx)
 
 
-def _add_gathered_input_grad(plan: Plan, window: Window, groups: int) -> None:
+def _add_gathered_input_grad(plan: Plan, window: Sweep, groups: int) -> None:
     """Each pixel sums over the taps that saw it, and so is written only once.
 
-    Pixels a stride apart, which make a phase, were seen by the same taps. Dilations are 1.
+    Pixels a stride apart, which make a phase, were seen by the same taps. Dilations are 1, and the
+    strides are not symbolic.
     """
     dout, w, dx = plan.operands
     kernel, image, ones = w.layout.shape[2:], dx.layout, (1,) * len(window.strides)
+    strides = [hint(stride) for stride in window.strides]
     # Zeros around `dout` would turn an infinite weight into NaNs that Paddle does not have.
     plan.require_finite(w)
     margins = tuple((size - 1) // stride for size, stride in zip(kernel, window.strides))
     reach = (ceil_div(n + p, s) for n, s, p in zip(image.shape[2:], *window[:2]))
-    around = Window(ones, margins, ones)
+    around = Sweep(ones, margins, ones)
     dout = _pad(plan, dout, Strided.dense((1, 1, *reach)), tuple(m + 1 for m in margins), around)
     dout_groups, slopes = _group(dout.layout, 1, groups)
     w_groups, outputs = _group(w.layout, 0, groups)
     batch = Batch(dout_groups, w_groups, line(groups, 0), columns=w.layout.shape[1])
     with plan.writable(dx, has_adjacent_channels(image), channels_last(image.shape)) as target:
-        for phase in itertools.product(*map(range, window.strides)):
+        for phase in itertools.product(*map(range, strides)):
             sources, weights, places = dout, w, target
             for axis, (tap, stride, before, margin) in enumerate(
-                zip(phase, *window[:2], margins), 2
+                zip(phase, strides, window.padding, margins), 2
             ):
                 first = (tap - before) % stride
                 weights, places = (
@@ -166,33 +174,46 @@ def _add_gathered_input_grad(plan: Plan, window: Window, groups: int) -> None:
                 b_columns=w.layout.axes(1, 2),
                 c_rows=pixels(places.layout),
             )
-            if not weights.layout.size:
+            if weights.layout.size == 0:
                 plan.copy(None, places)
-            elif places.layout.size:
+            elif places.layout.size != 0:
                 add_product(plan, (sources, weights, places), product, batch)
 
 
 def conv_input_grad(
-    dtype: str, dout: Strided, w: Strided, dx: Strided, window: Window, groups: int
+    vectors: Vectors, dout: Strided, w: Strided, dx: Strided, window: Sweep, groups: int
 ) -> Step:
     """The gradient of `conv` for its input, which is also a transposed convolution."""
-    plan, fast = Plan(dtype, [dout, w, dx]), Plan(dtype, [dout, w, dx])
-    if _is_depthwise(dtype, w, groups):
+
+    def new_plan() -> Plan:
+        return Plan(vectors, [dout, w, dx])
+
+    plan = new_plan()
+    if _is_depthwise(vectors, w, groups):
         channelwise.add_depthwise_input_grad(plan, window)
         return plan.step()
     _add_input_grad(plan, window, groups)
-    overlaps = any(size > stride for size, stride in zip(w.shape[2:], window.strides))
-    narrow = min(w.shape[0] // groups, w.shape[1]) < _MANY_CHANNELS
-    if tile := winograd.best_tile(dtype, w, dx, window, groups):
-        winograd.add_conv(fast, tile, [2 - before for before in window.padding], backward=True)
-    elif overlaps and narrow and w.step == max(window.dilations) == 1:
+    by_tap = plan.step()
+
+    def gathered(_: bool) -> Step:
+        fast = new_plan()
         _add_gathered_input_grad(fast, window, groups)
-    else:
-        return plan.step()
-    return fast.step(fallback=plan.step())
+        return fast.step(fallback=by_tap)
+
+    overlaps = any_of(*map(less, window.strides, w.shape[2:]))
+    narrow = less(smallest(w.shape[0] // groups, w.shape[1]), _MANY_CHANNELS)
+    regular = all(isinstance(stride, int) for stride in window.strides)
+    gathers = all_of(regular, overlaps, narrow, w.step == max(window.dilations) == 1)
+    tile = winograd.best_tile(vectors, w, dx, window, groups)
+    padding = [2 - before for before in window.padding]
+    return either(
+        less(0, tile),
+        lambda _: winograd.conv(new_plan, tile, by_tap, padding, backward=True),
+        lambda _: either(gathers, gathered, lambda _: by_tap),
+    )
 
 
-def _add_weight_grad(plan: Plan, window: Window, groups: int) -> None:
+def _add_weight_grad(plan: Plan, window: Sweep, groups: int) -> None:
     x, dout, dw = plan.operands
     shape = dw.layout.shape
     x = _pad(plan, x, dout.layout, shape[2:], window)
@@ -210,15 +231,15 @@ def _add_weight_grad(plan: Plan, window: Window, groups: int) -> None:
 
 
 def conv_weight_grad(
-    dtype: str, x: Strided, dout: Strided, dw: Strided, window: Window, groups: int
+    vectors: Vectors, x: Strided, dout: Strided, dw: Strided, window: Sweep, groups: int
 ) -> Step:
-    plan = Plan(dtype, [x, dout, dw])
-    if _is_depthwise(dtype, dw, groups):
+    def new_plan() -> Plan:
+        return Plan(vectors, [x, dout, dw])
+
+    plan = new_plan()
+    if _is_depthwise(vectors, dw, groups):
         channelwise.add_depthwise_weight_grad(plan, window)
     else:
         _add_weight_grad(plan, window, groups)
-    if not (tile := winograd.best_tile(dtype, dw, dout, window, groups)):
-        return plan.step()
-    fast = Plan(dtype, [x, dout, dw])
-    winograd.add_weight_grad(fast, tile, window.padding)
-    return fast.step(fallback=plan.step())
+    tile = winograd.best_tile(vectors, dw, dout, window, groups)
+    return winograd.weight_grad(new_plan, tile, plan.step(), window.padding)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from sotjit.backends.native.kernels.kernel import Closure, Kernel, kernel
+from sotjit.backends.native.executable.descriptors import Table
+from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
 from sotjit.backends.native.llvm.irbuilder import INT, PTR
 
 
@@ -44,8 +45,8 @@ def finish_block(f: Kernel, epilogue: Epilogue) -> None:
                 place.store(f.call(f.wide, "@epilogue", place.load(f.lanes, mask), *values), mask)
 
 
-def finisher(dtype: str, epilogue: Epilogue | None) -> Closure | None:
-    return finish_block(dtype, epilogue) if epilogue else None
+def finisher(vectors: Vectors, epilogue: Epilogue | None) -> Table | None:
+    return finish_block(vectors, epilogue) if epilogue else None
 
 
 def extra_count(epilogue: Epilogue | None) -> int:

@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from sotjit.backends.native.executable.descriptors import Address, Table, Word, choice
+from sotjit.backends.native.executable.planning import (
+    Condition,
+    all_of,
+    any_of,
+    at_most,
+    ceil_div,
+    equal,
+    even_blocks,
+    less,
+    select,
+    smallest,
+)
 from sotjit.backends.native.kernels import microkernels, packing
 from sotjit.backends.native.kernels.arrays import Array, Strided, line
 from sotjit.backends.native.kernels.epilogue import Epilogue, finisher
-from sotjit.backends.native.kernels.kernel import (
-    Closure,
-    Kernel,
-    Table,
-    ceil_div,
-    itemsize,
-    kernel,
-    lanes,
-    round_up,
-    staggered,
-)
+from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
 from sotjit.backends.native.kernels.microkernels import TILE_ROWS, panel_width
-from sotjit.backends.native.kernels.plan import Frozen, Plan
+from sotjit.backends.native.kernels.plan import Plan
+from sotjit.backends.native.kernels.tasks import Blocks, block_of, share
 from sotjit.backends.native.llvm.irbuilder import PTR, Pointer, Register
-from sotjit.backends.native.runtime import threads
+from sotjit.graph.sizes import Size, Sym, hint
 
 BLOCK_BYTES = 256 << 10  # A block of `b` stays in half of a small second-level cache.
 SMALL_BYTES = 32 << 10  # A `b` of this size stays in the first-level cache, packed or not.
@@ -44,25 +49,25 @@ class Product(NamedTuple):
     c_rows: Strided  # The columns of `c` are adjacent.
 
     @property
-    def sizes(self) -> tuple[int, int, int]:
+    def sizes(self) -> tuple[Size, Size, Size]:
         return self.a_rows.size, self.a_steps.size, self.b_columns.size
 
-    def cycles(self, dtype: str) -> float:
+    def cycles(self, vectors: Vectors) -> Size:
         rows, depth, columns = self.sizes
-        return (rows + 3) * (depth + 4) * columns / (2 * lanes(dtype))
+        return (rows + 3) * (depth + 4) * columns // (2 * vectors.lanes)
 
 
 class Blocked(NamedTuple):
     """A closure of `multiply_blocks`, and the elements of scratch that it needs."""
 
-    closure: Closure
-    scratch: int
+    closure: Address
+    scratch: Size
 
 
-def _index(name: str, layout: Strided, block: int) -> dict[str, Table | int]:
+def _index(name: str, layout: Strided, block: Size) -> dict[str, Word]:
     """The fields of an index. If it is evenly spaced, one block's table serves all blocks."""
     step = layout.step
-    table = (layout if step is None else line(block, step)).offsets()
+    table = (layout if step is None else line(smallest(block, layout.size), step)).offsets()
     return {name: table, f"{name}_shift": step or 0, f"{name}_advance": step is None}
 
 
@@ -109,65 +114,74 @@ def multiply_blocks(f: Kernel) -> None:
                     f.invoke(f["finish"], out, extras, c_rows, rows, origin + top, *span)
 
 
-def even_blocks(size: int, limit: int, multiple: int) -> int:
-    """The size of equal blocks of about `limit` or less."""
-    return round_up(ceil_div(size, ceil_div(size, max(limit, multiple))), multiple)
+class _Method(NamedTuple):
+    """A microkernel, the blocks that it is given, and how it finds the panels of `b`."""
+
+    multiply: Callable[[Vectors], Table]
+    block_depth: Size
+    block_columns: Size
+    b_step: Size
+    b_panel: Size
+    width: int
+    packs_a: bool = False
+    packs_b: bool = False
 
 
-def _frozen_panel(dtype: str, depth: int) -> int:
-    return staggered(depth * panel_width(dtype), dtype)
+def _frozen_panel(vectors: Vectors, depth: Size) -> Size:
+    return vectors.staggered(depth * panel_width(vectors))
 
 
-def _uses_dots(product: Product) -> bool:
-    rows, depth, columns = product.sizes
-    along_depth = product.a_steps.step == product.b_steps.step == 1
-    few = rows <= 2 or (min(rows, columns) <= 4 and depth >= 64)
-    return along_depth and few and product.b_columns.step is not None
+def _methods(
+    vectors: Vectors, product: Product, prepacked: bool
+) -> Iterator[tuple[Condition, _Method]]:
+    """The ways to multiply. The first whose condition holds is the one to use."""
+    (rows, depth, columns), width = product.sizes, panel_width(vectors)
+    b_step, column_step = product.b_steps.step, product.b_columns.step
+    plain_rows = b_step if column_step == 1 else None
 
+    def tiled(condition: Condition, packs_a: bool) -> Iterator[tuple[Condition, _Method]]:
+        block_depth = even_blocks(depth, PACKED_DEPTH if packs_a else BLOCK_DEPTH, 4)
+        block_columns = even_blocks(columns, BLOCK_BYTES // vectors.itemsize // block_depth, width)
+        tiles = microkernels.multiply_tiles, block_depth, block_columns
+        if prepacked:
+            yield condition, _Method(*tiles, width, _frozen_panel(vectors, depth), width, packs_a)
+            return
+        if plain_rows is not None:
+            small = at_most(depth * plain_rows * vectors.itemsize, SMALL_BYTES)
+            yield all_of(condition, small), _Method(*tiles, plain_rows, width, width, packs_a)
+        panel = vectors.staggered(block_depth * width)
+        yield condition, _Method(*tiles, width, panel, width, packs_a, packs_b=True)
 
-def _has_plain_rows(product: Product) -> bool:
-    return product.b_columns.step == 1 and product.b_steps.step is not None
-
-
-def blocked(
-    dtype: str, product: Product, finish: Closure | None = None, prepacked: bool = False
-) -> Blocked:
-    """Choose the microkernel, what to pack and the sizes of the blocks."""
-    (rows, depth, columns), width = product.sizes, panel_width(dtype)
-    capacity = BLOCK_BYTES // itemsize(dtype)
-    multiply, pack_a, pack_b = microkernels.multiply_tiles, None, None
-    b_step, b_panel = product.b_steps.step, width
     # The long strides of a transposed `a` would evict its own lines from the cache.
-    is_transposed = product.a_rows.step == 1 and product.a_steps.step != 1
-    if is_transposed and rows > FEW_ROWS and depth > UNPACKED_DEPTH:
-        pack_a = packing.pack_rows(dtype, TILE_ROWS)
-    block_depth = even_blocks(depth, PACKED_DEPTH if pack_a else BLOCK_DEPTH, 4)
-    block_columns = even_blocks(columns, capacity // block_depth, width)
-    if prepacked:
-        b_step, b_panel = width, _frozen_panel(dtype, depth)
-    elif _uses_dots(product):
-        multiply, width, b_panel = microkernels.multiply_dots, 1, product.b_columns.step or 0
-        block_depth, block_columns = THIN_DEPTH, THIN_COLUMNS
-    elif _has_plain_rows(product) and rows == 1:
-        multiply = microkernels.multiply_streaming
-        block_depth, block_columns = THIN_DEPTH, THIN_COLUMNS
-    elif _has_plain_rows(product) and rows <= FEW_ROWS:
-        block_depth, block_columns = even_blocks(depth, UNPACKED_DEPTH, 1), UNPACKED_COLUMNS
-    elif not _has_plain_rows(product) or depth * (b_step or 0) * itemsize(dtype) > SMALL_BYTES:
-        pack_b = packing.packer(dtype, product.b_steps, product.b_columns, width)
-        b_step, b_panel = width, staggered(block_depth * width, dtype)
-    packed_a = block_columns // width * b_panel if pack_b else 0
-    a_panel = TILE_ROWS * block_depth
-    block_rows = PACKED_ROWS if pack_a else BLOCK_ROWS
+    if product.a_rows.step == 1 and product.a_steps.step != 1:
+        yield from tiled(all_of(less(FEW_ROWS, rows), less(UNPACKED_DEPTH, depth)), packs_a=True)
+    thin = THIN_DEPTH, THIN_COLUMNS
+    if not prepacked and product.a_steps.step == b_step == 1 and column_step is not None:
+        narrow = all_of(at_most(smallest(rows, columns), 4), at_most(64, depth))
+        dots = _Method(microkernels.multiply_dots, *thin, 1, column_step, 1)
+        yield any_of(at_most(rows, 2), narrow), dots
+    if not prepacked and plain_rows is not None:
+        in_place = plain_rows, width, width
+        yield equal(rows, 1), _Method(microkernels.multiply_streaming, *thin, *in_place)
+        shallow = even_blocks(depth, UNPACKED_DEPTH, 1), UNPACKED_COLUMNS
+        yield at_most(rows, FEW_ROWS), _Method(microkernels.multiply_tiles, *shallow, *in_place)
+    yield from tiled(True, packs_a=False)
+
+
+def _closure(vectors: Vectors, product: Product, method: _Method, finish: Table | None) -> Blocked:
+    _, block_depth, block_columns, b_step, b_panel, width, packs_a, packs_b = method
+    packed_a = block_columns // width * b_panel if packs_b else 0
+    a_panel, block_rows = TILE_ROWS * block_depth, PACKED_ROWS if packs_a else BLOCK_ROWS
     strips = Strided((block_rows // TILE_ROWS, TILE_ROWS), (a_panel, 1))
+    b_axes = product.b_steps, product.b_columns
     closure = multiply_blocks(
-        dtype,
-        multiply=multiply(dtype),
+        vectors,
+        multiply=method.multiply(vectors),
         finish=finish,
         **_index("a_rows", product.a_rows, block_rows),
         **_index("a_steps", product.a_steps, block_depth),
-        **_index("b_steps", product.b_steps, block_depth),
-        **_index("b_columns", product.b_columns, block_columns),
+        **_index("b_steps", product.b_steps, block_depth if packs_b else 0),
+        **_index("b_columns", product.b_columns, block_columns if packs_b else 0),
         **_index("c_rows", product.c_rows, block_rows),
         block_rows=block_rows,
         block_depth=block_depth,
@@ -175,23 +189,45 @@ def blocked(
         b_step=b_step,
         b_panel=b_panel,
         panel_width=width,
-        pack_b=pack_b,
-        pack_a=pack_a,
+        pack_b=packing.packer(vectors, *b_axes, width) if packs_b else None,
+        pack_a=packing.pack_rows(vectors, TILE_ROWS) if packs_a else None,
         packed_a=packed_a,
         a_panel=a_panel,
-        strip_rows=pack_a and strips.offsets(),
-        strip_steps=pack_a and line(block_depth, TILE_ROWS).offsets(),
+        strip_rows=strips.offsets() if packs_a else None,
+        strip_steps=line(block_depth, TILE_ROWS).offsets() if packs_a else None,
     )
-    return Blocked(closure, packed_a + (block_rows * block_depth if pack_a else 0))
+    return Blocked(closure, packed_a + (block_rows * block_depth if packs_a else 0))
+
+
+def blocked(
+    vectors: Vectors, product: Product, finish: Table | None = None, prepacked: bool = False
+) -> Blocked:
+    """Choose the microkernel, what to pack and the sizes of the blocks."""
+    methods = _methods(vectors, product, prepacked)
+
+    def first_that_holds() -> Blocked:
+        condition, method = next(each for each in methods if each[0] is not False)
+        chosen = _closure(vectors, product, method, finish)
+        if not isinstance(condition, Sym):
+            return chosen
+        other = first_that_holds()
+        closure = choice(condition, chosen.closure, other.closure)
+        return Blocked(closure, select(condition, chosen.scratch, other.scratch))
+
+    return first_that_holds()
 
 
 class Batch(NamedTuple):
-    """Where each of several products starts. `columns` shifts a result within its rows."""
+    """Where each of several products starts. `columns` shifts a result within its rows.
+
+    The products may come in `rounds` of equal length, whose results then may overlap.
+    """
 
     a: Strided = line(1)
     b: Strided = line(1)
     c: Strided = line(1)
-    columns: int = 0
+    columns: Size = 0
+    rounds: Size = 1
 
 
 @kernel
@@ -199,11 +235,11 @@ def multiply_task(f: Kernel) -> None:
     operands, scratch, task = f.stage()
     a, b, out = f.operands(operands, 3)
     item, part = task // f["parts"], task % f["parts"]
-    bounds = [f.table("bounds")[4 * part + i] for i in range(4)]
+    bounds, shift = block_of(f, part), item % f["items"] * f["shift"]
     f.invoke(
         f["blocks"],
         *(a + f.table("a_starts")[item], b + f.table("b_starts")[item], out, scratch, operands + 3),
-        *(*bounds, f["depth"], f["accumulate"], f.table("c_starts")[item], item * f["shift"]),
+        *(*bounds, f["depth"], f["accumulate"], f.table("c_starts")[item], shift),
     )
 
 
@@ -214,14 +250,14 @@ def pack_task(f: Kernel) -> None:
     f.invoke(f["pack"], source, target, *tables, f["depth"], f["count"], f["panel"])
 
 
-def _prepack(plan: Plan, product: Product, weight: Frozen) -> Array:
-    (_, depth, columns), width = product.sizes, panel_width(plan.dtype)
-    panel = _frozen_panel(plan.dtype, depth)
+def _prepack(plan: Plan, product: Product) -> Array:
+    (_, depth, columns), width = product.sizes, panel_width(plan.vectors)
+    panel = _frozen_panel(plan.vectors, depth)
 
     def fill(once: Plan, source: Array, target: Array) -> None:
         body = pack_task(
-            plan.dtype,
-            pack=packing.packer(plan.dtype, product.b_steps, product.b_columns, width),
+            plan.vectors,
+            pack=packing.packer(plan.vectors, product.b_steps, product.b_columns, width),
             steps=product.b_steps.offsets(),
             columns=product.b_columns.offsets(),
             depth=depth,
@@ -231,13 +267,7 @@ def _prepack(plan: Plan, product: Product, weight: Frozen) -> Array:
         once.add(body, [source, target], 1, 1)
 
     form = product.b_steps, product.b_columns
-    return plan.packed(weight, form, ceil_div(columns, width) * panel, fill)
-
-
-def split(size: int, parts: int, multiple: int) -> list[tuple[int, int]]:
-    """At most `parts` ranges that cover `size`."""
-    length = round_up(ceil_div(size, parts), multiple)
-    return [(start, min(start + length, size)) for start in range(0, size, length)]
+    return plan.packed(form, ceil_div(columns, width) * panel, fill)
 
 
 def add_product(
@@ -246,27 +276,33 @@ def add_product(
     product: Product,
     batch: Batch | None = None,
     epilogue: Epilogue | None = None,
-    frozen: Frozen | None = None,
+    frozen: bool = False,
     accumulate: bool = False,
 ) -> None:
     """Add a stage that multiplies the first two arrays into the third."""
     (a, b, c), (rows, depth, columns), batch = arrays, product.sizes, batch or Batch()
-    if frozen and batch.b.size == 1 and rows > 2:
-        b = _prepack(plan, product, frozen)
-    blocks = blocked(plan.dtype, product, finisher(plan.dtype, epilogue), b is not arrays[1])
-    items = batch.c.size
-    team = threads.worth(items * product.cycles(plan.dtype))
-    parts = 1 if items % team == 0 or items > 4 * team else team
-    # Each thread packs all the columns that it uses, so it splits rows only if they are many.
-    if rows > columns:
-        bounds = [(*span, 0, columns) for span in split(rows, parts, TILE_ROWS)]
-    else:
-        bounds = [(0, rows, *span) for span in split(columns, parts, panel_width(plan.dtype))]
+    if frozen and batch.b.size == 1 and hint(rows) > 2:
+        b = _prepack(plan, product)
+    closure = blocked(plan.vectors, product, finisher(plan.vectors, epilogue), b is not arrays[1])
+    items = batch.c.size // batch.rounds
+    team = plan.team(items * product.cycles(plan.vectors))
+    parts = select(any_of(equal(items % team, 0), less(4 * team, items)), 1, team)
+    blocks = Blocks(rows, columns, rows, columns)
+    if parts != 1:
+        # Each thread packs all the columns that it uses, so it splits rows only if they are many.
+        by_rows = less(columns, rows)
+        blocks = blocks._replace(
+            block_rows=select(by_rows, share(rows, parts, TILE_ROWS), rows),
+            block_columns=select(
+                by_rows, columns, share(columns, parts, panel_width(plan.vectors))
+            ),
+        )
     body = multiply_task(
-        plan.dtype,
-        blocks=blocks.closure,
-        parts=len(bounds),
-        bounds=Table([bound for part in bounds for bound in part]),
+        plan.vectors,
+        blocks=closure.closure,
+        **blocks.fields(),
+        parts=blocks.tasks,
+        items=items,
         a_starts=batch.a.offsets(),
         b_starts=batch.b.offsets(),
         c_starts=batch.c.offsets(),
@@ -274,4 +310,6 @@ def add_product(
         depth=depth,
         accumulate=accumulate,
     )
-    plan.add(body, [a, b, c, *plan.extras], items * len(bounds), team, blocks.scratch)
+    plan.add(
+        body, [a, b, c, *plan.extras], items * blocks.tasks, team, closure.scratch, batch.rounds
+    )

@@ -6,14 +6,13 @@ small kernels combine into every op, and a new size costs no compile.
 
 from __future__ import annotations
 
-import array
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
 
-import numpy as np
-
-from sotjit.backends.native.llvm import machine, vmath
+from sotjit.backends.native.executable.descriptors import Code, Table, Word
+from sotjit.backends.native.executable.planning import ceil_div
+from sotjit.backends.native.llvm import vmath
 from sotjit.backends.native.llvm.irbuilder import (
     FLOATS,
     INT,
@@ -23,50 +22,50 @@ from sotjit.backends.native.llvm.irbuilder import (
     Register,
     Type,
 )
+from sotjit.backends.native.target import Target
+from sotjit.graph.sizes import Size
 
 LINE_BYTES = 64
 
 
-def itemsize(dtype: str) -> int:
-    return FLOATS[dtype].bits // 8
+class Vectors(NamedTuple):
+    """What a kernel computes with: elements of one dtype, in the registers of a target."""
 
+    dtype: str
+    target: Target
 
-def lanes(dtype: str) -> int:
-    return machine.lanes(itemsize(dtype))
+    @property
+    def itemsize(self) -> int:
+        return FLOATS[self.dtype].bits // 8
 
+    @property
+    def lanes(self) -> int:
+        return self.target.lanes(self.itemsize)
 
-def ceil_div(number: int, divisor: int) -> int:
-    return -(-number // divisor)
-
-
-def round_up(number: int, multiple: int) -> int:
-    return ceil_div(number, multiple) * multiple
-
-
-def staggered(count: int, dtype: str) -> int:
-    """A stride for rows of `count` elements that spreads them over all sets of the cache."""
-    line = LINE_BYTES // itemsize(dtype)
-    return (ceil_div(count, line) | 1) * line
+    def staggered(self, count: Size) -> Size:
+        """A stride for rows of `count` elements that spreads them over all sets of the cache."""
+        line = LINE_BYTES // self.itemsize
+        return (ceil_div(count, line) // 2 * 2 + 1) * line
 
 
 class Kernel(Function):
     """A function whose first parameter is its descriptor: its own address, then its fields."""
 
-    def __init__(self, dtype: str) -> None:
+    def __init__(self, vectors: Vectors, names: Sequence[str]) -> None:
         super().__init__()
-        self.dtype, self.element, self.lanes = dtype, FLOATS[dtype], lanes(dtype)
+        self.kind, self.element, self.lanes = vectors, FLOATS[vectors.dtype], vectors.lanes
         self.wide = self.element.vector(self.lanes)
         self.descriptor = self.parameter(PTR)
-        self.fields: dict[str, Register] = {}
+        self.names, self.fields = names, dict[str, Register]()
         self.support = ""  # Definitions that the function calls.
-        self.result: Register | None = None
 
     def __getitem__(self, name: str) -> Register:
-        """An integer field of the descriptor, which the first mention declares."""
+        """An integer field of the descriptor."""
         if name not in self.fields:
             self.fields[name] = Register(self, INT, f"%{name}")
+            position = 1 + self.names.index(name)
             self.entry += [
-                f"%{name}.at = getelementptr i64, {self.descriptor}, i64 {len(self.fields)}",
+                f"%{name}.at = getelementptr i64, {self.descriptor}, i64 {position}",
                 f"%{name} = load i64, ptr %{name}.at",
             ]
         return self.fields[name]
@@ -104,37 +103,22 @@ class Kernel(Function):
             yield whole, self.first_lanes(stop - whole, self.lanes)
 
 
-class Table:
-    """Integers at a fixed address, for a kernel to read. It keeps alive the tables in it."""
-
-    def __init__(self, entries: np.ndarray | Sequence[int | Table | None]) -> None:
-        if isinstance(entries, np.ndarray):
-            self.words = array.array("q", entries.astype(np.int64, copy=False).tobytes())
-        else:
-            self._keep = entries
-            words = [x.location if isinstance(x, Table) else x or 0 for x in entries]
-            self.words = array.array("q", words)
-        self.location: int = self.words.buffer_info()[0]
+def _module(
+    write: Callable[..., None], vectors: Vectors, names: Sequence[str], *variant: Hashable
+) -> str:
+    function = Kernel(vectors, names)
+    write(function, *variant)
+    ir = function.define(f"@{write.__name__}") + function.support
+    return ir + vmath.definitions(ir)
 
 
-class Closure(Table):
-    """A kernel's descriptor."""
-
-
-def kernel(write: Callable[..., None]) -> Callable[..., Closure]:
-    """Make `write(Kernel, *variant)` a factory of closures, `(dtype, *variant, **fields)`."""
-
-    @functools.cache
-    def compiled(dtype: str, vector_bytes: int, *variant: Any) -> tuple[int, list[str]]:
-        function = Kernel(dtype)
-        write(function, *variant)
-        ir = function.define(f"@{write.__name__}", function.result) + function.support
-        (address,) = machine.compile_ir(ir + vmath.definitions(ir), write.__name__)
-        return address, list(function.fields)
+def kernel(write: Callable[..., None]) -> Callable[..., Table]:
+    """Make `write(Kernel, *variant)` a factory of closures, `(vectors, *variant, **fields)`."""
 
     @functools.wraps(write)
-    def close(dtype: str, *variant: Any, **fields: Any) -> Closure:
-        address, names = compiled(dtype, machine.VECTOR_BYTES, *variant)
-        return Closure([address, *(fields[name] for name in names)])
+    def close(vectors: Vectors, *variant: Hashable, **fields: Word) -> Table:
+        names = tuple(sorted(fields))
+        code = Code(write.__name__, _module, (write, vectors, names, *variant))
+        return Table([code, *(fields[name] for name in names)])
 
     return close

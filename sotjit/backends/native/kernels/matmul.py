@@ -7,7 +7,8 @@ from contextlib import AbstractContextManager
 from sotjit.backends.native.kernels.arrays import Array, Strided
 from sotjit.backends.native.kernels.epilogue import Epilogue, extra_count
 from sotjit.backends.native.kernels.gemm import Batch, Product, add_product
-from sotjit.backends.native.kernels.plan import Frozen, Plan, Step
+from sotjit.backends.native.kernels.kernel import Vectors
+from sotjit.backends.native.kernels.plan import Plan, Step
 
 
 def product_of(a: Strided, b: Strided, c: Strided) -> Product:
@@ -29,20 +30,20 @@ def writable_rows(plan: Plan, array: Array) -> AbstractContextManager[Array]:
 
 
 def matmul(
-    dtype: str,
+    vectors: Vectors,
     a: Strided,
     b: Strided,
     out: Strided,
     epilogue: Epilogue | None = None,
-    frozen: Frozen | None = None,
+    frozen: bool = False,
 ) -> Step:
-    """`out = a @ b`, all of rank two or more. `frozen` is `b`."""
-    plan = Plan(dtype, [a, b, out], extra_count(epilogue))
+    """`out = a @ b`, all of rank two or more. `frozen` is about `b`."""
+    plan = Plan(vectors, [a, b, out], extra_count(epilogue))
     left, right, result = plan.operands
     # Vectors run along the rows of the result, so a result in columns is computed transposed.
     in_columns = out.shape[-1] == 1 or out.strides[-1] != 1
     if in_columns and out.axes(-2, -1).step == 1 and not epilogue:
-        left, right, frozen = right, left, None
+        left, right, frozen = right, left, False
         a, b, result = transposed(b), transposed(a), result.view(transposed(out))
     with writable_rows(plan, result) as target:
         c = target.layout

@@ -10,8 +10,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from sotjit.backends.native.kernels.kernel import Kernel, kernel, lanes
-from sotjit.backends.native.llvm import machine
+from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
 from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register
 
 TILE_ROWS = 6
@@ -20,9 +19,9 @@ _STREAMS = 4
 _DOTS = 8
 
 
-def panel_width(dtype: str) -> int:
+def panel_width(vectors: Vectors) -> int:
     """A tile takes three quarters of the registers; a row of `b` and an element of `a` the rest."""
-    return machine.VECTOR_REGISTERS // 8 * lanes(dtype)
+    return vectors.target.vector_registers // 8 * vectors.lanes
 
 
 class Block(NamedTuple):
@@ -60,7 +59,7 @@ def _strip(f: Kernel, block: Block, first: Register, height: int) -> None:
     rows = [(first + i).at_most(block.rows - 1) for i in range(height)]
     sources = [block.a + block.a_rows[row] for row in rows]
     targets = [block.c + block.c_rows[row] for row in rows]
-    width = panel_width(f.dtype)
+    width = panel_width(f.kind)
 
     def tile(b: Pointer, column: Register, vectors: int, mask: Register | None) -> None:
         places = [target + column + j * f.lanes for target in targets for j in range(vectors)]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from sotjit.backends.native.executable.descriptors import Table
 from sotjit.backends.native.kernels.arrays import Strided
-from sotjit.backends.native.kernels.kernel import Closure, Kernel, kernel
+from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
 from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register
 
 _ROWS_AHEAD = 8  # The hardware does not prefetch rows that lie pages apart.
@@ -97,7 +98,7 @@ def pack_columns(f: Kernel, width: int) -> None:
             (slot + k * width).store(f.vector([start[step] for start in starts]))
 
 
-def packer(dtype: str, steps: Strided, columns: Strided, width: int) -> Closure:
+def packer(vectors: Vectors, steps: Strided, columns: Strided, width: int) -> Table:
     if columns.step == 1:
-        return pack_rows(dtype, width)
-    return pack_columns(dtype, width, adjacent=steps.step == 1)
+        return pack_rows(vectors, width)
+    return pack_columns(vectors, width, adjacent=steps.step == 1)

@@ -2,169 +2,141 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
-from sotjit.backends.native.kernels.arrays import ABSOLUTE, SCRATCH, Array, Strided, line
-from sotjit.backends.native.kernels.kernel import (
-    LINE_BYTES,
-    Closure,
-    Kernel,
-    Table,
-    itemsize,
-    kernel,
+from sotjit.backends.native.executable.descriptors import Address, Table, choice, counted
+from sotjit.backends.native.executable.planning import (
+    Condition,
+    largest,
     round_up,
+    select,
+    smallest,
 )
-from sotjit.backends.native.llvm.irbuilder import BYTE, INT, PTR, Pointer, Register, Type
-from sotjit.backends.native.runtime import threads
+from sotjit.backends.native.kernels.arrays import SCRATCH, Array, Strided, line
+from sotjit.backends.native.kernels.kernel import LINE_BYTES, Kernel, Vectors, kernel
+from sotjit.backends.native.kernels.tasks import team_for
+from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register
+from sotjit.graph.sizes import Size, Sym, hint
 
 
 class Step(NamedTuple):
-    """`address` is an `int32 (desc, operands, scratch)`, which needs `scratch` bytes."""
+    """The descriptor of a `Plan` in `runtime/steps.c`, and the bytes of scratch that it needs."""
 
-    address: int
-    desc: np.ndarray
-    scratch: int
-    closure: Closure
-    packed: list[np.ndarray]
-
-    def run(self, *operands: int) -> None:
-        """Call the step from Python, with the addresses of its operands."""
-        scratch = aligned(self.scratch)
-        pointers = np.array(operands, np.int64)
-        function = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 3)(self.address)
-        function(self.desc.ctypes.data, pointers.ctypes.data, scratch.ctypes.data)
+    descriptor: Address
+    scratch: Size
+    packing: Packing | None = None
 
 
-def aligned(size: int) -> np.ndarray:
-    """Bytes that start at a cache line."""
-    memory = np.empty(size + LINE_BYTES, np.uint8)
-    return memory[-memory.ctypes.data % LINE_BYTES :]
+class Packing(NamedTuple):
+    """A step's last operand, of `size` elements, which `step` makes once from a frozen weight.
+
+    Equal `form`s of one weight are the same.
+    """
+
+    form: Hashable
+    size: Size
+    step: Step
 
 
-@dataclass
-class Frozen:
-    """A weight that never changes, and the packed forms that were made of it."""
+def either(
+    condition: Condition, if_true: Callable[[bool], Step], if_false: Callable[[bool], Step]
+) -> Step:
+    """One of two steps, by the sizes of each call.
 
-    address: int
-    forms: dict[Hashable, np.ndarray] = field(default_factory=dict)
-
-
-@kernel
-def run_task(f: Kernel) -> None:
-    """The body of `parallel_for`. Its context, a descriptor here, is filled in by `run_stages`."""
-    task, thread = f.integers(2)
-    scratch = f["scratch"].pointer(BYTE) + thread * f["scratch_bytes"]
-    f.invoke(f["body"], f["operands"].pointer(PTR), scratch, task)
-
-
-@kernel
-def run_stages(f: Kernel) -> None:
-    (operands,), (scratch,) = f.pointers(1, INT), f.pointers(1, INT)
-    f.support, f.result = threads.PARALLEL_FOR, f.constant(Type("i32"), 0)
-    base, context = scratch.value.cast("ptrtoint", "i64"), f.array(INT, 5)
-    scratch[0] = 0
-    for index in f.range(0, f["stage_words"], 6):
-        body, tasks, team, scratch_bytes, count, places = (
-            f.table("stages")[index + column] for column in range(6)
-        )
-        chosen = scratch + 1
-        for i in f.range(0, count):
-            operand, offset = places.pointer(INT)[2 * i], places.pointer(INT)[2 * i + 1]
-            other = operand.equals(SCRATCH).select(base, 0)
-            chosen[i] = (operand >= 0).select(operands[operand.at_least(0)], other) + offset
-        context[1], context[2] = base + f["shared_bytes"], scratch_bytes
-        context[3], context[4] = body, base + 8
-        f.call_void("@parallel_for", f.table("run_task").to(PTR)[0], context, tasks, team)
-    with f.when(scratch[0].differs(0)):
-        f.invoke(f["fallback"], operands, scratch)
+    Each is told whether the traced sizes take it. Only that one may have a packing, so that a
+    weight is not kept in several forms.
+    """
+    if not isinstance(condition, Sym):
+        return (if_true if condition else if_false)(True)
+    first, second = if_true(condition.hint), if_false(not condition.hint)
+    return Step(
+        choice(condition, first.descriptor, second.descriptor),
+        select(condition, first.scratch, second.scratch),
+        first.packing or second.packing,
+    )
 
 
 class Plan:
-    """Collects the stages of one op.
+    """Collects the stages of one op. Its operands are the op's, the extras and any packing."""
 
-    Scratch holds a flag, the running stage's operands, the temporaries, then each thread's own.
-    """
-
-    def __init__(self, dtype: str, operands: Sequence[Strided], extras: int = 0) -> None:
-        self.dtype, self.itemsize = dtype, itemsize(dtype)
+    def __init__(self, vectors: Vectors, operands: Sequence[Strided], extras: int = 0) -> None:
+        self.vectors, self.itemsize = vectors, vectors.itemsize
         self.operands = [Array(index, 0, layout) for index, layout in enumerate(operands)]
         self.extras = [Array(len(operands) + index, 0, line(1)) for index in range(extras)]
         self.failed = Array(SCRATCH, 0, line(1))  # A stage sets it to ask for the fallback.
-        self._stages: list[int | Table] = []
-        self._keep: list[np.ndarray] = []
-        self._shared_bytes = round_up(8 * (16 + extras), LINE_BYTES)
-        self._private_bytes = 0
+        self._stages: list[Table] = []
+        self._packing: Packing | None = None
+        self._line = LINE_BYTES // self.itemsize
+        self._shared: Size = self._line  # In elements.
+        self._private: Size = 0
+
+    def team(self, cycles: Size) -> Size:
+        return team_for(cycles, self.vectors.target)
 
     def temporary(self, layout: Strided) -> Array:
-        array = Array(SCRATCH, self._shared_bytes // self.itemsize, layout)
+        array = Array(SCRATCH, self._shared, layout)
         extent = 1 + sum((size - 1) * stride for size, stride in zip(*layout))
-        self._shared_bytes += round_up(extent * self.itemsize, LINE_BYTES)
+        self._shared += round_up(extent, self._line)
         return array
 
     def packed(
-        self, weight: Frozen, form: Hashable, size: int, fill: Callable[[Plan, Array, Array], None]
+        self, form: Hashable, size: Size, fill: Callable[[Plan, Array, Array], None]
     ) -> Array:
         """`size` elements, made once by the stages that `fill(plan, weight, packed)` adds."""
-        if form not in weight.forms:
-            memory, once = aligned(size * self.itemsize), Plan(self.dtype, [line(1), line(size)])
-            fill(once, *once.operands)
-            once.step().run(weight.address, memory.ctypes.data)
-            weight.forms.setdefault(form, memory)
-        self._keep.append(weight.forms[form])
-        return Array(ABSOLUTE, weight.forms[form].ctypes.data // self.itemsize, line(size))
+        once = Plan(self.vectors, [line(1), line(size)])
+        fill(once, *once.operands)
+        self._packing = Packing(form, size, once.step())
+        return Array(len(self.operands) + len(self.extras), 0, line(size))
 
     def add(
-        self, body: Closure, arrays: Sequence[Array], tasks: int, team: int, scratch: int = 0
+        self,
+        body: Table,
+        arrays: Sequence[Array],
+        tasks: Size,
+        team: Size,
+        scratch: Size = 0,
+        rounds: Size = 1,
     ) -> None:
-        """A stage for `team` threads, each with `scratch` elements of its own."""
-        places = Table([n for x in arrays for n in (x.operand, x.start * self.itemsize)])
-        scratch = round_up(scratch * self.itemsize, LINE_BYTES)
-        self._stages += [body, tasks, team, scratch, len(arrays), places]
-        self._private_bytes = max(self._private_bytes, team * scratch)
+        """A stage for `team` threads, each with `scratch` elements of its own.
+
+        Each round runs `tasks` more, once the round before has ended.
+        """
+        places = [n for x in arrays for n in (x.operand, x.start * self.itemsize)]
+        scratch = round_up(scratch, self._line)
+        words = body, rounds, tasks, team, scratch * self.itemsize, len(arrays), *places
+        self._stages.append(Table(words))
+        self._private = largest(self._private, team * scratch)
 
     def step(self, fallback: Step | None = None) -> Step:
-        closure = run_stages(
-            "float32",
-            stages=Table(self._stages),
-            stage_words=len(self._stages),
-            shared_bytes=self._shared_bytes,
-            run_task=run_task("float32", scratch=0, scratch_bytes=0, body=0, operands=0),
-            fallback=fallback.closure if fallback else None,
-        )
-        scratch = max(self._shared_bytes + self._private_bytes, fallback.scratch if fallback else 0)
-        return Step(
-            closure.words[0], np.frombuffer(closure.words, np.int64), scratch, closure, self._keep
-        )
+        other, room, _ = fallback or Step(None, 0)
+        descriptor = Table([other, self._shared * self.itemsize, counted(self._stages)])
+        scratch = largest((self._shared + self._private) * self.itemsize, room)
+        return Step(descriptor, scratch, self._packing)
 
     def copy(self, source: Array | None, target: Array) -> None:
         """Copy an array of the same shape, or zeros."""
-        if not target.layout.size:
+        if target.layout.size == 0:
             return
         strides = source.layout.strides if source else target.layout.strides
-        axes: list[tuple[int, int, int]] = []
-        for stride, size, step in sorted(
-            zip(target.layout.strides, target.layout.shape, strides), reverse=True
-        ):
+        axes: list[tuple[Size, Size, Size]] = []
+        unordered = zip(target.layout.strides, target.layout.shape, strides)
+        for stride, size, step in sorted(unordered, key=lambda x: [-hint(n) for n in x]):
             if axes and axes[-1][1:] == (size * step, size * stride):
                 size *= axes.pop()[0]
-            if size > 1:
+            if size != 1:
                 axes.append((size, step, stride))
         shape, steps, strides = zip(*[(1, 1, 1)] * 3, *axes)
-        team = threads.worth(target.layout.size / 2)
+        team, planes = self.team(target.layout.size // 2), math.prod(shape[:-2])
         body = copy_planes(
-            self.dtype,
+            self.vectors,
             source is None,
             sources=Strided(shape[:-2], steps[:-2]).offsets(),
             targets=Strided(shape[:-2], strides[:-2]).offsets(),
-            planes=(planes := target.layout.size // (shape[-2] * shape[-1])),
-            tasks=min(team, planes),
+            planes=planes,
+            tasks=smallest(team, planes),
             rows=shape[-2],
             columns=shape[-1],
             source_row=steps[-2],
@@ -172,11 +144,11 @@ class Plan:
             target_row=strides[-2],
             target_column=strides[-1],
         )
-        self.add(body, [source or target, target], min(team, planes), team)
+        self.add(body, [source or target, target], smallest(team, planes), team)
 
     def require_finite(self, array: Array) -> None:
         """Ask for the fallback if a contiguous array holds a NaN or an infinity."""
-        self.add(check_finite(self.dtype, size=array.layout.size), [array, self.failed], 1, 1)
+        self.add(check_finite(self.vectors, size=array.layout.size), [array, self.failed], 1, 1)
 
     def readable(self, array: Array, suits: bool, layout: Strided) -> Array:
         """The array if it suits a kernel, and else a copy with the given layout."""

@@ -121,13 +121,22 @@ def _collect_points(
     return _both_axes(functools.partial(_collect, tile, side), tile + 2, points)
 
 
-def _locate(f: Kernel, image: Pointer, outside: Pointer, t: Register, count: int) -> Pointer:
-    """The addresses of the pixels of a tile. The table marks those outside the image with -1."""
-    addresses = f.array(PTR, count)
-    for i in f.range(0, count):
-        offset = f.table("pixels")[t * count + i]
-        addresses[i] = (offset >= 0).select((image + offset).value, outside.value)
-    return addresses
+def _locate(
+    f: Kernel, image: Pointer, outside: Pointer, t: Register, tile: int, side: int
+) -> tuple[Pointer, Pointer]:
+    """The addresses of a tile's pixels, and their offsets, which are -1 outside the image."""
+    addresses, offsets = f.array(PTR, side * side), f.array(INT, side * side)
+    strip, left = t // f["tiles_across"], t % f["tiles_across"] * tile - f["left"]
+    start, top = strip // f["tiles_down"] * f["image_step"], strip % f["tiles_down"] * tile
+    for i in f.range(0, side):
+        y = top - f["top"] + i
+        row, has_row = start + y * f["y_step"], (y >= 0) & (y < f["height"])
+        for j in range(side):
+            x = left + j
+            inside, offset = has_row & (x >= 0) & (x < f["breadth"]), row + x * f["x_step"]
+            offsets[i * side + j] = inside.select(offset, -1)
+            addresses[i * side + j] = inside.select((image + offset).value, outside.value)
+    return addresses, offsets
 
 
 @kernel
@@ -137,7 +146,7 @@ def image_to_points(f: Kernel, tile: int, side: int) -> None:
     image, zeros = _operand(f, operands, f["operand"]), _operand(f, operands, ZEROS)
     transform = functools.partial(_evaluate if side == tile else _spread, tile)
     for t in f.range(first, last):
-        pixels = _locate(f, image, zeros, t, side * side)
+        pixels, _ = _locate(f, image, zeros, t, tile, side)
         for c in f.range(start, stop, f.lanes):
             square = ((_operand(f, pixels, i) + c).load(f.lanes) for i in range(side * side))
             cell = _cell(f, buffer, t - first, c - start)
@@ -150,7 +159,7 @@ def points_to_image(f: Kernel, tile: int) -> None:
     operands, buffer, (first, last, start, stop) = _parameters(f)
     image, checksum, count = _operand(f, operands, RESULT), f.variable(f.wide), tile * tile
     for t in f.range(first, last):
-        pixels = _locate(f, image, buffer + f["spare"], t, count)
+        pixels, rows = _locate(f, image, buffer + f["spare"], t, tile, tile)
         for c in f.range(start, stop, f.lanes):
             cell, total = buffer + (t - first) * f["width"] + (c - start), f.constant(f.wide, 0)
             for i, value in _collect_points(f, cell, tile, tile):
@@ -158,7 +167,6 @@ def points_to_image(f: Kernel, tile: int) -> None:
                 total += value
             checksum.set(total.fma(0, checksum))
         with f.when(f["finish"].differs(0)):
-            rows = f.table("pixels") + t * count
             f.invoke(f["finish"], image, operands + EXTRAS, rows, count, 0, start, stop)
     fail_unless_finite(f, operands[FAILED], checksum)
 

@@ -3,43 +3,44 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from sotjit.backends.native.executable.planning import excess
 from sotjit.backends.native.kernels.arrays import Array, Strided
 from sotjit.backends.native.kernels.plan import Plan
+from sotjit.graph.sizes import Size
+from sotjit.prims.attributes import Window
 
 
-class Window(NamedTuple):
-    """One entry for each spatial axis. The padding after the image follows from the shapes."""
-
-    strides: tuple[int, ...]
-    padding: tuple[int, ...]
-    dilations: tuple[int, ...]
+class Sweep(Window):
+    """A window, with the layouts that it gives rise to as it goes over an image."""
 
     def positions(self, image: Strided, out: Strided) -> Strided:
         """Where the window of each pixel of `out` starts in a padded image."""
         steps = (step * stride for step, stride in zip(self.strides, image.strides[2:]))
         return Strided((out.shape[0], *out.shape[2:]), (image.strides[0], *steps))
 
-    def taps(self, image: Strided, kernel: Sequence[int]) -> Strided:
+    def taps(self, image: Strided, kernel: Sequence[Size]) -> Strided:
         """Where each element of the window lies from its start."""
         steps = (step * stride for step, stride in zip(self.dilations, image.strides[2:]))
         return Strided(tuple(kernel), tuple(steps))
 
-    def padded(self, image: Strided, out: Strided, kernel: Sequence[int]) -> tuple[int, ...]:
+    def padded(self, image: Strided, out: Strided, kernel: Sequence[Size]) -> tuple[Size, ...]:
         """The shape of the image with its padding."""
         axes = zip(image.shape[2:], out.shape[2:], kernel, *self)
         return image.shape[:2] + tuple(
-            max(before + size, (count - 1) * stride + (taps - 1) * dilation + 1)
+            before + size + excess((count - 1) * stride + (taps - 1) * dilation + 1, before + size)
             for size, count, taps, stride, before, dilation in axes
         )
 
+    def margin(self, image: Strided) -> Size:
+        """How far the first pixel lies from the start of the padding."""
+        return sum(before * stride for before, stride in zip(self.padding, image.strides[2:]))
+
     def interior(self, padded: Array, image: Strided) -> Array:
-        offset = sum(map(int.__mul__, self.padding, padded.layout.strides[2:]))
-        return padded.view(Strided(image.shape, padded.layout.strides), offset)
+        return padded.view(Strided(image.shape, padded.layout.strides), self.margin(padded.layout))
 
 
-def channels_last(shape: Sequence[int], pixel_stride: int | None = None) -> Strided:
+def channels_last(shape: Sequence[Size], pixel_stride: Size | None = None) -> Strided:
     """The layout of an image of logical shape (batch, channels, *spatial)."""
     images, channels, *spatial = shape
     first, *others, _ = Strided.dense((images, *spatial, pixel_stride or channels)).strides

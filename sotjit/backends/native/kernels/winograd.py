@@ -6,38 +6,38 @@ first, as a whole; the larger one block by block, just before its use, so it nev
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
+from sotjit.backends.native.executable.descriptors import Table, Word
+from sotjit.backends.native.executable.planning import (
+    at_most,
+    ceil_div,
+    equal,
+    even_blocks,
+    largest,
+    less,
+    select,
+    smallest,
+)
 from sotjit.backends.native.kernels import transforms
 from sotjit.backends.native.kernels.arrays import Array, Strided, line
 from sotjit.backends.native.kernels.epilogue import Epilogue, finisher
-from sotjit.backends.native.kernels.gemm import even_blocks
-from sotjit.backends.native.kernels.kernel import (
-    Closure,
-    Kernel,
-    Table,
-    ceil_div,
-    kernel,
-    lanes,
-    staggered,
-)
+from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
 from sotjit.backends.native.kernels.microkernels import TILE_ROWS, multiply_tiles, panel_width
-from sotjit.backends.native.kernels.plan import Frozen, Plan
+from sotjit.backends.native.kernels.plan import Plan, Step, either
+from sotjit.backends.native.kernels.tasks import Blocks, block_of
 from sotjit.backends.native.kernels.transforms import FACTOR, LEFT, RIGHT, SOURCE, TAPS
 from sotjit.backends.native.kernels.windows import (
-    Window,
+    Sweep,
     channels_last,
     has_adjacent_channels,
     pixels,
     with_adjacent_channels,
 )
 from sotjit.backends.native.llvm.irbuilder import Pointer
-from sotjit.backends.native.runtime import threads
+from sotjit.graph.sizes import Size
 
 _ROWS_AHEAD = 12  # How far the weights are prefetched.
 _BLOCK_TILES = 24
@@ -45,56 +45,69 @@ _BLOCK_DEPTH = 64
 _LEAST_CHANNELS = 16
 
 
-def _tile_count(out: Strided, tile: int) -> int:
+def _tile_count(out: Strided, tile: int) -> Size:
     return out.shape[0] * ceil_div(out.shape[2], tile) * ceil_div(out.shape[3], tile)
 
 
-def _cycles(dtype: str, w: Strided, out: Strided, tile: int) -> float:
+def _cycles(vectors: Vectors, w: Strided, out: Strided, tile: int) -> Size:
     """A rough cost of the products, the weights' transform and the images' transforms."""
     (outputs, inputs), tiles = w.shape[:2], _tile_count(out, tile)
-    per_point = outputs * inputs * (0.6 * max(tiles, 4) + 2) + 3 * tiles * (outputs + inputs)
-    return (tile + 2) ** 2 * per_point / lanes(dtype)
+    fifths = outputs * inputs * (3 * largest(tiles, 4) + 10) + 15 * tiles * (outputs + inputs)
+    return (tile + 2) ** 2 * fifths // (5 * vectors.lanes)
 
 
-def best_tile(dtype: str, w: Strided, out: Strided, window: Window, groups: int) -> int | None:
-    """The side of the fastest output tile, or None where the direct way is the one to use."""
+def best_tile(vectors: Vectors, w: Strided, out: Strided, window: Sweep, groups: int) -> Size:
+    """The side of the fastest output tile, or 0 where the direct way is the one to use."""
     plain = groups == 1 and window.strides == window.dilations == (1, 1) and w.shape[2:] == (3, 3)
-    if dtype != "float32" or not plain or w.step != 1:
-        return None
-    if any(count % lanes(dtype) or count < _LEAST_CHANNELS for count in w.shape[:2]):
-        return None
-    tile = min(transforms.TILES, key=functools.partial(_cycles, dtype, w, out))
-    direct = w.size * (pixels(out).size / 2 + 1) / lanes(dtype)
-    return tile if _cycles(dtype, w, out, tile) < 0.85 * direct else None
+    if vectors.dtype != "float32" or not plain or w.step != 1:
+        return 0
+    if any(n % vectors.lanes != 0 or less(n, _LEAST_CHANNELS) for n in w.shape[:2]):
+        return 0
+    small, large = (_cycles(vectors, w, out, tile) for tile in transforms.TILES)
+    direct = w.size * (pixels(out).size + 2) // (2 * vectors.lanes)
+    tile = select(at_most(small, large), *transforms.TILES)
+    return select(less(100 * smallest(small, large), 85 * direct), tile, 0)
 
 
-@functools.lru_cache(64)
-def _tile_pixels(
-    image: Strided, out: Strided, tile: int, side: int, padding: tuple[int, ...]
-) -> Table:
-    """The offset in `image` of each pixel that each tile of `out` covers, or -1 outside it."""
-    y, x = (
-        np.add.outer(np.arange(0, size, tile) - before, np.arange(side))
-        for size, before in zip(out.shape[2:], padding)
+def _by_tile(tile: Size, make: Callable[[int, bool], Step], direct: Step) -> Step:
+    """The step for `best_tile`'s answer. `make` is told whether the traced sizes take its step."""
+    small, large = transforms.TILES
+    return either(
+        equal(tile, small),
+        lambda usual: make(small, usual),
+        lambda usual: either(
+            equal(tile, large), lambda too: make(large, usual and too), lambda _: direct
+        ),
     )
-    y, x = y[:, None, :, None], x[None, :, None, :]
-    inside = (y >= 0) & (y < image.shape[2]) & (x >= 0) & (x < image.shape[3])
-    offsets = np.add.outer(image.axes(0, 1).grid(), y * image.strides[2] + x * image.strides[3])
-    return Table(np.where(inside, offsets, -1))
+
+
+def _tiling(image: Strided, out: Strided, tile: int, padding: Sequence[Size]) -> dict[str, Word]:
+    """The fields from which `transforms` finds the pixels of `image` under each tile of `out`."""
+    return {
+        "tiles_down": ceil_div(out.shape[2], tile),
+        "tiles_across": ceil_div(out.shape[3], tile),
+        "top": padding[0],
+        "left": padding[1],
+        "height": image.shape[2],
+        "breadth": image.shape[3],
+        "image_step": image.strides[0],
+        "y_step": image.strides[2],
+        "x_step": image.strides[3],
+    }
 
 
 class _Buffer(NamedTuple):
     """One matrix for each point, in panels of `width` columns: [panel][point][row][column]."""
 
-    width: int
-    point: int
-    panel: int
-    size: int
+    width: Size
+    point: Size
+    panel: Size
+    size: Size
 
     @classmethod
-    def of(cls, dtype: str, tile: int, rows: int, columns: int, width: int) -> _Buffer:
-        point = staggered(rows * width, dtype)
-        panel = staggered((tile + 2) ** 2 * point, dtype)
+    def of(cls, vectors: Vectors, tile: int, rows: Size, columns: Size, width: Size) -> _Buffer:
+        point = vectors.staggered(rows * width)
+        panel = vectors.staggered((tile + 2) ** 2 * point)
         return cls(width, point, panel, ceil_div(columns, width) * panel)
 
 
@@ -102,9 +115,9 @@ class _Factor(NamedTuple):
     """How a task reads a factor: the strides of its blocks, and the transform to run on each."""
 
     buffer: _Buffer
-    task_stride: int
-    depth_stride: int
-    transform: Closure | None = None
+    task_stride: Size
+    depth_stride: Size
+    transform: Table | None = None
 
 
 @kernel
@@ -121,10 +134,8 @@ def transform_task(f: Kernel) -> None:
 def multiply_points(f: Kernel) -> None:
     """Compute one block of rows and columns at every point, and transform it to the result."""
     operands, sums, task = f.stage()
-    i, j = task // f["column_blocks"], task % f["column_blocks"]
-    first, start, own = i * f["block_rows"], j * f["block_columns"], sums + f["sums_size"]
-    last = (first + f["block_rows"]).at_most(f["rows"])
-    stop = (start + f["block_columns"]).at_most(f["columns"])
+    i, j, own = task // f["across"], task % f["across"], sums + f["sums_size"]
+    first, last, start, stop = block_of(f, task)
     left, right = f.operands(operands + LEFT, 2)
     for block in f.range(0, f["depth_blocks"]):
         k = block * f["block_depth"]
@@ -152,26 +163,26 @@ def multiply_points(f: Kernel) -> None:
 class _Stages:
     """Adds the stages of one op, which all take the operands that `transforms` lists."""
 
-    def __init__(self, plan: Plan, tile: int, arrays: Sequence[Array], cycles: float) -> None:
-        self.plan, self.tile, self.team = plan, tile, threads.worth(cycles)
-        zeros = plan.temporary(line(max(array.layout.shape[1] for array in arrays)))
+    def __init__(self, plan: Plan, tile: int, arrays: Sequence[Array], cycles: Size) -> None:
+        self.plan, self.tile, self.team = plan, tile, plan.team(cycles)
+        zeros = plan.temporary(line(largest(*(array.layout.shape[1] for array in arrays))))
         plan.copy(None, zeros)
         self.arrays = [*arrays, plan.failed, zeros, zeros, zeros, *plan.extras]
 
-    def buffer(self, rows: int, columns: int, width: int) -> _Buffer:
-        return _Buffer.of(self.plan.dtype, self.tile, rows, columns, width)
+    def buffer(self, rows: Size, columns: Size, width: Size) -> _Buffer:
+        return _Buffer.of(self.plan.vectors, self.tile, rows, columns, width)
 
     def image_transform(
-        self, operand: int, out: Strided, padding: Sequence[int] | None, buffer: _Buffer
-    ) -> Closure:
+        self, operand: int, out: Strided, padding: Sequence[Size] | None, buffer: _Buffer
+    ) -> Table:
         """For an input image with its padding, or else for one that is tiled like the output."""
         side, image = self.tile + (2 if padding else 0), self.arrays[operand].layout
-        table = _tile_pixels(image, out, self.tile, side, tuple(padding or (0, 0)))
+        tiling = _tiling(image, out, self.tile, padding or (0, 0))
         return transforms.image_to_points(
-            self.plan.dtype, self.tile, side, operand=operand, pixels=table, **buffer._asdict()
+            self.plan.vectors, self.tile, side, operand=operand, **tiling, **buffer._asdict()
         )
 
-    def transform(self, closure: Closure, slot: int, buffer: _Buffer, *sizes: int) -> None:
+    def transform(self, closure: Table, slot: int, buffer: _Buffer, *sizes: Size) -> None:
         """Make a whole factor of the given rows and columns."""
         self.arrays[slot] = self.plan.temporary(line(buffer.size))
         _add_transform(self.plan, closure, self.arrays, slot, buffer, sizes, self.team)
@@ -182,24 +193,21 @@ class _Stages:
         b: _Factor,
         a_layout: Strided,
         sums: _Buffer,
-        collect: Closure,
-        sizes: tuple[int, int, int],
+        collect: Table,
+        sizes: tuple[Size, Size, Size],
     ) -> None:
         """`a_layout` is that of one block of `a`, and so gives the block's rows and depth."""
         (rows, depth, columns), (block_rows, block_depth) = sizes, a_layout.shape
+        blocks = Blocks(rows, columns, block_rows, sums.width)
         body = multiply_points(
-            self.plan.dtype,
-            multiply=multiply_tiles(self.plan.dtype),
+            self.plan.vectors,
+            multiply=multiply_tiles(self.plan.vectors),
             collect=collect,
             points=(self.tile + 2) ** 2,
-            rows=rows,
+            **blocks.fields(),
             depth=depth,
-            columns=columns,
-            block_rows=block_rows,
             block_depth=block_depth,
-            block_columns=sums.width,
             depth_blocks=ceil_div(depth, block_depth),
-            column_blocks=(column_blocks := ceil_div(columns, sums.width)),
             a_rows=a_layout.axes(0, 1).offsets(),
             a_steps=a_layout.axes(1).offsets(),
             a_point=a.buffer.point,
@@ -217,23 +225,22 @@ class _Stages:
             sums_size=sums.size,
         )
         # `points_to_image` writes the pixels outside the image to the end of the sums.
-        own = max(columns, *(x.buffer.size if x.transform else 0 for x in (a, b)))
-        tasks = ceil_div(rows, block_rows) * column_blocks
-        self.plan.add(body, self.arrays, tasks, self.team, sums.size + own)
+        own = largest(columns, *(x.buffer.size if x.transform else 0 for x in (a, b)))
+        self.plan.add(body, self.arrays, blocks.tasks, self.team, sums.size + own)
 
 
 def _add_transform(
     plan: Plan,
-    closure: Closure,
+    closure: Table,
     arrays: Sequence[Array],
     slot: int,
     buffer: _Buffer,
-    sizes: Sequence[int],
-    team: int,
+    sizes: Sequence[Size],
+    team: Size,
 ) -> None:
     rows, columns = sizes
     body = transform_task(
-        plan.dtype,
+        plan.vectors,
         transform=closure,
         operand=slot,
         width=buffer.width,
@@ -244,30 +251,69 @@ def _add_transform(
     plan.add(body, arrays, ceil_div(rows, ceil_div(rows, team)), team)
 
 
-def add_conv(
+def conv(
+    new_plan: Callable[[], Plan],
+    tile: Size,
+    direct: Step,
+    padding: Sequence[Size],
+    epilogue: Epilogue | None = None,
+    frozen: bool = False,
+    backward: bool = False,
+) -> Step:
+    """`direct` runs where `tile` is 0, and again where a result is not finite."""
+    out = new_plan().operands[2].layout
+
+    def make(side: int, many_tiles: bool, usual: bool) -> Step:
+        plan = new_plan()
+        _add_conv(plan, side, many_tiles, padding, epilogue, frozen and usual, backward)
+        return plan.step(fallback=direct)
+
+    def for_side(side: int, usual: bool) -> Step:
+        return either(
+            less(out.shape[1], _tile_count(out, side)),
+            lambda too: make(side, True, usual and too),
+            lambda too: make(side, False, usual and too),
+        )
+
+    return _by_tile(tile, for_side, direct)
+
+
+def weight_grad(
+    new_plan: Callable[[], Plan], tile: Size, direct: Step, padding: Sequence[Size]
+) -> Step:
+    def for_side(side: int, _: bool) -> Step:
+        plan = new_plan()
+        _add_weight_grad(plan, side, padding)
+        return plan.step(fallback=direct)
+
+    return _by_tile(tile, for_side, direct)
+
+
+def _add_conv(
     plan: Plan,
     tile: int,
-    padding: Sequence[int],
-    epilogue: Epilogue | None = None,
-    frozen: Frozen | None = None,
-    backward: bool = False,
+    many_tiles: bool,
+    padding: Sequence[Size],
+    epilogue: Epilogue | None,
+    frozen: bool,
+    backward: bool,
 ) -> None:
     """The rows are tiles. `backward` flips the weights and swaps their channels."""
     x, w, result = plan.operands
-    dtype, out, width = plan.dtype, result.layout, panel_width(plan.dtype)
+    vectors, out, width = plan.vectors, result.layout, panel_width(plan.vectors)
     sizes = tiles, depth, columns = _tile_count(out, tile), x.layout.shape[1], out.shape[1]
     column_stride, row_stride = w.layout.strides[:2][:: -1 if backward else 1]
-    block_depth = even_blocks(depth, _BLOCK_DEPTH, lanes(dtype))
+    block_depth = even_blocks(depth, _BLOCK_DEPTH, vectors.lanes)
 
-    def weight_transform(buffer: _Buffer) -> Closure:
+    def weight_transform(buffer: _Buffer) -> Table:
         strides = {"row_stride": row_stride, "column_stride": column_stride}
         strides["ahead"] = _ROWS_AHEAD * row_stride
-        return transforms.weights_to_points(dtype, tile, backward, **strides, **buffer._asdict())
+        return transforms.weights_to_points(vectors, tile, backward, **strides, **buffer._asdict())
 
     x = with_adjacent_channels(plan, x)
     with plan.writable(result, has_adjacent_channels(out), channels_last(out.shape)) as target:
-        stages = _Stages(plan, tile, (x, w, target), _cycles(dtype, w.layout, out, tile))
-        if tiles > columns:
+        stages = _Stages(plan, tile, (x, w, target), _cycles(vectors, w.layout, out, tile))
+        if many_tiles:
             block_rows, block_columns = even_blocks(tiles, _BLOCK_TILES, TILE_ROWS), columns
             images = stages.buffer(block_rows, block_depth, block_depth)
             weights = stages.buffer(depth, columns, width)
@@ -275,7 +321,6 @@ def add_conv(
             b = _Factor(weights, 0, block_depth * width)
             if frozen:
                 stages.arrays[RIGHT] = plan.packed(
-                    frozen,
                     (tile, w.layout),
                     weights.size,
                     lambda once, *arrays: _add_transform(
@@ -296,24 +341,24 @@ def add_conv(
             stages.transform(image_transform, LEFT, images, tiles, depth)
         sums = stages.buffer(block_rows, block_columns, block_columns)
         collect = transforms.points_to_image(
-            dtype,
+            vectors,
             tile,
-            pixels=_tile_pixels(target.layout, out, tile, tile, (0, 0)),
+            **_tiling(target.layout, out, tile, (0, 0)),
             spare=sums.size,
-            finish=finisher(dtype, epilogue),
+            finish=finisher(vectors, epilogue),
             **sums._asdict(),
         )
         stages.multiply(a, b, Strided.dense((block_rows, block_depth)), sums, collect, sizes)
 
 
-def add_weight_grad(plan: Plan, tile: int, padding: Sequence[int]) -> None:
+def _add_weight_grad(plan: Plan, tile: int, padding: Sequence[Size]) -> None:
     """The rows are output channels, the columns input channels, and the sum runs over tiles."""
     x, dout = (with_adjacent_channels(plan, image) for image in plan.operands[:2])
-    dtype, dw, out, width = plan.dtype, plan.operands[2], dout.layout, panel_width(plan.dtype)
+    vectors, dw, out, width = plan.vectors, plan.operands[2], dout.layout, panel_width(plan.vectors)
     sizes = rows, tiles, columns = out.shape[1], _tile_count(out, tile), x.layout.shape[1]
-    stages = _Stages(plan, tile, (x, dout, dw), _cycles(dtype, dw.layout, out, tile))
-    block_rows, block_depth = math.lcm(TILE_ROWS, lanes(dtype)), even_blocks(tiles, 128, 1)
-    panels = 1 if tiles <= _BLOCK_DEPTH else 2
+    stages = _Stages(plan, tile, (x, dout, dw), _cycles(vectors, dw.layout, out, tile))
+    block_rows, block_depth = math.lcm(TILE_ROWS, vectors.lanes), even_blocks(tiles, 128, 1)
+    panels = select(at_most(tiles, _BLOCK_DEPTH), 1, 2)
     slopes, images = stages.buffer(tiles, rows, block_rows), stages.buffer(tiles, columns, width)
     stages.transform(stages.image_transform(FACTOR, out, None, slopes), LEFT, slopes, tiles, rows)
     image_transform = stages.image_transform(SOURCE, out, padding, images)
@@ -324,6 +369,6 @@ def add_weight_grad(plan: Plan, tile: int, padding: Sequence[int]) -> None:
         _Factor(images, panels * images.panel, block_depth * width),
         Strided((block_rows, block_depth), (1, block_rows)),
         sums,
-        transforms.points_to_weights(dtype, tile, row_stride=columns * TAPS, **sums._asdict()),
+        transforms.points_to_weights(vectors, tile, row_stride=columns * TAPS, **sums._asdict()),
         sizes,
     )

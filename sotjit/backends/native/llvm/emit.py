@@ -7,11 +7,10 @@ has each operand's bytes from row to row, and then from column to column.
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from sotjit.backends.native.llvm import arithmetic, machine
+from sotjit.backends.native.llvm import arithmetic
 from sotjit.backends.native.llvm.irbuilder import (
     BYTE,
     INT,
@@ -24,8 +23,10 @@ from sotjit.backends.native.llvm.irbuilder import (
 )
 from sotjit.backends.native.schedule import loops
 from sotjit.backends.native.schedule.loops import Instruction, Loop, Store
-from sotjit.graph.sizes import hint
+from sotjit.backends.native.target import Target
+from sotjit.graph.sizes import Size, hint
 
+NAME = "loop"
 _STRETCH = 512  # Elements.
 
 
@@ -47,13 +48,13 @@ def _varying(body: tuple[Instruction, ...], steps: tuple[int | None, ...]) -> li
     return varies
 
 
-def kernel_for(loop: Loop, granule: Any) -> Kernel:
+def kernel_for(loop: Loop, granule: Size, target: Target) -> Kernel:
     """`granule` divides the length of every row that the kernel will be given."""
     body, columns = tuple(loop.body), hint(loop.extents[-1])
     steps = tuple(
         each.strides[-1] if each.strides[-1] in (0, 1) else None for each in loop.operands
     )
-    lanes = machine.lanes(4)
+    lanes = target.lanes(4)
     if columns < 4 and isinstance(loop.extents[-1], int):
         lanes = 1
     elif columns >= 8 * lanes and loop.count >= 2**15 and None not in steps and not loop.indirect:
@@ -63,9 +64,8 @@ def kernel_for(loop: Loop, granule: Any) -> Kernel:
     return Kernel(body, tuple(loop.stores), steps, lanes, granule % lanes != 0)
 
 
-@functools.cache
-def address(kernel: Kernel) -> int:
-    return machine.compile_ir(_Writer(kernel).write(), "loop")[0]
+def write(kernel: Kernel) -> str:
+    return _Writer(kernel).write()
 
 
 def _in_memory(dtype: str) -> Type:
@@ -106,7 +106,7 @@ class _Writer:
                 self._put(
                     store, self._start(store.operand, self._dtype(store), store.shift), result
                 )
-        return self.f.define("@loop")
+        return self.f.define(f"@{NAME}")
 
     def _begin_row(self) -> None:
         for number, varies in enumerate(self.varies):

@@ -1,28 +1,32 @@
 from collections.abc import Callable
 from typing import Any
 
-RUN_LOOPS: int
-RUN_CHECK: int
+class Runner:
+    """Takes the inputs and then the sizes, and gives the outputs.
 
-class Bound:
-    """Gives the outputs, or None, having done nothing, if it cannot safely write its inputs."""
+    It gives None, having done nothing, if it cannot safely write its inputs.
+    """
 
     def __init__(
         self,
-        table: bytes,
+        words: bytes,
+        formulas: bytes,
+        numbers: bytes,
+        addresses: bytes,
+        constants: bytes,
+        output_dtypes: tuple[str, ...],
+        exactly: Callable[..., bytes],
         inputs: int,
-        outputs: tuple[tuple[Any, ...], ...],
-        spans: bytes,
-        arena: int,
-        scratch: int,
-        keep: object,
+        sizes: int,
         /,
     ) -> None: ...
-    def __call__(self, *inputs: Any) -> Any: ...
+    def __call__(self, *arguments: Any) -> Any: ...
 
 def configure(
     data_ptr: Callable[[Any], int],
     is_contiguous: Callable[[Any], bool],
     contiguous_copy: Callable[[Any], Any],
+    output_maker: Callable[[list[int], str], tuple[Any, ...]],
     /,
 ) -> None: ...
+def set_pool(address: int, /) -> None: ...

@@ -2,25 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from sotjit.backends.native.schedule.layout import Buffer
 from sotjit.backends.native.schedule.steps import Call
 from sotjit.backends.native.schedule.tiling import Chain
 from sotjit.graph import sizes
-from sotjit.graph.sizes import Sym
 
 _CHOICES = 64  # How many of the latest freed slots are considered, to keep planning linear.
-
-
-def slot_bytes(slot: Iterable[Buffer]) -> Any:
-    """The size of the largest buffer, as one flat expression however many there are."""
-    distinct = tuple(dict.fromkeys(buffer.nbytes for buffer in slot))
-    largest = max(map(sizes.hint, distinct))
-    if not any(isinstance(number, Sym) for number in distinct):
-        return largest
-    return Sym("max", distinct, f"max({distinct})", largest)
 
 
 def plan(steps: Sequence[Chain | Call]) -> list[list[Buffer]]:

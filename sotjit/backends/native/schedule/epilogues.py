@@ -8,18 +8,18 @@ import functools
 import math
 
 from sotjit.backends.native import kernels
-from sotjit.backends.native.llvm import arithmetic, machine
+from sotjit.backends.native.llvm import arithmetic
 from sotjit.backends.native.llvm.irbuilder import FLOATS, Function, Register
 from sotjit.backends.native.schedule.layout import Access, Buffer
 from sotjit.backends.native.schedule.loops import Instruction, Loop
 from sotjit.backends.native.schedule.steps import Call, Tensor
+from sotjit.backends.native.target import Target
 from sotjit.prims import primitives as prims
-from sotjit.prims.dtypes import ITEM_SIZES
 
 _WORTH_COMPILING = 2**12  # Elements.
 
 
-def fold_epilogues(steps: list[Loop | Call]) -> list[Loop | Call]:
+def fold_epilogues(steps: list[Loop | Call], target: Target) -> list[Loop | Call]:
     uses = collections.Counter(buffer for step in steps for buffer in step.buffers)
     waiting: dict[Buffer | None, Call] = {}
     position = {step: number for number, step in enumerate(steps)}
@@ -33,23 +33,23 @@ def fold_epilogues(steps: list[Loop | Call]) -> list[Loop | Call]:
             call = max(
                 (waiting[buffer] for buffer in single), key=position.__getitem__, default=None
             )
-            if call and (fused := _fuse(call, step)):
+            if call and (fused := _fuse(call, step, target)):
                 del result[call]
                 step = fused
         result[step] = None
     return list(result)
 
 
-def _fuse(call: Call, loop: Loop) -> Call | None:
+def _fuse(call: Call, loop: Loop, target: Target) -> Call | None:
     (shape, product), store = call.outputs[0], loop.stores[0]
-    target = loop.operands[store.operand]
+    result = loop.operands[store.operand]
     whole = (loop.extents[-1], 1)[-len(loop.extents) :]
     if (
         len(loop.stores) > 1
         or store.combine
         or loop.indirect
         or loop.count < _WORTH_COMPILING
-        or target.strides != whole
+        or result.strides != whole
         or math.prod(loop.extents) != math.prod(shape)
         or Access(product.buffer, 0, whole) not in loop.operands
         or not all(each.buffer and each.buffer.dtype == call.dtype for each in loop.operands)
@@ -63,16 +63,19 @@ def _fuse(call: Call, loop: Loop) -> Call | None:
     extras = [loop.operands[k] for k in loads[1:]]
     if any(extra.strides not in kinds for extra in extras):
         return None
-    text = _text(tuple(loop.body), tuple(loads), store.value, call.dtype)
+    vectors = kernels.Vectors(call.dtype, target)
+    text = _text(tuple(loop.body), tuple(loads), store.value, vectors)
     epilogue = kernels.Epilogue(text, tuple(kinds[extra.strides] for extra in extras))
-    output = Tensor(shape, target._replace(strides=product.strides))
+    output = Tensor(shape, result._replace(strides=product.strides))
     return dataclasses.replace(call, outputs=[output], epilogue=epilogue, extras=extras)
 
 
 @functools.cache
-def _text(body: tuple[Instruction, ...], loads: tuple[int, ...], result: int, dtype: str) -> str:
-    function, lanes = Function(), machine.lanes(ITEM_SIZES[dtype])
-    given = {operand: function.parameter(FLOATS[dtype].vector(lanes)) for operand in loads}
+def _text(
+    body: tuple[Instruction, ...], loads: tuple[int, ...], result: int, vectors: kernels.Vectors
+) -> str:
+    function, lanes = Function(), vectors.lanes
+    given = {operand: function.parameter(FLOATS[vectors.dtype].vector(lanes)) for operand in loads}
     values: list[Register] = []
     for number, (op, _, args, attr) in enumerate(body):
         operands = [values[arg] for arg in args]

@@ -10,33 +10,29 @@ import collections
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from sotjit.backends.native.llvm import emit, machine
-from sotjit.backends.native.runtime import threads
+from sotjit.backends.native.executable.descriptors import Code, Word
+from sotjit.backends.native.kernels.tasks import team_for
+from sotjit.backends.native.llvm import emit
 from sotjit.backends.native.schedule.layout import Access, Buffer
 from sotjit.backends.native.schedule.loops import Loop
 from sotjit.backends.native.schedule.steps import Call
+from sotjit.backends.native.target import Target
 from sotjit.graph import sizes
+from sotjit.graph.sizes import Size
 
 _TILE_ELEMENTS = 2**12  # Several arrays of this length fit in the first-level cache.
 _WORTH_TILING = 2**15  # Elements.
 _ALIGNMENT = 64  # Elements. Tiles of a flat loop end on a whole vector and cache line.
 
-_PARALLEL_FOR = f"""{threads.PARALLEL_FOR}
-define void @share(ptr %body, ptr %context, i64 %tasks, i64 %threads) {{
-  call void @parallel_for(ptr %body, ptr %context, i64 %tasks, i64 %threads)
-  ret void
-}}
-"""
-
 
 @dataclass(eq=False)
 class Chain:
-    """Loops whose outermost extents are multiples of `rows`. It is the runner's `run_loops`."""
+    """Loops whose outermost extents are multiples of `rows`. It is the runner's `Chain`."""
 
     loops: list[Loop]
-    rows: Any
+    rows: Size
+    target: Target
     local: frozenset[Buffer] = frozenset()  # These hold one tile for each thread.
 
     @property
@@ -55,10 +51,11 @@ class Chain:
                 for each in loop.stores
             ):
                 return 1
-        return threads.worth(sum(loop.count * (2 + len(loop.body)) for loop in self.loops) / 8)
+        cycles = sum(loop.count * (2 + len(loop.body)) for loop in self.loops) // 8
+        return sizes.hint(team_for(cycles, self.target))
 
     @functools.cached_property
-    def tile(self) -> Any:
+    def tile(self) -> Size:
         if len(self.loops) == 1 and self.threads == 1:
             return self.rows
         widest = max(self.loops, key=lambda loop: loop.count)
@@ -67,18 +64,17 @@ class Chain:
         tile = sizes.apply("max", _TILE_ELEMENTS // sizes.apply("max", row, 1), least)
         return tile // _ALIGNMENT * _ALIGNMENT if row == 1 else tile
 
-    def _unit(self, loop: Loop) -> Any:
+    def _unit(self, loop: Loop) -> Size:
         """The loop's outermost steps for each of the chain's rows."""
         return 1 if loop.extents[0] == self.rows else loop.extents[0] // self.rows
 
-    def describe(self) -> list[Any]:
-        share = machine.compile_ir(_PARALLEL_FOR, "share")[0] if self.threads > 1 else 0
-        words = [share, self.threads, self.rows, self.tile, len(self.loops)]
+    def describe(self) -> list[Word]:
+        words: list[Word] = [self.threads, self.rows, self.tile, len(self.loops)]
         for loop in self.loops:
             unit, padding = self._unit(loop), [1] * (len(loop.extents) == 1)
             cut_anywhere = padding and self.tile != self.rows and self.tile % _ALIGNMENT != 0
             granule = unit if cut_anywhere else loop.extents[-1]
-            kernel = emit.address(emit.kernel_for(loop, granule))
+            kernel = Code(emit.NAME, emit.write, (emit.kernel_for(loop, granule, self.target),))
             extents = padding + loop.extents
             words += [kernel, len(extents), len(loop.operands), len(padding), unit, loop.blocked]
             loads = {each.attr for each in loop.body if each.op == "load"} - loop.indirect
@@ -117,10 +113,10 @@ def _joined(chain: Chain, loop: Loop) -> Chain | None:
     ]
     if rows == 1 or not pairs or not all(_by_rows(a, b) and _by_rows(loop, b) for a, b in pairs):
         return None
-    return Chain([*chain.loops, loop], rows)
+    return Chain([*chain.loops, loop], rows, chain.target)
 
 
-def chain_loops(steps: list[Loop | Call]) -> Iterator[Chain | Call]:
+def chain_loops(steps: list[Loop | Call], target: Target) -> Iterator[Chain | Call]:
     merged: list[Chain | Call] = []
     for step in steps:
         last = merged[-1] if merged else None
@@ -129,12 +125,12 @@ def chain_loops(steps: list[Loop | Call]) -> Iterator[Chain | Call]:
         elif isinstance(last, Chain) and (longer := _joined(last, step)):
             merged[-1] = longer
         else:
-            merged.append(Chain([step], step.extents[0]))
+            merged.append(Chain([step], step.extents[0], target))
     uses = collections.Counter(buffer for step in merged for buffer in set(step.buffers))
     for item in merged:
         if isinstance(item, Chain):
             setup = [first for loop in item.loops for first in loop.setup]
-            yield from (Chain([loop], loop.extents[0]) for loop in setup)
+            yield from (Chain([loop], loop.extents[0], target) for loop in setup)
             uses.update(buffer for loop in setup for buffer in loop.buffers)
             if len(item.loops) > 1:
                 item.local = frozenset(

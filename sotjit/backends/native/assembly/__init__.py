@@ -1,0 +1,1 @@
+"""Turns scheduled steps into an executable for a target."""

@@ -1,0 +1,67 @@
+"""Hands a scheduled `Call` to the kernel of `kernels` that runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Sequence
+from typing import TypeVar
+
+from sotjit.backends.native import kernels
+from sotjit.backends.native.schedule.layout import Access, Buffer
+from sotjit.backends.native.schedule.steps import Call
+from sotjit.backends.native.target import Target
+from sotjit.graph.ir import leaves
+from sotjit.graph.sizes import Sym
+from sotjit.prims import primitives as prims
+from sotjit.prims.attributes import Attention, Conv, Pool
+
+Item = TypeVar("Item")
+
+
+def _mask_last(call: Call, tensors: Sequence[Item]) -> list[Item]:
+    """The inputs and then the outputs, except that attention takes its mask after both."""
+    inputs = len(call.inputs)
+    first = {prims.ATTENTION: 3, prims.ATTENTION_GRAD: 4}.get(call.prim, inputs)
+    return [*tensors[:first], *tensors[inputs:], *tensors[first:inputs]]
+
+
+def operands(call: Call) -> list[Access]:
+    return [
+        *(tensor.access for tensor in _mask_last(call, call.inputs + call.outputs)),
+        *call.extras,
+    ]
+
+
+def _layouts(call: Call) -> list[kernels.Strided]:
+    return [kernels.Strided(x.shape, x.access.strides) for x in call.inputs + call.outputs]
+
+
+def geometry(call: Call) -> Hashable:
+    """All that the call's plan depends on."""
+    return call.prim, call.dtype, call.attrs, call.epilogue, *_layouts(call)
+
+
+def frozen_weight(call: Call, frozen: Collection[Buffer]) -> Access | None:
+    """The call's second factor, if it is the same for every call of the program."""
+    weight = call.inputs[-1]
+    is_fixed = weight.access.buffer in frozen and not any(
+        isinstance(x, Sym) for x in leaves(weight)
+    )
+    return weight.access if is_fixed else None
+
+
+def plan(call: Call, target: Target, frozen: bool) -> kernels.Step:
+    """Each primitive's kernel has its name. It takes the layouts, and the attributes by name."""
+    layouts, options = _mask_last(call, _layouts(call)), dict[str, object]()
+    match call.attrs:
+        case Attention(scale):
+            options = {"scale": scale}
+        case Conv(window, groups):
+            options = {"window": kernels.Sweep(*window), "groups": groups}
+        case Pool(kind, size, window):
+            options = {"kind": kind, "size": size, "window": kernels.Sweep(*window)}
+            if call.prim is prims.POOL_GRAD and kind != "max":  # It wants only its input's shape.
+                layouts[0] = layouts[-1]
+    if call.prim in (prims.MATMUL, prims.CONV):
+        options |= {"epilogue": call.epilogue, "frozen": frozen}
+    kernel = getattr(kernels, call.prim.name)
+    return kernel(kernels.Vectors(call.dtype, target), *layouts, **options)

@@ -1,0 +1,1 @@
+"""The compiler's output, which is plain data, and the terms in which steps describe themselves."""

@@ -1,0 +1,107 @@
+"""Formulas: the integer arithmetic that leads from a call's sizes to the numbers of its steps.
+
+A formula is four words: an operation and three arguments. Those are earlier formulas, except that
+"constant" holds its number and "argument" the position of a size. `runtime/binding.c` runs them.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from sotjit.graph import sizes
+from sotjit.graph.sizes import Size, Sym
+
+# A divisor can be 0 only in a choice that is not taken.
+_ARITHMETIC: dict[str, Callable[..., int]] = {
+    "add": operator.add,
+    "mul": operator.mul,
+    "floordiv": lambda a, b: a // b if b else 0,
+    "mod": lambda a, b: a % b if b else 0,
+    "min": min,
+    "max": max,
+    "lt": operator.lt,
+    "eq": operator.eq,
+    "select": lambda condition, a, b: a if condition else b,
+}
+_OPERATIONS = ("constant", "argument", *_ARITHMETIC)  # In the order of the runner's enum.
+_LIMIT = 2**63
+
+
+@dataclass(eq=False)
+class Formula:
+    position: int
+
+
+Number: TypeAlias = "int | Formula"
+
+
+class Formulas:
+    """Collects formulas, each only once. `arguments` are the sizes that they start from."""
+
+    def __init__(self) -> None:
+        self.arguments: list[Sym] = []
+        self._rows: dict[tuple[int, ...], Formula] = {}
+        self._known: dict[Sym, Number] = {}
+
+    def of(self, size: Size | Formula) -> Number:
+        if not isinstance(size, Sym):
+            return size if isinstance(size, Formula) else int(size)
+        if size not in self._known:
+            self._known[size] = self._translate(size)
+        return self._known[size]
+
+    def apply(self, op: str, *args: Size | Formula) -> Number:
+        numbers = [self.of(arg) for arg in args]
+        if not any(isinstance(number, Formula) for number in numbers):
+            return int(_ARITHMETIC[op](*numbers))
+        neutral = {"add": 0, "mul": 1}.get(op)
+        if neutral in numbers:
+            return numbers[1 - numbers.index(neutral)]
+        return self._row(op, *(self.formula(number).position for number in numbers))
+
+    def reduce(self, op: str, items: Iterable[Size | Formula], initial: int) -> Number:
+        return functools.reduce(functools.partial(self.apply, op), items, self.of(initial))
+
+    def formula(self, number: Number) -> Formula:
+        return number if isinstance(number, Formula) else self._row("constant", number)
+
+    def to_bytes(self) -> bytes:
+        return array("q", [word for row in self._rows for word in row]).tobytes()
+
+    def _row(self, op: str, first: int, second: int = 0, third: int = 0) -> Formula:
+        row = _OPERATIONS.index(op), first, second, third
+        return self._rows.setdefault(row, Formula(len(self._rows)))
+
+    def _translate(self, size: Sym) -> Number:
+        if size.op == "poly" and all(_fits(coefficient) for _, coefficient in size.args):
+            products = (self.reduce("mul", atoms, coefficient) for atoms, coefficient in size.args)
+            return self.reduce("add", products, 0)
+        if size.op in _ARITHMETIC and all(map(_fits, size.args)):
+            return self.apply(size.op, *size.args)
+        # A symbol, or what only Python can compute, such as a size that comes from a float.
+        self.arguments.append(size)
+        return self._row("argument", len(self.arguments) - 1)
+
+
+def _fits(number: Size | float) -> bool:
+    """Whether it is an integer, and if it is a constant, one that a word can hold."""
+    if isinstance(number, Sym):
+        return isinstance(sizes.hint(number), int)
+    return isinstance(number, int) and -_LIMIT <= number < _LIMIT
+
+
+def evaluate(formulas: bytes, arguments: Sequence[int]) -> list[int]:
+    """All values, in Python's integers: for the rare call whose sizes overflow on the way."""
+    words, values = array("q", formulas), list[int]()
+    for code, *args in zip(*[iter(words)] * 4):
+        op = _OPERATIONS[code]
+        if op in _ARITHMETIC:
+            values.append(_ARITHMETIC[op](*(values[k] for k in args[: 2 + (op == "select")])))
+        else:
+            values.append(args[0] if op == "constant" else arguments[args[0]])
+    return values

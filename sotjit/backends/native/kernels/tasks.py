@@ -1,0 +1,54 @@
+"""Cuts the work of a stage into tasks, and decides how many threads share them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from sotjit.backends.native.executable.descriptors import Word
+from sotjit.backends.native.executable.planning import ceil_div, largest, round_up, smallest
+from sotjit.backends.native.kernels.kernel import Kernel
+from sotjit.backends.native.llvm.irbuilder import Register
+from sotjit.backends.native.target import Target
+from sotjit.graph.sizes import Size
+
+# Waking a thread and moving data to its cache costs some microseconds.
+_CYCLES_PER_THREAD = 40_000
+
+
+def team_for(cycles: Size, target: Target) -> Size:
+    """How many threads pay for work that takes one core about this many cycles."""
+    if target.threads == 1:
+        return 1
+    return smallest(largest(cycles // _CYCLES_PER_THREAD, 1), target.threads)
+
+
+def share(size: Size, parts: Size, multiple: Size) -> Size:
+    """The length of at most `parts` ranges that cover `size`."""
+    return round_up(ceil_div(size, parts), multiple)
+
+
+class Blocks(NamedTuple):
+    """Rows and columns, cut into one block for each task. The columns' blocks run fastest."""
+
+    rows: Size
+    columns: Size
+    block_rows: Size
+    block_columns: Size
+
+    @property
+    def across(self) -> Size:
+        return ceil_div(self.columns, self.block_columns)
+
+    @property
+    def tasks(self) -> Size:
+        return ceil_div(self.rows, self.block_rows) * self.across
+
+    def fields(self) -> dict[str, Word]:
+        return {**self._asdict(), "across": self.across}
+
+
+def block_of(f: Kernel, task: Register) -> tuple[Register, Register, Register, Register]:
+    """The range of rows and the range of columns, from the `fields` of some `Blocks`."""
+    first, start = task // f["across"] * f["block_rows"], task % f["across"] * f["block_columns"]
+    last = (first + f["block_rows"]).at_most(f["rows"])
+    return first, last, start, (start + f["block_columns"]).at_most(f["columns"])

@@ -1,0 +1,77 @@
+"""The way from LLVM IR text to object code for a target, through the disk cache."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import time
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from sotjit import config
+from sotjit.backends.native.executable.data import Module
+from sotjit.backends.native.llvm import cache
+from sotjit.backends.native.llvm.linker import LOCK
+from sotjit.backends.native.target import Target
+
+# Kernels arrive with explicit vectors and unrolling, so LLVM's costly passes have nothing to add.
+_PASSES = ("sroa", "instruction_combine", "simplify_cfg")
+_COMPILER = repr((llvmlite.__version__, llvm.llvm_version_info, _PASSES))
+
+_modules: dict[str, Module] = {}
+_compiles = 0
+
+
+def compile_count() -> int:
+    """How many modules LLVM has compiled in this process. Hits of the caches do not count."""
+    return _compiles
+
+
+@functools.cache
+def _machine(triple: str, cpu: str, features: str) -> Any:
+    return llvm.Target.from_triple(triple).create_target_machine(
+        cpu, features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def _object_code(ir: str, target: Target) -> bytes:
+    machine = _machine(target.triple, target.cpu, target.features)
+    with llvm.create_context() as context, llvm.parse_assembly(ir, context) as module:
+        module.triple = target.triple
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_always_inliner_pass()
+        passes.add_global_dead_code_eliminate_pass()
+        for name in _PASSES:
+            getattr(passes, f"add_{name}_pass")()
+        passes.run(module, builder)
+        return bytes(machine.emit_object(module))
+
+
+def _cached_object_code(ir: str, name: str, target: Target, key: str) -> bytes:
+    global _compiles
+    log = config.logger("kernels")
+    if (code := cache.load(key)) is not None:
+        log.info("loaded %s (%s) from the disk cache", name, key[:12])
+        return code
+    start = time.perf_counter()
+    code = _object_code(ir, target)
+    _compiles += 1
+    log.info("compiled %s (%s) in %.0f ms", name, key[:12], 1e3 * (time.perf_counter() - start))
+    log.debug("%s", ir)
+    cache.store(key, code)
+    return code
+
+
+def compile_ir(ir: str, name: str, target: Target) -> Module:
+    """A module that exports the function `name`."""
+    facts = _COMPILER, target.triple, target.cpu, target.features, name, ir
+    key = hashlib.sha256("\n".join(facts).encode()).hexdigest()
+    with LOCK:
+        if key not in _modules:
+            _modules[key] = Module(name, _cached_object_code(ir, name, target, key))
+        return _modules[key]

@@ -1,0 +1,59 @@
+"""Makes an executable callable in this process."""
+
+from __future__ import annotations
+
+import functools
+from array import array
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddle import _C_ops
+
+from sotjit.backends.native.executable import formulas
+from sotjit.backends.native.executable.data import Executable
+from sotjit.backends.native.llvm import linker
+from sotjit.backends.native.runtime import _runner, pool
+from sotjit.backends.native.target import Target
+from sotjit.graph import sizes
+
+_runner.configure(paddle.Tensor.data_ptr, paddle.Tensor.is_contiguous, _C_ops.assign, pool.maker)
+
+
+def load(executable: Executable) -> Callable[..., Any]:
+    """A function of the tensors and then the symbols, which gives a tuple of the outputs.
+
+    It gives None, having done nothing, if an input that it writes is strided or overlaps another.
+    """
+    if not executable.target.runs_here:
+        raise ValueError(f"this code is for {executable.target}, but the CPU is {Target.host()}")
+    signature, relocations = executable.signature, executable.relocations
+    words, code = array("q", executable.words), array("q", relocations.code)
+    addresses = [linker.address(module) for module in executable.modules]
+    for position, module in zip(code[::2], code[1::2]):
+        words[position] = addresses[module]
+    runner = _runner.Runner(
+        words.tobytes(),
+        executable.formulas,
+        relocations.numbers,
+        relocations.addresses,
+        executable.constants,
+        signature.output_dtypes,
+        functools.partial(_exact_values, executable.formulas, relocations.numbers, words[0]),
+        signature.tensors + len(signature.scalars),
+        len(signature.sizes),
+    )
+    if signature.symbols == signature.scalars + signature.sizes:
+        return runner
+    tensors = [f"_{k}" for k in range(signature.tensors)]
+    parameters = ", ".join([*tensors, *signature.symbols])
+    arguments = ", ".join([*tensors, *signature.scalars, *signature.sizes])
+    source = compile(f"lambda {parameters}: _run({arguments})", "<sotjit program>", "eval")
+    return eval(source, sizes.NAMESPACE | {"_run": runner})
+
+
+def _exact_values(rows: bytes, numbers: bytes, length: int, *arguments: int) -> bytes:
+    """Only the formulas that words get, and the one for their number, have to fit in a word."""
+    needed = {length, *array("q", numbers)[1::2]}
+    values = formulas.evaluate(rows, arguments)
+    return array("q", [value if k in needed else 0 for k, value in enumerate(values)]).tobytes()

@@ -1,0 +1,89 @@
+/* The words of an executable once they are bound to the sizes of a call.
+
+   Every field is one word of 64 bits, in the order in which `assembly/` writes them. */
+
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#pragma GCC visibility push(hidden)
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+typedef struct {
+    int64_t count, items[];
+} Numbers;
+
+typedef struct {
+    int64_t count;
+    const void *items[];
+} List;
+
+typedef struct {
+    int64_t length;      /* The formula that gives the number of words, filled tables too. */
+    const List *fills;   /* Of Fill. */
+    const List *steps;   /* Of Step. */
+    const List *shapes;  /* Of Numbers, one for each output. */
+    const Numbers *spans; /* Each input's bytes, negative if it is written; none if none is. */
+    int64_t arena_bytes; /* The steps' scratch memory follows the arena's buffers. */
+    int64_t scratch_bytes;
+} Header;
+
+/* An operand lies some bytes from one of the call's bases. */
+typedef struct {
+    int64_t base, offset;
+} Place;
+
+enum { ABSOLUTE, ARENA, CONSTANTS, FIRST_INPUT }; /* The outputs' bases follow the inputs'. */
+
+typedef struct {
+    int64_t kind;
+    const void *descriptor;
+    int64_t count;
+    Place operands[];
+} Step;
+
+typedef struct {
+    int64_t filler, *table, parameters[];
+} Fill;
+
+/* binding.c */
+
+typedef struct {
+    int64_t operation, first, second, third;
+} Formula;
+
+typedef struct {
+    const int64_t *numbers, *addresses;
+    size_t number_count, address_count;
+} Relocations;
+
+/* Gives each formula's value. Fails, with -1, if one does not fit in a word. */
+int evaluate(const Formula *formulas, size_t count, const int64_t *sizes, int64_t *values);
+/* Makes a copy of an executable's words ready to run. */
+void relocate(int64_t *words, const Relocations *relocations, const int64_t *values);
+
+/* tables.c */
+
+void fill_table(const Fill *fill);
+
+/* steps.c */
+
+/* Fails, with -1, if a check finds bad data. */
+int run_steps(const Header *header, char *const *bases);
+
+/* threads.c */
+
+typedef void (*Task)(void *context, int64_t task, int64_t thread);
+
+/* Calls `body` once for each task, with a `thread` below `threads`. */
+void parallel_for(Task body, void *context, int64_t tasks, int64_t threads);
+/* `function` is OpenMP's `GOMP_parallel`, or NULL to run all tasks on the calling thread. */
+void use_pool(void *function);
+/* This thread's arena, with at least so many bytes; NULL if there is no memory. */
+char *thread_arena(int64_t size);
+int init_arenas(void);
+
+#pragma GCC visibility pop

@@ -1,0 +1,186 @@
+/* Runs the steps of a bound program. */
+
+#include "program.h"
+
+#include <string.h>
+
+enum { CHAIN, PLAN, CHECK }; /* The kinds of step. */
+
+/* Chains of loops. `tiling.Chain.describe` writes these, each followed by its arrays. */
+
+typedef void (*Kernel)(char **operands, const int64_t *strides, int64_t rows, int64_t columns);
+
+typedef struct {
+    int64_t threads, rows, tile, loops;
+} Chain;
+
+typedef struct {
+    int64_t kernel, rank, operands, tiled_axis, unit, blocked, transposed_load; /* Or -1. */
+    int64_t words[]; /* extents[rank], strides[rank][operands], is_local[operands] */
+} Loop;
+
+typedef struct {
+    const Chain *chain;
+    char **operands;
+    int64_t tiles_per_task;
+} ChainJob;
+
+enum { BLOCK = 64 }; /* A multiple of every kernel's vector length. */
+
+/* Squares of a loop with a transposed operand. Rows of that which lie a multiple of 1 KB apart
+   would compete for a few cache sets, so a square of it is first copied to the stack. */
+static void run_blocks(const Loop *loop, const int64_t *extents, const int64_t *strides,
+                       char **operands)
+{
+    int64_t count = loop->operands, load = loop->transposed_load, steps[2 * count];
+    int staged = load >= 0 && strides[count + load] % 1024 == 0;
+    char *starts[count], square[BLOCK][BLOCK * 8 + 64] __attribute__((aligned(64)));
+    memcpy(steps, strides, sizeof steps);
+    if (staged)
+        steps[count + load] = sizeof square[0];
+    for (int64_t i = 0; i < extents[0]; i += BLOCK)
+        for (int64_t j = 0; j < extents[1]; j += BLOCK) {
+            int64_t rows = MIN(BLOCK, extents[0] - i), columns = MIN(BLOCK, extents[1] - j);
+            for (int64_t k = 0; k < count; k++)
+                starts[k] = operands[k] + i * strides[k] + j * strides[count + k];
+            if (staged) {
+                for (int64_t c = 0; c < columns; c++)
+                    memcpy(square[c], starts[load] + c * strides[count + load], rows * steps[load]);
+                starts[load] = square[0];
+            }
+            ((Kernel)loop->kernel)(starts, steps, rows, columns);
+        }
+}
+
+static void run_nest(const Loop *loop, int64_t rank, const int64_t *extents, const int64_t *strides,
+                     char **operands)
+{
+    int64_t count = loop->operands;
+    char *inner[count];
+    if (rank > 2) {
+        for (int64_t i = 0; i < extents[0]; i++) {
+            for (int64_t k = 0; k < count; k++)
+                inner[k] = operands[k] + i * strides[k];
+            run_nest(loop, rank - 1, extents + 1, strides + count, inner);
+        }
+    } else if (loop->blocked) {
+        run_blocks(loop, extents, strides, operands);
+    } else {
+        ((Kernel)loop->kernel)(operands, strides, extents[0], extents[1]);
+    }
+}
+
+static void run_tile(const Chain *chain, char **operands, int64_t first, int64_t thread)
+{
+    int64_t rows = MIN(chain->tile, chain->rows - first);
+    const Loop *loop = (const Loop *)(chain + 1);
+    for (int64_t n = 0; n < chain->loops; n++) {
+        int64_t count = loop->operands, extents[loop->rank];
+        const int64_t *strides = loop->words + loop->rank;
+        const int64_t *is_local = strides + loop->rank * count;
+        char *starts[count];
+        for (int64_t axis = 0; axis < loop->rank; axis++)
+            extents[axis] = axis == loop->tiled_axis ? rows * loop->unit : loop->words[axis];
+        for (int64_t k = 0; k < count; k++) {
+            int64_t row = is_local[k] ? thread * chain->tile : first;
+            starts[k] = operands[k] + row * loop->unit * strides[loop->tiled_axis * count + k];
+        }
+        run_nest(loop, loop->rank, extents, strides, starts);
+        operands += count;
+        loop = (const Loop *)(is_local + count);
+    }
+}
+
+static void run_tiles(void *context, int64_t task, int64_t thread)
+{
+    const ChainJob *job = context;
+    int64_t span = job->tiles_per_task * job->chain->tile;
+    int64_t end = MIN((task + 1) * span, job->chain->rows);
+    for (int64_t first = task * span; first < end; first += job->chain->tile)
+        run_tile(job->chain, job->operands, first, thread);
+}
+
+static void run_chain(const Chain *chain, char **operands)
+{
+    if (chain->threads == 1 || chain->rows <= chain->tile) {
+        for (int64_t first = 0; first < chain->rows; first += chain->tile)
+            run_tile(chain, operands, first, 0);
+        return;
+    }
+    int64_t tiles = (chain->rows + chain->tile - 1) / chain->tile;
+    int64_t tasks = MIN(tiles, 4 * chain->threads);
+    ChainJob job = {chain, operands, (tiles + tasks - 1) / tasks};
+    parallel_for(run_tiles, &job, tasks, chain->threads);
+}
+
+/* Plans, which `kernels/plan.py` writes. A stage is a parallel loop over the tasks of one closure.
+   Scratch holds a flag that asks for the fallback, the temporaries, and then each thread's own. */
+
+typedef struct Closure {
+    void (*run)(const struct Closure *self, char **operands, char *scratch, int64_t task);
+} Closure;
+
+typedef struct {
+    const Closure *body;
+    int64_t rounds, tasks; /* Each round has so many tasks, and waits for the round before. */
+    int64_t threads, scratch_bytes, count;
+    Place operands[]; /* Each base is one of the step's operands, or -1 for the scratch. */
+} Stage;
+
+typedef struct Plan {
+    const struct Plan *fallback;
+    int64_t shared_bytes;
+    const List *stages;
+} Plan;
+
+typedef struct {
+    const Stage *stage;
+    char **operands, *scratch;
+    int64_t first_task;
+} StageJob;
+
+static void run_stage_task(void *context, int64_t task, int64_t thread)
+{
+    const StageJob *job = context;
+    const Closure *body = job->stage->body;
+    char *scratch = job->scratch + thread * job->stage->scratch_bytes;
+    body->run(body, job->operands, scratch, job->first_task + task);
+}
+
+static void run_plan(const Plan *plan, char **operands, char *scratch)
+{
+    int64_t *failed = (int64_t *)scratch;
+    *failed = 0;
+    for (int64_t n = 0; n < plan->stages->count; n++) {
+        const Stage *stage = plan->stages->items[n];
+        char *chosen[stage->count];
+        for (int64_t k = 0; k < stage->count; k++) {
+            Place place = stage->operands[k];
+            chosen[k] = (place.base < 0 ? scratch : operands[place.base]) + place.offset;
+        }
+        StageJob job = {stage, chosen, scratch + plan->shared_bytes, 0};
+        for (int64_t round = 0; round < stage->rounds; round++, job.first_task += stage->tasks)
+            parallel_for(run_stage_task, &job, stage->tasks, stage->threads);
+    }
+    if (*failed)
+        run_plan(plan->fallback, operands, scratch);
+}
+
+int run_steps(const Header *header, char *const *bases)
+{
+    for (int64_t n = 0; n < header->steps->count; n++) {
+        const Step *step = header->steps->items[n];
+        char *operands[step->count];
+        for (int64_t k = 0; k < step->count; k++) {
+            Place place = step->operands[k];
+            operands[k] = (char *)((uintptr_t)bases[place.base] + (uintptr_t)place.offset);
+        }
+        if (step->kind == CHAIN)
+            run_chain(step->descriptor, operands);
+        else if (step->kind == PLAN)
+            run_plan(step->descriptor, operands, bases[ARENA] + header->arena_bytes);
+        else if (*operands[0])
+            return -1;
+    }
+    return 0;
+}

@@ -1,0 +1,65 @@
+"""The machine that code is compiled for."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+
+@dataclass(frozen=True)
+class Target:
+    """`triple`, `cpu` and `features` are LLVM's. The rest decides how the work is cut up."""
+
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    vector_registers: int
+    threads: int = 1
+
+    @classmethod
+    def of(cls, triple: str, cpu: str, features: str, threads: int = 1) -> Target:
+        """A target that uses the CPU's widest vectors."""
+        _, vector_bytes, vector_registers = _widest_vectors(triple, features)
+        return cls(triple, cpu, features, vector_bytes, vector_registers, threads)
+
+    @classmethod
+    def host(cls, threads: int = 1) -> Target:
+        return cls.of(*_host(), threads)
+
+    def lanes(self, itemsize: int) -> int:
+        return self.vector_bytes // itemsize
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def runs_here(self) -> bool:
+        return (self.triple, self.cpu, self.features) == _host()
+
+    def __str__(self) -> str:
+        extension = _widest_vectors(self.triple, self.features)[0]
+        return f"{self.cpu} with {extension} ({8 * self.vector_bytes}-bit vectors)"
+
+
+@functools.cache
+def _host() -> tuple[str, str, str]:
+    try:
+        features = str(llvm.get_host_cpu_features().flatten())
+    except RuntimeError:  # LLVM cannot ask every system; the CPU's name then implies them.
+        features = ""
+    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+
+
+def _widest_vectors(triple: str, features: str) -> tuple[str, int, int]:
+    """The name of the widest vector extension, its bytes per register and its registers."""
+    present = features.split(",")
+    if triple.startswith(("aarch64", "arm64")):
+        return "NEON", 16, 32
+    if "+avx512f" in present:
+        return "AVX-512", 64, 32
+    if "+avx2" in present:
+        return "AVX2", 32, 16
+    return "baseline", 16, 16

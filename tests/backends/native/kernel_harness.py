@@ -1,0 +1,96 @@
+"""Runs one kernel on NumPy arrays, through an executable of its own."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from sotjit.backends.native import kernels
+from sotjit.backends.native.assembly.program import Described, Interface, StepKind, write_out
+from sotjit.backends.native.runtime.loader import load
+from sotjit.backends.native.schedule.layout import Access
+from sotjit.backends.native.target import Target
+from sotjit.graph import sizes
+
+HOST = Target.host()
+
+
+def _fixed_axes(op, position, array):
+    """The axes whose sizes are numbers even in a symbolic graph: a window's and the channels."""
+    if op.__name__.startswith(("matmul", "attention")):
+        return ()
+    weight = {"conv": 1, "conv_input_grad": 1, "conv_weight_grad": 2}.get(op.__name__)
+    return range(array.ndim) if position == weight else (1,)
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    """With `traced`, sizes are symbols, and it gives the size that the plan takes for typical."""
+
+    dtype: str = "float32"
+    target: Target = HOST
+    traced: object = None
+
+    @property
+    def vectors(self):
+        return kernels.Vectors(self.dtype, self.target)
+
+    def _layout(self, array, fixed, symbols):
+        strides = [stride // array.itemsize for stride in array.strides]
+        order = np.argsort(strides, stable=True)[::-1]
+        if self.traced is None or not array.transpose(order).flags.c_contiguous:
+            return kernels.Strided(array.shape, tuple(strides))
+        shape = [
+            size
+            if size == 1 or axis in fixed
+            else symbols.setdefault(size, sizes.symbol(f"s{size}", self.traced(size), low=2))
+            for axis, size in enumerate(array.shape)
+        ]
+        for k, axis in enumerate(order):
+            strides[axis] = math.prod(shape[inner] for inner in order[k + 1 :])
+        return kernels.Strided(tuple(shape), tuple(strides))
+
+    def _execute(self, step, arrays, symbols):
+        places = [Access(None, array.ctypes.data, ()) for array in arrays]
+        described = Described(StepKind.PLAN, step.descriptor, places, step.scratch)
+        interface = Interface([], symbols=list(symbols.values()))
+        load(write_out([described], interface, [], (), self.target))(*symbols)
+
+    def run(self, op, *arguments, extras=(), **keywords):
+        arrays, layouts, symbols = [], [], {}
+        for item in arguments:
+            if isinstance(item, np.ndarray):
+                is_frozen = keywords.get("frozen") and len(arrays) == 1
+                fixed = range(item.ndim) if is_frozen else _fixed_axes(op, len(arrays), item)
+                arrays.append(item)
+                item = self._layout(item, fixed, symbols)
+            layouts.append(item)
+        if keywords.get("frozen") and op is kernels.matmul:  # The weight fixes the others' sizes.
+            known = {symbols[n]: n for n in arrays[1].shape if n in symbols}
+            layouts = [
+                kernels.Strided(*(tuple(sizes.substitute(n, known) for n in ns) for ns in layout))
+                for layout in layouts
+            ]
+        step = op(self.vectors, *layouts, **keywords)
+        arrays += extras
+        if step.packing:
+            arrays.append(np.full(step.packing.size, np.nan, self.dtype))
+            self._execute(step.packing.step, [arrays[1], arrays[-1]], {})
+        self._execute(step, arrays, symbols)
+
+
+def _with_vectors(vector_bytes):
+    """LLVM splits or widens vectors, so the tiles of other CPUs run on this one."""
+    return dataclasses.replace(HOST, vector_bytes=vector_bytes, vector_registers=32)
+
+
+MACHINES = {
+    "float32": Machine(),
+    "float64": Machine("float64"),
+    "threads": Machine(target=Target.host(threads=3)),
+    "AVX-512 tiles": Machine(target=_with_vectors(64)),
+    "NEON tiles": Machine(target=_with_vectors(16)),
+    "symbolic": Machine(traced=lambda size: size),
+    "traced small": Machine(traced=lambda size: 2),
+    "traced large": Machine(target=Target.host(threads=2), traced=lambda size: 16 * size),
+}

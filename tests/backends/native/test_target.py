@@ -1,0 +1,84 @@
+"""Code is compiled for the target that is passed in, and threads are used as it allows."""
+
+import dataclasses
+import multiprocessing
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+from backends.native.kernel_harness import Machine
+
+from sotjit.backends.native import kernels
+from sotjit.backends.native.assembly.program import Described, Interface, StepKind, write_out
+from sotjit.backends.native.kernels.tasks import team_for
+from sotjit.backends.native.runtime.loader import load
+from sotjit.backends.native.target import Target
+
+
+@pytest.mark.parametrize(
+    "triple, features, expected",
+    [
+        ("x86_64-linux-gnu", "+avx2,+avx512f", ("cpu with AVX-512 (512-bit vectors)", 32)),
+        ("x86_64-linux-gnu", "+avx2,-avx512f", ("cpu with AVX2 (256-bit vectors)", 16)),
+        ("x86_64-linux-gnu", "+sse2,-avx2", ("cpu with baseline (128-bit vectors)", 16)),
+        ("aarch64-linux-gnu", "", ("cpu with NEON (128-bit vectors)", 32)),
+    ],
+)
+def test_the_instruction_set_follows_the_features(triple, features, expected):
+    target = Target.of(triple, "cpu", features)
+    assert (str(target), target.vector_registers) == expected
+
+
+def product_for(target):
+    square = kernels.Strided.dense((64, 64))
+    step = kernels.matmul(kernels.Vectors("float32", target), square, square, square)
+    return write_out([Described(StepKind.PLAN, step.descriptor, [])], Interface([]), [], (), target)
+
+
+@pytest.mark.parametrize(
+    "triple, cpu, features, elf_machine",
+    [
+        ("x86_64-linux-gnu", "skylake-avx512", "+avx512f", 62),
+        ("aarch64-linux-gnu", "neoverse-n1", "", 183),
+    ],
+)
+def test_an_executable_can_be_built_for_another_cpu(triple, cpu, features, elf_machine):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    try:
+        llvm.Target.from_triple(triple)
+    except RuntimeError:
+        pytest.skip(f"this build of llvmlite has no {triple}")
+    modules = product_for(Target.of(triple, cpu, features)).modules
+    assert {(code[:4], code[18]) for _, code in modules} == {(b"\x7fELF", elf_machine)}
+
+
+def test_code_for_another_cpu_is_not_run():
+    executable = product_for(dataclasses.replace(Target.host(), cpu="generic"))
+    with pytest.raises(ValueError, match=r"this code is for generic with .*, but the CPU is"):
+        load(executable)
+
+
+def multiply(batch, threads):
+    a, out = np.ones((batch, 128, 128), "float32"), np.zeros((batch, 128, 128), "float32")
+    Machine(target=Target.host(threads)).run(kernels.matmul, a, a, out)
+    assert (out == 128).all()
+
+
+@pytest.mark.parametrize("batch", [1, 2, 101])
+def test_teams_may_grow_and_shrink(batch):
+    for threads in (1, 4, 2, 3):
+        multiply(batch, threads)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_does_not_wait_for_the_pool():
+    multiply(8, 2)
+    child = multiprocessing.get_context("fork").Process(target=multiply, args=(8, 2), daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_only_large_work_gets_threads():
+    assert [team_for(cycles, Target.host(4)) for cycles in (10**3, 10**9)] == [1, 4]
