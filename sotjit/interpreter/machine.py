@@ -15,12 +15,12 @@ from sotjit.guards.sources import Call, Item, Name
 from sotjit.interpreter.frame import Frame
 from sotjit.semantics import calls
 from sotjit.semantics.paddle.recording import Recorder
-from sotjit.semantics.python.generators import Generator
-from sotjit.semantics.tracer import Invocation, Tracer
+from sotjit.semantics.tracer import Tracer
 from sotjit.steering import breaks, markers
 from sotjit.steering.breaks import Break, Origin
 from sotjit.values.base import Constant, Lazy, Raised, Value
 from sotjit.values.heap import Heap
+from sotjit.values.invocations import Generator, Invocation
 
 
 class Leave(NamedTuple):
@@ -40,6 +40,8 @@ Handler = Callable[["Interpreter", Frame, Any], "Invocation | Leave | None"]
 
 
 class Interpreter(Tracer):
+    recorder: Recorder
+
     def __init__(
         self,
         handlers: Mapping[str, Handler],

@@ -11,10 +11,10 @@ from sotjit.opcodes.registry import handles
 from sotjit.semantics import calls
 from sotjit.semantics.python.iteration import unpack
 from sotjit.semantics.python.mappings import pairs
-from sotjit.semantics.tracer import Invocation
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break
 from sotjit.values.base import NONE, Constant, Object, Value
+from sotjit.values.invocations import Invocation
 
 _ATTRIBUTES = {1: "__defaults__", 2: "__kwdefaults__", 4: "__annotations__", 8: "__closure__"}
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.machine import Interpreter, Leave
 from sotjit.opcodes.registry import handles
-from sotjit.semantics.python.generators import Generator, advance
+from sotjit.semantics.python.generators import advance
 from sotjit.semantics.python.iteration import get_iterator, next_item
 from sotjit.semantics.python.operators import truth
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break
 from sotjit.values.base import NONE, is_none
+from sotjit.values.invocations import Generator
 from sotjit.values.iterators import Iterator
 
 

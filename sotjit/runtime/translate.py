@@ -27,10 +27,10 @@ from sotjit.interpreter.suspension import resume, suspend
 from sotjit.opcodes import HANDLERS
 from sotjit.semantics import calls
 from sotjit.semantics.paddle.framework_rules import require_plain_eager
-from sotjit.semantics.tracer import Invocation
 from sotjit.steering import breaks, markers
 from sotjit.steering.breaks import Break, BreakInfo, GraphBreakError, Origin, Reason, Resumption
 from sotjit.values.base import Lazy, Raised, Value
+from sotjit.values.invocations import Invocation
 
 
 class Place(Protocol):

@@ -12,12 +12,12 @@ from sotjit.guards.checks import Claim
 from sotjit.guards.sources import Call
 from sotjit.semantics.paddle import recording
 from sotjit.semantics.python import attributes, classes, folding
-from sotjit.semantics.python.generators import Generator
-from sotjit.semantics.tracer import RULES, Invocation, Rule, Tracer
+from sotjit.semantics.tracer import RULES, Rule, Tracer
 from sotjit.steering import breaks, markers
 from sotjit.steering.breaks import Break
 from sotjit.values.base import Lazy, Object, Opaque, Value, is_none
 from sotjit.values.containers import Sequence
+from sotjit.values.invocations import Generator, Invocation
 
 _BUILTIN_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
@@ -159,7 +159,7 @@ def _python_function(
         raise Break(breaks.CALL, f"the coroutine {code.co_name}")
     invocation = Invocation(function, code, _bind(t, function, code, args, kwargs))
     if code.co_flags & inspect.CO_GENERATOR:
-        return Generator(t, invocation, args, kwargs)
+        return Generator(t.heap, invocation, args, kwargs)
     return invocation
 
 

@@ -4,36 +4,33 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
-from types import CodeType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from sotjit.config import Options
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break, Origin
 from sotjit.values.base import Object, Opaque, Raised, Value
-from sotjit.values.containers import Mapping
 from sotjit.values.heap import Heap
-
-if TYPE_CHECKING:
-    from sotjit.semantics.paddle.recording import Recorder
-    from sotjit.semantics.python.generators import Generator
+from sotjit.values.invocations import Generator, Invocation
 
 
-@dataclass
-class Invocation:
-    """A call of a Python function, with its arguments bound to the first local slots."""
+class OpRecorder(Protocol):
+    """What the rules for Paddle need from the recorder of the graph."""
 
-    function: Object
-    code: CodeType
-    arguments: list[Value]
-    namespace: Mapping | None = None  # For the body of a class.
+    grad_override: bool | None
+
+    @property
+    def grad_enabled(self) -> bool: ...
+
+    def record(
+        self, target: Any, values: tuple[Value, ...], keywords: dict[str, Value]
+    ) -> Value: ...
 
 
 class Tracer(ABC):
     options: Options
     heap: Heap
-    recorder: Recorder
+    recorder: OpRecorder
     handled: Value  # What `sys.exception()` gives; it may be lazy.
 
     @abstractmethod

@@ -7,23 +7,52 @@ it outlives the fragment.
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from sotjit.cpython._objects import MISSING, lookup
-from sotjit.graph.sizes import Sym
-from sotjit.guards.checks import Claim
+from sotjit.graph.ir import Var
+from sotjit.graph.sizes import Number, Sym
+from sotjit.guards.checks import Claim, Guards
+from sotjit.guards.shapes import Shapes
 from sotjit.guards.sources import Attribute, Call, Indirect, Source
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break, Origin, Reason
 
-if TYPE_CHECKING:
-    from sotjit.values.heap import Heap
-
-
 _NUMBERS: dict[type, type] = {int: int, float: float, np.int64: int, np.float64: float}
+
+
+class AbstractHeap(ABC):
+    """What a value needs from the heap that it belongs to."""
+
+    shapes: Shapes
+    guards: Guards
+    origin: Callable[[], Origin]
+    inputs: dict[Var, Any]  # The tensor for each input of the graph.
+    mutated: dict[Object, None]
+    lookaheads: dict[Object, Origin]  # The external iterators that were read, and where first.
+
+    @abstractmethod
+    def wrap(self, source: Source, real: Any) -> Value: ...
+    @abstractmethod
+    def made(self, real: Any) -> Value: ...
+    @abstractmethod
+    def number(self, number: Number) -> Constant: ...
+    @abstractmethod
+    def integer(self, source: Source, real: int) -> Constant: ...
+    @abstractmethod
+    def mapping(self, values: dict[Any, Value]) -> Object: ...
+    @abstractmethod
+    def specialise(self, value: Constant) -> None: ...
+    @abstractmethod
+    def class_attribute(self, cls: type, name: str) -> Any: ...
+    @abstractmethod
+    def identity_key(self, value: Object) -> Any: ...
+    @abstractmethod
+    def record(self, value: Object, form: str, parts: tuple[Any, ...]) -> None: ...
 
 
 class Builder(Protocol):
@@ -67,7 +96,7 @@ class Value:
 class Lazy(Value):
     """An external value that nothing has looked at, and that has no guard so far."""
 
-    def __init__(self, heap: Heap, source: Source, real: Any) -> None:
+    def __init__(self, heap: AbstractHeap, source: Source, real: Any) -> None:
         self.heap, self.source, self.real = heap, source, real
         self.forced: Value | None = None
 
@@ -85,7 +114,7 @@ class Constant(Value):
     expression, so that the trace holds for other values too.
     """
 
-    heap: Heap
+    heap: AbstractHeap
     sym: Sym | None = None
     pending = False  # The value has no guard yet.
     computed = False  # From other values that vary.
@@ -95,12 +124,7 @@ class Constant(Value):
 
     def python(self) -> Any:
         if self.pending:
-            self.heap.specialising(self)
-            self.pending = False
-            if self.sym is not None:
-                self.heap.shapes.specialise(self.sym)
-            else:
-                self.heap.require_equal(self.source, self.real)
+            self.heap.specialise(self)
         return self.real
 
     def varies(self) -> bool:
@@ -166,7 +190,7 @@ class Object(Value):
     namespace: Any = None  # The value of its `__dict__`, once that was needed.
     maker: tuple[Any, ...] | None = None
 
-    def __init__(self, heap: Heap, cls: type, **fields: Value | None) -> None:
+    def __init__(self, heap: AbstractHeap, cls: type, **fields: Value | None) -> None:
         self.heap, self.cls, self.fields = heap, cls, fields
 
     def python(self) -> Any:

@@ -8,17 +8,16 @@ from __future__ import annotations
 
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import paddle
 
 from sotjit.cpython._objects import MISSING
 from sotjit.guards.checks import Claim, Contains, Equals, Exists
 from sotjit.guards.sources import Call, Indirect, Item, Length, Operand, Source
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break
-from sotjit.values.base import Builder, Constant, Lazy, Object, Value
-
-if TYPE_CHECKING:
-    from sotjit.values.heap import Heap
+from sotjit.values.base import AbstractHeap, Builder, Constant, Lazy, Object, Value
 
 MAX_ITEMS = 100_000  # The most that is read from an external container.
 
@@ -26,7 +25,7 @@ MAX_ITEMS = 100_000  # The most that is read from an external container.
 class Container(Object):
     bases: tuple[type, ...]
 
-    def __init__(self, heap: Heap, cls: type) -> None:
+    def __init__(self, heap: AbstractHeap, cls: type) -> None:
         super().__init__(heap, cls)
         self.base: Any = next(base for base in self.bases if issubclass(cls, base))
 
@@ -61,7 +60,7 @@ class Container(Object):
 class Sequence(Container):
     bases = (list, tuple, deque)
 
-    def __init__(self, heap: Heap, cls: type, items: Iterable[Value] = ()) -> None:
+    def __init__(self, heap: AbstractHeap, cls: type, items: Iterable[Value] = ()) -> None:
         super().__init__(heap, cls)
         self.known: Any = list(items)  # While not `loaded`, only what the trace has appended.
         self.loaded = True
@@ -113,7 +112,7 @@ class Sequence(Container):
         self.mutate("append", value)
 
     def python(self) -> Any:
-        if self.cls not in (list, tuple) and self.cls is not self.heap.size_type:
+        if self.cls not in (list, tuple) and self.cls is not paddle.Size:
             return super().python()
         return self.cls([item.python() for item in self.forced()])
 
@@ -130,7 +129,7 @@ class Sequence(Container):
             items = f"({''.join(out(item) + ', ' for item in self.known)})"
             form = items if self.cls is tuple else f"tuple.__new__({{}}, {items})"
             return out.define(self, form, self.cls)
-        if self.cls is self.heap.size_type:
+        if self.cls is paddle.Size:
             return out.define(self, "{}([])", self.cls)
         return out.define(self, "[]") if self.cls is list else super().create(out)
 
@@ -148,7 +147,7 @@ class Mapping(Container):
 
     bases = (OrderedDict, defaultdict, dict)
 
-    def __init__(self, heap: Heap, cls: type = dict, owner: Object | None = None) -> None:
+    def __init__(self, heap: AbstractHeap, cls: type = dict, owner: Object | None = None) -> None:
         super().__init__(heap, cls)
         self.owner = owner  # The virtual object whose `__dict__` this is.
         self.entries: dict[Any, tuple[Value, Value]] = {}
@@ -269,7 +268,7 @@ class Set(Container):
 
     bases = (set,)
 
-    def __init__(self, heap: Heap, cls: type = set) -> None:
+    def __init__(self, heap: AbstractHeap, cls: type = set) -> None:
         super().__init__(heap, cls)
         self.members: set[Any] = set()
         self.history: list[tuple[str, Value]] = []

@@ -23,7 +23,7 @@ from sotjit.guards.shapes import Shapes
 from sotjit.guards.sources import Call, ClassEntry, Fixed, Indirect, Namespace, Source
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break, Origin
-from sotjit.values.base import Constant, Object, Value
+from sotjit.values.base import AbstractHeap, Constant, Object, Value
 from sotjit.values.containers import Container, Mapping, Sequence, Set
 from sotjit.values.iterators import PEEKABLE, Lookahead, iterates_over
 from sotjit.values.tensors import Array, Tensor
@@ -80,8 +80,7 @@ def _own_entry(cls: type, name: str) -> object:
     return type.__getattribute__(cls, "__dict__").get(name, MISSING)
 
 
-class Heap:
-    size_type = paddle.Size
+class Heap(AbstractHeap):
     resumed = False  # The trace starts after a break.
 
     def __init__(self, shapes: Shapes, origin: Callable[[], Origin]) -> None:
@@ -90,9 +89,9 @@ class Heap:
         self.inputs: dict[Var, Tensor] = {}
         self.results = 0
         self.journal: list[tuple[str, tuple[Any, ...]]] = []
-        self.mutated: dict[Object, None] = {}
+        self.mutated = {}
         self.unaliased: dict[Object, None] = {}  # No other source may lead to one of these.
-        self.lookaheads: dict[Lookahead, Origin] = {}
+        self.lookaheads = {}
         self.class_attributes: dict[tuple[int, str], Value | None] = {}
         self.class_writes: dict[str, dict[int, Value | None]] = {}
         self.readings: dict[Any, Value] = {}  # Of process and thread state, by what was asked.
@@ -159,7 +158,7 @@ class Heap:
         cls = type(real)
         if is_constant(real):
             return Constant(real)
-        if cls in (tuple, list, self.size_type):
+        if cls in (tuple, list, paddle.Size):
             return Sequence(self, cls, map(self.made, real))
         if cls is dict:
             return self.mapping({key: self.made(item) for key, item in real.items()})
@@ -194,7 +193,21 @@ class Heap:
         result.entries = {key: (self.made(key), value) for key, value in values.items()}
         return result
 
-    def require_equal(self, source: Any, real: Any) -> None:
+    def specialise(self, value: Constant) -> None:
+        """Guard the value of a constant that is `pending`."""
+        # In a loop of breaks, one more break is cheaper than a translation for each turn.
+        if self.resumed and value.cls is not bool and value.varies():
+            origin = self.origin()
+            if self.shapes.keeps_changing((origin.filename, origin.lineno), describe(value.real)):
+                raise Break(breaks.KEEPS_CHANGING)
+        value.pending = False
+        if value.sym is not None:
+            self.shapes.specialise(value.sym)
+        else:
+            assert value.source
+            self._require_equal(value.source, value.real)
+
+    def _require_equal(self, source: Source, real: Any) -> None:
         cls = type(real)
         self.shapes.varies(source, real)
         if cls is float and real == 0:  # The quick half of the test first.
@@ -205,13 +218,6 @@ class Heap:
             self.guards.require(Equals(source, real))
         else:
             self.guards.require(Exactly(source, real))
-
-    def specialising(self, value: Constant) -> None:
-        """In a loop of breaks, one more break is cheaper than a translation for each turn."""
-        if self.resumed and value.cls is not bool and value.varies():
-            origin = self.origin()
-            if self.shapes.keeps_changing((origin.filename, origin.lineno), describe(value.real)):
-                raise Break(breaks.KEEPS_CHANGING)
 
     def require_same(self, value: Object) -> None:
         """Guard that an external object stays this very one."""

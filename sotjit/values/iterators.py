@@ -7,18 +7,15 @@ import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sotjit.cpython._objects import MISSING
 from sotjit.guards.checks import Equals, Is, LongerThan
 from sotjit.guards.sources import Attribute, Call, Indirect, Item
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break
-from sotjit.values.base import Builder, Constant, Object, Value
+from sotjit.values.base import AbstractHeap, Builder, Constant, Object, Value
 from sotjit.values.containers import Mapping, Sequence
-
-if TYPE_CHECKING:
-    from sotjit.values.heap import Heap
 
 
 class Iterator(Object):
@@ -68,7 +65,7 @@ class SequenceIterator(Iterator):
 class ConstantIterator(Iterator):
     """Over a string, bytes, a frozenset or a range. A range's length may vary."""
 
-    def __init__(self, heap: Heap, over: Constant) -> None:
+    def __init__(self, heap: AbstractHeap, over: Constant) -> None:
         super().__init__(heap, type(iter(over.real)))
         self.over = over
         if over.cls is range and over.varies():
@@ -92,7 +89,9 @@ class ConstantIterator(Iterator):
 class SnapshotIterator(Iterator):
     """Over items that were listed at the start. It cannot be built, so it needs its `origin`."""
 
-    def __init__(self, heap: Heap, cls: type, items: list[Value], unbuildable: Break) -> None:
+    def __init__(
+        self, heap: AbstractHeap, cls: type, items: list[Value], unbuildable: Break
+    ) -> None:
         super().__init__(heap, cls)
         self.items = items
         self.unbuildable = self.needs_origin = unbuildable

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import paddle
@@ -14,10 +14,7 @@ from sotjit.guards.checks import Claim, Equals, Is
 from sotjit.guards.sources import Attribute, Call, Method
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break
-from sotjit.values.base import Builder, Constant, Object, Value
-
-if TYPE_CHECKING:
-    from sotjit.values.heap import Heap
+from sotjit.values.base import AbstractHeap, Builder, Constant, Object, Value
 
 CPU_ONLY = not (
     paddle.is_compiled_with_cuda()
@@ -47,7 +44,7 @@ class Tensor(Object):
     formula: Any = None
     _var: Var | None = None
 
-    def __init__(self, heap: Heap, cls: type) -> None:
+    def __init__(self, heap: AbstractHeap, cls: type) -> None:
         super().__init__(heap, cls)
         self.storage = Storage()
 
@@ -106,7 +103,7 @@ class Array(Object):
     If it came from a tensor of sizes, `formula` has those as symbols.
     """
 
-    def __init__(self, heap: Heap, contents: Any, formula: Any = None) -> None:
+    def __init__(self, heap: AbstractHeap, contents: Any, formula: Any = None) -> None:
         super().__init__(heap, type(contents))
         self.contents, self.formula = contents, formula
         contents.flags.writeable = False

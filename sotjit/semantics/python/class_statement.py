@@ -12,11 +12,12 @@ import functools
 import types
 from typing import Any
 
-from sotjit.semantics.tracer import Invocation, Tracer, rule
+from sotjit.semantics.tracer import Tracer, rule
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break
 from sotjit.values.base import NONE, Object, Value
 from sotjit.values.containers import Mapping
+from sotjit.values.invocations import Invocation
 
 _READ_BY_TYPE = ("__slots__", "__qualname__", "__module__", "__doc__")
 _PLAIN_INIT_SUBCLASS = vars(object)["__init_subclass__"]

@@ -1,37 +1,15 @@
-"""Generators. One that has not started can be built for real; one that is half run cannot."""
+"""The methods of generators."""
 
 from __future__ import annotations
 
 import types
 from typing import Any
 
-from sotjit.semantics.tracer import Invocation, Tracer, rule
+from sotjit.semantics.tracer import Tracer, rule
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break
-from sotjit.values.base import NONE, Builder, Object, Raised, Value, is_none
-from sotjit.values.containers import Sequence
-
-
-class Generator(Object):
-    """`frame` is the interpreter's, from the first step on."""
-
-    frame: Any = None
-    finished = False
-    running = False
-
-    def __init__(
-        self, t: Tracer, invocation: Invocation, args: list[Value], kwargs: dict[str, Value]
-    ) -> None:
-        super().__init__(t.heap, types.GeneratorType)
-        self.invocation, self.args, self.kwargs = invocation, args, kwargs
-        self.escapes = Break(breaks.GENERATOR, origin=t.origin())
-
-    def create(self, out: Builder) -> str:
-        function = self.invocation.function
-        if self.frame or self.finished or (function.source and function.source.trusted):
-            raise self.escapes
-        args, kwargs = Sequence(self.heap, tuple, self.args), self.heap.mapping(self.kwargs)
-        return out.define(self, "{}(*{}, **{})", function, args, kwargs)
+from sotjit.values.base import NONE, Raised, Value, is_none
+from sotjit.values.invocations import Generator
 
 
 def advance(t: Tracer, generator: Generator, sent: Value | Raised) -> tuple[Value, bool]:

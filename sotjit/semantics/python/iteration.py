@@ -9,12 +9,13 @@ from typing import Any
 
 from sotjit.semantics.python.attributes import call_special
 from sotjit.semantics.python.folding import fold
-from sotjit.semantics.python.generators import Generator, advance
+from sotjit.semantics.python.generators import advance
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break
 from sotjit.values.base import FALSE, NONE, Builder, Constant, Object, Raised, Value
 from sotjit.values.containers import Sequence
+from sotjit.values.invocations import Generator
 from sotjit.values.iterators import ConstantIterator, Iterator, SnapshotIterator
 from sotjit.values.tensors import Array, Tensor
 

@@ -1,0 +1,51 @@
+"""Calls of Python functions that have yet to run, or to run to their end."""
+
+from __future__ import annotations
+
+import types
+from dataclasses import dataclass
+from typing import Any
+
+from sotjit.steering import breaks
+from sotjit.steering.breaks import Break
+from sotjit.values.base import AbstractHeap, Builder, Object, Value
+from sotjit.values.containers import Mapping, Sequence
+
+
+@dataclass
+class Invocation:
+    """A call of a Python function, with its arguments bound to the first local slots."""
+
+    function: Object
+    code: types.CodeType
+    arguments: list[Value]
+    namespace: Mapping | None = None  # For the body of a class.
+
+
+class Generator(Object):
+    """One that has not started can be built for real; one that is half run cannot.
+
+    `frame` is the interpreter's, from the first step on.
+    """
+
+    frame: Any = None
+    finished = False
+    running = False
+
+    def __init__(
+        self,
+        heap: AbstractHeap,
+        invocation: Invocation,
+        args: list[Value],
+        kwargs: dict[str, Value],
+    ) -> None:
+        super().__init__(heap, types.GeneratorType)
+        self.invocation, self.args, self.kwargs = invocation, args, kwargs
+        self.escapes = Break(breaks.GENERATOR, origin=heap.origin())
+
+    def create(self, out: Builder) -> str:
+        function = self.invocation.function
+        if self.frame or self.finished or (function.source and function.source.trusted):
+            raise self.escapes
+        args, kwargs = Sequence(self.heap, tuple, self.args), self.heap.mapping(self.kwargs)
+        return out.define(self, "{}(*{}, **{})", function, args, kwargs)
