@@ -19,10 +19,8 @@ from sotjit import config, errors
 from sotjit.api.decorator import Backend
 from sotjit.config import Options
 from sotjit.runtime.wrappers import Translated
-from sotjit.semantics import calls
-from sotjit.semantics.python import attributes, operators
-from sotjit.semantics.tracer import Tracer, rule
-from sotjit.values.base import Object, Value, is_none
+from sotjit.semantics import wrapper_rules
+from sotjit.semantics.tracer import rule
 
 _options = Options()
 _entered: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -81,22 +79,8 @@ def _get(self: Any, instance: Any, owner: Any = None) -> Any:
     return StaticFunction.__get__(self, instance, owner)
 
 
-@rule(_call)
-def _trace_call(t: Tracer, function: Object, /, *args: Value, **kwargs: Value) -> Any:
-    """A static callee joins its caller's graph."""
-    target = attributes.get_attribute(t, function, "_dygraph_function")
-    reference = attributes.get_attribute(t, function, "_class_instance")
-    bound = [] if is_none(reference) else [t.call(reference)]
-    return calls.resolve(t, target, [*bound, *args], kwargs)
-
-
-@rule(_get)
-def _trace_get(t: Tracer, function: Object, instance: Value, owner: Value) -> Value | None:
-    if is_none(instance):
-        return function
-    if operators.truth(t, attributes.get_attribute(t, function, "_property")):
-        return None
-    return attributes.bind(t, attributes.get_attribute(t, function, "_dygraph_function"), instance)
+rule(_call)(wrapper_rules.call_static)
+rule(_get)(wrapper_rules.get_static)
 
 
 # `paddle.jit.save` takes its inputs from the last call. Paddle's `InputSpec`s cost more than a

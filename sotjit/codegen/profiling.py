@@ -8,11 +8,6 @@ from typing import Any
 from paddle.profiler import RecordEvent, TracerEventType, utils
 
 from sotjit.codegen.writer import Writer
-from sotjit.semantics.tracer import rule
-from sotjit.values.base import FALSE
-
-# An event for each Layer would break the graph, and the profile would be of other code.
-rule(utils.in_profiler_mode)(lambda t: FALSE)
 
 
 def profiled(writer: Writer, run: Callable[..., Any], name: str) -> str:

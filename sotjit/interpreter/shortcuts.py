@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import types
+from collections.abc import Callable
 from typing import Any
 
 from sotjit.interpreter.frame import Frame
-from sotjit.semantics.paddle.tensor_rules import MEMBERS
+from sotjit.semantics.paddle.tensor_rules import MEMBERS, is_true
 from sotjit.semantics.tracer import Tracer
 from sotjit.steering.breaks import Resumption
 from sotjit.values.base import Object
@@ -26,9 +27,9 @@ def _has_stock(t: Tracer, tensor: Tensor, *methods: str) -> bool:
     return all(t.heap.class_attribute(tensor.cls, name) is MEMBERS[name] for name in methods)
 
 
-def _answer(t: Tracer, form: str, tensor: Tensor) -> Object:
+def _answer(t: Tracer, tensor: Tensor, convert: Callable[[Any], object] | None) -> Object:
     answer = Object(t.heap, object, tensor=tensor)
-    answer.maker = (form, "tensor")
+    answer.maker = (f"{{}}({_NUMBER})", convert, "tensor") if convert else (_NUMBER, "tensor")
     return answer
 
 
@@ -42,7 +43,7 @@ def answer_break(t: Tracer, frame: Frame) -> Resumption:
         return Resumption.INSTRUCTION
     if not _has_stock(t, stack[-1], "__bool__", "__nonzero__"):
         return Resumption.INSTRUCTION
-    stack[-1] = _answer(t, f"{_NUMBER} > 0", stack[-1])  # Paddle takes a negative for false.
+    stack[-1] = _answer(t, stack[-1], is_true)
     frame.index += op == "TO_BOOL"
     forks = frame.instructions[frame.index].op == "POP_JUMP_IF"
     return Resumption.FORK if forks else Resumption.DIRECT
@@ -60,10 +61,10 @@ def _answer_call(t: Tracer, frame: Frame) -> bool:
         return False
     if function.real is MEMBERS["item"]:
         t.heap.require_same(function)
-        form = _NUMBER
+        convert = None
     elif function.real is float and not args[0].shape and _has_stock(t, args[0], "__float__"):
-        form = f"float({_NUMBER})"
+        convert = float
     else:
         return False
-    stack[-operands:] = [_answer(t, form, args[0])]
+    stack[-operands:] = [_answer(t, args[0], convert)]
     return True

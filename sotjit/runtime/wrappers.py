@@ -15,15 +15,10 @@ import paddle
 from paddle.jit.dy2static.program_translator import StaticFunction
 
 from sotjit.config import Options
-from sotjit.guards.checks import Is
-from sotjit.guards.sources import Attribute
 from sotjit.runtime._hook import Entry
 from sotjit.runtime.sites import Scope, Site
-from sotjit.semantics import calls
-from sotjit.semantics.tracer import Tracer, rule
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
-from sotjit.values.base import Object, Value
+from sotjit.semantics import wrapper_rules
+from sotjit.semantics.tracer import rule
 
 _DEBUGGERS = ("pydevd", "_pydevd", "debugpy")
 
@@ -110,16 +105,7 @@ def _call() -> None:
     """Its code names the sites of callables that have none."""
 
 
-@rule(Entry.__call__)
-def call_translated(t: Tracer, function: Object, /, *args: Value, **kwargs: Value) -> Any:
-    """A decorated callee joins its caller's graph, unless it has options of its own."""
-    options = function.real._site.options
-    if options not in (t.options, Options()):
-        raise Break(breaks.CALL, "a function that is decorated with other options")
-    assert function.source
-    t.heap.guards.require(Is(Attribute(Attribute(function.source, "_site"), "options"), options))
-    return calls.resolve(t, function.field("_target"), list(args), kwargs)
-
+rule(Entry.__call__)(wrapper_rules.call_translated)
 
 _twin_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 

@@ -1,4 +1,4 @@
-"""Lists, tuples, deques, dicts and sets, and their subclasses.
+"""Lists, tuples, deques, dicts and sets, their subclasses, and slices.
 
 An external container is read only as far as the code looks, so that appending to a list or reading
 one key of a dict puts no guard on the rest of it.
@@ -314,6 +314,14 @@ class Set(Container):
     def fill(self, out: Builder) -> None:
         for method, argument in self.history:
             out.run(f"set.{method}({{}}, {{}})", self, argument)
+
+
+class Slice(Object):
+    maker = ("slice({}, {}, {})", "start", "stop", "step")
+
+    def converted(self, convert: Callable[[Value], object]) -> slice:
+        """A real slice, with what `convert` makes of the start, the stop and the step."""
+        return slice(*(convert(self.field(name)) for name in self.maker[1:]))
 
 
 def _stored_item(mapping: dict[object, object], key: object) -> object:

@@ -24,7 +24,7 @@ from sotjit.guards.sources import Call, ClassEntry, Fixed, Indirect, Namespace, 
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break, Origin
 from sotjit.values.base import AbstractHeap, Constant, Object, Value
-from sotjit.values.containers import Container, Mapping, Sequence, Set
+from sotjit.values.containers import Container, Mapping, Sequence, Set, Slice
 from sotjit.values.iterators import PEEKABLE, Lookahead, iterates_over
 from sotjit.values.tensors import Array, Tensor
 
@@ -133,6 +133,8 @@ class Heap(AbstractHeap):
         """An empty value of the kind that suits the class."""
         if issubclass(cls, paddle.Tensor):
             return Tensor(self, cls)
+        if cls is slice:
+            return Slice(self, cls)
         for kind in (Sequence, Mapping, Set):
             if issubclass(cls, kind.bases):
                 return kind(self, cls)

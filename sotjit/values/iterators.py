@@ -152,7 +152,7 @@ class Lookahead(Iterator):
         except (TypeError, RuntimeError):
             raise Break(breaks.UNSUPPORTED, f"an existing {self.cls.__name__} iterator") from None
         meaning = Item(Call(list, (self.source,)), index) if index else Call(next, (self.source,))
-        look = _peek_range if self.cls is _RANGE_ITERATOR else peek
+        look = _peek_indexed if self.cls in _INDEXED else peek
         source = Indirect(meaning, look, (self.source, index))
         heap.lookaheads.setdefault(self, heap.origin())
         self.record("next({}, None)", self)
@@ -162,7 +162,7 @@ class Lookahead(Iterator):
         return heap.wrap(source, real)
 
 
-_RANGE_ITERATOR = type(iter(range(0)))
+_PLAIN_SEQUENCES = (range, list, tuple)
 _INDEXED = {type(iter(over)) for over in ([0], (0,), range(0))}
 _LISTED = {
     type(iter(getattr(base(), kind)()))
@@ -179,12 +179,9 @@ def peek(iterator: Any, ahead: int) -> Any:
         raise TypeError
     if kind in _LISTED and any(map(_is_long, gc.get_referents(iterator))):
         raise TypeError  # Each look would list all the rest.
-    _, args, *state = iterator.__reduce__()
     if kind in _INDEXED or kind in _LISTED:
-        if type(args[0]) not in (list, tuple, range):
-            raise TypeError
-        at = (state and state[0] or 0) + ahead
-        return args[0][at] if at < len(args[0]) else MISSING
+        return _peek_indexed(iterator, ahead)
+    _, args, *state = iterator.__reduce__()
     inner = range(1 if kind is enumerate else len(args))
     # An inner iterator that something else refers to could advance in between. The counted
     # references are the tuple's (for zip, its own tuple), the call's and enumerate's.
@@ -200,9 +197,13 @@ def _is_long(part: Any) -> bool:
     return issubclass(type(part), dict) and dict.__len__(part) > breaks.MAX_LOOKAHEAD
 
 
-def _peek_range(iterator: Any, ahead: int) -> Any:
-    _, (whole,), taken = iterator.__reduce__()
-    at = (taken or 0) + ahead
+def _peek_indexed(iterator: Any, ahead: int) -> Any:
+    """For an iterator that pickles as a sequence and perhaps a position in it."""
+    reduced = iterator.__reduce__()
+    whole = reduced[1][0]
+    if type(whole) not in _PLAIN_SEQUENCES:
+        raise TypeError
+    at = ahead + (len(reduced) > 2 and reduced[2] or 0)
     return whole[at] if at < len(whole) else MISSING
 
 

@@ -51,6 +51,8 @@ for _name, _function in vars(core).items():
 rule(vars(type(core.Place))["__getattribute__"])(attributes.class_get)  # pybind11's metaclass.
 rule(np.isscalar)(lambda t, x: fold(t, np.isscalar, x) if isinstance(x, Constant) else FALSE)
 rule(core.CPUPlace)(lambda t: Constant(core.CPUPlace()))
+# An event for each Layer would break the graph, and the profile would be of other code.
+rule(paddle.profiler.utils.in_profiler_mode)(lambda t: FALSE)
 
 
 @polyfill(framework.in_dynamic_or_pir_mode)

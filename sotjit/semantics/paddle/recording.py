@@ -21,8 +21,8 @@ from sotjit.semantics.python.folding import read_now
 from sotjit.semantics.tracer import Tracer
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break
-from sotjit.values.base import Constant, Object, Opaque, Value, is_none
-from sotjit.values.containers import Sequence
+from sotjit.values.base import Constant, Opaque, Value, is_none
+from sotjit.values.containers import Sequence, Slice
 from sotjit.values.tensors import Array, Tensor
 
 MAX_UNDO = 1 << 16  # The most elements of an input that are copied to undo a write.
@@ -132,8 +132,8 @@ class Recorder:
             return number if self._acts_as_symbol(value, number) else value.python()
         if isinstance(value, Sequence) and value.cls in (list, tuple, paddle.Size):
             return value.base(map(self._plain, value.forced()))
-        if isinstance(value, Object) and value.cls is slice:
-            return slice(*(self._plain(value.field(name)) for name in ("start", "stop", "step")))
+        if isinstance(value, Slice):
+            return value.converted(self._plain)
         if issubclass(value.cls, paddle.base.libpaddle.Place) or isinstance(value, Array | Opaque):
             return value.python()
         if value.cls.__module__ == "numpy":

@@ -208,12 +208,17 @@ def _scalar(t: Tracer, tensor: Tensor, name: str, reason: Reason = breaks.TENSOR
     return t.heap.number(_known(t, tensor, reason, name).item())
 
 
+def is_true(number: float) -> bool:
+    """The truth of a tensor that holds this number. Paddle takes a negative one for false."""
+    return number > 0
+
+
 @rule(MEMBERS["__bool__"], MEMBERS["__nonzero__"])
 def truth(t: Tracer, tensor: Tensor) -> Value:
     if not tensor.is_known:
         raise Break(breaks.BRANCH)
-    positive = operators.compare(t, "gt", _scalar(t, tensor, "", breaks.BRANCH), Constant(0))
-    return boolean(operators.truth(t, positive))  # Paddle takes a negative number for false.
+    answer = t.call(t.heap.ours(is_true), _scalar(t, tensor, "", breaks.BRANCH))
+    return boolean(operators.truth(t, answer))
 
 
 @rule(MEMBERS["item"])

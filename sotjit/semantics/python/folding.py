@@ -22,8 +22,8 @@ from sotjit.guards.sources import Call, Collection, Name
 from sotjit.semantics.tracer import Tracer
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break
-from sotjit.values.base import Constant, Object, Value
-from sotjit.values.containers import Sequence
+from sotjit.values.base import Constant, Value
+from sotjit.values.containers import Sequence, Slice
 from sotjit.values.heap import is_constant
 from sotjit.values.tensors import Array
 
@@ -97,8 +97,8 @@ def fold(t: Tracer, function: Callable[..., Any], /, *args: Value, **kwargs: Val
 
 
 def _real(value: Value) -> Any:
-    if value.cls is slice and isinstance(value, Object):
-        return slice(*(value.field(name).python() for name in ("start", "stop", "step")))
+    if isinstance(value, Slice):
+        return value.converted(lambda end: end.python())
     if isinstance(value, Sequence) and value.cls is tuple:
         return tuple(map(_real, value.forced()))
     return value.python()

@@ -15,7 +15,7 @@ from sotjit.semantics.tracer import Tracer, rule
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break
 from sotjit.values.base import FALSE, NONE, TRUE, Constant, Object, Opaque, Value, boolean
-from sotjit.values.containers import Container
+from sotjit.values.containers import Container, Slice
 from sotjit.values.tensors import Array, Tensor
 
 BINARY = {
@@ -239,9 +239,7 @@ def contains(t: Tracer, container: Value, item: Value) -> bool:
 
 
 def make_slice(t: Tracer, start: Value, stop: Value, step: Value = NONE) -> Object:
-    result = Object(t.heap, slice, start=start, stop=stop, step=step)
-    result.maker = ("slice({}, {}, {})", "start", "stop", "step")
-    return result
+    return Slice(t.heap, slice, start=start, stop=stop, step=step)
 
 
 def _register_operator_module() -> None:

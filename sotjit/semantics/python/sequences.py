@@ -21,8 +21,8 @@ from sotjit.semantics.python.operators import NOT_IMPLEMENTED, equal, truth
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break
-from sotjit.values.base import FALSE, NONE, Constant, Object, Value, boolean, is_none
-from sotjit.values.containers import MAX_ITEMS, Sequence
+from sotjit.values.base import FALSE, NONE, Constant, Value, boolean, is_none
+from sotjit.values.containers import MAX_ITEMS, Sequence, Slice
 from sotjit.values.iterators import SequenceIterator
 
 Size: Any = paddle.Size
@@ -46,10 +46,9 @@ def _errors(t: Tracer) -> Iterator[None]:
 
 def position(t: Tracer, key: Value) -> Any:
     """An index or slice as plain numbers."""
-    if key.cls is not slice or not isinstance(key, Object):
+    if not isinstance(key, Slice):
         return operators.index(t, key).python()
-    ends = (key.field(name) for name in ("start", "stop", "step"))
-    return slice(*(None if is_none(end) else operators.index(t, end).python() for end in ends))
+    return key.converted(lambda end: None if is_none(end) else operators.index(t, end).python())
 
 
 def _like(sequence: Sequence, items: Any) -> Sequence:
