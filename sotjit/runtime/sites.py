@@ -29,7 +29,7 @@ from sotjit.runtime.gain import may_meet_tensors
 from sotjit.runtime.translate import translate
 from sotjit.semantics.paddle import saved_hooks
 from sotjit.steering import breaks, markers
-from sotjit.steering.breaks import BreakInfo, GraphBreakError, Resumption
+from sotjit.steering.breaks import BreakInfo, GraphBreakError, Origin, Resumption
 
 Run = Callable[[list[Any]], Any]
 
@@ -125,8 +125,7 @@ class Site:
         return self.resumes[positions]
 
     def miss(self, state: list[Any], tried: tuple[Any, ...]) -> Any:
-        # The hooks would see the ops that tracing runs, and `recompute` counts what they see.
-        if config.switch("SOTJIT_DISABLE") or saved_hooks.may_be_active():
+        if config.switch("SOTJIT_DISABLE"):
             return self.step(self.positions, False, Resumption.REST), state
         with _lock:
             if adds := self.fragments is tried:  # Otherwise they have changed meanwhile.
@@ -173,6 +172,8 @@ class Site:
                 run, info.guards = fragment.run, fragment.diagnosis.statements
         except GraphBreakError as error:
             raise error.with_traceback(None) from None
+        except saved_hooks.HooksInForce as hooks:
+            run = self._while_hooks_stay(info, hooks.origin)
         except RecursionError:
             run = self._give_up(info, ("tracing needs more of Python's stack", "Nest less deeply."))
         except Exception as error:
@@ -219,6 +220,13 @@ class Site:
         info.graph, info.groups, info.broke = None, (), None
         info.fell_back = BreakInfo(why[0], info.filename, info.lineno, why[1])
         return self._plain(hooked=False)
+
+    def _while_hooks_stay(self, info: FragmentInfo, at: Origin) -> Run:
+        """`full_graph` allows this fallback, as the hooks are the caller's choice."""
+        reason, plain = breaks.SAVED_HOOKS, self._plain(hooked=False)
+        info.recompile = None
+        info.fell_back = BreakInfo(reason.text, at.filename, at.lineno, reason.hint)
+        return lambda state: plain(state) if saved_hooks.hooks_in_force() else None
 
     def _why_missed(self, state: list[Any], fragments: list[Fragment]) -> Recompile | None:
         """The guard that failed in the fragment that came nearest to fitting."""

@@ -98,6 +98,11 @@ LONG_LOOP = Reason(
 INLINE_DEPTH = Reason(f"calls nest more than {MAX_INLINE_DEPTH} deep", "Use a loop.")
 
 FALLBACK = Reason("{} asks for CPython", "Remove the call to capture this code.", gives_up=True)
+SAVED_HOOKS = Reason(
+    "this op needs gradients while saved_tensors_hooks are in force",
+    "Call the function outside the hooks. For recompute, pass use_reentrant=True.",
+    gives_up=True,
+)
 TOO_LONG = Reason(
     "too many instructions would be unrolled",
     "Move the Python loop out of the function, or into one marked with sotjit.disable.",

@@ -83,14 +83,14 @@ class Recorder:
         kwargs = {key: self._argument(name, key, value) for key, value in keywords.items()}
         node = self._node(target, args, kwargs)
         self.tensors = tensors = {var: self.tensors[var] for var in node.inputs}
+        if node.grad_enabled and not all(var.meta.stop_gradient for var in node.inputs):
+            saved_hooks.require_no_hooks(self.t)
         result = self._outcome(node)
         found = [leaf for leaf in leaves(result) if isinstance(leaf, Outcome)]
         if not found:
             if node.writes or node.random or result not in (NotImplemented, True, False):
                 raise Break(breaks.CALL, f"the op {name}")
             return Constant(result)  # An operator that does not know its other operand.
-        if not all(outcome.meta.stop_gradient for outcome in found):
-            read_now(self.t, saved_hooks.may_be_active).python()
         given = None
         if not (node.random or node.writes):
             given = contents.symbols_given(name, (node.args, node.kwargs), tensors)
