@@ -7,13 +7,16 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 C_SOURCES = $(shell find sotjit -name '*.c')
 
-.PHONY: demo test lint install clean
+.PHONY: demo test conformance lint install clean
 
 demo: install
 	$(BIN)/python examples/demo.py
 
 test: install
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+conformance: install
+	$(BIN)/python -m conformance $(CONFORMANCE_ARGS)
 
 lint: $(VENV)/.linters
 	$(BIN)/ruff check .

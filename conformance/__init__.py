@@ -1,0 +1,1 @@
+"""Compares decorated with plain runs, over many cases. Run it with `python -m conformance`."""

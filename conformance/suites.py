@@ -1,0 +1,51 @@
+"""The sets of cases."""
+
+import importlib
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.pages import ROOT
+from conformance import api_examples, cpython_tests
+from conformance.runner import Case
+
+
+@dataclass(frozen=True)
+class Suite:
+    title: str  # Its name in the table.
+    load: Callable[[Iterable[str]], dict[str, Case]]
+    sources: Sequence[str]  # The files or modules that `load` takes.
+    skips_invalid: bool  # The cases were made from others' code, and not all of them run.
+
+
+def _cases_in_files(paths: Iterable[str]) -> dict[str, Case]:
+    """Their functions named `case_*`. A file may import its neighbours."""
+    found = {}
+    for path in map(Path, paths):
+        sys.path.insert(0, str(path.resolve(strict=True).parent))
+        names = vars(importlib.import_module(path.stem)).items()
+        found |= {name.removeprefix("case_"): f for name, f in names if name.startswith("case_")}
+    return found
+
+
+SUITES = {
+    "differential": Suite(
+        "`tests/differential_cases.py`",
+        _cases_in_files,
+        [str(ROOT / "tests" / "differential_cases.py")],
+        skips_invalid=False,
+    ),
+    "api": Suite(
+        "The docstring examples of `paddle` and `paddle.nn.functional`",
+        api_examples.cases,
+        api_examples.MODULES,
+        skips_invalid=True,
+    ),
+    "cpython": Suite(
+        "CPython's tests of the language, each between two tensor ops",
+        cpython_tests.cases,
+        cpython_tests.MODULES,
+        skips_invalid=True,
+    ),
+}
