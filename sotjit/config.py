@@ -12,7 +12,7 @@ from typing import Any
 
 BACKENDS = ("auto", "native", "pir", "eager")
 PRECISIONS = ("fp32", "fp16", "bf16", "mixed")
-LOG_TOPICS = ("breaks", "recompiles", "guards", "graphs", "bytecode", "kernels")
+LOG_TOPICS = ("breaks", "recompiles", "guards", "graphs", "bytecode", "prims", "passes", "kernels")
 
 # Paddle lowers the root logger's level, which would turn every topic on.
 logging.getLogger("sotjit").setLevel(logging.getLogger("sotjit").level or logging.WARNING)
@@ -73,7 +73,7 @@ def logger(topic: str) -> logging.Logger:
 
 def apply_environment() -> None:
     """Reject misspelt variables, and send the topics of SOTJIT_LOG to standard error."""
-    for name in ("SOTJIT_DISABLE", "SOTJIT_STRICT", "SOTJIT_VERIFY"):
+    for name in ("SOTJIT_DISABLE", "SOTJIT_STRICT", "SOTJIT_VERIFY", "SOTJIT_CHECK_PASSES"):
         switch(name)
     num_threads()
     for topic in filter(None, map(str.strip, os.environ.get("SOTJIT_LOG", "").lower().split(","))):

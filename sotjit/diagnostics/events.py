@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from sotjit import config
+from sotjit.backends import fallbacks
 from sotjit.diagnostics import wording
 from sotjit.graph.ir import Graph, Node
 from sotjit.guards.statements import Statement
@@ -80,6 +81,21 @@ def announce(info: FragmentInfo) -> None:
         native_ops=native,
         eager_ops=len(info.graph.nodes) - native if info.graph else 0,
     )
+    _publish(info)
+
+
+def _announce_eager_run(fallback: fallbacks.Fallback) -> None:
+    """It happens in a call, so it is reported like a translation but does not count as one."""
+    node, reason, hint = fallback
+    stop = BreakInfo(reason, node.filename, node.lineno, hint)
+    COUNTS.update(fallbacks=1)
+    _publish(FragmentInfo(node.name, node.filename, node.lineno, fell_back=stop))
+
+
+fallbacks.LISTENERS.append(_announce_eager_run)
+
+
+def _publish(info: FragmentInfo) -> None:
     _log(info)
     for listener in tuple(LISTENERS):
         listener(info)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import collections
 import graphlib
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from sotjit.graph import aliases
+from sotjit.graph import aliases, subgraphs
 from sotjit.graph.ir import Graph, Node, Var
 from sotjit.parallel.capture import PlanError, where
 
@@ -56,21 +56,15 @@ def cut(graph: Graph) -> list[Stage]:
     """The stages, each after those that feed it."""
     numbers, order = _assign(graph)
     _require_private_writes(graph, numbers)
-    readers: dict[Var, set[int]] = collections.defaultdict(set)
-    for node, number in numbers.items():
-        for var in node.inputs:
-            readers[var].add(number)
     stages = []
     for number in order.sort(set(numbers.values())):
         nodes = [node for node in graph.nodes if numbers[node] == number]
-        made = dict.fromkeys(var for node in nodes for var in node.outputs if var)
-        inputs = dict.fromkeys(var for node in nodes for var in node.inputs if var not in made)
-        outputs = [var for var in made if var in graph.outputs or readers[var] - {number}]
+        elsewhere = (node.inputs for node in graph.nodes if numbers[node] != number)
+        part = subgraphs.extract(graph, nodes, set(graph.outputs).union(*elsewhere))
         for node in nodes:
-            if any(var in outputs and None in var.meta.shape for var in node.outputs if var):
+            if any(var in part.outputs and None in var.meta.shape for var in node.outputs if var):
                 raise PlanError(f"{where(node)} leaves its stage with a size that depends on data")
-        part = Graph(list(inputs), [], nodes, outputs, graph.grad_enabled)
-        stages.append(Stage(number, _rank(number, nodes), part))
+        stages.append(Stage(number, _rank(number, nodes), replace(part, symbols=[], parameters=[])))
     return stages
 
 
@@ -113,16 +107,13 @@ def _rank(number: int, nodes: list[Node]) -> int:
 
 def _require_private_writes(graph: Graph, numbers: dict[Node, int]) -> None:
     """A stage gets a copy of another's tensor, so a write must not be one that they both see."""
-    base = aliases.bases(graph)
+    memories = aliases.memories(graph)
     readers: dict[Var, set[int]] = collections.defaultdict(set)
-    viewed: set[Var] = set()
     for node in graph.nodes:
         for var in node.inputs:
             readers[var].add(numbers[node])
-        if node.views and not node.writes:
-            viewed.update(base[var] for var in node.outputs if var)
     for node in graph.nodes:
         for var in node.writes:
-            shared = [x for x in base if base[x] is base[var]] if base[var] in viewed else [var]
+            shared = [*memories[var].tensors] if memories[var].views else [var]
             if set().union(*(readers[x] for x in shared)) - {numbers[node]}:
                 raise PlanError(f"{where(node)} writes in place to a tensor of several stages")

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 from sotjit.graph.sizes import Size, Sym
 
 Overlap: TypeAlias = Literal["disjoint", "over", "add"]
 PoolKind: TypeAlias = Literal["max", "avg", "sum"]
+Body = TypeVar("Body")  # Always `Expr`, which is defined on top of this module.
 
 
 class Constant(NamedTuple):
@@ -123,6 +123,18 @@ class Softmax(NamedTuple):
     axis: int  # From the end, so it is negative.
 
 
-class Composite(NamedTuple):
-    gradient: Callable[..., Any]
+class Function(NamedTuple, Generic[Body]):
+    """Values in terms of others. `rewriting.apply` makes them again from any that fit."""
+
+    parameters: tuple[Body, ...]
+    results: tuple[Body, ...]
+
+
+class Composite(NamedTuple, Generic[Body]):
+    """The gradient gives one result for each input, or none if no gradient flows.
+
+    It takes the result's gradient, and then the arguments that follow the inputs.
+    """
+
+    gradient: Function[Body]
     pattern: Softmax | None  # What it computes, where a pass needs to know.

@@ -10,6 +10,7 @@ from typing import NamedTuple, NoReturn
 from sotjit.graph import sizes
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
+from sotjit.prims import rewriting
 from sotjit.prims.attributes import Axes, Axis, Box, Composite, Parts, Permutation, Pool, Position
 from sotjit.prims.build import Expr
 from sotjit.prims.primitives import Primitive
@@ -47,6 +48,10 @@ def _power(g: Expr, out: Expr, x: Expr, y: Expr) -> list[Expr]:
 def _reduced_extremum(g: Expr, out: Expr, x: Expr) -> list[Expr]:
     hits = p.cast(x.equals(out), g.dtype)
     return [hits * g / p.reduce(prims.SUM, hits, out.attrs_as(Axes).axes)]
+
+
+def _custom(g: Expr, out: Expr, *_: Expr) -> list[Expr | None]:
+    return [None, *rewriting.apply(out.attrs_as(Composite).gradient, [g, *p.gradient_reads(out)])]
 
 
 def _expand(g: Expr, out: Expr, x: Expr) -> list[Expr]:
@@ -144,7 +149,7 @@ RULES: dict[Primitive, Rule] = {
     prims.WHERE: lambda g, out, test, x, y: [None, p.where(test, g, 0), p.where(test, 0, g)],
     prims.CAST: lambda g, out, x: [p.cast(g, x.dtype)],
     prims.CHECKED: lambda g, out, x, check: [g],
-    prims.CUSTOM: lambda g, out, *args: [None, *out.attrs_as(Composite).gradient(g)],
+    prims.CUSTOM: _custom,
     prims.SUM: lambda g, out, x: [p.broadcast(g, x.shape)],
     prims.PROD: lambda g, out, x: [g * out / x],
     **dict.fromkeys((prims.MAX, prims.MIN), _reduced_extremum),
@@ -165,18 +170,16 @@ RULES: dict[Primitive, Rule] = {
 }
 
 
+def _upstream(value: Expr) -> list[Expr]:
+    if value.prim is prims.GRAD_BOUNDARY:
+        return []
+    args = p.operands(value)[1:] if value.prim is prims.CUSTOM else value.args
+    return [arg for arg in args if arg.tracked]
+
+
 def tape_of(result: Expr) -> list[Expr]:
     """The values that the result's gradient passes, latest first, up to inputs and boundaries."""
-    tape, stack = {result}, [result]
-    while stack:
-        value = stack.pop()
-        if value.prim is not prims.GRAD_BOUNDARY:
-            fresh = [
-                x for x in value.args[value.prim is prims.CUSTOM :] if x.tracked and x not in tape
-            ]
-            tape.update(fresh)
-            stack += fresh
-    return sorted(tape, key=lambda value: -value.serial)
+    return p.reachable([result], edges=_upstream)[::-1]
 
 
 def differentiate(result: Expr, seed: Expr) -> dict[Expr, Expr]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -23,6 +24,7 @@ from sotjit.prims.attributes import (
     Composite,
     Constant,
     Contents,
+    Function,
     Overlap,
     Parts,
     Permutation,
@@ -36,6 +38,7 @@ from sotjit.prims.primitives import Kind, Primitive
 
 Shape: TypeAlias = "tuple[Any, ...]"
 Operand: TypeAlias = "Expr | float | Sym"
+Edges: TypeAlias = "Callable[[Expr], Sequence[Expr]]"  # The arguments that a walk follows.
 Attrs = TypeVar("Attrs")
 
 _serials = itertools.count()
@@ -126,15 +129,38 @@ class Expr:
         return self.count * ITEM_SIZES[self.dtype]
 
 
-def reachable(results: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr]:
+arguments: Edges = operator.attrgetter("args")
+
+
+def meaning(value: Expr) -> Sequence[Expr]:
+    """The arguments, but of a marker only the one that it stands for."""
+    return value.args[:1] if value.kind is Kind.MARKER else value.args
+
+
+def reachable(
+    results: Iterable[Expr], known: Container[Expr] = (), edges: Edges = arguments
+) -> list[Expr]:
     """What the results are computed from, arguments first, not looking behind `known` values."""
     seen, stack = set(), list(results)
     while stack:
         if (value := stack.pop()) not in seen:
             seen.add(value)
             if value not in known:
-                stack += value.args
-    return sorted(seen, key=lambda value: value.serial)
+                stack += edges(value)
+    return sorted(seen, key=operator.attrgetter("serial"))
+
+
+def rebuilt(value: Expr, args: Sequence[Expr]) -> Expr:
+    """Like `with_args`, but a view joins its argument as it would have if it were made from it."""
+    if value.prim.reshapes:
+        return reshape(args[0], value.shape)
+    if value.prim is prims.PERMUTE:
+        return permute(args[0], value.attrs_as(Permutation).order)
+    if value.prim is prims.EXPAND:
+        return broadcast(args[0], value.shape)
+    if value.kind is Kind.VIEW and args[0].prim is prims.CONST:
+        return _view(value.prim, args[0], value.shape)
+    return value.with_args(args)
 
 
 # Leaves
@@ -275,8 +301,7 @@ def narrow(x: Expr, axis: int, start: Any, length: Any, step: int = 1) -> Expr:
 
 def reshape(x: Expr, shape: Sequence[Any]) -> Expr:
     """A `split` where no axes are joined, and otherwise a `merge`."""
-    if x.prim.reshapes:
-        x = x.args[0]
+    x = under_reshapes(x)
     if tuple(shape) == x.shape:
         return x
     old, new = ([axis for axis, n in enumerate(each) if n != 1] for each in (x.shape, shape))
@@ -310,6 +335,10 @@ def viewed(x: Expr) -> Expr:
     while x.kind is Kind.VIEW:
         x = x.args[0]
     return x
+
+
+def under_reshapes(x: Expr) -> Expr:
+    return x.args[0] if x.prim.reshapes else x
 
 
 # Reductions and indexing
@@ -375,16 +404,39 @@ def detach(x: Expr) -> Expr:
     return Expr(prims.DETACH, (x,), x.shape, x.dtype) if x.tracked else x
 
 
+def grad_boundary(x: Expr) -> Expr:
+    return Expr(prims.GRAD_BOUNDARY, (x,), x.shape, x.dtype)
+
+
 def custom(
     result: Expr,
     inputs: Sequence[Expr],
     gradient: Callable[[Expr], Sequence[Expr]],
     pattern: Softmax | None = None,
 ) -> Expr:
-    """A composite with its own gradient rule."""
-    return Expr(
-        prims.CUSTOM, (result, *inputs), result.shape, result.dtype, Composite(gradient, pattern)
-    )
+    """A composite with its own gradient rule, which gives a gradient for each of the inputs.
+
+    The values that the rule reads become further arguments, so that rewrites keep them up to date.
+    """
+    rule: Function[Expr] = Function((), ())
+    if result.tracked or any(x.tracked for x in inputs):
+        seed = parameter(result.shape, result.dtype, tracked=True)
+        gradients = tuple(gradient(seed))
+        body = reachable(gradients, edges=lambda x: x.args if x.serial > seed.serial else ())
+        rule = Function((seed, *(x for x in body if x.serial < seed.serial)), gradients)
+    args = (result, *inputs, *rule.parameters[1:])
+    return Expr(prims.CUSTOM, args, result.shape, result.dtype, Composite(rule, pattern))
+
+
+def gradient_reads(x: Expr) -> Sequence[Expr]:
+    """The last arguments of a composite, which only its gradient needs."""
+    count = len(x.attrs.gradient.parameters[1:]) if isinstance(x.attrs, Composite) else 0
+    return x.args[len(x.args) - count :]
+
+
+def operands(x: Expr) -> Sequence[Expr]:
+    """The other arguments."""
+    return x.args[: len(x.args) - len(gradient_reads(x))] if x.prim is prims.CUSTOM else x.args
 
 
 def checked(x: Expr, bad: Expr) -> Expr:

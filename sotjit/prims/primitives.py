@@ -23,7 +23,7 @@ class Kind(enum.Enum):
     VIEW = "each element is the argument's, at a position that is linear in its own"
     MERGE = "a reshape that joins axes, and so is a view only of some layouts"
     REDUCTION = "combines elements along axes, which stay with size 1"
-    INDEXING = "moves elements to or from given places"
+    INDEXING = "moves elements to or from chosen places"
     COMPOUND = "a whole product, convolution, pooling or attention"
     EXTRA_RESULT = "a further result of its argument"
     CHECK = "fails the call if its argument is true"
@@ -152,6 +152,6 @@ CHECK = Primitive("check", Kind.CHECK, 1, ("bool",))
 DETACH = Primitive("detach", Kind.MARKER, 1, FLOATS)
 # One backward pass ends here with the gradient so far, and another starts.
 GRAD_BOUNDARY = Primitive("grad_boundary", Kind.MARKER, 1, FLOATS)
-# (result, *inputs): a composite with a gradient rule of its own.
-CUSTOM = Primitive("custom", Kind.MARKER, 2, FLOATS, attributes.Composite, optional=None)
+# (result, *inputs, *what its gradient reads): a composite with a gradient rule of its own.
+CUSTOM = Primitive("custom", Kind.MARKER, 2, NUMBERS, attributes.Composite, optional=None)
 CHECKED = Primitive("checked", Kind.MARKER, 2)  # (value, check)

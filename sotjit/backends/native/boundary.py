@@ -23,14 +23,10 @@ class Built(NamedTuple):
     kernels: list[list[Expr]]  # The roots that each kernel computes.
 
 
-def under_reshapes(value: Expr) -> Expr:
-    return value.args[0] if value.prim.reshapes else value
-
-
 def _claim(values: Sequence[Expr], taken: Collection[Expr]) -> dict[Expr, Buffer]:
     """A fresh output for each value. It is computed right there if it can be, or else copied."""
     targets: dict[Expr, Buffer] = {}
-    for value in map(under_reshapes, values):
+    for value in map(p.under_reshapes, values):
         fixed = not value.args or value.kind is Kind.VIEW or value.prim.gives_image
         copied = fixed or value in taken or value in targets
         targets[p.copy(value) if copied else value] = allocate("output", value)

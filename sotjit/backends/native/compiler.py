@@ -3,37 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from sotjit import config
-from sotjit.backends import eager
-from sotjit.backends.native import partition
+from sotjit.backends import eager, fallbacks
+from sotjit.backends.native import partition, passes
+from sotjit.backends.native.lowering import lower_segment
 from sotjit.backends.native.runtime import threads
 from sotjit.backends.native.segment import Segment
 from sotjit.backends.native.target import Target
-from sotjit.graph.ir import Compiled, Graph, Node, Var
-from sotjit.prims import lowerings
-
-
-def _as_node(
-    nodes: list[Node], graph: Graph, wanted: set[Var], options: config.Options, target: Target
-) -> tuple[Node, Sequence[Sequence[Node]]]:
-    """A segment as one call, which gives those of its results that are `wanted` after it."""
-    made = dict.fromkeys(var for node in nodes for var in node.outputs if var)
-    inputs = list(
-        dict.fromkeys(var for node in nodes for var in lowerings.operands(node) if var not in made)
-    )
-    outputs = [var for var in made if var in wanted]
-    # Autograd's nodes are made in the segment's grad mode.
-    tracked = graph.grad_enabled or any(not var.meta.stop_gradient for var in outputs)
-    parameters = list(set(graph.parameters).intersection(inputs))
-    compiled = Segment(
-        Graph(inputs, graph.symbols, nodes, outputs, tracked, parameters), options, target
-    ).compile()
-    arguments = (*inputs, *graph.symbols)
-    return Node(
-        "segment", compiled.run, arguments, {}, None, tuple(outputs), tracked
-    ), compiled.groups
+from sotjit.graph import subgraphs
+from sotjit.graph.ir import Compiled, Graph, Node
+from sotjit.prims.lowerings import Lowering
 
 
 def compile_graph(graph: Graph, options: config.Options) -> Compiled:
@@ -41,12 +24,14 @@ def compile_graph(graph: Graph, options: config.Options) -> Compiled:
     originals = {
         part: node for node in graph.nodes for part in partition.separate_draws(node, used)
     }
-    parts = list(partition.segments(dataclasses.replace(graph, nodes=list(originals))))
+    graph = dataclasses.replace(graph, nodes=list(originals))
+    native = partition.native_nodes(graph, options.precision)
     wanted, calls = set(graph.outputs), []
     groups: list[list[Node]] = []
-    for part in reversed(parts):
+    for part in reversed(list(partition.segments(graph, native))):
         if isinstance(part, list):
-            part, kernels = _as_node(part, graph, wanted, options, target)
+            segment = subgraphs.extract(graph, part, wanted, lambda node: native[node].operands)
+            part, kernels = _compile_segment(segment, native, options, target)
             groups[:0] = ([originals[node] for node in kernel] for kernel in kernels)
         calls.append(part)
         wanted.update(part.inputs)
@@ -62,3 +47,44 @@ def compile_graph(graph: Graph, options: config.Options) -> Compiled:
             replay.lines.append(f"{list(call.outputs)} = {function}{arguments}")
         replay.release(dead[call])
     return Compiled(replay.finish(), groups)
+
+
+def _compile_segment(
+    segment: Graph, lowered: Mapping[Node, Lowering], options: config.Options, target: Target
+) -> tuple[Node, Sequence[Sequence[Node]]]:
+    """The segment as one call, and its nodes by kernel."""
+    # Autograd's nodes are made in the segment's grad mode.
+    segment.grad_enabled |= any(not var.meta.stop_gradient for var in segment.outputs)
+    computation = passes.run(lower_segment(segment, lowered, options))
+    compiled = Segment(segment, computation, target).compile()
+    if not computation.updated:
+        return subgraphs.call_of(segment, "segment", compiled.run), compiled.groups
+    # The eager calls also take tensors of which the native code needs only the shape.
+    taken = set(segment.inputs)
+    more = [x for x in subgraphs.extract(segment, segment.nodes, ()).inputs if x not in taken]
+    whole = dataclasses.replace(segment, inputs=more + segment.inputs)
+    writer = next(node for node in segment.nodes if computation.updated[0] in node.writes)
+    run = _or_eager(compiled.run, len(more), whole, writer)
+    return subgraphs.call_of(whole, "segment", run), compiled.groups
+
+
+def _or_eager(
+    run: Callable[..., Any], skipped: int, graph: Graph, writer: Node
+) -> Callable[..., Any]:
+    """Calls `run` without the first inputs, and the graph's eager calls if that gives None."""
+
+    @functools.cache
+    def replay() -> Callable[..., Any]:
+        reason = (
+            f"the ops compiled with this {writer.name} run eagerly, as a tensor that they update "
+            "is strided or shares memory with another input"
+        )
+        hint = "Give each updated tensor, such as a running mean, contiguous memory of its own."
+        fallbacks.announce(fallbacks.Fallback(writer, reason, hint))
+        return eager.compile_graph(graph).run
+
+    def call(*args: Any) -> Any:
+        results = run(*args[skipped:])
+        return replay()(*args) if results is None else results
+
+    return call

@@ -15,27 +15,27 @@ import paddle
 
 from sotjit.backends import autograd
 from sotjit.backends.autograd import Backward, Bridge
-from sotjit.backends.native import boundary
+from sotjit.backends.native import boundary, passes
 from sotjit.backends.native.runtime.loader import load
 from sotjit.backends.native.target import Target
 from sotjit.graph.sizes import Sym
 from sotjit.prims import autodiff
 from sotjit.prims import build as p
 from sotjit.prims.build import Expr
-from sotjit.prims.passes.simplify import meanings, simplify
+from sotjit.prims.passes.simplify import simplest
 
 
 @dataclass(frozen=True)
-class Gradients:
+class HigherOrders:
     """Compiles the gradients of one segment. `places` number the values that they may read."""
 
     symbols: Sequence[Sym]
     target: Target
 
     def _plain(self, seed: Expr, results: Sequence[Expr], places: Mapping[Expr, int]) -> Backward:
-        read = [value for value in meanings(results, places) if value in places]
-        final = simplify(results, places)
-        outputs = [final[x] for x in results]
+        read = [value for value in p.reachable(results, places, p.meaning) if value in places]
+        outputs = simplest(results, places)
+        passes.check_values(outputs, {seed, *read}, "simplify")
         built = boundary.build([seed, *read], outputs, self.symbols, self.target, saved={})
         return Backward(load(built.executable), [places[value] for value in read])
 

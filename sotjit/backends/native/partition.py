@@ -7,15 +7,18 @@ statistics. So a view or a write stays eager wherever its aliasing could be seen
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Container, Iterator
+from typing import Any
 
 import paddle
 from paddle import _C_ops
 
+from sotjit.backends.native import precision
+from sotjit.graph import aliases, subgraphs
 from sotjit.graph.ir import Graph, Meta, Node, Var
 from sotjit.prims import build, lowerings
 from sotjit.prims.dtypes import DTYPES
+from sotjit.prims.lowerings import Lowering
 
 _DEPEND_ON_STRIDES = ("contiguous", "view_shape")
 _KEEP_CONTIGUOUS = ("reshape", "view_shape", "flatten", "squeeze", "unsqueeze", "contiguous")
@@ -68,99 +71,63 @@ def _is_plain(var: Var) -> bool:
     return meta.dtype in DTYPES and meta.device == "cpu" and not {None, 0} & set(meta.shape)
 
 
-def _lowers(node: Node, used: set[Var]) -> bool:
-    """Whether a rule gives every result that is used, and with a gradient where eager has one."""
-    if node.random or not all(map(_is_plain, lowerings.operands(node))):
-        return False
+def _lower(node: Node, used: set[Var], half: bool) -> Lowering | None:
+    """None unless a rule gives every result that is used, with a gradient where eager has one."""
     results = [var for var in node.outputs if var and (var in used or var is node.outputs[0])]
-    if not all(map(_is_plain, results)):
-        return False
-    values = {
-        x: build.parameter(x.meta.shape, x.meta.dtype, not x.meta.stop_gradient)
-        for x in lowerings.operands(node)
-    }
+    if node.random or not all(map(_is_plain, [*lowerings.operands(node), *results])):
+        return None
     try:
-        lowered = lowerings.lower(node, values)
+        lowering = lowerings.lower(node, half)
     except build.Unsupported:
-        return False
-    return all(
-        var in lowered and lowered[var].tracked != var.meta.stop_gradient
-        for var in results
-        if var in used
-    )
+        return None
+    made, needed = lowering.made, used.intersection(results)
+    whole = all(var in made and made[var].tracked != var.meta.stop_gradient for var in needed)
+    return lowering if whole else None
 
 
-def updates_statistics(node: Node) -> bool:
-    return bool(node.writes) and node.name == "batch_norm"
+def _updates(node: Node) -> bool:
+    """Whether it writes to tensors other than its results, as batch norm does to its statistics."""
+    return bool(node.writes) and not node.views
 
 
-class _Memory(NamedTuple):
-    """The nodes that view and that write one piece of memory."""
-
-    views: list[Node]
-    writes: list[Node]
-    tensors: list[Var]
-
-
-def _memories(graph: Graph) -> dict[Var, _Memory]:
-    """All memory that is viewed or written, by the first tensor to have it."""
-    memories: dict[Var, _Memory] = {}
-    origin: dict[Var, Var] = {}
-    for node in graph.nodes:
-        for var in node.writes or node.inputs[: node.views]:
-            base = origin.get(var, var)
-            memory = memories.setdefault(base, _Memory([], [], [base]))
-            (memory.writes if node.writes else memory.views).append(node)
-            if not updates_statistics(node):
-                results = [result for result in node.outputs if result]
-                memory.tensors.extend(results)
-                origin.update(dict.fromkeys(results, base))
-    return memories
-
-
-def _observable(graph: Graph, native: set[Node]) -> Iterator[Node]:
+def _observable(graph: Graph, native: Container[Node]) -> Iterator[Node]:
     """The views and writes for which a fresh copy would not do."""
-    inputs, outputs, memories = set(graph.inputs), set(graph.outputs), _memories(graph)
+    inputs, outputs, memories = set(graph.inputs), set(graph.outputs), aliases.memories(graph)
     kept = {var for node in graph.nodes for var in lowerings.kept_by(node)}
     # Any two inputs may overlap, so a write to one may show in a view of another.
-    to_inputs = (node for base in inputs & memories.keys() for node in memories[base].writes)
-    inputs_change = not all(map(updates_statistics, to_inputs))
-    for base, (views, writes, tensors) in memories.items():
-        if base in inputs:
-            if views or not all(map(updates_statistics, writes)):
+    inputs_change = not all(_updates(node) for var in inputs for node in memories[var].writes)
+    for memory in {each for each in memories.values() if each.views or each.writes}:
+        views, writes = memory.views, memory.writes
+        if memory.base in inputs:
+            if views or not all(map(_updates, writes)):
                 yield from writes
             yield from (x for x in views if inputs_change or x.name in _DEPEND_ON_STRIDES)
         else:
-            yield from (x for x in writes if views or updates_statistics(x) or x.writes[0] in kept)
-        path = list(_leading_to(outputs, views))
-        alone = base not in inputs and sum(var in outputs for var in tensors) == 1
+            yield from (x for x in writes if views or _updates(x) or x.writes[0] in kept)
+        returned = outputs.intersection(memory.tensors)
+        path = subgraphs.leading_to(views, returned)
+        alone = memory.base not in inputs and len(returned) == 1
         if writes:
             yield from views
         elif not (alone and all(x in native and x.name in _KEEP_CONTIGUOUS for x in path)):
             yield from path
 
 
-def native_nodes(graph: Graph) -> set[Node]:
+def native_nodes(graph: Graph, mode: str) -> dict[Node, Lowering]:
+    """The nodes that run natively, each lowered for the precision `mode`."""
     used = used_in(graph)
-    native = {node for node in graph.nodes if _lowers(node, used)}
-    return native - set(_observable(graph, native))
+    tried = {node: _lower(node, used, precision.is_half(node, mode)) for node in graph.nodes}
+    native = {node: lowering for node, lowering in tried.items() if lowering}
+    observable = set(_observable(graph, native))
+    return {node: lowering for node, lowering in native.items() if node not in observable}
 
 
-def _leading_to(targets: set[Var], views: Sequence[Node]) -> Iterator[Node]:
-    wanted: set[Var] = set()
-    for node in reversed(views):
-        if any(var in targets or var in wanted for var in node.outputs):
-            wanted.add(node.inputs[0])
-            yield node
-
-
-def segments(graph: Graph) -> Iterator[Node | list[Node]]:
+def segments(graph: Graph, native: Collection[Node]) -> Iterator[Node | list[Node]]:
     """The eager nodes and the segments, in an order that does what the graph does.
 
     An eager node goes before the open segment or after it where it can, and only otherwise ends it.
     """
-    native = native_nodes(graph)
-    statistics = {var for node in native if updates_statistics(node) for var in node.writes}
+    statistics = {var for node in native if _updates(node) for var in node.writes}
     segment: list[Node] = []
     after: list[Node] = []
     inside: set[Var | None] = set()

@@ -2,37 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Sequence
 
+from sotjit.backends.native import saving
 from sotjit.backends.native.schedule import fusion
 from sotjit.graph.ir import Node
 from sotjit.prims import build as p
 from sotjit.prims.build import Expr
+from sotjit.prims.computation import Computation
 from sotjit.prims.primitives import Kind
 
-
-def half_dtype(precision: str) -> str:
-    return "bfloat16" if precision == "bf16" else "float16"
+HALF_DTYPES = {"fp32": None, "fp16": "float16", "bf16": "bfloat16", "mixed": "float16"}
 
 
 def is_half(node: Node, precision: str) -> bool:
     return node.marks.half if precision == "mixed" else precision != "fp32"
 
 
-def store_in_half(
-    results: Iterable[Expr], roots: Collection[Expr], lasting: Collection[Expr], dtype: str
-) -> dict[Expr, Expr]:
-    """The same values, with those `roots` that are marked half rounded on their way to memory.
+def store_in_half(computation: Computation) -> Computation:
+    """Round the roots that are marked half on their way to memory.
 
-    A compound primitive writes float32, so its result is rounded only if it is `lasting`: saved for
-    the backward pass, or returned. Broadcast statistics, such as a variance, are never rounded.
+    A compound primitive writes float32, so its result is rounded only if it lasts: if it is saved
+    for the backward pass, or returned. Broadcast statistics, such as a variance, are never rounded.
     """
-    values = p.reachable(results)
-    statistics = {p.viewed(value) for value in values if fusion.spreads(value)}
-    new: dict[Expr, Expr] = {}
-    for value in values:
-        new[value] = value.with_args(new[arg] for arg in value.args) if value.args else value
+    if (dtype := computation.half_dtype) is None:
+        return computation
+    roots, saved = saving.stored_by(computation)
+    lasting = saved.union(map(p.under_reshapes, computation.output_values))
+    statistics = {p.viewed(x) for x in p.reachable(computation.results) if fusion.spreads(x)}
+
+    def rule(value: Expr, args: Sequence[Expr]) -> Expr | None:
         stored = value in lasting or (value in roots and value.kind is Kind.POINTWISE)
         if stored and value.half and value.dtype == "float32" and value not in statistics:
-            new[value] = p.cast(p.cast(new[value], dtype), "float32")
-    return new
+            return p.cast(p.cast(value.with_args(args), dtype), "float32")
+        return None
+
+    return computation.rewritten(rule)

@@ -1,4 +1,4 @@
-"""Compiles a segment: decides what its forward pass saves, and builds its programs."""
+"""Builds the programs of a segment's computation, and joins them into one function."""
 
 from __future__ import annotations
 
@@ -6,99 +6,64 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from sotjit import config
-from sotjit.backends import autograd, eager
+from sotjit.backends import autograd
 from sotjit.backends.autograd import Backward, Bridge
-from sotjit.backends.native import boundary, freezing, higher_order, precision
-from sotjit.backends.native.lowering import Lowering
+from sotjit.backends.native import boundary, saving
+from sotjit.backends.native.higher_order import HigherOrders
 from sotjit.backends.native.runtime.frozen import Frozen
 from sotjit.backends.native.runtime.loader import load
-from sotjit.backends.native.schedule import fusion
 from sotjit.backends.native.schedule.layout import Access
 from sotjit.backends.native.target import Target
 from sotjit.graph.ir import Compiled, Graph, Node, Var
 from sotjit.prims import build as p
 from sotjit.prims.build import Expr
-from sotjit.prims.passes import batching
-from sotjit.prims.passes.simplify import simplify
+from sotjit.prims.computation import Computation
 
 
 class Segment:
-    """The compiler of a graph whose nodes are all native. `final` maps values as they were lowered
-    to their forms after all rewrites."""
+    """A graph whose nodes are all native, and its computation after the passes."""
 
-    def __init__(self, graph: Graph, options: config.Options, target: Target) -> None:
-        self.graph, self.options, self.target = graph, options, target
-        self.lowering = lowering = Lowering(graph, options.precision)
-        self.inputs = list(lowering.inputs.values())
-        self.results = list(dict.fromkeys([*graph.outputs, *lowering.backwards]))
+    def __init__(self, graph: Graph, computation: Computation, target: Target) -> None:
+        self.graph, self.computation, self.target = graph, computation, target
+        self.inputs = list(computation.inputs.values())
         # Where the tensors are in the list that the bridges get.
-        self.numbers = {var: k for k, var in enumerate(graph.inputs + self.results)}
-        self.places = {value: self.numbers[var] for value, var in lowering.names.items()}
-        self.forward = [lowering.values[var] for var in self.results + lowering.updated]
-        self.forward += lowering.checks
-        self.backward = [g for each in lowering.backwards.values() for g in each.gradients.values()]
-        self.final = simplify(self.forward + self.backward)
-        self._rewrite(batching.batch_steps(self.final.values()))
-        if options.precision != "fp32":
-            roots, lasting = self._storage()
-            lasting.update(map(boundary.under_reshapes, self._outputs()))
-            dtype = precision.half_dtype(options.precision)
-            self._rewrite(precision.store_in_half(self.final.values(), roots, lasting, dtype))
-
-    def _outputs(self) -> list[Expr]:
-        return [self.final[self.lowering.values[var]] for var in self.results]
-
-    def _rewrite(self, new: Mapping[Expr, Expr]) -> None:
-        self.final = {value: new[old] for value, old in self.final.items()}
-
-    def _storage(self) -> tuple[set[Expr], set[Expr]]:
-        """The roots of the forward pass, and the values that the backward passes start from."""
-        results = [self.final[value] for value in self.forward]
-        values = p.reachable([*results, *self.inputs])
-        roots = fusion.choose_roots(
-            values, map(p.viewed, map(boundary.under_reshapes, results)), ()
-        )
-        known = set(values)
-        wanted = p.reachable((self.final[value] for value in self.backward), known)
-        kept = set().union(*self.lowering.kept.values())
-        free = {value for var, value in self.lowering.inputs.items() if var in kept}
-        weights = free.intersection(map(self.lowering.inputs.get, self.graph.parameters))
-        return roots, fusion.choose_saved(known.intersection(wanted), roots, free, weights) - free
+        self.numbers = {var: k for k, var in enumerate([*graph.inputs, *computation.outputs])}
+        self.places = {value: self.numbers[var] for value, var in computation.names.items()}
 
     def compile(self) -> Compiled:
-        graph, lowering, outputs = self.graph, self.lowering, self._outputs()
-        checks = list(dict.fromkeys(self.final[check] for check in lowering.checks))
-        if self.options.freeze and graph.parameters and not (self.backward or lowering.updated):
-            return Compiled(self._frozen(outputs, checks), [graph.nodes])
-
-        saved = sorted(self._storage()[1], key=lambda x: x.serial) if self.backward else []
-        changes = [(lowering.inputs[x], self.final[lowering.values[x]]) for x in lowering.updated]
+        """Its function gives None, and has done nothing, if it cannot safely update its inputs."""
+        computation = self.computation
+        if computation.frozen:
+            return self._frozen()
+        saved = saving.stored_by(computation).saved if computation.gradients else ()
         built = boundary.build(
-            self.inputs, outputs, graph.symbols, self.target, checks, changes, saved
-        )
-        run = load(built.executable)
-        if self.backward or lowering.updated:
-            bridges = [self._bridge(cut, built.saved) for cut in lowering.backwards]
-            run = functools.partial(_run, run, graph, bridges)
-        return Compiled(run, self._groups(built.kernels))
-
-    def _frozen(self, outputs: list[Expr], checks: list[Expr]) -> Callable[..., Any]:
-        parameters = set(self.graph.parameters)
-        places = [k for k, var in enumerate(self.graph.inputs) if var in parameters]
-        constant = [self.inputs[k] for k in places]
-        results, derived = freezing.split(outputs + checks, constant)
-        prologue = boundary.build(constant, list(derived.values()), (), self.target).executable
-        outputs, checks = results[: len(outputs)], results[len(outputs) :]
-        built = boundary.build(
-            [*derived, *self.inputs],
-            outputs,
+            self.inputs,
+            computation.output_values,
             self.graph.symbols,
             self.target,
-            checks,
-            frozen=[*derived, *constant],
+            computation.checks,
+            [(computation.inputs[var], computation.values[var]) for var in computation.updated],
+            sorted(saved, key=lambda value: value.serial),
         )
-        return Frozen(prologue, built.executable, places)
+        run: Callable[..., Any] = load(built.executable)
+        if bridges := [self._bridge(var, built.saved) for var in computation.gradients]:
+            run = functools.partial(_run, run, self.graph, bridges)
+        return Compiled(run, self._groups(built.kernels))
+
+    def _frozen(self) -> Compiled:
+        computation, weights = self.computation, self.computation.weights
+        prologue = boundary.build(weights, list(computation.derived.values()), (), self.target)
+        built = boundary.build(
+            [*computation.derived, *self.inputs],
+            computation.output_values,
+            self.graph.symbols,
+            self.target,
+            computation.checks,
+            frozen=[*computation.derived, *weights],
+        )
+        places = [k for k, var in enumerate(self.graph.inputs) if var in computation.parameters]
+        run = Frozen(prologue.executable, built.executable, places)
+        return Compiled(run, self._groups(built.kernels))
 
     def _groups(self, loops: list[list[Expr]]) -> list[list[Node]]:
         """The nodes by the kernel that computes their result. Others go with the node before."""
@@ -109,36 +74,38 @@ class Segment:
         groups: dict[int, list[Node]] = {}
         number = 0
         for node in self.graph.nodes:
-            if (var := node.outputs[0]) and (result := self.final.get(self.lowering.values[var])):
+            if (var := node.outputs[0]) and (result := self.computation.values.get(var)):
                 number = kernels.get(result, number)
             groups.setdefault(number, []).append(node)
         return list(groups.values())
 
-    def _bridge(self, cut: Var, saved: Mapping[Expr, Access]) -> Bridge:
-        (seed, found), symbols = self.lowering.backwards[cut], self.graph.symbols
+    def _bridge(self, result: Var, saved: Mapping[Expr, Access]) -> Bridge:
+        gradients, symbols = self.computation.gradients[result], self.graph.symbols
 
         def plain() -> Backward:
-            results = [self.final[g] for g in found.values()]
-            read = [value for value in p.reachable(results, saved) if value in self.places]
-            read = [value for value in read if value not in saved]
-            built = boundary.build([seed, *read], results, symbols, self.target, saved=saved)
+            results = list(gradients.values.values())
+            read = [x for x in p.reachable(results, saved) if x in self.places and x not in saved]
+            built = boundary.build(
+                [gradients.seed, *read], results, symbols, self.target, saved=saved
+            )
             return Backward(
                 load(built.executable), [self.places[x] for x in read] + [-1] * bool(saved)
             )
 
         def differentiable() -> Backward:
-            orders = higher_order.Gradients(symbols, self.target)
-            return orders.differentiable(seed, [*found.values()], self.places)
+            orders = HigherOrders(symbols, self.target)
+            return orders.differentiable(gradients.seed, gradients.differentiable, self.places)
 
-        watched = [self.numbers[var] for var in self.lowering.kept[cut] if var in self.numbers]
-        upstream = [self.numbers[var] for var in found]
+        kept = self.computation.kept[result]
+        watched = [self.numbers[var] for var in kept if var in self.numbers]
+        upstream = [self.numbers[var] for var in gradients.values]
         orders = map(functools.cache, (plain, differentiable))
-        return Bridge(self.numbers[cut], upstream, watched, *orders)
+        return Bridge(self.numbers[result], upstream, watched, *orders)
 
 
 def _run(forward: Callable[..., Any], graph: Graph, bridges: Sequence[Bridge], *args: Any) -> Any:
     if (results := forward(*args)) is None:
-        return eager.compile_graph(graph).run(*args)
+        return None
     count = len(graph.inputs)
     tensors = autograd.attach(bridges, [*args[:count], *results], args[count:])
     return tensors[count : count + len(graph.outputs)]

@@ -12,7 +12,7 @@ import numpy as np
 
 from sotjit.backends import autograd, eager
 from sotjit.backends.pir.program import Forward, statically
-from sotjit.graph import aliases
+from sotjit.graph import aliases, subgraphs
 from sotjit.graph.ir import Compiled, Graph, Node, Var, leaves
 from sotjit.graph.sizes import Sym, hint
 from sotjit.prims import lowerings
@@ -33,9 +33,7 @@ def compile_graph(graph: Graph) -> Compiled:
         if nodes[0] in chosen:
             groups.append(nodes)
             part = _part(graph, nodes, wanted)
-            call = Node("program", _Segment(part), (*part.inputs, *part.symbols), {}, None, ())
-            call.outputs, call.grad_enabled = tuple(part.outputs), part.grad_enabled
-            nodes = [call] if part.outputs else []
+            nodes = [subgraphs.call_of(part, "program", _Segment(part))] if part.outputs else []
         calls += reversed(nodes)
         wanted.update(var for node in nodes for var in node.inputs)
     outline = dataclasses.replace(graph, nodes=calls[::-1])
@@ -43,10 +41,8 @@ def compile_graph(graph: Graph) -> Compiled:
 
 
 def _part(graph: Graph, nodes: list[Node], wanted: set[Var]) -> Graph:
-    made = dict.fromkeys(var for node in nodes for var in node.outputs if var)
-    inputs = dict.fromkeys(var for node in nodes for var in node.inputs if var not in made)
-    outputs = [var for var in made if var in wanted]
-    return Graph(list(inputs), graph.symbols, nodes, outputs, nodes[0].grad_enabled)
+    part = subgraphs.extract(graph, nodes, wanted)
+    return dataclasses.replace(part, grad_enabled=nodes[0].grad_enabled)
 
 
 def _chosen(graph: Graph) -> set[Node]:
@@ -140,12 +136,7 @@ def _specialise(graph: Graph, numbers: tuple[Any, ...]) -> tuple[Forward, list[a
 
 def _recipe(graph: Graph, result: Var) -> Graph:
     """The nodes that make one output from the graph's inputs and other outputs."""
-    needed, nodes = {result}, []
-    for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outputs):
-            nodes.append(node)
-            needed.update(var for var in node.inputs if var not in graph.outputs)
-    return _part(graph, nodes[::-1], {result})
+    return _part(graph, subgraphs.leading_to(graph.nodes, [result], graph.outputs), {result})
 
 
 def _first_order(order: _Order, upstream: Sequence[Var], seed: Any, *tensors: Any) -> list[Any]:

@@ -11,7 +11,7 @@ from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr, Shape
 from sotjit.prims.dtypes import FLOATS
 from sotjit.prims.lowerings.movement import pick_slices
-from sotjit.prims.lowerings.table import Lowered, lowers
+from sotjit.prims.lowerings.table import Updating, lowers
 
 
 class _Normalised(NamedTuple):
@@ -106,7 +106,7 @@ def batch_norm(
     data_format: str,
     use_global_stats: bool,
     trainable_statistics: bool,
-) -> Expr | Lowered:
+) -> Expr | Updating:
     axis = _channel_axis(x, data_format)
     per = p.resized((1,) * x.rank, axis, x.shape[axis])
     mean, variance = p.detach(mean), p.detach(variance)
@@ -123,7 +123,7 @@ def batch_norm(
         old * kept + p.reshape(p.detach(new), old.shape) * (1 - kept)
         for old, new in zip((mean, variance), seen)
     ]
-    return Lowered([result], updates)
+    return Updating([result], updates)
 
 
 @lowers("embedding", "nothing", FLOATS)

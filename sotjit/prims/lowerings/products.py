@@ -10,7 +10,7 @@ from sotjit.graph import sizes
 from sotjit.graph.ir import Meta
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
-from sotjit.prims.attributes import Attention, Composite, Conv, Pool, PoolKind, Softmax, Window
+from sotjit.prims.attributes import Conv, Pool, PoolKind, Window
 from sotjit.prims.build import Expr, Shape
 from sotjit.prims.dtypes import FLOATS
 from sotjit.prims.lowerings.table import lowers
@@ -21,8 +21,6 @@ def matmul(x: Expr, y: Expr, transpose_x: bool, transpose_y: bool) -> Expr:
     p.require(x.dtype == y.dtype)
     a = p.reshape(x, (1, *x.shape)) if x.rank == 1 else p.transposed(x) if transpose_x else x
     b = p.reshape(y, (*y.shape, 1)) if y.rank == 1 else p.transposed(y) if transpose_y else y
-    if fused := _attention(a, b):
-        return fused
     if b.rank > 2:
         batch = p.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         a, b = (p.broadcast(each, batch + each.shape[-2:]) for each in (a, b))
@@ -38,43 +36,6 @@ def bmm(x: Expr, y: Expr) -> Expr:
 def linear(x: Expr, weight: Expr, bias: Expr | None, out: Meta) -> Expr:
     product = p.reshape(matmul(x, weight, False, False), out.shape)
     return product + bias if bias else product
-
-
-def _unscaled(x: Expr) -> tuple[Expr, float]:
-    """`x` as a value times a constant."""
-    scale = 1.0
-    while x.prim in (prims.ADD, prims.MUL) and (number := _number(x.args[1])) is not None:
-        if x.prim is prims.ADD and number != 0:
-            break
-        x, scale = x.args[0], scale * number if x.prim is prims.MUL else scale
-    return x, scale
-
-
-def _number(x: Expr) -> float | None:
-    x = p.viewed(x)
-    if x.prim is prims.CAST and x.args[0].dtype in FLOATS:
-        x = x.args[0]
-    if x.prim is prims.DIV and (top := x.args[0].number) and (bottom := x.args[1].number):
-        return top / bottom
-    return x.number
-
-
-def _attention(weights: Expr, v: Expr) -> Expr | None:
-    """softmax(scale * q @ k + mask) @ v as one primitive, if the product has that form."""
-    if weights.prim is not prims.CUSTOM or weights.attrs_as(Composite).pattern != Softmax(-1):
-        return None
-    if v.tracked and not weights.tracked:  # Only the plain product has a second gradient then.
-        return None
-    (scores, scale), mask = _unscaled(weights.args[1]), []
-    if scores.prim is prims.ADD and scale == 1 and not scores.args[1].tracked:
-        (scores, scale), mask = _unscaled(scores.args[0]), [scores.args[1]]
-    if scores.prim is not prims.MATMUL:
-        return None
-    (q, q_scale), k = _unscaled(scores.args[0]), p.transposed(scores.args[1])
-    if not q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
-        return None
-    shape = (*q.shape[:-1], v.shape[-1])
-    return Expr(prims.ATTENTION, (q, k, v, *mask), shape, v.dtype, Attention(scale * q_scale))
 
 
 def _padding_before(

@@ -13,10 +13,13 @@ import numpy as np
 from sotjit.graph import sizes
 from sotjit.graph.ir import Node, Var, leaves, map_leaves
 from sotjit.prims import build as p
+from sotjit.prims import rewriting
+from sotjit.prims.attributes import Function
 from sotjit.prims.build import Expr
 from sotjit.prims.dtypes import DTYPES, FLOATS
+from sotjit.prims.primitives import CHECK
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Callee = TypeVar("Callee", bound=Callable[..., Any])
 
 
 class Rule(NamedTuple):
@@ -27,11 +30,24 @@ class Rule(NamedTuple):
     dtypes: tuple[str, ...]  # Those that its first result may have.
 
 
-class Lowered(NamedTuple):
+class Updating(NamedTuple):
     """What a rule returns if it also changes tensors other than its results."""
 
     results: list[Expr | None]
     updates: list[Expr]  # The new contents of the node's `writes`.
+
+
+class Lowering(NamedTuple):
+    """A node as a function of its operands. It gives the values of `made`, and then any checks."""
+
+    operands: list[Var]
+    made: dict[Var, Expr]  # The results that its rule gives, and the tensors that it updates.
+    function: Function[Expr]
+
+    def inline(self, values: Mapping[Var, Expr]) -> tuple[dict[Var, Expr], list[Expr]]:
+        """What it makes of these values, and its checks."""
+        results = rewriting.apply(self.function, [values[var] for var in self.operands])
+        return dict(zip(self.made, results)), results[len(self.made) :]
 
 
 RULES: dict[str, Rule] = {}
@@ -39,7 +55,7 @@ RULES: dict[str, Rule] = {}
 
 def lowers(
     names: str, keeps: str = "inputs", dtypes: tuple[str, ...] = DTYPES
-) -> Callable[[Function], Function]:
+) -> Callable[[Callee], Callee]:
     """Register a rule, which names the parameters of `graph.signatures` that it needs.
 
     It may also ask for `name`, `out` (the first result's `Meta`) or `outs`. Only a parameter whose
@@ -47,7 +63,7 @@ def lowers(
     any shape with the right elements, or raises `Unsupported`.
     """
 
-    def register(function: Function) -> Function:
+    def register(function: Callee) -> Callee:
         RULES.update(dict.fromkeys(names.split(), Rule(function, keeps, dtypes)))
         return function
 
@@ -88,8 +104,20 @@ def operands(node: Node) -> list[Var]:
     return [leaf for leaf in leaves(taken) if isinstance(leaf, Var)]
 
 
-def lower(node: Node, values: Mapping[Var, Expr]) -> dict[Var, Expr]:
-    """The values of the node's results, as far as its rule gives them, and of what it writes."""
+def lower(node: Node, half: bool = False) -> Lowering:
+    """Run the node's rule, which may raise `Unsupported`. `half` marks the values that it makes."""
+    inputs = {
+        x: p.parameter(x.meta.shape, x.meta.dtype, not x.meta.stop_gradient) for x in operands(node)
+    }
+    made = _run_rule(node, inputs)
+    body = p.reachable(made.values(), edges=p.operands)
+    for value in body:
+        value.half = half
+    checks = (value for value in body if value.prim is CHECK)
+    return Lowering([*inputs], made, Function((*inputs.values(),), (*made.values(), *checks)))
+
+
+def _run_rule(node: Node, values: Mapping[Var, Expr]) -> dict[Var, Expr]:
     rule, results = rule_of(node), node.outputs
     if rule is None or node.params is None or not results or results[0] is None:
         raise p.Unsupported
@@ -110,8 +138,8 @@ def lower(node: Node, values: Mapping[Var, Expr]) -> dict[Var, Expr]:
             p.require(takes_tensors or not any(isinstance(leaf, Var) for leaf in leaves(argument)))
             arguments[name] = map_leaves(resolve, argument)
     made = rule.function(**{name: arguments[name] for name in _takes_tensors(rule.function)})
-    if not isinstance(made, Lowered):
-        made = Lowered(made if isinstance(made, list) else [made], [])
+    if not isinstance(made, Updating):
+        made = Updating(made if isinstance(made, list) else [made], [])
     p.require(len(made.updates) <= len(node.writes))
     lowered = dict(zip(node.writes, made.updates))
     for var, value in zip(results, made.results):

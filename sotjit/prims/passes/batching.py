@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Hashable, Sequence
 
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Box
 from sotjit.prims.build import Expr
+from sotjit.prims.computation import Computation
 
 
 def _step_of(product: Expr) -> tuple[Expr, int] | None:
@@ -28,20 +29,24 @@ def _step_of(product: Expr) -> tuple[Expr, int] | None:
     return None
 
 
-def batch_steps(results: Iterable[Expr]) -> dict[Expr, Expr]:
-    """An equal value for each that the results need."""
-    values = p.reachable(results)
-    steps = {value: found for value in values if (found := _step_of(value))}
+def batch_steps(computation: Computation) -> Computation:
+    steps = {x: found for x in p.reachable(computation.results) if (found := _step_of(x))}
     keys = {value: (step.args[0], value.args[1], axis) for value, (step, axis) in steps.items()}
     counts = collections.Counter(keys.values())
-    products: dict[object, Expr] = {}
-    new: dict[Expr, Expr] = {}
-    for value in values:
-        key = keys.get(value)
-        if key and counts[key] == key[0].shape[key[2]]:
-            product = products.setdefault(key, p.matmul(new[key[0]], new[key[1]]))
-            step = p.narrow(product, key[2], steps[value][0].attrs_as(Box).starts[key[2]], 1)
-            product.half, new[value] = value.half, p.reshape(step, value.shape)
-        else:
-            new[value] = value.with_args(new[arg] for arg in value.args) if value.args else value
-    return new
+    batched = {x: key for x, key in keys.items() if counts[key] == key[0].shape[key[2]]}
+    if not batched:
+        return computation
+    products: dict[Hashable, Expr] = {}
+
+    def edges(value: Expr) -> Sequence[Expr]:
+        return batched[value][:2] if value in batched else value.args
+
+    def rule(value: Expr, args: Sequence[Expr]) -> Expr | None:
+        if value not in batched:
+            return None
+        (step, axis), product = steps[value], products.setdefault(batched[value], p.matmul(*args))
+        product.half = value.half
+        start = step.attrs_as(Box).starts[axis]
+        return p.reshape(p.narrow(product, axis, start, 1), value.shape)
+
+    return computation.rewritten(rule, edges=edges)

@@ -1,0 +1,55 @@
+"""The list of passes between lowering and scheduling."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Container, Iterable
+from typing import TypeAlias
+
+from sotjit import config
+from sotjit.backends.native.precision import store_in_half
+from sotjit.prims import printer, verifier
+from sotjit.prims.build import Expr
+from sotjit.prims.computation import Computation
+from sotjit.prims.passes.attention import fuse_attention
+from sotjit.prims.passes.batching import batch_steps
+from sotjit.prims.passes.differentiation import add_gradients
+from sotjit.prims.passes.freezing import fold_scales, hoist_constants
+from sotjit.prims.passes.simplify import simplify
+
+Pass: TypeAlias = Callable[[Computation], Computation]
+
+# A pass that has nothing to do under the computation's options gives back the same object.
+PASSES: tuple[Pass, ...] = (
+    fuse_attention,  # Before the gradients, as the fused primitive's needs far less memory.
+    add_gradients,
+    simplify,  # This drops the markers, so what follows does not change any gradient rule.
+    batch_steps,
+    store_in_half,
+    fold_scales,
+    hoist_constants,
+)
+
+
+def run(computation: Computation) -> Computation:
+    _inspect(computation, "lowering")
+    for each in PASSES:
+        before, computation = computation, each(computation)
+        if computation is not before:
+            _inspect(computation, each.__name__)
+    if (log := config.logger("prims")).isEnabledFor(logging.INFO):
+        log.info("%s", printer.render(computation))
+    return computation
+
+
+def check_values(results: Iterable[Expr], inputs: Container[Expr], after: str) -> None:
+    """For the gradients of gradients, which are in no computation."""
+    if config.switch("SOTJIT_CHECK_PASSES"):
+        verifier.verify_values(results, inputs, after)
+
+
+def _inspect(computation: Computation, after: str) -> None:
+    if (log := config.logger("passes")).isEnabledFor(logging.INFO):
+        log.info("after %s: %s", after, printer.render(computation))
+    if config.switch("SOTJIT_CHECK_PASSES"):
+        verifier.verify(computation, after)

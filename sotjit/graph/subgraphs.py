@@ -1,0 +1,39 @@
+"""Takes some of a graph's nodes as a graph of their own, and puts a call in their place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Sequence
+
+from sotjit.graph.ir import Graph, Node, Var
+
+
+def extract(
+    graph: Graph,
+    nodes: Sequence[Node],
+    wanted: Container[Var],
+    reads: Callable[[Node], Iterable[Var]] = lambda node: node.inputs,
+) -> Graph:
+    """Its inputs are what the nodes read and do not make, and its outputs what is `wanted`."""
+    made = dict.fromkeys(var for node in nodes for var in node.outputs if var)
+    inputs = dict.fromkeys(var for node in nodes for var in reads(node) if var not in made)
+    outputs = [var for var in made if var in wanted]
+    parameters = [var for var in graph.parameters if var in inputs]
+    return Graph([*inputs], graph.symbols, [*nodes], outputs, graph.grad_enabled, parameters)
+
+
+def leading_to(
+    nodes: Sequence[Node], results: Iterable[Var], known: Container[Var] = ()
+) -> list[Node]:
+    """Those of the nodes that the results come from, not looking behind `known` tensors."""
+    needed, found = set(results), []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs):
+            found.append(node)
+            needed.update(var for var in node.inputs if var not in known)
+    return found[::-1]
+
+
+def call_of(subgraph: Graph, name: str, run: Callable[..., object]) -> Node:
+    """A node that calls the compiled subgraph."""
+    arguments = (*subgraph.inputs, *subgraph.symbols)
+    return Node(name, run, arguments, {}, None, tuple(subgraph.outputs), subgraph.grad_enabled)

@@ -1,0 +1,78 @@
+"""A graph as primitives: what each pass takes and gives."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from sotjit.graph.ir import Var
+from sotjit.prims import build as p
+from sotjit.prims.build import Edges, Expr
+from sotjit.prims.rewriting import Rule, rewrite
+
+
+class Gradients(NamedTuple):
+    """The backward pass of one gradient boundary, whose own gradient is the input `seed`."""
+
+    seed: Expr
+    values: Mapping[Var, Expr]  # By the inputs and earlier boundaries that they belong to.
+    differentiable: Sequence[Expr]  # The same with their markers, which passes leave alone.
+
+
+@dataclass(frozen=True)
+class Computation:
+    """A gradient boundary is a tensor that is one node for Paddle's autograd. Each is an output."""
+
+    inputs: Mapping[Var, Expr]
+    values: Mapping[Var, Expr]  # The last value of each tensor that is still computed.
+    outputs: Sequence[Var]
+    updated: Sequence[Var] = ()  # The inputs that get new contents.
+    checks: Sequence[Expr] = ()
+    # For each gradient boundary, in program order, the tensors that eager's backward pass reads.
+    kept: Mapping[Var, Set[Var]] = field(default_factory=dict)
+    parameters: Set[Var] = frozenset()  # The inputs that are a model's weights.
+    frozen: bool = False  # The parameters never change, and there is no gradient and no update.
+    half_dtype: str | None = None  # What the values that are marked `half` are stored in.
+
+    # Passes fill in these.
+    gradients: Mapping[Var, Gradients] = field(default_factory=dict)
+    # The tensor of each input and boundary, as the `differentiable` gradients know them.
+    names: Mapping[Expr, Var] = field(default_factory=dict)
+    # Further inputs, each with its value from the frozen parameters.
+    derived: Mapping[Expr, Expr] = field(default_factory=dict)
+
+    @property
+    def output_values(self) -> list[Expr]:
+        return [self.values[var] for var in self.outputs]
+
+    @property
+    def forward(self) -> list[Expr]:
+        return [*self.output_values, *(self.values[var] for var in self.updated), *self.checks]
+
+    @property
+    def backward(self) -> list[Expr]:
+        return [value for each in self.gradients.values() for value in each.values.values()]
+
+    @property
+    def results(self) -> list[Expr]:
+        return self.forward + self.backward
+
+    @property
+    def weights(self) -> list[Expr]:
+        return [value for var, value in self.inputs.items() if var in self.parameters]
+
+    def rewritten(
+        self, rule: Rule, known: Container[Expr] = (), edges: Edges = p.arguments
+    ) -> Computation:
+        """The same after `rewrite`, which also drops dead code."""
+        new = rewrite(self.results, rule, known, edges)
+        return replace(
+            self,
+            values={var: new[value] for var, value in self.values.items() if value in new},
+            checks=list(dict.fromkeys(new[check] for check in self.checks)),
+            gradients={
+                boundary: each._replace(values={var: new[g] for var, g in each.values.items()})
+                for boundary, each in self.gradients.items()
+            },
+        )

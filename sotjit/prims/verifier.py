@@ -1,0 +1,226 @@
+"""Checks that a computation is well formed. Sizes are compared as they were in the traced call."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Container, Iterable, Iterator
+from typing import TypeAlias
+
+from sotjit.graph.ir import Var
+from sotjit.graph.sizes import Size, hint
+from sotjit.prims import build as p
+from sotjit.prims import primitives as prims
+from sotjit.prims.attributes import (
+    Axes,
+    Axis,
+    Box,
+    Composite,
+    Contents,
+    Conv,
+    Parts,
+    Permutation,
+    Position,
+    Ramp,
+    Regrouping,
+)
+from sotjit.prims.build import Expr
+from sotjit.prims.computation import Computation
+from sotjit.prims.primitives import Kind, Primitive
+
+Sizes: TypeAlias = tuple[int, ...]
+
+
+class Malformed(AssertionError):
+    """A lowering or a pass has made something that the table of primitives does not allow."""
+
+
+def verify(computation: Computation, after: str) -> None:
+    """`after` names the pass that made it."""
+    _require_none(_faults(computation), after)
+
+
+def verify_values(results: Iterable[Expr], inputs: Container[Expr], after: str) -> None:
+    _require_none(_faults_in(results, inputs), after)
+
+
+def _require_none(faults: Iterator[str], after: str) -> None:
+    if fault := next(faults, None):
+        raise Malformed(f"after {after}: {fault}")
+
+
+def _faults(computation: Computation) -> Iterator[str]:
+    inputs = {*computation.inputs.values(), *computation.derived}
+    yield from _faults_in(computation.derived.values(), computation.weights)
+    yield from _faults_in(computation.forward, inputs)
+    forward = inputs.union(p.reachable(computation.forward))
+    for var, value in computation.values.items():
+        yield from _mismatch(value, var)
+    for boundary, (seed, gradients, _) in computation.gradients.items():
+        yield from _faults_in(gradients.values(), forward | {seed})
+        for var, value in [(boundary, seed), *gradients.items()]:
+            yield from _mismatch(value, var)
+
+
+def _mismatch(value: Expr, var: Var) -> Iterator[str]:
+    if (value.dtype, _sizes(value.shape)) != (var.meta.dtype, _sizes(var.meta.shape)):
+        yield f"{value} does not fit {var}: {var.meta}"
+
+
+def _faults_in(results: Iterable[Expr], known: Container[Expr]) -> Iterator[str]:
+    for value in p.reachable(results, known):
+        if value not in known and (fault := _fault(value)):
+            yield f"{value} of {list(value.args)} {fault}"
+
+
+def _fault(value: Expr) -> str | None:
+    prim, args = value.prim, value.args
+    most = math.inf if prim.optional is None else prim.arity + prim.optional
+    if prim is prims.INPUT:
+        return "is not an input of its program"
+    if not prim.arity <= len(args) <= most:
+        return "has the wrong number of arguments"
+    if not isinstance(value.attrs, prim.attrs or type(None)):
+        return f"has the wrong attributes: {value.attrs!r}"
+    if any(arg.serial >= value.serial for arg in args):
+        return "is older than an argument"
+    if not _dtypes_fit(value):
+        return "has the wrong dtypes"
+    rule = SHAPES.get(prim) or SHAPES[prim.kind]
+    if not rule(value, _sizes(value.shape), *(_sizes(arg.shape) for arg in args)):
+        return "has the wrong shape"
+    return None
+
+
+# The arguments whose dtype is fixed, by position. The others have the one that it computes in.
+_FIXED_DTYPES = {prims.WHERE: {0: "bool"}, prims.GATHER: {1: "int64"}, prims.SCATTER: {1: "int64"}}
+
+
+def _dtypes_fit(value: Expr) -> bool:
+    prim = value.prim
+    if prim is prims.CAST:
+        return value.dtype in prim.dtypes and value.args[0].dtype in prim.dtypes
+    if prim.compares and value.dtype != "bool":
+        return False
+    dtype, fixed = (value.args[0] if prim.compares else value).dtype, _FIXED_DTYPES.get(prim, {})
+    return dtype in prim.dtypes and all(
+        arg.dtype == fixed.get(at, dtype) for at, arg in enumerate(p.meaning(value))
+    )
+
+
+def _sizes(shape: Iterable[Size]) -> Sizes:
+    return tuple(map(hint, shape))
+
+
+def _inside(part: Sizes, box: Box, whole: Sizes) -> bool:
+    axes = zip(part, _sizes(box.starts), box.steps, whole)
+    return len(part) == len(box.starts) == len(box.steps) == len(whole) and all(
+        n == 0 or (0 <= start < length and 0 <= start + (n - 1) * step < length)
+        for n, start, step, length in axes
+    )
+
+
+def _regrouped(value: Expr, out: Sizes, x: Sizes) -> bool:
+    groups = value.attrs_as(Regrouping).groups
+    return math.prod(out) == math.prod(x) and all(
+        math.prod(x[axis] for axis in old) == math.prod(out[axis] for axis in new)
+        and (len(old) == 1 or value.prim is prims.MERGE)
+        for old, new in groups
+    )
+
+
+def _permuted(value: Expr, out: Sizes, x: Sizes) -> bool:
+    order = value.attrs_as(Permutation).order
+    return sorted(order) == list(range(len(x))) and out == tuple(x[axis] for axis in order)
+
+
+def _reduced(value: Expr, out: Sizes, x: Sizes) -> bool:
+    return out == tuple(1 if k in value.attrs_as(Axes).axes else n for k, n in enumerate(x))
+
+
+def _indexed(value: Expr, table: Sizes, elements: Sizes, index: Sizes) -> bool:
+    axis = value.attrs_as(Axis).axis
+    return elements == index and p.resized(table, axis) == p.resized(index, axis)
+
+
+def _assembled(value: Expr, out: Sizes, *parts: Sizes) -> bool:
+    boxes, overlap = value.attrs_as(Parts)
+    if len(boxes) != len(parts) or not all(_inside(*pair, out) for pair in zip(parts, boxes)):
+        return False
+    return (
+        sum(map(math.prod, parts)) == math.prod(out) if overlap == "disjoint" else parts[0] == out
+    )
+
+
+def _multiplied(value: Expr, out: Sizes, a: Sizes, b: Sizes) -> bool:
+    return min(len(a), len(b)) >= 2 and (
+        a[-1] == b[-2] and b[:-2] in ((), a[:-2]) and out == (*a[:-1], b[-1])
+    )
+
+
+def _attended(value: Expr, out: Sizes, q: Sizes, k: Sizes, v: Sizes, *mask: Sizes) -> bool:
+    return (
+        (q[:-2], q[-1], v[:-1]) == (k[:-2], k[-1], k[:-1])
+        and out == (*q[:-1], v[-1])
+        and all(each == (*q[:-1], k[-2]) for each in mask)
+    )
+
+
+def _convolved(value: Expr, out: Sizes, image: Sizes, weight: Sizes) -> bool:
+    window, groups = value.attrs_as(Conv)
+    return (
+        len(out) == len(image) == len(weight) == len(window.strides) + 2
+        and out[:2] == (image[0], weight[0])
+        and image[1] == weight[1] * groups
+    )
+
+
+def _pooled(value: Expr, out: Sizes, *images: Sizes) -> bool:
+    return all(len(image) == len(out) and image[:2] == out[:2] for image in images)
+
+
+def _extra(value: Expr, out: Sizes, _: Sizes) -> bool:
+    maker, number = value.args[0], value.attrs_as(Position).number
+    places = maker.prim.extra_results
+    return number < len(places) and out == _sizes(maker.args[places[number]].shape)
+
+
+def _composed(value: Expr, out: Sizes, result: Sizes, *others: Sizes) -> bool:
+    gradient = value.attrs_as(Composite).gradient
+    taken = [_sizes(each.shape) for each in gradient.parameters]
+    made = [_sizes(each.shape) for each in gradient.results]
+    return out == result and (not made or (taken[0], [*made, *taken[1:]]) == (out, [*others]))
+
+
+# Whether a value's shape, and then those of its arguments, fit. A primitive's own rule comes first.
+SHAPES: dict[Primitive | Kind, Callable[..., bool]] = {
+    Kind.POINTWISE: lambda value, out, *args: all(arg == out for arg in args),
+    Kind.REDUCTION: _reduced,
+    Kind.MARKER: lambda value, out, x, *_: out == x,
+    prims.ARRAY: lambda value, out: len(value.attrs_as(Contents).data) == value.nbytes,
+    prims.SCALAR: lambda value, out: out == (),
+    prims.CONST: lambda value, out: True,
+    prims.IOTA: lambda value, out: len(value.attrs_as(Ramp).steps) == len(out),
+    prims.EXPAND: lambda value, out, x: (
+        len(x) == len(out) and all(n in (1, m) for n, m in zip(x, out))
+    ),
+    prims.PERMUTE: _permuted,
+    prims.SLICE: lambda value, out, x: _inside(out, value.attrs_as(Box), x),
+    prims.SPLIT: _regrouped,
+    prims.MERGE: _regrouped,
+    prims.GATHER: lambda value, out, table, index: _indexed(value, table, out, index),
+    prims.SCATTER: _indexed,
+    prims.ASSEMBLE: _assembled,
+    prims.MATMUL: _multiplied,
+    prims.ATTENTION: _attended,
+    prims.ATTENTION_GRAD: lambda value, out, q, k, v, g, *mask: (
+        out == q and _attended(value, g, q, k, v, *mask)
+    ),
+    prims.CONV: _convolved,
+    prims.CONV_INPUT_GRAD: lambda value, out, g, weight: _convolved(value, g, out, weight),
+    prims.CONV_WEIGHT_GRAD: lambda value, out, image, g: _convolved(value, g, image, out),
+    prims.POOL: _pooled,
+    prims.POOL_GRAD: _pooled,
+    prims.EXTRA_RESULT: _extra,
+    prims.CHECK: lambda value, out, bad: out == () and math.prod(bad) == 1,
+    prims.CUSTOM: _composed,
+}
