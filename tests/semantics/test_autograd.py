@@ -74,7 +74,8 @@ def test_gradients_equal_eagers(fn, backend):
         loss.backward()
         seen.append([loss, x.grad, layer.weight.grad])
     assert all(all(map(same, tensors, seen[0])) for tensors in seen[1:])
-    assert sotjit.stats().graphs >= 1 and sotjit.stats().fallbacks == 0
+    assert sotjit.stats().graphs >= 1
+    assert sotjit.stats().fallbacks == (fn is with_counting_recompute)  # It uses saved-tensor hooks.
 
 
 @pytest.mark.parametrize("warm", [False, True])
