@@ -19,8 +19,9 @@ def compute_loss(x, labels, noise):
     return loss, accuracy
 
 
-for step in range(20):
-    loss, accuracy = compute_loss(x, labels, paddle.normal(std=0.9**step, shape=x.shape))
+for step in range(1, 21):
+    noise = sum(paddle.randn(x.shape) for _ in range(step)) / step
+    loss, accuracy = compute_loss(x, labels, noise)
     print(f"loss {loss.item():.3f}")
     loss.backward()
     optimizer.step()

@@ -13,7 +13,7 @@ labels = x[:, :4].argmax(axis=1)
 
 @paddle.jit.to_static
 def compute_loss(x, labels, step):
-    logits = model(x + paddle.normal(std=0.9**step, shape=x.shape))
+    logits = model(x + sum(paddle.randn(x.shape) for _ in range(step)) / step)
     if logits.abs().max() > 10:
         logits = logits / 2
     loss = F.cross_entropy(logits, labels)
@@ -22,7 +22,7 @@ def compute_loss(x, labels, step):
     return loss, accuracy
 
 
-for step in range(20):
+for step in range(1, 21):
     loss, accuracy = compute_loss(x, labels, step)
     loss.backward()
     optimizer.step()

@@ -73,7 +73,7 @@ def logger(topic: str) -> logging.Logger:
 
 def apply_environment() -> None:
     """Reject misspelt variables, and send the topics of SOTJIT_LOG to standard error."""
-    for name in ("SOTJIT_DISABLE", "SOTJIT_STRICT", "SOTJIT_VERIFY", "SOTJIT_CHECK_PASSES"):
+    for name in ("SOTJIT_DISABLE", "SOTJIT_STRICT", "SOTJIT_VERIFY", "SOTJIT_SELF_CHECK"):
         switch(name)
     num_threads()
     for topic in filter(None, map(str.strip, os.environ.get("SOTJIT_LOG", "").lower().split(","))):

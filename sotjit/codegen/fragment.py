@@ -68,12 +68,10 @@ class FragmentWriter:
             *(out(self.t.heap.inputs[var]) for var in graph.inputs),
             *map(out, graph.symbols),
         ]
-        undo, saved = recorder.undo, "None"
+        undo, effects, saved = recorder.effects.undo, recorder.effects.so_far, "None"
         if undo and (undo.written or undo.drew):
             saved = f"{hold(recovery.checkpoint)}({undo.drew}, {', '.join(map(out, undo.written))})"
-        repeatable = (
-            not (recorder.effects.written or recorder.effects.drew) and recorder.effects.possible
-        )
+        repeatable = effects.possible and not (effects.written or effects.drew)
         recover = recovery.Recovery(plain, undo is not None, repeatable, name)
         callee = profiled(self.writer, run, name)
         return [

@@ -5,9 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from sotjit.graph.ir import Graph, Node, Var
-
-_VIEWS = ("transpose", "getitem", "slice", "unbind", "detach")
-_RESHAPES = ("reshape", "view_shape", "flatten", "squeeze", "unsqueeze")
+from sotjit.graph.records import View, Writes
 
 
 @dataclass(eq=False)
@@ -24,27 +22,43 @@ class Memory:
         """The first tensor to have it."""
         return next(iter(self.tensors))
 
+    @property
+    def is_written(self) -> bool:
+        return any(node.op.writes is not Writes.FLAG for node in self.writes)
 
-def memories(graph: Graph) -> dict[Var, Memory]:
-    """The memory of each tensor."""
-    found = {var: Memory({var: var}) for var in graph.inputs}
-    strided: set[Var] = set()
-    for node in graph.nodes:
+
+class Memories(dict[Var, Memory]):
+    """The memory of each tensor. One that no node has made has its own."""
+
+    def __init__(self) -> None:
+        self.strided: set[Var] = set()
+
+    def __missing__(self, var: Var) -> Memory:
+        return self.setdefault(var, Memory({var: var}))
+
+    def add(self, node: Node) -> None:
         results = [var for var in node.outputs if var]
-        for var in node.writes:  # A subgraph may lack one whose old contents are not read.
-            found.setdefault(var, Memory({var: var})).writes.append(node)
+        for var in node.writes:
+            self[var].writes.append(node)
         if not (node.views and (inputs := node.inputs)):
-            found.update((var, Memory({var: var})) for var in results)
-            continue
+            self.update((var, Memory({var: var})) for var in results)
+            return
         source = (node.writes or inputs)[0]
-        memory = found[source]
+        memory, view = self[source], node.op.view if len(inputs) == 1 and not node.writes else None
         if not node.writes:
             memory.views.append(node)
-        always = len(inputs) == 1 and node.name in _VIEWS
-        sure = always or (len(inputs) == 1 and node.name in _RESHAPES and source not in strided)
-        strided.update(results if always else ())
+        always = view in (View.ALIAS, View.STRIDED)
+        sure = always or (view is View.RESHAPE and source not in self.strided)
+        self.strided.update(results if always else ())
         for var in results:
-            found[var], memory.tensors[var] = memory, memory.tensors[source] if sure else var
+            self[var], memory.tensors[var] = memory, memory.tensors[source] if sure else var
+
+
+def memories(graph: Graph) -> Memories:
+    found = Memories()
+    found.update((var, Memory({var: var})) for var in graph.inputs)
+    for node in graph.nodes:
+        found.add(node)
     return found
 
 

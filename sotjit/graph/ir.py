@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from sotjit.graph.dtypes import FLOATS
+from sotjit.graph.records import UNRECORDED, Op
 from sotjit.graph.sizes import Sym
 
 
@@ -49,10 +51,10 @@ class Marks(NamedTuple):
 class Node:
     """One eager call, `target(*args, **kwargs)`, where `Var`s and `Sym`s stand in for values.
 
-    `name` and `params` say the same in the canonical form of `graph.signatures`; `params` is None
-    for a call that has no such form. `outputs` matches the leaves of the call's result, with None
-    for a leaf that is no tensor. An in-place call returns the very object that it wrote, and
-    the graph then knows that object by the new `Var`.
+    `name` and `params` say the same in the form of its record `op`; `params` is None for a call
+    that has no such form. `outputs` matches the leaves of the call's result, with None for a leaf
+    that is no tensor. An in-place call returns the very object that it wrote, and the graph then
+    knows that object by the new `Var`.
     """
 
     name: str
@@ -69,10 +71,24 @@ class Node:
     marks: Marks = Marks()
     filename: str = ""
     lineno: int = 0
+    op: Op = UNRECORDED
 
     @property
     def inputs(self) -> list[Var]:
         return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Var)]
+
+    @property
+    def kept(self) -> list[Var]:
+        """The tensors that must not change between the eager call and its gradient."""
+        outputs, inputs = [var for var in self.outputs if var], self.inputs
+        if not self.grad_enabled or all(var.meta.stop_gradient for var in outputs):
+            return []
+        keeps, dtype = self.op.keeps.split(), outputs[0].meta.dtype
+        named = inputs if "inputs" in keeps else [(self.params or {}).get(name) for name in keeps]
+        # Masks and indices are always kept. Of a promoted input, only its converted copy is.
+        held = [var for var in named if isinstance(var, Var) and var.meta.dtype == dtype]
+        held += [var for var in inputs if var.meta.dtype not in FLOATS]
+        return held + (outputs[:1] if "output" in keeps else [])
 
     @property
     def index(self) -> int | None:
@@ -118,8 +134,8 @@ class Compiled:
 
 
 def leaves(tree: Any) -> Iterator[Any]:
-    """The leaves of nested lists, tuples, dicts and slices."""
-    if isinstance(tree, list | tuple):
+    """The leaves of nested lists, tuples, dicts and slices. A `Meta` is a leaf."""
+    if isinstance(tree, list | tuple) and not isinstance(tree, Meta):
         for item in tree:
             yield from leaves(item)
     elif isinstance(tree, dict):
@@ -132,7 +148,7 @@ def leaves(tree: Any) -> Iterator[Any]:
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """A copy of `tree` with `function` applied to each of its leaves."""
-    if isinstance(tree, list | tuple):
+    if isinstance(tree, list | tuple) and not isinstance(tree, Meta):
         items = [map_leaves(function, item) for item in tree]
         return items if isinstance(tree, list) else tuple(items)
     if isinstance(tree, dict):

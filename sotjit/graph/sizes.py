@@ -13,8 +13,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-Number: TypeAlias = "int | float | Sym"
-Size: TypeAlias = "int | Sym"
 Terms: TypeAlias = "dict[tuple[Sym, ...], int]"  # A product of atoms, to its coefficient.
 
 # Each operation's meaning and its spelling as Python source.
@@ -97,6 +95,11 @@ class Sym:
 
     def __neg__(self) -> Any:
         return apply("neg", self)
+
+
+Number: TypeAlias = int | float | Sym
+Size: TypeAlias = int | Sym
+Shape: TypeAlias = tuple[Size, ...]
 
 
 def symbol(name: str, value: int | float, low: float = -math.inf) -> Sym:

@@ -7,8 +7,10 @@ from collections.abc import Callable, Mapping
 from types import GeneratorType
 from typing import Any, NamedTuple
 
+from sotjit import config
 from sotjit.config import Options
 from sotjit.cpython.decode import decode
+from sotjit.graph.builder import GraphBuilder
 from sotjit.guards.names import ARGS, KWARGS
 from sotjit.guards.shapes import Shapes
 from sotjit.guards.sources import Call, Item, Name
@@ -46,14 +48,16 @@ class Interpreter(Tracer):
         self,
         handlers: Mapping[str, Handler],
         shapes: Shapes,
-        outcomes: list[Any],
+        observed: dict[int, Any],
         entry: Origin,
         stop: int | None,
         options: Options,
     ) -> None:
         self.handlers, self.entry, self.stop, self.options = handlers, entry, stop, options
-        self.heap = Heap(shapes, self.origin)
-        self.recorder = Recorder(self, outcomes)
+        checks = config.switch("SOTJIT_SELF_CHECK")
+        builder = GraphBuilder(shapes, observed, loosens=not options.full_graph, checks=checks)
+        self.heap = Heap(shapes, builder, self.origin, getattr(options.backend, "shape_of", None))
+        self.recorder = Recorder(self)
         self.frames: list[Frame] = []
         self.generators: list[Generator] = []
         self.steps = 0

@@ -14,22 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from paddle.base import core
 
-from sotjit.graph import signatures
 from sotjit.graph.ir import Node, Var, leaves
+from sotjit.graph.ops.products import transposes
+from sotjit.graph.records import Splits
 
 Shape = tuple[int, ...]
 Dims = tuple[int | None, ...]
-
-RESHAPES = ("reshape", "flatten", "squeeze", "unsqueeze")
-_POINTWISE = (
-    *signatures.UNARY,
-    *signatures.BINARY,
-    *"""add_n cast celu clip dropout elu full_like gelu hardshrink hardsigmoid hardtanh leaky_relu
-    lerp masked_fill mish pow round scale selu softplus softshrink where""".split(),
-    *"bce_loss huber_loss kldiv_loss log_loss sigmoid_cross_entropy_with_logits".split(),
-)
-_ADDITIVE = ("sum", "mean", "mean_all", "identity_loss")
-_REDUCTIONS = (*signatures.REDUCTIONS, *_ADDITIVE, "prod", "logsumexp", "argmax", "argmin")
 
 
 class Axis(NamedTuple):
@@ -47,15 +37,10 @@ def operands(node: Node) -> list[Var]:
     return [leaf for leaf in leaves(node.params) if isinstance(leaf, Var)]
 
 
-def is_mean(node: Node) -> bool:
-    reduction = (node.params or {}).get("reduction")
-    return node.name in ("mean", "mean_all") or (node.name == "identity_loss" and reduction == 1)
-
-
 def axes_of(node: Node) -> list[Axis]:
     """In the order of the result's dimensions, and then the summed ones."""
-    finder, result = _FINDERS.get(node.name), node.outputs[0] if node.outputs else None
-    if not finder or not result or node.random or (node.params is None and finder != _pointwise):
+    finder, result = _FINDERS.get(node.op.splits), node.outputs[0] if node.outputs else None
+    if not finder or not result or node.random or node.params is None:
         return []
     shapes, out = [var.meta.shape for var in operands(node)], result.meta.shape
     if any({None, 0} & set(shape) for shape in (*shapes, out)):
@@ -109,9 +94,7 @@ def _probe(rule: str, shapes: tuple[Shape, ...], *attributes: Any) -> Found:
 
 
 def _pointwise(node: Node, shapes: list[Shape], out: Shape) -> Found:
-    if not all(_broadcasts(shape, out) for shape in shapes) or (
-        node.name == "kldiv_loss" and not out
-    ):
+    if not all(_broadcasts(shape, out) for shape in shapes):
         return []
     pairs = [{dim: inputs[1] for inputs, dim in _probe("add", (out, shape))} for shape in shapes]
     split = [dim for dim, size in enumerate(out) if size > 1]
@@ -124,8 +107,8 @@ def _broadcasts(shape: Shape, out: Shape) -> bool:
 
 
 def _product(node: Node, shapes: list[Shape], out: Shape) -> Found:
-    (x, y, *bias), params = shapes, node.params or {}
-    flips = (len(s) > 1 and bool(params.get(f"transpose_{k}")) for k, s in zip("xy", (x, y)))
+    x, y, *bias = shapes
+    flips = (len(shape) > 1 and flip for shape, flip in zip(shapes, transposes(node)))
     found = _probe("matmul", (x, y), *flips)
     if not bias:
         return found
@@ -145,15 +128,13 @@ def _transpose(node: Node, shapes: list[Shape], out: Shape) -> Found:
 
 def _reduction(node: Node, shapes: list[Shape], out: Shape) -> Found:
     params, rank = node.params or {}, len(shapes[0])
-    if node.name == "identity_loss" and params["reduction"] == 2:
-        return _pointwise(node, shapes, out)
     if len(shapes) > 1 or not rank:
         return []
-    axis = None if params.get("flatten") or params.get("reduce_all") else params.get("axis")
+    axis = None if params.get("reduce_all") else params.get("axis")
     dims = [] if axis is None else np.ravel(axis).tolist()
     reduced = tuple(sorted({dim % rank for dim in dims} or range(rank)))
     found = _probe("sum", (shapes[0],), reduced, bool(params.get("keepdim")))
-    return [(inputs, dim) for inputs, dim in found if dim is not None or node.name in _ADDITIVE]
+    return [(inputs, dim) for inputs, dim in found if dim is not None or node.op.adds_up]
 
 
 def _softmax(node: Node, shapes: list[Shape], out: Shape) -> Found:
@@ -165,11 +146,11 @@ def _softmax(node: Node, shapes: list[Shape], out: Shape) -> Found:
     return [(inputs * len(shapes), dim) for inputs, dim in found]
 
 
-_FINDERS: dict[str, Callable[[Node, list[Shape], Shape], Found]] = {
-    **dict.fromkeys(_POINTWISE, _pointwise),
-    **dict.fromkeys(("matmul", "bmm", "linear"), _product),
-    **dict.fromkeys(RESHAPES, _reshape),
-    **dict.fromkeys(_REDUCTIONS, _reduction),
-    **dict.fromkeys(("softmax", "log_softmax", "cross_entropy_with_softmax"), _softmax),
-    "transpose": _transpose,
+_FINDERS: dict[Splits | None, Callable[[Node, list[Shape], Shape], Found]] = {
+    Splits.POINTWISE: _pointwise,
+    Splits.PRODUCT: _product,
+    Splits.RESHAPE: _reshape,
+    Splits.TRANSPOSE: _transpose,
+    Splits.REDUCTION: _reduction,
+    Splits.SOFTMAX: _softmax,
 }

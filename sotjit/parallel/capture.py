@@ -50,8 +50,15 @@ def among(graph: Graph, tensors: Sequence[Any], chosen: Sequence[Any]) -> frozen
     return frozenset(var for var, tensor in zip(graph.inputs, tensors) if id(tensor) in ids)
 
 
-def _backend(graph: Graph) -> Callable[..., Sequence[Any]]:
-    return lambda *tensors: _current.run(graph, tensors)
+class _Backend:
+    """Each one has a cache of its own."""
+
+    def __call__(self, graph: Graph) -> Callable[..., Sequence[Any]]:
+        return lambda *tensors: _current.run(graph, tensors)
+
+    @staticmethod
+    def shape_of(tensor: Any) -> list[int]:
+        return list(_current.shapes.get(id(tensor), tensor.shape))
 
 
 class Captured:
@@ -59,9 +66,8 @@ class Captured:
 
     def __init__(self, target: Callable[..., Any]) -> None:
         self._target = target
-        # A backend of its own gives it a cache of its own.
         self._translated = symbolic_translate(
-            target, backend=functools.partial(_backend), full_graph=True, dynamic=False
+            target, backend=_Backend(), full_graph=True, dynamic=False
         )
         if self._translated is target:
             raise PlanError("this needs a traced graph, so it cannot run under SOTJIT_DISABLE")
@@ -83,39 +89,22 @@ class Captured:
         kwargs: dict[str, Any],
     ) -> Any:
         """The traced code sees each tensor of `shapes` at that shape. `runner` sees it as it is."""
-        hidden = [(tensor, _disguise(tensor, shape)) for tensor, shape in shapes]
         ran = []
 
-        def restore() -> None:
-            while hidden:
-                tensor, data = hidden.pop()
-                data._share_underline_tensor_to(tensor)
-
         def run(graph: Graph, tensors: Sequence[Any]) -> Sequence[Any]:
-            restore()
             ran.append(graph)
             try:
                 return runner(graph, tensors)
             except Exception as error:
                 raise _Escape(error) from None
 
-        _current.run = run
+        _current.run, _current.shapes = run, {id(tensor): shape for tensor, shape in shapes}
         try:
             result = self._translated(*args, **kwargs)
         except _Escape as escape:
             raise escape.args[0] from escape.args[0].__cause__
         finally:
-            _current.run = None
-            restore()
+            _current.run, _current.shapes = None, {}
         if len(ran) != 1:
             raise PlanError(f"{self._target!r} gave {len(ran)} graphs, but this needs exactly one")
         return result
-
-
-def _disguise(tensor: Any, shape: Sequence[int]) -> Any:
-    """Make it repeat its first element at that shape, with no new memory. Returns its real data."""
-    data = tensor.detach()
-    if 0 not in data.shape:
-        corner = data[(slice(1),) * data.ndim].clone()
-        corner.as_strided(list(shape), [0] * len(shape))._share_underline_tensor_to(tensor)
-    return data

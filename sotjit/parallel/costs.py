@@ -6,6 +6,8 @@ import math
 from collections.abc import Collection
 
 from sotjit.graph.ir import Node, Var
+from sotjit.graph.ops.products import transposes
+from sotjit.graph.records import Splits
 from sotjit.parallel.axes import operands
 from sotjit.parallel.layouts import Layout
 
@@ -20,9 +22,9 @@ def _elements(var: Var) -> int:
 def compute(node: Node, ways: int) -> float:
     results = [var for var in node.outputs if var]
     work = max(map(_elements, node.inputs + results), default=0)
-    if node.name in ("matmul", "bmm", "linear") and node.params:
+    if node.op.splits is Splits.PRODUCT and node.params:
         shape = operands(node)[0].meta.shape
-        depth = shape[-2 if node.params.get("transpose_x") and len(shape) > 1 else -1]
+        depth = shape[-2 if transposes(node)[0] and len(shape) > 1 else -1]
         work = 2 * _elements(results[0]) * (depth or 1)
     trained = any(not var.meta.stop_gradient for var in results)
     return work * (3 if trained else 1) / ways

@@ -14,6 +14,8 @@ from paddle.base.framework import EagerParamBase
 from sotjit.backends import eager
 from sotjit.graph import aliases
 from sotjit.graph.ir import Graph, Node, Var, leaves, map_leaves
+from sotjit.graph.ops.products import transposes
+from sotjit.graph.records import Splits
 from sotjit.parallel import axes, layouts, ranks, resharding
 from sotjit.parallel.capture import Captured, among, batch_of
 from sotjit.parallel.layouts import Layout
@@ -204,18 +206,15 @@ class _ShardedGraph:
 def call_on_pieces(node: Node, choice: Choice, pieces: Sequence[Any]) -> Any:
     """One rank's share of the node's work, from its pieces of the operands."""
     if choice.ways > 1:
-        params, layout, result = node.params or {}, choice.outputs[0], node.outputs[0]
+        layout, result = choice.outputs[0], node.outputs[0]
         assert layout and result
         addends = math.prod(split.ways for split in layout.summed)
-        if node.name in axes.RESHAPES:
+        if node.op.splits is Splits.RESHAPE:
             return pieces[0].reshape(layout.local_shape(result.meta.shape))
-        if node.name in ("matmul", "bmm"):
-            flips = (bool(params.get(f"transpose_{name}")) for name in "xy")
-            return _C_ops.matmul(*pieces, *flips)
-        if node.name == "linear":
-            product = _C_ops.matmul(pieces[0], pieces[1], False, False)
+        if node.op.splits is Splits.PRODUCT:
+            product = _C_ops.matmul(pieces[0], pieces[1], *transposes(node))
             return product + pieces[2] / addends if len(pieces) > 2 else product
-        if axes.is_mean(node) and addends > 1:
+        if node.op.adds_up == "mean" and addends > 1:
             return _call(node, pieces) / addends
     return _call(node, pieces)
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from sotjit.graph.ir import Node
+from sotjit.graph.records import Splits
 from sotjit.parallel.axes import Axis, operands
 from sotjit.parallel.capture import PlanError, where
 from sotjit.parallel.layouts import WHOLE, Layout, Split
@@ -73,7 +74,7 @@ def strategy_of(node: Node, choice: Choice) -> Strategy:
 
 def _arity(node: Node) -> int:
     """A Linear's bias follows from its weight."""
-    return 2 if node.name == "linear" else len(operands(node))
+    return 2 if node.op.splits is Splits.PRODUCT else len(operands(node))
 
 
 def users_choices(axes: dict[Node, list[Axis]], devices: int) -> dict[Node, Choice]:
@@ -105,7 +106,7 @@ def _ways(node: Node, axes: Sequence[Axis], strategy: Strategy, devices: int) ->
         return PlanError(f"{where(node)}: the strategy {strategy} {problem}")
 
     shapes, given = [var.meta.shape for var in operands(node)[: _arity(node)]], list(strategy)
-    if node.name == "cross_entropy_with_softmax" and node.params and len(given) == 2:
+    if node.op.splits is Splits.SOFTMAX and node.params and len(given) == len(shapes) == 2:
         if len(given[1]) == len(shapes[1]) - 1:  # Paddle has given the label a dimension of 1.
             at = node.params["axis"] % len(shapes[1])
             given[1] = (*given[1][:at], 1, *given[1][at:])

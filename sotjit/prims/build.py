@@ -14,6 +14,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from sotjit.graph import sizes
+from sotjit.graph.dtypes import FLOATS, ITEM_SIZES
 from sotjit.graph.sizes import Size, Sym
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import (
@@ -33,7 +34,6 @@ from sotjit.prims.attributes import (
     Softmax,
     Symbolic,
 )
-from sotjit.prims.dtypes import FLOATS, ITEM_SIZES
 from sotjit.prims.primitives import Kind, Primitive
 
 Shape: TypeAlias = "tuple[Any, ...]"

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sotjit.graph.dtypes import DTYPES, FLOATS, HALVES, INTEGERS, NUMBERS
 from sotjit.prims import attributes
-from sotjit.prims.dtypes import DTYPES, FLOATS, HALVES, INTEGERS, NUMBERS
 
 
 class Kind(enum.Enum):

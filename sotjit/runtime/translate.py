@@ -57,14 +57,14 @@ class _Stop:
 def translate(place: Place, state: list[Any], info: FragmentInfo) -> Fragment:
     """Trace, and at a break trace again up to the step before it. Fills `info` in."""
     entry = Origin(0, info.filename, info.lineno)
-    outcomes: list[Any] = []
+    observed: dict[int, Any] = {}
     stop: _Stop | None = None
     while True:
         shapes = Shapes(place.history, id(place), place.options.dynamic)
         visited: set[tuple[Listing, int]] = set()
         handlers = _noting(visited) if events.LISTENERS else HANDLERS
         t = Interpreter(
-            handlers, shapes, outcomes, entry, stop.step if stop else None, place.options
+            handlers, shapes, observed, entry, stop.step if stop else None, place.options
         )
         try:
             writer, step = _finish(t, place, _trace(t, place.positions, state), stop)

@@ -8,12 +8,13 @@ it outlives the fragment.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from sotjit.cpython._objects import MISSING, lookup
+from sotjit.graph.builder import GraphBuilder
 from sotjit.graph.ir import Var
 from sotjit.graph.sizes import Number, Sym
 from sotjit.guards.checks import Claim, Guards
@@ -30,6 +31,8 @@ class AbstractHeap(ABC):
 
     shapes: Shapes
     guards: Guards
+    builder: GraphBuilder
+    shape_of: Callable[[Any], Sequence[int]] | None  # For inputs, in place of their own shapes.
     origin: Callable[[], Origin]
     inputs: dict[Var, Any]  # The tensor for each input of the graph.
     mutated: dict[Object, None]

@@ -15,6 +15,7 @@ from paddle.base import core
 
 from sotjit.cpython._objects import MISSING, distinct, instance_dict, lookup
 from sotjit.cpython.flags import IMMUTABLE_TYPE
+from sotjit.graph.builder import GraphBuilder
 from sotjit.graph.ir import Var
 from sotjit.graph.sizes import Sym
 from sotjit.guards.checks import Claim, Equals, Exactly, HasType, Is
@@ -83,11 +84,17 @@ def _own_entry(cls: type, name: str) -> object:
 class Heap(AbstractHeap):
     resumed = False  # The trace starts after a break.
 
-    def __init__(self, shapes: Shapes, origin: Callable[[], Origin]) -> None:
+    def __init__(
+        self,
+        shapes: Shapes,
+        builder: GraphBuilder,
+        origin: Callable[[], Origin],
+        shape_of: Callable[[Any], list[int]] | None,
+    ) -> None:
+        self.builder, self.shape_of = builder, shape_of
         self.shapes, self.guards, self.origin = shapes, shapes.guards, origin
         self.externals: dict[int, Object] = {}
         self.inputs: dict[Var, Tensor] = {}
-        self.results = 0
         self.journal: list[tuple[str, tuple[Any, ...]]] = []
         self.mutated = {}
         self.unaliased: dict[Object, None] = {}  # No other source may lead to one of these.

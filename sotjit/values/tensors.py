@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import paddle
 
-from sotjit.graph.ir import Meta, Var
+from sotjit.graph import constants
+from sotjit.graph.builder import Handle
+from sotjit.graph.examples import CPU_ONLY, meta_of
+from sotjit.graph.ir import Var
 from sotjit.graph.sizes import Sym
 from sotjit.guards.checks import Claim, Equals, Is
 from sotjit.guards.sources import Attribute, Call, Method
@@ -16,62 +18,41 @@ from sotjit.steering import breaks
 from sotjit.steering.breaks import Break
 from sotjit.values.base import AbstractHeap, Builder, Constant, Object, Value
 
-CPU_ONLY = not (
-    paddle.is_compiled_with_cuda()
-    or paddle.is_compiled_with_xpu()
-    or paddle.device.get_all_custom_device_type()
-)
-
-
-@dataclass(eq=False)
-class Storage:
-    """Memory that a tensor and its possible views share. `owner` is the input that it came with."""
-
-    owner: Tensor | None = None
-    written: bool = False
-    detached: bool = False  # A detached tensor shares even its shape with the original.
-
 
 class Tensor(Object):
-    """`example` holds its data in the traced call, so that Paddle itself tells each op's result.
+    _handle: Handle | None = None
 
-    If it was computed from constants alone, `given` is not None: the example is then its value in
-    every call in which those symbols are the same. `formula` may give that value in terms of them.
-    """
+    @property
+    def handle(self) -> Handle:
+        """What the graph knows of it. The first use makes an external tensor an input."""
+        if self._handle is None:
+            self._handle = self._become_input()
+        return self._handle
 
-    example: Any = None
-    given: frozenset[Sym] | None = None
-    formula: Any = None
-    _var: Var | None = None
-
-    def __init__(self, heap: AbstractHeap, cls: type) -> None:
-        super().__init__(heap, cls)
-        self.storage = Storage()
+    @classmethod
+    def result(cls, heap: AbstractHeap, handle: Handle) -> Tensor:
+        tensor = cls(heap, paddle.Tensor)
+        tensor._handle = handle
+        return tensor
 
     @property
     def var(self) -> Var:
-        """Its name in the graph. The first use makes an external tensor an input."""
-        if self._var is None:
-            self._var = self._become_input()
-        return self._var
-
-    @var.setter
-    def var(self, var: Var) -> None:
-        self._var = var
+        return self.handle.var
 
     @property
     def shape(self) -> tuple[Any, ...]:
         return tuple(map(self.heap.shapes.simplify, self.var.meta.shape))
 
     @property
-    def is_known(self) -> bool:
-        return self.given is not None and not self.storage.written
+    def constant(self) -> constants.Constant | None:
+        """What it is, if it was computed from constants and sizes alone."""
+        return self.heap.builder.constant(self._handle) if self._handle else None
 
     @property
     def is_parameter(self) -> bool:
         return issubclass(self.cls, paddle.base.framework.EagerParamBase)
 
-    def _become_input(self) -> Var:
+    def _become_input(self) -> Handle:
         real, source, guards, raw = self.real, self.source, self.heap.guards, paddle.Tensor
         assert source
         empty = 0 in real.shape
@@ -79,16 +60,18 @@ class Tensor(Object):
             raise Break(breaks.UNSUPPORTED, "a sparse, distributed or uninitialised tensor")
         for test in ("is_dense",) if empty else ("is_dense", "_is_initialized"):
             guards.require(Claim(source, "is a dense tensor", Method(source, test)))
-        shape = self.heap.shapes.input_shape(source, list(real.shape), static=self.is_parameter)
+        shape_of = self.heap.shape_of
+        seen = list(shape_of(real) if shape_of else real.shape)
+        sizes = Call(shape_of, (source,)) if shape_of else Attribute(source, "shape")
+        shape = self.heap.shapes.input_shape(sizes, seen, static=self.is_parameter)
         guards.require(Is(Attribute(source, "dtype"), real.dtype))
         guards.require(Is(Attribute(source, "stop_gradient"), real.stop_gradient))
         if not CPU_ONLY:
             guards.require(Equals(Attribute(source, "_place_str"), real._place_str))
-        self.example = detached(real)
-        self.storage.owner = self
-        var = Var(f"x{len(self.heap.inputs)}", meta_of(real)._replace(shape=shape))
-        self.heap.inputs[var] = self
-        return var
+        data = real if seen == list(real.shape) else None
+        handle = self.heap.builder.input(meta_of(real)._replace(shape=shape), data)
+        self.heap.inputs[handle.var] = self
+        return handle
 
     def python(self) -> Any:
         raise Break(breaks.TENSOR_VALUE, "this call")
@@ -131,15 +114,3 @@ class Array(Object):
                 self, form, np.array, *self.formula.flat, self.contents.dtype, self.contents.shape
             )
         return out.define(self, "{}[0].copy('K')", (self.contents,))
-
-
-def meta_of(tensor: Any) -> Meta:
-    device = "cpu" if CPU_ONLY else tensor._place_str.removeprefix("Place(").removesuffix(")")
-    return Meta(tuple(tensor.shape), tensor.dtype.name.lower(), tensor.stop_gradient, device)
-
-
-def detached(tensor: Any) -> Any:
-    """The same data and `stop_gradient`, with no hooks and no autograd history."""
-    result = paddle.Tensor.detach(tensor)
-    result.stop_gradient = tensor.stop_gradient
-    return result

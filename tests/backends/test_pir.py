@@ -12,6 +12,7 @@ from sotjit.backends import selection
 from sotjit.backends.pir import program
 from sotjit.config import Options
 from sotjit.graph.ir import Graph, Meta, Node, Var
+from sotjit.graph.ops import OPS
 
 
 @pytest.fixture(autouse=True)
@@ -178,6 +179,8 @@ def test_other_threads_stay_eager_while_programs_are_built():
 
 def test_auto_picks_pir_for_other_devices(runs):
     x, y = (Var(name, Meta((2,), "float32", device="other:0")) for name in "xy")
-    graph = Graph([x], [], [Node("exp", paddle._C_ops.exp, (x,), {}, {"x": x}, (y,))], [y])
+    graph = Graph(
+        [x], [], [Node("exp", paddle._C_ops.exp, (x,), {}, {"x": x}, (y,), op=OPS["exp"])], [y]
+    )
     (result,) = selection.compile_graph(graph, Options()).run(paddle.zeros([2]))
     assert result.tolist() == [1, 1] and len(runs) == 1

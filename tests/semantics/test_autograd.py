@@ -75,7 +75,7 @@ def test_gradients_equal_eagers(fn, backend):
         seen.append([loss, x.grad, layer.weight.grad])
     assert all(all(map(same, tensors, seen[0])) for tensors in seen[1:])
     assert sotjit.stats().graphs >= 1
-    assert sotjit.stats().fallbacks == (fn is with_counting_recompute)  # It uses saved-tensor hooks.
+    assert sotjit.stats().fallbacks == (fn is with_counting_recompute)
 
 
 @pytest.mark.parametrize("warm", [False, True])

@@ -9,7 +9,6 @@ from sotjit.config import Options
 from sotjit.graph import aliases
 from sotjit.graph.ir import Graph, Node, Var
 from sotjit.prims import build as p
-from sotjit.prims import lowerings
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
 from sotjit.prims.lowerings import Lowering
@@ -66,7 +65,7 @@ def _kept(graph: Graph, owners: Mapping[Var, Var]) -> dict[Var, set[Var]]:
     held: dict[Var, set[Var]] = {owner: set() for owner in owners.values()}
     for node in graph.nodes:
         for owner in {owners[var] for var in node.outputs if var and var in owners}:
-            held[owner].update(bases.get(var, var) for var in lowerings.kept_by(node))
+            held[owner].update(bases.get(var, var) for var in node.kept)
     sharers: dict[Var, list[Var]] = {}
     for var, base in bases.items():
         sharers.setdefault(base, []).append(var)

@@ -15,13 +15,11 @@ from paddle import _C_ops
 
 from sotjit.backends.native import precision
 from sotjit.graph import aliases, subgraphs
+from sotjit.graph.dtypes import DTYPES
 from sotjit.graph.ir import Graph, Meta, Node, Var
+from sotjit.graph.records import View
 from sotjit.prims import build, lowerings
-from sotjit.prims.dtypes import DTYPES
 from sotjit.prims.lowerings import Lowering
-
-_DEPEND_ON_STRIDES = ("contiguous", "view_shape")
-_KEEP_CONTIGUOUS = ("reshape", "view_shape", "flatten", "squeeze", "unsqueeze", "contiguous")
 
 
 def _draw_mask(shape: list[int], rate: float, seed: int, fix_seed: bool) -> Any:
@@ -93,7 +91,7 @@ def _updates(node: Node) -> bool:
 def _observable(graph: Graph, native: Container[Node]) -> Iterator[Node]:
     """The views and writes for which a fresh copy would not do."""
     inputs, outputs, memories = set(graph.inputs), set(graph.outputs), aliases.memories(graph)
-    kept = {var for node in graph.nodes for var in lowerings.kept_by(node)}
+    kept = {var for node in graph.nodes for var in node.kept}
     # Any two inputs may overlap, so a write to one may show in a view of another.
     inputs_change = not all(_updates(node) for var in inputs for node in memories[var].writes)
     for memory in {each for each in memories.values() if each.views or each.writes}:
@@ -101,7 +99,7 @@ def _observable(graph: Graph, native: Container[Node]) -> Iterator[Node]:
         if memory.base in inputs:
             if views or not all(map(_updates, writes)):
                 yield from writes
-            yield from (x for x in views if inputs_change or x.name in _DEPEND_ON_STRIDES)
+            yield from (x for x in views if inputs_change or x.op.needs_strides)
         else:
             yield from (x for x in writes if views or _updates(x) or x.writes[0] in kept)
         returned = outputs.intersection(memory.tensors)
@@ -109,7 +107,7 @@ def _observable(graph: Graph, native: Container[Node]) -> Iterator[Node]:
         alone = memory.base not in inputs and len(returned) == 1
         if writes:
             yield from views
-        elif not (alone and all(x in native and x.name in _KEEP_CONTIGUOUS for x in path)):
+        elif not (alone and all(x in native and x.op.view is View.RESHAPE for x in path)):
             yield from path
 
 

@@ -44,12 +44,12 @@ def run(computation: Computation) -> Computation:
 
 def check_values(results: Iterable[Expr], inputs: Container[Expr], after: str) -> None:
     """For the gradients of gradients, which are in no computation."""
-    if config.switch("SOTJIT_CHECK_PASSES"):
+    if config.switch("SOTJIT_SELF_CHECK"):
         verifier.verify_values(results, inputs, after)
 
 
 def _inspect(computation: Computation, after: str) -> None:
     if (log := config.logger("passes")).isEnabledFor(logging.INFO):
         log.info("after %s: %s", after, printer.render(computation))
-    if config.switch("SOTJIT_CHECK_PASSES"):
+    if config.switch("SOTJIT_SELF_CHECK"):
         verifier.verify(computation, after)

@@ -13,15 +13,11 @@ import numpy as np
 from sotjit.backends import autograd, eager
 from sotjit.backends.pir.program import Forward, statically
 from sotjit.graph import aliases, subgraphs
+from sotjit.graph.dtypes import DTYPES, FLOATS
 from sotjit.graph.ir import Compiled, Graph, Node, Var, leaves
 from sotjit.graph.sizes import Sym, hint
-from sotjit.prims import lowerings
 
 MAX_SHAPES = 16  # Programs have fixed sizes. A segment keeps those of this many recent shapes.
-_DTYPES = ("bool", "int32", "int64", "float32", "float64")
-# They are about a tensor's identity or memory, which a program's values do not have.
-# And only eager has the second derivative of acos.
-_EAGER_ONLY = ("contiguous", "detach", "dropout", "empty", "rnn", "set_stop_gradient", "acos")
 
 
 def compile_graph(graph: Graph) -> Compiled:
@@ -64,11 +60,12 @@ def _is_pure(node: Node) -> bool:
         return False
     results = [var.meta for var in node.outputs if var]
     metas = [var.meta for var in node.inputs] + results
-    if any(meta.dtype not in _DTYPES or {None, 0} & set(meta.shape) for meta in metas):
+    if any(meta.dtype not in DTYPES or {None, 0} & set(meta.shape) for meta in metas):
         return False
     # Autograd is joined on the CPU only, and a view made without gradients still asks for one.
     joinable = node.grad_enabled and all(meta.device == "cpu" for meta in metas)
-    if node.name in _EAGER_ONLY or not (joinable or all(meta.stop_gradient for meta in results)):
+    joinable &= all(meta.stop_gradient or meta.dtype in FLOATS for meta in metas)
+    if not node.op.static or not (joinable or all(meta.stop_gradient for meta in results)):
         return False
     # PIR passes many numbers as float32, whatever the tensors are.
     single = all(meta.dtype == "float32" for meta in metas)
@@ -115,7 +112,7 @@ def _specialise(graph: Graph, numbers: tuple[Any, ...]) -> tuple[Forward, list[a
     base, bridges, saved = aliases.bases(graph), [], {}
     for result in (var for var in graph.outputs if not var.meta.stop_gradient):
         gradient, recipe = forward.gradient(result), _recipe(graph, result)
-        kept = {var for node in recipe.nodes for var in lowerings.kept_by(node)}
+        kept = {var for node in recipe.nodes for var in node.kept}
         watched = [var for var in kept | {base[var] for var in kept} if var in places]
         # The caller may overwrite any other tensor, so the program saves a copy of it.
         shared = {forward.values[var].id: places[var] for var in watched}

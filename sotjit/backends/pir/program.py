@@ -13,8 +13,10 @@ import paddle
 from paddle import pir
 from paddle.base import core, framework, libpaddle
 
-from sotjit.graph import signatures, sizes
+from sotjit.graph import sizes
 from sotjit.graph.ir import Graph, Node, Var, leaves, map_leaves
+from sotjit.graph.ops import products
+from sotjit.graph.records import Splits
 
 T = TypeVar("T")
 _OPS = libpaddle.pir.ops
@@ -274,13 +276,12 @@ def _results(op: Any) -> list[list[Any]]:
 def _call(node: Node, convert: Callable[[Any], Any]) -> Any:
     """A static op may abort the process on arguments that it cannot parse, so none is guessed."""
     operands = map_leaves(convert, list((node.params or {}).values()))
-    if node.name == "linear":
-        product = _OPS.matmul(operands[0], operands[1], False, False)
-        return product if operands[2] is None else _binary("add", product, operands[2])
-    if node.name in signatures.BINARY:
+    if node.op.splits is Splits.PRODUCT:
+        x, y, *bias = (each for each in operands if isinstance(each, pir.Value))
+        product = _OPS.matmul(x, y, *products.transposes(node))
+        return _binary("add", product, *bias) if bias else product
+    if node.op.binary:
         return _binary(node.name, *operands)
-    if node.name == "matmul":
-        return _OPS.matmul(*operands)
     if node.target is not getattr(_OPS, node.name, None):
         raise Inexpressible(node.name)
     args, kwargs = map_leaves(convert, (node.args, node.kwargs))

@@ -1,11 +1,10 @@
 """Lowering rules, by family. Importing a family fills the table."""
 
 from sotjit.prims.lowerings import layers, movement, pointwise, products, recurrent, reductions
-from sotjit.prims.lowerings.table import Lowering, kept_by, lower, operands
+from sotjit.prims.lowerings.table import Lowering, lower, operands
 
 __all__ = [
     "Lowering",
-    "kept_by",
     "layers",
     "lower",
     "movement",

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from sotjit.graph.dtypes import FLOATS
 from sotjit.graph.ir import Meta
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr, Shape
-from sotjit.prims.dtypes import FLOATS
 from sotjit.prims.lowerings.movement import pick_slices
 from sotjit.prims.lowerings.table import Updating, lowers
 
@@ -58,7 +58,7 @@ def _channel_axis(x: Expr, data_format: str) -> int:
     return 1 if data_format.startswith("NC") else x.rank - 1
 
 
-@lowers("layer_norm", "x scale", FLOATS)
+@lowers("layer_norm", FLOATS)
 def layer_norm(
     x: Expr, scale: Expr | None, bias: Expr | None, epsilon: float, begin_norm_axis: int
 ) -> Expr:
@@ -67,14 +67,14 @@ def layer_norm(
     return _normalise(x, _over(range(first, x.rank)), epsilon, scale, bias, per).result
 
 
-@lowers("instance_norm", "inputs", FLOATS)
+@lowers("instance_norm", FLOATS)
 def instance_norm(x: Expr, scale: Expr | None, bias: Expr | None, epsilon: float) -> Expr:
     p.require(x.rank > 2)
     per = p.resized((1,) * x.rank, 1, x.shape[1])
     return _normalise(x, _over(range(2, x.rank)), epsilon, scale, bias, per).result
 
 
-@lowers("group_norm", "inputs output", FLOATS)
+@lowers("group_norm", FLOATS)
 def group_norm(
     x: Expr, scale: Expr | None, bias: Expr | None, epsilon: float, groups: int, data_format: str
 ) -> Expr:
@@ -93,7 +93,7 @@ def group_norm(
     return _normalise(x, average, epsilon, scale, bias, per).result
 
 
-@lowers("batch_norm", "inputs", FLOATS)
+@lowers("batch_norm", FLOATS)
 def batch_norm(
     x: Expr,
     mean: Expr,
@@ -126,7 +126,7 @@ def batch_norm(
     return Updating([result], updates)
 
 
-@lowers("embedding", "nothing", FLOATS)
+@lowers("embedding", FLOATS)
 def embedding(x: Expr, weight: Expr, padding_idx: int, sparse: bool) -> Expr:
     p.require(not (sparse and weight.tracked))
     rows = pick_slices(weight, x, 0, wrap=False)
@@ -135,19 +135,19 @@ def embedding(x: Expr, weight: Expr, padding_idx: int, sparse: bool) -> Expr:
     return p.where(p.reshape(x, (rows.shape[0], 1)).equals(padding_idx), 0, rows)
 
 
-@lowers("dropout", "nothing", FLOATS)
+@lowers("dropout", FLOATS)
 def dropout(x: Expr, rate: Any, is_test: bool, mode: str) -> Expr:
     """Outside training. In training, `partition` makes it a draw and an `apply_mask`."""
     p.require(is_test)
     return x if mode == "upscale_in_train" else x * (1 - p.single(rate))
 
 
-@lowers("apply_mask", "nothing", FLOATS)
+@lowers("apply_mask", FLOATS)
 def apply_mask(x: Expr, mask: Expr, kept: float) -> Expr:
     return p.custom(p.where(mask, x / kept, 0), [x], lambda g: [p.masked(g, mask) / kept])
 
 
-@lowers("nearest_interp bilinear_interp", "nothing", FLOATS)
+@lowers("nearest_interp bilinear_interp", FLOATS)
 def interpolate(
     x: Expr,
     scale_tensor: None,

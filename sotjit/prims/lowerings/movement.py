@@ -9,36 +9,36 @@ from typing import Any
 import numpy as np
 
 from sotjit.graph import sizes
+from sotjit.graph.dtypes import FLOATS, INTEGERS
 from sotjit.graph.ir import Meta, leaves
 from sotjit.graph.sizes import Sym
 from sotjit.prims import build as p
 from sotjit.prims.attributes import Box
 from sotjit.prims.build import Expr, Operand, Shape
-from sotjit.prims.dtypes import FLOATS, INTEGERS
 from sotjit.prims.lowerings.table import axes_of, lowers
 
 # Making tensors
 
 
-@lowers("full full_like", "nothing")
+@lowers("full full_like")
 def full(value: Operand, out: Meta) -> Expr:
     if isinstance(value, Expr):
         return p.broadcast(p.cast(p.reshape(p.detach(value), ()), out.dtype), out.shape)
     return p.const(value, out.dtype, out.shape)
 
 
-@lowers("zeros ones empty", "nothing")
+@lowers("zeros ones empty")
 def filled(name: str, out: Meta) -> Expr:
     return p.const(int(name == "ones"), out.dtype, out.shape)
 
 
-@lowers("arange", "nothing")
+@lowers("arange")
 def arange(start: Operand, step: Operand, out: Meta) -> Expr:
     first, stride = (full(x, out._replace(shape=())) for x in (start, step))
     return first + p.cast(p.iota(out.shape, 0), out.dtype) * stride
 
 
-@lowers("to_tensor", "nothing")
+@lowers("to_tensor")
 def to_tensor(data: Any, out: Meta) -> Expr:
     numbers = list(leaves(data))
     if any(isinstance(number, Sym) for number in numbers):
@@ -50,24 +50,24 @@ def to_tensor(data: Any, out: Meta) -> Expr:
         return p.array(contents.astype(out.dtype))
 
 
-@lowers("shape64", "nothing")
+@lowers("shape64")
 def shape(x: Expr, out: Meta) -> Expr:
     return to_tensor(list(x.shape), out)
 
 
-@lowers("numel", "nothing")
+@lowers("numel")
 def numel(x: Expr) -> Expr:
     return p.const(math.prod(x.shape), "int64")
 
 
-@lowers("one_hot", "nothing")
+@lowers("one_hot")
 def one_hot(x: Expr, out: Meta) -> Expr:
     labels = p.reshape(p.cast(x, "int64"), (*x.shape, 1))
     hot = p.cast(p.iota(out.shape, -1).equals(labels), out.dtype)
     return p.checked(hot, outside(labels, out.shape[-1]))
 
 
-@lowers("tril triu", "nothing")
+@lowers("tril triu")
 def triangle(x: Expr, diagonal: Any, name: str) -> Expr:
     column, limit = p.iota(x.shape, -1), p.iota(x.shape, -2) + diagonal
     return p.where(column <= limit if name == "tril" else column >= limit, x, 0)
@@ -76,29 +76,29 @@ def triangle(x: Expr, diagonal: Any, name: str) -> Expr:
 # Rearranging
 
 
-@lowers("reshape view_shape flatten squeeze unsqueeze assign clone contiguous detach", "nothing")
+@lowers("reshape view_shape flatten squeeze unsqueeze assign clone contiguous detach")
 def same_elements(x: Expr) -> Expr:
     p.require(isinstance(x, Expr))
     return x
 
 
-@lowers("set_stop_gradient", "nothing")
+@lowers("set_stop_gradient")
 def set_stop_gradient(x: Expr, out: Meta) -> Expr:
     p.require(out.stop_gradient and not x.tracked)
     return x
 
 
-@lowers("transpose", "nothing")
+@lowers("transpose")
 def transpose(x: Expr, perm: Sequence[int]) -> Expr:
     return p.permute(x, perm)
 
 
-@lowers("expand expand_as", "nothing")
+@lowers("expand expand_as")
 def expand(x: Expr, out: Meta) -> Expr:
     return p.broadcast(x, out.shape)
 
 
-@lowers("tile", "nothing")
+@lowers("tile")
 def tile(x: Expr, out: Meta) -> Expr:
     lengths = (1,) * (len(out.shape) - x.rank) + x.shape
     spaced = p.reshape(x, [n for length in lengths for n in (1, length)])
@@ -106,26 +106,26 @@ def tile(x: Expr, out: Meta) -> Expr:
     return p.broadcast(spaced, tuple(n for whole, part in pairs for n in (whole // part, part)))
 
 
-@lowers("repeat_interleave", "inputs")
+@lowers("repeat_interleave")
 def repeat_interleave(x: Expr, repeats: Any, axis: int) -> Expr:
     spaced = p.reshape(x, p.resized(x.shape, axis, x.shape[axis], 1))
     return p.broadcast(spaced, p.resized(x.shape, axis, x.shape[axis], repeats))
 
 
-@lowers("meshgrid", "inputs")
+@lowers("meshgrid")
 def meshgrid(xs: list[Expr], out: Meta) -> list[Expr]:
     lines = (p.resized((1,) * len(xs), axis, n) for axis, n in enumerate(out.shape))
     return [p.broadcast(p.reshape(x, line), out.shape) for x, line in zip(xs, lines)]
 
 
-@lowers("pixel_shuffle", "nothing")
+@lowers("pixel_shuffle")
 def pixel_shuffle(x: Expr, factor: int, data_format: str, out: Meta) -> Expr:
     axis = 1 if data_format == "NCHW" else 3
     split = p.reshape(x, p.resized(x.shape, axis, out.shape[axis], factor, factor))
     return p.permute(split, (0, 1, 4, 2, 5, 3))
 
 
-@lowers("flip", "nothing")
+@lowers("flip")
 def flip(x: Expr, axis: Any) -> Expr:
     p.require(axis != [])
     for each in axes_of(axis, x.rank):
@@ -133,7 +133,7 @@ def flip(x: Expr, axis: Any) -> Expr:
     return x
 
 
-@lowers("roll", "nothing")
+@lowers("roll")
 def roll(x: Expr, shifts: Any, axis: Any) -> Expr:
     if axis is None or axis == []:
         x, axis = p.reshape(x, (math.prod(x.shape),)), 0
@@ -144,18 +144,18 @@ def roll(x: Expr, shifts: Any, axis: Any) -> Expr:
     return x
 
 
-@lowers("concat", "nothing")
+@lowers("concat")
 def concat(xs: list[Expr], axis: int) -> Expr:
     p.require(isinstance(axis, int) and len({(x.dtype, x.rank) for x in xs}) == 1)
     return p.concat(xs, axis)
 
 
-@lowers("stack", "nothing")
+@lowers("stack")
 def stack(xs: list[Expr], axis: int, out: Meta) -> Expr:
     return concat([p.reshape(x, p.resized(out.shape, axis, 1)) for x in xs], axis)
 
 
-@lowers("split split_with_num", "nothing")
+@lowers("split split_with_num")
 def split(x: Expr, axis: int, outs: list[Meta]) -> list[Expr]:
     p.require(isinstance(axis, int))
     parts, start = [], 0
@@ -165,19 +165,19 @@ def split(x: Expr, axis: int, outs: list[Meta]) -> list[Expr]:
     return parts
 
 
-@lowers("unbind unstack", "nothing")
+@lowers("unbind unstack")
 def unbind(x: Expr, axis: int, outs: list[Meta]) -> list[Expr]:
     return [p.narrow(x, axis, index, 1) for index in range(len(outs))]
 
 
-@lowers("pad", "nothing")
+@lowers("pad")
 def pad(x: Expr, paddings: Sequence[Any], value: Any, out: Meta) -> Expr:
     p.require(all(sizes.bounds(amount)[0] >= 0 for amount in paddings))
     box = Box(tuple(paddings[::2]), (1,) * x.rank)
     return p.overwrite(p.const(value, x.dtype, out.shape), x, box)
 
 
-@lowers("pad3d", "nothing")
+@lowers("pad3d")
 def pad3d(
     x: Expr, paddings: Sequence[Any], mode: str, value: Any, data_format: str, out: Meta
 ) -> Expr:
@@ -257,7 +257,7 @@ def pick_slices(x: Expr, index: Expr, axis: int, wrap: bool = True) -> Expr:
     return _pick(x, p.reshape(index, flat), axis, wrap)
 
 
-@lowers("getitem", "nothing")
+@lowers("getitem")
 def getitem(x: Expr, index: Any | Expr, out: Meta) -> Expr:
     items = index if isinstance(index, tuple) else (index,)
     *before, last = items or (Ellipsis,)
@@ -267,7 +267,7 @@ def getitem(x: Expr, index: Any | Expr, out: Meta) -> Expr:
     return p.take(x, box, lengths)
 
 
-@lowers("setitem", "value")
+@lowers("setitem")
 def setitem(x: Expr, index: Any, value: Operand) -> Expr:
     box, lengths, final = _select(x.shape, index, None)
     part = p.cast(value, x.dtype) if isinstance(value, Expr) else p.const(value, x.dtype)
@@ -275,7 +275,7 @@ def setitem(x: Expr, index: Any, value: Operand) -> Expr:
     return p.overwrite(x, p.reshape(p.broadcast(part, final), lengths), box)
 
 
-@lowers("slice", "nothing")
+@lowers("slice")
 def slice_axes(
     x: Expr, axes: Sequence[int], starts: Sequence[Any], decrease_axis: Sequence[int], out: Meta
 ) -> Expr:
@@ -287,24 +287,24 @@ def slice_axes(
     return p.take(x, Box(tuple(first), (1,) * x.rank), shape)
 
 
-@lowers("gather index_select", "nothing")
+@lowers("gather index_select")
 def gather(x: Expr, index: Expr, axis: int) -> Expr:
     p.require(isinstance(axis, int))
     return pick_slices(x, index, axis)
 
 
-@lowers("take_along_axis", "nothing")
+@lowers("take_along_axis")
 def take_along_axis(x: Expr, index: Expr, axis: int) -> Expr:
     others = p.resized(index.shape, axis, x.shape[axis])
     return _pick(p.take(x, Box.along(x.rank), others), index, axis)
 
 
-@lowers("index_sample", "nothing")
+@lowers("index_sample")
 def index_sample(x: Expr, index: Expr) -> Expr:
     return _pick(x, index, 1, wrap=False)
 
 
-@lowers("gather_nd", "nothing")
+@lowers("gather_nd")
 def gather_nd(x: Expr, index: Expr) -> Expr:
     depth, flat = index.shape[-1], p.const(0, "int64")
     p.require(isinstance(depth, int))

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from sotjit.graph import sizes
+from sotjit.graph.dtypes import FLOATS, NUMBERS
 from sotjit.graph.ir import Meta
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr, Operand
-from sotjit.prims.dtypes import FLOATS, NUMBERS
 from sotjit.prims.lowerings.table import lowers
 
 
@@ -33,22 +33,22 @@ def _term(x: Operand, dtype: str) -> Expr:
 # Arithmetic. With a Python number, Paddle's operators all run as `scale`.
 
 
-@lowers("scale", "nothing", NUMBERS)
+@lowers("scale", NUMBERS)
 def scale(x: Expr, scale: Any, bias: Any, bias_after_scale: bool = True) -> Expr:
     return x * scale + bias if bias_after_scale else (x + bias) * scale
 
 
-@lowers("add", "nothing", NUMBERS)
+@lowers("add", NUMBERS)
 def add(x: Operand, y: Operand, out: Meta) -> Expr:
     return _term(x, out.dtype) + _term(y, out.dtype)
 
 
-@lowers("subtract", "nothing", NUMBERS)
+@lowers("subtract", NUMBERS)
 def subtract(x: Operand, y: Operand, out: Meta) -> Expr:
     return _term(x, out.dtype) - _term(y, out.dtype)
 
 
-@lowers("multiply", "inputs", NUMBERS)
+@lowers("multiply", NUMBERS)
 def multiply(x: Operand, y: Operand, out: Meta) -> Expr:
     if not isinstance(x, Expr):
         x, y = y, x
@@ -56,14 +56,14 @@ def multiply(x: Operand, y: Operand, out: Meta) -> Expr:
     return product if isinstance(y, Expr) else product + 0
 
 
-@lowers("divide", "inputs output", FLOATS)
+@lowers("divide", FLOATS)
 def divide(x: Operand, y: Operand, out: Meta) -> Expr:
     if isinstance(y, Expr):
         return _tensor(x, out.dtype) / _tensor(y, out.dtype)
     return _tensor(x, out.dtype) * p.cast(1 / p.const(y, "float64"), out.dtype) + 0
 
 
-@lowers("floor_divide remainder", "inputs", NUMBERS)
+@lowers("floor_divide remainder", NUMBERS)
 def floored(x: Operand, y: Operand, name: str, out: Meta) -> Expr:
     a, b = _tensor(x, out.dtype), _tensor(y, out.dtype)
     if out.dtype in FLOATS:
@@ -78,7 +78,7 @@ def floored(x: Operand, y: Operand, name: str, out: Meta) -> Expr:
     return p.checked(p.where(behind, quotient - 1, quotient), b.equals(0))
 
 
-@lowers("pow elementwise_pow", "inputs", NUMBERS)
+@lowers("pow elementwise_pow", NUMBERS)
 def power(x: Operand, y: Operand, out: Meta) -> Expr:
     base = _tensor(x, out.dtype)
     if isinstance(y, int | float) and y in (1, 2, 3, 4):
@@ -95,12 +95,12 @@ def power(x: Operand, y: Operand, out: Meta) -> Expr:
     return p.pointwise(prims.POW, base, p.cast(exponent, out.dtype))
 
 
-@lowers("maximum minimum", "inputs", NUMBERS)
+@lowers("maximum minimum", NUMBERS)
 def extremum(x: Expr, y: Expr, name: str, out: Meta) -> Expr:
     return p.pointwise(prims.named(name), p.cast(x, out.dtype), p.cast(y, out.dtype))
 
 
-@lowers("add_n", "nothing", NUMBERS)
+@lowers("add_n", NUMBERS)
 def add_n(xs: list[Expr]) -> Expr:
     return sum(xs[1:], xs[0])
 
@@ -153,24 +153,24 @@ def classify(x: Expr, name: str) -> Expr:
     ]
 
 
-@lowers("where", "nothing")
+@lowers("where")
 def where(condition: Expr, x: Expr, y: Expr, out: Meta) -> Expr:
     p.require(condition.dtype == "bool")
     return p.where(condition, _tensor(x, out.dtype), _tensor(y, out.dtype))
 
 
-@lowers("masked_fill", "nothing")
+@lowers("masked_fill")
 def masked_fill(x: Expr, mask: Expr, value: Expr) -> Expr:
     p.require(not value.tracked)
     return p.where(p.cast(mask, "bool"), _tensor(value, x.dtype), x)
 
 
-@lowers("cast", "nothing")
+@lowers("cast")
 def cast(x: Expr, out: Meta) -> Expr:
     return p.cast(x, out.dtype)
 
 
-@lowers("clip", "inputs", NUMBERS)
+@lowers("clip", NUMBERS)
 def clip(x: Expr, min: Any, max: Any) -> Expr:
     p.require(isinstance(min, int | float) and isinstance(max, int | float))
     return _with_slope(p.clamp(x, min, max), x, lambda g: p.where((x >= min) & (x <= max), g, 0))
@@ -179,46 +179,46 @@ def clip(x: Expr, min: Any, max: Any) -> Expr:
 # Functions of one number
 
 
-@lowers("floor ceil trunc", "nothing", FLOATS)
-@lowers("log log1p erf sin cos", "inputs", FLOATS)
+@lowers("floor ceil trunc", FLOATS)
+@lowers("log log1p erf sin cos", FLOATS)
 def of_input(x: Expr, name: str, out: Meta) -> Expr:
     return p.pointwise(prims.named(name), p.cast(x, out.dtype))
 
 
-@lowers("exp expm1 tanh sigmoid sqrt", "output", FLOATS)
+@lowers("exp expm1 tanh sigmoid sqrt", FLOATS)
 def of_output(x: Expr, name: str, out: Meta) -> Expr:
     return p.pointwise(prims.named(name), p.cast(x, out.dtype))
 
 
-@lowers("log2 log10", "inputs", FLOATS)
+@lowers("log2 log10", FLOATS)
 def log_in_base(x: Expr, name: str, out: Meta) -> Expr:
     # In float64, so that a power of the base gives a whole number.
     return p.cast(p.log(p.cast(x, "float64")) / math.log(int(name[3:])), out.dtype)
 
 
-@lowers("abs", "inputs", NUMBERS)
+@lowers("abs", NUMBERS)
 def absolute(x: Expr) -> Expr:
     return p.absolute(x)
 
 
-@lowers("sign", "nothing", NUMBERS)
+@lowers("sign", NUMBERS)
 def sign(x: Expr) -> Expr:
     result = p.where(x.differs(x), x, p.cast(x > 0, x.dtype) - p.cast(x < 0, x.dtype))
     return _with_slope(result, x, lambda g: g * 0)
 
 
-@lowers("square", "inputs", NUMBERS)
+@lowers("square", NUMBERS)
 def square(x: Expr) -> Expr:
     return _with_slope(x * x, x, lambda g: g * 2 * x)
 
 
-@lowers("reciprocal", "output", FLOATS)
+@lowers("reciprocal", FLOATS)
 def reciprocal(x: Expr, out: Meta) -> Expr:
     result = 1 / p.cast(x, out.dtype)
     return _with_slope(result, x, lambda g: -g * result * result)
 
 
-@lowers("rsqrt", "output", FLOATS)
+@lowers("rsqrt", FLOATS)
 def rsqrt(x: Expr, out: Meta) -> Expr:
     result = 1 / p.sqrt(p.cast(x, out.dtype))
     return _with_slope(result, x, lambda g: -0.5 * g * result * result * result)
@@ -227,71 +227,71 @@ def rsqrt(x: Expr, out: Meta) -> Expr:
 # Activations
 
 
-@lowers("relu", "output", FLOATS)
+@lowers("relu", FLOATS)
 def relu(x: Expr) -> Expr:
     result = p.where(x > 0, x, 0)
     return _with_slope(result, x, lambda g: p.masked(g, result > 0))
 
 
-@lowers("relu6", "output", FLOATS)
+@lowers("relu6", FLOATS)
 def relu6(x: Expr) -> Expr:
     result = p.clamp(x, 0, 6)
     return _with_slope(result, x, lambda g: p.masked(g, (result > 0) & (result < 6)))
 
 
-@lowers("hardtanh", "inputs", FLOATS)
+@lowers("hardtanh", FLOATS)
 def hardtanh(x: Expr, min: float, max: float) -> Expr:
     min, max = p.single(min), p.single(max)
     return _with_slope(p.clamp(x, min, max), x, lambda g: p.masked(g, (x > min) & (x < max)))
 
 
-@lowers("hardsigmoid", "output", FLOATS)
+@lowers("hardsigmoid", FLOATS)
 def hardsigmoid(x: Expr, slope: float, offset: float) -> Expr:
     slope, offset = (p.single(number) for number in (slope, offset))
     result = p.clamp(x * slope + offset, 0, 1)
     return _with_slope(result, x, lambda g: p.masked(g, (result > 0) & (result < 1)) * slope)
 
 
-@lowers("hardswish", "inputs", FLOATS)
+@lowers("hardswish", FLOATS)
 def hardswish(x: Expr) -> Expr:
     slope = p.where(x < 3, p.masked(x / 3 + 0.5, x > -3), 1)
     return _with_slope(p.clamp(x + 3, 0, 6) * x * (1 / 6), x, lambda g: g * slope)
 
 
-@lowers("leaky_relu", "inputs", FLOATS)
+@lowers("leaky_relu", FLOATS)
 def leaky_relu(x: Expr, slope: float) -> Expr:
     return p.where(x < 0, x * slope, x)
 
 
-@lowers("prelu", "inputs", FLOATS)
+@lowers("prelu", FLOATS)
 def prelu(x: Expr, alpha: Expr, data_format: str, mode: str) -> Expr:
     p.require(mode in ("all", "channel"))
     trailing = x.rank - 2 if mode == "channel" and data_format == "NCHW" else 0
     return p.where(x > 0, x, x * p.reshape(alpha, (alpha.count, *[1] * trailing) if x.rank else ()))
 
 
-@lowers("elu", "inputs output", FLOATS)
+@lowers("elu", FLOATS)
 def elu(x: Expr, alpha: float) -> Expr:
     below = p.single(alpha) * p.exp(x)
     result = p.where(x < 0, below - p.single(alpha), x)
     return _with_slope(result, x, lambda g: p.where(x > 0, g, g * below))
 
 
-@lowers("silu", "inputs output", FLOATS)
-@lowers("swish", "inputs", FLOATS)
+@lowers("silu", FLOATS)
+@lowers("swish", FLOATS)
 def silu(x: Expr) -> Expr:
     gate = p.sigmoid(x)
     return _with_slope(x * gate, x, lambda g: g * gate * (1 + x * (1 - gate)))
 
 
-@lowers("swiglu", "inputs", FLOATS)
+@lowers("swiglu", FLOATS)
 def swiglu(x: Expr, y: Expr | None, out: Meta) -> Expr:
     if y is None:
         x, y = (p.narrow(x, -1, start, out.shape[-1]) for start in (0, out.shape[-1]))
     return silu(x) * y
 
 
-@lowers("gelu", "inputs", FLOATS)
+@lowers("gelu", FLOATS)
 def gelu(x: Expr, approximate: bool | str) -> Expr:
     root = math.sqrt(2 / math.pi)
     if approximate and approximate != "none":
@@ -304,19 +304,19 @@ def gelu(x: Expr, approximate: bool | str) -> Expr:
     return _with_slope(x * below, x, lambda g: g * (below + x * density))
 
 
-@lowers("softplus", "inputs", FLOATS)
+@lowers("softplus", FLOATS)
 def softplus(x: Expr, beta: float, threshold: float) -> Expr:
     scaled = x * beta
     result = p.where(scaled > threshold, x, p.pointwise(prims.LOG1P, p.exp(scaled)) / beta)
     return _with_slope(result, x, lambda g: p.where(scaled > threshold, g, g * p.sigmoid(scaled)))
 
 
-@lowers("mish", "inputs", FLOATS)
+@lowers("mish", FLOATS)
 def mish(x: Expr, threshold: float) -> Expr:
     return x * p.tanh(softplus(x, 1, threshold))
 
 
-@lowers("logsigmoid", "inputs", FLOATS)
+@lowers("logsigmoid", FLOATS)
 def logsigmoid(x: Expr) -> Expr:
     shift = p.where(x > 0, 0, -x)
     below = p.exp(-x - shift)
@@ -324,34 +324,34 @@ def logsigmoid(x: Expr) -> Expr:
     return _with_slope(-shift - p.log(total), x, lambda g: g * (below / total))
 
 
-@lowers("softsign", "inputs", FLOATS)
+@lowers("softsign", FLOATS)
 def softsign(x: Expr) -> Expr:
     scale = 1 + p.absolute(x)
     return _with_slope(x / scale, x, lambda g: g / (scale * scale))
 
 
-@lowers("tanh_shrink", "inputs", FLOATS)
+@lowers("tanh_shrink", FLOATS)
 def tanh_shrink(x: Expr) -> Expr:
     curve = p.tanh(x)
     return _with_slope(x - curve, x, lambda g: g * curve * curve)
 
 
-@lowers("selu", "output", FLOATS)
+@lowers("selu", FLOATS)
 def selu(x: Expr, factor: float, alpha: float) -> Expr:
     factor, alpha = p.single(factor), p.single(alpha)
     return factor * p.where(x <= 0, alpha * p.exp(x) - alpha, x)
 
 
-@lowers("hardshrink", "inputs", FLOATS)
+@lowers("hardshrink", FLOATS)
 def hardshrink(x: Expr, threshold: float) -> Expr:
     return p.masked(x, p.absolute(x) >= p.single(threshold))
 
 
-@lowers("lerp", "inputs output", FLOATS)
+@lowers("lerp", FLOATS)
 def lerp(x: Expr, y: Expr, weight: Expr) -> Expr:
     return x + p.detach(weight) * (y - x)
 
 
-@lowers("tan", "inputs", FLOATS)
+@lowers("tan", FLOATS)
 def tan(x: Expr) -> Expr:
     return p.pointwise(prims.SIN, x) / p.pointwise(prims.COS, x)

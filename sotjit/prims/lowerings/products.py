@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from sotjit.graph import sizes
+from sotjit.graph.dtypes import FLOATS
 from sotjit.graph.ir import Meta
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Conv, Pool, PoolKind, Window
 from sotjit.prims.build import Expr, Shape
-from sotjit.prims.dtypes import FLOATS
 from sotjit.prims.lowerings.table import lowers
 
 
-@lowers("matmul", "inputs", FLOATS)
+@lowers("matmul", FLOATS)
 def matmul(x: Expr, y: Expr, transpose_x: bool, transpose_y: bool) -> Expr:
     p.require(x.dtype == y.dtype)
     a = p.reshape(x, (1, *x.shape)) if x.rank == 1 else p.transposed(x) if transpose_x else x
@@ -27,12 +27,12 @@ def matmul(x: Expr, y: Expr, transpose_x: bool, transpose_y: bool) -> Expr:
     return p.matmul(a, b)
 
 
-@lowers("bmm", "inputs", FLOATS)
+@lowers("bmm", FLOATS)
 def bmm(x: Expr, y: Expr) -> Expr:
     return matmul(x, y, False, False)
 
 
-@lowers("linear", "inputs", FLOATS)
+@lowers("linear", FLOATS)
 def linear(x: Expr, weight: Expr, bias: Expr | None, out: Meta) -> Expr:
     product = p.reshape(matmul(x, weight, False, False), out.shape)
     return product + bias if bias else product
@@ -59,7 +59,7 @@ def _in_format(x: Expr, data_format: str) -> Expr:
     return x if data_format.startswith("NC") else p.move_axis(x, 1, -1)
 
 
-@lowers("conv2d depthwise_conv2d conv2d_transpose depthwise_conv2d_transpose", "inputs", FLOATS)
+@lowers("conv2d depthwise_conv2d conv2d_transpose depthwise_conv2d_transpose", FLOATS)
 def conv(
     x: Expr,
     weight: Expr,
@@ -85,7 +85,7 @@ def conv(
     return _in_format(result, data_format)
 
 
-@lowers("pool2d", "inputs output", FLOATS)
+@lowers("pool2d", FLOATS)
 def pool(
     x: Expr,
     kernel_size: Sequence[int],
@@ -120,7 +120,7 @@ def pool(
     return _in_format(result / math.prod(kernel) if kind == "sum" else result, data_format)
 
 
-@lowers("einsum", "nothing", FLOATS)
+@lowers("einsum", FLOATS)
 def einsum(xs: list[Expr], equation: str) -> Expr:
     """A product of two tensors, as a batch of matrix products."""
     operands, arrow, result = equation.replace(" ", "").partition("->")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from sotjit.graph.dtypes import FLOATS
 from sotjit.prims import build as p
 from sotjit.prims.build import Expr
-from sotjit.prims.dtypes import FLOATS
 from sotjit.prims.lowerings.pointwise import relu
 from sotjit.prims.lowerings.table import lowers
 
@@ -30,7 +30,7 @@ def _cell(mode: str, by_input: Expr, by_state: Expr, state: Sequence[Expr]) -> l
     return [(p.tanh if mode == "RNN_TANH" else relu)(by_input + by_state)]
 
 
-@lowers("rnn", "inputs output", FLOATS)
+@lowers("rnn", FLOATS)
 def rnn(
     x: Expr,
     state: list[Expr],

@@ -5,35 +5,35 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from sotjit.graph.dtypes import FLOATS
 from sotjit.graph.ir import Meta
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Softmax
 from sotjit.prims.build import Expr
-from sotjit.prims.dtypes import FLOATS
 from sotjit.prims.lowerings.movement import outside
 from sotjit.prims.lowerings.table import axes_of, lowers
 
 _LOWEST_LOGIT = -64  # Paddle clips there, after subtracting the largest.
 
 
-@lowers("sum", "nothing")
+@lowers("sum")
 def total(x: Expr, axis: Any, out: Meta) -> Expr:
     p.require(out.dtype != "bool")
     return p.reduce(prims.SUM, p.cast(x, out.dtype), axes_of(axis, x.rank))
 
 
-@lowers("mean", "nothing", FLOATS)
+@lowers("mean", FLOATS)
 def mean(x: Expr, axis: Any) -> Expr:
     return p.mean(x, axes_of(axis, x.rank))
 
 
-@lowers("mean_all", "nothing", FLOATS)
+@lowers("mean_all", FLOATS)
 def mean_all(x: Expr) -> Expr:
     return mean(x, None)
 
 
-@lowers("max min amax amin", "inputs output")
+@lowers("max min amax amin")
 def extremum(x: Expr, axis: Any, name: str) -> Expr:
     return p.reduce(prims.MAX if name.endswith("max") else prims.MIN, x, axes_of(axis, x.rank))
 
@@ -45,15 +45,15 @@ def quantifier(x: Expr, axis: Any, name: str) -> Expr:
     )
 
 
-@lowers("prod", "inputs output")
+@lowers("prod")
 def product(x: Expr, axis: Any, reduce_all: bool) -> Expr:
     return p.reduce(prims.PROD, x, axes_of(None if reduce_all else axis, x.rank))
 
 
 @lowers("argmax argmin")
-def position(x: Expr, axis: Any, flatten: bool, name: str, out: Meta) -> Expr:
+def position(x: Expr, axis: Any, name: str, out: Meta) -> Expr:
     """The first of the best elements. NaN is never best."""
-    if flatten or axis is None or not x.rank:
+    if axis is None or not x.rank:
         x, axis = p.reshape(x, (math.prod(x.shape),)), 0
     if x.dtype in FLOATS:
         x = p.where(x.differs(x), -math.inf if name == "argmax" else math.inf, x)
@@ -65,7 +65,7 @@ def position(x: Expr, axis: Any, flatten: bool, name: str, out: Meta) -> Expr:
     return p.cast(first, out.dtype)
 
 
-@lowers("p_norm", "inputs output", FLOATS)
+@lowers("p_norm", FLOATS)
 def p_norm(x: Expr, order: float, axis: int, epsilon: float, as_vector: bool) -> Expr:
     axes = axes_of(None if as_vector else axis, x.rank)
     p.require(order == 2)
@@ -73,7 +73,7 @@ def p_norm(x: Expr, order: float, axis: int, epsilon: float, as_vector: bool) ->
     return p.custom(norm, [x], lambda g: [x * (g / (norm + epsilon))])
 
 
-@lowers("logsumexp", "inputs output", FLOATS)
+@lowers("logsumexp", FLOATS)
 def logsumexp(x: Expr, axis: Any) -> Expr:
     axes = axes_of(axis, x.rank)
     largest = p.reduce(prims.MAX, p.detach(x), axes)
@@ -99,7 +99,7 @@ def _shifted_logits(x: Expr, axis: int, vectorised: bool) -> Expr:
     return p.where(kept, shifted, _LOWEST_LOGIT)
 
 
-@lowers("softmax", "output", FLOATS)
+@lowers("softmax", FLOATS)
 def softmax(x: Expr, axis: int) -> Expr:
     p.require(x.rank and isinstance(axis, int))
     axis %= x.rank
@@ -112,7 +112,7 @@ def softmax(x: Expr, axis: int) -> Expr:
     return p.custom(result, [x], gradient, Softmax(axis - x.rank))
 
 
-@lowers("log_softmax", "output", FLOATS)
+@lowers("log_softmax", FLOATS)
 def log_softmax(x: Expr, axis: int) -> Expr:
     p.require(x.rank and isinstance(axis, int))
     shifted = _shifted_logits(x, axis % x.rank, vectorised=False)
@@ -120,7 +120,7 @@ def log_softmax(x: Expr, axis: int) -> Expr:
     return p.custom(result, [x], lambda g: [g - p.exp(result) * p.reduce(prims.SUM, g, [axis])])
 
 
-@lowers("cross_entropy_with_softmax", "output", FLOATS)
+@lowers("cross_entropy_with_softmax", FLOATS)
 def cross_entropy(
     x: Expr, label: Expr, soft_label: bool, use_softmax: bool, ignore_index: int, axis: int
 ) -> list[Expr]:
@@ -145,13 +145,13 @@ def cross_entropy(
     return [p.detach(weights), p.checked(loss, counted & outside(label, x.shape[axis]))]
 
 
-@lowers("identity_loss", "nothing", FLOATS)
+@lowers("identity_loss", FLOATS)
 def identity_loss(x: Expr, reduction: int) -> Expr:
     p.require(reduction in (0, 1, 2))
     return (p.reduce(prims.SUM, x, range(x.rank)), mean(x, None), x)[reduction]
 
 
-@lowers("sigmoid_cross_entropy_with_logits", "inputs", FLOATS)
+@lowers("sigmoid_cross_entropy_with_logits", FLOATS)
 def logistic_loss(x: Expr, label: Expr, weight: None, normalize: bool, ignore_index: int) -> Expr:
     p.require(not normalize and not label.tracked)
     counted = p.cast(label, "int32").differs(ignore_index)
@@ -160,7 +160,7 @@ def logistic_loss(x: Expr, label: Expr, weight: None, normalize: bool, ignore_in
     return p.custom(p.where(counted, loss, 0), [x], lambda g: [p.where(counted, g * slope, 0)])
 
 
-@lowers("bce_loss", "inputs", FLOATS)
+@lowers("bce_loss", FLOATS)
 def bce_loss(x: Expr, label: Expr) -> Expr:
     p.require(not label.tracked)
     hit, miss = (p.maximum(p.log(each), -100) for each in (x, 1 - x))
@@ -169,14 +169,14 @@ def bce_loss(x: Expr, label: Expr) -> Expr:
     return p.checked(loss, ~((x >= 0) & (x <= 1)))
 
 
-@lowers("huber_loss", "nothing", FLOATS)
+@lowers("huber_loss", FLOATS)
 def huber_loss(x: Expr, label: Expr, delta: float) -> Expr:
     delta, error = p.single(delta), label - x
     size = p.absolute(error)
     return p.where(size <= delta, 0.5 * error * error, delta * (size - 0.5 * delta))
 
 
-@lowers("label_smooth", "nothing", FLOATS)
+@lowers("label_smooth", FLOATS)
 def label_smooth(x: Expr, prior: None, epsilon: float) -> Expr:
     epsilon = p.single(epsilon)
     return (1 - epsilon) * x + epsilon / p.size(x.shape[-1], x.dtype, x.shape)

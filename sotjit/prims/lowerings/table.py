@@ -11,12 +11,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from sotjit.graph import sizes
+from sotjit.graph.dtypes import DTYPES
 from sotjit.graph.ir import Node, Var, leaves, map_leaves
 from sotjit.prims import build as p
 from sotjit.prims import rewriting
 from sotjit.prims.attributes import Function
 from sotjit.prims.build import Expr
-from sotjit.prims.dtypes import DTYPES, FLOATS
 from sotjit.prims.primitives import CHECK
 
 Callee = TypeVar("Callee", bound=Callable[..., Any])
@@ -24,9 +24,6 @@ Callee = TypeVar("Callee", bound=Callable[..., Any])
 
 class Rule(NamedTuple):
     function: Callable[..., Any]
-    # What the eager op holds for its gradient: "nothing", or any of "inputs", "output" and the
-    # names of parameters.
-    keeps: str
     dtypes: tuple[str, ...]  # Those that its first result may have.
 
 
@@ -53,10 +50,8 @@ class Lowering(NamedTuple):
 RULES: dict[str, Rule] = {}
 
 
-def lowers(
-    names: str, keeps: str = "inputs", dtypes: tuple[str, ...] = DTYPES
-) -> Callable[[Callee], Callee]:
-    """Register a rule, which names the parameters of `graph.signatures` that it needs.
+def lowers(names: str, dtypes: tuple[str, ...] = DTYPES) -> Callable[[Callee], Callee]:
+    """Register a rule, which names the parameters of the op's record that it needs.
 
     It may also ask for `name`, `out` (the first result's `Meta`) or `outs`. Only a parameter whose
     annotation mentions `Expr` or `Operand` takes tensors. The rule returns the first results, in
@@ -64,7 +59,7 @@ def lowers(
     """
 
     def register(function: Callee) -> Callee:
-        RULES.update(dict.fromkeys(names.split(), Rule(function, keeps, dtypes)))
+        RULES.update(dict.fromkeys(names.split(), Rule(function, dtypes)))
         return function
 
     return register
@@ -72,23 +67,6 @@ def lowers(
 
 def rule_of(node: Node) -> Rule | None:
     return RULES.get(node.name.removesuffix("_"))
-
-
-def kept_by(node: Node) -> list[Var]:
-    """The tensors that must not change between the eager call and its gradient."""
-    outputs, rule = [var for var in node.outputs if var], rule_of(node)
-    if not node.grad_enabled or all(var.meta.stop_gradient for var in outputs):
-        return []
-    keeps, params = (rule.keeps if rule else "inputs output").split(), node.params or {}
-    if node.name in ("multiply", "divide") and len(node.inputs) == 1:  # It may run as `scale`.
-        keeps = keeps if node.name == "divide" and params.get("y") in node.inputs else []
-    named = node.inputs if "inputs" in keeps else [params.get(name) for name in keeps]
-    # Masks and indices are always kept. Of a promoted input, only its converted copy is.
-    held = [
-        var for var in named if isinstance(var, Var) and var.meta.dtype == outputs[0].meta.dtype
-    ]
-    held += [var for var in node.inputs if var.meta.dtype not in FLOATS]
-    return held + (outputs[:1] if "output" in keeps else [])
 
 
 @functools.cache

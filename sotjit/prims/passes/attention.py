@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from sotjit.graph.dtypes import FLOATS
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Attention, Composite, Softmax
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
-from sotjit.prims.dtypes import FLOATS
 
 
 def fuse_attention(computation: Computation) -> Computation:

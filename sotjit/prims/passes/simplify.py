@@ -6,11 +6,11 @@ from collections.abc import Container, Hashable, Sequence
 
 import numpy as np
 
+from sotjit.graph.dtypes import FLOATS
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
-from sotjit.prims.dtypes import FLOATS
 from sotjit.prims.primitives import Kind
 from sotjit.prims.rewriting import Rule, rewrite
 

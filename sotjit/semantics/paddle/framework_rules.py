@@ -14,7 +14,8 @@ from paddle.base import core, framework, unique_name
 from paddle.jit.sot import psdb as paddles_psdb
 from paddle.tensor import creation
 
-from sotjit.graph import signatures
+from sotjit.graph.examples import CPU_ONLY
+from sotjit.graph.ops import OPS, pointwise
 from sotjit.guards.sources import Attribute
 from sotjit.semantics.python import attributes, operators
 from sotjit.semantics.python.builtin_rules import always_breaks, fall_back, print_later
@@ -23,7 +24,7 @@ from sotjit.semantics.tracer import Tracer, polyfill, rule
 from sotjit.steering import breaks
 from sotjit.values.base import FALSE, NONE, TRUE, Constant, Object, Opaque, Value, boolean
 from sotjit.values.containers import Sequence
-from sotjit.values.tensors import CPU_ONLY, Array, Tensor
+from sotjit.values.tensors import Array, Tensor
 
 _FLAGS = core.globals()
 
@@ -163,8 +164,10 @@ def _legacy_unary(name: str, t: Tracer, x: Value) -> Value:
     return t.recorder.record(getattr(paddle._C_ops, name), (x,), {})
 
 
-for _op in signatures.UNARY:
-    if hasattr(paddle._legacy_C_ops, _op) and _op not in ("hardswish", "relu6", "swish"):
+_LEGACY_ATTRIBUTES = ("hardswish", "relu6", "swish")  # Their legacy forms take more arguments.
+for _op, _record in OPS.items():
+    is_unary = _record.rule in (pointwise.unary, pointwise.test) and _op not in _LEGACY_ATTRIBUTES
+    if is_unary and hasattr(paddle._legacy_C_ops, _op):
         rule(getattr(paddle._legacy_C_ops, _op))(functools.partial(_legacy_unary, _op))
 
 

@@ -6,13 +6,14 @@ import functools
 import operator
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle.base import core
 from paddle.base.dygraph.math_op_patch import TensorSize
 
-from sotjit.graph.sizes import Sym, product
+from sotjit.graph.sizes import Sym, hint, product
 from sotjit.guards.sources import Attribute
-from sotjit.semantics.paddle.contents import contents
+from sotjit.semantics.paddle.recording import as_breaks
 from sotjit.semantics.python import operators
 from sotjit.semantics.python.builtin_rules import always_breaks
 from sotjit.semantics.python.classes import plain_scalar
@@ -110,7 +111,7 @@ def place(t: Tracer, tensor: Tensor) -> Value:
 
 
 def _of_input(name: str, t: Tracer, tensor: Tensor) -> Value | None:
-    if tensor.source and not tensor.storage.written and tensor not in t.heap.unaliased:
+    if tensor.source and tensor not in t.heap.unaliased:
         return t.heap.wrap(Attribute(tensor.source, name), getattr(tensor.real, name))
     if name != "name":
         return None
@@ -193,12 +194,11 @@ def call_size(t: Tracer, count: Value, dim: Value = NONE) -> Value | None:
 
 def _known(t: Tracer, tensor: Tensor, reason: Reason, name: str) -> Any:
     """The data of a tensor that was computed from constants and sizes."""
-    data = contents(tensor)
+    whole = tensor.constant and tensor.var.meta.dtype.startswith(("int", "bool"))
+    with as_breaks(name):
+        data = tensor.constant and t.heap.builder.contents(tensor.handle, as_formula=bool(whole))
     if data is None:
         raise Break(reason, name)
-    if not tensor.var.meta.dtype.startswith(("int", "bool")) and tensor.formula is not None:
-        tensor.formula = None
-        return contents(tensor)
     return data
 
 
@@ -215,7 +215,7 @@ def is_true(number: float) -> bool:
 
 @rule(MEMBERS["__bool__"], MEMBERS["__nonzero__"])
 def truth(t: Tracer, tensor: Tensor) -> Value:
-    if not tensor.is_known:
+    if not tensor.constant:
         raise Break(breaks.BRANCH)
     answer = t.call(t.heap.ours(is_true), _scalar(t, tensor, "", breaks.BRANCH))
     return boolean(operators.truth(t, answer))
@@ -223,14 +223,14 @@ def truth(t: Tracer, tensor: Tensor) -> Value:
 
 @rule(MEMBERS["item"])
 def item(t: Tracer, tensor: Tensor, *position: Value) -> Value:
-    if not tensor.is_known or [at.python() for at in position] not in ([], [0]):
+    if not tensor.constant or [at.python() for at in position] not in ([], [0]):
         raise Break(breaks.TENSOR_VALUE, "item()")
     return _scalar(t, tensor, "item()")
 
 
 def _convert(function: Any, t: Tracer, tensor: Tensor) -> Value:
     name = f"{function.__name__}()"
-    if not tensor.is_known or (tensor.shape and function is not operator.index):
+    if not tensor.constant or (tensor.shape and function is not operator.index):
         raise Break(breaks.TENSOR_VALUE, name)
     number = _scalar(t, tensor, name)
     return number if number.cls is int and function is not float else fold(t, function, number)
@@ -253,4 +253,5 @@ def to_list(t: Tracer, tensor: Tensor) -> Value:
 @rule(MEMBERS["numpy"])
 def to_numpy(t: Tracer, tensor: Tensor, *copy: Value) -> Value:
     data = _known(t, tensor, breaks.TENSOR_VALUE, "numpy()")
-    return Array(t.heap, tensor.example.numpy(), data if tensor.formula is not None else None)
+    real = np.array(np.frompyfunc(hint, 1, 1)(data), tensor.var.meta.dtype)
+    return Array(t.heap, real, data if any(isinstance(n, Sym) for n in data.flat) else None)

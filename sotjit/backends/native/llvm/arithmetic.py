@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from sotjit.backends.native.llvm import vmath
 from sotjit.backends.native.llvm.irbuilder import Function, Register, Type
 from sotjit.backends.native.schedule.loops import Instruction
-from sotjit.prims import dtypes
+from sotjit.graph import dtypes
 from sotjit.prims.primitives import TABLE
 
 ELEMENTS = dict(

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from sotjit.graph.dtypes import HALVES
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr, Shape
-from sotjit.prims.dtypes import HALVES
 from sotjit.prims.primitives import Kind
 
 _INLINE_KINDS = (Kind.POINTWISE, Kind.VIEW, Kind.FORMULA)

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+from sotjit.graph.dtypes import ITEM_SIZES
 from sotjit.graph.sizes import hint
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Attention, Box, Permutation, Position, Regrouping
 from sotjit.prims.build import Expr, Shape
-from sotjit.prims.dtypes import ITEM_SIZES
 from sotjit.prims.primitives import Kind
 
 # For each axis of a value, a constant and a coefficient for each axis of the loop.

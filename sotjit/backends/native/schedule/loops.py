@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from sotjit.backends.native.schedule import layout
 from sotjit.backends.native.schedule.layout import Access, Buffer, Index
+from sotjit.graph.dtypes import FLOATS, ITEM_SIZES
 from sotjit.graph.sizes import hint
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Axis, Ramp
 from sotjit.prims.build import Expr, Shape
-from sotjit.prims.dtypes import FLOATS, ITEM_SIZES
 from sotjit.prims.primitives import Kind
 
 

@@ -1,0 +1,70 @@
+"""Answers questions about symbols from their hints, and keeps what that assumes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sotjit.graph import sizes
+from sotjit.graph.sizes import Number, Sym
+
+
+class Assumptions:
+    """A graph is right for all values of its symbols that give these `outcomes`."""
+
+    def __init__(self) -> None:
+        self.outcomes: dict[Sym, bool | float] = {}
+        self.equalities: dict[Sym, Number] = {}
+
+    def assume(self, expression: Sym, outcome: bool) -> None:
+        self.outcomes[expression] = outcome
+
+    def keeps_changing(self, where: object, value: object) -> bool:
+        """Note a specialisation to a value, and tell whether earlier ones there did not last."""
+        return False
+
+    def simplify(self, number: Any) -> Any:
+        """Rewrite by the equalities that are assumed so far."""
+        return sizes.substitute(number, self.equalities) if self.equalities else number
+
+    def holds(self, op: str, left: Number, right: Number) -> bool:
+        """The outcome of a comparison, which is assumed from then on."""
+        return self.decide(sizes.apply(op, self.simplify(left), self.simplify(right)))
+
+    def decide(self, condition: Any) -> bool:
+        condition = self.simplify(condition)
+        if not isinstance(condition, Sym):
+            return bool(condition)
+        outcome = bool(condition.hint)
+        if condition not in self.outcomes:
+            self.assume(condition, outcome)
+            if condition.op == ("eq" if outcome else "ne"):
+                self._learn(*condition.args)
+        return outcome
+
+    def specialise(self, number: Any) -> Any:
+        """The number's value in this call, which is assumed from then on."""
+        number = self.simplify(number)
+        if not isinstance(number, Sym):
+            return number
+        if type(number.hint) is bool:
+            return self.decide(number)
+        if type(number.hint) is float:
+            self.fix(number)
+        else:
+            self.holds("eq", number, number.hint)
+        return number.hint
+
+    def fix(self, number: Sym) -> None:
+        """Assume a float's very bits."""
+        self.outcomes[number] = self.equalities[number] = number.hint
+
+    def _learn(self, left: Number, right: Number) -> None:
+        if type(sizes.hint(left)) is not int or type(sizes.hint(right)) is not int:
+            return
+        # Replace a constant for anything, and otherwise the symbol that has the weaker bounds.
+        pairs = sorted([(left, right), (right, left)], key=lambda pair: sizes.bounds(pair[0])[0])
+        for old, new in pairs:
+            if isinstance(old, Sym) and (old.op == "symbol" or not isinstance(new, Sym)):
+                if old not in sizes.symbols_in(new):
+                    self.equalities[old] = new
+                    return

@@ -1,0 +1,266 @@
+"""Builds a graph from calls of Paddle's ops, without making those calls. It needs no tracer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sotjit.graph import examples, results, sizes
+from sotjit.graph.aliases import Memories
+from sotjit.graph.assumptions import Assumptions
+from sotjit.graph.calls import Setting, node_for
+from sotjit.graph.constants import Constant, constant_of
+from sotjit.graph.dtypes import FLOATS, INTEGERS, UNDEFINED
+from sotjit.graph.examples import Call, Example, Result
+from sotjit.graph.ir import Graph, Meta, Node, Var, leaves, map_leaves
+from sotjit.graph.ops import table, unrecorded
+from sotjit.graph.sizes import Sym
+
+
+class NotCapturable(Exception):
+    """The call cannot be a node."""
+
+
+class NeedsData(NotCapturable):
+    """A tensor's data decides what the message names."""
+
+
+class NeedsSize(NotCapturable):
+    """A size that depends on data decides the number or the rank of the results."""
+
+
+class Fails(NotCapturable):
+    """The eager call raises `__cause__`."""
+
+
+@dataclass(eq=False)
+class Handle:
+    """A tensor object. An in-place call gives it a new `var`."""
+
+    var: Var
+    example: Example
+    constant: Constant | None = None
+
+
+class GraphBuilder:
+    """`observed` keeps what eager said, for another builder that is given the same calls.
+
+    With `loosens`, sizes that no rule gives become unknown once specialising them has not lasted.
+    With `checks`, every op is also run, and must give what its record says.
+    """
+
+    def __init__(
+        self,
+        assumptions: Assumptions,
+        observed: dict[int, Any] | None = None,
+        loosens: bool = False,
+        checks: bool = False,
+    ) -> None:
+        self.assumptions, self.loosens, self.checks = assumptions, loosens, checks
+        self.observed = {} if observed is None else observed
+        self.inputs: list[Var] = []
+        self.nodes: list[Node] = []
+        self.memories = Memories()
+        self._calls = self._results = 0
+
+    def input(self, meta: Meta, data: Any = None) -> Handle:
+        self.inputs.append(Var(f"x{len(self.inputs)}", meta))
+        return Handle(self.inputs[-1], Example(meta, data))
+
+    def call(
+        self,
+        target: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        setting: Setting,
+    ) -> Any:
+        """What `target` returns, with a `Handle` for each tensor here and in the arguments."""
+        self._calls += 1
+        name = table.name_of(target)
+        if not unrecorded.is_capturable(name) or kwargs.get("out") is not None:
+            raise NotCapturable
+        args = tuple(self._argument(name, at, value) for at, value in enumerate(args))
+        kwargs = {key: self._argument(name, key, value) for key, value in kwargs.items()}
+        operands = {x.var: x for x in leaves((args, kwargs)) if isinstance(x, Handle)}
+        for var in operands:
+            var.meta = var.meta._replace(
+                shape=tuple(map(self.assumptions.simplify, var.meta.shape))
+            )
+        variables = map_leaves(lambda x: x.var if isinstance(x, Handle) else x, (args, kwargs))
+        node = node_for(target, variables[0], variables[1], setting, self.assumptions)
+        found = self._find_results(node, operands)
+        if any(isinstance(leaf, Result) for leaf in leaves(found)):
+            return self._add(node, operands, found)
+        if node.writes or node.random or found not in (NotImplemented, True, False):
+            raise NotCapturable
+        return found  # An operator that does not know its other operand.
+
+    def constant(self, tensor: Handle) -> Constant | None:
+        return None if self.memories[tensor.var].is_written else tensor.constant
+
+    def contents(self, tensor: Handle, as_formula: bool = True) -> Any:
+        """The data as an array of Python numbers and `Sym`s, or None if that is unknown."""
+        if not (constant := self.constant(tensor)) or tensor.var.meta.dtype == "bfloat16":
+            return None
+        if as_formula and constant.formula is not None:
+            return constant.formula
+        for symbol in sorted(constant.symbols, key=repr):
+            self.assumptions.specialise(symbol)
+        try:
+            return tensor.example.get().numpy().astype(object)
+        except Exception as error:
+            raise Fails from error
+
+    def finish(
+        self, outputs: list[Var], grad_enabled: bool = True, parameters: Collection[Var] = ()
+    ) -> Graph:
+        """The graph, rewritten by the equalities that are assumed. It drops unused inputs."""
+        used: dict[Var, None] = {}
+        symbols: set[Sym] = set()
+
+        def simplify(leaf: Any) -> Any:
+            leaf = self.assumptions.simplify(leaf)
+            symbols.update(sizes.symbols_in(leaf))
+            return leaf
+
+        for node in self.nodes:
+            used.update(dict.fromkeys([*node.inputs, *filter(None, node.outputs)]))
+            node.args, node.kwargs, node.params = map_leaves(
+                simplify, (node.args, node.kwargs, node.params)
+            )
+        for var in used:
+            var.meta = var.meta._replace(shape=tuple(map(simplify, var.meta.shape)))
+        inputs = [var for var in self.inputs if var in used]
+        weights = [var for var in inputs if var in parameters]
+        return Graph(inputs, sorted(symbols, key=repr), self.nodes, outputs, grad_enabled, weights)
+
+    def _argument(self, name: str, position: int | str, value: Any) -> Any:
+        """The argument with numbers in place of the integer tensors that stand for them."""
+        if not (tensors := [leaf for leaf in leaves(value) if isinstance(leaf, Handle)]):
+            return value
+        parameter = table.parameter_at(name, position)
+        if parameter and parameter.needs_data and not all(map(self.constant, tensors)):
+            raise NeedsData(f"the size of {name}'s result")
+        if not (parameter.takes_tensors if parameter else unrecorded.takes_tensors(name, position)):
+            return self._numbers(value)
+        if isinstance(value, tuple):
+            return tuple(self._numbers(key) if isinstance(key, slice) else key for key in value)
+        return value
+
+    def _numbers(self, value: Any, nested: bool = False) -> Any:
+        if isinstance(value, list | tuple | slice):
+            return map_leaves(lambda leaf: self._numbers(leaf, nested=True), value)
+        if not isinstance(value, Handle) or value.var.meta.dtype not in INTEGERS:
+            return value
+        if (data := self.contents(value)) is None:
+            raise NeedsData("a size or an axis")
+        return data.item() if nested and data.size == 1 else data.tolist()
+
+    def _find_results(self, node: Node, operands: Mapping[Var, Handle]) -> Any:
+        inferred = results.infer(node, self.assumptions, lambda var: self.contents(operands[var]))
+        if node.random:
+            if inferred is None:
+                raise NotCapturable
+            node.fallible |= not inferred.certain
+            return inferred.results
+        if inferred and inferred.certain:
+            if self.checks:
+                self._check(node, operands, inferred)
+            return inferred.results
+        observed = self._observe(node, operands)
+        if inferred and (merged := results.with_sizes(observed, inferred)):
+            return merged
+        return self._without_rule(node, operands, observed)
+
+    def _check(
+        self, node: Node, operands: Mapping[Var, Handle], inferred: results.Inferred
+    ) -> None:
+        try:
+            results.check(node, self._observe(node, operands), inferred)
+        except Fails as error:
+            if not any(each.fallible for each in (*self.nodes, node)):
+                results.check(node, error.__cause__, inferred)
+
+    def _observe(self, node: Node, operands: Mapping[Var, Handle]) -> Any:
+        if self._calls not in self.observed:
+            # An op that checks its indices might not survive any that are made up.
+            free = {
+                var
+                for var, tensor in operands.items()
+                if (var.meta.dtype in FLOATS or not node.fallible)
+                and not (tensor.constant or None in var.meta.shape)
+            }
+            data = {var: tensor.example for var, tensor in operands.items()}
+            try:
+                self.observed[self._calls] = examples.observe(node, data, free)
+            except Exception as error:
+                raise Fails from error
+        return self.observed[self._calls]
+
+    def _without_rule(self, node: Node, operands: Mapping[Var, Handle], observed: Any) -> Any:
+        """Eager's sizes hold only for this call's, so they are either assumed or left unknown."""
+        unknown = any(None in var.meta.shape for var in operands)
+        if unknown and node.op.ranked_by_sizes:
+            raise NeedsSize
+        if not (unknown or node.op.sized_by_data):
+            numbers = [*leaves((node.args, node.kwargs))]
+            numbers += [size for var in operands for size in var.meta.shape]
+            numbers += [
+                s
+                for x in operands.values()
+                if x.constant and node.op.rule
+                for s in x.constant.symbols
+            ]
+            symbols = [number for number in numbers if isinstance(number, Sym)]
+            if not (symbols and self._leaves_unknown(node, observed)):
+                for symbol in symbols:
+                    self.assumptions.specialise(symbol)
+                return observed
+        if node.op.writes and not node.op.view:
+            return observed.with_shape(node.writes[0].meta.shape)
+        return map_leaves(_of_unknown_size, observed)
+
+    def _leaves_unknown(self, node: Node, observed: Any) -> bool:
+        """Whether there are no sizes to know, or specialising for them has not lasted."""
+        shapes = [leaf.meta.shape for leaf in leaves(observed) if isinstance(leaf, Result)]
+        if node.params is not None or node.writes or len(shapes) > 3:
+            return False
+        where = node.filename, node.lineno
+        changes = self.loosens and self.assumptions.keeps_changing(where, str(shapes))
+        return changes or not any(shapes)
+
+    def _add(self, node: Node, operands: Mapping[Var, Handle], found: Any) -> Any:
+        node.outputs = tuple(map(self._var, leaves(found)))
+        known = {var: self.constant(tensor) for var, tensor in operands.items()}
+        constant = constant_of(
+            node, known, self.assumptions, lambda var: self.contents(operands[var])
+        )
+        data = {var: tensor.example for var, tensor in operands.items()}
+        call = None if examples.is_made_up(node) else Call(node, data)
+        self.nodes.append(node)
+        self.memories.add(node)
+        outputs = enumerate(node.outputs)
+
+        def handle(leaf: Any) -> Any:
+            position, var = next(outputs)
+            if var is None:
+                return UNDEFINED if isinstance(leaf, Result) else leaf
+            example = Example(var.meta, None, call, position)
+            if leaf.same_as is None:
+                return Handle(var, example, constant)
+            tensor = list(operands.values())[leaf.same_as]
+            tensor.var, tensor.example = var, example
+            return tensor
+
+        return map_leaves(handle, found)
+
+    def _var(self, leaf: object) -> Var | None:
+        if not isinstance(leaf, Result) or leaf.meta.dtype == UNDEFINED:
+            return None
+        self._results += 1
+        return Var(f"t{self._results}", leaf.meta)
+
+
+def _of_unknown_size(leaf: object) -> object:
+    return leaf.with_shape((None,) * len(leaf.meta.shape)) if isinstance(leaf, Result) else leaf

@@ -1,0 +1,50 @@
+"""Turns a call into a node that has its record's effects, and no results yet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from sotjit.graph.assumptions import Assumptions
+from sotjit.graph.ir import Marks, Node, Var, leaves, map_leaves
+from sotjit.graph.ops import table
+from sotjit.graph.ops.parameters import parameters_of
+from sotjit.graph.sizes import Sym
+
+
+class Setting(NamedTuple):
+    """Where a call is made, and in which modes."""
+
+    grad_enabled: bool = True
+    marks: Marks = Marks()
+    filename: str = ""
+    lineno: int = 0
+
+
+def node_for(
+    target: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    setting: Setting,
+    assumptions: Assumptions,
+) -> Node:
+    """A symbol is specialised unless the record takes one in its place."""
+    op, params = table.bind(target, args, kwargs)
+    fixed: object = args, kwargs
+    if op.rule and params is not None:
+        fixed = [params[k] for k, each in parameters_of(op.rule).items() if not each.takes_symbols]
+    if values := {x: assumptions.specialise(x) for x in leaves(fixed) if isinstance(x, Sym)}:
+        fix = lambda leaf: values.get(leaf, leaf) if isinstance(leaf, Sym) else leaf
+        args, kwargs = map_leaves(fix, (args, kwargs))
+        op, params = table.bind(target, args, kwargs)
+    node = Node(table.name_of(target), target, tuple(args), dict(kwargs), params, (), op=op)
+    node.grad_enabled, node.marks, node.filename, node.lineno = setting
+    written = args[:1] if op.writes else [(params or {}).get(k) for k in op.updates.split()]
+    node.writes = tuple(var for var in written if isinstance(var, Var))
+    node.views, node.random = bool(op.view or op.writes), op.random
+    node.fallible = (
+        op.fallible
+        or any(None in var.meta.shape for var in node.inputs)
+        or (node.grad_enabled and any(not var.meta.stop_gradient for var in node.writes))
+    )
+    return node

@@ -1,0 +1,81 @@
+"""Tensors that come from constants and sizes alone, whose data is known without the graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sotjit.graph import sizes
+from sotjit.graph.assumptions import Assumptions
+from sotjit.graph.ir import Node, Var, leaves, map_leaves
+from sotjit.graph.ops.inference import Declined
+from sotjit.graph.sizes import Sym
+
+MAX_FORMULA = 64  # Elements; formulas are for shapes.
+_EXACT_BELOW = {"bool": 2, "int32": 2**31, "int64": 2**53, "float32": 2**24, "float64": 2**53}
+
+
+class Constant(NamedTuple):
+    """The data is the same in every call with the same `symbols`. `formula` is in their terms."""
+
+    symbols: frozenset[Sym]
+    formula: np.ndarray | None = None
+
+
+def constant_of(
+    node: Node,
+    operands: Mapping[Var, Constant | None],
+    assumptions: Assumptions,
+    contents: Callable[[Var], Any],
+) -> Constant | None:
+    """What each of the node's results is, or None if some data decides it."""
+    op = node.op
+    if node.random or node.writes or op.uninitialised:
+        return None
+    arguments = list(leaves((node.args, node.kwargs)))
+    symbols = set().union(*map(sizes.symbols_in, arguments))
+    formulas: dict[Var, Any] = {}
+    plain = []  # Their data can serve as a formula.
+    for at, var in enumerate(node.inputs):
+        if at == 0 and op.reads_shape_only and None not in var.meta.shape:
+            symbols.update(*map(sizes.symbols_in, var.meta.shape))
+            formulas[var] = var.meta
+        elif constant := operands[var]:
+            symbols.update(constant.symbols)
+            formulas[var] = constant.formula
+            if constant.formula is None and not constant.symbols and _is_small(var):
+                plain.append(var)
+        else:
+            return None
+    if symbols and op.formula:
+        formulas.update((var, contents(var)) for var in plain)
+    has_formulas = all(each is not None for each in formulas.values())
+    formula = _formula(node, formulas, assumptions) if has_formulas else None
+    return Constant(frozenset(symbols), formula)
+
+
+def _is_small(var: Var) -> bool:
+    shape = var.meta.shape
+    return all(type(size) is int for size in shape) and math.prod(shape) <= MAX_FORMULA
+
+
+def _formula(node: Node, formulas: Mapping[Var, Any], assumptions: Assumptions) -> Any:
+    """The data of the node's only result, if that is a few whole numbers."""
+    if node.op.formula is None or node.params is None or not (result := node.outputs[0]):
+        return None
+    shape, dtype = result.meta.shape, result.meta.dtype
+    if not _is_small(result) or dtype not in _EXACT_BELOW:
+        return None
+    operands = map_leaves(lambda x: formulas[x] if isinstance(x, Var) else x, node.params)
+    try:
+        data = np.array(node.op.formula(**operands), object).reshape(shape)
+    except (Declined, TypeError, ValueError, IndexError):  # It is not that simple after all.
+        return None
+    if any(type(sizes.hint(n)) is not (bool if dtype == "bool" else int) for n in data.flat):
+        return None
+    holds, limit = assumptions.holds, _EXACT_BELOW[dtype]
+    numbers = () if dtype == "bool" else data.flat
+    return data if all(holds("lt", n, limit) and holds("gt", n, -limit) for n in numbers) else None

@@ -1,0 +1,31 @@
+"""One record for each op. Importing a family fills the table."""
+
+from sotjit.graph.ops import (
+    arithmetic,
+    creation,
+    images,
+    indexing,
+    layers,
+    movement,
+    pointwise,
+    products,
+    random,
+    reductions,
+    unrecorded,
+)
+from sotjit.graph.ops.table import OPS
+
+__all__ = [
+    "OPS",
+    "arithmetic",
+    "creation",
+    "images",
+    "indexing",
+    "layers",
+    "movement",
+    "pointwise",
+    "products",
+    "random",
+    "reductions",
+    "unrecorded",
+]

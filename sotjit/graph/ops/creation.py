@@ -1,0 +1,163 @@
+"""Ops that make tensors from numbers and shapes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.base import framework
+
+from sotjit.graph.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS, STORED
+from sotjit.graph.ir import Meta, leaves, map_leaves
+from sotjit.graph.ops.inference import Declined, Inference, dtype_name, require, shaped
+from sotjit.graph.ops.parameters import Known
+from sotjit.graph.ops.table import op
+from sotjit.graph.records import Splits
+from sotjit.graph.sizes import Number, Size, Sym, hint, product
+
+creation = functools.partial(op, gradient="", keeps="")
+of_shape = functools.partial(creation, reads_shape_only=True)
+
+
+@creation("zeros ones", STORED)
+@creation("empty", STORED, uninitialised=True, static=False)
+def filled(env: Inference, shape: list[Size], dtype: object, place: object) -> Meta:
+    return env.new(shape, dtype, place)
+
+
+@creation("full", STORED, formula=lambda shape, value, **rest: np.full(shape, value, object))
+def full(
+    env: Inference, shape: list[Size], value: Meta | Number | bool, dtype: object, place: object
+) -> Meta:
+    env.expect(not isinstance(value, Meta))
+    return env.new(shape, dtype, place)
+
+
+@of_shape("zeros_like ones_like", STORED, static=False)
+@of_shape("empty_like", STORED, uninitialised=True, static=False)
+def like(env: Inference, x: Meta, dtype: object, place: object) -> Meta:
+    return env.new(x.shape, dtype, place)
+
+
+@of_shape("full_like", STORED, splits=Splits.POINTWISE)
+def full_like(
+    env: Inference, x: Meta, value: Meta | Number | bool, dtype: object, place: object
+) -> Meta:
+    """Paddle checks that the value is in the range of the dtype."""
+    result = env.new(x.shape, dtype, place)
+    env.expect(not isinstance(value, Meta) and _is_in_range(env, value, result.dtype))
+    return result
+
+
+_RANGES = {**dict.fromkeys(FLOATS, (-3e38, 3e38)), **dict.fromkeys(INTEGERS, (-2e9, 2e9))}
+
+
+def _is_in_range(env: Inference, value: Number, dtype: str) -> bool:
+    if dtype in FLOATS and not isinstance(value, Sym) and math.isinf(value):
+        return True
+    low, high = _RANGES.get(dtype, (0, 1))
+    return env.holds("ge", value, low) and env.holds("le", value, high)
+
+
+@op("fill", STORED, keeps="", static=False)
+def fill(env: Inference, x: Meta, value: Number | bool) -> Meta:
+    env.expect(hint(value) == hint(value))
+    return x
+
+
+@creation("eye", NUMBERS, static=False)
+def eye(env: Inference, rows: Size, columns: Size, dtype: object, place: object) -> Meta:
+    return env.new([rows, columns], dtype, place)
+
+
+def _number(bound: Known) -> Number:
+    require(len(bound.values) == 1)
+    return bound.values[0]
+
+
+@creation("arange", NUMBERS)
+def arange(
+    env: Inference, start: Known, end: Known, step: Known, dtype: object, place: object
+) -> Meta:
+    env.expect_alike(start.meta, end.meta, step.meta)
+    env.expect(dtype_name(dtype) == start.meta.dtype)
+    bounds = [_number(bound) for bound in (start, end, step)]
+    require(all(hint(n) % 1 == 0 for n in bounds))
+    first, last, stride = (n if isinstance(n, Sym) else int(n) for n in bounds)
+    stride = int(env.specialise(stride))
+    require(stride > 0 and type(hint(last - first)) is int and env.holds("le", first, last))
+    require(env.holds("lt", last, 2**24) and env.holds("gt", first, -(2**24)))
+    return env.new([(last - first + stride - 1) // stride], dtype, place)
+
+
+@creation("range_v2", (), static=False)
+def inclusive_range(
+    env: Inference, start: Known, end: Known, step: Known, dtype: object, place: object
+) -> Meta:
+    return arange(env, start, end._replace(values=[_number(end) + 1]), step, dtype, place)
+
+
+@creation("linspace", NUMBERS, static=False)
+def linspace(
+    env: Inference, start: Meta, stop: Meta, count: Known, dtype: object, place: object
+) -> Meta:
+    require(product(start.shape) == product(stop.shape) == 1 and count.meta.dtype in INTEGERS)
+    require(env.holds("ge", _number(count), 1))
+    env.expect(stop.dtype in NUMBERS and dtype_name(dtype) in NUMBERS)
+    return env.new([_number(count)], dtype, place)  # type: ignore[list-item]
+
+
+@creation("logspace", FLOATS, static=False)
+def logspace(
+    env: Inference, start: Meta, stop: Meta, count: Known, base: Meta, dtype: object, place: object
+) -> Meta:
+    require(product(base.shape) == 1)
+    env.expect(count.meta.dtype == "int32")
+    return linspace(env, start, stop, count, dtype, place)
+
+
+_Data = Number | bool | np.ndarray
+
+
+@creation("to_tensor", DTYPES, keywords="", formula=lambda data, **rest: data)
+def to_tensor(
+    env: Inference,
+    data: _Data | list[_Data | list[_Data | list[_Data | list[_Data]]]],
+    dtype: object = None,
+    place: object = None,
+    stop_gradient: bool = True,
+) -> Meta:
+    """The caller must guard the default dtype and place."""
+    try:
+        array = np.array(map_leaves(hint, data))
+    except ValueError:  # It is ragged.
+        raise Declined from None
+    env.requires_grad = not stop_gradient
+    is_array = any(isinstance(leaf, np.ndarray) for leaf in leaves(data))
+    env.expect(array.dtype.name in DTYPES and (not is_array or isinstance(data, np.ndarray)))
+    default = paddle.get_default_dtype() if array.dtype == float and not is_array else array.dtype
+    where = framework._current_expected_place_() if place is None else place
+    return env.new(array.shape, default if dtype is None else dtype, where)
+
+
+def _sizes(x: Any) -> Any:
+    return np.array(x.shape, object)
+
+
+@of_shape("shape64", STORED, formula=_sizes)
+def shape64(env: Inference, x: Meta) -> Meta:
+    return Meta((len(x.shape),), "int64")
+
+
+@of_shape("numel", STORED, formula=lambda x: product(x.shape))
+def numel(env: Inference, x: Meta) -> Meta:
+    return shaped(x, (), "int64")
+
+
+@op("_copy_to", STORED, static=False)
+def copy_to(env: Inference, x: Meta, place: object, blocking: bool) -> Meta:
+    env.expect(x.stop_gradient)
+    return env.new(x.shape, x.dtype, place)

@@ -1,0 +1,249 @@
+"""Convolution, pooling and resizing."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+from sotjit.graph.dtypes import FLOATS
+from sotjit.graph.ir import Meta
+from sotjit.graph.ops.inference import Inference, require, shaped
+from sotjit.graph.ops.parameters import Known
+from sotjit.graph.ops.table import op
+from sotjit.graph.sizes import Size, hint
+
+Format: TypeAlias = Literal["NCHW", "NHWC"]
+Padding: TypeAlias = Literal["EXPLICIT", "SAME", "VALID"]
+
+
+class Image(NamedTuple):
+    meta: Meta
+    channels: int
+    sides: tuple[Size, ...]
+    channels_last: bool
+
+    @classmethod
+    def of(cls, env: Inference, x: Meta, data_format: str) -> Image:
+        require(len(x.shape) == len(data_format) >= 3)
+        if data_format[1] == "C":
+            return cls(x, env.specialise(x.shape[1]), x.shape[2:], False)
+        return cls(x, env.specialise(x.shape[-1]), x.shape[1:-1], True)
+
+    def resized(self, sides: Iterable[Size], channels: int | None = None) -> Meta:
+        batch, count = self.meta.shape[0], self.channels if channels is None else channels
+        shape = (batch, *sides, count) if self.channels_last else (batch, count, *sides)
+        return shaped(self.meta, shape)
+
+
+def _require_pairs(*options: Sequence[int]) -> None:
+    require(all(len(each) == 2 and min(each) > 0 for each in options))
+
+
+def _totals(env: Inference, paddings: Sequence[Size], algorithm: Padding) -> list[int]:
+    """The padding of each side, at both ends together."""
+    pads = [env.specialise(pad) for pad in paddings]
+    require(len(pads) in (2, 4) and min(pads) >= 0)
+    totals = [2 * pad for pad in pads] if len(pads) == 2 else [sum(pads[:2]), sum(pads[2:])]
+    return totals if algorithm == "EXPLICIT" else [0, 0]
+
+
+def _positions(env: Inference, padded: Size, window: int, step: int, ceil: bool = False) -> Size:
+    """How many windows there are along one side."""
+    env.expect(env.holds("ge", padded, window))
+    return (padded - window + (step - 1) * ceil) // step + 1
+
+
+def _kernel(env: Inference, x: Meta, weight: Meta) -> list[int]:
+    require(len(weight.shape) == 4)
+    env.expect_alike(x, weight)
+    return list(map(env.specialise, weight.shape))
+
+
+@op("conv2d", FLOATS)
+def conv2d(
+    env: Inference,
+    x: Meta,
+    weight: Meta,
+    strides: list[int],
+    paddings: list[Size],
+    padding_algorithm: Padding,
+    dilations: list[int],
+    groups: int,
+    data_format: Format,
+) -> Meta:
+    image, pads = Image.of(env, x, data_format), _totals(env, paddings, padding_algorithm)
+    count, depth, *kernel = _kernel(env, x, weight)
+    _require_pairs(strides, dilations)
+    require(groups > 0 and image.channels == depth * groups and count % groups == 0)
+    if padding_algorithm == "SAME":
+        return image.resized(
+            ((n + step - 1) // step for n, step in zip(image.sides, strides)), count
+        )
+    axes = zip(image.sides, pads, kernel, dilations, strides)
+    return image.resized(
+        [_positions(env, n + p, d * (k - 1) + 1, s) for n, p, k, d, s in axes], count
+    )
+
+
+@op("depthwise_conv2d", FLOATS)
+def depthwise_conv2d(
+    env: Inference,
+    x: Meta,
+    weight: Meta,
+    strides: list[int],
+    paddings: list[Size],
+    padding_algorithm: Padding,
+    groups: int,
+    dilations: list[int],
+    data_format: Format,
+) -> Meta:
+    return conv2d(
+        env, x, weight, strides, paddings, padding_algorithm, dilations, groups, data_format
+    )
+
+
+@op("conv2d_transpose depthwise_conv2d_transpose", FLOATS)
+def conv2d_transpose(
+    env: Inference,
+    x: Meta,
+    weight: Meta,
+    strides: list[int],
+    paddings: list[Size],
+    output_padding: list[int],
+    output_size: list[int],
+    padding_algorithm: Padding,
+    groups: int,
+    dilations: list[int],
+    data_format: Format,
+) -> Meta:
+    image, pads = Image.of(env, x, data_format), _totals(env, paddings, padding_algorithm)
+    depth, count, *kernel = _kernel(env, x, weight)
+    extra = output_padding or [0, 0]
+    _require_pairs(strides, dilations)
+    require(not output_size and padding_algorithm != "SAME" and len(extra) == 2)
+    require(groups > 0 and image.channels == depth and depth % groups == 0)
+    require(all(0 <= more < step for more, step in zip(extra, strides)))
+    axes = zip(image.sides, strides, pads, dilations, kernel, extra)
+    sides = [(n - 1) * step - pad + d * (k - 1) + 1 + more for n, step, pad, d, k, more in axes]
+    return image.resized(sides, count * groups)
+
+
+@op("pool2d", FLOATS, keeps="inputs output")
+def pool2d(
+    env: Inference,
+    x: Meta,
+    kernel_size: list[int],
+    strides: list[int],
+    paddings: list[Size],
+    ceil_mode: bool,
+    exclusive: bool,
+    data_format: Format,
+    pooling_type: Literal["max", "avg"],
+    global_pooling: bool,
+    adaptive: bool,
+    padding_algorithm: Padding,
+) -> Meta:
+    image, pads = Image.of(env, x, data_format), _totals(env, paddings, padding_algorithm)
+    _require_pairs(kernel_size, strides)
+    if global_pooling or adaptive:
+        require(global_pooling != adaptive)
+        return image.resized([1, 1] if global_pooling else kernel_size)
+    if padding_algorithm == "SAME":
+        require(not ceil_mode)
+        return image.resized((n + step - 1) // step for n, step in zip(image.sides, strides))
+    axes = zip(image.sides, pads, kernel_size, strides)
+    return image.resized([_positions(env, n + p, k, s, ceil_mode) for n, p, k, s in axes])
+
+
+@op("max_pool2d_with_index", FLOATS, static=False)
+def max_pool2d_with_index(
+    env: Inference,
+    x: Meta,
+    kernel_size: list[int],
+    strides: list[int],
+    paddings: list[int],
+    global_pooling: bool,
+    adaptive: bool,
+    ceil_mode: bool,
+) -> tuple[Meta, Meta]:
+    require(len(paddings) == 2)
+    window = kernel_size, strides, [*paddings], ceil_mode
+    result = pool2d(env, x, *window, True, "NCHW", "max", global_pooling, adaptive, "EXPLICIT")  # type: ignore[arg-type]
+    return result, result._replace(dtype="int32")
+
+
+@op("unfold", FLOATS, static=False)
+def unfold(
+    env: Inference,
+    x: Meta,
+    kernel_size: list[int],
+    strides: list[int],
+    paddings: list[int],
+    dilations: list[int],
+) -> Meta:
+    """Its paddings are top, left, bottom and right."""
+    image = Image.of(env, x, "NCHW")
+    _require_pairs(kernel_size, strides, dilations)
+    require(len(paddings) == 4 and min(paddings) >= 0)
+    axes = zip(image.sides, paddings, paddings[2:], kernel_size, dilations, strides)
+    rows, columns = (_positions(env, n + a + b, d * (k - 1) + 1, s) for n, a, b, k, d, s in axes)
+    return shaped(x, (x.shape[0], image.channels * kernel_size[0] * kernel_size[1], rows * columns))
+
+
+@op("pixel_shuffle", FLOATS, keeps="")
+def pixel_shuffle(env: Inference, x: Meta, factor: int, data_format: Format) -> Meta:
+    image = Image.of(env, x, data_format)
+    require(factor > 0 and image.channels % factor**2 == 0)
+    return image.resized([side * factor for side in image.sides], image.channels // factor**2)
+
+
+resizes = functools.partial(op, gradient="x", keeps="")
+
+
+@resizes("bicubic_interp bilinear_interp nearest_interp trilinear_interp", FLOATS)
+@resizes("interp_antialias linear_interp", (), static=False)
+def interpolate(
+    env: Inference,
+    x: Meta,
+    out_size: Known | None,
+    size_tensor: list[Known] | None,
+    scale_tensor: Known | None,
+    data_format: str,
+    out_d: Size,
+    out_h: Size,
+    out_w: Size,
+    scale: list[float],
+    method: str,
+    align_corners: bool,
+    align_mode: Literal[0, 1],
+) -> Meta:
+    image = Image.of(env, x, data_format)
+    env.expect(data_format in ("NCHW", "NHWC", "NCDHW", "NDHWC"))
+    ranks = {
+        "linear": (1,),
+        "nearest": (2, 3),
+        "bilinear": (2,),
+        "bicubic": (2,),
+        "trilinear": (3,),
+    }
+    require(len(image.sides) in ranks.get(method, ()) and not scale_tensor)
+    sides: list = [out_d, out_h, out_w][-len(image.sides) :]
+    if tensors := size_tensor or ([out_size] if out_size else []):
+        env.expect(
+            all(each.meta.dtype == "int32" and len(each.meta.shape) == 1 for each in tensors)
+        )
+        sides = [size for each in tensors for size in each.values]
+    elif scale:
+        require(len(scale) == len(sides))
+        sides = [_scaled(env, side, factor) for side, factor in zip(image.sides, scale)]
+    require(len(sides) == len(image.sides) and all(type(hint(side)) is int for side in sides))
+    require(all(env.holds("gt", side, 0) for side in sides))
+    return image.resized(sides)
+
+
+def _scaled(env: Inference, side: Size, factor: float) -> Size:
+    """Only for a factor that is exact in any float, so that rounding cannot matter."""
+    require(0 < factor < 2**16 and factor * 64 % 1 == 0)
+    top, bottom = float(factor).as_integer_ratio()
+    return side * top // bottom

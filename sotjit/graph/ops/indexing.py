@@ -1,0 +1,241 @@
+"""Slices, gathers and other ops that pick or place elements."""
+
+from __future__ import annotations
+
+import functools
+from types import EllipsisType
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from sotjit.graph.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS
+from sotjit.graph.ir import Meta, Var, leaves
+from sotjit.graph.ops.inference import (
+    Inference,
+    axes_of,
+    axis_of,
+    dtype_name,
+    replaced,
+    require,
+    shape_of,
+    shaped,
+)
+from sotjit.graph.ops.table import facts_of, op
+from sotjit.graph.records import Params, View, Writes
+from sotjit.graph.sizes import Number, Shape, Size, hint
+
+Key: TypeAlias = Size | slice | EllipsisType | Meta | np.ndarray | None
+
+checks_indices = functools.partial(op, fallible=True, keeps="")
+
+facts_of(
+    """bincount ctc_align distribute_fpn_proposals generate_proposals int_bincount lstsq
+    masked_select matrix_nms multiclass_nms3 nms repeat_interleave_with_tensor_index
+    restrict_nonzero segment_pool unique unique_consecutive viterbi_decode""",
+    sized_by_data=True,
+)
+
+
+@op("nonzero", DTYPES, gradient="", fallible=True, sized_by_data=True, static=False)
+def nonzero(env: Inference, x: Meta) -> Meta:
+    require(x.shape)
+    return shaped(x, (None, len(x.shape)), "int64")
+
+
+def _slice_length(env: Inference, size: Size, start: Any, stop: Any, step: Any) -> Size:
+    require(all(end is None or type(hint(end)) is int for end in (start, stop, step)))
+    step = 1 if step is None else env.specialise(step)
+    require(step != 0)
+    if step < 0:
+        if start is None and stop is None:
+            return (size - step - 1) // -step
+        env.expect(False)  # Paddle has rules of its own for the ends.
+        ends = map(env.specialise, (start, stop, step))
+        return len(range(*slice(*ends).indices(env.specialise(size))))
+
+    def clamp(end: Size) -> Size:
+        if env.holds("lt", end, 0):
+            return end + size if env.holds("ge", end + size, 0) else 0
+        return end if env.holds("le", end, size) else size
+
+    span = (size if stop is None else clamp(stop)) - (0 if start is None else clamp(start))
+    return (span + step - 1) // step if env.holds("gt", span, 0) else 0
+
+
+def _index_shape(env: Inference, key: Meta | np.ndarray) -> Shape:
+    require(str(key.dtype).startswith("int"))
+    env.expect(isinstance(key, Meta) and key.dtype in INTEGERS and key.shape)
+    return key.shape
+
+
+def _takes_all(env: Inference, x: Meta, index: list[Key], shape: list[Size]) -> bool:
+    plain = all(key is ... or (isinstance(key, slice) and key.step in (None, 1)) for key in index)
+    return plain and all(env.holds("eq", *sizes) for sizes in zip(shape, x.shape))
+
+
+def _by_tensors(p: Params) -> dict[str, bool]:
+    tensors = [leaf for leaf in leaves(p["index"]) if isinstance(leaf, Var)]
+    masks = any(var.meta.dtype == "bool" for var in tensors)
+    return {"fallible": True, "sized_by_data": masks} if tensors else {}
+
+
+@op(
+    "getitem",
+    DTYPES,
+    view=View.STRIDED,
+    keeps="",
+    gradient="x",
+    formula=lambda x, index: x[index],
+    varies=_by_tensors,
+)
+def getitem(env: Inference, x: Meta, index: list[Key]) -> Meta:
+    taken = sum(key is not None and key is not ... for key in index)
+    require(taken <= len(x.shape) and sum(key is ... for key in index) <= 1)
+    sizes, result, places, arrays = list(x.shape), list[Size](), [], []
+    for key in index:
+        if key is None:
+            result.append(1)
+        elif key is ...:
+            result += [sizes.pop(0) for _ in range(len(x.shape) - taken)]
+        elif isinstance(key, slice):
+            result.append(_slice_length(env, sizes.pop(0), key.start, key.stop, key.step))
+        elif isinstance(key, Meta | np.ndarray):
+            sizes.pop(0)
+            arrays.append(_index_shape(env, key))
+            places += [len(result)] if arrays[-1] else []
+        else:
+            size = sizes.pop(0)
+            require(env.holds("lt", key, size) and env.holds("ge", key + size, 0))
+            env.holds("lt", key, 0)  # Then the lowering needs no test of the sign.
+    env.expect(not arrays or all(isinstance(key, Meta | slice | EllipsisType) for key in index))
+    if not (x.stop_gradient or env.grad_enabled) and _takes_all(env, x, index, result + sizes):
+        env.requires_grad = True  # It gives the same tensor under another name.
+    at = places[0] if len(set(places)) == 1 else 0
+    return shaped(x, (*result[:at], *env.broadcast((), *arrays), *result[at:], *sizes))
+
+
+@op(
+    "setitem",
+    DTYPES,
+    writes=Writes.CONTENTS,
+    keeps="value",
+    gradient="x value",
+    varies=lambda p: {"fallible": bool(_by_tensors(p))},
+)
+def setitem(env: Inference, x: Meta, index: list[Key], value: Meta | Number | bool) -> Meta:
+    if any(isinstance(key, Meta) and key.dtype == "bool" for key in index):
+        env.expect(False)
+        return x
+    part = getitem(env, x._replace(stop_gradient=True), index)
+    env.broadcast_to(shape_of(value), (1,) * len(shape_of(value)[len(part.shape) :]) + part.shape)
+    env.expect(x.shape and 0 not in part.shape and len(shape_of(value)) <= len(part.shape))
+    env.expect(not any(isinstance(key, Meta) for key in index))
+    env.expect(value.dtype == x.dtype if isinstance(value, Meta) else x.dtype != "bool")
+    return x
+
+
+@op("slice", DTYPES, view=View.STRIDED, keeps="")
+def slice_(
+    env: Inference,
+    x: Meta,
+    axes: list[int],
+    starts: list[Size],
+    ends: list[Size],
+    infer_flags: list[int],
+    decrease_axis: list[int],
+) -> Meta:
+    require(axes and len(axes) == len(starts) == len(ends) and not decrease_axis)
+    result = list(x.shape)
+    for axis, start, end in zip(axes_of(axes, len(result)), starts, ends):
+        result[axis] = _slice_length(env, result[axis_of(axis, len(result))], start, end, 1)
+    return shaped(x, result)
+
+
+@checks_indices("gather", DTYPES, gradient="x")
+@checks_indices("index_select", NUMBERS, gradient="x")
+def gather(env: Inference, x: Meta, index: Meta, axis: int) -> Meta:
+    env.expect_index(index)
+    env.expect(len(index.shape) == 1)
+    require(index.shape[1:] in ((), (1,)))
+    return shaped(x, replaced(x.shape, axis, *index.shape[:1]))
+
+
+@checks_indices("gather_nd", DTYPES, gradient="x")
+def gather_nd(env: Inference, x: Meta, index: Meta) -> Meta:
+    env.expect_index(index)
+    require(index.shape and (depth := env.specialise(index.shape[-1])) <= len(x.shape))
+    return shaped(x, (*index.shape[:-1], *x.shape[depth:]))
+
+
+@checks_indices("index_sample", NUMBERS, gradient="x")
+def index_sample(env: Inference, x: Meta, index: Meta) -> Meta:
+    env.expect_index(index)
+    require(len(x.shape) == len(index.shape) == 2)
+    return shaped(x, (env.same(x.shape[0], index.shape[0]), index.shape[1]))
+
+
+@checks_indices("take_along_axis", NUMBERS, gradient="x")
+def take_along_axis(env: Inference, x: Meta, index: Meta, axis: int) -> Meta:
+    env.expect_index(index)
+    require(len(x.shape) == len(index.shape))
+    for size, wanted in zip(replaced(x.shape, axis), replaced(index.shape, axis)):
+        require(env.holds("eq", wanted, size) or env.holds("lt", wanted, size))
+    return shaped(x, index.shape)
+
+
+places = functools.partial(op, fallible=True, keeps="inputs output", static=False)
+
+
+@places("put_along_axis", NUMBERS, gradient="x value")
+def put_along_axis(
+    env: Inference, x: Meta, index: Meta, value: Meta, axis: int, reduce: str, include_self: bool
+) -> Meta:
+    env.expect_alike(x, value)
+    take_along_axis(env, x, index, axis)
+    return x
+
+
+@places("scatter", NUMBERS, gradient="x updates")
+def scatter(env: Inference, x: Meta, index: Meta, updates: Meta, overwrite: bool) -> Meta:
+    return x
+
+
+@places("scatter_nd_add", NUMBERS, gradient="x updates")
+def scatter_nd_add(env: Inference, x: Meta, index: Meta, updates: Meta) -> Meta:
+    return x
+
+
+@places("index_add", NUMBERS, gradient="x value")
+def index_add(env: Inference, x: Meta, index: Meta, value: Meta, axis: int) -> Meta:
+    return x
+
+
+@places("index_put", DTYPES, keywords="", gradient="x value")
+def index_put(
+    env: Inference, x: Meta, indices: list[Meta], value: Meta, accumulate: bool = False
+) -> Meta:
+    return x
+
+
+@checks_indices("embedding", INTEGERS, gradient="weight")
+def embedding(env: Inference, x: Meta, weight: Meta, padding_idx: int, sparse: bool) -> Meta:
+    require(len(weight.shape) == 2)
+    env.expect(weight.dtype in FLOATS)
+    return shaped(weight, (*x.shape, weight.shape[1]))
+
+
+@checks_indices("one_hot", INTEGERS, gradient="")
+def one_hot(env: Inference, x: Meta, num_classes: Size) -> Meta:
+    require(env.holds("gt", num_classes, 0))
+    return shaped(x, (*x.shape, num_classes), "float32")
+
+
+def _up_to_the_longest(p: Params) -> dict[str, bool]:
+    return {"sized_by_data": not (type(hint(p["maxlen"])) is int and hint(p["maxlen"]) > 0)}
+
+
+@op("sequence_mask", INTEGERS, gradient="", varies=_up_to_the_longest)
+def sequence_mask(env: Inference, x: Meta, maxlen: Size | None, dtype: object) -> Meta:
+    require(maxlen is not None and env.holds("gt", maxlen, 0))
+    env.expect(dtype_name(dtype) in DTYPES)
+    return shaped(x, (*x.shape, maxlen), dtype_name(dtype))

@@ -1,0 +1,212 @@
+"""Normalisation, recurrence and losses."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Literal
+
+from sotjit.graph.dtypes import FLOATS, INTEGERS, UNDEFINED
+from sotjit.graph.ir import Meta
+from sotjit.graph.ops.inference import Inference, axis_of, replaced, require, shaped
+from sotjit.graph.ops.table import op
+from sotjit.graph.records import Params, Splits
+from sotjit.graph.sizes import Number, Size, product
+
+Format = Literal["NCHW", "NHWC"]
+
+
+def _require_vectors(env: Inference, x: Meta, length: Size, *vectors: Meta | None) -> None:
+    env.expect_alike(x, *vectors)
+    for vector in filter(None, vectors):
+        env.same_shape(vector.shape, (length,))
+
+
+def _channels(env: Inference, x: Meta, data_format: str) -> int:
+    require(2 <= len(x.shape) <= 5)
+    return env.specialise(x.shape[1 if data_format[1] == "C" else -1])
+
+
+@op("layer_norm", FLOATS, keeps="x scale")
+def layer_norm(
+    env: Inference,
+    x: Meta,
+    scale: Meta | None,
+    bias: Meta | None,
+    epsilon: float,
+    begin_norm_axis: int,
+) -> Meta:
+    require(0 < begin_norm_axis < len(x.shape))
+    env.expect(0 <= epsilon <= 1e-3)
+    _require_vectors(env, x, product(x.shape[begin_norm_axis:]), scale, bias)
+    return x
+
+
+@op("instance_norm", FLOATS, varies=lambda p: {"static": bool(p["scale"] and p["bias"])})
+def instance_norm(
+    env: Inference, x: Meta, scale: Meta | None, bias: Meta | None, epsilon: float
+) -> Meta:
+    _require_vectors(env, x, _channels(env, x, "NCHW"), scale, bias)
+    return x
+
+
+@op("group_norm", FLOATS, keeps="inputs output")
+def group_norm(
+    env: Inference,
+    x: Meta,
+    scale: Meta | None,
+    bias: Meta | None,
+    epsilon: float,
+    groups: int,
+    data_format: Format,
+) -> Meta:
+    channels = _channels(env, x, data_format)
+    require(groups > 0 and channels % groups == 0)
+    _require_vectors(env, x, channels, scale, bias)
+    return x
+
+
+def _statistics(p: Params) -> dict[str, str]:
+    fixed = p["use_global_stats"] or (p["is_test"] and not p["trainable_statistics"])
+    return {} if fixed else {"updates": "mean variance"}
+
+
+@op("batch_norm", FLOATS, gradient="x scale bias", varies=_statistics)
+def batch_norm(
+    env: Inference,
+    x: Meta,
+    mean: Meta,
+    variance: Meta,
+    scale: Meta | None,
+    bias: Meta | None,
+    is_test: bool,
+    momentum: Number,
+    epsilon: float,
+    data_format: Format,
+    use_global_stats: bool,
+    trainable_statistics: bool,
+) -> tuple[Meta, ...]:
+    """The further results are the new statistics, those of the batch, and a work space."""
+    _require_vectors(env, x, _channels(env, x, data_format), mean, variance, scale, bias)
+    env.expect(mean.stop_gradient and variance.stop_gradient)
+    return x, mean, mean, mean, mean, shaped(x, (), UNDEFINED)
+
+
+@op("prelu", FLOATS)
+def prelu(
+    env: Inference, x: Meta, alpha: Meta, data_format: Format, mode: Literal["all", "channel"]
+) -> Meta:
+    env.expect_alike(x, alpha)
+    env.same(product(alpha.shape), 1 if mode == "all" else _channels(env, x, data_format))
+    return x
+
+
+def _drops(p: Params) -> dict[str, Any]:
+    return {"random": p["p"] != 0 and not p["is_test"], "fallible": p["lengths"] is not None}
+
+
+_GATES = {"LSTM": 4, "GRU": 3, "RNN_TANH": 1, "RNN_RELU": 1}
+
+
+@op("rnn", FLOATS, keeps="inputs output", gradient="x state weights", static=False, varies=_drops)
+def rnn(
+    env: Inference,
+    x: Meta,
+    state: list[Meta],
+    weights: list[Meta],
+    lengths: Meta | None,
+    dropout_state: Meta | None,
+    p: float,
+    bidirectional: bool,
+    input_size: int,
+    hidden_size: int,
+    layers: int,
+    mode: Literal["LSTM", "GRU", "RNN_TANH", "RNN_RELU"],
+    seed: int,
+    is_test: bool,
+) -> tuple[Meta, Meta, list[Meta]]:
+    """`weights` has two matrices for each layer and direction, and then their two biases."""
+    directions, gates = 1 + bidirectional, _GATES[mode] * hidden_size
+    cells = layers * directions
+    require(len(x.shape) == 3 and len(state) == 1 + (mode == "LSTM") and len(weights) == 4 * cells)
+    steps, batch, width = x.shape
+    env.same(width, input_size)
+    env.expect_alike(x, *state, *weights)
+    for part in state:
+        env.same_shape(part.shape, (cells, batch, hidden_size))
+    for cell in range(cells):
+        fed = input_size if cell < directions else hidden_size * directions
+        env.same_shape(weights[2 * cell].shape, (gates, fed))
+        env.same_shape(weights[2 * cell + 1].shape, (gates, hidden_size))
+    _require_vectors(env, x, gates, *weights[2 * cells :])
+    if lengths:
+        env.same_shape(lengths.shape, (batch,))
+        env.expect_index(lengths)
+    return shaped(x, (steps, batch, hidden_size * directions)), shaped(x, (), UNDEFINED), state
+
+
+by_element = functools.partial(op, splits=Splits.POINTWISE)
+
+
+@by_element("bce_loss", FLOATS, gradient="x", fallible=True)
+def bce_loss(env: Inference, x: Meta, label: Meta) -> Meta:
+    env.expect_alike(x, label)
+    return shaped(x, env.same_shape(x.shape, label.shape))
+
+
+@by_element("huber_loss", FLOATS, keeps="")
+def huber_loss(env: Inference, x: Meta, label: Meta, delta: Number) -> Meta:
+    return bce_loss(env, x, label)
+
+
+@by_element("log_loss", ("float32",), gradient="x")
+def log_loss(env: Inference, x: Meta, label: Meta, epsilon: float) -> Meta:
+    require(x.shape[1:] == (1,))
+    return bce_loss(env, x, label)
+
+
+@by_element("kldiv_loss", FLOATS, gradient="x")
+def kldiv_loss(
+    env: Inference, x: Meta, label: Meta, reduction: Literal["none"], log_target: bool
+) -> Meta:
+    return bce_loss(env, x, label)
+
+
+@by_element("sigmoid_cross_entropy_with_logits", FLOATS, gradient="x")
+def logistic_loss(
+    env: Inference, x: Meta, label: Meta, weight: Meta | None, normalize: bool, ignore_index: int
+) -> Meta:
+    return bce_loss(env, bce_loss(env, x, label), weight or x)
+
+
+@op("label_smooth", FLOATS, keeps="", gradient="x")
+def label_smooth(env: Inference, x: Meta, prior: Meta | None, epsilon: Number) -> Meta:
+    require(x.shape)
+    env.expect_alike(x, prior)
+    env.same(product(prior.shape) if prior else x.shape[-1], x.shape[-1])
+    return x
+
+
+@op(
+    "cross_entropy_with_softmax",
+    FLOATS,
+    keeps="output",
+    gradient="x",
+    fallible=True,
+    splits=Splits.SOFTMAX,
+)
+def cross_entropy(
+    env: Inference,
+    x: Meta,
+    label: Meta,
+    soft_label: bool,
+    use_softmax: bool,
+    numeric_stable_mode: bool,
+    ignore_index: int,
+    axis: int,
+) -> tuple[Meta, Meta]:
+    """It gives the softmax and the loss."""
+    loss = replaced(x.shape, axis, 1)
+    env.same_shape(label.shape, x.shape if soft_label else loss)
+    env.expect(label.dtype == x.dtype if soft_label else label.dtype in INTEGERS)
+    env.expect(numeric_stable_mode or axis_of(axis, len(loss)) == len(loss) - 1)
+    return x, shaped(x, loss)

@@ -1,0 +1,159 @@
+"""Ops whose result's elements follow from their operands' elements at the same place."""
+
+from __future__ import annotations
+
+import functools
+from typing import Literal
+
+from sotjit.graph.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS, STORED
+from sotjit.graph.ir import Meta
+from sotjit.graph.ops.inference import Inference, dtype_name, replaced, require, shaped
+from sotjit.graph.ops.table import op
+from sotjit.graph.records import Params, Splits
+from sotjit.graph.sizes import Number, hint
+
+pointwise = functools.partial(op, splits=Splits.POINTWISE)
+
+
+@pointwise("acosh asin atanh cos cosh log log10 log1p log2 sin sinh", FLOATS, keywords="")
+@pointwise("acos", FLOATS, keywords="", static=False)  # Only eager has its second derivative.
+@pointwise("asinh atan digamma erf hardswish lgamma logsigmoid softsign swish", FLOATS)
+@pointwise("tan tanh_shrink", FLOATS)
+@pointwise("exp expm1 rsqrt sigmoid sqrt tanh", FLOATS, keywords="", keeps="output")
+@pointwise("erfinv reciprocal relu relu6", FLOATS, keeps="output")
+@pointwise("silu", FLOATS, keeps="inputs output")
+@pointwise("ceil floor", FLOATS, keywords="", keeps="")
+@pointwise("trunc", FLOATS, keeps="")
+@pointwise("abs", NUMBERS, keywords="")
+@pointwise("sign", NUMBERS, keywords="", keeps="")
+@pointwise("square", NUMBERS)
+@pointwise("bitwise_not", (*INTEGERS, "bool"), gradient="")
+@pointwise("assign clone", STORED, keeps="", formula=lambda x: x)
+def unary(env: Inference, x: Meta) -> Meta:
+    return x
+
+
+@pointwise("isfinite isinf isnan", NUMBERS, keywords="", gradient="")
+@pointwise("logical_not", DTYPES, keywords="", gradient="")
+def test(env: Inference, x: Meta) -> Meta:
+    return x._replace(dtype="bool")
+
+
+@pointwise("cast", STORED, keeps="", formula=lambda x, dtype: x)
+def cast(env: Inference, x: Meta, dtype: object) -> Meta:
+    return x._replace(dtype=dtype_name(dtype))
+
+
+@pointwise("scale", NUMBERS, keeps="", gradient="x")
+def scale(
+    env: Inference, x: Meta, scale: Meta | Number, bias: Number, bias_after_scale: bool
+) -> Meta:
+    env.expect(not isinstance(scale, Meta))
+    return x
+
+
+def _bounds_vary(p: Params) -> dict[str, bool]:
+    """It checks that its bounds are in order."""
+    return {"fallible": not all(isinstance(p[end], int | float) for end in ("min", "max"))}
+
+
+@pointwise("clip", NUMBERS, gradient="x", varies=_bounds_vary)
+def clip(env: Inference, x: Meta, min: Meta | Number, max: Meta | Number) -> Meta:
+    bounds = [hint(end) for end in (min, max) if not isinstance(end, Meta)]
+    env.expect(len(bounds) == 2 and bounds[0] <= bounds[1])
+    env.expect(x.dtype in FLOATS or all(type(end) is int for end in bounds))
+    return x
+
+
+@pointwise("round", FLOATS, keywords="", keeps="")
+def round_(env: Inference, x: Meta, decimals: int = 0) -> Meta:
+    return x
+
+
+@pointwise("celu", FLOATS)
+@pointwise("elu", FLOATS, keeps="inputs output")
+def elu(env: Inference, x: Meta, alpha: Number) -> Meta:
+    return x
+
+
+@pointwise("gelu", FLOATS, keywords="")
+def gelu(env: Inference, x: Meta, approximate: bool | Literal["none", "tanh"] = False) -> Meta:
+    return x
+
+
+@pointwise("hardshrink mish softshrink", FLOATS)
+def by_threshold(env: Inference, x: Meta, threshold: Number) -> Meta:
+    return x
+
+
+@pointwise("thresholded_relu", FLOATS)
+def thresholded_relu(env: Inference, x: Meta, threshold: Number, value: Number) -> Meta:
+    return x
+
+
+@pointwise("hardsigmoid", FLOATS, keeps="output")
+def hardsigmoid(env: Inference, x: Meta, slope: Number, offset: Number) -> Meta:
+    return x
+
+
+@pointwise("hardtanh", FLOATS)
+def hardtanh(env: Inference, x: Meta, min: Number, max: Number) -> Meta:
+    return x
+
+
+@pointwise("leaky_relu", FLOATS)
+def leaky_relu(env: Inference, x: Meta, slope: Number) -> Meta:
+    return x
+
+
+@pointwise("logit", FLOATS)
+def logit(env: Inference, x: Meta, epsilon: Number) -> Meta:
+    return x
+
+
+@pointwise("selu", FLOATS, keeps="output")
+def selu(env: Inference, x: Meta, factor: Number, alpha: Number) -> Meta:
+    return x
+
+
+@pointwise("softplus", FLOATS, keywords="")
+def softplus(env: Inference, x: Meta, beta: Number = 1, threshold: Number = 20) -> Meta:
+    return x
+
+
+@op("swiglu", FLOATS)
+def swiglu(env: Inference, x: Meta, y: Meta | None) -> Meta:
+    require(x.shape)
+    if y is not None:
+        env.expect_alike(x, y)
+        return shaped(x, env.same_shape(x.shape, y.shape))
+    width = env.specialise(x.shape[-1])
+    require(width % 2 == 0)
+    return shaped(x, replaced(x.shape, -1, width // 2))
+
+
+@pointwise("add_n", NUMBERS, keeps="", static=False)
+def add_n(env: Inference, xs: list[Meta]) -> Meta:
+    require(xs)
+    env.expect_alike(*xs)
+    return shaped(xs[0], env.same_shape(*(x.shape for x in xs)))
+
+
+@pointwise("lerp", FLOATS, keeps="inputs output", gradient="x y")
+def lerp(env: Inference, x: Meta, y: Meta, weight: Meta) -> Meta:
+    env.expect_alike(x, y, weight)
+    return shaped(x, env.broadcast(x.shape, y.shape, weight.shape))
+
+
+@pointwise("where", DTYPES, keeps="", gradient="x y")
+def where(env: Inference, condition: Meta, x: Meta, y: Meta) -> Meta:
+    env.expect(condition.dtype == "bool" and x.dtype in DTYPES)
+    env.expect_alike(x, y)
+    return shaped(x, env.same_shape(condition.shape, x.shape, y.shape))
+
+
+@pointwise("masked_fill", DTYPES, keeps="", gradient="x value")
+def masked_fill(env: Inference, x: Meta, mask: Meta, value: Meta) -> Meta:
+    env.expect(mask.dtype == "bool" and value.shape in ((), (1,)) and x.shape)
+    env.expect_alike(x, value)
+    return shaped(x, env.broadcast(x.shape, mask.shape))

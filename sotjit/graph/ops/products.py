@@ -1,0 +1,66 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import functools
+
+from sotjit.graph.dtypes import FLOATS, UNDEFINED
+from sotjit.graph.ir import Meta, Node
+from sotjit.graph.ops.inference import Inference, require, shape_of, shaped
+from sotjit.graph.ops.table import op
+from sotjit.graph.records import Splits
+from sotjit.graph.sizes import Size
+
+product = functools.partial(op, splits=Splits.PRODUCT)
+
+
+def transposes(node: Node) -> tuple[bool, bool]:
+    """Whether a product reads each of its two factors transposed."""
+    params = node.params or {}
+    return bool(params.get("transpose_x")), bool(params.get("transpose_y"))
+
+
+@product("matmul", FLOATS, keywords="other=y")
+def matmul(
+    env: Inference, x: Meta, y: Meta, transpose_x: bool = False, transpose_y: bool = False
+) -> Meta:
+    left, right = x.shape, y.shape
+    require(left and right)
+    env.expect_alike(x, y)
+    rows, inner = left[-2:][:: -1 if transpose_x else 1] if len(left) > 1 else (None, left[0])
+    depth, columns = right[-2:][:: -1 if transpose_y else 1] if len(right) > 1 else (right[0], None)
+    env.same(inner, depth)
+    batch = env.broadcast(left[:-2], right[:-2])
+    return shaped(x, (*batch, *(size for size in (rows, columns) if size is not None)))
+
+
+@product("bmm", FLOATS, keywords="mat2=y")
+def bmm(env: Inference, x: Meta, y: Meta) -> Meta:
+    require(len(x.shape) == len(y.shape) == 3)
+    env.same(x.shape[0], y.shape[0])
+    return matmul(env, x, y)
+
+
+@product("linear", FLOATS)
+def linear(env: Inference, x: Meta, weight: Meta, bias: Meta | None) -> Meta:
+    env.expect_alike(x, bias)
+    return shaped(x, env.broadcast(matmul(env, x, weight).shape, shape_of(bias)))
+
+
+@op("einsum", FLOATS, keeps="", static=False)
+def einsum(env: Inference, xs: list[Meta], equation: str) -> tuple[Meta, list[Meta], list[Meta]]:
+    """The further results are what its gradient reads."""
+    operands, arrow, result = equation.replace(" ", "").partition("->")
+    terms = operands.split(",")
+    require(arrow and len(terms) == len(xs) <= 2 and "".join([*terms, result]).isalpha())
+    require(len(set(result)) == len(result) and set(result) <= set(operands))
+    env.expect_alike(*xs)
+    found: dict[str, Size] = {}
+    for letters, x in zip(terms, xs):
+        require(len(letters) == len(x.shape))
+        env.expect(len(set(letters)) == len(letters))
+        for letter, size in zip(letters, x.shape):
+            env.expect((size == 1) == (found.get(letter, size) == 1))
+            (found[letter],) = env.broadcast((found.get(letter, 1),), (size,))
+    private = [shaped(x, (), UNDEFINED) for x in xs]
+    return shaped(xs[0], (found[letter] for letter in result)), private, private

@@ -1,0 +1,182 @@
+"""Ops that draw from Paddle's generator.
+
+No trace may run one, since other threads share that generator. So a call that its rule declines
+is not captured, and one of which it is not certain counts as fallible.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Literal
+
+from sotjit.graph.dtypes import FLOATS, INTEGERS, NUMBERS
+from sotjit.graph.ir import Meta
+from sotjit.graph.ops.inference import Inference, axis_of, require, shaped
+from sotjit.graph.ops.table import facts_of, op
+from sotjit.graph.records import Params, Splits
+from sotjit.graph.sizes import Number, Size
+
+draws = functools.partial(op, random=True, gradient="", static=False)
+# Their rules leave the checks of the arguments to the call.
+unchecked = functools.partial(draws, fallible=True)
+
+facts_of("shuffle_batch top_p_sampling uniform_random_batch_size_like", random=True)
+
+
+def _in_training(p: Params) -> dict[str, bool]:
+    return {"random": not p["is_test"]}
+
+
+@draws("dropout", FLOATS, gradient="x", keeps="", splits=Splits.POINTWISE, varies=_in_training)
+def dropout(
+    env: Inference,
+    x: Meta,
+    seed_tensor: Meta | None,
+    rate: Meta | Number,
+    is_test: bool,
+    mode: Literal["upscale_in_train", "downgrade_in_infer"],
+    seed: int,
+    fix_seed: bool,
+) -> Meta:
+    env.expect(not seed_tensor and not isinstance(rate, Meta))
+    return x
+
+
+@draws("rrelu", FLOATS, gradient="x", fallible=True, varies=_in_training)
+def rrelu(env: Inference, x: Meta, lower: Number, upper: Number, is_test: bool) -> Meta:
+    return x
+
+
+@draws("uniform", FLOATS)
+def uniform(
+    env: Inference,
+    shape: list[Size],
+    dtype: object,
+    min: Meta | Number,
+    max: Meta | Number,
+    seed: int,
+    place: object,
+) -> Meta:
+    env.expect(not isinstance(min, Meta) and not isinstance(max, Meta))
+    return env.new(shape, dtype, place)
+
+
+@draws("gaussian", FLOATS)
+def gaussian(
+    env: Inference,
+    shape: list[Size],
+    mean: Number,
+    std: Number,
+    seed: int,
+    dtype: object,
+    place: object,
+) -> Meta:
+    return env.new(shape, dtype, place)
+
+
+@unchecked("truncated_gaussian_random", FLOATS)
+def truncated_gaussian(
+    env: Inference,
+    shape: list[Size],
+    mean: Number,
+    std: Number,
+    seed: int,
+    low: Number,
+    high: Number,
+    dtype: object,
+    place: object,
+) -> Meta:
+    return env.new(shape, dtype, place)
+
+
+@draws("randint", INTEGERS)
+def randint(
+    env: Inference, low: Size, high: Size, shape: list[Size], dtype: object, place: object
+) -> Meta:
+    env.expect(env.holds("lt", low, high))
+    return env.new(shape, dtype, place)
+
+
+@draws("randperm", NUMBERS)
+def randperm(env: Inference, n: Size, dtype: object, place: object) -> Meta:
+    return env.new([n], dtype, place)
+
+
+@unchecked("bernoulli dirichlet standard_gamma", FLOATS)
+@unchecked("poisson", FLOATS, gradient="x")
+def by_element(env: Inference, x: Meta) -> Meta:
+    return x
+
+
+@unchecked("binomial", FLOATS)
+def binomial(env: Inference, count: Meta, probability: Meta) -> Meta:
+    return count._replace(dtype="int64")
+
+
+@unchecked("multinomial", FLOATS)
+def multinomial(env: Inference, x: Meta, count: Size, replacement: bool) -> Meta:
+    require(x.shape and env.holds("gt", count, 0))
+    return shaped(x, (*x.shape[:-1], count), "int64")
+
+
+@unchecked("gumbel_softmax", FLOATS, gradient="x", keeps="output")
+def gumbel_softmax(env: Inference, x: Meta, temperature: Number, hard: bool, axis: int) -> Meta:
+    axis_of(axis, max(len(x.shape), 1))
+    return x
+
+
+@unchecked("exponential", FLOATS, gradient="x")
+def exponential(env: Inference, x: Meta, rate: Number) -> Meta:
+    return x
+
+
+@unchecked("random", NUMBERS, gradient="x")
+def integers_in_place(env: Inference, x: Meta, low: Size, high: Size) -> Meta:
+    return x
+
+
+@unchecked("gaussian_inplace", FLOATS, gradient="x")
+def gaussian_in_place(env: Inference, x: Meta, mean: Number, std: Number, seed: int) -> Meta:
+    return x
+
+
+@unchecked("uniform_inplace", FLOATS, gradient="x")
+def uniform_in_place(
+    env: Inference,
+    x: Meta,
+    min: Number,
+    max: Number,
+    seed: int,
+    diagonal_count: int,
+    diagonal_step: int,
+    diagonal_value: float,
+) -> Meta:
+    return x
+
+
+@unchecked("fractional_max_pool2d fractional_max_pool3d", FLOATS, gradient="x")
+def fractional_max_pool(
+    env: Inference,
+    x: Meta,
+    output_size: list[int],
+    kernel_size: list[int],
+    offset: float,
+    return_mask: bool,
+) -> tuple[Meta, Meta]:
+    shape = (*x.shape[:2], *output_size)
+    return shaped(x, shape), shaped(x, shape, "int32")
+
+
+@unchecked("class_center_sample", INTEGERS, sized_by_data=True)
+def class_center_sample(
+    env: Inference,
+    label: Meta,
+    classes: int,
+    samples: int,
+    ring: int,
+    rank: int,
+    ranks: int,
+    fix_seed: bool,
+    seed: int,
+) -> tuple[Meta, Meta]:
+    return label, shaped(label, (None,))

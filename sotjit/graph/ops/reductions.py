@@ -1,0 +1,136 @@
+"""Ops that combine, order or normalise the elements along axes."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Literal, TypeAlias
+
+from sotjit.graph.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS
+from sotjit.graph.ir import Meta
+from sotjit.graph.ops.inference import (
+    Inference,
+    axes_of,
+    axis_of,
+    dtype_name,
+    replaced,
+    require,
+    shaped,
+)
+from sotjit.graph.ops.table import op
+from sotjit.graph.records import Params, Splits
+from sotjit.graph.sizes import Size, product
+
+Axes: TypeAlias = int | list[int] | None
+
+reduction = functools.partial(op, splits=Splits.REDUCTION)
+_DIM = "dim=axis"
+
+
+@reduction("mean", FLOATS, keeps="", adds_up="mean")
+@reduction("max min", NUMBERS, keeps="inputs output")
+def reduced(env: Inference, x: Meta, axis: Axes, keepdim: bool) -> Meta:
+    axes = axes_of(axis, len(x.shape))
+    kept = (1 if at in axes else size for at, size in enumerate(x.shape))
+    return shaped(x, (size for at, size in enumerate(kept) if keepdim or at not in axes))
+
+
+@reduction("amax amin", NUMBERS, keywords=_DIM, keeps="inputs output")
+def extremum(env: Inference, x: Meta, axis: Axes = None, keepdim: bool = False) -> Meta:
+    return reduced(env, x, axis, keepdim)
+
+
+@reduction("logsumexp", FLOATS, keywords=_DIM, keeps="inputs output")
+def logsumexp(env: Inference, x: Meta, axis: Axes = None, keepdim: bool = False) -> Meta:
+    env.expect(len(x.shape) <= 4)
+    return reduced(env, x, axis, keepdim)
+
+
+@reduction("all any", DTYPES, keywords=_DIM, gradient="", formula=lambda x, **rest: x)
+def quantifier(env: Inference, x: Meta, axis: Axes = None, keepdim: bool = False) -> Meta:
+    return reduced(env, x, axis, keepdim)._replace(dtype="bool")
+
+
+@reduction("sum", DTYPES, keywords=_DIM, keeps="", adds_up="sum")
+def total(
+    env: Inference, x: Meta, axis: Axes = None, dtype: object = None, keepdim: bool = False
+) -> Meta:
+    own = x.dtype if x.dtype in FLOATS else "int64"
+    result = reduced(env, x, axis, keepdim)._replace(
+        dtype=own if dtype is None else dtype_name(dtype)
+    )
+    env.expect(result.dtype in NUMBERS)
+    return result
+
+
+@reduction("prod", NUMBERS, keeps="inputs output")
+def prod(env: Inference, x: Meta, axis: Axes, keepdim: bool, reduce_all: bool) -> Meta:
+    axes_of(axis, len(x.shape))
+    return reduced(env, x, None if reduce_all else axis, keepdim)
+
+
+@reduction("mean_all", FLOATS, keeps="", adds_up="mean")
+def mean_all(env: Inference, x: Meta) -> Meta:
+    return shaped(x, ())
+
+
+def _loss_reduction(p: Params) -> dict[str, Any]:
+    if p["reduction"] == 2:
+        return {"splits": Splits.POINTWISE}
+    return {"adds_up": "mean" if p["reduction"] == 1 else "sum"}
+
+
+@reduction("identity_loss", FLOATS, keeps="", varies=_loss_reduction)
+def identity_loss(env: Inference, x: Meta, reduction: Literal[0, 1, 2]) -> Meta:
+    return x if reduction == 2 else shaped(x, ())
+
+
+@reduction("argmax argmin", NUMBERS, keywords=f"{_DIM} keepdims=keepdim", gradient="")
+def position(
+    env: Inference, x: Meta, axis: int | None = None, keepdim: bool = False, dtype: object = "int64"
+) -> Meta:
+    require(x.shape and dtype_name(dtype) in INTEGERS)
+    return reduced(env, x, axis, keepdim)._replace(dtype=dtype_name(dtype))
+
+
+@op("p_norm", FLOATS, keeps="inputs output")
+def p_norm(
+    env: Inference, x: Meta, order: float, axis: int, epsilon: float, keepdim: bool, as_vector: bool
+) -> Meta:
+    axis_of(axis, len(x.shape))
+    return reduced(env, x, None if as_vector else axis, keepdim)
+
+
+@op("softmax log_softmax", FLOATS, keeps="output", splits=Splits.SOFTMAX)
+def softmax(env: Inference, x: Meta, axis: int) -> Meta:
+    axis_of(axis, max(len(x.shape), 1))
+    return x
+
+
+@op("cumsum", (*FLOATS, "int64"))
+@op("logcumsumexp", FLOATS, keeps="inputs output")
+def scan(env: Inference, x: Meta, axis: int, flatten: bool, exclusive: bool, reverse: bool) -> Meta:
+    result = shaped(x, (product(x.shape),)) if flatten else x
+    axis_of(axis, len(result.shape))
+    return result
+
+
+@op("cumprod", NUMBERS, keeps="inputs output")
+def cumprod(env: Inference, x: Meta, axis: int, exclusive: bool, reverse: bool) -> Meta:
+    return scan(env, x, axis, False, exclusive, reverse)
+
+
+@op("argsort", NUMBERS)
+def argsort(
+    env: Inference, x: Meta, axis: int, descending: bool, stable: bool
+) -> tuple[Meta, Meta]:
+    axis_of(axis, len(x.shape))
+    return x, x._replace(dtype="int64")
+
+
+@op("topk", NUMBERS)
+def topk(
+    env: Inference, x: Meta, k: Size, axis: int, largest: bool, sorted: bool
+) -> tuple[Meta, Meta]:
+    shape = replaced(x.shape, axis, k)
+    require(env.holds("ge", k, 1) and env.holds("ge", x.shape[axis], k))
+    return shaped(x, shape), shaped(x, shape, "int64")

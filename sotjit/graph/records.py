@@ -1,0 +1,77 @@
+"""What a record says of an op. The records themselves are in `ops/`, by family."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+Params: TypeAlias = Mapping[str, Any]
+
+
+class View(enum.Enum):
+    """How the results share memory with the first tensor argument."""
+
+    ALIAS = "they are that tensor, down to its shape, under another name"
+    STRIDED = "they share it, with strides of their own, unless another tensor picks the elements"
+    RESHAPE = "they share it and are contiguous if it is, and may be copies otherwise"
+    MAYBE = "they may share it"
+
+
+class Writes(enum.Enum):
+    """What an in-place op changes in its first argument, which it then returns."""
+
+    CONTENTS = "its elements, and perhaps its shape and dtype"
+    FLAG = "only `stop_gradient`"
+
+
+class Splits(enum.Enum):
+    """How the op's work can be shared among devices."""
+
+    POINTWISE = "along any axis of the result"
+    PRODUCT = "as a matrix product of the first two operands, to which any third is added"
+    RESHAPE = "along the outer part of axes that hold the same elements"
+    TRANSPOSE = "along any axis, which moves by `perm`"
+    REDUCTION = "along the axes that stay, and along the others if it `adds_up`"
+    SOFTMAX = "along any axis but `axis`"
+
+
+@dataclass(frozen=True)
+class Op:
+    """The defaults are those of an op that only computes new tensors from its arguments."""
+
+    # From an `Inference` and the parameters to the results. Its signature is the op's.
+    rule: Callable[..., Any] | None = None
+    dtypes: tuple[str, ...] = ()  # Those of the first operand for which the rule is certain.
+    # None if it takes arguments by position only, or else its other names, as in "dim=axis".
+    keywords: str | None = None
+    binary: bool = False  # Its two operands broadcast, and an operator may give it a number.
+
+    view: View | None = None
+    needs_strides: bool = False  # What it does depends on its argument's strides.
+    returns_argument: bool = False  # The very object, whose memory it may replace.
+    writes: Writes | None = None
+    updates: str = ""  # The parameters that it changes in place and does not return.
+    random: bool = False  # It draws from Paddle's generator.
+    uninitialised: bool = False  # Its result's elements are arbitrary.
+    fallible: bool = False  # It may raise on some data, or on some sizes that the rule accepts.
+    sized_by_data: bool = False
+    ranked_by_sizes: bool = False  # Its sizes decide how many results and axes there are.
+    reads_shape_only: bool = False  # Of its first operand.
+    # Its result from arrays of whole numbers and symbols, for arithmetic on shapes.
+    formula: Callable[..., Any] | None = None
+
+    gradient: str | None = None  # The parameters that a gradient flows to. None is all.
+    # What eager holds for the gradient: any of "inputs", "output" and the names of parameters.
+    keeps: str = "inputs"
+
+    splits: Splits | None = None
+    adds_up: Literal["sum", "mean"] | None = None
+    static: bool = True  # A static program has an op that does the same, with all gradients.
+
+    # The facts that differ from those above for these parameters.
+    varies: Callable[[Params], Mapping[str, Any]] | None = None
+
+
+UNRECORDED = Op(fallible=True, keeps="inputs output", static=False)

@@ -1,0 +1,131 @@
+"""The builder needs no tracer, runs no op that has a record, and leaves no trace of the others."""
+
+import functools
+
+import paddle
+import pytest
+from case_support import ramp
+from paddle import _C_ops
+from tracing import same
+
+import sotjit
+from sotjit.backends import selection
+from sotjit.config import Options
+from sotjit.graph import examples, sizes
+from sotjit.graph.assumptions import Assumptions
+from sotjit.graph.builder import Fails, GraphBuilder, NeedsData, NotCapturable
+from sotjit.graph.calls import Setting
+from sotjit.graph.ir import Meta
+from sotjit.graph.ops import OPS
+from sotjit.graph.results import WrongRecord
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """The names of the ops that are run while tracing."""
+    names, run = [], examples._run
+    monkeypatch.setenv("SOTJIT_SELF_CHECK", "0")
+    monkeypatch.setattr(
+        examples, "_run", lambda node, data: names.append(node.name) or run(node, data)
+    )
+    sotjit.reset()
+    return names
+
+
+def building(**options):
+    builder = GraphBuilder(Assumptions(), **options)
+    return builder, lambda target, *args: builder.call(target, args, {}, Setting())
+
+
+def test_a_graph_from_calls_alone_serves_other_sizes(ran):
+    (builder, call), rows = building(), sizes.symbol("rows", 5, low=2)
+    x, weight = builder.input(Meta((rows, 6), "float32")), builder.input(Meta((6, 4), "float32"))
+    shape = call(_C_ops.shape64, x)
+    y = call(
+        _C_ops.reshape,
+        call(_C_ops.matmul, x, weight),
+        [call(paddle.Tensor._getitem_dygraph, shape, (0,)), 2, -1],
+    )
+    graph = builder.finish([call(_C_ops.relu, y).var])
+    assert graph.outputs[0].meta.shape == (rows, 2, 2) and not ran
+    (result,) = selection.compile_graph(graph, Options()).run(ramp(9, 6), ramp(6, 4), 9)
+    assert same(result, paddle.nn.functional.relu(ramp(9, 6) @ ramp(6, 4)).reshape([9, 2, 2]))
+
+
+def test_what_a_rule_needs_of_the_symbols_is_assumed():
+    (builder, call), (m, n) = building(), (sizes.symbol(name, 3, low=2) for name in "mn")
+    call(_C_ops.add, *(builder.input(Meta((size,), "float32")) for size in (m, n)))
+    assert builder.assumptions.simplify(m) == builder.assumptions.simplify(n)
+    assert list(builder.assumptions.outcomes.values()) == [True]
+
+
+def test_each_kind_of_call_that_cannot_be_a_node():
+    builder, call = building()
+    x, count = builder.input(Meta((2, 3), "float32")), builder.input(Meta((1,), "int64"))
+    with pytest.raises(Fails) as failure:
+        call(_C_ops.matmul, x, x)
+    assert isinstance(failure.value.__cause__, ValueError)
+    with pytest.raises(NeedsData):
+        call(_C_ops.reshape, x, [count])
+    with pytest.raises(NotCapturable):
+        call(_C_ops.gumbel_softmax, x, 1.0, False, 7)
+    assert not builder.nodes
+
+
+def test_the_self_check_notices_a_wrong_record(monkeypatch):
+    def wrong(x):
+        return x.sum()
+
+    monkeypatch.setitem(OPS, "wrong", OPS["sin"])
+    builder, call = building(checks=True)
+    with pytest.raises(WrongRecord):
+        call(wrong, builder.input(Meta((2, 3), "float32")))
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.filterwarnings("ignore:When training")
+def test_models_are_traced_without_running_an_op(ran, training):
+    image = paddle.vision.models.mobilenet_v3_small(num_classes=4, scale=0.35), ramp(2, 3, 32, 32)
+    text = paddle.nn.TransformerEncoderLayer(16, 2, 32), ramp(2, 5, 16)
+    for model, x in (image, text):
+        model.train() if training else model.eval()
+        sotjit.symbolic_translate(model, backend="eager", full_graph=True, dynamic=True)(x)
+    assert sotjit.stats().graphs == 2 and not ran
+
+
+def test_an_op_without_a_record_runs_alone(ran):
+    fn = lambda x: paddle.trace((x @ x).tanh())
+    assert same(sotjit.symbolic_translate(fn, full_graph=True)(ramp(3, 3)), fn(ramp(3, 3)))
+    assert ran == ["trace"]
+
+
+def test_it_gets_real_data_if_it_refuses_any_other(ran):
+    fn = lambda x: paddle.linalg.cholesky(x @ x.T + paddle.eye(9))
+    assert same(sotjit.symbolic_translate(fn, full_graph=True)(ramp(9, 9)), fn(ramp(9, 9)))
+    assert ran[0] == ran[-1] == "cholesky" and "matmul" in ran
+
+
+def test_tracing_changes_no_tensor_and_draws_nothing(ran, monkeypatch):
+    def fn(x, mean, variance):
+        x.add_(paddle.rand([4, 3]))
+        y = paddle.nn.functional.batch_norm(x, mean, variance, training=True)
+        return paddle.cumsum_(x, 0), paddle.increment(mean[:1]), y[y > 0], x.T.contiguous()
+
+    def backend(graph):
+        seen.append([[x.tolist(), x.inplace_version] for x in tensors] + [paddle.rand([1]).item()])
+        return sotjit.backends.eager.compile_graph(graph).run
+
+    tensors, seen = [ramp(4, 3), paddle.zeros([3]), paddle.ones([3])], []
+    paddle.seed(0)
+    backend(sotjit.graph.ir.Graph())
+    paddle.seed(0)
+    monkeypatch.delattr(paddle, "set_rng_state")
+    sotjit.symbolic_translate(fn, backend=backend, full_graph=True)(*tensors)
+    assert seen[1] == seen[0] and {"add_", "batch_norm", "increment_"} <= set(ran)
+
+
+def test_a_long_chain_of_examples_needs_no_deep_stack(ran):
+    builder, call = building()
+    x = builder.input(Meta((2,), "int64"), paddle.to_tensor([0, 1]))
+    x = functools.reduce(lambda x, _: call(_C_ops.abs, x), range(5000), x)
+    assert call(_C_ops.bincount, x, None, 0).var.meta.shape == (None,) and len(ran) == 5001

@@ -1,0 +1,663 @@
+"""For each op's record, what draws a call of it: a function, and then its arguments."""
+
+import math
+import operator
+from dataclasses import replace
+
+import paddle
+import paddle.nn.functional as F
+from ops.drawing import ANY, FLOATS, NUMBERS, Operand
+from paddle import _C_ops as C
+
+from sotjit.graph.ir import map_leaves
+
+CPU = paddle.CPUPlace()
+WHOLE = ("int64", "int32", "bool")
+DTYPES = [paddle.float32, paddle.float32, paddle.float64, paddle.int64, paddle.int32, paddle.bool]
+
+
+def unary(function, dtypes=FLOATS + NUMBERS, numbers=0, low=-2.0, high=2.0):
+    return lambda d: (
+        function,
+        d.tensor(None, dtypes),
+        *[d.number(low, high) for _ in range(numbers)],
+    )
+
+
+def binary(function, method=None, dtypes=NUMBERS):
+    """With `method`, it is also called through an operator, and with a number on either side."""
+
+    def draw(d):
+        x = d.tensor(None, dtypes)
+        y = d.number() if method and d.flag() else d.tensor(d.broadcasting(x.shape), dtypes)
+        by_operator = method and (d.flag() or not isinstance(y, Operand))
+        return method if by_operator else function, *d.pick((x, y), (y, x))
+
+    return draw
+
+
+def alike(function, *more):
+    return lambda d: (function, x := d.tensor(), d.tensor(x.shape), *more)
+
+
+def all_tracked(draw):
+    """For an op whose backward pass crashes in eager unless every operand has a gradient."""
+    tracked = lambda x: replace(x, grad=x.data.dtype.kind == "f") if isinstance(x, Operand) else x
+    return lambda d: map_leaves(tracked, draw(d))
+
+
+def reduction(function, dtypes=NUMBERS):
+    call = lambda x, axis, keepdim: function(x, axis, keepdim=keepdim)
+    return lambda d: (call, x := d.tensor(None, dtypes), d.some_axes(x), d.flag())
+
+
+def along(function, dtypes=NUMBERS, flags=0):
+    return lambda d: (
+        function,
+        x := d.tensor(None, dtypes),
+        d.axis(x),
+        *[d.flag() for _ in range(flags)],
+    )
+
+
+def with_tensor(draw, least=0, most=4, dtypes=ANY):
+    """`draw(d, x)` gives the function and the arguments after x."""
+
+    def call(d):
+        function, *rest = draw(d, x := d.tensor(d.shape(least, most), dtypes))
+        return function, x, *rest
+
+    return call
+
+
+def of_a_copy(function):
+    """For an op that works in place."""
+    return lambda x, *rest: function(x.clone(), *rest)
+
+
+def size_at(x, axis):
+    return x.shape[axis] if -x.ndim <= axis < x.ndim else 1
+
+
+def resized(x, axis, size):
+    return [size if at == axis % x.ndim else n for at, n in enumerate(x.shape)]
+
+
+def new_shape(d, x):
+    at = d.whole(0, x.ndim)
+    shape = [*x.shape[:at], *d.pick([], [1]), math.prod(x.shape[at:]) + d.rarely()]
+    return d.pick(shape, shape[::-1], [*shape[:-1], -1], [0, -1], [-1, 2], [-1])
+
+
+def several(function):
+    def draw(d):
+        axis = d.axis(x := d.tensor(d.shape(1), ANY))
+        shape = lambda: resized(x, axis, d.size()) if function is paddle.concat else x.shape
+        return function, [x, *(d.tensor(d.about(shape()), ANY) for _ in range(d.whole(0, 2)))], axis
+
+    return draw
+
+
+def sections(d, x):
+    first = d.count(0, size_at(x, axis := d.axis(x)))
+    return paddle.split, [first, d.pick(-1, size_at(x, axis) - first + d.rarely())], axis
+
+
+def getitem(d, x):
+    if d.often() or not x.ndim:
+        return operator.getitem, d.key(x)
+    x.layout = "dense"  # Otherwise eager gets the shape wrong.
+    picks = [d.index(d.shape(0, 1), size, negative=True) for size in x.shape]
+    keys = (picks[0],), (slice(None),) * (x.ndim - 1) + (picks[-1],), tuple(picks[:2])
+    return operator.getitem, d.pick(*keys, (d.mask(x.shape[:1]),), (0, ..., picks[-1]))
+
+
+def assigned(x, key, value):
+    y = x.clone()
+    y[key] = value
+    return y
+
+
+def setitem(d, x):
+    key = (...,) if 0 in x.shape else d.key(x)
+    part = list(x.data[key].shape)
+    return assigned, key, d.pick(d.number(), d.tensor(d.broadcasting(part), ANY))
+
+
+def slice_op(d, x):
+    axes = d.form.sample(range(x.ndim), d.whole(1, x.ndim))
+    return (
+        paddle.slice,
+        axes,
+        *([d.count(-x.shape[a] - 1, x.shape[a] + 1) for a in axes] for _ in "ab"),
+    )
+
+
+def picking(function, negative=True):
+    def draw(d, x):
+        axis = d.axis(x)
+        return function, d.index([d.size()], size_at(x, axis), negative), axis
+
+    return with_tensor(draw, 1)
+
+
+def gather_nd(d, x):
+    depth = d.whole(1, x.ndim)
+    return paddle.gather_nd, d.index([*d.shape(0, 2), depth], min(x.shape[:depth]), negative=True)
+
+
+def take_along_axis(d, x):
+    axis = d.whole(-x.ndim, x.ndim - 1)
+    index = d.index(resized(x, axis, d.size()), x.shape[axis], negative=True)
+    return paddle.take_along_axis, index, axis, d.flag()
+
+
+def put_along_axis(d, x):
+    index = d.index(resized(x, 0, 1), x.shape[0], checked=False)
+    return C.put_along_axis, index, d.tensor(index.shape, NUMBERS), 0, d.pick("assign", "add"), True
+
+
+def rows(function, *more):
+    def draw(d, x):
+        index = Operand(d.data.permutation(x.shape[0])[: d.count(1, x.shape[0])])
+        return function, index, d.tensor([*index.shape, *x.shape[1:]], NUMBERS), *more
+
+    return with_tensor(draw, 1, dtypes=NUMBERS)
+
+
+def embedding(d):
+    size, padding = d.count(3, 6), d.pick(-1, -1, 0, 2)
+    index = d.index(d.shape(0, 2), size, checked=padding == -1)
+    return C.embedding, index, d.tensor([size, d.size()]), padding, False
+
+
+def matmul(d):
+    batch, (m, k, n), flips = d.shape(0, 2), (d.size() for _ in "mkn"), (d.rarely(), not d.often())
+    left, right = [m, k][:: -1 if flips[0] else 1], [k, n][:: -1 if flips[1] else 1]
+    x = d.tensor(batch + left if d.often() else [k])
+    y = d.tensor(d.about(d.broadcasting(batch) + right if d.often() else [k]))
+    return (paddle.matmul, x, y, *flips) if any(flips) or d.flag() else (operator.matmul, x, y)
+
+
+def einsum(d):
+    equation = d.pick("ij,jk->ik", "bij,bkj->kbi", "ij,ij->i", "i,j->ij", "ijk->ki", "ij,k->j")
+    sizes = {letter: d.size() for letter in "bijk"}
+    terms = equation.partition("->")[0].split(",")
+    return paddle.einsum, equation, *(d.tensor(d.about([sizes[a] for a in t])) for t in terms)
+
+
+def image(d, channels, form="NCHW", sides=2, least=1):
+    shape = [
+        d.pick(1, 2, d.size()),
+        *(d.count(least, least + d.pick(2, 8, 13)) for _ in range(sides)),
+    ]
+    shape.insert(1 if form[1] == "C" else len(shape), channels)
+    return d.tensor(shape)
+
+
+def pair(d, low, high):
+    return [d.whole(low, high), d.whole(low, high)] if d.flag() else [d.whole(low, high)] * 2
+
+
+def padding(d):
+    algorithm = d.pick("EXPLICIT", "EXPLICIT", "EXPLICIT", "SAME", "VALID")
+    return pair(d, 0, 2) + (pair(d, 0, 2) if d.flag() else []), algorithm
+
+
+def conv(function, transposed=False, depthwise=False):
+    def draw(d):
+        groups, form = d.pick(2, 5, 16) if depthwise else d.pick(1, 1, 2), d.pick("NCHW", "NHWC")
+        inner, outer = 1 if depthwise else d.pick(1, 3, 16), d.pick(1, 1, 2, 16)
+        first = [inner * groups, outer] if transposed else [outer * groups, inner]
+        weight, strides = (
+            d.tensor(first + d.pick(pair(d, 1, 4), [3, 3])),
+            d.pick(pair(d, 1, 3), [1, 1]),
+        )
+        (pads, algorithm), dilations = padding(d), d.pick(pair(d, 1, 2), [1, 1])
+        reach = max(weight.shape[2:]) * max(dilations)  # Eager crashes if that is beyond the image.
+        small = transposed or algorithm == "SAME"
+        x = image(d, inner * groups + d.rarely(), form, least=1 if small else reach)
+        extra = ([[], [], [step - 1 for step in strides]][d.whole(0, 2)], []) if transposed else ()
+        last = (groups, dilations) if transposed or depthwise else (dilations, groups)
+        return function, x, weight, strides, pads, *extra, algorithm, *last, form
+
+    return draw
+
+
+def pool(d):
+    form, (pads, algorithm) = d.pick("NCHW", "NHWC"), padding(d)
+    window = pair(d, 1, 4), pair(d, 1, 3), pads, d.flag(), d.flag(), form, d.pick("max", "avg")
+    return C.pool2d, image(d, d.pick(1, 3, 17), form), *window, d.rarely(), not d.often(), algorithm
+
+
+def resize(mode, sides=2):
+    def call(x, size, factor, corners, align_mode, form):
+        size = paddle.shape(x)[2:].astype("int32") * 2 if size == "tensor" else size
+        return F.interpolate(x, size, factor, mode, corners, align_mode, data_format=form)
+
+    def draw(d):
+        form = d.pick(*{1: ["NCW"], 2: ["NCHW", "NHWC"], 3: ["NCDHW"]}[sides])
+        size = d.pick(None, None, "tensor", *[[d.count(1, 12) for _ in range(sides)]] * 2)
+        factor = None if size else d.pick(2, 3, 0.5, 1.5, 1, 1.3)
+        corners = mode != "nearest" and d.flag()
+        return call, image(d, d.pick(1, 3), form, sides), size, factor, corners, d.whole(0, 1), form
+
+    return draw
+
+
+def pad3d(d):
+    mode, form = d.pick("constant", "reflect", "replicate", "circular"), d.pick("NCDHW", "NDHWC")
+    x = d.tensor([d.whole(1, 2), *(d.count(1, 5) for _ in range(4))], NUMBERS)
+    return C.pad3d, x, [d.pick(0, 1, d.count(0, 2)) for _ in range(6)], mode, d.number(), form
+
+
+def affine(d, size):
+    return (d.maybe(d.tensor(d.about([size]))) for _ in "ab")
+
+
+def layer_norm(d):
+    first = d.whole(1, (x := d.tensor(d.shape(2))).ndim - 1) - d.rarely()
+    return C.layer_norm, x, *affine(d, math.prod(x.shape[first:])), d.pick(1e-5, 1e-3, 1e-12), first
+
+
+def group_norm(d):
+    groups, form = d.whole(1, 3), d.pick("NCHW", "NHWC")
+    x = image(d, channels := groups * d.whole(1, 3), form, d.whole(1, 2))
+    return C.group_norm, x, *affine(d, channels), 1e-5, groups, form
+
+
+def batch_norm(d):
+    form, size = d.pick("NCHW", "NHWC"), d.pick(1, 3, 17)
+    x = image(d, size, form, d.whole(0, 2))
+    statistics = [Operand(d.data.uniform(0.5, 2, size).astype(x.data.dtype)) for _ in "ab"]
+    modes = d.flag(), d.number(0.0, 1.0), 1e-5, form, d.flag(), d.flag()
+    return lambda *args: C.batch_norm(*args)[0], x, *statistics, *affine(d, size), *modes
+
+
+def prelu(d):
+    form, size = d.pick("NCHW", "NHWC"), d.whole(1, 3)
+    return F.prelu, image(d, size, form, d.whole(0, 2)), d.tensor([d.pick(1, size)]), form
+
+
+def rnn(d):
+    mode, layers, both = d.pick("LSTM", "GRU", "RNN_TANH", "RNN_RELU"), d.whole(1, 2), d.flag()
+    gates, cells, batch = {"LSTM": 12, "GRU": 9}.get(mode, 3), layers * (1 + both), d.count(1, 3)
+    d.values, make = "normal", lambda *shape: d.tensor(shape, ("float32",), -1, 1)
+    state = [make(cells, batch, 3) for _ in range(1 + (mode == "LSTM"))]
+    fed = [2 if cell <= both else 3 * (1 + both) for cell in range(cells)]
+    weights = [make(gates, n) for each in fed for n in (each, 3)]
+    weights += [make(gates) for _ in range(2 * cells)]
+    call = lambda x, state, weights, *options: C.rnn(x, state, weights, None, STATE, *options)[::2]
+    options = d.pick(0.0, 0.0, 0.0, 0.5), both, 2, 3, layers, mode, 0, False
+    return call, make(d.whole(1, 3), batch, 2), state, weights, *options
+
+
+STATE = paddle.Tensor(paddle.uint8, [], "", paddle.base.core.VarDesc.VarType.DENSE_TENSOR, False)
+
+
+def cross_entropy(d):
+    axis, soft = d.whole(-(x := d.tensor(d.shape(1))).ndim, x.ndim - 1), not d.often()
+    hard = d.index(resized(x, axis, 1), x.shape[axis])
+    label = d.tensor(x.shape, low=0, high=1, grad=False) if soft else hard
+    call = lambda *args: C.cross_entropy_with_softmax(*args)[1]
+    return call, x, label, soft, d.often(), True, d.pick(-100, 0, 1), axis
+
+
+def fractions(d, shape=None):
+    return d.tensor(shape, low=0.01, high=0.99)
+
+
+def bce_loss(d):
+    x = fractions(d)
+    x.data.round(d.pick(0, 3), out=x.data)
+    return C.bce_loss, x, fractions(d, x.shape)
+
+
+def creation(function, *numbers):
+    return lambda d: (function, d.shape(), *(d.number(*n) for n in numbers), d.pick(*DTYPES), CPU)
+
+
+def like(function, numbers=0):
+    return lambda d: (function, d.tensor(None, ANY), *[d.number()] * numbers, d.pick(*DTYPES), CPU)
+
+
+def in_place(function, *numbers):
+    return lambda d: (of_a_copy(function), d.tensor(), *(d.number(*n) for n in numbers))
+
+
+def flagged(x, value):
+    x = x.clone()
+    x.stop_gradient = value
+    return x
+
+
+def fractional_pool(function, sides):
+    return lambda d: (function, d.tensor([1, 2, *[d.count(7, 8)] * sides]), 3, None, None, True)
+
+
+def shape_of(function):
+    """For an op whose result has arbitrary elements."""
+    return lambda *args: function(*args).shape
+
+
+ACTIVATIONS = "hardswish logsigmoid relu relu6 silu softsign swish tanh_shrink"
+FUNCTIONS = """abs acos acosh asin asinh atan atanh ceil cos cosh digamma erf erfinv exp expm1 floor
+    isfinite isinf isnan lgamma log log10 log1p log2 reciprocal rsqrt sigmoid sign sin sinh sqrt
+    square tan tanh trunc"""
+COMPARISONS = dict(equal="eq", not_equal="ne", less_than="lt", less_equal="le")
+COMPARISONS |= dict(greater_than="gt", greater_equal="ge")
+ARITHMETIC = dict(add="add", subtract="sub", multiply="mul", divide="truediv", remainder="mod")
+ARITHMETIC |= dict(floor_divide="floordiv", elementwise_pow="pow")
+
+SAMPLES = {
+    # Pointwise
+    **{name: unary(getattr(C, name)) for name in f"{FUNCTIONS} {ACTIVATIONS}".split()},
+    **{name: unary(getattr(C, name), ANY) for name in ("assign", "logical_not")},
+    **{name: unary(getattr(C, name), FLOATS, 1) for name in ("elu", "leaky_relu")},
+    **{name: unary(getattr(C, name), FLOATS, 1, 0.0) for name in ("hardshrink", "softshrink")},
+    "bitwise_not": unary(C.bitwise_not, WHOLE),
+    "cast": with_tensor(lambda d, x: (C.cast, d.pick(*DTYPES, paddle.float16, paddle.uint8))),
+    "celu": unary(C.celu, FLOATS, 1, 0.5),
+    "clip": lambda d: (
+        paddle.clip,
+        d.tensor(None, NUMBERS),
+        d.maybe(d.number(-2, 0.5)),
+        d.maybe(d.number(0)),
+    ),
+    "clone": unary(paddle.Tensor.clone, ANY),
+    "gelu": lambda d: (F.gelu, d.tensor(), d.pick(False, True, "none", "tanh")),
+    "hardsigmoid": unary(C.hardsigmoid, FLOATS, 2),
+    "hardtanh": unary(C.hardtanh, FLOATS, 2),
+    "logit": unary(C.logit, FLOATS, 1, 0.0, 0.1),
+    "mish": unary(C.mish, FLOATS, 1, 1.0, 20.0),
+    "round": lambda d: (paddle.round, d.tensor(None, NUMBERS), d.whole(0, 2)),
+    "scale": lambda d: (C.scale, d.tensor(None, NUMBERS), d.number(), float(d.number()), d.flag()),
+    "selu": unary(C.selu, FLOATS, 2, 1.01),
+    "softplus": unary(F.softplus, FLOATS, 2, 0.5, 20.0),
+    "thresholded_relu": unary(C.thresholded_relu, FLOATS, 2),
+    **{n: binary(getattr(C, n), getattr(operator, m)) for n, m in ARITHMETIC.items()},
+    **{n: binary(getattr(C, n), getattr(operator, m), ANY) for n, m in COMPARISONS.items()},
+    **{name: binary(getattr(C, name)) for name in ("maximum", "minimum", "fmax", "fmin")},
+    **{
+        f"bitwise_{n}": binary(getattr(C, f"bitwise_{n}"), None, WHOLE)
+        for n in ("and", "or", "xor")
+    },
+    **{f"logical_{n}": binary(getattr(C, f"logical_{n}"), None, ANY) for n in ("and", "or", "xor")},
+    "add_n": alike(lambda x, y: paddle.add_n([x, y, x])),
+    "atan2": alike(C.atan2),
+    "isclose": alike(paddle.isclose),
+    "lerp": with_tensor(
+        lambda d, x: (C.lerp, *(d.tensor(d.broadcasting(x.shape)) for _ in "ab")), dtypes=FLOATS
+    ),
+    "masked_fill": with_tensor(
+        lambda d, x: (paddle.masked_fill, d.mask(d.broadcasting(x.shape)), d.number())
+    ),
+    "pow": unary(paddle.pow, FLOATS, 1, -2.0, 4.0),
+    "swiglu": with_tensor(
+        lambda d, x: (C.swiglu, d.pick(None, d.tensor(x.shape))), 1, dtypes=FLOATS
+    ),
+    "where": with_tensor(
+        lambda d, x: (
+            lambda x, y, m: paddle.where(m, x, y),
+            d.tensor(d.broadcasting(x.shape), ANY),
+            d.mask(x.shape),
+        )
+    ),
+    # Reductions
+    **{name: reduction(getattr(paddle, name)) for name in "amax amin max mean min prod".split()},
+    **{name: reduction(getattr(paddle, name), ANY) for name in ("all", "any", "sum")},
+    **{name: along(getattr(paddle, name), flags=1) for name in ("argmax", "argmin")},
+    **{name: along(getattr(C, name), FLOATS) for name in ("softmax", "log_softmax")},
+    "argsort": along(C.argsort, flags=2),
+    "cumprod": along(C.cumprod, flags=2),
+    "cumsum": along(C.cumsum, flags=3),
+    "identity_loss": lambda d: (C.identity_loss, d.tensor(), d.whole(0, 2)),
+    "logcumsumexp": along(C.logcumsumexp, FLOATS, 3),
+    "logsumexp": reduction(paddle.logsumexp, FLOATS),
+    "mean_all": unary(C.mean_all, FLOATS),
+    "p_norm": with_tensor(
+        lambda d, x: (C.p_norm, d.pick(2.0, 2.0, 1.0), d.axis(x), 1e-12, d.flag(), d.flag()),
+        1,
+        dtypes=FLOATS,
+    ),
+    "topk": with_tensor(
+        lambda d, x: (paddle.topk, d.count(1, 3), d.axis(x), d.flag()), dtypes=NUMBERS
+    ),
+    # Creation
+    "arange": lambda d: (paddle.arange, d.count(-3, 3), d.count(2, 20), d.pick(1, 1, 2, -1, 0.5)),
+    "empty": creation(shape_of(C.empty)),
+    "empty_like": like(shape_of(C.empty_like)),
+    "eye": lambda d: (paddle.eye, d.size(), d.maybe(d.size()), d.pick(*NUMBERS)),
+    "fill": in_place(C.fill_, ()),
+    "full": creation(C.full, ()),
+    "full_like": like(C.full_like, 1),
+    "linspace": lambda d: (paddle.linspace, d.number(), d.number(), d.size(), d.pick(*FLOATS)),
+    "logspace": lambda d: (paddle.logspace, d.number(), d.number(), d.size()),
+    "numel": unary(paddle.numel, ANY),
+    "ones": creation(C.ones),
+    "ones_like": like(C.ones_like),
+    "range_v2": lambda d: (paddle.range, d.count(-3, 3), d.count(4, 20), d.pick(1, 2)),
+    "shape64": unary(paddle.shape, ANY),
+    "to_tensor": lambda d: (
+        paddle.to_tensor,
+        d.pick(d.number(), [d.number(), 1], [[True], [False]], [[1], 2], []),
+        d.pick(None, *NUMBERS[-4:]),
+    ),
+    "zeros": creation(C.zeros),
+    "zeros_like": like(C.zeros_like),
+    "_copy_to": with_tensor(lambda d, x: (paddle.Tensor._copy_to, CPU, True)),
+    # Movement
+    "concat": several(paddle.concat),
+    "contiguous": unary(paddle.Tensor.contiguous, ANY),
+    "detach": unary(paddle.Tensor.detach, ANY),
+    "expand": with_tensor(
+        lambda d, x: (
+            paddle.expand,
+            d.shape(0, 1) + [d.size() if n == 1 else d.pick(n, -1) for n in x.shape],
+        )
+    ),
+    "expand_as": with_tensor(
+        lambda d, x: (lambda y, x: paddle.expand_as(x, y), d.tensor(d.broadcasting(x.shape), ANY))
+    ),
+    "flatten": with_tensor(
+        lambda d, x: (paddle.flatten, d.pick(0, d.axis(x)), d.pick(-1, d.axis(x)))
+    ),
+    "flip": with_tensor(lambda d, x: (paddle.flip, d.axes(x))),
+    "meshgrid": all_tracked(
+        lambda d: (
+            paddle.meshgrid,
+            *(d.tensor(d.shape(0, 1), NUMBERS) for _ in range(d.whole(2, 3))),
+        )
+    ),
+    "pad": with_tensor(
+        lambda d, x: (C.pad, [d.count(0, 2) for _ in range(2 * x.ndim)], d.number()), 1
+    ),
+    "pad3d": pad3d,
+    "repeat_interleave": with_tensor(
+        lambda d, x: (paddle.repeat_interleave, d.count(1, 3), d.maybe(d.axis(x))), 1
+    ),
+    "reshape": with_tensor(lambda d, x: (paddle.reshape, new_shape(d, x))),
+    "roll": with_tensor(
+        lambda d, x: (
+            paddle.roll,
+            *d.pick((d.count(-9, 9),), (d.count(-9, 9), d.axis(x)), ([1, d.count(-9, 9)], [0, -1])),
+        )
+    ),
+    "set_stop_gradient": lambda d: (flagged, d.tensor(), d.flag()),
+    "split": with_tensor(sections, 1),
+    "split_with_num": with_tensor(lambda d, x: (paddle.split, d.whole(1, 2), d.axis(x)), 1),
+    "squeeze": with_tensor(lambda d, x: (paddle.squeeze, d.some_axes(x))),
+    "stack": several(paddle.stack),
+    "tile": with_tensor(lambda d, x: (paddle.tile, [d.count(1, 3) for _ in range(d.whole(1, 4))])),
+    "transpose": with_tensor(
+        lambda d, x: (
+            paddle.transpose,
+            [a - x.ndim * d.flag() for a in d.form.sample(range(x.ndim), x.ndim)],
+        )
+    ),
+    "tril": with_tensor(lambda d, x: (paddle.tril, d.count(-3, 3)), 1),
+    "triu": with_tensor(lambda d, x: (paddle.triu, d.count(-3, 3)), 1),
+    "unbind": along(paddle.unbind, ANY),
+    "unsqueeze": with_tensor(
+        lambda d, x: (paddle.unsqueeze, d.pick(d.axis(x), x.ndim, [0, -1], [d.axis(x)] * 2))
+    ),
+    "unstack": along(paddle.unstack),
+    "view_shape": with_tensor(lambda d, x: (paddle.view, new_shape(d, x))),
+    # Indexing
+    "embedding": embedding,
+    "gather": picking(paddle.gather),
+    "gather_nd": with_tensor(gather_nd, 1),
+    "getitem": with_tensor(getitem),
+    "index_add": rows(lambda x, index, value: paddle.index_add(x, index, 0, value)),
+    "index_put": rows(lambda x, index, value: paddle.index_put(x, (index,), value)),
+    "index_sample": with_tensor(
+        lambda d, x: (paddle.index_sample, d.index([x.shape[0], d.size()], x.shape[1])),
+        2,
+        2,
+        NUMBERS,
+    ),
+    "index_select": picking(paddle.index_select, negative=False),
+    "nonzero": with_tensor(lambda d, x: (paddle.nonzero,), 1),
+    "one_hot": lambda d: (F.one_hot, d.index(d.shape(0, 2), n := d.count(1, 9)), n),
+    "put_along_axis": with_tensor(put_along_axis, 1, dtypes=NUMBERS),
+    "scatter": rows(paddle.scatter),
+    "scatter_nd_add": rows(lambda x, index, value: paddle.scatter_nd_add(x, index[:, None], value)),
+    "sequence_mask": lambda d: (F.sequence_mask, d.index(d.shape(1, 2), 5), d.maybe(d.count(5, 9))),
+    "setitem": with_tensor(setitem),
+    "slice": with_tensor(slice_op, 1),
+    "take_along_axis": with_tensor(take_along_axis, 1),
+    # Products and images
+    "bmm": with_tensor(
+        lambda d, x: (paddle.bmm, d.tensor(d.about([*x.shape[::2], d.size()]))), 3, 3, FLOATS
+    ),
+    "einsum": einsum,
+    "linear": with_tensor(
+        lambda d, x: (
+            F.linear,
+            d.tensor(d.about([x.shape[-1], n := d.size()])),
+            d.maybe(d.tensor([n])),
+        ),
+        1,
+        dtypes=FLOATS,
+    ),
+    "matmul": matmul,
+    "conv2d": conv(C.conv2d),
+    "conv2d_transpose": conv(C.conv2d_transpose, transposed=True),
+    "depthwise_conv2d": conv(C.depthwise_conv2d, depthwise=True),
+    "depthwise_conv2d_transpose": conv(C.depthwise_conv2d_transpose, True, True),
+    "max_pool2d_with_index": lambda d: (
+        F.max_pool2d,
+        image(d, 2, least=3),
+        pair(d, 2, 3),
+        pair(d, 1, 2),
+        0,
+        True,
+        d.flag(),
+    ),
+    "pixel_shuffle": lambda d: (
+        F.pixel_shuffle,
+        image(d, d.pick(4, 8, 36), form := d.pick("NCHW", "NHWC")),
+        d.whole(1, 3),
+        form,
+    ),
+    "pool2d": pool,
+    "unfold": lambda d: (F.unfold, image(d, 2), pair(d, 1, 3), pair(d, 1, 2), pair(d, 0, 1)),
+    "bicubic_interp": resize("bicubic"),
+    "bilinear_interp": resize("bilinear"),
+    "nearest_interp": resize("nearest"),
+    "trilinear_interp": resize("trilinear", 3),
+    # Layers
+    "batch_norm": batch_norm,
+    "bce_loss": bce_loss,
+    "cross_entropy_with_softmax": cross_entropy,
+    "group_norm": group_norm,
+    "huber_loss": lambda d: (C.huber_loss, x := d.tensor(), d.tensor(x.shape), d.number(0.5)),
+    "instance_norm": lambda d: (
+        C.instance_norm,
+        image(d, 3, "NCHW", d.whole(1, 2)),
+        *affine(d, 3),
+        1e-5,
+    ),
+    "kldiv_loss": alike(C.kldiv_loss, "none", False),
+    "label_smooth": with_tensor(
+        lambda d, x: (
+            C.label_smooth,
+            d.pick(None, None, d.tensor(x.shape[-1:])),
+            float(d.number(0.0, 1.0)),
+        ),
+        1,
+        dtypes=FLOATS,
+    ),
+    "layer_norm": layer_norm,
+    "log_loss": lambda d: (F.log_loss, x := fractions(d, [d.size(), 1]), fractions(d, x.shape)),
+    "prelu": all_tracked(prelu),
+    "rnn": rnn,
+    "sigmoid_cross_entropy_with_logits": lambda d: (
+        C.sigmoid_cross_entropy_with_logits,
+        x := d.tensor(),
+        fractions(d, x.shape),
+        d.pick(None, None, fractions(d, x.shape)),
+        not d.often(),
+        d.pick(-100, 0),
+    ),
+    # Random
+    **{
+        name: lambda d, name=name: (getattr(C, name), fractions(d, d.shape(1)))
+        for name in ("bernoulli", "dirichlet", "poisson", "standard_gamma")
+    },
+    "binomial": lambda d: (
+        paddle.binomial,
+        x := d.tensor(None, low=1, high=9),
+        fractions(d, x.shape),
+    ),
+    "class_center_sample": lambda d: (
+        lambda x: F.class_center_sample(x, 20, 6)[0],
+        d.index([d.count(2, 9)], 9),
+    ),
+    "dropout": lambda d: (
+        F.dropout,
+        d.tensor(),
+        d.number(0.0, 1.0),
+        None,
+        d.often(),
+        False,
+        d.pick("upscale_in_train", "downscale_in_infer"),
+    ),
+    "exponential": in_place(C.exponential_, (0.5,)),
+    "fractional_max_pool2d": fractional_pool(F.fractional_max_pool2d, 2),
+    "fractional_max_pool3d": fractional_pool(F.fractional_max_pool3d, 3),
+    "gaussian": lambda d: (paddle.normal, d.number(), d.number(0.0), d.shape()),
+    "gaussian_inplace": in_place(paddle.normal_, (), (0.0,)),
+    "gumbel_softmax": with_tensor(
+        lambda d, x: (F.gumbel_softmax, d.number(0.5), d.flag(), d.axis(x)), dtypes=FLOATS
+    ),
+    "multinomial": lambda d: (
+        paddle.multinomial,
+        fractions(d, d.shape(1, 2)),
+        d.count(1, 3),
+        d.flag(),
+    ),
+    "randint": lambda d: (paddle.randint, d.count(-3, 2), d.count(2, 9), d.shape()),
+    "random": lambda d: (of_a_copy(paddle.Tensor.random_), d.tensor(), 0, d.count(2, 9)),
+    "randperm": lambda d: (paddle.randperm, d.size(), d.pick(*NUMBERS)),
+    "rrelu": lambda d: (F.rrelu, d.tensor(), 0.1, d.number(0.2, 0.9), d.flag()),
+    "truncated_gaussian_random": lambda d: (
+        C.truncated_gaussian_random,
+        d.shape(1),
+        0.0,
+        1.0,
+        0,
+        -2.0,
+        2.0,
+        paddle.float32,
+        CPU,
+    ),
+    "uniform": lambda d: (
+        paddle.uniform,
+        d.shape(),
+        d.pick(*FLOATS),
+        d.number(-2, 0),
+        d.number(0.5),
+    ),
+    "uniform_inplace": in_place(paddle.Tensor.uniform_, (-2, 0), (0.5,)),
+}

@@ -1,0 +1,25 @@
+"""Each op's record and lowering, against eager, on drawn calls. The builder checks itself too."""
+
+import pytest
+from ops.samples import SAMPLES
+from ops.trial import trial
+
+from sotjit.graph.ops import OPS
+
+SEEDS = range(8)
+
+
+def test_every_record_that_can_be_certain_has_samples():
+    assert {name for name, op in OPS.items() if op.rule and op.dtypes} <= SAMPLES.keys()
+
+
+@pytest.mark.parametrize("name", [name for name in SAMPLES if OPS[name].static])
+def test_paddles_executor_gives_what_eager_does(name):
+    assert any([trial(name, seed, "pir").graphs for seed in SEEDS[:3]])
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_the_record_says_what_eager_does(name):
+    graphs = [graph for seed in SEEDS for graph in trial(name, seed, "eager").graphs]
+    nodes = [node for graph in graphs for node in graph.nodes]
+    assert any(node.name.removesuffix("_") == name and node.params for node in nodes)
