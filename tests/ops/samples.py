@@ -374,6 +374,7 @@ SAMPLES = {
     "scale": lambda d: (C.scale, d.tensor(None, NUMBERS), d.number(), float(d.number()), d.flag()),
     "selu": unary(C.selu, FLOATS, 2, 1.01),
     "softplus": unary(F.softplus, FLOATS, 2, 0.5, 20.0),
+    "stanh": unary(paddle.stanh, FLOATS, 2),
     "thresholded_relu": unary(C.thresholded_relu, FLOATS, 2),
     **{n: binary(getattr(C, n), getattr(operator, m)) for n, m in ARITHMETIC.items()},
     **{n: binary(getattr(C, n), getattr(operator, m), ANY) for n, m in COMPARISONS.items()},
@@ -420,6 +421,7 @@ SAMPLES = {
         1,
         dtypes=FLOATS,
     ),
+    "squared_l2_norm": unary(C.squared_l2_norm, FLOATS),
     "topk": with_tensor(
         lambda d, x: (paddle.topk, d.count(1, 3), d.axis(x), d.flag()), dtypes=NUMBERS
     ),
@@ -450,6 +452,7 @@ SAMPLES = {
     "concat": several(paddle.concat),
     "contiguous": unary(paddle.Tensor.contiguous, ANY),
     "detach": unary(paddle.Tensor.detach, ANY),
+    "diagonal": with_tensor(lambda d, x: (paddle.diagonal, d.whole(-2, 2), d.axis(x), -1), 2),
     "expand": with_tensor(
         lambda d, x: (
             paddle.expand,

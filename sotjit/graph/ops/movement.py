@@ -20,7 +20,7 @@ reshapes = functools.partial(moves, view=View.RESHAPE, splits=Splits.RESHAPE)
 identity = functools.partial(moves, splits=Splits.POINTWISE, static=False)
 
 facts_of(
-    """as_complex as_real diagonal imag index_select_strided real share_data strided_slice
+    """as_complex as_real imag index_select_strided real share_data strided_slice
     tensor_unfold view_dtype view_slice _tensor_use_gpudnn""",
     view=View.MAYBE,
 )
@@ -85,6 +85,15 @@ def unsqueeze(env: Inference, x: Meta, axis: int | list[int]) -> Meta:
 def transpose(env: Inference, x: Meta, perm: list[int]) -> Meta:
     require(len(perm) == len(x.shape))
     return shaped(x, (x.shape[axis] for axis in axes_of(perm, len(perm))))
+
+
+@moves("diagonal", DTYPES, keywords="", view=View.STRIDED)
+def diagonal(env: Inference, x: Meta, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Meta:
+    require(len(x.shape) >= 2)
+    first, second = axes_of([axis1, axis2], len(x.shape))
+    rows, columns = x.shape[first] + min(offset, 0), x.shape[second] - max(offset, 0)
+    others = (size for at, size in enumerate(x.shape) if at not in (first, second))
+    return shaped(x, (*others, rows if env.holds("le", rows, columns) else columns))
 
 
 @moves("split", DTYPES, view=View.MAYBE)

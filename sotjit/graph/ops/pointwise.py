@@ -121,6 +121,11 @@ def softplus(env: Inference, x: Meta, beta: Number = 1, threshold: Number = 20) 
     return x
 
 
+@pointwise("stanh", FLOATS)
+def stanh(env: Inference, x: Meta, inner: Number, outer: Number) -> Meta:
+    return x
+
+
 @op("swiglu", FLOATS)
 def swiglu(env: Inference, x: Meta, y: Meta | None) -> Meta:
     require(x.shape)

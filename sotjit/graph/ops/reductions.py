@@ -73,6 +73,11 @@ def mean_all(env: Inference, x: Meta) -> Meta:
     return shaped(x, ())
 
 
+@op("squared_l2_norm", FLOATS)
+def squared_l2_norm(env: Inference, x: Meta) -> Meta:
+    return shaped(x, (1,))
+
+
 def _loss_reduction(p: Params) -> dict[str, Any]:
     if p["reduction"] == 2:
         return {"splits": Splits.POINTWISE}

@@ -93,6 +93,16 @@ def transpose(x: Expr, perm: Sequence[int]) -> Expr:
     return p.permute(x, perm)
 
 
+@lowers("diagonal")
+def diagonal(x: Expr, offset: int, axis1: int, axis2: int, out: Meta) -> Expr:
+    pair = axes_of([axis1, axis2], x.rank)
+    x = p.permute(x, [axis for axis in range(x.rank) if axis not in pair] + pair)
+    *others, rows, columns = x.shape
+    p.require(isinstance(columns, int))
+    start = offset if offset >= 0 else -offset * columns
+    return p.narrow(p.reshape(x, (*others, rows * columns)), -1, start, out.shape[-1], columns + 1)
+
+
 @lowers("expand expand_as")
 def expand(x: Expr, out: Meta) -> Expr:
     return p.broadcast(x, out.shape)

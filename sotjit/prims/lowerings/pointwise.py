@@ -336,6 +336,11 @@ def tanh_shrink(x: Expr) -> Expr:
     return _with_slope(x - curve, x, lambda g: g * curve * curve)
 
 
+@lowers("stanh", FLOATS)
+def stanh(x: Expr, inner: float, outer: float) -> Expr:
+    return p.tanh(x * p.single(inner)) * p.single(outer)
+
+
 @lowers("selu", FLOATS)
 def selu(x: Expr, factor: float, alpha: float) -> Expr:
     factor, alpha = p.single(factor), p.single(alpha)

@@ -73,6 +73,11 @@ def p_norm(x: Expr, order: float, axis: int, epsilon: float, as_vector: bool) ->
     return p.custom(norm, [x], lambda g: [x * (g / (norm + epsilon))])
 
 
+@lowers("squared_l2_norm", FLOATS)
+def squared_l2_norm(x: Expr) -> Expr:
+    return p.reduce(prims.SUM, x * x, range(x.rank))
+
+
 @lowers("logsumexp", FLOATS)
 def logsumexp(x: Expr, axis: Any) -> Expr:
     axes = axes_of(axis, x.rank)
