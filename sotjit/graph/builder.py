@@ -171,6 +171,7 @@ class GraphBuilder:
         observed = self._observe(node, operands)
         if inferred and (merged := results.with_sizes(observed, inferred)):
             return merged
+        node.regular = False
         return self._without_rule(node, operands, observed)
 
     def _check(

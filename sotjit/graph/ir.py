@@ -72,6 +72,7 @@ class Node:
     filename: str = ""
     lineno: int = 0
     op: Op = UNRECORDED
+    regular: bool = True  # Its rule has accepted the call, so it may be compiled.
 
     @property
     def inputs(self) -> list[Var]:

@@ -184,10 +184,9 @@ def const(number: Any, dtype: str, shape: Shape = ()) -> Expr:
         return Expr(prims.CONST, (), shape, dtype, Constant(np.dtype(dtype).type(number).item()))
 
 
-def single(number: float) -> float:
-    """An attribute, rounded as Paddle does to hold it in a float32."""
-    require(isinstance(number, int | float))
-    return float(const(number, "float32").attrs_as(Constant).value)
+def single(number: float | Sym, like: Expr) -> Expr:
+    """An attribute in a tensor's dtype, after Paddle has held it in a float32."""
+    return cast(const(number, "float32"), like.dtype)
 
 
 def iota(shape: Shape, axis: int) -> Expr:

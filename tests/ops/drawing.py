@@ -50,7 +50,7 @@ class Draw:
         self.form, self.amounts = random.Random(seed), random.Random(f"{seed} {variant}")
         self.data = np.random.default_rng([seed, variant])
         self.values = self.pick("normal", "normal", "kinks", "special")
-        self.grad_enabled, self.dynamic = self.often(), self.flag()
+        self.grad_enabled, self.dynamic, self.copies = self.often(), self.flag(), self.flag()
         self.dtype = None
 
     def pick(self, *choices):

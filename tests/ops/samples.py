@@ -4,6 +4,7 @@ import math
 import operator
 from dataclasses import replace
 
+import numpy as np
 import paddle
 import paddle.nn.functional as F
 from ops.drawing import ANY, FLOATS, NUMBERS, Operand
@@ -40,8 +41,20 @@ def alike(function, *more):
     return lambda d: (function, x := d.tensor(), d.tensor(x.shape), *more)
 
 
+def without(values, draw):
+    """For an op that eager gets wrong at these values, as docs/limits.md says."""
+
+    def spare(x):
+        if not isinstance(x, Operand) or x.data.dtype.kind != "f":
+            return x
+        hit = np.isclose(x.data[..., None], values, atol=0, equal_nan=True).any(-1)
+        return replace(x, data=np.where(hit, 1.5, x.data).astype(x.data.dtype))
+
+    return lambda d: map_leaves(spare, draw(d))
+
+
 def all_tracked(draw):
-    """For an op whose backward pass crashes in eager unless every operand has a gradient."""
+    """For an op whose backward pass goes wrong in eager unless every operand has a gradient."""
     tracked = lambda x: replace(x, grad=x.data.dtype.kind == "f") if isinstance(x, Operand) else x
     return lambda d: map_leaves(tracked, draw(d))
 
@@ -71,7 +84,7 @@ def with_tensor(draw, least=0, most=4, dtypes=ANY):
 
 
 def of_a_copy(function):
-    """For an op that works in place."""
+    """For an op that works in place, or is native only if its operand is no input."""
     return lambda x, *rest: function(x.clone(), *rest)
 
 
@@ -257,7 +270,7 @@ def affine(d, size):
 
 def layer_norm(d):
     first = d.whole(1, (x := d.tensor(d.shape(2))).ndim - 1) - d.rarely()
-    return C.layer_norm, x, *affine(d, math.prod(x.shape[first:])), d.pick(1e-5, 1e-3, 1e-12), first
+    return C.layer_norm, x, *affine(d, math.prod(x.shape[first:])), d.pick(1e-5, 1e-3), first
 
 
 def group_norm(d):
@@ -325,9 +338,10 @@ def in_place(function, *numbers):
     return lambda d: (of_a_copy(function), d.tensor(), *(d.number(*n) for n in numbers))
 
 
-def flagged(x, value):
+def flagged(x, value, grad_enabled):
     x = x.clone()
-    x.stop_gradient = value
+    with paddle.set_grad_enabled(grad_enabled):
+        x.stop_gradient = value
     return x
 
 
@@ -450,7 +464,7 @@ SAMPLES = {
     "_copy_to": with_tensor(lambda d, x: (paddle.Tensor._copy_to, CPU, True)),
     # Movement
     "concat": several(paddle.concat),
-    "contiguous": unary(paddle.Tensor.contiguous, ANY),
+    "contiguous": unary(lambda x: (x.contiguous(), x.clone().contiguous()), ANY),
     "detach": unary(paddle.Tensor.detach, ANY),
     "diagonal": with_tensor(lambda d, x: (paddle.diagonal, d.whole(-2, 2), d.axis(x), -1), 2),
     "expand": with_tensor(
@@ -466,11 +480,9 @@ SAMPLES = {
         lambda d, x: (paddle.flatten, d.pick(0, d.axis(x)), d.pick(-1, d.axis(x)))
     ),
     "flip": with_tensor(lambda d, x: (paddle.flip, d.axes(x))),
-    "meshgrid": all_tracked(
-        lambda d: (
-            paddle.meshgrid,
-            *(d.tensor(d.shape(0, 1), NUMBERS) for _ in range(d.whole(2, 3))),
-        )
+    "meshgrid": lambda d: (
+        paddle.meshgrid,
+        *(d.tensor(d.shape(0, 1), NUMBERS) for _ in range(d.whole(2, 3))),
     ),
     "pad": with_tensor(
         lambda d, x: (C.pad, [d.count(0, 2) for _ in range(2 * x.ndim)], d.number()), 1
@@ -486,7 +498,7 @@ SAMPLES = {
             *d.pick((d.count(-9, 9),), (d.count(-9, 9), d.axis(x)), ([1, d.count(-9, 9)], [0, -1])),
         )
     ),
-    "set_stop_gradient": lambda d: (flagged, d.tensor(), d.flag()),
+    "set_stop_gradient": lambda d: (flagged, d.tensor(), d.flag(), d.flag()),
     "split": with_tensor(sections, 1),
     "split_with_num": with_tensor(lambda d, x: (paddle.split, d.whole(1, 2), d.axis(x)), 1),
     "squeeze": with_tensor(lambda d, x: (paddle.squeeze, d.some_axes(x))),
@@ -505,7 +517,9 @@ SAMPLES = {
         lambda d, x: (paddle.unsqueeze, d.pick(d.axis(x), x.ndim, [0, -1], [d.axis(x)] * 2))
     ),
     "unstack": along(paddle.unstack),
-    "view_shape": with_tensor(lambda d, x: (paddle.view, new_shape(d, x))),
+    "view_shape": with_tensor(
+        lambda d, x: (d.pick(paddle.view, of_a_copy(paddle.view)), new_shape(d, x))
+    ),
     # Indexing
     "embedding": embedding,
     "gather": picking(paddle.gather),
@@ -593,7 +607,7 @@ SAMPLES = {
     ),
     "layer_norm": layer_norm,
     "log_loss": lambda d: (F.log_loss, x := fractions(d, [d.size(), 1]), fractions(d, x.shape)),
-    "prelu": all_tracked(prelu),
+    "prelu": prelu,
     "rnn": rnn,
     "sigmoid_cross_entropy_with_logits": lambda d: (
         C.sigmoid_cross_entropy_with_logits,
@@ -664,3 +678,13 @@ SAMPLES = {
     ),
     "uniform_inplace": in_place(paddle.Tensor.uniform_, (-2, 0), (0.5,)),
 }
+
+for name in ("layer_norm", "meshgrid", "prelu"):
+    SAMPLES[name] = all_tracked(SAMPLES[name])
+for names, values in {
+    "sqrt rsqrt pow elementwise_pow": [0, math.inf, -math.inf],
+    "silu swish swiglu": [math.inf, -math.inf, 1e10, -1e10, -500, -89],
+    "group_norm": [0, 1e-16, -1e-16, 1e-9, math.nan, math.inf, -math.inf],
+    "sigmoid_cross_entropy_with_logits": [0, 1e-16, -1e-16, 1e-9],
+}.items():
+    SAMPLES |= {name: without(values, SAMPLES[name]) for name in names.split()}

@@ -5,6 +5,7 @@ from ops.samples import SAMPLES
 from ops.trial import trial
 
 from sotjit.graph.ops import OPS
+from sotjit.prims.lowerings.table import RULES
 
 SEEDS = range(8)
 
@@ -16,6 +17,22 @@ def test_every_record_that_can_be_certain_has_samples():
 @pytest.mark.parametrize("name", [name for name in SAMPLES if OPS[name].static])
 def test_paddles_executor_gives_what_eager_does(name):
     assert any([trial(name, seed, "pir").graphs for seed in SEEDS[:3]])
+
+
+@pytest.mark.parametrize("name", [name for name in SAMPLES if name in RULES])
+def test_the_lowering_gives_what_eager_does(name):
+    """It goes on to further seeds until the op has been native."""
+    names = set()
+    for seed in range(100):
+        fragments = trial(name, seed, "native").fragments
+        names.update(node.name.removesuffix("_") for info in fragments for node in info.kernels())
+        if name in names and seed >= SEEDS[-1]:
+            break
+    assert name in names
+
+
+def test_every_lowering_has_samples():
+    assert RULES.keys() - SAMPLES.keys() == {"apply_mask"}  # Which is a part of dropout.
 
 
 @pytest.mark.parametrize("name", SAMPLES)

@@ -7,15 +7,19 @@ from ops.samples import SAMPLES
 
 import sotjit
 from sotjit.graph.ir import leaves, map_leaves
+from sotjit.graph.ops import OPS
+from sotjit.graph.records import Splits
 
 
 def tensors_in(tree):
     return [leaf for leaf in leaves(tree) if isinstance(leaf, paddle.Tensor)]
 
 
-def describing(function, *args):
-    """With what the traced code sees of the results."""
+def describing(function, copies, *args):
+    """With what the traced code sees of the results. A view is native only if it is copied."""
     results = function(*args)
+    if copies:
+        results = [y.clone() for y in tensors_in(results)] or results
     return results, [(y.dtype, y.stop_gradient, y.shape) for y in tensors_in(results)]
 
 
@@ -56,7 +60,14 @@ def observe(version, function, args, grad_enabled):
     return seen
 
 
-def assert_same(got, expected):
+def assert_same(got, expected, by_element):
+    """Other ops than those `by_element` may add up in another order."""
+    if "backward fails" in expected:  # Some of Paddle's kernels fail on valid operands.
+        got, expected = (
+            {k: v for k, v in x.items() if "gradient" not in k and "backward" not in k}
+            for x in (got, expected)
+        )
+    inputs = [data for key, data in expected.items() if key.startswith("input")]
     assert got.keys() == expected.keys(), f"{list(got)} for {list(expected)}"
     for key, wanted in expected.items():
         if not isinstance(wanted, np.ndarray):
@@ -66,15 +77,23 @@ def assert_same(got, expected):
         if wanted.dtype.kind != "f":
             np.testing.assert_array_equal(got[key], wanted, key)
             continue
-        scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
-        np.testing.assert_allclose(got[key], wanted, 1e-4, 2e-5 * scale, err_msg=key)
+        terms = [
+            np.abs(x[np.isfinite(x)]).max(initial=1) for x in (wanted, *inputs) if x.dtype != bool
+        ]
+        found = got[key]
+        if not by_element and any(
+            np.isinf(x).any() for x in (*inputs, wanted)
+        ):  # The order decides between NaN and infinity.
+            found, wanted = (np.where(np.isfinite(x), x, np.nan) for x in (found, wanted))
+        slack = 1e-5 if by_element and "result" in key else 2e-5 * max(terms)
+        np.testing.assert_allclose(found, wanted, 1e-4, slack, err_msg=key)
 
 
 def calls(name, seed):
     """The variants of a seed, which share one function so that they share its translations."""
     function = SAMPLES[name](Draw(seed))[0]
     for draw in (Draw(seed, variant) for variant in range(3)):
-        yield function, SAMPLES[name](draw)[1:], draw.grad_enabled
+        yield function, (draw.copies, *SAMPLES[name](draw)[1:]), draw.grad_enabled
 
 
 def trial(name, seed, backend):
@@ -87,7 +106,9 @@ def trial(name, seed, backend):
         for call in calls(name, seed):
             expected = observe(describing, *call)
             try:
-                assert_same(observe(compiled, *call), expected)
+                assert_same(
+                    observe(compiled, *call), expected, OPS[name].splits is Splits.POINTWISE
+                )
             except Exception as error:
                 error.add_note(f"{name}, seed {seed}: {map_leaves(brief, call[1])}, grad {call[2]}")
                 raise

@@ -10,6 +10,7 @@ from typing import Any
 from sotjit import config
 from sotjit.backends import eager, fallbacks
 from sotjit.backends.native import partition, passes
+from sotjit.backends.native.dropout import separate_draw
 from sotjit.backends.native.lowering import lower_segment
 from sotjit.backends.native.runtime import threads
 from sotjit.backends.native.segment import Segment
@@ -20,10 +21,8 @@ from sotjit.prims.lowerings import Lowering
 
 
 def compile_graph(graph: Graph, options: config.Options) -> Compiled:
-    target, used = Target.host(threads.available()), partition.used_in(graph)
-    originals = {
-        part: node for node in graph.nodes for part in partition.separate_draws(node, used)
-    }
+    target = Target.host(threads.available())
+    originals = {part: node for node in graph.nodes for part in separate_draw(node)}
     graph = dataclasses.replace(graph, nodes=list(originals))
     native = partition.native_nodes(graph, options.precision)
     wanted, calls = set(graph.outputs), []

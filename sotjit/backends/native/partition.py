@@ -6,65 +6,22 @@ statistics. So a view or a write stays eager wherever its aliasing could be seen
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Collection, Container, Iterator
-from typing import Any
-
-import paddle
-from paddle import _C_ops
 
 from sotjit.backends.native import precision
 from sotjit.graph import aliases, subgraphs
 from sotjit.graph.dtypes import DTYPES
-from sotjit.graph.ir import Graph, Meta, Node, Var
+from sotjit.graph.ir import Graph, Node, Var
 from sotjit.graph.records import View
 from sotjit.prims import build, lowerings
 from sotjit.prims.lowerings import Lowering
-
-
-def _draw_mask(shape: list[int], rate: float, seed: int, fix_seed: bool) -> Any:
-    ones = _C_ops.full(shape, 1.0, paddle.float32, paddle.CPUPlace())
-    kept: Any = _C_ops.dropout(ones, None, rate, False, "downgrade_in_infer", seed, fix_seed)
-    return kept.astype("bool")
-
-
-def _apply_mask(x: Any, mask: Any, kept: float) -> Any:
-    return paddle.where(mask, x / kept, paddle.zeros_like(x))
 
 
 def used_in(graph: Graph) -> set[Var]:
     return set(graph.outputs).union(*(node.inputs for node in graph.nodes))
 
 
-def separate_draws(node: Node, used: set[Var]) -> list[Node]:
-    """Dropout's mask needs no data, so Paddle can draw it before the segment that applies it."""
-    params = node.params
-    if node.name != "dropout" or not params or params["is_test"] or params["seed_tensor"]:
-        return [node]
-    rate, (out, *others) = params["rate"], node.outputs
-    drops_some = type(rate) is float and 0 < rate < 1
-    if not (drops_some and out and _is_plain(out) and used.isdisjoint(others)):
-        return [node]
-    mask = Var(f"{out.name}_mask", Meta(out.meta.shape, "bool"))
-    kept = 1 - build.single(rate) if params["mode"] == "upscale_in_train" else 1.0
-    draw = (list(mask.meta.shape), rate, params["seed"], params["fix_seed"])
-    use = {"x": params["x"], "mask": mask, "kept": kept}
-    plain = dataclasses.replace(node, kwargs={}, views=False)
-    return [
-        dataclasses.replace(plain, name="draw_mask", target=_draw_mask, args=draw, outputs=(mask,)),
-        dataclasses.replace(
-            plain,
-            name="apply_mask",
-            target=_apply_mask,
-            args=tuple(use.values()),
-            params=use,
-            outputs=(out,),
-            random=False,
-        ),
-    ]
-
-
-def _is_plain(var: Var) -> bool:
+def is_plain(var: Var) -> bool:
     meta = var.meta
     return meta.dtype in DTYPES and meta.device == "cpu" and not {None, 0} & set(meta.shape)
 
@@ -72,7 +29,7 @@ def _is_plain(var: Var) -> bool:
 def _lower(node: Node, used: set[Var], half: bool) -> Lowering | None:
     """None unless a rule gives every result that is used, with a gradient where eager has one."""
     results = [var for var in node.outputs if var and (var in used or var is node.outputs[0])]
-    if node.random or not all(map(_is_plain, [*lowerings.operands(node), *results])):
+    if node.random or not all(map(is_plain, [*lowerings.operands(node), *results])):
         return None
     try:
         lowering = lowerings.lower(node, half)

@@ -56,7 +56,7 @@ def _chosen(graph: Graph) -> set[Node]:
 
 
 def _is_pure(node: Node) -> bool:
-    if node.params is None or node.writes or node.random or node.fallible:
+    if not node.regular or node.writes or node.random or node.fallible:
         return False
     results = [var.meta for var in node.outputs if var]
     metas = [var.meta for var in node.inputs] + results

@@ -38,6 +38,7 @@ def dropout(
     seed: int,
     fix_seed: bool,
 ) -> Meta:
+    env.expect(len(x.shape) > 1 or not is_test or mode == "upscale_in_train")
     env.expect(not seed_tensor and not isinstance(rate, Meta))
     return x
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from sotjit.graph import sizes
 from sotjit.graph.dtypes import FLOATS
 from sotjit.graph.ir import Meta
+from sotjit.graph.sizes import Number
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr, Shape
@@ -33,7 +35,7 @@ def _normalise(
     mean = average(x)
     centred = x - mean
     variance = average(centred * centred)
-    factor = 1 / p.sqrt(variance + p.single(epsilon))
+    factor = 1 / p.sqrt(variance + p.single(epsilon, x))
     unit = centred * factor
     weight = p.reshape(scale, per) if scale else p.const(1, x.dtype, per)
 
@@ -53,6 +55,11 @@ def _over(axes: Sequence[int]) -> Callable[[Expr], Expr]:
     return lambda x: p.mean(x, axes)
 
 
+def _train_together(scale: Expr | None, bias: Expr | None) -> bool:
+    """Some of Paddle's kernels give a gradient to both or to neither."""
+    return bool(scale and scale.tracked) == bool(bias and bias.tracked)
+
+
 def _channel_axis(x: Expr, data_format: str) -> int:
     p.require(x.rank >= 2)
     return 1 if data_format.startswith("NC") else x.rank - 1
@@ -69,7 +76,7 @@ def layer_norm(
 
 @lowers("instance_norm", FLOATS)
 def instance_norm(x: Expr, scale: Expr | None, bias: Expr | None, epsilon: float) -> Expr:
-    p.require(x.rank > 2)
+    p.require(x.rank > 2 and _train_together(scale, bias))
     per = p.resized((1,) * x.rank, 1, x.shape[1])
     return _normalise(x, _over(range(2, x.rank)), epsilon, scale, bias, per).result
 
@@ -101,7 +108,7 @@ def batch_norm(
     scale: Expr | None,
     bias: Expr | None,
     is_test: bool,
-    momentum: float,
+    momentum: Number,
     epsilon: float,
     data_format: str,
     use_global_stats: bool,
@@ -109,16 +116,16 @@ def batch_norm(
 ) -> Expr | Updating:
     axis = _channel_axis(x, data_format)
     per = p.resized((1,) * x.rank, axis, x.shape[axis])
-    mean, variance = p.detach(mean), p.detach(variance)
+    p.require(_train_together(scale, bias))
     if use_global_stats or (is_test and not trainable_statistics):
-        factor = 1 / p.sqrt(variance + p.single(epsilon))
+        factor = 1 / p.sqrt(variance + p.single(epsilon, x))
         factor = factor * scale if scale else factor
         shift = bias - mean * factor if bias else -(mean * factor)
         return x * p.reshape(factor, per) + p.reshape(shift, per)
     axes = [each for each in range(x.rank) if each != axis]
     p.require(any(x.shape[each] != 1 for each in axes))
     result, *seen = _normalise(x, _over(axes), epsilon, scale, bias, per, by_channel=True)
-    kept = p.single(momentum)
+    kept = p.single(momentum, x)
     updates = [
         old * kept + p.reshape(p.detach(new), old.shape) * (1 - kept)
         for old, new in zip((mean, variance), seen)
@@ -137,13 +144,16 @@ def embedding(x: Expr, weight: Expr, padding_idx: int, sparse: bool) -> Expr:
 
 @lowers("dropout", FLOATS)
 def dropout(x: Expr, rate: Any, is_test: bool, mode: str) -> Expr:
-    """Outside training. In training, `partition` makes it a draw and an `apply_mask`."""
+    """Outside training. In training, the backend makes it a draw and an `apply_mask`."""
     p.require(is_test)
-    return x if mode == "upscale_in_train" else x * (1 - p.single(rate))
+    return x if mode == "upscale_in_train" else x * (1 - p.single(rate, x))
 
 
 @lowers("apply_mask", FLOATS)
-def apply_mask(x: Expr, mask: Expr, kept: float) -> Expr:
+def apply_mask(x: Expr, mask: Expr, rate: Number) -> Expr:
+    """It makes up for dropping that share of the elements, unless that is all."""
+    kept = p.cast(1 - p.const(rate, "float32"), x.dtype)
+    kept = p.where(kept.equals(0), 1, kept)
     return p.custom(p.where(mask, x / kept, 0), [x], lambda g: [p.masked(g, mask) / kept])
 
 
@@ -160,7 +170,10 @@ def interpolate(
 ) -> Expr:
     p.require(x.rank == 4 and scale_tensor is None)
     axes = (2, 3) if data_format == "NCHW" else (1, 2)
-    p.require(all(isinstance(factor, int | float) and factor % 1 == 0 for factor in scale))
+    p.require(all(factor % 1 == 0 for factor in scale))
+    # Paddle copies an image that keeps its size, so no NaN spreads.
+    sides = [(x.shape[axis], out.shape[axis]) for axis in axes]
+    change = sum((new - old) * (new - old) for old, new in sides)
     for axis in reversed(axes):
         line = p.resized((1,) * 4, axis, out.shape[axis])
         old, new = (p.size(n, "float32", line) for n in (x.shape[axis], out.shape[axis]))
@@ -174,5 +187,8 @@ def interpolate(
         below = p.cast(source, "int64")
         share = source - p.cast(below, "float32")
         near, far = (p.cast(weight, x.dtype) for weight in (1 - share, share))
-        x = p.gather(x, below, axis) * near + p.gather(x, below + 1, axis) * far
+        first = p.gather(x, below, axis)
+        x = first * near + p.gather(x, below + 1, axis) * far
+        if not any(sizes.apply("ne", *pair) is True for pair in sides):
+            x = p.where(p.size(change, "int64", x.shape).equals(0), first, x)
     return x

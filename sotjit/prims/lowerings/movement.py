@@ -20,16 +20,35 @@ from sotjit.prims.lowerings.table import axes_of, lowers
 # Making tensors
 
 
-@lowers("full full_like")
+@lowers("full full_like fill")
 def full(value: Operand, out: Meta) -> Expr:
     if isinstance(value, Expr):
         return p.broadcast(p.cast(p.reshape(p.detach(value), ()), out.dtype), out.shape)
     return p.const(value, out.dtype, out.shape)
 
 
-@lowers("zeros ones empty")
+@lowers("zeros ones empty zeros_like ones_like empty_like")
 def filled(name: str, out: Meta) -> Expr:
-    return p.const(int(name == "ones"), out.dtype, out.shape)
+    return p.const(int(name.startswith("ones")), out.dtype, out.shape)
+
+
+@lowers("eye")
+def eye(out: Meta) -> Expr:
+    return p.cast(p.iota(out.shape, 0).equals(p.iota(out.shape, 1)), out.dtype)
+
+
+@lowers("linspace", FLOATS)
+def linspace(start: Expr, stop: Expr, out: Meta) -> Expr:
+    """Each half counts from its own end, in float64."""
+    first, last = (p.cast(p.cast(p.reshape(x, (1,)), out.dtype), "float64") for x in (start, stop))
+    (count,) = out.shape
+    if count == 1:
+        return p.cast(first, out.dtype)
+    at, steps = p.cast(p.iota(out.shape, 0), "float64"), p.const(count - 1, "float64")
+    step = (last - first) / steps
+    return p.cast(
+        p.where(at < count // 2, first + step * at, last - step * (steps - at)), out.dtype
+    )
 
 
 @lowers("arange")
@@ -137,8 +156,8 @@ def pixel_shuffle(x: Expr, factor: int, data_format: str, out: Meta) -> Expr:
 
 @lowers("flip")
 def flip(x: Expr, axis: Any) -> Expr:
-    p.require(axis != [])
-    for each in axes_of(axis, x.rank):
+    p.require(axis)
+    for each in sorted(set(axes_of(axis, x.rank))):
         x = p.narrow(x, each, x.shape[each] - 1, x.shape[each], -1)
     return x
 

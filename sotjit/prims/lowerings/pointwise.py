@@ -9,6 +9,7 @@ from typing import Any
 from sotjit.graph import sizes
 from sotjit.graph.dtypes import FLOATS, NUMBERS
 from sotjit.graph.ir import Meta
+from sotjit.graph.sizes import Number, Sym
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr, Operand
@@ -97,6 +98,7 @@ def power(x: Operand, y: Operand, out: Meta) -> Expr:
 
 @lowers("maximum minimum", NUMBERS)
 def extremum(x: Expr, y: Expr, name: str, out: Meta) -> Expr:
+    p.require(x.dtype == y.dtype or out.stop_gradient)  # Eager's gradient has the wider dtype.
     return p.pointwise(prims.named(name), p.cast(x, out.dtype), p.cast(y, out.dtype))
 
 
@@ -107,9 +109,19 @@ def add_n(xs: list[Expr]) -> Expr:
 
 # Comparison and logic
 
+
+def _equal(x: Expr, y: Expr) -> Expr:
+    """Paddle lets floats differ by 1e-15."""
+    if x.dtype not in FLOATS:
+        return x.equals(y)
+    least = 1e-15 if x.dtype == "float64" else _ABOVE_TOLERANCE
+    return x.equals(y) | (p.absolute(x - y) < least)
+
+
+_ABOVE_TOLERANCE = 1.00000000362749e-15  # The least float32 that is not below 1e-15.
 _COMPARISONS: dict[str, Callable[[Expr, Expr], Expr]] = {
-    "equal": Expr.equals,
-    "not_equal": Expr.differs,
+    "equal": _equal,
+    "not_equal": lambda x, y: ~_equal(x, y),
     "less_than": Expr.__lt__,
     "less_equal": Expr.__le__,
     "greater_than": Expr.__gt__,
@@ -172,8 +184,11 @@ def cast(x: Expr, out: Meta) -> Expr:
 
 @lowers("clip", NUMBERS)
 def clip(x: Expr, min: Any, max: Any) -> Expr:
-    p.require(isinstance(min, int | float) and isinstance(max, int | float))
-    return _with_slope(p.clamp(x, min, max), x, lambda g: p.where((x >= min) & (x <= max), g, 0))
+    low, high = p.const(min, x.dtype), p.const(max, x.dtype)
+    result = _with_slope(
+        p.clamp(x, low, high), x, lambda g: p.where((x >= low) & (x <= high), g, 0)
+    )
+    return p.checked(result, low > high) if Sym in (type(min), type(max)) else result
 
 
 # Functions of one number
@@ -240,40 +255,45 @@ def relu6(x: Expr) -> Expr:
 
 
 @lowers("hardtanh", FLOATS)
-def hardtanh(x: Expr, min: float, max: float) -> Expr:
-    min, max = p.single(min), p.single(max)
-    return _with_slope(p.clamp(x, min, max), x, lambda g: p.masked(g, (x > min) & (x < max)))
+def hardtanh(x: Expr, min: Number, max: Number) -> Expr:
+    low, high = p.single(min, x), p.single(max, x)
+    return _with_slope(p.clamp(x, low, high), x, lambda g: p.masked(g, (x > low) & (x < high)))
 
 
 @lowers("hardsigmoid", FLOATS)
-def hardsigmoid(x: Expr, slope: float, offset: float) -> Expr:
-    slope, offset = (p.single(number) for number in (slope, offset))
-    result = p.clamp(x * slope + offset, 0, 1)
-    return _with_slope(result, x, lambda g: p.masked(g, (result > 0) & (result < 1)) * slope)
+def hardsigmoid(x: Expr, slope: Number, offset: Number) -> Expr:
+    rise = p.single(slope, x)
+    result = p.clamp(x * rise + p.single(offset, x), 0, 1)
+    return _with_slope(result, x, lambda g: p.masked(g, (result > 0) & (result < 1)) * rise)
 
 
 @lowers("hardswish", FLOATS)
 def hardswish(x: Expr) -> Expr:
-    slope = p.where(x < 3, p.masked(x / 3 + 0.5, x > -3), 1)
+    inside = p.cast(x + 3 < 6, x.dtype)
+    slope = p.masked(x / 3 + 0.5, x + 3 > 0) * inside + (1 - inside)
     return _with_slope(p.clamp(x + 3, 0, 6) * x * (1 / 6), x, lambda g: g * slope)
 
 
 @lowers("leaky_relu", FLOATS)
-def leaky_relu(x: Expr, slope: float) -> Expr:
-    return p.where(x < 0, x * slope, x)
+def leaky_relu(x: Expr, slope: Number) -> Expr:
+    rise = p.masked(p.const(slope, x.dtype, x.shape), x < 0) + p.cast(x >= 0, x.dtype)
+    return _with_slope(p.where(x < 0, x * slope, x), x, lambda g: g * rise)
 
 
 @lowers("prelu", FLOATS)
 def prelu(x: Expr, alpha: Expr, data_format: str, mode: str) -> Expr:
     p.require(mode in ("all", "channel"))
     trailing = x.rank - 2 if mode == "channel" and data_format == "NCHW" else 0
-    return p.where(x > 0, x, x * p.reshape(alpha, (alpha.count, *[1] * trailing) if x.rank else ()))
+    shape = (math.prod(alpha.shape), *[1] * trailing) if x.rank else ()
+    slope = p.broadcast(p.reshape(alpha, shape), x.shape)
+    gradient = lambda g: [p.where(x > 0, g, g * slope), p.where(x > 0, 0, g * x)]
+    return p.custom(p.where(x > 0, x, x * slope), [x, slope], gradient)
 
 
 @lowers("elu", FLOATS)
-def elu(x: Expr, alpha: float) -> Expr:
-    below = p.single(alpha) * p.exp(x)
-    result = p.where(x < 0, below - p.single(alpha), x)
+def elu(x: Expr, alpha: Number) -> Expr:
+    below = p.single(alpha, x) * p.exp(x)
+    result = p.where(x < 0, below - p.single(alpha, x), x)
     return _with_slope(result, x, lambda g: p.where(x > 0, g, g * below))
 
 
@@ -305,15 +325,18 @@ def gelu(x: Expr, approximate: bool | str) -> Expr:
 
 
 @lowers("softplus", FLOATS)
-def softplus(x: Expr, beta: float, threshold: float) -> Expr:
+def softplus(x: Expr, beta: Number, threshold: Number) -> Expr:
     scaled = x * beta
     result = p.where(scaled > threshold, x, p.pointwise(prims.LOG1P, p.exp(scaled)) / beta)
     return _with_slope(result, x, lambda g: p.where(scaled > threshold, g, g * p.sigmoid(scaled)))
 
 
 @lowers("mish", FLOATS)
-def mish(x: Expr, threshold: float) -> Expr:
-    return x * p.tanh(softplus(x, 1, threshold))
+def mish(x: Expr, threshold: Number) -> Expr:
+    soft = p.where(x > p.single(threshold, x), x, p.pointwise(prims.LOG1P, p.exp(x)))
+    gate = p.tanh(soft)
+    slope = gate + x * (1 - gate * gate) * (1 - p.exp(-soft))
+    return _with_slope(x * gate, x, lambda g: g * slope)
 
 
 @lowers("logsigmoid", FLOATS)
@@ -337,24 +360,25 @@ def tanh_shrink(x: Expr) -> Expr:
 
 
 @lowers("stanh", FLOATS)
-def stanh(x: Expr, inner: float, outer: float) -> Expr:
-    return p.tanh(x * p.single(inner)) * p.single(outer)
+def stanh(x: Expr, inner: Number, outer: Number) -> Expr:
+    return p.tanh(x * p.single(inner, x)) * p.single(outer, x)
 
 
 @lowers("selu", FLOATS)
-def selu(x: Expr, factor: float, alpha: float) -> Expr:
-    factor, alpha = p.single(factor), p.single(alpha)
-    return factor * p.where(x <= 0, alpha * p.exp(x) - alpha, x)
+def selu(x: Expr, factor: Number, alpha: Number) -> Expr:
+    scale, depth = p.single(factor, x), p.single(alpha, x)
+    result = scale * p.where(x <= 0, depth * p.exp(x) - depth, x)
+    return _with_slope(result, x, lambda g: g * p.where(result <= 0, result + scale * depth, scale))
 
 
 @lowers("hardshrink", FLOATS)
-def hardshrink(x: Expr, threshold: float) -> Expr:
-    return p.masked(x, p.absolute(x) >= p.single(threshold))
+def hardshrink(x: Expr, threshold: Number) -> Expr:
+    return p.masked(x, p.absolute(x) >= p.single(threshold, x))
 
 
 @lowers("lerp", FLOATS)
 def lerp(x: Expr, y: Expr, weight: Expr) -> Expr:
-    return x + p.detach(weight) * (y - x)
+    return x + weight * (y - x)
 
 
 @lowers("tan", FLOATS)

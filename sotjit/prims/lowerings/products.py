@@ -9,6 +9,7 @@ from typing import Any
 from sotjit.graph import sizes
 from sotjit.graph.dtypes import FLOATS
 from sotjit.graph.ir import Meta
+from sotjit.graph.sizes import Size
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Conv, Pool, PoolKind, Window
@@ -113,11 +114,23 @@ def pool(
     # Paddle has odd results for a window that lies wholly in the padding.
     reach = zip(strides, kernel, paddings[1::2] if len(paddings) > 2 else paddings)
     p.require(all(pad < k and (not ceil_mode or s + pad <= k) for s, k, pad in reach))
-    p.require(pooling_type == "max" or (pooling_type == "avg" and (exclusive or not ceil_mode)))
     kind: PoolKind = "max" if pooling_type == "max" else "avg" if exclusive else "sum"
     attrs = Pool(kind, kernel, Window(tuple(strides), before, (1,) * len(kernel)))
     result = Expr(prims.POOL, (x,), shape, x.dtype, attrs)
-    return _in_format(result / math.prod(kernel) if kind == "sum" else result, data_format)
+    if kind == "sum":
+        result /= math.prod(
+            _reach(result, 2 + k, *a) for k, a in enumerate(zip(big, before, kernel, strides))
+        )
+    return _in_format(result, data_format)
+
+
+def _reach(result: Expr, axis: int, side: Size, before: Size, taps: Size, stride: Size) -> Expr:
+    """How much of each window counts. Paddle takes the padding after the image for that before."""
+    room, count = side + 2 * before, result.shape[axis]
+    if sizes.bounds(room - (count - 1) * stride - taps)[0] >= 0:
+        return p.const(taps, result.dtype)
+    starts = p.iota(p.resized((1,) * result.rank, axis, count), axis) * stride
+    return p.cast(p.minimum(-starts + room, taps), result.dtype)
 
 
 @lowers("einsum", FLOATS)

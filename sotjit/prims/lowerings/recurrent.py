@@ -43,6 +43,7 @@ def rnn(
     """`weights` has two matrices for each layer and direction, and then their two biases."""
     steps, directions = x.shape[0], 1 + bidirectional
     p.require(isinstance(steps, int) and steps * layers * directions <= _MOST_CELLS)
+    p.require(len({weight.tracked for weight in weights}) == 1)  # Eager has no rule for a mix.
     finals = []
     for layer in range(layers):
         sequences = []

@@ -7,6 +7,7 @@ from typing import Any
 
 from sotjit.graph.dtypes import FLOATS
 from sotjit.graph.ir import Meta
+from sotjit.graph.sizes import Number
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Softmax
@@ -129,7 +130,7 @@ def log_softmax(x: Expr, axis: int) -> Expr:
 def cross_entropy(
     x: Expr, label: Expr, soft_label: bool, use_softmax: bool, ignore_index: int, axis: int
 ) -> list[Expr]:
-    p.require(use_softmax and label.rank == x.rank and not label.tracked)
+    p.require(use_softmax and label.rank == x.rank)
     weights = softmax(x, axis)
     if soft_label:
         logs = p.log(weights)
@@ -158,7 +159,7 @@ def identity_loss(x: Expr, reduction: int) -> Expr:
 
 @lowers("sigmoid_cross_entropy_with_logits", FLOATS)
 def logistic_loss(x: Expr, label: Expr, weight: None, normalize: bool, ignore_index: int) -> Expr:
-    p.require(not normalize and not label.tracked)
+    p.require(not normalize)
     counted = p.cast(label, "int32").differs(ignore_index)
     loss = p.where(x > 0, x, 0) - x * label + p.log(1 + p.exp(-p.absolute(x)))
     slope = p.sigmoid(x) - label
@@ -167,7 +168,6 @@ def logistic_loss(x: Expr, label: Expr, weight: None, normalize: bool, ignore_in
 
 @lowers("bce_loss", FLOATS)
 def bce_loss(x: Expr, label: Expr) -> Expr:
-    p.require(not label.tracked)
     hit, miss = (p.maximum(p.log(each), -100) for each in (x, 1 - x))
     slope = (x - label) / p.maximum((1 - x) * x, 1e-12)
     loss = p.custom((label - 1) * miss - label * hit, [x], lambda g: [g * slope])
@@ -175,13 +175,15 @@ def bce_loss(x: Expr, label: Expr) -> Expr:
 
 
 @lowers("huber_loss", FLOATS)
-def huber_loss(x: Expr, label: Expr, delta: float) -> Expr:
-    delta, error = p.single(delta), label - x
+def huber_loss(x: Expr, label: Expr, delta: Number) -> Expr:
+    limit, error = p.single(delta, x), label - x
     size = p.absolute(error)
-    return p.where(size <= delta, 0.5 * error * error, delta * (size - 0.5 * delta))
+    result = p.where(size <= limit, 0.5 * error * error, limit * (size - 0.5 * limit))
+    slope = p.where(size <= limit, error, p.where(error > 0, limit, -limit))
+    return p.custom(result, [error], lambda g: [g * slope])
 
 
 @lowers("label_smooth", FLOATS)
-def label_smooth(x: Expr, prior: None, epsilon: float) -> Expr:
-    epsilon = p.single(epsilon)
-    return (1 - epsilon) * x + epsilon / p.size(x.shape[-1], x.dtype, x.shape)
+def label_smooth(x: Expr, prior: None, epsilon: Number) -> Expr:
+    share = p.single(epsilon, x)
+    return (1 - share) * x + share / p.size(x.shape[-1], x.dtype, x.shape)

@@ -97,24 +97,24 @@ def lower(node: Node, half: bool = False) -> Lowering:
 
 def _run_rule(node: Node, values: Mapping[Var, Expr]) -> dict[Var, Expr]:
     rule, results = rule_of(node), node.outputs
-    if rule is None or node.params is None or not results or results[0] is None:
+    if rule is None or node.params is None or not (node.regular and results) or results[0] is None:
         raise p.Unsupported
     out = results[0].meta
     p.require(out.dtype in rule.dtypes)
 
-    def resolve(leaf: Any) -> Any:
+    def resolve(flows: bool, leaf: Any) -> Any:
         if not isinstance(leaf, Var):
             return leaf.item() if isinstance(leaf, np.generic) else leaf
-        flows = node.grad_enabled and not leaf.meta.stop_gradient
-        return values[leaf] if flows else p.detach(values[leaf])
+        return values[leaf] if flows and not leaf.meta.stop_gradient else p.detach(values[leaf])
 
-    outs = [var.meta for var in results if var]
+    outs, gradient = [var.meta for var in results if var], node.op.gradient
     arguments = {"name": node.name.removesuffix("_"), "out": out, "outs": outs}
     for name, takes_tensors in _takes_tensors(rule.function).items():
         if name not in arguments:
             argument = node.params[name]
             p.require(takes_tensors or not any(isinstance(leaf, Var) for leaf in leaves(argument)))
-            arguments[name] = map_leaves(resolve, argument)
+            flows = node.grad_enabled and (gradient is None or name in gradient.split())
+            arguments[name] = map_leaves(functools.partial(resolve, flows), argument)
     made = rule.function(**{name: arguments[name] for name in _takes_tensors(rule.function)})
     if not isinstance(made, Updating):
         made = Updating(made if isinstance(made, list) else [made], [])
