@@ -43,7 +43,6 @@ def set_stop_gradient(env: Inference, x: Meta, value: bool) -> Meta:
 
 
 @reshapes("reshape", STORED, formula=lambda x, shape: x)
-@moves("view_shape", STORED, view=View.RESHAPE, needs_strides=True, fallible=True)
 def reshape(env: Inference, x: Meta, shape: list[Size]) -> Meta:
     """A size of 0 copies the argument's, and one of -1 takes what is left."""
     require(0 not in x.shape)
@@ -57,6 +56,12 @@ def reshape(env: Inference, x: Meta, shape: list[Size]) -> Meta:
         result[free[0]] = total // product(size for at, size in enumerate(result) if at not in free)
     env.same(product(result), total)
     return shaped(x, result)
+
+
+@moves("view_shape", STORED, view=View.RESHAPE, needs_strides=True, fallible=True)
+def view_shape(env: Inference, x: Meta, shape: list[Size]) -> Meta:
+    require(all(env.holds("ne", size, 0) for size in shape))
+    return reshape(env, x, shape)
 
 
 @reshapes("flatten", STORED)
