@@ -141,7 +141,7 @@ class GraphBuilder:
             return value
         parameter = table.parameter_at(name, position)
         if parameter and parameter.needs_data and not all(map(self.constant, tensors)):
-            raise NeedsData(f"the size of {name}'s result")
+            raise NeedsData(f"a size or an axis of {name}")
         if not (parameter.takes_tensors if parameter else unrecorded.takes_tensors(name, position)):
             return self._numbers(value)
         if isinstance(value, tuple):

@@ -10,7 +10,7 @@ import numpy as np
 
 from sotjit.graph import sizes
 from sotjit.graph.assumptions import Assumptions
-from sotjit.graph.ir import Node, Var, leaves, map_leaves
+from sotjit.graph.ir import Meta, Node, Var, leaves, map_leaves
 from sotjit.graph.ops.inference import Declined
 from sotjit.graph.sizes import Sym
 
@@ -76,6 +76,16 @@ def _formula(node: Node, formulas: Mapping[Var, Any], assumptions: Assumptions) 
         return None
     if any(type(sizes.hint(n)) is not (bool if dtype == "bool" else int) for n in data.flat):
         return None
-    holds, limit = assumptions.holds, _EXACT_BELOW[dtype]
-    numbers = () if dtype == "bool" else data.flat
+    numbers = [
+        n
+        for x in leaves(operands)
+        if not isinstance(x, Meta)
+        for n in np.ravel(np.array(x, object))
+    ]
+    numbers = [n for n in (*numbers, *data.flat) if type(sizes.hint(n)) in (int, float)]
+    # Eager first converts all operands to one dtype, which is float32 if a number is a float.
+    dtypes = {dtype, *(var.meta.dtype for var in node.inputs if not node.op.reads_shape_only)}
+    dtypes |= {"float32" for n in numbers if type(sizes.hint(n)) is float}
+    limit = min((_EXACT_BELOW.get(each, 0) for each in dtypes - {"bool"}), default=2**24)
+    holds = assumptions.holds
     return data if all(holds("lt", n, limit) and holds("gt", n, -limit) for n in numbers) else None

@@ -71,7 +71,7 @@ def _arguments(node: Node, env: Inference, contents: Callable[[Var], Any]) -> di
     arguments = {}
     for name, parameter in parameters_of(node.op.rule).items():
         value = node.params[name]
-        arguments[name] = convert(value, known if parameter.needs_data else lambda var: var.meta)
+        arguments[name] = convert(value, known if parameter.is_known else lambda var: var.meta)
         require(parameter.fits(arguments[name]))
     return arguments
 

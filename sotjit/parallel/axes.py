@@ -133,7 +133,7 @@ def _reduction(node: Node, shapes: list[Shape], out: Shape) -> Found:
     axis = None if params.get("reduce_all") else params.get("axis")
     dims = [] if axis is None else np.ravel(axis).tolist()
     reduced = tuple(sorted({dim % rank for dim in dims} or range(rank)))
-    found = _probe("sum", (shapes[0],), reduced, bool(params.get("keepdim")))
+    found = _probe("sum", (shapes[0],), reduced, len(out) == rank)
     return [(inputs, dim) for inputs, dim in found if dim is not None or node.op.adds_up]
 
 

@@ -129,3 +129,24 @@ def test_a_long_chain_of_examples_needs_no_deep_stack(ran):
     x = builder.input(Meta((2,), "int64"), paddle.to_tensor([0, 1]))
     x = functools.reduce(lambda x, _: call(_C_ops.abs, x), range(5000), x)
     assert call(_C_ops.bincount, x, None, 0).var.meta.shape == (None,) and len(ran) == 5001
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: paddle.eye((x * 0 + 3).mean()).shape,
+        lambda x: bool(paddle.to_tensor(3, "int32") < 2**32),
+        lambda x: bool(paddle.to_tensor(2**24 + 1) > float(2**24)),
+        lambda x: int((paddle.to_tensor(2**24 + 3) - float(2**24)).astype("int64")),
+        lambda x: bool(paddle.to_tensor(2**24 + 5) == paddle.to_tensor(2**24 + 4, "float32")),
+        lambda x: paddle.sum(x, -1, True).shape,
+    ],
+)
+def test_what_python_learns_of_a_tensor_is_eagers(ran, fn):
+    assert sotjit.symbolic_translate(fn)(ramp(2, 3)) == fn(ramp(2, 3))
+    assert (sotjit.stats().graphs > 0, sotjit.stats().fallbacks) == (True, 0)
+
+
+def test_an_int_where_eager_wants_a_float_gives_eagers_error():
+    with pytest.raises(ValueError, match="InvalidArgument"):
+        sotjit.symbolic_translate(lambda x: paddle.isclose(x, x, atol=0))(ramp(3))

@@ -111,6 +111,7 @@ def isclose(
     atol: float = 1e-8,
     equal_nan: bool = False,
 ) -> Meta:
+    env.expect(type(rtol) is type(atol) is float)
     return atan2(env, x, y)._replace(dtype="bool")
 
 

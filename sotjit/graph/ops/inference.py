@@ -102,6 +102,8 @@ def replaced(shape: Shape, axis: int, *sizes: Size) -> Shape:
 def dtype_name(dtype: object) -> str:
     if isinstance(dtype, core.VarDesc.VarType):
         dtype = framework.vartype_to_datatype.get(dtype)
+    elif isinstance(dtype, type) and issubclass(dtype, np.generic):
+        dtype = np.dtype(dtype)
     name = dtype.name.lower() if isinstance(dtype, core.DataType | np.dtype) else dtype
     if not (isinstance(name, str) and name in (*STORED, "complex64", "complex128")):
         raise Declined
@@ -109,7 +111,7 @@ def dtype_name(dtype: object) -> str:
 
 
 def device_name(place: Any) -> str:
-    if isinstance(place, core.CPUPlace):
+    if isinstance(place, core.CPUPlace) or (type(place) is str and place == "cpu"):
         return "cpu"
     name = str(place).removeprefix("Place(").removesuffix(")")
     require(isinstance(place, core.Place) and not name.startswith("undefined"))

@@ -1,8 +1,8 @@
 """Reads an op's parameters from the annotations of its rule.
 
 A tensor is `Meta`, or `Known` if its data decides a size. A parameter stays symbolic only if its
-type has `Sym`, as `Size` and `Number` do. A list may be given as a tuple. Where a type has no
-tensor, an integer tensor is replaced by its data.
+type has `Sym`, as `Size` and `Number` do. A list may be given as a tuple, and a `float` as an
+int. Where a type has no tensor, an integer tensor is replaced by its data.
 """
 
 from __future__ import annotations
@@ -32,7 +32,8 @@ class Parameter(NamedTuple):
     fits: Callable[[object], bool]
     takes_tensors: bool
     takes_symbols: bool
-    needs_data: bool
+    is_known: bool  # Its rule gets a `Known`.
+    needs_data: bool  # Of any tensor in its place, as it may decide a size.
 
 
 @functools.cache
@@ -47,6 +48,7 @@ def parameters_of(rule: Callable[..., Any]) -> dict[str, Parameter]:
             bool(parts & {Meta, Known}),
             Sym in parts,
             Known in parts,
+            Known in parts or (int in parts and not parts & {float, Meta}),
         )
     return found
 

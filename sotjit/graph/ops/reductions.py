@@ -54,6 +54,8 @@ def quantifier(env: Inference, x: Meta, axis: Axes = None, keepdim: bool = False
 def total(
     env: Inference, x: Meta, axis: Axes = None, dtype: object = None, keepdim: bool = False
 ) -> Meta:
+    if type(dtype) is bool and not keepdim:  # As in `sum(x, axis, keepdim)`.
+        return total(env, x, axis, None, dtype)
     own = x.dtype if x.dtype in FLOATS else "int64"
     result = reduced(env, x, axis, keepdim)._replace(
         dtype=own if dtype is None else dtype_name(dtype)
