@@ -63,7 +63,9 @@ def _run_child(
         signal.alarm(seconds)
         os.dup2(printed.fileno(), 1)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-        pickle.dump(_outcome(case, decorator), result)
+        with tempfile.TemporaryDirectory() as folder:  # Some examples write files.
+            os.chdir(folder)
+            pickle.dump(_outcome(case, decorator), result)
         result.flush()
         sys.stdout.flush()
         status = 0

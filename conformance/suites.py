@@ -36,6 +36,12 @@ SUITES = {
         [str(ROOT / "tests" / "differential_cases.py")],
         skips_invalid=False,
     ),
+    "backend": Suite(
+        "`tests/backend_cases.py`",
+        _cases_in_files,
+        [str(ROOT / "tests" / "backend_cases.py")],
+        skips_invalid=False,
+    ),
     "api": Suite(
         "The docstring examples of `paddle` and `paddle.nn.functional`",
         api_examples.cases,

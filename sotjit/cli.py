@@ -47,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             source = file.read()
     except OSError as error:
         parser.exit(2, f"sotjit: can't open file {argv[0]!r}: {error.strerror}\n")
-    install()
+    install(freeze=options.freeze, fast_math=options.fast_math)
     if options.explain or options.html:
         _report_at_exit(options.explain, options.html)
     return _run(source, argv)
@@ -60,10 +60,12 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser(
         "run",
         help="run a script with paddle.jit.to_static on sotjit",
-        usage="sotjit run [-h] [--explain] [--html FILE] script.py [args ...]",
+        usage="sotjit run [options] script.py [args ...]",
     )
     run.add_argument("--explain", action="store_true", help="print the report at exit")
     run.add_argument("--html", metavar="FILE", type=os.path.abspath, help="save the report")
+    run.add_argument("--freeze", action="store_true", help="promise that weights do not change")
+    run.add_argument("--fast-math", action="store_true", help="allow errors relative to a tile")
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
     commands.add_parser("info", help="show versions, CPU features and the usable backends")
     kernels = commands.add_parser("cache", help="show the disk cache of kernels, or clear it")

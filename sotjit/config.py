@@ -33,6 +33,7 @@ class Options:
     dynamic: bool | None = None
     freeze: bool = False
     precision: str = "fp32"
+    fast_math: bool = False
 
     def __post_init__(self) -> None:
         if not callable(self.backend):
@@ -40,6 +41,7 @@ class Options:
         _require("full_graph", self.full_graph, (False, True))
         _require("dynamic", self.dynamic, (None, False, True))
         _require("freeze", self.freeze, (False, True))
+        _require("fast_math", self.fast_math, (False, True))
         _require("precision", self.precision, PRECISIONS)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import traceback
 import warnings
 
@@ -34,6 +35,11 @@ def check_paddle_version() -> None:
             SotjitWarning,
             stacklevel=3,
         )
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, SotjitWarning, stacklevel=2)
 
 
 def report_internal(error: Exception, where: str) -> None:

@@ -80,6 +80,13 @@ def test_a_case_of_each_suite_is_captured(suite, case):
     assert f"| {SUITES[suite].title} | {PYTHON} |" in done.stdout
 
 
+def test_the_backend_cases_equal_eager_and_are_captured(monkeypatch):
+    monkeypatch.setenv("SOTJIT_SELF_CHECK", "0")  # It would run the ops, and take their memory.
+    done = conformance("-s", "backend")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.endswith("| 24 of 24 | 24 | 0 | 2 |\n")  # Two look for NaN, in CPython.
+
+
 def test_an_update_keeps_the_rows_of_other_suites_and_pythons(tmp_path):
     (page := tmp_path / "limits.md").write_text(table.PAGE.read_text("utf-8"), "utf-8")
     before = page.read_text("utf-8").splitlines()

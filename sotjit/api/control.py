@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
+from sotjit.backends import native
 from sotjit.diagnostics import events
 from sotjit.runtime import _hook, sites
 from sotjit.runtime.wrappers import undecorated
@@ -48,7 +49,8 @@ def stats() -> Stats:
 
 
 def reset() -> None:
-    """Drop all compiled fragments and zero the counters."""
+    """Drop all compiled fragments, give back their memory, and zero the counters."""
     sites.clear()
+    native.release()
     events.COUNTS.clear()
     events.COUNTS["cache_hits"] = -_hook.cache_hits()

@@ -25,6 +25,7 @@ def symbolic_translate(
     dynamic: bool | None = ...,
     freeze: bool = ...,
     precision: str = ...,
+    fast_math: bool = ...,
 ) -> F: ...
 @overload
 def symbolic_translate(
@@ -35,6 +36,7 @@ def symbolic_translate(
     dynamic: bool | None = ...,
     freeze: bool = ...,
     precision: str = ...,
+    fast_math: bool = ...,
 ) -> Callable[[F], F]: ...
 def symbolic_translate(
     target: Any = None,
@@ -44,6 +46,7 @@ def symbolic_translate(
     dynamic: bool | None = None,
     freeze: bool = False,
     precision: str = "fp32",
+    fast_math: bool = False,
 ) -> Any:
     """Make a function, method, callable object or Layer run compiled, with eager's behaviour.
 
@@ -54,10 +57,11 @@ def symbolic_translate(
         full_graph: Raise `GraphBreakError` at the first break.
         dynamic: None makes a size or number symbolic once it changes, True makes sizes symbolic
             from the start, and False always specialises.
-        freeze: A promise that the parameters no longer change.
+        freeze: A promise that the parameters change only through `set_state_dict`.
         precision: "fp32", "fp16", "bf16", or "mixed" for half inside `fp16_guard()` only.
+        fast_math: Allow methods whose error is relative to a whole tile of the result.
     """
-    options = Options(backend, full_graph, dynamic, freeze, precision)
+    options = Options(backend, full_graph, dynamic, freeze, precision, fast_math)
     config.apply_environment()
     errors.check_paddle_version()
     decorate = functools.partial(_decorate, options=options)

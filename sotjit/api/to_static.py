@@ -33,10 +33,11 @@ def install(
     dynamic: bool | None = None,
     freeze: bool = False,
     precision: str = "fp32",
+    fast_math: bool = False,
 ) -> None:
     """Make `paddle.jit.to_static(full_graph=False)` run on sotjit, with these options."""
     global _options
-    options = Options(backend, False, dynamic, freeze, precision)
+    options = Options(backend, False, dynamic, freeze, precision, fast_math)
     config.apply_environment()
     errors.check_paddle_version()
     uninstall()

@@ -12,6 +12,7 @@ class Fallback(NamedTuple):
     node: Node  # The one to blame.
     reason: str
     hint: str
+    warns: bool = False  # It holds for the whole process, so the user is told, once.
 
 
 LISTENERS: list[Callable[[Fallback], None]] = []

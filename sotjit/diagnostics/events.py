@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from sotjit import config
+from sotjit import config, errors
 from sotjit.backends import fallbacks
 from sotjit.diagnostics import wording
 from sotjit.graph.ir import Graph, Node
@@ -86,7 +86,9 @@ def announce(info: FragmentInfo) -> None:
 
 def _announce_eager_run(fallback: fallbacks.Fallback) -> None:
     """It happens in a call, so it is reported like a translation but does not count as one."""
-    node, reason, hint = fallback
+    node, reason, hint, warns = fallback
+    if warns:
+        errors.warn_once(f"{reason}. {hint}")
     stop = BreakInfo(reason, node.filename, node.lineno, hint)
     COUNTS.update(fallbacks=1)
     _publish(FragmentInfo(node.name, node.filename, node.lineno, fell_back=stop))

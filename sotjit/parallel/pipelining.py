@@ -221,7 +221,7 @@ class _Step:
 
         upstream = [anchor, *(self.tensors[var] for var in mine + shared)]
         plain = functools.partial(autograd.Backward, backward, ())
-        bridge = autograd.Bridge(0, range(1, len(upstream) + 1), (), plain, _no_higher_order)
+        bridge = autograd.Bridge(0, range(1, len(upstream) + 1), (), (), plain, _no_higher_order)
         parts = autograd.attach([bridge], [flat, *upstream], ())[0].split(list(sizes.values()))
         return {
             var: part.reshape(y.shape).astype(y.dtype)

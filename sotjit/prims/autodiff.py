@@ -3,28 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
-from sotjit.graph import sizes
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims import rewriting
+from sotjit.prims.accumulation import Accumulator, Part
 from sotjit.prims.attributes import Axes, Axis, Box, Composite, Parts, Permutation, Pool, Position
 from sotjit.prims.build import Expr
 from sotjit.prims.primitives import Primitive
 
-
-class _Part(NamedTuple):
-    """The gradient of a slice, which is zero elsewhere."""
-
-    value: Expr
-    box: Box
-
-
 # From the result's gradient, the result and the arguments, to the gradient of each argument.
-Rule = Callable[..., Sequence[Expr | _Part | None]]
+Rule = Callable[..., Sequence[Expr | Part | None]]
 
 
 def _zero(g: Expr, *_: Expr) -> list[Expr]:
@@ -156,7 +147,7 @@ RULES: dict[Primitive, Rule] = {
     prims.EXPAND: _expand,
     prims.PERMUTE: lambda g, out, x: [p.permute(g, out.attrs_as(Permutation).inverse)],
     **dict.fromkeys((prims.SPLIT, prims.MERGE), lambda g, out, x: [p.reshape(g, x.shape)]),
-    prims.SLICE: lambda g, out, x: [_Part(g, out.attrs_as(Box))],
+    prims.SLICE: lambda g, out, x: [Part(g, out.attrs_as(Box))],
     prims.ASSEMBLE: _assemble,
     prims.GATHER: _gather,
     prims.SCATTER: lambda g, out, x, index: [p.gather(g, index, out.attrs_as(Axis).axis), None],
@@ -184,50 +175,15 @@ def tape_of(result: Expr) -> list[Expr]:
 
 def differentiate(result: Expr, seed: Expr) -> dict[Expr, Expr]:
     """The gradients of the inputs and boundaries that `result` depends on, given its own."""
-    pending: defaultdict[Expr, list[Expr | _Part]] = defaultdict(list, {result: [seed]})
+    pending = {result: Accumulator(result)}
+    pending[result].add(seed)
     found = {}
     for value in tape_of(result):
-        g = _total(value, pending.pop(value))
+        g = pending.pop(value).total()
         if value.prim in (prims.INPUT, prims.GRAD_BOUNDARY):
             found[value] = g
             continue
         for arg, gradient in zip(value.args, RULES[value.prim](g, value, *value.args)):
             if arg.tracked and gradient is not None:
-                pending[arg].append(gradient)
+                pending.setdefault(arg, Accumulator(arg)).add(gradient)
     return found
-
-
-def _total(of: Expr, terms: Sequence[Expr | _Part]) -> Expr:
-    wholes = _joined_products([term for term in terms if isinstance(term, Expr)])
-    parts = [term for term in terms if isinstance(term, _Part)]
-    if parts and _tile(of, parts):
-        wholes.append(p.assemble(of.shape, parts, "disjoint"))
-    elif parts:
-        base = sum(wholes[1:], wholes[0]) if wholes else p.const(0, of.dtype, of.shape)
-        return p.assemble(of.shape, [(base, Box.along(of.rank)), *parts], "add")
-    return sum(wholes[1:], wholes[0])
-
-
-def _tile(of: Expr, parts: Sequence[_Part]) -> bool:
-    """Whether the parts lie end to end along one axis, and cover the value."""
-    shorter = [axis for axis, n in enumerate(parts[0].value.shape) if n != of.shape[axis]]
-    if len(shorter) != 1:
-        return False
-    axis, end = shorter[0], 0
-    for value, box in sorted(parts, key=lambda part: sizes.hint(part.box.starts[axis])):
-        in_line = p.resized(value.shape, axis) == p.resized(of.shape, axis)
-        if not in_line or box != Box.along(of.rank, axis, end):
-            return False
-        end += value.shape[axis]
-    return bool(end == of.shape[axis])
-
-
-def _joined_products(terms: list[Expr]) -> list[Expr]:
-    """A weight that a recurrence uses at each step gets one long product, not many thin ones."""
-    products = [term for term in terms if term.prim is prims.MATMUL and term.rank == 2]
-    thin = [term for term in products if sum(arg.count for arg in term.args) <= 2 * term.count]
-    if len(thin) < 2:
-        return terms
-    left = p.transposed(p.concat([p.transposed(term.args[0]) for term in thin], 0))
-    right = p.concat([term.args[1] for term in thin], 0)
-    return [thin[0].with_args((left, right)), *(term for term in terms if term not in thin)]

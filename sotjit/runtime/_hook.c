@@ -34,6 +34,17 @@ static PyObject *s_fragments, *s_miss, *s_interrupt, *s_found, *s_discover, *s_i
 
 static PyObject *evaluate(PyThreadState *, _PyInterpreterFrame *, int);
 
+static PyObject *get_tool, *debugger_id; /* Of `sys.monitoring`, from 3.12 on. */
+
+static int has_monitoring_debugger(void) {
+    if (!get_tool) return 0;
+    PyObject *name = PyObject_CallOneArg(get_tool, debugger_id);
+    if (!name) PyErr_Clear();
+    int found = name && name != Py_None;
+    Py_XDECREF(name);
+    return found;
+}
+
 /* Returns the old scope. The hook is installed only while some thread has a scope. Another hook,
  * such as Paddle's, may have replaced or removed ours since the last switch. */
 static PyObject *switch_scope(PyObject *next) {
@@ -220,7 +231,7 @@ typedef struct {
 static PyObject *entry_call(Entry *self, PyObject *args, PyObject *kwargs) {
     if (!self->target || !self->site)
         return PyErr_Format(PyExc_TypeError, "the decorated function was not initialised");
-    if (PyThreadState_Get()->c_tracefunc) {
+    if (PyThreadState_Get()->c_tracefunc || has_monitoring_debugger()) {
         PyObject *answer = PyObject_CallMethodNoArgs((PyObject *)self, s_is_debugging);
         if (!answer) return NULL;
         int debugging = answer == Py_True;
@@ -292,6 +303,10 @@ PyMODINIT_FUNC PyInit__hook(void) {
         !(s_found = PyUnicode_InternFromString("found")) ||
         !(s_discover = PyUnicode_InternFromString("discover")) ||
         !(s_is_debugging = PyUnicode_InternFromString("_is_debugging")))
+        return NULL;
+    PyObject *monitoring = PySys_GetObject("monitoring");
+    if (monitoring && (!(get_tool = PyObject_GetAttrString(monitoring, "get_tool")) ||
+                       !(debugger_id = PyObject_GetAttrString(monitoring, "DEBUGGER_ID"))))
         return NULL;
     PyObject *module = PyModule_Create(&definition);
     if (module && PyModule_AddType(module, &entry_type) < 0) Py_CLEAR(module);

@@ -27,9 +27,9 @@ from sotjit.diagnostics.events import FragmentInfo, Recompile
 from sotjit.runtime import progress
 from sotjit.runtime.gain import may_meet_tensors
 from sotjit.runtime.translate import translate
-from sotjit.semantics.paddle import saved_hooks
+from sotjit.semantics.paddle.eager_modes import ModeIsOn
 from sotjit.steering import breaks, markers
-from sotjit.steering.breaks import BreakInfo, GraphBreakError, Origin, Resumption
+from sotjit.steering.breaks import BreakInfo, GraphBreakError, Resumption
 
 Run = Callable[[list[Any]], Any]
 
@@ -172,8 +172,8 @@ class Site:
                 run, info.guards = fragment.run, fragment.diagnosis.statements
         except GraphBreakError as error:
             raise error.with_traceback(None) from None
-        except saved_hooks.HooksInForce as hooks:
-            run = self._while_hooks_stay(info, hooks.origin)
+        except ModeIsOn as mode:
+            run = self._while_on(info, mode)
         except RecursionError:
             run = self._give_up(info, ("tracing needs more of Python's stack", "Nest less deeply."))
         except Exception as error:
@@ -221,12 +221,12 @@ class Site:
         info.fell_back = BreakInfo(why[0], info.filename, info.lineno, why[1])
         return self._plain(hooked=False)
 
-    def _while_hooks_stay(self, info: FragmentInfo, at: Origin) -> Run:
-        """`full_graph` allows this fallback, as the hooks are the caller's choice."""
-        reason, plain = breaks.SAVED_HOOKS, self._plain(hooked=False)
+    def _while_on(self, info: FragmentInfo, mode: ModeIsOn) -> Run:
+        """`full_graph` allows this fallback, as the mode is the caller's choice."""
+        is_on, reason, at, plain = mode.is_on, mode.reason, mode.origin, self._plain(hooked=False)
         info.recompile = None
         info.fell_back = BreakInfo(reason.text, at.filename, at.lineno, reason.hint)
-        return lambda state: plain(state) if saved_hooks.hooks_in_force() else None
+        return lambda state: plain(state) if is_on() else None
 
     def _why_missed(self, state: list[Any], fragments: list[Fragment]) -> Recompile | None:
         """The guard that failed in the fragment that came nearest to fitting."""

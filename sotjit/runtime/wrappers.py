@@ -66,6 +66,8 @@ class Translated(Entry):
         return self if target is self._target else Translated(target, self._site.options)
 
     def _is_debugging(self) -> bool:
+        if sys.version_info >= (3, 12) and sys.monitoring.get_tool(sys.monitoring.DEBUGGER_ID):
+            return True
         tracer = sys.gettrace()
         owner = getattr(tracer, "__self__", tracer)
         module = getattr(owner, "__module__", None) or ""

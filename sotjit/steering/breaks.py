@@ -103,6 +103,11 @@ SAVED_HOOKS = Reason(
     "Call the function outside the hooks. For recompute, pass use_reentrant=True.",
     gives_up=True,
 )
+NAN_CHECKS = Reason(
+    "FLAGS_check_nan_inf has Paddle look at the result of each op",
+    "Turn the flag off once you have found the fault.",
+    gives_up=True,
+)
 TOO_LONG = Reason(
     "too many instructions would be unrolled",
     "Move the Python loop out of the function, or into one marked with sotjit.disable.",

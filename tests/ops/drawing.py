@@ -51,7 +51,7 @@ class Draw:
         self.data = np.random.default_rng([seed, variant])
         self.values = self.pick("normal", "normal", "kinks", "special")
         self.grad_enabled, self.dynamic, self.copies = self.often(), self.flag(), self.flag()
-        self.dtype = None
+        self.variant, self.dtype = variant, None
 
     def pick(self, *choices):
         return self.form.choice(choices)

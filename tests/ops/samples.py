@@ -192,6 +192,18 @@ def matmul(d):
     return (paddle.matmul, x, y, *flips) if any(flips) or d.flag() else (operator.matmul, x, y)
 
 
+def linear_v2(d):
+    x = d.tensor([d.count(1, 9) for _ in range(d.whole(1, 3))])  # Eager crashes on an empty one.
+    shape, transposed = [x.shape[-1], d.count(1, 9)], d.flag()
+    return (
+        C.linear_v2,
+        x,
+        d.tensor(shape[:: -1 if transposed else 1]),
+        d.tensor(shape[1:]),
+        transposed,
+    )
+
+
 def einsum(d):
     equation = d.pick("ij,jk->ik", "bij,bkj->kbi", "ij,ij->i", "i,j->ij", "ijk->ki", "ij,k->j")
     sizes = {letter: d.size() for letter in "bijk"}
@@ -557,6 +569,7 @@ SAMPLES = {
         1,
         dtypes=FLOATS,
     ),
+    "linear_v2": linear_v2,
     "matmul": matmul,
     "conv2d": conv(C.conv2d),
     "conv2d_transpose": conv(C.conv2d_transpose, transposed=True),

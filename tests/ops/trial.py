@@ -23,8 +23,8 @@ def describing(function, copies, *args):
     return results, [(y.dtype, y.stop_gradient, y.shape) for y in tensors_in(results)]
 
 
-def observe(version, function, args, grad_enabled):
-    """What the call and a backward pass give or raise, by name."""
+def observe(version, function, args, grad_enabled, change=None):
+    """What the call and a backward pass give or raise, by name. `change` comes between the two."""
     args = map_leaves(lambda leaf: leaf.make() if isinstance(leaf, Operand) else leaf, args)
     inputs, seen = tensors_in(args), {}
     paddle.seed(1)
@@ -47,13 +47,14 @@ def observe(version, function, args, grad_enabled):
     tracked = [y for y in outputs if not y.stop_gradient and y.dtype.name in ("FLOAT32", "FLOAT64")]
     if tracked:
         weights = np.random.default_rng(0).standard_normal
+        terms = [(y * paddle.to_tensor(weights(y.shape), y.dtype)).sum() for y in tracked]
+        loss = sum(term.astype("float64") for term in terms)
+        if change:
+            change(inputs + outputs)
         try:
-            sum(
-                (y * paddle.to_tensor(weights(y.shape), y.dtype)).sum().astype("float64")
-                for y in tracked
-            ).backward()
-        except Exception:
-            return seen | {"backward fails": True}
+            loss.backward()
+        except Exception as error:
+            return seen | {"refused" if "inplace" in str(error) else "backward fails": True}
         seen |= {
             f"gradient {k}": x.grad.numpy() for k, x in enumerate(inputs) if x.grad is not None
         }
@@ -64,11 +65,17 @@ def assert_same(got, expected, by_element):
     """Other ops than those `by_element` may add up in another order."""
     if "backward fails" in expected:  # Some of Paddle's kernels fail on valid operands.
         got, expected = (
-            {k: v for k, v in x.items() if "gradient" not in k and "backward" not in k}
+            {
+                k: v
+                for k, v in x.items()
+                if "gradient" not in k and k not in ("backward fails", "refused")
+            }
             for x in (got, expected)
         )
     inputs = [data for key, data in expected.items() if key.startswith("input")]
-    assert got.keys() == expected.keys(), f"{list(got)} for {list(expected)}"
+    assert got.keys() == expected.keys(), (
+        f"only one has {got.keys() ^ expected.keys()}, and eager has {list(expected)[-1]}"
+    )
     for key, wanted in expected.items():
         if not isinstance(wanted, np.ndarray):
             assert got[key] == wanted, f"{key}: {got[key]} for {wanted}"
@@ -89,11 +96,22 @@ def assert_same(got, expected, by_element):
         np.testing.assert_allclose(found, wanted, 1e-4, slack, err_msg=key)
 
 
+def overwriting(position):
+    """Marks one tensor as changed in place. Of a strided one, only some ops keep a copy."""
+
+    def change(tensors):
+        if (tensor := tensors[position % len(tensors)]).is_contiguous():
+            tensor._bump_inplace_version()
+
+    return change
+
+
 def calls(name, seed):
     """The variants of a seed, which share one function so that they share its translations."""
     function = SAMPLES[name](Draw(seed))[0]
     for draw in (Draw(seed, variant) for variant in range(3)):
-        yield function, (draw.copies, *SAMPLES[name](draw)[1:]), draw.grad_enabled
+        change = overwriting(seed) if draw.variant == 2 else None
+        yield function, (draw.copies, *SAMPLES[name](draw)[1:]), draw.grad_enabled, change
 
 
 def trial(name, seed, backend):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from sotjit.prims.primitives import Kind
 
 class Built(NamedTuple):
     executable: Executable
-    saved: dict[Expr, Access]
+    blocks: list[dict[Expr, Access]]  # Where the saved values lie.
     kernels: list[list[Expr]]  # The roots that each kernel computes.
 
 
@@ -44,32 +45,32 @@ def build(
     target: Target,
     checks: Sequence[Expr] = (),
     updates: Sequence[tuple[Expr, Expr]] = (),
-    save: Sequence[Expr] = (),
-    saved: Mapping[Expr, Access] | None = None,
+    save: Sequence[Sequence[Expr]] = (),
+    saved: Sequence[Mapping[Expr, Access]] | None = None,
     frozen: Collection[Expr] = (),
 ) -> Built:
-    """A forward program can `save` values, and write `updates` as (input, new value).
+    """A forward program can `save` blocks of values, and write `updates` as (input, new value).
 
     A backward program takes the result's gradient first, and can read what was `saved`.
     """
     passed = {value: layout.dense(allocate("input", value), value.shape) for value in inputs}
-    known = {**passed, **(saved or {})}
+    known = dict(collections.ChainMap(passed, *map(dict, saved or ())))
     # The caller may overwrite an input that eager does not keep, so what is saved is a copy.
-    holders = {value: p.copy(value) if value in passed else value for value in save}
+    holders = {
+        value: p.copy(value) if value in passed else value for block in save for value in block
+    }
     targets = _claim(outputs, {*holders, *known})
     shapes = list(zip(targets.values(), (value.shape for value in outputs)))
     targets |= {holder: allocate("saved", holder) for holder in holders.values()}
     main_inputs = inputs if saved is None else inputs[:1]
     schedule = Schedule(targets, checks, known, main_inputs, {passed[x]: new for x, new in updates})
-    places = {value: schedule.storage[holder] for value, holder in holders.items()}
-    state = _buffers((saved or places).values())
-    blocks = [state] if state else []
+    blocks = [{value: schedule.storage[holders[value]] for value in block} for block in save]
     interface = Interface(
         _buffers(passed.values()),
         shapes,
         symbols,
-        [] if save else blocks,
-        blocks if save else [],
+        [_buffers(block.values()) for block in saved or ()],
+        [_buffers(block.values()) for block in blocks],
         set(_buffers(passed[x] for x in frozen)),
     )
-    return Built(assemble(schedule.steps, interface, target), places, schedule.loops)
+    return Built(assemble(schedule.steps, interface, target), blocks, schedule.loops)

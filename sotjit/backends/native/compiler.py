@@ -21,7 +21,7 @@ from sotjit.prims.lowerings import Lowering
 
 
 def compile_graph(graph: Graph, options: config.Options) -> Compiled:
-    target = Target.host(threads.available())
+    target = dataclasses.replace(Target.host(threads.available()), fast_math=options.fast_math)
     originals = {part: node for node in graph.nodes for part in separate_draw(node)}
     graph = dataclasses.replace(graph, nodes=list(originals))
     native = partition.native_nodes(graph, options.precision)

@@ -36,7 +36,7 @@ class HigherOrders:
         read = [value for value in p.reachable(results, places, p.meaning) if value in places]
         outputs = simplest(results, places)
         passes.check_values(outputs, {seed, *read}, "simplify")
-        built = boundary.build([seed, *read], outputs, self.symbols, self.target, saved={})
+        built = boundary.build([seed, *read], outputs, self.symbols, self.target, saved=())
         return Backward(load(built.executable), [places[value] for value in read])
 
     def differentiable(
@@ -70,4 +70,4 @@ class HigherOrders:
         upstream = [places[value] for value in sources]
         compilers = self._plain, self.differentiable
         orders = (functools.cache(functools.partial(backward, each)) for each in compilers)
-        return Bridge(place, upstream, (), *orders)
+        return Bridge(place, upstream, (), places.values(), *orders)

@@ -21,8 +21,10 @@ def lower_segment(graph: Graph, lowered: Mapping[Node, Lowering], options: Optio
     owners, values = _owners(graph, lowered), dict(inputs)
     checks: list[Expr] = []
     boundaries: list[Var] = []
+    leaving = precision.leaving_guard(graph.nodes, options.precision)
     for node in graph.nodes:
         made, new_checks = lowered[node].inline(values)
+        made |= {var: precision.rounded(made[var], "float16") for var in made if var in leaving}
         values |= made
         checks += new_checks
         for var in node.outputs:
@@ -37,7 +39,7 @@ def lower_segment(graph: Graph, lowered: Mapping[Node, Lowering], options: Optio
         list(dict.fromkeys([*graph.outputs, *boundaries])),
         updated,
         checks,
-        {var: kept[var].difference(updated) for var in boundaries},
+        {var: kept[var] for var in boundaries},
         frozenset(graph.parameters),
         frozen=options.freeze and bool(graph.parameters) and not (boundaries or updated),
         half_dtype=precision.HALF_DTYPES[options.precision],

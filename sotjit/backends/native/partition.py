@@ -6,15 +6,20 @@ statistics. So a view or a write stays eager wherever its aliasing could be seen
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Container, Iterator
 
+from sotjit.backends import self_test
 from sotjit.backends.native import precision
 from sotjit.graph import aliases, subgraphs
-from sotjit.graph.dtypes import DTYPES
+from sotjit.graph.dtypes import DTYPES, ITEM_SIZES
 from sotjit.graph.ir import Graph, Node, Var
 from sotjit.graph.records import View
+from sotjit.graph.sizes import hint
 from sotjit.prims import build, lowerings
 from sotjit.prims.lowerings import Lowering
+
+_MOST_WAITING = 2**23  # Bytes.
 
 
 def used_in(graph: Graph) -> set[Var]:
@@ -71,17 +76,30 @@ def _observable(graph: Graph, native: Container[Node]) -> Iterator[Node]:
 def native_nodes(graph: Graph, mode: str) -> dict[Node, Lowering]:
     """The nodes that run natively, each lowered for the precision `mode`."""
     used = used_in(graph)
-    tried = {node: _lower(node, used, precision.is_half(node, mode)) for node in graph.nodes}
+    tried = {
+        node: _lower(node, used, precision.is_half(node, mode))
+        for node in self_test.joinable(graph.nodes)
+    }
     native = {node: lowering for node, lowering in tried.items() if lowering}
     observable = set(_observable(graph, native))
     return {node: lowering for node, lowering in native.items() if node not in observable}
+
+
+def _bytes(var: Var) -> int:
+    """A size that is not fixed may turn out large."""
+    shape = var.meta.shape
+    size = math.prod(hint(n) or 1 for n in shape) * ITEM_SIZES.get(var.meta.dtype, 8)
+    return size if all(type(n) is int for n in shape) else max(size, _MOST_WAITING // 8)
 
 
 def segments(graph: Graph, native: Collection[Node]) -> Iterator[Node | list[Node]]:
     """The eager nodes and the segments, in an order that does what the graph does.
 
     An eager node goes before the open segment or after it where it can, and only otherwise ends it.
+    But tensors wait in memory for it then, and the segment also ends once those are too many.
     """
+    kept = {var for node in graph.nodes for var in node.kept}
+    waiting = 0  # Bytes.
     statistics = {var for node in native if _updates(node) for var in node.writes}
     segment: list[Node] = []
     after: list[Node] = []
@@ -96,12 +114,16 @@ def segments(graph: Graph, native: Collection[Node]) -> Iterator[Node | list[Nod
             if waits and not (barrier or node.random or node.fallible):
                 after.append(node)
                 later.update(node.outputs)
+                waiting += sum(_bytes(var) for var in needs if var in inside and var not in kept)
                 continue
+            if segment:
+                waiting += sum(_bytes(var) for var in node.outputs if var and var not in kept)
             waits = waits or barrier
-        if waits and segment:
+        if (waits or waiting > _MOST_WAITING) and segment:
             yield segment
             yield from after
             segment, after, inside, later = [], [], set(), set()
+            waiting = 0
         if node in native:
             segment.append(node)
             inside.update(node.outputs)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from sotjit.backends.native import saving
 from sotjit.backends.native.schedule import fusion
-from sotjit.graph.ir import Node
+from sotjit.graph.ir import Node, Var
 from sotjit.prims import build as p
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
@@ -19,6 +19,20 @@ def is_half(node: Node, precision: str) -> bool:
     return node.marks.half if precision == "mixed" else precision != "fp32"
 
 
+def rounded(value: Expr, dtype: str) -> Expr:
+    """With a gradient that passes unchanged."""
+    if value.dtype != "float32":
+        return value
+    return p.custom(p.cast(p.cast(p.detach(value), dtype), "float32"), [value], lambda g: [g])
+
+
+def leaving_guard(nodes: Sequence[Node], precision: str) -> set[Var]:
+    """The results that are in half precision for some node that is not."""
+    made = {var for node in nodes if is_half(node, precision) for var in node.outputs}
+    read = (var for node in nodes if not is_half(node, precision) for var in node.inputs)
+    return {var for var in read if var in made}
+
+
 def store_in_half(computation: Computation) -> Computation:
     """Round the roots that are marked half on their way to memory.
 
@@ -27,8 +41,9 @@ def store_in_half(computation: Computation) -> Computation:
     """
     if (dtype := computation.half_dtype) is None:
         return computation
-    roots, saved = saving.stored_by(computation)
-    lasting = saved.union(map(p.under_reshapes, computation.output_values))
+    roots, starts = saving.stored_by(computation)
+    lasting = set(map(p.under_reshapes, computation.output_values))
+    lasting.update(*(start.saved for start in starts.values()))
     statistics = {p.viewed(x) for x in p.reachable(computation.results) if fusion.spreads(x)}
 
     def rule(value: Expr, args: Sequence[Expr]) -> Expr | None:

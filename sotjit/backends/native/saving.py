@@ -2,26 +2,118 @@
 
 from __future__ import annotations
 
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from sotjit.backends.native.schedule import fusion
+from sotjit.graph.dtypes import HALVES
+from sotjit.graph.ir import Var
 from sotjit.prims import build as p
+from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
+from sotjit.prims.primitives import Kind
+
+_WORTH_RECOMPUTING = 2**17  # Bytes.
+
+
+class Start(NamedTuple):
+    """What one backward pass starts from."""
+
+    saved: set[Expr]  # In memory that only the backward pass knows.
+    tensors: dict[Expr, Var]  # The inputs and outputs that it reads, as eager's would.
 
 
 class Stored(NamedTuple):
     roots: set[Expr]
-    saved: set[Expr]  # The backward passes start from these, and from the inputs that eager keeps.
+    starts: dict[Var, Start]  # By gradient boundary.
 
 
 def stored_by(computation: Computation) -> Stored:
     results, inputs = computation.forward, computation.inputs
     values = p.reachable([*results, *inputs.values()])
     roots = fusion.choose_roots(values, map(p.viewed, map(p.under_reshapes, results)), ())
-    known = set(values)
-    needed = known.intersection(p.reachable(computation.backward, known))
-    kept = set().union(*computation.kept.values())
-    free = {value for var, value in inputs.items() if var in kept}
-    saved = fusion.choose_saved(needed, roots, free, free.intersection(computation.weights))
-    return Stored(roots, saved - free)
+    known, outputs = set(values), set(computation.outputs)
+    named = {_source(value, roots) for value in computation.values.values()}
+    starts = {}
+    for boundary, gradients in computation.gradients.items():
+        kept = computation.kept[boundary] - set(computation.updated)
+        tensors = {computation.values[var]: var for var in kept if var in outputs}
+        tensors = {x: var for x, var in tensors.items() if x in roots and _source(x, roots) is x}
+        tensors |= {inputs[var]: var for var in kept if var in inputs}
+        results = list(gradients.values.values())
+        needed = known.intersection(p.reachable(results, known))
+        saved = _Choice(roots, tensors, named).saved_for(needed)
+        read = p.reachable(results, {*saved, *tensors})
+        starts[boundary] = Start(
+            saved.intersection(read), {x: tensors[x] for x in read if x in tensors}
+        )
+    return Stored(roots, starts)
+
+
+def _source(value: Expr, roots: Container[Expr]) -> Expr:
+    """What is stored in a value's place."""
+    value = p.viewed(value)
+    widened = value.prim is prims.CAST and value.args[0].dtype in HALVES
+    if widened or (value.prim is prims.MERGE and p.viewed(value.args[0]) in roots):
+        return _source(value.args[0], roots)
+    return value
+
+
+class _Choice:
+    """A value is recomputed from roots if these take no more memory. The `kept` tensors are free.
+
+    But those may change unnoticed, as by `set_value`. Eager's backward pass then sees the change in
+    all that an op computes from them for its gradient, and not in any op's results, the `named`.
+    """
+
+    def __init__(self, roots: set[Expr], kept: Container[Expr], named: Container[Expr]) -> None:
+        self.roots, self.kept, self.named = roots, kept, named
+        self.saved: set[Expr] = set()
+
+    def saved_for(self, needed: Iterable[Expr]) -> set[Expr]:
+        roots, saved = self.roots, self.saved
+        sources = {_source(value, roots) for value in needed}
+        for value in sorted(sources, key=lambda x: (x not in roots, x.serial)):
+            if not self._follows_kept(value):
+                leaves = None if value in roots else self._leaves(value, 1.5 * value.nbytes)
+                saved |= {value} if leaves is None else leaves
+        sources = set()
+        for value in sorted(saved, key=lambda x: -x.serial):
+            large = value.kind is Kind.POINTWISE and value.nbytes >= _WORTH_RECOMPUTING
+            # As for an activation and its input.
+            if large and value not in sources:
+                if (leaves := self._leaves(value, value.nbytes / 8)) is not None:
+                    saved.remove(value)
+                    saved |= leaves
+                    sources |= leaves
+        return {x for x in saved if x.prim not in (prims.ARRAY, prims.SCALAR)}
+
+    def _follows_kept(self, value: Expr) -> bool:
+        """Whether it is a kept tensor, or is computed from such by element inside one op."""
+
+        def inside(x: Expr) -> bool:
+            plain = x.kind in (Kind.POINTWISE, Kind.VIEW, Kind.MERGE, Kind.FORMULA)
+            return x.prim is prims.SCALAR or (plain and x not in self.named)
+
+        def edges(x: Expr) -> Sequence[Expr]:
+            return x.args if inside(x) else ()
+
+        return all(x in self.kept or inside(x) for x in p.reachable([value], self.kept, edges))
+
+    def _leaves(self, value: Expr, room: float) -> set[Expr] | None:
+        """What else must be saved to recompute it, unless that is wrong or takes too much room."""
+        body = p.reachable(
+            [value], edges=lambda x: () if x in self.roots and x is not value else x.args
+        )
+        changing: set[Expr] = set()
+        leaves = set()
+        for x in body:
+            if x in self.roots and x is not value:
+                leaf = _source(x, self.roots)
+                changing.add(x) if leaf in self.kept else leaves.add(leaf)
+            elif not changing.isdisjoint(x.args):
+                if x in self.named:
+                    return None
+                changing.add(x)
+        return leaves if sum(x.nbytes for x in leaves - self.saved) < room else None

@@ -8,10 +8,11 @@ from typing import Any
 
 from sotjit.backends import autograd
 from sotjit.backends.autograd import Backward, Bridge
-from sotjit.backends.native import boundary, saving
+from sotjit.backends.native import boundary, hook_order, saving
 from sotjit.backends.native.higher_order import HigherOrders
 from sotjit.backends.native.runtime.frozen import Frozen
 from sotjit.backends.native.runtime.loader import load
+from sotjit.backends.native.saving import Start
 from sotjit.backends.native.schedule.layout import Access
 from sotjit.backends.native.target import Target
 from sotjit.graph.ir import Compiled, Graph, Node, Var
@@ -25,6 +26,7 @@ class Segment:
 
     def __init__(self, graph: Graph, computation: Computation, target: Target) -> None:
         self.graph, self.computation, self.target = graph, computation, target
+        self.makers = {var: node for node in graph.nodes for var in node.outputs if var}
         self.inputs = list(computation.inputs.values())
         # Where the tensors are in the list that the bridges get.
         self.numbers = {var: k for k, var in enumerate([*graph.inputs, *computation.outputs])}
@@ -35,7 +37,8 @@ class Segment:
         computation = self.computation
         if computation.frozen:
             return self._frozen()
-        saved = saving.stored_by(computation).saved if computation.gradients else ()
+        starts = saving.stored_by(computation).starts if computation.gradients else {}
+        blocks = _blocks(starts)
         built = boundary.build(
             self.inputs,
             computation.output_values,
@@ -43,10 +46,14 @@ class Segment:
             self.target,
             computation.checks,
             [(computation.inputs[var], computation.values[var]) for var in computation.updated],
-            sorted(saved, key=lambda value: value.serial),
+            list(blocks.values()),
         )
         run: Callable[..., Any] = load(built.executable)
-        if bridges := [self._bridge(var, built.saved) for var in computation.gradients]:
+        saved: dict[Var, dict[int, Mapping[Expr, Access]]] = {var: {} for var in starts}
+        for place, (readers, block) in enumerate(zip(blocks, built.blocks), len(self.numbers)):
+            for var in readers:
+                saved[var][place] = block
+        if bridges := [self._bridge(var, start, saved[var]) for var, start in starts.items()]:
             run = functools.partial(_run, run, self.graph, bridges)
         return Compiled(run, self._groups(built.kernels))
 
@@ -79,28 +86,46 @@ class Segment:
             groups.setdefault(number, []).append(node)
         return list(groups.values())
 
-    def _bridge(self, result: Var, saved: Mapping[Expr, Access]) -> Bridge:
-        gradients, symbols = self.computation.gradients[result], self.graph.symbols
+    def _bridge(
+        self, result: Var, start: Start, blocks: Mapping[int, Mapping[Expr, Access]]
+    ) -> Bridge:
+        gradients, symbols, numbers = (
+            self.computation.gradients[result],
+            self.graph.symbols,
+            self.numbers,
+        )
+        reads = [*(numbers[var] for var in start.tensors.values()), *blocks]
+        found = dict(zip(gradients.values, gradients.differentiable))
+        upstream = hook_order.upstream_of(result, self.makers, found)
 
         def plain() -> Backward:
-            results = list(gradients.values.values())
-            read = [x for x in p.reachable(results, saved) if x in self.places and x not in saved]
-            built = boundary.build(
-                [gradients.seed, *read], results, symbols, self.target, saved=saved
+            inputs, results = (
+                [gradients.seed, *start.tensors],
+                [gradients.values[x] for x in upstream],
             )
-            return Backward(
-                load(built.executable), [self.places[x] for x in read] + [-1] * bool(saved)
-            )
+            built = boundary.build(inputs, results, symbols, self.target, saved=[*blocks.values()])
+            return Backward(load(built.executable), reads)
 
         def differentiable() -> Backward:
             orders = HigherOrders(symbols, self.target)
-            return orders.differentiable(gradients.seed, gradients.differentiable, self.places)
+            return orders.differentiable(gradients.seed, [found[x] for x in upstream], self.places)
 
-        kept = self.computation.kept[result]
-        watched = [self.numbers[var] for var in kept if var in self.numbers]
-        upstream = [self.numbers[var] for var in gradients.values]
+        watched = [numbers[var] for var in self.computation.kept[result] if var in numbers]
+        again = (self.places.get(x) for x in p.reachable(found.values(), self.places))
+        held = {*reads, *watched, *(place for place in again if place is not None)}
         orders = map(functools.cache, (plain, differentiable))
-        return Bridge(self.numbers[result], upstream, watched, *orders)
+        return Bridge(numbers[result], [numbers[var] for var in upstream], watched, held, *orders)
+
+
+def _blocks(starts: Mapping[Var, Start]) -> dict[tuple[Var, ...], list[Expr]]:
+    """The saved values by the backward passes that read them, so that each holds only its own."""
+    readers: dict[Expr, tuple[Var, ...]] = {}
+    for var, start in starts.items():
+        readers.update((value, (*readers.get(value, ()), var)) for value in start.saved)
+    blocks: dict[tuple[Var, ...], list[Expr]] = {}
+    for value in sorted(readers, key=lambda value: value.serial):
+        blocks.setdefault(readers[value], []).append(value)
+    return blocks
 
 
 def _run(forward: Callable[..., Any], graph: Graph, bridges: Sequence[Bridge], *args: Any) -> Any:

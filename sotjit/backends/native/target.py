@@ -18,6 +18,7 @@ class Target:
     vector_bytes: int
     vector_registers: int
     threads: int = 1
+    fast_math: bool = False  # An error may be relative to a whole tile.
 
     @classmethod
     def of(cls, triple: str, cpu: str, features: str, threads: int = 1) -> Target:
@@ -34,6 +35,11 @@ class Target:
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
+
+    @property
+    def converts_halves(self) -> bool:
+        """Whether it has instructions between float16 and float32."""
+        return self.has("f16c") or not self.triple.startswith("x86")
 
     @property
     def runs_here(self) -> bool:

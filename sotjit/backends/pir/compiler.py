@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from sotjit.backends import autograd, eager
+from sotjit.backends import autograd, eager, self_test
 from sotjit.backends.pir.program import Forward, statically
 from sotjit.graph import aliases, subgraphs
 from sotjit.graph.dtypes import DTYPES, FLOATS
@@ -43,7 +43,7 @@ def _part(graph: Graph, nodes: list[Node], wanted: set[Var]) -> Graph:
 
 def _chosen(graph: Graph) -> set[Node]:
     """The nodes that programs run. A program's results are copies, so no view of it may be seen."""
-    candidates = list(filter(_is_pure, graph.nodes))
+    candidates = list(filter(_is_pure, self_test.joinable(graph.nodes)))
     chosen = statically(lambda: {node for node in candidates if _builds(graph, node)})
     base, mutable = aliases.bases(graph), aliases.mutable(graph)
     if not mutable.isdisjoint(graph.inputs):  # Any two inputs may share memory.
@@ -127,7 +127,8 @@ def _specialise(graph: Graph, numbers: tuple[Any, ...]) -> tuple[Forward, list[a
             functools.partial(autograd.Backward, again, [places[var] for var in recipe.inputs]),
         )
         upstream, checked = ([places[var] for var in part] for part in (gradient.upstream, watched))
-        bridges.append(autograd.Bridge(places[result], upstream, checked, *orders))
+        held = {*checked, *reads, *(places[var] for var in recipe.inputs)}
+        bridges.append(autograd.Bridge(places[result], upstream, checked, held, *orders))
     return forward, bridges
 
 
@@ -177,5 +178,5 @@ class _Order:
             order = _Order(self.recipe, self.numbers, (*self.path, at))
             functions = order.plain, order.differentiable
             backward = (functools.partial(autograd.Backward, f, reads) for f in functions)
-            bridges.append(autograd.Bridge(len(reads) + at, order.sources, (), *backward))
+            bridges.append(autograd.Bridge(len(reads) + at, order.sources, (), reads, *backward))
         return bridges

@@ -174,7 +174,7 @@ def index_sample(env: Inference, x: Meta, index: Meta) -> Meta:
     return shaped(x, (env.same(x.shape[0], index.shape[0]), index.shape[1]))
 
 
-@checks_indices("take_along_axis", NUMBERS, gradient="x")
+@checks_indices("take_along_axis", NUMBERS, gradient="x", keeps="inputs")
 def take_along_axis(env: Inference, x: Meta, index: Meta, axis: int) -> Meta:
     env.expect_index(index)
     require(len(x.shape) == len(index.shape))

@@ -12,7 +12,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from paddle.base import core, framework
+from paddle.base import core
+from paddle.pir.core import vartype_to_datatype
 
 from sotjit.graph.assumptions import Assumptions
 from sotjit.graph.dtypes import INTEGERS, STORED
@@ -101,7 +102,7 @@ def replaced(shape: Shape, axis: int, *sizes: Size) -> Shape:
 
 def dtype_name(dtype: object) -> str:
     if isinstance(dtype, core.VarDesc.VarType):
-        dtype = framework.vartype_to_datatype.get(dtype)
+        dtype = vartype_to_datatype.get(dtype)
     elif isinstance(dtype, type) and issubclass(dtype, np.generic):
         dtype = np.dtype(dtype)
     name = dtype.name.lower() if isinstance(dtype, core.DataType | np.dtype) else dtype

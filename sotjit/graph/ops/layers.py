@@ -32,18 +32,23 @@ def layer_norm(
     x: Meta,
     scale: Meta | None,
     bias: Meta | None,
-    epsilon: float,
+    epsilon: Number,
     begin_norm_axis: int,
 ) -> Meta:
     require(0 < begin_norm_axis < len(x.shape))
-    env.expect(0 <= epsilon <= 1e-3)
+    env.expect(env.holds("ge", epsilon, 0) and env.holds("le", epsilon, 1e-3))
     _require_vectors(env, x, product(x.shape[begin_norm_axis:]), scale, bias)
     return x
 
 
-@op("instance_norm", FLOATS, varies=lambda p: {"static": bool(p["scale"] and p["bias"])})
+@op(
+    "instance_norm",
+    FLOATS,
+    keeps="x scale",
+    varies=lambda p: {"static": bool(p["scale"] and p["bias"])},
+)
 def instance_norm(
-    env: Inference, x: Meta, scale: Meta | None, bias: Meta | None, epsilon: float
+    env: Inference, x: Meta, scale: Meta | None, bias: Meta | None, epsilon: Number
 ) -> Meta:
     _require_vectors(env, x, _channels(env, x, "NCHW"), scale, bias)
     return x
@@ -55,7 +60,7 @@ def group_norm(
     x: Meta,
     scale: Meta | None,
     bias: Meta | None,
-    epsilon: float,
+    epsilon: Number,
     groups: int,
     data_format: Format,
 ) -> Meta:
@@ -80,7 +85,7 @@ def batch_norm(
     bias: Meta | None,
     is_test: bool,
     momentum: Number,
-    epsilon: float,
+    epsilon: Number,
     data_format: Format,
     use_global_stats: bool,
     trainable_statistics: bool,
@@ -159,7 +164,7 @@ def huber_loss(env: Inference, x: Meta, label: Meta, delta: Number) -> Meta:
 
 
 @by_element("log_loss", ("float32",), gradient="x")
-def log_loss(env: Inference, x: Meta, label: Meta, epsilon: float) -> Meta:
+def log_loss(env: Inference, x: Meta, label: Meta, epsilon: Number) -> Meta:
     require(x.shape[1:] == (1,))
     return bce_loss(env, x, label)
 

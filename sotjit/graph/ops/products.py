@@ -41,10 +41,20 @@ def bmm(env: Inference, x: Meta, y: Meta) -> Meta:
     return matmul(env, x, y)
 
 
-@product("linear", FLOATS)
+@product("linear", FLOATS, keeps="x weight")
 def linear(env: Inference, x: Meta, weight: Meta, bias: Meta | None) -> Meta:
     env.expect_alike(x, bias)
     return shaped(x, env.broadcast(matmul(env, x, weight).shape, shape_of(bias)))
+
+
+@product("linear_v2", FLOATS, static=False)
+def linear_v2(env: Inference, x: Meta, weight: Meta, bias: Meta, transpose_y: bool) -> Meta:
+    """What `F.linear` calls in a build for CUDA."""
+    result = matmul(env, x, weight, False, transpose_y)
+    require(len(weight.shape) == 2 and len(x.shape) >= 2)
+    env.same_shape(bias.shape, result.shape[-1:])
+    env.expect_alike(x, bias)
+    return result
 
 
 @op("einsum", FLOATS, keeps="", static=False)

@@ -18,7 +18,7 @@ from sotjit.graph.ops.inference import (
 )
 from sotjit.graph.ops.table import op
 from sotjit.graph.records import Params, Splits
-from sotjit.graph.sizes import Size, product
+from sotjit.graph.sizes import Number, Size, product
 
 Axes: TypeAlias = int | list[int] | None
 
@@ -86,7 +86,7 @@ def _loss_reduction(p: Params) -> dict[str, Any]:
     return {"adds_up": "mean" if p["reduction"] == 1 else "sum"}
 
 
-@reduction("identity_loss", FLOATS, keeps="", varies=_loss_reduction)
+@reduction("identity_loss", FLOATS, varies=_loss_reduction)
 def identity_loss(env: Inference, x: Meta, reduction: Literal[0, 1, 2]) -> Meta:
     return x if reduction == 2 else shaped(x, ())
 
@@ -101,7 +101,13 @@ def position(
 
 @op("p_norm", FLOATS, keeps="inputs output")
 def p_norm(
-    env: Inference, x: Meta, order: float, axis: int, epsilon: float, keepdim: bool, as_vector: bool
+    env: Inference,
+    x: Meta,
+    order: Number,
+    axis: int,
+    epsilon: Number,
+    keepdim: bool,
+    as_vector: bool,
 ) -> Meta:
     axis_of(axis, len(x.shape))
     return reduced(env, x, None if as_vector else axis, keepdim)

@@ -25,7 +25,7 @@ class _Normalised(NamedTuple):
 def _normalise(
     x: Expr,
     average: Callable[[Expr], Expr],
-    epsilon: float,
+    epsilon: Number,
     scale: Expr | None,
     bias: Expr | None,
     per: Shape,
@@ -67,7 +67,7 @@ def _channel_axis(x: Expr, data_format: str) -> int:
 
 @lowers("layer_norm", FLOATS)
 def layer_norm(
-    x: Expr, scale: Expr | None, bias: Expr | None, epsilon: float, begin_norm_axis: int
+    x: Expr, scale: Expr | None, bias: Expr | None, epsilon: Number, begin_norm_axis: int
 ) -> Expr:
     first = begin_norm_axis % x.rank
     per = (1,) * first + x.shape[first:]
@@ -75,7 +75,7 @@ def layer_norm(
 
 
 @lowers("instance_norm", FLOATS)
-def instance_norm(x: Expr, scale: Expr | None, bias: Expr | None, epsilon: float) -> Expr:
+def instance_norm(x: Expr, scale: Expr | None, bias: Expr | None, epsilon: Number) -> Expr:
     p.require(x.rank > 2 and _train_together(scale, bias))
     per = p.resized((1,) * x.rank, 1, x.shape[1])
     return _normalise(x, _over(range(2, x.rank)), epsilon, scale, bias, per).result
@@ -83,7 +83,7 @@ def instance_norm(x: Expr, scale: Expr | None, bias: Expr | None, epsilon: float
 
 @lowers("group_norm", FLOATS)
 def group_norm(
-    x: Expr, scale: Expr | None, bias: Expr | None, epsilon: float, groups: int, data_format: str
+    x: Expr, scale: Expr | None, bias: Expr | None, epsilon: Number, groups: int, data_format: str
 ) -> Expr:
     axis = _channel_axis(x, data_format)
     p.require(not x.tracked or (scale and bias))  # Without them, Paddle's gradient is another.
@@ -109,7 +109,7 @@ def batch_norm(
     bias: Expr | None,
     is_test: bool,
     momentum: Number,
-    epsilon: float,
+    epsilon: Number,
     data_format: str,
     use_global_stats: bool,
     trainable_statistics: bool,
@@ -124,6 +124,8 @@ def batch_norm(
         return x * p.reshape(factor, per) + p.reshape(shift, per)
     axes = [each for each in range(x.rank) if each != axis]
     p.require(any(x.shape[each] != 1 for each in axes))
+    # In eval mode, eager's backward pass takes the running statistics for those of the batch.
+    p.require(not (is_test and any(each and each.tracked for each in (x, scale, bias))))
     result, *seen = _normalise(x, _over(axes), epsilon, scale, bias, per, by_channel=True)
     kept = p.single(momentum, x)
     updates = [

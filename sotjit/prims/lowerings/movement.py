@@ -101,12 +101,6 @@ def same_elements(x: Expr) -> Expr:
     return x
 
 
-@lowers("set_stop_gradient")
-def set_stop_gradient(x: Expr, out: Meta) -> Expr:
-    p.require(out.stop_gradient and not x.tracked)
-    return x
-
-
 @lowers("transpose")
 def transpose(x: Expr, perm: Sequence[int]) -> Expr:
     return p.permute(x, perm)

@@ -39,6 +39,11 @@ def linear(x: Expr, weight: Expr, bias: Expr | None, out: Meta) -> Expr:
     return product + bias if bias else product
 
 
+@lowers("linear_v2", FLOATS)
+def linear_v2(x: Expr, weight: Expr, bias: Expr, transpose_y: bool, out: Meta) -> Expr:
+    return linear(x, p.transposed(weight) if transpose_y else weight, bias, out)
+
+
 def _padding_before(
     paddings: Sequence[Any], algorithm: str, big: Shape, small: Shape, kernel: Shape, strides: Any
 ) -> tuple[Any, ...]:
@@ -106,6 +111,7 @@ def pool(
     if global_pooling or adaptive:
         if pooling_type == "avg" and small == (1, 1):
             return _in_format(p.mean(x, (2, 3)), data_format)
+        p.require(global_pooling or pooling_type == "avg")  # Eager's maximum does not adapt.
         p.require(all(n % m == 0 for n, m in zip(big, small)))
         kernel_size = strides = [n // m for n, m in zip(big, small)]
         padding_algorithm, exclusive, paddings = "VALID", True, ()

@@ -36,7 +36,9 @@ def mean_all(x: Expr) -> Expr:
 
 @lowers("max min amax amin")
 def extremum(x: Expr, axis: Any, name: str) -> Expr:
-    return p.reduce(prims.MAX if name.endswith("max") else prims.MIN, x, axes_of(axis, x.rank))
+    result = p.reduce(prims.MAX if name.endswith("max") else prims.MIN, x, axes_of(axis, x.rank))
+    p.require(result is not x or not x.tracked)  # A lone NaN has no gradient.
+    return result
 
 
 @lowers("any all")
@@ -67,7 +69,7 @@ def position(x: Expr, axis: Any, name: str, out: Meta) -> Expr:
 
 
 @lowers("p_norm", FLOATS)
-def p_norm(x: Expr, order: float, axis: int, epsilon: float, as_vector: bool) -> Expr:
+def p_norm(x: Expr, order: Number, axis: int, epsilon: Number, as_vector: bool) -> Expr:
     axes = axes_of(None if as_vector else axis, x.rank)
     p.require(order == 2)
     norm = p.sqrt(p.reduce(prims.SUM, x * x, axes))

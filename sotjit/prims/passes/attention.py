@@ -24,12 +24,11 @@ def fuse_attention(computation: Computation) -> Computation:
 
 def _unscaled(x: Expr) -> tuple[Expr, float]:
     """`x` as a value times a constant."""
-    scale = 1.0
-    while x.prim in (prims.ADD, prims.MUL) and (number := _number(x.args[1])) is not None:
-        if x.prim is prims.ADD and number != 0:
-            break
-        x, scale = x.args[0], scale * number if x.prim is prims.MUL else scale
-    return x, scale
+    if x.prim is prims.ADD and _number(x.args[1]) == 0:
+        x = x.args[0]
+    if x.prim is prims.MUL and (scale := _number(x.args[1])) is not None:
+        return x.args[0], scale
+    return x, 1.0
 
 
 def _number(x: Expr) -> float | None:
@@ -52,8 +51,8 @@ def _attention(weights: Expr, v: Expr) -> Expr | None:
         (scores, scale), mask = _unscaled(scores.args[0]), [scores.args[1]]
     if scores.prim is not prims.MATMUL:
         return None
-    (q, q_scale), k = _unscaled(scores.args[0]), p.transposed(scores.args[1])
+    q, k = scores.args[0], p.transposed(scores.args[1])  # A scale of q may prevent an overflow.
     if not q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
         return None
     shape = (*q.shape[:-1], v.shape[-1])
-    return Expr(prims.ATTENTION, (q, k, v, *mask), shape, v.dtype, Attention(scale * q_scale))
+    return Expr(prims.ATTENTION, (q, k, v, *mask), shape, v.dtype, Attention(scale))

@@ -5,11 +5,14 @@ from __future__ import annotations
 import collections
 from collections.abc import Hashable, Sequence
 
+from sotjit.graph.sizes import hint
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Box
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
+
+_MOST_GROWTH = 8  # Of the sequence. The four gates of a cell that is twice as wide still fit.
 
 
 def _step_of(product: Expr) -> tuple[Expr, int] | None:
@@ -34,6 +37,9 @@ def batch_steps(computation: Computation) -> Computation:
     keys = {value: (step.args[0], value.args[1], axis) for value, (step, axis) in steps.items()}
     counts = collections.Counter(keys.values())
     batched = {x: key for x, key in keys.items() if counts[key] == key[0].shape[key[2]]}
+    # The products of all steps are then alive at once, where eager has one.
+    widths = {x: (hint(x.shape[-1]), hint(key[0].shape[-1])) for x, key in batched.items()}
+    batched = {x: batched[x] for x, (new, old) in widths.items() if new <= _MOST_GROWTH * old}
     if not batched:
         return computation
     products: dict[Hashable, Expr] = {}

@@ -17,6 +17,7 @@ from paddle.tensor import creation
 from sotjit.graph.examples import CPU_ONLY
 from sotjit.graph.ops import OPS, pointwise
 from sotjit.guards.sources import Attribute
+from sotjit.semantics.paddle import eager_modes
 from sotjit.semantics.python import attributes, operators
 from sotjit.semantics.python.builtin_rules import always_breaks, fall_back, print_later
 from sotjit.semantics.python.folding import fold, read_now
@@ -50,7 +51,7 @@ for _name, _function in vars(core).items():
     if _name.startswith("is_compiled_with") or _name == "get_all_custom_device_type":
         rule(_function)(lambda t, *args, function=_function: fold(t, function, *args))
 rule(vars(type(core.Place))["__getattribute__"])(attributes.class_get)  # pybind11's metaclass.
-rule(np.isscalar)(lambda t, x: fold(t, np.isscalar, x) if isinstance(x, Constant) else FALSE)
+rule(np.isscalar)(lambda t, x: boolean(isinstance(x, Constant) and np.isscalar(x.real)))
 rule(core.CPUPlace)(lambda t: Constant(core.CPUPlace()))
 # An event for each Layer would break the graph, and the profile would be of other code.
 rule(paddle.profiler.utils.in_profiler_mode)(lambda t: FALSE)
@@ -226,7 +227,15 @@ def require_plain_eager(t: Tracer) -> None:
     if not operators.truth(t, read_now(t, framework.in_dygraph_mode)):
         raise breaks.Break(breaks.UNSUPPORTED, "static mode")
     if not CPU_ONLY:  # Automatic casts do nothing on a CPU.
-        read_now(t, core._get_amp_level).python()
+        read_now(t, amp_level).python()
+    eager_modes.require_off(t, checks_for_nan, breaks.NAN_CHECKS)
+
+
+def amp_level() -> int:
+    return int(core._get_amp_attrs()._amp_level)
+
+
+checks_for_nan = functools.partial(_FLAGS.__getitem__, "FLAGS_check_nan_inf")
 
 
 always_breaks(breaks.REQUESTED, paddles_psdb.breakgraph)

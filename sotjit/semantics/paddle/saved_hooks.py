@@ -13,8 +13,8 @@ from types import MethodType
 from paddle.autograd import saved_tensors_hooks
 from paddle.base import core
 
+from sotjit.semantics.paddle import eager_modes
 from sotjit.semantics.python.builtin_rules import always_breaks
-from sotjit.semantics.python.folding import read_now
 from sotjit.semantics.tracer import Tracer
 from sotjit.steering import breaks
 
@@ -23,21 +23,13 @@ _register, _reset = core.eager.register_saved_tensors_hooks, core.eager.reset_sa
 _in_force = MethodType in map(type, gc.get_referrers(saved_tensors_hooks.__exit__))
 
 
-class HooksInForce(Exception):
-    """Tracing must be given up, but only for as long as the hooks stay."""
-
-    def __init__(self, origin: breaks.Origin) -> None:
-        self.origin = origin
-
-
 def hooks_in_force() -> bool:
     return _in_force
 
 
 def require_no_hooks(t: Tracer) -> None:
     """For an op that may save tensors for its gradient, before it is run or recorded."""
-    if read_now(t, hooks_in_force).python():
-        raise HooksInForce(t.origin())
+    eager_modes.require_off(t, hooks_in_force, breaks.SAVED_HOOKS)
 
 
 def register_saved_tensors_hooks(

@@ -17,6 +17,7 @@ import paddle
 from paddle.base import core
 
 from sotjit.graph import sizes
+from sotjit.graph.ir import leaves
 from sotjit.guards.names import describe
 from sotjit.guards.sources import Call, Collection, Name
 from sotjit.semantics.tracer import Tracer
@@ -90,10 +91,18 @@ def fold(t: Tracer, function: Callable[..., Any], /, *args: Value, **kwargs: Val
         if any(type(real) is np.ndarray for real in reals):  # It may have wanted to write.
             raise Break(breaks.NUMPY, "call") from None
         raise t.error(type(error)) from None
+    if type(result) is str and any(
+        isinstance(x, np.ndarray | np.generic) for x in leaves((reals, keywords))
+    ):
+        read_now(t, _print_options).python()
     for arg, real in zip(args, reals):
         if result is real and isinstance(arg, Array):
             return arg
     return t.heap.made(result)
+
+
+def _print_options() -> str:
+    return repr(np.get_printoptions())
 
 
 def _real(value: Value) -> Any:

@@ -88,6 +88,7 @@ MACHINES = {
     "float32": Machine(),
     "float64": Machine("float64"),
     "threads": Machine(target=Target.host(threads=3)),
+    "fast math": Machine(target=dataclasses.replace(HOST, fast_math=True)),
     "AVX-512 tiles": Machine(target=_with_vectors(64)),
     "NEON tiles": Machine(target=_with_vectors(16)),
     "symbolic": Machine(traced=lambda size: size),

@@ -129,9 +129,28 @@ def test_frozen_models_that_share_code_keep_their_own_weights_and_can_die():
             x = paddle.randn([batch, 3, 18, 18])
             assert_close([compiled(m, x).numpy() for m in models], [m(x).numpy() for m in models])
         before = compiled(models[0], x).numpy()
-        models[0][1]._mean.set_value(paddle.zeros([16]))  # It was folded, so this cannot show.
+        models[0][1]._mean.add_(paddle.ones([16]))  # It was folded, so this cannot show.
         np.testing.assert_array_equal(compiled(models[0], x).numpy(), before)
     weight = weakref.ref(models[0][0].weight)
     models.clear()
     gc.collect()
     assert weight() is None
+
+
+def test_a_frozen_model_follows_set_state_dict():
+    def make():
+        model = nn.Sequential(
+            nn.Conv2D(3, 16, 3), nn.BatchNorm2D(16), nn.Flatten(), nn.Linear(64, 40)
+        )
+        model[1]._mean.set_value(paddle.rand([16]))
+        model.eval()
+        return model
+
+    model, other, x = make(), make(), paddle.rand([8, 3, 4, 4])
+    sotjit.reset()
+    frozen = native(model, freeze=True)
+    with paddle.no_grad():
+        frozen(x)
+        model.set_state_dict(other.state_dict())
+        assert_close([frozen(x).numpy()], [other(x).numpy()])
+    assert sotjit.stats().translations == 1

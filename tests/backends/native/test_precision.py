@@ -4,11 +4,12 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-from backends.native.comparison import check, floats, native, tensors
+from backends.native.comparison import assert_close, check, floats, native, outcome, tensors
 from paddle import nn
 
 import sotjit
 from sotjit.backends import autograd
+from sotjit.backends.native import target
 
 HALVES = {"fp16": "float16", "bf16": "bfloat16"}
 
@@ -60,3 +61,36 @@ def test_activations_saved_for_backward_take_half_the_memory(monkeypatch):
         function = native(lambda x, w: (F.gelu(F.gelu(x @ w) @ w) @ w).sum(), precision=precision)
         function(*tensors([floats(64, 32), floats(32, 32)], grad=True))
     assert saved[0] == 2 * saved[1] > 0
+
+
+def test_a_result_that_leaves_the_guard_is_rounded_although_it_could_be_fused():
+    def function(q, k):
+        with sotjit.fp16_guard():
+            scores = q @ k.T
+        return F.softmax(scores) @ k
+
+    def by_hand(q, k):
+        scores = q @ k.T
+        return (
+            F.softmax(scores + (scores.astype("float16").astype("float32") - scores).detach()) @ k
+        )
+
+    arrays = [(floats(6, 8, seed=seed) * 64).round() / 32 for seed in (0, 1)]  # Exact products.
+    got = outcome(native(function, precision="mixed"), arrays, grad=True)
+    assert_close(got, outcome(by_hand, arrays, grad=True))
+    assert abs(got[0] - outcome(function, arrays, grad=True)[0]).max() > 1e-4
+
+
+def test_float16_needs_no_instructions_for_it(monkeypatch):
+    triple, cpu, features = target._host()
+    without = ",".join(
+        f"-{x[1:]}" if "f16" in x or "avx512" in x else x for x in features.split(",")
+    )
+    monkeypatch.setattr(target, "_host", lambda: (triple, "x86-64", without))
+    halves = np.arange(2**16, dtype="uint16").view("float16").astype("float32")
+    with np.errstate(all="ignore"):
+        x = np.concatenate([halves, (halves[:-1] + halves[1:]) / 2, halves * 1.0003, halves * 1e-6])
+        expected = (-x).astype("float16").astype("float32")
+    sotjit.reset()
+    got = native(lambda x: -x, precision="fp16")(paddle.to_tensor(x))
+    np.testing.assert_array_equal(got, expected)

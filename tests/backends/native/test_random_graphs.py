@@ -6,8 +6,10 @@ import hypothesis
 import numpy as np
 import paddle
 import paddle.nn.functional as F
-from backends.native.comparison import assert_close, floats, outcome
+import pytest
+from backends.native.comparison import assert_close, floats, outcome, tensors
 from hypothesis import strategies as st
+from peaks import peak_of
 
 import sotjit
 
@@ -107,14 +109,18 @@ def write_function(steps, returned, arrays):
     return "\n    ".join(["def function(v0, v1, v2):", *lines, f"return [{results}]"])
 
 
-@hypothesis.settings(
-    max_examples=EXAMPLES or 40,
-    derandomize=not EXAMPLES,
-    deadline=None,
-    database=None,
-    report_multiple_bugs=False,
-    suppress_health_check=list(hypothesis.HealthCheck),
-)
+def searching(examples):
+    return hypothesis.settings(
+        max_examples=EXAMPLES or examples,
+        derandomize=not EXAMPLES,
+        deadline=None,
+        database=None,
+        report_multiple_bugs=False,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+
+
+@searching(40)
 @hypothesis.given(
     shape=st.lists(LENGTHS, min_size=1, max_size=4).filter(lambda shape: np.prod(shape) < 2**17),
     steps=st.lists(STEP, min_size=4, max_size=14),
@@ -140,3 +146,37 @@ def test_a_random_graph_equals_eager(shape, steps, returned, dtype, grad, dynami
         except Exception:  # Such as a write to a tensor that a gradient needs.
             return
         assert_close(outcome(compiled, arrays(each), grad), expected, tolerance=1e-3)
+
+
+@searching(6)
+@hypothesis.given(
+    steps=st.lists(STEP, min_size=2, max_size=6),
+    join=st.sampled_from([sum, lambda parts: paddle.stack([part.mean() for part in parts])]),
+    grad=st.booleans(),
+    dynamic=st.booleans(),
+)
+def test_a_random_loop_takes_no_more_memory_than_in_eager(steps, join, grad, dynamic):
+    arrays = [floats(*shape, seed=k) for k, shape in enumerate([(512, 512), (512, 512), (512,)])]
+    source, scope = write_function(steps, (), arrays), {"paddle": paddle, "F": F}
+    hypothesis.note(source)
+    exec(source, scope)
+    body = scope["function"]
+
+    def loop(x, y, z):
+        return join(body(x + turn, y * 1, z * 1)[0] for turn in range(40))
+
+    def job(function):
+        result = function(*tensors(arrays, grad))
+        if not result.stop_gradient:
+            result.sum().backward()
+
+    try:
+        eager = peak_of(lambda: job(loop))
+    except Exception:  # Such as a write to a tensor that a gradient needs.
+        return
+    sotjit.reset()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SOTJIT_SELF_CHECK", "0")
+        compiled = sotjit.symbolic_translate(loop, backend="native", dynamic=dynamic)
+        job(compiled)
+    assert peak_of(lambda: job(compiled)) < 1.25 * eager + 24

@@ -131,11 +131,11 @@ def write_out(
     arena_bytes = memory.lay_out(ARENA, slots)
     shapes: list[Sequence[Word]] = [shape for _, shape in interface.outputs]
     shapes += ([block_bytes[tensor]] for tensor in made)
-    spans = [-x.nbytes if x in written else x.nbytes for x in interface.inputs]
+    spans = [x.nbytes * (-1 if x in written else int(x in buffers)) for x in interface.inputs]
     header = (
         counted([_table(step, memory) for step in steps]),
         counted([counted(shape) for shape in shapes]),
-        counted(spans if any(x in written for x in interface.inputs) else []),
+        counted(spans),
         arena_bytes,
         formulas.reduce("max", dict.fromkeys(step.scratch for step in steps), 0),
     )

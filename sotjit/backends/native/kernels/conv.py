@@ -20,7 +20,7 @@ from sotjit.backends.native.kernels.windows import (
     has_adjacent_channels,
     pixels,
 )
-from sotjit.graph.sizes import Size, hint
+from sotjit.graph.sizes import Size, bounds, hint
 
 # With fewer, a product for each tap spends its time on adding to the result.
 _MANY_CHANNELS = 64
@@ -88,7 +88,12 @@ def conv(
     epilogue: Epilogue | None = None,
     frozen: bool = False,
 ) -> Step:
-    tile = winograd.best_tile(vectors, w, out, window, groups)
+    # A window that lies wholly in the padding must give zero.
+    ends = zip(window.padding, x.shape[2:], out.shape[2:])
+    touches = all(
+        bounds(before)[1] <= 2 and bounds(m - n - before)[1] <= 0 for before, n, m in ends
+    )
+    tile = winograd.best_tile(vectors, w, out, window, groups) if touches else 0
 
     def new_plan() -> Plan:
         return Plan(vectors, [x, w, out], extra_count(epilogue))
@@ -241,5 +246,7 @@ def conv_weight_grad(
         channelwise.add_depthwise_weight_grad(plan, window)
     else:
         _add_weight_grad(plan, window, groups)
+    if not vectors.target.fast_math:  # No cheap test tells which pairs of channels never meet.
+        return plan.step()
     tile = winograd.best_tile(vectors, dw, dout, window, groups)
     return winograd.weight_grad(new_plan, tile, plan.step(), window.padding)

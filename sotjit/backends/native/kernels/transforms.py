@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from sotjit.backends.native.kernels import packing
+from sotjit.backends.native.kernels import evenness, packing
 from sotjit.backends.native.kernels.kernel import Kernel, kernel
 from sotjit.backends.native.kernels.plan import fail_unless_finite
 from sotjit.backends.native.llvm.irbuilder import INT, PTR, Pointer, Register
@@ -172,23 +172,31 @@ def points_to_image(f: Kernel, tile: int) -> None:
 
 
 @kernel
-def weights_to_points(f: Kernel, tile: int, flipped: bool) -> None:
-    """Rows are the channels that are summed over, and columns those of the result."""
+def weights_to_points(f: Kernel, tile: int, flipped: bool, guarded: bool) -> None:
+    """Rows are the channels that are summed over, and columns those of the result.
+
+    If `guarded`, uneven weights get a NaN, which fails the result even if they are frozen.
+    """
     operands, buffer, (first, last, start, stop) = _parameters(f)
     w, run = _operand(f, operands, FACTOR), packing.run_length(f)
     for n in f.range(start, stop, f.lanes):
         columns = [w + (n + lane) * f["column_stride"] for lane in range(f.lanes)]
         top = _cell(f, buffer, f.constant(INT, 0), n - start)
+        spread = evenness.Filters(f)
         for k in f.range(first, last):
             row = k * f["row_stride"]
             for column in columns:
                 (column + (row + f["ahead"])).prefetch()
             runs = (packing.load_transposed(f, columns, row + i) for i in range(0, TAPS - 1, run))
             taps = [*itertools.chain(*runs), f.vector([c[row + (TAPS - 1)] for c in columns])]
+            if guarded:
+                spread.add(taps)
             points = _both_axes(
                 functools.partial(_evaluate, tile), 3, taps[:: -1 if flipped else 1]
             )
             _store_points(f, top + (k - first) * f["width"], points)
+        if guarded:
+            top.store(spread.are_uneven().select(math.nan, top.load(f.lanes)))
 
 
 @kernel

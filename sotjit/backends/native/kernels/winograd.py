@@ -2,6 +2,7 @@
 
 The work is one matrix product for each point of `transforms`. The smaller factor is transformed
 first, as a whole; the larger one block by block, just before its use, so it never leaves the cache.
+Without `fast_math`, the direct way runs instead wherever a test of `evenness` fails.
 """
 
 from __future__ import annotations
@@ -21,14 +22,14 @@ from sotjit.backends.native.executable.planning import (
     select,
     smallest,
 )
-from sotjit.backends.native.kernels import transforms
+from sotjit.backends.native.kernels import evenness, transforms
 from sotjit.backends.native.kernels.arrays import Array, Strided, line
 from sotjit.backends.native.kernels.epilogue import Epilogue, finisher
 from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
 from sotjit.backends.native.kernels.microkernels import TILE_ROWS, multiply_tiles, panel_width
 from sotjit.backends.native.kernels.plan import Plan, Step, either
 from sotjit.backends.native.kernels.tasks import Blocks, block_of
-from sotjit.backends.native.kernels.transforms import FACTOR, LEFT, RIGHT, SOURCE, TAPS
+from sotjit.backends.native.kernels.transforms import FACTOR, FAILED, LEFT, RIGHT, SOURCE, TAPS
 from sotjit.backends.native.kernels.windows import (
     Sweep,
     channels_last,
@@ -36,7 +37,7 @@ from sotjit.backends.native.kernels.windows import (
     pixels,
     with_adjacent_channels,
 )
-from sotjit.backends.native.llvm.irbuilder import Pointer
+from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register
 from sotjit.graph.sizes import Size
 
 _ROWS_AHEAD = 12  # How far the weights are prefetched.
@@ -134,6 +135,11 @@ def transform_task(f: Kernel) -> None:
 def multiply_points(f: Kernel) -> None:
     """Compute one block of rows and columns at every point, and transform it to the result."""
     operands, sums, task = f.stage()
+    with f.when(Pointer(operands[FAILED], INT)[0].equals(0)):
+        _multiply_block(f, operands, sums, task)
+
+
+def _multiply_block(f: Kernel, operands: Pointer, sums: Pointer, task: Register) -> None:
     i, j, own = task // f["across"], task % f["across"], sums + f["sums_size"]
     first, last, start, stop = block_of(f, task)
     left, right = f.operands(operands + LEFT, 2)
@@ -260,7 +266,7 @@ def conv(
     frozen: bool = False,
     backward: bool = False,
 ) -> Step:
-    """`direct` runs where `tile` is 0, and again where a result is not finite."""
+    """`direct` runs where `tile` is 0, and where a test fails or a result is not finite."""
     out = new_plan().operands[2].layout
 
     def make(side: int, many_tiles: bool, usual: bool) -> Step:
@@ -303,14 +309,21 @@ def _add_conv(
     vectors, out, width = plan.vectors, result.layout, panel_width(plan.vectors)
     sizes = tiles, depth, columns = _tile_count(out, tile), x.layout.shape[1], out.shape[1]
     column_stride, row_stride = w.layout.strides[:2][:: -1 if backward else 1]
-    block_depth = even_blocks(depth, _BLOCK_DEPTH, vectors.lanes)
+    block_depth, guarded = (
+        even_blocks(depth, _BLOCK_DEPTH, vectors.lanes),
+        not vectors.target.fast_math,
+    )
 
     def weight_transform(buffer: _Buffer) -> Table:
         strides = {"row_stride": row_stride, "column_stride": column_stride}
         strides["ahead"] = _ROWS_AHEAD * row_stride
-        return transforms.weights_to_points(vectors, tile, backward, **strides, **buffer._asdict())
+        return transforms.weights_to_points(
+            vectors, tile, backward, guarded, **strides, **buffer._asdict()
+        )
 
     x = with_adjacent_channels(plan, x)
+    if guarded:
+        evenness.require_even_pixels(plan, x)
     with plan.writable(result, has_adjacent_channels(out), channels_last(out.shape)) as target:
         stages = _Stages(plan, tile, (x, w, target), _cycles(vectors, w.layout, out, tile))
         if many_tiles:

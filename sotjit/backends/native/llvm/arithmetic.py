@@ -6,7 +6,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 
-from sotjit.backends.native.llvm import vmath
+from sotjit.backends.native.llvm import halves, vmath
 from sotjit.backends.native.llvm.irbuilder import Function, Register, Type
 from sotjit.backends.native.schedule.loops import Instruction
 from sotjit.graph import dtypes
@@ -64,25 +64,11 @@ OPERATIONS: dict[str, Callable[..., Register]] = {
 }
 
 
-def _to_half(x: Register, dtype: str) -> Register:
-    if dtype == "float16":
-        return x.cast("fptrunc", "half").cast("bitcast", "i16")
-    bits = x.cast("bitcast", "i32")
-    nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-    return x.differs(x).select(0x7FC0, nearest).cast("trunc", "i16")
-
-
-def _from_half(x: Register, dtype: str) -> Register:
-    if dtype == "float16":
-        return x.cast("bitcast", "half").cast("fpext", "float")
-    return (x.cast("zext", "i32") << 16).cast("bitcast", "float")
-
-
-def _cast(x: Register, source: str, target: str) -> Register:
+def _cast(x: Register, source: str, target: str, converts_halves: bool) -> Register:
     if target in dtypes.HALVES:
-        return _to_half(x, target)
+        return halves.narrow(x, target, converts_halves)
     if source in dtypes.HALVES:
-        return _from_half(x, source)
+        return halves.widen(x, source, converts_halves)
     if target == "bool":
         return x.differs(0)
     new = x.type.of(ELEMENTS[target])
@@ -105,6 +91,7 @@ def compute(
     number: int,
     args: Sequence[Register],
     lanes: int,
+    converts_halves: bool,
 ) -> Register:
     """An instruction that is neither a load nor an iota."""
     op, dtype, sources, attr = body[number]
@@ -114,5 +101,5 @@ def compute(
         )
         return function.constant(Type(ELEMENTS[dtype], lanes), value)
     if op == "cast":
-        return _cast(args[0], body[sources[0]].dtype, dtype)
+        return _cast(args[0], body[sources[0]].dtype, dtype, converts_halves)
     return OPERATIONS[op](*args)

@@ -38,6 +38,7 @@ class Kernel(NamedTuple):
     steps: tuple[int | None, ...]  # Each operand's stride along a row, if that is 0 or 1.
     lanes: int
     ragged: bool  # A row may end in part of a vector.
+    converts_halves: bool
 
 
 def _varying(body: tuple[Instruction, ...], steps: tuple[int | None, ...]) -> list[bool]:
@@ -61,7 +62,9 @@ def kernel_for(loop: Loop, granule: Size, target: Target) -> Kernel:
         lanes *= 2  # Two vectors at a time hide the latency of sums and polynomials.
         only_reduces = all(steps[store.operand] == 0 for store in loop.stores)
         lanes *= 2 if only_reduces and len(body) <= 4 and columns >= _STRETCH else 1
-    return Kernel(body, tuple(loop.stores), steps, lanes, granule % lanes != 0)
+    return Kernel(
+        body, tuple(loop.stores), steps, lanes, granule % lanes != 0, target.converts_halves
+    )
 
 
 def write(kernel: Kernel) -> str:
@@ -223,7 +226,9 @@ class _Writer:
             )
         if op != "load":
             operands = [self.values[arg] for arg in args]
-            return arithmetic.compute(f, self.kernel.body, number, operands, self.lanes)
+            return arithmetic.compute(
+                f, self.kernel.body, number, operands, self.lanes, self.kernel.converts_halves
+            )
         if column is None:
             return _decode(self._start(operand, dtype, *args)[0].splat(self.lanes), dtype)
         elements = []

@@ -1,8 +1,6 @@
 /* Calls a program from Python: binds its sizes, finds its inputs, makes its outputs, and runs it. */
 
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-
+#include "inputs.h"
 #include "program.h"
 
 #include <stdlib.h>
@@ -11,7 +9,7 @@
 #define WORDS(bytes) ((int64_t *)PyBytes_AS_STRING(bytes))
 #define WORD_COUNT(bytes) ((size_t)PyBytes_GET_SIZE(bytes) / sizeof(int64_t))
 
-static PyObject *data_ptr, *is_contiguous, *contiguous_copy, *output_maker;
+static PyObject *output_maker;
 
 typedef struct {
     PyObject_HEAD
@@ -19,6 +17,7 @@ typedef struct {
     PyObject *words, *formulas, *numbers, *addresses, *constants; /* bytes */
     PyObject *dtypes;  /* Of the outputs. */
     PyObject *exactly; /* Gives the formulas' values, as bytes, where `evaluate` overflows. */
+    PyObject *claim;   /* It dies with the program. */
     Py_ssize_t inputs, sizes;
     /* Only the last binding is kept. It never changes, and a call holds the one that it runs. */
     PyObject *binding;
@@ -114,56 +113,20 @@ static PyObject *bind(Runner *self, PyObject *const *numbers)
     return binding;
 }
 
-static int address_of(PyObject *tensor, char **address)
-{
-    PyObject *number = PyObject_CallOneArg(data_ptr, tensor);
-    if (number == NULL)
-        return -1;
-    *address = PyLong_AsVoidPtr(number);
-    Py_DECREF(number);
-    return *address == NULL && PyErr_Occurred() ? -1 : 0;
-}
-
-typedef union {
-    double real;
-    int64_t whole;
-} Scalar;
-
-/* A number is put in `scalar`. A strided tensor is copied, and `copy` then owns the copy. */
-static int take_input(PyObject *input, char **address, Scalar *scalar, PyObject **copy)
-{
-    *address = (char *)scalar;
-    if (PyFloat_CheckExact(input)) {
-        scalar->real = PyFloat_AS_DOUBLE(input);
-        return 0;
-    }
-    if (PyLong_Check(input))
-        return (scalar->whole = PyLong_AsLongLong(input)) == -1 && PyErr_Occurred() ? -1 : 0;
-    PyObject *answer = PyObject_CallOneArg(is_contiguous, input);
-    if (answer == NULL)
-        return -1;
-    int dense = answer == Py_True;
-    Py_DECREF(answer);
-    if (!dense && (input = *copy = PyObject_CallOneArg(contiguous_copy, input)) == NULL)
-        return -1;
-    return address_of(input, address);
-}
-
 /* Whether writing to inputs could miss them, or change other inputs. -1 is an error. */
-static int writes_are_unsafe(const Header *header, PyObject *const *inputs, char **starts,
-                             PyObject **copies)
+static int writes_are_unsafe(const Numbers *spans, PyObject *const *tensors, const Input *inputs)
 {
-    const int64_t *spans = header->spans->items, count = header->spans->count;
-    for (Py_ssize_t j = 0; j < count; j++) {
-        char *start = starts[j];
-        if (copies[j] != NULL && spans[j] < 0)
+    for (Py_ssize_t i = 0; i < spans->count; i++) {
+        if (spans->items[i] < 0 && inputs[i].copy != NULL)
             return 1;
-        if (copies[j] != NULL && address_of(inputs[j], &start) < 0)
-            return -1;
-        for (Py_ssize_t i = 0; i < count; i++)
-            if (spans[i] < 0 && i != j && start < starts[i] - spans[i] &&
-                starts[i] < start + llabs(spans[j]))
+        for (Py_ssize_t j = 0; spans->items[i] < 0 && j < spans->count; j++) {
+            char *start = inputs[j].start;
+            if (inputs[j].copy != NULL && address_of(tensors[j], &start) < 0)
+                return -1;
+            if (i != j && start < inputs[i].start - spans->items[i] &&
+                inputs[i].start < start + llabs(spans->items[j]))
                 return 1;
+        }
     }
     return 0;
 }
@@ -189,7 +152,7 @@ static PyObject *run(const Runner *self, const Header *header, PyObject *makers,
         return NULL;
     bases[ABSOLUTE] = NULL;
     bases[CONSTANTS] = PyBytes_AS_STRING(self->constants);
-    if ((bases[ARENA] = thread_arena(header->arena_bytes + header->scratch_bytes)) == NULL) {
+    if ((bases[ARENA] = take_arena(header->arena_bytes + header->scratch_bytes)) == NULL) {
         Py_DECREF(outputs);
         return PyErr_NoMemory();
     }
@@ -197,6 +160,7 @@ static PyObject *run(const Runner *self, const Header *header, PyObject *makers,
     Py_BEGIN_ALLOW_THREADS
     status = run_steps(header, bases);
     Py_END_ALLOW_THREADS
+    return_arena(bases[ARENA]);
     if (status < 0) {
         Py_CLEAR(outputs);
         PyErr_SetString(PyExc_ValueError, "an index is out of range, or an integer divisor is 0");
@@ -215,30 +179,34 @@ static PyObject *runner_call(PyObject *object, PyObject *const *args, size_t fla
     if (binding == NULL)
         return NULL;
     const Header *header = (const Header *)WORDS(PyTuple_GET_ITEM(binding, BOUND_WORDS));
-    char *bases[FIRST_INPUT + count + header->shapes->count], **starts = bases + FIRST_INPUT;
-    Scalar scalars[count + 1];
-    PyObject *copies[count + 1], *result = NULL;
-    memset(copies, 0, sizeof copies);
-    while (taken < count &&
-           take_input(args[taken], &starts[taken], &scalars[taken], &copies[taken]) == 0)
-        taken++;
-    int unsafe = taken == count ? writes_are_unsafe(header, args, starts, copies) : -1;
+    const Numbers *spans = header->spans;
+    char *bases[FIRST_INPUT + count + header->shapes->count];
+    Input inputs[count + 1];
+    memset(inputs, 0, sizeof inputs);
+    for (; taken < count; taken++) {
+        int64_t bytes = taken < spans->count ? llabs(spans->items[taken]) : 0;
+        if (take_input(args[taken], bytes, &inputs[taken]) < 0)
+            break;
+        bases[FIRST_INPUT + taken] = inputs[taken].start;
+    }
+    int unsafe = taken == count ? writes_are_unsafe(spans, args, inputs) : -1;
+    PyObject *result = NULL;
     if (unsafe == 0)
         result = run(self, header, PyTuple_GET_ITEM(binding, MAKERS), bases);
     else if (unsafe == 1)
         result = Py_NewRef(Py_None);
     for (Py_ssize_t i = 0; i < count; i++)
-        Py_XDECREF(copies[i]);
+        release_input(&inputs[i]);
     Py_DECREF(binding);
     return result;
 }
 
 static PyObject *runner_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
-    PyObject *words, *formulas, *numbers, *addresses, *constants, *dtypes, *exactly;
+    PyObject *words, *formulas, *numbers, *addresses, *constants, *dtypes, *exactly, *claim;
     Py_ssize_t inputs, sizes;
-    if (!PyArg_ParseTuple(args, "SSSSSO!Onn", &words, &formulas, &numbers, &addresses, &constants,
-                          &PyTuple_Type, &dtypes, &exactly, &inputs, &sizes))
+    if (!PyArg_ParseTuple(args, "SSSSSO!OOnn", &words, &formulas, &numbers, &addresses, &constants,
+                          &PyTuple_Type, &dtypes, &exactly, &claim, &inputs, &sizes))
         return NULL;
     Runner *self = (Runner *)type->tp_alloc(type, 0);
     if (self != NULL) {
@@ -250,6 +218,7 @@ static PyObject *runner_new(PyTypeObject *type, PyObject *args, PyObject *keywor
         self->constants = Py_NewRef(constants);
         self->dtypes = Py_NewRef(dtypes);
         self->exactly = Py_NewRef(exactly);
+        self->claim = Py_NewRef(claim);
         self->inputs = inputs;
         self->sizes = sizes;
     }
@@ -266,6 +235,7 @@ static void runner_dealloc(PyObject *object)
     Py_DECREF(self->constants);
     Py_DECREF(self->dtypes);
     Py_DECREF(self->exactly);
+    Py_DECREF(self->claim);
     Py_XDECREF(self->binding);
     Py_TYPE(object)->tp_free(object);
 }
@@ -283,7 +253,11 @@ static PyTypeObject RunnerType = {
 
 static PyObject *configure(PyObject *module, PyObject *args)
 {
-    if (!PyArg_ParseTuple(args, "OOOO", &data_ptr, &is_contiguous, &contiguous_copy, &output_maker))
+    TensorCalls calls;
+    if (!PyArg_ParseTuple(args, "OOOOOOOOO", &output_maker, &calls.data_ptr, &calls.is_contiguous,
+                          &calls.holder_size, &calls.offset, &calls.share_buffer_to, &calls.copy,
+                          &calls.new_holder, &calls.placeholder) ||
+        configure_inputs(calls) < 0)
         return NULL;
     Py_INCREF(args); /* It keeps them alive for good. */
     Py_RETURN_NONE;
@@ -298,17 +272,22 @@ static PyObject *set_pool(PyObject *module, PyObject *address)
     Py_RETURN_NONE;
 }
 
+static PyObject *free_idle_arenas(PyObject *module, PyObject *unused)
+{
+    free_arenas();
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef methods[] = {
     {"configure", configure, METH_VARARGS, NULL},
     {"set_pool", set_pool, METH_O, NULL},
+    {"free_arenas", free_idle_arenas, METH_NOARGS, NULL},
     {NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_runner", NULL, -1, methods};
 
 PyMODINIT_FUNC PyInit__runner(void)
 {
-    if (init_arenas() < 0)
-        return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition);
     if (module != NULL && PyModule_AddType(module, &RunnerType) < 0)
         Py_CLEAR(module);

@@ -16,6 +16,7 @@ class Runner:
         constants: bytes,
         output_dtypes: tuple[str, ...],
         exactly: Callable[..., bytes],
+        claim: object,
         inputs: int,
         sizes: int,
         /,
@@ -23,10 +24,16 @@ class Runner:
     def __call__(self, *arguments: Any) -> Any: ...
 
 def configure(
+    output_maker: Callable[[list[int], str], tuple[Any, ...]],
     data_ptr: Callable[[Any], int],
     is_contiguous: Callable[[Any], bool],
+    holder_size: Callable[[Any], int],
+    offset: Callable[[Any], int],
+    share_buffer_to: Callable[[Any, Any], None],
     contiguous_copy: Callable[[Any], Any],
-    output_maker: Callable[[list[int], str], tuple[Any, ...]],
+    new_holder: Callable[[], Any],
+    placeholder: Any,
     /,
 ) -> None: ...
+def free_arenas() -> None: ...
 def set_pool(address: int, /) -> None: ...

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import paddle
 
 from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.runtime.loader import load
@@ -13,7 +16,7 @@ from sotjit.backends.native.runtime.loader import load
 class _Model(NamedTuple):
     derived: tuple[Any, ...]
     packed: tuple[Any, ...]
-    watchers: list[weakref.ref[Any]]
+    watchers: dict[int, weakref.ref[Any]]  # By each parameter's id.
 
 
 class Frozen:
@@ -24,6 +27,8 @@ class Frozen:
         self.packer = load(program.packer) if program.packer else None
         self.symbols = len(program.signature.symbols)
         self.models: dict[tuple[int, ...], _Model] = {}
+        _all.add(self)
+        _follow_set_value()
 
     def __call__(self, *args: Any) -> Any:
         key, tensors = tuple([id(args[k]) for k in self.places]), len(args) - self.symbols
@@ -34,5 +39,29 @@ class Frozen:
         parameters, models = [tensors[k] for k in self.places], self.models
         derived = self.prologue(*parameters)
         packed = self.packer(*derived, *tensors) if self.packer else ()
-        watchers = [weakref.ref(each, lambda _: models.pop(key, None)) for each in parameters]
+        watchers = {id(x): weakref.ref(x, lambda _: models.pop(key, None)) for x in parameters}
         return models.setdefault(key, _Model(derived, packed, watchers))
+
+
+_all: weakref.WeakSet[Frozen] = weakref.WeakSet()
+
+
+def forget(parameter: Any) -> None:
+    """Drop all that was made from it."""
+    for frozen in list(_all):
+        for key, model in list(frozen.models.items()):
+            if id(parameter) in model.watchers:
+                frozen.models.pop(key, None)
+
+
+@functools.cache
+def _follow_set_value() -> None:
+    """`set_state_dict` loads each weight through this method, which leaves no mark on it."""
+    original = paddle.Tensor.set_value
+
+    @functools.wraps(original)
+    def set_value(self: Any, value: Any) -> None:
+        original(self, value)
+        forget(self)
+
+    paddle.Tensor.set_value = set_value

@@ -17,7 +17,18 @@ from sotjit.backends.native.runtime import _runner, pool
 from sotjit.backends.native.target import Target
 from sotjit.graph import sizes
 
-_runner.configure(paddle.Tensor.data_ptr, paddle.Tensor.is_contiguous, _C_ops.assign, pool.maker)
+_new_holder = functools.partial(_C_ops.empty, [1], paddle.uint8, paddle.CPUPlace())
+_runner.configure(
+    pool.maker,
+    paddle.Tensor.data_ptr,
+    paddle.Tensor.is_contiguous,
+    paddle.Tensor._holder_size,
+    paddle.Tensor._offset,
+    paddle.Tensor._share_buffer_to,
+    _C_ops.assign,
+    _new_holder,
+    _new_holder(),
+)
 
 
 def load(executable: Executable) -> Callable[..., Any]:
@@ -40,6 +51,7 @@ def load(executable: Executable) -> Callable[..., Any]:
         executable.constants,
         signature.output_dtypes,
         functools.partial(_exact_values, executable.formulas, relocations.numbers, words[0]),
+        pool.Claim(),
         signature.tensors + len(signature.scalars),
         len(signature.sizes),
     )

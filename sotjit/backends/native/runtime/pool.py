@@ -1,4 +1,4 @@
-"""Recycles the memory of large outputs.
+"""Recycles the memory of large outputs, and gives spare memory back.
 
 The C library returns large blocks to the system, and touching fresh pages can cost more than the
 kernel that fills them. A tensor from here is an ordinary one, which gives its block back on death.
@@ -7,50 +7,81 @@ kernel that fills them. A tensor from here is an ordinary one, which gives its b
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import _C_ops
 
+from sotjit.backends.native.runtime import _runner
 from sotjit.backends.zero_copy import owner_of
 
 _CPU = paddle.CPUPlace()
 _SMALLEST = 2**17  # Bytes. Below that, the C library recycles well, and sooner.
 _LINE = 64
-_SPARE = 2**26  # When no free block fits, those beyond this many bytes go back to the system.
+_MOST_IDLE = 2**28  # Bytes.
+_SPARE = 2**25  # When no idle block fits, those beyond this many bytes go back to the system.
 
-_free: dict[
-    int, list[np.ndarray]
-] = {}  # By size. Each change is one step, so threads need no lock.
+
+class _Pool:
+    """Each change is one step, so threads need no lock."""
+
+    def __init__(self) -> None:
+        self.is_open = True
+        self.idle: dict[int, list[np.ndarray]] = {}  # By size, with the latest new size last.
+
+    def take(self, size: int) -> np.ndarray:
+        try:
+            return self.idle[size].pop()
+        except LookupError:
+            room = _SPARE
+            for each, blocks in reversed(self.idle.copy().items()):
+                del blocks[room // each :]
+                room -= each * len(blocks)
+            self.idle[size] = self.idle.pop(size, [])
+            return np.empty(size + _LINE, "uint8")
+
+    def give(self, block: np.ndarray) -> None:
+        size = len(block) - _LINE
+        idle = sum(each * len(blocks) for each, blocks in self.idle.copy().items())
+        if self.is_open and size + idle <= _MOST_IDLE:
+            self.idle.setdefault(size, []).append(block)
+
+
+_pool = _Pool()
+
+
+def release() -> None:
+    """Give back all idle memory. The blocks that are in use now go back as well, when they die."""
+    global _pool
+    old, _pool = _pool, _Pool()
+    old.is_open, old.idle = False, {}
+    _runner.free_arenas()
+
+
+class Claim:
+    """Each program holds one. The idle memory may have been its own, so that goes with it."""
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            release()
 
 
 class _Lease:
     """A block in use. NumPy keeps this alive for as long as any array is on it."""
 
     def __init__(self, shape: Sequence[int], dtype: str, size: int) -> None:
-        self.blocks = _free.setdefault(size, [])
-        try:
-            self.block = self.blocks.pop()
-        except IndexError:
-            _trim()
-            self.block = np.empty(size + _LINE, "uint8")
+        self.block, self.pool = _pool.take(size), _pool
         start = -(-self.block.__array_interface__["data"][0] // _LINE) * _LINE
         self.__array_interface__ = dict(
             shape=tuple(shape), typestr=np.dtype(dtype).str, data=(start, False), version=3
         )
 
     def __del__(self) -> None:
-        if hasattr(self, "block"):
-            self.blocks.append(self.block)
-
-
-def _trim() -> None:
-    spare = 0
-    for size, blocks in sorted(_free.copy().items()):
-        del blocks[max(_SPARE - spare, 0) // size :]
-        spare += size * len(blocks)
+        if hasattr(self, "pool"):
+            self.pool.give(self.block)
 
 
 def _recycled(shape: Sequence[int], dtype: str, size: int) -> Any:

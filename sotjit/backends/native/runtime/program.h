@@ -26,7 +26,7 @@ typedef struct {
     const List *fills;   /* Of Fill. */
     const List *steps;   /* Of Step. */
     const List *shapes;  /* Of Numbers, one for each output. */
-    const Numbers *spans; /* Each input's bytes, negative if it is written; none if none is. */
+    const Numbers *spans; /* Each input's bytes, negative if it is written. */
     int64_t arena_bytes; /* The steps' scratch memory follows the arena's buffers. */
     int64_t scratch_bytes;
 } Header;
@@ -82,8 +82,13 @@ typedef void (*Task)(void *context, int64_t task, int64_t thread);
 void parallel_for(Task body, void *context, int64_t tasks, int64_t threads);
 /* `function` is OpenMP's `GOMP_parallel`, or NULL to run all tasks on the calling thread. */
 void use_pool(void *function);
-/* This thread's arena, with at least so many bytes; NULL if there is no memory. */
-char *thread_arena(int64_t size);
-int init_arenas(void);
+
+/* arenas.c, whose functions need the GIL. */
+
+/* Memory for one call, with at least so many bytes; NULL if there is none. */
+char *take_arena(int64_t size);
+void return_arena(char *memory);
+/* Gives those that no call is using back to the system. */
+void free_arenas(void);
 
 #pragma GCC visibility pop

@@ -151,7 +151,7 @@ static void run_plan(const Plan *plan, char **operands, char *scratch)
 {
     int64_t *failed = (int64_t *)scratch;
     *failed = 0;
-    for (int64_t n = 0; n < plan->stages->count; n++) {
+    for (int64_t n = 0; n < plan->stages->count && !*failed; n++) {
         const Stage *stage = plan->stages->items[n];
         char *chosen[stage->count];
         for (int64_t k = 0; k < stage->count; k++) {

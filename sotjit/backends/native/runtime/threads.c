@@ -1,10 +1,8 @@
-/* What threads share and own: a parallel loop on OpenMP's pool, and an arena for each caller. */
+/* A parallel loop on OpenMP's pool. */
 
 #include "program.h"
 
-#include <pthread.h>
 #include <stdatomic.h>
-#include <stdlib.h>
 
 typedef void (*Pool)(void (*worker)(void *), void *job, unsigned team, unsigned flags);
 
@@ -45,30 +43,4 @@ void parallel_for(Task body, void *context, int64_t tasks, int64_t threads)
 void use_pool(void *function)
 {
     pool = (Pool)function;
-}
-
-/* An arena is as large as its thread's largest program needs. No Python runs during its use. */
-
-typedef struct {
-    _Alignas(64) int64_t size;
-} Arena;
-
-static pthread_key_t arena_key;
-
-char *thread_arena(int64_t size)
-{
-    Arena *arena = pthread_getspecific(arena_key);
-    if (arena == NULL || arena->size < size) {
-        free(arena);
-        size = (size + size / 8 + 4095) & ~4095; /* Room for sizes that creep upwards. */
-        if ((arena = aligned_alloc(64, sizeof(Arena) + size)) != NULL)
-            arena->size = size;
-        pthread_setspecific(arena_key, arena);
-    }
-    return arena ? (char *)(arena + 1) : NULL;
-}
-
-int init_arenas(void)
-{
-    return pthread_key_create(&arena_key, free) == 0 ? 0 : -1;
 }

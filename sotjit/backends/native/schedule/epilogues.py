@@ -82,6 +82,8 @@ def _text(
         values.append(
             given[attr]
             if op == "load"
-            else arithmetic.compute(function, body, number, operands, lanes)
+            else arithmetic.compute(
+                function, body, number, operands, lanes, vectors.target.converts_halves
+            )
         )
     return function.define("@epilogue", values[result], inline=True)

@@ -5,10 +5,12 @@ A value in memory is a root. Every other value is recomputed inside each loop th
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from sotjit.graph.dtypes import HALVES
+from sotjit.graph.sizes import Sym
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr, Shape
@@ -27,7 +29,7 @@ _COSTS |= {prim: 12 for prim in prims.TABLE.values() if prim.transcendental}
 _COSTS |= {prim: 0 for prim in prims.TABLE.values() if prim.kind is Kind.VIEW}
 # Registers run out in long kernels, and LLVM's time grows faster than their length.
 _LONGEST, _MOST_ROOTS = 120, 8
-_WORTH_RECOMPUTING = 2**17  # Bytes.
+_WORTH_FREEING = 2**18  # Bytes.
 
 
 def _addressed(value: Expr) -> Sequence[Expr]:
@@ -41,10 +43,37 @@ def spreads(value: Expr) -> bool:
     return value.prim is prims.EXPAND and value.count > value.args[0].count
 
 
+class _Waits:
+    """A value that is computed only where it is used keeps all that it reads alive until then."""
+
+    def __init__(self, order: Sequence[Expr], roots: Container[Expr], lasting: Container[Expr]):
+        self.roots, self.held = roots, dict[Expr, frozenset[Expr]]()
+        self.passing = {x for x in order if x not in lasting and x.kind is not Kind.DATA}
+        made = itertools.accumulate(x.nbytes if x in roots else 0 for x in order)
+        self.made = dict(zip(order, made))  # The bytes of all roots up to each value.
+        self.made_at_use: dict[Expr, int] = {}
+        for value in reversed(order):
+            before = self.made[value] - (value.nbytes if value in roots else 0)
+            at = self.made_at_use.get(value, before) if value.kind is Kind.VIEW else before
+            for arg in value.args:
+                self.made_at_use[arg] = max(self.made_at_use.get(arg, 0), at)
+
+    def too_long(self, value: Expr) -> bool:
+        """Whether to compute it at once, as that frees memory before much more is taken."""
+        loaded = (arg for arg in value.args if arg in self.roots and arg in self.passing)
+        others = (self.held[arg] for arg in value.args if arg not in self.roots)
+        held = self.held[value] = frozenset(loaded).union(*others)
+        size = sum(x.nbytes for x in held)
+        large = size >= _WORTH_FREEING or any(Sym in map(type, x.shape) for x in held)
+        meanwhile = self.made_at_use.get(value, 0) - self.made[value]
+        return large and size > 1.5 * value.nbytes and meanwhile >= size / 4
+
+
 def choose_roots(
     order: Sequence[Expr], forced: Iterable[Expr], stored: Container[Expr]
 ) -> set[Expr]:
     """`order` has arguments first. The `stored` values are in memory already."""
+    forced = list(forced)
     roots = {*forced, *(value for value in order if value in stored or value.prim not in _INLINE)}
     roots.update(value for value in order if value.dtype in HALVES)
     computed = [value for value in order if value not in stored]
@@ -65,6 +94,7 @@ def choose_roots(
 
     cost: dict[Expr, int] = {}
     length: dict[Expr, int] = {}
+    waits = _Waits(computed, roots, set(forced))
     for value in order:
         if value not in roots:
             args = set(value.args)
@@ -72,7 +102,8 @@ def choose_roots(
             cost[value] = 1 if spreads(value) else cost[value]
             length[value] = 1 + sum(length[arg] for arg in args)
             shared = user.get(value, value) is None and cost[value] > _CHEAP
-            if value.kind is Kind.VIEW or not (shared or length[value] > _LONGEST):
+            late = waits.too_long(value)
+            if value.kind is Kind.VIEW or not (shared or late or length[value] > _LONGEST):
                 continue
             roots.add(value)
         cost[value], length[value] = _LOAD, 1
@@ -92,49 +123,6 @@ def reads(value: Expr, roots: Container[Expr]) -> Iterator[tuple[Expr, bool]]:
                     yield entry
                 else:
                     stack.append(entry)
-
-
-def choose_saved(
-    needed: Iterable[Expr], roots: Container[Expr], kept: Container[Expr], weights: set[Expr]
-) -> set[Expr]:
-    """What the forward pass saves, so that the backward pass can get the `needed` values.
-
-    A value is recomputed from roots if these take no more memory. The `kept` inputs are free.
-    Nothing is recomputed from the `weights` among them, which an optimizer may change unnoticed.
-    """
-    saved: set[Expr] = set()
-
-    def source(value: Expr) -> Expr:
-        value = p.viewed(value)
-        widened = value.prim is prims.CAST and value.args[0].dtype in HALVES
-        if widened or (value.prim is prims.MERGE and p.viewed(value.args[0]) in roots):
-            return source(value.args[0])
-        return value
-
-    def unsaved_bytes(values: Iterable[Expr]) -> int:
-        return sum(value.nbytes for value in values if value not in saved and value not in kept)
-
-    for value in sorted(map(source, needed), key=lambda x: (x not in roots, x.serial)):
-        if value in roots:
-            saved.add(value)
-            continue
-        leaves = {source(leaf) for leaf, _ in reads(value, roots)}
-        cheap = unsaved_bytes(leaves) < 1.5 * value.nbytes and weights.isdisjoint(leaves)
-        saved |= leaves if cheap else {value}
-    sources: set[Expr] = set()
-    for value in sorted(saved, key=lambda x: -x.serial):
-        if (
-            value.kind is Kind.POINTWISE
-            and value.nbytes >= _WORTH_RECOMPUTING
-            and value not in sources
-        ):
-            leaves = {source(leaf) for leaf, _ in reads(value, roots)}
-            # As for an activation and its input.
-            if unsaved_bytes(leaves) < value.nbytes / 8 and weights.isdisjoint(leaves):
-                saved.remove(value)
-                saved |= leaves
-                sources |= leaves
-    return {value for value in saved if value.prim not in (prims.ARRAY, prims.SCALAR)}
 
 
 @dataclass(eq=False)

@@ -1,0 +1,37 @@
+/* The tensors and numbers that a program is called with. */
+
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <stdint.h>
+
+#pragma GCC visibility push(hidden)
+
+/* What `loader.py` passes of Paddle. The first five are methods of a tensor. */
+typedef struct {
+    PyObject *data_ptr, *is_contiguous, *holder_size, *offset, *share_buffer_to;
+    PyObject *copy;        /* Gives a contiguous one. */
+    PyObject *new_holder;  /* Gives a tensor of its own. */
+    PyObject *placeholder; /* A tensor with next to no memory. */
+} TensorCalls;
+
+typedef struct {
+    char *start;
+    union {
+        double real;
+        int64_t whole;
+    } scalar;
+    PyObject *copy; /* Of a strided tensor. */
+    PyObject *holder;
+} Input;
+
+/* These fail with -1 and an exception. */
+int configure_inputs(TensorCalls calls);
+int address_of(PyObject *tensor, char **address);
+/* A tensor must have at least so many bytes. `input` starts as zeros, and must be released. */
+int take_input(PyObject *object, int64_t bytes, Input *input);
+void release_input(Input *input);
+
+#pragma GCC visibility pop

@@ -1,0 +1,21 @@
+"""Modes of Paddle in which each op must run by itself, and so in CPython."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from sotjit.semantics.python.folding import read_now
+from sotjit.semantics.tracer import Tracer
+from sotjit.steering.breaks import Origin, Reason
+
+
+class ModeIsOn(Exception):
+    """Tracing must be given up, but only for as long as the mode stays on."""
+
+    def __init__(self, is_on: Callable[[], bool], reason: Reason, origin: Origin) -> None:
+        self.is_on, self.reason, self.origin = is_on, reason, origin
+
+
+def require_off(t: Tracer, is_on: Callable[[], bool], reason: Reason) -> None:
+    if read_now(t, is_on).python():
+        raise ModeIsOn(is_on, reason, t.origin())
