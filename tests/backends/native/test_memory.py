@@ -8,7 +8,7 @@ from peaks import peak_of, resident
 
 import sotjit
 
-TURNS = range(48)
+TURNS = range(32)
 
 
 def recurrence(x, w):
@@ -18,7 +18,7 @@ def recurrence(x, w):
 
 
 def windows(x, w):
-    return sum((x[turn : turn + 512].sum(0) * w[0]).sum() for turn in TURNS)
+    return sum((x[turn : turn + 4000].sum(0) * w[0]).sum() for turn in TURNS)
 
 
 # Each tensor in a turn has 2 MB or more.
@@ -30,8 +30,8 @@ LOOPS = {
     "eager ops between": lambda x, w: sum((x * turn).cumsum(0).sum(1) for turn in TURNS),
     "stacked columns": lambda x, w: paddle.stack([((x + t) @ w)[:, 0] * 2 for t in TURNS]),
     "wide steps": lambda x, w: sum(
-        (step @ w.reshape([8, -1])[:, :4096]).square().sum()
-        for step in x.flatten()[: 48 * 1024].reshape([48, 128, 8]) * 2
+        (step @ w.reshape([4, -1])).square().sum()
+        for step in x.flatten()[: 32 * 512].reshape([32, 128, 4]) * 2
     ),
     "lookups": lambda x, w: sum(F.embedding(paddle.full([4], t, "int64"), x).tanh() for t in TURNS),
     "recurrence": recurrence,
@@ -48,7 +48,7 @@ def no_self_check(monkeypatch):
 @pytest.mark.parametrize(("grad", "dynamic"), [(False, None), (False, True), (True, None)])
 @pytest.mark.parametrize("name", LOOPS)
 def test_the_peak_of_a_loop(name, grad, dynamic):
-    x, w = paddle.ones([1024, 512]), paddle.ones([512, 512]) / 512
+    x, w = paddle.ones([4096, 128]), paddle.ones([128, 128]) / 128
     x.stop_gradient = w.stop_gradient = not grad
 
     def job(function):

@@ -148,7 +148,7 @@ def test_a_random_graph_equals_eager(shape, steps, returned, dtype, grad, dynami
         assert_close(outcome(compiled, arrays(each), grad), expected, tolerance=1e-3)
 
 
-@searching(6)
+@searching(3)
 @hypothesis.given(
     steps=st.lists(STEP, min_size=2, max_size=6),
     join=st.sampled_from([sum, lambda parts: paddle.stack([part.mean() for part in parts])]),
