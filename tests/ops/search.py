@@ -1,12 +1,13 @@
 """Tries ever new seeds of the samples: `python -m ops.search MINUTES [OP ...]`, from `tests/`.
 
-Each batch runs in a child process, as eager itself crashes on a few calls.
+Each batch runs in a child process, as eager itself crashes or hangs on a few calls.
 """
 
 import itertools
 import mmap
 import os
 import random
+import signal
 import sys
 import time
 import traceback
@@ -31,6 +32,7 @@ def try_batch(name, first):
             return observe(version, *call)
 
         trial.observe, failures = noting, 0
+        signal.alarm(120)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         for seed in range(first, first + BATCH):
             try:
@@ -42,7 +44,7 @@ def try_batch(name, first):
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if code < 0:
         print(
-            f"{name} crashed in {'eager' if in_eager[0] else 'sotjit'} after seed {first}",
+            f"{name} crashed or hung in {'eager' if in_eager[0] else 'sotjit'} after seed {first}",
             flush=True,
         )
     return code if code >= 0 else 1 - in_eager[0]
