@@ -109,16 +109,18 @@ def _saved(tensor: Any) -> tuple[Any, int, Any]:
     elif tensor.is_leaf:
         alias = tensor._new_shared_tensor()
     else:
-        alias = _C_ops.assign(_stand_in(tensor, _empty(dtype)))
+        alias = _C_ops.assign(_stand_in(tensor, dtype))
         tensor._share_underline_tensor_to(alias)
     return alias, tensor._inplace_version(), dtype
 
 
 def _join(tape: _Tape, tensors: Sequence[Any], upstream: Sequence[int]) -> Any:
     data = tensors[tape.bridge.result]
-    empty = _empty(data.dtype)
+    # Paddle converts a gradient to the dtype of each tensor that it passes.
+    wide = any(tensors[k].dtype == paddle.float64 for k in upstream)
+    dtype = paddle.float64 if wide else paddle.float32
     pending: dict[int, Any] = {}
-    inputs = tape.joined_inputs = _C_ops.concat([_stand_in(tensors[k], empty) for k in upstream], 0)
+    inputs = _C_ops.concat([_stand_in(tensors[k], dtype) for k in upstream], 0)
     inputs._register_grad_hook(functools.partial(_announce, pending, upstream))
     node = inputs.grad_fn
     if _grad_fn_leaks():
@@ -127,7 +129,8 @@ def _join(tape: _Tape, tensors: Sequence[Any], upstream: Sequence[int]) -> Any:
     _acquire(_hand_over)
     node._register_post_hook(_hand_over)
     # Paddle holds the factors, and with them the tape, as long as it would hold saved tensors.
-    joined = _C_ops.multiply(inputs, owner_of(tape))
+    tape.joined_inputs = inputs if dtype == data.dtype else _C_ops.cast(inputs, data.dtype)
+    joined = _C_ops.multiply(tape.joined_inputs, owner_of(tape))
     # Paddle frees its nodes by recursion, and a hook just before the nodes upstream of it.
     hook = functools.partial(
         _differentiate, weakref.ref(tape), pending, data.shape, Deferred(inputs)
@@ -140,11 +143,11 @@ def _join(tape: _Tape, tensors: Sequence[Any], upstream: Sequence[int]) -> Any:
     return result
 
 
-def _stand_in(tensor: Any, empty: Any) -> Any:
+def _stand_in(tensor: Any, dtype: Any) -> Any:
     """An empty tensor with the same place in the autograd graph."""
     alias = tensor._new_shared_tensor()
-    empty._share_underline_tensor_to(alias)
-    return alias
+    _empty(tensor.dtype)._share_underline_tensor_to(alias)
+    return alias if alias.dtype == dtype else _C_ops.cast(alias, dtype)
 
 
 def _differentiate(
@@ -201,6 +204,9 @@ def _hand_over(outgoing: Any, _: Any) -> list[None]:
         # Paddle leaves a tensor undefined where it wants no gradient.
         if gradient is None or empty is None or not empty._is_dense_tensor_hold_allocation():
             continue
+        if gradient.dtype != empty.dtype:
+            with paddle.enable_grad():
+                gradient = _C_ops.cast(gradient, empty.dtype)
         if gradient.stop_gradient:
             empty.get_tensor()._share_data_with(gradient.get_tensor())
             continue

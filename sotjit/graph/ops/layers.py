@@ -169,7 +169,7 @@ def log_loss(env: Inference, x: Meta, label: Meta, epsilon: Number) -> Meta:
     return bce_loss(env, x, label)
 
 
-@by_element("kldiv_loss", FLOATS, gradient="x")
+@by_element("kldiv_loss", FLOATS, gradient="x", static=False)
 def kldiv_loss(
     env: Inference, x: Meta, label: Meta, reduction: Literal["none"], log_target: bool
 ) -> Meta:
@@ -194,7 +194,7 @@ def label_smooth(env: Inference, x: Meta, prior: Meta | None, epsilon: Number) -
 @op(
     "cross_entropy_with_softmax",
     FLOATS,
-    keeps="output",
+    keeps="output label",
     gradient="x",
     fallible=True,
     splits=Splits.SOFTMAX,

@@ -60,7 +60,7 @@ def reshape(env: Inference, x: Meta, shape: list[Size]) -> Meta:
 
 @moves("view_shape", STORED, view=View.RESHAPE, needs_strides=True, fallible=True)
 def view_shape(env: Inference, x: Meta, shape: list[Size]) -> Meta:
-    require(all(env.holds("ne", size, 0) for size in shape))
+    require(x.shape and all(env.holds("ne", size, 0) for size in shape))
     return reshape(env, x, shape)
 
 

@@ -277,7 +277,8 @@ def hardswish(x: Expr) -> Expr:
 @lowers("leaky_relu", FLOATS)
 def leaky_relu(x: Expr, slope: Number) -> Expr:
     rise = p.masked(p.const(slope, x.dtype, x.shape), x < 0) + p.cast(x >= 0, x.dtype)
-    return _with_slope(p.where(x < 0, x * slope, x), x, lambda g: g * rise)
+    below = x * slope  # A slope of 0 leaves -inf as it is.
+    return _with_slope(p.where((x < 0) & below.equals(below), below, x), x, lambda g: g * rise)
 
 
 @lowers("prelu", FLOATS)

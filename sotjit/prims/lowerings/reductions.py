@@ -50,7 +50,9 @@ def quantifier(x: Expr, axis: Any, name: str) -> Expr:
 
 @lowers("prod")
 def product(x: Expr, axis: Any, reduce_all: bool) -> Expr:
-    return p.reduce(prims.PROD, x, axes_of(None if reduce_all else axis, x.rank))
+    result = p.reduce(prims.PROD, x, axes_of(None if reduce_all else axis, x.rank))
+    p.require(result is not x or not x.tracked)  # The gradient of a lone zero is NaN.
+    return result
 
 
 @lowers("argmax argmin")

@@ -193,3 +193,22 @@ def test_a_thread_frees_long_chains_while_the_main_one_sleeps():
     thread.start()
     thread.join()
     assert alive[0] < 100
+
+
+@pytest.mark.parametrize("backend", ["native", "pir"])
+@pytest.mark.parametrize("result", ["float32", "float64"])
+def test_each_gradient_has_the_dtype_and_precision_of_its_tensor(result, backend):
+    def function(x, y):
+        return (x.astype("float64").sin() * y.exp()).astype(result)
+
+    def play(version):
+        x, y = tensors([floats(5), floats(5, dtype="float64")], grad=True)
+        first = paddle.grad(version(x, y).sum(), [x, y], create_graph=True)
+        version(x, y).sum().backward()
+        return [
+            each.numpy() for each in (y.grad, x.grad, *first, *paddle.grad(first[0].sum(), [x, y]))
+        ]
+
+    got, expected = play(sotjit.symbolic_translate(function, backend=backend)), play(function)
+    assert_close(got, expected)
+    assert_close(got[:1], expected[:1], tolerance=1e-12)
