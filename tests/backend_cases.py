@@ -236,7 +236,7 @@ def case_memory_many_image_sizes(jit):
             fn(paddle.ones([1, 3, 400 - k, 400 - 2 * k]))
 
     run(range(3))
-    return peak_stays_below(120, lambda: run(range(3, 60)))
+    return peak_stays_below(200, lambda: run(range(3, 60)))  # Eager itself takes up to 140.
 
 
 def case_recompile_on_a_schedule_or_a_size(jit):
