@@ -4,10 +4,12 @@ import sys
 
 from sotjit import parallel, psdb, testing
 from sotjit.api import (
+    Model,
     Stats,
     add_break_graph_function,
     disable,
     install,
+    load,
     reset,
     stats,
     symbolic_translate,
@@ -28,6 +30,7 @@ sys.modules["sotjit.to_static"] = to_static
 __all__ = [
     "GraphBreakError",
     "InternalError",
+    "Model",
     "Report",
     "SotjitWarning",
     "Stats",
@@ -36,6 +39,7 @@ __all__ = [
     "explain",
     "fp16_guard",
     "install",
+    "load",
     "parallel",
     "psdb",
     "record",

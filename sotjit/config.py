@@ -18,7 +18,7 @@ LOG_TOPICS = ("breaks", "recompiles", "guards", "graphs", "bytecode", "prims", "
 logging.getLogger("sotjit").setLevel(logging.getLogger("sotjit").level or logging.WARNING)
 
 
-def _require(name: str, value: object, valid: Collection[object]) -> None:
+def require(name: str, value: object, valid: Collection[object]) -> None:
     if not any(type(value) is type(choice) and value == choice for choice in valid):
         choices = ", ".join(map(repr, valid))
         raise ValueError(f"{name} cannot be {value!r}; the valid values are {choices}")
@@ -26,7 +26,7 @@ def _require(name: str, value: object, valid: Collection[object]) -> None:
 
 @dataclass(frozen=True)
 class Options:
-    """The keywords of `symbolic_translate`."""
+    """The keywords of `symbolic_translate`, and a predictor's own number of `threads`."""
 
     backend: str | Callable[..., Any] = "auto"
     full_graph: bool = False
@@ -34,21 +34,22 @@ class Options:
     freeze: bool = False
     precision: str = "fp32"
     fast_math: bool = False
+    threads: int | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.backend):
-            _require("backend", self.backend, BACKENDS)
-        _require("full_graph", self.full_graph, (False, True))
-        _require("dynamic", self.dynamic, (None, False, True))
-        _require("freeze", self.freeze, (False, True))
-        _require("fast_math", self.fast_math, (False, True))
-        _require("precision", self.precision, PRECISIONS)
+            require("backend", self.backend, BACKENDS)
+        require("full_graph", self.full_graph, (False, True))
+        require("dynamic", self.dynamic, (None, False, True))
+        require("freeze", self.freeze, (False, True))
+        require("fast_math", self.fast_math, (False, True))
+        require("precision", self.precision, PRECISIONS)
 
 
 def switch(name: str) -> bool:
     """Whether an on-off variable such as SOTJIT_STRICT is on."""
     value = os.environ.get(name, "").strip().lower() or "0"
-    _require(name, value, ("0", "1", "false", "true"))
+    require(name, value, ("0", "1", "false", "true"))
     return value in ("1", "true")
 
 
@@ -79,7 +80,7 @@ def apply_environment() -> None:
         switch(name)
     num_threads()
     for topic in filter(None, map(str.strip, os.environ.get("SOTJIT_LOG", "").lower().split(","))):
-        _require("SOTJIT_LOG", topic, LOG_TOPICS)
+        require("SOTJIT_LOG", topic, LOG_TOPICS)
         log = logger(topic)
         log.setLevel(logging.INFO)
         if not log.hasHandlers():

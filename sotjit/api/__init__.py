@@ -2,13 +2,16 @@
 
 from sotjit.api.control import Stats, add_break_graph_function, disable, reset, stats
 from sotjit.api.decorator import symbolic_translate
-from sotjit.api.to_static import install, uninstall
+from sotjit.api.installing import install, uninstall
+from sotjit.api.loading import Model, load
 
 __all__ = [
+    "Model",
     "Stats",
     "add_break_graph_function",
     "disable",
     "install",
+    "load",
     "reset",
     "stats",
     "symbolic_translate",

@@ -10,6 +10,7 @@ from sotjit.backends import native
 from sotjit.diagnostics import events
 from sotjit.runtime import _hook, sites
 from sotjit.runtime.wrappers import undecorated
+from sotjit.saved import engine
 from sotjit.steering import markers
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -51,6 +52,7 @@ def stats() -> Stats:
 def reset() -> None:
     """Drop all compiled fragments, give back their memory, and zero the counters."""
     sites.clear()
+    engine.reset()
     native.release()
     events.COUNTS.clear()
     events.COUNTS["cache_hits"] = -_hook.cache_hits()

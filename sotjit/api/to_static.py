@@ -15,8 +15,6 @@ from paddle.base.framework import in_dygraph_mode
 from paddle.jit import api as paddles_api
 from paddle.jit.dy2static.program_translator import StaticFunction, SymbolicStaticFunction
 
-from sotjit import config, errors
-from sotjit.api.decorator import Backend
 from sotjit.config import Options
 from sotjit.runtime.wrappers import Translated
 from sotjit.semantics import wrapper_rules
@@ -27,26 +25,14 @@ _entered: weakref.WeakSet[Any] = weakref.WeakSet()
 _Tensor = paddle.Tensor
 
 
-def install(
-    *,
-    backend: Backend = "auto",
-    dynamic: bool | None = None,
-    freeze: bool = False,
-    precision: str = "fp32",
-    fast_math: bool = False,
-) -> None:
-    """Make `paddle.jit.to_static(full_graph=False)` run on sotjit, with these options."""
+def plug_in(options: Options) -> None:
     global _options
-    options = Options(backend, False, dynamic, freeze, precision, fast_math)
-    config.apply_environment()
-    errors.check_paddle_version()
-    uninstall()
     _options = options
     SymbolicStaticFunction.__call__, SymbolicStaticFunction.__get__ = _call, _get
     paddles_api._register_save_pre_hook(_before_save)
 
 
-def uninstall() -> None:
+def unplug() -> None:
     """Give all `to_static` functions back to Paddle."""
     if SymbolicStaticFunction.__call__ is not _call:
         return

@@ -71,27 +71,35 @@ COUNTS: Counter[str] = Counter()
 LISTENERS: list[Callable[[FragmentInfo], None]] = []
 
 
-def announce(info: FragmentInfo) -> None:
+def counts_of(info: FragmentInfo) -> Counter[str]:
+    """What a fragment adds to `stats`, whether it is translated or comes from the disk."""
     native = sum(map(len, info.groups))
-    COUNTS.update(
-        translations=1,
+    return Counter(
         graphs=int(info.graph is not None),
         breaks=int(info.broke is not None),
         fallbacks=int(info.fell_back is not None),
         native_ops=native,
         eager_ops=len(info.graph.nodes) - native if info.graph else 0,
     )
+
+
+def announce(info: FragmentInfo) -> None:
+    COUNTS.update(counts_of(info), translations=1)
+    _publish(info)
+
+
+def announce_fallback(info: FragmentInfo) -> None:
+    """One that no translation led to. It is reported like one, but does not count as one."""
+    COUNTS.update(fallbacks=1)
     _publish(info)
 
 
 def _announce_eager_run(fallback: fallbacks.Fallback) -> None:
-    """It happens in a call, so it is reported like a translation but does not count as one."""
     node, reason, hint, warns = fallback
     if warns:
         errors.warn_once(f"{reason}. {hint}")
     stop = BreakInfo(reason, node.filename, node.lineno, hint)
-    COUNTS.update(fallbacks=1)
-    _publish(FragmentInfo(node.name, node.filename, node.lineno, fell_back=stop))
+    announce_fallback(FragmentInfo(node.name, node.filename, node.lineno, fell_back=stop))
 
 
 fallbacks.LISTENERS.append(_announce_eager_run)

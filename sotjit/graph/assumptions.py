@@ -9,9 +9,13 @@ from sotjit.graph.sizes import Number, Sym
 
 
 class Assumptions:
-    """A graph is right for all values of its symbols that give these `outcomes`."""
+    """A graph is right for all values of its symbols that give these `outcomes`.
 
-    def __init__(self) -> None:
+    A size stays symbolic only where it is at least `least_size`, which is 1 or 2.
+    """
+
+    def __init__(self, least_size: int = 2) -> None:
+        self.least_size = least_size
         self.outcomes: dict[Sym, bool | float] = {}
         self.equalities: dict[Sym, Number] = {}
 
@@ -66,5 +70,11 @@ class Assumptions:
         for old, new in pairs:
             if isinstance(old, Sym) and (old.op == "symbol" or not isinstance(new, Sym)):
                 if old not in sizes.symbols_in(new):
+                    self.equalities[old] = new
+                    return
+        # An image that was halved and doubled again has its old size: both get the second form.
+        for old, new in pairs:
+            if isinstance(old, Sym) and isinstance(new, Sym):
+                if (old.op, new.op) == ("floordiv", "poly") and old.text not in new.text:
                     self.equalities[old] = new
                     return

@@ -143,7 +143,11 @@ class GraphBuilder:
         if parameter and parameter.needs_data and not all(map(self.constant, tensors)):
             raise NeedsData(f"a size or an axis of {name}")
         if not (parameter.takes_tensors if parameter else unrecorded.takes_tensors(name, position)):
-            return self._numbers(value)
+            numbers = self._numbers(value)
+            is_single = isinstance(value, Handle) and value.var.meta.shape == (1,)
+            if parameter and is_single and value is not numbers and not parameter.fits(numbers):
+                return numbers[0]
+            return numbers
         if isinstance(value, tuple):
             return tuple(self._numbers(key) if isinstance(key, slice) else key for key in value)
         return value

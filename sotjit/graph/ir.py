@@ -14,7 +14,8 @@ from sotjit.graph.sizes import Sym
 class Meta(NamedTuple):
     """What is known about a tensor before the graph runs. Its strides are not.
 
-    A size is an int, a `Sym` (then at least 2 at run time), or None where it depends on data.
+    A size is an int, a `Sym`, or None where it depends on data. At run time a `Sym` is at least 2,
+    or in a saved model's graph at least 1.
     """
 
     shape: tuple[Any, ...]

@@ -77,10 +77,8 @@ def _arguments(node: Node, env: Inference, contents: Callable[[Var], Any]) -> di
 
 
 def _settled(meta: Meta, assumptions: Assumptions) -> Meta:
-    """A symbolic size in a graph is at least 2."""
-
     def settle(size: Size | None) -> Size | None:
-        if size is None or assumptions.holds("ge", size, 2):
+        if size is None or assumptions.holds("ge", size, assumptions.least_size):
             return assumptions.simplify(size)
         require(sizes.hint(size) >= 0)
         return assumptions.specialise(size)

@@ -241,6 +241,9 @@ def _simplify(op: str, left: Size, right: Size = 0) -> Any:
     if op in ("floordiv", "mod") and (quotient := _divide(left, right)) is not None:
         return quotient if op == "floordiv" else 0
     if op == "floordiv" and type(right) is int and right > 0:
+        rest = terms(left).get((), 0)
+        if (quotient := _divide(left - rest, right)) is not None:
+            return quotient + rest // right
         # (a // b + c) // d is (a + b * c) // (b * d), which keeps strided sizes short.
         for atoms, coefficient in terms(left).items():
             if coefficient == len(atoms) == 1 and atoms[0].op == "floordiv":

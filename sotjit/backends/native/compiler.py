@@ -20,8 +20,39 @@ from sotjit.graph.ir import Compiled, Graph, Node
 from sotjit.prims.lowerings import Lowering
 
 
+@dataclasses.dataclass(frozen=True)
+class Outline:
+    """A compiled graph that is not yet linked. The `target` of each of its `segments` loads it."""
+
+    graph: Graph
+    segments: frozenset[Node]
+
+    def link(self) -> Callable[..., Sequence[Any]]:
+        replay, dead = eager.Replay(self.graph), eager.last_uses(self.graph)
+        for call in self.graph.nodes:
+            if call in self.segments:
+                replay.set_grad_enabled(call.grad_enabled)
+                function, arguments = replay.constant(call.target()), replay.spell(call.args)
+                replay.lines.append(f"{list(call.outputs)} = {function}{arguments}")
+            else:
+                replay.call(call)
+            replay.release(dead[call])
+        return replay.finish()
+
+
+def target_for(options: config.Options) -> Target:
+    host = Target.host(threads.available(options.threads))
+    return dataclasses.replace(host, fast_math=options.fast_math)
+
+
 def compile_graph(graph: Graph, options: config.Options) -> Compiled:
-    target = dataclasses.replace(Target.host(threads.available()), fast_math=options.fast_math)
+    outline, groups = outline_of(graph, options)
+    return Compiled(outline.link(), groups)
+
+
+def outline_of(graph: Graph, options: config.Options) -> tuple[Outline, list[list[Node]]]:
+    """Also gives the nodes that run natively, by kernel."""
+    target = target_for(options)
     originals = {part: node for node in graph.nodes for part in separate_draw(node)}
     graph = dataclasses.replace(graph, nodes=list(originals))
     native = partition.native_nodes(graph, options.precision)
@@ -34,18 +65,8 @@ def compile_graph(graph: Graph, options: config.Options) -> Compiled:
             groups[:0] = ([originals[node] for node in kernel] for kernel in kernels)
         calls.append(part)
         wanted.update(part.inputs)
-
-    outline = dataclasses.replace(graph, nodes=calls[::-1])
-    replay, dead = eager.Replay(outline), eager.last_uses(outline)
-    for call in outline.nodes:
-        if call in originals:
-            replay.call(call)
-        else:
-            replay.set_grad_enabled(call.grad_enabled)
-            function, arguments = replay.constant(call.target), replay.spell(call.args)
-            replay.lines.append(f"{list(call.outputs)} = {function}{arguments}")
-        replay.release(dead[call])
-    return Compiled(replay.finish(), groups)
+    segments = frozenset(call for call in calls if call not in originals)
+    return Outline(dataclasses.replace(graph, nodes=calls[::-1]), segments), groups
 
 
 def _compile_segment(
@@ -57,20 +78,21 @@ def _compile_segment(
     computation = passes.run(lower_segment(segment, lowered, options))
     compiled = Segment(segment, computation, target).compile()
     if not computation.updated:
-        return subgraphs.call_of(segment, "segment", compiled.run), compiled.groups
+        return subgraphs.call_of(segment, "segment", compiled.load), compiled.groups
     # The eager calls also take tensors of which the native code needs only the shape.
     taken = set(segment.inputs)
     more = [x for x in subgraphs.extract(segment, segment.nodes, ()).inputs if x not in taken]
     whole = dataclasses.replace(segment, inputs=more + segment.inputs)
     writer = next(node for node in segment.nodes if computation.updated[0] in node.writes)
-    run = _or_eager(compiled.run, len(more), whole, writer)
-    return subgraphs.call_of(whole, "segment", run), compiled.groups
+    load = functools.partial(_or_eager, compiled.load, len(more), whole, writer)
+    return subgraphs.call_of(whole, "segment", load), compiled.groups
 
 
 def _or_eager(
-    run: Callable[..., Any], skipped: int, graph: Graph, writer: Node
+    load: Callable[[], Callable[..., Any]], skipped: int, graph: Graph, writer: Node
 ) -> Callable[..., Any]:
-    """Calls `run` without the first inputs, and the graph's eager calls if that gives None."""
+    """Calls the segment without the first inputs, and the eager calls if that gives None."""
+    run = load()
 
     @functools.cache
     def replay() -> Callable[..., Any]:

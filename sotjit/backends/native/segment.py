@@ -4,21 +4,29 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from sotjit.backends import autograd
 from sotjit.backends.autograd import Backward, Bridge
 from sotjit.backends.native import boundary, hook_order, saving
+from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.higher_order import HigherOrders
 from sotjit.backends.native.runtime.frozen import Frozen
 from sotjit.backends.native.runtime.loader import load
 from sotjit.backends.native.saving import Start
 from sotjit.backends.native.schedule.layout import Access
 from sotjit.backends.native.target import Target
-from sotjit.graph.ir import Compiled, Graph, Node, Var
+from sotjit.graph.ir import Graph, Node, Var
 from sotjit.prims import build as p
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
+
+
+class Programs(NamedTuple):
+    """`load` gives the segment's function. Without gradients, it can be pickled."""
+
+    load: Callable[[], Callable[..., Any]]
+    groups: list[list[Node]]  # The nodes by kernel.
 
 
 class Segment:
@@ -32,7 +40,7 @@ class Segment:
         self.numbers = {var: k for k, var in enumerate([*graph.inputs, *computation.outputs])}
         self.places = {value: self.numbers[var] for value, var in computation.names.items()}
 
-    def compile(self) -> Compiled:
+    def compile(self) -> Programs:
         """Its function gives None, and has done nothing, if it cannot safely update its inputs."""
         computation = self.computation
         if computation.frozen:
@@ -48,16 +56,16 @@ class Segment:
             [(computation.inputs[var], computation.values[var]) for var in computation.updated],
             list(blocks.values()),
         )
-        run: Callable[..., Any] = load(built.executable)
         saved: dict[Var, dict[int, Mapping[Expr, Access]]] = {var: {} for var in starts}
         for place, (readers, block) in enumerate(zip(blocks, built.blocks), len(self.numbers)):
             for var in readers:
                 saved[var][place] = block
-        if bridges := [self._bridge(var, start, saved[var]) for var, start in starts.items()]:
-            run = functools.partial(_run, run, self.graph, bridges)
-        return Compiled(run, self._groups(built.kernels))
+        bridges = [self._bridge(var, start, saved[var]) for var, start in starts.items()]
+        graph = self.graph if bridges else None
+        loader = functools.partial(_load, built.executable, graph, bridges)
+        return Programs(loader, self._groups(built.kernels))
 
-    def _frozen(self) -> Compiled:
+    def _frozen(self) -> Programs:
         computation, weights = self.computation, self.computation.weights
         prologue = boundary.build(weights, list(computation.derived.values()), (), self.target)
         built = boundary.build(
@@ -69,8 +77,8 @@ class Segment:
             frozen=[*computation.derived, *weights],
         )
         places = [k for k, var in enumerate(self.graph.inputs) if var in computation.parameters]
-        run = Frozen(prologue.executable, built.executable, places)
-        return Compiled(run, self._groups(built.kernels))
+        loader = functools.partial(Frozen, prologue.executable, built.executable, places)
+        return Programs(loader, self._groups(built.kernels))
 
     def _groups(self, loops: list[list[Expr]]) -> list[list[Node]]:
         """The nodes by the kernel that computes their result. Others go with the node before."""
@@ -126,6 +134,10 @@ def _blocks(starts: Mapping[Var, Start]) -> dict[tuple[Var, ...], list[Expr]]:
     for value in sorted(readers, key=lambda value: value.serial):
         blocks.setdefault(readers[value], []).append(value)
     return blocks
+
+
+def _load(forward: Executable, graph: Graph | None, bridges: Sequence[Bridge]) -> Any:
+    return functools.partial(_run, load(forward), graph, bridges) if graph else load(forward)
 
 
 def _run(forward: Callable[..., Any], graph: Graph, bridges: Sequence[Bridge], *args: Any) -> Any:

@@ -11,6 +11,7 @@ from sotjit.graph.ops import (
     products,
     random,
     reductions,
+    slices,
     unrecorded,
 )
 from sotjit.graph.ops.table import OPS
@@ -27,5 +28,6 @@ __all__ = [
     "products",
     "random",
     "reductions",
+    "slices",
     "unrecorded",
 ]

@@ -12,8 +12,6 @@ from sotjit.graph.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS
 from sotjit.graph.ir import Meta, Var, leaves
 from sotjit.graph.ops.inference import (
     Inference,
-    axes_of,
-    axis_of,
     dtype_name,
     replaced,
     require,
@@ -42,7 +40,7 @@ def nonzero(env: Inference, x: Meta) -> Meta:
     return shaped(x, (None, len(x.shape)), "int64")
 
 
-def _slice_length(env: Inference, size: Size, start: Any, stop: Any, step: Any) -> Size:
+def slice_length(env: Inference, size: Size, start: Any, stop: Any, step: Any) -> Size:
     require(all(end is None or type(hint(end)) is int for end in (start, stop, step)))
     step = 1 if step is None else env.specialise(step)
     require(step != 0)
@@ -73,6 +71,10 @@ def _takes_all(env: Inference, x: Meta, index: list[Key], shape: list[Size]) -> 
     return plain and all(env.holds("eq", *sizes) for sizes in zip(shape, x.shape))
 
 
+def _taken(x: np.ndarray, index: np.ndarray, axis: int) -> np.ndarray:
+    return np.take(x, index.astype(int), axis)
+
+
 def _by_tensors(p: Params) -> dict[str, bool]:
     tensors = [leaf for leaf in leaves(p["index"]) if isinstance(leaf, Var)]
     masks = any(var.meta.dtype == "bool" for var in tensors)
@@ -98,7 +100,7 @@ def getitem(env: Inference, x: Meta, index: list[Key]) -> Meta:
         elif key is ...:
             result += [sizes.pop(0) for _ in range(len(x.shape) - taken)]
         elif isinstance(key, slice):
-            result.append(_slice_length(env, sizes.pop(0), key.start, key.stop, key.step))
+            result.append(slice_length(env, sizes.pop(0), key.start, key.stop, key.step))
         elif isinstance(key, Meta | np.ndarray):
             sizes.pop(0)
             arrays.append(_index_shape(env, key))
@@ -134,25 +136,8 @@ def setitem(env: Inference, x: Meta, index: list[Key], value: Meta | Number | bo
     return x
 
 
-@op("slice", DTYPES, view=View.STRIDED, keeps="")
-def slice_(
-    env: Inference,
-    x: Meta,
-    axes: list[int],
-    starts: list[Size],
-    ends: list[Size],
-    infer_flags: list[int],
-    decrease_axis: list[int],
-) -> Meta:
-    require(axes and len(axes) == len(starts) == len(ends) and not decrease_axis)
-    result = list(x.shape)
-    for axis, start, end in zip(axes_of(axes, len(result)), starts, ends):
-        result[axis] = _slice_length(env, result[axis_of(axis, len(result))], start, end, 1)
-    return shaped(x, result)
-
-
-@checks_indices("gather", DTYPES, gradient="x")
-@checks_indices("index_select", NUMBERS, gradient="x")
+@checks_indices("gather", DTYPES, gradient="x", formula=_taken)
+@checks_indices("index_select", NUMBERS, gradient="x", formula=_taken)
 def gather(env: Inference, x: Meta, index: Meta, axis: int) -> Meta:
     env.expect_index(index)
     env.expect(len(index.shape) == 1)

@@ -18,7 +18,7 @@ from paddle.pir.core import vartype_to_datatype
 from sotjit.graph.assumptions import Assumptions
 from sotjit.graph.dtypes import INTEGERS, STORED
 from sotjit.graph.ir import Meta, Node
-from sotjit.graph.sizes import Shape, Size, Sym
+from sotjit.graph.sizes import Shape, Size, Sym, hint
 
 MAX_RANK = 6  # Many of Paddle's kernels take no more.
 
@@ -35,6 +35,7 @@ def require(condition: object) -> None:
 class Inference:
     def __init__(self, assumptions: Assumptions, node: Node) -> None:
         self.holds, self.specialise = assumptions.holds, assumptions.specialise
+        self.least_size = assumptions.least_size
         self.by_operator = node.target.__name__.startswith("__")  # As in `x + y`.
         self.grad_enabled = node.grad_enabled
         self.requires_grad: bool | None = None  # Of the results, if not by the record's `gradient`.
@@ -50,6 +51,13 @@ class Inference:
     def expect_index(self, index: Meta) -> None:
         self.expect(index.dtype in INTEGERS)
 
+    def is_one(self, size: Size) -> bool:
+        return size == 1 or (self.least_size == 1 and self.holds("eq", size, 1))
+
+    def spreads(self, size: Size, other: Size) -> bool:
+        """Whether it is a 1 that broadcasts. Two that are 1 only by chance count as equal."""
+        return size == 1 or (hint(size) == 1 != hint(other) and self.is_one(size))
+
     def same(self, *sizes: Size) -> Size:
         require(all(self.holds("eq", size, sizes[0]) for size in sizes[1:]))
         return next((size for size in sizes if not isinstance(size, Sym)), sizes[-1])
@@ -62,8 +70,8 @@ class Inference:
         result: list[Size] = [1] * max(map(len, shapes))
         for shape in shapes:
             for axis, size in enumerate(shape, len(result) - len(shape)):
-                if size != 1:
-                    result[axis] = size if result[axis] == 1 else self.same(result[axis], size)
+                if not self.spreads(size, before := result[axis]):
+                    result[axis] = size if self.spreads(before, size) else self.same(before, size)
         return tuple(result)
 
     def broadcast_to(self, shape: Shape, whole: Shape) -> None:

@@ -20,8 +20,8 @@ reshapes = functools.partial(moves, view=View.RESHAPE, splits=Splits.RESHAPE)
 identity = functools.partial(moves, splits=Splits.POINTWISE, static=False)
 
 facts_of(
-    """as_complex as_real imag index_select_strided real share_data strided_slice
-    tensor_unfold view_dtype view_slice _tensor_use_gpudnn""",
+    """as_complex as_real imag index_select_strided real share_data tensor_unfold
+    view_dtype view_slice _tensor_use_gpudnn""",
     view=View.MAYBE,
 )
 
@@ -42,7 +42,11 @@ def set_stop_gradient(env: Inference, x: Meta, value: bool) -> Meta:
     return x
 
 
-@reshapes("reshape", STORED, formula=lambda x, shape: x)
+def _same_elements(x: np.ndarray, **rest: object) -> np.ndarray:
+    return x
+
+
+@reshapes("reshape", STORED, formula=_same_elements)
 def reshape(env: Inference, x: Meta, shape: list[Size]) -> Meta:
     """A size of 0 copies the argument's, and one of -1 takes what is left."""
     require(0 not in x.shape)
@@ -64,7 +68,7 @@ def view_shape(env: Inference, x: Meta, shape: list[Size]) -> Meta:
     return reshape(env, x, shape)
 
 
-@reshapes("flatten", STORED)
+@reshapes("flatten", STORED, formula=_same_elements)
 def flatten(env: Inference, x: Meta, start_axis: int, stop_axis: int) -> Meta:
     shape = x.shape or (1,)
     start, stop = axis_of(start_axis, len(shape)), axis_of(stop_axis, len(shape)) + 1
@@ -72,13 +76,13 @@ def flatten(env: Inference, x: Meta, start_axis: int, stop_axis: int) -> Meta:
     return shaped(x, (*shape[:start], product(shape[start:stop]), *shape[stop:]))
 
 
-@reshapes("squeeze", STORED, ranked_by_sizes=True)
+@reshapes("squeeze", STORED, ranked_by_sizes=True, formula=_same_elements)
 def squeeze(env: Inference, x: Meta, axis: int | list[int]) -> Meta:
     axes = axes_of(axis, len(x.shape))
-    return shaped(x, (size for at, size in enumerate(x.shape) if at not in axes or size != 1))
+    return shaped(x, (n for at, n in enumerate(x.shape) if not (at in axes and env.is_one(n))))
 
 
-@reshapes("unsqueeze", STORED)
+@reshapes("unsqueeze", STORED, formula=_same_elements)
 def unsqueeze(env: Inference, x: Meta, axis: int | list[int]) -> Meta:
     result = list(x.shape)
     for at in [axis] if isinstance(axis, int) else axis:
@@ -146,14 +150,15 @@ def stack(env: Inference, xs: list[Meta], axis: int) -> Meta:
     return shaped(xs[0], result)
 
 
-@moves("expand", DTYPES)
+@moves("expand", DTYPES, formula=lambda x, shape: np.broadcast_to(x, shape))
 def expand(env: Inference, x: Meta, shape: list[Size]) -> Meta:
     added = len(shape) - len(x.shape)
     require(added >= 0 and all(env.holds("gt", size, 0) for size in shape[:added]))
     own = (1,) * added + x.shape
     wanted = [old if env.holds("eq", new, -1) else new for old, new in zip(own, shape)]
     require(all(env.holds("ge", size, 0) for size in wanted))
-    return shaped(x, (new if old == 1 else env.same(old, new) for old, new in zip(own, wanted)))
+    pairs = zip(own, wanted)
+    return shaped(x, (new if env.spreads(old, new) else env.same(old, new) for old, new in pairs))
 
 
 @moves("expand_as", DTYPES, keywords="other=y", gradient="x")

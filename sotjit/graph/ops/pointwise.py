@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Literal
+from typing import Any, Literal
 
 from sotjit.graph.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS, STORED
 from sotjit.graph.ir import Meta
@@ -44,7 +44,12 @@ def cast(env: Inference, x: Meta, dtype: object) -> Meta:
     return x._replace(dtype=dtype_name(dtype))
 
 
-@pointwise("scale", NUMBERS, keeps="", gradient="x")
+def _scaled(x: Any, scale: Any, bias: Any, bias_after_scale: bool) -> Any:
+    require(all(type(n) in (int, float) and n % 1 == 0 for n in (scale, bias)))
+    return x * int(scale) + int(bias) if bias_after_scale else (x + int(bias)) * int(scale)
+
+
+@pointwise("scale", NUMBERS, keeps="", gradient="x", formula=_scaled)
 def scale(
     env: Inference, x: Meta, scale: Meta | Number, bias: Number, bias_after_scale: bool
 ) -> Meta:

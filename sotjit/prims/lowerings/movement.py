@@ -310,6 +310,28 @@ def slice_axes(
     return p.take(x, Box(tuple(first), (1,) * x.rank), shape)
 
 
+def _along(axes: Sequence[int], rank: int, *bounds: Sequence[Any]) -> tuple[slice, ...]:
+    keys = dict(zip(axes_of(axes, rank), map(slice, *bounds)))
+    return tuple(keys.get(axis, slice(None)) for axis in range(rank))
+
+
+@lowers("strided_slice")
+def strided_slice(
+    x: Expr, axes: Sequence[int], starts: Any, ends: Any, strides: Sequence[int], out: Meta
+) -> Expr:
+    return getitem(x, _along(axes, x.rank, starts, ends, strides), out)
+
+
+@lowers("set_value_with_tensor")
+def set_value(
+    x: Expr, value: Expr, starts: Any, ends: Any, steps: Any, axes: Any, decrease_axes: Any
+) -> Expr:
+    index = list[Any](_along(axes, x.rank, starts, ends, steps))
+    for axis in decrease_axes:
+        index[axis] = index[axis].start
+    return setitem(x, tuple(index), value)
+
+
 @lowers("gather index_select")
 def gather(x: Expr, index: Expr, axis: int) -> Expr:
     p.require(isinstance(axis, int))

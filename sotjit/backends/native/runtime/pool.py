@@ -93,5 +93,18 @@ def maker(shape: Sequence[int], dtype: str) -> tuple[Any, ...]:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size < _SMALLEST:
         return _C_ops.empty, list(shape), getattr(paddle, dtype), _CPU
+    return _recycled, shape, dtype, _rounded(size)
+
+
+def copy_of(array: np.ndarray) -> np.ndarray:
+    """A contiguous copy."""
+    if array.nbytes < _SMALLEST or array.dtype.hasobject:
+        return array.copy()
+    copy = np.asarray(_Lease(array.shape, array.dtype.str, _rounded(array.nbytes)))
+    copy[...] = array
+    return copy
+
+
+def _rounded(size: int) -> int:
     step = 1 << (size.bit_length() - 4)  # Near sizes share blocks. Untouched pages cost nothing.
-    return _recycled, shape, dtype, -(-size // step) * step
+    return -(-size // step) * step

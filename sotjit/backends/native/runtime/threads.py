@@ -31,6 +31,6 @@ _use(_find_pool())
 os.register_at_fork(after_in_child=lambda: _use(0))
 
 
-def available() -> int:
+def available(wanted: int | None = None) -> int:
     """How many threads a program that is compiled now may use."""
-    return config.num_threads() if _has_pool else 1
+    return (wanted or config.num_threads()) if _has_pool else 1

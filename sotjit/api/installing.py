@@ -1,0 +1,60 @@
+"""Puts sotjit behind Paddle's own entry points, and takes it out again."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import paddle.inference
+
+from sotjit import config, errors
+from sotjit.api import to_static
+from sotjit.api.decorator import Backend
+from sotjit.config import Options
+from sotjit.saved import predictor
+
+_originals: list[tuple[Any, str, Any]] = []
+
+
+def install(
+    *,
+    backend: Backend = "auto",
+    dynamic: bool | None = None,
+    freeze: bool = False,
+    precision: str = "fp32",
+    fast_math: bool = False,
+    inference: bool = True,
+) -> None:
+    """Make `paddle.jit.to_static(full_graph=False)` run on sotjit, with these options.
+
+    With `inference`, so do the predictors that `paddle.inference` makes from now on.
+    """
+    options = Options(backend, False, dynamic, freeze, precision, fast_math)
+    config.require("inference", inference, (False, True))
+    config.apply_environment()
+    errors.check_paddle_version()
+    uninstall()
+    to_static.plug_in(options)
+    if inference and not config.switch("SOTJIT_DISABLE"):
+        _serve_predictors(replace(options, freeze=True))
+
+
+def uninstall() -> None:
+    """Give all `to_static` functions, and the making of predictors, back to Paddle."""
+    to_static.unplug()
+    while _originals:
+        setattr(*_originals.pop())
+
+
+def _serve_predictors(options: Options) -> None:
+    def create_predictor(config: Any) -> Any:
+        return predictor.create(config, options)
+
+    def put(owner: Any, name: str, value: Any) -> None:
+        _originals.append((owner, name, vars(owner)[name]))
+        setattr(owner, name, value)
+
+    put(paddle.inference, "create_predictor", create_predictor)
+    put(paddle.inference, "PredictorPool", predictor.PredictorPool)
+    for name in predictor.NOTED:
+        put(predictor.Config, name, predictor.noting(name, getattr(predictor.Config, name)))

@@ -1,0 +1,1 @@
+"""The second front end: Paddle's static programs, from files or from memory."""

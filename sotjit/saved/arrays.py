@@ -1,0 +1,52 @@
+"""The ops on arrays of tensors, and assertions. Paddle has these only in static programs."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import paddle
+
+Array: TypeAlias = tuple[Any, ...]
+
+
+def create_array() -> Array:
+    return ()
+
+
+def array_write(array: Array, x: Any, position: Any) -> Array:
+    at = int(position)
+    return (*array[:at], *(None,) * (at - len(array)), x, *array[at + 1 :])
+
+
+def array_read(array: Array, position: Any) -> Any:
+    return array[int(position)]
+
+
+def array_length(array: Array) -> Any:
+    return paddle.full([1], len(array), "int64")
+
+
+def array_without(array: Array, position: int) -> Array:
+    at = range(len(array))[position]
+    return array[:at] + array[at + 1 :]
+
+
+def slice_array(array: Array, starts: Any, ends: Any) -> Array:
+    return array[int(starts[0]) : int(ends[0])]
+
+
+def slice_array_dense(array: Array, starts: Any) -> Any:
+    return array[int(starts[0])]
+
+
+def array_to_tensor(array: Array, axis: int, stacks: bool) -> Any:
+    return (paddle.stack if stacks else paddle.concat)(list(array), axis)
+
+
+def array_sizes(array: Array, axis: int, stacks: bool) -> Any:
+    return paddle.to_tensor([1 if stacks else x.shape[axis] for x in array], "int32")
+
+
+def check(condition: Any) -> None:
+    if not condition:
+        raise ValueError("an assertion of the model fails")

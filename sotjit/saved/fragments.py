@@ -1,0 +1,111 @@
+"""A compiled run of a program's calls, and the place in the program that keeps several."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from sotjit.backends.native import Outline
+from sotjit.diagnostics.events import FragmentInfo
+from sotjit.graph import sizes
+from sotjit.graph.ir import leaves
+from sotjit.saved.program import Call, Program, Slot, read_first
+from sotjit.saved.tracing import Operand, symbol_name
+
+_MOST_NUMBERS = 16  # In a tensor whose elements become symbols.
+
+
+def run_eagerly(calls: Sequence[Call], values: list[Any]) -> None:
+    for call in calls:
+        results = call.target(*call.arguments(values))
+        for slot in call.dead:
+            values[slot.number] = None
+        for result, tensor in zip(call.results, leaves(results)):
+            if result:
+                values[result.number] = tensor
+
+
+@dataclass(eq=False)
+class Fragment:
+    """It stands for `length` calls. With no `code`, they run eagerly."""
+
+    length: int
+    conditions: str = "True"
+    code: Outline | Callable[..., Sequence[Any]] | None = None
+    inputs: Sequence[int] = ()  # The numbers of slots, as are `outputs` and `released`.
+    symbols: Sequence[int] = ()  # Positions among the site's.
+    outputs: Sequence[int] = ()
+    released: Sequence[int] = ()
+    counts: Counter[str] = field(default_factory=Counter)  # What it adds to `stats`.
+    info: FragmentInfo | None = None  # Only in the process that made it.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in self.__dataclass_fields__} | {"info": None}
+
+    @functools.cached_property
+    def _test(self) -> Any:
+        return compile(self.conditions, "<sotjit guards>", "eval")
+
+    @functools.cached_property
+    def _function(self) -> Any:
+        return self.code.link() if isinstance(self.code, Outline) else self.code
+
+    def fits(self, numbers: Sequence[int]) -> bool:
+        if self.conditions == "True":
+            return True
+        symbols = {symbol_name(position): number for position, number in enumerate(numbers)}
+        return eval(self._test, sizes.NAMESPACE | symbols)
+
+    def run(self, values: list[Any], numbers: Sequence[int]) -> None:
+        tensors = [values[number] for number in self.inputs]
+        results = self._function(*tensors, *[numbers[position] for position in self.symbols])
+        for number in self.released:
+            values[number] = None
+        for number, tensor in zip(self.outputs, results):
+            values[number] = tensor
+
+
+class Site:
+    """The calls from some place to the end of their row, and fragments that start there."""
+
+    def __init__(self, calls: Sequence[Call], program: Program, dynamic: bool) -> None:
+        self.calls, weights = calls, set(program.weights.values())
+        self.fragments: dict[Hashable, list[Fragment]] = {}
+        # For each operand: which sizes are open, whether to read its elements, and if as symbols.
+        self.operands: list[tuple[Slot, Sequence[bool] | None, bool, bool]] = []
+        for slot in read_first(calls):
+            if slot in program.sizing or slot not in weights:
+                spec, varies = program.specs[slot.number], dynamic and slot not in weights
+                is_open = [varies and n is None for n in spec.shape] if spec else None
+                self.operands.append((slot, is_open, slot in program.sizing, varies))
+
+    def describe(self, values: Sequence[Any]) -> tuple[tuple[Hashable, ...], list[int]]:
+        """What a fragment must have been made for, and the numbers that it may take as symbols."""
+        key, numbers = [], list[int]()
+
+        def pattern(real: Sequence[int], free: Sequence[bool]) -> tuple[int | None, ...]:
+            numbers.extend(n for n, is_free in zip(real, free) if is_free)
+            return tuple([None if is_free else n for n, is_free in zip(real, free)])
+
+        for slot, is_open, is_read, varies in self.operands:
+            tensor, contents = values[slot.number], None
+            real = tensor.shape
+            if is_open is None or len(is_open) != len(real):
+                is_open = [varies] * len(real)
+            if is_read and tensor.size <= _MOST_NUMBERS:
+                shape, data = tuple(real), tensor.numpy().ravel().tolist()
+                contents = pattern(data, [varies and n >= 0 for n in data])
+            else:
+                shape = pattern(real, [free and n > 0 for n, free in zip(real, is_open)])
+            key.append((tensor.dtype, Operand(slot, shape, contents)))
+        return tuple(key), numbers
+
+    def find(self, key: Hashable, numbers: Sequence[int]) -> Fragment | None:
+        return next((each for each in self.fragments.get(key, ()) if each.fits(numbers)), None)
+
+    @property
+    def count(self) -> int:
+        return sum(map(len, self.fragments.values()))

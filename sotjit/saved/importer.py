@@ -1,0 +1,275 @@
+"""Turns a program of Paddle's IR into a `Program`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from paddle import _C_ops
+from paddle.base import core
+
+from sotjit.graph.dtypes import DTYPES, FLOATS
+from sotjit.graph.ir import leaves, map_leaves
+from sotjit.saved import dataflow, spellings
+from sotjit.saved.program import (
+    Block,
+    Call,
+    If,
+    Move,
+    Ops,
+    Plain,
+    Program,
+    Slot,
+    Spec,
+    Unsupported,
+    While,
+)
+
+_SOURCES = ("builtin.parameter", "builtin.constant", "pd_op.data", "pd_op.feed")
+_SINKS = ("pd_op.fetch", "builtin.shadow_output", "builtin.set_parameter", "cf.yield")
+_CPU = core.CPUPlace()
+
+
+def fetched(pir: Any) -> list[tuple[str, Any]]:
+    """The outputs of a saved program, with their names."""
+    ops = [op for op in pir.global_block().ops if op.name() == "pd_op.fetch"]
+    ops.sort(key=lambda op: op.attrs()["col"])
+    return [(op.attrs()["name"], op.operand_source(0)) for op in ops]
+
+
+def convert(
+    pir: Any,
+    outputs: Iterable[tuple[str, Any]],
+    inputs: Sequence[Any] | None = None,
+    with_gradients: bool = False,
+) -> Program:
+    """`inputs` default to all that the program feeds. The others must not be needed."""
+    importer = _Importer(with_gradients)
+    program, block = importer.program, pir.global_block()
+    for value in inputs or ():
+        program.inputs[value.name] = importer.bind(value)
+    unfed = importer.sources(block)
+    if inputs is None:
+        program.inputs, unfed = unfed, {}
+    importer.ops(block)
+    # The copies cost nothing inside a graph, and no output then shares memory with anything.
+    program.outputs = [(name, importer.copy(value)) for name, value in outputs]
+    needed = dataflow.prune(program)
+    if missing := [name for name, slot in unfed.items() if slot in needed]:
+        raise ValueError(f"the outputs need the input {missing[0]!r}, which is not in feed_list")
+    program.sizing = dataflow.find_sizing(program)
+    return program
+
+
+def _spec(value: Any) -> Spec | None:
+    if not value.is_dense_tensor_type():
+        return None
+    return Spec(value.dtype.name.lower(), tuple(None if n < 0 else n for n in value.shape))
+
+
+class _Importer:
+    """It is also the `Writer` that spellings get."""
+
+    def __init__(self, with_gradients: bool) -> None:
+        self.program = Program({}, {}, [], [], [])
+        self.block, self.with_gradients = self.program.body, with_gradients
+        self.slots: dict[int, Any] = {}  # By each value's hash. A vector has a list of them.
+        self.results: list[Slot] = []
+        self.weights: set[Slot] = set()
+
+    def new_slot(self, spec: Spec | None = None) -> Slot:
+        self.program.specs.append(spec)
+        return Slot(len(self.program.specs) - 1)
+
+    def bind(self, value: Any) -> Any:
+        """New slots for a value."""
+        if value.is_combine():
+            found: Any = [self.new_slot() for _ in value.type().as_vec_type().as_list()]
+        else:
+            found = self.new_slot(_spec(value))
+        self.slots[value.hash()] = found
+        return found
+
+    def read(self, value: Any) -> Any:
+        if not value.initialized():  # An optional operand that is left out.
+            return None
+        if value.hash() not in self.slots:
+            raise ValueError(f"{value} is not a value of this program")
+        return self.slots[value.hash()]
+
+    def spec(self, slot: Slot) -> Spec:
+        if (spec := self.program.specs[slot.number]) is None:
+            raise Unsupported("it has a tensor of no stated type")
+        return spec
+
+    def call(self, target: Callable[..., Any], *args: Any, results: Any = None) -> Slot:
+        results = results or [self.new_slot()]
+        if not (self.block and isinstance(self.block[-1], Ops)):
+            self.block.append(Ops([]))
+        last = self.block[-1]
+        assert isinstance(last, Ops)
+        last.calls.append(Call(target, args, tuple(results)))
+        return results[0]
+
+    def plain(self, function: Callable[..., Any], *args: Any, result: Slot | None) -> None:
+        self.block.append(Plain(Call(function, args, (result,))))
+
+    def copy(self, value: Any) -> Slot:
+        if not (spec := _spec(value)):
+            raise Unsupported("one of its outputs is not a dense tensor")
+        return self.call(_C_ops.assign, self.read(value), results=[self.new_slot(spec)])
+
+    def sources(self, block: Any) -> dict[str, Slot]:
+        """Binds the weights, and the inputs that are not yet bound. It gives the latter."""
+        fed = []
+        for op in block.ops:
+            if op.name() in _SOURCES and (value := op.result(0)).hash() not in self.slots:
+                attrs, slot = op.attrs(), self.bind(value)
+                if not _spec(value):
+                    raise Unsupported("one of its inputs or weights is not a dense tensor")
+                if op.name().startswith("builtin.") or value.persistable:
+                    self.program.weights[value.name] = slot
+                else:
+                    fed.append((attrs.get("col", 0), slot.number, attrs["name"], slot))
+        self.weights = set(self.program.weights.values())
+        return {name: slot for *_, name, slot in sorted(fed)}
+
+    def ops(self, block: Any) -> list[Slot]:
+        """Adds a block's ops, and gives what it yields."""
+        yielded = []
+        for op in block.ops:
+            name = op.name()
+            if name == "cf.yield":
+                yielded = [self.read(value) for value in op.operands_source()]
+            elif name in _STRUCTURE:
+                _STRUCTURE[name](self, op, [self.read(value) for value in op.operands_source()])
+            elif name not in _SOURCES and name not in _SINKS:
+                self.op(op)
+        return yielded
+
+    def nested(self, block: Any, targets: Sequence[Slot]) -> Block:
+        """A block that ends by moving what it yields to the targets."""
+        outer, self.block = self.block, []
+        self.block.append(Move(targets, self.ops(block)))
+        inner, self.block = self.block, outer
+        return inner
+
+    def op(self, op: Any) -> None:
+        dialect, _, name = op.name().partition(".")
+        if dialect != "pd_op" or op.num_regions():
+            raise Unsupported(f"it has the op {op.name()}")
+        name, attrs, sources = name.removesuffix("_"), op.attrs(), op.operands_source()
+        operands = {
+            key: self.numbers(value, spellings.is_attribute(name, key))
+            for key, value in zip(op.get_input_names(), sources)
+        }
+        operands |= {key: _attribute(attrs[key]) for key in op.get_attr_names() if key in attrs}
+        written = _written(op)
+        self.results = []
+        for at, (value, private) in enumerate(
+            zip(op.results(), op.get_output_intermediate_status())
+        ):
+            if private and value.initialized() and not value.use_empty():
+                raise Unsupported(f"it reads a result that {name} keeps for its gradient")
+            if at in written:
+                self.slots[value.hash()] = slots = self.read(sources[written[at]])
+                if not self.weights.isdisjoint(leaves(slots)):
+                    raise Unsupported(f"its op {name} changes a weight")
+                self.results += leaves(slots)
+            elif not private:
+                self.results += leaves(self.bind(value) if value.initialized() else self.new_slot())
+        spellings.spell(self, name, operands)
+        if self.with_gradients:
+            self.stop_gradients(op, sources)
+
+    def stop_gradients(self, op: Any, sources: Sequence[Any]) -> None:
+        if all(value.stop_gradient for value in sources if value.initialized()):
+            return
+        for value in op.results():
+            spec = value.initialized() and not value.use_empty() and _spec(value)
+            if spec and spec.dtype in FLOATS and value.stop_gradient:
+                self.call(detach, self.read(value), results=[self.read(value)])
+
+    def numbers(self, value: Any, is_attribute: bool) -> Any:
+        """An operand's slots, or the constant that they hold where an op takes numbers."""
+        maker: Any = value.get_defining_op() if value.initialized() else None
+        name = maker.name() if maker else ""
+        if is_attribute and name == "builtin.combine":
+            items = (self.numbers(each, True) for each in maker.operands_source())
+            return list(leaves(list(items)))
+        if is_attribute and name in ("pd_op.full", "pd_op.full_int_array") and _is_fixed(value):
+            number, dtype = maker.attrs()["value"], value.dtype.name.lower()
+            if name == "pd_op.full_int_array":
+                return number
+            if dtype in DTYPES and np.prod(maker.attrs()["shape"]) == 1:
+                return np.array(number).astype(dtype).item()
+        return self.read(value)
+
+    def combine(self, op: Any, operands: list[Any]) -> None:
+        self.slots[op.result(0).hash()] = operands
+
+    def split(self, op: Any, operands: list[Any]) -> None:
+        self.slots.update((value.hash(), slot) for value, slot in zip(op.results(), operands[0]))
+
+    def item(self, op: Any, operands: list[Any]) -> None:
+        self.slots[op.result(0).hash()] = operands[0][op.attrs()["index"]]
+
+    def share(self, op: Any, operands: list[Any]) -> None:
+        """As `detach`, whose result a later op may change along with its argument."""
+        shared = self.call(detach, operands[0]) if self.with_gradients else operands[0]
+        self.slots[op.result(0).hash()] = shared
+
+    def branch(self, op: Any, operands: list[Any]) -> None:
+        results = [self.bind(value) for value in op.results()]
+        then, otherwise = (self.nested(block, results) for block in op.blocks())
+        self.block.append(If(operands[0], then, otherwise))
+
+    def select(self, op: Any, operands: list[Any]) -> None:
+        """How old programs join the results of two branches."""
+        if len(operands) != 3:
+            raise Unsupported("it selects among more than two branches")
+        result = [self.bind(op.result(0))]
+        self.block.append(
+            If(operands[0], [Move(result, operands[2:])], [Move(result, operands[1:2])])
+        )
+
+    def loop(self, op: Any, operands: list[Any]) -> None:
+        (body,) = op.blocks()
+        carried = [self.new_slot(), *(self.bind(value) for value in body.args())]
+        self.block.append(Move(carried, operands))
+        self.block.append(While(carried[0], self.nested(body, carried)))
+        self.slots.update((value.hash(), slot) for value, slot in zip(op.results(), carried[1:]))
+
+
+_STRUCTURE: dict[str, Callable[[_Importer, Any, list[Any]], None]] = {
+    "builtin.combine": _Importer.combine,
+    "builtin.split": _Importer.split,
+    "builtin.slice": _Importer.item,
+    "pd_op.share_data_": _Importer.share,
+    "pd_op.if": _Importer.branch,
+    "pd_op.select_input": _Importer.select,
+    "pd_op.while": _Importer.loop,
+}
+
+
+def detach(x: Any) -> Any:
+    return x.detach()
+
+
+def _attribute(value: Any) -> Any:
+    return map_leaves(lambda leaf: _CPU if isinstance(leaf, core.Place) else leaf, value)
+
+
+def _written(op: Any) -> dict[int, int]:
+    """For each result that is an operand changed in place, that operand's position."""
+    if not op.name().endswith("_") or op.name() == "pd_op.batch_norm_":  # It does so by itself.
+        return {}
+    return dict(core.pir.get_op_inplace_info(op))
+
+
+def _is_fixed(value: Any) -> bool:
+    users = value.all_used_ops()
+    return not any(
+        op.operand_source(k).is_same(value) for op in users for k in _written(op).values()
+    )

@@ -1,0 +1,128 @@
+"""A static program as plain data: eager calls and control flow, over numbered slots.
+
+A slot holds a tensor, or a tuple of them for an array. No tensor is changed in place: an op that
+would do so puts a new one into the same slot.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from sotjit.graph.ir import leaves, map_leaves
+
+
+class Unsupported(NotImplementedError):
+    """The program is valid, but sotjit cannot run it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    number: int
+
+
+class Spec(NamedTuple):
+    """What the program says of a tensor. A size that it leaves open is None."""
+
+    dtype: str
+    shape: tuple[int | None, ...]
+
+    def allows(self, shape: Sequence[int | None]) -> bool:
+        pairs = zip(self.shape, shape)
+        return len(shape) == len(self.shape) and all(own in (None, n) for own, n in pairs)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join('?' if n is None else str(n) for n in self.shape)}]"
+
+
+@dataclass(eq=False)
+class Call:
+    """`results` has a slot for each leaf of what `target(*args)` gives, or None to drop it."""
+
+    target: Callable[..., Any]
+    args: tuple[Any, ...]
+    results: tuple[Slot | None, ...]
+    dead: tuple[Slot, ...] = ()  # Those of its operands that nothing reads after it.
+    reads: tuple[Slot, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.reads = tuple(leaf for leaf in leaves(self.args) if isinstance(leaf, Slot))
+
+    @property
+    def name(self) -> str:
+        return self.target.__name__
+
+    def arguments(self, values: Any) -> tuple[Any, ...]:
+        """The arguments, with `values[number]` in place of each slot."""
+        return map_leaves(lambda x: values[x.number] if isinstance(x, Slot) else x, self.args)
+
+
+@dataclass(eq=False)
+class Ops:
+    """Calls of Paddle's ops in a row, which graphs may be made of."""
+
+    calls: list[Call]
+
+
+@dataclass(eq=False)
+class Plain:
+    """A call of a Python function that gives one value, such as an array."""
+
+    call: Call
+
+
+@dataclass(eq=False)
+class Move:
+    """All sources are read before any target is set."""
+
+    targets: Sequence[Slot]
+    sources: Sequence[Slot]
+
+
+@dataclass(eq=False)
+class If:
+    condition: Slot
+    then: Block
+    otherwise: Block
+
+
+@dataclass(eq=False)
+class While:
+    condition: Slot
+    body: Block
+
+
+Statement: TypeAlias = Ops | Plain | Move | If | While
+Block: TypeAlias = list[Statement]
+
+
+@dataclass(eq=False)
+class Program:
+    inputs: dict[str, Slot]
+    weights: dict[str, Slot]
+    outputs: list[tuple[str, Slot]]
+    body: Block
+    specs: list[Spec | None]  # For each slot.
+    sizing: set[Slot] = field(default_factory=set)  # Their integers may decide a size.
+    unused: dict[str, Spec] = field(default_factory=dict)  # Further weights in the model's file.
+
+
+def statements(block: Block) -> Iterator[Statement]:
+    """At any depth."""
+    for statement in block:
+        yield statement
+        if isinstance(statement, If):
+            yield from statements(statement.then + statement.otherwise)
+        elif isinstance(statement, While):
+            yield from statements(statement.body)
+
+
+def read_first(calls: Sequence[Call]) -> list[Slot]:
+    """The slots that the calls read before they set them."""
+    found: dict[Slot, None] = {}
+    made: set[Slot | None] = set()
+    for call in calls:
+        found.update((slot, None) for slot in call.reads if slot not in made)
+        made.update(call.results)
+    return list(found)

@@ -1,0 +1,189 @@
+"""The eager calls for each op of a static program.
+
+Most ops are the function of the same name in `_C_ops`. This module has that rule and the others.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+import paddle
+from paddle import _C_ops
+from paddle.base import core
+
+from sotjit.graph.ops.inference import dtype_name
+from sotjit.graph.ops.parameters import parameters_of
+from sotjit.graph.ops.table import record_of
+from sotjit.saved import arrays
+from sotjit.saved.program import Slot, Spec, Unsupported
+
+Operands: TypeAlias = Mapping[str, Any]  # An op's tensors and then its attributes, by name.
+
+_CPU = core.CPUPlace()
+# Where a sparse op or a Python function has an op's name, these tables describe that instead.
+_PARAMETERS = core.eager.ops.get_core_ops_args_info()
+_KINDS = core.eager.ops.get_core_ops_args_type_info()
+_OUTSIDE = ("read_file", "save", "load", "c_", "all_", "send_v", "recv_", "partial_send", "p_send")
+
+
+class Writer(Protocol):
+    """Adds statements. With `results`, a call sets the op's own results, and else a new slot."""
+
+    results: list[Slot]
+
+    def call(self, target: Callable[..., Any], *args: Any, results: Any = None) -> Slot: ...
+    def plain(self, function: Callable[..., Any], *args: Any, result: Slot | None) -> None: ...
+    def spec(self, slot: Slot) -> Spec: ...
+
+
+Spelling: TypeAlias = Callable[[Writer, Operands], object]
+SPELLINGS: dict[str, Spelling] = {}
+
+
+def spells(names: str) -> Callable[[Spelling], Spelling]:
+    def enter(spelling: Spelling) -> Spelling:
+        SPELLINGS.update(dict.fromkeys(names.split(), spelling))
+        return spelling
+
+    return enter
+
+
+def is_attribute(op: str, name: str) -> bool:
+    """Whether an operand stands for numbers, so that a constant can take its place."""
+    if parameter := parameters_of(rule).get(name) if (rule := record_of(op).rule) else None:
+        if not parameter.takes_tensors:
+            return True
+    kind = dict(zip(_PARAMETERS.get(op, ()), _KINDS.get(op, ()))).get(name)
+    return kind == "" or (op, name) == ("full_with_tensor", "value")
+
+
+def spell(writer: Writer, op: str, operands: Operands) -> None:
+    if op in SPELLINGS:
+        SPELLINGS[op](writer, operands)
+        return
+    if not hasattr(core.eager.ops, op) or op.startswith(_OUTSIDE):
+        raise Unsupported(f"it has the op {op}")
+    names = _PARAMETERS.get(op, ())
+    order = names if set(names) == set(operands) else operands
+    _last(writer, getattr(_C_ops, op), *(operands[name] for name in order))
+
+
+def _last(writer: Writer, target: Callable[..., Any], *args: Any) -> None:
+    writer.call(target, *args, results=writer.results)
+
+
+@spells("slice")
+def slice_axes(writer: Writer, o: Operands) -> None:
+    names = "input axes starts ends infer_flags decrease_axis".split()
+    _last(writer, _C_ops.slice, *(o[name] for name in names))
+
+
+def _position(target: Callable[..., Any], writer: Writer, o: Operands) -> None:
+    _last(writer, target, o["x"], None if o["flatten"] else o["axis"], o["keepdims"], o["dtype"])
+
+
+SPELLINGS["argmax"] = functools.partial(_position, _C_ops.argmax)
+SPELLINGS["argmin"] = functools.partial(_position, _C_ops.argmin)
+
+
+@spells("logsumexp")
+def logsumexp(writer: Writer, o: Operands) -> None:
+    axis = None if o["reduce_all"] else o["axis"]
+    _last(writer, _C_ops.logsumexp, o["x"], axis, o["keepdim"])
+
+
+@spells("expand_as")
+def expand_as(writer: Writer, o: Operands) -> None:
+    shape = writer.call(_C_ops.shape64, o["y"]) if o["y"] else o["target_shape"]
+    _last(writer, _C_ops.expand, o["x"], shape)
+
+
+@spells("shape")
+def shape(writer: Writer, o: Operands) -> None:
+    _last(writer, _C_ops.cast, writer.call(_C_ops.shape64, o["input"]), core.DataType.INT32)
+
+
+@spells("full_int_array")
+def whole_numbers(writer: Writer, o: Operands) -> None:
+    _last(writer, paddle.to_tensor, o["value"], dtype_name(o["dtype"]), _CPU)
+
+
+def _constant(o: Operands, dtype: str) -> np.ndarray:
+    return np.array(o["values"], dtype).reshape(o["shape"])
+
+
+@spells("assign_value")
+def assign_value(writer: Writer, o: Operands) -> None:
+    _last(writer, paddle.to_tensor, _constant(o, dtype_name(o["dtype"])), None, _CPU)
+
+
+@spells("full")
+def full(writer: Writer, o: Operands) -> None:
+    value, is_whole = o["value"], dtype_name(o["dtype"]).startswith("int")
+    value = int(value) if is_whole and isinstance(value, float) and math.isfinite(value) else value
+    _last(writer, _C_ops.full, o["shape"], value, o["dtype"], _CPU)
+
+
+@spells("full_with_tensor")
+def full_with_tensor(writer: Writer, o: Operands) -> None:
+    if not isinstance(o["value"], Slot):
+        full(writer, o)
+        return
+    value = writer.call(_C_ops.cast, writer.call(_C_ops.reshape, o["value"], []), o["dtype"])
+    _last(writer, _C_ops.expand, value, o["shape"])
+
+
+@spells("set_value")
+def set_value(writer: Writer, o: Operands) -> None:
+    data = _constant(o, writer.spec(o["x"]).dtype)
+    value = writer.call(paddle.to_tensor, data.reshape(()) if data.size == 1 else data, None, _CPU)
+    bounds = (o[name] for name in "starts ends steps axes decrease_axes none_axes".split())
+    _last(writer, _C_ops.set_value_with_tensor, o["x"], value, *bounds)
+
+
+@spells("increment")
+def increment(writer: Writer, o: Operands) -> None:
+    _last(writer, _C_ops.scale, o["x"], 1.0, o["value"], True)
+
+
+@spells("assign_out memcpy memcpy_d2h memcpy_h2d")
+def copy(writer: Writer, o: Operands) -> None:
+    _last(writer, _C_ops.assign, o["x"])
+
+
+@spells("matmul_with_flatten")
+def matmul_with_flatten(writer: Writer, o: Operands) -> None:
+    """The fully connected layer of old programs."""
+    weight, kept = writer.spec(o["y"]).shape, o["x_num_col_dims"]
+    if len(weight) != 2 or None in weight:
+        raise Unsupported("it has a matmul_with_flatten whose weight is not a matrix")
+    rows = writer.call(_C_ops.reshape, o["x"], [*[0] * kept, weight[0]])
+    _last(writer, _C_ops.matmul, rows, o["y"], False, False)
+
+
+def _in_python(op: str, *steps: tuple[Callable[..., Any], str]) -> None:
+    """Each result comes from a function of the named operands."""
+
+    def spelling(writer: Writer, o: Operands) -> None:
+        # An array that is changed in place is the first result, and so is set last.
+        for result, (function, names) in reversed(list(zip([*writer.results, None], steps))):
+            writer.plain(function, *(o[name] for name in names.split()), result=result)
+
+    SPELLINGS[op] = spelling
+
+
+_JOINED = "x axis use_stack"
+_in_python("create_array", (arrays.create_array, ""))
+_in_python("array_write", (arrays.array_write, "array x i"))
+_in_python("array_read", (arrays.array_read, "array i"))
+_in_python("array_length", (arrays.array_length, "x"))
+_in_python("array_pop", (arrays.array_without, "input index"), (arrays.array_read, "input index"))
+_in_python("array_to_tensor", (arrays.array_to_tensor, _JOINED), (arrays.array_sizes, _JOINED))
+_in_python("assign_array", (tuple, "x"))
+_in_python("slice_array", (arrays.slice_array, "input starts ends"))
+_in_python("slice_array_dense", (arrays.slice_array_dense, "input starts"))
+_in_python("assert", (arrays.check, "cond"))

@@ -1,0 +1,144 @@
+"""Makes a graph of as many of a program's calls as it can, from a given one on."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from paddle import _C_ops
+from paddle.base import core
+
+from sotjit import config
+from sotjit.graph import builder, sizes
+from sotjit.graph.assumptions import Assumptions
+from sotjit.graph.builder import GraphBuilder, Handle
+from sotjit.graph.calls import Setting
+from sotjit.graph.examples import meta_of
+from sotjit.graph.ir import Graph, Var, leaves
+from sotjit.graph.sizes import Sym
+from sotjit.saved.program import Call, Slot
+
+_CPU = core.CPUPlace()
+
+
+class Operand(NamedTuple):
+    """A tensor that the calls start from. Each None in the patterns is the next symbol."""
+
+    slot: Slot
+    shape: tuple[int | None, ...]
+    contents: tuple[int | None, ...] | None  # Its elements, if they may decide a size.
+
+
+class Trace(NamedTuple):
+    """The first `length` calls as a graph, which is right where the `conditions` hold."""
+
+    length: int
+    graph: Graph
+    inputs: list[Slot]
+    outputs: list[Slot]
+    conditions: str  # A Python expression in the symbols.
+    obstacle: builder.NotCapturable | None  # What the next call ran into.
+
+
+def symbol_name(position: int) -> str:
+    return f"s{position}"
+
+
+def symbol_position(symbol: Sym) -> int:
+    return int(symbol.text.removeprefix("s"))
+
+
+def trace(
+    calls: Sequence[Call],
+    operands: Sequence[Operand],
+    values: Sequence[Any],
+    weights: Collection[Slot],
+    filename: str,
+) -> Trace:
+    """`values` has the tensor of each slot. The `weights` keep their shapes and their data."""
+    tracer = _Tracer(Setting(grad_enabled=False, filename=filename), values)
+    for operand in operands:
+        tracer.enter(operand)
+    count, obstacle = 0, None
+    for call in calls:
+        try:
+            results = tracer.call(call)
+        except builder.NotCapturable as error:
+            obstacle = error
+            break
+        count += 1
+        # The calls after it do better with the real sizes as symbols of their own.
+        if any(None in handle.var.meta.shape for handle in results):
+            obstacle = builder.NeedsSize() if count < len(calls) else None
+            break
+    made = tracer.outputs()
+    fixed = {var for var, slot in tracer.inputs.items() if slot in weights}
+    graph = tracer.builder.finish(list(made.values()), False, fixed)
+    inputs = [tracer.inputs[var] for var in graph.inputs]
+    return Trace(
+        count, graph, inputs, list(made), _conditions(tracer.assumptions.outcomes), obstacle
+    )
+
+
+def _conditions(outcomes: Mapping[Sym, bool | float]) -> str:
+    return " and ".join(f"{each} == {outcome!r}" for each, outcome in outcomes.items()) or "True"
+
+
+class _Tracer:
+    """It also maps each slot's number to its handle. A weight becomes an input when it is read."""
+
+    def __init__(self, setting: Setting, values: Sequence[Any]) -> None:
+        self.assumptions = Assumptions(least_size=1)
+        self.builder = GraphBuilder(self.assumptions, checks=config.switch("SOTJIT_SELF_CHECK"))
+        self.setting, self.values, self.symbols = setting, values, 0
+        self.handles: dict[int, Handle] = {}
+        self.inputs: dict[Var, Slot] = {}
+        self.made: dict[Slot, Handle] = {}  # The results that are still needed.
+
+    def __getitem__(self, number: int) -> Handle:
+        if number not in self.handles:
+            self.enter(Operand(Slot(number), tuple(self.values[number].shape), None))
+        return self.handles[number]
+
+    def enter(self, operand: Operand) -> None:
+        tensor = self.values[operand.slot.number]
+        meta = meta_of(tensor)._replace(shape=self._filled(operand.shape, tensor.shape, low=1))
+        if operand.contents is None:
+            handle = self.builder.input(meta._replace(stop_gradient=True), tensor)
+            self.inputs[handle.var] = operand.slot
+        else:
+            numbers = self._filled(operand.contents, tensor.numpy().ravel().tolist(), low=0)
+            data = np.array(numbers, object).reshape(tensor.shape).tolist()
+            handle = self.builder.call(paddle.to_tensor, (data, meta.dtype, _CPU), {}, self.setting)
+        self.handles[operand.slot.number] = handle
+
+    def _filled(self, pattern: Sequence[int | None], real: Sequence[int], low: int) -> tuple:
+        numbers: list[int | Sym] = []
+        for wanted, number in zip(pattern, real):
+            if wanted is None:
+                numbers.append(sizes.symbol(symbol_name(self.symbols), number, low))
+                self.symbols += 1
+            else:
+                numbers.append(number)
+        return tuple(numbers)
+
+    def call(self, call: Call) -> list[Handle]:
+        found = self.builder.call(call.target, call.arguments(self), {}, self.setting)
+        results = {slot: each for slot, each in zip(call.results, leaves(found)) if slot}
+        if not all(isinstance(each, Handle) for each in results.values()):
+            self.builder.nodes.pop()
+            raise builder.NotCapturable
+        for slot in call.dead:
+            self.made.pop(slot, None)
+        self.made |= results
+        self.handles.update((slot.number, handle) for slot, handle in results.items())
+        return list(results.values())
+
+    def outputs(self) -> dict[Slot, Var]:
+        """A program cannot tell a view from a copy, and only a copy is made natively."""
+        for slot, handle in self.made.items():
+            if self.builder.memories[handle.var].views and None not in handle.var.meta.shape:
+                self.made[slot] = self.builder.call(_C_ops.assign, (handle,), {}, self.setting)
+        return {slot: handle.var for slot, handle in self.made.items()}
