@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import paddle
 from paddle import _C_ops
 from paddle.base import core
 
@@ -29,6 +30,7 @@ from sotjit.saved.program import (
 _SOURCES = ("builtin.parameter", "builtin.constant", "pd_op.data", "pd_op.feed")
 _SINKS = ("pd_op.fetch", "builtin.shadow_output", "builtin.set_parameter", "cf.yield")
 _CPU = core.CPUPlace()
+_detach = paddle.Tensor.detach
 
 
 def fetched(pir: Any) -> list[tuple[str, Any]]:
@@ -75,7 +77,8 @@ class _Importer:
         self.program = Program({}, {}, [], [], [])
         self.block, self.with_gradients = self.program.body, with_gradients
         self.slots: dict[int, Any] = {}  # By each value's hash. A vector has a list of them.
-        self.results: list[Slot] = []
+        self.results: list[Slot] = []  # Of the current op.
+        self.gives_lists = False
         self.weights: set[Slot] = set()
 
     def new_slot(self, spec: Spec | None = None) -> Slot:
@@ -104,12 +107,12 @@ class _Importer:
         return spec
 
     def call(self, target: Callable[..., Any], *args: Any, results: Any = None) -> Slot:
-        results = results or [self.new_slot()]
+        is_last, results = results is self.results, results or [self.new_slot()]
         if not (self.block and isinstance(self.block[-1], Ops)):
             self.block.append(Ops([]))
         last = self.block[-1]
         assert isinstance(last, Ops)
-        last.calls.append(Call(target, args, tuple(results)))
+        last.calls.append(Call(target, args, tuple(results), is_last and self.gives_lists))
         return results[0]
 
     def plain(self, function: Callable[..., Any], *args: Any, result: Slot | None) -> None:
@@ -144,7 +147,9 @@ class _Importer:
                 yielded = [self.read(value) for value in op.operands_source()]
             elif name in _STRUCTURE:
                 _STRUCTURE[name](self, op, [self.read(value) for value in op.operands_source()])
-            elif name not in _SOURCES and name not in _SINKS:
+            elif name in _SOURCES:
+                self.stop_gradient(op.result(0))
+            elif name not in _SINKS:
                 self.op(op)
         return yielded
 
@@ -167,6 +172,7 @@ class _Importer:
         operands |= {key: _attribute(attrs[key]) for key in op.get_attr_names() if key in attrs}
         written = _written(op)
         self.results = []
+        self.gives_lists = any(value.is_combine() for value in op.results())
         for at, (value, private) in enumerate(
             zip(op.results(), op.get_output_intermediate_status())
         ):
@@ -180,16 +186,15 @@ class _Importer:
             elif not private:
                 self.results += leaves(self.bind(value) if value.initialized() else self.new_slot())
         spellings.spell(self, name, operands)
-        if self.with_gradients:
-            self.stop_gradients(op, sources)
+        if self.with_gradients and not all(x.stop_gradient for x in sources if x.initialized()):
+            for value in op.results():
+                self.stop_gradient(value)
 
-    def stop_gradients(self, op: Any, sources: Sequence[Any]) -> None:
-        if all(value.stop_gradient for value in sources if value.initialized()):
-            return
-        for value in op.results():
-            spec = value.initialized() and not value.use_empty() and _spec(value)
-            if spec and spec.dtype in FLOATS and value.stop_gradient:
-                self.call(detach, self.read(value), results=[self.read(value)])
+    def stop_gradient(self, value: Any) -> None:
+        """Where the program says so."""
+        spec = value.initialized() and not value.use_empty() and _spec(value)
+        if self.with_gradients and spec and spec.dtype in FLOATS and value.stop_gradient:
+            self.slots[value.hash()] = self.call(_detach, self.read(value))
 
     def numbers(self, value: Any, is_attribute: bool) -> Any:
         """An operand's slots, or the constant that they hold where an op takes numbers."""
@@ -217,7 +222,7 @@ class _Importer:
 
     def share(self, op: Any, operands: list[Any]) -> None:
         """As `detach`, whose result a later op may change along with its argument."""
-        shared = self.call(detach, operands[0]) if self.with_gradients else operands[0]
+        shared = self.call(_detach, operands[0]) if self.with_gradients else operands[0]
         self.slots[op.result(0).hash()] = shared
 
     def branch(self, op: Any, operands: list[Any]) -> None:
@@ -251,10 +256,6 @@ _STRUCTURE: dict[str, Callable[[_Importer, Any, list[Any]], None]] = {
     "pd_op.select_input": _Importer.select,
     "pd_op.while": _Importer.loop,
 }
-
-
-def detach(x: Any) -> Any:
-    return x.detach()
 
 
 def _attribute(value: Any) -> Any:

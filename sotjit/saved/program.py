@@ -43,6 +43,7 @@ class Call:
     target: Callable[..., Any]
     args: tuple[Any, ...]
     results: tuple[Slot | None, ...]
+    gives_lists: bool = False  # Otherwise it gives one tensor, or a tuple of them.
     dead: tuple[Slot, ...] = ()  # Those of its operands that nothing reads after it.
     reads: tuple[Slot, ...] = field(init=False)
 

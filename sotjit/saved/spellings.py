@@ -90,6 +90,12 @@ SPELLINGS["argmax"] = functools.partial(_position, _C_ops.argmax)
 SPELLINGS["argmin"] = functools.partial(_position, _C_ops.argmin)
 
 
+@spells("sum")
+def total(writer: Writer, o: Operands) -> None:
+    dtype = None if o["dtype"] == core.DataType.UNDEFINED else o["dtype"]
+    _last(writer, _C_ops.sum, o["x"], o["axis"], dtype, o["keepdim"])
+
+
 @spells("logsumexp")
 def logsumexp(writer: Writer, o: Operands) -> None:
     axis = None if o["reduce_all"] else o["axis"]
@@ -118,7 +124,7 @@ def _constant(o: Operands, dtype: str) -> np.ndarray:
 
 @spells("assign_value")
 def assign_value(writer: Writer, o: Operands) -> None:
-    _last(writer, paddle.to_tensor, _constant(o, dtype_name(o["dtype"])), None, _CPU)
+    _last(writer, paddle.to_tensor, _constant(o, dtype := dtype_name(o["dtype"])), dtype, _CPU)
 
 
 @spells("full")
@@ -139,8 +145,8 @@ def full_with_tensor(writer: Writer, o: Operands) -> None:
 
 @spells("set_value")
 def set_value(writer: Writer, o: Operands) -> None:
-    data = _constant(o, writer.spec(o["x"]).dtype)
-    value = writer.call(paddle.to_tensor, data.reshape(()) if data.size == 1 else data, None, _CPU)
+    data = _constant(o, dtype := writer.spec(o["x"]).dtype)
+    value = writer.call(paddle.to_tensor, data.squeeze() if data.size == 1 else data, dtype, _CPU)
     bounds = (o[name] for name in "starts ends steps axes decrease_axes none_axes".split())
     _last(writer, _C_ops.set_value_with_tensor, o["x"], value, *bounds)
 

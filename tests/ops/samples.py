@@ -137,13 +137,34 @@ def setitem(d, x):
     return assigned, key, d.pick(d.number(), d.tensor(d.broadcasting(part), ANY))
 
 
-def slice_op(d, x):
+def bounds(d, x):
+    """Axes, starts, ends, steps, and the axes that have one element and go."""
     axes = d.form.sample(range(x.ndim), d.whole(1, x.ndim))
-    return (
-        paddle.slice,
-        axes,
-        *([d.count(-x.shape[a] - 1, x.shape[a] + 1) for a in axes] for _ in "ab"),
-    )
+    dropped = [axis for axis in axes if x.shape[axis] and not d.often()]
+    starts = [d.count(-x.shape[a] - 1, x.shape[a] + 1) if d.flag() else 0 for a in axes]
+    ends = [d.count(-x.shape[a] - 1, x.shape[a] + 1) if d.flag() else 2**31 - 1 for a in axes]
+    for at, axis in enumerate(axes):
+        if axis in dropped:
+            starts[at] = d.count(0, x.shape[axis] - 1)
+            ends[at] = starts[at] + 1
+    return axes, starts, ends, [1 if a in dropped else d.pick(1, 1, 2, 3) for a in axes], dropped
+
+
+def slice_op(d, x):
+    axes, starts, ends, _, dropped = bounds(d, x)
+    return paddle._C_ops.slice, axes, starts, ends, [1] * len(axes), dropped
+
+
+def strided_slice(d, x):
+    return paddle.strided_slice, *bounds(d, x)[:4]
+
+
+def set_value(d, x):
+    axes, starts, ends, steps, dropped = bounds(d, x)
+    keys = dict(zip(axes, map(slice, starts, ends, steps)))
+    part = x.data[tuple(keys.get(axis, slice(None)) for axis in range(x.ndim))].shape
+    value = d.tensor(d.broadcasting([n for at, n in enumerate(part) if at not in dropped]), NUMBERS)
+    return paddle._C_ops.set_value_with_tensor, value, starts, ends, steps, axes, dropped, []
 
 
 def picking(function, negative=True):
@@ -554,6 +575,8 @@ SAMPLES = {
     "sequence_mask": lambda d: (F.sequence_mask, d.index(d.shape(1, 2), 5), d.maybe(d.count(5, 9))),
     "setitem": with_tensor(setitem),
     "slice": with_tensor(slice_op, 1),
+    "strided_slice": with_tensor(strided_slice, 1),
+    "set_value_with_tensor": with_tensor(set_value, 1, 4, NUMBERS),
     "take_along_axis": with_tensor(take_along_axis, 1),
     # Products and images
     "bmm": with_tensor(
