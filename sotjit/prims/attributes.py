@@ -8,6 +8,7 @@ from sotjit.graph.sizes import Size, Sym
 
 Overlap: TypeAlias = Literal["disjoint", "over", "add"]
 PoolKind: TypeAlias = Literal["max", "avg", "sum"]
+SortMethod: TypeAlias = Literal["sort", "stable", "top", "unsorted_top"]
 Body = TypeVar("Body")  # Always `Expr`, which is defined on top of this module.
 
 
@@ -107,6 +108,19 @@ class Pool(NamedTuple):
     kind: PoolKind
     kernel: tuple[Size, ...]
     window: Window
+
+
+class Scan(NamedTuple):
+    axis: int
+    exclusive: bool  # Each sum leaves out the element at its own place.
+    reverse: bool
+
+
+class Ordering(NamedTuple):
+    """The method is that of Paddle's `argsort` or `topk`, which decides the order of ties."""
+
+    descending: bool
+    method: SortMethod
 
 
 class Attention(NamedTuple):

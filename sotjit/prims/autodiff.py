@@ -10,7 +10,17 @@ from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims import rewriting
 from sotjit.prims.accumulation import Accumulator, Part
-from sotjit.prims.attributes import Axes, Axis, Box, Composite, Parts, Permutation, Pool, Position
+from sotjit.prims.attributes import (
+    Axes,
+    Axis,
+    Box,
+    Composite,
+    Parts,
+    Permutation,
+    Pool,
+    Position,
+    Scan,
+)
 from sotjit.prims.build import Expr
 from sotjit.prims.primitives import Primitive
 
@@ -116,6 +126,11 @@ def _pool_grad(h: Expr, out: Expr, x: Expr, g: Expr) -> list[Expr | None]:
     return [None, Expr(prims.POOL, (h,), g.shape, g.dtype, out.attrs)]
 
 
+def _scan(g: Expr, out: Expr, x: Expr) -> list[Expr]:
+    axis, exclusive, reverse = out.attrs_as(Scan)
+    return [p.scan(g, axis, exclusive, not reverse)]
+
+
 RULES: dict[Primitive, Rule] = {
     prims.ADD: lambda g, out, x, y: [g, g],
     prims.SUB: lambda g, out, x, y: [g, -g],
@@ -158,6 +173,7 @@ RULES: dict[Primitive, Rule] = {
     prims.CONV_WEIGHT_GRAD: _conv_weight_grad,
     prims.POOL: _pool,
     prims.POOL_GRAD: _pool_grad,
+    prims.SCAN: _scan,
 }
 
 

@@ -31,6 +31,7 @@ from sotjit.prims.attributes import (
     Permutation,
     Ramp,
     Regrouping,
+    Scan,
     Softmax,
     Symbolic,
 )
@@ -361,6 +362,10 @@ def mean(x: Expr, axes: Sequence[int]) -> Expr:
     return (
         x if total is x else total / size(math.prod(x.shape[a] for a in axes), x.dtype, total.shape)
     )
+
+
+def scan(x: Expr, axis: int, exclusive: bool = False, reverse: bool = False) -> Expr:
+    return Expr(prims.SCAN, (x,), x.shape, x.dtype, Scan(axis % x.rank, exclusive, reverse))
 
 
 def assemble(shape: Shape, parts: Sequence[tuple[Expr, Box]], overlap: Overlap) -> Expr:

@@ -24,7 +24,7 @@ class Kind(enum.Enum):
     MERGE = "a reshape that joins axes, and so is a view only of some layouts"
     REDUCTION = "combines elements along axes, which stay with size 1"
     INDEXING = "moves elements to or from chosen places"
-    COMPOUND = "a whole product, convolution, pooling or attention"
+    COMPOUND = "a whole product, convolution, pooling, attention, scan or sort"
     EXTRA_RESULT = "a further result of its argument"
     CHECK = "fails the call if its argument is true"
     MARKER = "means its first argument, and guides differentiation until `simplify` drops it"
@@ -145,6 +145,9 @@ CONV_WEIGHT_GRAD = Primitive("conv_weight_grad", Kind.COMPOUND, 2, FLOATS, attri
 POOL = Primitive("pool", Kind.COMPOUND, 1, FLOATS, attributes.Pool, gives_image=True)
 # (image, the result's gradient). Only "max" reads the image, so the others repeat the gradient.
 POOL_GRAD = Primitive("pool_grad", Kind.COMPOUND, 2, FLOATS, attributes.Pool, gives_image=True)
+SCAN = Primitive("scan", Kind.COMPOUND, 1, NUMBERS, attributes.Scan)  # Running sums.
+# The positions of the first elements along the last axis, in the order of their values.
+ORDER = Primitive("order", Kind.COMPOUND, 1, NUMBERS, attributes.Ordering)
 EXTRA_RESULT = Primitive("extra_result", Kind.EXTRA_RESULT, 1, attrs=attributes.Position)
 
 CHECK = Primitive("check", Kind.CHECK, 1, ("bool",))

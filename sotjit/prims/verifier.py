@@ -99,6 +99,8 @@ def _dtypes_fit(value: Expr) -> bool:
     prim = value.prim
     if prim is prims.CAST:
         return value.dtype in prim.dtypes and value.args[0].dtype in prim.dtypes
+    if prim is prims.ORDER:
+        return value.dtype == "int64" and value.args[0].dtype in prim.dtypes
     if prim.compares and value.dtype != "bool":
         return False
     dtype, fixed = (value.args[0] if prim.compares else value).dtype, _FIXED_DTYPES.get(prim, {})
@@ -220,6 +222,8 @@ SHAPES: dict[Primitive | Kind, Callable[..., bool]] = {
     prims.CONV_WEIGHT_GRAD: lambda value, out, image, g: _convolved(value, g, image, out),
     prims.POOL: _pooled,
     prims.POOL_GRAD: _pooled,
+    prims.SCAN: lambda value, out, x: out == x,
+    prims.ORDER: lambda value, out, x: out[:-1] == x[:-1] and 1 <= out[-1] <= x[-1],
     prims.EXTRA_RESULT: _extra,
     prims.CHECK: lambda value, out, bad: out == () and math.prod(bad) == 1,
     prims.CUSTOM: _composed,

@@ -204,11 +204,37 @@ def linear_v2(d):
     )
 
 
+EQUATIONS = """ij,jk->ik bij,bkj->kbi ij,ij->i i,j->ij ijk->ki ij,k->j ijk->kji ij-> ji bi,ik i,i
+    ...ij,...jk ...i,ij->...j i...->... bik,bjk->j ii->i ij,jk,kb->ib"""
+
+
 def einsum(d):
-    equation = d.pick("ij,jk->ik", "bij,bkj->kbi", "ij,ij->i", "i,j->ij", "ijk->ki", "ij,k->j")
-    sizes = {letter: d.size() for letter in "bijk"}
-    terms = equation.partition("->")[0].split(",")
-    return paddle.einsum, equation, *(d.tensor(d.about([sizes[a] for a in t])) for t in terms)
+    """`paddle.einsum` spells out an ellipsis, so the op itself is called too."""
+    equation = d.pick(*EQUATIONS.split())
+    sizes, batch = {letter: d.size() for letter in "bijk"}, d.shape(0, 2)
+    terms, xs = equation.partition("->")[0].split(","), []
+    for term in terms:
+        letters = term.replace("...", ".")
+        parts = (d.broadcasting(batch) if a == "." else d.about([sizes[a]]) for a in letters)
+        xs.append(d.tensor([n for part in parts for n in part]))
+    direct = "->" in equation and len(xs) <= 2 and d.flag()
+    return (
+        (lambda equation, *xs: C.einsum(xs, equation)[0]) if direct else paddle.einsum,
+        equation,
+        *xs,
+    )
+
+
+def ordering(d, function):
+    """With rows that are long enough for each of the algorithms."""
+    x = d.tensor(None, NUMBERS)
+    if d.flag():
+        x = d.tensor(d.pick([], [d.size()]) + [d.count(17, d.pick(60, 400))], NUMBERS)
+    axis = d.pick(-1, d.axis(x))
+    if function is C.argsort:
+        return function, x, axis, d.flag(), d.flag()
+    k = d.count(1, d.pick(min(3, size_at(x, axis)), size_at(x, axis) + d.rarely()))
+    return function, x, k, axis, d.flag(), d.often()
 
 
 def image(d, channels, form="NCHW", sides=2, least=1):
@@ -255,19 +281,63 @@ def pool(d):
     return C.pool2d, image(d, d.pick(1, 3, 17), form), *window, d.rarely(), not d.often(), algorithm
 
 
-def resize(mode, sides=2):
+def adaptive_pool(d):
+    form = d.pick("NCHW", "NHWC")
+    window = pair(d, 1, 7), [1, 1], [0, 0], False, True, form, "avg", False, True, "EXPLICIT"
+    return C.pool2d, image(d, d.pick(1, 3, 17), form), *window
+
+
+def resize(mode, *ranks):
     def call(x, size, factor, corners, align_mode, form):
-        size = paddle.shape(x)[2:].astype("int32") * 2 if size == "tensor" else size
         return F.interpolate(x, size, factor, mode, corners, align_mode, data_format=form)
 
+    def with_tensors(x, given, factor, corners, align_mode, form):
+        """As a saved program calls the op."""
+        first = 2 if form[1] == "C" else 1
+        sides = paddle.shape(x)[first : first + x.ndim - 2] * 2
+        tensors = {
+            "sizes": lambda: (sides.astype("int32"), None, None),
+            "each size": lambda: (None, [sides[k] for k in range(x.ndim - 2)], None),
+            "factor": lambda: (None, None, paddle.full([1], factor, "float32")),
+        }[given]()
+        layout, op = "NCHW" if first == 2 else "NHWC", getattr(C, f"{mode}_interp")
+        return op(x, *tensors, layout, -1, -1, -1, [], mode, corners, align_mode)
+
     def draw(d):
-        form = d.pick(*{1: ["NCW"], 2: ["NCHW", "NHWC"], 3: ["NCDHW"]}[sides])
-        size = d.pick(None, None, "tensor", *[[d.count(1, 12) for _ in range(sides)]] * 2)
-        factor = None if size else d.pick(2, 3, 0.5, 1.5, 1, 1.3)
-        corners = mode != "nearest" and d.flag()
-        return call, image(d, d.pick(1, 3), form, sides), size, factor, corners, d.whole(0, 1), form
+        sides = d.pick(*ranks)
+        form = d.pick(*{1: ["NCW", "NWC"], 2: ["NCHW", "NHWC"], 3: ["NCDHW", "NDHWC"]}[sides])
+        x, factors = image(d, d.pick(1, 3), form, sides), (2, 2, 4, 3, 0.5, 1.5, 1, 1.3, 1.05, 0.7)
+        options = d.flag(), d.whole(0, 1), form
+        if given := d.pick(None, None, None, None, "sizes", "each size", "factor"):
+            return with_tensors, x, given, d.pick(*factors), *options
+        size = d.pick(None, [d.count(1, 12) for _ in range(sides)])
+        factor = d.pick(d.pick(*factors), [d.pick(*factors) for _ in range(sides)])
+        corners = mode != "nearest" and options[0]
+        return call, x, size, None if size else factor, corners, *options[1:]
 
     return draw
+
+
+def grid_sample(d):
+    """Eager's backward pass crashes on a frozen image, or a coordinate that is not finite."""
+    x = image(d, d.pick(1, 3, 17), "NCHW", sides := d.pick(2, 2, 2, 3))
+    shape = d.about([x.shape[0], *(d.count(1, 5) for _ in range(sides)), sides])
+    grid = d.tensor(shape, low=-(reach := d.pick(1.2, 4)), high=reach)
+    if d.flag():  # Onto pixels, edges and the ties between them.
+        grid.data[...] = np.round(grid.data * 4) / 4
+    elif sides == 2 and not d.grad_enabled:
+        grid = d.tensor(shape)
+    x.grad |= grid.grad
+    modes = d.pick("bilinear", "bilinear", "nearest"), d.pick("zeros", "border", "reflection")
+    by_name = lambda x, grid, mode, *_: F.grid_sample(x, grid=grid, mode=mode)
+    return F.grid_sample if d.often() else by_name, x, grid, *modes, d.flag()
+
+
+def arange(d):
+    ends, step = [d.count(-3, 3), d.count(2, 20)], d.pick(1, 1, 2, -1, -3, 0.5, 0.1, -0.7)
+    ends[0] += d.pick(0, 0, 0.3)
+    ends = ends[:: -1 if (step < 0) != d.rarely() else 1]
+    return paddle.arange, *ends, step, d.pick(None, None, *FLOATS[-2:])
 
 
 def pad3d(d):
@@ -435,7 +505,7 @@ SAMPLES = {
     **{name: reduction(getattr(paddle, name), ANY) for name in ("all", "any", "sum")},
     **{name: along(getattr(paddle, name), flags=1) for name in ("argmax", "argmin")},
     **{name: along(getattr(C, name), FLOATS) for name in ("softmax", "log_softmax")},
-    "argsort": along(C.argsort, flags=2),
+    "argsort": lambda d: ordering(d, C.argsort),
     "cumprod": along(C.cumprod, flags=2),
     "cumsum": along(C.cumsum, flags=3),
     "identity_loss": lambda d: (C.identity_loss, d.tensor(), d.whole(0, 2)),
@@ -448,11 +518,9 @@ SAMPLES = {
         dtypes=FLOATS,
     ),
     "squared_l2_norm": unary(C.squared_l2_norm, FLOATS),
-    "topk": with_tensor(
-        lambda d, x: (paddle.topk, d.count(1, 3), d.axis(x), d.flag()), dtypes=NUMBERS
-    ),
+    "topk": lambda d: ordering(d, paddle.topk),
     # Creation
-    "arange": lambda d: (paddle.arange, d.count(-3, 3), d.count(2, 20), d.pick(1, 1, 2, -1, 0.5)),
+    "arange": arange,
     "empty": creation(shape_of(C.empty)),
     "empty_like": like(shape_of(C.empty_like)),
     "eye": lambda d: (paddle.eye, d.size(), d.maybe(d.size()), d.pick(*NUMBERS)),
@@ -590,11 +658,13 @@ SAMPLES = {
         d.whole(1, 3),
         form,
     ),
-    "pool2d": pool,
+    "pool2d": lambda d: d.pick(pool, pool, adaptive_pool)(d),
     "unfold": lambda d: (F.unfold, image(d, 2), pair(d, 1, 3), pair(d, 1, 2), pair(d, 0, 1)),
-    "bicubic_interp": resize("bicubic"),
-    "bilinear_interp": resize("bilinear"),
-    "nearest_interp": resize("nearest"),
+    "bicubic_interp": resize("bicubic", 2),
+    "bilinear_interp": resize("bilinear", 2),
+    "grid_sample": grid_sample,
+    "linear_interp": resize("linear", 1),
+    "nearest_interp": resize("nearest", 2, 2, 3),
     "trilinear_interp": resize("trilinear", 3),
     # Layers
     "batch_norm": batch_norm,

@@ -32,7 +32,7 @@ MEASURE = """<script>onload = () => {
 def branchy(x, label):
     y = paddle.tanh(x * len(label))  # </div><script>alert(2)</script>
     if y.sum() > 0:
-        return paddle.cumsum(y)
+        return paddle.logcumsumexp(y)
     return -y
 
 

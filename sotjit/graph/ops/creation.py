@@ -85,18 +85,26 @@ def arange(
     env.expect_alike(start.meta, end.meta, step.meta)
     env.expect(dtype_name(dtype) == start.meta.dtype)
     bounds = [_number(bound) for bound in (start, end, step)]
-    require(all(hint(n) % 1 == 0 for n in bounds))
+    if not all(hint(n) % 1 == 0 for n in bounds):
+        require(dtype_name(dtype) in FLOATS)
+        first, last, stride = np.array(list(map(env.specialise, bounds)), dtype_name(dtype))
+        with np.errstate(all="ignore"):
+            steps = (last - first) / stride
+        require(0 < steps < 2**31)
+        return env.new([math.ceil(steps)], dtype, place)
     first, last, stride = (n if isinstance(n, Sym) else int(n) for n in bounds)
     stride = int(env.specialise(stride))
-    require(stride > 0 and type(hint(last - first)) is int and env.holds("le", first, last))
-    require(env.holds("lt", last, 2**24) and env.holds("gt", first, -(2**24)))
-    return env.new([(last - first + stride - 1) // stride], dtype, place)
+    low, high = (first, last) if stride > 0 else (last, first)
+    require(stride and type(hint(high - low)) is int and env.holds("le", low, high))
+    require(env.holds("lt", high, 2**24) and env.holds("gt", low, -(2**24)))
+    return env.new([(high - low + abs(stride) - 1) // abs(stride)], dtype, place)
 
 
 @creation("range_v2", (), static=False)
 def inclusive_range(
     env: Inference, start: Known, end: Known, step: Known, dtype: object, place: object
 ) -> Meta:
+    require(all(hint(_number(n)) % 1 == 0 for n in (start, end, step)) and hint(_number(step)) > 0)
     return arange(env, start, end._replace(values=[_number(end) + 1]), step, dtype, place)
 
 

@@ -1,4 +1,4 @@
-"""Convolution, pooling and resizing."""
+"""Convolution, pooling, resizing and sampling."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from sotjit.graph.dtypes import FLOATS
+from sotjit.graph.dtypes import FLOATS, INTEGERS
 from sotjit.graph.ir import Meta
 from sotjit.graph.ops.inference import Inference, require, shaped
 from sotjit.graph.ops.parameters import Known
 from sotjit.graph.ops.table import op
-from sotjit.graph.sizes import Size, hint
+from sotjit.graph.sizes import Size, apply, hint
 
 Format: TypeAlias = Literal["NCHW", "NHWC"]
 Padding: TypeAlias = Literal["EXPLICIT", "SAME", "VALID"]
@@ -201,8 +201,8 @@ def pixel_shuffle(env: Inference, x: Meta, factor: int, data_format: Format) -> 
 resizes = functools.partial(op, gradient="x", keeps="")
 
 
-@resizes("bicubic_interp bilinear_interp nearest_interp trilinear_interp", FLOATS)
-@resizes("interp_antialias linear_interp", (), static=False)
+@resizes("bicubic_interp bilinear_interp linear_interp nearest_interp trilinear_interp", FLOATS)
+@resizes("interp_antialias", (), static=False)
 def interpolate(
     env: Inference,
     x: Meta,
@@ -218,8 +218,11 @@ def interpolate(
     align_corners: bool,
     align_mode: Literal[0, 1],
 ) -> Meta:
-    image = Image.of(env, x, data_format)
-    env.expect(data_format in ("NCHW", "NHWC", "NCDHW", "NDHWC"))
+    """The format only says where the channels are, so "NCHW" serves any rank."""
+    require(data_format in ("NCHW", "NHWC", "NCDHW", "NDHWC"))
+    env.expect(len(data_format) <= max(len(x.shape), 4))
+    spatial = "DHW"[5 - len(x.shape) :]
+    image = Image.of(env, x, f"NC{spatial}" if data_format[1] == "C" else f"N{spatial}C")
     ranks = {
         "linear": (1,),
         "nearest": (2, 3),
@@ -227,23 +230,46 @@ def interpolate(
         "bicubic": (2,),
         "trilinear": (3,),
     }
-    require(len(image.sides) in ranks.get(method, ()) and not scale_tensor)
+    require(len(image.sides) in ranks.get(method, ()))
     sides: list = [out_d, out_h, out_w][-len(image.sides) :]
-    if tensors := size_tensor or ([out_size] if out_size else []):
-        env.expect(
-            all(each.meta.dtype == "int32" and len(each.meta.shape) == 1 for each in tensors)
-        )
-        sides = [size for each in tensors for size in each.values]
+    if scale_tensor:
+        require(scale_tensor.meta.dtype == "float32" and len(scale_tensor.meta.shape) <= 1)
+        scale = [env.specialise(factor) for factor in scale_tensor.values]
+        scale *= len(sides) if len(scale) == 1 else 1
+    require(len(scale) in (0, len(sides)) and all(0 < factor < 2**16 for factor in scale))
+    if size_tensor:
+        require(not scale)  # The result would ignore it, and the gradient would not.
+        env.expect(all(each.meta.shape in ((), (1,)) for each in size_tensor))
+        env.expect(all(each.meta.dtype in INTEGERS for each in size_tensor))
+        sides = [size for each in size_tensor for size in each.values]
+    elif out_size:
+        env.expect(out_size.meta.dtype == "int32" and len(out_size.meta.shape) == 1)
+        sides = out_size.values
     elif scale:
-        require(len(scale) == len(sides))
-        sides = [_scaled(env, side, factor) for side, factor in zip(image.sides, scale)]
+        sides = [_scaled(side, factor) for side, factor in zip(image.sides, scale)]
     require(len(sides) == len(image.sides) and all(type(hint(side)) is int for side in sides))
     require(all(env.holds("gt", side, 0) for side in sides))
     return image.resized(sides)
 
 
-def _scaled(env: Inference, side: Size, factor: float) -> Size:
-    """Only for a factor that is exact in any float, so that rounding cannot matter."""
-    require(0 < factor < 2**16 and factor * 64 % 1 == 0)
+def _scaled(side: Size, factor: float) -> Size:
+    """In whole numbers for a factor so simple that its product needs no rounding."""
+    if factor * 64 % 1:
+        return apply("int", side * factor)
     top, bottom = float(factor).as_integer_ratio()
     return side * top // bottom
+
+
+@op("grid_sample", FLOATS, keywords="")
+def grid_sample(
+    env: Inference,
+    x: Meta,
+    grid: Meta,
+    mode: Literal["bilinear", "nearest"] = "bilinear",
+    padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
+    align_corners: bool = True,
+) -> Meta:
+    require(len(x.shape) == len(grid.shape) and len(x.shape) in (4, 5))
+    env.same(grid.shape[-1], len(x.shape) - 2)
+    env.expect_alike(x, grid)
+    return shaped(x, (env.same(x.shape[0], grid.shape[0]), x.shape[1], *grid.shape[1:-1]))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import re
+import string
 
 from sotjit.graph.dtypes import FLOATS, UNDEFINED
 from sotjit.graph.ir import Meta, Node
@@ -57,17 +59,29 @@ def linear_v2(env: Inference, x: Meta, weight: Meta, bias: Meta, transpose_y: bo
     return result
 
 
+def subscripts(equation: str, ranks: list[int]) -> tuple[list[str], str]:
+    """A letter for each axis of an `einsum`'s operands and result. An ellipsis becomes digits."""
+    operands, arrow, result = equation.replace(" ", "").partition("->")
+    terms = operands.split(",")
+    require(arrow and len(terms) == len(ranks) and ("..." in operands) == ("..." in result))
+    require(all(re.fullmatch(r"[a-z]*(\.\.\.)?[a-z]*", each) for each in (*terms, result)))
+    unnamed = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks)]
+    digits = string.digits[: max(unnamed)]
+    terms = [term.replace("...", digits[len(digits) - n :]) for term, n in zip(terms, unnamed)]
+    require(list(map(len, terms)) == ranks)
+    return terms, result.replace("...", digits)
+
+
 @op("einsum", FLOATS, keeps="", static=False)
 def einsum(env: Inference, xs: list[Meta], equation: str) -> tuple[Meta, list[Meta], list[Meta]]:
     """The further results are what its gradient reads."""
-    operands, arrow, result = equation.replace(" ", "").partition("->")
-    terms = operands.split(",")
-    require(arrow and len(terms) == len(xs) <= 2 and "".join([*terms, result]).isalpha())
-    require(len(set(result)) == len(result) and set(result) <= set(operands))
+    require(1 <= len(xs) <= 2)
+    terms, result = subscripts(equation, [len(x.shape) for x in xs])
+    require(len(set(result)) == len(result) and set(result) <= set("".join(terms)))
     env.expect_alike(*xs)
+    env.expect("." not in equation)
     found: dict[str, Size] = {}
     for letters, x in zip(terms, xs):
-        require(len(letters) == len(x.shape))
         env.expect(len(set(letters)) == len(letters))
         for letter, size in zip(letters, x.shape):
             env.expect((size == 1) == (found.get(letter, size) == 1))

@@ -1,6 +1,15 @@
 """Lowering rules, by family. Importing a family fills the table."""
 
-from sotjit.prims.lowerings import layers, movement, pointwise, products, recurrent, reductions
+from sotjit.prims.lowerings import (
+    layers,
+    movement,
+    pointwise,
+    products,
+    recurrent,
+    reductions,
+    resampling,
+    sequences,
+)
 from sotjit.prims.lowerings.table import Lowering, lower, operands
 
 __all__ = [
@@ -13,4 +22,6 @@ __all__ = [
     "products",
     "recurrent",
     "reductions",
+    "resampling",
+    "sequences",
 ]

@@ -1,13 +1,11 @@
-"""Normalisation, embedding, dropout and resizing."""
+"""Normalisation, embedding and dropout."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from sotjit.graph import sizes
 from sotjit.graph.dtypes import FLOATS
-from sotjit.graph.ir import Meta
 from sotjit.graph.sizes import Number
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
@@ -157,40 +155,3 @@ def apply_mask(x: Expr, mask: Expr, rate: Number) -> Expr:
     kept = p.cast(1 - p.const(rate, "float32"), x.dtype)
     kept = p.where(kept.equals(0), 1, kept)
     return p.custom(p.where(mask, x / kept, 0), [x], lambda g: [p.masked(g, mask) / kept])
-
-
-@lowers("nearest_interp bilinear_interp", FLOATS)
-def interpolate(
-    x: Expr,
-    scale_tensor: None,
-    data_format: str,
-    scale: Sequence[float],
-    align_corners: bool,
-    align_mode: int,
-    name: str,
-    out: Meta,
-) -> Expr:
-    p.require(x.rank == 4 and scale_tensor is None)
-    axes = (2, 3) if data_format == "NCHW" else (1, 2)
-    p.require(all(factor % 1 == 0 for factor in scale))
-    # Paddle copies an image that keeps its size, so no NaN spreads.
-    sides = [(x.shape[axis], out.shape[axis]) for axis in axes]
-    change = sum((new - old) * (new - old) for old, new in sides)
-    for axis in reversed(axes):
-        line = p.resized((1,) * 4, axis, out.shape[axis])
-        old, new = (p.size(n, "float32", line) for n in (x.shape[axis], out.shape[axis]))
-        ratio = p.where(new > 1, (old - 1) / (new - 1) if align_corners else old / new, 0)
-        at = p.cast(p.iota(line, axis), "float32")
-        if name == "nearest_interp":
-            x = p.gather(x, p.cast(ratio * at + (0.5 if align_corners else 0), "int64"), axis)
-            continue
-        centred = align_mode == 0 and not align_corners
-        source = p.maximum(ratio * (at + 0.5) - 0.5, 0) if centred else ratio * at
-        below = p.cast(source, "int64")
-        share = source - p.cast(below, "float32")
-        near, far = (p.cast(weight, x.dtype) for weight in (1 - share, share))
-        first = p.gather(x, below, axis)
-        x = first * near + p.gather(x, below + 1, axis) * far
-        if not any(sizes.apply("ne", *pair) is True for pair in sides):
-            x = p.where(p.size(change, "int64", x.shape).equals(0), first, x)
-    return x

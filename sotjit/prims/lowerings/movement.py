@@ -54,6 +54,8 @@ def linspace(start: Expr, stop: Expr, out: Meta) -> Expr:
 @lowers("arange")
 def arange(start: Operand, step: Operand, out: Meta) -> Expr:
     first, stride = (full(x, out._replace(shape=())) for x in (start, step))
+    if out.dtype in FLOATS:  # Paddle adds the step again and again, which rounds each time.
+        return p.scan(p.where(p.iota(out.shape, 0).equals(0), first, stride), 0)
     return first + p.cast(p.iota(out.shape, 0), out.dtype) * stride
 
 

@@ -9,11 +9,13 @@ from typing import Any
 from sotjit.graph import sizes
 from sotjit.graph.dtypes import FLOATS
 from sotjit.graph.ir import Meta
+from sotjit.graph.ops.products import subscripts
 from sotjit.graph.sizes import Size
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Conv, Pool, PoolKind, Window
 from sotjit.prims.build import Expr, Shape
+from sotjit.prims.lowerings.resampling import adaptive_average
 from sotjit.prims.lowerings.table import lowers
 
 
@@ -112,7 +114,8 @@ def pool(
         if pooling_type == "avg" and small == (1, 1):
             return _in_format(p.mean(x, (2, 3)), data_format)
         p.require(global_pooling or pooling_type == "avg")  # Eager's maximum does not adapt.
-        p.require(all(n % m == 0 for n, m in zip(big, small)))
+        if any(n % m != 0 for n, m in zip(big, small)):
+            return _in_format(adaptive_average(x, shape), data_format)
         kernel_size = strides = [n // m for n, m in zip(big, small)]
         padding_algorithm, exclusive, paddings = "VALID", True, ()
     kernel = tuple(kernel_size)
@@ -139,26 +142,38 @@ def _reach(result: Expr, axis: int, side: Size, before: Size, taps: Size, stride
     return p.cast(p.minimum(-starts + room, taps), result.dtype)
 
 
+def _summed_to(x: Expr, letters: str, needed: str) -> tuple[Expr, str]:
+    """A factor with only the axes that are needed and longer than 1, and their letters."""
+    x = p.reduce(prims.SUM, x, [axis for axis, a in enumerate(letters) if a not in needed])
+    kept = {a: n for a, n in zip(letters, x.shape) if n != 1}
+    return p.reshape(x, list(kept.values())), "".join(kept)
+
+
 @lowers("einsum", FLOATS)
 def einsum(xs: list[Expr], equation: str) -> Expr:
-    """A product of two tensors, as a batch of matrix products."""
-    operands, arrow, result = equation.replace(" ", "").partition("->")
-    p.require(arrow and len(xs) == 2 and "." not in equation)
-    left, right = operands.split(",")
-    lengths = dict(zip(left + right, xs[0].shape + xs[1].shape))
-    p.require(all(len(set(each)) == len(each) for each in (left, right, result)))
-    p.require(set(left) ^ set(right) <= set(result) and xs[0].dtype == xs[1].dtype)
-    p.require(all((lengths[letter] == 1) == (n == 1) for letter, n in zip(left, xs[0].shape)))
+    """Each factor is summed over the axes that only it has. Two then make a batch of products."""
+    terms, result = subscripts(equation, [x.rank for x in xs])
+    p.require(all(len(set(each)) == len(each) for each in terms) and xs[0].dtype == xs[-1].dtype)
+    if len(xs) == 1:
+        x, made = _summed_to(xs[0], terms[0], result)
+    else:
+        long = ["".join(a for a, n in zip(t, x.shape) if n != 1) for t, x in zip(terms, xs)]
+        left, right = (_summed_to(xs[k], terms[k], result + long[1 - k]) for k in (0, 1))
+        x, made = _contracted(*left, *right, result)
+    return p.permute(x, [made.index(letter) for letter in result if letter in made])
+
+
+def _contracted(x: Expr, left: str, y: Expr, right: str, result: str) -> tuple[Expr, str]:
+    lengths = dict(zip(left + right, x.shape + y.shape))
     batch = [letter for letter in result if letter in left and letter in right]
     inner = [letter for letter in left if letter not in result]
-    rows, columns = ([a for a in result if a not in other] for other in (right, left))
+    rows, columns = ([a for a in result if a in own and a not in batch] for own in (left, right))
 
     def matrices(x: Expr, letters: str, *groups: list[str]) -> Expr:
         x = p.permute(x, [letters.index(a) for a in batch + groups[0] + groups[1]])
         sides = (math.prod(lengths[a] for a in group) for group in groups)
         return p.reshape(x, (*x.shape[: len(batch)], *sides))
 
-    a, b = matrices(xs[0], left, rows, inner), matrices(xs[1], right, inner, columns)
-    made = batch + rows + columns
-    product = p.reshape(matmul(a, b, False, False), [lengths[letter] for letter in made])
-    return p.permute(product, [made.index(letter) for letter in result])
+    a, b = matrices(x, left, rows, inner), matrices(y, right, inner, columns)
+    made = "".join(batch + rows + columns)
+    return p.reshape(matmul(a, b, False, False), [lengths[letter] for letter in made]), made

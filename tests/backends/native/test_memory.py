@@ -27,7 +27,7 @@ LOOPS = {
     "two sums": lambda x, w: sum(y * y - y for y in ((x + turn) @ w for turn in TURNS)),
     "draws": lambda x, w: sum(x * paddle.rand(x.shape) for _ in TURNS),
     "dropout": lambda x, w: sum(F.dropout(x * turn, 0.5) for turn in TURNS),
-    "eager ops between": lambda x, w: sum((x * turn).cumsum(0).sum(1) for turn in TURNS),
+    "eager ops between": lambda x, w: sum((x * turn).logcumsumexp(0).sum(1) for turn in TURNS),
     "stacked columns": lambda x, w: paddle.stack([((x + t) @ w)[:, 0] * 2 for t in TURNS]),
     "wide steps": lambda x, w: sum(
         (step @ w.reshape([4, -1])).square().sum()

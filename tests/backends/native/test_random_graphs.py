@@ -75,6 +75,7 @@ OPS = [
     "{x}.detach()",
     "{x}.clone()",
     "paddle.cumsum({x}, {a}) / 8",
+    "paddle.cumprod({x}.tanh(), {a})",
     "{x}.add_({y})",
     "{x}.scale_(0.5)",
     "{x}.__setitem__({n}, {y}.mean()) or {x}",

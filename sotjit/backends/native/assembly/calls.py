@@ -12,7 +12,7 @@ from sotjit.backends.native.target import Target
 from sotjit.graph.ir import leaves
 from sotjit.graph.sizes import Sym
 from sotjit.prims import primitives as prims
-from sotjit.prims.attributes import Attention, Conv, Pool
+from sotjit.prims.attributes import Attention, Conv, Ordering, Pool, Scan
 
 Item = TypeVar("Item")
 
@@ -61,6 +61,8 @@ def plan(call: Call, target: Target, frozen: bool) -> kernels.Step:
             options = {"kind": kind, "size": size, "window": kernels.Sweep(*window)}
             if call.prim is prims.POOL_GRAD and kind != "max":  # It wants only its input's shape.
                 layouts[0] = layouts[-1]
+        case Scan() | Ordering():
+            options = call.attrs._asdict()
     if call.prim in (prims.MATMUL, prims.CONV):
         options |= {"epilogue": call.epilogue, "frozen": frozen}
     kernel = getattr(kernels, call.prim.name)

@@ -1,4 +1,4 @@
-"""Matrix products, attention, convolution and pooling, in float32 and float64.
+"""Matrix products, attention, convolution and pooling in floats, and scans and sorting of numbers.
 
 Each op takes the layouts of its operands, which may be symbolic but not empty, and gives a `Step`.
 The step takes their addresses in the same order, then those of the epilogue's extras, and then that
@@ -14,6 +14,8 @@ from sotjit.backends.native.kernels.epilogue import Epilogue
 from sotjit.backends.native.kernels.kernel import Vectors
 from sotjit.backends.native.kernels.matmul import matmul
 from sotjit.backends.native.kernels.plan import Packing, Step
+from sotjit.backends.native.kernels.scans import scan
+from sotjit.backends.native.kernels.sorting import order
 from sotjit.backends.native.kernels.windows import Sweep
 
 __all__ = [
@@ -29,6 +31,8 @@ __all__ = [
     "conv_input_grad",
     "conv_weight_grad",
     "matmul",
+    "order",
     "pool",
     "pool_grad",
+    "scan",
 ]

@@ -298,6 +298,15 @@ class Function:
         yield
         self.do(f"br label %{label}.end\n{label}.end:")
 
+    @contextlib.contextmanager
+    def repeat(self, condition: Callable[[], Register]) -> Iterator[None]:
+        """A `while` loop. `condition` writes the code that runs before each turn."""
+        label = self.fresh("repeat")
+        self.do(f"br label %{label}\n{label}:")
+        with self.when(condition()):
+            yield
+            self.do(f"br label %{label}\n{label}.unreached:")
+
     def either(self, condition: Register) -> Iterator[bool]:
         """Write the loop's body twice: for the condition being true, and being false."""
         label = self.fresh("either")

@@ -27,7 +27,7 @@ class Call:
     """A compound primitive, or a check."""
 
     prim: Primitive
-    dtype: str
+    dtype: str  # What it computes in.
     attrs: object  # Of the type `prim.attrs`.
     inputs: list[Tensor]
     outputs: list[Tensor]
@@ -161,7 +161,8 @@ class Schedule:
             extra = self.extra_results.get((root, Position(number)))
             unused = Tensor(like.shape, layout.dense(allocate("arena", like), like.shape))
             outputs.append(self._tensor(extra) if extra else unused)
-        return Call(root.prim, root.dtype, root.attrs, [*map(self._tensor, root.args)], outputs)
+        inputs = [*map(self._tensor, root.args)]
+        return Call(root.prim, root.args[0].dtype, root.attrs, inputs, outputs)
 
     def _loop(self, roots: list[Expr]) -> Loop:
         builder = loops.Builder(fusion.domain(roots[0]), self.storage, roots)
