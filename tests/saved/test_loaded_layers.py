@@ -58,7 +58,9 @@ def test_the_outputs_have_paddles_flags(tmp_path, trains, grad_enabled):
     with paddle.set_grad_enabled(grad_enabled):
         expected, got = layer(x), sotjit.symbolic_translate(layer, full_graph=True)(x)
     assert type(got) is type(expected)
-    assert [(y.stop_gradient, y.is_leaf) for y in got] == [(y.stop_gradient, y.is_leaf) for y in expected]
+    assert [(y.stop_gradient, y.is_leaf) for y in got] == [
+        (y.stop_gradient, y.is_leaf) for y in expected
+    ]
     assert_close([y.numpy() for y in got], [y.numpy() for y in expected])
     assert sotjit.stats().native_ops > 15
 

@@ -61,7 +61,9 @@ def test_arrays_give_arrays_and_tensors_give_tensors(folder, expected):
         np.asfortranarray,
         lambda x: x[..., ::-1].copy()[..., ::-1],
         lambda x: np.frombuffer(x.tobytes(), "float32").reshape(x.shape),
-        lambda x: np.frombuffer(bytearray(b"1" + x.tobytes()), "float32", offset=1).reshape(x.shape),
+        lambda x: np.frombuffer(bytearray(b"1" + x.tobytes()), "float32", offset=1).reshape(
+            x.shape
+        ),
         lambda x: x.astype(">f4"),
         lambda x: paddle.to_tensor(x.transpose().copy()).transpose([3, 2, 1, 0]),
     ],

@@ -59,10 +59,10 @@ def test_handles_behave_as_paddles(folder, paddles):
         facts += [predictor.run(), *((y.shape(), y.type()) for y in outputs)]
         outputs[0].copy_to_cpu()[:] = 0
         arrays = [y.copy_to_cpu() for y in (image, *outputs)]
-        image.share_external_data(paddle.to_tensor(IMAGE[:1] + 1))
+        image.share_external_data(shared := paddle.to_tensor(IMAGE[:1] + 1))
         predictor.run()
         arrays += [y.copy_to_cpu() for y in outputs]
-        arrays += [y.numpy() for y in predictor.run([paddle.to_tensor(IMAGE * 2)])]
+        arrays += [y.numpy() for y in predictor.run([shared.tile([2, 1, 1, 1])])]
         return [*facts, outputs[1].shape(), predictor.try_shrink_memory()], arrays
 
     (facts, arrays), (expected_facts, expected) = story(create(folder)), story(paddles.clone())
@@ -155,8 +155,9 @@ def test_mistakes_are_named(folder):
     ours.get_input_handle("image").reshape([9, 3, 64, 64])
     with pytest.raises(ValueError, match=r"reshaped to \[9, 3, 64, 64\]"):
         ours.run()
+    config = paddle.inference.Config(str(folder / "inference.json"), "nowhere")
     with pytest.raises(FileNotFoundError, match="nowhere"):
-        paddle.inference.create_predictor(paddle.inference.Config("nowhere.json", "nothing"))
+        paddle.inference.create_predictor(config)
 
 
 def test_many_sizes_leave_no_more_memory_than_the_largest(folder):

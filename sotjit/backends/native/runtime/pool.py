@@ -22,7 +22,8 @@ _CPU = paddle.CPUPlace()
 _SMALLEST = 2**17  # Bytes. Below that, the C library recycles well, and sooner.
 _LINE = 64
 _MOST_IDLE = 2**28  # Bytes.
-_SPARE = 2**25  # When no idle block fits, those beyond this many bytes go back to the system.
+# When no idle block fits, those beyond the most bytes ever in use, or this many, are given back.
+_SPARE = 2**25
 
 
 class _Pool:
@@ -31,12 +32,21 @@ class _Pool:
     def __init__(self) -> None:
         self.is_open = True
         self.idle: dict[int, list[np.ndarray]] = {}  # By size, with the latest new size last.
+        self.in_use: dict[int, int] = {}  # The size of each block, by its id.
+        self.peak = 0
 
     def take(self, size: int) -> np.ndarray:
+        block = self._find(size)
+        self.in_use[id(block)] = size
+        return block
+
+    def _find(self, size: int) -> np.ndarray:
         try:
             return self.idle[size].pop()
         except LookupError:
-            room = _SPARE
+            if self.peak < _SPARE:
+                self.peak = max(self.peak, size + sum(self.in_use.copy().values()))
+            room = min(self.peak, _SPARE)
             for each, blocks in reversed(self.idle.copy().items()):
                 del blocks[room // each :]
                 room -= each * len(blocks)
@@ -44,7 +54,7 @@ class _Pool:
             return np.empty(size + _LINE, "uint8")
 
     def give(self, block: np.ndarray) -> None:
-        size = len(block) - _LINE
+        size = self.in_use.pop(id(block))
         idle = sum(each * len(blocks) for each, blocks in self.idle.copy().items())
         if self.is_open and size + idle <= _MOST_IDLE:
             self.idle.setdefault(size, []).append(block)
