@@ -9,17 +9,23 @@ import paddle
 Array: TypeAlias = tuple[Any, ...]
 
 
+def _number(position: Any) -> int:
+    """From a tensor or a list with one."""
+    item = position[0] if isinstance(position, list) else position
+    return item.item() if isinstance(item, paddle.Tensor) else item
+
+
 def create_array() -> Array:
     return ()
 
 
 def array_write(array: Array, x: Any, position: Any) -> Array:
-    at = int(position)
+    at = _number(position)
     return (*array[:at], *(None,) * (at - len(array)), x, *array[at + 1 :])
 
 
 def array_read(array: Array, position: Any) -> Any:
-    return array[int(position)]
+    return array[_number(position)]
 
 
 def array_length(array: Array) -> Any:
@@ -32,11 +38,11 @@ def array_without(array: Array, position: int) -> Array:
 
 
 def slice_array(array: Array, starts: Any, ends: Any) -> Array:
-    return array[int(starts[0]) : int(ends[0])]
+    return array[_number(starts) : _number(ends)]
 
 
 def slice_array_dense(array: Array, starts: Any) -> Any:
-    return array[int(starts[0])]
+    return array[_number(starts)]
 
 
 def array_to_tensor(array: Array, axis: int, stacks: bool) -> Any:

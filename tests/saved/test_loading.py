@@ -150,7 +150,7 @@ def test_a_second_process_translates_nothing_and_sees_new_weights(copy, tmp_path
     script = (
         "import sys, numpy, sotjit; from sotjit.backends.native.llvm import objects;"
         "y = sotjit.load(sys.argv[1])(numpy.ones([3, 3, 8, 2], 'float32'))[1];"
-        "print(sotjit.stats().translations, objects.compile_count(), sotjit.stats().graphs, *y.flat)"
+        "n = sotjit.stats(); print(n.translations, objects.compile_count(), n.graphs, *y.flat)"
     )
     sotjit.load(copy)(IMAGE)
     other = small(tmp_path_factory.mktemp("other"), seed=1)
