@@ -52,7 +52,7 @@ class Machine:
 
     def _execute(self, step, arrays, symbols):
         places = [Access(None, array.ctypes.data, ()) for array in arrays]
-        described = Described(StepKind.PLAN, step.descriptor, places, step.scratch)
+        described = Described("kernel", StepKind.PLAN, step.descriptor, places, step.scratch)
         interface = Interface([], symbols=list(symbols.values()))
         load(write_out([described], interface, [], (), self.target))(*symbols)
 

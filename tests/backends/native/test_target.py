@@ -32,7 +32,7 @@ def test_the_instruction_set_follows_the_features(triple, features, expected):
 def product_for(target):
     square = kernels.Strided.dense((64, 64))
     step = kernels.matmul(kernels.Vectors("float32", target), square, square, square)
-    return write_out([Described(StepKind.PLAN, step.descriptor, [])], Interface([]), [], (), target)
+    return write_out([Described("kernel", StepKind.PLAN, step.descriptor, [])], Interface([]), [], (), target)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from sotjit.backends.native import kernels
 from sotjit.backends.native.assembly import calls
+from sotjit.backends.native.assembly.labels import label
 from sotjit.backends.native.assembly.memory import ARENA, Memory
 from sotjit.backends.native.executable.data import Executable, Module, Signature
 from sotjit.backends.native.executable.descriptors import Address, Code, Table, Word, counted
@@ -55,6 +56,7 @@ class StepKind(enum.IntEnum):
 class Described(NamedTuple):
     """A step as the runner sees it."""
 
+    label: str
     kind: StepKind
     descriptor: Address
     operands: Sequence[Access]
@@ -72,10 +74,10 @@ class _Describer:
 
     def describe(self, step: Chain | Call) -> Described:
         if isinstance(step, Chain):
-            return Described(StepKind.CHAIN, Table(step.describe()), step.operands)
+            return Described(label(step), StepKind.CHAIN, Table(step.describe()), step.operands)
         operands = calls.operands(step)
         if step.prim is CHECK:
-            return Described(StepKind.CHECK, None, operands)
+            return Described(label(step), StepKind.CHECK, None, operands)
         weight = calls.frozen_weight(step, self.frozen)
         key = calls.geometry(step), weight is not None
         if key not in self._plans:
@@ -83,14 +85,14 @@ class _Describer:
         descriptor, scratch, packing = self._plans[key]
         if weight and packing:
             operands.append(Access(self._pack(weight, packing, step.dtype), 0, ()))
-        return Described(StepKind.PLAN, descriptor, operands, scratch)
+        return Described(label(step), StepKind.PLAN, descriptor, operands, scratch)
 
     def _pack(self, weight: Access, packing: kernels.Packing, dtype: str) -> Buffer:
         key = weight, packing.form
         if key not in self._packed:
             buffer = self._packed[key] = Buffer("packed", packing.size, dtype)
             operands, (descriptor, scratch, _) = [weight, Access(buffer, 0, ())], packing.step
-            self.packings[buffer] = Described(StepKind.PLAN, descriptor, operands, scratch)
+            self.packings[buffer] = Described("packing", StepKind.PLAN, descriptor, operands, scratch)
         return self._packed[key]
 
 
@@ -155,6 +157,7 @@ def write_out(
         image.to_bytes(),
         formulas.to_bytes(),
         image.relocations(),
+        tuple(step.label for step in steps),
     )
 
 

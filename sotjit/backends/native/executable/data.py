@@ -53,6 +53,7 @@ class Executable:
     words: bytes
     formulas: bytes
     relocations: Relocations
+    labels: tuple[str, ...]  # What each step does, in words.
     packer: Executable | None = None
 
     def to_bytes(self) -> bytes:

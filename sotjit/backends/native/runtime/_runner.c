@@ -10,12 +10,14 @@
 #define WORD_COUNT(bytes) ((size_t)PyBytes_GET_SIZE(bytes) / sizeof(int64_t))
 
 static PyObject *output_maker;
+static PyObject *profiler; /* Unless NULL, it gets the labels and times of each call's steps. */
 
 typedef struct {
     PyObject_HEAD
     vectorcallfunc call;
     PyObject *words, *formulas, *numbers, *addresses, *constants; /* bytes */
     PyObject *dtypes;  /* Of the outputs. */
+    PyObject *labels;  /* Of the steps. */
     PyObject *exactly; /* Gives the formulas' values, as bytes, where `evaluate` overflows. */
     PyObject *claim;   /* It dies with the program. */
     Py_ssize_t inputs, sizes;
@@ -157,14 +159,23 @@ static PyObject *run(const Runner *self, const Header *header, PyObject *makers,
         return PyErr_NoMemory();
     }
     int status;
+    double seconds[profiler ? header->steps->count + 1 : 1];
+    PyObject *listener = Py_XNewRef(profiler);
     Py_BEGIN_ALLOW_THREADS
-    status = run_steps(header, bases);
+    status = run_steps(header, bases, listener ? seconds : NULL);
     Py_END_ALLOW_THREADS
     return_arena(bases[ARENA]);
     if (status < 0) {
         Py_CLEAR(outputs);
         PyErr_SetString(PyExc_ValueError, "an index is out of range, or an integer divisor is 0");
+    } else if (listener) {
+        Py_ssize_t bytes = header->steps->count * sizeof(double);
+        PyObject *heard = PyObject_CallFunction(listener, "Oy#", self->labels, seconds, bytes);
+        if (heard == NULL)
+            Py_CLEAR(outputs);
+        Py_XDECREF(heard);
     }
+    Py_XDECREF(listener);
     return outputs;
 }
 
@@ -203,10 +214,11 @@ static PyObject *runner_call(PyObject *object, PyObject *const *args, size_t fla
 
 static PyObject *runner_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
-    PyObject *words, *formulas, *numbers, *addresses, *constants, *dtypes, *exactly, *claim;
+    PyObject *words, *formulas, *numbers, *addresses, *constants, *dtypes, *labels;
+    PyObject *exactly, *claim;
     Py_ssize_t inputs, sizes;
-    if (!PyArg_ParseTuple(args, "SSSSSO!OOnn", &words, &formulas, &numbers, &addresses, &constants,
-                          &PyTuple_Type, &dtypes, &exactly, &claim, &inputs, &sizes))
+    if (!PyArg_ParseTuple(args, "SSSSSO!OOOnn", &words, &formulas, &numbers, &addresses, &constants,
+                          &PyTuple_Type, &dtypes, &labels, &exactly, &claim, &inputs, &sizes))
         return NULL;
     Runner *self = (Runner *)type->tp_alloc(type, 0);
     if (self != NULL) {
@@ -217,6 +229,7 @@ static PyObject *runner_new(PyTypeObject *type, PyObject *args, PyObject *keywor
         self->addresses = Py_NewRef(addresses);
         self->constants = Py_NewRef(constants);
         self->dtypes = Py_NewRef(dtypes);
+        self->labels = Py_NewRef(labels);
         self->exactly = Py_NewRef(exactly);
         self->claim = Py_NewRef(claim);
         self->inputs = inputs;
@@ -234,6 +247,7 @@ static void runner_dealloc(PyObject *object)
     Py_DECREF(self->addresses);
     Py_DECREF(self->constants);
     Py_DECREF(self->dtypes);
+    Py_DECREF(self->labels);
     Py_DECREF(self->exactly);
     Py_DECREF(self->claim);
     Py_XDECREF(self->binding);
@@ -272,6 +286,12 @@ static PyObject *set_pool(PyObject *module, PyObject *address)
     Py_RETURN_NONE;
 }
 
+static PyObject *set_profiler(PyObject *module, PyObject *function)
+{
+    Py_XSETREF(profiler, function == Py_None ? NULL : Py_NewRef(function));
+    Py_RETURN_NONE;
+}
+
 static PyObject *free_idle_arenas(PyObject *module, PyObject *unused)
 {
     free_arenas();
@@ -281,6 +301,7 @@ static PyObject *free_idle_arenas(PyObject *module, PyObject *unused)
 static PyMethodDef methods[] = {
     {"configure", configure, METH_VARARGS, NULL},
     {"set_pool", set_pool, METH_O, NULL},
+    {"set_profiler", set_profiler, METH_O, NULL},
     {"free_arenas", free_idle_arenas, METH_NOARGS, NULL},
     {NULL},
 };

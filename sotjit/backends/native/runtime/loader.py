@@ -50,6 +50,7 @@ def load(executable: Executable) -> Callable[..., Any]:
         relocations.addresses,
         executable.constants,
         signature.output_dtypes,
+        executable.labels,
         functools.partial(_exact_values, executable.formulas, relocations.numbers, words[0]),
         pool.Claim(),
         signature.tensors + len(signature.scalars),

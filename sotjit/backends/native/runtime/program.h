@@ -71,8 +71,8 @@ void fill_table(const Fill *fill);
 
 /* steps.c */
 
-/* Fails, with -1, if a check finds bad data. */
-int run_steps(const Header *header, char *const *bases);
+/* Fails, with -1, if a check finds bad data. `seconds` gets each step's time, unless it is NULL. */
+int run_steps(const Header *header, char *const *bases, double *seconds);
 
 /* threads.c */
 

@@ -3,6 +3,7 @@
 #include "program.h"
 
 #include <string.h>
+#include <time.h>
 
 enum { CHAIN, PLAN, CHECK }; /* The kinds of step. */
 
@@ -166,9 +167,17 @@ static void run_plan(const Plan *plan, char **operands, char *scratch)
         run_plan(plan->fallback, operands, scratch);
 }
 
-int run_steps(const Header *header, char *const *bases)
+static double now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + 1e-9 * time.tv_nsec;
+}
+
+int run_steps(const Header *header, char *const *bases, double *seconds)
 {
     for (int64_t n = 0; n < header->steps->count; n++) {
+        double start = seconds ? now() : 0;
         const Step *step = header->steps->items[n];
         char *operands[step->count];
         for (int64_t k = 0; k < step->count; k++) {
@@ -181,6 +190,8 @@ int run_steps(const Header *header, char *const *bases)
             run_plan(step->descriptor, operands, bases[ARENA] + header->arena_bytes);
         else if (*operands[0])
             return -1;
+        if (seconds)
+            seconds[n] = now() - start;
     }
     return 0;
 }

@@ -1,0 +1,26 @@
+"""Times the steps of all native programs that run."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from array import array
+from collections.abc import Iterator, Sequence
+
+from sotjit.backends.native.runtime import _runner
+
+
+@contextlib.contextmanager
+def profile() -> Iterator[dict[str, list[float]]]:
+    """The seconds of each run of a step, by the step's label."""
+    times = collections.defaultdict[str, list[float]](list)
+
+    def hear(labels: Sequence[str], seconds: bytes) -> None:
+        for label, each in zip(labels, array("d", seconds)):
+            times[label].append(each)
+
+    _runner.set_profiler(hear)
+    try:
+        yield times
+    finally:
+        _runner.set_profiler(None)
