@@ -22,6 +22,8 @@ from sotjit.backends.native.llvm import cache
 from sotjit.backends.native.target import Target
 from sotjit.report.findings import count
 from sotjit.report.recording import record
+from sotjit.saved import bench
+from sotjit.saved.program import Unsupported
 
 _VECTOR_FEATURES = ("sse4", "avx", "fma", "f16c", "neon", "sve", "fullfp16", "bf16")
 
@@ -37,6 +39,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _info()
     if options.command == "cache":
         return _cache(options.action == "clear")
+    if options.command == "bench":
+        return _bench(options)
     argv = options.script[1:] if options.script[:1] == ["--"] else options.script
     if not argv:
         parser.error("run needs a script")
@@ -59,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser(
         "run",
-        help="run a script with paddle.jit.to_static on sotjit",
+        help="run a script with its to_static functions and its predictors on sotjit",
         usage="sotjit run [options] script.py [args ...]",
     )
     run.add_argument("--explain", action="store_true", help="print the report at exit")
@@ -67,10 +71,41 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--freeze", action="store_true", help="promise that weights do not change")
     run.add_argument("--fast-math", action="store_true", help="allow errors relative to a tile")
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+    timing = commands.add_parser("bench", help="compare a saved model with Paddle's own predictor")
+    timing.add_argument("model", help="its folder, its prefix, or its .json or .pdmodel file")
+    timing.add_argument(
+        "--shape",
+        metavar="[NAME=]1,3,640,640",
+        type=_shape,
+        action="append",
+        default=[],
+        help="once for each input that has open sizes besides its batch",
+    )
+    timing.add_argument("--fast-math", action="store_true", help="as for run")
     commands.add_parser("info", help="show versions, CPU features and the usable backends")
-    kernels = commands.add_parser("cache", help="show the disk cache of kernels, or clear it")
+    kernels = commands.add_parser("cache", help="show the disk cache, or clear it")
     kernels.add_argument("action", nargs="?", choices=["clear"])
     return parser
+
+
+def _shape(text: str) -> tuple[str | None, tuple[int, ...]]:
+    name, is_named, sizes = text.rpartition("=")
+    if not all(size.strip().isdecimal() for size in sizes.split(",")):
+        raise argparse.ArgumentTypeError(f"{sizes!r} is not a list of sizes, such as 1,3,640,640")
+    return name if is_named else None, tuple(map(int, sizes.split(",")))
+
+
+def _bench(options: argparse.Namespace) -> int:
+    settings = config.Options(
+        freeze=True, fast_math=options.fast_math, threads=config.num_threads()
+    )
+    try:
+        text, agrees = bench.compare(options.model, options.shape, settings)
+    except (OSError, ValueError, Unsupported) as error:
+        print(f"sotjit: {error}", file=sys.stderr)
+        return 2
+    print(text)
+    return int(not agrees)
 
 
 def _run(source: bytes, argv: list[str]) -> int:
@@ -149,11 +184,11 @@ def _cache(clear: bool) -> int:
     entries = cache.entries()
     if not clear:
         size = f"{cache.size() / 2**20:.1f} MiB of at most {cache.LIMIT_BYTES >> 20} MiB"
-        print(f"{cache.folder()}: {count(entries, 'kernel')}, {size}")
+        print(f"{cache.folder()}: {count(entries, 'file')}, {size}")
         return 0
     cache.clear()
     left = cache.entries()
-    print(f"{cache.folder()}: removed {count(entries - left, 'kernel')}")
+    print(f"{cache.folder()}: removed {count(entries - left, 'file')}")
     if left:
-        print(f"sotjit: could not remove {count(left, 'kernel')}", file=sys.stderr)
+        print(f"sotjit: could not remove {count(left, 'file')}", file=sys.stderr)
     return int(left > 0)

@@ -63,6 +63,7 @@ def test_run_reports_at_exit_and_passes_the_status_on(tmp_path):
         (["run", "absent.py"], "can't open file 'absent.py'"),
         (["run", "--html", "absent/out.html", __file__], "there is no folder"),
         (["cache", "claer"], "clear"),
+        (["bench", "model", "--shape", "1x3"], "not a list of sizes"),
         ([], "required"),
     ],
 )
@@ -87,5 +88,5 @@ def test_cache_shows_and_clears_only_kernels(tmp_path, monkeypatch, capsys):
     for arguments in (["cache"], ["cache", "clear"], ["cache"]):
         assert cli.main(arguments) == 0
     before, _, after = capsys.readouterr().out.splitlines()
-    assert str(tmp_path) in before and ": 0 kernels" not in before and ": 0 kernels" in after
+    assert str(tmp_path) in before and ": 0 files" not in before and ": 0 files" in after
     assert (tmp_path / "notes.txt").exists()

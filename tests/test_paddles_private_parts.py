@@ -1,7 +1,6 @@
 """What sotjit takes for granted of Paddle, its other builds, and the process around it."""
 
 import ast
-import ctypes
 import functools
 import importlib
 import os
@@ -13,9 +12,9 @@ from pathlib import Path
 import paddle
 import pytest
 from paddle.base import core
+from saved.exporting import small
 
 import sotjit
-from sotjit.backends.native.runtime import threads
 
 SOURCES = [ast.parse(path.read_text()) for path in Path(sotjit.__file__).parent.rglob("*.py")]
 
@@ -46,14 +45,16 @@ def test_each_name_that_is_reached_from_paddle_exists():
     assert count > 200
 
 
-def test_each_private_attribute_is_ours_or_that_of_one_of_paddles_objects():
+def test_each_private_attribute_is_ours_or_that_of_one_of_paddles_objects(tmp_path):
     nodes = [node for tree in SOURCES for node in ast.walk(tree)]
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     ours |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
     ours |= {"_asdict", "_replace", "_fields", "_make", "_getframe"}
     x = paddle.to_tensor([1.0], stop_gradient=False)
-    modules = "base.framework", "jit.api", "_C_ops", "_legacy_C_ops", "profiler.utils"
+    modules = "base.framework", "jit.api", "jit.pir_translated_layer", "profiler.utils"
+    modules += "_C_ops", "_legacy_C_ops"
+    loaded = paddle.jit.load(str(small(tmp_path) / "inference"))
     owners = [
         x,
         x.get_tensor(),
@@ -61,6 +62,8 @@ def test_each_private_attribute_is_ours_or_that_of_one_of_paddles_objects():
         core,
         core._get_amp_attrs(),
         core.FetchList,
+        loaded,
+        loaded._get_program_holder(),
         paddle,
     ]
     owners += [paddle.jit.to_static(lambda: 0), paddle.nn.Layer(), paddle.base.framework.global_var]
@@ -85,16 +88,6 @@ assert any("amp_level" in guard for guard in report.guards) and not report.break
 
 def test_the_branches_of_a_build_for_cuda_are_captured():
     assert "SotjitWarning" not in run(AS_ON_CUDA).stderr
-
-
-def test_kernels_use_the_openmp_that_paddles_libraries_bind_to():
-    log = run("import paddle", LD_DEBUG="bindings", LD_BIND_NOW="1").stderr
-    pattern = r"binding file \S+/paddle/\S+ .* to (\S+) .* symbol `GOMP_parallel'"
-    (library,) = set(re.findall(pattern, log))
-    assert (
-        threads._find_pool()
-        == ctypes.cast(ctypes.CDLL(library).GOMP_parallel, ctypes.c_void_p).value
-    )
 
 
 @pytest.mark.skipif(sys.version_info < (3, 12), reason="sys.monitoring is new in 3.12")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Container, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -61,6 +62,11 @@ class Computation:
     @property
     def weights(self) -> list[Expr]:
         return [value for var, value in self.inputs.items() if var in self.parameters]
+
+    def uses(self) -> collections.Counter[Expr]:
+        """How often each value is an argument or a result."""
+        arguments = (arg for value in p.reachable(self.results) for arg in value.args)
+        return collections.Counter([*arguments, *self.results])
 
     def rewritten(
         self, rule: Rule, known: Container[Expr] = (), edges: Edges = p.arguments

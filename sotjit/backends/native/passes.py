@@ -14,7 +14,9 @@ from sotjit.prims.computation import Computation
 from sotjit.prims.passes.attention import fuse_attention
 from sotjit.prims.passes.batching import batch_steps
 from sotjit.prims.passes.differentiation import add_gradients
-from sotjit.prims.passes.freezing import fold_scales, hoist_constants
+from sotjit.prims.passes.enlarging import enlarge_in_one_pass
+from sotjit.prims.passes.folding import fold_into_convolutions
+from sotjit.prims.passes.freezing import hoist_constants
 from sotjit.prims.passes.simplify import simplify
 
 Pass: TypeAlias = Callable[[Computation], Computation]
@@ -26,7 +28,8 @@ PASSES: tuple[Pass, ...] = (
     simplify,  # This drops the markers, so what follows does not change any gradient rule.
     batch_steps,
     store_in_half,
-    fold_scales,
+    fold_into_convolutions,
+    enlarge_in_one_pass,
     hoist_constants,
 )
 

@@ -14,7 +14,7 @@ from sotjit.prims.computation import Computation
 from sotjit.prims.primitives import Kind
 
 
-def _constants(computation: Computation) -> dict[Expr, bool]:
+def constants_of(computation: Computation) -> dict[Expr, bool]:
     """The values that are the same in each call, each with whether it depends on a parameter."""
     constants = dict.fromkeys(computation.weights, True)
     for value in p.reachable(computation.results):
@@ -24,31 +24,11 @@ def _constants(computation: Computation) -> dict[Expr, bool]:
     return constants
 
 
-def fold_scales(computation: Computation) -> Computation:
-    """A convolution times a factor for each channel, as in batch norm, scales the weight."""
-    if not computation.frozen:
-        return computation
-    constants = _constants(computation)
-
-    def rule(value: Expr, args: Sequence[Expr]) -> Expr | None:
-        if [value.prim, *(arg.prim for arg in args)] != [prims.MUL, prims.CONV, prims.EXPAND]:
-            return None
-        (x, weight), factor = args[0].args, args[1].args[0]
-        if not (
-            weight in constants and factor in constants and factor.count == factor.shape[1] > 1
-        ):
-            return None
-        by_channel = p.reshape(factor, (factor.count,) + (1,) * (weight.rank - 1))
-        return args[0].with_args((x, weight * by_channel))
-
-    return computation.rewritten(rule, known=constants)
-
-
 def hoist_constants(computation: Computation) -> Computation:
     """Each value that follows from the parameters alone becomes a `derived` input."""
     if not computation.frozen:
         return computation
-    constants = _constants(computation)
+    constants = constants_of(computation)
     derived: dict[Expr, Expr] = {}
 
     def rule(value: Expr, args: Sequence[Expr]) -> Expr | None:

@@ -12,7 +12,12 @@ from sotjit.backends.native import kernels
 from sotjit.backends.native.llvm import objects
 from sotjit.backends.native.llvm.irbuilder import FLOATS, Function
 
-RANDOM = np.random.default_rng(0)
+RANDOM = np.random.RandomState()
+
+
+@pytest.fixture(autouse=True)
+def same_numbers_in_any_order_of_tests():
+    RANDOM.seed(0)
 
 
 @pytest.fixture(params=MACHINES)
@@ -167,6 +172,9 @@ CONVOLUTIONS = {
     "multiplier": ((2, 4, 9, 9), (8, 1, 3, 3), 1, 1, 1, 4),
     "depthwise": ((3, 75, 13, 11), (75, 1, 3, 3), 1, 1, 1, 75),
     "strided depthwise": ((1, 70, 14, 9), (70, 1, 5, 3), 2, 2, 2, 70),
+    "wide depthwise": ((2, 19, 4, 37), (19, 1, 5, 5), 1, 2, 1, 19),
+    "depthwise line": ((2, 16, 45), (16, 1, 4), 3, 5, 1, 16),
+    "long depthwise": ((1, 17, 3, 40), (17, 1, 2, 19), 1, 1, 1, 17),
     "few depthwise": ((2, 3, 8, 9), (3, 1, 5, 5), 1, 2, 1, 3),
     "uneven strides": ((2, 5, 2, 13), (4, 5, 2, 7), 3, 4, 1, 1),
     "strided": ((2, 64, 7, 8), (72, 64, 3, 3), 2, 1, 1, 1),
@@ -175,6 +183,7 @@ CONVOLUTIONS = {
     "volume": ((2, 4, 5, 6, 7), (6, 4, 3, 2, 3), 1, 1, 1, 1),
     "large image": ((2, 32, 29, 34), (48, 32, 3, 3), 1, 1, 1, 1),
     "unpadded": ((3, 48, 14, 13), (32, 48, 3, 3), 1, 0, 1, 1),
+    "between panels": ((2, 9, 3, 5), (104, 9, 1, 1), 1, 0, 1, 1),
     "many channels": ((2, 144, 7, 7), (112, 144, 3, 3), 1, 1, 1, 1),
     "tiny image": ((9, 80, 2, 2), (96, 80, 3, 3), 1, 1, 1, 1),
 }

@@ -1,7 +1,10 @@
 """Code is compiled for the target that is passed in, and threads are used as it allows."""
 
+import concurrent.futures
 import dataclasses
+import itertools
 import multiprocessing
+import re
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -10,7 +13,9 @@ from backends.native.kernel_harness import Machine
 
 from sotjit.backends.native import kernels
 from sotjit.backends.native.assembly.program import Described, Interface, StepKind, write_out
+from sotjit.backends.native.kernels.microkernels import multiply_tiles
 from sotjit.backends.native.kernels.tasks import team_for
+from sotjit.backends.native.llvm import objects
 from sotjit.backends.native.runtime.loader import load
 from sotjit.backends.native.target import Target
 
@@ -32,7 +37,9 @@ def test_the_instruction_set_follows_the_features(triple, features, expected):
 def product_for(target):
     square = kernels.Strided.dense((64, 64))
     step = kernels.matmul(kernels.Vectors("float32", target), square, square, square)
-    return write_out([Described("kernel", StepKind.PLAN, step.descriptor, [])], Interface([]), [], (), target)
+    return write_out(
+        [Described("kernel", StepKind.PLAN, step.descriptor, [])], Interface([]), [], (), target
+    )
 
 
 @pytest.mark.parametrize(
@@ -82,3 +89,23 @@ def test_a_forked_child_does_not_wait_for_the_pool():
 
 def test_only_large_work_gets_threads():
     assert [team_for(cycles, Target.host(4)) for cycles in (10**3, 10**9)] == [1, 4]
+
+
+def test_threads_that_call_at_once_share_the_helpers():
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(multiply, [1, 2, 9, 30] * 10, itertools.cycle([2, 3, 4])))
+
+
+@pytest.mark.parametrize(
+    ("cpu", "features"), [("znver3", "+avx2,+fma"), ("icelake-server", "+avx512f")]
+)
+def test_a_products_inner_loop_keeps_its_sums_in_registers(cpu, features, monkeypatch):
+    """Whether LLVM spills them depends on small things, and halves the speed."""
+    monkeypatch.setattr(
+        llvm.TargetMachine, "emit_object", lambda *x: x[0].emit_assembly(x[1]).encode()
+    )
+    target = Target.of("x86_64-linux-gnu", cpu, features)
+    code = multiply_tiles(kernels.Vectors("float32", target), 1).words[0]
+    text = objects._object_code(code.write(*code.arguments), target).decode()
+    loops = [block.split("\tj")[0] for block in text.split("\n.LBB") if block.count("vfmadd") > 3]
+    assert loops and not any(re.search(r"mm.*%rsp\)|\(%rsp\).*mm", loop) for loop in loops)

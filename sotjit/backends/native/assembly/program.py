@@ -82,17 +82,20 @@ class _Describer:
         key = calls.geometry(step), weight is not None
         if key not in self._plans:
             self._plans[key] = calls.plan(step, self.target, weight is not None)
-        descriptor, scratch, packing = self._plans[key]
+        descriptor, scratch, packing, reads_weight = self._plans[key]
         if weight and packing:
             operands.append(Access(self._pack(weight, packing, step.dtype), 0, ()))
+            operands[1] = weight if reads_weight else Access(None, 0, ())
         return Described(label(step), StepKind.PLAN, descriptor, operands, scratch)
 
     def _pack(self, weight: Access, packing: kernels.Packing, dtype: str) -> Buffer:
         key = weight, packing.form
         if key not in self._packed:
             buffer = self._packed[key] = Buffer("packed", packing.size, dtype)
-            operands, (descriptor, scratch, _) = [weight, Access(buffer, 0, ())], packing.step
-            self.packings[buffer] = Described("packing", StepKind.PLAN, descriptor, operands, scratch)
+            operands, (descriptor, scratch, *_) = [weight, Access(buffer, 0, ())], packing.step
+            self.packings[buffer] = Described(
+                "packing", StepKind.PLAN, descriptor, operands, scratch
+            )
         return self._packed[key]
 
 
@@ -144,6 +147,7 @@ def write_out(
     image = Image(header, formulas)
     signature = Signature(
         len(inputs),
+        frozenset(k for k, x in enumerate(interface.inputs) if x not in buffers),
         tuple(map(repr, interface.symbols)),
         tuple(repr(buffer.contents) for buffer in scalars),
         tuple(map(repr, formulas.arguments)),

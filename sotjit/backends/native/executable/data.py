@@ -24,6 +24,7 @@ class Signature(NamedTuple):
     """
 
     tensors: int
+    unused: frozenset[int]  # Anything may stand for these tensors.
     symbols: tuple[str, ...]
     scalars: tuple[str, ...]
     sizes: tuple[str, ...]

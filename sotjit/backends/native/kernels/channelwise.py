@@ -1,27 +1,20 @@
-"""Windows that treat each channel alone: depthwise convolution and pooling, with gradients."""
+"""Windows that treat each channel alone: pooling, its gradient and a depthwise convolution's."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
-from sotjit.backends.native.executable.descriptors import Filled, Filler
 from sotjit.backends.native.executable.planning import (
     ceil_div,
-    largest,
     less,
-    round_up,
     select,
-    smallest,
 )
-from sotjit.backends.native.kernels.arrays import Array, GridAxis, Strided, grid, line
-from sotjit.backends.native.kernels.epilogue import Epilogue, finisher
+from sotjit.backends.native.kernels.arrays import Array, Strided, line
 from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
 from sotjit.backends.native.kernels.plan import Plan, Step
 from sotjit.backends.native.kernels.tasks import Blocks, block_of, share
@@ -30,54 +23,15 @@ from sotjit.backends.native.kernels.windows import (
     channels_last,
     has_adjacent_channels,
     pixels,
+    tap_major,
+    tap_records,
     with_adjacent_channels,
 )
-from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register, Variable
+from sotjit.backends.native.llvm.irbuilder import Pointer, Register, Variable
 from sotjit.graph.sizes import Size
 from sotjit.prims.attributes import PoolKind
 
 _GROUP = 4  # Vectors of channels that go through the taps together.
-_RUN = 3  # Pixels of a convolution that share each load of the weights.
-_CHUNK_ELEMENTS = 4096  # An epilogue finds this many results still in the first-level cache.
-
-
-class _Slide(NamedTuple):
-    """A window's way along one axis, as `runtime/tables.c` reads and explains it."""
-
-    kinds: Size
-    head: Size
-    tail: Size
-    taps: Size
-    stride: Size
-    before: Size
-    dilation: int
-    extent: Size
-    step: Size
-
-
-def _records(
-    image: Strided, out: Strided, size: tuple[Size, ...], window: Sweep
-) -> tuple[Filled, Filled]:
-    """For each output pixel, which record it has; then the records. Most pixels share one.
-
-    A record counts the taps inside the image. Each tap's offsets in the image and in the weights
-    follow, for those inside first.
-    """
-    slides = []
-    for count, extent, step, taps, stride, before, dilation in zip(
-        out.shape[2:], *image.axes(2), size, *window
-    ):
-        head = smallest(count - 1, ceil_div(before, stride))
-        inside = ceil_div(extent + before - (taps - 1) * dilation, stride)
-        tail = largest(head + 1, smallest(count, inside))
-        kinds = head + 1 + count - tail
-        slides.append(_Slide(kinds, head, tail, taps, stride, before, dilation, extent, step))
-    records = Strided.dense([*(slide.kinds for slide in slides), 1 + 2 * math.prod(size)])
-    axes = [GridAxis(out.shape[0], 0, out.shape[0], out.shape[0])]
-    for count, stride, slide in zip(out.shape[2:], records.strides, slides):
-        axes.append(GridAxis(count, stride, slide.head, slide.tail))
-    parameters = out.shape[1], len(slides), *itertools.chain(*slides)
-    return grid(0, axes), Filled(Filler.WINDOWS, records.size, parameters)
 
 
 @dataclass
@@ -88,7 +42,6 @@ class _Site:
     record: Pointer
     corner: Register
     pixel: Register
-    run: list[tuple[Register, Register]]  # For each such pixel: its window's shift and its place.
     channel: Register
     count: int
     mask: Register | None
@@ -118,20 +71,6 @@ class _Site:
 
 
 # Each rule gets the image, the output (or their gradients) and one more array.
-def _convolve(site: _Site, x: Pointer, out: Pointer, w: Pointer) -> None:
-    sums = [site.variables(0) for _ in site.run]
-    for place, tap in site.taps():
-        weights = site.load(w + tap)
-        for totals, (shift, _) in zip(sums, site.run):
-            for total, value, weight in zip(totals, site.load(x + shift + place), weights):
-                total.set(value.fma(weight, total))
-    for _, tap in site.taps(inside=False):  # Padding times an infinite weight is NaN.
-        for total, weight in zip(itertools.chain(*sums), itertools.cycle(site.load(w + tap))):
-            total.set(weight.fma(0, total))
-    for totals, (_, pixel) in zip(sums, site.run):
-        site.store(out + pixel, totals)
-
-
 def _input_grad(site: _Site, dx: Pointer, dout: Pointer, w: Pointer) -> None:
     slopes = site.load(dout + site.pixel)
     for place, tap in site.taps():
@@ -199,32 +138,12 @@ def slide(f: Kernel, rule: _Rule) -> None:
     other, places = other + task * f["other_stride"], f.table("pixels")
     grouped = stop - (stop - start) % (_GROUP * f.lanes)
     kinds, corners = f.table("kinds"), f.table("corners")
-
-    def visit(i: Register, length: int) -> None:
-        run = [(corners[i + j] - corners[i], places[i + j]) for j in range(length)]
-        site = functools.partial(
-            _Site, f, f.table("records") + kinds[i], corners[i], places[i], run
-        )
+    for i in f.range(first, last):
+        site = functools.partial(_Site, f, f.table("records") + kinds[i], corners[i], places[i])
         for channel in f.range(start, grouped, _GROUP * f.lanes):
             rule(site(channel, _GROUP, None), image, out, other)
         for channel, mask in f.vectors(grouped, stop):
             rule(site(channel, 1, mask), image, out, other)
-
-    for chunk in f.range(first, last, f["chunk"]):
-        end = (chunk + f["chunk"]).at_most(last)
-        advance = f.variable(INT, 1)
-        for i in f.range(chunk, end, advance):
-            if rule is not _convolve:
-                visit(i, 1)
-                continue
-            alike = i + _RUN <= end
-            for j in range(1, _RUN):
-                alike &= kinds[(i + j).at_most(end - 1)].equals(kinds[i])
-            for whole in f.either(alike):
-                visit(i, _RUN if whole else 1)
-            advance.set(alike.select(_RUN, 1))
-        with f.when(f["finish"].differs(0)):
-            f.invoke(f["finish"], out, operands + 3, places + chunk, end - chunk, 0, start, stop)
 
 
 def _add_slide(
@@ -234,12 +153,11 @@ def _add_slide(
     size: tuple[Size, ...],
     window: Sweep,
     block: Callable[[Size], tuple[Size, Size]],
-    epilogue: Epilogue | None = None,
     other_stride: Size = 0,
 ) -> None:
     """`block` gives the pixels and channels of each task, from the number of threads."""
     image, out = arrays[0].layout, arrays[1].layout
-    kinds, records = _records(image, out, size, window)
+    kinds, records = tap_records(image, out, size, window, out.shape[1])
     taps, channels = math.prod(size), out.shape[1]
     team = plan.team(out.size * taps // plan.vectors.lanes)
     blocks = Blocks(pixels(out).size, channels, *block(team))
@@ -252,11 +170,9 @@ def _add_slide(
         records=records,
         pixels=pixels(out).offsets(),
         taps=taps,
-        chunk=round_up(ceil_div(_CHUNK_ELEMENTS, channels), _RUN),
-        finish=finisher(plan.vectors, epilogue),
         other_stride=other_stride,
     )
-    plan.add(body, [*arrays, *plan.extras], blocks.tasks, team)
+    plan.add(body, arrays, blocks.tasks, team)
 
 
 def _gather(
@@ -265,14 +181,13 @@ def _gather(
     arrays: tuple[Array, Array, Array],
     size: tuple[Size, ...],
     window: Sweep,
-    epilogue: Epilogue | None = None,
 ) -> None:
     """Compute the output from the image."""
     x, out, other = arrays
     x, shape, count = with_adjacent_channels(plan, x), out.layout.shape, pixels(out.layout).size
     block = lambda team: (share(count, team, 1), shape[1])
     with plan.writable(out, has_adjacent_channels(out.layout), channels_last(shape)) as target:
-        _add_slide(plan, rule, (x, target, other), size, window, block, epilogue)
+        _add_slide(plan, rule, (x, target, other), size, window, block)
 
 
 def _scatter(
@@ -306,17 +221,7 @@ def _same_places(first: Strided, second: Strided) -> bool:
 
 def _by_tap(plan: Plan, w: Array) -> Array:
     """The weights with their channels adjacent."""
-    return plan.readable(w, False, _tap_major(w.layout.shape))
-
-
-def _tap_major(shape: tuple[Size, ...]) -> Strided:
-    layout = channels_last((1, shape[0], *shape[2:]))
-    return layout.permute(1, 0, *range(2, len(shape)))
-
-
-def add_depthwise(plan: Plan, window: Sweep, epilogue: Epilogue | None) -> None:
-    x, w, out = plan.operands
-    _gather(plan, _convolve, (x, out, _by_tap(plan, w)), w.layout.shape[2:], window, epilogue)
+    return plan.readable(w, False, tap_major(w.layout.shape))
 
 
 def add_depthwise_input_grad(plan: Plan, window: Sweep) -> None:
@@ -334,11 +239,11 @@ def add_depthwise_weight_grad(plan: Plan, window: Sweep) -> None:
     partial = plan.temporary(channels_last((1, size, ranges)))
     plan.copy(None, partial)
     block = lambda team: (length, shape[0])
-    _add_slide(plan, _weight_grad, (x, dout, partial), shape[2:], window, block, None, size)
+    _add_slide(plan, _weight_grad, (x, dout, partial), shape[2:], window, block, size)
     total = plan.temporary(line(size))
     arrays = partial, total.view(channels_last((1, size, 1))), partial
     _gather(plan, _sum, arrays, (ranges,), Sweep((1,), (0,), (1,)))
-    plan.copy(total.view(_tap_major(shape)), dw)
+    plan.copy(total.view(tap_major(shape)), dw)
 
 
 def pool(

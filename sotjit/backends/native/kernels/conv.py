@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 
 from sotjit.backends.native.executable.planning import all_of, any_of, ceil_div, less, smallest
-from sotjit.backends.native.kernels import channelwise, winograd
+from sotjit.backends.native.kernels import channelwise, depthwise, winograd
 from sotjit.backends.native.kernels.arrays import Array, Strided, line
 from sotjit.backends.native.kernels.epilogue import Epilogue, extra_count
 from sotjit.backends.native.kernels.gemm import Batch, Product, add_product
@@ -100,7 +100,7 @@ def conv(
 
     plan = new_plan()
     if _is_depthwise(vectors, w, groups):
-        channelwise.add_depthwise(plan, window, epilogue)
+        depthwise.add_depthwise(plan, window, epilogue, frozen)
     else:  # A fallback is too rare to keep packed weights for.
         _add_direct(plan, window, groups, epilogue, frozen and not hint(tile))
     return winograd.conv(new_plan, tile, plan.step(), window.padding, epilogue, frozen)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sotjit.backends.native.executable.descriptors import Table
 from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
-from sotjit.backends.native.llvm.irbuilder import INT, PTR
+from sotjit.backends.native.llvm.irbuilder import INT, PTR, Pointer, Register
 
 
 class Epilogue(NamedTuple):
@@ -20,29 +20,43 @@ class Epilogue(NamedTuple):
     extras: tuple[str, ...] = ()
 
 
+class Finish:
+    """Applies an epilogue to vectors of results, while a kernel is being written."""
+
+    def __init__(self, f: Kernel, epilogue: Epilogue, extras: Pointer) -> None:
+        f.support, self.f = epilogue.ir, f
+        self.extras = list(zip(epilogue.extras, f.operands(extras, len(epilogue.extras))))
+        self.scalars = {x: x[0].splat(f.lanes) for kind, x in self.extras if kind == "scalar"}
+
+    def __call__(
+        self, value: Register, row: Register, column: Register, mask: Register | None = None
+    ) -> Register:
+        """`row` is an offset in the result."""
+        others = [
+            self.scalars[extra]
+            if kind == "scalar"
+            else (extra + (row + column if kind == "full" else column)).load(self.f.lanes, mask)
+            for kind, extra in self.extras
+        ]
+        return self.f.call(self.f.wide, "@epilogue", value, *others)
+
+
 @kernel
 def finish_block(f: Kernel, epilogue: Epilogue) -> None:
     """Rewrite some columns of the rows at `origin + rows[i]`. It skips negative offsets."""
     (out,), (extras,), (rows,) = f.pointers(1), f.pointers(1, PTR), f.pointers(1, INT)
     count, origin, start, stop = f.integers(4)
-    f.support = epilogue.ir
-    operands = f.operands(extras, len(epilogue.extras))
+    finish = Finish(f, epilogue, extras)
     for i in f.range(0, count):
         with f.when(rows[i] >= 0):
             row = origin + rows[i]
-            starts = [
-                extra + row if kind == "full" else extra
-                for kind, extra in zip(epilogue.extras, operands)
-            ]
+            first = out + row
             for column, mask in f.vectors(start, stop):
-                values = [
-                    extra[0].splat(f.lanes)
-                    if kind == "scalar"
-                    else (extra + column).load(f.lanes, mask)
-                    for kind, extra in zip(epilogue.extras, starts)
-                ]
-                place = out + row + column
-                place.store(f.call(f.wide, "@epilogue", place.load(f.lanes, mask), *values), mask)
+                value = finish((first + column).load(f.lanes, mask), row, column, mask)
+                if mask is None:
+                    (first + column).store(value)
+                else:
+                    f.store_first([first + column], [value], stop - column)
 
 
 def finisher(vectors: Vectors, epilogue: Epilogue | None) -> Table | None:

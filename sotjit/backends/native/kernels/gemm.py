@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from sotjit.backends.native.executable.descriptors import Address, Table, Word, choice
@@ -24,7 +24,7 @@ from sotjit.backends.native.kernels.epilogue import Epilogue, finisher
 from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
 from sotjit.backends.native.kernels.microkernels import TILE_ROWS, panel_width
 from sotjit.backends.native.kernels.plan import Plan
-from sotjit.backends.native.kernels.tasks import Blocks, block_of, share
+from sotjit.backends.native.kernels.tasks import Blocks, block_of, parts_for, share
 from sotjit.backends.native.llvm.irbuilder import PTR, Pointer, Register
 from sotjit.graph.sizes import Size, Sym, hint
 
@@ -117,7 +117,7 @@ def multiply_blocks(f: Kernel) -> None:
 class _Method(NamedTuple):
     """A microkernel, the blocks that it is given, and how it finds the panels of `b`."""
 
-    multiply: Callable[[Vectors], Table]
+    multiply: Table
     block_depth: Size
     block_columns: Size
     b_step: Size
@@ -138,11 +138,12 @@ def _methods(
     (rows, depth, columns), width = product.sizes, panel_width(vectors)
     b_step, column_step = product.b_steps.step, product.b_columns.step
     plain_rows = b_step if column_step == 1 else None
+    multiply_tiles = microkernels.tiles_for(vectors, columns)
 
     def tiled(condition: Condition, packs_a: bool) -> Iterator[tuple[Condition, _Method]]:
         block_depth = even_blocks(depth, PACKED_DEPTH if packs_a else BLOCK_DEPTH, 4)
         block_columns = even_blocks(columns, BLOCK_BYTES // vectors.itemsize // block_depth, width)
-        tiles = microkernels.multiply_tiles, block_depth, block_columns
+        tiles = multiply_tiles, block_depth, block_columns
         if prepacked:
             yield condition, _Method(*tiles, width, _frozen_panel(vectors, depth), width, packs_a)
             return
@@ -158,13 +159,13 @@ def _methods(
     thin = THIN_DEPTH, THIN_COLUMNS
     if not prepacked and product.a_steps.step == b_step == 1 and column_step is not None:
         narrow = all_of(at_most(smallest(rows, columns), 4), at_most(64, depth))
-        dots = _Method(microkernels.multiply_dots, *thin, 1, column_step, 1)
+        dots = _Method(microkernels.multiply_dots(vectors), *thin, 1, column_step, 1)
         yield any_of(at_most(rows, 2), narrow), dots
     if not prepacked and plain_rows is not None:
         in_place = plain_rows, width, width
-        yield equal(rows, 1), _Method(microkernels.multiply_streaming, *thin, *in_place)
+        yield equal(rows, 1), _Method(microkernels.multiply_streaming(vectors), *thin, *in_place)
         shallow = even_blocks(depth, UNPACKED_DEPTH, 1), UNPACKED_COLUMNS
-        yield at_most(rows, FEW_ROWS), _Method(microkernels.multiply_tiles, *shallow, *in_place)
+        yield at_most(rows, FEW_ROWS), _Method(multiply_tiles, *shallow, *in_place)
     yield from tiled(True, packs_a=False)
 
 
@@ -176,7 +177,7 @@ def _closure(vectors: Vectors, product: Product, method: _Method, finish: Table 
     b_axes = product.b_steps, product.b_columns
     closure = multiply_blocks(
         vectors,
-        multiply=method.multiply(vectors),
+        multiply=method.multiply,
         finish=finish,
         **_index("a_rows", product.a_rows, block_rows),
         **_index("a_steps", product.a_steps, block_depth),
@@ -291,8 +292,9 @@ def add_product(
     if parts != 1:
         # Each thread packs all the columns that it uses, so it splits rows only if they are many.
         by_rows = less(columns, rows)
+        strips = parts if b is arrays[1] else parts_for(parts)
         blocks = blocks._replace(
-            block_rows=select(by_rows, share(rows, parts, TILE_ROWS), rows),
+            block_rows=select(by_rows, share(rows, strips, TILE_ROWS), rows),
             block_columns=select(
                 by_rows, columns, share(columns, parts, panel_width(plan.vectors))
             ),

@@ -92,6 +92,23 @@ class Kernel(Function):
         typed = [self.constant(INT, item) if isinstance(item, int) else item for item in arguments]
         self.call_void(words[0].name, words, *typed)
 
+    def store_first(
+        self, places: Sequence[Pointer], values: Sequence[Register], count: Register
+    ) -> None:
+        """Store part of each vector. Before AVX-512, a masked store can take 40 cycles."""
+        if self.kind.target.has("avx512f"):
+            for place, value in zip(places, values):
+                place.store(value, self.first_lanes(count, self.lanes))
+            return
+        copies = [self.array(self.element, self.lanes) for _ in values]
+        for copy, value in zip(copies, values):
+            copy.store(value)
+        for size in (1 << bit for bit in range(self.lanes.bit_length() - 1)):
+            with self.when((count & size).differs(0)):
+                start = count & -2 * size
+                for place, copy in zip(places, copies):
+                    (place + start).store((copy + start).load(size))
+
     def vectors(
         self, start: Register | int, stop: Register
     ) -> Iterator[tuple[Register, Register | None]]:

@@ -6,12 +6,15 @@ let one kernel serve every layout of `a`, and convolutions without unfolding the
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from sotjit.backends.native.executable.descriptors import Table
 from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
-from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register
+from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register, Variable
+from sotjit.graph.sizes import Size
 
 TILE_ROWS = 6
 _SHORT_ROWS = 4
@@ -45,61 +48,76 @@ def _block(f: Kernel) -> Block:
     return Block._make([*f.pointers(3), *f.pointers(3, INT), *f.integers(6)])
 
 
-def _write(
-    f: Kernel, block: Block, places: list[Pointer], sums: Sequence[Register], mask: Register | None
+def _totals(
+    block: Block, places: list[Pointer], sums: list[Variable], masks: Sequence[Register | None]
 ) -> None:
-    for adding in f.either(block.accumulate.differs(0)):
-        # All loads come first, since a short strip repeats its last row.
-        totals = [s + p.load(s.type.lanes, mask) if adding else s for p, s in zip(places, sums)]
-        for place, total in zip(places, totals):
-            place.store(total, mask)
+    """Add what the places hold, if asked to. Stores come later: a short strip repeats a row."""
+    with block.accumulate.function.when(block.accumulate.differs(0)):
+        for place, total, mask in zip(places, sums, itertools.cycle(masks)):
+            total.set(total + place.load(total.type.lanes, mask))
 
 
-def _strip(f: Kernel, block: Block, first: Register, height: int) -> None:
+def _strip(f: Kernel, block: Block, first: Register, height: int, tail: int) -> None:
     rows = [(first + i).at_most(block.rows - 1) for i in range(height)]
     sources = [block.a + block.a_rows[row] for row in rows]
     targets = [block.c + block.c_rows[row] for row in rows]
     width = panel_width(f.kind)
 
-    def tile(b: Pointer, column: Register, vectors: int, mask: Register | None) -> None:
+    def tile(b: Pointer, column: Register, vectors: int, last: Register | None) -> None:
+        """The last vector has `last` columns, or is whole."""
         places = [target + column + j * f.lanes for target in targets for j in range(vectors)]
         sums = [f.variable(f.wide) for _ in places]
+        masks = [None] * (vectors - 1) + [None if last is None else f.first_lanes(last, f.lanes)]
         for target in targets:
             (target + column).prefetch()
-        for k in f.range(0, block.depth, unroll=1 if vectors == 1 else 2):
+        for k in f.range(0, block.depth, unroll=2 if last is None else 1):
             step, row = block.a_steps[k], b + k * block.b_step
             if height < TILE_ROWS:  # Few rows leave little time to wait for `b`.
                 (row + 2 * block.b_panel).prefetch()
-            factors = [(row + j * f.lanes).load(f.lanes, mask) for j in range(vectors)]
+            factors = [(row + j * f.lanes).load(f.lanes, mask) for j, mask in enumerate(masks)]
             for i, source in enumerate(sources):
                 element = source[step].splat(f.lanes)
                 for total, factor in zip(sums[i * vectors :], factors):
-                    total.set(element.fma(factor, total))
-        if mask is None:
-            return _write(f, block, places, sums, None)
-        for whole in f.either(column + f.lanes <= block.columns):  # Masked stores can be slow.
-            _write(f, block, places, sums, None if whole else mask)
+                    total.add_product(element, factor)
+        _totals(block, places, sums, masks)
+        ends = slice(vectors - 1, None, vectors)
+        for count, (place, total) in enumerate(zip(places, sums), 1):
+            if last is None or count % vectors:
+                place.store(total)
+        if last is not None:
+            for whole in f.either(last >= f.lanes):
+                if not whole:
+                    f.store_first(places[ends], sums[ends], last)
+                    continue
+                for place, total in zip(places[ends], sums[ends]):
+                    place.store(total)
 
     panels = block.columns // width
     for panel in f.range(0, panels):
         tile(block.b + panel * block.b_panel, panel * width, width // f.lanes, None)
-    for column in f.range(panels * width, block.columns, f.lanes):
-        mask = f.first_lanes(block.columns - column, f.lanes)
-        tile(block.b + panels * block.b_panel + column % width, column, 1, mask)
+    for column in f.range(panels * width, block.columns, tail * f.lanes):
+        last = block.columns - column - (tail - 1) * f.lanes
+        tile(block.b + panels * block.b_panel + column % width, column, tail, last)
+
+
+def tiles_for(vectors: Vectors, columns: Size) -> Table:
+    """`multiply_tiles` for blocks of a product with so many columns, cut between panels."""
+    left = columns % panel_width(vectors) if isinstance(columns, int) else 0
+    return multiply_tiles(vectors, max(-(-left // vectors.lanes), 1))
 
 
 @kernel
-def multiply_tiles(f: Kernel) -> None:
-    """The general case."""
+def multiply_tiles(f: Kernel, tail: int) -> None:
+    """The general case. The columns after the last panel are taken `tail` vectors at a time."""
     block = _block(f)
     # Four rows take as long as one, so seven or eight rows are best done as two short strips.
     left = block.rows % TILE_ROWS
     short = left.equals(0).select(0, (left <= 2).select(left + TILE_ROWS, left))
     tall = (left > _SHORT_ROWS).select(block.rows, (block.rows - short).at_least(0))
     for first in f.range(0, tall, TILE_ROWS):
-        _strip(f, block, first, TILE_ROWS)
+        _strip(f, block, first, TILE_ROWS, tail)
     for first in f.range(tall, block.rows, _SHORT_ROWS):
-        _strip(f, block, first, _SHORT_ROWS)
+        _strip(f, block, first, _SHORT_ROWS, tail)
 
 
 def _groups(f: Kernel, count: Register, size: int) -> Iterator[tuple[Register, int]]:
@@ -145,4 +163,6 @@ def multiply_dots(f: Kernel) -> None:
                 for total, column in zip(sums, columns):
                     total.set(factor.fma((column + k).load(f.lanes, mask), total))
             dots = f.vector([total.reduce(operator.add) for total in sums])
-            _write(f, block, [block.c + block.c_rows[m] + n], [dots], None)
+            place, result = block.c + block.c_rows[m] + n, f.variable(dots.type, dots)
+            _totals(block, [place], [result], [None])
+            place.store(result)

@@ -28,6 +28,7 @@ class Step(NamedTuple):
     descriptor: Address
     scratch: Size
     packing: Packing | None = None
+    reads_weight: bool = True  # Its second operand, which a packing may stand in for.
 
 
 class Packing(NamedTuple):
@@ -56,6 +57,7 @@ def either(
         choice(condition, first.descriptor, second.descriptor),
         select(condition, first.scratch, second.scratch),
         first.packing or second.packing,
+        first.reads_weight or second.reads_weight,
     )
 
 
@@ -69,6 +71,7 @@ class Plan:
         self.failed = Array(SCRATCH, 0, line(1))  # A stage sets it to ask for the fallback.
         self._stages: list[Table] = []
         self._packing: Packing | None = None
+        self._reads_weight = False
         self._line = LINE_BYTES // self.itemsize
         self._shared: Size = self._line  # In elements.
         self._private: Size = 0
@@ -108,13 +111,14 @@ class Plan:
         scratch = round_up(scratch, self._line)
         words = body, rounds, tasks, team, scratch * self.itemsize, len(arrays), *places
         self._stages.append(Table(words))
+        self._reads_weight |= any(x.operand == 1 for x in arrays)
         self._private = largest(self._private, team * scratch)
 
     def step(self, fallback: Step | None = None) -> Step:
-        other, room, _ = fallback or Step(None, 0)
+        other, room, _, reads_weight = fallback or Step(None, 0, None, False)
         descriptor = Table([other, self._shared * self.itemsize, counted(self._stages)])
         scratch = largest((self._shared + self._private) * self.itemsize, room)
-        return Step(descriptor, scratch, self._packing)
+        return Step(descriptor, scratch, self._packing, self._reads_weight or reads_weight)
 
     def copy(self, source: Array | None, target: Array) -> None:
         """Copy an array of the same shape, or zeros."""

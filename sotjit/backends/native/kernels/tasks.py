@@ -5,7 +5,14 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from sotjit.backends.native.executable.descriptors import Word
-from sotjit.backends.native.executable.planning import ceil_div, largest, round_up, smallest
+from sotjit.backends.native.executable.planning import (
+    ceil_div,
+    largest,
+    less,
+    round_up,
+    select,
+    smallest,
+)
 from sotjit.backends.native.kernels.kernel import Kernel
 from sotjit.backends.native.llvm.irbuilder import Register
 from sotjit.backends.native.target import Target
@@ -13,6 +20,7 @@ from sotjit.graph.sizes import Size
 
 # Waking a thread and moving data to its cache costs some microseconds.
 _CYCLES_PER_THREAD = 40_000
+_TASKS_PER_THREAD = 4
 
 
 def team_for(cycles: Size, target: Target) -> Size:
@@ -20,6 +28,11 @@ def team_for(cycles: Size, target: Target) -> Size:
     if target.threads == 1:
         return 1
     return smallest(largest(cycles // _CYCLES_PER_THREAD, 1), target.threads)
+
+
+def parts_for(team: Size) -> Size:
+    """Several tasks for each thread, so that one which is held up leaves its rest to the others."""
+    return select(less(1, team), _TASKS_PER_THREAD * team, 1)
 
 
 def share(size: Size, parts: Size, multiple: Size) -> Size:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from sotjit.backends.native.executable.planning import excess
-from sotjit.backends.native.kernels.arrays import Array, Strided
+from sotjit.backends.native.executable.descriptors import Filled, Filler
+from sotjit.backends.native.executable.planning import ceil_div, excess, largest, smallest
+from sotjit.backends.native.kernels.arrays import Array, GridAxis, Strided, grid
 from sotjit.backends.native.kernels.plan import Plan
 from sotjit.graph.sizes import Size
 from sotjit.prims.attributes import Window
@@ -47,6 +51,12 @@ def channels_last(shape: Sequence[Size], pixel_stride: Size | None = None) -> St
     return Strided(tuple(shape), (first, 1, *others))
 
 
+def tap_major(shape: tuple[Size, ...]) -> Strided:
+    """The layout of a depthwise convolution's weights with their channels adjacent."""
+    layout = channels_last((1, shape[0], *shape[2:]))
+    return layout.permute(1, 0, *range(2, len(shape)))
+
+
 def has_adjacent_channels(image: Strided) -> bool:
     return image.axes(1, 2).step == 1
 
@@ -58,3 +68,42 @@ def pixels(image: Strided) -> Strided:
 def with_adjacent_channels(plan: Plan, image: Array) -> Array:
     layout = image.layout
     return plan.readable(image, has_adjacent_channels(layout), channels_last(layout.shape))
+
+
+class _Slide(NamedTuple):
+    """A window's way along one axis, as `runtime/tables.c` reads and explains it."""
+
+    kinds: Size
+    head: Size
+    tail: Size
+    taps: Size
+    stride: Size
+    before: Size
+    dilation: int
+    extent: Size
+    step: Size
+
+
+def tap_records(
+    image: Strided, out: Strided, size: tuple[Size, ...], window: Sweep, weight_step: Size
+) -> tuple[Filled, Filled]:
+    """For each output pixel, which record it has; then the records. Most pixels share one.
+
+    A record counts the taps inside the image. Each tap's offsets in the image and in the weights
+    follow, for those inside first.
+    """
+    slides = []
+    for count, extent, step, taps, stride, before, dilation in zip(
+        out.shape[2:], *image.axes(2), size, *window
+    ):
+        head = smallest(count - 1, ceil_div(before, stride))
+        inside = ceil_div(extent + before - (taps - 1) * dilation, stride)
+        tail = largest(head + 1, smallest(count, inside))
+        kinds = head + 1 + count - tail
+        slides.append(_Slide(kinds, head, tail, taps, stride, before, dilation, extent, step))
+    records = Strided.dense([*(slide.kinds for slide in slides), 1 + 2 * math.prod(size)])
+    axes = [GridAxis(out.shape[0], 0, out.shape[0], out.shape[0])]
+    for count, stride, slide in zip(out.shape[2:], records.strides, slides):
+        axes.append(GridAxis(count, stride, slide.head, slide.tail))
+    parameters = weight_step, len(slides), *itertools.chain(*slides)
+    return grid(0, axes), Filled(Filler.WINDOWS, records.size, parameters)

@@ -26,7 +26,7 @@ from sotjit.backends.native.kernels import evenness, transforms
 from sotjit.backends.native.kernels.arrays import Array, Strided, line
 from sotjit.backends.native.kernels.epilogue import Epilogue, finisher
 from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
-from sotjit.backends.native.kernels.microkernels import TILE_ROWS, multiply_tiles, panel_width
+from sotjit.backends.native.kernels.microkernels import TILE_ROWS, panel_width, tiles_for
 from sotjit.backends.native.kernels.plan import Plan, Step, either
 from sotjit.backends.native.kernels.tasks import Blocks, block_of
 from sotjit.backends.native.kernels.transforms import FACTOR, FAILED, LEFT, RIGHT, SOURCE, TAPS
@@ -207,7 +207,7 @@ class _Stages:
         blocks = Blocks(rows, columns, block_rows, sums.width)
         body = multiply_points(
             self.plan.vectors,
-            multiply=multiply_tiles(self.plan.vectors),
+            multiply=tiles_for(self.plan.vectors, columns),
             collect=collect,
             points=(self.tile + 2) ** 2,
             **blocks.fields(),

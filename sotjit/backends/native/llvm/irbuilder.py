@@ -151,6 +151,11 @@ class Variable(Register):
     def set(self, value: Register | float) -> None:
         self.function.do(f"store {self.function.coerce(value, self.type)}, ptr {self._name}")
 
+    def add_product(self, first: Register, second: Register) -> None:
+        """It is done before any later load. LLVM would load early, and run out of registers."""
+        self.set(total := first.fma(second, self))
+        self.function.call_void("(...) @llvm.fake.use", total)
+
 
 @dataclass(frozen=True)
 class Pointer:

@@ -196,7 +196,8 @@ static PyObject *runner_call(PyObject *object, PyObject *const *args, size_t fla
     memset(inputs, 0, sizeof inputs);
     for (; taken < count; taken++) {
         int64_t bytes = taken < spans->count ? llabs(spans->items[taken]) : 0;
-        if (take_input(args[taken], bytes, &inputs[taken]) < 0)
+        int is_used = taken >= spans->count || bytes > 0;
+        if (is_used && take_input(args[taken], bytes, &inputs[taken]) < 0)
             break;
         bases[FIRST_INPUT + taken] = inputs[taken].start;
     }
@@ -277,12 +278,9 @@ static PyObject *configure(PyObject *module, PyObject *args)
     Py_RETURN_NONE;
 }
 
-static PyObject *set_pool(PyObject *module, PyObject *address)
+static PyObject *dismiss_helpers(PyObject *module, PyObject *unused)
 {
-    void *function = PyLong_AsVoidPtr(address);
-    if (PyErr_Occurred())
-        return NULL;
-    use_pool(function);
+    work_alone();
     Py_RETURN_NONE;
 }
 
@@ -300,7 +298,7 @@ static PyObject *free_idle_arenas(PyObject *module, PyObject *unused)
 
 static PyMethodDef methods[] = {
     {"configure", configure, METH_VARARGS, NULL},
-    {"set_pool", set_pool, METH_O, NULL},
+    {"work_alone", dismiss_helpers, METH_NOARGS, NULL},
     {"set_profiler", set_profiler, METH_O, NULL},
     {"free_arenas", free_idle_arenas, METH_NOARGS, NULL},
     {NULL},

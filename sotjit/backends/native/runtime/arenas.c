@@ -3,8 +3,9 @@
 #include "program.h"
 
 #include <stdlib.h>
+#include <sys/mman.h>
 
-enum { MOST_IDLE = 1 << 28 }; /* Bytes. */
+enum { MOST_IDLE = 1 << 28, HUGE_PAGE = 1 << 21 }; /* Bytes. */
 
 typedef struct Arena {
     _Alignas(64) int64_t size;
@@ -24,14 +25,27 @@ static Arena *pop(void)
     return arena;
 }
 
+/* Large pages spare the kernels misses of the TLB, and a new arena most of its page faults. */
+static Arena *new_arena(int64_t size)
+{
+    int64_t alignment = size < 2 * HUGE_PAGE ? 64 : HUGE_PAGE;
+    Arena *arena;
+    if (posix_memalign((void **)&arena, alignment, sizeof(Arena) + size) != 0)
+        return NULL;
+#ifdef MADV_HUGEPAGE
+    if (alignment == HUGE_PAGE)
+        madvise(arena, size, MADV_HUGEPAGE);
+#endif
+    arena->size = size;
+    return arena;
+}
+
 char *take_arena(int64_t size)
 {
     Arena *arena = pop();
     if (arena == NULL || arena->size < size) {
         free(arena);
-        size = (size + size / 8 + 4095) & ~4095; /* Room for sizes that creep upwards. */
-        if ((arena = aligned_alloc(64, sizeof(Arena) + size)) != NULL)
-            arena->size = size;
+        arena = new_arena((size + size / 8 + 4095) & ~4095); /* Sizes may creep upwards. */
     }
     return arena ? (char *)(arena + 1) : NULL;
 }

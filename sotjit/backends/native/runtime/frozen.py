@@ -26,6 +26,7 @@ class Frozen:
         self.prologue, self.program, self.places = load(prologue), load(program), places
         self.packer = load(program.packer) if program.packer else None
         self.symbols = len(program.signature.symbols)
+        self.unused = program.signature.unused
         self.models: dict[tuple[int, ...], _Model] = {}
         _all.add(self)
         _follow_set_value()
@@ -40,7 +41,13 @@ class Frozen:
         derived = self.prologue(*parameters)
         packed = self.packer(*derived, *tensors) if self.packer else ()
         watchers = {id(x): weakref.ref(x, lambda _: models.pop(key, None)) for x in parameters}
-        return models.setdefault(key, _Model(derived, packed, watchers))
+        kept = tuple(None if k in self.unused else _pinned(x) for k, x in enumerate(derived))
+        return models.setdefault(key, _Model(kept, tuple(map(_pinned, packed)), watchers))
+
+
+def _pinned(tensor: Any) -> tuple[int, Any]:
+    """How the runner takes a tensor that nobody else holds, without asking it anything."""
+    return tensor.data_ptr(), tensor
 
 
 _all: weakref.WeakSet[Frozen] = weakref.WeakSet()

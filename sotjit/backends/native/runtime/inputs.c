@@ -59,6 +59,10 @@ int take_input(PyObject *object, int64_t bytes, Input *input)
     }
     if (PyLong_Check(object))
         return (input->scalar.whole = PyLong_AsLongLong(object)) == -1 && PyErr_Occurred() ? -1 : 0;
+    if (PyTuple_CheckExact(object)) { /* An address, and the owner of memory that cannot move. */
+        input->start = PyLong_AsVoidPtr(PyTuple_GET_ITEM(object, 0));
+        return input->start == NULL && PyErr_Occurred() ? -1 : 0;
+    }
     /* Another thread could give the tensor other memory, and so free this. */
     if (!is_only_thread() && (input->holder = take_holder()) == NULL)
         return -1;

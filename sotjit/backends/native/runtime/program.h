@@ -71,6 +71,7 @@ void fill_table(const Fill *fill);
 
 /* steps.c */
 
+double now(void); /* In seconds. */
 /* Fails, with -1, if a check finds bad data. `seconds` gets each step's time, unless it is NULL. */
 int run_steps(const Header *header, char *const *bases, double *seconds);
 
@@ -80,8 +81,8 @@ typedef void (*Task)(void *context, int64_t task, int64_t thread);
 
 /* Calls `body` once for each task, with a `thread` below `threads`. */
 void parallel_for(Task body, void *context, int64_t tasks, int64_t threads);
-/* `function` is OpenMP's `GOMP_parallel`, or NULL to run all tasks on the calling thread. */
-void use_pool(void *function);
+/* From now on, all tasks run on the calling thread. */
+void work_alone(void);
 
 /* arenas.c, whose functions need the GIL. */
 

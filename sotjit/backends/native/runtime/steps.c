@@ -167,7 +167,7 @@ static void run_plan(const Plan *plan, char **operands, char *scratch)
         run_plan(plan->fallback, operands, scratch);
 }
 
-static double now(void)
+double now(void)
 {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);

@@ -50,7 +50,7 @@ typedef struct {
 
 static void fill_record(int64_t *record, const Windows *windows, const int64_t *kind, int64_t taps)
 {
-    int64_t rank = windows->rank, corner[rank], tap[rank], inside = 0, outside = taps;
+    int64_t rank = windows->rank, corner[rank + 1], tap[rank + 1], inside = 0, outside = taps;
     for (int64_t k = 0; k < rank; k++) {
         const Slide *axis = &windows->axes[k];
         int64_t position = kind[k] <= axis->head ? kind[k] : axis->tail + kind[k] - axis->head - 1;
@@ -76,7 +76,7 @@ static void fill_record(int64_t *record, const Windows *windows, const int64_t *
 
 static void fill_windows(int64_t *table, const Windows *windows)
 {
-    int64_t rank = windows->rank, kind[rank], records = 1, taps = 1;
+    int64_t rank = windows->rank, kind[rank + 1], records = 1, taps = 1;
     for (int64_t k = 0; k < rank; k++) {
         records *= windows->axes[k].kinds;
         taps *= windows->axes[k].taps;

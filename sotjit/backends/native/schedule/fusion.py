@@ -5,6 +5,7 @@ A value in memory is a root. Every other value is recomputed inside each loop th
 
 from __future__ import annotations
 
+import collections
 import itertools
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -77,6 +78,8 @@ def choose_roots(
     roots = {*forced, *(value for value in order if value in stored or value.prim not in _INLINE)}
     roots.update(value for value in order if value.dtype in HALVES)
     computed = [value for value in order if value not in stored]
+    merged = collections.Counter(x.args[0] for x in computed if x.prim is prims.MERGE)
+    roots.update(x for x, count in merged.items() if count > 1 and x.kind is Kind.POINTWISE)
     for value in computed:
         roots.update(map(p.viewed, _addressed(value)))
         if spreads(value) and (source := p.viewed(value)).args:

@@ -1,0 +1,163 @@
+"""Depthwise convolution, with vectors along the channels.
+
+A run of pixels along the last axis stays in registers, so each input that it loads serves several
+taps. The other axes, which number the image's lines, are walked by tables.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from sotjit.backends.native.executable.planning import ceil_div
+from sotjit.backends.native.kernels.arrays import Array, line
+from sotjit.backends.native.kernels.epilogue import Epilogue, Finish
+from sotjit.backends.native.kernels.kernel import Kernel, kernel
+from sotjit.backends.native.kernels.plan import Plan
+from sotjit.backends.native.kernels.tasks import parts_for
+from sotjit.backends.native.kernels.windows import (
+    Sweep,
+    channels_last,
+    has_adjacent_channels,
+    pixels,
+    tap_major,
+    tap_records,
+    with_adjacent_channels,
+)
+from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register, Variable
+
+_RUN = 8  # As many sums as hide the latency of two units that multiply and add.
+_MOST_TAPS = 16  # Along the last axis. Beyond that, the code would be too long.
+
+
+class _Run(NamedTuple):
+    """`length` pixels of the result along the last axis, and the window's way along it."""
+
+    length: int
+    taps: int
+    stride: int
+    dilation: int
+
+    def readers(self) -> dict[int, list[tuple[int, int]]]:
+        """For each input, counted from the run's first, the pixels and taps that read it."""
+        readers: dict[int, list[tuple[int, int]]] = {}
+        for pixel in range(self.length):
+            for tap in range(self.taps):
+                readers.setdefault(pixel * self.stride + tap * self.dilation, []).append(
+                    (pixel, tap)
+                )
+        return dict(sorted(readers.items()))
+
+
+class _Line(NamedTuple):
+    """A line of the result: its record of `tap_records`, and its offsets in both images."""
+
+    record: Pointer
+    corner: Register
+    place: Register
+
+
+@kernel
+def convolve_lines(f: Kernel, run: _Run, epilogue: Epilogue | None) -> None:
+    operands, _, task = f.stage()
+    x, w, out, zeros = f.operands(operands, 4)
+    finish = epilogue and Finish(f, epilogue, operands + 4)
+    first, readers = task * f["block"], run.readers()
+    sources = f.array(INT, len(readers))
+
+    def add_taps(sums: list[Variable], weights: Pointer, inputs: Iterable[Pointer]) -> None:
+        factors = [(weights + tap * f["channels"]).load(f.lanes) for tap in range(run.taps)]
+        for source, users in zip(inputs, readers.values()):
+            value = source.load(f.lanes)
+            for pixel, tap in users:
+                sums[pixel].add_product(value, factors[tap])
+
+    def write(at: _Line, start: Register, channel: Register, inside: bool) -> None:
+        record, nothing = at.record, f.variable(f.wide)
+        for k in f.range(record[0], f["line_taps"]):  # Padding times an infinite weight is NaN.
+            for tap in range(run.taps):
+                weight = (w + (record[2 * k + 2] + tap * f["channels"] + channel)).load(f.lanes)
+                nothing.set(weight.fma(0, nothing))
+        sums = [f.variable(f.wide, nothing) for _ in range(run.length)]
+        left = start * run.stride - f["before"]
+        corner = at.corner + channel + left * f["x_step"]
+        for k in f.range(0, record[0]):
+            row = x + (corner + record[2 * k + 1])
+            inputs = (row + offset * f["x_step"] for offset in readers)
+            if not inside:
+                inputs = (
+                    Pointer(sources[n].differs(0).select(place.value, zeros.value), f.element)
+                    for n, place in enumerate(inputs)
+                )
+            add_taps(sums, w + (record[2 * k + 2] + channel), inputs)
+        for pixel in reversed(range(run.length)):  # Those past the end are overwritten.
+            column = start + pixel if inside else (start + pixel).at_most(f["width"] - 1)
+            place, value = at.place + column * f["out_step"], sums[pixel].get()
+            (out + (place + channel)).store(finish(value, place, channel) if finish else value)
+
+    for i in f.range(first, (first + f["block"]).at_most(f["lines"])):
+        record = f.table("records") + f.table("kinds")[i]
+        at = _Line(record, f.table("corners")[i], f.table("places")[i])
+        for column in f.range(0, f["width"], run.length):
+            # The last run and the last vector overlap those before them.
+            start = column.at_most(f["width"] - run.length).at_least(0)
+            left = start * run.stride - f["before"]
+            fits = (left >= 0) & (left + max(readers) < f["extent"]) & (f["width"] >= run.length)
+            for inside in f.either(fits):
+                for n, offset in enumerate(() if inside else readers):
+                    is_pixel = (left + offset >= 0) & (left + offset < f["extent"])
+                    sources[n] = is_pixel.cast("zext", "i64")
+                for channel in f.range(0, f["channels"], f.lanes):
+                    write(at, start, channel.at_most(f["channels"] - f.lanes), inside)
+
+
+def _by_tap(plan: Plan, w: Array, frozen: bool) -> Array:
+    layout = tap_major(w.layout.shape)
+    if not frozen:
+        return plan.readable(w, False, layout)
+    fill = lambda once, source, target: once.copy(source.view(w.layout), target.view(layout))
+    return plan.packed(("by tap", w.layout), layout.size, fill)
+
+
+def add_depthwise(plan: Plan, window: Sweep, epilogue: Epilogue | None, frozen: bool) -> None:
+    """There must be at least a vector of channels."""
+    x, w, result = plan.operands
+    x, shape, size = with_adjacent_channels(plan, x), result.layout.shape, w.layout.shape[2:]
+    plan.copy(None, zeros := plan.temporary(line(plan.vectors.lanes)))
+    with plan.writable(
+        result, has_adjacent_channels(result.layout), channels_last(shape)
+    ) as target:
+        image, out, taps, stride = x.layout, target.layout, size[-1], window.strides[-1]
+        if isinstance(taps, int) and isinstance(stride, int) and taps <= _MOST_TAPS:
+            run = _Run(_RUN, taps, stride, window.dilations[-1])
+        else:  # Each pixel is a line of its own.
+            run, size = _Run(1, 1, 1, 1), (*size, 1)
+            image, out = image.times(line(1)), out.times(line(1))
+            window = Sweep((*window.strides, 1), (*window.padding, 0), (*window.dilations, 1))
+        across = Sweep(window.strides[:-1], window.padding[:-1], window.dilations[:-1])
+        image_lines, lines, channels = image.axes(0, -1), out.axes(0, -1), shape[1]
+        kinds, records = tap_records(image_lines, lines, size[:-1], across, run.taps * channels)
+        team = plan.team(out.size * math.prod(size) // plan.vectors.lanes)
+        count = pixels(lines).size
+        block = ceil_div(count, parts_for(team))
+        body = convolve_lines(
+            plan.vectors,
+            run,
+            epilogue,
+            lines=count,
+            block=block,
+            corners=across.positions(image_lines, lines).offsets(-across.margin(image_lines)),
+            places=pixels(lines).offsets(),
+            kinds=kinds,
+            records=records,
+            line_taps=math.prod(size[:-1]),
+            channels=channels,
+            before=window.padding[-1],
+            extent=image.shape[-1],
+            x_step=image.strides[-1],
+            width=out.shape[-1],
+            out_step=out.strides[-1],
+        )
+        arrays = [x, _by_tap(plan, w, frozen), target, zeros, *plan.extras]
+        plan.add(body, arrays, ceil_div(count, block), team)

@@ -1,0 +1,136 @@
+"""With frozen weights, makes one convolution and one bias of all the linear steps around it.
+
+Those are biases and factors for each channel, as in batch norm, and parallel branches that are
+added. A shift never moves into a later convolution, whose sum could then cancel.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sotjit.prims import build as p
+from sotjit.prims import primitives as prims
+from sotjit.prims.attributes import Box, Conv, Window
+from sotjit.prims.build import Expr
+from sotjit.prims.computation import Computation
+from sotjit.prims.passes.freezing import constants_of
+
+
+class _Linear(NamedTuple):
+    """`product + bias`. With no product, `weight` has a factor for each channel of `source`."""
+
+    source: Expr
+    product: Expr | None  # Only its kind and shape count.
+    weight: Expr
+    bias: Expr  # Of shape (channels,).
+
+    def scaled(self, factor: Expr) -> _Linear | None:
+        axis = int(self.product is not None and self.product.prim is prims.CONV_INPUT_GRAD)
+        if self.weight.shape[axis] != factor.shape[0]:
+            return None
+        by_channel = p.reshape(factor, factor.shape + (1,) * (self.weight.rank - axis - 1))
+        bias = self.bias if self.bias.number == 0 else self.bias * factor
+        return self._replace(weight=self.weight * by_channel, bias=bias)
+
+    def value(self, product: Expr) -> Expr:
+        result = product.with_args((self.source, self.weight))
+        if self.bias.number == 0:
+            return result
+        return result + p.reshape(self.bias, self.bias.shape + (1,) * (result.rank - 2))
+
+
+def fold_into_convolutions(computation: Computation) -> Computation:
+    if not computation.frozen:
+        return computation
+    constants, uses = constants_of(computation), computation.uses()
+    forms: dict[Expr, _Linear] = {}
+
+    def form_of(value: Expr, new: Expr) -> _Linear:
+        """A value that is needed elsewhere too is taken as it is."""
+        if value in forms and uses[value] == 1:
+            return forms[value]
+        ones, zeros = (p.const(number, value.dtype, value.shape[1:2]) for number in (1, 0))
+        return _Linear(new, None, ones, zeros)
+
+    def per_channel(value: Expr) -> Expr | None:
+        if value.number is not None:
+            return p.const(value.number, value.dtype, value.shape[1:2])
+        source = value.args[0] if value.prim is prims.EXPAND else value
+        if source not in constants or math.prod(source.shape) != source.shape[1]:
+            return None
+        return p.broadcast(p.reshape(source, source.shape[1:2]), value.shape[1:2])
+
+    def combined(value: Expr, args: Sequence[Expr]) -> _Linear | None:
+        if value.prim in (prims.CONV, prims.CONV_INPUT_GRAD) and value.args[1] in constants:
+            own = _Linear(args[0], value, args[1], p.const(0, value.dtype, value.shape[1:2]))
+            return _chained(form_of(value.args[0], args[0]), own) or own
+        if value.prim not in (prims.ADD, prims.MUL) or value.rank < 3:
+            return None
+        if not (isinstance(value.shape[1], int) and value.dtype.startswith("float")):
+            return None
+        first, second = map(form_of, value.args, args)
+        for form, other in ((first, value.args[1]), (second, value.args[0])):
+            if vector := per_channel(other):
+                is_sum = value.prim is prims.ADD
+                return form._replace(bias=form.bias + vector) if is_sum else form.scaled(vector)
+        return (_added(first, second) or _added(second, first)) if value.prim is prims.ADD else None
+
+    def rule(value: Expr, args: Sequence[Expr]) -> Expr | None:
+        if (form := combined(value, args)) is None:
+            return None
+        forms[value] = form
+        return form.value(form.product) if form.product else None
+
+    return computation.rewritten(rule, known=constants)
+
+
+def _plain(form: _Linear) -> Conv | None:
+    """The attributes, if it is a convolution with no dilation and no symbol in its window."""
+    if form.product is None or form.product.prim is not prims.CONV:
+        return None
+    conv = form.product.attrs_as(Conv)
+    fixed = all(isinstance(n, int) for n in conv.window.padding + conv.window.strides)
+    return conv if fixed and max(conv.window.dilations) == 1 else None
+
+
+def _added(wide: _Linear, narrow: _Linear) -> _Linear | None:
+    """The sum, if the window of `narrow` lies within that of `wide` wherever they go."""
+    if wide.source is not narrow.source or (conv := _plain(wide)) is None:
+        return None
+    shape, rank = wide.weight.shape, wide.weight.rank
+    if narrow.product is None:
+        other = Conv(Window(*((n,) * (rank - 2) for n in (1, 0, 1))), conv.groups)
+        sides = shape[:2] + (1,) * (rank - 2)
+        own = p.pointwise(prims.QUOTIENT, p.iota(sides, 0), shape[1]) * shape[1] + p.iota(sides, 1)
+        factors = p.reshape(narrow.weight, shape[:1] + (1,) * (rank - 1))
+        weight = p.where(own.equals(p.iota(sides, 0)), factors, 0)
+    elif found := _plain(narrow):
+        other, weight = found, narrow.weight
+    else:
+        return None
+    starts = (0, 0, *(a - b for a, b in zip(conv.window.padding, other.window.padding)))
+    inside = all(0 <= start <= n - m for start, n, m in zip(starts, shape, weight.shape))
+    if not inside or (other.groups, other.window.strides) != (conv.groups, conv.window.strides):
+        return None
+    parts = (wide.weight, Box.along(rank)), (weight, Box(starts, (1,) * rank))
+    return wide._replace(weight=p.assemble(shape, parts, "add"), bias=wide.bias + narrow.bias)
+
+
+def _chained(first: _Linear, second: _Linear) -> _Linear | None:
+    """Two convolutions of single pixels in a row, if one product takes less work."""
+    for form in (first, second):
+        conv = _plain(form)
+        if conv is None or (conv.groups, *form.weight.shape[2:]) != (1, 1, 1):
+            return None
+        assert form.product
+        if conv.window[:2] != ((1, 1), (0, 0)) or form.product.shape[2:] != form.source.shape[2:]:
+            return None
+    (outputs, middle), inputs = second.weight.shape[:2], first.weight.shape[1]
+    if outputs * inputs > middle * (outputs + inputs):
+        return None
+    outer = p.reshape(second.weight, (outputs, middle))
+    weight = p.matmul(outer, p.reshape(first.weight, (middle, inputs)))
+    bias = p.reshape(p.matmul(outer, p.reshape(first.bias, (middle, 1))), (outputs,))
+    return _Linear(first.source, second.product, p.reshape(weight, (outputs, inputs, 1, 1)), bias)

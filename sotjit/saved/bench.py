@@ -1,0 +1,124 @@
+"""Compares a saved model on sotjit with the same on Paddle's own predictor."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from paddle.base import core
+
+from sotjit.backends.native.runtime.profile import profile
+from sotjit.config import Options
+from sotjit.saved import files, model
+from sotjit.saved.model import Model
+
+_TOLERANCE = 1e-3  # Of an output's largest value.
+_SECONDS, _LEAST_CALLS, _MOST_CALLS = 2.0, 3, 200
+_KERNELS = 10
+
+
+class Comparison(NamedTuple):
+    text: str
+    agrees: bool
+
+
+def sample_inputs(
+    loaded: Model, shapes: Sequence[tuple[str | None, tuple[int, ...]]]
+) -> dict[str, np.ndarray]:
+    """Shapes with no name go to the inputs in order. Floats are from 0 to 1, and integers are 1."""
+    given = {name: shape for name, shape in shapes if name is not None}
+    names, others = loaded.input_names, [shape for name, shape in shapes if name is None]
+    if set(given) - set(names) or len(given) + len(others) > len(names):
+        raise ValueError(f"the model's inputs are {', '.join(map(repr, names)) or 'none'}")
+    given |= zip([name for name in names if name not in given], others)
+    batch, random = next((shape[0] for shape in given.values()), 1), np.random.default_rng(0)
+    inputs = {}
+    for name, spec in loaded.input_specs.items():
+        if name not in given and None in spec.shape[1:]:
+            raise ValueError(f"the input {name!r} is {spec}, so it needs a --shape")
+        shape = given.get(name) or [batch if n is None else n for n in spec.shape]
+        values = random.random(shape) if spec.dtype.startswith("float") else np.ones(shape)
+        inputs[name] = np.asarray(values, spec.dtype)
+    return inputs
+
+
+def _paddles(
+    found: files.Files, threads: int, inputs: Mapping[str, np.ndarray]
+) -> Callable[[], list[np.ndarray]]:
+    """With oneDNN off, as that crashes on some models and rounds more."""
+    paths = [found.weights] if found.weights.is_dir() else found
+    config = core.AnalysisConfig(*map(str, paths))
+    config.disable_onednn()
+    config.disable_glog_info()
+    config.set_cpu_math_library_num_threads(threads)
+    predictor = core.create_predictor(config)
+
+    def run() -> list[np.ndarray]:
+        for name, array in inputs.items():
+            predictor.get_input_handle(name).copy_from_cpu(array)
+        predictor.run()
+        return [predictor.get_output_handle(x).copy_to_cpu() for x in predictor.get_output_names()]
+
+    return run
+
+
+def _times(run: Callable[[], object]) -> list[float]:
+    times: list[float] = []
+    while len(times) < _LEAST_CALLS or (sum(times) < _SECONDS and len(times) < _MOST_CALLS):
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def _verdict(ours: np.ndarray, theirs: np.ndarray) -> Comparison:
+    if ours.shape != theirs.shape:
+        return Comparison(f"DIFFERS from Paddle's shape, {list(theirs.shape)}", False)
+    if ours.dtype.kind != "f":
+        count = np.count_nonzero(ours != theirs)
+        return Comparison(f"DIFFERS in {count} elements" if count else "equal", not count)
+    same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
+    error = np.abs(ours[~same] - theirs[~same]).max(initial=0)
+    scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
+    agrees = bool(error <= _TOLERANCE * scale)
+    words = f"{'within' if agrees else 'DIFFERS by'} {error:.1e}, of values up to {scale:.3g}"
+    return Comparison(words, agrees)
+
+
+def compare(
+    path: str, shapes: Sequence[tuple[str | None, tuple[int, ...]]], options: Options
+) -> Comparison:
+    assert options.threads
+    found, start = files.locate(path), time.perf_counter()
+    loaded = model.from_files(found, options)
+    inputs = sample_inputs(loaded, shapes)
+    results = loaded(**inputs)
+    first_call = time.perf_counter() - start
+    with profile() as kernels:
+        calls = _times(lambda: loaded(**inputs))
+    reference = _paddles(found, options.threads, inputs)
+    verdicts = list(map(_verdict, results, reference()))
+    ours, theirs = statistics.median(calls), statistics.median(_times(reference))
+
+    lines = [f"input {name}: {x.dtype}{list(x.shape)}" for name, x in inputs.items()]
+    for name, x, verdict in zip(loaded.output_names, results, verdicts):
+        lines.append(f"output {name}: {x.dtype}{list(x.shape)}, {verdict.text}")
+    lines += [
+        "",
+        f"A call on {options.threads} thread{'s' * (options.threads > 1)}:",
+        f"{theirs * 1e3:10.2f} ms  Paddle Inference, oneDNN off",
+        f"{ours * 1e3:10.2f} ms  sotjit, {theirs / ours:.1f}x as fast",
+        f"Loading and the first call took sotjit {first_call:.1f} s.",
+        "",
+        "The costliest kernels:",
+    ]
+    for label, times in sorted(kernels.items(), key=lambda item: -sum(item[1]))[:_KERNELS]:
+        share, runs = sum(times) / sum(calls), round(len(times) / len(calls))
+        repeats = f" ({runs} times)" * (runs > 1)
+        lines.append(f"{sum(times) / len(calls) * 1e3:10.2f} ms {share:4.0%}  {label}{repeats}")
+    outside = 1 - sum(map(sum, kernels.values())) / sum(calls)
+    lines.append(f"{outside:.0%} of a call is spent in Python and in Paddle's own kernels.")
+    return Comparison("\n".join(lines), all(verdict.agrees for verdict in verdicts))
