@@ -27,11 +27,21 @@ pytestmark = pytest.mark.skipif(
 )
 
 
+def sensitivity(predictor, image, *others):
+    """How far Paddle's own results move if the image does by a rounding. Random nets amplify it."""
+    nudged = image * (1 + np.float32(2e-7) * normal(*image.shape, seed=1))
+    pairs = zip(predict(predictor, image, *others), predict(predictor, nudged, *others))
+    return max(abs(a - b).max() / abs(a).max() for a, b in pairs if a.dtype.kind == "f")
+
+
 def both(folder, calls):
-    """Our outputs and Paddle's for each call, all from the first call's graphs if they suit."""
+    """For each call, our outputs, Paddle's, and a tolerance."""
     sotjit.reset()
     model, predictor = sotjit.load(folder), core.create_predictor(config_for(folder))
-    results = [(model(*arrays), predict(predictor, *arrays)) for arrays in calls]
+    results = [
+        (model(*arrays), predict(predictor, *arrays), 1e-4 + 20 * sensitivity(predictor, *arrays))
+        for arrays in calls
+    ]
     stats = sotjit.stats()
     assert stats.fallbacks == 0 and stats.native_ops >= 19 * stats.eager_ops
     return results
@@ -42,14 +52,14 @@ def test_a_family_of_paddle_vision(name, tmp_path):
     paddle.seed(0)
     layer = getattr(models, name)()
     layer.eval()
-    # Dense layers after a flattening fix the size of the image.
-    side = {"LeNet": 28, "alexnet": 224, "googlenet": 224}.get(name)
+    # Paddle can export these only for one size of image.
+    side = {"LeNet": 28, "alexnet": 224, "googlenet": 224, "shufflenet_v2_x0_5": 96}.get(name)
     channels = 1 if name == "LeNet" else 3
     sizes = (2, 96, 128), (1, 224, 224), (3, 161, 97)
     images = [normal(n, channels, side or h, side or w) for n, h, w in sizes]
     ZOO["as_if_trained"](layer, [paddle.to_tensor(images[0])])
-    for ours, theirs in both(save(layer, tmp_path, [None, channels, side, side]), zip(images)):
-        assert_close(ours, theirs, 1e-3)
+    for results in both(save(layer, tmp_path, [None, channels, side, side]), zip(images)):
+        assert_close(*results)
     assert sotjit.stats().translations <= 2
 
 
@@ -58,7 +68,7 @@ def test_an_exported_model(name, tmp_path):
     done = subprocess.run([sys.executable, SCRIPT, name, tmp_path], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     calls = [list(np.load(path).values()) for path in sorted(tmp_path.glob("inputs*.npz"))]
-    for ours, theirs in both(tmp_path, calls):
+    for ours, theirs, tolerance in both(tmp_path, calls):
         if name.startswith("seg_"):  # Rounding decides between classes that are as likely.
             best = np.sort(theirs[1], 1)
             ours[0] = np.where(best[:, -1] - best[:, -2] < 1e-3, theirs[0], ours[0])
@@ -66,6 +76,5 @@ def test_an_exported_model(name, tmp_path):
             distances = np.abs(theirs[0][:, None] - ours[0]).max(-1)
             assert len(set(order := distances.argmin(1))) == len(ours[0])
             assert_close([ours[0][:, 1]], [theirs[0][:, 1]], 1e-3)
-            ours[0] = ours[0][order]
-        # UVDoc samples a noisy image, where a small change of place is a large one of colour.
-        assert_close(ours, theirs, 1e-2 if name == "uvdoc" else 1e-3)
+            ours[0], tolerance = ours[0][order], 1e-3
+        assert_close(ours, theirs, min(tolerance, 1e-2))
