@@ -45,6 +45,11 @@ class Options:
         require("fast_math", self.fast_math, (False, True))
         require("precision", self.precision, PRECISIONS)
 
+    @property
+    def captures_training(self) -> bool:
+        """Whether graphs may have backward passes and updates, which other backends do not know."""
+        return self.backend in ("auto", "native", "eager")
+
 
 def switch(name: str) -> bool:
     """Whether an on-off variable such as SOTJIT_STRICT is on."""

@@ -31,6 +31,7 @@ _NUMPY = {paddle.float32: "float32", paddle.float64: "float64"}
 _UNCHANGED = [None]  # Paddle never releases what a node's hook returns.
 _FLAGS, _CHECKS = core.globals(), "FLAGS_check_nan_inf"
 _in_flight = threading.local()
+_register_hook = paddle.Tensor._register_grad_hook  # Before the tracer follows users' calls of it.
 
 _acquire, _release = (
     ctypes.PYFUNCTYPE(None, ctypes.py_object)((name, ctypes.pythonapi))
@@ -58,6 +59,22 @@ def _grad_fn_leaks() -> bool:
     node = result.grad_fn
     before = sys.getrefcount(node)
     return result.grad_fn is node and sys.getrefcount(node) > before
+
+
+@functools.cache
+def _spent() -> Any:
+    leaf = owner_of(np.ones(1, "float32"))
+    leaf.stop_gradient = False
+    result = _C_ops.sin(leaf)
+    core.eager.run_backward([result], [], False, None)
+    return result
+
+
+def as_spent(data: Any) -> Any:
+    """Like a result whose history a backward pass has used up. It needs gradients to be enabled."""
+    result = _C_ops.assign(_spent())
+    data._share_underline_tensor_to(result)
+    return result
 
 
 class Backward(NamedTuple):
@@ -121,7 +138,7 @@ def _join(tape: _Tape, tensors: Sequence[Any], upstream: Sequence[int]) -> Any:
     dtype = paddle.float64 if wide else paddle.float32
     pending: dict[int, Any] = {}
     inputs = _C_ops.concat([_stand_in(tensors[k], dtype) for k in upstream], 0)
-    inputs._register_grad_hook(functools.partial(_announce, pending, upstream))
+    _register_hook(inputs, functools.partial(_announce, pending, upstream))
     node = inputs.grad_fn
     if _grad_fn_leaks():
         _release(node)
@@ -135,7 +152,7 @@ def _join(tape: _Tape, tensors: Sequence[Any], upstream: Sequence[int]) -> Any:
     hook = functools.partial(
         _differentiate, weakref.ref(tape), pending, data.shape, Deferred(inputs)
     )
-    joined._register_grad_hook(hook)
+    _register_hook(joined, hook)
     # This last op comes between the user's hooks and ours, and makes up a missing gradient.
     _one(data.dtype)._share_underline_tensor_to(joined)
     (result,) = _C_ops.unbind(joined, 0)

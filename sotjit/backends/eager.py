@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from paddle.base import core
 
-from sotjit.graph import sizes
+from sotjit.backends.autograd import as_spent
+from sotjit.graph import sizes, tapes
 from sotjit.graph.ir import Compiled, Graph, Node, Var, leaves
 
 
@@ -48,7 +49,9 @@ class Replay:
         words += [f"{key}={self.spell(value)}" for key, value in node.kwargs.items()]
         call = f"{self.constant(node.target)}({', '.join(words)})"
         names = [repr(var) if var else "_" for var in node.outputs]
-        if len(names) == 1:  # Either a tensor or a list of one.
+        if not names:
+            self.lines.append(call)
+        elif len(names) == 1:  # Either a tensor or a list of one.
             self.lines.append(f"{names[0]} = {call}")
             self.lines.append(f"if type({names[0]}) in (list, tuple): {names[0]}, = {names[0]}")
         else:
@@ -58,8 +61,12 @@ class Replay:
         if dead:
             self.lines.append(f"del {', '.join(map(repr, dead))}")
 
-    def finish(self) -> Callable[..., Sequence[Any]]:
+    def finish(self, spent: Container[Var] = ()) -> Callable[..., Sequence[Any]]:
+        """The outputs that are `spent` give up whatever history they have."""
         graph = self.graph
+        for var in (var for var in graph.outputs if var in spent):
+            self.set_grad_enabled(True)
+            self.lines.append(f"{var} = {self.constant(as_spent)}({var})")
         lines = [*self.lines, f"return {self.spell(tuple(graph.outputs))}"]
         if self.switches_grad:
             restore = f"finally: {self.constant(core._set_has_grad)}({graph.grad_enabled})"
@@ -84,4 +91,4 @@ def compile_graph(graph: Graph) -> Compiled:
     for node in graph.nodes:
         replay.call(node)
         replay.release(dead[node])
-    return Compiled(replay.finish())
+    return Compiled(replay.finish(tapes.spent(graph.nodes)))

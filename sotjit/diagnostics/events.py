@@ -51,6 +51,7 @@ class FragmentInfo:
     groups: Sequence[Sequence[Node]] = ()  # The nodes that run natively, by kernel.
     broke: BreakInfo | None = None
     fell_back: BreakInfo | None = None
+    is_passing: bool = False  # It runs once, as later calls should not meet its break.
     recompile: Recompile | None = None
     seconds: float = 0.0  # To trace and compile.
     watchers: int = 0  # Its calls are counted and timed only while some report is watching.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sotjit.graph import examples, results, sizes
+from sotjit.graph import examples, results, sizes, tapes
 from sotjit.graph.aliases import Memories
 from sotjit.graph.assumptions import Assumptions
 from sotjit.graph.calls import Setting, node_for
@@ -90,11 +90,60 @@ class GraphBuilder:
         variables = map_leaves(lambda x: x.var if isinstance(x, Handle) else x, (args, kwargs))
         node = node_for(target, variables[0], variables[1], setting, self.assumptions)
         found = self._find_results(node, operands)
-        if any(isinstance(leaf, Result) for leaf in leaves(found)):
+        if not node.op.has_results or any(isinstance(leaf, Result) for leaf in leaves(found)):
             return self._add(node, operands, found)
         if node.writes or node.random or found not in (NotImplemented, True, False):
             raise NotCapturable
         return found  # An operator that does not know its other operand.
+
+    def gradients(
+        self,
+        roots: Sequence[tuple[Handle, Handle | None]],
+        wrt: Sequence[Handle],
+        blocked: Sequence[Handle],
+        retain: bool,
+        create: bool,
+        setting: Setting,
+    ) -> list[Handle | None]:
+        """Like `paddle.grad`, from outputs with their seeds. None stands for an unused tensor."""
+        self._calls += 1
+        tensors = *map(list, zip(*roots)), list(wrt), list(blocked)
+        args = (*map_leaves(lambda x: x and x.var, tensors), retain, create)
+        params = dict(zip(("outputs", "seeds", "wrt", "blocked", "retain", "create"), args))
+        node = Node("gradients", tapes.gradients, args, {}, params, (), op=tapes.GRADIENTS)
+        node.grad_enabled, (_, node.marks, node.filename, node.lineno) = create, setting
+        flags = self._flags_of_gradients(node)
+        metas = [x.var.meta._replace(stop_gradient=bool(flag)) for x, flag in zip(wrt, flags)]
+        node.outputs = tuple(
+            None if flag is None else self._var(Result(meta)) for flag, meta in zip(flags, metas)
+        )
+        self.nodes.append(node)
+        self.memories.add(node)
+        return [Handle(var, Example(var.meta)) if var else None for var in node.outputs]
+
+    def _flags_of_gradients(self, node: Node) -> list[bool | None]:
+        """Records tell where a first gradient flows. Only eager knows that of the higher ones."""
+        outputs, _, wrt, blocked, _, create = node.args
+        tape = tapes.tape_of(self.nodes, node)
+        reached = {*outputs, *(var for each in tape for var in tapes.sources(each))} - {*blocked}
+        flags = [True if var in reached else None for var in wrt]
+        is_known = all(x.regular and x.op.rule and not tapes.is_gradients(x) for x in tape)
+        if any(None in var.meta.shape for each in (*tape, node) for var in each.inputs):
+            if (
+                create
+                or any(map(tapes.is_gradients, tape))
+                or any(None in x.meta.shape for x in wrt)
+            ):
+                raise NeedsSize
+        elif create or blocked or not is_known:
+            if self._calls not in self.observed:
+                try:
+                    whole = tapes.behind(self.nodes, outputs)
+                    self.observed[self._calls] = tapes.rehearse(whole, node)
+                except Exception as error:
+                    raise Fails from error
+            return list(self.observed[self._calls])
+        return flags
 
     def constant(self, tensor: Handle) -> Constant | None:
         return None if self.memories[tensor.var].is_written else tensor.constant
@@ -124,7 +173,8 @@ class GraphBuilder:
             symbols.update(sizes.symbols_in(leaf))
             return leaf
 
-        for node in self.nodes:
+        nodes = self._without_dead_updates(outputs)
+        for node in nodes:
             used.update(dict.fromkeys([*node.inputs, *filter(None, node.outputs)]))
             node.args, node.kwargs, node.params = map_leaves(
                 simplify, (node.args, node.kwargs, node.params)
@@ -133,7 +183,20 @@ class GraphBuilder:
             var.meta = var.meta._replace(shape=tuple(map(simplify, var.meta.shape)))
         inputs = [var for var in self.inputs if var in used]
         weights = [var for var in inputs if var in parameters]
-        return Graph(inputs, sorted(symbols, key=repr), self.nodes, outputs, grad_enabled, weights)
+        return Graph(inputs, sorted(symbols, key=repr), nodes, outputs, grad_enabled, weights)
+
+    def _without_dead_updates(self, outputs: Sequence[Var]) -> list[Node]:
+        """Such as the zeros for a gradient that nothing holds any more."""
+        if all(node.op.has_results for node in self.nodes):
+            return self.nodes
+        memories, needed = self.memories, []
+        kept = (var for node in self.nodes for var in node.kept)
+        read = {memories[var] for var in (*self.inputs, *outputs, *kept)}
+        for node in reversed(self.nodes):
+            if node.op.has_results or any(memories[var] in read for var in node.writes):
+                needed.append(node)
+                read.update(memories[var] for var in node.inputs)
+        return needed[::-1]
 
     def _argument(self, name: str, position: int | str, value: Any) -> Any:
         """The argument with numbers in place of the integer tensors that stand for them."""
@@ -163,6 +226,10 @@ class GraphBuilder:
 
     def _find_results(self, node: Node, operands: Mapping[Var, Handle]) -> Any:
         inferred = results.infer(node, self.assumptions, lambda var: self.contents(operands[var]))
+        if not node.op.has_results:
+            if not (inferred and inferred.certain):
+                raise NotCapturable
+            return []
         if node.random:
             if inferred is None:
                 raise NotCapturable

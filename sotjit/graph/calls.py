@@ -9,6 +9,7 @@ from sotjit.graph.assumptions import Assumptions
 from sotjit.graph.ir import Marks, Node, Var, leaves, map_leaves
 from sotjit.graph.ops import table
 from sotjit.graph.ops.parameters import parameters_of
+from sotjit.graph.records import Writes
 from sotjit.graph.sizes import Sym
 
 
@@ -42,9 +43,10 @@ def node_for(
     written = args[:1] if op.writes else [(params or {}).get(k) for k in op.updates.split()]
     node.writes = tuple(var for var in written if isinstance(var, Var))
     node.views, node.random = bool(op.view or op.writes), op.random
+    is_recorded = node.grad_enabled and op.has_results and op.writes is not Writes.FLAG
     node.fallible = (
         op.fallible
         or any(None in var.meta.shape for var in node.inputs)
-        or (node.grad_enabled and any(not var.meta.stop_gradient for var in node.writes))
+        or (is_recorded and any(not var.meta.stop_gradient for var in node.writes))
     )
     return node

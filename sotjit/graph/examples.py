@@ -64,7 +64,7 @@ class Call:
         if node.random or node.op.uninitialised:
             like = next(iter(data.values())).shape if data else ()
             return [var and _made_up(var.meta, like) for var in node.outputs]
-        return list(leaves(_run(node, data)))
+        return list(leaves(run(node, data)))
 
 
 def is_made_up(node: Node) -> bool:
@@ -104,10 +104,10 @@ def observe(node: Node, operands: Mapping[Var, Example], free: set[Var]) -> Any:
         same = (at for at, tensor in enumerate(data.values()) if tensor is leaf)
         return Result(meta_of(leaf), next(same, None))
 
-    return map_leaves(describe, _run(node, data))
+    return map_leaves(describe, run(node, data))
 
 
-def _run(node: Node, data: dict[Var, Any]) -> Any:
+def run(node: Node, data: dict[Var, Any]) -> Any:
     """What the op may change in `data` is first replaced by a copy."""
     changes_any = node.params is None or node.op.returns_argument
     with paddle.set_grad_enabled(True):  # A leaf could not be written in place.

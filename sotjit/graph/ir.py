@@ -46,6 +46,7 @@ class Marks(NamedTuple):
     stage: int | None = None
     half: bool = False
     strategy: tuple[tuple[int, ...], ...] | None = None
+    recomputed: int | None = None  # Which call of `recompute` they are in.
 
 
 @dataclass(eq=False)

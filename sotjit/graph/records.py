@@ -53,6 +53,7 @@ class Op:
     returns_argument: bool = False  # The very object, whose memory it may replace.
     writes: Writes | None = None
     updates: str = ""  # The parameters that it changes in place and does not return.
+    has_results: bool = True
     random: bool = False  # It draws from Paddle's generator.
     uninitialised: bool = False  # Its result's elements are arbitrary.
     fallible: bool = False  # It may raise on some data, or on some sizes that the rule accepts.

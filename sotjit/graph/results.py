@@ -35,7 +35,9 @@ def infer(node: Node, assumptions: Assumptions, contents: Callable[[Var], Any]) 
     except Declined:
         return None
     operands, results = [var.meta for var in inputs], list(leaves(tree))
-    env.expect(results and (operands or results)[0].dtype in node.op.dtypes)
+    env.expect(
+        (results or not node.op.has_results) and (operands or results)[0].dtype in node.op.dtypes
+    )
     env.expect(len({meta.device for meta in operands}) <= 1)
     for meta in operands + [meta for meta in results if meta.dtype != UNDEFINED]:
         env.expect(meta.dtype in STORED and 0 not in meta.shape and len(meta.shape) <= MAX_RANK)

@@ -15,7 +15,8 @@ enum { ITEM, ATTRIBUTE, METHOD, LOOKUP, DICT, LENGTH, CALL, HAS_TYPE, IS, IS_NOT
 #define ON_STACK 256
 #define OPERAND(at) (code[at] < 0 ? constants[~code[at]] : registers[code[at]])
 
-static PyObject *missing;
+enum { CODE, GLOBALS, BUILTINS, CLOSURE, DEFAULTS, CONTENTS, NAMES };
+static PyObject *names[NAMES], *missing;
 static PyObject *misses; /* The errors of a read. Any other is passed on, as from a signal handler. */
 
 static PyObject *call(const int *code, int count, PyObject **constants, PyObject **registers) {
@@ -25,6 +26,23 @@ static PyObject *call(const int *code, int count, PyObject **constants, PyObject
     PyObject *result = PyObject_Vectorcall(args[0], args + 1, count - 1, NULL);
     if (args != few) PyMem_Free(args);
     return result;
+}
+
+/* Most reads are of the functions that were inlined, whose fields need no look-up. */
+static PyObject *attribute(PyObject *owner, PyObject *name) {
+    PyObject *found = NULL;
+    if (PyFunction_Check(owner)) {
+        PyFunctionObject *function = (PyFunctionObject *)owner;
+        found = name == names[CODE]       ? function->func_code
+                : name == names[GLOBALS]  ? function->func_globals
+                : name == names[BUILTINS] ? function->func_builtins
+                : name == names[CLOSURE]  ? function->func_closure
+                : name == names[DEFAULTS] ? function->func_defaults
+                                          : NULL;
+    } else if (PyCell_Check(owner) && name == names[CONTENTS]) {
+        found = PyCell_GET(owner);
+    }
+    return found ? Py_NewRef(found) : PyObject_GetAttr(owner, name);
 }
 
 static PyObject *item(PyObject *container, PyObject *key) {
@@ -49,7 +67,7 @@ static PyObject *execute(PyObject *const *args, Py_ssize_t count, int diagnosing
         Py_ssize_t length;
         switch (code[0]) {
         case ITEM: read = item(first, second); break;
-        case ATTRIBUTE: read = PyObject_GetAttr(first, second); break;
+        case ATTRIBUTE: read = attribute(first, second); break;
         case METHOD: read = PyObject_CallMethodNoArgs(first, second); break;
         case LOOKUP:
             read = _PyType_Lookup((PyTypeObject *)first, second);
@@ -102,6 +120,10 @@ static PyMethodDef methods[] = {
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_checker", NULL, -1, methods};
 
 PyMODINIT_FUNC PyInit__checker(void) {
+    const char *texts[NAMES] = {"__code__",    "__globals__",  "__builtins__",
+                                "__closure__", "__defaults__", "cell_contents"};
+    for (int k = 0; k < NAMES; k++)
+        if (!(names[k] = PyUnicode_InternFromString(texts[k]))) return NULL;
     PyObject *objects = PyImport_ImportModule("sotjit.cpython._objects");
     missing = objects ? PyObject_GetAttrString(objects, "MISSING") : NULL;
     Py_XDECREF(objects);

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import operator
 from collections.abc import Iterable, Mapping
 from types import CodeType, ModuleType
@@ -182,6 +183,8 @@ def describe(value: Any) -> str:
     if cls in (int, float, bytes, range, complex):
         too_long = cls is int and value.bit_length() >= 999
         return "<a large int>" if too_long else _clipped(repr(value), 60)
+    if issubclass(cls, enum.Enum):
+        return f"{cls.__name__}.{value._name_}"
     if cls is CodeType:
         return f"<code of {value.co_qualname} at line {value.co_firstlineno}>"
     if cls in (list, tuple):

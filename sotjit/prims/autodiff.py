@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from typing import NoReturn
 
 from sotjit.prims import build as p
@@ -155,6 +155,7 @@ RULES: dict[Primitive, Rule] = {
     prims.WHERE: lambda g, out, test, x, y: [None, p.where(test, g, 0), p.where(test, 0, g)],
     prims.CAST: lambda g, out, x: [p.cast(g, x.dtype)],
     prims.CHECKED: lambda g, out, x, check: [g],
+    **dict.fromkeys((prims.COPY, prims.GRAD_BOUNDARY), lambda g, out, x: [g]),
     prims.CUSTOM: _custom,
     prims.SUM: lambda g, out, x: [p.broadcast(g, x.shape)],
     prims.PROD: lambda g, out, x: [g * out / x],
@@ -178,28 +179,54 @@ RULES: dict[Primitive, Rule] = {
 
 
 def _upstream(value: Expr) -> list[Expr]:
-    if value.prim is prims.GRAD_BOUNDARY:
-        return []
     args = p.operands(value)[1:] if value.prim is prims.CUSTOM else value.args
-    return [arg for arg in args if arg.tracked]
+    return [arg for arg in args if arg.tracked and value.prim is not prims.LEAF]
 
 
 def tape_of(result: Expr) -> list[Expr]:
     """The values that the result's gradient passes, latest first, up to inputs and boundaries."""
-    return p.reachable([result], edges=_upstream)[::-1]
+    edges = lambda value: () if value.prim is prims.GRAD_BOUNDARY else _upstream(value)
+    return p.reachable([result], edges=edges)[::-1]
 
 
 def differentiate(result: Expr, seed: Expr) -> dict[Expr, Expr]:
     """The gradients of the inputs and boundaries that `result` depends on, given its own."""
-    pending = {result: Accumulator(result)}
-    pending[result].add(seed)
-    found = {}
-    for value in tape_of(result):
-        g = pending.pop(value).total()
-        if value.prim in (prims.INPUT, prims.GRAD_BOUNDARY):
-            found[value] = g
+    tape = tape_of(result)
+    ends = {value for value in tape if value.prim in (prims.INPUT, prims.GRAD_BOUNDARY)}
+    return _propagate(tape, [(result, seed)], ends, ends)
+
+
+def gradients(
+    roots: Sequence[tuple[Expr, Expr]], wanted: Collection[Expr], blocked: Container[Expr]
+) -> dict[Expr, Expr]:
+    """Those of the `wanted` values, from results with their own. It passes any boundaries."""
+    leading = set(wanted)
+    tape = p.reachable((result for result, _ in roots), blocked, _upstream)
+    for value in tape:
+        if not leading.isdisjoint(_upstream(value)) and value not in blocked:
+            leading.add(value)
+    ends = {value for value in wanted if leading.isdisjoint(_upstream(value))}
+    return _propagate([x for x in reversed(tape) if x in leading], roots, set(wanted), ends)
+
+
+def _propagate(
+    tape: Sequence[Expr],
+    roots: Iterable[tuple[Expr, Expr]],
+    wanted: Container[Expr],
+    ends: Container[Expr],
+) -> dict[Expr, Expr]:
+    pending: dict[Expr, Accumulator] = {}
+    found, on_tape = {}, set(tape)
+    for result, seed in roots:
+        pending.setdefault(result, Accumulator(result)).add(seed)
+    for value in tape:
+        if value not in pending:
             continue
-        for arg, gradient in zip(value.args, RULES[value.prim](g, value, *value.args)):
-            if arg.tracked and gradient is not None:
-                pending.setdefault(arg, Accumulator(arg)).add(gradient)
+        g = pending.pop(value).total()
+        if value in wanted:
+            found[value] = g
+        if value not in ends and value.prim is not prims.LEAF:
+            for arg, gradient in zip(value.args, RULES[value.prim](g, value, *value.args)):
+                if arg in on_tape and gradient is not None:
+                    pending.setdefault(arg, Accumulator(arg)).add(gradient)
     return found

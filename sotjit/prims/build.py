@@ -61,7 +61,7 @@ def _operator(prim: Primitive, swap: bool = False) -> Callable[[Expr, Operand], 
 class Expr:
     """The result of one primitive. It is younger than its arguments, by `serial`."""
 
-    __slots__ = ("args", "attrs", "dtype", "half", "kind", "prim", "serial", "shape", "tracked")
+    __slots__ = "again args attrs dtype half kind prim serial shape tracked".split()
 
     def __init__(
         self,
@@ -76,8 +76,8 @@ class Expr:
         self.shape: Shape = tuple(shape)
         self.serial = next(_serials)
         self.half = False  # Whether it may be rounded to half precision where it is stored.
-        # Whether a gradient flows back from it.
-        self.tracked: bool = False
+        self.again = False  # It repeats an earlier value for a backward pass, to save memory.
+        self.tracked: bool = prim is prims.LEAF  # Whether a gradient flows back from it.
         if dtype in FLOATS and prim is not prims.DETACH:
             for arg in self.args:
                 if arg.tracked:
@@ -113,8 +113,11 @@ class Expr:
 
     def with_args(self, args: Iterable[Expr]) -> Expr:
         result = Expr(self.prim, args, self.shape, self.dtype, self.attrs)
-        result.half = self.half
-        return result
+        return result.marked_like(self)
+
+    def marked_like(self, other: Expr) -> Expr:
+        self.half, self.again = other.half, other.again
+        return self
 
     @property
     def rank(self) -> int:
@@ -430,6 +433,11 @@ def custom(
         rule = Function((seed, *(x for x in body if x.serial < seed.serial)), gradients)
     args = (result, *inputs, *rule.parameters[1:])
     return Expr(prims.CUSTOM, args, result.shape, result.dtype, Composite(rule, pattern))
+
+
+def standing_for(value: Expr, original: Expr) -> Expr:
+    """The value, whose gradient goes to the original instead."""
+    return custom(detach(value), [original], lambda g: [g]) if original.tracked else value
 
 
 def gradient_reads(x: Expr) -> Sequence[Expr]:

@@ -153,6 +153,7 @@ EXTRA_RESULT = Primitive("extra_result", Kind.EXTRA_RESULT, 1, attrs=attributes.
 CHECK = Primitive("check", Kind.CHECK, 1, ("bool",))
 
 DETACH = Primitive("detach", Kind.MARKER, 1, FLOATS)
+LEAF = Primitive("leaf", Kind.MARKER, 1, FLOATS)  # History starts here.
 # One backward pass ends here with the gradient so far, and another starts.
 GRAD_BOUNDARY = Primitive("grad_boundary", Kind.MARKER, 1, FLOATS)
 # (result, *inputs, *what its gradient reads): a composite with a gradient rule of its own.

@@ -168,8 +168,11 @@ class Site:
             else:
                 with progress.shown(info.function), _collector_paused():
                     fragment = translate(self, state, info)
-                self.translated.append(fragment)
                 run, info.guards = fragment.run, fragment.diagnosis.statements
+                if info.is_passing:
+                    run = self._once(run)
+                else:
+                    self.translated.append(fragment)
         except GraphBreakError as error:
             raise error.with_traceback(None) from None
         except ModeIsOn as mode:
@@ -183,8 +186,16 @@ class Site:
         self.fragments = (*self.fragments, run)
         info.seconds = time.perf_counter() - started
         events.announce(info)
-        if info.watchers:
+        if info.watchers and not info.is_passing:
             self._replace(run, self._timed(run, info))
+
+    def _once(self, run: Run) -> Run:
+        def once(state: list[Any]) -> Any:
+            with _lock:
+                self.fragments = tuple(each for each in self.fragments if each is not once)
+            return run(state)
+
+        return once
 
     def _replace(self, old: Run, new: Run) -> None:
         with _lock:

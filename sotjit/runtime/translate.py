@@ -51,7 +51,7 @@ class _Stop:
     step: int
     info: BreakInfo
     first: BreakInfo  # The break that led to this one, if that is another.
-    guards: Guards  # Of the first trace if that met an error, which may be this call's alone.
+    guards: Guards  # Of the first trace, if what stopped it may be this call's alone.
 
 
 def translate(place: Place, state: list[Any], info: FragmentInfo) -> Fragment:
@@ -70,9 +70,12 @@ def translate(place: Place, state: list[Any], info: FragmentInfo) -> Fragment:
             writer, step = _finish(t, place, _trace(t, place.positions, state), stop)
             break
         except (Break, Raised) as error:
-            stop = _earlier_stop(t, error, stop)
+            if stop is None and isinstance(error, Break) and error.reason.passes:
+                info.is_passing = _may_pass(place)
+            stop = _earlier_stop(t, error, stop, info.is_passing)
         if stop.step == 0:
-            info.fell_back, reason = stop.info, stop.cause.reason
+            reason = stop.cause.reason
+            info.fell_back, info.broke = (None, stop.info) if info.is_passing else (stop.info, None)
             place.history.update(shapes.seen)
             guards = Guards() if reason.gives_up or shapes.guards.transient else shapes.guards
             step = place.step(place.positions, reason.hooked, Resumption.REST)
@@ -85,7 +88,9 @@ def translate(place: Place, state: list[Any], info: FragmentInfo) -> Fragment:
         info.fell_back, info.broke = (stop.info, None) if gives_up else (None, stop.info)
     run = None
     if writer.graph:
-        compiled = compile_graph(writer.graph, place.options)
+        # A graph that runs only once is not worth compiling.
+        options = replace(place.options, backend="eager") if info.is_passing else place.options
+        compiled = compile_graph(writer.graph, options)
         if config.switch("SOTJIT_VERIFY"):
             compiled = verified(compiled, writer.graph, place.options)
         run, info.groups = compiled.run, compiled.groups
@@ -106,13 +111,24 @@ def _finish(
     return FragmentWriter(t, values), place.step(positions, stop.cause.reason.hooked, how)
 
 
-def _earlier_stop(t: Interpreter, error: Break | Raised, later: _Stop | None) -> _Stop:
+def _may_pass(place: Place) -> bool:
+    """A break that keeps coming back at one place is like any other."""
+    key = "passing", id(place)
+    place.history[key] = place.history.get(key, 0) + 1
+    return bool(place.history[key] <= breaks.MAX_PASSING)
+
+
+def _earlier_stop(
+    t: Interpreter, error: Break | Raised, later: _Stop | None, is_passing: bool
+) -> _Stop:
     cause, origin = _as_break(t, error)
     info = BreakInfo(str(cause), origin.filename, origin.lineno, cause.reason.hint)
     is_error = cause.reason is breaks.RAISES
     if later is None:
-        _enforce(t, cause, info, origin)
-        return _Stop(cause, origin.step, info, info, t.heap.guards if is_error else Guards())
+        if not is_passing:
+            _enforce(t, cause, info, origin)
+        passes = is_error or cause.reason.passes
+        return _Stop(cause, origin.step, info, info, t.heap.guards if passes else Guards())
     assert origin.step < later.step, f"no progress past {info}"
     if not is_error:
         info = replace(info, reason=f"{cause} (at line {later.first.lineno}, {later.first.reason})")

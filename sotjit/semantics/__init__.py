@@ -1,10 +1,20 @@
 """Python's protocols, its builtins, and the rules for Paddle's API."""
 
-from sotjit.semantics.paddle import framework_rules, placement_rules, tensor_rules
+from sotjit.semantics.paddle import (
+    autograd_rules,
+    custom_gradients,
+    framework_rules,
+    optimizer_rules,
+    placement_rules,
+    tensor_rules,
+)
 from sotjit.semantics.python import class_statement, mappings, polyfills, warning_rules
 
 __all__ = [
+    "autograd_rules",
     "class_statement",
+    "custom_gradients",
+    "optimizer_rules",
     "mappings",
     "framework_rules",
     "placement_rules",

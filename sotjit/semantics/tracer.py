@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
 from sotjit.config import Options
@@ -18,6 +19,7 @@ class OpRecorder(Protocol):
     """What the rules for Paddle need from the recorder of the graph."""
 
     grad_override: bool | None
+    history: Any
 
     @property
     def grad_enabled(self) -> bool: ...
@@ -25,6 +27,14 @@ class OpRecorder(Protocol):
     def record(
         self, target: Any, values: tuple[Value, ...], keywords: dict[str, Value]
     ) -> Value: ...
+
+    def gradients(
+        self, roots: Any, wrt: Any, blocked: Any, retain: bool, create: bool, name: str
+    ) -> list[Any]: ...
+
+    def grad_mode(self, enabled: bool) -> AbstractContextManager[None]: ...
+
+    def recomputing(self) -> AbstractContextManager[None]: ...
 
 
 class Tracer(ABC):

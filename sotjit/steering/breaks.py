@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 MAX_FRAGMENTS = 64  # Translations of one place in the code.
 MAX_SPECIALISATIONS = 2  # Of a varying value on one line, where there is another way to go on.
+MAX_PASSING = 4  # Translations of one place that run once, as their break should not come again.
 MAX_INLINE_DEPTH = 200  # Frames on the interpreter's stack.
 MAX_RESUME_DEPTH = 64  # Frames that one break suspends; deeper calls go through the hook.
 MAX_IDLE_INSTRUCTIONS = 200_000  # Instructions in a row with no tensor op.
@@ -35,6 +36,7 @@ class Reason:
     hint: str
     hooked: bool = True  # Translate the frames that CPython calls at the break.
     gives_up: bool = False  # CPython runs the rest of the frame, not just one instruction.
+    passes: bool = False  # The next call will probably not meet it.
 
 
 BRANCH = Reason(
@@ -53,7 +55,27 @@ DATA_SIZE = Reason(
 )
 AUTOGRAD = Reason(
     "{} works on Paddle's autograd state",
-    "Decorate the forward pass and the loss, and call backward and the optimizer outside.",
+    "Do this outside the function. Plain calls of backward and of an optimizer need no break.",
+)
+OUTSIDE_HISTORY = Reason(
+    "{} reaches a hook, or history from before this graph",
+    "Remove any earlier break, and detach the inputs that need no gradient.",
+)
+CUSTOM_GRADIENT = Reason(
+    "the backward pass of this PyLayer is not in the same graph",
+    "Decorate the whole step, with its call of backward.",
+)
+FIRST_IMPORT = Reason(
+    "{} is imported for the first time",
+    "Nothing, if the import works: later calls need no break.",
+    hooked=False,
+    passes=True,
+)
+FIRST_STEP = Reason(
+    "the optimizer creates its state",
+    "Nothing: later steps need no break.",
+    hooked=False,
+    passes=True,
 )
 PRINT = Reason(
     "print has an effect outside the program",

@@ -21,6 +21,11 @@ from sotjit.values.base import AbstractHeap, Builder, Constant, Object, Value
 
 class Tensor(Object):
     _handle: Handle | None = None
+    gradient: Any = None  # What stands for its `.grad`, once that was needed.
+    has_history = False  # A node of this graph has made it from a tensor that needs a gradient.
+    is_plain_leaf = False  # Guards say so.
+    # It is some leaf's `.grad`. Its `stop_gradient` is False, which the graph learns if need be.
+    is_gradient = False
 
     @property
     def handle(self) -> Handle:
@@ -47,6 +52,11 @@ class Tensor(Object):
     def constant(self) -> constants.Constant | None:
         """What it is, if it was computed from constants and sizes alone."""
         return self.heap.builder.constant(self._handle) if self._handle else None
+
+    @property
+    def is_renamed(self) -> bool:
+        """Whether an in-place op has given an input a new name in the graph."""
+        return self._handle is not None and self._handle.var not in self.heap.inputs
 
     @property
     def is_parameter(self) -> bool:
@@ -78,6 +88,12 @@ class Tensor(Object):
 
     def create(self, out: Builder) -> str:
         return out.define(self, "{}", self.var)
+
+    def fill(self, out: Builder) -> None:
+        if self.is_gradient:
+            out.run("{}.stop_gradient = False", self)
+        if self.gradient is not None and self.gradient.changed:
+            out(self.gradient)
 
 
 class Array(Object):

@@ -539,6 +539,7 @@ SAMPLES = {
         dtypes=FLOATS,
     ),
     "squared_l2_norm": unary(C.squared_l2_norm, FLOATS),
+    "clip_by_norm": lambda d: (*unary(C.clip_by_norm, FLOATS)(d), d.pick(0.5, 2.0, 100.0)),
     "topk": lambda d: ordering(d, paddle.topk),
     # Creation
     "arange": arange,

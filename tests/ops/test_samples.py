@@ -8,10 +8,12 @@ from sotjit.graph.ops import OPS
 from sotjit.prims.lowerings.table import RULES
 
 SEEDS = range(8)
+UPDATES = {name for name, op in OPS.items() if not op.has_results}  # See tests/training.
 
 
 def test_every_record_that_can_be_certain_has_samples():
-    assert {name for name, op in OPS.items() if op.rule and op.dtypes} <= SAMPLES.keys()
+    certain = {name for name, op in OPS.items() if op.rule and op.dtypes}
+    assert certain - SAMPLES.keys() == UPDATES
 
 
 @pytest.mark.parametrize("name", [name for name in SAMPLES if OPS[name].static])
@@ -32,7 +34,8 @@ def test_the_lowering_gives_what_eager_does(name):
 
 
 def test_every_lowering_has_samples():
-    assert RULES.keys() - SAMPLES.keys() == {"apply_mask"}  # Which is a part of dropout.
+    others = {name.removesuffix("_") for name in UPDATES} | {"apply_mask"}  # A part of dropout.
+    assert RULES.keys() - SAMPLES.keys() == others
 
 
 @pytest.mark.parametrize("name", SAMPLES)

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 from sotjit import config
 from sotjit.backends import eager, fallbacks
-from sotjit.backends.native import partition, passes
+from sotjit.backends.native import partition, passes, training
 from sotjit.backends.native.dropout import separate_draw
 from sotjit.backends.native.lowering import lower_segment
 from sotjit.backends.native.runtime import threads
 from sotjit.backends.native.segment import Segment
 from sotjit.backends.native.target import Target
-from sotjit.graph import subgraphs
-from sotjit.graph.ir import Compiled, Graph, Node
+from sotjit.graph import subgraphs, tapes
+from sotjit.graph.ir import Compiled, Graph, Node, Var
 from sotjit.prims.lowerings import Lowering
 
 
@@ -26,6 +26,7 @@ class Outline:
 
     graph: Graph
     segments: frozenset[Node]
+    spent: Set[Var]
 
     def link(self) -> Callable[..., Sequence[Any]]:
         replay, dead = eager.Replay(self.graph), eager.last_uses(self.graph)
@@ -37,7 +38,7 @@ class Outline:
             else:
                 replay.call(call)
             replay.release(dead[call])
-        return replay.finish()
+        return replay.finish(self.spent)
 
 
 def target_for(options: config.Options) -> Target:
@@ -53,20 +54,27 @@ def compile_graph(graph: Graph, options: config.Options) -> Compiled:
 def outline_of(graph: Graph, options: config.Options) -> tuple[Outline, list[list[Node]]]:
     """Also gives the nodes that run natively, by kernel."""
     target = target_for(options)
-    originals = {part: node for node in graph.nodes for part in separate_draw(node)}
+    originals = {
+        part: original
+        for node, original in training.prepared(graph).items()
+        for part in separate_draw(node)
+    }
     graph = dataclasses.replace(graph, nodes=list(originals))
-    native = partition.native_nodes(graph, options.precision)
+    native, parts = partition.plan(graph, options.precision)
     wanted, calls = set(graph.outputs), []
     groups: list[list[Node]] = []
-    for part in reversed(list(partition.segments(graph, native))):
+    for part in reversed(parts):
         if isinstance(part, list):
             segment = subgraphs.extract(graph, part, wanted, lambda node: native[node].operands)
             part, kernels = _compile_segment(segment, native, options, target)
-            groups[:0] = ([originals[node] for node in kernel] for kernel in kernels)
+            groups[:0] = (
+                list(dict.fromkeys(map(originals.__getitem__, kernel))) for kernel in kernels
+            )
         calls.append(part)
         wanted.update(part.inputs)
     segments = frozenset(call for call in calls if call not in originals)
-    return Outline(dataclasses.replace(graph, nodes=calls[::-1]), segments), groups
+    spent = tapes.spent(graph.nodes).intersection(graph.outputs)
+    return Outline(dataclasses.replace(graph, nodes=calls[::-1]), segments, spent), groups
 
 
 def _compile_segment(

@@ -1,4 +1,4 @@
-"""Dropout's mask needs no data, so Paddle can draw it before the segment that applies it."""
+"""Dropout's mask needs no data, so it can be drawn before the segment that applies it."""
 
 from __future__ import annotations
 
@@ -7,17 +7,11 @@ import functools
 from typing import Any
 
 import paddle
-from paddle import _C_ops
 
 from sotjit.backends.native.partition import is_plain
+from sotjit.backends.native.runtime import masks
 from sotjit.graph.ir import Meta, Node, Var
 from sotjit.graph.records import Op
-
-
-def _draw_mask(shape: list[int], rate: float, mode: str, seed: int, fix_seed: bool) -> Any:
-    ones = _C_ops.full(shape, 1.0, paddle.float32, paddle.CPUPlace())
-    kept: Any = _C_ops.dropout(ones, None, rate, False, mode, seed, fix_seed)
-    return kept.astype("bool")
 
 
 def _apply_mask(x: Any, mask: Any, rate: float) -> Any:
@@ -25,7 +19,7 @@ def _apply_mask(x: Any, mask: Any, rate: float) -> Any:
 
 
 def separate_draw(node: Node) -> list[Node]:
-    params, (out, *_) = node.params, node.outputs
+    params, out = node.params, next(iter(node.outputs), None)
     if (
         node.name != "dropout"
         or not (node.random and params and out and is_plain(out))
@@ -40,7 +34,7 @@ def separate_draw(node: Node) -> list[Node]:
     return [
         part(
             name="draw_mask",
-            target=_draw_mask,
+            target=masks.draw,
             args=(list(mask.meta.shape), *options),
             outputs=(mask,),
         ),

@@ -2,60 +2,138 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 
-from sotjit.backends.native import precision
+from sotjit.backends.native import precision, training
 from sotjit.config import Options
-from sotjit.graph import aliases
+from sotjit.graph import aliases, tapes
 from sotjit.graph.ir import Graph, Node, Var
+from sotjit.prims import autodiff, rewriting
 from sotjit.prims import build as p
+from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
 from sotjit.prims.lowerings import Lowering
+from sotjit.prims.passes.attention import attention_rule
 
 
 def lower_segment(graph: Graph, lowered: Mapping[Node, Lowering], options: Options) -> Computation:
     inputs = {
         x: p.parameter(x.meta.shape, x.meta.dtype, not x.meta.stop_gradient) for x in graph.inputs
     }
-    owners, values = _owners(graph, lowered), dict(inputs)
-    checks: list[Expr] = []
-    boundaries: list[Var] = []
+    passes = {x: tapes.tape_of(graph.nodes, x) for x in graph.nodes if tapes.is_gradients(x)}
+    spent, taped = tapes.spent(graph.nodes), {node for tape in passes.values() for node in tape}
+
+    def cut(node: Node) -> Set[Var]:
+        """A result that lives on must not keep what a backward pass has used up."""
+        return frozenset() if node in taped else spent
+
+    def upstream(node: Node) -> Iterable[Var]:
+        whole = [node, *passes.get(node, ())]
+        reads = (var for each in whole for var in lowered[each].operands)
+        return (var for var in reads if var not in cut(node) and node.op is not training.NEW_LEAF)
+
+    owners = _owners(graph, [var for var in graph.outputs if var not in spent], upstream)
+    watched = {var for node in passes for var in (*node.args[2], *node.args[3])}
     leaving = precision.leaving_guard(graph.nodes, options.precision)
+    work, boundaries = _Work(inputs), []
     for node in graph.nodes:
-        made, new_checks = lowered[node].inline(values)
-        made |= {var: precision.rounded(made[var], "float16") for var in made if var in leaving}
-        values |= made
-        checks += new_checks
-        for var in node.outputs:
-            if var in made and owners.get(var) is var:
-                values[var] = p.grad_boundary(made[var])
+        if node in passes:
+            made = work.differentiate(node)
+        elif node.op is training.NEW_LEAF:
+            x = work.values[node.inputs[0]]
+            made = {var: Expr(prims.LEAF, [x], x.shape, x.dtype) for var in node.outputs if var}
+        else:
+            made = work.inline(node, lowered[node], cut(node))
+        for var, value in made.items():
+            work.values[var] = value
+            if var in leaving:
+                work.wrap(var, precision.rounded(value, "float16"))
+            if var in watched and var in node.outputs:  # Now it is no other tensor's value.
+                work.wrap(var, p.standing_for(work.values[var], work.values[var]))
+            if owners.get(var) is var and var in node.outputs:
+                work.wrap(var, p.grad_boundary(work.values[var]))
                 boundaries.append(var)
-    updated = [var for var in graph.inputs if values[var] is not inputs[var]]
+    updated = [var for var in graph.inputs if work.values[var] is not inputs[var]]
     kept = _kept(graph, owners) if boundaries else {}
     return Computation(
         inputs,
-        values,
+        work.values,
         list(dict.fromkeys([*graph.outputs, *boundaries])),
         updated,
-        checks,
+        work.checks,
         {var: kept[var] for var in boundaries},
         frozenset(graph.parameters),
-        frozen=options.freeze and bool(graph.parameters) and not (boundaries or updated),
+        frozen=options.freeze and bool(graph.parameters) and not (boundaries or updated or passes),
         half_dtype=precision.HALF_DTYPES[options.precision],
     )
 
 
-def _owners(graph: Graph, lowered: Mapping[Node, Lowering]) -> dict[Var, Var]:
+class _Work:
+    """The values of a segment's tensors, while its nodes are being lowered in turn."""
+
+    def __init__(self, inputs: Mapping[Var, Expr]) -> None:
+        self.inputs, self.values, self.checks = inputs, dict(inputs), list[Expr]()
+        # Within `recompute`, each tensor's values for the forward and the backward pass.
+        self.twice: dict[Var, tuple[Expr, Expr]] = {}
+        self.region: int | None = None
+
+    def wrap(self, var: Var, marked: Expr) -> None:
+        self.values[var] = marked
+        self.twice.pop(var, None)
+
+    def inline(self, node: Node, lowering: Lowering, detached: Set[Var]) -> dict[Var, Expr]:
+        if node.marks.recomputed != self.region:
+            self.twice, self.region = {}, node.marks.recomputed
+        given = {var: self.values[var] for var in lowering.operands}
+        given |= {var: p.detach(given[var]) for var in given if var in detached}
+        first, second = (
+            given | {var: self.twice[var][k] for var in given if var in self.twice} for k in (0, 1)
+        )
+        made, checks = lowering.inline(first)
+        self.checks += checks
+        if self.region is None:
+            return made
+        repeated, known = lowering.inline(second)[0], set(second.values())
+        for value in p.reachable(repeated.values(), known):
+            value.again |= value not in known
+        self.twice |= {var: (made[var], repeated[var]) for var in made}
+        return {var: p.standing_for(made[var], repeated[var]) for var in made}
+
+    def differentiate(self, node: Node) -> dict[Var, Expr]:
+        outputs, seeds, wrt, blocked, *_ = node.args
+        # The fused primitive's gradient needs far less memory.
+        new = rewriting.rewrite([*self.values.values(), *self.checks], attention_rule)
+        values = self.values = {var: new[value] for var, value in self.values.items()}
+        self.checks, self.twice = [new[check] for check in self.checks], {}
+        roots = [
+            (values[y], values[seed] if seed else p.const(1, y.meta.dtype, y.meta.shape))
+            for y, seed in zip(outputs, seeds)
+        ]
+        # An input is the same leaf before and after an update.
+        leaves = [self.inputs.get(var) or values[var] for var in wrt]
+        stops = {self.inputs.get(var) or values[var] for var in blocked}
+        found = autodiff.gradients(roots, leaves, stops)
+        made = {}
+        for var, leaf in zip(node.outputs, leaves):
+            if var:
+                gradient = found.get(leaf) or p.const(0, leaf.dtype, leaf.shape)
+                made[var] = p.detach(gradient) if var.meta.stop_gradient else gradient
+        return made
+
+
+def _owners(
+    graph: Graph, outputs: Iterable[Var], upstream: Callable[[Node], Iterable[Var]]
+) -> dict[Var, Var]:
     """For each tensor that a gradient passes, the boundary whose backward pass handles it.
 
     Every differentiable output is a gradient boundary, so that hooks and `paddle.grad` see it, and
     so is every tensor that two of them share.
     """
-    owners = {var: var for var in graph.outputs if not var.meta.stop_gradient}
+    owners = {var: var for var in outputs if not var.meta.stop_gradient}
     for node in reversed(graph.nodes):
         for owner in [owners[var] for var in node.outputs if var in owners]:
-            for var in lowered[node].operands:
+            for var in upstream(node):
                 if not var.meta.stop_gradient and owners.setdefault(var, owner) is not owner:
                     owners[var] = var
     return owners

@@ -1,22 +1,23 @@
 """Decides which nodes run natively, and gathers them into segments between the eager ones.
 
-A segment is a pure function of its inputs with fresh outputs, apart from batch norm's running
-statistics. So a view or a write stays eager wherever its aliasing could be seen.
+A segment has fresh outputs, and changes an input only as a whole, as an optimizer does. So a view
+or a write stays eager wherever its aliasing could be seen.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Collection, Iterator
 
 from sotjit.backends import self_test
-from sotjit.backends.native import precision
-from sotjit.graph import aliases, subgraphs
+from sotjit.backends.native import precision, training
+from sotjit.backends.native.visibility import observable, updates
+from sotjit.graph import aliases, tapes
 from sotjit.graph.dtypes import DTYPES, ITEM_SIZES
 from sotjit.graph.ir import Graph, Node, Var
-from sotjit.graph.records import View
 from sotjit.graph.sizes import hint
 from sotjit.prims import build, lowerings
+from sotjit.prims.attributes import Function
 from sotjit.prims.lowerings import Lowering
 
 _MOST_WAITING = 2**23  # Bytes.
@@ -45,44 +46,48 @@ def _lower(node: Node, used: set[Var], half: bool) -> Lowering | None:
     return lowering if whole else None
 
 
-def _updates(node: Node) -> bool:
-    """Whether it writes to tensors other than its results, as batch norm does to its statistics."""
-    return bool(node.writes) and not node.views
+def _is_autograds(node: Node) -> bool:
+    return tapes.is_gradients(node) or node.op is training.NEW_LEAF
 
 
-def _observable(graph: Graph, native: Container[Node]) -> Iterator[Node]:
-    """The views and writes for which a fresh copy would not do."""
-    inputs, outputs, memories = set(graph.inputs), set(graph.outputs), aliases.memories(graph)
-    kept = {var for node in graph.nodes for var in node.kept}
-    # Any two inputs may overlap, so a write to one may show in a view of another.
-    inputs_change = not all(_updates(node) for var in inputs for node in memories[var].writes)
-    for memory in {each for each in memories.values() if each.views or each.writes}:
-        views, writes = memory.views, memory.writes
-        if memory.base in inputs:
-            if views or not all(map(_updates, writes)):
-                yield from writes
-            yield from (x for x in views if inputs_change or x.op.needs_strides)
-        else:
-            yield from (x for x in writes if views or _updates(x) or x.writes[0] in kept)
-        returned = outputs.intersection(memory.tensors)
-        path = subgraphs.leading_to(views, returned)
-        alone = memory.base not in inputs and len(returned) == 1
-        if writes:
-            yield from views
-        elif not (alone and all(x in native and x.op.view is View.RESHAPE for x in path)):
-            yield from path
+def plan(graph: Graph, mode: str) -> tuple[dict[Node, Lowering], list[Node | list[Node]]]:
+    """The nodes that run natively, each lowered for the precision `mode`, and the `segments`.
+
+    Unless each backward pass has its whole tape in its own segment, Paddle's autograd runs them.
+    """
+    used, joinable = used_in(graph), self_test.joinable(graph.nodes)
+    tried = {node: _lower(node, used, precision.is_half(node, mode)) for node in joinable}
+    lowered = {node: lowering for node, lowering in tried.items() if lowering}
+    if passes := {
+        node: Lowering(node.inputs, {}, Function((), ()))  # `lowering` knows these.
+        for node in filter(_is_autograds, graph.nodes)
+        if all(map(is_plain, node.inputs))
+    }:
+        native, parts = _arranged(graph, lowered | passes)
+        if _holds_its_tapes(graph, parts):
+            return native, parts
+    return _arranged(graph, lowered)
 
 
-def native_nodes(graph: Graph, mode: str) -> dict[Node, Lowering]:
-    """The nodes that run natively, each lowered for the precision `mode`."""
-    used = used_in(graph)
-    tried = {
-        node: _lower(node, used, precision.is_half(node, mode))
-        for node in self_test.joinable(graph.nodes)
-    }
-    native = {node: lowering for node, lowering in tried.items() if lowering}
-    observable = set(_observable(graph, native))
-    return {node: lowering for node, lowering in native.items() if node not in observable}
+def _arranged(
+    graph: Graph, lowered: dict[Node, Lowering]
+) -> tuple[dict[Node, Lowering], list[Node | list[Node]]]:
+    seen = set(observable(graph, lowered))
+    native = {node: lowering for node, lowering in lowered.items() if node not in seen}
+    return native, list(segments(graph, native))
+
+
+def _holds_its_tapes(graph: Graph, parts: list[Node | list[Node]]) -> bool:
+    home = {node: id(part) for part in parts if isinstance(part, list) for node in part}
+    leaves = {node.outputs[0]: home[node] for node in home if node.op is training.NEW_LEAF}
+    for node in graph.nodes:
+        if any(leaves.get(var, home.get(node)) != home.get(node) for var in node.inputs):
+            return False
+        if tapes.is_gradients(node):
+            places = {home.get(each) for each in (node, *tapes.tape_of(graph.nodes, node))}
+            if None in places or len(places) > 1:
+                return False
+    return True
 
 
 def _bytes(var: Var) -> int:
@@ -100,7 +105,9 @@ def segments(graph: Graph, native: Collection[Node]) -> Iterator[Node | list[Nod
     """
     kept = {var for node in graph.nodes for var in node.kept}
     waiting = 0  # Bytes.
-    statistics = {var for node in native if _updates(node) for var in node.writes}
+    memories = aliases.memories(graph)
+    updated = {memories[var] for node in native if updates(node) for var in node.writes}
+    overwrites = False  # The open segment has an update of what may be any input's memory.
     segment: list[Node] = []
     after: list[Node] = []
     inside: set[Var | None] = set()
@@ -110,7 +117,7 @@ def segments(graph: Graph, native: Collection[Node]) -> Iterator[Node | list[Nod
         waits = not later.isdisjoint(needs)
         if node not in native:
             waits = waits or not inside.isdisjoint(needs)
-            barrier = bool(node.writes) or not statistics.isdisjoint(needs)
+            barrier = bool(node.writes) or any(overwrites or memories[x] in updated for x in needs)
             if waits and not (barrier or node.random or node.fallible):
                 after.append(node)
                 later.update(node.outputs)
@@ -119,12 +126,15 @@ def segments(graph: Graph, native: Collection[Node]) -> Iterator[Node | list[Nod
             if segment:
                 waiting += sum(_bytes(var) for var in node.outputs if var and var not in kept)
             waits = waits or barrier
+        elif not node.op.has_results:
+            waits = bool(after)
         if (waits or waiting > _MOST_WAITING) and segment:
             yield segment
             yield from after
             segment, after, inside, later = [], [], set(), set()
-            waiting = 0
+            waiting, overwrites = 0, False
         if node in native:
+            overwrites |= not node.op.has_results
             segment.append(node)
             inside.update(node.outputs)
         else:

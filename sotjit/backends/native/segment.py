@@ -89,7 +89,8 @@ class Segment:
         groups: dict[int, list[Node]] = {}
         number = 0
         for node in self.graph.nodes:
-            if (var := node.outputs[0]) and (result := self.computation.values.get(var)):
+            var = next(filter(None, (*node.outputs, *node.writes)), None)
+            if var and (result := self.computation.values.get(var)):
                 number = kernels.get(result, number)
             groups.setdefault(number, []).append(node)
         return list(groups.values())

@@ -13,6 +13,7 @@ from sotjit.graph.ops import (
     reductions,
     slices,
     unrecorded,
+    updates,
 )
 from sotjit.graph.ops.table import OPS
 
@@ -30,4 +31,5 @@ __all__ = [
     "reductions",
     "slices",
     "unrecorded",
+    "updates",
 ]

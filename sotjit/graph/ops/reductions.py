@@ -80,6 +80,12 @@ def squared_l2_norm(env: Inference, x: Meta) -> Meta:
     return shaped(x, (1,))
 
 
+@op("clip_by_norm", ("float32",), gradient="", keeps="")
+def clip_by_norm(env: Inference, x: Meta, limit: Number) -> Meta:
+    require(env.holds("gt", limit, 0))
+    return x
+
+
 def _loss_reduction(p: Params) -> dict[str, Any]:
     if p["reduction"] == 2:
         return {"splits": Splits.POINTWISE}

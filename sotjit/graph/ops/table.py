@@ -72,7 +72,7 @@ def name_of(target: Callable[..., Any]) -> str:
 
 @functools.cache
 def record_of(name: str) -> Op:
-    if not name.endswith("_"):
+    if name in OPS or not name.endswith("_"):
         return OPS.get(name, UNRECORDED)
     pure = OPS.get(name[:-1], UNRECORDED)
     return dataclasses.replace(pure, writes=Writes.CONTENTS, keywords=None)

@@ -26,11 +26,11 @@ _RESULTS = core.eager.ops.get_core_ops_returns_info()
 
 
 def is_capturable(name: str) -> bool:
-    """An in-place op with no pure twin may write more than its first argument, as optimizers do."""
+    """With no pure twin or record, an in-place op may write more than its first argument."""
     pure = name.removesuffix("_")
     if pure in _NEVER_CAPTURED or name.startswith(_NEVER_PREFIXES):
         return False
-    if pure == name:
+    if pure == name or name in OPS:
         return True
     has_pure_twin = pure in OPS or pure == "assign_value" or hasattr(core.eager.ops, pure)
     return has_pure_twin and len(_RESULTS.get(name, "1")) == 1

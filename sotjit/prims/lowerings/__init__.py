@@ -9,6 +9,7 @@ from sotjit.prims.lowerings import (
     reductions,
     resampling,
     sequences,
+    updates,
 )
 from sotjit.prims.lowerings.table import Lowering, lower, operands
 
@@ -24,4 +25,5 @@ __all__ = [
     "reductions",
     "resampling",
     "sequences",
+    "updates",
 ]

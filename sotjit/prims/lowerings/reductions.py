@@ -83,6 +83,12 @@ def squared_l2_norm(x: Expr) -> Expr:
     return p.reduce(prims.SUM, x * x, range(x.rank))
 
 
+@lowers("clip_by_norm", FLOATS)
+def clip_by_norm(x: Expr, limit: Number) -> Expr:
+    norm = p.sqrt(squared_l2_norm(x))
+    return x * p.where(norm <= limit, 1, limit / norm)
+
+
 @lowers("logsumexp", FLOATS)
 def logsumexp(x: Expr, axis: Any) -> Expr:
     axes = axes_of(axis, x.rank)

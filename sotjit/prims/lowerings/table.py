@@ -97,9 +97,10 @@ def lower(node: Node, half: bool = False) -> Lowering:
 
 def _run_rule(node: Node, values: Mapping[Var, Expr]) -> dict[Var, Expr]:
     rule, results = rule_of(node), node.outputs
-    if rule is None or node.params is None or not (node.regular and results) or results[0] is None:
+    first = next(iter(results or node.writes), None)
+    if rule is None or node.params is None or not node.regular or first is None:
         raise p.Unsupported
-    out = results[0].meta
+    out = first.meta
     p.require(out.dtype in rule.dtypes)
 
     def resolve(flows: bool, leaf: Any) -> Any:
@@ -119,7 +120,7 @@ def _run_rule(node: Node, values: Mapping[Var, Expr]) -> dict[Var, Expr]:
     if not isinstance(made, Updating):
         made = Updating(made if isinstance(made, list) else [made], [])
     p.require(len(made.updates) <= len(node.writes))
-    lowered = dict(zip(node.writes, made.updates))
+    lowered = {var: p.standing_for(new, values[var]) for var, new in zip(node.writes, made.updates)}
     for var, value in zip(results, made.results):
         if var and value:
             count = sizes.hint(sizes.product(var.meta.shape))

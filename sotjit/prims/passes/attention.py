@@ -13,13 +13,12 @@ from sotjit.prims.computation import Computation
 
 
 def fuse_attention(computation: Computation) -> Computation:
-    def rule(value: Expr, args: Sequence[Expr]) -> Expr | None:
-        fused = _attention(*args) if value.prim is prims.MATMUL else None
-        if fused:
-            fused.half = value.half
-        return fused
+    return computation.rewritten(attention_rule)
 
-    return computation.rewritten(rule)
+
+def attention_rule(value: Expr, args: Sequence[Expr]) -> Expr | None:
+    fused = _attention(*args) if value.prim is prims.MATMUL else None
+    return fused and fused.marked_like(value)
 
 
 def _unscaled(x: Expr) -> tuple[Expr, float]:

@@ -34,7 +34,7 @@ def _step_of(product: Expr) -> tuple[Expr, int] | None:
 
 def batch_steps(computation: Computation) -> Computation:
     steps = {x: found for x in p.reachable(computation.results) if (found := _step_of(x))}
-    keys = {value: (step.args[0], value.args[1], axis) for value, (step, axis) in steps.items()}
+    keys = {x: (step.args[0], x.args[1], axis, x.again) for x, (step, axis) in steps.items()}
     counts = collections.Counter(keys.values())
     batched = {x: key for x, key in keys.items() if counts[key] == key[0].shape[key[2]]}
     # The products of all steps are then alive at once, where eager has one.
@@ -51,7 +51,7 @@ def batch_steps(computation: Computation) -> Computation:
         if value not in batched:
             return None
         (step, axis), product = steps[value], products.setdefault(batched[value], p.matmul(*args))
-        product.half = value.half
+        product.marked_like(value)
         start = step.attrs_as(Box).starts[axis]
         return p.reshape(p.narrow(product, axis, start, 1), value.shape)
 

@@ -71,5 +71,4 @@ def _within(copy: Expr, value: Expr, args: Sequence[Expr]) -> Expr:
         return Expr(prims.SPLIT, (arg,), shape, arg.dtype, parts)
 
     result = Expr(value.prim, map(apart, args), shape, value.dtype, value.attrs)
-    result.half = value.half
-    return p.permute(p.reshape(result, merge.shape), order.order)
+    return p.permute(p.reshape(result.marked_like(value), merge.shape), order.order)

@@ -23,13 +23,12 @@ from sotjit.semantics.python.builtin_rules import always_breaks, fall_back, prin
 from sotjit.semantics.python.folding import fold, read_now
 from sotjit.semantics.tracer import Tracer, polyfill, rule
 from sotjit.steering import breaks
-from sotjit.values.base import FALSE, NONE, TRUE, Constant, Object, Opaque, Value, boolean
+from sotjit.values.base import FALSE, NONE, TRUE, Builder, Constant, Object, Opaque, Value, boolean
 from sotjit.values.containers import Sequence
 from sotjit.values.tensors import Array, Tensor
 
 _FLAGS = core.globals()
 
-always_breaks(breaks.AUTOGRAD, paddle.grad, paddle.autograd.backward)
 # These set what the rules below read for real.
 always_breaks(breaks.CALL, paddle.set_default_dtype, paddle.set_device, paddle.set_flags)
 always_breaks(breaks.CALL, framework._set_expected_place, type(framework.global_var).__setattr__)
@@ -70,11 +69,22 @@ def name_scope(t: Tracer, prefix: Value = NONE) -> Value | None:
     return t.call(t.heap.known(contextlib.nullcontext)) if is_it else None
 
 
+class NewName(Opaque):
+    """A name that is drawn once the graph has run."""
+
+    def __init__(self, t: Tracer, prefix: Value) -> None:
+        super().__init__(str, t.origin(), breaks.UNSUPPORTED, "a new unique name")
+        self.prefix, self.truth = prefix, True
+
+    def build(self, out: Builder) -> str:
+        return out.define(self, "{}({})", unique_name.generate, self.prefix)
+
+
 @rule(unique_name.generate)
 def generate_name(t: Tracer, prefix: Value) -> Value:
-    # Some ops' wrappers draw a name that only static mode uses.
-    t.heap.journal.append(("{}({})", (unique_name.generate, prefix)))
-    return Opaque(str, t.origin(), breaks.UNSUPPORTED, "a new unique name")
+    # Optimizers and some ops' wrappers draw a name that only static mode uses.
+    t.heap.journal.append(("{}", (name := NewName(t, prefix),)))
+    return name
 
 
 class InertAutoCast(contextlib.ContextDecorator):
@@ -145,10 +155,13 @@ def flag(t: Tracer, flags: Value, name: Value) -> Value | None:
     return read_now(t, _read_flag, name.python()) if name.python() in _FLAGS else None
 
 
-@rule(vars(paddle.pir.Program)["random_seed"].fget)
-def random_seed(t: Tracer, program: Object) -> Value:
-    assert program.source
-    return t.heap.wrap(Attribute(program.source, "random_seed"), program.real.random_seed)
+def _read_attribute(name: str, t: Tracer, owner: Object) -> Value:
+    assert owner.source
+    return t.heap.wrap(Attribute(owner.source, name), getattr(owner.real, name))
+
+
+for _class, _name in ((paddle.pir.Program, "random_seed"), (core.BlockDesc, "id")):
+    rule(vars(_class)[_name].fget)(functools.partial(_read_attribute, _name))
 
 
 @polyfill(core.broadcast_shape)

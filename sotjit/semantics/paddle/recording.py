@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import types
 from collections.abc import Iterator
+from collections.abc import Sequence as Listed
 from typing import Any
 
 import paddle
@@ -20,16 +21,19 @@ from sotjit.graph.ops.unrecorded import is_capturable
 from sotjit.semantics.paddle import saved_hooks
 from sotjit.semantics.paddle.arguments import Arguments
 from sotjit.semantics.paddle.effects import Effects
+from sotjit.semantics.paddle.histories import History
 from sotjit.semantics.python.attributes import thread_namespace
 from sotjit.semantics.python.folding import read_now
 from sotjit.semantics.tracer import Tracer
 from sotjit.steering import breaks, markers
 from sotjit.steering.breaks import Break
-from sotjit.values.base import Opaque, Value
+from sotjit.values.base import FALSE, Opaque, Value
 from sotjit.values.containers import Sequence
 from sotjit.values.tensors import Tensor
 
 _OP_MODULES = ("paddle.base.libpaddle.pir.ops", "paddle.base.libpaddle.eager.ops")
+_RESULTS = {"adam_": 7, "adamw_": 7, "adagrad_": 3, "adamax_": 4, "lamb_": 6, "momentum_": 3}
+_RESULTS |= {"rmsprop_": 5, "sgd_": 2}
 
 
 def is_op(function: Any) -> bool:
@@ -53,11 +57,19 @@ def as_breaks(name: str) -> Iterator[None]:
         raise Break(breaks.CALL, f"the op {name}") from None
 
 
+def set_stop_gradient(x: Any, value: bool) -> Any:
+    """In a graph, an in-place call returns the tensor that it changed."""
+    x.stop_gradient = value
+    return x
+
+
 class Recorder:
     def __init__(self, t: Tracer) -> None:
         self.t, self.heap, self.nodes = t, t.heap, t.heap.builder.nodes
         self.effects = Effects(t.heap)
+        self.history = History(t.heap.builder)
         self.grad_override: bool | None = None
+        self._region: int | None = None
 
     @property
     def grad_at_entry(self) -> bool:
@@ -66,6 +78,24 @@ class Recorder:
     @property
     def grad_enabled(self) -> bool:
         return self.grad_at_entry if self.grad_override is None else self.grad_override
+
+    @contextlib.contextmanager
+    def grad_mode(self, enabled: bool) -> Iterator[None]:
+        before, self.grad_override = self.grad_override, enabled
+        try:
+            yield
+        finally:
+            self.grad_override = before
+
+    @contextlib.contextmanager
+    def recomputing(self) -> Iterator[None]:
+        """Marks the nodes that a backward pass should compute again."""
+        before = self._region
+        self._region = len(self.nodes) if before is None and self.grad_enabled else before
+        try:
+            yield
+        finally:
+            self._region = before
 
     def record(self, target: Any, values: tuple[Value, ...], keywords: dict[str, Value]) -> Value:
         name, count = name_of(target), len(self.nodes)
@@ -77,15 +107,53 @@ class Recorder:
         args = [arguments.plain(value) for value in values]
         kwargs = {key: arguments.plain(value) for key, value in keywords.items()}
         setting = Setting(self.grad_enabled, self._marks(), origin.filename, origin.lineno)
+        operands = {x.handle: x for x in arguments.tensors.values()}
+        if setting.grad_enabled and (gradients := [x for x in operands.values() if x.is_gradient]):
+            for tensor in gradients:
+                tensor.is_gradient = False
+                self.record(set_stop_gradient, (tensor, FALSE), {})
+                tensor.has_history = True  # So that no backward pass ends here.
+            return self.record(target, values, keywords)
         if setting.grad_enabled and not all(var.meta.stop_gradient for var in arguments.tensors):
             saved_hooks.require_no_hooks(self.t)
         with as_breaks(name):
             result = self.heap.builder.call(target, args, kwargs, setting)
-        if len(self.nodes) > count:
-            self.effects.note(self.nodes[-1], arguments.tensors)
-        return self._value(result, {x.handle: x for x in arguments.tensors.values()})
+        value = self._value(result, operands)
+        if len(self.nodes) == count:
+            return value
+        node = self.nodes[-1]
+        if not (node.op.has_results or self.t.options.captures_training):
+            raise Break(breaks.CALL, f"the op {name}")
+        self.effects.note(node, arguments.tensors)
+        self.history.note(node, _tensors_in(value))
+        return value if node.op.has_results else self._unknown_results(name)
+
+    def _unknown_results(self, name: str) -> Value:
+        """An optimizer's kernel gives back its operands, which nothing reads."""
+        unknown = Opaque(paddle.Tensor, self.t.origin(), breaks.UNSUPPORTED, f"a result of {name}")
+        return Sequence(self.heap, tuple, [unknown] * _RESULTS.get(name, 0))
+
+    def gradients(
+        self,
+        roots: Listed[tuple[Tensor, Tensor | None]],
+        wrt: Listed[Tensor],
+        blocked: Listed[Tensor],
+        retain: bool,
+        create: bool,
+        name: str,
+    ) -> list[Tensor | None]:
+        origin = self.t.origin()
+        handles = [(y.handle, seed.handle if seed else None) for y, seed in roots]
+        others = [x.handle for x in wrt], [x.handle for x in blocked]
+        setting = Setting(create, self._marks(), origin.filename, origin.lineno)
+        with as_breaks(name):
+            found = self.heap.builder.gradients(handles, *others, retain, create, setting)
+        tensors = [Tensor.result(self.heap, handle) if handle else None for handle in found]
+        self.history.note(self.nodes[-1], filter(None, tensors))
+        return tensors
 
     def graph(self, outputs: list[Var]) -> Graph:
+        self.history.require_complete(outputs)
         parameters = {var for var, tensor in self.heap.inputs.items() if tensor.is_parameter}
         return self.heap.builder.finish(outputs, self.grad_at_entry, parameters)
 
@@ -101,8 +169,11 @@ class Recorder:
     def _marks(self) -> Marks:
         found = thread_namespace(self.t, self.heap.known(marks.active)).get("marks")
         value = found and found.force()
-        return (
-            Marks(*(item.python() for item in value.forced()))
-            if isinstance(value, Sequence)
-            else Marks()
-        )
+        items = (item.python() for item in value.forced()) if isinstance(value, Sequence) else ()
+        return Marks(*items)._replace(recomputed=self._region)
+
+
+def _tensors_in(value: Value) -> list[Tensor]:
+    if isinstance(value, Sequence):
+        return [tensor for item in value.forced() for tensor in _tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 from typing import Any
 
@@ -11,9 +12,10 @@ import paddle
 from paddle.base import core
 from paddle.base.dygraph.math_op_patch import TensorSize
 
+from sotjit.graph.ops.updates import write_over
 from sotjit.graph.sizes import Sym, hint, product
 from sotjit.guards.sources import Attribute
-from sotjit.semantics.paddle.recording import as_breaks
+from sotjit.semantics.paddle.recording import as_breaks, set_stop_gradient
 from sotjit.semantics.python import operators
 from sotjit.semantics.python.builtin_rules import always_breaks
 from sotjit.semantics.python.classes import plain_scalar
@@ -42,8 +44,7 @@ def _record(target: Any, t: Tracer, /, *args: Value, **kwargs: Value) -> Value:
 for _method in members(_RECORDED):
     rule(_method)(functools.partial(_record, _method))
 
-always_breaks(breaks.AUTOGRAD, *members("backward clear_gradient clear_grad register_hook"))
-always_breaks(breaks.AUTOGRAD, *members("retain_grads gradient _grad_ivar grad grad_fn"))
+always_breaks(breaks.AUTOGRAD, *members("register_hook retain_grads gradient grad_fn"))
 always_breaks(breaks.TENSOR_VALUE, *members("__str__ __array__ __format__ _getitem_from_offset"))
 
 
@@ -53,9 +54,31 @@ def _setitem_dygraph(x: Any, index: Any, value: Any) -> Any:
     return x
 
 
-def set_stop_gradient(x: Any, value: bool) -> Any:
-    x.stop_gradient = value
-    return x
+@rule(MEMBERS["copy_"])
+def copy_in(t: Tracer, tensor: Tensor, other: Value, blocking: Value = TRUE) -> Value | None:
+    if not isinstance(other, Tensor) or blocking.cls is not bool or t.options.freeze:
+        return None
+    with t.recorder.grad_mode(False):
+        t.recorder.record(write_over, (tensor, other), {})
+    return Opaque(paddle.Tensor, t.origin(), breaks.UNSUPPORTED, "the result of copy_")
+
+
+@rule(inspect.unwrap(MEMBERS["set_value"]))
+def set_value(t: Tracer, tensor: Tensor, value: Value) -> Value | None:
+    return NONE if value is tensor else copy_in(t, tensor, value) and NONE
+
+
+@rule(paddle._C_ops.full_)
+def refill(
+    t: Tracer, tensor: Tensor, sizes: Value, value: Value, kind: Value, place: Value
+) -> Value | None:
+    same = kind.python() == dtype(t, tensor).python() and tensor.var.meta.device == "cpu"
+    if not (same and value.cls is float and "cpu" in str(place.python())):
+        return None
+    if not isinstance(sizes, Sequence) or [n.python() for n in sizes.forced()] != [*tensor.shape]:
+        return None
+    t.recorder.record(write_over, (tensor, value), {})
+    return tensor
 
 
 @rule(MEMBERS["_setitem_dygraph"])
@@ -68,9 +91,10 @@ def set_item(t: Tracer, tensor: Tensor, index: Value, value: Value) -> Value:
 def stop_gradient(t: Tracer, tensor: Tensor, value: Value | None = None) -> Value | None:
     current = tensor.var.meta.stop_gradient
     if value is None:
-        return boolean(current)
+        return boolean(current and not tensor.is_gradient)
     if value.cls is not bool:
         return None
+    tensor.is_gradient = False
     if value.python() != current:
         t.recorder.record(set_stop_gradient, (tensor, value), {})
     return NONE
@@ -111,7 +135,7 @@ def place(t: Tracer, tensor: Tensor) -> Value:
 
 
 def _of_input(name: str, t: Tracer, tensor: Tensor) -> Value | None:
-    if tensor.source and tensor not in t.heap.unaliased:
+    if tensor.source and (not tensor.is_renamed or (name == "name" and tensor.is_parameter)):
         return t.heap.wrap(Attribute(tensor.source, name), getattr(tensor.real, name))
     if name != "name":
         return None
@@ -127,6 +151,7 @@ for _name in ("name", "persistable", "is_leaf"):
 rule(*members("is_dist is_sparse is_sparse_coo is_sparse_csr is_selected_rows"))(
     lambda t, tensor: tensor.var and FALSE
 )
+getter("process_mesh")(lambda t, tensor: tensor.var and NONE)
 rule(MEMBERS["is_dense"])(lambda t, tensor: tensor.var and TRUE)
 rule(MEMBERS["_is_initialized"])(lambda t, tensor: None if {0, None} & {*tensor.shape} else TRUE)
 rule(MEMBERS["ndim"].fget)(lambda t, tensor: Constant(len(tensor.shape)))

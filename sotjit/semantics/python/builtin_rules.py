@@ -109,6 +109,13 @@ def locals_(t: Tracer) -> Value | None:
     return None if variables is None else t.heap.mapping(variables)
 
 
+@rule(eval)
+def eval_(t: Tracer, text: Value, /) -> Value | None:
+    """Only a library's own variable, by its name."""
+    found = (t.library_locals() or {}).get(text.python()) if text.cls is str else None
+    return found and found.force()
+
+
 @rule(callable)
 def callable_(t: Tracer, value: Value, /) -> Value:
     return boolean(t.heap.class_value(value.cls, "__call__"))
@@ -341,5 +348,5 @@ def import_module(t: Tracer, name: str) -> Value:
     module = (modules.get(name) or NONE).force()
     loading = getattr(getattr(module.real, "__spec__", None), "_initializing", False)
     if not issubclass(module.cls, types.ModuleType) or loading:
-        raise Break(breaks.UNSUPPORTED, f"the first import of {name}")
+        raise Break(breaks.FIRST_IMPORT, name)
     return module

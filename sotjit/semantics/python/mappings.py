@@ -13,7 +13,7 @@ from sotjit.semantics.python.attributes import call_special, find_attribute
 from sotjit.semantics.python.iteration import iterate, snapshot, unpack
 from sotjit.semantics.python.operators import NOT_IMPLEMENTED
 from sotjit.semantics.python.sequences import methods
-from sotjit.semantics.tracer import Tracer, rule
+from sotjit.semantics.tracer import Tracer, polyfill, rule
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break
 from sotjit.values.base import NONE, Constant, Value, boolean, is_none
@@ -84,6 +84,11 @@ def init_default(
         return None
     self.set_field("default_factory", vars(defaultdict)["default_factory"], factory)
     return update(t, self, *args, **more)
+
+
+@polyfill(defaultdict.copy)
+def copy_default(self: defaultdict[Any, Any]) -> defaultdict[Any, Any]:
+    return type(self)(self.default_factory, self)
 
 
 @rule(defaultdict.__missing__)

@@ -18,7 +18,7 @@ from sotjit.backends.native.executable.descriptors import Address, Code, Table, 
 from sotjit.backends.native.executable.formulas import Formulas
 from sotjit.backends.native.executable.image import Image
 from sotjit.backends.native.llvm import objects
-from sotjit.backends.native.schedule import arena, epilogues, tiling
+from sotjit.backends.native.schedule import arena, donation, epilogues, tiling
 from sotjit.backends.native.schedule.layout import Access, Buffer
 from sotjit.backends.native.schedule.loops import Loop
 from sotjit.backends.native.schedule.steps import Call
@@ -101,7 +101,8 @@ class _Describer:
 
 def assemble(steps: list[Loop | Call], interface: Interface, target: Target) -> Executable:
     written = {buffer for step in steps for buffer in step.written}
-    chained = list(tiling.chain_loops(epilogues.fold_epilogues(steps, target), target))
+    steps = donation.donate_inputs(epilogues.fold_epilogues(steps, target))
+    chained = list(tiling.chain_loops(steps, target))
     describer = _Describer(target, interface.frozen)
     described, packer = [describer.describe(step) for step in chained], None
     if packed := list(describer.packings):

@@ -47,6 +47,7 @@ def _fuse(call: Call, loop: Loop, target: Target) -> Call | None:
     if (
         len(loop.stores) > 1
         or store.combine
+        or loop.written[0].space in ("update", "input")
         or loop.indirect
         or loop.count < _WORTH_COMPILING
         or result.strides != whole

@@ -21,7 +21,9 @@ Order: TypeAlias = "tuple[int, ...]"  # The axes longer than 1, from the outermo
 
 @dataclass(eq=False)
 class Buffer:
-    """`space` is "input", "output", "saved" (for gradients), "arena", "array" or "scalar"."""
+    """`space` is "input", "output", "arena", "array", "scalar", "saved" (for gradients) or "update"
+    (an input's new contents).
+    """
 
     space: str
     size: Any  # In elements.

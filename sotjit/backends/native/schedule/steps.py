@@ -60,10 +60,13 @@ def _constant_buffer(value: Expr) -> Buffer | None:
 def _as_late_as_useful(
     values: list[Expr], stored: Collection[Expr], main_inputs: Collection[Expr]
 ) -> list[Expr]:
-    """Put off what depends on none of `main_inputs` until it is needed, to save memory."""
+    """Put off what depends on none of `main_inputs` until it is needed, to save memory.
+
+    The same goes for what is computed `again`.
+    """
     in_order = set(main_inputs)
     for value in values:
-        if value not in stored and not in_order.isdisjoint(value.args):
+        if value not in stored and not value.again and not in_order.isdisjoint(value.args):
             in_order.add(value)
     due: dict[Expr, int] = {}
     for value in reversed(values):
@@ -89,9 +92,9 @@ class Schedule:
         main_inputs: Collection[Expr],
         updates: Mapping[Access, Expr],
     ) -> None:
-        # An input is overwritten last of all, when nothing reads it any more.
+        # An input is overwritten last of all, unless `donation` finds that it may be sooner.
         news = {place: p.copy(x) for place, x in updates.items()}
-        targets = {**targets, **{value: allocate("arena", value) for value in news.values()}}
+        targets = {**targets, **{value: allocate("update", value) for value in news.values()}}
         self.targets, self.storage = targets, dict(stored)
         self.orders: dict[Expr, Order] = {}
         self.aliases: dict[Expr, Expr] = {}  # Merges that need no copy, and the root they read.

@@ -1,0 +1,78 @@
+/* Draws dropout's mask from a 64-bit Mersenne Twister, as Paddle does, but many at once. */
+
+#include "program.h"
+
+enum { WORDS = 312, MIDDLE = 156 };
+
+typedef struct {
+    uint64_t words[WORDS], used;
+} Twister;
+
+static inline uint64_t mixed(uint64_t word, uint64_t next, uint64_t far)
+{
+    uint64_t joined = (word & ~0x7FFFFFFFull) | (next & 0x7FFFFFFF);
+    return far ^ (joined >> 1) ^ (-(joined & 1) & 0xB5026F5AA96619E9);
+}
+
+static inline uint64_t tempered(uint64_t x)
+{
+    x ^= (x >> 29) & 0x5555555555555555;
+    x ^= (x << 17) & 0x71D67FFFEDA60000;
+    x ^= (x << 37) & 0xFFF7EEE000000000;
+    return x ^ (x >> 43);
+}
+
+/* The least number that is kept. Paddle rounds each to a float below 1, and drops it below `rate`. */
+static uint64_t least_kept(float rate)
+{
+    uint64_t dropped = 0;
+    for (uint64_t bit = 1ull << 63; bit; bit >>= 1)
+        dropped |= (float)(dropped | bit) * 0x1p-64f < rate ? bit : 0;
+    return dropped + (rate > 0);
+}
+
+#if defined(__x86_64__) && defined(__GLIBC__)
+__attribute__((target_clones("avx2", "default")))
+#endif
+static void fill(Twister *twister, uint8_t *restrict mask, int64_t count, uint64_t least)
+{
+    uint64_t *restrict words = twister->words, used = MIN(twister->used, WORDS);
+    while (count > 0) {
+        if (used == WORDS) {
+            for (int64_t k = 0; k < MIDDLE; k++)
+                words[k] = mixed(words[k], words[k + 1], words[k + MIDDLE]);
+            for (int64_t k = MIDDLE; k < WORDS - 1; k++)
+                words[k] = mixed(words[k], words[k + 1], words[k - MIDDLE]);
+            words[WORDS - 1] = mixed(words[WORDS - 1], words[0], words[MIDDLE - 1]);
+            used = 0;
+        }
+        int64_t run = MIN(count, (int64_t)(WORDS - used));
+        for (int64_t k = 0; k < run; k++)
+            mask[k] = tempered(words[used + k]) >= least;
+        mask += run, count -= run, used += run;
+    }
+    twister->used = used;
+}
+
+/* A `std::shared_ptr`. Its third word makes C return it as C++ does, through memory. */
+typedef struct {
+    void *object;
+    struct {
+        void *methods;
+        _Atomic int uses;
+    } *counts;
+    void *unused;
+} Shared;
+
+void *find_twister(const Generator *paddles)
+{
+    const Shared *generator = ((const Shared *(*)(void))paddles->default_generator)();
+    Shared engine = ((Shared(*)(void *))paddles->engine_of)(generator->object);
+    engine.counts->uses--; /* The generator keeps it for as long as we hold the GIL. */
+    return engine.object;
+}
+
+void draw_mask(const Generator *paddles, uint8_t *mask, int64_t count, float rate)
+{
+    fill(find_twister(paddles), mask, count, least_kept(rate));
+}

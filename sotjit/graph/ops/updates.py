@@ -1,0 +1,203 @@
+"""Ops that only overwrite some of their operands: the optimizers' kernels, and copies.
+
+None records a gradient or counts as an in-place change for autograd, and none has a result.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Literal
+
+import paddle
+
+from sotjit.graph.dtypes import DTYPES, FLOATS
+from sotjit.graph.ir import Meta
+from sotjit.graph.ops.inference import Inference, require
+from sotjit.graph.ops.table import op
+from sotjit.graph.sizes import Number, product
+
+silent = functools.partial(op, has_results=False, gradient="", keeps="", static=False)
+optimizer = functools.partial(silent, dtypes=FLOATS)
+
+
+def write_over(x: Any, value: Any) -> None:
+    """Give a tensor another's elements or a number, unnoticed by autograd."""
+    x.copy_(value if isinstance(value, paddle.Tensor) else paddle.full_like(x, value), False)
+
+
+@silent("write_over", DTYPES, updates="x")
+def overwrite(env: Inference, x: Meta, value: Meta | Number) -> list[Meta]:
+    if isinstance(value, Meta):
+        env.same_shape(x.shape, value.shape)
+        env.expect_alike(x, value)
+    else:
+        require(x.dtype in FLOATS)
+    return []
+
+
+def _step(env: Inference, whole: list[Meta | None], single: list[Meta]) -> list[Meta]:
+    """`whole` tensors have an element for each of the parameter's, and the others just one."""
+    env.same_shape(*(x.shape for x in whole if x))
+    require(all(product(x.shape) == 1 for x in single))
+    env.expect_alike(*whole, *single)
+    return []
+
+
+@optimizer("sgd_", updates="weight")
+def sgd(
+    env: Inference, weight: Meta, rate: Meta, grad: Meta, master: None, mixed: Literal[False]
+) -> list[Meta]:
+    return _step(env, [weight, grad], [rate])
+
+
+@optimizer("momentum_", updates="velocity weight")
+def momentum(
+    env: Inference,
+    weight: Meta,
+    grad: Meta,
+    velocity: Meta,
+    rate: Meta,
+    master: None,
+    mu: Number,
+    nesterov: bool,
+    penalty: Literal["", "l2_decay"],
+    decay: Number,
+    mixed: Literal[False],
+    rescale: Number,
+) -> list[Meta]:
+    return _step(env, [weight, grad, velocity], [rate])
+
+
+_ADAM = "mean square peak weight power1 power2"
+
+
+@optimizer("adam_", updates=_ADAM)
+def adam(
+    env: Inference,
+    weight: Meta,
+    grad: Meta,
+    rate: Meta,
+    mean: Meta,
+    square: Meta,
+    peak: Meta | None,
+    power1: Meta,
+    power2: Meta,
+    master: None,
+    skip: None,
+    beta1: Number,
+    beta2: Number,
+    epsilon: Number,
+    lazy: bool,
+    rows_for_threads: int,
+    mixed: Literal[False],
+    shared_powers: Literal[False],
+    amsgrad: bool,
+) -> list[Meta]:
+    require(amsgrad == bool(peak))
+    return _step(env, [weight, grad, mean, square, peak], [rate, power1, power2])
+
+
+@optimizer("adamw_", updates=_ADAM)
+def adamw(
+    env: Inference,
+    weight: Meta,
+    grad: Meta,
+    rate: Meta,
+    mean: Meta,
+    square: Meta,
+    peak: Meta | None,
+    power1: Meta,
+    power2: Meta,
+    master: None,
+    skip: None,
+    beta1: Number,
+    beta2: Number,
+    epsilon: Number,
+    ratio: Number,
+    decay: Number,
+    decays: bool,
+    lazy: bool,
+    rows_for_threads: int,
+    mixed: Literal[False],
+    shared_powers: Literal[False],
+    amsgrad: bool,
+) -> list[Meta]:
+    require(amsgrad == bool(peak) and ratio == 1)
+    return _step(env, [weight, grad, mean, square, peak], [rate, power1, power2])
+
+
+@optimizer(
+    "rmsprop_",
+    updates="square velocity weight",
+    varies=lambda p: {"updates": "square velocity weight mean"} if p["centred"] else {},
+)
+def rmsprop(
+    env: Inference,
+    weight: Meta,
+    square: Meta,
+    grad: Meta,
+    velocity: Meta,
+    rate: Meta,
+    mean: Meta,
+    master: None,
+    epsilon: Number,
+    rho: Number,
+    mu: Number,
+    centred: bool,
+    mixed: Literal[False],
+) -> list[Meta]:
+    return _step(env, [weight, square, grad, velocity, mean], [rate])
+
+
+@optimizer("adagrad_", updates="square weight")
+def adagrad(
+    env: Inference,
+    weight: Meta,
+    grad: Meta,
+    square: Meta,
+    rate: Meta,
+    master: None,
+    epsilon: Number,
+    mixed: Literal[False],
+) -> list[Meta]:
+    return _step(env, [weight, grad, square], [rate])
+
+
+@optimizer("adamax_", updates="mean peak weight")
+def adamax(
+    env: Inference,
+    weight: Meta,
+    grad: Meta,
+    rate: Meta,
+    mean: Meta,
+    peak: Meta,
+    power1: Meta,
+    master: None,
+    beta1: Number,
+    beta2: Number,
+    epsilon: Number,
+    mixed: Literal[False],
+) -> list[Meta]:
+    return _step(env, [weight, grad, mean, peak], [rate, power1])
+
+
+@optimizer("lamb_", updates="mean square weight power1 power2")
+def lamb(
+    env: Inference,
+    weight: Meta,
+    grad: Meta,
+    rate: Meta,
+    mean: Meta,
+    square: Meta,
+    power1: Meta,
+    power2: Meta,
+    master: None,
+    skip: None,
+    decay: Number,
+    beta1: Number,
+    beta2: Number,
+    epsilon: Number,
+    always_adapt: bool,
+    mixed: Literal[False],
+) -> list[Meta]:
+    return _step(env, [weight, grad, mean, square], [rate, power1, power2])

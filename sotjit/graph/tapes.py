@@ -1,0 +1,128 @@
+"""Autograd's history within a graph, and the node that differentiates it.
+
+That node is a pure function, like `paddle.grad`. A backend that makes the eager calls with their
+history needs to know nothing more of it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import paddle
+from paddle.base import core
+
+from sotjit.graph import examples
+from sotjit.graph.aliases import Memories
+from sotjit.graph.ir import Node, Var, leaves
+from sotjit.graph.records import Op, Writes
+
+GRADIENTS = Op(gradient="outputs seeds", keeps="", static=False)
+
+
+def gradients(
+    outputs: list[Any],
+    seeds: list[Any],
+    wrt: list[Any],
+    blocked: list[Any],
+    retain: bool,
+    create: bool,
+) -> list[Any]:
+    """A seed of None stands for ones. No gradient passes the `blocked` tensors."""
+    seeds = [paddle.ones_like(y) if seed is None else seed for y, seed in zip(outputs, seeds)]
+    return core.eager.run_partial_grad(
+        outputs, wrt, seeds, retain, create, True, True, blocked, None
+    )
+
+
+def is_gradients(node: Node) -> bool:
+    return node.op is GRADIENTS
+
+
+def trains(nodes: Iterable[Node]) -> bool:
+    return any(is_gradients(node) or not node.op.has_results for node in nodes)
+
+
+def sources(node: Node) -> list[Var]:
+    """The operands that a gradient flows to from the node's results."""
+    if not node.grad_enabled or node.op.writes is Writes.FLAG:
+        return []
+    named: object = node.inputs
+    if node.op.gradient is not None and node.params is not None:
+        named = [node.params[name] for name in node.op.gradient.split()]
+    return [x for x in leaves(named) if isinstance(x, Var) and not x.meta.stop_gradient]
+
+
+def behind(
+    nodes: Sequence[Node], results: Iterable[Var], blocked: Collection[Var] = ()
+) -> list[Node]:
+    """The nodes that the results' gradients pass, in program order."""
+    reached, tape = {var for var in results if not var.meta.stop_gradient}, []
+    for node in reversed(nodes):
+        if not reached.isdisjoint(node.outputs) and (found := sources(node)):
+            tape.append(node)
+            reached.update(var for var in found if var not in blocked)
+    return tape[::-1]
+
+
+def ends_of(tape: Sequence[Node], results: Iterable[Var]) -> list[Var]:
+    """Where the history of the results starts."""
+    made = {var for node in tape for var in node.outputs}
+    reached = dict.fromkeys([*(var for node in tape for var in sources(node)), *results])
+    return [var for var in reached if var not in made and not var.meta.stop_gradient]
+
+
+def after(tape: Iterable[Node], starts: Iterable[Var]) -> list[Node]:
+    """The part of a tape that leads back to some of these tensors."""
+    reached, found = set[Var | None](starts), []
+    for node in tape:
+        if not reached.isdisjoint(sources(node)):
+            found.append(node)
+            reached.update(node.outputs)
+    return found
+
+
+def tape_of(nodes: Sequence[Node], node: Node) -> list[Node]:
+    """Those of the nodes that a `gradients` node differentiates."""
+    outputs, _, wrt, blocked, *_ = node.args
+    return after(behind(nodes, outputs, set(blocked)), wrt)
+
+
+def freed(nodes: Sequence[Node]) -> set[Node]:
+    """The nodes whose history the `gradients` nodes among them use up."""
+    using_up = (node for node in nodes if is_gradients(node) and not node.args[4])
+    return {each for node in using_up for each in tape_of(nodes, node)}
+
+
+def spent(nodes: Sequence[Node]) -> set[Var]:
+    """The results that ask for a gradient, but from which every backward pass would fail."""
+    gone, found = freed(nodes), set[Var]()
+    for node in nodes if gone else ():
+        if node in gone or ((upstream := sources(node)) and found.issuperset(upstream)):
+            found.update(var for var in node.outputs if var and not var.meta.stop_gradient)
+    return found
+
+
+def is_overwritten(nodes: Sequence[Node], tape: Sequence[Node], memories: Memories) -> bool:
+    """Whether a tensor that the tape keeps for its gradients has been written since."""
+    position = {node: number for number, node in enumerate(nodes)}
+    return any(
+        position[write] > position[node] and write.op.writes is not Writes.FLAG
+        for node in tape
+        for var in node.kept
+        for write in memories[var].writes
+    )
+
+
+def rehearse(tape: Sequence[Node], node: Node) -> list[bool | None]:
+    """Each result's `stop_gradient` in eager, or None if it has none. It raises what eager does."""
+    data: dict[Var, Any] = {}
+    for each in (*tape, node):
+        data.update((x, examples.Example(x.meta).get()) for x in each.inputs if x not in data)
+        if each.random:  # Other threads share the generator.
+            with paddle.enable_grad():
+                results = [data[sources(each)[0]] * 1]
+        else:
+            results = list(leaves(examples.run(each, {x: data[x] for x in each.inputs})))
+        data.update((var, tensor) for var, tensor in zip(each.outputs, results) if var)
+    return [None if tensor is None else tensor.stop_gradient for tensor in results]

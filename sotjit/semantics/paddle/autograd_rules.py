@@ -1,0 +1,133 @@
+"""Rules for `backward` and `paddle.grad`, where all the history that they need is in the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence as Listed
+from typing import Any
+
+import paddle
+from paddle.base import core
+
+from sotjit.graph import tapes
+from sotjit.graph.ir import Node
+from sotjit.semantics.paddle import saved_hooks
+from sotjit.semantics.paddle.gradient_slots import require_plain_leaf, require_whole_steps, slot_of
+from sotjit.semantics.paddle.histories import Custom
+from sotjit.semantics.python.folding import read_now
+from sotjit.semantics.tracer import Tracer, rule
+from sotjit.steering import breaks
+from sotjit.steering.breaks import Break
+from sotjit.values.base import NONE, Value, is_none
+from sotjit.values.containers import Sequence
+from sotjit.values.tensors import Tensor
+
+Roots = list[tuple[Tensor, Tensor | None]]  # Where a backward pass starts, and with which seed.
+
+
+def _tensors(value: Any, name: str) -> list[Any]:
+    items = value.forced() if isinstance(value, Sequence) else [value]
+    if not all(isinstance(item, Tensor) or is_none(item) for item in items):
+        raise Break(breaks.AUTOGRAD, name)
+    return [item if isinstance(item, Tensor) else None for item in items]
+
+
+def _roots(t: Tracer, outputs: Value, seeds: Value, name: str) -> Roots:
+    require_whole_steps(t, name)
+    saved_hooks.require_no_hooks(t)
+    tensors = _tensors(outputs, name)
+    roots = list(zip(tensors, _tensors(seeds, name) or [None] * len(tensors)))
+    unusual = len(set(tensors)) < len(tensors) or any(
+        y.is_gradient or y.var.meta.stop_gradient or (seed and seed.var.meta[:2] != y.var.meta[:2])
+        for y, seed in roots
+    )
+    if unusual:
+        raise Break(breaks.AUTOGRAD, name)
+    return roots
+
+
+class _Pass:
+    """One backward pass. Each `PyLayer` on its way adds further roots, from the latest on."""
+
+    def __init__(self, t: Tracer, roots: Roots, blocked: Listed[Tensor], name: str) -> None:
+        self.t, self.roots, self.blocked, self.name = t, roots, blocked, name
+        self.history, self.nodes = t.recorder.history, t.heap.builder.nodes
+        self.customs: list[Custom] = []  # Those whose gradients are among the roots.
+
+    def tape(self) -> list[Node]:
+        outputs = [y.var for y, _ in self.roots]
+        return tapes.behind(self.nodes, outputs, {x.var for x in self.blocked})
+
+    def ends(self) -> list[Tensor]:
+        """The leaves that it reaches."""
+        found = []
+        blocked = {x.var for x in self.blocked}
+        for var in tapes.ends_of(self.tape(), [y.var for y, _ in self.roots]):
+            if var in blocked:
+                continue
+            tensor = self.history.leaves.get(var) or self.t.heap.inputs.get(var)
+            if tensor is None or tensor.var is not var:
+                raise Break(breaks.OUTSIDE_HISTORY, self.name)
+            require_plain_leaf(self.t, tensor, self.name)
+            found.append(tensor)
+        return found
+
+    def pass_customs(self) -> None:
+        for custom in reversed(self.history.customs):
+            if reached := [leaf for leaf in custom.leaves if leaf in self.ends()]:
+                if custom.is_used or not self.history.can_repeat(self.tape()):
+                    raise Break(breaks.AUTOGRAD, f"{self.name} through this PyLayer")
+                found = dict(zip(reached, self.run(reached, retain=True, create=False)))
+                self.roots = self.roots + custom.backward(found)
+                self.customs.append(custom)
+                custom.is_used = True
+
+    def run(self, wrt: list[Tensor], retain: bool, create: bool) -> list[Tensor | None]:
+        tape = tapes.after(self.tape(), [x.var for x in wrt])
+        if not self.history.is_intact(tape):
+            raise Break(breaks.AUTOGRAD, f"{self.name} through history that was freed or changed")
+        if self.history.has_recomputed(tape) and self.name != "backward":
+            raise Break(breaks.AUTOGRAD, f"{self.name} through recompute")
+        return self.t.recorder.gradients(self.roots, wrt, self.blocked, retain, create, self.name)
+
+
+@rule(core.eager.run_backward)
+def backward(t: Tracer, outputs: Value, seeds: Value, retain: Value, dump: Value) -> Value | None:
+    if retain.cls is not bool or not is_none(dump):
+        return None
+    if read_now(t, paddle.distributed.is_initialized).python():  # Its hooks cannot all be seen.
+        raise Break(breaks.AUTOGRAD, "backward in a distributed job")
+    way = _Pass(t, _roots(t, outputs, seeds, "backward"), (), "backward")
+    way.pass_customs()
+    own = {leaf for custom in way.customs for leaf in custom.leaves}
+    ends = way.ends()
+    for leaf, gradient in zip(ends, way.run(ends, retain.python(), create=False)):
+        if gradient and leaf not in own:
+            slot_of(t, leaf, "backward").add(gradient)
+    return NONE
+
+
+@rule(core.eager.run_partial_grad)
+def partial_grad(
+    t: Tracer,
+    outputs: Value,
+    inputs: Value,
+    seeds: Value,
+    retain: Value,
+    create: Value,
+    only_inputs: Value,
+    allow_unused: Value,
+    blocked: Value,
+    dump: Value,
+) -> Value | None:
+    name = "paddle.grad"
+    way = _Pass(t, _roots(t, outputs, seeds, name), _tensors(blocked, name), name)
+    wrt = _tensors(inputs, name)
+    unusual = len(set(wrt)) < len(wrt) or not set(wrt).isdisjoint(way.blocked)
+    if unusual or not is_none(dump) or any(x.var.meta.stop_gradient for x in wrt):
+        raise Break(breaks.AUTOGRAD, name)
+    if any(leaf in custom.leaves for leaf in way.ends() for custom in way.history.customs):
+        raise Break(breaks.AUTOGRAD, f"{name} through a PyLayer")
+    found = way.run(wrt, retain=True, create=create.python())  # Paddle frees only its own copy.
+    if None in found and not allow_unused.python():
+        raise t.error(ValueError)
+    return Sequence(t.heap, list, [tensor or NONE for tensor in found])

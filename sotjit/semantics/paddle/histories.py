@@ -1,0 +1,65 @@
+"""What a trace knows of autograd's history, beyond the nodes of its graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from sotjit.graph import tapes
+from sotjit.graph.builder import GraphBuilder
+from sotjit.graph.ir import Node, Var
+from sotjit.prims.lowerings.table import rule_of
+from sotjit.steering import breaks
+from sotjit.steering.breaks import Break, Origin
+from sotjit.values.tensors import Tensor
+
+_FEW_PASSES, _MOST_PASSES = 2, 64
+
+
+@dataclass(eq=False)
+class Custom:
+    """A call of a `PyLayer`. In the graph, the history of its results starts at new `leaves`."""
+
+    leaves: list[Tensor]
+    # From the leaves' gradients to the inputs, each with its own.
+    backward: Callable[[Mapping[Tensor, Tensor | None]], list[tuple[Tensor, Tensor | None]]]
+    origin: Origin
+    is_used: bool = False
+
+
+class History:
+    def __init__(self, builder: GraphBuilder) -> None:
+        self.builder, self.nodes = builder, builder.nodes
+        self.leaves: dict[Var, Tensor] = {}  # Those that a node has made, or has given a new name.
+        self.customs: list[Custom] = []
+
+    def note(self, node: Node, results: Iterable[Tensor]) -> None:
+        for tensor in results:
+            if not tensor.var.meta.stop_gradient:
+                tensor.has_history |= bool(tapes.sources(node))
+                if not tensor.has_history:
+                    self.leaves[tensor.var] = tensor
+
+    def is_intact(self, tape: Sequence[Node]) -> bool:
+        is_freed = not tapes.freed(self.nodes).isdisjoint(tape)
+        return not (is_freed or tapes.is_overwritten(self.nodes, tape, self.builder.memories))
+
+    def has_recomputed(self, tape: Iterable[Node]) -> bool:
+        return any(node.marks.recomputed is not None for node in tape)
+
+    def can_repeat(self, tape: Iterable[Node]) -> bool:
+        """Each `PyLayer` takes a whole backward pass. Only compiled ones share their work."""
+        is_compiled = all(rule_of(node) or node.views for node in tape)
+        return len(self.customs) <= (_MOST_PASSES if is_compiled else _FEW_PASSES)
+
+    def require_complete(self, outputs: Iterable[Var]) -> None:
+        """Break unless a later backward pass from the outputs would do what it does in eager."""
+        if not self.customs:
+            return
+        spent = tapes.spent(self.nodes)
+        live = [var for var in outputs if var not in spent]
+        tape = tapes.behind(self.nodes, live, spent)
+        ends = set(tapes.ends_of(tape, live))
+        for custom in self.customs:
+            if any(leaf.var in ends for leaf in custom.leaves):
+                raise Break(breaks.CUSTOM_GRADIENT, origin=custom.origin)

@@ -1,0 +1,46 @@
+"""Rules that let the tracer through the Python code of Paddle's optimizers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+import paddle
+from paddle.base import core, framework
+from paddle.base.layer_helper_base import LayerHelperBase
+
+from sotjit.backends.native.runtime import frozen
+from sotjit.semantics.tracer import Tracer, rule
+from sotjit.steering import breaks
+from sotjit.steering.breaks import Break
+from sotjit.values.base import NONE, Value
+
+
+@rule(paddle.optimizer.Optimizer._add_accumulator, LayerHelperBase.create_global_variable)
+def create_state(t: Tracer, /, *args: Value, **kwargs: Value) -> None:
+    raise Break(breaks.FIRST_STEP)
+
+
+@rule(paddle.static.program_guard)
+def program_guard(t: Tracer, main: Value, startup: Value) -> Value | None:
+    """An optimizer makes the default programs the default ones."""
+    defaults = paddle.static.default_main_program, paddle.static.default_startup_program
+    if [main, startup] != [t.call(t.heap.known(function)) for function in defaults]:
+        return None
+    return t.call(t.heap.known(contextlib.nullcontext))
+
+
+@rule(framework.Program._lr_schedule_guard)
+def role_guard(t: Tracer, program: Value, is_with_opt: Value = NONE) -> Value:
+    """It only marks the ops of a static program."""
+    return t.call(t.heap.known(contextlib.nullcontext))
+
+
+def _call_later(function: Any, t: Tracer, argument: Value) -> Value:
+    t.heap.journal.append(("{}({})", (function, argument)))
+    return NONE
+
+
+for _function in (core._set_warmup, frozen.forget):
+    rule(_function)(functools.partial(_call_later, _function))

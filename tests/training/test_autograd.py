@@ -1,0 +1,342 @@
+"""Backward passes and stored gradients inside the graph."""
+
+import functools
+
+import paddle
+import paddle.nn.functional as F
+import pytest
+from paddle import nn
+from paddle.autograd import PyLayer
+from paddle.distributed.fleet.utils import recompute
+from training.following import data, follows, perceptron, whole_step
+
+import sotjit
+
+
+def adam(weights):
+    return paddle.optimizer.Adam(0.01, epsilon=1e-3, parameters=weights)
+
+
+def with_model(function, model_for=perceptron):
+    """A builder for a step that takes the model too."""
+
+    def build(jit):
+        model = model_for()
+        return functools.partial(jit(function), model), model
+
+    return build
+
+
+def accumulates(model, x):
+    model(x).sum().backward()
+    (model(x * 2) ** 2).backward(paddle.ones([len(x), 3]) * 0.3)
+    return model[0].weight.grad
+
+
+def reads_and_writes(model, x):
+    model.clear_gradients(False)
+    model(x).square().mean().backward()
+    first, last = model[0].weight, model[2].weight
+    first.grad = first.grad.detach() * 2
+    with paddle.no_grad():
+        last.grad.scale_(0.5)
+        norm = last.grad.norm()
+    model[0].bias.grad = None
+    return norm, model[0].bias.grad, first.grad.stop_gradient
+
+
+def holds_a_cleared_gradient(model, x):
+    model(x).sum().backward()
+    held = model[0].weight.grad
+    copy = held.detach().clone()
+    model.clear_gradients()
+    model(x * 3).sum().backward()
+    return held, copy
+
+
+def retains(model, x):
+    y = model(x)
+    y.sum().backward(retain_graph=True)
+    (y * y).sum().backward()
+    return y, y.detach().mean()
+
+
+def several_roots(model, x):
+    hidden = model[0](x)
+    paddle.autograd.backward([hidden.sum(), model[2](hidden.detach()).mean()])
+
+
+def grad_with_options(model, x):
+    hidden = model[0](x)
+    y = model[2](hidden.tanh()) * hidden.sum()
+    wrt = [hidden, model[0].weight, model[2].bias]
+    seeded = paddle.grad(y, wrt, x[:, :3], retain_graph=True)
+    unused = paddle.grad(hidden.mean(), wrt[1:], allow_unused=True, retain_graph=True)
+    return [*seeded, *unused, *paddle.grad(y.sum(), wrt[2], no_grad_vars=[hidden])]
+
+
+def grad_frees_nothing(model, x):
+    loss = model(x).square().sum()
+    (slope,) = paddle.grad(loss, model[0].bias)
+    loss.backward()
+    return slope
+
+
+def third_order(model, x):
+    x = x.detach()
+    x.stop_gradient = False
+    y = model(x)
+    for order in range(3):
+        (y,) = paddle.grad((y * y).sum(), x, create_graph=order < 2)
+    return y
+
+
+@pytest.mark.parametrize("backend", ["native", "eager"])
+@pytest.mark.parametrize(
+    "step",
+    [
+        accumulates,
+        reads_and_writes,
+        holds_a_cleared_gradient,
+        retains,
+        several_roots,
+        grad_with_options,
+        grad_frees_nothing,
+        third_order,
+    ],
+)
+def test_it_is_one_graph(step, backend):
+    follows(with_model(step), backend=backend, eager_ops=None)
+
+
+def penalty(model, x):
+    mixed = 0.3 * x + 0.7 * x.flip([0])
+    mixed.stop_gradient = False
+    (slope,) = paddle.grad(model(mixed).sum(), mixed, create_graph=True)
+    return model(x).mean() + (slope.norm(axis=1) - 1).square().mean()
+
+
+def only_slopes(model, x):
+    """The biases get no gradient, so the optimizer must skip them."""
+    x = x * 1
+    x.stop_gradient = False
+    return paddle.grad(model(x).sum(), x, create_graph=True)[0].square().sum()
+
+
+def test_a_gradient_penalty():
+    follows(whole_step(adam, penalty), steps=20)
+
+
+def test_what_eager_gives_no_gradient_gets_none():
+    follows(whole_step(adam, only_slopes, lambda: perceptron(nn.ReLU)))
+
+
+def test_a_loss_with_derivatives_can_be_differentiated_outside():
+    def build(jit):
+        def residual(model, x):
+            x.stop_gradient = False
+            u = model(x)
+            return (paddle.grad(u, x, create_graph=True)[0][:, :3] * u).square().mean()
+
+        return whole_step(adam, jit(residual))(lambda function: function)
+
+    follows(build, eager_ops=1)
+
+
+class Tied(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.first, self.frozen, self.unused = (nn.Linear(5, 5) for _ in range(3))
+        self.frozen.weight.stop_gradient = True
+
+    def forward(self, x):
+        return paddle.matmul(self.frozen(self.first(x).tanh()), self.first.weight, transpose_y=True)
+
+
+def convolutional():
+    layers = nn.Conv2D(1, 4, 3, padding=1), nn.BatchNorm2D(4), nn.ReLU(), nn.Flatten()
+    return nn.Sequential(nn.Unflatten(1, [1, 5, 1]), *layers, nn.Linear(20, 3))
+
+
+def transformer():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, 0.0, "gelu")
+    return nn.Sequential(nn.Linear(5, 24), nn.Unflatten(1, [3, 8]), layer)
+
+
+@pytest.mark.parametrize("model_for", [Tied, convolutional, transformer])
+def test_models(model_for):
+    momentum = lambda weights: paddle.optimizer.Momentum(0.01, parameters=weights)
+    follows(whole_step(momentum, model_for=model_for), tolerance=2e-3)
+
+
+def test_dropout_draws_paddles_stream():
+    follows(whole_step(adam, lambda model, x: F.dropout(model(x), 0.4).square().sum()))
+
+
+def test_an_op_without_a_lowering_gets_its_gradient_from_paddle():
+    follows(whole_step(adam, lambda model, x: model(x).cumprod(1).sum()), eager_ops=2)
+
+
+@pytest.mark.parametrize("freezes", [False, True])
+def test_two_optimizers(freezes):
+    def build(jit):
+        maker, critic = nn.Linear(5, 5), perceptron()
+        optimizers = [adam(each.parameters()) for each in (critic, maker)]
+
+        def step(x):
+            fake, losses = maker(x), []
+            for optimizer in optimizers:
+                is_makers = optimizer is optimizers[1]
+                for weight in critic.parameters() if freezes else ():
+                    weight.stop_gradient = is_makers
+                loss = -critic(fake).mean() if is_makers else critic(fake.detach()).mean()
+                optimizer.clear_grad()
+                loss.backward()
+                optimizer.step()
+                losses.append(loss)
+            return losses
+
+        return jit(step), maker, critic, *optimizers
+
+    follows(build, eager_ops=None if freezes else 0)
+
+
+def test_a_hook_sees_each_gradient_from_when_it_is_added_until_it_is_removed():
+    def build(jit):
+        step, model, optimizer = whole_step(adam)(jit)
+        calls, handles = [], []
+
+        def hooked(x):
+            if len(x) == 5:
+                handles.append(model[0].bias.register_hook(lambda g: calls.append(1) or g * 2))
+            if len(x) == 7:
+                handles[0].remove()
+            return step(x), len(calls)
+
+        return hooked, model, optimizer
+
+    reports = follows(build, steps=5, breaks=1)
+    assert "reaches a hook" in reports[2].breaks[0].reason and not reports[4].breaks
+
+
+def test_history_from_outside_gets_its_gradient():
+    def build(jit):
+        model = perceptron()
+        inner = jit(lambda hidden: model[2](hidden).sum().backward())
+        return lambda x: inner(model[0](x)), model
+
+    follows(build, breaks=1)
+
+
+def test_eager_passes_may_come_between_compiled_ones():
+    def build(jit):
+        model_for = lambda: nn.Sequential(nn.Linear(5, 512), nn.Linear(512, 512))
+        step, model, optimizer = whole_step(adam, model_for=model_for)(jit)
+        weight = model[1].weight
+
+        def mixed(x):
+            if len(x) == 5:
+                model(x).sum().backward()
+            if len(x) == 7:
+                weight._set_grad_ivar(paddle.ones_like(weight))
+            if len(x) == 3:  # Eager's next backward pass ignores this.
+                weight.grad.detach().add_(paddle.ones_like(weight))
+            return step(x)
+
+        return mixed, model, optimizer
+
+    follows(build, steps=8, tolerance=2e-3)
+
+
+@pytest.mark.parametrize("backend", ["native", "eager"])
+def test_a_loss_that_was_differentiated_refuses_a_second_pass(backend):
+    step, _, _ = whole_step(adam)(sotjit.symbolic_translate(backend=backend))
+    for number in range(3):
+        loss = step(data(number, 4, 5))
+    with pytest.raises(SystemError):
+        loss.backward()
+
+
+def twice(model, x):
+    loss = model(x).sum()
+    loss.backward()
+    loss.backward()
+
+
+def after_a_change(model, x):
+    hidden = model[0](x).exp()
+    hidden.scale_(2.0)
+    hidden.sum().backward()
+
+
+def unused(model, x):
+    paddle.grad(model[0](x), model[2].weight)
+
+
+@pytest.mark.parametrize("step", [twice, after_a_change, unused])
+def test_eagers_errors_stay(step):
+    errors = []
+    for version in (step, sotjit.symbolic_translate(step)):
+        with pytest.raises(Exception) as caught:
+            version(perceptron(), data(0, 4, 5))
+        errors.append(caught.type)
+    assert errors[0] is errors[1]
+
+
+class Clipped(PyLayer):
+    @staticmethod
+    def forward(ctx, x, gain, limit):
+        ctx.limit, y = limit, (x * gain).tanh()
+        ctx.save_for_backward(y, x)
+        return y, y.abs()
+
+    @staticmethod
+    def backward(ctx, first, second):
+        y, x = ctx.saved_tensor()
+        return (first * (1 - y * y) + second).clip(-ctx.limit, ctx.limit), (first * x).sum(0)
+
+
+def through_pylayers(model, x):
+    hidden = model[0](x)
+    y, _ = Clipped.apply(hidden, model[0].bias, 0.05)
+    y, size = Clipped.apply(y + hidden, model[0].bias, limit=0.5)
+    return model[2](y).square().mean() + size.mean()
+
+
+@pytest.mark.parametrize("backend", ["native", "eager"])
+def test_a_pylayer(backend):
+    follows(whole_step(adam, through_pylayers), steps=20, backend=backend)
+
+
+def test_a_pylayer_whose_backward_pass_is_outside_breaks():
+    build = lambda jit: whole_step(adam, jit(through_pylayers))(lambda function: function)
+    follows(build, breaks=3, eager_ops=None)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_recompute(reentrant):
+    def loss_of(model, x):
+        block = lambda hidden: model[2](F.dropout(hidden.tanh(), 0.2))
+        return recompute(block, model[0](x), use_reentrant=reentrant).square().mean()
+
+    follows(whole_step(adam, loss_of), steps=20 if reentrant else 3)
+
+
+def test_recompute_updates_batch_norm_twice_as_in_eager():
+    def loss_of(model, x):
+        return recompute(model[1], model[0](x)).exp().mean()
+
+    model_for = lambda: nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1D(4))
+    follows(whole_step(adam, loss_of, model_for), 3, breaks=3, eager_ops=None, tolerance=5e-3)
+
+
+@pytest.mark.parametrize(
+    "backend", ["pir", lambda graph: sotjit.backends.eager.compile_graph(graph).run]
+)
+def test_other_backends_get_no_node_of_training(backend):
+    step, _, _ = whole_step(adam)(sotjit.symbolic_translate(backend=backend))
+    with sotjit.record() as report:
+        for number in range(2):
+            step(data(number, 4, 5))
+    nodes = [node for graph in report.graphs for node in graph.nodes]
+    assert nodes and all(node.outputs and node.name != "gradients" for node in nodes)
