@@ -5,7 +5,7 @@ PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11; do \
 	$$python -c '$(SUPPORTED)' 2>/dev/null && echo $$python && break; done)
 VENV ?= .venv
 BIN = $(VENV)/bin
-C_SOURCES = $(shell find sotjit -name '*.c')
+C_SOURCES = $(shell find sotjit -name '*.[ch]')
 
 .PHONY: demo test conformance lint install clean
 

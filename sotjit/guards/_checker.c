@@ -1,22 +1,14 @@
-/* Runs the checklists that compiler.py assembles.
- *
- * A checklist is a list of ints: the number of registers, then for each instruction its operation, its
- * number of operands and the operands. Operand i >= 0 is a register and ~i is a constant. Register 0
- * holds the state, and each read fills the next one. A read that raises counts as a failed check.
- */
+/* Runs the checklists that compiler.py assembles. */
 
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-
-/* In the order of `Opcode` in compiler.py. */
-enum { ITEM, ATTRIBUTE, METHOD, LOOKUP, DICT, LENGTH, CALL, HAS_TYPE, IS, IS_NOT, EQUAL, LACKS,
-       TRUE, FALSE, BODY };
+#include "checklist.h"
 
 #define ON_STACK 256
-#define OPERAND(at) (code[at] < 0 ? constants[~code[at]] : registers[code[at]])
+#define MOST_SHORTCUTS 16 /* Of one checklist. Each witness that changes costs one. */
 
-enum { CODE, GLOBALS, BUILTINS, CLOSURE, DEFAULTS, CONTENTS, NAMES };
-static PyObject *names[NAMES], *missing;
+/* A list that a checklist keeps between its runs. */
+enum { SHORTCUT, RESTLESS };
+
+static PyObject *missing;
 static PyObject *misses; /* The errors of a read. Any other is passed on, as from a signal handler. */
 
 static PyObject *call(const int *code, int count, PyObject **constants, PyObject **registers) {
@@ -28,21 +20,9 @@ static PyObject *call(const int *code, int count, PyObject **constants, PyObject
     return result;
 }
 
-/* Most reads are of the functions that were inlined, whose fields need no look-up. */
 static PyObject *attribute(PyObject *owner, PyObject *name) {
-    PyObject *found = NULL;
-    if (PyFunction_Check(owner)) {
-        PyFunctionObject *function = (PyFunctionObject *)owner;
-        found = name == names[CODE]       ? function->func_code
-                : name == names[GLOBALS]  ? function->func_globals
-                : name == names[BUILTINS] ? function->func_builtins
-                : name == names[CLOSURE]  ? function->func_closure
-                : name == names[DEFAULTS] ? function->func_defaults
-                                          : NULL;
-    } else if (PyCell_Check(owner) && name == names[CONTENTS]) {
-        found = PyCell_GET(owner);
-    }
-    return found ? Py_NewRef(found) : PyObject_GetAttr(owner, name);
+    PyObject **field = field_of(owner, name);
+    return field && *field ? Py_NewRef(*field) : PyObject_GetAttr(owner, name);
 }
 
 static PyObject *item(PyObject *container, PyObject *key) {
@@ -51,18 +31,39 @@ static PyObject *item(PyObject *container, PyObject *key) {
     return Py_XNewRef(PyDict_GetItemWithError(container, key));
 }
 
-/* (code, constants, state): the body's result, or None if a check fails. When `diagnosing`, the
- * body does not run, and a failure gives (the instruction's number, the registers so far). */
+/* Keeps a new shortcut, which does without the witness that has changed. */
+static void keep(PyObject *memory, PyObject *shortcut, const void *changed) {
+    PyObject *address = PyLong_FromVoidPtr((void *)changed);
+    if (address) PyList_Append(PyList_GET_ITEM(memory, RESTLESS), address);
+    Py_XDECREF(address);
+    PyList_SetItem(memory, SHORTCUT, shortcut ? shortcut : Py_NewRef(Py_None));
+}
+
+/* (code, constants, memory, state): the body's result, or None if a check fails. When `diagnosing`,
+ * the body does not run, and a failure gives (the instruction's number, the registers so far). */
 static PyObject *execute(PyObject *const *args, Py_ssize_t count, int diagnosing) {
-    if (count != 3 || !PyBytes_Check(args[0]) || !PyTuple_Check(args[1]))
-        return PyErr_Format(PyExc_TypeError, "expected a checklist's code, its constants and a state");
-    const int *code = (const int *)PyBytes_AS_STRING(args[0]);
+    if (count != 4 || !PyBytes_Check(args[0]) || !PyTuple_Check(args[1]) || !PyList_Check(args[2]))
+        return PyErr_Format(PyExc_TypeError, "expected a checklist's three parts and a state");
+    const int *whole = (const int *)PyBytes_AS_STRING(args[0]), *code = NULL;
     PyObject **constants = &PyTuple_GET_ITEM(args[1], 0), *result = NULL, *few[ON_STACK];
-    PyObject **registers = *code <= ON_STACK ? few : PyMem_New(PyObject *, *code);
+    PyObject **registers = *whole <= ON_STACK ? few : PyMem_New(PyObject *, *whole);
     if (!registers) return PyErr_NoMemory();
+    memset(registers, 0, *whole * sizeof *registers);
     int filled = 0, done = 0, holds = 1;
-    registers[filled++] = Py_NewRef(args[2]);
-    for (code++; code[0] != BODY; code += 2 + code[1], done++) {
+    registers[filled++] = Py_NewRef(args[3]);
+
+    PyObject *shortcut = Py_NewRef(PyList_GET_ITEM(args[2], SHORTCUT));
+    PyObject *restless = PyList_GET_ITEM(args[2], RESTLESS);
+    const void *changed = NULL;
+    Recording *recording = NULL;
+    if (!diagnosing && shortcut != Py_None) code = take_shortcut(shortcut, registers, &changed);
+    if (!code && !diagnosing && PyList_GET_SIZE(restless) < MOST_SHORTCUTS)
+        recording = begin_recording(whole, PyBytes_GET_SIZE(args[0]) / sizeof(int), restless, changed);
+    for (code = code ? code : whole + 1; code[0] != BODY; code += 2 + code[1], done++) {
+        if (code[0] == SKIP) {
+            filled += code[2];
+            continue;
+        }
         PyObject *first = OPERAND(2), *second = code[1] > 1 ? OPERAND(3) : NULL, *read = NULL;
         Py_ssize_t length;
         switch (code[0]) {
@@ -86,6 +87,14 @@ static PyObject *execute(PyObject *const *args, Py_ssize_t count, int diagnosing
         }
         if (code[0] <= CALL && (holds = read != NULL)) registers[filled++] = read;
         if (holds != 1) break;
+        if (recording) record(recording, code, constants, registers);
+    }
+    if (recording) {
+        if (holds == 1) record(recording, code, constants, registers);
+        PyObject *type, *error, *traceback;
+        PyErr_Fetch(&type, &error, &traceback);
+        keep(args[2], end_recording(recording, holds == 1), changed);
+        PyErr_Restore(type, error, traceback); /* With no memory for a shortcut, it does without. */
     }
     if (holds == 1) {
         result = diagnosing ? Py_NewRef(Py_None) : call(code + 2, code[1], constants, registers);
@@ -95,10 +104,8 @@ static PyObject *execute(PyObject *const *args, Py_ssize_t count, int diagnosing
         for (int i = 0; values && i < filled; i++) PyTuple_SET_ITEM(values, i, Py_NewRef(registers[i]));
         result = diagnosing ? Py_BuildValue("iN", done, values) : Py_NewRef(Py_None);
     }
-    while (filled) {
-        filled--;
-        Py_DECREF(registers[filled]);
-    }
+    for (int k = *whole - 1; k >= 0; k--) Py_XDECREF(registers[k]);
+    Py_DECREF(shortcut);
     if (registers != few) PyMem_Free(registers);
     return result;
 }
@@ -120,14 +127,10 @@ static PyMethodDef methods[] = {
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_checker", NULL, -1, methods};
 
 PyMODINIT_FUNC PyInit__checker(void) {
-    const char *texts[NAMES] = {"__code__",    "__globals__",  "__builtins__",
-                                "__closure__", "__defaults__", "cell_contents"};
-    for (int k = 0; k < NAMES; k++)
-        if (!(names[k] = PyUnicode_InternFromString(texts[k]))) return NULL;
     PyObject *objects = PyImport_ImportModule("sotjit.cpython._objects");
     missing = objects ? PyObject_GetAttrString(objects, "MISSING") : NULL;
     Py_XDECREF(objects);
     misses = PyTuple_Pack(7, PyExc_LookupError, PyExc_AttributeError, PyExc_TypeError,
                           PyExc_ValueError, PyExc_ArithmeticError, PyExc_RuntimeError, PyExc_Warning);
-    return missing && misses ? PyModule_Create(&definition) : NULL;
+    return missing && misses && load_field_names() == 0 ? PyModule_Create(&definition) : NULL;
 }

@@ -156,7 +156,8 @@ class Checklist:
     def finish(self, body: Callable[..., Any], arguments: list[int]) -> Callable[[list[Any]], Any]:
         """A function of the state: None if a guard fails, and else the body's result."""
         self._add(Opcode.BODY, self.locate(body), *arguments)
-        return functools.partial(_checker.run, self.code.tobytes(), tuple(self.constants))
+        memory: list[Any] = [None, []]  # For a shortcut; see shortcuts.c.
+        return functools.partial(_checker.run, self.code.tobytes(), tuple(self.constants), memory)
 
 
 def _collect(cls: type, *items: object) -> object:

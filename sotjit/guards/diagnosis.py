@@ -34,7 +34,7 @@ class Diagnosis:
 
     def explain(self, state: list[Any]) -> Mismatch | None:
         """The first guard that fails."""
-        if (failure := _checker.diagnose(self.code, self.constants, state)) is None:
+        if (failure := _checker.diagnose(self.code, self.constants, [None, []], state)) is None:
             return None
         instruction, registers = failure
         at = bisect.bisect_right(self.checked, instruction, key=lambda check: check[0])

@@ -31,6 +31,14 @@ def program_guard(t: Tracer, main: Value, startup: Value) -> Value | None:
     return t.call(t.heap.known(contextlib.nullcontext))
 
 
+@rule(framework.dygraph_guard_if_declarative)
+def eager_guard(t: Tracer) -> Value | None:
+    """Following its generator would take many guards, to do nothing."""
+    if t.call(t.heap.known(paddle.base.dygraph.base.in_to_static_mode)).python():
+        return None
+    return t.call(t.heap.known(contextlib.nullcontext))
+
+
 @rule(framework.Program._lr_schedule_guard)
 def role_guard(t: Tracer, program: Value, is_with_opt: Value = NONE) -> Value:
     """It only marks the ops of a static program."""

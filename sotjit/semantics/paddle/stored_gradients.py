@@ -8,6 +8,7 @@ as empty, and need not be read. Paddle does not say whether a tensor has hooks, 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import enum
 import functools
 import mmap
@@ -45,7 +46,7 @@ class _Notes:
     def forget(self) -> None:
         self.zeros: Any = None  # Holding them keeps their address from any other use.
         self.address = -1
-        self.pages: mmap.mmap | None = None
+        self.wipe: Callable[[], object] = object  # Makes them zeros again.
 
 
 _notes: dict[int, _Notes] = {}
@@ -89,14 +90,20 @@ def clear(tensor: Any) -> None:
     if tensor._grad_ivar() is None:
         tensor.grad_ = paddle.zeros_like(tensor)
     tensor.clear_gradient()
-    if (grad := tensor._grad_ivar()) is None or not grad.is_dense() or not grad._is_initialized():
+    grad = tensor._grad_ivar()
+    if not (grad is not None and grad.is_dense() and grad._is_initialized()):
+        return
+    if not (grad.place.is_cpu_place() and grad.is_contiguous()):
         return
     size = grad._numel() * grad.element_size()
     if size >= _LARGE and grad.dtype == paddle.float32:
-        notes.pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        zeros = owner_of(np.frombuffer(notes.pages, "float32").reshape(grad.shape))
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        zeros = owner_of(np.frombuffer(pages, "float32").reshape(grad.shape))
+        notes.wipe = functools.partial(pages.madvise, mmap.MADV_DONTNEED)
     else:
         zeros = grad.detach()
+        memory = (ctypes.c_byte * size).from_address(zeros.data_ptr())
+        notes.wipe = functools.partial(np.frombuffer(memory, "uint8").fill, 0)
     zeros.stop_gradient = False
     tensor.grad_ = zeros
     notes.zeros, notes.address = paddle.Tensor(), zeros.data_ptr()
@@ -105,10 +112,7 @@ def clear(tensor: Any) -> None:
 
 def clear_again(tensor: Any) -> None:
     """For a gradient that is still `CLEARED`, though something may have been written to it."""
-    if pages := _notes[id(tensor)].pages:
-        pages.madvise(mmap.MADV_DONTNEED)
-    else:
-        tensor.clear_gradient()
+    _notes[id(tensor)].wipe()
 
 
 def store(tensor: Any, value: Any) -> None:

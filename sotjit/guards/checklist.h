@@ -1,0 +1,38 @@
+/* A checklist is a list of ints: the number of registers, then for each instruction its operation, its
+ * number of operands and the operands. Operand i >= 0 is a register and ~i is a constant. Register 0
+ * holds the state, and each read fills the next one. A read that raises counts as a failed check.
+ */
+
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#pragma GCC visibility push(hidden)
+
+/* In the order of `Opcode` in compiler.py. SKIP passes as many registers as its operand says. */
+enum { ITEM, ATTRIBUTE, METHOD, LOOKUP, DICT, LENGTH, CALL, HAS_TYPE, IS, IS_NOT, EQUAL, LACKS,
+       TRUE, FALSE, BODY, SKIP };
+
+#define OPERAND(at) (code[at] < 0 ? constants[~code[at]] : registers[code[at]])
+
+/* Where a function or a cell keeps the attribute, or NULL. */
+PyObject **field_of(PyObject *owner, PyObject *name);
+
+/* shortcuts.c */
+
+typedef struct Recording Recording;
+
+int load_field_names(void);
+/* The word at `changed`, and those at the `restless` addresses, are no use as witnesses. */
+Recording *begin_recording(const int *code, Py_ssize_t length, PyObject *restless,
+                           const void *changed);
+/* Notes an instruction that has just succeeded. */
+void record(Recording *recording, const int *code, PyObject **constants, PyObject **registers);
+/* Frees it. With `is_whole`, it gives the shortcut, as bytes; otherwise NULL. */
+PyObject *end_recording(Recording *recording, int is_whole);
+/* The instructions that are left, with the registers that they need filled. If a witness has
+ * changed, it gives NULL and that one's address. */
+const int *take_shortcut(PyObject *shortcut, PyObject **registers, const void **changed);
+
+#pragma GCC visibility pop
