@@ -15,12 +15,14 @@ REFERENCE = (
 )
 # These check that the gains hold for other kinds of model and for awkward sizes.
 OTHER = ("gru_train", "column_stats", "prime_mlp_train", "unet_train", "item_loop")
+# Whole training steps, which exist for PyTorch and JAX too.
+STEPS = ("tiny_step", "mlp_step", "pinn_step", "finetune_step")
 # Matrix products and convolutions take most of the time of these.
 HEAVY = ("encoder_infer", "encoder_train", "resnet18_infer", "mobilenet_infer", "resnet18_train")
 # Next to no work, so its peak memory is what an engine costs before it has a model or data.
 MINIMAL = "minimal_infer"
 # Each step of these does other work. So a round is a number of steps, the same for every engine.
-STEPS_PER_ROUND = {"decode": 2}
+STEPS_PER_ROUND = {"decode": 2, "minilm_step": 2}
 
 ENGINES = {
     "eager": "Paddle eager",
@@ -38,6 +40,10 @@ def is_torch(engine: str) -> bool:
     return engine.startswith("torch")
 
 
+def is_paddles(engine: str) -> bool:
+    return not is_torch(engine) and engine != "jax"
+
+
 def is_ours(engine: str) -> bool:
     return engine.startswith("sotjit")
 
@@ -50,4 +56,4 @@ def eager_of(engine: str) -> str:
 def runs(engine: str, workload: str) -> bool:
     if engine in FROZEN:
         return workload.endswith("_infer")
-    return workload in (*REFERENCE, MINIMAL) or not is_torch(engine)
+    return workload in (*REFERENCE, *STEPS, MINIMAL) or is_paddles(engine)

@@ -34,6 +34,8 @@ def environment(threads: int, caches: Path) -> dict[str, str]:
 def _command(engine: str, torch_python: str) -> list[str]:
     if catalog.is_torch(engine):
         return [torch_python, "-m", "benchmarks.torch_worker"]
+    if engine == "jax":
+        return [torch_python, "-m", "benchmarks.jax_worker"]
     module = "sotjit_worker" if catalog.is_ours(engine) else "paddle_worker"
     return [sys.executable, "-m", f"benchmarks.{module}"]
 
@@ -86,7 +88,7 @@ def _wrong_engines(workers: dict[str, Worker]) -> list[str]:
     results = {
         engine: list(np.load(worker.result).values())
         for engine, worker in workers.items()
-        if worker.result.exists() and not catalog.is_torch(engine)
+        if worker.result.exists() and catalog.is_paddles(engine)
     }
     want = results.get("eager")
     return [engine for engine, got in results.items() if want and not agrees(got, want)]

@@ -7,7 +7,7 @@ import tempfile
 import paddle
 from paddle import inference
 
-from benchmarks import paddle_workloads, worker
+from benchmarks import paddle_steps, paddle_workloads, worker
 
 
 def exported(layer):
@@ -33,4 +33,4 @@ ENGINES = {
 
 if __name__ == "__main__":
     paddle.seed(0)
-    worker.serve(ENGINES, paddle_workloads)
+    worker.serve(ENGINES, paddle_workloads, paddle_steps)

@@ -5,7 +5,7 @@ import functools
 import paddle
 
 import sotjit
-from benchmarks import paddle_workloads, worker
+from benchmarks import paddle_steps, paddle_workloads, worker
 
 ENGINES = {
     "sotjit": sotjit.symbolic_translate,
@@ -14,4 +14,4 @@ ENGINES = {
 
 if __name__ == "__main__":
     paddle.seed(0)
-    worker.serve(ENGINES, paddle_workloads)
+    worker.serve(ENGINES, paddle_workloads, paddle_steps)

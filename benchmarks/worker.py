@@ -29,12 +29,13 @@ def seconds_per_step(step: Callable[[], object], count: int | None) -> float:
     return elapsed / steps
 
 
-def serve(engines: dict[str, Callable], workloads: ModuleType) -> None:
+def serve(engines: dict[str, Callable], *suites: ModuleType) -> None:
     """Answer each line of input: first with the cost of warming up, then with a step's time."""
     engine, workload, result_file = sys.argv[1:]
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Libraries print to standard output too.
-    step = getattr(workloads, workload)(engines[engine])
+    suite = next(suite for suite in suites if hasattr(suite, workload))
+    step = getattr(suite, workload)(engines[engine])
     print("{}", file=replies)
 
     sys.stdin.readline()
@@ -49,5 +50,7 @@ def serve(engines: dict[str, Callable], workloads: ModuleType) -> None:
         print(json.dumps({"step": seconds, "memory": _peak_megabytes()}), file=replies)
 
     result = step()
+    if hasattr(step, "losses"):
+        return np.savez(result_file, np.array(list(map(float, step.losses))))
     tensors = result if isinstance(result, list) else [result]
     np.savez(result_file, *(tensor.detach().numpy() for tensor in tensors))

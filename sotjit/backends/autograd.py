@@ -31,6 +31,7 @@ _NUMPY = {paddle.float32: "float32", paddle.float64: "float64"}
 _UNCHANGED = [None]  # Paddle never releases what a node's hook returns.
 _FLAGS, _CHECKS = core.globals(), "FLAGS_check_nan_inf"
 _in_flight = threading.local()
+_spent: list[Any] = []
 _register_hook = paddle.Tensor._register_grad_hook  # Before the tracer follows users' calls of it.
 
 _acquire, _release = (
@@ -61,18 +62,17 @@ def _grad_fn_leaks() -> bool:
     return result.grad_fn is node and sys.getrefcount(node) > before
 
 
-@functools.cache
-def _spent() -> Any:
-    leaf = owner_of(np.ones(1, "float32"))
-    leaf.stop_gradient = False
-    result = _C_ops.sin(leaf)
-    core.eager.run_backward([result], [], False, None)
-    return result
-
-
 def as_spent(data: Any) -> Any:
-    """Like a result whose history a backward pass has used up. It needs gradients to be enabled."""
-    result = _C_ops.assign(_spent())
+    """Like a result whose history a backward pass has used up."""
+    try:
+        result = _spent.pop()
+    except IndexError:  # One op makes many of them.
+        leaf = owner_of(np.ones(64, "float32"))
+        leaf.stop_gradient = False
+        with paddle.enable_grad():
+            result, *others = _C_ops.unbind(leaf, 0)
+        core.eager.run_backward([result], [], False, None)
+        _spent.extend(others)
     data._share_underline_tensor_to(result)
     return result
 

@@ -64,8 +64,7 @@ class Replay:
     def finish(self, spent: Container[Var] = ()) -> Callable[..., Sequence[Any]]:
         """The outputs that are `spent` give up whatever history they have."""
         graph = self.graph
-        for var in (var for var in graph.outputs if var in spent):
-            self.set_grad_enabled(True)
+        for var in (var for var in graph.outputs if var in spent and var not in graph.numbers):
             self.lines.append(f"{var} = {self.constant(as_spent)}({var})")
         lines = [*self.lines, f"return {self.spell(tuple(graph.outputs))}"]
         if self.switches_grad:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
 from sotjit.backends import eager, native, pir
 from sotjit.config import Options
 from sotjit.graph import tapes
 from sotjit.graph.ir import Compiled, Graph
+
+_FEW_OPS, _FEW_ELEMENTS = 6, 2**14
 
 
 def compile_graph(graph: Graph, options: Options) -> Compiled:
@@ -15,9 +19,24 @@ def compile_graph(graph: Graph, options: Options) -> Compiled:
     is_elsewhere = backend == "auto" and not _is_on_cpu(graph)
     if backend == "eager" or (is_elsewhere and tapes.trains(graph.nodes)):
         return eager.compile_graph(graph)
+    if backend == "auto" and options.precision == "fp32" and _is_tiny_loss(graph):
+        return eager.compile_graph(graph)
     if backend == "pir" or is_elsewhere:
         return pir.compile_graph(graph)
     return native.compile_graph(graph, options)
+
+
+def _is_tiny_loss(graph: Graph) -> bool:
+    """Whether joining Paddle's autograd would take longer than its own nodes for these few ops."""
+    if len(graph.nodes) > _FEW_OPS or tapes.trains(graph.nodes):
+        return False
+    shapes = [
+        var.meta.shape for node in graph.nodes for var in (*node.inputs, *node.outputs) if var
+    ]
+    is_fixed = all(type(size) is int for shape in shapes for size in shape)
+    learns = any(not var.meta.stop_gradient for var in graph.parameters)
+    is_tracked = any(not var.meta.stop_gradient for var in graph.outputs)
+    return is_fixed and learns and is_tracked and sum(map(math.prod, shapes)) <= _FEW_ELEMENTS
 
 
 def _is_on_cpu(graph: Graph) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from paddle.base import core
 
+from sotjit import config
 from sotjit.codegen import recovery
 from sotjit.codegen.profiling import profiled
 from sotjit.codegen.rebuild import Rebuilder
@@ -45,6 +46,8 @@ class FragmentWriter:
         if t.recorder.grad_override is not None:
             out.later("{}({})", core._set_has_grad, t.recorder.grad_override)
         self.graph: Graph | None = t.recorder.graph(list(out.outputs)) if t.recorder.nodes else None
+        if self.graph and not config.switch("SOTJIT_VERIFY"):
+            self.graph.numbers = [var for var, is_needed in out.outputs.items() if not is_needed]
 
     def finish(
         self,

@@ -17,17 +17,21 @@ class Rebuilder:
         self.lines: list[str] = []
         self.last_lines: list[str] = []
         self.names: dict[Value, str] = {}
-        self.outputs: dict[Var, None] = {}
+        self.outputs: dict[Var, bool] = {}  # Whether each is needed as a tensor.
 
     def __call__(self, part: Any) -> str:
         if isinstance(part, Var):
-            self.outputs[part] = None
+            self.outputs[part] = True
             return part.name
         if not isinstance(part, Value):
             return self.writer.spell(part)
         if part.source:
             return self.writer.spell(part.source)
         return self.names.get(part) or part.build(self)
+
+    def number(self, var: Var) -> str:
+        self.outputs.setdefault(var, False)
+        return var.name
 
     def _spell(self, form: str, parts: tuple[Any, ...]) -> str:
         return form.format(*map(self, parts))

@@ -121,6 +121,7 @@ class Graph:
     outputs: list[Var] = field(default_factory=list)
     grad_enabled: bool = True
     parameters: list[Var] = field(default_factory=list)  # The inputs that `freeze` is about.
+    numbers: list[Var] = field(default_factory=list)  # Outputs that may be given as their `item()`.
 
     def __str__(self) -> str:
         header = [*(f"{var}: {var.meta}" for var in self.inputs), *map(repr, self.symbols)]

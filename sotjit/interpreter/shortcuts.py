@@ -6,14 +6,15 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import paddle
+
 from sotjit.interpreter.frame import Frame
 from sotjit.semantics.paddle.tensor_rules import MEMBERS, is_true
 from sotjit.semantics.tracer import Tracer
 from sotjit.steering.breaks import Resumption
-from sotjit.values.base import Object
+from sotjit.values.base import Builder, Value
 from sotjit.values.tensors import Tensor
 
-_NUMBER = "{}._getitem_from_offset().item()"
 _PLAIN_DTYPES = ("bool", "int32", "int64", "float32", "float64")
 
 
@@ -27,10 +28,20 @@ def _has_stock(t: Tracer, tensor: Tensor, *methods: str) -> bool:
     return all(t.heap.class_attribute(tensor.cls, name) is MEMBERS[name] for name in methods)
 
 
-def _answer(t: Tracer, tensor: Tensor, convert: Callable[[Any], object] | None) -> Object:
-    answer = Object(t.heap, object, tensor=tensor)
-    answer.maker = (f"{{}}({_NUMBER})", convert, "tensor") if convert else (_NUMBER, "tensor")
-    return answer
+class _Number(Value):
+    """The one element of a tensor. If nothing else needs the tensor, the graph need not make it."""
+
+    cls = object
+
+    def __init__(self, tensor: Tensor, convert: Callable[[Any], object] | None) -> None:
+        self.var, self.convert = tensor.var, convert
+
+    def build(self, out: Builder) -> str:
+        name = out.number(self.var)
+        read = f"{name}._getitem_from_offset().item() if type({name}) is {{}} else {name}"
+        if self.convert is None:
+            return out.define(self, f"({read})", paddle.Tensor)
+        return out.define(self, f"{{}}({read})", self.convert, paddle.Tensor)
 
 
 def answer_break(t: Tracer, frame: Frame) -> Resumption:
@@ -43,7 +54,7 @@ def answer_break(t: Tracer, frame: Frame) -> Resumption:
         return Resumption.INSTRUCTION
     if not _has_stock(t, stack[-1], "__bool__", "__nonzero__"):
         return Resumption.INSTRUCTION
-    stack[-1] = _answer(t, stack[-1], is_true)
+    stack[-1] = _Number(stack[-1], is_true)
     frame.index += op == "TO_BOOL"
     forks = frame.instructions[frame.index].op == "POP_JUMP_IF"
     return Resumption.FORK if forks else Resumption.DIRECT
@@ -66,5 +77,5 @@ def _answer_call(t: Tracer, frame: Frame) -> bool:
         convert = float
     else:
         return False
-    stack[-operands:] = [_answer(t, args[0], convert)]
+    stack[-operands:] = [_Number(args[0], convert)]
     return True

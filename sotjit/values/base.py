@@ -64,6 +64,9 @@ class Builder(Protocol):
     def __call__(self, part: Any) -> str:
         """An expression for a value, a source or a constant."""
 
+    def number(self, var: Var) -> str:
+        """The name of a graph's result, which may be the tensor or its one element."""
+
     def define(self, value: Value, form: str, *parts: Any) -> str:
         """Create the value's object. Later parts may refer back to it."""
 

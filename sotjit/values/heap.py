@@ -96,6 +96,7 @@ class Heap(AbstractHeap):
         self.externals: dict[int, Object] = {}
         self.inputs: dict[Var, Tensor] = {}
         self.journal: list[tuple[str, tuple[Any, ...]]] = []
+        self._changes: list[tuple[int, Object]] = []  # The entries that only change an object.
         self.mutated = {}
         self.unaliased: dict[Object, None] = {}  # No other source may lead to one of these.
         self.lookaheads = {}
@@ -305,8 +306,17 @@ class Heap(AbstractHeap):
         return value
 
     def record(self, value: Object, form: str, parts: tuple[Any, ...]) -> None:
+        self._changes.append((len(self.journal), value))
         self.journal.append((form, parts))
         self.mutated[value] = self.unaliased[value] = None
+
+    def forget_changes(self, value: Object) -> None:
+        """For a container that is about to be emptied. What it held meanwhile need not be built."""
+        for expected, (at, owner) in zip(reversed(range(len(self.journal))), self._changes[::-1]):
+            if at != expected:  # An effect such as `print` may have seen it.
+                break
+            if owner is value:
+                self.journal[at] = "None", ()
 
     def require_no_aliases(self) -> None:
         """Guard that objects which were distinct stay so, wherever that matters."""

@@ -8,6 +8,7 @@ import pytest
 from paddle import nn
 from paddle.autograd import PyLayer
 from paddle.distributed.fleet.utils import recompute
+from peaks import peak_of, resident
 from training.following import data, follows, perceptron, whole_step
 
 import sotjit
@@ -340,3 +341,47 @@ def test_other_backends_get_no_node_of_training(backend):
             step(data(number, 4, 5))
     nodes = [node for graph in report.graphs for node in graph.nodes]
     assert nodes and all(node.outputs and node.name != "gradients" for node in nodes)
+
+
+def test_a_tiny_loss_is_left_to_paddles_own_autograd():
+    model = nn.Linear(5, 3)
+    for rows, is_native in ((4, False), (4096, True)):
+        report = sotjit.explain(lambda x: model(x).mean(), data(0, rows, 5))
+        assert bool(report.fragments[0].kernels()) == is_native
+
+
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_recompute_saves_memory(is_whole, monkeypatch):
+    monkeypatch.setenv("SOTJIT_SELF_CHECK", "0")
+    blocks = [nn.Sequential(nn.Linear(32, 512), nn.Tanh(), nn.Linear(512, 32)) for _ in range(12)]
+    x = data(0, 4096, 32)
+    x.stop_gradient = False
+
+    def peak(call):
+        def loss_of(x):
+            for block in blocks:
+                x = call(block, x)
+            return x.square().mean()
+
+        jit = sotjit.symbolic_translate(full_graph=True)
+        step = (
+            jit(lambda x: loss_of(x).backward())
+            if is_whole
+            else lambda x: jit(loss_of)(x).backward()
+        )
+        for _ in range(2):
+            step(x)
+        return peak_of(lambda: step(x))
+
+    assert peak(recompute) < 0.4 * peak(lambda block, x: block(x))
+
+
+def test_a_running_total_keeps_no_activations():
+    step, _, _ = whole_step(adam, lambda model, x: model(x).mean())(lambda function: function)
+    add = sotjit.symbolic_translate(lambda total, x: total + step(x), backend="native")
+    x, total = data(0, 100_000, 5), paddle.zeros([])
+    used = []
+    for _ in range(24):
+        total = add(total, x)
+        used.append(resident())
+    assert used[-1] - used[3] < 20

@@ -48,6 +48,7 @@ def build(
     save: Sequence[Sequence[Expr]] = (),
     saved: Sequence[Mapping[Expr, Access]] | None = None,
     frozen: Collection[Expr] = (),
+    numbers: Collection[int] = (),
 ) -> Built:
     """A forward program can `save` blocks of values, and write `updates` as (input, new value).
 
@@ -72,5 +73,6 @@ def build(
         [_buffers(block.values()) for block in saved or ()],
         [_buffers(block.values()) for block in blocks],
         set(_buffers(passed[x] for x in frozen)),
+        numbers,
     )
     return Built(assemble(schedule.steps, interface, target), blocks, schedule.loops)

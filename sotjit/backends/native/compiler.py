@@ -61,17 +61,19 @@ def outline_of(graph: Graph, options: config.Options) -> tuple[Outline, list[lis
     }
     graph = dataclasses.replace(graph, nodes=list(originals))
     native, parts = partition.plan(graph, options.precision)
-    wanted, calls = set(graph.outputs), []
+    wanted, numbers, calls = set(graph.outputs), set(graph.numbers), []
     groups: list[list[Node]] = []
     for part in reversed(parts):
         if isinstance(part, list):
             segment = subgraphs.extract(graph, part, wanted, lambda node: native[node].operands)
+            segment.numbers = [var for var in segment.outputs if var in numbers]
             part, kernels = _compile_segment(segment, native, options, target)
             groups[:0] = (
                 list(dict.fromkeys(map(originals.__getitem__, kernel))) for kernel in kernels
             )
         calls.append(part)
         wanted.update(part.inputs)
+        numbers.difference_update(part.inputs)
     segments = frozenset(call for call in calls if call not in originals)
     spent = tapes.spent(graph.nodes).intersection(graph.outputs)
     return Outline(dataclasses.replace(graph, nodes=calls[::-1]), segments, spent), groups

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Set
 
 from sotjit.backends.native import precision, training
+from sotjit.backends.native.partition import is_plain
 from sotjit.config import Options
 from sotjit.graph import aliases, tapes
 from sotjit.graph.ir import Graph, Node, Var
+from sotjit.graph.sizes import hint, product
 from sotjit.prims import autodiff, rewriting
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
@@ -15,6 +17,8 @@ from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
 from sotjit.prims.lowerings import Lowering
 from sotjit.prims.passes.attention import attention_rule
+
+_TINY = 2**16  # Elements, which take less time than one more node for Paddle's autograd.
 
 
 def lower_segment(graph: Graph, lowered: Mapping[Node, Lowering], options: Options) -> Computation:
@@ -33,7 +37,7 @@ def lower_segment(graph: Graph, lowered: Mapping[Node, Lowering], options: Optio
         reads = (var for each in whole for var in lowered[each].operands)
         return (var for var in reads if var not in cut(node) and node.op is not training.NEW_LEAF)
 
-    owners = _owners(graph, [var for var in graph.outputs if var not in spent], upstream)
+    owners = _owners(graph, set(graph.outputs).difference(spent, graph.numbers), upstream)
     watched = {var for node in passes for var in (*node.args[2], *node.args[3])}
     leaving = precision.leaving_guard(graph.nodes, options.precision)
     work, boundaries = _Work(inputs), []
@@ -51,7 +55,7 @@ def lower_segment(graph: Graph, lowered: Mapping[Node, Lowering], options: Optio
                 work.wrap(var, precision.rounded(value, "float16"))
             if var in watched and var in node.outputs:  # Now it is no other tensor's value.
                 work.wrap(var, p.standing_for(work.values[var], work.values[var]))
-            if owners.get(var) is var and var in node.outputs:
+            if var in owners.get(var, ()) and var in node.outputs:
                 work.wrap(var, p.grad_boundary(work.values[var]))
                 boundaries.append(var)
     updated = [var for var in graph.inputs if work.values[var] is not inputs[var]]
@@ -124,27 +128,36 @@ class _Work:
 
 def _owners(
     graph: Graph, outputs: Iterable[Var], upstream: Callable[[Node], Iterable[Var]]
-) -> dict[Var, Var]:
-    """For each tensor that a gradient passes, the boundary whose backward pass handles it.
+) -> dict[Var, set[Var]]:
+    """For each tensor that a gradient passes, the boundaries whose backward passes handle it.
 
-    Every differentiable output is a gradient boundary, so that hooks and `paddle.grad` see it, and
-    so is every tensor that two of them share.
+    Every differentiable output is a gradient boundary, so that hooks and `paddle.grad` see it. So
+    is every tensor that two of them share, unless it costs less to do the shared work in each.
     """
-    owners = {var: var for var in outputs if not var.meta.stop_gradient}
+    owners = {var: {var} for var in outputs if not var.meta.stop_gradient}
+    sizes = [
+        product(var.meta.shape) for node in graph.nodes for var in node.inputs if is_plain(var)
+    ]
+    is_tiny = (
+        all(type(size) is int for size in sizes) and sum(map(hint, sizes)) * len(owners) < _TINY
+    )
     for node in reversed(graph.nodes):
-        for owner in [owners[var] for var in node.outputs if var in owners]:
+        for owner in set[Var]().union(*(owners.get(var, ()) for var in node.outputs if var)):
             for var in upstream(node):
-                if not var.meta.stop_gradient and owners.setdefault(var, owner) is not owner:
-                    owners[var] = var
+                found = set() if var.meta.stop_gradient else owners.setdefault(var, {owner})
+                if is_tiny and var not in found:
+                    found.add(owner)
+                elif found and owner not in found:
+                    owners[var] = {var}
     return owners
 
 
-def _kept(graph: Graph, owners: Mapping[Var, Var]) -> dict[Var, set[Var]]:
+def _kept(graph: Graph, owners: Mapping[Var, Set[Var]]) -> dict[Var, set[Var]]:
     """For each gradient boundary, the tensors whose memory eager's backward pass would read."""
     bases = aliases.sure_bases(graph)
-    held: dict[Var, set[Var]] = {owner: set() for owner in owners.values()}
+    held: dict[Var, set[Var]] = {owner: set() for some in owners.values() for owner in some}
     for node in graph.nodes:
-        for owner in {owners[var] for var in node.outputs if var and var in owners}:
+        for owner in set[Var]().union(*(owners.get(var, ()) for var in node.outputs if var)):
             held[owner].update(bases.get(var, var) for var in node.kept)
     sharers: dict[Var, list[Var]] = {}
     for var, base in bases.items():

@@ -55,6 +55,7 @@ class Segment:
             computation.checks,
             [(computation.inputs[var], computation.values[var]) for var in computation.updated],
             list(blocks.values()),
+            numbers=self._numbers(),
         )
         saved: dict[Var, dict[int, Mapping[Expr, Access]]] = {var: {} for var in starts}
         for place, (readers, block) in enumerate(zip(blocks, built.blocks), len(self.numbers)):
@@ -75,10 +76,16 @@ class Segment:
             self.target,
             computation.checks,
             frozen=[*computation.derived, *weights],
+            numbers=self._numbers(),
         )
         places = [k for k, var in enumerate(self.graph.inputs) if var in computation.parameters]
         loader = functools.partial(Frozen, prologue.executable, built.executable, places)
         return Programs(loader, self._groups(built.kernels))
+
+    def _numbers(self) -> list[int]:
+        """Which outputs need no tensor. A backward pass may read any of them."""
+        outputs = () if self.computation.gradients else self.computation.outputs
+        return [k for k, var in enumerate(outputs) if var in self.graph.numbers]
 
     def _groups(self, loops: list[list[Expr]]) -> list[list[Node]]:
         """The nodes by the kernel that computes their result. Others go with the node before."""

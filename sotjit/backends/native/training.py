@@ -25,7 +25,7 @@ def prepared(graph: Graph) -> dict[Node, Node]:
 
 def has_live_outputs(graph: Graph) -> bool:
     """Whether a later backward pass could start from one of its results."""
-    spent = tapes.spent(graph.nodes)
+    spent = tapes.spent(graph.nodes).union(graph.numbers)
     return any(not var.meta.stop_gradient and var not in spent for var in graph.outputs)
 
 

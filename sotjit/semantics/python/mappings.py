@@ -155,6 +155,9 @@ def set_default(t: Tracer, self: Mapping, key: Value, default: Value = NONE, /) 
 def clear(t: Tracer, self: Mapping) -> Value:
     for key, _ in list(self.load().values()):
         self.remove(key)
+    if self.source and self.cls is dict:
+        t.heap.forget_changes(self)
+        self.mutate("clear")
     return NONE
 
 

@@ -34,7 +34,8 @@ class Interface:
     """What a program takes and gives.
 
     Each of `input_blocks` is one more input, after the others, that holds several buffers. So is
-    each of `output_blocks` among the outputs. The `frozen` inputs never change.
+    each of `output_blocks` among the outputs. The `frozen` inputs never change. The outputs at the
+    positions in `numbers` have one element, which is given as a Python number.
     """
 
     inputs: Sequence[Buffer]
@@ -43,6 +44,7 @@ class Interface:
     input_blocks: Sequence[Sequence[Buffer]] = ()
     output_blocks: Sequence[Sequence[Buffer]] = ()
     frozen: Collection[Buffer] = ()
+    numbers: Collection[int] = ()
 
 
 class StepKind(enum.IntEnum):
@@ -153,6 +155,7 @@ def write_out(
         tuple(repr(buffer.contents) for buffer in scalars),
         tuple(map(repr, formulas.arguments)),
         tuple(buffer.dtype for buffer in outputs),
+        frozenset(interface.numbers),
     )
     return Executable(
         target,

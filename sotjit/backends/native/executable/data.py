@@ -29,6 +29,7 @@ class Signature(NamedTuple):
     scalars: tuple[str, ...]
     sizes: tuple[str, ...]
     output_dtypes: tuple[str, ...]
+    numbers: frozenset[int]  # These outputs are Python numbers.
 
 
 class Relocations(NamedTuple):

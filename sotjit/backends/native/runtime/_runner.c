@@ -16,7 +16,7 @@ typedef struct {
     PyObject_HEAD
     vectorcallfunc call;
     PyObject *words, *formulas, *numbers, *addresses, *constants; /* bytes */
-    PyObject *dtypes;  /* Of the outputs. */
+    PyObject *dtypes;  /* Of the outputs. One that is a number has its `struct` code, as bytes. */
     PyObject *labels;  /* Of the steps. */
     PyObject *exactly; /* Gives the formulas' values, as bytes, where `evaluate` overflows. */
     PyObject *claim;   /* It dies with the program. */
@@ -26,7 +26,7 @@ typedef struct {
 } Runner;
 
 /* A binding is a tuple: its sizes as bytes or None, its words, and the makers of its outputs.
-   A maker is a tuple of a function and its arguments. */
+   A maker is a tuple of a function and its arguments, or a number's code. */
 enum { SIZES, BOUND_WORDS, MAKERS };
 
 static PyObject *formula_values(const Runner *self, const int64_t *sizes, PyObject *const *numbers)
@@ -57,6 +57,8 @@ static PyObject *bound_words(const Runner *self, const int64_t *values)
 
 static PyObject *maker_for(const Numbers *shape, PyObject *dtype)
 {
+    if (PyBytes_Check(dtype))
+        return Py_NewRef(dtype);
     PyObject *list = PyList_New(shape->count);
     for (Py_ssize_t k = 0; list != NULL && k < shape->count; k++) {
         PyObject *size = PyLong_FromLongLong(shape->items[k]);
@@ -133,12 +135,45 @@ static int writes_are_unsafe(const Numbers *spans, PyObject *const *tensors, con
     return 0;
 }
 
-static PyObject *make_outputs(PyObject *makers, char **bases)
+typedef union {
+    char truth;
+    int32_t narrow;
+    int64_t wide;
+    float single;
+    double real;
+} Number;
+
+/* Puts each number in the place of its code. */
+static int give_numbers(PyObject *outputs, const Number *numbers)
+{
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(outputs); i++) {
+        if (!PyBytes_Check(PyTuple_GET_ITEM(outputs, i)))
+            continue;
+        char code = *PyBytes_AS_STRING(PyTuple_GET_ITEM(outputs, i));
+        Number x = numbers[i];
+        PyObject *number = code == '?'   ? PyBool_FromLong(x.truth)
+                           : code == 'i' ? PyLong_FromLong(x.narrow)
+                           : code == 'q' ? PyLong_FromLongLong(x.wide)
+                                         : PyFloat_FromDouble(code == 'f' ? x.single : x.real);
+        if (number == NULL)
+            return -1;
+        Py_SETREF(PyTuple_GET_ITEM(outputs, i), number);
+    }
+    return 0;
+}
+
+static PyObject *make_outputs(PyObject *makers, char **bases, Number *numbers)
 {
     Py_ssize_t count = PyTuple_GET_SIZE(makers);
     PyObject *outputs = PyTuple_New(count);
     for (Py_ssize_t i = 0; outputs != NULL && i < count; i++) {
-        PyObject *maker = PyTuple_GET_ITEM(makers, i), **call = PySequence_Fast_ITEMS(maker);
+        PyObject *maker = PyTuple_GET_ITEM(makers, i);
+        if (PyBytes_Check(maker)) {
+            PyTuple_SET_ITEM(outputs, i, Py_NewRef(maker));
+            bases[i] = (char *)&numbers[i];
+            continue;
+        }
+        PyObject **call = PySequence_Fast_ITEMS(maker);
         PyObject *output = PyObject_Vectorcall(call[0], call + 1, Py_SIZE(maker) - 1, NULL);
         PyTuple_SET_ITEM(outputs, i, output);
         if (output == NULL || address_of(output, &bases[i]) < 0)
@@ -149,7 +184,8 @@ static PyObject *make_outputs(PyObject *makers, char **bases)
 
 static PyObject *run(const Runner *self, const Header *header, PyObject *makers, char **bases)
 {
-    PyObject *outputs = make_outputs(makers, bases + FIRST_INPUT + self->inputs);
+    Number numbers[PyTuple_GET_SIZE(makers) + 1];
+    PyObject *outputs = make_outputs(makers, bases + FIRST_INPUT + self->inputs, numbers);
     if (outputs == NULL)
         return NULL;
     bases[ABSOLUTE] = NULL;
@@ -168,6 +204,8 @@ static PyObject *run(const Runner *self, const Header *header, PyObject *makers,
     if (status < 0) {
         Py_CLEAR(outputs);
         PyErr_SetString(PyExc_ValueError, "an index is out of range, or an integer divisor is 0");
+    } else if (give_numbers(outputs, numbers) < 0) {
+        Py_CLEAR(outputs);
     } else if (listener) {
         Py_ssize_t bytes = header->steps->count * sizeof(double);
         PyObject *heard = PyObject_CallFunction(listener, "Oy#", self->labels, seconds, bytes);

@@ -14,7 +14,7 @@ class Runner:
         numbers: bytes,
         addresses: bytes,
         constants: bytes,
-        output_dtypes: tuple[str, ...],
+        output_dtypes: tuple[str | bytes, ...],
         labels: tuple[str, ...],
         exactly: Callable[..., bytes],
         claim: object,

@@ -17,6 +17,7 @@ from sotjit.backends.native.runtime import _runner, pool
 from sotjit.backends.native.target import Target
 from sotjit.graph import sizes
 
+_CODES = {"bool": b"?", "int32": b"i", "int64": b"q", "float32": b"f", "float64": b"d"}
 _new_holder = functools.partial(_C_ops.empty, [1], paddle.uint8, paddle.CPUPlace())
 _runner.configure(
     pool.maker,
@@ -39,6 +40,7 @@ def load(executable: Executable) -> Callable[..., Any]:
     if not executable.target.runs_here:
         raise ValueError(f"this code is for {executable.target}, but the CPU is {Target.host()}")
     signature, relocations = executable.signature, executable.relocations
+    dtypes = signature.output_dtypes
     words, code = array("q", executable.words), array("q", relocations.code)
     addresses = [linker.address(module) for module in executable.modules]
     for position, module in zip(code[::2], code[1::2]):
@@ -49,7 +51,7 @@ def load(executable: Executable) -> Callable[..., Any]:
         relocations.numbers,
         relocations.addresses,
         executable.constants,
-        signature.output_dtypes,
+        tuple(_CODES[x] if k in signature.numbers else x for k, x in enumerate(dtypes)),
         executable.labels,
         functools.partial(_exact_values, executable.formulas, relocations.numbers, words[0]),
         pool.Claim(),

@@ -20,6 +20,7 @@ from sotjit.backends.zero_copy import owner_of
 
 _CPU = paddle.CPUPlace()
 _SMALLEST = 2**17  # Bytes. Below that, the C library recycles well, and sooner.
+_TINY, _STOCK = 2**10, 32  # Bytes, and tensors.
 _LINE = 64
 _MOST_IDLE = 2**28  # Bytes.
 # When no idle block fits, those beyond the most bytes ever in use, or this many, are given back.
@@ -98,9 +99,29 @@ def _recycled(shape: Sequence[int], dtype: str, size: int) -> Any:
     return owner_of(np.asarray(_Lease(shape, dtype, size)))
 
 
+class _Stock:
+    """Tiny tensors of a shape that keeps coming. Calling an op takes longer than making one."""
+
+    def __init__(self, shape: list[int]) -> None:
+        self.shape, self.taken, self.tensors = shape, 0, list[Any]()
+
+    def take(self) -> Any:
+        try:
+            return self.tensors.pop()
+        except IndexError:
+            self.taken += 1
+        if self.taken < _STOCK:
+            return _C_ops.empty(self.shape, paddle.float32, _CPU)
+        block = _C_ops.empty([_STOCK, *self.shape], paddle.float32, _CPU)
+        first, *self.tensors = _C_ops.unstack(block, 0, _STOCK)
+        return first
+
+
 def maker(shape: Sequence[int], dtype: str) -> tuple[Any, ...]:
     """A function that makes an uninitialised tensor, followed by its arguments."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
+    if 0 < size <= _TINY and dtype == "float32" and len(shape) < 5:
+        return (_Stock(list(shape)).take,)
     if size < _SMALLEST:
         return _C_ops.empty, list(shape), getattr(paddle, dtype), _CPU
     return _recycled, shape, dtype, _rounded(size)
