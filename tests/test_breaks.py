@@ -82,7 +82,8 @@ def test_clear_gradient():
         x.clear_gradient()
         return y + 1
 
-    check(fn, vec(grad=True), graphs=2, breaks=1)
+    check(fn, vec(grad=True))
+    check(fn, vec(grad=True), graphs=2, breaks=1, backend="pir")
 
 
 def with_three(a, b, c):

@@ -50,7 +50,7 @@ def test_each_private_attribute_is_ours_or_that_of_one_of_paddles_objects(tmp_pa
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     ours |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
-    ours |= {"_asdict", "_replace", "_fields", "_make", "_getframe"}
+    ours |= {"_asdict", "_replace", "_fields", "_make", "_getframe", "_name_"}
     x = paddle.to_tensor([1.0], stop_gradient=False)
     modules = "base.framework", "jit.api", "jit.pir_translated_layer", "profiler.utils"
     modules += "_C_ops", "_legacy_C_ops"
@@ -62,6 +62,8 @@ def test_each_private_attribute_is_ours_or_that_of_one_of_paddles_objects(tmp_pa
         core,
         core._get_amp_attrs(),
         core.FetchList,
+        paddle.optimizer.Optimizer,
+        paddle.base.framework.Program,
         loaded,
         loaded._get_program_holder(),
         paddle,

@@ -35,8 +35,9 @@ def _is_tiny_loss(graph: Graph) -> bool:
     ]
     is_fixed = all(type(size) is int for shape in shapes for size in shape)
     learns = any(not var.meta.stop_gradient for var in graph.parameters)
-    is_tracked = any(not var.meta.stop_gradient for var in graph.outputs)
-    return is_fixed and learns and is_tracked and sum(map(math.prod, shapes)) <= _FEW_ELEMENTS
+    tracked = [var.meta.shape for var in graph.outputs if not var.meta.stop_gradient]
+    is_loss = is_fixed and tracked and all(math.prod(shape) == 1 for shape in tracked)
+    return bool(is_loss and learns) and sum(map(math.prod, shapes)) <= _FEW_ELEMENTS
 
 
 def _is_on_cpu(graph: Graph) -> bool:

@@ -7,6 +7,7 @@ it outlives the fragment.
 
 from __future__ import annotations
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -23,6 +24,7 @@ from sotjit.guards.sources import Attribute, Call, Indirect, Source
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break, Origin, Reason
 
+_serials = itertools.count()
 _NUMBERS: dict[type, type] = {int: int, float: float, np.int64: int, np.float64: float}
 
 
@@ -36,6 +38,7 @@ class AbstractHeap(ABC):
     origin: Callable[[], Origin]
     inputs: dict[Var, Any]  # The tensor for each input of the graph.
     mutated: dict[Object, None]
+    changed: list[int]  # The `serial` of the object of each mutation, also of a virtual one.
     lookaheads: dict[Object, Origin]  # The external iterators that were read, and where first.
 
     @abstractmethod
@@ -197,7 +200,7 @@ class Object(Value):
     maker: tuple[Any, ...] | None = None
 
     def __init__(self, heap: AbstractHeap, cls: type, **fields: Value | None) -> None:
-        self.heap, self.cls, self.fields = heap, cls, fields
+        self.heap, self.cls, self.fields, self.serial = heap, cls, fields, next(_serials)
 
     def python(self) -> Any:
         return self.real if self.pinned else super().python()
@@ -233,6 +236,7 @@ class Object(Value):
         """Note a mutation for replay. A virtual object is built in its last state instead."""
         if self.source is not None:
             self.heap.record(self, form, parts)
+        self.heap.changed.append(self.serial)
 
     def create(self, out: Builder) -> str:
         """Define the bare object."""

@@ -97,7 +97,7 @@ class Heap(AbstractHeap):
         self.inputs: dict[Var, Tensor] = {}
         self.journal: list[tuple[str, tuple[Any, ...]]] = []
         self._changes: list[tuple[int, Object]] = []  # The entries that only change an object.
-        self.mutated = {}
+        self.mutated, self.changed = {}, []
         self.unaliased: dict[Object, None] = {}  # No other source may lead to one of these.
         self.lookaheads = {}
         self.class_attributes: dict[tuple[int, str], Value | None] = {}

@@ -23,10 +23,10 @@ from sotjit.graph.results import WrongRecord
 @pytest.fixture
 def ran(monkeypatch):
     """The names of the ops that are run while tracing."""
-    names, run = [], examples._run
+    names, run = [], examples.run
     monkeypatch.setenv("SOTJIT_SELF_CHECK", "0")
     monkeypatch.setattr(
-        examples, "_run", lambda node, data: names.append(node.name) or run(node, data)
+        examples, "run", lambda node, data: names.append(node.name) or run(node, data)
     )
     sotjit.reset()
     return names

@@ -161,6 +161,7 @@ def test_mistakes_are_named(folder):
 
 
 def test_many_sizes_leave_no_more_memory_than_the_largest(folder):
+    sotjit.reset()  # Also the pool's memory of earlier peaks.
     ours, sides = create(folder), np.random.default_rng(0).integers(20, 150, (150, 2)) * 2
     for _ in range(2):
         predict(ours, np.zeros((1, 3, 300, 300), "float32"))

@@ -28,7 +28,7 @@ def with_recompute(layer, x):
     return recompute(layer, x * 2, preserve_rng_state=False).tanh()
 
 
-def with_counting_recompute(layer, x):
+def with_recompute_by_hooks(layer, x):
     return recompute(layer, x * 2, use_reentrant=False, preserve_rng_state=False).tanh()
 
 
@@ -59,7 +59,7 @@ def with_stop_gradient(layer, x):
     [
         with_py_layer,
         with_recompute,
-        with_counting_recompute,
+        with_recompute_by_hooks,
         with_auto_cast,
         with_no_grad,
         with_stop_gradient,
@@ -75,7 +75,7 @@ def test_gradients_equal_eagers(fn, backend):
         seen.append([loss, x.grad, layer.weight.grad])
     assert all(all(map(same, tensors, seen[0])) for tensors in seen[1:])
     assert sotjit.stats().graphs >= 1
-    assert sotjit.stats().fallbacks == (fn is with_counting_recompute)
+    assert sotjit.stats().fallbacks == 0
 
 
 @pytest.mark.parametrize("warm", [False, True])

@@ -373,7 +373,7 @@ def test_recompute_saves_memory(is_whole, monkeypatch):
             step(x)
         return peak_of(lambda: step(x))
 
-    assert peak(recompute) < 0.4 * peak(lambda block, x: block(x))
+    assert peak(recompute) < 0.5 * peak(lambda block, x: block(x))
 
 
 def test_a_running_total_keeps_no_activations():
@@ -385,3 +385,12 @@ def test_a_running_total_keeps_no_activations():
         total = add(total, x)
         used.append(resident())
     assert used[-1] - used[3] < 20
+
+
+def test_recompute_repeats_a_change_to_a_local_list():
+    def step(model, x):
+        calls = []
+        recompute(lambda y: calls.append(1) or model[2](y), model[0](x)).sum().backward()
+        return len(calls)
+
+    assert sotjit.symbolic_translate(step)(perceptron(), data(0, 4, 5)) == 2

@@ -119,7 +119,7 @@ def test_a_schedule_costs_no_translation_for_each_step(name, inside):
     sotjit.reset()
     found = list(rates(sotjit.symbolic_translate(backend="native", full_graph=True)))
     np.testing.assert_allclose(found, list(rates(lambda function: function)), 1e-6)
-    assert sotjit.stats().translations <= 10
+    assert sotjit.stats().translations <= (10 if inside else 3)
 
 
 @pytest.mark.parametrize("clip", [None, nn.ClipGradByGlobalNorm(0.5)])

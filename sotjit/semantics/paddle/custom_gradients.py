@@ -149,7 +149,8 @@ def recomputed(
     is_tracked = any(isinstance(x, Tensor) and _is_tracked(x) for x in given)
     if "offload_indices" in kwargs or (recorder.grad_enabled and not is_tracked):
         raise Break(breaks.AUTOGRAD, "this use of recompute")
-    first, effects = len(nodes), len(t.heap.journal)
+    first, effects, changes = len(nodes), len(t.heap.journal), len(t.heap.changed)
+    start = Object(t.heap, object).serial
     with recorder.recomputing():
         result = t.call(function, *args, **kwargs)
     if not recorder.grad_enabled:
@@ -160,6 +161,7 @@ def recomputed(
     outputs = [item for item in _items(result) if isinstance(item, Tensor)]
     if (
         len(t.heap.journal) > effects
+        or min(t.heap.changed[changes:], default=start) < start
         or not made.issuperset(bases)
         or (draws and not operators.truth(t, preserve_rng_state))
         or not all(y.var in made and _is_tracked(y) for y in outputs)

@@ -11,15 +11,25 @@ from paddle.base import core, framework
 from paddle.base.layer_helper_base import LayerHelperBase
 
 from sotjit.backends.native.runtime import frozen
+from sotjit.semantics.python import attributes
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break
-from sotjit.values.base import NONE, Value
+from sotjit.values.base import NONE, Constant, Value
 
 
 @rule(paddle.optimizer.Optimizer._add_accumulator, LayerHelperBase.create_global_variable)
 def create_state(t: Tracer, /, *args: Value, **kwargs: Value) -> None:
     raise Break(breaks.FIRST_STEP)
+
+
+@rule(paddle.optimizer.lr.LRScheduler.__call__)
+def current_rate(t: Tracer, schedule: Value) -> Value:
+    """It is bound to change, so the first translation already takes any."""
+    rate = attributes.get_attribute(t, schedule, "last_lr")
+    if isinstance(rate, Constant) and rate.source and t.options.dynamic is not False:
+        rate.computed = True
+    return rate
 
 
 @rule(paddle.static.program_guard)
