@@ -88,7 +88,7 @@ class Bridge(NamedTuple):
     """One differentiable result. The numbers are places in a list of tensors."""
 
     result: int
-    upstream: Sequence[int]  # What it has gradients for. The hooks of leaves fire from the last.
+    upstream: Sequence[int]  # What it has gradients for. Eager would reach the last one first.
     watched: Sequence[int]  # What eager would refuse to see overwritten.
     held: Collection[int]  # Those, and all that a backward pass may read.
     plain: Callable[[], Backward]
@@ -111,8 +111,14 @@ def attach(bridges: Sequence[Bridge], tensors: list[Any], symbols: Sequence[Any]
             tape = _Tape(0, _NUMPY[tensors[bridge.result].dtype])
             tape.bridge, tape.symbols = bridge, symbols
             tape.saved = {k: _saved(tensors[k]) for k in bridge.held}
-            tensors[bridge.result] = _join(tape, tensors, live)
+            tensors[bridge.result] = _join(tape, tensors, _in_order(live, tensors))
     return tensors
+
+
+def _in_order(upstream: Sequence[int], tensors: Sequence[Any]) -> list[int]:
+    """Of a node's inputs, Paddle goes to the leaves from the last, and to others from the first."""
+    inner = [k for k in reversed(upstream) if not tensors[k].is_leaf]
+    return [*inner, *(k for k in upstream if k not in inner)] if inner else [*upstream]
 
 
 def _saved(tensor: Any) -> tuple[Any, int, Any]:

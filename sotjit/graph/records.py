@@ -54,6 +54,7 @@ class Op:
     writes: Writes | None = None
     updates: str = ""  # The parameters that it changes in place and does not return.
     has_results: bool = True
+    returns: int = 0  # With no results: the length of the tuple of operands that it gives back.
     random: bool = False  # It draws from Paddle's generator.
     uninitialised: bool = False  # Its result's elements are arbitrary.
     fallible: bool = False  # It may raise on some data, or on some sizes that the rule accepts.

@@ -110,6 +110,7 @@ def is_overwritten(nodes: Sequence[Node], tape: Sequence[Node], memories: Memori
         position[write] > position[node] and write.op.writes is not Writes.FLAG
         for node in tape
         for var in node.kept
+        if var not in node.writes or node.views  # Running statistics are not read again.
         for write in memories[var].writes
     )
 

@@ -60,7 +60,7 @@ def run(build, wrap, steps):
 def follows(build, steps=4, breaks=0, eager_ops=0, tolerance=2e-4, backend="native"):
     """`build(jit)` gives a step, which takes a batch, and the Layers and optimizers to compare.
 
-    `breaks` are those of any one step after the first. `eager_ops` may be None, for any number.
+    `breaks` are those of any one step after the first. They and `eager_ops` may be None, for some.
     """
     sotjit.reset()
     expected = [state for state, _ in run(build, lambda function: function, steps)]
@@ -69,7 +69,8 @@ def follows(build, steps=4, breaks=0, eager_ops=0, tolerance=2e-4, backend="nati
         assert_same(found, wanted, tolerance)
     later = reports[1:]
     assert sotjit.stats().fallbacks == 0 and any(report.graphs for report in later)
-    assert max(len(report.breaks) for report in later) == breaks, str(later[0])
+    most = max(len(report.breaks) for report in later)
+    assert most > 0 if breaks is None else most == breaks, str(later[0])
     if backend == "native" and eager_ops is not None:
         infos = [info for report in later for info in report.fragments if info.graph]
         left = [[x.name for x in info.graph.nodes if x not in info.kernels()] for info in infos]

@@ -394,3 +394,99 @@ def test_recompute_repeats_a_change_to_a_local_list():
         return len(calls)
 
     assert sotjit.symbolic_translate(step)(perceptron(), data(0, 4, 5)) == 2
+
+
+def test_eager_adds_to_what_a_graph_added_to_zeros_that_eager_cleared():
+    def build(jit):
+        model = perceptron()
+        compiled = jit(lambda x: model(x).sum().backward())
+
+        def step(x):
+            model.clear_gradients()
+            compiled(x)
+            model(x * 2).sum().backward()
+
+        return step, model
+
+    follows(build, eager_ops=None)
+
+
+def test_a_gradient_from_an_earlier_call_is_cleared():
+    def build(jit):
+        model = perceptron()
+
+        @jit
+        def compiled(x):
+            model.clear_gradients()
+            model(x).sum().backward()
+
+        def step(x):
+            held = model[0].weight.grad
+            compiled(x)
+            return held if held is None else held.detach()
+
+        return step, model
+
+    follows(build)
+
+
+@pytest.mark.parametrize(
+    "differentiate", [lambda y, x: paddle.grad(y, x)[0], lambda y, x: y.backward()]
+)
+def test_two_inputs_may_turn_out_to_be_one(differentiate):
+    def gradients(version):
+        a, b = data(0, 3), data(1, 3)
+        a.stop_gradient = b.stop_gradient = False
+        results = [version(a, other) for other in (b, b, a)]
+        return (a.grad if results[-1] is None else results[-1]).numpy()
+
+    plain = lambda p, q: differentiate((p * q * q).sum(), p)
+    assert gradients(sotjit.symbolic_translate(plain)) == pytest.approx(gradients(plain), 1e-5)
+
+
+class Noisy(PyLayer):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(y := x.exp())
+        return y
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * ctx.saved_tensor()[0] * paddle.rand(g.shape)
+
+
+def noisy_branches(model, x):
+    y = model(x)
+    (Noisy.apply(y) + Noisy.apply(y * 0.5).tanh()).sum().backward()
+
+
+def changed_result(model, x):
+    Noisy.apply(model(x)).scale_(2.0).sum().backward()
+
+
+def late_closure(model, x):
+    x = model[0](x)[:, :5]
+    for scale in (2.0, 3.0):
+        x = recompute(lambda y: (y * scale).tanh(), x)  # noqa: B023
+    x.sum().backward()
+
+
+@pytest.mark.parametrize("step", [noisy_branches, changed_result, late_closure])
+def test_what_depends_on_when_a_backward_pass_runs_is_left_to_paddle(step):
+    follows(with_model(step), steps=2, breaks=None, eager_ops=None)
+
+
+def test_batch_norm_may_run_twice_before_a_backward_pass():
+    loss_of = lambda model, x: (model(x) * model(x.exp())).mean()
+    momentum = lambda weights: paddle.optimizer.Momentum(0.01, parameters=weights)
+    follows(whole_step(momentum, loss_of, convolutional), tolerance=2e-3)
+
+
+@pytest.mark.parametrize("clip", [nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_])
+def test_clipping_by_a_function(clip):
+    def step(model, x):
+        model.clear_gradients()
+        model(x).square().sum().backward()
+        return clip(model.parameters(), 0.1)
+
+    follows(with_model(step), eager_ops=None)

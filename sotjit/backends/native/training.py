@@ -32,21 +32,22 @@ def has_live_outputs(graph: Graph) -> bool:
 def _rewritten(graph: Graph) -> Iterator[tuple[Node, Node]]:
     memories, is_closed = aliases.memories(graph), not has_live_outputs(graph)
     own, renamed = set(graph.inputs), dict[Var, Var]()  # `own` has all the names of the inputs.
-    changed: dict[Var, Node] = {}
+    changed: list[tuple[Var, Node]] = []
     for original in graph.nodes:
         node = _renamed(original, renamed)
         if node.op.writes and (result := node.outputs[0]):
             (x,), is_flag = node.writes, node.op.writes is Writes.FLAG
             if x in own and is_closed and not is_flag and _is_plain_write(node):
                 yield from ((part, original) for part in _as_update(node))
-                renamed[result], changed[x] = x, original
+                renamed[result] = x
+                changed.append((x, original))
                 continue
             if x in own:
                 own.add(result)
             elif is_flag and is_closed and _starts_history(node, graph.outputs, memories):
                 node = replace(node, name="new_leaf", target=_new_leaf, op=NEW_LEAF, writes=())
         yield node, original
-    for x, original in changed.items():
+    for x, original in changed:
         yield Node("count_change", _count_change, (x,), {}, None, (), graph.grad_enabled), original
 
 

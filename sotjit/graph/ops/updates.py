@@ -43,14 +43,14 @@ def _step(env: Inference, whole: list[Meta | None], single: list[Meta]) -> list[
     return []
 
 
-@optimizer("sgd_", updates="weight")
+@optimizer("sgd_", returns=2, updates="weight")
 def sgd(
     env: Inference, weight: Meta, rate: Meta, grad: Meta, master: None, mixed: Literal[False]
 ) -> list[Meta]:
     return _step(env, [weight, grad], [rate])
 
 
-@optimizer("momentum_", updates="velocity weight")
+@optimizer("momentum_", returns=3, updates="velocity weight")
 def momentum(
     env: Inference,
     weight: Meta,
@@ -71,7 +71,7 @@ def momentum(
 _ADAM = "mean square peak weight power1 power2"
 
 
-@optimizer("adam_", updates=_ADAM)
+@optimizer("adam_", returns=7, updates=_ADAM)
 def adam(
     env: Inference,
     weight: Meta,
@@ -97,7 +97,7 @@ def adam(
     return _step(env, [weight, grad, mean, square, peak], [rate, power1, power2])
 
 
-@optimizer("adamw_", updates=_ADAM)
+@optimizer("adamw_", returns=7, updates=_ADAM)
 def adamw(
     env: Inference,
     weight: Meta,
@@ -128,6 +128,7 @@ def adamw(
 
 @optimizer(
     "rmsprop_",
+    returns=5,
     updates="square velocity weight",
     varies=lambda p: {"updates": "square velocity weight mean"} if p["centred"] else {},
 )
@@ -149,7 +150,7 @@ def rmsprop(
     return _step(env, [weight, square, grad, velocity, mean], [rate])
 
 
-@optimizer("adagrad_", updates="square weight")
+@optimizer("adagrad_", returns=3, updates="square weight")
 def adagrad(
     env: Inference,
     weight: Meta,
@@ -163,7 +164,7 @@ def adagrad(
     return _step(env, [weight, grad, square], [rate])
 
 
-@optimizer("adamax_", updates="mean peak weight")
+@optimizer("adamax_", returns=4, updates="mean peak weight")
 def adamax(
     env: Inference,
     weight: Meta,
@@ -181,7 +182,7 @@ def adamax(
     return _step(env, [weight, grad, mean, peak], [rate, power1])
 
 
-@optimizer("lamb_", updates="mean square weight power1 power2")
+@optimizer("lamb_", returns=6, updates="mean square weight power1 power2")
 def lamb(
     env: Inference,
     weight: Meta,

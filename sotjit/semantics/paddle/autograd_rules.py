@@ -74,14 +74,25 @@ class _Pass:
     def pass_customs(self) -> None:
         for custom in reversed(self.history.customs):
             if reached := [leaf for leaf in custom.leaves if leaf in self.ends()]:
-                if custom.is_used or not self.history.can_repeat(self.tape()):
+                if not self.history.can_pass(custom, self.tape()):
                     raise Break(breaks.AUTOGRAD, f"{self.name} through this PyLayer")
                 found = dict(zip(reached, self.run(reached, retain=True, create=False)))
-                self.roots = self.roots + custom.backward(found)
+                self.roots = self.roots + self._back_through(custom, found)
                 self.customs.append(custom)
                 custom.is_used = True
 
+    def _back_through(self, custom: Custom, found: dict[Tensor, Tensor | None]) -> Roots:
+        journal = self.t.heap.journal
+        first, effects = len(self.nodes), len(journal)
+        roots = custom.backward(found)
+        shows = len(journal) > effects or any(node.random for node in self.nodes[first:])
+        if shows and len(self.history.customs) > 1:  # Paddle may take them in another order.
+            raise Break(breaks.AUTOGRAD, f"{self.name} through PyLayers with side effects")
+        return roots
+
     def run(self, wrt: list[Tensor], retain: bool, create: bool) -> list[Tensor | None]:
+        # Were one of them also another input, its gradient would have further terms.
+        self.t.heap.unaliased.update((x, None) for x in (*wrt, *self.blocked) if x.source)
         tape = tapes.after(self.tape(), [x.var for x in wrt])
         if not self.history.is_intact(tape):
             raise Break(breaks.AUTOGRAD, f"{self.name} through history that was freed or changed")

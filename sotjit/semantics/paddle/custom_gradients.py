@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+import types
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import paddle
@@ -93,8 +94,9 @@ def apply(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Value:
     # Each input's history goes on from a tensor of its own, whatever happens to the input later.
     entries = [t.recorder.record(_C_ops.assign, (x,), {}) for x in inputs]
     backward = functools.partial(_backward, t, cls, context, entries, outputs, starts)
-    t.recorder.history.customs.append(Custom([*starts.values()], backward, t.origin()))
-    tracked = {y: t.recorder.record(_C_ops.assign, (leaf,), {}) for y, leaf in starts.items()}
+    tracked: Any = {y: t.recorder.record(_C_ops.assign, (leaf,), {}) for y, leaf in starts.items()}
+    results = [y.var for y in tracked.values()]
+    t.recorder.history.customs.append(Custom([*starts.values()], backward, results, t.origin()))
     items = [
         tracked.get(item, item) if isinstance(item, Tensor) else item for item in _items(result)
     ]
@@ -167,7 +169,21 @@ def recomputed(
         or not all(y.var in made and _is_tracked(y) for y in outputs)
     ):
         raise Break(breaks.AUTOGRAD, "recompute of a function with side effects")
+    recorder.history.checks.append(_closure_check(t, function))
     if operators.truth(t, use_reentrant) and isinstance(result, Sequence):
         items = _items(result)
         return items[0] if len(items) == 1 else Sequence(t.heap, tuple, items)
     return result
+
+
+def _closure_check(t: Tracer, function: Any) -> Callable[[], None]:
+    """Eager's second run would see the variables of a closure as they are by then."""
+    closure = function.field("__closure__") if function.cls is types.FunctionType else None
+    cells = {getattr(cell, "serial", None) for cell in _items(closure or NONE)}
+    changes, origin = len(t.heap.changed), t.origin()
+
+    def check() -> None:
+        if not cells.isdisjoint(t.heap.changed[changes:]):
+            raise Break(breaks.AUTOGRAD, "recompute of a closure that changes later", origin)
+
+    return check

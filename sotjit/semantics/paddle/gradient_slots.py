@@ -30,7 +30,7 @@ class Slot(Value):
             label = Name(f"the state of {t.heap.guards.name(owner.source).text}.grad")
             source = Call(stored_gradients.state_of, (owner.source,), label=label)
             t.heap.guards.require(Is(source, self.before))
-        self.state, self.changed = self.before, False
+        self.state, self.changed, self.was_cleared = self.before, False, False
         self.tensor: Tensor | None = None  # It is made when it is first needed.
 
     def read(self) -> Tensor | None:
@@ -49,6 +49,7 @@ class Slot(Value):
         """As a backward pass does."""
         if self.state is State.PRESENT:
             self._write(self._run(_C_ops.add, self._present(), gradient))
+            self._become(State.PRESENT, self.tensor)
         else:
             self._become(State.PRESENT, self._new(gradient))
 
@@ -65,6 +66,7 @@ class Slot(Value):
             if self.tensor:
                 self._write(Constant(0.0))
             self._become(State.CLEARED, None)
+            self.was_cleared = True
 
     def drop(self) -> None:
         if self.state is not State.ABSENT:
@@ -97,6 +99,8 @@ class Slot(Value):
 
     def build(self, out: Builder) -> str:
         owner, tensor = self.owner, self.tensor
+        if self.was_cleared and self.before is State.PRESENT and self.state is not State.CLEARED:
+            out.run("{}.clear_gradient()", owner)  # Something may hold the old one.
         if self.state is State.ABSENT:
             out.run("{}.grad = None", owner)
         elif self.state is State.CLEARED:
@@ -106,6 +110,8 @@ class Slot(Value):
             )
         elif tensor and not tensor.source:
             out.run("{}({}, {})", stored_gradients.store, owner, tensor)
+        else:  # It may have been cleared before the graph.
+            out.run("{}._unset_fake_empty()", owner)
         return "None"
 
 
@@ -148,6 +154,11 @@ def grad(t: Tracer, tensor: Tensor, value: Value | None = None) -> Value | None:
     else:
         raise Break(breaks.AUTOGRAD, "grad")
     return NONE
+
+
+@rule(MEMBERS["grad_"])
+def shared_grad(t: Tracer, tensor: Tensor, value: Value | None = None) -> Value | None:
+    return grad(t, tensor) if value is None else None
 
 
 @rule(MEMBERS["clear_gradient"])

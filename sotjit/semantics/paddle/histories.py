@@ -23,6 +23,7 @@ class Custom:
     leaves: list[Tensor]
     # From the leaves' gradients to the inputs, each with its own.
     backward: Callable[[Mapping[Tensor, Tensor | None]], list[tuple[Tensor, Tensor | None]]]
+    results: list[Var]  # As the caller got them.
     origin: Origin
     is_used: bool = False
 
@@ -32,6 +33,7 @@ class History:
         self.builder, self.nodes = builder, builder.nodes
         self.leaves: dict[Var, Tensor] = {}  # Those that a node has made, or has given a new name.
         self.customs: list[Custom] = []
+        self.checks: list[Callable[[], None]] = []  # Each may break, once the trace has ended.
 
     def note(self, node: Node, results: Iterable[Tensor]) -> None:
         for tensor in results:
@@ -47,13 +49,17 @@ class History:
     def has_recomputed(self, tape: Iterable[Node]) -> bool:
         return any(node.marks.recomputed is not None for node in tape)
 
-    def can_repeat(self, tape: Iterable[Node]) -> bool:
+    def can_pass(self, custom: Custom, tape: Iterable[Node]) -> bool:
         """Each `PyLayer` takes a whole backward pass. Only compiled ones share their work."""
+        if custom.is_used or any(self.builder.memories[var].writes for var in custom.results):
+            return False
         is_compiled = all(rule_of(node) or node.views for node in tape)
         return len(self.customs) <= (_MOST_PASSES if is_compiled else _FEW_PASSES)
 
     def require_complete(self, outputs: Iterable[Var]) -> None:
         """Break unless a later backward pass from the outputs would do what it does in eager."""
+        for check in self.checks:
+            check()
         if not self.customs:
             return
         spent = tapes.spent(self.nodes)

@@ -32,8 +32,6 @@ from sotjit.values.containers import Sequence
 from sotjit.values.tensors import Tensor
 
 _OP_MODULES = ("paddle.base.libpaddle.pir.ops", "paddle.base.libpaddle.eager.ops")
-_RESULTS = {"adam_": 7, "adamw_": 7, "adagrad_": 3, "adamax_": 4, "lamb_": 6, "momentum_": 3}
-_RESULTS |= {"rmsprop_": 5, "sgd_": 2}
 
 
 def is_op(function: Any) -> bool:
@@ -126,12 +124,12 @@ class Recorder:
             raise Break(breaks.CALL, f"the op {name}")
         self.effects.note(node, arguments.tensors)
         self.history.note(node, _tensors_in(value))
-        return value if node.op.has_results else self._unknown_results(name)
+        return value if node.op.has_results else self._unknown_results(name, node.op.returns)
 
-    def _unknown_results(self, name: str) -> Value:
+    def _unknown_results(self, name: str, count: int) -> Value:
         """An optimizer's kernel gives back its operands, which nothing reads."""
         unknown = Opaque(paddle.Tensor, self.t.origin(), breaks.UNSUPPORTED, f"a result of {name}")
-        return Sequence(self.heap, tuple, [unknown] * _RESULTS.get(name, 0))
+        return Sequence(self.heap, tuple, [unknown] * count)
 
     def gradients(
         self,

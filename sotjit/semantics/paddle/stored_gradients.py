@@ -30,7 +30,7 @@ class State(enum.Enum):
 
     ABSENT = "none"
     CLEARED = "zeros, which the next one replaces"
-    PRESENT = "one"
+    PRESENT = "one to add to, which may be zeros that eager has cleared"
 
 
 class _Notes:
