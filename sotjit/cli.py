@@ -51,7 +51,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             source = file.read()
     except OSError as error:
         parser.exit(2, f"sotjit: can't open file {argv[0]!r}: {error.strerror}\n")
-    install(freeze=options.freeze, fast_math=options.fast_math)
+    if options.weights and not options.freeze:
+        parser.error("--weights needs --freeze, as the matrices are converted only once")
+    install(freeze=options.freeze, fast_math=options.fast_math, weights=options.weights)
     if options.explain or options.html:
         _report_at_exit(options.explain, options.html)
     return _run(source, argv)
@@ -70,6 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--html", metavar="FILE", type=os.path.abspath, help="save the report")
     run.add_argument("--freeze", action="store_true", help="promise that weights do not change")
     run.add_argument("--fast-math", action="store_true", help="allow errors relative to a tile")
+    run.add_argument("--weights", choices=config.WEIGHT_FORMATS, help="for frozen matrices")
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
     timing = commands.add_parser("bench", help="compare a saved model with Paddle's own predictor")
     timing.add_argument("model", help="its folder, its prefix, or its .json or .pdmodel file")

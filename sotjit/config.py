@@ -12,6 +12,7 @@ from typing import Any
 
 BACKENDS = ("auto", "native", "pir", "eager")
 PRECISIONS = ("fp32", "fp16", "bf16", "mixed")
+WEIGHT_FORMATS = ("fp16", "bf16", "int8", "int4")
 LOG_TOPICS = ("breaks", "recompiles", "guards", "graphs", "bytecode", "prims", "passes", "kernels")
 
 # Paddle lowers the root logger's level, which would turn every topic on.
@@ -34,6 +35,7 @@ class Options:
     freeze: bool = False
     precision: str = "fp32"
     fast_math: bool = False
+    weights: str | None = None
     threads: int | None = None
 
     def __post_init__(self) -> None:
@@ -44,6 +46,13 @@ class Options:
         require("freeze", self.freeze, (False, True))
         require("fast_math", self.fast_math, (False, True))
         require("precision", self.precision, PRECISIONS)
+        require("weights", self.weights, (None, *WEIGHT_FORMATS))
+        if self.weights and not self.freeze:
+            raise ValueError(
+                f"weights={self.weights!r} needs freeze=True, as matrices are converted once"
+            )
+        if self.weights and self.backend not in ("auto", "native"):
+            raise ValueError(f"weights={self.weights!r} needs the backend 'native' or 'auto'")
 
     @property
     def captures_training(self) -> bool:

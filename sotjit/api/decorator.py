@@ -26,6 +26,7 @@ def symbolic_translate(
     freeze: bool = ...,
     precision: str = ...,
     fast_math: bool = ...,
+    weights: str | None = ...,
 ) -> F: ...
 @overload
 def symbolic_translate(
@@ -37,6 +38,7 @@ def symbolic_translate(
     freeze: bool = ...,
     precision: str = ...,
     fast_math: bool = ...,
+    weights: str | None = ...,
 ) -> Callable[[F], F]: ...
 def symbolic_translate(
     target: Any = None,
@@ -47,6 +49,7 @@ def symbolic_translate(
     freeze: bool = False,
     precision: str = "fp32",
     fast_math: bool = False,
+    weights: str | None = None,
 ) -> Any:
     """Make a function, method, callable object or Layer run compiled, with eager's behaviour.
 
@@ -60,8 +63,9 @@ def symbolic_translate(
         freeze: A promise that the parameters change only through `set_state_dict`.
         precision: "fp32", "fp16", "bf16", or "mixed" for half inside `fp16_guard()` only.
         fast_math: Allow methods whose error is relative to a whole tile of the result.
+        weights: "fp16", "bf16", "int8" or "int4", the format in which frozen matrices are kept.
     """
-    options = Options(backend, full_graph, dynamic, freeze, precision, fast_math)
+    options = Options(backend, full_graph, dynamic, freeze, precision, fast_math, weights)
     config.apply_environment()
     errors.check_paddle_version()
     decorate = functools.partial(_decorate, options=options)

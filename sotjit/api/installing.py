@@ -23,13 +23,14 @@ def install(
     freeze: bool = False,
     precision: str = "fp32",
     fast_math: bool = False,
+    weights: str | None = None,
     inference: bool = True,
 ) -> None:
     """Make `paddle.jit.to_static(full_graph=False)` run on sotjit, with these options.
 
     With `inference`, so do the predictors that `paddle.inference` makes from now on.
     """
-    options = Options(backend, False, dynamic, freeze, precision, fast_math)
+    options = Options(backend, False, dynamic, freeze, precision, fast_math, weights)
     config.require("inference", inference, (False, True))
     config.apply_environment()
     errors.check_paddle_version()

@@ -28,6 +28,7 @@ def load(
     freeze: bool = True,
     precision: str = "fp32",
     fast_math: bool = False,
+    weights: str | None = None,
 ) -> Model:
     """A function that runs a saved model, and gives a list of its outputs.
 
@@ -38,7 +39,7 @@ def load(
 
     The other options are those of `symbolic_translate`.
     """
-    options = Options(backend, full_graph, dynamic, freeze, precision, fast_math)
+    options = Options(backend, full_graph, dynamic, freeze, precision, fast_math, weights)
     config.apply_environment()
     errors.check_paddle_version()
     if isinstance(source, paddle.pir.Program):

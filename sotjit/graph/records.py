@@ -60,6 +60,7 @@ class Op:
     fallible: bool = False  # It may raise on some data, or on some sizes that the rule accepts.
     sized_by_data: bool = False
     ranked_by_sizes: bool = False  # Its sizes decide how many results and axes there are.
+    takes_empty: bool = False  # Its rule is certain of empty operands too, if the result is not.
     reads_shape_only: bool = False  # Of its first operand.
     # Its result from arrays of whole numbers and symbols, for arithmetic on shapes.
     formula: Callable[..., Any] | None = None

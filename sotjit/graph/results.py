@@ -39,7 +39,8 @@ def infer(node: Node, assumptions: Assumptions, contents: Callable[[Var], Any]) 
         (results or not node.op.has_results) and (operands or results)[0].dtype in node.op.dtypes
     )
     env.expect(len({meta.device for meta in operands}) <= 1)
-    for meta in operands + [meta for meta in results if meta.dtype != UNDEFINED]:
+    filled = [meta for meta in operands if 0 not in meta.shape or not node.op.takes_empty]
+    for meta in filled + [meta for meta in results if meta.dtype != UNDEFINED]:
         env.expect(meta.dtype in STORED and 0 not in meta.shape and len(meta.shape) <= MAX_RANK)
     env.expect(all(meta.stop_gradient or meta.dtype in FLOATS for meta in operands))
     if node.op.writes:

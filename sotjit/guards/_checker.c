@@ -3,10 +3,11 @@
 #include "checklist.h"
 
 #define ON_STACK 256
-#define MOST_SHORTCUTS 16 /* Of one checklist. Each witness that changes costs one. */
+#define MOST_SHORTCUTS 16 /* Of one checklist. The second half of them have no anchors. */
 
-/* A list that a checklist keeps between its runs. */
-enum { SHORTCUT, RESTLESS };
+/* A list that a checklist keeps between its runs. In place of a shortcut, it has whether the last run
+ * has passed. Only then is one recorded. */
+enum { SHORTCUT, RECORDED, SEEN };
 
 static PyObject *missing;
 static PyObject *misses; /* The errors of a read. Any other is passed on, as from a signal handler. */
@@ -31,12 +32,8 @@ static PyObject *item(PyObject *container, PyObject *key) {
     return Py_XNewRef(PyDict_GetItemWithError(container, key));
 }
 
-/* Keeps a new shortcut, which does without the witness that has changed. */
-static void keep(PyObject *memory, PyObject *shortcut, const void *changed) {
-    PyObject *address = PyLong_FromVoidPtr((void *)changed);
-    if (address) PyList_Append(PyList_GET_ITEM(memory, RESTLESS), address);
-    Py_XDECREF(address);
-    PyList_SetItem(memory, SHORTCUT, shortcut ? shortcut : Py_NewRef(Py_None));
+static void keep(PyObject *memory, int place, PyObject *new) {
+    if (new) PyList_SetItem(memory, place, new);
 }
 
 /* (code, constants, memory, state): the body's result, or None if a check fails. When `diagnosing`,
@@ -53,16 +50,23 @@ static PyObject *execute(PyObject *const *args, Py_ssize_t count, int diagnosing
     registers[filled++] = Py_NewRef(args[3]);
 
     PyObject *shortcut = Py_NewRef(PyList_GET_ITEM(args[2], SHORTCUT));
-    PyObject *restless = PyList_GET_ITEM(args[2], RESTLESS);
-    const void *changed = NULL;
+    PyObject *seen = PyList_GET_ITEM(args[2], SEEN);
+    long recorded = PyLong_AsLong(PyList_GET_ITEM(args[2], RECORDED));
+    int is_short = !diagnosing && PyBytes_Check(shortcut);
     Recording *recording = NULL;
-    if (!diagnosing && shortcut != Py_None) code = take_shortcut(shortcut, registers, &changed);
-    if (!code && !diagnosing && PyList_GET_SIZE(restless) < MOST_SHORTCUTS)
-        recording = begin_recording(whole, PyBytes_GET_SIZE(args[0]) / sizeof(int), restless, changed);
-    for (code = code ? code : whole + 1; code[0] != BODY; code += 2 + code[1], done++) {
+    if (!diagnosing && shortcut == Py_True && recorded < MOST_SHORTCUTS)
+        recording = begin_recording(whole, PyBytes_GET_SIZE(args[0]) / sizeof(int), seen,
+                                    recorded < MOST_SHORTCUTS / 2);
+    code = is_short ? enter_group(shortcut, seen, 0, NULL, registers) : whole + 1;
+    for (; code && code[0] != BODY; code += 2 + code[1], done++) {
         if (code[0] == SKIP) {
             filled += code[2];
             continue;
+        }
+        if (code[0] == ANCHOR) {
+            if (enter_group(shortcut, seen, code[3], OPERAND(2), registers)) continue;
+            code = NULL;
+            break;
         }
         PyObject *first = OPERAND(2), *second = code[1] > 1 ? OPERAND(3) : NULL, *read = NULL;
         Py_ssize_t length;
@@ -93,10 +97,16 @@ static PyObject *execute(PyObject *const *args, Py_ssize_t count, int diagnosing
         if (holds == 1) record(recording, code, constants, registers);
         PyObject *type, *error, *traceback;
         PyErr_Fetch(&type, &error, &traceback);
-        keep(args[2], end_recording(recording, holds == 1), changed);
+        PyObject *made = end_recording(recording, holds == 1);
+        keep(args[2], SHORTCUT, made ? made : Py_NewRef(Py_False));
+        keep(args[2], RECORDED, PyLong_FromLong(recorded + (holds == 1)));
         PyErr_Restore(type, error, traceback); /* With no memory for a shortcut, it does without. */
+    } else if (!diagnosing && !(is_short && code)) {
+        keep(args[2], SHORTCUT, PyBool_FromLong(code && holds == 1));
     }
-    if (holds == 1) {
+    if (!code) {
+        result = execute(args, count, diagnosing); /* The shortcut was out of date. */
+    } else if (holds == 1) {
         result = diagnosing ? Py_NewRef(Py_None) : call(code + 2, code[1], constants, registers);
     } else if (!PyErr_Occurred() || PyErr_ExceptionMatches(misses)) {
         PyErr_Clear();

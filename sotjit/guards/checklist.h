@@ -10,9 +10,10 @@
 
 #pragma GCC visibility push(hidden)
 
-/* In the order of `Opcode` in compiler.py. SKIP passes as many registers as its operand says. */
+/* In the order of `Opcode` in compiler.py. SKIP passes as many registers as its operand says, and
+ * ANCHOR enters the group of a shortcut that has a register's object as its anchor. */
 enum { ITEM, ATTRIBUTE, METHOD, LOOKUP, DICT, LENGTH, CALL, HAS_TYPE, IS, IS_NOT, EQUAL, LACKS,
-       TRUE, FALSE, BODY, SKIP };
+       TRUE, FALSE, BODY, SKIP, ANCHOR };
 
 #define OPERAND(at) (code[at] < 0 ? constants[~code[at]] : registers[code[at]])
 
@@ -24,15 +25,15 @@ PyObject **field_of(PyObject *owner, PyObject *name);
 typedef struct Recording Recording;
 
 int load_field_names(void);
-/* The word at `changed`, and those at the `restless` addresses, are no use as witnesses. */
-Recording *begin_recording(const int *code, Py_ssize_t length, PyObject *restless,
-                           const void *changed);
+/* `seen` is a dict in which a checklist's recordings note what changes, to do without that. */
+Recording *begin_recording(const int *code, Py_ssize_t length, PyObject *seen, int may_anchor);
 /* Notes an instruction that has just succeeded. */
 void record(Recording *recording, const int *code, PyObject **constants, PyObject **registers);
 /* Frees it. With `is_whole`, it gives the shortcut, as bytes; otherwise NULL. */
 PyObject *end_recording(Recording *recording, int is_whole);
-/* The instructions that are left, with the registers that they need filled. If a witness has
- * changed, it gives NULL and that one's address. */
-const int *take_shortcut(PyObject *shortcut, PyObject **registers, const void **changed);
+/* Fills the registers that a group has settled, and gives the shortcut's instructions. It gives NULL if
+ * the anchor or a witness has changed. */
+const int *enter_group(PyObject *shortcut, PyObject *seen, int number, PyObject *anchor,
+                       PyObject **registers);
 
 #pragma GCC visibility pop

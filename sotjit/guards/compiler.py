@@ -156,8 +156,13 @@ class Checklist:
     def finish(self, body: Callable[..., Any], arguments: list[int]) -> Callable[[list[Any]], Any]:
         """A function of the state: None if a guard fails, and else the body's result."""
         self._add(Opcode.BODY, self.locate(body), *arguments)
-        memory: list[Any] = [None, []]  # For a shortcut; see shortcuts.c.
+        memory = new_memory()
         return functools.partial(_checker.run, self.code.tobytes(), tuple(self.constants), memory)
+
+
+def new_memory() -> list[Any]:
+    """Where _checker.c keeps a checklist's shortcut."""
+    return [False, 0, {}]
 
 
 def _collect(cls: type, *items: object) -> object:

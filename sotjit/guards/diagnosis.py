@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from sotjit.cpython._objects import MISSING
 from sotjit.guards import _checker
 from sotjit.guards.checks import Guards
-from sotjit.guards.compiler import Checklist
+from sotjit.guards.compiler import Checklist, new_memory
 from sotjit.guards.sources import Aspect
 from sotjit.guards.statements import Role, Statement, statements
 
@@ -34,7 +34,7 @@ class Diagnosis:
 
     def explain(self, state: list[Any]) -> Mismatch | None:
         """The first guard that fails."""
-        if (failure := _checker.diagnose(self.code, self.constants, [None, []], state)) is None:
+        if (failure := _checker.diagnose(self.code, self.constants, new_memory(), state)) is None:
             return None
         instruction, registers = failure
         at = bisect.bisect_right(self.checked, instruction, key=lambda check: check[0])

@@ -4,11 +4,16 @@
  * its result: a field, or the version of a dict or a type. Those words are witnesses. While they stay
  * the same, so does the result. They are checked in order and with no Python code in between, so each
  * lies in an object that the earlier ones show to be alive. A shortcut itself keeps nothing alive.
+ *
+ * An instance that an unsettled instruction finds, such as a Layer, is mostly the same in each call. It
+ * is then the anchor of a group of witnesses, which are checked once it has been found again.
  */
 
 #include "checklist.h"
 
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations" /* For `ma_version_tag`. */
+
+#define RECENT 64 /* So many witnesses are searched for a repeat. */
 
 typedef struct {
     const void *address;
@@ -21,20 +26,31 @@ typedef struct {
 } Load; /* A settled register that the other instructions read. */
 
 typedef struct {
-    Py_ssize_t witnesses, loads; /* These follow, and then the instructions. */
+    PyObject *anchor; /* The first group has none. */
+    const int *finder; /* The instruction of the whole checklist that reads it. */
+    Py_ssize_t witnesses, loads; /* Where its own end. */
+} Group;
+
+typedef struct {
+    Py_ssize_t groups, witnesses, loads; /* These follow, and then the instructions. */
 } Shortcut;
 
 enum { UNSETTLED, SETTLED, LOADED };
 
+typedef struct {
+    int state, group;
+} Register;
+
 struct Recording {
     Shortcut counts;
-    Py_ssize_t length, filled, skipped;
-    PyObject *restless;
-    const void *changed;
+    Py_ssize_t length, filled, skipped, room;
+    PyObject *seen; /* By address: the word that was there, or None once that has changed. */
+    int group, may_anchor;
+    Group *groups;
     Witness *witnesses;
     Load *loads;
-    int *code;
-    char states[]; /* Of the registers. */
+    int *owners, *code; /* Each witness's group, and the instructions. */
+    Register registers[];
 };
 
 enum { CODE, GLOBALS, BUILTINS, CLOSURE, DEFAULTS, KEYWORD_DEFAULTS, CONTENTS, NAMES };
@@ -67,22 +83,53 @@ static uint64_t word_at(const void *address) {
     return word;
 }
 
+/* Whether no recording has seen another word there. */
+static int is_steady(Recording *self, const void *address, uint64_t word) {
+    PyObject *key = PyLong_FromVoidPtr((void *)address), *now = PyLong_FromUnsignedLongLong(word);
+    PyObject *before = key && now ? PyDict_SetDefault(self->seen, key, now) : NULL;
+    int is_same = before && PyObject_RichCompareBool(before, now, Py_EQ) == 1;
+    if (before && !is_same) PyDict_SetItem(self->seen, key, Py_None);
+    PyErr_Clear();
+    Py_XDECREF(key), Py_XDECREF(now);
+    return is_same;
+}
+
 static int witness(Recording *self, const void *address) {
-    if (address == self->changed) return 0;
-    for (Py_ssize_t k = self->counts.witnesses - 1; k >= 0; k--)
-        if (self->witnesses[k].address == address) return self->witnesses[k].word == word_at(address);
-    for (Py_ssize_t k = 0; k < PyList_GET_SIZE(self->restless); k++)
-        if (PyLong_AsVoidPtr(PyList_GET_ITEM(self->restless, k)) == address) return 0;
-    self->witnesses[self->counts.witnesses++] = (Witness){address, word_at(address)};
+    Py_ssize_t count = self->counts.witnesses;
+    for (Py_ssize_t k = count - 1; k >= 0 && k >= count - RECENT; k--)
+        if (self->witnesses[k].address == address && self->owners[k] == self->group)
+            return self->witnesses[k].word == word_at(address);
+    if (count == self->room || !is_steady(self, address, word_at(address))) return 0;
+    self->witnesses[count] = (Witness){address, word_at(address)};
+    self->owners[self->counts.witnesses++] = self->group;
     return 1;
 }
 
+/* An instance can change these values with no new version of its dict. */
+static int witness_shared_values(Recording *self, PyDictObject *dict) {
+#if PY_VERSION_HEX >= 0x030D0000
+    PyObject **words = (PyObject **)dict->ma_values; /* Four counts, and then the values. */
+    if (!witness(self, &dict->ma_values)) return 0;
+    for (int k = 0; words && k <= *(uint8_t *)words; k++)
+        if (!witness(self, &words[k])) return 0;
+#endif
+    return 1;
+}
+
+static int is_dict(PyObject *object) {
+    return PyDict_CheckExact(object) || PyODict_CheckExact(object);
+}
+
 static int witness_contents(Recording *self, PyObject *container) {
-    if (!witness(self, &container->ob_type)) return 0;
-    if (PyTuple_CheckExact(container)) return witness(self, &((PyVarObject *)container)->ob_size);
-    /* An instance's dict that shares its keys can change with no new version. */
+    if (PyTuple_CheckExact(container))
+        return witness(self, &container->ob_type) && witness(self, &((PyVarObject *)container)->ob_size);
     PyDictObject *dict = (PyDictObject *)container;
-    return PyDict_CheckExact(container) && !dict->ma_values && witness(self, &dict->ma_version_tag);
+    return is_dict(container) && witness(self, &container->ob_type) &&
+           witness(self, &dict->ma_version_tag) && (!dict->ma_values || witness_shared_values(self, dict));
+}
+
+static int witness_class(Recording *self, PyTypeObject *class) {
+    return class->tp_version_tag && witness(self, &class->tp_version_tag);
 }
 
 /* Whether witnesses decide it. `second` is a constant unless the instruction compares identities. */
@@ -96,14 +143,16 @@ static int settle(Recording *self, int operation, PyObject *first, PyObject *sec
         return index >= 0 && witness_contents(self, first) &&
                witness(self, &PyTuple_GET_ITEM(first, index));
     case LACKS:
-        return PyDict_CheckExact(first) && PyUnicode_CheckExact(second) && witness_contents(self, first);
+        return is_dict(first) && PyUnicode_CheckExact(second) && witness_contents(self, first);
     case LENGTH: return witness_contents(self, first);
     case ATTRIBUTE:
         field = field_of(first, second);
         return field && witness(self, &first->ob_type) && witness(self, field);
-    case LOOKUP:
-        return PyType_Check(first) && ((PyTypeObject *)first)->tp_version_tag &&
-               witness(self, &((PyTypeObject *)first)->tp_version_tag);
+    case LOOKUP: return PyType_Check(first) && witness_class(self, (PyTypeObject *)first);
+    case DICT:
+        field = _PyObject_GetDictPtr(first);
+        return field && witness(self, &first->ob_type) && witness_class(self, Py_TYPE(first)) &&
+               witness(self, field);
     case HAS_TYPE: return witness(self, &first->ob_type);
     case EQUAL: return first == second && (PyUnicode_CheckExact(first) || PyLong_CheckExact(first));
     case TRUE: case FALSE: return PyBool_Check(first);
@@ -111,67 +160,111 @@ static int settle(Recording *self, int operation, PyObject *first, PyObject *sec
     }
 }
 
-Recording *begin_recording(const int *code, Py_ssize_t length, PyObject *restless,
-                           const void *changed) {
-    Recording *self = PyMem_Calloc(1, sizeof(Recording) + *code);
-    /* An instruction has at least three ints, and adds at most three witnesses or one SKIP. */
-    char *memory = PyMem_Malloc(length * (sizeof(Witness) + 2 * sizeof(int)) + *code * sizeof(Load));
+Recording *begin_recording(const int *code, Py_ssize_t length, PyObject *seen, int may_anchor) {
+    /* An instruction has at least three ints, and adds at most a SKIP and an ANCHOR. */
+    size_t count = *code, sizes[] = {count * sizeof(Group), length * sizeof(Witness), count * sizeof(Load),
+                                     length * sizeof(int), 4 * length * sizeof(int)};
+    Recording *self = PyMem_Calloc(1, sizeof(Recording) + count * sizeof(Register));
+    char *memory = PyMem_Malloc(sizes[0] + sizes[1] + sizes[2] + sizes[3] + sizes[4]);
     if (!self || !memory) return PyMem_Free(self), PyMem_Free(memory), NULL;
-    self->witnesses = (Witness *)memory;
+    self->groups = (Group *)memory;
+    self->witnesses = (Witness *)(self->groups + count);
     self->loads = (Load *)(self->witnesses + length);
-    self->code = (int *)(self->loads + *code);
-    self->restless = restless, self->changed = changed, self->filled = 1;
+    self->owners = (int *)(self->loads + count);
+    self->code = self->owners + length;
+    self->groups[self->counts.groups++] = (Group){0};
+    self->seen = seen, self->may_anchor = may_anchor, self->filled = 1, self->room = length;
     return self;
+}
+
+static void append(Recording *self, const int *instruction) {
+    memcpy(self->code + self->length, instruction, (2 + instruction[1]) * sizeof(int));
+    self->length += 2 + instruction[1];
+}
+
+static void anchor(Recording *self, const int *code, PyObject *object) {
+    if (!self->may_anchor || !is_steady(self, code, (uintptr_t)object)) return;
+    int group = self->counts.groups++;
+    self->groups[group] = (Group){object, code};
+    self->registers[code[2]] = (Register){LOADED, group};
+    append(self, (int[]){ANCHOR, 2, code[2], group});
 }
 
 void record(Recording *self, const int *code, PyObject **constants, PyObject **registers) {
     int count = code[1], is_read = code[0] <= CALL, is_settled = 1;
-    for (int k = 2; k < 2 + count; k++) is_settled &= code[k] < 0 || self->states[code[k]];
-    if (code[0] == DICT) {
-        is_settled = code[2] < 0 && PyModule_CheckExact(OPERAND(2));
-    } else if (is_settled) {
-        is_settled = (count == 1 || code[3] < 0 || code[0] == IS || code[0] == IS_NOT) &&
-                     settle(self, code[0], OPERAND(2), count > 1 ? OPERAND(3) : NULL);
-    }
-    if (is_read) self->states[self->filled++] = is_settled;
+    if (code[0] == DICT && code[2] >= 0 && !self->registers[code[2]].state)
+        anchor(self, code, OPERAND(2));
+    for (int k = 2; k < 2 + count; k++) is_settled &= code[k] < 0 || self->registers[code[k]].state;
+    self->group = code[2] < 0 ? 0 : self->registers[code[2]].group;
+    is_settled = is_settled && (count == 1 || code[3] < 0 || code[0] == IS || code[0] == IS_NOT) &&
+                 settle(self, code[0], OPERAND(2), count > 1 ? OPERAND(3) : NULL);
+    if (is_read) self->registers[self->filled++] = (Register){is_settled, self->group};
     if (is_settled) {
         self->skipped += is_read;
         return;
     }
     for (int k = 2; k < 2 + count; k++)
-        if (code[k] >= 0 && self->states[code[k]] == SETTLED) {
-            self->states[code[k]] = LOADED;
+        if (code[k] >= 0 && self->registers[code[k]].state == SETTLED) {
+            self->registers[code[k]].state = LOADED;
             self->loads[self->counts.loads++] = (Load){code[k], registers[code[k]]};
         }
     if (is_read && self->skipped) {
-        memcpy(self->code + self->length, (int[]){SKIP, 1, (int)self->skipped}, 3 * sizeof(int));
-        self->length += 3, self->skipped = 0;
+        append(self, (int[]){SKIP, 1, (int)self->skipped});
+        self->skipped = 0;
     }
-    memcpy(self->code + self->length, code, (2 + count) * sizeof(int));
-    self->length += 2 + count;
+    append(self, code);
+}
+
+/* Writes the witnesses and loads group by group, each in its order. */
+static void write_shortcut(const Recording *self, Shortcut *shortcut) {
+    Shortcut counts = *shortcut = self->counts;
+    Group *groups = memcpy(shortcut + 1, self->groups, counts.groups * sizeof(Group));
+    Witness *witnesses = (Witness *)(groups + counts.groups);
+    Load *loads = (Load *)(witnesses + counts.witnesses);
+    for (Py_ssize_t k = 0; k < counts.witnesses; k++) groups[self->owners[k]].witnesses++;
+    for (Py_ssize_t k = 0; k < counts.loads; k++)
+        groups[self->registers[self->loads[k].number].group].loads++;
+    for (Py_ssize_t k = counts.groups - 1; k >= 0; k--) { /* From their numbers to their starts. */
+        groups[k].witnesses = counts.witnesses -= groups[k].witnesses;
+        groups[k].loads = counts.loads -= groups[k].loads;
+    }
+    for (Py_ssize_t k = 0; k < shortcut->witnesses; k++)
+        witnesses[groups[self->owners[k]].witnesses++] = self->witnesses[k];
+    for (Py_ssize_t k = 0; k < shortcut->loads; k++)
+        loads[groups[self->registers[self->loads[k].number].group].loads++] = self->loads[k];
+    memcpy(loads + shortcut->loads, self->code, self->length * sizeof(int));
 }
 
 PyObject *end_recording(Recording *self, int is_whole) {
-    const void *parts[] = {&self->counts, self->witnesses, self->loads, self->code};
-    size_t sizes[] = {sizeof(Shortcut), self->counts.witnesses * sizeof(Witness),
-                      self->counts.loads * sizeof(Load), self->length * sizeof(int)};
-    Py_ssize_t total = sizes[0] + sizes[1] + sizes[2] + sizes[3];
-    PyObject *shortcut = is_whole ? PyBytes_FromStringAndSize(NULL, total) : NULL;
-    for (size_t k = 0, at = 0; shortcut && k < 4; at += sizes[k++])
-        memcpy(PyBytes_AS_STRING(shortcut) + at, parts[k], sizes[k]);
-    PyMem_Free(self->witnesses);
+    Py_ssize_t size = sizeof(Shortcut) + self->counts.groups * sizeof(Group) +
+                      self->counts.witnesses * sizeof(Witness) + self->counts.loads * sizeof(Load) +
+                      self->length * sizeof(int);
+    PyObject *shortcut = is_whole ? PyBytes_FromStringAndSize(NULL, size) : NULL;
+    if (shortcut) write_shortcut(self, (Shortcut *)PyBytes_AS_STRING(shortcut));
+    PyMem_Free(self->groups);
     PyMem_Free(self);
     return shortcut;
 }
 
-const int *take_shortcut(PyObject *bytes, PyObject **registers, const void **changed) {
+static const int *give_up_on(PyObject *seen, const void *address) {
+    PyObject *key = PyLong_FromVoidPtr((void *)address);
+    if (!key || PyDict_SetItem(seen, key, Py_None) < 0) PyErr_Clear();
+    Py_XDECREF(key);
+    return NULL;
+}
+
+const int *enter_group(PyObject *bytes, PyObject *seen, int number, PyObject *anchor,
+                       PyObject **registers) {
     const Shortcut *shortcut = (const Shortcut *)PyBytes_AS_STRING(bytes);
-    const Witness *witnesses = (const Witness *)(shortcut + 1);
+    const Group *groups = (const Group *)(shortcut + 1), end = groups[number];
+    const Group start = number ? groups[number - 1] : (Group){0};
+    const Witness *witnesses = (const Witness *)(groups + shortcut->groups);
     const Load *loads = (const Load *)(witnesses + shortcut->witnesses);
-    for (Py_ssize_t k = 0; k < shortcut->witnesses; k++)
+    if (anchor != end.anchor) return give_up_on(seen, end.finder);
+    for (Py_ssize_t k = start.witnesses; k < end.witnesses; k++)
         if (word_at(witnesses[k].address) != witnesses[k].word)
-            return *changed = witnesses[k].address, NULL;
-    for (Py_ssize_t k = 0; k < shortcut->loads; k++)
+            return give_up_on(seen, witnesses[k].address);
+    for (Py_ssize_t k = start.loads; k < end.loads; k++)
         registers[loads[k].number] = Py_NewRef(loads[k].object);
     return (const int *)(loads + shortcut->loads);
 }

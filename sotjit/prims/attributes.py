@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 from sotjit.graph.sizes import Size, Sym
+from sotjit.prims.formats import Format
 
 Overlap: TypeAlias = Literal["disjoint", "over", "add"]
 PoolKind: TypeAlias = Literal["max", "avg", "sum"]
@@ -125,6 +126,14 @@ class Ordering(NamedTuple):
 
 class Attention(NamedTuple):
     scale: float
+
+
+class Packed(NamedTuple):
+    """A matrix in a format, and its shape as the second factor of a product."""
+
+    format: Format
+    depth: int
+    columns: int
 
 
 class Position(NamedTuple):

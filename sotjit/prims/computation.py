@@ -35,6 +35,7 @@ class Computation:
     parameters: Set[Var] = frozenset()  # The inputs that are a model's weights.
     frozen: bool = False  # The parameters never change, and there is no gradient and no update.
     half_dtype: str | None = None  # What the values that are marked `half` are stored in.
+    weight_format: str = "fp32"  # Of the matrices, if they are frozen.
 
     # Passes fill in these.
     gradients: Mapping[Var, Gradients] = field(default_factory=dict)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sotjit.graph.dtypes import DTYPES, FLOATS, HALVES, INTEGERS, NUMBERS
+from sotjit.graph.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS, STORED
 from sotjit.prims import attributes
 
 
@@ -49,6 +49,7 @@ class Primitive:
     combine: Primitive | None = None  # What a reduction joins two elements with.
     reshapes: bool = False  # It keeps the elements in their row-major order.
     gives_image: bool = False  # Its result's axes are batch, channels and space.
+    takes_epilogue: bool = False  # Its kernel can apply a pointwise function to the result.
     extra_results: tuple[int, ...] = ()  # For each, the argument that has its shape.
 
     def __post_init__(self) -> None:
@@ -63,7 +64,7 @@ def named(name: str) -> Primitive:
     return TABLE[name]
 
 
-INPUT = Primitive("input", Kind.DATA, 0)
+INPUT = Primitive("input", Kind.DATA, 0, STORED)
 ARRAY = Primitive("array", Kind.DATA, 0, attrs=attributes.Contents)
 SCALAR = Primitive("scalar", Kind.DATA, 0, ("float64", "int64"), attributes.Symbolic)
 CONST = Primitive("const", Kind.FORMULA, 0, attrs=attributes.Constant)
@@ -105,14 +106,14 @@ AND = Primitive("and", Kind.POINTWISE, 2, (*INTEGERS, "bool"), fold=np.bitwise_a
 OR = Primitive("or", Kind.POINTWISE, 2, (*INTEGERS, "bool"), fold=np.bitwise_or)
 XOR = Primitive("xor", Kind.POINTWISE, 2, (*INTEGERS, "bool"), fold=np.bitwise_xor)
 WHERE = Primitive("where", Kind.POINTWISE, 3)  # (test, if true, if false)
-CAST = Primitive("cast", Kind.POINTWISE, 1, (*DTYPES, *HALVES))
-COPY = Primitive("copy", Kind.POINTWISE, 1)
+CAST = Primitive("cast", Kind.POINTWISE, 1, STORED)
+COPY = Primitive("copy", Kind.POINTWISE, 1, STORED)
 
-EXPAND = Primitive("expand", Kind.VIEW, 1)
-PERMUTE = Primitive("permute", Kind.VIEW, 1, attrs=attributes.Permutation)
-SLICE = Primitive("slice", Kind.VIEW, 1, attrs=attributes.Box)
-SPLIT = Primitive("split", Kind.VIEW, 1, attrs=attributes.Regrouping, reshapes=True)
-MERGE = Primitive("merge", Kind.MERGE, 1, attrs=attributes.Regrouping, reshapes=True)
+EXPAND = Primitive("expand", Kind.VIEW, 1, STORED)
+PERMUTE = Primitive("permute", Kind.VIEW, 1, STORED, attributes.Permutation)
+SLICE = Primitive("slice", Kind.VIEW, 1, STORED, attributes.Box)
+SPLIT = Primitive("split", Kind.VIEW, 1, STORED, attributes.Regrouping, reshapes=True)
+MERGE = Primitive("merge", Kind.MERGE, 1, STORED, attributes.Regrouping, reshapes=True)
 
 SUM = Primitive("sum", Kind.REDUCTION, 1, NUMBERS, attributes.Axes, combine=ADD)
 PROD = Primitive("prod", Kind.REDUCTION, 1, DTYPES, attributes.Axes, combine=MUL)
@@ -121,13 +122,21 @@ MIN = Primitive("min", Kind.REDUCTION, 1, DTYPES, attributes.Axes, combine=MINIM
 NANMAX = Primitive("nanmax", Kind.REDUCTION, 1, FLOATS, attributes.Axes, combine=FMAX)
 
 # (table, index), like `take_along_axis`. An index out of range is clamped.
-GATHER = Primitive("gather", Kind.INDEXING, 2, attrs=attributes.Axis)
+GATHER = Primitive("gather", Kind.INDEXING, 2, STORED, attributes.Axis)
 # (elements, index): adds the elements into zeros, where `gather` would read them.
 SCATTER = Primitive("scatter", Kind.INDEXING, 2, FLOATS, attributes.Axis)
-ASSEMBLE = Primitive("assemble", Kind.INDEXING, 1, attrs=attributes.Parts, optional=None)
+ASSEMBLE = Primitive("assemble", Kind.INDEXING, 1, STORED, attributes.Parts, optional=None)
 
-# (a, b), where b is one matrix or has the batch of a.
-MATMUL = Primitive("matmul", Kind.COMPOUND, 2, FLOATS)
+# (a, b), where b is one matrix or has the batch of a. It may be in a narrow dtype.
+MATMUL = Primitive("matmul", Kind.COMPOUND, 2, FLOATS, takes_epilogue=True)
+# (matrix[, a scale for each row]): its words in a format, in an order that is up to the backend.
+PACK = Primitive("pack", Kind.COMPOUND, 1, ("float32",), attributes.Packed, optional=1)
+# (a, packed matrix)
+PACKED_MATMUL = Primitive(
+    "packed_matmul", Kind.COMPOUND, 2, ("float32",), attributes.Packed, takes_epilogue=True
+)
+# (a column of indices, packed matrix): a row for each, with that column of the matrix.
+LOOKUP = Primitive("lookup", Kind.COMPOUND, 2, ("float32",), attributes.Packed)
 # (q, k, v[, mask]): softmax(scale * q @ k.T + mask) @ v.
 ATTENTION = Primitive("attention", Kind.COMPOUND, 3, FLOATS, attributes.Attention, optional=1)
 # (q, k, v, the result's gradient[, mask]): the gradient of q, and then those of k and v.
@@ -135,7 +144,9 @@ ATTENTION_GRAD = Primitive(
     "attention_grad", Kind.COMPOUND, 4, FLOATS, attributes.Attention, 1, extra_results=(1, 2)
 )
 # (image, weight)
-CONV = Primitive("conv", Kind.COMPOUND, 2, FLOATS, attributes.Conv, gives_image=True)
+CONV = Primitive(
+    "conv", Kind.COMPOUND, 2, FLOATS, attributes.Conv, gives_image=True, takes_epilogue=True
+)
 # (the result's gradient, weight). It is also the transposed convolution.
 CONV_INPUT_GRAD = Primitive(
     "conv_input_grad", Kind.COMPOUND, 2, FLOATS, attributes.Conv, gives_image=True
@@ -158,4 +169,4 @@ LEAF = Primitive("leaf", Kind.MARKER, 1, FLOATS)  # History starts here.
 GRAD_BOUNDARY = Primitive("grad_boundary", Kind.MARKER, 1, FLOATS)
 # (result, *inputs, *what its gradient reads): a composite with a gradient rule of its own.
 CUSTOM = Primitive("custom", Kind.MARKER, 2, NUMBERS, attributes.Composite, optional=None)
-CHECKED = Primitive("checked", Kind.MARKER, 2)  # (value, check)
+CHECKED = Primitive("checked", Kind.MARKER, 2, STORED)  # (value, check)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import TypeAlias
 
+from sotjit.graph.dtypes import NARROW
 from sotjit.graph.ir import Var
 from sotjit.graph.sizes import Size, hint
 from sotjit.prims import build as p
@@ -17,6 +18,7 @@ from sotjit.prims.attributes import (
     Composite,
     Contents,
     Conv,
+    Packed,
     Parts,
     Permutation,
     Position,
@@ -93,14 +95,18 @@ def _fault(value: Expr) -> str | None:
 
 # The arguments whose dtype is fixed, by position. The others have the one that it computes in.
 _FIXED_DTYPES = {prims.WHERE: {0: "bool"}, prims.GATHER: {1: "int64"}, prims.SCATTER: {1: "int64"}}
+_FIXED_DTYPES |= {prims.PACKED_MATMUL: {1: "int32"}, prims.LOOKUP: {0: "int64", 1: "int32"}}
+_RESULT_DTYPES = {prims.ORDER: "int64", prims.PACK: "int32"}
 
 
 def _dtypes_fit(value: Expr) -> bool:
     prim = value.prim
     if prim is prims.CAST:
         return value.dtype in prim.dtypes and value.args[0].dtype in prim.dtypes
-    if prim is prims.ORDER:
-        return value.dtype == "int64" and value.args[0].dtype in prim.dtypes
+    if prim in _RESULT_DTYPES:
+        return value.dtype == _RESULT_DTYPES[prim] and value.args[0].dtype in prim.dtypes
+    if prim is prims.MATMUL and value.args[1].dtype in NARROW:
+        return value.dtype == value.args[0].dtype == "float32"
     if prim.compares and value.dtype != "bool":
         return False
     dtype, fixed = (value.args[0] if prim.compares else value).dtype, _FIXED_DTYPES.get(prim, {})
@@ -159,6 +165,11 @@ def _multiplied(value: Expr, out: Sizes, a: Sizes, b: Sizes) -> bool:
     )
 
 
+def _holds(value: Expr, words: Sizes, matrix: Sizes, *_: Sizes) -> bool:
+    format, *shape = value.attrs_as(Packed)
+    return (*shape,) == matrix and words == (format.words(*shape),)
+
+
 def _attended(value: Expr, out: Sizes, q: Sizes, k: Sizes, v: Sizes, *mask: Sizes) -> bool:
     return (
         (q[:-2], q[-1], v[:-1]) == (k[:-2], k[-1], k[:-1])
@@ -213,6 +224,13 @@ SHAPES: dict[Primitive | Kind, Callable[..., bool]] = {
     prims.SCATTER: _indexed,
     prims.ASSEMBLE: _assembled,
     prims.MATMUL: _multiplied,
+    prims.PACK: _holds,
+    prims.PACKED_MATMUL: lambda value, out, a, words: (
+        out[:-1] == a[:-1] and _holds(value, words, (a[-1], out[-1]))
+    ),
+    prims.LOOKUP: lambda value, out, index, words: (
+        index == (out[0], 1) and _holds(value, words, (*out[1:], value.attrs_as(Packed).columns))
+    ),
     prims.ATTENTION: _attended,
     prims.ATTENTION_GRAD: lambda value, out, q, k, v, g, *mask: (
         out == q and _attended(value, g, q, k, v, *mask)

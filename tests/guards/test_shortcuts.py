@@ -49,3 +49,56 @@ def test_a_change_shows_in_the_next_call(change, is_busy):
         assert sotjit.stats().translations == 1
         exec(change)
         assert compiled(x).tolist() == scaler.apply(x).tolist() != before
+
+
+class Settings:
+    def __init__(self, gain):
+        self.gain, self.steps = gain, (1, 2)
+
+    def set_gain(self, gain):
+        self.gain = gain
+
+
+class Doubling(Settings):
+    gain = property(lambda self: 50)
+
+
+class Block(paddle.nn.Layer):
+    def __init__(self, gain):
+        super().__init__()
+        self.settings, self.linear = Settings(gain), paddle.nn.Linear(2, 2)
+
+    def forward(self, x):
+        return self.linear(x) * self.settings.gain + self.settings.steps[1] + self.training
+
+
+MODEL_CHANGES = [
+    "model[1].settings.gain = 9",
+    "for gain in [3] * 100 + [9]: model[1].settings.set_gain(gain)",  # By specialised bytecode.
+    "model[1].settings.steps = (1, 7)",
+    "model[1].settings = Settings(9)",
+    "model[1].settings.__dict__ = {'gain': 9, 'steps': (1, 2)}",
+    "model[1].settings.__class__ = Doubling",
+    "model[1] = Block(9)",
+    "model[1].forward = lambda x: x",
+    "model[0].linear.bias = model[0].create_parameter([2])",
+    "model[0].linear.register_forward_post_hook(lambda layer, x, y: y + 1)",
+    "model._sub_layers.move_to_end('0')",
+    "model.eval()",
+]
+
+
+@pytest.mark.parametrize("change", MODEL_CHANGES)
+def test_a_change_deep_in_a_model_shows_in_the_next_call(change):
+    model, x = paddle.nn.Sequential(Block(2), Block(3)), paddle.to_tensor([2.0, 3.0])
+    compiled = sotjit.symbolic_translate(model, backend="eager")
+    before = [compiled(x).tolist() for _ in range(5)][-1]
+    exec(change, globals() | {"model": model})
+    assert compiled(x).tolist() == model(x).tolist() != before
+
+
+def test_objects_may_take_turns():
+    apply = sotjit.symbolic_translate(lambda settings, x: x * settings.gain, dynamic=False)
+    both, x = [Settings(2), Settings(3)], paddle.ones([1])
+    turns = [0] * 4 + [1, 0] * 40
+    assert [apply(both[k], x).item() for k in turns] == [2 + k for k in turns]

@@ -70,6 +70,7 @@ def lower_segment(graph: Graph, lowered: Mapping[Node, Lowering], options: Optio
         frozenset(graph.parameters),
         frozen=options.freeze and bool(graph.parameters) and not (boundaries or updated or passes),
         half_dtype=precision.HALF_DTYPES[options.precision],
+        weight_format=options.weights or "fp32",
     )
 
 

@@ -11,12 +11,13 @@ from sotjit.backends.native.precision import store_in_half
 from sotjit.prims import printer, verifier
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
-from sotjit.prims.passes.attention import fuse_attention
+from sotjit.prims.passes.attention import fuse_attention, share_keys
 from sotjit.prims.passes.batching import batch_steps
 from sotjit.prims.passes.differentiation import add_gradients
 from sotjit.prims.passes.enlarging import enlarge_in_one_pass
 from sotjit.prims.passes.folding import fold_into_convolutions
 from sotjit.prims.passes.freezing import hoist_constants
+from sotjit.prims.passes.matrices import pack_matrices, read_narrow_matrices
 from sotjit.prims.passes.simplify import simplify
 
 Pass: TypeAlias = Callable[[Computation], Computation]
@@ -26,10 +27,13 @@ PASSES: tuple[Pass, ...] = (
     fuse_attention,  # Before the gradients, as the fused primitive's needs far less memory.
     add_gradients,
     simplify,  # This drops the markers, so what follows does not change any gradient rule.
+    share_keys,
     batch_steps,
     store_in_half,
     fold_into_convolutions,
     enlarge_in_one_pass,
+    read_narrow_matrices,
+    pack_matrices,
     hoist_constants,
 )
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import hashlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sotjit.backends import autograd
@@ -13,6 +14,7 @@ from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.higher_order import HigherOrders
 from sotjit.backends.native.runtime.frozen import Frozen
 from sotjit.backends.native.runtime.loader import load
+from sotjit.backends.native.runtime.matrices import Matrix, Recipe
 from sotjit.backends.native.saving import Start
 from sotjit.backends.native.schedule.layout import Access
 from sotjit.backends.native.target import Target
@@ -20,6 +22,7 @@ from sotjit.graph.ir import Graph, Node, Var
 from sotjit.prims import build as p
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
+from sotjit.prims.primitives import PACK
 
 
 class Programs(NamedTuple):
@@ -68,9 +71,11 @@ class Segment:
 
     def _frozen(self) -> Programs:
         computation, weights = self.computation, self.computation.weights
-        prologue = boundary.build(weights, list(computation.derived.values()), (), self.target)
+        packs = {x: made for x, made in computation.derived.items() if made.prim is PACK}
+        others = {x: made for x, made in computation.derived.items() if x not in packs}
+        prologue = boundary.build(weights, list(others.values()), (), self.target)
         built = boundary.build(
-            [*computation.derived, *self.inputs],
+            [*others, *packs, *self.inputs],
             computation.output_values,
             self.graph.symbols,
             self.target,
@@ -79,7 +84,8 @@ class Segment:
             numbers=self._numbers(),
         )
         places = [k for k, var in enumerate(self.graph.inputs) if var in computation.parameters]
-        loader = functools.partial(Frozen, prologue.executable, built.executable, places)
+        matrices = _matrices(packs.values(), weights, self.target)
+        loader = functools.partial(Frozen, prologue.executable, matrices, built.executable, places)
         return Programs(loader, self._groups(built.kernels))
 
     def _numbers(self) -> list[int]:
@@ -131,6 +137,21 @@ class Segment:
         held = {*reads, *watched, *(place for place in again if place is not None)}
         orders = map(functools.cache, (plain, differentiable))
         return Bridge(numbers[result], [numbers[var] for var in upstream], watched, held, *orders)
+
+
+def _matrices(packs: Iterable[Expr], weights: Sequence[Expr], target: Target) -> list[Matrix]:
+    """Packs that differ only in their parameters have one recipe."""
+    places, recipes, matrices = {x: k for k, x in enumerate(weights)}, dict[str, Recipe](), []
+    for pack in packs:
+        numbers = {x: k for k, x in enumerate(p.reachable([pack]))}
+        rows = [(x.prim, [numbers[a] for a in x.args], x.shape, x.dtype, x.attrs) for x in numbers]
+        name = hashlib.sha256(repr((rows, target.features)).encode()).hexdigest()
+        sources = [x for x in numbers if x in places]
+        if name not in recipes:
+            executable = boundary.build(sources, [pack], (), target).executable
+            recipes[name] = Recipe(name, executable, pack.nbytes)
+        matrices.append(Matrix(recipes[name], tuple(places[x] for x in sources)))
+    return matrices
 
 
 def _blocks(starts: Mapping[Var, Start]) -> dict[tuple[Var, ...], list[Expr]]:

@@ -133,10 +133,11 @@ def unstack(env: Inference, x: Meta, axis: int, num: int) -> list[Meta]:
     return parts
 
 
-@moves("concat", DTYPES, formula=lambda xs, axis: np.concatenate(xs, axis))
+@moves("concat", STORED, takes_empty=True, formula=lambda xs, axis: np.concatenate(xs, axis))
 def concat(env: Inference, xs: list[Meta], axis: int) -> Meta:
     require(xs)
     env.expect_alike(*xs)
+    env.expect(all(x.stop_gradient for x in xs if 0 in x.shape))
     others = env.same_shape(*(replaced(x.shape, axis, 1) for x in xs))
     return shaped(xs[0], replaced(others, axis, sum(x.shape[axis] for x in xs)))
 

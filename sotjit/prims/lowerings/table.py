@@ -79,7 +79,11 @@ def operands(node: Node) -> list[Var]:
     """The tensors that the node's rule takes."""
     rule, params = rule_of(node), node.params or {}
     taken = [params.get(name) for name in _takes_tensors(rule.function)] if rule else []
-    return [leaf for leaf in leaves(taken) if isinstance(leaf, Var)]
+    return [leaf for leaf in leaves(taken) if isinstance(leaf, Var) and not _is_nothing(node, leaf)]
+
+
+def _is_nothing(node: Node, var: Var) -> bool:
+    return node.op.takes_empty and 0 in var.meta.shape and var.meta.stop_gradient
 
 
 def lower(node: Node, half: bool = False) -> Lowering:
@@ -106,6 +110,8 @@ def _run_rule(node: Node, values: Mapping[Var, Expr]) -> dict[Var, Expr]:
     def resolve(flows: bool, leaf: Any) -> Any:
         if not isinstance(leaf, Var):
             return leaf.item() if isinstance(leaf, np.generic) else leaf
+        if leaf not in values:
+            return p.parameter(leaf.meta.shape, leaf.meta.dtype)  # The rule drops it.
         return values[leaf] if flows and not leaf.meta.stop_gradient else p.detach(values[leaf])
 
     outs, gradient = [var.meta for var in results if var], node.op.gradient

@@ -1,4 +1,4 @@
-"""Makes softmax(scale * q @ k + mask) @ v one primitive, which has a gradient of its own."""
+"""Makes softmax(scale * q @ k + mask) @ v one primitive, and lets its heads share keys."""
 
 from __future__ import annotations
 
@@ -19,6 +19,35 @@ def fuse_attention(computation: Computation) -> Computation:
 def attention_rule(value: Expr, args: Sequence[Expr]) -> Expr | None:
     fused = _attention(*args) if value.prim is prims.MATMUL else None
     return fused and fused.marked_like(value)
+
+
+def share_keys(computation: Computation) -> Computation:
+    """Heads with repeated keys and values get an axis of their own, so nothing is copied."""
+    if not any(map(_repeated_batch, p.reachable(computation.results))):
+        return computation
+
+    def rule(value: Expr, args: Sequence[Expr]) -> Expr | None:
+        if (batch := _repeated_batch(value)) is None:
+            return None
+        grouped = [p.reshape(x, (*batch, *x.shape[-2:])) for x in args]
+        result = Expr(value.prim, grouped, (*batch, *value.shape[-2:]), value.dtype, value.attrs)
+        return p.reshape(result.marked_like(value), value.shape)
+
+    return computation.rewritten(rule)
+
+
+def _repeated_batch(value: Expr) -> p.Shape | None:
+    """The batch axes of attention's keys and values, before a repeat was merged into them."""
+    if value.prim is not prims.ATTENTION:
+        return None
+    batches = set()
+    for x in value.args[1:3]:
+        if x.prim is not prims.MERGE or x.args[0].prim is not prims.EXPAND:
+            return None
+        axes, own = ([n for n in shape if n != 1] for shape in (x.args[0].shape, x.shape[-2:]))
+        count = len(axes) - len(own)
+        batches.add(tuple(axes[:count]) if axes[count:] == own else None)
+    return batches.pop() if len(batches) == 1 else None
 
 
 def _unscaled(x: Expr) -> tuple[Expr, float]:

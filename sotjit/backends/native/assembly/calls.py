@@ -12,7 +12,7 @@ from sotjit.backends.native.target import Target
 from sotjit.graph.ir import leaves
 from sotjit.graph.sizes import Sym
 from sotjit.prims import primitives as prims
-from sotjit.prims.attributes import Attention, Conv, Ordering, Pool, Scan
+from sotjit.prims.attributes import Attention, Conv, Ordering, Packed, Pool, Scan
 
 Item = TypeVar("Item")
 
@@ -37,7 +37,7 @@ def _layouts(call: Call) -> list[kernels.Strided]:
 
 def geometry(call: Call) -> Hashable:
     """All that the call's plan depends on."""
-    return call.prim, call.dtype, call.attrs, call.epilogue, *_layouts(call)
+    return call.prim, call.dtype, call.attrs, call.epilogue, call.inputs[-1].dtype, *_layouts(call)
 
 
 def frozen_weight(call: Call, frozen: Collection[Buffer]) -> Access | None:
@@ -63,7 +63,13 @@ def plan(call: Call, target: Target, frozen: bool) -> kernels.Step:
                 layouts[0] = layouts[-1]
         case Scan() | Ordering():
             options = call.attrs._asdict()
-    if call.prim in (prims.MATMUL, prims.CONV):
-        options |= {"epilogue": call.epilogue, "frozen": frozen}
+        case Packed():
+            options = {"packed": call.attrs}
+    if call.prim.takes_epilogue:
+        options["epilogue"] = call.epilogue
+    if call.prim is prims.CONV:
+        options["frozen"] = frozen
+    if call.prim is prims.MATMUL and call.inputs[1].dtype != call.dtype:
+        options["stored"] = call.inputs[1].dtype
     kernel = getattr(kernels, call.prim.name)
     return kernel(kernels.Vectors(call.dtype, target), *layouts, **options)

@@ -13,6 +13,7 @@ from sotjit.backends.native.kernels.conv import conv, conv_input_grad, conv_weig
 from sotjit.backends.native.kernels.epilogue import Epilogue
 from sotjit.backends.native.kernels.kernel import Vectors
 from sotjit.backends.native.kernels.matmul import matmul
+from sotjit.backends.native.kernels.packed import lookup, pack, packed_matmul
 from sotjit.backends.native.kernels.plan import Packing, Step
 from sotjit.backends.native.kernels.scans import scan
 from sotjit.backends.native.kernels.sorting import order
@@ -30,8 +31,11 @@ __all__ = [
     "conv",
     "conv_input_grad",
     "conv_weight_grad",
+    "lookup",
     "matmul",
     "order",
+    "pack",
+    "packed_matmul",
     "pool",
     "pool_grad",
     "scan",

@@ -10,6 +10,8 @@ from contextlib import ExitStack
 
 from sotjit.backends.native.executable.descriptors import Address, Table, Word
 from sotjit.backends.native.executable.planning import (
+    all_of,
+    at_most,
     ceil_div,
     even_blocks,
     largest,
@@ -20,7 +22,7 @@ from sotjit.backends.native.kernels import gemm
 from sotjit.backends.native.kernels.arrays import Array, Strided
 from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
 from sotjit.backends.native.kernels.matmul import batch_of, product_of, transposed, writable_rows
-from sotjit.backends.native.kernels.microkernels import TILE_ROWS
+from sotjit.backends.native.kernels.microkernels import TILE_ROWS, panel_width
 from sotjit.backends.native.kernels.plan import Plan, Step
 from sotjit.backends.native.llvm import vmath
 from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register
@@ -30,6 +32,8 @@ _SCORE_BYTES = 128 << 10
 _LEAST_QUERIES = 96  # Keys and values are packed again for each block.
 _BY_KEY = (False, True, True, False, False, True, True)  # Of q, k, v, out, dq, dk and dv.
 _FLOOR = -64.0  # Paddle's softmax raises the shifted scores to this.
+_HARMLESS = 2.0**32  # Values up to this are nothing once they are weighted with exp(_FLOOR).
+_WORTH_SKIPPING = 16  # Queries. For fewer, testing the keys costs as much as using them.
 
 
 def _scale(f: Kernel) -> Register:
@@ -37,8 +41,10 @@ def _scale(f: Kernel) -> Register:
     return scale if f.element.bits == 64 else scale.cast("fptrunc", "float")
 
 
-def _softmax(f: Kernel, scores: Pointer, rows: Register, masks: Sequence[Pointer]) -> None:
-    scale, keys = _scale(f), f["keys"]
+def _softmax(
+    f: Kernel, scores: Pointer, rows: Register, keys: Register, masks: Sequence[Pointer]
+) -> None:
+    scale = _scale(f)
     for i in f.range(0, rows):
         row, top, total = (
             scores + i * f["stride"],
@@ -53,7 +59,7 @@ def _softmax(f: Kernel, scores: Pointer, rows: Register, masks: Sequence[Pointer
             (row + j).store(score)
             top.set(top.at_least(score if tail is None else tail.select(score, -math.inf)))
         peak = top.reduce(Register.at_least).splat(f.lanes)
-        for j, tail in f.vectors(f["hides_nan"], keys):
+        for j, tail in f.vectors(f["hides_nan"].at_most(keys), keys):
             shifted = (row + j).load(f.lanes, tail) - peak
             is_nan = shifted.differs(shifted)
             total.set((is_nan if tail is None else is_nan & tail).select(math.nan, total))
@@ -86,15 +92,56 @@ def _matrices(
     ]
 
 
+def _largest(
+    f: Kernel, matrix: Pointer, rows: Register, stride: Register, columns: Register, signed: bool
+) -> Register:
+    """The largest element or magnitude. NaN counts as infinite."""
+    top = f.variable(f.wide, -math.inf)
+    for i in f.range(0, rows):
+        for j, tail in f.vectors(0, columns):
+            x = (matrix + i * stride + j).load(f.lanes, tail)
+            x = x.differs(x).select(math.inf, x if signed else abs(x))
+            top.set(top.at_least(x if tail is None else tail.select(x, -math.inf)))
+    return top.reduce(Register.at_least)
+
+
+def _visible_keys(
+    f: Kernel, q: Pointer, k: Pointer, v: Pointer, mask: Pointer, rows: Register
+) -> Register:
+    """How many are left without the last ones, which the mask hides whatever their scores."""
+    keys, step, width = f.variable(INT, f["keys"]), f["mask_stride"], panel_width(f.kind)
+    with f.when(f["may_skip"].differs(0) & (mask[keys - 1] < _FLOOR)):
+        least, one = f.variable(f.element, math.inf), f.constant(INT, 1)
+        for i in f.range(0, rows):
+            least.set(least.at_most(_largest(f, mask + i * step, one, step, keys, signed=True)))
+        score = abs(_scale(f)) * f["depth"].cast("sitofp", f.element.element)
+        score *= _largest(f, q, rows, f["q_step"], f["depth"], signed=False)
+        score *= _largest(f, k, keys, f["k_step"], f["depth"], signed=False)
+        is_harmless = _largest(f, v, keys, f["v_step"], f["width"], signed=False) < _HARMLESS
+        limit = is_harmless.select(least - 2 * score + _FLOOR, math.nan)
+
+        def last_panel() -> Register:
+            return (keys - 1) // width * width
+
+        def is_hidden() -> Register:
+            top = _largest(f, mask + last_panel(), rows, step, keys - last_panel(), signed=True)
+            return (keys > width) & (top < limit)
+
+        with f.repeat(is_hidden):
+            keys.set(last_panel())
+    return keys.get()
+
+
 @kernel
 def attend(f: Kernel, masked: bool) -> None:
     operands, weights, task = f.stage()
     first = task % f["blocks"] * f["block"]
     q, k, v, out, *masks = _matrices(f, operands, 4 + masked, task // f["blocks"], first)
     rows, scratch = (f["queries"] - first).at_most(f["block"]), weights + f["block_size"]
-    _multiply(f, "scores", q, k, weights, scratch, sizes=(rows, f["depth"], f["keys"]))
-    _softmax(f, weights, rows, masks)
-    _multiply(f, "mix", weights, v, out, scratch, sizes=(rows, f["keys"], f["width"]))
+    keys = _visible_keys(f, q, k, v, masks[0], rows) if masked else f["keys"]
+    _multiply(f, "scores", q, k, weights, scratch, sizes=(rows, f["depth"], keys))
+    _softmax(f, weights, rows, keys, masks)
+    _multiply(f, "mix", weights, v, out, scratch, sizes=(rows, keys, f["width"]))
 
 
 @kernel
@@ -106,7 +153,7 @@ def attend_backward(f: Kernel, masked: bool) -> None:
         q, k, v, dout, dq, dk, dv, *masks = _matrices(f, operands, 7 + masked, task, first)
         rows = (f["queries"] - first).at_most(f["block"])
         _multiply(f, "scores", q, k, weights, scratch, sizes=(rows, depth, keys))
-        _softmax(f, weights, rows, masks)
+        _softmax(f, weights, rows, keys, masks)
         _multiply(f, "to_dv", weights, dout, dv, scratch, sizes=(keys, rows, width), add=first)
         _multiply(f, "to_slopes", dout, v, slopes, scratch, sizes=(rows, width, keys))
         for i in f.range(0, rows):
@@ -173,7 +220,8 @@ def _add_stage(plan: Plan, arrays: Sequence[Array], scale: float, mask: Array | 
     arrays, places = [*arrays, mask] if mask else arrays, list[Word]()
     for array, by_key in zip(arrays, (*_BY_KEY[: len(arrays) - bool(mask)], False)):
         places += [batch_of(array.layout, out).offsets(), 0 if by_key else array.layout.strides[-2]]
-    blocks = ceil_div(queries, block)
+    blocks, read = ceil_div(queries, block), [x.layout.strides for x in arrays[:3]]
+    in_rows = all(strides[-1] == 1 for strides in read)
     body = (attend_backward if backward else attend)(
         vectors,
         mask is not None,
@@ -189,6 +237,8 @@ def _add_stage(plan: Plan, arrays: Sequence[Array], scale: float, mask: Array | 
         stride=stride,
         scale=struct.unpack("q", struct.pack("d", scale))[0],
         mask_stride=mask.layout.strides[-2] if mask else 0,
+        may_skip=all_of(in_rows, at_most(_WORTH_SKIPPING, queries)),
+        **{f"{name}_step": strides[-2] for name, strides in zip("qkv", read)},
         # Paddle's AVX loop, which takes eight floats at a time, raises a NaN to the floor too.
         hides_nan=keys // 8 * 8 if vectors.dtype == "float32" and vectors.target.has("avx") else 0,
     )
@@ -207,6 +257,11 @@ def attention(
     scale: float,
 ) -> Step:
     """`out = softmax(scale * q @ k.T + mask) @ v`."""
+    if len(q.shape) > 2 and q.shape[-2] == 1 and k.strides[-3] == v.strides[-3] == 0:
+        # Heads that share their keys become the queries of one head, which reads them once.
+        order = *range(len(q.shape) - 3), -2, -3, -1
+        q, out, mask = q.permute(*order), out.permute(*order), mask and mask.permute(*order)
+        k, v = (x._replace(shape=(*x.shape[:-3], 1, *x.shape[-2:])) for x in (k, v))
     plan = Plan(vectors, [q, k, v, out, mask] if mask else [q, k, v, out])
     with writable_rows(plan, plan.operands[3]) as target:
         _add_stage(plan, [*plan.operands[:3], target], scale, plan.operands[-1] if mask else None)

@@ -47,6 +47,7 @@ class Product(NamedTuple):
     b_steps: Strided
     b_columns: Strided
     c_rows: Strided  # The columns of `c` are adjacent.
+    stored: str | None = None  # The dtype of `b`, if that is narrow.
 
     @property
     def sizes(self) -> tuple[Size, Size, Size]:
@@ -77,12 +78,12 @@ def _seek(f: Kernel, name: str, start: Register) -> tuple[Register, Pointer]:
 
 
 @kernel
-def multiply_blocks(f: Kernel) -> None:
+def multiply_blocks(f: Kernel, stored: str | None) -> None:
     """Compute a range of rows and columns. The result starts at `out[origin + shift]`."""
     (a, b, out, scratch), (extras,) = f.pointers(4), f.pointers(1, PTR)
     first_row, last_row, first_column, last_column, total_depth = f.integers(5)
     accumulate, origin, shift = f.integers(3)
-    packed_a = scratch + f["packed_a"]
+    b, packed_a = f.widening(b, stored), scratch + f["packed_a"]
     for n in f.range(first_column, last_column, f["block_columns"]):
         columns = (last_column - n).at_most(f["block_columns"])
         for k in f.range(0, total_depth, f["block_depth"]):
@@ -114,7 +115,7 @@ def multiply_blocks(f: Kernel) -> None:
                     f.invoke(f["finish"], out, extras, c_rows, rows, origin + top, *span)
 
 
-class _Method(NamedTuple):
+class Method(NamedTuple):
     """A microkernel, the blocks that it is given, and how it finds the panels of `b`."""
 
     multiply: Table
@@ -131,45 +132,58 @@ def _frozen_panel(vectors: Vectors, depth: Size) -> Size:
     return vectors.staggered(depth * panel_width(vectors))
 
 
+def block_columns(columns: Size, column_bytes: Size, width: int) -> Size:
+    return even_blocks(columns, BLOCK_BYTES // column_bytes, width)
+
+
 def _methods(
-    vectors: Vectors, product: Product, prepacked: bool
-) -> Iterator[tuple[Condition, _Method]]:
+    vectors: Vectors, product: Product, panel: Size | None
+) -> Iterator[tuple[Condition, Method]]:
     """The ways to multiply. The first whose condition holds is the one to use."""
-    (rows, depth, columns), width = product.sizes, panel_width(vectors)
+    (rows, depth, columns), width, stored = product.sizes, panel_width(vectors), product.stored
     b_step, column_step = product.b_steps.step, product.b_columns.step
     plain_rows = b_step if column_step == 1 else None
-    multiply_tiles = microkernels.tiles_for(vectors, columns)
+    multiply_tiles = microkernels.tiles_for(vectors, columns, stored)
+    prepacked, thin = panel is not None, (THIN_DEPTH, THIN_COLUMNS)
 
-    def tiled(condition: Condition, packs_a: bool) -> Iterator[tuple[Condition, _Method]]:
+    def tiled(condition: Condition, packs_a: bool) -> Iterator[tuple[Condition, Method]]:
         block_depth = even_blocks(depth, PACKED_DEPTH if packs_a else BLOCK_DEPTH, 4)
-        block_columns = even_blocks(columns, BLOCK_BYTES // vectors.itemsize // block_depth, width)
-        tiles = multiply_tiles, block_depth, block_columns
-        if prepacked:
-            yield condition, _Method(*tiles, width, _frozen_panel(vectors, depth), width, packs_a)
+        block = block_depth, block_columns(columns, block_depth * vectors.itemsize, width)
+        if panel is not None:
+            yield condition, Method(multiply_tiles, *block, width, panel, width, packs_a)
             return
         if plain_rows is not None:
             small = at_most(depth * plain_rows * vectors.itemsize, SMALL_BYTES)
-            yield all_of(condition, small), _Method(*tiles, plain_rows, width, width, packs_a)
-        panel = vectors.staggered(block_depth * width)
-        yield condition, _Method(*tiles, width, panel, width, packs_a, packs_b=True)
+            in_place = Method(multiply_tiles, *block, plain_rows, width, width, packs_a)
+            yield all_of(condition, small), in_place
+        tiles, own = (
+            microkernels.tiles_for(vectors, columns),
+            vectors.staggered(block_depth * width),
+        )
+        yield condition, Method(tiles, *block, width, own, width, packs_a, packs_b=True)
 
+    if panel is not None:
+        multiply_row = microkernels.multiply_row(vectors, stored)
+        yield equal(rows, 1), Method(multiply_row, *thin, width, panel, width)
     # The long strides of a transposed `a` would evict its own lines from the cache.
     if product.a_rows.step == 1 and product.a_steps.step != 1:
         yield from tiled(all_of(less(FEW_ROWS, rows), less(UNPACKED_DEPTH, depth)), packs_a=True)
-    thin = THIN_DEPTH, THIN_COLUMNS
     if not prepacked and product.a_steps.step == b_step == 1 and column_step is not None:
         narrow = all_of(at_most(smallest(rows, columns), 4), at_most(64, depth))
-        dots = _Method(microkernels.multiply_dots(vectors), *thin, 1, column_step, 1)
+        dots = Method(microkernels.multiply_dots(vectors, stored), *thin, 1, column_step, 1)
         yield any_of(at_most(rows, 2), narrow), dots
     if not prepacked and plain_rows is not None:
         in_place = plain_rows, width, width
-        yield equal(rows, 1), _Method(microkernels.multiply_streaming(vectors), *thin, *in_place)
+        yield (
+            equal(rows, 1),
+            Method(microkernels.multiply_streaming(vectors, stored), *thin, *in_place),
+        )
         shallow = even_blocks(depth, UNPACKED_DEPTH, 1), UNPACKED_COLUMNS
-        yield at_most(rows, FEW_ROWS), _Method(multiply_tiles, *shallow, *in_place)
+        yield at_most(rows, FEW_ROWS), Method(multiply_tiles, *shallow, *in_place)
     yield from tiled(True, packs_a=False)
 
 
-def _closure(vectors: Vectors, product: Product, method: _Method, finish: Table | None) -> Blocked:
+def _closure(vectors: Vectors, product: Product, method: Method, finish: Table | None) -> Blocked:
     _, block_depth, block_columns, b_step, b_panel, width, packs_a, packs_b = method
     packed_a = block_columns // width * b_panel if packs_b else 0
     a_panel, block_rows = TILE_ROWS * block_depth, PACKED_ROWS if packs_a else BLOCK_ROWS
@@ -177,6 +191,7 @@ def _closure(vectors: Vectors, product: Product, method: _Method, finish: Table 
     b_axes = product.b_steps, product.b_columns
     closure = multiply_blocks(
         vectors,
+        product.stored,
         multiply=method.multiply,
         finish=finish,
         **_index("a_rows", product.a_rows, block_rows),
@@ -190,8 +205,8 @@ def _closure(vectors: Vectors, product: Product, method: _Method, finish: Table 
         b_step=b_step,
         b_panel=b_panel,
         panel_width=width,
-        pack_b=packing.packer(vectors, *b_axes, width) if packs_b else None,
-        pack_a=packing.pack_rows(vectors, TILE_ROWS) if packs_a else None,
+        pack_b=packing.packer(vectors, *b_axes, width, product.stored) if packs_b else None,
+        pack_a=packing.pack_rows(vectors, TILE_ROWS, None) if packs_a else None,
         packed_a=packed_a,
         a_panel=a_panel,
         strip_rows=strips.offsets() if packs_a else None,
@@ -201,21 +216,28 @@ def _closure(vectors: Vectors, product: Product, method: _Method, finish: Table 
 
 
 def blocked(
-    vectors: Vectors, product: Product, finish: Table | None = None, prepacked: bool = False
+    vectors: Vectors, product: Product, finish: Table | None = None, panel: Size | None = None
 ) -> Blocked:
-    """Choose the microkernel, what to pack and the sizes of the blocks."""
-    methods = _methods(vectors, product, prepacked)
+    """Choose the microkernel, what to pack and the sizes of the blocks.
 
-    def first_that_holds() -> Blocked:
-        condition, method = next(each for each in methods if each[0] is not False)
-        chosen = _closure(vectors, product, method, finish)
-        if not isinstance(condition, Sym):
-            return chosen
-        other = first_that_holds()
-        closure = choice(condition, chosen.closure, other.closure)
-        return Blocked(closure, select(condition, chosen.scratch, other.scratch))
+    If `b` is packed already, `panel` is the distance between its panels.
+    """
+    return first_that_holds(vectors, product, _methods(vectors, product, panel), finish)
 
-    return first_that_holds()
+
+def first_that_holds(
+    vectors: Vectors,
+    product: Product,
+    methods: Iterator[tuple[Condition, Method]],
+    finish: Table | None,
+) -> Blocked:
+    condition, method = next(each for each in methods if each[0] is not False)
+    chosen = _closure(vectors, product, method, finish)
+    if not isinstance(condition, Sym):
+        return chosen
+    other = first_that_holds(vectors, product, methods, finish)
+    closure = choice(condition, chosen.closure, other.closure)
+    return Blocked(closure, select(condition, chosen.scratch, other.scratch))
 
 
 class Batch(NamedTuple):
@@ -232,9 +254,10 @@ class Batch(NamedTuple):
 
 
 @kernel
-def multiply_task(f: Kernel) -> None:
+def multiply_task(f: Kernel, stored: str | None) -> None:
     operands, scratch, task = f.stage()
     a, b, out = f.operands(operands, 3)
+    b = f.widening(b, stored)
     item, part = task // f["parts"], task % f["parts"]
     bounds, shift = block_of(f, part), item % f["items"] * f["shift"]
     f.invoke(
@@ -281,26 +304,43 @@ def add_product(
     accumulate: bool = False,
 ) -> None:
     """Add a stage that multiplies the first two arrays into the third."""
+    (a, b, c), (rows, depth, _), panel = arrays, product.sizes, None
+    if frozen and (batch is None or batch.b.size == 1) and hint(rows) > 2:
+        b, panel = _prepack(plan, product), _frozen_panel(plan.vectors, depth)
+    closure = blocked(plan.vectors, product, finisher(plan.vectors, epilogue), panel)
+    cycles = product.cycles(plan.vectors)
+    add_blocked(plan, (a, b, c), product, closure, cycles, panel is None, batch, accumulate)
+
+
+def add_blocked(
+    plan: Plan,
+    arrays: tuple[Array, Array, Array],
+    product: Product,
+    closure: Blocked,
+    cycles: Size,
+    packs: bool,
+    batch: Batch | None = None,
+    accumulate: bool = False,
+) -> None:
+    """Share a product of so many `cycles` among threads. `packs`: each may have to pack `b`."""
     (a, b, c), (rows, depth, columns), batch = arrays, product.sizes, batch or Batch()
-    if frozen and batch.b.size == 1 and hint(rows) > 2:
-        b = _prepack(plan, product)
-    closure = blocked(plan.vectors, product, finisher(plan.vectors, epilogue), b is not arrays[1])
     items = batch.c.size // batch.rounds
-    team = plan.team(items * product.cycles(plan.vectors))
+    team = plan.team(items * cycles)
     parts = select(any_of(equal(items % team, 0), less(4 * team, items)), 1, team)
     blocks = Blocks(rows, columns, rows, columns)
     if parts != 1:
         # Each thread packs all the columns that it uses, so it splits rows only if they are many.
         by_rows = less(columns, rows)
-        strips = parts if b is arrays[1] else parts_for(parts)
+        strips = parts if packs else parts_for(parts)
         blocks = blocks._replace(
             block_rows=select(by_rows, share(rows, strips, TILE_ROWS), rows),
             block_columns=select(
-                by_rows, columns, share(columns, parts, panel_width(plan.vectors))
+                by_rows, columns, share(columns, strips, panel_width(plan.vectors))
             ),
         )
     body = multiply_task(
         plan.vectors,
+        product.stored,
         blocks=closure.closure,
         **blocks.fields(),
         parts=blocks.tasks,

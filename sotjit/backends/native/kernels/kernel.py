@@ -22,6 +22,7 @@ from sotjit.backends.native.llvm.irbuilder import (
     Register,
     Type,
 )
+from sotjit.backends.native.llvm.storage import Widening
 from sotjit.backends.native.target import Target
 from sotjit.graph.sizes import Size
 
@@ -86,6 +87,10 @@ class Kernel(Function):
 
     def operands(self, operands: Pointer, count: int) -> list[Pointer]:
         return [Pointer(operands[index], self.element) for index in range(count)]
+
+    def widening(self, pointer: Pointer, stored: str | None) -> Pointer:
+        """The same address, if need be of elements in a narrow dtype."""
+        return Widening.of(pointer, stored, self.kind.target.converts_halves) if stored else pointer
 
     def invoke(self, closure: Register, *arguments: Register | Pointer | int) -> None:
         words = closure.pointer(PTR)

@@ -35,15 +35,15 @@ def matmul(
     b: Strided,
     out: Strided,
     epilogue: Epilogue | None = None,
-    frozen: bool = False,
+    stored: str | None = None,
 ) -> Step:
-    """`out = a @ b`, all of rank two or more. `frozen` is about `b`."""
+    """`out = a @ b`, all of rank two or more. `stored` is the dtype of `b`, if that is narrow."""
     plan = Plan(vectors, [a, b, out], extra_count(epilogue))
     left, right, result = plan.operands
     # Vectors run along the rows of the result, so a result in columns is computed transposed.
     in_columns = out.shape[-1] == 1 or out.strides[-1] != 1
-    if in_columns and out.axes(-2, -1).step == 1 and not epilogue:
-        left, right, frozen = right, left, False
+    if in_columns and out.axes(-2, -1).step == 1 and not (epilogue or stored):
+        left, right = right, left
         a, b, result = transposed(b), transposed(a), result.view(transposed(out))
     with writable_rows(plan, result) as target:
         c = target.layout
@@ -52,5 +52,6 @@ def matmul(
             a_rows, c_rows = batch.a.times(product.a_rows), batch.c.times(product.c_rows)
             product = Product(a_rows, product.a_steps, product.b_steps, product.b_columns, c_rows)
             batch = Batch()
-        add_product(plan, (left, right, target), product, batch, epilogue, frozen)
+        product = product._replace(stored=stored)
+        add_product(plan, (left, right, target), product, batch, epilogue)
     return plan.step()

@@ -20,6 +20,7 @@ TILE_ROWS = 6
 _SHORT_ROWS = 4
 _STREAMS = 4
 _DOTS = 8
+_AHEAD = 128  # Elements.
 
 
 def panel_width(vectors: Vectors) -> int:
@@ -44,8 +45,20 @@ class Block(NamedTuple):
     accumulate: Register
 
 
-def _block(f: Kernel) -> Block:
-    return Block._make([*f.pointers(3), *f.pointers(3, INT), *f.integers(6)])
+def parameters(f: Kernel, stored: str | None = None) -> Block:
+    """`stored` is the dtype of `b`, if that is narrow."""
+    a, b, c = f.pointers(3)
+    return Block._make([a, f.widening(b, stored), c, *f.pointers(3, INT), *f.integers(6)])
+
+
+def store_rows(
+    f: Kernel, places: Sequence[Pointer], rows: Sequence[Sequence[Register]], room: Register
+) -> None:
+    """Each row is some vectors, of whose elements at most `room` are stored."""
+    for is_whole in f.either(room >= len(rows[0]) * f.lanes):
+        for place, row in zip(places, rows):
+            for at, vector in zip(itertools.count(0, f.lanes), row):
+                (place + at).store(vector, None if is_whole else f.first_lanes(room - at, f.lanes))
 
 
 def _totals(
@@ -100,16 +113,16 @@ def _strip(f: Kernel, block: Block, first: Register, height: int, tail: int) -> 
         tile(block.b + panels * block.b_panel + column % width, column, tail, last)
 
 
-def tiles_for(vectors: Vectors, columns: Size) -> Table:
+def tiles_for(vectors: Vectors, columns: Size, stored: str | None = None) -> Table:
     """`multiply_tiles` for blocks of a product with so many columns, cut between panels."""
     left = columns % panel_width(vectors) if isinstance(columns, int) else 0
-    return multiply_tiles(vectors, max(-(-left // vectors.lanes), 1))
+    return multiply_tiles(vectors, max(-(-left // vectors.lanes), 1), stored)
 
 
 @kernel
-def multiply_tiles(f: Kernel, tail: int) -> None:
+def multiply_tiles(f: Kernel, tail: int, stored: str | None) -> None:
     """The general case. The columns after the last panel are taken `tail` vectors at a time."""
-    block = _block(f)
+    block = parameters(f, stored)
     # Four rows take as long as one, so seven or eight rows are best done as two short strips.
     left = block.rows % TILE_ROWS
     short = left.equals(0).select(0, (left <= 2).select(left + TILE_ROWS, left))
@@ -120,7 +133,7 @@ def multiply_tiles(f: Kernel, tail: int) -> None:
         _strip(f, block, first, _SHORT_ROWS, tail)
 
 
-def _groups(f: Kernel, count: Register, size: int) -> Iterator[tuple[Register, int]]:
+def groups(f: Kernel, count: Register, size: int) -> Iterator[tuple[Register, int]]:
     """Loop over the numbers of groups of `size`, and then over the single items that are left."""
     for group in f.range(0, count // size):
         yield group, size
@@ -128,17 +141,21 @@ def _groups(f: Kernel, count: Register, size: int) -> Iterator[tuple[Register, i
         yield item, 1
 
 
+def streams(f: Kernel, count: Register) -> Iterator[list[Register]]:
+    """Loop over numbers, several far apart at a time. One core reads several streams faster."""
+    for group, size in groups(f, count, _STREAMS):
+        yield [group + i * (count // size) for i in range(size)]
+
+
 @kernel
-def multiply_streaming(f: Kernel) -> None:
+def multiply_streaming(f: Kernel, stored: str | None) -> None:
     """For a vector times a matrix, whose time goes into reading `b`: several whole rows at once."""
-    block = _block(f)
+    block = parameters(f, stored)
     a, c = block.a + block.a_rows[0], block.c + block.c_rows[0]
     with f.when(block.accumulate.equals(0)):
         for n, mask in f.vectors(0, block.columns):
             (c + n).store(f.constant(f.wide, 0), mask)
-    for group, count in _groups(f, block.depth, _STREAMS):
-        # Rows from different parts of `b` make long streams, which the hardware prefetches well.
-        steps = [group + i * (block.depth // count) for i in range(count)]
+    for steps in streams(f, block.depth):
         elements = [a[block.a_steps[k]].splat(f.lanes) for k in steps]
         rows = [block.b + k * block.b_step for k in steps]
         for n, mask in f.vectors(0, block.columns):
@@ -149,10 +166,32 @@ def multiply_streaming(f: Kernel) -> None:
 
 
 @kernel
-def multiply_dots(f: Kernel) -> None:
+def multiply_row(f: Kernel, stored: str | None) -> None:
+    """For a vector times whole panels."""
+    block, width = parameters(f, stored), panel_width(f.kind)
+    a, c = block.a + block.a_rows[0], block.c + block.c_rows[0]
+    for numbers in streams(f, (block.columns + width - 1) // width):
+        sums = [[f.variable(f.wide) for _ in range(0, width, f.lanes)] for _ in numbers]
+        starts = [block.b + number * block.b_panel for number in numbers]
+        for k in f.range(0, block.depth):
+            element = a[block.a_steps[k]].splat(f.lanes)
+            for start, totals in zip(starts, sums):
+                (start + k * width + _AHEAD).prefetch()
+                for j, total in enumerate(totals):
+                    total.add_product(element, (start + k * width + j * f.lanes).load(f.lanes))
+        for number, totals in zip(numbers, sums):
+            place, room = c + number * width, block.columns - number * width
+            places = [place + j for j in range(0, width, f.lanes)]
+            masks = [f.first_lanes(room - j, f.lanes) for j in range(0, width, f.lanes)]
+            _totals(block, places, totals, masks)
+            store_rows(f, [place], [totals], room)
+
+
+@kernel
+def multiply_dots(f: Kernel, stored: str | None) -> None:
     """For few rows, where both operands are contiguous along k. A panel is one column."""
-    block = _block(f)
-    for group, count in _groups(f, block.columns, _DOTS):
+    block = parameters(f, stored)
+    for group, count in groups(f, block.columns, _DOTS):
         n = group * count
         columns = [block.b + (n + i) * block.b_panel for i in range(count)]
         for m in f.range(0, block.rows):

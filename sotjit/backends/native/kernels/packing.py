@@ -54,18 +54,18 @@ def store_transposed(
 
 
 def _parameters(
-    f: Kernel,
+    f: Kernel, stored: str | None
 ) -> tuple[Pointer, Pointer, Pointer, Pointer, Register, Register, Register]:
     """Element (k, n) is `source[steps[k] + columns[n]]`. A panel holds `depth` short rows."""
     (source, target), (steps, columns) = f.pointers(2), f.pointers(2, INT)
     depth, count, panel_stride = f.integers(3)
-    return source, target, steps, columns, depth, count, panel_stride
+    return f.widening(source, stored), target, steps, columns, depth, count, panel_stride
 
 
 @kernel
-def pack_rows(f: Kernel, width: int) -> None:
+def pack_rows(f: Kernel, width: int, stored: str | None) -> None:
     """For a source with adjacent columns."""
-    source, target, steps, columns, depth, count, panel_stride = _parameters(f)
+    source, target, steps, columns, depth, count, panel_stride = _parameters(f, stored)
     panels, first = count // width, source + columns[0]
     for k in f.range(0, depth):
         row, slot = first + steps[k], target + k * width
@@ -79,9 +79,9 @@ def pack_rows(f: Kernel, width: int) -> None:
 
 
 @kernel
-def pack_columns(f: Kernel, width: int) -> None:
+def pack_columns(f: Kernel, width: int, stored: str | None) -> None:
     """For any source, and quick where `adjacent` says that a column is contiguous."""
-    source, target, steps, columns, depth, count, panel_stride = _parameters(f)
+    source, target, steps, columns, depth, count, panel_stride = _parameters(f, stored)
     run = run_length(f)
     transposed = f["adjacent"].differs(0).select(depth & -run, 0)
     for n in f.range(0, count, f.lanes):
@@ -98,7 +98,9 @@ def pack_columns(f: Kernel, width: int) -> None:
             (slot + k * width).store(f.vector([start[step] for start in starts]))
 
 
-def packer(vectors: Vectors, steps: Strided, columns: Strided, width: int) -> Table:
+def packer(
+    vectors: Vectors, steps: Strided, columns: Strided, width: int, stored: str | None = None
+) -> Table:
     if columns.step == 1:
-        return pack_rows(vectors, width)
-    return pack_columns(vectors, width, adjacent=steps.step == 1)
+        return pack_rows(vectors, width, stored)
+    return pack_columns(vectors, width, stored, adjacent=steps.step == 1)

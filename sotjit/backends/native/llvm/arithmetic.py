@@ -20,6 +20,9 @@ ELEMENTS = dict(
     bool="i1",
     float16="i16",
     bfloat16="i16",
+    int8="i8",
+    uint8="i8",
+    int16="i16",
 )
 
 
@@ -64,11 +67,13 @@ OPERATIONS: dict[str, Callable[..., Register]] = {
 }
 
 
-def _cast(x: Register, source: str, target: str, converts_halves: bool) -> Register:
+def cast(x: Register, source: str, target: str, converts_halves: bool) -> Register:
     if target in dtypes.HALVES:
         return halves.narrow(x, target, converts_halves)
     if source in dtypes.HALVES:
         return halves.widen(x, source, converts_halves)
+    if source == "uint8":
+        x = x.cast("zext", "i16")
     if target == "bool":
         return x.differs(0)
     new = x.type.of(ELEMENTS[target])
@@ -82,7 +87,7 @@ def _cast(x: Register, source: str, target: str, converts_halves: bool) -> Regis
     if x.type.is_float:  # Out of range it gives the lowest integer, as x86 does.
         limit = 2 ** (new.bits - 1)
         return (abs(x) < limit).select(x.cast("fptosi", new.element), -limit)
-    return x.cast("sext" if wider else "trunc", new.element)
+    return x if new == x.type else x.cast("sext" if wider else "trunc", new.element)
 
 
 def compute(
@@ -101,5 +106,5 @@ def compute(
         )
         return function.constant(Type(ELEMENTS[dtype], lanes), value)
     if op == "cast":
-        return _cast(args[0], body[sources[0]].dtype, dtype, converts_halves)
+        return cast(args[0], body[sources[0]].dtype, dtype, converts_halves)
     return OPERATIONS[op](*args)

@@ -151,10 +151,13 @@ class Variable(Register):
     def set(self, value: Register | float) -> None:
         self.function.do(f"store {self.function.coerce(value, self.type)}, ptr {self._name}")
 
-    def add_product(self, first: Register, second: Register) -> None:
+    def set_now(self, value: Register) -> None:
         """It is done before any later load. LLVM would load early, and run out of registers."""
-        self.set(total := first.fma(second, self))
-        self.function.call_void("(...) @llvm.fake.use", total)
+        self.set(value)
+        self.function.call_void("(...) @llvm.fake.use", value)
+
+    def add_product(self, first: Register, second: Register) -> None:
+        self.set_now(first.fma(second, self))
 
 
 @dataclass(frozen=True)
@@ -170,7 +173,7 @@ class Pointer:
     def __add__(self, offset: Register | int) -> Pointer:
         function = self.value.function
         text = f"getelementptr {self.element}, {self}, {function.coerce(offset, INT)}"
-        return Pointer(function.emit(PTR, text), self.element)
+        return replace(self, value=function.emit(PTR, text))
 
     def __getitem__(self, offset: Register | int) -> Register:
         return (self + offset).load(0)

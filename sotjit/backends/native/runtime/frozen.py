@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import paddle
 
 from sotjit.backends.native.executable.data import Executable
+from sotjit.backends.native.runtime import matrices
 from sotjit.backends.native.runtime.loader import load
+from sotjit.backends.native.runtime.matrices import Matrix
 
 
 class _Model(NamedTuple):
@@ -20,9 +22,18 @@ class _Model(NamedTuple):
 
 
 class Frozen:
-    """Calls `program` with what `prologue` makes of the parameters at `places`, and the inputs."""
+    """Calls `program` with what `prologue` makes of the parameters at `places`, with their
+    `packs`, and with the inputs.
+    """
 
-    def __init__(self, prologue: Executable, program: Executable, places: Sequence[int]) -> None:
+    def __init__(
+        self,
+        prologue: Executable,
+        packs: Sequence[Matrix],
+        program: Executable,
+        places: Sequence[int],
+    ) -> None:
+        self.packs = packs
         self.prologue, self.program, self.places = load(prologue), load(program), places
         self.packer = load(program.packer) if program.packer else None
         self.symbols = len(program.signature.symbols)
@@ -39,10 +50,13 @@ class Frozen:
     def _prepare(self, key: tuple[int, ...], tensors: Sequence[Any]) -> _Model:
         parameters, models = [tensors[k] for k in self.places], self.models
         derived = self.prologue(*parameters)
-        packed = self.packer(*derived, *tensors) if self.packer else ()
-        watchers = {id(x): weakref.ref(x, lambda _: models.pop(key, None)) for x in parameters}
-        kept = tuple(None if k in self.unused else _pinned(x) for k, x in enumerate(derived))
-        return models.setdefault(key, _Model(kept, tuple(map(_pinned, packed)), watchers))
+        packs = [(array.ctypes.data, array) for array in matrices.packed(self.packs, parameters)]
+        packed = self.packer(*derived, *packs, *tensors) if self.packer else ()
+        watchers = {id(x): weakref.ref(x, functools.partial(_forget, id(x))) for x in parameters}
+        kept = (None if k in self.unused else _pinned(x) for k, x in enumerate(derived))
+        return models.setdefault(
+            key, _Model((*kept, *packs), tuple(map(_pinned, packed)), watchers)
+        )
 
 
 def _pinned(tensor: Any) -> tuple[int, Any]:
@@ -55,9 +69,14 @@ _all: weakref.WeakSet[Frozen] = weakref.WeakSet()
 
 def forget(parameter: Any) -> None:
     """Drop all that was made from it."""
+    _forget(id(parameter))
+
+
+def _forget(parameter_id: int, _: object = None) -> None:
     for frozen in list(_all):
         for key, model in list(frozen.models.items()):
-            if id(parameter) in model.watchers:
+            if parameter_id in model.watchers:
+                matrices.forget(parameter_id)
                 frozen.models.pop(key, None)
 
 

@@ -26,7 +26,7 @@ def fold_epilogues(steps: list[Loop | Call], target: Target) -> list[Loop | Call
     result: dict[Loop | Call, None] = {}
     for step in steps:
         if isinstance(step, Call):
-            if step.prim in (prims.MATMUL, prims.CONV) and step.written[0].space == "arena":
+            if step.prim.takes_epilogue and step.written[0].space == "arena":
                 waiting[step.written[0]] = step
         else:
             single = {buffer for buffer in step.buffers if buffer in waiting and uses[buffer] == 2}

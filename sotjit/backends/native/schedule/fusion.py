@@ -76,7 +76,7 @@ def choose_roots(
     """`order` has arguments first. The `stored` values are in memory already."""
     forced = list(forced)
     roots = {*forced, *(value for value in order if value in stored or value.prim not in _INLINE)}
-    roots.update(value for value in order if value.dtype in HALVES)
+    roots.update(value for value in order if value.prim is prims.CAST and value.dtype in HALVES)
     computed = [value for value in order if value not in stored]
     merged = collections.Counter(x.args[0] for x in computed if x.prim is prims.MERGE)
     roots.update(x for x, count in merged.items() if count > 1 and x.kind is Kind.POINTWISE)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from sotjit.backends.native.schedule import fusion, layout, loops
 from sotjit.backends.native.schedule.layout import Access, Buffer, Order
 from sotjit.backends.native.schedule.loops import Loop
+from sotjit.graph.dtypes import FLOATS
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Axis, Contents, Parts, Position, Symbolic
@@ -20,6 +21,11 @@ from sotjit.prims.primitives import Kind, Primitive
 class Tensor(NamedTuple):
     shape: Shape
     access: Access
+
+    @property
+    def dtype(self) -> str:
+        assert self.access.buffer
+        return self.access.buffer.dtype
 
 
 @dataclass(eq=False)
@@ -165,7 +171,8 @@ class Schedule:
             unused = Tensor(like.shape, layout.dense(allocate("arena", like), like.shape))
             outputs.append(self._tensor(extra) if extra else unused)
         inputs = [*map(self._tensor, root.args)]
-        return Call(root.prim, root.args[0].dtype, root.attrs, inputs, outputs)
+        dtype = root.dtype if root.dtype in FLOATS else root.args[0].dtype
+        return Call(root.prim, dtype, root.attrs, inputs, outputs)
 
     def _loop(self, roots: list[Expr]) -> Loop:
         builder = loops.Builder(fusion.domain(roots[0]), self.storage, roots)

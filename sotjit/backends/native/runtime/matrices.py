@@ -1,0 +1,72 @@
+"""Keeps one packed form of each frozen matrix, for all the programs that read it."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sotjit.backends.native.executable.data import Executable
+from sotjit.backends.native.runtime.loader import load
+
+_HUGE_PAGE = 2**21
+
+
+class Recipe(NamedTuple):
+    """How a matrix is packed. Recipes of one `name` make the same of the same parameters."""
+
+    name: str
+    executable: Executable
+    nbytes: int
+
+
+class Matrix(NamedTuple):
+    recipe: Recipe
+    sources: tuple[int, ...]  # The places of its parameters among a segment's.
+
+
+_Key = tuple[str, tuple[int, ...]]  # A recipe's name and the parameters' ids.
+_packed: weakref.WeakValueDictionary[_Key, np.ndarray] = weakref.WeakValueDictionary()
+
+
+def packed(matrices: Sequence[Matrix], parameters: Sequence[Any]) -> list[np.ndarray]:
+    """The caller must keep the parameters' ids in use, or `forget` them."""
+    keys = [(x.recipe.name, tuple(id(parameters[k]) for k in x.sources)) for x in matrices]
+    found = {key: array for key in keys if (array := _packed.get(key)) is not None}
+    missing = {key: matrix for key, matrix in zip(keys, matrices) if key not in found}
+    memory = _memory(sum(recipe.nbytes for recipe, _ in missing.values()))
+    programs: dict[str, Callable[..., Any]] = {}
+    for key, (recipe, sources) in missing.items():
+        if recipe.name not in programs:
+            programs[recipe.name] = load(recipe.executable)
+        array, memory = memory[: recipe.nbytes], memory[recipe.nbytes :]
+        (made,) = programs[recipe.name](*(parameters[k] for k in sources))
+        ctypes.memmove(array.ctypes.data, made.data_ptr(), recipe.nbytes)
+        found[key] = _packed.setdefault(key, array)
+    return [found[key] for key in keys]
+
+
+def _memory(size: int) -> np.ndarray:
+    """Matrices stream from memory much faster through huge pages, so they share one block."""
+    block = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
+    whole = np.frombuffer(block, "uint8")
+    start = -whole.ctypes.data % _HUGE_PAGE
+    with contextlib.suppress(OSError):  # Not every kernel has them.
+        block.madvise(mmap.MADV_HUGEPAGE, start, size // _HUGE_PAGE * _HUGE_PAGE)
+    return whole[start:]
+
+
+def sources() -> set[int]:
+    """The ids of the parameters that have a packed form."""
+    return {each for _, ids in list(_packed) for each in ids}
+
+
+def forget(parameter_id: int) -> None:
+    for key in list(_packed):
+        if parameter_id in key[1]:
+            _packed.pop(key, None)

@@ -1,0 +1,49 @@
+"""The formats in which a frozen matrix is kept. Products and lookups compute in float32."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+BLOCK = 32  # So many elements of a column share a scale, which is a bfloat16.
+_WIDEST_PANEL = 64  # Columns. Kernels may read whole panels, whatever their target.
+_WORD_BITS, _SCALE_BITS = 32, 16
+
+
+class Format(NamedTuple):
+    name: str
+    bits: int  # Of an element.
+    dtype: str | None = None  # Without one, elements are integers with a block's and a row's scale.
+    # For integers: where a block's largest magnitude may be put. The best fit is taken.
+    peaks: tuple[float, ...] = ()
+
+    def __str__(self) -> str:
+        return self.name
+
+    def column_words(self, depth: int) -> int:
+        block_bits = BLOCK * self.bits + _SCALE_BITS
+        bits = depth * self.bits if self.dtype else _rounded_up(depth, BLOCK) // BLOCK * block_bits
+        return -(-bits // _WORD_BITS) | 1  # So that panels start in different sets of the cache.
+
+    def row_scales(self, depth: int) -> int:
+        """The words that the scales of the rows take."""
+        return 0 if self.dtype else _rounded_up(depth, BLOCK)
+
+    def words(self, depth: int, columns: int) -> int:
+        panels = _rounded_up(columns, _WIDEST_PANEL) * self.column_words(depth)
+        return self.row_scales(depth) + panels
+
+
+def _rounded_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+FORMATS = {
+    each.name: each
+    for each in (
+        Format("fp32", 32, "float32"),
+        Format("fp16", 16, "float16"),
+        Format("bf16", 16, "bfloat16"),
+        Format("int8", 8, peaks=(127,)),
+        Format("int4", 4, peaks=(7, 7.3, 7.6, 7.9, 8.2, 8.5, 8.8)),
+    )
+}
