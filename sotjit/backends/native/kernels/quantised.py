@@ -148,7 +148,8 @@ def _tile(
         for at, panel in enumerate(panels):
             scales, weights = _block(f, panel, number, dot)
             sums = [[f.variable(words) for _ in columns] for _ in rows]
-            for offset in range(0, (dot.weight_bits + 1) * width, LINE_BYTES // 4):
+            lines = range(0, (dot.weight_bits + 1) * width, LINE_BYTES // 4)
+            for offset in lines if len(panels) == 1 else ():  # Several would only hold it up.
                 (weights + (_AHEAD + offset)).prefetch()
             for word, plane in itertools.product(range(dot.weight_bits), range(dot.planes)):
                 stored = [(weights + (word * width + n)).load(f.lanes) for n in columns]

@@ -71,11 +71,22 @@ static PyObject *maker_for(const Numbers *shape, PyObject *dtype)
     return maker;
 }
 
+/* Whether two outputs have the same shape and dtype, as the layers of a cache do. */
+static int are_alike(const Runner *self, const List *shapes, Py_ssize_t i, Py_ssize_t j)
+{
+    const Numbers *first = shapes->items[i], *second = shapes->items[j];
+    return PyTuple_GET_ITEM(self->dtypes, i) == PyTuple_GET_ITEM(self->dtypes, j) &&
+           first->count == second->count &&
+           memcmp(first->items, second->items, first->count * sizeof(int64_t)) == 0;
+}
+
 static PyObject *makers_for(const Runner *self, const List *shapes)
 {
     PyObject *makers = PyTuple_New(shapes->count);
     for (Py_ssize_t k = 0; makers != NULL && k < shapes->count; k++) {
-        PyObject *maker = maker_for(shapes->items[k], PyTuple_GET_ITEM(self->dtypes, k));
+        PyObject *maker = k && are_alike(self, shapes, k - 1, k)
+                              ? Py_NewRef(PyTuple_GET_ITEM(makers, k - 1))
+                              : maker_for(shapes->items[k], PyTuple_GET_ITEM(self->dtypes, k));
         PyTuple_SET_ITEM(makers, k, maker);
         if (maker == NULL)
             Py_CLEAR(makers);

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from array import array
 from collections.abc import Callable
 from typing import Any
@@ -51,7 +52,7 @@ def load(executable: Executable) -> Callable[..., Any]:
         relocations.numbers,
         relocations.addresses,
         executable.constants,
-        tuple(_CODES[x] if k in signature.numbers else x for k, x in enumerate(dtypes)),
+        tuple(_CODES[x] if k in signature.numbers else sys.intern(x) for k, x in enumerate(dtypes)),
         executable.labels,
         functools.partial(_exact_values, executable.formulas, relocations.numbers, words[0]),
         pool.Claim(),

@@ -17,6 +17,7 @@ from paddle import _C_ops
 
 from sotjit.backends.native.runtime import _runner
 from sotjit.backends.zero_copy import owner_of
+from sotjit.graph.dtypes import ITEM_SIZES
 
 _CPU = paddle.CPUPlace()
 _SMALLEST = 2**17  # Bytes. Below that, the C library recycles well, and sooner.
@@ -119,12 +120,12 @@ class _Stock:
 
 def maker(shape: Sequence[int], dtype: str) -> tuple[Any, ...]:
     """A function that makes an uninitialised tensor, followed by its arguments."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
+    size = math.prod(shape) * ITEM_SIZES[dtype]
     if 0 < size <= _TINY and dtype == "float32" and len(shape) < 5:
         return (_Stock(list(shape)).take,)
     if size < _SMALLEST:
         return _C_ops.empty, list(shape), getattr(paddle, dtype), _CPU
-    return _recycled, shape, dtype, _rounded(size)
+    return _recycled, shape, "uint16" if dtype == "bfloat16" else dtype, _rounded(size)
 
 
 def copy_of(array: np.ndarray) -> np.ndarray:
