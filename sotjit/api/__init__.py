@@ -4,12 +4,14 @@ from sotjit.api.control import Stats, add_break_graph_function, disable, reset, 
 from sotjit.api.decorator import symbolic_translate
 from sotjit.api.installing import install, uninstall
 from sotjit.api.loading import Model, load
+from sotjit.api.weights import drop_originals
 
 __all__ = [
     "Model",
     "Stats",
     "add_break_graph_function",
     "disable",
+    "drop_originals",
     "install",
     "load",
     "reset",

@@ -52,6 +52,9 @@ class Op:
     needs_strides: bool = False  # What it does depends on its argument's strides.
     returns_argument: bool = False  # The very object, whose memory it may replace.
     writes: Writes | None = None
+    # Its result is its first operand with some elements written "over", or with some to "add".
+    puts: Literal["over", "add"] | None = None
+    subscripts: bool = False  # Its parameter `index` is what stands between brackets.
     updates: str = ""  # The parameters that it changes in place and does not return.
     has_results: bool = True
     returns: int = 0  # With no results: the length of the tuple of operands that it gives back.

@@ -9,7 +9,7 @@ import numpy as np
 
 from sotjit.graph import sizes
 from sotjit.graph.assumptions import Assumptions
-from sotjit.graph.dtypes import FLOATS, STORED, UNDEFINED
+from sotjit.graph.dtypes import FLOATS, HALVES, STORED, UNDEFINED
 from sotjit.graph.examples import Result
 from sotjit.graph.ir import Meta, Node, Var, leaves, map_leaves
 from sotjit.graph.ops.inference import MAX_RANK, Declined, Inference, require
@@ -42,7 +42,8 @@ def infer(node: Node, assumptions: Assumptions, contents: Callable[[Var], Any]) 
     filled = [meta for meta in operands if 0 not in meta.shape or not node.op.takes_empty]
     for meta in filled + [meta for meta in results if meta.dtype != UNDEFINED]:
         env.expect(meta.dtype in STORED and 0 not in meta.shape and len(meta.shape) <= MAX_RANK)
-    env.expect(all(meta.stop_gradient or meta.dtype in FLOATS for meta in operands))
+    with_gradients = FLOATS if node.grad_enabled else (*FLOATS, *HALVES)
+    env.expect(all(meta.stop_gradient or meta.dtype in with_gradients for meta in operands))
     if node.op.writes:
         env.expect(results and results[0][:2] == operands[0][:2])
     stop_gradient = not _requires_grad(node, env)

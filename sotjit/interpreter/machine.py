@@ -43,6 +43,7 @@ Handler = Callable[["Interpreter", Frame, Any], "Invocation | Leave | None"]
 
 class Interpreter(Tracer):
     recorder: Recorder
+    follows_a_break = False
 
     def __init__(
         self,
@@ -154,6 +155,8 @@ class Interpreter(Tracer):
             if answer is None:
                 continue
             if isinstance(answer, Invocation):
+                if self.follows_a_break and self._drives_a_model(frame, answer):
+                    raise Break(breaks.DRIVEN_MODEL)
                 frame = self.enter(answer, resumable=True)
                 self.spend()
                 continue
@@ -162,6 +165,17 @@ class Interpreter(Tracer):
                 return answer
             frame = frames[-1]
             frame.stack.append(answer.value)
+
+    def _drives_a_model(self, frame: Frame, call: Invocation) -> bool:
+        """As the loop of a sampler does, in which each branch would compile the model again."""
+        if not markers.is_layer_call(call.code) or frame.anchor is not frame:
+            return False
+        if any(markers.is_layer_call(each.listing.code) for each in self.frames):
+            return False
+        later = frame.instructions[frame.index :]
+        loops = any(each.target is not None and each.target <= frame.index for each in later)
+        is_large = loops and markers.is_large_model(call.arguments[0].real)
+        return is_large and not self.recorder.grad_enabled
 
     def _unwind(self, raised: Raised, base: int) -> None:
         exception = raised.exception

@@ -79,6 +79,11 @@ class Axis(NamedTuple):
     axis: int
 
 
+class Putting(NamedTuple):
+    axis: int
+    adds: bool  # Otherwise the last element for a place replaces what is there.
+
+
 class Parts(NamedTuple):
     """Where each argument lies in the result.
 

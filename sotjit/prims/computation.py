@@ -33,7 +33,7 @@ class Computation:
     # For each gradient boundary, in program order, the tensors that eager's backward pass reads.
     kept: Mapping[Var, Set[Var]] = field(default_factory=dict)
     parameters: Set[Var] = frozenset()  # The inputs that are a model's weights.
-    frozen: bool = False  # The parameters never change, and there is no gradient and no update.
+    frozen: bool = False  # The parameters never change, and there is no gradient.
     half_dtype: str | None = None  # What the values that are marked `half` are stored in.
     weight_format: str = "fp32"  # Of the matrices, if they are frozen.
 
@@ -47,6 +47,10 @@ class Computation:
     @property
     def output_values(self) -> list[Expr]:
         return [self.values[var] for var in self.outputs]
+
+    @property
+    def updates(self) -> list[tuple[Expr, Expr]]:
+        return [(self.inputs[var], self.values[var]) for var in self.updated]
 
     @property
     def forward(self) -> list[Expr]:

@@ -125,6 +125,8 @@ NANMAX = Primitive("nanmax", Kind.REDUCTION, 1, FLOATS, attributes.Axes, combine
 GATHER = Primitive("gather", Kind.INDEXING, 2, STORED, attributes.Axis)
 # (elements, index): adds the elements into zeros, where `gather` would read them.
 SCATTER = Primitive("scatter", Kind.INDEXING, 2, FLOATS, attributes.Axis)
+# (table, elements, index): the table with the elements where `gather` would read them.
+PUT = Primitive("put", Kind.INDEXING, 3, STORED, attributes.Putting)
 ASSEMBLE = Primitive("assemble", Kind.INDEXING, 1, STORED, attributes.Parts, optional=None)
 
 # (a, b), where b is one matrix or has the batch of a. It may be in a narrow dtype.

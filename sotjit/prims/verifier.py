@@ -22,6 +22,7 @@ from sotjit.prims.attributes import (
     Parts,
     Permutation,
     Position,
+    Putting,
     Ramp,
     Regrouping,
 )
@@ -95,6 +96,7 @@ def _fault(value: Expr) -> str | None:
 
 # The arguments whose dtype is fixed, by position. The others have the one that it computes in.
 _FIXED_DTYPES = {prims.WHERE: {0: "bool"}, prims.GATHER: {1: "int64"}, prims.SCATTER: {1: "int64"}}
+_FIXED_DTYPES |= {prims.PUT: {2: "int64"}}
 _FIXED_DTYPES |= {prims.PACKED_MATMUL: {1: "int32"}, prims.LOOKUP: {0: "int64", 1: "int32"}}
 _RESULT_DTYPES = {prims.ORDER: "int64", prims.PACK: "int32"}
 
@@ -146,7 +148,7 @@ def _reduced(value: Expr, out: Sizes, x: Sizes) -> bool:
 
 
 def _indexed(value: Expr, table: Sizes, elements: Sizes, index: Sizes) -> bool:
-    axis = value.attrs_as(Axis).axis
+    axis = (value.attrs_as(Putting) if value.prim is prims.PUT else value.attrs_as(Axis)).axis
     return elements == index and p.resized(table, axis) == p.resized(index, axis)
 
 
@@ -222,6 +224,7 @@ SHAPES: dict[Primitive | Kind, Callable[..., bool]] = {
     prims.MERGE: _regrouped,
     prims.GATHER: lambda value, out, table, index: _indexed(value, table, out, index),
     prims.SCATTER: _indexed,
+    prims.PUT: lambda value, out, table, *others: out == table and _indexed(value, table, *others),
     prims.ASSEMBLE: _assembled,
     prims.MATMUL: _multiplied,
     prims.PACK: _holds,

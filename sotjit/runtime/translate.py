@@ -173,6 +173,7 @@ def _trace(t: Interpreter, positions: Positions, state: list[Any]) -> Value | No
     values = [Lazy(t.heap, Item(STATE, at), real) for at, real in enumerate(state)]
     require_plain_eager(t)
     if positions:
+        t.follows_a_break = True
         resume(t, positions, values)
     elif not isinstance(started := _start(t, values), Invocation):
         return started

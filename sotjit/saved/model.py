@@ -46,6 +46,9 @@ class Model:
             return outputs
         return [as_array(tensor) for tensor in outputs]
 
+    def parameters(self) -> list[Any]:
+        return [self._engine.start[slot.number] for slot in self._engine.program.weights.values()]
+
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """From all inputs in order, to tensors."""
         with eager_inference():

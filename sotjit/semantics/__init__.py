@@ -8,7 +8,7 @@ from sotjit.semantics.paddle import (
     placement_rules,
     tensor_rules,
 )
-from sotjit.semantics.python import class_statement, mappings, polyfills, warning_rules
+from sotjit.semantics.python import class_statement, mappings, polyfills, proxies, warning_rules
 
 __all__ = [
     "autograd_rules",
@@ -19,6 +19,7 @@ __all__ = [
     "framework_rules",
     "placement_rules",
     "polyfills",
+    "proxies",
     "tensor_rules",
     "warning_rules",
 ]

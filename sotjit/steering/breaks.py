@@ -15,6 +15,7 @@ MAX_IDLE_INSTRUCTIONS = 200_000  # Instructions in a row with no tensor op.
 MAX_INSTRUCTIONS = 20_000_000  # Instructions in one translation.
 MAX_LOOKAHEAD = 256  # Items that one fragment takes from an iterator made outside it.
 SPLIT_NODES = 5_000  # Past this many nodes, a graph ends where a loop repeats.
+MODEL_LAYERS = 100  # A model this large is compiled apart from a loop that has breaks.
 MAX_NODES = 20_000  # Past this many, it ends at once.
 
 
@@ -112,6 +113,10 @@ KEEPS_CHANGING = Reason(
 )
 GRAPH_SIZE = Reason(
     f"the graph has more than {SPLIT_NODES} nodes", "Decorate the loop's body, not the loop."
+)
+DRIVEN_MODEL = Reason(
+    "a large model is compiled apart from the loop that drives it",
+    "This is harmless. The rest of the loop can then change without compiling the model again.",
 )
 LONG_LOOP = Reason(
     f"a loop that began before this graph goes on for more than {MAX_LOOKAHEAD} turns",

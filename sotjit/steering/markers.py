@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import signal
 import sys
@@ -20,6 +21,7 @@ from sotjit.steering.breaks import Reason
 
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PADDLE = os.path.dirname(paddle.__file__) + os.sep
+_LAYER_CALL = paddle.nn.Layer.__call__.__code__
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _PACKAGES = frozenset(
     """numpy scipy pandas matplotlib PIL sklearn cv2 google tqdm rich yaml requests urllib3 httpx
@@ -95,6 +97,18 @@ def pass_on_if_signalled(error: BaseException) -> None:
     codes = {id(getattr(handler, "__code__", None)) for handler in handlers}
     if any(id(frame.f_code) in codes for frame, _ in traceback.walk_tb(error.__traceback__)):
         raise error
+
+
+def is_layer_call(code: CodeType) -> bool:
+    return code is _LAYER_CALL
+
+
+def is_large_model(layer: Any) -> bool:
+    """This calls none of its methods, which may be the user's."""
+    found = [layer] if isinstance(layer, paddle.nn.Layer) else []
+    for each in itertools.islice(found, breaks.MODEL_LAYERS):
+        found += (x for x in vars(each).get("_sub_layers", {}).values() if x is not None)
+    return len(found) >= breaks.MODEL_LAYERS
 
 
 def is_library(code: CodeType) -> bool:

@@ -131,7 +131,38 @@ def assigned(x, key, value):
     return y
 
 
+def by_tensors(d, x):
+    """A key with neighbouring tensors, which may repeat a position."""
+    first, shape = d.whole(0, x.ndim - 1), d.shape(1, 2)
+    numbers = [d.count(-n, n - 1) for n in x.shape[: d.whole(0, first)]]
+    slices = [d.pick(slice(None), slice(1, None), slice(None, None, 2))] * (first - len(numbers))
+    sizes = x.shape[first : d.whole(first + 1, x.ndim)]
+    picks = [d.index(d.pick(shape, shape[-1:]), n, negative=True, checked=False) for n in sizes]
+    return (*numbers, *slices, *picks)
+
+
+def put_by_tensors(d, x, key):
+    part = x.data[tuple(k if isinstance(k, int) else slice(None) for k in key)]
+    part = part[tuple(getattr(k, "data", k) for k in key if not isinstance(k, int))]
+    return d.tensor(d.broadcasting(list(part.shape)), (x.data.dtype.name,), grad=False)
+
+
+def index_put(d, x):
+    sizes, count = x.shape[: d.whole(1, x.ndim)], d.size()
+    indices = tuple(d.index([count], n, negative=True, checked=False) for n in sizes)
+    value = put_by_tensors(d, x, indices) if x.data.size else d.tensor([1])
+    return paddle.index_put, indices, value, d.flag()
+
+
+def scatter(d, x):
+    index = d.index([d.size()] + [1] * d.flag(), x.shape[0], negative=True)
+    return paddle.scatter, index, d.tensor([index.shape[0], *x.shape[1:]], NUMBERS), d.flag()
+
+
 def setitem(d, x):
+    if x.ndim and x.data.size and d.flag():
+        x.grad = False
+        return assigned, (key := by_tensors(d, x)), put_by_tensors(d, x, key)
     key = (...,) if 0 in x.shape else d.key(x)
     part = list(x.data[key].shape)
     return assigned, key, d.pick(d.number(), d.tensor(d.broadcasting(part), ANY))
@@ -473,7 +504,9 @@ SAMPLES = {
     **{name: unary(getattr(C, name), FLOATS, 1) for name in ("elu", "leaky_relu")},
     **{name: unary(getattr(C, name), FLOATS, 1, 0.0) for name in ("hardshrink", "softshrink")},
     "bitwise_not": unary(C.bitwise_not, WHOLE),
-    "cast": with_tensor(lambda d, x: (C.cast, d.pick(*DTYPES, paddle.float16, paddle.uint8))),
+    "cast": with_tensor(
+        lambda d, x: (C.cast, d.pick(*DTYPES, paddle.float16, paddle.uint8, paddle.int8))
+    ),
     "celu": unary(C.celu, FLOATS, 1, 0.5),
     "clip": lambda d: (
         paddle.clip,
@@ -628,7 +661,7 @@ SAMPLES = {
     "gather_nd": with_tensor(gather_nd, 1),
     "getitem": with_tensor(getitem),
     "index_add": rows(lambda x, index, value: paddle.index_add(x, index, 0, value)),
-    "index_put": rows(lambda x, index, value: paddle.index_put(x, (index,), value)),
+    "index_put": with_tensor(index_put, 1),
     "index_sample": with_tensor(
         lambda d, x: (paddle.index_sample, d.index([x.shape[0], d.size()], x.shape[1])),
         2,
@@ -639,7 +672,7 @@ SAMPLES = {
     "nonzero": with_tensor(lambda d, x: (paddle.nonzero,), 1),
     "one_hot": lambda d: (F.one_hot, d.index(d.shape(0, 2), n := d.count(1, 9)), n),
     "put_along_axis": with_tensor(put_along_axis, 1, dtypes=NUMBERS),
-    "scatter": rows(paddle.scatter),
+    "scatter": with_tensor(scatter, 1, dtypes=NUMBERS),
     "scatter_nd_add": rows(lambda x, index, value: paddle.scatter_nd_add(x, index[:, None], value)),
     "sequence_mask": lambda d: (F.sequence_mask, d.index(d.shape(1, 2), 5), d.maybe(d.count(5, 9))),
     "setitem": with_tensor(setitem),

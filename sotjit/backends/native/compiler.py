@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Container, Mapping, Sequence, Set
 from typing import Any
 
 from sotjit import config
 from sotjit.backends import eager, fallbacks
-from sotjit.backends.native import partition, passes, training
+from sotjit.backends.native import partition, passes, puts, training
 from sotjit.backends.native.dropout import separate_draw
 from sotjit.backends.native.lowering import lower_segment
 from sotjit.backends.native.runtime import threads
 from sotjit.backends.native.segment import Segment
 from sotjit.backends.native.target import Target
+from sotjit.backends.native.visibility import updates
 from sotjit.graph import subgraphs, tapes
 from sotjit.graph.ir import Compiled, Graph, Node, Var
 from sotjit.prims.lowerings import Lowering
@@ -51,16 +52,15 @@ def compile_graph(graph: Graph, options: config.Options) -> Compiled:
     return Compiled(outline.link(), groups)
 
 
-def outline_of(graph: Graph, options: config.Options) -> tuple[Outline, list[list[Node]]]:
+def outline_of(
+    graph: Graph, options: config.Options, eager_nodes: Container[Node] = ()
+) -> tuple[Outline, list[list[Node]]]:
     """Also gives the nodes that run natively, by kernel."""
     target = target_for(options)
-    originals = {
-        part: original
-        for node, original in training.prepared(graph).items()
-        for part in separate_draw(node)
-    }
+    steps = training.prepared(graph) if tapes.trains(graph.nodes) else puts.prepared(graph)
+    originals = {part: original for node, original in steps.items() for part in separate_draw(node)}
     graph = dataclasses.replace(graph, nodes=list(originals))
-    native, parts = partition.plan(graph, options.precision)
+    native, parts = partition.plan(graph, options.precision, eager_nodes)
     wanted, numbers, calls = set(graph.outputs), set(graph.numbers), []
     groups: list[list[Node]] = []
     for part in reversed(parts):
@@ -93,26 +93,31 @@ def _compile_segment(
     taken = set(segment.inputs)
     more = [x for x in subgraphs.extract(segment, segment.nodes, ()).inputs if x not in taken]
     whole = dataclasses.replace(segment, inputs=more + segment.inputs)
-    writer = next(node for node in segment.nodes if computation.updated[0] in node.writes)
-    load = functools.partial(_or_eager, compiled.load, len(more), whole, writer)
-    return subgraphs.call_of(whole, "segment", load), compiled.groups
+    other = functools.partial(_without_updates, whole, options)
+    return subgraphs.call_of(
+        whole, "segment", functools.partial(_or_else, compiled.load, len(more), other)
+    ), compiled.groups
 
 
-def _or_eager(
-    load: Callable[[], Callable[..., Any]], skipped: int, graph: Graph, writer: Node
+def _without_updates(graph: Graph, options: config.Options) -> Callable[..., Any]:
+    """For tensors that native code cannot write. Puts are as quick when they are eager calls."""
+    writers = [node for node in graph.nodes if updates(node)]
+    if all(node.op.puts for node in writers):
+        return outline_of(graph, options, writers)[0].link()
+    reason = (
+        f"the ops compiled with this {writers[0].name} run eagerly, as a tensor that they update "
+        "is strided or shares memory with another input"
+    )
+    hint = "Give each updated tensor, such as a running mean, contiguous memory of its own."
+    fallbacks.announce(fallbacks.Fallback(writers[0], reason, hint))
+    return eager.compile_graph(graph).run
+
+
+def _or_else(
+    load: Callable[[], Callable[..., Any]], skipped: int, other: Callable[[], Callable[..., Any]]
 ) -> Callable[..., Any]:
-    """Calls the segment without the first inputs, and the eager calls if that gives None."""
-    run = load()
-
-    @functools.cache
-    def replay() -> Callable[..., Any]:
-        reason = (
-            f"the ops compiled with this {writer.name} run eagerly, as a tensor that they update "
-            "is strided or shares memory with another input"
-        )
-        hint = "Give each updated tensor, such as a running mean, contiguous memory of its own."
-        fallbacks.announce(fallbacks.Fallback(writer, reason, hint))
-        return eager.compile_graph(graph).run
+    """Calls the segment without the first inputs, and the other function if that gives None."""
+    run, replay = load(), functools.cache(other)
 
     def call(*args: Any) -> Any:
         results = run(*args[skipped:])

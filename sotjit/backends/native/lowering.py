@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Set
 
 from sotjit.backends.native import precision, training
 from sotjit.backends.native.partition import is_plain
+from sotjit.backends.native.visibility import updates
 from sotjit.config import Options
 from sotjit.graph import aliases, tapes
 from sotjit.graph.ir import Graph, Node, Var
@@ -60,6 +61,8 @@ def lower_segment(graph: Graph, lowered: Mapping[Node, Lowering], options: Optio
                 boundaries.append(var)
     updated = [var for var in graph.inputs if work.values[var] is not inputs[var]]
     kept = _kept(graph, owners) if boundaries else {}
+    is_fixed = bool(graph.parameters) and set(updated).isdisjoint(graph.parameters)
+    is_fixed &= all(node.op.puts for node in graph.nodes if updates(node))
     return Computation(
         inputs,
         work.values,
@@ -68,7 +71,7 @@ def lower_segment(graph: Graph, lowered: Mapping[Node, Lowering], options: Optio
         work.checks,
         {var: kept[var] for var in boundaries},
         frozenset(graph.parameters),
-        frozen=options.freeze and bool(graph.parameters) and not (boundaries or updated or passes),
+        frozen=options.freeze and is_fixed and not (boundaries or passes),
         half_dtype=precision.HALF_DTYPES[options.precision],
         weight_format=options.weights or "fp32",
     )

@@ -7,7 +7,7 @@ or a write stays eager wherever its aliasing could be seen.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Container, Iterator
 
 from sotjit.backends import self_test
 from sotjit.backends.native import precision, training
@@ -27,15 +27,16 @@ def used_in(graph: Graph) -> set[Var]:
     return set(graph.outputs).union(*(node.inputs for node in graph.nodes))
 
 
-def is_plain(var: Var) -> bool:
+def is_plain(var: Var, dtypes: Container[str] = DTYPES) -> bool:
     meta = var.meta
-    return meta.dtype in DTYPES and meta.device == "cpu" and not {None, 0} & set(meta.shape)
+    return meta.dtype in dtypes and meta.device == "cpu" and not {None, 0} & set(meta.shape)
 
 
 def _lower(node: Node, used: set[Var], half: bool) -> Lowering | None:
     """None unless a rule gives every result that is used, with a gradient where eager has one."""
     results = [var for var in node.outputs if var and (var in used or var is node.outputs[0])]
-    if node.random or not all(map(is_plain, [*lowerings.operands(node), *results])):
+    dtypes = lowerings.dtypes_of(node)
+    if node.random or not all(is_plain(x, dtypes) for x in [*lowerings.operands(node), *results]):
         return None
     try:
         lowering = lowerings.lower(node, half)
@@ -50,13 +51,19 @@ def _is_autograds(node: Node) -> bool:
     return tapes.is_gradients(node) or node.op is training.NEW_LEAF
 
 
-def plan(graph: Graph, mode: str) -> tuple[dict[Node, Lowering], list[Node | list[Node]]]:
+def plan(
+    graph: Graph, mode: str, eager: Container[Node] = ()
+) -> tuple[dict[Node, Lowering], list[Node | list[Node]]]:
     """The nodes that run natively, each lowered for the precision `mode`, and the `segments`.
 
     Unless each backward pass has its whole tape in its own segment, Paddle's autograd runs them.
     """
     used, joinable = used_in(graph), self_test.joinable(graph.nodes)
-    tried = {node: _lower(node, used, precision.is_half(node, mode)) for node in joinable}
+    tried = {
+        node: _lower(node, used, precision.is_half(node, mode))
+        for node in joinable
+        if node not in eager
+    }
     lowered = {node: lowering for node, lowering in tried.items() if lowering}
     if passes := {
         node: Lowering(node.inputs, {}, Function((), ()))  # `lowering` knows these.

@@ -56,7 +56,7 @@ class Segment:
             self.graph.symbols,
             self.target,
             computation.checks,
-            [(computation.inputs[var], computation.values[var]) for var in computation.updated],
+            computation.updates,
             list(blocks.values()),
             numbers=self._numbers(),
         )
@@ -80,6 +80,7 @@ class Segment:
             self.graph.symbols,
             self.target,
             computation.checks,
+            computation.updates,
             frozen=[*computation.derived, *weights],
             numbers=self._numbers(),
         )

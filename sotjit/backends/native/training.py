@@ -18,8 +18,6 @@ NEW_LEAF = Op(view=View.ALIAS, gradient="", keeps="")
 
 def prepared(graph: Graph) -> dict[Node, Node]:
     """Nodes that do the same, each with the graph's node that it stands for."""
-    if not tapes.trains(graph.nodes):
-        return {node: node for node in graph.nodes}
     return dict(_rewritten(graph))
 
 
@@ -31,15 +29,15 @@ def has_live_outputs(graph: Graph) -> bool:
 
 def _rewritten(graph: Graph) -> Iterator[tuple[Node, Node]]:
     memories, is_closed = aliases.memories(graph), not has_live_outputs(graph)
-    own, renamed = set(graph.inputs), dict[Var, Var]()  # `own` has all the names of the inputs.
+    own, same = set(graph.inputs), dict[Var, Var]()  # `own` has all the names of the inputs.
     changed: list[tuple[Var, Node]] = []
     for original in graph.nodes:
-        node = _renamed(original, renamed)
+        node = renamed(original, same)
         if node.op.writes and (result := node.outputs[0]):
             (x,), is_flag = node.writes, node.op.writes is Writes.FLAG
             if x in own and is_closed and not is_flag and _is_plain_write(node):
                 yield from ((part, original) for part in _as_update(node))
-                renamed[result] = x
+                same[result] = x
                 changed.append((x, original))
                 continue
             if x in own:
@@ -48,10 +46,10 @@ def _rewritten(graph: Graph) -> Iterator[tuple[Node, Node]]:
                 node = replace(node, name="new_leaf", target=_new_leaf, op=NEW_LEAF, writes=())
         yield node, original
     for x, original in changed:
-        yield Node("count_change", _count_change, (x,), {}, None, (), graph.grad_enabled), original
+        yield change_count(x, graph), original
 
 
-def _renamed(node: Node, names: dict[Var, Var]) -> Node:
+def renamed(node: Node, names: dict[Var, Var]) -> Node:
     if names.keys().isdisjoint(node.inputs):
         return node
     rename = lambda leaf: names.get(leaf, leaf) if isinstance(leaf, Var) else leaf
@@ -83,8 +81,12 @@ def _on_a_copy(target: Callable[..., Any], x: Any, /, *args: Any, **kwargs: Any)
     return target(x.detach().clone(), *args, **kwargs)
 
 
-def _count_change(x: Any) -> None:
+def change_count(x: Var, graph: Graph) -> Node:
     """So that history from before the graph refuses the tensor, as it would in eager."""
+    return Node("count_change", _count_change, (x,), {}, None, (), graph.grad_enabled)
+
+
+def _count_change(x: Any) -> None:
     x._bump_inplace_version()
 
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import itertools
+from collections.abc import Sequence
 from types import EllipsisType
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from sotjit.graph.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS
-from sotjit.graph.ir import Meta, Var, leaves
+from sotjit.graph.dtypes import DTYPES, FLOATS, HALVES, INTEGERS, NUMBERS, STORED
+from sotjit.graph.ir import Meta, Node, Var, leaves
 from sotjit.graph.ops.inference import (
     Inference,
     dtype_name,
@@ -75,6 +77,16 @@ def _taken(x: np.ndarray, index: np.ndarray, axis: int) -> np.ndarray:
     return np.take(x, index.astype(int), axis)
 
 
+def keys_of(node: Node) -> tuple[Any, ...]:
+    """Those of a subscript, and otherwise none."""
+    index = node.params["index"] if node.op.subscripts and node.params else ()
+    return index if isinstance(index, tuple) else (index,)
+
+
+def leading_numbers(keys: Sequence[Any]) -> tuple[Size, ...]:
+    return tuple(itertools.takewhile(lambda key: type(hint(key)) is int, keys))
+
+
 def _by_tensors(p: Params) -> dict[str, bool]:
     tensors = [leaf for leaf in leaves(p["index"]) if isinstance(leaf, Var)]
     masks = any(var.meta.dtype == "bool" for var in tensors)
@@ -83,7 +95,8 @@ def _by_tensors(p: Params) -> dict[str, bool]:
 
 @op(
     "getitem",
-    DTYPES,
+    STORED,
+    subscripts=True,
     view=View.STRIDED,
     keeps="",
     gradient="x",
@@ -109,7 +122,9 @@ def getitem(env: Inference, x: Meta, index: list[Key]) -> Meta:
             size = sizes.pop(0)
             require(env.holds("lt", key, size) and env.holds("ge", key + size, 0))
             env.holds("lt", key, 0)  # Then the lowering needs no test of the sign.
-    env.expect(not arrays or all(isinstance(key, Meta | slice | EllipsisType) for key in index))
+    others = index[len(leading_numbers(index)) :]
+    env.expect(not arrays or all(isinstance(key, Meta | slice | EllipsisType) for key in others))
+    env.expect(not arrays or x.dtype in DTYPES)
     if not (x.stop_gradient or env.grad_enabled) and _takes_all(env, x, index, result + sizes):
         env.requires_grad = True  # It gives the same tensor under another name.
     at = places[0] if len(set(places)) == 1 else 0
@@ -118,7 +133,9 @@ def getitem(env: Inference, x: Meta, index: list[Key]) -> Meta:
 
 @op(
     "setitem",
-    DTYPES,
+    STORED,
+    subscripts=True,
+    puts="over",
     writes=Writes.CONTENTS,
     keeps="value",
     gradient="x value",
@@ -131,8 +148,7 @@ def setitem(env: Inference, x: Meta, index: list[Key], value: Meta | Number | bo
     part = getitem(env, x._replace(stop_gradient=True), index)
     env.broadcast_to(shape_of(value), (1,) * len(shape_of(value)[len(part.shape) :]) + part.shape)
     env.expect(x.shape and 0 not in part.shape and len(shape_of(value)) <= len(part.shape))
-    env.expect(not any(isinstance(key, Meta) for key in index))
-    env.expect(value.dtype == x.dtype if isinstance(value, Meta) else x.dtype != "bool")
+    env.expect(value.dtype == x.dtype if isinstance(value, Meta) else x.dtype in NUMBERS)
     return x
 
 
@@ -180,8 +196,12 @@ def put_along_axis(
     return x
 
 
-@places("scatter", NUMBERS, gradient="x updates")
+@places("scatter", NUMBERS, gradient="x updates", puts="over")
 def scatter(env: Inference, x: Meta, index: Meta, updates: Meta, overwrite: bool) -> Meta:
+    env.expect_alike(x, updates)
+    env.expect_index(index)
+    require(x.shape and index.shape[1:] in ((), (1,)))
+    env.same_shape(updates.shape, (*index.shape[:1], *x.shape[1:]))
     return x
 
 
@@ -195,17 +215,25 @@ def index_add(env: Inference, x: Meta, index: Meta, value: Meta, axis: int) -> M
     return x
 
 
-@places("index_put", DTYPES, keywords="", gradient="x value")
+@places(
+    "index_put",
+    DTYPES,
+    keywords="",
+    gradient="x value",
+    varies=lambda p: {"puts": "add" if p["accumulate"] else "over"},
+)
 def index_put(
     env: Inference, x: Meta, indices: list[Meta], value: Meta, accumulate: bool = False
 ) -> Meta:
+    require(indices)
+    setitem(env, x, [*indices], value)
     return x
 
 
 @checks_indices("embedding", INTEGERS, gradient="weight")
 def embedding(env: Inference, x: Meta, weight: Meta, padding_idx: int, sparse: bool) -> Meta:
     require(len(weight.shape) == 2)
-    env.expect(weight.dtype in FLOATS)
+    env.expect(weight.dtype in (*FLOATS, *HALVES))
     return shaped(weight, (*x.shape, weight.shape[1]))
 
 

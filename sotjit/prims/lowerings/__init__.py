@@ -1,6 +1,7 @@
 """Lowering rules, by family. Importing a family fills the table."""
 
 from sotjit.prims.lowerings import (
+    indexing,
     layers,
     movement,
     pointwise,
@@ -11,10 +12,12 @@ from sotjit.prims.lowerings import (
     sequences,
     updates,
 )
-from sotjit.prims.lowerings.table import Lowering, lower, operands
+from sotjit.prims.lowerings.table import Lowering, dtypes_of, lower, operands
 
 __all__ = [
     "Lowering",
+    "dtypes_of",
+    "indexing",
     "layers",
     "lower",
     "movement",

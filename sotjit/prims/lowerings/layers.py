@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from sotjit.graph.dtypes import FLOATS
+from sotjit.graph.dtypes import FLOATS, STORED
 from sotjit.graph.sizes import Number
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr, Shape
-from sotjit.prims.lowerings.movement import pick_slices
+from sotjit.prims.lowerings.indexing import pick_slices
 from sotjit.prims.lowerings.table import Updating, lowers
 
 
@@ -133,12 +133,13 @@ def batch_norm(
     return Updating([result], updates)
 
 
-@lowers("embedding", FLOATS)
+@lowers("embedding", STORED)
 def embedding(x: Expr, weight: Expr, padding_idx: int, sparse: bool) -> Expr:
     p.require(not (sparse and weight.tracked))
     rows = pick_slices(weight, x, 0, wrap=False)
     if padding_idx == -1:
         return rows
+    p.require(rows.dtype in FLOATS)
     return p.where(p.reshape(x, (rows.shape[0], 1)).equals(padding_idx), 0, rows)
 
 

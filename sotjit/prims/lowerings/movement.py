@@ -1,4 +1,4 @@
-"""Ops that make, move or pick elements without arithmetic on them."""
+"""Ops that make or move elements without arithmetic on them."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from sotjit.graph import sizes
-from sotjit.graph.dtypes import FLOATS, INTEGERS
+from sotjit.graph.dtypes import FLOATS, STORED
 from sotjit.graph.ir import Meta, leaves
 from sotjit.graph.sizes import Sym
 from sotjit.prims import build as p
 from sotjit.prims.attributes import Box
-from sotjit.prims.build import Expr, Operand, Shape
+from sotjit.prims.build import Expr, Operand
+from sotjit.prims.lowerings.indexing import outside
 from sotjit.prims.lowerings.table import axes_of, lowers
 
 # Making tensors
@@ -97,13 +98,13 @@ def triangle(x: Expr, diagonal: Any, name: str) -> Expr:
 # Rearranging
 
 
-@lowers("reshape view_shape flatten squeeze unsqueeze assign clone contiguous detach")
+@lowers("reshape view_shape flatten squeeze unsqueeze assign clone contiguous detach", STORED)
 def same_elements(x: Expr) -> Expr:
     p.require(isinstance(x, Expr))
     return x
 
 
-@lowers("transpose")
+@lowers("transpose", STORED)
 def transpose(x: Expr, perm: Sequence[int]) -> Expr:
     return p.permute(x, perm)
 
@@ -118,7 +119,7 @@ def diagonal(x: Expr, offset: int, axis1: int, axis2: int, out: Meta) -> Expr:
     return p.narrow(p.reshape(x, (*others, rows * columns)), -1, start, out.shape[-1], columns + 1)
 
 
-@lowers("expand expand_as")
+@lowers("expand expand_as", STORED)
 def expand(x: Expr, out: Meta) -> Expr:
     return p.broadcast(x, out.shape)
 
@@ -169,7 +170,7 @@ def roll(x: Expr, shifts: Any, axis: Any) -> Expr:
     return x
 
 
-@lowers("concat")
+@lowers("concat", STORED)
 def concat(xs: list[Expr], axis: int) -> Expr:
     p.require(isinstance(axis, int) and len({(x.dtype, x.rank) for x in xs}) == 1)
     return p.concat(xs, axis)
@@ -220,144 +221,3 @@ def pad3d(
             ends = p.narrow(x, axis, 0, before, 0), p.narrow(x, axis, last, after, 0)
         x = p.concat([ends[0], x, ends[1]], axis)
     return x
-
-
-# Indexing
-
-
-def outside(index: Expr, length: Any) -> Expr:
-    return (index < 0) | (index >= p.size(length, index.dtype, index.shape))
-
-
-def _from_front(position: Any, length: Any) -> Any:
-    """A position that counts from the end if it is negative."""
-    p.require(type(sizes.hint(position)) is int)
-    return position + length * sizes.apply("int", sizes.apply("lt", position, 0))
-
-
-def _clamped(number: Any, low: Any, high: Any) -> Any:
-    return sizes.apply("min", sizes.apply("max", number, low), high)
-
-
-def _select(shape: Shape, index: Any, result: Shape | None) -> tuple[Box, Shape, Shape]:
-    """The box and shape of a basic index, and that shape as the index adds and drops axes."""
-    items = list(index) if isinstance(index, tuple) else [index]
-    named = sum(item is not None and item is not Ellipsis for item in items)
-    at = next((i for i, item in enumerate(items) if item is Ellipsis), len(items))
-    items[at : at + 1] = [slice(None)] * (len(shape) - named)
-    starts: list[Any] = []
-    steps, lengths = [], []
-    final: list[Any] = []
-    for item in items:
-        if item is None:
-            final.append(1)
-            continue
-        n = shape[len(starts)]
-        if isinstance(item, slice):
-            step = 1 if item.step is None else item.step
-            p.require(type(step) is int and (step > 0 or item.start is item.stop is None))
-            start = 0 if item.start is None else _clamped(_from_front(item.start, n), 0, n)
-            stop = n if item.stop is None else _clamped(_from_front(item.stop, n), start, n)
-            length = result[len(final)] if result else (stop - start + abs(step) - 1) // abs(step)
-            start = start if step > 0 else n - 1
-            final.append(length)
-        else:
-            start, step, length = _clamped(_from_front(item, n), 0, n - 1), 1, 1
-        starts.append(start)
-        steps.append(step)
-        lengths.append(length)
-    return Box(tuple(starts), tuple(steps)), tuple(lengths), tuple(final)
-
-
-def _pick(x: Expr, index: Expr, axis: int, wrap: bool = True) -> Expr:
-    """`gather` that fails on an index out of range."""
-    p.require(index.dtype in INTEGERS)
-    if wrap:
-        index = p.where(index < 0, index + p.size(x.shape[axis], index.dtype, index.shape), index)
-    return p.checked(p.gather(x, index, axis), outside(index, x.shape[axis]))
-
-
-def pick_slices(x: Expr, index: Expr, axis: int, wrap: bool = True) -> Expr:
-    flat = p.resized((1,) * x.rank, axis, math.prod(index.shape))
-    return _pick(x, p.reshape(index, flat), axis, wrap)
-
-
-@lowers("getitem")
-def getitem(x: Expr, index: Any | Expr, out: Meta) -> Expr:
-    items = index if isinstance(index, tuple) else (index,)
-    *before, last = items or (Ellipsis,)
-    if isinstance(last, Expr) and all(item == slice(None) for item in before):
-        return pick_slices(x, last, len(before))
-    box, lengths, _ = _select(x.shape, items, out.shape)
-    return p.take(x, box, lengths)
-
-
-@lowers("setitem")
-def setitem(x: Expr, index: Any, value: Operand) -> Expr:
-    box, lengths, final = _select(x.shape, index, None)
-    part = p.cast(value, x.dtype) if isinstance(value, Expr) else p.const(value, x.dtype)
-    p.require(part.rank <= len(final))
-    return p.overwrite(x, p.reshape(p.broadcast(part, final), lengths), box)
-
-
-@lowers("slice")
-def slice_axes(
-    x: Expr, axes: Sequence[int], starts: Sequence[Any], decrease_axis: Sequence[int], out: Meta
-) -> Expr:
-    dropped, lengths = [axis % x.rank for axis in decrease_axis], iter(out.shape)
-    shape = tuple(1 if axis in dropped else next(lengths) for axis in range(x.rank))
-    first = [0] * x.rank
-    for axis, start in zip(axes, starts):
-        first[axis] = _clamped(_from_front(start, x.shape[axis]), 0, x.shape[axis] - shape[axis])
-    return p.take(x, Box(tuple(first), (1,) * x.rank), shape)
-
-
-def _along(axes: Sequence[int], rank: int, *bounds: Sequence[Any]) -> tuple[slice, ...]:
-    keys = dict(zip(axes_of(axes, rank), map(slice, *bounds)))
-    return tuple(keys.get(axis, slice(None)) for axis in range(rank))
-
-
-@lowers("strided_slice")
-def strided_slice(
-    x: Expr, axes: Sequence[int], starts: Any, ends: Any, strides: Sequence[int], out: Meta
-) -> Expr:
-    return getitem(x, _along(axes, x.rank, starts, ends, strides), out)
-
-
-@lowers("set_value_with_tensor")
-def set_value(
-    x: Expr, value: Expr, starts: Any, ends: Any, steps: Any, axes: Any, decrease_axes: Any
-) -> Expr:
-    index = list[Any](_along(axes, x.rank, starts, ends, steps))
-    for axis in decrease_axes:
-        index[axis] = index[axis].start
-    return setitem(x, tuple(index), value)
-
-
-@lowers("gather index_select")
-def gather(x: Expr, index: Expr, axis: int) -> Expr:
-    p.require(isinstance(axis, int))
-    return pick_slices(x, index, axis)
-
-
-@lowers("take_along_axis")
-def take_along_axis(x: Expr, index: Expr, axis: int) -> Expr:
-    others = p.resized(index.shape, axis, x.shape[axis])
-    return _pick(p.take(x, Box.along(x.rank), others), index, axis)
-
-
-@lowers("index_sample")
-def index_sample(x: Expr, index: Expr) -> Expr:
-    return _pick(x, index, 1, wrap=False)
-
-
-@lowers("gather_nd")
-def gather_nd(x: Expr, index: Expr) -> Expr:
-    depth, flat = index.shape[-1], p.const(0, "int64")
-    p.require(isinstance(depth, int))
-    for axis in range(depth):
-        column = p.cast(p.narrow(index, -1, axis, 1), "int64")
-        length = p.size(x.shape[axis], "int64", column.shape)
-        column = p.where(column < 0, column + length, column)
-        flat = flat * length + p.checked(column, outside(column, x.shape[axis]))
-    return pick_slices(p.reshape(x, (math.prod(x.shape[:depth]), *x.shape[depth:])), flat, 0)

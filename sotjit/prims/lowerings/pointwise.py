@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sotjit.graph import sizes
-from sotjit.graph.dtypes import FLOATS, NUMBERS
+from sotjit.graph.dtypes import FLOATS, HALVES, NARROW_INTEGERS, NUMBERS, STORED
 from sotjit.graph.ir import Meta
 from sotjit.graph.sizes import Number, Sym
 from sotjit.prims import build as p
@@ -177,8 +177,14 @@ def masked_fill(x: Expr, mask: Expr, value: Expr) -> Expr:
     return p.where(p.cast(mask, "bool"), _tensor(value, x.dtype), x)
 
 
-@lowers("cast")
+@lowers("cast", STORED)
 def cast(x: Expr, out: Meta) -> Expr:
+    if out.dtype in HALVES and x.dtype != out.dtype:
+        p.require(x.dtype == "float32")
+    elif x.dtype in HALVES and x.dtype != out.dtype:
+        x = p.cast(x, "float32")
+    elif out.dtype in NARROW_INTEGERS and x.dtype in FLOATS:
+        x = p.cast(x, "int32")  # As Paddle's code does, so that it wraps around alike.
     return p.cast(x, out.dtype)
 
 

@@ -12,7 +12,7 @@ from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Softmax
 from sotjit.prims.build import Expr
-from sotjit.prims.lowerings.movement import outside
+from sotjit.prims.lowerings.indexing import outside
 from sotjit.prims.lowerings.table import axes_of, lowers
 
 _LOWEST_LOGIT = -64  # Paddle clips there, after subtracting the largest.

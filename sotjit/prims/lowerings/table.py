@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from sotjit.graph import sizes
-from sotjit.graph.dtypes import DTYPES
+from sotjit.graph.dtypes import DTYPES, STORED
 from sotjit.graph.ir import Node, Var, leaves, map_leaves
 from sotjit.prims import build as p
 from sotjit.prims import rewriting
@@ -69,6 +69,12 @@ def rule_of(node: Node) -> Rule | None:
     return RULES.get(node.name.removesuffix("_"))
 
 
+def dtypes_of(node: Node) -> tuple[str, ...]:
+    """Those that its tensors may have. Only a rule that can give narrow ones takes them."""
+    rule = rule_of(node)
+    return STORED if rule and rule.dtypes == STORED else DTYPES
+
+
 @functools.cache
 def _takes_tensors(function: Callable[..., Any]) -> dict[str, bool]:
     parameters = inspect.signature(function).parameters
@@ -123,7 +129,9 @@ def _run_rule(node: Node, values: Mapping[Var, Expr]) -> dict[Var, Expr]:
             flows = node.grad_enabled and (gradient is None or name in gradient.split())
             arguments[name] = map_leaves(functools.partial(resolve, flows), argument)
     made = rule.function(**{name: arguments[name] for name in _takes_tensors(rule.function)})
-    if not isinstance(made, Updating):
+    if not results and isinstance(made, Expr):
+        made = Updating([], [made])
+    elif not isinstance(made, Updating):
         made = Updating(made if isinstance(made, list) else [made], [])
     p.require(len(made.updates) <= len(node.writes))
     lowered = {var: p.standing_for(new, values[var]) for var, new in zip(node.writes, made.updates)}

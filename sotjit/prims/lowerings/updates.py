@@ -26,7 +26,9 @@ def _norm(x: Expr) -> Expr:
 
 @lowers("write_over")
 def write_over(x: Expr, value: Operand) -> Updating:
-    return Updating([], [value if isinstance(value, Expr) else p.const(value, x.dtype, x.shape)])
+    """The copy keeps whatever made the value from being done in place, which would be too early."""
+    new = p.copy(value) if isinstance(value, Expr) else p.const(value, x.dtype, x.shape)
+    return Updating([], [new])
 
 
 @lowers("sgd")

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
+import operator
 
 from sotjit.graph import sizes
+from sotjit.graph.aliases import Memory
 from sotjit.graph.ir import Node, Var
+from sotjit.graph.ops.indexing import keys_of
 from sotjit.graph.records import View, Writes
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break
@@ -25,9 +29,40 @@ class Undo:
     possible: bool = True
 
 
-class Effects:
+class _Reads:
+    """Which parts of the inputs have been read. A part is named by the numbers that index it."""
+
     def __init__(self, heap: Heap) -> None:
         self.heap = heap
+        self.parts: dict[Var, tuple[tuple[int, ...], bool]] = {}  # And whether it is all of that.
+        self.read: dict[Memory, set[tuple[int, ...]]] = {}
+
+    def note(self, node: Node) -> bool:
+        """Whether the node only overwrites what nothing has read, so that it can be repeated."""
+        memories, inputs, keys = self.heap.builder.memories, node.inputs, keys_of(node)
+        overwrites = node.op.puts == "over" and bool(node.writes)
+        is_view = bool(keys) and len(inputs) == 1 and not node.writes and node.op.view
+        for var in inputs[bool(overwrites or is_view or node.op.reads_shape_only) :]:
+            if (memory := memories[var]).base in self.heap.inputs:
+                self.read.setdefault(memory, set()).add(self._part(var)[0])
+        if not (overwrites or is_view) or not (result := node.outputs[0]):
+            return False
+        part, is_all = before = self._part(inputs[0])
+        numbers = tuple(itertools.takewhile(lambda k: type(k) is int and k >= 0, keys))
+        part += numbers if is_all else ()
+        self.parts[result] = before if overwrites else (part, is_all and len(numbers) == len(keys))
+        read = self.read.get(memories[inputs[0]], ())
+        return overwrites and all(any(map(operator.ne, part, other)) for other in read)
+
+    def _part(self, var: Var) -> tuple[tuple[int, ...], bool]:
+        return self.parts.get(var, ((), var in self.heap.inputs))
+
+
+class Effects:
+    """`in_order`: the backend makes no write that comes after a failure."""
+
+    def __init__(self, heap: Heap, in_order: bool) -> None:
+        self.heap, self.reads = heap, _Reads(heap) if in_order else None
         self.so_far = Undo()
         self.undo: Undo | None = None  # Of the nodes up to the last one that may fail.
 
@@ -36,6 +71,7 @@ class Effects:
         written, drew, possible = self.so_far.written, self.so_far.drew, self.so_far.possible
         if node.fallible and not possible:
             raise Break(breaks.IRREVERSIBLE, node.name)
+        is_repeatable = self.reads and self.reads.note(node)
         for var in node.writes:
             memory, after = self.heap.builder.memories[var], tensors[var].var.meta
             owner = self.heap.inputs.get(memory.base)
@@ -47,6 +83,8 @@ class Effects:
                 self.heap.unaliased[owner] = None
                 small = math.prod(map(sizes.hint, owner.shape)) <= MAX_UNDO
                 recorded = node.grad_enabled and not after.stop_gradient
+                if is_repeatable and not recorded:
+                    continue
                 possible &= small and not recorded and node.op.writes is not Writes.FLAG
                 written += (owner,) if possible and owner not in written else ()
         self.so_far = Undo(written, drew or node.random, possible)

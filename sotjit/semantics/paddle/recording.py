@@ -64,7 +64,7 @@ def set_stop_gradient(x: Any, value: bool) -> Any:
 class Recorder:
     def __init__(self, t: Tracer) -> None:
         self.t, self.heap, self.nodes = t, t.heap, t.heap.builder.nodes
-        self.effects = Effects(t.heap)
+        self.effects = Effects(t.heap, in_order=t.options.captures_training)
         self.history = History(t.heap.builder)
         self.grad_override: bool | None = None
         self._region: int | None = None

@@ -350,3 +350,6 @@ def import_module(t: Tracer, name: str) -> Value:
     if not issubclass(module.cls, types.ModuleType) or loading:
         raise Break(breaks.FIRST_IMPORT, name)
     return module
+
+
+rule(sys.getrecursionlimit)(lambda t: read_now(t, sys.getrecursionlimit))

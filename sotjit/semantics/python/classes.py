@@ -253,32 +253,3 @@ def abstract_subclass_check(t: Tracer, cls: Value, other: Value) -> Value | None
             t.heap.guards.require(Claim(other.real, "is no subclass of", test, False, (cls.real,)))
         t.heap.readings[key] = boolean(answer)
     return t.heap.readings[key]
-
-
-@rule(vars(type)["__dict__"])
-def class_namespace(t: Tracer, cls: Object) -> Value:
-    source = Call(type.__getattribute__, (cls.real, "__dict__"))
-    proxy = Object(t.heap, types.MappingProxyType)
-    proxy.maker, proxy.fields["class"] = ("{}", source, "class"), cls
-    return proxy
-
-
-def _in_namespace(t: Tracer, proxy: Object, name: Value) -> Value | None:
-    if proxy.source or name.cls is not str:
-        raise Break(breaks.UNSUPPORTED, "this mappingproxy")
-    return t.heap.own_value(proxy.field("class").real, name.python())
-
-
-@rule(types.MappingProxyType.__contains__)
-def namespace_contains(t: Tracer, proxy: Object, name: Value) -> Value:
-    return boolean(_in_namespace(t, proxy, name))
-
-
-@rule(types.MappingProxyType.get)
-def namespace_get(t: Tracer, proxy: Object, name: Value, default: Value = NONE) -> Value:
-    return _in_namespace(t, proxy, name) or default
-
-
-@rule(types.MappingProxyType.__getitem__)
-def namespace_item(t: Tracer, proxy: Object, name: Value) -> Value | None:
-    return _in_namespace(t, proxy, name)

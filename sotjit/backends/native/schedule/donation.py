@@ -11,6 +11,41 @@ from sotjit.prims.primitives import CHECK
 
 
 def donate_inputs(steps: Sequence[Loop | Call]) -> list[Loop | Call]:
+    return _patch_in_place(_compute_in_place(steps))
+
+
+def _copied(step: Loop | Call) -> tuple[Buffer, Buffer] | None:
+    """The source and the target, if the step only copies one to the other."""
+    if isinstance(step, Call) or len(step.body) != 1 or len(step.operands) != 2:
+        return None
+    (source, *read), (target, *written) = step.operands
+    is_whole = read == written == [0, (1,)] and not step.stores[0].combine
+    if source and target and is_whole and step.extents[0] == source.size == target.size:
+        return source, target
+    return None
+
+
+def _patch_in_place(steps: Sequence[Loop | Call]) -> list[Loop | Call]:
+    """An input need not be copied to be patched. The tracer sees to failures that come later."""
+    last = {x: step for step in steps for x in step.buffers if x not in step.written or x.replaces}
+    homes: dict[Buffer, Buffer] = {}
+    result = []
+    for step in steps:
+        if pair := _copied(step):
+            source, target = pair
+            home = homes.get(source, source)
+            if home is target and source.replaces:
+                continue
+            if home is target.replaces and last[source] is step:
+                homes[target] = home
+                continue
+        result.append(step)
+    for buffer in last:
+        buffer.space = "arena" if buffer.replaces else buffer.space
+    return [step.moved(homes) for step in result] if homes else result
+
+
+def _compute_in_place(steps: Sequence[Loop | Call]) -> list[Loop | Call]:
     """The last steps copy each "update" buffer to its input. Those that must stay use the arena."""
     copies: dict[Buffer, Loop] = {}
     users: dict[Buffer, list[int]] = {}

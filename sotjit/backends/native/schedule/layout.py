@@ -29,6 +29,7 @@ class Buffer:
     size: Any  # In elements.
     dtype: str
     contents: Any = None  # The bytes of an array, or the `Sym` of a scalar.
+    replaces: Buffer | None = None  # It starts as a copy of this input, and ends up in it.
 
     @property
     def itemsize(self) -> int:
@@ -45,6 +46,9 @@ class Access(NamedTuple):
     buffer: Buffer | None
     offset: Any
     strides: tuple[Any, ...]
+
+    def moved(self, homes: Mapping[Buffer, Buffer]) -> Access:
+        return self._replace(buffer=self.buffer and homes.get(self.buffer, self.buffer))
 
     def at(self, index: Index, rank: int) -> Access:
         """The same elements, by the axes of a loop of the given rank."""

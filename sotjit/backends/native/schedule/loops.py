@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from sotjit.backends.native.schedule import layout
@@ -76,6 +76,9 @@ class Loop:
         """The operands whose addresses depend on data."""
         loads = {each.attr for each in self.body if each.op == "load" and each.args}
         return loads | {store.operand for store in self.stores if store.shift is not None}
+
+    def moved(self, homes: Mapping[Buffer, Buffer]) -> Loop:
+        return replace(self, operands=[operand.moved(homes) for operand in self.operands])
 
 
 def neutral(combine: str, dtype: str) -> Any:
@@ -174,9 +177,15 @@ class Builder:
         self.stores.append(Store(len(self.operands), result, combine, None, blank))
         self.operands.append(place.at(self.index, len(self.shape)))
 
-    def scatter(self, value: Expr, place: Access, position: Expr, axis: int, length: Any) -> None:
+    def scatter(
+        self, value: Expr, place: Access, position: Expr, axis: int, length: Any, adds: bool = True
+    ) -> None:
         shift = self._shift(self.compute(position, self.index), length, place.strides[axis])
-        self.store(value, place._replace(strides=p.resized(place.strides, axis, 0)), "add")
+        self.store(
+            value,
+            place._replace(strides=p.resized(place.strides, axis, 0)),
+            "add" if adds else None,
+        )
         self.stores[-1] = self.stores[-1]._replace(shift=shift)
 
     def finish(self, order: Sequence[int]) -> Loop:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from sotjit.backends.native.schedule import fusion, layout, loops
@@ -13,7 +13,7 @@ from sotjit.backends.native.schedule.loops import Loop
 from sotjit.graph.dtypes import FLOATS
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
-from sotjit.prims.attributes import Axis, Contents, Parts, Position, Symbolic
+from sotjit.prims.attributes import Axis, Contents, Parts, Position, Putting, Symbolic
 from sotjit.prims.build import Expr, Shape
 from sotjit.prims.primitives import Kind, Primitive
 
@@ -49,6 +49,15 @@ class Call:
         places = [*(each.access for each in self.inputs + self.outputs), *self.extras]
         return [place.buffer for place in places if place.buffer]
 
+    def moved(self, homes: Mapping[Buffer, Buffer]) -> Call:
+        inputs, outputs = (
+            [Tensor(x.shape, x.access.moved(homes)) for x in each]
+            for each in (self.inputs, self.outputs)
+        )
+        return replace(
+            self, inputs=inputs, outputs=outputs, extras=[x.moved(homes) for x in self.extras]
+        )
+
 
 def allocate(space: str, value: Expr) -> Buffer:
     return Buffer(space, math.prod(value.shape), value.dtype)
@@ -83,6 +92,32 @@ def _as_late_as_useful(
     return sorted(values, key=lambda value: (due[value], value.serial))
 
 
+def _patched(value: Expr) -> Expr | None:
+    """What the value is but for some parts."""
+    is_patch = isinstance(value.attrs, Parts) and value.attrs.overlap == "over"
+    return p.under_reshapes(value.args[0]) if is_patch or value.prim is prims.PUT else None
+
+
+def _new_contents(
+    place: Access, value: Expr, stored: Mapping[Expr, Access], targets: dict[Expr, Buffer]
+) -> Expr:
+    """What to copy into an input at the end. It adds the targets that this takes."""
+    versions, earlier = [], p.under_reshapes(value)
+    while earlier not in targets and (base := _patched(earlier)):
+        versions.append(earlier)
+        earlier = base
+    if not versions or stored.get(earlier) != place:
+        copy = p.copy(value)
+        targets[copy] = allocate("update", copy)
+        return copy
+    for version in versions:
+        targets[version] = allocate("update", version)
+        targets[version].replaces = place.buffer
+        if (part := version.args[1]).args:  # It may read the elements that it replaces.
+            targets.setdefault(part, allocate("arena", part))
+    return versions[0]
+
+
 class Schedule:
     """Computes each of `targets` into its buffer, runs `checks` and writes `updates`, from the
     `stored` values.
@@ -99,8 +134,8 @@ class Schedule:
         updates: Mapping[Access, Expr],
     ) -> None:
         # An input is overwritten last of all, unless `donation` finds that it may be sooner.
-        news = {place: p.copy(x) for place, x in updates.items()}
-        targets = {**targets, **{value: allocate("update", value) for value in news.values()}}
+        targets = dict(targets)
+        news = {place: _new_contents(place, x, stored, targets) for place, x in updates.items()}
         self.targets, self.storage = targets, dict(stored)
         self.orders: dict[Expr, Order] = {}
         self.aliases: dict[Expr, Expr] = {}  # Merges that need no copy, and the root they read.
@@ -118,7 +153,8 @@ class Schedule:
         ]
         for place, value in news.items():
             builder = loops.Builder(value.shape, self.storage)
-            builder.store(value, place)
+            assert place.buffer
+            builder.store(value, layout.dense(place.buffer, value.shape))
             self.steps.append(builder.finish(self.orders[value]))
 
     def _place(self, value: Expr, is_root: bool) -> bool:
@@ -157,6 +193,8 @@ class Schedule:
             yield from self._assemble(root)
         elif root.prim is prims.SCATTER:
             yield from self._scatter(root)
+        elif root.prim is prims.PUT:
+            yield from self._put(root)
         elif root.kind is Kind.CHECK:
             yield Call(root.prim, root.dtype, None, [self._tensor(root.args[0])], [])
         elif root.kind is Kind.COMPOUND:
@@ -196,6 +234,15 @@ class Schedule:
             builder = loops.Builder(part.shape, self.storage)
             builder.store(part, place, "add" if number and overlap == "add" else None)
             yield builder.finish(layout.order_by(self.storage[root].strides, part.shape))
+
+    def _put(self, root: Expr) -> Iterator[Loop]:
+        (base, source, position), place = root.args, self.storage[root]
+        whole, builder = (loops.Builder(x.shape, self.storage) for x in (base, source))
+        whole.store(base, place)
+        axis, adds = root.attrs_as(Putting)
+        builder.scatter(source, place, position, axis, root.shape[axis], adds)
+        yield whole.finish(self.orders[root])
+        yield builder.finish(layout.row_major(source.shape))
 
     def _scatter(self, root: Expr) -> Iterator[Loop]:
         (source, position), place = root.args, self.storage[root]

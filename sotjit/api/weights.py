@@ -1,0 +1,36 @@
+"""Frees the memory of weights that are no longer read."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import paddle
+
+from sotjit import config
+from sotjit.backends.native.runtime import originals
+from sotjit.saved.model import Model
+
+
+def drop_originals(
+    model: paddle.nn.Layer | Model, folder: str | os.PathLike[str] | None = None
+) -> int:
+    """Move the matrices that have a frozen copy from memory to a temporary file.
+
+    They keep their values, so eager calls and `state_dict()` still work, by reading that file.
+
+    Args:
+        model: A Layer that has run with `freeze=True`, or a model from `load` that has run.
+        folder: Where the file goes, which should be on a disk. By default, the cache's folder.
+
+    Returns:
+        The bytes that were moved.
+    """
+    if not isinstance(model, paddle.nn.Layer | Model):
+        raise TypeError(f"drop_originals needs a Layer or a Model, not {type(model).__name__}")
+    if not (weights := originals.packed_among(model.parameters())):
+        raise ValueError(
+            "no matrix of this model has a frozen copy; "
+            "call it once first, with freeze=True and without gradients"
+        )
+    return originals.move_to_file(weights, config.cache_dir() if folder is None else Path(folder))

@@ -1,0 +1,223 @@
+"""Ops that pick or replace elements by their positions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from types import EllipsisType
+from typing import Any
+
+from sotjit.graph import sizes
+from sotjit.graph.dtypes import INTEGERS, NARROW, NUMBERS, STORED
+from sotjit.graph.ir import Meta
+from sotjit.graph.ops.indexing import leading_numbers
+from sotjit.prims import build as p
+from sotjit.prims import primitives as prims
+from sotjit.prims.attributes import Box, Putting
+from sotjit.prims.build import Expr, Operand, Shape
+from sotjit.prims.lowerings.table import axes_of, lowers
+
+
+def outside(index: Expr, length: Any) -> Expr:
+    return (index < 0) | (index >= p.size(length, index.dtype, index.shape))
+
+
+def _from_front(position: Any, length: Any) -> Any:
+    """A position that counts from the end if it is negative."""
+    p.require(type(sizes.hint(position)) is int)
+    return position + length * sizes.apply("int", sizes.apply("lt", position, 0))
+
+
+def _clamped(number: Any, low: Any, high: Any) -> Any:
+    return sizes.apply("min", sizes.apply("max", number, low), high)
+
+
+def _select(shape: Shape, index: Any, result: Shape | None) -> tuple[Box, Shape, Shape]:
+    """The box and shape of a basic index, and that shape as the index adds and drops axes."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    named = sum(item is not None and item is not Ellipsis for item in items)
+    at = next((i for i, item in enumerate(items) if item is Ellipsis), len(items))
+    items[at : at + 1] = [slice(None)] * (len(shape) - named)
+    starts: list[Any] = []
+    steps, lengths = [], []
+    final: list[Any] = []
+    for item in items:
+        if item is None:
+            final.append(1)
+            continue
+        n = shape[len(starts)]
+        if isinstance(item, slice):
+            step = 1 if item.step is None else item.step
+            p.require(type(step) is int and (step > 0 or item.start is item.stop is None))
+            start = 0 if item.start is None else _clamped(_from_front(item.start, n), 0, n)
+            stop = n if item.stop is None else _clamped(_from_front(item.stop, n), start, n)
+            length = result[len(final)] if result else (stop - start + abs(step) - 1) // abs(step)
+            start = start if step > 0 else n - 1
+            final.append(length)
+        else:
+            start, step, length = _clamped(_from_front(item, n), 0, n - 1), 1, 1
+        starts.append(start)
+        steps.append(step)
+        lengths.append(length)
+    return Box(tuple(starts), tuple(steps)), tuple(lengths), tuple(final)
+
+
+def _pick(x: Expr, index: Expr, axis: int, wrap: bool = True) -> Expr:
+    """`gather` that fails on an index out of range."""
+    p.require(index.dtype in INTEGERS)
+    if wrap:
+        index = p.where(index < 0, index + p.size(x.shape[axis], index.dtype, index.shape), index)
+    return p.checked(p.gather(x, index, axis), outside(index, x.shape[axis]))
+
+
+def pick_slices(x: Expr, index: Expr, axis: int, wrap: bool = True) -> Expr:
+    flat = p.resized((1,) * x.rank, axis, math.prod(index.shape))
+    return _pick(x, p.reshape(index, flat), axis, wrap)
+
+
+@lowers("getitem", STORED)
+def getitem(x: Expr, index: Any | Expr, out: Meta) -> Expr:
+    items = index if isinstance(index, tuple) else (index,)
+    *before, last = items or (Ellipsis,)
+    if isinstance(last, Expr) and all(item == slice(None) for item in before):
+        return pick_slices(x, last, len(before))
+    box, lengths, _ = _select(x.shape, items, out.shape)
+    return p.take(x, box, lengths)
+
+
+def _valid(index: Expr, length: Any) -> Expr:
+    """Positions from the front. The check comes before any write that uses them."""
+    p.require(index.dtype in INTEGERS)
+    index = p.cast(index, "int64")
+    index = p.where(index < 0, index + p.size(length, "int64", index.shape), index)
+    return p.checked(index, outside(index, length))
+
+
+def _put(x: Expr, elements: Expr, index: Expr, axis: int, adds: bool) -> Expr:
+    p.require(not (x.tracked or elements.tracked) and elements.dtype == x.dtype)
+    p.require(not adds or x.dtype in NUMBERS)
+    args = x, elements, p.broadcast(index, elements.shape)
+    return Expr(prims.PUT, args, x.shape, x.dtype, Putting(axis, adds))
+
+
+def _put_by_tensors(x: Expr, keys: Sequence[Any], value: Expr, adds: bool) -> Expr:
+    """The tensors among the keys are neighbours, and any numbers are the first keys."""
+    picks = [key for key in keys if isinstance(key, Expr)]
+    basic = [slice(None) if isinstance(key, Expr) else key for key in keys]
+    at = next(k for k, key in enumerate(keys) if isinstance(key, Expr))
+    p.require(all(isinstance(key, Expr) for key in keys[at : at + len(picks)]))
+    others = keys[len(leading_numbers(keys)) :]
+    p.require(all(isinstance(key, Expr | slice | EllipsisType) for key in others))
+    box, lengths, _ = _select(x.shape, tuple(basic), None)
+    first = x.rank - len(keys) + at if any(key is ... for key in keys[:at]) else at
+    strides = [math.prod(x.shape[axis + 1 :]) for axis in range(x.rank)]
+    picked = p.broadcast_shapes(*(pick.shape for pick in picks))
+    own = range(first, first + len(picks))
+    shape = (*lengths[:first], *picked, *lengths[own.stop :])
+    offsets = p.size(sum(start * stride for start, stride in zip(box.starts, strides)), "int64")
+    for axis, stride in enumerate(strides):
+        if axis in own:
+            positions = _valid(picks[axis - first], x.shape[axis])
+            positions = p.reshape(positions, positions.shape + (1,) * (x.rank - own.stop))
+        else:
+            place = axis if axis < first else axis - x.rank
+            positions = p.iota(shape, place) * box.steps[axis]
+        offsets += positions * p.size(stride, "int64")
+    p.require(value.rank <= len(shape))
+    elements, places = (
+        p.reshape(p.broadcast(each, shape), (math.prod(shape),)) for each in (value, offsets)
+    )
+    return p.reshape(_put(p.reshape(x, (math.prod(x.shape),)), elements, places, 0, adds), x.shape)
+
+
+@lowers("setitem", STORED)
+def setitem(x: Expr, index: Any | Expr, value: Operand) -> Expr:
+    if isinstance(value, Expr):
+        p.require(value.dtype == x.dtype or {x.dtype, value.dtype}.isdisjoint(NARROW))
+    else:
+        p.require(x.dtype not in NARROW)
+    part = p.cast(value, x.dtype) if isinstance(value, Expr) else p.const(value, x.dtype)
+    keys = index if isinstance(index, tuple) else (index,)
+    if any(isinstance(key, Expr) for key in keys):
+        return _put_by_tensors(x, keys, part, adds=False)
+    box, lengths, final = _select(x.shape, index, None)
+    p.require(part.rank <= len(final))
+    return p.overwrite(x, p.reshape(p.broadcast(part, final), lengths), box)
+
+
+@lowers("index_put")
+def index_put(x: Expr, indices: list[Expr], value: Expr, accumulate: bool) -> Expr:
+    return _put_by_tensors(x, indices, value, accumulate)
+
+
+@lowers("scatter", NUMBERS)
+def scatter(x: Expr, index: Expr, updates: Expr, overwrite: bool) -> Expr:
+    """Without `overwrite`, the rows that it adds to start as zeros."""
+    p.require(index.rank and index.shape[0] == updates.shape[0] and index.shape[1:] in ((), (1,)))
+    rows = p.reshape(_valid(index, x.shape[0]), p.resized((1,) * x.rank, 0, index.shape[0]))
+    if not overwrite:
+        x = _put(x, p.const(0, x.dtype, updates.shape), rows, 0, adds=False)
+    return _put(x, updates, rows, 0, adds=not overwrite)
+
+
+@lowers("slice")
+def slice_axes(
+    x: Expr, axes: Sequence[int], starts: Sequence[Any], decrease_axis: Sequence[int], out: Meta
+) -> Expr:
+    dropped, lengths = [axis % x.rank for axis in decrease_axis], iter(out.shape)
+    shape = tuple(1 if axis in dropped else next(lengths) for axis in range(x.rank))
+    first = [0] * x.rank
+    for axis, start in zip(axes, starts):
+        first[axis] = _clamped(_from_front(start, x.shape[axis]), 0, x.shape[axis] - shape[axis])
+    return p.take(x, Box(tuple(first), (1,) * x.rank), shape)
+
+
+def _along(axes: Sequence[int], rank: int, *bounds: Sequence[Any]) -> tuple[slice, ...]:
+    keys = dict(zip(axes_of(axes, rank), map(slice, *bounds)))
+    return tuple(keys.get(axis, slice(None)) for axis in range(rank))
+
+
+@lowers("strided_slice")
+def strided_slice(
+    x: Expr, axes: Sequence[int], starts: Any, ends: Any, strides: Sequence[int], out: Meta
+) -> Expr:
+    return getitem(x, _along(axes, x.rank, starts, ends, strides), out)
+
+
+@lowers("set_value_with_tensor")
+def set_value(
+    x: Expr, value: Expr, starts: Any, ends: Any, steps: Any, axes: Any, decrease_axes: Any
+) -> Expr:
+    index = list[Any](_along(axes, x.rank, starts, ends, steps))
+    for axis in decrease_axes:
+        index[axis] = index[axis].start
+    return setitem(x, tuple(index), value)
+
+
+@lowers("gather index_select", STORED)
+def gather(x: Expr, index: Expr, axis: int) -> Expr:
+    p.require(isinstance(axis, int))
+    return pick_slices(x, index, axis)
+
+
+@lowers("take_along_axis")
+def take_along_axis(x: Expr, index: Expr, axis: int) -> Expr:
+    others = p.resized(index.shape, axis, x.shape[axis])
+    return _pick(p.take(x, Box.along(x.rank), others), index, axis)
+
+
+@lowers("index_sample")
+def index_sample(x: Expr, index: Expr) -> Expr:
+    return _pick(x, index, 1, wrap=False)
+
+
+@lowers("gather_nd")
+def gather_nd(x: Expr, index: Expr) -> Expr:
+    depth, flat = index.shape[-1], p.const(0, "int64")
+    p.require(isinstance(depth, int))
+    for axis in range(depth):
+        column = p.cast(p.narrow(index, -1, axis, 1), "int64")
+        length = p.size(x.shape[axis], "int64", column.shape)
+        column = p.where(column < 0, column + length, column)
+        flat = flat * length + p.checked(column, outside(column, x.shape[axis]))
+    return pick_slices(p.reshape(x, (math.prod(x.shape[:depth]), *x.shape[depth:])), flat, 0)
