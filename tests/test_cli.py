@@ -29,6 +29,14 @@ print(branchy(paddle.ones([])).item())
 os.chdir("..")
 sys.exit(7)
 """
+ROUNDED = """\
+import paddle
+
+layer, x = paddle.nn.Linear(128, 128), paddle.randn([4, 128])
+with paddle.no_grad():
+    want = layer(x)
+    print(float((paddle.jit.to_static(layer)(x) - want).norm() / want.norm()))
+"""
 
 
 def python(*arguments, cwd):
@@ -56,12 +64,21 @@ def test_run_reports_at_exit_and_passes_the_status_on(tmp_path):
     assert "<svg" in (tmp_path / "out.html").read_text("utf-8")
 
 
+def test_run_keeps_frozen_matrices_in_the_chosen_format(tmp_path):
+    (tmp_path / "model.py").write_text(ROUNDED)
+    arguments = "run", "--freeze", "--weights", "int8", "model.py"
+    status, output, _ = python("-m", "sotjit", *arguments, cwd=tmp_path)
+    assert status == 0 and 1e-4 < float(output) < 3e-2
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["run"], "needs a script"),
         (["run", "absent.py"], "can't open file 'absent.py'"),
         (["run", "--html", "absent/out.html", __file__], "there is no folder"),
+        (["run", "--weights", "int8", __file__], "needs --freeze"),
+        (["run", "--freeze", "--weights", "in8", __file__], "int8"),
         (["cache", "claer"], "clear"),
         (["bench", "model", "--shape", "1x3"], "not a list of sizes"),
         ([], "required"),

@@ -218,8 +218,9 @@ def take_along_axis(d, x):
 
 
 def put_along_axis(d, x):
-    index = d.index(resized(x, 0, 1), x.shape[0], checked=False)
-    return C.put_along_axis, index, d.tensor(index.shape, NUMBERS), 0, d.pick("assign", "add"), True
+    axis, how = d.count(0, len(x.shape) - 1), (d.pick("assign", "add", "mul"), d.often())
+    index = d.index(resized(x, axis, d.size()), x.shape[axis])
+    return C.put_along_axis, index, d.tensor(index.shape, NUMBERS), axis, *how
 
 
 def rows(function, *more):

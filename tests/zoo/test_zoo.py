@@ -14,8 +14,7 @@ import sotjit
 from sotjit.graph.ir import leaves
 
 ZOO = runpy.run_path(str(Path(__file__).with_name("models.py")))
-# These branch on tensors, use sizes that depend on data, or call autograd.
-WITH_BREAKS = ("det_ppyoloe", "sci_pinn")
+WITH_BREAKS = ("det_ppyoloe",)  # It branches on tensors, and has sizes that depend on data.
 pytestmark = pytest.mark.skipif(
     importlib.util.find_spec("paddleformers") is None, reason="the zoo is not installed"
 )

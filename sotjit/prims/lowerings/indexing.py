@@ -160,6 +160,15 @@ def scatter(x: Expr, index: Expr, updates: Expr, overwrite: bool) -> Expr:
     return _put(x, updates, rows, 0, adds=not overwrite)
 
 
+@lowers("put_along_axis", NUMBERS)
+def put_along_axis(
+    x: Expr, index: Expr, value: Expr, axis: int, reduce: str, include_self: bool
+) -> Expr:
+    p.require(reduce in ("assign", "add") and include_self)
+    p.require(index.shape == value.shape == p.resized(x.shape, axis, index.shape[axis]))
+    return _put(x, value, _valid(index, x.shape[axis]), axis % x.rank, adds=reduce == "add")
+
+
 @lowers("slice")
 def slice_axes(
     x: Expr, axes: Sequence[int], starts: Sequence[Any], decrease_axis: Sequence[int], out: Meta

@@ -65,12 +65,6 @@ class Machine:
                 arrays.append(item)
                 item = self._layout(item, fixed, symbols)
             layouts.append(item)
-        if keywords.get("frozen") and op is kernels.matmul:  # The weight fixes the others' sizes.
-            known = {symbols[n]: n for n in arrays[1].shape if n in symbols}
-            layouts = [
-                kernels.Strided(*(tuple(sizes.substitute(n, known) for n in ns) for ns in layout))
-                for layout in layouts
-            ]
         step = op(self.vectors, *layouts, **keywords)
         arrays += extras
         if step.packing:

@@ -110,13 +110,12 @@ def test_matmul_reads_sliced_and_repeated_operands(dtype, run):
 
 
 @pytest.mark.parametrize("sizes", [(1, 40, 37), (9, 70, 600), (31, 600, 300), (5, 80, 1)], ids=str)
-@pytest.mark.parametrize("freeze", [False, True])
-def test_matmul_with_an_epilogue(sizes, freeze, machine, dtype, run):
+def test_matmul_with_an_epilogue(sizes, machine, dtype, run):
     m, k, n = sizes
     a, b = random((2, m, k), dtype), random((k, n), dtype)
     extras = [random(shape, dtype) for shape in ((n,), (2, m, n), (1,))]
     options = {"epilogue": affine_epilogue(machine), "extras": extras}
-    run(kernels.matmul, a, b, out := blank(extras[1], dtype), frozen=freeze, **options)
+    run(kernels.matmul, a, b, out := blank(extras[1], dtype), **options)
     assert_close(out, a.astype("float64") @ b * extras[0] + extras[1] - extras[2])
 
 

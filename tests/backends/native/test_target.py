@@ -18,6 +18,8 @@ from sotjit.backends.native.kernels.tasks import team_for
 from sotjit.backends.native.llvm import objects
 from sotjit.backends.native.runtime.loader import load
 from sotjit.backends.native.target import Target
+from sotjit.prims.attributes import Packed
+from sotjit.prims.formats import FORMATS
 
 
 @pytest.mark.parametrize(
@@ -34,19 +36,25 @@ def test_the_instruction_set_follows_the_features(triple, features, expected):
     assert (str(target), target.vector_registers) == expected
 
 
-def product_for(target):
-    square = kernels.Strided.dense((64, 64))
-    step = kernels.matmul(kernels.Vectors("float32", target), square, square, square)
-    return write_out(
-        [Described("kernel", StepKind.PLAN, step.descriptor, [])], Interface([]), [], (), target
-    )
+def product_for(target, formats=()):
+    square, vectors = kernels.Strided.dense((64, 64)), kernels.Vectors("float32", target)
+    steps = [kernels.matmul(vectors, square, square, square)]
+    for name in formats:
+        packed = Packed(FORMATS[name], 64, 64)
+        matrix = kernels.Strided.dense((packed.format.words(64, 64),))
+        steps.append(kernels.packed_matmul(vectors, square, matrix, square, packed))
+    described = [Described("kernel", StepKind.PLAN, step.descriptor, []) for step in steps]
+    return write_out(described, Interface([]), [], (), target)
 
 
 @pytest.mark.parametrize(
     "triple, cpu, features, elf_machine",
     [
-        ("x86_64-linux-gnu", "skylake-avx512", "+avx512f", 62),
-        ("aarch64-linux-gnu", "neoverse-n1", "", 183),
+        ("x86_64-linux-gnu", "skylake-avx512", "+avx512f,+avx512bw", 62),
+        ("x86_64-linux-gnu", "alderlake", "+avx2,+avxvnni", 62),
+        ("x86_64-linux-gnu", "icelake-server", "+avx512f,+avx512vnni", 62),
+        ("aarch64-linux-gnu", "cortex-a72", "", 183),
+        ("aarch64-linux-gnu", "neoverse-n1", "+dotprod", 183),
     ],
 )
 def test_an_executable_can_be_built_for_another_cpu(triple, cpu, features, elf_machine):
@@ -56,7 +64,7 @@ def test_an_executable_can_be_built_for_another_cpu(triple, cpu, features, elf_m
         llvm.Target.from_triple(triple)
     except RuntimeError:
         pytest.skip(f"this build of llvmlite has no {triple}")
-    modules = product_for(Target.of(triple, cpu, features)).modules
+    modules = product_for(Target.of(triple, cpu, features), FORMATS).modules
     assert {(code[:4], code[18]) for _, code in modules} == {(b"\x7fELF", elf_machine)}
 
 
@@ -105,7 +113,7 @@ def test_a_products_inner_loop_keeps_its_sums_in_registers(cpu, features, monkey
         llvm.TargetMachine, "emit_object", lambda *x: x[0].emit_assembly(x[1]).encode()
     )
     target = Target.of("x86_64-linux-gnu", cpu, features)
-    code = multiply_tiles(kernels.Vectors("float32", target), 1).words[0]
+    code = multiply_tiles(kernels.Vectors("float32", target), 1, None).words[0]
     text = objects._object_code(code.write(*code.arguments), target).decode()
     loops = [block.split("\tj")[0] for block in text.split("\n.LBB") if block.count("vfmadd") > 3]
     assert loops and not any(re.search(r"mm.*%rsp\)|\(%rsp\).*mm", loop) for loop in loops)

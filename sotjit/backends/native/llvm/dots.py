@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple, TypeAlias
 
+from llvmlite.binding import llvm_version_info
+
 from sotjit.backends.native.llvm.irbuilder import Register, Type
 from sotjit.backends.native.target import Target
 
@@ -71,7 +73,8 @@ class Dot(NamedTuple):
         match self.instruction:
             case "vpdpbusd":
                 name = f"@llvm.x86.avx512.vpdpbusd.{32 * kind.lanes}"
-                return f.call(kind, name, sums, plane, activations)
+                element = "i8" if llvm_version_info >= (22,) else "i32"
+                return f.call(kind, name, sums, _as(plane, element), _as(activations, element))
             case "sdot":
                 factors = _as(plane, "i8"), _as(activations, "i8")
                 return f.call(kind, "@llvm.aarch64.neon.sdot.v4i32.v16i8", sums, *factors)
