@@ -96,7 +96,8 @@ class MiniLM(nn.Layer):
     def forward(self, ids):
         x = self.words(ids) + self.places(paddle.arange(ids.shape[1])) + self.kinds.weight[0]
         is_word = (ids != 0).astype("float32")
-        x = self.body(F.dropout(self.norm(x), 0.1), (is_word[:, None, None] - 1) * 1e4)
+        x = F.dropout(self.norm(x), 0.1, training=self.training)
+        x = self.body(x, (is_word[:, None, None] - 1) * 1e4)
         return self.head((x * is_word[..., None]).sum(1) / is_word.sum(1, keepdim=True))
 
     def load(self, path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from typing import NamedTuple
 
 from paddle.base.framework import EagerParamBase
@@ -47,8 +48,14 @@ def statements(guards: Guards) -> list[Statement]:
             parameters.add(guard.subject)
         elif statement.role is Role.NOTABLE and _tensor_of(guard.subject) in parameters:
             statement = statement._replace(role=Role.ON_PARAMETER)
-        result.append(statement)
+        result.append(_shared(statement))
     return result
+
+
+@functools.lru_cache(maxsize=2**15)
+def _shared(statement: Statement) -> Statement:
+    """The translations of a large model have thousands of guards in common."""
+    return statement
 
 
 def _tensor_of(subject: Operand) -> Source | None:
