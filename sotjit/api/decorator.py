@@ -9,6 +9,7 @@ from typing import Any, TypeVar, overload
 import paddle
 
 from sotjit import config, errors
+from sotjit.backends.native.runtime import matrices
 from sotjit.config import Options
 from sotjit.runtime.wrappers import Translated, translated_layer, undecorated
 
@@ -68,6 +69,8 @@ def symbolic_translate(
     options = Options(backend, full_graph, dynamic, freeze, precision, fast_math, weights)
     config.apply_environment()
     errors.check_paddle_version()
+    if freeze:
+        matrices.doubt_all()
     decorate = functools.partial(_decorate, options=options)
     return decorate if target is None else decorate(target)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from types import FunctionType, MethodType
 from typing import Any, Protocol
 
-from sotjit import config
+from sotjit import config, errors
 from sotjit.backends.selection import compile_graph
 from sotjit.codegen.fragment import Fragment, FragmentWriter, plain_fragment
 from sotjit.codegen.steps import Positions, Step
@@ -16,6 +16,8 @@ from sotjit.cpython.decode import Listing
 from sotjit.diagnostics import events
 from sotjit.diagnostics.events import FragmentInfo
 from sotjit.diagnostics.verify import verified
+from sotjit.graph import tapes
+from sotjit.graph.ir import Graph
 from sotjit.guards.checks import Guards
 from sotjit.guards.names import ARGS, KWARGS
 from sotjit.guards.shapes import Shapes
@@ -89,13 +91,23 @@ def translate(place: Place, state: list[Any], info: FragmentInfo) -> Fragment:
     run = None
     if writer.graph:
         # A graph that runs only once is not worth compiling.
-        options = replace(place.options, backend="eager") if info.is_passing else place.options
+        once = replace(place.options, backend="eager", weights=None)
+        options = once if info.is_passing else place.options
+        _warn_of_unused_format(writer.graph, options)
         compiled = compile_graph(writer.graph, options)
         if config.switch("SOTJIT_VERIFY"):
             compiled = verified(compiled, writer.graph, place.options)
         run, info.groups = compiled.run, compiled.groups
     plain = functools.partial(place.step, place.positions, False, Resumption.REST)
     return writer.finish(run, step, plain, info.name)
+
+
+def _warn_of_unused_format(graph: Graph, options: Options) -> None:
+    if options.weights and graph.parameters and any(map(tapes.sources, graph.nodes)):
+        errors.warn_once(
+            f"weights={options.weights!r} has no effect where gradients are recorded; "
+            "call the model under paddle.no_grad()"
+        )
 
 
 def _finish(

@@ -183,7 +183,7 @@ def cast(x: Expr, out: Meta) -> Expr:
         p.require(x.dtype == "float32")
     elif x.dtype in HALVES and x.dtype != out.dtype:
         x = p.cast(x, "float32")
-    elif out.dtype in NARROW_INTEGERS and x.dtype in FLOATS:
+    if out.dtype in NARROW_INTEGERS and x.dtype in FLOATS:
         x = p.cast(x, "int32")  # As Paddle's code does, so that it wraps around alike.
     return p.cast(x, out.dtype)
 

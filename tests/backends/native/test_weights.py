@@ -103,13 +103,26 @@ def test_new_weights_are_packed_again():
     model, other, ids = Tied(), Tied(), paddle.to_tensor([[1, 2]])
     fast = frozen(model, "int8")
     fast(ids)
+    held = list(matrices._packed.values())  # As the traceback of an interrupted call does.
     model.set_state_dict(other.state_dict())
-    assert error(fast(ids), other(ids)) < 2 * ERRORS["int8"]
+    assert held and error(fast(ids), other(ids)) < 2 * ERRORS["int8"]
+
+
+@pytest.mark.parametrize("weights", [None, "int8", "int4"])
+def test_a_later_promise_shares_only_the_matrices_that_are_still_the_same(weights):
+    model, ids = Tied(290, 70), paddle.to_tensor([[1, 2]])
+    frozen(lambda ids: model(ids), weights)(ids)
+    before = dict(matrices._packed)
+    model.mix.weight.scale_(-1)
+    assert error(frozen(lambda ids: model(ids) * 1, weights)(ids), model(ids)) < 0.3
+    changed = [key[1] for key, array in before.items() if matrices._packed[key] is not array]
+    assert changed == [(id(model.mix.weight),)]
 
 
 def test_gradients_come_from_the_originals():
     layer = paddle.nn.Linear(64, 64)
-    with paddle.enable_grad():
+    sotjit.errors.warn_once.cache_clear()
+    with paddle.enable_grad(), pytest.warns(sotjit.SotjitWarning, match="no_grad"):
         check(layer, floats(3, 64), parameters=layer.parameters(), freeze=True, weights="int4")
 
 
@@ -195,3 +208,27 @@ def test_casts_to_half_round_as_eagers_do(dtype):
     x = paddle.to_tensor(np.concatenate([SPECIAL, edges, floats(999)]).astype("float32"))
     np.testing.assert_array_equal(native(there_and_back)(x), there_and_back(x))
     assert sotjit.stats().eager_ops == 0
+
+
+@pytest.mark.parametrize("source", ["float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "bool", "float64"])
+def test_casts_from_half_are_eagers(source, dtype):
+    x = paddle.to_tensor([0, -3.5, 100, 130, 200, 255, 300]).astype(source)
+    np.testing.assert_array_equal(native(lambda x: x.astype(dtype))(x), x.astype(dtype))
+    assert sotjit.stats().eager_ops == 0
+
+
+def test_a_first_import_runs_the_graph_before_it_in_float32(tmp_path, monkeypatch):
+    (tmp_path / "imported_late.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    layer, x = paddle.nn.Linear(64, 64), paddle.randn([2, 64])
+
+    def project(x):
+        y = layer(x)
+        import imported_late
+
+        return y, imported_late
+
+    fast = frozen(project, "int8")
+    assert error(fast(x)[0], layer(x)) == 0
+    assert 0 < error(fast(x)[0], layer(x)) < ERRORS["int8"]

@@ -72,6 +72,7 @@ def pack(vectors: Vectors, matrix: Strided, *others: Strided, packed: Packed) ->
     """The `others` are the scales of the rows, if the format has them, and the result."""
     plan, (format, depth, columns) = Plan(vectors, [matrix, *others]), packed
     source, *given, out = plan.operands
+    plan.copy(None, out)  # Its gaps too, so that equal matrices give equal bytes.
     for scales in given:
         plan.copy(scales, out.view(Strided.dense((depth, 1))))
     width, steps, offsets = _width(vectors, format), matrix.axes(0, 1), matrix.axes(1)

@@ -69,6 +69,7 @@ _all: weakref.WeakSet[Frozen] = weakref.WeakSet()
 
 def forget(parameter: Any) -> None:
     """Drop all that was made from it."""
+    matrices.forget(id(parameter))
     _forget(id(parameter))
 
 
@@ -76,7 +77,6 @@ def _forget(parameter_id: int, _: object = None) -> None:
     for frozen in list(_all):
         for key, model in list(frozen.models.items()):
             if parameter_id in model.watchers:
-                matrices.forget(parameter_id)
                 frozen.models.pop(key, None)
 
 

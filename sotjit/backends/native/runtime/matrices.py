@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
+import functools
 import mmap
 import weakref
 from collections.abc import Callable, Sequence
@@ -32,22 +32,27 @@ class Matrix(NamedTuple):
 
 _Key = tuple[str, tuple[int, ...]]  # A recipe's name and the parameters' ids.
 _packed: weakref.WeakValueDictionary[_Key, np.ndarray] = weakref.WeakValueDictionary()
+# The forms that are known to match their parameters, each with watchers of those.
+_current: dict[_Key, list[weakref.ref[Any]]] = {}
 
 
 def packed(matrices: Sequence[Matrix], parameters: Sequence[Any]) -> list[np.ndarray]:
-    """The caller must keep the parameters' ids in use, or `forget` them."""
     keys = [(x.recipe.name, tuple(id(parameters[k]) for k in x.sources)) for x in matrices]
-    found = {key: array for key in keys if (array := _packed.get(key)) is not None}
+    found = {key: x for key in keys if key in _current and (x := _packed.get(key)) is not None}
     missing = {key: matrix for key, matrix in zip(keys, matrices) if key not in found}
     memory = _memory(sum(recipe.nbytes for recipe, _ in missing.values()))
     programs: dict[str, Callable[..., Any]] = {}
     for key, (recipe, sources) in missing.items():
         if recipe.name not in programs:
             programs[recipe.name] = load(recipe.executable)
-        array, memory = memory[: recipe.nbytes], memory[recipe.nbytes :]
         (made,) = programs[recipe.name](*(parameters[k] for k in sources))
-        ctypes.memmove(array.ctypes.data, made.data_ptr(), recipe.nbytes)
-        found[key] = _packed.setdefault(key, array)
+        fresh, array = made.numpy().view("uint8"), _packed.get(key)
+        if array is None or not np.array_equal(array, fresh):
+            array, memory = memory[: recipe.nbytes], memory[recipe.nbytes :]
+            array[:] = fresh
+        found[key] = _packed[key] = array
+        drop = functools.partial(_current.pop, key)
+        _current[key] = [weakref.ref(parameters[k], drop) for k in sources]
     return [found[key] for key in keys]
 
 
@@ -67,6 +72,11 @@ def sources() -> set[int]:
 
 
 def forget(parameter_id: int) -> None:
-    for key in list(_packed):
+    for key in list(_current):
         if parameter_id in key[1]:
-            _packed.pop(key, None)
+            _current.pop(key, None)
+
+
+def doubt_all() -> None:
+    """Weights may have been trained before a new promise, so compare forms before sharing them."""
+    _current.clear()
