@@ -158,3 +158,11 @@ def test_a_frozen_model_may_write_to_a_cache_in_half_precision():
     np.testing.assert_allclose(found, step(caches[1], x), atol=5e-3)
     np.testing.assert_allclose(*caches, atol=5e-3)
     assert any("in fp16" in label for label in steps)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64", "float16"])
+def test_a_growing_cache_with_long_rows_is_copied_whole(dtype):
+    grow = native(lambda cache, new: paddle.concat([cache, new], 1))
+    for length in (3, 5, 1023, 1024, 1025, 1100, 2049):
+        cache, new = (paddle.to_tensor(floats(3, n, 16) * 99).astype(dtype) for n in (length, 1))
+        np.testing.assert_array_equal(grow(cache, new), np.concatenate([cache, new], 1))

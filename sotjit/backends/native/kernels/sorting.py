@@ -16,7 +16,7 @@ from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
 from sotjit.backends.native.kernels.plan import Plan, Step
 from sotjit.backends.native.kernels.tasks import team_for
 from sotjit.backends.native.llvm.arithmetic import ELEMENTS
-from sotjit.backends.native.llvm.irbuilder import INT, Function, Pointer, Register, Type
+from sotjit.backends.native.llvm.irbuilder import INT, Function, Pointer, Register, Type, Variable
 from sotjit.prims.attributes import SortMethod
 
 Place: TypeAlias = "Register | int"
@@ -25,6 +25,7 @@ Item: TypeAlias = Register  # A vector of two: an element's key, and its positio
 _SHORT_SORT, _SHORT_SELECTION = 16, 3  # Ranges up to these lengths are left to insertion.
 _FEW = 64  # A heap selects if the row is more than this many times as long as the result.
 _DEEPEST = 128
+_TIES = 4
 
 
 def _key(x: Register, descending: bool) -> Register:
@@ -100,12 +101,36 @@ class _Items:
                 hole.set(hole - 1)
             self[hole] = item
 
+    def _swap_ties(self, pivot: Item, low: Variable, high: Variable) -> None:
+        """The first swaps of a partition, several at once while both ends equal the pivot. After
+        `topk`, nearly all of a sampler's probabilities do.
+        """
+        f, words = self.f, 2 * _TIES
+        tie, backwards = pivot[0].splat(words), [k ^ words - 2 for k in range(words)]
+        keys = f.constant(tie.type, [-1, 0] * _TIES)
+
+        def ends() -> list[Pointer]:
+            return [(self + (low + 1)).words, (self + (high - _TIES)).words]
+
+        def are_ties() -> Register:
+            left, right = (end.load(words) for end in ends())
+            differ = (((left ^ tie) | (right ^ tie)) & keys).differs(0).any()
+            return (high - low > words) & differ.equals(0)
+
+        with f.repeat(are_ties):
+            for end, items in zip(ends(), [end.load(words) for end in ends()[::-1]]):
+                end.store(items.shuffle(items, backwards))
+            low.set(low + _TIES)
+            high.set(high - _TIES)
+
     def partition(self, first: Register, last: Register) -> Register:
         """Split a range around the median of three, and give where the second part starts."""
         f, (i, j, k) = self.f, (first + 1, first + ((last - first) >> 1), last - 1)
         ij, jk, ik = (self.before(self[a], self[b]) for a, b in ((i, j), (j, k), (i, k)))
         self.swap(first, ij.select(jk.select(j, ik.select(k, i)), ik.select(i, jk.select(k, j))))
         pivot, low, high = self[first], f.variable(INT, first), f.variable(INT, last)
+        with f.when((last - first > _TIES) & self[i][0].equals(pivot[0]) & (not self.stable)):
+            self._swap_ties(pivot, low, high)
 
         def misplaced_pair() -> Register:
             low.set(low + 1)

@@ -16,7 +16,7 @@ typedef struct {
 } Chain;
 
 typedef struct {
-    int64_t kernel, rank, operands, tiled_axis, unit, blocked, transposed_load; /* Or -1. */
+    int64_t kernel, rank, operands, tiled_axis, unit, blocked, copies, transposed_load; /* Or -1. */
     int64_t words[]; /* extents[rank], strides[rank][operands], is_local[operands] */
 } Loop;
 
@@ -53,6 +53,28 @@ static void run_blocks(const Loop *loop, const int64_t *extents, const int64_t *
         }
 }
 
+enum { STREAMS = 4, STRIP = 4 * BLOCK, LONG_ROW = 1 << 14 };
+
+/* A long copy. One core moves several streams faster than one, so a row's parts take turns. */
+static void run_streams(const Loop *loop, const int64_t *extents, const int64_t *strides,
+                        char **operands)
+{
+    int64_t count = loop->operands, steps[2 * count];
+    int64_t part = extents[1] / (STREAMS * STRIP) * STRIP, rest = extents[1] - STREAMS * part;
+    char *starts[count];
+    for (int64_t k = 0; k < count; k++) {
+        steps[count + k] = strides[count + k];
+        steps[k] = part * strides[count + k];
+    }
+    for (int64_t i = 0; i < extents[0]; i++)
+        for (int64_t j = 0; j < part + (rest > 0); j += STRIP) {
+            int64_t first = j < part ? j : STREAMS * part;
+            for (int64_t k = 0; k < count; k++)
+                starts[k] = operands[k] + i * strides[k] + first * strides[count + k];
+            ((Kernel)loop->kernel)(starts, steps, j < part ? STREAMS : 1, j < part ? STRIP : rest);
+        }
+}
+
 static void run_nest(const Loop *loop, int64_t rank, const int64_t *extents, const int64_t *strides,
                      char **operands)
 {
@@ -66,6 +88,8 @@ static void run_nest(const Loop *loop, int64_t rank, const int64_t *extents, con
         }
     } else if (loop->blocked) {
         run_blocks(loop, extents, strides, operands);
+    } else if (loop->copies && extents[1] >= LONG_ROW) {
+        run_streams(loop, extents, strides, operands);
     } else {
         ((Kernel)loop->kernel)(operands, strides, extents[0], extents[1]);
     }

@@ -72,6 +72,13 @@ class Loop:
         return bool(self.transposed) and not any(store.blank for store in self.stores)
 
     @property
+    def copies(self) -> bool:
+        """Whether it only moves rows of neighbouring elements from one buffer to another."""
+        moves = [each.op for each in self.body] == ["load"] and not self.stores[0].combine
+        is_dense = all(each.strides[-1] == 1 for each in self.operands)
+        return moves and is_dense and len(set(self.buffers)) == len(self.operands) == 2
+
+    @property
     def indirect(self) -> set[int]:
         """The operands whose addresses depend on data."""
         loads = {each.attr for each in self.body if each.op == "load" and each.args}

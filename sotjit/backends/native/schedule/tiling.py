@@ -78,7 +78,7 @@ class Chain:
             extents = padding + loop.extents
             words += [kernel, len(extents), len(loop.operands), len(padding), unit, loop.blocked]
             loads = {each.attr for each in loop.body if each.op == "load"} - loop.indirect
-            words += [next((k for k in loop.transposed if k in loads), -1), *extents]
+            words += [loop.copies, next((k for k in loop.transposed if k in loads), -1), *extents]
             items = [each.buffer.itemsize if each.buffer else 1 for each in loop.operands]
             strides = [[s * item for s in each.strides] for each, item in zip(loop.operands, items)]
             words += [0] * len(padding * len(items))
