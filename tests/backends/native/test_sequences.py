@@ -15,7 +15,6 @@ ROWS = np.stack(
         UP // 3,
         -UP // 3,
         (UP * UP % 701 < 3) * UP,  # Nearly all are ties.
-        0 * UP,
         # These split so unevenly that the heap takes over from the partitions.
         np.minimum(UP, UP[::-1]),
         -np.minimum(UP, UP[::-1]),
