@@ -19,7 +19,7 @@ from sotjit.backends.native.target import Target
 from sotjit.graph.sizes import Size
 
 # Waking a thread and moving data to its cache costs some microseconds.
-_CYCLES_PER_THREAD = 40_000
+_CYCLES_PER_THREAD = 15_000
 _TASKS_PER_THREAD = 4
 
 

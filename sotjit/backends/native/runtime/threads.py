@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
+import functools
 import os
 
 from sotjit import config
@@ -20,6 +23,17 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
+@functools.cache
+def _calm_openmp() -> None:
+    """After an eager op, Paddle's OpenMP threads would spin for 200 ms on the helpers' cores."""
+    if "KMP_BLOCKTIME" not in os.environ:
+        with contextlib.suppress(OSError):  # A build of Paddle without Intel's OpenMP.
+            ctypes.CDLL("libiomp5.so", os.RTLD_NOLOAD).kmp_set_defaults(b"KMP_BLOCKTIME=1")
+
+
 def available(wanted: int | None = None) -> int:
     """How many threads a program that is compiled now may use."""
-    return 1 if _is_forked else wanted or config.num_threads()
+    count = 1 if _is_forked else wanted or config.num_threads()
+    if count > 1:
+        _calm_openmp()
+    return count

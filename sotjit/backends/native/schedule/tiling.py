@@ -44,15 +44,15 @@ class Chain:
         return [operand for loop in self.loops for operand in loop.operands]
 
     @functools.cached_property
-    def threads(self) -> int:
+    def threads(self) -> Size:
         for loop in self.loops:
             if any(
                 each.shift is not None or loop.operands[each.operand].strides[0] == 0
                 for each in loop.stores
             ):
                 return 1
-        cycles = sum(loop.count * (2 + len(loop.body)) for loop in self.loops) // 8
-        return sizes.hint(team_for(cycles, self.target))
+        work = (sizes.product(loop.extents) * (2 + len(loop.body)) for loop in self.loops)
+        return team_for(sum(work) // 8, self.target)
 
     @functools.cached_property
     def tile(self) -> Size:
@@ -132,6 +132,7 @@ def chain_loops(steps: list[Loop | Call], target: Target) -> Iterator[Chain | Ca
             setup = [first for loop in item.loops for first in loop.setup]
             yield from (Chain([loop], loop.extents[0], target) for loop in setup)
             uses.update(buffer for loop in setup for buffer in loop.buffers)
+            most_threads = 1 if item.threads == 1 else target.threads
             if len(item.loops) > 1:
                 item.local = frozenset(
                     buffer
@@ -141,5 +142,5 @@ def chain_loops(steps: list[Loop | Call], target: Target) -> Iterator[Chain | Ca
                     and all(_by_rows(loop, buffer) for loop in item.loops)
                 )
             for buffer in item.local:
-                buffer.size = buffer.size // item.rows * item.tile * item.threads
+                buffer.size = buffer.size // item.rows * item.tile * most_threads
         yield item
