@@ -99,6 +99,7 @@ def lower(node: Node, half: bool = False) -> Lowering:
     }
     made = _run_rule(node, inputs)
     body = p.reachable(made.values(), edges=p.operands)
+    p.require(not any(0 in value.shape for value in body))  # Passes rely on there being elements.
     for value in body:
         value.half = half
     checks = (value for value in body if value.prim is CHECK)

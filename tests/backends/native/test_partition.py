@@ -65,3 +65,20 @@ def test_empty_and_unusual_tensors_stay_eager(x):
     sotjit.reset()
     assert native(lambda x: x + x)(paddle.to_tensor(x)).tolist() == (x + x).tolist()
     assert (sotjit.stats().native_ops, sotjit.stats().eager_ops) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda index: (slice(2, None), slice(3, None), index),
+        lambda index: (slice(2, None), slice(2, None), index),
+        lambda index: (slice(2, None), slice(1, None)),
+    ],
+)
+def test_a_write_to_no_elements_stays_eager(pick):
+    def function(x, index, value):
+        y = x * 2
+        y[pick(index)] = value
+        return y + 1
+
+    check(function, floats(2, 3, 4), np.array([0, 2]), floats(1), grad=False, eager_ops=1)
