@@ -149,6 +149,8 @@ def setitem(env: Inference, x: Meta, index: list[Key], value: Meta | Number | bo
     env.broadcast_to(shape_of(value), (1,) * len(shape_of(value)[len(part.shape) :]) + part.shape)
     env.expect(x.shape and 0 not in part.shape and len(shape_of(value)) <= len(part.shape))
     env.expect(value.dtype == x.dtype if isinstance(value, Meta) else x.dtype in NUMBERS)
+    # Paddle misplaces new axes when it matches them with a tensor's, forward and backward.
+    require(not shape_of(value) or all(key is not None for key in index))
     return x
 
 

@@ -82,3 +82,28 @@ def test_a_write_to_no_elements_stays_eager(pick):
         return y + 1
 
     check(function, floats(2, 3, 4), np.array([0, 2]), floats(1), grad=False, eager_ops=1)
+
+
+def written(key):
+    def function(x, value):
+        y = x * 2
+        y[key] = value
+        return y + 1
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("key", "shape"), [(np.s_[0, :3, ..., None], (3, 1)), (np.s_[::3, ..., None], (2, 1, 1))]
+)
+def test_a_tensor_written_through_a_new_axis_gets_eagers_gradient(key, shape):
+    check(written(key), floats(5, 4), floats(*shape), eager_ops=1)
+
+
+def test_a_write_through_new_axes_is_refused_where_eager_refuses_it(monkeypatch):
+    monkeypatch.setenv("SOTJIT_SELF_CHECK", "0")  # It would run the op, which raises.
+    sotjit.reset()
+    function, args = written(np.s_[None, ::-1, None]), ([4, 3, 1], [1, 4, 1, 3, 1])
+    for version in function, native(function):
+        with pytest.raises(ValueError, match="must match the shape"):
+            version(*map(paddle.ones, args))
