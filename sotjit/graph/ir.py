@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from sotjit.graph.dtypes import FLOATS
+from sotjit.graph.dtypes import FLOATS, INTEGERS
 from sotjit.graph.records import UNRECORDED, Op
 from sotjit.graph.sizes import Sym
 
@@ -88,10 +88,16 @@ class Node:
             return []
         keeps, dtype = self.op.keeps.split(), outputs[0].meta.dtype
         named = inputs if "inputs" in keeps else [(self.params or {}).get(name) for name in keeps]
-        # Masks and indices are always kept. Of a promoted input, only its converted copy is.
+        # Masks and indices are always kept. Of a converted input, only its copy is.
         held = [var for var in named if isinstance(var, Var) and var.meta.dtype == dtype]
-        held += [var for var in inputs if var.meta.dtype not in FLOATS]
+        held += [var for var in inputs if self._indexes_with(var.meta)]
         return held + (outputs[:1] if "output" in keeps else [])
+
+    def _indexes_with(self, operand: Meta) -> bool:
+        """Arithmetic promotes its operands. A subscript becomes int64, or a number if it is 0-d."""
+        if self.op.subscripts and operand.dtype in INTEGERS:
+            return operand.dtype == "int64" and bool(operand.shape)
+        return not self.op.binary and operand.dtype not in FLOATS
 
     @property
     def index(self) -> int | None:

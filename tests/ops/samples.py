@@ -120,7 +120,7 @@ def getitem(d, x):
     if d.often() or not x.ndim:
         return operator.getitem, d.key(x)
     x.layout = "dense"  # Otherwise eager gets the shape wrong.
-    picks = [d.index(d.shape(0, 1), size, negative=True) for size in x.shape]
+    picks = [d.index(d.shape(0, 1), size, negative=True, checked=False) for size in x.shape]
     keys = (picks[0],), (slice(None),) * (x.ndim - 1) + (picks[-1],), tuple(picks[:2])
     return operator.getitem, d.pick(*keys, (d.mask(x.shape[:1]),), (0, ..., picks[-1]))
 
@@ -165,7 +165,8 @@ def setitem(d, x):
         return assigned, (key := by_tensors(d, x)), put_by_tensors(d, x, key)
     key = (...,) if 0 in x.shape else d.key(x)
     part = list(x.data[key].shape)
-    return assigned, key, d.pick(d.number(), d.tensor(d.broadcasting(part), ANY))
+    grad = all(item is not None for item in key)  # Otherwise eager's may be uninitialised.
+    return assigned, key, d.pick(d.number(), d.tensor(d.broadcasting(part), ANY, grad=grad))
 
 
 def bounds(d, x):

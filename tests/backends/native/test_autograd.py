@@ -112,6 +112,30 @@ def test_overwriting_an_input_that_eager_does_not_keep_changes_nothing():
     both(scenario, lambda x, shift: paddle.sin(x + shift).sum())
 
 
+@pytest.mark.parametrize(
+    ("function", "whole", "dtype"),
+    [
+        (lambda x, n: x[n].sin(), [2, 0], "int32"),
+        (lambda x, n: x[n].sin(), 2, "int64"),
+        (lambda x, n: n * x, 2, "int32"),
+        (lambda x, n: n**x, 2, "int64"),
+        (lambda x, n: n / x, 2, "int64"),
+        (lambda x, n: n - x, 2, "int64"),
+    ],
+)
+def test_integers_that_eager_converts_may_be_overwritten(function, whole, dtype):
+    def gradient(version):
+        (x,), n = tensors([floats(4)], grad=True), paddle.to_tensor(whole, dtype)
+        loss = version(x, n).sum()
+        n.add_(paddle.ones_like(n))
+        loss.backward()
+        return x.grad.numpy()
+
+    sotjit.reset()
+    np.testing.assert_allclose(gradient(native(function)), gradient(function), rtol=1e-5)
+    assert sotjit.stats().native_ops > sotjit.stats().eager_ops == 0
+
+
 def test_backward_releases_what_was_saved_although_the_loss_lives():
     compiled, (w,) = native(lambda x, w: paddle.sin(x * w).sum()), tensors([floats(4)], grad=True)
     compiled(paddle.ones([4]), w)
