@@ -6,16 +6,14 @@ or a write stays eager wherever its aliasing could be seen.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Container, Iterator
 
 from sotjit.backends import self_test
-from sotjit.backends.native import precision, training
+from sotjit.backends.native import holding, precision, training
 from sotjit.backends.native.visibility import observable, updates
 from sotjit.graph import aliases, tapes
-from sotjit.graph.dtypes import DTYPES, ITEM_SIZES
+from sotjit.graph.dtypes import DTYPES
 from sotjit.graph.ir import Graph, Node, Var
-from sotjit.graph.sizes import hint
 from sotjit.prims import build, lowerings
 from sotjit.prims.attributes import Function
 from sotjit.prims.lowerings import Lowering
@@ -81,7 +79,7 @@ def _arranged(
 ) -> tuple[dict[Node, Lowering], list[Node | list[Node]]]:
     seen = set(observable(graph, lowered))
     native = {node: lowering for node, lowering in lowered.items() if node not in seen}
-    return native, list(segments(graph, native))
+    return native, list(holding.cut_after_summaries(graph, segments(graph, native)))
 
 
 def _holds_its_tapes(graph: Graph, parts: list[Node | list[Node]]) -> bool:
@@ -99,8 +97,7 @@ def _holds_its_tapes(graph: Graph, parts: list[Node | list[Node]]) -> bool:
 
 def _bytes(var: Var) -> int:
     """A size that is not fixed may turn out large."""
-    shape = var.meta.shape
-    size = math.prod(hint(n) or 1 for n in shape) * ITEM_SIZES.get(var.meta.dtype, 8)
+    shape, size = var.meta.shape, holding.traced_bytes(var)
     return size if all(type(n) is int for n in shape) else max(size, _MOST_WAITING // 8)
 
 
@@ -110,7 +107,7 @@ def segments(graph: Graph, native: Collection[Node]) -> Iterator[Node | list[Nod
     An eager node goes before the open segment or after it where it can, and only otherwise ends it.
     But tensors wait in memory for it then, and the segment also ends once those are too many.
     """
-    kept = {var for node in graph.nodes for var in node.kept}
+    kept = holding.held_by_history(graph)
     waiting = 0  # Bytes.
     memories = aliases.memories(graph)
     updated = {memories[var] for node in native if updates(node) for var in node.writes}

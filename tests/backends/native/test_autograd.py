@@ -270,3 +270,18 @@ def test_a_weight_that_changes_before_the_backward_pass_counts_as_in_eager():
         y.sum().backward()
         gradients.append(paddle.stack([x.grad, w.grad]))
     assert paddle.allclose(*gradients, atol=1e-5)
+
+
+def test_gradients_of_gradients_pass_a_small_summary_of_a_large_input():
+    def function(x, w):
+        return (((x + 1).mean(0) * w).sin() * w).sum()
+
+    def gradients(version):
+        x, w = tensors([floats(1024, 128), floats(128)], grad=True)
+        (slope,) = paddle.grad(version(x, w), w, create_graph=True)
+        slope.square().sum().backward()
+        return np.concatenate([x.grad.numpy()[0], w.grad.numpy()])
+
+    sotjit.reset()
+    np.testing.assert_allclose(gradients(native(function)), gradients(function), 1e-4, 1e-5)
+    assert (sotjit.stats().native_ops, sotjit.stats().eager_ops) == (6, 0)

@@ -28,6 +28,13 @@ LOOPS = {
     "draws": lambda x, w: sum(x * paddle.rand(x.shape) for _ in TURNS),
     "dropout": lambda x, w: sum(F.dropout(x * turn, 0.5) for turn in TURNS),
     "eager ops between": lambda x, w: sum((x * turn).logcumsumexp(0).sum(1) for turn in TURNS),
+    "dropped histories": lambda x, w: sum(
+        (x + turn).tanh().cumprod(1).detach().mean() * w for turn in TURNS
+    ),
+    "unused results": lambda x, w: sum(
+        ((x + turn).tanh().cumprod(1), w * turn)[1] for turn in TURNS
+    ),
+    "summaries": lambda x, w: sum(paddle.rand(x.shape).mean() * w for _ in TURNS),
     "stacked columns": lambda x, w: paddle.stack([((x + t) @ w)[:, 0] * 2 for t in TURNS]),
     "wide steps": lambda x, w: sum(
         (step @ w.reshape([4, -1])).square().sum()
