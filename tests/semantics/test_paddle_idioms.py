@@ -12,6 +12,11 @@ from tracing import check
 LAYER = paddle.nn.Linear(4, 4)
 IDIOMS = {
     "to": lambda x: (x.to("float64"), x.to(x.device), x.to(x.place) is x, x.cpu(), x.type_as(x)),
+    "dtype classes": lambda x: (
+        [isinstance(each, np.dtype) for each in (x, "float32", np.dtype("float32"))],
+        isinstance(np.dtype("int32"), np.dtypes.Float32DType),
+        [issubclass(each, np.dtype) for each in (np.dtypes.Float32DType, np.float32)],
+    ),
     "sizes": lambda x: (x.size(0), x.size + 1, x.numel(), x.dim(), len(x), x.shape[1:] + [2]),
     "device": lambda x: (paddle.arange(3, device=x.device), paddle.get_device(), x.new_zeros([2])),
     "constants": lambda x: (

@@ -9,6 +9,8 @@ import types
 import typing
 from typing import Any
 
+import numpy as np
+
 from sotjit.guards.checks import Claim, Equals
 from sotjit.guards.sources import Call, Indirect
 from sotjit.semantics.python import attributes
@@ -232,6 +234,21 @@ def subclass_check(t: Tracer, cls: Value, other: Value) -> Value | None:
     if not issubclass(other.cls, type):
         return None
     return boolean(type.__subclasscheck__(cls.real, other.real))
+
+
+def _of_dtype_classes(method: str) -> list[Any]:
+    """Since NumPy 2.6 they have tests of their own, which go by the real class alone."""
+    return [member for name, member in vars(type(np.dtype)).items() if name == method]
+
+
+@rule(*_of_dtype_classes("__instancecheck__"))
+def dtype_instance_check(t: Tracer, cls: Value, value: Value) -> Value:
+    return boolean(issubclass(value.cls, cls.real))
+
+
+@rule(*_of_dtype_classes("__subclasscheck__"))
+def dtype_subclass_check(t: Tracer, cls: Value, other: Value) -> Value | None:
+    return boolean(issubclass(other.real, cls.real)) if issubclass(other.cls, type) else None
 
 
 @rule(abc.ABCMeta.__instancecheck__)
