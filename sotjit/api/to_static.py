@@ -17,6 +17,7 @@ from paddle.base.framework import in_dygraph_mode
 from paddle.jit import api as paddles_api
 from paddle.jit.dy2static.program_translator import StaticFunction, SymbolicStaticFunction
 
+from sotjit import patches
 from sotjit.config import Options
 from sotjit.runtime.entries import Translated
 from sotjit.semantics import wrapper_rules
@@ -30,15 +31,16 @@ _Tensor = paddle.Tensor
 def plug_in(options: Options) -> None:
     global _options
     _options = options
-    SymbolicStaticFunction.__call__, SymbolicStaticFunction.__get__ = _call, _get
+    patches.apply("to_static", SymbolicStaticFunction, "__call__", _call)
+    patches.apply("to_static", SymbolicStaticFunction, "__get__", _get)
     paddles_api._register_save_pre_hook(_before_save)
 
 
 def unplug() -> None:
     """Give all `to_static` functions back to Paddle."""
-    if SymbolicStaticFunction.__call__ is not _call:
+    if not patches.is_applied("to_static"):
         return
-    del SymbolicStaticFunction.__call__, SymbolicStaticFunction.__get__
+    patches.restore("to_static")
     paddles_api._remove_save_pre_hook(_before_save)
     for function in list(_entered):
         function.last_call_input_spec = _last_spec(function)
