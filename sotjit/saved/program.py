@@ -36,6 +36,33 @@ class Spec(NamedTuple):
         return f"{self.dtype}[{', '.join('?' if n is None else str(n) for n in self.shape)}]"
 
 
+class Emitter(NamedTuple):
+    """How a decomposition calls ops and looks at tensors, whether it is traced or run."""
+
+    call: Callable[..., Any]
+    spec: Callable[[Any], Spec]  # While tracing, its sizes may be symbols.
+
+
+@dataclass(frozen=True)
+class Decomposition:
+    """A call's target that picks its ops by the real ranks and dtypes of its operands.
+
+    `function` takes an `Emitter` and then the call's arguments.
+    """
+
+    function: Callable[..., Any]
+
+    @property
+    def __name__(self) -> str:
+        return self.function.__name__
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(_EAGER, *args)
+
+
+_EAGER = Emitter(lambda op, *args: op(*args), lambda x: Spec(x.dtype.name.lower(), tuple(x.shape)))
+
+
 @dataclass(eq=False)
 class Call:
     """`results` has a slot for each leaf of what `target(*args)` gives, or None to drop it."""
@@ -107,6 +134,8 @@ class Program:
     specs: list[Spec | None]  # For each slot.
     sizing: set[Slot] = field(default_factory=set)  # Their integers may decide a size.
     unused: dict[str, Spec] = field(default_factory=dict)  # Further weights in the model's file.
+    has_lod: bool = False  # Whether an output carries a LoD.
+    needs_passes: bool = False  # It has an op in training mode, which Paddle's passes switch off.
 
 
 def statements(block: Block) -> Iterator[Statement]:
