@@ -44,6 +44,9 @@ class Computation:
     names: Mapping[Expr, Var] = field(default_factory=dict)
     # Further inputs, each with its value from the frozen parameters.
     derived: Mapping[Expr, Expr] = field(default_factory=dict)
+    # Values of the frozen parameters. Unless they are in range, `unfolded` must run instead.
+    fold_guards: Sequence[Expr] = ()
+    unfolded: Computation | None = None
 
     @property
     def output_values(self) -> list[Expr]:

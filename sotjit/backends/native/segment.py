@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,10 +12,9 @@ from sotjit.backends import autograd, stalls
 from sotjit.backends.autograd import Backward, Bridge
 from sotjit.backends.native import attribution, boundary, hook_order, saving, store
 from sotjit.backends.native.executable.data import Executable
+from sotjit.backends.native.frozen_segment import compile_frozen
 from sotjit.backends.native.higher_order import HigherOrders
-from sotjit.backends.native.runtime.frozen import Frozen
 from sotjit.backends.native.runtime.loader import load
-from sotjit.backends.native.runtime.matrices import Matrix, Recipe
 from sotjit.backends.native.saving import BackwardStart
 from sotjit.backends.native.schedule.layout import Access
 from sotjit.backends.native.target import Target
@@ -24,7 +22,6 @@ from sotjit.graph.ir import Graph, Var
 from sotjit.prims import build as p
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
-from sotjit.prims.primitives import PACK
 
 
 class Programs(NamedTuple):
@@ -90,7 +87,8 @@ class Segment:
         """Its function gives None, and has done nothing, if it cannot safely update its inputs."""
         computation = self.computation
         if computation.frozen:
-            return self._frozen()
+            frozen, kernels = compile_frozen(self.graph, computation, self.target, self._numbers())
+            return Programs(frozen, self._groups(kernels), bool(computation.updated))
         starts = saving.stored_by(computation).starts if computation.gradients else {}
         blocks = _blocks(starts)
         built = boundary.build(
@@ -110,26 +108,6 @@ class Segment:
         passes = [self._backward(var, start, saved[var]) for var, start in starts.items()]
         counts = len(self.graph.inputs), len(self.graph.outputs)
         loader = functools.partial(_load, built.executable, counts, passes)
-        return Programs(loader, self._groups(built.kernels), bool(computation.updated))
-
-    def _frozen(self) -> Programs:
-        computation, weights = self.computation, self.computation.weights
-        packs = {x: made for x, made in computation.derived.items() if made.prim is PACK}
-        others = {x: made for x, made in computation.derived.items() if x not in packs}
-        prologue = boundary.build(weights, list(others.values()), (), self.target)
-        built = boundary.build(
-            [*others, *packs, *self.inputs],
-            computation.output_values,
-            self.graph.symbols,
-            self.target,
-            computation.checks,
-            computation.updates,
-            frozen=[*computation.derived, *weights],
-            numbers=self._numbers(),
-        )
-        places = [k for k, var in enumerate(self.graph.inputs) if var in computation.parameters]
-        matrices = _matrices(packs.values(), weights, self.target)
-        loader = functools.partial(Frozen, prologue.executable, matrices, built.executable, places)
         return Programs(loader, self._groups(built.kernels), bool(computation.updated))
 
     def _numbers(self) -> list[int]:
@@ -164,21 +142,6 @@ class Segment:
             [found[var] for var in upstream],
             self.places,
         )
-
-
-def _matrices(packs: Iterable[Expr], weights: Sequence[Expr], target: Target) -> list[Matrix]:
-    """Packs that differ only in their parameters have one recipe."""
-    places, recipes, matrices = {x: k for k, x in enumerate(weights)}, dict[str, Recipe](), []
-    for pack in packs:
-        numbers = {x: k for k, x in enumerate(p.reachable([pack]))}
-        rows = [(x.prim, [numbers[a] for a in x.args], x.shape, x.dtype, x.attrs) for x in numbers]
-        name = hashlib.sha256(repr((rows, target.features)).encode()).hexdigest()
-        sources = [x for x in numbers if x in places]
-        if name not in recipes:
-            executable = boundary.build(sources, [pack], (), target).executable
-            recipes[name] = Recipe(name, executable, pack.nbytes)
-        matrices.append(Matrix(recipes[name], tuple(places[x] for x in sources)))
-    return matrices
 
 
 def _blocks(starts: Mapping[Var, BackwardStart]) -> dict[tuple[Var, ...], list[Expr]]:

@@ -61,18 +61,24 @@ class _Pickler(pickle.Pickler):
 
 
 def save(key: str, entry: object) -> None:
+    disk_cache.store(key, dumps(entry))
+
+
+def dumps(entry: object) -> bytes:
     pickler = _Pickler(data := io.BytesIO())
     pickler.dump(entry)
     for value in pickler.blanks:  # Each may add more.
         pickler.dump((value, *(getattr(value, name) for name in Expr.__slots__)))
     pickler.dump(None)
-    disk_cache.store(key, data.getvalue())
+    return data.getvalue()
 
 
 def load(key: str) -> Any:
     """None unless this user's own, undamaged entry is there."""
-    if not (data := disk_cache.load(key)):
-        return None
+    return loads(data) if (data := disk_cache.load(key)) else None
+
+
+def loads(data: bytes) -> Any:
     unpickler, values = pickle.Unpickler(io.BytesIO(data)), []
     entry = unpickler.load()
     for value, *fields in iter(unpickler.load, None):
