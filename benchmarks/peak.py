@@ -25,8 +25,8 @@ def flops_per_second() -> float:
         for total in sums:
             total.set(factor.fma(factor, total))
     data.store(sum(sums[1:], sums[0]))
-    address = linker.address(objects.compile_ir(f.define("@spin"), "spin", target))
-    spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(address)
+    library = linker.link(objects.compile_ir(f.define("@spin"), "spin", target))
+    spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library.address)
     zeros, turns, best = (ctypes.c_float * (lanes + chains))(), 1 << 22, math.inf
     for _ in range(50):
         start = time.perf_counter()

@@ -1,4 +1,7 @@
-"""The disk cache of kernels, programs and sizes that varied. Trouble with it costs only time."""
+"""The disk cache of kernels and programs. Trouble with it costs only time.
+
+An entry must be what this process would compile without it, so that no result depends on the cache.
+"""
 
 from __future__ import annotations
 

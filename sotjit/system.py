@@ -18,6 +18,13 @@ if sys.platform != "linux":
 HUGE_PAGE = 2**21
 _FORKED_WITHOUT_EXEC = 0x40  # Among a process's flags.
 _PROCESS, _CPUS = Path("/proc/self"), Path("/sys/devices/system/cpu")
+_PINNING_VARIABLES = "KMP_AFFINITY", "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"
+_OPENMP_LIBRARIES = "libgomp.so.1", "libiomp5.so"  # Paddle loads both.
+_PR_GET_MDWE = 66
+
+_libc = ctypes.PyDLL(None)
+_libc.prctl.argtypes = ctypes.c_int, *[ctypes.c_ulong] * 4
+_libc.mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def _read(path: Path) -> str:
@@ -30,7 +37,27 @@ def _read(path: Path) -> str:
 
 def physical_cores() -> int:
     """How many cores have a CPU that this process may run on."""
-    return len({_core_of(cpu) for cpu in os.sched_getaffinity(os.getpid())})
+    return len(set(map(_core_of, unpinned_cpus() or os.sched_getaffinity(os.getpid()))))
+
+
+def unpinned_cpus() -> set[int]:
+    """The CPUs of all of OpenMP's places, if it has pinned the main thread to one of them.
+
+    New threads inherit that pinning, which was meant for one thread of OpenMP's own team.
+    """
+    if not any(name in os.environ for name in _PINNING_VARIABLES):
+        return set()
+    places = [place for name in _OPENMP_LIBRARIES for place in _openmp_places(name)]
+    return set().union(*places) if os.sched_getaffinity(os.getpid()) in places else set()
+
+
+def _openmp_places(library: str) -> Iterator[set[int]]:
+    if not (openmp := loaded_library(library)):
+        return
+    for place in range(openmp.omp_get_num_places()):
+        cpus = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
+        openmp.omp_get_place_proc_ids(place, cpus)
+        yield set(cpus)
 
 
 @functools.cache
@@ -94,6 +121,19 @@ def zero_pages(size: int) -> tuple[mmap.mmap, Callable[[], None]]:
     return pages, functools.partial(pages.madvise, mmap.MADV_DONTNEED)
 
 
+def may_make_executable() -> bool:
+    """Whether memory that was written may become code. A process can lose this right at any time,
+    through `prctl` or a seccomp filter, and SELinux may never grant it."""
+    with mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE) as page:
+        address = ctypes.addressof(ctypes.c_char.from_buffer(page))
+        return not _libc.mprotect(address, mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_EXEC)
+
+
+def denies_write_execute() -> bool:
+    """Whether `PR_SET_MDWE` has taken that right away. This is quick enough to ask in each call."""
+    return _libc.prctl(_PR_GET_MDWE, 0, 0, 0, 0) > 0
+
+
 def trim_heap() -> None:
     """Give freed memory back to the system, which the GNU library would keep."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
@@ -103,6 +143,6 @@ def trim_heap() -> None:
 def loaded_library(name: str) -> ctypes.CDLL | None:
     """The shared library, if this process has loaded it already."""
     try:
-        return ctypes.CDLL(f"lib{name}.so", os.RTLD_NOLOAD)
+        return ctypes.CDLL(name, os.RTLD_NOLOAD)
     except OSError:
         return None

@@ -16,12 +16,11 @@ def compile_graph(graph: Graph, options: Options) -> Compiled:
     backend = options.backend
     if callable(backend):
         return Compiled(backend(graph))
-    is_elsewhere = backend == "auto" and not _is_on_cpu(graph)
-    if backend == "eager" or (is_elsewhere and tapes.trains(graph.nodes)):
+    if backend == "eager" or (backend == "auto" and not _is_on_cpu(graph)):
         return eager.compile_graph(graph)
     if backend == "auto" and options.precision == "fp32" and _is_tiny_loss(graph):
         return eager.compile_graph(graph)
-    if backend == "pir" or is_elsewhere:
+    if backend == "pir":
         return pir.compile_graph(graph)
     return native.compile_graph(graph, options)
 
@@ -41,4 +40,5 @@ def _is_tiny_loss(graph: Graph) -> bool:
 
 
 def _is_on_cpu(graph: Graph) -> bool:
-    return all(var.meta.device == "cpu" for node in graph.nodes for var in node.outputs if var)
+    results = (var for node in graph.nodes for var in node.outputs if var)
+    return all(var.meta.device == "cpu" for var in (*graph.inputs, *results))

@@ -6,13 +6,17 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
+from sotjit import locks
+
 LISTENERS: list[Callable[[float], None]] = []
 
 
 @contextlib.contextmanager
 def timed() -> Iterator[None]:
+    """Around a compile that no translation covers."""
     started = time.perf_counter()
-    yield
+    with locks.COMPILE:
+        yield
     seconds = time.perf_counter() - started
     for listener in tuple(LISTENERS):
         listener(seconds)

@@ -7,8 +7,6 @@ frame that it meets, the hook looks in a scope's `found` and calls `discover` if
 from __future__ import annotations
 
 import contextlib
-import gc
-import os
 import threading
 import time
 import warnings
@@ -17,7 +15,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
-from sotjit import config, errors
+from sotjit import config, errors, locks
 from sotjit.codegen.fragment import Fragment
 from sotjit.codegen.steps import Positions, Step, make_step
 from sotjit.config import Options
@@ -25,7 +23,7 @@ from sotjit.cpython.emit import is_stand_in
 from sotjit.diagnostics import events, wording
 from sotjit.diagnostics.events import FragmentInfo, Recompile
 from sotjit.guards.shapes import History
-from sotjit.runtime import progress, variations
+from sotjit.runtime import collector, progress
 from sotjit.runtime.gain import may_meet_tensors
 from sotjit.runtime.translate import translate
 from sotjit.semantics.paddle.eager_modes import ModeIsOn
@@ -34,17 +32,8 @@ from sotjit.steering.breaks import BreakInfo, GraphBreakError, Resumption
 
 Run = Callable[[list[Any]], Any]
 
-_lock = threading.RLock()  # One translation at a time. None runs the user's code, so none blocks.
 _roots: weakref.WeakSet[Site] = weakref.WeakSet()
 _scopes: dict[Any, Scope] = {}
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)
 
 
 class Scope:
@@ -63,11 +52,10 @@ class Scope:
     def root(self, code: CodeType, *owners: object) -> Site:
         """The site for calls of this code. Each of `owners` has its own, which goes with it."""
         key = tuple(map(id, (code, *owners)))
-        with _lock:
+        with locks.COMPILE:
             if key not in self.roots:
                 forget = lambda _: self.roots.pop(key, None)
                 site = Site(self, code.co_qualname, code.co_filename, code.co_firstlineno)
-                site.key = variations.key_of(code, owners)
                 self.roots[key] = site, [weakref.ref(part, forget) for part in (code, *owners)]
                 _roots.add(site)
             return self.roots[key][0]
@@ -86,7 +74,6 @@ class Site:
     # The rest are shared by a call's site and all the sites after its breaks.
     # Whether a state that no fragment fits is translated, given also whether it follows a break.
     is_wanted: Callable[[list[Any], bool], bool] | None = None
-    key = ""  # Of the history on disk.
     history: History
     resumes: dict[Positions, Site]
 
@@ -103,7 +90,7 @@ class Site:
         self.where = function, filename, lineno
         self.clear()
         if root:
-            self.key, self.history, self.resumes = root.key, root.history, root.resumes
+            self.history, self.resumes = root.history, root.resumes
             self.is_wanted = root.is_wanted
 
     def clear(self) -> None:
@@ -136,7 +123,7 @@ class Site:
         is_declined = self.is_wanted and not self.is_wanted(state, bool(self.positions))
         if is_declined or config.switch("SOTJIT_DISABLE"):
             return self.step(self.positions, False, Resumption.REST), state
-        with _lock:
+        with locks.COMPILE:
             if adds := self.fragments is tried:  # Otherwise they have changed meanwhile.
                 self._add(state)
             known = self.fragments
@@ -200,24 +187,20 @@ class Site:
             self._replace(run, self._timed(run, info))
 
     def _translate(self, state: list[Any], info: FragmentInfo) -> Fragment:
-        self.history.update(variations.load(self.key))
         axes = self.open_axes(state) if self.open_axes else {}
-        with progress.shown(info.function), _collector_paused(), markers.opened(axes):
-            fragment = translate(self, state, info)
-        if info.graph and len(info.graph.nodes) >= variations.FEWEST_NODES:
-            variations.save(self.key, self.history)
-        return fragment
+        with progress.shown(info.function), collector.paused(), markers.opened(axes):
+            return translate(self, state, info)
 
     def _once(self, run: Run) -> Run:
         def once(state: list[Any]) -> Any:
-            with _lock:
+            with locks.COMPILE:
                 self.fragments = tuple(each for each in self.fragments if each is not once)
             return run(state)
 
         return once
 
     def _replace(self, old: Run, new: Run) -> None:
-        with _lock:
+        with locks.COMPILE:
             self.fragments = tuple(new if run is old else run for run in self.fragments)
 
     def _timed(self, run: Run, info: FragmentInfo) -> Run:
@@ -266,22 +249,9 @@ class Site:
         return Recompile(*self.where, **wording.change(nearest.guard, nearest.found)._asdict())
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A trace's values refer to each other and to the call's objects. They all go at its end."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.collect(0)
-        if was_enabled:
-            gc.enable()
-
-
 def clear() -> None:
     """Drop all fragments."""
-    with _lock:
+    with locks.COMPILE:
         for site in list(_roots):
             site.clear()
         for scope in _scopes.values():
@@ -291,13 +261,13 @@ def clear() -> None:
 @contextlib.contextmanager
 def fresh_cache() -> Iterator[None]:
     """Set all fragments aside for a while."""
-    with _lock:
+    with locks.COMPILE:
         saved = [(site, dict(vars(site))) for site in _roots]
         clear()
     try:
         yield
     finally:
-        with _lock:
+        with locks.COMPILE:
             clear()
             for site, attributes in saved:
                 vars(site).update(attributes)

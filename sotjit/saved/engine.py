@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-import threading
 import time
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
-from sotjit import config
+from sotjit import config, locks, system
 from sotjit.backends.native import store, target_for
-from sotjit.backends.native.runtime import threads
-from sotjit.backends.native.target import Target
 from sotjit.config import Options
 from sotjit.diagnostics import events
 from sotjit.saved.fragments import ProgramFragment, ProgramSite, run_eagerly
-from sotjit.saved.program import Block, If, Move, Ops, Plain, Program, While
-from sotjit.saved.translation import Translator
+from sotjit.saved.program import Block, If, Move, Ops, Plain, Program, While, statements
+from sotjit.saved.translation import Translator, is_storable
 from sotjit.semantics.paddle.framework_rules import checks_for_nan
 from sotjit.steering import breaks
-
-# By the row of calls, and the position in it.
-Sites: TypeAlias = dict[tuple[Ops, int], ProgramSite]
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
@@ -29,33 +23,18 @@ _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 def reset() -> None:
     """Drop the fragments of all models."""
     for engine in list(_engines):
-        engine.sites = {}
+        engine.drop_fragments()
 
 
 def follow_threads() -> None:
     """Drop the fragments of the models that have no number of threads of their own."""
     for engine in list(_engines):
         if engine.options.threads is None:
-            with engine.lock:
-                engine.sites, engine.has_news = {}, False
-                if engine.key:
-                    engine.key = engine.key._replace(target=target_for(engine.options))
-
-
-class Key(NamedTuple):
-    """Where the disk cache keeps a program, with fragments that are all for the one `target`."""
-
-    program: str
-    options: Options
-    target: Target
-
-    @property
-    def name(self) -> str:
-        return store.key_of(*self)
+            engine.drop_fragments()
 
 
 class Engine:
-    """With a `key`, new fragments go to the disk cache. Any thread may call `run`."""
+    """Any thread may call `run`. With the `digest` of its program, it uses the disk cache."""
 
     def __init__(
         self,
@@ -63,31 +42,34 @@ class Engine:
         weights: Mapping[str, Any],
         options: Options,
         name: str,
-        key: Key | None = None,
-        sites: Sites | None = None,
+        digest: str | None = None,
     ) -> None:
-        self.program, self.options, self.key, self.sites = program, options, key, sites or {}
-        self.translator, self.lock = Translator(program, options, name), threading.RLock()
+        self.program, self.options, self.digest = program, options, digest
+        self.translator = Translator(program, options, name)
         self.start: list[Any] = [None] * len(program.specs)
         for weight, slot in program.weights.items():
             self.start[slot.number] = weights[weight]
-        self.disabled, self.has_news = config.switch("SOTJIT_DISABLE"), False
-        self.overflow: dict[ProgramSite, ProgramFragment] = {}
-        for site in self.sites.values():
-            for fragment in (each for some in site.fragments.values() for each in some):
-                events.COUNTS.update(fragment.counts)
+        self.disabled = config.switch("SOTJIT_DISABLE")
+        self.row_numbers = {row: k for k, row in enumerate(statements(program.body))}
+        self.drop_fragments()
         _engines.add(self)
+
+    def drop_fragments(self) -> None:
+        with locks.COMPILE:
+            # By the row of calls, and the position in it.
+            self.sites: dict[tuple[Ops, int], ProgramSite] = {}
+            self.overflow: dict[ProgramSite, ProgramFragment] = {}
+
+    def forget(self) -> None:
+        """For when the weights no longer have the shapes and dtypes that the program declares."""
+        self.digest = None
+        self.drop_fragments()
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         values = self.start.copy()
         for slot, tensor in zip(self.program.inputs.values(), inputs):
             values[slot.number] = tensor
         self._run_block(self.program.body, values)
-        if self.has_news:
-            with self.lock:
-                if self.has_news and self.key:
-                    store.save(self.key.name, (self.program, self.sites))
-                self.has_news = False
         return [values[slot.number] for _, slot in self.program.outputs]
 
     def _run_block(self, block: Block, values: list[Any]) -> None:
@@ -118,7 +100,9 @@ class Engine:
             if fragment := site.find(key, numbers):
                 events.COUNTS["cache_hits"] += 1
             else:
-                fragment = self._add_fragment(site, key, numbers, values)
+                fragment = self._add_fragment(
+                    site, (self.row_numbers[ops], at), key, numbers, values
+                )
             start = time.perf_counter()
             if fragment.code:
                 fragment.run(values, numbers)
@@ -129,25 +113,42 @@ class Engine:
             at += fragment.length
 
     def _add_site(self, ops: Ops, at: int) -> ProgramSite:
-        with self.lock:
-            site = ProgramSite(ops.calls[at:], self.program, self.options.dynamic is not False)
-            return self.sites.setdefault((ops, at), site)
+        site = ProgramSite(ops.calls[at:], self.program, self.options.dynamic is not False)
+        return self.sites.setdefault((ops, at), site)
 
     def _add_fragment(
-        self, site: ProgramSite, key: Any, numbers: list[int], values: list[Any]
+        self,
+        site: ProgramSite,
+        place: tuple[int, int],
+        key: Any,
+        numbers: list[int],
+        values: list[Any],
     ) -> ProgramFragment:
-        with self.lock:
+        with locks.COMPILE:
             if fragment := site.find(key, numbers):  # Another thread has made it meanwhile.
                 return fragment
-            if site.count >= breaks.MAX_FRAGMENTS:
-                if site not in self.overflow:
-                    self.overflow[site] = self.translator.give_up(site)
+            if site in self.overflow:
                 return self.overflow[site]
-            fragment = self.translator.translate(site, [operand for _, operand in key], values)
+            if self.options.is_native and not system.may_make_executable():
+                return self.overflow.setdefault(site, self.translator.without_code(site))
+            if site.count >= breaks.MAX_FRAGMENTS:
+                return self.overflow.setdefault(site, self.translator.give_up(site))
+            # A fragment from other sizes might fit too, but could round in another way.
+            entry = self._entry_name(place, key, numbers)
+            # A report needs the graphs, which are not stored.
+            if entry and not events.LISTENERS and (fragment := store.load(entry)):
+                events.COUNTS.update(fragment.counts)
+            else:
+                fragment = self.translator.translate(site, [operand for _, operand in key], values)
+                # After a fallback, another process should try again, and warn again.
+                if entry and not fragment.counts["fallbacks"]:
+                    store.save(entry, fragment)
+            fragment.link()
             site.fragments.setdefault(key, []).append(fragment)
-            self.has_news = True
-            if fragment.counts["fallbacks"]:  # Another process should try again, and warn again.
-                self.key = None
-            if self.key and self.key.target.threads != threads.count(self.options.threads):
-                self.key = None  # As in a forked child, whose fragments would slow its parent.
             return fragment
+
+    def _entry_name(self, *call: object) -> str | None:
+        """Where the disk cache keeps the fragment that this very call leads to, if it does."""
+        if self.digest is None or not is_storable(self.options):
+            return None
+        return store.key_of(self.digest, self.options, target_for(self.options), *call)

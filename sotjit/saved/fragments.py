@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -45,13 +44,10 @@ class ProgramFragment:
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in self.__dataclass_fields__} | {"info": None}
 
-    @functools.cached_property
-    def _test(self) -> Any:
-        return compile(self.conditions, "<sotjit guards>", "eval")
-
-    @functools.cached_property
-    def _function(self) -> Any:
-        return self.code.link() if isinstance(self.code, UnlinkedGraph) else self.code
+    def link(self) -> None:
+        """Make it ready to run in this process."""
+        self._test = compile(self.conditions, "<sotjit guards>", "eval")
+        self._function: Any = self.code.link() if type(self.code) is UnlinkedGraph else self.code
 
     def fits(self, numbers: Sequence[int]) -> bool:
         if self.conditions == "True":

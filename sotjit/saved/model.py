@@ -12,13 +12,12 @@ import paddle
 from paddle.base import core
 
 from sotjit import paddles
-from sotjit.backends.native import store, target_for
+from sotjit.backends.native import store
 from sotjit.backends.zero_copy import owner_of
 from sotjit.config import Options
-from sotjit.diagnostics import events
 from sotjit.errors import InternalError
-from sotjit.saved import files, importer, translation
-from sotjit.saved.engine import Engine, Key
+from sotjit.saved import files, importer
+from sotjit.saved.engine import Engine
 from sotjit.saved.files import Files
 from sotjit.saved.program import Spec, Unsupported
 from sotjit.steering.breaks import GraphBreakError
@@ -130,16 +129,14 @@ def eager_inference() -> Iterator[None]:
 
 
 def from_files(found: Files, options: Options, name: str | None = None) -> Model:
-    name, key, entry = name or str(found.program), None, None
-    if translation.is_storable(options):
-        # The weights are inputs of the code, so it does not depend on them.
-        digest = hashlib.sha256(found.program.read_bytes()).hexdigest()
-        key = Key(digest + found.program.suffix, options, target_for(options))
-        entry = None if events.LISTENERS else store.load(key.name)  # A report needs the graphs.
+    name = name or str(found.program)
+    # The weights are inputs of the code, so it does not depend on them.
+    digest = hashlib.sha256(found.program.read_bytes()).hexdigest() + found.program.suffix
     with _named(name), eager_inference():
-        program, sites = entry or (files.read_program(found.program), None)
+        if not (program := store.load(store.key_of(digest))):
+            store.save(store.key_of(digest), program := files.read_program(found.program))
         weights = files.read_weights(found.weights, program)
-    return Model(Engine(program, weights, options, name, key, sites), name)
+    return Model(Engine(program, weights, options, name, digest), name)
 
 
 def from_program(

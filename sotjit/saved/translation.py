@@ -65,6 +65,12 @@ class Translator:
         reason = f"it has been compiled {breaks.MAX_FRAGMENTS} times for different sizes"
         return self._fall_back(site, BreakInfo(reason, self.filename, 0, _LIMIT_HINT))
 
+    def without_code(self, site: ProgramSite) -> ProgramFragment:
+        """For all further sizes, once no new code may run. `full_graph` allows this fallback."""
+        reason, hint = native.DENIAL
+        errors.warn_once(f"{reason}. {hint}")
+        return self._eager(site, BreakInfo(reason, self.filename, 0, hint))
+
     def _compile(self, site: ProgramSite, trace: Trace, info: FragmentInfo) -> ProgramFragment:
         graph = info.graph = trace.graph
         code: Any
@@ -94,6 +100,9 @@ class Translator:
     def _fall_back(self, site: ProgramSite, why: BreakInfo) -> ProgramFragment:
         if self.options.full_graph:
             raise GraphBreakError(why)
+        return self._eager(site, why)
+
+    def _eager(self, site: ProgramSite, why: BreakInfo) -> ProgramFragment:
         info = FragmentInfo("the model", self.filename, 0, fell_back=why)
         events.announce(info)
         return ProgramFragment(len(site.calls), counts=events.counts_of(info), info=info)

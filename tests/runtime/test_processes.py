@@ -103,13 +103,13 @@ def test_four_processes_fill_one_cache_and_later_ones_use_it(folder):
     assert all(other["totals"] == first["totals"] for other in others)
     assert max(each["segments"] for each in (first, *others)) > 0
 
-    later = outcome(start(folder, 6, 9, 1))  # It knows that the rows vary.
-    assert (later["translations"], later["segments"]) == (2, 0)
+    later = outcome(start(folder, 4, 6, 9))
+    assert later == first | {"segments": 0, "kernels": 0}
 
     for entry in (folder / "cache" / "kernels").iterdir():
         entry.write_bytes(entry.read_bytes()[:-3] + b"???")
     again = outcome(start(folder, 4, 6, 9))
-    assert again["totals"] == pytest.approx(first["totals"], rel=1e-5) and again["segments"] == 4
+    assert again["totals"] == first["totals"] and again["segments"] == 4
 
 
 UPGRADE = """

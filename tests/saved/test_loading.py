@@ -152,7 +152,7 @@ def test_a_second_process_translates_nothing_and_sees_new_weights(copy, tmp_path
         "y = sotjit.load(sys.argv[1])(numpy.ones([3, 3, 8, 2], 'float32'))[1];"
         "n = sotjit.stats(); print(n.translations, objects.compile_count(), n.graphs, *y.flat)"
     )
-    sotjit.load(copy)(IMAGE)
+    sotjit.load(copy)(np.zeros([3, 3, 8, 2], "float32"))
     other = small(tmp_path_factory.mktemp("other"), seed=1)
     (other / "inference.pdiparams").replace(copy / "inference.pdiparams")
     done = subprocess.run([sys.executable, "-c", script, copy], capture_output=True, text=True)

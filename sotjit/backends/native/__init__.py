@@ -6,6 +6,7 @@ from sotjit.backends.native.compiler import (
     compile_unlinked,
     target_for,
 )
+from sotjit.backends.native.llvm.linker import DENIAL
 from sotjit.backends.native.runtime.pool import release
 
-__all__ = ["UnlinkedGraph", "compile_graph", "compile_unlinked", "release", "target_for"]
+__all__ = ["DENIAL", "UnlinkedGraph", "compile_graph", "compile_unlinked", "release", "target_for"]

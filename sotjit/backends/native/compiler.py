@@ -7,12 +7,13 @@ import functools
 from collections.abc import Callable, Container, Mapping, Sequence, Set
 from typing import Any
 
-from sotjit import config
+from sotjit import config, locks, system
 from sotjit.backends import eager, fallbacks
 from sotjit.backends.native import partition, passes, precision, puts, store, training
 from sotjit.backends.native.dropout import separate_draw
 from sotjit.backends.native.forms import Form, digest_of, form_of
 from sotjit.backends.native.holding import traced_bytes
+from sotjit.backends.native.llvm import linker
 from sotjit.backends.native.lowering import lower_segment
 from sotjit.backends.native.repeats import Block, blocks_of
 from sotjit.backends.native.runtime import matrices, threads
@@ -52,9 +53,32 @@ def target_for(options: config.Options) -> Target:
     return dataclasses.replace(host, fast_math=options.fast_math)
 
 
+def may_compile(node: Node) -> bool:
+    """Whether new code could run in this process. If not, this reports the node's fallback."""
+    if not (is_allowed := system.may_make_executable()):
+        fallbacks.announce(fallbacks.Fallback(node, *linker.DENIAL, warns=True))
+    return is_allowed
+
+
 def compile_graph(graph: Graph, options: config.Options) -> Compiled:
+    if graph.nodes and not may_compile(graph.nodes[0]):
+        return eager.compile_graph(graph)
     unlinked, groups = compile_unlinked(graph, options)
-    return Compiled(unlinked.link(), groups)
+    records = any(not var.meta.stop_gradient for var in {*graph.outputs} - {*unlinked.spent})
+    run = unlinked.link()
+    return Compiled(_while_linkable(run, graph) if records else run, groups)
+
+
+def _while_linkable(run: Callable[..., Any], graph: Graph) -> Callable[..., Any]:
+    """A backward pass is compiled when it first runs, so none is recorded once that would fail."""
+
+    @functools.cache
+    def replay() -> Callable[..., Any]:
+        may_compile(graph.nodes[0])
+        return eager.compile_graph(graph).run
+
+    is_denied = system.denies_write_execute
+    return lambda *args: replay()(*args) if is_denied() else run(*args)
 
 
 def compile_unlinked(
@@ -101,9 +125,9 @@ class _Compiler:
     ) -> None:
         self.options, self.target = options, target_for(options)
         self.forms, self.lowered, self.known = forms, lowered, dict[str, Programs]()
-        # Sizes of another magnitude may call for other loops, though these would be right too.
-        rough = lambda n: abs(n).bit_length() // 2 if type(n) is int else type(n)
-        hints = [x.hint if graph.conditions is None else rough(x.hint) for x in graph.symbols]
+        # Code for other sizes would be right too, but its loops may round in another way.
+        is_free = lambda x: type(x.hint) is float and graph.conditions is not None
+        hints = [float if is_free(x) else x.hint for x in graph.symbols]
         weights = (x for x in graph.parameters if len(x.meta.shape) == 2)
         self.packs_floats = sum(map(traced_bytes, weights)) <= matrices.MOST_COPIED_BYTES
         checks = passes.is_checked()
@@ -153,7 +177,10 @@ def _without_updates(graph: Graph, options: config.Options) -> Callable[..., Any
     """For tensors that native code cannot write. Puts are as quick when they are eager calls."""
     writers = [node for node in graph.nodes if updates(node)]
     if all(node.op.puts for node in writers):
-        return compile_unlinked(graph, options, writers)[0].link()
+        if not may_compile(writers[0]):
+            return eager.compile_graph(graph).run
+        with locks.COMPILE:
+            return compile_unlinked(graph, options, writers)[0].link()
     reason = (
         f"the ops compiled with this {writers[0].name} run eagerly, as a tensor that they update "
         "is strided or shares memory with another input"

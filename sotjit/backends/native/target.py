@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import llvmlite.binding as llvm
 
+from sotjit import locks
+
 
 @dataclass(frozen=True)
 class Target:
@@ -52,11 +54,12 @@ class Target:
 
 @functools.cache
 def _host() -> tuple[str, str, str]:
-    try:
-        features = str(llvm.get_host_cpu_features().flatten())
-    except RuntimeError:  # LLVM cannot ask every system; the CPU's name then implies them.
-        features = ""
-    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+    with locks.COMPILE:  # llvmlite has a lock of its own, which a fork must not find held.
+        try:
+            features = str(llvm.get_host_cpu_features().flatten())
+        except RuntimeError:  # LLVM cannot ask every system; the CPU's name then implies them.
+            features = ""
+        return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
 
 
 def _widest_vectors(triple: str, features: str) -> tuple[str, int, int]:

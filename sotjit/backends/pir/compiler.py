@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from sotjit import locks
 from sotjit.backends import autograd, eager, self_test
 from sotjit.backends.pir.program import Forward, statically
 from sotjit.graph import aliases, subgraphs
@@ -62,8 +63,9 @@ def _is_pure(node: Node) -> bool:
     metas = [var.meta for var in node.inputs] + results
     if any(meta.dtype not in DTYPES or {None, 0} & set(meta.shape) for meta in metas):
         return False
-    # Autograd is joined on the CPU only, and a view made without gradients still asks for one.
-    joinable = node.grad_enabled and all(meta.device == "cpu" for meta in metas)
+    if any(meta.device != "cpu" for meta in metas):  # A program's results arrive on the CPU.
+        return False
+    joinable = node.grad_enabled  # A view made without gradients still asks for one.
     joinable &= all(meta.stop_gradient or meta.dtype in FLOATS for meta in metas)
     if not node.op.static or not (joinable or all(meta.stop_gradient for meta in results)):
         return False
@@ -162,7 +164,7 @@ class _Order:
         results = self.plain(seed, *tensors)
         return autograd.attach(self._bridges, [*tensors, seed, *results], ())[len(tensors) + 1 :]
 
-    @functools.cached_property
+    @locks.cached_property
     def _program(self) -> Forward:
         def build() -> Forward:
             program = Forward(self.recipe, dict(zip(self.recipe.symbols, self.numbers)))
@@ -171,7 +173,7 @@ class _Order:
 
         return statically(build)
 
-    @functools.cached_property
+    @locks.cached_property
     def _bridges(self) -> list[autograd.Bridge]:
         reads, bridges = range(len(self.recipe.inputs) + len(self.path)), []
         for at in range(len(self.sources)):

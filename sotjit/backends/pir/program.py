@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable, Container, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -13,6 +12,7 @@ import paddle
 from paddle import pir
 from paddle.base import core, framework, libpaddle
 
+from sotjit import locks
 from sotjit.graph import sizes
 from sotjit.graph.ir import Graph, Node, Var, leaves, map_leaves
 from sotjit.graph.ops import products
@@ -23,15 +23,7 @@ _OPS = libpaddle.pir.ops
 _NOTHING = core.eager.Tensor(np.zeros(1, "float32"), core.CPUPlace())
 _FLAGS = core.globals()
 _IN_ORDER = "FLAGS_enable_pir_in_executor_trace_run"
-_lock = threading.RLock()  # PIR has one insertion point, and Paddle has one set of flags.
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)
+_lock = locks.fork_safe_lock()  # PIR has one insertion point, and Paddle has one set of flags.
 
 
 class Inexpressible(RuntimeError):
@@ -43,17 +35,23 @@ def statically(build: Callable[[], T]) -> T:
 
     Static mode would leak into every thread. A thread with no tracer affects only itself.
     """
+    outcome = Future[T]()
 
-    def work() -> T:
+    def work() -> None:
         core._switch_tracer(None)
         before = pir.get_current_insertion_point()
         try:
-            return build()
+            outcome.set_result(build())
+        except BaseException as error:
+            outcome.set_exception(error)
         finally:
             pir.set_insertion_point(before)
 
-    with _lock, ThreadPoolExecutor(1) as thread:
-        return thread.submit(work).result()
+    # Not a pool's thread: `submit` needs a lock that a fork may take before it waits for ours.
+    with _lock:
+        (thread := threading.Thread(target=work)).start()
+        thread.join()
+    return outcome.result()
 
 
 class StaticProgram:
@@ -98,7 +96,7 @@ class StaticProgram:
         if framework.in_cinn_mode():
             libpaddle.pir.apply_cinn_pass(self.program)
         place, self.scope = core.Place(), core.Scope()
-        place.set_place(framework._current_expected_place())
+        place.set_place(core.CPUPlace())  # Also where new tensors go to a GPU by default.
         self.plan = core.Plan([core.Job("default")], {"default": self.program})
         self.executor = core.StandaloneExecutor(place, self.plan, self.scope)
 

@@ -135,7 +135,7 @@ define double @root(i64 %%k) {
 }
 '''
 modules = [objects.compile_ir(IR % n**3, "root", Target.host()) for n in range(9)]
-linker.address(modules[0])
+libraries = [linker.link(modules[0])]
 
 libc = ctypes.CDLL(None)
 libc.mmap.restype = ctypes.c_long
@@ -150,7 +150,8 @@ while reserve(PAGE) > start:
 for k in range(1, 64):
     libc.munmap(word(start + k * GAP), word(PAGE * (1 if k % 3 else 4)))
 
-addresses = [linker.address(module) for module in modules[1:]]
+libraries += map(linker.link, modules[1:])
+addresses = [library.address for library in libraries[1:]]
 roots = [ctypes.CFUNCTYPE(ctypes.c_double, word)(address)(1) for address in addresses]
 print(*map(round, roots), max(addresses) - min(addresses) > 2**31)
 """

@@ -21,14 +21,14 @@ def folder(empty_cache):
 
 
 @pytest.fixture
-def compiles_after_restart(monkeypatch):
+def compiles_after_restart():
     """Runs the kernel as a new process would, and says how many compiles that took."""
 
     def run(**differences):
-        monkeypatch.setattr(objects, "_modules", {})
         before = objects.compile_count()
         module = objects.compile_ir(IR, "answer", dataclasses.replace(Target.host(), **differences))
-        assert ctypes.CFUNCTYPE(ctypes.c_int64)(linker.address(module))() == 42
+        library = linker.link(module)
+        assert ctypes.CFUNCTYPE(ctypes.c_int64)(library.address)() == 42
         return objects.compile_count() - before
 
     return run

@@ -27,10 +27,10 @@ def evaluate(function, *arrays, lanes=8):
         values = [(source + i).load(lanes, mask) for source in inputs]
         (out + i).store(f.call(values[0].type, vmath.name(function, dtype, lanes), *values), mask)
     ir = f.define("@map")
-    address = linker.address(objects.compile_ir(ir + vmath.definitions(ir), "map", Target.host()))
+    library = linker.link(objects.compile_ir(ir + vmath.definitions(ir), "map", Target.host()))
     result = np.empty_like(arrays[0])
     arguments = [array.ctypes.data for array in (result, *arrays)] + [result.size]
-    ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))(address)(*arguments)
+    ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))(library.address)(*arguments)
     return result
 
 

@@ -1,23 +1,38 @@
-"""Links object code into this process."""
+"""Links object code into this process, and unlinks it when its last user has gone."""
 
 from __future__ import annotations
 
 import functools
-import os
-import threading
+import itertools
+import weakref
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from sotjit import locks, system
 from sotjit.backends.native.executable.data import Module
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 
-LOCK = threading.RLock()  # Held during each use of LLVM, so that no fork falls into one.
-os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 
-_libraries: dict[Module, Any] = {}
+DENIAL = (  # A fallback's reason and hint.
+    "code runs eagerly, as this process may not make memory executable",
+    "To compile it, lift that rule, such as systemd's MemoryDenyWriteExecute.",
+)
+
+
+class Library:
+    """A linked module. Its function stays at `address` for as long as this object lives."""
+
+    def __init__(self, tracker: Any, address: int) -> None:
+        self.address = address
+        weakref.finalize(self, _unlink, tracker).atexit = False
+
+
+_libraries: weakref.WeakValueDictionary[Module, Library] = weakref.WeakValueDictionary()
+_unused: list[Any] = []  # LLVM's trackers of the libraries that have died.
+_numbers = itertools.count()
 
 
 @functools.cache
@@ -27,11 +42,29 @@ def _linker() -> Any:
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
-def address(module: Module) -> int:
-    """Where the module's function is. It stays there for as long as the process lives."""
-    with LOCK:
-        if module not in _libraries:
-            library = llvm.JITLibraryBuilder().add_current_process().add_object_img(module.code)
-            library.export_symbol(module.name)
-            _libraries[module] = library.link(_linker(), f"module{len(_libraries)}")
-        return _libraries[module][module.name]
+def link(module: Module) -> Library:
+    """All users of equal modules share one library."""
+    with locks.COMPILE:
+        _close_unused()
+        if (library := _libraries.get(module)) is None:
+            if not system.may_make_executable():  # LLVM would abort the process.
+                raise PermissionError("sotjit needs new code, but may not make memory executable")
+            builder = llvm.JITLibraryBuilder().add_current_process().add_object_img(module.code)
+            tracker = builder.export_symbol(module.name).link(_linker(), f"module{next(_numbers)}")
+            library = _libraries[module] = Library(tracker, tracker[module.name])
+        return library
+
+
+def _unlink(tracker: Any) -> None:
+    """A finalizer runs on any thread, so it must not wait for a compile to end."""
+    _unused.append(tracker)
+    if locks.COMPILE.acquire(blocking=False):
+        try:
+            _close_unused()
+        finally:
+            locks.COMPILE.release()
+
+
+def _close_unused() -> None:
+    while _unused:
+        _unused.pop().close()

@@ -10,16 +10,17 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-from sotjit import config, disk_cache
+from sotjit import config, disk_cache, locks
 from sotjit.backends.native.executable.data import Module
-from sotjit.backends.native.llvm.linker import LOCK
 from sotjit.backends.native.target import Target
+
+llvm.initialize_native_target()
+llvm.initialize_native_asmprinter()
 
 # Kernels arrive with explicit vectors and unrolling, so LLVM's costly passes have nothing to add.
 _PASSES = ("sroa", "instruction_combine", "simplify_cfg")
 _COMPILER = repr((llvmlite.__version__, llvm.llvm_version_info, _PASSES))
 
-_modules: dict[str, Module] = {}
 _compiles = 0
 
 
@@ -70,7 +71,5 @@ def compile_ir(ir: str, name: str, target: Target) -> Module:
     """A module that exports the function `name`."""
     facts = _COMPILER, target.triple, target.cpu, target.features, name, ir
     key = hashlib.sha256("\n".join(facts).encode()).hexdigest()
-    with LOCK:
-        if key not in _modules:
-            _modules[key] = Module(name, _cached_object_code(ir, name, target, key))
-        return _modules[key]
+    with locks.COMPILE:
+        return Module(name, _cached_object_code(ir, name, target, key))

@@ -342,9 +342,11 @@ static PyObject *dismiss_helpers(PyObject *module, PyObject *unused)
 static PyObject *allow_helpers(PyObject *module, PyObject *args)
 {
     int cores;
-    if (!PyArg_ParseTuple(args, "i", &cores))
+    const char *cpus;
+    Py_ssize_t bytes;
+    if (!PyArg_ParseTuple(args, "iy#", &cores, &cpus, &bytes))
         return NULL;
-    share_cores(cores);
+    share_cores(cores, (const int *)cpus, bytes / sizeof(int));
     Py_RETURN_NONE;
 }
 

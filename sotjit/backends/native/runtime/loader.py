@@ -43,9 +43,9 @@ def load(executable: Executable) -> Callable[..., Any]:
     signature, relocations = executable.signature, executable.relocations
     dtypes = signature.output_dtypes
     words, code = array("q", executable.words), array("q", relocations.code)
-    addresses = [linker.address(module) for module in executable.modules]
+    libraries = [linker.link(module) for module in executable.modules]
     for position, module in zip(code[::2], code[1::2]):
-        words[position] = addresses[module]
+        words[position] = libraries[module].address
     runner = _runner.Runner(
         words.tobytes(),
         executable.formulas,
@@ -55,7 +55,7 @@ def load(executable: Executable) -> Callable[..., Any]:
         tuple(_CODES[x] if k in signature.numbers else sys.intern(x) for k, x in enumerate(dtypes)),
         executable.labels,
         functools.partial(_exact_values, executable.formulas, relocations.numbers, words[0]),
-        pool.ReleaseOnDeath(),
+        (libraries, pool.ReleaseOnDeath()),  # It only keeps these alive.
         signature.tensors + len(signature.scalars),
         len(signature.sizes),
     )

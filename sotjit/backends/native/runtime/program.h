@@ -98,7 +98,7 @@ void parallel_for(Task body, void *context, int64_t tasks, int64_t threads);
 void begin_call(int is_brief);
 int end_call(void);
 /* From now on, helpers may use those of so many cores that no call takes up. */
-void share_cores(int64_t count);
+void share_cores(int64_t count, const int *cpus, size_t cpu_count);
 /* From now on, all tasks run on the calling thread. */
 void work_alone(void);
 /* For the child of a fork, which has only one thread. */

@@ -4,6 +4,7 @@
    with other work costs little, where a barrier would wait for each helper's turn on a core. The
    helpers serve one caller at a time. Other callers work alone, and helpers leave them their cores. */
 
+#define _GNU_SOURCE
 #include "program.h"
 
 #include <pthread.h>
@@ -26,7 +27,7 @@ typedef struct {
     void *context;
     int64_t threads;
     Share *shares;
-    unsigned float_mode; /* The caller's, so that no result depends on who takes a task. */
+    uint64_t float_mode; /* The caller's, so that no result depends on who takes a task. */
 } Job;
 
 /* Each sleeps on its own, so that a small job wakes only those that it has work for. */
@@ -43,6 +44,7 @@ static _Thread_local struct {
 } call;
 
 static _Atomic int64_t cores = MOST_THREADS; /* With none, each caller works alone. */
+static cpu_set_t helper_cpus; /* If it is empty, helpers keep the affinity that they inherit. */
 static _Atomic int64_t callers;
 static atomic_flag is_taken = ATOMIC_FLAG_INIT;
 static int64_t hired; /* Only the caller that has taken the helpers adds any. */
@@ -54,6 +56,19 @@ static _Alignas(64) _Atomic int64_t working; /* The helpers that may be reading 
 #if defined(__x86_64__)
 #define get_float_mode __builtin_ia32_stmxcsr
 #define set_float_mode __builtin_ia32_ldmxcsr
+#elif defined(__aarch64__)
+static uint64_t get_float_mode(void)
+{
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+}
+
+static void set_float_mode(uint64_t mode)
+{
+    if (mode != get_float_mode()) /* Writing it stalls the pipeline. */
+        __asm__ volatile("msr fpcr, %0" : : "r"(mode));
+}
 #else
 #define get_float_mode() 0
 #define set_float_mode(mode) (void)(mode)
@@ -133,6 +148,8 @@ static void hire(int64_t wanted)
         if (sem_init(&helper->alarm_clock, 0, 0) != 0 ||
             pthread_create(&thread, NULL, help, (void *)(hired + 1)) != 0)
             break;
+        if (CPU_COUNT(&helper_cpus))
+            pthread_setaffinity_np(thread, sizeof helper_cpus, &helper_cpus);
         pthread_detach(thread);
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
@@ -197,8 +214,13 @@ int end_call(void)
     return call.began && (call.ended = now()) - call.began < BRIEF;
 }
 
-void share_cores(int64_t count)
+void share_cores(int64_t count, const int *cpus, size_t cpu_count)
 {
+    cpu_set_t chosen;
+    CPU_ZERO(&chosen);
+    for (size_t k = 0; k < cpu_count; k++)
+        CPU_SET(cpus[k], &chosen);
+    helper_cpus = chosen;
     cores = count;
 }
 

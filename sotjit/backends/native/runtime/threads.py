@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from array import array
 
 from sotjit import config, cores, system
 from sotjit.backends.native.runtime import _runner
@@ -28,13 +29,13 @@ os.register_at_fork(after_in_child=_after_fork)
 @functools.cache
 def _calm_openmp() -> None:
     """After an eager op, Paddle's OpenMP threads would spin for 200 ms on the helpers' cores."""
-    if "KMP_BLOCKTIME" not in os.environ and (openmp := system.loaded_library("iomp5")):
+    if "KMP_BLOCKTIME" not in os.environ and (openmp := system.loaded_library("libiomp5.so")):
         openmp.kmp_set_defaults(b"KMP_BLOCKTIME=1")
 
 
 def _allow_helpers() -> None:
     _calm_openmp()
-    _runner.share_cores(cores.usable())
+    _runner.share_cores(cores.usable(), array("i", system.unpinned_cpus()).tobytes())
 
 
 def count(own: int | None = None) -> int:
