@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,8 +13,9 @@ from sotjit.graph.aliases import Memories
 from sotjit.graph.assumptions import Assumptions
 from sotjit.graph.calls import Setting, node_for
 from sotjit.graph.constants import Constant, constant_of
-from sotjit.graph.dtypes import FLOATS, INTEGERS, UNDEFINED
-from sotjit.graph.examples import Call, Example, Result
+from sotjit.graph.dry_run import DryRun, NoData
+from sotjit.graph.dtypes import INTEGERS, UNDEFINED
+from sotjit.graph.examples import Result
 from sotjit.graph.ir import Graph, Meta, Node, Var, leaves, map_leaves
 from sotjit.graph.ops import table, unrecorded
 from sotjit.graph.sizes import Sym
@@ -40,7 +42,6 @@ class Handle:
     """A tensor object. An in-place call gives it a new `var`."""
 
     var: Var
-    example: Example
     constant: Constant | None = None
 
 
@@ -71,12 +72,15 @@ class GraphBuilder:
         self.inputs: list[Var] = []
         self.nodes: list[Node] = []
         self.memories = Memories()
+        self.dry_run = DryRun(self.nodes, self.memories)
         self.calls = self._results = 0
         self.last: Made | None = None
 
     def input(self, meta: Meta, data: Any = None) -> Handle:
-        self.inputs.append(Var(f"x{len(self.inputs)}", meta))
-        return Handle(self.inputs[-1], Example(meta, data))
+        """With no `data`, a call that depends on it is captured only if its rule is certain."""
+        self.inputs.append(var := Var(f"x{len(self.inputs)}", meta))
+        self.dry_run.inputs[var] = data
+        return Handle(var)
 
     def call(
         self,
@@ -99,9 +103,10 @@ class GraphBuilder:
             )
         variables = map_leaves(lambda x: x.var if isinstance(x, Handle) else x, (args, kwargs))
         node = node_for(target, variables[0], variables[1], setting, self.assumptions)
-        found = self._find_results(node, operands)
+        ran: list[Any] = []
+        found = self._find_results(node, operands, ran)
         if not node.op.has_results or any(isinstance(leaf, Result) for leaf in leaves(found)):
-            return self._add(node, operands, found)
+            return self._add(node, operands, found, ran)
         if node.writes or node.random or found not in (NotImplemented, True, False):
             raise NotCapturable
         return found  # An operator that does not know its other operand.
@@ -114,7 +119,7 @@ class GraphBuilder:
         node.__dict__ = vars(old).copy()
         node.args, node.kwargs, node.params = map_leaves(rename, (old.args, old.kwargs, old.params))
         node.writes, (node.filename, node.lineno) = tuple(map(rename, old.writes)), where
-        return self._add(node, {x.var: x for x in tensors}, made.found)
+        return self._add(node, {x.var: x for x in tensors}, made.found, ())
 
     def gradients(
         self,
@@ -132,16 +137,17 @@ class GraphBuilder:
         params = dict(zip(("outputs", "seeds", "wrt", "blocked", "retain", "create"), args))
         node = Node("gradients", tapes.gradients, args, {}, params, (), op=tapes.GRADIENTS)
         node.grad_enabled, (_, node.marks, node.filename, node.lineno) = create, setting
-        flags = self._flags_of_gradients(node)
+        ran: list[Any] = []
+        flags = self._flags_of_gradients(node, ran)
         metas = [x.var.meta._replace(stop_gradient=bool(flag)) for x, flag in zip(wrt, flags)]
         node.outputs = tuple(
             None if flag is None else self._var(Result(meta)) for flag, meta in zip(flags, metas)
         )
-        self.nodes.append(node)
-        self.memories.add(node)
-        return [Handle(var, Example(var.meta)) if var else None for var in node.outputs]
+        handles = [var and Handle(var) for var in node.outputs]
+        self._append(node, handles, ran)
+        return handles
 
-    def _flags_of_gradients(self, node: Node) -> list[bool | None]:
+    def _flags_of_gradients(self, node: Node, ran: list[Any]) -> list[bool | None]:
         """Records tell where a first gradient flows. Only eager knows that of the higher ones."""
         outputs, _, wrt, blocked, _, create = node.args
         tape = tapes.tape_of(self.nodes, node)
@@ -157,11 +163,9 @@ class GraphBuilder:
                 raise NeedsSize
         elif create or blocked or not is_known:
             if self.calls not in self.observed:
-                try:
-                    whole = tapes.behind(self.nodes, outputs)
-                    self.observed[self.calls] = tapes.rehearse(whole, node)
-                except Exception as error:
-                    raise Fails from error
+                with _running():
+                    ran += examples.call(node, self.dry_run.operands(node), create)
+                self.observed[self.calls] = [x if x is None else x.stop_gradient for x in ran]
             return list(self.observed[self.calls])
         return flags
 
@@ -176,10 +180,8 @@ class GraphBuilder:
             return constant.formula
         for symbol in sorted(constant.symbols, key=repr):
             self.assumptions.specialise(symbol)
-        try:
-            return tensor.example.get().numpy().astype(object)
-        except Exception as error:
-            raise Fails from error
+        with _running():
+            return self.dry_run.contents(tensor.var).numpy().astype(object)
 
     def finish(
         self, outputs: list[Var], grad_enabled: bool = True, parameters: Collection[Var] = ()
@@ -252,7 +254,8 @@ class GraphBuilder:
             raise NeedsData("a size or an axis")
         return data.item() if nested and data.size == 1 else data.tolist()
 
-    def _find_results(self, node: Node, operands: Mapping[Var, Handle]) -> Any:
+    def _find_results(self, node: Node, operands: Mapping[Var, Handle], ran: list[Any]) -> Any:
+        """If the call must be made for that, its real results are added to `ran`."""
         inferred = results.infer(node, self.assumptions, lambda var: self.contents(operands[var]))
         if not node.op.has_results:
             if not (inferred and inferred.certain):
@@ -266,38 +269,31 @@ class GraphBuilder:
             return inferred.results
         if inferred and inferred.certain:
             if self.checks:
-                self._check(node, operands, inferred)
+                self._check(node, inferred, ran)
             return inferred.results
-        observed = self._observe(node, operands)
+        observed = self._observe(node, ran)
         if inferred and (merged := results.with_sizes(observed, inferred)):
             results.keep_lone_elements(node, self.assumptions)
             return merged
         node.regular = False
         return self._without_rule(node, operands, observed)
 
-    def _check(
-        self, node: Node, operands: Mapping[Var, Handle], inferred: results.Inferred
-    ) -> None:
+    def _check(self, node: Node, inferred: results.Inferred, ran: list[Any]) -> None:
         try:
-            results.check(node, self._observe(node, operands), inferred)
+            results.check(node, self._observe(node, ran), inferred)
         except Fails as error:
             if not any(each.fallible for each in (*self.nodes, node)):
                 results.check(node, error.__cause__, inferred)
+        except NotCapturable:
+            pass  # There is no data to check it on.
 
-    def _observe(self, node: Node, operands: Mapping[Var, Handle]) -> Any:
+    def _observe(self, node: Node, ran: list[Any]) -> Any:
         if self.calls not in self.observed:
-            # An op that checks its indices might not survive any that are made up.
-            free = {
-                var
-                for var, tensor in operands.items()
-                if (var.meta.dtype in FLOATS or not node.fallible)
-                and not (tensor.constant or None in var.meta.shape)
-            }
-            data = {var: tensor.example for var, tensor in operands.items()}
-            try:
-                self.observed[self.calls] = examples.observe(node, data, free)
-            except Exception as error:
-                raise Fails from error
+            with _running():
+                operands = self.dry_run.operands(node)
+                found = examples.run(node, operands)
+            self.observed[self.calls] = examples.describe(found, operands)
+            ran += leaves(found)
         return self.observed[self.calls]
 
     def _without_rule(self, node: Node, operands: Mapping[Var, Handle], observed: Any) -> Any:
@@ -332,37 +328,56 @@ class GraphBuilder:
         changes = self.loosens and self.assumptions.keeps_changing(where, str(shapes))
         return changes or not any(shapes)
 
-    def _add(self, node: Node, operands: Mapping[Var, Handle], found: Any) -> Any:
+    def _add(
+        self, node: Node, operands: Mapping[Var, Handle], found: Any, ran: Sequence[Any]
+    ) -> Any:
         self.last = Made(node, tuple(operands), found)
         node.outputs = tuple(map(self._var, leaves(found)))
         known = {var: self.constant(tensor) for var, tensor in operands.items()}
         constant = constant_of(
             node, known, self.assumptions, lambda var: self.contents(operands[var])
         )
-        data = {var: tensor.example for var, tensor in operands.items()}
-        call = None if examples.is_made_up(node) else Call(node, data)
-        self.nodes.append(node)
-        self.memories.add(node)
-        outputs = enumerate(node.outputs)
+        outputs = iter(node.outputs)
 
         def handle(leaf: Any) -> Any:
-            position, var = next(outputs)
-            if var is None:
+            if (var := next(outputs)) is None:
                 return UNDEFINED if isinstance(leaf, Result) else leaf
-            example = Example(var.meta, None, call, position)
             if leaf.same_as is None:
-                return Handle(var, example, constant)
+                return Handle(var, constant)
             tensor = list(operands.values())[leaf.same_as]
-            tensor.var, tensor.example = var, example
+            tensor.var = var
             return tensor
 
-        return map_leaves(handle, found)
+        handles = map_leaves(handle, found)
+        self._append(node, handles, ran)
+        return handles
+
+    def _append(self, node: Node, handles: Any, ran: Sequence[Any]) -> None:
+        """`ran` has the real results, if the call was made."""
+        self.nodes.append(node)
+        self.memories.add(node)
+        self.dry_run.add(node)
+        self.dry_run.handles.update((x.var, x) for x in leaves(handles) if type(x) is Handle)
+        for var, data in zip(node.outputs, ran):
+            if var:
+                self.dry_run.keep(var, data)
 
     def _var(self, leaf: object) -> Var | None:
         if not isinstance(leaf, Result) or leaf.meta.dtype == UNDEFINED:
             return None
         self._results += 1
         return Var(f"t{self._results}", leaf.meta)
+
+
+@contextlib.contextmanager
+def _running() -> Iterator[None]:
+    """Around eager calls, which are the program's own and raise what it will."""
+    try:
+        yield
+    except NoData:
+        raise NotCapturable from None
+    except Exception as error:
+        raise Fails from error
 
 
 def _of_unknown_size(leaf: object) -> object:

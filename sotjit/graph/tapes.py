@@ -12,7 +12,6 @@ from typing import Any
 import paddle
 from paddle.base import core
 
-from sotjit.graph import examples
 from sotjit.graph.aliases import Memories
 from sotjit.graph.ir import Node, Var, leaves
 from sotjit.graph.records import Op, Writes
@@ -113,20 +112,3 @@ def is_overwritten(nodes: Sequence[Node], tape: Sequence[Node], memories: Memori
         if var not in node.writes or node.views  # Running statistics are not read again.
         for write in memories[var].writes
     )
-
-
-def rehearse(tape: Sequence[Node], node: Node) -> list[bool | None]:
-    """Each result's `stop_gradient` in eager, or None if it has none. It raises what eager does."""
-    data: dict[Var, Any] = {}
-    for each in (*tape, node):
-        data.update((x, examples.Example(x.meta).get()) for x in each.inputs if x not in data)
-        if each.random:  # Other threads share the generator.
-            tracked = [var for var in each.outputs if var and not var.meta.stop_gradient]
-            if len(sources(each)) > 1 or len(tracked) > 1:
-                raise NotImplementedError(f"nothing stands in for the history of {each.name}")
-            with paddle.enable_grad():
-                results = [data[sources(each)[0]] * 1]
-        else:
-            results = list(leaves(examples.run(each, {x: data[x] for x in each.inputs})))
-        data.update((var, tensor) for var, tensor in zip(each.outputs, results) if var)
-    return [None if tensor is None else tensor.stop_gradient for tensor in results]

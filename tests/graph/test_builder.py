@@ -1,8 +1,9 @@
-"""The builder needs no tracer, runs no op that has a record, and leaves no trace of the others."""
+"""The builder needs no tracer, runs no op that has a record, and runs the others on real data."""
 
 import functools
 
 import paddle
+import paddle.nn.functional as F
 import pytest
 from case_support import ramp
 from paddle import _C_ops
@@ -11,10 +12,11 @@ from tracing import same
 import sotjit
 from sotjit.backends import selection
 from sotjit.config import Options
-from sotjit.graph import examples, sizes
+from sotjit.graph import dry_run, examples, sizes
 from sotjit.graph.assumptions import Assumptions
 from sotjit.graph.builder import Fails, GraphBuilder, NeedsData, NotCapturable
 from sotjit.graph.calls import Setting
+from sotjit.graph.dry_run import DryRun
 from sotjit.graph.ir import Meta
 from sotjit.graph.ops import OPS
 from sotjit.graph.results import WrongRecord
@@ -23,10 +25,10 @@ from sotjit.graph.results import WrongRecord
 @pytest.fixture
 def ran(monkeypatch):
     """The names of the ops that are run while tracing."""
-    names, run = [], examples.run
+    names, call = [], examples.call
     monkeypatch.setenv("SOTJIT_SELF_CHECK", "0")
     monkeypatch.setattr(
-        examples, "run", lambda node, data: names.append(node.name) or run(node, data)
+        examples, "call", lambda node, *rest: names.append(node.name) or call(node, *rest)
     )
     sotjit.reset()
     return names
@@ -61,7 +63,10 @@ def test_what_a_rule_needs_of_the_symbols_is_assumed():
 
 def test_each_kind_of_call_that_cannot_be_a_node():
     builder, call = building()
-    x, count = builder.input(Meta((2, 3), "float32")), builder.input(Meta((1,), "int64"))
+    x, count = (
+        builder.input(Meta((2, 3), "float32"), ramp(2, 3)),
+        builder.input(Meta((1,), "int64")),
+    )
     with pytest.raises(Fails) as failure:
         call(_C_ops.matmul, x, x)
     assert isinstance(failure.value.__cause__, ValueError)
@@ -69,6 +74,8 @@ def test_each_kind_of_call_that_cannot_be_a_node():
         call(_C_ops.reshape, x, [count])
     with pytest.raises(NotCapturable):
         call(_C_ops.gumbel_softmax, x, 1.0, False, 7)
+    with pytest.raises(NotCapturable):
+        call(_C_ops.bincount, count, None, 0)  # It has no rule, and there is no data to run it on.
     assert not builder.nodes
 
 
@@ -79,7 +86,7 @@ def test_the_self_check_notices_a_wrong_record(monkeypatch):
     monkeypatch.setitem(OPS, "wrong", OPS["sin"])
     builder, call = building(checks=True)
     with pytest.raises(WrongRecord):
-        call(wrong, builder.input(Meta((2, 3), "float32")))
+        call(wrong, builder.input(Meta((2, 3), "float32"), ramp(2, 3)))
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -93,16 +100,104 @@ def test_models_are_traced_without_running_an_op(ran, training):
     assert sotjit.stats().graphs == 2 and not ran
 
 
-def test_an_op_without_a_record_runs_alone(ran):
-    fn = lambda x: paddle.trace((x @ x).tanh())
-    assert same(sotjit.symbolic_translate(fn, full_graph=True)(ramp(3, 3)), fn(ramp(3, 3)))
-    assert ran == ["trace"]
+@pytest.fixture
+def probe(ran, monkeypatch):
+    """What `paddle.trace`, which has no record, is given while tracing."""
+    seen, run = [], examples.run
+
+    def noting(node, data):
+        seen.extend(x.numpy() for x in data.values() if node.name == "trace")
+        return run(node, data)
+
+    monkeypatch.setattr(examples, "run", noting)
+    return seen
 
 
-def test_it_gets_real_data_if_it_refuses_any_other(ran):
-    fn = lambda x: paddle.linalg.cholesky(x @ x.T + paddle.eye(9))
-    assert same(sotjit.symbolic_translate(fn, full_graph=True)(ramp(9, 9)), fn(ramp(9, 9)))
-    assert ran[0] == ran[-1] == "cholesky" and "matmul" in ran
+def through_a_view(x):
+    y = x * 2
+    row = y[0]
+    paddle.trace(y)
+    row.add_(x[1])
+    return y
+
+
+def before_a_write(x):
+    y = x + 1
+    z = y.exp()
+    y.scale_(3.0)
+    return z + y.T
+
+
+def written_input(x):
+    x[1:] = 7.0
+    return x[:2]
+
+
+def gradient(x):
+    x = x * 1
+    x.stop_gradient = False
+    (slope,) = paddle.grad((x @ x).tanh(), x, create_graph=True)
+    return paddle.grad(slope.square(), x)[0]
+
+
+@pytest.mark.parametrize("make", [through_a_view, before_a_write, written_input, gradient])
+def test_an_op_without_a_record_runs_on_the_data_of_the_call(probe, make):
+    fn, x = lambda x: paddle.trace(make(x)), ramp(3, 3) / 9
+    assert same(sotjit.symbolic_translate(fn, full_graph=True)(x.clone()), fn(x.clone()))
+    assert same(paddle.to_tensor(probe[-1]), make(x.clone()))
+
+
+def test_only_what_it_depends_on_runs_and_only_once(ran):
+    def fn(x):
+        y = (x @ x).tanh()
+        return x.cos(), paddle.trace(y), paddle.trace(y.sin())
+
+    sotjit.symbolic_translate(fn, full_graph=True)(ramp(3, 3))
+    assert ran == ["matmul", "tanh", "trace", "sin", "trace"]
+
+
+def test_the_random_ops_before_it_leave_the_stream_alone(probe):
+    def fn(x):
+        return paddle.trace(F.dropout(x)[paddle.randperm(3)] + paddle.randint(5, 7, [3]).float())
+
+    results = []
+    for version in (fn, sotjit.symbolic_translate(fn, full_graph=True)):
+        paddle.seed(3)
+        results.append([version(paddle.ones([3, 3])).item(), paddle.rand([1]).item()])
+    assert results[0] == results[1] and set(probe[0].ravel()) <= {5, 6, 7, 8}
+
+
+def test_a_backward_pass_through_it_gets_real_lengths(ran):
+    """The kernel of `warprnnt`, which has no record, does not survive lengths of zero."""
+    labels = paddle.to_tensor([[1, 2]], "int32")
+    lengths = [paddle.to_tensor([n], "int32") for n in (4, 2)]
+
+    def fn(x):
+        return paddle.grad(F.rnnt_loss(F.dropout(x, 0.1), labels, *lengths), x)[0]
+
+    results = []
+    for version in (fn, sotjit.symbolic_translate(fn, full_graph=True)):
+        paddle.seed(3)
+        results.append(version(ramp(1, 4, 3, 3, grad=True)))
+    assert same(*results) and "gradients" in ran
+
+
+def test_a_dry_run_does_not_keep_the_activations(ran, monkeypatch):
+    most, keep = [0], DryRun.keep
+
+    def keeping(self, var, data):
+        keep(self, var, data)
+        most[0] = max(most[0], len(self.snapshots))
+
+    def fn(x):
+        for offset in range(30):
+            x = x + paddle.trace(x.sin().cos().tanh(), offset)
+        return x
+
+    monkeypatch.setattr(dry_run, "MAX_SNAPSHOT_BYTES", 0)
+    monkeypatch.setattr(DryRun, "keep", keeping)
+    sotjit.symbolic_translate(fn, backend="eager", dynamic=False)(ramp(30, 30))
+    assert 0 < most[0] <= dry_run.MAX_SNAPSHOTS and ran.count("sin") == 30
 
 
 def test_tracing_changes_no_tensor_and_draws_nothing(ran, monkeypatch):

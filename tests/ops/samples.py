@@ -148,6 +148,30 @@ def put_by_tensors(d, x, key):
     return d.tensor(d.broadcasting(list(part.shape)), (x.data.dtype.name,), grad=False)
 
 
+def ctc_loss(d):
+    frames, batch, classes = d.count(6, 9), d.count(2, 4), d.count(3, 6)
+    labels = Operand(d.data.integers(1, classes, [batch, 3]).astype("int32"))
+    lengths = [Operand(d.data.integers(*ends, [batch])) for ends in ((6, frames + 1), (1, 4))]
+    x = d.tensor([frames, batch, classes], low=-2, high=2)
+    return C.warpctc, x, labels, *lengths, 0, d.flag()
+
+
+def square_matrices(d):
+    """They are positive definite, or rarely not even regular."""
+    size = d.size()
+    x = d.tensor([*d.shape(0, 2), size, size], low=-1, high=1)
+    x.data = (x.data @ x.data.swapaxes(-1, -2) + np.eye(size, dtype=x.data.dtype)) * (
+        not d.rarely()
+    )
+    return x
+
+
+def pixel_unshuffle(d):
+    factor = d.whole(1, 3)
+    sides = d.about([factor * d.count(1, 3) for _ in range(3)])
+    return F.pixel_unshuffle, d.tensor([d.size(), *sides]), factor, d.pick("NCHW", "NHWC")
+
+
 def index_put(d, x):
     sizes, count = x.shape[: d.whole(1, x.ndim)], d.size()
     indices = tuple(d.index([count], n, negative=True, checked=False) for n in sizes)
@@ -161,6 +185,9 @@ def scatter(d, x):
 
 
 def setitem(d, x):
+    if x.ndim and not d.often():
+        key = (*[slice(None)] * d.rarely(), d.mask(d.about(x.shape[: d.whole(1, x.ndim)])))
+        return assigned, key, d.number()
     if x.ndim and x.data.size and d.flag():
         x.grad = False
         return assigned, (key := by_tensors(d, x)), put_by_tensors(d, x, key)
@@ -690,6 +717,8 @@ SAMPLES = {
     "bmm": with_tensor(
         lambda d, x: (paddle.bmm, d.tensor(d.about([*x.shape[::2], d.size()]))), 3, 3, FLOATS
     ),
+    "cholesky": lambda d: (paddle.linalg.cholesky, square_matrices(d), d.flag()),
+    "inverse": lambda d: (paddle.inverse, square_matrices(d)),
     "einsum": einsum,
     "linear": with_tensor(
         lambda d, x: (
@@ -721,6 +750,13 @@ SAMPLES = {
         d.whole(1, 3),
         form,
     ),
+    "pixel_unshuffle": pixel_unshuffle,
+    "channel_shuffle": lambda d: (
+        F.channel_shuffle,
+        image(d, d.pick(4, 6, 36), form := d.pick("NCHW", "NHWC")),
+        d.whole(1, 3),
+        form,
+    ),
     "pool2d": lambda d: d.pick(pool, pool, adaptive_pool)(d),
     "unfold": lambda d: (F.unfold, image(d, 2), pair(d, 1, 3), pair(d, 1, 2), pair(d, 0, 1)),
     "bicubic_interp": resize("bicubic", 2),
@@ -733,6 +769,7 @@ SAMPLES = {
     "batch_norm": batch_norm,
     "bce_loss": bce_loss,
     "cross_entropy_with_softmax": cross_entropy,
+    "warpctc": ctc_loss,
     "group_norm": group_norm,
     "huber_loss": lambda d: (C.huber_loss, x := d.tensor(), d.tensor(x.shape), d.number(0.5)),
     "instance_norm": lambda d: (

@@ -201,6 +201,19 @@ def pixel_shuffle(env: Inference, x: Meta, factor: int, data_format: Format) -> 
     return image.resized([side * factor for side in image.sides], image.channels // factor**2)
 
 
+@op("pixel_unshuffle", FLOATS, keeps="")
+def pixel_unshuffle(env: Inference, x: Meta, factor: int, data_format: Format) -> Meta:
+    image = Image.of(env, x, data_format)
+    require(factor > 0 and all(env.holds("eq", side % factor, 0) for side in image.sides))
+    return image.resized([side // factor for side in image.sides], image.channels * factor**2)
+
+
+@op("channel_shuffle", FLOATS, keeps="")
+def channel_shuffle(env: Inference, x: Meta, groups: int, data_format: Format) -> Meta:
+    require(groups > 0 and Image.of(env, x, data_format).channels % groups == 0)
+    return x
+
+
 resizes = functools.partial(op, gradient="x", keeps="")
 
 

@@ -143,7 +143,7 @@ def getitem(env: Inference, x: Meta, index: list[Key]) -> Meta:
 )
 def setitem(env: Inference, x: Meta, index: list[Key], value: Meta | Number | bool) -> Meta:
     if any(isinstance(key, Meta) and key.dtype == "bool" for key in index):
-        env.expect(False)
+        env.expect(_is_masked_fill(env, x, index, value))
         return x
     part = getitem(env, x._replace(stop_gradient=True), index)
     env.broadcast_to(shape_of(value), (1,) * len(shape_of(value)[len(part.shape) :]) + part.shape)
@@ -152,6 +152,15 @@ def setitem(env: Inference, x: Meta, index: list[Key], value: Meta | Number | bo
     # Paddle misplaces new axes when it matches them with a tensor's, forward and backward.
     require(not shape_of(value) or all(key is not None for key in index))
     return x
+
+
+def _is_masked_fill(env: Inference, x: Meta, index: list[Key], value: object) -> bool:
+    """As in `x[mask] = 0`. With other keys beside the mask, Paddle departs from NumPy."""
+    mask, *others = index
+    if others or isinstance(value, Meta) or not isinstance(mask, Meta) or x.dtype not in NUMBERS:
+        return False
+    sizes = zip(x.shape, mask.shape)
+    return 0 < len(mask.shape) <= len(x.shape) and all(env.holds("eq", *pair) for pair in sizes)
 
 
 @checks_indices("gather", DTYPES, gradient="x", formula=_taken)

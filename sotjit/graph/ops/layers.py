@@ -192,6 +192,24 @@ def label_smooth(env: Inference, x: Meta, prior: Meta | None, epsilon: Number) -
     return x
 
 
+@op("warpctc", FLOATS, keeps="x", gradient="x", fallible=True, static=False)
+def ctc_loss(
+    env: Inference,
+    x: Meta,
+    label: Meta,
+    lengths: Meta,
+    label_lengths: Meta,
+    blank: int,
+    norm_by_times: bool,
+) -> Meta:
+    require(len(x.shape) == 3 and len(label.shape) == 2)
+    _, batch, classes = x.shape
+    require(blank >= 0 and env.holds("lt", blank, classes))
+    env.same_shape(lengths.shape, label_lengths.shape, label.shape[:1], (batch,))
+    env.expect(label.dtype == "int32" and lengths.dtype == label_lengths.dtype == "int64")
+    return shaped(x, (batch, 1))
+
+
 @op(
     "cross_entropy_with_softmax",
     FLOATS,

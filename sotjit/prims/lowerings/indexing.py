@@ -130,6 +130,12 @@ def _put_by_tensors(x: Expr, keys: Sequence[Any], value: Expr, adds: bool) -> Ex
     return p.reshape(_put(p.reshape(x, (math.prod(x.shape),)), elements, places, 0, adds), x.shape)
 
 
+def _fill_masked(x: Expr, mask: Expr, value: Operand) -> Expr:
+    p.require(not isinstance(value, Expr) and mask.rank and x.shape[: mask.rank] == mask.shape)
+    spread = p.reshape(mask, mask.shape + (1,) * (x.rank - mask.rank))
+    return p.where(p.broadcast(spread, x.shape), p.const(value, x.dtype, x.shape), x)
+
+
 @lowers("setitem", STORED)
 def setitem(x: Expr, index: Any | Expr, value: Operand) -> Expr:
     if isinstance(value, Expr):
@@ -138,6 +144,8 @@ def setitem(x: Expr, index: Any | Expr, value: Operand) -> Expr:
         p.require(x.dtype not in NARROW)
     part = p.cast(value, x.dtype) if isinstance(value, Expr) else p.const(value, x.dtype)
     keys = index if isinstance(index, tuple) else (index,)
+    if len(keys) == 1 and isinstance(keys[0], Expr) and keys[0].dtype == "bool":
+        return _fill_masked(x, keys[0], value)
     if any(isinstance(key, Expr) for key in keys):
         return _put_by_tensors(x, keys, part, adds=False)
     box, lengths, final = _select(x.shape, index, None)

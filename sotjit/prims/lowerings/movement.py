@@ -152,6 +152,22 @@ def pixel_shuffle(x: Expr, factor: int, data_format: str, out: Meta) -> Expr:
     return p.permute(split, (0, 1, 4, 2, 5, 3))
 
 
+@lowers("pixel_unshuffle")
+def pixel_unshuffle(x: Expr, factor: int, data_format: str, out: Meta) -> Expr:
+    if data_format == "NCHW":
+        split = (*x.shape[:2], out.shape[2], factor, out.shape[3], factor)
+        return p.permute(p.reshape(x, split), (0, 1, 3, 5, 2, 4))
+    split = (x.shape[0], out.shape[1], factor, out.shape[2], factor, x.shape[3])
+    return p.permute(p.reshape(x, split), (0, 1, 3, 5, 2, 4))
+
+
+@lowers("channel_shuffle")
+def channel_shuffle(x: Expr, groups: int, data_format: str) -> Expr:
+    axis = 1 if data_format == "NCHW" else 3
+    split = p.reshape(x, p.resized(x.shape, axis, groups, x.shape[axis] // groups))
+    return p.move_axis(split, axis, axis + 1)
+
+
 @lowers("flip")
 def flip(x: Expr, axis: Any) -> Expr:
     p.require(axis)

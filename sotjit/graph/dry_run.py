@@ -1,0 +1,225 @@
+"""Computes tensors of the graph that is being built, from the data of the traced call.
+
+An op that no rule is certain of must run to show its results, and a kernel may crash on data that
+its program would never give it. So it gets the real thing. To find the operand of `trace` in
+
+    t1 = matmul(x, w)
+    t2 = sum(x)
+    t3 = tanh(t1)
+    t4 = trace(t3)
+
+a dry run makes the eager calls of `matmul` and `tanh`, and frees each tensor after its last use.
+It keeps a few of those that the traced code can still use, so that the next run starts from there.
+
+A dry run leaves no mark. It writes only to copies, its tensors have no hooks, and its random ops
+draw from a stream of their own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import weakref
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import paddle
+from paddle.base import core
+
+from sotjit.graph import examples, sizes, tapes
+from sotjit.graph.aliases import Memories
+from sotjit.graph.ir import Node, Var, leaves
+
+# The oldest snapshots go while there are more than this many, and they take more than this.
+MAX_SNAPSHOTS, MAX_SNAPSHOT_BYTES = 8, 64 << 20
+
+
+class NoData(Exception):
+    """The traced call cannot say what a tensor holds."""
+
+
+class Snapshot(NamedTuple):
+    """A tensor's contents, which nothing ever overwrites."""
+
+    data: Any
+    writes: int  # How many nodes had written its memory by then.
+    size: int  # In bytes.
+
+
+class DryRun:
+    """`nodes` and `memories` are the builder's own, which grow."""
+
+    def __init__(self, nodes: Sequence[Node], memories: Memories) -> None:
+        self.nodes, self.memories = nodes, memories
+        self.inputs: dict[Var, Any] = {}  # Their data, or None.
+        # What stands for each tensor in the traced code, which can use it as long as that lives.
+        self.handles = weakref.WeakValueDictionary[Var, Any]()
+        self.positions: dict[Node, int] = {}
+        self.makers: dict[Var, Node] = {}
+        self.snapshots: dict[Var, Snapshot] = {}  # From the oldest on.
+        self.snapshot_bytes = 0
+
+    def add(self, node: Node) -> None:
+        self.positions[node] = len(self.nodes) - 1
+        self.makers.update((var, node) for var in node.outputs if var)
+
+    def contents(self, var: Var) -> Any:
+        return self._compute([var], with_history=False)[var]
+
+    def operands(self, node: Node) -> dict[Var, Any]:
+        """Those of the next node, with no history unless it is a backward pass."""
+        data = self._compute(_read_by(node), tapes.is_gradients(node))
+        if tapes.is_gradients(node):
+            return data
+        return {x: _detached(data[x], x) if x in data else _blank(x) for x in node.inputs}
+
+    def keep(self, var: Var, data: Any) -> None:
+        """Note what the tensor holds now, after all nodes so far."""
+        if var not in self.handles or not isinstance(data, paddle.Tensor):
+            return
+        self._drop(var)
+        size = math.prod(data.shape) * data.element_size()
+        self.snapshots[var] = Snapshot(_detached(data, var), len(self.memories[var].writes), size)
+        self.snapshot_bytes += size
+        if self.snapshot_bytes > MAX_SNAPSHOT_BYTES:
+            for unusable in [each for each in self.snapshots if each not in self.handles]:
+                self._drop(unusable)
+        while len(self.snapshots) > MAX_SNAPSHOTS and self.snapshot_bytes > MAX_SNAPSHOT_BYTES:
+            self._drop(next(iter(self.snapshots)))
+
+    def _drop(self, var: Var) -> None:
+        if snapshot := self.snapshots.pop(var, None):
+            self.snapshot_bytes -= snapshot.size
+
+    def _is_final(self, var: Var, position: int) -> bool:
+        """Whether no node from that position on writes the tensor's memory."""
+        writes = self.memories[var].writes
+        return not writes or self.positions[writes[-1]] < position
+
+    def _has_snapshot(self, var: Var, position: int, with_history: bool) -> bool:
+        """Whether one shows what the node at that position reads."""
+        if var not in self.snapshots or (with_history and not var.meta.stop_gradient):
+            return False
+        is_current = self.snapshots[var].writes == len(self.memories[var].writes)
+        return is_current and self._is_final(var, position)
+
+    def _slice(self, wanted: Collection[Var], with_history: bool) -> list[Node]:
+        """The nodes that make or write what is wanted, and so on back, in program order."""
+        found: set[Node] = set()
+        reads = [(var, len(self.nodes)) for var in wanted]
+        while reads:
+            var, position = reads.pop()
+            if self._has_snapshot(var, position, with_history):
+                continue
+            for node in (self.makers.get(var), *self.memories[var].writes):
+                if node and node not in found and self.positions[node] < position:
+                    found.add(node)
+                    reads += [(operand, self.positions[node]) for operand in _read_by(node)]
+        return sorted(found, key=self.positions.__getitem__)
+
+    def _compute(self, wanted: Collection[Var], with_history: bool) -> dict[Var, Any]:
+        nodes = self._slice(wanted, with_history)
+        if not with_history and any(map(tapes.is_gradients, nodes)):
+            return self._compute(wanted, with_history=True)
+        # Snapshots may be dropped on the way, so those that are needed are taken first.
+        readers = [(self.positions[node], _read_by(node)) for node in nodes]
+        readers.append((len(self.nodes), list(wanted)))
+        taken = {
+            position: {
+                var: self.snapshots[var].data
+                for var in operands
+                if self._has_snapshot(var, position, with_history)
+            }
+            for position, operands in readers
+        }
+        last_reads = {var: position for position, operands in readers for var in operands}
+        live: dict[Var, Any] = {}
+
+        def read(position: int, operands: Collection[Var]) -> dict[Var, Any]:
+            data = {var: _detached(tensor, var) for var, tensor in taken.pop(position).items()}
+            for var in set(operands).difference(data):
+                if var not in live:
+                    live[var] = self._writable(var, self._input(var))
+                data[var] = live.pop(var) if last_reads[var] == position else live[var]
+            return data
+
+        for node, (position, operands) in zip(nodes, readers):
+            results = self._run(node, read(position, operands), with_history)
+            for var, tensor in results.items():
+                if self._is_final(var, position + 1):
+                    self.keep(var, tensor)
+                if var in last_reads:
+                    live[var] = self._writable(var, tensor)
+            results = tensor = None  # type: ignore[assignment]
+        return read(*readers[-1])
+
+    def _input(self, var: Var) -> Any:
+        if (data := self.inputs[var]) is None:
+            raise NoData
+        # A parallel plan is traced at the sizes of a micro-batch, or of all shards together.
+        if (shape := [*map(sizes.hint, var.meta.shape)]) != list(data.shape):
+            repeats = [-(-wanted // own) for wanted, own in zip(shape, data.shape)]
+            data = paddle.tile(paddle.Tensor.detach(data), repeats)[*map(slice, shape)]
+        return _detached(data, var)
+
+    def _writable(self, var: Var, tensor: Any) -> Any:
+        """Memory that a node writes starts as a copy, whatever the tensor shares it with."""
+        if not (self.memories[var].base is var and self.memories[var].is_written):
+            return tensor
+        with paddle.enable_grad():  # A leaf could not be written in place.
+            return tensor.clone()
+
+    def _run(self, node: Node, data: dict[Var, Any], with_history: bool) -> dict[Var, Any]:
+        data.update((var, _blank(var)) for var in node.inputs if var not in data)
+        # The first may give its operand other memory, and nothing says what the second writes.
+        if node.op.returns_argument or (node.params is None and not node.views):
+            examples.copy_operands(data, list(data))
+        with _own_stream(node, self.positions[node]):
+            results = examples.call(node, data, node.grad_enabled and with_history)
+        return {var: tensor for var, tensor in zip(node.outputs, leaves(results)) if var}
+
+
+def _read_by(node: Node) -> list[Var]:
+    """The operands whose elements it reads."""
+    inputs = node.inputs
+    return inputs[1:] if node.op.reads_shape_only and None not in inputs[0].meta.shape else inputs
+
+
+def _blank(var: Var) -> Any:
+    """For an op that reads only the shape."""
+    shape = [*map(sizes.hint, var.meta.shape)]
+    tensor = paddle.empty(shape, var.meta.dtype, device=var.meta.device)
+    tensor.stop_gradient = var.meta.stop_gradient
+    return tensor
+
+
+def _detached(tensor: Any, var: Var) -> Any:
+    """The same memory, with no hooks and no autograd history."""
+    result = paddle.Tensor.detach(tensor)
+    result.stop_gradient = var.meta.stop_gradient
+    return result
+
+
+@contextlib.contextmanager
+def _own_stream(node: Node, seed: int) -> Iterator[None]:
+    """Other threads share the generator, so its state is set aside and never rewound."""
+    if not node.random:
+        yield
+        return
+    if any(var and var.meta.device != "cpu" for var in node.outputs):
+        raise NoData
+    generator = core.default_cpu_generator()
+    users = generator.get_state_index()
+    try:
+        generator.set_state_index(_spare_state())
+        generator.manual_seed(seed)
+        yield
+    finally:
+        generator.set_state_index(users)
+
+
+@functools.cache
+def _spare_state() -> int:
+    generator = core.default_cpu_generator()
+    return int(generator.register_state_index(generator.get_state()))

@@ -1,0 +1,24 @@
+"""Factorisations and solvers. Each may refuse a matrix for its values."""
+
+from __future__ import annotations
+
+import functools
+
+from sotjit.graph.dtypes import FLOATS
+from sotjit.graph.ir import Meta
+from sotjit.graph.ops.inference import Inference, require
+from sotjit.graph.ops.table import op
+
+solves = functools.partial(op, fallible=True, keeps="output")
+
+
+@solves("inverse", FLOATS)
+def square_matrices(env: Inference, x: Meta) -> Meta:
+    require(len(x.shape) >= 2)
+    env.same(*x.shape[-2:])
+    return x
+
+
+@solves("cholesky", FLOATS)
+def cholesky(env: Inference, x: Meta, upper: bool) -> Meta:
+    return square_matrices(env, x)
