@@ -143,7 +143,7 @@ class GraphBuilder:
         node.outputs = tuple(
             None if flag is None else self._var(Result(meta)) for flag, meta in zip(flags, metas)
         )
-        handles = [var and Handle(var) for var in node.outputs]
+        handles = [Handle(var) if var else None for var in node.outputs]
         self._append(node, handles, ran)
         return handles
 
