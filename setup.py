@@ -2,10 +2,12 @@
 
 import compileall
 import runpy
+import shutil
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 
 def extension(main: Path) -> Extension:
@@ -28,6 +30,18 @@ class BuildWithBytecode(build_ext):
             compileall.compile_dir("sotjit", quiet=1)
 
 
+class BuildWithStartupHook(build_py):
+    """Puts the hook of `sotjit run` where Python finds it even in a child that lacks PYTHONPATH."""
+
+    def run(self) -> None:
+        super().run()
+        install = self.get_finalized_command("install")
+        folder = Path(install.install_lib if self.editable_mode else self.build_lib)
+        shutil.copy("sotjit/cli/bootstrap/_sotjit_autostart.py", folder)
+        line = 'import os; "SOTJIT_RUN" in os.environ and __import__("_sotjit_autostart")\n'
+        (folder / "sotjit.pth").write_text(line)
+
+
 try:
     runpy.run_path("sotjit/system.py")
 except ImportError as refusal:
@@ -35,5 +49,5 @@ except ImportError as refusal:
 
 setup(
     ext_modules=[extension(main) for main in sorted(Path("sotjit").rglob("_*.c"))],
-    cmdclass={"build_ext": BuildWithBytecode},
+    cmdclass={"build_ext": BuildWithBytecode, "build_py": BuildWithStartupHook},
 )

@@ -1,37 +1,50 @@
 """An exact, fast tracing JIT for PaddlePaddle."""
 
+import os
 import sys
 
-from sotjit import paddles, system  # noqa: F401  (First: they refuse what the rest would fail on.)
 
-# isort: split
-from sotjit import parallel, psdb, testing
-from sotjit.api import (
-    Model,
-    Stats,
-    add_break_graph_function,
-    disable,
-    drop_originals,
-    get_num_threads,
-    install,
-    load,
-    reset,
-    set_num_threads,
-    stats,
-    symbolic_translate,
-    to_static,
-    uninstall,
-)
-from sotjit.errors import InternalError, SotjitWarning
-from sotjit.report.recording import Report, explain, record
-from sotjit.steering import breaks, placement
-from sotjit.steering.breaks import GraphBreakError
-from sotjit.steering.placement import fp16_guard, shard, shard_guard
+def _is_launcher() -> bool:
+    """Whether this process is `sotjit run`, which only starts the script's and needs no Paddle."""
+    if sys.argv[1:2] != ["run"]:
+        return False
+    program = sys.argv[0]
+    if program == "-m":  # Python is still looking for the module.
+        program = sys.orig_argv[-len(sys.argv) :][0].removeprefix("-m")
+    return os.path.basename(program) == "sotjit"
 
-# Released code and pickles know these modules by these paths.
-sys.modules["sotjit.breaks"] = breaks
-sys.modules["sotjit.placement"] = placement
-sys.modules["sotjit.to_static"] = to_static
+
+if not _is_launcher():
+    from sotjit import paddles, system  # noqa: F401  (They refuse what the rest would fail on.)
+
+    # isort: split
+    from sotjit import parallel, psdb, testing
+    from sotjit.api import (
+        Model,
+        Stats,
+        add_break_graph_function,
+        disable,
+        drop_originals,
+        get_num_threads,
+        install,
+        load,
+        reset,
+        set_num_threads,
+        stats,
+        symbolic_translate,
+        to_static,
+        uninstall,
+    )
+    from sotjit.errors import InternalError, SotjitWarning
+    from sotjit.report.recording import Report, explain, record
+    from sotjit.steering import breaks, placement
+    from sotjit.steering.breaks import GraphBreakError
+    from sotjit.steering.placement import fp16_guard, shard, shard_guard
+
+    # Released code and pickles know these modules by these paths.
+    sys.modules["sotjit.breaks"] = breaks
+    sys.modules["sotjit.placement"] = placement
+    sys.modules["sotjit.to_static"] = to_static
 
 __all__ = [
     "GraphBreakError",

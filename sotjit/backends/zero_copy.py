@@ -1,4 +1,4 @@
-"""Tensors on memory that Paddle did not allocate."""
+"""Tensors and NumPy arrays on each other's memory."""
 
 from __future__ import annotations
 
@@ -23,3 +23,26 @@ def tensor_on(array: np.ndarray) -> Any:
     if not (array.size and array.ndim):
         return paddle.to_tensor(array, place=_CPU)
     return owner_of(array if array.flags.carray else array.copy())
+
+
+class _Lender:
+    """Describes a tensor's memory to NumPy, which keeps this alive for as long as it needs that."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor, dtype = tensor, tensor.dtype.name.lower()
+        self.__array_interface__ = dict(
+            shape=tuple(tensor.shape),
+            typestr=np.dtype("uint16" if dtype == "bfloat16" else dtype).str,
+            data=(tensor.data_ptr(), False),
+            version=3,
+        )
+
+
+def array_on(tensor: Any) -> np.ndarray:
+    """A writable array on a tensor's memory, if that is dense and on the CPU, or else a copy.
+
+    DLPack would give a read-only one with an older NumPy or Paddle.
+    """
+    if tensor.size and tensor.is_contiguous() and tensor.place.is_cpu_place():
+        return np.asarray(_Lender(tensor.detach()))
+    return tensor.numpy()

@@ -177,10 +177,14 @@ def test_other_threads_stay_eager_while_programs_are_built():
     assert kinds == {paddle.Tensor} and paddle.in_dynamic_mode()
 
 
-def test_auto_picks_pir_for_other_devices(runs):
-    x, y = (Var(name, Meta((2,), "float32", device="other:0")) for name in "xy")
+@pytest.mark.parametrize("backend", ["auto", "pir"])
+@pytest.mark.parametrize("device", ["cpu", "gpu:0"])
+def test_only_tensors_on_the_cpu_are_compiled(backend, device):
+    """A program would fetch the others to the CPU. An eager call keeps their place."""
+    x, y = (Var(name, Meta((2,), "float32", device=device)) for name in "xy")
     graph = Graph(
         [x], [], [Node("exp", paddle._C_ops.exp, (x,), {}, {"x": x}, (y,), op=OPS["exp"])], [y]
     )
-    (result,) = selection.compile_graph(graph, Options()).run(paddle.zeros([2]))
-    assert result.tolist() == [1, 1] and len(runs) == 1
+    compiled = selection.compile_graph(graph, Options(backend))
+    assert compiled.run(paddle.zeros([2]))[0].tolist() == [1, 1]
+    assert len(compiled.groups) == (device == "cpu")

@@ -7,10 +7,10 @@ cache, and what only they need never takes more memory than a tile.
 from __future__ import annotations
 
 import collections
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from sotjit import locks
 from sotjit.backends.native.executable.descriptors import Code, Word
 from sotjit.backends.native.kernels.tasks import team_for
 from sotjit.backends.native.llvm import emit
@@ -47,7 +47,7 @@ class Chain:
     def operands(self) -> list[Access]:
         return [operand for loop in self.loops for operand in loop.operands]
 
-    @functools.cached_property
+    @locks.cached_property
     def threads(self) -> Size:
         for loop in self.loops:
             if any(
@@ -58,7 +58,7 @@ class Chain:
         work = (sizes.product(loop.extents) * (2 + len(loop.body)) for loop in self.loops)
         return team_for(sum(work) // 8, self.target)
 
-    @functools.cached_property
+    @locks.cached_property
     def tile(self) -> Size:
         if len(self.loops) == 1 and self.threads == 1:
             return self.rows

@@ -1,0 +1,35 @@
+"""Switches sotjit on in a process of `sotjit run` that has just imported Paddle."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import json
+import os
+
+from sotjit.api import install
+from sotjit.cli.launcher import Settings
+from sotjit.report.recording import record
+
+
+def activate(encoded_settings: str, reports: bool) -> None:
+    settings = Settings(**json.loads(encoded_settings))
+    install(**settings.install)
+    if reports:
+        _report_at_exit(settings)
+
+
+def _report_at_exit(settings: Settings) -> None:
+    recording, process = contextlib.ExitStack(), os.getpid()
+    report = recording.enter_context(record())
+    os.register_at_fork(after_in_child=recording.close)
+
+    @atexit.register
+    def finish() -> None:
+        recording.close()
+        if os.getpid() != process:
+            return
+        if settings.explain:
+            print(report)
+        if settings.html:
+            report.save_html(settings.html)

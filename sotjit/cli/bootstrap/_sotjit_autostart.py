@@ -1,0 +1,99 @@
+"""The import hook of `sotjit run`: it switches sotjit on once the program has imported Paddle.
+
+Every Python child runs this file, whatever its version. So it uses no recent syntax, and imports
+nothing that `site` has not loaded already.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+
+class ImportHook:
+    """A finder that loads nothing itself, but learns when Paddle and sotjit have been loaded."""
+
+    def __init__(self, settings: "str | None", reporter: "str | None") -> None:
+        self.settings = settings  # None once they have been applied.
+        self.reporter = reporter  # The id of the process that prints or saves the report.
+        self.package_parent: str | None = None  # Where the sotjit that started the run lies.
+        self.loading: list[str] = []  # A program may import sotjit first, which imports Paddle.
+
+    def find_spec(
+        self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
+        if name not in ("paddle", "sotjit") or not (self.settings or self.loading):
+            return None
+        if name == "sotjit" and self.package_parent and self._is_built_for_this_python():
+            from importlib.machinery import PathFinder
+
+            finders, path = [PathFinder], [self.package_parent]
+        else:
+            finders = sys.meta_path[sys.meta_path.index(self) + 1 :]  # type: ignore[assignment]
+        for finder in finders:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec:
+                if hasattr(spec.loader, "exec_module"):
+                    spec.loader = _WatchedLoader(spec.loader, self)  # type: ignore[assignment]
+                return spec
+        return None
+
+    def _is_built_for_this_python(self) -> bool:
+        from importlib.machinery import EXTENSION_SUFFIXES
+
+        extension = "sotjit/runtime/_hook" + EXTENSION_SUFFIXES[0]
+        return os.path.exists(os.path.join(self.package_parent or "", extension))
+
+    def load(self, loader: "Any", module: "ModuleType") -> None:
+        self.loading.append(module.__name__)
+        try:
+            loader.exec_module(module)
+        finally:
+            self.loading.pop()
+        if self.settings and not self.loading and hasattr(sys.modules.get("paddle"), "Tensor"):
+            self._activate(self.settings)
+
+    def _activate(self, settings: str) -> None:
+        self.settings = None
+        self.loading.append("sotjit")
+        try:
+            from sotjit.cli.activation import activate
+
+            activate(settings, self.reports())
+        except Exception as error:  # This Python may lack sotjit, or have a Paddle that is too old.
+            print(f"sotjit: {sys.executable} runs on plain Paddle: {error!r}", file=sys.stderr)
+        finally:
+            self.loading.pop()
+
+    def reports(self) -> bool:
+        return self.reporter == str(os.getpid())
+
+    def explain_missing_report(self) -> None:
+        if self.settings and self.reports():
+            print("sotjit: no report, as the main process never imported Paddle", file=sys.stderr)
+
+
+class _WatchedLoader:
+    """It stands for a module's loader until the module runs."""
+
+    def __init__(self, loader: "Any", hook: ImportHook) -> None:
+        self._loader, self._hook = loader, hook
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: "ModuleType") -> None:
+        assert module.__spec__
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._hook.load(self._loader, module)
+
+
+hook = ImportHook(os.environ.get("SOTJIT_RUN"), os.environ.get("SOTJIT_RUN_REPORTER"))
+sys.meta_path.insert(0, hook)
+if hook.reports():
+    __import__("atexit").register(hook.explain_missing_report)

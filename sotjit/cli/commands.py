@@ -1,0 +1,77 @@
+"""The commands that work in this process: `info`, `bench` and `cache`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import sys
+
+import paddle
+
+from sotjit import config, disk_cache
+from sotjit.api import get_num_threads, symbolic_translate
+from sotjit.backends.native.target import Target
+from sotjit.cli.arguments import version_of
+from sotjit.report.phrases import count
+from sotjit.report.recording import record
+from sotjit.saved import bench
+from sotjit.saved.program import Unsupported
+
+_VECTOR_FEATURES = ("sse4", "avx", "fma", "f16c", "neon", "sve", "fullfp16", "bf16")
+
+
+def compare(options: argparse.Namespace) -> int:
+    settings = config.Options(freeze=True, fast_math=options.fast_math, threads=get_num_threads())
+    try:
+        text, agrees = bench.compare(options.model, options.shape, settings)
+    except (OSError, ValueError, Unsupported) as error:
+        print(f"sotjit: {error}", file=sys.stderr)
+        return 2
+    print(text)
+    return int(not agrees)
+
+
+def info() -> int:
+    features = [name[1:] for name in Target.host().features.split(",") if name.startswith("+")]
+    rows = {
+        "sotjit": version_of("sotjit"),
+        "Python": f"{platform.python_version()} on {platform.platform()}",
+        "paddle": f"{paddle.__version__} on {paddle.get_device()}",
+        **{name: version_of(name) for name in ("numpy", "bytecode", "llvmlite")},
+        "CPU": Target.host(),
+        "features": " ".join(sorted(f for f in features if f.startswith(_VECTOR_FEATURES))),
+        "threads": get_num_threads(),
+        "backends": ", ".join(_probe(name) for name in config.BACKENDS if name != "auto"),
+        "cache": disk_cache.folder(),
+        **{name: value for name, value in sorted(os.environ.items()) if name.startswith("SOTJIT_")},
+    }
+    for name, value in rows.items():
+        print(f"{name:<9} {value}")
+    return 0
+
+
+def _probe(backend: str) -> str:
+    """The backend's name if it can run a small graph; otherwise also why not."""
+    try:
+        with record() as report:
+            symbolic_translate(lambda x: x * 2 + 1, backend=backend)(paddle.ones([4]))
+    except Exception as error:
+        return f"{backend} (unusable: {error})"
+    if report.graphs:
+        return backend
+    return f"{backend} (unusable: {report.fallbacks[0].reason if report.fallbacks else 'disabled'})"
+
+
+def cache(clear: bool) -> int:
+    entries = disk_cache.entries()
+    if not clear:
+        size = f"{disk_cache.size() / 2**20:.1f} MiB of at most {disk_cache.LIMIT_BYTES >> 20} MiB"
+        print(f"{disk_cache.folder()}: {count(entries, 'file')}, {size}")
+        return 0
+    disk_cache.clear()
+    left = disk_cache.entries()
+    print(f"{disk_cache.folder()}: removed {count(entries - left, 'file')}")
+    if left:
+        print(f"sotjit: could not remove {count(left, 'file')}", file=sys.stderr)
+    return int(left > 0)

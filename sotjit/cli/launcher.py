@@ -1,0 +1,53 @@
+"""`sotjit run`: becomes the user's program, with an environment that switches sotjit on later.
+
+    sotjit run --auto train.py
+    -> SOTJIT_RUN='{"install": {"auto": true, ...}, ...}' PYTHONPATH=.../bootstrap python train.py
+
+In each Python process that inherits these, `bootstrap/` puts a hook on imports. Once the program
+has imported Paddle, with whatever flags it has set by then, the hook calls `activation.activate`.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import site
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+_BOOTSTRAP = str(Path(__file__).absolute().with_name("bootstrap"))
+
+
+class Settings(NamedTuple):
+    install: dict[str, Any]  # The keywords of `sotjit.install`.
+    explain: bool
+    html: str | None
+
+
+def launch(command: list[str], settings: Settings) -> NoReturn:
+    """Replace this process, so that its id, signals, streams and exit status are the program's."""
+    own_path = os.environ.get("PYTHONPATH")
+    variables = {
+        "SOTJIT_RUN": json.dumps(settings._asdict()),
+        # No child reports, as its output may be another program's input.
+        "SOTJIT_RUN_REPORTER": str(os.getpid()) if settings.explain or settings.html else "",
+        "PYTHONPATH": _BOOTSTRAP + os.pathsep + own_path if own_path else _BOOTSTRAP,
+    }
+    os.execvpe(command[0], command, os.environ | variables)
+
+
+def interpreter_flags() -> list[str]:
+    """Those that this Python was started with."""
+    is_unbuffered = getattr(sys.__stdout__, "write_through", False)
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    return [*flags, "-u"] if is_unbuffered else flags
+
+
+def can_start_hook() -> bool:
+    """Whether a Python with this one's flags runs `bootstrap/`, or the installed `.pth` file."""
+    if sys.flags.no_site:
+        return False
+    is_installed = any(Path(folder, "sotjit.pth").exists() for folder in site.getsitepackages())
+    return is_installed or not sys.flags.ignore_environment
