@@ -20,7 +20,7 @@ from sotjit.runtime.sites import Scope, Site
 from sotjit.semantics import wrapper_rules
 from sotjit.semantics.tracer import rule
 
-_DEBUGGERS = ("pydevd", "_pydevd", "debugpy")
+_DEBUGGERS = ("pydevd", "_pydevd", "debugpy", "sotjit.codegen.interrupts")
 
 
 class Translated(Entry):

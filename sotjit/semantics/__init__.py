@@ -7,6 +7,7 @@ from sotjit.semantics.paddle import (
     framework_rules,
     optimizer_rules,
     placement_rules,
+    recompute_rules,
     tensor_rules,
 )
 from sotjit.semantics.python import (
@@ -30,6 +31,7 @@ __all__ = [
     "placement_rules",
     "polyfills",
     "proxies",
+    "recompute_rules",
     "tensor_rules",
     "warning_rules",
 ]

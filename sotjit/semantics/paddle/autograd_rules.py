@@ -9,8 +9,9 @@ import paddle
 from paddle.base import core
 
 from sotjit.graph import tapes
-from sotjit.graph.ir import Node
+from sotjit.graph.ir import Node, Var
 from sotjit.semantics.paddle import saved_hooks
+from sotjit.semantics.paddle.custom_gradients import is_tracked
 from sotjit.semantics.paddle.gradient_slots import require_plain_leaf, require_whole_steps, slot_of
 from sotjit.semantics.paddle.histories import Custom
 from sotjit.semantics.python.folding import read_now
@@ -52,6 +53,8 @@ class _Pass:
         self.t, self.roots, self.blocked, self.name = t, roots, blocked, name
         self.history, self.nodes = t.recorder.history, t.heap.builder.nodes
         self.customs: list[Custom] = []  # Those whose gradients are among the roots.
+        # For each input of those, its gradient's `stop_gradient`, and the results of the PyLayer.
+        self.returned: dict[Var | None, tuple[bool, list[Var]]] = {}
 
     def tape(self) -> list[Node]:
         outputs = [y.var for y, _ in self.roots]
@@ -67,7 +70,7 @@ class _Pass:
             tensor = self.history.leaves.get(var) or self.t.heap.inputs.get(var)
             if tensor is None or tensor.var is not var:
                 raise Break(breaks.OUTSIDE_HISTORY, self.name)
-            require_plain_leaf(self.t, tensor, self.name)
+            require_plain_leaf(self.t, tensor, self.name, needs_slot=self.name == "backward")
             found.append(tensor)
         return found
 
@@ -88,7 +91,24 @@ class _Pass:
         shows = len(journal) > effects or any(node.random for node in self.nodes[first:])
         if shows and len(self.history.customs) > 1:  # Paddle may take them in another order.
             raise Break(breaks.AUTOGRAD, f"{self.name} through PyLayers with side effects")
+        for x, gradient in roots:
+            self.returned[x.var] = not (gradient and is_tracked(gradient)), custom.results
         return roots
+
+    def stops_gradient(self, leaf: Tensor) -> bool:
+        """A leaf's gradient has the flag of its first term. Only a `PyLayer`'s can be True."""
+        if not any(flag for flag, _ in self.returned.values()):
+            return False
+        users = (node for node in self.tape() if leaf.var in tapes.sources(node))
+        terms = [self.returned.get(x.outputs[0]) or (False, x.outputs) for x in users]
+        flag, last = terms[-1] if terms else (False, ())
+        for results in (results for other, results in terms if other != flag):
+            dependents = {*results}
+            for node in self.nodes:
+                dependents.update(() if dependents.isdisjoint(node.inputs) else node.outputs)
+            if dependents.isdisjoint(filter(None, last)):  # Paddle's queue decides which is first.
+                raise Break(breaks.AUTOGRAD, f"{self.name} through a PyLayer and around it")
+        return flag
 
     def run(self, wrt: list[Tensor], retain: bool, create: bool) -> list[Tensor | None]:
         # Were one of them also another input, its gradient would have further terms.
@@ -98,6 +118,7 @@ class _Pass:
             raise Break(breaks.AUTOGRAD, f"{self.name} through history that was freed or changed")
         if self.history.has_recomputed(tape) and self.name != "backward":
             raise Break(breaks.AUTOGRAD, f"{self.name} through recompute")
+        self.history.require_same_reruns(tape)
         return self.t.recorder.gradients(self.roots, wrt, self.blocked, retain, create, self.name)
 
 
@@ -114,8 +135,8 @@ def backward(
     own = {leaf for custom in way.customs for leaf in custom.leaves}
     ends = way.ends()
     for leaf, gradient in zip(ends, way.run(ends, retain.python(), create=False)):
-        if gradient and leaf not in own:
-            slot_of(t, leaf, "backward").add(gradient)
+        if leaf not in own:
+            slot_of(t, leaf, "backward").add(gradient, way.stops_gradient(leaf))
     return NONE
 
 

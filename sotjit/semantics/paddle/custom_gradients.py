@@ -1,18 +1,15 @@
-"""Rules for `PyLayer` and `recompute`, which decide how a backward pass goes through them."""
+"""The rule for `PyLayer`, which decides how a backward pass goes through it."""
 
 from __future__ import annotations
 
 import functools
-import types
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import paddle
 from paddle import _C_ops
 from paddle.base import core
-from paddle.distributed.fleet.recompute import recompute
 
-from sotjit.graph.ir import leaves
 from sotjit.semantics.paddle.gradient_slots import require_whole_steps
 from sotjit.semantics.paddle.histories import Custom
 from sotjit.semantics.paddle.tensor_rules import set_stop_gradient
@@ -20,7 +17,7 @@ from sotjit.semantics.python import attributes, operators
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break
-from sotjit.values.base import NONE, TRUE, Constant, Object, Value, is_none
+from sotjit.values.base import NONE, Constant, Object, Value, is_none
 from sotjit.values.containers import Sequence
 from sotjit.values.tensors import Tensor
 
@@ -51,7 +48,7 @@ class Context:
         pass
 
 
-def _items(value: Value) -> list[Value]:
+def items_of(value: Value) -> list[Value]:
     return list(value.forced()) if isinstance(value, Sequence) else [value]
 
 
@@ -62,7 +59,7 @@ def _tensors(values: list[Value]) -> list[Tensor]:
     return [value for value in values if isinstance(value, Tensor)]
 
 
-def _is_tracked(tensor: Tensor) -> bool:
+def is_tracked(tensor: Tensor) -> bool:
     return tensor.is_gradient or not tensor.var.meta.stop_gradient
 
 
@@ -74,7 +71,7 @@ def apply(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Value:
     before = [x.var for x in inputs]
     with t.recorder.grad_mode(False):
         result = t.call(attributes.get_attribute(t, cls, "forward"), context, *args, **kwargs)
-    outputs = _tensors(_items(result))
+    outputs = _tensors(items_of(result))
     memories = t.heap.builder.memories
     shares = any(y.source or memories[y.var] is memories[x] for y in outputs for x in before)
     if (
@@ -84,12 +81,12 @@ def apply(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Value:
         or len(set(outputs)) < len(outputs)
     ):
         raise Break(breaks.AUTOGRAD, "a PyLayer that returns or changes its input")
-    if not (t.recorder.grad_enabled and any(map(_is_tracked, inputs))):
+    if not (t.recorder.grad_enabled and any(map(is_tracked, inputs))):
         return result
     if not all(y.var.meta.dtype.startswith("float") for y in outputs):
         raise Break(breaks.AUTOGRAD, "this PyLayer")
 
-    fixed = _items(attributes.get_attribute(t, context, "non_differentiable"))
+    fixed = items_of(attributes.get_attribute(t, context, "non_differentiable"))
     starts = {y: _new_leaf(t, y) for y in outputs if y not in fixed}
     # Each input's history goes on from a tensor of its own, whatever happens to the input later.
     entries = [t.recorder.record(_C_ops.assign, (x,), {}) for x in inputs]
@@ -98,7 +95,7 @@ def apply(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Value:
     results = [y.var for y in tracked.values()]
     t.recorder.history.customs.append(Custom([*starts.values()], backward, results, t.origin()))
     items = [
-        tracked.get(item, item) if isinstance(item, Tensor) else item for item in _items(result)
+        tracked.get(item, item) if isinstance(item, Tensor) else item for item in items_of(result)
     ]
     return items[0] if len(items) == 1 else Sequence(t.heap, tuple, items)
 
@@ -121,8 +118,10 @@ def _backward(
     fills = operators.truth(t, attributes.get_attribute(t, context, "materialize_grads"))
     with t.recorder.grad_mode(False):
         zeros = lambda y: t.call(t.heap.known(paddle.zeros_like), y) if fills else NONE
+        for seed in filter(None, found.values()):
+            seed.is_gradient = True
         seeds = [(y in starts and found.get(starts[y])) or zeros(y) for y in outputs]
-        given = _items(t.call(attributes.get_attribute(t, cls, "backward"), context, *seeds))
+        given = items_of(t.call(attributes.get_attribute(t, cls, "backward"), context, *seeds))
     if len(given) != len(entries) or not all(map(_fits, given, entries)):
         raise Break(breaks.AUTOGRAD, "a PyLayer with unusual gradients")
     return [(x, gradient) for x, gradient in zip(entries, given) if isinstance(gradient, Tensor)]
@@ -132,58 +131,3 @@ def _fits(gradient: Value, x: Tensor) -> bool:
     if x.var.meta.stop_gradient:
         return is_none(gradient)
     return isinstance(gradient, Tensor) and gradient.var.meta[:2] == x.var.meta[:2]
-
-
-@rule(recompute)
-def recomputed(
-    t: Tracer,
-    function: Value,
-    /,
-    *args: Value,
-    preserve_rng_state: Value = TRUE,
-    use_reentrant: Value = TRUE,
-    **kwargs: Value,
-) -> Value:
-    """Eager runs the function twice, so that must come to the same as running it once."""
-    require_whole_steps(t, "recompute")
-    recorder, nodes = t.recorder, t.heap.builder.nodes
-    given = (item for value in (*args, *kwargs.values()) for item in _items(value))
-    is_tracked = any(isinstance(x, Tensor) and _is_tracked(x) for x in given)
-    if "offload_indices" in kwargs or (recorder.grad_enabled and not is_tracked):
-        raise Break(breaks.AUTOGRAD, "this use of recompute")
-    first, effects, changes = len(nodes), len(t.heap.journal), len(t.heap.changed)
-    start = Object(t.heap, object).serial
-    with recorder.recomputing():
-        result = t.call(function, *args, **kwargs)
-    if not recorder.grad_enabled:
-        return result
-    made = {var for node in nodes[first:] for var in leaves(node.outputs)}
-    bases = [t.heap.builder.memories[var].base for node in nodes[first:] for var in node.writes]
-    draws = any(node.random for node in nodes[first:])
-    outputs = [item for item in _items(result) if isinstance(item, Tensor)]
-    if (
-        len(t.heap.journal) > effects
-        or min(t.heap.changed[changes:], default=start) < start
-        or not made.issuperset(bases)
-        or (draws and not operators.truth(t, preserve_rng_state))
-        or not all(y.var in made and _is_tracked(y) for y in outputs)
-    ):
-        raise Break(breaks.AUTOGRAD, "recompute of a function with side effects")
-    recorder.history.checks.append(_closure_check(t, function))
-    if operators.truth(t, use_reentrant) and isinstance(result, Sequence):
-        items = _items(result)
-        return items[0] if len(items) == 1 else Sequence(t.heap, tuple, items)
-    return result
-
-
-def _closure_check(t: Tracer, function: Any) -> Callable[[], None]:
-    """Eager's second run would see the variables of a closure as they are by then."""
-    closure = function.field("__closure__") if function.cls is types.FunctionType else None
-    cells = {getattr(cell, "serial", None) for cell in _items(closure or NONE)}
-    changes, origin = len(t.heap.changed), t.origin()
-
-    def check() -> None:
-        if not cells.isdisjoint(t.heap.changed[changes:]):
-            raise Break(breaks.AUTOGRAD, "recompute of a closure that changes later", origin)
-
-    return check

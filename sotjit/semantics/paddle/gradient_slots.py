@@ -1,22 +1,38 @@
-"""The `.grad` of a leaf while a graph is traced, and the rules that read and write it."""
+"""The `.grad` of a leaf while a graph is traced, and the rules that read and write it.
+
+In Paddle, a leaf has a slot for one gradient and a *fake-empty* mark:
+
+| Event | The gradient | The mark |
+| --- | --- | --- |
+| A backward pass | Replaced if absent or marked; otherwise added to in place | Removed |
+| `clear_gradient()` | Zeroed in place | Set, if there is a gradient |
+| `clear_gradient(False)`, `grad = None` | Loses its memory, also for whoever holds it | Stays |
+| `grad = value` | Overwritten in place | Stays |
+
+A `Slot` follows these events, and only their outcome is written back after the graph. So in
+`backward(); step(); clear_grad()` no gradient is ever stored: the slot just gets zeros.
+"""
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from paddle import _C_ops
 
 from sotjit import paddles
+from sotjit.graph import sizes
+from sotjit.graph.ir import Var
 from sotjit.graph.ops.updates import write_over
 from sotjit.guards.checks import Claim, Is
 from sotjit.guards.sources import Attribute, Call, Name
-from sotjit.semantics.paddle import stored_gradients
+from sotjit.semantics.paddle import autograd_state, stored_gradients
 from sotjit.semantics.paddle.stored_gradients import GradientState
-from sotjit.semantics.paddle.tensor_rules import MEMBERS, dtype, members, place
+from sotjit.semantics.paddle.tensor_rules import MEMBERS, members
 from sotjit.semantics.python import operators
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
+from sotjit.steering.breaks import Break, Origin
 from sotjit.values.base import NONE, TRUE, Builder, Constant, Value, is_none
 from sotjit.values.tensors import Tensor
 
@@ -25,104 +41,184 @@ class Slot(Value):
     """Building it leaves the real gradient as the traced code has."""
 
     def __init__(self, t: Tracer, owner: Tensor) -> None:
-        self.t, self.owner, self.before = t, owner, GradientState.ABSENT
+        self.t, self.owner, self.before = t, owner, GradientState(0)
         if owner.source:
             self.before = stored_gradients.state_of(owner.real)
             label = Name(f"the state of {t.heap.guards.name(owner.source).text}.grad")
             source = Call(stored_gradients.state_of, (owner.source,), label=label)
             t.heap.guards.require(Is(source, self.before))
-        self.state, self.changed, self.was_cleared = self.before, False, False
-        self.tensor: Tensor | None = None  # It is made when it is first needed.
+        self.changed = False
+        self.is_present = GradientState.PRESENT in self.before
+        self.is_fake_empty = GradientState.FAKE_EMPTY in self.before
+        self.is_old = self.is_present  # It is still the gradient from before the graph.
+        self.has_read_old = self.has_released_old = False
+        # An old gradient becomes an input only when it is needed, and so is zeroed only then.
+        self.tensor: Tensor | None = None
+        self.owes_zeros = False
+        self.zeroed: tuple[int, Origin] | None = None  # Its count of writes then, and where.
+        self.leftover: bool | None = None  # The `stop_gradient` of a new gradient that was released.
 
     def read(self) -> Tensor | None:
-        owner = self.owner
-        if self.tensor or self.state is GradientState.ABSENT:
-            return self.tensor
-        if owner.source and not self.changed:
-            found = self.t.heap.wrap(Attribute(owner.source, "grad"), owner.real.grad)
+        if self.is_old and not self.tensor:
+            assert self.owner.source
+            found = self.t.heap.wrap(Attribute(self.owner.source, "grad"), self.owner.real.grad)
             assert isinstance(found, Tensor)
-        else:
-            found = self._new(self._run(_C_ops.full_like, owner, Constant(0.0), *self._kind()))
-        self.tensor = found
-        return found
+            self.tensor, self.has_read_old = found, True
+            if self.owes_zeros:
+                self.owes_zeros = False
+                self._write(Constant(0.0))
+        return self.tensor
 
-    def add(self, gradient: Tensor) -> None:
-        """As a backward pass does."""
-        if self.state is GradientState.PRESENT:
+    def add(self, gradient: Tensor | None, stop_gradient: bool) -> None:
+        """As a backward pass does that reaches the leaf."""
+        if gradient and self.is_present and not self.is_fake_empty:
+            self._require_like(gradient)
             self._write(self._run(_C_ops.add, self._present(), gradient))
-            self._become(GradientState.PRESENT, self.tensor)
-        else:
-            self._become(GradientState.PRESENT, self._new(gradient))
+        elif gradient:
+            self._replace(gradient, stop_gradient)
+        self.unmark()
 
     def assign(self, value: Tensor) -> None:
-        if self.state is GradientState.ABSENT:
-            self._become(GradientState.PRESENT, self._run(_C_ops.assign, value))
-        elif self.state is GradientState.PRESENT:
+        if self.is_present:
+            self._require_like(value)
             self._write(value)
-        else:  # It would keep its mark, and so be lost at the next backward pass.
-            raise Break(breaks.AUTOGRAD, "assigning to a gradient that was cleared")
+        else:
+            self._replace(self._run(_C_ops.assign, value), self._leftover_flag())
 
     def clear(self) -> None:
-        if self.state is not GradientState.ABSENT:
-            if self.tensor:
-                self._write(Constant(0.0))
-            self._become(GradientState.CLEARED, None)
-            self.was_cleared = True
+        if not self.is_present:
+            return
+        if self.tensor or self._is_held():
+            self._write(Constant(0.0))
+            self.zeroed = self._writes(), self.t.origin()
+        else:
+            self.owes_zeros = True
+        self._change()
+        self.is_fake_empty = GradientState.NO_LEAF not in self.before
 
-    def drop(self) -> None:
-        if self.state is not GradientState.ABSENT:
-            self._become(GradientState.ABSENT, None)
+    def release(self) -> None:
+        if not self.is_present:
+            return
+        if tensor := self.tensor:
+            self._forbid_later_use(tensor)
+            if not self.is_old:
+                self.leftover = _stops_gradient(tensor)
+        self.has_released_old |= self.is_old
+        self._change()
+        self.is_present = self.is_old = self.owes_zeros = False
+        self.tensor = self.zeroed = None
 
-    def _kind(self) -> tuple[Value, Value]:
-        return dtype(self.t, self.owner), place(self.t, self.owner)
+    def unmark(self) -> None:
+        if self.is_fake_empty:
+            self._change()
+            self.is_fake_empty = False
+
+    def _replace(self, tensor: Tensor, stop_gradient: bool) -> None:
+        self._change()
+        tensor.is_gradient = not stop_gradient
+        self.tensor, self.zeroed = tensor, None
+        self.is_present, self.is_old, self.owes_zeros = True, False, False
+
+    def _change(self) -> None:
+        if not self.changed:
+            self.owner.record("{}", self)
+        self.changed = True
 
     def _present(self) -> Tensor:
         tensor = self.read()
         assert tensor
         return tensor
 
+    def _require_like(self, tensor: Tensor) -> None:
+        old = self._present()
+        if (old.shape, old.var.meta.dtype) != (tensor.shape, tensor.var.meta.dtype):
+            raise Break(breaks.AUTOGRAD, "a gradient whose shape or dtype is not its tensor's")
+
     def _write(self, value: Value) -> None:
         """In place, for whoever else holds the gradient."""
         self._run(write_over, self._present(), value)
 
-    def _become(self, state: GradientState, tensor: Tensor | None) -> None:
-        if not self.changed:
-            self.owner.record("{}", self)
-        self.state, self.tensor, self.changed = state, tensor, True
-
-    def _new(self, tensor: Any) -> Tensor:
-        tensor.is_gradient = True
-        return tensor
+    def _writes(self) -> int:
+        return len(self.t.heap.builder.memories[self._present().var].writes)
 
     def _run(self, target: Any, *args: Value) -> Any:
         with self.t.recorder.grad_mode(False):
             return self.t.recorder.record(target, args, {})
 
+    def _is_held(self) -> bool:
+        """If so, the old gradient may also be another input. Writing to it is right either way."""
+        source, real = self.owner.source, self.owner.real
+        assert source
+        # An earlier attempt at this trace may hold it by now, so the first answer stands.
+        answers: dict[Any, Any] = self.t.heap.builder.observed
+        if answers.setdefault(("held", id(real)), stored_gradients.is_held(real)):
+            return True
+        test = Call(stored_gradients.is_held, (source,))
+        self.t.heap.guards.require(Claim(source, "has a gradient that is held", test, False))
+        return False
+
+    def _leftover_flag(self) -> bool:
+        """Assignment refills a released gradient, so that has its flag and must have no holder."""
+        source, real = self.owner.source, self.owner.real
+        if self.leftover is not None or not source:
+            return self.leftover is not False
+        flag = None
+        if not (self.has_read_old or (self.has_released_old and self._is_held())):
+            read = stored_gradients.flag_for_assignment
+            label = Name(f"the stop_gradient of {self.t.heap.guards.name(source).text}.grad")
+            self.t.heap.guards.require(Is(Call(read, (source,), label=label), flag := read(real)))
+        if flag is None:
+            raise Break(breaks.AUTOGRAD, "assigning to a released gradient that may be held")
+        return flag
+
+    def _forbid_later_use(self, tensor: Tensor) -> None:
+        """In eager, whatever holds a released gradient is left with no data."""
+        builder, origin = self.t.heap.builder, self.t.origin()
+        memory, first = builder.memories[tensor.var], len(builder.nodes)
+
+        def check(outputs: list[Var]) -> None:
+            later = self.t.recorder.history.last_uses
+            if any(var in outputs or later.get(var, -1) >= first for var in memory.tensors):
+                raise Break(breaks.AUTOGRAD, "releasing a gradient that is still in use", origin)
+
+        self.t.recorder.history.checks.append(check)
+
+    def _require_unheld(self, origin: Origin, outputs: list[Var]) -> None:
+        """For zeros that are not stored, as whatever holds them must share them with the slot."""
+        if not self.t.heap.builder.memories[self._present().var].tensors.keys().isdisjoint(outputs):
+            raise Break(breaks.AUTOGRAD, "clearing a gradient that is kept", origin)
+
     def build(self, out: Builder) -> str:
         owner, tensor = self.owner, self.tensor
-        if (
-            self.was_cleared
-            and self.before is GradientState.PRESENT
-            and self.state is not GradientState.CLEARED
-        ):
-            out.run("{}.clear_gradient()", owner)  # Something may hold the old one.
-        if self.state is GradientState.ABSENT:
-            drop = "{}.grad = None" if paddles.GRAD_TAKES_NONE else "{}.clear_gradient(False)"
-            out.run(drop, owner)
-        elif self.state is GradientState.CLEARED:
-            again = self.before is GradientState.CLEARED
-            out.run(
-                "{}({})", stored_gradients.clear_again if again else stored_gradients.clear, owner
+        if self.has_released_old:
+            out.run("{}.clear_gradient(False)", owner)
+        if self.owes_zeros:
+            out.run("{}.clear_gradient()", owner)
+        if self.is_old or not self.is_present:
+            if not self.is_present and self.leftover is not None:
+                out.run("{}.grad_ = {}[0]", owner, (stored_gradients.released(self.leftover),))
+            out.run("{}({}, {})", autograd_state.set_fake_empty, owner, self.is_fake_empty)
+        elif tensor and self.zeroed and self.zeroed[0] == self._writes() and self.is_fake_empty:
+            meta = tensor.var.meta
+            self.t.recorder.history.checks.append(
+                functools.partial(self._require_unheld, self.zeroed[1])
             )
-        elif tensor and not tensor.source:
-            out.run("{}({}, {})", stored_gradients.store, owner, tensor)
-        else:  # It may have been cleared before the graph.
-            out.run("{}._unset_fake_empty()", owner)
+            hints = [sizes.hint(size) or 0 for size in meta.shape]
+            is_large = stored_gradients.suits_zero_pages(hints, meta.dtype, meta.device)
+            store = stored_gradients.store_zero_pages if is_large else stored_gradients.store_zeros
+            dtype = paddles.tensor_dtype(meta.dtype)
+            out.run("{}({}, {}, {})", store, owner, dtype, _stops_gradient(tensor))
+        else:
+            out.run("{}({}, {}, {})", stored_gradients.store, owner, tensor, self.is_fake_empty)
         return "None"
 
 
+def _stops_gradient(tensor: Tensor) -> bool:
+    return tensor.var.meta.stop_gradient and not tensor.is_gradient
+
+
 def require_whole_steps(t: Tracer, name: str) -> None:
-    if not t.options.captures_training:
+    if not (t.options.captures_training and autograd_state.is_readable()):
         raise Break(breaks.AUTOGRAD, name)
     t.heap.forbid_summaries()
 
@@ -131,29 +227,42 @@ def slot_of(t: Tracer, tensor: Tensor, name: str) -> Slot:
     require_whole_steps(t, name)
     if tensor.gradient is None:
         tensor.gradient = Slot(t, tensor)
+    if GradientState.SPARSE in tensor.gradient.before:
+        raise Break(breaks.AUTOGRAD, f"{name} with a sparse gradient")
     return tensor.gradient
 
 
-def require_plain_leaf(t: Tracer, tensor: Tensor, name: str) -> None:
+def require_plain_leaf(t: Tracer, tensor: Tensor, name: str, needs_slot: bool) -> None:
+    """With `needs_slot`, the guard on the slot answers this too."""
     if tensor.has_history or tensor.is_gradient:
         raise Break(breaks.OUTSIDE_HISTORY, name)
     if tensor.source and not tensor.is_plain_leaf:
         tensor.is_plain_leaf = is_plain = stored_gradients.is_plain_leaf(tensor.real)
-        test = Call(stored_gradients.is_plain_leaf, (tensor.source,))
-        t.heap.guards.require(Claim(tensor.source, "is a leaf with no hooks", test, is_plain))
+        if needs_slot:
+            slot_of(t, tensor, name)
+        else:
+            test = Call(stored_gradients.is_plain_leaf, (tensor.source,))
+            t.heap.guards.require(Claim(tensor.source, "is a leaf with no hooks", test, is_plain))
         if not is_plain:
             raise Break(breaks.OUTSIDE_HISTORY, name)
 
 
+def _slot_of_leaf(t: Tracer, tensor: Tensor, name: str) -> Slot:
+    slot = slot_of(t, tensor, name)
+    if tensor.has_history:  # It has a gradient only after `retain_grads`, which needs CPython.
+        raise Break(breaks.AUTOGRAD, "the gradient of a tensor that is no leaf")
+    return slot
+
+
 @rule(*members("grad _grad_ivar"))
 def grad(t: Tracer, tensor: Tensor, value: Value | None = None) -> Value | None:
-    slot = slot_of(t, tensor, "grad")
-    if tensor.has_history:  # It has one only after `retain_grads`, which needs CPython.
-        raise Break(breaks.AUTOGRAD, "the gradient of a tensor that is no leaf")
+    slot = _slot_of_leaf(t, tensor, "grad")
     if value is None:
         return slot.read() or NONE
+    if GradientState.NO_LEAF in slot.before:
+        raise Break(breaks.AUTOGRAD, "grad")
     if is_none(value) and paddles.GRAD_TAKES_NONE:
-        slot.drop()
+        slot.release()
     elif isinstance(value, Tensor) and value.var.meta[:2] == tensor.var.meta[:2]:
         if tensor.var.meta.stop_gradient:
             raise Break(breaks.AUTOGRAD, "grad")
@@ -169,12 +278,18 @@ def shared_grad(t: Tracer, tensor: Tensor, value: Value | None = None) -> Value 
 
 
 @rule(MEMBERS["clear_gradient"])
-def clear_gradient(t: Tracer, tensor: Tensor, to_zero: Value = TRUE) -> Value | None:
-    slot = slot_of(t, tensor, "clear_gradient")
-    if to_zero.cls is not bool or tensor.has_history:
+def clear_gradient(t: Tracer, tensor: Tensor, to_zero: Value = TRUE, /) -> Value | None:
+    slot = _slot_of_leaf(t, tensor, "clear_gradient")
+    if to_zero.cls is not bool:
         raise Break(breaks.AUTOGRAD, "clear_gradient")
     if operators.truth(t, to_zero):
         slot.clear()
     else:
-        slot.drop()
+        slot.release()
+    return NONE
+
+
+@rule(MEMBERS["_unset_fake_empty"])
+def unset_fake_empty(t: Tracer, tensor: Tensor) -> Value:
+    _slot_of_leaf(t, tensor, "grad").unmark()
     return NONE

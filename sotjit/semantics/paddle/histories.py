@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -33,7 +34,15 @@ class History:
         self.builder, self.nodes = builder, builder.nodes
         self.leaves: dict[Var, Tensor] = {}  # Those that a node has made, or has given a new name.
         self.customs: list[Custom] = []
-        self.checks: list[Callable[[], None]] = []  # Each may break, once the trace has ended.
+        # Each gets the graph's outputs once the trace has ended, and may break.
+        self.checks: list[Callable[[list[Var]], None]] = []
+        # By recomputed region. Each breaks if running its function now would do something else.
+        self.reruns: dict[int, list[Callable[[], None]]] = {}
+
+    @functools.cached_property
+    def last_uses(self) -> dict[Var, int]:
+        """Once the trace has ended, the position of the last node that takes each tensor."""
+        return {var: position for position, node in enumerate(self.nodes) for var in node.inputs}
 
     def note(self, node: Node, results: Iterable[Tensor]) -> None:
         for tensor in results:
@@ -49,6 +58,13 @@ class History:
     def has_recomputed(self, tape: Iterable[Node]) -> bool:
         return any(node.marks.recomputed is not None for node in tape)
 
+    def require_same_reruns(self, tape: Iterable[Node]) -> None:
+        """Eager's backward pass calls each recomputed function again, in the state of that time."""
+        regions = dict.fromkeys(node.marks.recomputed for node in tape)
+        for region in (each for each in self.reruns if each in regions):
+            for check in self.reruns[region]:
+                check()
+
     def can_pass(self, custom: Custom, tape: Iterable[Node]) -> bool:
         """Each `PyLayer` takes a whole backward pass. Only compiled ones share their work."""
         if custom.is_used or any(self.builder.memories[var].writes for var in custom.results):
@@ -56,15 +72,16 @@ class History:
         is_compiled = all(rule_of(node) or node.views for node in tape)
         return len(self.customs) <= (_MOST_PASSES if is_compiled else _FEW_PASSES)
 
-    def require_complete(self, outputs: Iterable[Var]) -> None:
+    def require_complete(self, outputs: list[Var]) -> None:
         """Break unless a later backward pass from the outputs would do what it does in eager."""
         for check in self.checks:
-            check()
-        if not self.customs:
+            check(outputs)
+        if not (self.customs or self.reruns):
             return
         spent = tapes.spent(self.nodes)
         live = [var for var in outputs if var not in spent]
         tape = tapes.behind(self.nodes, live, spent)
+        self.require_same_reruns(tape)
         ends = set(tapes.ends_of(tape, live))
         for custom in self.customs:
             if any(leaf.var in ends for leaf in custom.leaves):

@@ -1,30 +1,31 @@
-"""Follows whether `saved_tensors_hooks` are in force, which Paddle does not say.
+"""Tells whether `saved_tensors_hooks` are in force, for which Paddle has no getter.
 
 Such hooks must see just the tensors that eager saves, so no op that needs gradients is traced or
-run in a graph then. Paddle has one pair for the whole process, which two functions set and clear.
+run in a graph then. Paddle has one pair for the whole process, in a C++ object that starts with the
+pointer to the pack hook.
 """
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Callable
-from types import MethodType
+import ctypes
 
-from paddle.autograd import saved_tensors_hooks
-from paddle.base import core
+from paddle.base import core, libpaddle
 
 from sotjit.semantics.paddle import eager_modes
 from sotjit.semantics.python.builtin_rules import always_breaks
 from sotjit.semantics.tracer import Tracer
 from sotjit.steering import breaks
 
-_register, _reset = core.eager.register_saved_tensors_hooks, core.eager.reset_saved_tensors_hooks
-# This module may be imported inside a `with` statement, which holds the bound `__exit__`.
-_in_force = MethodType in map(type, gc.get_referrers(saved_tensors_hooks.__exit__))
+_INSTANCE = "_ZZN3egr17SavedTensorsHooks11GetInstanceEvE8instance"
+
+try:
+    _pack_hook = ctypes.c_void_p.in_dll(ctypes.CDLL(libpaddle.__file__), _INSTANCE)
+except ValueError:  # This build does not show it, so hooks may be in force at any time.
+    _pack_hook = ctypes.c_void_p(1)
 
 
 def hooks_in_force() -> bool:
-    return _in_force
+    return _pack_hook.value is not None
 
 
 def require_no_hooks(t: Tracer) -> None:
@@ -32,20 +33,6 @@ def require_no_hooks(t: Tracer) -> None:
     eager_modes.require_off(t, hooks_in_force, breaks.SAVED_HOOKS)
 
 
-def register_saved_tensors_hooks(
-    pack: Callable[..., object], unpack: Callable[..., object]
-) -> None:
-    global _in_force
-    _register(pack, unpack)
-    _in_force = _in_force or core._has_grad()  # Paddle ignores the call under `no_grad`.
-
-
-def reset_saved_tensors_hooks() -> None:
-    global _in_force
-    _reset()
-    _in_force = False
-
-
-core.eager.register_saved_tensors_hooks = register_saved_tensors_hooks
-core.eager.reset_saved_tensors_hooks = reset_saved_tensors_hooks
-always_breaks(breaks.AUTOGRAD, register_saved_tensors_hooks, reset_saved_tensors_hooks)
+always_breaks(
+    breaks.AUTOGRAD, core.eager.register_saved_tensors_hooks, core.eager.reset_saved_tensors_hooks
+)

@@ -1,16 +1,12 @@
-"""Reads and writes the `.grad` of real tensors, before and after a graph that has kept it aside.
+"""Reads the `.grad` of real tensors for guards, and writes it back after a graph.
 
-`clear_gradient` leaves zeros and a hidden mark, by which the next backward pass replaces their
-memory instead of adding to it. So while a gradient that we cleared still has that memory, it counts
-as empty, and need not be read. Paddle does not say whether a tensor has hooks, so we count them.
+`gradient_slots.py` has the rules by which Paddle changes it.
 """
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import enum
-import functools
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -20,142 +16,100 @@ import paddle
 
 from sotjit import system
 from sotjit.backends.zero_copy import owner_of
+from sotjit.semantics.paddle import autograd_state
+from sotjit.semantics.paddle.autograd_state import is_shared, node_flags, set_fake_empty
 
-_LARGE = 2**20  # Bytes. Larger zeros are pages that were never touched, and cost nothing.
-_RAW = dict(vars(paddle.Tensor))
-
-
-class GradientState(enum.Enum):
-    """What a tensor has for a gradient."""
-
-    ABSENT = "none"
-    CLEARED = "zeros, which the next one replaces"
-    PRESENT = "one to add to, which may be zeros that eager has cleared"
+_NO_LEAF, _PRESENT, _SPARSE = 4, 8, 16
+_LARGE = 2**18  # Elements. More zeros are pages that were never touched, and cost nothing.
+_wipers: dict[int, Callable[[], None]] = {}  # By the address of such pages. Each zeroes them.
 
 
-class _Notes:
-    """What we know of one tensor."""
+class GradientState(enum.Flag):
+    """All that a trace goes by in a tensor's place for a gradient."""
 
-    def __init__(self, tensor: Any) -> None:
-        self.watcher = weakref.ref(tensor, functools.partial(_notes.pop, id(tensor)))
-        self.gone = 0  # The hooks that were removed, including our own.
-        self.hookless_at: object = None  # The value of `_hooks_seen` then.
-        self.always_hooked = False
-        self.forget()
-
-    def forget(self) -> None:
-        self.zeros: Any = None  # Holding them keeps their address from any other use.
-        self.address = -1
-        self.wipe: Callable[[], object] = object  # Makes them zeros again.
+    FAKE_EMPTY = autograd_state.FAKE_EMPTY
+    HOOKED = autograd_state.HOOKED
+    NO_LEAF, PRESENT, SPARSE = _NO_LEAF, _PRESENT, _SPARSE
 
 
-_notes: dict[int, _Notes] = {}
-_hooks_seen = 0
-
-
-def _notes_of(tensor: Any) -> _Notes:
-    return _notes.get(id(tensor)) or _notes.setdefault(id(tensor), _Notes(tensor))
+_STATES = [GradientState(bits) for bits in range(2 * _SPARSE)]  # `|` on them is slow.
 
 
 def state_of(tensor: Any) -> GradientState:
-    if (grad := tensor._grad_ivar()) is None:
-        return GradientState.ABSENT
-    notes = _notes.get(id(tensor))
-    return (
-        GradientState.CLEARED
-        if notes and notes.address == grad.data_ptr()
-        else GradientState.PRESENT
-    )
+    bits = node_flags(tensor) if tensor.is_leaf else _NO_LEAF
+    if (grad := tensor._grad_ivar()) is not None:
+        bits += _PRESENT if grad.is_dense() else _PRESENT + _SPARSE
+    return _STATES[bits]
 
 
 def is_plain_leaf(tensor: Any) -> bool:
     """Whether a gradient that arrives here goes no further, and no hook sees it."""
-    notes = _notes.get(id(tensor)) or _notes_of(tensor)
-    if notes.hookless_at != _hooks_seen:
-        if notes.always_hooked or not tensor.is_leaf or _count_hooks(tensor, notes):
-            return False
-        notes.hookless_at = _hooks_seen
-    return bool(tensor.is_leaf)
+    return bool(tensor.is_leaf and not node_flags(tensor) & autograd_state.HOOKED)
 
 
-def _count_hooks(tensor: Any, notes: _Notes) -> int:
-    """Hooks are numbered in turn, so this also finds those from before sotjit was imported."""
-    flag, tensor.stop_gradient = tensor.stop_gradient, False
-    number = _RAW["_register_grad_hook"](tensor, id)
-    _RAW["_remove_grad_hook"](tensor, number)
-    tensor.stop_gradient, notes.gone = flag, notes.gone + 1
-    return int(number + 1 - notes.gone)
+def is_held(tensor: Any) -> bool:
+    """Whether the program holds the tensor's dense gradient, or a view of it."""
+    return is_shared(tensor._grad_ivar())
 
 
-def clear(tensor: Any) -> None:
-    """Leave zeros, as `clear_gradient` does after a backward pass."""
-    notes = _notes_of(tensor)
-    notes.forget()
-    if tensor._grad_ivar() is None:
-        tensor.grad_ = paddle.zeros_like(tensor)
-    tensor.clear_gradient()
+def flag_for_assignment(tensor: Any) -> bool | None:
+    """The `stop_gradient` that an assigned gradient gets. None if a released one is still held."""
+    if (grad := tensor._grad_ivar()) is not None:
+        return bool(grad.stop_gradient)
+    tensor.grad = tensor  # Only a gradient with data can be looked at.
     grad = tensor._grad_ivar()
-    if not (grad is not None and grad.is_dense() and grad._is_initialized()):
-        return
-    if not (grad.place.is_cpu_place() and grad.is_contiguous()):
-        return
-    size = grad._numel() * grad.element_size()
-    if size >= _LARGE and grad.dtype == paddle.float32:
-        pages, notes.wipe = system.zero_pages(size)
-        zeros = owner_of(np.frombuffer(pages, "float32").reshape(grad.shape))
-    else:
-        zeros = grad.detach()
-        memory = (ctypes.c_byte * size).from_address(zeros.data_ptr())
-        notes.wipe = functools.partial(np.frombuffer(memory, "uint8").fill, 0)
-    zeros.stop_gradient = False
-    tensor.grad_ = zeros
-    notes.zeros, notes.address = paddle.Tensor(), zeros.data_ptr()
-    notes.zeros.get_tensor()._share_data_with(zeros.get_tensor())
+    flag = None if is_shared(grad) else bool(grad.stop_gradient)
+    tensor.clear_gradient(False)
+    return flag
 
 
-def clear_again(tensor: Any) -> None:
-    """For a gradient that is still `CLEARED`, though something may have been written to it."""
-    _notes[id(tensor)].wipe()
-
-
-def store(tensor: Any, value: Any) -> None:
+def store(tensor: Any, value: Any, fake_empty: bool) -> None:
     """Make the value the gradient, with no copy."""
     tensor.grad_ = value
-    tensor._unset_fake_empty()
+    set_fake_empty(tensor, fake_empty)
 
 
-def _follows(name: str) -> Callable[[Callable[[Any, Any], None]], None]:
-    """Has the function hear of each call of a method of tensors, with its result."""
-
-    def install(hear: Callable[[Any, Any], None]) -> None:
-        @functools.wraps(original := _RAW[name])
-        def method(self: Any, *args: Any) -> Any:
-            hear(self, result := original(self, *args))
-            return result
-
-        setattr(paddle.Tensor, name, method)
-
-    return install
-
-
-@_follows("_register_grad_hook")
-def _hooked(tensor: Any, _: int) -> None:
-    global _hooks_seen
-    _hooks_seen += tensor.is_leaf  # Other tensors may stand for the same leaf.
+def store_zeros(tensor: Any, dtype: Any, stop_gradient: bool) -> None:
+    """Leave a new gradient that was cleared. The old one serves, unless the program holds it."""
+    grad = tensor._grad_ivar()
+    if not (
+        grad is not None
+        and grad.is_same_shape(tensor)
+        and (grad.dtype is dtype or grad.dtype == dtype)
+        and grad.is_contiguous()
+        and not is_shared(grad)
+    ):
+        grad = paddle.zeros_like(tensor)
+    elif grad.stop_gradient is stop_gradient:
+        return tensor.clear_gradient()
+    grad.stop_gradient = stop_gradient
+    tensor.grad_ = grad
+    tensor.clear_gradient()
 
 
-@_follows("_register_backward_hook")
-def _hooked_for_good(tensor: Any, _: None) -> None:
-    notes = _notes_of(tensor)
-    notes.always_hooked, notes.hookless_at = True, None
+def suits_zero_pages(shape: list[int], dtype: str, device: str) -> bool:
+    return math.prod(shape) >= _LARGE and (dtype, device) == ("float32", "cpu")
 
 
-@_follows("_remove_grad_hook")
-def _unhooked(tensor: Any, was_there: bool) -> None:
-    _notes_of(tensor).gone += was_there
+def store_zero_pages(tensor: Any, dtype: Any, stop_gradient: bool) -> None:
+    """As `store_zeros`, with zeros that take no memory."""
+    grad = tensor._grad_ivar()
+    wipe = grad is not None and grad.is_same_shape(tensor) and _wipers.get(grad.data_ptr())
+    if wipe and grad.dtype == dtype and not is_shared(grad):
+        wipe()
+    else:
+        pages, wipe = system.zero_pages(4 * math.prod(tensor.shape))
+        array = np.frombuffer(pages, "float32")
+        grad = owner_of(array.reshape(tensor.shape))
+        _wipers[grad.data_ptr()] = wipe
+        weakref.finalize(array, _wipers.pop, grad.data_ptr()).atexit = False
+    grad.stop_gradient = stop_gradient
+    store(tensor, grad, True)
 
 
-@_follows("_unset_fake_empty")
-def _unmarked(tensor: Any, _: None) -> None:
-    with contextlib.suppress(KeyError):
-        _notes[id(tensor)].forget()
+def released(stop_gradient: bool) -> Any:
+    """What `clear_gradient(False)` leaves of a gradient: a tensor with no memory."""
+    leftover = paddle.zeros([])
+    leftover._clear()
+    leftover.stop_gradient = stop_gradient
+    return leftover

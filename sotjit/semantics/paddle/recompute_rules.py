@@ -1,0 +1,107 @@
+"""The rule for `recompute`.
+
+Eager calls the function twice: in the forward pass, and again in the backward pass. The trace calls
+it once, and marks its nodes for rematerialization. That is the same only if the function has no
+side effect, and if nothing that it reads has changed in between. Otherwise the graph breaks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from paddle.distributed.fleet.recompute import recompute
+
+from sotjit.graph.ir import leaves
+from sotjit.semantics.paddle.custom_gradients import is_tracked, items_of
+from sotjit.semantics.paddle.gradient_slots import require_whole_steps
+from sotjit.semantics.python import operators
+from sotjit.semantics.tracer import Tracer, rule
+from sotjit.steering import breaks
+from sotjit.steering.breaks import Break
+from sotjit.values.base import TRUE, Object, Value
+from sotjit.values.containers import Sequence
+from sotjit.values.tensors import Tensor
+
+
+@rule(recompute)
+def recomputed(
+    t: Tracer,
+    function: Value,
+    /,
+    *args: Value,
+    preserve_rng_state: Value = TRUE,
+    use_reentrant: Value = TRUE,
+    **kwargs: Value,
+) -> Value:
+    """Eager runs the function twice, so that must come to the same as running it once."""
+    require_whole_steps(t, "recompute")
+    recorder, nodes = t.recorder, t.heap.builder.nodes
+    given = (item for value in (*args, *kwargs.values()) for item in items_of(value))
+    is_needed = any(isinstance(x, Tensor) and is_tracked(x) for x in given)
+    if "offload_indices" in kwargs or (recorder.grad_enabled and not is_needed):
+        raise Break(breaks.AUTOGRAD, "this use of recompute")
+    first, effects, changes = len(nodes), len(t.heap.journal), len(t.heap.changed)
+    start = Object(t.heap, object).serial
+    with recorder.recomputing():
+        region, result = recorder.region, t.call(function, *args, **kwargs)
+    if region is None or not recorder.grad_enabled:
+        return result
+    made = {var for node in nodes[first:] for var in leaves(node.outputs)}
+    bases = [t.heap.builder.memories[var].base for node in nodes[first:] for var in node.writes]
+    draws = any(node.random for node in nodes[first:])
+    outputs = [item for item in items_of(result) if isinstance(item, Tensor)]
+    if (
+        len(t.heap.journal) > effects
+        or min(t.heap.changed[changes:], default=start) < start
+        or not made.issuperset(bases)
+        or (draws and not operators.truth(t, preserve_rng_state))
+        or not all(y.var in made and is_tracked(y) for y in outputs)
+    ):
+        raise Break(breaks.AUTOGRAD, "recompute of a function with side effects")
+    check = _rerun_check(t, [function, *args, *kwargs.values()], first)
+    recorder.history.reruns.setdefault(region, []).append(check)
+    if operators.truth(t, use_reentrant) and isinstance(result, Sequence):
+        items = items_of(result)
+        return items[0] if len(items) == 1 else Sequence(t.heap, tuple, items)
+    return result
+
+
+def _rerun_check(t: Tracer, call: list[Value], first: int) -> Callable[[], None]:
+    """For a call that has just made the nodes from `first` on."""
+    heap, origin = t.heap, t.origin()
+    class_writes = {name: dict(writes) for name, writes in heap.class_writes.items()}
+    stored = [value for writes in class_writes.values() for value in writes.values()]
+    # The function may have read any existing object that the trace has met so far.
+    readable = {x.serial for x in heap.externals.values() if not isinstance(x, Tensor)}
+    readable |= _virtual_objects([*call, *heap.mutated, *stored])
+    memories = {heap.builder.memories[x] for n in heap.builder.nodes[first:] for x in n.inputs}
+    changes, writes = len(heap.changed), sum(len(memory.writes) for memory in memories)
+
+    def check() -> None:
+        if (
+            not readable.isdisjoint(heap.changed[changes:])
+            or heap.class_writes != class_writes
+            or sum(len(memory.writes) for memory in memories) != writes
+        ):
+            raise Break(breaks.AUTOGRAD, "recompute of a function whose state changes", origin)
+
+    return check
+
+
+def _virtual_objects(roots: Iterable[object]) -> set[int]:
+    """The serials of the roots, and of the objects that the trace has made and they lead to."""
+    found: set[int] = set()
+    pending = [(root, True) for root in roots]
+    while pending:
+        item, is_root = pending.pop()
+        parts: Iterable[object] = ()
+        if isinstance(item, Object) and not isinstance(item, Tensor):
+            if item.serial not in found and (is_root or not item.source):
+                found.add(item.serial)
+                parts = [part for name, part in vars(item).items() if name != "real"]
+        elif type(item) is dict:
+            parts = item.values()
+        elif type(item) is list or type(item) is tuple:
+            parts = item
+        pending += ((part, False) for part in parts)
+    return found
