@@ -56,7 +56,9 @@ class Slot(Value):
         self.tensor: Tensor | None = None
         self.owes_zeros = False
         self.zeroed: tuple[int, Origin] | None = None  # Its count of writes then, and where.
-        self.leftover: bool | None = None  # The `stop_gradient` of a new gradient that was released.
+        self.leftover: bool | None = (
+            None  # The `stop_gradient` of a released new gradient.
+        )
 
     def read(self) -> Tensor | None:
         if self.is_old and not self.tensor:
