@@ -306,10 +306,9 @@ def random_program(seed):
     draw = random.Random(seed)
     parts = []
     for _ in range(3):
-        lines = [
-            f"{draw.choice(['w, v = a, b', 'w, v = a, b', 'w, v = b, a'])}\n    {draw.choice(EVENTS)}"
-            for _ in range(draw.randint(1, 5))
-        ]
+        lines = []
+        for _ in range(draw.randint(1, 5)):
+            lines += draw.choice(["w, v = a, b"] * 2 + ["w, v = b, a"]), draw.choice(EVENTS)
         parts.append("def part(a, b, x, kept):\n    " + "\n    ".join(lines))
     calls = [(draw.randrange(3), draw.random() < 0.7) for _ in range(7)]
     print(*parts, calls, sep="\n")
