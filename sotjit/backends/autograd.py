@@ -1,66 +1,49 @@
-"""Joins a native result and its native backward pass to Paddle's autograd.
+"""Joins a compiled result and its compiled backward pass to Paddle's autograd.
 
 Paddle's `PyLayer` crashes on a second backward pass, so it cannot serve `retain_graph`. Instead,
-three ordinary ops lay the edges, and hooks on them swap in the real gradients:
+three ordinary ops lay the edges, and hooks on the last swap in the real gradients:
 
-    result <- unbind <- multiply by the tape <- concat of an empty stand-in for each input
+    result <- unbind <- transpose <- multiplex of a tiny stand-in for each input
 
-Paddle then treats the result like that of any op.
+| Op | Why |
+| --- | --- |
+| `unbind` | It comes between the user's hooks and ours, and makes up a missing gradient. |
+| `transpose` | It moves no axis, but gives the gradient a history exactly under `create_graph`. |
+| `multiplex` | It takes any number of tensors, and `paddle.grad` prunes its edges. |
 """
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import paddle
 from paddle import _C_ops
 from paddle.base import core
 
+from sotjit.backends import grad_nodes
 from sotjit.backends._deferred import Deferred
 from sotjit.backends.zero_copy import owner_of
 from sotjit.paddles import twin_of
 
+Places: TypeAlias = tuple[int, ...]  # Positions among the tensors of one call.
+
 _NUMPY = {paddle.float32: "float32", paddle.float64: "float64"}
-_UNCHANGED = [None]  # Paddle never releases what a node's hook returns.
+_UNCHANGED = [None, None]  # Paddle never releases what a node's hook returns.
 _FLAGS, _CHECKS = core.globals(), "FLAGS_check_nan_inf"
 _in_flight = threading.local()
 _spent: list[Any] = []
 _register_hook = paddle.Tensor._register_grad_hook  # Before the tracer follows users' calls of it.
 
-_acquire, _release = (
-    ctypes.PYFUNCTYPE(None, ctypes.py_object)((name, ctypes.pythonapi))
-    for name in ("Py_IncRef", "Py_DecRef")
-)
-
 
 @functools.cache
-def _empty(dtype: Any) -> Any:
-    """Paddle ignores a hook's result unless it points to some memory."""
-    return owner_of(np.ones(1, _NUMPY[dtype])[:0])
-
-
-@functools.cache
-def _one(dtype: Any) -> Any:
-    return owner_of(np.ones(1, _NUMPY[dtype]))
-
-
-@functools.cache
-def _grad_fn_leaks() -> bool:
-    """Reading `grad_fn` leaks a reference in Paddle 3.3, which would keep the whole graph alive."""
-    tensor = owner_of(np.ones(1, "float32"))
-    tensor.stop_gradient = False
-    result = _C_ops.sin(tensor)
-    node = result.grad_fn
-    before = sys.getrefcount(node)
-    return result.grad_fn is node and sys.getrefcount(node) > before
+def _tiny(dtype: Any, rank: int = 2) -> Any:
+    return owner_of(np.zeros((1,) * rank, _NUMPY[dtype]))
 
 
 def as_spent(data: Any) -> Any:
@@ -79,130 +62,205 @@ def as_spent(data: Any) -> Any:
 
 
 class Backward(NamedTuple):
-    """`function` takes the result's gradient, the tensors at `reads`, and the symbols."""
+    """`function` takes the result's gradient, the tensors at `reads`, and the symbols.
+
+    It gives the wanted gradients. Under `create_graph`, the tensors upstream have the history that
+    they had in the forward pass, and those that are not held have nothing else.
+    """
 
     function: Callable[..., Sequence[Any]]
     reads: Sequence[int]
 
 
 class Bridge(NamedTuple):
-    """One differentiable result. The numbers are places in a list of tensors."""
+    """One differentiable result. The numbers are places among the tensors of a call."""
 
     result: int
     upstream: Sequence[int]  # What it has gradients for. Eager would reach the last one first.
-    watched: Sequence[int]  # What eager would refuse to see overwritten.
-    held: Collection[int]  # Those, and all that a backward pass may read.
-    plain: Callable[[], Backward]
-    differentiable: Callable[[], Backward]
+    held: Collection[int]  # What a backward pass may read, and what is `watched`.
+    # The pass for the wanted part of `upstream`, with or without `create_graph`.
+    backward: Callable[[Places, bool], Backward]
+    # What eager would refuse to see overwritten, if it were asked for these gradients.
+    watched: Callable[[Places], Collection[int]] = lambda wanted: ()
+    copied: Collection[int] = ()  # Eager would hold a copy of these if they are strided.
+
+
+def select(backward: Backward, upstream: Sequence[int], wanted: Places) -> Backward:
+    """Makes a pass that gives all gradients give the wanted ones."""
+    picks = [upstream.index(place) for place in wanted]
+
+    def function(*args: Any) -> list[Any]:
+        gradients = backward.function(*args)
+        return [gradients[k] for k in picks]
+
+    return Backward(function, backward.reads)
+
+
+class _Saved(NamedTuple):
+    """Like what an op saves, it follows a tensor's memory but not the Python object."""
+
+    data: Any
+    version: int
+    dtype: Any
 
 
 class _Tape(np.ndarray):
     """What one call leaves for its backward pass. It is an array so that a tensor can own it."""
 
     bridge: Bridge
-    saved: dict[int, tuple[Any, int, Any]]  # Each held tensor, with its version and dtype then.
     symbols: Sequence[Any]
-    joined_inputs: Any  # The concat of the stand-ins: an empty tensor that Paddle has saved.
+    saved: dict[int, _Saved]
+    histories: dict[int, Any]  # A stand-in for each live tensor upstream, in the order of edges.
+    result: Callable[[], Any]  # A weak reference, as the result owns the tape.
+    shape_of_result: Sequence[int]
+    fuse: Any  # An operand that Paddle has saved. Changing its version makes Paddle refuse.
 
 
-def attach(bridges: Sequence[Bridge], tensors: list[Any], symbols: Sequence[Any]) -> list[Any]:
+def attach(
+    bridges: Sequence[Bridge], tensors: list[Any] | MutableMapping[int, Any], symbols: Sequence[Any]
+) -> None:
     """Replace each bridge's result by a tensor whose gradient flows upstream."""
     for bridge in bridges:
         if live := [k for k in bridge.upstream if not tensors[k].stop_gradient]:
-            tape = _Tape(0, _NUMPY[tensors[bridge.result].dtype])
+            tape = _Tape((1, 1), "int32")
+            tape.fill(0)
             tape.bridge, tape.symbols = bridge, symbols
-            tape.saved = {k: _saved(tensors[k]) for k in bridge.held}
+            tape.saved = {k: _save(tensors[k], k in bridge.copied) for k in bridge.held}
             tensors[bridge.result] = _join(tape, tensors, _in_order(live, tensors))
-    return tensors
 
 
-def _in_order(upstream: Sequence[int], tensors: Sequence[Any]) -> list[int]:
+def _in_order(upstream: Sequence[int], tensors: Sequence[Any] | Mapping[int, Any]) -> list[int]:
     """Of a node's inputs, Paddle goes to the leaves from the last, and to others from the first."""
     inner = [k for k in reversed(upstream) if not tensors[k].is_leaf]
     return [*inner, *(k for k in upstream if k not in inner)] if inner else [*upstream]
 
 
-def _saved(tensor: Any) -> tuple[Any, int, Any]:
-    """Like what an op saves, it follows the tensor's memory but not the Python object.
-
-    Its history stays as it is now. Otherwise an in-place op on the tensor could make a cycle.
-    """
-    dtype = tensor.dtype
-    if tensor.stop_gradient or dtype not in _NUMPY:
-        alias = tensor.detach()
-    elif tensor.is_leaf:
-        alias = twin_of(tensor)
-    else:
-        alias = _C_ops.assign(_stand_in(tensor, dtype))
-        tensor._share_underline_tensor_to(alias)
-    return alias, tensor._inplace_version(), dtype
+def _save(tensor: Any, copies: bool) -> _Saved:
+    data = tensor.detach()
+    if copies and not data.is_contiguous():
+        data = _C_ops.assign(data)
+    return _Saved(data, data._inplace_version(), data.dtype)
 
 
-def _join(tape: _Tape, tensors: Sequence[Any], upstream: Sequence[int]) -> Any:
+def with_data(history: Any, data: Any) -> Any:
+    """A tensor with one's place in the autograd graph and the other's memory."""
+    alias = twin_of(history)
+    data._share_underline_tensor_to(alias)
+    return alias
+
+
+def _join(tape: _Tape, tensors: Sequence[Any] | Mapping[int, Any], upstream: Sequence[int]) -> Any:
     data = tensors[tape.bridge.result]
-    # Paddle converts a gradient to the dtype of each tensor that it passes.
-    wide = any(tensors[k].dtype == paddle.float64 for k in upstream)
-    dtype = paddle.float64 if wide else paddle.float32
-    pending: dict[int, Any] = {}
-    inputs = _C_ops.concat([_stand_in(tensors[k], dtype) for k in upstream], 0)
-    _register_hook(inputs, functools.partial(_announce, pending, upstream))
-    node = inputs.grad_fn
-    if _grad_fn_leaks():
-        _release(node)
-    # Paddle may release a node's hook without the GIL, so it is one that has no state to free.
-    _acquire(_hand_over)
-    node._register_post_hook(_hand_over)
-    # Paddle holds the factors, and with them the tape, as long as it would hold saved tensors.
-    tape.joined_inputs = inputs if dtype == data.dtype else _C_ops.cast(inputs, data.dtype)
-    joined = _C_ops.multiply(tape.joined_inputs, owner_of(tape))
+    tiny = _tiny(data.dtype)
+    stand_ins = {k: with_data(tensors[k], tiny) for k in upstream}
+    # An in-place op would give a stand-in the tensor's new history, which may lead back here.
+    inner = {k: _C_ops.assign(x) for k, x in stand_ins.items() if not x.is_leaf}
+    tape.histories, tape.fuse = stand_ins | inner, _C_ops.assign(tiny)
+    # Paddle holds the index, and with it the tape, as long as it would hold saved tensors.
+    joined = _C_ops.multiplex([*stand_ins.values(), tape.fuse], owner_of(tape))
     # Paddle frees its nodes by recursion, and a hook just before the nodes upstream of it.
-    hook = functools.partial(
-        _differentiate, weakref.ref(tape), pending, data.shape, Deferred(inputs)
-    )
-    _register_hook(joined, hook)
-    # This last op comes between the user's hooks and ours, and makes up a missing gradient.
-    _one(data.dtype)._share_underline_tensor_to(joined)
-    (result,) = _C_ops.unbind(joined, 0)
+    _register_hook(joined, functools.partial(_receive, weakref.ref(tape), Deferred(inner)))
+    grad_nodes.add_post_hook(joined, _hand_over)
+    _tiny(data.dtype, data.ndim + 1)._share_underline_tensor_to(joined)
+    (result,) = _C_ops.unbind(_C_ops.transpose(joined, [*range(data.ndim + 1)]), 0)
     data._share_underline_tensor_to(result)
+    tape.result, tape.shape_of_result = weakref.ref(result), data.shape
     return result
 
 
-def _stand_in(tensor: Any, dtype: Any) -> Any:
-    """An empty tensor with the same place in the autograd graph."""
-    alias = twin_of(tensor)
-    _empty(tensor.dtype)._share_underline_tensor_to(alias)
-    return alias if alias.dtype == dtype else _C_ops.cast(alias, dtype)
+class _GradSwitch(np.ndarray):
+    """`multiplex` refuses `create_graph` unless gradients are off, and no hook follows its last.
+
+    So the gradient that it is given turns them on again, when the node ends and frees it.
+    """
+
+    def __del__(self) -> None:
+        core._set_has_grad(True)
 
 
-def _differentiate(
-    owner: Callable[[], _Tape | None],
-    pending: dict[int, Any],
-    shape: list[int],
-    _: object,
-    seed: Any,
-) -> Any:
-    """Where eager fails, this does nothing, and the next node raises Paddle's own error."""
+def _receive(owner: Callable[[], _Tape | None], _: object, seed: Any) -> Any:
+    """This runs just before `_hand_over`. Where eager refuses, Paddle raises its own error."""
     if (tape := owner()) is None:
-        return _empty(seed.dtype).detach()
-    bridge, saved, dtype = tape.bridge, tape.saved, tape.joined_inputs.dtype
-    function, reads = bridge.plain() if seed.is_leaf else bridge.differentiable()
-    if seed.shape[1:] != shape:  # It is the one zero that stands for no gradient.
-        seed = paddle.zeros(shape, dtype)
-    with contextlib.nullcontext() if seed.is_leaf else paddle.enable_grad():
-        seed = _C_ops.reshape(seed, shape)
-    overwritten = any(
-        saved[k][0]._inplace_version() != saved[k][1] for k in (*bridge.watched, *reads)
-    )
-    if overwritten or any(saved[k][0].dtype != saved[k][2] for k in reads):
-        tape.joined_inputs._bump_inplace_version()
-    else:
-        arguments = seed, *[saved[k][0] for k in reads], *tape.symbols
-        gradients = _checked(function, arguments) if _FLAGS[_CHECKS] else function(*arguments)
-        pending.update(zip(bridge.upstream, gradients))
-    return _empty(dtype).detach()
+        raise RuntimeError("the hooks for saved tensors have dropped a compiled backward pass")
+    if overwritten := _overwritten(tape):
+        wanted = grad_nodes.wanted(sys._getframe(1), tape.histories)
+        if wanted and not overwritten.isdisjoint(tape.bridge.watched(wanted)):
+            tape.fuse._bump_inplace_version()
+            return _tiny(seed.dtype).detach()
+    _in_flight.call = tape, seed, overwritten, core._has_grad()
+    if seed.is_leaf:
+        return _tiny(seed.dtype).detach()
+    switch = _GradSwitch((1, 1), _NUMPY[seed.dtype])
+    switch.fill(0)
+    core._set_has_grad(False)
+    return owner_of(switch)
 
 
-def _checked(function: Callable[..., Sequence[Any]], arguments: Sequence[Any]) -> list[Any]:
+def _overwritten(tape: _Tape) -> set[int]:
+    return {
+        place
+        for place, (data, version, dtype) in tape.saved.items()
+        if data._inplace_version() != version or data.dtype != dtype
+    }
+
+
+def _hand_over(outgoing: Any, _: Any) -> list[None]:
+    """A hook cannot return a list of gradients, so this one fills the op's own."""
+    tape, seed, overwritten, grad_enabled = vars(_in_flight).pop("call")
+    try:
+        # Paddle leaves a tensor undefined where it wants no gradient.
+        slots = {k: x for k, x in zip(tape.histories, outgoing[0]) if _is_defined(x)}
+        wanted = tuple(sorted(slots))
+        if overwritten and not overwritten.isdisjoint(tape.bridge.watched(wanted)):
+            raise RuntimeError("a tensor that a gradient needs was changed by an inplace operation")
+        for place, gradient in zip(wanted, _gradients(tape, seed, wanted) if wanted else ()):
+            _fill(slots[place], gradient)
+    except BaseException:
+        core._set_has_grad(grad_enabled)  # Paddle turns it off for this hook, and would leave it.
+        raise
+    return _UNCHANGED
+
+
+def _is_defined(tensor: Any) -> bool:
+    return tensor is not None and tensor._is_dense_tensor_hold_allocation()
+
+
+def _gradients(tape: _Tape, seed: Any, wanted: Places) -> Sequence[Any]:
+    function, reads = tape.bridge.backward(wanted, not seed.is_leaf)
+    if _FLAGS[_CHECKS]:
+        function = functools.partial(_checked, function)
+    if seed.is_leaf:
+        return function(_shaped(seed, tape), *[tape.saved[k].data for k in reads], *tape.symbols)
+    # As in eager, it makes no difference that a leaf has been frozen since the forward pass.
+    frozen = [x for x in tape.histories.values() if x.stop_gradient]
+    try:
+        for leaf in frozen:
+            leaf.stop_gradient = False
+        tensors = [_with_history(tape, k) for k in reads]
+        with paddle.enable_grad():
+            return function(_shaped(seed, tape), *tensors, *tape.symbols)
+    finally:
+        for leaf in frozen:
+            leaf.stop_gradient = True
+
+
+def _shaped(seed: Any, tape: _Tape) -> Any:
+    """`unbind` has added an axis, or made one zero of a missing gradient."""
+    if seed.shape[1:] != tape.shape_of_result:
+        seed = _C_ops.expand(seed, [1, *tape.shape_of_result])
+    return _C_ops.reshape(seed, tape.shape_of_result)
+
+
+def _with_history(tape: _Tape, place: int) -> Any:
+    history, saved = tape.histories.get(place), tape.saved.get(place)
+    if place == tape.bridge.result and (result := tape.result()) is not None:
+        history = None if result.is_leaf else result
+    if saved is None:
+        return _tiny(paddle.float32).detach() if history is None else history
+    return saved.data if history is None else with_data(history, saved.data)
+
+
+def _checked(function: Callable[..., Sequence[Any]], *arguments: Any) -> list[Any]:
     """Paddle looks for NaN in the gradients, and not in their memory while it is uninitialised."""
     _FLAGS[_CHECKS] = False
     try:
@@ -212,32 +270,13 @@ def _checked(function: Callable[..., Sequence[Any]], arguments: Sequence[Any]) -
     return [gradient * 1 for gradient in gradients]
 
 
-def _announce(pending: dict[int, Any], upstream: Sequence[int], empty: Any) -> Any:
-    """This runs just before `_hand_over`. It also cuts off the history of the empty gradient."""
-    _in_flight.gradients = [pending.pop(k, None) for k in upstream]
-    pending.clear()
-    leaf = _empty(empty.dtype).detach()
-    leaf.stop_gradient = empty.is_leaf  # Under `create_graph`, concat needs somewhere to go.
-    return leaf
-
-
-def _hand_over(outgoing: Any, _: Any) -> list[None]:
-    """A hook cannot return a list of gradients, so this one fills the empty tensors themselves."""
-    gradients = vars(_in_flight).pop("gradients")
-    for gradient, empty in zip(gradients, outgoing[0] if len(gradients) > 1 else outgoing):
-        # Paddle leaves a tensor undefined where it wants no gradient.
-        if gradient is None or empty is None or not empty._is_dense_tensor_hold_allocation():
-            continue
-        if gradient.dtype != empty.dtype:
-            with paddle.enable_grad():
-                gradient = _C_ops.cast(gradient, empty.dtype)
-        if gradient.stop_gradient:
-            empty.get_tensor()._share_data_with(gradient.get_tensor())
-            continue
-        # It takes on the gradient's history. Its own is a dead end, which wants empty tensors.
-        zeros, nothing = paddle.zeros_like(gradient), _empty(empty.dtype)
-        empty._register_grad_hook(lambda _, nothing=nothing: nothing.detach())
-        empty.get_tensor()._share_data_with(zeros.get_tensor())
-        with paddle.enable_grad():
-            empty.add_(gradient)
-    return _UNCHANGED
+def _fill(slot: Any, gradient: Any) -> None:
+    """Makes a tensor that is on its way upstream equal to the gradient, history and all."""
+    if gradient.stop_gradient:
+        slot.get_tensor()._share_data_with(gradient.get_tensor())
+        return
+    zeros = paddle.zeros_like(gradient)
+    slot.get_tensor()._share_data_with(zeros.get_tensor())
+    slot.stop_gradient = True
+    with paddle.enable_grad():
+        slot.add_(gradient)

@@ -46,9 +46,9 @@ def _gradients() -> list[list[float]]:
     def differentiate(seed: Any, x: Any, y: Any) -> list[Any]:
         return [seed.detach() * other.detach() for other in (y, x)]
 
-    backward = functools.partial(autograd.Backward, differentiate, (0, 1))
-    bridge = autograd.Bridge(2, (0, 1), (0, 1), (0, 1), backward, backward)
-    product = autograd.attach([bridge], [x, w * 1, x.detach() * w.detach()], ())[2]
-    loss = (product * 3).sum()
+    backward = autograd.Backward(differentiate, (0, 1))
+    bridge = autograd.Bridge(2, (0, 1), (0, 1), lambda k, _: autograd.select(backward, (0, 1), k))
+    autograd.attach([bridge], tensors := [x, w * 1, x.detach() * w.detach()], ())
+    loss = (tensors[2] * 3).sum()
     passes = [paddle.grad(loss, [x, w], retain_graph=retain) for retain in (True, False)]
     return [(first + second).tolist() for first, second in zip(*passes)]

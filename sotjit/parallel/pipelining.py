@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -220,9 +219,15 @@ class _Step:
             return [paddle.zeros([], dtype), *gradients]
 
         upstream = [anchor, *(self.tensors[var] for var in mine + shared)]
-        plain = functools.partial(autograd.Backward, backward, ())
-        bridge = autograd.Bridge(0, range(1, len(upstream) + 1), (), (), plain, _no_higher_order)
-        parts = autograd.attach([bridge], [flat, *upstream], ())[0].split(list(sizes.values()))
+        places, tensors = range(1, len(upstream) + 1), [flat, *upstream]
+
+        def backward_for(wanted: autograd.Places, create_graph: bool) -> autograd.Backward:
+            if create_graph:
+                raise PlanError("a pipeline has gradients of the first order only")
+            return autograd.select(autograd.Backward(backward, ()), places, wanted)
+
+        autograd.attach([autograd.Bridge(0, places, (), backward_for)], tensors, ())
+        parts = tensors[0].split(list(sizes.values()))
         return {
             var: part.reshape(y.shape).astype(y.dtype)
             for (var, y), part in zip(outputs.items(), parts)
@@ -253,7 +258,3 @@ class _Step:
                     paddle.autograd.backward(
                         [self.made[key] for key in keys], [grads.pop(key) for key in keys], True
                     )
-
-
-def _no_higher_order() -> autograd.Backward:
-    raise PlanError("a pipeline has gradients of the first order only")

@@ -54,7 +54,9 @@ def _reduced_extremum(g: Expr, out: Expr, x: Expr) -> list[Expr]:
 
 
 def _custom(g: Expr, out: Expr, *_: Expr) -> list[Expr | None]:
-    return [None, *rewriting.apply(out.attrs_as(Composite).gradient, [g, *p.gradient_reads(out)])]
+    """A gradient that reads the result is differentiated by this rule again."""
+    reads = (out if x is out.args[0] and x.tracked else x for x in p.gradient_reads(out))
+    return [None, *rewriting.apply(out.attrs_as(Composite).gradient, [g, *reads])]
 
 
 def _expand(g: Expr, out: Expr, x: Expr) -> list[Expr]:
@@ -186,17 +188,62 @@ def _upstream(value: Expr) -> list[Expr]:
     return [arg for arg in args if arg.tracked and value.prim is not prims.LEAF]
 
 
-def tape_of(result: Expr) -> list[Expr]:
-    """The values that the result's gradient passes, latest first, up to inputs and boundaries."""
-    edges = lambda value: () if value.prim is prims.GRAD_BOUNDARY else _upstream(value)
-    return p.reachable([result], edges=edges)[::-1]
+def tape_of(results: Iterable[Expr], ends: Container[Expr]) -> list[Expr]:
+    """The values that the results' gradients pass up to the `ends`, arguments first."""
+    return p.reachable(results, ends, _upstream)
 
 
-def differentiate(result: Expr, seed: Expr) -> dict[Expr, Expr]:
-    """The gradients of the inputs and boundaries that `result` depends on, given its own."""
-    tape = tape_of(result)
-    ends = {value for value in tape if value.prim in (prims.INPUT, prims.GRAD_BOUNDARY)}
-    return _propagate(tape, [(result, seed)], ends, ends)
+def path_to(wanted: Iterable[Expr], result: Expr, ends: Container[Expr]) -> list[Expr]:
+    """The part of the result's tape that leads to the `wanted` ends."""
+    leading, tape = set(wanted), tape_of([result], ends)
+    for value in tape:
+        if value not in ends and not leading.isdisjoint(_upstream(value)):
+            leading.add(value)
+    return [value for value in tape if value in leading]
+
+
+def differentiate(
+    result: Expr, seed: Expr, ends: Container[Expr], wanted: Iterable[Expr]
+) -> dict[Expr, Expr]:
+    """The gradients of those `wanted` ends that `result` depends on, given its own."""
+    return _propagate(path_to(wanted, result, ends)[::-1], [(result, seed)], ends, ends)
+
+
+def lookahead(results: Iterable[Expr], ends: Container[Expr]) -> list[Expr]:
+    """Values that read all that the results' gradients of any order will read, up to the `ends`.
+
+    That is what the rules on their tape read, then the rules behind those values, and so on.
+    """
+    found, seen, fresh = list[Expr](), set[Expr](), [x for x in results if x.tracked]
+    now = p.parameter((), "bool").serial
+    while tape := [x for x in p.reachable(fresh, seen, _before(ends)) if x not in seen]:
+        seen.update(tape)
+        terms = [term for value in tape if value not in ends for term in _terms(value)]
+        found += terms
+        fresh = [x for x in reads_of(terms, now) if x.tracked]
+    return found
+
+
+def _before(ends: Container[Expr]) -> p.Edges:
+    return lambda value: () if value in ends else _upstream(value)
+
+
+def reads_of(values: Iterable[Expr], serial: int) -> list[Expr]:
+    """What the values read that is no younger than `serial`."""
+    body = p.reachable(values, edges=lambda x: x.args if x.serial > serial else ())
+    return [x for x in body if x.serial <= serial]
+
+
+def _terms(value: Expr) -> list[Expr]:
+    """What the value's rule gives its tracked arguments, for any gradient."""
+    if value.prim not in RULES:
+        return []
+    try:
+        terms = RULES[value.prim](p.parameter(value.shape, value.dtype), value, *value.args)
+    except NotImplementedError:
+        return []
+    tracked = (x for arg, x in zip(value.args, terms) if x and arg.tracked)
+    return [x.value if isinstance(x, Part) else x for x in tracked]
 
 
 def gradients(

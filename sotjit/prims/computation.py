@@ -13,12 +13,26 @@ from sotjit.prims.build import Edges, Expr
 from sotjit.prims.rewriting import Rule, rewrite
 
 
+class Differentiable(NamedTuple):
+    """A boundary's value and gradients with their markers, which passes leave alone."""
+
+    result: Expr
+    values: Mapping[Var, Expr]
+
+
 class Gradients(NamedTuple):
     """The backward pass of one gradient boundary, whose own gradient is the input `seed`."""
 
     seed: Expr
     values: Mapping[Var, Expr]  # By the inputs and earlier boundaries that they belong to.
-    differentiable: Sequence[Expr]  # The same with their markers, which passes leave alone.
+    differentiable: Differentiable
+
+
+class Lineage(NamedTuple):
+    """What the passes have made of the values with markers."""
+
+    simplified: Mapping[Expr, Expr]  # From those to what `simplify` made of them.
+    final: Mapping[Expr, Expr]  # From what it made to the values as they are now.
 
 
 @dataclass(frozen=True)
@@ -37,11 +51,15 @@ class Computation:
     half_dtype: str | None = None  # What the values that are marked `half` are stored in.
     weight_format: str = "fp32"  # Of the matrices, if they are frozen.
     packs_floats: bool = True  # Also the frozen matrices that stay in float32 get a packed copy.
+    # The operands of each result that eager's second backward pass reaches, if only with zeros.
+    couplings: Mapping[Var, Sequence[Var]] = field(default_factory=dict)
 
     # Passes fill in these.
     gradients: Mapping[Var, Gradients] = field(default_factory=dict)
     # The tensor of each input and boundary, as the `differentiable` gradients know them.
     names: Mapping[Expr, Var] = field(default_factory=dict)
+    coupled: Mapping[Expr, Sequence[Expr]] = field(default_factory=dict)  # So are `couplings`.
+    lineage: Lineage = field(default_factory=lambda: Lineage({}, {}))  # If there are gradients.
     # Further inputs, each with its value from the frozen parameters.
     derived: Mapping[Expr, Expr] = field(default_factory=dict)
     # Values of the frozen parameters. Unless they are in range, `unfolded` must run instead.
@@ -86,6 +104,9 @@ class Computation:
             self,
             values={var: new[value] for var, value in self.values.items() if value in new},
             checks=list(dict.fromkeys(new[check] for check in self.checks)),
+            lineage=self.lineage._replace(
+                final={x: new[value] for x, value in self.lineage.final.items() if value in new}
+            ),
             gradients={
                 boundary: each._replace(values={var: new[g] for var, g in each.values.items()})
                 for boundary, each in self.gradients.items()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Set
 
-from sotjit.backends.native import precision, training
+from sotjit.backends.native import eager_tape, precision, training
 from sotjit.backends.native.partition import is_plain
 from sotjit.backends.native.visibility import updates
 from sotjit.config import Options
@@ -74,6 +74,7 @@ def lower_segment(graph: Graph, lowered: Mapping[Node, Lowering], options: Optio
         frozen=options.freeze and is_fixed and not (boundaries or passes),
         half_dtype=precision.HALF_DTYPES[options.precision],
         weight_format=options.weights or "fp32",
+        couplings=eager_tape.couplings(graph.nodes) if boundaries else {},
     )
 
 

@@ -93,8 +93,7 @@ def _arranged(
 ) -> tuple[dict[Node, Lowering], list[Part]]:
     seen = set(observable(graph, lowered))
     native = {node: lowering for node, lowering in lowered.items() if node not in seen}
-    kept = holding.held_by_history(graph)
-    return native, list(holding.cut_after_summaries(graph, _segments(graph, native, kept), kept))
+    return native, list(_segments(graph, native, holding.held_by_history(graph)))
 
 
 def _holds_its_tapes(graph: Graph, parts: list[Part]) -> bool:

@@ -41,7 +41,7 @@ def store_in_half(computation: Computation) -> Computation:
     """
     if (dtype := computation.half_dtype) is None:
         return computation
-    roots, starts = saving.stored_by(computation)
+    roots, _, starts = saving.stored_by(computation)
     lasting = set(map(p.under_reshapes, computation.output_values))
     lasting.update(*(start.saved for start in starts.values()))
     statistics = {p.viewed(x) for x in p.reachable(computation.results) if fusion.spreads(x)}

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+import functools
+from collections.abc import Container, Iterable, Sequence, Set
 from typing import NamedTuple
 
 from sotjit.backends.native.schedule import fusion
 from sotjit.graph.dtypes import HALVES
 from sotjit.graph.ir import Var
+from sotjit.prims import autodiff
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr
-from sotjit.prims.computation import Computation
+from sotjit.prims.computation import Computation, Gradients
+from sotjit.prims.passes.simplify import Simplifier
 from sotjit.prims.primitives import Kind
 
 _WORTH_RECOMPUTING = 2**17  # Bytes.
@@ -26,29 +29,65 @@ class BackwardStart(NamedTuple):
 
 class Stored(NamedTuple):
     roots: set[Expr]
+    named: set[Expr]  # The results of eager's ops.
     starts: dict[Var, BackwardStart]  # By gradient boundary.
 
 
 def stored_by(computation: Computation) -> Stored:
     results, inputs = computation.forward, computation.inputs
     values = p.reachable([*results, *inputs.values()])
-    roots = fusion.choose_roots(values, map(p.viewed, map(p.under_reshapes, results)), ())
+    roots = _roots(values, results, ())
     known, outputs = set(values), set(computation.outputs)
     named = {_source(value, roots) for value in computation.values.values()}
-    starts = {}
+    simplifier, starts = functools.cache(lambda: Simplifier(computation.lineage)), {}
     for boundary, gradients in computation.gradients.items():
         kept = computation.kept[boundary] - set(computation.updated)
         tensors = {computation.values[var]: var for var in kept if var in outputs}
         tensors = {x: var for x, var in tensors.items() if x in roots and _source(x, roots) is x}
         tensors |= {inputs[var]: var for var in kept if var in inputs}
         results = list(gradients.values.values())
+        if later := _higher_orders(gradients, computation.names):
+            results += simplifier()(later)
         needed = known.intersection(p.reachable(results, known))
         saved = _Saver(roots, tensors, named).saved_for(needed)
         read = p.reachable(results, {*saved, *tensors})
         starts[boundary] = BackwardStart(
             saved.intersection(read), {x: tensors[x] for x in read if x in tensors}
         )
-    return Stored(roots, starts)
+    return Stored(roots, named, starts)
+
+
+def _higher_orders(gradients: Gradients, ends: Iterable[Expr]) -> list[Expr]:
+    """Values that read what gradients of higher orders read, and the first order may not.
+
+    The rule of a composite reads values inside it, and only higher orders go through those.
+    """
+    result, values = gradients.differentiable
+    passed = {gradients.seed, *ends}
+    passed.update(autodiff.tape_of([result], passed))
+    return autodiff.lookahead(autodiff.reads_of(values.values(), gradients.seed.serial), passed)
+
+
+def saved_by_backward(
+    results: Sequence[Expr],
+    later: Iterable[Expr],
+    own: Set[Expr],
+    stored: Set[Expr],
+    kept: Container[Expr],
+    named: Set[Expr],
+) -> list[Expr]:
+    """What a backward pass saves of its `own` values, under `create_graph`, for the `later` ones.
+
+    The `stored` values are in memory already, and all others can be computed from them.
+    """
+    values = p.reachable(results, stored)
+    saver = _Saver(_roots(values, results, stored), kept, named, stored)
+    needed = own.intersection(p.reachable(later, own | stored))
+    return sorted(saver.saved_for(needed) - stored, key=lambda value: value.serial)
+
+
+def _roots(values: Sequence[Expr], results: Iterable[Expr], stored: Container[Expr]) -> set[Expr]:
+    return fusion.choose_roots(values, map(p.viewed, map(p.under_reshapes, results)), stored)
 
 
 def _source(value: Expr, roots: Container[Expr]) -> Expr:
@@ -67,9 +106,15 @@ class _Saver:
     all that an op computes from them for its gradient, and not in any op's results, the `named`.
     """
 
-    def __init__(self, roots: set[Expr], kept: Container[Expr], named: Container[Expr]) -> None:
+    def __init__(
+        self,
+        roots: set[Expr],
+        kept: Container[Expr],
+        named: Container[Expr],
+        stored: Set[Expr] = frozenset(),  # What an earlier program has saved.
+    ) -> None:
         self.roots, self.kept, self.named = roots, kept, named
-        self.saved: set[Expr] = set()
+        self.stored, self.saved = stored, set(stored)
 
     def saved_for(self, needed: Iterable[Expr]) -> set[Expr]:
         roots, saved = self.roots, self.saved
@@ -82,7 +127,7 @@ class _Saver:
         for value in sorted(saved, key=lambda x: -x.serial):
             large = value.kind is Kind.POINTWISE and value.nbytes >= _WORTH_RECOMPUTING
             # As for an activation and its input.
-            if large and value not in sources:
+            if large and value not in sources and value not in self.stored:
                 if (leaves := self._leaves(value, value.nbytes / 8)) is not None:
                     saved.remove(value)
                     saved |= leaves

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import functools
-import uuid
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
-from sotjit.backends import autograd, stalls
-from sotjit.backends.autograd import Backward, Bridge
-from sotjit.backends.native import attribution, boundary, hook_order, saving, store
+from sotjit.backends import autograd
+from sotjit.backends.autograd import Bridge
+from sotjit.backends.native import attribution, boundary, hook_order, saving
+from sotjit.backends.native.backward import Boundary, Context, Residuals
+from sotjit.backends.native.eager_tape import EagerTapes
 from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.frozen_segment import compile_frozen
-from sotjit.backends.native.higher_order import HigherOrders
 from sotjit.backends.native.runtime.loader import load
-from sotjit.backends.native.saving import BackwardStart
+from sotjit.backends.native.saving import BackwardStart, Stored
 from sotjit.backends.native.schedule.layout import Access
 from sotjit.backends.native.target import Target
 from sotjit.graph.ir import Graph, Var
 from sotjit.prims import build as p
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
+
+Blocks: TypeAlias = Mapping[int, Mapping[Expr, Access]]  # By place.
 
 
 class Programs(NamedTuple):
@@ -30,46 +31,6 @@ class Programs(NamedTuple):
     load: Callable[[], Callable[..., Any]]
     groups: list[list[int]]  # For each kernel, the positions of its nodes.
     updates: bool  # It writes inputs.
-
-
-@dataclass(frozen=True)
-class _Backward:
-    """The backward pass of one gradient boundary. Each form is compiled when it first runs."""
-
-    result: int
-    upstream: list[int]
-    watched: list[int]
-    held: set[int]
-    orders: HigherOrders
-    seed: Expr
-    tensors: list[Expr]
-    saved: list[Mapping[Expr, Access]]
-    reads: list[int]
-    gradients: list[Expr]
-    with_markers: list[Expr]
-    places: Mapping[Expr, int]
-    # Another compile of the segment may lay out what it saves in another way.
-    key: str = field(default_factory=lambda: store.key_of(uuid.uuid4()))
-
-    def bridge(self) -> Bridge:
-        forms = map(functools.cache, (self._plain, self._differentiable))
-        return Bridge(self.result, self.upstream, self.watched, self.held, *forms)
-
-    @stalls.timed()
-    def _plain(self) -> Backward:
-        if not (executable := store.load(self.key)):
-            inputs, symbols, target = (
-                [self.seed, *self.tensors],
-                self.orders.symbols,
-                self.orders.target,
-            )
-            built = boundary.build(inputs, self.gradients, symbols, target, saved=self.saved)
-            store.save(self.key, executable := built.executable)
-        return Backward(load(executable), self.reads)
-
-    @stalls.timed()
-    def _differentiable(self) -> Backward:
-        return self.orders.differentiable(self.seed, self.with_markers, self.places)
 
 
 class Segment:
@@ -81,7 +42,6 @@ class Segment:
         self.inputs = list(computation.inputs.values())
         # Where the tensors are in the list that the bridges get.
         self.positions = {var: k for k, var in enumerate([*graph.inputs, *computation.outputs])}
-        self.places = {value: self.positions[var] for value, var in computation.names.items()}
 
     def compile(self) -> Programs:
         """Its function gives None, and has done nothing, if it cannot safely update its inputs."""
@@ -89,7 +49,8 @@ class Segment:
         if computation.frozen:
             frozen, kernels = compile_frozen(self.graph, computation, self.target, self._numbers())
             return Programs(frozen, self._groups(kernels), bool(computation.updated))
-        starts = saving.stored_by(computation).starts if computation.gradients else {}
+        stored = saving.stored_by(computation) if computation.gradients else None
+        starts = stored.starts if stored else {}
         blocks = _blocks(starts)
         built = boundary.build(
             self.inputs,
@@ -105,7 +66,7 @@ class Segment:
         for place, (readers, block) in enumerate(zip(blocks, built.blocks), len(self.positions)):
             for var in readers:
                 saved[var][place] = block
-        passes = [self._backward(var, start, saved[var]) for var, start in starts.items()]
+        passes = list(self._boundaries(stored, saved)) if stored else []
         counts = len(self.graph.inputs), len(self.graph.outputs)
         loader = functools.partial(_load, built.executable, counts, passes)
         return Programs(loader, self._groups(built.kernels), bool(computation.updated))
@@ -118,30 +79,29 @@ class Segment:
     def _groups(self, roots: list[list[Expr]]) -> list[list[int]]:
         return attribution.by_kernel(self.graph.nodes, self.computation.values, roots)
 
-    def _backward(
-        self, result: Var, start: BackwardStart, blocks: Mapping[int, Mapping[Expr, Access]]
-    ) -> _Backward:
-        gradients, positions = self.computation.gradients[result], self.positions
-        reads = [*(positions[var] for var in start.tensors.values()), *blocks]
-        found = dict(zip(gradients.values, gradients.differentiable))
-        upstream = hook_order.upstream_of(result, self.makers, found)
-        watched = [positions[var] for var in self.computation.kept[result] if var in positions]
-        again = (self.places.get(x) for x in p.reachable(found.values(), self.places))
-        held = {*reads, *watched, *(place for place in again if place is not None)}
-        return _Backward(
-            positions[result],
-            [positions[var] for var in upstream],
-            watched,
-            held,
-            HigherOrders(self.graph.symbols, self.target),
-            gradients.seed,
-            [*start.tensors],
-            [*blocks.values()],
-            reads,
-            [gradients.values[var] for var in upstream],
-            [found[var] for var in upstream],
-            self.places,
-        )
+    def _boundaries(self, stored: Stored, blocks: Mapping[Var, Blocks]) -> Iterator[Boundary]:
+        computation, places = self.computation, self.positions
+        context = Context(self.graph.symbols, self.target, computation.lineage, computation.coupled)
+        ends = {value: places[var] for value, var in computation.names.items()}
+        values = {var: value for value, var in computation.names.items()}
+        computed, tapes = set(p.reachable(computation.forward)), EagerTapes(self.graph, places)
+        free_place = len(places) + len(set[int]().union(*blocks.values()))
+        for result, (seed, final, marked) in computation.gradients.items():
+            upstream = hook_order.upstream_of(result, self.makers, final)
+            tensors = {x: places[var] for x, var in stored.starts[result].tensors.items()}
+            yield Boundary(
+                context,
+                places[result],
+                marked.result,
+                seed,
+                ends,
+                {places[var]: values[var] for var in upstream},
+                Residuals(tensors, blocks[result], computed, stored.named),
+                free_place,
+                tapes.of(result, upstream, computation.kept[result]),
+                {places[var]: value for var, value in marked.values.items()},
+                {places[var]: value for var, value in final.items()},
+            )
 
 
 def _blocks(starts: Mapping[Var, BackwardStart]) -> dict[tuple[Var, ...], list[Expr]]:
@@ -155,7 +115,7 @@ def _blocks(starts: Mapping[Var, BackwardStart]) -> dict[tuple[Var, ...], list[E
     return blocks
 
 
-def _load(forward: Executable, counts: tuple[int, int], passes: Sequence[_Backward]) -> Any:
+def _load(forward: Executable, counts: tuple[int, int], passes: Sequence[Boundary]) -> Any:
     bridges = [each.bridge() for each in passes]
     return functools.partial(_run, load(forward), *counts, bridges) if bridges else load(forward)
 
@@ -165,5 +125,5 @@ def _run(
 ) -> Any:
     if (results := forward(*args)) is None:
         return None
-    tensors = autograd.attach(bridges, [*args[:inputs], *results], args[inputs:])
+    autograd.attach(bridges, tensors := [*args[:inputs], *results], args[inputs:])
     return tensors[inputs : inputs + outputs]

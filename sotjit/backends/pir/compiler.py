@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -101,7 +101,7 @@ class _Segment:
     def __call__(self, *args: Any) -> Sequence[Any]:
         inputs, numbers = args[: self.count], args[self.count :]
         forward, bridges = self.specialised(numbers, repr(numbers))  # 0.0 equals -0.0.
-        tensors = autograd.attach(bridges, [*inputs, *forward(*inputs)], ())
+        autograd.attach(bridges, tensors := [*inputs, *forward(*inputs)], ())
         return tensors[self.count : self.count + self.results]
 
 
@@ -118,19 +118,23 @@ def _specialise(graph: Graph, numbers: tuple[Any, ...]) -> tuple[Forward, list[a
         watched = [var for var in kept | {base[var] for var in kept} if var in places]
         # The caller may overwrite any other tensor, so the program saves a copy of it.
         shared = {forward.values[var].id: places[var] for var in watched}
-        for value in gradient.reads:
+        sources = [forward.values[var] for var in recipe.inputs]
+        for value in (*gradient.reads, *sources):
             if value.id not in shared and value.id not in saved:
                 saved[value.id] = len(graph.inputs) + forward.fetches
                 forward.fetch(value)
-        reads = [shared[v.id] if v.id in shared else saved[v.id] for v in gradient.reads]
-        again = functools.partial(_first_order, _Order(recipe, numbers, (0,)), gradient.upstream)
-        orders = (
-            functools.partial(autograd.Backward, gradient.program, reads),
-            functools.partial(autograd.Backward, again, [places[var] for var in recipe.inputs]),
+        reads, contents = (
+            [shared[v.id] if v.id in shared else saved[v.id] for v in values]
+            for values in (gradient.reads, sources)
         )
-        upstream, checked = ([places[var] for var in part] for part in (gradient.upstream, watched))
-        held = {*checked, *reads, *(places[var] for var in recipe.inputs)}
-        bridges.append(autograd.Bridge(places[result], upstream, checked, held, *orders))
+        again = functools.partial(_first_order, _Order(recipe, numbers, (0,)), gradient.upstream)
+        upstream, checked, inputs = (
+            [places[var] for var in part] for part in (gradient.upstream, watched, recipe.inputs)
+        )
+        plain = autograd.Backward(gradient.program, reads)
+        passes = plain, autograd.Backward(again, contents + inputs)
+        held = {*checked, *reads, *contents}
+        bridges.append(_bridge(places[result], upstream, held, checked, *passes))
     return forward, bridges
 
 
@@ -139,8 +143,26 @@ def _recipe(graph: Graph, result: Var) -> Graph:
     return _part(graph, subgraphs.leading_to(graph.nodes, [result], graph.outputs), {result})
 
 
+def _bridge(
+    result: int,
+    upstream: Sequence[int],
+    held: Collection[int],
+    watched: Sequence[int],
+    *passes: autograd.Backward,
+) -> autograd.Bridge:
+    """The `passes` give all gradients, without and with `create_graph`."""
+
+    def backward(wanted: autograd.Places, create_graph: bool) -> autograd.Backward:
+        return autograd.select(passes[create_graph], upstream, wanted)
+
+    return autograd.Bridge(result, upstream, held, backward, lambda _: watched)
+
+
 def _first_order(order: _Order, upstream: Sequence[Var], seed: Any, *tensors: Any) -> list[Any]:
-    gradients = order.differentiable(seed, *tensors)
+    """It takes the contents of the recipe's inputs, and then their histories."""
+    count = len(order.recipe.inputs)
+    inputs = map(autograd.with_data, tensors[count:], tensors[:count])
+    gradients = order.differentiable(seed, *inputs)
     found = {order.recipe.inputs[at]: gradient for at, gradient in zip(order.sources, gradients)}
     return [found[var] for var in upstream]
 
@@ -162,7 +184,8 @@ class _Order:
 
     def differentiable(self, seed: Any, *tensors: Any) -> list[Any]:
         results = self.plain(seed, *tensors)
-        return autograd.attach(self._bridges, [*tensors, seed, *results], ())[len(tensors) + 1 :]
+        autograd.attach(self._bridges, joined := [*tensors, seed, *results], ())
+        return joined[len(tensors) + 1 :]
 
     @locks.cached_property
     def _program(self) -> Forward:
@@ -178,7 +201,6 @@ class _Order:
         reads, bridges = range(len(self.recipe.inputs) + len(self.path)), []
         for at in range(len(self.sources)):
             order = _Order(self.recipe, self.numbers, (*self.path, at))
-            functions = order.plain, order.differentiable
-            backward = (functools.partial(autograd.Backward, f, reads) for f in functions)
-            bridges.append(autograd.Bridge(len(reads) + at, order.sources, (), reads, *backward))
+            passes = (autograd.Backward(f, reads) for f in (order.plain, order.differentiable))
+            bridges.append(_bridge(len(reads) + at, order.sources, reads, reads, *passes))
         return bridges

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import replace
 
 from sotjit.prims import autodiff
 from sotjit.prims import build as p
-from sotjit.prims.computation import Computation, Gradients
+from sotjit.prims.build import Expr
+from sotjit.prims.computation import Computation, Differentiable, Gradients
 
 
 def add_gradients(computation: Computation) -> Computation:
@@ -14,7 +16,18 @@ def add_gradients(computation: Computation) -> Computation:
     names = {value: var for var, value in computation.inputs.items()} | boundaries
     gradients = {}
     for boundary, var in boundaries.items():
-        seed = p.parameter(boundary.shape, boundary.dtype, tracked=True)
-        found = autodiff.differentiate(boundary.args[0], seed)
-        gradients[var] = Gradients(seed, {names[x]: g for x, g in found.items()}, [*found.values()])
-    return replace(computation, gradients=gradients, names=names)
+        result, seed = boundary.args[0], p.parameter(boundary.shape, boundary.dtype, tracked=True)
+        found = autodiff.differentiate(result, seed, names, names)
+        values = {names[x]: gradient for x, gradient in found.items()}
+        gradients[var] = Gradients(seed, values, Differentiable(result, values))
+    coupled = {
+        _inside(computation.values[var], boundaries): [computation.values[x] for x in operands]
+        for var, operands in computation.couplings.items()
+        if all(x in computation.values for x in (var, *operands))
+    }
+    return replace(computation, gradients=gradients, names=names, coupled=coupled)
+
+
+def _inside(value: Expr, boundaries: Container[Expr]) -> Expr:
+    """What every gradient that passes the value's op passes."""
+    return p.under_reshapes(value.args[0] if value in boundaries else value)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,9 +11,9 @@ from sotjit.graph.dtypes import FLOATS
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr
-from sotjit.prims.computation import Computation
+from sotjit.prims.computation import Computation, Lineage
 from sotjit.prims.primitives import Kind
-from sotjit.prims.rewriting import Rule, rewrite
+from sotjit.prims.rewriting import Rule
 
 
 def _cheaper(value: Expr) -> Expr:
@@ -34,27 +35,55 @@ def _cheaper(value: Expr) -> Expr:
 
 
 def simplify(computation: Computation) -> Computation:
-    return computation.rewritten(_rule(()), edges=p.meaning)
+    rule, simplified = _rule(()), dict[Expr, Expr]()
+    if not computation.gradients:
+        return computation.rewritten(rule, edges=p.meaning)
+    noting = lambda value, args: simplified.setdefault(value, rule(value, args) or value)
+    result = computation.rewritten(noting, edges=p.meaning)
+    images = {value: value for value in p.reachable(result.results)}
+    return replace(result, lineage=Lineage(simplified, images))
 
 
-def simplest(results: Sequence[Expr], known: Container[Expr]) -> list[Expr]:
-    """The same for values outside a computation, not looking behind the `known` ones."""
-    new = rewrite(results, _rule(known), known, p.meaning)
-    return [new[result] for result in results]
+class Simplifier:
+    """Simplifies values that are made later from a computation's own, as gradients of gradients.
+
+    Any part that the computation has too becomes the very value that its passes made of it. So a
+    program for the new values can read what the computation's program has saved.
+    """
+
+    def __init__(self, lineage: Lineage) -> None:
+        self._simple, self._images = dict(lineage.simplified), dict(lineage.final)
+        self._rule = _rule(lineage.simplified.values())
+
+    def __call__(self, values: Sequence[Expr]) -> list[Expr]:
+        simple = _remembering(values, self._rule, self._simple, p.meaning)
+        return _remembering(simple, Expr.with_args, self._images, p.arguments)
 
 
-def _rule(known: Container[Expr]) -> Rule:
-    distinct: dict[Hashable, Expr] = {}
+def _remembering(
+    values: Sequence[Expr], rule: Rule, known: dict[Expr, Expr], edges: p.Edges
+) -> list[Expr]:
+    """Like `rewrite`, but each value gets its new form only once, and `known` keeps it."""
+    for value in p.reachable(values, known, edges):
+        if value not in known:
+            new = value.prim is not prims.INPUT and rule(value, [known[x] for x in edges(value)])
+            known[value] = new or value
+    return [known[value] for value in values]
+
+
+def _key(value: Expr) -> Hashable:
+    attrs = repr(value.attrs) if value.prim is prims.CONST else value.attrs  # 0.0 is not -0.0.
+    return value.prim, value.args, attrs, value.shape, value.dtype, value.half, value.recomputed
+
+
+def _rule(earlier: Iterable[Expr]) -> Rule:
+    distinct = {_key(value): value for value in earlier}
 
     def rule(value: Expr, args: Sequence[Expr]) -> Expr:
         if value.kind is Kind.MARKER:
             return args[0]
         new = p.rebuilt(value, args)
         new = _cheaper(new) if value.kind is Kind.POINTWISE else new
-        if new.prim is prims.INPUT or new in known:
-            return new
-        attrs = repr(new.attrs) if new.prim is prims.CONST else new.attrs  # 0.0 is not -0.0.
-        marks = new.half, new.recomputed
-        return distinct.setdefault((new.prim, new.args, attrs, new.shape, new.dtype, marks), new)
+        return new if new.prim is prims.INPUT else distinct.setdefault(_key(new), new)
 
     return rule

@@ -1,0 +1,79 @@
+"""Reads the nodes of Paddle's autograd graph, and puts hooks on them."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import _C_ops
+
+from sotjit.backends.zero_copy import owner_of
+
+_acquire, _release = (
+    ctypes.PYFUNCTYPE(None, ctypes.py_object)((name, ctypes.pythonapi))
+    for name in ("Py_IncRef", "Py_DecRef")
+)
+
+
+@functools.cache
+def _grad_fn_leaks() -> bool:
+    """Reading `grad_fn` leaks a reference in Paddle 3.3, which would keep the whole graph alive."""
+    tensor = owner_of(np.ones(1, "float32"))
+    tensor.stop_gradient = False
+    result = _C_ops.sin(tensor)
+    node = result.grad_fn
+    before = sys.getrefcount(node)
+    return result.grad_fn is node and sys.getrefcount(node) > before
+
+
+def _grad_fn(tensor: Any) -> Any:
+    node = tensor.grad_fn
+    if _grad_fn_leaks():
+        _release(node)
+    return node
+
+
+def add_post_hook(tensor: Any, hook: Callable[..., Any]) -> None:
+    """Paddle may release it without the GIL, so it must have no state, and is never freed."""
+    _acquire(hook)
+    _grad_fn(tensor)._register_post_hook(hook)
+
+
+def wanted(caller: FrameType, upstream: Mapping[int, Any]) -> tuple[int, ...]:
+    """The keys of the tensors that the caller's pass leads through, or none if that is unknown.
+
+    Paddle says so only once a node has run, and an error from then on would arrive as `OSError`.
+    """
+    names = caller.f_code.co_names
+    if "run_backward" in names:
+        return tuple(sorted(upstream))
+    if "run_partial_grad" not in names or caller.f_locals.get("no_grad_vars"):
+        return ()
+    targets = {_node(x).node_ptr() for x in caller.f_locals.get("inputs") or () if _is_tracked(x)}
+    found = (k for k, x in upstream.items() if _is_tracked(x) and _leads(_node(x), targets))
+    return tuple(sorted(found))
+
+
+def _is_tracked(tensor: Any) -> bool:
+    return not tensor.stop_gradient
+
+
+def _node(tensor: Any) -> Any:
+    """A leaf shows its node only to the ops that use it."""
+    with paddle.enable_grad():
+        return _grad_fn(_C_ops.assign(tensor)).next_functions[0]
+
+
+def _leads(start: Any, targets: set[int]) -> bool:
+    stack, seen = [start], set()
+    while stack:
+        if (node := stack.pop()) is not None and node.node_ptr() not in seen:
+            seen.add(node.node_ptr())
+            stack += node.next_functions
+    return not seen.isdisjoint(targets)

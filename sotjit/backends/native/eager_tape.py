@@ -1,0 +1,67 @@
+"""What eager's own autograd nodes would do for a gradient boundary, beyond computing gradients."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from typing import NamedTuple
+
+from sotjit.graph import aliases, tapes
+from sotjit.graph.ir import Graph, Node, Var
+
+# Their second gradient reaches every operand, with zeros where it does not depend on one.
+_COUPLING = frozenset("multiply divide bmm linear_v2 pow batch_norm instance_norm".split())
+# They keep a strided operand as it is. Any other op keeps a contiguous copy.
+_KEEPING_STRIDED = frozenset(
+    """abs amax amin conv2d cos divide elu hardtanh leaky_relu linear linear_v2 log log10 log1p log2
+    logsigmoid matmul max maximum meshgrid min minimum mish multiply prod remainder silu sin
+    softplus softsign square tan""".split()
+)
+
+
+class EagerTape(NamedTuple):
+    """The numbers are places among a segment's inputs and outputs."""
+
+    watchers: Mapping[int, Set[int]]  # Each kept tensor, with the ends whose gradients need it.
+    copied: Set[int]  # The kept tensors of which eager would keep a copy if they were strided.
+
+    def watched(self, wanted: Collection[int]) -> list[int]:
+        return [place for place, ends in self.watchers.items() if not ends.isdisjoint(wanted)]
+
+
+def couplings(nodes: Iterable[Node]) -> dict[Var, list[Var]]:
+    """As in `Computation`."""
+    found = ((node, node.outputs[0]) for node in nodes if _name(node) in _COUPLING)
+    return {var: tapes.sources(node) for node, var in found if var and tapes.sources(node)}
+
+
+def copies_strided(node: Node) -> bool:
+    return _name(node) not in _KEEPING_STRIDED
+
+
+def _name(node: Node) -> str:
+    return node.name.removesuffix("_")
+
+
+class EagerTapes:
+    """Describes the tapes of one segment."""
+
+    def __init__(self, graph: Graph, places: Mapping[Var, int]) -> None:
+        self.nodes, self.places, self.bases = graph.nodes, places, aliases.sure_bases(graph)
+        self.sharers = collections.defaultdict[Var, list[Var]](list)
+        for var in places:
+            self.sharers[self.bases.get(var, var)].append(var)
+
+    def of(self, result: Var, ends: Sequence[Var], kept: Set[Var]) -> EagerTape:
+        """Of all that shares memory with what an op keeps, only the `kept` tensors count."""
+        leads = {var: {self.places[var]} for var in ends}
+        watchers = collections.defaultdict[int, set[int]](set)
+        strided = set()
+        for node in tapes.behind(self.nodes, [result], leads):
+            found = set[int]().union(*(leads.get(var, ()) for var in tapes.sources(node)))
+            leads.update((var, found) for var in node.outputs if var and var not in leads)
+            shared = (x for var in node.kept for x in self.sharers[self.bases.get(var, var)])
+            for place in (self.places[var] for var in shared if var in kept):
+                watchers[place] |= found
+                strided.update(() if copies_strided(node) else [place])
+        return EagerTape(dict(watchers), watchers.keys() - strided)
