@@ -281,6 +281,17 @@ def test_recompute_sees_the_state_of_the_backward_pass(change):
     compare(program, breaks=change != "nothing")
 
 
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_an_unused_result_of_recompute_gives_zeros(is_whole):
+    def program(jit):
+        w, v = leaf(0), leaf(1)
+        both = lambda: recompute(lambda x: (x * 2, v * 2), w)
+        jit(lambda: both()[0].backward())() if is_whole else jit(both)()[0].backward()
+        return w.grad, v.grad
+
+    compare(program, breaks=True)
+
+
 # Each acts on a leaf `w`, with another leaf `v`, a constant `x` and a list `kept`.
 EVENTS = [
     *["(w * x).sum().backward()", "(w * v + w).sum().backward()", "(w + v).sum().backward()"] * 2,

@@ -132,10 +132,11 @@ def backward(
         raise Break(breaks.AUTOGRAD, "backward in a distributed job")
     way = _Pass(t, _roots(t, outputs, seeds, "backward"), (), "backward")
     way.pass_customs()
+    way.history.require_no_zero_seeds([y.var for y, _ in way.roots])
     own = {leaf for custom in way.customs for leaf in custom.leaves}
     ends = way.ends()
     for leaf, gradient in zip(ends, way.run(ends, retain.python(), create=False)):
-        if leaf not in own:
+        if gradient and leaf not in own:
             slot_of(t, leaf, "backward").add(gradient, way.stops_gradient(leaf))
     return NONE
 

@@ -56,9 +56,7 @@ class Slot(Value):
         self.tensor: Tensor | None = None
         self.owes_zeros = False
         self.zeroed: tuple[int, Origin] | None = None  # Its count of writes then, and where.
-        self.leftover: bool | None = (
-            None  # The `stop_gradient` of a released new gradient.
-        )
+        self.leftover: bool | None = None  # The `stop_gradient` of a released new gradient.
 
     def read(self) -> Tensor | None:
         if self.is_old and not self.tensor:
@@ -71,12 +69,12 @@ class Slot(Value):
                 self._write(Constant(0.0))
         return self.tensor
 
-    def add(self, gradient: Tensor | None, stop_gradient: bool) -> None:
-        """As a backward pass does that reaches the leaf."""
-        if gradient and self.is_present and not self.is_fake_empty:
+    def add(self, gradient: Tensor, stop_gradient: bool) -> None:
+        """As a backward pass does."""
+        if self.is_present and not self.is_fake_empty:
             self._require_like(gradient)
             self._write(self._run(_C_ops.add, self._present(), gradient))
-        elif gradient:
+        else:
             self._replace(gradient, stop_gradient)
         self.unmark()
 

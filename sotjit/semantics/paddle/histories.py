@@ -38,6 +38,8 @@ class History:
         self.checks: list[Callable[[list[Var]], None]] = []
         # By recomputed region. Each breaks if running its function now would do something else.
         self.reruns: dict[int, list[Callable[[], None]]] = {}
+        # The results and unused arguments of a reentrant `recompute`. A pass reaches all or none.
+        self.joint_results: list[tuple[list[Var], Origin]] = []
 
     @functools.cached_property
     def last_uses(self) -> dict[Var, int]:
@@ -65,6 +67,19 @@ class History:
             for check in self.reruns[region]:
                 check()
 
+    def require_no_zero_seeds(self, roots: list[Var]) -> None:
+        """Eager seeds the unused results of a `recompute` with zeros, which may reach further."""
+        if not self.joint_results:
+            return
+        tape = tapes.behind(self.nodes, roots)
+        reached = {*roots, *(var for node in tape for var in tapes.sources(node))}
+        for results, origin in self.joint_results:
+            if not reached.isdisjoint(results) and (unused := [*{*results} - reached]):
+                if not reached.issuperset(tapes.ends_of(tapes.behind(self.nodes, unused), unused)):
+                    raise Break(
+                        breaks.AUTOGRAD, "recompute with an unused result or argument", origin
+                    )
+
     def can_pass(self, custom: Custom, tape: Iterable[Node]) -> bool:
         """Each `PyLayer` takes a whole backward pass. Only compiled ones share their work."""
         if custom.is_used or any(self.builder.memories[var].writes for var in custom.results):
@@ -82,6 +97,8 @@ class History:
         live = [var for var in outputs if var not in spent]
         tape = tapes.behind(self.nodes, live, spent)
         self.require_same_reruns(tape)
+        for var in live:
+            self.require_no_zero_seeds([var])
         ends = set(tapes.ends_of(tape, live))
         for custom in self.customs:
             if any(leaf.var in ends for leaf in custom.leaves):

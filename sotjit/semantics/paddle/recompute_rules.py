@@ -11,9 +11,11 @@ from collections.abc import Callable, Iterable
 
 from paddle.distributed.fleet.recompute import recompute
 
+from sotjit.graph import tapes
 from sotjit.graph.ir import leaves
 from sotjit.semantics.paddle.custom_gradients import is_tracked, items_of
-from sotjit.semantics.paddle.gradient_slots import require_whole_steps
+from sotjit.semantics.paddle.gradient_slots import require_whole_steps, slot_of
+from sotjit.semantics.paddle.stored_gradients import GradientState
 from sotjit.semantics.python import operators
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.steering import breaks
@@ -37,8 +39,8 @@ def recomputed(
     require_whole_steps(t, "recompute")
     recorder, nodes = t.recorder, t.heap.builder.nodes
     given = (item for value in (*args, *kwargs.values()) for item in items_of(value))
-    is_needed = any(isinstance(x, Tensor) and is_tracked(x) for x in given)
-    if "offload_indices" in kwargs or (recorder.grad_enabled and not is_needed):
+    tracked = [x for x in given if isinstance(x, Tensor) and is_tracked(x)]
+    if "offload_indices" in kwargs or (recorder.grad_enabled and not tracked):
         raise Break(breaks.AUTOGRAD, "this use of recompute")
     first, effects, changes = len(nodes), len(t.heap.journal), len(t.heap.changed)
     start = Object(t.heap, object).serial
@@ -60,10 +62,23 @@ def recomputed(
         raise Break(breaks.AUTOGRAD, "recompute of a function with side effects")
     check = _rerun_check(t, [function, *args, *kwargs.values()], first)
     recorder.history.reruns.setdefault(region, []).append(check)
-    if operators.truth(t, use_reentrant) and isinstance(result, Sequence):
-        items = items_of(result)
-        return items[0] if len(items) == 1 else Sequence(t.heap, tuple, items)
-    return result
+    if not operators.truth(t, use_reentrant):
+        return result
+    results = [y.var for y in outputs]
+    used = {x for node in tapes.behind(nodes[first:], results) for x in tapes.sources(node)}
+    results += (x.var for x in tracked if x.var not in used and _heeds_empty_gradient(t, x))
+    if len(results) > 1:
+        recorder.history.joint_results.append((results, t.origin()))
+    if not isinstance(result, Sequence):
+        return result
+    items = items_of(result)
+    return items[0] if len(items) == 1 else Sequence(t.heap, tuple, items)
+
+
+def _heeds_empty_gradient(t: Tracer, argument: Tensor) -> bool:
+    """An unused argument gets one. Only a leaf with no fake-empty mark is left as it was."""
+    slot = slot_of(t, argument, "recompute")
+    return argument.has_history or slot.is_fake_empty or GradientState.NO_LEAF in slot.before
 
 
 def _rerun_check(t: Tracer, call: list[Value], first: int) -> Callable[[], None]:
