@@ -5,16 +5,20 @@ from __future__ import annotations
 import functools
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-from sotjit.backends.native import boundary
-from sotjit.backends.native.runtime.frozen import Frozen
+from sotjit.backends import stalls
+from sotjit.backends.native import boundary, store
+from sotjit.backends.native.runtime.frozen import Folds, Frozen
+from sotjit.backends.native.runtime.loader import load
 from sotjit.backends.native.runtime.matrices import Matrix, Recipe
 from sotjit.backends.native.target import Target
 from sotjit.graph.ir import Graph
 from sotjit.prims import build as p
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
-from sotjit.prims.primitives import PACK
+from sotjit.prims.passes.simplify import simplest
+from sotjit.prims.primitives import INPUT, PACK
 
 
 def compile_frozen(
@@ -24,7 +28,12 @@ def compile_frozen(
     weights = computation.weights
     packs = {x: made for x, made in computation.derived.items() if made.prim is PACK}
     others = {x: made for x, made in computation.derived.items() if x not in packs}
-    prologue = boundary.build(weights, list(others.values()), (), target)
+    folded = [x for x in computation.fold_guards if x.prim is not INPUT]
+    # Later passes have made the derived values anew. Most guards are among them again after this.
+    values = simplest([*others.values(), *folded], ()) if folded else list(others.values())
+    outputs, folded = values[: len(others)], values[len(others) :]
+    outputs += [x for x in dict.fromkeys(folded) if x not in outputs]
+    prologue = boundary.build(weights, outputs, (), target)
     built = boundary.build(
         [*others, *packs, *computation.inputs.values()],
         computation.output_values,
@@ -37,8 +46,33 @@ def compile_frozen(
     )
     places = [k for k, var in enumerate(graph.inputs) if var in computation.parameters]
     matrices = _matrices(packs.values(), weights, target)
-    load = functools.partial(Frozen, prologue.executable, matrices, built.executable, places)
-    return load, built.kernels
+    folds = None
+    if computation.unfolded:
+        inputs = enumerate(computation.inputs.values())
+        finite = [k for k, x in inputs if x in computation.fold_guards]
+        load_unfolded = _deferred(computation.unfolded, graph, target, numbers)
+        folds = Folds([outputs.index(x) for x in folded], len(others), finite, load_unfolded)
+    loader = functools.partial(
+        Frozen, prologue.executable, matrices, built.executable, places, folds
+    )
+    return loader, built.kernels
+
+
+def _deferred(
+    computation: Computation, graph: Graph, target: Target, numbers: Sequence[int]
+) -> Callable[[], Callable[..., Any]]:
+    """It is seldom needed, so it is kept as bytes, which are small and quick to load."""
+    values = list(computation.inputs.values()), computation.output_values
+    effects = computation.checks, computation.updates
+    build = functools.partial(
+        boundary.build, *values, graph.symbols, target, *effects, numbers=numbers
+    )
+    return functools.partial(_build_and_load, store.dumps(build))
+
+
+@stalls.timed()
+def _build_and_load(pickled: bytes) -> Callable[..., Any]:
+    return load(store.loads(pickled)().executable)
 
 
 def _matrices(packs: Iterable[Expr], weights: Sequence[Expr], target: Target) -> list[Matrix]:

@@ -2,20 +2,30 @@
 
 Those are biases and factors for each channel, as in batch norm, and parallel branches that are
 added. A shift never moves into a later convolution, whose sum could then cancel.
+
+A fold is exact only for numbers in range. `conv(x, w) * inf` is an infinity, but `conv(x, w * inf)`
+adds infinities of both signs, and so does a sum of branches whose input is infinite. The weights'
+values are not known here, so the pass lists `fold_guards` for the runtime to test, and keeps the
+`unfolded` computation for when one fails.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+from sotjit.graph.dtypes import FLOATS
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Box, Conv, Window
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
 from sotjit.prims.passes.freezing import constants_of
+
+# The range of a folded kernel's largest weight. Ordinary inputs then neither overflow nor vanish.
+SMALLEST, LARGEST = 2.0**-60, 2.0**40
 
 
 class _Linear(NamedTuple):
@@ -25,6 +35,7 @@ class _Linear(NamedTuple):
     product: Expr | None  # Only its kind and shape count.
     weight: Expr
     bias: Expr  # Of shape (channels,).
+    is_merged: bool = False  # It stands for several products, each of which could be infinite.
 
     def scaled(self, factor: Expr) -> _Linear | None:
         axis = int(self.product is not None and self.product.prim is prims.CONV_INPUT_GRAD)
@@ -56,7 +67,8 @@ def fold_into_convolutions(computation: Computation) -> Computation:
 
     def per_channel(value: Expr) -> Expr | None:
         if value.number is not None:
-            return p.const(value.number, value.dtype, value.shape[1:2])
+            is_in_range = abs(value.number) <= LARGEST
+            return p.const(value.number, value.dtype, value.shape[1:2]) if is_in_range else None
         source = value.args[0] if value.prim is prims.EXPAND else value
         if source not in constants or math.prod(source.shape) != source.shape[1]:
             return None
@@ -83,7 +95,20 @@ def fold_into_convolutions(computation: Computation) -> Computation:
         forms[value] = form
         return form.value(form.product) if form.product else None
 
-    return computation.rewritten(rule, known=constants)
+    folded = computation.rewritten(rule, known=constants)
+    guards = _guards(folded, [x for x in forms.values() if x.weight not in constants])
+    return replace(folded, fold_guards=guards, unfolded=computation) if guards else folded
+
+
+def _guards(folded: Computation, forms: Sequence[_Linear]) -> list[Expr]:
+    """The new weights that convolutions read, and the float inputs that merged ones depend on."""
+    products = (prims.CONV, prims.CONV_INPUT_GRAD)
+    read = {x.args[1] for x in p.reachable(folded.results) if x.prim in products}
+    forms = [form for form in forms if form.weight in read]
+    upstream = set(p.reachable([form.source for form in forms if form.is_merged]))
+    inputs = [x for var, x in folded.inputs.items() if var not in folded.parameters]
+    floats = [x for x in inputs if x in upstream and x.dtype in FLOATS]
+    return [*dict.fromkeys(form.weight for form in forms), *floats]
 
 
 def _plain(form: _Linear) -> Conv | None:
@@ -115,7 +140,8 @@ def _added(wide: _Linear, narrow: _Linear) -> _Linear | None:
     if not inside or (other.groups, other.window.strides) != (conv.groups, conv.window.strides):
         return None
     parts = (wide.weight, Box.along(rank)), (weight, Box(starts, (1,) * rank))
-    return wide._replace(weight=p.assemble(shape, parts, "add"), bias=wide.bias + narrow.bias)
+    weight, bias = p.assemble(shape, parts, "add"), wide.bias + narrow.bias
+    return wide._replace(weight=weight, bias=bias, is_merged=True)
 
 
 def _chained(first: _Linear, second: _Linear) -> _Linear | None:
@@ -133,4 +159,5 @@ def _chained(first: _Linear, second: _Linear) -> _Linear | None:
     outer = p.reshape(second.weight, (outputs, middle))
     weight = p.matmul(outer, p.reshape(first.weight, (middle, inputs)))
     bias = p.reshape(p.matmul(outer, p.reshape(first.bias, (middle, 1))), (outputs,))
-    return _Linear(first.source, second.product, p.reshape(weight, (outputs, inputs, 1, 1)), bias)
+    weight = p.reshape(weight, (outputs, inputs, 1, 1))
+    return _Linear(first.source, second.product, weight, bias, is_merged=True)

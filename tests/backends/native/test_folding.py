@@ -120,3 +120,37 @@ def test_a_pyramid_adds_as_it_enlarges():
         return last(F.relu(x + F.interpolate(middle, scale_factor=2))) * middle.mean()
 
     assert kernels_of(pyramid, conv(16, 16, 3, 2, 1), conv(16, 4, 1))["conv"] == 3
+
+
+def assert_same_with_specials(function, x, *layers):
+    with paddle.no_grad():
+        found, wanted = native(function, freeze=True)(x, *layers), function(x, *layers).numpy()
+    slack = 1e-5 * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+    np.testing.assert_allclose(found.numpy(), wanted, rtol=0, atol=slack)
+
+
+@pytest.mark.parametrize("factor", [np.inf, -np.inf, np.nan, 0.0, 3e38, 1e-44])
+@pytest.mark.parametrize("kind", [nn.Conv2D, nn.Conv2DTranspose])
+def test_a_factor_that_is_out_of_range_is_not_folded(factor, kind):
+    layer, factors = kind(2, 2, 3, bias_attr=False), paddle.create_parameter([2, 1, 1], "float32")
+    factors.set_value(np.full([2, 1, 1], factor, "float32"))
+    x = paddle.to_tensor(floats(1, 2, 5, 5) * (1e30 if abs(factor) < 1 else 1))
+    assert_same_with_specials(lambda x: layer(x) * factor, x)
+    assert_same_with_specials(lambda x: layer(x) * factors, x)
+
+
+def test_the_fold_comes_and_goes_with_the_weights():
+    model, x = nn.Sequential(conv(2, 2, 3), norm(2)), paddle.to_tensor(floats(1, 2, 5, 5))
+    compiled = native(lambda x: model(x), freeze=True)
+    for scale in (2.0, np.inf, 3.0):
+        model[1].weight.set_value(np.float32([scale, 1]))
+        with paddle.no_grad():
+            np.testing.assert_allclose(compiled(x).numpy(), model(x).numpy(), atol=1e-5)
+
+
+@pytest.mark.parametrize("special", [np.inf, np.nan])
+def test_merged_convolutions_keep_the_nans_of_an_infinite_input(special):
+    (x := floats(1, 4, 5, 5))[0, 0, 2, 2] = special
+    x, wide, first, second = paddle.to_tensor(x), conv(4, 4, 3, 1, 1), conv(4, 4, 1), conv(4, 4, 1)
+    assert_same_with_specials(lambda x: wide(x) + first(x) + x, x)
+    assert_same_with_specials(lambda x: second(first(x)), x)

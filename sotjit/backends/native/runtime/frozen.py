@@ -3,20 +3,34 @@
 from __future__ import annotations
 
 import functools
+import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
+from paddle import _C_ops
 
+from sotjit import patches
 from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.runtime import matrices
 from sotjit.backends.native.runtime.loader import load
 from sotjit.backends.native.runtime.matrices import Matrix
+from sotjit.prims.passes.folding import LARGEST, SMALLEST
+
+
+class Folds(NamedTuple):
+    """What must hold for the folded program to be exact, and what to run otherwise."""
+
+    weights: Sequence[int]  # The folded kernels among the prologue's outputs.
+    derived: int  # How many of those outputs the program takes.
+    inputs: Sequence[int]  # The inputs that must be finite.
+    load_unfolded: Callable[[], Callable[..., Any]]
 
 
 class _Model(NamedTuple):
-    derived: tuple[Any, ...]
+    derived: tuple[Any, ...] | None  # None if its weights cannot be folded.
     packed: tuple[Any, ...]
     watchers: dict[int, weakref.ref[Any]]  # By each parameter's id.
 
@@ -32,9 +46,13 @@ class Frozen:
         packs: Sequence[Matrix],
         program: Executable,
         places: Sequence[int],
+        folds: Folds | None,
     ) -> None:
-        self.packs = packs
+        self.packs, self.folds, self.finite = packs, folds, folds.inputs if folds else ()
+        self.unfolded: Callable[..., Any] | None = None
         self.prologue, self.program, self.places = load(prologue), load(program), places
+        # Linked now, as the process may later be forbidden to make memory executable.
+        self.recipes = [load(x.executable) for x in {x.name: x for x, _ in packs}.values()]
         self.packer = load(program.packer) if program.packer else None
         self.symbols = len(program.signature.symbols)
         self.unused = program.signature.unused
@@ -45,18 +63,38 @@ class Frozen:
     def __call__(self, *args: Any) -> Any:
         key, tensors = tuple([id(args[k]) for k in self.places]), len(args) - self.symbols
         derived, packed, _ = self.models.get(key) or self._prepare(key, args[:tensors])
+        if derived is None or (self.finite and not all(_is_finite(args[k]) for k in self.finite)):
+            return self._run_unfolded(args)
         return self.program(*derived, *args[:tensors], *packed, *args[tensors:])
+
+    def _run_unfolded(self, args: Sequence[Any]) -> Any:
+        assert self.folds
+        self.unfolded = self.unfolded or self.folds.load_unfolded()
+        return self.unfolded(*args)
 
     def _prepare(self, key: tuple[int, ...], tensors: Sequence[Any]) -> _Model:
         parameters, models = [tensors[k] for k in self.places], self.models
+        watchers = {id(x): weakref.ref(x, functools.partial(_forget, id(x))) for x in parameters}
         derived = self.prologue(*parameters)
+        if self.folds:
+            if not all(_is_in_range(derived[k]) for k in self.folds.weights):
+                return models.setdefault(key, _Model(None, (), watchers))
+            derived = derived[: self.folds.derived]
         packs = [(array.ctypes.data, array) for array in matrices.packed(self.packs, parameters)]
         packed = self.packer(*derived, *packs, *tensors) if self.packer else ()
-        watchers = {id(x): weakref.ref(x, functools.partial(_forget, id(x))) for x in parameters}
         kept = (None if k in self.unused else _pinned(x) for k, x in enumerate(derived))
         return models.setdefault(
             key, _Model((*kept, *packs), tuple(map(_pinned, packed)), watchers)
         )
+
+
+def _is_in_range(kernel: paddle.Tensor) -> bool:
+    return bool(SMALLEST <= np.abs(kernel.numpy()).max(initial=0) <= LARGEST)
+
+
+def _is_finite(tensor: paddle.Tensor) -> bool:
+    """Or else so large that its sum overflows."""
+    return math.isfinite(_C_ops.sum(tensor, [], None, False).item())
 
 
 def _pinned(tensor: Any) -> tuple[int, Any]:
@@ -80,9 +118,10 @@ def _forget(parameter_id: int, _: object = None) -> None:
                 frozen.models.pop(key, None)
 
 
-@functools.cache
 def _follow_set_value() -> None:
     """`set_state_dict` loads each weight through this method, which leaves no mark on it."""
+    if patches.is_applied("freeze"):
+        return
     original = paddle.Tensor.set_value
 
     @functools.wraps(original)
@@ -90,4 +129,4 @@ def _follow_set_value() -> None:
         original(self, value)
         forget(self)
 
-    paddle.Tensor.set_value = set_value
+    patches.apply("freeze", paddle.Tensor, "set_value", set_value)
