@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import gc
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import paddle.inference
+from paddle.base import core
 
-from sotjit import config, errors
+from sotjit import config, errors, patches
 from sotjit.api import to_static
 from sotjit.api.auto import replacements
 from sotjit.api.decorator import Backend
 from sotjit.config import Options
-from sotjit.saved import predictor
+from sotjit.saved import configs, predictor
 
-_originals: list[tuple[Any, str, Any]] = []
+_PREDICTORS, _AUTO = "predictors", "auto"  # Groups of patches.
+_factories: dict[object, object] = {}  # Ours by Paddle's, while they are installed.
+_OWN_PACKAGES = "paddle", "sotjit"  # Their names for the factories keep their meaning.
 
 
 def install(
@@ -45,26 +50,39 @@ def install(
     if inference:
         _serve_predictors(replace(options, freeze=True))
     for replacement in replacements(options) if auto else ():
-        _put(*replacement)
+        patches.apply(_AUTO, *replacement)
 
 
 def uninstall() -> None:
     """Give all `to_static` functions, Layers, optimizers and new predictors back to Paddle."""
     to_static.unplug()
-    while _originals:
-        setattr(*_originals.pop())
-
-
-def _put(owner: Any, name: str, value: Any) -> None:
-    _originals.append((owner, name, vars(owner)[name]))
-    setattr(owner, name, value)
+    if _factories:
+        _rebind({ours: paddles for paddles, ours in _factories.items()})
+        _factories.clear()
+    patches.restore(_PREDICTORS)
+    patches.restore(_AUTO)
 
 
 def _serve_predictors(options: Options) -> None:
-    def create_predictor(config: Any) -> Any:
-        return predictor.create(config, options)
+    def create_predictor(config: configs.Config) -> Any:
+        if patches.is_applied(_PREDICTORS):
+            return predictor.create(config, options)
+        return core.create_predictor(config)
 
-    _put(paddle.inference, "create_predictor", create_predictor)
-    _put(paddle.inference, "PredictorPool", predictor.PredictorPool)
-    for name in predictor.NOTED:
-        _put(predictor.Config, name, predictor.noting(name, getattr(predictor.Config, name)))
+    for ours in (create_predictor, predictor.PredictorPool):
+        patches.apply(_PREDICTORS, paddle.inference, ours.__name__, ours)
+        _factories[getattr(core, ours.__name__)] = ours
+    _rebind(_factories)
+    for name in configs.NOTED:
+        noted = configs.noting(name, getattr(configs.Config, name))
+        patches.apply(_PREDICTORS, configs.Config, name, noted)
+
+
+def _rebind(replacements: Mapping[object, object]) -> None:
+    """Reach the modules that have run `from paddle.inference import ...`, under any name."""
+    by_id = {id(old): new for old, new in replacements.items()}
+    for namespace in gc.get_referrers(*replacements):
+        is_globals = type(namespace) is dict and "__builtins__" in namespace
+        if is_globals and str(namespace.get("__name__")).partition(".")[0] not in _OWN_PACKAGES:
+            names = namespace.copy().items()
+            namespace.update({name: by_id[id(x)] for name, x in names if id(x) in by_id})

@@ -28,8 +28,9 @@ def drop_originals(
     """
     if not isinstance(model, paddle.nn.Layer | Model):
         raise TypeError(f"drop_originals needs a Layer or a Model, not {type(model).__name__}")
-    if not (weights := originals.packed_among(model.parameters())):
-        sizes = (int(x.size) * x.element_size() for x in model.parameters() if x.ndim == 2)
+    parameters = model.weights() if isinstance(model, Model) else model.parameters()
+    if not (weights := originals.packed_among(parameters)):
+        sizes = (int(x.size) * x.element_size() for x in parameters if x.ndim == 2)
         if sum(sizes) > matrices.MOST_COPIED_BYTES:
             return 0
         raise ValueError(

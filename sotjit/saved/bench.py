@@ -12,7 +12,7 @@ from paddle.base import core
 
 from sotjit.backends.native.runtime.profile import profile
 from sotjit.config import Options
-from sotjit.saved import files, model
+from sotjit.saved import configs, fallback, files, model
 from sotjit.saved.model import Model
 
 _TOLERANCE = 1e-3  # Of an output's largest value.
@@ -48,21 +48,10 @@ def sample_inputs(
 def _paddles(
     found: files.Files, threads: int, inputs: Mapping[str, np.ndarray]
 ) -> Callable[[], list[np.ndarray]]:
-    """With oneDNN off, as that crashes on some models and rounds more."""
-    paths = [found.weights] if found.weights.is_dir() else found
-    config = core.AnalysisConfig(*map(str, paths))
-    config.disable_onednn()
-    config.disable_glog_info()
+    config = configs.for_files(found)
     config.set_cpu_math_library_num_threads(threads)
     predictor = core.create_predictor(config)
-
-    def run() -> list[np.ndarray]:
-        for name, array in inputs.items():
-            predictor.get_input_handle(name).copy_from_cpu(array)
-        predictor.run()
-        return [predictor.get_output_handle(x).copy_to_cpu() for x in predictor.get_output_names()]
-
-    return run
+    return lambda: [array for array, _ in fallback.run(predictor, inputs, {})]
 
 
 def _times(run: Callable[[], object]) -> list[float]:

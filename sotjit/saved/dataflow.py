@@ -15,6 +15,10 @@ def prune(program: Program) -> set[Slot]:
     return _live_before(program.body, {slot for _, slot in program.outputs}, prunes=True)
 
 
+def needed_at_start(program: Program) -> set[Slot]:
+    return _live_before(program.body, {slot for _, slot in program.outputs}, prunes=False)
+
+
 def _live_before(block: Block, live: Set[Slot], prunes: bool) -> set[Slot]:
     live = set(live)
     for statement in reversed(block):

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sotjit import config, locks, system
+from sotjit.backends import tables
 from sotjit.backends.native import store, target_for
 from sotjit.config import Options
 from sotjit.diagnostics import events
@@ -33,6 +34,16 @@ def follow_threads() -> None:
             engine.drop_fragments()
 
 
+def _tables_among(weights: Mapping[str, Any], program: Program) -> list[str]:
+    """They are not frozen, so they keep their format."""
+    return [
+        name
+        for name in program.weights
+        if tables.is_buffer(name, name not in program.untrained)
+        or tables.holds_a_table(weights[name])
+    ]
+
+
 class Engine:
     """Any thread may call `run`. With the `digest` of its program, it uses the disk cache."""
 
@@ -45,7 +56,9 @@ class Engine:
         digest: str | None = None,
     ) -> None:
         self.program, self.options, self.digest = program, options, digest
-        self.translator = Translator(program, options, name)
+        self.tables = _tables_among(weights, program) if options.weights else []
+        frozen = {slot for key, slot in program.weights.items() if key not in self.tables}
+        self.translator = Translator(frozen, options, name)
         self.start: list[Any] = [None] * len(program.specs)
         for weight, slot in program.weights.items():
             self.start[slot.number] = weights[weight]
@@ -151,4 +164,4 @@ class Engine:
         """Where the disk cache keeps the fragment that this very call leads to, if it does."""
         if self.digest is None or not is_storable(self.options):
             return None
-        return store.key_of(self.digest, self.options, target_for(self.options), *call)
+        return store.key_of(self.digest, self.options, target_for(self.options), self.tables, *call)

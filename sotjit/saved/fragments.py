@@ -70,13 +70,13 @@ class ProgramSite:
     def __init__(self, calls: Sequence[Call], program: Program, dynamic: bool) -> None:
         self.calls, weights = calls, set(program.weights.values())
         self.fragments: dict[Hashable, list[ProgramFragment]] = {}
-        # For each operand: which sizes are open, whether to read its elements, and if as symbols.
-        self.operands: list[tuple[Slot, Sequence[bool] | None, bool, bool]] = []
+        # For each operand: its declared sizes, whether to read its elements, and if as symbols.
+        self.operands: list[tuple[Slot, Sequence[int | None] | None, bool, bool]] = []
         for slot in read_first(calls):
             if slot in program.sizing or slot not in weights:
                 spec, varies = program.specs[slot.number], dynamic and slot not in weights
-                is_open = [varies and n is None for n in spec.shape] if spec else None
-                self.operands.append((slot, is_open, slot in program.sizing, varies))
+                declared = spec.shape if spec else None
+                self.operands.append((slot, declared, slot in program.sizing, varies))
 
     def describe(self, values: Sequence[Any]) -> tuple[tuple[Hashable, ...], list[int]]:
         """What a fragment must have been made for, and the numbers that it may take as symbols."""
@@ -86,16 +86,17 @@ class ProgramSite:
             numbers.extend(n for n, is_free in zip(real, free) if is_free)
             return tuple([None if is_free else n for n, is_free in zip(real, free)])
 
-        for slot, is_open, is_read, varies in self.operands:
+        for slot, declared, is_read, varies in self.operands:
             tensor, contents = values[slot.number], None
             real = tensor.shape
-            if is_open is None or len(is_open) != len(real):
-                is_open = [varies] * len(real)
+            if declared is None or len(declared) != len(real):
+                declared = [None] * len(real)
             if is_read and tensor.size <= _MOST_NUMBERS:
                 shape, data = tuple(real), tensor.numpy().ravel().tolist()
                 contents = pattern(data, [varies and n >= 0 for n in data])
             else:
-                shape = pattern(real, [free and n > 0 for n, free in zip(real, is_open)])
+                # A size that is not the declared one will probably change again.
+                shape = pattern(real, [varies and 0 < n != own for n, own in zip(real, declared)])
             key.append((tensor.dtype, Operand(slot, shape, contents)))
         return tuple(key), numbers
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 from sotjit import config, errors
@@ -16,7 +16,7 @@ from sotjit.diagnostics.verify import verified
 from sotjit.graph import builder
 from sotjit.saved import tracing
 from sotjit.saved.fragments import ProgramFragment, ProgramSite, run_eagerly
-from sotjit.saved.program import Call, Program
+from sotjit.saved.program import Call, Slot
 from sotjit.saved.tracing import Operand, Trace
 from sotjit.steering import breaks
 from sotjit.steering.breaks import BreakInfo, GraphBreakError
@@ -31,8 +31,8 @@ def is_storable(options: Options) -> bool:
 
 
 class Translator:
-    def __init__(self, program: Program, options: Options, filename: str) -> None:
-        self.weights, self.options, self.filename = set(program.weights.values()), options, filename
+    def __init__(self, frozen: Set[Slot], options: Options, filename: str) -> None:
+        self.weights, self.options, self.filename = frozen, options, filename
 
     def translate(
         self, site: ProgramSite, operands: Sequence[Operand], values: list[Any]

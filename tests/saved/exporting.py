@@ -21,14 +21,16 @@ def save(model, folder, *specs):
     return folder
 
 
-def save_legacy(build, folder):
+def save_legacy(build, folder, **options):
     """`build` adds ops to an old program, and gives its inputs and outputs."""
     with paddle.pir_utils.OldIrGuard(), static_mode():
         main, startup = paddle.static.Program(), paddle.static.Program()
         with paddle.static.program_guard(main, startup), paddle.static.scope_guard(core.Scope()):
             inputs, outputs = build()
             (executor := paddle.static.Executor("cpu")).run(startup)
-            paddle.static.save_inference_model(f"{folder}/inference", inputs, outputs, executor)
+            paddle.static.save_inference_model(
+                f"{folder}/inference", inputs, outputs, executor, **options
+            )
     return folder
 
 
@@ -68,6 +70,22 @@ def check(folder, *calls, tolerance=1e-4, **options):
         assert_close(model(*arrays), predict(predictor, *arrays), tolerance)
     assert sotjit.stats().fallbacks == 0
     return sotjit.stats()
+
+
+class Wrapped(paddle.nn.Layer):
+    """A function of itself and an input. Its parts are Layers, or arrays that become buffers."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            if isinstance(part, paddle.nn.Layer):
+                self.add_sublayer(name, part)
+            else:
+                self.register_buffer(name, paddle.to_tensor(part))
+
+    def forward(self, x):
+        return self.function(self, x)
 
 
 class Small(paddle.nn.Layer):

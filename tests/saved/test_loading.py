@@ -81,8 +81,13 @@ def test_strided_read_only_and_unaligned_inputs(folder, expected, unusual):
         ((IMAGE, IMAGE), {}, TypeError, "got 2 inputs"),
         ((IMAGE.tolist(),), {}, TypeError, "'image' must be a NumPy array or a tensor, not list"),
         ((IMAGE.astype(float),), {}, TypeError, r"'image'.* must be float32\[\?, 3.*not float64"),
-        ((IMAGE[0],), {}, ValueError, r"'image'.* not float32\[3, 4, 6\]"),
-        ((IMAGE[:, :2],), {}, ValueError, r"'image'.* not float32\[2, 2, 4, 6\]"),
+        (
+            (IMAGE[0],),
+            {},
+            ValueError,
+            r"image of shape \[3, 4, 6\] \(the input 'image' is saved as",
+        ),
+        ((IMAGE[:, :2],), {}, ValueError, r"image of shape \[2, 2, 4, 6\] \(the input"),
         ((IMAGE[..., :5],), {}, ValueError, r"cannot run on image of shape \[2, 3, 4, 5\]"),
     ],
 )

@@ -146,11 +146,11 @@ def test_a_hook_hands_the_model_to_paddle(folder, paddles):
 
 def test_mistakes_are_named(folder):
     ours = create(folder)
-    with pytest.raises(ValueError, match="no input 'x', only 'image'"):
+    with pytest.raises(RuntimeError, match="no input 'x', only 'image'"):
         ours.get_input_handle("x")
     with pytest.raises(ValueError, match="'image' has no data"):
         ours.run()
-    with pytest.raises(TypeError, match="'image'.* not int32"):
+    with pytest.raises(ValueError, match="'image'.* not int32"):
         predict(ours, IMAGE.astype("int32"))
     ours.get_input_handle("image").reshape([9, 3, 64, 64])
     with pytest.raises(ValueError, match=r"reshaped to \[9, 3, 64, 64\]"):

@@ -1,0 +1,104 @@
+"""Paddle's own predictor, for the models and the calls that sotjit cannot run exactly.
+
+The need may show only in some later call, when the model's files have been deleted or overwritten.
+So the predictor is then built from the program's bytes and the weights that are in memory.
+"""
+
+from __future__ import annotations
+
+import inspect
+import tempfile
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import paddle
+from paddle.base import core
+
+from sotjit.diagnostics import events
+from sotjit.diagnostics.events import FragmentInfo
+from sotjit.errors import SotjitWarning
+from sotjit.saved import configs
+from sotjit.saved.configs import Config
+from sotjit.steering.breaks import BreakInfo
+
+Data: TypeAlias = "np.ndarray | paddle.Tensor"
+LoD: TypeAlias = list[list[int]]
+PaddlePredictor: TypeAlias = Any
+
+_HINT = "Paddle's own predictor runs the model."
+_PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]  # With the separator.
+
+
+class Output(NamedTuple):
+    array: np.ndarray
+    lod: LoD
+
+
+def announce(reason: str, name: str) -> None:
+    """Count and report the fallback, and warn at the user's line."""
+    info = FragmentInfo("the model", name, 0, fell_back=BreakInfo(reason, name, 0, _HINT))
+    events.announce_fallback(info)
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(f"{reason}. {_HINT}", SotjitWarning, stacklevel=level)
+
+
+def rebuild(
+    program: bytes, weights: Mapping[str, paddle.Tensor], settings: Config | None
+) -> PaddlePredictor:
+    """`weights` must be in the order of the model's file."""
+    with tempfile.TemporaryDirectory() as folder:
+        found = configs.write_program(program, Path(folder))
+        if weights:
+            dense = [tensor.get_tensor() for tensor in weights.values()]
+            core.save_combine_func(dense, [*weights], str(found.weights), True, False, False)
+        return core.create_predictor(configs.for_files(found, settings))
+
+
+def run(
+    predictor: PaddlePredictor, inputs: Mapping[str, Data | None], lods: Mapping[str, LoD]
+) -> list[Output]:
+    shared = []  # A handle keeps only their addresses.
+    for name, data in inputs.items():
+        handle = predictor.get_input_handle(name)
+        if isinstance(data, paddle.Tensor) and data.dtype == paddle.bfloat16:
+            shared.append(data.contiguous().clone())
+            handle.share_external_data(shared[-1])
+        elif data is not None:
+            handle.copy_from_cpu(np.asarray(data, order="C"))
+        handle.set_lod(lods.get(name, []))
+    predictor.run()
+    handles = map(predictor.get_output_handle, predictor.get_output_names())
+    return [Output(handle.copy_to_cpu(), handle.lod()) for handle in handles]
+
+
+class Fallback:
+    """Paddle's predictors for one model. None is cloned, as that reads the files again."""
+
+    def __init__(self, name: str, create: Callable[[], PaddlePredictor]) -> None:
+        self.name, self.create = name, create
+        self._is_announced = False
+        self._idle: list[PaddlePredictor] = []
+
+    def announce_once(self, reason: str) -> None:
+        if not self._is_announced:
+            self._is_announced = True
+            announce(reason, self.name)
+
+    def run(self, inputs: Mapping[str, Data | None]) -> list[Output]:
+        """Any thread may call it. A predictor that raises is not kept."""
+        idle = self._idle
+        try:
+            predictor = idle.pop()
+        except IndexError:
+            predictor = self.create()
+        outputs = run(predictor, inputs, {})
+        idle.append(predictor)
+        return outputs
+
+    def discard(self) -> None:
+        self._idle = []

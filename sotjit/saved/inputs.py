@@ -1,0 +1,59 @@
+"""Which inputs a compiled program takes, beyond those that its file declares.
+
+Paddle's predictor checks no declared size, rank or dtype: each op gets what it is given. Sizes and
+ranks need nothing from us, as ops are traced on the real tensors. Dtypes do, because eager ops
+promote their operands where static ones refuse them.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from sotjit.graph.dtypes import FLOATS
+from sotjit.saved.program import Call, Move, Ops, Program, Slot, statements
+
+_INDEX_DTYPES = {"int32", "int64"}
+# The ops whose result has elements of their operand, and those that take any dtype.
+_MOVEMENTS = {"assign", "flatten", "reshape", "squeeze", "unsqueeze"}
+_UNTYPED = {"cast", "full_like", "shape", "shape64"}
+
+
+def dtype_of(data: Any, declared: str) -> str:
+    """Of an array or a tensor. NumPy lacks bfloat16, for which Paddle uses uint16."""
+    name = data.dtype.name.lower()
+    is_bits = isinstance(data, np.ndarray | np.generic) and name == "uint16"
+    return declared if is_bits and declared == "bfloat16" else name
+
+
+def accepted_dtypes(program: Program, slot: Slot, is_legacy: bool) -> set[str]:
+    """The old executor picks each kernel by the real dtype, and the new one by the declared one."""
+    spec = program.specs[slot.number]
+    assert spec
+    if spec.dtype in _INDEX_DTYPES and (is_legacy or _is_only_an_index(program, slot)):
+        return _INDEX_DTYPES
+    return {spec.dtype}
+
+
+def _is_only_an_index(program: Program, start: Slot) -> bool:
+    """Whether nothing computes with these integers, which could overflow in the other width."""
+    reached, size = {start}, 0
+    while size < len(reached):  # A loop may carry them back to an earlier statement.
+        size = len(reached)
+        for statement in statements(program.body):
+            if isinstance(statement, Move):
+                pairs = zip(statement.targets, statement.sources)
+                reached.update([target for target, source in pairs if source in reached])
+            for call in statement.calls if isinstance(statement, Ops) else ():
+                if call.name in _MOVEMENTS:
+                    reached.update(filter(None, call.results) if call.reads[0] in reached else ())
+                elif not (reached.isdisjoint(call.reads) or _takes_either(program, call)):
+                    return False
+    return True
+
+
+def _takes_either(program: Program, call: Call) -> bool:
+    """Beside a float operand, integers are indices, labels or lengths."""
+    specs = (program.specs[slot.number] for slot in call.reads)
+    return call.name in _UNTYPED or any(spec and spec.dtype in FLOATS for spec in specs)
