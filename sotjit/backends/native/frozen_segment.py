@@ -16,8 +16,8 @@ from sotjit.backends.native.target import Target
 from sotjit.graph.ir import Graph
 from sotjit.prims import build as p
 from sotjit.prims.build import Expr
-from sotjit.prims.computation import Computation
-from sotjit.prims.passes.simplify import simplest
+from sotjit.prims.computation import Computation, Lineage
+from sotjit.prims.passes.simplify import Simplifier
 from sotjit.prims.primitives import INPUT, PACK
 
 
@@ -30,7 +30,8 @@ def compile_frozen(
     others = {x: made for x, made in computation.derived.items() if x not in packs}
     folded = [x for x in computation.fold_guards if x.prim is not INPUT]
     # Later passes have made the derived values anew. Most guards are among them again after this.
-    values = simplest([*others.values(), *folded], ()) if folded else list(others.values())
+    values = [*others.values(), *folded]
+    values = Simplifier(Lineage({}, {}))(values) if folded else values
     outputs, folded = values[: len(others)], values[len(others) :]
     outputs += [x for x in dict.fromkeys(folded) if x not in outputs]
     prologue = boundary.build(weights, outputs, (), target)
