@@ -14,13 +14,19 @@ from paddle.base import core
 from paddle.base.proto import framework_pb2
 
 from sotjit.saved import importer
-from sotjit.saved.program import Program, Spec
+from sotjit.saved.legacy import descs
+from sotjit.saved.legacy import importer as legacy
+from sotjit.saved.program import Program, Spec, Unsupported
 
 _SUFFIXES = (".json", ".pdmodel")
 _OLDEST = "__model__"
 _HEADER_BYTES = 20  # Of each tensor in a file, before its type and shape.
 # What Paddle's readers raise on bad data.
 _REFUSALS = (ValueError, RuntimeError, OSError, IndexError, MemoryError, TypeError)
+
+
+class Misfit(Unsupported, ValueError):
+    """A weight is not as declared. It may be another model's, but Paddle would try it."""
 
 
 class Files(NamedTuple):
@@ -33,7 +39,7 @@ def locate(path: str | os.PathLike[str]) -> Files:
     path = Path(path)
     if path.is_dir():
         if (path / _OLDEST).is_file():
-            return Files(path / _OLDEST, next(path.glob("__params__"), path))
+            return _beside(path / _OLDEST)
         stems = {file.stem for file in path.glob("*.pdiparams")}
         stems = stems or {file.stem for suffix in _SUFFIXES for file in path.glob(f"*{suffix}")}
         if len(stems) > 1:
@@ -41,6 +47,8 @@ def locate(path: str | os.PathLike[str]) -> Files:
             raise ValueError(f"{path} holds several models ({names}); add one's name to the path")
         if stems:
             return locate(path / f"{stems.pop()}.pdiparams")
+    if path.name == _OLDEST and path.is_file():
+        return _beside(path)
     prefix = path.with_suffix("") if path.suffix in (*_SUFFIXES, ".pdiparams") else path
     programs = [path] if path.suffix in _SUFFIXES else [Path(f"{prefix}{x}") for x in _SUFFIXES]
     for program in programs:
@@ -49,38 +57,30 @@ def locate(path: str | os.PathLike[str]) -> Files:
     raise FileNotFoundError(errno.ENOENT, "No saved model (.json or .pdmodel)", str(path))
 
 
+def _beside(program: Path) -> Files:
+    return Files(program, next(program.parent.glob("__params__"), program.parent))
+
+
 def read_program(path: Path) -> Program:
+    """As in Paddle, a file of any name is an old program unless it ends in ".json"."""
     try:
-        pir, unused = _read_pir(path)
-        outputs = importer.fetched(pir)
+        if path.suffix != ".json":
+            old = descs.parse(path.read_bytes())
+        else:
+            core.deserialize_pir_program(str(path), pir := core.pir.Program())
+            if not (outputs := importer.fetched(pir)):
+                raise ValueError("it has no outputs")
+    except Unsupported:
+        raise
     except _REFUSALS as error:
         raise ValueError(f"{path} is not a whole Paddle model: {gist(error)}") from error
-    if not outputs:
-        raise ValueError(f"{path} is not a whole Paddle model: it has no outputs")
-    program = importer.convert(pir, outputs)
-    program.unused = {name: spec for name, spec in unused.items() if name not in program.weights}
-    return program
-
-
-def _read_pir(path: Path) -> tuple[Any, dict[str, Spec]]:
-    """Also gives the weights that an old program declares, which it need not use."""
-    if path.suffix == ".json":
-        pir = core.pir.Program()
-        core.deserialize_pir_program(str(path), pir)
-        return pir, {}
-    old = core.ProgramDesc(path.read_bytes())
-    if not old.num_blocks():
-        raise ValueError("it is empty")
-    dense = core.VarDesc.VarType.DENSE_TENSOR
-    weights = [x for x in old.block(0).all_vars() if x.persistable() and x.type() == dense]
-    dtypes = paddle.pir.core.vartype_to_datatype
-    specs = {x.name(): Spec(dtypes[x.dtype()].name.lower(), tuple(x.shape())) for x in weights}
-    return paddle.pir.translate_to_pir(old), specs
+    return importer.convert(pir, outputs) if path.suffix == ".json" else legacy.convert(old)
 
 
 def read_weights(path: Path, program: Program) -> dict[str, Any]:
+    """All that the files hold, in the order of a combined file, which has no names."""
     specs: Any = {name: program.specs[slot.number] for name, slot in program.weights.items()}
-    specs = dict(sorted((specs | program.unused).items()))  # A file has no names, only this order.
+    specs = dict(sorted((specs | program.unused).items()))
     if not specs:
         return {}
     if not path.exists():
@@ -88,10 +88,18 @@ def read_weights(path: Path, program: Program) -> dict[str, Any]:
     tensors = {name: paddle.Tensor() for name in specs}
     try:
         _fill(path, {name: tensor.get_tensor() for name, tensor in tensors.items()})
-        for name, tensor in tensors.items():
-            _require_fit(name, tensor, specs[name])
     except _REFUSALS as error:
         raise ValueError(f"{path} does not hold this model's weights: {gist(error)}") from error
+    for name in program.weights:
+        found, spec = (
+            Spec(tensors[name].dtype.name.lower(), tuple(tensors[name].shape)),
+            specs[name],
+        )
+        is_single = {found.shape, spec.shape} == {(), (1,)}  # Old files have no 0-D tensors.
+        if found.dtype != spec.dtype or not (is_single or spec.allows(found.shape)):
+            raise Misfit(f"{name!r} in {path} is {found}, but the model needs {spec}")
+        if tensors[name].get_tensor().lod():
+            raise Unsupported(f"its weight {name!r} has a LoD")
     return tensors
 
 
@@ -99,9 +107,11 @@ def _fill(path: Path, tensors: Mapping[str, Any]) -> None:
     """Paddle's readers do not notice if a file ends within its last tensor."""
     if path.is_dir():
         for name, tensor in tensors.items():
-            if Path(name).name != name:
-                raise ValueError(f"{name!r} is not the name of a file")
-            _fill(path / name, {name: tensor})
+            if ".." in Path(name).parts:
+                raise ValueError(f"{name!r} is not the name of a file in it")
+            if not (file := path / name.lstrip("/")).is_file():  # A name may have folders.
+                raise ValueError(f"it has no file {name!r}")
+            _fill(file, {name: tensor})
         return
     core.load_combine_func(str(path), [*tensors], [*tensors.values()], False, core.CPUPlace())
     if (missing := sum(map(_stored_bytes, tensors.values())) - path.stat().st_size) > 0:
@@ -113,14 +123,8 @@ def _stored_bytes(tensor: Any) -> int:
         data_type=int(tensor._dtype()), dims=tensor.shape()
     )
     data = math.prod(tensor.shape()) * core.size_of_dtype(tensor._dtype())
-    return _HEADER_BYTES + description.ByteSize() + data
-
-
-def _require_fit(name: str, tensor: Any, spec: Spec) -> None:
-    found = Spec(tensor.dtype.name.lower(), tuple(tensor.shape))
-    is_single = {found.shape, spec.shape} == {(), (1,)}  # Old files have no tensors without axes.
-    if found.dtype != spec.dtype or not (is_single or spec.allows(found.shape)):
-        raise ValueError(f"{name!r} is {found}, but the model needs {spec}")
+    lod = sum(8 * (1 + len(level)) for level in tensor.lod())
+    return _HEADER_BYTES + lod + description.ByteSize() + data
 
 
 def gist(error: Exception) -> str:

@@ -13,19 +13,8 @@ from paddle.base import core
 from sotjit.graph.dtypes import DTYPES, FLOATS
 from sotjit.graph.ir import leaves, map_leaves
 from sotjit.saved import dataflow, spellings
-from sotjit.saved.program import (
-    Block,
-    Call,
-    If,
-    Move,
-    Ops,
-    Plain,
-    Program,
-    Slot,
-    Spec,
-    Unsupported,
-    While,
-)
+from sotjit.saved.program import Block, If, Move, Program, Slot, Spec, Unsupported, While
+from sotjit.saved.writer import Writer
 
 _SOURCES = ("builtin.parameter", "builtin.constant", "pd_op.data", "pd_op.feed")
 _SINKS = ("pd_op.fetch", "builtin.shadow_output", "builtin.set_parameter", "cf.yield")
@@ -70,20 +59,12 @@ def _spec(value: Any) -> Spec | None:
     return Spec(value.dtype.name.lower(), tuple(None if n < 0 else n for n in value.shape))
 
 
-class _Importer:
-    """It is also the `Writer` that spellings get."""
-
+class _Importer(Writer):
     def __init__(self, with_gradients: bool) -> None:
-        self.program = Program({}, {}, [], [], [])
-        self.block, self.with_gradients = self.program.body, with_gradients
+        super().__init__()
+        self.with_gradients = with_gradients
         self.slots: dict[int, Any] = {}  # By each value's hash. A vector has a list of them.
-        self.results: list[Slot] = []  # Of the current op.
-        self.gives_lists = False
         self.weights: set[Slot] = set()
-
-    def new_slot(self, spec: Spec | None = None) -> Slot:
-        self.program.specs.append(spec)
-        return Slot(len(self.program.specs) - 1)
 
     def bind(self, value: Any) -> Any:
         """New slots for a value."""
@@ -100,23 +81,6 @@ class _Importer:
         if value.hash() not in self.slots:
             raise ValueError(f"{value} is not a value of this program")
         return self.slots[value.hash()]
-
-    def spec(self, slot: Slot) -> Spec:
-        if (spec := self.program.specs[slot.number]) is None:
-            raise Unsupported("it has a tensor of no stated type")
-        return spec
-
-    def call(self, target: Callable[..., Any], *args: Any, results: Any = None) -> Slot:
-        is_last, results = results is self.results, results or [self.new_slot()]
-        if not (self.block and isinstance(self.block[-1], Ops)):
-            self.block.append(Ops([]))
-        last = self.block[-1]
-        assert isinstance(last, Ops)
-        last.calls.append(Call(target, args, tuple(results), is_last and self.gives_lists))
-        return results[0]
-
-    def plain(self, function: Callable[..., Any], *args: Any, result: Slot | None) -> None:
-        self.block.append(Plain(Call(function, args, (result,))))
 
     def copy(self, value: Any) -> Slot:
         if not (spec := _spec(value)):
@@ -135,6 +99,8 @@ class _Importer:
                     continue
                 if op.name().startswith("builtin.") or value.persistable:
                     self.program.weights[value.name] = slot
+                    if value.stop_gradient:
+                        self.program.untrained.add(value.name)
                 else:
                     fed.append((attrs.get("col", 0), slot.number, attrs["name"], slot))
         self.weights = set(self.program.weights.values())

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import paddle
@@ -20,7 +20,8 @@ from sotjit.graph.ops.inference import dtype_name
 from sotjit.graph.ops.parameters import parameters_of
 from sotjit.graph.ops.table import record_of
 from sotjit.saved import arrays
-from sotjit.saved.program import Slot, Spec, Unsupported
+from sotjit.saved.program import Slot, Unsupported
+from sotjit.saved.writer import Writer
 from sotjit.semantics.paddle import framework_rules
 
 Operands: TypeAlias = Mapping[str, Any]  # An op's tensors and then its attributes, by name.
@@ -30,16 +31,6 @@ _CPU = core.CPUPlace()
 _PARAMETERS = core.eager.ops.get_core_ops_args_info()
 _KINDS = core.eager.ops.get_core_ops_args_type_info()
 _OUTSIDE = ("read_file", "save", "load", "c_", "all_", "send_v", "recv_", "partial_send", "p_send")
-
-
-class Writer(Protocol):
-    """Adds statements. With `results`, a call sets the op's own results, and else a new slot."""
-
-    results: list[Slot]
-
-    def call(self, target: Callable[..., Any], *args: Any, results: Any = None) -> Slot: ...
-    def plain(self, function: Callable[..., Any], *args: Any, result: Slot | None) -> None: ...
-    def spec(self, slot: Slot) -> Spec: ...
 
 
 Spelling: TypeAlias = Callable[[Writer, Operands], object]
@@ -71,22 +62,18 @@ def spell(writer: Writer, op: str, operands: Operands) -> None:
         raise Unsupported(f"it has the op {op}")
     names = _PARAMETERS.get(op, ())
     order = names if set(names) == set(operands) else operands
-    _last(writer, getattr(_C_ops, op), *(operands[name] for name in order))
-
-
-def _last(writer: Writer, target: Callable[..., Any], *args: Any) -> None:
-    writer.call(target, *args, results=writer.results)
+    writer.last(getattr(_C_ops, op), *(operands[name] for name in order))
 
 
 @spells("slice")
 def slice_axes(writer: Writer, o: Operands) -> None:
     names = "input axes starts ends infer_flags decrease_axis".split()
-    _last(writer, _C_ops.slice, *(o[name] for name in names))
+    writer.last(_C_ops.slice, *(o[name] for name in names))
 
 
 def _position(target: Callable[..., Any], writer: Writer, o: Operands) -> None:
     others = paddles.position_arguments(o["axis"], o["keepdims"], o["flatten"], o["dtype"])
-    _last(writer, target, o["x"], *others)
+    writer.last(target, o["x"], *others)
 
 
 SPELLINGS["argmax"] = functools.partial(_position, _C_ops.argmax)
@@ -96,45 +83,42 @@ SPELLINGS["argmin"] = functools.partial(_position, _C_ops.argmin)
 @spells("sum")
 def total(writer: Writer, o: Operands) -> None:
     dtype = None if o["dtype"] == core.DataType.UNDEFINED else o["dtype"]
-    _last(writer, _C_ops.sum, o["x"], o["axis"], dtype, o["keepdim"])
+    writer.last(_C_ops.sum, o["x"], o["axis"], dtype, o["keepdim"])
 
 
 @spells("logsumexp")
 def logsumexp(writer: Writer, o: Operands) -> None:
     axis = None if o["reduce_all"] else o["axis"]
-    _last(writer, _C_ops.logsumexp, o["x"], axis, o["keepdim"])
+    writer.last(_C_ops.logsumexp, o["x"], axis, o["keepdim"])
 
 
 @spells("expand_as")
 def expand_as(writer: Writer, o: Operands) -> None:
     shape = writer.call(_C_ops.shape64, o["y"]) if o["y"] else o["target_shape"]
-    _last(writer, _C_ops.expand, o["x"], shape)
+    writer.last(_C_ops.expand, o["x"], shape)
 
 
 @spells("shape")
 def shape(writer: Writer, o: Operands) -> None:
-    _last(writer, _C_ops.cast, writer.call(_C_ops.shape64, o["input"]), core.DataType.INT32)
+    writer.last(_C_ops.cast, writer.call(_C_ops.shape64, o["input"]), core.DataType.INT32)
 
 
 @spells("full_int_array")
 def whole_numbers(writer: Writer, o: Operands) -> None:
-    _last(writer, paddle.to_tensor, o["value"], dtype_name(o["dtype"]), _CPU)
-
-
-def _constant(o: Operands, dtype: str) -> np.ndarray:
-    return np.array(o["values"], dtype).reshape(o["shape"])
+    writer.last(paddle.to_tensor, o["value"], dtype_name(o["dtype"]), _CPU)
 
 
 @spells("assign_value")
 def assign_value(writer: Writer, o: Operands) -> None:
-    _last(writer, paddle.to_tensor, _constant(o, dtype := dtype_name(o["dtype"])), dtype, _CPU)
+    dtype = dtype_name(o["dtype"])
+    writer.last(paddle.to_tensor, np.array(o["values"], dtype).reshape(o["shape"]), dtype, _CPU)
 
 
 @spells("full")
 def full(writer: Writer, o: Operands) -> None:
     value, is_whole = o["value"], dtype_name(o["dtype"]).startswith("int")
     value = int(value) if is_whole and isinstance(value, float) and math.isfinite(value) else value
-    _last(writer, _C_ops.full, o["shape"], value, o["dtype"], _CPU)
+    writer.last(_C_ops.full, o["shape"], value, o["dtype"], _CPU)
 
 
 @spells("full_with_tensor")
@@ -143,25 +127,30 @@ def full_with_tensor(writer: Writer, o: Operands) -> None:
         full(writer, o)
         return
     value = writer.call(_C_ops.cast, writer.call(_C_ops.reshape, o["value"], []), o["dtype"])
-    _last(writer, _C_ops.expand, value, o["shape"])
+    writer.last(_C_ops.expand, value, o["shape"])
+
+
+def written_constant(writer: Writer, values: Any, shape: Any, dtype: str) -> Slot:
+    """What `set_value` writes, if its attributes hold it."""
+    data = np.array(values, dtype).reshape(shape)
+    return writer.call(paddle.to_tensor, data.squeeze() if data.size == 1 else data, dtype, _CPU)
 
 
 @spells("set_value")
 def set_value(writer: Writer, o: Operands) -> None:
-    data = _constant(o, dtype := writer.spec(o["x"]).dtype)
-    value = writer.call(paddle.to_tensor, data.squeeze() if data.size == 1 else data, dtype, _CPU)
+    value = written_constant(writer, o["values"], o["shape"], writer.spec(o["x"]).dtype)
     bounds = (o[name] for name in "starts ends steps axes decrease_axes none_axes".split())
-    _last(writer, _C_ops.set_value_with_tensor, o["x"], value, *bounds)
+    writer.last(_C_ops.set_value_with_tensor, o["x"], value, *bounds)
 
 
 @spells("increment")
 def increment(writer: Writer, o: Operands) -> None:
-    _last(writer, _C_ops.scale, o["x"], 1.0, o["value"], True)
+    writer.last(_C_ops.scale, o["x"], 1.0, o["value"], True)
 
 
 @spells("assign_out memcpy memcpy_d2h memcpy_h2d")
 def copy(writer: Writer, o: Operands) -> None:
-    _last(writer, _C_ops.assign, o["x"])
+    writer.last(_C_ops.assign, o["x"])
 
 
 @spells("matmul_with_flatten")
@@ -171,12 +160,12 @@ def matmul_with_flatten(writer: Writer, o: Operands) -> None:
     if len(weight) != 2 or None in weight:
         raise Unsupported("it has a matmul_with_flatten whose weight is not a matrix")
     rows = writer.call(_C_ops.reshape, o["x"], [*[0] * kept, weight[0]])
-    _last(writer, _C_ops.matmul, rows, o["y"], False, False)
+    writer.last(_C_ops.matmul, rows, o["y"], False, False)
 
 
 @spells("rnn")
 def rnn(writer: Writer, o: Operands) -> None:
-    _last(writer, framework_rules.rnn, *{**o, "dropout_state_in": None}.values())
+    writer.last(framework_rules.rnn, *{**o, "dropout_state_in": None}.values())
 
 
 def _in_python(op: str, *steps: tuple[Callable[..., Any], str]) -> None:

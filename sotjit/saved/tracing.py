@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from sotjit.graph.calls import Setting
 from sotjit.graph.examples import meta_of
 from sotjit.graph.ir import Graph, Var, leaves
 from sotjit.graph.sizes import Sym
-from sotjit.saved.program import Call, Slot
+from sotjit.saved.program import Call, Decomposition, Emitter, Slot, Spec
 
 _CPU = core.CPUPlace()
 
@@ -125,16 +125,23 @@ class _Tracer:
         return tuple(numbers)
 
     def call(self, call: Call) -> list[Handle]:
-        found = self.builder.call(call.target, call.arguments(self), {}, self.setting)
+        found = self._emit(call.target, *call.arguments(self))
         results = {slot: each for slot, each in zip(call.results, leaves(found)) if slot}
         if not all(isinstance(each, Handle) for each in results.values()):
             self.builder.nodes.pop()
             raise builder.NotCapturable
         for slot in call.dead:
-            self.made.pop(slot, None)
+            if self.made.pop(slot, None):  # Its example, if it has one, can go.
+                del self.handles[slot.number]
         self.made |= results
         self.handles.update((slot.number, handle) for slot, handle in results.items())
         return list(results.values())
+
+    def _emit(self, target: Callable[..., Any], *args: Any) -> Any:
+        if isinstance(target, Decomposition):
+            emitter = Emitter(self._emit, lambda x: Spec(x.var.meta.dtype, x.var.meta.shape))
+            return target.function(emitter, *args)
+        return self.builder.call(target, args, {}, self.setting)
 
     def outputs(self) -> dict[Slot, Var]:
         """A program cannot tell a view from a copy, and only a copy is made natively."""

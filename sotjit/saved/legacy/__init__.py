@@ -1,0 +1,1 @@
+"""Old programs (`.pdmodel`), read as Paddle's old executor runs them."""

@@ -1,0 +1,97 @@
+"""The old ops whose eager calls depend on real ranks or dtypes, which a file need not declare.
+
+Each takes its tensors as its first argument, since integers in a later one count as sizes.
+Only one that has the name of an eager op has its arguments, and counts as that op.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import paddle
+from paddle import _C_ops
+from paddle.base import core
+
+from sotjit.graph.dtypes import INTEGERS
+from sotjit.saved.program import Emitter
+
+_CPU = core.CPUPlace()
+
+
+def _with_ones_after(e: Emitter, x: Any, count: int) -> Any:
+    rank = len(e.spec(x).shape)
+    return e.call(_C_ops.unsqueeze, x, list(range(rank, rank + count))) if count > 0 else x
+
+
+def divide(e: Emitter, x: Any, y: Any) -> Any:
+    """Integers stay integers and round towards zero, where the eager op gives floats."""
+    if e.spec(x).dtype not in INTEGERS:
+        return e.call(_C_ops.divide, x, y)
+    size = e.call(_C_ops.floor_divide, e.call(_C_ops.abs, x), e.call(_C_ops.abs, y))
+    sign = e.call(_C_ops.multiply, e.call(_C_ops.sign, x), e.call(_C_ops.sign, y))
+    return e.call(_C_ops.multiply, size, sign)
+
+
+def aligned(e: Emitter, pair: Sequence[Any], op: Callable[..., Any], axis: int) -> Any:
+    """The operand with fewer axes starts at `axis` of the other: [2, 3, 4] + [3] at axis 1."""
+    ranks = [len(e.spec(x).shape) for x in pair]
+    spare = max(ranks) - min(ranks) - axis
+    operands = (
+        x if n == max(ranks) else _with_ones_after(e, x, spare) for x, n in zip(pair, ranks)
+    )
+    return e.call(op, *operands)
+
+
+def scaled_channels(e: Emitter, tensors: Sequence[Any], layout: str) -> Any:
+    x, *factors = tensors
+    after = len(e.spec(x).shape) - 2 if layout == "NCHW" else 0
+    scale, bias = (_with_ones_after(e, each, after) for each in factors)
+    return e.call(_C_ops.add, e.call(_C_ops.multiply, x, scale), bias)
+
+
+def _merged_from(e: Emitter, x: Any, axis: int) -> Any:
+    """With all its axes from `axis` on as one."""
+    rank = len(e.spec(x).shape)
+    if axis == rank:
+        return _with_ones_after(e, x, 1)
+    return x if axis == rank - 1 else e.call(_C_ops.flatten, x, axis, -1)
+
+
+def as_matrix(e: Emitter, x: Any, axis: int) -> Any:
+    """The axes before `axis` make the rows."""
+    x = _merged_from(e, x, axis)
+    if axis == 0:
+        return e.call(_C_ops.unsqueeze, x, [0])
+    return x if axis == 1 else e.call(_C_ops.flatten, x, 0, axis - 1)
+
+
+def without_axes(e: Emitter, x: Any, axes: list[int]) -> Any:
+    """The last one stays, from the time when no tensor was without axes."""
+    if len(axes) == len(e.spec(x).shape):
+        return e.call(_C_ops.reshape, x, [1])
+    return e.call(_C_ops.squeeze, x, axes)
+
+
+def flat_product(e: Emitter, pair: Sequence[Any], x_axis: int, y_axis: int) -> Any:
+    """It contracts the axes of x from `x_axis` on with those of y before `y_axis`."""
+    x, y = pair
+    rows, columns = e.spec(x).shape[:x_axis], e.spec(y).shape[y_axis:]
+    matrices = _merged_from(e, x, x_axis), as_matrix(e, y, y_axis)
+    product = e.call(_C_ops.matmul, *matrices, False, False)
+    return product if len(columns) == 1 else e.call(_C_ops.reshape, product, [*rows, *columns])
+
+
+def filled_like(e: Emitter, x: Any, value: float) -> Any:
+    return e.call(_C_ops.full_like, x, value, getattr(paddle, e.spec(x).dtype), _CPU)
+
+
+def filled_like_batch(
+    e: Emitter, x: Any, shape: Sequence[int], source: int, target: int, value: float, dtype: Any
+) -> Any:
+    sizes = [e.spec(x).shape[source] if at == target else n for at, n in enumerate(shape)]
+    return e.call(_C_ops.full, sizes, value, dtype, _CPU)
+
+
+def arange(e: Emitter, start: Any, end: Any, step: Any) -> Any:
+    return e.call(_C_ops.arange, start, end, step, getattr(paddle, e.spec(start).dtype), _CPU)

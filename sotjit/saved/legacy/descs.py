@@ -1,0 +1,178 @@
+"""Reads the protobuf of an old program into variables and ops that refer to each other."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import paddle
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+from paddle.base import core
+from paddle.base.proto import framework_pb2 as pb
+
+from sotjit.saved.program import Spec, Unsupported
+
+DATA_TYPES = {int(old): new for old, new in paddle.pir.core.vartype_to_datatype.items()}
+_NOT_STORED = pb.VarType.FEED_MINIBATCH, pb.VarType.FETCH_LIST, pb.VarType.RAW
+_FIELDS = {
+    pb.INT: "i",
+    pb.FLOAT: "f",
+    pb.STRING: "s",
+    pb.BOOLEAN: "b",
+    pb.LONG: "l",
+    pb.FLOAT64: "float64",
+    pb.BLOCK: "block_idx",
+}
+_LIST_FIELDS = {
+    pb.INTS: "ints",
+    pb.FLOATS: "floats",
+    pb.STRINGS: "strings",
+    pb.BOOLEANS: "bools",
+    pb.LONGS: "longs",
+    pb.FLOAT64S: "float64s",
+    pb.BLOCKS: "blocks_idx",
+}
+_NOTES = "op_callstack op_device op_namescope op_role op_role_var with_quant_attr".split()
+
+
+@dataclass(eq=False)
+class Variable:
+    name: str
+    spec: Spec | None = None  # Of a dense tensor. It is a hint, as the executor never checks it.
+    is_array: bool = False
+    is_stored: bool = False  # Whether the weights' files have it.
+    is_untrained: bool = False
+    writers: list[Op] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Op:
+    type: str
+    inputs: dict[str, list[Variable]]  # Only those that are given, as for `outputs`.
+    outputs: dict[str, list[Variable]]
+    attributes: dict[str, Any]  # With the defaults of any that the file lacks.
+    block: Block | None
+
+    @property
+    def reads(self) -> list[Variable]:
+        values = [*self.inputs.values(), *self.attributes.values()]
+        lists = (value if isinstance(value, list) else [value] for value in values)
+        return [x for items in lists for x in items if isinstance(x, Variable)]
+
+    @property
+    def writes(self) -> list[Variable]:
+        """Those that a block writes belong to the ops inside it."""
+        return [] if self.block else [x for items in self.outputs.values() for x in items]
+
+
+class Block(NamedTuple):
+    variables: list[Variable]
+    ops: list[Op]
+
+    def walk(self) -> Iterator[Op]:
+        """The ops at any depth."""
+        for op in self.ops:
+            yield op
+            if op.block:
+                yield from op.block.walk()
+
+
+class Schema(NamedTuple):
+    """What the installed Paddle knows of an op."""
+
+    inputs: dict[str, bool]  # Whether each is a list.
+    defaults: dict[str, Any]  # Of each attribute, or None if it has none.
+
+
+@functools.cache
+def schema_of(op: str) -> Schema:
+    proto = paddle.base.framework.OpProtoHolder.instance().op_proto_map.get(op)
+    if proto is None:
+        raise Unsupported(f"it has the op {op}, which this Paddle lacks")
+    defaults = core.get_op_attrs_default_value(op.encode())
+    return Schema(
+        {each.name: each.duplicable for each in proto.inputs},
+        {each.name: defaults.get(each.name) for each in proto.attrs if each.name not in _NOTES},
+    )
+
+
+def parse(data: bytes) -> Block:
+    """The outermost block. It raises `ValueError` only if the data is no whole program."""
+    try:
+        desc = pb.ProgramDesc.FromString(data)
+    except DecodeError as error:
+        raise ValueError("it cannot be parsed") from error
+    if not desc.blocks:
+        raise ValueError("it is empty")
+    return _block(desc, 0, {})
+
+
+def _block(desc: Any, index: int, outer: Mapping[str, Variable]) -> Block:
+    # A variable hides one of its name in an outer block, unless it is persistable.
+    declared = [x for x in desc.blocks[index].vars if not (x.persistable and x.name in outer)]
+    own = {x.name: _variable(x, is_outermost=index == 0) for x in declared}
+    scope, ops = {**outer, **own}, []
+    for each in desc.blocks[index].ops:
+        given = {x.name: _attribute(x, scope) for x in each.attrs if x.name not in _NOTES}
+        attributes, inner = schema_of(each.type).defaults | _with_values(given), None
+        if (at := attributes.get("sub_block")) is not None:
+            if not 0 < at < len(desc.blocks):
+                raise ValueError(f"it lacks its block {at}")
+            if desc.blocks[at].parent_idx != index:
+                raise Unsupported(f"its op {each.type} runs a block that lies elsewhere")
+            inner = _block(desc, at, scope)
+        inputs, outputs = _arguments(each.inputs, scope), _arguments(each.outputs, scope)
+        ops.append(op := Op(each.type, inputs, outputs, attributes, inner))
+        for variable in op.writes:
+            variable.writers.append(op)
+    return Block(list(own.values()), ops)
+
+
+def _variable(desc: Any, is_outermost: bool) -> Variable:
+    kind, variable = desc.type.type, Variable(desc.name)
+    variable.is_array = kind == pb.VarType.DENSE_TENSOR_ARRAY
+    variable.is_stored = is_outermost and desc.persistable and kind not in _NOT_STORED
+    is_buffer = desc.HasField("is_parameter") and not desc.is_parameter
+    variable.is_untrained = is_buffer or desc.stop_gradient
+    tensor = desc.type.dense_tensor.tensor
+    if kind == pb.VarType.DENSE_TENSOR and tensor.data_type in DATA_TYPES:
+        shape = tuple(None if n < 0 else n for n in tensor.dims)
+        variable.spec = Spec(DATA_TYPES[tensor.data_type].name.lower(), shape)
+    return variable
+
+
+def _arguments(descs: Any, scope: dict[str, Variable]) -> dict[str, list[Variable]]:
+    return {
+        x.parameter: [_named(name, scope) for name in x.arguments] for x in descs if x.arguments
+    }
+
+
+def _named(name: str, scope: dict[str, Variable]) -> Variable:
+    """Pruning may have dropped the declaration of a result that nothing reads."""
+    return scope.get(name) or scope.setdefault(name, Variable(name))
+
+
+def _attribute(desc: Any, scope: dict[str, Variable]) -> Any:
+    if desc.type in _FIELDS:
+        return getattr(desc, _FIELDS[desc.type])
+    if desc.type in _LIST_FIELDS:
+        return list(getattr(desc, _LIST_FIELDS[desc.type]))
+    if desc.type == pb.VAR:
+        return _named(desc.var_name, scope)
+    if desc.type == pb.VARS:
+        return [_named(name, scope) for name in desc.vars_name]
+    return _scalar(desc.scalar) if desc.type == pb.SCALAR else list(map(_scalar, desc.scalars))
+
+
+def _scalar(desc: Any) -> bool | int | float | complex:
+    if desc.type == pb.Scalar.COMPLEX128:
+        return complex(desc.c.r, desc.c.i)
+    return {pb.Scalar.BOOLEAN: desc.b, pb.Scalar.LONG: desc.i}.get(desc.type, desc.r)
+
+
+def _with_values(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Before `values`, constants were in an attribute for each dtype, such as `fp32_values`."""
+    typed = [value for name, value in attributes.items() if name.endswith("_values") and value]
+    return attributes | {"values": typed[0]} if len(typed) == 1 else attributes

@@ -1,0 +1,63 @@
+"""The LoD that an op may give its result: offsets that say which rows belong to which sample.
+
+Compiled code carries none. No op of the table reads one, so a LoD shows only on an output. That of
+`multiclass_nms` is put back there, and any other that may reach an output is refused.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import paddle
+
+from sotjit.saved.legacy.descs import Block, Op, Variable
+from sotjit.saved.program import Unsupported
+
+_MAKERS = {"multiclass_nms": "Out", "distribute_fpn_proposals": "MultiFpnRois"}
+_KEEPERS = "assign", "scale"
+_DROPPERS = "matrix_nms", "multiclass_nms3", "psroi_pool", "roi_align", "roi_pool", "shape"
+
+
+def reached(block: Block, start: Iterable[Variable], passes: Callable[[Op], bool]) -> set[Variable]:
+    """The variables that may be computed from those, through the ops that pass."""
+    found, count = set(start), 0
+    ops = [op for op in block.walk() if passes(op)] if found else []
+    while count < (count := len(found)):
+        for op in ops:
+            if not found.isdisjoint(op.reads):
+                found.update(op.writes)
+    return found
+
+
+def origins(block: Block, outputs: Iterable[Variable]) -> dict[Variable, Variable]:
+    """For each output with a LoD, the result of `multiclass_nms` that has the same one."""
+    made = (x for op in block.walk() for x in op.outputs.get(_MAKERS.get(op.type, ""), ()))
+    carriers = reached(block, made, lambda op: op.type not in _DROPPERS)
+    return {output: _origin(block, output) for output in outputs if output in carriers}
+
+
+def _origin(block: Block, output: Variable) -> Variable:
+    variable, earlier = output, block.ops
+    while len(variable.writers) == 1 and (op := variable.writers[0]) in earlier:
+        if op.type == "multiclass_nms":
+            return variable
+        if op.type not in _KEEPERS:
+            break
+        variable, earlier = op.inputs["X"][0], earlier[: earlier.index(op)]
+    raise Unsupported(f"its output {output.name!r} may have a LoD that is made inside the model")
+
+
+def detections(found: Any, counts: Any) -> Any:
+    """What `multiclass_nms` gives, from the results of its third version."""
+    offsets = [0, *itertools.accumulate(counts.tolist())]
+    if not offsets[-1]:
+        found, offsets = paddle.full([1, 1], -1, found.dtype), [0, 1]
+    found.get_tensor().set_lod([offsets])
+    return found
+
+
+def with_lod_of(origin: Any, tensor: Any) -> Any:
+    tensor.get_tensor().set_lod(origin.get_tensor().lod())
+    return tensor

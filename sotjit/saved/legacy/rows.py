@@ -1,0 +1,96 @@
+"""Applies a row of the table to an op, and refuses whatever the row does not cover."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from typing import Any, NamedTuple
+
+from paddle.base import core
+
+from sotjit.graph.ir import leaves
+from sotjit.saved.legacy import table
+from sotjit.saved.legacy.descs import DATA_TYPES, Op, Variable, schema_of
+from sotjit.saved.program import Unsupported
+
+
+class Row(NamedTuple):
+    function: str
+    arguments: list[str]
+    outputs: list[str]
+    covered: set[str]  # The inputs and attributes that it reads or ignores.
+
+
+class Numbers(NamedTuple):
+    """An argument whose variables stand for numbers, so that constants can take their place."""
+
+    value: Any
+
+
+@functools.cache
+def row_of(op: str) -> Row:
+    if op not in table.ROWS:
+        raise Unsupported(f"it has the old op {op}")
+    text, _, ignored = table.ROWS[op].partition("~")
+    call, _, outputs = text.partition("->")
+    function, *arguments = call.split()
+    named = {name for word in arguments for name in word.lstrip("!#").split("=")[0].split("|")}
+    return Row(function, arguments, outputs.split() or ["Out"], named | {*ignored.split()})
+
+
+def arguments_of(op: Op) -> list[Any]:
+    """Those of the row's function, with a `Variable` for each tensor."""
+    row, defaults = row_of(op.type), schema_of(op.type).defaults
+    if unread := op.inputs.keys() - row.covered:
+        raise Unsupported(f"its op {op.type} has the input {min(unread)}")
+    # An attribute that is in neither table is one that this Paddle's kernels no longer read.
+    for name in sorted(op.attributes.keys() - row.covered):
+        if name in table.INERT or name in defaults:
+            _require(op.attributes[name] in table.INERT.get(name, [defaults.get(name)]), op, name)
+    return [_argument(op, word) for word in row.arguments]
+
+
+def _require(holds: bool, op: Op, name: str) -> None:
+    if not holds:
+        value = op.attributes[name]
+        shown = "a tensor" if _has_variables(value) else repr(value)
+        raise Unsupported(f"its op {op.type} has {shown} for the attribute {name}")
+
+
+def _has_variables(value: Any) -> bool:
+    return any(isinstance(leaf, Variable) for leaf in leaves(value))
+
+
+def _argument(op: Op, word: str) -> Any:
+    schema = schema_of(op.type)
+    if word.startswith("!"):
+        if word[1:] not in op.inputs:
+            raise Unsupported(f"its op {op.type} lacks the input {word[1:]}")
+        return _argument(op, word[1:])
+    if "|" in word or word.startswith("#"):
+        *inputs, last = word.lstrip("#").split("|")
+        given = next((name for name in inputs if name in op.inputs), None)
+        return Numbers(_argument(op, given) if given else _attribute(op, last))
+    if word in schema.inputs:
+        variables = op.inputs.get(word)
+        if variables and len(variables) > 1 and not schema.inputs[word]:
+            raise Unsupported(f"its op {op.type} has several tensors for the input {word}")
+        return variables if schema.inputs[word] or not variables else variables[0]
+    name, _, layout = word.partition("=")
+    if name not in schema.defaults:
+        return core.CPUPlace() if word == "CPU" else ast.literal_eval(word)
+    if layout and op.attributes[name] == "AnyLayout":
+        return layout
+    _require(not _has_variables(op.attributes[name]), op, name)
+    return name == "is_test" or _attribute(op, name)
+
+
+def _attribute(op: Op, name: str) -> Any:
+    if (value := op.attributes[name]) is None:
+        raise Unsupported(f"its op {op.type} lacks the attribute {name}")
+    if name in table.CHOICES:
+        _require(value in table.CHOICES[name], op, name)
+    if name.endswith("dtype"):
+        _require(value < 0 or value in DATA_TYPES, op, name)
+        return DATA_TYPES.get(value)
+    return value

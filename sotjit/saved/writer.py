@@ -1,0 +1,42 @@
+"""Adds slots and statements to a new `Program`, for the importers of both formats."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from sotjit.saved.program import Call, Ops, Plain, Program, Slot, Spec, Unsupported
+
+
+class Writer:
+    def __init__(self) -> None:
+        self.program = Program({}, {}, [], [], [])
+        self.block = self.program.body
+        self.results: list[Slot] = []  # Of the current op.
+        self.gives_lists = False  # Whether any of them is in a list.
+
+    def new_slot(self, spec: Spec | None = None) -> Slot:
+        self.program.specs.append(spec)
+        return Slot(len(self.program.specs) - 1)
+
+    def spec(self, slot: Slot) -> Spec:
+        if (spec := self.program.specs[slot.number]) is None:
+            raise Unsupported("it has a tensor of no stated type")
+        return spec
+
+    def call(self, target: Callable[..., Any], *args: Any, results: Sequence[Slot] = ()) -> Slot:
+        """Gives the first result, which by default is a new slot."""
+        is_last, results = results is self.results, results or [self.new_slot()]
+        if not (self.block and isinstance(self.block[-1], Ops)):
+            self.block.append(Ops([]))
+        last = self.block[-1]
+        assert isinstance(last, Ops)
+        last.calls.append(Call(target, args, tuple(results), is_last and self.gives_lists))
+        return results[0]
+
+    def last(self, target: Callable[..., Any], *args: Any) -> None:
+        """The call that gives the current op's results."""
+        self.call(target, *args, results=self.results)
+
+    def plain(self, function: Callable[..., Any], *args: Any, result: Slot | None) -> None:
+        self.block.append(Plain(Call(function, args, (result,))))
