@@ -8,6 +8,7 @@ from typing import Any
 from paddle.base import core
 
 from sotjit.backends.autograd import as_spent
+from sotjit.cpython._signals import abort_if_interrupted
 from sotjit.graph import sizes, tapes
 from sotjit.graph.ir import Compiled, Graph, Node, Var, leaves
 
@@ -19,6 +20,7 @@ class Replay:
         self.graph = graph
         self.lines: list[str] = []
         self.namespace: dict[str, Any] = {**sizes.NAMESPACE, "leaves": leaves}
+        self.namespace["abort_if_interrupted"] = abort_if_interrupted
         self.grad_enabled = graph.grad_enabled
         self.switches_grad = False
 
@@ -58,6 +60,9 @@ class Replay:
             self.lines.append(f"[{', '.join(names)}] = leaves({call})")
 
     def release(self, dead: Sequence[Var]) -> None:
+        """After each call. A graph of several can be interrupted between them."""
+        if len(self.graph.nodes) > 1:
+            self.lines.append("abort_if_interrupted()")
         if dead:
             self.lines.append(f"del {', '.join(map(repr, dead))}")
 

@@ -1,6 +1,7 @@
 """Assembles a fragment: one function of the state that checks guards, runs a graph and has effects.
 
-It gives None if a guard fails, (None, result) if the call is over, or else (step, new state).
+It gives None if a guard fails, (None, result) if the call is over, `commit.RETRY` if another thread
+has come in between, or else (step, new state).
 """
 
 from __future__ import annotations
@@ -11,17 +12,26 @@ from typing import Any, NamedTuple
 from paddle.base import core
 
 from sotjit import config
-from sotjit.codegen import recovery
+from sotjit.codegen import interrupts, recovery
+from sotjit.codegen.commit import Replay
 from sotjit.codegen.profiling import profiled
 from sotjit.codegen.rebuild import Rebuilder
 from sotjit.codegen.steps import Step
 from sotjit.codegen.writer import Writer
+from sotjit.cpython import _signals
 from sotjit.cpython._objects import set_handled
 from sotjit.graph.ir import Graph
 from sotjit.guards.checks import Guards
 from sotjit.guards.diagnosis import Diagnosis
+from sotjit.interpreter.blocks import BlockExit
 from sotjit.interpreter.machine import Interpreter
 from sotjit.values.base import Value
+
+# Takes the state, a signal handler's exception and the graph's results. Gives the outcome, or None
+# if the fragment is to go on.
+Interrupted = Callable[..., Any]
+
+_MOST_EXITS = 4  # Trying each takes a trace.
 
 
 class Fragment(NamedTuple):
@@ -33,18 +43,22 @@ class FragmentWriter:
     """Creating it may break the graph, as some values cannot be built."""
 
     def __init__(self, t: Interpreter, results: list[Value | None]) -> None:
-        self.t = t
+        self.t, effects = t, t.recorder.effects
         t.require_no_cleanup()
         t.heap.require_no_aliases()
         self.writer = Writer(t.heap.guards)
         self.out = out = Rebuilder(self.writer)
-        for form, parts in t.heap.journal:
-            out.run(form, *parts)
+        self.replay = Replay(out, t.heap, may_retry=effects.is_pure)
         self.results = [out(value) for value in results]
         if t.handled is not t.handled_at_entry:
             out.later("{}({})", set_handled, t.handled)
         if t.recorder.grad_override is not None:
             out.later("{}({})", core._set_has_grad, t.recorder.grad_override)
+        # Where an interrupt can be raised once a graph has had lasting effects.
+        self.exits: list[BlockExit] = [x for x in t.block_exits if 0 < effects.settled <= x.nodes]
+        del self.exits[_MOST_EXITS:]
+        for var in (var for each in self.exits for var in each.needed):
+            out(var)
         self.graph: Graph | None = t.recorder.graph(list(out.outputs)) if t.recorder.nodes else None
         if self.graph and not config.switch("SOTJIT_VERIFY"):
             self.graph.numbers = [var for var, is_needed in out.outputs.items() if not is_needed]
@@ -55,33 +69,54 @@ class FragmentWriter:
         step: Step | None,
         plain: Callable[[], Step],
         name: str,
+        interrupted: Interrupted | None = None,
     ) -> Fragment:
         """`plain` gives the step that runs the same code in CPython, should the graph fail."""
-        lines = self._graph_call(self.graph, run, plain, name) if self.graph else []
+        hold, is_pure = self.writer.hold, self.t.recorder.effects.is_pure
+        lines = [f"{hold(_signals.hold)}({is_pure})"] if self.graph or self.out.lines else []
+        if self.graph:
+            lines += self._graph_call(self.graph, run, plain, name, interrupted)
+        self.replay.validate(self.t.heap.accesses.sections(), is_costly=bool(self.graph))
         payload = f"[{', '.join(self.results)}]" if step else self.results[0]
-        ending = f"return {self.writer.hold(step)}, {payload}"
+        ending = f"return {hold(step)}, {payload}"
         body = [*lines, *self.out.lines, *self.out.last_lines, ending]
         return _fragment(self.t.heap.guards, self.writer, body, name)
 
     def _graph_call(
-        self, graph: Graph, run: Any, plain: Callable[[], Step], name: str
+        self,
+        graph: Graph,
+        run: Any,
+        plain: Callable[[], Step],
+        name: str,
+        interrupted: Interrupted | None,
     ) -> list[str]:
-        out, hold, recorder = self.out, self.writer.hold, self.t.recorder
+        out, hold, effects = self.out, self.writer.hold, self.t.recorder.effects
         arguments = [
             *(out(self.t.heap.inputs[var]) for var in graph.inputs),
             *map(out, graph.symbols),
         ]
-        undo, effects, saved = recorder.effects.undo, recorder.effects.so_far, "None"
+        undo, so_far, saved = effects.undo, effects.so_far, "None"
         if undo and (undo.written or undo.drew):
             saved = f"{hold(recovery.checkpoint)}({undo.drew}, {', '.join(map(out, undo.written))})"
-        repeatable = effects.possible and not (effects.written or effects.drew)
+        repeatable = so_far.possible and not (so_far.written or so_far.drew)
         recover = recovery.Recovery(plain, undo is not None, repeatable, name)
-        callee = profiled(self.writer, run, name)
-        return [
+        callee, outputs = profiled(self.writer, run, name), ", ".join(map(repr, graph.outputs))
+        lines = [
             f"saved = {saved}",
-            f"try: [{', '.join(map(repr, graph.outputs))}] = {callee}({', '.join(arguments)})",
+            f"try: [{outputs}] = {callee}({', '.join(arguments)})",
             f"except Exception as error: return {hold(recover)}(state, error, saved)",
         ]
+        if_signalled = f"if (error := {hold(_signals.poll)}()) is not None"
+        if effects.is_pure:
+            rerun = hold(interrupts.Rerun(plain, interrupts.busiest_line(graph), self.t.steps))
+            lines += [
+                f"except {hold(_signals.Aborted)} as stop: return {rerun}(state, stop.args[0])",
+                f"{if_signalled}: return {rerun}(state, error)",
+            ]
+        elif self.exits and interrupted:
+            outcome = f"(outcome := {hold(interrupted)}(state, error, {outputs}))"
+            lines.append(f"{if_signalled} and {outcome}: return outcome")
+        return lines
 
 
 def plain_fragment(guards: Guards, step: Step, name: str) -> Fragment:

@@ -13,7 +13,6 @@ import paddle
 
 from sotjit import errors
 from sotjit.codegen.steps import Step
-from sotjit.steering import markers
 
 Checkpoint = tuple[Any, list[tuple[Any, Any]]]
 
@@ -29,7 +28,6 @@ class Recovery:
         self.plain, self.expected, self.repeatable, self.where = plain, expected, repeatable, where
 
     def __call__(self, state: list[Any], error: Exception, saved: Checkpoint | None) -> Any:
-        markers.pass_on_if_signalled(error)
         if not self.expected:
             if not self.repeatable or isinstance(error, errors.InternalError):
                 raise error

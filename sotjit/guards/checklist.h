@@ -17,7 +17,7 @@ enum { ITEM, ATTRIBUTE, METHOD, LOOKUP, DICT, LENGTH, CALL, HAS_TYPE, IS, IS_NOT
 
 #define OPERAND(at) (code[at] < 0 ? constants[~code[at]] : registers[code[at]])
 
-/* Where a function or a cell keeps the attribute, or NULL. */
+/* Where a function, a cell or a class keeps the attribute, or NULL. */
 PyObject **field_of(PyObject *owner, PyObject *name);
 
 /* shortcuts.c */

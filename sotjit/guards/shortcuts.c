@@ -53,12 +53,12 @@ struct Recording {
     Register registers[];
 };
 
-enum { CODE, GLOBALS, BUILTINS, CLOSURE, DEFAULTS, KEYWORD_DEFAULTS, CONTENTS, NAMES };
+enum { CODE, GLOBALS, BUILTINS, CLOSURE, DEFAULTS, KEYWORD_DEFAULTS, CONTENTS, MRO, NAMES };
 static PyObject *names[NAMES];
 
 int load_field_names(void) {
     const char *texts[NAMES] = {"__code__",     "__globals__",    "__builtins__", "__closure__",
-                                "__defaults__", "__kwdefaults__", "cell_contents"};
+                                "__defaults__", "__kwdefaults__", "cell_contents", "__mro__"};
     for (int k = 0; k < NAMES; k++)
         if (!(names[k] = PyUnicode_InternFromString(texts[k]))) return -1;
     return 0;
@@ -66,6 +66,7 @@ int load_field_names(void) {
 
 PyObject **field_of(PyObject *owner, PyObject *name) {
     if (PyCell_Check(owner)) return name == names[CONTENTS] ? &((PyCellObject *)owner)->ob_ref : NULL;
+    if (PyType_Check(owner)) return name == names[MRO] ? &((PyTypeObject *)owner)->tp_mro : NULL;
     if (!PyFunction_Check(owner)) return NULL;
     PyFunctionObject *function = (PyFunctionObject *)owner;
     return name == names[CODE]               ? &function->func_code

@@ -7,7 +7,7 @@ from typing import Any
 from sotjit.cpython.decode import Listing
 from sotjit.steering import markers
 from sotjit.steering.breaks import Origin
-from sotjit.values.base import Object, Value
+from sotjit.values.base import Object, Value, new_serial
 
 
 class Frame:
@@ -19,6 +19,7 @@ class Frame:
     keeps_handled: Value | None = None  # For a generator that yielded in an `except` block.
     namespace: Any = None  # For the body of a class.
     step = 0
+    is_users = True  # What it changes is the user's state, and not a library's own.
     draft: Any = None  # If the call is to be summarised.
 
     def __init__(self, function: Object, listing: Listing, slots: list[Any]) -> None:
@@ -27,7 +28,7 @@ class Frame:
         self.stack: list[Any] = []
         self.index = 0  # The instruction that is running,
         self.next = 0  # and the one to run after it.
-        self.is_library = markers.is_library(listing.code)
+        self.is_library, self.serial = markers.is_library(listing.code), new_serial()
 
     @property
     def lineno(self) -> int:

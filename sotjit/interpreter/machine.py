@@ -15,6 +15,7 @@ from sotjit.guards.checks import Contains, Exists, HasType, Is
 from sotjit.guards.names import ARGS, KWARGS
 from sotjit.guards.shapes import Shapes
 from sotjit.guards.sources import Call, Item, Name
+from sotjit.interpreter.blocks import BlockExit, block_exit
 from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.reuse import Reuse
 from sotjit.semantics import calls
@@ -54,6 +55,8 @@ _CLEAN_BREAKS = (
     breaks.DRIVEN_MODEL,
 )
 _CLEAN_INSTRUCTIONS = frozenset({"CALL", "CALL_KW", "JUMP", "POP_JUMP_IF", "TO_BOOL"})
+_DROPPING = frozenset({"STORE_FAST", "DELETE_FAST", "POP_TOP", "CALL", "CALL_KW"})
+_PROLOGUE = frozenset({"MAKE_CELL", "COPY_FREE_VARS", "NOP"})
 
 
 # A handler takes the interpreter, the frame and the instruction's argument. It answers None, or
@@ -80,12 +83,14 @@ class Interpreter(Tracer):
         self.handlers, self.entry, self.stop, self.options = handlers, entry, stop, options
         checks = config.switch("SOTJIT_SELF_CHECK")
         builder = GraphBuilder(shapes, observed, loosens=not options.full_graph, checks=checks)
-        self.heap = Heap(shapes, builder, self.origin, getattr(options.backend, "shape_of", None))
+        self.heap = Heap(shapes, builder, self, getattr(options.backend, "shape_of", None))
         self.recorder = Recorder(self)
         self.reuse = Reuse(self, self.recorder) if reuses else None
         self.frames: list[Frame] = []
         self.generators: list[Generator] = []
         self.steps = 0
+        self.block_exits: list[BlockExit] = []
+        self.outermost: Frame | None = None  # Once it has returned.
         self.idle_since = (0, 0)  # The step and the node count when a node was last seen added.
         source = Call(sys.exception, label=Name("the exception being handled"))
         self.handled = self.handled_at_entry = Lazy(self.heap, source, sys.exception())
@@ -101,6 +106,16 @@ class Interpreter(Tracer):
             frame = anchor
         step, depth = anchor.step if anchor else 0, self.frames.index(frame) + 1
         return Origin(step, frame.listing.code.co_filename, frame.lineno, depth)
+
+    def users_frame(self) -> int | None:
+        return self.frames[-1].serial if self.frames and self.frames[-1].is_users else None
+
+    def serials(self) -> list[int]:
+        return [frame.serial for frame in self.frames]
+
+    def held(self) -> set[int]:
+        frames = self.frames or filter(None, [self.outermost])
+        return {id(x.real) for f in frames for x in (f.function, *f.locals, *f.stack) if x}
 
     def enter(self, invocation: Invocation, resumable: bool) -> Frame:
         """Push a frame. It is `resumable` only if its caller is waiting at a call instruction."""
@@ -120,7 +135,12 @@ class Interpreter(Tracer):
     def push(self, frame: Frame) -> None:
         if len(self.frames) >= breaks.MAX_INLINE_DEPTH:
             raise Break(breaks.INLINE_DEPTH)
-        inherited = self.frames[-1].anchor if self.frames else None
+        caller = self.frames[-1] if self.frames else None
+        inherited = caller.anchor if caller else None
+        if frame.is_library:  # The call by which the user's code has entered the library decides.
+            is_inner = caller and caller.is_library
+            is_users = not markers.keeps_own_books(frame.listing.code)
+            frame.is_users = caller.is_users if caller and is_inner else is_users
         frame.anchor = frame if frame.resumable and not frame.is_library else inherited
         self.frames.append(frame)
 
@@ -142,6 +162,7 @@ class Interpreter(Tracer):
 
     def _leave(self, result: Value | None) -> None:
         frame = self.frames.pop()
+        self.outermost = None if self.frames else frame
         frame.anchor = None  # With that cycle gone, its tensors are freed at once.
         if frame.draft and self.reuse:
             self.reuse.finish(frame.draft, result)
@@ -175,19 +196,26 @@ class Interpreter(Tracer):
     def run(self, base: int, thrown: Raised | None = None) -> Leave:
         """Step until the frame at depth `base` returns or yields."""
         frames, handlers, stop = self.frames, self.handlers, self.stop
-        checks = self.heap.guards.checks
+        checks, lifetimes = self.heap.guards.checks, self.heap.lifetimes
         if thrown:
             self._unwind(thrown, base)
         frame = frames[-1]
         while True:
-            frame.index = index = frame.next
+            previous, frame.index, index = frame.index, frame.next, frame.next
             frame.next = index + 1
             frame.step = self.steps = self.steps + 1
+            instruction, block = frame.instructions[index], frame.instructions[previous].handler
+            if block and block != instruction.handler and frame.anchor is frame:
+                self.block_exits += block_exit(frame, previous, len(self.recorder.nodes))
             if self.steps == stop:
                 raise Stopped
-            instruction = frame.instructions[index]
-            if frame.anchor is frame and instruction.op in _CLEAN_INSTRUCTIONS:
-                self._before = frame.step, frame.stack.copy(), len(checks), self._effects()
+            if frame.anchor is frame:
+                if instruction.op in _CLEAN_INSTRUCTIONS:
+                    self._before = frame.step, frame.stack.copy(), len(checks), self._effects()
+                if lifetimes.finalizable and instruction.op not in _PROLOGUE:
+                    lifetimes.require_held(self.held(), self.heap.now())
+                if lifetimes.with_tensors and frame.instructions[previous].op in _DROPPING:
+                    lifetimes.release_tensors(self.held(), self.heap.now())
             try:
                 answer = handlers[instruction.op](self, frame, instruction.arg)
             except Raised as raised:

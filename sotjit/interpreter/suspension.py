@@ -11,7 +11,6 @@ from sotjit.guards.sources import Name
 from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.machine import Interpreter
 from sotjit.values.base import NONE, Constant, Object, Value
-from sotjit.values.containers import Mapping, Sequence
 from sotjit.values.tensors import Tensor
 
 
@@ -48,6 +47,18 @@ def suspend(t: Interpreter) -> tuple[tuple[Position, ...], list[Value | None]]:
     return tuple(position for position, _ in parts), [v for _, values in parts for v in values]
 
 
+def unwinding(t: Interpreter, instruction: int) -> None:
+    """Keep only what the handlers need, if that instruction of the innermost frame is to raise."""
+    t.frames[-1].index = instruction
+    for frame in t.frames:
+        handler = frame.instructions[frame.index].handler
+        del frame.stack[handler.depth if handler else 0 :]
+        for slot, value in enumerate(frame.locals):
+            is_needed = handler and is_live(frame.listing, handler.target, slot)
+            if isinstance(value, Tensor) and not is_needed:
+                frame.locals[slot] = NONE
+
+
 def _suspend(frame: Frame) -> tuple[Position, list[Any]]:
     """A frame's position and its part of the state.
 
@@ -75,9 +86,4 @@ def _keeps_something_alive(value: Value, seen: set[Value]) -> bool:
         return not value.pinned and type(value.real).__module__ != "paddle"
     if not isinstance(value, Object) or value.unbuildable:
         return False
-    held = [*value.fields.values(), value.namespace]
-    if isinstance(value, Sequence):
-        held += value.known
-    elif isinstance(value, Mapping):
-        held += [part for entry in value.entries.values() for part in entry]
-    return any(_keeps_something_alive(part, seen) for part in held if part)
+    return any(_keeps_something_alive(part, seen) for part in value.parts() if part)

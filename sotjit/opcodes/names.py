@@ -66,7 +66,8 @@ def copy_free_vars(t: Interpreter, frame: Frame, count: int) -> None:
 
 
 def _cell_contents(t: Interpreter, frame: Frame, slot: int) -> Value:
-    if (value := frame.locals[slot].force().field("cell_contents")) is None:
+    t.heap.note_read(cell := frame.locals[slot].force(), "cell_contents")
+    if (value := cell.field("cell_contents")) is None:
         free = frame.listing.slot_names[slot] in frame.listing.code.co_freevars
         raise t.error(NameError if free else UnboundLocalError)
     return value
@@ -96,7 +97,8 @@ def _globals(frame: Frame) -> Any:
 
 @handles("LOAD_GLOBAL")
 def load_global(t: Interpreter, frame: Frame, name: str) -> None:
-    if (value := _globals(frame).get(name) or frame.builtins.get(name)) is None:
+    t.heap.note_read(namespace := _globals(frame), name)
+    if (value := namespace.get(name) or frame.builtins.get(name)) is None:
         raise t.error(NameError)
     frame.push(_named(frame, value, name).force())
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 from sotjit.interpreter.frame import Frame
@@ -9,8 +10,11 @@ from sotjit.interpreter.machine import Interpreter
 from sotjit.opcodes.registry import handles
 from sotjit.semantics.python import operators
 from sotjit.semantics.python.builtin_rules import EMPTY, join, to_text
+from sotjit.values.atomicity import Increment
 from sotjit.values.base import boolean
 from sotjit.values.containers import Sequence
+
+_INCREMENTS = {"+=": operator.add, "-=": operator.sub}
 
 
 @handles("NOP")
@@ -48,6 +52,13 @@ def binary_op(t: Interpreter, frame: Frame, symbol: str) -> None:
     name = operators.BINARY[symbol.removesuffix("=")]
     left, right = frame.pop_many(2)
     frame.push(operators.binary(t, name, left, right, in_place=symbol.endswith("=")))
+    is_stored = frame.instructions[frame.next].op in ("SWAP", "STORE_GLOBAL", "STORE_DEREF")
+    if (
+        is_stored
+        and symbol in _INCREMENTS
+        and all(x.cls is int or x.cls is float for x in (left, right))
+    ):
+        t.heap.accesses.increment = Increment(_INCREMENTS[symbol], left, right, frame.stack[-1])
 
 
 @handles("COMPARE_OP")

@@ -32,6 +32,8 @@ static _PyFrameEvalFunction previous = _PyEval_EvalFrameDefault;
 static unsigned long long cache_hits;
 static PyObject *s_fragments, *s_miss, *s_interrupt, *s_found, *s_discover, *s_is_debugging;
 
+static PyObject *hold_signals, *release_signals; /* Of cpython/_signals.c. */
+
 static PyObject *evaluate(PyThreadState *, _PyInterpreterFrame *, int);
 
 static PyObject *get_tool, *debugger_id; /* Of `sys.monitoring`, from 3.12 on. */
@@ -63,10 +65,24 @@ static PyObject *switch_scope(PyObject *next) {
     return old;
 }
 
-/* Runs the first fragment whose guards hold, or has the site make one. Gives (step, payload). */
+/* Runs the signal handlers that have waited. Gives the exception that one has raised, or NULL. */
+static PyObject *signalled(void) {
+    PyObject *error = PyObject_CallNoArgs(release_signals);
+    if (error == Py_None) Py_CLEAR(error);
+    return error;
+}
+
+static PyObject *throw(PyObject *error) {
+    PyErr_Restore(Py_NewRef(Py_TYPE(error)), error, PyException_GetTraceback(error));
+    return NULL;
+}
+
+/* Runs the first fragment whose guards hold, or has the site make one. Gives (step, payload), or
+ * True if the fragment has met another thread and done nothing. It leaves signal handlers waiting. */
 static PyObject *dispatch(PyObject *site, PyObject *state) {
     PyObject *fragments = PyObject_GetAttr(site, s_fragments);
     if (!fragments) return NULL;
+    Py_XDECREF(PyObject_CallNoArgs(hold_signals));
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(fragments); i++) {
         PyObject *outcome = PyObject_CallOneArg(PyTuple_GET_ITEM(fragments, i), state);
         if (outcome != Py_None) {
@@ -76,7 +92,9 @@ static PyObject *dispatch(PyObject *site, PyObject *state) {
         }
         Py_DECREF(outcome);
     }
-    PyObject *outcome = PyObject_CallMethodObjArgs(site, s_miss, state, fragments, NULL);
+    PyObject *error = signalled();
+    PyObject *outcome =
+        error ? throw(error) : PyObject_CallMethodObjArgs(site, s_miss, state, fragments, NULL);
     Py_DECREF(fragments);
     return outcome;
 }
@@ -93,22 +111,44 @@ static PyObject *dispatch_unseen(PyObject *site, PyObject *state) {
     return outcome;
 }
 
-/* An exception has come between two steps, as on Ctrl-C. The suspended frames must get it. */
-static PyObject *interrupt(PyObject *site, PyObject *state) {
+/* An exception has come between two steps, as on Ctrl-C. The suspended frames of a site or a step
+ * must get it. Steals the error. */
+static PyObject *interrupt(PyObject *suspended, PyObject *state, PyObject *error) {
+    PyObject *outcome = PyObject_CallMethodObjArgs(suspended, s_interrupt, state, error, NULL);
+    if (outcome == Py_None) {
+        Py_DECREF(outcome);
+        return throw(error);
+    }
+    Py_DECREF(error);
+    return outcome;
+}
+
+static PyObject *take_error(void) {
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
     PyErr_NormalizeException(&type, &error, &traceback);
-    PyObject *outcome = PyObject_CallMethodObjArgs(site, s_interrupt, state, error, NULL);
-    if (outcome == Py_None) {
-        Py_DECREF(outcome);
-        PyErr_Restore(type, error, traceback);
-        return NULL;
-    }
     if (traceback) PyException_SetTraceback(error, traceback);
     Py_XDECREF(type);
-    Py_XDECREF(error);
     Py_XDECREF(traceback);
-    return outcome;
+    return error;
+}
+
+/* Gives (step, payload) for a state. A signal that came meanwhile is handled where the fragment ends. */
+static PyObject *advance(PyObject *site, PyObject *state) {
+    for (;;) {
+        PyObject *outcome = dispatch_unseen(site, state);
+        PyObject *failure = outcome ? NULL : take_error(), *error = signalled();
+        if (error && failure) PyException_SetContext(error, failure);
+        else if (failure) error = failure;
+        if (outcome == Py_True) Py_CLEAR(outcome);
+        if (!error && outcome) return outcome;
+        if (!error) continue;
+        if (!outcome) return interrupt(site, state, error);
+        PyObject *step = PyTuple_GET_ITEM(outcome, 0), *payload = PyTuple_GET_ITEM(outcome, 1);
+        PyObject *instead = step == Py_None ? NULL : interrupt(step, payload, error);
+        Py_DECREF(outcome);
+        return step == Py_None ? throw(error) : instead;
+    }
 }
 
 /* Runs one call, whose state is [function, args, kwargs], and steals that list. A call that came
@@ -120,8 +160,7 @@ static PyObject *trampoline(PyObject *site, PyObject *state, _PyInterpreterFrame
     PyObject *handled = Py_XNewRef(thread->exc_info->exc_value);
     Py_INCREF(site);
     for (;;) {
-        PyObject *outcome = dispatch_unseen(site, state);
-        if (!outcome) outcome = interrupt(site, state);
+        PyObject *outcome = advance(site, state);
         Py_CLEAR(state);
         if (!outcome) break;
         PyObject *step = PyTuple_GET_ITEM(outcome, 0), *payload = PyTuple_GET_ITEM(outcome, 1);
@@ -238,21 +277,83 @@ static PyObject *evaluate(PyThreadState *thread, _PyInterpreterFrame *frame, int
 typedef struct {
     PyObject_HEAD
     PyObject *target, *site;
+    vectorcallfunc vectorcall;
 } Entry;
 
-static PyObject *entry_call(Entry *self, PyObject *args, PyObject *kwargs) {
-    if (!self->target || !self->site)
-        return PyErr_Format(PyExc_TypeError, "the decorated function was not initialised");
+/* The state of a call. Steals the arguments. */
+static PyObject *state_of_call(Entry *self, PyObject *args, PyObject *kwargs) {
+    if (self->target && self->site) return Py_BuildValue("[ONN]", self->target, args, kwargs);
+    Py_XDECREF(args);
+    Py_XDECREF(kwargs);
+    return PyErr_Format(PyExc_TypeError, "the decorated function was not initialised");
+}
+
+/* Steals the state. */
+static PyObject *enter(Entry *self, PyObject *state) {
+    if (!state) return NULL;
     if (PyThreadState_Get()->c_tracefunc || has_monitoring_debugger()) {
         PyObject *answer = PyObject_CallMethodNoArgs((PyObject *)self, s_is_debugging);
-        if (!answer) return NULL;
-        int debugging = answer == Py_True;
+        int runs_as_usual = answer == Py_False;
+        if (answer == Py_True)
+            Py_SETREF(answer, PyObject_Call(self->target, PyList_GET_ITEM(state, 1),
+                                            PyList_GET_ITEM(state, 2)));
+        if (!runs_as_usual) {
+            Py_DECREF(state);
+            return answer;
+        }
         Py_DECREF(answer);
-        if (debugging) return PyObject_Call(self->target, args, kwargs);
     }
-    PyObject *state = Py_BuildValue("[OON]", self->target, args,
-                                    kwargs ? Py_NewRef(kwargs) : PyDict_New());
-    return state ? trampoline(self->site, state, NULL, NULL) : NULL;
+    return trampoline(self->site, state, NULL, NULL);
+}
+
+static PyObject *entry_call(Entry *self, PyObject *args, PyObject *kwargs) {
+    return enter(self, state_of_call(self, Py_NewRef(args), kwargs ? Py_NewRef(kwargs) : PyDict_New()));
+}
+
+/* Whether the arguments lie on the stack of a frame that is calling this very entry. */
+static int is_called_by_bytecode(PyObject *self, PyObject *const *args, size_t flags) {
+#if PY_VERSION_HEX >= 0x030D0000
+    _PyInterpreterFrame *frame = PyThreadState_Get()->current_frame;
+#else
+    _PyInterpreterFrame *frame = PyThreadState_Get()->cframe->current_frame;
+#endif
+    if (!frame || !(flags & PY_VECTORCALL_ARGUMENTS_OFFSET) || !PyCode_Check(FRAME_CODE(frame))) return 0;
+    PyObject **stack = frame->localsplus + FRAME_CODE(frame)->co_nlocalsplus;
+    if (args <= stack || args > stack + FRAME_CODE(frame)->co_stacksize) return 0;
+    return args[-1] == self || (!args[-1] && args > stack + 1 && args[-2] == self);
+}
+
+/* CPython moves the arguments of a Python function from the caller's stack, so that the function can
+ * free a temporary. This does the same, and leaves None for the caller to release. */
+static PyObject *entry_vectorcall(PyObject *self, PyObject *const *args, size_t flags, PyObject *names) {
+    Py_ssize_t count = PyVectorcall_NARGS(flags), named = names ? PyTuple_GET_SIZE(names) : 0;
+    PyObject *tuple = PyTuple_New(count), *kwargs = tuple ? PyDict_New() : NULL;
+    for (Py_ssize_t k = 0; tuple && k < count; k++) PyTuple_SET_ITEM(tuple, k, Py_NewRef(args[k]));
+    for (Py_ssize_t k = 0; kwargs && k < named; k++)
+        if (PyDict_SetItem(kwargs, PyTuple_GET_ITEM(names, k), args[count + k]) < 0) Py_CLEAR(kwargs);
+    if (!kwargs || Py_TYPE(self)->tp_call != (ternaryfunc)entry_call) {
+        PyObject *result = kwargs ? Py_TYPE(self)->tp_call(self, tuple, kwargs) : NULL;
+        Py_XDECREF(tuple);
+        Py_XDECREF(kwargs);
+        return result;
+    }
+    if (is_called_by_bytecode(self, args, flags))
+        for (Py_ssize_t k = 0; k < count + named; k++) Py_SETREF(((PyObject **)args)[k], Py_NewRef(Py_None));
+    if (Py_EnterRecursiveCall(" while calling a Python object")) {
+        Py_DECREF(tuple);
+        Py_DECREF(kwargs);
+        return NULL;
+    }
+    PyObject *result = enter((Entry *)self, state_of_call((Entry *)self, tuple, kwargs));
+    Py_LeaveRecursiveCall();
+    return result;
+}
+
+static PyObject *entry_new(PyTypeObject *class, PyObject *args, PyObject *kwargs) {
+    Entry *self = (Entry *)class->tp_alloc(class, 0);
+    if (self) self->vectorcall = entry_vectorcall;
+    class->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL; /* In 3.11, subclasses do not inherit it. */
+    return (PyObject *)self;
 }
 
 static int entry_traverse(Entry *self, visitproc visit, void *arg) {
@@ -284,7 +385,8 @@ static PyTypeObject entry_type = {
     .tp_name = "sotjit.runtime._hook.Entry",
     .tp_basicsize = sizeof(Entry),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
-    .tp_new = PyType_GenericNew,
+    .tp_new = entry_new,
+    .tp_vectorcall_offset = offsetof(Entry, vectorcall),
     .tp_call = (ternaryfunc)entry_call,
     .tp_traverse = (traverseproc)entry_traverse,
     .tp_clear = (inquiry)entry_clear,
@@ -316,6 +418,11 @@ PyMODINIT_FUNC PyInit__hook(void) {
         !(s_discover = PyUnicode_InternFromString("discover")) ||
         !(s_is_debugging = PyUnicode_InternFromString("_is_debugging")))
         return NULL;
+    PyObject *signals = PyImport_ImportModule("sotjit.cpython._signals");
+    hold_signals = signals ? PyObject_GetAttrString(signals, "hold") : NULL;
+    release_signals = hold_signals ? PyObject_GetAttrString(signals, "release") : NULL;
+    Py_XDECREF(signals);
+    if (!release_signals) return NULL;
     PyObject *monitoring = PySys_GetObject("monitoring");
     if (monitoring && (!(get_tool = PyObject_GetAttrString(monitoring, "get_tool")) ||
                        !(debugger_id = PyObject_GetAttrString(monitoring, "DEBUGGER_ID"))))

@@ -17,6 +17,7 @@ from typing import Any
 
 from sotjit import config, errors, locks
 from sotjit.codegen.fragment import Fragment
+from sotjit.codegen.interrupts import raising_in_first_block
 from sotjit.codegen.steps import Positions, Step, make_step
 from sotjit.config import Options
 from sotjit.cpython.emit import is_stand_in
@@ -143,8 +144,12 @@ class Site:
 
     def interrupt(self, state: list[Any], error: BaseException) -> Any:
         """The step that gives the suspended frames an exception, unless it is one of our own."""
-        if not self.positions or isinstance(error, GraphBreakError | errors.InternalError):
+        if isinstance(error, GraphBreakError | errors.InternalError):
             return None
+        if not self.positions:
+            plain = self.step((), False, Resumption.REST)
+            step = markers.is_signalled(error) and raising_in_first_block(plain, state[0], error)
+            return (step, state) if step else None
         return self.step(self.positions, False, Resumption.RAISE), [*state, error]
 
     def _plain(self, hooked: bool) -> Run:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, replace
-from types import FunctionType, MethodType
-from typing import Any, Protocol
+from typing import Any
 
 from sotjit import config, errors
 from sotjit.backends.selection import compile_graph
 from sotjit.codegen.fragment import Fragment, FragmentWriter, plain_fragment
-from sotjit.codegen.steps import Positions, Step
+from sotjit.codegen.steps import Step
 from sotjit.config import Options
 from sotjit.cpython.decode import Listing
 from sotjit.diagnostics import events
@@ -19,34 +18,22 @@ from sotjit.diagnostics.verify import verified
 from sotjit.graph import tapes
 from sotjit.graph.ir import Graph
 from sotjit.guards.checks import Guards
-from sotjit.guards.names import ARGS, FUNCTION, KWARGS, SELF, Names
-from sotjit.guards.shapes import History, Shapes
-from sotjit.guards.sources import STATE, Item
+from sotjit.guards.names import Names
 from sotjit.interpreter.frame import Frame
-from sotjit.interpreter.machine import Handler, Interpreter, RestartWithOpenSizes, Stopped
+from sotjit.interpreter.machine import Handler, Interpreter, RestartWithOpenSizes
 from sotjit.interpreter.reuse import ReplayFailed
 from sotjit.interpreter.shortcuts import answer_break
-from sotjit.interpreter.suspension import resume, suspend
+from sotjit.interpreter.suspension import suspend
 from sotjit.opcodes import HANDLERS
-from sotjit.runtime import self_check
-from sotjit.semantics import calls
-from sotjit.semantics.paddle.framework_rules import require_plain_eager
+from sotjit.runtime import cuts, self_check
+from sotjit.runtime.partial_commit import PartialCommit
+from sotjit.runtime.tracing import Place, owned_by, shapes_for, trace
 from sotjit.steering import breaks, markers, packages
 from sotjit.steering.breaks import Break, BreakInfo, GraphBreakError, Origin, Reason, Resumption
-from sotjit.values.base import Lazy, Raised, Value
-from sotjit.values.invocations import Invocation
+from sotjit.values.base import Raised, Value
+from sotjit.values.lifetimes import Owned
 
 _Visited = set[tuple[Listing, int]]  # Instructions.
-
-
-class Place(Protocol):
-    """Where a translation starts. With no `positions`, the state is [function, args, kwargs]."""
-
-    positions: Positions
-    options: Options
-    history: History
-
-    def step(self, positions: Positions, hooked: bool, how: Resumption) -> Step: ...
 
 
 @dataclass
@@ -64,10 +51,10 @@ def translate(place: Place, state: list[Any], info: FragmentInfo) -> Fragment:
     """Trace, and at a break go back to the step before it. Fills `info` in."""
     if events.LISTENERS:
         info.caller = packages.caller_of(info.filename, (at.line for at in place.positions))
-    reuses = True
+    reuses, owned = True, owned_by(place, state)
     while True:
         try:
-            t, stop, written, visited = _trace_up_to_a_stop(place, state, info, reuses)
+            t, stop, written, visited = _trace_up_to_a_stop(place, state, owned, info, reuses)
             break
         except ReplayFailed:
             reuses = False
@@ -90,11 +77,10 @@ def translate(place: Place, state: list[Any], info: FragmentInfo) -> Fragment:
 
 
 def _trace_up_to_a_stop(
-    place: Place, state: list[Any], info: FragmentInfo, reuses: bool
+    place: Place, state: list[Any], owned: Owned, info: FragmentInfo, reuses: bool
 ) -> tuple[Interpreter, _Stop | None, tuple[FragmentWriter, Step | None] | None, _Visited]:
     """Nothing is written if it must stop at once."""
     entry = Origin(0, info.filename, info.lineno)
-    name = " ".join(f"{at.listing.code.co_qualname}:{at.instruction}" for at in place.positions)
     observed: dict[int, Any] = {}
     visited: _Visited = set()
     stop: _Stop | None = None
@@ -102,13 +88,13 @@ def _trace_up_to_a_stop(
     def interpreter(reuses: bool) -> Interpreter:
         visited.clear()
         handlers = _noting(visited) if events.LISTENERS else HANDLERS
-        shapes, end = Shapes(place.history, name, place.options), stop.step if stop else None
+        shapes, end = shapes_for(place, place.history), stop.step if stop else None
         return Interpreter(handlers, shapes, observed, entry, end, place.options, reuses)
 
     t, is_at_stop = interpreter(reuses), False
     while True:
         try:
-            written = _finish(t, place, None if is_at_stop else _trace(t, place, state), stop)
+            written = _finish(t, place, None if is_at_stop else trace(t, place, state, owned), stop)
             break
         except (Break, Raised) as error:
             if stop is None and isinstance(error, Break) and error.reason.passes:
@@ -123,7 +109,7 @@ def _trace_up_to_a_stop(
         plain = interpreter(reuses=False)
         plain.splits = False
         self_check.require_same(
-            written[0], _finish(plain, place, _trace(plain, place, state), stop)[0]
+            written[0], _finish(plain, place, trace(plain, place, state, owned), stop)[0]
         )
     return t, stop, written, visited
 
@@ -137,7 +123,7 @@ def _compile(
     visited: _Visited,
 ) -> Fragment:
     info.lines, info.graph = _users_lines(visited), writer.graph
-    if stop and step:
+    if stop and step and not stop.cause.reason.is_silent:
         gives_up = stop.cause.reason.gives_up
         info.fell_back, info.broke = (stop.info, None) if gives_up else (None, stop.info)
     run = None
@@ -151,7 +137,8 @@ def _compile(
             compiled = verified(compiled, writer.graph, place.options)
         run, info.groups = compiled.run, compiled.groups
     plain = functools.partial(place.step, place.positions, False, Resumption.REST)
-    return writer.finish(run, step, plain, info.name)
+    interrupted = PartialCommit(place, writer, info.name) if writer.exits else None
+    return writer.finish(run, step, plain, info.name, interrupted)
 
 
 def _warn_of_unused_format(graph: Graph, options: Options) -> None:
@@ -167,12 +154,20 @@ def _finish(
 ) -> tuple[FragmentWriter, Step | None]:
     """The code that builds the result, or else the state and the step that takes it."""
     if result or not stop:
-        return FragmentWriter(t, [result]), None
+        return _write(t, [result]), None
     how = _resumption(t, stop.cause.reason)
     positions, values = suspend(t)
     t.heap.guards.checks += stop.guards.checks
     t.heap.guards.symbols |= stop.guards.symbols
-    return FragmentWriter(t, values), place.step(positions, stop.cause.reason.hooked, how)
+    return _write(t, values), place.step(positions, stop.cause.reason.hooked, how)
+
+
+def _write(t: Interpreter, values: list[Value | None]) -> FragmentWriter:
+    t.heap.lifetimes.require_no_finalizers(t.heap.guards, t.held())
+    t.recorder.effects.require_repeatable()
+    cuts.keep_sections_atomic(t)
+    cuts.free_dropped_tensors(t, values)
+    return FragmentWriter(t, values)
 
 
 def _may_pass(place: Place) -> bool:
@@ -196,7 +191,7 @@ def _earlier_stop(
         passes = is_error or cause.reason.passes
         return _Stop(cause, origin.step, info, info, t.heap.guards if passes else Guards())
     assert origin.step < later.step, f"no progress past {info}"
-    if not is_error:
+    if not (is_error or cause.reason.cuts):
         info = replace(info, reason=f"{cause} (at line {later.first.lineno}, {later.first.reason})")
     return _Stop(cause, origin.step, info, later.first, later.guards)
 
@@ -238,40 +233,16 @@ def _as_break(t: Interpreter, error: Break | Raised) -> tuple[Break, Origin]:
 
 def _enforce(t: Interpreter, cause: Break, info: BreakInfo, at: Origin) -> None:
     """Raise if the user has forbidden this break. Their own errors are theirs to see."""
-    if cause.reason is breaks.RAISES and cause.origin is None:
+    if cause.reason.is_forced or (cause.reason is breaks.RAISES and cause.origin is None):
         return
     is_fallback = cause.reason.gives_up or at.step == 0
     if t.options.full_graph or any(markers.forbids(f.listing.code, is_fallback) for f in t.frames):
         raise GraphBreakError(_for_user(t, info, cause))
 
 
-def _trace(t: Interpreter, place: Place, state: list[Any]) -> Value | None:
-    """The call's result, or None if the trace stopped before that."""
-    values = [Lazy(t.heap, Item(STATE, at), real) for at, real in enumerate(state)]
-    require_plain_eager(t)
-    if place.positions:
-        t.follows_a_break = True
-        resume(t, place.positions, values)
-    elif not isinstance(started := _start(t, values), Invocation):
-        return started
-    else:
-        t.enter(started, resumable=True)
-    try:
-        return t.run(0).value
-    except Stopped:
-        return None
-
-
 def _resumption(t: Interpreter, reason: Reason) -> Resumption:
     if reason in (breaks.BRANCH, breaks.TENSOR_VALUE):
         return answer_break(t, t.frames[-1])
+    if reason.cuts and t.steps > 1:  # A cut before the first instruction would get nowhere.
+        return Resumption.DIRECT
     return Resumption.REST if reason.gives_up else Resumption.INSTRUCTION
-
-
-def _start(t: Interpreter, values: list[Any]) -> Any:
-    is_function = type(values[0].real) in (FunctionType, MethodType)
-    for value, name in zip(values, (FUNCTION if is_function else SELF, ARGS, KWARGS)):
-        value.source.label = name
-    function, args, kwargs = (value.force() for value in values)
-    keywords = {key.python(): value for key, value in kwargs.load().values()}
-    return calls.resolve(t, function, list(args.items), keywords)

@@ -19,6 +19,7 @@ class OpRecorder(Protocol):
     """What the rules for Paddle need from the recorder of the graph."""
 
     grad_override: bool | None
+    region: int | None
     history: Any
 
     @property

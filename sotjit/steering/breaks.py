@@ -19,6 +19,7 @@ MAX_ARRAYS = 32  # NumPy arrays that enter or leave one graph.
 SPLIT_NODES = 5_000  # Past this many nodes, a graph ends where a loop repeats.
 MODEL_LAYERS = 100  # A model this large is compiled apart from a loop that has breaks.
 MAX_NODES = 20_000  # Past this many, it ends at once.
+MAX_HELD_BYTES = 2**26  # Of tensors that the code has dropped, and that a graph still holds.
 
 
 class Resumption(enum.Enum):
@@ -41,6 +42,9 @@ class Reason:
     gives_up: bool = False  # CPython runs the rest of the frame, not just one instruction.
     passes: bool = False  # The next call will probably not meet it.
     needs_edit: bool = True  # To follow the hint, one must be able to change the line.
+    is_forced: bool = False  # It depends on more than the code, so `full_graph` allows it.
+    cuts: bool = False  # CPython runs nothing there: the next fragment starts at once.
+    is_silent: bool = False  # It splits no graph, and is not reported.
 
 
 BRANCH = Reason(
@@ -143,6 +147,38 @@ DRIVEN_MODEL = Reason(
 LONG_LOOP = Reason(
     f"a loop that began before this graph goes on for more than {MAX_LOOKAHEAD} turns",
     "Decorate the loop's body, not the loop.",
+)
+SHARED_STATE = Reason(
+    "Python state is read and changed in one go, and another thread may do the same",
+    "Do this before the first tensor op or after the last.",
+    hooked=False,
+    is_forced=True,
+    cuts=True,
+)
+SHARED_ITERATOR = Reason(
+    "another thread may take items from this iterator",
+    "Take the item outside the function, and pass it in.",
+    hooked=False,
+    is_forced=True,
+)
+FINALIZER = Reason(
+    "dropping this {} may run a finalizer",
+    "Drop the object outside the function, or close it explicitly.",
+    is_forced=True,
+)
+FREED_VARIABLE = Reason(
+    "the last reference to a {} goes here, which may run a finalizer",
+    "Keep the object until the function ends, or close it explicitly.",
+    hooked=False,
+    is_forced=True,
+    cuts=True,
+)
+HELD_MEMORY = Reason(
+    "the large tensors that the code has dropped so far are freed here",
+    "Nothing: one graph would hold them to its end. full_graph=True allows that.",
+    hooked=False,
+    needs_edit=False,
+    cuts=True,
 )
 INLINE_DEPTH = Reason(f"calls nest more than {MAX_INLINE_DEPTH} deep", "Use a loop.")
 

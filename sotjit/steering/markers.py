@@ -12,13 +12,14 @@ import sysconfig
 import traceback
 import weakref
 from collections.abc import Collection, Iterator
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import paddle
 from paddle.jit.dy2static.utils import DYNAMIC_DIMS_ATTR_NAME, TransformOptions
 
 from sotjit.cpython._objects import instance_dict
+from sotjit.cpython.flags import IMMUTABLE_TYPE
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Reason
 
@@ -121,12 +122,35 @@ def forbids(code: CodeType, fallback: bool) -> bool:
     return code in NO_BREAK or code in _paddles("psdb", "NO_BREAKGRAPH_CODES")
 
 
-def pass_on_if_signalled(error: BaseException) -> None:
-    """Raise an error again if a signal handler raised it, and not the code that it interrupted."""
+def is_signalled(error: BaseException) -> bool:
+    """Whether a signal handler raised the error, and not the code that it interrupted."""
     handlers = map(signal.getsignal, signal.valid_signals())
     codes = {id(getattr(handler, "__code__", None)) for handler in handlers}
-    if any(id(frame.f_code) in codes for frame, _ in traceback.walk_tb(error.__traceback__)):
+    frames = traceback.walk_tb(error.__traceback__)
+    return not isinstance(error, Exception) or any(id(x.f_code) in codes for x, _ in frames)
+
+
+def pass_on_if_signalled(error: BaseException) -> None:
+    if is_signalled(error):
         raise error
+
+
+def is_own(code: object) -> bool:
+    return type(code) is CodeType and code.co_filename.startswith(_OWN)
+
+
+def keeps_own_books(code: CodeType) -> bool:
+    """Whether what a call into this library code changes is the library's state, not the user's."""
+    is_setter = code.co_name in ("__setattr__", "__delattr__", "__setitem__", "__delitem__")
+    return not is_setter and code.co_filename.startswith((_PADDLE, _STANDARD + "warnings.py"))
+
+
+def is_librarys_class(cls: type) -> bool:
+    """Whether it is built in, or comes from a module of a library."""
+    read = functools.partial(type.__getattribute__, cls)
+    module = sys.modules.get(read("__module__"))
+    filename = vars(module).get("__file__") if type(module) is ModuleType else None
+    return bool(read("__flags__") & IMMUTABLE_TYPE or (filename and is_library_file(filename)))
 
 
 def is_layer_call(code: CodeType) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 
 from sotjit.backends.zero_copy import tensor_on
+from sotjit.cpython._atomic import is_only_thread
 from sotjit.graph.examples import meta_of
 from sotjit.graph.records import Writes
 from sotjit.guards.checks import Claim, Equals
@@ -54,6 +55,8 @@ class ExternalArray(Object):
                     raise Break(breaks.UNSUPPORTED, "a conversion that NumPy warns about")
                 test = Call(isinstance, (source, np.ndarray))
                 self.heap.guards.require(Claim(self.source, "converts with no warning", test))
+            else:
+                source = Call(_snapshot, (source,), label=self.heap.guards.name(source))
             data = tensor_on(real)
             handle = self.heap.builder.input(meta_of(data)._replace(shape=sizes), data)
             tensor = self._inputs[dtype] = Tensor.result(self.heap, handle)
@@ -64,6 +67,11 @@ class ExternalArray(Object):
         """For a graph whose backward pass may read them after the array has changed."""
         if tensor := self._inputs.get(self.real.dtype):
             tensor.source = Call(tensor_on, (Call(np.ndarray.copy, (self.source,)),))
+
+
+def _snapshot(array: np.ndarray) -> np.ndarray:
+    """Another thread could refill the array while the graph reads it."""
+    return array if is_only_thread() else array.copy()
 
 
 def _converted(array: np.ndarray, dtype: np.dtype) -> np.ndarray | None:

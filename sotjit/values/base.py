@@ -7,10 +7,11 @@ it outlives the fragment.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -20,9 +21,11 @@ from sotjit.graph.ir import Var
 from sotjit.graph.sizes import Number, Sym
 from sotjit.guards.checks import Claim, Guards, Truth
 from sotjit.guards.shapes import Shapes
-from sotjit.guards.sources import Attribute, Call, Indirect, Namespace, Source
+from sotjit.guards.sources import Attribute, Call, ClassEntry, Indirect, Name, Namespace, Source
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break, Origin, Reason
+from sotjit.values.atomicity import WHOLE
+from sotjit.values.lifetimes import Lifetimes
 from sotjit.values.transcript import Transcript, reader
 
 new_serial = itertools.count().__next__
@@ -41,6 +44,8 @@ class AbstractHeap(ABC):
     mutated: dict[Object, None]
     changed: list[int]  # The `serial` of the object of each mutation, also of a virtual one.
     lookaheads: dict[Object, Origin]  # The external iterators that were read, and where first.
+    shared_iterators: bool  # The trace advances one that is not the frames' own.
+    lifetimes: Lifetimes
     holders: set[Source]  # Those of Layers and functions.
     transcript: Transcript | None = None  # While a call is being summarised.
 
@@ -69,6 +74,31 @@ class AbstractHeap(ABC):
     def identity_key(self, value: Object) -> Any: ...
     @abstractmethod
     def record(self, value: Object, form: str, parts: tuple[Any, ...]) -> None: ...
+    @abstractmethod
+    def note_read(self, owner: Value, key: Hashable = WHOLE) -> None: ...
+    @abstractmethod
+    def note_write(self, owner: Object, key: Hashable) -> None: ...
+    @abstractmethod
+    def note_removal(self, owner: Object, *removed: Value) -> None: ...
+    @abstractmethod
+    def note_drop(self, old: Value | None, new: Value | None = None) -> None: ...
+    @abstractmethod
+    def assignment(
+        self, owner: Object, place: Location, old: Value | None, new: Value
+    ) -> tuple[Any, ...]: ...
+
+
+# In the journal, the form of a call that runs no Python code. Its parts are (function, *args).
+MUTATION = "mutation"
+
+
+class Location(NamedTuple):
+    """An item or attribute, which `read(*path)` gives and `write(*path, value)` replaces."""
+
+    key: Hashable
+    read: Any
+    write: Any
+    path: tuple[Any, ...]
 
 
 class Builder(Protocol):
@@ -227,6 +257,8 @@ class Object(Value):
 
     def __init__(self, heap: AbstractHeap, cls: type, **fields: Value | None) -> None:
         self.heap, self.cls, self.fields, self.serial = heap, cls, fields, new_serial()
+        # What was read of an external one, each as (answer, function, *args), to be asked again.
+        self.observed: list[tuple[Any, ...]] = []
 
     def python(self) -> Any:
         return self.real if self.pinned else super().python()
@@ -260,18 +292,37 @@ class Object(Value):
         if real is MISSING:
             self.heap.guards.require(Claim(self.source, f"has no {name}", Call(_is_unset, slot)))
             return None
-        return Lazy(self.heap, Indirect(source, _read_slot, slot) if descriptor else source, real)
+        source = Indirect(source, _read_slot, slot) if descriptor else source
+        self.observed.append((source, _slot_method(slot[1], name, "__get__"), self))
+        return Lazy(self.heap, source, real)
 
     def set_field(self, name: str, descriptor: Any, value: Value | None) -> None:
+        method = functools.partial(_slot_method, descriptor.__objclass__, name)
+        old = self.fields.get(name)
+        if self.source and name not in self.fields:
+            held = Call(_slot_or_none, (self.source, descriptor.__objclass__, name))
+            held.label = Name(f"{self.heap.guards.name(self.source).text}.{name}")
+            old = Lazy(self.heap, held, _slot_or_none(self.real, descriptor.__objclass__, name))
+        if value is None:
+            self.heap.note_removal(self, *filter(None, [old]))
+            self.record(MUTATION, method("__delete__"), self)
+        else:
+            self.assign(Location(name, method("__get__"), method("__set__"), (self,)), old, value)
         self.fields[name] = value
-        method = "__delete__({1})" if value is None else "__set__({1}, {2})"
-        self.record(f"lookup({{0}}, {name!r}).{method}", descriptor.__objclass__, self, value)
+
+    def assign(self, place: Location, old: Value | None, new: Value) -> None:
+        """Note that an item or attribute is replaced."""
+        self.record(MUTATION, *(self.heap.assignment(self, place, old, new) if self.source else ()))
 
     def record(self, form: str, *parts: Any) -> None:
         """Note a mutation for replay. A virtual object is built in its last state instead."""
         if self.source is not None:
             self.heap.record(self, form, parts)
         self.heap.changed.append(self.serial)
+
+    def parts(self) -> list[Any]:
+        """What a virtual one holds. There may be None among them."""
+        return [*self.fields.values(), self.namespace]
 
     def create(self, out: Builder) -> str:
         """Define the bare object."""
@@ -308,6 +359,15 @@ def read(getter: Callable[..., Any], *args: Any) -> Any:
 def _read_slot(instance: object, declarer: type, name: str) -> object:
     """To hold the slot's descriptor instead would keep its class alive."""
     return lookup(declarer, name).__get__(instance)
+
+
+def _slot_method(declarer: type, name: str, method: str) -> Source:
+    return Attribute(ClassEntry(declarer, name), method)
+
+
+def _slot_or_none(instance: object, declarer: type, name: str) -> object:
+    found = read(lookup(declarer, name).__get__, instance)
+    return None if found is MISSING else found
 
 
 def _is_unset(instance: object, declarer: type, name: str) -> bool:

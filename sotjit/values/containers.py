@@ -6,6 +6,7 @@ one key of a dict puts no guard on the rest of it.
 
 from __future__ import annotations
 
+import itertools
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -16,7 +17,16 @@ from sotjit.guards.checks import Claim, Contains, Equals, Exists
 from sotjit.guards.sources import Call, Indirect, Item, Length, Operand, Source
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break
-from sotjit.values.base import AbstractHeap, Builder, Constant, Lazy, Object, Value
+from sotjit.values.base import (
+    MUTATION,
+    AbstractHeap,
+    Builder,
+    Constant,
+    Lazy,
+    Location,
+    Object,
+    Value,
+)
 from sotjit.values.transcript import reader
 
 MAX_ITEMS = 100_000  # The most that is read from an external container.
@@ -39,22 +49,29 @@ class Container(Object):
     def real_length(self) -> Constant:
         assert self.source
         source = self.raw(Length(self.source), self.base.__len__)
+        self.observed.append((source, self.base.__len__, self))
         return self.heap.integer(source, self.base.__len__(self.real))
 
     def snapshot(self) -> list[Any]:
         """What iterating over the real container gives, with a guard on how much that is."""
         if self.base.__len__(self.real) > MAX_ITEMS:
             raise Break(breaks.UNSUPPORTED, f"a {self.cls.__name__} of over {MAX_ITEMS} items")
-        self.real_length().python()
-        return list(self.base.__iter__(self.real))
+        while True:  # Another thread may change it in between.
+            length, reals = self.real_length(), [*self.base.__iter__(self.real)]
+            if length.real == len(reals):
+                length.python()
+                return reals
 
     def require_contains(self, key: object, outcome: bool) -> None:
         base = None if self.cls is self.base else self.base
         self.heap.guards.require(Contains(self.source, key, outcome, base))
+        self.observed.append((outcome, self.base.__contains__, self, key))
 
     def mutate(self, method: str, *args: Any) -> None:
-        slots = ", ".join(f"{{{index + 1}}}" for index in range(len(args) + 1))
-        self.record(f"{{0}}.{method}({slots})", self.base, self, *args)
+        self.record(MUTATION, getattr(self.base, method), self, *args)
+
+    def location(self, key: Any, operand: Any) -> Location:
+        return Location(key, self.base.__getitem__, self.base.__setitem__, (self, operand))
 
     def create(self, out: Builder) -> str:
         return out.define(self, "{}.__new__({})", self.base, self.cls)
@@ -68,6 +85,8 @@ class Sequence(Container):
         self.known: Any = list(items)  # While not `loaded`, only what the trace has appended.
         self.loaded = True
         self.read: dict[int, Value] = {}
+        # While not `loaded`: the items taken from the front, or if negative from the back.
+        self.popped = 0
 
     @property
     @reader
@@ -76,6 +95,7 @@ class Sequence(Container):
         if not self.loaded:
             reals = self.snapshot()
             old = [self._item(index, real) for index, real in enumerate(reals)]
+            old = old[: self.popped] if self.popped < 0 else old[self.popped :]
             self.known, self.loaded = old + self.known, True
             if self.base is deque:
                 self.known = deque(self.known, self.field("maxlen", deque.maxlen).python())
@@ -86,6 +106,7 @@ class Sequence(Container):
             assert self.source
             source = self.raw(Item(self.source, index), self.base.__getitem__, index)
             self.read[index] = Lazy(self.heap, source, real)
+            self.observed.append((source, self.base.__getitem__, self, index))
         return self.read[index]
 
     def forced(self) -> list[Value]:
@@ -94,7 +115,7 @@ class Sequence(Container):
     @reader
     def item(self, index: int) -> Value:
         """One item, or IndexError."""
-        if not self.loaded and self.base is list:
+        if not (self.loaded or self.popped) and self.base is list:
             if -len(self.known) <= index < 0:
                 return self.known[index].force()
             size = list.__len__(self.real)
@@ -112,9 +133,39 @@ class Sequence(Container):
             value.computed = True
         return value
 
+    def take(self, from_front: bool) -> Value | None:
+        """Remove the item at one end of an external sequence, with no guard on its length."""
+        if self.loaded or self.known or (self.popped and from_front != (self.popped > 0)):
+            return None
+        index = self.popped if from_front else self.popped - 1
+        try:
+            item = self._item(index, self.base.__getitem__(self.real, index))
+        except IndexError:
+            return None
+        self.heap.guards.require(Exists(item.source))
+        self.popped += 1 if from_front else -1
+        return item
+
+    def note_eviction(self, at: int) -> None:
+        """For an external deque that is about to get an item at its other end."""
+        limit = self.source and self.base is deque and self.field("maxlen", deque.maxlen)
+        if not limit or limit.real is None:
+            return
+        if self.loaded:
+            self.heap.note_drop(self.known[at] if 0 < len(self.known) == limit.python() else None)
+        else:
+            assert self.source
+            where = max(self.popped, 0) + len(self.known)
+            source = Indirect(Item(self.source, where), _item_or_none, (self.source, where))
+            self.heap.note_drop(Lazy(self.heap, source, _item_or_none(self.real, where)))
+
     def append(self, value: Value) -> None:
+        self.note_eviction(0)
         self.known.append(value)
         self.mutate("append", value)
+
+    def parts(self) -> list[Any]:
+        return [*super().parts(), *self.known]
 
     def python(self) -> Any:
         if self.cls not in (list, tuple) and self.cls is not paddles.Size:
@@ -186,6 +237,7 @@ class Mapping(Container):
         source: Source = Item(self.source, key)
         if self.cls not in (dict, OrderedDict):
             source = Indirect(source, _stored_item, (self.source, key))
+        self.observed.append((source, dict.get, self, key, MISSING))
         return Lazy(self.heap, source, real)
 
     @reader
@@ -223,10 +275,18 @@ class Mapping(Container):
         elif self.source and (self._has_stored(mirror, value) or self._holds(mirror, value)):
             return
         old = self.entries.get(mirror)
+        self.assign(self.location(mirror, key), old[1] if old else self._unread(mirror), value)
         self.version += old is None
         self.entries[mirror] = (old[0] if old else key, value)
         self.writes.append((mirror, True))
-        self.mutate("__setitem__", key, value)
+
+    def _unread(self, key: Any) -> Value | None:
+        """What may be under a key that the trace has not asked for."""
+        if self.loaded or key in self.absent:
+            return None
+        assert self.source
+        source = Indirect(Item(self.source, key), dict.get, (self.source, key))
+        return Lazy(self.heap, source, dict.get(self.real, key))
 
     def _has_stored(self, key: Any, value: Value) -> bool:
         """Whether the trace has found this very value there, or has put this text there."""
@@ -257,14 +317,28 @@ class Mapping(Container):
 
     def remove(self, key: Value) -> bool:
         mirror = key.key()
-        if self.get(mirror) is None:
+        if (old := self.get(mirror)) is None:
             return False
+        self.heap.note_removal(self, self.entries[mirror][0], old)
         del self.entries[mirror]
         self.version += 1
         self.absent.add(mirror)
         self.writes.append((mirror, False))
         self.mutate("__delitem__", key)
         return True
+
+    def parts(self) -> list[Any]:
+        return [*super().parts(), *(part for entry in self.entries.values() for part in entry)]
+
+    def clear(self) -> None:
+        if self.loaded:  # The code may have gone by what is there.
+            self.heap.note_removal(self)
+        for key, value in self.load().values() if self.source else ():
+            self.heap.note_drop(key)
+            self.heap.note_drop(value)
+        self.version += bool(self.entries)
+        self.entries.clear()
+        self.mutate("clear")
 
     def python(self) -> Any:
         if self.cls is not dict:
@@ -318,6 +392,7 @@ class Set(Container):
         """Apply `add` or `discard`; for a virtual set, also `update` with a frozenset."""
         getattr(self.members, method)(argument.key())
         self.history.append((method, argument))
+        self.heap.note_write(self, argument.key())
         self.mutate(method, argument)
 
     def ordered(self) -> list[Any]:
@@ -343,6 +418,10 @@ class Slice(Object):
     def converted(self, convert: Callable[[Value], object]) -> slice:
         """A real slice, with what `convert` makes of the start, the stop and the step."""
         return slice(*(convert(self.field(name)) for name in self.maker[1:]))
+
+
+def _item_or_none(items: deque[object], index: int) -> object:
+    return next(itertools.islice(deque.__iter__(items), index, None), None)
 
 
 def _stored_item(mapping: dict[object, object], key: object) -> object:

@@ -6,14 +6,15 @@ import enum
 import math
 import re
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol
 
 import numpy as np
 import paddle
 from paddle.base import core
 
 from sotjit import paddles
+from sotjit.cpython._atomic import augment
 from sotjit.cpython._objects import MISSING, distinct, lookup
 from sotjit.cpython.flags import IMMUTABLE_TYPE
 from sotjit.graph.builder import GraphBuilder
@@ -22,13 +23,15 @@ from sotjit.graph.sizes import Sym
 from sotjit.guards.checks import Claim, Equals, Exactly, HasType, Is
 from sotjit.guards.names import describe
 from sotjit.guards.shapes import Shapes
-from sotjit.guards.sources import Call, ClassEntry, Fixed, Indirect, Source
-from sotjit.steering import breaks
+from sotjit.guards.sources import Attribute, Call, ClassEntry, Fixed, Indirect, Item, Length, Source
+from sotjit.steering import breaks, markers
 from sotjit.steering.breaks import Break, Origin
 from sotjit.values.arrays import ExternalArray
-from sotjit.values.base import AbstractHeap, Constant, Object, Value
+from sotjit.values.atomicity import WHOLE, Accesses, Moment, Read, Write
+from sotjit.values.base import MUTATION, NONE, AbstractHeap, Constant, Lazy, Location, Object, Value
 from sotjit.values.containers import Container, Mapping, Sequence, Set, Slice
 from sotjit.values.iterators import PEEKABLE, Lookahead, iterates_over
+from sotjit.values.lifetimes import Lifetimes
 from sotjit.values.tensors import Array, Tensor
 
 _SINGLETONS = {types.NoneType, types.EllipsisType, types.NotImplementedType}
@@ -83,6 +86,20 @@ def _own_entry(cls: type, name: str) -> object:
     return type.__getattribute__(cls, "__dict__").get(name, MISSING)
 
 
+class CallStack(Protocol):
+    """What the heap needs to know of the frames."""
+
+    def origin(self) -> Origin: ...
+
+    def users_frame(self) -> int | None:
+        """The serial number of the innermost frame, unless it only keeps a library's books."""
+
+    def serials(self) -> list[int]: ...
+
+    def held(self) -> set[int]:
+        """The ids of the existing objects that the frames refer to."""
+
+
 class Heap(AbstractHeap):
     resumed = False  # The trace starts after a break.
 
@@ -90,11 +107,13 @@ class Heap(AbstractHeap):
         self,
         shapes: Shapes,
         builder: GraphBuilder,
-        origin: Callable[[], Origin],
+        stack: CallStack,
         shape_of: Callable[[Any], list[int]] | None,
     ) -> None:
         self.builder, self.shape_of = builder, shape_of
-        self.shapes, self.guards, self.origin = shapes, shapes.guards, origin
+        self.shapes, self.guards, self.origin = shapes, shapes.guards, stack.origin
+        self.stack, self.accesses, self.lifetimes = stack, Accesses(), Lifetimes()
+        self.shared_iterators = False
         self.externals: dict[int, Object] = {}
         self.inputs: dict[Var, Tensor] = {}
         self.arrays: set[Value] = set()  # Those that enter or leave the graph.
@@ -258,10 +277,22 @@ class Heap(AbstractHeap):
             owner.namespace = Mapping(self, owner=owner)
         return owner.namespace
 
+    def mro(self, cls: type) -> tuple[type, ...]:
+        """A class's MRO. For one of the user's, a guard sees an assignment to `__bases__`."""
+        order = type.__getattribute__(cls, "__mro__")
+        if (key := (id(cls), "mro")) not in self.readings and not markers.is_librarys_class(cls):
+            self.readings[key] = NONE
+            if id(cls) not in self.guards.transient:
+                source = Attribute(Fixed(cls), "__mro__")
+                self.guards.require(Equals(Length(source), len(order)))
+                for at, base in enumerate(order[1:-1], 1):
+                    self.guards.require(Is(Item(source, at), base))
+        return order
+
     def class_value(self, cls: type, name: str) -> Value | None:
         """What the first class in the MRO that defines the name has under it."""
         if name in self.class_writes or id(cls) in self.guards.transient:
-            for base in type.__getattribute__(cls, "__mro__"):
+            for base in self.mro(cls):
                 if value := self.own_value(base, name):
                     return value
             return None
@@ -280,6 +311,14 @@ class Heap(AbstractHeap):
             source = Indirect(ClassEntry(cls, name), _own_entry, (cls, name))
             self.class_attributes[key] = self._class_entry(cls, source, _own_entry(cls, name))
         return self.class_attributes[key]
+
+    def replaced_entry(self, cls: Object, name: str) -> Value | None:
+        """What a store on the class takes the place of, with no guard unless it was read."""
+        if name in self.class_writes:
+            return self.class_value(cls.real, name)
+        if (known := self.class_attributes.get((id(cls.real), name))) and known.source:
+            cls.observed.append((known.source, lookup, cls, name))
+        return known or Lazy(self, ClassEntry(cls.real, name), lookup(cls.real, name))
 
     def _class_entry(self, cls: type, source: Source, real: Any) -> Value | None:
         immutable = type.__getattribute__(cls, "__flags__") & IMMUTABLE_TYPE
@@ -308,6 +347,8 @@ class Heap(AbstractHeap):
         """The key for an object that compares by identity."""
         if not isinstance(value, Tensor):  # Its hash is its id, so `==` is never asked.
             hashed = self.class_attribute(value.cls, "__hash__")
+            if type(hashed) is types.FunctionType and "hashes_as" in vars(hashed):
+                return value.field(vars(hashed)["hashes_as"]).key()  # A decorated Layer.
             by_identity = hashed is object.__hash__ or hashed is enum.Enum.__hash__
             equal = self.class_attribute(value.cls, "__eq__")
             built_in = value.pinned and equal in (int.__eq__, str.__eq__)  # As in an IntEnum.
@@ -336,7 +377,54 @@ class Heap(AbstractHeap):
             if at != expected:  # An effect such as `print` may have seen it.
                 break
             if owner is value:
-                self.journal[at] = "None", ()
+                self.journal[at] = MUTATION, ()
+
+    def has_let_go(self) -> bool:
+        """Whether the frames have dropped the last reference to an object."""
+        return not self.lifetimes.owned.keys() <= self.stack.held()
+
+    def now(self) -> Moment:
+        return Moment(self.origin(), len(self.builder.nodes), len(self.journal))
+
+    def note_read(self, owner: Value, key: Hashable = WHOLE) -> None:
+        """For a read that a later write of the same place may depend on."""
+        if owner.source and (frame := self.stack.users_frame()) is not None:
+            self.accesses.reads.setdefault(owner, []).append(Read(key, frame, self.now()))
+
+    def note_removal(self, owner: Object, *removed: Value) -> None:
+        """For a mutation that depends on what a container holds, as `pop` does."""
+        if owner.source:
+            self.note_write(owner, WHOLE)
+            for value in removed:
+                self.note_drop(value)
+
+    def note_drop(self, old: Value | None, new: Value | None = None) -> None:
+        """For a value that an existing object is about to let go of."""
+        known = old.forced or old if type(old) is Lazy else old
+        if known is None or known is new or isinstance(known, Constant) or known.pinned:
+            return
+        if self.stack.users_frame() is not None:
+            self.lifetimes.displace(known, new, self.now())
+
+    def assignment(
+        self, owner: Object, place: Location, old: Value | None, new: Value
+    ) -> tuple[Any, ...]:
+        """The mutation that stores a value in an existing object."""
+        self.note_drop(old, new)
+        old = old.forced if type(old) is Lazy else old
+        step = self.accesses.increment
+        if not (step and step.new is new and step.old is old):
+            self.note_write(owner, place.key, old)
+            return place.write, *place.path, new
+        self.note_write(owner, place.key, is_increment=True)
+        return augment, step.operator, step.operand, place.read, place.write, *place.path
+
+    def note_write(
+        self, owner: Object, key: Hashable, old: Value | None = None, is_increment: bool = False
+    ) -> None:
+        if owner.source and self.stack.users_frame() is not None:
+            write = Write(owner, key, old, is_increment, self.stack.serials(), self.now())
+            self.accesses.writes.append(write)
 
     def require_no_aliases(self) -> None:
         """Guard that objects which were distinct stay so, wherever that matters."""

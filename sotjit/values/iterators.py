@@ -9,12 +9,13 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
+from sotjit.cpython._atomic import is_only_thread
 from sotjit.cpython._objects import MISSING
 from sotjit.guards.checks import Equals, Is, LongerThan
 from sotjit.guards.sources import Attribute, Call, Indirect, Item
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break
-from sotjit.values.base import AbstractHeap, Builder, Constant, Object, Value
+from sotjit.values.base import MUTATION, AbstractHeap, Builder, Constant, Object, Value
 from sotjit.values.containers import Mapping, Sequence
 
 
@@ -155,7 +156,11 @@ class Lookahead(Iterator):
         look = _peek_indexed if self.cls in _INDEXED else peek
         source = Indirect(meaning, look, (self.source, index))
         heap.lookaheads.setdefault(self, heap.origin())
-        self.record("next({}, None)", self)
+        if id(self.real) not in heap.lifetimes.owned:
+            if not is_only_thread():
+                raise Break(breaks.SHARED_ITERATOR)
+            heap.shared_iterators = True
+        self.record(MUTATION, next, self, None)
         if real is MISSING:
             heap.guards.require(Is(source, MISSING))
             return None

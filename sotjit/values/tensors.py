@@ -106,8 +106,7 @@ class Tensor(Object):
         guards.require(Is(Attribute(source, "stop_gradient"), real.stop_gradient))
         if not CPU_ONLY:
             guards.require(Equals(Attribute(source, "_place_str"), real._place_str))
-        data = real if seen == list(real.shape) else None
-        handle = self.heap.builder.input(meta_of(real)._replace(shape=shape), data)
+        handle = self.heap.builder.input(meta_of(real)._replace(shape=shape), real)
         self.heap.inputs[handle.var] = self
         return handle
 

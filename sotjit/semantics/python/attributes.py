@@ -16,7 +16,17 @@ from sotjit.semantics.python.folding import fold
 from sotjit.semantics.tracer import RULES, Tracer, rule
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break
-from sotjit.values.base import NONE, Constant, Object, Opaque, Raised, Value, is_none
+from sotjit.values.base import (
+    MUTATION,
+    NONE,
+    Constant,
+    Location,
+    Object,
+    Opaque,
+    Raised,
+    Value,
+    is_none,
+)
 from sotjit.values.containers import Mapping, Sequence
 from sotjit.values.tensors import Array
 
@@ -133,6 +143,8 @@ def _find(t: Tracer, owner: Value, name: str, namespace: Mapping | None) -> Valu
     overrides = _is_data_descriptor(t, inherited)
     if inherited and overrides and t.heap.class_value(inherited.cls, "__get__"):
         return bind(t, inherited, owner)
+    if namespace:
+        t.heap.note_read(namespace, name)
     if namespace and (own := namespace.get(name)):
         return own.force()
     return inherited and bind(t, inherited, owner)
@@ -182,6 +194,7 @@ def class_get(t: Tracer, cls: Object, name: Value) -> Value:
     meta = t.heap.class_value(cls.cls, name_in(name))
     if meta and _is_data_descriptor(t, meta):
         return bind(t, meta, cls)
+    t.heap.note_read(cls, name.python())
     if own := t.heap.class_value(cls.python(), name.python()):
         return bind(t, own, None, cls.real)
     return bind(t, _found(t, meta), cls)
@@ -193,9 +206,11 @@ def class_set(t: Tracer, cls: Object, name: Value, value: Value) -> Value:
     special = text.startswith("__") or _is_data_descriptor(t, t.heap.class_value(cls.cls, text))
     if special or type.__getattribute__(cls.python(), "__flags__") & IMMUTABLE_TYPE:
         raise Break(breaks.UNSUPPORTED, f"setting {text} on a class")
-    t.heap.class_writes.setdefault(text, {})[id(cls.real)] = value
     if id(cls.real) not in t.heap.guards.transient:
-        t.heap.journal.append(("type.__setattr__({}, {}, {})", (cls, name, value)))
+        old = t.heap.replaced_entry(cls, text)
+        place = Location(text, lookup, type.__setattr__, (cls, name))
+        t.heap.journal.append((MUTATION, t.heap.assignment(cls, place, old, value)))
+    t.heap.class_writes.setdefault(text, {})[id(cls.real)] = value
     return NONE
 
 
@@ -218,8 +233,9 @@ def method_get(t: Tracer, method: Object, name: Value) -> Value:
 def super_get(t: Tracer, proxy: Object, name: Value) -> Value:
     owner, start = proxy.field("__self__"), proxy.field("__self_class__").python()
     if start is not None and name.python() != "__class__":
-        order = type.__getattribute__(start, "__mro__")
-        for base in order[order.index(proxy.field("__thisclass__").python()) + 1 :]:
+        order = t.heap.mro(start)
+        this = [*map(id, order)].index(id(proxy.field("__thisclass__").python()))
+        for base in order[this + 1 :]:
             if found := t.heap.own_value(base, name.python()):
                 return bind(t, found, None if owner.real is start else owner, start)
     return _found(t, _find(t, proxy, name.python(), None))
@@ -322,6 +338,7 @@ def field_get(t: Tracer, descriptor: Object, owner: Any, cls: Value = NONE) -> V
     readable = type(real) is types.MemberDescriptorType or declarer in _READABLE
     readable |= declarer is np.ndarray and name in _ARRAY_ATTRIBUTES
     if _is_slot(real) or name in _object(owner).fields or (owner.source and readable):
+        t.heap.note_read(owner, name)
         if not (name == "cell_contents" and owner.field(name) is None):
             return _found(t, owner.field(name, real))
     raise Break(breaks.UNSUPPORTED, f"the attribute {declarer.__name__}.{name}")

@@ -294,7 +294,7 @@ def exception_info(t: Tracer) -> Value | None:
 
 @rule(weakref.ref.__call__)
 def dereference(t: Tracer, reference: Object) -> Value | None:
-    if t.heap.mutated:  # That may have dropped the last strong reference.
+    if t.heap.mutated or t.heap.has_let_go():  # That may have dropped the last strong reference.
         return None
     t.heap.forbid_summaries()
     assert reference.source

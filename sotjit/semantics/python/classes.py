@@ -197,15 +197,18 @@ def _claimed_class(t: Tracer, value: Value) -> Any:
 
 @rule(vars(type)["__instancecheck__"])
 def instance_check(t: Tracer, cls: Value, value: Value) -> Value:
-    matches = functools.partial(type.__subclasscheck__, cls.real)
-    return boolean(matches(value.cls) or matches(_claimed_class(t, value)))
+    return boolean(_derives(t, value.cls, cls) or _derives(t, _claimed_class(t, value), cls))
+
+
+def _derives(t: Tracer, derived: type, cls: Value) -> bool:
+    return any(base is cls.real for base in t.heap.mro(derived))
 
 
 @rule(vars(type)["__subclasscheck__"])
 def subclass_check(t: Tracer, cls: Value, other: Value) -> Value | None:
     if not issubclass(other.cls, type):
         return None
-    return boolean(type.__subclasscheck__(cls.real, other.real))
+    return boolean(_derives(t, other.real, cls))
 
 
 def _of_dtype_classes(method: str) -> list[Any]:

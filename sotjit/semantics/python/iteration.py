@@ -92,6 +92,7 @@ def iterate(t: Tracer, value: Value) -> collections.abc.Iterator[Value]:
 def unpack(t: Tracer, value: Value) -> list[Value]:
     """All the items of an iterable; they may be lazy."""
     if isinstance(value, Sequence) and value.cls in (tuple, list):
+        t.heap.note_read(value)
         return list(value.items)
     return list(iterate(t, value))
 

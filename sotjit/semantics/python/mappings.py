@@ -50,6 +50,7 @@ def pairs(t: Tracer, source: Value, only_mappings: bool = False) -> Iterable[tup
     if isinstance(source, Mapping) and (
         source.cls in _DICTS or t.heap.class_attribute(source.cls, "__iter__") is dict.__iter__
     ):
+        t.heap.note_read(source)
         return list(source.load().values())
     if keys := find_attribute(t, source, "keys"):
         listed = list(iterate(t, t.call(keys)))
@@ -102,25 +103,31 @@ def missing(t: Tracer, self: Mapping, key: Value) -> Value:
     return value
 
 
+def _look_up(t: Tracer, self: Mapping, key: Value) -> Value | None:
+    t.heap.note_read(self, mirror := key.key())
+    return self.get(mirror)
+
+
 @rule(dict.__getitem__)
 def get_item(t: Tracer, self: Mapping, key: Value) -> Value:
-    if found := self.get(key.key()) or call_special(t, self, "__missing__", key):
+    if found := _look_up(t, self, key) or call_special(t, self, "__missing__", key):
         return found.force()
     raise t.error(KeyError)
 
 
 @rule(dict.get)
 def get(t: Tracer, self: Mapping, key: Value, default: Value = NONE, /) -> Value:
-    return (self.get(key.key()) or default).force()
+    return (_look_up(t, self, key) or default).force()
 
 
 @rule(dict.__contains__)
 def contains(t: Tracer, self: Mapping, key: Value) -> Value:
-    return boolean(self.get(key.key()))
+    return boolean(_look_up(t, self, key))
 
 
 @rule(dict.__len__)
 def length(t: Tracer, self: Mapping) -> Value:
+    t.heap.note_read(self)
     return Constant(len(self.load())) if self.loaded or self.writes else self.real_length()
 
 
@@ -139,7 +146,7 @@ def delete_item(t: Tracer, self: Mapping, key: Value) -> Value:
 
 @_changes("pop")
 def pop(t: Tracer, self: Mapping, key: Value, default: Value | None = None, /) -> Value:
-    if (found := self.get(key.key()) or default) is None:
+    if (found := _look_up(t, self, key) or default) is None:
         raise t.error(KeyError)
     self.remove(key)
     return found.force()
@@ -147,18 +154,16 @@ def pop(t: Tracer, self: Mapping, key: Value, default: Value | None = None, /) -
 
 @_changes("setdefault")
 def set_default(t: Tracer, self: Mapping, key: Value, default: Value = NONE, /) -> Value:
-    if self.get(key.key()) is None:
+    if _look_up(t, self, key) is None:
         self.store(key, default)
     return get(t, self, key)
 
 
 @_changes("clear")
 def clear(t: Tracer, self: Mapping) -> Value:
-    for key, _ in list(self.load().values()):
-        self.remove(key)
     if self.source and self.cls is dict:
         t.heap.forget_changes(self)
-        self.mutate("clear")
+    self.clear()
     return NONE
 
 
@@ -175,6 +180,7 @@ def pop_item(t: Tracer, self: Mapping) -> Value | None:
 def copy(t: Tracer, self: Mapping) -> Value | None:
     if self.cls not in _DICTS:
         return None
+    t.heap.note_read(self)
     result = Mapping(t.heap, self.cls)
     result.entries = dict(self.load())
     return result
@@ -213,6 +219,7 @@ rule(dict.__ne__)(functools.partial(_compare, False))
 def _view(base: Any, kind: str, t: Tracer, self: Mapping) -> MappingView:
     if base is dict and self.base is OrderedDict:  # Its order may differ from the dict's.
         raise Break(breaks.UNSUPPORTED, "a dict's method on an OrderedDict")
+    t.heap.note_read(self)
     return MappingView(self, base, kind)
 
 
@@ -275,6 +282,7 @@ def discard(t: Tracer, self: Set, item: Value, /) -> Value:
 def remove(t: Tracer, self: Set, item: Value, /) -> Value:
     if not self.contains(item.key()):
         raise t.error(KeyError)
+    t.heap.note_removal(self)
     return discard(t, self, item)
 
 
@@ -288,6 +296,7 @@ def pop_member(t: Tracer, self: Set) -> Value | None:
 
 @rule(set.__contains__)
 def set_contains(t: Tracer, self: Set, item: Value) -> Value:
+    t.heap.note_read(self, item.key())
     return boolean(self.contains(item.key()))
 
 

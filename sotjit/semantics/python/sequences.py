@@ -20,6 +20,7 @@ from sotjit.semantics.python.operators import NOT_IMPLEMENTED, equal, truth
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break
+from sotjit.values.atomicity import WHOLE
 from sotjit.values.base import FALSE, NONE, Constant, Value, boolean, is_none
 from sotjit.values.containers import MAX_ITEMS, Sequence, Slice
 from sotjit.values.iterators import SequenceIterator
@@ -92,14 +93,16 @@ def initialise(t: Tracer, self: Sequence, iterable: Any = None, maxlen: Value = 
 
 @methods("__len__")
 def length(t: Tracer, self: Sequence) -> Value:
-    if self.loaded or self.base is not list:
+    t.heap.note_read(self)
+    if self.loaded or self.base is tuple or (self.base is deque and self.known):
         return Constant(len(self.items))
-    real = self.real_length()
-    return fold(t, operator.add, real, Constant(len(self.known))) if self.known else real
+    real, change = self.real_length(), len(self.known) - abs(self.popped)
+    return fold(t, operator.add, real, Constant(change)) if change else real
 
 
 @methods("__iter__")
 def iterate(t: Tracer, self: Sequence) -> Value:
+    t.heap.note_read(self)
     if self.base is deque:
         return _watching(t, self, type(iter(deque())), list(self.items))
     return SequenceIterator(self)
@@ -129,6 +132,7 @@ def get_item(t: Tracer, self: Sequence, key: Value) -> Value:
     at = position(t, key)
     if at == slice(None) and self.cls is tuple:
         return self
+    t.heap.note_read(self, WHOLE if type(at) is slice else at)
     with _errors(t):
         return _like(self, list(self.items)[at]) if type(at) is slice else self.item(at)
 
@@ -138,10 +142,15 @@ def set_item(t: Tracer, self: Sequence, key: Value, value: Value) -> Value | Non
     at = position(t, key)
     if type(at) is slice and self.base is deque:
         return None
-    new = unpack(t, value) if type(at) is slice else value
+    new: Any = unpack(t, value) if type(at) is slice else value
     with _errors(t):
-        self.items[at] = new
-    self.mutate("__setitem__", at, Sequence(t.heap, tuple, new) if type(new) is list else new)
+        old, self.items[at] = self.items[at], new
+    if type(at) is slice:
+        staying = set(new)
+        t.heap.note_removal(self, *(item for item in old if item not in staying))
+        self.mutate("__setitem__", at, Sequence(t.heap, tuple, new))
+    else:
+        self.assign(self.location(at, at), old, value)
     return NONE
 
 
@@ -165,33 +174,70 @@ def extend_in_place(t: Tracer, self: Sequence, iterable: Value) -> Value:
     return self
 
 
-def _mirrored(name: str, indexed: bool, t: Tracer, self: Sequence, *args: Value) -> Value | None:
+def _mirrored(name: str, t: Tracer, self: Sequence, *plain: Any) -> Value | None:
     """Apply a method that only moves items about to the mirror, and journal it."""
-    plain = [position(t, args[0]), *args[1:]] if indexed and args else list(args)
     items = self.items
     try:
         with _errors(t):
             result = getattr(items, name)(*plain)
     except TypeError:
         return None
+    if result:
+        t.heap.note_removal(self, result)
     self.mutate(name, *plain)
     return result.force() if result else NONE
 
 
-for _name in (
-    "__delitem__",
-    "insert",
-    "pop",
-    "rotate",
-    "appendleft",
-    "popleft",
-    "reverse",
-    "clear",
-):
-    methods(_name)(functools.partial(_mirrored, _name, _name != "appendleft"))
+def _rearrange(name: str, t: Tracer, self: Sequence, *args: Value) -> Value | None:
+    return _mirrored(name, t, self, *(position(t, at) for at in args[:1]), *args[1:])
+
+
+for _name in ("insert", "rotate", "reverse"):
+    methods(_name)(functools.partial(_rearrange, _name))
+
+
+@methods("appendleft")
+def append_left(t: Tracer, self: Sequence, value: Value, /) -> Value | None:
+    if self.items:
+        self.note_eviction(-1)
+    return _mirrored("appendleft", t, self, value)
+
+
+def _pop(name: str, t: Tracer, self: Sequence, *args: Value) -> Value | None:
+    plain = [position(t, at) for at in args]
+    ends = ([], [0], [-1]) if self.base is list else ([],)
+    if plain in ends and (item := self.take(from_front=name == "popleft" or plain == [0])):
+        t.heap.note_removal(self, item)
+        self.mutate(name, *plain)
+        return item.force()
+    return _mirrored(name, t, self, *plain)
+
+
+for _name in ("pop", "popleft"):
+    methods(_name)(functools.partial(_pop, _name))
+
+
+@methods("__delitem__")
+def delete_item(t: Tracer, self: Sequence, key: Value) -> Value | None:
+    at = position(t, key)
+    if self.source:
+        with _errors(t):
+            removed = list(self.items)[at]
+        t.heap.note_removal(self, *(removed if type(at) is slice else [removed]))
+    return _mirrored("__delitem__", t, self, at)
+
+
+@methods("clear")
+def clear(t: Tracer, self: Sequence) -> Value | None:
+    if self.loaded:  # The code may have gone by what is there.
+        t.heap.note_removal(self)
+    for item in self.items if self.source else ():
+        t.heap.note_drop(item)
+    return _mirrored("clear", t, self)
 
 
 def _find(t: Tracer, self: Sequence, value: Value) -> Iterator[int]:
+    t.heap.note_read(self)
     return (at for at, item in enumerate(list(self.items)) if equal(t, item.force(), value))
 
 
@@ -214,11 +260,12 @@ def index(t: Tracer, self: Sequence, value: Value, /) -> Value:
 
 @methods("remove")
 def remove(t: Tracer, self: Sequence, value: Value, /) -> Value | None:
-    return _mirrored("__delitem__", True, t, self, index(t, self, value))
+    return delete_item(t, self, index(t, self, value))
 
 
 @methods("copy", list)
 def copy(t: Tracer, self: Sequence) -> Value:
+    t.heap.note_read(self)
     return Sequence(t.heap, list, self.items)
 
 

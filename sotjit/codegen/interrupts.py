@@ -1,0 +1,125 @@
+"""Delivers a signal handler's exception, such as Ctrl-C's, to the code that a graph stands for.
+
+Handlers wait while a fragment runs (cpython/_signals.c). If one then raises, the exception must
+reach the function's own `except`, `finally` and `with`, in a state that eager could have left:
+
+- A pure graph is thrown away. CPython runs the code again, and the exception is raised at the line
+  that does the most work, where it would most likely have come.
+- A graph that has written a tensor or drawn random numbers stands. runtime/partial_commit.py
+  commits what the code does up to the end of the `try` block, and raises there. With no such block,
+  the whole fragment is committed first.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+import sys
+from collections.abc import Callable
+from types import FrameType, FunctionType, MethodType
+from typing import Any, NamedTuple
+
+from sotjit.codegen.steps import Step
+from sotjit.cpython import _signals
+from sotjit.cpython.decode import exception_table
+from sotjit.cpython.emit import is_stand_in
+from sotjit.graph import sizes
+from sotjit.graph.ir import Graph
+from sotjit.steering import markers
+
+Line = tuple[str, int]
+
+_MOST_LINES = 100  # Of the user's, that are run to get to a handler.
+
+
+def busiest_line(graph: Graph) -> Line:
+    """By the elements that its ops read and write."""
+    work = collections.Counter[Line]()
+    for node in graph.nodes:
+        for var in filter(None, (*node.inputs, *node.outputs)):
+            work[node.filename, node.lineno] += math.prod(
+                sizes.hint(n) or 1 for n in var.meta.shape
+            )
+    return max(work, key=work.__getitem__, default=("", 0))
+
+
+class Rerun(NamedTuple):
+    """Has CPython run a pure graph's code, which takes no more than so many `lines`."""
+
+    plain: Callable[[], Step]
+    line: Line
+    lines: int
+
+    def __call__(self, state: list[Any], error: BaseException) -> tuple[Step, list[Any]]:
+        return _Injector(error, self._is_there, self.lines).around(self.plain()), state
+
+    def _is_there(self, frame: FrameType) -> bool:
+        return (frame.f_code.co_filename, frame.f_lineno) == self.line
+
+
+def raising_in_first_block(plain: Step, function: Any, error: BaseException) -> Step | None:
+    """For a call that was interrupted while it was translated. None if it has no handlers."""
+    function = function.__func__ if type(function) is MethodType else function
+    if type(function) is not FunctionType or markers.is_library(code := function.__code__):
+        return None
+    if not (blocks := [range(x.start, x.end) for x in exception_table(code)]):
+        return None
+
+    def is_there(frame: FrameType) -> bool:
+        return frame.f_code is code and any(frame.f_lasti in block for block in blocks)
+
+    return _Injector(error, is_there, _MOST_LINES).around(plain)
+
+
+class _Injector:
+    """A trace function. CPython raises its exception in the frame that it traces."""
+
+    def __init__(
+        self, error: BaseException, is_there: Callable[[FrameType], bool], lines: int
+    ) -> None:
+        self.error: BaseException | None = error
+        self.is_there, self.lines = is_there, lines
+
+    def around(self, plain: Step) -> Step:
+        """The step, but the first line that `is_there` raises the error, or one after so many."""
+        return plain._replace(run=functools.partial(self._run, plain))
+
+    def _run(self, plain: Step, state: list[Any]) -> Any:
+        before = sys.gettrace()
+        sys.settrace(self.enter)
+        try:
+            result = plain.run(state) if callable(plain.run) else state[0](*state[1], **state[2])
+        except BaseException:
+            self._leave(before, is_final=True)
+            raise
+        self._leave(before, plain.final)
+        return result
+
+    def _leave(self, tracer: Any, is_final: bool) -> None:
+        error, self.error = self.error, None
+        sys.settrace(tracer)
+        if error is not None and is_final:
+            raise error
+        if error is not None:  # The line is in a caller, which is still suspended.
+            _signals.defer(error)
+
+    def enter(self, frame: FrameType, event: str, argument: object) -> Any:
+        if frame.f_code is self._leave.__code__:
+            return None
+        return self.prologue if is_stand_in(frame.f_code) else self.step
+
+    def prologue(self, frame: FrameType, event: str, argument: object) -> Any:
+        """A stand-in has no handlers until it has restored its variables."""
+        return self.step
+
+    def step(self, frame: FrameType, event: str, argument: object) -> Any:
+        if event == "line" and self.error is not None:
+            self.lines -= not markers.is_library(frame.f_code)
+            if self.lines < 0 or self.is_there(frame):
+                raise self._take()
+        return self.step
+
+    def _take(self) -> Any:
+        error, self.error = self.error, None
+        return error

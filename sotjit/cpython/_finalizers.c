@@ -1,0 +1,120 @@
+/* Tells whether freeing an object could run a finalizer: `__del__`, a weak reference's callback, or
+ * the closing of a file or generator. It follows references as the collector does.
+ *
+ * Reference counts play no part below the top, as the tracer and the guards add references of their
+ * own. So the answer may be yes for an object whose finalizable parts live on.
+ */
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <string.h>
+
+enum { MOST_VISITS = 1 << 14, MOST_CONTAINERS = 512, TABLE = 2 * MOST_CONTAINERS };
+enum { FOUND = 1, TOO_MANY }; /* The second: more objects than a guard has time for. */
+
+static PyObject *lasting_class, *is_users; /* See `configure`. */
+
+typedef struct {
+    Py_ssize_t visits, containers;
+    PyObject *callbacks;   /* They are judged afterwards, as no Python code may run meanwhile. */
+    PyObject *seen[TABLE]; /* A hash set, which is cleared when the first container is met. */
+} Walk;
+
+static int is_new(Walk *walk, PyObject *object) {
+    if (!walk->containers) memset(walk->seen, 0, sizeof walk->seen);
+    size_t at = ((size_t)object >> 4) % TABLE;
+    for (; walk->seen[at]; at = (at + 1) % TABLE)
+        if (walk->seen[at] == object) return 0;
+    walk->seen[at] = object;
+    walk->containers++;
+    return 1;
+}
+
+/* Gives 0 if there is no finalizer, and -1 for an error. */
+static int visit(PyObject *object, void *context) {
+    Walk *walk = context;
+    PyTypeObject *class = Py_TYPE(object);
+    if (++walk->visits > MOST_VISITS || walk->containers == MOST_CONTAINERS) return TOO_MANY;
+    if (PyType_Check(object) || PyModule_Check(object) || PyCode_Check(object)) return 0;
+    if (class->tp_finalize || class->tp_del) return FOUND;
+    if (class->tp_weaklistoffset) {
+        PyWeakReference *each = *(PyWeakReference **)PyObject_GET_WEAKREFS_LISTPTR(object);
+        for (; each; each = each->wr_next)
+            if (each->wr_callback && PyList_Append(walk->callbacks, each->wr_callback) < 0) return -1;
+    }
+    if (!PyObject_IS_GC(object) || PyType_IsSubtype(class, (PyTypeObject *)lasting_class)) return 0;
+    if (!is_new(walk, object)) return 0;
+    if (!PyFunction_Check(object)) return class->tp_traverse(object, visit, walk);
+    PyObject *closure = PyFunction_GET_CLOSURE(object), *defaults = PyFunction_GET_DEFAULTS(object);
+    int found = closure ? visit(closure, walk) : 0;
+    return found || !defaults ? found : visit(defaults, walk);
+}
+
+/* Whether nothing else refers to it, if each of the objects has come from one container. */
+static int is_last(PyObject *const *objects, Py_ssize_t count, Py_ssize_t at) {
+    Py_ssize_t others = Py_REFCNT(objects[at]);
+    if (others > 2 * count) return 0;
+    for (Py_ssize_t k = 0; k < count; k++) others -= 2 * (objects[k] == objects[at]);
+    return others <= 0;
+}
+
+typedef enum { DISPLACED, OWNED, IF_OWNED } Kind;
+
+static PyObject *search(PyObject *const *objects, Py_ssize_t count, Kind kind) {
+    Walk walk;
+    if (!lasting_class) return PyErr_Format(PyExc_SystemError, "configure() was not called");
+    if (!(walk.callbacks = PyList_New(0))) return NULL;
+    int found = 0;
+    for (Py_ssize_t k = 0; !found && k < count; k++) {
+        walk.visits = walk.containers = 0;
+        if (kind != IF_OWNED || is_last(objects, count, k)) found = visit(objects[k], &walk);
+        /* A variable that leads to that much, such as a loop's iterator, is sharing it. */
+        if (kind != DISPLACED && found == TOO_MANY) found = 0;
+    }
+    for (Py_ssize_t k = 0; !found && k < PyList_GET_SIZE(walk.callbacks); k++) {
+        PyObject *answer = PyObject_CallOneArg(is_users, PyList_GET_ITEM(walk.callbacks, k));
+        found = answer ? answer == Py_True : -1;
+        Py_XDECREF(answer);
+    }
+    Py_DECREF(walk.callbacks);
+    return found < 0 ? NULL : PyBool_FromLong(found);
+}
+
+static PyObject *may_finalize(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    return search(args, count, DISPLACED);
+}
+
+static PyObject *last_may_finalize(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    return search(args, count, IF_OWNED);
+}
+
+static PyObject *last_references(PyObject *module, PyObject *list) {
+    if (!PyList_Check(list)) return PyErr_Format(PyExc_TypeError, "expected a list");
+    Py_ssize_t count = PyList_GET_SIZE(list);
+    PyObject *answers = PyTuple_New(count);
+    for (Py_ssize_t k = 0; answers && k < count; k++) {
+        PyObject **objects = &PyList_GET_ITEM(list, 0);
+        PyObject *answer = is_last(objects, count, k) ? search(objects + k, 1, OWNED) : Py_NewRef(Py_None);
+        PyTuple_SET_ITEM(answers, k, answer);
+        if (!answer) Py_CLEAR(answers);
+    }
+    return answers;
+}
+
+static PyObject *configure(PyObject *module, PyObject *args) {
+    if (!PyArg_ParseTuple(args, "O!O", &PyType_Type, &lasting_class, &is_users)) return NULL;
+    Py_INCREF(args); /* It keeps them alive for good. */
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef methods[] = {
+    {"configure", configure, METH_VARARGS},
+    {"may_finalize", (PyCFunction)may_finalize, METH_FASTCALL},
+    {"last_may_finalize", (PyCFunction)last_may_finalize, METH_FASTCALL},
+    {"last_references", last_references, METH_O},
+    {NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_finalizers", NULL, -1, methods};
+
+PyMODINIT_FUNC PyInit__finalizers(void) { return PyModule_Create(&definition); }

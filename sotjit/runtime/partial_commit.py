@@ -1,0 +1,82 @@
+"""Raises an interrupt inside the `try` block of a graph that cannot be taken back.
+
+    try:
+        train_step(); steps[0] += 1
+    except KeyboardInterrupt:
+        save()
+    log.append("done")
+
+The weights have been updated, and no Python effect has been committed yet. So the code is traced
+again from the same state, up to the end of the block. That fragment takes the results that the
+graph has already given, counts the step, and raises. A warm call pays for none of this.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from sotjit.codegen.fragment import FragmentWriter
+from sotjit.cpython import _signals
+from sotjit.graph.ir import Node
+from sotjit.interpreter.machine import Interpreter, RestartWithOpenSizes
+from sotjit.interpreter.suspension import suspend, unwinding
+from sotjit.opcodes import HANDLERS
+from sotjit.runtime.tracing import Place, owned_by, shapes_for, trace
+from sotjit.steering.breaks import Break, Resumption
+from sotjit.values.base import Raised
+from sotjit.values.lifetimes import Owned
+
+
+class PartialCommit:
+    def __init__(self, place: Place, writer: FragmentWriter, name: str) -> None:
+        assert writer.graph
+        self.place, self.name, self.entry = place, name, writer.t.entry
+        self.history, self.nodes = place.history.copy(), _outline(writer.t.recorder.nodes)
+        self.exits = [(each.step, each.instruction, each.nodes) for each in writer.exits]
+        numbers = writer.graph.numbers
+        self.outputs = [None if var in numbers else var.name for var in writer.graph.outputs]
+
+    def __call__(self, state: list[Any], error: BaseException, *results: Any) -> Any:
+        """The outcome that raises the error. With None, it is raised after the whole fragment."""
+        known, owned = dict(zip(self.outputs, results)), owned_by(self.place, state)
+        for each in self.exits:
+            try:
+                outcome = self._up_to(*each, state, owned, known)
+            except (Break, Raised, RestartWithOpenSizes):  # Some value there cannot be built.
+                continue
+            if type(outcome) is tuple:
+                return outcome[0], [*outcome[1], error]
+        _signals.defer(error)
+        return None
+
+    def _up_to(
+        self,
+        stop: int,
+        instruction: int,
+        nodes: int,
+        state: list[Any],
+        owned: Owned,
+        known: dict[str | None, Any],
+    ) -> Any:
+        place = self.place
+        shapes = shapes_for(place, self.history.copy())
+        t = Interpreter(HANDLERS, shapes, {}, self.entry, stop, place.options, reuses=False)
+        if trace(t, place, state, owned) or _outline(t.recorder.nodes) != self.nodes[:nodes]:
+            return None
+        if (stop, instruction) not in ((each.step, each.instruction) for each in t.block_exits):
+            return None
+        unwinding(t, instruction)
+        positions, values = suspend(t)
+        writer = FragmentWriter(t, values)
+        if not writer.graph or any(var.name not in known for var in writer.graph.outputs):
+            return None
+        given = [known[var.name] for var in writer.graph.outputs]
+        step = place.step(positions, False, Resumption.RAISE)
+        plain = functools.partial(place.step, place.positions, False, Resumption.REST)
+        return writer.finish(lambda *_: given, step, plain, self.name).run(state)
+
+
+def _outline(nodes: list[Node]) -> list[str]:
+    """Enough to tell that two traces have given their results the same names."""
+    return [f"{node.outputs}{node.name}{node.inputs}" for node in nodes]

@@ -1,0 +1,72 @@
+"""Starts a trace from a state: a call, or the suspended frames of a break."""
+
+from __future__ import annotations
+
+from types import FunctionType, MethodType
+from typing import Any, Protocol
+
+from sotjit.codegen.steps import Positions, Step
+from sotjit.config import Options
+from sotjit.cpython._finalizers import last_references
+from sotjit.guards.names import ARGS, FUNCTION, KWARGS, SELF
+from sotjit.guards.shapes import History, Shapes
+from sotjit.guards.sources import STATE, Item
+from sotjit.interpreter.machine import Interpreter, Stopped
+from sotjit.interpreter.suspension import resume
+from sotjit.semantics import calls
+from sotjit.semantics.paddle.framework_rules import require_plain_eager
+from sotjit.steering.breaks import Resumption
+from sotjit.values.base import Lazy, Value
+from sotjit.values.heap import is_constant
+from sotjit.values.invocations import Invocation
+from sotjit.values.lifetimes import Owned
+
+
+class Place(Protocol):
+    """Where a translation starts. With no `positions`, the state is [function, args, kwargs]."""
+
+    positions: Positions
+    options: Options
+    history: History
+
+    def step(self, positions: Positions, hooked: bool, how: Resumption) -> Step: ...
+
+
+def shapes_for(place: Place, history: History) -> Shapes:
+    name = " ".join(f"{at.listing.code.co_qualname}:{at.instruction}" for at in place.positions)
+    return Shapes(history, name, place.options)
+
+
+def owned_by(place: Place, state: list[Any]) -> Owned:
+    """It counts references, so it must come before any trace."""
+    reals = state.copy() if place.positions else [*state[1], *state[2].values()]
+    answers = zip(reals, last_references(reals))
+    return {id(x): answer for x, answer in answers if answer is not None and not is_constant(x)}
+
+
+def trace(t: Interpreter, place: Place, state: list[Any], owned: Owned) -> Value | None:
+    """The call's result, or None if the trace stopped before that."""
+    values = [Lazy(t.heap, Item(STATE, at), real) for at, real in enumerate(state)]
+    require_plain_eager(t)
+    if place.positions:
+        t.follows_a_break = True
+        t.heap.lifetimes.start(values, owned)
+        resume(t, place.positions, values)
+    elif not isinstance(started := _start(t, values, owned), Invocation):
+        return started
+    else:
+        t.enter(started, resumable=True)
+    try:
+        return t.run(0).value
+    except Stopped:
+        return None
+
+
+def _start(t: Interpreter, values: list[Any], owned: Owned) -> Any:
+    is_function = type(values[0].real) in (FunctionType, MethodType)
+    for value, name in zip(values, (FUNCTION if is_function else SELF, ARGS, KWARGS)):
+        value.source.label = name
+    function, args, kwargs = (value.force() for value in values)
+    keywords = {key.python(): value for key, value in kwargs.load().values()}
+    t.heap.lifetimes.start([*args.items, *keywords.values()], owned)
+    return calls.resolve(t, function, list(args.items), keywords)

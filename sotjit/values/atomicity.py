@@ -1,0 +1,95 @@
+"""Finds the read-modify-writes of a trace that another thread must not come between.
+
+A fragment reads at its start and writes at its end, and the GIL is released in between. CPython
+does `work.pop()` or `self.n += 1` in one go, so each needs care here:
+
+    self.calls += 1        A counter. The replay adds to whatever it finds there.
+    item = work.pop()      An atomic section: a write, with the reads that it depends on. The commit
+    ticket = self.n        checks that those still hold (codegen/commit.py). Where it could not
+    self.n = ticket + 1    start over, the section gets a fragment of its own (runtime/cuts.py).
+    done.append(y)         A blind write, which is as good late as early.
+
+A tensor op releases the GIL in eager too, so a section never spans one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sotjit.steering.breaks import Origin
+
+WHOLE = object()  # In place of a key: the container's length, order or members.
+
+
+class Moment(NamedTuple):
+    """A point in a trace."""
+
+    origin: Origin
+    nodes: int  # How many the graph has by then.
+    effects: int  # The length of the journal.
+
+
+class Read(NamedTuple):
+    key: Hashable
+    frame: int  # Its serial number.
+    at: Moment
+
+
+class Increment(NamedTuple):
+    """An augmented assignment of a number, whose store is yet to come."""
+
+    operator: Any
+    old: Any
+    operand: Any
+    new: Any
+
+
+class Write(NamedTuple):
+    owner: Any
+    key: Hashable
+    old: Any  # The value that it replaces, if any.
+    is_increment: bool
+    # Those that are running. The reads of any other frame may have come from a summary.
+    frames: Collection[int]
+    at: Moment
+
+
+@dataclass
+class Section:
+    """`values` are the objects that must be as they were read."""
+
+    start: Moment
+    end: Moment
+    values: list[Any]
+
+    @property
+    def line(self) -> tuple[str, int]:
+        return self.end.origin.filename, self.end.origin.lineno
+
+
+class Accesses:
+    """The user's reads and writes of existing objects."""
+
+    def __init__(self) -> None:
+        self.reads: dict[Any, list[Read]] = {}
+        self.writes: list[Write] = []
+        self.increment: Increment | None = None
+
+    def sections(self) -> list[Section]:
+        return [section for write in self.writes if (section := self._section(write))]
+
+    def _section(self, write: Write) -> Section | None:
+        reads = [x for x in self.reads.get(write.owner, ()) if x.frame in write.frames]
+        near = [x for x in reads if x.at.nodes == write.at.nodes]
+        if write.key is not WHOLE:
+            near = [x for x in near if x.key == write.key]
+            if not near or near[0].at.effects > write.at.effects:
+                return None
+            # Code that also reads the counter across an op counts on being its only writer.
+            is_racy = any(x.key == write.key and x.at.nodes < write.at.nodes for x in reads)
+            if write.is_increment and (len(near) == 1 or is_racy):
+                return None
+        start = near[0].at if near and near[0].at.effects <= write.at.effects else write.at
+        return Section(start, write.at, [write.owner, *filter(None, [write.old])])

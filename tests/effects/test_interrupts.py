@@ -1,0 +1,218 @@
+"""A signal handler's exception reaches the function's handlers, in a state that eager can leave."""
+
+import contextlib
+import functools
+import signal
+
+import paddle
+import pytest
+from paddle import nn
+
+import sotjit
+from sotjit.runtime import translate
+
+jit = sotjit.symbolic_translate(backend="eager")
+
+
+class Timeout(RuntimeError):
+    pass
+
+
+def fail(error, number, frame):
+    raise error
+
+
+@pytest.fixture(params=[KeyboardInterrupt, Timeout])
+def error(request):
+    previous = signal.signal(signal.SIGUSR1, functools.partial(fail, request.param))
+    yield request.param
+    signal.signal(signal.SIGUSR1, previous)
+
+
+def send():
+    signal.raise_signal(signal.SIGUSR1)
+
+
+class Block:
+    def __init__(self, log):
+        self.log = log
+
+    def __enter__(self):
+        pass
+
+    def __exit__(self, kind, *rest):
+        self.log.append(kind)
+
+
+@contextlib.contextmanager
+def managed(log):
+    try:
+        yield
+    except BaseException:
+        log.append("rolled back")
+        raise
+
+
+def heavy(x):
+    return (x @ x @ x).tanh()
+
+
+@pytest.mark.parametrize("after_a_break", [False, True])
+def test_every_open_block_sees_it(error, meanwhile, after_a_break):
+    @jit
+    def fn(x, log):
+        log.append("start")
+        try:
+            with paddle.no_grad(), Block(log):
+                if after_a_break:
+                    sotjit.psdb.breakgraph()
+                with managed(log):
+                    x = heavy(x)
+            log.append("finished")
+        except error:
+            log.append("caught")
+        finally:
+            log.append("finally")
+        return x + 1
+
+    x, log = paddle.ones([8, 8]), []
+    fn(x, [])
+    meanwhile.append(send)
+    assert fn(x, log).equal_all(x + 1) and paddle.is_grad_enabled()
+    assert log == ["start", "rolled back", error, "caught", "finally"]
+
+
+def test_it_reaches_a_caller_that_is_suspended(error, meanwhile):
+    def inner(x):
+        sotjit.psdb.breakgraph()
+        return x + 1
+
+    @jit
+    def fn(x):
+        try:
+            return inner(x) @ x @ x
+        except error:
+            return "caught"
+
+    fn(paddle.ones([8, 8]))
+    meanwhile.append(send)
+    assert fn(paddle.ones([8, 8])) == "caught"
+
+
+def test_it_reaches_the_handler_through_a_decorated_callee(error, meanwhile):
+    inner = jit(heavy)
+
+    @jit
+    def fn(x):
+        try:
+            return inner(x)
+        except error:
+            return "caught"
+
+    meanwhile.append(send)
+    assert fn(paddle.ones([8, 8])) == "caught"
+
+
+def test_a_pure_graph_stops_between_its_ops(error):
+    calls = []
+
+    def sending(graph):
+        first, second = graph.nodes[:2]
+        target, first.target = first.target, lambda *a: (send(), target(*a))[1]
+        second.target = calls.append
+        return sotjit.backends.eager.compile_graph(graph).run
+
+    with pytest.raises(error):
+        sotjit.symbolic_translate(heavy, backend=sending)(paddle.ones([8, 8]))
+    assert not calls
+
+
+def test_it_reaches_the_handler_while_the_call_is_translated(monkeypatch):
+    @jit
+    def fn(x):
+        try:
+            return heavy(x)
+        except KeyboardInterrupt:
+            return "caught"
+
+    def interrupted(*args):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(translate, "compile_graph", interrupted)
+    assert fn(paddle.ones([8, 8])) == "caught"
+
+
+class Training:
+    def __init__(self):
+        paddle.seed(0)
+        self.net = nn.Sequential(nn.Linear(2, 4), nn.Dropout(0.5), nn.Linear(4, 1))
+        self.optimizer = paddle.optimizer.Adam(0.1, parameters=self.net.parameters())
+        self.steps, self.log = 0, []
+
+    def step(self):
+        self.steps += 1
+        loss = self.net(paddle.ones([3, 2])).square().mean()
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.clear_grad()
+        return loss
+
+    def guarded_step(self, error):
+        try:
+            loss = self.step()
+        except error:
+            self.log.append(float(loss))
+            return
+        self.log.append("done")
+
+    def state(self):
+        tensors = [x for p in self.net.parameters() for x in (p, p.grad)] + [paddle.rand([1])]
+        return self.steps, *(number for x in tensors for number in x.flatten().tolist())
+
+
+def state_after(steps):
+    plain = Training()
+    losses = [float(plain.step()) for _ in range(steps)]
+    return pytest.approx(plain.state(), abs=1e-4), losses[-1]
+
+
+@pytest.mark.parametrize("backend", ["eager", "native"])
+def test_a_step_that_has_updated_the_weights_is_counted(error, meanwhile, backend):
+    expected, _ = state_after(4)
+    training = Training()
+    step = sotjit.symbolic_translate(training.step, backend=backend)
+    step(), step(), step()
+    meanwhile.append(send)
+    with pytest.raises(error):
+        step()
+    assert training.state() == expected
+
+
+@pytest.mark.parametrize("backend", ["eager", "native"])
+def test_the_handler_around_a_training_step_runs(error, meanwhile, backend):
+    expected, loss = state_after(4)
+    training = Training()
+    step = sotjit.symbolic_translate(training.guarded_step, backend=backend)
+    step(error), step(error), step(error)
+    meanwhile.append(send)
+    step(error)
+    assert training.log == ["done"] * 3 + [pytest.approx(loss, abs=1e-5)]
+    assert training.state() == expected
+
+
+def test_a_handler_that_does_not_raise_sees_a_whole_step(meanwhile):
+    weight, steps, seen = paddle.zeros([]), [0], []
+
+    @jit
+    def step():
+        steps[0] += 1
+        weight.add_(paddle.ones([]))
+
+    previous = signal.signal(signal.SIGUSR1, lambda *_: seen.append((steps[0], float(weight))))
+    try:
+        meanwhile.append(send)
+        step()
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert seen == [(1, 1.0)]
