@@ -8,12 +8,14 @@ bytecode.
 from __future__ import annotations
 
 import dis
+import functools
 import re
 import sys
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 VERSION = sys.version_info[:2]
 NULL_BELOW_CALLABLE = VERSION < (3, 13)
@@ -32,6 +34,8 @@ _FORMATS = {"FORMAT_SIMPLE": (0, False), "FORMAT_WITH_SPEC": (0, True)}
 # What FOR_ITER jumps to and then skips when the iterator is exhausted.
 LOOP_END = {(3, 11): [], (3, 12): ["END_FOR"], (3, 13): ["END_FOR", "POP_TOP"]}[VERSION]
 ENDS_BLOCK = ("JUMP", "RETURN_VALUE", "RAISE_VARARGS", "RERAISE")
+
+T = TypeVar("T")
 
 
 class Handler(NamedTuple):
@@ -54,13 +58,19 @@ class Instruction:
 
 
 class Listing:
-    """A decoded code object."""
+    """A decoded code object. It does not keep that alive, and leaves the cache when that dies."""
 
     def __init__(self, code: CodeType) -> None:
-        self.code = code
+        self._original = weakref.ref(code, functools.partial(_listings.pop, id(code)))
+        self._copy = code.replace()  # A suspended frame's function may be given other code.
+        self.analyses: dict[object, Any] = {}
         cells = [name for name in code.co_cellvars if name not in code.co_varnames]
         self.slot_names = (*code.co_varnames, *cells, *code.co_freevars)
         self.instructions = _decode(code)
+
+    @property
+    def code(self) -> CodeType:
+        return self._original() or self._copy
 
     def lineno(self, index: int) -> int:
         return self.instructions[index].positions.lineno or self.code.co_firstlineno
@@ -73,6 +83,18 @@ def decode(code: CodeType) -> Listing:
     if (listing := _listings.get(id(code))) is None:
         listing = _listings.setdefault(id(code), Listing(code))
     return listing
+
+
+def per_listing(analyse: Callable[[Listing], T]) -> Callable[[Listing], T]:
+    """Like `functools.cache`, but each result goes with its listing."""
+
+    @functools.wraps(analyse)
+    def cached(listing: Listing) -> T:
+        if analyse not in listing.analyses:
+            listing.analyses[analyse] = analyse(listing)
+        return listing.analyses[analyse]
+
+    return cached
 
 
 def exception_table(code: CodeType) -> list[Any]:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dis
-import functools
 import reprlib
 from collections.abc import Sequence
 from types import CodeType
 from typing import NamedTuple
 
-from sotjit.cpython.decode import ENDS_BLOCK, Instruction, Listing
+from sotjit.cpython.decode import ENDS_BLOCK, Instruction, Listing, per_listing
 
 _LONGEST = 40  # Longer lists of operands become "...".
 _ONLY_POP = (
@@ -58,7 +57,7 @@ def _by_line(listing: Listing, index: int) -> Expression:
     return Expression(f"<the value at line {listing.lineno(index)}>")
 
 
-@functools.cache
+@per_listing
 def _stacks(listing: Listing) -> dict[int, Stack]:
     """The stack before each instruction. Where ways meet, it tells of those from further up."""
     stacks: dict[int, Stack] = {0: ()}

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-
-from sotjit.cpython.decode import ENDS_BLOCK, Listing
+from sotjit.cpython.decode import ENDS_BLOCK, Listing, per_listing
 
 _READS = ("LOAD_FAST", "LOAD_FAST_AND_CLEAR", "DELETE_FAST", "MAKE_CELL")
 _SEE_ALL_LOCALS = frozenset(
@@ -17,7 +15,7 @@ def is_live(listing: Listing, index: int, slot: int) -> bool:
     return bool(_live_sets(listing)[index] >> slot & 1)
 
 
-@functools.cache
+@per_listing
 def _live_sets(listing: Listing) -> list[int]:
     code, instructions = listing.code, listing.instructions
     if _SEE_ALL_LOCALS.intersection(code.co_names):

@@ -84,6 +84,7 @@ static PyObject *execute(PyObject *const *args, Py_ssize_t count, int diagnosing
         case HAS_TYPE: holds = (PyObject *)Py_TYPE(first) == second; break;
         case IS: holds = first == second; break;
         case IS_NOT: holds = first != second; break;
+        case REFERS: holds = first != Py_None && first == REFERENT(second); break;
         case EQUAL: holds = PyObject_RichCompareBool(first, second, Py_EQ); break;
         case LACKS: holds = PySequence_Contains(first, second) == 0; break;
         case TRUE: holds = PyObject_IsTrue(first); break;

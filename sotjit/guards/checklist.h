@@ -12,10 +12,11 @@
 
 /* In the order of `Opcode` in compiler.py. SKIP passes as many registers as its operand says, and
  * ANCHOR enters the group of a shortcut that has a register's object as its anchor. */
-enum { ITEM, ATTRIBUTE, METHOD, LOOKUP, DICT, LENGTH, CALL, HAS_TYPE, IS, IS_NOT, EQUAL, LACKS,
-       TRUE, FALSE, BODY, SKIP, ANCHOR };
+enum { ITEM, ATTRIBUTE, METHOD, LOOKUP, DICT, LENGTH, CALL, HAS_TYPE, IS, IS_NOT, REFERS, EQUAL,
+       LACKS, TRUE, FALSE, BODY, SKIP, ANCHOR };
 
 #define OPERAND(at) (code[at] < 0 ? constants[~code[at]] : registers[code[at]])
+#define REFERENT(reference) (((PyWeakReference *)(reference))->wr_object) /* None once it is dead. */
 
 /* Where a function, a cell or a class keeps the attribute, or NULL. */
 PyObject **field_of(PyObject *owner, PyObject *name);

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from dataclasses import dataclass
+from types import CodeType
 
 from sotjit.graph.sizes import Sym
 from sotjit.guards.names import Names
@@ -34,6 +36,14 @@ class Is(Guard):
 
     other: Operand
     outcome: bool = True
+
+
+@dataclass(slots=True, eq=False)
+class IsCode(Guard):
+    """`subject is reference()`, for a code object that `description` names."""
+
+    reference: weakref.ref[CodeType]
+    description: str
 
 
 @dataclass(slots=True, eq=False)

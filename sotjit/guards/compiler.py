@@ -9,7 +9,7 @@ import operator
 import sys
 import weakref
 from collections.abc import Callable
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from sotjit.cpython.flags import IMMUTABLE_TYPE
@@ -17,11 +17,14 @@ from sotjit.graph import sizes
 from sotjit.graph.sizes import Sym
 from sotjit.guards import _checker, checks, sources
 from sotjit.guards.checks import Guard, Guards
+from sotjit.guards.names import describe
 from sotjit.guards.sources import STATE, Operand, Source
+from sotjit.steering import markers
 
 Opcode = enum.IntEnum(
     "Opcode",
-    "ITEM ATTRIBUTE METHOD LOOKUP DICT LENGTH CALL HAS_TYPE IS IS_NOT EQUAL LACKS TRUE FALSE BODY",
+    "ITEM ATTRIBUTE METHOD LOOKUP DICT LENGTH CALL "
+    "HAS_TYPE IS IS_NOT REFERS EQUAL LACKS TRUE FALSE BODY",
     start=0,
 )
 
@@ -39,6 +42,7 @@ class Checklist:
         self.constants: list[Any] = []
         self.locations: dict[object, int] = {STATE: 0}  # By source or `Sym`, or by a constant's id.
         self.checked: list[tuple[int, int]] = []  # Where each guard ends, and what it is about.
+        guards.checks = [*map(_weakened, guards.checks)]
         for guard in guards.checks:
             subject = guard.subject
             if type(subject) is Sym and subject.op in sizes.COMPARISONS:
@@ -114,6 +118,8 @@ class Checklist:
                 self._add(Opcode.HAS_TYPE, subject, at(guard.cls))
             case checks.Is():
                 self._add(Opcode.IS if guard.outcome else Opcode.IS_NOT, subject, at(guard.other))
+            case checks.IsCode():
+                self._add(Opcode.REFERS, subject, at(guard.reference))
             case checks.Exists():
                 pass  # Locating the subject has read it.
             case checks.Contains() if guard.base is None and not guard.outcome:
@@ -167,6 +173,14 @@ def new_memory() -> list[Any]:
 
 def _collect(cls: type, *items: object) -> object:
     return cls(items)
+
+
+def _weakened(guard: Guard) -> Guard:
+    """A function's fragments are dropped when its code dies, so they must not keep that alive."""
+    if type(guard) is checks.Is and type(code := guard.other) is CodeType and guard.outcome:
+        if not markers.is_library_file(code.co_filename):
+            return checks.IsCode(guard.subject, weakref.ref(code), describe(code))
+    return guard
 
 
 def _is_local(value: Any) -> bool:

@@ -6,6 +6,7 @@ import enum
 import math
 import re
 from collections.abc import Container, Hashable
+from types import CodeType
 from typing import Any, TypeAlias
 
 from sotjit.config import Options
@@ -65,6 +66,8 @@ class Shapes(Assumptions):
         """Whether an earlier translation saw another value here."""
         if self.dynamic is False or source.trusted:
             return False
+        if type(value) is CodeType:  # The history goes when its function's code does.
+            value = hash(value)
         return self._varies((self._names.of(source).text, place), value)
 
     def _varies(self, key: Hashable, value: object) -> bool:

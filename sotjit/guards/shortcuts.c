@@ -155,6 +155,7 @@ static int settle(Recording *self, int operation, PyObject *first, PyObject *sec
         return field && witness(self, &first->ob_type) && witness_class(self, Py_TYPE(first)) &&
                witness(self, field);
     case HAS_TYPE: return witness(self, &first->ob_type);
+    case REFERS: return witness(self, &REFERENT(second));
     case EQUAL: return first == second && (PyUnicode_CheckExact(first) || PyLong_CheckExact(first));
     case TRUE: case FALSE: return PyBool_Check(first);
     default: return operation == IS || operation == IS_NOT;

@@ -74,6 +74,8 @@ def _statement(guard: Guard, names: Names) -> Statement:
             return Statement(f"{subject} is {cls}", subject, cls, Aspect.TYPE, Role.ROUTINE)
         case checks.Is():
             return _identity(guard, name, names)
+        case checks.IsCode():
+            return _equation(name, "is", guard.description, routine=True)
         case checks.Exists():
             return _about(name, f"{name.text} exists", routine=True)
         case checks.Contains():

@@ -23,14 +23,29 @@ def paused() -> Iterator[None]:
         yield
     finally:
         try:
-            gc.collect(0)
+            _collect()
         finally:
             _resume()
 
 
+def _collect() -> None:
+    """Python's own collections also reach the older generations, where dropped functions wait with
+    their compiled code. Explicit ones alone would keep those from ever being due."""
+    if _is_paused():
+        gc.set_threshold(1)
+        _ = set[int](), set[int]()  # New containers start one.
+        gc.set_threshold(0)
+    gc.collect(0)
+
+
+def _is_paused() -> bool:
+    """False if the program has chosen a threshold meanwhile, or had 0 before."""
+    return bool(_threshold) and gc.get_threshold()[0] <= 1
+
+
 def _resume() -> None:
     global _threshold
-    if _threshold and not gc.get_threshold()[0]:
+    if _is_paused():
         gc.set_threshold(_threshold)
     _threshold = 0
 

@@ -6,7 +6,9 @@ frame that it meets, the hook looks in a scope's `found` and calls `discover` if
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import functools
 import threading
 import time
 import warnings
@@ -34,7 +36,11 @@ from sotjit.steering.breaks import BreakInfo, GraphBreakError, Resumption
 Run = Callable[[list[Any]], Any]
 
 _roots: weakref.WeakSet[Site] = weakref.WeakSet()
-_scopes: dict[Any, Scope] = {}
+_scopes: weakref.WeakValueDictionary[Any, Scope] = weakref.WeakValueDictionary()
+# These outlive their decorated callables, which a program may make anew for each call. A scope
+# keeps its custom backend alive, so only the latest of those do.
+_builtin_scopes: list[Scope] = []
+_custom_scopes: collections.deque[Scope] = collections.deque(maxlen=8)
 
 
 class Scope:
@@ -43,29 +49,55 @@ class Scope:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.found: dict[int, Site | None] = {}  # By the code's id. None: leave it to CPython.
+        self.watchers: dict[int, weakref.ref[CodeType]] = {}  # Of the code in `found`.
         self.roots: dict[tuple[int, ...], tuple[Site, Any]] = {}
 
     @staticmethod
     def of(options: Options) -> Scope:
         key = tuple(id(value) if callable(value) else value for value in vars(options).values())
-        return _scopes.get(key) or _scopes.setdefault(key, Scope(options))
+        if not (scope := _scopes.get(key)):
+            scope = _scopes.setdefault(key, Scope(options))
+            (_custom_scopes if callable(options.backend) else _builtin_scopes).append(scope)
+        return scope
 
     def root(self, code: CodeType, *owners: object) -> Site:
         """The site for calls of this code. Each of `owners` has its own, which goes with it."""
         key = tuple(map(id, (code, *owners)))
         with locks.COMPILE:
             if key not in self.roots:
-                forget = lambda _: self.roots.pop(key, None)
+                forget = functools.partial(self._forget_root, key)
                 site = Site(self, code.co_qualname, code.co_filename, code.co_firstlineno)
                 self.roots[key] = site, [weakref.ref(part, forget) for part in (code, *owners)]
                 _roots.add(site)
             return self.roots[key][0]
 
+    def _forget_root(self, key: tuple[int, ...], _: object) -> None:
+        if entry := self.roots.pop(key, None):
+            entry[0].clear()
+
     def discover(self, code: CodeType) -> Site | None:
         skipped = is_stand_in(code) or (markers.is_library(code) and code not in markers.DISABLED)
         self.found[id(code)] = site = None if skipped else self.root(code)
-        weakref.finalize(code, self.found.pop, id(code), None).atexit = False
+        self.watchers[id(code)] = weakref.ref(code, functools.partial(self._forget_code, id(code)))
         return site
+
+    def _forget_code(self, code_id: int, _: object) -> None:
+        self.found.pop(code_id, None)
+        self.watchers.pop(code_id, None)
+
+
+class _CycleBreaker:
+    """Empties the sites after a call's breaks, once the call's own site has let go of them.
+
+    They name each other in their steps' code objects, where Python's collector cannot look.
+    """
+
+    def __init__(self, resumes: dict[Positions, Site]) -> None:
+        self.resumes = resumes
+
+    def __del__(self) -> None:
+        for site in list(self.resumes.values()):
+            site.fragments, site.translated, site.steps = (), [], {}
 
 
 class Site:
@@ -99,6 +131,7 @@ class Site:
         self.translated: list[Fragment] = []
         self.steps: dict[Any, Step] = {}
         self.history, self.resumes = {}, {}
+        self._breaker = _CycleBreaker(self.resumes)
 
     def step(self, positions: Positions, hooked: bool, how: Resumption) -> Step:
         key = positions, hooked, how
@@ -259,7 +292,7 @@ def clear() -> None:
     with locks.COMPILE:
         for site in list(_roots):
             site.clear()
-        for scope in _scopes.values():
+        for scope in list(_scopes.values()):
             scope.found.clear()
 
 

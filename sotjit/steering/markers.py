@@ -172,7 +172,7 @@ def is_library(code: CodeType) -> bool:
     return is_library_file(code.co_filename)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)
 def is_library_file(filename: str) -> bool:
     _, installed, inside = filename.replace("dist-packages", "site-packages").partition(
         f"site-packages{os.sep}"

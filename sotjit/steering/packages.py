@@ -20,7 +20,7 @@ _SITE_FOLDERS = ("site-packages", "dist-packages")
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)
 def installed_path(filename: str) -> PurePath | None:
     """The path from the package's own folder on, if an installer has put the file there."""
     path, searched = PurePath(filename), [PurePath(x) for x in sys.path if isinstance(x, str)]

@@ -177,6 +177,6 @@ def _table(step: Described, memory: MemoryMap) -> Table:
     return Table([step.kind, step.descriptor, len(step.operands), *places])
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)  # The disk cache has the rest.
 def _module(code: Code, target: Target) -> Module:
     return objects.compile_ir(code.write(*code.arguments), code.name, target)

@@ -25,18 +25,21 @@ DENIAL = (  # A fallback's reason and hint.
 class Library:
     """A linked module. Its function stays at `address` for as long as this object lives."""
 
-    def __init__(self, tracker: Any, address: int) -> None:
+    def __init__(self, linker: Any, tracker: Any, address: int) -> None:
         self.address = address
-        weakref.finalize(self, _unlink, tracker).atexit = False
+        weakref.finalize(self, _unlink, [linker, tracker]).atexit = False
 
 
 _libraries: weakref.WeakValueDictionary[Module, Library] = weakref.WeakValueDictionary()
-_unused: list[Any] = []  # LLVM's trackers of the libraries that have died.
+_unused: list[list[Any]] = []  # The linker and the tracker of each library that has died.
 _numbers = itertools.count()
+# A linker keeps 9 KB for each library that it ever linked. So new ones take over, and an old one is
+# freed with its last library.
+_LIBRARIES_PER_LINKER = 64
 
 
-@functools.cache
-def _linker() -> Any:
+@functools.lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
     """JITLink maps a module in one piece, and reaches all else through stubs. LLVM's older linker
     maps each section wherever there is room, and aborts if two of them end up 2 GB apart."""
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
@@ -50,14 +53,15 @@ def link(module: Module) -> Library:
             if not system.may_make_executable():  # LLVM would abort the process.
                 raise PermissionError("sotjit needs new code, but may not make memory executable")
             builder = llvm.JITLibraryBuilder().add_current_process().add_object_img(module.code)
-            tracker = builder.export_symbol(module.name).link(_linker(), f"module{next(_numbers)}")
-            library = _libraries[module] = Library(tracker, tracker[module.name])
+            linker = _linker((number := next(_numbers)) // _LIBRARIES_PER_LINKER)
+            tracker = builder.export_symbol(module.name).link(linker, f"module{number}")
+            library = _libraries[module] = Library(linker, tracker, tracker[module.name])
         return library
 
 
-def _unlink(tracker: Any) -> None:
+def _unlink(parts: list[Any]) -> None:
     """A finalizer runs on any thread, so it must not wait for a compile to end."""
-    _unused.append(tracker)
+    _unused.append(parts)
     if locks.COMPILE.acquire(blocking=False):
         try:
             _close_unused()
@@ -67,4 +71,6 @@ def _unlink(tracker: Any) -> None:
 
 def _close_unused() -> None:
     while _unused:
-        _unused.pop().close()
+        parts = _unused.pop()
+        parts.pop().close()
+        parts.clear()  # This may free the linker, which is a call of LLVM too.

@@ -36,6 +36,17 @@ def _machine(triple: str, cpu: str, features: str) -> Any:
     )
 
 
+@functools.cache
+def _passes() -> Any:
+    """One for all modules, as llvmlite never frees a pass manager."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_always_inliner_pass()
+    passes.add_global_dead_code_eliminate_pass()
+    for name in _PASSES:
+        getattr(passes, f"add_{name}_pass")()
+    return passes
+
+
 def _object_code(ir: str, target: Target) -> bytes:
     machine = _machine(target.triple, target.cpu, target.features)
     with llvm.create_context() as context, llvm.parse_assembly(ir, context) as module:
@@ -43,12 +54,7 @@ def _object_code(ir: str, target: Target) -> bytes:
         module.data_layout = str(machine.target_data)
         module.verify()
         builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_always_inliner_pass()
-        passes.add_global_dead_code_eliminate_pass()
-        for name in _PASSES:
-            getattr(passes, f"add_{name}_pass")()
-        passes.run(module, builder)
+        _passes().run(module, builder)
         return bytes(machine.emit_object(module))
 
 

@@ -71,7 +71,7 @@ def _fuse(call: KernelCall, loop: Loop, target: Target) -> KernelCall | None:
     return dataclasses.replace(call, outputs=[output], epilogue=epilogue, extras=extras)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _text(
     body: tuple[Instruction, ...], loads: tuple[int, ...], result: int, vectors: kernels.Vectors
 ) -> str:
