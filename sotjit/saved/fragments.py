@@ -19,10 +19,12 @@ _MOST_NUMBERS = 16  # In a tensor whose elements become symbols.
 
 def run_eagerly(calls: Sequence[Call], values: list[Any]) -> None:
     for call in calls:
-        results = call.target(*call.arguments(values))
+        results = list(leaves(call.target(*call.arguments(values))))
+        if any(call.results[len(results) :]):  # As when `unbind` gets a shorter axis.
+            raise IndexError(f"{call.name} gives {len(results)} results, not {len(call.results)}")
         for slot in call.dead:
             values[slot.number] = None
-        for result, tensor in zip(call.results, leaves(results)):
+        for result, tensor in zip(call.results, results):
             if result:
                 values[result.number] = tensor
 

@@ -94,7 +94,8 @@ class Model:
             try:
                 return self._run_compiled(inputs)
             except (TypeError, ValueError) as error:
-                if not self._may_fall_back:
+                # For an index out of range, Paddle's predictor may read any memory.
+                if not self._may_fall_back or isinstance(error.__cause__, IndexError):
                     raise
                 return self._run_declined(inputs, error, raises_as_paddle)
 
@@ -224,7 +225,10 @@ def _dynamic_mode() -> contextlib.AbstractContextManager[None]:
     """In static mode, some methods of tensors crash."""
     if paddle.in_dynamic_mode():
         return contextlib.nullcontext()
-    return paddle.base.dygraph.guard(core.CPUPlace())
+    tracer = paddle.base.dygraph.Tracer()
+    tracer._expected_place = core.CPUPlace()
+    # The public guard also swaps the default programs, which all threads share.
+    return paddle.base.framework._dygraph_guard(tracer)
 
 
 @contextlib.contextmanager

@@ -127,7 +127,7 @@ class _Tracer:
     def call(self, call: Call) -> list[Handle]:
         found = self._emit(call.target, *call.arguments(self))
         results = {slot: each for slot, each in zip(call.results, leaves(found)) if slot}
-        if not all(isinstance(each, Handle) for each in results.values()):
+        if not all(isinstance(results.get(slot), Handle) for slot in call.results if slot):
             self.builder.nodes.pop()
             raise builder.NotCapturable
         for slot in call.dead:

@@ -10,6 +10,7 @@ import paddle
 import pytest
 from paddle.base import core
 from saved.exporting import (
+    Wrapped,
     assert_close,
     config_for,
     normal,
@@ -101,8 +102,15 @@ def test_a_wrong_input_is_named_and_does_no_harm(folder, expected, args, kwargs,
 def test_an_index_out_of_range_is_an_error(tmp_path):
     save(paddle.nn.Embedding(5, 2), tmp_path, paddle.static.InputSpec([None], "int64", "ids"))
     (model := sotjit.load(tmp_path))(np.array([1, 4]))
-    with pytest.raises(ValueError, match="cannot run on ids .* out of range"):
-        model(np.array([1, 10**9]))
+    for index in (10**9, -(10**9)):
+        with pytest.raises(ValueError, match="cannot run on ids .* out of range"):
+            model(np.array([1, index]))
+
+
+def test_too_few_rows_to_unbind_are_an_error(tmp_path):
+    save(Wrapped(lambda m, x: paddle.unbind(x)), tmp_path, [2, 3])
+    with pytest.raises(ValueError, match="unbind gives 1 results, not 2"):
+        sotjit.load(tmp_path)(normal(1, 3))
 
 
 def test_missing_files_are_named(copy):

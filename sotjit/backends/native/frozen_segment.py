@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from sotjit.backends import stalls
@@ -16,8 +16,7 @@ from sotjit.backends.native.target import Target
 from sotjit.graph.ir import Graph
 from sotjit.prims import build as p
 from sotjit.prims.build import Expr
-from sotjit.prims.computation import Computation, Lineage
-from sotjit.prims.passes.simplify import Simplifier
+from sotjit.prims.computation import Computation
 from sotjit.prims.primitives import INPUT, PACK
 
 
@@ -28,11 +27,8 @@ def compile_frozen(
     weights = computation.weights
     packs = {x: made for x, made in computation.derived.items() if made.prim is PACK}
     others = {x: made for x, made in computation.derived.items() if x not in packs}
-    folded = [x for x in computation.fold_guards if x.prim is not INPUT]
-    # Later passes have made the derived values anew. Most guards are among them again after this.
-    values = [*others.values(), *folded]
-    values = Simplifier(Lineage({}, {}))(values) if folded else values
-    outputs, folded = values[: len(others)], values[len(others) :]
+    outputs = list(others.values())
+    folded = _equals_among([x for x in computation.fold_guards if x.prim is not INPUT], outputs)
     outputs += [x for x in dict.fromkeys(folded) if x not in outputs]
     prologue = boundary.build(weights, outputs, (), target)
     built = boundary.build(
@@ -57,6 +53,17 @@ def compile_frozen(
         Frozen, prologue.executable, matrices, built.executable, places, folds
     )
     return loader, built.kernels
+
+
+def _equals_among(values: Sequence[Expr], candidates: Sequence[Expr]) -> list[Expr]:
+    """For each value, the candidate that a later pass has remade it as, or else itself."""
+    numbers: dict[Expr, int] = {}
+    distinct: dict[Hashable, int] = {}
+    for x in p.reachable([*values, *candidates]) if values else ():
+        form = x.prim, tuple(numbers[arg] for arg in x.args), x.shape, x.dtype, repr(x.attrs)
+        numbers[x] = distinct.setdefault(x if x.prim is INPUT else form, len(distinct))
+    by_number = {numbers.get(x): x for x in candidates}
+    return [by_number.get(numbers[x], x) for x in values]
 
 
 def _deferred(

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import paddle
 from paddle.base import core
 
+from sotjit.backends import tables
 from sotjit.graph import builder, marks, tapes
 from sotjit.graph.builder import Handle, Made
 from sotjit.graph.calls import Setting
@@ -189,6 +190,8 @@ class Recorder:
             for array in arrays:
                 array.copy_inputs()
         parameters = {var for var, tensor in self.heap.inputs.items() if tensor.is_parameter}
+        if self.t.options.weights:  # A table is not frozen, so it keeps its format.
+            parameters = {x for x in parameters if not tables.is_table(self.heap.inputs[x].real)}
         return self.heap.builder.finish(outputs, self.grad_at_entry, parameters)
 
     def _value(self, result: Any, operands: dict[Handle, Tensor]) -> Value:
