@@ -19,7 +19,6 @@ HUGE_PAGE = 2**21
 _FORKED_WITHOUT_EXEC = 0x40  # Among a process's flags.
 _PROCESS, _CPUS = Path("/proc/self"), Path("/sys/devices/system/cpu")
 _PINNING_VARIABLES = "KMP_AFFINITY", "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"
-_OPENMP_LIBRARIES = "libgomp.so.1", "libiomp5.so"  # Paddle loads both.
 _PR_GET_MDWE = 66
 
 _libc = ctypes.PyDLL(None)
@@ -41,14 +40,17 @@ def physical_cores() -> int:
 
 
 def unpinned_cpus() -> set[int]:
-    """The CPUs of all of OpenMP's places, if it has pinned the main thread to one of them.
+    """The CPUs that the process had before OpenMP pinned its threads. Empty if it pins none.
 
-    New threads inherit that pinning, which was meant for one thread of OpenMP's own team.
+    OpenMP divides them into places. It pins the main thread to one, and new threads inherit that.
     """
     if not any(name in os.environ for name in _PINNING_VARIABLES):
         return set()
-    places = [place for name in _OPENMP_LIBRARIES for place in _openmp_places(name)]
-    return set().union(*places) if os.sched_getaffinity(os.getpid()) in places else set()
+    own = os.sched_getaffinity(os.getpid())
+    places = [*_openmp_places("libgomp.so.1")]  # Paddle loads both GNU's library and Intel's.
+    if len(set(map(_core_of, own))) == 1:  # Intel's would pin the thread that is the first to ask.
+        places += _openmp_places("libiomp5.so")
+    return own.union(*places) if own in places else own
 
 
 def _openmp_places(library: str) -> Iterator[set[int]]:

@@ -20,7 +20,7 @@ from sotjit.graph.records import Splits
 
 T = TypeVar("T")
 _OPS = libpaddle.pir.ops
-_NOTHING = core.eager.Tensor(np.zeros(1, "float32"), core.CPUPlace())
+_NOTHING = core.eager.Tensor(np.zeros(1, "float32"), core.CPUPlace(), name="sotjit_nothing")
 _FLAGS = core.globals()
 _IN_ORDER = "FLAGS_enable_pir_in_executor_trace_run"
 _lock = locks.fork_safe_lock()  # PIR has one insertion point, and Paddle has one set of flags.
