@@ -13,81 +13,108 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import struct
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import paddle
 
+from sotjit.guards._checker import gather
+
 FAKE_EMPTY, HOOKED = 1, 2
 
-_BYTES = memoryview((ctypes.c_char * 2**62).from_address(0)).cast("B")  # The address space.
-_INTS, _WORDS = _BYTES.cast("i"), _BYTES.cast("Q")
 # A Tensor starts with two `shared_ptr`s: to its DenseTensor, and to its AutogradMeta.
-_IMPL = object.__basicsize__ // 8
-_META = _IMPL + 2
-_USE_COUNT = 2  # In a `shared_ptr`'s control block, after the pointer to its virtual table.
+_WORD = 8
+_IMPL = object.__basicsize__
+_META = _IMPL + 2 * _WORD
+_USE_COUNT = _WORD  # In a `shared_ptr`'s control block, after the pointer to its virtual table.
 _LARGEST_OBJECT = 2048  # Bytes.
+_LARGEST_HEAD = 480  # Of a DenseTensor, up to its pointer to the memory. `gather` must hold it.
 
-# It puts a tensor into several states. In each, it gives an object's address, and whether the
-# wanted field of that object must then be other than zero.
-_Experiment = Callable[[Any], Iterator[tuple[int, bool]]]
+# The mark, and a word for each of the two lists of hooks, which is 0 while that list is empty.
+_UNMARKED, MARKED = (struct.pack("=?QQ", mark, 0, 0) for mark in (False, True))
+_UNHOOKED = {_UNMARKED: 0, MARKED: FAKE_EMPTY}
+# A gradient's DenseTensor belongs to the leaf and to the result of `.grad`, and its memory to it.
+_UNSHARED = struct.pack("=ii", 2, 1)
 
-# The offsets. That of the mark is in bytes, and the others are in words.
-_mark = _grad_hooks = _reduce_hooks = _holder = _node = 0
+# It puts a tensor into several states. In each, it says whether the wanted field is other than 0.
+_Experiment = Callable[[Any], Iterator[bool]]
+
+# Paths for `gather`. `dense_fields` has a dense tensor's use counts, shape, strides and dtype.
+node_fields = dense_fields = _node_address = _use_counts = b""
+_mark = 0  # Its offset in the node.
 
 
 @functools.cache
 def is_readable() -> bool:
     """Call this before any other function here."""
-    global _mark, _grad_hooks, _reduce_hooks, _holder, _node
+    global node_fields, dense_fields, _node_address, _use_counts, _mark
     try:
-        _mark = _locate(_BYTES, _toggle_mark)
-        _grad_hooks = _locate(_WORDS, _toggle_grad_hook)
-        _reduce_hooks = _locate(_WORDS, _add_reduce_hook)
-        _holder = _locate(_WORDS, _release_memory)
-        _node = _locate(_WORDS, _make_node)
+        _check_pointers(_scratch())
+        holder = _locate(_release_memory, _WORD, _IMPL)
+        node = _locate(_make_node, _WORD, _META)
+        _node_address, tensor = _path(_WORD, _META, node), _scratch()
+        if _number(tensor, _node_address) != tensor.grad_fn.node_ptr():
+            return False
+        _mark = _locate(_toggle_mark, 1, _META, node)
+        hooks = [_locate(each, _WORD, _META, node) for each in (_toggle_hook, _add_reduce_hook)]
+        if holder > _LARGEST_HEAD:
+            return False
     except (LookupError, AttributeError):
         return False
-    tensor = _scratch()
-    meta = _WORDS[(id(tensor) >> 3) + _META]
+    node_fields = _path(1, _META, node, _mark)
+    node_fields += b"".join(_path(_WORD, _META, node, offset) for offset in hooks)
+    _use_counts = _path(4, _IMPL + _WORD, _USE_COUNT) + _path(4, _IMPL, holder + _WORD, _USE_COUNT)
+    dense_fields = _use_counts + _path(holder, _IMPL, 0)
     holds = (lambda x: None), paddle.Tensor.detach, lambda x: x[:1]
     found = [is_shared(tensor.grad) for _held in (hold(tensor.grad) for hold in holds)]
-    is_node = _WORDS[(meta >> 3) + _node] == tensor.grad_fn.node_ptr()
-    return is_node and found == [False, True, True]
+    return found == [False, True, True]
 
 
 def node_flags(leaf: Any) -> int:
     """`FAKE_EMPTY` and `HOOKED`, as they hold of its accumulation node."""
-    meta = _WORDS[(id(leaf) >> 3) + _META]
-    if not (node := meta and _WORDS[(meta >> 3) + _node]):
-        return 0
-    at = node >> 3
-    hooked = HOOKED if _WORDS[at + _grad_hooks] or _WORDS[at + _reduce_hooks] else 0
-    return hooked + FAKE_EMPTY if _BYTES[node + _mark] else hooked
+    fields = gather(leaf, node_fields)
+    return _UNHOOKED.get(fields, HOOKED + fields[0] * FAKE_EMPTY)
 
 
-def set_fake_empty(leaf: Any, marked: bool) -> None:
+def set_fake_empty(tensor: Any, marked: bool) -> None:
     """Paddle sets the mark only while it zeroes the gradient."""
-    meta = _WORDS[(id(leaf) >> 3) + _META]
-    if (node := meta and _WORDS[(meta >> 3) + _node]) and leaf.is_leaf:
-        _BYTES[node + _mark] = marked
+    if not tensor.is_leaf or gather(tensor, node_fields)[0] == marked:
+        return
+    if not marked:
+        tensor._unset_fake_empty()
+    elif node := _number(tensor, _node_address):
+        ctypes.c_bool.from_address(node + _mark).value = True
 
 
 def is_shared(gradient: Any) -> bool:
     """Whether a tensor other than this result of `.grad` is on the dense gradient's memory."""
-    impl = (id(gradient) >> 3) + _IMPL
-    if _INTS[(_WORDS[impl + 1] >> 2) + _USE_COUNT] > 2:  # The leaf has the other reference.
-        return True
-    holder = _WORDS[(_WORDS[impl] >> 3) + _holder + 1]
-    return not holder or _INTS[(holder >> 2) + _USE_COUNT] > 1
+    return gather(gradient, _use_counts) != _UNSHARED
 
 
-def _locate(memory: memoryview, experiment: _Experiment) -> int:
-    """The first offset that behaves so. Nothing beyond it is read."""
-    size = memory.itemsize
-    for offset in range(_LARGEST_OBJECT // size):
-        states = experiment(_scratch())
-        if all(bool(memory[address // size + offset]) == is_set for address, is_set in states):
+def _path(size: int, *offsets: int) -> bytes:
+    return struct.pack(f"{2 + len(offsets)}i", size, len(offsets), *offsets)
+
+
+def _number(tensor: Any, path: bytes) -> int:
+    return int.from_bytes(gather(tensor, path), "little")
+
+
+def _check_pointers(tensor: Any) -> None:
+    """Before any of them is followed."""
+    paths = [_path(_WORD, offset) for offset in (_IMPL, _IMPL + _WORD, _META)]
+    impl, control, meta = (_number(tensor, path) for path in paths)
+    tensor.detach_()  # It gets another AutogradMeta.
+    is_kept = [_number(tensor, path) == old for path, old in zip(paths, (impl, control, meta))]
+    if is_kept != [True, True, False] or not 0 < impl - control <= 64:  # As from `make_shared`.
+        raise LookupError("the pointers of a tensor")
+
+
+def _locate(experiment: _Experiment, size: int, *pointers: int) -> int:
+    """The first offset behind those pointers that behaves so. Nothing beyond it is read."""
+    for offset in range(0, _LARGEST_OBJECT, size):
+        tensor, path = _scratch(), _path(size, *pointers, offset)
+        if all(bool(_number(tensor, path)) == is_set for is_set in experiment(tensor)):
             return offset
     raise LookupError(experiment.__name__)
 
@@ -100,45 +127,37 @@ def _scratch() -> Any:
     return tensor
 
 
-def _toggle_mark(leaf: Any) -> Iterator[tuple[int, bool]]:
-    yield leaf.grad_fn.node_ptr(), False
-    leaf.clear_gradient()
-    yield leaf.grad_fn.node_ptr(), True
-    leaf._unset_fake_empty()
-    yield leaf.grad_fn.node_ptr(), False
-
-
-def _toggle_grad_hook(leaf: Any) -> Iterator[tuple[int, bool]]:
-    yield leaf.grad_fn.node_ptr(), False
-    number = leaf._register_grad_hook(id)
-    yield leaf.grad_fn.node_ptr(), True
-    leaf._remove_grad_hook(number)
-    yield leaf.grad_fn.node_ptr(), False
-
-
-def _add_reduce_hook(leaf: Any) -> Iterator[tuple[int, bool]]:
-    yield leaf.grad_fn.node_ptr(), False
-    leaf._register_backward_hook(object)
-    yield leaf.grad_fn.node_ptr(), True
-
-
-def _release_memory(tensor: Any) -> Iterator[tuple[int, bool]]:
-    alias = tensor.detach()
-    impl, control = (_WORDS[(id(tensor) >> 3) + _IMPL + k] for k in range(2))
-    if impl != _WORDS[(id(alias) >> 3) + _IMPL] or not 0 < impl - control <= 64:
-        raise LookupError("a tensor does not start with a pointer from `make_shared`")
-    yield impl, True
-    tensor.grad_ = alias
+def _release_memory(tensor: Any) -> Iterator[bool]:
+    yield True
+    tensor.grad_ = tensor.detach()
     tensor.clear_gradient(False)
-    yield impl, False
+    yield False
 
 
-def _make_node(tensor: Any) -> Iterator[tuple[int, bool]]:
-    at = (id(tensor) >> 3) + _META
-    before = _WORDS[at]
+def _make_node(tensor: Any) -> Iterator[bool]:
     tensor.detach_()
-    if (meta := _WORDS[at]) == before:
-        raise LookupError("a tensor's second pointer is not that to its AutogradMeta")
-    yield meta, False
+    yield False
     tensor.stop_gradient = False
-    yield meta, True
+    yield True
+
+
+def _toggle_mark(leaf: Any) -> Iterator[bool]:
+    yield False
+    leaf.clear_gradient()
+    yield True
+    leaf._unset_fake_empty()
+    yield False
+
+
+def _toggle_hook(leaf: Any) -> Iterator[bool]:
+    yield False
+    number = leaf._register_grad_hook(id)
+    yield True
+    leaf._remove_grad_hook(number)
+    yield False
+
+
+def _add_reduce_hook(leaf: Any) -> Iterator[bool]:
+    yield False
+    leaf._register_backward_hook(object)
+    yield True

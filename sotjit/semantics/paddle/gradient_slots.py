@@ -16,14 +16,15 @@ A `Slot` follows these events, and only their outcome is written back after the 
 from __future__ import annotations
 
 import functools
+import operator
 from typing import Any
 
 from paddle import _C_ops
 
 from sotjit import paddles
-from sotjit.graph import sizes
 from sotjit.graph.ir import Var
 from sotjit.graph.ops.updates import write_over
+from sotjit.guards._checker import gather
 from sotjit.guards.checks import Claim, Is
 from sotjit.guards.sources import Attribute, Call, Name
 from sotjit.semantics.paddle import autograd_state, stored_gradients
@@ -36,6 +37,8 @@ from sotjit.steering.breaks import Break, Origin
 from sotjit.values.base import NONE, TRUE, Builder, Constant, Value, is_none
 from sotjit.values.tensors import Tensor
 
+_CLEARED = GradientState.FAKE_EMPTY, GradientState.FAKE_EMPTY | GradientState.PRESENT
+
 
 class Slot(Value):
     """Building it leaves the real gradient as the traced code has."""
@@ -44,10 +47,7 @@ class Slot(Value):
         self.t, self.owner, self.before = t, owner, GradientState(0)
         if owner.source:
             self.before = stored_gradients.state_of(owner.real)
-            label = Name(f"the state of {t.heap.guards.name(owner.source).text}.grad")
-            source = Call(stored_gradients.state_of, (owner.source,), label=label)
-            t.heap.guards.require(Is(source, self.before))
-        self.changed = False
+        self.changed = self.is_guarded = self.is_mark_guarded = False
         self.is_present = GradientState.PRESENT in self.before
         self.is_fake_empty = GradientState.FAKE_EMPTY in self.before
         self.is_old = self.is_present  # It is still the gradient from before the graph.
@@ -57,6 +57,26 @@ class Slot(Value):
         self.owes_zeros = False
         self.zeroed: tuple[int, Origin] | None = None  # Its count of writes then, and where.
         self.leftover: bool | None = None  # The `stop_gradient` of a released new gradient.
+
+    def require_state(self) -> None:
+        """Guard all of `before`, unless a backward pass has replaced whatever was there."""
+        if self.owner.source and not self.is_guarded:
+            guards, self.is_guarded = self.t.heap.guards, True
+            label = Name(f"the state of {guards.name(self.owner.source).text}.grad")
+            state = Call(stored_gradients.state_of, (self.owner.source,), label=label)
+            guards.require(Is(state, self.before))
+
+    def require_state_for_backward(self) -> None:
+        """A marked gradient is replaced unseen, so a whole step needs only a quick guard."""
+        source = self.owner.source
+        if self.is_guarded or not source or self.before not in _CLEARED:
+            self.require_state()
+        elif not self.is_mark_guarded:
+            guards, self.is_mark_guarded = self.t.heap.guards, True
+            fields = Call(gather, (source, autograd_state.node_fields))
+            test = Call(operator.eq, (fields, autograd_state.MARKED))
+            guards.require(Is(Attribute(source, "is_leaf"), True))
+            guards.require(Claim(source, "has a cleared gradient and no hooks", test))
 
     def read(self) -> Tensor | None:
         if self.is_old and not self.tensor:
@@ -116,7 +136,7 @@ class Slot(Value):
     def _replace(self, tensor: Tensor, stop_gradient: bool) -> None:
         self._change()
         tensor.is_gradient = not stop_gradient
-        self.tensor, self.zeroed = tensor, None
+        self.tensor, self.zeroed, self.is_guarded = tensor, None, True
         self.is_present, self.is_old, self.owes_zeros = True, False, False
 
     def _change(self) -> None:
@@ -199,15 +219,11 @@ class Slot(Value):
                 out.run("{}.grad_ = {}[0]", owner, (stored_gradients.released(self.leftover),))
             out.run("{}({}, {})", autograd_state.set_fake_empty, owner, self.is_fake_empty)
         elif tensor and self.zeroed and self.zeroed[0] == self._writes() and self.is_fake_empty:
-            meta = tensor.var.meta
             self.t.recorder.history.checks.append(
                 functools.partial(self._require_unheld, self.zeroed[1])
             )
-            hints = [sizes.hint(size) or 0 for size in meta.shape]
-            is_large = stored_gradients.suits_zero_pages(hints, meta.dtype, meta.device)
-            store = stored_gradients.store_zero_pages if is_large else stored_gradients.store_zeros
-            dtype = paddles.tensor_dtype(meta.dtype)
-            out.run("{}({}, {}, {})", store, owner, dtype, _stops_gradient(tensor))
+            store = stored_gradients.zeros_storer(tensor.var.meta, _stops_gradient(tensor))
+            out.run("{}({})", store, owner)
         else:
             out.run("{}({}, {}, {})", stored_gradients.store, owner, tensor, self.is_fake_empty)
         return "None"
@@ -227,6 +243,10 @@ def slot_of(t: Tracer, tensor: Tensor, name: str) -> Slot:
     require_whole_steps(t, name)
     if tensor.gradient is None:
         tensor.gradient = Slot(t, tensor)
+    if name == "backward":
+        tensor.gradient.require_state_for_backward()
+    else:
+        tensor.gradient.require_state()
     if GradientState.SPARSE in tensor.gradient.before:
         raise Break(breaks.AUTOGRAD, f"{name} with a sparse gradient")
     return tensor.gradient

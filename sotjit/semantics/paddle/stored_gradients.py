@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 import weakref
 from collections.abc import Callable
@@ -14,8 +15,11 @@ from typing import Any
 import numpy as np
 import paddle
 
-from sotjit import system
+from sotjit import paddles, system
 from sotjit.backends.zero_copy import owner_of
+from sotjit.graph import sizes
+from sotjit.graph.ir import Meta
+from sotjit.guards._checker import gather
 from sotjit.semantics.paddle import autograd_state
 from sotjit.semantics.paddle.autograd_state import is_shared, node_flags, set_fake_empty
 
@@ -69,33 +73,43 @@ def store(tensor: Any, value: Any, fake_empty: bool) -> None:
     set_fake_empty(tensor, fake_empty)
 
 
-def store_zeros(tensor: Any, dtype: Any, stop_gradient: bool) -> None:
-    """Leave a new gradient that was cleared. The old one serves, unless the program holds it."""
+def zeros_storer(meta: Meta, stop_gradient: bool) -> Callable[[Any], None]:
+    """A function that leaves a tensor with a new gradient that was cleared.
+
+    The old gradient serves if it fits and the program does not hold it. A warm step tells that from
+    the bytes that describe the two tensors, as they were when it last did.
+    """
+    dtype, fields = paddles.tensor_dtype(meta.dtype), autograd_state.dense_fields
+    is_large = math.prod(sizes.hint(size) or 0 for size in meta.shape) >= _LARGE
+    if is_large and (meta.dtype, meta.device) == ("float32", "cpu"):
+        return functools.partial(_store_zero_pages, dtype, stop_gradient)
+    fitting = b""
+
+    def store_zeros(tensor: Any) -> None:
+        nonlocal fitting
+        grad = tensor._grad_ivar()
+        is_usable = grad is not None and grad.is_dense() and grad.stop_gradient is stop_gradient
+        found = gather(grad, fields) + gather(tensor, fields) if is_usable else None
+        if found != fitting:
+            if found and _can_reuse(grad, tensor, dtype):
+                fitting = found
+            else:
+                grad = paddle.zeros_like(tensor)
+                grad.stop_gradient, tensor.grad_ = stop_gradient, grad
+        tensor.clear_gradient()
+
+    return store_zeros
+
+
+def _can_reuse(grad: Any, tensor: Any, dtype: Any) -> bool:
+    fits = grad.is_same_shape(tensor) and grad.dtype == dtype and grad.is_contiguous()
+    return bool(fits and not is_shared(grad))
+
+
+def _store_zero_pages(dtype: Any, stop_gradient: bool, tensor: Any) -> None:
     grad = tensor._grad_ivar()
-    if not (
-        grad is not None
-        and grad.is_same_shape(tensor)
-        and (grad.dtype is dtype or grad.dtype == dtype)
-        and grad.is_contiguous()
-        and not is_shared(grad)
-    ):
-        grad = paddle.zeros_like(tensor)
-    elif grad.stop_gradient is stop_gradient:
-        return tensor.clear_gradient()
-    grad.stop_gradient = stop_gradient
-    tensor.grad_ = grad
-    tensor.clear_gradient()
-
-
-def suits_zero_pages(shape: list[int], dtype: str, device: str) -> bool:
-    return math.prod(shape) >= _LARGE and (dtype, device) == ("float32", "cpu")
-
-
-def store_zero_pages(tensor: Any, dtype: Any, stop_gradient: bool) -> None:
-    """As `store_zeros`, with zeros that take no memory."""
-    grad = tensor._grad_ivar()
-    wipe = grad is not None and grad.is_same_shape(tensor) and _wipers.get(grad.data_ptr())
-    if wipe and grad.dtype == dtype and not is_shared(grad):
+    wipe = grad is not None and grad.is_dense() and _wipers.get(grad.data_ptr())
+    if wipe and _can_reuse(grad, tensor, dtype):
         wipe()
     else:
         pages, wipe = system.zero_pages(4 * math.prod(tensor.shape))
