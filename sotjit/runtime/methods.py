@@ -17,7 +17,7 @@ from typing import Any
 import paddle
 
 from sotjit.config import Options
-from sotjit.cpython.decode import decode
+from sotjit.cpython.decode import Listing, decode
 from sotjit.runtime.entries import Translated
 from sotjit.runtime.gain import has_tensor
 from sotjit.semantics import wrapper_rules
@@ -29,16 +29,51 @@ _NOT_PLAIN = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENE
 _ON_ATTRIBUTES = ("LOAD_ATTR", "LOAD_SUPER_ATTR", "STORE_ATTR", "DELETE_ATTR")
 
 
-class Methods:
-    """Those that one class adds to `paddle.nn.Layer`, and its `forward`."""
+_Definitions = tuple[tuple[str, CodeType], ...]
 
-    def __init__(self, cls: type) -> None:
+
+def own_methods(cls: type) -> set[str]:
+    """The names that a twin's class takes over."""
+    names = {name for name, _ in _definitions(cls)}
+    for name, value in _members(cls):
+        if name[:2] != "__" and (type(value) is classmethod or _uses_its_class(value)):
+            names.add(name)
+    return names
+
+
+def runs_on_original(cls: type, name: str) -> bool:
+    """Whether the method's `self` is the original Layer, where others get the twin."""
+    definitions = (vars(base).get(name) for base in cls.__mro__)
+    return name == "forward" or any(map(_uses_its_class, definitions))
+
+
+def _members(cls: type) -> Iterator[tuple[str, Any]]:
+    return (item for base in cls.__mro__ for item in vars(base).items())
+
+
+def _definitions(cls: type) -> _Definitions:
+    """Of the methods that the class adds to `paddle.nn.Layer`, and of its `forward`."""
+    found = []
+    for name, value in _members(cls):
+        is_new = name[:2] != "__" and (name == "forward" or not hasattr(paddle.nn.Layer, name))
+        if is_new and type(inspect.getattr_static(cls, name)) is FunctionType:
+            if code := getattr(inspect.unwrap(value), "__code__", None):
+                found.append((name, code))
+    return tuple(found)
+
+
+@functools.lru_cache(maxsize=16)
+def _methods(definitions: _Definitions) -> Methods:
+    return Methods(definitions)
+
+
+class Methods:
+    """Which of a class's methods call which, and which are drivers."""
+
+    def __init__(self, definitions: _Definitions) -> None:
         self.codes: dict[str, list[CodeType]] = {}  # Of every class that defines the name.
-        for name, value in (item for base in cls.__mro__ for item in vars(base).items()):
-            is_new = name[:2] != "__" and (name == "forward" or not hasattr(paddle.nn.Layer, name))
-            if is_new and type(inspect.getattr_static(cls, name)) is FunctionType:
-                if code := getattr(inspect.unwrap(value), "__code__", None):
-                    self.codes.setdefault(name, []).append(code)
+        for name, code in definitions:
+            self.codes.setdefault(name, []).append(code)
         self.drives = functools.cache(self._drives)
         self.reach = functools.cache(self._reach)
 
@@ -48,7 +83,7 @@ class Methods:
         return any(not names.isdisjoint(vars(layer).get(kind, ())) for kind in _MEMBERS)
 
     def may_compute(self, name: str, layer: Any) -> bool:
-        if self.codes[name][0].co_flags & _NOT_PLAIN or self.drives(name):
+        if self.drives(name):
             return False
         callers = (each for each in self.codes if name in self.reach(each))
         return self.uses_members(name, layer) or not any(map(self.drives, callers))
@@ -69,35 +104,40 @@ class Methods:
 class OwnMethod:
     """Stands for a method in a twin's class. It is compiled if it computes, as `forward` does."""
 
-    def __init__(self, cls: type, name: str, methods: Methods) -> None:
-        self.cls, self.name, self.methods = cls, name, methods
-
-    def __set_name__(self, twin_class: type, name: str) -> None:
-        self.twin_class = twin_class
+    def __init__(self, name: str) -> None:
+        self.name = name
 
     def __get__(self, twin: Any, owner: type | None = None) -> Any:
         if twin is None:
-            return getattr(self.cls, self.name)
-        plain, call = getattr(super(self.twin_class, twin), self.name), twin.__call__
-        if type(plain) is not MethodType:
+            return getattr(owner, self.name)
+        layer, call = twin.original_layer, twin.__call__
+        plain = getattr(layer, self.name)
+        if type(plain) is not MethodType or plain.__self__ is not layer:
             return plain
         if not paddle.in_dynamic_mode():  # Paddle is exporting it, and needs its source.
             return plain
         function, known = plain.__func__, vars(call).setdefault("_methods", {})
         if function not in known:
-            known[function] = self._translated(function, call._target, call._site.options)
-        return MethodType(known[function], plain.__self__)
+            on_original = runs_on_original(type(layer), self.name)
+            entry = self._translated(function, layer, call._site.options, on_original)
+            known[function] = entry, on_original
+        entry, on_original = known[function]
+        return MethodType(entry, layer if on_original else twin)
 
-    def _translated(self, function: Any, layer: Any, options: Options) -> Any:
+    def _translated(self, function: Any, layer: Any, options: Options, on_original: bool) -> Any:
         if type(function) is not FunctionType:
             return function
         if self.name == "forward":
             return Translated(function, options, owners=[layer])
-        if not self.methods.may_compute(self.name, layer):
+        methods = _methods(_definitions(type(layer)))
+        if self.name not in methods.codes or methods.codes[self.name][0].co_flags & _NOT_PLAIN:
+            return function
+        # On the original, not even a driver would come to the compiled `forward`.
+        if not (on_original or methods.may_compute(self.name, layer)):
             return function
         # `full_graph` is a claim about `forward`. Other methods save, print and convert to NumPy.
         entry = Translated(function, replace(options, full_graph=False), owners=[layer, self])
-        if not self.methods.uses_members(self.name, layer):
+        if not methods.uses_members(self.name, layer):
             entry._site.is_wanted = _is_given_a_tensor
         return entry
 
@@ -106,7 +146,7 @@ def _is_given_a_tensor(state: list[Any], is_resumed: bool) -> bool:
     return is_resumed or has_tensor((state[1][1:], state[2]), 3)
 
 
-rule(OwnMethod.__get__)(wrapper_rules.get_own_method)
+rule(OwnMethod.__get__)(functools.partial(wrapper_rules.get_own_method, runs_on_original))
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -119,15 +159,37 @@ def _names(code: CodeType) -> Iterator[str]:
     return itertools.chain.from_iterable(each.co_names for each in _nested(code))
 
 
-def _lets_go(code: CodeType, this: str) -> bool:
-    """Whether the code does more with the variable than use its attributes."""
-    for listing in map(decode, _nested(code)):
-        names, row = listing.slot_names, listing.instructions
-        is_cell = this in (*listing.code.co_cellvars, *listing.code.co_freevars)
-        load = "LOAD_DEREF" if is_cell else "LOAD_FAST"
-        for at in (k for k, x in enumerate(row) if x.op == load and names[x.arg] == this):
-            before, after = row[max(at - 3, 0) : at], row[at + 1]
-            asks = after.op == "LOAD_CONST" and any(x.arg in ("getattr", "hasattr") for x in before)
-            if not (asks or after.op in _ON_ATTRIBUTES) or after.arg in _CALLS_OF_THE_LAYER:
+def _uses_its_class(function: Any) -> bool:
+    """Whether it does more with `type(self)` than use its attributes, as `super` and `is` do."""
+    if type(function) is not FunctionType:
+        return False
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if not (code and code.co_argcount and "type" in _names(code)):
+        return False
+    for listing, at in _loads(code, code.co_varnames[0]):
+        row = listing.instructions
+        before = [x.arg for x in row[max(at - 3, 0) : at] if x.op == "LOAD_GLOBAL"]
+        if before[-1:] == ["type"] and row[at + 1].op == "CALL":
+            if row[at + 2].op not in _ON_ATTRIBUTES:
                 return True
     return False
+
+
+def _lets_go(code: CodeType, this: str) -> bool:
+    """Whether the code does more with the variable than use its attributes."""
+    for listing, at in _loads(code, this):
+        before, after = listing.instructions[max(at - 3, 0) : at], listing.instructions[at + 1]
+        asks = after.op == "LOAD_CONST" and any(x.arg in ("getattr", "hasattr") for x in before)
+        if not (asks or after.op in _ON_ATTRIBUTES) or after.arg in _CALLS_OF_THE_LAYER:
+            return True
+    return False
+
+
+def _loads(code: CodeType, variable: str) -> Iterator[tuple[Listing, int]]:
+    """The instructions that read it, also in nested functions."""
+    for listing in map(decode, _nested(code)):
+        is_cell = variable in (*listing.code.co_cellvars, *listing.code.co_freevars)
+        load = "LOAD_DEREF" if is_cell else "LOAD_FAST"
+        for at, each in enumerate(listing.instructions):
+            if each.op == load and listing.slot_names[each.arg] == variable:
+                yield listing, at

@@ -1,8 +1,14 @@
-"""The twin that stands for a decorated Layer. Pickles name `Translated` and `_bare_twin` here."""
+"""The twin that stands for a decorated Layer.
+
+`forward` runs on the original, and so sees its real class. Hooks and other methods get the twin,
+which equals the original and has its hash. Pickles name `Translated`, `translated_layer` and
+`_bare_twin` here.
+"""
 
 from __future__ import annotations
 
-import functools
+import copy
+import operator
 import types
 import weakref
 from typing import Any
@@ -10,58 +16,135 @@ from typing import Any
 import paddle
 
 from sotjit.config import Options
+from sotjit.runtime import twin_classes
 from sotjit.runtime.entries import Translated
-from sotjit.runtime.methods import Methods, OwnMethod
+from sotjit.runtime.methods import OwnMethod, own_methods
+from sotjit.semantics import wrapper_rules
+from sotjit.semantics.tracer import rule
 
+_SLOTS = "__call__", "original_layer"  # Each twin is called through an object of its own.
 _twin_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+
+
+class Twin:
+    """Comes before the user's class among the bases of a twin's class."""
+
+    __slots__ = ()
+    original_layer: Any
+    __call__: Any
+
+    def __init_subclass__(cls) -> None:
+        """The user's, which may register the class somewhere, is not run."""
+
+    @property
+    def __class__(self) -> type:
+        return type(self.original_layer)
+
+    @__class__.setter
+    def __class__(self, cls: type) -> None:
+        self.original_layer.__class__ = cls = twin_classes.users_class(cls)
+        vars(object)["__class__"].__set__(self, _twin_class(cls))
+
+    def __eq__(self, other: object) -> Any:
+        return self.original_layer == (other.original_layer if isinstance(other, Twin) else other)
+
+    def __hash__(self) -> int:
+        return hash(self.original_layer)
+
+    vars(__hash__)["hashes_as"] = "original_layer"  # So the tracer takes that as the key in a dict.
+
+    def __copy__(self) -> Any:
+        return translated_layer(copy.copy(self.original_layer), self.__call__._site.options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        layer = copy.deepcopy(self.original_layer, memo)
+        if id(self) in memo:  # The Layer refers to its twin.
+            return memo[id(self)]
+        return translated_layer(layer, self.__call__._site.options)
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return translated_layer, (self.original_layer, self.__call__._site.options)
+
+    def __setstate__(self, state: Any) -> None:
+        """An older pickle gives a bare twin its Layer and options in this way."""
+        if type(state) is tuple and state and type(state[-1]) is Options:
+            _attach(self, *state)
+        else:
+            self.original_layer.__setstate__(state)
+
+
+class _SlottedTwin(Twin):
+    """With the slots in one base, a twin can change its class."""
+
+    __slots__ = _SLOTS
+
+
+class LayerCall:
+    """What a call of the twin does. It holds the twin weakly, so a dropped model goes at once."""
+
+    __slots__ = ("layer", "twin")
+
+    def __init__(self, layer: Any, twin: Twin) -> None:
+        self.layer, self.twin = layer, weakref.ref(twin)
+
+    def callee(self) -> Any:
+        """Only hooks need the twin, and following it would take more guards."""
+        layer = self.layer
+        twin = self.twin() if layer._forward_pre_hooks or layer._forward_post_hooks else None
+        return layer if twin is None else super(Twin, twin).__call__  # type: ignore[misc]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.callee()(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return operator.getitem, ([self.layer], 0)
+
+
+rule(LayerCall.__call__)(wrapper_rules.call_layer)
 
 
 def translated_layer(layer: Any, options: Options) -> Any:
     """A second Layer that shares all its attributes with the first, and is called through us."""
     twin = _bare_twin(type(layer))
-    _attach(twin, (layer, options))
+    _attach(twin, layer, options)
     return twin
 
 
-def _bare_twin(cls: Any) -> Any:
+def _bare_twin(cls: type) -> Any:
+    return object.__new__(_twin_class(cls))
+
+
+def _twin_class(cls: type) -> type:
     twin_class = _twin_classes.get(id(cls))
     if twin_class is None:
-        methods = Methods(cls)
-        namespace = {
-            **{name: OwnMethod(cls, name, methods) for name in methods.codes},
-            "__slots__": ("__call__",),  # Each instance is called through an object of its own.
-            "__module__": cls.__module__,
-            "__qualname__": cls.__qualname__,
-            "__doc__": cls.__doc__,
-            "__new__": _constructor(cls),
-            "__reduce_ex__": _reduce_twin,
-            "__deepcopy__": None,
-            "__setstate__": _attach,
-        }
-        twin_class = _twin_classes[id(cls)] = type(cls)(cls.__name__, (cls,), namespace)
-    return object.__new__(twin_class)
+        members = (each for base in cls.__mro__ for each in vars(base).items())
+        slots = [name for name, value in members if type(value) is types.MemberDescriptorType]
+        namespace: dict[str, Any] = {name: _shared_slot(name) for name in slots}
+        if hasattr(cls, "__del__"):
+            namespace["__del__"] = lambda twin: None  # The original's runs.
+        try:
+            twin_class = twin_classes.derive(_SlottedTwin, cls, namespace)
+        except TypeError:  # Only one base may have slots.
+            twin_class = twin_classes.derive(Twin, cls, namespace | {"__slots__": _SLOTS})
+        _twin_classes[id(cls)] = twin_class
+    known = type.__getattribute__(twin_class, "__dict__")
+    for name in own_methods(cls) - known.keys():  # The class may have gained some.
+        type.__setattr__(twin_class, name, OwnMethod(name))
+    return twin_class
 
 
-def _constructor(cls: Any) -> Any:
-    """What `type(twin)(...)` makes, as a slice of a Sequential does, is a plain Layer."""
-
-    @functools.wraps(cls.__init__)  # For the signature of the class.
-    def new(kind: type, /, *args: Any, **kwargs: Any) -> Any:
-        if kind is not _twin_classes[id(cls)]:
-            raise TypeError(f"derive {kind.__name__} from the undecorated class {cls.__name__}")
-        return cls(*args, **kwargs)
-
-    return new
+def _shared_slot(name: str) -> property:
+    return property(
+        lambda twin: getattr(twin.original_layer, name),
+        lambda twin, value: object.__setattr__(twin.original_layer, name, value),
+        lambda twin: object.__delattr__(twin.original_layer, name),
+    )
 
 
-def _attach(twin: Any, state: tuple[Any, Options]) -> None:
-    object.__setattr__(twin, "__dict__", state[0].__dict__)
-    object.__setattr__(twin, "__call__", Translated(*state))
-
-
-def _reduce_twin(twin: Any, protocol: int) -> Any:
-    call = twin.__call__
-    return _bare_twin, (type(call._target),), (call._target, call._site.options)
+def _attach(twin: Any, layer: Any, options: Options) -> None:
+    call = Translated(LayerCall(layer, twin), options, stands_for=layer)
+    for name, value in ("__dict__", layer.__dict__), ("original_layer", layer), ("__call__", call):
+        object.__setattr__(twin, name, value)
 
 
 def is_decorated(target: Any) -> bool:
@@ -73,8 +156,9 @@ def is_decorated(target: Any) -> bool:
 
 def undecorated(target: Any) -> Any:
     """What a decorated function or Layer was made from; anything else as it is."""
-    if isinstance(target, paddle.nn.Layer) and isinstance(target.__call__, Translated):
-        return target.__call__._target
-    if type(target) is types.MethodType and undecorated(target.__self__) is not target.__self__:
+    if isinstance(target, Twin):
+        return target.original_layer
+    if type(target) is types.MethodType and isinstance(target.__self__, paddle.nn.Layer):
         return types.MethodType(undecorated(target.__func__), target.__self__)
-    return target._target if isinstance(target, Translated) else target
+    inner = target._target if isinstance(target, Translated) else target
+    return inner.layer if type(inner) is LayerCall else inner

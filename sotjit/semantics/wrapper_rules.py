@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from types import FunctionType
+from collections.abc import Callable
+from types import FunctionType, MethodType
 from typing import Any
 
 from sotjit.config import Options
 from sotjit.guards.checks import Is
+from sotjit.guards.names import SELF
 from sotjit.guards.sources import Attribute
 from sotjit.semantics import calls
 from sotjit.semantics.python import attributes, operators
@@ -31,11 +33,35 @@ def call_wrapped(function: FunctionType, t: Tracer, /, *args: Value, **kwargs: V
     return calls.resolve(t, t.heap.known(function), list(args), kwargs)
 
 
-def get_own_method(t: Tracer, descriptor: Object, twin: Value, owner: Value) -> Value | None:
+def call_layer(t: Tracer, call: Object, /, *args: Value, **kwargs: Value) -> Any:
+    """The call of a decorated Layer has no frame of its own."""
+    layer = attributes.get_attribute(t, call, "layer")
+    if call.source and call.source.label is SELF and layer.source:
+        call.source.label, layer.source.label = SELF._replace(internal=True), SELF
+    callee = t.call(attributes.get_attribute(t, call, "callee"))
+    return calls.resolve(t, callee, list(args), kwargs)
+
+
+def get_own_method(
+    runs_on_original: Callable[[type, str], bool],
+    t: Tracer,
+    descriptor: Object,
+    twin: Value,
+    owner: Value,
+) -> Value | None:
     """A decorated Layer's method joins its caller's graph."""
-    cls, name = (attributes.get_attribute(t, descriptor, each) for each in ("cls", "name"))
-    function = t.heap.class_value(cls.real, name.python())
-    return function and attributes.bind(t, function, None if is_none(twin) else twin, cls.real)
+    if is_none(twin):
+        return None
+    name = attributes.get_attribute(t, descriptor, "name").python()
+    layer = attributes.get_attribute(t, twin, "original_layer")
+    if layer.source and twin.source and not layer.source.label:
+        layer.source.label = t.heap.guards.name(twin.source)
+    plain = attributes.get_attribute(t, layer, name)
+    if not isinstance(plain, Object) or plain.cls is not MethodType:
+        return plain
+    if plain.field("__self__") is not layer or runs_on_original(layer.cls, name):
+        return plain
+    return attributes.bound(t, plain.field("__func__"), twin)
 
 
 def call_static(t: Tracer, function: Object, /, *args: Value, **kwargs: Value) -> Any:

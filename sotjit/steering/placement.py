@@ -90,11 +90,15 @@ def marked(target: Callable[..., Any], changes: Changes) -> Any:
 
 def lookalike(target: Any, changes: Changes) -> Any:
     """As `marked`, but with a function's name and signature, or a Layer's attributes."""
-    if isinstance(target, paddle.nn.Layer) and inspect.isfunction(type(target).__call__):
+    if isinstance(target, paddle.nn.Layer) and _is_undecorated(target):
         twin = _bare_layer(type(target), changes)
         object.__setattr__(twin, "__dict__", target.__dict__)
         return twin
     return functools.update_wrapper(marked(target, changes), target, updated=())
+
+
+def _is_undecorated(layer: Any) -> bool:
+    return inspect.isfunction(getattr(layer.__call__, "__func__", None))
 
 
 def _bare_layer(cls: type, changes: Changes) -> Any:

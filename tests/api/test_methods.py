@@ -182,8 +182,7 @@ def test_a_new_instance_of_its_class_is_a_plain_layer():
     class Shifted(type(fast)):
         pass
 
-    with pytest.raises(TypeError, match="derive Shifted from the undecorated class Chores"):
-        Shifted()
+    assert type(Shifted()) is Shifted and Shifted.__bases__[0] is Chores
     assert type(fast.another()) is Chores
     model = nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.Linear(3, 2))
     part = sotjit.symbolic_translate(model)[:2]

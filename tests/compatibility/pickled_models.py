@@ -8,7 +8,8 @@ from paddle import nn
 from sotjit import symbolic_translate
 from sotjit.backends import eager
 
-FOLDER = Path(__file__).with_name("pickles-c5e7dc5")
+COMMITS = "c5e7dc5", "16660c5"  # Those that wrote them.
+FOLDERS = {commit: Path(__file__).with_name(f"pickles-{commit}") for commit in COMMITS}
 GRAPHS = []  # Those that `noting_backend` got.
 
 

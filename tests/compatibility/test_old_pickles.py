@@ -1,5 +1,6 @@
-"""Decorated Layers and functions that commit c5e7dc5 pickled still load, and run compiled."""
+"""Decorated Layers and functions that earlier commits pickled still load, and run compiled."""
 
+import functools
 import pickle
 
 import numpy as np
@@ -10,12 +11,17 @@ from versions import needs_paddle_3_3
 
 import sotjit
 
-NAMES = sorted(path.stem for path in models.FOLDER.iterdir())
+NAMES = sorted(path.stem for path in models.FOLDERS["c5e7dc5"].iterdir())
 
 
-def load(name):
+@pytest.fixture(params=models.COMMITS)
+def load(request):
+    return functools.partial(load_from, models.FOLDERS[request.param])
+
+
+def load_from(folder, name):
     sotjit.reset()
-    data = (models.FOLDER / f"{name}.pickle").read_bytes()
+    data = (folder / f"{name}.pickle").read_bytes()
     if b"_rebuild_tensor" in data:
         needs_paddle_3_3("pickling of tensors")
     return pickle.loads(data)
@@ -23,7 +29,7 @@ def load(name):
 
 @pytest.mark.parametrize("again", [False, True], ids=["as_stored", "pickled_again"])
 @pytest.mark.parametrize("name", NAMES)
-def test_it_gives_the_results_that_it_gave_then(name, again, request):
+def test_it_gives_the_results_that_it_gave_then(load, name, again, request):
     target, expected = pickle.loads(pickle.dumps(load(name))) if again else load(name)
     if name.endswith("static_forward"):
         sotjit.install()
@@ -37,7 +43,7 @@ def test_it_gives_the_results_that_it_gave_then(name, again, request):
 
 
 @pytest.mark.parametrize("name", models.OPTIONS)
-def test_it_keeps_its_options(name):
+def test_it_keeps_its_options(load, name):
     """A callee joins its caller's graph only if it has the caller's options, or none."""
     target, _ = load(name)
 
@@ -49,14 +55,14 @@ def test_it_keeps_its_options(name):
     assert breaks_under()
 
 
-def test_its_own_backend_gets_the_graph():
+def test_its_own_backend_gets_the_graph(load):
     target, _ = load("function_with_a_backend")
     models.GRAPHS.clear()
     target(paddle.ones([2]))
     assert [len(graph.nodes) for graph in models.GRAPHS] == [3]
 
 
-def test_a_layer_is_still_of_its_class_and_follows_its_weights():
+def test_a_layer_is_still_of_its_class_and_follows_its_weights(load):
     layer, _ = load("layer")
     assert isinstance(layer, models.Net) and not layer.training
     layer(paddle.ones([5, 4]))
@@ -65,5 +71,5 @@ def test_a_layer_is_still_of_its_class_and_follows_its_weights():
     np.testing.assert_allclose(layer(paddle.ones([5, 4])), plain(paddle.ones([5, 4])), atol=1e-5)
 
 
-def test_a_function_that_was_pickled_by_name_is_the_same_object():
+def test_a_function_that_was_pickled_by_name_is_the_same_object(load):
     assert load("function_by_name")[0] is models.decorated_gate

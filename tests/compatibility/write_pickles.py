@@ -1,14 +1,15 @@
 """Writes the pickles that test_old_pickles.py loads, each with the results that it gave.
 
-Run it under Python 3.11, with a built checkout of commit c5e7dc5 in RELEASE:
+Run it under Python 3.11, with a built checkout of the commit in RELEASE:
 
-    PYTHONPATH=RELEASE:tests python tests/compatibility/write_pickles.py
+    PYTHONPATH=RELEASE:tests python tests/compatibility/write_pickles.py COMMIT
 
 Paddle cannot pickle what `to_static` returns, nor a Layer whose static `forward` has been called.
 """
 
 import functools
 import pickle
+import sys
 
 import paddle
 from compatibility import pickled_models as models
@@ -37,14 +38,15 @@ def targets():
 def main():
     paddle.seed(0)
     sotjit.install()
-    models.FOLDER.mkdir(exist_ok=True)
+    folder = models.FOLDERS[sys.argv[1]]
+    folder.mkdir(exist_ok=True)
     for name, target in targets():
         if name == "layer_with_a_static_forward":
             results = models.output_and_gradient(pickle.loads(pickle.dumps(target)))
         else:
             models.output_and_gradient(target, rows=3)
             results = models.output_and_gradient(target)
-        (models.FOLDER / f"{name}.pickle").write_bytes(pickle.dumps((target, results)))
+        (folder / f"{name}.pickle").write_bytes(pickle.dumps((target, results)))
 
 
 if __name__ == "__main__":
