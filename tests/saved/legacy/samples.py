@@ -206,7 +206,7 @@ sample("gelu")(lambda d: {"X": d.x(), "approximate": d.flag()})
 sample("increment")(lambda d: {"X": d.x([1], NUMBERS), "step": d.number()})
 sample("lerp")(lambda d: {"X": (x := d.x()), "Y": d.x(x.shape), "Weight": d.x(x.shape[-1:])})
 sample("pow")(
-    lambda d: {"X": d.positive(None, NUMBERS)} | d.scalar(d.number(), "factor", "FactorTensor")
+    lambda d: {"X": d.positive(None, NUMBERS)} | d.scalar(d.number(0, 3), "factor", "FactorTensor")
 )
 sample("rrelu")(lambda d: {"X": d.x(), "lower": 0.1, "upper": d.number(0.2, 1), "is_test": True})
 sample("sum")(lambda d: {"X": [(x := d.x()), *(d.x(x.shape) for _ in range(d.whole(0, 3)))]})

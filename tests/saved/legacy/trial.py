@@ -29,7 +29,7 @@ def one_op(op, d):
         if array.dtype.kind == "c":  # A predictor neither takes nor gives these.
             return p.op("as_complex", {"X": tensor(np.stack([array.real, array.imag], -1), name)})
         way = "input" if name in _FED or not p.feeds else d.pick("input", "weight", "constant")
-        is_open = d.flag() or True
+        is_open = d.flag()
         if way == "constant" and array.shape == (1,) and array.dtype.kind == "i":
             options = {"shape": Typed("LONGS", longs=[1]), "dtype": TYPES[array.dtype.name]}
             written = {"Out": p.variable(array.dtype.name, [1])}
@@ -42,8 +42,6 @@ def one_op(op, d):
         value = given.pop(name)
         is_list = isinstance(value, list)
         reads[name] = [tensor(np.asarray(x), name) for x in (value if is_list else [value])]
-    if not p.feeds:  # Paddle's predictor needs one.
-        p.input(d.x([1]))
     # An older Paddle did not write the attributes that came later.
     given = {k: v for k, v in given.items() if v != schema.defaults.get(k) or d.flag()}
     outputs = OpProtoHolder.instance().op_proto_map[op].outputs
@@ -55,6 +53,9 @@ def one_op(op, d):
     p.op(op, reads, writes, **given)
     fetched = [name for name in rows.row_of(op).outputs if name not in ("_", "MultiFpnRois")]
     results = [x for name in fetched for x in writes[name]]
+    if not p.feeds:  # Paddle's predictor cannot fetch a constant.
+        reads = {"X": results[0], "AxesTensor": p.input(np.int32([0]))}
+        results = [p.op("unsqueeze2", reads, {"Out": p.variable(), "XShape": p.variable()})]
     return p.fetch(*([p.op("as_real", {"X": results[0]})] if op in _COMPLEX else results))
 
 
