@@ -63,6 +63,12 @@ def elementwise(w: Writer, name: str, x: Slot, y: Slot, axis: int) -> None:
 
 
 @converter
+def closeness(w: Writer, op: str, x: Slot, y: Slot, rtol: Any, atol: Any, equal_nan: bool) -> None:
+    bounds = (fill_value(None, each) if isinstance(each, str) else each for each in (rtol, atol))
+    w.last(getattr(_C_ops, op), x, y, *bounds, equal_nan)
+
+
+@converter
 def reduce(w: Writer, op: str, x: Slot, axes: Any, keeps: bool, is_all: bool) -> None:
     w.last(getattr(_C_ops, op), x, None if is_all else axes, keeps)
 
@@ -128,7 +134,7 @@ def fill_value(value: Any, text: str) -> Any:
     try:
         return float(text) if text and not isinstance(value, Slot) else value
     except ValueError:
-        raise Unsupported(f"it fills a tensor with {text!r}") from None
+        raise Unsupported(f"it has {text!r} for a number") from None
 
 
 @converter

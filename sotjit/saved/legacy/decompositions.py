@@ -20,8 +20,11 @@ _CPU = core.CPUPlace()
 
 
 def _with_ones_after(e: Emitter, x: Any, count: int) -> Any:
-    rank = len(e.spec(x).shape)
-    return e.call(_C_ops.unsqueeze, x, list(range(rank, rank + count))) if count > 0 else x
+    """A negative count drops that many axes, and fails unless they are ones."""
+    shape = e.spec(x).shape
+    if count < 0:
+        return e.call(_C_ops.reshape, x, list(shape[:count]))
+    return e.call(_C_ops.unsqueeze, x, [len(shape) + k for k in range(count)]) if count else x
 
 
 def divide(e: Emitter, x: Any, y: Any) -> Any:
@@ -36,6 +39,8 @@ def divide(e: Emitter, x: Any, y: Any) -> Any:
 def aligned(e: Emitter, pair: Sequence[Any], op: Callable[..., Any], axis: int) -> Any:
     """The operand with fewer axes starts at `axis` of the other: [2, 3, 4] + [3] at axis 1."""
     ranks = [len(e.spec(x).shape) for x in pair]
+    if ranks[0] == ranks[1]:
+        return e.call(op, *pair)
     spare = max(ranks) - min(ranks) - axis
     operands = (
         x if n == max(ranks) else _with_ones_after(e, x, spare) for x, n in zip(pair, ranks)

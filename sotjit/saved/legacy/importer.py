@@ -136,7 +136,10 @@ class _Importer(Writer):
             if op.type == "while" or op.type in _BRANCHES:
                 self.add_control_flow(op)
             elif op.type not in ("feed", "fetch"):
-                self.add_op(op)
+                try:
+                    self.add_op(op)
+                except (ValueError, TypeError, OverflowError) as error:  # Let Paddle judge it.
+                    raise Unsupported(f"its op {op.type} has unusual attributes") from error
             self.writes_ahead.subtract(op.writes)
 
     def add_control_flow(self, op: Op) -> None:

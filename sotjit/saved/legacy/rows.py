@@ -13,6 +13,8 @@ from sotjit.saved.legacy import table
 from sotjit.saved.legacy.descs import DATA_TYPES, Op, Variable, schema_of
 from sotjit.saved.program import Unsupported
 
+_CONSTANTS = {"None": None, "True": True, "False": False, "CPU": core.CPUPlace()}
+
 
 class Row(NamedTuple):
     function: str
@@ -77,8 +79,10 @@ def _argument(op: Op, word: str) -> Any:
             raise Unsupported(f"its op {op.type} has several tensors for the input {word}")
         return variables if schema.inputs[word] or not variables else variables[0]
     name, _, layout = word.partition("=")
+    if word in _CONSTANTS or not name.isidentifier():
+        return _CONSTANTS[word] if word in _CONSTANTS else ast.literal_eval(word)
     if name not in schema.defaults:
-        return core.CPUPlace() if word == "CPU" else ast.literal_eval(word)
+        raise Unsupported(f"its op {op.type} has no {name} in this version of Paddle")
     if layout and op.attributes[name] == "AnyLayout":
         return layout
     _require(not _has_variables(op.attributes[name]), op, name)
@@ -86,7 +90,7 @@ def _argument(op: Op, word: str) -> Any:
 
 
 def _attribute(op: Op, name: str) -> Any:
-    if (value := op.attributes[name]) is None:
+    if (value := op.attributes.get(name)) is None:
         raise Unsupported(f"its op {op.type} lacks the attribute {name}")
     if name in table.CHOICES:
         _require(value in table.CHOICES[name], op, name)

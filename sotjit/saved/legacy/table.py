@@ -28,8 +28,8 @@ _POOL = (
 )
 _INDEXED_POOL = "X ksize strides paddings global_pooling adaptive ceil_mode -> Out Mask"
 _RESIZE = (
-    "X OutSize SizeTensor Scale data_layout out_d out_h out_w scale interp_method align_corners"
-    " align_mode"
+    "X OutSize SizeTensor Scale data_layout=NHWC out_d out_h out_w scale interp_method"
+    " align_corners align_mode"
 )
 _REDUCE = "X #dim keep_dim reduce_all"
 _SHAPE = "ShapeTensor|ShapeTensorList|shape"
@@ -54,11 +54,15 @@ _BINARY = """
 ROWS = {op: f"{op} X" for op in _UNARY.split()} | {op: f"{op} X Y" for op in _BINARY.split()}
 ROWS |= {
     # Element by element
+    "allclose": "closeness 'allclose' Input Other Rtol|rtol Atol|atol equal_nan",
     "atan2": "atan2 X1 X2",
+    "bitwise_left_shift": "bitwise_left_shift x y is_arithmetic -> out",
+    "bitwise_right_shift": "bitwise_right_shift x y is_arithmetic -> out",
     "brelu": "hardtanh X t_min t_max",
     "cast": "cast X out_dtype ~ in_dtype",
     "celu": "celu X alpha",
     "clip": "clip X Min|min Max|max",
+    "copysign": "copysign x y -> out",
     "dropout": "dropout X None #dropout_prob is_test dropout_implementation 0 False",
     "elementwise_add": "elementwise 'add' X Y axis",
     "elementwise_div": "elementwise 'divide' X Y axis",
@@ -74,6 +78,7 @@ ROWS |= {
     "elementwise_sub": "elementwise 'subtract' X Y axis",
     "elu": "elu X alpha",
     "equal": "equal X Y ~ force_cpu",
+    "gammaln": "gammaln x -> out",
     "gelu": "gelu X approximate",
     "greater_equal": "greater_equal X Y ~ force_cpu",
     "greater_than": "greater_than X Y ~ force_cpu",
@@ -85,6 +90,7 @@ ROWS |= {
     "i1": "i1 x -> out",
     "i1e": "i1e x -> out",
     "increment": "increment X step",
+    "isclose": "closeness 'isclose' Input Other Rtol|rtol Atol|atol equal_nan",
     "isfinite_v2": "isfinite X",
     "isinf_v2": "isinf X",
     "isnan_v2": "isnan X",
@@ -96,6 +102,7 @@ ROWS |= {
     "mish": "mish X threshold",
     "nextafter": "nextafter x y -> out",
     "not_equal": "not_equal X Y ~ force_cpu",
+    "polygamma": "polygamma x n -> out",
     "pow": "pow X FactorTensor|factor",
     "prelu": "prelu X Alpha data_format mode",
     "round": "round X decimals",
@@ -106,12 +113,14 @@ ROWS |= {
     "softshrink": "softshrink X lambda",
     "stanh": "stanh X scale_a scale_b",
     "sum": "add_n X",
+    "swiglu": "swiglu x y -> out",
     "thresholded_relu": "thresholded_relu X threshold value",
     "where": "where Condition X Y",
     # New tensors
     "assign": "assign !X",
     "assign_value": "assign_value values shape dtype",
     "eye": "eye #num_rows #num_columns dtype CPU",
+    "fill_any": "fill_any_like X value None",
     "fill_any_like": "fill_any_like X value dtype",
     "fill_constant": f"fill_constant {_SHAPE} ValueTensor|value str_value dtype ~ force_cpu",
     "fill_constant_batch_size_like": (
@@ -119,11 +128,15 @@ ROWS |= {
     ),
     "gaussian_random": f"gaussian {_SHAPE} mean std seed dtype CPU",
     "linspace": "linspace Start Stop Num dtype CPU",
+    "logspace": "logspace Start Stop Num Base dtype CPU",
     "one_hot_v2": "one_hot X depth_tensor|depth",
     "range": "arange Start End Step",
     "shape": "shape Input",
+    "shape64": "shape64 input -> out",
     "share_data": "assign X",
     "size": "numel Input",
+    "tril_indices": "tril_indices rows cols offset dtype CPU -> out",
+    "triu_indices": "triu_indices row col offset dtype CPU -> out",
     "uniform_random": f"uniform {_SHAPE} dtype #min #max seed CPU",
     # Moving elements
     "broadcast_tensors": "broadcast_tensors X",
@@ -145,7 +158,7 @@ ROWS |= {
     "overlap_add": "overlap_add X hop_length axis",
     "pad": "pad X paddings #pad_value",
     "pad3d": "pad3d X Paddings|paddings mode value data_format",
-    "pixel_shuffle": "pixel_shuffle X upscale_factor data_format",
+    "pixel_shuffle": "pixel_shuffle X upscale_factor data_format=NCHW",
     "pixel_unshuffle": "pixel_unshuffle X downscale_factor data_format",
     "repeat_interleave": "repeat_interleave X RepeatsTensor Repeats dim",
     "reshape": "reshape X ShapeTensor|Shape|shape",
@@ -171,6 +184,8 @@ ROWS |= {
     "unsqueeze2": "unsqueeze X AxesTensorList|AxesTensor|axes",
     "unstack": "unstack X axis num -> Y",
     # Indices
+    "fill_diagonal": "fill_diagonal X value offset wrap",
+    "fill_diagonal_tensor": "fill_diagonal_tensor X Y offset dim1 dim2",
     "gather": "gather X Index Axis|axis",
     "gather_nd": "gather_nd X Index",
     "gather_tree": "gather_tree Ids Parents",
@@ -180,6 +195,7 @@ ROWS |= {
     "index_select": "index_select X Index dim",
     "lookup_table": "lookup_table Ids W padding_idx ~ is_sparse is_test",
     "lookup_table_v2": "embedding Ids W padding_idx False",
+    "masked_fill": "masked_fill x mask value -> out",
     "masked_select": "masked_select X Mask -> Y",
     "multiplex": "multiplex X Ids",
     "put_along_axis": "put_along_axis Input Index Value Axis Reduce Include_self -> Result",
@@ -190,6 +206,7 @@ ROWS |= {
         "set_value Input ValueTensor values shape dtype StartsTensorList|starts EndsTensorList|ends"
         " StepsTensorList|steps axes decrease_axes none_axes"
     ),
+    "shard_index": "shard_index X index_num nshards shard_id ignore_value",
     "take_along_axis": "take_along_axis Input Index Axis -> Result",
     "where_index": "nonzero Condition",
     # Reductions, scans and sorts
@@ -204,6 +221,7 @@ ROWS |= {
     "cumsum": "cumsum X #axis flatten exclusive reverse",
     "dist": "dist X Y p",
     "frobenius_norm": "frobenius_norm X dim keep_dim reduce_all",
+    "histogram": "histogram X Weight bins min max density",
     "kthvalue": "kthvalue X k axis keepdim -> Out Indices",
     "log_softmax": "log_softmax X axis",
     "logcumsumexp": "logcumsumexp X axis flatten exclusive reverse",
@@ -211,6 +229,7 @@ ROWS |= {
     "maxout": "maxout X groups axis",
     "mean": "mean_all X",
     "mode": "mode X axis keepdim -> Out Indices",
+    "nanmedian": "nanmedian X axis keepdim mode -> Out MedianIndex",
     "norm": "l2_normalize X axis epsilon ~ is_test",
     "p_norm": "p_norm X porder axis epsilon keepdim asvector",
     "reduce_all": f"reduce 'all' {_REDUCE}",
@@ -222,6 +241,8 @@ ROWS |= {
     "reduce_min": f"reduce 'min' {_REDUCE}",
     "reduce_prod": f"prod {_REDUCE}",
     "reduce_sum": f"reduce_sum {_REDUCE} out_dtype ~ in_dtype",
+    "renorm": "renorm X p axis max_norm",
+    "segment_pool": "segment_pool X SegmentIds pooltype",
     "softmax": "softmax X axis",
     "top_k": "topk X K|k -1 True True -> Out Indices",
     "top_k_v2": "topk X K|k axis largest sorted -> Out Indices",
@@ -230,12 +251,18 @@ ROWS |= {
         "unique X return_index return_inverse return_counts axis dtype is_sorted"
         " -> Out Indices Index Counts"
     ),
+    "unique_consecutive": (
+        "unique_consecutive X return_inverse return_counts axis dtype -> Out Index Counts"
+    ),
     # Linear algebra and spectra
     "addmm": "addmm Input X Y Beta Alpha",
     "bilinear_tensor_product": "bilinear X Y Weight Bias",
     "cholesky": "cholesky X upper",
+    "cholesky_solve": "cholesky_solve X Y upper",
     "cross": "cross X Y dim",
     "determinant": "det Input",
+    "eigh": "eigh X UPLO -> Eigenvalues Eigenvectors",
+    "eigvalsh": "eigvalsh X UPLO True -> Eigenvalues ~ is_test",
     "einsum": "einsum Operands equation",
     "fc": "fc Input W Bias in_num_col_dims activation_type",
     "fft_c2c": "fft_c2c X axes normalization forward",
@@ -248,8 +275,13 @@ ROWS |= {
     "mul": "mul X Y x_num_col_dims y_num_col_dims",
     "multi_dot": "multi_dot X",
     "mv": "mv X Vec",
+    "qr": "qr X mode -> Q R",
+    "slogdeterminant": "slogdet Input",
+    "stft": "stft X Window n_fft hop_length normalized onesided",
+    "svd": "svd X full_matrices -> U S VH",
     "triangular_solve": "triangular_solve X Y upper transpose unitriangular",
     # Layers
+    "add_position_encoding": "add_position_encoding X alpha beta",
     "affine_channel": "affine_channel X Scale Bias data_layout=NHWC",
     "affine_grid": "affine_grid Theta OutputShape|output_shape align_corners -> Output",
     "batch_norm": (
@@ -263,6 +295,7 @@ ROWS |= {
     "conv2d_transpose": f"conv2d_transpose {_DECONV} data_format=NCHW -> Output",
     "conv3d": f"conv3d {_CONV} groups dilations data_format=NCDHW -> Output",
     "conv3d_transpose": f"conv3d_transpose {_DECONV} data_format=NCHW -> Output",
+    "crf_decoding": "crf_decoding Emission Transition Label !Length -> ViterbiPath",
     "deformable_conv": f"deformable_conv Input Offset Filter Mask {_DEFORM}",
     "deformable_conv_v1": f"deformable_conv Input Offset Filter None {_DEFORM}",
     "depthwise_conv2d": f"depthwise_conv2d {_CONV} groups dilations data_format=NCHW -> Output",
@@ -271,6 +304,9 @@ ROWS |= {
     ),
     "grid_sampler": "grid_sample X Grid mode padding_mode align_corners -> Output",
     "group_norm": "group_norm X Scale Bias epsilon groups data_layout -> Y",
+    "gru_unit": (
+        "gru_unit Input HiddenPrev Weight Bias activation gate_activation origin_mode -> Hidden"
+    ),
     "instance_norm": "instance_norm X Scale Bias epsilon -> Y ~ data_format",
     "layer_norm": "layer_norm X Scale Bias epsilon begin_norm_axis -> Y",
     "linear_interp_v2": f"linear_interp {_RESIZE}",
@@ -287,13 +323,16 @@ ROWS |= {
     "spectral_norm": "spectral_norm Weight U V dim power_iters eps",
     "trilinear_interp_v2": f"trilinear_interp {_RESIZE}",
     "unpool": "unpool X Indices ksize strides paddings #output_size data_format ~ unpooling_type",
+    "unpool3d": "unpool3d X Indices ksize strides paddings output_size data_format",
     "viterbi_decode": "viterbi_decode Input Transition Length include_bos_eos_tag -> Scores Path",
     # Losses
+    "accuracy": "accuracy Out Indices Label -> Accuracy Correct Total",
     "bce_loss": "bce_loss X Label",
     "huber_loss": "huber_loss X Y delta",
     "kldiv_loss": "kldiv_loss X Target reduction log_target -> Loss",
     "label_smooth": "label_smooth X PriorDist epsilon",
     "log_loss": "log_loss Predicted Labels epsilon -> Loss",
+    "nll_loss": "nll_loss X Label Weight ignore_index reduction -> Out Total_weight",
     "sigmoid_cross_entropy_with_logits": (
         "sigmoid_cross_entropy_with_logits X Label pos_weight normalize ignore_index"
     ),
@@ -369,14 +408,17 @@ CHOICES = {
     "interp_method": ("nearest", "linear", "bilinear", "bicubic", "trilinear"),
     "mode": (
         *("all", "channel", "element", "constant", "reflect", "replicate", "circular"),
-        *("bilinear", "nearest", "LSTM", "GRU", "RNN_TANH", "RNN_RELU"),
+        *("bilinear", "nearest", "LSTM", "GRU", "RNN_TANH", "RNN_RELU", "reduced", "complete"),
+        *("avg", "min"),
     ),
     "normalization": ("forward", "backward", "ortho"),
     "padding_algorithm": ("EXPLICIT", "SAME", "VALID"),
     "padding_mode": ("zeros", "border", "reflection"),
     "pooling_type": ("max", "avg"),
+    "pooltype": ("SUM", "MEAN", "MAX", "MIN"),
     "Reduce": ("assign", "add", "mul", "multiply"),
     "reduction": ("none", "mean", "sum", "batchmean"),
+    "UPLO": ("L", "U"),
 }
 
 # Any op may have these, beside its row's. Other values make the executor transpose its inputs, or

@@ -184,6 +184,7 @@ def _aligned(d, make, dtypes):
     end = d.pick(len(shape), d.whole(start, len(shape)))
     part = [d.pick(n, n, n, 1) for n in shape[start:end]]
     shape = [d.pick(n, n, n, n, 1) for n in shape]
+    part += [1] * (0 < start < end == len(shape) and d.whole(0, 3) == 0)
     operands = make(shape, dtype), make(part, dtype)
     axis = d.pick(-1, start) if end == len(shape) else start
     return dict(zip(d.pick("XY", "XY", "YX"), operands), axis=axis)
@@ -345,7 +346,7 @@ def _(d):
 
 @sample("pixel_shuffle")
 def _(d):
-    x, layout = d.image(36)
+    x, layout = d.image(36, 2, PLANES)
     return {"X": x, "upscale_factor": d.whole(1, 3), "data_format": layout}
 
 
@@ -800,6 +801,8 @@ def pooling(op, rank, layouts):
         given = {name: d.flag() for name in ("ceil_mode", "exclusive", "use_cudnn")}
         given |= {name: d.whole(0, 3) == 0 for name in ("global_pooling", "adaptive")}
         given |= {"pooling_type": d.pick("max", "avg"), "ksize": d.wholes(rank, 2, 3)}
+        if given["global_pooling"]:
+            given["ksize"] = [d.pick(-1, 1, 2)] * rank
         return {"X": x, "data_format": layout} | given | _window(d, rank)
 
     @sample(f"max_{op}_with_index")
@@ -816,7 +819,7 @@ pooling("pool3d", 3, VOLUMES)
 def resizing(op, rank):
     @sample(op)
     def draw(d):
-        (x, layout), sides = d.image(2, rank), d.wholes(rank, 1, 12)
+        (x, layout), sides = d.image(2, rank, PLANES), d.wholes(rank, 1, 12)
         factors = [d.pick(0.5, 2.0, 1.3, 0.7) for _ in sides]
         is_first = not op.endswith("v2")
         names = ("out_d", "out_h", "out_w")[-rank:]
@@ -1067,3 +1070,109 @@ def _(d):
 @sample("fake_channel_wise_dequantize_max_abs")
 def _(d):
     return {"X": d.x([4, 4]), "Scales": [d.positive([4])], "quant_axis": d.whole(0, 1)}
+
+
+# Rarer ops
+
+
+@sample("allclose isclose")
+def _(d):
+    x = d.x(d.shape())
+    bounds = {"rtol": d.pick("1e-5", "0.3"), "atol": d.pick("1e-8", "0.9")}
+    return {"Input": x, "Other": x + d.x(x.shape, low=0, high=1), "equal_nan": d.flag()} | bounds
+
+
+@sample("bitwise_left_shift bitwise_right_shift")
+def _(d):
+    x = d.x(d.shape(), ("int32", "int64"))
+    return {"x": x, "y": d.index(x.shape, 5, x.dtype.name), "is_arithmetic": d.flag()}
+
+
+@sample("tril_indices triu_indices")
+def _(d):
+    sides = dict(rows=3, cols=4, row=4, col=3)
+    return sides | {"offset": d.whole(-1, 1), "dtype": d.pick(2, 3)}
+
+
+@sample("unique_consecutive")
+def _(d):
+    options = {"return_inverse": True, "return_counts": True, "axis": d.pick([], [0])}
+    return {"X": d.index([d.n + 4], 2), "dtype": d.pick(2, 3)} | options
+
+
+@sample("crf_decoding")
+def _(d):
+    tensors = {"Emission": d.x([d.n, 4, 3]), "Transition": d.x([5, 3])}
+    return tensors | {"Length": d.x([d.n], "int64", 1, 5)}
+
+
+@sample("gru_unit")
+def _(d):
+    given = {"Input": d.x([d.n, 6]), "HiddenPrev": d.x([d.n, 2]), "Weight": d.x([2, 6])}
+    return (
+        given | d.maybe(Bias=d.x([1, 6])) | {"origin_mode": d.flag(), "activation": d.whole(1, 3)}
+    )
+
+
+@sample("unpool3d")
+def _(d):
+    given = {"ksize": [2] * 3, "strides": [2] * 3, "output_size": [2] * 3}
+    return {"X": d.x([d.n, 2, 1, 1, 1]), "Indices": d.index([d.n, 2, 1, 1, 1], 8, "int32")} | given
+
+
+@sample("nll_loss")
+def _(d):
+    given = {"ignore_index": Typed("LONG", l=-100), "reduction": d.pick("mean", "sum")}
+    return {"X": d.x([d.n, 4]), "Label": d.index([d.n], 4, "int64")} | given
+
+
+@sample("histogram")
+def _(d):
+    return {"X": d.x(d.shape()), "bins": Typed("LONG", l=d.whole(1, 5))}
+
+
+@sample("stft")
+def _(d):
+    given = {"n_fft": 4, "hop_length": d.whole(1, 3), "normalized": d.flag(), "onesided": d.flag()}
+    return {"X": d.x([d.n, 12]), "Window": d.x([4])} | given
+
+
+pair("copysign swiglu", names="x y", broadcasts=False)
+unary("gammaln", low=1, high=9, name="x")
+unary("shape64", ANY, name="input")
+SAMPLES |= {
+    "accuracy": lambda d: dict(
+        Out=d.x([d.n, 2]),
+        Indices=d.index([d.n, 2], 3, "int64"),
+        Label=d.index([d.n, 1], 3, "int64"),
+    ),
+    "add_position_encoding": lambda d: dict(X=d.x([d.n, 3, 4]), alpha=d.number(0, 2), beta=0.5),
+    "cholesky_solve": lambda d: {"X": d.x([d.n, 3, 2]), "Y": _definite(d), "upper": d.flag()},
+    "eigh": lambda d: {"X": _definite(d), "UPLO": d.pick("L", "U")},
+    "eigvalsh": lambda d: {"X": _definite(d), "UPLO": d.pick("L", "U"), "is_test": d.flag()},
+    "fill_any": lambda d: {"X": d.x(d.shape(), NUMBERS), "value": d.number()},
+    "fill_diagonal": lambda d: dict(
+        X=d.x([d.n + 3, 3]), value=2.0, offset=d.whole(0, 1), wrap=d.flag()
+    ),
+    "fill_diagonal_tensor": lambda d: {"X": d.x([3, 3, d.n]), "Y": d.x([d.n, 3])},
+    "logspace": lambda d: dict(
+        Start=d.x([1]), Stop=d.x([1]), Num=np.int32([4]), Base=d.positive([1]), dtype=5
+    ),
+    "masked_fill": lambda d: {"x": d.x([d.n, 3]), "mask": d.x([d.n, 3], "bool"), "value": d.x([])},
+    "nanmedian": lambda d: dict(
+        X=d.x([d.n, 4]), axis=[1], keepdim=d.flag(), mode=d.pick("avg", "min")
+    ),
+    "polygamma": lambda d: {"x": d.positive(), "n": d.whole(1, 2)},
+    "qr": lambda d: {"X": d.x([d.n, 4, 3]), "mode": d.pick("reduced", "complete")},
+    "renorm": lambda d: dict(
+        X=d.x([d.n, 3, 2]), p=d.pick(1.0, 2.0), axis=d.whole(0, 2), max_norm=2.0
+    ),
+    "segment_pool": lambda d: dict(
+        X=d.x([3, d.n]), SegmentIds=np.int32([0, 0, 1]), pooltype=d.pick(*table.CHOICES["pooltype"])
+    ),
+    "shard_index": lambda d: dict(
+        X=d.index([d.n, 1], 8), index_num=8, nshards=2, shard_id=d.whole(0, 1)
+    ),
+    "slogdeterminant": lambda d: {"Input": _definite(d)},
+    "svd": lambda d: {"X": d.x([d.n, 4, 3]), "full_matrices": d.flag()},
+}

@@ -179,10 +179,10 @@ def _(p):
     return p.op("relu", {"X": p.input(SQUARE)}, use_mkldnn=True)
 
 
-@refused("a result that norm keeps")
+@refused("a result that layer_norm keeps")
 def _(p):
-    writes = {"Norm": p.variable(), "Out": p.variable()}
-    return p.op("norm", {"X": p.input(SQUARE)}, writes, axis=1)
+    writes = {"Mean": p.variable(), "Y": p.variable(), "Variance": p.variable()}
+    return p.op("layer_norm", {"X": p.input(SQUARE)}, writes)
 
 
 @refused("changes its weight")
@@ -247,7 +247,7 @@ def test_a_variable_that_no_branch_has_set_is_named(tmp_path):
 
     _, feeds = written(build, tmp_path)
     with pytest.raises(ValueError, match="no op has set the variable 'result'"):
-        sotjit.load(tmp_path)(**feeds)
+        sotjit.load(tmp_path, full_graph=True)(**feeds)
 
 
 @pytest.fixture

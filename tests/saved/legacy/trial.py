@@ -10,6 +10,8 @@ from saved.legacy.samples import SAMPLES, Draw
 from saved.legacy.writing import TYPES, OldProgram, Typed, answers, config_of
 
 import sotjit
+from sotjit.config import Options
+from sotjit.saved import predictor
 from sotjit.saved.legacy import descs, rows
 
 NETWORK = "network"  # In place of an op's name: many ops, with control flow and arrays.
@@ -17,7 +19,7 @@ IN_NETWORKS = {
     *"assert lod_array_length read_from_array select_input".split(),
     *"tensor_array_to_tensor write_to_array".split(),
 }
-_COMPLEX = "as_complex", "complex", "conj", "fft_c2c", "fft_r2c"
+_COMPLEX = "as_complex", "complex", "conj", "fft_c2c", "fft_r2c", "stft"
 _FED = "ShapeTensor", "X", "x", "Input"  # These are always inputs, and others may be constants.
 
 
@@ -180,11 +182,8 @@ def draw(name, seed, variant=0):
 
 
 def ours(config, backend="auto"):
-    sotjit.install(backend=backend)
-    try:
-        return paddle.inference.create_predictor(config)
-    finally:
-        sotjit.uninstall()
+    """What `create_predictor` gives after `sotjit.install`, which itself takes far longer."""
+    return predictor.create(config, Options(backend))
 
 
 def assert_same(got, expected):
@@ -206,9 +205,9 @@ def assert_compiled(paths, calls, expected=None, backend="auto"):
     sotjit.reset()
     with warnings.catch_warnings():
         warnings.simplefilter("error", sotjit.SotjitWarning)
-        predictor = ours(config_of(*paths), backend)
+        compiled = ours(config_of(*paths), backend)
         for feeds, wanted in zip(calls, expected):
-            assert_same(answers(predictor, feeds), wanted)
+            assert_same(answers(compiled, feeds), wanted)
     stats = sotjit.stats()
     assert stats.fallbacks == 0 and stats.graphs > 0, stats
     return stats
