@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from sotjit.backends.native.executable.formulas import Formulas, Number
+from sotjit.backends.native.schedule.arena import Region
 from sotjit.backends.native.schedule.layout import Access, Buffer
 
 _ABSOLUTE, ARENA, _CONSTANTS, _FIRST_INPUT = range(4)  # As in `runtime/program.h`.
-_SLOT_ALIGNMENT = 64
+_ALIGNMENT = 64
 _CONSTANT_ALIGNMENT = 16
 
 
@@ -23,16 +24,17 @@ class MemoryMap:
     def base_of(self, tensor: Buffer) -> int:
         return self._starts[tensor][0]
 
-    def lay_out(self, base: int, slots: Iterable[Sequence[Buffer]]) -> Number:
-        """Put slots one after another, each as large as its largest buffer. Gives their bytes."""
-        apply = self.formulas.apply
-        end: Number = 0
-        for slot in slots:
-            self._starts |= dict.fromkeys(slot, (base, end))
-            room = self.formulas.reduce("max", dict.fromkeys(each.nbytes for each in slot), 0)
-            lines = apply("floordiv", apply("add", room, _SLOT_ALIGNMENT - 1), _SLOT_ALIGNMENT)
-            end = apply("add", end, apply("mul", lines, _SLOT_ALIGNMENT))
-        return end
+    def lay_out(self, base: int, regions: Sequence[Region]) -> Number:
+        """Gives the bytes that they take in all."""
+        apply, reduce = self.formulas.apply, self.formulas.reduce
+        ends: list[Number] = []
+        for buffers, below in regions:
+            start = reduce("max", (ends[at] for at in below), 0)
+            self._starts |= dict.fromkeys(buffers, (base, start))
+            lines = apply("floordiv", apply("add", buffers[0].nbytes, _ALIGNMENT - 1), _ALIGNMENT)
+            ends.append(apply("add", start, apply("mul", lines, _ALIGNMENT)))
+        covered = {at for region in regions for at in region.below}
+        return reduce("max", dict.fromkeys(x for at, x in enumerate(ends) if at not in covered), 0)
 
     def place(self, access: Access) -> tuple[int, Number]:
         buffer, offset, _ = access

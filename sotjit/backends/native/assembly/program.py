@@ -121,11 +121,11 @@ def assemble(
 def write_out(
     steps: Sequence[Described],
     interface: Interface,
-    slots: Sequence[Sequence[Buffer]],
+    regions: Sequence[arena.Region],
     written: Collection[Buffer],
     target: Target,
 ) -> Executable:
-    """Buffers of one of the arena's `slots` take turns in the same memory."""
+    """`regions` is the plan of the arena."""
     buffers = dict.fromkeys(each.buffer for step in steps for each in step.operands)
     scalars = [buffer for buffer in buffers if buffer and buffer.space == "scalar"]
     taken = {Buffer("input", 0, "uint8"): block for block in interface.input_blocks}
@@ -136,10 +136,10 @@ def write_out(
     formulas = Formulas()
     memory = MemoryMap([*inputs, *scalars, *outputs], formulas)
     block_bytes = {
-        tensor: memory.lay_out(memory.base_of(tensor), ([buffer] for buffer in block))
+        tensor: memory.lay_out(memory.base_of(tensor), arena.in_sequence(block))
         for tensor, block in (taken | made).items()
     }
-    arena_bytes = memory.lay_out(ARENA, slots)
+    arena_bytes = memory.lay_out(ARENA, regions)
     shapes: list[Sequence[Word]] = [shape for _, shape in interface.outputs]
     shapes += ([block_bytes[tensor]] for tensor in made)
     spans = [x.nbytes * (-1 if x in written else int(x in buffers)) for x in interface.inputs]

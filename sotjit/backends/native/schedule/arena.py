@@ -1,42 +1,113 @@
-"""Plans the arena: buffers that are never in use together take turns in one slot."""
+"""Plans the arena: buffers that are never live together share its memory.
+
+From the largest down, each buffer takes the lowest gap that is free for all of its live range.
+With `a` live in steps 0 to 1, `b` in 1 to 2, and `c` and `d` in 2 to 3:
+
+    offset   step 0    step 1    step 2    step 3
+     8 MB              [ b, 4 MB         ]
+     4 MB    [                 ] [ d, 3 MB         ]
+     0       [ a, 8 MB         ] [ c, 4 MB         ]
+
+A loop's result may also take the place of an operand that dies in that loop.
+
+The sizes may be symbolic, so the gaps are found at the traced sizes, and the plan keeps only the
+order: which buffers lie below each one. Offsets that follow from that are right for any sizes.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
 
 from sotjit.backends.native.schedule.layout import Buffer
 from sotjit.backends.native.schedule.steps import KernelCall
 from sotjit.backends.native.schedule.tiling import Chain
 from sotjit.graph import sizes
 
-_CHOICES = 64  # How many of the latest freed slots are considered, to keep planning linear.
+
+class Region(NamedTuple):
+    """Buffers at one offset. It starts where the last of the regions `below` ends."""
+
+    buffers: Sequence[Buffer]
+    below: Sequence[int]  # Their positions in the plan, which are earlier than its own.
 
 
-def plan(steps: Sequence[Chain | KernelCall]) -> list[list[Buffer]]:
-    """Slots of memory, each with the buffers that take turns in it."""
-    last = {buffer: step for step in steps for buffer in step.buffers if buffer.space == "arena"}
-    slots: list[list[Buffer]] = []
-    room: list[int] = []
-    slot_of: dict[Buffer, int] = {}
-    free: list[int] = []
-    for step in steps:
-        buffers = [buffer for buffer in dict.fromkeys(step.buffers) if buffer in last]
-        for buffer in buffers:
-            if buffer not in slot_of:
-                need = sizes.hint(buffer.nbytes)
-                # The closest in size, and of those the latest freed, as it may still be in cache.
-                fits = [
-                    slot for slot in free[: -_CHOICES - 1 : -1] if room[slot] <= 8 * need + 4096
-                ]
-                slot = min(
-                    fits, key=lambda s: (room[s] < need, abs(room[s] - need)), default=len(slots)
-                )
-                if fits:
-                    free.remove(slot)
-                else:
-                    slots.append([])
-                    room.append(0)
-                slots[slot].append(buffer)
-                slot_of[buffer], room[slot] = slot, max(room[slot], need)
-        free += [slot_of[buffer] for buffer in buffers if last[buffer] is step]
-    return slots
+@dataclass(eq=False)
+class _LiveRange:
+    buffers: list[Buffer]  # Each is computed in place of the one before.
+    first: int
+    last: int
+
+
+def in_sequence(buffers: Sequence[Buffer]) -> list[Region]:
+    """One after another, as all are live together."""
+    return [Region([buffer], [at - 1] if at else []) for at, buffer in enumerate(buffers)]
+
+
+def plan(steps: Sequence[Chain | KernelCall]) -> list[Region]:
+    ranges = _live_ranges(steps)
+    needs = np.array([max(sizes.hint(x.buffers[0].nbytes), 1) for x in ranges], "int64")
+    firsts, lasts = np.array([(x.first, x.last) for x in ranges], "int64").reshape(-1, 2).T
+    offsets = _offsets(needs, firsts, lasts)
+    order = np.argsort(offsets, kind="stable")
+    firsts, lasts = firsts[order], lasts[order]
+    return [Region(ranges[k].buffers, _below(at, firsts, lasts)) for at, k in enumerate(order)]
+
+
+def _live_ranges(steps: Sequence[Chain | KernelCall]) -> list[_LiveRange]:
+    last = {x: at for at, step in enumerate(steps) for x in step.buffers if x.space == "arena"}
+    ranges: dict[Buffer, _LiveRange] = {}
+    for at, step in enumerate(steps):
+        for old, new in _overwritable(step) if isinstance(step, Chain) else ():
+            if new not in ranges and old in ranges and ranges[old].last == last[old] == at:
+                if ranges[old].buffers[-1] is old:
+                    ranges[new] = ranges[old]
+                    ranges[new].buffers.append(new)
+                    ranges[new].last = last[new]
+        for buffer in step.buffers:
+            if buffer in last and buffer not in ranges:
+                ranges[buffer] = _LiveRange([buffer], at, last[buffer])
+    return list(dict.fromkeys(ranges.values()))
+
+
+def _overwritable(chain: Chain) -> Iterator[tuple[Buffer, Buffer]]:
+    """Pairs (old, new) where one loop reads each element of `old` just as it writes `new`'s."""
+    for at, loop in enumerate(chain.loops):
+        if loop.indirect or loop.copies:
+            continue
+        earlier = {x for other in chain.loops[:at] for x in other.buffers}
+        elsewhere = earlier.union(*(other.buffers for other in chain.loops[at + 1 :]))
+        written = loop.written
+        read = [x for x in dict.fromkeys(loop.buffers) if x not in elsewhere and x not in written]
+        for new, store in zip(written, loop.stores):
+            if store.combine or new.space != "arena" or new in chain.local or new in earlier:
+                continue
+            for old in read:
+                places = {(x.offset, x.strides) for x in loop.operands if x.buffer in (old, new)}
+                is_alike = (old.itemsize, old.size) == (new.itemsize, new.size) and len(places) == 1
+                if is_alike and sizes.product(loop.extents) == new.size:
+                    yield old, new
+
+
+def _offsets(needs: np.ndarray, firsts: np.ndarray, lasts: np.ndarray) -> np.ndarray:
+    offsets = np.full(len(needs), -1, "int64")
+    for k in np.argsort(-needs, kind="stable"):
+        (taken,) = np.nonzero((offsets >= 0) & (firsts <= lasts[k]) & (lasts >= firsts[k]))
+        taken = taken[np.argsort(offsets[taken])]
+        starts = np.append(0, np.maximum.accumulate(offsets[taken] + needs[taken]))
+        fits = np.append(offsets[taken] - starts[:-1] >= needs[k], True)
+        offsets[k] = starts[fits.argmax()]
+    return offsets
+
+
+def _below(at: int, firsts: np.ndarray, lasts: np.ndarray) -> list[int]:
+    """The lower ranges that meet this one, less those that already lie below one of them."""
+    (others,) = np.nonzero((firsts[:at] <= lasts[at]) & (lasts[:at] >= firsts[at]))
+    found = []
+    while len(others):
+        found.append(highest := int(others[-1]))
+        others = others[(firsts[others] > lasts[highest]) | (lasts[others] < firsts[highest])]
+    return found

@@ -1,0 +1,44 @@
+"""The arena is little larger than what is live at once, and live buffers never overlap."""
+
+import itertools
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from sotjit.backends.native.assembly.memory import ARENA, MemoryMap
+from sotjit.backends.native.executable.formulas import Formulas
+from sotjit.backends.native.schedule import arena
+from sotjit.backends.native.schedule.layout import Access, Buffer
+
+
+def laid_out(steps, regions):
+    """The arena's size, and each step's buffers as sorted spans."""
+    memory = MemoryMap([], Formulas())
+    size, start = memory.lay_out(ARENA, regions), lambda x: memory.place(Access(x, 0, ()))[1]
+    return size, [sorted((start(x), start(x) + x.nbytes) for x in step.buffers) for step in steps]
+
+
+def steps_of(ranges):
+    ends = range(max(last for _, last in ranges.values()) + 1)
+    live = lambda at: [x for x, (first, last) in ranges.items() if first <= at <= last]
+    return [SimpleNamespace(buffers=live(at)) for at in ends]
+
+
+def test_small_buffers_share_the_room_of_a_large_one():
+    sizes = {(0, 1): 8, (1, 2): 4, (2, 3): 4, (2, 4): 3}
+    steps = steps_of({Buffer("arena", 64 * n, "uint8"): span for span, n in sizes.items()})
+    assert laid_out(steps, arena.plan(steps))[0] == 64 * 12
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_plan_holds_for_other_sizes(seed):
+    draw = random.Random(seed).randint
+    spans = [(first := draw(0, 30), first + draw(0, 8)) for _ in range(40)]
+    steps = steps_of(ranges := {Buffer("arena", draw(1, 999), "float32"): x for x in spans})
+    regions = arena.plan(steps)
+    for buffer in ranges:
+        buffer.size = draw(1, 999)
+    size, taken = laid_out(steps, regions)
+    for spans in taken:
+        assert all(a[1] <= b[0] for a, b in itertools.pairwise([*spans, (size, size)]))
