@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import replace
 
-from sotjit.graph.ir import Graph, Node, Var
+from sotjit.graph.ir import Graph, Node, Var, map_leaves
 
 
 def extract(
@@ -37,3 +38,13 @@ def call_of(subgraph: Graph, name: str, run: Callable[..., object]) -> Node:
     """A node that calls the compiled subgraph."""
     arguments = (*subgraph.inputs, *subgraph.symbols)
     return Node(name, run, arguments, {}, None, tuple(subgraph.outputs), subgraph.grad_enabled)
+
+
+def renamed(node: Node, names: dict[Var, Var]) -> Node:
+    if names.keys().isdisjoint(node.inputs):
+        return node
+    rename = lambda leaf: names.get(leaf, leaf) if isinstance(leaf, Var) else leaf
+    args, kwargs, params, writes = map_leaves(
+        rename, (node.args, node.kwargs, node.params, node.writes)
+    )
+    return replace(node, args=args, kwargs=kwargs, params=params, writes=writes)

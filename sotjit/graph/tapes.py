@@ -13,7 +13,7 @@ import paddle
 from paddle.base import core
 
 from sotjit.graph.aliases import Memories
-from sotjit.graph.ir import Node, Var, leaves
+from sotjit.graph.ir import Graph, Node, Var, leaves
 from sotjit.graph.records import Op, Writes
 
 GRADIENTS = Op(gradient="outputs seeds", keeps="", static=False)
@@ -28,14 +28,28 @@ def gradients(
     create: bool,
 ) -> list[Any]:
     """A seed of None stands for ones. No gradient passes the `blocked` tensors."""
-    seeds = [paddle.ones_like(y) if seed is None else seed for y, seed in zip(outputs, seeds)]
     return core.eager.run_partial_grad(
-        outputs, wrt, seeds, retain, create, True, True, blocked, None
+        outputs, wrt, filled(outputs, seeds), retain, create, True, True, blocked, None
     )
+
+
+def filled(outputs: list[Any], seeds: list[Any]) -> list[Any]:
+    return [paddle.ones_like(y) if seed is None else seed for y, seed in zip(outputs, seeds)]
+
+
+def new_leaf(x: Any, stop_gradient: bool) -> Any:
+    leaf = x.detach()
+    leaf.stop_gradient = stop_gradient
+    return leaf
 
 
 def is_gradients(node: Node) -> bool:
     return node.op is GRADIENTS
+
+
+def frees_its_tape(node: Node) -> bool:
+    """Whether it stands for `backward()` with no `retain_graph`. Its `wrt` are then all leaves."""
+    return is_gradients(node) and not node.args[4]
 
 
 def trains(nodes: Iterable[Node]) -> bool:
@@ -89,7 +103,7 @@ def tape_of(nodes: Sequence[Node], node: Node) -> list[Node]:
 
 def freed(nodes: Sequence[Node]) -> set[Node]:
     """The nodes whose history the `gradients` nodes among them use up."""
-    using_up = (node for node in nodes if is_gradients(node) and not node.args[4])
+    using_up = filter(frees_its_tape, nodes)
     return {each for node in using_up for each in tape_of(nodes, node)}
 
 
@@ -100,6 +114,12 @@ def spent(nodes: Sequence[Node]) -> set[Var]:
         if node in gone or ((upstream := sources(node)) and found.issuperset(upstream)):
             found.update(var for var in node.outputs if var and not var.meta.stop_gradient)
     return found
+
+
+def has_live_outputs(graph: Graph) -> bool:
+    """Whether a later backward pass could start from one of its results."""
+    used_up = spent(graph.nodes).union(graph.numbers)
+    return any(not var.meta.stop_gradient and var not in used_up for var in graph.outputs)
 
 
 def is_overwritten(nodes: Sequence[Node], tape: Sequence[Node], memories: Memories) -> bool:

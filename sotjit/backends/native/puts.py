@@ -11,6 +11,7 @@ from sotjit.graph import tapes
 from sotjit.graph.ir import Graph, Node, Var
 from sotjit.graph.ops.indexing import keys_of, leading_numbers
 from sotjit.graph.sizes import Size
+from sotjit.graph.subgraphs import renamed
 
 
 class _Block(NamedTuple):
@@ -24,7 +25,7 @@ class _Block(NamedTuple):
 def prepared(graph: Graph) -> dict[Node, Node]:
     """Nodes that do the same, each with the graph's node that it stands for."""
     has_puts = any(node.op.puts and node.op.writes for node in graph.nodes)
-    if not has_puts or training.has_live_outputs(graph):
+    if not has_puts or tapes.has_live_outputs(graph):
         return {node: node for node in graph.nodes}
     return dict(_rewritten(graph))
 
@@ -34,7 +35,7 @@ def _rewritten(graph: Graph) -> Iterator[tuple[Node, Node]]:
     same: dict[Var, Var] = {}  # The earlier name of each tensor that was written.
     changed: list[tuple[Var, Node]] = []
     for position, original in enumerate(graph.nodes):
-        node = training.renamed(original, same)
+        node = renamed(original, same)
         x, result = (next(iter(each), None) for each in (node.inputs, node.outputs))
         block = blocks.get(x) if x and node.regular and node.params else None
         if x and result and block and _is_put(node, block) and result not in graph.outputs:
@@ -50,7 +51,7 @@ def _rewritten(graph: Graph) -> Iterator[tuple[Node, Node]]:
             if var in blocks and (view := blocks[var].view):
                 fresh = Var(f"{var}_{position}", var.meta)
                 yield _on_whole(replace(view, outputs=(fresh,)), blocks[var], ()), original
-                node = training.renamed(node, {var: fresh})
+                node = renamed(node, {var: fresh})
         yield node, original
     for x, original in changed:
         yield training.change_count(x, graph), original

@@ -8,10 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from sotjit.graph import aliases, tapes
-from sotjit.graph.ir import Graph, Node, Var, map_leaves
+from sotjit.graph.ir import Graph, Node, Var
 from sotjit.graph.ops import OPS
 from sotjit.graph.ops.updates import write_over
 from sotjit.graph.records import Op, Splits, View, Writes
+from sotjit.graph.subgraphs import renamed
 
 NEW_LEAF = Op(view=View.ALIAS, gradient="", keeps="")
 
@@ -25,14 +26,8 @@ def prepared(graph: Graph) -> dict[Node, Node]:
     return dict(_rewritten(graph))
 
 
-def has_live_outputs(graph: Graph) -> bool:
-    """Whether a later backward pass could start from one of its results."""
-    spent = tapes.spent(graph.nodes).union(graph.numbers)
-    return any(not var.meta.stop_gradient and var not in spent for var in graph.outputs)
-
-
 def _rewritten(graph: Graph) -> Iterator[tuple[Node, Node]]:
-    memories, is_closed = aliases.memories(graph), not has_live_outputs(graph)
+    memories, is_closed = aliases.memories(graph), not tapes.has_live_outputs(graph)
     own, same = set(graph.inputs), dict[Var, Var]()  # `own` has all the names of the inputs.
     changed: list[tuple[Var, Node]] = []
     for original in graph.nodes:
@@ -47,20 +42,10 @@ def _rewritten(graph: Graph) -> Iterator[tuple[Node, Node]]:
             if x in own:
                 own.add(result)
             elif is_flag and is_closed and _starts_history(node, graph.outputs, memories):
-                node = replace(node, name="new_leaf", target=_new_leaf, op=NEW_LEAF, writes=())
+                node = replace(node, name="new_leaf", target=tapes.new_leaf, op=NEW_LEAF, writes=())
         yield node, original
     for x, original in changed:
         yield change_count(x, graph), original
-
-
-def renamed(node: Node, names: dict[Var, Var]) -> Node:
-    if names.keys().isdisjoint(node.inputs):
-        return node
-    rename = lambda leaf: names.get(leaf, leaf) if isinstance(leaf, Var) else leaf
-    args, kwargs, params, writes = map_leaves(
-        rename, (node.args, node.kwargs, node.params, node.writes)
-    )
-    return replace(node, args=args, kwargs=kwargs, params=params, writes=writes)
 
 
 def _is_plain_write(node: Node) -> bool:
@@ -99,9 +84,3 @@ def _starts_history(node: Node, outputs: Container[Var], memories: aliases.Memor
     (x,), (result,) = node.writes, node.outputs
     is_alone = memories[x].writes == [node] and result not in outputs
     return is_alone and x.meta.stop_gradient
-
-
-def _new_leaf(x: Any, stop_gradient: bool) -> Any:
-    leaf = x.detach()
-    leaf.stop_gradient = stop_gradient
-    return leaf
