@@ -64,7 +64,8 @@ def run_instruction(position: Position, start: int, exits: Exits) -> Runner:
     effect = sum(dis.stack_effect(dis.opmap[n], arg, jump=False) for n, arg in instruction.raw)
     kept = depth + effect - 1 if instruction.op.startswith("CALL") else depth
     out.push_stack(real_nulls_from=kept)
-    begin, last = out.size, len(out.code) + len(instruction.raw) - 1
+    begin, last = out.size, len(out.code) + len(instruction.raw)
+    out.add("NOP")  # If an inlined callee raises, 3.13 looks up the handler of the unit before.
     for name, arg in instruction.raw:
         out.add(name, arg)
     end = out.size

@@ -216,3 +216,17 @@ def test_a_handler_that_does_not_raise_sees_a_whole_step(meanwhile):
     finally:
         signal.signal(signal.SIGUSR1, previous)
     assert seen == [(1, 1.0)]
+
+
+def test_it_reaches_the_handler_from_a_function_that_is_not_translated(error):
+    plain = sotjit.disable(lambda: send())
+
+    @jit
+    def fn(x):
+        try:
+            with paddle.no_grad():
+                plain()
+        except error:
+            return x + 1
+
+    assert fn(paddle.zeros([])) == 1 and paddle.is_grad_enabled()
