@@ -31,7 +31,7 @@ class Replay:
     """`may_retry` tells whether the fragment's graph can be thrown away."""
 
     def __init__(self, out: Rebuilder, heap: Heap, may_retry: bool) -> None:
-        self.out = out
+        self.out, self.heap = out, heap
         self.first: tuple[int, str] | None = None  # The line of the call that checks, and its rest.
         runs = itertools.groupby(heap.journal, lambda entry: entry[0] == MUTATION)
         for number, (are_mutations, entries) in enumerate(runs):
@@ -45,8 +45,9 @@ class Replay:
     def _row(self, parts: tuple[Any, ...]) -> str:
         return f"({', '.join(map(self.out, parts))},)"
 
-    def validate(self, sections: list[Section], is_costly: bool) -> None:
+    def validate(self, is_costly: bool) -> None:
         """Add the checks, once all that the fragment reads is known."""
+        sections = self.heap.atomic_sections() if self.first else []
         if self.first and (checks := "".join(f"{self._row(x)}, " for x in self._reads(sections))):
             (at, calls), hold = self.first, self.out.writer.hold
             conflict = functools.partial(_conflict, {x.line for x in sections if is_costly})
@@ -55,8 +56,16 @@ class Replay:
 
     def _reads(self, sections: list[Section]) -> Iterator[tuple[Any, ...]]:
         located = self.out.writer.checklist.locations
-        values = (x for section in sections for x in section.values if isinstance(x, Object))
-        for value in dict.fromkeys(values):
+        # What a section takes may have been taken, changed and put back meanwhile.
+        taken = [x.old.so_far() for x in sections if x.old]
+        written = [x.owner for x in self.heap.accesses.writes if sections and not x.is_increment]
+        values = [
+            *(x.owner for x in sections),
+            *written,
+            *taken,
+            *(x.namespace for x in taken if isinstance(x, Object)),
+        ]
+        for value in dict.fromkeys(x for x in values if isinstance(x, Object)):
             for expected, *read in value.observed:
                 if not isinstance(expected, Source) or expected in located:
                     yield expected, *read

@@ -76,7 +76,7 @@ class FragmentWriter:
         lines = [f"{hold(_signals.hold)}({is_pure})"] if self.graph or self.out.lines else []
         if self.graph:
             lines += self._graph_call(self.graph, run, plain, name, interrupted)
-        self.replay.validate(self.t.heap.accesses.sections(), is_costly=bool(self.graph))
+        self.replay.validate(is_costly=bool(self.graph))
         payload = f"[{', '.join(self.results)}]" if step else self.results[0]
         ending = f"return {hold(step)}, {payload}"
         body = [*lines, *self.out.lines, *self.out.last_lines, ending]

@@ -42,8 +42,8 @@ static int visit(PyObject *object, void *context) {
         for (; each; each = each->wr_next)
             if (each->wr_callback && PyList_Append(walk->callbacks, each->wr_callback) < 0) return -1;
     }
-    if (!PyObject_IS_GC(object) || PyType_IsSubtype(class, (PyTypeObject *)lasting_class)) return 0;
-    if (!is_new(walk, object)) return 0;
+    int lasts = walk->containers && PyType_IsSubtype(class, (PyTypeObject *)lasting_class);
+    if (!PyObject_IS_GC(object) || lasts || !is_new(walk, object)) return 0;
     if (!PyFunction_Check(object)) return class->tp_traverse(object, visit, walk);
     PyObject *closure = PyFunction_GET_CLOSURE(object), *defaults = PyFunction_GET_DEFAULTS(object);
     int found = closure ? visit(closure, walk) : 0;
@@ -88,6 +88,12 @@ static PyObject *last_may_finalize(PyObject *module, PyObject *const *args, Py_s
     return search(args, count, IF_OWNED);
 }
 
+static PyObject *are_last(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    for (Py_ssize_t k = 0; k < count; k++)
+        if (!is_last(args, count, k)) Py_RETURN_FALSE;
+    Py_RETURN_TRUE;
+}
+
 static PyObject *last_references(PyObject *module, PyObject *list) {
     if (!PyList_Check(list)) return PyErr_Format(PyExc_TypeError, "expected a list");
     Py_ssize_t count = PyList_GET_SIZE(list);
@@ -111,6 +117,7 @@ static PyMethodDef methods[] = {
     {"configure", configure, METH_VARARGS},
     {"may_finalize", (PyCFunction)may_finalize, METH_FASTCALL},
     {"last_may_finalize", (PyCFunction)last_may_finalize, METH_FASTCALL},
+    {"are_last", (PyCFunction)are_last, METH_FASTCALL},
     {"last_references", last_references, METH_O},
     {NULL},
 };

@@ -66,11 +66,28 @@ static PyObject *defer(PyObject *module, PyObject *error) {
     Py_RETURN_NONE;
 }
 
+static int run_handlers(void *unused) { return PyErr_CheckSignals(); }
+
+/* For a function that C code calls back, which would turn a handler's exception into its own. */
+static PyObject *call_held(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (!count) return PyErr_Format(PyExc_TypeError, "call_held() needs a function");
+    int was_open = mode == OPEN;
+    if (was_open) block();
+    PyObject *result = PyObject_Vectorcall(args[0], args + 1, count - 1, NULL);
+    if (was_open && mode != OPEN) {
+        _PyRuntime.main_thread = PyThread_get_thread_ident();
+        mode = OPEN;
+        Py_AddPendingCall(run_handlers, NULL); /* The interpreter may have forgotten the signal. */
+    }
+    return result;
+}
+
 static PyMethodDef methods[] = {
     {"hold", (PyCFunction)hold, METH_FASTCALL},
     {"release", release, METH_NOARGS},
     {"poll", poll_signals, METH_NOARGS},
     {"abort_if_interrupted", abort_if_interrupted, METH_NOARGS},
+    {"call_held", (PyCFunction)call_held, METH_FASTCALL},
     {"defer", defer, METH_O},
     {NULL},
 };

@@ -1,3 +1,6 @@
+from collections.abc import Callable
+from typing import Any
+
 class Aborted(BaseException):
     """A graph was left half-way. The argument is the exception that a signal handler raised."""
 
@@ -15,3 +18,6 @@ def abort_if_interrupted() -> None:
 
 def defer(error: BaseException, /) -> None:
     """Have the next `release` or `poll` give this exception."""
+
+def call_held(function: Callable[..., Any], /, *args: Any) -> Any:
+    """Call it while handlers wait. They run at the first Python instruction after it."""

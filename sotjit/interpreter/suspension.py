@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from sotjit.cpython.emit import Position
 from sotjit.cpython.expressions import on_stack
 from sotjit.cpython.liveness import is_live
@@ -12,6 +14,8 @@ from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.machine import Interpreter
 from sotjit.values.base import NONE, Constant, Object, Value
 from sotjit.values.tensors import Tensor
+
+_MOST_PARTS = 256  # Of a container that is built though no code reads it.
 
 
 def resume(t: Interpreter, positions: tuple[Position, ...], values: list[Any]) -> None:
@@ -63,18 +67,33 @@ def _suspend(frame: Frame) -> tuple[Position, list[Any]]:
     """A frame's position and its part of the state.
 
     A local that is never read again becomes None, so that its tensor need not leave the graph, and
-    so that it does not matter whether it was bound.
+    so that it does not matter whether it was bound. Plain data stays, for a callee that looks into
+    its caller's frame, as `DataFrame.query` does.
     """
 
     def kept(slot: int, value: Value | None) -> Value | None:
         if is_live(frame.listing, frame.index, slot):
             return value
-        cheap = value and (value.source or isinstance(value, Constant))
-        return value if cheap or (value and _keeps_something_alive(value, set())) else NONE
+        is_kept = value and (_is_plain_data(value) or _keeps_something_alive(value, set()))
+        return value if is_kept else NONE
 
     slots = [*(kept(slot, value) for slot, value in enumerate(frame.locals)), *frame.stack]
     filled = tuple(value is not None for value in slots)
     return Position(frame.listing, frame.index, filled), [frame.function, *slots]
+
+
+def _is_plain_data(value: Value, depth: int = 3) -> bool:
+    if value.source or isinstance(value, Constant):
+        return True
+    if not isinstance(value, Object) or value.unbuildable or not depth:
+        return False
+    is_plain = any(value.cls is cls for cls in (list, tuple, dict, set, np.ndarray))
+    parts = [part for part in value.parts() if part]
+    return (
+        is_plain
+        and len(parts) <= _MOST_PARTS
+        and all(_is_plain_data(part, depth - 1) for part in parts)
+    )
 
 
 def _keeps_something_alive(value: Value, seen: set[Value]) -> bool:

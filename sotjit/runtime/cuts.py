@@ -42,13 +42,15 @@ def keep_sections_atomic(t: Interpreter) -> None:
 
     A commit that finds a conflict starts over, so nothing with a lasting effect may come before it.
     """
-    sections, has_graph = t.heap.accesses.sections(), bool(t.recorder.nodes)
+    sections, has_graph = t.heap.atomic_sections(), bool(t.recorder.nodes)
     first_call = next((k for k, (form, _) in enumerate(t.heap.journal) if form != MUTATION), None)
     late = [x for x in sections if first_call is not None and first_call < x.start.effects]
     contended = [x for x in sections if x.line in commit.CONTENDED]
     if has_graph and contended:
         raise _cut_around(t, contended[0])
-    unsafe = late if t.recorder.effects.is_pure else sections
+    # An object that is taken for the graph's use must be no other thread's while that runs.
+    takers = [x for x in sections if has_graph and not x.start.nodes and _takes_an_object(x)]
+    unsafe = late + takers if t.recorder.effects.is_pure else sections
     if unsafe and not is_only_thread():
         raise _cut_around(t, unsafe[0], is_late=unsafe[0] in late)
     if unsafe or t.heap.shared_iterators:
@@ -59,6 +61,10 @@ def keep_sections_atomic(t: Interpreter) -> None:
         source = Call(commit.CONTENDED.isdisjoint, (tuple({x.line for x in sections}),))
         source.label = Name("the state that is changed here")
         t.heap.guards.require(Claim(source, "is not changed by another thread", source))
+
+
+def _takes_an_object(section: Section) -> bool:
+    return bool(section.old) and isinstance(section.old.so_far(), Object)
 
 
 def _cut_around(t: Interpreter, section: Section, is_late: bool = False) -> Break:

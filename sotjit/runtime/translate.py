@@ -163,10 +163,10 @@ def _finish(
 
 
 def _write(t: Interpreter, values: list[Value | None]) -> FragmentWriter:
-    t.heap.lifetimes.require_no_finalizers(t.heap.guards, t.held())
     t.recorder.effects.require_repeatable()
     cuts.keep_sections_atomic(t)
     cuts.free_dropped_tensors(t, values)
+    t.heap.lifetimes.add_guards(t.heap.guards, t.held())
     return FragmentWriter(t, values)
 
 

@@ -14,7 +14,7 @@ A tensor op releases the GIL in eager too, so a section never spans one.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -49,7 +49,7 @@ class Increment(NamedTuple):
 class Write(NamedTuple):
     owner: Any
     key: Hashable
-    old: Any  # The value that it replaces, if any.
+    old: Any  # The value that it replaces or removes, if any. It may be lazy.
     is_increment: bool
     # Those that are running. The reads of any other frame may have come from a summary.
     frames: Collection[int]
@@ -58,11 +58,10 @@ class Write(NamedTuple):
 
 @dataclass
 class Section:
-    """`values` are the objects that must be as they were read."""
-
     start: Moment
     end: Moment
-    values: list[Any]
+    owner: Any
+    old: Any  # The value that it takes out of the owner, if any. It may be lazy.
 
     @property
     def line(self) -> tuple[str, int]:
@@ -77,8 +76,8 @@ class Accesses:
         self.writes: list[Write] = []
         self.increment: Increment | None = None
 
-    def sections(self) -> list[Section]:
-        return [section for write in self.writes if (section := self._section(write))]
+    def sections(self, is_private: Callable[[Any], bool]) -> list[Section]:
+        return [x for x in map(self._section, self.writes) if x and not is_private(x.owner)]
 
     def _section(self, write: Write) -> Section | None:
         reads = [x for x in self.reads.get(write.owner, ()) if x.frame in write.frames]
@@ -92,4 +91,4 @@ class Accesses:
             if write.is_increment and (len(near) == 1 or is_racy):
                 return None
         start = near[0].at if near and near[0].at.effects <= write.at.effects else write.at
-        return Section(start, write.at, [write.owner, *filter(None, [write.old])])
+        return Section(start, write.at, write.owner, write.old)

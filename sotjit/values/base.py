@@ -130,6 +130,10 @@ class Value:
     def force(self) -> Value:
         return self
 
+    def so_far(self) -> Value:
+        """What `force` has given, if it was called. This adds no guard."""
+        return self
+
     def python(self) -> Any:
         """The value as a real object that guards keep the same, or else a break."""
         raise Break(breaks.UNSUPPORTED, f"this use of a {self.cls.__name__}")
@@ -156,6 +160,9 @@ class Lazy(Value):
             assert self.source
             self.forced = self.heap.wrap_member(self.source, self.real)
         return self.forced
+
+    def so_far(self) -> Value:
+        return self.forced or self
 
 
 class Constant(Value):

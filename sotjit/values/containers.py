@@ -395,6 +395,9 @@ class Set(Container):
         self.heap.note_write(self, argument.key())
         self.mutate(method, argument)
 
+    def parts(self) -> list[Any]:
+        return [*super().parts(), *(argument for _, argument in self.history)]
+
     def ordered(self) -> list[Any]:
         members = self.load()
         if not all(map(is_plain_key, members)) or (self.source and self.history):

@@ -27,7 +27,7 @@ from sotjit.guards.sources import Attribute, Call, ClassEntry, Fixed, Indirect, 
 from sotjit.steering import breaks, markers
 from sotjit.steering.breaks import Break, Origin
 from sotjit.values.arrays import ExternalArray
-from sotjit.values.atomicity import WHOLE, Accesses, Moment, Read, Write
+from sotjit.values.atomicity import WHOLE, Accesses, Moment, Read, Section, Write
 from sotjit.values.base import MUTATION, NONE, AbstractHeap, Constant, Lazy, Location, Object, Value
 from sotjit.values.containers import Container, Mapping, Sequence, Set, Slice
 from sotjit.values.iterators import PEEKABLE, Lookahead, iterates_over
@@ -383,6 +383,9 @@ class Heap(AbstractHeap):
         """Whether the frames have dropped the last reference to an object."""
         return not self.lifetimes.owned.keys() <= self.stack.held()
 
+    def atomic_sections(self) -> list[Section]:
+        return self.accesses.sections(self.lifetimes.is_private)
+
     def now(self) -> Moment:
         return Moment(self.origin(), len(self.builder.nodes), len(self.journal))
 
@@ -394,13 +397,13 @@ class Heap(AbstractHeap):
     def note_removal(self, owner: Object, *removed: Value) -> None:
         """For a mutation that depends on what a container holds, as `pop` does."""
         if owner.source:
-            self.note_write(owner, WHOLE)
+            self.note_write(owner, WHOLE, removed[-1] if removed else None)
             for value in removed:
                 self.note_drop(value)
 
     def note_drop(self, old: Value | None, new: Value | None = None) -> None:
         """For a value that an existing object is about to let go of."""
-        known = old.forced or old if type(old) is Lazy else old
+        known = old and old.so_far()
         if known is None or known is new or isinstance(known, Constant) or known.pinned:
             return
         if self.stack.users_frame() is not None:
@@ -411,9 +414,8 @@ class Heap(AbstractHeap):
     ) -> tuple[Any, ...]:
         """The mutation that stores a value in an existing object."""
         self.note_drop(old, new)
-        old = old.forced if type(old) is Lazy else old
         step = self.accesses.increment
-        if not (step and step.new is new and step.old is old):
+        if not (step and old and step.new is new and step.old is old.so_far()):
             self.note_write(owner, place.key, old)
             return place.write, *place.path, new
         self.note_write(owner, place.key, is_increment=True)

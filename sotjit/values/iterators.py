@@ -156,7 +156,7 @@ class Lookahead(Iterator):
         look = _peek_indexed if self.cls in _INDEXED else peek
         source = Indirect(meaning, look, (self.source, index))
         heap.lookaheads.setdefault(self, heap.origin())
-        if id(self.real) not in heap.lifetimes.owned:
+        if not heap.lifetimes.is_private(self):
             if not is_only_thread():
                 raise Break(breaks.SHARED_ITERATOR)
             heap.shared_iterators = True

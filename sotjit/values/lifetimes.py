@@ -62,6 +62,7 @@ class Lifetimes:
         self.displaced: dict[Source, None] = {}  # By mutations. None of them has a finalizer.
         self.variables: list[Any] = []  # The values that the frames start with.
         self.owned: Owned = {}
+        self.private: set[int] = set()  # The ids of those that no other thread may get at.
         # Of those, the owned ones that the frames still hold.
         self.finalizable: list[Any] = []
         self.with_tensors: list[Any] = []
@@ -73,6 +74,12 @@ class Lifetimes:
                 self.finalizable.append(value)
             elif next(tensors_in(value.real), None) is not None:
                 self.with_tensors.append(value)
+
+    def is_private(self, value: Any) -> bool:
+        """Whether no other thread can reach an existing object. A guard will keep it so."""
+        if is_owned := id(value.real) in self.owned:
+            self.private.add(id(value.real))
+        return is_owned
 
     def displace(self, old: Any, new: Any, at: Moment) -> None:
         """For a mutation that is about to drop a reference."""
@@ -93,14 +100,16 @@ class Lifetimes:
         self.drops += (Drop(x, None, at) for x in self.with_tensors if id(x.real) not in held)
         self.with_tensors = [x for x in self.with_tensors if id(x.real) in held]
 
-    def require_no_finalizers(self, guards: Guards, held: set[int]) -> None:
-        """At the end of the trace, for other calls than this one."""
+    def add_guards(self, guards: Guards, held: set[int]) -> None:
+        """At the end of the trace. Those that count references come before any other takes one."""
         if sources := tuple(self.displaced):
             guards.require(_frees_quietly(_finalizers.may_finalize, sources))
         kept = held | {id(x.real) for x in self.finalizable}
         if sources := tuple(x.source for x in self.variables if id(x.real) not in kept):
-            # It counts references, so it comes before any other guard has taken one.
             guards.checks.insert(0, _frees_quietly(_finalizers.last_may_finalize, sources))
+        if sources := tuple(x.source for x in self.variables if id(x.real) in self.private):
+            test = Call(_finalizers.are_last, sources)
+            guards.checks.insert(0, Claim(sources[0], "is known to this call alone", test))
 
 
 def _frees_quietly(test: Any, sources: tuple[Source, ...]) -> Claim:

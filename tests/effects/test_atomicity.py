@@ -253,3 +253,33 @@ def test_popping_needs_no_guard_on_the_length():
         while serve() is not None:
             pass
     assert len(report.graphs) == 1
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+def test_an_object_from_a_pool_is_one_threads_at_a_time(is_first):
+    pool = [types.SimpleNamespace(total=paddle.zeros([])) for _ in range(THREADS)]
+    x = paddle.ones([64, 64])
+
+    @jit(backend="eager")
+    def serve():
+        y = x if is_first else x * 1
+        session = pool.pop()
+        session.total = session.total + (y @ y).mean()
+        pool.append(session)
+
+    in_threads(serve)
+    assert sum(session.total for session in pool) == 64 * TOTAL
+
+
+def test_an_iterator_may_be_private_in_one_call_and_shared_in_the_next(meanwhile, start_thread):
+    @jit(backend="eager")
+    def first(x, items):
+        return next(items), x + 1
+
+    start_thread()
+    with sotjit.record() as report:
+        first(paddle.ones([2]), iter([5, 6]))
+    assert not report.breaks
+    shared, theirs = iter([5, 6]), []
+    meanwhile.append(lambda: theirs.append(next(shared)))
+    assert sorted([first(paddle.ones([2]), shared)[0], *theirs]) == [5, 6]

@@ -1,6 +1,7 @@
 """Objects and tensors are freed when eager frees them, as far as the program can tell."""
 
 import collections
+import sys
 import types
 import weakref
 
@@ -261,3 +262,26 @@ def test_a_large_argument_goes_when_the_function_drops_it(meanwhile, monkeypatch
     meanwhile += [lambda: alive.append(watched[0]() is not None)] * 2
     result = fn(make())
     assert result[0] == 2**12 and alive == [True, False]
+
+
+def test_a_callee_finds_plain_data_in_its_callers_frame():
+    query = sotjit.disable(lambda name: sys._getframe(1).f_locals[name])
+
+    @jit
+    def fn(x):
+        wanted = [1, {"k": 2}]  # noqa: F841
+        return x + 1, query("wanted")
+
+    assert fn(paddle.zeros([]))[1] == [1, {"k": 2}]
+
+
+def test_a_finalizer_inside_a_dropped_layer_runs():
+    @jit
+    def fn(x, models):
+        models.clear()
+        return x + len(freed)
+
+    models = [nn.Layer()]
+    models[0].log = Buffer()
+    freed.clear()
+    assert fn(paddle.zeros([]), models) == 1
