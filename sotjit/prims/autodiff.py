@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from typing import NoReturn
 
 from sotjit.prims import build as p
@@ -11,6 +11,7 @@ from sotjit.prims import primitives as prims
 from sotjit.prims import rewriting
 from sotjit.prims.accumulation import Accumulator, Part
 from sotjit.prims.attributes import (
+    Attention,
     Axes,
     Axis,
     Box,
@@ -34,7 +35,7 @@ def _zero(g: Expr, *_: Expr) -> list[Expr]:
 
 def _no_second_gradient(*_: Expr) -> NoReturn:
     raise NotImplementedError(
-        "as in Paddle, softmax, max pooling and recurrent layers have no second gradient"
+        "as in Paddle, max pooling and recurrent layers have no second gradient"
     )
 
 
@@ -93,14 +94,19 @@ def _matmul(g: Expr, out: Expr, a: Expr, b: Expr) -> list[Expr]:
 
 
 def _attention(g: Expr, out: Expr, q: Expr, k: Expr, v: Expr, *mask: Expr) -> list[Expr]:
+    """One kernel computes the gradients. Only higher orders go through the plain formulas."""
     by_q = Expr(prims.ATTENTION_GRAD, (q, k, v, g, *mask), q.shape, q.dtype, out.attrs)
-    return [
-        by_q,
-        *(
-            Expr(prims.EXTRA_RESULT, (by_q,), x.shape, x.dtype, ResultNumber(i))
-            for i, x in enumerate((k, v))
-        ),
-    ]
+    by_k, by_v = (
+        Expr(prims.EXTRA_RESULT, (by_q,), x.shape, x.dtype, ResultNumber(i))
+        for i, x in enumerate((k, v))
+    )
+    scale = out.attrs_as(Attention).scale
+    scores = sum(mask, p.matmul(q, p.transposed(k)) * scale)
+    powers = p.exp(scores - p.reduce(prims.MAX, p.detach(scores), [-1]))
+    weights, h = powers / p.reduce(prims.SUM, powers, [-1]), p.matmul(g, p.transposed(v))
+    h = (h - p.reduce(prims.SUM, h * weights, [-1])) * weights * scale
+    plain = p.matmul(h, k), p.matmul(p.transposed(h), q), p.matmul(p.transposed(weights), g)
+    return list(map(p.standing_for, (by_q, by_k, by_v), plain))
 
 
 def _conv(g: Expr, out: Expr, x: Expr, w: Expr) -> list[Expr]:
@@ -142,7 +148,7 @@ RULES: dict[Primitive, Rule] = {
     prims.DIV: lambda g, out, x, y: [g / y, -g * out / y],
     prims.POW: _power,
     prims.NEG: lambda g, out, x: [-g],
-    prims.ABS: lambda g, out, x: [p.where(x.equals(0), 0, g * (x / p.absolute(x)))],
+    prims.ABS: lambda g, out, x: [p.where(x.equals(0), 0, g * p.detach(x / p.absolute(x)))],
     prims.MAXIMUM: lambda g, out, x, y: _extremum(g, x > y, x < y, x.equals(y)),
     prims.MINIMUM: lambda g, out, x, y: _extremum(g, x < y, x > y, x.equals(y)),
     prims.SQRT: lambda g, out, x: [0.5 * g / out],
@@ -173,12 +179,11 @@ RULES: dict[Primitive, Rule] = {
     prims.SCATTER: lambda g, out, x, index: [p.gather(g, index, out.attrs_as(Axis).axis), None],
     prims.MATMUL: _matmul,
     prims.ATTENTION: _attention,
-    **dict.fromkeys((prims.ATTENTION_GRAD, prims.EXTRA_RESULT), _no_second_gradient),
     **dict.fromkeys((prims.CONV, prims.CONV_INPUT_GRAD), _conv),
     prims.CONV_WEIGHT_GRAD: _conv_weight_grad,
     prims.POOL: _pool,
     prims.POOL_GRAD: _pool_grad,
-    prims.RECUR_GRAD: _no_second_gradient,
+    **dict.fromkeys((prims.RECUR_GRAD, prims.EXTRA_RESULT), _no_second_gradient),
     prims.SCAN: _scan,
 }
 
@@ -193,9 +198,9 @@ def tape_of(results: Iterable[Expr], ends: Container[Expr]) -> list[Expr]:
     return p.reachable(results, ends, _upstream)
 
 
-def path_to(wanted: Iterable[Expr], result: Expr, ends: Container[Expr]) -> list[Expr]:
-    """The part of the result's tape that leads to the `wanted` ends."""
-    leading, tape = set(wanted), tape_of([result], ends)
+def path_to(wanted: Iterable[Expr], results: Iterable[Expr], ends: Container[Expr]) -> list[Expr]:
+    """The part of the results' tape that leads to the `wanted` ends."""
+    leading, tape = set(wanted), tape_of(results, ends)
     for value in tape:
         if value not in ends and not leading.isdisjoint(_upstream(value)):
             leading.add(value)
@@ -203,10 +208,10 @@ def path_to(wanted: Iterable[Expr], result: Expr, ends: Container[Expr]) -> list
 
 
 def differentiate(
-    result: Expr, seed: Expr, ends: Container[Expr], wanted: Iterable[Expr]
+    seeds: Mapping[Expr, Expr], ends: Container[Expr], wanted: Iterable[Expr]
 ) -> dict[Expr, Expr]:
-    """The gradients of those `wanted` ends that `result` depends on, given its own."""
-    return _propagate(path_to(wanted, result, ends)[::-1], [(result, seed)], ends, ends)
+    """The gradients of those `wanted` ends that some results depend on, given their own."""
+    return _propagate(path_to(wanted, seeds, ends)[::-1], seeds.items(), ends, ends)
 
 
 def lookahead(results: Iterable[Expr], ends: Container[Expr]) -> list[Expr]:

@@ -5,6 +5,7 @@
 
 import collections
 import random
+import re
 import sys
 
 import numpy as np
@@ -30,28 +31,30 @@ TWICE_DIFFERENTIABLE = [
     "{a}.tanh()",
     "{a}.sin()",
     "F.sigmoid({a})",
-    "F.silu({a})",
+    "F.silu({a} * 2) * 0.5",
     "F.softplus({a})",
     "F.relu({a} + 0.1)",
     "F.leaky_relu({a} + 0.1)",
     "F.elu({a} + 0.1)",
     "({a} * 0.3).tanh().exp()",
-    "({a}.square() + 1).rsqrt()",
+    "({a}.square() + 1).rsqrt() * 2",
     "({a}.square() + 1).log()",
     "{a}.tanh() ** 3",
     "{a} - {b}.mean(0)",
     "{a} * {b}.mean(1, keepdim=True)",
     "{a} * {b}.detach()",
     "({a} * 2).reshape([-1, 2]).sin().reshape([-1, 4])",
-    "paddle.concat([{a}[:, :2] * 2, {b}[:, 2:] ** 2], 1)",
-    "paddle.stack([{a}, {b}]).mean(0)",
+    "paddle.concat([{a}[:, :2] * 2, {a}[:, 2:] ** 2], 1)",
+    "{a} + {b}[:, :1].clip(-1.1, 1.1)",
     "paddle.where({a} > 0.123, {a}, {b})",
     "({a}.astype('float64') * 2).sin().astype('float32')",
 ]
+# Eager's `paddle.grad` goes behind all their operands, which hooks and `recompute` would show.
+UNPRUNED = ["paddle.concat([{a}[:, :2], {b}[:, 2:]], 1)", "paddle.stack([{a}, {b}]).mean(0)"]
 ONCE_DIFFERENTIABLE = [
     "F.softmax({a})",
     "F.gelu({a})",
-    "F.layer_norm({a} + c0, [4], {v}, {v})",
+    "F.layer_norm({a} + c0, [4]) * {v}",
     "F.dropout({a}, 0.25)",
     "{a}.tanh().cumprod(1)",
 ]
@@ -93,7 +96,9 @@ class Writer:
         self.higher = self.chance(0.6)
         self.ops = TWICE_DIFFERENTIABLE + ([] if self.higher else ONCE_DIFFERENTIABLE * 2)
         self.leaves = ["x0", "x1", "w0", "w1", "v0", "net.parameters()[0]", "net.parameters()[-1]"]
+        self.behind = {}  # What each live tensor was made from, but for the weights.
         self.functions, self.live, self.is_hooked = {}, [], self.chance(0.6)
+        self.ops += [] if self.is_hooked else UNPRUNED
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -118,8 +123,8 @@ class Writer:
         lines += self.whole_step()
         for leaf in self.random.sample(self.leaves, 2) if self.is_hooked else ():
             lines += self.hook(leaf)
-        body = self.call()
-        for _ in range(self.random.randint(4, 10)):
+        body = self.eager_op() + self.call()
+        for _ in range(self.random.randint(3, 7)):
             body += self.statement()
         body += [*self.backward(), "see_all(x0, x1, *parameters)"]
         body += [self.pick(["optimizer.step()", "compiled_step()"])]
@@ -128,7 +133,7 @@ class Writer:
         return "\n".join(["def program(jit, see, see_all, data, parameter):", *indented(lines)])
 
     def expression(self, values):
-        a, b = self.pick(values[-2:]), self.pick(values)
+        a, b = self.pick([values[-1], *values[-2:]]), self.pick([*values, "b"])
         return self.pick(self.ops).format(a=a, b=b, w=self.pick(["w0", "w1"]), v="v0")
 
     def computation(self):
@@ -159,12 +164,12 @@ class Writer:
 
     def statement(self):
         kinds = {
-            self.call: 5,
+            self.call: 4,
             self.eager_op: 2,
-            self.partial_gradient: 5,
+            self.partial_gradient: 2,
             self.backward: 1.5,
-            self.hook: 2 * self.is_hooked,
-            self.write: 3,
+            self.hook: self.is_hooked,
+            self.write: 1,
             self.edit_gradient: 1,
             self.clear: 1,
             self.update: 1,
@@ -175,43 +180,61 @@ class Writer:
         return self.random.choices([*kinds], [*kinds.values()])[0]()
 
     def operand(self):
-        return self.pick([*self.live[-3:], *self.live[-3:], "x0", "x0", "x1", "c0"])
+        return self.pick([*self.live[-3:], *self.live[-2:], "x0", "x0", "x1", "c0"])
 
     def assign(self, expression, count=1):
         names = [self.name("h") for _ in range(count)]
+        read = re.findall(r"\b[hxc]\d+", expression)
+        found = [*read, *(x for name in read for x in self.behind.get(name, ()))]
+        self.behind |= {name: [*found, *names[k + 1 :]] for k, name in enumerate(names)}
         self.live += names[::-1]
         return [f"{', '.join(names)} = {expression}", f"see({', '.join(names)})"]
 
+    def ancestors(self):
+        return self.behind[self.live[-1]]
+
     def call(self):
-        if self.chance(0.3):
-            return self.assign(f"compiled_net({self.operand()})")
-        name = self.pick([*self.functions])
-        return self.assign(f"{name}({self.operand()}, {self.operand()})", self.functions[name])
+        if self.chance(0.25):
+            lines = self.assign(f"compiled_net({self.operand()})")
+        else:
+            name, operands = self.pick([*self.functions]), f"{self.operand()}, {self.operand()}"
+            lines = self.assign(f"{name}({operands})", self.functions[name])
+        return lines + self.meddle() + (self.partial_gradient() if self.chance(0.6) else [])
+
+    def meddle(self):
+        lines = self.hook() if self.is_hooked and self.chance(0.5) else []
+        return lines + (self.write() if self.chance(0.4) else [])
 
     def eager_op(self):
-        if self.chance(0.3) and not self.higher:
+        if self.chance(0.4) and self.is_hooked and not self.higher:
             return self.assign("recompute(encoder, x1)")
         return self.assign(self.pick(["x1 * 1", "encoder(c0)", f"{self.operand()} * 0.5"]))
 
     def loss(self):
-        terms = self.random.sample(self.live[-3:], min(len(self.live), self.pick([1, 1, 2])))
+        terms = [self.live[-1], *[self.pick(self.live[-3:])] * self.chance(0.3)]
         forms = ["({} * c1).mean()", "{}.square().mean()", "{}.mean()"]
         return " + ".join(self.pick(forms).format(term) for term in terms)
 
     def partial_gradient(self):
-        targets = self.random.sample(
-            ["x0", *self.leaves[1:], *self.live[-3:]], self.pick([0, 1, 2])
-        )
-        creates, name = self.higher and self.chance(0.7), self.name("g")
-        first = self.pick(["x0", "x0", "x1", "w0"])
-        targets = [first, *(target for target in targets if target != first)]
+        first, name = self.pick([*self.ancestors() * 2, "w0"]), self.name("g")
+        others = self.random.sample([*self.leaves, *self.live[-3:]], self.pick([0, 0, 1, 2]))
+        targets, creates = dict.fromkeys([first, *others]), self.higher and self.chance(0.8)
         lines = [
             f"{name} = grad({self.loss()}, [{', '.join(targets)}], create_graph={creates})",
             f"see(*{name})",
         ]
-        if creates:
-            slope = f"{name}[0].mean(0)" if first == "w0" else f"{name}[0] * rows"
-            lines += self.assign(f"c0 * 1 if {name}[0] is None else c0 + {slope}")
+        if not creates:
+            return lines
+        slope, behind = (
+            f"{name}[0].mean(0)" if first == "w0" else f"{name}[0] * rows",
+            self.live[-1],
+        )
+        lines += self.assign(f"c0 * 1 if {name}[0] is None else c0 + {slope}  # Of {behind}.")
+        lines += self.meddle()
+        if self.chance(0.5):  # Which gradients are None shows only in a pass of its own.
+            lines += ["optimizer.clear_grad(False)", "x1.clear_gradient(False)"]
+            lines += [f"{self.live[-1]}.square().mean().backward(retain_graph=True)"]
+            lines += ["see_all(x0, x1, *parameters)"]
         return lines
 
     def backward(self):
@@ -221,7 +244,7 @@ class Writer:
         return [*lines, "see(x0.grad, w0.grad)"]
 
     def hook(self, target=None):
-        target, name = target or self.pick(self.live[-4:]), self.name("hook")
+        target, name = target or self.pick([*self.ancestors(), self.live[-1]]), self.name("hook")
         return [
             f"def {name}(g):",
             f"    see(g, by='{name}')",
@@ -230,8 +253,8 @@ class Writer:
         ]
 
     def write(self):
-        target = self.pick([*self.leaves, "c0", "c0", *self.live[-3:], *self.live[-3:]])
-        if self.chance(0.65):  # These change no version.
+        target = self.pick([*self.leaves[2:], *self.ancestors() * 3, self.live[-1]])
+        if self.chance(0.7):  # These change no version.
             form = self.pick(["{0}.set_value({0} * 0.5 + 0.25)", "{0}.detach().copy_({0} * -1)"])
             return ["with paddle.no_grad():", f"    {form.format(target)}"]
         if target in self.live:

@@ -91,6 +91,7 @@ class Boundary:
     upstream: Mapping[int, Expr]  # Those that get a gradient, in the order of `Bridge`.
     residuals: Residuals
     free_place: int  # No tensor has this or a later one.
+    zeros: Sequence[Expr] = ()  # Eager also gives these values a gradient, of zeros.
     # These are known only for the results of a forward pass.
     tape: EagerTape | None = None
     gradients: Mapping[int, Expr] = field(default_factory=dict)
@@ -114,7 +115,7 @@ class Boundary:
         if self.gradients:
             return [self.gradients[place] for place in wanted]
         ends = [self.upstream[place] for place in wanted]
-        found = autodiff.differentiate(self.result, self.seed, self.ends, ends)
+        found = autodiff.differentiate({self.result: self.seed}, self.ends, ends)
         return [found.get(x) or p.const(0, x.dtype, x.shape) for x in ends]
 
     def _final(self, wanted: Places) -> list[Expr]:
@@ -186,15 +187,28 @@ class Boundary:
         free_place: int,
     ) -> Boundary:
         """The boundary that is the gradient of one end."""
-        path = autodiff.path_to([self.upstream[end]], self.result, self.ends)
-        coupled = (self.context.coupled.get(x, ()) for x in path if x not in self.ends)
-        starts = [gradient, self.seed, *(operand for each in coupled for operand in each)]
-        reached = (x for x in autodiff.tape_of(starts, ends) if x in ends and x.tracked)
+        zeros = self._zeros_behind(self.upstream[end])
+        reached = (x for x in autodiff.tape_of([gradient, *zeros], ends) if x in ends and x.tracked)
         found = {ends[x]: x for x in reached}
         order = dict.fromkeys([*self.upstream, self.place, self.free_place])
         upstream = {k: found[k] for k in order if k in found}
         seed = p.parameter(gradient.shape, gradient.dtype, tracked=True)
-        return Boundary(self.context, place, gradient, seed, ends, upstream, residuals, free_place)
+        return Boundary(
+            self.context, place, gradient, seed, ends, upstream, residuals, free_place, zeros
+        )
+
+    def _zeros_behind(self, end: Expr) -> list[Expr]:
+        """What eager's gradient of an end has in its history, even if it does not depend on it.
+
+        That is the seed, the operands of some ops on the way, and all that multiplied any zeros.
+        """
+        path = autodiff.path_to([end], [self.result], self.ends)
+        found = [self.seed] if path else []
+        seeds = {x: p.const(0, x.dtype, x.shape) for x in self.zeros}
+        found += autodiff.differentiate(seeds, self.ends, [end]).values()
+        for value in (*path, *autodiff.path_to([end], seeds, self.ends)):
+            found += () if value in self.ends else self.context.coupled.get(value, ())
+        return [value for value in dict.fromkeys(found) if value.tracked]
 
 
 def _from_seed(seed: Expr, values: Set[Expr]) -> set[Expr]:

@@ -31,8 +31,14 @@ class EagerTape(NamedTuple):
 
 def couplings(nodes: Iterable[Node]) -> dict[Var, list[Var]]:
     """As in `Computation`."""
-    found = ((node, node.outputs[0]) for node in nodes if _name(node) in _COUPLING)
+    chosen = (node for node in nodes if _name(node) in _COUPLING and not _scales(node))
+    found = ((node, node.outputs[0]) for node in chosen)
     return {var: tapes.sources(node) for node, var in found if var and tapes.sources(node)}
+
+
+def _scales(node: Node) -> bool:
+    """Eager makes a `scale` of these ops with a number."""
+    return _name(node) in ("multiply", "divide") and len(node.inputs) == 1
 
 
 def copies_strided(node: Node) -> bool:
@@ -56,7 +62,7 @@ class EagerTapes:
         """Of all that shares memory with what an op keeps, only the `kept` tensors count."""
         leads = {var: {self.places[var]} for var in ends}
         watchers = collections.defaultdict[int, set[int]](set)
-        strided = set()
+        strided = set[int]()
         for node in tapes.behind(self.nodes, [result], leads):
             found = set[int]().union(*(leads.get(var, ()) for var in tapes.sources(node)))
             leads.update((var, found) for var in node.outputs if var and var not in leads)

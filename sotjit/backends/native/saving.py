@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Container, Iterable, Sequence, Set
 from typing import NamedTuple
 
@@ -39,18 +38,19 @@ def stored_by(computation: Computation) -> Stored:
     roots = _roots(values, results, ())
     known, outputs = set(values), set(computation.outputs)
     named = {_source(value, roots) for value in computation.values.values()}
-    simplifier, starts = functools.cache(lambda: Simplifier(computation.lineage)), {}
+    simplifier, starts = Simplifier(computation.lineage), {}
     for boundary, gradients in computation.gradients.items():
         kept = computation.kept[boundary] - set(computation.updated)
         tensors = {computation.values[var]: var for var in kept if var in outputs}
         tensors = {x: var for x, var in tensors.items() if x in roots and _source(x, roots) is x}
         tensors |= {inputs[var]: var for var in kept if var in inputs}
         results = list(gradients.values.values())
-        if later := _higher_orders(gradients, computation.names):
-            results += simplifier()(later)
         needed = known.intersection(p.reachable(results, known))
+        # So that the first order saves no more, higher ones run ops again from their operands.
+        later, operands = simplifier(_higher_orders(gradients, computation.names)), needed | named
+        needed |= operands.intersection(p.reachable(later, operands))
         saved = _Saver(roots, tensors, named).saved_for(needed)
-        read = p.reachable(results, {*saved, *tensors})
+        read = p.reachable([*results, *later], {*saved, *tensors})
         starts[boundary] = BackwardStart(
             saved.intersection(read), {x: tensors[x] for x in read if x in tensors}
         )
@@ -60,12 +60,14 @@ def stored_by(computation: Computation) -> Stored:
 def _higher_orders(gradients: Gradients, ends: Iterable[Expr]) -> list[Expr]:
     """Values that read what gradients of higher orders read, and the first order may not.
 
-    The rule of a composite reads values inside it, and only higher orders go through those.
+    The rule of a composite reads values inside it, and only higher orders go through those. They
+    also read what the first order has folded away, as the base of a power of 0.
     """
     result, values = gradients.differentiable
     passed = {gradients.seed, *ends}
     passed.update(autodiff.tape_of([result], passed))
-    return autodiff.lookahead(autodiff.reads_of(values.values(), gradients.seed.serial), passed)
+    reads = autodiff.reads_of(values.values(), gradients.seed.serial)
+    return [*reads, *autodiff.lookahead(reads, passed)]
 
 
 def saved_by_backward(
@@ -82,7 +84,7 @@ def saved_by_backward(
     """
     values = p.reachable(results, stored)
     saver = _Saver(_roots(values, results, stored), kept, named, stored)
-    needed = own.intersection(p.reachable(later, own | stored))
+    needed = own & set(p.reachable(later, own | stored))
     return sorted(saver.saved_for(needed) - stored, key=lambda value: value.serial)
 
 

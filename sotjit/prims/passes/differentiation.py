@@ -17,7 +17,7 @@ def add_gradients(computation: Computation) -> Computation:
     gradients = {}
     for boundary, var in boundaries.items():
         result, seed = boundary.args[0], p.parameter(boundary.shape, boundary.dtype, tracked=True)
-        found = autodiff.differentiate(result, seed, names, names)
+        found = autodiff.differentiate({result: seed}, names, names)
         values = {names[x]: gradient for x, gradient in found.items()}
         gradients[var] = Gradients(seed, values, Differentiable(result, values))
     coupled = {
