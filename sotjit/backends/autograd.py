@@ -29,6 +29,7 @@ from paddle.base import core
 from sotjit.backends import grad_nodes
 from sotjit.backends._deferred import Deferred
 from sotjit.backends.zero_copy import owner_of
+from sotjit.cpython._signals import call_held
 from sotjit.paddles import twin_of
 
 Places: TypeAlias = tuple[int, ...]  # Positions among the tensors of one call.
@@ -159,8 +160,10 @@ def _join(tape: _Tape, tensors: Sequence[Any] | Mapping[int, Any], upstream: Seq
     # Paddle holds the index, and with it the tape, as long as it would hold saved tensors.
     joined = _C_ops.multiplex([*stand_ins.values(), tape.fuse], owner_of(tape))
     # Paddle frees its nodes by recursion, and a hook just before the nodes upstream of it.
-    _register_hook(joined, functools.partial(_receive, weakref.ref(tape), Deferred(inner)))
-    grad_nodes.add_post_hook(joined, _hand_over)
+    _register_hook(
+        joined, functools.partial(call_held, _receive, weakref.ref(tape), Deferred(inner))
+    )
+    grad_nodes.add_post_hook(joined, _HAND_OVER)
     _tiny(data.dtype, data.ndim + 1)._share_underline_tensor_to(joined)
     (result,) = _C_ops.unbind(_C_ops.transpose(joined, [*range(data.ndim + 1)]), 0)
     data._share_underline_tensor_to(result)
@@ -174,8 +177,8 @@ class _GradSwitch(np.ndarray):
     So the gradient that it is given turns them on again, when the node ends and frees it.
     """
 
-    def __del__(self) -> None:
-        core._set_has_grad(True)
+    # No Python runs, so no signal handler can stop it.
+    __del__ = staticmethod(functools.partial(core._set_has_grad, True))
 
 
 def _receive(owner: Callable[[], _Tape | None], _: object, seed: Any) -> Any:
@@ -183,6 +186,7 @@ def _receive(owner: Callable[[], _Tape | None], _: object, seed: Any) -> Any:
     if (tape := owner()) is None:
         raise RuntimeError("the hooks for saved tensors have dropped a compiled backward pass")
     if overwritten := _overwritten(tape):
+        _reset_version(tape.fuse)  # This pass may not need what an earlier one was refused.
         wanted = grad_nodes.wanted(sys._getframe(1), tape.histories)
         if wanted and not overwritten.isdisjoint(tape.bridge.watched(wanted)):
             tape.fuse._bump_inplace_version()
@@ -194,6 +198,14 @@ def _receive(owner: Callable[[], _Tape | None], _: object, seed: Any) -> Any:
     switch.fill(0)
     core._set_has_grad(False)
     return owner_of(switch)
+
+
+def _reset_version(tensor: Any) -> None:
+    """Paddle does that only for a gradient."""
+    owner = _C_ops.assign(tensor)
+    owner.stop_gradient = False
+    owner._copy_gradient_from(tensor)
+    owner._reset_grad_inplace_version(True)
 
 
 def _overwritten(tape: _Tape) -> set[int]:
@@ -219,6 +231,10 @@ def _hand_over(outgoing: Any, _: Any) -> list[None]:
         core._set_has_grad(grad_enabled)  # Paddle turns it off for this hook, and would leave it.
         raise
     return _UNCHANGED
+
+
+# Paddle would make an `OSError` of a `KeyboardInterrupt` in a hook, so signals wait.
+_HAND_OVER = functools.partial(call_held, _hand_over)
 
 
 def _is_defined(tensor: Any) -> bool:

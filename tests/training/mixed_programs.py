@@ -46,6 +46,13 @@ TWICE_DIFFERENTIABLE = [
     "({a} * 2).reshape([-1, 2]).sin().reshape([-1, 4])",
     "paddle.concat([{a}[:, :2] * 2, {a}[:, 2:] ** 2], 1)",
     "{a} + {b}[:, :1].clip(-1.1, 1.1)",
+    "F.conv2d({a}.reshape([1, 1, -1, 4]), {w}[:3, :3].reshape([1, 1, 3, 3]), padding=1)[0, 0] * 1",
+    "paddle.bmm({a}.reshape([-1, 2, 2]), {b}.reshape([-1, 2, 2])).reshape([-1, 4]).tanh()",
+    "{a}.flip([1]) + {b}.sum(1, keepdim=True) * 0.25",
+    "paddle.index_select({a}, paddle.to_tensor([1, 1, 0, 3]), 1)",
+    "paddle.maximum({a}, {b} * 0.5 + 0.123)",
+    "({a} * 1).scale_(0.5)",
+    "interrupt({a})",
     "paddle.where({a} > 0.123, {a}, {b})",
     "({a}.astype('float64') * 2).sin().astype('float32')",
 ]
@@ -54,6 +61,9 @@ UNPRUNED = ["paddle.concat([{a}[:, :2], {b}[:, 2:]], 1)", "paddle.stack([{a}, {b
 ONCE_DIFFERENTIABLE = [
     "F.softmax({a})",
     "F.gelu({a})",
+    "F.log_softmax({a})",
+    "F.normalize({a} + {v})",
+    "F.softmax({a} @ {w}.T) @ {w}",
     "F.layer_norm({a} + c0, [4]) * {v}",
     "F.dropout({a}, 0.25)",
     "{a}.tanh().cumprod(1)",
@@ -64,11 +74,16 @@ LAYERS = [
     "nn.Sequential(nn.Linear(4, 6), nn.Silu(), nn.Linear(6, 4), nn.Sigmoid())",
     "nn.Sequential(nn.utils.spectral_norm(nn.Linear(4, 4)), nn.Tanh())",
     "Centred()",
+    "nn.Sequential(nn.Linear(4, 4), nn.LeakyReLU(0.2), nn.Linear(4, 4, bias_attr=False))",
 ]
 OPTIMIZERS = [
     "SGD(0.05, parameters, weight_decay=0.1)",
     "Momentum(0.05, 0.9, parameters, grad_clip=nn.ClipGradByGlobalNorm(1.0))",
     "AdamW(0.02, epsilon=0.01, parameters=parameters, weight_decay=0.5)",
+]
+BATCH = [
+    "x0, x1, c0, c1 = (data(rows, 4) for _ in range(4))",
+    "x0.stop_gradient = x1.stop_gradient = False",
 ]
 HOOKS = ["None", "None", "g * 2", "g.detach() + 0.5"]
 
@@ -85,6 +100,11 @@ class Centred(nn.Layer):
         y = self.linear(x - self.mean).tanh()
         self.mean.set_value(0.5 * self.mean + 0.5 * x.detach().mean(0))
         return y
+
+
+def interrupt(x):
+    """Breaks the graph."""
+    return x * 2 if x.abs().sum() >= 0 else x
 
 
 class Writer:
@@ -110,8 +130,7 @@ class Writer:
     def source(self):
         lines = [
             f"rows = {self.pick([3, 3, 5, 9000])}",
-            "x0, x1, c0, c1 = (data(rows, 4) for _ in range(4))",
-            "x0.stop_gradient = x1.stop_gradient = False",
+            *BATCH,
             "w0, w1, v0 = parameter(4, 4), parameter(4, 4), parameter(4)",
             f"net, encoder = {self.pick(LAYERS)}, nn.Linear(4, 4)",
             "parameters = [w0, w1, v0, *net.parameters(), *encoder.parameters()]",
@@ -129,6 +148,8 @@ class Writer:
         body += [*self.backward(), "see_all(x0, x1, *parameters)"]
         body += [self.pick(["optimizer.step()", "compiled_step()"])]
         body += ["optimizer.clear_grad()"] * self.chance(0.7)
+        if self.chance(0.2):  # The sizes become symbols.
+            body[:0] = ["rows += 1", *BATCH]
         lines += ["for turn in range(3):", *indented(body)]
         return "\n".join(["def program(jit, see, see_all, data, parameter):", *indented(lines)])
 
@@ -219,8 +240,9 @@ class Writer:
         first, name = self.pick([*self.ancestors() * 2, "w0"]), self.name("g")
         others = self.random.sample([*self.leaves, *self.live[-3:]], self.pick([0, 0, 1, 2]))
         targets, creates = dict.fromkeys([first, *others]), self.higher and self.chance(0.8)
+        blocked = [x for x in self.ancestors() if x not in targets and self.chance(0.05)][:1]
         lines = [
-            f"{name} = grad({self.loss()}, [{', '.join(targets)}], create_graph={creates})",
+            f"{name} = grad({self.loss()}, [{', '.join(targets)}], {creates}, {''.join(blocked)})",
             f"see(*{name})",
         ]
         if not creates:
@@ -282,10 +304,11 @@ def indented(lines):
     return [f"    {line}" for line in lines]
 
 
-def grad(loss, targets, create_graph):
+def grad(loss, targets, create_graph, blocked=None):
     """None for each target that the loss does not depend on."""
     asked = [x for x in targets if not x.stop_gradient and not loss.stop_gradient]
-    found = asked and paddle.grad(loss, asked, None, True, create_graph, allow_unused=True)
+    blocked = [] if blocked is None or blocked.stop_gradient else [blocked]
+    found = asked and paddle.grad(loss, asked, None, True, create_graph, True, True, blocked)
     return [next((g for x, g in zip(asked, found) if x is target), None) for target in targets]
 
 
@@ -309,7 +332,7 @@ def observe(source, jit):
         return made
 
     names = {"paddle": paddle, "F": F, "nn": nn}
-    names |= {"recompute": recompute, "Centred": Centred, "grad": grad}
+    names |= {"recompute": recompute, "Centred": Centred, "grad": grad, "interrupt": interrupt}
     exec(compile(source, "<program>", "exec"), names)
     paddle.seed(0)
     try:

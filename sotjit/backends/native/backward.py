@@ -92,6 +92,7 @@ class Boundary:
     residuals: Residuals
     free_place: int  # No tensor has this or a later one.
     zeros: Sequence[Expr] = ()  # Eager also gives these values a gradient, of zeros.
+    earlier_seed: Expr | None = None  # That of the pass whose gradient this is.
     # These are known only for the results of a forward pass.
     tape: EagerTape | None = None
     gradients: Mapping[int, Expr] = field(default_factory=dict)
@@ -188,14 +189,15 @@ class Boundary:
     ) -> Boundary:
         """The boundary that is the gradient of one end."""
         zeros = self._zeros_behind(self.upstream[end])
+        if self.earlier_seed in autodiff.tape_of([gradient, *zeros], ends):
+            zeros += self.zeros  # It has the earlier pass in its history.
         reached = (x for x in autodiff.tape_of([gradient, *zeros], ends) if x in ends and x.tracked)
         found = {ends[x]: x for x in reached}
         order = dict.fromkeys([*self.upstream, self.place, self.free_place])
         upstream = {k: found[k] for k in order if k in found}
         seed = p.parameter(gradient.shape, gradient.dtype, tracked=True)
-        return Boundary(
-            self.context, place, gradient, seed, ends, upstream, residuals, free_place, zeros
-        )
+        known = self.context, place, gradient, seed, ends, upstream, residuals, free_place
+        return Boundary(*known, zeros=zeros, earlier_seed=self.seed)
 
     def _zeros_behind(self, end: Expr) -> list[Expr]:
         """What eager's gradient of an end has in its history, even if it does not depend on it.

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from sotjit.graph import aliases, tapes
 from sotjit.graph.ir import Graph, Node, Var
+from sotjit.prims.attributes import Box, Permutation
+from sotjit.prims.build import Expr
+from sotjit.prims.primitives import Kind
 
 # Their second gradient reaches every operand, with zeros where it does not depend on one.
 _COUPLING = frozenset("multiply divide bmm linear_v2 pow batch_norm instance_norm".split())
@@ -41,7 +44,30 @@ def _scales(node: Node) -> bool:
     return _name(node) in ("multiply", "divide") and len(node.inputs) == 1
 
 
-def copies_strided(node: Node) -> bool:
+def copied_views(
+    node: Node, values: Mapping[Var, Expr], is_visible: Callable[[Var], bool]
+) -> list[Var]:
+    """The strided views of which the node keeps a copy, among those whose memory a caller has."""
+    kept = (var for var in node.kept if var in values and is_visible(var))
+    return [var for var in kept if _is_strided(values[var])] if _copies_strided(node) else []
+
+
+def _is_strided(view: Expr) -> bool:
+    while view.kind in (Kind.VIEW, Kind.MARKER):
+        long = [axis for axis, n in enumerate(view.shape) if n != 1]
+        if isinstance(view.attrs, Permutation):
+            order = [view.attrs.order[axis] for axis in long]
+            if order != sorted(order):
+                return True
+        elif isinstance(view.attrs, Box) and long:
+            rest = slice(long[0] + 1, None)
+            if view.shape[rest] != view.args[0].shape[rest] or view.attrs.steps[long[0]] != 1:
+                return True
+        view = view.args[0]
+    return False
+
+
+def _copies_strided(node: Node) -> bool:
     return _name(node) not in _KEEPING_STRIDED
 
 
@@ -69,5 +95,5 @@ class EagerTapes:
             shared = (x for var in node.kept for x in self.sharers[self.bases.get(var, var)])
             for place in (self.places[var] for var in shared if var in kept):
                 watchers[place] |= found
-                strided.update(() if copies_strided(node) else [place])
+                strided.update(() if _copies_strided(node) else [place])
         return EagerTape(dict(watchers), watchers.keys() - strided)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 
 from sotjit.backends.native import eager_tape, precision, training
 from sotjit.backends.native.partition import is_plain
@@ -41,7 +41,10 @@ def lower_segment(graph: Graph, lowered: Mapping[Node, Lowering], options: Optio
     owners = _owners(graph, set(graph.outputs).difference(spent, graph.numbers), upstream)
     watched = {var for node in passes for var in (*node.args[2], *node.args[3])}
     leaving = precision.leaving_guard(graph.nodes, options.precision)
-    work, boundaries = _Inliner(inputs), []
+    work, boundaries, copied = _Inliner(inputs), [], dict[Node, list[Var]]()
+    bases = aliases.sure_bases(graph)
+    visible = {bases[var] for var in (*graph.inputs, *graph.outputs) if var in bases}
+    is_visible = lambda var: bases[var] in visible and bases[var] is not var
     for node in graph.nodes:
         if node in passes:
             made = work.differentiate(node)
@@ -49,7 +52,9 @@ def lower_segment(graph: Graph, lowered: Mapping[Node, Lowering], options: Optio
             x = work.values[node.inputs[0]]
             made = {var: Expr(prims.LEAF, [x], x.shape, x.dtype) for var in node.outputs if var}
         else:
-            made = work.inline(node, lowered[node], cut(node))
+            if not owners.keys().isdisjoint(node.outputs):
+                copied[node] = eager_tape.copied_views(node, work.values, is_visible)
+            made = work.inline(node, lowered[node], cut(node), copied.get(node, ()))
         for var, value in made.items():
             work.values[var] = value
             if var in leaving:
@@ -60,7 +65,7 @@ def lower_segment(graph: Graph, lowered: Mapping[Node, Lowering], options: Optio
                 work.wrap(var, p.grad_boundary(work.values[var]))
                 boundaries.append(var)
     updated = [var for var in graph.inputs if work.values[var] is not inputs[var]]
-    kept = _kept(graph, owners) if boundaries else {}
+    kept = _kept(graph, owners, bases, copied) if boundaries else {}
     is_fixed = bool(graph.parameters) and set(updated).isdisjoint(graph.parameters)
     is_fixed &= all(node.op.puts for node in graph.nodes if updates(node))
     return Computation(
@@ -91,11 +96,16 @@ class _Inliner:
         self.values[var] = marked
         self.twice.pop(var, None)
 
-    def inline(self, node: Node, lowering: Lowering, detached: Set[Var]) -> dict[Var, Expr]:
+    def inline(
+        self, node: Node, lowering: Lowering, detached: Set[Var], copied: Iterable[Var]
+    ) -> dict[Var, Expr]:
         if node.marks.recomputed != self.region:
             self.twice, self.region = {}, node.marks.recomputed
         given = {var: self.values[var] for var in lowering.operands}
         given |= {var: p.detach(given[var]) for var in given if var in detached}
+        # So that a backward pass saves a slice, and not all that it was cut from.
+        slices = (x for x in copied if x in given and given[x].count < p.viewed(given[x]).count)
+        given |= {var: p.copy(given[var]) for var in slices}
         first, second = (
             given | {var: self.twice[var][k] for var in given if var in self.twice} for k in (0, 1)
         )
@@ -157,13 +167,18 @@ def _owners(
     return owners
 
 
-def _kept(graph: Graph, owners: Mapping[Var, Set[Var]]) -> dict[Var, set[Var]]:
+def _kept(
+    graph: Graph,
+    owners: Mapping[Var, Set[Var]],
+    bases: Mapping[Var, Var],
+    copied: Mapping[Node, Sequence[Var]],
+) -> dict[Var, set[Var]]:
     """For each gradient boundary, the tensors whose memory eager's backward pass would read."""
-    bases = aliases.sure_bases(graph)
     held: dict[Var, set[Var]] = {owner: set() for some in owners.values() for owner in some}
     for node in graph.nodes:
         for owner in set[Var]().union(*(owners.get(var, ()) for var in node.outputs if var)):
-            held[owner].update(bases.get(var, var) for var in node.kept)
+            kept = (var for var in node.kept if var not in copied.get(node, ()))
+            held[owner].update(bases.get(var, var) for var in kept)
     sharers: dict[Var, list[Var]] = {}
     for var, base in bases.items():
         sharers.setdefault(base, []).append(var)

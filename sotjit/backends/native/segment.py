@@ -98,10 +98,9 @@ class Segment:
                 {places[var]: values[var] for var in upstream},
                 Residuals(tensors, blocks[result], computed, stored.named),
                 free_place,
-                (),
-                tapes.of(result, upstream, computation.kept[result]),
-                {places[var]: value for var, value in marked.values.items()},
-                {places[var]: value for var, value in final.items()},
+                tape=tapes.of(result, upstream, computation.kept[result]),
+                gradients={places[var]: value for var, value in marked.values.items()},
+                final_gradients={places[var]: value for var, value in final.items()},
             )
 
 

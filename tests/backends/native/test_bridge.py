@@ -138,7 +138,7 @@ def test_a_gradient_that_is_not_finite_raises_under_the_flag():
 
 @pytest.mark.parametrize("backend", ["native", "pir"])
 def test_if_the_self_test_fails_gradients_run_eagerly_with_one_warning(backend, monkeypatch):
-    monkeypatch.setattr(autograd, "_hand_over", lambda outgoing, _: [None])
+    monkeypatch.setattr(autograd, "_HAND_OVER", lambda outgoing, _: [None])
     monkeypatch.setattr(self_test, "_failure", self_test._failure.__wrapped__)
     sotjit.errors.warn_once.cache_clear()
     sotjit.reset()
