@@ -24,6 +24,8 @@ _OVER_ARGUMENT = (Kind.REDUCTION, Kind.MERGE)  # Their loops run over their argu
 
 # Costs are about cycles for each vector. A shared value is recomputed if it is at most _CHEAP.
 _LOAD, _CHEAP = 4, 8
+# A value of more bytes than a cache holds costs more to store, in time and in peak memory.
+_UNCACHED, _CHEAP_IF_UNCACHED = 2**24, 14
 _COSTS = {prims.CONST: 0, prims.DIV: 4, prims.SQRT: 4, prims.GATHER: _LOAD}
 _COSTS |= {prims.FMOD: 50, prims.QUOTIENT: 50}
 _COSTS |= {prim: 12 for prim in prims.TABLE.values() if prim.transcendental}
@@ -104,7 +106,8 @@ def choose_roots(
             cost[value] = _COSTS.get(value.prim, 1) + sum(cost[arg] for arg in args)
             cost[value] = 1 if spreads(value) else cost[value]
             length[value] = 1 + sum(length[arg] for arg in args)
-            shared = user.get(value, value) is None and cost[value] > _CHEAP
+            cheap = _CHEAP if value.nbytes < _UNCACHED else _CHEAP_IF_UNCACHED
+            shared = user.get(value, value) is None and cost[value] > cheap
             late = waits.too_long(value)
             if value.kind is Kind.VIEW or not (shared or late or length[value] > _LONGEST):
                 continue
