@@ -125,7 +125,7 @@ def the_tensor_is_resized(jit):
     w, found = leaf(), []
     step = jit(lambda: ((w * w).sum().backward(), w.clear_gradient()))
     for size in (3, 3, 5, 2):
-        w.data = data(size, size)
+        w.data, w.stop_gradient = data(size, size), False
         step()
         found.append(w.grad.detach().clone())
     return found
