@@ -28,7 +28,6 @@ Shape: Any = _SIZE or list
 # The class of `tensor.size`, which since 3.3 can also be called.
 TensorSize: Any = getattr(paddle.base.dygraph.math_op_patch, "TensorSize", int)
 SHARES_DTYPES = not IS_3_2  # Otherwise each read of `tensor.dtype` makes a new object.
-LENDS_MEMORY = not IS_3_2  # Otherwise DLPack gives a read-only array, and fails in static mode.
 GRAD_TAKES_NONE = not IS_3_2
 
 

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
-from sotjit import config, errors, locks
+from sotjit import config, errors, locks, system
 from sotjit.codegen.fragment import Fragment
 from sotjit.codegen.interrupts import raising_in_first_block
 from sotjit.codegen.steps import Positions, Step, make_step
@@ -227,7 +227,10 @@ class Site:
     def _translate(self, state: list[Any], info: FragmentInfo) -> Fragment:
         axes = self.open_axes(state) if self.open_axes else {}
         with progress.shown(info.function), collector.paused(), markers.opened(axes):
-            return translate(self, state, info)
+            fragment = translate(self, state, info)
+        if info.graph:  # What eager calls and the compiler have freed would stay beside our arenas.
+            system.trim_heap()
+        return fragment
 
     def _once(self, run: Run) -> Run:
         def once(state: list[Any]) -> Any:
