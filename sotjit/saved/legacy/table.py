@@ -119,6 +119,7 @@ ROWS |= {
     # New tensors
     "assign": "assign !X",
     "assign_value": "assign_value values shape dtype",
+    "empty": f"empty {_SHAPE} dtype CPU",
     "eye": "eye #num_rows #num_columns dtype CPU",
     "fill_any": "fill_any_like X value None",
     "fill_any_like": "fill_any_like X value dtype",
@@ -131,6 +132,7 @@ ROWS |= {
     "logspace": "logspace Start Stop Num Base dtype CPU",
     "one_hot_v2": "one_hot X depth_tensor|depth",
     "range": "arange Start End Step",
+    "sequence_mask": "sequence_mask X MaxLenTensor|maxlen out_dtype -> Y",
     "shape": "shape Input",
     "shape64": "shape64 input -> out",
     "share_data": "assign X",

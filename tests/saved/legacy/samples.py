@@ -320,6 +320,17 @@ def _(d):
     )
 
 
+@sample("sequence_mask")
+def _(d):
+    length = d.pick({"maxlen": -1}, d.numbers(d.whole(3, 6), "maxlen", "MaxLenTensor", decoy=-1))
+    return {"X": d.x(d.shape(1, 2), ("int32", "int64"), 1, 5), "out_dtype": d.dtype(ANY)} | length
+
+
+@sample("empty")
+def _(d):
+    return {"ShapeTensor": np.int32(d.shape()), "dtype": d.dtype()}
+
+
 @sample("uniform_random")
 def _(d):
     return {"ShapeTensor": np.int64(d.shape()), "min": d.number(-3, 0), "max": 2.0, "seed": 7}

@@ -55,6 +55,8 @@ def one_op(op, d):
     p.op(op, reads, writes, **given)
     fetched = [name for name in rows.row_of(op).outputs if name not in ("_", "MultiFpnRois")]
     results = [x for name in fetched for x in writes[name]]
+    if op == "empty":  # Only its shape and dtype are defined.
+        results = [p.op("fill_any_like", {"X": results[0]})]
     if not p.feeds:  # Paddle's predictor cannot fetch a constant.
         reads = {"X": results[0], "AxesTensor": p.input(np.int32([0]))}
         results = [p.op("unsqueeze2", reads, {"Out": p.variable(), "XShape": p.variable()})]
