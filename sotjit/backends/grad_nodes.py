@@ -53,11 +53,14 @@ def wanted(caller: FrameType, upstream: Mapping[int, Any]) -> tuple[int, ...]:
     names = caller.f_code.co_names
     if "run_backward" in names:
         return tuple(sorted(upstream))
-    if "run_partial_grad" not in names or caller.f_locals.get("no_grad_vars"):
+    if "run_partial_grad" not in names:
         return ()
-    targets = {_node(x).node_ptr() for x in caller.f_locals.get("inputs") or () if _is_tracked(x)}
-    found = (k for k, x in upstream.items() if _is_tracked(x) and _leads(_node(x), targets))
-    return tuple(sorted(found))
+    targets, blocked = (
+        {_node(x).node_ptr() for x in caller.f_locals.get(name) or () if _is_tracked(x)}
+        for name in ("inputs", "no_grad_vars")
+    )
+    tracked = {k: _node(x) for k, x in upstream.items() if _is_tracked(x)}
+    return tuple(sorted(k for k, node in tracked.items() if targets & _behind(node, blocked)))
 
 
 def _is_tracked(tensor: Any) -> bool:
@@ -70,10 +73,10 @@ def _node(tensor: Any) -> Any:
         return _grad_fn(_C_ops.assign(tensor)).next_functions[0]
 
 
-def _leads(start: Any, targets: set[int]) -> bool:
-    stack, seen = [start], set()
+def _behind(start: Any, blocked: set[int]) -> set[int]:
+    stack, seen = [start], set(blocked)
     while stack:
         if (node := stack.pop()) is not None and node.node_ptr() not in seen:
             seen.add(node.node_ptr())
             stack += node.next_functions
-    return not seen.isdisjoint(targets)
+    return seen - blocked

@@ -5,12 +5,21 @@ from __future__ import annotations
 import collections
 from collections.abc import Container, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from sotjit.graph.ir import Var
 from sotjit.prims import build as p
 from sotjit.prims.build import Edges, Expr
 from sotjit.prims.rewriting import Rule, rewrite
+
+Value = TypeVar("Value", Var, Expr)
+
+
+class Coupling(NamedTuple, Generic[Value]):
+    """The operands of an op that eager's second backward pass reaches, if only with zeros."""
+
+    operands: Sequence[Value]
+    is_certain: bool  # Otherwise only if the first pass has given each of them a gradient.
 
 
 class Differentiable(NamedTuple):
@@ -51,14 +60,13 @@ class Computation:
     half_dtype: str | None = None  # What the values that are marked `half` are stored in.
     weight_format: str = "fp32"  # Of the matrices, if they are frozen.
     packs_floats: bool = True  # Also the frozen matrices that stay in float32 get a packed copy.
-    # The operands of each result that eager's second backward pass reaches, if only with zeros.
-    couplings: Mapping[Var, Sequence[Var]] = field(default_factory=dict)
+    couplings: Mapping[Var, Coupling[Var]] = field(default_factory=dict)  # By the op's result.
 
     # Passes fill in these.
     gradients: Mapping[Var, Gradients] = field(default_factory=dict)
     # The tensor of each input and boundary, as the `differentiable` gradients know them.
     names: Mapping[Expr, Var] = field(default_factory=dict)
-    coupled: Mapping[Expr, Sequence[Expr]] = field(default_factory=dict)  # So are `couplings`.
+    coupled: Mapping[Expr, Coupling[Expr]] = field(default_factory=dict)  # So are `couplings`.
     lineage: Lineage = field(default_factory=lambda: Lineage({}, {}))  # If there are gradients.
     # Further inputs, each with its value from the frozen parameters.
     derived: Mapping[Expr, Expr] = field(default_factory=dict)

@@ -286,7 +286,8 @@ class Writer:
     def edit_gradient(self):
         leaf = self.pick(self.leaves)
         edits = ["{0}.grad.scale_(0.5)", "{0}.grad = {0}.grad * 2", "{0}.grad.zero_()"]
-        return [f"if {leaf}.grad is not None:", f"    {self.pick(edits).format(leaf)}"]
+        edit = ["with paddle.no_grad():", f"    {self.pick(edits).format(leaf)}"]
+        return [f"if {leaf}.grad is not None:", *indented(edit)]
 
     def clear(self):
         owner = self.pick(["optimizer", "optimizer", "x0"])

@@ -18,7 +18,7 @@ from __future__ import annotations
 
 import functools
 import uuid
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -34,7 +34,7 @@ from sotjit.graph.sizes import Sym
 from sotjit.prims import autodiff
 from sotjit.prims import build as p
 from sotjit.prims.build import Expr
-from sotjit.prims.computation import Lineage
+from sotjit.prims.computation import Coupling, Lineage
 from sotjit.prims.passes.simplify import Simplifier
 from sotjit.prims.primitives import Kind
 
@@ -48,7 +48,7 @@ class Context:
     symbols: Sequence[Sym]
     target: Target
     lineage: Lineage
-    coupled: Mapping[Expr, Sequence[Expr]]  # As in `Computation`.
+    coupled: Mapping[Expr, Coupling[Expr]]  # As in `Computation`.
 
     @locks.cached_property
     def simplify(self) -> Simplifier:
@@ -162,7 +162,7 @@ class Boundary:
         @stalls.timed()
         def bridges(has_result: bool) -> list[Bridge]:
             stops = ends | {self.result: self.place} if has_result else ends
-            each = zip(wanted, gradients, made)
+            each = zip(self._zeros(wanted), gradients, made)
             return [self._next(*one, stops, after, made.stop).bridge() for one in each]
 
         reads = [*dict.fromkeys([*before.places, *self.upstream, *[self.place] * keeps_result])]
@@ -180,15 +180,14 @@ class Boundary:
 
     def _next(
         self,
-        end: int,
+        zeros: list[Expr],
         gradient: Expr,
         place: int,
         ends: Mapping[Expr, int],
         residuals: Residuals,
         free_place: int,
     ) -> Boundary:
-        """The boundary that is the gradient of one end."""
-        zeros = self._zeros_behind(self.upstream[end])
+        """The boundary that is one of this one's gradients."""
         if self.earlier_seed in autodiff.tape_of([gradient, *zeros], ends):
             zeros += self.zeros  # It has the earlier pass in its history.
         reached = (x for x in autodiff.tape_of([gradient, *zeros], ends) if x in ends and x.tracked)
@@ -199,18 +198,27 @@ class Boundary:
         known = self.context, place, gradient, seed, ends, upstream, residuals, free_place
         return Boundary(*known, zeros=zeros, earlier_seed=self.seed)
 
-    def _zeros_behind(self, end: Expr) -> list[Expr]:
-        """What eager's gradient of an end has in its history, even if it does not depend on it.
+    def _zeros(self, wanted: Places) -> Iterator[list[Expr]]:
+        """What each of eager's gradients has in its history, even if it does not depend on it.
 
         That is the seed, the operands of some ops on the way, and all that multiplied any zeros.
         """
-        path = autodiff.path_to([end], [self.result], self.ends)
-        found = [self.seed] if path else []
+        ends = [self.upstream[place] for place in wanted]
         seeds = {x: p.const(0, x.dtype, x.shape) for x in self.zeros}
-        found += autodiff.differentiate(seeds, self.ends, [end]).values()
-        for value in (*path, *autodiff.path_to([end], seeds, self.ends)):
-            found += () if value in self.ends else self.context.coupled.get(value, ())
-        return [value for value in dict.fromkeys(found) if value.tracked]
+        of_zeros = autodiff.differentiate(seeds, self.ends, ends)
+        passed = set(autodiff.path_to(ends, [self.result, *seeds], self.ends))
+        coupled = {
+            value: operands
+            for value, (operands, is_certain) in self.context.coupled.items()
+            if value not in self.ends
+            and (is_certain or all(p.viewed(x) in passed for x in operands))
+        }
+        for end in ends:
+            path = autodiff.path_to([end], [self.result], self.ends)
+            found = [self.seed] * bool(path) + ([of_zeros[end]] if end in of_zeros else [])
+            for value in (*path, *autodiff.path_to([end], seeds, self.ends)):
+                found += coupled.get(value, ())
+            yield [value for value in dict.fromkeys(found) if value.tracked]
 
 
 def _from_seed(seed: Expr, values: Set[Expr]) -> set[Expr]:

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from sotjit.graph import aliases, tapes
 from sotjit.graph.ir import Graph, Node, Var
+from sotjit.graph.records import View
 from sotjit.prims.attributes import Box, Permutation
 from sotjit.prims.build import Expr
+from sotjit.prims.computation import Coupling
 from sotjit.prims.primitives import Kind
 
 # Their second gradient reaches every operand, with zeros where it does not depend on one.
 _COUPLING = frozenset("multiply divide bmm linear_v2 pow batch_norm instance_norm".split())
+# Theirs does so only if the first pass has computed the gradients of both factors.
+_PRODUCTS = frozenset("matmul linear conv2d".split())
 # They keep a strided operand as it is. Any other op keeps a contiguous copy.
 _KEEPING_STRIDED = frozenset(
     """abs amax amin conv2d cos divide elu hardtanh leaky_relu linear linear_v2 log log10 log1p log2
@@ -32,11 +36,15 @@ class EagerTape(NamedTuple):
         return [place for place, ends in self.watchers.items() if not ends.isdisjoint(wanted)]
 
 
-def couplings(nodes: Iterable[Node]) -> dict[Var, list[Var]]:
-    """As in `Computation`."""
-    chosen = (node for node in nodes if _name(node) in _COUPLING and not _scales(node))
-    found = ((node, node.outputs[0]) for node in chosen)
-    return {var: tapes.sources(node) for node, var in found if var and tapes.sources(node)}
+def couplings(nodes: Iterable[Node]) -> dict[Var, Coupling[Var]]:
+    found = {}
+    for node in nodes:
+        result, operands = next(iter(node.outputs), None), tapes.sources(node)
+        if result and operands and _name(node) in _COUPLING and not _scales(node):
+            found[result] = Coupling(operands, is_certain=True)
+        elif result and _name(node) in _PRODUCTS and operands[:2] == node.inputs[:2]:
+            found[result] = Coupling(operands[:2], is_certain=False)
+    return found
 
 
 def _scales(node: Node) -> bool:
@@ -44,12 +52,34 @@ def _scales(node: Node) -> bool:
     return _name(node) in ("multiply", "divide") and len(node.inputs) == 1
 
 
-def copied_views(
-    node: Node, values: Mapping[Var, Expr], is_visible: Callable[[Var], bool]
-) -> list[Var]:
-    """The strided views of which the node keeps a copy, among those whose memory a caller has."""
-    kept = (var for var in node.kept if var in values and is_visible(var))
-    return [var for var in kept if _is_strided(values[var])] if _copies_strided(node) else []
+class Views:
+    """Follows which of a segment's tensors eager's ops keep, while the segment is lowered."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.bases = {var: var for var in graph.inputs}  # The first tensor with the same memory.
+        maybe = aliases.bases(graph)
+        self._visible = {maybe[var] for var in (*graph.inputs, *graph.outputs) if var in maybe}
+        self._copied: dict[Node, list[Var]] = {}
+
+    def copied_by(self, node: Node, values: Mapping[Var, Expr]) -> list[Var]:
+        """The strided views of which it keeps a copy, among those whose memory a caller has."""
+        views = (x for x in node.kept if self.bases.get(x, x) in self._visible)
+        found = [x for x in views if self.bases.get(x, x) is not x and _is_strided(values[x])]
+        return self._copied.setdefault(node, found if _copies_strided(node) else [])
+
+    def add(self, node: Node, values: Mapping[Var, Expr]) -> None:
+        """For a node that has been lowered. Only a reshape that joins strided axes is a copy."""
+        is_view = node.views and len(node.inputs) == 1 and not node.writes
+        is_view &= node.op.view in (View.ALIAS, View.STRIDED, View.RESHAPE)
+        for var in filter(None, node.outputs):
+            value = values.get(var)
+            is_copy = value and value.kind is Kind.MERGE and _is_strided(value.args[0])
+            shares = is_view and not is_copy
+            self.bases[var] = self.bases.get(node.inputs[0], node.inputs[0]) if shares else var
+
+    def kept_by(self, node: Node) -> list[Var]:
+        """The first tensors with the memory that it keeps."""
+        return [self.bases.get(x, x) for x in node.kept if x not in self._copied.get(node, ())]
 
 
 def _is_strided(view: Expr) -> bool:
@@ -79,7 +109,7 @@ class EagerTapes:
     """Describes the tapes of one segment."""
 
     def __init__(self, graph: Graph, places: Mapping[Var, int]) -> None:
-        self.nodes, self.places, self.bases = graph.nodes, places, aliases.sure_bases(graph)
+        self.nodes, self.places, self.bases = graph.nodes, places, aliases.bases(graph)
         self.sharers = collections.defaultdict[Var, list[Var]](list)
         for var in places:
             self.sharers[self.bases.get(var, var)].append(var)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 
 from sotjit.backends.native import eager_tape, precision, training
 from sotjit.backends.native.partition import is_plain
 from sotjit.backends.native.visibility import updates
 from sotjit.config import Options
-from sotjit.graph import aliases, tapes
+from sotjit.graph import tapes
 from sotjit.graph.ir import Graph, Node, Var
 from sotjit.graph.sizes import hint, product
 from sotjit.prims import autodiff, rewriting
@@ -41,10 +41,7 @@ def lower_segment(graph: Graph, lowered: Mapping[Node, Lowering], options: Optio
     owners = _owners(graph, set(graph.outputs).difference(spent, graph.numbers), upstream)
     watched = {var for node in passes for var in (*node.args[2], *node.args[3])}
     leaving = precision.leaving_guard(graph.nodes, options.precision)
-    work, boundaries, copied = _Inliner(inputs), [], dict[Node, list[Var]]()
-    bases = aliases.sure_bases(graph)
-    visible = {bases[var] for var in (*graph.inputs, *graph.outputs) if var in bases}
-    is_visible = lambda var: bases[var] in visible and bases[var] is not var
+    work, boundaries, views = _Inliner(inputs), [], eager_tape.Views(graph)
     for node in graph.nodes:
         if node in passes:
             made = work.differentiate(node)
@@ -52,9 +49,10 @@ def lower_segment(graph: Graph, lowered: Mapping[Node, Lowering], options: Optio
             x = work.values[node.inputs[0]]
             made = {var: Expr(prims.LEAF, [x], x.shape, x.dtype) for var in node.outputs if var}
         else:
-            if not owners.keys().isdisjoint(node.outputs):
-                copied[node] = eager_tape.copied_views(node, work.values, is_visible)
-            made = work.inline(node, lowered[node], cut(node), copied.get(node, ()))
+            is_taped = not owners.keys().isdisjoint(node.outputs)
+            copied = views.copied_by(node, work.values) if is_taped else []
+            made = work.inline(node, lowered[node], cut(node), copied)
+        views.add(node, made)
         for var, value in made.items():
             work.values[var] = value
             if var in leaving:
@@ -65,7 +63,7 @@ def lower_segment(graph: Graph, lowered: Mapping[Node, Lowering], options: Optio
                 work.wrap(var, p.grad_boundary(work.values[var]))
                 boundaries.append(var)
     updated = [var for var in graph.inputs if work.values[var] is not inputs[var]]
-    kept = _kept(graph, owners, bases, copied) if boundaries else {}
+    kept = _kept(graph, owners, views) if boundaries else {}
     is_fixed = bool(graph.parameters) and set(updated).isdisjoint(graph.parameters)
     is_fixed &= all(node.op.puts for node in graph.nodes if updates(node))
     return Computation(
@@ -168,19 +166,15 @@ def _owners(
 
 
 def _kept(
-    graph: Graph,
-    owners: Mapping[Var, Set[Var]],
-    bases: Mapping[Var, Var],
-    copied: Mapping[Node, Sequence[Var]],
+    graph: Graph, owners: Mapping[Var, Set[Var]], views: eager_tape.Views
 ) -> dict[Var, set[Var]]:
     """For each gradient boundary, the tensors whose memory eager's backward pass would read."""
     held: dict[Var, set[Var]] = {owner: set() for some in owners.values() for owner in some}
     for node in graph.nodes:
         for owner in set[Var]().union(*(owners.get(var, ()) for var in node.outputs if var)):
-            kept = (var for var in node.kept if var not in copied.get(node, ()))
-            held[owner].update(bases.get(var, var) for var in kept)
+            held[owner].update(views.kept_by(node))
     sharers: dict[Var, list[Var]] = {}
-    for var, base in bases.items():
+    for var, base in views.bases.items():
         sharers.setdefault(base, []).append(var)
     return {
         owner: each.union(*(sharers.get(base, ()) for base in each)) for owner, each in held.items()

@@ -13,7 +13,14 @@ from sotjit.prims.computation import Computation
 
 
 def fuse_attention(computation: Computation) -> Computation:
-    return computation.rewritten(attention_rule)
+    """Its gradient computes the softmax again, so an optimizer must not change q or k before."""
+    changing = set(computation.weights if computation.kept else ())
+
+    def rule(value: Expr, args: Sequence[Expr]) -> Expr | None:
+        fused = attention_rule(value, args)
+        return fused if fused and changing.isdisjoint(map(p.viewed, fused.args[:2])) else None
+
+    return computation.rewritten(rule)
 
 
 def attention_rule(value: Expr, args: Sequence[Expr]) -> Expr | None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from sotjit.prims import autodiff
 from sotjit.prims import build as p
 from sotjit.prims.build import Expr
-from sotjit.prims.computation import Computation, Differentiable, Gradients
+from sotjit.prims.computation import Computation, Coupling, Differentiable, Gradients
 
 
 def add_gradients(computation: Computation) -> Computation:
@@ -20,11 +20,12 @@ def add_gradients(computation: Computation) -> Computation:
         found = autodiff.differentiate({result: seed}, names, names)
         values = {names[x]: gradient for x, gradient in found.items()}
         gradients[var] = Gradients(seed, values, Differentiable(result, values))
-    coupled = {
-        _inside(computation.values[var], boundaries): [computation.values[x] for x in operands]
-        for var, operands in computation.couplings.items()
-        if all(x in computation.values for x in (var, *operands))
-    }
+    coupled, now = {}, computation.values
+    for var, (operands, is_certain) in computation.couplings.items():
+        if all(x in now for x in (var, *operands)):
+            coupled[_inside(now[var], boundaries)] = Coupling(
+                [now[x] for x in operands], is_certain
+            )
     return replace(computation, gradients=gradients, names=names, coupled=coupled)
 
 
