@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import copyreg
 import functools
+import inspect
 import operator
 from typing import Any
 
@@ -24,6 +25,8 @@ class TwinClass(type):
     def __getattribute__(cls, name: str) -> Any:
         if name == "__copy__":  # `copy.copy` looks for it on the class.
             return type.__getattribute__(cls, name)
+        if name == "__signature__":  # Otherwise `inspect` would take that of `__call__` below.
+            return inspect.signature(users_class(cls))
         return getattr(users_class(cls), name)
 
     def __setattr__(cls, name: str, value: Any) -> None:

@@ -8,6 +8,7 @@ which equals the original and has its hash. Pickles name `Translated`, `translat
 from __future__ import annotations
 
 import copy
+import inspect
 import operator
 import types
 import weakref
@@ -86,6 +87,10 @@ class LayerCall:
 
     def __init__(self, layer: Any, twin: Twin) -> None:
         self.layer, self.twin = layer, weakref.ref(twin)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.layer)
 
     def callee(self) -> Any:
         """Only hooks need the twin, and following it would take more guards."""

@@ -3,6 +3,7 @@
 import abc
 import copy
 import gc
+import inspect
 import pickle
 import weakref
 from unittest import mock
@@ -101,6 +102,7 @@ def its_class_compares_as_the_users(jit):
     net = jit((cls := new_class())())
     kind = type(net)
     facts = kind == cls, {cls: 1}[kind], net.__class__ is cls, isinstance(cls(), kind), repr(kind)
+    facts += tuple(str(inspect.signature(each)) for each in (kind, net, net.__call__))
     return net(X), facts, kind.__bases__ == (Base,), type(kind()) is cls, issubclass(cls, kind)
 
 

@@ -277,7 +277,20 @@ def unused(model, x):
     paddle.grad(model[0](x), model[2].weight)
 
 
-@pytest.mark.parametrize("step", [twice, after_a_change, unused])
+def scales_a_gradient(model, x):
+    model(x).sum().backward()
+    model[0].bias.grad.scale_(0.5)
+
+
+def changes_a_new_leaf(model, x):
+    x = x * 2
+    x.stop_gradient = False
+    x.scale_(0.5)
+
+
+@pytest.mark.parametrize(
+    "step", [twice, after_a_change, unused, scales_a_gradient, changes_a_new_leaf]
+)
 def test_eagers_errors_stay(step):
     errors = []
     for version in (step, sotjit.symbolic_translate(step)):

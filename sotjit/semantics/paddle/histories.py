@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from sotjit.graph import tapes
 from sotjit.graph.builder import GraphBuilder
 from sotjit.graph.ir import Node, Var
+from sotjit.graph.records import Writes
 from sotjit.prims.lowerings.table import rule_of
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break, Origin
@@ -47,6 +48,9 @@ class History:
         return {var: position for position, node in enumerate(self.nodes) for var in node.inputs}
 
     def note(self, node: Node, results: Iterable[Tensor]) -> None:
+        is_recorded_write = node.grad_enabled and node.op.writes is not Writes.FLAG
+        if is_recorded_write and not self.leaves.keys().isdisjoint(node.writes):  # Eager refuses.
+            raise Break(breaks.AUTOGRAD, f"{node.name} on a leaf that needs a gradient")
         for tensor in results:
             if not tensor.var.meta.stop_gradient:
                 tensor.has_history |= bool(tapes.sources(node))
