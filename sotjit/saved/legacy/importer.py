@@ -174,6 +174,8 @@ class _Importer(Writer):
         self.set_results(op, row)
         if op.type in _ARRAY_READERS or not any(x.is_array for x in op.reads):
             converters.convert(self, row.function, operands)
+            if op.type in ("read_from_array", "select_input"):  # What it picks may be unset.
+                self.plain(_require_value, self.results[0], op.writes[0].name, result=None)
         elif op.type == "slice":
             array, _, starts, ends, _, _ = operands
             if op.writes[0].is_array:
