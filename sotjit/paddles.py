@@ -27,14 +27,33 @@ Size: Any = _SIZE or type("Size", (list,), {})
 Shape: Any = _SIZE or list
 # The class of `tensor.size`, which since 3.3 can also be called.
 TensorSize: Any = getattr(paddle.base.dygraph.math_op_patch, "TensorSize", int)
-SHARES_DTYPES = not IS_3_2  # Otherwise each read of `tensor.dtype` makes a new object.
 GRAD_TAKES_NONE = not IS_3_2
+
+
+def uses_old_ir() -> bool:
+    """Scripts for old models turn PIR off. A tensor's dtype is then a `VarType`, such as FP32."""
+    return not paddle.base.core.globals()["FLAGS_enable_pir_api"]
+
+
+def shares_dtypes() -> bool:
+    """Otherwise each read of `tensor.dtype` makes a new object."""
+    return not (IS_3_2 or uses_old_ir())
+
+
+def name_of(dtype: Any) -> str:
+    """Of either of Paddle's kinds of dtype, or of NumPy's, as in "float32"."""
+    if type(dtype) is paddle.base.core.VarDesc.VarType:
+        dtype = paddle.pir.core.vartype_to_datatype.get(dtype, dtype)
+    return dtype.name.lower()
 
 
 def tensor_dtype(name: str) -> Any:
     """What `dtype` gives on a tensor of this kind."""
-    dtype = getattr(paddle, name)
-    return dtype if SHARES_DTYPES else type(dtype)(dtype.value)
+    dtype, core = getattr(paddle, name), paddle.pir.core
+    # The flag may have changed since `paddle` got its names.
+    kinds = core.datatype_to_vartype if uses_old_ir() else core.vartype_to_datatype
+    dtype = kinds.get(dtype, dtype)
+    return dtype if shares_dtypes() else type(dtype)(dtype.value)
 
 
 def _with_no_index(tensor: Any) -> Any:

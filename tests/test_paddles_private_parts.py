@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import paddle
@@ -69,6 +70,7 @@ def test_each_private_attribute_is_ours_or_that_of_one_of_paddles_objects(tmp_pa
         paddle,
     ]
     owners += [paddle.jit.to_static(lambda: 0), paddle.nn.Layer(), paddle.base.framework.global_var]
+    owners += [threading.RLock(), subprocess]  # Two are CPython's.
     owners += [importlib.import_module(f"paddle.{name}") for name in modules]
     used = {node.attr for node in attributes if re.match("_[a-z]", node.attr)} - ours
     assert len(used) > 20

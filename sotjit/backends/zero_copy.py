@@ -8,6 +8,8 @@ import numpy as np
 import paddle
 from paddle import _C_ops
 
+from sotjit import paddles
+
 _CPU = paddle.CPUPlace()
 
 
@@ -29,7 +31,7 @@ class _Lender:
     """Describes a tensor's memory to NumPy, which keeps this alive for as long as it needs that."""
 
     def __init__(self, tensor: Any) -> None:
-        self.tensor, dtype = tensor, tensor.dtype.name.lower()
+        self.tensor, dtype = tensor, paddles.name_of(tensor.dtype)
         self.__array_interface__ = dict(
             shape=tuple(tensor.shape),
             typestr=np.dtype("uint16" if dtype == "bfloat16" else dtype).str,

@@ -9,6 +9,7 @@ from typing import Any
 import paddle
 from paddle.base import core
 
+from sotjit import paddles
 from sotjit.graph import sizes
 from sotjit.graph.dtypes import UNDEFINED
 from sotjit.graph.ir import Meta, Node, Var, map_leaves
@@ -70,4 +71,4 @@ CPU_ONLY = not (
 
 def meta_of(tensor: Any) -> Meta:
     device = "cpu" if CPU_ONLY else tensor._place_str.removeprefix("Place(").removesuffix(")")
-    return Meta(tuple(tensor.shape), tensor.dtype.name.lower(), tensor.stop_gradient, device)
+    return Meta(tuple(tensor.shape), paddles.name_of(tensor.dtype), tensor.stop_gradient, device)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import sys
 import threading
 import time
 import warnings
@@ -71,8 +72,10 @@ class Scope:
                 _roots.add(site)
             return self.roots[key][0]
 
-    def _forget_root(self, key: tuple[int, ...], _: object) -> None:
-        if entry := self.roots.pop(key, None):
+    def _forget_root(
+        self, key: tuple[int, ...], _: object, is_finalizing: Callable[[], bool] = sys.is_finalizing
+    ) -> None:
+        if (entry := self.roots.pop(key, None)) and not is_finalizing():
             entry[0].clear()
 
     def discover(self, code: CodeType) -> Site | None:

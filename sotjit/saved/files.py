@@ -13,6 +13,7 @@ import paddle
 from paddle.base import core
 from paddle.base.proto import framework_pb2
 
+from sotjit import paddles
 from sotjit.saved import importer
 from sotjit.saved.legacy import descs
 from sotjit.saved.legacy import importer as legacy
@@ -92,7 +93,7 @@ def read_weights(path: Path, program: Program) -> dict[str, Any]:
         raise ValueError(f"{path} does not hold this model's weights: {gist(error)}") from error
     for name in program.weights:
         found, spec = (
-            Spec(tensors[name].dtype.name.lower(), tuple(tensors[name].shape)),
+            Spec(paddles.name_of(tensors[name].dtype), tuple(tensors[name].shape)),
             specs[name],
         )
         is_single = {found.shape, spec.shape} == {(), (1,)}  # Old files have no 0-D tensors.

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from sotjit import paddles
 from sotjit.graph.dtypes import FLOATS
 from sotjit.saved.program import Call, Move, Ops, Program, Slot, statements
 
@@ -22,7 +23,7 @@ _UNTYPED = {"cast", "full_like", "shape", "shape64"}
 
 def dtype_of(data: Any, declared: str) -> str:
     """Of an array or a tensor. NumPy lacks bfloat16, for which Paddle uses uint16."""
-    name = data.dtype.name.lower()
+    name = paddles.name_of(data.dtype)
     is_bits = isinstance(data, np.ndarray | np.generic) and name == "uint16"
     return declared if is_bits and declared == "bfloat16" else name
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+from sotjit import paddles
 from sotjit.graph.ir import leaves, map_leaves
 
 
@@ -60,7 +61,9 @@ class Decomposition:
         return self.function(_EAGER, *args)
 
 
-_EAGER = Emitter(lambda op, *args: op(*args), lambda x: Spec(x.dtype.name.lower(), tuple(x.shape)))
+_EAGER = Emitter(
+    lambda op, *args: op(*args), lambda x: Spec(paddles.name_of(x.dtype), tuple(x.shape))
+)
 
 
 @dataclass(eq=False)

@@ -101,7 +101,7 @@ class Tensor(Object):
         marked = [axis % len(seen) for axis in marked_axes(real) if seen]
         role = InputRole.PARAMETER if self.is_parameter else role_of(self.heap, source)
         shape = self.heap.shapes.input_shape(sizes, seen, role, marked)
-        same = Is if paddles.SHARES_DTYPES else Equals
+        same = Is if paddles.shares_dtypes() else Equals
         guards.require(same(Attribute(source, "dtype"), real.dtype))
         guards.require(Is(Attribute(source, "stop_gradient"), real.stop_gradient))
         if not CPU_ONLY:

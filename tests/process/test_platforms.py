@@ -107,6 +107,22 @@ def test_a_paddle_without_onednn():
     assert run(source) == "1"
 
 
+def test_dtypes_of_the_old_ir():
+    def function(x):
+        return (x * 2).astype("int64") + 1, x.dtype, x.dtype == paddle.float32
+
+    compiled, x = symbolic_translate(function), paddle.ones([3])
+    for is_pir in (True, False, False, True):
+        paddle.set_flags({"FLAGS_enable_pir_api": is_pir})
+        try:
+            found, expected = compiled(x), function(x)
+            assert found[0].tolist() == expected[0].tolist() and found[1:] == expected[1:]
+        finally:
+            paddle.set_flags({"FLAGS_enable_pir_api": True})
+    counts = sotjit.stats()
+    assert (counts.graphs, counts.eager_ops, counts.fallbacks) == (2, 0, 0)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "int64", "bool", "bfloat16", "complex64"])
 def test_a_tensor_lends_a_writable_array_on_any_numpy(dtype):
     tensor = paddle.arange(6).reshape([2, 3]).astype(dtype)[1]

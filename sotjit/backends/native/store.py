@@ -14,7 +14,7 @@ import numpy as np
 import paddle
 from paddle.base import core
 
-from sotjit import disk_cache
+from sotjit import disk_cache, paddles
 from sotjit.graph.records import Op
 from sotjit.prims import primitives
 from sotjit.prims.build import Expr, renumber
@@ -35,7 +35,7 @@ _VERSIONS = _versions()
 
 def key_of(*facts: object) -> str:
     """Their `repr` must say all that the entry depends on."""
-    return hashlib.sha256(_VERSIONS + repr(facts).encode()).hexdigest()
+    return hashlib.sha256(_VERSIONS + repr((paddles.uses_old_ir(), facts)).encode()).hexdigest()
 
 
 def _blank() -> Expr:
