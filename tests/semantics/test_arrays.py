@@ -225,7 +225,7 @@ def test_a_gradient_is_read_before_it_is_cleared():
     (leaf * 3).backward()
     with sotjit.record() as report:
         assert sotjit.symbolic_translate(read_and_clear)(leaf, leaf.grad).tolist() == [3]
-    assert not report.breaks
+    assert len(report.breaks) == 1  # The graph zeroes a gradient that is also its input.
 
 
 def test_the_use_of_a_results_data_breaks_where_it_is_made():
