@@ -25,6 +25,7 @@ from sotjit.steering.breaks import Reason
 
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PADDLE = os.path.dirname(paddle.__file__) + os.sep
+_POLYFILLS = os.path.join(_OWN, "semantics", "python", "")
 _LAYER_CALL = paddle.nn.Layer.__call__.__code__
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _PACKAGES = frozenset(
@@ -142,7 +143,9 @@ def is_own(code: object) -> bool:
 def keeps_own_books(code: CodeType) -> bool:
     """Whether what a call into this library code changes is the library's state, not the user's."""
     is_setter = code.co_name in ("__setattr__", "__delattr__", "__setitem__", "__delitem__")
-    return not is_setter and code.co_filename.startswith((_PADDLE, _STANDARD + "warnings.py"))
+    if is_setter or code.co_filename.startswith(_POLYFILLS):
+        return False
+    return code.co_filename.startswith((_PADDLE, _OWN, _STANDARD + "warnings.py"))
 
 
 def is_librarys_class(cls: type) -> bool:

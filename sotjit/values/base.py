@@ -261,6 +261,7 @@ class Object(Value):
     unbuildable: Break | None = None
     namespace: Any = None  # The value of its `__dict__`, once that was needed.
     maker: tuple[Any, ...] | None = None
+    is_thread_local = False  # It is the `__dict__` of a `threading.local`.
 
     def __init__(self, heap: AbstractHeap, cls: type, **fields: Value | None) -> None:
         self.heap, self.cls, self.fields, self.serial = heap, cls, fields, new_serial()

@@ -77,6 +77,8 @@ class Lifetimes:
 
     def is_private(self, value: Any) -> bool:
         """Whether no other thread can reach an existing object. A guard will keep it so."""
+        if value.is_thread_local:
+            return True
         if is_owned := id(value.real) in self.owned:
             self.private.add(id(value.real))
         return is_owned

@@ -1,8 +1,9 @@
-"""A graph that fails after a write, and a class whose bases change."""
+"""A graph that fails after a write, and state that changes behind a fragment."""
 
 import paddle
 import paddle.nn.functional as F
 import pytest
+from paddle.amp.auto_cast import amp_state
 
 import sotjit
 
@@ -64,3 +65,14 @@ def test_new_bases_are_seen():
     assert [fn(paddle.zeros([]), Leaf()) for _ in range(4)] == [1010] * 4
     Middle.__bases__ = (Two,)
     assert fn(paddle.zeros([]), Leaf()) == 120
+
+
+def test_amp_state_shows_an_open_auto_cast():
+    def fn(x):
+        with paddle.amp.auto_cast(False, level="O2"):
+            inside = amp_state()
+            x = x + 1
+        return x, inside, amp_state()
+
+    x = paddle.ones([2])
+    assert sotjit.symbolic_translate(fn, full_graph=True)(x)[1:] == fn(x)[1:]

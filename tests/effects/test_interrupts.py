@@ -1,7 +1,9 @@
 """A signal handler's exception reaches the function's handlers, in a state that eager can leave."""
 
 import contextlib
+import ctypes
 import functools
+import operator
 import signal
 
 import paddle
@@ -230,3 +232,10 @@ def test_it_reaches_the_handler_from_a_function_that_is_not_translated(error):
             return x + 1
 
     assert fn(paddle.zeros([])) == 1 and paddle.is_grad_enabled()
+
+
+def test_freeing_a_large_result_does_not_swallow_it(error):
+    results = [sotjit.symbolic_translate(lambda x: x + 1)(paddle.ones([2**16]))]
+    kill = functools.partial(ctypes.CDLL(None)["raise"], signal.SIGUSR1)
+    with pytest.raises(error):
+        list(map(operator.call, [kill, results.clear]))  # No bytecode runs between the two.

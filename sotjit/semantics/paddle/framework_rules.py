@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import warnings
 from typing import Any
 
@@ -84,15 +85,21 @@ def generate_name(t: Tracer, prefix: Value) -> Value:
     return name
 
 
+_AMP: Any = sys.modules[amp_global_state.__module__]
+
+
 class InertAutoCast(contextlib.ContextDecorator):
     """What `auto_cast` comes to on a CPU. As a class, it can stay open across a break."""
 
-    def __init__(self, enable: bool, dtype: str) -> None:
-        self.enable, self.dtype = enable, dtype
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.settings = settings  # What `amp_state()` gives inside.
+        self.outer: list[object] = []
 
     def __enter__(self) -> None:
-        amp_global_state().amp_dtype = self.dtype
-        if self.enable:
+        self.outer.append(_AMP._g_amp_state_)
+        _AMP._g_amp_state_ = self.settings
+        amp_global_state().amp_dtype = self.settings["dtype"]
+        if self.settings["enable"]:
             warnings.warn(
                 "amp_guard can only be enabled on CUDAPlace, XPUPlace, and CustomPlace, "
                 "current place is Place(cpu), so it makes no effect.",
@@ -100,17 +107,16 @@ class InertAutoCast(contextlib.ContextDecorator):
             )
 
     def __exit__(self, *exception: object) -> None:
-        pass
+        _AMP._g_amp_state_ = self.outer.pop()
 
 
 @rule(paddle.amp.amp_guard)
 def auto_cast(t: Tracer, /, *args: Value, **kwargs: Value) -> Value | None:
     names = "enable", "custom_white_list", "custom_black_list", "level", "dtype", "use_promote"
     given = dict(zip(names, args)) | kwargs
-    enable, white, black, level, dtype, _ = (
-        given[name].python() if name in given else default
-        for name, default in zip(names, (True, None, None, "O1", "float16", True))
-    )
+    defaults = dict(zip(names, map(Constant, (True, None, None, "O1", "float16", True))))
+    settings = {name: given.get(name, default).force() for name, default in defaults.items()}
+    _, white, black, level, dtype, _ = (value.python() for value in settings.values())
     valid = (
         level in ("O0", "O1", "O2") and dtype in ("float16", "bfloat16") and not (white and black)
     )
@@ -118,7 +124,7 @@ def auto_cast(t: Tracer, /, *args: Value, **kwargs: Value) -> Value | None:
     hooks = operators.truth(t, attributes.get_attribute(t, state, "use_master_grad"))
     if not CPU_ONLY or not valid or hooks or given.keys() - names:
         return None
-    return t.call(t.heap.known(InertAutoCast), boolean(enable), Constant(dtype))
+    return t.call(t.heap.known(InertAutoCast), t.heap.mapping(settings))
 
 
 @rule(core._has_grad)

@@ -248,6 +248,7 @@ def thread_namespace(t: Tracer, local: Object) -> Mapping:
         assert local.source
         source = Indirect(Namespace(local.source), read, (local.source, "__dict__"))
         local.namespace = t.heap.wrap(source, read(local.real, "__dict__"))
+        local.namespace.is_thread_local = True
     return local.namespace
 
 

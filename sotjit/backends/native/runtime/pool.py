@@ -6,7 +6,9 @@ kernel that fills them. A tensor from here is an ordinary one, which gives its b
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +19,7 @@ from paddle import _C_ops
 
 from sotjit.backends.native.runtime import _runner
 from sotjit.backends.zero_copy import owner_of
+from sotjit.cpython._signals import call_held
 from sotjit.graph.dtypes import ITEM_SIZES
 
 _CPU = paddle.CPUPlace()
@@ -84,16 +87,17 @@ class ReleaseOnDeath:
 class _Lease:
     """A block in use. NumPy keeps this alive for as long as any array is on it."""
 
+    give_back: Callable[[], object] = object
+    # A method would be the place for a pending Ctrl-C to be raised, where it is ignored.
+    __del__ = property(operator.attrgetter("give_back"))
+
     def __init__(self, shape: Sequence[int], dtype: str, size: int) -> None:
-        self.block, self.pool = _pool.take(size), _pool
-        start = -(-self.block.__array_interface__["data"][0] // _LINE) * _LINE
+        pool = _pool
+        self.give_back = functools.partial(call_held, pool.give, block := pool.take(size))
+        start = -(-block.__array_interface__["data"][0] // _LINE) * _LINE
         self.__array_interface__ = dict(
             shape=tuple(shape), typestr=np.dtype(dtype).str, data=(start, False), version=3
         )
-
-    def __del__(self) -> None:
-        if hasattr(self, "pool"):
-            self.pool.give(self.block)
 
 
 def _recycled(shape: Sequence[int], dtype: str, size: int) -> Any:
