@@ -151,6 +151,13 @@ static PyObject *advance(PyObject *site, PyObject *state) {
     }
 }
 
+/* A frame frees its variables from the first on, and a list or tuple would start at the last. */
+static void release_in_order(PyObject *values) {
+    PyObject **items = PySequence_Fast_ITEMS(values);
+    for (Py_ssize_t k = 0; Py_REFCNT(values) == 1 && k < Py_SIZE(values); k++)
+        Py_SETREF(items[k], Py_NewRef(Py_None));
+}
+
 /* Runs one call, whose state is [function, args, kwargs], and steals that list. A call that came
  * from the hook has a `frame`, and `*evaluated` tells whether that frame was run as it is. */
 static PyObject *trampoline(PyObject *site, PyObject *state, _PyInterpreterFrame *frame,
@@ -159,8 +166,10 @@ static PyObject *trampoline(PyObject *site, PyObject *state, _PyInterpreterFrame
     PyObject *outer = switch_scope(NULL), *result = NULL;
     PyObject *handled = Py_XNewRef(thread->exc_info->exc_value);
     Py_INCREF(site);
-    for (;;) {
+    for (int is_call = 1;; is_call = 0) {
         PyObject *outcome = advance(site, state);
+        if (is_call && Py_REFCNT(state) == 1) release_in_order(PyList_GET_ITEM(state, 1));
+        release_in_order(state);
         Py_CLEAR(state);
         if (!outcome) break;
         PyObject *step = PyTuple_GET_ITEM(outcome, 0), *payload = PyTuple_GET_ITEM(outcome, 1);

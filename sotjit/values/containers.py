@@ -6,7 +6,7 @@ one key of a dict puts no guard on the rest of it.
 
 from __future__ import annotations
 
-import itertools
+import contextlib
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -57,7 +57,11 @@ class Container(Object):
         if self.base.__len__(self.real) > MAX_ITEMS:
             raise Break(breaks.UNSUPPORTED, f"a {self.cls.__name__} of over {MAX_ITEMS} items")
         while True:  # Another thread may change it in between.
-            length, reals = self.real_length(), [*self.base.__iter__(self.real)]
+            length = self.real_length()
+            try:
+                reals = [*self.base.__iter__(self.real)]
+            except RuntimeError:
+                continue
             if length.real == len(reals):
                 length.python()
                 return reals
@@ -120,15 +124,17 @@ class Sequence(Container):
                 return self.known[index].force()
             size = list.__len__(self.real)
             if (0 if self.known else -size) <= index < size:
-                return self._item(index, list.__getitem__(self.real, index)).force()
+                with contextlib.suppress(IndexError):  # Another thread has shortened it.
+                    return self._item(index, list.__getitem__(self.real, index)).force()
         return self.items[index].force()
 
     def item_at(self, index: Constant) -> Value | None:
         """An item of an untouched external sequence, by an index that may be another next time."""
         untouched = self.cls in (list, tuple) and self not in self.heap.mutated
-        if not (self.source and untouched and -len(self.real) <= index.real < len(self.real)):
+        found = self.real[index.real : index.real + 1 or None] if self.source and untouched else ()
+        if not (self.source and found and -len(self.real) <= index.real):
             return None
-        value = self.heap.wrap(Item(self.source, index.part()), self.real[index.real])
+        value = self.heap.wrap(Item(self.source, index.part()), found[0])
         if isinstance(value, Constant):
             value.computed = True
         return value
@@ -424,7 +430,10 @@ class Slice(Object):
 
 
 def _item_or_none(items: deque[object], index: int) -> object:
-    return next(itertools.islice(deque.__iter__(items), index, None), None)
+    try:
+        return deque.__getitem__(items, index)
+    except IndexError:
+        return None
 
 
 def _stored_item(mapping: dict[object, object], key: object) -> object:

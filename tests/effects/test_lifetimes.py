@@ -285,3 +285,22 @@ def test_a_finalizer_inside_a_dropped_layer_runs():
     models[0].log = Buffer()
     freed.clear()
     assert fn(paddle.zeros([]), models) == 1
+
+
+def test_the_variables_of_a_frame_go_in_order():
+    def named(name):
+        weakref.finalize(made := Plain(), freed.append, name)
+        return made
+
+    def passed(x, first, second):
+        return x + 1
+
+    def made(x):
+        first, second = make("a"), make("b")  # noqa: F841
+        return x + 1
+
+    make = sotjit.disable(named)
+    freed.clear()
+    jit(passed)(paddle.zeros([]), named("a"), named("b"))
+    jit(made)(paddle.zeros([]))
+    assert freed == ["a", "b", "a", "b"]
