@@ -33,6 +33,10 @@ _PREFIXES = ("EXTENDED_ARG", "KW_NAMES", "PRECALL")
 _FORMATS = {"FORMAT_SIMPLE": (0, False), "FORMAT_WITH_SPEC": (0, True)}
 # What FOR_ITER jumps to and then skips when the iterator is exhausted.
 LOOP_END = {(3, 11): [], (3, 12): ["END_FOR"], (3, 13): ["END_FOR", "POP_TOP"]}[VERSION]
+# For finding runs of instructions with a regular expression.
+_LETTERS = dict.fromkeys(("LOAD_CONST", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL"), "L")
+_LETTERS |= {"COPY": "C", "BINARY_SUBSCR": "I", "LOAD_ATTR": "A", "BINARY_OP": "O", "SWAP": "W"}
+_LETTERS |= {"STORE_SUBSCR": "S", "STORE_ATTR": "T"}
 ENDS_BLOCK = ("JUMP", "RETURN_VALUE", "RAISE_VARARGS", "RERAISE")
 
 T = TypeVar("T")
@@ -55,6 +59,9 @@ class Instruction:
     handler: Handler | None = None
     offset: int | None = None  # In the real code; None for the later parts of a split opcode.
     positions: Any = None
+    # It is a later part of a statement such as `counts[k] += 1`. Nothing may come between it and
+    # the instruction before, as CPython lets no other thread in there.
+    is_joined: bool = False
 
 
 class Listing:
@@ -126,7 +133,19 @@ def _decode(code: CodeType) -> list[Instruction]:
             instruction.handler = handler
     for instruction in result:
         instruction.handler = _written_handler(result, instruction.handler)
+    _join_augmented_assignments(result)
     return result
+
+
+def _join_augmented_assignments(instructions: list[Instruction]) -> None:
+    """Those of an item or attribute, whose right side needs no call."""
+    letters = "".join(_LETTERS.get(each.op, " ") for each in instructions)
+    for match in re.finditer(r"CCI[LA]+OWWS|CA[LA]+OWT", letters):
+        first, *others = instructions[match.start() : match.end()]
+        line = first.positions.lineno
+        if all(x.handler == first.handler and x.positions.lineno == line for x in others):
+            for instruction in others:
+                instruction.is_joined = True
 
 
 def _written_handler(instructions: list[Instruction], handler: Handler | None) -> Handler | None:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import dis
 import inspect
+import itertools
 from collections.abc import Callable
 from functools import partial
 from types import CodeType
@@ -57,16 +58,19 @@ Exits = Callable[[Position, int], object]
 
 
 def run_instruction(position: Position, start: int, exits: Exits) -> Runner:
-    """Runs the one instruction at `position`, for the frame that begins at `state[start]`."""
+    """Runs the instruction at `position` and any joined to it, for the frame at `state[start]`."""
     out = _StandIn(position, start, exits)
     instruction = out.instruction
     depth = len(out.stack)
-    effect = sum(dis.stack_effect(dis.opmap[n], arg, jump=False) for n, arg in instruction.raw)
+    later = position.listing.instructions[position.instruction + 1 :]
+    run = [instruction, *itertools.takewhile(lambda each: each.is_joined, later)]
+    raw = [part for each in run for part in each.raw]
+    effect = sum(dis.stack_effect(dis.opmap[n], arg, jump=False) for n, arg in raw)
     kept = depth + effect - 1 if instruction.op.startswith("CALL") else depth
     out.push_stack(real_nulls_from=kept)
-    begin, last = out.size, len(out.code) + len(instruction.raw)
+    begin, last = out.size, len(out.code) + len(raw)
     out.add("NOP")  # If an inlined callee raises, 3.13 looks up the handler of the unit before.
-    for name, arg in instruction.raw:
+    for name, arg in raw:
         out.add(name, arg)
     end = out.size
 
@@ -75,7 +79,7 @@ def run_instruction(position: Position, start: int, exits: Exits) -> Runner:
         out.leave(index, 0, filled)
 
     if instruction.op not in ENDS_BLOCK:
-        leave(position.instruction + 1, depth + effect)
+        leave(position.instruction + len(run), depth + effect)
     if instruction.target is not None:
         out.code[last].arg = out.size - end
         if instruction.op == "FOR_ITER":

@@ -203,8 +203,10 @@ class Interpreter(Tracer):
         while True:
             previous, frame.index, index = frame.index, frame.next, frame.next
             frame.next = index + 1
-            frame.step = self.steps = self.steps + 1
+            self.steps += 1
             instruction, block = frame.instructions[index], frame.instructions[previous].handler
+            if not instruction.is_joined:
+                frame.step = self.steps
             if block and block != instruction.handler and frame.anchor is frame:
                 self.block_exits += block_exit(frame, previous, len(self.recorder.nodes))
             if self.steps == stop:

@@ -283,3 +283,17 @@ def test_an_iterator_may_be_private_in_one_call_and_shared_in_the_next(meanwhile
     shared, theirs = iter([5, 6]), []
     meanwhile.append(lambda: theirs.append(next(shared)))
     assert sorted([first(paddle.ones([2]), shared)[0], *theirs]) == [5, 6]
+
+
+def test_a_break_does_not_split_an_increment():
+    counts, x = np.zeros(2, "int64"), paddle.ones([64, 64])
+
+    @jit(backend="eager")
+    def serve():
+        y = x @ x
+        counts[1] += 1
+        return y @ x
+
+    with sotjit.record() as report:
+        in_threads(serve)
+    assert counts[1] == TOTAL and len(report.breaks) == 1
