@@ -85,7 +85,7 @@ BATCH = [
     "x0, x1, c0, c1 = (data(rows, 4) for _ in range(4))",
     "x0.stop_gradient = x1.stop_gradient = False",
 ]
-HOOKS = ["None", "None", "g * 2", "g.detach() + 0.5"]
+HOOKS = ["None", "None", "g * 2", "g.detach() + 0.1 / rows"]
 
 
 class Centred(nn.Layer):

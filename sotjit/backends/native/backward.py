@@ -93,6 +93,7 @@ class Boundary:
     free_place: int  # No tensor has this or a later one.
     zeros: Sequence[Expr] = ()  # Eager also gives these values a gradient, of zeros.
     earlier_seed: Expr | None = None  # That of the pass whose gradient this is.
+    kept: Set[int] = frozenset()  # What eager checks on the way to that seed.
     # These are known only for the results of a forward pass.
     tape: EagerTape | None = None
     gradients: Mapping[int, Expr] = field(default_factory=dict)
@@ -103,14 +104,17 @@ class Boundary:
     def bridge(self) -> Bridge:
         tape, held = self.tape, set(self.residuals.places)
         compiled, watched = _Passes(self), functools.cache(self._watched)
-        held.update(tape.watchers if tape else ())
+        held.update(tape.watchers if tape else self.kept)
         copied = tape.copied if tape else ()
         return Bridge(self.place, [*self.upstream], held, compiled.get, watched, copied)
 
     @stalls.timed()
     def _watched(self, wanted: Places) -> Collection[int]:
         read = self.residuals.read_by(self._final(wanted)).tensors.values()
-        return {*read, *(self.tape.watched(wanted) if self.tape else ())}
+        if self.tape:
+            return {*read, *self.tape.watched(wanted)}
+        reaches_seed = any(self.upstream[place] is self.earlier_seed for place in wanted)
+        return {*read, *(self.kept if reaches_seed else ())}
 
     def _differentiate(self, wanted: Places) -> list[Expr]:
         if self.gradients:
@@ -162,10 +166,10 @@ class Boundary:
         @stalls.timed()
         def bridges(has_result: bool) -> list[Bridge]:
             stops = ends | {self.result: self.place} if has_result else ends
-            each = zip(self._zeros(wanted), gradients, made)
+            each = zip(wanted, self._zeros(wanted), gradients, made)
             return [self._next(*one, stops, after, made.stop).bridge() for one in each]
 
-        reads = [*dict.fromkeys([*before.places, *self.upstream, *[self.place] * keeps_result])]
+        reads = sorted({*before.places, *self.upstream, *(self.tape.watchers if self.tape else ())})
         forward = load(built.executable)
 
         def run(seed: Any, *args: Any) -> list[Any]:
@@ -180,6 +184,7 @@ class Boundary:
 
     def _next(
         self,
+        end: int,
         zeros: list[Expr],
         gradient: Expr,
         place: int,
@@ -187,7 +192,7 @@ class Boundary:
         residuals: Residuals,
         free_place: int,
     ) -> Boundary:
-        """The boundary that is one of this one's gradients."""
+        """The boundary that is the gradient of one end."""
         if self.earlier_seed in autodiff.tape_of([gradient, *zeros], ends):
             zeros += self.zeros  # It has the earlier pass in its history.
         reached = (x for x in autodiff.tape_of([gradient, *zeros], ends) if x in ends and x.tracked)
@@ -196,7 +201,8 @@ class Boundary:
         upstream = {k: found[k] for k in order if k in found}
         seed = p.parameter(gradient.shape, gradient.dtype, tracked=True)
         known = self.context, place, gradient, seed, ends, upstream, residuals, free_place
-        return Boundary(*known, zeros=zeros, earlier_seed=self.seed)
+        kept = self.tape.watched_again(end) if self.tape else set()
+        return Boundary(*known, zeros=zeros, earlier_seed=self.seed, kept=kept)
 
     def _zeros(self, wanted: Places) -> Iterator[list[Expr]]:
         """What each of eager's gradients has in its history, even if it does not depend on it.

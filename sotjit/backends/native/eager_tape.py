@@ -18,6 +18,8 @@ from sotjit.prims.primitives import Kind
 _COUPLING = frozenset("multiply divide bmm linear_v2 pow batch_norm instance_norm".split())
 # Theirs does so only if the first pass has computed the gradients of both factors.
 _PRODUCTS = frozenset("matmul linear conv2d".split())
+# Their second gradient keeps less than their first.
+_FORGETTING = frozenset("divide elu pool2d take_along_axis".split())
 # They keep a strided operand as it is. Any other op keeps a contiguous copy.
 _KEEPING_STRIDED = frozenset(
     """abs amax amin conv2d cos divide elu hardtanh leaky_relu linear linear_v2 log log10 log1p log2
@@ -31,9 +33,14 @@ class EagerTape(NamedTuple):
 
     watchers: Mapping[int, Set[int]]  # Each kept tensor, with the ends whose gradients need it.
     copied: Set[int]  # The kept tensors of which eager would keep a copy if they were strided.
+    forgotten: Set[int]  # The kept tensors that a second gradient may not keep.
 
     def watched(self, wanted: Collection[int]) -> list[int]:
         return [place for place, ends in self.watchers.items() if not ends.isdisjoint(wanted)]
+
+    def watched_again(self, end: int) -> set[int]:
+        """By a second pass that goes from this end's gradient all the way to the seed."""
+        return set(self.watched([end])) - self.forgotten
 
 
 def couplings(nodes: Iterable[Node]) -> dict[Var, Coupling[Var]]:
@@ -118,7 +125,7 @@ class EagerTapes:
         """Of all that shares memory with what an op keeps, only the `kept` tensors count."""
         leads = {var: {self.places[var]} for var in ends}
         watchers = collections.defaultdict[int, set[int]](set)
-        strided = set[int]()
+        strided, forgotten = set[int](), set[int]()
         for node in tapes.behind(self.nodes, [result], leads):
             found = set[int]().union(*(leads.get(var, ()) for var in tapes.sources(node)))
             leads.update((var, found) for var in node.outputs if var and var not in leads)
@@ -126,4 +133,5 @@ class EagerTapes:
             for place in (self.places[var] for var in shared if var in kept):
                 watchers[place] |= found
                 strided.update(() if _copies_strided(node) else [place])
-        return EagerTape(dict(watchers), watchers.keys() - strided)
+                forgotten.update([place] if _name(node) in _FORGETTING else ())
+        return EagerTape(dict(watchers), watchers.keys() - strided, forgotten)

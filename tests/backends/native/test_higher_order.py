@@ -111,6 +111,38 @@ def test_an_overwritten_tensor_is_refused_only_on_the_path():
     compare(scenario)
 
 
+def test_a_second_pass_refuses_what_eagers_keeps_and_does_not_need():
+    def scenario(jit, x, w):
+        h = x * 1
+        slope = slope_of(jit(lambda h, w: (h @ w).abs())(h, w), x)
+        h.detach().scale_(2.0)
+        with pytest.raises(RuntimeError, match="inplace"):
+            slope.sum().backward()
+        return [slope]
+
+    compare(scenario)
+
+
+def test_a_weight_is_read_as_it_is_then_through_views_and_as_attentions_key():
+    def scenario(jit, x, _):
+        w = nn.Linear(3, 3).weight
+        y = jit(lambda x: F.softmax(x @ w.T) @ x + x * w[:, 0].unsqueeze(0))(x)
+        w.set_value(w * -2)
+        y.square().sum().backward()
+        return x.grad, w.grad
+
+    compare(scenario)
+
+
+def test_a_product_gives_zeros_to_a_factor_only_if_both_had_gradients():
+    def scenario(jit, x, w):
+        y = jit(lambda x, w: x @ w + 1)(x, w)
+        slopes = [paddle.grad(y.sum(), each, create_graph=True)[0] for each in ([x], [x, w])]
+        return [paddle.grad(each.sum(), [x, w], allow_unused=True)[0] for each in slopes]
+
+    compare(scenario)
+
+
 STRIDED = {
     "input": (lambda x: F.gelu(x), lambda x: x.T),
     "column": (lambda x: x[:, 0] ** 3, lambda x: x),
