@@ -57,7 +57,7 @@ def symbolic_translate(
 
     Args:
         target: What to translate. Without it, the result is a decorator.
-        backend: "native", "pir", "eager", "auto" (native on a CPU, otherwise pir), or a function
+        backend: "native", "pir", "eager", "auto" (native on a CPU, otherwise eager), or a function
             that takes a graph and returns a callable.
         full_graph: Raise `GraphBreakError` at the first break.
         dynamic: None makes a size or number symbolic once it changes, True makes sizes symbolic
