@@ -158,11 +158,12 @@ def _join(tape: _Tape, tensors: Sequence[Any] | Mapping[int, Any], upstream: Seq
     inner = {k: _C_ops.assign(x) for k, x in stand_ins.items() if not x.is_leaf}
     tape.histories, tape.fuse = stand_ins | inner, _C_ops.assign(tiny)
     # Paddle holds the index, and with it the tape, as long as it would hold saved tensors.
+    references = sys.getrefcount(tape)
     joined = _C_ops.multiplex([*stand_ins.values(), tape.fuse], owner_of(tape))
+    is_held = sys.getrefcount(tape) > references  # Unless the user's hooks pack saved tensors.
+    owner = weakref.ref(tape) if is_held else lambda: tape
     # Paddle frees its nodes by recursion, and a hook just before the nodes upstream of it.
-    _register_hook(
-        joined, functools.partial(call_held, _receive, weakref.ref(tape), Deferred(inner))
-    )
+    _register_hook(joined, functools.partial(call_held, _receive, owner, Deferred(inner)))
     grad_nodes.add_post_hook(joined, _HAND_OVER)
     _tiny(data.dtype, data.ndim + 1)._share_underline_tensor_to(joined)
     (result,) = _C_ops.unbind(_C_ops.transpose(joined, [*range(data.ndim + 1)]), 0)
@@ -183,8 +184,8 @@ class _GradSwitch(np.ndarray):
 
 def _receive(owner: Callable[[], _Tape | None], _: object, seed: Any) -> Any:
     """This runs just before `_hand_over`. Where eager refuses, Paddle raises its own error."""
-    if (tape := owner()) is None:
-        raise RuntimeError("the hooks for saved tensors have dropped a compiled backward pass")
+    tape = owner()
+    assert tape is not None  # Paddle runs no node whose saved tensors it has freed.
     if overwritten := _overwritten(tape):
         _reset_version(tape.fuse)  # This pass may not need what an earlier one was refused.
         wanted = grad_nodes.wanted(sys._getframe(1), tape.histories)

@@ -14,7 +14,7 @@ from sotjit.prims.build import Expr
 from sotjit.prims.computation import Coupling
 from sotjit.prims.primitives import Kind
 
-# Their second gradient reaches every operand, with zeros where it does not depend on one.
+# Their second gradient reaches every operand but a bias, if only with zeros.
 _COUPLING = frozenset("multiply divide bmm linear_v2 pow batch_norm instance_norm".split())
 # Theirs does so only if the first pass has computed the gradients of both factors.
 _PRODUCTS = frozenset("matmul linear conv2d".split())
@@ -48,7 +48,8 @@ def couplings(nodes: Iterable[Node]) -> dict[Var, Coupling[Var]]:
     for node in nodes:
         result, operands = next(iter(node.outputs), None), tapes.sources(node)
         if result and operands and _name(node) in _COUPLING and not _scales(node):
-            found[result] = Coupling(operands, is_certain=True)
+            bias = (node.params or {}).get("bias")
+            found[result] = Coupling([x for x in operands if x is not bias], is_certain=True)
         elif result and _name(node) in _PRODUCTS and operands[:2] == node.inputs[:2]:
             found[result] = Coupling(operands[:2], is_certain=False)
     return found

@@ -183,6 +183,19 @@ def test_a_gradient_is_zeros_or_none_as_in_eager(last, order):
     compare(scenario)
 
 
+@pytest.mark.filterwarnings("ignore:When training")
+@pytest.mark.parametrize("norm", [nn.Identity, nn.BatchNorm2D, nn.InstanceNorm2D])
+def test_the_gradient_penalty_of_a_convolutional_critic(norm):
+    def scenario(jit, *_):
+        first = nn.utils.spectral_norm(nn.Conv2D(2, 4, 3))
+        critic = nn.Sequential(first, norm(4), nn.LeakyReLU(), nn.Conv2D(4, 1, 3))
+        (x,) = tensors([floats(3, 2, 6, 6)], grad=True)
+        slope_of(jit(critic)(x), x).square().mean().backward()
+        return [each.grad for each in critic.parameters()]
+
+    compare(scenario)
+
+
 def test_a_second_pass_goes_through_a_result_that_eager_keeps():
     def scenario(jit, x, w):
         y = jit(lambda x, w: (x @ w).tanh())(x, w)
@@ -200,6 +213,17 @@ def test_create_graph_needs_no_history_in_the_gradient_and_ignores_later_freezin
         slope = slope_of(y, x)
         w.stop_gradient = False
         return paddle.grad(slope.square().sum(), [x, w])
+
+    compare(scenario)
+
+
+def test_create_graph_inside_hooks_that_move_saved_tensors():
+    def scenario(jit, x, w):
+        y = jit(lambda x, w: (x @ w).tanh())(x, w)
+        with paddle.autograd.saved_tensors_hooks(lambda t: t.numpy(), paddle.to_tensor):
+            slope = slope_of(y, x)
+        slope.square().sum().backward()
+        return x.grad, w.grad
 
     compare(scenario)
 
