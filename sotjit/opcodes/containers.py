@@ -9,7 +9,8 @@ from sotjit.interpreter.machine import Interpreter
 from sotjit.opcodes.registry import handles
 from sotjit.semantics.python import mappings, operators, sequences
 from sotjit.semantics.python.iteration import iterate
-from sotjit.values.containers import Mapping, Sequence, Set
+from sotjit.values.containers import Mapping, Sequence
+from sotjit.values.sets import Set
 
 
 @handles("BUILD_TUPLE")

@@ -4,23 +4,7 @@
  * sites.py describes the objects that they work on.
  */
 
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-#include <structmember.h>
-#define Py_BUILD_CORE
-#include <internal/pycore_frame.h>
-#undef Py_BUILD_CORE
-
-#if PY_VERSION_HEX >= 0x030D0000
-#define FRAME_CODE(frame) ((PyCodeObject *)(frame)->f_executable)
-#else
-#define FRAME_CODE(frame) ((frame)->f_code)
-#endif
-#if PY_VERSION_HEX >= 0x030C0000
-#define FRAME_FUNCTION(frame) ((frame)->f_funcobj)
-#else
-#define FRAME_FUNCTION(frame) ((PyObject *)(frame)->f_func)
-#endif
+#include "hook.h"
 
 /* Hooked calls recurse on the C stack, which is smaller than Python's. Deeper ones run unhooked. */
 #define MAX_HOOK_DEPTH 160
@@ -30,22 +14,11 @@ static _Thread_local int hook_depth;
 static int hooked_threads;
 static _PyFrameEvalFunction previous = _PyEval_EvalFrameDefault;
 static unsigned long long cache_hits;
-static PyObject *s_fragments, *s_miss, *s_interrupt, *s_found, *s_discover, *s_is_debugging;
+static PyObject *s_fragments, *s_miss, *s_interrupt, *s_found, *s_discover;
 
 static PyObject *hold_signals, *release_signals; /* Of cpython/_signals.c. */
 
 static PyObject *evaluate(PyThreadState *, _PyInterpreterFrame *, int);
-
-static PyObject *get_tool, *debugger_id; /* Of `sys.monitoring`, from 3.12 on. */
-
-static int has_monitoring_debugger(void) {
-    if (!get_tool) return 0;
-    PyObject *name = PyObject_CallOneArg(get_tool, debugger_id);
-    if (!name) PyErr_Clear();
-    int found = name && name != Py_None;
-    Py_XDECREF(name);
-    return found;
-}
 
 /* Returns the old scope. The hook is installed only while some thread has a scope. Another hook,
  * such as Paddle's, may have replaced or removed ours since the last switch. */
@@ -160,8 +133,7 @@ static void release_in_order(PyObject *values) {
 
 /* Runs one call, whose state is [function, args, kwargs], and steals that list. A call that came
  * from the hook has a `frame`, and `*evaluated` tells whether that frame was run as it is. */
-static PyObject *trampoline(PyObject *site, PyObject *state, _PyInterpreterFrame *frame,
-                            int *evaluated) {
+PyObject *trampoline(PyObject *site, PyObject *state, _PyInterpreterFrame *frame, int *evaluated) {
     PyThreadState *thread = PyThreadState_Get();
     PyObject *outer = switch_scope(NULL), *result = NULL;
     PyObject *handled = Py_XNewRef(thread->exc_info->exc_value);
@@ -283,126 +255,6 @@ static PyObject *evaluate(PyThreadState *thread, _PyInterpreterFrame *frame, int
     return result;
 }
 
-typedef struct {
-    PyObject_HEAD
-    PyObject *target, *site;
-    vectorcallfunc vectorcall;
-} Entry;
-
-/* The state of a call. Steals the arguments. */
-static PyObject *state_of_call(Entry *self, PyObject *args, PyObject *kwargs) {
-    if (self->target && self->site) return Py_BuildValue("[ONN]", self->target, args, kwargs);
-    Py_XDECREF(args);
-    Py_XDECREF(kwargs);
-    return PyErr_Format(PyExc_TypeError, "the decorated function was not initialised");
-}
-
-/* Steals the state. */
-static PyObject *enter(Entry *self, PyObject *state) {
-    if (!state) return NULL;
-    if (PyThreadState_Get()->c_tracefunc || has_monitoring_debugger()) {
-        PyObject *answer = PyObject_CallMethodNoArgs((PyObject *)self, s_is_debugging);
-        int runs_as_usual = answer == Py_False;
-        if (answer == Py_True)
-            Py_SETREF(answer, PyObject_Call(self->target, PyList_GET_ITEM(state, 1),
-                                            PyList_GET_ITEM(state, 2)));
-        if (!runs_as_usual) {
-            Py_DECREF(state);
-            return answer;
-        }
-        Py_DECREF(answer);
-    }
-    return trampoline(self->site, state, NULL, NULL);
-}
-
-static PyObject *entry_call(Entry *self, PyObject *args, PyObject *kwargs) {
-    return enter(self, state_of_call(self, Py_NewRef(args), kwargs ? Py_NewRef(kwargs) : PyDict_New()));
-}
-
-/* Whether the arguments lie on the stack of a frame that is calling this very entry. */
-static int is_called_by_bytecode(PyObject *self, PyObject *const *args, size_t flags) {
-#if PY_VERSION_HEX >= 0x030D0000
-    _PyInterpreterFrame *frame = PyThreadState_Get()->current_frame;
-#else
-    _PyInterpreterFrame *frame = PyThreadState_Get()->cframe->current_frame;
-#endif
-    if (!frame || !(flags & PY_VECTORCALL_ARGUMENTS_OFFSET) || !PyCode_Check(FRAME_CODE(frame))) return 0;
-    PyObject **stack = frame->localsplus + FRAME_CODE(frame)->co_nlocalsplus;
-    if (args <= stack || args > stack + FRAME_CODE(frame)->co_stacksize) return 0;
-    return args[-1] == self || (!args[-1] && args > stack + 1 && args[-2] == self);
-}
-
-/* CPython moves the arguments of a Python function from the caller's stack, so that the function can
- * free a temporary. This does the same, and leaves None for the caller to release. */
-static PyObject *entry_vectorcall(PyObject *self, PyObject *const *args, size_t flags, PyObject *names) {
-    Py_ssize_t count = PyVectorcall_NARGS(flags), named = names ? PyTuple_GET_SIZE(names) : 0;
-    PyObject *tuple = PyTuple_New(count), *kwargs = tuple ? PyDict_New() : NULL;
-    for (Py_ssize_t k = 0; tuple && k < count; k++) PyTuple_SET_ITEM(tuple, k, Py_NewRef(args[k]));
-    for (Py_ssize_t k = 0; kwargs && k < named; k++)
-        if (PyDict_SetItem(kwargs, PyTuple_GET_ITEM(names, k), args[count + k]) < 0) Py_CLEAR(kwargs);
-    if (!kwargs || Py_TYPE(self)->tp_call != (ternaryfunc)entry_call) {
-        PyObject *result = kwargs ? Py_TYPE(self)->tp_call(self, tuple, kwargs) : NULL;
-        Py_XDECREF(tuple);
-        Py_XDECREF(kwargs);
-        return result;
-    }
-    if (is_called_by_bytecode(self, args, flags))
-        for (Py_ssize_t k = 0; k < count + named; k++) Py_SETREF(((PyObject **)args)[k], Py_NewRef(Py_None));
-    if (Py_EnterRecursiveCall(" while calling a Python object")) {
-        Py_DECREF(tuple);
-        Py_DECREF(kwargs);
-        return NULL;
-    }
-    PyObject *result = enter((Entry *)self, state_of_call((Entry *)self, tuple, kwargs));
-    Py_LeaveRecursiveCall();
-    return result;
-}
-
-static PyObject *entry_new(PyTypeObject *class, PyObject *args, PyObject *kwargs) {
-    Entry *self = (Entry *)class->tp_alloc(class, 0);
-    if (self) self->vectorcall = entry_vectorcall;
-    class->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL; /* In 3.11, subclasses do not inherit it. */
-    return (PyObject *)self;
-}
-
-static int entry_traverse(Entry *self, visitproc visit, void *arg) {
-    Py_VISIT(self->target);
-    Py_VISIT(self->site);
-    return 0;
-}
-
-static int entry_clear(Entry *self) {
-    Py_CLEAR(self->target);
-    Py_CLEAR(self->site);
-    return 0;
-}
-
-static void entry_dealloc(Entry *self) {
-    PyObject_GC_UnTrack(self);
-    entry_clear(self);
-    Py_TYPE(self)->tp_free(self);
-}
-
-static PyMemberDef entry_members[] = {
-    {"_target", T_OBJECT_EX, offsetof(Entry, target)},
-    {"_site", T_OBJECT_EX, offsetof(Entry, site)},
-    {NULL},
-};
-
-static PyTypeObject entry_type = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "sotjit.runtime._hook.Entry",
-    .tp_basicsize = sizeof(Entry),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
-    .tp_new = entry_new,
-    .tp_vectorcall_offset = offsetof(Entry, vectorcall),
-    .tp_call = (ternaryfunc)entry_call,
-    .tp_traverse = (traverseproc)entry_traverse,
-    .tp_clear = (inquiry)entry_clear,
-    .tp_dealloc = (destructor)entry_dealloc,
-    .tp_members = entry_members,
-};
-
 static PyObject *get_cache_hits(PyObject *module, PyObject *unused) {
     return PyLong_FromUnsignedLongLong(cache_hits);
 }
@@ -424,19 +276,14 @@ PyMODINIT_FUNC PyInit__hook(void) {
         !(s_miss = PyUnicode_InternFromString("miss")) ||
         !(s_interrupt = PyUnicode_InternFromString("interrupt")) ||
         !(s_found = PyUnicode_InternFromString("found")) ||
-        !(s_discover = PyUnicode_InternFromString("discover")) ||
-        !(s_is_debugging = PyUnicode_InternFromString("_is_debugging")))
+        !(s_discover = PyUnicode_InternFromString("discover")))
         return NULL;
     PyObject *signals = PyImport_ImportModule("sotjit.cpython._signals");
     hold_signals = signals ? PyObject_GetAttrString(signals, "hold") : NULL;
     release_signals = hold_signals ? PyObject_GetAttrString(signals, "release") : NULL;
     Py_XDECREF(signals);
     if (!release_signals) return NULL;
-    PyObject *monitoring = PySys_GetObject("monitoring");
-    if (monitoring && (!(get_tool = PyObject_GetAttrString(monitoring, "get_tool")) ||
-                       !(debugger_id = PyObject_GetAttrString(monitoring, "DEBUGGER_ID"))))
-        return NULL;
     PyObject *module = PyModule_Create(&definition);
-    if (module && PyModule_AddType(module, &entry_type) < 0) Py_CLEAR(module);
+    if (module && add_entry_type(module) < 0) Py_CLEAR(module);
     return module;
 }

@@ -13,7 +13,7 @@ from sotjit.guards.checks import Guard
 from sotjit.guards.sources import Source
 from sotjit.guards.statements import statements
 from sotjit.steering import markers
-from sotjit.values.heap import is_constant
+from sotjit.values.immutables import is_constant
 
 
 def require_same(quick: FragmentWriter, plain: FragmentWriter) -> None:

@@ -17,7 +17,7 @@ from sotjit.semantics import calls
 from sotjit.semantics.paddle.framework_rules import require_plain_eager
 from sotjit.steering.breaks import Resumption
 from sotjit.values.base import Lazy, Value
-from sotjit.values.heap import is_constant
+from sotjit.values.immutables import is_constant
 from sotjit.values.invocations import Invocation
 from sotjit.values.lifetimes import Owned
 

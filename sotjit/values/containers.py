@@ -1,4 +1,4 @@
-"""Lists, tuples, deques, dicts and sets, their subclasses, and slices.
+"""Lists, tuples, deques and dicts, their subclasses, and slices.
 
 An external container is read only as far as the code looks, so that appending to a list or reading
 one key of a dict puts no guard on the rest of it.
@@ -13,7 +13,7 @@ from typing import Any
 
 from sotjit import paddles
 from sotjit.cpython._objects import MISSING
-from sotjit.guards.checks import Claim, Contains, Equals, Exists
+from sotjit.guards.checks import Contains, Equals, Exists
 from sotjit.guards.sources import Call, Indirect, Item, Length, Operand, Source
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break
@@ -362,65 +362,6 @@ class Mapping(Container):
             out.run(form, self.base, self, key, value)
 
 
-class Set(Container):
-    """`members` is a real set of keys that goes through the same history, so its order is right."""
-
-    bases = (set,)
-
-    def __init__(self, heap: AbstractHeap, cls: type = set) -> None:
-        super().__init__(heap, cls)
-        self.members: set[Any] = set()
-        self.history: list[tuple[str, Value]] = []
-        self.loaded = True
-
-    @reader
-    def load(self) -> set[Any]:
-        if not self.loaded:
-            reals = self.snapshot()
-            if not all(type(real) in (str, int) for real in reals):
-                raise Break(breaks.UNSUPPORTED, "a set of other things than strings and ints")
-            test = Call(_has_members, (self.source, [(type(real), real) for real in reals]))
-            self.heap.guards.require(Claim(self.source, "has the members", test, objects=(reals,)))
-            self.members, self.loaded = set(reals), True
-            for method, argument in self.history:
-                getattr(self.members, method)(argument.key())
-        return self.members
-
-    @reader
-    def contains(self, key: Any) -> bool:
-        if self.loaded or self.history or not is_plain_key(key):
-            return key in self.load()
-        found = set.__contains__(self.real, key)
-        self.require_contains(key, found)
-        return found
-
-    def change(self, method: str, argument: Value) -> None:
-        """Apply `add` or `discard`; for a virtual set, also `update` with a frozenset."""
-        getattr(self.members, method)(argument.key())
-        self.history.append((method, argument))
-        self.heap.note_write(self, argument.key())
-        self.mutate(method, argument)
-
-    def parts(self) -> list[Any]:
-        return [*super().parts(), *(argument for _, argument in self.history)]
-
-    def ordered(self) -> list[Any]:
-        members = self.load()
-        if not all(map(is_plain_key, members)) or (self.source and self.history):
-            raise Break(breaks.UNSUPPORTED, "the order of this set")
-        return self.snapshot() if self.source else list(members)
-
-    def python(self) -> Any:
-        if self.cls is not set:
-            return super().python()
-        self.ordered()
-        return self.real if self.source else self.members.copy()
-
-    def fill(self, out: Builder) -> None:
-        for method, argument in self.history:
-            out.run(f"set.{method}({{}}, {{}})", self, argument)
-
-
 class Slice(Object):
     maker = ("slice({}, {}, {})", "start", "stop", "step")
 
@@ -445,10 +386,6 @@ def _stored_item(mapping: dict[object, object], key: object) -> object:
 
 def _stored_keys(mapping: dict[object, object], base: type[dict[object, object]]) -> list[object]:
     return [*base.__iter__(mapping)]
-
-
-def _has_members(members: set[object], typed: list[tuple[type, object]]) -> bool:
-    return [(type(member), member) for member in set.__iter__(members)] == typed
 
 
 def is_plain_key(key: Any) -> bool:

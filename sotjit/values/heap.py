@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import enum
 import math
-import re
 import types
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
 import numpy as np
 import paddle
-from paddle.base import core
 
 from sotjit import paddles
 from sotjit.cpython._atomic import augment
@@ -29,57 +27,20 @@ from sotjit.steering.breaks import Break, Origin
 from sotjit.values.arrays import ExternalArray
 from sotjit.values.atomicity import WHOLE, Accesses, Moment, Read, Section, Write
 from sotjit.values.base import MUTATION, NONE, AbstractHeap, Constant, Lazy, Location, Object, Value
-from sotjit.values.containers import Container, Mapping, Sequence, Set, Slice
+from sotjit.values.containers import Container, Mapping, Sequence, Slice
+from sotjit.values.immutables import (
+    BY_EQUALITY,
+    BY_IDENTITY,
+    FOLDED_TYPES,
+    SHARED_FREELY,
+    SINGLETONS,
+    is_constant,
+    is_pinned,
+)
 from sotjit.values.iterators import PEEKABLE, Lookahead, iterates_over
 from sotjit.values.lifetimes import Lifetimes
+from sotjit.values.sets import Set
 from sotjit.values.tensors import Array, Tensor
-
-_SINGLETONS = {types.NoneType, types.EllipsisType, types.NotImplementedType}
-_BY_IDENTITY = {bool, types.CodeType, re.Pattern, frozenset}
-_BY_EQUALITY = {int, str, bytes, paddle.dtype, core.VarDesc.VarType, core.AmpLevel}
-_BY_TEXT = {float, complex, range, core.Place, core.CPUPlace, core.CUDAPlace}
-_BY_TEXT |= {np.dtype(code).type for code in "?bhilqBHILQefdFD"}
-_BY_EQUALITY |= {type(np.dtype(code)) for code in "?bhilqBHILQefdFD"}
-_CONSTANT_TYPES = _SINGLETONS | _BY_IDENTITY | _BY_EQUALITY | _BY_TEXT
-# Constant when the trace makes them, though there is no guard for an existing one.
-_FOLDED_TYPES = {types.UnionType, types.GenericAlias, np.finfo, np.iinfo, core.finfo, core.iinfo}
-# Immutable, so it does not matter whether two sources lead to the same one.
-_SHARED_FREELY = (tuple, slice, types.MethodType, types.BuiltinFunctionType)
-_PINNED = (
-    type,
-    types.ModuleType,
-    enum.Enum,
-    types.MethodDescriptorType,
-    types.WrapperDescriptorType,
-    types.ClassMethodDescriptorType,
-    types.GetSetDescriptorType,
-    types.MemberDescriptorType,
-    np.ufunc,
-    type(np.sum),
-    type(core.Place.__dict__["is_cpu_place"]),
-)
-
-
-def is_constant(real: Any) -> bool:
-    if type(real) in (frozenset, tuple):
-        return type(real) is frozenset and all(map(_is_constant_member, real))
-    return type(type(real)).__hash__ is type.__hash__ and type(real) in _CONSTANT_TYPES
-
-
-def _is_constant_member(real: Any) -> bool:
-    return all(map(_is_constant_member, real)) if type(real) is tuple else is_constant(real)
-
-
-def _is_pinned(real: Any) -> bool:
-    if type(real) is types.BuiltinFunctionType:  # A method is made anew on each read.
-        owner = real.__self__
-        return real.__name__ == "__new__" or owner is None or _is_function_holder(owner)
-    return issubclass(type(real), _PINNED)
-
-
-def _is_function_holder(owner: Any) -> bool:
-    name = type(owner).__name__
-    return name in ("module", "PyCapsule") or name.startswith("pybind11_detail")
 
 
 def _own_entry(cls: type, name: str) -> object:
@@ -137,18 +98,18 @@ class Heap(AbstractHeap):
         cls = type(real)
         if is_constant(real):
             constant = Constant(real)
-            if cls in _SINGLETONS:
+            if cls in SINGLETONS:
                 self.guards.require(Is(source, real))
             elif not source.trusted:
                 self.guards.require(HasType(source, cls))
                 constant.heap, constant.source, constant.pending = self, source, True
             return constant
-        if _is_pinned(real):
+        if is_pinned(real):
             self.guards.require(Is(source, real))
             return self.known(real)
         if source.trusted:
             return self._external(source, real)
-        if cls in _SHARED_FREELY:
+        if cls in SHARED_FREELY:
             self.guards.require(HasType(source, cls))
             return self._external(source, real)
         if seen := self.externals.get(id(real)):
@@ -209,9 +170,9 @@ class Heap(AbstractHeap):
             if real.base is not None:
                 array.unbuildable = Break(breaks.UNSUPPORTED, "a view of an array", self.origin())
             return array
-        if _is_pinned(real):
+        if is_pinned(real):
             return self.known(real)
-        if cls in _FOLDED_TYPES:
+        if cls in FOLDED_TYPES:
             return Constant(real)
         raise Break(breaks.UNSUPPORTED, f"a new {cls.__name__}")
 
@@ -254,9 +215,9 @@ class Heap(AbstractHeap):
         self.shapes.varies(source, real)
         if cls is float and real == 0:  # The quick half of the test first.
             self.guards.require(Equals(source, real))
-        if cls in _BY_IDENTITY:
+        if cls in BY_IDENTITY:
             self.guards.require(Is(source, real))
-        elif cls in _BY_EQUALITY or (cls is float and real and not math.isnan(real)):
+        elif cls in BY_EQUALITY or (cls is float and real and not math.isnan(real)):
             self.guards.require(Equals(source, real))
         else:
             self.guards.require(Exactly(source, real))

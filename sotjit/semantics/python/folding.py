@@ -26,7 +26,7 @@ from sotjit.steering import breaks
 from sotjit.steering.breaks import Break
 from sotjit.values.base import Constant, Value
 from sotjit.values.containers import Sequence, Slice
-from sotjit.values.heap import is_constant
+from sotjit.values.immutables import is_constant
 from sotjit.values.tensors import Array
 
 _BUILTINS = "bin bytes chr complex divmod frozenset hex oct ord pow range ascii"

@@ -18,8 +18,9 @@ from sotjit.semantics.tracer import Tracer, polyfill, rule
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break
 from sotjit.values.base import NONE, Constant, Value, boolean, is_none
-from sotjit.values.containers import Mapping, Sequence, Set, is_plain_key
+from sotjit.values.containers import Mapping, Sequence, is_plain_key
 from sotjit.values.iterators import MappingIterator, MappingView
+from sotjit.values.sets import Set
 
 _DICTS = (dict, OrderedDict)
 _KINDS = ("keys", "values", "items")
