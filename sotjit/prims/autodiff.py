@@ -44,6 +44,11 @@ def _extremum(g: Expr, wins: Expr, loses: Expr, ties: Expr) -> list[Expr]:
     return [p.masked(g, wins) + shared, p.masked(g, loses) + shared]
 
 
+def _absolute(g: Expr, out: Expr, x: Expr) -> list[Expr]:
+    """Like eager's it reads only x, which an optimizer may have changed since."""
+    return [p.where(x.equals(0), 0, g * p.detach(x / p.where(x < 0, -x, x)))]
+
+
 def _power(g: Expr, out: Expr, x: Expr, y: Expr) -> list[Expr]:
     by_base = p.where(y.equals(0), 0, g * y * p.pointwise(prims.POW, x, y - 1))
     return [by_base, p.where(x.equals(0) & (y >= 0), 0, g * p.log(x) * out)]
@@ -148,7 +153,7 @@ RULES: dict[Primitive, Rule] = {
     prims.DIV: lambda g, out, x, y: [g / y, -g * out / y],
     prims.POW: _power,
     prims.NEG: lambda g, out, x: [-g],
-    prims.ABS: lambda g, out, x: [p.where(x.equals(0), 0, g * p.detach(x / p.absolute(x)))],
+    prims.ABS: _absolute,
     prims.MAXIMUM: lambda g, out, x, y: _extremum(g, x > y, x < y, x.equals(y)),
     prims.MINIMUM: lambda g, out, x, y: _extremum(g, x < y, x > y, x.equals(y)),
     prims.SQRT: lambda g, out, x: [0.5 * g / out],

@@ -299,8 +299,11 @@ def prelu(x: Expr, alpha: Expr, data_format: str, mode: str) -> Expr:
 
 @lowers("elu", FLOATS)
 def elu(x: Expr, alpha: Number) -> Expr:
-    below = p.single(alpha, x) * p.exp(x)
-    result = p.where(x < 0, below - p.single(alpha, x), x)
+    depth = p.single(alpha, x)
+    below = depth * p.exp(x)
+    result = p.where(x < 0, below - depth, x)
+    if isinstance(alpha, int | float) and alpha > 0:  # Eager then reads the result, and not x.
+        return _with_slope(result, x, lambda g: g * p.where(result > 0, 1, result + depth))
     return _with_slope(result, x, lambda g: p.where(x > 0, g, g * below))
 
 

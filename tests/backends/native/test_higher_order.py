@@ -134,6 +134,17 @@ def test_a_weight_is_read_as_it_is_then_through_views_and_as_attentions_key():
     compare(scenario)
 
 
+@pytest.mark.parametrize("function", [paddle.abs, F.elu])
+def test_a_gradient_reads_the_operand_or_the_result_as_eagers_does(function):
+    def scenario(jit, x, _):
+        y = jit(function)(x)
+        x.set_value(x * -2)
+        y.sum().backward()
+        return [x.grad]
+
+    compare(scenario)
+
+
 def test_a_product_gives_zeros_to_a_factor_only_if_both_had_gradients():
     def scenario(jit, x, w):
         y = jit(lambda x, w: x @ w + 1)(x, w)
