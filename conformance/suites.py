@@ -29,19 +29,14 @@ def _cases_in_files(paths: Iterable[str]) -> dict[str, Case]:
     return found
 
 
+def _of_file(path: str) -> Suite:
+    return Suite(f"`{path}`", _cases_in_files, [str(ROOT / path)], skips_invalid=False)
+
+
 SUITES = {
-    "differential": Suite(
-        "`tests/differential_cases.py`",
-        _cases_in_files,
-        [str(ROOT / "tests" / "differential_cases.py")],
-        skips_invalid=False,
-    ),
-    "backend": Suite(
-        "`tests/backend_cases.py`",
-        _cases_in_files,
-        [str(ROOT / "tests" / "backend_cases.py")],
-        skips_invalid=False,
-    ),
+    "differential": _of_file("tests/differential_cases.py"),
+    "backend": _of_file("tests/backend_cases.py"),
+    "promise": _of_file("tests/promise_cases.py"),
     "api": Suite(
         "The docstring examples of `paddle` and `paddle.nn.functional`",
         api_examples.cases,
