@@ -8,6 +8,7 @@ from typing import Any
 from paddle.base import core
 
 from sotjit.backends.autograd import as_spent
+from sotjit.backends.backward import with_private_leaves
 from sotjit.cpython._signals import abort_if_interrupted
 from sotjit.graph import sizes, tapes
 from sotjit.graph.ir import Compiled, Graph, Node, Var, leaves
@@ -91,8 +92,9 @@ def last_uses(graph: Graph) -> dict[Node, list[Var]]:
 
 
 def compile_graph(graph: Graph) -> Compiled:
+    spent, graph = tapes.spent(graph.nodes), with_private_leaves(graph)
     replay, dead = Replay(graph), last_uses(graph)
     for node in graph.nodes:
         replay.call(node)
         replay.release(dead[node])
-    return Compiled(replay.finish(tapes.spent(graph.nodes)))
+    return Compiled(replay.finish(spent))
