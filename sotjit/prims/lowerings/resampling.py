@@ -48,6 +48,7 @@ def _line(rank: int, axis: int, length: Size) -> Shape:
 @lowers("nearest_interp linear_interp bilinear_interp bicubic_interp trilinear_interp", FLOATS)
 def interpolate(
     x: Expr,
+    out_size: Expr | None,
     scale_tensor: Expr | None,
     data_format: str,
     scale: Sequence[float],
@@ -61,6 +62,8 @@ def interpolate(
     if method == "nearest" and not (align_corners or scale_tensor):
         if repeats := _exact_repeats(sides, scale):
             return _repeated(x, axes, repeats)
+    # Given both, Paddle steps by the factor, and may read on into the next line.
+    p.require(out_size is None or not (scale or scale_tensor))
     # Paddle's gradient of a line's only result reads another place than the result does.
     p.require(not (method == "linear" and x.tracked and sizes.bounds(sides[0][1])[0] < 2))
     # Paddle copies an image that keeps its size, whatever the factor, so no NaN spreads.

@@ -840,7 +840,8 @@ def resizing(op, rank):
             {"OutSize": np.int32(sides)},
             {"SizeTensor": [np.int32([n]) for n in sides]},
             {"Scale": np.float32(factors[: 1 if is_first else d.pick(1, rank)])},
-            {"OutSize": np.int32(sides), "scale": factors[0] if is_first else factors},
+            # A smaller factor would make Paddle read past the end of the image.
+            {"OutSize": np.int32(sides), "scale": 9.0 if is_first else [9.0] * rank},
         )
         given = {"align_corners": d.flag(), "align_mode": d.whole(0, 1), "data_layout": layout}
         given |= dict.fromkeys(names, -1) | size

@@ -122,6 +122,18 @@ def a_block_hides_an_outer_variable(p):
 
 
 @compiled
+def a_resize_has_both_a_size_and_a_factor(p):
+    reads = {"X": p.input(normal(1, 2, 8, 6)), "OutSize": p.input(np.int32([6, 11]))}
+    return p.op("bilinear_interp_v2", reads, scale=[2.0, 0.5], align_corners=False, align_mode=0)
+
+
+@compiled
+def a_split_has_a_negative_axis(p):
+    parts = {"Out": [p.variable(), p.variable()]}
+    return p.op("split", {"X": p.input(normal(2, 3))}, parts, sections=[1, 2], axis=-1)
+
+
+@compiled
 def detections_keep_their_lod(p):
     return p.op("scale", {"X": detections(p, 0.1)})
 
