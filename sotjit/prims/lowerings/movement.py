@@ -200,7 +200,8 @@ def stack(xs: list[Expr], axis: int, out: Meta) -> Expr:
 
 @lowers("split split_with_num")
 def split(x: Expr, axis: int, outs: list[Meta]) -> list[Expr]:
-    p.require(isinstance(axis, int))
+    # For a negative axis, which `paddle.split` never passes on, the kernel cuts the flat data.
+    p.require(isinstance(axis, int) and axis >= 0)
     parts, start = [], 0
     for out in outs:
         parts.append(p.narrow(x, axis, start, out.shape[axis]))
