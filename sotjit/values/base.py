@@ -11,6 +11,7 @@ import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from types import CellType
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -301,7 +302,9 @@ class Object(Value):
             self.heap.guards.require(Claim(self.source, f"has no {name}", Call(_is_unset, slot)))
             return None
         source = Indirect(source, _read_slot, slot) if descriptor else source
-        self.observed.append((source, _slot_method(slot[1], name, "__get__"), self))
+        # Other fields, such as a builtin's `__name__`, may be a new object on each read.
+        if slot[1] is CellType or lookup(slot[1], "__slots__") is not MISSING:
+            self.observed.append((source, _slot_method(slot[1], name, "__get__"), self))
         return Lazy(self.heap, source, real)
 
     def set_field(self, name: str, descriptor: Any, value: Value | None) -> None:

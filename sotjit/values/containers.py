@@ -30,6 +30,7 @@ from sotjit.values.base import (
 from sotjit.values.transcript import reader
 
 MAX_ITEMS = 100_000  # The most that is read from an external container.
+_MOST_READS = 100  # Tries to read all of one at once.
 
 
 class Container(Object):
@@ -56,7 +57,7 @@ class Container(Object):
         """What iterating over the real container gives, with a guard on how much that is."""
         if self.base.__len__(self.real) > MAX_ITEMS:
             raise Break(breaks.UNSUPPORTED, f"a {self.cls.__name__} of over {MAX_ITEMS} items")
-        while True:  # Another thread may change it in between.
+        for _ in range(_MOST_READS):  # Another thread may change it in between.
             length = self.real_length()
             try:
                 reals = [*self.base.__iter__(self.real)]
@@ -65,6 +66,7 @@ class Container(Object):
             if length.real == len(reals):
                 length.python()
                 return reals
+        raise Break(breaks.UNSUPPORTED, f"a {self.cls.__name__} whose length and items disagree")
 
     def require_contains(self, key: object, outcome: bool) -> None:
         base = None if self.cls is self.base else self.base

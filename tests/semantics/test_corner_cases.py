@@ -1,5 +1,6 @@
 """Places where a shortcut in the tracer would silently give another answer than eager."""
 
+import collections
 import itertools
 import re
 import weakref
@@ -167,3 +168,24 @@ def test_a_map_that_has_not_started_is_still_one_after_a_break():
     with sotjit.record() as report:
         assert jit(run)(paddle.ones([2])) == (4.0, map, 1.0)
     assert len(report.graphs) == 1 and "a map object that outlives" in str(report)
+
+
+def test_a_field_that_is_new_on_each_read_is_not_taken_for_another_threads_change():
+    def run(x, tasks):
+        return tasks.pop().__name__, x * 2
+
+    tasks, compiled = [[].append, [].extend], jit(run)
+    with sotjit.record() as report:
+        assert [compiled(vec(), tasks)[0] for _ in range(2)] == ["extend", "append"]
+    assert not tasks and report.graphs and not report.breaks
+
+
+def test_an_ordered_dict_whose_length_and_items_disagree_is_left_to_python():
+    def run(x, table):
+        return x * 2, [*table]
+
+    table = collections.OrderedDict(a=1)
+    dict.__setitem__(table, "b", 2)
+    with sotjit.record() as report:
+        assert jit(run)(vec(), table)[1] == ["a"]
+    assert len(report.graphs) == 1 and "length and items disagree" in str(report)
