@@ -13,7 +13,7 @@ from training.following import data
 
 import sotjit
 from sotjit import paddles
-from sotjit.semantics.paddle import autograd_state
+from sotjit.semantics.paddle import autograd_state, stored_gradients
 
 
 def leaf(seed=0, *shape):
@@ -53,6 +53,10 @@ def assert_equal(found, expected):
         assert (list(found.shape), found.dtype, found.stop_gradient, values) == expected
     else:
         assert seen(found) == expected
+
+
+def test_a_gradient_that_has_gone_between_two_guards_is_not_read():
+    assert autograd_state.is_readable() and stored_gradients.is_held(leaf()) is False
 
 
 def test_this_paddles_autograd_can_be_read():

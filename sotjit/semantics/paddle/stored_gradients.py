@@ -53,7 +53,8 @@ def is_plain_leaf(tensor: Any) -> bool:
 
 def is_held(tensor: Any) -> bool:
     """Whether the program holds the tensor's dense gradient, or a view of it."""
-    return is_shared(tensor._grad_ivar())
+    grad = tensor._grad_ivar()  # Another thread may have changed it since the last guard.
+    return grad is not None and grad.is_dense() and is_shared(grad)
 
 
 def flag_for_assignment(tensor: Any) -> bool | None:
