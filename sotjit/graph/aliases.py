@@ -5,15 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from sotjit.graph.ir import Graph, Node, Var
-from sotjit.graph.records import View, Writes
+from sotjit.graph.records import Writes
 
 
 @dataclass(eq=False)
 class Memory:
     """The tensors that may lie in one piece of memory, and the nodes that view and write it."""
 
-    # In program order, each with the first one that it surely shares with if inputs are contiguous.
-    tensors: dict[Var, Var]
+    tensors: dict[Var, None]  # In program order.
     views: list[Node] = field(default_factory=list)
     writes: list[Node] = field(default_factory=list)
 
@@ -30,33 +29,26 @@ class Memory:
 class Memories(dict[Var, Memory]):
     """The memory of each tensor. One that no node has made has its own."""
 
-    def __init__(self) -> None:
-        self.strided: set[Var] = set()
-
     def __missing__(self, var: Var) -> Memory:
-        return self.setdefault(var, Memory({var: var}))
+        return self.setdefault(var, Memory({var: None}))
 
     def add(self, node: Node) -> None:
         results = [var for var in node.outputs if var]
         for var in node.writes:
             self[var].writes.append(node)
         if not (node.views and (inputs := node.inputs)):
-            self.update((var, Memory({var: var})) for var in results)
+            self.update((var, Memory({var: None})) for var in results)
             return
-        source = (node.writes or inputs)[0]
-        memory, view = self[source], node.op.view if len(inputs) == 1 and not node.writes else None
+        memory = self[(node.writes or inputs)[0]]
         if not node.writes:
             memory.views.append(node)
-        always = view in (View.ALIAS, View.STRIDED)
-        sure = always or (view is View.RESHAPE and source not in self.strided)
-        self.strided.update(results if always else ())
         for var in results:
-            self[var], memory.tensors[var] = memory, memory.tensors[source] if sure else var
+            self[var], memory.tensors[var] = memory, None
 
 
 def memories(graph: Graph) -> Memories:
     found = Memories()
-    found.update((var, Memory({var: var})) for var in graph.inputs)
+    found.update((var, Memory({var: None})) for var in graph.inputs)
     for node in graph.nodes:
         found.add(node)
     return found
@@ -65,11 +57,6 @@ def memories(graph: Graph) -> Memories:
 def bases(graph: Graph) -> dict[Var, Var]:
     """For each tensor, the first one that may have its memory."""
     return {var: memory.base for var, memory in memories(graph).items()}
-
-
-def sure_bases(graph: Graph) -> dict[Var, Var]:
-    """For each tensor, the first one that surely has its memory."""
-    return {var: memory.tensors[var] for var, memory in memories(graph).items()}
 
 
 def mutable(graph: Graph) -> set[Var]:
