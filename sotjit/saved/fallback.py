@@ -22,6 +22,7 @@ from sotjit.diagnostics.events import FragmentInfo
 from sotjit.errors import SotjitWarning
 from sotjit.saved import configs
 from sotjit.saved.configs import Config
+from sotjit.steering import markers
 from sotjit.steering.breaks import BreakInfo
 
 Data: TypeAlias = "np.ndarray | paddle.Tensor"
@@ -29,7 +30,6 @@ LoD: TypeAlias = list[list[int]]
 PaddlePredictor: TypeAlias = Any
 
 _HINT = "Paddle's own predictor runs the model."
-_PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]  # With the separator.
 
 
 class Output(NamedTuple):
@@ -42,7 +42,7 @@ def announce(reason: str, name: str) -> None:
     info = FragmentInfo("the model", name, 0, fell_back=BreakInfo(reason, name, 0, _HINT))
     events.announce_fallback(info)
     frame, level = inspect.currentframe(), 1
-    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame and markers.is_own(frame.f_code):
         frame, level = frame.f_back, level + 1
     warnings.warn(f"{reason}. {_HINT}", SotjitWarning, stacklevel=level)
 
