@@ -1,7 +1,7 @@
 """Replaces attributes of Paddle's modules and classes, and restores them.
 
 Importing sotjit patches nothing. A feature applies its patches when it is first needed, under a
-group of its own, such as "install".
+group of its own, such as "to_static".
 """
 
 from __future__ import annotations

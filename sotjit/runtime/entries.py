@@ -20,6 +20,7 @@ from sotjit.runtime.sites import Scope, Site
 from sotjit.semantics import wrapper_rules
 from sotjit.semantics.tracer import rule
 
+# The modules whose trace functions must see every line. The last one raises Ctrl-C at a line.
 _DEBUGGERS = ("pydevd", "_pydevd", "debugpy", "sotjit.codegen.interrupts")
 
 

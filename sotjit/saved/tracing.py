@@ -131,7 +131,7 @@ class _Tracer:
             self.builder.nodes.pop()
             raise builder.NotCapturable
         for slot in call.dead:
-            if self.made.pop(slot, None):  # Its example, if it has one, can go.
+            if self.made.pop(slot, None):  # A dry run need no longer keep its data.
                 del self.handles[slot.number]
         self.made |= results
         self.handles.update((slot.number, handle) for slot, handle in results.items())

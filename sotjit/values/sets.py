@@ -8,11 +8,7 @@ from sotjit.guards.checks import Claim
 from sotjit.guards.sources import Call
 from sotjit.steering import breaks
 from sotjit.steering.breaks import Break
-from sotjit.values.base import (
-    AbstractHeap,
-    Builder,
-    Value,
-)
+from sotjit.values.base import AbstractHeap, Builder, Value
 from sotjit.values.containers import Container, is_plain_key
 from sotjit.values.transcript import reader
 
