@@ -136,9 +136,13 @@ class DryRun:
         last_reads = {var: position for position, operands in readers for var in operands}
         live: dict[Var, Any] = {}
 
+        stale = self._overwritten_inputs()
+
         def read(position: int, operands: Collection[Var]) -> dict[Var, Any]:
             data = {var: _detached(tensor, var) for var, tensor in taken.pop(position).items()}
             for var in set(operands).difference(data):
+                if var in stale:
+                    raise NoData
                 if var not in live:
                     live[var] = self._writable(var, self._input(var))
                 data[var] = live.pop(var) if last_reads[var] == position else live[var]
@@ -153,6 +157,20 @@ class DryRun:
                     live[var] = self._writable(var, tensor)
             results = tensor = None  # type: ignore[assignment]
         return read(*readers[-1])
+
+    def _overwritten_inputs(self) -> set[Var]:
+        """Those whose storage a node has written through another input. A copy would miss that."""
+        if not any(self.memories[var].is_written for var in self.inputs):
+            return set()
+        sharers: dict[int, list[Var]] = {}
+        for var, data in self.inputs.items():
+            if isinstance(data, paddle.Tensor) and data.is_dense() and data._is_initialized():
+                sharers.setdefault(data.data_ptr() - data._offset(), []).append(var)
+        stale: set[Var] = set()
+        for group in sharers.values():
+            written = [var for var in group if self.memories[var].is_written]
+            stale.update(var for var in group if written not in ([], [var]))
+        return stale
 
     def _input(self, var: Var) -> Any:
         if (data := self.inputs[var]) is None:

@@ -182,6 +182,16 @@ def test_a_backward_pass_through_it_gets_real_lengths(ran):
     assert same(*results) and "gradients" in ran
 
 
+def test_no_op_runs_on_what_was_overwritten_through_another_input(ran):
+    def fn(written, ids, x):
+        written.clip_(0, 1)
+        return paddle.geometric.segment_sum(x, ids)
+
+    ids = paddle.to_tensor([0, 1, 1000])
+    result = sotjit.symbolic_translate(fn, backend="eager")(ids, ids[:], paddle.ones([3, 1]))
+    assert result.tolist() == [[1], [2]] and "segment_pool" not in ran
+
+
 def test_a_dry_run_does_not_keep_the_activations(ran, monkeypatch):
     most, keep = [0], DryRun.keep
 
