@@ -37,6 +37,8 @@ LOOP_END = {(3, 11): [], (3, 12): ["END_FOR"], (3, 13): ["END_FOR", "POP_TOP"]}[
 _LETTERS = dict.fromkeys(("LOAD_CONST", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL"), "L")
 _LETTERS |= {"COPY": "C", "BINARY_SUBSCR": "I", "LOAD_ATTR": "A", "BINARY_OP": "O", "SWAP": "W"}
 _LETTERS |= {"STORE_SUBSCR": "S", "STORE_ATTR": "T"}
+_PUSHES = {"L": 1, "A": 0, "I": -1, "O": -1}  # The net effect on the stack.
+_READS = str.maketrans("ST", "IA")  # For each store, the read of the same place.
 ENDS_BLOCK = ("JUMP", "RETURN_VALUE", "RAISE_VARARGS", "RERAISE")
 
 T = TypeVar("T")
@@ -133,19 +135,43 @@ def _decode(code: CodeType) -> list[Instruction]:
             instruction.handler = handler
     for instruction in result:
         instruction.handler = _written_handler(result, instruction.handler)
-    _join_augmented_assignments(result)
+    _join_updates(result)
     return result
 
 
-def _join_augmented_assignments(instructions: list[Instruction]) -> None:
-    """Those of an item or attribute, whose right side needs no call."""
+def _join_updates(instructions: list[Instruction]) -> None:
+    """Those of an item or attribute that need no call: `a[k] += n`, or `a[k] = a[k] + n`."""
     letters = "".join(_LETTERS.get(each.op, " ") for each in instructions)
-    for match in re.finditer(r"CCI[LA]+OWWS|CA[LA]+OWT", letters):
-        first, *others = instructions[match.start() : match.end()]
+    spans = [x.span() for x in re.finditer(r"CCI[LAIO]+OWWS|CA[LAIO]+OWT", letters)]
+    for store in re.finditer(r"(?<=[LAI])[ST]", letters):
+        place = _operands_start(letters, store.start(), 1 + (store[0] == "S"))
+        value = None if place is None else _operands_start(letters, place, 1)
+        if value is not None and place is not None:
+            keys = [
+                (letters[k].translate(_READS), instructions[k].arg)
+                for k in range(value, store.end())
+            ]
+            read = keys[place - value :]
+            if any(keys[k : k + len(read)] == read for k in range(place - value)):
+                spans.append((value, store.end()))
+    targets = {each.target for each in instructions}
+    for start, end in spans:
+        first, *others = instructions[start:end]
         line = first.positions.lineno
-        if all(x.handler == first.handler and x.positions.lineno == line for x in others):
+        is_straight = targets.isdisjoint(range(start + 1, end))
+        if is_straight and all(
+            x.handler == first.handler and x.positions.lineno == line for x in others
+        ):
             for instruction in others:
                 instruction.is_joined = True
+
+
+def _operands_start(letters: str, end: int, count: int) -> int | None:
+    """Where the code that pushes so many values before `end` starts, if it is all simple."""
+    while count and end and letters[end - 1] in _PUSHES:
+        end -= 1
+        count -= _PUSHES[letters[end]]
+    return None if count else end
 
 
 def _written_handler(instructions: list[Instruction], handler: Handler | None) -> Handler | None:

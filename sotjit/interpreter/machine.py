@@ -15,7 +15,7 @@ from sotjit.guards.checks import Contains, Exists, HasType, Is
 from sotjit.guards.names import ARGS, KWARGS
 from sotjit.guards.shapes import Shapes
 from sotjit.guards.sources import Call, Item, Name
-from sotjit.interpreter.blocks import BlockExit, block_exit
+from sotjit.interpreter.blocks import BlockExit, TryRuns, block_exit
 from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.reuse import Reuse
 from sotjit.semantics import calls
@@ -90,6 +90,7 @@ class Interpreter(Tracer):
         self.generators: list[Generator] = []
         self.steps = 0
         self.block_exits: list[BlockExit] = []
+        self.try_runs = TryRuns()
         self.outermost: Frame | None = None  # Once it has returned.
         self.idle_since = (0, 0)  # The step and the node count when a node was last seen added.
         source = Call(sys.exception, label=Name("the exception being handled"))
@@ -209,6 +210,8 @@ class Interpreter(Tracer):
                 frame.step = self.steps
             if block and block != instruction.handler and frame.anchor is frame:
                 self.block_exits += block_exit(frame, previous, len(self.recorder.nodes))
+            if block != instruction.handler and not frame.is_library:
+                self.try_runs.cross(frame, block, len(self.recorder.nodes), self.origin)
             if self.steps == stop:
                 raise Stopped
             if frame.anchor is frame:

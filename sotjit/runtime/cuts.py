@@ -10,8 +10,11 @@ and a large cache that is replaced layer by layer gets a fragment for every few 
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import itertools
 import math
+import signal
+import types
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -35,6 +38,9 @@ from sotjit.values.tensors import Tensor
 
 _SHARE_OF_WEIGHTS = 8  # Holding less than this part of the weights' bytes is not worth a cut.
 _PIECES = 4  # A cut comes once this part of the dropped bytes has piled up.
+_SIGNALS = [signal.Signals[f"SIG{x}"] for x in "INT TERM ALRM VTALRM PROF USR1 USR2".split()]
+# The types of SIG_DFL and SIG_IGN, of a handler that was set in C, and of Python's own for Ctrl-C.
+_PLAIN_HANDLERS = {int, types.NoneType, types.BuiltinFunctionType}
 
 
 def keep_sections_atomic(t: Interpreter) -> None:
@@ -49,7 +55,7 @@ def keep_sections_atomic(t: Interpreter) -> None:
     if has_graph and contended:
         raise _cut_around(t, contended[0])
     # An object that is taken for the graph's use must be no other thread's while that runs.
-    takers = [x for x in sections if has_graph and not x.start.nodes and _takes_an_object(x)]
+    takers = [x for x in sections if x.start.nodes < len(t.recorder.nodes) and _takes_an_object(x)]
     unsafe = late + takers if t.recorder.effects.is_pure else sections
     if unsafe and not is_only_thread():
         raise _cut_around(t, unsafe[0], is_late=unsafe[0] in late)
@@ -64,6 +70,7 @@ def keep_sections_atomic(t: Interpreter) -> None:
 
 
 def _takes_an_object(section: Section) -> bool:
+    """Whether the code takes an object out of a shared one, and looks at it."""
     return bool(section.old) and isinstance(section.old.so_far(), Object)
 
 
@@ -73,6 +80,34 @@ def _cut_around(t: Interpreter, section: Section, is_late: bool = False) -> Brea
     # A cut with no op on one side costs nothing that the user would want to hear of.
     is_silent = not 0 < before < len(origins)
     return Break(replace(breaks.SHARED_STATE, is_silent=is_silent), origin=origin)
+
+
+def keep_handlers_reachable(t: Interpreter) -> None:
+    """The same for interrupts, which can come only after a graph's last lasting effect.
+
+    So a block that would catch one must last until then, in a frame that can be suspended.
+    """
+    settled, runs = t.recorder.effects.settled, t.try_runs
+    lasting = {x.handler for x in runs.with_ops if x.last >= settled}
+    lasting |= {x.handler for x in runs.open.values()}
+    generators = {} if t.options.full_graph else {x.frame: x for x in t.generators}
+    for run in runs.with_ops if settled else ():
+        if generator := generators.get(run.frame):  # CPython must make it.
+            reason = replace(breaks.LATE_INTERRUPT, cuts=False)
+            cause = Break(reason, origin=generator.escapes.origin)
+        elif run.frame.resumable and run.handler not in lasting:
+            cause = Break(breaks.LATE_INTERRUPT, origin=run.end)
+        else:
+            continue
+        if run.takes_ctrl_c or _has_signal_handlers():
+            raise cause
+        source = Call(_has_signal_handlers, label=Name("the process"))
+        t.heap.guards.require(Claim(source, "has a signal handler", source, False))
+
+
+def _has_signal_handlers() -> bool:
+    """Whether a signal may raise another exception than `KeyboardInterrupt`, as a timeout does."""
+    return not _PLAIN_HANDLERS.issuperset(map(type, map(_signal.getsignal, _SIGNALS)))
 
 
 def free_dropped_tensors(t: Interpreter, results: list[Value | None]) -> None:

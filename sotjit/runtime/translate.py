@@ -165,6 +165,7 @@ def _finish(
 def _write(t: Interpreter, values: list[Value | None]) -> FragmentWriter:
     t.recorder.effects.require_repeatable()
     cuts.keep_sections_atomic(t)
+    cuts.keep_handlers_reachable(t)
     cuts.free_dropped_tensors(t, values)
     t.heap.lifetimes.add_guards(t.heap.guards, t.held())
     return FragmentWriter(t, values)

@@ -155,6 +155,12 @@ SHARED_STATE = Reason(
     is_forced=True,
     cuts=True,
 )
+LATE_INTERRUPT = Reason(
+    "an interrupt must reach an `except` clause, and the graph's writes cannot be taken back",
+    "Put the ops that write a tensor or draw random numbers inside a plain `try` block.",
+    is_forced=True,
+    cuts=True,
+)
 SHARED_ITERATOR = Reason(
     "another thread may take items from this iterator",
     "Take the item outside the function, and pass it in.",

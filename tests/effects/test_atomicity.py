@@ -285,15 +285,55 @@ def test_an_iterator_may_be_private_in_one_call_and_shared_in_the_next(meanwhile
     assert sorted([first(paddle.ones([2]), shared)[0], *theirs]) == [5, 6]
 
 
-def test_a_break_does_not_split_an_increment():
+def augmented(counts):
+    counts[1] += 1
+
+
+def augmented_by_an_item(counts, steps=(0, 1)):
+    counts[1] += steps[1] * steps[1]
+
+
+def spelled_out(counts, k=1):
+    counts[k] = 1 + counts[k]
+
+
+@pytest.mark.parametrize("update", [augmented, augmented_by_an_item, spelled_out])
+def test_a_break_does_not_split_an_increment(update):
     counts, x = np.zeros(2, "int64"), paddle.ones([64, 64])
 
     @jit(backend="eager")
     def serve():
         y = x @ x
-        counts[1] += 1
+        update(counts)
         return y @ x
 
     with sotjit.record() as report:
         in_threads(serve)
     assert counts[1] == TOTAL and len(report.breaks) == 1
+
+
+def test_a_tensor_from_a_pool_is_not_read_while_another_thread_has_it(start_thread):
+    pool = [paddle.zeros([2])]
+
+    def borrowing(graph):
+        run = sotjit.backends.eager.compile_graph(graph).run
+
+        def run_meanwhile(*inputs):
+            borrowed = [each.fill_(7) for each in pool]
+            results = run(*inputs)
+            for each in borrowed:
+                each.zero_()
+            return results
+
+        return run_meanwhile
+
+    @jit(backend=borrowing)
+    def serve(x):
+        y = x * 2
+        buffer = pool.pop()
+        y = y + buffer
+        pool.append(buffer)
+        return y
+
+    start_thread()
+    assert serve(paddle.ones([2])).tolist() == [2, 2] and len(pool) == 1

@@ -11,7 +11,7 @@ import pytest
 from paddle import nn
 
 import sotjit
-from sotjit.runtime import translate
+from sotjit.runtime import cuts, translate
 
 jit = sotjit.symbolic_translate(backend="eager")
 
@@ -239,3 +239,66 @@ def test_freeing_a_large_result_does_not_swallow_it(error):
     kill = functools.partial(ctypes.CDLL(None)["raise"], signal.SIGUSR1)
     with pytest.raises(error):
         list(map(operator.call, [kill, results.clear]))  # No bytecode runs between the two.
+
+
+def then_writes(x, total, log):
+    try:
+        x = heavy(x)
+    except (KeyboardInterrupt, Timeout):
+        log.append("caught")
+    total.add_(x.mean())
+
+
+def then_draws(x, total, log):
+    try:
+        total.add_(heavy(x).mean())
+    except:  # noqa: E722
+        log.append("caught")
+    return nn.functional.dropout(x)
+
+
+@contextlib.contextmanager
+def catching(log):
+    try:
+        yield
+    except ValueError:
+        raise
+    except BaseException:
+        log.append("caught")
+
+
+def in_a_context_manager(x, total, log):
+    with catching(log):
+        total.add_(heavy(x).mean())
+
+
+@pytest.mark.parametrize("fn", [then_writes, then_draws, in_a_context_manager])
+def test_a_lasting_effect_does_not_carry_it_past_the_handler(fn, error, meanwhile):
+    x, total, log, compiled = paddle.ones([8, 8]), paddle.zeros([]), [], jit(fn)
+    with sotjit.record() as report:
+        compiled(x, total, log)
+    meanwhile.append(send)
+    compiled(x, total, log)
+    assert log == ["caught"] and total == 2 and report.graphs and not report.fallbacks
+
+
+def test_another_handler_costs_a_break_only_if_a_signal_may_raise(meanwhile, monkeypatch):
+    @jit
+    def fn(x, total):
+        try:
+            x = heavy(x)
+        except Timeout:
+            return "caught"
+        total.add_(x.mean())
+
+    monkeypatch.setattr(cuts, "_SIGNALS", [signal.SIGUSR1])  # The test runner may handle others.
+    x, total = paddle.ones([8, 8]), paddle.zeros([])
+    with sotjit.record() as report:
+        fn(x, total)
+    assert len(report.graphs) == 1 and not report.breaks
+    previous = signal.signal(signal.SIGUSR1, functools.partial(fail, Timeout))
+    try:
+        meanwhile.append(send)
+        assert fn(x, total) == "caught" and total == 1
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
