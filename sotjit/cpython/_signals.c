@@ -18,6 +18,11 @@ static void block(void) {
     if (mode == OPEN && _PyRuntime.main_thread != PyThread_get_thread_ident()) return;
     _PyRuntime.main_thread = 0;
     mode = HELD;
+#if PY_VERSION_HEX < 0x030C0000
+    /* Under a profiler, 3.11 spins on a request that it may not serve. Taking the GIL withdraws it. */
+    if (_Py_atomic_load_relaxed(&PyInterpreterState_Get()->ceval.eval_breaker))
+        PyEval_RestoreThread(PyEval_SaveThread());
+#endif
 }
 
 /* Ends the deferral, and runs the handlers that have waited. Gives what one raised, or None. */
@@ -66,6 +71,14 @@ static PyObject *defer(PyObject *module, PyObject *error) {
     Py_RETURN_NONE;
 }
 
+static int is_signalled(void) {
+#if PY_VERSION_HEX < 0x030D0000
+    return _Py_atomic_load_relaxed(&_PyRuntime.ceval.signals_pending);
+#else
+    return _Py_atomic_load_int(&_PyRuntime.signals.is_tripped);
+#endif
+}
+
 static int run_handlers(void *unused) { return PyErr_CheckSignals(); }
 
 /* For a function that C code calls back, which would turn a handler's exception into its own. */
@@ -77,7 +90,7 @@ static PyObject *call_held(PyObject *module, PyObject *const *args, Py_ssize_t c
     if (was_open && mode != OPEN) {
         _PyRuntime.main_thread = PyThread_get_thread_ident();
         mode = OPEN;
-        Py_AddPendingCall(run_handlers, NULL); /* The interpreter may have forgotten the signal. */
+        if (is_signalled()) Py_AddPendingCall(run_handlers, NULL); /* It may have been forgotten. */
     }
     return result;
 }

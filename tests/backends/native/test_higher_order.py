@@ -3,6 +3,7 @@
 import itertools
 import operator
 import signal
+import sys
 
 import numpy as np
 import paddle
@@ -252,17 +253,21 @@ def test_attention_has_a_second_gradient_as_in_eager_with_its_primitives():
         core.set_prim_eager_enabled(False)
 
 
-def test_an_interrupt_comes_after_the_pass_as_itself(monkeypatch):
+@pytest.mark.parametrize("profile", [None, lambda *_: None])
+def test_an_interrupt_comes_after_the_pass_as_itself(profile, monkeypatch):
     plain = backward.Boundary.plain
     spy = lambda self, wanted: signal.raise_signal(signal.SIGUSR1) or plain(self, wanted)
     monkeypatch.setattr(backward.Boundary, "plain", spy)
     (x,), before = tensors([floats(3)], grad=True), signal.getsignal(signal.SIGUSR1)
     sotjit.reset()
-    loss = sotjit.symbolic_translate(lambda x: x.sin())(x).sum()
+    function = sotjit.symbolic_translate(lambda x: x.sin())
+    loss = function(function(x)).sum()
     signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    sys.setprofile(profile)
     try:
         with pytest.raises(KeyboardInterrupt):
             loss.backward()
     finally:
+        sys.setprofile(None)
         signal.signal(signal.SIGUSR1, before)
-    assert_close([x.grad.numpy()], [np.cos(floats(3))])
+    assert_close([x.grad.numpy()], [np.cos(np.sin(floats(3))) * np.cos(floats(3))])
