@@ -138,7 +138,6 @@ class Program:
     sizing: set[Slot] = field(default_factory=set)  # Their integers may decide a size.
     unused: dict[str, Spec] = field(default_factory=dict)  # Further weights in the model's file.
     untrained: set[str] = field(default_factory=set)  # Weights that the file marks as such.
-    has_lod: bool = False  # Whether an output carries a LoD.
     needs_passes: bool = False  # It has an op in training mode, which Paddle's passes switch off.
 
 

@@ -40,7 +40,6 @@ def convert(block: descs.Block) -> Program:
     importer.add_block(block)
     origins = lod.origins(block, outputs)
     program.outputs = [(x.name, importer.output(x, origins.get(x))) for x in outputs]
-    program.has_lod = bool(origins)
     needed = dataflow.prune(program)
     for variable in (x for x in block.variables if x.is_stored):
         if not variable.spec:
