@@ -60,7 +60,8 @@ def wanted(caller: FrameType, upstream: Mapping[int, Any]) -> tuple[int, ...]:
         for name in ("inputs", "no_grad_vars")
     )
     tracked = {k: _node(x) for k, x in upstream.items() if _is_tracked(x)}
-    return tuple(sorted(k for k, node in tracked.items() if targets & _behind(node, blocked)))
+    reached = {k: node for k, node in tracked.items() if node.node_ptr() not in blocked}
+    return tuple(sorted(k for k, node in reached.items() if targets & _behind(node)))
 
 
 def _is_tracked(tensor: Any) -> bool:
@@ -73,10 +74,10 @@ def _node(tensor: Any) -> Any:
         return _grad_fn(_C_ops.assign(tensor)).next_functions[0]
 
 
-def _behind(start: Any, blocked: set[int]) -> set[int]:
-    stack, seen = [start], set(blocked)
+def _behind(start: Any) -> set[int]:
+    stack, seen = [start], set()
     while stack:
         if (node := stack.pop()) is not None and node.node_ptr() not in seen:
             seen.add(node.node_ptr())
             stack += node.next_functions
-    return seen - blocked
+    return seen

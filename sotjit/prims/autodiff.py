@@ -162,7 +162,7 @@ RULES: dict[Primitive, Rule] = {
     prims.LOG: lambda g, out, x: [g / x],
     prims.LOG1P: lambda g, out, x: [g / (x + 1)],
     prims.TANH: lambda g, out, x: [g * (1 - out * out)],
-    prims.SIGMOID: lambda g, out, x: [g * out * (1 - out)],
+    prims.SIGMOID: lambda g, out, x: [g * (out * (1 - out))],
     prims.ERF: lambda g, out, x: [g * (2 / math.sqrt(math.pi)) * p.exp(-(x * x))],
     prims.SIN: lambda g, out, x: [g * p.pointwise(prims.COS, x)],
     prims.COS: lambda g, out, x: [-g * p.pointwise(prims.SIN, x)],

@@ -16,6 +16,7 @@ from paddle.distributed.fleet.recompute import recompute
 
 import sotjit
 
+# A last `* 1` keeps eager from overwriting a gradient that it returns, or reading a changed result.
 # Each takes and gives tensors of the shape [rows, 4]. `w` is a matrix, and `v` a vector.
 TWICE_DIFFERENTIABLE = [
     "{a} + {b}",
@@ -35,7 +36,7 @@ TWICE_DIFFERENTIABLE = [
     "F.softplus({a})",
     "F.relu({a} + 0.1)",
     "F.leaky_relu({a} + 0.1)",
-    "F.elu({a} + 0.1)",
+    "F.elu({a} + 0.1) * 1",
     "({a} * 0.3).tanh().exp()",
     "({a}.square() + 1).rsqrt() * 2",
     "({a}.square() + 1).log()",
@@ -43,10 +44,10 @@ TWICE_DIFFERENTIABLE = [
     "{a} - {b}.mean(0)",
     "{a} * {b}.mean(1, keepdim=True)",
     "{a} * {b}.detach()",
-    "({a} * 2).reshape([-1, 2]).sin().reshape([-1, 4])",
+    "({a} * 2).reshape([-1, 2]).sin().reshape([-1, 4]) * 1",
     "paddle.concat([{a}[:, :2] * 2, {a}[:, 2:] ** 2], 1)",
     "{a} + {b}[:, :1].clip(-1.1, 1.1)",
-    "F.conv2d({a}.reshape([1, 1, -1, 4]), {w}[:3, :3].reshape([1, 1, 3, 3]), padding=1)[0, 0] * 1",
+    "F.conv2d({a}[None, None], {w}.detach()[None, None, :3, :3], padding=1)[0, 0] * 1",
     "paddle.bmm({a}.reshape([-1, 2, 2]), {b}.reshape([-1, 2, 2])).reshape([-1, 4]).tanh()",
     "{a}.flip([1]) + {b}.sum(1, keepdim=True) * 0.25",
     "paddle.index_select({a}, paddle.to_tensor([1, 1, 0, 3]), 1)",
@@ -56,11 +57,12 @@ TWICE_DIFFERENTIABLE = [
     "paddle.where({a} > 0.123, {a}, {b})",
     "({a}.astype('float64') * 2).sin().astype('float32')",
 ]
-# Eager's `paddle.grad` goes behind all their operands, which hooks and `recompute` would show.
+# Eager's `paddle.grad` goes behind all their operands, as hooks and refusals would show.
 UNPRUNED = ["paddle.concat([{a}[:, :2], {b}[:, 2:]], 1)", "paddle.stack([{a}, {b}]).mean(0)"]
 ONCE_DIFFERENTIABLE = [
     "F.softmax({a})",
     "F.gelu({a})",
+    "F.conv2d({a}.reshape([1, 1, -1, 4]), {w}[:3, :3].reshape([1, 1, 3, 3]), padding=1)[0, 0] * 1",
     "F.log_softmax({a})",
     "F.normalize({a} + {v})",
     "F.softmax({a} @ {w}.T) @ {w}",
@@ -276,7 +278,7 @@ class Writer:
 
     def write(self):
         target = self.pick([*self.leaves[2:], *self.ancestors() * 3, self.live[-1]])
-        if self.chance(0.7):  # These change no version.
+        if self.chance(0.7) or not self.is_hooked:  # These change no version.
             form = self.pick(["{0}.set_value({0} * 0.5 + 0.25)", "{0}.detach().copy_({0} * -1)"])
             return ["with paddle.no_grad():", f"    {form.format(target)}"]
         if target in self.live:
