@@ -16,9 +16,14 @@ static PyObject *lasting_class, *is_users; /* See `configure`. */
 
 typedef struct {
     Py_ssize_t visits, containers;
+    int enters_layers;
     PyObject *callbacks;   /* They are judged afterwards, as no Python code may run meanwhile. */
     PyObject *seen[TABLE]; /* A hash set, which is cleared when the first container is met. */
 } Walk;
+
+static int is_layer(PyObject *object) {
+    return PyObject_TypeCheck(object, (PyTypeObject *)lasting_class);
+}
 
 static int is_new(Walk *walk, PyObject *object) {
     if (!walk->containers) memset(walk->seen, 0, sizeof walk->seen);
@@ -42,7 +47,7 @@ static int visit(PyObject *object, void *context) {
         for (; each; each = each->wr_next)
             if (each->wr_callback && PyList_Append(walk->callbacks, each->wr_callback) < 0) return -1;
     }
-    int lasts = walk->containers && PyType_IsSubtype(class, (PyTypeObject *)lasting_class);
+    int lasts = walk->containers && !walk->enters_layers && is_layer(object);
     if (!PyObject_IS_GC(object) || lasts || !is_new(walk, object)) return 0;
     if (!PyFunction_Check(object)) return class->tp_traverse(object, visit, walk);
     PyObject *closure = PyFunction_GET_CLOSURE(object), *defaults = PyFunction_GET_DEFAULTS(object);
@@ -66,10 +71,15 @@ static PyObject *search(PyObject *const *objects, Py_ssize_t count, Kind kind) {
     if (!(walk.callbacks = PyList_New(0))) return NULL;
     int found = 0;
     for (Py_ssize_t k = 0; !found && k < count; k++) {
-        walk.visits = walk.containers = 0;
+        walk.visits = walk.containers = walk.enters_layers = 0;
         if (kind != IF_OWNED || is_last(objects, count, k)) found = visit(objects[k], &walk);
         /* A variable that leads to that much, such as a loop's iterator, is sharing it. */
         if (kind != DISPLACED && found == TOO_MANY) found = 0;
+        if (!found && kind == DISPLACED && is_layer(objects[k])) { /* Its sublayers go with it. */
+            walk.visits = walk.containers = 0;
+            walk.enters_layers = 1;
+            if ((found = visit(objects[k], &walk)) == TOO_MANY) found = 0;
+        }
     }
     for (Py_ssize_t k = 0; !found && k < PyList_GET_SIZE(walk.callbacks); k++) {
         PyObject *answer = PyObject_CallOneArg(is_users, PyList_GET_ITEM(walk.callbacks, k));

@@ -275,7 +275,8 @@ def test_a_callee_finds_plain_data_in_its_callers_frame():
     assert fn(paddle.zeros([]))[1] == [1, {"k": 2}]
 
 
-def test_a_finalizer_inside_a_dropped_layer_runs():
+@pytest.mark.parametrize("depth", [0, 2])
+def test_a_finalizer_inside_a_dropped_layer_runs(depth):
     @jit
     def fn(x, models):
         models.clear()
@@ -283,6 +284,8 @@ def test_a_finalizer_inside_a_dropped_layer_runs():
 
     models = [nn.Layer()]
     models[0].log = Buffer()
+    for _ in range(depth):
+        models[0] = nn.Sequential(models[0])
     freed.clear()
     assert fn(paddle.zeros([]), models) == 1
 
