@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import itertools
-import math
 import signal
 import types
 from collections.abc import Iterable, Iterator
@@ -21,11 +20,11 @@ from typing import Any
 
 import paddle
 
+from sotjit.backends.native.holding import traced_bytes
 from sotjit.codegen import commit
 from sotjit.cpython._atomic import is_only_thread
 from sotjit.graph import sizes, tapes
 from sotjit.graph.dtypes import ITEM_SIZES
-from sotjit.graph.ir import Var
 from sotjit.guards.checks import Claim, Truth
 from sotjit.guards.sources import Call, Name
 from sotjit.interpreter.machine import Interpreter
@@ -117,7 +116,7 @@ def free_dropped_tensors(t: Interpreter, results: list[Value | None]) -> None:
     dropped = list(_dropped_bytes(t, results))
     weights = (var for var, tensor in t.heap.inputs.items() if tensor.is_parameter)
     total = sum(size for _, size in dropped)
-    limit = max(breaks.MAX_HELD_BYTES, sum(map(_bytes, weights)) // _SHARE_OF_WEIGHTS)
+    limit = max(breaks.MAX_HELD_BYTES, sum(map(traced_bytes, weights)) // _SHARE_OF_WEIGHTS)
     if sizes.hint(total) < limit:
         if isinstance(total, sizes.Sym):
             t.heap.guards.require(Truth(sizes.apply("lt", total, limit), True))
@@ -137,7 +136,7 @@ def free_dropped_tensors(t: Interpreter, results: list[Value | None]) -> None:
     )
     for at, node in enumerate(nodes):
         for var in filter(None, () if node.views else node.outputs):
-            made[at] += (size := _bytes(var))
+            made[at] += (size := traced_bytes(var))
             if var in last_use and var not in outputs:
                 changes[at + 1] += size
                 changes[last_use[var] + 1] -= size
@@ -148,10 +147,6 @@ def free_dropped_tensors(t: Interpreter, results: list[Value | None]) -> None:
         is_worth_it = _PIECES * min(held, later) >= sizes.hint(total) and _PIECES * crossing <= held
         if is_worth_it and at and origins[at].step > origins[at - 1].step:
             raise Break(breaks.HELD_MEMORY, origin=origins[at])
-
-
-def _bytes(var: Var) -> int:
-    return math.prod(sizes.hint(n) or 1 for n in var.meta.shape) * ITEM_SIZES.get(var.meta.dtype, 8)
 
 
 def _dropped_bytes(t: Interpreter, results: list[Value | None]) -> Iterator[tuple[int, Any]]:
