@@ -68,6 +68,11 @@ def require_servable(config: Config) -> None:
             raise Unsupported(f"sotjit cannot serve a config that asks for {what}")
 
 
+def uses_optimized_model(config: Config) -> bool:
+    """Whether Paddle reads the program that it saved after its passes, if there is one."""
+    return _is_on("use_optimized_model", config)
+
+
 def writes_files(config: Config) -> bool:
     """Whether Paddle saves the program after its passes, as it creates a predictor."""
     return _is_on("save_optimized_model", config) or _is_on("ir_debug", config)
@@ -94,17 +99,30 @@ def model_files(config: Config) -> Iterator[Files]:
         _contents, (config.prog_file, config.params_file, config.model_dir)
     )
     if config.model_from_memory():
-        with tempfile.TemporaryDirectory() as temporary:
-            found = write_program(program, Path(temporary))
-            found.weights.write_bytes(weights)
+        with contextlib.ExitStack() as stack:
+            try:
+                temporary = stack.enter_context(tempfile.TemporaryDirectory())
+                found = write_program(program, Path(temporary))
+                found.weights.write_bytes(weights)
+            except OSError as error:
+                raise Unsupported(f"sotjit cannot unpack the model in memory: {error}") from error
             yield found
-    elif folder and (not program or Path(os.fsdecode(folder), "__model__").is_file()):
+    elif folder and (not program or _is_overridden(program, folder)):
         yield files.locate(os.fsdecode(folder))
     elif program:
         path = Path(os.fsdecode(program))
-        yield Files(path, Path(os.fsdecode(weights)) if weights else path.parent)
+        yield Files(path, Path(os.fsdecode(weights or folder or bytes(path.parent))))
     else:
         raise ValueError("the config names no model")
+
+
+def _is_overridden(program: bytes, folder: bytes) -> bool:
+    """If a config names both, Paddle prefers the folder's program to any but a new one."""
+    return not program.endswith(b".json") and Path(os.fsdecode(folder), "__model__").is_file()
+
+
+def is_json_in_memory(config: Config) -> bool:
+    return config.model_from_memory() and is_json(_contents(config.prog_file))
 
 
 def is_json(program: bytes) -> bool:
@@ -130,12 +148,12 @@ def for_files(found: Files, settings: Config | None = None) -> Config:
     else:
         config = Config(settings)
         config.enable_save_optim_model(False)
-    if found.weights.is_dir() and found.program == found.weights / "__model__":
-        config.set_model(str(found.weights))
+    if found.weights.is_dir() and found.program.stem == "__model__":
+        config.set_model(bytes(found.weights))
     else:
         config.set_model("")
-        config.set_prog_file(str(found.program))
-        config.set_params_file(str(found.weights) if found.weights.is_file() else "")
+        config.set_prog_file(bytes(found.program))
+        config.set_params_file(bytes(found.weights) if found.weights.is_file() else "")
     return config
 
 

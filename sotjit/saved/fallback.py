@@ -55,7 +55,7 @@ def rebuild(
         found = configs.write_program(program, Path(folder))
         if weights:
             dense = [tensor.get_tensor() for tensor in weights.values()]
-            core.save_combine_func(dense, [*weights], str(found.weights), True, False, False)
+            core.save_combine_func(dense, [*weights], bytes(found.weights), True, False, False)
         return core.create_predictor(configs.for_files(found, settings))
 
 

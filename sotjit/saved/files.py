@@ -1,4 +1,7 @@
-"""Finds a saved model's files, and reads them with Paddle's own readers."""
+"""Finds a saved model's files, and reads them with Paddle's own readers.
+
+Paddle gets each path as bytes, since it refuses a string whose file name is not UTF-8.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,9 @@ from sotjit.saved.legacy import importer as legacy
 from sotjit.saved.program import Program, Spec, Unsupported
 
 _SUFFIXES = (".json", ".pdmodel")
-_OLDEST = "__model__"
+# Programs without a prefix. Beside each lies one file with all weights, or a file for each.
+_BARE_PROGRAMS = ("__model__", "__model__.json", "model")
+_BARE_WEIGHTS = ("__params__", "params", "__model__.pdiparams")
 _HEADER_BYTES = 20  # Of each tensor in a file, before its type and shape.
 # What Paddle's readers raise on bad data.
 _REFUSALS = (ValueError, RuntimeError, OSError, IndexError, MemoryError, TypeError)
@@ -38,28 +43,36 @@ class Files(NamedTuple):
 def locate(path: str | os.PathLike[str]) -> Files:
     """From a folder with one model, the files' common prefix, or either file."""
     path = Path(path)
-    if path.is_dir():
-        if (path / _OLDEST).is_file():
-            return _beside(path / _OLDEST)
-        stems = {file.stem for file in path.glob("*.pdiparams")}
-        stems = stems or {file.stem for suffix in _SUFFIXES for file in path.glob(f"*{suffix}")}
-        if len(stems) > 1:
-            names = ", ".join(sorted(stems))
-            raise ValueError(f"{path} holds several models ({names}); add one's name to the path")
-        if stems:
-            return locate(path / f"{stems.pop()}.pdiparams")
-    if path.name == _OLDEST and path.is_file():
-        return _beside(path)
+    if path.is_dir() and (found := _in_folder(path)):
+        return found
     prefix = path.with_suffix("") if path.suffix in (*_SUFFIXES, ".pdiparams") else path
     programs = [path] if path.suffix in _SUFFIXES else [Path(f"{prefix}{x}") for x in _SUFFIXES]
-    for program in programs:
-        if program.is_file():
+    for program in (*programs, path):
+        if program.is_file() and program.name in _BARE_PROGRAMS:
+            return _beside(program)
+        if program.is_file() and program in programs:
             return Files(program, Path(f"{prefix}.pdiparams"))
     raise FileNotFoundError(errno.ENOENT, "No saved model (.json or .pdmodel)", str(path))
 
 
+def _in_folder(folder: Path) -> Files | None:
+    """It passes over the "._" files of archives from macOS, and prefers a model to its cache."""
+    visible = [file for file in folder.iterdir() if not file.name.startswith("._")]
+    stems = {file.stem for file in visible if file.suffix == ".pdiparams"}
+    for name in _BARE_PROGRAMS:
+        if (folder / name).is_file() and (name.startswith("__") or not stems):
+            return _beside(folder / name)
+    stems = stems or {file.stem for file in visible if file.suffix in _SUFFIXES}
+    stems = stems - {"_optimized"} or stems
+    if len(stems) > 1:
+        names = ", ".join(sorted(stems))
+        raise ValueError(f"{folder} holds several models ({names}); add one's name to the path")
+    return locate(folder / f"{stems.pop()}.pdiparams") if stems else None
+
+
 def _beside(program: Path) -> Files:
-    return Files(program, next(program.parent.glob("__params__"), program.parent))
+    combined = filter(Path.is_file, map(program.with_name, _BARE_WEIGHTS))
+    return Files(program, next(combined, program.parent))
 
 
 def read_program(path: Path) -> Program:
@@ -68,7 +81,7 @@ def read_program(path: Path) -> Program:
         if path.suffix != ".json":
             old = descs.parse(path.read_bytes())
         else:
-            core.deserialize_pir_program(str(path), pir := core.pir.Program())
+            core.deserialize_pir_program(bytes(path), pir := core.pir.Program())
             if not (outputs := importer.fetched(pir)):
                 raise ValueError("it has no outputs")
     except Unsupported:
@@ -114,7 +127,7 @@ def _fill(path: Path, tensors: Mapping[str, Any]) -> None:
                 raise ValueError(f"it has no file {name!r}")
             _fill(file, {name: tensor})
         return
-    core.load_combine_func(str(path), [*tensors], [*tensors.values()], False, core.CPUPlace())
+    core.load_combine_func(bytes(path), [*tensors], [*tensors.values()], False, core.CPUPlace())
     if (missing := sum(map(_stored_bytes, tensors.values())) - path.stat().st_size) > 0:
         raise ValueError(f"it ends {missing} bytes early")
 

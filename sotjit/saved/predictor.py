@@ -13,6 +13,7 @@ from sotjit.config import Options
 from sotjit.saved import configs, fallback, model
 from sotjit.saved.configs import Config
 from sotjit.saved.fallback import PaddlePredictor
+from sotjit.saved.files import Files
 from sotjit.saved.handles import Handle
 from sotjit.saved.model import Model
 from sotjit.saved.program import Unsupported
@@ -45,17 +46,26 @@ def create(config: Config, options: Options) -> Predictor | PaddlePredictor:
 def _model_for(config: Config, options: Options, name: str) -> Model:
     configs.require_servable(config)
     with configs.model_files(config) as found:
+        if configs.uses_optimized_model(config) and _is_superseded(found):
+            raise Unsupported(f"sotjit cannot tell that Paddle's optimized model is that of {name}")
         served = model.from_files(found, configs.with_threads(options, config), name, config)
     if served.program.needs_passes and not config.ir_optim():
         raise Unsupported(f"sotjit cannot run the ops of {name} that are in training mode")
     return served
 
 
+def _is_superseded(found: Files) -> bool:
+    """Whether a model was removed or replaced after Paddle had saved its optimized form."""
+    if not (optimized := found.program.with_name("_optimized.pdiparams")).is_file():
+        return False
+    saved_at = optimized.stat().st_mtime_ns
+    return any(not file.exists() or file.stat().st_mtime_ns > saved_at for file in found)
+
+
 def _paddles_for(config: Config) -> PaddlePredictor:
-    if config.model_from_memory():
+    if configs.is_json_in_memory(config):  # Paddle crashes on such a buffer.
         with configs.model_files(config) as found:
-            if found.program.suffix == ".json":  # Paddle crashes on such a buffer.
-                return core.create_predictor(configs.for_files(found, config))
+            return core.create_predictor(configs.for_files(found, config))
     return core.create_predictor(config)
 
 
@@ -169,7 +179,8 @@ class Predictor:
 class _PoolType(type):
     def __instancecheck__(cls, instance: object) -> bool:
         """The pools that were made before `install` are pools too."""
-        return super().__instancecheck__(instance) or isinstance(instance, core.PredictorPool)
+        is_paddles = cls is PredictorPool and isinstance(instance, core.PredictorPool)
+        return is_paddles or super().__instancecheck__(instance)
 
 
 class PredictorPool(metaclass=_PoolType):

@@ -2,7 +2,9 @@
 
 import contextlib
 import gc
+import os
 import shutil
+import tempfile
 import warnings
 import weakref
 from pathlib import Path
@@ -275,6 +277,70 @@ def test_the_optimised_model_is_saved_if_the_config_asks(new, tmp_path):
     (config := config_for(shutil.copytree(new, tmp_path / "copy"))).enable_save_optim_model(True)
     answer(inference.create_predictor(config), b=normal(1, 3), a=normal(1, 3))
     assert (tmp_path / "copy/_optimized.json").exists() and sotjit.stats().graphs == 1
+
+
+def test_a_config_that_uses_the_optimised_model(old, tmp_path):
+    copy = shutil.copytree(old, tmp_path / "copy")
+
+    def serve(create):
+        config = inference.Config(f"{copy}/inference.pdmodel", f"{copy}/inference.pdiparams")
+        config.use_optimized_model(True)
+        return answer(create(config), b=normal(1, 3), a=normal(1, 3))
+
+    expected = serve(core.create_predictor)
+    assert_close(serve(inference.create_predictor), expected)
+    assert sotjit.load(copy).name.endswith("inference.pdmodel") and sotjit.stats().graphs
+    (copy / "inference.pdiparams").unlink()
+    with one_warning("optimized model"):
+        assert_close(serve(inference.create_predictor), expected)
+
+
+def test_a_path_that_is_not_utf8(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / os.fsdecode("模型 1".encode("gbk")))
+    program = copy / Path(config_for(folder).prog_file()).name
+    config = inference.Config(bytes(program), bytes(copy / "inference.pdiparams"))
+    arrays = dict(b=normal(1, 3), a=normal(1, 3))
+    expected = answer(core.create_predictor(config_for(folder)), **arrays)
+    assert_close(answer(inference.create_predictor(config), **arrays), expected)
+    assert_close(sotjit.load(copy)(**arrays), expected)
+
+
+def test_a_folder_with_a_new_program_and_a_file_for_each_weight(new, tmp_path):
+    shutil.copy(new / "inference.json", tmp_path / "__model__.json")
+    model, arrays = sotjit.load(new), dict(b=normal(1, 3), a=normal(1, 3))
+    for name, weight in zip(model.program.weights, model.weights()):
+        core.save_func(weight.get_tensor(), name, str(tmp_path / name), True, False)
+    expected = answer(core.create_predictor(inference.Config(str(tmp_path))), **arrays)
+    ours = inference.create_predictor(inference.Config(str(tmp_path)))
+    assert_close(answer(ours, **arrays), expected)
+    assert_close(sotjit.load(tmp_path)(**arrays), expected)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("__model__", "params"),
+        ("model", "params"),
+        ("m.pdmodel", "m.pdiparams", "._m.pdmodel", "._m.pdiparams"),
+    ],
+)
+def test_load_finds_the_model_in_a_folder(names, old, tmp_path):
+    for name, suffix in zip(names, ("pdmodel", "pdiparams") * 2):
+        shutil.copy(old / f"inference.{suffix}", tmp_path / name)
+    arrays = dict(b=normal(1, 3), a=normal(1, 3))
+    expected = answer(core.create_predictor(config_for(old)), **arrays)
+    for path in (tmp_path, tmp_path / names[0]):
+        assert_close(sotjit.load(path)(**arrays), expected)
+
+
+def test_a_model_in_memory_where_nothing_may_be_written(old, tmp_path, monkeypatch):
+    program, weights = ((old / f"inference.{x}").read_bytes() for x in ("pdmodel", "pdiparams"))
+    (config := inference.Config()).set_model_buffer(program, len(program), weights, len(weights))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    with one_warning("cannot unpack"):
+        predictor = inference.create_predictor(config)
+    arrays = dict(b=normal(1, 3), a=normal(1, 3))
+    assert_close(answer(predictor, **arrays), answer(both(old)[1], **arrays))
 
 
 def test_a_dropped_predictor_frees_its_weights_at_once(folder):
