@@ -52,6 +52,9 @@ class Scope:
         self.found: dict[int, Site | None] = {}  # By the code's id. None: leave it to CPython.
         self.watchers: dict[int, weakref.ref[CodeType]] = {}  # Of the code in `found`.
         self.roots: dict[tuple[int, ...], tuple[Site, Any]] = {}
+        # What steps and the sites after a break hold. The collector cannot see who holds those,
+        # so they would keep the scope and its custom backend for ever.
+        self.borrowed: Scope = weakref.proxy(self) if callable(options.backend) else self
 
     @staticmethod
     def of(options: Options) -> Scope:
@@ -140,7 +143,7 @@ class Site:
         key = positions, hooked, how
         if key not in self.steps:
             self.steps[key] = make_step(
-                positions, self._resume, self.scope if hooked else None, how
+                positions, self._resume, self.scope.borrowed if hooked else None, how
             )
         return self.steps[key]
 
@@ -153,7 +156,7 @@ class Site:
             )
             listing, instruction, _ = next(users, positions[-1])
             where = listing.code.co_qualname, listing.code.co_filename, listing.lineno(instruction)
-            self.resumes[positions] = Site(self.scope, *where, self, positions)
+            self.resumes[positions] = Site(self.scope.borrowed, *where, self, positions)
         return self.resumes[positions]
 
     def miss(self, state: list[Any], tried: tuple[Any, ...]) -> Any:

@@ -1,6 +1,7 @@
 """Compiled code, and all that led to it, is freed with its last user."""
 
 import gc
+import weakref
 
 import paddle
 import pytest
@@ -10,6 +11,7 @@ from process.processes import run, save
 
 import sotjit
 from sotjit import symbolic_translate
+from sotjit.backends import eager
 from sotjit.backends.native.llvm import linker
 from sotjit.cpython import decode
 
@@ -69,6 +71,19 @@ def test_reset_frees_the_code_after_a_break():
     assert libraries() - before
     sotjit.reset()
     assert not libraries() - before
+
+
+def test_a_dropped_custom_backend_is_freed_while_the_function_lives():
+    names, backends = {}, []
+    exec(FUNCTIONS["with breaks"], names)
+    for _ in range(10):  # The latest eight stay.
+        backend = lambda graph: eager.compile_graph(graph).run
+        compiled, x = symbolic_translate(names["f"], backend=backend), paddle.ones([29])
+        assert compiled(x).tolist() == names["f"](x).tolist()
+        backends.append(weakref.ref(backend))
+    libraries()
+    assert [each() is None for each in backends] == [True] * 2 + [False] * 8
+    assert sotjit.stats().breaks and not sotjit.stats().fallbacks
 
 
 def test_a_dropped_model_frees_its_code():
