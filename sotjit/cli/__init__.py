@@ -36,14 +36,15 @@ def _program(parser: argparse.ArgumentParser, options: argparse.Namespace) -> li
     if not argv:
         parser.error("run needs a script")
     try:
-        os.stat(argv[0])  # Opening it would use up a pipe.
+        if argv[0] != "-":  # Standard input.
+            os.stat(argv[0])  # Opening it would use up a pipe.
     except OSError as error:
         parser.exit(2, f"sotjit: can't open file {argv[0]!r}: {error.strerror}\n")
     if not launcher.can_start_hook():
         parser.error(
             "run cannot work under Python's -S, and under -E or -I only if pip installed it"
         )
-    ending = ["--"] if argv[0].startswith("-") else []
+    ending = ["--"] if argv[0].startswith("-") and argv[0] != "-" else []
     return [sys.executable, *launcher.interpreter_flags(), *ending, *argv]
 
 

@@ -40,9 +40,13 @@ def launch(command: list[str], settings: Settings) -> NoReturn:
 
 def interpreter_flags() -> list[str]:
     """Those that this Python was started with."""
-    is_unbuffered = getattr(sys.__stdout__, "write_through", False)
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    return [*flags, "-u"] if is_unbuffered else flags
+    # That function leaves out the rest, which a child should not inherit.
+    for name, value in sys._xoptions.items():
+        flags += ["-X", name if value is True else f"{name}={value}"]
+    if getattr(sys.__stdout__, "write_through", False):
+        flags.append("-u")
+    return [*flags, "-i"] if sys.flags.interactive else flags
 
 
 def can_start_hook() -> bool:

@@ -1,10 +1,17 @@
 """`sotjit run` leaves the script as it is, and reaches its children."""
 
+import subprocess
+import sys
 from pathlib import Path
 
+import numpy as np
+import paddle
 from paddle import nn
 from paddle.static import InputSpec
 from process.processes import SOTJIT_RUN, run, save
+
+import sotjit
+from sotjit.runtime import costs
 
 
 def test_run_honours_flags_that_the_script_sets():
@@ -19,44 +26,56 @@ def test_run_honours_flags_that_the_script_sets():
             outcome = "NaN caught"
         print(outcome, "pir", paddle.framework.use_pir_api())
     """
-    assert run(source, *SOTJIT_RUN) == run(source)
+    assert run(source, *SOTJIT_RUN) == "NaN caught pir False"
 
 
-def test_auto_survives_its_switch_in_a_gan():
-    """It has spectral norm and a gradient penalty."""
-    source = """
-        import paddle
-        from paddle import nn
-        paddle.seed(0)
-        wide = [x for _ in range(3) for x in (nn.Linear(512, 512), nn.Tanh())]
-        net = nn.Sequential(nn.utils.spectral_norm(nn.Linear(8, 512)), *wide, nn.Linear(512, 1))
-        optimizer = paddle.optimizer.SGD(1e-4, parameters=net.parameters())
-        for step in range(1, 97):
-            x = paddle.randn([1024, 8])
-            x.stop_gradient = False
-            score = net(x).mean()
-            if step % 16 == 0:
-                score += paddle.grad(score, x, create_graph=True)[0].square().sum()
-                print("step", step, flush=True)
-            score.backward()
-            optimizer.step()
-            optimizer.clear_grad()
-    """
-    assert run(source) == run(source, *SOTJIT_RUN, "--auto")
+def train_a_critic():
+    """It has spectral norm and a gradient penalty. Gives each step's loss and count of graphs."""
+    paddle.seed(0)
+    np.random.seed(0)
+    hidden = [x for _ in range(3) for x in (nn.Linear(16, 16), nn.Tanh())]
+    net = nn.Sequential(nn.utils.spectral_norm(nn.Linear(8, 16)), *hidden, nn.Linear(16, 1))
+    optimizer = paddle.optimizer.SGD(0.01, parameters=net.parameters())
+    for step in range(1, 25):
+        x = paddle.randn([32, 8])
+        x.stop_gradient = False
+        score = net(x).mean()
+        if step % 4 == 0:
+            score += paddle.grad(score, x, create_graph=True)[0].square().sum()
+        score.backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        yield score.item(), sotjit.stats().graphs
 
 
-def test_spawned_workers_run_on_sotjit():
+def test_auto_survives_its_switch_in_a_gan(monkeypatch):
+    expected, _ = zip(*train_a_critic())
+    monkeypatch.setattr(costs, "_LAYER", 0.015)  # So that a few calls pay.
+    sotjit.install(auto=True)
+    try:
+        losses, graphs = zip(*train_a_critic())
+    finally:
+        sotjit.uninstall()
+    assert graphs[3] == 0 < graphs[-5]
+    np.testing.assert_allclose(losses, expected, 1e-4, 1e-6)
+
+
+def test_a_script_that_imports_sotjit_first_and_its_spawned_workers_run_on_sotjit():
     save(nn.Linear(3, 2), InputSpec([None, 3]))
     source = """
-        import multiprocessing, sys, paddle
+        import multiprocessing, sys
         def work(_):
+            import paddle
             config = paddle.inference.Config("model/inference.json", "model/inference.pdiparams")
             paddle.inference.create_predictor(config).run([paddle.ones([2, 3])])
             return "sotjit" in sys.modules and sys.modules["sotjit"].stats().graphs
         if __name__ == "__main__":
-            print(*multiprocessing.get_context("spawn").Pool(1).map(work, [0]))
+            import sotjit, paddle
+            paddle.jit.to_static(lambda x: x + 1)(paddle.ones([2]))
+            (worker_graphs,) = multiprocessing.get_context("spawn").Pool(1).map(work, [0])
+            print(sotjit.stats().graphs, worker_graphs)
     """
-    assert run(source, *SOTJIT_RUN) == "1"
+    assert run(source, *SOTJIT_RUN) == "1 1"
 
 
 PRETENDED_PADDLE = "Tensor = None"
@@ -97,16 +116,15 @@ def test_a_process_without_paddle_loads_nothing_and_sees_no_change():
         names = set(sys.modules) - {"_sotjit_autostart"}
         print(sorted(names), sys.path, sys.flags, sys.warnoptions, sys.stdout.write_through)
     """
-    assert run(source, "-u", "-O", *SOTJIT_RUN, "--auto") == run(source, "-u", "-O")
+    flags = "-u", "-O", "-X", "int_max_str_digits=0"
+    assert run(source, *flags, *SOTJIT_RUN, "--auto") == run(source, *flags)
 
 
-def test_a_script_may_import_sotjit_first():
-    source = """
-        import sotjit, paddle
-        paddle.jit.to_static(lambda x: x + 1)(paddle.ones([2]))
-        print(sotjit.stats().graphs)
-    """
-    assert run(source, *SOTJIT_RUN) == "1"
+def test_the_script_may_come_from_standard_input():
+    command = [sys.executable, *SOTJIT_RUN, "-", "first"]
+    checkout, source = Path(sotjit.__file__).parents[1], "import sys; print(sys.argv)"
+    printed = subprocess.check_output(command, input=source, text=True, cwd=checkout)
+    assert printed == "['-', 'first']\n"
 
 
 def test_the_console_script_imports_no_paddle():

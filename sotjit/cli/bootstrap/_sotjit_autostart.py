@@ -85,7 +85,7 @@ class _WatchedLoader:
         self._loader, self._hook = loader, hook
 
     def __getattr__(self, name: str) -> "Any":
-        return getattr(self._loader, name)
+        return getattr(object.__getattribute__(self, "_loader"), name)  # `copy` makes empty ones.
 
     def exec_module(self, module: "ModuleType") -> None:
         assert module.__spec__
