@@ -20,8 +20,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import threading
 import weakref
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import paddle
@@ -193,8 +195,8 @@ class DryRun:
         # The first may give its operand other memory, and nothing says what the second writes.
         if node.op.returns_argument or (node.params is None and not node.views):
             examples.copy_operands(data, list(data))
-        with _own_stream(node, self.positions[node]):
-            results = examples.call(node, data, node.grad_enabled and with_history)
+        with _own_stream(node, self.positions[node] + 1) as seeded:
+            results = examples.call(seeded, data, node.grad_enabled and with_history)
         return {var: tensor for var, tensor in zip(node.outputs, leaves(results)) if var}
 
 
@@ -220,21 +222,26 @@ def _detached(tensor: Any, var: Var) -> Any:
 
 
 @contextlib.contextmanager
-def _own_stream(node: Node, seed: int) -> Iterator[None]:
-    """Other threads share the generator, so its state is set aside and never rewound."""
+def _own_stream(node: Node, seed: int) -> Iterator[Node]:
+    """Gives the node to run, which then draws nothing from the user's stream."""
+    params = node.params or {}
     if not node.random:
-        yield
-        return
-    if any(var and var.meta.device != "cpu" for var in node.outputs):
+        yield node
+    elif "seed" in params and len(node.args) == len(params):  # It can use an engine of its own.
+        fixed = {"seed": seed, "fix_seed": True}
+        yield replace(node, args=tuple(map(fixed.get, params, node.args)))
+    # All threads share the generator, so no other may see it switched.
+    elif threading.active_count() > 1 or any(x and x.meta.device != "cpu" for x in node.outputs):
         raise NoData
-    generator = core.default_cpu_generator()
-    users = generator.get_state_index()
-    try:
-        generator.set_state_index(_spare_state())
-        generator.manual_seed(seed)
-        yield
-    finally:
-        generator.set_state_index(users)
+    else:
+        generator = core.default_cpu_generator()
+        users = generator.get_state_index()
+        try:
+            generator.set_state_index(_spare_state())
+            generator.manual_seed(seed)
+            yield node
+        finally:
+            generator.set_state_index(users)
 
 
 @functools.cache

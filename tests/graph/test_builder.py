@@ -1,6 +1,7 @@
 """The builder needs no tracer, runs no op that has a record, and runs the others on real data."""
 
 import functools
+import threading
 
 import paddle
 import paddle.nn.functional as F
@@ -20,6 +21,8 @@ from sotjit.graph.dry_run import DryRun
 from sotjit.graph.ir import Meta
 from sotjit.graph.ops import OPS
 from sotjit.graph.results import WrongRecord
+
+CPU, STACKED = paddle.CPUPlace(), paddle.nn.GRU(3, 3, 2, dropout=0.5)
 
 
 @pytest.fixture
@@ -165,6 +168,29 @@ def test_the_random_ops_before_it_leave_the_stream_alone(probe):
         paddle.seed(3)
         results.append([version(paddle.ones([3, 3])).item(), paddle.rand([1]).item()])
     assert results[0] == results[1] and set(probe[0].ravel()) <= {5, 6, 7, 8}
+
+
+@pytest.mark.parametrize(
+    ("draw", "breaks"),
+    [
+        (F.dropout, 0),
+        (lambda x: paddle.rand(x.shape), 0),
+        (lambda x: paddle.randn(x.shape), 0),
+        (lambda x: x.clone().uniform_(), 0),
+        (lambda x: x.clone().normal_(), 0),
+        (lambda x: _C_ops.truncated_gaussian_random([3, 3], 0, 1, 0, -2, 2, x.dtype, CPU), 0),
+        (lambda x: STACKED(x[None])[0][0], 0),
+        (paddle.bernoulli, 1),
+    ],
+)
+def test_the_generator_is_never_switched_under_another_thread(ran, monkeypatch, draw, breaks):
+    monkeypatch.setattr(threading, "active_count", lambda: 2)
+    monkeypatch.delattr(dry_run, "_spare_state")
+    fn, results = lambda x: paddle.trace(draw(x)), []
+    for version in (fn, sotjit.symbolic_translate(fn, backend="eager")):
+        paddle.seed(3)
+        results.append([version(paddle.ones([3, 3]) / 2).item(), paddle.rand([1]).item()])
+    assert results[0] == results[1] and sotjit.stats().breaks == breaks
 
 
 def test_a_backward_pass_through_it_gets_real_lengths(ran):
