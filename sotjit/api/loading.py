@@ -11,7 +11,7 @@ import paddle
 from sotjit import config, errors
 from sotjit.api.decorator import Backend
 from sotjit.config import Options
-from sotjit.saved import files, layers, model
+from sotjit.saved import fallback_model, files, layers, model
 from sotjit.saved.model import Model
 
 __all__ = ["Model", "layers", "load"]  # Importing `layers` lets the tracer into loaded Layers.
@@ -37,6 +37,7 @@ def load(
         feed_list: A Program's inputs, as values or names. By default, all of its data.
         fetch_list: A Program's outputs. By default, those of its fetch ops.
 
+    Paddle's own predictor runs a saved model that sotjit cannot, unless `full_graph` is set.
     The other options are those of `symbolic_translate`.
     """
     options = Options(backend, full_graph, dynamic, freeze, precision, fast_math, weights)
@@ -48,4 +49,4 @@ def load(
         raise TypeError(f"load needs a path or a static Program, not {type(source).__name__}")
     if feed_list is not None or fetch_list is not None:
         raise TypeError("feed_list and fetch_list are for a Program; a saved model has its own")
-    return model.from_files(files.locate(source), options)
+    return fallback_model.load(files.locate(source), options)

@@ -83,6 +83,11 @@ class Fallback:
         self.name, self.create = name, create
         self._is_announced = False
         self._idle: list[PaddlePredictor] = []
+        self._may_have_state = False
+
+    def adopt(self, first: PaddlePredictor, create: Callable[[], PaddlePredictor]) -> None:
+        """For a model that only Paddle runs. Its calls may change its weights."""
+        self._idle, self.create, self._may_have_state = [first], create, True
 
     def announce_once(self, reason: str) -> None:
         if not self._is_announced:
@@ -90,13 +95,18 @@ class Fallback:
             announce(reason, self.name)
 
     def run(self, inputs: Mapping[str, Data | None]) -> list[Output]:
-        """Any thread may call it. A predictor that raises is not kept."""
+        """Any thread may call it. A predictor that raises is kept only for its state."""
         idle = self._idle
         try:
             predictor = idle.pop()
         except IndexError:
             predictor = self.create()
-        outputs = run(predictor, inputs, {})
+        try:
+            outputs = run(predictor, inputs, {})
+        except BaseException:
+            if self._may_have_state:
+                idle.append(predictor)
+            raise
         idle.append(predictor)
         return outputs
 

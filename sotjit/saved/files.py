@@ -21,6 +21,7 @@ from sotjit.saved import importer
 from sotjit.saved.legacy import descs
 from sotjit.saved.legacy import importer as legacy
 from sotjit.saved.program import Program, Spec, Unsupported
+from sotjit.saved.writer import Writer
 
 _SUFFIXES = (".json", ".pdmodel")
 # Programs without a prefix. Beside each lies one file with all weights, or a file for each.
@@ -91,12 +92,30 @@ def read_program(path: Path) -> Program:
     return importer.convert(pir, outputs) if path.suffix == ".json" else legacy.convert(old)
 
 
+def read_interface(path: Path) -> Program:
+    """A program with the inputs, outputs and weights of a whole file, and none of its ops."""
+    if path.suffix == ".json":
+        core.deserialize_pir_program(bytes(path), pir := core.pir.Program())
+        inputs, outputs, weights = importer.interface(pir)
+    else:
+        inputs, outputs, weights = descs.interface(path.read_bytes())
+    if not outputs:
+        raise ValueError(f"{path} is not a whole Paddle model: it has no outputs")
+    program = (writer := Writer()).program
+    program.inputs = {name: writer.new_slot(spec) for name, spec in inputs}
+    program.outputs = [(name, writer.new_slot(spec)) for name, spec in outputs]
+    program.weights = {name: writer.new_slot(spec) for name, spec in weights}
+    return program
+
+
 def read_weights(path: Path, program: Program) -> dict[str, Any]:
     """All that the files hold, in the order of a combined file, which has no names."""
     specs: Any = {name: program.specs[slot.number] for name, slot in program.weights.items()}
     specs = dict(sorted((specs | program.unused).items()))
     if not specs:
         return {}
+    if None in specs.values():
+        raise Unsupported("one of its weights is not a dense tensor")
     if not path.exists():
         raise FileNotFoundError(errno.ENOENT, "The model's weights are missing", str(path))
     tensors = {name: paddle.Tensor() for name in specs}

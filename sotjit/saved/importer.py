@@ -13,7 +13,7 @@ from paddle.base import core
 from sotjit.graph.dtypes import DTYPES, FLOATS
 from sotjit.graph.ir import leaves, map_leaves
 from sotjit.saved import dataflow, spellings
-from sotjit.saved.program import Block, If, Move, Program, Slot, Spec, Unsupported, While
+from sotjit.saved.program import Block, If, Interface, Move, Program, Slot, Spec, Unsupported, While
 from sotjit.saved.writer import Writer
 
 _SOURCES = ("builtin.parameter", "builtin.constant", "pd_op.data", "pd_op.feed")
@@ -27,6 +27,24 @@ def fetched(pir: Any) -> list[tuple[str, Any]]:
     ops = [op for op in pir.global_block().ops if op.name() == "pd_op.fetch"]
     ops.sort(key=lambda op: op.attrs()["col"])
     return [(op.attrs()["name"], op.operand_source(0)) for op in ops]
+
+
+def interface(pir: Any) -> Interface:
+    sources = [op for op in pir.global_block().ops if op.name() in _SOURCES]
+    sources.sort(key=lambda op: op.attrs().get("col", 0))
+    found = Interface([], [(name, _spec(value)) for name, value in fetched(pir)], [])
+    for op in sources:
+        if (spec := _spec(value := op.result(0))) and _is_dropout_state(value):
+            continue
+        if _is_weight(op):
+            found.weights.append((value.name, spec))
+        else:
+            found.inputs.append((op.attrs()["name"], spec))
+    return found
+
+
+def _is_weight(source: Any) -> bool:
+    return source.name().startswith("builtin.") or source.result(0).persistable
 
 
 def convert(
@@ -97,7 +115,7 @@ class _Importer(Writer):
                     raise Unsupported("one of its inputs or weights is not a dense tensor")
                 if _is_dropout_state(value):
                     continue
-                if op.name().startswith("builtin.") or value.persistable:
+                if _is_weight(op):
                     self.program.weights[value.name] = slot
                     if value.stop_gradient:
                         self.program.untrained.add(value.name)

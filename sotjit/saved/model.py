@@ -89,15 +89,18 @@ class Model:
         with eager_inference():
             if self._parameters.are_lent:
                 self._parameters.synchronize()
-            if self._declined and _signature(inputs) in self._declined:
-                return self._run_paddles(inputs)
-            try:
-                return self._run_compiled(inputs)
-            except (TypeError, ValueError) as error:
-                # For an index out of range, Paddle's predictor may read any memory.
-                if not self._may_fall_back or isinstance(error.__cause__, IndexError):
-                    raise
-                return self._run_declined(inputs, error, raises_as_paddle)
+            return self._run(inputs, raises_as_paddle)
+
+    def _run(self, inputs: Sequence[Data | None], raises_as_paddle: bool) -> list[paddle.Tensor]:
+        if self._declined and _signature(inputs) in self._declined:
+            return self._run_paddles(inputs)
+        try:
+            return self._run_compiled(inputs)
+        except (TypeError, ValueError) as error:
+            # For an index out of range, Paddle's predictor may read any memory.
+            if not self._may_fall_back or isinstance(error.__cause__, IndexError):
+                raise
+            return self._run_declined(inputs, error, raises_as_paddle)
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         names = self.input_names

@@ -37,6 +37,14 @@ class Spec(NamedTuple):
         return f"{self.dtype}[{', '.join('?' if n is None else str(n) for n in self.shape)}]"
 
 
+class Interface(NamedTuple):
+    """What a program declares, by name and in order. Only a dense tensor has a spec."""
+
+    inputs: list[tuple[str, Spec | None]]
+    outputs: list[tuple[str, Spec | None]]
+    weights: list[tuple[str, Spec | None]]
+
+
 class Emitter(NamedTuple):
     """How a decomposition calls ops and looks at tensors, whether it is traced or run."""
 

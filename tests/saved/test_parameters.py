@@ -5,7 +5,7 @@ import paddle
 import pytest
 from paddle import nn
 from paddle.static import InputSpec
-from saved.exporting import Wrapped, assert_close, normal, save
+from saved.exporting import Wrapped, assert_close, config_for, normal, predict, save, save_legacy
 
 import sotjit
 from sotjit.saved import parameters
@@ -120,3 +120,32 @@ def test_a_small_format_leaves_tables_alone(tmp_path, table, is_parameter):
     for rows, rounded in (loaded, direct):
         np.testing.assert_array_equal(rows.numpy(), table[[0, 63]])
         assert 0 < np.abs(rounded.numpy() - words).max() < 0.01
+
+
+class Printing(paddle.nn.Linear):
+    def forward(self, x):
+        return super().forward(paddle.static.Print(x))
+
+
+def old_printing():
+    x = paddle.static.data("x", [None, 3])
+    return [x], [paddle.static.nn.fc(paddle.static.Print(x), 2)]
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_model_that_paddle_runs_follows_changes_after_its_files_have_gone(is_old, tmp_path):
+    if is_old:
+        save_legacy(old_printing, tmp_path)
+    else:
+        save(Printing(3, 2), tmp_path, [None, 3])
+    x = normal(4, 3)
+    expected = predict(paddle.base.core.create_predictor(config_for(tmp_path)), x)
+    with pytest.warns(sotjit.SotjitWarning, match="print"):
+        model = sotjit.load(tmp_path)
+    for file in tmp_path.iterdir():
+        file.unlink()
+    assert isinstance(model, sotjit.Model)
+    assert_close(model(x), expected)
+    for weight in model.parameters():
+        weight.set_value(weight * 2)
+    assert_close([model(paddle.to_tensor(x))[0].numpy()], [2 * expected[0]])

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 from paddle.base import core
 from paddle.base.proto import framework_pb2 as pb
 
-from sotjit.saved.program import Spec, Unsupported
+from sotjit.saved.program import Interface, Spec, Unsupported
 
 DATA_TYPES = {int(old): new for old, new in paddle.pir.core.vartype_to_datatype.items()}
 _NOT_STORED = pb.VarType.FEED_MINIBATCH, pb.VarType.FETCH_LIST, pb.VarType.RAW
@@ -107,6 +107,21 @@ def parse(data: bytes) -> Block:
     if not desc.blocks:
         raise ValueError("it is empty")
     return _block(desc, 0, {})
+
+
+def interface(data: bytes) -> Interface:
+    """Of a whole program, whatever ops it has."""
+    block = pb.ProgramDesc.FromString(data).blocks[0]
+    scope = {x.name: _variable(x, is_outermost=True) for x in block.vars}
+
+    def ends(kind: str) -> list[tuple[str, Spec | None]]:
+        ops = [op for op in block.ops if op.type == kind]
+        ops.sort(key=lambda op: next(x.i for x in op.attrs if x.name == "col"))
+        names = ((op.outputs if kind == "feed" else op.inputs)[0].arguments[0] for op in ops)
+        return [(name, _named(name, scope).spec) for name in names]
+
+    weights = [(x.name, x.spec) for x in scope.values() if x.is_stored]
+    return Interface(ends("feed"), ends("fetch"), weights)
 
 
 def _block(desc: Any, index: int, outer: Mapping[str, Variable]) -> Block:

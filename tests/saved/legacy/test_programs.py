@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import pytest
 from paddle.base.proto import framework_pb2 as pb
-from saved.exporting import normal
+from saved.exporting import assert_close, normal
 from saved.legacy.trial import assert_compiled, assert_same, ours
 from saved.legacy.writing import OldProgram, Typed, answers, config_of, stored
 
@@ -241,10 +241,33 @@ def assert_given_to_paddle(paths, feeds, reason, passes=True):
 
 
 @pytest.mark.parametrize("reason", REFUSED)
-def test_paddle_runs_it_after_one_warning_and_load_says_why(reason, tmp_path):
-    assert_given_to_paddle(*written(REFUSED[reason], tmp_path), reason)
+def test_paddle_runs_it_after_one_warning(reason, tmp_path):
+    paths, feeds = written(REFUSED[reason], tmp_path)
+    assert_given_to_paddle(paths, feeds, reason)
     with pytest.raises(NotImplementedError, match=reason):
-        sotjit.load(tmp_path)
+        sotjit.load(tmp_path, full_graph="model needs" not in reason)
+    if "model needs" in reason:  # To `load`, these are another model's weights.
+        return
+    reference, before = paddle.inference.create_predictor(config_of(*paths)), sotjit.stats()
+    with pytest.warns(sotjit.SotjitWarning, match=reason) as warnings:
+        model = sotjit.load(tmp_path)
+        for _ in range(2):
+            results = model(**feeds)
+            answers(reference, feeds)
+            handles = map(reference.get_output_handle, model.output_names)
+            assert_close(results, [handle.copy_to_cpu() for handle in handles])
+    assert len(warnings) == sotjit.stats().fallbacks - before.fallbacks == 1
+    assert model.input_names == reference.get_input_names()
+
+
+def test_a_loaded_model_keeps_its_state_through_a_failed_call(tmp_path):
+    written(REFUSED["changes its weight"], tmp_path)
+    with pytest.warns(sotjit.SotjitWarning):
+        model = sotjit.load(tmp_path)
+    model(SQUARE)
+    with pytest.raises(ValueError):
+        model(normal(3))
+    assert_close(model(SQUARE), [3 * SQUARE])
 
 
 def test_without_paddles_passes_training_mode_stays(tmp_path):
