@@ -130,6 +130,8 @@ class EagerTapes:
         for node in tapes.behind(self.nodes, [result], leads):
             found = set[int]().union(*(leads.get(var, ()) for var in tapes.sources(node)))
             leads.update((var, found) for var in node.outputs if var and var not in leads)
+            if _name(node) == "linear":  # Eager adds the bias in an op that keeps nothing.
+                found = set[int]().union(*(leads.get(var, ()) for var in node.inputs[:2]))
             shared = (x for var in node.kept for x in self.sharers[self.bases.get(var, var)])
             for place in (self.places[var] for var in shared if var in kept):
                 watchers[place] |= found

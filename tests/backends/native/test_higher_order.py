@@ -112,6 +112,15 @@ def test_an_overwritten_tensor_is_refused_only_on_the_path():
     compare(scenario)
 
 
+def test_the_gradient_of_a_bias_needs_no_weight():
+    def scenario(jit, x, _):
+        loss = jit(layer := nn.Linear(3, 3))(x).sum()
+        layer.weight.detach().scale_(2.0)
+        return paddle.grad(loss, layer.bias)
+
+    compare(scenario)
+
+
 def test_a_second_pass_refuses_what_eagers_keeps_and_does_not_need():
     def scenario(jit, x, w):
         h = x * 1
