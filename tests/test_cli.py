@@ -27,6 +27,9 @@ def branchy(x):
 
 print(branchy(paddle.ones([])).item())
 os.chdir("..")
+sys.stdout.reconfigure(encoding="ascii")
+with open(os.devnull, "w") as sys.stdout:
+    pass
 sys.exit(7)
 """
 ROUNDED = """\
@@ -57,11 +60,11 @@ def test_run_behaves_like_python(tmp_path):
 
 
 def test_run_reports_at_exit_and_passes_the_status_on(tmp_path):
-    (tmp_path / "model.py").write_text(MODEL)
-    arguments = "run", "--explain", "--html", "out.html", "model.py"
+    (tmp_path / "模型.py").write_text(MODEL)
+    arguments = "run", "--explain", "--html", "out.html", "模型.py"
     status, output, _ = python("-m", "sotjit", *arguments, cwd=tmp_path)
     assert status == 7 and output.startswith("2.0\n2 graphs, 1 break,")
-    assert "<svg" in (tmp_path / "out.html").read_text("utf-8")
+    assert r"\u6a21\u578b.py" in output and "<svg" in (tmp_path / "out.html").read_text("utf-8")
 
 
 def test_run_keeps_frozen_matrices_in_the_chosen_format(tmp_path):

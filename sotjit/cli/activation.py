@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import json
 import os
+import sys
 
 from sotjit.api import install
 from sotjit.cli.launcher import Settings
@@ -29,7 +30,16 @@ def _report_at_exit(settings: Settings) -> None:
         recording.close()
         if os.getpid() != process:
             return
-        if settings.explain:
-            print(report)
-        if settings.html:
-            report.save_html(settings.html)
+        try:
+            if settings.explain:
+                _print_at_exit(str(report))
+        finally:
+            if settings.html:
+                report.save_html(settings.html)
+
+
+def _print_at_exit(text: str) -> None:
+    """The script may have left a closed log in `sys.stdout`, or one of a narrow encoding."""
+    stream = sys.__stdout__ if getattr(sys.stdout, "closed", False) else sys.stdout
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
