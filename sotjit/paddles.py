@@ -70,6 +70,15 @@ _RESIZES = {f"{x}_interp" for x in ("nearest", "linear", "bilinear", "bicubic", 
 SCALES_IN_FLOAT32 = IS_3_2  # How `interpolate` multiplies a side by its factor.
 PLACE_DTYPE = "float32" if IS_3_2 else "float64"  # In which it picks the pixels to blend.
 
+# These keep a strided operand for their gradient as it is. Any other op keeps a contiguous copy.
+KEEPING_STRIDED = {"conv2d", "meshgrid", "multiply"}
+if not IS_3_2:
+    KEEPING_STRIDED.update(
+        """abs amax amin cos divide elu hardtanh leaky_relu linear linear_v2 log log10 log1p log2
+        logsigmoid matmul max maximum min minimum mish prod remainder silu sin softplus softsign
+        square tan""".split()
+    )
+
 
 def newest_arguments(op: str, args: Sequence[Any]) -> Sequence[Any]:
     """The arguments with which the newest Paddle, whose ops the records describe, does the same."""

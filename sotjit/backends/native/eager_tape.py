@@ -9,6 +9,7 @@ from typing import NamedTuple
 from sotjit.graph import aliases, tapes
 from sotjit.graph.ir import Graph, Node, Var
 from sotjit.graph.records import View
+from sotjit.paddles import KEEPING_STRIDED
 from sotjit.prims.attributes import Box, Permutation
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Coupling
@@ -20,12 +21,6 @@ _COUPLING = frozenset("multiply divide bmm linear_v2 pow batch_norm instance_nor
 _PRODUCTS = frozenset("matmul linear conv2d".split())
 # Their second gradient keeps less than their first.
 _FORGETTING = frozenset("divide elu pool2d take_along_axis".split())
-# They keep a strided operand as it is. Any other op keeps a contiguous copy.
-_KEEPING_STRIDED = frozenset(
-    """abs amax amin conv2d cos divide elu hardtanh leaky_relu linear linear_v2 log log10 log1p log2
-    logsigmoid matmul max maximum meshgrid min minimum mish multiply prod remainder silu sin
-    softplus softsign square tan""".split()
-)
 
 
 class EagerTape(NamedTuple):
@@ -106,7 +101,7 @@ def _is_strided(view: Expr) -> bool:
 
 
 def _copies_strided(node: Node) -> bool:
-    return _name(node) not in _KEEPING_STRIDED
+    return _name(node) not in KEEPING_STRIDED
 
 
 def _name(node: Node) -> str:

@@ -133,10 +133,13 @@ def test_a_second_pass_refuses_what_eagers_keeps_and_does_not_need():
     compare(scenario)
 
 
-def test_a_weight_is_read_as_it_is_then_through_views_and_as_attentions_key():
+@pytest.mark.parametrize(
+    "function", [lambda x, w: F.softmax(x @ w.T) @ x, lambda x, w: x * w[:, 0].unsqueeze(0)]
+)
+def test_a_changed_weight_counts_as_in_eager_through_views_and_as_attentions_key(function):
     def scenario(jit, x, _):
         w = nn.Linear(3, 3).weight
-        y = jit(lambda x: F.softmax(x @ w.T) @ x + x * w[:, 0].unsqueeze(0))(x)
+        y = jit(function)(x, w)
         w.set_value(w * -2)
         y.square().sum().backward()
         return x.grad, w.grad
