@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 from paddle.base import core
 
 from sotjit import config
+from sotjit._signals import Aborted, poll
 from sotjit.codegen import interrupts, recovery
 from sotjit.codegen.commit import Replay
 from sotjit.codegen.profiling import profiled
 from sotjit.codegen.rebuild import Rebuilder
 from sotjit.codegen.steps import Step
 from sotjit.codegen.writer import Writer
-from sotjit.cpython import _signals
 from sotjit.cpython._objects import set_handled
 from sotjit.graph.ir import Graph
 from sotjit.guards.checks import Guards
@@ -73,7 +73,7 @@ class FragmentWriter:
     ) -> Fragment:
         """`plain` gives the step that runs the same code in CPython, should the graph fail."""
         hold, is_pure = self.writer.hold, self.t.recorder.effects.is_pure
-        lines = [f"{hold(_signals.hold)}({is_pure})"] if self.graph or self.out.lines else []
+        lines = [f"{hold(hold)}({is_pure})"] if self.graph or self.out.lines else []
         if self.graph:
             lines += self._graph_call(self.graph, run, plain, name, interrupted)
         self.replay.validate(is_costly=bool(self.graph))
@@ -106,11 +106,11 @@ class FragmentWriter:
             f"try: [{outputs}] = {callee}({', '.join(arguments)})",
             f"except Exception as error: return {hold(recover)}(state, error, saved)",
         ]
-        if_signalled = f"if (error := {hold(_signals.poll)}()) is not None"
+        if_signalled = f"if (error := {hold(poll)}()) is not None"
         if effects.is_pure:
             rerun = hold(interrupts.Rerun(plain, interrupts.busiest_line(graph), self.t.steps))
             lines += [
-                f"except {hold(_signals.Aborted)} as stop: return {rerun}(state, stop.args[0])",
+                f"except {hold(Aborted)} as stop: return {rerun}(state, stop.args[0])",
                 f"{if_signalled}: return {rerun}(state, error)",
             ]
         elif self.exits and interrupted:

@@ -1,6 +1,6 @@
 """Delivers a signal handler's exception, such as Ctrl-C's, to the code that a graph stands for.
 
-Handlers wait while a fragment runs (cpython/_signals.c). If one then raises, the exception must
+Handlers wait while a fragment runs (_signals.c). If one then raises, the exception must
 reach the function's own `except`, `finally` and `with`, in a state that eager could have left:
 
 - A pure graph is thrown away. CPython runs the code again, and the exception is raised at the line
@@ -20,8 +20,8 @@ from collections.abc import Callable
 from types import FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
+from sotjit._signals import defer
 from sotjit.codegen.steps import Step
-from sotjit.cpython import _signals
 from sotjit.cpython.decode import exception_table
 from sotjit.cpython.emit import is_stand_in
 from sotjit.graph import sizes
@@ -102,7 +102,7 @@ class _Injector:
         if error is not None and is_final:
             raise error
         if error is not None:  # The line is in a caller, which is still suspended.
-            _signals.defer(error)
+            defer(error)
 
     def enter(self, frame: FrameType, event: str, argument: object) -> Any:
         if frame.f_code is self._leave.__code__:

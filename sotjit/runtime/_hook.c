@@ -16,7 +16,7 @@ static _PyFrameEvalFunction previous = _PyEval_EvalFrameDefault;
 static unsigned long long cache_hits;
 static PyObject *s_fragments, *s_miss, *s_interrupt, *s_found, *s_discover;
 
-static PyObject *hold_signals, *release_signals; /* Of cpython/_signals.c. */
+static PyObject *hold_signals, *release_signals; /* Of _signals.c. */
 
 static PyObject *evaluate(PyThreadState *, _PyInterpreterFrame *, int);
 
@@ -278,7 +278,7 @@ PyMODINIT_FUNC PyInit__hook(void) {
         !(s_found = PyUnicode_InternFromString("found")) ||
         !(s_discover = PyUnicode_InternFromString("discover")))
         return NULL;
-    PyObject *signals = PyImport_ImportModule("sotjit.cpython._signals");
+    PyObject *signals = PyImport_ImportModule("sotjit._signals");
     hold_signals = signals ? PyObject_GetAttrString(signals, "hold") : NULL;
     release_signals = hold_signals ? PyObject_GetAttrString(signals, "release") : NULL;
     Py_XDECREF(signals);

@@ -16,8 +16,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from sotjit._signals import defer
 from sotjit.codegen.fragment import FragmentWriter
-from sotjit.cpython import _signals
 from sotjit.graph.ir import Node
 from sotjit.interpreter.machine import Interpreter, RestartWithOpenSizes
 from sotjit.interpreter.suspension import suspend, unwinding
@@ -47,7 +47,7 @@ class PartialCommit:
                 continue
             if type(outcome) is tuple:
                 return outcome[0], [*outcome[1], error]
-        _signals.defer(error)
+        defer(error)
         return None
 
     def _up_to(

@@ -17,9 +17,9 @@ import numpy as np
 import paddle
 from paddle import _C_ops
 
+from sotjit._signals import call_held
 from sotjit.backends.native.runtime import _runner
 from sotjit.backends.zero_copy import owner_of
-from sotjit.cpython._signals import call_held
 from sotjit.graph.dtypes import ITEM_SIZES
 
 _CPU = paddle.CPUPlace()

@@ -109,7 +109,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_signals", NULL, -1, me
 
 PyMODINIT_FUNC PyInit__signals(void) {
     PyObject *module = PyModule_Create(&definition);
-    aborted = PyErr_NewException("sotjit.cpython._signals.Aborted", PyExc_BaseException, NULL);
+    aborted = PyErr_NewException("sotjit._signals.Aborted", PyExc_BaseException, NULL);
     if (module && PyModule_AddObjectRef(module, "Aborted", aborted) < 0) Py_CLEAR(module);
     return module;
 }
