@@ -13,6 +13,7 @@ from paddle.base import core
 
 from sotjit import config
 from sotjit._signals import Aborted, poll
+from sotjit._signals import hold as hold_signals
 from sotjit.codegen import interrupts, recovery
 from sotjit.codegen.commit import Replay
 from sotjit.codegen.profiling import profiled
@@ -73,7 +74,7 @@ class FragmentWriter:
     ) -> Fragment:
         """`plain` gives the step that runs the same code in CPython, should the graph fail."""
         hold, is_pure = self.writer.hold, self.t.recorder.effects.is_pure
-        lines = [f"{hold(hold)}({is_pure})"] if self.graph or self.out.lines else []
+        lines = [f"{hold(hold_signals)}({is_pure})"] if self.graph or self.out.lines else []
         if self.graph:
             lines += self._graph_call(self.graph, run, plain, name, interrupted)
         self.replay.validate(is_costly=bool(self.graph))
