@@ -50,8 +50,15 @@ def _absolute(g: Expr, out: Expr, x: Expr) -> list[Expr]:
 
 
 def _power(g: Expr, out: Expr, x: Expr, y: Expr) -> list[Expr]:
+    """Like eager's it reads only the operands, which an optimizer may have changed since."""
     by_base = p.where(y.equals(0), 0, g * y * p.pointwise(prims.POW, x, y - 1))
-    return [by_base, p.where(x.equals(0) & (y >= 0), 0, g * p.log(x) * out)]
+    again = p.pointwise(prims.POW, x, y + 0)  # The zero keeps it from being merged with `out`.
+    return [by_base, p.where(x.equals(0) & (y >= 0), 0, g * p.log(x) * again)]
+
+
+def _log(g: Expr, out: Expr, x: Expr) -> list[Expr]:
+    """Like eager's, the second gradient reads x and not the first gradient."""
+    return [p.custom(g / x, [g, x], lambda h: [h / x, -(h / x) * g / x])]
 
 
 def _reduced_extremum(g: Expr, out: Expr, x: Expr) -> list[Expr]:
@@ -159,7 +166,7 @@ RULES: dict[Primitive, Rule] = {
     prims.SQRT: lambda g, out, x: [0.5 * g / out],
     prims.EXP: lambda g, out, x: [g * out],
     prims.EXPM1: lambda g, out, x: [g * out + g],
-    prims.LOG: lambda g, out, x: [g / x],
+    prims.LOG: _log,
     prims.LOG1P: lambda g, out, x: [g / (x + 1)],
     prims.TANH: lambda g, out, x: [g * (1 - out * out)],
     prims.SIGMOID: lambda g, out, x: [g * (out * (1 - out))],

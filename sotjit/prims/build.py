@@ -249,6 +249,7 @@ def cast(x: Expr, dtype: str) -> Expr:
 
 
 def copy(x: Expr) -> Expr:
+    """A backward pass reads it as the forward pass did, even if `x` has been overwritten."""
     return Expr(prims.COPY, (x,), x.shape, x.dtype)
 
 

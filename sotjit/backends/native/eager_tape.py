@@ -63,12 +63,23 @@ class Views:
         maybe = aliases.bases(graph)
         self._visible = {maybe[var] for var in (*graph.inputs, *graph.outputs) if var in maybe}
         self._copied: dict[Node, list[Var]] = {}
+        self._maybe = maybe
+        self._uncopied = {
+            maybe.get(x, x)
+            for node in graph.nodes
+            for x in node.kept
+            if maybe.get(x, x) is x or not _copies_strided(node)
+        }
 
     def copied_by(self, node: Node, values: Mapping[Var, Expr]) -> list[Var]:
         """The strided views of which it keeps a copy, among those whose memory a caller has."""
         views = (x for x in node.kept if self.bases.get(x, x) in self._visible)
         found = [x for x in views if self.bases.get(x, x) is not x and _is_strided(values[x])]
         return self._copied.setdefault(node, found if _copies_strided(node) else [])
+
+    def is_also_kept(self, view: Var) -> bool:
+        """Whether some op keeps the view's memory itself, and so sees later writes to it."""
+        return self._maybe.get(view, view) in self._uncopied
 
     def add(self, node: Node, values: Mapping[Var, Expr]) -> None:
         """For a node that has been lowered. Only a reshape that joins strided axes is a copy."""

@@ -50,7 +50,13 @@ def lower_segment(graph: Graph, lowered: Mapping[Node, Lowering], options: Optio
             made = {var: Expr(prims.LEAF, [x], x.shape, x.dtype) for var in node.outputs if var}
         else:
             is_taped = not owners.keys().isdisjoint(node.outputs)
-            copied = views.copied_by(node, work.values) if is_taped else []
+            # Then a backward pass saves a slice and not all that it was cut from, and never reads
+            # a copy from memory that may have been overwritten.
+            copied = [
+                x
+                for x in (views.copied_by(node, work.values) if is_taped else ())
+                if work.values[x].count < p.viewed(work.values[x]).count or views.is_also_kept(x)
+            ]
             made = work.inline(node, lowered[node], cut(node), copied)
         views.add(node, made)
         for var, value in made.items():
@@ -101,9 +107,7 @@ class _Inliner:
             self.twice, self.region = {}, node.marks.recomputed
         given = {var: self.values[var] for var in lowering.operands}
         given |= {var: p.detach(given[var]) for var in given if var in detached}
-        # So that a backward pass saves a slice, and not all that it was cut from.
-        slices = (x for x in copied if x in given and given[x].count < p.viewed(given[x]).count)
-        given |= {var: p.copy(given[var]) for var in slices}
+        given |= {var: p.copy(given[var]) for var in copied if var in given}
         first, second = (
             given | {var: self.twice[var][k] for var in given if var in self.twice} for k in (0, 1)
         )

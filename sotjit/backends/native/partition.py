@@ -12,7 +12,7 @@ from sotjit.backends import self_test
 from sotjit.backends.native import holding, precision, training
 from sotjit.backends.native.forms import Form
 from sotjit.backends.native.holding import Part
-from sotjit.backends.native.visibility import observable, updates
+from sotjit.backends.native.visibility import kept_elsewhere, observable, updates
 from sotjit.graph import aliases, tapes
 from sotjit.graph.dtypes import DTYPES
 from sotjit.graph.ir import Graph, Node, Var
@@ -92,12 +92,22 @@ def _arranged(
     graph: Graph, lowered: dict[Node, Lowering]
 ) -> tuple[dict[Node, Lowering], list[Part]]:
     seen = set(observable(graph, lowered))
-    native = {node: lowering for node, lowering in lowered.items() if node not in seen}
-    return native, list(_segments(graph, native, holding.held_by_history(graph)))
+    held = holding.held_by_history(graph)
+    while True:
+        native = {node: lowering for node, lowering in lowered.items() if node not in seen}
+        parts = list(_segments(graph, native, held))
+        if not (views := set(kept_elsewhere(graph, _homes(parts)))):
+            return native, parts
+        seen |= views
+
+
+def _homes(parts: list[Part]) -> dict[Node, int]:
+    """The segment of each native node."""
+    return {node: id(part) for part in parts if isinstance(part, list) for node in part}
 
 
 def _holds_its_tapes(graph: Graph, parts: list[Part]) -> bool:
-    home = {node: id(part) for part in parts if isinstance(part, list) for node in part}
+    home = _homes(parts)
     leaves = {node.outputs[0]: home[node] for node in home if node.op is training.NEW_LEAF}
     for node in graph.nodes:
         if any(leaves.get(var, home.get(node)) != home.get(node) for var in node.inputs):

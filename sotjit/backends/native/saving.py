@@ -38,6 +38,7 @@ def stored_by(computation: Computation) -> Stored:
     roots = _roots(values, results, ())
     known, outputs = set(values), set(computation.outputs)
     named = {_source(value, roots) for value in computation.values.values()}
+    named.update(value for value in known if value.prim is prims.COPY)
     simplifier, starts = Simplifier(computation.lineage), {}
     for boundary, gradients in computation.gradients.items():
         kept = computation.kept[boundary] - set(computation.updated)
@@ -148,6 +149,11 @@ class _Saver:
 
         return all(x in self.kept or inside(x) for x in p.reachable([value], self.kept, edges))
 
+    def _changes_with_kept(self, value: Expr) -> bool:
+        return self._follows_kept(value) and any(
+            x in self.kept for x in p.reachable([value], self.kept)
+        )
+
     def _leaves(self, value: Expr, room: float) -> set[Expr] | None:
         """What else must be saved to recompute it, unless that is wrong or takes too much room."""
         body = p.reachable(
@@ -158,9 +164,11 @@ class _Saver:
         for x in body:
             if x in self.roots and x is not value:
                 leaf = _source(x, self.roots)
-                changing.add(x) if leaf in self.kept else leaves.add(leaf)
+                changing.add(x) if self._changes_with_kept(leaf) else leaves.add(leaf)
             elif not changing.isdisjoint(x.args):
                 if x in self.named:
                     return None
                 changing.add(x)
+        if any(x.prim is prims.GATHER for x in changing):  # Eager looks its elements up again.
+            return leaves
         return leaves if sum(x.nbytes for x in leaves - self.saved) < room else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 
 from sotjit.graph import aliases, subgraphs, tapes
 from sotjit.graph.aliases import Memory
@@ -69,3 +69,19 @@ def observable(graph: Graph, native: Container[Node]) -> Iterator[Node]:
         if not (alone and all(x in native and x.op.view is View.RESHAPE for x in path)):
             yield from subgraphs.leading_to(views, returned)
             yield from (*writes, *views) if memory.writes and path else ()
+
+
+def kept_elsewhere(graph: Graph, homes: Mapping[Node, int]) -> Iterator[Node]:
+    """The native views of inputs that an op outside their segment keeps for a later backward pass.
+
+    They would leave the segment as copies, and miss what the caller writes before that pass.
+    """
+    if not tapes.has_live_outputs(graph):
+        return
+    inputs, memories = set(graph.inputs), aliases.memories(graph)
+    for node in tapes.behind(graph.nodes, set(graph.outputs) - tapes.spent(graph.nodes)):
+        for var in node.kept:
+            if memories[var].base in inputs:
+                views = [x for x in subgraphs.leading_to(memories[var].views, [var]) if x in homes]
+                if any(homes[view] != homes.get(node) for view in views):
+                    yield from views

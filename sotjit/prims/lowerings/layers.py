@@ -28,25 +28,41 @@ def _normalise(
     bias: Expr | None,
     per: Shape,
     by_channel: bool = False,
+    from_result: bool = False,
 ) -> _Normalised:
-    """`average` gives a mean that broadcasts to `x`. The scale and bias get the shape `per`."""
+    """`average` gives a mean that broadcasts to `x`. The scale and bias get the shape `per`.
+
+    With `from_result`, eager's gradient gets the normalised input back from the result.
+    """
     mean = average(x)
     centred = x - mean
     variance = average(centred * centred)
     factor = 1 / p.sqrt(variance + p.single(epsilon, x))
     unit = centred * factor
     weight = p.reshape(scale, per) if scale else p.const(1, x.dtype, per)
+    shift = p.reshape(bias, per) if bias else None
+    recovers = from_result and weight.tracked
 
     def gradient(g: Expr) -> list[Expr]:
+        seen = _recovered(unit, weight, shift) if recovers and shift else unit
         if by_channel:  # The gradients of the scale and the bias need these same sums.
-            by_x = (g - average(g) - unit * average(g * unit)) * (factor * weight)
+            by_x = (g - average(g) - seen * average(g * seen)) * (factor * weight)
         else:
             h = g * weight
-            by_x = (h - average(h) - unit * average(h * unit)) * factor
-        return [by_x, p.reduce(prims.SUM, g * unit, [axis for axis, n in enumerate(per) if n == 1])]
+            by_x = (h - average(h) - seen * average(h * seen)) * factor
+        return [by_x, p.reduce(prims.SUM, g * seen, [axis for axis, n in enumerate(per) if n == 1])]
 
-    result = p.custom(unit * weight, [x, weight], gradient)
-    return _Normalised(result + p.reshape(bias, per) if bias else result, mean, variance)
+    used = p.copy if recovers else lambda parameter: parameter  # So that the old one is saved.
+    result = p.custom(unit * used(weight), [x, weight], gradient)
+    return _Normalised(result + used(shift) if shift else result, mean, variance)
+
+
+def _recovered(unit: Expr, scale: Expr, bias: Expr) -> Expr:
+    """`(result - bias) / scale`. That is exactly `unit` unless an optimizer has changed these."""
+    scale, bias = p.detach(scale), p.detach(bias)
+    old_scale, old_bias, divisor = p.copy(scale), p.copy(bias), p.where(scale.equals(0), 1, scale)
+    stretch = p.where(old_scale.equals(scale), 1, old_scale / divisor)
+    return unit * stretch + p.where(old_bias.equals(bias), 0, (old_bias - bias) / divisor)
 
 
 def _over(axes: Sequence[int]) -> Callable[[Expr], Expr]:
@@ -95,7 +111,7 @@ def group_norm(
         )
 
     per = p.resized((1,) * x.rank, axis, x.shape[axis])
-    return _normalise(x, average, epsilon, scale, bias, per).result
+    return _normalise(x, average, epsilon, scale, bias, per, from_result=True).result
 
 
 @lowers("batch_norm", FLOATS)
@@ -116,10 +132,15 @@ def batch_norm(
     per = p.resized((1,) * x.rank, axis, x.shape[axis])
     p.require(_train_together(scale, bias))
     if use_global_stats or (is_test and not trainable_statistics):
-        factor = 1 / p.sqrt(variance + p.single(epsilon, x))
-        factor = factor * scale if scale else factor
+        inverse = 1 / p.sqrt(variance + p.single(epsilon, x))
+        factor = inverse * scale if scale else inverse
         shift = bias - mean * factor if bias else -(mean * factor)
-        return x * p.reshape(factor, per) + p.reshape(shift, per)
+        spread = p.broadcast(p.reshape(factor, per), x.shape)
+        scaled = x * spread
+        if scale and scale.tracked:  # Eager reads the scale again, so this does not reuse `factor`.
+            gradient = lambda g: [g * p.reshape(scale * inverse, per), g * x]
+            scaled = p.custom(scaled, [x, spread], gradient)
+        return scaled + p.reshape(shift, per)
     axes = [each for each in range(x.rank) if each != axis]
     p.require(any(x.shape[each] != 1 for each in axes))
     # In eval mode, eager's backward pass takes the running statistics for those of the batch.

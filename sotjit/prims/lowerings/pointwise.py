@@ -393,4 +393,5 @@ def lerp(x: Expr, y: Expr, weight: Expr) -> Expr:
 
 @lowers("tan", FLOATS)
 def tan(x: Expr) -> Expr:
-    return p.pointwise(prims.SIN, x) / p.pointwise(prims.COS, x)
+    cosine = p.pointwise(prims.COS, x)
+    return _with_slope(p.pointwise(prims.SIN, x) / cosine, x, lambda g: g / (cosine * cosine))

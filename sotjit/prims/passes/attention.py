@@ -13,8 +13,12 @@ from sotjit.prims.computation import Computation
 
 
 def fuse_attention(computation: Computation) -> Computation:
-    """Its gradient computes the softmax again, so an optimizer must not change q or k before."""
-    changing = set(computation.weights if computation.kept else ())
+    """Its gradient computes the softmax again, so q and k must not be overwritten before.
+
+    An optimizer does that to weights, and a program to a buffer such as a queue of keys.
+    """
+    buffers = (x for x in computation.inputs.values() if not x.tracked)
+    changing = {*computation.weights, *buffers} if computation.kept else set()
 
     def rule(value: Expr, args: Sequence[Expr]) -> Expr | None:
         fused = attention_rule(value, args)

@@ -1,0 +1,70 @@
+"""`set_value` and optimizers change a tensor unnoticed, and a backward pass reads it anew."""
+
+import paddle
+import paddle.nn.functional as F
+import pytest
+from backends.native.comparison import assert_close, floats, native, tensors
+
+import sotjit
+
+SQUARE, IMAGE, CHANNELS, GRID = (4, 4), (2, 4, 9, 9), (4,), (2, 3, 3, 2)
+
+
+def fixed_statistics(scale, x, bias):
+    return F.batch_norm(x, paddle.zeros([4]), paddle.full([4], 2.0), scale, bias)
+
+
+def view_in_two_segments(w, x):
+    view = w.T
+    return view @ (view @ x).cumprod(1)
+
+
+# The first operand is the one that is overwritten.
+CASES = {
+    "tan": (lambda x: x.tan(), [SQUARE]),
+    "exponent": (lambda y, x: x.exp() ** y, [SQUARE, SQUARE]),
+    "exponent of a number": (lambda y: 2**y, [SQUARE]),
+    "grid": (lambda grid, x: F.grid_sample(x + 1, grid), [GRID, IMAGE]),
+    "group scale": (lambda w, x, b: F.group_norm(x, 2, 1e-5, w, b), [CHANNELS, IMAGE, CHANNELS]),
+    "group bias": (lambda b, x, w: F.group_norm(x, 2, 1e-5, w, b), [CHANNELS, IMAGE, CHANNELS]),
+    "batch scale": (fixed_statistics, [CHANNELS, IMAGE, CHANNELS]),
+    "view for an eager op": (lambda w: w.reshape([2, 8]).cumprod(1), [SQUARE]),
+    "view in two segments": (view_in_two_segments, [SQUARE, SQUARE]),
+    "copied and kept": (lambda w, x: x * w.T + paddle.erf(w.T), [SQUARE, SQUARE]),
+}
+
+
+def compare(function, shapes, between):
+    def gradients(version):
+        operands = tensors([floats(*x, seed=k) / 2 for k, x in enumerate(shapes)], grad=True)
+        result = between(version, *operands)
+        operands[0].set_value(operands[0] * 0.7 + 0.1)
+        result.backward(paddle.to_tensor(floats(*result.shape, seed=9)))
+        return [None if x.grad is None else x.grad.numpy() for x in operands]
+
+    sotjit.reset()
+    assert_close(gradients(native(function)), gradients(function), 1e-4)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_gradient_reads_what_eagers_reads(name):
+    compare(*CASES[name], lambda version, *operands: version(*operands))
+    assert sotjit.stats().native_ops > 0 or name == "view for an eager op"
+
+
+def test_attention_to_a_buffer_keeps_its_weights():
+    def attend(version, keys, queries, values):
+        keys.stop_gradient = True
+        return version(keys, queries, values)
+
+    compare(lambda k, q, v: F.softmax(q @ k.T) @ v, [SQUARE] * 3, attend)
+    assert sotjit.stats().eager_ops == 0
+
+
+def test_the_second_gradient_of_log_reads_its_operand():
+    def slope(version, x):
+        x.set_value(x.abs() + 1)
+        return paddle.grad(version(x), x, create_graph=True)[0]
+
+    compare(lambda x: x.log(), [SQUARE], slope)
+    assert sotjit.stats().native_ops == 1
