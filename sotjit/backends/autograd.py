@@ -47,6 +47,13 @@ def _tiny(dtype: Any, rank: int = 2) -> Any:
     return owner_of(np.zeros((1,) * rank, _NUMPY[dtype]))
 
 
+@functools.cache
+def _tiny_leaf(dtype: Any, rank: int) -> Any:
+    leaf = _tiny(dtype, rank).detach()
+    leaf.stop_gradient = False
+    return leaf
+
+
 def as_spent(data: Any) -> Any:
     """Like a result whose history a backward pass has used up."""
     try:
@@ -114,6 +121,7 @@ class _Tape(np.ndarray):
     histories: dict[int, Any]  # A stand-in for each live tensor upstream, in the order of edges.
     result: Callable[[], Any]  # A weak reference, as the result owns the tape.
     shape_of_result: Sequence[int]
+    keeper: Any  # Of the result's `.grad`, if eager's op would keep its result.
     fuse: Any  # An operand that Paddle has saved. Changing its version makes Paddle refuse.
 
 
@@ -167,6 +175,10 @@ def _join(tape: _Tape, tensors: Sequence[Any] | Mapping[int, Any], upstream: Seq
     grad_nodes.add_post_hook(joined, _HAND_OVER)
     _tiny(data.dtype, data.ndim + 1)._share_underline_tensor_to(joined)
     (result,) = _C_ops.unbind(_C_ops.transpose(joined, [*range(data.ndim + 1)]), 0)
+    if tape.bridge.result in tape.saved:
+        # After `retain_grads`, Paddle ignores what hooks return unless something keeps the tensor.
+        # A label is kept with no edge to its node, so this makes no cycle.
+        tape.keeper = _C_ops.bce_loss(_tiny_leaf(data.dtype, data.ndim), result)
     data._share_underline_tensor_to(result)
     tape.result, tape.shape_of_result = weakref.ref(result), data.shape
     return result

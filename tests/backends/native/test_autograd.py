@@ -274,3 +274,17 @@ def test_gradients_of_gradients_pass_a_small_summary_of_a_large_input():
     sotjit.reset()
     np.testing.assert_allclose(gradients(native(function)), gradients(function), 1e-4, 1e-5)
     assert (sotjit.stats().native_ops, sotjit.stats().eager_ops) == (6, 0)
+
+
+@pytest.mark.parametrize("last", [paddle.tanh, paddle.sin, lambda x: x.sum().exp()])
+def test_a_hook_on_a_dropped_result_that_retains_its_gradient(last):
+    def scenario(function, x, w):
+        result = function(x, w)
+        result.register_hook(lambda gradient: -gradient)
+        result.retain_grads()
+        loss = (result * 3).sum()
+        del result
+        loss.backward()
+        return x.grad, w.grad
+
+    both(scenario, lambda x, w: last(x * w))
