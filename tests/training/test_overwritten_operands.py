@@ -61,10 +61,12 @@ def test_attention_to_a_buffer_keeps_its_weights():
     assert sotjit.stats().eager_ops == 0
 
 
-def test_the_second_gradient_of_log_reads_its_operand():
+@pytest.mark.parametrize("function", [lambda x: x.log(), lambda x: F.elu(x)])
+def test_a_second_gradient_reads_the_operand_and_not_the_result(function):
     def slope(version, x):
-        x.set_value(x.abs() + 1)
-        return paddle.grad(version(x), x, create_graph=True)[0]
+        result = version(x)
+        result.register_hook(lambda gradient: gradient * 2)
+        return paddle.grad(result, x, create_graph=True)[0]
 
-    compare(lambda x: x.log(), [SQUARE], slope)
+    compare(function, [SQUARE], slope)
     assert sotjit.stats().native_ops == 1

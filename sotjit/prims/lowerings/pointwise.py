@@ -302,8 +302,14 @@ def elu(x: Expr, alpha: Number) -> Expr:
     depth = p.single(alpha, x)
     below = depth * p.exp(x)
     result = p.where(x < 0, below - depth, x)
-    if isinstance(alpha, int | float) and alpha > 0:  # Eager then reads the result, and not x.
-        return _with_slope(result, x, lambda g: g * p.where(result > 0, 1, result + depth))
+
+    def from_result(g: Expr) -> Expr:
+        """Eager's first gradient reads the result, but its second reads x and leads to x."""
+        second = lambda h: [p.where(x > 0, h, h * below), p.where(x > 0, 0, h * g * below)]
+        return p.custom(g * p.where(result > 0, 1, result + depth), [g, x], second)
+
+    if isinstance(alpha, int | float) and alpha > 0:
+        return _with_slope(result, x, from_result)
     return _with_slope(result, x, lambda g: p.where(x > 0, g, g * below))
 
 
