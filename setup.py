@@ -43,7 +43,7 @@ class BuildWithStartupHook(build_py):
 
 
 try:
-    runpy.run_path("sotjit/system.py")
+    runpy.run_path("sotjit/host/system.py")
 except ImportError as refusal:
     raise SystemExit(refusal) from None
 

@@ -15,7 +15,8 @@ def _is_launcher() -> bool:
 
 
 if not _is_launcher():
-    from sotjit import paddles, system  # noqa: F401  (They refuse what the rest would fail on.)
+    from sotjit.host import system  # noqa: F401  (They refuse what the rest would fail on.)
+    from sotjit.paddle_compat import versions
 
     # isort: split
     from sotjit import parallel, psdb, testing
@@ -35,16 +36,11 @@ if not _is_launcher():
         to_static,
         uninstall,
     )
+    from sotjit.directives import graph_breaks, placement
+    from sotjit.directives.graph_breaks import GraphBreakError
+    from sotjit.directives.placement import fp16_guard, shard, shard_guard
     from sotjit.errors import InternalError, SotjitWarning
     from sotjit.report.recording import Report, explain, record
-    from sotjit.steering import breaks, placement
-    from sotjit.steering.breaks import GraphBreakError
-    from sotjit.steering.placement import fp16_guard, shard, shard_guard
-
-    # Released code and pickles know these modules by these paths.
-    sys.modules["sotjit.breaks"] = breaks
-    sys.modules["sotjit.placement"] = placement
-    sys.modules["sotjit.to_static"] = to_static
 
 __all__ = [
     "GraphBreakError",

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sotjit import cores
+from sotjit.host import cores
 
 BACKENDS = ("auto", "native", "pir", "eager")
 PRECISIONS = ("fp32", "fp16", "bf16", "mixed")

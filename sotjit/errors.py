@@ -8,7 +8,8 @@ import warnings
 
 import paddle
 
-from sotjit import config, paddles
+from sotjit import config
+from sotjit.paddle_compat import versions
 
 _versions_seen: set[str] = set()
 _reported: set[tuple[str, int | None]] = set()
@@ -25,10 +26,10 @@ class SotjitWarning(UserWarning):
 def check_paddle_version() -> None:
     """Warn once, at the line that called our caller."""
     version = paddle.__version__
-    if version not in _versions_seen and version not in paddles.TESTED:
+    if version not in _versions_seen and version not in versions.TESTED:
         _versions_seen.add(version)
         warnings.warn(
-            f"sotjit is tested with Paddle {', '.join(paddles.TESTED)}, not {version}. Code that "
+            f"sotjit is tested with Paddle {', '.join(versions.TESTED)}, not {version}. Code that "
             "it does not recognise runs eagerly; SOTJIT_VERIFY=1 checks the rest.",
             SotjitWarning,
             stacklevel=3,

@@ -6,7 +6,7 @@ import builtins
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from sotjit.steering import markers
+from sotjit.directives import markers
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -18,7 +18,7 @@ import paddle
 from sotjit.api.decorator import Backend, symbolic_translate
 from sotjit.diagnostics.comparison import Comparison, Tolerance
 from sotjit.report.recording import Report, record
-from sotjit.runtime import sites
+from sotjit.runtime import code_cache
 from sotjit.runtime.wrappers import is_decorated, undecorated
 
 _MODE_TOLERANCES = {"fp16": 1e-3, "mixed": 1e-3, "bf16": 1e-2}
@@ -162,7 +162,7 @@ def _copied(value: Any, memo: dict[int, Any]) -> Any:
 @contextlib.contextmanager
 def _eagerly() -> Iterator[None]:
     """Even decorated callees run plainly here."""
-    with sites.fresh_cache(), unittest.mock.patch.dict(os.environ, SOTJIT_DISABLE="1"):
+    with code_cache.fresh_cache(), unittest.mock.patch.dict(os.environ, SOTJIT_DISABLE="1"):
         yield
 
 

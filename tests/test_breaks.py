@@ -17,7 +17,7 @@ from tracing import check, jit, ops, same
 import sotjit
 import sotjit.testing
 from sotjit import psdb
-from sotjit.steering import markers
+from sotjit.directives import markers
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import sotjit
-from sotjit import cores, system
+from sotjit.host import cores, system
 
 V1 = "37 36 0:33 {root} {top} rw,relatime shared:9 - cgroup cgroup rw,cpu,cpuacct\n"
 V2 = "46 36 0:42 {root} {top} rw,relatime - cgroup2 cgroup2 rw\n"
@@ -124,7 +124,7 @@ import paddle
 
 def show():
     import sotjit
-    sotjit.system.physical_cores, sotjit.system.cpu_quota = lambda: 8, lambda: 6
+    sotjit.host.system.physical_cores, sotjit.host.system.cpu_quota = lambda: 8, lambda: 6
     print(sotjit.get_num_threads(), flush=True)
 
 if __name__ == "__mp_main__":

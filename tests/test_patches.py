@@ -2,7 +2,7 @@
 
 import pytest
 
-from sotjit import patches
+from sotjit.paddle_compat import patches
 
 
 class Base:

@@ -2,9 +2,9 @@
 
 import pytest
 
-from sotjit import paddles
+from sotjit.paddle_compat import versions
 
 
 def needs_paddle_3_3(feature):
-    if paddles.IS_3_2:
+    if versions.IS_3_2:
         pytest.skip(f"Paddle 3.2 has no {feature}")

@@ -17,17 +17,17 @@ from paddle.base.framework import in_dygraph_mode
 from paddle.optimizer import LBFGS, Optimizer
 
 from sotjit.config import Options
-from sotjit.runtime import costs
-from sotjit.runtime.accounts import Account, Budget
+from sotjit.directives import markers
+from sotjit.runtime.auto import cost_model
+from sotjit.runtime.auto.compile_budget import Account, Budget
 from sotjit.runtime.entries import Translated
 from sotjit.semantics import wrapper_rules
 from sotjit.semantics.tracer import rule
-from sotjit.steering import markers
 
 
 class _Thread(threading.local):
     is_inside = False  # An outermost call is running.
-    meter: costs.Meter | None = None  # It runs eagerly, and its cost is not known yet.
+    meter: cost_model.Meter | None = None  # It runs eagerly, and its cost is not known yet.
     kind: Hashable = None  # Of the call that `meter` measures.
     is_paid = False  # It has paid for a translation, which covers the code after its breaks.
     is_missed = False  # It runs eagerly, or the code after one of its breaks does.
@@ -73,9 +73,9 @@ class _Watched:
         if kind in account.costs:
             account.cost = account.costs[kind]
         elif isinstance(args[0], Optimizer):
-            account.learn(kind, costs.of_step(args[0]))
+            account.learn(kind, cost_model.of_step(args[0]))
         else:
-            _thread.meter = costs.Meter()
+            _thread.meter = cost_model.Meter()
 
     def settle(self, owner: Any, args: tuple[Any, ...], result: Any) -> None:
         account = self.account

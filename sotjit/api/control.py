@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 from sotjit.backends import native
 from sotjit.diagnostics import events
-from sotjit.runtime import _hook, sites
+from sotjit.directives import markers
+from sotjit.runtime import _hook, code_cache
 from sotjit.runtime.wrappers import undecorated
 from sotjit.saved import engine
-from sotjit.steering import markers
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -19,14 +19,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 def add_break_graph_function(fn: F) -> F:
     """Make each call of `fn` break the graph."""
     markers.BREAKING.add(fn)
-    sites.clear()
+    code_cache.clear()
     return fn
 
 
 def disable(fn: F) -> F:
     """Make `fn` and all that it calls run in CPython."""
     markers.DISABLED.add(undecorated(fn))
-    sites.clear()
+    code_cache.clear()
     return fn
 
 
@@ -51,7 +51,7 @@ def stats() -> Stats:
 
 def reset() -> None:
     """Drop all compiled fragments, give back their memory, and zero the counters."""
-    sites.clear()
+    code_cache.clear()
     engine.reset()
     native.release()
     events.COUNTS.clear()

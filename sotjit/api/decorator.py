@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 import paddle
 
 from sotjit import config, errors
-from sotjit.backends.native.runtime import matrices
+from sotjit.backends.native.runtime import packed_weights
 from sotjit.config import Options
 from sotjit.runtime.entries import Translated
 from sotjit.runtime.wrappers import translated_layer, undecorated
@@ -71,7 +71,7 @@ def symbolic_translate(
     config.apply_environment()
     errors.check_paddle_version()
     if freeze:
-        matrices.doubt_all()
+        packed_weights.doubt_all()
     decorate = functools.partial(_decorate, options=options)
     return decorate if target is None else decorate(target)
 

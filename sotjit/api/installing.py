@@ -10,11 +10,12 @@ from typing import Any
 import paddle.inference
 from paddle.base import core
 
-from sotjit import config, errors, patches
+from sotjit import config, errors
 from sotjit.api import to_static
 from sotjit.api.auto import replacements
 from sotjit.api.decorator import Backend
 from sotjit.config import Options
+from sotjit.paddle_compat import patches
 from sotjit.saved import configs, predictor
 
 _PREDICTORS, _AUTO = "predictors", "auto"  # Groups of patches.

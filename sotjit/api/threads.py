@@ -6,9 +6,9 @@ import operator
 from typing import SupportsIndex
 
 from sotjit.backends.native.runtime import threads
-from sotjit.runtime import sites
+from sotjit.directives import markers
+from sotjit.runtime import code_cache
 from sotjit.saved import engine
-from sotjit.steering import markers
 
 
 def set_num_threads(n: SupportsIndex) -> None:
@@ -19,7 +19,7 @@ def set_num_threads(n: SupportsIndex) -> None:
     if not 1 <= count <= threads.MOST:
         raise ValueError(f"the number of threads must be from 1 to {threads.MOST}, not {count}")
     if threads.choose(count):
-        sites.clear()
+        code_cache.clear()
         engine.follow_threads()
 
 

@@ -17,8 +17,8 @@ from paddle.base.framework import in_dygraph_mode
 from paddle.jit import api as paddles_api
 from paddle.jit.dy2static.program_translator import StaticFunction, SymbolicStaticFunction
 
-from sotjit import patches
 from sotjit.config import Options
+from sotjit.paddle_compat import patches
 from sotjit.runtime.entries import Translated
 from sotjit.semantics import wrapper_rules
 from sotjit.semantics.tracer import rule

@@ -8,7 +8,7 @@ from pathlib import Path
 import paddle
 
 from sotjit import config
-from sotjit.backends.native.runtime import matrices, originals
+from sotjit.backends.native.runtime import packed_weights, weight_offload
 from sotjit.saved.model import Model
 
 
@@ -29,12 +29,14 @@ def drop_originals(
     if not isinstance(model, paddle.nn.Layer | Model):
         raise TypeError(f"drop_originals needs a Layer or a Model, not {type(model).__name__}")
     parameters = model.weights() if isinstance(model, Model) else model.parameters()
-    if not (weights := originals.packed_among(parameters)):
+    if not (weights := weight_offload.packed_among(parameters)):
         sizes = (int(x.size) * x.element_size() for x in parameters if x.ndim == 2)
-        if sum(sizes) > matrices.MOST_COPIED_BYTES:
+        if sum(sizes) > packed_weights.MOST_COPIED_BYTES:
             return 0
         raise ValueError(
             "no matrix of this model has a frozen copy; "
             "call it once first, with freeze=True and without gradients"
         )
-    return originals.move_to_file(weights, config.cache_dir() if folder is None else Path(folder))
+    return weight_offload.move_to_file(
+        weights, config.cache_dir() if folder is None else Path(folder)
+    )

@@ -7,11 +7,11 @@ from typing import Any
 
 from paddle.base import core
 
-from sotjit._signals import abort_if_interrupted
 from sotjit.backends.autograd import as_spent
 from sotjit.backends.backward import with_private_leaves
 from sotjit.graph import sizes, tapes
 from sotjit.graph.ir import Compiled, Graph, Node, Var, leaves
+from sotjit.host._signals import abort_if_interrupted
 
 
 class Replay:

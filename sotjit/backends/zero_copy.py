@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 from paddle import _C_ops
 
-from sotjit import paddles
+from sotjit.paddle_compat import versions
 
 _CPU = paddle.CPUPlace()
 
@@ -31,7 +31,7 @@ class _Lender:
     """Describes a tensor's memory to NumPy, which keeps this alive for as long as it needs that."""
 
     def __init__(self, tensor: Any) -> None:
-        self.tensor, dtype = tensor, paddles.name_of(tensor.dtype)
+        self.tensor, dtype = tensor, versions.name_of(tensor.dtype)
         self.__array_interface__ = dict(
             shape=tuple(tensor.shape),
             typestr=np.dtype("uint16" if dtype == "bfloat16" else dtype).str,

@@ -12,20 +12,20 @@ from typing import Any, NamedTuple
 from paddle.base import core
 
 from sotjit import config
-from sotjit._signals import Aborted, poll
-from sotjit._signals import hold as hold_signals
-from sotjit.codegen import interrupts, recovery
-from sotjit.codegen.commit import Replay
+from sotjit.codegen import interrupts, rollback
+from sotjit.codegen.function_writer import Writer
 from sotjit.codegen.profiling import profiled
-from sotjit.codegen.rebuild import Rebuilder
-from sotjit.codegen.steps import Step
-from sotjit.codegen.writer import Writer
+from sotjit.codegen.reconstruct import Rebuilder
+from sotjit.codegen.resume import Step
+from sotjit.codegen.side_effects import Replay
 from sotjit.cpython._objects import set_handled
 from sotjit.graph.ir import Graph
 from sotjit.guards.checks import Guards
 from sotjit.guards.diagnosis import Diagnosis
-from sotjit.interpreter.blocks import BlockExit
-from sotjit.interpreter.machine import Interpreter
+from sotjit.host._signals import Aborted, poll
+from sotjit.host._signals import hold as hold_signals
+from sotjit.interpreter.eval_loop import Interpreter
+from sotjit.interpreter.try_blocks import BlockExit
 from sotjit.values.base import Value
 
 # Takes the state, a signal handler's exception and the graph's results. Gives the outcome, or None
@@ -98,9 +98,9 @@ class FragmentWriter:
         ]
         undo, so_far, saved = effects.undo, effects.so_far, "None"
         if undo and (undo.written or undo.drew):
-            saved = f"{hold(recovery.checkpoint)}({undo.drew}, {', '.join(map(out, undo.written))})"
+            saved = f"{hold(rollback.checkpoint)}({undo.drew}, {', '.join(map(out, undo.written))})"
         repeatable = so_far.possible and not (so_far.written or so_far.drew)
-        recover = recovery.Recovery(plain, undo is not None, repeatable, name)
+        recover = rollback.Recovery(plain, undo is not None, repeatable, name)
         callee, outputs = profiled(self.writer, run, name), ", ".join(map(repr, graph.outputs))
         lines = [
             f"saved = {saved}",

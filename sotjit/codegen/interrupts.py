@@ -1,6 +1,6 @@
 """Delivers a signal handler's exception, such as Ctrl-C's, to the code that a graph stands for.
 
-Handlers wait while a fragment runs (_signals.c). If one then raises, the exception must
+Handlers wait while a fragment runs (host/_signals.c). If one then raises, the exception must
 reach the function's own `except`, `finally` and `with`, in a state that eager could have left:
 
 - A pure graph is thrown away. CPython runs the code again, and the exception is raised at the line
@@ -20,13 +20,13 @@ from collections.abc import Callable
 from types import FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from sotjit._signals import defer
-from sotjit.codegen.steps import Step
+from sotjit.codegen.resume import Step
 from sotjit.cpython.decode import exception_table
-from sotjit.cpython.emit import is_stand_in
+from sotjit.cpython.resume_functions import is_stand_in
+from sotjit.directives import markers
 from sotjit.graph import sizes
 from sotjit.graph.ir import Graph
-from sotjit.steering import markers
+from sotjit.host._signals import defer
 
 Line = tuple[str, int]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from paddle.profiler import RecordEvent, TracerEventType, utils
 
-from sotjit.codegen.writer import Writer
+from sotjit.codegen.function_writer import Writer
 
 
 def profiled(writer: Writer, run: Callable[..., Any], name: str) -> str:

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 
 from sotjit import config, errors
 from sotjit.backends import fallbacks
-from sotjit.diagnostics import wording
+from sotjit.diagnostics import recompile_reasons
+from sotjit.directives import user_code
+from sotjit.directives.graph_breaks import BreakInfo, Line
 from sotjit.graph.ir import Graph, Node
 from sotjit.guards.statements import Statement
-from sotjit.steering import packages
-from sotjit.steering.breaks import BreakInfo, Line
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ fallbacks.LISTENERS.append(_announce_eager_run)
 
 def _publish(info: FragmentInfo) -> None:
     if LISTENERS:
-        info.caller = info.caller or packages.caller_of(info.filename)
+        info.caller = info.caller or user_code.caller_of(info.filename)
     _log(info)
     for listener in tuple(LISTENERS):
         listener(info)
@@ -142,6 +142,6 @@ def _log(info: FragmentInfo) -> None:
     if info.graph:
         config.logger("graphs").info("%s: %s", info.name, info.graph)
     if (log := config.logger("guards")).isEnabledFor(logging.INFO):
-        guards = wording.sort_guards(info.guards)
+        guards = recompile_reasons.sort_guards(info.guards)
         log.info("%s", "\n    ".join([f"{info.name}:", *guards.notable, f"({guards.summary()})"]))
         log.debug("%s", "\n    ".join(["the rest:", *guards.on_parameters, *guards.routine]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from sotjit.graph.ir import Graph, Node, Var
-from sotjit.graph.records import Writes
+from sotjit.graph.schema import Writes
 
 
 @dataclass(eq=False)

@@ -8,16 +8,16 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sotjit.graph import examples, results, sizes, tapes
+from sotjit.graph import eager_probe, shape_inference, sizes, tapes
 from sotjit.graph.aliases import Memories
 from sotjit.graph.assumptions import Assumptions
 from sotjit.graph.calls import Setting, node_for
-from sotjit.graph.constants import Constant, constant_of
+from sotjit.graph.constant_propagation import Constant, constant_of
 from sotjit.graph.dry_run import DryRun, NoData
 from sotjit.graph.dtypes import INTEGERS, UNDEFINED
-from sotjit.graph.examples import Result
+from sotjit.graph.eager_probe import Result
 from sotjit.graph.ir import Graph, Meta, Node, Var, leaves, map_leaves
-from sotjit.graph.ops import table, unrecorded
+from sotjit.graph.ops import no_schema, registry
 from sotjit.graph.sizes import Sym
 
 
@@ -91,8 +91,8 @@ class GraphBuilder:
     ) -> Any:
         """What `target` returns, with a `Handle` for each tensor here and in the arguments."""
         self.calls += 1
-        name = table.name_of(target)
-        if not unrecorded.is_capturable(name) or kwargs.get("out") is not None:
+        name = registry.name_of(target)
+        if not no_schema.is_capturable(name) or kwargs.get("out") is not None:
             raise NotCapturable
         args = tuple(self._argument(name, at, value) for at, value in enumerate(args))
         kwargs = {key: self._argument(name, key, value) for key, value in kwargs.items()}
@@ -164,7 +164,7 @@ class GraphBuilder:
         elif create or blocked or not is_known:
             if self.calls not in self.observed:
                 with _running():
-                    ran += examples.call(node, self.dry_run.operands(node), create)
+                    ran += eager_probe.call(node, self.dry_run.operands(node), create)
                 self.observed[self.calls] = [x if x is None else x.stop_gradient for x in ran]
             return list(self.observed[self.calls])
         return flags
@@ -232,10 +232,10 @@ class GraphBuilder:
         """The argument with numbers in place of the integer tensors that stand for them."""
         if not (tensors := [leaf for leaf in leaves(value) if isinstance(leaf, Handle)]):
             return value
-        parameter = table.parameter_at(name, position)
+        parameter = registry.parameter_at(name, position)
         if parameter and parameter.needs_data and not all(map(self.constant, tensors)):
             raise NeedsData(f"a size or an axis of {name}")
-        if not (parameter.takes_tensors if parameter else unrecorded.takes_tensors(name, position)):
+        if not (parameter.takes_tensors if parameter else no_schema.takes_tensors(name, position)):
             numbers = self._numbers(value)
             is_single = isinstance(value, Handle) and value.var.meta.shape == (1,)
             if parameter and is_single and value is not numbers and not parameter.fits(numbers):
@@ -256,7 +256,9 @@ class GraphBuilder:
 
     def _find_results(self, node: Node, operands: Mapping[Var, Handle], ran: list[Any]) -> Any:
         """If the call must be made for that, its real results are added to `ran`."""
-        inferred = results.infer(node, self.assumptions, lambda var: self.contents(operands[var]))
+        inferred = shape_inference.infer(
+            node, self.assumptions, lambda var: self.contents(operands[var])
+        )
         if not node.op.has_results:
             if not (inferred and inferred.certain):
                 raise NotCapturable
@@ -272,18 +274,18 @@ class GraphBuilder:
                 self._check(node, inferred, ran)
             return inferred.results
         observed = self._observe(node, ran)
-        if inferred and (merged := results.with_sizes(observed, inferred)):
-            results.keep_lone_elements(node, self.assumptions)
+        if inferred and (merged := shape_inference.with_sizes(observed, inferred)):
+            shape_inference.keep_lone_elements(node, self.assumptions)
             return merged
         node.regular = False
         return self._without_rule(node, operands, observed)
 
-    def _check(self, node: Node, inferred: results.Inferred, ran: list[Any]) -> None:
+    def _check(self, node: Node, inferred: shape_inference.Inferred, ran: list[Any]) -> None:
         try:
-            results.check(node, self._observe(node, ran), inferred)
+            shape_inference.check(node, self._observe(node, ran), inferred)
         except Fails as error:
             if not any(each.fallible for each in (*self.nodes, node)):
-                results.check(node, error.__cause__, inferred)
+                shape_inference.check(node, error.__cause__, inferred)
         except NotCapturable:
             pass  # There is no data to check it on.
 
@@ -291,8 +293,8 @@ class GraphBuilder:
         if self.calls not in self.observed:
             with _running():
                 operands = self.dry_run.operands(node)
-                found = examples.run(node, operands)
-            self.observed[self.calls] = examples.describe(found, operands)
+                found = eager_probe.run(node, operands)
+            self.observed[self.calls] = eager_probe.describe(found, operands)
             ran += leaves(found)
         return self.observed[self.calls]
 

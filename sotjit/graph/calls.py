@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from sotjit.graph.assumptions import Assumptions
 from sotjit.graph.ir import Marks, Node, Var, leaves, map_leaves
-from sotjit.graph.ops import table
+from sotjit.graph.ops import registry
 from sotjit.graph.ops.parameters import parameters_of
-from sotjit.graph.records import Writes
+from sotjit.graph.schema import Writes
 from sotjit.graph.sizes import Sym
 
 
@@ -30,15 +30,15 @@ def node_for(
     assumptions: Assumptions,
 ) -> Node:
     """A symbol is specialised unless the record takes one in its place."""
-    op, params = table.bind(target, args, kwargs)
+    op, params = registry.bind(target, args, kwargs)
     fixed: object = args, kwargs
     if op.rule and params is not None:
         fixed = [params[k] for k, each in parameters_of(op.rule).items() if not each.takes_symbols]
     if values := {x: assumptions.specialise(x) for x in leaves(fixed) if isinstance(x, Sym)}:
         fix = lambda leaf: values.get(leaf, leaf) if isinstance(leaf, Sym) else leaf
         args, kwargs = map_leaves(fix, (args, kwargs))
-        op, params = table.bind(target, args, kwargs)
-    node = Node(table.name_of(target), target, tuple(args), dict(kwargs), params, (), op=op)
+        op, params = registry.bind(target, args, kwargs)
+    node = Node(registry.name_of(target), target, tuple(args), dict(kwargs), params, (), op=op)
     node.grad_enabled, node.marks, node.filename, node.lineno = setting
     written = args[:1] if op.writes else [(params or {}).get(k) for k in op.updates.split()]
     node.writes = tuple(var for var in written if isinstance(var, Var))

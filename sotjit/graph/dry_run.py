@@ -29,7 +29,7 @@ from typing import Any, NamedTuple
 import paddle
 from paddle.base import core
 
-from sotjit.graph import examples, sizes, tapes
+from sotjit.graph import eager_probe, sizes, tapes
 from sotjit.graph.aliases import Memories
 from sotjit.graph.ir import Node, Var, leaves
 
@@ -194,9 +194,9 @@ class DryRun:
         data.update((var, _blank(var)) for var in node.inputs if var not in data)
         # The first may give its operand other memory, and nothing says what the second writes.
         if node.op.returns_argument or (node.params is None and not node.views):
-            examples.copy_operands(data, list(data))
+            eager_probe.copy_operands(data, list(data))
         with _own_stream(node, self.positions[node] + 1) as seeded:
-            results = examples.call(seeded, data, node.grad_enabled and with_history)
+            results = eager_probe.call(seeded, data, node.grad_enabled and with_history)
         return {var: tensor for var, tensor in zip(node.outputs, leaves(results)) if var}
 
 

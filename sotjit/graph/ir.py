@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from sotjit.graph.dtypes import FLOATS, INTEGERS
-from sotjit.graph.records import UNRECORDED, Op
+from sotjit.graph.schema import UNRECORDED, Op
 from sotjit.graph.sizes import Sym
 
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import paddle
 
-from sotjit.graph import examples
+from sotjit.graph import eager_probe
 from sotjit.graph.builder import GraphBuilder
 from sotjit.graph.ir import Node, Var, leaves
-from sotjit.graph.records import View, Writes
+from sotjit.graph.schema import View, Writes
 from sotjit.graph.sizes import Sym
 
 
@@ -47,6 +47,6 @@ def _rehearse(start: Var, views: list[tuple[Node, Var]]) -> bool | None:
     tensor = paddle.empty(start.meta.shape, start.meta.dtype, device="cpu")
     for node, result in views:
         if node.op.writes is not Writes.FLAG:
-            results = leaves(examples.run(node, {node.inputs[0]: tensor}))
+            results = leaves(eager_probe.run(node, {node.inputs[0]: tensor}))
             tensor = dict(zip(node.outputs, results))[result]
     return bool(tensor.is_contiguous())

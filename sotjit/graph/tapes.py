@@ -14,7 +14,7 @@ from paddle.base import core
 
 from sotjit.graph.aliases import Memories
 from sotjit.graph.ir import Graph, Node, Var, leaves
-from sotjit.graph.records import Op, Writes
+from sotjit.graph.schema import Op, Writes
 
 GRADIENTS = Op(gradient="outputs seeds", keeps="", static=False)
 

@@ -21,7 +21,7 @@ enum { ITEM, ATTRIBUTE, METHOD, LOOKUP, DICT, LENGTH, CALL, HAS_TYPE, IS, IS_NOT
 /* Where a function, a cell or a class keeps the attribute, or NULL. */
 PyObject **field_of(PyObject *owner, PyObject *name);
 
-/* shortcuts.c */
+/* fast_path.c */
 
 typedef struct Recording Recording;
 

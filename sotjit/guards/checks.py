@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import CodeType
 
 from sotjit.graph.sizes import Sym
-from sotjit.guards.names import Names
+from sotjit.guards.source_names import Names
 from sotjit.guards.sources import Name, Operand, Source, is_trusted
 
 

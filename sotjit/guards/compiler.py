@@ -13,13 +13,13 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from sotjit.cpython.flags import IMMUTABLE_TYPE
+from sotjit.directives import markers
 from sotjit.graph import sizes
 from sotjit.graph.sizes import Sym
 from sotjit.guards import _checker, checks, sources
 from sotjit.guards.checks import Guard, Guards
-from sotjit.guards.names import describe
+from sotjit.guards.source_names import describe
 from sotjit.guards.sources import STATE, Operand, Source
-from sotjit.steering import markers
 
 Opcode = enum.IntEnum(
     "Opcode",

@@ -12,7 +12,7 @@ from sotjit.cpython._objects import MISSING
 from sotjit.graph import sizes
 from sotjit.guards import checks
 from sotjit.guards.checks import Guard, Guards
-from sotjit.guards.names import Names, bracketed, describe, is_machinery, length
+from sotjit.guards.source_names import Names, bracketed, describe, is_machinery, length
 from sotjit.guards.sources import Aspect, Attribute, Item, Name, Operand, Source
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from sotjit.cpython.decode import Listing
-from sotjit.steering import markers
-from sotjit.steering.breaks import Origin
+from sotjit.directives import markers
+from sotjit.directives.graph_breaks import Origin
 from sotjit.values.base import Object, Value, new_serial
 
 

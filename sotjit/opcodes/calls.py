@@ -5,14 +5,14 @@ from __future__ import annotations
 import types
 from typing import Any
 
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
+from sotjit.interpreter.eval_loop import Interpreter
 from sotjit.interpreter.frame import Frame
-from sotjit.interpreter.machine import Interpreter
 from sotjit.opcodes.registry import handles
 from sotjit.semantics import calls
 from sotjit.semantics.python.iteration import unpack
 from sotjit.semantics.python.mappings import pairs
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
 from sotjit.values.base import NONE, Constant, Object, Value
 from sotjit.values.invocations import Invocation
 
@@ -45,7 +45,7 @@ def call_with_keywords(t: Interpreter, frame: Frame, count: int) -> Invocation |
 def call_unpacked(t: Interpreter, frame: Frame, has_keywords: int) -> Invocation | None:
     entries = list(pairs(t, frame.pop(), only_mappings=True)) if has_keywords & 1 else []
     if any(key.cls is not str for key, _ in entries):
-        raise Break(breaks.RAISES, "TypeError")
+        raise Break(graph_breaks.RAISES, "TypeError")
     kwargs = {key.python(): value for key, value in entries}
     return _call(t, frame, unpack(t, frame.pop()), kwargs)
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 
+from sotjit.interpreter.eval_loop import Interpreter
 from sotjit.interpreter.frame import Frame
-from sotjit.interpreter.machine import Interpreter
 from sotjit.opcodes.registry import handles
 from sotjit.semantics.python import mappings, operators, sequences
 from sotjit.semantics.python.iteration import iterate

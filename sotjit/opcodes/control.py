@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
+from sotjit.interpreter.eval_loop import Interpreter, Leave
 from sotjit.interpreter.frame import Frame
-from sotjit.interpreter.machine import Interpreter, Leave
 from sotjit.opcodes.registry import handles
 from sotjit.semantics.python.generators import advance
 from sotjit.semantics.python.iteration import get_iterator, next_item
 from sotjit.semantics.python.operators import truth
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
 from sotjit.values.base import NONE, is_none
 from sotjit.values.invocations import Generator
 from sotjit.values.iterators import Iterator
@@ -80,7 +80,7 @@ def send(t: Interpreter, frame: Frame, _: None) -> None:
         item = receiver.next()
         value, returned = item or NONE, item is None
     else:
-        raise Break(breaks.UNSUPPORTED, f"`yield from` a {receiver.cls.__name__}")
+        raise Break(graph_breaks.UNSUPPORTED, f"`yield from` a {receiver.cls.__name__}")
     if returned:
         frame.pop()
         frame.jump()

@@ -5,12 +5,12 @@ from __future__ import annotations
 import types
 from typing import Any
 
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
+from sotjit.interpreter.eval_loop import Interpreter
 from sotjit.interpreter.frame import Frame
-from sotjit.interpreter.machine import Interpreter
 from sotjit.opcodes.registry import handles
 from sotjit.semantics.python.attributes import bind
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
 from sotjit.values.base import TRUE, Opaque, Raised, Value, boolean, is_none
 from sotjit.values.containers import Sequence
 
@@ -31,7 +31,7 @@ def raise_(t: Interpreter, frame: Frame, count: int) -> None:
         raise Raised(current)  # type: ignore[arg-type]
     raised, *cause = frame.pop_many(count)
     exception = _instance(t, raised)
-    escapes = Break(breaks.RAISES, exception.cls.__name__, t.origin())
+    escapes = Break(graph_breaks.RAISES, exception.cls.__name__, t.origin())
     if exception.source:
         raise escapes
     # It now has a traceback, which only CPython can make.
@@ -87,5 +87,5 @@ def before_with(t: Interpreter, frame: Frame, _: None) -> None:
 @handles("WITH_EXCEPT_START")
 def with_except_start(t: Interpreter, frame: Frame, _: None) -> None:
     leave, exception = frame.stack[-4], frame.stack[-1]
-    traceback = Opaque(types.TracebackType, t.origin(), breaks.UNSUPPORTED, "a traceback")
+    traceback = Opaque(types.TracebackType, t.origin(), graph_breaks.UNSUPPORTED, "a traceback")
     frame.push(t.call(leave, t.heap.known(exception.cls), exception, traceback))

@@ -6,15 +6,15 @@ import importlib.util
 import types
 from typing import Any
 
-from sotjit.guards.names import attribute
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
+from sotjit.guards.source_names import attribute
 from sotjit.guards.sources import Name
+from sotjit.interpreter.eval_loop import Interpreter
 from sotjit.interpreter.frame import Frame
-from sotjit.interpreter.machine import Interpreter
 from sotjit.opcodes.registry import handles
 from sotjit.semantics.python.attributes import find_attribute, get_attribute, set_attribute
 from sotjit.semantics.python.builtin_rules import import_module
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
 from sotjit.values.base import NONE, Constant, Object, Value
 
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]
@@ -91,7 +91,7 @@ def delete_deref(t: Interpreter, frame: Frame, slot: int) -> None:
 
 def _globals(frame: Frame) -> Any:
     if (namespace := frame.globals).cls is not dict:
-        raise Break(breaks.UNSUPPORTED, "a function whose globals are a subclass of dict")
+        raise Break(graph_breaks.UNSUPPORTED, "a function whose globals are a subclass of dict")
     return namespace
 
 
@@ -140,7 +140,7 @@ def load_attr(t: Interpreter, frame: Frame, name: str) -> None:
 def load_super_attr(t: Interpreter, frame: Frame, name: str) -> None:
     function, cls, owner = frame.pop_many(3)
     if function.real is not super:
-        raise Break(breaks.UNSUPPORTED, "a replaced `super`")
+        raise Break(graph_breaks.UNSUPPORTED, "a replaced `super`")
     frame.push(get_attribute(t, t.call(function, cls, owner), name))
 
 
@@ -166,7 +166,7 @@ def load_build_class(t: Interpreter, frame: Frame, _: None) -> None:
 def import_name(t: Interpreter, frame: Frame, name: str) -> None:
     level, wanted = (value.python() for value in frame.pop_many(2))
     if (frame.builtins.get("__import__") or NONE).force().cls is not types.BuiltinFunctionType:
-        raise Break(breaks.UNSUPPORTED, "an import through a replaced __import__")
+        raise Break(graph_breaks.UNSUPPORTED, "an import through a replaced __import__")
     if level:
         package = (frame.globals.get("__package__") or NONE).force().python()
         try:
@@ -175,12 +175,12 @@ def import_name(t: Interpreter, frame: Frame, name: str) -> None:
             raise t.error(ImportError) from None
     module = import_module(t, name)
     if not all(find_attribute(t, module, attribute) for attribute in wanted or ()):
-        raise Break(breaks.UNSUPPORTED, f"the first import from {name}")
+        raise Break(graph_breaks.UNSUPPORTED, f"the first import from {name}")
     frame.push(module if wanted else import_module(t, name.partition(".")[0]))
 
 
 @handles("IMPORT_FROM")
 def import_from(t: Interpreter, frame: Frame, name: str) -> None:
     if (value := find_attribute(t, frame.stack[-1], name)) is None:
-        raise Break(breaks.UNSUPPORTED, f"the first import of {name}")
+        raise Break(graph_breaks.UNSUPPORTED, f"the first import of {name}")
     frame.push(value)

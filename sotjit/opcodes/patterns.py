@@ -7,8 +7,8 @@ import operator
 from sotjit.cpython.flags import MAPPING, MATCHES_ITSELF, SEQUENCE
 from sotjit.guards.checks import Claim
 from sotjit.guards.sources import Attribute, Call, Fixed
+from sotjit.interpreter.eval_loop import Interpreter
 from sotjit.interpreter.frame import Frame
-from sotjit.interpreter.machine import Interpreter
 from sotjit.opcodes.registry import handles
 from sotjit.semantics.python import operators
 from sotjit.semantics.python.attributes import find_attribute, get_attribute

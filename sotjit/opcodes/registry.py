@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from sotjit.interpreter.machine import Handler
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
+from sotjit.interpreter.eval_loop import Handler
 
 H = TypeVar("H", bound=Callable[..., Any])
 HANDLERS: dict[str, Handler] = {}
@@ -23,7 +23,7 @@ def handles(*ops: str) -> Callable[[H], H]:
 
 
 def _refuse(construct: str, *_: object) -> None:
-    raise Break(breaks.UNSUPPORTED, construct)
+    raise Break(graph_breaks.UNSUPPORTED, construct)
 
 
 for _construct, _ops in {

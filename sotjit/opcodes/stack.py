@@ -5,8 +5,8 @@ from __future__ import annotations
 import operator
 from typing import Any
 
+from sotjit.interpreter.eval_loop import Interpreter
 from sotjit.interpreter.frame import Frame
-from sotjit.interpreter.machine import Interpreter
 from sotjit.opcodes.registry import handles
 from sotjit.semantics.python import operators
 from sotjit.semantics.python.builtin_rules import EMPTY, join, to_text

@@ -16,7 +16,7 @@ from paddle.base import core
 
 from sotjit.graph.ir import Node, Var, leaves
 from sotjit.graph.ops.products import transposes
-from sotjit.graph.records import Splits
+from sotjit.graph.schema import Splits
 
 Shape = tuple[int, ...]
 Dims = tuple[int | None, ...]

@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from sotjit.graph.ir import Node, Var
 from sotjit.graph.ops.products import transposes
-from sotjit.graph.records import Splits
+from sotjit.graph.schema import Splits
 from sotjit.parallel.axes import operands
 from sotjit.parallel.layouts import Layout
 

@@ -15,7 +15,7 @@ from sotjit.backends import eager
 from sotjit.graph import aliases
 from sotjit.graph.ir import Graph, Node, Var, leaves, map_leaves
 from sotjit.graph.ops.products import transposes
-from sotjit.graph.records import Splits
+from sotjit.graph.schema import Splits
 from sotjit.parallel import axes, layouts, ranks, resharding
 from sotjit.parallel.capture import Captured, among, batch_of
 from sotjit.parallel.layouts import Layout

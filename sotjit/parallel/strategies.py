@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from sotjit.graph.ir import Node
-from sotjit.graph.records import Splits
+from sotjit.graph.schema import Splits
 from sotjit.parallel.axes import Axis, operands
 from sotjit.parallel.capture import PlanError, where
 from sotjit.parallel.layouts import WHOLE, Layout, Split

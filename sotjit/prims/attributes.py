@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 from sotjit.graph.sizes import Size, Sym
-from sotjit.prims.formats import Format
+from sotjit.prims.weight_formats import Format
 
 CellMode: TypeAlias = Literal["LSTM", "GRU", "RNN_TANH", "RNN_RELU"]
 Overlap: TypeAlias = Literal["disjoint", "over", "add"]

@@ -9,7 +9,6 @@ from typing import NoReturn
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims import rewriting
-from sotjit.prims.accumulation import Accumulator, Part
 from sotjit.prims.attributes import (
     Attention,
     Axes,
@@ -23,6 +22,7 @@ from sotjit.prims.attributes import (
     Scan,
 )
 from sotjit.prims.build import Expr
+from sotjit.prims.gradient_accumulation import Accumulator, Part
 from sotjit.prims.primitives import Primitive
 
 # From the result's gradient, the result and the arguments, to the gradient of each argument.

@@ -6,11 +6,11 @@ import linecache
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from sotjit.diagnostics import wording
+from sotjit.diagnostics import recompile_reasons
 from sotjit.diagnostics.events import FragmentInfo
+from sotjit.directives.graph_breaks import BreakInfo, Line
+from sotjit.directives.user_code import package_of
 from sotjit.report.phrases import count, duration
-from sotjit.steering.breaks import BreakInfo, Line
-from sotjit.steering.packages import package_of
 
 _CHANGES_SHOWN = 3
 STALL = 1.0  # Seconds. A recompile that costs this much comes before the breaks.
@@ -115,7 +115,7 @@ def _of_recompiles(series: list[FragmentInfo]) -> Finding:
     )
     seconds = sum(info.seconds for info in series)
     if package := caller and package_of(first.filename):
-        hint = wording.hint_inside(package, hint)
+        hint = recompile_reasons.hint_inside(package, hint)
     if len(series) == 1:
         hint = f"{hint} {_WARM_UP}" if seconds >= STALL else f"{_CHEAP} {hint}"
     finding = Finding("recompile", first.filename, first.lineno, text, hint, causes, seconds)

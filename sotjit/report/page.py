@@ -8,15 +8,15 @@ import os
 from collections.abc import Iterator, Sequence
 from html import escape
 
-from sotjit.diagnostics import wording
+from sotjit.diagnostics import recompile_reasons
 from sotjit.diagnostics.events import FragmentInfo
+from sotjit.directives.user_code import package_of
 from sotjit.graph.ir import Node
 from sotjit.report import costs, drawing, findings, listing, phrases, repeats
 from sotjit.report.costs import TimeSpent
 from sotjit.report.findings import Finding
 from sotjit.report.phrases import count, duration, place
 from sotjit.report.repeats import Repeat
-from sotjit.steering.packages import package_of
 
 _CONTEXT = 2  # Lines of source shown around those that matter.
 _NOTES = 3  # Under one line.
@@ -204,8 +204,8 @@ def _listing(info: FragmentInfo, parts: Sequence[Node | Repeat]) -> str:
 
 
 def _guards(info: FragmentInfo, _: object) -> str:
-    guards = wording.sort_guards(info.guards)
+    guards = recompile_reasons.sort_guards(info.guards)
     return (
         f"<details><summary>{count(len(guards.notable), 'guard')} on your values</summary>"
-        f"{_pre(wording.folded(guards.notable))}<p>({guards.summary()})</p></details>"
+        f"{_pre(recompile_reasons.folded(guards.notable))}<p>({guards.summary()})</p></details>"
     )

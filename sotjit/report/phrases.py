@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 
 from sotjit.diagnostics.events import FragmentInfo
+from sotjit.directives.user_code import installed_path
 from sotjit.graph.ir import Node
-from sotjit.steering.packages import installed_path
 
 
 def fusion(info: FragmentInfo) -> str:

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from sotjit.api import symbolic_translate
-from sotjit.backends import stalls
-from sotjit.diagnostics import events, wording
+from sotjit.backends import lazy_compiles
+from sotjit.diagnostics import events, recompile_reasons
 from sotjit.diagnostics.events import FragmentInfo, Recompile
+from sotjit.directives.graph_breaks import BreakInfo
 from sotjit.graph.ir import Graph
 from sotjit.report import page, text
-from sotjit.runtime import sites
+from sotjit.runtime import code_cache
 from sotjit.runtime.wrappers import is_decorated
-from sotjit.steering.breaks import BreakInfo
 
 
 class Report:
@@ -46,7 +46,9 @@ class Report:
     @property
     def guards(self) -> list[str]:
         """Each distinct guard, starting with those on the user's own values."""
-        kinds = wording.sort_guards(guard for info in self.fragments for guard in info.guards)
+        kinds = recompile_reasons.sort_guards(
+            guard for info in self.fragments for guard in info.guards
+        )
         return [guard for kind in kinds for guard in kind]
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
@@ -74,12 +76,12 @@ def record() -> Iterator[Report]:
         report.backward_seconds += seconds
 
     events.LISTENERS.append(watch)
-    stalls.LISTENERS.append(wait)
+    lazy_compiles.LISTENERS.append(wait)
     try:
         yield report
     finally:
         events.LISTENERS.remove(watch)
-        stalls.LISTENERS.remove(wait)
+        lazy_compiles.LISTENERS.remove(wait)
         for info in report.fragments:
             info.watchers -= 1
 
@@ -89,6 +91,6 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     if not callable(fn):
         raise TypeError(f"explain needs a callable, not {type(fn).__name__} {fn!r}")
     translated = fn if is_decorated(fn) else symbolic_translate(fn)
-    with sites.fresh_cache(), record() as report:
+    with code_cache.fresh_cache(), record() as report:
         report.result = translated(*args, **kwargs)
     return report

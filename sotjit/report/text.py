@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from sotjit.diagnostics import wording
+from sotjit.diagnostics import recompile_reasons
 from sotjit.diagnostics.events import FragmentInfo
 from sotjit.report import costs, findings, listing, phrases, repeats
 from sotjit.report.findings import Finding
@@ -75,8 +75,8 @@ def _graph(number: int, info: FragmentInfo) -> Iterator[str]:
     if is_cut and 0 < len(kernels) < len(nodes):
         left = Counter(node.name for node in nodes if node not in kernels).most_common()
         yield from _filled("Left eager:", [f"{name} x{times}" for name, times in left])
-    guards = wording.sort_guards(info.guards)
-    notable = _first(wording.folded(guards.notable), _GUARDS)
+    guards = recompile_reasons.sort_guards(info.guards)
+    notable = _first(recompile_reasons.folded(guards.notable), _GUARDS)
     yield from _filled("Guards:", notable or ["none on values"])
     yield f"    ({guards.summary()})"
 

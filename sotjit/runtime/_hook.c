@@ -1,7 +1,7 @@
 /* The PEP 523 hook, and the trampoline that alternates between fragments and steps in CPython.
  *
  * Both are in C so that the user's frames call each other directly, as they do undecorated.
- * sites.py describes the objects that they work on.
+ * code_cache.py describes the objects that they work on.
  */
 
 #include "hook.h"
@@ -16,7 +16,7 @@ static _PyFrameEvalFunction previous = _PyEval_EvalFrameDefault;
 static unsigned long long cache_hits;
 static PyObject *s_fragments, *s_miss, *s_interrupt, *s_found, *s_discover;
 
-static PyObject *hold_signals, *release_signals; /* Of _signals.c. */
+static PyObject *hold_signals, *release_signals; /* Of host/_signals.c. */
 
 static PyObject *evaluate(PyThreadState *, _PyInterpreterFrame *, int);
 
@@ -278,7 +278,7 @@ PyMODINIT_FUNC PyInit__hook(void) {
         !(s_found = PyUnicode_InternFromString("found")) ||
         !(s_discover = PyUnicode_InternFromString("discover")))
         return NULL;
-    PyObject *signals = PyImport_ImportModule("sotjit._signals");
+    PyObject *signals = PyImport_ImportModule("sotjit.host._signals");
     hold_signals = signals ? PyObject_GetAttrString(signals, "hold") : NULL;
     release_signals = hold_signals ? PyObject_GetAttrString(signals, "release") : NULL;
     Py_XDECREF(signals);

@@ -16,7 +16,7 @@ from paddle.jit.dy2static.program_translator import StaticFunction
 
 from sotjit.config import Options
 from sotjit.runtime._hook import Entry
-from sotjit.runtime.sites import Scope, Site
+from sotjit.runtime.code_cache import Scope, Site
 from sotjit.semantics import wrapper_rules
 from sotjit.semantics.tracer import rule
 

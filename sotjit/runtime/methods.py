@@ -18,8 +18,8 @@ import paddle
 
 from sotjit.config import Options
 from sotjit.cpython.decode import Listing, decode
+from sotjit.runtime.auto.frame_filter import has_tensor
 from sotjit.runtime.entries import Translated
-from sotjit.runtime.gain import has_tensor
 from sotjit.semantics import wrapper_rules
 from sotjit.semantics.tracer import rule
 

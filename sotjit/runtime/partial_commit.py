@@ -16,14 +16,14 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from sotjit._signals import defer
 from sotjit.codegen.fragment import FragmentWriter
+from sotjit.directives.graph_breaks import Break, Resumption
 from sotjit.graph.ir import Node
-from sotjit.interpreter.machine import Interpreter, RestartWithOpenSizes
-from sotjit.interpreter.suspension import suspend, unwinding
+from sotjit.host._signals import defer
+from sotjit.interpreter.eval_loop import Interpreter, RestartWithOpenSizes
+from sotjit.interpreter.frame_state import suspend, unwinding
 from sotjit.opcodes import HANDLERS
 from sotjit.runtime.tracing import Place, owned_by, shapes_for, trace
-from sotjit.steering.breaks import Break, Resumption
 from sotjit.values.base import Raised
 from sotjit.values.lifetimes import Owned
 

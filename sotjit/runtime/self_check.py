@@ -8,11 +8,11 @@ from collections.abc import Hashable
 from typing import Any
 
 from sotjit.codegen.fragment import FragmentWriter
+from sotjit.directives import markers
 from sotjit.graph.sizes import Sym
 from sotjit.guards.checks import Guard
 from sotjit.guards.sources import Source
 from sotjit.guards.statements import statements
-from sotjit.steering import markers
 from sotjit.values.immutables import is_constant
 
 

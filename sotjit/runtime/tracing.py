@@ -5,17 +5,17 @@ from __future__ import annotations
 from types import FunctionType, MethodType
 from typing import Any, Protocol
 
-from sotjit.codegen.steps import Positions, Step
+from sotjit.codegen.resume import Positions, Step
 from sotjit.config import Options
 from sotjit.cpython._finalizers import last_references
-from sotjit.guards.names import ARGS, FUNCTION, KWARGS, SELF
-from sotjit.guards.shapes import History, Shapes
+from sotjit.directives.graph_breaks import Resumption
+from sotjit.guards.dynamic_shapes import History, Shapes
+from sotjit.guards.source_names import ARGS, FUNCTION, KWARGS, SELF
 from sotjit.guards.sources import STATE, Item
-from sotjit.interpreter.machine import Interpreter, Stopped
-from sotjit.interpreter.suspension import resume
+from sotjit.interpreter.eval_loop import Interpreter, Stopped
+from sotjit.interpreter.frame_state import resume
 from sotjit.semantics import calls
 from sotjit.semantics.paddle.framework_rules import require_plain_eager
-from sotjit.steering.breaks import Resumption
 from sotjit.values.base import Lazy, Value
 from sotjit.values.immutables import is_constant
 from sotjit.values.invocations import Invocation

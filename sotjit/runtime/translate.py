@@ -9,27 +9,34 @@ from typing import Any
 from sotjit import config, errors
 from sotjit.backends.selection import compile_graph
 from sotjit.codegen.fragment import Fragment, FragmentWriter, plain_fragment
-from sotjit.codegen.steps import Step
+from sotjit.codegen.resume import Step
 from sotjit.config import Options
 from sotjit.cpython.decode import Listing
 from sotjit.diagnostics import events
 from sotjit.diagnostics.events import FragmentInfo
 from sotjit.diagnostics.verify import verified
+from sotjit.directives import graph_breaks, markers, user_code
+from sotjit.directives.graph_breaks import (
+    Break,
+    BreakInfo,
+    GraphBreakError,
+    Origin,
+    Reason,
+    Resumption,
+)
 from sotjit.graph import tapes
 from sotjit.graph.ir import Graph
 from sotjit.guards.checks import Guards
-from sotjit.guards.names import Names
+from sotjit.guards.source_names import Names
+from sotjit.interpreter.eval_loop import Handler, Interpreter, RestartWithOpenSizes
 from sotjit.interpreter.frame import Frame
-from sotjit.interpreter.machine import Handler, Interpreter, RestartWithOpenSizes
-from sotjit.interpreter.reuse import ReplayFailed
-from sotjit.interpreter.shortcuts import answer_break
-from sotjit.interpreter.suspension import suspend
+from sotjit.interpreter.frame_state import suspend
+from sotjit.interpreter.memo.summary_cache import ReplayFailed
+from sotjit.interpreter.scalar_breaks import answer_break
 from sotjit.opcodes import HANDLERS
-from sotjit.runtime import cuts, self_check
+from sotjit.runtime import fragment_cuts, self_check
 from sotjit.runtime.partial_commit import PartialCommit
 from sotjit.runtime.tracing import Place, owned_by, shapes_for, trace
-from sotjit.steering import breaks, markers, packages
-from sotjit.steering.breaks import Break, BreakInfo, GraphBreakError, Origin, Reason, Resumption
 from sotjit.values.base import Raised, Value
 from sotjit.values.lifetimes import Owned
 
@@ -50,7 +57,7 @@ class _Stop:
 def translate(place: Place, state: list[Any], info: FragmentInfo) -> Fragment:
     """Trace, and at a break go back to the step before it. Fills `info` in."""
     if events.LISTENERS:
-        info.caller = packages.caller_of(info.filename, (at.line for at in place.positions))
+        info.caller = user_code.caller_of(info.filename, (at.line for at in place.positions))
     reuses, owned = True, owned_by(place, state)
     while True:
         try:
@@ -164,9 +171,9 @@ def _finish(
 
 def _write(t: Interpreter, values: list[Value | None]) -> FragmentWriter:
     t.recorder.effects.require_repeatable()
-    cuts.keep_sections_atomic(t)
-    cuts.keep_handlers_reachable(t)
-    cuts.free_dropped_tensors(t, values)
+    fragment_cuts.keep_sections_atomic(t)
+    fragment_cuts.keep_handlers_reachable(t)
+    fragment_cuts.free_dropped_tensors(t, values)
     t.heap.lifetimes.add_guards(t.heap.guards, t.held())
     return FragmentWriter(t, values)
 
@@ -175,7 +182,7 @@ def _may_pass(place: Place) -> bool:
     """A break that keeps coming back at one place is like any other."""
     key = "passing", id(place)
     place.history[key] = place.history.get(key, 0) + 1
-    return bool(place.history[key] <= breaks.MAX_PASSING)
+    return bool(place.history[key] <= graph_breaks.MAX_PASSING)
 
 
 def _earlier_stop(
@@ -185,7 +192,7 @@ def _earlier_stop(
     info = BreakInfo(str(cause), origin.filename, origin.lineno, cause.reason.hint)
     if events.shows_breaks():
         info = _for_user(t, info, cause)
-    is_error = cause.reason is breaks.RAISES
+    is_error = cause.reason is graph_breaks.RAISES
     if later is None:
         if not is_passing:
             _enforce(t, cause, info, origin)
@@ -198,7 +205,7 @@ def _earlier_stop(
 
 
 def _for_user(t: Interpreter, info: BreakInfo, cause: Break) -> BreakInfo:
-    return packages.for_user(info, cause.reason, (frame.line for frame in t.frames))
+    return user_code.for_user(info, cause.reason, (frame.line for frame in t.frames))
 
 
 def _noting(visited: _Visited) -> dict[str, Handler]:
@@ -229,12 +236,12 @@ def _as_break(t: Interpreter, error: Break | Raised) -> tuple[Break, Origin]:
     # Nothing handles it, so CPython must raise it where it first arose.
     escaping = error.exception.unbuildable
     assert escaping and escaping.origin
-    return Break(breaks.RAISES, error.exception.cls.__name__), escaping.origin
+    return Break(graph_breaks.RAISES, error.exception.cls.__name__), escaping.origin
 
 
 def _enforce(t: Interpreter, cause: Break, info: BreakInfo, at: Origin) -> None:
     """Raise if the user has forbidden this break. Their own errors are theirs to see."""
-    if cause.reason.is_forced or (cause.reason is breaks.RAISES and cause.origin is None):
+    if cause.reason.is_forced or (cause.reason is graph_breaks.RAISES and cause.origin is None):
         return
     is_fallback = cause.reason.gives_up or at.step == 0
     if t.options.full_graph or any(markers.forbids(f.listing.code, is_fallback) for f in t.frames):
@@ -242,7 +249,7 @@ def _enforce(t: Interpreter, cause: Break, info: BreakInfo, at: Origin) -> None:
 
 
 def _resumption(t: Interpreter, reason: Reason) -> Resumption:
-    if reason in (breaks.BRANCH, breaks.TENSOR_VALUE):
+    if reason in (graph_breaks.BRANCH, graph_breaks.TENSOR_VALUE):
         return answer_break(t, t.frames[-1])
     if reason.cuts and t.steps > 1:  # A cut before the first instruction would get nowhere.
         return Resumption.DIRECT

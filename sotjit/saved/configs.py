@@ -15,8 +15,8 @@ from typing import Any, TypeAlias
 
 from paddle.base import core
 
-from sotjit import cores
 from sotjit.config import Options
+from sotjit.host import cores
 from sotjit.saved import files
 from sotjit.saved.files import Files
 from sotjit.saved.program import Unsupported

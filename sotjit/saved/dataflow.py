@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence, Set
 
 from sotjit.graph.dtypes import INTEGERS
 from sotjit.graph.ir import leaves
-from sotjit.graph.ops import table, unrecorded
+from sotjit.graph.ops import no_schema, registry
 from sotjit.saved.program import Block, Call, If, Move, Ops, Plain, Program, Slot, While, statements
 
 
@@ -67,7 +67,7 @@ def find_sizing(program: Program) -> set[Slot]:
                 sources.setdefault(target, []).append(source)
         for call in statement.calls if isinstance(statement, Ops) else ():
             pending += _taken_as_numbers(call)
-            record = table.record_of(call.name)
+            record = registry.record_of(call.name)
             if record.formula and not record.reads_shape_only:
                 sources.setdefault(call.results[0], []).extend(call.reads)
     seen = set()
@@ -81,10 +81,10 @@ def find_sizing(program: Program) -> set[Slot]:
 
 def _taken_as_numbers(call: Call) -> Iterator[Slot]:
     for position, argument in enumerate(call.args):
-        parameter = table.parameter_at(call.name, position)
+        parameter = registry.parameter_at(call.name, position)
         if parameter:
             is_number = parameter.needs_data or not parameter.takes_tensors
         else:
-            is_number = not unrecorded.takes_tensors(call.name, position)
+            is_number = not no_schema.takes_tensors(call.name, position)
         if is_number:
             yield from (leaf for leaf in leaves(argument) if isinstance(leaf, Slot))

@@ -7,16 +7,17 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sotjit import config, locks, system
-from sotjit.backends import tables
-from sotjit.backends.native import store, target_for
+from sotjit import config
+from sotjit.backends import quantizable
+from sotjit.backends.native import cache, target_for
 from sotjit.config import Options
 from sotjit.diagnostics import events
+from sotjit.directives import graph_breaks
+from sotjit.host import locks, system
 from sotjit.saved.fragments import ProgramFragment, ProgramSite, run_eagerly
 from sotjit.saved.program import Block, If, Move, Ops, Plain, Program, While, statements
 from sotjit.saved.translation import Translator, is_storable
 from sotjit.semantics.paddle.framework_rules import checks_for_nan
-from sotjit.steering import breaks
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
@@ -39,8 +40,8 @@ def _tables_among(weights: Mapping[str, Any], program: Program) -> list[str]:
     return [
         name
         for name in program.weights
-        if tables.is_buffer(name, name not in program.untrained)
-        or tables.holds_a_table(weights[name])
+        if quantizable.is_buffer(name, name not in program.untrained)
+        or quantizable.holds_a_table(weights[name])
     ]
 
 
@@ -144,18 +145,18 @@ class Engine:
                 return self.overflow[site]
             if self.options.is_native and not system.may_make_executable():
                 return self.overflow.setdefault(site, self.translator.without_code(site))
-            if site.count >= breaks.MAX_FRAGMENTS:
+            if site.count >= graph_breaks.MAX_FRAGMENTS:
                 return self.overflow.setdefault(site, self.translator.give_up(site))
             # A fragment from other sizes might fit too, but could round in another way.
             entry = self._entry_name(place, key, numbers)
             # A report needs the graphs, which are not stored.
-            if entry and not events.LISTENERS and (fragment := store.load(entry)):
+            if entry and not events.LISTENERS and (fragment := cache.load(entry)):
                 events.COUNTS.update(fragment.counts)
             else:
                 fragment = self.translator.translate(site, [operand for _, operand in key], values)
                 # After a fallback, another process should try again, and warn again.
                 if entry and not fragment.counts["fallbacks"]:
-                    store.save(entry, fragment)
+                    cache.save(entry, fragment)
             fragment.link()
             site.fragments.setdefault(key, []).append(fragment)
             return fragment
@@ -164,4 +165,4 @@ class Engine:
         """Where the disk cache keeps the fragment that this very call leads to, if it does."""
         if self.digest is None or not is_storable(self.options):
             return None
-        return store.key_of(self.digest, self.options, target_for(self.options), self.tables, *call)
+        return cache.key_of(self.digest, self.options, target_for(self.options), self.tables, *call)

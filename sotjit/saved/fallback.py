@@ -19,11 +19,11 @@ from paddle.base import core
 
 from sotjit.diagnostics import events
 from sotjit.diagnostics.events import FragmentInfo
+from sotjit.directives import markers
+from sotjit.directives.graph_breaks import BreakInfo
 from sotjit.errors import SotjitWarning
 from sotjit.saved import configs
 from sotjit.saved.configs import Config
-from sotjit.steering import markers
-from sotjit.steering.breaks import BreakInfo
 
 Data: TypeAlias = "np.ndarray | paddle.Tensor"
 LoD: TypeAlias = list[list[int]]

@@ -16,12 +16,12 @@ import paddle
 from paddle.base import core
 from paddle.base.proto import framework_pb2
 
-from sotjit import paddles
+from sotjit.paddle_compat import versions
 from sotjit.saved import importer
 from sotjit.saved.legacy import descs
 from sotjit.saved.legacy import importer as legacy
 from sotjit.saved.program import Program, Spec, Unsupported
-from sotjit.saved.writer import Writer
+from sotjit.saved.program_builder import Writer
 
 _SUFFIXES = (".json", ".pdmodel")
 # Programs without a prefix. Beside each lies one file with all weights, or a file for each.
@@ -125,7 +125,7 @@ def read_weights(path: Path, program: Program) -> dict[str, Any]:
         raise ValueError(f"{path} does not hold this model's weights: {gist(error)}") from error
     for name in program.weights:
         found, spec = (
-            Spec(paddles.name_of(tensors[name].dtype), tuple(tensors[name].shape)),
+            Spec(versions.name_of(tensors[name].dtype), tuple(tensors[name].shape)),
             specs[name],
         )
         is_single = {found.shape, spec.shape} == {(), (1,)}  # Old files have no 0-D tensors.

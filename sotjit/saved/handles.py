@@ -11,7 +11,7 @@ import numpy as np
 import paddle
 from paddle.base import core
 
-from sotjit.backends.native.runtime import pool
+from sotjit.backends.native.runtime import output_pool
 from sotjit.saved import inputs, model
 from sotjit.saved.fallback import Data, LoD
 from sotjit.saved.program import Spec
@@ -51,7 +51,7 @@ class Handle:
             )
         data = self._converted(np.asarray(data))
         self._data = None  # Its memory can serve the copy.
-        self._set(pool.copy_of(data))
+        self._set(output_pool.copy_of(data))
 
     def _converted(self, data: np.ndarray) -> np.ndarray:
         if data.dtype in _DTYPES and data.flags.c_contiguous:
@@ -80,7 +80,7 @@ class Handle:
     def copy_to_cpu(self) -> np.ndarray:
         if (data := self._value()) is None:
             raise RuntimeError(f"{self._name!r} has no data yet")
-        return pool.copy_of(data if isinstance(data, np.ndarray) else model.as_array(data))
+        return output_pool.copy_of(data if isinstance(data, np.ndarray) else model.as_array(data))
 
     def lod(self) -> LoD:
         return [list(level) for level in self._lod]

@@ -12,9 +12,9 @@ from paddle.base import core
 
 from sotjit.graph.dtypes import DTYPES, FLOATS
 from sotjit.graph.ir import leaves, map_leaves
-from sotjit.saved import dataflow, spellings
+from sotjit.saved import dataflow, op_converters
 from sotjit.saved.program import Block, If, Interface, Move, Program, Slot, Spec, Unsupported, While
-from sotjit.saved.writer import Writer
+from sotjit.saved.program_builder import Writer
 
 _SOURCES = ("builtin.parameter", "builtin.constant", "pd_op.data", "pd_op.feed")
 _SINKS = ("pd_op.fetch", "builtin.shadow_output", "builtin.set_parameter", "cf.yield")
@@ -152,7 +152,7 @@ class _Importer(Writer):
             raise Unsupported(f"it has the op {op.name()}")
         name, attrs, sources = name.removesuffix("_"), op.attrs(), op.operands_source()
         operands = {
-            key: self.numbers(value, spellings.is_attribute(name, key))
+            key: self.numbers(value, op_converters.is_attribute(name, key))
             for key, value in zip(op.get_input_names(), sources)
         }
         operands |= {key: _attribute(attrs[key]) for key in op.get_attr_names() if key in attrs}
@@ -171,7 +171,7 @@ class _Importer(Writer):
                 self.results += leaves(slots)
             elif not private:
                 self.results += leaves(self.bind(value) if value.initialized() else self.new_slot())
-        spellings.spell(self, name, operands)
+        op_converters.spell(self, name, operands)
         if self.with_gradients and not all(x.stop_gradient for x in sources if x.initialized()):
             for value in op.results():
                 self.stop_gradient(value)

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from sotjit import paddles
 from sotjit.graph.dtypes import FLOATS
+from sotjit.paddle_compat import versions
 from sotjit.saved.program import Call, Move, Ops, Program, Slot, statements
 
 _INDEX_DTYPES = {"int32", "int64"}
@@ -23,7 +23,7 @@ _UNTYPED = {"cast", "full_like", "shape", "shape64"}
 
 def dtype_of(data: Any, declared: str) -> str:
     """Of an array or a tensor. NumPy lacks bfloat16, for which Paddle uses uint16."""
-    name = paddles.name_of(data.dtype)
+    name = versions.name_of(data.dtype)
     is_bits = isinstance(data, np.ndarray | np.generic) and name == "uint16"
     return declared if is_bits and declared == "bfloat16" else name
 

@@ -9,13 +9,13 @@ from typing import Any
 import paddle
 from paddle.jit import pir_translated_layer
 
-from sotjit.saved import functions, importer
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
+from sotjit.saved import as_python, importer
 from sotjit.saved.program import Unsupported
 from sotjit.semantics import calls
 from sotjit.semantics.python import attributes, operators
 from sotjit.semantics.tracer import Tracer, rule
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
 from sotjit.values.base import Object, Value
 from sotjit.values.containers import Sequence as SequenceValue
 from sotjit.values.tensors import Tensor
@@ -32,22 +32,24 @@ def run_loaded(t: Tracer, layer: Value, inputs: SequenceValue, holder: Object, n
     trains = not operators.truth(t, attributes.get_attribute(t, layer, "_is_test"))
     dtypes = [x.var.meta.dtype if isinstance(x, Tensor) else None for x in inputs.forced()]
     if dtypes != [value.dtype.name.lower() for value in holder.real.input_vars]:
-        raise Break(breaks.UNSUPPORTED, "a loaded Layer with inputs other than its own tensors")
+        raise Break(
+            graph_breaks.UNSUPPORTED, "a loaded Layer with inputs other than its own tensors"
+        )
     if trains and not holder.real.support_train:
-        raise Break(breaks.UNSUPPORTED, "training a Layer that was not saved for it")
+        raise Break(graph_breaks.UNSUPPORTED, "training a Layer that was not saved for it")
     forwards = _forwards.setdefault(holder.real, {})
     if trains not in forwards:
         try:
             forwards[trains] = _forward(holder.real, trains)
         except Unsupported as error:
-            raise Break(breaks.UNSUPPORTED, f"a loaded Layer, as {error},") from None
+            raise Break(graph_breaks.UNSUPPORTED, f"a loaded Layer, as {error},") from None
     return calls.resolve(t, t.heap.ours(forwards[trains]), [layer, inputs], {})
 
 
 def _forward(holder: Any, trains: bool) -> Forward:
     outputs = [("", value) for value in holder.output_vars]
     program = importer.convert(holder.infer_program, outputs, holder.input_vars, trains)
-    function = functions.function_of(program, "<a loaded Layer>")
+    function = as_python.function_of(program, "<a loaded Layer>")
     names = tuple(holder._suffix_varname_dict[name] for name in program.weights)
     flags = tuple(value.stop_gradient for value in holder.output_vars)
 

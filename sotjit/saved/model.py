@@ -12,9 +12,10 @@ import numpy as np
 import paddle
 from paddle.base import core
 
-from sotjit.backends.native import store
+from sotjit.backends.native import cache
 from sotjit.backends.zero_copy import array_on, owner_of
 from sotjit.config import Options
+from sotjit.directives.graph_breaks import GraphBreakError
 from sotjit.errors import InternalError
 from sotjit.saved import configs, dataflow, fallback, files, importer
 from sotjit.saved.configs import Config
@@ -24,7 +25,6 @@ from sotjit.saved.files import Files
 from sotjit.saved.inputs import accepted_dtypes, dtype_of
 from sotjit.saved.parameters import Parameters
 from sotjit.saved.program import Spec, Unsupported
-from sotjit.steering.breaks import GraphBreakError
 
 _INPUT_TYPES = np.ndarray, np.generic, paddle.Tensor
 _MOST_DECLINED = 64  # Sets of input types that a model remembers as Paddle's.
@@ -249,8 +249,8 @@ def from_files(
     # The weights are inputs of the code, so it does not depend on them.
     digest = hashlib.sha256(contents).hexdigest() + found.program.suffix
     with _named(name), eager_inference():
-        if not (program := store.load(store.key_of(digest))):
-            store.save(store.key_of(digest), program := files.read_program(found.program))
+        if not (program := cache.load(cache.key_of(digest))):
+            cache.save(cache.key_of(digest), program := files.read_program(found.program))
         weights = files.read_weights(found.weights, program)
     unused = {key: tensor for key, tensor in weights.items() if key not in program.weights}
     source = Source(contents, list(weights), unused, settings and Config(settings))

@@ -23,8 +23,8 @@ import numpy as np
 import paddle
 from paddle.base.framework import EagerParamBase
 
-from sotjit import locks
 from sotjit.backends.zero_copy import owner_of
+from sotjit.host import locks
 from sotjit.saved.engine import Engine
 
 _CPU = paddle.CPUPlace()

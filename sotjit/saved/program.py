@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from sotjit import paddles
 from sotjit.graph.ir import leaves, map_leaves
+from sotjit.paddle_compat import versions
 
 
 class Unsupported(NotImplementedError):
@@ -70,7 +70,7 @@ class Decomposition:
 
 
 _EAGER = Emitter(
-    lambda op, *args: op(*args), lambda x: Spec(paddles.name_of(x.dtype), tuple(x.shape))
+    lambda op, *args: op(*args), lambda x: Spec(versions.name_of(x.dtype), tuple(x.shape))
 )
 
 

@@ -15,7 +15,7 @@ from sotjit.graph import builder, sizes
 from sotjit.graph.assumptions import Assumptions
 from sotjit.graph.builder import GraphBuilder, Handle
 from sotjit.graph.calls import Setting
-from sotjit.graph.examples import meta_of
+from sotjit.graph.eager_probe import meta_of
 from sotjit.graph.ir import Graph, Var, leaves
 from sotjit.graph.sizes import Sym
 from sotjit.saved.program import Call, Decomposition, Emitter, Slot, Spec

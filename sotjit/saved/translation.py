@@ -13,13 +13,13 @@ from sotjit.config import Options
 from sotjit.diagnostics import events
 from sotjit.diagnostics.events import FragmentInfo
 from sotjit.diagnostics.verify import verified
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import BreakInfo, GraphBreakError
 from sotjit.graph import builder
 from sotjit.saved import tracing
 from sotjit.saved.fragments import ProgramFragment, ProgramSite, run_eagerly
 from sotjit.saved.program import Call, Slot
 from sotjit.saved.tracing import Operand, Trace
-from sotjit.steering import breaks
-from sotjit.steering.breaks import BreakInfo, GraphBreakError
 
 _HINT = "Nothing is lost but some speed. To avoid it, export the model with fixed shapes there."
 _LIMIT_HINT = "Pad or resize the inputs to fewer distinct sizes."
@@ -62,7 +62,7 @@ class Translator:
 
     def give_up(self, site: ProgramSite) -> ProgramFragment:
         """For all further sizes, once the site is full."""
-        reason = f"it has been compiled {breaks.MAX_FRAGMENTS} times for different sizes"
+        reason = f"it has been compiled {graph_breaks.MAX_FRAGMENTS} times for different sizes"
         return self._fall_back(site, BreakInfo(reason, self.filename, 0, _LIMIT_HINT))
 
     def without_code(self, site: ProgramSite) -> ProgramFragment:

@@ -3,10 +3,10 @@
 from sotjit.semantics.paddle import (
     array_rules,
     autograd_rules,
-    custom_gradients,
     framework_rules,
     optimizer_rules,
     placement_rules,
+    pylayer_rules,
     recompute_rules,
     tensor_rules,
 )

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 from sotjit.cpython._objects import MISSING, is_generic
+from sotjit.directives import graph_breaks, markers
+from sotjit.directives.graph_breaks import Break
 from sotjit.guards.checks import Claim
 from sotjit.guards.sources import Call
-from sotjit.semantics.paddle import recording
-from sotjit.semantics.python import attributes, classes, exceptions, folding
+from sotjit.semantics.paddle import op_recorder
+from sotjit.semantics.python import attributes, classes, constant_folding, exceptions
 from sotjit.semantics.tracer import RULES, Rule, Tracer
-from sotjit.steering import breaks, markers
-from sotjit.steering.breaks import Break
 from sotjit.values.base import Lazy, Object, Opaque, Value, is_none
 from sotjit.values.containers import Sequence
 from sotjit.values.invocations import Generator, Invocation
@@ -60,8 +60,8 @@ def name_of(function: Value) -> str:
 def _untraceable(function: Value) -> Break:
     module = getattr(function.real, "__module__", None) or function.cls.__module__
     if function.pinned and str(module).startswith("numpy"):
-        return Break(breaks.NUMPY, name_of(function))
-    return Break(breaks.CALL, name_of(function))
+        return Break(graph_breaks.NUMPY, name_of(function))
+    return Break(graph_breaks.CALL, name_of(function))
 
 
 def _apply(t: Tracer, rule: Rule, args: list[Value], kwargs: dict[str, Value]) -> Any:
@@ -78,7 +78,7 @@ def _apply(t: Tracer, rule: Rule, args: list[Value], kwargs: dict[str, Value]) -
 def _fold(t: Tracer, function: Value, args: list[Value], kwargs: dict[str, Value]) -> Value:
     try:
         return _apply(
-            t, lambda t, /, *a, **k: folding.fold(t, function.real, *a, **k), args, kwargs
+            t, lambda t, /, *a, **k: constant_folding.fold(t, function.real, *a, **k), args, kwargs
         )
     except Break as error:
         raise (error if error.origin else _untraceable(function)) from None
@@ -97,7 +97,7 @@ def _builtin(t: Tracer, function: Object, args: list[Value], kwargs: dict[str, V
     implementation = RULES.get(id(real)) or _rule_for_kind(real)
     if implementation and (result := _apply(t, implementation, args, kwargs)):
         return result
-    if folding.is_pure(real, args):
+    if constant_folding.is_pure(real, args):
         return _fold(t, function, args, kwargs)
     return None
 
@@ -105,7 +105,7 @@ def _builtin(t: Tracer, function: Object, args: list[Value], kwargs: dict[str, V
 def _rule_for_kind(real: Any) -> Rule | None:
     if is_generic(real):
         return attributes.generic_get if "get" in real.__name__ else attributes.generic_set
-    if recording.is_op(real):
+    if op_recorder.is_op(real):
         return lambda t, /, *args, **kwargs: t.recorder.record(real, args, kwargs)
     return exceptions.rule_for(real)
 
@@ -131,7 +131,7 @@ def _unbind(t: Tracer, method: Object) -> Value:
                 method.fields["__func__"] = t.heap.known(descriptor)
                 break
         else:
-            raise Break(breaks.CALL, real.__qualname__)
+            raise Break(graph_breaks.CALL, real.__qualname__)
     return method.field("__func__")
 
 
@@ -146,7 +146,7 @@ def _binds_instance(method: types.BuiltinMethodType, descriptor: Any) -> bool:
 def _python_function(
     t: Tracer, function: Object, args: list[Value], kwargs: dict[str, Value]
 ) -> Any:
-    if (rule := RULES.get(id(function.real))) or folding.is_pure(function.real, []):
+    if (rule := RULES.get(id(function.real))) or constant_folding.is_pure(function.real, []):
         t.heap.require_same(function)
         if rule is None:
             return _fold(t, function, args, kwargs)
@@ -156,11 +156,11 @@ def _python_function(
     # The hook, for one, comes to `forward` with no call of the Layer itself.
     if code.co_name == "forward" and args and markers.dynamic_layers():
         if markers.is_dynamic_layer(args[0].force().cls):
-            raise Break(breaks.DISABLED, name_of(args[0].force()))
+            raise Break(graph_breaks.DISABLED, name_of(args[0].force()))
     if code in markers.DISABLED:
-        raise Break(breaks.DISABLED, code.co_name)
+        raise Break(graph_breaks.DISABLED, code.co_name)
     if code.co_flags & _ASYNC or not code.co_flags & inspect.CO_OPTIMIZED:
-        raise Break(breaks.CALL, f"the coroutine {code.co_name}")
+        raise Break(graph_breaks.CALL, f"the coroutine {code.co_name}")
     invocation = Invocation(function, code, _bind(t, function, code, args, kwargs))
     if code.co_flags & inspect.CO_GENERATOR:
         return Generator(t.heap, invocation, args, kwargs)

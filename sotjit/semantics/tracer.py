@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
 from sotjit.config import Options
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break, Origin
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break, Origin
 from sotjit.values.base import Object, Opaque, Raised, Value
 from sotjit.values.heap import Heap
 from sotjit.values.invocations import Generator, Invocation
@@ -82,8 +82,8 @@ class Tracer(ABC):
         """One of Python's own errors. If more than its type matters, CPython raises it for real."""
         origin = self.origin()
         exception = Object(self.heap, cls, **fields)
-        exception.fields["args"] = Opaque(tuple, origin, breaks.RAISES, cls.__name__)
-        exception.unbuildable = Break(breaks.RAISES, cls.__name__, origin)
+        exception.fields["args"] = Opaque(tuple, origin, graph_breaks.RAISES, cls.__name__)
+        exception.unbuildable = Break(graph_breaks.RAISES, cls.__name__, origin)
         return Raised(exception)
 
 

@@ -7,14 +7,14 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from sotjit.config import Options
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
 from sotjit.guards.checks import Is
-from sotjit.guards.names import SELF
+from sotjit.guards.source_names import SELF
 from sotjit.guards.sources import Attribute
 from sotjit.semantics import calls
 from sotjit.semantics.python import attributes, operators
 from sotjit.semantics.tracer import Tracer
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
 from sotjit.values.base import Object, Value, is_none
 
 
@@ -22,7 +22,7 @@ def call_translated(t: Tracer, function: Object, /, *args: Value, **kwargs: Valu
     """A decorated callee joins its caller's graph, unless it has options of its own."""
     options = function.real._site.options
     if options not in (t.options, Options()):
-        raise Break(breaks.CALL, "a function that is decorated with other options")
+        raise Break(graph_breaks.CALL, "a function that is decorated with other options")
     assert function.source
     t.heap.guards.require(Is(Attribute(Attribute(function.source, "_site"), "options"), options))
     return calls.resolve(t, function.field("_target"), list(args), kwargs)

@@ -9,12 +9,12 @@ import paddle
 
 from sotjit.backends.zero_copy import tensor_on
 from sotjit.cpython._atomic import is_only_thread
-from sotjit.graph.examples import meta_of
-from sotjit.graph.records import Writes
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
+from sotjit.graph.eager_probe import meta_of
+from sotjit.graph.schema import Writes
 from sotjit.guards.checks import Claim, Equals
 from sotjit.guards.sources import Attribute, Call, Indirect, Source
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
 from sotjit.values.base import AbstractHeap, Builder, Constant, Object, Opaque, Value
 from sotjit.values.containers import Sequence
 from sotjit.values.tensors import Tensor, role_of
@@ -52,7 +52,7 @@ class ExternalArray(Object):
             if dtype != self.dtype():
                 source, real = Call(_converted, (source, dtype)), _converted(real, dtype)
                 if real is None:
-                    raise Break(breaks.UNSUPPORTED, "a conversion that NumPy warns about")
+                    raise Break(graph_breaks.UNSUPPORTED, "a conversion that NumPy warns about")
                 test = Call(isinstance, (source, np.ndarray))
                 self.heap.guards.require(Claim(self.source, "converts with no warning", test))
             else:
@@ -89,7 +89,7 @@ class ResultArray(Opaque):
 
     def __init__(self, tensor: Tensor) -> None:
         self.heap = heap = tensor.heap
-        super().__init__(np.ndarray, heap.origin(), breaks.TENSOR_VALUE, "numpy()")
+        super().__init__(np.ndarray, heap.origin(), graph_breaks.TENSOR_VALUE, "numpy()")
         self.tensor, self.sizes, self.position = tensor, tensor.shape, len(heap.builder.nodes)
         self.memory = heap.builder.memories[tensor.var]
 

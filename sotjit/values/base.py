@@ -17,14 +17,14 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from sotjit.cpython._objects import MISSING, instance_dict, lookup
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break, Origin, Reason
 from sotjit.graph.builder import GraphBuilder
 from sotjit.graph.ir import Var
 from sotjit.graph.sizes import Number, Sym
 from sotjit.guards.checks import Claim, Guards, Truth
-from sotjit.guards.shapes import Shapes
+from sotjit.guards.dynamic_shapes import Shapes
 from sotjit.guards.sources import Attribute, Call, ClassEntry, Indirect, Name, Namespace, Source
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break, Origin, Reason
 from sotjit.values.atomicity import WHOLE
 from sotjit.values.lifetimes import Lifetimes
 from sotjit.values.transcript import Transcript, reader
@@ -137,7 +137,7 @@ class Value:
 
     def python(self) -> Any:
         """The value as a real object that guards keep the same, or else a break."""
-        raise Break(breaks.UNSUPPORTED, f"this use of a {self.cls.__name__}")
+        raise Break(graph_breaks.UNSUPPORTED, f"this use of a {self.cls.__name__}")
 
     def key(self) -> Any:
         """What stands for the value in the dicts and sets that mirror traced ones."""

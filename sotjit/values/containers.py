@@ -11,12 +11,12 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from sotjit import paddles
 from sotjit.cpython._objects import MISSING
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
 from sotjit.guards.checks import Contains, Equals, Exists
 from sotjit.guards.sources import Call, Indirect, Item, Length, Operand, Source
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
+from sotjit.paddle_compat import versions
 from sotjit.values.base import (
     MUTATION,
     AbstractHeap,
@@ -56,7 +56,9 @@ class Container(Object):
     def snapshot(self) -> list[Any]:
         """What iterating over the real container gives, with a guard on how much that is."""
         if self.base.__len__(self.real) > MAX_ITEMS:
-            raise Break(breaks.UNSUPPORTED, f"a {self.cls.__name__} of over {MAX_ITEMS} items")
+            raise Break(
+                graph_breaks.UNSUPPORTED, f"a {self.cls.__name__} of over {MAX_ITEMS} items"
+            )
         for _ in range(_MOST_READS):  # Another thread may change it in between.
             length = self.real_length()
             try:
@@ -66,7 +68,9 @@ class Container(Object):
             if length.real == len(reals):
                 length.python()
                 return reals
-        raise Break(breaks.UNSUPPORTED, f"a {self.cls.__name__} whose length and items disagree")
+        raise Break(
+            graph_breaks.UNSUPPORTED, f"a {self.cls.__name__} whose length and items disagree"
+        )
 
     def require_contains(self, key: object, outcome: bool) -> None:
         base = None if self.cls is self.base else self.base
@@ -176,7 +180,7 @@ class Sequence(Container):
         return [*super().parts(), *self.known]
 
     def python(self) -> Any:
-        if self.cls not in (list, tuple) and self.cls is not paddles.Size:
+        if self.cls not in (list, tuple) and self.cls is not versions.Size:
             return super().python()
         return self.cls([item.python() for item in self.forced()])
 
@@ -193,7 +197,7 @@ class Sequence(Container):
             items = f"({''.join(out(item) + ', ' for item in self.known)})"
             form = items if self.cls is tuple else f"tuple.__new__({{}}, {items})"
             return out.define(self, form, self.cls)
-        if self.cls is paddles.Size:
+        if self.cls is versions.Size:
             return out.define(self, "{}([])", self.cls)
         return out.define(self, "[]") if self.cls is list else super().create(out)
 

@@ -11,19 +11,19 @@ from typing import Any, Protocol
 import numpy as np
 import paddle
 
-from sotjit import paddles
 from sotjit.cpython._atomic import augment
 from sotjit.cpython._objects import MISSING, distinct, lookup
 from sotjit.cpython.flags import IMMUTABLE_TYPE
+from sotjit.directives import graph_breaks, markers
+from sotjit.directives.graph_breaks import Break, Origin
 from sotjit.graph.builder import GraphBuilder
 from sotjit.graph.ir import Var
 from sotjit.graph.sizes import Sym
 from sotjit.guards.checks import Claim, Equals, Exactly, HasType, Is
-from sotjit.guards.names import describe
-from sotjit.guards.shapes import Shapes
+from sotjit.guards.dynamic_shapes import Shapes
+from sotjit.guards.source_names import describe
 from sotjit.guards.sources import Attribute, Call, ClassEntry, Fixed, Indirect, Item, Length, Source
-from sotjit.steering import breaks, markers
-from sotjit.steering.breaks import Break, Origin
+from sotjit.paddle_compat import versions
 from sotjit.values.arrays import ExternalArray
 from sotjit.values.atomicity import WHOLE, Accesses, Moment, Read, Section, Write
 from sotjit.values.base import MUTATION, NONE, AbstractHeap, Constant, Lazy, Location, Object, Value
@@ -161,20 +161,22 @@ class Heap(AbstractHeap):
         cls = type(real)
         if is_constant(real):
             return Constant(real)
-        if cls in (tuple, list, paddles.Size):
+        if cls in (tuple, list, versions.Size):
             return Sequence(self, cls, map(self.made, real))
         if cls is dict:
             return self.mapping({key: self.made(item) for key, item in real.items()})
         if cls is np.ndarray and real.dtype.kind in "biufc":
             array = Array(self, real)
             if real.base is not None:
-                array.unbuildable = Break(breaks.UNSUPPORTED, "a view of an array", self.origin())
+                array.unbuildable = Break(
+                    graph_breaks.UNSUPPORTED, "a view of an array", self.origin()
+                )
             return array
         if is_pinned(real):
             return self.known(real)
         if cls in FOLDED_TYPES:
             return Constant(real)
-        raise Break(breaks.UNSUPPORTED, f"a new {cls.__name__}")
+        raise Break(graph_breaks.UNSUPPORTED, f"a new {cls.__name__}")
 
     def number(self, number: Any) -> Constant:
         """The value for a plain number or a `Sym`."""
@@ -202,7 +204,7 @@ class Heap(AbstractHeap):
         if self.resumed and value.cls is not bool and value.varies():
             origin = self.origin()
             if self.shapes.keeps_changing((origin.filename, origin.lineno), describe(value.real)):
-                raise Break(breaks.KEEPS_CHANGING)
+                raise Break(graph_breaks.KEEPS_CHANGING)
         value.pending = False
         if value.sym is not None:
             self.shapes.specialise(value.sym)
@@ -314,7 +316,7 @@ class Heap(AbstractHeap):
             equal = self.class_attribute(value.cls, "__eq__")
             built_in = value.pinned and equal in (int.__eq__, str.__eq__)  # As in an IntEnum.
             if not built_in and not (by_identity and equal is object.__eq__):
-                raise Break(breaks.UNSUPPORTED, f"a {value.cls.__name__} as a key")
+                raise Break(graph_breaks.UNSUPPORTED, f"a {value.cls.__name__} as a key")
         if value.pinned:
             return value.real
         if value.source:
@@ -405,7 +407,7 @@ class Heap(AbstractHeap):
             for value in self.mutated:
                 if isinstance(value, Container):
                     if iterates_over(iterator.real, value.real):
-                        raise Break(breaks.UNSUPPORTED, "a loop over what it changes", origin)
+                        raise Break(graph_breaks.UNSUPPORTED, "a loop over what it changes", origin)
                     test = Call(iterates_over, (iterator.source, value.source))
                     self.guards.require(
                         Claim(

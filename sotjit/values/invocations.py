@@ -6,8 +6,8 @@ import types
 from dataclasses import dataclass
 from typing import Any
 
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
 from sotjit.values.base import AbstractHeap, Builder, Object, Value
 from sotjit.values.containers import Mapping, Sequence
 
@@ -41,7 +41,7 @@ class Generator(Object):
     ) -> None:
         super().__init__(heap, types.GeneratorType)
         self.invocation, self.args, self.kwargs = invocation, args, kwargs
-        self.escapes = Break(breaks.GENERATOR, origin=heap.origin())
+        self.escapes = Break(graph_breaks.GENERATOR, origin=heap.origin())
 
     def create(self, out: Builder) -> str:
         function = self.invocation.function

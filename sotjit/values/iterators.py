@@ -11,10 +11,10 @@ from typing import Any
 
 from sotjit.cpython._atomic import is_only_thread
 from sotjit.cpython._objects import MISSING
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
 from sotjit.guards.checks import Equals, Is, LongerThan
 from sotjit.guards.sources import Attribute, Call, Indirect, Item
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
 from sotjit.values.base import MUTATION, AbstractHeap, Builder, Constant, Object, Value
 from sotjit.values.containers import Mapping, Sequence
 
@@ -123,7 +123,9 @@ class MappingIterator(Iterator):
 
     def _check_unchanged(self) -> None:
         if self.view.mapping.version != self.version and not self.finished:
-            raise Break(breaks.UNSUPPORTED, "a loop over a dict that changes size", self.origin)
+            raise Break(
+                graph_breaks.UNSUPPORTED, "a loop over a dict that changes size", self.origin
+            )
 
     def item(self, index: int) -> Value | None:
         self._check_unchanged()
@@ -137,7 +139,9 @@ class MappingIterator(Iterator):
     def create(self, out: Builder) -> str:
         self._check_unchanged()
         if self.view.mapping in self.heap.mutated:  # It would be made before the changes.
-            raise Break(breaks.UNSUPPORTED, "a loop over a dict that was changed", self.origin)
+            raise Break(
+                graph_breaks.UNSUPPORTED, "a loop over a dict that was changed", self.origin
+            )
         return out.define(self, "iter({})", self.view)
 
 
@@ -146,19 +150,21 @@ class Lookahead(Iterator):
 
     def item(self, index: int) -> Value | None:
         heap = self.heap
-        if index >= breaks.MAX_LOOKAHEAD:
-            raise Break(breaks.LONG_LOOP)
+        if index >= graph_breaks.MAX_LOOKAHEAD:
+            raise Break(graph_breaks.LONG_LOOP)
         try:
             real = peek(self.real, index)
         except (TypeError, RuntimeError):
-            raise Break(breaks.UNSUPPORTED, f"an existing {self.cls.__name__} iterator") from None
+            raise Break(
+                graph_breaks.UNSUPPORTED, f"an existing {self.cls.__name__} iterator"
+            ) from None
         meaning = Item(Call(list, (self.source,)), index) if index else Call(next, (self.source,))
         look = _peek_indexed if self.cls in _INDEXED else peek
         source = Indirect(meaning, look, (self.source, index))
         heap.lookaheads.setdefault(self, heap.origin())
         if not heap.lifetimes.is_private(self):
             if not is_only_thread():
-                raise Break(breaks.SHARED_ITERATOR)
+                raise Break(graph_breaks.SHARED_ITERATOR)
             heap.shared_iterators = True
         self.record(MUTATION, next, self, None)
         if real is MISSING:
@@ -199,7 +205,7 @@ def peek(iterator: Any, ahead: int) -> Any:
 
 
 def _is_long(part: Any) -> bool:
-    return issubclass(type(part), dict) and dict.__len__(part) > breaks.MAX_LOOKAHEAD
+    return issubclass(type(part), dict) and dict.__len__(part) > graph_breaks.MAX_LOOKAHEAD
 
 
 def _peek_indexed(iterator: Any, ahead: int) -> Any:

@@ -5,7 +5,7 @@ its end. That shows in two ways:
 
     holder.clear()                      A finalizer runs. The graph breaks there, so that CPython
                                         drops the reference. Otherwise a guard says that none runs.
-    cache[k] = concat([cache[k], key])  Memory is freed. If that is much, runtime/cuts.py ends the
+    cache[k] = concat([cache[k], key])  Memory is freed. If that is much, runtime/fragment_cuts.py ends the
                                         fragment early.
 
 A reference is dropped by a mutation, or by the frames: a variable or an argument that nothing
@@ -23,10 +23,10 @@ import paddle
 
 from sotjit.cpython import _finalizers
 from sotjit.cpython._objects import instance_dict
+from sotjit.directives import graph_breaks, markers
+from sotjit.directives.graph_breaks import Break
 from sotjit.guards.checks import Claim, Guards
 from sotjit.guards.sources import Call, Source
-from sotjit.steering import breaks, markers
-from sotjit.steering.breaks import Break
 from sotjit.values.atomicity import Moment
 
 # By the id of each variable's object that only the state refers to: whether it may finalize.
@@ -87,7 +87,7 @@ class Lifetimes:
         """For a mutation that is about to drop a reference."""
         if old.source and not old.source.trusted:
             if _finalizers.may_finalize(old.real):
-                raise Break(breaks.FINALIZER, type(old.real).__name__)
+                raise Break(graph_breaks.FINALIZER, type(old.real).__name__)
             self.displaced[old.source] = None
         self.drops.append(Drop(old, new, at))
 
@@ -95,7 +95,7 @@ class Lifetimes:
         """`held` has the ids of the objects that the frames refer to. Eager has freed any other."""
         for value in self.finalizable:
             if id(value.real) not in held:
-                reason = replace(breaks.FREED_VARIABLE, is_silent=not at.nodes)
+                reason = replace(graph_breaks.FREED_VARIABLE, is_silent=not at.nodes)
                 raise Break(reason, type(value.real).__name__)
 
     def release_tensors(self, held: set[int], at: Moment) -> None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
 from sotjit.guards.checks import Claim
 from sotjit.guards.sources import Call
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
 from sotjit.values.base import AbstractHeap, Builder, Value
 from sotjit.values.containers import Container, is_plain_key
 from sotjit.values.transcript import reader
@@ -29,7 +29,7 @@ class Set(Container):
         if not self.loaded:
             reals = self.snapshot()
             if not all(type(real) in (str, int) for real in reals):
-                raise Break(breaks.UNSUPPORTED, "a set of other things than strings and ints")
+                raise Break(graph_breaks.UNSUPPORTED, "a set of other things than strings and ints")
             test = Call(_has_members, (self.source, [(type(real), real) for real in reals]))
             self.heap.guards.require(Claim(self.source, "has the members", test, objects=(reals,)))
             self.members, self.loaded = set(reals), True
@@ -58,7 +58,7 @@ class Set(Container):
     def ordered(self) -> list[Any]:
         members = self.load()
         if not all(map(is_plain_key, members)) or (self.source and self.history):
-            raise Break(breaks.UNSUPPORTED, "the order of this set")
+            raise Break(graph_breaks.UNSUPPORTED, "the order of this set")
         return self.snapshot() if self.source else list(members)
 
     def python(self) -> Any:

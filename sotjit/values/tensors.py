@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from sotjit import paddles
-from sotjit.graph import constants
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
+from sotjit.directives.markers import marked_axes
+from sotjit.graph import constant_propagation
 from sotjit.graph.builder import Handle
-from sotjit.graph.examples import CPU_ONLY, meta_of
+from sotjit.graph.eager_probe import CPU_ONLY, meta_of
 from sotjit.graph.ir import Meta, Var
 from sotjit.graph.sizes import Sym
 from sotjit.guards.checks import Claim, Equals, Is
-from sotjit.guards.shapes import InputRole
+from sotjit.guards.dynamic_shapes import InputRole
 from sotjit.guards.sources import STATE, Attribute, Call, Derived, Indirect, Method, Source
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
-from sotjit.steering.markers import marked_axes
+from sotjit.paddle_compat import versions
 from sotjit.values.base import AbstractHeap, Builder, Constant, Object, Value
 from sotjit.values.transcript import reader
 
@@ -74,7 +74,7 @@ class Tensor(Object):
         return tuple(map(self.heap.shapes.simplify, self.var.meta.shape))
 
     @property
-    def constant(self) -> constants.Constant | None:
+    def constant(self) -> constant_propagation.Constant | None:
         """What it is, if it was computed from constants and sizes alone."""
         return self.heap.builder.constant(self._handle) if self._handle else None
 
@@ -92,7 +92,7 @@ class Tensor(Object):
         assert source
         empty = 0 in real.shape
         if not raw.is_dense(real) or not (empty or raw._is_initialized(real)):
-            raise Break(breaks.UNSUPPORTED, "a sparse, distributed or uninitialised tensor")
+            raise Break(graph_breaks.UNSUPPORTED, "a sparse, distributed or uninitialised tensor")
         for test in ("is_dense",) if empty else ("is_dense", "_is_initialized"):
             guards.require(Claim(source, "is a dense tensor", Method(source, test)))
         shape_of = self.heap.shape_of
@@ -101,7 +101,7 @@ class Tensor(Object):
         marked = [axis % len(seen) for axis in marked_axes(real) if seen]
         role = InputRole.PARAMETER if self.is_parameter else role_of(self.heap, source)
         shape = self.heap.shapes.input_shape(sizes, seen, role, marked)
-        same = Is if paddles.shares_dtypes() else Equals
+        same = Is if versions.shares_dtypes() else Equals
         guards.require(same(Attribute(source, "dtype"), real.dtype))
         guards.require(Is(Attribute(source, "stop_gradient"), real.stop_gradient))
         if not CPU_ONLY:
@@ -111,7 +111,7 @@ class Tensor(Object):
         return handle
 
     def python(self) -> Any:
-        raise Break(breaks.TENSOR_VALUE, "this call")
+        raise Break(graph_breaks.TENSOR_VALUE, "this call")
 
     def create(self, out: Builder) -> str:
         return out.define(self, "{}", self.var)

@@ -1,4 +1,4 @@
-"""What a call does while it is traced, noted for `interpreter/summaries.py`.
+"""What a call does while it is traced, noted for `interpreter/memo/summaries.py`.
 
 All that the tracer learns of an existing object comes through a few `reader` methods, as it needs a
 guard. A rule that keeps other state must make the transcript `incomplete`.

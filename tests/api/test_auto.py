@@ -13,7 +13,7 @@ from paddle import nn
 from tracing import same
 
 import sotjit
-from sotjit.runtime import costs
+from sotjit.runtime.auto import cost_model
 
 
 @pytest.fixture(autouse=True)
@@ -27,8 +27,8 @@ def installed():
 @pytest.fixture
 def slow(monkeypatch):
     """Each Layer and update counts as much longer, so that a few calls pay."""
-    monkeypatch.setattr(costs, "_LAYER", 0.1)
-    monkeypatch.setattr(costs, "_UPDATE", 0.1)
+    monkeypatch.setattr(cost_model, "_LAYER", 0.1)
+    monkeypatch.setattr(cost_model, "_UPDATE", 0.1)
 
 
 def network():
@@ -73,7 +73,7 @@ def test_a_rare_kind_of_call_stays_eager_until_it_has_paid(slow, monkeypatch):
     model, x = network(), paddle.ones([3, 4])
     for _ in range(20):
         model(x)
-    monkeypatch.setattr(costs, "_LAYER", 0.01)
+    monkeypatch.setattr(cost_model, "_LAYER", 0.01)
     model.eval()
     counts = []
     with paddle.no_grad():

@@ -5,7 +5,7 @@ import pytest
 from tracing import jit, same
 
 import sotjit
-from sotjit.diagnostics.wording import HINTS, SMALL_SIZE, TESTED_SIZE, folded, sort_guards
+from sotjit.diagnostics.recompile_reasons import HINTS, SMALL_SIZE, TESTED_SIZE, folded, sort_guards
 from sotjit.guards.sources import Aspect
 
 X = paddle.ones([2])

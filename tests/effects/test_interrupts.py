@@ -11,7 +11,7 @@ import pytest
 from paddle import nn
 
 import sotjit
-from sotjit.runtime import cuts, translate
+from sotjit.runtime import fragment_cuts, translate
 
 jit = sotjit.symbolic_translate(backend="eager")
 
@@ -291,7 +291,9 @@ def test_another_handler_costs_a_break_only_if_a_signal_may_raise(meanwhile, mon
             return "caught"
         total.add_(x.mean())
 
-    monkeypatch.setattr(cuts, "_SIGNALS", [signal.SIGUSR1])  # The test runner may handle others.
+    monkeypatch.setattr(
+        fragment_cuts, "_SIGNALS", [signal.SIGUSR1]
+    )  # The test runner may handle others.
     x, total = paddle.ones([8, 8]), paddle.zeros([])
     with sotjit.record() as report:
         fn(x, total)

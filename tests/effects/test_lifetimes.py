@@ -10,7 +10,7 @@ import pytest
 from paddle import nn
 
 import sotjit
-from sotjit.steering import breaks
+from sotjit.directives import graph_breaks
 
 jit = sotjit.symbolic_translate(backend="eager")
 freed = []
@@ -233,7 +233,7 @@ def new_cache(decode, length):
 
 @pytest.mark.parametrize("decode", CACHES)
 def test_a_large_cache_is_not_held_twice(decode, meanwhile, monkeypatch):
-    monkeypatch.setattr(breaks, "MAX_HELD_BYTES", 2**12)
+    monkeypatch.setattr(graph_breaks, "MAX_HELD_BYTES", 2**12)
     fn, key = sotjit.symbolic_translate(decode, backend="eager", dynamic=True), paddle.ones([1])
     with sotjit.record() as report:
         fn(new_cache(decode, 8)[0], key)
@@ -246,7 +246,7 @@ def test_a_large_cache_is_not_held_twice(decode, meanwhile, monkeypatch):
 
 
 def test_a_large_argument_goes_when_the_function_drops_it(meanwhile, monkeypatch):
-    monkeypatch.setattr(breaks, "MAX_HELD_BYTES", 2**12)
+    monkeypatch.setattr(graph_breaks, "MAX_HELD_BYTES", 2**12)
     watched, alive = [], []
 
     def make():

@@ -13,14 +13,14 @@ from tracing import same
 import sotjit
 from sotjit.backends import selection
 from sotjit.config import Options
-from sotjit.graph import dry_run, examples, sizes
+from sotjit.graph import dry_run, eager_probe, sizes
 from sotjit.graph.assumptions import Assumptions
 from sotjit.graph.builder import Fails, GraphBuilder, NeedsData, NotCapturable
 from sotjit.graph.calls import Setting
 from sotjit.graph.dry_run import DryRun
 from sotjit.graph.ir import Meta
 from sotjit.graph.ops import OPS
-from sotjit.graph.results import WrongRecord
+from sotjit.graph.shape_inference import WrongRecord
 
 CPU, STACKED = paddle.CPUPlace(), paddle.nn.GRU(3, 3, 2, dropout=0.5)
 
@@ -28,10 +28,10 @@ CPU, STACKED = paddle.CPUPlace(), paddle.nn.GRU(3, 3, 2, dropout=0.5)
 @pytest.fixture
 def ran(monkeypatch):
     """The names of the ops that are run while tracing."""
-    names, call = [], examples.call
+    names, call = [], eager_probe.call
     monkeypatch.setenv("SOTJIT_SELF_CHECK", "0")
     monkeypatch.setattr(
-        examples, "call", lambda node, *rest: names.append(node.name) or call(node, *rest)
+        eager_probe, "call", lambda node, *rest: names.append(node.name) or call(node, *rest)
     )
     sotjit.reset()
     return names
@@ -106,13 +106,13 @@ def test_models_are_traced_without_running_an_op(ran, training):
 @pytest.fixture
 def probe(ran, monkeypatch):
     """What `paddle.trace`, which has no record, is given while tracing."""
-    seen, run = [], examples.run
+    seen, run = [], eager_probe.run
 
     def noting(node, data):
         seen.extend(x.numpy() for x in data.values() if node.name == "trace")
         return run(node, data)
 
-    monkeypatch.setattr(examples, "run", noting)
+    monkeypatch.setattr(eager_probe, "run", noting)
     return seen
 
 

@@ -12,7 +12,7 @@ from paddle import nn
 from tracing import check, jit, same
 
 import sotjit
-from sotjit.interpreter.machine import Interpreter
+from sotjit.interpreter.eval_loop import Interpreter
 
 SCALE = 2.0
 

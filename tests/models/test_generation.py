@@ -6,7 +6,7 @@ import paddle
 import pytest
 
 import sotjit
-from sotjit.steering import breaks
+from sotjit.directives import graph_breaks
 
 WORDS = 700
 
@@ -16,7 +16,7 @@ class Talker(paddle.nn.Layer):
         super().__init__()
         self.table, self.head = paddle.nn.Embedding(WORDS, 16), paddle.nn.Linear(16, WORDS)
         self.body = paddle.nn.Sequential(
-            *(paddle.nn.Identity() for _ in range(breaks.MODEL_LAYERS))
+            *(paddle.nn.Identity() for _ in range(graph_breaks.MODEL_LAYERS))
         )
 
     def forward(self, ids):
@@ -65,7 +65,7 @@ def test_a_decorated_generate_draws_eagers_tokens_and_stops_translating(batch):
         return report
 
     reasons = {each.reason for each in request(3, 6).breaks}
-    assert breaks.DRIVEN_MODEL.text in reasons and not any("signature" in x for x in reasons)
+    assert graph_breaks.DRIVEN_MODEL.text in reasons and not any("signature" in x for x in reasons)
     request(5, 8)
     assert not request(9, 13).fragments
 

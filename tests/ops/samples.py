@@ -10,8 +10,8 @@ import paddle.nn.functional as F
 from ops.drawing import ANY, FLOATS, NUMBERS, Operand
 from paddle import _C_ops as C
 
-from sotjit import paddles
 from sotjit.graph.ir import map_leaves
+from sotjit.paddle_compat import versions
 
 CPU = paddle.CPUPlace()
 WHOLE = ("int64", "int32", "bool")
@@ -352,7 +352,7 @@ def conv(function, transposed=False, depthwise=False):
         x = image(d, inner * groups + d.rarely(), form, least=1 if small else reach)
         extra = ([[], [], [step - 1 for step in strides]][d.whole(0, 2)], []) if transposed else ()
         last = (groups, dilations) if transposed or depthwise else (dilations, groups)
-        if transposed and groups > 1 and form == "NHWC" and paddles.IS_3_2:
+        if transposed and groups > 1 and form == "NHWC" and versions.IS_3_2:
             # Eager's gradients come from memory that it has not initialised.
             x, weight = replace(x, grad=False), replace(weight, grad=False)
         return function, x, weight, strides, pads, *extra, algorithm, *last, form

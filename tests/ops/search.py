@@ -17,7 +17,7 @@ import paddle
 from ops import trial
 from ops.samples import SAMPLES
 
-from sotjit.prims.lowerings.table import RULES
+from sotjit.prims.lowerings.registry import RULES
 
 BATCH = 10
 

@@ -5,7 +5,7 @@ from ops.samples import ABSENT, SAMPLES
 from ops.trial import trial
 
 from sotjit.graph.ops import OPS
-from sotjit.prims.lowerings.table import RULES
+from sotjit.prims.lowerings.registry import RULES
 
 SEEDS = range(8)
 UPDATES = {name for name, op in OPS.items() if not op.has_results}  # See tests/training.

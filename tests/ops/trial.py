@@ -8,7 +8,7 @@ from ops.samples import SAMPLES
 import sotjit
 from sotjit.graph.ir import leaves, map_leaves
 from sotjit.graph.ops import OPS
-from sotjit.graph.records import Splits
+from sotjit.graph.schema import Splits
 
 
 def tensors_in(tree):

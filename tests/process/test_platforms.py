@@ -84,9 +84,9 @@ def test_openmps_pinning_confines_neither_the_count_nor_the_helpers(pinning):
         before = set(os.listdir("/proc/self/task"))
         sotjit.symbolic_translate(lambda x: x.sin() + 1)(x)
         (helper,) = set(os.listdir("/proc/self/task")) - before
-        print(sotjit.system.physical_cores(), os.sched_getaffinity(int(helper)) == cpus)
+        print(sotjit.host.system.physical_cores(), os.sched_getaffinity(int(helper)) == cpus)
     """
-    expected = f"{sotjit.system.physical_cores()} True"
+    expected = f"{sotjit.host.system.physical_cores()} True"
     assert run(source, SOTJIT_NUM_THREADS="2", **pinning) == expected
 
 

@@ -11,7 +11,7 @@ from process.processes import run, save
 
 import sotjit
 from sotjit import symbolic_translate
-from sotjit.backends.native import store
+from sotjit.backends.native import cache
 
 
 def test_second_run_repeats_the_first():
@@ -54,8 +54,8 @@ class Reductions(nn.Layer):
 
 @pytest.mark.parametrize("front_end", ["function", "model"])
 def test_code_that_was_compiled_for_other_sizes_is_not_used(front_end, tmp_path, monkeypatch):
-    from_disk, load = [], store.load
-    monkeypatch.setattr(store, "load", lambda key: from_disk.append(load(key)) or from_disk[-1])
+    from_disk, load = [], cache.load
+    monkeypatch.setattr(cache, "load", lambda key: from_disk.append(load(key)) or from_disk[-1])
     save(Reductions(), InputSpec([None, None, 3]))
 
     def call(*shape):

@@ -11,7 +11,7 @@ from paddle.static import InputSpec
 from process.processes import SOTJIT_RUN, run, save
 
 import sotjit
-from sotjit.runtime import costs
+from sotjit.runtime.auto import cost_model
 
 
 def test_run_honours_flags_that_the_script_sets():
@@ -50,7 +50,7 @@ def train_a_critic():
 
 def test_auto_survives_its_switch_in_a_gan(monkeypatch):
     expected, _ = zip(*train_a_critic())
-    monkeypatch.setattr(costs, "_LAYER", 0.015)  # So that a few calls pay.
+    monkeypatch.setattr(cost_model, "_LAYER", 0.015)  # So that a few calls pay.
     sotjit.install(auto=True)
     try:
         losses, graphs = zip(*train_a_critic())

@@ -3,8 +3,8 @@ import pytest
 
 import sotjit
 from sotjit.diagnostics.events import FragmentInfo, Recompile
+from sotjit.directives.graph_breaks import BreakInfo
 from sotjit.report import costs, page, text
-from sotjit.steering.breaks import BreakInfo
 
 
 def fragment(seconds, calls=(), changed=None, broke=None):

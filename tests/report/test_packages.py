@@ -7,9 +7,9 @@ import pytest
 from tracing import jit
 
 import sotjit
+from sotjit.directives import user_code
+from sotjit.directives.graph_breaks import BRANCH
 from sotjit.report import page
-from sotjit.steering import packages
-from sotjit.steering.breaks import BRANCH
 
 SOURCE = """import dataclasses
 def clamp(x):
@@ -104,7 +104,7 @@ def test_the_users_line_is_looked_for_only_if_it_will_be_shown(library, monkeypa
         return library.clamp(x)
 
     with monkeypatch.context() as patch:
-        patch.delattr(packages, "caller_of")
+        patch.delattr(user_code, "caller_of")
         assert jit(fn)(X).tolist() == [2, 2] and sotjit.stats().breaks == 1
     sotjit.reset()
     caplog.set_level(logging.INFO, "sotjit.breaks")

@@ -14,8 +14,8 @@ from tracing import check, jit, ops, same
 
 import sotjit
 from sotjit import errors, psdb
+from sotjit.directives import graph_breaks
 from sotjit.opcodes import HANDLERS
-from sotjit.steering import breaks
 
 
 def test_a_second_call_is_a_cache_hit():
@@ -30,11 +30,11 @@ def test_at_the_bound_it_warns_once_and_runs_eagerly():
         return x + table[key]
 
     sotjit.reset()
-    table = {f"k{n}": n for n in range(breaks.MAX_FRAGMENTS + 9)}
+    table = {f"k{n}": n for n in range(graph_breaks.MAX_FRAGMENTS + 9)}
     with pytest.warns(sotjit.SotjitWarning, match="the guard `key == 'k") as caught:
         assert all(same(jit(fn)(vec(), table, key), vec() + n) for key, n in table.items())
     assert len(caught) == 1
-    assert (sotjit.stats().graphs, sotjit.stats().fallbacks) == (breaks.MAX_FRAGMENTS, 1)
+    assert (sotjit.stats().graphs, sotjit.stats().fallbacks) == (graph_breaks.MAX_FRAGMENTS, 1)
 
 
 @pytest.mark.parametrize("way", ["argument", "closure", "layer", "method"])
@@ -162,7 +162,7 @@ def test_a_loop_that_waits_for_another_thread_ends(monkeypatch):
             pass
         return y
 
-    monkeypatch.setattr(breaks, "MAX_IDLE_INSTRUCTIONS", 2000)
+    monkeypatch.setattr(graph_breaks, "MAX_IDLE_INSTRUCTIONS", 2000)
     flags = {"go": False}
     threading.Timer(0.5, flags.update, [{"go": True}]).start()
     report = sotjit.explain(fn, vec(), flags)
@@ -175,7 +175,7 @@ def test_a_large_graph_is_split_where_a_loop_repeats(monkeypatch):
             x = x * 0.5 + step
         return x
 
-    monkeypatch.setattr(breaks, "SPLIT_NODES", 50)
+    monkeypatch.setattr(graph_breaks, "SPLIT_NODES", 50)
     sotjit.reset()
     assert same(jit(fn)(vec()), fn(vec()))
     assert 3 <= sotjit.stats().graphs <= 4 and sotjit.stats().fallbacks == 0

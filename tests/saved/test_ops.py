@@ -11,7 +11,7 @@ from saved.exporting import static_mode
 
 import sotjit
 from sotjit.graph.ir import leaves, map_leaves
-from sotjit.prims.lowerings.table import RULES
+from sotjit.prims.lowerings.registry import RULES
 
 # Their samples call methods that only eager tensors have, or crash Paddle in static mode.
 LEFT_OUT = """

@@ -11,7 +11,7 @@ from paddle.base import core
 from saved.exporting import assert_close, config_for, normal, predict, save, save_legacy, small
 
 import sotjit
-from sotjit import cores
+from sotjit.host import cores
 
 IMAGE = normal(2, 3, 4, 6)
 

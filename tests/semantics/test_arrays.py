@@ -8,7 +8,7 @@ import pytest
 from tracing import check, jit
 
 import sotjit
-from sotjit.steering import breaks
+from sotjit.directives import graph_breaks
 
 BACKENDS = pytest.mark.parametrize("backend", ["eager", "native"])
 
@@ -253,6 +253,6 @@ def test_a_graph_holds_a_limited_number_of_arrays():
             result = result + paddle.to_tensor(a, "float32")
         return result
 
-    arrays = [np.full(2, k) for k in range(breaks.MAX_ARRAYS + 2)]
+    arrays = [np.full(2, k) for k in range(graph_breaks.MAX_ARRAYS + 2)]
     check(total, arrays[:-2])
     check(total, arrays, graphs=2, breaks=1)

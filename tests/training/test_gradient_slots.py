@@ -12,7 +12,7 @@ from paddle.distributed.fleet.utils import recompute
 from training.following import data
 
 import sotjit
-from sotjit import paddles
+from sotjit.paddle_compat import versions
 from sotjit.semantics.paddle import autograd_state, stored_gradients
 
 
@@ -226,7 +226,7 @@ def test_a_hook_is_seen_whenever_it_was_added(change, kind):
         backward()
         change(w)
         w.stop_gradient = False
-        getattr(paddles.twin_of(w), kind)(lambda *_: calls.append(1))
+        getattr(versions.twin_of(w), kind)(lambda *_: calls.append(1))
         backward()
         return w.grad, calls
 
@@ -301,7 +301,7 @@ EVENTS = [
     *["(w * x).sum().backward()", "(w * v + w).sum().backward()", "(w + v).sum().backward()"] * 2,
     *["w.clear_gradient()"] * 4,
     "w.clear_gradient(False)",
-    "w.grad = None" if paddles.GRAD_TAKES_NONE else "w.clear_gradient(False)",
+    "w.grad = None" if versions.GRAD_TAKES_NONE else "w.clear_gradient(False)",
     "w.grad = x",
     "w._unset_fake_empty()",
     "Doubled.apply(w).sum().backward()",

@@ -7,6 +7,6 @@ from sotjit.backends.native.compiler import (
     target_for,
 )
 from sotjit.backends.native.llvm.linker import DENIAL
-from sotjit.backends.native.runtime.pool import release
+from sotjit.backends.native.runtime.output_pool import release
 
 __all__ = ["DENIAL", "UnlinkedGraph", "compile_graph", "compile_unlinked", "release", "target_for"]

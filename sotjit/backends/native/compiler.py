@@ -7,21 +7,23 @@ import functools
 from collections.abc import Callable, Container, Mapping, Sequence, Set
 from typing import Any
 
-from sotjit import config, locks, system
+from sotjit import config
 from sotjit.backends import eager, fallbacks
-from sotjit.backends.native import partition, passes, precision, puts, store, training
-from sotjit.backends.native.dropout import separate_draw
-from sotjit.backends.native.forms import Form, digest_of, form_of
-from sotjit.backends.native.holding import traced_bytes
+from sotjit.backends.native import cache, passes, precision
 from sotjit.backends.native.llvm import linker
 from sotjit.backends.native.lowering import lower_segment
-from sotjit.backends.native.repeats import Block, blocks_of
-from sotjit.backends.native.runtime import matrices, threads
+from sotjit.backends.native.partition import functionalize, inplace_updates, segments
+from sotjit.backends.native.partition.dropout_masks import separate_draw
+from sotjit.backends.native.partition.escape_analysis import updates
+from sotjit.backends.native.partition.fingerprint import Form, digest_of, form_of
+from sotjit.backends.native.partition.outlining import Block, blocks_of
+from sotjit.backends.native.partition.saved_tensors import traced_bytes
+from sotjit.backends.native.runtime import packed_weights, threads
 from sotjit.backends.native.segment import Programs, Segment
 from sotjit.backends.native.target import Target
-from sotjit.backends.native.visibility import updates
 from sotjit.graph import subgraphs, tapes
 from sotjit.graph.ir import Compiled, Graph, Node, Var
+from sotjit.host import locks, system
 from sotjit.prims import lowerings
 from sotjit.prims.lowerings import Lowering
 
@@ -85,11 +87,15 @@ def compile_unlinked(
     graph: Graph, options: config.Options, eager_nodes: Container[Node] = ()
 ) -> tuple[UnlinkedGraph, list[list[Node]]]:
     """Also gives the nodes that run natively, by kernel."""
-    steps = training.prepared(graph) if tapes.trains(graph.nodes) else puts.prepared(graph)
+    steps = (
+        functionalize.prepared(graph)
+        if tapes.trains(graph.nodes)
+        else inplace_updates.prepared(graph)
+    )
     originals = {part: original for node, original in steps.items() for part in separate_draw(node)}
     graph = dataclasses.replace(graph, nodes=list(originals))
     forms = {node: form_of(node) for node in graph.nodes}
-    native, parts = partition.plan(graph, options.precision, forms, eager_nodes)
+    native, parts = segments.plan(graph, options.precision, forms, eager_nodes)
     compiler = _Compiler(graph, options, forms, native)
     wanted, numbers, calls = set(graph.outputs), set(graph.numbers), []
     groups: list[list[Node]] = []
@@ -108,9 +114,9 @@ def compile_unlinked(
         calls.append(piece)
         wanted.update(piece.inputs)
         numbers.difference_update(piece.inputs)
-    segments = frozenset(call for call in calls if call not in originals)
+    native_calls = frozenset(call for call in calls if call not in originals)
     spent = tapes.spent(graph.nodes).intersection(graph.outputs)
-    return UnlinkedGraph(dataclasses.replace(graph, nodes=calls[::-1]), segments, spent), groups
+    return UnlinkedGraph(dataclasses.replace(graph, nodes=calls[::-1]), native_calls, spent), groups
 
 
 class _Compiler:
@@ -129,7 +135,7 @@ class _Compiler:
         is_free = lambda x: type(x.hint) is float and graph.conditions is not None
         hints = [float if is_free(x) else x.hint for x in graph.symbols]
         weights = (x for x in graph.parameters if len(x.meta.shape) == 2)
-        self.packs_floats = sum(map(traced_bytes, weights)) <= matrices.MOST_COPIED_BYTES
+        self.packs_floats = sum(map(traced_bytes, weights)) <= packed_weights.MOST_COPIED_BYTES
         checks = passes.is_checked()
         self.facts = options, self.target, graph.conditions, hints, checks, self.packs_floats
 
@@ -153,10 +159,10 @@ class _Compiler:
     def _programs(self, segment: Graph, block: Block) -> Programs:
         digest = digest_of(segment, map(self.forms.__getitem__, segment.nodes))
         symbols = [(x, x.low, x.high) for x in (*segment.symbols, *block.arguments)]
-        key = store.key_of(digest, block.numbers, symbols, self.facts)
+        key = cache.key_of(digest, block.numbers, symbols, self.facts)
         if key not in self.known:
-            if passes.is_logged() or not (programs := store.load(key)):
-                store.save(key, programs := self._compile(segment, block))
+            if passes.is_logged() or not (programs := cache.load(key)):
+                cache.save(key, programs := self._compile(segment, block))
             else:
                 config.logger("kernels").info("loaded a segment (%s) from the disk cache", key[:12])
             self.known[key] = programs

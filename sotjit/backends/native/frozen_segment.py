@@ -7,11 +7,11 @@ import hashlib
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
-from sotjit.backends import stalls
-from sotjit.backends.native import boundary, store
+from sotjit.backends import lazy_compiles
+from sotjit.backends.native import build_program, cache
 from sotjit.backends.native.runtime.frozen import Folds, Frozen
 from sotjit.backends.native.runtime.loader import load
-from sotjit.backends.native.runtime.matrices import Matrix, Recipe
+from sotjit.backends.native.runtime.packed_weights import Matrix, Recipe
 from sotjit.backends.native.target import Target
 from sotjit.graph.ir import Graph
 from sotjit.prims import build as p
@@ -30,8 +30,8 @@ def compile_frozen(
     outputs = list(others.values())
     folded = _equals_among([x for x in computation.fold_guards if x.prim is not INPUT], outputs)
     outputs += [x for x in dict.fromkeys(folded) if x not in outputs]
-    prologue = boundary.build(weights, outputs, (), target)
-    built = boundary.build(
+    prologue = build_program.build(weights, outputs, (), target)
+    built = build_program.build(
         [*others, *packs, *computation.inputs.values()],
         computation.output_values,
         graph.symbols,
@@ -73,14 +73,14 @@ def _deferred(
     values = list(computation.inputs.values()), computation.output_values
     effects = computation.checks, computation.updates
     build = functools.partial(
-        boundary.build, *values, graph.symbols, target, *effects, numbers=numbers
+        build_program.build, *values, graph.symbols, target, *effects, numbers=numbers
     )
-    return functools.partial(_build_and_load, store.dumps(build))
+    return functools.partial(_build_and_load, cache.dumps(build))
 
 
-@stalls.timed()
+@lazy_compiles.timed()
 def _build_and_load(pickled: bytes) -> Callable[..., Any]:
-    return load(store.loads(pickled)().executable)
+    return load(cache.loads(pickled)().executable)
 
 
 def _matrices(packs: Iterable[Expr], weights: Sequence[Expr], target: Target) -> list[Matrix]:
@@ -92,7 +92,7 @@ def _matrices(packs: Iterable[Expr], weights: Sequence[Expr], target: Target) ->
         name = hashlib.sha256(repr((rows, target.features)).encode()).hexdigest()
         sources = [x for x in numbers if x in places]
         if name not in recipes:
-            executable = boundary.build(sources, [pack], (), target).executable
+            executable = build_program.build(sources, [pack], (), target).executable
             recipes[name] = Recipe(name, executable, pack.nbytes)
         matrices.append(Matrix(recipes[name], tuple(places[x] for x in sources)))
     return matrices

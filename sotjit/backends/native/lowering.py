@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Set
 
-from sotjit.backends.native import eager_tape, precision, training
-from sotjit.backends.native.partition import is_plain
-from sotjit.backends.native.visibility import updates
+from sotjit.backends.native import precision
+from sotjit.backends.native.autograd import eager_tape
+from sotjit.backends.native.partition import functionalize
+from sotjit.backends.native.partition.escape_analysis import updates
+from sotjit.backends.native.partition.segments import is_plain
 from sotjit.config import Options
 from sotjit.graph import tapes
 from sotjit.graph.ir import Graph, Node, Var
@@ -36,7 +38,9 @@ def lower_segment(graph: Graph, lowered: Mapping[Node, Lowering], options: Optio
     def upstream(node: Node) -> Iterable[Var]:
         whole = [node, *passes.get(node, ())]
         reads = (var for each in whole for var in lowered[each].operands)
-        return (var for var in reads if var not in cut(node) and node.op is not training.NEW_LEAF)
+        return (
+            var for var in reads if var not in cut(node) and node.op is not functionalize.NEW_LEAF
+        )
 
     owners = _owners(graph, set(graph.outputs).difference(spent, graph.numbers), upstream)
     watched = {var for node in passes for var in (*node.args[2], *node.args[3])}
@@ -45,7 +49,7 @@ def lower_segment(graph: Graph, lowered: Mapping[Node, Lowering], options: Optio
     for node in graph.nodes:
         if node in passes:
             made = work.differentiate(node)
-        elif node.op is training.NEW_LEAF:
+        elif node.op is functionalize.NEW_LEAF:
             x = work.values[node.inputs[0]]
             made = {var: Expr(prims.LEAF, [x], x.shape, x.dtype) for var in node.outputs if var}
         else:

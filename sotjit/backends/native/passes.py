@@ -12,13 +12,13 @@ from sotjit.prims import printer, verifier
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
 from sotjit.prims.passes.attention import fuse_attention, share_keys
-from sotjit.prims.passes.batching import batch_steps
+from sotjit.prims.passes.conv_folding import fold_into_convolutions
 from sotjit.prims.passes.differentiation import add_gradients
-from sotjit.prims.passes.enlarging import enlarge_in_one_pass
-from sotjit.prims.passes.folding import fold_into_convolutions
 from sotjit.prims.passes.freezing import hoist_constants
-from sotjit.prims.passes.matrices import pack_matrices, read_narrow_matrices
 from sotjit.prims.passes.simplify import simplify
+from sotjit.prims.passes.timestep_batching import batch_steps
+from sotjit.prims.passes.upsampling import enlarge_in_one_pass
+from sotjit.prims.passes.weight_packing import pack_matrices, read_narrow_matrices
 
 Pass: TypeAlias = Callable[[Computation], Computation]
 

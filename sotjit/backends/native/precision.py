@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from sotjit.backends.native import saving
+from sotjit.backends.native.autograd import rematerialize
 from sotjit.backends.native.schedule import fusion
 from sotjit.graph.ir import Node, Var
 from sotjit.prims import build as p
@@ -41,7 +41,7 @@ def store_in_half(computation: Computation) -> Computation:
     """
     if (dtype := computation.half_dtype) is None:
         return computation
-    roots, _, starts = saving.stored_by(computation)
+    roots, _, starts = rematerialize.stored_by(computation)
     lasting = set(map(p.under_reshapes, computation.output_values))
     lasting.update(*(start.saved for start in starts.values()))
     statistics = {p.viewed(x) for x in p.reachable(computation.results) if fusion.spreads(x)}

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 from sotjit.backends import autograd
 from sotjit.backends.autograd import Bridge
-from sotjit.backends.native import attribution, boundary, hook_order, saving
-from sotjit.backends.native.backward import Boundary, Context, Residuals
-from sotjit.backends.native.eager_tape import EagerTapes
+from sotjit.backends.native import attribution, build_program
+from sotjit.backends.native.autograd import hook_order, rematerialize
+from sotjit.backends.native.autograd.backward import Boundary, Context, Residuals
+from sotjit.backends.native.autograd.eager_tape import EagerTapes
+from sotjit.backends.native.autograd.rematerialize import BackwardStart, Stored
 from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.frozen_segment import compile_frozen
 from sotjit.backends.native.runtime.loader import load
-from sotjit.backends.native.saving import BackwardStart, Stored
 from sotjit.backends.native.schedule.layout import Access
 from sotjit.backends.native.target import Target
 from sotjit.graph.ir import Graph, Var
@@ -49,10 +50,10 @@ class Segment:
         if computation.frozen:
             frozen, kernels = compile_frozen(self.graph, computation, self.target, self._numbers())
             return Programs(frozen, self._groups(kernels), bool(computation.updated))
-        stored = saving.stored_by(computation) if computation.gradients else None
+        stored = rematerialize.stored_by(computation) if computation.gradients else None
         starts = stored.starts if stored else {}
         blocks = _blocks(starts)
-        built = boundary.build(
+        built = build_program.build(
             self.inputs,
             computation.output_values,
             self.graph.symbols,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import llvmlite.binding as llvm
 
-from sotjit import locks
+from sotjit.host import locks
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from sotjit import locks
 from sotjit.backends import autograd, eager, self_test
 from sotjit.backends.pir.program import Forward, statically
 from sotjit.graph import aliases, subgraphs
 from sotjit.graph.dtypes import DTYPES, FLOATS
 from sotjit.graph.ir import Compiled, Graph, Node, Var, leaves
 from sotjit.graph.sizes import Sym, hint
+from sotjit.host import locks
 
 MAX_SHAPES = 16  # Programs have fixed sizes. A segment keeps those of this many recent shapes.
 

@@ -12,11 +12,11 @@ import paddle
 from paddle import pir
 from paddle.base import core, framework, libpaddle
 
-from sotjit import locks
 from sotjit.graph import sizes
 from sotjit.graph.ir import Graph, Node, Var, leaves, map_leaves
 from sotjit.graph.ops import products
-from sotjit.graph.records import Splits
+from sotjit.graph.schema import Splits
+from sotjit.host import locks
 
 T = TypeVar("T")
 _OPS = libpaddle.pir.ops

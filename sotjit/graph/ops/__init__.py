@@ -8,15 +8,15 @@ from sotjit.graph.ops import (
     layers,
     linalg,
     movement,
+    no_schema,
     pointwise,
     products,
     random,
     reductions,
     slices,
-    unrecorded,
     updates,
 )
-from sotjit.graph.ops.table import OPS
+from sotjit.graph.ops.registry import OPS
 
 __all__ = [
     "OPS",

@@ -12,8 +12,8 @@ from sotjit.graph import sizes
 from sotjit.graph.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS
 from sotjit.graph.ir import Meta, Var
 from sotjit.graph.ops.inference import Inference, require, shape_of, shaped
-from sotjit.graph.ops.table import op
-from sotjit.graph.records import Params, Splits
+from sotjit.graph.ops.registry import op
+from sotjit.graph.schema import Params, Splits
 from sotjit.graph.sizes import Number
 
 binary = functools.partial(op, binary=True, splits=Splits.POINTWISE)

@@ -14,8 +14,8 @@ from sotjit.graph.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS, STORED
 from sotjit.graph.ir import Meta, leaves, map_leaves
 from sotjit.graph.ops.inference import Declined, Inference, dtype_name, require, shaped
 from sotjit.graph.ops.parameters import Known
-from sotjit.graph.ops.table import op
-from sotjit.graph.records import Splits
+from sotjit.graph.ops.registry import op
+from sotjit.graph.schema import Splits
 from sotjit.graph.sizes import Number, Size, Sym, hint, product
 
 creation = functools.partial(op, gradient="", keeps="")

@@ -8,13 +8,13 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from sotjit import paddles
 from sotjit.graph.dtypes import FLOATS, INTEGERS
 from sotjit.graph.ir import Meta
 from sotjit.graph.ops.inference import Inference, require, shaped
 from sotjit.graph.ops.parameters import Known
-from sotjit.graph.ops.table import op
+from sotjit.graph.ops.registry import op
 from sotjit.graph.sizes import Size, apply, hint
+from sotjit.paddle_compat import versions
 
 Format: TypeAlias = Literal["NCHW", "NHWC"]
 Padding: TypeAlias = Literal["EXPLICIT", "SAME", "VALID"]
@@ -270,7 +270,7 @@ def interpolate(
 
 def _scaled(env: Inference, side: Size, factor: float) -> Size:
     """In whole numbers for a factor so simple that its product needs no rounding."""
-    if factor * 64 % 1 and paddles.SCALES_IN_FLOAT32:
+    if factor * 64 % 1 and versions.SCALES_IN_FLOAT32:
         return int(np.float32(env.specialise(side)) * np.float32(factor))
     if factor * 64 % 1:
         return apply("int", side * factor)

@@ -20,8 +20,8 @@ from sotjit.graph.ops.inference import (
     shape_of,
     shaped,
 )
-from sotjit.graph.ops.table import facts_of, op
-from sotjit.graph.records import Params, View, Writes
+from sotjit.graph.ops.registry import facts_of, op
+from sotjit.graph.schema import Params, View, Writes
 from sotjit.graph.sizes import Number, Shape, Size, hint
 
 Key: TypeAlias = Size | slice | EllipsisType | Meta | np.ndarray | None

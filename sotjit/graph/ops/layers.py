@@ -8,8 +8,8 @@ from typing import Any, Literal
 from sotjit.graph.dtypes import FLOATS, INTEGERS, UNDEFINED
 from sotjit.graph.ir import Meta
 from sotjit.graph.ops.inference import Inference, axis_of, replaced, require, shaped
-from sotjit.graph.ops.table import op
-from sotjit.graph.records import Params, Splits
+from sotjit.graph.ops.registry import op
+from sotjit.graph.schema import Params, Splits
 from sotjit.graph.sizes import Number, Size, product
 
 Format = Literal["NCHW", "NHWC"]

@@ -7,7 +7,7 @@ import functools
 from sotjit.graph.dtypes import FLOATS
 from sotjit.graph.ir import Meta
 from sotjit.graph.ops.inference import Inference, require
-from sotjit.graph.ops.table import op
+from sotjit.graph.ops.registry import op
 
 solves = functools.partial(op, fallible=True, keeps="output")
 

@@ -10,8 +10,8 @@ import numpy as np
 from sotjit.graph.dtypes import DTYPES, NUMBERS, STORED
 from sotjit.graph.ir import Meta
 from sotjit.graph.ops.inference import Inference, axes_of, axis_of, replaced, require, shaped
-from sotjit.graph.ops.table import facts_of, op
-from sotjit.graph.records import Splits, View, Writes
+from sotjit.graph.ops.registry import facts_of, op
+from sotjit.graph.schema import Splits, View, Writes
 from sotjit.graph.sizes import Number, Size, product
 
 moves = functools.partial(op, keeps="")

@@ -8,8 +8,8 @@ from typing import Any, Literal
 from sotjit.graph.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS, STORED
 from sotjit.graph.ir import Meta
 from sotjit.graph.ops.inference import Inference, dtype_name, replaced, require, shaped
-from sotjit.graph.ops.table import op
-from sotjit.graph.records import Params, Splits
+from sotjit.graph.ops.registry import op
+from sotjit.graph.schema import Params, Splits
 from sotjit.graph.sizes import Number, hint
 
 pointwise = functools.partial(op, splits=Splits.POINTWISE)

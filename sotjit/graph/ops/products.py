@@ -9,8 +9,8 @@ import string
 from sotjit.graph.dtypes import FLOATS, UNDEFINED
 from sotjit.graph.ir import Meta, Node
 from sotjit.graph.ops.inference import Inference, require, shape_of, shaped
-from sotjit.graph.ops.table import op
-from sotjit.graph.records import Splits
+from sotjit.graph.ops.registry import op
+from sotjit.graph.schema import Splits
 from sotjit.graph.sizes import Size
 
 product = functools.partial(op, splits=Splits.PRODUCT)

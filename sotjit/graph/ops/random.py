@@ -12,8 +12,8 @@ from typing import Literal
 from sotjit.graph.dtypes import FLOATS, INTEGERS, NUMBERS
 from sotjit.graph.ir import Meta
 from sotjit.graph.ops.inference import Inference, axis_of, require, shaped
-from sotjit.graph.ops.table import facts_of, op
-from sotjit.graph.records import Params, Splits
+from sotjit.graph.ops.registry import facts_of, op
+from sotjit.graph.schema import Params, Splits
 from sotjit.graph.sizes import Number, Size
 
 draws = functools.partial(op, random=True, gradient="", static=False)

@@ -16,8 +16,8 @@ from sotjit.graph.ops.inference import (
     require,
     shaped,
 )
-from sotjit.graph.ops.table import op
-from sotjit.graph.records import Params, Splits
+from sotjit.graph.ops.registry import op
+from sotjit.graph.schema import Params, Splits
 from sotjit.graph.sizes import Number, Size, product
 
 Axes: TypeAlias = int | list[int] | None

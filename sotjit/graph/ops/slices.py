@@ -9,8 +9,8 @@ from sotjit.graph.dtypes import DTYPES, NUMBERS
 from sotjit.graph.ir import Meta
 from sotjit.graph.ops.indexing import slice_length
 from sotjit.graph.ops.inference import Inference, axes_of, require, shaped
-from sotjit.graph.ops.table import op
-from sotjit.graph.records import View
+from sotjit.graph.ops.registry import op
+from sotjit.graph.schema import View
 from sotjit.graph.sizes import Size
 
 

@@ -13,7 +13,7 @@ import paddle
 from sotjit.graph.dtypes import DTYPES, FLOATS
 from sotjit.graph.ir import Meta
 from sotjit.graph.ops.inference import Inference, require
-from sotjit.graph.ops.table import op
+from sotjit.graph.ops.registry import op
 from sotjit.graph.sizes import Number, product
 
 silent = functools.partial(op, has_results=False, gradient="", keeps="", static=False)

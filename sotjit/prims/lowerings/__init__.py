@@ -4,15 +4,15 @@ from sotjit.prims.lowerings import (
     indexing,
     layers,
     movement,
+    optimizers,
     pointwise,
     products,
     recurrent,
     reductions,
     resampling,
-    sequences,
-    updates,
+    scans_and_sorts,
 )
-from sotjit.prims.lowerings.table import Lowering, dtypes_of, lower, operands
+from sotjit.prims.lowerings.registry import Lowering, dtypes_of, lower, operands
 
 __all__ = [
     "Lowering",

@@ -15,7 +15,7 @@ from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Box, Putting
 from sotjit.prims.build import Expr, Operand, Shape
-from sotjit.prims.lowerings.table import axes_of, lowers
+from sotjit.prims.lowerings.registry import axes_of, lowers
 
 
 def outside(index: Expr, length: Any) -> Expr:

@@ -11,7 +11,7 @@ from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr, Shape
 from sotjit.prims.lowerings.indexing import pick_slices
-from sotjit.prims.lowerings.table import Updating, lowers
+from sotjit.prims.lowerings.registry import Updating, lowers
 
 
 class _Normalised(NamedTuple):

@@ -16,7 +16,7 @@ from sotjit.prims import build as p
 from sotjit.prims.attributes import Box
 from sotjit.prims.build import Expr, Operand
 from sotjit.prims.lowerings.indexing import outside
-from sotjit.prims.lowerings.table import axes_of, lowers
+from sotjit.prims.lowerings.registry import axes_of, lowers
 
 # Making tensors
 

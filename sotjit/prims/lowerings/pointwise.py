@@ -13,7 +13,7 @@ from sotjit.graph.sizes import Number, Sym
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr, Operand
-from sotjit.prims.lowerings.table import lowers
+from sotjit.prims.lowerings.registry import lowers
 
 
 def _with_slope(result: Expr, x: Expr, gradient: Callable[[Expr], Expr]) -> Expr:

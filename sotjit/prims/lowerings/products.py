@@ -15,8 +15,8 @@ from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Conv, Pool, PoolKind, Window
 from sotjit.prims.build import Expr, Shape
+from sotjit.prims.lowerings.registry import lowers
 from sotjit.prims.lowerings.resampling import adaptive_average
-from sotjit.prims.lowerings.table import lowers
 
 
 @lowers("matmul", FLOATS)

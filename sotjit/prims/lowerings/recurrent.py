@@ -13,7 +13,7 @@ from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Cell, CellMode
 from sotjit.prims.build import Expr
-from sotjit.prims.lowerings.table import lowers
+from sotjit.prims.lowerings.registry import lowers
 
 
 def _active(lengths: Expr, steps: Size, backwards: bool, dtype: str) -> Expr:

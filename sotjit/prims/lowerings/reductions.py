@@ -13,7 +13,7 @@ from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Softmax
 from sotjit.prims.build import Expr
 from sotjit.prims.lowerings.indexing import outside
-from sotjit.prims.lowerings.table import axes_of, lowers
+from sotjit.prims.lowerings.registry import axes_of, lowers
 
 _LOWEST_LOGIT = -64  # Paddle clips there, after subtracting the largest.
 

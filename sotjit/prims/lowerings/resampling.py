@@ -12,15 +12,15 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from sotjit import paddles
 from sotjit.graph import sizes
 from sotjit.graph.dtypes import FLOATS
 from sotjit.graph.ir import Meta
 from sotjit.graph.sizes import Size
+from sotjit.paddle_compat import versions
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr, Shape
-from sotjit.prims.lowerings.table import lowers
+from sotjit.prims.lowerings.registry import lowers
 
 
 class _Tap(NamedTuple):
@@ -134,7 +134,7 @@ def _linear_taps(ratio: Expr, at: Expr, centred: bool, precise: bool) -> list[_T
     source = ratio * at
     below = p.cast(source, "int64")
     if centred:
-        exact = p.maximum(_centre(ratio, at, paddles.PLACE_DTYPE), 0)
+        exact = p.maximum(_centre(ratio, at, versions.PLACE_DTYPE), 0)
         below = p.cast(exact, "int64")
         source = (
             p.cast(exact, "float32") if precise else p.maximum(_centre(ratio, at, "float32"), 0)

@@ -8,12 +8,12 @@ from typing import Any
 from paddle import _C_ops
 from paddle.base import core
 
-from sotjit import paddles
 from sotjit.graph.ops.inference import dtype_name
-from sotjit.saved import arrays, spellings
+from sotjit.paddle_compat import versions
+from sotjit.saved import op_converters, tensor_arrays
 from sotjit.saved.legacy import decompositions, lod
 from sotjit.saved.program import Decomposition, Slot, Unsupported
-from sotjit.saved.writer import Writer
+from sotjit.saved.program_builder import Writer
 from sotjit.semantics.paddle import framework_rules
 
 Converter = Callable[..., None]  # It takes a `Writer`, and then the row's arguments.
@@ -34,7 +34,7 @@ def converter(function: Converter) -> Converter:
 
 
 def _as_in_new_programs(op: str, operands: str) -> Converter:
-    return lambda w, *args: spellings.spell(w, op, dict(zip(operands.split(), args)))
+    return lambda w, *args: op_converters.spell(w, op, dict(zip(operands.split(), args)))
 
 
 _CONVERTERS |= {
@@ -88,7 +88,7 @@ def reduce_sum(w: Writer, x: Slot, axes: Any, keeps: bool, is_all: bool, dtype: 
 @converter
 def position(w: Writer, op: str, x: Slot, axis: Any, keeps: bool, flat: bool, dtype: Any) -> None:
     dtype = core.DataType.INT64 if dtype is None else dtype
-    w.last(getattr(_C_ops, op), x, *paddles.position_arguments(axis, keeps, flat, dtype))
+    w.last(getattr(_C_ops, op), x, *versions.position_arguments(axis, keeps, flat, dtype))
 
 
 @converter
@@ -140,7 +140,7 @@ def fill_value(value: Any, text: str) -> Any:
 @converter
 def fill_constant(w: Writer, shape: Any, value: Any, text: str, dtype: Any) -> None:
     operands = {"shape": shape, "value": fill_value(value, text), "dtype": dtype}
-    spellings.spell(w, "full_with_tensor", operands)
+    op_converters.spell(w, "full_with_tensor", operands)
 
 
 @converter
@@ -206,7 +206,7 @@ def set_value(
     w: Writer, x: Slot, value: Slot | None, numbers: Any, shape: Any, dtype: Any, *bounds: Any
 ) -> None:
     if not value:
-        value = spellings.written_constant(w, numbers, shape, dtype_name(dtype))
+        value = op_converters.written_constant(w, numbers, shape, dtype_name(dtype))
     w.last(_C_ops.set_value_with_tensor, x, value, *bounds)
 
 
@@ -242,9 +242,9 @@ def multiclass_nms(w: Writer, boxes: Slot, scores: Slot, *options: Any) -> None:
 
 @converter
 def write_to_array(w: Writer, x: Slot, at: Slot) -> None:
-    w.plain(arrays.array_write, w.results[0], x, at, result=w.results[0])
+    w.plain(tensor_arrays.array_write, w.results[0], x, at, result=w.results[0])
 
 
 @converter
 def select(w: Writer, choices: list[Slot], mask: Slot) -> None:
-    w.plain(arrays.array_read, choices, mask, result=w.results[0])
+    w.plain(tensor_arrays.array_read, choices, mask, result=w.results[0])

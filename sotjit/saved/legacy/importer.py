@@ -17,11 +17,11 @@ from paddle import _C_ops
 
 from sotjit.graph.dtypes import DTYPES
 from sotjit.graph.ir import leaves, map_leaves
-from sotjit.saved import arrays, dataflow
+from sotjit.saved import dataflow, tensor_arrays
 from sotjit.saved.legacy import converters, descs, lod, rows
 from sotjit.saved.legacy.descs import Op, Variable
 from sotjit.saved.program import Block, If, Move, Program, Slot, Unsupported, While
-from sotjit.saved.writer import Writer
+from sotjit.saved.program_builder import Writer
 
 _BRANCHES = "conditional_block", "conditional_block_infer"
 _RANDOM = "gaussian_random", "uniform_random"
@@ -130,7 +130,7 @@ class _Importer(Writer):
     def add_block(self, block: descs.Block) -> None:
         for variable in block.variables:
             if variable.is_array:
-                self.plain(arrays.create_array, result=self.write(variable))
+                self.plain(tensor_arrays.create_array, result=self.write(variable))
         for op in block.ops:
             if op.type == "while" or op.type in _BRANCHES:
                 self.add_control_flow(op)
@@ -178,9 +178,9 @@ class _Importer(Writer):
         elif op.type == "slice":
             array, _, starts, ends, _, _ = operands
             if op.writes[0].is_array:
-                self.plain(arrays.slice_array, array, starts, ends, result=self.results[0])
+                self.plain(tensor_arrays.slice_array, array, starts, ends, result=self.results[0])
             else:
-                self.plain(arrays.slice_array_dense, array, starts, result=self.results[0])
+                self.plain(tensor_arrays.slice_array_dense, array, starts, result=self.results[0])
         else:
             raise Unsupported(f"its op {op.type} takes an array of tensors")
 

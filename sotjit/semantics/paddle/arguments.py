@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import paddle
 
-from sotjit import paddles
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
 from sotjit.graph.assumptions import Assumptions
 from sotjit.graph.ir import Var
 from sotjit.graph.sizes import Sym
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
+from sotjit.paddle_compat import versions
 from sotjit.values.base import Constant, Opaque, Value
 from sotjit.values.containers import Sequence, Slice
 from sotjit.values.tensors import Array, Tensor
@@ -32,14 +32,14 @@ class Arguments:
         if isinstance(value, Constant):
             number = value.number()
             return number if self._acts_as_symbol(value, number) else value.python()
-        if isinstance(value, Sequence) and value.cls in (list, tuple, paddles.Size):
+        if isinstance(value, Sequence) and value.cls in (list, tuple, versions.Size):
             return value.base(map(self.plain, value.forced()))
         if isinstance(value, Slice):
             return value.converted(self.plain)
         if issubclass(value.cls, paddle.base.libpaddle.Place) or isinstance(value, Array | Opaque):
             return value.python()
         if value.cls.__module__ == "numpy":
-            raise Break(breaks.NUMPY, "array")
+            raise Break(graph_breaks.NUMPY, "array")
         return value.python()
 
     def _acts_as_symbol(self, value: Constant, number: Any) -> bool:
@@ -49,5 +49,5 @@ class Arguments:
             return False
         if isinstance(number, Sym) and type(number.hint) is int and "int32" in dtypes:
             if not (self.holds("lt", number, 2**31) and self.holds("ge", number, -(2**31))):
-                raise Break(breaks.UNSUPPORTED, "a number too large for its tensor")
+                raise Break(graph_breaks.UNSUPPORTED, "a number too large for its tensor")
         return True

@@ -10,16 +10,16 @@ from paddle.base import framework
 from paddle.base.data_feeder import convert_dtype
 from paddle.tensor import creation
 
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
 from sotjit.graph.dtypes import STORED
 from sotjit.graph.ops.inference import MAX_RANK
 from sotjit.graph.sizes import Sym, hint, product
-from sotjit.semantics.paddle.recording import set_stop_gradient
+from sotjit.semantics.paddle.op_recorder import set_stop_gradient
 from sotjit.semantics.paddle.tensor_rules import MEMBERS, known_data
 from sotjit.semantics.python import operators
-from sotjit.semantics.python.folding import read_now
+from sotjit.semantics.python.constant_folding import read_now
 from sotjit.semantics.tracer import Tracer, rule
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
 from sotjit.values.arrays import ExternalArray, ResultArray
 from sotjit.values.base import FALSE, NONE, TRUE, Constant, Value, boolean, is_none
 from sotjit.values.containers import Sequence
@@ -48,7 +48,7 @@ def new_tensor(
     if isinstance(data, ExternalArray):
         return _from_array(t, data, dtype, place, stop_gradient)
     if not _is_literal(data):
-        raise Break(breaks.TO_TENSOR)
+        raise Break(graph_breaks.TO_TENSOR)
     for function in (paddle.get_default_dtype, framework._current_expected_place_):
         read_now(t, function).python()
     return t.recorder.record(to_tensor, (data, dtype, place, stop_gradient), {})
@@ -77,14 +77,14 @@ def _from_array(
     try:
         wanted = convert_dtype(dtype.python()) if dtype.python() else own
     except (TypeError, ValueError):
-        raise Break(breaks.RAISES, "to_tensor's error") from None
+        raise Break(graph_breaks.RAISES, "to_tensor's error") from None
     is_bfloat16 = wanted == "uint16"  # Paddle casts to it, and NumPy to the others.
     given = own if is_bfloat16 else wanted
     is_usual = own in _NUMPY_DTYPES and given in _NUMPY_DTYPES and len(array.sizes) <= MAX_RANK
     if not is_usual or str(where.python()) not in ("cpu", "Place(cpu)") or heap.shape_of:
-        raise Break(breaks.UNSUPPORTED, "to_tensor with this dtype, rank or place")
+        raise Break(graph_breaks.UNSUPPORTED, "to_tensor with this dtype, rank or place")
     if any(heap.builder.memories[var].is_written for var in heap.inputs):
-        raise Break(breaks.UNSUPPORTED, "to_tensor after a write that the array might share")
+        raise Break(graph_breaks.UNSUPPORTED, "to_tensor after a write that the array might share")
     _count(t, array)
     tensor = t.recorder.record(paddle._C_ops.assign, (array.as_input(np.dtype(given)),), {})
     if is_bfloat16:
@@ -98,14 +98,14 @@ def _count(t: Tracer, array: Value) -> None:
     """The tensors for a graph's arrays all exist at once, where eager may have one at a time."""
     t.heap.forbid_summaries()
     t.heap.arrays.add(array)
-    if len(t.heap.arrays) > breaks.MAX_ARRAYS:
-        raise Break(breaks.MANY_ARRAYS)
+    if len(t.heap.arrays) > graph_breaks.MAX_ARRAYS:
+        raise Break(graph_breaks.MANY_ARRAYS)
 
 
 @rule(MEMBERS["numpy"])
 def to_numpy(t: Tracer, tensor: Tensor, *copy: Value) -> Value:
     if tensor.constant or copy:
-        data = known_data(t, tensor, breaks.TENSOR_VALUE, "numpy()")
+        data = known_data(t, tensor, graph_breaks.TENSOR_VALUE, "numpy()")
         real = np.array(np.frompyfunc(hint, 1, 1)(data), tensor.var.meta.dtype)
         return Array(t.heap, real, data if any(isinstance(n, Sym) for n in data.flat) else None)
     _count(t, array := ResultArray(tensor))

@@ -8,16 +8,16 @@ from typing import Any
 import paddle
 from paddle.base import core
 
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
 from sotjit.graph import tapes
 from sotjit.graph.ir import Node, Var
 from sotjit.semantics.paddle import saved_hooks
-from sotjit.semantics.paddle.custom_gradients import is_tracked
+from sotjit.semantics.paddle.autograd_history import Custom
 from sotjit.semantics.paddle.gradient_slots import require_plain_leaf, require_whole_steps, slot_of
-from sotjit.semantics.paddle.histories import Custom
-from sotjit.semantics.python.folding import read_now
+from sotjit.semantics.paddle.pylayer_rules import is_tracked
+from sotjit.semantics.python.constant_folding import read_now
 from sotjit.semantics.tracer import Tracer, rule
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
 from sotjit.values.base import NONE, Value, is_none
 from sotjit.values.containers import Sequence
 from sotjit.values.tensors import Tensor
@@ -28,7 +28,7 @@ Roots = list[tuple[Tensor, Tensor | None]]  # Where a backward pass starts, and 
 def _tensors(value: Any, name: str) -> list[Any]:
     items = value.forced() if isinstance(value, Sequence) else [value]
     if not all(isinstance(item, Tensor) or is_none(item) for item in items):
-        raise Break(breaks.AUTOGRAD, name)
+        raise Break(graph_breaks.AUTOGRAD, name)
     return [item if isinstance(item, Tensor) else None for item in items]
 
 
@@ -42,7 +42,7 @@ def _roots(t: Tracer, outputs: Value, seeds: Value, name: str) -> Roots:
         for y, seed in roots
     )
     if unusual:
-        raise Break(breaks.AUTOGRAD, name)
+        raise Break(graph_breaks.AUTOGRAD, name)
     return roots
 
 
@@ -69,7 +69,7 @@ class _Pass:
                 continue
             tensor = self.history.leaves.get(var) or self.t.heap.inputs.get(var)
             if tensor is None or tensor.var is not var:
-                raise Break(breaks.OUTSIDE_HISTORY, self.name)
+                raise Break(graph_breaks.OUTSIDE_HISTORY, self.name)
             require_plain_leaf(self.t, tensor, self.name, needs_slot=self.name == "backward")
             found.append(tensor)
         return found
@@ -78,7 +78,7 @@ class _Pass:
         for custom in reversed(self.history.customs):
             if reached := [leaf for leaf in custom.leaves if leaf in self.ends()]:
                 if not self.history.can_pass(custom, self.tape()):
-                    raise Break(breaks.AUTOGRAD, f"{self.name} through this PyLayer")
+                    raise Break(graph_breaks.AUTOGRAD, f"{self.name} through this PyLayer")
                 found = dict(zip(reached, self.run(reached, retain=True, create=False)))
                 self.roots = self.roots + self._back_through(custom, found)
                 self.customs.append(custom)
@@ -90,7 +90,7 @@ class _Pass:
         roots = custom.backward(found)
         shows = len(journal) > effects or any(node.random for node in self.nodes[first:])
         if shows and len(self.history.customs) > 1:  # Paddle may take them in another order.
-            raise Break(breaks.AUTOGRAD, f"{self.name} through PyLayers with side effects")
+            raise Break(graph_breaks.AUTOGRAD, f"{self.name} through PyLayers with side effects")
         for x, gradient in roots:
             self.returned[x.var] = not (gradient and is_tracked(gradient)), custom.results
         return roots
@@ -107,7 +107,7 @@ class _Pass:
             for node in self.nodes:
                 dependents.update(() if dependents.isdisjoint(node.inputs) else node.outputs)
             if dependents.isdisjoint(filter(None, last)):  # Paddle's queue decides which is first.
-                raise Break(breaks.AUTOGRAD, f"{self.name} through a PyLayer and around it")
+                raise Break(graph_breaks.AUTOGRAD, f"{self.name} through a PyLayer and around it")
         return flag
 
     def run(self, wrt: list[Tensor], retain: bool, create: bool) -> list[Tensor | None]:
@@ -115,9 +115,11 @@ class _Pass:
         self.t.heap.unaliased.update((x, None) for x in (*wrt, *self.blocked) if x.source)
         tape = tapes.after(self.tape(), [x.var for x in wrt])
         if not self.history.is_intact(tape):
-            raise Break(breaks.AUTOGRAD, f"{self.name} through history that was freed or changed")
+            raise Break(
+                graph_breaks.AUTOGRAD, f"{self.name} through history that was freed or changed"
+            )
         if self.history.has_recomputed(tape) and self.name != "backward":
-            raise Break(breaks.AUTOGRAD, f"{self.name} through recompute")
+            raise Break(graph_breaks.AUTOGRAD, f"{self.name} through recompute")
         self.history.require_same_reruns(tape)
         return self.t.recorder.gradients(self.roots, wrt, self.blocked, retain, create, self.name)
 
@@ -129,7 +131,7 @@ def backward(
     if retain.cls is not bool or not is_none(dump):
         return None
     if read_now(t, paddle.distributed.is_initialized).python():  # Its hooks cannot all be seen.
-        raise Break(breaks.AUTOGRAD, "backward in a distributed job")
+        raise Break(graph_breaks.AUTOGRAD, "backward in a distributed job")
     way = _Pass(t, _roots(t, outputs, seeds, "backward"), (), "backward")
     way.pass_customs()
     way.history.require_no_zero_seeds([y.var for y, _ in way.roots])
@@ -159,9 +161,9 @@ def partial_grad(
     wrt = _tensors(inputs, name)
     unusual = len(set(wrt)) < len(wrt) or not set(wrt).isdisjoint(way.blocked)
     if unusual or not is_none(dump) or any(x.var.meta.stop_gradient for x in wrt):
-        raise Break(breaks.AUTOGRAD, name)
+        raise Break(graph_breaks.AUTOGRAD, name)
     if any(leaf in custom.leaves for leaf in way.ends() for custom in way.history.customs):
-        raise Break(breaks.AUTOGRAD, f"{name} through a PyLayer")
+        raise Break(graph_breaks.AUTOGRAD, f"{name} through a PyLayer")
     found = way.run(wrt, retain=True, create=create.python())  # Paddle frees only its own copy.
     if None in found and not allow_unused.python():
         raise t.error(ValueError)

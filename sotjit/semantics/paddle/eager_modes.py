@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from sotjit.semantics.python.folding import read_now
+from sotjit.directives.graph_breaks import Origin, Reason
+from sotjit.semantics.python.constant_folding import read_now
 from sotjit.semantics.tracer import Tracer
-from sotjit.steering.breaks import Origin, Reason
 
 
 class ModeIsOn(Exception):

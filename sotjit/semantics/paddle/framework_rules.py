@@ -14,23 +14,25 @@ from paddle.amp.auto_cast import amp_global_state
 from paddle.base import core, framework, unique_name
 from paddle.jit.sot import psdb as paddles_psdb
 
-from sotjit.graph.examples import CPU_ONLY
+from sotjit.directives import graph_breaks
+from sotjit.graph.eager_probe import CPU_ONLY
 from sotjit.graph.ops import OPS, pointwise
 from sotjit.guards.sources import Attribute
 from sotjit.semantics.paddle import eager_modes
 from sotjit.semantics.python import attributes, operators
 from sotjit.semantics.python.builtin_rules import always_breaks, fall_back, print_later
-from sotjit.semantics.python.folding import fold, read_now
+from sotjit.semantics.python.constant_folding import fold, read_now
 from sotjit.semantics.tracer import Tracer, polyfill, rule
-from sotjit.steering import breaks
 from sotjit.values.base import FALSE, NONE, TRUE, Builder, Constant, Object, Opaque, Value, boolean
 
 _FLAGS = core.globals()
 
 # These set what the rules below read for real.
-always_breaks(breaks.CALL, paddle.set_default_dtype, paddle.set_device, paddle.set_flags)
-always_breaks(breaks.CALL, framework._set_expected_place, type(framework.global_var).__setattr__)
-always_breaks(breaks.CALL, paddle.seed, paddle.save, paddle.load)
+always_breaks(graph_breaks.CALL, paddle.set_default_dtype, paddle.set_device, paddle.set_flags)
+always_breaks(
+    graph_breaks.CALL, framework._set_expected_place, type(framework.global_var).__setattr__
+)
+always_breaks(graph_breaks.CALL, paddle.seed, paddle.save, paddle.load)
 
 
 def _reads_state(*functions: Any) -> None:
@@ -71,7 +73,7 @@ class NewName(Opaque):
     """A name that is drawn once the graph has run."""
 
     def __init__(self, t: Tracer, prefix: Value) -> None:
-        super().__init__(str, t.origin(), breaks.UNSUPPORTED, "a new unique name")
+        super().__init__(str, t.origin(), graph_breaks.UNSUPPORTED, "a new unique name")
         self.prefix, self.truth = prefix, True
 
     def build(self, out: Builder) -> str:
@@ -202,10 +204,10 @@ def recurrent(t: Tracer, *args: Value) -> Value | None:
 def require_plain_eager(t: Tracer) -> None:
     """Guard the state that changes what every op does."""
     if not operators.truth(t, read_now(t, framework.in_dygraph_mode)):
-        raise breaks.Break(breaks.UNSUPPORTED, "static mode")
+        raise graph_breaks.Break(graph_breaks.UNSUPPORTED, "static mode")
     if not CPU_ONLY:  # Automatic casts do nothing on a CPU.
         read_now(t, amp_level).python()
-    eager_modes.require_off(t, checks_for_nan, breaks.NAN_CHECKS)
+    eager_modes.require_off(t, checks_for_nan, graph_breaks.NAN_CHECKS)
 
 
 def amp_level() -> int:
@@ -215,7 +217,7 @@ def amp_level() -> int:
 checks_for_nan = functools.partial(_FLAGS.__getitem__, "FLAGS_check_nan_inf")
 
 
-always_breaks(breaks.REQUESTED, paddles_psdb.breakgraph)
+always_breaks(graph_breaks.REQUESTED, paddles_psdb.breakgraph)
 rule(paddles_psdb.fallback)(fall_back)
 rule(paddles_psdb.in_sot)(lambda t: TRUE)
 rule(paddles_psdb.print)(lambda t, /, *a, **k: print_later(t, Constant("[Dygraph]"), *a, **k))

@@ -21,19 +21,19 @@ from typing import Any
 
 from paddle import _C_ops
 
-from sotjit import paddles
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break, Origin
 from sotjit.graph.ir import Var
 from sotjit.graph.ops.updates import write_over
 from sotjit.guards._checker import gather
 from sotjit.guards.checks import Claim, Is
 from sotjit.guards.sources import Attribute, Call, Name
+from sotjit.paddle_compat import versions
 from sotjit.semantics.paddle import autograd_state, stored_gradients
 from sotjit.semantics.paddle.stored_gradients import GradientState
 from sotjit.semantics.paddle.tensor_rules import MEMBERS, members
 from sotjit.semantics.python import operators
 from sotjit.semantics.tracer import Tracer, rule
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break, Origin
 from sotjit.values.base import NONE, TRUE, Builder, Constant, Value, is_none
 from sotjit.values.tensors import Tensor
 
@@ -152,7 +152,9 @@ class Slot(Value):
     def _require_like(self, tensor: Tensor) -> None:
         old = self._present()
         if (old.shape, old.var.meta.dtype) != (tensor.shape, tensor.var.meta.dtype):
-            raise Break(breaks.AUTOGRAD, "a gradient whose shape or dtype is not its tensor's")
+            raise Break(
+                graph_breaks.AUTOGRAD, "a gradient whose shape or dtype is not its tensor's"
+            )
 
     def _write(self, value: Value) -> None:
         """In place, for whoever else holds the gradient."""
@@ -188,7 +190,7 @@ class Slot(Value):
             label = Name(f"the stop_gradient of {self.t.heap.guards.name(source).text}.grad")
             self.t.heap.guards.require(Is(Call(read, (source,), label=label), flag := read(real)))
         if flag is None:
-            raise Break(breaks.AUTOGRAD, "assigning to a released gradient that may be held")
+            raise Break(graph_breaks.AUTOGRAD, "assigning to a released gradient that may be held")
         return flag
 
     def _forbid_later_use(self, tensor: Tensor) -> None:
@@ -199,14 +201,16 @@ class Slot(Value):
         def check(outputs: list[Var]) -> None:
             later = self.t.recorder.history.last_uses
             if any(var in outputs or later.get(var, -1) >= first for var in memory.tensors):
-                raise Break(breaks.AUTOGRAD, "releasing a gradient that is still in use", origin)
+                raise Break(
+                    graph_breaks.AUTOGRAD, "releasing a gradient that is still in use", origin
+                )
 
         self.t.recorder.history.checks.append(check)
 
     def _require_unheld(self, origin: Origin, outputs: list[Var]) -> None:
         """For zeros that are not stored, as whatever holds them must share them with the slot."""
         if not self.t.heap.builder.memories[self._present().var].tensors.keys().isdisjoint(outputs):
-            raise Break(breaks.AUTOGRAD, "clearing a gradient that is kept", origin)
+            raise Break(graph_breaks.AUTOGRAD, "clearing a gradient that is kept", origin)
 
     def build(self, out: Builder) -> str:
         owner, tensor = self.owner, self.tensor
@@ -235,7 +239,7 @@ def _stops_gradient(tensor: Tensor) -> bool:
 
 def require_whole_steps(t: Tracer, name: str) -> None:
     if not (t.options.captures_training and autograd_state.is_readable()):
-        raise Break(breaks.AUTOGRAD, name)
+        raise Break(graph_breaks.AUTOGRAD, name)
     t.heap.forbid_summaries()
 
 
@@ -248,14 +252,14 @@ def slot_of(t: Tracer, tensor: Tensor, name: str) -> Slot:
     else:
         tensor.gradient.require_state()
     if GradientState.SPARSE in tensor.gradient.before:
-        raise Break(breaks.AUTOGRAD, f"{name} with a sparse gradient")
+        raise Break(graph_breaks.AUTOGRAD, f"{name} with a sparse gradient")
     return tensor.gradient
 
 
 def require_plain_leaf(t: Tracer, tensor: Tensor, name: str, needs_slot: bool) -> None:
     """With `needs_slot`, the guard on the slot answers this too."""
     if tensor.has_history or tensor.is_gradient:
-        raise Break(breaks.OUTSIDE_HISTORY, name)
+        raise Break(graph_breaks.OUTSIDE_HISTORY, name)
     if tensor.source and not tensor.is_plain_leaf:
         tensor.is_plain_leaf = is_plain = stored_gradients.is_plain_leaf(tensor.real)
         if needs_slot:
@@ -264,13 +268,13 @@ def require_plain_leaf(t: Tracer, tensor: Tensor, name: str, needs_slot: bool) -
             test = Call(stored_gradients.is_plain_leaf, (tensor.source,))
             t.heap.guards.require(Claim(tensor.source, "is a leaf with no hooks", test, is_plain))
         if not is_plain:
-            raise Break(breaks.OUTSIDE_HISTORY, name)
+            raise Break(graph_breaks.OUTSIDE_HISTORY, name)
 
 
 def _slot_of_leaf(t: Tracer, tensor: Tensor, name: str) -> Slot:
     slot = slot_of(t, tensor, name)
     if tensor.has_history:  # It has a gradient only after `retain_grads`, which needs CPython.
-        raise Break(breaks.AUTOGRAD, "the gradient of a tensor that is no leaf")
+        raise Break(graph_breaks.AUTOGRAD, "the gradient of a tensor that is no leaf")
     return slot
 
 
@@ -280,15 +284,15 @@ def grad(t: Tracer, tensor: Tensor, value: Value | None = None) -> Value | None:
     if value is None:
         return slot.read() or NONE
     if GradientState.NO_LEAF in slot.before:
-        raise Break(breaks.AUTOGRAD, "grad")
-    if is_none(value) and paddles.GRAD_TAKES_NONE:
+        raise Break(graph_breaks.AUTOGRAD, "grad")
+    if is_none(value) and versions.GRAD_TAKES_NONE:
         slot.release()
     elif isinstance(value, Tensor) and value.var.meta[:2] == tensor.var.meta[:2]:
         if tensor.var.meta.stop_gradient:
-            raise Break(breaks.AUTOGRAD, "grad")
+            raise Break(graph_breaks.AUTOGRAD, "grad")
         slot.assign(value)
     else:
-        raise Break(breaks.AUTOGRAD, "grad")
+        raise Break(graph_breaks.AUTOGRAD, "grad")
     return NONE
 
 
@@ -301,7 +305,7 @@ def shared_grad(t: Tracer, tensor: Tensor, value: Value | None = None) -> Value 
 def clear_gradient(t: Tracer, tensor: Tensor, to_zero: Value = TRUE, /) -> Value | None:
     slot = _slot_of_leaf(t, tensor, "clear_gradient")
     if to_zero.cls is not bool:
-        raise Break(breaks.AUTOGRAD, "clear_gradient")
+        raise Break(graph_breaks.AUTOGRAD, "clear_gradient")
     if operators.truth(t, to_zero):
         slot.clear()
     else:

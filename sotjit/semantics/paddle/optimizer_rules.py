@@ -11,16 +11,16 @@ from paddle.base import core, framework
 from paddle.base.layer_helper_base import LayerHelperBase
 
 from sotjit.backends.native.runtime import frozen
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
 from sotjit.semantics.python import attributes
 from sotjit.semantics.tracer import Tracer, polyfill, rule
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
 from sotjit.values.base import NONE, Constant, Value
 
 
 @rule(paddle.optimizer.Optimizer._add_accumulator, LayerHelperBase.create_global_variable)
 def create_state(t: Tracer, /, *args: Value, **kwargs: Value) -> None:
-    raise Break(breaks.FIRST_STEP)
+    raise Break(graph_breaks.FIRST_STEP)
 
 
 @rule(paddle.optimizer.lr.LRScheduler.__call__)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import paddle
 
+from sotjit.directives import placement
 from sotjit.semantics.tracer import polyfill
-from sotjit.steering import placement
 
 polyfill(paddle.static.ipu_shard_guard)(placement.shard_guard)
 polyfill(paddle.static.amp.fp16_guard)(placement.fp16_guard)

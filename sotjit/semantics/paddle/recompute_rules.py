@@ -11,15 +11,15 @@ from collections.abc import Callable, Iterable
 
 from paddle.distributed.fleet.recompute import recompute
 
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
 from sotjit.graph import tapes
 from sotjit.graph.ir import leaves
-from sotjit.semantics.paddle.custom_gradients import is_tracked, items_of
 from sotjit.semantics.paddle.gradient_slots import require_whole_steps, slot_of
+from sotjit.semantics.paddle.pylayer_rules import is_tracked, items_of
 from sotjit.semantics.paddle.stored_gradients import GradientState
 from sotjit.semantics.python import operators
 from sotjit.semantics.tracer import Tracer, rule
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
 from sotjit.values.base import TRUE, Object, Value
 from sotjit.values.containers import Sequence
 from sotjit.values.tensors import Tensor
@@ -41,7 +41,7 @@ def recomputed(
     given = (item for value in (*args, *kwargs.values()) for item in items_of(value))
     tracked = [x for x in given if isinstance(x, Tensor) and is_tracked(x)]
     if "offload_indices" in kwargs or (recorder.grad_enabled and not tracked):
-        raise Break(breaks.AUTOGRAD, "this use of recompute")
+        raise Break(graph_breaks.AUTOGRAD, "this use of recompute")
     first, effects, changes = len(nodes), len(t.heap.journal), len(t.heap.changed)
     start = Object(t.heap, object).serial
     with recorder.recomputing():
@@ -59,7 +59,7 @@ def recomputed(
         or (draws and not operators.truth(t, preserve_rng_state))
         or not all(y.var in made and is_tracked(y) for y in outputs)
     ):
-        raise Break(breaks.AUTOGRAD, "recompute of a function with side effects")
+        raise Break(graph_breaks.AUTOGRAD, "recompute of a function with side effects")
     check = _rerun_check(t, [function, *args, *kwargs.values()], first)
     recorder.history.reruns.setdefault(region, []).append(check)
     if not operators.truth(t, use_reentrant):
@@ -98,7 +98,9 @@ def _rerun_check(t: Tracer, call: list[Value], first: int) -> Callable[[], None]
             or heap.class_writes != class_writes
             or sum(len(memory.writes) for memory in memories) != writes
         ):
-            raise Break(breaks.AUTOGRAD, "recompute of a function whose state changes", origin)
+            raise Break(
+                graph_breaks.AUTOGRAD, "recompute of a function whose state changes", origin
+            )
 
     return check
 

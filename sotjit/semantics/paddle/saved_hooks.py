@@ -11,10 +11,10 @@ import ctypes
 
 from paddle.base import core, libpaddle
 
+from sotjit.directives import graph_breaks
 from sotjit.semantics.paddle import eager_modes
 from sotjit.semantics.python.builtin_rules import always_breaks
 from sotjit.semantics.tracer import Tracer
-from sotjit.steering import breaks
 
 _INSTANCE = "_ZZN3egr17SavedTensorsHooks11GetInstanceEvE8instance"
 
@@ -30,9 +30,11 @@ def hooks_in_force() -> bool:
 
 def require_no_hooks(t: Tracer) -> None:
     """For an op that may save tensors for its gradient, before it is run or recorded."""
-    eager_modes.require_off(t, hooks_in_force, breaks.SAVED_HOOKS)
+    eager_modes.require_off(t, hooks_in_force, graph_breaks.SAVED_HOOKS)
 
 
 always_breaks(
-    breaks.AUTOGRAD, core.eager.register_saved_tensors_hooks, core.eager.reset_saved_tensors_hooks
+    graph_breaks.AUTOGRAD,
+    core.eager.register_saved_tensors_hooks,
+    core.eager.reset_saved_tensors_hooks,
 )

@@ -15,11 +15,12 @@ from typing import Any
 import numpy as np
 import paddle
 
-from sotjit import paddles, system
 from sotjit.backends.zero_copy import owner_of
 from sotjit.graph import sizes
 from sotjit.graph.ir import Meta
 from sotjit.guards._checker import gather
+from sotjit.host import system
+from sotjit.paddle_compat import versions
 from sotjit.semantics.paddle import autograd_state
 from sotjit.semantics.paddle.autograd_state import is_shared, node_flags, set_fake_empty
 
@@ -80,7 +81,7 @@ def zeros_storer(meta: Meta, stop_gradient: bool) -> Callable[[Any], None]:
     The old gradient serves if it fits and the program does not hold it. A warm step tells that from
     the bytes that describe the two tensors, as they were when it last did.
     """
-    dtype, fields = paddles.tensor_dtype(meta.dtype), autograd_state.dense_fields
+    dtype, fields = versions.tensor_dtype(meta.dtype), autograd_state.dense_fields
     is_large = math.prod(sizes.hint(size) or 0 for size in meta.shape) >= _LARGE
     if is_large and (meta.dtype, meta.device) == ("float32", "cpu"):
         return functools.partial(_store_zero_pages, dtype, stop_gradient)

@@ -10,21 +10,21 @@ from typing import Any
 import paddle
 from paddle.base import core
 
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break, Reason
 from sotjit.graph import strides
 from sotjit.graph.ir import Var
 from sotjit.graph.ops.updates import write_over
 from sotjit.graph.sizes import Sym, product
 from sotjit.guards.checks import Claim
 from sotjit.guards.sources import Attribute, Call
-from sotjit.paddles import Shape, TensorSize, tensor_dtype
-from sotjit.semantics.paddle.recording import as_breaks, set_stop_gradient
+from sotjit.paddle_compat.versions import Shape, TensorSize, tensor_dtype
+from sotjit.semantics.paddle.op_recorder import as_breaks, set_stop_gradient
 from sotjit.semantics.python import operators
 from sotjit.semantics.python.builtin_rules import always_breaks
 from sotjit.semantics.python.classes import plain_scalar
-from sotjit.semantics.python.folding import fold
+from sotjit.semantics.python.constant_folding import fold
 from sotjit.semantics.tracer import Tracer, rule
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break, Reason
 from sotjit.values.base import FALSE, NONE, TRUE, Builder, Constant, Opaque, Value, boolean, is_none
 from sotjit.values.containers import Sequence
 from sotjit.values.tensors import Tensor
@@ -46,8 +46,10 @@ def _record(target: Any, t: Tracer, /, *args: Value, **kwargs: Value) -> Value:
 for _method in members(_RECORDED):
     rule(_method)(functools.partial(_record, _method))
 
-always_breaks(breaks.AUTOGRAD, *members("register_hook retain_grads gradient grad_fn"))
-always_breaks(breaks.TENSOR_VALUE, *members("__str__ __array__ __format__ _getitem_from_offset"))
+always_breaks(graph_breaks.AUTOGRAD, *members("register_hook retain_grads gradient grad_fn"))
+always_breaks(
+    graph_breaks.TENSOR_VALUE, *members("__str__ __array__ __format__ _getitem_from_offset")
+)
 
 
 # In a graph, an in-place call returns the tensor that it changed.
@@ -62,7 +64,7 @@ def copy_in(t: Tracer, tensor: Tensor, other: Value, blocking: Value = TRUE) -> 
         return None
     with t.recorder.grad_mode(False):
         t.recorder.record(write_over, (tensor, other), {})
-    return Opaque(paddle.Tensor, t.origin(), breaks.UNSUPPORTED, "the result of copy_")
+    return Opaque(paddle.Tensor, t.origin(), graph_breaks.UNSUPPORTED, "the result of copy_")
 
 
 @rule(inspect.unwrap(MEMBERS["set_value"]))
@@ -114,7 +116,7 @@ def getter(name: str) -> Any:
 
 @getter("shape")
 def shape(t: Tracer, tensor: Tensor) -> Sequence:
-    unknown = Opaque(int, t.origin(), breaks.DATA_SIZE) if None in tensor.shape else NONE
+    unknown = Opaque(int, t.origin(), graph_breaks.DATA_SIZE) if None in tensor.shape else NONE
     items = (unknown if size is None else t.heap.number(size) for size in tensor.shape)
     return Sequence(t.heap, Shape, items)
 
@@ -144,7 +146,7 @@ def _of_input(name: str, t: Tracer, tensor: Tensor) -> Value | None:
         return t.heap.wrap(Attribute(tensor.source, name), getattr(tensor.real, name))
     if name != "name":
         return None
-    generated = Opaque(str, t.origin(), breaks.UNSUPPORTED, "a tensor's name")
+    generated = Opaque(str, t.origin(), graph_breaks.UNSUPPORTED, "a tensor's name")
     generated.truth = True  # Paddle makes one up when it is asked.
     return generated
 
@@ -226,7 +228,7 @@ class ElementCount(Constant):
 @rule(MEMBERS["size"].fget)
 def size(t: Tracer, tensor: Tensor) -> Value:
     if None in tensor.shape:
-        raise Break(breaks.DATA_SIZE)
+        raise Break(graph_breaks.DATA_SIZE)
     return t.heap.number(product(tensor.shape)) if TensorSize is int else ElementCount(t, tensor)
 
 
@@ -251,7 +253,9 @@ def known_data(t: Tracer, tensor: Tensor, reason: Reason, name: str) -> Any:
     return data
 
 
-def _scalar(t: Tracer, tensor: Tensor, name: str, reason: Reason = breaks.TENSOR_VALUE) -> Value:
+def _scalar(
+    t: Tracer, tensor: Tensor, name: str, reason: Reason = graph_breaks.TENSOR_VALUE
+) -> Value:
     if any(size != 1 for size in tensor.shape):
         raise Break(reason, name)
     return t.heap.number(known_data(t, tensor, reason, name).item())
@@ -265,22 +269,22 @@ def is_true(number: float) -> bool:
 @rule(MEMBERS["__bool__"], MEMBERS["__nonzero__"])
 def truth(t: Tracer, tensor: Tensor) -> Value:
     if not tensor.constant:
-        raise Break(breaks.BRANCH)
-    answer = t.call(t.heap.ours(is_true), _scalar(t, tensor, "", breaks.BRANCH))
+        raise Break(graph_breaks.BRANCH)
+    answer = t.call(t.heap.ours(is_true), _scalar(t, tensor, "", graph_breaks.BRANCH))
     return boolean(operators.truth(t, answer))
 
 
 @rule(MEMBERS["item"])
 def item(t: Tracer, tensor: Tensor, *position: Value) -> Value:
     if not tensor.constant or [at.python() for at in position] not in ([], [0]):
-        raise Break(breaks.TENSOR_VALUE, "item()")
+        raise Break(graph_breaks.TENSOR_VALUE, "item()")
     return _scalar(t, tensor, "item()")
 
 
 def _convert(function: Any, t: Tracer, tensor: Tensor) -> Value:
     name = f"{function.__name__}()"
     if not tensor.constant or (tensor.shape and function is not operator.index):
-        raise Break(breaks.TENSOR_VALUE, name)
+        raise Break(graph_breaks.TENSOR_VALUE, name)
     number = _scalar(t, tensor, name)
     return number if number.cls is int and function is not float else fold(t, function, number)
 
@@ -296,4 +300,4 @@ def to_list(t: Tracer, tensor: Tensor) -> Value:
             Sequence(t.heap, list, map(value, data)) if type(data) is list else t.heap.number(data)
         )
 
-    return value(known_data(t, tensor, breaks.TENSOR_VALUE, "tolist()").tolist())
+    return value(known_data(t, tensor, graph_breaks.TENSOR_VALUE, "tolist()").tolist())

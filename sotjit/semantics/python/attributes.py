@@ -11,11 +11,11 @@ import numpy as np
 
 from sotjit.cpython._objects import is_generic, lookup
 from sotjit.cpython.flags import IMMUTABLE_TYPE
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
 from sotjit.guards.sources import Indirect, Namespace
-from sotjit.semantics.python.folding import fold
+from sotjit.semantics.python.constant_folding import fold
 from sotjit.semantics.tracer import RULES, Tracer, rule
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
 from sotjit.values.base import (
     MUTATION,
     NONE,
@@ -128,7 +128,7 @@ def bind(t: Tracer, attribute: Value, owner: Value | None, cls: Any = None) -> V
 
 def _object(value: Value) -> Any:
     if not isinstance(value, Object):
-        raise Break(breaks.UNSUPPORTED, f"this attribute of a {value.cls.__name__}")
+        raise Break(graph_breaks.UNSUPPORTED, f"this attribute of a {value.cls.__name__}")
     return value
 
 
@@ -185,7 +185,7 @@ def generic_set(
 
 def name_in(name: Value) -> str:
     if name.cls is not str:
-        raise Break(breaks.UNSUPPORTED, "an attribute name that is no str")
+        raise Break(graph_breaks.UNSUPPORTED, "an attribute name that is no str")
     return name.python()
 
 
@@ -205,7 +205,7 @@ def class_set(t: Tracer, cls: Object, name: Value, value: Value) -> Value:
     text = name_in(name)
     special = text.startswith("__") or _is_data_descriptor(t, t.heap.class_value(cls.cls, text))
     if special or type.__getattribute__(cls.python(), "__flags__") & IMMUTABLE_TYPE:
-        raise Break(breaks.UNSUPPORTED, f"setting {text} on a class")
+        raise Break(graph_breaks.UNSUPPORTED, f"setting {text} on a class")
     if id(cls.real) not in t.heap.guards.transient:
         old = t.heap.replaced_entry(cls, text)
         place = Location(text, lookup, type.__setattr__, (cls, name))
@@ -342,7 +342,7 @@ def field_get(t: Tracer, descriptor: Object, owner: Any, cls: Value = NONE) -> V
         t.heap.note_read(owner, name)
         if not (name == "cell_contents" and owner.field(name) is None):
             return _found(t, owner.field(name, real))
-    raise Break(breaks.UNSUPPORTED, f"the attribute {declarer.__name__}.{name}")
+    raise Break(graph_breaks.UNSUPPORTED, f"the attribute {declarer.__name__}.{name}")
 
 
 @rule(types.MemberDescriptorType.__set__, types.GetSetDescriptorType.__set__)
@@ -354,7 +354,7 @@ def field_set(t: Tracer, descriptor: Object, owner: Any, value: Value) -> Value:
     copied = owner.cls is types.FunctionType and name in _FUNCTION_METADATA.split()
     unchecked = _is_slot(real) or declarer in (types.CellType, collections.defaultdict)
     if not issubclass(owner.cls, declarer) or not (unchecked or (copied and not owner.source)):
-        raise Break(breaks.UNSUPPORTED, f"setting {declarer.__name__}.{name}")
+        raise Break(graph_breaks.UNSUPPORTED, f"setting {declarer.__name__}.{name}")
     owner.set_field(name, real, value)
     return NONE
 

@@ -14,15 +14,16 @@ import types
 import weakref
 from typing import Any
 
-from sotjit import paddles, psdb
+from sotjit import psdb
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break, Reason
 from sotjit.guards.sources import Call, Indirect, Method
+from sotjit.paddle_compat import versions
 from sotjit.semantics.python import attributes, operators
 from sotjit.semantics.python.attributes import call_special, find_attribute
-from sotjit.semantics.python.folding import fold, read_now
+from sotjit.semantics.python.constant_folding import fold, read_now
 from sotjit.semantics.python.iteration import iterate, snapshot
 from sotjit.semantics.tracer import Tracer, rule
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break, Reason
 from sotjit.values.base import NONE, TRUE, Constant, Object, Opaque, Value, boolean, is_none
 from sotjit.values.containers import Container, Mapping, Sequence
 from sotjit.values.tensors import Array, Tensor
@@ -38,15 +39,15 @@ def always_breaks(reason: Reason, *targets: Any) -> None:
         rule(target)(functools.partial(refuse, target.__name__))
 
 
-always_breaks(breaks.PRINT, print)
-always_breaks(breaks.REQUESTED, psdb.breakgraph)
-always_breaks(breaks.FALLBACK, breakpoint, pdb.set_trace)
-always_breaks(breaks.UNSUPPORTED, importlib.import_module)
+always_breaks(graph_breaks.PRINT, print)
+always_breaks(graph_breaks.REQUESTED, psdb.breakgraph)
+always_breaks(graph_breaks.FALLBACK, breakpoint, pdb.set_trace)
+always_breaks(graph_breaks.UNSUPPORTED, importlib.import_module)
 
 
 def _needs_real_frame(name: str, t: Tracer, /, *args: Value, **kwargs: Value) -> None:
     """The user may keep the frame, which a stand-in for one instruction does not live up to."""
-    raise Break(breaks.FALLBACK if t.library_locals() is None else breaks.CALL, name)
+    raise Break(graph_breaks.FALLBACK if t.library_locals() is None else graph_breaks.CALL, name)
 
 
 for _function in (exec, sys._getframe, sys.settrace, inspect.currentframe):
@@ -55,7 +56,7 @@ for _function in (exec, sys._getframe, sys.settrace, inspect.currentframe):
 
 @rule(psdb.fallback)
 def fall_back(t: Tracer, recursive: Value = NONE) -> None:
-    reason = breaks.FALLBACK
+    reason = graph_breaks.FALLBACK
     hooked = not operators.truth(t, recursive)
     raise Break(Reason(reason.text, reason.hint, hooked, gives_up=True), "psdb.fallback")
 
@@ -123,7 +124,7 @@ class Address(Opaque):
     """The `id` of something that does not exist yet. It can still serve as a key."""
 
     def __init__(self, t: Tracer, of: Value) -> None:
-        super().__init__(int, t.origin(), breaks.CALL, "id")
+        super().__init__(int, t.origin(), graph_breaks.CALL, "id")
         self.stands_for = t.heap.readings.setdefault((id, of), self)
 
     def key(self) -> Any:
@@ -170,7 +171,7 @@ def _convert(function: Any, t: Tracer, /, *args: Value, **kwargs: Value) -> Valu
         return None
     result = call_special(t, args[0], f"__{function.__name__}__", *args[1:])
     if result and function is not round and result.cls is not function:
-        raise Break(breaks.UNSUPPORTED, f"this conversion to {function.__name__}")
+        raise Break(graph_breaks.UNSUPPORTED, f"this conversion to {function.__name__}")
     return result
 
 
@@ -181,16 +182,16 @@ for _conversion in (int, float, complex, round):
 def to_text(t: Tracer, function: Any, value: Value, *args: Value) -> Value:
     """str, repr, ascii or format of a value."""
     if isinstance(value, Tensor):
-        raise Break(breaks.TENSOR_VALUE, "formatting")
+        raise Break(graph_breaks.TENSOR_VALUE, "formatting")
     plain = isinstance(value, Container) and value.cls.__module__ in (
         "builtins",
-        paddles.Size.__module__,
+        versions.Size.__module__,
     )
     if isinstance(value, Constant | Array) or plain or value.cls is type or function is ascii:
         return fold(t, function, value, *args)
     result = call_special(t, value, f"__{function.__name__}__", *args)
     if result is None or result.cls is not str:
-        raise Break(breaks.UNSUPPORTED, f"this {function.__name__}")
+        raise Break(graph_breaks.UNSUPPORTED, f"this {function.__name__}")
     return result
 
 
@@ -340,7 +341,7 @@ def import_module(t: Tracer, name: str) -> Value:
     module = (modules.get(name) or NONE).force()
     loading = getattr(getattr(module.real, "__spec__", None), "_initializing", False)
     if not issubclass(module.cls, types.ModuleType) or loading:
-        raise Break(breaks.FIRST_IMPORT, name)
+        raise Break(graph_breaks.FIRST_IMPORT, name)
     return module
 
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from sotjit.cpython._objects import MISSING
 from sotjit.cpython.lru_caches import CachedFunction, cached_result
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
 from sotjit.guards.checks import Claim
 from sotjit.guards.sources import Call, Collection, Indirect, Operand
 from sotjit.semantics.python import attributes
 from sotjit.semantics.tracer import Tracer, rule
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
 from sotjit.values.base import Constant, Object, Value
 from sotjit.values.containers import Sequence
 
@@ -29,7 +29,7 @@ def _operand_and_real(t: Tracer, value: Value) -> tuple[Operand, Any]:
         operands, reals = _operands_and_reals(t, value.forced())
         return Collection(tuple, operands), reals
     if not (isinstance(value, Object) and value.source):
-        raise Break(breaks.CALL, f"a cached function of a new {value.cls.__name__}")
+        raise Break(graph_breaks.CALL, f"a cached function of a new {value.cls.__name__}")
     t.heap.identity_key(value)
     return value.source, value.real
 
@@ -53,7 +53,7 @@ def call_cached(t: Tracer, function: Object, /, *args: Value, **kwargs: Value) -
     result = cached_result(function.real, tuple(kwargs), *reals)
     t.heap.guards.require(Claim(source, "is cached", Call(_is_found, (source,)), _is_found(result)))
     if result is MISSING:
-        raise Break(breaks.CACHE_MISS)
+        raise Break(graph_breaks.CACHE_MISS)
     # The real call counts the hit, and makes the entry the most recent.
     parts = function, Sequence(t.heap, tuple, args), t.heap.mapping(kwargs)
     t.heap.journal.append(("{}(*{}, **{})", parts))

@@ -12,9 +12,9 @@ import functools
 import types
 from typing import Any
 
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
 from sotjit.semantics.tracer import Tracer, rule
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
 from sotjit.values.base import NONE, Object, Value
 from sotjit.values.containers import Mapping
 from sotjit.values.invocations import Invocation
@@ -26,7 +26,7 @@ _DESCRIPTORS = (types.FunctionType, property, staticmethod, classmethod)
 
 @rule(builtins.__build_class__)
 def build_class(t: Tracer, body: Object, name: Value, /, *bases: Value, **keywords: Value) -> Value:
-    real_class = Break(breaks.UNSUPPORTED, "defining this class", t.origin())
+    real_class = Break(graph_breaks.UNSUPPORTED, "defining this class", t.origin())
     if keywords or not all(
         base.cls is type
         and t.heap.class_attribute(base.real, "__init_subclass__") is _PLAIN_INIT_SUBCLASS

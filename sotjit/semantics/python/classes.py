@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
 from sotjit.guards.checks import Claim, Equals
 from sotjit.guards.sources import Call, Indirect
 from sotjit.semantics.python import attributes
 from sotjit.semantics.tracer import Tracer, rule
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
 from sotjit.values.base import NONE, Constant, Object, Value, boolean, is_none
 from sotjit.values.containers import Sequence
 
@@ -29,8 +29,8 @@ def construct(t: Tracer, cls: Object, /, *args: Value, **kwargs: Value) -> Value
     try:
         instance = t.call(new, cls, *args, **kwargs)
     except Break as error:
-        if new.cls is types.BuiltinFunctionType and error.reason is breaks.CALL:
-            raise Break(breaks.CALL, f"creating a {cls.real.__name__}") from None
+        if new.cls is types.BuiltinFunctionType and error.reason is graph_breaks.CALL:
+            raise Break(graph_breaks.CALL, f"creating a {cls.real.__name__}") from None
         raise
     if type.__subclasscheck__(cls.real, instance.cls):
         init = t.heap.class_value(instance.cls, "__init__")
@@ -48,7 +48,7 @@ def allocate(t: Tracer, base: Any, cls: Value) -> Object:
     if not isinstance(cls.real, type):
         raise t.error(TypeError)
     if t.heap.class_value(cls.real, "__del__"):
-        raise Break(breaks.UNSUPPORTED, "creating an object that has __del__")
+        raise Break(graph_breaks.UNSUPPORTED, "creating an object that has __del__")
     try:
         base.__new__(cls.real)
     except TypeError:
@@ -171,7 +171,7 @@ def _check(t: Tracer, method: str, value: Value, classes: Value) -> bool:
         return True
     answer = attributes.call_special(t, classes, method, value)
     if answer is None or not isinstance(answer, Constant):
-        raise Break(breaks.UNSUPPORTED, f"this {method}")
+        raise Break(graph_breaks.UNSUPPORTED, f"this {method}")
     return bool(answer.python())
 
 

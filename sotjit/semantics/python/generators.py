@@ -5,9 +5,9 @@ from __future__ import annotations
 import types
 from typing import Any
 
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
 from sotjit.semantics.tracer import Tracer, rule
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
 from sotjit.values.base import NONE, Raised, Value, is_none
 from sotjit.values.invocations import Generator
 
@@ -30,7 +30,7 @@ def advance(t: Tracer, generator: Generator, sent: Value | Raised) -> tuple[Valu
 
 def _virtual(generator: Value) -> Generator:
     if not isinstance(generator, Generator):
-        raise Break(breaks.UNSUPPORTED, "a generator that was made outside the graph")
+        raise Break(graph_breaks.UNSUPPORTED, "a generator that was made outside the graph")
     return generator
 
 
@@ -52,8 +52,10 @@ def throw(t: Tracer, generator: Value, thrown: Any, value: Any = None, trace: An
     if exception.source or not issubclass(exception.cls, BaseException):
         return None
     if _delegate(_virtual(generator)):
-        raise Break(breaks.UNSUPPORTED, "throwing into `yield from`")
-    exception.unbuildable = exception.unbuildable or Break(breaks.RAISES, "an error", t.origin())
+        raise Break(graph_breaks.UNSUPPORTED, "throwing into `yield from`")
+    exception.unbuildable = exception.unbuildable or Break(
+        graph_breaks.RAISES, "an error", t.origin()
+    )
     return _step(t, generator, Raised(exception))
 
 
@@ -63,7 +65,7 @@ def close(t: Tracer, generator: Value) -> Value:
         try:
             close(t, inner)
         except Raised:
-            raise Break(breaks.UNSUPPORTED, "an error while closing a generator") from None
+            raise Break(graph_breaks.UNSUPPORTED, "an error while closing a generator") from None
     try:
         value, returned = advance(t, _virtual(generator), t.error(GeneratorExit))
     except Raised as raised:
@@ -71,7 +73,7 @@ def close(t: Tracer, generator: Value) -> Value:
             raise
         return NONE
     if not returned or not is_none(value):
-        raise Break(breaks.UNSUPPORTED, "a generator that answers when it is closed")
+        raise Break(graph_breaks.UNSUPPORTED, "a generator that answers when it is closed")
     return NONE
 
 

@@ -7,12 +7,12 @@ import operator
 import types
 from typing import Any
 
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
 from sotjit.semantics.python.attributes import call_special
-from sotjit.semantics.python.folding import fold
+from sotjit.semantics.python.constant_folding import fold
 from sotjit.semantics.python.generators import advance
 from sotjit.semantics.tracer import Tracer, rule
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
 from sotjit.values.base import FALSE, NONE, Builder, Constant, Object, Raised, Value
 from sotjit.values.containers import Sequence
 from sotjit.values.invocations import Generator
@@ -60,7 +60,9 @@ def _by_index(sequence: Any) -> collections.abc.Iterator[Any]:
 
 
 def snapshot(t: Tracer, cls: type, items: list[Value]) -> Value:
-    escapes = Break(breaks.UNSUPPORTED, f"a {cls.__name__} that outlives the graph", t.origin())
+    escapes = Break(
+        graph_breaks.UNSUPPORTED, f"a {cls.__name__} that outlives the graph", t.origin()
+    )
     return SnapshotIterator(t.heap, cls, items, escapes)
 
 
@@ -161,7 +163,9 @@ def disguised(cls: type, value: Any) -> Any:
 @rule(disguised)
 def disguise(t: Tracer, cls: Value, value: Object) -> Value:
     name = cls.real.__name__
-    escapes = Break(breaks.UNSUPPORTED, f"a {name} object that outlives the graph", t.origin())
+    escapes = Break(
+        graph_breaks.UNSUPPORTED, f"a {name} object that outlives the graph", t.origin()
+    )
     if isinstance(value, Generator):
         value.cls, value.escapes = cls.real, escapes
         return value

@@ -8,6 +8,8 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
 from sotjit.guards.checks import Contains
 from sotjit.semantics.python import operators
 from sotjit.semantics.python.attributes import call_special, find_attribute
@@ -15,8 +17,6 @@ from sotjit.semantics.python.iteration import iterate, snapshot, unpack
 from sotjit.semantics.python.operators import NOT_IMPLEMENTED
 from sotjit.semantics.python.sequences import methods
 from sotjit.semantics.tracer import Tracer, polyfill, rule
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
 from sotjit.values.base import NONE, Constant, Value, boolean, is_none
 from sotjit.values.containers import Mapping, Sequence, is_plain_key
 from sotjit.values.iterators import MappingIterator, MappingView
@@ -219,7 +219,7 @@ rule(dict.__ne__)(functools.partial(_compare, False))
 
 def _view(base: Any, kind: str, t: Tracer, self: Mapping) -> MappingView:
     if base is dict and self.base is OrderedDict:  # Its order may differ from the dict's.
-        raise Break(breaks.UNSUPPORTED, "a dict's method on an OrderedDict")
+        raise Break(graph_breaks.UNSUPPORTED, "a dict's method on an OrderedDict")
     t.heap.note_read(self)
     return MappingView(self, base, kind)
 
@@ -264,7 +264,9 @@ def add_all(t: Tracer, self: Set, *iterables: Value) -> Value | None:
 
 
 def _derived(t: Tracer) -> Break:
-    return Break(breaks.UNSUPPORTED, "a set made from others that outlives the graph", t.origin())
+    return Break(
+        graph_breaks.UNSUPPORTED, "a set made from others that outlives the graph", t.origin()
+    )
 
 
 @rule(set.add)

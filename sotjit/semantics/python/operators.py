@@ -6,14 +6,14 @@ import operator
 from typing import Any
 
 from sotjit.cpython._objects import MISSING
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
 from sotjit.graph import sizes
 from sotjit.guards.checks import Is
 from sotjit.semantics.python import iteration
 from sotjit.semantics.python.attributes import call_special, find_attribute
-from sotjit.semantics.python.folding import fold
+from sotjit.semantics.python.constant_folding import fold
 from sotjit.semantics.tracer import Tracer, rule
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
 from sotjit.values.arrays import ExternalArray, ResultArray
 from sotjit.values.base import FALSE, NONE, TRUE, Constant, Object, Opaque, Value, boolean
 from sotjit.values.containers import Container, Slice
@@ -146,12 +146,12 @@ def identical(t: Tracer, left: Value, right: Value) -> bool:
             t.heap.forbid_summaries()
             if first is not second and first == second:
                 name = left.cls.__name__
-                raise Break(breaks.UNSUPPORTED, f"`is` between two equal {name} values")
+                raise Break(graph_breaks.UNSUPPORTED, f"`is` between two equal {name} values")
         if first is second and left.source and left.cls is not bool:
             t.heap.guards.require(Is(left.source, first))
         return first is second
     if isinstance(left, Opaque) or isinstance(right, Opaque):
-        raise Break(breaks.UNSUPPORTED, f"`is` on this {left.cls.__name__}")
+        raise Break(graph_breaks.UNSUPPORTED, f"`is` on this {left.cls.__name__}")
     if left.cls is tuple and not (left.items or right.items):  # type: ignore[attr-defined]
         return True
     return left.real is right.real is not MISSING
@@ -194,7 +194,7 @@ def length(t: Tracer, value: Value) -> Value:
     result = required(t, call_special(t, value, "__len__"))
     built_in = t.heap.class_value(value.cls, "__len__").cls is not type(length)  # type: ignore[union-attr]
     if not built_in and (result.cls is not int or truth(t, compare(t, "lt", result, Constant(0)))):
-        raise Break(breaks.UNSUPPORTED, "a length that is no natural number")
+        raise Break(graph_breaks.UNSUPPORTED, "a length that is no natural number")
     return result
 
 
@@ -206,7 +206,7 @@ def index(t: Tracer, value: Value) -> Value:
         return fold(t, operator.index, value)
     result = required(t, call_special(t, value, "__index__"))
     if result.cls is not int:
-        raise Break(breaks.UNSUPPORTED, "an index that is no int")
+        raise Break(graph_breaks.UNSUPPORTED, "an index that is no int")
     return result
 
 
@@ -218,7 +218,7 @@ def get_item(t: Tracer, container: Value, key: Value) -> Value:
         return result
     generic = issubclass(container.cls, type) and find_attribute(t, container, "__class_getitem__")
     if not generic:
-        raise Break(breaks.RAISES, "TypeError")
+        raise Break(graph_breaks.RAISES, "TypeError")
     return t.call(generic, key)
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 from types import MappingProxyType
 
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
 from sotjit.guards.sources import Call
 from sotjit.semantics.python.attributes import get_attribute
 from sotjit.semantics.tracer import Tracer, rule
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
 from sotjit.values.base import NONE, Object, Value, boolean
 from sotjit.values.containers import Mapping
 
@@ -35,7 +35,7 @@ def _method(name: str, t: Tracer, proxy: Object, /, *args: Value) -> Value | Non
     if not proxy.source and (mapping := proxy.field("mapping")):
         return t.call(get_attribute(t, mapping, name), *args)
     if proxy.source or not args or args[0].cls is not str:
-        raise Break(breaks.UNSUPPORTED, "this mappingproxy")
+        raise Break(graph_breaks.UNSUPPORTED, "this mappingproxy")
     found = t.heap.own_value(proxy.field("class").real, args[0].python())
     if name == "get":
         return found or (*args, NONE)[1]

@@ -10,16 +10,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
 from sotjit.graph import sizes
-from sotjit.paddles import Size
+from sotjit.paddle_compat.versions import Size
 from sotjit.semantics.python import classes, operators
-from sotjit.semantics.python.folding import fold
+from sotjit.semantics.python.constant_folding import fold
 from sotjit.semantics.python.iteration import iterate as items_of
 from sotjit.semantics.python.iteration import snapshot, unpack
 from sotjit.semantics.python.operators import NOT_IMPLEMENTED, equal, truth
 from sotjit.semantics.tracer import Tracer, rule
-from sotjit.steering import breaks
-from sotjit.steering.breaks import Break
 from sotjit.values.atomicity import WHOLE
 from sotjit.values.base import FALSE, NONE, Constant, Value, boolean, is_none
 from sotjit.values.containers import MAX_ITEMS, Sequence, Slice
@@ -52,9 +52,9 @@ def position(t: Tracer, key: Value) -> Any:
 def _like(sequence: Sequence, items: Any) -> Sequence:
     """A new sequence of the kind that slicing or adding this one gives."""
     if sequence.base is deque:
-        raise Break(breaks.UNSUPPORTED, "this use of a deque")
+        raise Break(graph_breaks.UNSUPPORTED, "this use of a deque")
     if sequence.cls is Size and not all(item.force().cls is int for item in items):
-        raise Break(breaks.UNSUPPORTED, "a paddle.Size of other things than ints")
+        raise Break(graph_breaks.UNSUPPORTED, "a paddle.Size of other things than ints")
     return Sequence(sequence.heap, Size if sequence.cls is Size else sequence.base, items)
 
 

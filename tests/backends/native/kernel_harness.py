@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from sotjit.backends.native import kernels
-from sotjit.backends.native.assembly.program import Described, Interface, StepKind, write_out
+from sotjit.backends.native.codegen.assemble import Described, Interface, StepKind, write_out
 from sotjit.backends.native.runtime.loader import load
 from sotjit.backends.native.schedule.layout import Access
 from sotjit.backends.native.target import Target

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sotjit.backends.native.assembly.memory import ARENA, MemoryMap
+from sotjit.backends.native.codegen.memory_map import ARENA, MemoryMap
 from sotjit.backends.native.executable.formulas import Formulas
 from sotjit.backends.native.schedule import arena
 from sotjit.backends.native.schedule.layout import Access, Buffer

@@ -13,7 +13,7 @@ from peaks import resident
 
 import sotjit
 from sotjit.backends import autograd, self_test
-from sotjit.paddles import twin_of
+from sotjit.paddle_compat.versions import twin_of
 
 
 def replace_data(layer, x):

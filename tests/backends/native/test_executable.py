@@ -14,7 +14,7 @@ from backends.native.comparison import assert_close, floats, native
 
 import sotjit
 from sotjit.backends.native import segment
-from sotjit.backends.native.assembly.program import Interface, write_out
+from sotjit.backends.native.codegen.assemble import Interface, write_out
 from sotjit.backends.native.executable import planning
 from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.runtime.loader import load

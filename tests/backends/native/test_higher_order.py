@@ -15,7 +15,7 @@ from paddle.base import core
 from paddle.distributed.fleet.recompute import recompute
 
 import sotjit
-from sotjit.backends.native import backward
+from sotjit.backends.native.autograd import backward
 
 
 def compare(scenario, backend="native"):

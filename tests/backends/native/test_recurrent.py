@@ -14,7 +14,7 @@ from peaks import peak_of
 from saved.exporting import config_for, predict, save, save_legacy
 
 import sotjit
-from sotjit.prims.lowerings.table import RULES
+from sotjit.prims.lowerings.registry import RULES
 
 KINDS = {
     "lstm": nn.LSTM,

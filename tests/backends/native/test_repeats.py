@@ -8,7 +8,7 @@ from tracing import check, same
 
 import sotjit
 from sotjit.backends.native import compiler
-from sotjit.backends.native.runtime import matrices
+from sotjit.backends.native.runtime import packed_weights
 
 
 @pytest.fixture
@@ -71,12 +71,12 @@ def test_a_turn_that_is_wired_differently_is_not_taken_for_the_others(compiled):
 
 def test_the_matrices_of_a_large_frozen_model_get_no_copy(monkeypatch):
     for limit, copies in (2 * 300 * 300 * 4, 2), (2 * 300 * 300 * 4 - 1, 0):
-        monkeypatch.setattr(matrices, "MOST_COPIED_BYTES", limit)
+        monkeypatch.setattr(packed_weights, "MOST_COPIED_BYTES", limit)
         model = nn.Sequential(nn.Linear(300, 300), nn.Tanh(), nn.Linear(300, 300))
         fast = sotjit.symbolic_translate(model, freeze=True, dynamic=True)
         with paddle.no_grad():
             for rows in (2, 1, 3, 4, 5, 8, 9, 96, 97):
                 x = paddle.randn([rows, 300])
                 assert same(fast(x), model(x))
-        assert len(matrices.sources() & set(map(id, model.parameters()))) == copies
+        assert len(packed_weights.sources() & set(map(id, model.parameters()))) == copies
         assert bool(sotjit.drop_originals(model)) == bool(copies)

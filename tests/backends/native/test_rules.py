@@ -7,7 +7,7 @@ import pytest
 from backends.native.comparison import SPECIAL, check, floats, integers, native, tensors
 
 import sotjit
-from sotjit import paddles
+from sotjit.paddle_compat import versions
 
 UNARY = {
     **{name: getattr(paddle, name) for name in "abs ceil cos erf exp expm1 floor sign".split()},
@@ -81,7 +81,7 @@ CASES = {
     "masked_fill": (lambda x, y: x.masked_fill(y > 0, -2.0), X, ROW),
     "add_n": (lambda x, y: paddle.add_n([x, y, x]), X, Y),
     "prelu": (lambda x, w: F.prelu(x, w), IMAGE, floats(4)),
-    "swiglu": (lambda x: (paddle.incubate.nn.functional if paddles.IS_3_2 else F).swiglu(x), X),
+    "swiglu": (lambda x: (paddle.incubate.nn.functional if versions.IS_3_2 else F).swiglu(x), X),
     "sums": (lambda x: (x.sum(), x.sum(0), x.sum([0, 2], keepdim=True), x.mean(1)), X),
     "count": (lambda x: ((x > 0).sum(1), (x > 0).any(0), (x > -2).all()), X),
     "largest": (lambda x: (x.max(1), x.min(), x.amax(-1), x.amin(0)), X.round()),
@@ -218,7 +218,7 @@ def test_backward_refuses_the_overwritten_tensors_that_eager_does(name):
     function, *arrays = CASES.get(name) or (lambda x: UNARY[name](x), floats(3, 7))
     sotjit.reset()
     expected = refusals(function, arrays)
-    if paddles.IS_3_2 and name in OTHERWISE_IN_3_2:
+    if versions.IS_3_2 and name in OTHERWISE_IN_3_2:
         expected[OTHERWISE_IN_3_2[name]] ^= True
     assert refusals(native(function), arrays) == expected
 

@@ -12,14 +12,14 @@ import pytest
 from backends.native.kernel_harness import Machine
 
 from sotjit.backends.native import kernels
-from sotjit.backends.native.assembly.program import Described, Interface, StepKind, write_out
+from sotjit.backends.native.codegen.assemble import Described, Interface, StepKind, write_out
 from sotjit.backends.native.kernels.microkernels import multiply_tiles
 from sotjit.backends.native.kernels.tasks import team_for
 from sotjit.backends.native.llvm import objects
 from sotjit.backends.native.runtime.loader import load
 from sotjit.backends.native.target import Target
 from sotjit.prims.attributes import Packed
-from sotjit.prims.formats import FORMATS
+from sotjit.prims.weight_formats import FORMATS
 
 
 @pytest.mark.parametrize(

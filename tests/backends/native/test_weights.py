@@ -10,7 +10,7 @@ from saved import exporting
 
 import sotjit
 from sotjit.backends.native import target
-from sotjit.backends.native.runtime import matrices
+from sotjit.backends.native.runtime import packed_weights
 from sotjit.backends.native.runtime.profile import profile
 
 ERRORS = {"fp16": 6e-4, "bf16": 4e-3, "int8": 2e-2, "int4": 0.15}  # Of a row, in the 2-norm.
@@ -75,16 +75,16 @@ def test_other_instructions_give_the_same_product(weights, features, monkeypatch
 def test_a_tied_table_is_packed_once_for_all_translations(weights):
     model = Tied()
     fast = frozen(model, weights)
-    before = len(matrices._packed)
+    before = len(packed_weights._packed)
     for shape in ((1, 5), (1, 1), (3, 4)):
         ids = paddle.to_tensor(integers(300, *shape))
         assert error(fast(ids), model(ids)) < 2 * ERRORS[weights]
-    assert sotjit.stats().translations > 1 and len(matrices._packed) == before + 2
+    assert sotjit.stats().translations > 1 and len(packed_weights._packed) == before + 2
     with pytest.raises(ValueError, match="300"):
         fast(paddle.to_tensor([[300]]))
     sotjit.reset()
     gc.collect()
-    assert len(matrices._packed) == before
+    assert len(packed_weights._packed) == before
 
 
 @pytest.mark.parametrize("weights", ERRORS)
@@ -103,7 +103,7 @@ def test_new_weights_are_packed_again():
     model, other, ids = Tied(), Tied(), paddle.to_tensor([[1, 2]])
     fast = frozen(model, "int8")
     fast(ids)
-    held = list(matrices._packed.values())  # As the traceback of an interrupted call does.
+    held = list(packed_weights._packed.values())  # As the traceback of an interrupted call does.
     model.set_state_dict(other.state_dict())
     assert held and error(fast(ids), other(ids)) < 2 * ERRORS["int8"]
 
@@ -112,10 +112,10 @@ def test_new_weights_are_packed_again():
 def test_a_later_promise_shares_only_the_matrices_that_are_still_the_same(weights):
     model, ids = Tied(290, 70), paddle.to_tensor([[1, 2]])
     frozen(lambda ids: model(ids), weights)(ids)
-    before = dict(matrices._packed)
+    before = dict(packed_weights._packed)
     model.mix.weight.scale_(-1)
     assert error(frozen(lambda ids: model(ids) * 1, weights)(ids), model(ids)) < 0.3
-    changed = [key[1] for key, array in before.items() if matrices._packed[key] is not array]
+    changed = [key[1] for key, array in before.items() if packed_weights._packed[key] is not array]
     assert changed == [(id(model.mix.weight),)]
 
 

@@ -24,7 +24,7 @@ from sotjit.backends.native.llvm import arithmetic
 from sotjit.backends.native.llvm.dots import Dot
 from sotjit.backends.native.llvm.irbuilder import INT, Type
 from sotjit.prims.attributes import Packed
-from sotjit.prims.formats import BLOCK, Format
+from sotjit.prims.weight_formats import BLOCK, Format
 
 _PANELS = 4  # Those that one task packs, so that it reads whole lines of a matrix in rows.
 _CYCLES_PER_BYTE = 0.2  # Of a matrix that comes from memory.

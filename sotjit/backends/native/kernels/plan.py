@@ -23,7 +23,7 @@ from sotjit.graph.sizes import Size, Sym, hint
 
 
 class PlannedStep(NamedTuple):
-    """The descriptor of a `Plan` in `runtime/steps.c`, and the bytes of scratch that it needs."""
+    """The descriptor of a `Plan` in `runtime/launches.c`, and the bytes of scratch that it needs."""
 
     descriptor: Address
     scratch: Size

@@ -17,7 +17,7 @@ from sotjit.backends.native.kernels.kernel import LINE_BYTES, Kernel, Vectors, k
 from sotjit.backends.native.llvm import halves
 from sotjit.backends.native.llvm.dots import WORD, Dot
 from sotjit.backends.native.llvm.irbuilder import Pointer, Register, Type, Variable
-from sotjit.prims.formats import BLOCK, Format
+from sotjit.prims.weight_formats import BLOCK, Format
 
 TILE_ROWS = 4
 _TILE_VECTORS = 2

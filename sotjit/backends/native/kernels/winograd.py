@@ -22,20 +22,27 @@ from sotjit.backends.native.executable.planning import (
     select,
     smallest,
 )
-from sotjit.backends.native.kernels import evenness, transforms
+from sotjit.backends.native.kernels import winograd_checks, winograd_transforms
 from sotjit.backends.native.kernels.arrays import Array, Strided, line
 from sotjit.backends.native.kernels.epilogue import Epilogue, finisher
 from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
 from sotjit.backends.native.kernels.microkernels import TILE_ROWS, panel_width, tiles_for
 from sotjit.backends.native.kernels.plan import Plan, PlannedStep, either
 from sotjit.backends.native.kernels.tasks import Blocks, block_of
-from sotjit.backends.native.kernels.transforms import FACTOR, FAILED, LEFT, RIGHT, SOURCE, TAPS
 from sotjit.backends.native.kernels.windows import (
     Sweep,
     channels_last,
     has_adjacent_channels,
     pixels,
     with_adjacent_channels,
+)
+from sotjit.backends.native.kernels.winograd_transforms import (
+    FACTOR,
+    FAILED,
+    LEFT,
+    RIGHT,
+    SOURCE,
+    TAPS,
 )
 from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register
 from sotjit.graph.sizes import Size
@@ -64,9 +71,9 @@ def best_tile(vectors: Vectors, w: Strided, out: Strided, window: Sweep, groups:
         return 0
     if any(n % vectors.lanes != 0 or less(n, _LEAST_CHANNELS) for n in w.shape[:2]):
         return 0
-    small, large = (_cycles(vectors, w, out, tile) for tile in transforms.TILES)
+    small, large = (_cycles(vectors, w, out, tile) for tile in winograd_transforms.TILES)
     direct = w.size * (pixels(out).size + 2) // (2 * vectors.lanes)
-    tile = select(at_most(small, large), *transforms.TILES)
+    tile = select(at_most(small, large), *winograd_transforms.TILES)
     return select(less(100 * smallest(small, large), 85 * direct), tile, 0)
 
 
@@ -74,7 +81,7 @@ def _by_tile(
     tile: Size, make: Callable[[int, bool], PlannedStep], direct: PlannedStep
 ) -> PlannedStep:
     """The step for `best_tile`'s answer. `make` is told whether the traced sizes take its step."""
-    small, large = transforms.TILES
+    small, large = winograd_transforms.TILES
     return either(
         equal(tile, small),
         lambda usual: make(small, usual),
@@ -186,7 +193,7 @@ class _Stages:
         """For an input image with its padding, or else for one that is tiled like the output."""
         side, image = self.tile + (2 if padding else 0), self.arrays[operand].layout
         tiling = _tiling(image, out, self.tile, padding or (0, 0))
-        return transforms.image_to_points(
+        return winograd_transforms.image_to_points(
             self.plan.vectors, self.tile, side, operand=operand, **tiling, **buffer._asdict()
         )
 
@@ -319,13 +326,13 @@ def _add_conv(
     def weight_transform(buffer: _Buffer) -> Table:
         strides = {"row_stride": row_stride, "column_stride": column_stride}
         strides["ahead"] = _ROWS_AHEAD * row_stride
-        return transforms.weights_to_points(
+        return winograd_transforms.weights_to_points(
             vectors, tile, backward, guarded, **strides, **buffer._asdict()
         )
 
     x = with_adjacent_channels(plan, x)
     if guarded:
-        evenness.require_even_pixels(plan, x)
+        winograd_checks.require_even_pixels(plan, x)
     with plan.writable(result, has_adjacent_channels(out), channels_last(out.shape)) as target:
         stages = _Stages(plan, tile, (x, w, target), _cycles(vectors, w.layout, out, tile))
         if many_tiles:
@@ -355,7 +362,7 @@ def _add_conv(
             image_transform = stages.image_transform(SOURCE, out, padding, images)
             stages.transform(image_transform, LEFT, images, tiles, depth)
         sums = stages.buffer(block_rows, block_columns, block_columns)
-        collect = transforms.points_to_image(
+        collect = winograd_transforms.points_to_image(
             vectors,
             tile,
             **_tiling(target.layout, out, tile, (0, 0)),
@@ -384,6 +391,8 @@ def _add_weight_grad(plan: Plan, tile: int, padding: Sequence[Size]) -> None:
         _Factor(images, panels * images.panel, block_depth * width),
         Strided((block_rows, block_depth), (1, block_rows)),
         sums,
-        transforms.points_to_weights(vectors, tile, row_stride=columns * TAPS, **sums._asdict()),
+        winograd_transforms.points_to_weights(
+            vectors, tile, row_stride=columns * TAPS, **sums._asdict()
+        ),
         sizes,
     )

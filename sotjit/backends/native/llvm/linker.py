@@ -9,8 +9,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from sotjit import locks, system
 from sotjit.backends.native.executable.data import Module
+from sotjit.host import locks, system
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()

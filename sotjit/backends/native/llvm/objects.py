@@ -10,9 +10,10 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-from sotjit import config, disk_cache, locks
+from sotjit import config, disk_cache
 from sotjit.backends.native.executable.data import Module
 from sotjit.backends.native.target import Target
+from sotjit.host import locks
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()

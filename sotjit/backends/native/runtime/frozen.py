@@ -12,12 +12,12 @@ import numpy as np
 import paddle
 from paddle import _C_ops
 
-from sotjit import patches
 from sotjit.backends.native.executable.data import Executable
-from sotjit.backends.native.runtime import matrices
+from sotjit.backends.native.runtime import packed_weights
 from sotjit.backends.native.runtime.loader import load
-from sotjit.backends.native.runtime.matrices import Matrix
-from sotjit.prims.passes.folding import LARGEST, SMALLEST
+from sotjit.backends.native.runtime.packed_weights import Matrix
+from sotjit.paddle_compat import patches
+from sotjit.prims.passes.conv_folding import LARGEST, SMALLEST
 
 
 class Folds(NamedTuple):
@@ -80,7 +80,9 @@ class Frozen:
             if not all(_is_in_range(derived[k]) for k in self.folds.weights):
                 return models.setdefault(key, _Model(None, (), watchers))
             derived = derived[: self.folds.derived]
-        packs = [(array.ctypes.data, array) for array in matrices.packed(self.packs, parameters)]
+        packs = [
+            (array.ctypes.data, array) for array in packed_weights.packed(self.packs, parameters)
+        ]
         packed = self.packer(*derived, *packs, *tensors) if self.packer else ()
         kept = (None if k in self.unused else _pinned(x) for k, x in enumerate(derived))
         return models.setdefault(
@@ -107,7 +109,7 @@ _all: weakref.WeakSet[Frozen] = weakref.WeakSet()
 
 def forget(parameter: Any) -> None:
     """Drop all that was made from it."""
-    matrices.forget(id(parameter))
+    packed_weights.forget(id(parameter))
     _forget(id(parameter))
 
 

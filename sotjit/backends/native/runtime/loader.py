@@ -14,14 +14,14 @@ from paddle import _C_ops
 from sotjit.backends.native.executable import formulas
 from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.llvm import linker
-from sotjit.backends.native.runtime import _runner, pool
+from sotjit.backends.native.runtime import _runner, output_pool
 from sotjit.backends.native.target import Target
 from sotjit.graph import sizes
 
 _CODES = {"bool": b"?", "int32": b"i", "int64": b"q", "float32": b"f", "float64": b"d"}
 _new_holder = functools.partial(_C_ops.empty, [1], paddle.uint8, paddle.CPUPlace())
 _runner.configure(
-    pool.maker,
+    output_pool.maker,
     paddle.Tensor.data_ptr,
     paddle.Tensor.is_contiguous,
     paddle.Tensor._holder_size,
@@ -55,7 +55,7 @@ def load(executable: Executable) -> Callable[..., Any]:
         tuple(_CODES[x] if k in signature.numbers else sys.intern(x) for k, x in enumerate(dtypes)),
         executable.labels,
         functools.partial(_exact_values, executable.formulas, relocations.numbers, words[0]),
-        (libraries, pool.ReleaseOnDeath()),  # It only keeps these alive.
+        (libraries, output_pool.ReleaseOnDeath()),  # It only keeps these alive.
         signature.tensors + len(signature.scalars),
         len(signature.sizes),
     )

@@ -12,7 +12,7 @@ import paddle
 from paddle import _C_ops
 from paddle.base import core, libpaddle
 
-from sotjit.backends.native.runtime import _runner, pool
+from sotjit.backends.native.runtime import _runner, output_pool
 
 _FUNCTIONS = "_ZN3phi19DefaultCPUGeneratorEv", "_ZN3phi9Generator12GetCPUEngineEv"
 _STATE_WORDS = 313
@@ -36,7 +36,7 @@ def draw(shape: list[int], rate: float, mode: str, seed: int, fix_seed: bool) ->
         ones = _C_ops.full(shape, 1.0, paddle.float32, paddle.CPUPlace())
         kept: Any = _C_ops.dropout(ones, None, rate, False, mode, seed, fix_seed)
         return kept.astype("bool")
-    make, *arguments = pool.maker(shape, "bool")
+    make, *arguments = output_pool.maker(shape, "bool")
     mask = make(*arguments)
     _runner.fill_mask(*functions, mask.data_ptr(), math.prod(shape), rate)
     return mask

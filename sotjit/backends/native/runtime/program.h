@@ -69,7 +69,7 @@ void relocate(int64_t *words, const Relocations *relocations, const int64_t *val
 
 void fill_table(const Fill *fill);
 
-/* steps.c */
+/* launches.c */
 
 double now(void); /* In seconds. */
 /* Fails, with -1, if a check finds bad data. `seconds` gets each step's time, unless it is NULL. */

@@ -6,8 +6,9 @@ import functools
 import os
 from array import array
 
-from sotjit import config, cores, system
+from sotjit import config
 from sotjit.backends.native.runtime import _runner
+from sotjit.host import cores, system
 
 MOST = _runner.MOST_THREADS
 

@@ -22,8 +22,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sotjit.backends.native.schedule.launches import KernelCall
 from sotjit.backends.native.schedule.layout import Buffer
-from sotjit.backends.native.schedule.steps import KernelCall
 from sotjit.backends.native.schedule.tiling import Chain
 from sotjit.graph import sizes
 

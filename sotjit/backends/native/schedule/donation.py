@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from sotjit.backends.native.schedule.launches import KernelCall
 from sotjit.backends.native.schedule.layout import Buffer
 from sotjit.backends.native.schedule.loops import Loop
-from sotjit.backends.native.schedule.steps import KernelCall
 from sotjit.prims.primitives import CHECK
 
 

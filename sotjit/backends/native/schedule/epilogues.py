@@ -10,9 +10,9 @@ import math
 from sotjit.backends.native import kernels
 from sotjit.backends.native.llvm import arithmetic
 from sotjit.backends.native.llvm.irbuilder import FLOATS, FunctionBuilder, Register
+from sotjit.backends.native.schedule.launches import KernelCall, StoredTensor
 from sotjit.backends.native.schedule.layout import Access, Buffer
 from sotjit.backends.native.schedule.loops import Instruction, Loop
-from sotjit.backends.native.schedule.steps import KernelCall, StoredTensor
 from sotjit.backends.native.target import Target
 from sotjit.prims import primitives as prims
 

@@ -10,16 +10,16 @@ import collections
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from sotjit import locks
+from sotjit.backends.native.codegen import loop_kernels
 from sotjit.backends.native.executable.descriptors import Code, Word
 from sotjit.backends.native.kernels.tasks import team_for
-from sotjit.backends.native.llvm import emit
+from sotjit.backends.native.schedule.launches import KernelCall
 from sotjit.backends.native.schedule.layout import Access, Buffer
 from sotjit.backends.native.schedule.loops import Loop
-from sotjit.backends.native.schedule.steps import KernelCall
 from sotjit.backends.native.target import Target
 from sotjit.graph import sizes
 from sotjit.graph.sizes import Size
+from sotjit.host import locks
 
 _TILE_ELEMENTS = 2**12  # Several arrays of this length fit in the first-level cache.
 _WORTH_TILING = 2**15  # Elements.
@@ -78,7 +78,11 @@ class Chain:
             unit, padding = self._unit(loop), [1] * (len(loop.extents) == 1)
             cut_anywhere = padding and self.tile != self.rows and self.tile % _ALIGNMENT != 0
             granule = unit if cut_anywhere else loop.extents[-1]
-            kernel = Code(emit.NAME, emit.write, (emit.kernel_for(loop, granule, self.target),))
+            kernel = Code(
+                loop_kernels.NAME,
+                loop_kernels.write,
+                (loop_kernels.kernel_for(loop, granule, self.target),),
+            )
             extents = padding + loop.extents
             words += [kernel, len(extents), len(loop.operands), len(padding), unit, loop.blocked]
             loads = {each.attr for each in loop.body if each.op == "load"} - loop.indirect

@@ -1,0 +1,1 @@
+"""Compiles the backward passes of native segments."""

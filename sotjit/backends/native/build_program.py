@@ -1,0 +1,83 @@
+"""Builds the program for some values: which buffers are its inputs, outputs and saved state."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from sotjit.backends.native.codegen.assemble import Interface, assemble
+from sotjit.backends.native.executable.data import Executable
+from sotjit.backends.native.schedule import layout
+from sotjit.backends.native.schedule.launches import Schedule, allocate
+from sotjit.backends.native.schedule.layout import Access, Buffer
+from sotjit.backends.native.target import Target
+from sotjit.graph.sizes import Sym
+from sotjit.prims import build as p
+from sotjit.prims.build import Expr
+from sotjit.prims.primitives import Kind
+
+
+class Built(NamedTuple):
+    executable: Executable
+    blocks: list[dict[Expr, Access]]  # Where the saved values lie.
+    kernels: list[list[Expr]]  # The roots that each of the executable's steps computes.
+
+
+def _output_buffers(values: Sequence[Expr], taken: Collection[Expr]) -> dict[Expr, Buffer]:
+    """A fresh output for each value. It is computed right there if it can be, or else copied."""
+    targets: dict[Expr, Buffer] = {}
+    for value in map(p.under_reshapes, values):
+        fixed = not value.args or value.kind is Kind.VIEW or value.prim.gives_image
+        copied = fixed or value in taken or value in targets
+        targets[p.copy(value) if copied else value] = allocate("output", value)
+    return targets
+
+
+def _buffers(places: Iterable[Access]) -> list[Buffer]:
+    return [place.buffer for place in places if place.buffer]
+
+
+def build(
+    inputs: Sequence[Expr],
+    outputs: Sequence[Expr],
+    symbols: Sequence[Sym],
+    target: Target,
+    checks: Sequence[Expr] = (),
+    updates: Sequence[tuple[Expr, Expr]] = (),
+    save: Sequence[Sequence[Expr]] = (),
+    saved: Sequence[Mapping[Expr, Access]] | None = None,
+    frozen: Collection[Expr] = (),
+    numbers: Collection[int] = (),
+) -> Built:
+    """A forward program can `save` blocks of values, and write `updates` as (input, new value).
+
+    A backward program takes the result's gradient first, and can read what was `saved`.
+    """
+    passed = {value: layout.dense(allocate("input", value), value.shape) for value in inputs}
+    known = dict(collections.ChainMap(passed, *map(dict, saved or ())))
+    # The caller may overwrite an input that eager does not keep, so what is saved is a copy.
+    holders = {
+        value: p.copy(value) if value in passed else value for block in save for value in block
+    }
+    targets = _output_buffers(outputs, {*holders, *known})
+    shapes = list(zip(targets.values(), (value.shape for value in outputs)))
+    targets |= {holder: allocate("saved", holder) for holder in holders.values()}
+    main_inputs = inputs if saved is None else inputs[:1]
+    schedule = Schedule(targets, checks, known, main_inputs, {passed[x]: new for x, new in updates})
+    blocks = [{value: schedule.storage[holders[value]] for value in block} for block in save]
+    interface = Interface(
+        _buffers(passed.values()),
+        shapes,
+        symbols,
+        [_buffers(block.values()) for block in saved or ()],
+        [_buffers(block.values()) for block in blocks],
+        set(_buffers(passed[x] for x in frozen)),
+        numbers,
+    )
+    executable, writes = assemble(schedule.steps, interface, target)
+    contents = {schedule.storage[root].buffer: root for roots in schedule.loops for root in roots}
+    contents |= {passed[x].buffer: new for x, new in updates}
+    # Of several steps that write one buffer, the last completes it.
+    kernels = [[contents.pop(x) for x in each if x in contents] for each in reversed(writes)]
+    return Built(executable, blocks, kernels[::-1])

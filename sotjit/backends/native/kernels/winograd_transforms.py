@@ -1,0 +1,219 @@
+"""The changes of basis of Winograd's convolution, for 3x3 weights and square tiles.
+
+Weights and tiles are polynomials. They are evaluated at 0, at pairs of points +p and -p, and at
+infinity; a product there replaces several in the image. Each kernel converts a range of rows and
+columns between an operand and a buffer that holds one matrix for each point.
+
+The transforms smear a NaN or an infinity over its tile, so those that write a result check it.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from sotjit.backends.native.kernels import packing, winograd_checks
+from sotjit.backends.native.kernels.kernel import Kernel, kernel
+from sotjit.backends.native.kernels.plan import fail_unless_finite
+from sotjit.backends.native.llvm.irbuilder import INT, PTR, Pointer, Register
+
+# By the side of an output tile. Points on both sides of 1 round far less than the usual 1 and 2.
+_PAIRS = {2: (1.0,), 4: (0.625, 1.5)}
+TILES = tuple(_PAIRS)
+TAPS = 9
+
+# The operands of every stage.
+SOURCE, FACTOR, RESULT, FAILED, ZEROS, LEFT, RIGHT, EXTRAS = range(8)
+
+
+def _dot(weights: Sequence[float], values: Sequence[Register]) -> Register:
+    terms = sorted(zip(map(float, weights), values), key=lambda term: term[0] != 1)
+    (weight, value), *rest = terms
+    total = value if weight == 1 else value * weight
+    for weight, value in rest:
+        total = total + value if weight == 1 else value.fma(weight, total)
+    return total
+
+
+def _vanishing(points: Sequence[float]) -> list[float]:
+    """The polynomial in x**2 that is zero at these pairs, lowest power first."""
+    return list(np.polynomial.polynomial.polyfromroots([p * p for p in points]))
+
+
+def _both_signs(point: float, even: Register, odd: Register) -> list[Register]:
+    return [even + odd, even - odd] if point == 1 else [odd.fma(s * point, even) for s in (1, -1)]
+
+
+def _spread(tile: int, pixels: Sequence[Register]) -> list[Register]:
+    """The transform of `tile + 2` input pixels: the transpose of interpolation."""
+    pairs = _PAIRS[tile]
+    result = [_dot(_vanishing(pairs), pixels[0::2])]
+    for point in pairs:
+        others = _vanishing([p for p in pairs if p != point])
+        result += _both_signs(point, _dot(others, pixels[2::2]), _dot(others, pixels[1::2]))
+    return [*result, _dot(_vanishing(pairs), pixels[1::2])]
+
+
+def _evaluate(tile: int, coefficients: Sequence[Register]) -> list[Register]:
+    result = [coefficients[0]]
+    for point in _PAIRS[tile]:
+        even, odd = (_dot((1, point * point), coefficients[i::2]) for i in (0, 1))
+        result += _both_signs(point, even, odd)
+    return [*result, coefficients[-1]]
+
+
+def _collect(tile: int, count: int, products: Sequence[Register]) -> list[Register]:
+    """`count` results: the transpose of `_evaluate`, with the divisors of interpolation."""
+    pairs = _PAIRS[tile]
+    divisors = [2 * p * p * math.prod(p * p - q * q for q in pairs if q != p) for p in pairs]
+    halves = list(zip(products[1::2], products[2::2]))
+    parities = [plus + minus for plus, minus in halves], [plus - minus for plus, minus in halves]
+    result = []
+    for power in range(count):
+        terms = [(p**power / d, value) for p, d, value in zip(pairs, divisors, parities[power % 2])]
+        terms += [(1 / _vanishing(pairs)[0], products[0])] if power == 0 else []
+        terms += [(1.0, products[-1])] if power == count - 1 else []
+        result.append(_dot(*zip(*terms)))
+    return result
+
+
+def _both_axes(
+    transform: Callable[[Sequence[Register]], list[Register]], side: int, square: Iterable[Register]
+) -> Iterator[tuple[int, Register]]:
+    """Transform the rows of a square and then its columns. Elements are numbered row by row.
+
+    It reads and yields lazily, which keeps few vectors live at once.
+    """
+    elements = iter(square)
+    rows = [transform([next(elements) for _ in range(side)]) for _ in range(side)]
+    for j, column in enumerate(zip(*rows)):
+        for i, value in enumerate(transform(column)):
+            yield i * len(rows[0]) + j, value
+
+
+def _parameters(f: Kernel) -> tuple[Pointer, Pointer, list[Register]]:
+    """The stage's operands; the buffer, which starts at the ranges; the two ranges."""
+    return f.pointers(1, PTR)[0], f.pointers(1)[0], f.integers(4)
+
+
+def _operand(f: Kernel, operands: Pointer, index: Register | int) -> Pointer:
+    return Pointer(operands[index], f.element)
+
+
+def _cell(f: Kernel, buffer: Pointer, row: Register, column: Register) -> Pointer:
+    """A buffer is cut into panels of `width` columns."""
+    return buffer + row * f["width"] + column // f["width"] * f["panel"] + column % f["width"]
+
+
+def _store_points(f: Kernel, cell: Pointer, points: Iterable[tuple[int, Register]]) -> None:
+    for point, value in points:
+        (cell + point * f["point"]).store(value)
+
+
+def _collect_points(
+    f: Kernel, cell: Pointer, tile: int, side: int
+) -> Iterator[tuple[int, Register]]:
+    points = ((cell + point * f["point"]).load(f.lanes) for point in range((tile + 2) ** 2))
+    return _both_axes(functools.partial(_collect, tile, side), tile + 2, points)
+
+
+def _locate(
+    f: Kernel, image: Pointer, outside: Pointer, t: Register, tile: int, side: int
+) -> tuple[Pointer, Pointer]:
+    """The addresses of a tile's pixels, and their offsets, which are -1 outside the image."""
+    addresses, offsets = f.array(PTR, side * side), f.array(INT, side * side)
+    strip, left = t // f["tiles_across"], t % f["tiles_across"] * tile - f["left"]
+    start, top = strip // f["tiles_down"] * f["image_step"], strip % f["tiles_down"] * tile
+    for i in f.range(0, side):
+        y = top - f["top"] + i
+        row, has_row = start + y * f["y_step"], (y >= 0) & (y < f["height"])
+        for j in range(side):
+            x = left + j
+            inside, offset = has_row & (x >= 0) & (x < f["breadth"]), row + x * f["x_step"]
+            offsets[i * side + j] = inside.select(offset, -1)
+            addresses[i * side + j] = inside.select((image + offset).value, outside.value)
+    return addresses, offsets
+
+
+@kernel
+def image_to_points(f: Kernel, tile: int, side: int) -> None:
+    """Rows are tiles and columns are channels. `side` is that of an input or an output tile."""
+    operands, buffer, (first, last, start, stop) = _parameters(f)
+    image, zeros = _operand(f, operands, f["operand"]), _operand(f, operands, ZEROS)
+    transform = functools.partial(_evaluate if side == tile else _spread, tile)
+    for t in f.range(first, last):
+        pixels, _ = _locate(f, image, zeros, t, tile, side)
+        for c in f.range(start, stop, f.lanes):
+            square = ((_operand(f, pixels, i) + c).load(f.lanes) for i in range(side * side))
+            cell = _cell(f, buffer, t - first, c - start)
+            _store_points(f, cell, _both_axes(transform, side, square))
+
+
+@kernel
+def points_to_image(f: Kernel, tile: int) -> None:
+    """Rows are tiles and columns are channels."""
+    operands, buffer, (first, last, start, stop) = _parameters(f)
+    image, checksum, count = _operand(f, operands, RESULT), f.variable(f.wide), tile * tile
+    for t in f.range(first, last):
+        pixels, rows = _locate(f, image, buffer + f["spare"], t, tile, tile)
+        for c in f.range(start, stop, f.lanes):
+            cell, total = buffer + (t - first) * f["width"] + (c - start), f.constant(f.wide, 0)
+            for i, value in _collect_points(f, cell, tile, tile):
+                (_operand(f, pixels, i) + c).store(value)
+                total += value
+            checksum.set(total.fma(0, checksum))
+        with f.when(f["finish"].differs(0)):
+            f.invoke(f["finish"], image, operands + EXTRAS, rows, count, 0, start, stop)
+    fail_unless_finite(f, operands[FAILED], checksum)
+
+
+@kernel
+def weights_to_points(f: Kernel, tile: int, flipped: bool, guarded: bool) -> None:
+    """Rows are the channels that are summed over, and columns those of the result.
+
+    If `guarded`, uneven weights get a NaN, which fails the result even if they are frozen.
+    """
+    operands, buffer, (first, last, start, stop) = _parameters(f)
+    w, run = _operand(f, operands, FACTOR), packing.run_length(f)
+    for n in f.range(start, stop, f.lanes):
+        columns = [w + (n + lane) * f["column_stride"] for lane in range(f.lanes)]
+        top = _cell(f, buffer, f.constant(INT, 0), n - start)
+        spread = winograd_checks.Filters(f)
+        for k in f.range(first, last):
+            row = k * f["row_stride"]
+            for column in columns:
+                (column + (row + f["ahead"])).prefetch()
+            runs = (packing.load_transposed(f, columns, row + i) for i in range(0, TAPS - 1, run))
+            taps = [*itertools.chain(*runs), f.vector([c[row + (TAPS - 1)] for c in columns])]
+            if guarded:
+                spread.add(taps)
+            points = _both_axes(
+                functools.partial(_evaluate, tile), 3, taps[:: -1 if flipped else 1]
+            )
+            _store_points(f, top + (k - first) * f["width"], points)
+        if guarded:
+            top.store(spread.are_uneven().select(math.nan, top.load(f.lanes)))
+
+
+@kernel
+def points_to_weights(f: Kernel, tile: int) -> None:
+    """Rows are output channels and columns are input channels."""
+    operands, buffer, (first, last, start, stop) = _parameters(f)
+    dw, checksum, run = _operand(f, operands, RESULT), f.variable(f.wide), packing.run_length(f)
+    for m in f.range(first, last):
+        for n in f.range(start, stop, f.lanes):
+            cell = buffer + (m - first) * f["width"] + (n - start)
+            taps = [value for _, value in sorted(_collect_points(f, cell, tile, 3))]
+            filters = [dw + m * f["row_stride"] + (n + lane) * TAPS for lane in range(f.lanes)]
+            for place in filters:  # The next task writes there.
+                (place + f["width"] * TAPS).prefetch()
+            for i in range(0, TAPS - 1, run):
+                packing.store_transposed(f, filters, i, taps[i : i + run])
+            for lane, place in enumerate(filters):
+                place[TAPS - 1] = taps[-1][lane]
+            checksum.set(sum(taps[1:], taps[0]).fma(0, checksum))
+    fail_unless_finite(f, operands[FAILED], checksum)

@@ -1,0 +1,1 @@
+"""Splits a graph into native segments and the eager nodes between them."""

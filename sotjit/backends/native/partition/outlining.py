@@ -1,0 +1,114 @@
+"""Cuts a long segment where it repeats itself, so that one compiled block serves many times."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from sotjit.backends.native.partition import functionalize
+from sotjit.backends.native.partition.escape_analysis import updates
+from sotjit.backends.native.partition.fingerprint import Form, with_numbers
+from sotjit.backends.native.partition.saved_tensors import traced_bytes
+from sotjit.graph import sizes
+from sotjit.graph.ir import Node
+from sotjit.graph.sizes import Sym
+
+# In nodes. Each block is a call of its own, and nothing is fused across its ends.
+_SHORTEST_BLOCK, _LEAST_SAVING = 96, 400
+_PERIODS_TRIED = 16
+
+
+class Block(NamedTuple):
+    nodes: list[Node]
+    # For each number in the nodes' forms: itself, or a symbol if other blocks have another there.
+    numbers: list[int | float | Sym]
+    arguments: dict[Sym, int | float]
+
+    def lifted(self) -> list[Node]:
+        """The nodes with those symbols. Only their `params` have them."""
+        rest = iter(self.numbers)
+        return [replace(x, params=with_numbers(x, lambda _: next(rest))) for x in self.nodes]
+
+
+def blocks_of(nodes: list[Node], forms: Mapping[Node, Form]) -> Iterator[Block]:
+    """A backward pass needs its whole tape, so a segment that has one stays whole."""
+    can_cut = len(nodes) > _LEAST_SAVING and not any(map(functionalize.is_autograds, nodes))
+    if not (cuts := can_cut and _cuts(nodes, forms)):
+        yield from _with_symbols([nodes], forms) if nodes else ()
+        return
+    yield from blocks_of(nodes[: cuts[0]], forms)
+    yield from _with_symbols([nodes[a:b] for a, b in itertools.pairwise(cuts)], forms)
+    yield from blocks_of(nodes[cuts[-1] :], forms)
+
+
+def _cuts(nodes: Sequence[Node], forms: Mapping[Node, Form]) -> range:
+    """Where the blocks of the longest repetition start, and where the last one ends."""
+    kinds: dict[object, int] = {}
+    has_updates = any(map(updates, nodes))  # Their eager calls may be needed, with plain numbers.
+    keys = ((forms[x].text, has_updates and repr(forms[x].numbers)) for x in nodes)
+    row = np.array([kinds.setdefault(key, len(kinds)) for key in keys])
+    best = range(0)
+    for period in _likely_periods(row.tolist()):
+        edges = np.flatnonzero(np.diff(row[period:] == row[:-period], prepend=0, append=0))
+        if len(edges):
+            start, end = max(edges.reshape(-1, 2).tolist(), key=lambda run: run[1] - run[0])
+            length = period * -(-_SHORTEST_BLOCK // period)
+            found = range(start, end + period + 1, length)
+            best = found if _saving(found) > _saving(best) else best
+    if _saving(best) < _LEAST_SAVING:
+        return range(0)
+    crossing = _crossing_bytes(nodes)
+    start = min(range(best.start, best.start + best.step), key=lambda k: crossing[k + best.step])
+    return range(start, best.stop, best.step)
+
+
+def _saving(cuts: range) -> int:
+    return max(len(cuts) - 2, 0) * cuts.step
+
+
+def _likely_periods(row: Sequence[int]) -> list[int]:
+    """The commonest distances to the last few nodes of the same kind."""
+    earlier: dict[int, collections.deque[int]] = {}
+    distances: list[int] = []
+    for at, kind in enumerate(row):
+        places = earlier.setdefault(kind, collections.deque(maxlen=8))
+        distances += [at - place for place in places]
+        places.append(at)
+    return sorted(each for each, _ in collections.Counter(distances).most_common(_PERIODS_TRIED))
+
+
+def _crossing_bytes(nodes: Sequence[Node]) -> list[int]:
+    """For each place between nodes, the size of what is made before it and read after it.
+
+    A tensor that lives through many blocks adds about the same everywhere.
+    """
+    changes = [0] * (len(nodes) + 2)
+    last = {var: at for at, node in enumerate(nodes) for var in node.inputs}
+    for at, node in enumerate(nodes):
+        for var in node.outputs:
+            if var and var in last:
+                changes[at + 1] += (size := traced_bytes(var))
+                changes[last[var] + 1] -= size
+    return list(itertools.accumulate(changes))
+
+
+def _with_symbols(parts: Sequence[list[Node]], forms: Mapping[Node, Form]) -> Iterator[Block]:
+    rows = [[number for node in part for number in forms[node].numbers] for part in parts]
+    symbols: dict[str, Sym] = {}
+    shared: list[int | float | Sym] = []
+    for column in zip(*rows):
+        if len(set(map(repr, column))) == 1:
+            shared.append(column[0])
+            continue
+        if repr(column) not in symbols:
+            symbol = symbols[repr(column)] = sizes.symbol(f"n{len(symbols)}", column[0])
+            if type(symbol.hint) is int:
+                symbol.low, symbol.high = min(column), max(column)
+        shared.append(symbols[repr(column)])
+    for part, row in zip(parts, rows):
+        yield Block(part, shared, {x: n for x, n in zip(shared, row) if isinstance(x, Sym)})

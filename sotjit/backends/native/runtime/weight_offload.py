@@ -1,0 +1,43 @@
+"""Moves weights out of memory, once products read only their packed forms."""
+
+from __future__ import annotations
+
+import mmap
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+
+from sotjit.backends.native.runtime import output_pool, packed_weights
+from sotjit.host import system
+
+
+def packed_among(weights: Iterable[Any]) -> list[Any]:
+    packed = packed_weights.sources()
+    return [*{id(x): x for x in weights if id(x) in packed}.values()]
+
+
+def move_to_file(weights: Iterable[Any], folder: Path) -> int:
+    """The file has no name, and is read again only if something needs a weight. Gives its bytes.
+
+    No weight changes before all are written.
+    """
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    places = []
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for weight in weights:
+            array = weight.numpy()
+            file.write(bytes(-file.tell() % mmap.PAGESIZE))
+            places.append((weight, array.shape, array.dtype, file.tell()))
+            file.write(np.ascontiguousarray(array).data)
+            del array
+        file.flush()
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    for weight, shape, dtype, start in places:
+        weight.get_tensor().set(np.ndarray(shape, dtype, memory, start), paddle.CPUPlace(), True)
+    output_pool.release()
+    system.trim_heap()
+    return len(memory)

@@ -1,0 +1,44 @@
+"""Undoes a graph that fails at run time, so that CPython can run the code and raise for real.
+
+The journal is replayed only after the graph, so all there is to undo is its writes to inputs and
+its random draws.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+
+from sotjit import errors
+from sotjit.codegen.resume import Step
+
+Checkpoint = tuple[Any, list[tuple[Any, Any]]]
+
+
+def checkpoint(drew: bool, *written: Any) -> Checkpoint:
+    return paddle.get_rng_state() if drew else None, [(t, t.detach().clone()) for t in written]
+
+
+class Recovery:
+    """`expected` tells whether the graph has a node that may fail on its data."""
+
+    def __init__(self, plain: Callable[[], Step], expected: bool, repeatable: bool, where: str):
+        self.plain, self.expected, self.repeatable, self.where = plain, expected, repeatable, where
+
+    def __call__(self, state: list[Any], error: Exception, saved: Checkpoint | None) -> Any:
+        if not self.expected:
+            if not self.repeatable or isinstance(error, errors.InternalError):
+                raise error
+            if not isinstance(error, MemoryError | RecursionError | OverflowError):
+                errors.report_internal(error, f"the graph of {self.where}")
+        elif isinstance(error, errors.InternalError):
+            raise error
+        generators, copies = saved or (None, [])
+        if generators:
+            paddle.set_rng_state(generators)
+        for tensor, before in copies:
+            if tensor.numpy().tobytes() != before.numpy().tobytes():
+                tensor.detach()[...] = before
+        return self.plain(), state

@@ -1,0 +1,76 @@
+"""Writes the replay of the journal, in which mutations that follow each other are one atomic call.
+
+The first such call also checks what the atomic sections have read (values/atomicity.py). If another
+thread has changed that, nothing is written, and the fragment starts over:
+
+    if not commit(((x, list.__getitem__, work, -1),), (list.pop, work), (list.append, done, y)):
+        return RETRY
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from sotjit.codegen.reconstruct import Rebuilder
+from sotjit.cpython._atomic import commit
+from sotjit.guards.sources import Source
+from sotjit.values.atomicity import Section
+from sotjit.values.base import MUTATION, Object
+from sotjit.values.heap import Heap
+
+RETRY = True  # The outcome of a fragment that has done nothing, and wants to be tried again.
+
+# The lines of sections for which a graph has run in vain. They now get fragments of their own.
+CONTENDED: set[tuple[str, int]] = set()
+
+
+class Replay:
+    """`may_retry` tells whether the fragment's graph can be thrown away."""
+
+    def __init__(self, out: Rebuilder, heap: Heap, may_retry: bool) -> None:
+        self.out, self.heap = out, heap
+        self.first: tuple[int, str] | None = None  # The line of the call that checks, and its rest.
+        runs = itertools.groupby(heap.journal, lambda entry: entry[0] == MUTATION)
+        for number, (are_mutations, entries) in enumerate(runs):
+            if not are_mutations:
+                for form, parts in entries:
+                    out.run(form, *parts)
+            elif calls := "".join(f", {self._row(parts)}" for _, parts in entries if parts):
+                self.first = (len(out.lines), calls) if may_retry and not number else self.first
+                out.lines.append(f"{out(commit)}((){calls})")
+
+    def _row(self, parts: tuple[Any, ...]) -> str:
+        return f"({', '.join(map(self.out, parts))},)"
+
+    def validate(self, is_costly: bool) -> None:
+        """Add the checks, once all that the fragment reads is known."""
+        sections = self.heap.atomic_sections() if self.first else []
+        if self.first and (checks := "".join(f"{self._row(x)}, " for x in self._reads(sections))):
+            (at, calls), hold = self.first, self.out.writer.hold
+            conflict = functools.partial(_conflict, {x.line for x in sections if is_costly})
+            line = f"if not {self.out(commit)}(({checks}){calls}): return {hold(conflict)}()"
+            self.out.lines[at] = line
+
+    def _reads(self, sections: list[Section]) -> Iterator[tuple[Any, ...]]:
+        located = self.out.writer.checklist.locations
+        # What a section takes may have been taken, changed and put back meanwhile.
+        taken = [x.old.so_far() for x in sections if x.old]
+        written = [x.owner for x in self.heap.accesses.writes if sections and not x.is_increment]
+        values = [
+            *(x.owner for x in sections),
+            *written,
+            *taken,
+            *(x.namespace for x in taken if isinstance(x, Object)),
+        ]
+        for value in dict.fromkeys(x for x in values if isinstance(x, Object)):
+            for expected, *read in value.observed:
+                if not isinstance(expected, Source) or expected in located:
+                    yield expected, *read
+
+
+def _conflict(lines: set[tuple[str, int]]) -> bool:
+    CONTENDED.update(lines)
+    return RETRY

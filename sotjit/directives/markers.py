@@ -1,0 +1,187 @@
+"""Which code the tracer must leave alone: the user's markers, Paddle's, and whole libraries."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+import signal
+import sys
+import sysconfig
+import traceback
+import weakref
+from collections.abc import Collection, Iterator
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import paddle
+from paddle.jit.dy2static.utils import DYNAMIC_DIMS_ATTR_NAME, TransformOptions
+
+from sotjit.cpython._objects import instance_dict
+from sotjit.cpython.flags import IMMUTABLE_TYPE
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Reason
+
+_OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PADDLE = os.path.dirname(paddle.__file__) + os.sep
+_POLYFILLS = os.path.join(_OWN, "semantics", "python", "")
+_LAYER_CALL = paddle.nn.Layer.__call__.__code__
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_PACKAGES = frozenset(
+    """numpy scipy pandas matplotlib PIL sklearn cv2 google tqdm rich yaml requests urllib3 httpx
+    setuptools pkg_resources _pytest pluggy hypothesis coverage IPython ipykernel decorator
+    decorator.py typing_extensions.py opt_einsum""".split()
+)
+
+
+class Marked:
+    """A set of callables, by identity. A function counts as its code, a method as its function."""
+
+    def __init__(self) -> None:
+        self.members: dict[int, Any] = {}
+
+    def add(self, target: Any) -> None:
+        if not callable(target):
+            raise TypeError(f"expected a callable, not {target!r}")
+        key = _identity(target)
+        try:
+            self.members[id(key)] = weakref.ref(key, functools.partial(self.members.pop, id(key)))
+        except TypeError:
+            self.members[id(key)] = key
+
+    def __contains__(self, target: Any) -> bool:
+        return id(_identity(target)) in self.members
+
+
+def _identity(target: Any) -> Any:
+    while type(target) is MethodType:
+        target = target.__func__
+    # All the functions that one decorator has wrapped share its code.
+    by_code = type(target) is FunctionType and "__wrapped__" not in target.__dict__
+    return target.__code__ if by_code else target
+
+
+BREAKING, DISABLED, NO_BREAK, NO_FALLBACK = Marked(), Marked(), Marked(), Marked()
+_open_axes: dict[int, tuple[int, ...]] = {}
+
+
+def _paddles(module: str, name: str) -> Any:
+    return getattr(sys.modules.get(f"paddle.jit.sot.{module}"), name, ())
+
+
+def reason_to_skip(target: Any) -> Reason | None:
+    """Why a call of this real object must not be traced, if it must not."""
+    if (DISABLED.members and target in DISABLED) or _is_not_to_static(target):
+        return graph_breaks.DISABLED
+    if is_dynamic_layer(type(target)):
+        return graph_breaks.DISABLED
+    if BREAKING.members and target in BREAKING:
+        return graph_breaks.REQUESTED
+    for function in _paddles("utils.paddle_api_config", "break_graph_functions"):
+        if target is function:
+            return graph_breaks.REQUESTED
+    return None
+
+
+def dynamic_layers() -> Collection[type]:
+    """The classes that `paddle.jit.marker.force_dynamic` has marked. Subclasses do not count."""
+    return _paddles("utils.paddle_api_config", "break_graph_layer_classes")
+
+
+def is_dynamic_layer(cls: type) -> bool:
+    return id(cls) in map(id, dynamic_layers())
+
+
+def marked_axes(tensor: Any) -> tuple[int, ...]:
+    """Those that `paddle.jit.marker.dynamic_dims` or an `input_spec` has left open."""
+    return instance_dict(tensor).get(DYNAMIC_DIMS_ATTR_NAME, ()) + _open_axes.get(id(tensor), ())
+
+
+@contextlib.contextmanager
+def opened(axes: dict[int, tuple[int, ...]]) -> Iterator[None]:
+    """For one translation, by the tensors' ids."""
+    _open_axes.update(axes)
+    try:
+        yield
+    finally:
+        _open_axes.clear()
+
+
+def _is_not_to_static(target: Any) -> bool:
+    """Paddle's SOT traces into a Layer's `forward` so marked, and libraries count on that."""
+    if type(target) is not FunctionType or target.__name__ == "forward":
+        return False
+    options = target.__dict__.get(TransformOptions.TRANSFORM_OPTIONS_ATTR_NAME)
+    return options is not None and options.skip_transform_mode == TransformOptions.ToStaticMode.AST
+
+
+def forbids(code: CodeType, fallback: bool) -> bool:
+    """Whether a `psdb` check, ours or Paddle's, forbids a break or a fallback in this code."""
+    if fallback:
+        return code in NO_FALLBACK or code in _paddles("psdb", "NO_FALLBACK_CODES")
+    return code in NO_BREAK or code in _paddles("psdb", "NO_BREAKGRAPH_CODES")
+
+
+def is_signalled(error: BaseException) -> bool:
+    """Whether a signal handler raised the error, and not the code that it interrupted."""
+    handlers = map(signal.getsignal, signal.valid_signals())
+    codes = {id(getattr(handler, "__code__", None)) for handler in handlers}
+    frames = traceback.walk_tb(error.__traceback__)
+    return not isinstance(error, Exception) or any(id(x.f_code) in codes for x, _ in frames)
+
+
+def pass_on_if_signalled(error: BaseException) -> None:
+    if is_signalled(error):
+        raise error
+
+
+def is_own(code: object) -> bool:
+    return type(code) is CodeType and code.co_filename.startswith(_OWN)
+
+
+def keeps_own_books(code: CodeType) -> bool:
+    """Whether what a call into this library code changes is the library's state, not the user's."""
+    is_setter = code.co_name in ("__setattr__", "__delattr__", "__setitem__", "__delitem__")
+    if is_setter or code.co_filename.startswith(_POLYFILLS):
+        return False
+    return code.co_filename.startswith((_PADDLE, _OWN, _STANDARD + "warnings.py"))
+
+
+def is_librarys_class(cls: type) -> bool:
+    """Whether it is built in, or comes from a module of a library."""
+    read = functools.partial(type.__getattribute__, cls)
+    module = sys.modules.get(read("__module__"))
+    filename = vars(module).get("__file__") if type(module) is ModuleType else None
+    return bool(read("__flags__") & IMMUTABLE_TYPE or (filename and is_library_file(filename)))
+
+
+def is_layer_call(code: CodeType) -> bool:
+    return code is _LAYER_CALL
+
+
+def is_large_model(layer: Any) -> bool:
+    """This calls none of its methods, which may be the user's."""
+    found = [layer] if isinstance(layer, paddle.nn.Layer) else []
+    for each in itertools.islice(found, graph_breaks.MODEL_LAYERS):
+        found += (x for x in vars(each).get("_sub_layers", {}).values() if x is not None)
+    return len(found) >= graph_breaks.MODEL_LAYERS
+
+
+def is_library(code: CodeType) -> bool:
+    """Whether the code is traced only as a whole: it is not resumed, and the hook skips it."""
+    if code.co_name == "forward" and code.co_filename.startswith(_PADDLE):
+        return False
+    return is_library_file(code.co_filename)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_library_file(filename: str) -> bool:
+    _, installed, inside = filename.replace("dist-packages", "site-packages").partition(
+        f"site-packages{os.sep}"
+    )
+    if filename.startswith((_OWN, _PADDLE, "<frozen ", "<sotjit", "<decorator-gen")):
+        return True
+    if installed:
+        return inside.partition(os.sep)[0] in _PACKAGES
+    return filename.startswith(_STANDARD)

@@ -1,0 +1,79 @@
+"""Tells installed code from the user's own, and finds the user's line that leads into it."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import linecache
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import PurePath
+
+from sotjit.directives import markers
+from sotjit.directives.graph_breaks import BreakInfo, Line, Reason
+
+_SITE_FOLDERS = ("site-packages", "dist-packages")
+_SCRIPTS = sysconfig.get_path("scripts") + os.sep
+
+
+@functools.lru_cache(maxsize=4096)
+def installed_path(filename: str) -> PurePath | None:
+    """The path from the package's own folder on, if an installer has put the file there."""
+    path, searched = PurePath(filename), [PurePath(x) for x in sys.path if isinstance(x, str)]
+    for folder in path.parents:
+        inside = path.relative_to(folder)
+        if folder.name in _SITE_FOLDERS:
+            return inside
+        if folder in searched and inside.parts[0] in _recorded(folder):
+            return inside
+    return None
+
+
+@functools.cache
+def _recorded(folder: PurePath) -> set[str]:
+    """What `pip install --target` has put in a folder. The user's files may lie beside it."""
+    try:
+        found = importlib.metadata.distributions(path=[str(folder)])
+        rows = [row for each in found for row in (each.read_text("RECORD") or "").splitlines()]
+    except (OSError, ValueError):
+        return set()
+    return {row.partition(",")[0].partition("/")[0] for row in rows}
+
+
+def package_of(filename: str) -> str | None:
+    path = installed_path(filename)
+    return path.parts[0].removesuffix(".py") if path else None
+
+
+def caller_of(filename: str, traced: Iterable[tuple[str, int]] = ()) -> Line | None:
+    """For a file of a package, the user's innermost line on the stack.
+
+    The `traced` lines, outermost first, go on from where the real stack ends.
+    """
+    if not installed_path(filename):
+        return None
+    real = traceback.walk_stack(sys._getframe())
+    lines = [*reversed([*traced]), *((frame.f_code.co_filename, lineno) for frame, lineno in real)]
+    users = [Line(*line) for line in lines if _is_users(line[0])]
+    # Code with no source, such as a dataclass's `__init__`, is mostly nobody's own.
+    return next((line for line in users if linecache.getline(*line)), users[0] if users else None)
+
+
+def _is_users(filename: str) -> bool:
+    is_launcher = filename.startswith(_SCRIPTS)
+    return not (is_launcher or markers.is_library_file(filename) or installed_path(filename))
+
+
+def for_user(info: BreakInfo, reason: Reason, traced: Iterable[tuple[str, int]]) -> BreakInfo:
+    """A break inside a package gets the user's line, and a hint that can be followed there."""
+    caller, hint = caller_of(info.filename, traced), reason.hint
+    if caller and reason.needs_edit:
+        hint = (
+            f"This code belongs to {package_of(info.filename)}, and costs only time. To avoid it, "
+            "leave the call undecorated, and decorate the Layers inside it that have no break."
+        )
+    return replace(info, caller=caller, hint=hint)

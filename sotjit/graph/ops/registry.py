@@ -1,0 +1,132 @@
+"""The table of records, and the way from a call to its record and its parameters.
+
+`x + y`, `y.__radd__(x)` and `_C_ops.add(x, y)` are all `add` with the parameters x and y. An
+in-place `add_` has the record of `add`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from sotjit.graph.ops.parameters import REQUIRED, Parameter, parameters_of
+from sotjit.graph.schema import UNRECORDED, Op, Writes
+from sotjit.paddle_compat import versions
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+OPS: dict[str, Op] = {}
+
+
+def op(names: str, dtypes: tuple[str, ...], **facts: Any) -> Callable[[Rule], Rule]:
+    """Enter a record for each of the names. `facts` are the other fields of `Op`."""
+
+    def enter(rule: Rule) -> Rule:
+        _enter(names, Op(rule, dtypes, **facts))
+        return rule
+
+    return enter
+
+
+def facts_of(names: str, **facts: Any) -> None:
+    """Enter records with no rule, for ops that must still run to show their results."""
+    _enter(names, dataclasses.replace(UNRECORDED, **facts))
+
+
+def _enter(names: str, record: Op) -> None:
+    for name in names.split():
+        assert name not in OPS, name
+        OPS[name] = record
+
+
+_ARITHMETIC = {
+    "add": "add",
+    "sub": "subtract",
+    "mul": "multiply",
+    "div": "divide",
+    "truediv": "divide",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    "pow": "elementwise_pow",
+    "matmul": "matmul",
+}
+_REFLECTED = {f"__r{method}__": name for method, name in _ARITHMETIC.items()}
+_METHODS = {
+    **{f"__{method}__": name for method, name in _ARITHMETIC.items()},
+    **_REFLECTED,
+    "__eq__": "equal",
+    "__ne__": "not_equal",
+    "__lt__": "less_than",
+    "__le__": "less_equal",
+    "__gt__": "greater_than",
+    "__ge__": "greater_equal",
+    "_getitem_dygraph": "getitem",
+    "_setitem_dygraph": "setitem",
+}
+
+
+def name_of(target: Callable[..., Any]) -> str:
+    return _METHODS.get(target.__name__, target.__name__)
+
+
+@functools.cache
+def record_of(name: str) -> Op:
+    if name in OPS or not name.endswith("_"):
+        return OPS.get(name, UNRECORDED)
+    pure = OPS.get(name[:-1], UNRECORDED)
+    return dataclasses.replace(pure, writes=Writes.CONTENTS, keywords=None)
+
+
+def _keywords(record: Op) -> dict[str, str]:
+    """The parameter that each of the op's keywords stands for."""
+    if record.rule is None or record.keywords is None:
+        return {}
+    aliases = (word.partition("=") for word in record.keywords.split())
+    own = {name: name for name in parameters_of(record.rule)}
+    return own | {"input": "x"} | {alias: name for alias, _, name in aliases}
+
+
+def parameter_at(name: str, position: int | str) -> Parameter | None:
+    if (record := record_of(name)).rule is None:
+        return None
+    parameters = parameters_of(record.rule)
+    if isinstance(position, str):
+        return parameters.get(_keywords(record).get(position, ""))
+    return list(parameters.values())[position] if position < len(parameters) else None
+
+
+class Binding(NamedTuple):
+    record: Op  # With the facts for these parameters.
+    params: dict[str, Any] | None  # None if the record has no such form.
+
+
+def bind(target: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Binding:
+    record = record_of(name_of(target))
+    args = versions.newest_arguments(target.__name__, args)
+    params = _params(record, args[::-1] if target.__name__ in _REFLECTED else args, kwargs)
+    if params is None:
+        return Binding(dataclasses.replace(record, fallible=True, keeps=UNRECORDED.keeps), None)
+    if record.varies and (facts := record.varies(params)):
+        record = dataclasses.replace(record, **facts)
+    return Binding(record, params)
+
+
+def _params(record: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
+    if record.rule is None:
+        return None
+    parameters = parameters_of(record.rule)
+    if len(args) == len(parameters) + 1 and isinstance(args[-1], str | None):
+        args = args[:-1]  # A name, which eager mode ignores.
+    if len(args) > len(parameters):
+        return None
+    passed = dict(zip(parameters, args))
+    for keyword, value in kwargs.items():
+        if keyword != "name" and not (keyword == "out" and value is None):
+            name = _keywords(record).get(keyword)
+            if name is None or name in passed:
+                return None
+            passed[name] = value
+    params = {name: passed.get(name, each.default) for name, each in parameters.items()}
+    return None if any(value is REQUIRED for value in params.values()) else params

@@ -1,0 +1,148 @@
+"""Finds out what a node gives: from its record where that is certain, and otherwise from eager."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sotjit.graph import sizes
+from sotjit.graph.assumptions import Assumptions
+from sotjit.graph.dtypes import FLOATS, HALVES, STORED, UNDEFINED
+from sotjit.graph.eager_probe import Result
+from sotjit.graph.ir import Meta, Node, Var, leaves, map_leaves
+from sotjit.graph.ops.inference import MAX_RANK, Declined, Inference, require
+from sotjit.graph.ops.parameters import Known, parameters_of
+from sotjit.graph.sizes import Size
+
+
+class Inferred(NamedTuple):
+    results: Any  # A `Result` for each tensor, nested as the op does.
+    certain: bool  # Otherwise it only has sizes that hold for all symbols, if eager's agree.
+
+
+def infer(node: Node, assumptions: Assumptions, contents: Callable[[Var], Any]) -> Inferred | None:
+    """None if the record has nothing to say of this call."""
+    env, inputs = Inference(assumptions, node), node.inputs
+    if node.op.rule is None or node.params is None:
+        return None
+    if any(None in var.meta.shape for var in inputs) and not (node.random and len(inputs) == 1):
+        return None
+    try:
+        tree = node.op.rule(env, **_arguments(node, env, contents))
+        tree = map_leaves(lambda meta: _settled(meta, assumptions), tree)
+    except Declined:
+        return None
+    operands, results = [var.meta for var in inputs], list(leaves(tree))
+    env.expect(
+        (results or not node.op.has_results) and (operands or results)[0].dtype in node.op.dtypes
+    )
+    env.expect(len({meta.device for meta in operands}) <= 1)
+    filled = [meta for meta in operands if 0 not in meta.shape or not node.op.takes_empty]
+    for meta in filled + [meta for meta in results if meta.dtype != UNDEFINED]:
+        env.expect(meta.dtype in STORED and 0 not in meta.shape and len(meta.shape) <= MAX_RANK)
+    with_gradients = FLOATS if node.grad_enabled else (*FLOATS, *HALVES)
+    env.expect(all(meta.stop_gradient or meta.dtype in with_gradients for meta in operands))
+    if node.op.writes:
+        env.expect(results and results[0][:2] == operands[0][:2])
+    stop_gradient = not _requires_grad(node, env)
+    same_as = 0 if node.op.writes or node.op.returns_argument else None
+    described = lambda meta: Result(meta._replace(stop_gradient=stop_gradient), same_as)
+    return Inferred(map_leaves(described, tree), env.certain)
+
+
+def _arguments(node: Node, env: Inference, contents: Callable[[Var], Any]) -> dict[str, Any]:
+    assert node.op.rule and node.params is not None
+
+    def plain(leaf: Any) -> Any:
+        unusual = isinstance(leaf, np.generic)
+        number = sizes.hint(leaf.item() if unusual else leaf)
+        env.expect(not unusual and (type(number) is not int or abs(number) < 2**31))
+        return leaf.item() if unusual else leaf
+
+    def known(var: Var) -> Known:
+        require((data := contents(var)) is not None)
+        return Known(var.meta, data.ravel().tolist())
+
+    def convert(value: Any, tensor: Callable[[Var], Any]) -> Any:
+        if isinstance(value, list | tuple):
+            return [convert(item, tensor) for item in value]
+        if isinstance(value, slice):
+            return map_leaves(lambda end: end.item() if isinstance(end, np.generic) else end, value)
+        return tensor(value) if isinstance(value, Var) else plain(value)
+
+    arguments = {}
+    for name, parameter in parameters_of(node.op.rule).items():
+        value = node.params[name]
+        arguments[name] = convert(value, known if parameter.is_known else lambda var: var.meta)
+        require(parameter.fits(arguments[name]))
+    return arguments
+
+
+def _settled(meta: Meta, assumptions: Assumptions) -> Meta:
+    def settle(size: Size | None) -> Size | None:
+        if size is None or assumptions.holds("ge", size, assumptions.least_size):
+            return assumptions.simplify(size)
+        require(sizes.hint(size) >= 0)
+        return assumptions.specialise(size)
+
+    return meta._replace(shape=tuple(map(settle, meta.shape)))
+
+
+def _requires_grad(node: Node, env: Inference) -> bool:
+    op, inputs = node.op, node.inputs
+    if env.requires_grad is not None:
+        return env.requires_grad
+    assert node.params is not None
+    named = inputs if op.gradient is None else [node.params[name] for name in op.gradient.split()]
+    flows = any(isinstance(x, Var) and not x.meta.stop_gradient for x in leaves(named))
+    if op.writes or op.returns_argument:
+        own = not inputs[0].meta.stop_gradient
+        env.expect(own or node.grad_enabled or not flows)  # Some then ask for one all the same.
+        return own or (flows and node.grad_enabled)
+    return flows and node.grad_enabled
+
+
+def with_sizes(observed: Any, inferred: Inferred) -> Any:
+    """Eager's results with the rule's sizes, or None unless they agree."""
+    found, expected = (list(leaves(tree)) for tree in (observed, inferred.results))
+    if len(found) != len(expected) or not all(map(_has_sizes_of, found, expected)):
+        return None
+    metas = (each.meta for each in expected)
+
+    def merge(result: Result) -> Result:
+        meta = next(metas)
+        if meta.dtype == UNDEFINED:
+            return Result(meta)
+        return result.with_shape(meta.shape)
+
+    return map_leaves(merge, observed)
+
+
+def keep_lone_elements(node: Node, assumptions: Assumptions) -> None:
+    """Eager takes a tensor of one element for a number, so its answer holds for no larger one."""
+    for var in () if node.op.binary else node.inputs:
+        if all(sizes.hint(size) == 1 for size in var.meta.shape):
+            for size in var.meta.shape:
+                assumptions.specialise(size)
+
+
+def _has_sizes_of(observed: object, inferred: Result) -> bool:
+    if not isinstance(observed, Result):
+        return False
+    real, shape = observed.meta.shape, inferred.meta.shape
+    return inferred.meta.dtype == UNDEFINED or (
+        len(real) == len(shape)
+        and all(n in (None, m) for n, m in zip(map(sizes.hint, shape), real))
+    )
+
+
+class WrongRecord(AssertionError):
+    """An op's record is certain of something that eager does not do."""
+
+
+def check(node: Node, observed: Any, inferred: Inferred) -> None:
+    if with_sizes(observed, inferred) != inferred.results:
+        operands = [var.meta for var in node.inputs]
+        raise WrongRecord(f"{node} of {operands} gives {observed}, and not {inferred.results}")

@@ -1,0 +1,1 @@
+"""The operating system and this process: cores, locks, signals and system calls."""

@@ -1,0 +1,65 @@
+"""What the machine, and the way that this process was started, leave it of the cores."""
+
+from __future__ import annotations
+
+import itertools
+import multiprocessing
+import os
+import sys
+
+from sotjit.host import system
+
+_OMP = "OMP_NUM_THREADS"
+_PADDLES_MARK = "CUSTOM_DEVICE_ROOT"  # Importing Paddle adds it just before OMP_NUM_THREADS.
+_LOCAL_RANKS = (
+    "PADDLE_LOCAL_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+)
+
+
+def usable() -> int:
+    """This rank's share of the physical cores that its affinity and its quota allow."""
+    cores, quota = system.physical_cores(), system.cpu_quota()
+    return max(int(min(cores, quota)) // _local_ranks(), 1)
+
+
+def default_threads() -> int:
+    """A rank is a worker too, but one that knows its share."""
+    return _users_openmp_threads() or (1 if _is_worker() and _local_ranks() == 1 else usable())
+
+
+def _positive(text: str) -> int | None:
+    return (int(text) or None) if text.strip().isdecimal() else None
+
+
+def _local_ranks() -> int:
+    for name in _LOCAL_RANKS:
+        if ranks := _positive(os.environ.get(name, "")):
+            return ranks
+    # `paddle.distributed.spawn` gives only these.
+    own = os.environ.get("PADDLE_CURRENT_ENDPOINT")
+    endpoints = os.environ.get("PADDLE_TRAINER_ENDPOINTS", "").split(",")
+    hosts = [endpoint.rpartition(":")[0] for endpoint in endpoints]
+    return max(hosts.count(own.rpartition(":")[0]), 1) if own else 1
+
+
+def _is_worker() -> bool:
+    """Such a process usually has siblings on the other cores, and cannot tell how many."""
+    is_spawned = "--multiprocessing-fork" in sys.orig_argv  # Also while it imports the script.
+    return is_spawned or multiprocessing.parent_process() is not None or system.is_forked()
+
+
+def _users_openmp_threads() -> int | None:
+    count = _positive(os.environ.get(_OMP, "").partition(",")[0])
+    return None if count == 1 and _paddle_has_set_openmp() else count
+
+
+def _paddle_has_set_openmp() -> bool:
+    """Only the order of the variables tells. A child inherits it, unless a shell comes between."""
+    inherited = system.initial_variables()
+    if _OMP in inherited:
+        return inherited[_OMP] == "1" and (_PADDLES_MARK, _OMP) in itertools.pairwise(inherited)
+    names = list(os.environ)
+    return _PADDLES_MARK not in names[names.index(_OMP) :]

@@ -1,0 +1,365 @@
+"""The step loop: runs handlers over an explicit stack of frames, and unwinds exceptions."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from types import GeneratorType
+from typing import Any, NamedTuple
+
+from sotjit import config
+from sotjit.config import Options
+from sotjit.cpython.decode import decode
+from sotjit.directives import graph_breaks, markers
+from sotjit.directives.graph_breaks import Break, Origin, Reason
+from sotjit.graph.builder import GraphBuilder
+from sotjit.guards.checks import Contains, Exists, HasType, Is
+from sotjit.guards.dynamic_shapes import Shapes
+from sotjit.guards.source_names import ARGS, KWARGS
+from sotjit.guards.sources import Call, Item, Name
+from sotjit.interpreter.frame import Frame
+from sotjit.interpreter.memo.summary_cache import Reuse
+from sotjit.interpreter.try_blocks import BlockExit, TryRuns, block_exit
+from sotjit.semantics import calls
+from sotjit.semantics.paddle.op_recorder import Recorder
+from sotjit.semantics.tracer import Tracer
+from sotjit.values.base import Constant, Lazy, Raised, Value
+from sotjit.values.heap import Heap
+from sotjit.values.invocations import Generator, Invocation
+from sotjit.values.iterators import Iterator
+
+
+class Leave(NamedTuple):
+    """A handler's answer when its frame returns or yields."""
+
+    value: Value
+    returned: bool
+
+
+class Stopped(Exception):
+    """The trace has come to the step at which it was told to stop."""
+
+
+class RestartWithOpenSizes(Exception):
+    """A second translation would take long, so this one starts again with all sizes open."""
+
+
+_LARGE = 200  # Nodes.
+# These come before an instruction has changed anything, if it has run no further step.
+_CLEAN_BREAKS = (
+    graph_breaks.BRANCH,
+    graph_breaks.TENSOR_VALUE,
+    graph_breaks.REQUESTED,
+    graph_breaks.DISABLED,
+    graph_breaks.GRAPH_SIZE,
+    graph_breaks.DRIVEN_MODEL,
+)
+_CLEAN_INSTRUCTIONS = frozenset({"CALL", "CALL_KW", "JUMP", "POP_JUMP_IF", "TO_BOOL"})
+_DROPPING = frozenset({"STORE_FAST", "DELETE_FAST", "POP_TOP", "CALL", "CALL_KW"})
+_PROLOGUE = frozenset({"MAKE_CELL", "COPY_FREE_VARS", "NOP"})
+
+
+# A handler takes the interpreter, the frame and the instruction's argument. It answers None, or
+# an Invocation to enter, or Leave.
+Handler = Callable[["Interpreter", Frame, Any], "Invocation | Leave | None"]
+
+
+class Interpreter(Tracer):
+    recorder: Recorder
+    follows_a_break = False
+    splits = True  # A long graph ends where a loop repeats.
+    _before: tuple[int, list[Any], int, tuple[int, ...]] = (0, [], 0, ())  # For `rewind`.
+
+    def __init__(
+        self,
+        handlers: Mapping[str, Handler],
+        shapes: Shapes,
+        observed: dict[int, Any],
+        entry: Origin,
+        stop: int | None,
+        options: Options,
+        reuses: bool = True,
+    ) -> None:
+        self.handlers, self.entry, self.stop, self.options = handlers, entry, stop, options
+        checks = config.switch("SOTJIT_SELF_CHECK")
+        builder = GraphBuilder(shapes, observed, loosens=not options.full_graph, checks=checks)
+        self.heap = Heap(shapes, builder, self, getattr(options.backend, "shape_of", None))
+        self.recorder = Recorder(self)
+        self.reuse = Reuse(self, self.recorder) if reuses else None
+        self.frames: list[Frame] = []
+        self.generators: list[Generator] = []
+        self.steps = 0
+        self.block_exits: list[BlockExit] = []
+        self.try_runs = TryRuns()
+        self.outermost: Frame | None = None  # Once it has returned.
+        self.idle_since = (0, 0)  # The step and the node count when a node was last seen added.
+        source = Call(sys.exception, label=Name("the exception being handled"))
+        self.handled = self.handled_at_entry = Lazy(self.heap, source, sys.exception())
+
+    def origin(self) -> Origin:
+        anchor = self.frames[-1].anchor if self.frames else None
+        for frame in reversed(self.frames):
+            if not markers.is_library_file(frame.listing.code.co_filename):
+                break
+        else:
+            if anchor is None:
+                return self.entry
+            frame = anchor
+        step, depth = anchor.step if anchor else 0, self.frames.index(frame) + 1
+        return Origin(step, frame.listing.code.co_filename, frame.lineno, depth)
+
+    def users_frame(self) -> int | None:
+        return self.frames[-1].serial if self.frames and self.frames[-1].is_users else None
+
+    def serials(self) -> list[int]:
+        return [frame.serial for frame in self.frames]
+
+    def held(self) -> set[int]:
+        frames = self.frames or filter(None, [self.outermost])
+        return {id(x.real) for f in frames for x in (f.function, *f.locals, *f.stack) if x}
+
+    def enter(self, invocation: Invocation, resumable: bool) -> Frame:
+        """Push a frame. It is `resumable` only if its caller is waiting at a call instruction."""
+        frame = Frame(invocation.function, decode(invocation.code), list(invocation.arguments))
+        caller = self.frames[-1] if self.frames else None
+        if resumable and (caller is None or caller.resumable):
+            # Each chain of suspended frames is translated apart, so recursion must not grow one.
+            recursive = not frame.is_library and any(
+                f.listing is frame.listing for f in self.frames
+            )
+            frame.resumable = not recursive and len(self.frames) < graph_breaks.MAX_RESUME_DEPTH
+        if not frame.is_library:
+            _name_arguments(frame)
+        self.push(frame)
+        return frame
+
+    def push(self, frame: Frame) -> None:
+        if len(self.frames) >= graph_breaks.MAX_INLINE_DEPTH:
+            raise Break(graph_breaks.INLINE_DEPTH)
+        caller = self.frames[-1] if self.frames else None
+        inherited = caller.anchor if caller else None
+        if frame.is_library:  # The call by which the user's code has entered the library decides.
+            is_inner = caller and caller.is_library
+            is_users = not markers.keeps_own_books(frame.listing.code)
+            frame.is_users = caller.is_users if caller and is_inner else is_users
+        frame.anchor = frame if frame.resumable and not frame.is_library else inherited
+        self.frames.append(frame)
+
+    def call(self, function: Value, /, *args: Value, **kwargs: Value) -> Value:
+        result = calls.resolve(self, function, list(args), kwargs)
+        return self.complete(result) if type(result) is Invocation else result
+
+    def complete(self, invocation: Invocation) -> Value:
+        return self._begin(invocation, resumable=False) or self.run(len(self.frames) - 1).value
+
+    def _begin(self, invocation: Invocation, resumable: bool) -> Value | None:
+        """The call's result if a summary gives it. Otherwise its frame is pushed."""
+        found = self.reuse and not invocation.namespace and self.reuse.recall(invocation)
+        if isinstance(found, Value):
+            return found
+        frame = self.enter(invocation, resumable)
+        frame.namespace, frame.draft = invocation.namespace, found
+        return None
+
+    def _leave(self, result: Value | None) -> None:
+        frame = self.frames.pop()
+        self.outermost = None if self.frames else frame
+        frame.anchor = None  # With that cycle gone, its tensors are freed at once.
+        if frame.draft and self.reuse:
+            self.reuse.finish(frame.draft, result)
+
+    def resume(self, generator: Generator, sent: Value | Raised) -> tuple[Value, bool]:
+        frame, outer = generator.frame, self.handled
+        if frame is None:
+            frame = generator.frame = self.enter(generator.invocation, resumable=False)
+            self.generators.append(generator)
+        else:
+            self.push(frame)
+            frame.push(None if isinstance(sent, Raised) else sent)
+        self.handled = frame.keeps_handled or outer
+        generator.running = generator.finished = True
+        try:
+            value, returned = self.run(
+                len(self.frames) - 1, sent if isinstance(sent, Raised) else None
+            )
+        except Raised as raised:
+            if generator.cls is not GeneratorType:  # The built-in iterator would live on.
+                raise generator.escapes from None
+            if raised is not sent and issubclass(raised.exception.cls, StopIteration):
+                raise Break(graph_breaks.RAISES, "a generator's StopIteration") from None
+            raise
+        finally:
+            frame.keeps_handled = None if self.handled is outer else self.handled
+            self.handled, generator.running = outer, False
+        generator.finished = returned
+        return value, returned
+
+    def run(self, base: int, thrown: Raised | None = None) -> Leave:
+        """Step until the frame at depth `base` returns or yields."""
+        frames, handlers, stop = self.frames, self.handlers, self.stop
+        checks, lifetimes = self.heap.guards.checks, self.heap.lifetimes
+        if thrown:
+            self._unwind(thrown, base)
+        frame = frames[-1]
+        while True:
+            previous, frame.index, index = frame.index, frame.next, frame.next
+            frame.next = index + 1
+            self.steps += 1
+            instruction, block = frame.instructions[index], frame.instructions[previous].handler
+            if not instruction.is_joined:
+                frame.step = self.steps
+            if block and block != instruction.handler and frame.anchor is frame:
+                self.block_exits += block_exit(frame, previous, len(self.recorder.nodes))
+            if block != instruction.handler and not frame.is_library:
+                self.try_runs.cross(frame, block, len(self.recorder.nodes), self.origin)
+            if self.steps == stop:
+                raise Stopped
+            if frame.anchor is frame:
+                if instruction.op in _CLEAN_INSTRUCTIONS:
+                    self._before = frame.step, frame.stack.copy(), len(checks), self._effects()
+                if lifetimes.finalizable and instruction.op not in _PROLOGUE:
+                    lifetimes.require_held(self.held(), self.heap.now())
+                if lifetimes.with_tensors and frame.instructions[previous].op in _DROPPING:
+                    lifetimes.release_tensors(self.held(), self.heap.now())
+            try:
+                answer = handlers[instruction.op](self, frame, instruction.arg)
+            except Raised as raised:
+                self._unwind(raised, base)
+                frame = frames[-1]
+                continue
+            if answer is None:
+                continue
+            if isinstance(answer, Invocation):
+                if self.follows_a_break and self._drives_a_model(frame, answer):
+                    raise Break(graph_breaks.DRIVEN_MODEL)
+                self.spend()  # Not within the call, or a replay would count this step twice.
+                if result := self._begin(answer, resumable=True):
+                    frame.stack.append(result)
+                frame = frames[-1]
+                continue
+            self._leave(answer.value)
+            if len(frames) == base:
+                return answer
+            frame = frames[-1]
+            frame.stack.append(answer.value)
+
+    def _effects(self) -> tuple[int, ...]:
+        heap = self.heap
+        return len(heap.builder.nodes), len(heap.journal), len(heap.changed), len(heap.inputs)
+
+    def rewind(self, stop: int, reason: Reason) -> bool:
+        """Take back the instruction that has broken, if that is as good as tracing again."""
+        step, stack, guards, effects = self._before
+        frame = self.frames[-1] if self.frames else None
+        if not (frame and frame.step == step == stop and reason in _CLEAN_BREAKS):
+            return False
+        has_stepped = self.steps > step + (
+            reason is graph_breaks.GRAPH_SIZE and frame.next <= frame.index
+        )
+        iterates = any(isinstance(x, Iterator | Generator) for x in stack[len(frame.stack) :])
+        added = self.heap.guards.checks[guards:]
+        specialises = not all(type(x) in (HasType, Is, Exists, Contains) for x in added)
+        if has_stepped or iterates or specialises or effects != self._effects():
+            return False
+        frame.stack, frame.next, self.heap.transcript = stack, frame.index + 1, None
+        return True
+
+    def _drives_a_model(self, frame: Frame, call: Invocation) -> bool:
+        """As the loop of a sampler does, in which each branch would compile the model again."""
+        if not markers.is_layer_call(call.code) or frame.anchor is not frame:
+            return False
+        if any(markers.is_layer_call(each.listing.code) for each in self.frames):
+            return False
+        later = frame.instructions[frame.index :]
+        loops = any(each.target is not None and each.target <= frame.index for each in later)
+        is_large = loops and markers.is_large_model(call.arguments[0].real)
+        return is_large and not self.recorder.grad_enabled
+
+    def _unwind(self, raised: Raised, base: int) -> None:
+        exception = raised.exception
+        while len(self.frames) > base:
+            frame = self.frames[-1]
+            if handler := frame.instructions[frame.index].handler:
+                del frame.stack[handler.depth :]
+                frame.stack += [Constant(0)] * handler.pushes_offset + [exception]
+                frame.next = handler.target
+                return
+            if exception.source:  # Only CPython can add to a real traceback.
+                raise Break(graph_breaks.RAISES, exception.cls.__name__)
+            self._leave(None)
+        raise raised
+
+    def spend(self) -> None:
+        self.steps += 1
+        since, nodes = self.idle_since
+        if len(self.recorder.nodes) != nodes:
+            self.idle_since = self.steps, len(self.recorder.nodes)
+            if nodes < _LARGE <= len(self.recorder.nodes):
+                self._open_sizes()
+        elif (
+            self.steps - since > graph_breaks.MAX_IDLE_INSTRUCTIONS
+            or self.steps > graph_breaks.MAX_INSTRUCTIONS
+        ):
+            loops = (f.loop for f in self.frames if f.loop and f.loop.step >= since)
+            raise Break(graph_breaks.TOO_LONG, origin=next(loops, None))
+
+    def _open_sizes(self) -> None:
+        """Training mostly keeps its sizes, and gains more from fixed ones."""
+        shapes, results = self.heap.shapes, (x for n in self.recorder.nodes for x in n.outputs if x)
+        if shapes.may_open and shapes.could_open and all(x.meta.stop_gradient for x in results):
+            shapes.open_all()
+            raise RestartWithOpenSizes
+
+    def repeat(self, frame: Frame) -> None:
+        """Note a backward jump, where a long trace is best cut."""
+        self.spend()
+        if frame.anchor is frame:
+            if self.splits and len(self.recorder.nodes) > graph_breaks.SPLIT_NODES:
+                raise Break(graph_breaks.GRAPH_SIZE)
+            if frame.loop is None or frame.loop.step < self.idle_since[0]:
+                frame.loop = self.origin()
+
+    def super_arguments(self) -> tuple[Value, Value]:
+        frame = self.frames[-1]
+        code, names = frame.listing.code, frame.listing.slot_names
+        if "__class__" not in code.co_freevars or not code.co_argcount or frame.locals[0] is None:
+            raise self.error(RuntimeError)
+        owner = frame.locals[0].force()
+        if names[0] in code.co_cellvars:
+            owner = owner.field("cell_contents")
+        cls = frame.locals[names.index("__class__")].force().field("cell_contents")
+        if owner is None or cls is None:
+            raise self.error(RuntimeError)
+        return cls, owner
+
+    def caller(self, level: int) -> tuple[Value, str, int] | None:
+        real = [f for f in self.frames if not (f.globals.source and f.globals.source.trusted)]
+        if level > len(real):
+            return None
+        frame = real[-max(level, 1)]
+        return frame.globals, frame.listing.code.co_filename, frame.lineno
+
+    def library_locals(self) -> dict[str, Value] | None:
+        if not self.frames or not self.frames[-1].is_library:
+            return None
+        frame, found = self.frames[-1], {}
+        cells = (*frame.listing.code.co_cellvars, *frame.listing.code.co_freevars)
+        for name, value in zip(frame.listing.slot_names, frame.locals):
+            if value := value.force().field("cell_contents") if value and name in cells else value:
+                found[name] = value
+        return found
+
+    def require_no_cleanup(self) -> None:
+        """A generator left inside `try` runs code when it is freed, which only a real one can."""
+        for generator in self.generators:
+            frame = generator.frame
+            if not generator.finished and frame.instructions[frame.index].handler:
+                raise generator.escapes
+
+
+def _name_arguments(frame: Frame) -> None:
+    """Let guards call the decorated function's arguments by their names."""
+    for name, value in zip(frame.listing.slot_names, frame.locals):
+        source = value and value.source
+        if type(source) is Item and not source.label and source.base.label in (ARGS, KWARGS):
+            source.label = Name(name)

@@ -1,0 +1,1 @@
+"""Memoisation of traced calls: a call that repeats is replayed from a summary."""

@@ -1,0 +1,125 @@
+"""Describes values by all that tracing can learn of them without a `reader`."""
+
+from __future__ import annotations
+
+import threading
+import types
+from collections import OrderedDict, deque
+from collections.abc import Hashable
+from typing import Any
+
+import paddle
+
+from sotjit.cpython.flags import IMMUTABLE_TYPE
+from sotjit.directives import markers
+from sotjit.values.base import Constant, Lazy, Object, Value
+from sotjit.values.containers import Mapping, Sequence, Slice
+from sotjit.values.tensors import Array, Tensor
+
+_LONGEST = 256  # Items of a container.
+_BY_VALUE = frozenset({int, bool, str, bytes, type(None), paddle.dtype})
+_BY_IDENTITY = (types.CodeType, frozenset)
+# Built-in classes that keep nothing but what readers give, and others that do.
+_READ_WHOLE = frozenset(map(id, (list, tuple, dict, OrderedDict, types.MethodType)))
+_WITH_HIDDEN_STATE = (str, int, float, set, deque, threading.local, BaseException, type)
+
+
+class NoOutline(Exception):
+    """The value has state that an outline would miss."""
+
+
+class Outliner:
+    """Values with equal outlines are traced alike, as long as their readers answer alike.
+
+    The parts that may be other objects in another call are numbered, in `slots`.
+    """
+
+    def __init__(self) -> None:
+        self.slots: list[Any] = []
+        self.numbers: dict[Value, int] = {}
+
+    def add(self, value: Value) -> None:
+        self.numbers[value] = len(self.slots)
+        self.slots.append(value)
+
+    def keep(self, count: int) -> None:
+        """Forget all but the first slots."""
+        for value in self.slots[count:]:
+            self.numbers.pop(value, None)
+        del self.slots[count:]
+
+    def of_answer(self, answer: Any) -> Hashable:
+        """For what a reader gives."""
+        cls = type(answer)
+        if issubclass(cls, Value):
+            return self.of(answer)
+        if cls is list:
+            return tuple(map(self.of, _short(answer)))
+        if cls is dict:
+            return tuple([(self.of(key), self.of(item)) for key, item in _short(answer).values()])
+        return "no value", _of_constant(answer)
+
+    def of(self, value: Any) -> Hashable:
+        kind = type(value)
+        if kind is Constant and not value.source:
+            if value.sym is None:
+                return _of_constant(value.real)
+            number = value.heap.shapes.simplify(value.sym)
+            return value.cls, number if value.cls is not float else repr(number)
+        if value.pinned or value.is_ambient or kind is Array:
+            return value
+        if (number := self.numbers.get(value)) is not None:
+            return number
+        if kind is Lazy:
+            self.add(value)
+            return "unread"
+        if value.source:
+            if not _is_replaceable(value):
+                return value
+            self.add(value)
+            return "external", id(value.cls)
+        if not isinstance(value, Object) or value.unbuildable or has_attributes(value):
+            raise NoOutline
+        self.add(value)
+        return id(value.cls), *self._parts(value)
+
+    def _parts(self, value: Object) -> list[Hashable]:
+        kind = type(value)
+        if kind is Slice or (kind is Object and value.cls is types.MethodType):
+            return [self.of(part) for part in value.fields.values()]
+        if value.fields:
+            raise NoOutline
+        if kind is Tensor:
+            return []
+        if isinstance(value, Sequence) and value.base is not deque:
+            return [self.of(item) for item in _short(value.known)]
+        if isinstance(value, Mapping) and value.cls is dict and not value.owner:
+            return [(self.of(key), self.of(item)) for key, item in _short(value.entries).values()]
+        raise NoOutline
+
+
+def has_attributes(value: Object) -> bool:
+    """For a virtual object."""
+    return value.namespace is not None and bool(value.namespace.entries)
+
+
+def _short(items: Any) -> Any:
+    if len(items) > _LONGEST:
+        raise NoOutline
+    return items
+
+
+def _of_constant(real: Any) -> Hashable:
+    cls: Any = type(real)
+    if cls in _BY_VALUE:
+        return cls, real
+    return (cls, id(real), real) if cls in _BY_IDENTITY else (cls, repr(real))
+
+
+def _is_replaceable(value: Value) -> bool:
+    """Whether readers tell all that there is to know of an external value."""
+    if isinstance(value, Constant | Tensor) or id(value.cls) in _READ_WHOLE:
+        return value.cls is not types.MethodType or not markers.reason_to_skip(value.real)
+    if type.__getattribute__(value.cls, "__flags__") & IMMUTABLE_TYPE:
+        return False
+    return not (issubclass(value.cls, _WITH_HIDDEN_STATE) or markers.reason_to_skip(value.real))

@@ -1,0 +1,138 @@
+"""A summary is what tracing one call came to: what it read, the ops that it made, and its result.
+
+Another call of the function makes the same reads on its own arguments, and so gets its own guards.
+If all of them answer alike, the interpreter would do the same again, and need not run.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from sotjit.directives.graph_breaks import Break, Origin
+from sotjit.directives.markers import is_library_file
+from sotjit.graph.builder import Made
+from sotjit.interpreter.memo.call_keys import NoOutline, Outliner
+from sotjit.semantics.paddle.op_recorder import Recorder
+from sotjit.values.base import Constant, Value
+from sotjit.values.containers import Container, Mapping, Sequence, Slice
+from sotjit.values.heap import Heap
+from sotjit.values.tensors import Look, Tensor
+
+_INSIDE = sys.maxsize  # The depth of a replayed call's own frames, which are never pushed.
+
+
+class Question(NamedTuple):
+    """A read of a slot's value, and its answer's outline. With no `method`, `answer` is a slot."""
+
+    method: Callable[..., Any] | None
+    slot: int
+    args: tuple[Any, ...]
+    answer: Any
+
+
+class Operation(NamedTuple):
+    """Its results take the next slots, unless they have some."""
+
+    made: Made
+    operands: list[int]
+    where: tuple[str, int] | None  # None is the caller's line.
+
+
+class New(NamedTuple):
+    """A container in the result. Each part is a slot's number, a value, or `New` again."""
+
+    cls: type
+    parts: list[Any]
+
+
+@dataclass(eq=False)
+class Summary:
+    steps: int
+    calls: int  # Of the graph builder.
+    checked: int  # Nothing in `unchanged` is among this many of the heap's changes.
+    questions: list[Question] = field(default_factory=list)
+    slots: list[Value] = field(default_factory=list)  # As the questions filled them.
+    operations: list[Operation] = field(default_factory=list)
+    result: Any = None
+    # What the call came to by other ways than its arguments, as through globals.
+    shared: set[Value] = field(default_factory=set)
+    unchanged: set[int] = field(default_factory=set)  # The serials of those that it read from.
+
+    def is_stale(self, heap: Heap) -> bool:
+        if not self.unchanged.isdisjoint(heap.changed[self.checked :]):
+            return True
+        self.checked = len(heap.changed)
+        return False
+
+    def fits(self, heap: Heap, outliner: Outliner) -> bool:
+        """`outliner` has seen the arguments. It goes on to fill the slots."""
+        try:
+            if not all(_answers_alike(heap, outliner, each) for each in self.questions):
+                return False
+        except (Break, NoOutline, IndexError):
+            return False
+        shared = self.shared
+        pairs = zip(self.slots, outliner.slots)
+        return not any(old is not new and (old in shared or new in shared) for old, new in pairs)
+
+    def replay(self, recorder: Recorder, outliner: Outliner) -> Value:
+        if self.operations:
+            self._repeat_operations(recorder, outliner, recorder.t.origin())
+        return _filled(recorder.heap, self.result, outliner.slots)
+
+    def _repeat_operations(self, recorder: Recorder, outliner: Outliner, caller: Origin) -> None:
+        slots, numbers = outliner.slots, outliner.numbers
+        line, by_library = (caller.filename, caller.lineno), is_library_file(caller.filename)
+        for made, operands, where in self.operations:
+            # As in `origin`, a library's line serves only if the stack has none of the user's.
+            if where and (by_library or not is_library_file(where[0])):
+                depth = _INSIDE
+            else:
+                where, depth = line, caller.depth
+            for tensor in recorder.repeat(made, [slots[k] for k in operands], where, depth):
+                if tensor not in numbers:
+                    outliner.add(tensor)
+
+
+def _answers_alike(heap: Heap, outliner: Outliner, question: Question) -> bool:
+    method, slot, args, expected = question
+    if method is None:
+        if is_new := expected not in outliner.numbers:
+            outliner.add(expected)
+        return is_new
+    owner = outliner.slots[slot]
+    if method is Tensor.look:
+        return _looks_alike(heap, expected, owner.look())
+    if type(owner) is Constant and owner.varies():
+        return False
+    if method is Container.real_length and owner in heap.mutated:
+        return False
+    return bool(outliner.of_answer(method(owner, *args)) == expected)
+
+
+def _looks_alike(heap: Heap, old: Look, new: Look) -> bool:
+    if new.is_gradient or old.constant not in (None, new.constant):
+        return False
+    if old.meta == new.meta:
+        return True
+    shapes = (tuple(map(heap.shapes.simplify, x.meta.shape)) for x in (old, new))
+    return old.meta[1:] == new.meta[1:] and next(shapes) == next(shapes)
+
+
+def _filled(heap: Heap, part: Any, slots: list[Any]) -> Any:
+    if type(part) is int:
+        return slots[part]
+    if type(part) is not New:
+        return part
+    parts = [_filled(heap, each, slots) for each in part.parts]
+    if part.cls is slice:
+        return Slice(heap, slice, **dict(zip(Slice.maker[1:], parts)))
+    if part.cls is not dict:
+        return Sequence(heap, part.cls, parts)
+    keys: list[Hashable] = [key.python() for key in parts[::2]]
+    result = Mapping(heap)
+    result.entries = dict(zip(keys, zip(parts[::2], parts[1::2])))
+    return result

@@ -1,0 +1,195 @@
+"""Follows a call while it is interpreted, and makes its summary if it has no other effect."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from sotjit.guards.checks import Guard
+from sotjit.guards.sources import Source
+from sotjit.interpreter.memo.call_keys import NoOutline, Outliner, has_attributes
+from sotjit.interpreter.memo.summaries import New, Operation, Question, Summary
+from sotjit.paddle_compat import versions
+from sotjit.semantics.paddle.op_recorder import Recorder
+from sotjit.semantics.tracer import Tracer
+from sotjit.values.base import Constant, Lazy, Object, Value, new_serial
+from sotjit.values.containers import Container, Mapping, Sequence, Slice
+from sotjit.values.invocations import Invocation
+from sotjit.values.tensors import Array, Look, Tensor
+from sotjit.values.transcript import Read, Transcript
+
+
+def modes(t: Tracer, recorder: Recorder) -> Hashable:
+    """What a call goes by, besides values."""
+    return recorder.grad_override, recorder.region, t.handled
+
+
+class Draft:
+    """`outliner` has seen the arguments."""
+
+    def __init__(
+        self, t: Tracer, recorder: Recorder, call: Invocation, key: Hashable, outliner: Outliner
+    ) -> None:
+        self.t, self.recorder, self.heap = t, recorder, t.heap
+        self.code, self.key, self.outliner = call.code, key, outliner
+        self.transcript = log = t.heap.transcript = t.heap.transcript or Transcript()
+        self.starts = len(log.reads), len(log.ops), len(log.replayed), len(log.keys)
+        self.untouched, self.depth = self._untouched(), t.origin().depth
+        self.steps, self.calls = t.steps, t.heap.builder.calls
+        self.guards, self.changes = len(t.heap.guards.checks), len(t.heap.changed)
+        # Virtual objects from this serial on are the call's own, as is the dict of its keywords.
+        self.first = new_serial()
+        self.keywords = call.arguments[-1] if call.code.co_flags & inspect.CO_VARKEYWORDS else None
+
+    def _untouched(self) -> Hashable:
+        heap, log = self.heap, self.transcript
+        other_nodes = len(heap.builder.nodes) - len(log.ops)
+        return modes(self.t, self.recorder), len(heap.journal), log.gaps, other_nodes
+
+    def summary(self, result: Value) -> Summary:
+        """It raises `NoOutline` if there can be none."""
+        heap, log, outliner = self.heap, self.transcript, self.outliner
+        changed = set(heap.changed[self.changes :]) - {getattr(self.keywords, "serial", None)}
+        _require(self._untouched() == self.untouched and not heap.class_writes)
+        _require(min(changed, default=self.first) >= self.first)
+        steps, calls = self.t.steps - self.steps, heap.builder.calls - self.calls
+        summary = Summary(steps, calls, len(heap.changed))
+        lists = log.reads, log.ops, log.replayed, log.keys
+        reads, ops, replayed, keys = (each[start:] for each, start in zip(lists, self.starts))
+        summary.shared.update(keys, *(inner.shared for inner in replayed))
+        summary.unchanged.update(*(inner.unchanged for inner in replayed))
+        asked = self._ask(summary, reads)
+        summary.slots = outliner.slots.copy()
+        summary.shared.update(filter(self._is_special, summary.slots))
+        for made, operands, results, depth in ops:
+            _require(all(x in outliner.numbers for x in operands))
+            _require(not any(None in var.meta.shape for var in made.node.outputs if var))
+            where = made.node.filename, made.node.lineno
+            numbers = [outliner.numbers[x] for x in operands]
+            summary.operations.append(
+                Operation(made, numbers, where if depth > self.depth else None)
+            )
+            for tensor in results:
+                if tensor not in outliner.numbers:
+                    outliner.add(tensor)
+        # A write may show in a constant that shares memory only in another call.
+        knows_data = any(type(x.answer) is Look and x.answer.constant for x in summary.questions)
+        _require(not (knows_data and any(made.node.writes for made, *_ in ops)))
+        tensors = [x for x in outliner.slots if type(x) is Tensor and not x.source]
+        _require(not any(map(has_attributes, tensors)))
+        others: list[Any] = []
+        summary.result = self._template(result, others, set())
+        guards = enumerate(heap.guards.checks[self.guards :], self.guards)
+        others += [guard for at, guard in guards if at not in asked]
+        summary.shared.update(self._mentioned(others, summary))
+        return summary
+
+    def _ask(self, summary: Summary, reads: list[Read]) -> set[int]:
+        """Turns the reads into questions. Gives the positions of the guards that those repeat."""
+        outliner, numbers, asked = self.outliner, self.outliner.numbers, set[int]()
+        known: set[Hashable] = set()
+        for method, owner, args, answer, start, end in reads:
+            is_look, is_length = method is Tensor.look, method is Container.real_length
+            if not owner.source and self._is_own(owner, is_look):
+                continue
+            if is_look and owner not in numbers:
+                summary.questions.append(Question(None, 0, (), owner))
+                outliner.add(owner)
+            slot = numbers.get(owner)
+            if slot is None or (is_length and owner in self.heap.mutated):
+                self._share(summary, owner, answer)
+                continue
+            if start != end:
+                asked.update(range(start, end))
+            if args and type(args[0]) not in (str, int):
+                raise NoOutline
+            key = method, slot, args[:1], answer if is_length else None
+            if key not in known:
+                known.add(key)
+                if is_look and (answer.is_gradient or None in answer.meta.shape):
+                    raise NoOutline
+                expected = answer if is_look else outliner.of_answer(answer)
+                summary.questions.append(Question(method, slot, args, expected))
+        return asked
+
+    def _is_own(self, virtual: Any, is_look: bool) -> bool:
+        """Whether its contents are in an outline, or come from the call itself."""
+        if isinstance(virtual, Constant):
+            return True
+        owner = getattr(virtual, "owner", None) or virtual
+        return owner.serial >= self.first or (not is_look and owner in self.outliner.numbers)
+
+    def _share(self, summary: Summary, owner: Value, answer: Any) -> None:
+        summary.shared.add(owner)
+        if isinstance(owner, Object):
+            summary.unchanged.add(owner.serial)
+        if answer is None or answer is owner or type(answer) in (bool, int, str):
+            return
+        found: Any = [answer]
+        if type(answer) is dict:
+            found = [part for entry in answer.values() for part in entry]
+        elif isinstance(owner, Sequence) and not isinstance(answer, Value):
+            found = answer
+        for value in found:
+            if issubclass(type(value), Value):
+                summary.shared.add(value)
+                is_plain = value.source or type(value) in (Constant, Tensor) or value.cls is tuple
+                _require(is_plain)  # The state of others changes with no note.
+
+    def _is_special(self, value: Value) -> bool:
+        """Whether the call may have gone by which object it is."""
+        if isinstance(value, Constant):
+            return value.is_ambient or value.sym is not None or value.varies()
+        return value.pinned or value.is_ambient
+
+    def _template(self, value: Any, sources: list[Source], seen: set[Value]) -> Any:
+        if (number := self.outliner.numbers.get(value)) is not None:
+            _require(value is not self.keywords)
+            return number
+        if value.source:
+            sources.append(value.source)
+            return value
+        if type(value) is Constant or (type(value) is Array and value.serial < self.first):
+            return value
+        _require(isinstance(value, Container | Slice) and value.serial >= self.first)
+        _require(value not in seen)
+        seen.add(value)
+        if isinstance(value, Slice):
+            parts = [value.fields[name] for name in value.maker[1:]]
+        elif isinstance(value, Mapping):
+            parts = [part for entry in value.entries.values() for part in entry]
+            _require(value.cls is dict and not value.owner)
+            keys = (key for key, _ in value.entries.values())
+            _require(all(key.cls is str and not key.source for key in keys))
+        else:
+            _require(value.cls in (tuple, list, versions.Size) and not has_attributes(value))
+            parts = value.known
+        return New(value.cls, [self._template(part, sources, seen) for part in parts])
+
+    def _mentioned(self, parts: list[Any], summary: Summary) -> Iterator[Value]:
+        """The slots' values that these guards and sources rest on."""
+        if not parts:
+            return
+        owners: dict[Source | None, list[Value]] = {}
+        for value in summary.slots:
+            owners.setdefault(value.source, []).append(value)
+        # What a reader gave is the same object in each call. What a rule found may rest on a slot.
+        seen = {x.source for x in summary.shared if type(x) is not Lazy and not x.is_ambient}
+        seen -= owners.keys()
+        while parts:
+            part = parts.pop()
+            if type(part) is tuple:
+                parts += part
+            elif issubclass(type(part), Source | Guard) and part not in seen:
+                seen.add(part)
+                if part in owners:
+                    yield from owners[part]
+                else:
+                    parts += (getattr(part, each.name) for each in dataclasses.fields(part))
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise NoOutline

@@ -1,0 +1,111 @@
+"""Keeps the summaries of one trace, so that equal calls are interpreted only twice."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
+from sotjit.interpreter.memo.call_keys import NoOutline, Outliner
+from sotjit.interpreter.memo.summaries import Summary
+from sotjit.interpreter.memo.summary_builder import Draft, modes
+from sotjit.semantics.paddle.op_recorder import Recorder
+from sotjit.semantics.tracer import Tracer
+from sotjit.values.base import Value
+from sotjit.values.invocations import Invocation
+from sotjit.values.tensors import Tensor
+
+_FEWEST_STEPS = 12  # A shorter call is as quickly interpreted.
+_MOST_ALIKE = 6  # Summaries of calls whose arguments have one outline.
+_CREDIT = 8  # For drafts of such calls. One costs 1 if it gives a summary, and a replay earns 1.
+
+
+class ReplayFailed(Exception):
+    """An op broke the graph in the middle of a replay, where there are no frames to suspend."""
+
+
+@dataclass
+class _Alike:
+    """What is known of the calls of one function whose arguments have one outline."""
+
+    summaries: list[Summary] = field(default_factory=list)
+    credit: int = _CREDIT
+
+
+class Reuse:
+    def __init__(self, t: Tracer, recorder: Recorder) -> None:
+        self.t, self.recorder, self.heap = t, recorder, t.heap
+        self.calls: dict[Hashable, _Alike] = {}
+        self.open: list[list[Value]] = []  # What each call that has a draft works on.
+        self.replays = 0
+
+    def recall(self, call: Invocation) -> Value | Draft | None:
+        """The call's result, or else a draft if such a call has been seen before."""
+        if not call.function.source or self.heap.class_writes:
+            return None
+        outliner = Outliner()
+        try:
+            outline = tuple(map(outliner.of, call.arguments))
+        except NoOutline:
+            return None
+        key = call.function, outline, self._metas(outliner), modes(self.t, self.recorder)
+        if (known := self.calls.get(key)) is None:
+            self.calls[key] = _Alike()
+            return None
+        if known.credit <= 0:
+            return None
+        count = len(outliner.slots)
+        for summary in known.summaries.copy():
+            if summary.is_stale(self.heap):
+                known.summaries.remove(summary)
+            elif not self._has_room(summary):
+                return None
+            elif summary.fits(self.heap, outliner):
+                known.credit += 1
+                return self._replay(summary, outliner)
+            outliner.keep(count)
+        subjects = [x for x in outliner.slots if x.source or type(x) is Tensor]
+        if self.open and self.open[-1] == subjects:  # The caller is a wrapper, and has a draft.
+            return None
+        self.open.append(subjects)
+        return Draft(self.t, self.recorder, call, key, outliner)
+
+    def finish(self, draft: Draft, result: Value | None) -> None:
+        """With no result, the call has raised."""
+        known, cost = self.calls[draft.key], _CREDIT // 2
+        if result and self.t.steps - draft.steps >= _FEWEST_STEPS:
+            with contextlib.suppress(NoOutline):
+                known.summaries[:] = [draft.summary(result), *known.summaries[: _MOST_ALIKE - 1]]
+                cost = 1
+        known.credit -= cost
+        self.open.pop()
+        if not self.open:
+            self.heap.transcript = None
+
+    def _metas(self, outliner: Outliner) -> Hashable:
+        """They only sort the summaries, which ask for themselves."""
+        transcript, self.heap.transcript = self.heap.transcript, None
+        tensors = (x for x in outliner.slots if type(x) is Tensor and not x.source)
+        shapes = tuple([x.shape for x in tensors])
+        self.heap.transcript = transcript
+        return shapes
+
+    def _has_room(self, summary: Summary) -> bool:
+        stop, nodes = self.t.stop, len(self.recorder.nodes) + len(summary.operations)
+        return nodes < graph_breaks.MAX_NODES and (
+            stop is None or stop > self.t.steps + summary.steps
+        )
+
+    def _replay(self, summary: Summary, outliner: Outliner) -> Value:
+        if self.heap.transcript:
+            self.heap.transcript.replayed.append(summary)
+        try:
+            result = summary.replay(self.recorder, outliner)
+        except Break:
+            raise ReplayFailed from None
+        self.t.steps += summary.steps
+        self.heap.builder.calls += summary.calls
+        self.replays += 1
+        return result

@@ -1,0 +1,81 @@
+"""The commonest breaks only read one number from a tensor. The fragment can do that by itself."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+
+from sotjit.directives.graph_breaks import Resumption
+from sotjit.interpreter.frame import Frame
+from sotjit.semantics.paddle.tensor_rules import MEMBERS, is_true
+from sotjit.semantics.tracer import Tracer
+from sotjit.values.base import Builder, Value
+from sotjit.values.tensors import Tensor
+
+_PLAIN_DTYPES = ("bool", "int32", "int64", "float32", "float64")
+
+
+def _is_one_number(value: Any) -> bool:
+    if not isinstance(value, Tensor) or value.source:
+        return False
+    return all(size == 1 for size in value.shape) and value.var.meta.dtype in _PLAIN_DTYPES
+
+
+def _has_stock(t: Tracer, tensor: Tensor, *methods: str) -> bool:
+    return all(t.heap.class_attribute(tensor.cls, name) is MEMBERS[name] for name in methods)
+
+
+class _Number(Value):
+    """The one element of a tensor. If nothing else needs the tensor, the graph need not make it."""
+
+    cls = object
+
+    def __init__(self, tensor: Tensor, convert: Callable[[Any], object] | None) -> None:
+        self.var, self.convert = tensor.var, convert
+
+    def build(self, out: Builder) -> str:
+        name = out.number(self.var)
+        read = f"{name}._getitem_from_offset().item() if type({name}) is {{}} else {name}"
+        if self.convert is None:
+            return out.define(self, f"({read})", paddle.Tensor)
+        return out.define(self, f"{{}}({read})", self.convert, paddle.Tensor)
+
+
+def answer_break(t: Tracer, frame: Frame) -> Resumption:
+    """Put what the instruction asks for on the stack, if possible, and say how to go on."""
+    op, stack = frame.instructions[frame.index].op, frame.stack
+    if op == "CALL" and _answer_call(t, frame):
+        frame.index += 1
+        return Resumption.DIRECT
+    if op not in ("POP_JUMP_IF", "TO_BOOL") or not _is_one_number(stack[-1]):
+        return Resumption.INSTRUCTION
+    if not _has_stock(t, stack[-1], "__bool__", "__nonzero__"):
+        return Resumption.INSTRUCTION
+    stack[-1] = _Number(stack[-1], is_true)
+    frame.index += op == "TO_BOOL"
+    forks = frame.instructions[frame.index].op == "POP_JUMP_IF"
+    return Resumption.FORK if forks else Resumption.DIRECT
+
+
+def _answer_call(t: Tracer, frame: Frame) -> bool:
+    instruction, stack = frame.instructions[frame.index], frame.stack
+    if instruction.arg not in ((0, ()), (1, ())):
+        return False
+    operands = 2 + instruction.arg[0]
+    function, *args = (value for value in stack[-operands:] if value is not None)
+    if function.cls is types.MethodType and not function.source:
+        function, args = function.field("__func__"), [function.field("__self__"), *args]
+    if len(args) != 1 or not _is_one_number(args[0]):
+        return False
+    if function.real is MEMBERS["item"]:
+        t.heap.require_same(function)
+        convert = None
+    elif function.real is float and not args[0].shape and _has_stock(t, args[0], "__float__"):
+        convert = float
+    else:
+        return False
+    stack[-operands:] = [_Number(args[0], convert)]
+    return True

@@ -1,0 +1,110 @@
+"""Notes where a trace leaves a `try` or `with` block, as an interrupt may be raised there."""
+
+from __future__ import annotations
+
+import itertools
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sotjit.cpython.decode import Handler, Listing
+from sotjit.cpython.liveness import is_live
+from sotjit.directives import markers
+from sotjit.directives.graph_breaks import Origin
+from sotjit.graph.ir import Var
+from sotjit.interpreter.frame import Frame
+from sotjit.values.tensors import Tensor
+
+_INTERRUPTS = {"KeyboardInterrupt", "BaseException"}
+_CLASS_LOADS = {"LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF", "LOAD_ATTR", "BUILD_TUPLE"}
+
+
+class BlockExit(NamedTuple):
+    step: int  # The first one outside the block.
+    instruction: int  # The last one inside it.
+    nodes: int  # How many the graph has by then.
+    needed: list[Var]  # The results that the block's `except` or `finally` may read.
+
+
+def block_exit(frame: Frame, inside: int, nodes: int) -> Iterator[BlockExit]:
+    """Nothing for a block whose handler does the same whether or not there is an exception."""
+    handler = frame.instructions[inside].handler
+    assert handler
+    first, second = (x.op for x in frame.instructions[handler.target : handler.target + 2])
+    if (
+        first != "PUSH_EXC_INFO"
+        or frame.index == handler.target
+        or len(frame.stack) < handler.depth
+    ):
+        return
+    if second != "WITH_EXCEPT_START":
+        live = (x for k, x in enumerate(frame.locals) if is_live(frame.listing, handler.target, k))
+        needed = [x.var for x in live if isinstance(x, Tensor) and not x.source]
+        yield BlockExit(frame.step, inside, nodes, needed)
+    elif not _is_paddles(frame.stack[handler.depth - 1]):
+        yield BlockExit(frame.step, inside, nodes, [])
+
+
+def _is_paddles(exit_method: object) -> bool:
+    function = getattr(exit_method, "fields", {}).get("__func__")
+    real = function and function.real
+    return type(real) is types.FunctionType and markers.keeps_own_books(real.__code__)
+
+
+@dataclass
+class TryRun:
+    """One pass through a `try` block that has `except` clauses."""
+
+    handler: tuple[Listing, int]
+    takes_ctrl_c: bool
+    frame: Frame
+    first: int  # How many nodes the graph has at its start,
+    last: int = 0  # and at its end.
+    end: Origin | None = None
+
+
+class TryRuns:
+    def __init__(self) -> None:
+        self.open: dict[tuple[int, int], TryRun] = {}  # By the frame's serial and the handler.
+        self.with_ops: list[TryRun] = []  # Those that have ended.
+
+    def cross(
+        self, frame: Frame, before: Handler | None, nodes: int, origin: Callable[[], Origin]
+    ) -> None:
+        """`before` is the handler of the instruction before the frame's present one."""
+        listing = frame.listing
+        old = {*_enclosing(listing, before)}
+        new = {*_enclosing(listing, frame.instructions[frame.index].handler)}
+        for target in old - new:
+            if (run := self.open.pop((frame.serial, target), None)) and run.first < nodes:
+                run.last, run.end = nodes, origin()
+                self.with_ops.append(run)
+        for target in new:
+            if (key := (frame.serial, target)) not in self.open:
+                if classes := _caught_classes(listing, target):
+                    takes_ctrl_c = any(type(x) is not str or x in _INTERRUPTS for x in classes)
+                    self.open[key] = TryRun((listing, target), takes_ctrl_c, frame, nodes)
+
+
+def _enclosing(listing: Listing, handler: Handler | None) -> Iterator[int]:
+    """The targets of this handler, and of those that an exception goes on to."""
+    while handler:
+        yield handler.target
+        handler = listing.instructions[handler.target].handler
+
+
+def _caught_classes(listing: Listing, target: int) -> set[str | int]:
+    """The names in the `except` clauses, or a variable's slot. Empty for `finally` and `with`."""
+    names: set[str | int] = set()
+    code, at = listing.instructions, target + 1
+    while code[target].op == "PUSH_EXC_INFO":
+        if code[at].op == "POP_TOP":  # A bare `except`.
+            return names | {"BaseException"}
+        loads = [*itertools.takewhile(lambda each: each.op in _CLASS_LOADS, code[at:])]
+        at += len(loads)
+        if code[at].op != "CHECK_EXC_MATCH":
+            break
+        names |= {each.arg for each in loads if each.op != "BUILD_TUPLE"}
+        at = next(each.target for each in code[at:] if each.target is not None)
+    return names

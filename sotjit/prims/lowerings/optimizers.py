@@ -1,0 +1,172 @@
+"""The optimizers' kernels. Each gives the new contents of its record's `updates`, in that order.
+
+Numbers that all elements share come first, so that the rest can be one loop.
+"""
+
+from __future__ import annotations
+
+from sotjit.graph.sizes import Number
+from sotjit.prims import build as p
+from sotjit.prims import primitives as prims
+from sotjit.prims.build import Expr, Operand
+from sotjit.prims.lowerings.registry import Updating, lowers
+
+
+def _number(x: Expr) -> Expr:
+    return p.reshape(x, ())
+
+
+def _blend(old: Expr, new: Expr, kept: Expr) -> Expr:
+    return kept * old + (1 - kept) * new
+
+
+def _norm(x: Expr) -> Expr:
+    return p.sqrt(p.reduce(prims.SUM, x * x, range(x.rank)))
+
+
+@lowers("write_over")
+def write_over(x: Expr, value: Operand) -> Updating:
+    """The copy keeps whatever made the value from being done in place, which would be too early."""
+    new = p.copy(value) if isinstance(value, Expr) else p.const(value, x.dtype, x.shape)
+    return Updating([], [new])
+
+
+@lowers("sgd")
+def sgd(weight: Expr, rate: Expr, grad: Expr) -> Updating:
+    return Updating([], [weight - _number(rate) * grad])
+
+
+@lowers("momentum")
+def momentum(
+    weight: Expr,
+    grad: Expr,
+    velocity: Expr,
+    rate: Expr,
+    mu: Number,
+    nesterov: bool,
+    penalty: str,
+    decay: Number,
+) -> Updating:
+    """Paddle's kernel for CPUs ignores `rescale`."""
+    kept = p.single(mu, weight)
+    grad = weight * p.single(decay, weight) + grad if penalty else grad
+    velocity = velocity * kept + grad
+    direction = grad + velocity * kept if nesterov else velocity
+    return Updating([], [velocity, weight - _number(rate) * direction])
+
+
+@lowers("adam")
+def adam(
+    weight: Expr,
+    grad: Expr,
+    rate: Expr,
+    mean: Expr,
+    square: Expr,
+    peak: Expr | None,
+    power1: Expr,
+    power2: Expr,
+    beta1: Number,
+    beta2: Number,
+    epsilon: Number,
+) -> Updating:
+    first, second = (p.const(beta, weight.dtype) for beta in (beta1, beta2))
+    powers = power1 * first, power2 * second
+    correction = p.sqrt(1 - _number(power2))
+    step = p.copy(_number(rate) * (correction / (1 - _number(power1))))
+    floor = p.copy(correction * epsilon)
+    mean, square = _blend(mean, grad, first), second * square + (1 - second) * grad * grad
+    peaks = [p.maximum(square, peak)] if peak else []
+    weight -= step * (mean / (p.sqrt(peaks[0] if peaks else square) + floor))
+    return Updating([], [mean, square, *peaks, weight, *powers])
+
+
+@lowers("adamw")
+def adamw(
+    weight: Expr,
+    grad: Expr,
+    rate: Expr,
+    mean: Expr,
+    square: Expr,
+    peak: Expr | None,
+    power1: Expr,
+    power2: Expr,
+    beta1: Number,
+    beta2: Number,
+    epsilon: Number,
+    decay: Number,
+    decays: bool,
+) -> Updating:
+    if decays:
+        weight -= _number(rate) * p.single(decay, weight) * weight
+    return adam(weight, grad, rate, mean, square, peak, power1, power2, beta1, beta2, epsilon)
+
+
+@lowers("rmsprop")
+def rmsprop(
+    weight: Expr,
+    square: Expr,
+    grad: Expr,
+    velocity: Expr,
+    rate: Expr,
+    mean: Expr,
+    epsilon: Number,
+    rho: Number,
+    mu: Number,
+    centred: bool,
+) -> Updating:
+    kept = p.single(rho, weight)
+    square, mean = _blend(square, grad * grad, kept), _blend(mean, grad, kept)
+    spread = p.sqrt((square - mean * mean if centred else square) + p.single(epsilon, weight))
+    velocity = p.single(mu, weight) * velocity + _number(rate) * grad / spread
+    return Updating([], [square, velocity, weight - velocity, *[mean] * centred])
+
+
+@lowers("adagrad")
+def adagrad(weight: Expr, grad: Expr, square: Expr, rate: Expr, epsilon: Number) -> Updating:
+    square += grad * grad
+    change = _number(rate) * grad / (p.sqrt(square) + p.single(epsilon, weight))
+    return Updating([], [square, weight - change])
+
+
+@lowers("adamax")
+def adamax(
+    weight: Expr,
+    grad: Expr,
+    rate: Expr,
+    mean: Expr,
+    peak: Expr,
+    power1: Expr,
+    beta1: Number,
+    beta2: Number,
+    epsilon: Number,
+) -> Updating:
+    step = p.copy(_number(rate) / (1 - _number(power1)))
+    mean = _blend(mean, grad, p.single(beta1, weight))
+    peak = p.maximum(p.absolute(grad), p.single(beta2, weight) * peak + p.single(epsilon, weight))
+    return Updating([], [mean, peak, weight - step * (mean / peak)])
+
+
+@lowers("lamb")
+def lamb(
+    weight: Expr,
+    grad: Expr,
+    rate: Expr,
+    mean: Expr,
+    square: Expr,
+    power1: Expr,
+    power2: Expr,
+    decay: Number,
+    beta1: Number,
+    beta2: Number,
+    epsilon: Number,
+    always_adapt: bool,
+) -> Updating:
+    first, second, decays = (p.single(number, weight) for number in (beta1, beta2, decay))
+    mean, square = _blend(mean, grad, first), second * square + (1 - second) * grad * grad
+    spread = p.sqrt(square / (1 - _number(power2))) + p.single(epsilon, weight)
+    direction = mean / (1 - _number(power1)) / spread + decays * weight
+    size, length = _norm(weight), _norm(direction)
+    adapts = (size > 0) & (length > 0)
+    trust = p.where(adapts if always_adapt else adapts & (decays > 0), size / length, 1)
+    weight -= _number(rate) * trust * direction
+    return Updating([], [mean, square, weight, power1 * first, power2 * second])

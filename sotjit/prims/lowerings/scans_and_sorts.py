@@ -1,0 +1,43 @@
+"""Ops in which the order along an axis matters: running sums and sorting."""
+
+from __future__ import annotations
+
+import math
+
+from sotjit.graph.dtypes import NUMBERS
+from sotjit.graph.ir import Meta
+from sotjit.prims import build as p
+from sotjit.prims import primitives as prims
+from sotjit.prims.attributes import Ordering
+from sotjit.prims.build import Expr
+from sotjit.prims.lowerings.registry import lowers
+
+
+@lowers("cumsum", NUMBERS)
+def cumsum(x: Expr, axis: int, exclusive: bool, reverse: bool, out: Meta) -> Expr:
+    """Paddle copies a lone element, even if the sum is exclusive."""
+    x, count = p.cast(p.reshape(x, out.shape), out.dtype), math.prod(out.shape)
+    if count == 1:
+        return x
+    sums = p.scan(x, axis, exclusive, reverse)
+    if exclusive and not any(isinstance(n, int) and n > 1 for n in x.shape):
+        return p.where(p.size(count, "int64", x.shape).equals(1), x, sums)
+    return sums
+
+
+def _ordered(x: Expr, axis: int, ordering: Ordering, out: Meta) -> list[Expr]:
+    """The first elements along an axis, and where they were."""
+    rows = p.move_axis(p.detach(x), axis, -1)
+    shape = p.resized(rows.shape, -1, out.shape[axis])
+    positions = p.move_axis(Expr(prims.ORDER, (rows,), shape, "int64", ordering), -1, axis)
+    return [p.gather(x, positions, axis), positions]
+
+
+@lowers("argsort", NUMBERS)
+def argsort(x: Expr, axis: int, descending: bool, stable: bool, out: Meta) -> list[Expr]:
+    return _ordered(x, axis, Ordering(descending, "stable" if stable else "sort"), out)
+
+
+@lowers("topk", NUMBERS)
+def topk(x: Expr, axis: int, largest: bool, sorted: bool, out: Meta) -> list[Expr]:
+    return _ordered(x, axis, Ordering(largest, "top" if sorted else "unsorted_top"), out)

@@ -1,0 +1,152 @@
+"""Lets products and lookups read a matrix in a smaller or quicker form than plain floats."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from sotjit.graph.dtypes import NARROW, NARROW_INTEGERS
+from sotjit.prims import build as p
+from sotjit.prims import primitives as prims
+from sotjit.prims.attributes import Axis, Cell, Packed, PackedCell
+from sotjit.prims.build import Expr
+from sotjit.prims.computation import Computation
+from sotjit.prims.passes.freezing import constants_of
+from sotjit.prims.primitives import Kind
+from sotjit.prims.weight_formats import FORMATS, Format
+
+_TINY = 2.0**-40
+
+
+def read_narrow_matrices(computation: Computation) -> Computation:
+    """A product widens its second factor as it loads it. Other casts fuse into loops anyway."""
+    values = p.reachable(computation.results)
+    if not any(value.dtype in NARROW for value in values):
+        return computation
+
+    def rule(value: Expr, args: Sequence[Expr]) -> Expr | None:
+        if value.prim is not prims.MATMUL or value.dtype != "float32":
+            return None
+        a, b = args
+        if product := _narrow_product(a, b):
+            return product
+        flipped = a.rank == b.rank and _narrow_product(p.transposed(b), p.transposed(a))
+        return p.transposed(flipped) if flipped else None
+
+    return computation.rewritten(rule)
+
+
+def _narrow_product(a: Expr, b: Expr) -> Expr | None:
+    if narrow := _before_cast(b):
+        return p.matmul(a, narrow)
+    if (scaled := p.viewed(b)).prim is not prims.MUL:
+        return None
+    factors = [_viewed_like(b, factor) for factor in scaled.args]
+    for matrix, scale in (factors, factors[::-1]):
+        narrow = _before_cast(matrix)
+        if narrow and narrow.dtype in NARROW_INTEGERS and _is_by_column(scale):
+            return p.matmul(a, narrow) * p.narrow(scale, -2, 0, 1)
+    return None
+
+
+def _before_cast(x: Expr) -> Expr | None:
+    cast = p.viewed(x)
+    is_widened = cast.prim is prims.CAST and cast.args[0].dtype in NARROW
+    return _viewed_like(x, cast.args[0]) if is_widened else None
+
+
+def _viewed_like(view: Expr, base: Expr) -> Expr:
+    """The same views of another value."""
+    if view.kind is not Kind.VIEW:
+        return base
+    return Expr(view.prim, [_viewed_like(view.args[0], base)], view.shape, base.dtype, view.attrs)
+
+
+def _is_by_column(scale: Expr) -> bool:
+    """Whether all rows of the matrix are the same."""
+    if scale.prim is prims.PERMUTE:
+        scale = p.transposed(scale)
+        return scale.prim is prims.CONST or _is_spread(scale, -1)
+    return scale.prim is prims.CONST or _is_spread(scale, -2)
+
+
+def _is_spread(x: Expr, axis: int) -> bool:
+    return x.prim is prims.EXPAND and x.args[0].shape[axis] == 1
+
+
+def pack_matrices(computation: Computation) -> Computation:
+    """Frozen matrices are read from a packed form, which tied weights share."""
+    if not computation.frozen:
+        return computation
+    constants, wanted = constants_of(computation), FORMATS[computation.weight_format]
+    packs: dict[tuple[Expr, bool, Format], Expr] = {}
+
+    def pack(matrix: Expr, format: Format) -> Expr:
+        is_flipped = matrix.prim is prims.PERMUTE
+        key = matrix.args[0] if is_flipped else matrix, is_flipped, format
+        if key not in packs:
+            packs[key] = _packed(p.cast(matrix, "float32"), format)
+        return packs[key]
+
+    def format_for(old: Expr, matrix: Expr) -> Format | None:
+        if not constants.get(old) or matrix.rank != 2 or matrix.dtype == "float64":
+            return None
+        if 4 * wanted.words(*matrix.shape) < matrix.nbytes and wanted.bits < 32:
+            return wanted
+        return FORMATS["fp32"] if matrix.dtype == "float32" and computation.packs_floats else None
+
+    def rule(value: Expr, args: Sequence[Expr]) -> Expr | None:
+        if value.dtype != "float32" or value in constants:
+            return None
+        if value.prim is prims.GATHER and (index := _row_index(value, args[1])):
+            table = p.transposed(args[0])
+            if (format := format_for(value.args[0], table)) and format.bits < 32:
+                return _reader(prims.LOOKUP, index, pack(table, format), value.shape)
+        if value.prim is prims.RECUR and (format := format_for(value.args[1], args[1])):
+            return _packed_recurrence(value, args, pack(args[1], format))
+        if value.prim is not prims.MATMUL:
+            return None
+        a, b = args
+        if format := format_for(value.args[1], b):
+            return _reader(prims.PACKED_MATMUL, a, pack(b, format), value.shape).marked_like(value)
+        a = _one_matrix(a)
+        if (format := format_for(value.args[0], p.transposed(a))) and format.bits < 32:
+            shape = (*value.shape[:-2], value.shape[-1], value.shape[-2])
+            packed = pack(p.transposed(a), format)
+            return p.transposed(_reader(prims.PACKED_MATMUL, p.transposed(b), packed, shape))
+        return None
+
+    return computation.rewritten(rule)
+
+
+def _packed(matrix: Expr, format: Format) -> Expr:
+    """Small rows are scaled up, or a block's integers would lose them. Scaling the large ones
+    down would cost more, as models rely on those being nearly exact.
+    """
+    size = p.mean(p.absolute(matrix), [1])
+    share = size / p.mean(size, [0])
+    scales = [] if format.dtype else [p.where((share > _TINY) & (share < 1), share, 1)]
+    shape, attrs = (format.words(*matrix.shape),), Packed(format, *matrix.shape)
+    return Expr(prims.PACK, [matrix, *scales], shape, "int32", attrs)
+
+
+def _reader(prim: prims.Primitive, operand: Expr, packed: Expr, shape: p.Shape) -> Expr:
+    return Expr(prim, [operand, packed], shape, "float32", packed.attrs)
+
+
+def _packed_recurrence(old: Expr, args: Sequence[Expr], packed: Expr) -> Expr:
+    attrs = PackedCell(old.attrs_as(Cell), packed.attrs_as(Packed))
+    new = Expr(prims.PACKED_RECUR, [args[0], packed, *args[2:]], old.shape, old.dtype, attrs)
+    return new.marked_like(old)
+
+
+def _one_matrix(x: Expr) -> Expr:
+    """The matrix that each item of a batch is, if they are all the same."""
+    base = x.args[0] if x.prim is prims.EXPAND else x
+    is_one = base.shape[-2:] == x.shape[-2:] and all(n == 1 for n in base.shape[:-2])
+    return p.reshape(base, x.shape[-2:]) if is_one else x
+
+
+def _row_index(gather: Expr, index: Expr) -> Expr | None:
+    """The column of row numbers, if whole rows of a matrix are picked."""
+    picks_rows = gather.rank == 2 and gather.attrs == Axis(0) and _is_spread(index, 1)
+    return p.narrow(index, 1, 0, 1) if picks_rows else None

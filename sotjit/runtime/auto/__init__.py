@@ -1,0 +1,1 @@
+"""Decides which undecorated code is hot, and what compiling it may cost."""

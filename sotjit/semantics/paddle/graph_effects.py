@@ -1,0 +1,157 @@
+"""Follows what a graph's nodes change outside it, and whether that can be undone if one fails."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+import operator
+from typing import Any
+
+import paddle
+
+from sotjit.cpython._objects import MISSING
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break, Origin
+from sotjit.graph import sizes
+from sotjit.graph.aliases import Memory
+from sotjit.graph.ir import Node, Var
+from sotjit.graph.ops.indexing import keys_of
+from sotjit.graph.schema import View, Writes
+from sotjit.guards.checks import Claim
+from sotjit.guards.sources import Call
+from sotjit.values.heap import Heap
+from sotjit.values.tensors import Tensor
+
+MAX_UNDO = 1 << 16  # The most elements of an input that are copied to undo a write.
+
+
+@dataclasses.dataclass(frozen=True)
+class Undo:
+    """What to restore before CPython repeats the work of a graph that failed."""
+
+    written: tuple[Tensor, ...] = ()
+    drew: bool = False
+    possible: bool = True
+
+
+class _Reads:
+    """Which parts of the inputs have been read. A part is named by the numbers that index it."""
+
+    def __init__(self, heap: Heap) -> None:
+        self.heap = heap
+        self.parts: dict[Var, tuple[tuple[int, ...], bool]] = {}  # And whether it is all of that.
+        self.read: dict[Memory, set[tuple[int, ...]]] = {}
+
+    def note(self, node: Node) -> bool:
+        """Whether the node only overwrites what nothing has read, so that it can be repeated."""
+        memories, inputs, keys = self.heap.builder.memories, node.inputs, keys_of(node)
+        overwrites = node.op.puts == "over" and bool(node.writes)
+        is_view = bool(keys) and len(inputs) == 1 and not node.writes and node.op.view
+        for var in inputs[bool(overwrites or is_view or node.op.reads_shape_only) :]:
+            if (memory := memories[var]).base in self.heap.inputs:
+                self.read.setdefault(memory, set()).add(self._part(var)[0])
+        if not (overwrites or is_view) or not (result := node.outputs[0]):
+            return False
+        part, is_all = before = self._part(inputs[0])
+        numbers = tuple(itertools.takewhile(lambda k: type(k) is int and k >= 0, keys))
+        part += numbers if is_all else ()
+        self.parts[result] = before if overwrites else (part, is_all and len(numbers) == len(keys))
+        read = self.read.get(memories[inputs[0]], ())
+        return overwrites and all(any(map(operator.ne, part, other)) for other in read)
+
+    def _part(self, var: Var) -> tuple[tuple[int, ...], bool]:
+        return self.parts.get(var, ((), var in self.heap.inputs))
+
+
+class Effects:
+    """`in_order`: the backend makes no write that comes after a failure."""
+
+    def __init__(self, heap: Heap, in_order: bool) -> None:
+        self.heap, self.reads = heap, _Reads(heap) if in_order else None
+        self.so_far = Undo()
+        self.undo: Undo | None = None  # Of the nodes up to the last one that may fail.
+        self.settled = 0  # How many nodes there are up to the last one that has a lasting effect.
+        self._origins: list[Origin] = []
+        # The inputs that were overwritten with no copy kept, and those that were read by then.
+        self._overwritten: dict[Var, None] = {}
+        self._read_before = 0
+        self._at_risk: tuple[Break, list[Var], int] | None = None  # Those of a node that may fail.
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether the graph can be thrown away once it has run."""
+        return not self.settled
+
+    @property
+    def origins(self) -> list[Origin]:
+        """For each node, where the trace could stop before it."""
+        missing = len(self.heap.builder.nodes) - len(self._origins)
+        return self._origins + self._origins[-1:] * missing
+
+    def note(self, node: Node, tensors: dict[Var, Tensor]) -> None:
+        """`tensors` are the node's operands, by the names that they had before it."""
+        heap, count = self.heap, len(self.heap.builder.nodes)
+        self._origins += self._origins[-1:] * (count - 1 - len(self._origins)) + [heap.origin()]
+        self.settled = count if node.random else self.settled
+        written, drew, possible = self.so_far.written, self.so_far.drew, self.so_far.possible
+        if node.fallible and not possible:
+            raise Break(graph_breaks.IRREVERSIBLE, node.name)
+        if node.fallible and self._overwritten:
+            reason = dataclasses.replace(graph_breaks.IRREVERSIBLE, is_forced=True)
+            first = self._at_risk[0] if self._at_risk else Break(reason, node.name, heap.origin())
+            self._at_risk = first, [*self._overwritten], self._read_before
+        is_repeatable = self.reads and self.reads.note(node)
+        for var in node.writes:
+            memory, after = self.heap.builder.memories[var], tensors[var].var.meta
+            owner = self.heap.inputs.get(memory.base)
+            reshaped = [*map(sizes.hint, after.shape)] != [*map(sizes.hint, var.meta.shape)]
+            if reshaped or after.dtype != var.meta.dtype:
+                if owner is tensors[var] or any(x.op.view is View.ALIAS for x in memory.views):
+                    raise Break(
+                        graph_breaks.UNSUPPORTED, f"{node.name} on a tensor that others share"
+                    )
+            # A flag belongs to the object, and not to its memory.
+            if owner and (node.op.writes is not Writes.FLAG or owner is tensors[var]):
+                self.heap.unaliased[owner], self.settled = None, count
+                small = math.prod(map(sizes.hint, owner.shape)) <= MAX_UNDO
+                recorded = node.grad_enabled and not after.stop_gradient
+                if self.reads and is_repeatable and not recorded:
+                    self._overwritten[memory.base], self._read_before = None, len(self.reads.read)
+                    continue
+                possible &= small and not recorded and node.op.writes is not Writes.FLAG
+                written += (owner,) if possible and owner not in written else ()
+        self.so_far = Undo(written, drew or node.random, possible)
+        if node.fallible:
+            self.undo = dataclasses.replace(self.so_far, possible=True)
+
+    def require_repeatable(self) -> None:
+        """At the end of the trace. What was overwritten must not have been read by another name."""
+        if not (self._at_risk and self.reads):
+            return
+        cause, written, count = self._at_risk
+        read = [memory.base for memory in self.reads.read][:count]
+        inputs = (self.heap.inputs[var] for var in dict.fromkeys([*written, *read]))
+        tensors = [x for x in inputs if x.real is not MISSING and 0 not in x.real.shape]
+        count = sum(self.heap.inputs[var] in tensors for var in written)
+        if _overlap(count, *(x.real for x in tensors)):
+            raise cause
+        if count and len(tensors) > 1:
+            test = Call(_overlap, (count, *(x.source for x in tensors)))
+            self.heap.guards.require(Claim(tensors[0].source, "has its own memory", test, False))
+
+
+def _overlap(written: int, *tensors: Any) -> bool:
+    """Whether one of the first so many may share an element with any other."""
+    starts = [*map(paddle.Tensor.data_ptr, tensors)]
+    if len({*map(operator.sub, starts, map(paddle.Tensor._offset, tensors))}) == len(tensors):
+        return False
+    reach = written_reach = 0
+    for start, at in sorted(zip(starts, itertools.count())):
+        if start < (reach if at < written else written_reach):
+            return True
+        x = tensors[at]
+        last = sum((size - 1) * abs(stride) for size, stride in zip(x.shape, x.strides))
+        reach = max(reach, end := start + (last + 1) * x.element_size())
+        written_reach = max(written_reach, end if at < written else 0)
+    return False

@@ -1,0 +1,222 @@
+"""Hands the traced code's calls of ops to the graph builder, in the modes that it has set."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from collections.abc import Iterator
+from collections.abc import Sequence as Listed
+from typing import Any, NamedTuple
+
+import paddle
+from paddle.base import core
+
+from sotjit.backends import quantizable
+from sotjit.directives import graph_breaks, markers
+from sotjit.directives.graph_breaks import Break
+from sotjit.graph import builder, marks, tapes
+from sotjit.graph.builder import Handle, Made
+from sotjit.graph.calls import Setting
+from sotjit.graph.dtypes import UNDEFINED
+from sotjit.graph.ir import Graph, Marks, Var, leaves
+from sotjit.graph.ops.no_schema import is_capturable
+from sotjit.graph.ops.registry import name_of
+from sotjit.semantics.paddle import saved_hooks
+from sotjit.semantics.paddle.arguments import Arguments
+from sotjit.semantics.paddle.autograd_history import History
+from sotjit.semantics.paddle.graph_effects import Effects
+from sotjit.semantics.python.attributes import thread_namespace
+from sotjit.semantics.python.constant_folding import read_now
+from sotjit.semantics.tracer import Tracer
+from sotjit.values.arrays import ExternalArray
+from sotjit.values.base import FALSE, Opaque, Value
+from sotjit.values.containers import Sequence
+from sotjit.values.tensors import Tensor
+
+_OP_MODULES = ("paddle.base.libpaddle.pir.ops", "paddle.base.libpaddle.eager.ops")
+
+
+def is_op(function: Any) -> bool:
+    return type(function) is types.BuiltinFunctionType and function.__module__ in _OP_MODULES
+
+
+@contextlib.contextmanager
+def as_breaks(name: str) -> Iterator[None]:
+    """What the builder cannot do for the call of that name breaks the graph."""
+    try:
+        yield
+    except builder.NeedsData as error:
+        raise Break(graph_breaks.TENSOR_VALUE, str(error)) from None
+    except builder.NeedsSize:
+        raise Break(graph_breaks.DATA_SIZE) from None
+    except builder.Fails as error:
+        assert error.__cause__
+        markers.pass_on_if_signalled(error.__cause__)
+        raise Break(graph_breaks.RAISES, f"{name}'s {type(error.__cause__).__name__}") from None
+    except builder.NotCapturable:
+        raise Break(graph_breaks.CALL, f"the op {name}") from None
+
+
+def set_stop_gradient(x: Any, value: bool) -> Any:
+    """In a graph, an in-place call returns the tensor that it changed."""
+    x.stop_gradient = value
+    return x
+
+
+class Recorded(NamedTuple):
+    """An op in a transcript."""
+
+    made: Made
+    operands: list[Tensor]
+    results: list[Tensor]
+    depth: int  # Of the frame whose line the node has.
+
+
+class Recorder:
+    def __init__(self, t: Tracer) -> None:
+        self.t, self.heap, self.nodes = t, t.heap, t.heap.builder.nodes
+        self.effects = Effects(t.heap, in_order=t.options.captures_training)
+        self.history = History(t.heap.builder)
+        self.grad_override: bool | None = None
+        self.region: int | None = None
+
+    @property
+    def grad_at_entry(self) -> bool:
+        return read_now(self.t, core._has_grad).python()
+
+    @property
+    def grad_enabled(self) -> bool:
+        return self.grad_at_entry if self.grad_override is None else self.grad_override
+
+    @contextlib.contextmanager
+    def grad_mode(self, enabled: bool) -> Iterator[None]:
+        before, self.grad_override = self.grad_override, enabled
+        try:
+            yield
+        finally:
+            self.grad_override = before
+
+    @contextlib.contextmanager
+    def recomputing(self) -> Iterator[None]:
+        """Marks the nodes that a backward pass should compute again."""
+        before = self.region
+        self.region = len(self.nodes) if before is None and self.grad_enabled else before
+        try:
+            yield
+        finally:
+            self.region = before
+
+    def record(self, target: Any, values: tuple[Value, ...], keywords: dict[str, Value]) -> Value:
+        name, count = name_of(target), len(self.nodes)
+        if not is_capturable(name):
+            raise Break(graph_breaks.CALL, f"the op {name}")
+        if count >= graph_breaks.MAX_NODES:
+            raise Break(graph_breaks.GRAPH_SIZE)
+        arguments, origin = Arguments(self.heap.shapes), self.t.origin()
+        args = [arguments.plain(value) for value in values]
+        kwargs = {key: arguments.plain(value) for key, value in keywords.items()}
+        setting = Setting(self.grad_enabled, self._marks(), origin.filename, origin.lineno)
+        operands = {x.handle: x for x in arguments.tensors.values()}
+        if setting.grad_enabled and (gradients := [x for x in operands.values() if x.is_gradient]):
+            for tensor in gradients:
+                tensor.is_gradient = False
+                self.record(set_stop_gradient, (tensor, FALSE), {})
+                tensor.has_history = True  # So that no backward pass ends here.
+            return self.record(target, values, keywords)
+        if setting.grad_enabled and not all(var.meta.stop_gradient for var in arguments.tensors):
+            saved_hooks.require_no_hooks(self.t)
+        with as_breaks(name):
+            result = self.heap.builder.call(target, args, kwargs, setting)
+        value = self._value(result, operands)
+        if len(self.nodes) == count:
+            return value
+        node = self.nodes[-1]
+        if not (node.op.has_results or self.t.options.captures_training):
+            raise Break(graph_breaks.CALL, f"the op {name}")
+        self._note(arguments.tensors, _tensors_in(value), origin.depth)
+        return value if node.op.has_results else self._unknown_results(name, node.op.returns)
+
+    def repeat(
+        self, made: Made, tensors: list[Tensor], where: tuple[str, int], depth: int
+    ) -> list[Tensor]:
+        """The tensors that an earlier call gives on these, which are like its operands."""
+        operands = {x.handle: x for x in tensors}
+        before = {handle.var: x for handle, x in operands.items()}
+        handles = leaves(self.heap.builder.repeat(made, [*operands], where))
+        results = [
+            operands.get(x) or Tensor.result(self.heap, x) for x in handles if type(x) is Handle
+        ]
+        self._note(before, results, depth)
+        return results
+
+    def _note(self, operands: dict[Var, Tensor], results: list[Tensor], depth: int) -> None:
+        """For the last node. The operands go by the names that they had before it."""
+        made = self.heap.builder.last
+        assert made
+        self.effects.note(made.node, operands)
+        self.history.note(made.node, results)
+        if transcript := self.heap.transcript:
+            tensors = [operands[x] for x in made.operands]
+            transcript.ops.append(Recorded(made, tensors, results, depth))
+
+    def _unknown_results(self, name: str, count: int) -> Value:
+        """An optimizer's kernel gives back its operands, which nothing reads."""
+        unknown = Opaque(
+            paddle.Tensor, self.t.origin(), graph_breaks.UNSUPPORTED, f"a result of {name}"
+        )
+        return Sequence(self.heap, tuple, [unknown] * count)
+
+    def gradients(
+        self,
+        roots: Listed[tuple[Tensor, Tensor | None]],
+        wrt: Listed[Tensor],
+        blocked: Listed[Tensor],
+        retain: bool,
+        create: bool,
+        name: str,
+    ) -> list[Tensor | None]:
+        origin = self.t.origin()
+        handles = [(y.handle, seed.handle if seed else None) for y, seed in roots]
+        others = [x.handle for x in wrt], [x.handle for x in blocked]
+        setting = Setting(create, self._marks(), origin.filename, origin.lineno)
+        with as_breaks(name):
+            found = self.heap.builder.gradients(handles, *others, retain, create, setting)
+        tensors = [Tensor.result(self.heap, handle) if handle else None for handle in found]
+        self.history.note(self.nodes[-1], filter(None, tensors))
+        return tensors
+
+    def graph(self, outputs: list[Var]) -> Graph:
+        self.history.require_complete(outputs)
+        arrays = [x for x in self.heap.arrays if isinstance(x, ExternalArray)]
+        if arrays and any(map(tapes.sources, self.nodes)):
+            for array in arrays:
+                array.copy_inputs()
+        parameters = {var for var, tensor in self.heap.inputs.items() if tensor.is_parameter}
+        if self.t.options.weights:  # A table is not frozen, so it keeps its format.
+            parameters = {
+                x for x in parameters if not quantizable.is_table(self.heap.inputs[x].real)
+            }
+        return self.heap.builder.finish(outputs, self.grad_at_entry, parameters)
+
+    def _value(self, result: Any, operands: dict[Handle, Tensor]) -> Value:
+        if isinstance(result, list | tuple):
+            return Sequence(self.heap, type(result), (self._value(x, operands) for x in result))
+        if isinstance(result, Handle):
+            return operands[result] if result in operands else Tensor.result(self.heap, result)
+        if result is UNDEFINED:
+            return Opaque(
+                paddle.Tensor, self.t.origin(), graph_breaks.UNSUPPORTED, "an empty result"
+            )
+        return self.heap.made(result)
+
+    def _marks(self) -> Marks:
+        found = thread_namespace(self.t, self.heap.known(marks.active)).get("marks")
+        value = found and found.force()
+        items = (item.python() for item in value.forced()) if isinstance(value, Sequence) else ()
+        return Marks(*items)._replace(recomputed=self.region)
+
+
+def _tensors_in(value: Value) -> list[Tensor]:
+    if isinstance(value, Sequence):
+        return [tensor for item in value.forced() for tensor in _tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []

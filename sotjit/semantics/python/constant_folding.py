@@ -1,0 +1,173 @@
+"""Runs pure functions on constants while tracing, or at each call if an argument varies."""
+
+from __future__ import annotations
+
+import builtins
+import cmath
+import math
+import operator
+import os
+import re
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.base import core
+
+from sotjit.directives import graph_breaks
+from sotjit.directives.graph_breaks import Break
+from sotjit.graph import sizes
+from sotjit.graph.ir import leaves
+from sotjit.guards.source_names import describe
+from sotjit.guards.sources import Call, Collection, Name
+from sotjit.paddle_compat import versions
+from sotjit.semantics.tracer import Tracer
+from sotjit.values.base import Constant, Value
+from sotjit.values.containers import Sequence, Slice
+from sotjit.values.immutables import is_constant
+from sotjit.values.tensors import Array
+
+_BUILTINS = "bin bytes chr complex divmod frozenset hex oct ord pow range ascii"
+_NUMPY = """all allclose any append arange argmax argmin argsort around array array_equal asarray
+    bool_ clip concatenate cumprod cumsum diff dot dtype expand_dims eye finfo flip float16 float32
+    float64 full hstack iinfo int8 int16 int32 int64 iscomplexobj isclose isscalar issubdtype
+    linspace logspace max mean meshgrid min ndim ones ones_like outer prod repeat reshape round
+    shape size sort squeeze stack std sum tile transpose tril triu uint8 unique vstack where zeros
+    zeros_like"""
+_ARRAY_METHODS = """all any astype clip copy cumsum flatten item max mean min prod ravel repeat
+    reshape round squeeze sum tolist transpose __getitem__ __len__ __bool__ __int__ __float__
+    __index__ __neg__ __abs__ __invert__"""
+_PURE = [
+    *(getattr(builtins, name) for name in _BUILTINS.split()),
+    *(getattr(np, name) for name in _NUMPY.split()),
+    *(vars(np.ndarray)[name] for name in _ARRAY_METHODS.split()),
+    *(f for module in (math, cmath) for f in vars(module).values() if type(f) is type(len)),
+    *(re.compile, re.escape, re.findall, re.split, re.sub, paddle.finfo, paddle.iinfo),
+    *(str.maketrans, float.fromhex),
+]
+_ERRORS = (ArithmeticError, LookupError, TypeError, ValueError, AttributeError, re.error, Warning)
+_PURE_IDS = set(map(id, _PURE))
+_SETTINGS = {  # The readings of state that the user chooses, by their public names.
+    id(core._has_grad): "paddle.is_grad_enabled",
+    id(paddle.get_default_dtype): "paddle.get_default_dtype",
+    id(paddle.get_device): "paddle.get_device",
+    id(os.getenv): "os.getenv",
+}
+_EXACT_ON_INTS = {
+    sizes.OPERATIONS[name][0]: name
+    for name in ("add", "sub", "mul", "neg", "floordiv", "mod", "min", "max", *sizes.COMPARISONS)
+}
+
+
+def is_pure(function: Any, args: list[Value]) -> bool:
+    """Whether the real callable only computes a result from its arguments."""
+    if id(function) in _PURE_IDS:
+        return True
+    if type(function) is np.ufunc:
+        return len(args) == function.nin
+    if not args or not (isinstance(args[0], Constant) or args[0].pinned):
+        return False
+    # A method of an immutable type, perhaps inherited by an enumeration.
+    bases = args[0].cls.__mro__ if isinstance(args[0], Constant) else (int, str, float)
+    name = getattr(function, "__name__", "")
+    return any(vars(base).get(name) is function for base in bases) and "set" not in name
+
+
+def fold(t: Tracer, function: Callable[..., Any], /, *args: Value, **kwargs: Value) -> Value:
+    """The result of a pure function. It is a break if some argument is not constant."""
+    if "out" in kwargs:
+        raise Break(graph_breaks.NUMPY, "out=")
+    if not kwargs and any(map(_varies, args)) and (carried := _carry(t, function, args)):
+        return carried
+    reals = [_real(arg) for arg in args]
+    keywords = {name: _real(arg) for name, arg in kwargs.items()}
+    try:
+        with np.errstate(all="raise", under="ignore"):
+            result = function(*reals, **keywords)
+    except FloatingPointError:
+        raise Break(graph_breaks.UNSUPPORTED, "arithmetic that NumPy warns about") from None
+    except _ERRORS as error:
+        if any(type(real) is np.ndarray for real in reals):  # It may have wanted to write.
+            raise Break(graph_breaks.NUMPY, "call") from None
+        raise t.error(type(error)) from None
+    if type(result) is str and any(
+        isinstance(x, np.ndarray | np.generic) for x in leaves((reals, keywords))
+    ):
+        read_now(t, _print_options).python()
+    for arg, real in zip(args, reals):
+        if result is real and isinstance(arg, Array):
+            return arg
+    return t.heap.made(result)
+
+
+def _print_options() -> str:
+    return repr(np.get_printoptions())
+
+
+def _real(value: Value) -> Any:
+    if isinstance(value, Slice):
+        return value.converted(lambda end: end.python())
+    if isinstance(value, Sequence) and value.cls is tuple:
+        return tuple(map(_real, value.forced()))
+    return value.python()
+
+
+def _is_plain_sequence(value: Value) -> bool:
+    return isinstance(value, Sequence) and value.cls in (tuple, list, versions.Size)
+
+
+def _varies(value: Any) -> bool:
+    if _is_plain_sequence(value):
+        return any(isinstance(item, Constant) and item.varies() for item in value.forced())
+    return isinstance(value, Constant) and value.varies()
+
+
+def _part_and_hint(value: Any) -> tuple[Any, Any]:
+    if isinstance(value, Constant):
+        return value.part(), value.real
+    if _varies(value):
+        parts, hints = zip(*map(_part_and_hint, value.forced()))
+        return Collection(value.cls, parts), value.cls(hints)
+    real = _real(value)
+    return real, real
+
+
+def _carry(t: Tracer, function: Any, args: tuple[Any, ...]) -> Value | None:
+    """The result as an expression of the arguments, or None if it needs their values."""
+    name = _EXACT_ON_INTS.get(function) if type(function) is types.BuiltinFunctionType else None
+    if name and len(args) <= 2 and all(isinstance(a, Constant) and a.cls is int for a in args):
+        numbers = [arg.number() for arg in args]
+        if function not in (operator.floordiv, operator.mod) or t.heap.shapes.decide(
+            sizes.apply("ne", numbers[1], 0)
+        ):
+            result = sizes.apply(name, *numbers)
+            if len(repr(result)) < 200:
+                return t.heap.number(result)
+    parts, hints = zip(*map(_part_and_hint, args))
+    try:
+        with np.errstate(all="raise", under="ignore"):
+            real = function(*hints)
+    except _ERRORS:
+        return None
+    in_python = type(function) is types.FunctionType
+    if in_python or not is_constant(real) or any(type(hint) is np.ndarray for hint in hints):
+        return None
+    source = Call(function, parts)
+    source.label = t.heap.guards.name(source)  # Naming a later result then walks no long chain.
+    value = t.heap.wrap(source, real)
+    assert isinstance(value, Constant)
+    value.computed = True
+    return value
+
+
+def read_now(t: Tracer, function: Callable[..., Any], *args: Any) -> Value:
+    """The result of a function that reads process or thread state, under a guard."""
+    key = id(function), args
+    if key not in t.heap.readings:
+        callee = _SETTINGS.get(id(function)) or getattr(function, "__name__", "state")
+        text = f"{callee}({', '.join(map(describe, args))})"
+        source = Call(function, args, label=Name(text, internal=id(function) not in _SETTINGS))
+        t.heap.readings[key] = t.heap.wrap(source, function(*args))
+    return t.heap.readings[key]
