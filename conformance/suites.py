@@ -20,8 +20,9 @@ class Suite:
 
 
 def _cases_in_files(paths: Iterable[str]) -> dict[str, Case]:
-    """Their functions named `case_*`. A file may import its neighbours."""
+    """Their functions named `case_*`. A file may import its neighbours, and the tests' helpers."""
     found = {}
+    sys.path.append(str(ROOT / "tests"))
     for path in map(Path, paths):
         sys.path.insert(0, str(path.resolve(strict=True).parent))
         names = vars(importlib.import_module(path.stem)).items()

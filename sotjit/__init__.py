@@ -15,11 +15,12 @@ def _is_launcher() -> bool:
 
 
 if not _is_launcher():
-    from sotjit.host import system  # noqa: F401  (They refuse what the rest would fail on.)
-    from sotjit.paddle_compat import versions
+    # These two refuse a system or a Paddle on which the rest would fail.
+    from sotjit.host import system  # noqa: F401
+    from sotjit.paddle_compat import versions  # noqa: F401
 
     # isort: split
-    from sotjit import parallel, psdb, testing
+    from sotjit import old_pickles, parallel, psdb, testing  # noqa: F401
     from sotjit.api import (
         Model,
         Stats,
@@ -33,10 +34,8 @@ if not _is_launcher():
         set_num_threads,
         stats,
         symbolic_translate,
-        to_static,
         uninstall,
     )
-    from sotjit.directives import graph_breaks, placement
     from sotjit.directives.graph_breaks import GraphBreakError
     from sotjit.directives.placement import fp16_guard, shard, shard_guard
     from sotjit.errors import InternalError, SotjitWarning

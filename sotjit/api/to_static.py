@@ -98,7 +98,7 @@ rule(_get)(wrapper_rules.get_static)
 
 # `paddle.jit.save` takes its inputs from the last call. Paddle's `InputSpec`s cost more than a
 # compiled call, and the tensors must not be kept alive, so a call leaves only an outline.
-class _Outline(NamedTuple):
+class _ArgumentSpec(NamedTuple):
     shape: Any
     dtype: Any
     stop_gradient: bool
@@ -109,14 +109,14 @@ def _outline(value: Any) -> Any:
     if cls is tuple or cls is list:
         return cls(map(_outline, value))
     if issubclass(cls, _Tensor):
-        return tuple.__new__(_Outline, (value.shape, value.dtype, value.stop_gradient))
+        return tuple.__new__(_ArgumentSpec, (value.shape, value.dtype, value.stop_gradient))
     if cls is dict:
         return {key: _outline(item) for key, item in value.items()}
-    return _Outline(value.shape, value.dtype, True) if cls is np.ndarray else value
+    return _ArgumentSpec(value.shape, value.dtype, True) if cls is np.ndarray else value
 
 
 def _as_spec(value: Any) -> Any:
-    if type(value) is _Outline:
+    if type(value) is _ArgumentSpec:
         return paddle.static.InputSpec(list(value.shape), value.dtype, None, value.stop_gradient)
     if type(value) in (tuple, list):
         return type(value)(map(_as_spec, value))

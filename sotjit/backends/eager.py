@@ -14,7 +14,7 @@ from sotjit.graph.ir import Compiled, Graph, Node, Var, leaves
 from sotjit.host._signals import abort_if_interrupted
 
 
-class Replay:
+class ReplayWriter:
     """Writes the source of a function that makes nodes' eager calls. Other backends add lines."""
 
     def __init__(self, graph: Graph) -> None:
@@ -93,7 +93,7 @@ def last_uses(graph: Graph) -> dict[Node, list[Var]]:
 
 def compile_graph(graph: Graph) -> Compiled:
     spent, graph = tapes.spent(graph.nodes), with_private_leaves(graph)
-    replay, dead = Replay(graph), last_uses(graph)
+    replay, dead = ReplayWriter(graph), last_uses(graph)
     for node in graph.nodes:
         replay.call(node)
         replay.release(dead[node])

@@ -13,11 +13,11 @@ from paddle.base import core
 
 from sotjit import config
 from sotjit.codegen import interrupts, rollback
-from sotjit.codegen.function_writer import Writer
+from sotjit.codegen.function_writer import FunctionWriter
 from sotjit.codegen.profiling import profiled
-from sotjit.codegen.reconstruct import Rebuilder
-from sotjit.codegen.resume import Step
-from sotjit.codegen.side_effects import Replay
+from sotjit.codegen.reconstruct import Reconstructor
+from sotjit.codegen.resume import Resume
+from sotjit.codegen.side_effects import SideEffectWriter
 from sotjit.cpython._objects import set_handled
 from sotjit.graph.ir import Graph
 from sotjit.guards.checks import Guards
@@ -47,9 +47,9 @@ class FragmentWriter:
         self.t, effects = t, t.recorder.effects
         t.require_no_cleanup()
         t.heap.require_no_aliases()
-        self.writer = Writer(t.heap.guards)
-        self.out = out = Rebuilder(self.writer)
-        self.replay = Replay(out, t.heap, may_retry=effects.is_pure)
+        self.writer = FunctionWriter(t.heap.guards)
+        self.out = out = Reconstructor(self.writer)
+        self.replay = SideEffectWriter(out, t.heap, may_retry=effects.is_pure)
         self.results = [out(value) for value in results]
         if t.handled is not t.handled_at_entry:
             out.later("{}({})", set_handled, t.handled)
@@ -67,8 +67,8 @@ class FragmentWriter:
     def finish(
         self,
         run: Callable[..., Any] | None,
-        step: Step | None,
-        plain: Callable[[], Step],
+        step: Resume | None,
+        plain: Callable[[], Resume],
         name: str,
         interrupted: Interrupted | None = None,
     ) -> Fragment:
@@ -87,7 +87,7 @@ class FragmentWriter:
         self,
         graph: Graph,
         run: Any,
-        plain: Callable[[], Step],
+        plain: Callable[[], Resume],
         name: str,
         interrupted: Interrupted | None,
     ) -> list[str]:
@@ -100,7 +100,7 @@ class FragmentWriter:
         if undo and (undo.written or undo.drew):
             saved = f"{hold(rollback.checkpoint)}({undo.drew}, {', '.join(map(out, undo.written))})"
         repeatable = so_far.possible and not (so_far.written or so_far.drew)
-        recover = rollback.Recovery(plain, undo is not None, repeatable, name)
+        recover = rollback.Rollback(plain, undo is not None, repeatable, name)
         callee, outputs = profiled(self.writer, run, name), ", ".join(map(repr, graph.outputs))
         lines = [
             f"saved = {saved}",
@@ -120,13 +120,13 @@ class FragmentWriter:
         return lines
 
 
-def plain_fragment(guards: Guards, step: Step, name: str) -> Fragment:
+def plain_fragment(guards: Guards, step: Resume, name: str) -> Fragment:
     """A fragment that leaves everything to the step."""
-    writer = Writer(guards)
+    writer = FunctionWriter(guards)
     return _fragment(guards, writer, [f"return {writer.hold(step)}, state"], name)
 
 
-def _fragment(guards: Guards, writer: Writer, body: list[str], name: str) -> Fragment:
+def _fragment(guards: Guards, writer: FunctionWriter, body: list[str], name: str) -> Fragment:
     return Fragment(
         writer.function(body, f"<sotjit fragment of {name}>"), Diagnosis(guards, writer.checklist)
     )

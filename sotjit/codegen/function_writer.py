@@ -9,10 +9,10 @@ from sotjit import config
 from sotjit.cpython._objects import instance_dict, lookup
 from sotjit.guards.checks import Guards
 from sotjit.guards.compiler import Checklist
-from sotjit.guards.sources import Operand
+from sotjit.guards.sources import SourceOperand
 
 
-class Writer:
+class FunctionWriter:
     """What the function needs of the state is read with the guards, and passed in."""
 
     def __init__(self, guards: Guards) -> None:
@@ -27,7 +27,7 @@ class Writer:
         self.namespace[name] = value
         return name
 
-    def spell(self, part: Operand) -> str:
+    def spell(self, part: SourceOperand) -> str:
         """An expression for a source, a `Sym` or a constant."""
         if part is None or type(part) is bool or (type(part) is int and 0 <= part < 2**63):
             return repr(part)

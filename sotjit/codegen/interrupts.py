@@ -20,7 +20,7 @@ from collections.abc import Callable
 from types import FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from sotjit.codegen.resume import Step
+from sotjit.codegen.resume import Resume
 from sotjit.cpython.decode import exception_table
 from sotjit.cpython.resume_functions import is_stand_in
 from sotjit.directives import markers
@@ -47,18 +47,18 @@ def busiest_line(graph: Graph) -> Line:
 class Rerun(NamedTuple):
     """Has CPython run a pure graph's code, which takes no more than so many `lines`."""
 
-    plain: Callable[[], Step]
+    plain: Callable[[], Resume]
     line: Line
     lines: int
 
-    def __call__(self, state: list[Any], error: BaseException) -> tuple[Step, list[Any]]:
+    def __call__(self, state: list[Any], error: BaseException) -> tuple[Resume, list[Any]]:
         return _Injector(error, self._is_there, self.lines).around(self.plain()), state
 
     def _is_there(self, frame: FrameType) -> bool:
         return (frame.f_code.co_filename, frame.f_lineno) == self.line
 
 
-def raising_in_first_block(plain: Step, function: Any, error: BaseException) -> Step | None:
+def raising_in_first_block(plain: Resume, function: Any, error: BaseException) -> Resume | None:
     """For a call that was interrupted while it was translated. None if it has no handlers."""
     function = function.__func__ if type(function) is MethodType else function
     if type(function) is not FunctionType or markers.is_library(code := function.__code__):
@@ -81,11 +81,11 @@ class _Injector:
         self.error: BaseException | None = error
         self.is_there, self.lines = is_there, lines
 
-    def around(self, plain: Step) -> Step:
+    def around(self, plain: Resume) -> Resume:
         """The step, but the first line that `is_there` raises the error, or one after so many."""
         return plain._replace(run=functools.partial(self._run, plain))
 
-    def _run(self, plain: Step, state: list[Any]) -> Any:
+    def _run(self, plain: Resume, state: list[Any]) -> Any:
         before = sys.gettrace()
         sys.settrace(self.enter)
         try:

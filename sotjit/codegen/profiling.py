@@ -7,10 +7,10 @@ from typing import Any
 
 from paddle.profiler import RecordEvent, TracerEventType, utils
 
-from sotjit.codegen.function_writer import Writer
+from sotjit.codegen.function_writer import FunctionWriter
 
 
-def profiled(writer: Writer, run: Callable[..., Any], name: str) -> str:
+def profiled(writer: FunctionWriter, run: Callable[..., Any], name: str) -> str:
     """An expression for `run`, or for its stand-in with an event while a profiler is on."""
 
     def with_event(*arguments: Any) -> Any:

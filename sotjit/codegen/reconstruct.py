@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from sotjit.codegen.function_writer import Writer
+from sotjit.codegen.function_writer import FunctionWriter
 from sotjit.graph.ir import Var
 from sotjit.values.base import Value
 
 
-class Rebuilder:
+class Reconstructor:
     """Sources are read through `writer`, before the graph runs; `lines` run after it."""
 
-    def __init__(self, writer: Writer) -> None:
+    def __init__(self, writer: FunctionWriter) -> None:
         self.writer = writer
         self.lines: list[str] = []
         self.last_lines: list[str] = []

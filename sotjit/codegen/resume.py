@@ -13,43 +13,43 @@ from sotjit.directives.graph_breaks import Resumption
 Positions = tuple[Position, ...]
 
 
-class Step(NamedTuple):
+class Resume(NamedTuple):
     """The trampoline reads these fields by position."""
 
     # None makes the original call. A pair holds the results for a false and a true top of stack.
     run: resume_functions.Runner | tuple[Any, ...] | None
     scope: Any  # Where the hook sends the frames that are called meanwhile; None for no hook.
     final: bool  # It gives the call's result, not an exit.
-    raising: Callable[[], Step] | None = None  # Makes the step that raises in the same frames.
+    raising: Callable[[], Resume] | None = None  # Makes the step that raises in the same frames.
 
-    def interrupt(self, state: list[Any], error: BaseException) -> tuple[Step, list[Any]] | None:
+    def interrupt(self, state: list[Any], error: BaseException) -> tuple[Resume, list[Any]] | None:
         """What to do in its place if a signal handler has raised. None before the call."""
         return (self.raising(), [*state, error]) if self.raising else None
 
 
 def make_step(
     positions: Positions, site_at: Callable[[Positions], object], scope: Any, how: Resumption
-) -> Step:
+) -> Resume:
     if not positions:
-        return Step(None, scope, True)
+        return Resume(None, scope, True)
     starts = [0, *itertools.accumulate(position.size for position in positions)]
 
     def exits(depth: int) -> resume_functions.Exits:
         return lambda position, kept: (kept, site_at((*positions[:depth], position)))
 
-    def raising() -> Step:
+    def raising() -> Resume:
         return make_step(positions, site_at, None, Resumption.RAISE)
 
     top, whole = len(positions) - 1, how is Resumption.REST
     if how is Resumption.DIRECT:
         onward = (exits(top)(positions[top], starts[-1]),)
-        return Step((onward, onward), None, False, raising)
+        return Resume((onward, onward), None, False, raising)
     if how is Resumption.FORK:
         listing, at, filled = positions[top]
         jump = listing.instructions[at]
         ways = (jump.target or 0 if truth is jump.arg else at + 1 for truth in (False, True))
         forks = ((exits(top)(Position(listing, to, filled[:-1]), starts[-1] - 1),) for to in ways)
-        return Step(tuple(forks), None, False, raising)
+        return Resume(tuple(forks), None, False, raising)
     if whole:
         run = resume_functions.run_rest(positions[top], starts[top])
     else:
@@ -62,4 +62,4 @@ def make_step(
     for depth in reversed(range(top)):
         returns = whole and depth == top - 1
         run = resume_functions.run_call(positions[depth], starts[depth], exits(depth), run, returns)
-    return Step(run, scope, whole and top == 0, raising if how is not Resumption.RAISE else None)
+    return Resume(run, scope, whole and top == 0, raising if how is not Resumption.RAISE else None)

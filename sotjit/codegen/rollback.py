@@ -12,7 +12,7 @@ from typing import Any
 import paddle
 
 from sotjit import errors
-from sotjit.codegen.resume import Step
+from sotjit.codegen.resume import Resume
 
 Checkpoint = tuple[Any, list[tuple[Any, Any]]]
 
@@ -21,10 +21,10 @@ def checkpoint(drew: bool, *written: Any) -> Checkpoint:
     return paddle.get_rng_state() if drew else None, [(t, t.detach().clone()) for t in written]
 
 
-class Recovery:
+class Rollback:
     """`expected` tells whether the graph has a node that may fail on its data."""
 
-    def __init__(self, plain: Callable[[], Step], expected: bool, repeatable: bool, where: str):
+    def __init__(self, plain: Callable[[], Resume], expected: bool, repeatable: bool, where: str):
         self.plain, self.expected, self.repeatable, self.where = plain, expected, repeatable, where
 
     def __call__(self, state: list[Any], error: Exception, saved: Checkpoint | None) -> Any:

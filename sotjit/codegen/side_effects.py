@@ -14,7 +14,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from sotjit.codegen.reconstruct import Rebuilder
+from sotjit.codegen.reconstruct import Reconstructor
 from sotjit.cpython._atomic import commit
 from sotjit.guards.sources import Source
 from sotjit.values.atomicity import Section
@@ -27,10 +27,10 @@ RETRY = True  # The outcome of a fragment that has done nothing, and wants to be
 CONTENDED: set[tuple[str, int]] = set()
 
 
-class Replay:
+class SideEffectWriter:
     """`may_retry` tells whether the fragment's graph can be thrown away."""
 
-    def __init__(self, out: Rebuilder, heap: Heap, may_retry: bool) -> None:
+    def __init__(self, out: Reconstructor, heap: Heap, may_retry: bool) -> None:
         self.out, self.heap = out, heap
         self.first: tuple[int, str] | None = None  # The line of the call that checks, and its rest.
         runs = itertools.groupby(heap.journal, lambda entry: entry[0] == MUTATION)

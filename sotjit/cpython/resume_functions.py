@@ -59,7 +59,7 @@ Exits = Callable[[Position, int], object]
 
 def run_instruction(position: Position, start: int, exits: Exits) -> Runner:
     """Runs the instruction at `position` and any joined to it, for the frame at `state[start]`."""
-    out = _StandIn(position, start, exits)
+    out = _ResumeFunctionBuilder(position, start, exits)
     instruction = out.instruction
     depth = len(out.stack)
     later = position.listing.instructions[position.instruction + 1 :]
@@ -92,7 +92,7 @@ def run_instruction(position: Position, start: int, exits: Exits) -> Runner:
 
 def run_raise(position: Position, start: int, exits: Exits) -> Runner:
     """Raises the exception that follows the frames in the state, as if from the instruction."""
-    out = _StandIn(position, start, exits)
+    out = _ResumeFunctionBuilder(position, start, exits)
     out.fetch(start + position.size)
     begin = out.size
     out.add("RAISE_VARARGS", 1)
@@ -106,7 +106,7 @@ def run_call(position: Position, start: int, exits: Exits, callee: Runner, retur
     If the callee `returns` its frame's result, this frame goes on with it; otherwise the callee
     gives an exit of its own.
     """
-    out = _StandIn(position, start, exits)
+    out = _ResumeFunctionBuilder(position, start, exits)
     callable_ = ("LOAD_CONST", out.constant(callee))
     for name, arg in [("PUSH_NULL", None), callable_][:: 1 if NULL_BELOW_CALLABLE else -1]:
         out.add(name, arg)
@@ -127,7 +127,7 @@ def run_call(position: Position, start: int, exits: Exits, callee: Runner, retur
 
 def run_rest(position: Position, start: int) -> Runner:
     """Runs the frame from `position` to its end and returns its result."""
-    out = _StandIn(position, start, None)
+    out = _ResumeFunctionBuilder(position, start, None)
     out.push_stack(real_nulls_from=0, release=True)  # So that `del` frees a value.
     begin = out.size
     rest = position.listing.instructions[position.instruction :]
@@ -152,7 +152,7 @@ def is_stand_in(code: CodeType) -> bool:
     return STATE_CELL in code.co_freevars
 
 
-class _StandIn:
+class _ResumeFunctionBuilder:
     """Assembles one stand-in. It starts by restoring the locals, and leaves the state on top."""
 
     def __init__(self, position: Position, start: int, exits: Any) -> None:

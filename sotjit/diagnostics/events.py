@@ -12,9 +12,9 @@ from sotjit import config, errors
 from sotjit.backends import fallbacks
 from sotjit.diagnostics import recompile_reasons
 from sotjit.directives import user_code
-from sotjit.directives.graph_breaks import BreakInfo, Line
+from sotjit.directives.graph_breaks import BreakInfo, SourceLine
 from sotjit.graph.ir import Graph, Node
-from sotjit.guards.statements import Statement
+from sotjit.guards.statements import GuardStatement
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,10 @@ class FragmentInfo:
     function: str
     filename: str
     lineno: int
-    caller: Line | None = None  # The user's line that leads into a package, if anyone listens.
-    guards: Sequence[Statement] = ()
+    caller: SourceLine | None = (
+        None  # The user's line that leads into a package, if anyone listens.
+    )
+    guards: Sequence[GuardStatement] = ()
     lines: Collection[tuple[str, int]] = ()  # The user's that were traced, if anyone listens.
     graph: Graph | None = None
     # What the user calls the graph's inputs and symbols, if anyone listens.
@@ -55,7 +57,7 @@ class FragmentInfo:
     groups: Sequence[Sequence[Node]] = ()  # For each kernel, the nodes whose work it does.
     broke: BreakInfo | None = None
     fell_back: BreakInfo | None = None
-    is_passing: bool = False  # It runs once, as later calls should not meet its break.
+    is_transient: bool = False  # It runs once, as later calls should not meet its break.
     recompile: Recompile | None = None
     seconds: float = 0.0  # To trace and compile.
     watchers: int = 0  # Its calls are counted and timed only while some report is watching.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from sotjit.cpython._objects import MISSING
 from sotjit.guards.source_names import describe
 from sotjit.guards.sources import Aspect
-from sotjit.guards.statements import Role, Statement
+from sotjit.guards.statements import GuardStatement, Role
 
 _ONCE_EACH = "Each type, dtype and rank is compiled once. Convert the value before the call."
 HINTS = {
@@ -48,8 +48,8 @@ class Change(NamedTuple):
     hint: str
 
 
-def sort_guards(guards: Iterable[Statement]) -> SortedGuards:
-    distinct: dict[str, Statement] = {}
+def sort_guards(guards: Iterable[GuardStatement]) -> SortedGuards:
+    distinct: dict[str, GuardStatement] = {}
     for guard in guards:
         for part in [guard.on_axis(axis) for axis in range(len(guard.sizes))] or [guard]:
             distinct.setdefault(part.text, part)
@@ -59,7 +59,7 @@ def sort_guards(guards: Iterable[Statement]) -> SortedGuards:
     return result
 
 
-def _distance(guard: Statement) -> int:
+def _distance(guard: GuardStatement) -> int:
     """Arguments and their own attributes come before what lies deep inside a model."""
     return max(guard.depth, 1) if guard.role is Role.NOTABLE else 0
 
@@ -91,7 +91,7 @@ def hint_inside(package: str, hint: str) -> str:
     )
 
 
-def change(guard: Statement, found: Any) -> Change:
+def change(guard: GuardStatement, found: Any) -> Change:
     """A failed guard with the old and new value, narrowed to one axis if it is on a shape."""
     aspect = guard.aspect
     if found is MISSING:
@@ -115,7 +115,7 @@ def change(guard: Statement, found: Any) -> Change:
     return Change(guard.text, guard.expected, new, guard.subject, hint)
 
 
-def _size_hint(guard: Statement, new: str) -> str:
+def _size_hint(guard: GuardStatement, new: str) -> str:
     if {guard.expected, new} & {"0", "1"}:
         return SMALL_SIZE
     return TESTED_SIZE if guard.expected is None else HINTS[Aspect.SIZE]

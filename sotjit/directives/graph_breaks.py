@@ -226,7 +226,7 @@ class Origin:
     depth: int = 0  # Of the frame that is at that line, from 1.
 
 
-class Line(NamedTuple):
+class SourceLine(NamedTuple):
     filename: str
     lineno: int
 
@@ -242,7 +242,7 @@ class BreakInfo:
     filename: str
     lineno: int
     hint: str
-    caller: Line | None = None  # The user's line that leads here, if this is in a package.
+    caller: SourceLine | None = None  # The user's line that leads here, if this is in a package.
 
     def __str__(self) -> str:
         called = f" (called from {self.caller})" if self.caller else ""

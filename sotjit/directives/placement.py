@@ -20,7 +20,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 Changes = tuple[tuple[str, Any], ...]  # Fields of `Marks`, with their new values.
 
 
-class Guard:
+class MarkScope:
     """A context manager and decorator that changes some marks. It may be reused and nested."""
 
     def __init__(self, changes: Changes) -> None:
@@ -45,19 +45,19 @@ class Guard:
         return lookalike(target, self.changes)
 
 
-def shard_guard(index: int = -1, stage: int = -1) -> Guard:
+def shard_guard(index: int = -1, stage: int = -1) -> MarkScope:
     """Mark the ops inside with a device index and a pipeline stage. -1 leaves a field unmarked."""
     for name, value in (("index", index), ("stage", stage)):
         if type(value) is not int or value < -1:
             raise ValueError(f"{name} cannot be {value!r}; the valid values are -1, 0, 1, 2...")
-    return Guard(
+    return MarkScope(
         (("device_index", None if index < 0 else index), ("stage", None if stage < 0 else stage))
     )
 
 
-def fp16_guard() -> Guard:
+def fp16_guard() -> MarkScope:
     """Mark the ops inside as those that `precision="mixed"` runs in half precision."""
-    return Guard((("half", True),))
+    return MarkScope((("half", True),))
 
 
 def shard(op_or_layer: F, strategy: Sequence[Sequence[int]]) -> F:
@@ -73,7 +73,7 @@ def shard(op_or_layer: F, strategy: Sequence[Sequence[int]]) -> F:
             f"strategy cannot be {strategy!r}; it takes one tuple of positive ints for each input, "
             "as in ((1, 1), (1, 8))"
         )
-    return Guard((("strategy", tuple(tuple(splits) for splits in strategy)),))(op_or_layer)
+    return MarkScope((("strategy", tuple(tuple(splits) for splits in strategy)),))(op_or_layer)
 
 
 def _is_splits(splits: object) -> bool:
@@ -82,7 +82,7 @@ def _is_splits(splits: object) -> bool:
 
 def marked(target: Callable[..., Any], changes: Changes) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
-        with Guard(changes):
+        with MarkScope(changes):
             return target(*args, **kwargs)
 
     return call

@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import PurePath
 
 from sotjit.directives import markers
-from sotjit.directives.graph_breaks import BreakInfo, Line, Reason
+from sotjit.directives.graph_breaks import BreakInfo, Reason, SourceLine
 
 _SITE_FOLDERS = ("site-packages", "dist-packages")
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
@@ -49,7 +49,7 @@ def package_of(filename: str) -> str | None:
     return path.parts[0].removesuffix(".py") if path else None
 
 
-def caller_of(filename: str, traced: Iterable[tuple[str, int]] = ()) -> Line | None:
+def caller_of(filename: str, traced: Iterable[tuple[str, int]] = ()) -> SourceLine | None:
     """For a file of a package, the user's innermost line on the stack.
 
     The `traced` lines, outermost first, go on from where the real stack ends.
@@ -58,7 +58,7 @@ def caller_of(filename: str, traced: Iterable[tuple[str, int]] = ()) -> Line | N
         return None
     real = traceback.walk_stack(sys._getframe())
     lines = [*reversed([*traced]), *((frame.f_code.co_filename, lineno) for frame, lineno in real)]
-    users = [Line(*line) for line in lines if _is_users(line[0])]
+    users = [SourceLine(*line) for line in lines if _is_users(line[0])]
     # Code with no source, such as a dataclass's `__init__`, is mostly nobody's own.
     return next((line for line in users if linecache.getline(*line)), users[0] if users else None)
 

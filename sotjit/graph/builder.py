@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from sotjit.graph import eager_probe, shape_inference, sizes, tapes
 from sotjit.graph.aliases import Memories
 from sotjit.graph.assumptions import Assumptions
-from sotjit.graph.calls import Setting, node_for
-from sotjit.graph.constant_propagation import Constant, constant_of
+from sotjit.graph.calls import CallContext, node_for
+from sotjit.graph.constant_propagation import ConstantTensor, constant_of
 from sotjit.graph.dry_run import DryRun, NoData
 from sotjit.graph.dtypes import INTEGERS, UNDEFINED
 from sotjit.graph.eager_probe import Result
@@ -38,14 +38,14 @@ class Fails(NotCapturable):
 
 
 @dataclass(eq=False)
-class Handle:
+class TensorHandle:
     """A tensor object. An in-place call gives it a new `var`."""
 
     var: Var
-    constant: Constant | None = None
+    constant: ConstantTensor | None = None
 
 
-class Made(NamedTuple):
+class RecordedCall(NamedTuple):
     """A call that became a node, with the `Result`s that were found for it."""
 
     node: Node
@@ -74,34 +74,36 @@ class GraphBuilder:
         self.memories = Memories()
         self.dry_run = DryRun(self.nodes, self.memories)
         self.calls = self._results = 0
-        self.last: Made | None = None
+        self.last: RecordedCall | None = None
 
-    def input(self, meta: Meta, data: Any = None) -> Handle:
+    def input(self, meta: Meta, data: Any = None) -> TensorHandle:
         """With no `data`, a call that depends on it is captured only if its rule is certain."""
         self.inputs.append(var := Var(f"x{len(self.inputs)}", meta))
         self.dry_run.inputs[var] = data
-        return Handle(var)
+        return TensorHandle(var)
 
     def call(
         self,
         target: Callable[..., Any],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-        setting: Setting,
+        setting: CallContext,
     ) -> Any:
-        """What `target` returns, with a `Handle` for each tensor here and in the arguments."""
+        """What `target` returns. Tensors are handles, here and in the arguments."""
         self.calls += 1
         name = registry.name_of(target)
         if not no_schema.is_capturable(name) or kwargs.get("out") is not None:
             raise NotCapturable
         args = tuple(self._argument(name, at, value) for at, value in enumerate(args))
         kwargs = {key: self._argument(name, key, value) for key, value in kwargs.items()}
-        operands = {x.var: x for x in leaves((args, kwargs)) if isinstance(x, Handle)}
+        operands = {x.var: x for x in leaves((args, kwargs)) if isinstance(x, TensorHandle)}
         for var in operands:
             var.meta = var.meta._replace(
                 shape=tuple(map(self.assumptions.simplify, var.meta.shape))
             )
-        variables = map_leaves(lambda x: x.var if isinstance(x, Handle) else x, (args, kwargs))
+        variables = map_leaves(
+            lambda x: x.var if isinstance(x, TensorHandle) else x, (args, kwargs)
+        )
         node = node_for(target, variables[0], variables[1], setting, self.assumptions)
         ran: list[Any] = []
         found = self._find_results(node, operands, ran)
@@ -111,7 +113,9 @@ class GraphBuilder:
             raise NotCapturable
         return found  # An operator that does not know its other operand.
 
-    def repeat(self, made: Made, tensors: Sequence[Handle], where: tuple[str, int]) -> Any:
+    def repeat(
+        self, made: RecordedCall, tensors: Sequence[TensorHandle], where: tuple[str, int]
+    ) -> Any:
         """The same call on other operands, which must be like the first ones in all but data."""
         old, names = made.node, {var: x.var for var, x in zip(made.operands, tensors)}
         rename = lambda leaf: names[leaf] if type(leaf) is Var else leaf
@@ -123,13 +127,13 @@ class GraphBuilder:
 
     def gradients(
         self,
-        roots: Sequence[tuple[Handle, Handle | None]],
-        wrt: Sequence[Handle],
-        blocked: Sequence[Handle],
+        roots: Sequence[tuple[TensorHandle, TensorHandle | None]],
+        wrt: Sequence[TensorHandle],
+        blocked: Sequence[TensorHandle],
         retain: bool,
         create: bool,
-        setting: Setting,
-    ) -> list[Handle | None]:
+        setting: CallContext,
+    ) -> list[TensorHandle | None]:
         """Like `paddle.grad`, from outputs with their seeds. None stands for an unused tensor."""
         self.calls += 1
         tensors = *map(list, zip(*roots)), list(wrt), list(blocked)
@@ -143,7 +147,7 @@ class GraphBuilder:
         node.outputs = tuple(
             None if flag is None else self._var(Result(meta)) for flag, meta in zip(flags, metas)
         )
-        handles = [Handle(var) if var else None for var in node.outputs]
+        handles = [TensorHandle(var) if var else None for var in node.outputs]
         self._append(node, handles, ran)
         return handles
 
@@ -169,10 +173,10 @@ class GraphBuilder:
             return list(self.observed[self.calls])
         return flags
 
-    def constant(self, tensor: Handle) -> Constant | None:
+    def constant(self, tensor: TensorHandle) -> ConstantTensor | None:
         return None if self.memories[tensor.var].is_written else tensor.constant
 
-    def contents(self, tensor: Handle, as_formula: bool = True) -> Any:
+    def contents(self, tensor: TensorHandle, as_formula: bool = True) -> Any:
         """The data as an array of Python numbers and `Sym`s, or None if that is unknown."""
         if not (constant := self.constant(tensor)) or tensor.var.meta.dtype == "bfloat16":
             return None
@@ -230,14 +234,14 @@ class GraphBuilder:
 
     def _argument(self, name: str, position: int | str, value: Any) -> Any:
         """The argument with numbers in place of the integer tensors that stand for them."""
-        if not (tensors := [leaf for leaf in leaves(value) if isinstance(leaf, Handle)]):
+        if not (tensors := [leaf for leaf in leaves(value) if isinstance(leaf, TensorHandle)]):
             return value
         parameter = registry.parameter_at(name, position)
         if parameter and parameter.needs_data and not all(map(self.constant, tensors)):
             raise NeedsData(f"a size or an axis of {name}")
         if not (parameter.takes_tensors if parameter else no_schema.takes_tensors(name, position)):
             numbers = self._numbers(value)
-            is_single = isinstance(value, Handle) and value.var.meta.shape == (1,)
+            is_single = isinstance(value, TensorHandle) and value.var.meta.shape == (1,)
             if parameter and is_single and value is not numbers and not parameter.fits(numbers):
                 return numbers[0]
             return numbers
@@ -248,13 +252,15 @@ class GraphBuilder:
     def _numbers(self, value: Any, nested: bool = False) -> Any:
         if isinstance(value, list | tuple | slice):
             return map_leaves(lambda leaf: self._numbers(leaf, nested=True), value)
-        if not isinstance(value, Handle) or value.var.meta.dtype not in INTEGERS:
+        if not isinstance(value, TensorHandle) or value.var.meta.dtype not in INTEGERS:
             return value
         if (data := self.contents(value)) is None:
             raise NeedsData("a size or an axis")
         return data.item() if nested and data.size == 1 else data.tolist()
 
-    def _find_results(self, node: Node, operands: Mapping[Var, Handle], ran: list[Any]) -> Any:
+    def _find_results(
+        self, node: Node, operands: Mapping[Var, TensorHandle], ran: list[Any]
+    ) -> Any:
         """If the call must be made for that, its real results are added to `ran`."""
         inferred = shape_inference.infer(
             node, self.assumptions, lambda var: self.contents(operands[var])
@@ -298,7 +304,7 @@ class GraphBuilder:
             ran += leaves(found)
         return self.observed[self.calls]
 
-    def _without_rule(self, node: Node, operands: Mapping[Var, Handle], observed: Any) -> Any:
+    def _without_rule(self, node: Node, operands: Mapping[Var, TensorHandle], observed: Any) -> Any:
         """Eager's sizes hold only for this call's, so they are either assumed or left unknown."""
         unknown = any(None in var.meta.shape for var in operands)
         if unknown and node.op.ranked_by_sizes:
@@ -331,9 +337,9 @@ class GraphBuilder:
         return changes or not any(shapes)
 
     def _add(
-        self, node: Node, operands: Mapping[Var, Handle], found: Any, ran: Sequence[Any]
+        self, node: Node, operands: Mapping[Var, TensorHandle], found: Any, ran: Sequence[Any]
     ) -> Any:
-        self.last = Made(node, tuple(operands), found)
+        self.last = RecordedCall(node, tuple(operands), found)
         node.outputs = tuple(map(self._var, leaves(found)))
         known = {var: self.constant(tensor) for var, tensor in operands.items()}
         constant = constant_of(
@@ -345,7 +351,7 @@ class GraphBuilder:
             if (var := next(outputs)) is None:
                 return UNDEFINED if isinstance(leaf, Result) else leaf
             if leaf.same_as is None:
-                return Handle(var, constant)
+                return TensorHandle(var, constant)
             tensor = list(operands.values())[leaf.same_as]
             tensor.var = var
             return tensor
@@ -359,7 +365,7 @@ class GraphBuilder:
         self.nodes.append(node)
         self.memories.add(node)
         self.dry_run.add(node)
-        self.dry_run.handles.update((x.var, x) for x in leaves(handles) if type(x) is Handle)
+        self.dry_run.handles.update((x.var, x) for x in leaves(handles) if type(x) is TensorHandle)
         for var, data in zip(node.outputs, ran):
             if var:
                 self.dry_run.keep(var, data)

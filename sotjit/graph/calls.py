@@ -13,7 +13,7 @@ from sotjit.graph.schema import Writes
 from sotjit.graph.sizes import Sym
 
 
-class Setting(NamedTuple):
+class CallContext(NamedTuple):
     """Where a call is made, and in which modes."""
 
     grad_enabled: bool = True
@@ -26,7 +26,7 @@ def node_for(
     target: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    setting: Setting,
+    setting: CallContext,
     assumptions: Assumptions,
 ) -> Node:
     """A symbol is specialised unless the record takes one in its place."""

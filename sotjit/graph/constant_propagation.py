@@ -18,7 +18,7 @@ MAX_FORMULA = 64  # Elements; formulas are for shapes.
 _EXACT_BELOW = {"bool": 2, "int32": 2**31, "int64": 2**53, "float32": 2**24, "float64": 2**53}
 
 
-class Constant(NamedTuple):
+class ConstantTensor(NamedTuple):
     """The data is the same in every call with the same `symbols`. `formula` is in their terms."""
 
     symbols: frozenset[Sym]
@@ -27,10 +27,10 @@ class Constant(NamedTuple):
 
 def constant_of(
     node: Node,
-    operands: Mapping[Var, Constant | None],
+    operands: Mapping[Var, ConstantTensor | None],
     assumptions: Assumptions,
     contents: Callable[[Var], Any],
-) -> Constant | None:
+) -> ConstantTensor | None:
     """What each of the node's results is, or None if some data decides it."""
     op = node.op
     if node.random or node.writes or op.uninitialised:
@@ -56,7 +56,7 @@ def constant_of(
         formulas.update((var, contents(var)) for var in plain)
     has_formulas = all(each is not None for each in formulas.values())
     formula = _formula(node, formulas, assumptions) if has_formulas else None
-    return Constant(frozenset(symbols), formula)
+    return ConstantTensor(frozenset(symbols), formula)
 
 
 def _is_small(var: Var) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from sotjit.graph.dtypes import FLOATS, INTEGERS
-from sotjit.graph.schema import UNRECORDED, Op
+from sotjit.graph.schema import UNRECORDED, OpSchema
 from sotjit.graph.sizes import Sym
 
 
@@ -73,7 +73,7 @@ class Node:
     marks: Marks = Marks()
     filename: str = ""
     lineno: int = 0
-    op: Op = UNRECORDED
+    op: OpSchema = UNRECORDED
     regular: bool = True  # Its rule has accepted the call, so it may be compiled.
 
     @property

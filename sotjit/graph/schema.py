@@ -38,7 +38,7 @@ class Splits(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Op:
+class OpSchema:
     """The defaults are those of an op that only computes new tensors from its arguments."""
 
     # From an `Inference` and the parameters to the results. Its signature is the op's.
@@ -80,4 +80,4 @@ class Op:
     varies: Callable[[Params], Mapping[str, Any]] | None = None
 
 
-UNRECORDED = Op(fallible=True, keeps="inputs output", static=False)
+UNRECORDED = OpSchema(fallible=True, keeps="inputs output", static=False)

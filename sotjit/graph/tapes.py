@@ -14,9 +14,9 @@ from paddle.base import core
 
 from sotjit.graph.aliases import Memories
 from sotjit.graph.ir import Graph, Node, Var, leaves
-from sotjit.graph.schema import Op, Writes
+from sotjit.graph.schema import OpSchema, Writes
 
-GRADIENTS = Op(gradient="outputs seeds", keeps="", static=False)
+GRADIENTS = OpSchema(gradient="outputs seeds", keeps="", static=False)
 
 
 def gradients(

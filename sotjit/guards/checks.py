@@ -8,14 +8,14 @@ from types import CodeType
 
 from sotjit.graph.sizes import Sym
 from sotjit.guards.source_names import Names
-from sotjit.guards.sources import Name, Operand, Source, is_trusted
+from sotjit.guards.sources import Name, Source, SourceOperand, is_trusted
 
 
 @dataclass(slots=True, eq=False)
 class Guard:
     """Each one also fails if reading one of its sources does."""
 
-    subject: Operand
+    subject: SourceOperand
 
 
 @dataclass(slots=True, eq=False)
@@ -34,7 +34,7 @@ class HasType(Guard):
 class Is(Guard):
     """`(subject is other) == outcome`"""
 
-    other: Operand
+    other: SourceOperand
     outcome: bool = True
 
 
@@ -105,7 +105,7 @@ class Claim(Guard):
     phrase: str
     test: Source
     outcome: bool = True
-    objects: tuple[Operand, ...] = ()
+    objects: tuple[SourceOperand, ...] = ()
 
 
 class Guards:

@@ -19,7 +19,7 @@ from sotjit.graph.sizes import Sym
 from sotjit.guards import _checker, checks, sources
 from sotjit.guards.checks import Guard, Guards
 from sotjit.guards.source_names import describe
-from sotjit.guards.sources import STATE, Operand, Source
+from sotjit.guards.sources import STATE, Source, SourceOperand
 
 Opcode = enum.IntEnum(
     "Opcode",
@@ -149,7 +149,7 @@ class Checklist:
     def _expect(self, location: int, outcome: bool) -> None:
         self._add(Opcode.TRUE if outcome else Opcode.FALSE, location)
 
-    def _call(self, function: Operand, *locations: int) -> int:
+    def _call(self, function: SourceOperand, *locations: int) -> int:
         return self._add(Opcode.CALL, self.locate(function), *locations)
 
     def _add(self, opcode: int, *locations: int) -> int:

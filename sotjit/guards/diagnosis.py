@@ -10,17 +10,17 @@ from sotjit.guards import _checker
 from sotjit.guards.checks import Guards
 from sotjit.guards.compiler import Checklist, new_memory
 from sotjit.guards.sources import Aspect
-from sotjit.guards.statements import Role, Statement, statements
+from sotjit.guards.statements import GuardStatement, Role, statements
 
 # For a read that only the fragment's body needs.
-_ALL_EXISTS = Statement(
+_ALL_EXISTS = GuardStatement(
     "all that the code uses still exists", "what the code uses", None, Aspect.VALUE, Role.ROUTINE
 )
 
 
 class Mismatch(NamedTuple):
     held: int  # How many guards came before it.
-    guard: Statement
+    guard: GuardStatement
     found: object  # What its subject now is, or MISSING.
 
 
@@ -28,14 +28,14 @@ class Diagnosis:
     """It holds no more alive than the fragment does."""
 
     def __init__(self, guards: Guards, checklist: Checklist) -> None:
-        self._guards, self._statements = Guards(), list[Statement]()
+        self._guards, self._statements = Guards(), list[GuardStatement]()
         self._guards.checks, self._guards.symbols = guards.checks, guards.symbols
         if checklist.holds_weakly:  # The guards themselves would keep that object alive.
             self.statements()
         self.checked, self.code = checklist.checked, checklist.code.tobytes()
         self.constants = tuple(checklist.constants)
 
-    def statements(self) -> list[Statement]:
+    def statements(self) -> list[GuardStatement]:
         """They are made when first needed, as a model has tens of thousands."""
         if (guards := self._guards).checks:
             self._statements, self._guards = statements(guards), Guards()

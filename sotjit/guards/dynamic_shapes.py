@@ -19,7 +19,7 @@ from sotjit.guards.source_names import Names
 from sotjit.guards.sources import Item, Length, Source
 
 # What earlier translations of a function saw: for each key a value, a count, or VARIES.
-History: TypeAlias = dict[Hashable, Any]
+ShapeProfile: TypeAlias = dict[Hashable, Any]
 
 VARIES = object()
 _ALL_SIZES = "all sizes"  # In the history, in place of a name.
@@ -40,10 +40,10 @@ class Shapes(Assumptions):
     once. Sizes are kept apart by `place`, since one name often goes through many shapes.
     """
 
-    def __init__(self, history: History, place: str, options: Options) -> None:
+    def __init__(self, history: ShapeProfile, place: str, options: Options) -> None:
         super().__init__(least_size=1 if options.is_native else 2)
         self.guards, self.history, self.place = Guards(), history, place
-        self.dynamic, self.seen = options.dynamic, History()  # What this trace adds to it.
+        self.dynamic, self.seen = options.dynamic, ShapeProfile()  # What this trace adds to it.
         self.opens_all = (_ALL_SIZES, place) in history
         self.may_open = options.is_native and options.dynamic is None and not self.opens_all
         self.could_open = False  # Some passed size is fixed.

@@ -26,8 +26,8 @@ from sotjit.guards.sources import (
     Method,
     Name,
     Namespace,
-    Operand,
     Source,
+    SourceOperand,
 )
 
 ARGS, KWARGS = Name("args"), Name("kwargs")
@@ -93,7 +93,7 @@ class Names:
                 return _expression(f"({text})" if source.cls is tuple else f"[{text}]", items)
         return Name("state", internal=True)
 
-    def _call(self, function: Operand, args: Iterable[Operand]) -> Name:
+    def _call(self, function: SourceOperand, args: Iterable[SourceOperand]) -> Name:
         names = [self.of(arg) for arg in args]
         if sign := _INFIX.get(id(function)):
             return _expression(f" {sign} ".join(map(bracketed, names)), names, compound=True)

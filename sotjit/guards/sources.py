@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from sotjit.graph.sizes import Sym
 
-Operand: TypeAlias = "Source | Sym | object"  # Any other object stands for itself.
+SourceOperand: TypeAlias = "Source | Sym | object"  # Any other object stands for itself.
 
 
 class Aspect(enum.Enum):
@@ -79,7 +79,7 @@ class Derived(Source):
 class Item(Derived):
     """`base[key]`"""
 
-    key: Operand
+    key: SourceOperand
 
 
 @dataclass(slots=True, eq=False)
@@ -111,7 +111,7 @@ class Call(Source):
     """`function(*args)`"""
 
     function: Callable[..., object] | Source
-    args: tuple[Operand, ...] = ()
+    args: tuple[SourceOperand, ...] = ()
 
     def __post_init__(self) -> None:
         self.trusted = bool(self.args) and is_trusted(self.args[0])
@@ -122,7 +122,7 @@ class Collection(Source):
     """`cls(items)`, for a list or tuple."""
 
     cls: type
-    items: tuple[Operand, ...]
+    items: tuple[SourceOperand, ...]
 
 
 @dataclass(slots=True, eq=False)
@@ -131,7 +131,7 @@ class Indirect(Source):
 
     meaning: Source
     function: Callable[..., object]
-    args: tuple[Operand, ...]
+    args: tuple[SourceOperand, ...]
 
     def __post_init__(self) -> None:
         self.trusted = self.meaning.trusted

@@ -13,7 +13,7 @@ from sotjit.graph import sizes
 from sotjit.guards import checks
 from sotjit.guards.checks import Guard, Guards
 from sotjit.guards.source_names import Names, bracketed, describe, is_machinery, length
-from sotjit.guards.sources import Aspect, Attribute, Item, Name, Operand, Source
+from sotjit.guards.sources import Aspect, Attribute, Item, Name, Source, SourceOperand
 
 
 class Role(enum.IntEnum):
@@ -24,7 +24,7 @@ class Role(enum.IntEnum):
     ROUTINE = 2  # On types, on the identity of code, and on libraries' own state.
 
 
-class Statement(NamedTuple):
+class GuardStatement(NamedTuple):
     text: str
     subject: str  # What it is about, whichever value it expects.
     expected: str | None  # None if it expects no one value.
@@ -33,13 +33,15 @@ class Statement(NamedTuple):
     depth: int = 0  # Of the subject, in attributes.
     sizes: tuple[int, ...] = ()  # Of a whole shape.
 
-    def on_axis(self, axis: int) -> Statement:
+    def on_axis(self, axis: int) -> GuardStatement:
         """One size of a whole shape."""
         subject, size = f"{self.subject}[{axis}]", str(self.sizes[axis])
-        return Statement(f"{subject} == {size}", subject, size, self.aspect, self.role, self.depth)
+        return GuardStatement(
+            f"{subject} == {size}", subject, size, self.aspect, self.role, self.depth
+        )
 
 
-def statements(guards: Guards) -> list[Statement]:
+def statements(guards: Guards) -> list[GuardStatement]:
     """One for each guard."""
     names, parameters, result = Names(guards.symbols), set(), []
     for guard in guards.checks:
@@ -53,12 +55,12 @@ def statements(guards: Guards) -> list[Statement]:
 
 
 @functools.lru_cache(maxsize=2**15)
-def _shared(statement: Statement) -> Statement:
+def _shared(statement: GuardStatement) -> GuardStatement:
     """The translations of a large model have thousands of guards in common."""
     return statement
 
 
-def _tensor_of(subject: Operand) -> Source | None:
+def _tensor_of(subject: SourceOperand) -> Source | None:
     """The tensor, if the subject is one of the facts that are guarded of a graph's input."""
     fact = subject.base if type(subject) is Item else subject
     if type(fact) is Attribute and fact.name in ("shape", "dtype", "stop_gradient"):
@@ -66,12 +68,12 @@ def _tensor_of(subject: Operand) -> Source | None:
     return None
 
 
-def _statement(guard: Guard, names: Names) -> Statement:
+def _statement(guard: Guard, names: Names) -> GuardStatement:
     name = names.of(guard.subject)
     match guard:
         case checks.HasType():
             subject, cls = f"type({name.text})", describe(guard.cls)
-            return Statement(f"{subject} is {cls}", subject, cls, Aspect.TYPE, Role.ROUTINE)
+            return GuardStatement(f"{subject} is {cls}", subject, cls, Aspect.TYPE, Role.ROUTINE)
         case checks.Is():
             return _identity(guard, name, names)
         case checks.IsCode():
@@ -102,16 +104,18 @@ def _statement(guard: Guard, names: Names) -> Statement:
     raise NotImplementedError(type(guard).__name__)
 
 
-def _about(name: Name, text: str, expected: str | None = None, routine: bool = False) -> Statement:
+def _about(
+    name: Name, text: str, expected: str | None = None, routine: bool = False
+) -> GuardStatement:
     role = Role.ROUTINE if routine or name.internal else Role.NOTABLE
-    return Statement(text, name.text, expected, name.aspect, role, name.depth)
+    return GuardStatement(text, name.text, expected, name.aspect, role, name.depth)
 
 
-def _equation(name: Name, sign: str, expected: str, routine: bool = False) -> Statement:
+def _equation(name: Name, sign: str, expected: str, routine: bool = False) -> GuardStatement:
     return _about(name, f"{name.text} {sign} {expected}", expected, routine)
 
 
-def _identity(guard: checks.Is, name: Name, names: Names) -> Statement:
+def _identity(guard: checks.Is, name: Name, names: Names) -> GuardStatement:
     if guard.other is MISSING:
         return _about(name, f"{name.text} is absent", routine=True)
     other = names.of(guard.other)
@@ -123,12 +127,12 @@ def _identity(guard: checks.Is, name: Name, names: Names) -> Statement:
     return _equation(name, "is", other.text, routine=name.aspect is not Aspect.DTYPE)
 
 
-def _is_op_name(subject: Operand) -> bool:
+def _is_op_name(subject: SourceOperand) -> bool:
     """Most Layers keep a name for their op, which only static mode uses."""
     return type(subject) is Item and type(subject.key) is str and subject.key in ("name", "_name")
 
 
-def _truth(guard: checks.Truth, name: Name, names: Names) -> Statement:
+def _truth(guard: checks.Truth, name: Name, names: Names) -> GuardStatement:
     text = name.text if guard.outcome else f"not {bracketed(name)}"
     if type(guard.subject) is not sizes.Sym or guard.subject.op not in sizes.COMPARISONS:
         return _about(name, f"bool({text})" if guard.outcome else text)

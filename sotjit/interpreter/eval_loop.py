@@ -18,7 +18,7 @@ from sotjit.guards.dynamic_shapes import Shapes
 from sotjit.guards.source_names import ARGS, KWARGS
 from sotjit.guards.sources import Call, Item, Name
 from sotjit.interpreter.frame import Frame
-from sotjit.interpreter.memo.summary_cache import Reuse
+from sotjit.interpreter.memo.summary_cache import SummaryCache
 from sotjit.interpreter.try_blocks import BlockExit, TryRuns, block_exit
 from sotjit.semantics import calls
 from sotjit.semantics.paddle.op_recorder import Recorder
@@ -85,7 +85,7 @@ class Interpreter(Tracer):
         builder = GraphBuilder(shapes, observed, loosens=not options.full_graph, checks=checks)
         self.heap = Heap(shapes, builder, self, getattr(options.backend, "shape_of", None))
         self.recorder = Recorder(self)
-        self.reuse = Reuse(self, self.recorder) if reuses else None
+        self.reuse = SummaryCache(self, self.recorder) if reuses else None
         self.frames: list[Frame] = []
         self.generators: list[Generator] = []
         self.steps = 0

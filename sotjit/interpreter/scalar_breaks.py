@@ -28,7 +28,7 @@ def _has_stock(t: Tracer, tensor: Tensor, *methods: str) -> bool:
     return all(t.heap.class_attribute(tensor.cls, name) is MEMBERS[name] for name in methods)
 
 
-class _Number(Value):
+class _TensorElement(Value):
     """The one element of a tensor. If nothing else needs the tensor, the graph need not make it."""
 
     cls = object
@@ -54,7 +54,7 @@ def answer_break(t: Tracer, frame: Frame) -> Resumption:
         return Resumption.INSTRUCTION
     if not _has_stock(t, stack[-1], "__bool__", "__nonzero__"):
         return Resumption.INSTRUCTION
-    stack[-1] = _Number(stack[-1], is_true)
+    stack[-1] = _TensorElement(stack[-1], is_true)
     frame.index += op == "TO_BOOL"
     forks = frame.instructions[frame.index].op == "POP_JUMP_IF"
     return Resumption.FORK if forks else Resumption.DIRECT
@@ -77,5 +77,5 @@ def _answer_call(t: Tracer, frame: Frame) -> bool:
         convert = float
     else:
         return False
-    stack[-operands:] = [_Number(args[0], convert)]
+    stack[-operands:] = [_TensorElement(args[0], convert)]
     return True

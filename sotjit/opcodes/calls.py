@@ -50,7 +50,7 @@ def call_unpacked(t: Interpreter, frame: Frame, has_keywords: int) -> Invocation
     return _call(t, frame, unpack(t, frame.pop()), kwargs)
 
 
-class Function(Object):
+class DefinedFunction(Object):
     """A function that the traced code defines."""
 
     maker = (
@@ -74,7 +74,7 @@ class Function(Object):
 
 @handles("MAKE_FUNCTION")
 def make_function(t: Interpreter, frame: Frame, _: None) -> None:
-    frame.push(Function(t, frame, frame.pop()))
+    frame.push(DefinedFunction(t, frame, frame.pop()))
 
 
 @handles("SET_FUNCTION_ATTRIBUTE")

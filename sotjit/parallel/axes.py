@@ -22,7 +22,7 @@ Shape = tuple[int, ...]
 Dims = tuple[int | None, ...]
 
 
-class Axis(NamedTuple):
+class SplitAxis(NamedTuple):
     """Its dimension in each operand and in the results. It is summed over if `output` is None."""
 
     inputs: Dims
@@ -37,7 +37,7 @@ def operands(node: Node) -> list[Var]:
     return [leaf for leaf in leaves(node.params) if isinstance(leaf, Var)]
 
 
-def axes_of(node: Node) -> list[Axis]:
+def axes_of(node: Node) -> list[SplitAxis]:
     """In the order of the result's dimensions, and then the summed ones."""
     finder, result = _FINDERS.get(node.op.splits), node.outputs[0] if node.outputs else None
     if not finder or not result or node.random or node.params is None:
@@ -48,7 +48,7 @@ def axes_of(node: Node) -> list[Axis]:
     axes = []
     for inputs, output in finder(node, shapes, out):
         sizes = [shape[d] for shape, d in zip((*shapes, out), (*inputs, output)) if d is not None]
-        axes.append(Axis(inputs, output, math.gcd(*sizes)))
+        axes.append(SplitAxis(inputs, output, math.gcd(*sizes)))
     return sorted(axes, key=lambda axis: len(out) if axis.output is None else axis.output)
 
 

@@ -35,20 +35,20 @@ def pipeline(
         )
     if reduction not in ("mean", "sum"):
         raise ValueError(f"reduction cannot be {reduction!r}; the valid values are 'mean', 'sum'")
-    return _Pipeline(fn, _Settings(micro_batches, reduction, Options(backend)))
+    return _Pipeline(fn, _PipelineSettings(micro_batches, reduction, Options(backend)))
 
 
-class _Settings(NamedTuple):
+class _PipelineSettings(NamedTuple):
     micro_batches: int
     reduction: str
     options: Options
 
 
 class _Pipeline(Captured):
-    def __init__(self, target: Callable[..., Any], settings: _Settings) -> None:
+    def __init__(self, target: Callable[..., Any], settings: _PipelineSettings) -> None:
         super().__init__(target)
         self._settings = settings
-        self._schedules: dict[Graph, _Schedule] = {}
+        self._schedules: dict[Graph, _PipelineSchedule] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         batch, count = batch_of(args, kwargs), self._settings.micro_batches
@@ -58,8 +58,10 @@ class _Pipeline(Captured):
 
         def run(graph: Graph, tensors: Sequence[Any]) -> Sequence[Any]:
             if graph not in self._schedules:
-                self._schedules[graph] = _Schedule(graph, self._settings)
-            return _Step(self._schedules[graph], tensors, among(graph, tensors, batch)).forward()
+                self._schedules[graph] = _PipelineSchedule(graph, self._settings)
+            return _PipelineRun(
+                self._schedules[graph], tensors, among(graph, tensors, batch)
+            ).forward()
 
         shapes = [(x, [x.shape[0] // count, *x.shape[1:]]) for x in batch]
         return self._call(run, shapes, args, kwargs)
@@ -73,10 +75,10 @@ class _Event(NamedTuple):
     var: Var | None
 
 
-class _Schedule:
+class _PipelineSchedule:
     """All ranks go through one list of events, so every send meets its receive."""
 
-    def __init__(self, graph: Graph, settings: _Settings) -> None:
+    def __init__(self, graph: Graph, settings: _PipelineSettings) -> None:
         self.graph, self.settings, self.stages = graph, settings, stages.cut(graph)
         self.rank, self.size = ranks.position()
         for stage in self.stages:
@@ -127,10 +129,12 @@ def _take_gradient(leaf: Any) -> Any:
     return gradient
 
 
-class _Step:
+class _PipelineRun:
     """One call. Each stage and micro-batch has an autograd graph of its own, from fresh leaves."""
 
-    def __init__(self, schedule: _Schedule, tensors: Sequence[Any], batch: frozenset[Var]) -> None:
+    def __init__(
+        self, schedule: _PipelineSchedule, tensors: Sequence[Any], batch: frozenset[Var]
+    ) -> None:
         self.schedule, self.batch, self.count = schedule, batch, schedule.settings.micro_batches
         self.tensors = dict(zip(schedule.graph.inputs, tensors))
         self.inputs = {var: _leaf(tensor, var) for var, tensor in self.tensors.items()}

@@ -12,7 +12,7 @@ from sotjit.parallel import costs, layouts, strategies
 from sotjit.parallel.axes import axes_of, operands
 from sotjit.parallel.capture import PlanError, dependents, where
 from sotjit.parallel.layouts import Layout
-from sotjit.parallel.strategies import Choice, Strategy
+from sotjit.parallel.strategies import OpSharding, Strategy
 
 MODES = ("semi_auto", "auto")
 DATASETS = ("data_parallel", "full_batch")
@@ -26,7 +26,7 @@ class Plan:
     mode: str
     dataset: str
     cost: float
-    choices: dict[Node, Choice] = field(repr=False)
+    choices: dict[Node, OpSharding] = field(repr=False)
     homes: dict[Var, Layout] = field(repr=False)  # Each tensor as it is given or made.
     finals: dict[Var, Layout] = field(repr=False)  # Each output as it is returned.
     outputs: list[tuple[int, ...]] = field(default_factory=list)
@@ -116,21 +116,21 @@ class Planner:
                 plans.append(self._finish(self._descend(dict(start), options), mode, dataset))
         return min(plans, key=lambda plan: plan.cost)
 
-    def _finish(self, choices: dict[Node, Choice], mode: str, dataset: str) -> Plan:
+    def _finish(self, choices: dict[Node, OpSharding], mode: str, dataset: str) -> Plan:
         cost = self._cost(choices, choices, self.tensors)
         homes = {var: self._home(var, choices) for var in self.tensors}
         return Plan(self.devices, mode, dataset, cost, choices, homes, self.finals)
 
-    def _greedy(self, options: Mapping[Node, Sequence[Choice]]) -> dict[Node, Choice]:
+    def _greedy(self, options: Mapping[Node, Sequence[OpSharding]]) -> dict[Node, OpSharding]:
         """Each op takes what is cheapest after the ones before it."""
-        choices: dict[Node, Choice] = {}
+        choices: dict[Node, OpSharding] = {}
         for node in self.graph.nodes:
             self._improve(choices, node, options.get(node) or [self.fixed[node]], node.inputs)
         return choices
 
     def _descend(
-        self, choices: dict[Node, Choice], options: Mapping[Node, Sequence[Choice]]
-    ) -> dict[Node, Choice]:
+        self, choices: dict[Node, OpSharding], options: Mapping[Node, Sequence[OpSharding]]
+    ) -> dict[Node, OpSharding]:
         """Change one op at a time while that lowers the cost."""
         before = None
         while choices != before:
@@ -141,16 +141,20 @@ class Planner:
         return choices
 
     def _improve(
-        self, choices: dict[Node, Choice], node: Node, among: Sequence[Choice], touched: list[Var]
+        self,
+        choices: dict[Node, OpSharding],
+        node: Node,
+        among: Sequence[OpSharding],
+        touched: list[Var],
     ) -> None:
-        def cost(choice: Choice) -> int:
+        def cost(choice: OpSharding) -> int:
             choices[node] = choice
             return round(self._cost(choices, [node], dict.fromkeys(touched)))
 
         choices[node] = min(among, key=cost)
 
     def _cost(
-        self, choices: Mapping[Node, Choice], nodes: Iterable[Node], tensors: Iterable[Var]
+        self, choices: Mapping[Node, OpSharding], nodes: Iterable[Node], tensors: Iterable[Var]
     ) -> float:
         total = sum(costs.compute(node, choices[node].ways) for node in nodes)
         for var in tensors:
@@ -161,10 +165,10 @@ class Planner:
             total += 0 if var in self.makers else costs.synchronise(var, home, self.devices)
         return total
 
-    def _wanted(self, var: Var, choices: Mapping[Node, Choice]) -> list[Layout]:
+    def _wanted(self, var: Var, choices: Mapping[Node, OpSharding]) -> list[Layout]:
         return [choices[node].inputs[at] for node, at in self.uses[var] if node in choices]
 
-    def _home(self, var: Var, choices: Mapping[Node, Choice]) -> Layout:
+    def _home(self, var: Var, choices: Mapping[Node, OpSharding]) -> Layout:
         if var in self.makers:
             node, at = self.makers[var]
             layout = choices[node].outputs[at]

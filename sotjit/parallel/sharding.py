@@ -20,7 +20,7 @@ from sotjit.parallel import axes, layouts, ranks, resharding
 from sotjit.parallel.capture import Captured, among, batch_of
 from sotjit.parallel.layouts import Layout
 from sotjit.parallel.planning import DATASETS, MODES, Plan, Planner
-from sotjit.parallel.strategies import Choice
+from sotjit.parallel.strategies import OpSharding
 
 # The parameters that a plan has placed, by id. Each keeps its layout for good.
 _placed: dict[int, tuple[weakref.ref[Any], Layout]] = {}
@@ -203,7 +203,7 @@ class _ShardedGraph:
             return [resharding.leave(get(y, plan.finals[y]), plan.finals[y]) for y in graph.outputs]
 
 
-def call_on_pieces(node: Node, choice: Choice, pieces: Sequence[Any]) -> Any:
+def call_on_pieces(node: Node, choice: OpSharding, pieces: Sequence[Any]) -> Any:
     """One rank's share of the node's work, from its pieces of the operands."""
     if choice.ways > 1:
         layout, result = choice.outputs[0], node.outputs[0]

@@ -19,7 +19,7 @@ class Stage:
     graph: Graph
 
 
-class _Order:
+class _StageOrder:
     """Which stages feed which, with the first pair of nodes that shows it."""
 
     def __init__(self) -> None:
@@ -68,11 +68,11 @@ def cut(graph: Graph) -> list[Stage]:
     return stages
 
 
-def _assign(graph: Graph) -> tuple[dict[Node, int], _Order]:
+def _assign(graph: Graph) -> tuple[dict[Node, int], _StageOrder]:
     """An unmarked op joins the last stage of its inputs, or else the first one to use it."""
     makers = {var: node for node in graph.nodes for var in node.outputs}
     numbers: dict[Node, int] = {}
-    order = _Order()
+    order = _StageOrder()
 
     def link(source: Node, target: Node) -> None:
         if numbers[source] != numbers[target]:

@@ -9,20 +9,20 @@ from typing import NamedTuple
 
 from sotjit.graph.ir import Node
 from sotjit.graph.schema import Splits
-from sotjit.parallel.axes import Axis, operands
+from sotjit.parallel.axes import SplitAxis, operands
 from sotjit.parallel.capture import PlanError, where
 from sotjit.parallel.layouts import WHOLE, Layout, Split
 
 Strategy = tuple[tuple[int, ...], ...]
 
 
-class Choice(NamedTuple):
+class OpSharding(NamedTuple):
     ways: int  # How many different pieces of work there are.
     inputs: tuple[Layout, ...]  # By operand.
     outputs: tuple[Layout | None, ...]
 
 
-def choose(node: Node, axes: Sequence[Axis], ways: Sequence[int]) -> Choice:
+def choose(node: Node, axes: Sequence[SplitAxis], ways: Sequence[int]) -> OpSharding:
     """The last axis changes fastest over the ranks. Ranks beyond the pieces repeat the work."""
     used = [
         (axis, Split(n, math.prod(ways[at + 1 :])))
@@ -42,13 +42,13 @@ def choose(node: Node, axes: Sequence[Axis], ways: Sequence[int]) -> Choice:
     outputs = tuple(
         Layout(dims(len(var.meta.shape), kept), summed) if var else None for var in node.outputs
     )
-    return Choice(math.prod(ways), inputs, outputs)
+    return OpSharding(math.prod(ways), inputs, outputs)
 
 
-def all_choices(node: Node, axes: Sequence[Axis], devices: int) -> list[Choice]:
+def all_choices(node: Node, axes: Sequence[SplitAxis], devices: int) -> list[OpSharding]:
     """The first one is replication."""
 
-    def divisions(rest: Sequence[Axis], left: int) -> Iterator[tuple[int, ...]]:
+    def divisions(rest: Sequence[SplitAxis], left: int) -> Iterator[tuple[int, ...]]:
         if not rest:
             yield ()
             return
@@ -59,7 +59,7 @@ def all_choices(node: Node, axes: Sequence[Axis], devices: int) -> list[Choice]:
     return [choose(node, axes, ways) for ways in divisions(axes, devices)]
 
 
-def data_parallel(node: Node, axes: Sequence[Axis], devices: int) -> Choice:
+def data_parallel(node: Node, axes: Sequence[SplitAxis], devices: int) -> OpSharding:
     """Split the first dimension of the input that has the most, if it divides."""
     ranks = [len(var.meta.shape) for var in operands(node)]
     rows = [axis for axis in axes if axis.inputs[ranks.index(max(ranks))] == 0]
@@ -68,7 +68,7 @@ def data_parallel(node: Node, axes: Sequence[Axis], devices: int) -> Choice:
     return choose(node, axes, ways)
 
 
-def strategy_of(node: Node, choice: Choice) -> Strategy:
+def strategy_of(node: Node, choice: OpSharding) -> Strategy:
     return tuple(layout.splits for layout in choice.inputs[: _arity(node)])
 
 
@@ -77,7 +77,7 @@ def _arity(node: Node) -> int:
     return 2 if node.op.splits is Splits.PRODUCT else len(operands(node))
 
 
-def users_choices(axes: dict[Node, list[Axis]], devices: int) -> dict[Node, Choice]:
+def users_choices(axes: dict[Node, list[SplitAxis]], devices: int) -> dict[Node, OpSharding]:
     """The choices that `shard` has fixed.
 
     One sharded call may make several nodes. The strategy belongs to those that it fits, and to any
@@ -101,7 +101,7 @@ def users_choices(axes: dict[Node, list[Axis]], devices: int) -> dict[Node, Choi
     return choices
 
 
-def _ways(node: Node, axes: Sequence[Axis], strategy: Strategy, devices: int) -> list[int]:
+def _ways(node: Node, axes: Sequence[SplitAxis], strategy: Strategy, devices: int) -> list[int]:
     def error(problem: str) -> PlanError:
         return PlanError(f"{where(node)}: the strategy {strategy} {problem}")
 

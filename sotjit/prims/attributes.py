@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 from sotjit.graph.sizes import Size, Sym
-from sotjit.prims.weight_formats import Format
+from sotjit.prims.weight_formats import WeightFormat
 
 CellMode: TypeAlias = Literal["LSTM", "GRU", "RNN_TANH", "RNN_RELU"]
 Overlap: TypeAlias = Literal["disjoint", "over", "add"]
@@ -96,7 +96,7 @@ class Parts(NamedTuple):
     overlap: Overlap
 
 
-class Window(NamedTuple):
+class WindowShape(NamedTuple):
     """One entry for each spatial axis. The padding after the image follows from the shapes."""
 
     strides: tuple[Size, ...]
@@ -105,7 +105,7 @@ class Window(NamedTuple):
 
 
 class Conv(NamedTuple):
-    window: Window
+    window: WindowShape
     groups: int
 
 
@@ -114,7 +114,7 @@ class Pool(NamedTuple):
 
     kind: PoolKind
     kernel: tuple[Size, ...]
-    window: Window
+    window: WindowShape
 
 
 class Scan(NamedTuple):
@@ -161,7 +161,7 @@ class Cell(NamedTuple):
 class Packed(NamedTuple):
     """A matrix in a format, and its shape as the second factor of a product."""
 
-    format: Format
+    format: WeightFormat
     depth: int
     columns: int
 
@@ -181,7 +181,7 @@ class Softmax(NamedTuple):
     axis: int  # From the end, so it is negative.
 
 
-class Function(NamedTuple, Generic[Body]):
+class Lambda(NamedTuple, Generic[Body]):
     """Values in terms of others. `rewriting.apply` makes them again from any that fit."""
 
     parameters: tuple[Body, ...]
@@ -194,5 +194,5 @@ class Composite(NamedTuple, Generic[Body]):
     It takes the result's gradient, and then the arguments that follow the inputs.
     """
 
-    gradient: Function[Body]
+    gradient: Lambda[Body]
     pattern: Softmax | None  # What it computes, where a pass needs to know.

@@ -22,11 +22,11 @@ from sotjit.prims.attributes import (
     Scan,
 )
 from sotjit.prims.build import Expr
-from sotjit.prims.gradient_accumulation import Accumulator, Part
+from sotjit.prims.gradient_accumulation import Accumulator, SliceGradient
 from sotjit.prims.primitives import Primitive
 
 # From the result's gradient, the result and the arguments, to the gradient of each argument.
-Rule = Callable[..., Sequence[Expr | Part | None]]
+Rule = Callable[..., Sequence[Expr | SliceGradient | None]]
 
 
 def _zero(g: Expr, *_: Expr) -> list[Expr]:
@@ -185,7 +185,7 @@ RULES: dict[Primitive, Rule] = {
     prims.EXPAND: _expand,
     prims.PERMUTE: lambda g, out, x: [p.permute(g, out.attrs_as(Permutation).inverse)],
     **dict.fromkeys((prims.SPLIT, prims.MERGE), lambda g, out, x: [p.reshape(g, x.shape)]),
-    prims.SLICE: lambda g, out, x: [Part(g, out.attrs_as(Box))],
+    prims.SLICE: lambda g, out, x: [SliceGradient(g, out.attrs_as(Box))],
     prims.ASSEMBLE: _assemble,
     prims.GATHER: _gather,
     prims.SCATTER: lambda g, out, x, index: [p.gather(g, index, out.attrs_as(Axis).axis), None],
@@ -260,7 +260,7 @@ def _terms(value: Expr) -> list[Expr]:
     except NotImplementedError:
         return []
     tracked = (x for arg, x in zip(value.args, terms) if x and arg.tracked)
-    return [x.value if isinstance(x, Part) else x for x in tracked]
+    return [x.value if isinstance(x, SliceGradient) else x for x in tracked]
 
 
 def gradients(

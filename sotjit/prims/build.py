@@ -25,7 +25,7 @@ from sotjit.prims.attributes import (
     Composite,
     Contents,
     FillValue,
-    Function,
+    Lambda,
     Overlap,
     Parts,
     Permutation,
@@ -37,7 +37,7 @@ from sotjit.prims.attributes import (
 )
 from sotjit.prims.primitives import Kind, Primitive
 
-Shape: TypeAlias = "tuple[Any, ...]"
+ExprShape: TypeAlias = "tuple[Any, ...]"
 Operand: TypeAlias = "Expr | float | Sym"
 Edges: TypeAlias = "Callable[[Expr], Sequence[Expr]]"  # The arguments that a walk follows.
 Attrs = TypeVar("Attrs")
@@ -73,7 +73,7 @@ class Expr:
     ) -> None:
         self.prim, self.kind, self.dtype, self.attrs = prim, prim.kind, dtype, attrs
         self.args: tuple[Expr, ...] = tuple(args)
-        self.shape: Shape = tuple(shape)
+        self.shape: ExprShape = tuple(shape)
         self.serial = next(_serials)
         self.half = False  # Whether it may be rounded to half precision where it is stored.
         self.recomputed = False  # It repeats an earlier value for a backward pass, to save memory.
@@ -176,14 +176,14 @@ def rebuilt(value: Expr, args: Sequence[Expr]) -> Expr:
 # Leaves
 
 
-def parameter(shape: Shape, dtype: str, tracked: bool = False) -> Expr:
+def parameter(shape: ExprShape, dtype: str, tracked: bool = False) -> Expr:
     """A contiguous tensor that is passed at run time."""
     value = Expr(prims.INPUT, (), shape, dtype)
     value.tracked = tracked and dtype in FLOATS
     return value
 
 
-def const(number: Any, dtype: str, shape: Shape = ()) -> Expr:
+def const(number: Any, dtype: str, shape: ExprShape = ()) -> Expr:
     if isinstance(number, Sym):
         wide = "float64" if isinstance(number.hint, float) else "int64"
         return broadcast(cast(Expr(prims.SCALAR, (), (), wide, Symbolic(number)), dtype), shape)
@@ -199,13 +199,13 @@ def single(number: float | Sym, like: Expr) -> Expr:
     return cast(const(number, "float32"), like.dtype)
 
 
-def iota(shape: Shape, axis: int) -> Expr:
+def iota(shape: ExprShape, axis: int) -> Expr:
     """Each element's position along an axis."""
     steps = tuple(int(dim == axis % len(shape)) for dim in range(len(shape)))
     return Expr(prims.IOTA, (), shape, "int64", Ramp(0, steps))
 
 
-def size(number: Size, dtype: str, shape: Shape = ()) -> Expr:
+def size(number: Size, dtype: str, shape: ExprShape = ()) -> Expr:
     """Like `const`, but never folded, so that layers of all sizes have the same primitives."""
     return cast(Expr(prims.IOTA, (), shape, "int64", Ramp(number, (0,) * len(shape))), dtype)
 
@@ -219,7 +219,7 @@ def array(data: np.ndarray) -> Expr:
 # Pointwise
 
 
-def broadcast_shapes(*shapes: Shape) -> Shape:
+def broadcast_shapes(*shapes: ExprShape) -> ExprShape:
     columns = itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
     return tuple(next((n for n in column if n != 1), 1) for column in columns)[::-1]
 
@@ -267,7 +267,7 @@ def masked(x: Expr, keep: Expr) -> Expr:
 # Views
 
 
-def broadcast(x: Expr, shape: Shape) -> Expr:
+def broadcast(x: Expr, shape: ExprShape) -> Expr:
     x = reshape(x, (1,) * (len(shape) - x.rank) + x.shape)
     if all(old != 1 or new == 1 for old, new in zip(x.shape, shape)):
         return x
@@ -293,13 +293,13 @@ def move_axis(x: Expr, source: int, target: int) -> Expr:
     return permute(x, order)
 
 
-def take(x: Expr, box: Box, shape: Shape) -> Expr:
+def take(x: Expr, box: Box, shape: ExprShape) -> Expr:
     if tuple(shape) == x.shape and box == Box.along(x.rank):
         return x
     return _view(prims.SLICE, x, shape, box)
 
 
-def resized(shape: Shape, axis: int, *lengths: Size) -> Shape:
+def resized(shape: ExprShape, axis: int, *lengths: Size) -> ExprShape:
     """The shape with one axis replaced by any number of others."""
     axis %= len(shape)
     return (*shape[:axis], *lengths, *shape[axis + 1 :])
@@ -378,7 +378,7 @@ def scan(x: Expr, axis: int, exclusive: bool = False, reverse: bool = False) -> 
     return Expr(prims.SCAN, (x,), x.shape, x.dtype, Scan(axis % x.rank, exclusive, reverse))
 
 
-def assemble(shape: Shape, parts: Sequence[tuple[Expr, Box]], overlap: Overlap) -> Expr:
+def assemble(shape: ExprShape, parts: Sequence[tuple[Expr, Box]], overlap: Overlap) -> Expr:
     values, boxes = zip(*parts)
     return Expr(prims.ASSEMBLE, values, shape, values[0].dtype, Parts(boxes, overlap))
 
@@ -432,12 +432,12 @@ def custom(
 
     The values that the rule reads become further arguments, so that rewrites keep them up to date.
     """
-    rule: Function[Expr] = Function((), ())
+    rule: Lambda[Expr] = Lambda((), ())
     if result.tracked or any(x.tracked for x in inputs):
         seed = parameter(result.shape, result.dtype, tracked=True)
         gradients = tuple(gradient(seed))
         body = reachable(gradients, edges=lambda x: x.args if x.serial > seed.serial else ())
-        rule = Function((seed, *(x for x in body if x.serial < seed.serial)), gradients)
+        rule = Lambda((seed, *(x for x in body if x.serial < seed.serial)), gradients)
     args = (result, *inputs, *rule.parameters[1:])
     return Expr(prims.CUSTOM, args, result.shape, result.dtype, Composite(rule, pattern))
 

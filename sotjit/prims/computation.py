@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 from sotjit.graph.ir import Var
 from sotjit.prims import build as p
 from sotjit.prims.build import Edges, Expr
-from sotjit.prims.rewriting import Rule, rewrite
+from sotjit.prims.rewriting import RewriteRule, rewrite
 
 Value = TypeVar("Value", Var, Expr)
 
@@ -104,7 +104,7 @@ class Computation:
         return collections.Counter([*arguments, *self.results])
 
     def rewritten(
-        self, rule: Rule, known: Container[Expr] = (), edges: Edges = p.arguments
+        self, rule: RewriteRule, known: Container[Expr] = (), edges: Edges = p.arguments
     ) -> Computation:
         """The same after `rewrite`, which also drops dead code."""
         new = rewrite(self.results, rule, known, edges)

@@ -14,7 +14,7 @@ from sotjit.prims.build import Expr
 _FEW = 2**20  # Elements.
 
 
-class Part(NamedTuple):
+class SliceGradient(NamedTuple):
     """The gradient of a slice, which is zero elsewhere."""
 
     value: Expr
@@ -27,13 +27,13 @@ class Accumulator:
     def __init__(self, of: Expr) -> None:
         self.of = of
         self.whole: Expr | None = None
-        self.parts: list[Part] = []
+        self.parts: list[SliceGradient] = []
         self.scatters: list[Expr] = []
         self.products: list[Expr] = []
         self.waiting = 0  # The elements that those hold.
 
-    def add(self, term: Expr | Part) -> None:
-        if isinstance(term, Part):
+    def add(self, term: Expr | SliceGradient) -> None:
+        if isinstance(term, SliceGradient):
             self.parts.append(term)
             self.waiting += term.value.count
         elif term.prim is prims.SCATTER and all(x.attrs == term.attrs for x in self.scatters[:1]):
@@ -69,7 +69,7 @@ class Accumulator:
         self.parts, self.scatters, self.products, self.waiting = [], [], [], 0
 
 
-def _tile(of: Expr, parts: Sequence[Part]) -> bool:
+def _tile(of: Expr, parts: Sequence[SliceGradient]) -> bool:
     """Whether the parts lie end to end along one axis, and cover the value."""
     shorter = [axis for axis, n in enumerate(parts[0].value.shape) if n != of.shape[axis]]
     if len(shorter) != 1:

@@ -17,7 +17,7 @@ def render(computation: Computation) -> str:
     names = {value: var.name for var, value in inputs.items()}
     names |= {value: f"derived{k}" for k, value in enumerate(computation.derived)}
     names |= {each.seed: f"d_{var}" for var, each in computation.gradients.items()}
-    text = _Text(names)
+    text = _Printer(names)
     lines = [f"forward({', '.join(map(text.declared, inputs.values()))}):"]
     if computation.derived:
         lines[:0] = ["once:", *text.part({names[x]: y for x, y in computation.derived.items()})]
@@ -29,7 +29,7 @@ def render(computation: Computation) -> str:
     return "\n".join(lines)
 
 
-class _Text:
+class _Printer:
     """Numbers the values as they are listed, so that equal computations read the same."""
 
     def __init__(self, inputs: Mapping[Expr, str]) -> None:

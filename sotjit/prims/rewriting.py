@@ -6,16 +6,19 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from sotjit.prims import build as p
-from sotjit.prims.attributes import Function
+from sotjit.prims.attributes import Lambda
 from sotjit.prims.build import Edges, Expr
 from sotjit.prims.primitives import INPUT
 
 # From a value and the new forms of its arguments to its own new form. None keeps its primitive.
-Rule: TypeAlias = Callable[[Expr, Sequence[Expr]], Expr | None]
+RewriteRule: TypeAlias = Callable[[Expr, Sequence[Expr]], Expr | None]
 
 
 def rewrite(
-    results: Iterable[Expr], rule: Rule, known: Container[Expr] = (), edges: Edges = p.arguments
+    results: Iterable[Expr],
+    rule: RewriteRule,
+    known: Container[Expr] = (),
+    edges: Edges = p.arguments,
 ) -> dict[Expr, Expr]:
     """The new form of each value that the results need, by following `edges`.
 
@@ -27,7 +30,7 @@ def rewrite(
     return _rewrite(values, rule, fixed, edges)
 
 
-def apply(function: Function[Expr], args: Sequence[Expr]) -> list[Expr]:
+def apply(function: Lambda[Expr], args: Sequence[Expr]) -> list[Expr]:
     """The function's results, as if its body had been built from these arguments."""
     passed = dict(zip(function.parameters, args, strict=True))
     new = _rewrite(p.reachable(function.results, passed), p.rebuilt, passed, p.arguments)
@@ -35,7 +38,7 @@ def apply(function: Function[Expr], args: Sequence[Expr]) -> list[Expr]:
 
 
 def _rewrite(
-    values: Iterable[Expr], rule: Rule, fixed: Mapping[Expr, Expr], edges: Edges
+    values: Iterable[Expr], rule: RewriteRule, fixed: Mapping[Expr, Expr], edges: Edges
 ) -> dict[Expr, Expr]:
     new = dict(fixed)
     for value in values:

@@ -9,7 +9,7 @@ _WIDEST_PANEL = 64  # Columns. Kernels may read whole panels, whatever their tar
 _WORD_BITS, _SCALE_BITS = 32, 16
 
 
-class Format(NamedTuple):
+class WeightFormat(NamedTuple):
     name: str
     bits: int  # Of an element.
     dtype: str | None = None  # Without one, elements are integers with a block's and a row's scale.
@@ -40,10 +40,10 @@ def _rounded_up(number: int, multiple: int) -> int:
 FORMATS = {
     each.name: each
     for each in (
-        Format("fp32", 32, "float32"),
-        Format("fp16", 16, "float16"),
-        Format("bf16", 16, "bfloat16"),
-        Format("int8", 8, peaks=(127,)),
-        Format("int4", 4, peaks=(7, 7.3, 7.6, 7.9, 8.2, 8.5, 8.8)),
+        WeightFormat("fp32", 32, "float32"),
+        WeightFormat("fp16", 16, "float16"),
+        WeightFormat("bf16", 16, "bfloat16"),
+        WeightFormat("int8", 8, peaks=(127,)),
+        WeightFormat("int4", 4, peaks=(7, 7.3, 7.6, 7.9, 8.2, 8.5, 8.8)),
     )
 }

@@ -20,13 +20,13 @@ _LABEL, _GAP = 24, 8  # The heights that a frame takes above and below its boxes
 
 
 @dataclass(eq=False)
-class _Box:
+class _NodeBox:
     title: str
     shape: str
     tag: str
     style: str
     tooltip: str
-    parents: list[_Box] = field(default_factory=list)
+    parents: list[_NodeBox] = field(default_factory=list)
     is_output: bool = False
     column: int = 0
     y: int = 0
@@ -37,17 +37,17 @@ class _Box:
 
 
 @dataclass(eq=False)
-class _Frame:
+class _RepeatBorder:
     """Around the first turn of a `Repeat`."""
 
     label: str
-    parts: list[_Box | _Frame]
+    parts: list[_NodeBox | _RepeatBorder]
 
 
 def draw(info: FragmentInfo, parts: Sequence[Node | Repeat]) -> str:
-    maker = _Maker(info)
+    maker = _BoxMaker(info)
     made = maker.make(parts)
-    layout = _Layout(maker.boxes)
+    layout = _BoxPlacer(maker.boxes)
     layout.add(made)
     width = max(box.x for box in maker.boxes) + _STEP_X + _MARGIN
     height = layout.bottom
@@ -59,7 +59,7 @@ def draw(info: FragmentInfo, parts: Sequence[Node | Repeat]) -> str:
     )
 
 
-class _Maker:
+class _BoxMaker:
     """Boxes in program order. Parameters would double the count, so only tooltips have them."""
 
     def __init__(self, info: FragmentInfo) -> None:
@@ -67,31 +67,31 @@ class _Maker:
         self.kernels, self.names = info.kernels(), info.names
         self.parameters, self.outputs = set(info.graph.parameters), set(info.graph.outputs)
         self.colours: dict[int, int] = {}  # By kernel, in turn, so that neighbours differ.
-        self.boxes: list[_Box] = []
-        self.makers: dict[Var, _Box] = {}
-        self.of_node: dict[Node, _Box] = {}
+        self.boxes: list[_NodeBox] = []
+        self.makers: dict[Var, _NodeBox] = {}
+        self.of_node: dict[Node, _NodeBox] = {}
 
-    def make(self, parts: Sequence[Node | Repeat]) -> list[_Box | _Frame]:
-        made: list[_Box | _Frame] = []
+    def make(self, parts: Sequence[Node | Repeat]) -> list[_NodeBox | _RepeatBorder]:
+        made: list[_NodeBox | _RepeatBorder] = []
         for part in parts:
             if isinstance(part, Node):
                 made += self._boxes(part)
                 continue
-            made.append(_Frame(f"{part.times} times", self.make(part.body)))
+            made.append(_RepeatBorder(f"{part.times} times", self.make(part.body)))
             for earlier, node in zip(part.nodes, part.nodes[part.period :]):
                 self._stand_for(node, self.of_node[earlier])
         return made
 
-    def _stand_for(self, node: Node, box: _Box) -> None:
+    def _stand_for(self, node: Node, box: _NodeBox) -> None:
         self.of_node[node] = box
         self.makers.update(dict.fromkeys(filter(None, node.outputs), box))
         box.is_output |= not self.outputs.isdisjoint(node.outputs)
 
-    def _boxes(self, node: Node) -> list[_Box]:
+    def _boxes(self, node: Node) -> list[_NodeBox]:
         """The node's, after those of the inputs that it is the first to read."""
         inputs, makers = list(dict.fromkeys(node.inputs)), self.makers
         new = {
-            var: _Box(
+            var: _NodeBox(
                 _tail(self.names.get(var.name, var.name)),
                 str(var.meta),
                 "input",
@@ -104,7 +104,7 @@ class _Maker:
         makers.update(new)
         kernel = self.kernels.get(node)
         facts = [str(node), *map(self._fact, inputs)]
-        box = _Box(
+        box = _NodeBox(
             node.name,
             ", ".join(str(var.meta) for var in node.outputs if var),
             f"kernel {kernel}" if kernel else "eager",
@@ -123,18 +123,18 @@ class _Maker:
         return f"{var}: {var.meta}{known}"
 
 
-class _Layout:
+class _BoxPlacer:
     """Puts each box under its parents, out of the columns that their other edges run down."""
 
-    def __init__(self, boxes: list[_Box]) -> None:
+    def __init__(self, boxes: list[_NodeBox]) -> None:
         self.waiting = Counter(parent for box in boxes for parent in box.parents)
-        self.lowest: list[_Box | None] = [None] * _COLUMNS
+        self.lowest: list[_NodeBox | None] = [None] * _COLUMNS
         self.top = self.latest = self.bottom = _MARGIN  # No further box lies above `top`.
         self.frames: list[tuple[str, int, int, int]] = []
 
-    def add(self, parts: list[_Box | _Frame], depth: int = 0) -> None:
+    def add(self, parts: list[_NodeBox | _RepeatBorder], depth: int = 0) -> None:
         for part in parts:
-            if isinstance(part, _Box):
+            if isinstance(part, _NodeBox):
                 self._place(part)
                 continue
             start, at = self.bottom - _GAP, len(self.frames)
@@ -143,7 +143,7 @@ class _Layout:
             self.frames.insert(at, (part.label, start, self.bottom - _GAP, depth))
             self.top = self.bottom = self.bottom + _GAP
 
-    def _place(self, box: _Box) -> None:
+    def _place(self, box: _NodeBox) -> None:
         self.waiting.subtract(box.parents)
         below = max((parent.y + _STEP_Y for parent in box.parents), default=self.latest)
         near = max(box.parents, key=lambda parent: parent.y).column if box.parents else 0
@@ -174,14 +174,14 @@ def _frame(label: str, top: int, bottom: int, depth: int, width: int) -> str:
     )
 
 
-def _edge(parent: _Box, child: _Box) -> str:
+def _edge(parent: _NodeBox, child: _NodeBox) -> str:
     """Down the parent's column, and across just above the child."""
     x1, x2, turn = parent.x + _WIDTH // 2, child.x + _WIDTH // 2, child.y - _STEP_Y + _HEIGHT
     x2 += 24 * ((x1 > x2) - (x1 < x2))
     return f"M{x1} {parent.y + _HEIGHT}V{turn}C{x1} {child.y - 4} {x2} {turn + 4} {x2} {child.y}"
 
 
-def _shape(box: _Box) -> str:
+def _shape(box: _NodeBox) -> str:
     return (
         f'<g class="{box.style}{" output" * box.is_output}" transform="translate({box.x} {box.y})">'
         f"<title>{escape(clipped(box.tooltip, 400))}</title>"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from sotjit.diagnostics import recompile_reasons
 from sotjit.diagnostics.events import FragmentInfo
-from sotjit.directives.graph_breaks import BreakInfo, Line
+from sotjit.directives.graph_breaks import BreakInfo, SourceLine
 from sotjit.directives.user_code import package_of
 from sotjit.report.phrases import count, duration
 
@@ -66,14 +66,14 @@ def recompiles_by_cause(fragments: Sequence[FragmentInfo]) -> list[list[Fragment
 
 
 def _stops(fragments: Sequence[FragmentInfo]) -> Iterator[Finding]:
-    by_line: dict[tuple[str, Line, Line | None], list[tuple[BreakInfo, int]]] = {}
+    by_line: dict[tuple[str, SourceLine, SourceLine | None], list[tuple[BreakInfo, int]]] = {}
     for info in fragments:
         for kind, stop in (("break", info.broke), ("fallback", info.fell_back)):
             if stop:
                 caller = stop.caller or (info.caller if stop.filename == info.filename else None)
-                key = kind, Line(stop.filename, stop.lineno), caller
+                key = kind, SourceLine(stop.filename, stop.lineno), caller
                 by_line.setdefault(key, []).append((stop, max(info.calls, 1)))
-    by_caller: dict[tuple[str, Line, str], list[Finding]] = {}
+    by_caller: dict[tuple[str, SourceLine, str], list[Finding]] = {}
     for (kind, _, caller), series in by_line.items():
         finding = _of_stops(kind, series)
         if caller:
@@ -92,7 +92,7 @@ def _of_stops(kind: str, series: list[tuple[BreakInfo, int]]) -> Finding:
     return Finding(kind, first.filename, first.lineno, first.reason, first.hint, details, 0, times)
 
 
-def _at_caller(caller: Line, inside: list[Finding]) -> Finding:
+def _at_caller(caller: SourceLine, inside: list[Finding]) -> Finding:
     first = inside[0]
     what = first.text if len(inside) == 1 else f"{len(inside)} lines cause a {first.kind}"
     text = f"inside {package_of(first.filename)}, {what}"

@@ -13,7 +13,7 @@ def fusion(info: FragmentInfo) -> str:
     """How many of a graph's ops run natively."""
     total, native = len(info.graph.nodes) if info.graph else 0, len(info.kernels())
     if not native:
-        return f"{count(total, 'op')}, none fused{', as it runs only once' * info.is_passing}"
+        return f"{count(total, 'op')}, none fused{', as it runs only once' * info.is_transient}"
     fused = f"{native} fused into {count(len(info.groups), 'kernel')}"
     return f"{count(total, 'op')}, {fused}, {total - native} eager"
 

@@ -21,14 +21,14 @@ from typing import Any
 from sotjit import config, errors
 from sotjit.codegen.fragment import Fragment
 from sotjit.codegen.interrupts import raising_in_first_block
-from sotjit.codegen.resume import Positions, Step, make_step
+from sotjit.codegen.resume import Positions, Resume, make_step
 from sotjit.config import Options
 from sotjit.cpython.resume_functions import is_stand_in
 from sotjit.diagnostics import events, recompile_reasons
 from sotjit.diagnostics.events import FragmentInfo, Recompile
 from sotjit.directives import graph_breaks, markers
 from sotjit.directives.graph_breaks import BreakInfo, GraphBreakError, Resumption
-from sotjit.guards.dynamic_shapes import History
+from sotjit.guards.dynamic_shapes import ShapeProfile
 from sotjit.host import locks, system
 from sotjit.runtime import gc_pause, progress
 from sotjit.runtime.auto.frame_filter import may_meet_tensors
@@ -114,7 +114,7 @@ class Site:
     # The rest are shared by a call's site and all the sites after its breaks.
     # Whether a state that no fragment fits is translated, given also whether it follows a break.
     is_wanted: Callable[[list[Any], bool], bool] | None = None
-    history: History
+    history: ShapeProfile
     resumes: dict[Positions, Site]
 
     def __init__(
@@ -136,11 +136,11 @@ class Site:
     def clear(self) -> None:
         self.fragments: tuple[Run, ...] = ()
         self.translated: list[Fragment] = []
-        self.steps: dict[Any, Step] = {}
+        self.steps: dict[Any, Resume] = {}
         self.history, self.resumes = {}, {}
         self._breaker = _CycleBreaker(self.resumes)
 
-    def step(self, positions: Positions, hooked: bool, how: Resumption) -> Step:
+    def step(self, positions: Positions, hooked: bool, how: Resumption) -> Resume:
         key = positions, hooked, how
         if key not in self.steps:
             self.steps[key] = make_step(
@@ -211,7 +211,7 @@ class Site:
                 run = fragment.run
                 if events.shows_guards():
                     info.guards = fragment.diagnosis.statements()
-                if info.is_passing:
+                if info.is_transient:
                     run = self._once(self._timed(run, info))
                 else:
                     self.translated.append(fragment)
@@ -228,7 +228,7 @@ class Site:
         self.fragments = (*self.fragments, run)
         info.seconds = time.perf_counter() - started
         events.announce(info)
-        if info.watchers and not info.is_passing:
+        if info.watchers and not info.is_transient:
             self._replace(run, self._timed(run, info))
 
     def _translate(self, state: list[Any], info: FragmentInfo) -> Fragment:

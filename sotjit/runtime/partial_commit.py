@@ -23,13 +23,13 @@ from sotjit.host._signals import defer
 from sotjit.interpreter.eval_loop import Interpreter, RestartWithOpenSizes
 from sotjit.interpreter.frame_state import suspend, unwinding
 from sotjit.opcodes import HANDLERS
-from sotjit.runtime.tracing import Place, owned_by, shapes_for, trace
+from sotjit.runtime.tracing import EntryPoint, owned_by, shapes_for, trace
 from sotjit.values.base import Raised
 from sotjit.values.lifetimes import Owned
 
 
 class PartialCommit:
-    def __init__(self, place: Place, writer: FragmentWriter, name: str) -> None:
+    def __init__(self, place: EntryPoint, writer: FragmentWriter, name: str) -> None:
         assert writer.graph
         self.place, self.name, self.entry = place, name, writer.t.entry
         self.history, self.nodes = place.history.copy(), _outline(writer.t.recorder.nodes)

@@ -20,7 +20,7 @@ def require_same(quick: FragmentWriter, plain: FragmentWriter) -> None:
     """The quick one may have more guards."""
     if changes := [*difflib.unified_diff(_listing(plain), _listing(quick), lineterm="", n=1)]:
         raise AssertionError("\n".join(["a shortcut has changed the trace:", *changes[:20]]))
-    forms, guards = _Forms(), plain.t.heap.guards
+    forms, guards = _GuardNumbering(), plain.t.heap.guards
     present = set(map(forms.of, quick.t.heap.guards.checks))
     for at, guard in enumerate(guards.checks):
         if forms.of(guard) not in present:
@@ -36,7 +36,7 @@ def _listing(writer: FragmentWriter) -> list[str]:
     return [*lines, f"{outputs}, {len(writer.out.lines)} lines, {len(writer.results)} results"]
 
 
-class _Forms:
+class _GuardNumbering:
     """Numbers guards and sources, so that those which say the same have one number."""
 
     def __init__(self) -> None:

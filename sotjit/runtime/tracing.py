@@ -5,11 +5,11 @@ from __future__ import annotations
 from types import FunctionType, MethodType
 from typing import Any, Protocol
 
-from sotjit.codegen.resume import Positions, Step
+from sotjit.codegen.resume import Positions, Resume
 from sotjit.config import Options
 from sotjit.cpython._finalizers import last_references
 from sotjit.directives.graph_breaks import Resumption
-from sotjit.guards.dynamic_shapes import History, Shapes
+from sotjit.guards.dynamic_shapes import ShapeProfile, Shapes
 from sotjit.guards.source_names import ARGS, FUNCTION, KWARGS, SELF
 from sotjit.guards.sources import STATE, Item
 from sotjit.interpreter.eval_loop import Interpreter, Stopped
@@ -22,29 +22,29 @@ from sotjit.values.invocations import Invocation
 from sotjit.values.lifetimes import Owned
 
 
-class Place(Protocol):
+class EntryPoint(Protocol):
     """Where a translation starts. With no `positions`, the state is [function, args, kwargs]."""
 
     positions: Positions
     options: Options
-    history: History
+    history: ShapeProfile
 
-    def step(self, positions: Positions, hooked: bool, how: Resumption) -> Step: ...
+    def step(self, positions: Positions, hooked: bool, how: Resumption) -> Resume: ...
 
 
-def shapes_for(place: Place, history: History) -> Shapes:
+def shapes_for(place: EntryPoint, history: ShapeProfile) -> Shapes:
     name = " ".join(f"{at.listing.code.co_qualname}:{at.instruction}" for at in place.positions)
     return Shapes(history, name, place.options)
 
 
-def owned_by(place: Place, state: list[Any]) -> Owned:
+def owned_by(place: EntryPoint, state: list[Any]) -> Owned:
     """It counts references, so it must come before any trace."""
     reals = state.copy() if place.positions else [*state[1], *state[2].values()]
     answers = zip(reals, last_references(reals))
     return {id(x): answer for x, answer in answers if answer is not None and not is_constant(x)}
 
 
-def trace(t: Interpreter, place: Place, state: list[Any], owned: Owned) -> Value | None:
+def trace(t: Interpreter, place: EntryPoint, state: list[Any], owned: Owned) -> Value | None:
     """The call's result, or None if the trace stopped before that."""
     values = [Lazy(t.heap, Item(STATE, at), real) for at, real in enumerate(state)]
     require_plain_eager(t)

@@ -9,7 +9,7 @@ from typing import Any
 from sotjit import config, errors
 from sotjit.backends.selection import compile_graph
 from sotjit.codegen.fragment import Fragment, FragmentWriter, plain_fragment
-from sotjit.codegen.resume import Step
+from sotjit.codegen.resume import Resume
 from sotjit.config import Options
 from sotjit.cpython.decode import Listing
 from sotjit.diagnostics import events
@@ -36,7 +36,7 @@ from sotjit.interpreter.scalar_breaks import answer_break
 from sotjit.opcodes import HANDLERS
 from sotjit.runtime import fragment_cuts, self_check
 from sotjit.runtime.partial_commit import PartialCommit
-from sotjit.runtime.tracing import Place, owned_by, shapes_for, trace
+from sotjit.runtime.tracing import EntryPoint, owned_by, shapes_for, trace
 from sotjit.values.base import Raised, Value
 from sotjit.values.lifetimes import Owned
 
@@ -54,7 +54,7 @@ class _Stop:
     guards: Guards  # Of the first trace, if what stopped it may be this call's alone.
 
 
-def translate(place: Place, state: list[Any], info: FragmentInfo) -> Fragment:
+def translate(place: EntryPoint, state: list[Any], info: FragmentInfo) -> Fragment:
     """Trace, and at a break go back to the step before it. Fills `info` in."""
     if events.LISTENERS:
         info.caller = user_code.caller_of(info.filename, (at.line for at in place.positions))
@@ -72,7 +72,7 @@ def translate(place: Place, state: list[Any], info: FragmentInfo) -> Fragment:
     if written is None:
         assert stop
         reason = stop.cause.reason
-        info.fell_back, info.broke = (None, stop.info) if info.is_passing else (stop.info, None)
+        info.fell_back, info.broke = (None, stop.info) if info.is_transient else (stop.info, None)
         guards = Guards() if reason.gives_up or shapes.guards.transient else shapes.guards
         step = place.step(place.positions, reason.hooked, Resumption.REST)
         return plain_fragment(guards, step, info.name)
@@ -84,8 +84,8 @@ def translate(place: Place, state: list[Any], info: FragmentInfo) -> Fragment:
 
 
 def _trace_up_to_a_stop(
-    place: Place, state: list[Any], owned: Owned, info: FragmentInfo, reuses: bool
-) -> tuple[Interpreter, _Stop | None, tuple[FragmentWriter, Step | None] | None, _Visited]:
+    place: EntryPoint, state: list[Any], owned: Owned, info: FragmentInfo, reuses: bool
+) -> tuple[Interpreter, _Stop | None, tuple[FragmentWriter, Resume | None] | None, _Visited]:
     """Nothing is written if it must stop at once."""
     entry = Origin(0, info.filename, info.lineno)
     observed: dict[int, Any] = {}
@@ -105,8 +105,8 @@ def _trace_up_to_a_stop(
             break
         except (Break, Raised) as error:
             if stop is None and isinstance(error, Break) and error.reason.passes:
-                info.is_passing = _may_pass(place)
-            stop = _earlier_stop(t, error, stop, info.is_passing)
+                info.is_transient = _may_be_transient(place)
+            stop = _earlier_stop(t, error, stop, info.is_transient)
         if stop.step == 0:
             return t, stop, None, visited
         if not (is_at_stop := not is_at_stop and t.rewind(stop.step, stop.cause.reason)):
@@ -122,11 +122,11 @@ def _trace_up_to_a_stop(
 
 
 def _compile(
-    place: Place,
+    place: EntryPoint,
     info: FragmentInfo,
     stop: _Stop | None,
     writer: FragmentWriter,
-    step: Step | None,
+    step: Resume | None,
     visited: _Visited,
 ) -> Fragment:
     info.lines, info.graph = _users_lines(visited), writer.graph
@@ -137,7 +137,7 @@ def _compile(
     if writer.graph:
         # A graph that runs only once is not worth compiling.
         once = replace(place.options, backend="eager", weights=None)
-        options = once if info.is_passing else place.options
+        options = once if info.is_transient else place.options
         _warn_of_unused_format(writer.graph, options)
         compiled = compile_graph(writer.graph, options)
         if config.switch("SOTJIT_VERIFY"):
@@ -157,8 +157,8 @@ def _warn_of_unused_format(graph: Graph, options: Options) -> None:
 
 
 def _finish(
-    t: Interpreter, place: Place, result: Value | None, stop: _Stop | None
-) -> tuple[FragmentWriter, Step | None]:
+    t: Interpreter, place: EntryPoint, result: Value | None, stop: _Stop | None
+) -> tuple[FragmentWriter, Resume | None]:
     """The code that builds the result, or else the state and the step that takes it."""
     if result or not stop:
         return _write(t, [result]), None
@@ -178,7 +178,7 @@ def _write(t: Interpreter, values: list[Value | None]) -> FragmentWriter:
     return FragmentWriter(t, values)
 
 
-def _may_pass(place: Place) -> bool:
+def _may_be_transient(place: EntryPoint) -> bool:
     """A break that keeps coming back at one place is like any other."""
     key = "passing", id(place)
     place.history[key] = place.history.get(key, 0) + 1
@@ -186,7 +186,7 @@ def _may_pass(place: Place) -> bool:
 
 
 def _earlier_stop(
-    t: Interpreter, error: Break | Raised, later: _Stop | None, is_passing: bool
+    t: Interpreter, error: Break | Raised, later: _Stop | None, is_transient: bool
 ) -> _Stop:
     cause, origin = _as_break(t, error)
     info = BreakInfo(str(cause), origin.filename, origin.lineno, cause.reason.hint)
@@ -194,7 +194,7 @@ def _earlier_stop(
         info = _for_user(t, info, cause)
     is_error = cause.reason is graph_breaks.RAISES
     if later is None:
-        if not is_passing:
+        if not is_transient:
             _enforce(t, cause, info, origin)
         passes = is_error or cause.reason.passes
         return _Stop(cause, origin.step, info, info, t.heap.guards if passes else Guards())

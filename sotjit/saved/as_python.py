@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from sotjit.saved.program import Block, Call, If, Move, Ops, Plain, Program, Slot, While
+from sotjit.saved.program import Block, If, Move, OpCall, Ops, Plain, Program, Slot, While
 
 
 def function_of(program: Program, filename: str) -> Callable[..., list[Any]]:
     """It takes a list of the inputs and one of the weights, and gives a list of the outputs."""
-    writer, module = _Writer(), ast.parse("def program(inputs, weights): pass")
+    writer, module = _SourceWriter(), ast.parse("def program(inputs, weights): pass")
     definition: Any = module.body[0]
     definition.body = [
         _unpack(list(program.inputs.values()), ast.Name("inputs", ast.Load())),
@@ -42,7 +42,7 @@ def _flat(results: Any) -> list[Any]:
     return [results]
 
 
-class _Writer:
+class _SourceWriter:
     def __init__(self) -> None:
         self.namespace: dict[str, Any] = {}
         self.names: dict[int, str] = {}
@@ -62,7 +62,7 @@ class _Writer:
     def invocation(self, function: Callable[..., Any], *args: ast.expr) -> ast.expr:
         return ast.Call(self.expression(function), list(args), [])
 
-    def call(self, call: Call) -> Iterator[ast.stmt]:
+    def call(self, call: OpCall) -> Iterator[ast.stmt]:
         value = self.invocation(call.target, *map(self.expression, call.args))
         if call.gives_lists:
             yield _unpack(call.results, self.invocation(_flat, value))

@@ -7,7 +7,18 @@ from collections.abc import Iterator, Sequence, Set
 from sotjit.graph.dtypes import INTEGERS
 from sotjit.graph.ir import leaves
 from sotjit.graph.ops import no_schema, registry
-from sotjit.saved.program import Block, Call, If, Move, Ops, Plain, Program, Slot, While, statements
+from sotjit.saved.program import (
+    Block,
+    If,
+    Move,
+    OpCall,
+    Ops,
+    Plain,
+    Program,
+    Slot,
+    While,
+    statements,
+)
 
 
 def prune(program: Program) -> set[Slot]:
@@ -45,7 +56,7 @@ def _live_before(block: Block, live: Set[Slot], prunes: bool) -> set[Slot]:
     return live
 
 
-def _is_needed(call: Call, live: set[Slot], prunes: bool) -> bool:
+def _is_needed(call: OpCall, live: set[Slot], prunes: bool) -> bool:
     """It makes `live` what is so before the call."""
     if live.isdisjoint(call.results):
         return False
@@ -79,7 +90,7 @@ def find_sizing(program: Program) -> set[Slot]:
     return {slot for slot in seen if (spec := specs[slot.number]) and spec.dtype in INTEGERS}
 
 
-def _taken_as_numbers(call: Call) -> Iterator[Slot]:
+def _taken_as_numbers(call: OpCall) -> Iterator[Slot]:
     for position, argument in enumerate(call.args):
         parameter = registry.parameter_at(call.name, position)
         if parameter:

@@ -76,7 +76,7 @@ def run(
     return [Output(handle.copy_to_cpu(), handle.lod()) for handle in handles]
 
 
-class Fallback:
+class FallbackPredictors:
     """Paddle's predictors for one model. None is cloned, as that reads the files again."""
 
     def __init__(self, name: str, create: Callable[[], PaddlePredictor]) -> None:

@@ -15,8 +15,8 @@ from sotjit.config import Options
 from sotjit.saved import configs, fallback, files, model
 from sotjit.saved.engine import Engine
 from sotjit.saved.fallback import Data
-from sotjit.saved.files import Files, Misfit
-from sotjit.saved.model import Model, Source
+from sotjit.saved.files import Files, WeightMismatch
+from sotjit.saved.model import Model, ModelSource
 from sotjit.saved.program import Unsupported
 
 
@@ -30,7 +30,7 @@ class FallbackModel(Model):
             weights = files.read_weights(found.weights, program)
         except Unsupported as error:
             self._unreadable, weights, program.weights = str(error), {}, {}
-        source = Source(found.program.read_bytes(), list(weights), {}, None)
+        source = ModelSource(found.program.read_bytes(), list(weights), {}, None)
         super().__init__(Engine(program, weights, options, name), name, source)
         self.unused_inputs = set()
         from_files = functools.partial(_predictor_for, Files(*(x.absolute() for x in found)))
@@ -56,7 +56,7 @@ def load(found: Files, options: Options) -> Model:
         return model.from_files(found, options)
     except Unsupported as error:
         # A weight that does not fit is most likely another model's.
-        if options.full_graph or isinstance(error, Misfit):
+        if options.full_graph or isinstance(error, WeightMismatch):
             raise
         reason = str(error)
     with model.eager_inference():

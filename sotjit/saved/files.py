@@ -21,7 +21,7 @@ from sotjit.saved import importer
 from sotjit.saved.legacy import descs
 from sotjit.saved.legacy import importer as legacy
 from sotjit.saved.program import Program, Spec, Unsupported
-from sotjit.saved.program_builder import Writer
+from sotjit.saved.program_builder import ProgramBuilder
 
 _SUFFIXES = (".json", ".pdmodel")
 # Programs without a prefix. Beside each lies one file with all weights, or a file for each.
@@ -32,7 +32,7 @@ _HEADER_BYTES = 20  # Of each tensor in a file, before its type and shape.
 _REFUSALS = (ValueError, RuntimeError, OSError, IndexError, MemoryError, TypeError)
 
 
-class Misfit(Unsupported, ValueError):
+class WeightMismatch(Unsupported, ValueError):
     """A weight is not as declared. It may be another model's, but Paddle would try it."""
 
 
@@ -101,7 +101,7 @@ def read_interface(path: Path) -> Program:
         inputs, outputs, weights = descs.interface(path.read_bytes())
     if not outputs:
         raise ValueError(f"{path} is not a whole Paddle model: it has no outputs")
-    program = (writer := Writer()).program
+    program = (writer := ProgramBuilder()).program
     program.inputs = {name: writer.new_slot(spec) for name, spec in inputs}
     program.outputs = [(name, writer.new_slot(spec)) for name, spec in outputs]
     program.weights = {name: writer.new_slot(spec) for name, spec in weights}
@@ -130,7 +130,7 @@ def read_weights(path: Path, program: Program) -> dict[str, Any]:
         )
         is_single = {found.shape, spec.shape} == {(), (1,)}  # Old files have no 0-D tensors.
         if found.dtype != spec.dtype or not (is_single or spec.allows(found.shape)):
-            raise Misfit(f"{name!r} in {path} is {found}, but the model needs {spec}")
+            raise WeightMismatch(f"{name!r} in {path} is {found}, but the model needs {spec}")
         if tensors[name].get_tensor().lod():
             raise Unsupported(f"its weight {name!r} has a LoD")
     return tensors

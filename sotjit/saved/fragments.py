@@ -11,13 +11,13 @@ from sotjit.backends.native import UnlinkedGraph
 from sotjit.diagnostics.events import FragmentInfo
 from sotjit.graph import sizes
 from sotjit.graph.ir import leaves
-from sotjit.saved.program import Call, Program, Slot, read_first
-from sotjit.saved.tracing import Operand, symbol_name
+from sotjit.saved.program import OpCall, Program, Slot, read_first
+from sotjit.saved.tracing import TraceInput, symbol_name
 
 _MOST_NUMBERS = 16  # In a tensor whose elements become symbols.
 
 
-def run_eagerly(calls: Sequence[Call], values: list[Any]) -> None:
+def run_eagerly(calls: Sequence[OpCall], values: list[Any]) -> None:
     for call in calls:
         results = list(leaves(call.target(*call.arguments(values))))
         if any(call.results[len(results) :]):  # As when `unbind` gets a shorter axis.
@@ -69,7 +69,7 @@ class ProgramFragment:
 class ProgramSite:
     """The calls from some place to the end of their row, and fragments that start there."""
 
-    def __init__(self, calls: Sequence[Call], program: Program, dynamic: bool) -> None:
+    def __init__(self, calls: Sequence[OpCall], program: Program, dynamic: bool) -> None:
         self.calls, weights = calls, set(program.weights.values())
         self.fragments: dict[Hashable, list[ProgramFragment]] = {}
         # For each operand: its declared sizes, whether to read its elements, and if as symbols.
@@ -99,7 +99,7 @@ class ProgramSite:
             else:
                 # A size that is not the declared one will probably change again.
                 shape = pattern(real, [varies and 0 < n != own for n, own in zip(real, declared)])
-            key.append((tensor.dtype, Operand(slot, shape, contents)))
+            key.append((tensor.dtype, TraceInput(slot, shape, contents)))
         return tuple(key), numbers
 
     def find(self, key: Hashable, numbers: Sequence[int]) -> ProgramFragment | None:

@@ -20,7 +20,7 @@ from sotjit.saved.program import Spec
 _DTYPES = [np.dtype(x) for x in "int8 uint8 int32 int64 float32 float64 float16 bool".split()]
 
 
-class Handle:
+class IOHandle:
     """Its data stays until the user or a run replaces it."""
 
     def __init__(self, name: str, spec: Spec, shape: Sequence[int] = (0,)) -> None:

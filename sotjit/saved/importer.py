@@ -14,7 +14,7 @@ from sotjit.graph.dtypes import DTYPES, FLOATS
 from sotjit.graph.ir import leaves, map_leaves
 from sotjit.saved import dataflow, op_converters
 from sotjit.saved.program import Block, If, Interface, Move, Program, Slot, Spec, Unsupported, While
-from sotjit.saved.program_builder import Writer
+from sotjit.saved.program_builder import ProgramBuilder
 
 _SOURCES = ("builtin.parameter", "builtin.constant", "pd_op.data", "pd_op.feed")
 _SINKS = ("pd_op.fetch", "builtin.shadow_output", "builtin.set_parameter", "cf.yield")
@@ -77,7 +77,7 @@ def _spec(value: Any) -> Spec | None:
     return Spec(value.dtype.name.lower(), tuple(None if n < 0 else n for n in value.shape))
 
 
-class _Importer(Writer):
+class _Importer(ProgramBuilder):
     def __init__(self, with_gradients: bool) -> None:
         super().__init__()
         self.with_gradients = with_gradients

@@ -13,7 +13,7 @@ import numpy as np
 
 from sotjit.graph.dtypes import FLOATS
 from sotjit.paddle_compat import versions
-from sotjit.saved.program import Call, Move, Ops, Program, Slot, statements
+from sotjit.saved.program import Move, OpCall, Ops, Program, Slot, statements
 
 _INDEX_DTYPES = {"int32", "int64"}
 # The ops whose result has elements of their operand, and those that take any dtype.
@@ -54,7 +54,7 @@ def _is_only_an_index(program: Program, start: Slot) -> bool:
     return True
 
 
-def _takes_either(program: Program, call: Call) -> bool:
+def _takes_either(program: Program, call: OpCall) -> bool:
     """Beside a float operand, integers are indices, labels or lengths."""
     specs = (program.specs[slot.number] for slot in call.reads)
     return call.name in _UNTYPED or any(spec and spec.dtype in FLOATS for spec in specs)

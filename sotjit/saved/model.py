@@ -20,7 +20,7 @@ from sotjit.errors import InternalError
 from sotjit.saved import configs, dataflow, fallback, files, importer
 from sotjit.saved.configs import Config
 from sotjit.saved.engine import Engine
-from sotjit.saved.fallback import Data, Fallback, PaddlePredictor
+from sotjit.saved.fallback import Data, FallbackPredictors, PaddlePredictor
 from sotjit.saved.files import Files
 from sotjit.saved.inputs import accepted_dtypes, dtype_of
 from sotjit.saved.parameters import Parameters
@@ -30,7 +30,7 @@ _INPUT_TYPES = np.ndarray, np.generic, paddle.Tensor
 _MOST_DECLINED = 64  # Sets of input types that a model remembers as Paddle's.
 
 
-class Source(NamedTuple):
+class ModelSource(NamedTuple):
     """What, beside the engine's weights, it takes to make Paddle's predictor for a model."""
 
     program: bytes
@@ -46,7 +46,7 @@ class Model:
     With a `source`, Paddle's predictor gets the calls that the engine cannot run.
     """
 
-    def __init__(self, engine: Engine, name: str, source: Source | None = None) -> None:
+    def __init__(self, engine: Engine, name: str, source: ModelSource | None = None) -> None:
         self._engine, self.program, program = engine, engine.program, engine.program
         self.name, self.input_names = name, list(program.inputs)
         self.output_names = [output for output, _ in program.outputs]
@@ -56,7 +56,7 @@ class Model:
         needed = dataflow.needed_at_start(program)
         self.unused_inputs = {k for k, slot in program.inputs.items() if slot not in needed}
         self.is_legacy = source is not None and not configs.is_json(source.program)
-        self.fallback = Fallback(name, functools.partial(_rebuild, engine, source))
+        self.fallback = FallbackPredictors(name, functools.partial(_rebuild, engine, source))
         self._may_fall_back = source is not None and not engine.options.full_graph
         self._declined: set[Hashable] = set()
         self._dtypes: dict[str, set[str]] = {}
@@ -203,7 +203,7 @@ def _as_tensor_if_bits(value: Data, spec: Spec) -> Data:
     return paddle.to_tensor(value, place="cpu") if is_bits else value
 
 
-def _rebuild(engine: Engine, source: Source | None) -> PaddlePredictor:
+def _rebuild(engine: Engine, source: ModelSource | None) -> PaddlePredictor:
     assert source
     current = {name: engine.start[slot.number] for name, slot in engine.program.weights.items()}
     weights = source.unused | current
@@ -253,7 +253,7 @@ def from_files(
             cache.save(cache.key_of(digest), program := files.read_program(found.program))
         weights = files.read_weights(found.weights, program)
     unused = {key: tensor for key, tensor in weights.items() if key not in program.weights}
-    source = Source(contents, list(weights), unused, settings and Config(settings))
+    source = ModelSource(contents, list(weights), unused, settings and Config(settings))
     with eager_inference():
         return Model(Engine(program, weights, options, name, digest), name, source)
 

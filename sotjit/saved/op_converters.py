@@ -21,7 +21,7 @@ from sotjit.graph.ops.registry import record_of
 from sotjit.paddle_compat import versions
 from sotjit.saved import tensor_arrays
 from sotjit.saved.program import Slot, Unsupported
-from sotjit.saved.program_builder import Writer
+from sotjit.saved.program_builder import ProgramBuilder
 from sotjit.semantics.paddle import framework_rules
 
 Operands: TypeAlias = Mapping[str, Any]  # An op's tensors and then its attributes, by name.
@@ -33,12 +33,12 @@ _KINDS = core.eager.ops.get_core_ops_args_type_info()
 _OUTSIDE = ("read_file", "save", "load", "c_", "all_", "send_v", "recv_", "partial_send", "p_send")
 
 
-Spelling: TypeAlias = Callable[[Writer, Operands], object]
-SPELLINGS: dict[str, Spelling] = {}
+OpConverter: TypeAlias = Callable[[ProgramBuilder, Operands], object]
+SPELLINGS: dict[str, OpConverter] = {}
 
 
-def spells(names: str) -> Callable[[Spelling], Spelling]:
-    def enter(spelling: Spelling) -> Spelling:
+def spells(names: str) -> Callable[[OpConverter], OpConverter]:
+    def enter(spelling: OpConverter) -> OpConverter:
         SPELLINGS.update(dict.fromkeys(names.split(), spelling))
         return spelling
 
@@ -54,7 +54,7 @@ def is_attribute(op: str, name: str) -> bool:
     return kind == "" or (op, name) == ("full_with_tensor", "value")
 
 
-def spell(writer: Writer, op: str, operands: Operands) -> None:
+def spell(writer: ProgramBuilder, op: str, operands: Operands) -> None:
     if op in SPELLINGS:
         SPELLINGS[op](writer, operands)
         return
@@ -66,12 +66,12 @@ def spell(writer: Writer, op: str, operands: Operands) -> None:
 
 
 @spells("slice")
-def slice_axes(writer: Writer, o: Operands) -> None:
+def slice_axes(writer: ProgramBuilder, o: Operands) -> None:
     names = "input axes starts ends infer_flags decrease_axis".split()
     writer.last(_C_ops.slice, *(o[name] for name in names))
 
 
-def _position(target: Callable[..., Any], writer: Writer, o: Operands) -> None:
+def _position(target: Callable[..., Any], writer: ProgramBuilder, o: Operands) -> None:
     others = versions.position_arguments(o["axis"], o["keepdims"], o["flatten"], o["dtype"])
     writer.last(target, o["x"], *others)
 
@@ -81,48 +81,48 @@ SPELLINGS["argmin"] = functools.partial(_position, _C_ops.argmin)
 
 
 @spells("sum")
-def total(writer: Writer, o: Operands) -> None:
+def total(writer: ProgramBuilder, o: Operands) -> None:
     dtype = None if o["dtype"] == core.DataType.UNDEFINED else o["dtype"]
     writer.last(_C_ops.sum, o["x"], o["axis"], dtype, o["keepdim"])
 
 
 @spells("logsumexp")
-def logsumexp(writer: Writer, o: Operands) -> None:
+def logsumexp(writer: ProgramBuilder, o: Operands) -> None:
     axis = None if o["reduce_all"] else o["axis"]
     writer.last(_C_ops.logsumexp, o["x"], axis, o["keepdim"])
 
 
 @spells("expand_as")
-def expand_as(writer: Writer, o: Operands) -> None:
+def expand_as(writer: ProgramBuilder, o: Operands) -> None:
     shape = writer.call(_C_ops.shape64, o["y"]) if o["y"] else o["target_shape"]
     writer.last(_C_ops.expand, o["x"], shape)
 
 
 @spells("shape")
-def shape(writer: Writer, o: Operands) -> None:
+def shape(writer: ProgramBuilder, o: Operands) -> None:
     writer.last(_C_ops.cast, writer.call(_C_ops.shape64, o["input"]), core.DataType.INT32)
 
 
 @spells("full_int_array")
-def whole_numbers(writer: Writer, o: Operands) -> None:
+def whole_numbers(writer: ProgramBuilder, o: Operands) -> None:
     writer.last(paddle.to_tensor, o["value"], dtype_name(o["dtype"]), _CPU)
 
 
 @spells("assign_value")
-def assign_value(writer: Writer, o: Operands) -> None:
+def assign_value(writer: ProgramBuilder, o: Operands) -> None:
     dtype = dtype_name(o["dtype"])
     writer.last(paddle.to_tensor, np.array(o["values"], dtype).reshape(o["shape"]), dtype, _CPU)
 
 
 @spells("full")
-def full(writer: Writer, o: Operands) -> None:
+def full(writer: ProgramBuilder, o: Operands) -> None:
     value, is_whole = o["value"], dtype_name(o["dtype"]).startswith("int")
     value = int(value) if is_whole and isinstance(value, float) and math.isfinite(value) else value
     writer.last(_C_ops.full, o["shape"], value, o["dtype"], _CPU)
 
 
 @spells("full_with_tensor")
-def full_with_tensor(writer: Writer, o: Operands) -> None:
+def full_with_tensor(writer: ProgramBuilder, o: Operands) -> None:
     if not isinstance(o["value"], Slot):
         full(writer, o)
         return
@@ -130,31 +130,31 @@ def full_with_tensor(writer: Writer, o: Operands) -> None:
     writer.last(_C_ops.expand, value, o["shape"])
 
 
-def written_constant(writer: Writer, values: Any, shape: Any, dtype: str) -> Slot:
+def written_constant(writer: ProgramBuilder, values: Any, shape: Any, dtype: str) -> Slot:
     """What `set_value` writes, if its attributes hold it."""
     data = np.array(values, dtype).reshape(shape)
     return writer.call(paddle.to_tensor, data.squeeze() if data.size == 1 else data, dtype, _CPU)
 
 
 @spells("set_value")
-def set_value(writer: Writer, o: Operands) -> None:
+def set_value(writer: ProgramBuilder, o: Operands) -> None:
     value = written_constant(writer, o["values"], o["shape"], writer.spec(o["x"]).dtype)
     bounds = (o[name] for name in "starts ends steps axes decrease_axes none_axes".split())
     writer.last(_C_ops.set_value_with_tensor, o["x"], value, *bounds)
 
 
 @spells("increment")
-def increment(writer: Writer, o: Operands) -> None:
+def increment(writer: ProgramBuilder, o: Operands) -> None:
     writer.last(_C_ops.scale, o["x"], 1.0, o["value"], True)
 
 
 @spells("assign_out memcpy memcpy_d2h memcpy_h2d")
-def copy(writer: Writer, o: Operands) -> None:
+def copy(writer: ProgramBuilder, o: Operands) -> None:
     writer.last(_C_ops.assign, o["x"])
 
 
 @spells("matmul_with_flatten")
-def matmul_with_flatten(writer: Writer, o: Operands) -> None:
+def matmul_with_flatten(writer: ProgramBuilder, o: Operands) -> None:
     """The fully connected layer of old programs."""
     weight, kept = writer.spec(o["y"]).shape, o["x_num_col_dims"]
     if len(weight) != 2 or None in weight:
@@ -164,14 +164,14 @@ def matmul_with_flatten(writer: Writer, o: Operands) -> None:
 
 
 @spells("rnn")
-def rnn(writer: Writer, o: Operands) -> None:
+def rnn(writer: ProgramBuilder, o: Operands) -> None:
     writer.last(framework_rules.rnn, *{**o, "dropout_state_in": None}.values())
 
 
 def _in_python(op: str, *steps: tuple[Callable[..., Any], str]) -> None:
     """Each result comes from a function of the named operands."""
 
-    def spelling(writer: Writer, o: Operands) -> None:
+    def spelling(writer: ProgramBuilder, o: Operands) -> None:
         # An array that is changed in place is the first result, and so is set last.
         for result, (function, names) in reversed(list(zip([*writer.results, None], steps))):
             writer.plain(function, *(o[name] for name in names.split()), result=result)

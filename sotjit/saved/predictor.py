@@ -14,7 +14,7 @@ from sotjit.saved import configs, fallback, model
 from sotjit.saved.configs import Config
 from sotjit.saved.fallback import PaddlePredictor
 from sotjit.saved.files import Files
-from sotjit.saved.handles import Handle
+from sotjit.saved.handles import IOHandle
 from sotjit.saved.model import Model
 from sotjit.saved.program import Unsupported
 
@@ -75,11 +75,11 @@ class Predictor:
     def __init__(self, served: Model) -> None:
         self._model = served
         self._inputs = {
-            name: Handle(name, spec, [0] if served.is_legacy else [n or -1 for n in spec.shape])
+            name: IOHandle(name, spec, [0] if served.is_legacy else [n or -1 for n in spec.shape])
             for name, spec in served.input_specs.items()
         }
         self._outputs = {
-            x: Handle(x, spec) for x, spec in zip(served.output_names, served.output_specs)
+            x: IOHandle(x, spec) for x, spec in zip(served.output_names, served.output_specs)
         }
         self._paddles: PaddlePredictor | None = None  # If set, it takes all runs.
 

@@ -75,7 +75,7 @@ _EAGER = Emitter(
 
 
 @dataclass(eq=False)
-class Call:
+class OpCall:
     """`results` has a slot for each leaf of what `target(*args)` gives, or None to drop it."""
 
     target: Callable[..., Any]
@@ -101,14 +101,14 @@ class Call:
 class Ops:
     """Calls of Paddle's ops in a row, which graphs may be made of."""
 
-    calls: list[Call]
+    calls: list[OpCall]
 
 
 @dataclass(eq=False)
 class Plain:
     """A call of a Python function that gives one value, such as an array."""
 
-    call: Call
+    call: OpCall
 
 
 @dataclass(eq=False)
@@ -159,7 +159,7 @@ def statements(block: Block) -> Iterator[Statement]:
             yield from statements(statement.body)
 
 
-def read_first(calls: Sequence[Call]) -> list[Slot]:
+def read_first(calls: Sequence[OpCall]) -> list[Slot]:
     """The slots that the calls read before they set them."""
     found: dict[Slot, None] = {}
     made: set[Slot | None] = set()

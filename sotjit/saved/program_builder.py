@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sotjit.saved.program import Call, Ops, Plain, Program, Slot, Spec, Unsupported
+from sotjit.saved.program import OpCall, Ops, Plain, Program, Slot, Spec, Unsupported
 
 
-class Writer:
+class ProgramBuilder:
     def __init__(self) -> None:
         self.program = Program({}, {}, [], [], [])
         self.block = self.program.body
@@ -31,7 +31,7 @@ class Writer:
             self.block.append(Ops([]))
         last = self.block[-1]
         assert isinstance(last, Ops)
-        last.calls.append(Call(target, args, tuple(results), is_last and self.gives_lists))
+        last.calls.append(OpCall(target, args, tuple(results), is_last and self.gives_lists))
         return results[0]
 
     def last(self, target: Callable[..., Any], *args: Any) -> None:
@@ -39,4 +39,4 @@ class Writer:
         self.call(target, *args, results=self.results)
 
     def plain(self, function: Callable[..., Any], *args: Any, result: Slot | None) -> None:
-        self.block.append(Plain(Call(function, args, (result,))))
+        self.block.append(Plain(OpCall(function, args, (result,))))

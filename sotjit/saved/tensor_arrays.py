@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import paddle
 
-Array: TypeAlias = tuple[Any, ...]
+TensorArray: TypeAlias = tuple[Any, ...]
 
 
 def _number(position: Any) -> int:
@@ -15,41 +15,41 @@ def _number(position: Any) -> int:
     return item.item() if isinstance(item, paddle.Tensor) else item
 
 
-def create_array() -> Array:
+def create_array() -> TensorArray:
     return ()
 
 
-def array_write(array: Array, x: Any, position: Any) -> Array:
+def array_write(array: TensorArray, x: Any, position: Any) -> TensorArray:
     at = _number(position)
     return (*array[:at], *(None,) * (at - len(array)), x, *array[at + 1 :])
 
 
-def array_read(array: Array, position: Any) -> Any:
+def array_read(array: TensorArray, position: Any) -> Any:
     return array[_number(position)]
 
 
-def array_length(array: Array) -> Any:
+def array_length(array: TensorArray) -> Any:
     return paddle.full([1], len(array), "int64")
 
 
-def array_without(array: Array, position: int) -> Array:
+def array_without(array: TensorArray, position: int) -> TensorArray:
     at = range(len(array))[position]
     return array[:at] + array[at + 1 :]
 
 
-def slice_array(array: Array, starts: Any, ends: Any) -> Array:
+def slice_array(array: TensorArray, starts: Any, ends: Any) -> TensorArray:
     return array[_number(starts) : _number(ends)]
 
 
-def slice_array_dense(array: Array, starts: Any) -> Any:
+def slice_array_dense(array: TensorArray, starts: Any) -> Any:
     return array[_number(starts)]
 
 
-def array_to_tensor(array: Array, axis: int, stacks: bool) -> Any:
+def array_to_tensor(array: TensorArray, axis: int, stacks: bool) -> Any:
     return (paddle.stack if stacks else paddle.concat)(list(array), axis)
 
 
-def array_sizes(array: Array, axis: int, stacks: bool) -> Any:
+def array_sizes(array: TensorArray, axis: int, stacks: bool) -> Any:
     return paddle.to_tensor([1 if stacks else x.shape[axis] for x in array], "int32")
 
 

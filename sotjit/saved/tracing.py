@@ -13,17 +13,17 @@ from paddle.base import core
 from sotjit import config
 from sotjit.graph import builder, sizes
 from sotjit.graph.assumptions import Assumptions
-from sotjit.graph.builder import GraphBuilder, Handle
-from sotjit.graph.calls import Setting
+from sotjit.graph.builder import GraphBuilder, TensorHandle
+from sotjit.graph.calls import CallContext
 from sotjit.graph.eager_probe import meta_of
 from sotjit.graph.ir import Graph, Var, leaves
 from sotjit.graph.sizes import Sym
-from sotjit.saved.program import Call, Decomposition, Emitter, Slot, Spec
+from sotjit.saved.program import Decomposition, Emitter, OpCall, Slot, Spec
 
 _CPU = core.CPUPlace()
 
 
-class Operand(NamedTuple):
+class TraceInput(NamedTuple):
     """A tensor that the calls start from. Each None in the patterns is the next symbol."""
 
     slot: Slot
@@ -51,14 +51,14 @@ def symbol_position(symbol: Sym) -> int:
 
 
 def trace(
-    calls: Sequence[Call],
-    operands: Sequence[Operand],
+    calls: Sequence[OpCall],
+    operands: Sequence[TraceInput],
     values: Sequence[Any],
     weights: Collection[Slot],
     filename: str,
 ) -> Trace:
     """`values` has the tensor of each slot. The `weights` keep their shapes and their data."""
-    tracer = _Tracer(Setting(grad_enabled=False, filename=filename), values)
+    tracer = _ProgramTracer(CallContext(grad_enabled=False, filename=filename), values)
     for operand in operands:
         tracer.enter(operand)
     count, obstacle = 0, None
@@ -86,23 +86,23 @@ def _conditions(outcomes: Mapping[Sym, bool | float]) -> str:
     return " and ".join(f"{each} == {outcome!r}" for each, outcome in outcomes.items()) or "True"
 
 
-class _Tracer:
+class _ProgramTracer:
     """It also maps each slot's number to its handle. A weight becomes an input when it is read."""
 
-    def __init__(self, setting: Setting, values: Sequence[Any]) -> None:
+    def __init__(self, setting: CallContext, values: Sequence[Any]) -> None:
         self.assumptions = Assumptions(least_size=1)
         self.builder = GraphBuilder(self.assumptions, checks=config.switch("SOTJIT_SELF_CHECK"))
         self.setting, self.values, self.symbols = setting, values, 0
-        self.handles: dict[int, Handle] = {}
+        self.handles: dict[int, TensorHandle] = {}
         self.inputs: dict[Var, Slot] = {}
-        self.made: dict[Slot, Handle] = {}  # The results that are still needed.
+        self.made: dict[Slot, TensorHandle] = {}  # The results that are still needed.
 
-    def __getitem__(self, number: int) -> Handle:
+    def __getitem__(self, number: int) -> TensorHandle:
         if number not in self.handles:
-            self.enter(Operand(Slot(number), tuple(self.values[number].shape), None))
+            self.enter(TraceInput(Slot(number), tuple(self.values[number].shape), None))
         return self.handles[number]
 
-    def enter(self, operand: Operand) -> None:
+    def enter(self, operand: TraceInput) -> None:
         tensor = self.values[operand.slot.number]
         meta = meta_of(tensor)._replace(shape=self._filled(operand.shape, tensor.shape, low=1))
         if operand.contents is None:
@@ -124,10 +124,10 @@ class _Tracer:
                 numbers.append(number)
         return tuple(numbers)
 
-    def call(self, call: Call) -> list[Handle]:
+    def call(self, call: OpCall) -> list[TensorHandle]:
         found = self._emit(call.target, *call.arguments(self))
         results = {slot: each for slot, each in zip(call.results, leaves(found)) if slot}
-        if not all(isinstance(results.get(slot), Handle) for slot in call.results if slot):
+        if not all(isinstance(results.get(slot), TensorHandle) for slot in call.results if slot):
             self.builder.nodes.pop()
             raise builder.NotCapturable
         for slot in call.dead:

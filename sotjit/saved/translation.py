@@ -18,8 +18,8 @@ from sotjit.directives.graph_breaks import BreakInfo, GraphBreakError
 from sotjit.graph import builder
 from sotjit.saved import tracing
 from sotjit.saved.fragments import ProgramFragment, ProgramSite, run_eagerly
-from sotjit.saved.program import Call, Slot
-from sotjit.saved.tracing import Operand, Trace
+from sotjit.saved.program import OpCall, Slot
+from sotjit.saved.tracing import Trace, TraceInput
 
 _HINT = "Nothing is lost but some speed. To avoid it, export the model with fixed shapes there."
 _LIMIT_HINT = "Pad or resize the inputs to fewer distinct sizes."
@@ -35,7 +35,7 @@ class Translator:
         self.weights, self.options, self.filename = frozen, options, filename
 
     def translate(
-        self, site: ProgramSite, operands: Sequence[Operand], values: list[Any]
+        self, site: ProgramSite, operands: Sequence[TraceInput], values: list[Any]
     ) -> ProgramFragment:
         info, start = FragmentInfo("the model", self.filename, 0), time.perf_counter()
         try:
@@ -108,7 +108,7 @@ class Translator:
         return ProgramFragment(len(site.calls), counts=events.counts_of(info), info=info)
 
 
-def _reason(obstacle: builder.NotCapturable, calls: Sequence[Call], at: int) -> str:
+def _reason(obstacle: builder.NotCapturable, calls: Sequence[OpCall], at: int) -> str:
     if isinstance(obstacle, builder.NeedsData):
         return f"a tensor's data decides {obstacle}"
     if isinstance(obstacle, builder.NeedsSize):

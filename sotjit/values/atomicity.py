@@ -5,8 +5,8 @@ does `work.pop()` or `self.n += 1` in one go, so each needs care here:
 
     self.calls += 1        A counter. The replay adds to whatever it finds there.
     item = work.pop()      An atomic section: a write, with the reads that it depends on. The commit
-    ticket = self.n        checks that those still hold (codegen/side_effects.py). Where it could not
-    self.n = ticket + 1    start over, the section gets a fragment of its own (runtime/fragment_cuts.py).
+    ticket = self.n        checks that those still hold (`codegen.side_effects`). If it could not
+    self.n = ticket + 1    start over, the section gets its own fragment (`runtime.fragment_cuts`).
     done.append(y)         A blind write, which is as good late as early.
 
 A tensor op releases the GIL in eager too, so a section never spans one.

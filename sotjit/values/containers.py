@@ -15,7 +15,7 @@ from sotjit.cpython._objects import MISSING
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
 from sotjit.guards.checks import Contains, Equals, Exists
-from sotjit.guards.sources import Call, Indirect, Item, Length, Operand, Source
+from sotjit.guards.sources import Call, Indirect, Item, Length, Source, SourceOperand
 from sotjit.paddle_compat import versions
 from sotjit.values.base import (
     MUTATION,
@@ -42,7 +42,7 @@ class Container(Object):
         if type(cls) is not type or cls not in self.bases:
             self.base = next(base for base in self.bases if issubclass(cls, base))
 
-    def raw(self, plain: Source, method: Callable[..., object], *args: Operand) -> Source:
+    def raw(self, plain: Source, method: Callable[..., object], *args: SourceOperand) -> Source:
         """The source by the built-in type's own method, whatever a subclass overrides."""
         return plain if self.cls is self.base else Indirect(plain, method, (self.source, *args))
 

@@ -40,7 +40,7 @@ from sotjit.values.immutables import (
 from sotjit.values.iterators import PEEKABLE, Lookahead, iterates_over
 from sotjit.values.lifetimes import Lifetimes
 from sotjit.values.sets import Set
-from sotjit.values.tensors import Array, Tensor
+from sotjit.values.tensors import ConstantArray, Tensor
 
 
 def _own_entry(cls: type, name: str) -> object:
@@ -166,7 +166,7 @@ class Heap(AbstractHeap):
         if cls is dict:
             return self.mapping({key: self.made(item) for key, item in real.items()})
         if cls is np.ndarray and real.dtype.kind in "biufc":
-            array = Array(self, real)
+            array = ConstantArray(self, real)
             if real.base is not None:
                 array.unbuildable = Break(
                     graph_breaks.UNSUPPORTED, "a view of an array", self.origin()

@@ -5,8 +5,8 @@ its end. That shows in two ways:
 
     holder.clear()                      A finalizer runs. The graph breaks there, so that CPython
                                         drops the reference. Otherwise a guard says that none runs.
-    cache[k] = concat([cache[k], key])  Memory is freed. If that is much, runtime/fragment_cuts.py ends the
-                                        fragment early.
+    cache[k] = concat([cache[k], key])  Memory is freed. If that is much, the fragment ends early
+                                        (`runtime.fragment_cuts`).
 
 A reference is dropped by a mutation, or by the frames: a variable or an argument that nothing
 outside the call refers to is *owned*, and goes when the last frame lets go of it.

@@ -11,7 +11,7 @@ from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
 from sotjit.directives.markers import marked_axes
 from sotjit.graph import constant_propagation
-from sotjit.graph.builder import Handle
+from sotjit.graph.builder import TensorHandle
 from sotjit.graph.eager_probe import CPU_ONLY, meta_of
 from sotjit.graph.ir import Meta, Var
 from sotjit.graph.sizes import Sym
@@ -23,7 +23,7 @@ from sotjit.values.base import AbstractHeap, Builder, Constant, Object, Value
 from sotjit.values.transcript import reader
 
 
-class Look(NamedTuple):
+class TensorSignature(NamedTuple):
     """All that tracing goes by in a tensor."""
 
     meta: Meta
@@ -38,7 +38,7 @@ def role_of(heap: AbstractHeap, source: Source) -> InputRole:
 
 
 class Tensor(Object):
-    _handle: Handle | None = None
+    _handle: TensorHandle | None = None
     gradient: Any = None  # What stands for its `.grad`, once that was needed.
     has_history = False  # A node of this graph has made it from a tensor that needs a gradient.
     is_plain_leaf = False  # Guards say so.
@@ -46,21 +46,21 @@ class Tensor(Object):
     is_gradient = False
 
     @property
-    def handle(self) -> Handle:
+    def handle(self) -> TensorHandle:
         """What the graph knows of it. The first use makes an external tensor an input."""
         if self._handle is None or self.heap.transcript:
             self.look()
         return self._handle  # type: ignore[return-value]
 
     @reader
-    def look(self) -> Look:
+    def look(self) -> TensorSignature:
         if self._handle is None:
             self._handle = self._become_input()
         var = self._handle.var
-        return Look(var.meta, self.constant and var, self.is_gradient)
+        return TensorSignature(var.meta, self.constant and var, self.is_gradient)
 
     @classmethod
-    def result(cls, heap: AbstractHeap, handle: Handle) -> Tensor:
+    def result(cls, heap: AbstractHeap, handle: TensorHandle) -> Tensor:
         tensor = cls(heap, paddle.Tensor)
         tensor._handle = handle
         return tensor
@@ -74,7 +74,7 @@ class Tensor(Object):
         return tuple(map(self.heap.shapes.simplify, self.var.meta.shape))
 
     @property
-    def constant(self) -> constant_propagation.Constant | None:
+    def constant(self) -> constant_propagation.ConstantTensor | None:
         """What it is, if it was computed from constants and sizes alone."""
         return self.heap.builder.constant(self._handle) if self._handle else None
 
@@ -87,7 +87,7 @@ class Tensor(Object):
     def is_parameter(self) -> bool:
         return issubclass(self.cls, paddle.base.framework.EagerParamBase)
 
-    def _become_input(self) -> Handle:
+    def _become_input(self) -> TensorHandle:
         real, source, guards, raw = self.real, self.source, self.heap.guards, paddle.Tensor
         assert source
         empty = 0 in real.shape
@@ -123,7 +123,7 @@ class Tensor(Object):
             out(self.gradient)
 
 
-class Array(Object):
+class ConstantArray(Object):
     """A NumPy array with known contents. Only functions that leave it unchanged may use it.
 
     If it came from a tensor of sizes, `formula` has those as symbols.

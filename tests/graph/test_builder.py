@@ -16,7 +16,7 @@ from sotjit.config import Options
 from sotjit.graph import dry_run, eager_probe, sizes
 from sotjit.graph.assumptions import Assumptions
 from sotjit.graph.builder import Fails, GraphBuilder, NeedsData, NotCapturable
-from sotjit.graph.calls import Setting
+from sotjit.graph.calls import CallContext
 from sotjit.graph.dry_run import DryRun
 from sotjit.graph.ir import Meta
 from sotjit.graph.ops import OPS
@@ -39,7 +39,7 @@ def ran(monkeypatch):
 
 def building(**options):
     builder = GraphBuilder(Assumptions(), **options)
-    return builder, lambda target, *args: builder.call(target, args, {}, Setting())
+    return builder, lambda target, *args: builder.call(target, args, {}, CallContext())
 
 
 def test_a_graph_from_calls_alone_serves_other_sizes(ran):

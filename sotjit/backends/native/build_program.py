@@ -6,7 +6,7 @@ import collections
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from sotjit.backends.native.codegen.assemble import Interface, assemble
+from sotjit.backends.native.codegen.assemble import BufferInterface, assemble
 from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.schedule import layout
 from sotjit.backends.native.schedule.launches import Schedule, allocate
@@ -18,7 +18,7 @@ from sotjit.prims.build import Expr
 from sotjit.prims.primitives import Kind
 
 
-class Built(NamedTuple):
+class BuiltProgram(NamedTuple):
     executable: Executable
     blocks: list[dict[Expr, Access]]  # Where the saved values lie.
     kernels: list[list[Expr]]  # The roots that each of the executable's steps computes.
@@ -49,7 +49,7 @@ def build(
     saved: Sequence[Mapping[Expr, Access]] | None = None,
     frozen: Collection[Expr] = (),
     numbers: Collection[int] = (),
-) -> Built:
+) -> BuiltProgram:
     """A forward program can `save` blocks of values, and write `updates` as (input, new value).
 
     A backward program takes the result's gradient first, and can read what was `saved`.
@@ -66,7 +66,7 @@ def build(
     main_inputs = inputs if saved is None else inputs[:1]
     schedule = Schedule(targets, checks, known, main_inputs, {passed[x]: new for x, new in updates})
     blocks = [{value: schedule.storage[holders[value]] for value in block} for block in save]
-    interface = Interface(
+    interface = BufferInterface(
         _buffers(passed.values()),
         shapes,
         symbols,
@@ -80,4 +80,4 @@ def build(
     contents |= {passed[x].buffer: new for x, new in updates}
     # Of several steps that write one buffer, the last completes it.
     kernels = [[contents.pop(x) for x in each if x in contents] for each in reversed(writes)]
-    return Built(executable, blocks, kernels[::-1])
+    return BuiltProgram(executable, blocks, kernels[::-1])

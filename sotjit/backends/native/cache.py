@@ -15,7 +15,7 @@ import paddle
 from paddle.base import core
 
 from sotjit import disk_cache
-from sotjit.graph.schema import Op
+from sotjit.graph.schema import OpSchema
 from sotjit.paddle_compat import versions
 from sotjit.prims import primitives
 from sotjit.prims.build import Expr, renumber
@@ -58,7 +58,9 @@ class _Pickler(pickle.Pickler):
             return primitives.named, (value.name,)
         if isinstance(value, core.CPUPlace):
             return core.CPUPlace, ()
-        return (Op, ()) if isinstance(value, Op) else NotImplemented  # Only compiling reads these.
+        return (
+            (OpSchema, ()) if isinstance(value, OpSchema) else NotImplemented
+        )  # Only compiling reads these.
 
 
 def save(key: str, entry: object) -> None:

@@ -15,8 +15,8 @@ from sotjit.backends.native.lowering import lower_segment
 from sotjit.backends.native.partition import functionalize, inplace_updates, segments
 from sotjit.backends.native.partition.dropout_masks import separate_draw
 from sotjit.backends.native.partition.escape_analysis import updates
-from sotjit.backends.native.partition.fingerprint import Form, digest_of, form_of
-from sotjit.backends.native.partition.outlining import Block, blocks_of
+from sotjit.backends.native.partition.fingerprint import Fingerprint, digest_of, fingerprint_of
+from sotjit.backends.native.partition.outlining import OutlinedBlock, blocks_of
 from sotjit.backends.native.partition.saved_tensors import traced_bytes
 from sotjit.backends.native.runtime import packed_weights, threads
 from sotjit.backends.native.segment import Programs, Segment
@@ -37,7 +37,7 @@ class UnlinkedGraph:
     spent: Set[Var]
 
     def link(self) -> Callable[..., Sequence[Any]]:
-        replay, dead = eager.Replay(self.graph), eager.last_uses(self.graph)
+        replay, dead = eager.ReplayWriter(self.graph), eager.last_uses(self.graph)
         loaded = functools.cache(lambda load: replay.constant(load()))
         for call in self.graph.nodes:
             if call in self.segments:
@@ -94,7 +94,7 @@ def compile_unlinked(
     )
     originals = {part: original for node, original in steps.items() for part in separate_draw(node)}
     graph = dataclasses.replace(graph, nodes=list(originals))
-    forms = {node: form_of(node) for node in graph.nodes}
+    forms = {node: fingerprint_of(node) for node in graph.nodes}
     native, parts = segments.plan(graph, options.precision, forms, eager_nodes)
     compiler = _Compiler(graph, options, forms, native)
     wanted, numbers, calls = set(graph.outputs), set(graph.numbers), []
@@ -103,7 +103,7 @@ def compile_unlinked(
         x for part in parts for x in (blocks_of(part, forms) if isinstance(part, list) else [part])
     ]
     for piece in reversed(pieces):
-        if isinstance(piece, Block):
+        if isinstance(piece, OutlinedBlock):
             nodes = piece.nodes
             segment = subgraphs.extract(graph, nodes, wanted, lambda node: native[node].operands)
             segment.numbers = [var for var in segment.outputs if var in numbers]
@@ -126,7 +126,7 @@ class _Compiler:
         self,
         graph: Graph,
         options: config.Options,
-        forms: Mapping[Node, Form],
+        forms: Mapping[Node, Fingerprint],
         lowered: Mapping[Node, Lowering],
     ) -> None:
         self.options, self.target = options, target_for(options)
@@ -139,7 +139,7 @@ class _Compiler:
         checks = passes.is_checked()
         self.facts = options, self.target, graph.conditions, hints, checks, self.packs_floats
 
-    def call_of(self, segment: Graph, block: Block) -> tuple[Node, Sequence[Sequence[int]]]:
+    def call_of(self, segment: Graph, block: OutlinedBlock) -> tuple[Node, Sequence[Sequence[int]]]:
         """The segment as one call, and the positions of its nodes by kernel."""
         # Autograd's nodes are made in the segment's grad mode.
         segment.grad_enabled |= any(not var.meta.stop_gradient for var in segment.outputs)
@@ -156,7 +156,7 @@ class _Compiler:
         load = functools.partial(_or_else, programs.load, len(more), other)
         return subgraphs.call_of(whole, "segment", load), programs.groups
 
-    def _programs(self, segment: Graph, block: Block) -> Programs:
+    def _programs(self, segment: Graph, block: OutlinedBlock) -> Programs:
         digest = digest_of(segment, map(self.forms.__getitem__, segment.nodes))
         symbols = [(x, x.low, x.high) for x in (*segment.symbols, *block.arguments)]
         key = cache.key_of(digest, block.numbers, symbols, self.facts)
@@ -168,7 +168,7 @@ class _Compiler:
             self.known[key] = programs
         return self.known[key]
 
-    def _compile(self, segment: Graph, block: Block) -> Programs:
+    def _compile(self, segment: Graph, block: OutlinedBlock) -> Programs:
         lowered = self.lowered
         if block.arguments:
             symbols, mode = [*segment.symbols, *block.arguments], self.options.precision

@@ -11,7 +11,7 @@ from sotjit.backends import lazy_compiles
 from sotjit.backends.native import build_program, cache
 from sotjit.backends.native.runtime.frozen import Folds, Frozen
 from sotjit.backends.native.runtime.loader import load
-from sotjit.backends.native.runtime.packed_weights import Matrix, Recipe
+from sotjit.backends.native.runtime.packed_weights import PackedWeight, Recipe
 from sotjit.backends.native.target import Target
 from sotjit.graph.ir import Graph
 from sotjit.prims import build as p
@@ -83,7 +83,7 @@ def _build_and_load(pickled: bytes) -> Callable[..., Any]:
     return load(cache.loads(pickled)().executable)
 
 
-def _matrices(packs: Iterable[Expr], weights: Sequence[Expr], target: Target) -> list[Matrix]:
+def _matrices(packs: Iterable[Expr], weights: Sequence[Expr], target: Target) -> list[PackedWeight]:
     """Packs that differ only in their parameters have one recipe."""
     places, recipes, matrices = {x: k for k, x in enumerate(weights)}, dict[str, Recipe](), []
     for pack in packs:
@@ -94,5 +94,5 @@ def _matrices(packs: Iterable[Expr], weights: Sequence[Expr], target: Target) ->
         if name not in recipes:
             executable = build_program.build(sources, [pack], (), target).executable
             recipes[name] = Recipe(name, executable, pack.nbytes)
-        matrices.append(Matrix(recipes[name], tuple(places[x] for x in sources)))
+        matrices.append(PackedWeight(recipes[name], tuple(places[x] for x in sources)))
     return matrices

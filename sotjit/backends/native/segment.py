@@ -10,9 +10,9 @@ from sotjit.backends import autograd
 from sotjit.backends.autograd import Bridge
 from sotjit.backends.native import attribution, build_program
 from sotjit.backends.native.autograd import hook_order, rematerialize
-from sotjit.backends.native.autograd.backward import Boundary, Context, Residuals
+from sotjit.backends.native.autograd.backward import GradientBoundary, Residuals, SegmentContext
 from sotjit.backends.native.autograd.eager_tape import EagerTapes
-from sotjit.backends.native.autograd.rematerialize import BackwardStart, Stored
+from sotjit.backends.native.autograd.rematerialize import ForwardStorage, ResidualPlan
 from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.frozen_segment import compile_frozen
 from sotjit.backends.native.runtime.loader import load
@@ -23,7 +23,7 @@ from sotjit.prims import build as p
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
 
-Blocks: TypeAlias = Mapping[int, Mapping[Expr, Access]]  # By place.
+SavedBlocks: TypeAlias = Mapping[int, Mapping[Expr, Access]]  # By place.
 
 
 class Programs(NamedTuple):
@@ -80,9 +80,13 @@ class Segment:
     def _groups(self, roots: list[list[Expr]]) -> list[list[int]]:
         return attribution.by_kernel(self.graph.nodes, self.computation.values, roots)
 
-    def _boundaries(self, stored: Stored, blocks: Mapping[Var, Blocks]) -> Iterator[Boundary]:
+    def _boundaries(
+        self, stored: ForwardStorage, blocks: Mapping[Var, SavedBlocks]
+    ) -> Iterator[GradientBoundary]:
         computation, places = self.computation, self.positions
-        context = Context(self.graph.symbols, self.target, computation.lineage, computation.coupled)
+        context = SegmentContext(
+            self.graph.symbols, self.target, computation.lineage, computation.coupled
+        )
         ends = {value: places[var] for value, var in computation.names.items()}
         values = {var: value for value, var in computation.names.items()}
         computed, tapes = set(p.reachable(computation.forward)), EagerTapes(self.graph, places)
@@ -90,7 +94,7 @@ class Segment:
         for result, (seed, final, marked) in computation.gradients.items():
             upstream = hook_order.upstream_of(result, self.makers, final)
             tensors = {x: places[var] for x, var in stored.starts[result].tensors.items()}
-            yield Boundary(
+            yield GradientBoundary(
                 context,
                 places[result],
                 marked.result,
@@ -105,7 +109,7 @@ class Segment:
             )
 
 
-def _blocks(starts: Mapping[Var, BackwardStart]) -> dict[tuple[Var, ...], list[Expr]]:
+def _blocks(starts: Mapping[Var, ResidualPlan]) -> dict[tuple[Var, ...], list[Expr]]:
     """The saved values by the backward passes that read them, so that each holds only its own."""
     readers: dict[Expr, tuple[Var, ...]] = {}
     for var, start in starts.items():
@@ -116,7 +120,7 @@ def _blocks(starts: Mapping[Var, BackwardStart]) -> dict[tuple[Var, ...], list[E
     return blocks
 
 
-def _load(forward: Executable, counts: tuple[int, int], passes: Sequence[Boundary]) -> Any:
+def _load(forward: Executable, counts: tuple[int, int], passes: Sequence[GradientBoundary]) -> Any:
     bridges = [each.bridge() for each in passes]
     return functools.partial(_run, load(forward), *counts, bridges) if bridges else load(forward)
 

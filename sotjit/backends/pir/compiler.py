@@ -30,7 +30,7 @@ def compile_graph(graph: Graph) -> Compiled:
         if nodes[0] in chosen:
             groups.append(nodes)
             part = _part(graph, nodes, wanted)
-            nodes = [subgraphs.call_of(part, "program", _Segment(part))] if part.outputs else []
+            nodes = [subgraphs.call_of(part, "program", _PirSegment(part))] if part.outputs else []
         calls += reversed(nodes)
         wanted.update(var for node in nodes for var in node.inputs)
     outline = dataclasses.replace(graph, nodes=calls[::-1])
@@ -89,7 +89,7 @@ def _builds(graph: Graph, node: Node) -> bool:
     return True
 
 
-class _Segment:
+class _PirSegment:
     """A run of nodes as one call."""
 
     def __init__(self, graph: Graph) -> None:
@@ -127,7 +127,9 @@ def _specialise(graph: Graph, numbers: tuple[Any, ...]) -> tuple[Forward, list[a
             [shared[v.id] if v.id in shared else saved[v.id] for v in values]
             for values in (gradient.reads, sources)
         )
-        again = functools.partial(_first_order, _Order(recipe, numbers, (0,)), gradient.upstream)
+        again = functools.partial(
+            _first_order, _HigherOrder(recipe, numbers, (0,)), gradient.upstream
+        )
         upstream, checked, inputs = (
             [places[var] for var in part] for part in (gradient.upstream, watched, recipe.inputs)
         )
@@ -158,7 +160,9 @@ def _bridge(
     return autograd.Bridge(result, upstream, held, backward, lambda _: watched)
 
 
-def _first_order(order: _Order, upstream: Sequence[Var], seed: Any, *tensors: Any) -> list[Any]:
+def _first_order(
+    order: _HigherOrder, upstream: Sequence[Var], seed: Any, *tensors: Any
+) -> list[Any]:
     """It takes the contents of the recipe's inputs, and then their histories."""
     count = len(order.recipe.inputs)
     inputs = map(autograd.with_data, tensors[count:], tensors[:count])
@@ -167,7 +171,7 @@ def _first_order(order: _Order, upstream: Sequence[Var], seed: Any, *tensors: An
     return [found[var] for var in upstream]
 
 
-class _Order:
+class _HigherOrder:
     """Gradients under `create_graph`. They save nothing, and each is compiled when it first runs.
 
     A nested `paddle.grad` of the eager calls would be simpler, but it crashes the outer one.
@@ -200,7 +204,7 @@ class _Order:
     def _bridges(self) -> list[autograd.Bridge]:
         reads, bridges = range(len(self.recipe.inputs) + len(self.path)), []
         for at in range(len(self.sources)):
-            order = _Order(self.recipe, self.numbers, (*self.path, at))
+            order = _HigherOrder(self.recipe, self.numbers, (*self.path, at))
             passes = (autograd.Backward(f, reads) for f in (order.plain, order.differentiable))
             bridges.append(_bridge(len(reads) + at, order.sources, reads, reads, *passes))
         return bridges

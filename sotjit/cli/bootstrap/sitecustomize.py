@@ -7,7 +7,7 @@ It starts the import hook, leaves `sys.path` as it would have been, and gives wa
 import os
 import sys
 
-import _sotjit_autostart  # type: ignore[import-not-found]
+import _sotjit_autostart  # type: ignore
 
 _folder = os.path.dirname(__file__)
 if _sotjit_autostart.hook.package_parent is None:  # In nested runs, the innermost comes first.

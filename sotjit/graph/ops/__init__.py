@@ -27,11 +27,11 @@ __all__ = [
     "layers",
     "linalg",
     "movement",
+    "no_schema",
     "pointwise",
     "products",
     "random",
     "reductions",
     "slices",
-    "unrecorded",
     "updates",
 ]

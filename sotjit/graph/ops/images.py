@@ -16,7 +16,7 @@ from sotjit.graph.ops.registry import op
 from sotjit.graph.sizes import Size, apply, hint
 from sotjit.paddle_compat import versions
 
-Format: TypeAlias = Literal["NCHW", "NHWC"]
+DataFormat: TypeAlias = Literal["NCHW", "NHWC"]
 Padding: TypeAlias = Literal["EXPLICIT", "SAME", "VALID"]
 
 
@@ -73,7 +73,7 @@ def conv2d(
     padding_algorithm: Padding,
     dilations: list[int],
     groups: int,
-    data_format: Format,
+    data_format: DataFormat,
 ) -> Meta:
     image, pads = Image.of(env, x, data_format), _totals(env, paddings, padding_algorithm)
     count, depth, *kernel = _kernel(env, x, weight)
@@ -99,7 +99,7 @@ def depthwise_conv2d(
     padding_algorithm: Padding,
     groups: int,
     dilations: list[int],
-    data_format: Format,
+    data_format: DataFormat,
 ) -> Meta:
     return conv2d(
         env, x, weight, strides, paddings, padding_algorithm, dilations, groups, data_format
@@ -118,7 +118,7 @@ def conv2d_transpose(
     padding_algorithm: Padding,
     groups: int,
     dilations: list[int],
-    data_format: Format,
+    data_format: DataFormat,
 ) -> Meta:
     image, pads = Image.of(env, x, data_format), _totals(env, paddings, padding_algorithm)
     depth, count, *kernel = _kernel(env, x, weight)
@@ -141,7 +141,7 @@ def pool2d(
     paddings: list[Size],
     ceil_mode: bool,
     exclusive: bool,
-    data_format: Format,
+    data_format: DataFormat,
     pooling_type: Literal["max", "avg"],
     global_pooling: bool,
     adaptive: bool,
@@ -195,21 +195,21 @@ def unfold(
 
 
 @op("pixel_shuffle", FLOATS, keeps="")
-def pixel_shuffle(env: Inference, x: Meta, factor: int, data_format: Format) -> Meta:
+def pixel_shuffle(env: Inference, x: Meta, factor: int, data_format: DataFormat) -> Meta:
     image = Image.of(env, x, data_format)
     require(factor > 0 and image.channels % factor**2 == 0)
     return image.resized([side * factor for side in image.sides], image.channels // factor**2)
 
 
 @op("pixel_unshuffle", FLOATS, keeps="")
-def pixel_unshuffle(env: Inference, x: Meta, factor: int, data_format: Format) -> Meta:
+def pixel_unshuffle(env: Inference, x: Meta, factor: int, data_format: DataFormat) -> Meta:
     image = Image.of(env, x, data_format)
     require(factor > 0 and all(env.holds("eq", side % factor, 0) for side in image.sides))
     return image.resized([side // factor for side in image.sides], image.channels * factor**2)
 
 
 @op("channel_shuffle", FLOATS, keeps="")
-def channel_shuffle(env: Inference, x: Meta, groups: int, data_format: Format) -> Meta:
+def channel_shuffle(env: Inference, x: Meta, groups: int, data_format: DataFormat) -> Meta:
     require(groups > 0 and Image.of(env, x, data_format).channels % groups == 0)
     return x
 

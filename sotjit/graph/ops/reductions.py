@@ -20,7 +20,7 @@ from sotjit.graph.ops.registry import op
 from sotjit.graph.schema import Params, Splits
 from sotjit.graph.sizes import Number, Size, product
 
-Axes: TypeAlias = int | list[int] | None
+AxesArgument: TypeAlias = int | list[int] | None
 
 reduction = functools.partial(op, splits=Splits.REDUCTION)
 _DIM = "dim=axis"
@@ -28,31 +28,31 @@ _DIM = "dim=axis"
 
 @reduction("mean", FLOATS, keeps="", adds_up="mean")
 @reduction("max min", NUMBERS, keeps="inputs output")
-def reduced(env: Inference, x: Meta, axis: Axes, keepdim: bool) -> Meta:
+def reduced(env: Inference, x: Meta, axis: AxesArgument, keepdim: bool) -> Meta:
     axes = axes_of(axis, len(x.shape))
     kept = (1 if at in axes else size for at, size in enumerate(x.shape))
     return shaped(x, (size for at, size in enumerate(kept) if keepdim or at not in axes))
 
 
 @reduction("amax amin", NUMBERS, keywords=_DIM, keeps="inputs output")
-def extremum(env: Inference, x: Meta, axis: Axes = None, keepdim: bool = False) -> Meta:
+def extremum(env: Inference, x: Meta, axis: AxesArgument = None, keepdim: bool = False) -> Meta:
     return reduced(env, x, axis, keepdim)
 
 
 @reduction("logsumexp", FLOATS, keywords=_DIM, keeps="inputs output")
-def logsumexp(env: Inference, x: Meta, axis: Axes = None, keepdim: bool = False) -> Meta:
+def logsumexp(env: Inference, x: Meta, axis: AxesArgument = None, keepdim: bool = False) -> Meta:
     env.expect(len(x.shape) <= 4)
     return reduced(env, x, axis, keepdim)
 
 
 @reduction("all any", DTYPES, keywords=_DIM, gradient="", formula=lambda x, **rest: x)
-def quantifier(env: Inference, x: Meta, axis: Axes = None, keepdim: bool = False) -> Meta:
+def quantifier(env: Inference, x: Meta, axis: AxesArgument = None, keepdim: bool = False) -> Meta:
     return reduced(env, x, axis, keepdim)._replace(dtype="bool")
 
 
 @reduction("sum", DTYPES, keywords=_DIM, keeps="", adds_up="sum")
 def total(
-    env: Inference, x: Meta, axis: Axes = None, dtype: object = None, keepdim: bool = False
+    env: Inference, x: Meta, axis: AxesArgument = None, dtype: object = None, keepdim: bool = False
 ) -> Meta:
     if type(dtype) is bool and not keepdim:  # As in `sum(x, axis, keepdim)`.
         return total(env, x, axis, None, dtype)
@@ -65,7 +65,7 @@ def total(
 
 
 @reduction("prod", NUMBERS, keeps="inputs output")
-def prod(env: Inference, x: Meta, axis: Axes, keepdim: bool, reduce_all: bool) -> Meta:
+def prod(env: Inference, x: Meta, axis: AxesArgument, keepdim: bool, reduce_all: bool) -> Meta:
     axes_of(axis, len(x.shape))
     return reduced(env, x, None if reduce_all else axis, keepdim)
 

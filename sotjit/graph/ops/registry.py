@@ -12,19 +12,19 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from sotjit.graph.ops.parameters import REQUIRED, Parameter, parameters_of
-from sotjit.graph.schema import UNRECORDED, Op, Writes
+from sotjit.graph.schema import UNRECORDED, OpSchema, Writes
 from sotjit.paddle_compat import versions
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
-OPS: dict[str, Op] = {}
+OPS: dict[str, OpSchema] = {}
 
 
 def op(names: str, dtypes: tuple[str, ...], **facts: Any) -> Callable[[Rule], Rule]:
-    """Enter a record for each of the names. `facts` are the other fields of `Op`."""
+    """Enter a record for each of the names. `facts` are the other fields of `OpSchema`."""
 
     def enter(rule: Rule) -> Rule:
-        _enter(names, Op(rule, dtypes, **facts))
+        _enter(names, OpSchema(rule, dtypes, **facts))
         return rule
 
     return enter
@@ -35,7 +35,7 @@ def facts_of(names: str, **facts: Any) -> None:
     _enter(names, dataclasses.replace(UNRECORDED, **facts))
 
 
-def _enter(names: str, record: Op) -> None:
+def _enter(names: str, record: OpSchema) -> None:
     for name in names.split():
         assert name not in OPS, name
         OPS[name] = record
@@ -72,14 +72,14 @@ def name_of(target: Callable[..., Any]) -> str:
 
 
 @functools.cache
-def record_of(name: str) -> Op:
+def record_of(name: str) -> OpSchema:
     if name in OPS or not name.endswith("_"):
         return OPS.get(name, UNRECORDED)
     pure = OPS.get(name[:-1], UNRECORDED)
     return dataclasses.replace(pure, writes=Writes.CONTENTS, keywords=None)
 
 
-def _keywords(record: Op) -> dict[str, str]:
+def _keywords(record: OpSchema) -> dict[str, str]:
     """The parameter that each of the op's keywords stands for."""
     if record.rule is None or record.keywords is None:
         return {}
@@ -98,7 +98,7 @@ def parameter_at(name: str, position: int | str) -> Parameter | None:
 
 
 class Binding(NamedTuple):
-    record: Op  # With the facts for these parameters.
+    record: OpSchema  # With the facts for these parameters.
     params: dict[str, Any] | None  # None if the record has no such form.
 
 
@@ -113,7 +113,9 @@ def bind(target: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, A
     return Binding(record, params)
 
 
-def _params(record: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
+def _params(
+    record: OpSchema, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any] | None:
     if record.rule is None:
         return None
     parameters = parameters_of(record.rule)

@@ -14,7 +14,7 @@ from sotjit.cpython.flags import IMMUTABLE_TYPE
 from sotjit.directives import markers
 from sotjit.values.base import Constant, Lazy, Object, Value
 from sotjit.values.containers import Mapping, Sequence, Slice
-from sotjit.values.tensors import Array, Tensor
+from sotjit.values.tensors import ConstantArray, Tensor
 
 _LONGEST = 256  # Items of a container.
 _BY_VALUE = frozenset({int, bool, str, bytes, type(None), paddle.dtype})
@@ -24,11 +24,11 @@ _READ_WHOLE = frozenset(map(id, (list, tuple, dict, OrderedDict, types.MethodTyp
 _WITH_HIDDEN_STATE = (str, int, float, set, deque, threading.local, BaseException, type)
 
 
-class NoOutline(Exception):
+class NoCallKey(Exception):
     """The value has state that an outline would miss."""
 
 
-class Outliner:
+class CallKeyBuilder:
     """Values with equal outlines are traced alike, as long as their readers answer alike.
 
     The parts that may be other objects in another call are numbered, in `slots`.
@@ -66,7 +66,7 @@ class Outliner:
                 return _of_constant(value.real)
             number = value.heap.shapes.simplify(value.sym)
             return value.cls, number if value.cls is not float else repr(number)
-        if value.pinned or value.is_ambient or kind is Array:
+        if value.pinned or value.is_ambient or kind is ConstantArray:
             return value
         if (number := self.numbers.get(value)) is not None:
             return number
@@ -79,7 +79,7 @@ class Outliner:
             self.add(value)
             return "external", id(value.cls)
         if not isinstance(value, Object) or value.unbuildable or has_attributes(value):
-            raise NoOutline
+            raise NoCallKey
         self.add(value)
         return id(value.cls), *self._parts(value)
 
@@ -88,14 +88,14 @@ class Outliner:
         if kind is Slice or (kind is Object and value.cls is types.MethodType):
             return [self.of(part) for part in value.fields.values()]
         if value.fields:
-            raise NoOutline
+            raise NoCallKey
         if kind is Tensor:
             return []
         if isinstance(value, Sequence) and value.base is not deque:
             return [self.of(item) for item in _short(value.known)]
         if isinstance(value, Mapping) and value.cls is dict and not value.owner:
             return [(self.of(key), self.of(item)) for key, item in _short(value.entries).values()]
-        raise NoOutline
+        raise NoCallKey
 
 
 def has_attributes(value: Object) -> bool:
@@ -105,7 +105,7 @@ def has_attributes(value: Object) -> bool:
 
 def _short(items: Any) -> Any:
     if len(items) > _LONGEST:
-        raise NoOutline
+        raise NoCallKey
     return items
 
 

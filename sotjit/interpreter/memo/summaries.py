@@ -13,18 +13,18 @@ from typing import Any, NamedTuple
 
 from sotjit.directives.graph_breaks import Break, Origin
 from sotjit.directives.markers import is_library_file
-from sotjit.graph.builder import Made
-from sotjit.interpreter.memo.call_keys import NoOutline, Outliner
+from sotjit.graph.builder import RecordedCall
+from sotjit.interpreter.memo.call_keys import CallKeyBuilder, NoCallKey
 from sotjit.semantics.paddle.op_recorder import Recorder
 from sotjit.values.base import Constant, Value
 from sotjit.values.containers import Container, Mapping, Sequence, Slice
 from sotjit.values.heap import Heap
-from sotjit.values.tensors import Look, Tensor
+from sotjit.values.tensors import Tensor, TensorSignature
 
 _INSIDE = sys.maxsize  # The depth of a replayed call's own frames, which are never pushed.
 
 
-class Question(NamedTuple):
+class SummaryRead(NamedTuple):
     """A read of a slot's value, and its answer's outline. With no `method`, `answer` is a slot."""
 
     method: Callable[..., Any] | None
@@ -36,7 +36,7 @@ class Question(NamedTuple):
 class Operation(NamedTuple):
     """Its results take the next slots, unless they have some."""
 
-    made: Made
+    made: RecordedCall
     operands: list[int]
     where: tuple[str, int] | None  # None is the caller's line.
 
@@ -53,7 +53,7 @@ class Summary:
     steps: int
     calls: int  # Of the graph builder.
     checked: int  # Nothing in `unchanged` is among this many of the heap's changes.
-    questions: list[Question] = field(default_factory=list)
+    questions: list[SummaryRead] = field(default_factory=list)
     slots: list[Value] = field(default_factory=list)  # As the questions filled them.
     operations: list[Operation] = field(default_factory=list)
     result: Any = None
@@ -67,23 +67,25 @@ class Summary:
         self.checked = len(heap.changed)
         return False
 
-    def fits(self, heap: Heap, outliner: Outliner) -> bool:
+    def fits(self, heap: Heap, outliner: CallKeyBuilder) -> bool:
         """`outliner` has seen the arguments. It goes on to fill the slots."""
         try:
             if not all(_answers_alike(heap, outliner, each) for each in self.questions):
                 return False
-        except (Break, NoOutline, IndexError):
+        except (Break, NoCallKey, IndexError):
             return False
         shared = self.shared
         pairs = zip(self.slots, outliner.slots)
         return not any(old is not new and (old in shared or new in shared) for old, new in pairs)
 
-    def replay(self, recorder: Recorder, outliner: Outliner) -> Value:
+    def replay(self, recorder: Recorder, outliner: CallKeyBuilder) -> Value:
         if self.operations:
             self._repeat_operations(recorder, outliner, recorder.t.origin())
         return _filled(recorder.heap, self.result, outliner.slots)
 
-    def _repeat_operations(self, recorder: Recorder, outliner: Outliner, caller: Origin) -> None:
+    def _repeat_operations(
+        self, recorder: Recorder, outliner: CallKeyBuilder, caller: Origin
+    ) -> None:
         slots, numbers = outliner.slots, outliner.numbers
         line, by_library = (caller.filename, caller.lineno), is_library_file(caller.filename)
         for made, operands, where in self.operations:
@@ -97,7 +99,7 @@ class Summary:
                     outliner.add(tensor)
 
 
-def _answers_alike(heap: Heap, outliner: Outliner, question: Question) -> bool:
+def _answers_alike(heap: Heap, outliner: CallKeyBuilder, question: SummaryRead) -> bool:
     method, slot, args, expected = question
     if method is None:
         if is_new := expected not in outliner.numbers:
@@ -113,7 +115,7 @@ def _answers_alike(heap: Heap, outliner: Outliner, question: Question) -> bool:
     return bool(outliner.of_answer(method(owner, *args)) == expected)
 
 
-def _looks_alike(heap: Heap, old: Look, new: Look) -> bool:
+def _looks_alike(heap: Heap, old: TensorSignature, new: TensorSignature) -> bool:
     if new.is_gradient or old.constant not in (None, new.constant):
         return False
     if old.meta == new.meta:

@@ -9,15 +9,15 @@ from typing import Any
 
 from sotjit.guards.checks import Guard
 from sotjit.guards.sources import Source
-from sotjit.interpreter.memo.call_keys import NoOutline, Outliner, has_attributes
-from sotjit.interpreter.memo.summaries import New, Operation, Question, Summary
+from sotjit.interpreter.memo.call_keys import CallKeyBuilder, NoCallKey, has_attributes
+from sotjit.interpreter.memo.summaries import New, Operation, Summary, SummaryRead
 from sotjit.paddle_compat import versions
 from sotjit.semantics.paddle.op_recorder import Recorder
 from sotjit.semantics.tracer import Tracer
 from sotjit.values.base import Constant, Lazy, Object, Value, new_serial
 from sotjit.values.containers import Container, Mapping, Sequence, Slice
 from sotjit.values.invocations import Invocation
-from sotjit.values.tensors import Array, Look, Tensor
+from sotjit.values.tensors import ConstantArray, Tensor, TensorSignature
 from sotjit.values.transcript import Read, Transcript
 
 
@@ -26,11 +26,16 @@ def modes(t: Tracer, recorder: Recorder) -> Hashable:
     return recorder.grad_override, recorder.region, t.handled
 
 
-class Draft:
+class SummaryBuilder:
     """`outliner` has seen the arguments."""
 
     def __init__(
-        self, t: Tracer, recorder: Recorder, call: Invocation, key: Hashable, outliner: Outliner
+        self,
+        t: Tracer,
+        recorder: Recorder,
+        call: Invocation,
+        key: Hashable,
+        outliner: CallKeyBuilder,
     ) -> None:
         self.t, self.recorder, self.heap = t, recorder, t.heap
         self.code, self.key, self.outliner = call.code, key, outliner
@@ -49,7 +54,7 @@ class Draft:
         return modes(self.t, self.recorder), len(heap.journal), log.gaps, other_nodes
 
     def summary(self, result: Value) -> Summary:
-        """It raises `NoOutline` if there can be none."""
+        """It raises `NoCallKey` if there can be none."""
         heap, log, outliner = self.heap, self.transcript, self.outliner
         changed = set(heap.changed[self.changes :]) - {getattr(self.keywords, "serial", None)}
         _require(self._untouched() == self.untouched and not heap.class_writes)
@@ -75,7 +80,9 @@ class Draft:
                 if tensor not in outliner.numbers:
                     outliner.add(tensor)
         # A write may show in a constant that shares memory only in another call.
-        knows_data = any(type(x.answer) is Look and x.answer.constant for x in summary.questions)
+        knows_data = any(
+            type(x.answer) is TensorSignature and x.answer.constant for x in summary.questions
+        )
         _require(not (knows_data and any(made.node.writes for made, *_ in ops)))
         tensors = [x for x in outliner.slots if type(x) is Tensor and not x.source]
         _require(not any(map(has_attributes, tensors)))
@@ -95,7 +102,7 @@ class Draft:
             if not owner.source and self._is_own(owner, is_look):
                 continue
             if is_look and owner not in numbers:
-                summary.questions.append(Question(None, 0, (), owner))
+                summary.questions.append(SummaryRead(None, 0, (), owner))
                 outliner.add(owner)
             slot = numbers.get(owner)
             if slot is None or (is_length and owner in self.heap.mutated):
@@ -104,14 +111,14 @@ class Draft:
             if start != end:
                 asked.update(range(start, end))
             if args and type(args[0]) not in (str, int):
-                raise NoOutline
+                raise NoCallKey
             key = method, slot, args[:1], answer if is_length else None
             if key not in known:
                 known.add(key)
                 if is_look and (answer.is_gradient or None in answer.meta.shape):
-                    raise NoOutline
+                    raise NoCallKey
                 expected = answer if is_look else outliner.of_answer(answer)
-                summary.questions.append(Question(method, slot, args, expected))
+                summary.questions.append(SummaryRead(method, slot, args, expected))
         return asked
 
     def _is_own(self, virtual: Any, is_look: bool) -> bool:
@@ -151,7 +158,7 @@ class Draft:
         if value.source:
             sources.append(value.source)
             return value
-        if type(value) is Constant or (type(value) is Array and value.serial < self.first):
+        if type(value) is Constant or (type(value) is ConstantArray and value.serial < self.first):
             return value
         _require(isinstance(value, Container | Slice) and value.serial >= self.first)
         _require(value not in seen)
@@ -192,4 +199,4 @@ class Draft:
 
 def _require(condition: object) -> None:
     if not condition:
-        raise NoOutline
+        raise NoCallKey

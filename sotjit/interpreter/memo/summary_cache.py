@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
-from sotjit.interpreter.memo.call_keys import NoOutline, Outliner
+from sotjit.interpreter.memo.call_keys import CallKeyBuilder, NoCallKey
 from sotjit.interpreter.memo.summaries import Summary
-from sotjit.interpreter.memo.summary_builder import Draft, modes
+from sotjit.interpreter.memo.summary_builder import SummaryBuilder, modes
 from sotjit.semantics.paddle.op_recorder import Recorder
 from sotjit.semantics.tracer import Tracer
 from sotjit.values.base import Value
@@ -27,32 +27,32 @@ class ReplayFailed(Exception):
 
 
 @dataclass
-class _Alike:
+class _CallsWithKey:
     """What is known of the calls of one function whose arguments have one outline."""
 
     summaries: list[Summary] = field(default_factory=list)
     credit: int = _CREDIT
 
 
-class Reuse:
+class SummaryCache:
     def __init__(self, t: Tracer, recorder: Recorder) -> None:
         self.t, self.recorder, self.heap = t, recorder, t.heap
-        self.calls: dict[Hashable, _Alike] = {}
+        self.calls: dict[Hashable, _CallsWithKey] = {}
         self.open: list[list[Value]] = []  # What each call that has a draft works on.
         self.replays = 0
 
-    def recall(self, call: Invocation) -> Value | Draft | None:
+    def recall(self, call: Invocation) -> Value | SummaryBuilder | None:
         """The call's result, or else a draft if such a call has been seen before."""
         if not call.function.source or self.heap.class_writes:
             return None
-        outliner = Outliner()
+        outliner = CallKeyBuilder()
         try:
             outline = tuple(map(outliner.of, call.arguments))
-        except NoOutline:
+        except NoCallKey:
             return None
         key = call.function, outline, self._metas(outliner), modes(self.t, self.recorder)
         if (known := self.calls.get(key)) is None:
-            self.calls[key] = _Alike()
+            self.calls[key] = _CallsWithKey()
             return None
         if known.credit <= 0:
             return None
@@ -70,13 +70,13 @@ class Reuse:
         if self.open and self.open[-1] == subjects:  # The caller is a wrapper, and has a draft.
             return None
         self.open.append(subjects)
-        return Draft(self.t, self.recorder, call, key, outliner)
+        return SummaryBuilder(self.t, self.recorder, call, key, outliner)
 
-    def finish(self, draft: Draft, result: Value | None) -> None:
+    def finish(self, draft: SummaryBuilder, result: Value | None) -> None:
         """With no result, the call has raised."""
         known, cost = self.calls[draft.key], _CREDIT // 2
         if result and self.t.steps - draft.steps >= _FEWEST_STEPS:
-            with contextlib.suppress(NoOutline):
+            with contextlib.suppress(NoCallKey):
                 known.summaries[:] = [draft.summary(result), *known.summaries[: _MOST_ALIKE - 1]]
                 cost = 1
         known.credit -= cost
@@ -84,7 +84,7 @@ class Reuse:
         if not self.open:
             self.heap.transcript = None
 
-    def _metas(self, outliner: Outliner) -> Hashable:
+    def _metas(self, outliner: CallKeyBuilder) -> Hashable:
         """They only sort the summaries, which ask for themselves."""
         transcript, self.heap.transcript = self.heap.transcript, None
         tensors = (x for x in outliner.slots if type(x) is Tensor and not x.source)
@@ -98,7 +98,7 @@ class Reuse:
             stop is None or stop > self.t.steps + summary.steps
         )
 
-    def _replay(self, summary: Summary, outliner: Outliner) -> Value:
+    def _replay(self, summary: Summary, outliner: CallKeyBuilder) -> Value:
         if self.heap.transcript:
             self.heap.transcript.replayed.append(summary)
         try:

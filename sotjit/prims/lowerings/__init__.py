@@ -22,11 +22,11 @@ __all__ = [
     "lower",
     "movement",
     "operands",
+    "optimizers",
     "pointwise",
     "products",
     "recurrent",
     "reductions",
     "resampling",
-    "sequences",
-    "updates",
+    "scans_and_sorts",
 ]

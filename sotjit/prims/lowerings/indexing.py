@@ -14,7 +14,7 @@ from sotjit.graph.ops.indexing import leading_numbers
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Box, Putting
-from sotjit.prims.build import Expr, Operand, Shape
+from sotjit.prims.build import Expr, ExprShape, Operand
 from sotjit.prims.lowerings.registry import axes_of, lowers
 
 
@@ -32,7 +32,9 @@ def _clamped(number: Any, low: Any, high: Any) -> Any:
     return sizes.apply("min", sizes.apply("max", number, low), high)
 
 
-def _select(shape: Shape, index: Any, result: Shape | None) -> tuple[Box, Shape, Shape]:
+def _select(
+    shape: ExprShape, index: Any, result: ExprShape | None
+) -> tuple[Box, ExprShape, ExprShape]:
     """The box and shape of a basic index, and that shape as the index adds and drops axes."""
     items = list(index) if isinstance(index, tuple) else [index]
     named = sum(item is not None and item is not Ellipsis for item in items)

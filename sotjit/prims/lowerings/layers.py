@@ -9,7 +9,7 @@ from sotjit.graph.dtypes import FLOATS, STORED
 from sotjit.graph.sizes import Number
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
-from sotjit.prims.build import Expr, Shape
+from sotjit.prims.build import Expr, ExprShape
 from sotjit.prims.lowerings.indexing import pick_slices
 from sotjit.prims.lowerings.registry import Updating, lowers
 
@@ -26,7 +26,7 @@ def _normalise(
     epsilon: Number,
     scale: Expr | None,
     bias: Expr | None,
-    per: Shape,
+    per: ExprShape,
     by_channel: bool = False,
     from_result: bool = False,
 ) -> _Normalised:

@@ -13,8 +13,8 @@ from sotjit.graph.ops.products import subscripts
 from sotjit.graph.sizes import Size
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
-from sotjit.prims.attributes import Conv, Pool, PoolKind, Window
-from sotjit.prims.build import Expr, Shape
+from sotjit.prims.attributes import Conv, Pool, PoolKind, WindowShape
+from sotjit.prims.build import Expr, ExprShape
 from sotjit.prims.lowerings.registry import lowers
 from sotjit.prims.lowerings.resampling import adaptive_average
 
@@ -47,7 +47,12 @@ def linear_v2(x: Expr, weight: Expr, bias: Expr, transpose_y: bool, out: Meta) -
 
 
 def _padding_before(
-    paddings: Sequence[Any], algorithm: str, big: Shape, small: Shape, kernel: Shape, strides: Any
+    paddings: Sequence[Any],
+    algorithm: str,
+    big: ExprShape,
+    small: ExprShape,
+    kernel: ExprShape,
+    strides: Any,
 ) -> tuple[Any, ...]:
     if algorithm == "SAME":
         reach = zip(big, small, kernel, strides)
@@ -57,7 +62,7 @@ def _padding_before(
     return tuple(paddings if len(paddings) == len(big) else paddings[::2])
 
 
-def _channels_first(x: Expr, shape: Shape, data_format: str) -> tuple[Expr, Shape]:
+def _channels_first(x: Expr, shape: ExprShape, data_format: str) -> tuple[Expr, ExprShape]:
     if data_format.startswith("NC"):
         return x, shape
     return p.move_axis(x, -1, 1), (shape[0], shape[-1], *shape[1:-1])
@@ -87,7 +92,7 @@ def conv(
         paddings, padding_algorithm, x.shape[2:], shape[2:], weight.shape[2:], strides
     )
     dilations = [1] * len(before) if padding_algorithm == "SAME" else dilations
-    attrs = Conv(Window(tuple(strides), before, tuple(dilations)), groups)
+    attrs = Conv(WindowShape(tuple(strides), before, tuple(dilations)), groups)
     prim = prims.CONV_INPUT_GRAD if transpose else prims.CONV
     result = Expr(prim, (x, weight), shape, x.dtype, attrs)
     return _in_format(result, data_format)
@@ -124,7 +129,7 @@ def pool(
     reach = zip(strides, kernel, paddings[1::2] if len(paddings) > 2 else paddings)
     p.require(all(pad < k and (not ceil_mode or s + pad <= k) for s, k, pad in reach))
     kind: PoolKind = "max" if pooling_type == "max" else "avg" if exclusive else "sum"
-    attrs = Pool(kind, kernel, Window(tuple(strides), before, (1,) * len(kernel)))
+    attrs = Pool(kind, kernel, WindowShape(tuple(strides), before, (1,) * len(kernel)))
     result = Expr(prims.POOL, (x,), shape, x.dtype, attrs)
     if kind == "sum":
         result /= math.prod(

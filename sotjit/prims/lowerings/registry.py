@@ -15,14 +15,14 @@ from sotjit.graph.dtypes import DTYPES, STORED
 from sotjit.graph.ir import Node, Var, leaves, map_leaves
 from sotjit.prims import build as p
 from sotjit.prims import rewriting
-from sotjit.prims.attributes import Function
+from sotjit.prims.attributes import Lambda
 from sotjit.prims.build import Expr
 from sotjit.prims.primitives import CHECK
 
 Callee = TypeVar("Callee", bound=Callable[..., Any])
 
 
-class Rule(NamedTuple):
+class LoweringRule(NamedTuple):
     function: Callable[..., Any]
     dtypes: tuple[str, ...]  # Those that its first result may have.
 
@@ -39,7 +39,7 @@ class Lowering(NamedTuple):
 
     operands: list[Var]
     made: dict[Var, Expr]  # The results that its rule gives, and the tensors that it updates.
-    function: Function[Expr]
+    function: Lambda[Expr]
 
     def inline(self, values: Mapping[Var, Expr]) -> tuple[dict[Var, Expr], list[Expr]]:
         """What it makes of these values, and its checks."""
@@ -47,7 +47,7 @@ class Lowering(NamedTuple):
         return dict(zip(self.made, results)), results[len(self.made) :]
 
 
-RULES: dict[str, Rule] = {}
+RULES: dict[str, LoweringRule] = {}
 
 
 def lowers(names: str, dtypes: tuple[str, ...] = DTYPES) -> Callable[[Callee], Callee]:
@@ -59,13 +59,13 @@ def lowers(names: str, dtypes: tuple[str, ...] = DTYPES) -> Callable[[Callee], C
     """
 
     def register(function: Callee) -> Callee:
-        RULES.update(dict.fromkeys(names.split(), Rule(function, dtypes)))
+        RULES.update(dict.fromkeys(names.split(), LoweringRule(function, dtypes)))
         return function
 
     return register
 
 
-def rule_of(node: Node) -> Rule | None:
+def rule_of(node: Node) -> LoweringRule | None:
     return RULES.get(node.name.removesuffix("_"))
 
 
@@ -103,7 +103,7 @@ def lower(node: Node, half: bool = False) -> Lowering:
     for value in body:
         value.half = half
     checks = (value for value in body if value.prim is CHECK)
-    return Lowering([*inputs], made, Function((*inputs.values(),), (*made.values(), *checks)))
+    return Lowering([*inputs], made, Lambda((*inputs.values(),), (*made.values(), *checks)))
 
 
 def _run_rule(node: Node, values: Mapping[Var, Expr]) -> dict[Var, Expr]:

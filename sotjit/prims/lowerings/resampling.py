@@ -19,7 +19,7 @@ from sotjit.graph.sizes import Size
 from sotjit.paddle_compat import versions
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
-from sotjit.prims.build import Expr, Shape
+from sotjit.prims.build import Expr, ExprShape
 from sotjit.prims.lowerings.registry import lowers
 
 
@@ -38,7 +38,7 @@ def _floor(x: Expr) -> Expr:
     return p.pointwise(prims.FLOOR, x)
 
 
-def _line(rank: int, axis: int, length: Size) -> Shape:
+def _line(rank: int, axis: int, length: Size) -> ExprShape:
     return p.resized((1,) * rank, axis, length)
 
 
@@ -229,7 +229,7 @@ def _place(coordinate: Expr, side: Size, padding_mode: str, align_corners: bool)
 # Adaptive pooling
 
 
-def adaptive_average(x: Expr, shape: Shape) -> Expr:
+def adaptive_average(x: Expr, shape: ExprShape) -> Expr:
     """The means of windows that differ in length and overlap, as the sizes do not divide."""
     counts = p.const(1, "int64")
     for axis in range(2, x.rank):

@@ -47,7 +47,7 @@ def share_keys(computation: Computation) -> Computation:
     return computation.rewritten(rule)
 
 
-def _repeated_batch(value: Expr) -> p.Shape | None:
+def _repeated_batch(value: Expr) -> p.ExprShape | None:
     """The batch axes of attention's keys and values, before a repeat was merged into them."""
     if value.prim is not prims.ATTENTION:
         return None

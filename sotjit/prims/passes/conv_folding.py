@@ -19,7 +19,7 @@ from typing import NamedTuple
 from sotjit.graph.dtypes import FLOATS
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
-from sotjit.prims.attributes import Box, Conv, Window
+from sotjit.prims.attributes import Box, Conv, WindowShape
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
 from sotjit.prims.passes.freezing import constants_of
@@ -126,7 +126,7 @@ def _added(wide: _Linear, narrow: _Linear) -> _Linear | None:
         return None
     shape, rank = wide.weight.shape, wide.weight.rank
     if narrow.product is None:
-        other = Conv(Window(*((n,) * (rank - 2) for n in (1, 0, 1))), conv.groups)
+        other = Conv(WindowShape(*((n,) * (rank - 2) for n in (1, 0, 1))), conv.groups)
         sides = shape[:2] + (1,) * (rank - 2)
         own = p.pointwise(prims.QUOTIENT, p.iota(sides, 0), shape[1]) * shape[1] + p.iota(sides, 1)
         factors = p.reshape(narrow.weight, shape[:1] + (1,) * (rank - 1))

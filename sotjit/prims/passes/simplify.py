@@ -13,7 +13,7 @@ from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation, Lineage
 from sotjit.prims.primitives import Kind
-from sotjit.prims.rewriting import Rule
+from sotjit.prims.rewriting import RewriteRule
 
 
 def _cheaper(value: Expr) -> Expr:
@@ -61,7 +61,7 @@ class Simplifier:
 
 
 def _remembering(
-    values: Sequence[Expr], rule: Rule, known: dict[Expr, Expr], edges: p.Edges
+    values: Sequence[Expr], rule: RewriteRule, known: dict[Expr, Expr], edges: p.Edges
 ) -> list[Expr]:
     """Like `rewrite`, but each value gets its new form only once, and `known` keeps it."""
     for value in p.reachable(values, known, edges):
@@ -76,7 +76,7 @@ def _key(value: Expr) -> Hashable:
     return value.prim, value.args, attrs, value.shape, value.dtype, value.half, value.recomputed
 
 
-def _rule(earlier: Iterable[Expr]) -> Rule:
+def _rule(earlier: Iterable[Expr]) -> RewriteRule:
     distinct = {_key(value): value for value in earlier}
 
     def rule(value: Expr, args: Sequence[Expr]) -> Expr:

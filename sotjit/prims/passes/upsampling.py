@@ -9,12 +9,12 @@ from collections.abc import Sequence
 
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
-from sotjit.prims.attributes import AxisGroup, Conv, Permutation, Regrouping, Window
+from sotjit.prims.attributes import AxisGroup, Conv, Permutation, Regrouping, WindowShape
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
 from sotjit.prims.primitives import Kind
 
-_ONE_PIXEL = Conv(Window((1, 1), (0, 0), (1, 1)), 1)
+_ONE_PIXEL = Conv(WindowShape((1, 1), (0, 0), (1, 1)), 1)
 
 
 def enlarge_in_one_pass(computation: Computation) -> Computation:

@@ -12,7 +12,7 @@ from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
 from sotjit.prims.passes.freezing import constants_of
 from sotjit.prims.primitives import Kind
-from sotjit.prims.weight_formats import FORMATS, Format
+from sotjit.prims.weight_formats import FORMATS, WeightFormat
 
 _TINY = 2.0**-40
 
@@ -78,16 +78,16 @@ def pack_matrices(computation: Computation) -> Computation:
     if not computation.frozen:
         return computation
     constants, wanted = constants_of(computation), FORMATS[computation.weight_format]
-    packs: dict[tuple[Expr, bool, Format], Expr] = {}
+    packs: dict[tuple[Expr, bool, WeightFormat], Expr] = {}
 
-    def pack(matrix: Expr, format: Format) -> Expr:
+    def pack(matrix: Expr, format: WeightFormat) -> Expr:
         is_flipped = matrix.prim is prims.PERMUTE
         key = matrix.args[0] if is_flipped else matrix, is_flipped, format
         if key not in packs:
             packs[key] = _packed(p.cast(matrix, "float32"), format)
         return packs[key]
 
-    def format_for(old: Expr, matrix: Expr) -> Format | None:
+    def format_for(old: Expr, matrix: Expr) -> WeightFormat | None:
         if not constants.get(old) or matrix.rank != 2 or matrix.dtype == "float64":
             return None
         if 4 * wanted.words(*matrix.shape) < matrix.nbytes and wanted.bits < 32:
@@ -118,7 +118,7 @@ def pack_matrices(computation: Computation) -> Computation:
     return computation.rewritten(rule)
 
 
-def _packed(matrix: Expr, format: Format) -> Expr:
+def _packed(matrix: Expr, format: WeightFormat) -> Expr:
     """Small rows are scaled up, or a block's integers would lose them. Scaling the large ones
     down would cost more, as models rely on those being nearly exact.
     """
@@ -129,7 +129,7 @@ def _packed(matrix: Expr, format: Format) -> Expr:
     return Expr(prims.PACK, [matrix, *scales], shape, "int32", attrs)
 
 
-def _reader(prim: prims.Primitive, operand: Expr, packed: Expr, shape: p.Shape) -> Expr:
+def _reader(prim: prims.Primitive, operand: Expr, packed: Expr, shape: p.ExprShape) -> Expr:
     return Expr(prim, [operand, packed], shape, "float32", packed.attrs)
 
 

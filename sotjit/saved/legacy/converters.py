@@ -13,15 +13,15 @@ from sotjit.paddle_compat import versions
 from sotjit.saved import op_converters, tensor_arrays
 from sotjit.saved.legacy import decompositions, lod
 from sotjit.saved.program import Decomposition, Slot, Unsupported
-from sotjit.saved.program_builder import Writer
+from sotjit.saved.program_builder import ProgramBuilder
 from sotjit.semantics.paddle import framework_rules
 
-Converter = Callable[..., None]  # It takes a `Writer`, and then the row's arguments.
+Converter = Callable[..., None]  # It takes a `ProgramBuilder`, and then the row's arguments.
 _CONVERTERS: dict[str, Converter] = {}
 _CPU = core.CPUPlace()
 
 
-def convert(w: Writer, function: str, arguments: Sequence[Any]) -> None:
+def convert(w: ProgramBuilder, function: str, arguments: Sequence[Any]) -> None:
     if function in _CONVERTERS:
         _CONVERTERS[function](w, *arguments)
     else:
@@ -52,7 +52,7 @@ _CONVERTERS |= {
 
 
 @converter
-def elementwise(w: Writer, name: str, x: Slot, y: Slot, axis: int) -> None:
+def elementwise(w: ProgramBuilder, name: str, x: Slot, y: Slot, axis: int) -> None:
     op = Decomposition(decompositions.divide) if name == "divide" else getattr(_C_ops, name)
     if axis < -1:
         raise Unsupported(f"its op {name} has {axis} for the attribute axis")
@@ -63,42 +63,48 @@ def elementwise(w: Writer, name: str, x: Slot, y: Slot, axis: int) -> None:
 
 
 @converter
-def closeness(w: Writer, op: str, x: Slot, y: Slot, rtol: Any, atol: Any, equal_nan: bool) -> None:
+def closeness(
+    w: ProgramBuilder, op: str, x: Slot, y: Slot, rtol: Any, atol: Any, equal_nan: bool
+) -> None:
     bounds = (fill_value(None, each) if isinstance(each, str) else each for each in (rtol, atol))
     w.last(getattr(_C_ops, op), x, y, *bounds, equal_nan)
 
 
 @converter
-def reduce(w: Writer, op: str, x: Slot, axes: Any, keeps: bool, is_all: bool) -> None:
+def reduce(w: ProgramBuilder, op: str, x: Slot, axes: Any, keeps: bool, is_all: bool) -> None:
     w.last(getattr(_C_ops, op), x, None if is_all else axes, keeps)
 
 
 @converter
-def extreme(w: Writer, op: str, x: Slot, axes: Any, keeps: bool, is_all: bool) -> None:
+def extreme(w: ProgramBuilder, op: str, x: Slot, axes: Any, keeps: bool, is_all: bool) -> None:
     if is_all and axes:  # The old executor takes the shape from one, and the data from the other.
         raise Unsupported(f"its op reduce_{op} has both axes and reduce_all")
     reduce(w, op, x, axes, keeps, is_all)
 
 
 @converter
-def reduce_sum(w: Writer, x: Slot, axes: Any, keeps: bool, is_all: bool, dtype: Any) -> None:
+def reduce_sum(
+    w: ProgramBuilder, x: Slot, axes: Any, keeps: bool, is_all: bool, dtype: Any
+) -> None:
     w.last(_C_ops.sum, x, [] if is_all else axes, dtype, keeps)
 
 
 @converter
-def position(w: Writer, op: str, x: Slot, axis: Any, keeps: bool, flat: bool, dtype: Any) -> None:
+def position(
+    w: ProgramBuilder, op: str, x: Slot, axis: Any, keeps: bool, flat: bool, dtype: Any
+) -> None:
     dtype = core.DataType.INT64 if dtype is None else dtype
     w.last(getattr(_C_ops, op), x, *versions.position_arguments(axis, keeps, flat, dtype))
 
 
 @converter
-def l2_normalize(w: Writer, x: Slot, axis: int, epsilon: float) -> None:
+def l2_normalize(w: ProgramBuilder, x: Slot, axis: int, epsilon: float) -> None:
     squares = w.call(_C_ops.sum, w.call(_C_ops.square, x), [axis], None, True)
     w.last(_C_ops.divide, x, w.call(_C_ops.sqrt, w.call(_C_ops.scale, squares, 1.0, epsilon, True)))
 
 
 @converter
-def unique(w: Writer, x: Slot, *options: Any) -> None:
+def unique(w: ProgramBuilder, x: Slot, *options: Any) -> None:
     *others, is_sorted = options
     if not is_sorted:
         raise Unsupported("its op unique does not sort")
@@ -106,7 +112,9 @@ def unique(w: Writer, x: Slot, *options: Any) -> None:
 
 
 @converter
-def scaled_matmul(w: Writer, x: Slot, y: Slot, flips_x: bool, flips_y: bool, alpha: float) -> None:
+def scaled_matmul(
+    w: ProgramBuilder, x: Slot, y: Slot, flips_x: bool, flips_y: bool, alpha: float
+) -> None:
     if alpha == 1:
         w.last(_C_ops.matmul, x, y, flips_x, flips_y)
     else:
@@ -114,12 +122,14 @@ def scaled_matmul(w: Writer, x: Slot, y: Slot, flips_x: bool, flips_y: bool, alp
 
 
 @converter
-def mul(w: Writer, x: Slot, y: Slot, x_axis: int, y_axis: int) -> None:
+def mul(w: ProgramBuilder, x: Slot, y: Slot, x_axis: int, y_axis: int) -> None:
     w.last(Decomposition(decompositions.flat_product), [x, y], x_axis, y_axis)
 
 
 @converter
-def fc(w: Writer, x: Slot, weight: Slot, bias: Slot | None, axis: int, activation: str) -> None:
+def fc(
+    w: ProgramBuilder, x: Slot, weight: Slot, bias: Slot | None, axis: int, activation: str
+) -> None:
     y = w.call(Decomposition(decompositions.flat_product), [x, weight], axis, 1)
     if bias:
         y = w.call(_C_ops.add, y, w.call(_C_ops.reshape, bias, [-1]))
@@ -138,19 +148,19 @@ def fill_value(value: Any, text: str) -> Any:
 
 
 @converter
-def fill_constant(w: Writer, shape: Any, value: Any, text: str, dtype: Any) -> None:
+def fill_constant(w: ProgramBuilder, shape: Any, value: Any, text: str, dtype: Any) -> None:
     operands = {"shape": shape, "value": fill_value(value, text), "dtype": dtype}
     op_converters.spell(w, "full_with_tensor", operands)
 
 
 @converter
-def fill_like_batch(w: Writer, *args: Any) -> None:
+def fill_like_batch(w: ProgramBuilder, *args: Any) -> None:
     *first, value, text, dtype = args
     w.last(Decomposition(decompositions.filled_like_batch), *first, fill_value(value, text), dtype)
 
 
 @converter
-def fill_any_like(w: Writer, x: Slot, value: float, dtype: Any) -> None:
+def fill_any_like(w: ProgramBuilder, x: Slot, value: float, dtype: Any) -> None:
     if dtype is None:
         w.last(Decomposition(decompositions.filled_like), x, value)
     else:
@@ -158,7 +168,7 @@ def fill_any_like(w: Writer, x: Slot, value: float, dtype: Any) -> None:
 
 
 @converter
-def arange(w: Writer, start: Slot, end: Slot, step: Slot) -> None:
+def arange(w: ProgramBuilder, start: Slot, end: Slot, step: Slot) -> None:
     w.last(Decomposition(decompositions.arange), start, end, step)
 
 
@@ -166,23 +176,25 @@ def arange(w: Writer, start: Slot, end: Slot, step: Slot) -> None:
 
 
 @converter
-def flatten_to_matrix(w: Writer, x: Slot, axis: int) -> None:
+def flatten_to_matrix(w: ProgramBuilder, x: Slot, axis: int) -> None:
     w.last(_C_ops.assign, w.call(Decomposition(decompositions.as_matrix), x, axis))
 
 
 @converter
-def repeat_interleave(w: Writer, x: Slot, counts: Slot | None, count: int, axis: int) -> None:
+def repeat_interleave(
+    w: ProgramBuilder, x: Slot, counts: Slot | None, count: int, axis: int
+) -> None:
     op = _C_ops.repeat_interleave_with_tensor_index if counts else _C_ops.repeat_interleave
     w.last(op, x, counts or count, axis, -1)
 
 
 @converter
-def split(w: Writer, x: Slot, sections: Any, count: int, axis: Any) -> None:
+def split(w: ProgramBuilder, x: Slot, sections: Any, count: int, axis: Any) -> None:
     w.last(*((_C_ops.split_with_num, x, count) if count > 0 else (_C_ops.split, x, sections)), axis)
 
 
 @converter
-def strided_slice(w: Writer, *args: Any) -> None:
+def strided_slice(w: ProgramBuilder, *args: Any) -> None:
     *others, dropped = args
     if dropped:
         part = w.call(_C_ops.strided_slice, *others)
@@ -192,18 +204,24 @@ def strided_slice(w: Writer, *args: Any) -> None:
 
 
 @converter
-def triangle(w: Writer, x: Slot, diagonal: int, is_lower: bool) -> None:
+def triangle(w: ProgramBuilder, x: Slot, diagonal: int, is_lower: bool) -> None:
     w.last(_C_ops.tril if is_lower else _C_ops.triu, x, diagonal)
 
 
 @converter
-def lookup_table(w: Writer, ids: Slot, table: Slot, padding: int) -> None:
+def lookup_table(w: ProgramBuilder, ids: Slot, table: Slot, padding: int) -> None:
     w.last(_C_ops.embedding, w.call(_C_ops.squeeze, ids, [-1]), table, padding, False)
 
 
 @converter
 def set_value(
-    w: Writer, x: Slot, value: Slot | None, numbers: Any, shape: Any, dtype: Any, *bounds: Any
+    w: ProgramBuilder,
+    x: Slot,
+    value: Slot | None,
+    numbers: Any,
+    shape: Any,
+    dtype: Any,
+    *bounds: Any,
 ) -> None:
     if not value:
         value = op_converters.written_constant(w, numbers, shape, dtype_name(dtype))
@@ -214,24 +232,24 @@ def set_value(
 
 
 @converter
-def affine_channel(w: Writer, x: Slot, scale: Slot, bias: Slot, layout: str) -> None:
+def affine_channel(w: ProgramBuilder, x: Slot, scale: Slot, bias: Slot, layout: str) -> None:
     w.last(Decomposition(decompositions.scaled_channels), [x, scale, bias], layout)
 
 
 @converter
-def resize(w: Writer, op: str, *args: Any) -> None:
+def resize(w: ProgramBuilder, op: str, *args: Any) -> None:
     """The first version of these ops has one factor for both sides."""
     *first, scale, method, aligns, mode = args
     w.last(getattr(_C_ops, op), *first, [scale] * 2 if scale > 0 else [], method, aligns, mode)
 
 
 @converter
-def rnn(w: Writer, *args: Any) -> None:
+def rnn(w: ProgramBuilder, *args: Any) -> None:
     w.last(framework_rules.rnn, *args)
 
 
 @converter
-def multiclass_nms(w: Writer, boxes: Slot, scores: Slot, *options: Any) -> None:
+def multiclass_nms(w: ProgramBuilder, boxes: Slot, scores: Slot, *options: Any) -> None:
     found, _, counts = results = [w.new_slot() for _ in range(3)]
     w.call(_C_ops.multiclass_nms3, boxes, scores, None, *options, results=results)
     w.plain(lod.detections, found, counts, result=w.results[0])
@@ -241,10 +259,10 @@ def multiclass_nms(w: Writer, boxes: Slot, scores: Slot, *options: Any) -> None:
 
 
 @converter
-def write_to_array(w: Writer, x: Slot, at: Slot) -> None:
+def write_to_array(w: ProgramBuilder, x: Slot, at: Slot) -> None:
     w.plain(tensor_arrays.array_write, w.results[0], x, at, result=w.results[0])
 
 
 @converter
-def select(w: Writer, choices: list[Slot], mask: Slot) -> None:
+def select(w: ProgramBuilder, choices: list[Slot], mask: Slot) -> None:
     w.plain(tensor_arrays.array_read, choices, mask, result=w.results[0])

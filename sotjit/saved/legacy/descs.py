@@ -38,40 +38,40 @@ _NOTES = "op_callstack op_device op_namescope op_role op_role_var with_quant_att
 
 
 @dataclass(eq=False)
-class Variable:
+class VarDesc:
     name: str
     spec: Spec | None = None  # Of a dense tensor. It is a hint, as the executor never checks it.
     is_array: bool = False
     is_stored: bool = False  # Whether the weights' files have it.
     is_untrained: bool = False
-    writers: list[Op] = field(default_factory=list)
+    writers: list[OpDesc] = field(default_factory=list)
 
 
 @dataclass(eq=False)
-class Op:
+class OpDesc:
     type: str
-    inputs: dict[str, list[Variable]]  # Only those that are given, as for `outputs`.
-    outputs: dict[str, list[Variable]]
+    inputs: dict[str, list[VarDesc]]  # Only those that are given, as for `outputs`.
+    outputs: dict[str, list[VarDesc]]
     attributes: dict[str, Any]  # With the defaults of any that the file lacks.
-    block: Block | None
+    block: BlockDesc | None
 
     @property
-    def reads(self) -> list[Variable]:
+    def reads(self) -> list[VarDesc]:
         values = [*self.inputs.values(), *self.attributes.values()]
         lists = (value if isinstance(value, list) else [value] for value in values)
-        return [x for items in lists for x in items if isinstance(x, Variable)]
+        return [x for items in lists for x in items if isinstance(x, VarDesc)]
 
     @property
-    def writes(self) -> list[Variable]:
+    def writes(self) -> list[VarDesc]:
         """Those that a block writes belong to the ops inside it."""
         return [] if self.block else [x for items in self.outputs.values() for x in items]
 
 
-class Block(NamedTuple):
-    variables: list[Variable]
-    ops: list[Op]
+class BlockDesc(NamedTuple):
+    variables: list[VarDesc]
+    ops: list[OpDesc]
 
-    def walk(self) -> Iterator[Op]:
+    def walk(self) -> Iterator[OpDesc]:
         """The ops at any depth."""
         for op in self.ops:
             yield op
@@ -79,7 +79,7 @@ class Block(NamedTuple):
                 yield from op.block.walk()
 
 
-class Schema(NamedTuple):
+class OpProto(NamedTuple):
     """What the installed Paddle knows of an op."""
 
     inputs: dict[str, bool]  # Whether each is a list.
@@ -87,18 +87,18 @@ class Schema(NamedTuple):
 
 
 @functools.cache
-def schema_of(op: str) -> Schema:
+def schema_of(op: str) -> OpProto:
     proto = paddle.base.framework.OpProtoHolder.instance().op_proto_map.get(op)
     if proto is None:
         raise Unsupported(f"it has the op {op}, which this Paddle lacks")
     defaults = core.get_op_attrs_default_value(op.encode())
-    return Schema(
+    return OpProto(
         {each.name: each.duplicable for each in proto.inputs},
         {each.name: defaults.get(each.name) for each in proto.attrs if each.name not in _NOTES},
     )
 
 
-def parse(data: bytes) -> Block:
+def parse(data: bytes) -> BlockDesc:
     """The outermost block. It raises `ValueError` only if the data is no whole program."""
     try:
         desc = pb.ProgramDesc.FromString(data)
@@ -124,7 +124,7 @@ def interface(data: bytes) -> Interface:
     return Interface(ends("feed"), ends("fetch"), weights)
 
 
-def _block(desc: Any, index: int, outer: Mapping[str, Variable]) -> Block:
+def _block(desc: Any, index: int, outer: Mapping[str, VarDesc]) -> BlockDesc:
     # A variable hides one of its name in an outer block, unless it is persistable.
     declared = [x for x in desc.blocks[index].vars if not (x.persistable and x.name in outer)]
     own = {x.name: _variable(x, is_outermost=index == 0) for x in declared}
@@ -139,14 +139,14 @@ def _block(desc: Any, index: int, outer: Mapping[str, Variable]) -> Block:
                 raise Unsupported(f"its op {each.type} runs a block that lies elsewhere")
             inner = _block(desc, at, scope)
         inputs, outputs = _arguments(each.inputs, scope), _arguments(each.outputs, scope)
-        ops.append(op := Op(each.type, inputs, outputs, attributes, inner))
+        ops.append(op := OpDesc(each.type, inputs, outputs, attributes, inner))
         for variable in op.writes:
             variable.writers.append(op)
-    return Block(list(own.values()), ops)
+    return BlockDesc(list(own.values()), ops)
 
 
-def _variable(desc: Any, is_outermost: bool) -> Variable:
-    kind, variable = desc.type.type, Variable(desc.name)
+def _variable(desc: Any, is_outermost: bool) -> VarDesc:
+    kind, variable = desc.type.type, VarDesc(desc.name)
     variable.is_array = kind == pb.VarType.DENSE_TENSOR_ARRAY
     variable.is_stored = is_outermost and desc.persistable and kind not in _NOT_STORED
     is_buffer = desc.HasField("is_parameter") and not desc.is_parameter
@@ -158,18 +158,18 @@ def _variable(desc: Any, is_outermost: bool) -> Variable:
     return variable
 
 
-def _arguments(descs: Any, scope: dict[str, Variable]) -> dict[str, list[Variable]]:
+def _arguments(descs: Any, scope: dict[str, VarDesc]) -> dict[str, list[VarDesc]]:
     return {
         x.parameter: [_named(name, scope) for name in x.arguments] for x in descs if x.arguments
     }
 
 
-def _named(name: str, scope: dict[str, Variable]) -> Variable:
+def _named(name: str, scope: dict[str, VarDesc]) -> VarDesc:
     """Pruning may have dropped the declaration of a result that nothing reads."""
-    return scope.get(name) or scope.setdefault(name, Variable(name))
+    return scope.get(name) or scope.setdefault(name, VarDesc(name))
 
 
-def _attribute(desc: Any, scope: dict[str, Variable]) -> Any:
+def _attribute(desc: Any, scope: dict[str, VarDesc]) -> Any:
     if desc.type in _FIELDS:
         return getattr(desc, _FIELDS[desc.type])
     if desc.type in _LIST_FIELDS:

@@ -19,17 +19,17 @@ from sotjit.graph.dtypes import DTYPES
 from sotjit.graph.ir import leaves, map_leaves
 from sotjit.saved import dataflow, tensor_arrays
 from sotjit.saved.legacy import converters, descs, lod, rows
-from sotjit.saved.legacy.descs import Op, Variable
+from sotjit.saved.legacy.descs import OpDesc, VarDesc
 from sotjit.saved.program import Block, If, Move, Program, Slot, Unsupported, While
-from sotjit.saved.program_builder import Writer
+from sotjit.saved.program_builder import ProgramBuilder
 
 _BRANCHES = "conditional_block", "conditional_block_infer"
 _RANDOM = "gaussian_random", "uniform_random"
 _ARRAY_READERS = "lod_array_length read_from_array select_input tensor_array_to_tensor".split()
 
 
-def convert(block: descs.Block) -> Program:
-    importer = _Importer(block)
+def convert(block: descs.BlockDesc) -> Program:
+    importer = _LegacyImporter(block)
     program = importer.program
     inputs, outputs = _ends(block, "feed"), _ends(block, "fetch")
     if not outputs:
@@ -56,7 +56,7 @@ def convert(block: descs.Block) -> Program:
     return program
 
 
-def _ends(block: descs.Block, kind: str) -> list[Variable]:
+def _ends(block: descs.BlockDesc, kind: str) -> list[VarDesc]:
     """The variables that are fed, or those that are fetched, in their order."""
     ops = sorted((op for op in block.ops if op.type == kind), key=lambda op: op.attributes["col"])
     variables = [x for op in ops for x in (op.writes if kind == "feed" else op.reads)]
@@ -65,7 +65,7 @@ def _ends(block: descs.Block, kind: str) -> list[Variable]:
     return variables
 
 
-def _check_random_ops(block: descs.Block, inputs: list[Variable]) -> None:
+def _check_random_ops(block: descs.BlockDesc, inputs: list[VarDesc]) -> None:
     """Paddle's passes may reorder these, and fold one that no input leads to into a constant."""
     if ops := [op for op in block.walk() if op.type in _RANDOM]:
         if len(ops) > 1 or lod.reached(block, inputs, lambda _: True).isdisjoint(ops[0].reads):
@@ -77,7 +77,7 @@ def _require_value(value: Any, name: str) -> None:
         raise ValueError(f"no op has set the variable {name!r}")
 
 
-def _constant(variable: Variable) -> Any:
+def _constant(variable: VarDesc) -> Any:
     """The one number that a variable always holds, if that is plain to see."""
     if len(variable.writers) != 1 or variable.is_stored:
         return None
@@ -89,22 +89,22 @@ def _constant(variable: Variable) -> Any:
     return np.array(converters.fill_value(value.value, text)).astype(dtype.name.lower()).item()
 
 
-class _Importer(Writer):
-    def __init__(self, outermost: descs.Block) -> None:
+class _LegacyImporter(ProgramBuilder):
+    def __init__(self, outermost: descs.BlockDesc) -> None:
         super().__init__()
-        self.slots: dict[Variable, Slot] = {}
+        self.slots: dict[VarDesc, Slot] = {}
         self.assigned = {x for x in outermost.variables if x.is_stored}  # On every path to here.
-        self.written: set[Variable] = set()
-        self.withheld: dict[Variable, str] = {}  # Results that a row leaves out, and their ops.
+        self.written: set[VarDesc] = set()
+        self.withheld: dict[VarDesc, str] = {}  # Results that a row leaves out, and their ops.
         self.writes_ahead = Counter(x for op in outermost.walk() for x in op.writes)
         self.enclosing: list[str] = []  # The ops whose blocks hold the current one.
 
-    def slot(self, variable: Variable) -> Slot:
+    def slot(self, variable: VarDesc) -> Slot:
         if variable not in self.slots:
             self.slots[variable] = self.new_slot(variable.spec)
         return self.slots[variable]
 
-    def read(self, variable: Variable, may_be_unset: bool = False) -> Slot:
+    def read(self, variable: VarDesc, may_be_unset: bool = False) -> Slot:
         if variable in self.withheld:
             raise Unsupported(f"it reads a result that {self.withheld[variable]} keeps for itself")
         if variable not in self.assigned and not may_be_unset:
@@ -114,20 +114,20 @@ class _Importer(Writer):
             self.assigned.add(variable)
         return self.slot(variable)
 
-    def write(self, variable: Variable) -> Slot:
+    def write(self, variable: VarDesc) -> Slot:
         self.withheld.pop(variable, None)
         self.assigned.add(variable)
         self.written.add(variable)
         return self.slot(variable)
 
-    def output(self, variable: Variable, origin: Variable | None) -> Slot:
+    def output(self, variable: VarDesc, origin: VarDesc | None) -> Slot:
         """A copy, so that no output shares memory with anything."""
         copy = self.call(_C_ops.assign, self.read(variable), results=[self.new_slot(variable.spec)])
         if origin:
             self.plain(lod.with_lod_of, self.slot(origin), copy, result=copy)
         return copy
 
-    def add_block(self, block: descs.Block) -> None:
+    def add_block(self, block: descs.BlockDesc) -> None:
         for variable in block.variables:
             if variable.is_array:
                 self.plain(tensor_arrays.create_array, result=self.write(variable))
@@ -141,7 +141,7 @@ class _Importer(Writer):
                     raise Unsupported(f"its op {op.type} has unusual attributes") from error
             self.writes_ahead.subtract(op.writes)
 
-    def add_control_flow(self, op: Op) -> None:
+    def add_control_flow(self, op: OpDesc) -> None:
         is_loop = op.type == "while"
         conditions = op.inputs.get("Condition" if is_loop else "Cond", [])
         is_scalar = is_loop or op.attributes["is_scalar_condition"]
@@ -156,7 +156,7 @@ class _Importer(Writer):
         self.block, self.assigned = outer, assigned
         self.block.append(While(condition, body) if is_loop else If(condition, body, []))
 
-    def add_op(self, op: Op) -> None:
+    def add_op(self, op: OpDesc) -> None:
         row, arguments = rows.row_of(op.type), rows.arguments_of(op)
         if "is_test" in row.arguments and not op.attributes["is_test"]:
             if self.enclosing:  # The pass that sets it does not enter blocks.
@@ -184,7 +184,7 @@ class _Importer(Writer):
         else:
             raise Unsupported(f"its op {op.type} takes an array of tensors")
 
-    def check_unshared(self, op: Op) -> None:
+    def check_unshared(self, op: OpDesc) -> None:
         """A slot has no aliases, so neither of two variables that share memory may change."""
         (source,), (target,) = op.reads, op.writes
         changes = (
@@ -197,18 +197,18 @@ class _Importer(Writer):
         if isinstance(argument, rows.Numbers):
             return self.numbers(argument.value)
         return map_leaves(
-            lambda x: self.read(x, may_be_unset) if isinstance(x, Variable) else x, argument
+            lambda x: self.read(x, may_be_unset) if isinstance(x, VarDesc) else x, argument
         )
 
     def numbers(self, value: Any) -> Any:
         if isinstance(value, list):
             return list(leaves([self.numbers(each) for each in value]))
-        if not isinstance(value, Variable):
+        if not isinstance(value, VarDesc):
             return value
         number = _constant(value) if value in self.assigned else None
         return self.read(value) if number is None else number
 
-    def set_results(self, op: Op, row: rows.Row) -> None:
+    def set_results(self, op: OpDesc, row: rows.OpRow) -> None:
         for name in op.outputs.keys() - {*row.outputs}:
             # Statistics that an op only updates in training keep their values.
             for variable in {*op.outputs[name]} - {*op.reads}:

@@ -12,7 +12,7 @@ from typing import Any
 
 import paddle
 
-from sotjit.saved.legacy.descs import Block, Op, Variable
+from sotjit.saved.legacy.descs import BlockDesc, OpDesc, VarDesc
 from sotjit.saved.program import Unsupported
 
 _MAKERS = {"multiclass_nms": "Out", "distribute_fpn_proposals": "MultiFpnRois"}
@@ -20,7 +20,9 @@ _KEEPERS = "assign", "scale"
 _DROPPERS = "matrix_nms", "multiclass_nms3", "psroi_pool", "roi_align", "roi_pool", "shape"
 
 
-def reached(block: Block, start: Iterable[Variable], passes: Callable[[Op], bool]) -> set[Variable]:
+def reached(
+    block: BlockDesc, start: Iterable[VarDesc], passes: Callable[[OpDesc], bool]
+) -> set[VarDesc]:
     """The variables that may be computed from those, through the ops that pass."""
     found, count = set(start), 0
     ops = [op for op in block.walk() if passes(op)] if found else []
@@ -31,14 +33,14 @@ def reached(block: Block, start: Iterable[Variable], passes: Callable[[Op], bool
     return found
 
 
-def origins(block: Block, outputs: Iterable[Variable]) -> dict[Variable, Variable]:
+def origins(block: BlockDesc, outputs: Iterable[VarDesc]) -> dict[VarDesc, VarDesc]:
     """For each output with a LoD, the result of `multiclass_nms` that has the same one."""
     made = (x for op in block.walk() for x in op.outputs.get(_MAKERS.get(op.type, ""), ()))
     carriers = reached(block, made, lambda op: op.type not in _DROPPERS)
     return {output: _origin(block, output) for output in outputs if output in carriers}
 
 
-def _origin(block: Block, output: Variable) -> Variable:
+def _origin(block: BlockDesc, output: VarDesc) -> VarDesc:
     variable, earlier = output, block.ops
     while len(variable.writers) == 1 and (op := variable.writers[0]) in earlier:
         if op.type == "multiclass_nms":

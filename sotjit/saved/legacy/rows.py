@@ -10,13 +10,13 @@ from paddle.base import core
 
 from sotjit.graph.ir import leaves
 from sotjit.saved.legacy import table
-from sotjit.saved.legacy.descs import DATA_TYPES, Op, Variable, schema_of
+from sotjit.saved.legacy.descs import DATA_TYPES, OpDesc, VarDesc, schema_of
 from sotjit.saved.program import Unsupported
 
 _CONSTANTS = {"None": None, "True": True, "False": False, "CPU": core.CPUPlace()}
 
 
-class Row(NamedTuple):
+class OpRow(NamedTuple):
     function: str
     arguments: list[str]
     outputs: list[str]
@@ -30,18 +30,18 @@ class Numbers(NamedTuple):
 
 
 @functools.cache
-def row_of(op: str) -> Row:
+def row_of(op: str) -> OpRow:
     if op not in table.ROWS:
         raise Unsupported(f"it has the old op {op}")
     text, _, ignored = table.ROWS[op].partition("~")
     call, _, outputs = text.partition("->")
     function, *arguments = call.split()
     named = {name for word in arguments for name in word.lstrip("!#").split("=")[0].split("|")}
-    return Row(function, arguments, outputs.split() or ["Out"], named | {*ignored.split()})
+    return OpRow(function, arguments, outputs.split() or ["Out"], named | {*ignored.split()})
 
 
-def arguments_of(op: Op) -> list[Any]:
-    """Those of the row's function, with a `Variable` for each tensor."""
+def arguments_of(op: OpDesc) -> list[Any]:
+    """Those of the row's function, with a `VarDesc` for each tensor."""
     row, defaults = row_of(op.type), schema_of(op.type).defaults
     if unread := op.inputs.keys() - row.covered:
         raise Unsupported(f"its op {op.type} has the input {min(unread)}")
@@ -52,7 +52,7 @@ def arguments_of(op: Op) -> list[Any]:
     return [_argument(op, word) for word in row.arguments]
 
 
-def _require(holds: bool, op: Op, name: str) -> None:
+def _require(holds: bool, op: OpDesc, name: str) -> None:
     if not holds:
         value = op.attributes[name]
         shown = "a tensor" if _has_variables(value) else repr(value)
@@ -60,10 +60,10 @@ def _require(holds: bool, op: Op, name: str) -> None:
 
 
 def _has_variables(value: Any) -> bool:
-    return any(isinstance(leaf, Variable) for leaf in leaves(value))
+    return any(isinstance(leaf, VarDesc) for leaf in leaves(value))
 
 
-def _argument(op: Op, word: str) -> Any:
+def _argument(op: OpDesc, word: str) -> Any:
     schema = schema_of(op.type)
     if word.startswith("!"):
         if word[1:] not in op.inputs:
@@ -89,7 +89,7 @@ def _argument(op: Op, word: str) -> Any:
     return name == "is_test" or _attribute(op, name)
 
 
-def _attribute(op: Op, name: str) -> Any:
+def _attribute(op: OpDesc, name: str) -> Any:
     if (value := op.attributes.get(name)) is None:
         raise Unsupported(f"its op {op.type} lacks the attribute {name}")
     if name in table.CHOICES:

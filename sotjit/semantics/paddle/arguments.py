@@ -15,7 +15,7 @@ from sotjit.graph.sizes import Sym
 from sotjit.paddle_compat import versions
 from sotjit.values.base import Constant, Opaque, Value
 from sotjit.values.containers import Sequence, Slice
-from sotjit.values.tensors import Array, Tensor
+from sotjit.values.tensors import ConstantArray, Tensor
 
 
 class Arguments:
@@ -36,7 +36,9 @@ class Arguments:
             return value.base(map(self.plain, value.forced()))
         if isinstance(value, Slice):
             return value.converted(self.plain)
-        if issubclass(value.cls, paddle.base.libpaddle.Place) or isinstance(value, Array | Opaque):
+        if issubclass(value.cls, paddle.base.libpaddle.Place) or isinstance(
+            value, ConstantArray | Opaque
+        ):
             return value.python()
         if value.cls.__module__ == "numpy":
             raise Break(graph_breaks.NUMPY, "array")

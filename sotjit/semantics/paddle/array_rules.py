@@ -23,7 +23,7 @@ from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.arrays import ExternalArray, ResultArray
 from sotjit.values.base import FALSE, NONE, TRUE, Constant, Value, boolean, is_none
 from sotjit.values.containers import Sequence
-from sotjit.values.tensors import Array, Tensor
+from sotjit.values.tensors import ConstantArray, Tensor
 
 _TO_TENSOR = paddle.to_tensor
 _NUMPY_DTYPES = [np.dtype(name) for name in STORED if name != "bfloat16"]
@@ -36,7 +36,7 @@ def to_tensor(data: Any, dtype: Any = None, place: Any = None, stop_gradient: bo
 def _is_literal(value: Value) -> bool:
     if isinstance(value, Sequence):
         return all(map(_is_literal, value.forced()))
-    return isinstance(value, Constant | Array)
+    return isinstance(value, Constant | ConstantArray)
 
 
 @rule(paddle.to_tensor)
@@ -107,7 +107,9 @@ def to_numpy(t: Tracer, tensor: Tensor, *copy: Value) -> Value:
     if tensor.constant or copy:
         data = known_data(t, tensor, graph_breaks.TENSOR_VALUE, "numpy()")
         real = np.array(np.frompyfunc(hint, 1, 1)(data), tensor.var.meta.dtype)
-        return Array(t.heap, real, data if any(isinstance(n, Sym) for n in data.flat) else None)
+        return ConstantArray(
+            t.heap, real, data if any(isinstance(n, Sym) for n in data.flat) else None
+        )
     _count(t, array := ResultArray(tensor))
     if array.memory.base in t.heap.inputs:  # A later effect may change it, as `clear_grad` does.
         t.heap.journal.append(("{}", (array,)))

@@ -19,7 +19,7 @@ _FEW_PASSES, _MOST_PASSES = 2, 64
 
 
 @dataclass(eq=False)
-class Custom:
+class PyLayerCall:
     """A call of a `PyLayer`. In the graph, the history of its results starts at new `leaves`."""
 
     leaves: list[Tensor]
@@ -30,11 +30,11 @@ class Custom:
     is_used: bool = False
 
 
-class History:
+class AutogradHistory:
     def __init__(self, builder: GraphBuilder) -> None:
         self.builder, self.nodes = builder, builder.nodes
         self.leaves: dict[Var, Tensor] = {}  # Those that a node has made, or has given a new name.
-        self.customs: list[Custom] = []
+        self.customs: list[PyLayerCall] = []
         # Each gets the graph's outputs once the trace has ended, and may break.
         self.checks: list[Callable[[list[Var]], None]] = []
         # By recomputed region. Each breaks if running its function now would do something else.
@@ -84,7 +84,7 @@ class History:
                         graph_breaks.AUTOGRAD, "recompute with an unused result or argument", origin
                     )
 
-    def can_pass(self, custom: Custom, tape: Iterable[Node]) -> bool:
+    def can_pass(self, custom: PyLayerCall, tape: Iterable[Node]) -> bool:
         """Each `PyLayer` takes a whole backward pass. Only compiled ones share their work."""
         if custom.is_used or any(self.builder.memories[var].writes for var in custom.results):
             return False

@@ -13,7 +13,7 @@ from sotjit.directives.graph_breaks import Break
 from sotjit.graph import tapes
 from sotjit.graph.ir import Node, Var
 from sotjit.semantics.paddle import saved_hooks
-from sotjit.semantics.paddle.autograd_history import Custom
+from sotjit.semantics.paddle.autograd_history import PyLayerCall
 from sotjit.semantics.paddle.gradient_slots import require_plain_leaf, require_whole_steps, slot_of
 from sotjit.semantics.paddle.pylayer_rules import is_tracked
 from sotjit.semantics.python.constant_folding import read_now
@@ -46,13 +46,13 @@ def _roots(t: Tracer, outputs: Value, seeds: Value, name: str) -> Roots:
     return roots
 
 
-class _Pass:
+class _BackwardPass:
     """One backward pass. Each `PyLayer` on its way adds further roots, from the latest on."""
 
     def __init__(self, t: Tracer, roots: Roots, blocked: Listed[Tensor], name: str) -> None:
         self.t, self.roots, self.blocked, self.name = t, roots, blocked, name
         self.history, self.nodes = t.recorder.history, t.heap.builder.nodes
-        self.customs: list[Custom] = []  # Those whose gradients are among the roots.
+        self.customs: list[PyLayerCall] = []  # Those whose gradients are among the roots.
         # For each input of those, its gradient's `stop_gradient`, and the results of the PyLayer.
         self.returned: dict[Var | None, tuple[bool, list[Var]]] = {}
 
@@ -84,7 +84,7 @@ class _Pass:
                 self.customs.append(custom)
                 custom.is_used = True
 
-    def _back_through(self, custom: Custom, found: dict[Tensor, Tensor | None]) -> Roots:
+    def _back_through(self, custom: PyLayerCall, found: dict[Tensor, Tensor | None]) -> Roots:
         journal = self.t.heap.journal
         first, effects = len(self.nodes), len(journal)
         roots = custom.backward(found)
@@ -132,7 +132,7 @@ def backward(
         return None
     if read_now(t, paddle.distributed.is_initialized).python():  # Its hooks cannot all be seen.
         raise Break(graph_breaks.AUTOGRAD, "backward in a distributed job")
-    way = _Pass(t, _roots(t, outputs, seeds, "backward"), (), "backward")
+    way = _BackwardPass(t, _roots(t, outputs, seeds, "backward"), (), "backward")
     way.pass_customs()
     way.history.require_no_zero_seeds([y.var for y, _ in way.roots])
     own = {leaf for custom in way.customs for leaf in custom.leaves}
@@ -157,7 +157,7 @@ def partial_grad(
     dump: Value = NONE,
 ) -> Value | None:
     name = "paddle.grad"
-    way = _Pass(t, _roots(t, outputs, seeds, name), _tensors(blocked, name), name)
+    way = _BackwardPass(t, _roots(t, outputs, seeds, name), _tensors(blocked, name), name)
     wrt = _tensors(inputs, name)
     unusual = len(set(wrt)) < len(wrt) or not set(wrt).isdisjoint(way.blocked)
     if unusual or not is_none(dump) or any(x.var.meta.stop_gradient for x in wrt):

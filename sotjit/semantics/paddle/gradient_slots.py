@@ -9,7 +9,7 @@ In Paddle, a leaf has a slot for one gradient and a *fake-empty* mark:
 | `clear_gradient(False)`, `grad = None` | Loses its memory, also for whoever holds it | Stays |
 | `grad = value` | Overwritten in place | Stays |
 
-A `Slot` follows these events, and only their outcome is written back after the graph. So in
+A `GradientSlot` follows these events, and only their outcome is written back after the graph. So in
 `backward(); step(); clear_grad()` no gradient is ever stored: the slot just gets zeros.
 """
 
@@ -40,7 +40,7 @@ from sotjit.values.tensors import Tensor
 _CLEARED = GradientState.FAKE_EMPTY, GradientState.FAKE_EMPTY | GradientState.PRESENT
 
 
-class Slot(Value):
+class GradientSlot(Value):
     """Building it leaves the real gradient as the traced code has."""
 
     def __init__(self, t: Tracer, owner: Tensor) -> None:
@@ -243,10 +243,10 @@ def require_whole_steps(t: Tracer, name: str) -> None:
     t.heap.forbid_summaries()
 
 
-def slot_of(t: Tracer, tensor: Tensor, name: str) -> Slot:
+def slot_of(t: Tracer, tensor: Tensor, name: str) -> GradientSlot:
     require_whole_steps(t, name)
     if tensor.gradient is None:
-        tensor.gradient = Slot(t, tensor)
+        tensor.gradient = GradientSlot(t, tensor)
     if name == "backward":
         tensor.gradient.require_state_for_backward()
     else:
@@ -271,7 +271,7 @@ def require_plain_leaf(t: Tracer, tensor: Tensor, name: str, needs_slot: bool) -
             raise Break(graph_breaks.OUTSIDE_HISTORY, name)
 
 
-def _slot_of_leaf(t: Tracer, tensor: Tensor, name: str) -> Slot:
+def _slot_of_leaf(t: Tracer, tensor: Tensor, name: str) -> GradientSlot:
     slot = slot_of(t, tensor, name)
     if tensor.has_history:  # It has a gradient only after `retain_grads`, which needs CPython.
         raise Break(graph_breaks.AUTOGRAD, "the gradient of a tensor that is no leaf")

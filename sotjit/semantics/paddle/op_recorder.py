@@ -15,15 +15,15 @@ from sotjit.backends import quantizable
 from sotjit.directives import graph_breaks, markers
 from sotjit.directives.graph_breaks import Break
 from sotjit.graph import builder, marks, tapes
-from sotjit.graph.builder import Handle, Made
-from sotjit.graph.calls import Setting
+from sotjit.graph.builder import RecordedCall, TensorHandle
+from sotjit.graph.calls import CallContext
 from sotjit.graph.dtypes import UNDEFINED
 from sotjit.graph.ir import Graph, Marks, Var, leaves
 from sotjit.graph.ops.no_schema import is_capturable
 from sotjit.graph.ops.registry import name_of
 from sotjit.semantics.paddle import saved_hooks
 from sotjit.semantics.paddle.arguments import Arguments
-from sotjit.semantics.paddle.autograd_history import History
+from sotjit.semantics.paddle.autograd_history import AutogradHistory
 from sotjit.semantics.paddle.graph_effects import Effects
 from sotjit.semantics.python.attributes import thread_namespace
 from sotjit.semantics.python.constant_folding import read_now
@@ -66,7 +66,7 @@ def set_stop_gradient(x: Any, value: bool) -> Any:
 class Recorded(NamedTuple):
     """An op in a transcript."""
 
-    made: Made
+    made: RecordedCall
     operands: list[Tensor]
     results: list[Tensor]
     depth: int  # Of the frame whose line the node has.
@@ -76,7 +76,7 @@ class Recorder:
     def __init__(self, t: Tracer) -> None:
         self.t, self.heap, self.nodes = t, t.heap, t.heap.builder.nodes
         self.effects = Effects(t.heap, in_order=t.options.captures_training)
-        self.history = History(t.heap.builder)
+        self.history = AutogradHistory(t.heap.builder)
         self.grad_override: bool | None = None
         self.region: int | None = None
 
@@ -115,7 +115,7 @@ class Recorder:
         arguments, origin = Arguments(self.heap.shapes), self.t.origin()
         args = [arguments.plain(value) for value in values]
         kwargs = {key: arguments.plain(value) for key, value in keywords.items()}
-        setting = Setting(self.grad_enabled, self._marks(), origin.filename, origin.lineno)
+        setting = CallContext(self.grad_enabled, self._marks(), origin.filename, origin.lineno)
         operands = {x.handle: x for x in arguments.tensors.values()}
         if setting.grad_enabled and (gradients := [x for x in operands.values() if x.is_gradient]):
             for tensor in gradients:
@@ -137,14 +137,16 @@ class Recorder:
         return value if node.op.has_results else self._unknown_results(name, node.op.returns)
 
     def repeat(
-        self, made: Made, tensors: list[Tensor], where: tuple[str, int], depth: int
+        self, made: RecordedCall, tensors: list[Tensor], where: tuple[str, int], depth: int
     ) -> list[Tensor]:
         """The tensors that an earlier call gives on these, which are like its operands."""
         operands = {x.handle: x for x in tensors}
         before = {handle.var: x for handle, x in operands.items()}
         handles = leaves(self.heap.builder.repeat(made, [*operands], where))
         results = [
-            operands.get(x) or Tensor.result(self.heap, x) for x in handles if type(x) is Handle
+            operands.get(x) or Tensor.result(self.heap, x)
+            for x in handles
+            if type(x) is TensorHandle
         ]
         self._note(before, results, depth)
         return results
@@ -178,7 +180,7 @@ class Recorder:
         origin = self.t.origin()
         handles = [(y.handle, seed.handle if seed else None) for y, seed in roots]
         others = [x.handle for x in wrt], [x.handle for x in blocked]
-        setting = Setting(create, self._marks(), origin.filename, origin.lineno)
+        setting = CallContext(create, self._marks(), origin.filename, origin.lineno)
         with as_breaks(name):
             found = self.heap.builder.gradients(handles, *others, retain, create, setting)
         tensors = [Tensor.result(self.heap, handle) if handle else None for handle in found]
@@ -198,10 +200,10 @@ class Recorder:
             }
         return self.heap.builder.finish(outputs, self.grad_at_entry, parameters)
 
-    def _value(self, result: Any, operands: dict[Handle, Tensor]) -> Value:
+    def _value(self, result: Any, operands: dict[TensorHandle, Tensor]) -> Value:
         if isinstance(result, list | tuple):
             return Sequence(self.heap, type(result), (self._value(x, operands) for x in result))
-        if isinstance(result, Handle):
+        if isinstance(result, TensorHandle):
             return operands[result] if result in operands else Tensor.result(self.heap, result)
         if result is UNDEFINED:
             return Opaque(

@@ -12,7 +12,7 @@ from paddle.base import core
 
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
-from sotjit.semantics.paddle.autograd_history import Custom
+from sotjit.semantics.paddle.autograd_history import PyLayerCall
 from sotjit.semantics.paddle.gradient_slots import require_whole_steps
 from sotjit.semantics.paddle.tensor_rules import set_stop_gradient
 from sotjit.semantics.python import attributes, operators
@@ -22,7 +22,7 @@ from sotjit.values.containers import Sequence
 from sotjit.values.tensors import Tensor
 
 
-class Context:
+class PyLayerContext:
     """Stands for the `ctx` of a `PyLayer`."""
 
     container: Any = None
@@ -66,7 +66,7 @@ def is_tracked(tensor: Tensor) -> bool:
 @rule(vars(core.eager.PyLayer)["apply"])
 def apply(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Value:
     require_whole_steps(t, "a PyLayer")
-    inputs, context = _tensors([*args, *kwargs.values()]), Object(t.heap, Context)
+    inputs, context = _tensors([*args, *kwargs.values()]), Object(t.heap, PyLayerContext)
     context.unbuildable = Break(graph_breaks.AUTOGRAD, "a PyLayer whose ctx is kept", t.origin())
     before = [x.var for x in inputs]
     with t.recorder.grad_mode(False):
@@ -93,7 +93,9 @@ def apply(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Value:
     backward = functools.partial(_backward, t, cls, context, entries, outputs, starts)
     tracked: Any = {y: t.recorder.record(_C_ops.assign, (leaf,), {}) for y, leaf in starts.items()}
     results = [y.var for y in tracked.values()]
-    t.recorder.history.customs.append(Custom([*starts.values()], backward, results, t.origin()))
+    t.recorder.history.customs.append(
+        PyLayerCall([*starts.values()], backward, results, t.origin())
+    )
     items = [
         tracked.get(item, item) if isinstance(item, Tensor) else item for item in items_of(result)
     ]

@@ -28,7 +28,7 @@ from sotjit.values.base import (
     is_none,
 )
 from sotjit.values.containers import Mapping, Sequence
-from sotjit.values.tensors import Array
+from sotjit.values.tensors import ConstantArray
 
 _BUILTIN_METHODS = {
     types.MethodDescriptorType: types.BuiltinMethodType,
@@ -51,7 +51,7 @@ _TupleGetter: Any = vars(collections)["_tuplegetter"]
 
 
 def get_attribute(t: Tracer, owner: Value, name: str) -> Value:
-    if isinstance(owner, Constant | Array):
+    if isinstance(owner, Constant | ConstantArray):
         return _constant_attribute(t, owner, name)
     if isinstance(owner, Opaque):
         return owner.attribute(name)

@@ -26,7 +26,7 @@ from sotjit.semantics.python.iteration import iterate, snapshot
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.base import NONE, TRUE, Constant, Object, Opaque, Value, boolean, is_none
 from sotjit.values.containers import Container, Mapping, Sequence
-from sotjit.values.tensors import Array, Tensor
+from sotjit.values.tensors import ConstantArray, Tensor
 
 EMPTY, ZERO = Constant(""), Constant(0)
 
@@ -120,7 +120,7 @@ def callable_(t: Tracer, value: Value, /) -> Value:
     return boolean(t.heap.class_value(value.cls, "__call__"))
 
 
-class Address(Opaque):
+class FutureId(Opaque):
     """The `id` of something that does not exist yet. It can still serve as a key."""
 
     def __init__(self, t: Tracer, of: Value) -> None:
@@ -135,9 +135,9 @@ class Address(Opaque):
 def id_(t: Tracer, value: Value, /) -> Value | None:
     t.heap.note_identity(value)
     if isinstance(value, Constant):
-        return Address(t, value) if t.library_locals() is not None else None
+        return FutureId(t, value) if t.library_locals() is not None else None
     if not isinstance(value, Object) or value.source is None:
-        return Address(t, value)
+        return FutureId(t, value)
     return t.heap.integer(Call(id, (value.source,)), id(value.real))
 
 
@@ -165,7 +165,7 @@ def range_(t: Tracer, *args: Value) -> Value:
 
 def _convert(function: Any, t: Tracer, /, *args: Value, **kwargs: Value) -> Value | None:
     """int, float, complex and round: by the special method, unless the argument is built in."""
-    if not args or isinstance(args[0], Constant | Array):
+    if not args or isinstance(args[0], Constant | ConstantArray):
         return fold(t, function, *args, **kwargs)
     if kwargs or (len(args) > 1 and function is not round):
         return None
@@ -187,7 +187,12 @@ def to_text(t: Tracer, function: Any, value: Value, *args: Value) -> Value:
         "builtins",
         versions.Size.__module__,
     )
-    if isinstance(value, Constant | Array) or plain or value.cls is type or function is ascii:
+    if (
+        isinstance(value, Constant | ConstantArray)
+        or plain
+        or value.cls is type
+        or function is ascii
+    ):
         return fold(t, function, value, *args)
     result = call_special(t, value, f"__{function.__name__}__", *args)
     if result is None or result.cls is not str:

@@ -12,7 +12,7 @@ from sotjit.cpython.lru_caches import CachedFunction, cached_result
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
 from sotjit.guards.checks import Claim
-from sotjit.guards.sources import Call, Collection, Indirect, Operand
+from sotjit.guards.sources import Call, Collection, Indirect, SourceOperand
 from sotjit.semantics.python import attributes
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.base import Constant, Object, Value
@@ -21,7 +21,7 @@ from sotjit.values.containers import Sequence
 rule(CachedFunction.__get__)(attributes.function_get)
 
 
-def _operand_and_real(t: Tracer, value: Value) -> tuple[Operand, Any]:
+def _operand_and_real(t: Tracer, value: Value) -> tuple[SourceOperand, Any]:
     """For an argument whose hash and equality are built in. Its value gets no guard."""
     if isinstance(value, Constant) and type(value.real) is value.cls:
         return value.source or (value.real if value.sym is None else value.sym), value.real

@@ -27,7 +27,7 @@ from sotjit.semantics.tracer import Tracer
 from sotjit.values.base import Constant, Value
 from sotjit.values.containers import Sequence, Slice
 from sotjit.values.immutables import is_constant
-from sotjit.values.tensors import Array
+from sotjit.values.tensors import ConstantArray
 
 _BUILTINS = "bin bytes chr complex divmod frozenset hex oct ord pow range ascii"
 _NUMPY = """all allclose any append arange argmax argmin argsort around array array_equal asarray
@@ -97,7 +97,7 @@ def fold(t: Tracer, function: Callable[..., Any], /, *args: Value, **kwargs: Val
     ):
         read_now(t, _print_options).python()
     for arg, real in zip(args, reals):
-        if result is real and isinstance(arg, Array):
+        if result is real and isinstance(arg, ConstantArray):
             return arg
     return t.heap.made(result)
 

@@ -20,11 +20,11 @@ _INTRICATE = (OSError, SyntaxError, UnicodeError, ImportError, BaseExceptionGrou
 _UNICODE_ERRORS = (UnicodeDecodeError, UnicodeEncodeError, UnicodeTranslateError)
 
 
-class _Text(str):
+class _StringPlaceholder(str):
     """Stands in for a string, whose value then needs no guard."""
 
 
-class _Call(NamedTuple):
+class _Construction(NamedTuple):
     method: Callable[..., Any]
     args: list[Value]
     kwargs: dict[str, Value]
@@ -34,7 +34,7 @@ class _Call(NamedTuple):
         return self.method(first, *map(convert, self.args), **keywords)
 
 
-class Intricate(Object):
+class StructuredException(Object):
     """CPython makes a `twin` from stand-ins, which shows the class and where each argument goes."""
 
     heap: Heap
@@ -42,13 +42,16 @@ class Intricate(Object):
 
     def __init__(self, t: Tracer, cls: type) -> None:
         super().__init__(t.heap, cls)
-        self.called, self.calls = cls, list[_Call]()  # Of `__new__`, and then of `__init__`.
+        self.called, self.calls = (
+            cls,
+            list[_Construction](),
+        )  # Of `__new__`, and then of `__init__`.
         self.originals: dict[int, tuple[object, Value]] = {}  # By the stand-ins' ids.
 
     def apply(self, method: Any, args: tuple[Value, ...], kwargs: dict[str, Value]) -> bool:
         """False if CPython must make this call itself."""
         try:
-            call = _Call(method, list(args), kwargs)
+            call = _Construction(method, list(args), kwargs)
             made = call.run(self.twin if self.calls else self.called, self._stand_in)
         except (TypeError, ValueError, OverflowError):
             return False
@@ -67,7 +70,7 @@ class Intricate(Object):
 
     def _stand_in(self, value: Value) -> object:
         if isinstance(value, Constant):
-            stand_in = _Text() if value.cls is str else value.python()
+            stand_in = _StringPlaceholder() if value.cls is str else value.python()
         elif isinstance(value, Sequence) and value.cls in (list, tuple):
             stand_in = value.cls(map(self._stand_in, value.forced()))
         elif issubclass(value.cls, BaseException):
@@ -86,7 +89,7 @@ class Intricate(Object):
             return Sequence(self.heap, tuple, map(self._original, real))
         return self.heap.made(real)
 
-    def _parts(self, call: _Call, first: object) -> tuple[Any, ...]:
+    def _parts(self, call: _Construction, first: object) -> tuple[Any, ...]:
         args, kwargs = Sequence(self.heap, tuple, call.args), self.heap.mapping(call.kwargs)
         return "{}({}, *{}, **{})", call.method, first, args, kwargs
 
@@ -124,14 +127,14 @@ def _new(method: Any, t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -
     # A class that the trace defines lacks its methods, and `OSError` looks for some.
     if t.heap.class_value(cls.real, "__del__") or id(cls.real) in t.heap.guards.transient:
         return None
-    intricate = Intricate(t, cls.real)
+    intricate = StructuredException(t, cls.real)
     return intricate if intricate.apply(method, args, kwargs) else None
 
 
 def _init(
     method: Any, t: Tracer, exception: Object, /, *args: Value, **kwargs: Value
 ) -> Value | None:
-    if isinstance(exception, Intricate):
+    if isinstance(exception, StructuredException):
         return NONE if exception.apply(method, args, kwargs) else None
     if exception.source or kwargs or issubclass(exception.cls, _INTRICATE):
         return None
@@ -150,7 +153,7 @@ def message(t: Tracer, exception: Object) -> Value | None:
 
 
 def _intricate_message(method: Any, t: Tracer, exception: Object) -> Value | None:
-    if not isinstance(exception, Intricate):
+    if not isinstance(exception, StructuredException):
         return None
     first, *later = calls = exception.calls
     if method is OSError.__str__ and all(len(call.args) < 2 for call in calls):

@@ -17,7 +17,7 @@ from sotjit.values.base import FALSE, NONE, Builder, Constant, Object, Raised, V
 from sotjit.values.containers import Sequence
 from sotjit.values.invocations import Generator
 from sotjit.values.iterators import ConstantIterator, Iterator, SnapshotIterator
-from sotjit.values.tensors import Array, Tensor
+from sotjit.values.tensors import ConstantArray, Tensor
 
 
 @rule(iter)
@@ -28,7 +28,7 @@ def get_iterator(t: Tracer, value: Value) -> Value:
         if value.cls not in (str, bytes, range, frozenset):
             raise t.error(TypeError)
         return ConstantIterator(t.heap, value)
-    if isinstance(value, Array) and value.contents.ndim:
+    if isinstance(value, ConstantArray) and value.contents.ndim:
         return snapshot(t, type(iter(value.contents.flat)), value.rows())
     method = t.heap.class_value(value.cls, "__iter__")
     if method and method.cls is types.WrapperDescriptorType:

@@ -17,7 +17,7 @@ from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.arrays import ExternalArray, ResultArray
 from sotjit.values.base import FALSE, NONE, TRUE, Constant, Object, Opaque, Value, boolean
 from sotjit.values.containers import Container, Slice
-from sotjit.values.tensors import Array, Tensor
+from sotjit.values.tensors import ConstantArray, Tensor
 
 BINARY = {
     **{"+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod"},
@@ -34,8 +34,8 @@ def _foldable(left: Value, right: Value) -> bool:
     """Whether the operands' own methods are all built in and pure."""
     if isinstance(left, Constant) and isinstance(right, Constant):
         return True
-    if isinstance(left, Array) or isinstance(right, Array):
-        return all(isinstance(side, Constant | Array | Container) for side in (left, right))
+    if isinstance(left, ConstantArray) or isinstance(right, ConstantArray):
+        return all(isinstance(side, Constant | ConstantArray | Container) for side in (left, right))
     return False
 
 
@@ -118,7 +118,7 @@ def object_order(t: Tracer, left: Value, right: Value) -> Value:
 
 
 def unary(t: Tracer, name: str, value: Value) -> Value:
-    if isinstance(value, Constant | Array):
+    if isinstance(value, Constant | ConstantArray):
         return fold(t, getattr(operator, name), value)
     return required(t, call_special(t, value, f"__{name}__"))
 

@@ -6,7 +6,12 @@ import math
 import numpy as np
 
 from sotjit.backends.native import kernels
-from sotjit.backends.native.codegen.assemble import Described, Interface, StepKind, write_out
+from sotjit.backends.native.codegen.assemble import (
+    BufferInterface,
+    LaunchDescriptor,
+    LaunchKind,
+    write_out,
+)
 from sotjit.backends.native.runtime.loader import load
 from sotjit.backends.native.schedule.layout import Access
 from sotjit.backends.native.target import Target
@@ -52,8 +57,10 @@ class Machine:
 
     def _execute(self, step, arrays, symbols):
         places = [Access(None, array.ctypes.data, ()) for array in arrays]
-        described = Described("kernel", StepKind.PLAN, step.descriptor, places, step.scratch)
-        interface = Interface([], symbols=list(symbols.values()))
+        described = LaunchDescriptor(
+            "kernel", LaunchKind.PLAN, step.descriptor, places, step.scratch
+        )
+        interface = BufferInterface([], symbols=list(symbols.values()))
         load(write_out([described], interface, [], (), self.target))(*symbols)
 
     def run(self, op, *arguments, extras=(), **keywords):

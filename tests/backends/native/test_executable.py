@@ -14,7 +14,7 @@ from backends.native.comparison import assert_close, floats, native
 
 import sotjit
 from sotjit.backends.native import segment
-from sotjit.backends.native.codegen.assemble import Interface, write_out
+from sotjit.backends.native.codegen.assemble import BufferInterface, write_out
 from sotjit.backends.native.executable import planning
 from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.runtime.loader import load
@@ -101,7 +101,7 @@ def test_running_it_leaves_it_as_it_was_and_keeps_nothing_for_a_size(executable)
 
 def shape_of(shape, symbols, *values):
     """What the runner makes of symbolic sizes."""
-    interface = Interface([], [(Buffer("output", 0, "uint8"), shape)], symbols)
+    interface = BufferInterface([], [(Buffer("output", 0, "uint8"), shape)], symbols)
     return list(load(write_out([], interface, [], (), Target.host()))(*values)[0].shape)
 
 

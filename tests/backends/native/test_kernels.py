@@ -191,7 +191,7 @@ CONVOLUTIONS = {
 def check_convolution(run, x, w, case, order):
     stride, padding, dilation, groups = case[2:]
     dtype, rank = x.dtype.name, x.ndim - 2
-    window = kernels.Sweep((stride,) * rank, (padding,) * rank, (dilation,) * rank)
+    window = kernels.Window((stride,) * rank, (padding,) * rank, (dilation,) * rank)
     inputs = tensors(x, w)
     want = getattr(F, f"conv{rank}d")(*inputs, None, stride, padding, dilation, groups)
     run(kernels.conv, x, w, out := blank(want, dtype, order), window, groups)
@@ -252,7 +252,7 @@ def test_pooling_and_its_gradient(kind, geometry, order, dtype, run):
     pooling = F.max_pool2d if kind == "max" else F.avg_pool2d
     want = pooling(image, size, stride, padding, ceil_mode=ceil_mode and kind != "sum", **options)
     want = want * size**2 if kind == "sum" else want
-    window = kernels.Sweep((stride, stride), (padding, padding), (1, 1))
+    window = kernels.Window((stride, stride), (padding, padding), (1, 1))
     run(kernels.pool, x, out := blank(want, dtype, order), kind, (size, size), window)
     assert_close(out, want.numpy())
     dout = random(out.shape, dtype, order)

@@ -12,9 +12,14 @@ import pytest
 from backends.native.kernel_harness import Machine
 
 from sotjit.backends.native import kernels
-from sotjit.backends.native.codegen.assemble import Described, Interface, StepKind, write_out
+from sotjit.backends.native.codegen.assemble import (
+    BufferInterface,
+    LaunchDescriptor,
+    LaunchKind,
+    write_out,
+)
 from sotjit.backends.native.kernels.microkernels import multiply_tiles
-from sotjit.backends.native.kernels.tasks import team_for
+from sotjit.backends.native.kernels.tasks import num_threads_for
 from sotjit.backends.native.llvm import objects
 from sotjit.backends.native.runtime.loader import load
 from sotjit.backends.native.target import Target
@@ -43,8 +48,8 @@ def product_for(target, formats=()):
         packed = Packed(FORMATS[name], 64, 64)
         matrix = kernels.Strided.dense((packed.format.words(64, 64),))
         steps.append(kernels.packed_matmul(vectors, square, matrix, square, packed))
-    described = [Described("kernel", StepKind.PLAN, step.descriptor, []) for step in steps]
-    return write_out(described, Interface([]), [], (), target)
+    described = [LaunchDescriptor("kernel", LaunchKind.PLAN, step.descriptor, []) for step in steps]
+    return write_out(described, BufferInterface([]), [], (), target)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +101,7 @@ def test_a_forked_child_does_not_wait_for_the_pool():
 
 
 def test_only_large_work_gets_threads():
-    assert [team_for(cycles, Target.host(4)) for cycles in (10**3, 10**9)] == [1, 4]
+    assert [num_threads_for(cycles, Target.host(4)) for cycles in (10**3, 10**9)] == [1, 4]
 
 
 def test_threads_that_call_at_once_share_the_helpers():

@@ -43,7 +43,7 @@ _MOST_PARTIAL_PASSES = 8  # Further ones, as in a loop over parameters, compute 
 
 
 @dataclass(frozen=True)
-class Context:
+class SegmentContext:
     """What all the backward passes of one segment share."""
 
     symbols: Sequence[Sym]
@@ -81,10 +81,10 @@ class Residuals:
 
 
 @dataclass(frozen=True)
-class Boundary:
+class GradientBoundary:
     """A differentiable result. Its values have their markers, which gradients need."""
 
-    context: Context
+    context: SegmentContext
     place: int
     result: Expr
     seed: Expr
@@ -104,7 +104,7 @@ class Boundary:
 
     def bridge(self) -> Bridge:
         tape, held = self.tape, set(self.residuals.places)
-        compiled, watched = _Passes(self), functools.cache(self._watched)
+        compiled, watched = _BackwardCache(self), functools.cache(self._watched)
         held.update(tape.watchers if tape else self.kept)
         copied = tape.copied if tape else ()
         return Bridge(self.place, [*self.upstream], held, compiled.get, watched, copied)
@@ -131,7 +131,7 @@ class Boundary:
 
     def _build(
         self, results: Sequence[Expr], residuals: Residuals, save: Sequence[Expr] = ()
-    ) -> build_program.Built:
+    ) -> build_program.BuiltProgram:
         passes.check_values([*results, *save], {self.seed, *residuals.stored}, "simplify")
         inputs, saved = [self.seed, *residuals.tensors], [*residuals.blocks.values()]
         symbols, target, blocks = self.context.symbols, self.context.target, [save] if save else []
@@ -192,7 +192,7 @@ class Boundary:
         ends: Mapping[Expr, int],
         residuals: Residuals,
         free_place: int,
-    ) -> Boundary:
+    ) -> GradientBoundary:
         """The boundary that is the gradient of one end."""
         if self.earlier_seed in autodiff.tape_of([gradient, *zeros], ends):
             zeros += self.zeros  # It has the earlier pass in its history.
@@ -203,7 +203,7 @@ class Boundary:
         seed = p.parameter(gradient.shape, gradient.dtype, tracked=True)
         known = self.context, place, gradient, seed, ends, upstream, residuals, free_place
         kept = self.tape.watched_again(end) if self.tape else set()
-        return Boundary(*known, zeros=zeros, earlier_seed=self.seed, kept=kept)
+        return GradientBoundary(*known, zeros=zeros, earlier_seed=self.seed, kept=kept)
 
     def _zeros(self, wanted: Places) -> Iterator[list[Expr]]:
         """What each of eager's gradients has in its history, even if it does not depend on it.
@@ -237,10 +237,10 @@ def _from_seed(seed: Expr, values: Set[Expr]) -> set[Expr]:
     return {value for value in found if value.kind is not Kind.VIEW}
 
 
-class _Passes:
+class _BackwardCache:
     """The backward passes of one boundary that have been asked for."""
 
-    def __init__(self, of: Boundary) -> None:
+    def __init__(self, of: GradientBoundary) -> None:
         self.boundary, self.all = of, tuple(sorted(of.upstream))
         self.known: dict[tuple[Places, bool], Backward] = {}
 

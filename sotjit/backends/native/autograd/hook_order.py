@@ -10,7 +10,7 @@ from sotjit.graph.ir import Node, Var
 from sotjit.graph.schema import Splits
 
 
-class _Product(NamedTuple):
+class _MatmulNode(NamedTuple):
     """The first of the two nodes that eager makes for a product with a bias."""
 
     node: Node
@@ -22,17 +22,17 @@ def upstream_of(result: Var, makers: Mapping[Var, Node], ends: Collection[Var]) 
     Paddle goes breadth first to each node whose gradients are all there, but to a leaf at once.
     """
 
-    def edges(step: Node | _Product | Var) -> list[Node | _Product | Var]:
+    def edges(step: Node | _MatmulNode | Var) -> list[Node | _MatmulNode | Var]:
         if isinstance(step, Var):
             return []
-        inputs = step.node.inputs[:2] if isinstance(step, _Product) else step.inputs
+        inputs = step.node.inputs[:2] if isinstance(step, _MatmulNode) else step.inputs
         biased = isinstance(step, Node) and step.op.splits is Splits.PRODUCT and len(inputs) == 3
         tracked = (var for var in inputs[2 * biased :] if not var.meta.stop_gradient)
         found = [var if var in ends or var not in makers else makers[var] for var in tracked]
-        return [_Product(step), *found] if isinstance(step, Node) and biased else [*found]
+        return [_MatmulNode(step), *found] if isinstance(step, Node) and biased else [*found]
 
-    waiting: collections.Counter[Node | _Product | Var] = collections.Counter()
-    queue: collections.deque[Node | _Product | Var] = collections.deque([makers[result]])
+    waiting: collections.Counter[Node | _MatmulNode | Var] = collections.Counter()
+    queue: collections.deque[Node | _MatmulNode | Var] = collections.deque([makers[result]])
     while queue:
         for step in edges(queue.pop()):
             waiting[step] += 1

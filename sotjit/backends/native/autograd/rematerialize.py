@@ -19,20 +19,20 @@ from sotjit.prims.primitives import Kind
 _WORTH_RECOMPUTING = 2**17  # Bytes.
 
 
-class BackwardStart(NamedTuple):
+class ResidualPlan(NamedTuple):
     """What one backward pass starts from."""
 
     saved: set[Expr]  # In memory that only the backward pass knows.
     tensors: dict[Expr, Var]  # The inputs and outputs that it reads, as eager's would.
 
 
-class Stored(NamedTuple):
+class ForwardStorage(NamedTuple):
     roots: set[Expr]
     named: set[Expr]  # The results of eager's ops.
-    starts: dict[Var, BackwardStart]  # By gradient boundary.
+    starts: dict[Var, ResidualPlan]  # By gradient boundary.
 
 
-def stored_by(computation: Computation) -> Stored:
+def stored_by(computation: Computation) -> ForwardStorage:
     results, inputs = computation.forward, computation.inputs
     values = p.reachable([*results, *inputs.values()])
     roots = _roots(values, results, ())
@@ -50,12 +50,12 @@ def stored_by(computation: Computation) -> Stored:
         # So that the first order saves no more, higher ones run ops again from their operands.
         later, operands = simplifier(_higher_orders(gradients, computation.names)), needed | named
         needed |= operands.intersection(p.reachable(later, operands))
-        saved = _Saver(roots, tensors, named).saved_for(needed)
+        saved = _Rematerializer(roots, tensors, named).saved_for(needed)
         read = p.reachable([*results, *later], {*saved, *tensors})
-        starts[boundary] = BackwardStart(
+        starts[boundary] = ResidualPlan(
             saved.intersection(read), {x: tensors[x] for x in read if x in tensors}
         )
-    return Stored(roots, named, starts)
+    return ForwardStorage(roots, named, starts)
 
 
 def _higher_orders(gradients: Gradients, ends: Iterable[Expr]) -> list[Expr]:
@@ -84,7 +84,7 @@ def saved_by_backward(
     The `stored` values are in memory already, and all others can be computed from them.
     """
     values = p.reachable(results, stored)
-    saver = _Saver(_roots(values, results, stored), kept, named, stored)
+    saver = _Rematerializer(_roots(values, results, stored), kept, named, stored)
     needed = own & set(p.reachable(later, own | stored))
     return sorted(saver.saved_for(needed) - stored, key=lambda value: value.serial)
 
@@ -102,7 +102,7 @@ def _source(value: Expr, roots: Container[Expr]) -> Expr:
     return value
 
 
-class _Saver:
+class _Rematerializer:
     """A value is recomputed from roots if these take no more memory. The `kept` tensors are free.
 
     But those may change unnoticed, as by `set_value`. Eager's backward pass then sees the change in

@@ -16,7 +16,7 @@ from sotjit.backends.native.codegen.memory_map import ARENA, MemoryMap
 from sotjit.backends.native.executable.data import Executable, Module, Signature
 from sotjit.backends.native.executable.descriptors import Address, Code, Table, Word, counted
 from sotjit.backends.native.executable.formulas import Formulas
-from sotjit.backends.native.executable.image import Image
+from sotjit.backends.native.executable.image import WordImage
 from sotjit.backends.native.llvm import objects
 from sotjit.backends.native.schedule import arena, donation, epilogues, tiling
 from sotjit.backends.native.schedule.launches import KernelCall
@@ -25,12 +25,12 @@ from sotjit.backends.native.schedule.loops import Loop
 from sotjit.backends.native.schedule.tiling import Chain
 from sotjit.backends.native.target import Target
 from sotjit.graph.sizes import Size, Sym
-from sotjit.prims.build import Shape
+from sotjit.prims.build import ExprShape
 from sotjit.prims.primitives import CHECK
 
 
 @dataclass(frozen=True)
-class Interface:
+class BufferInterface:
     """What a program takes and gives.
 
     Each of `input_blocks` is one more input, after the others, that holds several buffers. So is
@@ -39,7 +39,7 @@ class Interface:
     """
 
     inputs: Sequence[Buffer]
-    outputs: Sequence[tuple[Buffer, Shape]] = ()
+    outputs: Sequence[tuple[Buffer, ExprShape]] = ()
     symbols: Sequence[Sym] = ()
     input_blocks: Sequence[Sequence[Buffer]] = ()
     output_blocks: Sequence[Sequence[Buffer]] = ()
@@ -47,7 +47,7 @@ class Interface:
     numbers: Collection[int] = ()
 
 
-class StepKind(enum.IntEnum):
+class LaunchKind(enum.IntEnum):
     """As in `runtime/launches.c`."""
 
     CHAIN = 0
@@ -55,11 +55,11 @@ class StepKind(enum.IntEnum):
     CHECK = 2
 
 
-class Described(NamedTuple):
+class LaunchDescriptor(NamedTuple):
     """A step as the runner sees it."""
 
     label: str
-    kind: StepKind
+    kind: LaunchKind
     descriptor: Address
     operands: Sequence[Access]
     scratch: Size = 0
@@ -70,16 +70,18 @@ class _Describer:
 
     def __init__(self, target: Target, frozen: Collection[Buffer]) -> None:
         self.target, self.frozen = target, frozen
-        self.packings: dict[Buffer, Described] = {}
+        self.packings: dict[Buffer, LaunchDescriptor] = {}
         self._packed: dict[Hashable, Buffer] = {}
-        self._plans: dict[Hashable, kernels.PlannedStep] = {}  # Layers of one shape share theirs.
+        self._plans: dict[Hashable, kernels.PlannedLaunch] = {}  # Layers of one shape share theirs.
 
-    def describe(self, step: Chain | KernelCall) -> Described:
+    def describe(self, step: Chain | KernelCall) -> LaunchDescriptor:
         if isinstance(step, Chain):
-            return Described(label(step), StepKind.CHAIN, Table(step.describe()), step.operands)
+            return LaunchDescriptor(
+                label(step), LaunchKind.CHAIN, Table(step.describe()), step.operands
+            )
         operands = calls.operands(step)
         if step.prim is CHECK:
-            return Described(label(step), StepKind.CHECK, None, operands)
+            return LaunchDescriptor(label(step), LaunchKind.CHECK, None, operands)
         weight = calls.frozen_weight(step, self.frozen)
         key = calls.geometry(step), weight is not None
         if key not in self._plans:
@@ -88,21 +90,21 @@ class _Describer:
         if weight and packing:
             operands.append(Access(self._pack(weight, packing, step.dtype), 0, ()))
             operands[1] = weight if reads_weight else Access(None, 0, ())
-        return Described(label(step), StepKind.PLAN, descriptor, operands, scratch)
+        return LaunchDescriptor(label(step), LaunchKind.PLAN, descriptor, operands, scratch)
 
     def _pack(self, weight: Access, packing: kernels.Packing, dtype: str) -> Buffer:
         key = weight, packing.form
         if key not in self._packed:
             buffer = self._packed[key] = Buffer("packed", packing.size, dtype)
             operands, (descriptor, scratch, *_) = [weight, Access(buffer, 0, ())], packing.step
-            self.packings[buffer] = Described(
-                "packing", StepKind.PLAN, descriptor, operands, scratch
+            self.packings[buffer] = LaunchDescriptor(
+                "packing", LaunchKind.PLAN, descriptor, operands, scratch
             )
         return self._packed[key]
 
 
 def assemble(
-    steps: list[Loop | KernelCall], interface: Interface, target: Target
+    steps: list[Loop | KernelCall], interface: BufferInterface, target: Target
 ) -> tuple[Executable, list[list[Buffer]]]:
     """Also gives the buffers that each of the executable's steps writes."""
     written = {buffer for step in steps for buffer in step.written}
@@ -111,7 +113,7 @@ def assemble(
     describer = _Describer(target, interface.frozen)
     described, packer = [describer.describe(step) for step in chained], None
     if packed := list(describer.packings):
-        once = Interface(interface.inputs, output_blocks=[packed])
+        once = BufferInterface(interface.inputs, output_blocks=[packed])
         packer = write_out(list(describer.packings.values()), once, [], (), target)
         interface = dataclasses.replace(interface, input_blocks=[*interface.input_blocks, packed])
     executable = write_out(described, interface, arena.plan(chained), written, target)
@@ -119,8 +121,8 @@ def assemble(
 
 
 def write_out(
-    steps: Sequence[Described],
-    interface: Interface,
+    steps: Sequence[LaunchDescriptor],
+    interface: BufferInterface,
     regions: Sequence[arena.Region],
     written: Collection[Buffer],
     target: Target,
@@ -150,7 +152,7 @@ def write_out(
         arena_bytes,
         formulas.reduce("max", dict.fromkeys(step.scratch for step in steps), 0),
     )
-    image = Image(header, formulas)
+    image = WordImage(header, formulas)
     signature = Signature(
         len(inputs),
         frozenset(k for k, x in enumerate(interface.inputs) if x not in buffers),
@@ -172,7 +174,7 @@ def write_out(
     )
 
 
-def _table(step: Described, memory: MemoryMap) -> Table:
+def _table(step: LaunchDescriptor, memory: MemoryMap) -> Table:
     places = (word for operand in step.operands for word in memory.place(operand))
     return Table([step.kind, step.descriptor, len(step.operands), *places])
 

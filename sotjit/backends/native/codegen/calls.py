@@ -49,16 +49,16 @@ def frozen_weight(call: KernelCall, frozen: Collection[Buffer]) -> Access | None
     return weight.access if is_fixed else None
 
 
-def plan(call: KernelCall, target: Target, frozen: bool) -> kernels.PlannedStep:
+def plan(call: KernelCall, target: Target, frozen: bool) -> kernels.PlannedLaunch:
     """Each primitive's kernel has its name. It takes the layouts, and the attributes by name."""
     layouts, options = _mask_last(call, _layouts(call)), dict[str, object]()
     match call.attrs:
         case Attention(scale):
             options = {"scale": scale}
         case Conv(window, groups):
-            options = {"window": kernels.Sweep(*window), "groups": groups}
+            options = {"window": kernels.Window(*window), "groups": groups}
         case Pool(kind, size, window):
-            options = {"kind": kind, "size": size, "window": kernels.Sweep(*window)}
+            options = {"kind": kind, "size": size, "window": kernels.Window(*window)}
             if call.prim is prims.POOL_GRAD and kind != "max":  # It wants only its input's shape.
                 layouts[0] = layouts[-1]
         case Scan() | Ordering() | PackedCell():

@@ -22,7 +22,7 @@ from sotjit.backends.native.llvm.irbuilder import (
     Variable,
 )
 from sotjit.backends.native.schedule import loops
-from sotjit.backends.native.schedule.loops import Instruction, Loop, Store
+from sotjit.backends.native.schedule.loops import Loop, LoopOp, Store
 from sotjit.backends.native.target import Target
 from sotjit.graph.sizes import Size, hint
 
@@ -33,7 +33,7 @@ _STRETCH = 512  # Elements.
 class LoopKernel(NamedTuple):
     """All that the code depends on."""
 
-    body: tuple[Instruction, ...]
+    body: tuple[LoopOp, ...]
     stores: tuple[Store, ...]
     steps: tuple[int | None, ...]  # Each operand's stride along a row, if that is 0 or 1.
     lanes: int
@@ -41,7 +41,7 @@ class LoopKernel(NamedTuple):
     converts_halves: bool
 
 
-def _varying(body: tuple[Instruction, ...], steps: tuple[int | None, ...]) -> list[bool]:
+def _varying(body: tuple[LoopOp, ...], steps: tuple[int | None, ...]) -> list[bool]:
     """Which instructions change along a row."""
     varies: list[bool] = []
     for op, _, args, attr in body:
@@ -68,7 +68,7 @@ def kernel_for(loop: Loop, granule: Size, target: Target) -> LoopKernel:
 
 
 def write(kernel: LoopKernel) -> str:
-    return _Writer(kernel).write()
+    return _LoopWriter(kernel).write()
 
 
 def _in_memory(dtype: str) -> Type:
@@ -83,7 +83,7 @@ def _encode(x: Register) -> Register:
     return x.cast("zext", "i8") if x.type.bits == 1 else x
 
 
-class _Writer:
+class _LoopWriter:
     def __init__(self, kernel: LoopKernel) -> None:
         self.kernel, self.lanes, self.f = kernel, kernel.lanes, FunctionBuilder()
         self.varies = _varying(kernel.body, kernel.steps)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from sotjit.backends.native.executable.formulas import Formulas, Number
+from sotjit.backends.native.executable.formulas import Formulas, IntOrFormula
 from sotjit.backends.native.schedule.arena import Region
 from sotjit.backends.native.schedule.layout import Access, Buffer
 
@@ -18,16 +18,16 @@ class MemoryMap:
 
     def __init__(self, tensors: Sequence[Buffer], formulas: Formulas) -> None:
         self.formulas, self.constants = formulas, bytearray()
-        self._starts: dict[Buffer | None, tuple[int, Number]] = {None: (_ABSOLUTE, 0)}
+        self._starts: dict[Buffer | None, tuple[int, IntOrFormula]] = {None: (_ABSOLUTE, 0)}
         self._starts |= {buffer: (_FIRST_INPUT + k, 0) for k, buffer in enumerate(tensors)}
 
     def base_of(self, tensor: Buffer) -> int:
         return self._starts[tensor][0]
 
-    def lay_out(self, base: int, regions: Sequence[Region]) -> Number:
+    def lay_out(self, base: int, regions: Sequence[Region]) -> IntOrFormula:
         """Gives the bytes that they take in all."""
         apply, reduce = self.formulas.apply, self.formulas.reduce
-        ends: list[Number] = []
+        ends: list[IntOrFormula] = []
         for buffers, below in regions:
             start = reduce("max", (ends[at] for at in below), 0)
             self._starts |= dict.fromkeys(buffers, (base, start))
@@ -36,7 +36,7 @@ class MemoryMap:
         covered = {at for region in regions for at in region.below}
         return reduce("max", dict.fromkeys(x for at, x in enumerate(ends) if at not in covered), 0)
 
-    def place(self, access: Access) -> tuple[int, Number]:
+    def place(self, access: Access) -> tuple[int, IntOrFormula]:
         buffer, offset, _ = access
         if buffer and buffer.space == "array" and buffer not in self._starts:
             self._starts[buffer] = _CONSTANTS, len(self.constants)

@@ -49,7 +49,7 @@ class Filled:
 
 
 @dataclass(frozen=True, eq=False)
-class Choice:
+class SelectedAddress:
     """One of two addresses."""
 
     condition: Sym
@@ -57,13 +57,13 @@ class Choice:
     if_false: Address
 
 
-Address: TypeAlias = "Table | Filled | Choice | None"
+Address: TypeAlias = "Table | Filled | SelectedAddress | None"
 Word: TypeAlias = "Size | Formula | Code | Address"
 
 
 def choice(condition: Condition, if_true: Address, if_false: Address) -> Address:
     if isinstance(condition, Sym):
-        return Choice(condition, if_true, if_false)
+        return SelectedAddress(condition, if_true, if_false)
     return if_true if condition else if_false
 
 

@@ -37,7 +37,7 @@ class Formula:
     position: int
 
 
-Number: TypeAlias = "int | Formula"
+IntOrFormula: TypeAlias = "int | Formula"
 
 
 class Formulas:
@@ -46,16 +46,16 @@ class Formulas:
     def __init__(self) -> None:
         self.arguments: list[Sym] = []
         self._rows: dict[tuple[int, ...], Formula] = {}
-        self._known: dict[Sym, Number] = {}
+        self._known: dict[Sym, IntOrFormula] = {}
 
-    def of(self, size: Size | Formula) -> Number:
+    def of(self, size: Size | Formula) -> IntOrFormula:
         if not isinstance(size, Sym):
             return size if isinstance(size, Formula) else int(size)
         if size not in self._known:
             self._known[size] = self._translate(size)
         return self._known[size]
 
-    def apply(self, op: str, *args: Size | Formula) -> Number:
+    def apply(self, op: str, *args: Size | Formula) -> IntOrFormula:
         numbers = [self.of(arg) for arg in args]
         if not any(isinstance(number, Formula) for number in numbers):
             return int(_ARITHMETIC[op](*numbers))
@@ -64,10 +64,10 @@ class Formulas:
             return numbers[1 - numbers.index(neutral)]
         return self._row(op, *(self.formula(number).position for number in numbers))
 
-    def reduce(self, op: str, items: Iterable[Size | Formula], initial: int) -> Number:
+    def reduce(self, op: str, items: Iterable[Size | Formula], initial: int) -> IntOrFormula:
         return functools.reduce(functools.partial(self.apply, op), items, self.of(initial))
 
-    def formula(self, number: Number) -> Formula:
+    def formula(self, number: IntOrFormula) -> Formula:
         return number if isinstance(number, Formula) else self._row("constant", number)
 
     def to_bytes(self) -> bytes:
@@ -77,7 +77,7 @@ class Formulas:
         row = _OPERATIONS.index(op), first, second, third
         return self._rows.setdefault(row, Formula(len(self._rows)))
 
-    def _translate(self, size: Sym) -> Number:
+    def _translate(self, size: Sym) -> IntOrFormula:
         if size.op == "poly" and all(_fits(coefficient) for _, coefficient in size.args):
             products = (self.reduce("mul", atoms, coefficient) for atoms, coefficient in size.args)
             return self.reduce("add", products, 0)

@@ -8,19 +8,19 @@ from collections.abc import Sequence
 from sotjit.backends.native.executable.data import Relocations
 from sotjit.backends.native.executable.descriptors import (
     Address,
-    Choice,
     Code,
     Filled,
+    SelectedAddress,
     Table,
     Word,
     counted,
 )
-from sotjit.backends.native.executable.formulas import Formula, Formulas, Number
+from sotjit.backends.native.executable.formulas import Formula, Formulas, IntOrFormula
 
 _OWN_WORDS = 2  # The start of a `Header` in `runtime/program.h`, before the caller's words.
 
 
-class Image:
+class WordImage:
     """The words begin with the header. Filled tables follow them in memory, but are not stored."""
 
     def __init__(self, header: Sequence[Word], formulas: Formulas) -> None:
@@ -29,13 +29,13 @@ class Image:
         self._code: list[int] = []
         self._numbers: list[int] = []
         self._addresses: dict[int, Address] = {}  # By the position of the word that holds it.
-        self._starts: dict[Address, Number] = {None: 0}
+        self._starts: dict[Address, IntOrFormula] = {None: 0}
         self._filled: dict[Filled, None] = {}
 
         self._write(_OWN_WORDS, header)
         fills = [Table([each.filler, each, *each.parameters]) for each in self._filled]
         self._write(1, [counted(fills)])
-        end: Number = len(self.words)
+        end: IntOrFormula = len(self.words)
         for each in self._filled:
             self._starts[each], end = end, formulas.apply("add", end, each.length)
         self.words[0] = formulas.formula(end).position
@@ -53,7 +53,7 @@ class Image:
         for position, word in enumerate(words, start):
             if type(word) is int:
                 self.words[position] = word
-            elif isinstance(word, Table | Filled | Choice):
+            elif isinstance(word, Table | Filled | SelectedAddress):
                 self._addresses[position] = word
                 self._place(word)
             elif isinstance(word, Code):
@@ -67,7 +67,7 @@ class Image:
     def _place(self, address: Address) -> None:
         if isinstance(address, Filled):
             self._filled[address] = None
-        elif isinstance(address, Choice):
+        elif isinstance(address, SelectedAddress):
             self._place(address.if_true)
             self._place(address.if_false)
         elif address is not None and address not in self._starts:
@@ -75,8 +75,8 @@ class Image:
             self.words += [0] * len(address.words)
             self._write(start, address.words)
 
-    def _start(self, address: Address) -> Number:
-        if not isinstance(address, Choice):
+    def _start(self, address: Address) -> IntOrFormula:
+        if not isinstance(address, SelectedAddress):
             return self._starts[address]
         starts = self._start(address.if_true), self._start(address.if_false)
         return self.formulas.apply("select", address.condition, *starts)

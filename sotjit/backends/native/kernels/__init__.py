@@ -1,7 +1,7 @@
 """Products, attention, convolution, pooling and recurrences in floats, and scans and sorting.
 
 Each op takes the layouts of its operands, which may be symbolic but not empty, and gives a
-`PlannedStep`. The step takes their addresses in the same order, then those of the epilogue's
+`PlannedLaunch`. The step takes their addresses in the same order, then those of the epilogue's
 extras, and then that of its packing. Any strides work, but a result with an epilogue needs adjacent
 columns or channels, and results overlap nothing.
 """
@@ -14,19 +14,19 @@ from sotjit.backends.native.kernels.epilogue import Epilogue
 from sotjit.backends.native.kernels.kernel import Vectors
 from sotjit.backends.native.kernels.matmul import matmul
 from sotjit.backends.native.kernels.packed import lookup, pack, packed_matmul
-from sotjit.backends.native.kernels.plan import Packing, PlannedStep
+from sotjit.backends.native.kernels.plan import Packing, PlannedLaunch
 from sotjit.backends.native.kernels.recurrent import packed_recur, recur, recur_grad
 from sotjit.backends.native.kernels.scans import scan
 from sotjit.backends.native.kernels.sorting import order
-from sotjit.backends.native.kernels.windows import Sweep
+from sotjit.backends.native.kernels.windows import Window
 
 __all__ = [
     "Epilogue",
     "Packing",
-    "PlannedStep",
+    "PlannedLaunch",
     "Strided",
     "Vectors",
-    "Sweep",
+    "Window",
     "attention",
     "attention_grad",
     "conv",

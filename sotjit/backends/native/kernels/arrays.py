@@ -80,7 +80,7 @@ def line(size: Size, stride: Size = 1) -> Strided:
 SCRATCH = -1  # Stands for the operand of an array that lives in none of the step's.
 
 
-class Array(NamedTuple):
+class ArrayRef(NamedTuple):
     """A place in memory at run time: `start` elements into an operand, with a layout."""
 
     operand: int
@@ -88,21 +88,21 @@ class Array(NamedTuple):
     layout: Strided
     advance: Size = 0  # How many elements it moves on with each turn of a plan's loop.
 
-    def view(self, layout: Strided, offset: Size = 0) -> Array:
-        return Array(self.operand, self.start + offset, layout, self.advance)
+    def view(self, layout: Strided, offset: Size = 0) -> ArrayRef:
+        return ArrayRef(self.operand, self.start + offset, layout, self.advance)
 
-    def at(self, axis: int, index: Size, step: int = 0) -> Array:
+    def at(self, axis: int, index: Size, step: int = 0) -> ArrayRef:
         """Without an axis, which is taken at an index that each turn of a loop adds `step` to."""
         stride, others = self.layout.strides[axis], self.layout.axes(axis + 1)
         rest = self.view(self.layout.axes(0, axis).times(others), index * stride)
         return rest._replace(advance=self.advance + step * stride)
 
-    def part(self, axis: int, start: Size, size: Size) -> Array:
+    def part(self, axis: int, start: Size, size: Size) -> ArrayRef:
         shape, strides = self.layout
         narrowed = Strided((*shape[:axis], size, *shape[axis + 1 :]), strides)
         return self.view(narrowed, start * strides[axis])
 
-    def every(self, axis: int, start: int, step: int) -> Array:
+    def every(self, axis: int, start: int, step: int) -> ArrayRef:
         """The slice `start::step` of an axis."""
         count = ceil_div(largest(self.layout.shape[axis] - start, 0), step)
         shape, strides = self.part(axis, start, count).layout

@@ -19,11 +19,11 @@ from sotjit.backends.native.executable.planning import (
     smallest,
 )
 from sotjit.backends.native.kernels import gemm
-from sotjit.backends.native.kernels.arrays import Array, Strided
+from sotjit.backends.native.kernels.arrays import ArrayRef, Strided
 from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
 from sotjit.backends.native.kernels.matmul import batch_of, product_of, transposed, writable_rows
 from sotjit.backends.native.kernels.microkernels import TILE_ROWS, panel_width
-from sotjit.backends.native.kernels.plan import Plan, PlannedStep
+from sotjit.backends.native.kernels.plan import PlannedLaunch, StagePlan
 from sotjit.backends.native.llvm import vmath
 from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register
 from sotjit.graph.sizes import Size
@@ -199,14 +199,16 @@ def _products(
     return dict(zip(layouts, closures)), largest(*scratch), sum(x.cycles(vectors) for x in products)
 
 
-def _spread_mask(plan: Plan, mask: Array, scores: tuple[Size, ...]) -> Array:
+def _spread_mask(plan: StagePlan, mask: ArrayRef, scores: tuple[Size, ...]) -> ArrayRef:
     shape = (*mask.layout.shape[:-1], scores[-1])
     rows = mask.view(mask.layout.broadcast(shape))
     rows = plan.readable(rows, rows.layout.axes(-1).step == 1, Strided.dense(shape))
     return rows.view(rows.layout.broadcast(scores))
 
 
-def _add_stage(plan: Plan, arrays: Sequence[Array], scale: float, mask: Array | None) -> None:
+def _add_stage(
+    plan: StagePlan, arrays: Sequence[ArrayRef], scale: float, mask: ArrayRef | None
+) -> None:
     """`arrays` are q, k, v and the result, or its gradient and then the three gradients."""
     vectors, backward, k, out = plan.vectors, len(arrays) > 4, arrays[1].layout, arrays[3].layout
     queries, keys, items = out.shape[-2], k.shape[-2], math.prod(out.shape[:-2])
@@ -242,8 +244,11 @@ def _add_stage(plan: Plan, arrays: Sequence[Array], scale: float, mask: Array | 
         # Paddle's AVX loop, which takes eight floats at a time, raises a NaN to the floor too.
         hides_nan=keys // 8 * 8 if vectors.dtype == "float32" and vectors.target.has("avx") else 0,
     )
-    tasks, team = items if backward else items * blocks, plan.team(items * blocks * cycles)
-    plan.add(body, arrays, tasks, team, (1 + backward) * block * stride + scratch)
+    tasks, num_threads = (
+        items if backward else items * blocks,
+        plan.num_threads(items * blocks * cycles),
+    )
+    plan.add(body, arrays, tasks, num_threads, (1 + backward) * block * stride + scratch)
 
 
 def attention(
@@ -255,14 +260,14 @@ def attention(
     mask: Strided | None = None,
     *,
     scale: float,
-) -> PlannedStep:
+) -> PlannedLaunch:
     """`out = softmax(scale * q @ k.T + mask) @ v`."""
     if len(q.shape) > 2 and q.shape[-2] == 1 and k.strides[-3] == v.strides[-3] == 0:
         # Heads that share their keys become the queries of one head, which reads them once.
         order = *range(len(q.shape) - 3), -2, -3, -1
         q, out, mask = q.permute(*order), out.permute(*order), mask and mask.permute(*order)
         k, v = (x._replace(shape=(*x.shape[:-3], 1, *x.shape[-2:])) for x in (k, v))
-    plan = Plan(vectors, [q, k, v, out, mask] if mask else [q, k, v, out])
+    plan = StagePlan(vectors, [q, k, v, out, mask] if mask else [q, k, v, out])
     with writable_rows(plan, plan.operands[3]) as target:
         _add_stage(plan, [*plan.operands[:3], target], scale, plan.operands[-1] if mask else None)
     return plan.step()
@@ -280,9 +285,9 @@ def attention_grad(
     mask: Strided | None = None,
     *,
     scale: float,
-) -> PlannedStep:
+) -> PlannedLaunch:
     """The gradients of `attention`. It computes the scores again rather than keep them."""
-    plan = Plan(vectors, [q, k, v, dout, dq, dk, dv, *([mask] if mask else [])])
+    plan = StagePlan(vectors, [q, k, v, dout, dq, dk, dv, *([mask] if mask else [])])
     with ExitStack() as stack:
         grads = [stack.enter_context(writable_rows(plan, grad)) for grad in plan.operands[4:7]]
         _add_stage(plan, plan.operands[:4] + grads, scale, plan.operands[-1] if mask else None)

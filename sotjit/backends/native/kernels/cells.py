@@ -9,17 +9,19 @@ from sotjit.backends.native.llvm.irbuilder import Register
 from sotjit.backends.native.llvm.vmath import sigmoid, tanh
 from sotjit.prims.attributes import CellMode
 
-Parts: TypeAlias = Sequence[Register]
+CellVectors: TypeAlias = Sequence[Register]
 
 
 class Rules(NamedTuple):
     """`attributes.Cell` says how many states, gates, notes and slopes there are."""
 
     # From the gates' terms by the input and by the state, and the state, to the next and the notes.
-    forward: Callable[[Parts, Parts, Parts], Parts]
+    forward: Callable[[CellVectors, CellVectors, CellVectors], CellVectors]
     # From the next state's gradient, the state and what `forward` gave, to the slopes and to the
     # part of the state's gradient that does not go through the weight.
-    backward: Callable[[Parts, Parts, Parts], tuple[Parts, Sequence[Register | float]]]
+    backward: Callable[
+        [CellVectors, CellVectors, CellVectors], tuple[CellVectors, Sequence[Register | float]]
+    ]
 
 
 def _through_sigmoid(g: Register, result: Register) -> Register:
@@ -38,14 +40,16 @@ def _relu(x: Register) -> Register:
     return (x > 0).select(x, 0)
 
 
-def _lstm(xs: Parts, hs: Parts, state: Parts) -> Parts:
+def _lstm(xs: CellVectors, hs: CellVectors, state: CellVectors) -> CellVectors:
     activations = sigmoid, sigmoid, tanh, sigmoid
     enter, forget, new, show = (each(x + h) for each, x, h in zip(activations, xs, hs))
     memory = forget * state[1] + enter * new
     return show * tanh(memory), memory, enter, forget, new, show
 
 
-def _lstm_backward(gs: Parts, state: Parts, made: Parts) -> tuple[Parts, list[Register | float]]:
+def _lstm_backward(
+    gs: CellVectors, state: CellVectors, made: CellVectors
+) -> tuple[CellVectors, list[Register | float]]:
     _, memory, enter, forget, new, show = made
     shown = tanh(memory)
     g = gs[1] + _through_tanh(gs[0] * show, shown)
@@ -58,13 +62,15 @@ def _lstm_backward(gs: Parts, state: Parts, made: Parts) -> tuple[Parts, list[Re
     return slopes, [0, g * forget]
 
 
-def _gru(xs: Parts, hs: Parts, state: Parts) -> Parts:
+def _gru(xs: CellVectors, hs: CellVectors, state: CellVectors) -> CellVectors:
     reset, keep = sigmoid(xs[0] + hs[0]), sigmoid(xs[1] + hs[1])
     new = tanh(xs[2] + reset * hs[2])
     return (state[0] - new) * keep + new, reset, keep, new, hs[2]
 
 
-def _gru_backward(gs: Parts, state: Parts, made: Parts) -> tuple[Parts, Parts]:
+def _gru_backward(
+    gs: CellVectors, state: CellVectors, made: CellVectors
+) -> tuple[CellVectors, CellVectors]:
     _, reset, keep, new, recalled = made
     of_new = _through_tanh(gs[0] * (1 - keep), new)
     of_gates = (

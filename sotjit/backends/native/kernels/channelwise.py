@@ -14,12 +14,12 @@ from sotjit.backends.native.executable.planning import (
     less,
     select,
 )
-from sotjit.backends.native.kernels.arrays import Array, Strided, line
+from sotjit.backends.native.kernels.arrays import ArrayRef, Strided, line
 from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
-from sotjit.backends.native.kernels.plan import Plan, PlannedStep
-from sotjit.backends.native.kernels.tasks import Blocks, block_of, share
+from sotjit.backends.native.kernels.plan import PlannedLaunch, StagePlan
+from sotjit.backends.native.kernels.tasks import TaskGrid, block_of, share
 from sotjit.backends.native.kernels.windows import (
-    Sweep,
+    Window,
     channels_last,
     has_adjacent_channels,
     pixels,
@@ -35,7 +35,7 @@ _GROUP = 4  # Vectors of channels that go through the taps together.
 
 
 @dataclass
-class _Site:
+class _PixelChannels:
     """A few vectors of channels of one output pixel, while its kernel is being written."""
 
     f: Kernel
@@ -71,13 +71,13 @@ class _Site:
 
 
 # Each rule gets the image, the output (or their gradients) and one more array.
-def _input_grad(site: _Site, dx: Pointer, dout: Pointer, w: Pointer) -> None:
+def _input_grad(site: _PixelChannels, dx: Pointer, dout: Pointer, w: Pointer) -> None:
     slopes = site.load(dout + site.pixel)
     for place, tap in site.taps():
         site.add(dx + place, [slope * weight for slope, weight in zip(slopes, site.load(w + tap))])
 
 
-def _weight_grad(site: _Site, x: Pointer, dout: Pointer, dw: Pointer) -> None:
+def _weight_grad(site: _PixelChannels, x: Pointer, dout: Pointer, dw: Pointer) -> None:
     slopes = site.load(dout + site.pixel)
     for place, tap in site.taps():
         site.add(dw + tap, [slope * value for slope, value in zip(slopes, site.load(x + place))])
@@ -85,7 +85,7 @@ def _weight_grad(site: _Site, x: Pointer, dout: Pointer, dw: Pointer) -> None:
         site.add(dw + tap, [slope * 0 for slope in slopes])
 
 
-def _maxima(site: _Site, x: Pointer) -> list[Variable]:
+def _maxima(site: _PixelChannels, x: Pointer) -> list[Variable]:
     """As Paddle's loop, which starts from the lowest float and forgets a NaN at the next tap."""
     tops = site.variables(float(np.finfo("float32").min))
     for place, _ in site.taps():
@@ -94,11 +94,11 @@ def _maxima(site: _Site, x: Pointer) -> list[Variable]:
     return tops
 
 
-def _max(site: _Site, x: Pointer, out: Pointer, _: Pointer) -> None:
+def _max(site: _PixelChannels, x: Pointer, out: Pointer, _: Pointer) -> None:
     site.store(out + site.pixel, _maxima(site, x))
 
 
-def _max_grad(site: _Site, dx: Pointer, dout: Pointer, x: Pointer) -> None:
+def _max_grad(site: _PixelChannels, dx: Pointer, dout: Pointer, x: Pointer) -> None:
     tops, slopes = _maxima(site, x), site.load(dout + site.pixel)
     for place, _ in site.taps():
         hits = [top.equals(value) for top, value in zip(tops, site.load(x + place))]
@@ -107,7 +107,7 @@ def _max_grad(site: _Site, dx: Pointer, dout: Pointer, x: Pointer) -> None:
             top.set(hit.select(np.nan, top))
 
 
-def _sum(site: _Site, x: Pointer, out: Pointer, _: Pointer, mean: bool = False) -> None:
+def _sum(site: _PixelChannels, x: Pointer, out: Pointer, _: Pointer, mean: bool = False) -> None:
     sums = site.variables(0)
     for place, _tap in site.taps():
         for total, value in zip(sums, site.load(x + place)):
@@ -115,13 +115,15 @@ def _sum(site: _Site, x: Pointer, out: Pointer, _: Pointer, mean: bool = False) 
     site.store(out + site.pixel, [total / site.share() if mean else total for total in sums])
 
 
-def _sum_grad(site: _Site, dx: Pointer, dout: Pointer, _: Pointer, mean: bool = False) -> None:
+def _sum_grad(
+    site: _PixelChannels, dx: Pointer, dout: Pointer, _: Pointer, mean: bool = False
+) -> None:
     slopes = [slope / site.share() if mean else slope for slope in site.load(dout + site.pixel)]
     for place, _tap in site.taps():
         site.add(dx + place, slopes)
 
 
-_Rule = Callable[[_Site, Pointer, Pointer, Pointer], None]
+_Rule = Callable[[_PixelChannels, Pointer, Pointer, Pointer], None]
 _POOLS: dict[str, tuple[_Rule, _Rule]] = {
     "max": (_max, _max_grad),
     "sum": (_sum, _sum_grad),
@@ -139,7 +141,9 @@ def slide(f: Kernel, rule: _Rule) -> None:
     grouped = stop - (stop - start) % (_GROUP * f.lanes)
     kinds, corners = f.table("kinds"), f.table("corners")
     for i in f.range(first, last):
-        site = functools.partial(_Site, f, f.table("records") + kinds[i], corners[i], places[i])
+        site = functools.partial(
+            _PixelChannels, f, f.table("records") + kinds[i], corners[i], places[i]
+        )
         for channel in f.range(start, grouped, _GROUP * f.lanes):
             rule(site(channel, _GROUP, None), image, out, other)
         for channel, mask in f.vector_range(grouped, stop):
@@ -147,11 +151,11 @@ def slide(f: Kernel, rule: _Rule) -> None:
 
 
 def _add_slide(
-    plan: Plan,
+    plan: StagePlan,
     rule: _Rule,
-    arrays: tuple[Array, Array, Array],
+    arrays: tuple[ArrayRef, ArrayRef, ArrayRef],
     size: tuple[Size, ...],
-    window: Sweep,
+    window: Window,
     block: Callable[[Size], tuple[Size, Size]],
     other_stride: Size = 0,
 ) -> None:
@@ -159,8 +163,8 @@ def _add_slide(
     image, out = arrays[0].layout, arrays[1].layout
     kinds, records = tap_records(image, out, size, window, out.shape[1])
     taps, channels = math.prod(size), out.shape[1]
-    team = plan.team(out.size * taps // plan.vectors.lanes)
-    blocks = Blocks(pixels(out).size, channels, *block(team))
+    num_threads = plan.num_threads(out.size * taps // plan.vectors.lanes)
+    blocks = TaskGrid(pixels(out).size, channels, *block(num_threads))
     body = slide(
         plan.vectors,
         rule,
@@ -172,41 +176,41 @@ def _add_slide(
         taps=taps,
         other_stride=other_stride,
     )
-    plan.add(body, arrays, blocks.tasks, team)
+    plan.add(body, arrays, blocks.tasks, num_threads)
 
 
 def _gather(
-    plan: Plan,
+    plan: StagePlan,
     rule: _Rule,
-    arrays: tuple[Array, Array, Array],
+    arrays: tuple[ArrayRef, ArrayRef, ArrayRef],
     size: tuple[Size, ...],
-    window: Sweep,
+    window: Window,
 ) -> None:
     """Compute the output from the image."""
     x, out, other = arrays
     x, shape, count = with_adjacent_channels(plan, x), out.layout.shape, pixels(out.layout).size
-    block = lambda team: (share(count, team, 1), shape[1])
+    block = lambda num_threads: (share(count, num_threads, 1), shape[1])
     with plan.writable(out, has_adjacent_channels(out.layout), channels_last(shape)) as target:
         _add_slide(plan, rule, (x, target, other), size, window, block)
 
 
 def _scatter(
-    plan: Plan,
+    plan: StagePlan,
     rule: _Rule,
-    arrays: tuple[Array, Array, Array],
+    arrays: tuple[ArrayRef, ArrayRef, ArrayRef],
     size: tuple[Size, ...],
-    window: Sweep,
+    window: Window,
 ) -> None:
     """Compute the image's gradient. Windows overlap, so threads take whole images or channels."""
     dx, dout, other = arrays
     dout, count = with_adjacent_channels(plan, dout), pixels(dout.layout).size
     images, channels = dx.layout.shape[:2]
 
-    def block(team: Size) -> tuple[Size, Size]:
-        few, group = less(images, team), _GROUP * plan.vectors.lanes
+    def block(num_threads: Size) -> tuple[Size, Size]:
+        few, group = less(images, num_threads), _GROUP * plan.vectors.lanes
         return (
-            select(few, count, ceil_div(images, team) * (count // images)),
-            select(few, share(channels, team, group), channels),
+            select(few, count, ceil_div(images, num_threads) * (count // images)),
+            select(few, share(channels, num_threads, group), channels),
         )
 
     dense = channels_last(dx.layout.shape)
@@ -219,17 +223,17 @@ def _same_places(first: Strided, second: Strided) -> bool:
     return first.broadcast(first.shape) == second.broadcast(second.shape)
 
 
-def _by_tap(plan: Plan, w: Array) -> Array:
+def _by_tap(plan: StagePlan, w: ArrayRef) -> ArrayRef:
     """The weights with their channels adjacent."""
     return plan.readable(w, False, tap_major(w.layout.shape))
 
 
-def add_depthwise_input_grad(plan: Plan, window: Sweep) -> None:
+def add_depthwise_input_grad(plan: StagePlan, window: Window) -> None:
     dout, w, dx = plan.operands
     _scatter(plan, _input_grad, (dx, dout, _by_tap(plan, w)), w.layout.shape[2:], window)
 
 
-def add_depthwise_weight_grad(plan: Plan, window: Sweep) -> None:
+def add_depthwise_weight_grad(plan: StagePlan, window: Window) -> None:
     """Sums over ranges of pixels, then over the ranges: both for threads and for accuracy."""
     x, dout = (with_adjacent_channels(plan, image) for image in plan.operands[:2])
     dw, count = plan.operands[2], pixels(dout.layout).size
@@ -238,11 +242,11 @@ def add_depthwise_weight_grad(plan: Plan, window: Sweep) -> None:
     ranges = ceil_div(count, length)
     partial = plan.temporary(channels_last((1, size, ranges)))
     plan.copy(None, partial)
-    block = lambda team: (length, shape[0])
+    block = lambda num_threads: (length, shape[0])
     _add_slide(plan, _weight_grad, (x, dout, partial), shape[2:], window, block, size)
     total = plan.temporary(line(size))
     arrays = partial, total.view(channels_last((1, size, 1))), partial
-    _gather(plan, _sum, arrays, (ranges,), Sweep((1,), (0,), (1,)))
+    _gather(plan, _sum, arrays, (ranges,), Window((1,), (0,), (1,)))
     plan.copy(total.view(tap_major(shape)), dw)
 
 
@@ -252,9 +256,9 @@ def pool(
     out: Strided,
     kind: PoolKind,
     size: tuple[Size, ...],
-    window: Sweep,
-) -> PlannedStep:
-    plan = Plan(vectors, [x, out])
+    window: Window,
+) -> PlannedLaunch:
+    plan = StagePlan(vectors, [x, out])
     image, result = plan.operands
     _gather(plan, _POOLS[kind][0], (image, result, image), size, window)
     return plan.step()
@@ -267,10 +271,10 @@ def pool_grad(
     dx: Strided,
     kind: PoolKind,
     size: tuple[Size, ...],
-    window: Sweep,
-) -> PlannedStep:
+    window: Window,
+) -> PlannedLaunch:
     """The gradient of `pool`. Only "max" reads `x`."""
-    plan = Plan(vectors, [x, dout, dx])
+    plan = StagePlan(vectors, [x, dout, dx])
     image, slopes, result = plan.operands
     dense = channels_last(x.shape)
     image = plan.readable(image, kind != "max" or _same_places(x, dense), dense)

@@ -9,13 +9,13 @@ import itertools
 
 from sotjit.backends.native.executable.planning import all_of, any_of, ceil_div, less, smallest
 from sotjit.backends.native.kernels import channelwise, depthwise, winograd
-from sotjit.backends.native.kernels.arrays import Array, Strided, line
+from sotjit.backends.native.kernels.arrays import ArrayRef, Strided, line
 from sotjit.backends.native.kernels.epilogue import Epilogue, extra_count
-from sotjit.backends.native.kernels.gemm import Batch, Product, add_product
+from sotjit.backends.native.kernels.gemm import Batch, Gemm, add_product
 from sotjit.backends.native.kernels.kernel import Vectors
-from sotjit.backends.native.kernels.plan import Plan, PlannedStep, either
+from sotjit.backends.native.kernels.plan import PlannedLaunch, StagePlan, either
 from sotjit.backends.native.kernels.windows import (
-    Sweep,
+    Window,
     channels_last,
     has_adjacent_channels,
     pixels,
@@ -35,7 +35,9 @@ def _roomy(vectors: Vectors, shape: tuple[Size, ...]) -> Strided:
     return channels_last(shape, vectors.staggered(shape[1]) if hint(shape[1]) >= 64 else None)
 
 
-def _pad(plan: Plan, x: Array, out: Strided, kernel: tuple[Size, ...], window: Sweep) -> Array:
+def _pad(
+    plan: StagePlan, x: ArrayRef, out: Strided, kernel: tuple[Size, ...], window: Window
+) -> ArrayRef:
     image, shape = x.layout, window.padded(x.layout, out, kernel)
     if shape == image.shape:
         return x
@@ -57,7 +59,7 @@ def _group(layout: Strided, axis: int, groups: int) -> tuple[Strided, Strided]:
 
 
 def _add_direct(
-    plan: Plan, window: Sweep, groups: int, epilogue: Epilogue | None, frozen: bool
+    plan: StagePlan, window: Window, groups: int, epilogue: Epilogue | None, frozen: bool
 ) -> None:
     x, w, out = plan.operands
     shape, kernel = out.layout.shape, w.layout.shape[2:]
@@ -67,7 +69,7 @@ def _add_direct(
         _group(w.layout, 0, groups),
     )
     with plan.writable(out, has_adjacent_channels(out.layout), channels_last(shape)) as target:
-        product = Product(
+        product = Gemm(
             a_rows=window.positions(x.layout, out.layout),
             a_steps=inputs.times(window.taps(x.layout, kernel)),
             b_steps=w.layout.axes(1),
@@ -83,11 +85,11 @@ def conv(
     x: Strided,
     w: Strided,
     out: Strided,
-    window: Sweep,
+    window: Window,
     groups: int,
     epilogue: Epilogue | None = None,
     frozen: bool = False,
-) -> PlannedStep:
+) -> PlannedLaunch:
     # A window that lies wholly in the padding must give zero.
     ends = zip(window.padding, x.shape[2:], out.shape[2:])
     touches = all(
@@ -95,8 +97,8 @@ def conv(
     )
     tile = winograd.best_tile(vectors, w, out, window, groups) if touches else 0
 
-    def new_plan() -> Plan:
-        return Plan(vectors, [x, w, out], extra_count(epilogue))
+    def new_plan() -> StagePlan:
+        return StagePlan(vectors, [x, w, out], extra_count(epilogue))
 
     plan = new_plan()
     if _is_depthwise(vectors, w, groups):
@@ -106,7 +108,7 @@ def conv(
     return winograd.conv(new_plan, tile, plan.step(), window.padding, epilogue, frozen)
 
 
-def _add_input_grad(plan: Plan, window: Sweep, groups: int) -> None:
+def _add_input_grad(plan: StagePlan, window: Window, groups: int) -> None:
     """Each tap adds a product to the pixels that it saw. That suits any stride and dilation."""
     dout, w, dx = plan.operands
     kernel, image = w.layout.shape[2:], dx.layout
@@ -121,7 +123,7 @@ def _add_input_grad(plan: Plan, window: Sweep, groups: int) -> None:
         _group(dout.layout, 1, groups),
         _group(w.layout, 0, groups),
     )
-    product = Product(
+    product = Gemm(
         a_rows=pixels(dout.layout),
         a_steps=slopes,
         b_steps=outputs,
@@ -140,7 +142,7 @@ def _add_input_grad(plan: Plan, window: Sweep, groups: int) -> None:
         plan.copy(window.interior(padded, image), dx)
 
 
-def _add_gathered_input_grad(plan: Plan, window: Sweep, groups: int) -> None:
+def _add_gathered_input_grad(plan: StagePlan, window: Window, groups: int) -> None:
     """Each pixel sums over the taps that saw it, and so is written only once.
 
     Pixels a stride apart, which make a phase, were seen by the same taps. Dilations are 1, and the
@@ -153,7 +155,7 @@ def _add_gathered_input_grad(plan: Plan, window: Sweep, groups: int) -> None:
     plan.require_finite(w)
     margins = tuple((size - 1) // stride for size, stride in zip(kernel, window.strides))
     reach = (ceil_div(n + p, s) for n, s, p in zip(image.shape[2:], *window[:2]))
-    around = Sweep(ones, margins, ones)
+    around = Window(ones, margins, ones)
     dout = _pad(plan, dout, Strided.dense((1, 1, *reach)), tuple(m + 1 for m in margins), around)
     dout_groups, slopes = _group(dout.layout, 1, groups)
     w_groups, outputs = _group(w.layout, 0, groups)
@@ -172,7 +174,7 @@ def _add_gathered_input_grad(plan: Plan, window: Sweep, groups: int) -> None:
                 start = margin + (first + before) // stride
                 sources = sources.part(axis, start, places.layout.shape[axis])
             backwards = tuple(-stride for stride in dout.layout.strides[2:])
-            product = Product(
+            product = Gemm(
                 a_rows=pixels(sources.layout),
                 a_steps=slopes.times(Strided(weights.layout.shape[2:], backwards)),
                 b_steps=outputs.times(weights.layout.axes(2)),
@@ -186,12 +188,12 @@ def _add_gathered_input_grad(plan: Plan, window: Sweep, groups: int) -> None:
 
 
 def conv_input_grad(
-    vectors: Vectors, dout: Strided, w: Strided, dx: Strided, window: Sweep, groups: int
-) -> PlannedStep:
+    vectors: Vectors, dout: Strided, w: Strided, dx: Strided, window: Window, groups: int
+) -> PlannedLaunch:
     """The gradient of `conv` for its input, which is also a transposed convolution."""
 
-    def new_plan() -> Plan:
-        return Plan(vectors, [dout, w, dx])
+    def new_plan() -> StagePlan:
+        return StagePlan(vectors, [dout, w, dx])
 
     plan = new_plan()
     if _is_depthwise(vectors, w, groups):
@@ -200,7 +202,7 @@ def conv_input_grad(
     _add_input_grad(plan, window, groups)
     by_tap = plan.step()
 
-    def gathered(_: bool) -> PlannedStep:
+    def gathered(_: bool) -> PlannedLaunch:
         fast = new_plan()
         _add_gathered_input_grad(fast, window, groups)
         return fast.step(fallback=by_tap)
@@ -218,14 +220,14 @@ def conv_input_grad(
     )
 
 
-def _add_weight_grad(plan: Plan, window: Sweep, groups: int) -> None:
+def _add_weight_grad(plan: StagePlan, window: Window, groups: int) -> None:
     x, dout, dw = plan.operands
     shape = dw.layout.shape
     x = _pad(plan, x, dout.layout, shape[2:], window)
     (x_groups, inputs), (dout_groups, slopes) = (_group(y.layout, 1, groups) for y in (x, dout))
     with plan.writable(dw, dw.layout.axes(1).step == 1, Strided.dense(shape)) as target:
         dw_groups, outputs = _group(target.layout, 0, groups)
-        product = Product(
+        product = Gemm(
             a_rows=slopes,
             a_steps=pixels(dout.layout),
             b_steps=window.positions(x.layout, dout.layout),
@@ -236,10 +238,10 @@ def _add_weight_grad(plan: Plan, window: Sweep, groups: int) -> None:
 
 
 def conv_weight_grad(
-    vectors: Vectors, x: Strided, dout: Strided, dw: Strided, window: Sweep, groups: int
-) -> PlannedStep:
-    def new_plan() -> Plan:
-        return Plan(vectors, [x, dout, dw])
+    vectors: Vectors, x: Strided, dout: Strided, dw: Strided, window: Window, groups: int
+) -> PlannedLaunch:
+    def new_plan() -> StagePlan:
+        return StagePlan(vectors, [x, dout, dw])
 
     plan = new_plan()
     if _is_depthwise(vectors, dw, groups):

@@ -11,13 +11,13 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from sotjit.backends.native.executable.planning import ceil_div
-from sotjit.backends.native.kernels.arrays import Array, line
-from sotjit.backends.native.kernels.epilogue import Epilogue, Finish
+from sotjit.backends.native.kernels.arrays import ArrayRef, line
+from sotjit.backends.native.kernels.epilogue import Epilogue, EpilogueWriter
 from sotjit.backends.native.kernels.kernel import Kernel, kernel
-from sotjit.backends.native.kernels.plan import Plan
+from sotjit.backends.native.kernels.plan import StagePlan
 from sotjit.backends.native.kernels.tasks import parts_for
 from sotjit.backends.native.kernels.windows import (
-    Sweep,
+    Window,
     channels_last,
     has_adjacent_channels,
     pixels,
@@ -50,7 +50,7 @@ class _Run(NamedTuple):
         return dict(sorted(readers.items()))
 
 
-class _Line(NamedTuple):
+class _OutputLine(NamedTuple):
     """A line of the result: its record of `tap_records`, and its offsets in both images."""
 
     record: Pointer
@@ -62,7 +62,7 @@ class _Line(NamedTuple):
 def convolve_lines(f: Kernel, run: _Run, epilogue: Epilogue | None) -> None:
     operands, _, task = f.stage()
     x, w, out, zeros = f.operands(operands, 4)
-    finish = epilogue and Finish(f, epilogue, operands + 4)
+    finish = epilogue and EpilogueWriter(f, epilogue, operands + 4)
     first, readers = task * f["block"], run.readers()
     sources = f.array(INT, len(readers))
 
@@ -73,7 +73,7 @@ def convolve_lines(f: Kernel, run: _Run, epilogue: Epilogue | None) -> None:
             for pixel, tap in users:
                 sums[pixel].add_product(value, factors[tap])
 
-    def write(at: _Line, start: Register, channel: Register, inside: bool) -> None:
+    def write(at: _OutputLine, start: Register, channel: Register, inside: bool) -> None:
         record, nothing = at.record, f.variable(f.wide)
         for k in f.range(record[0], f["line_taps"]):  # Padding times an infinite weight is NaN.
             for tap in range(run.taps):
@@ -98,7 +98,7 @@ def convolve_lines(f: Kernel, run: _Run, epilogue: Epilogue | None) -> None:
 
     for i in f.range(first, (first + f["block"]).at_most(f["lines"])):
         record = f.table("records") + f.table("kinds")[i]
-        at = _Line(record, f.table("corners")[i], f.table("places")[i])
+        at = _OutputLine(record, f.table("corners")[i], f.table("places")[i])
         for column in f.range(0, f["width"], run.length):
             # The last run and the last vector overlap those before them.
             start = column.at_most(f["width"] - run.length).at_least(0)
@@ -112,7 +112,7 @@ def convolve_lines(f: Kernel, run: _Run, epilogue: Epilogue | None) -> None:
                     write(at, start, channel.at_most(f["channels"] - f.lanes), inside)
 
 
-def _by_tap(plan: Plan, w: Array, frozen: bool) -> Array:
+def _by_tap(plan: StagePlan, w: ArrayRef, frozen: bool) -> ArrayRef:
     layout = tap_major(w.layout.shape)
     if not frozen:
         return plan.readable(w, False, layout)
@@ -120,7 +120,7 @@ def _by_tap(plan: Plan, w: Array, frozen: bool) -> Array:
     return plan.packed(("by tap", w.layout), layout.size, fill)
 
 
-def add_depthwise(plan: Plan, window: Sweep, epilogue: Epilogue | None, frozen: bool) -> None:
+def add_depthwise(plan: StagePlan, window: Window, epilogue: Epilogue | None, frozen: bool) -> None:
     """There must be at least a vector of channels."""
     x, w, result = plan.operands
     x, shape, size = with_adjacent_channels(plan, x), result.layout.shape, w.layout.shape[2:]
@@ -134,13 +134,13 @@ def add_depthwise(plan: Plan, window: Sweep, epilogue: Epilogue | None, frozen: 
         else:  # Each pixel is a line of its own.
             run, size = _Run(1, 1, 1, 1), (*size, 1)
             image, out = image.times(line(1)), out.times(line(1))
-            window = Sweep((*window.strides, 1), (*window.padding, 0), (*window.dilations, 1))
-        across = Sweep(window.strides[:-1], window.padding[:-1], window.dilations[:-1])
+            window = Window((*window.strides, 1), (*window.padding, 0), (*window.dilations, 1))
+        across = Window(window.strides[:-1], window.padding[:-1], window.dilations[:-1])
         image_lines, lines, channels = image.axes(0, -1), out.axes(0, -1), shape[1]
         kinds, records = tap_records(image_lines, lines, size[:-1], across, run.taps * channels)
-        team = plan.team(out.size * math.prod(size) // plan.vectors.lanes)
+        num_threads = plan.num_threads(out.size * math.prod(size) // plan.vectors.lanes)
         count = pixels(lines).size
-        block = ceil_div(count, parts_for(team))
+        block = ceil_div(count, parts_for(num_threads))
         body = convolve_lines(
             plan.vectors,
             run,
@@ -160,4 +160,4 @@ def add_depthwise(plan: Plan, window: Sweep, epilogue: Epilogue | None, frozen: 
             out_step=out.strides[-1],
         )
         arrays = [x, _by_tap(plan, w, frozen), target, zeros, *plan.extras]
-        plan.add(body, arrays, ceil_div(count, block), team)
+        plan.add(body, arrays, ceil_div(count, block), num_threads)

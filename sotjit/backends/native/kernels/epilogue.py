@@ -20,7 +20,7 @@ class Epilogue(NamedTuple):
     extras: tuple[str, ...] = ()
 
 
-class Finish:
+class EpilogueWriter:
     """Applies an epilogue to vectors of results, while a kernel is being written."""
 
     def __init__(self, f: Kernel, epilogue: Epilogue, extras: Pointer) -> None:
@@ -46,7 +46,7 @@ def finish_block(f: Kernel, epilogue: Epilogue) -> None:
     """Rewrite some columns of the rows at `origin + rows[i]`. It skips negative offsets."""
     (out,), (extras,), (rows,) = f.pointers(1), f.pointers(1, PTR), f.pointers(1, INT)
     count, origin, start, stop = f.integers(4)
-    finish = Finish(f, epilogue, extras)
+    finish = EpilogueWriter(f, epilogue, extras)
     for i in f.range(0, count):
         with f.when(rows[i] >= 0):
             row = origin + rows[i]

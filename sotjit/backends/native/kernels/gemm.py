@@ -19,12 +19,12 @@ from sotjit.backends.native.executable.planning import (
     smallest,
 )
 from sotjit.backends.native.kernels import microkernels, packing
-from sotjit.backends.native.kernels.arrays import Array, Strided, line
+from sotjit.backends.native.kernels.arrays import ArrayRef, Strided, line
 from sotjit.backends.native.kernels.epilogue import Epilogue, finisher
 from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
 from sotjit.backends.native.kernels.microkernels import TILE_ROWS, panel_width
-from sotjit.backends.native.kernels.plan import Plan
-from sotjit.backends.native.kernels.tasks import Blocks, block_of, parts_for, share
+from sotjit.backends.native.kernels.plan import StagePlan
+from sotjit.backends.native.kernels.tasks import TaskGrid, block_of, parts_for, share
 from sotjit.backends.native.llvm.irbuilder import PTR, Pointer, Register
 from sotjit.graph.sizes import Size, Sym, hint
 
@@ -41,7 +41,7 @@ THIN_DEPTH = 4096  # Summing block by block keeps long sums accurate.
 THIN_COLUMNS = 4096
 
 
-class Product(NamedTuple):
+class Gemm(NamedTuple):
     """The layouts of `c = a @ b`. Each of the three indices may run over several axes."""
 
     a_rows: Strided
@@ -135,7 +135,7 @@ def block_columns(columns: Size, column_bytes: Size, width: int) -> Size:
 
 
 def _methods(
-    vectors: Vectors, product: Product, panel: Size | None
+    vectors: Vectors, product: Gemm, panel: Size | None
 ) -> Iterator[tuple[Condition, ProductMethod]]:
     """The ways to multiply. The first whose condition holds is the one to use."""
     (rows, depth, columns), width, stored = product.sizes, panel_width(vectors), product.stored
@@ -184,7 +184,7 @@ def _methods(
 
 
 def _closure(
-    vectors: Vectors, product: Product, method: ProductMethod, finish: Table | None
+    vectors: Vectors, product: Gemm, method: ProductMethod, finish: Table | None
 ) -> Blocked:
     _, block_depth, block_columns, b_step, b_panel, width, packs_a, packs_b = method
     packed_a = block_columns // width * b_panel if packs_b else 0
@@ -218,7 +218,7 @@ def _closure(
 
 
 def blocked(
-    vectors: Vectors, product: Product, finish: Table | None = None, panel: Size | None = None
+    vectors: Vectors, product: Gemm, finish: Table | None = None, panel: Size | None = None
 ) -> Blocked:
     """Choose the microkernel, what to pack and the sizes of the blocks.
 
@@ -229,7 +229,7 @@ def blocked(
 
 def first_that_holds(
     vectors: Vectors,
-    product: Product,
+    product: Gemm,
     methods: Iterator[tuple[Condition, ProductMethod]],
     finish: Table | None,
 ) -> Blocked:
@@ -276,12 +276,12 @@ def pack_task(f: Kernel) -> None:
     f.invoke(f["pack"], source, target, *tables, f["depth"], f["count"], f["panel"])
 
 
-def in_panels(plan: Plan, b: Array, product: Product, frozen: bool) -> tuple[Array, Size]:
+def in_panels(plan: StagePlan, b: ArrayRef, product: Gemm, frozen: bool) -> tuple[ArrayRef, Size]:
     """All of `b` packed, only once if it is `frozen`, and the distance between its panels."""
     (_, depth, columns), width = product.sizes, panel_width(plan.vectors)
     panel = plan.vectors.staggered(depth * width)
 
-    def fill(once: Plan, source: Array, target: Array) -> None:
+    def fill(once: StagePlan, source: ArrayRef, target: ArrayRef) -> None:
         body = pack_task(
             plan.vectors,
             pack=packing.packer(plan.vectors, product.b_steps, product.b_columns, width),
@@ -301,9 +301,9 @@ def in_panels(plan: Plan, b: Array, product: Product, frozen: bool) -> tuple[Arr
 
 
 def add_product(
-    plan: Plan,
-    arrays: tuple[Array, Array, Array],
-    product: Product,
+    plan: StagePlan,
+    arrays: tuple[ArrayRef, ArrayRef, ArrayRef],
+    product: Gemm,
     batch: Batch | None = None,
     epilogue: Epilogue | None = None,
     frozen: bool = False,
@@ -319,9 +319,9 @@ def add_product(
 
 
 def add_blocked(
-    plan: Plan,
-    arrays: tuple[Array, Array, Array],
-    product: Product,
+    plan: StagePlan,
+    arrays: tuple[ArrayRef, ArrayRef, ArrayRef],
+    product: Gemm,
     closure: Blocked,
     cycles: Size,
     packs: bool,
@@ -331,9 +331,11 @@ def add_blocked(
     """Share a product of so many `cycles` among threads. `packs`: each may have to pack `b`."""
     (a, b, c), (rows, depth, columns), batch = arrays, product.sizes, batch or Batch()
     items = batch.c.size // batch.rounds
-    team = plan.team(items * cycles)
-    parts = select(any_of(equal(items % team, 0), less(4 * team, items)), 1, team)
-    blocks = Blocks(rows, columns, rows, columns)
+    num_threads = plan.num_threads(items * cycles)
+    parts = select(
+        any_of(equal(items % num_threads, 0), less(4 * num_threads, items)), 1, num_threads
+    )
+    blocks = TaskGrid(rows, columns, rows, columns)
     if parts != 1:
         # Each thread packs all the columns that it uses, so it splits rows only if they are many.
         by_rows = less(columns, rows)
@@ -359,5 +361,10 @@ def add_blocked(
         accumulate=accumulate,
     )
     plan.add(
-        body, [a, b, c, *plan.extras], items * blocks.tasks, team, closure.scratch, batch.rounds
+        body,
+        [a, b, c, *plan.extras],
+        items * blocks.tasks,
+        num_threads,
+        closure.scratch,
+        batch.rounds,
     )

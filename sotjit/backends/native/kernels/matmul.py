@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager
 
-from sotjit.backends.native.kernels.arrays import Array, Strided
+from sotjit.backends.native.kernels.arrays import ArrayRef, Strided
 from sotjit.backends.native.kernels.epilogue import Epilogue, extra_count
-from sotjit.backends.native.kernels.gemm import Batch, Product, add_product
+from sotjit.backends.native.kernels.gemm import Batch, Gemm, add_product
 from sotjit.backends.native.kernels.kernel import Vectors
-from sotjit.backends.native.kernels.plan import Plan, PlannedStep
+from sotjit.backends.native.kernels.plan import PlannedLaunch, StagePlan
 
 
-def product_of(a: Strided, b: Strided, c: Strided) -> Product:
+def product_of(a: Strided, b: Strided, c: Strided) -> Gemm:
     """The product of the last two axes."""
-    return Product(a.axes(-2, -1), a.axes(-1), b.axes(-2, -1), b.axes(-1), c.axes(-2, -1))
+    return Gemm(a.axes(-2, -1), a.axes(-1), b.axes(-2, -1), b.axes(-1), c.axes(-2, -1))
 
 
 def transposed(layout: Strided) -> Strided:
@@ -24,7 +24,7 @@ def batch_of(layout: Strided, like: Strided) -> Strided:
     return layout.axes(0, -2).broadcast(like.shape[:-2])
 
 
-def writable_rows(plan: Plan, array: Array) -> AbstractContextManager[Array]:
+def writable_rows(plan: StagePlan, array: ArrayRef) -> AbstractContextManager[ArrayRef]:
     shape, strides = array.layout
     return plan.writable(array, shape[-1] == 1 or strides[-1] == 1, Strided.dense(shape))
 
@@ -36,9 +36,9 @@ def matmul(
     out: Strided,
     epilogue: Epilogue | None = None,
     stored: str | None = None,
-) -> PlannedStep:
+) -> PlannedLaunch:
     """`out = a @ b`, all of rank two or more. `stored` is the dtype of `b`, if that is narrow."""
-    plan = Plan(vectors, [a, b, out], extra_count(epilogue))
+    plan = StagePlan(vectors, [a, b, out], extra_count(epilogue))
     left, right, result = plan.operands
     # Vectors run along the rows of the result, so a result in columns is computed transposed.
     in_columns = out.shape[-1] == 1 or out.strides[-1] != 1
@@ -50,7 +50,7 @@ def matmul(
         product, batch = product_of(a, b, c), Batch(batch_of(a, c), batch_of(b, c), c.axes(0, -2))
         if not any(batch.b.strides):  # One `b` serves all, so the batch is just more rows.
             a_rows, c_rows = batch.a.times(product.a_rows), batch.c.times(product.c_rows)
-            product = Product(a_rows, product.a_steps, product.b_steps, product.b_columns, c_rows)
+            product = Gemm(a_rows, product.a_steps, product.b_steps, product.b_columns, c_rows)
             batch = Batch()
         product = product._replace(stored=stored)
         add_product(plan, (left, right, target), product, batch, epilogue)

@@ -15,22 +15,22 @@ from sotjit.backends.native.executable.planning import (
     smallest,
 )
 from sotjit.backends.native.kernels import gemm, microkernels, packing, quantised
-from sotjit.backends.native.kernels.arrays import Array, Strided, line
+from sotjit.backends.native.kernels.arrays import ArrayRef, Strided, line
 from sotjit.backends.native.kernels.epilogue import Epilogue, extra_count, finisher
 from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
 from sotjit.backends.native.kernels.matmul import writable_rows
-from sotjit.backends.native.kernels.plan import Plan, PlannedStep
+from sotjit.backends.native.kernels.plan import PlannedLaunch, StagePlan
 from sotjit.backends.native.llvm import arithmetic
 from sotjit.backends.native.llvm.dots import Dot
 from sotjit.backends.native.llvm.irbuilder import INT, Type
 from sotjit.prims.attributes import Packed
-from sotjit.prims.weight_formats import BLOCK, Format
+from sotjit.prims.weight_formats import BLOCK, WeightFormat
 
 _PANELS = 4  # Those that one task packs, so that it reads whole lines of a matrix in rows.
 _CYCLES_PER_BYTE = 0.2  # Of a matrix that comes from memory.
 
 
-def _width(vectors: Vectors, format: Format) -> int:
+def _width(vectors: Vectors, format: WeightFormat) -> int:
     return (microkernels if format.dtype else quantised).panel_width(vectors)
 
 
@@ -39,12 +39,12 @@ def _panel(vectors: Vectors, packed: Packed) -> int:
     return _width(vectors, packed.format) * packed.format.column_words(packed.depth)
 
 
-def _panels(matrix: Array, packed: Packed) -> Array:
+def _panels(matrix: ArrayRef, packed: Packed) -> ArrayRef:
     return matrix.view(matrix.layout, packed.format.row_scales(packed.depth))
 
 
 @kernel
-def pack_panels(f: Kernel, format: Format) -> None:
+def pack_panels(f: Kernel, format: WeightFormat) -> None:
     operands, scratch, task = f.stage()
     source, scales, target = f.operands(operands, 3)
     width, depth, room = _width(f.vectors, format), f["depth"], f["room"]
@@ -68,9 +68,9 @@ def pack_panels(f: Kernel, format: Format) -> None:
             (panel.to(Type(x.type.element)) + at).store(x)
 
 
-def pack(vectors: Vectors, matrix: Strided, *others: Strided, packed: Packed) -> PlannedStep:
+def pack(vectors: Vectors, matrix: Strided, *others: Strided, packed: Packed) -> PlannedLaunch:
     """The `others` are the scales of the rows, if the format has them, and the result."""
-    plan, (format, depth, columns) = Plan(vectors, [matrix, *others]), packed
+    plan, (format, depth, columns) = StagePlan(vectors, [matrix, *others]), packed
     source, *given, out = plan.operands
     plan.copy(None, out)  # Its gaps too, so that equal matrices give equal bytes.
     for scales in given:
@@ -90,13 +90,17 @@ def pack(vectors: Vectors, matrix: Strided, *others: Strided, packed: Packed) ->
     )
     tasks = ceil_div(columns, _PANELS * width)
     plan.add(
-        body, [source, out, _panels(out, packed)], tasks, plan.team(depth * columns), _PANELS * room
+        body,
+        [source, out, _panels(out, packed)],
+        tasks,
+        plan.num_threads(depth * columns),
+        _PANELS * room,
     )
     return plan.step()
 
 
 @kernel
-def look_up_columns(f: Kernel, format: Format) -> None:
+def look_up_columns(f: Kernel, format: WeightFormat) -> None:
     operands, _, task = f.stage()
     index, scales, matrix, out = f.operands(operands, 4)
     width, depth = _width(f.vectors, format), f["depth"]
@@ -118,48 +122,53 @@ def look_up_columns(f: Kernel, format: Format) -> None:
 
 def lookup(
     vectors: Vectors, index: Strided, matrix: Strided, out: Strided, packed: Packed
-) -> PlannedStep:
-    plan, (format, depth, columns) = Plan(vectors, [index, matrix, out]), packed
+) -> PlannedLaunch:
+    plan, (format, depth, columns) = StagePlan(vectors, [index, matrix, out]), packed
     rows = out.shape[0]
-    team = smallest(plan.team(rows * depth), rows)
+    num_threads = smallest(plan.num_threads(rows * depth), rows)
     with writable_rows(plan, plan.operands[2]) as target:
         body = look_up_columns(
             vectors,
             format,
             rows=rows,
-            tasks=team,
+            tasks=num_threads,
             depth=depth,
             columns=columns,
             panel=_panel(vectors, packed),
             index_step=index.strides[0],
             out_step=target.layout.strides[0],
         )
-        plan.add(body, [*plan.operands[:2], _panels(plan.operands[1], packed), target], team, team)
+        plan.add(
+            body,
+            [*plan.operands[:2], _panels(plan.operands[1], packed), target],
+            num_threads,
+            num_threads,
+        )
     return plan.step()
 
 
-def _rounded(plan: Plan, a: Array, scales: Array, dot: Dot) -> Array:
+def _rounded(plan: StagePlan, a: ArrayRef, scales: ArrayRef, dot: Dot) -> ArrayRef:
     """Its rows, each as the records that `multiply_integers` reads."""
     a = plan.readable(a, a.layout.axes(-1).step == 1, Strided.dense(a.layout.shape))
     rows, depth = a.layout.axes(0, -1), a.layout.shape[-1]
     words = ceil_div(depth, BLOCK) * quantised.record_words(dot)
     records = plan.temporary(Strided.dense((rows.size, words)))
-    team = smallest(plan.team(rows.size * depth), rows.size)
+    num_threads = smallest(plan.num_threads(rows.size * depth), rows.size)
     body = quantised.round_rows(
         plan.vectors,
         dot,
         starts=rows.offsets(),
         rows=rows.size,
-        tasks=team,
+        tasks=num_threads,
         depth=depth,
         stride=words,
     )
-    plan.add(body, [a, scales, records], team, team)
+    plan.add(body, [a, scales, records], num_threads, num_threads)
     return records
 
 
 def _integer_methods(
-    vectors: Vectors, product: gemm.Product, dot: Dot, panel: int
+    vectors: Vectors, product: gemm.Gemm, dot: Dot, panel: int
 ) -> Iterator[tuple[Condition, gemm.ProductMethod]]:
     (rows, blocks, columns), width = product.sizes, quantised.panel_width(vectors)
     row = quantised.multiply_integer_row(vectors, dot)
@@ -170,13 +179,16 @@ def _integer_methods(
 
 
 def add_packed_product(
-    plan: Plan, arrays: tuple[Array, Array, Array], packed: Packed, epilogue: Epilogue | None = None
+    plan: StagePlan,
+    arrays: tuple[ArrayRef, ArrayRef, ArrayRef],
+    packed: Packed,
+    epilogue: Epilogue | None = None,
 ) -> None:
     """Add the stages that multiply the first two arrays into the third."""
     (left, right, target), (format, depth, columns), vectors = arrays, packed, plan.vectors
     a, c_rows, b_axes = left.layout, target.layout.axes(0, -1), (line(depth), line(columns))
     stored = None if format.dtype == "float32" else format.dtype
-    product = gemm.Product(a.axes(0, -1), a.axes(-1), *b_axes, c_rows, stored)
+    product = gemm.Gemm(a.axes(0, -1), a.axes(-1), *b_axes, c_rows, stored)
     cycles = product.cycles(vectors) + int(4 * right.layout.size * _CYCLES_PER_BYTE)
     panel, finish = _panel(vectors, packed), finisher(vectors, epilogue)
     if format.dtype:
@@ -184,7 +196,7 @@ def add_packed_product(
     else:
         dot, blocks = Dot.best(vectors.target, format.bits), line(ceil_div(depth, BLOCK))
         left = _rounded(plan, left, right, dot)
-        product = gemm.Product(left.layout.axes(0, 1), blocks, blocks, line(columns), c_rows)
+        product = gemm.Gemm(left.layout.axes(0, 1), blocks, blocks, line(columns), c_rows)
         methods = _integer_methods(vectors, product, dot, panel)
         blocked = gemm.first_that_holds(vectors, product, methods, finish)
     arrays = left, _panels(right, packed), target
@@ -198,8 +210,8 @@ def packed_matmul(
     out: Strided,
     packed: Packed,
     epilogue: Epilogue | None = None,
-) -> PlannedStep:
-    plan = Plan(vectors, [a, matrix, out], extra_count(epilogue))
+) -> PlannedLaunch:
+    plan = StagePlan(vectors, [a, matrix, out], extra_count(epilogue))
     left, right, result = plan.operands
     with writable_rows(plan, result) as target:
         add_packed_product(plan, (left, right, target), packed, epilogue)

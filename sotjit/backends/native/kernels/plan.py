@@ -15,15 +15,15 @@ from sotjit.backends.native.executable.planning import (
     select,
     smallest,
 )
-from sotjit.backends.native.kernels.arrays import SCRATCH, Array, Strided, line
+from sotjit.backends.native.kernels.arrays import SCRATCH, ArrayRef, Strided, line
 from sotjit.backends.native.kernels.kernel import LINE_BYTES, Kernel, Vectors, kernel
-from sotjit.backends.native.kernels.tasks import team_for
+from sotjit.backends.native.kernels.tasks import num_threads_for
 from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register
 from sotjit.graph.sizes import Size, Sym, hint
 
 
-class PlannedStep(NamedTuple):
-    """The descriptor of a `Plan` in `runtime/launches.c`, and the bytes of scratch that it needs."""
+class PlannedLaunch(NamedTuple):
+    """The descriptor of a `StagePlan` in `runtime/launches.c`, and its bytes of scratch."""
 
     descriptor: Address
     scratch: Size
@@ -39,14 +39,14 @@ class Packing(NamedTuple):
 
     form: Hashable
     size: Size
-    step: PlannedStep
+    step: PlannedLaunch
 
 
 def either(
     condition: Condition,
-    if_true: Callable[[bool], PlannedStep],
-    if_false: Callable[[bool], PlannedStep],
-) -> PlannedStep:
+    if_true: Callable[[bool], PlannedLaunch],
+    if_false: Callable[[bool], PlannedLaunch],
+) -> PlannedLaunch:
     """One of two steps, by the sizes of each call.
 
     Each is told whether the traced sizes take it. Only that one may have a packing, so that a
@@ -55,7 +55,7 @@ def either(
     if not isinstance(condition, Sym):
         return (if_true if condition else if_false)(True)
     first, second = if_true(condition.hint), if_false(not condition.hint)
-    return PlannedStep(
+    return PlannedLaunch(
         choice(condition, first.descriptor, second.descriptor),
         select(condition, first.scratch, second.scratch),
         first.packing or second.packing,
@@ -63,14 +63,14 @@ def either(
     )
 
 
-class Plan:
+class StagePlan:
     """Collects the stages of one op. Its operands are the op's, the extras and any packing."""
 
     def __init__(self, vectors: Vectors, operands: Sequence[Strided], extras: int = 0) -> None:
         self.vectors, self.itemsize = vectors, vectors.itemsize
-        self.operands = [Array(index, 0, layout) for index, layout in enumerate(operands)]
-        self.extras = [Array(len(operands) + index, 0, line(1)) for index in range(extras)]
-        self.failed = Array(SCRATCH, 0, line(1))  # A stage sets it to ask for the fallback.
+        self.operands = [ArrayRef(index, 0, layout) for index, layout in enumerate(operands)]
+        self.extras = [ArrayRef(len(operands) + index, 0, line(1)) for index in range(extras)]
+        self.failed = ArrayRef(SCRATCH, 0, line(1))  # A stage sets it to ask for the fallback.
         self._loops: list[tuple[Size, list[Table]]] = [(1, [])]  # Their turns and stages.
         self._packing: Packing | None = None
         self._reads_weight = False
@@ -78,43 +78,43 @@ class Plan:
         self._shared: Size = self._line  # In elements.
         self._private: Size = 0
 
-    def team(self, cycles: Size) -> Size:
-        return team_for(cycles, self.vectors.target)
+    def num_threads(self, cycles: Size) -> Size:
+        return num_threads_for(cycles, self.vectors.target)
 
-    def temporary(self, layout: Strided) -> Array:
-        array = Array(SCRATCH, self._shared, layout)
+    def temporary(self, layout: Strided) -> ArrayRef:
+        array = ArrayRef(SCRATCH, self._shared, layout)
         extent = 1 + sum((size - 1) * stride for size, stride in zip(*layout))
         self._shared += round_up(extent, self._line)
         return array
 
     def packed(
-        self, form: Hashable, size: Size, fill: Callable[[Plan, Array, Array], None]
-    ) -> Array:
+        self, form: Hashable, size: Size, fill: Callable[[StagePlan, ArrayRef, ArrayRef], None]
+    ) -> ArrayRef:
         """`size` elements, made once by the stages that `fill(plan, weight, packed)` adds."""
-        once = Plan(self.vectors, [line(1), line(size)])
+        once = StagePlan(self.vectors, [line(1), line(size)])
         fill(once, *once.operands)
         self._packing = Packing(form, size, once.step())
-        return Array(len(self.operands) + len(self.extras), 0, line(size))
+        return ArrayRef(len(self.operands) + len(self.extras), 0, line(size))
 
     def add(
         self,
         body: Table,
-        arrays: Sequence[Array],
+        arrays: Sequence[ArrayRef],
         tasks: Size,
-        team: Size,
+        num_threads: Size,
         scratch: Size = 0,
         rounds: Size = 1,
     ) -> None:
-        """A stage for `team` threads, each with `scratch` elements of its own.
+        """A stage for `num_threads` threads, each with `scratch` elements of its own.
 
         Each round runs `tasks` more, once the round before has ended.
         """
         size, scratch = self.itemsize, round_up(scratch, self._line)
         places = [n for x in arrays for n in (x.operand, x.start * size, x.advance * size)]
-        words = body, rounds, tasks, team, scratch * size, len(arrays), *places
+        words = body, rounds, tasks, num_threads, scratch * size, len(arrays), *places
         self._loops[-1][1].append(Table(words))
         self._reads_weight |= any(x.operand == 1 for x in arrays)
-        self._private = largest(self._private, team * scratch)
+        self._private = largest(self._private, num_threads * scratch)
 
     @contextmanager
     def loop(self, turns: Size) -> Iterator[None]:
@@ -123,14 +123,14 @@ class Plan:
         yield
         self._loops.append((1, []))
 
-    def step(self, fallback: PlannedStep | None = None) -> PlannedStep:
-        other, room, _, reads_weight = fallback or PlannedStep(None, 0, None, False)
+    def step(self, fallback: PlannedLaunch | None = None) -> PlannedLaunch:
+        other, room, _, reads_weight = fallback or PlannedLaunch(None, 0, None, False)
         loops = [Table([turns, counted(stages)]) for turns, stages in self._loops if stages]
         descriptor = Table([other, self._shared * self.itemsize, counted(loops)])
         scratch = largest((self._shared + self._private) * self.itemsize, room)
-        return PlannedStep(descriptor, scratch, self._packing, self._reads_weight or reads_weight)
+        return PlannedLaunch(descriptor, scratch, self._packing, self._reads_weight or reads_weight)
 
-    def copy(self, source: Array | None, target: Array) -> None:
+    def copy(self, source: ArrayRef | None, target: ArrayRef) -> None:
         """Copy an array of the same shape, or zeros."""
         if target.layout.size == 0:
             return
@@ -143,14 +143,14 @@ class Plan:
             if size != 1:
                 axes.append((size, step, stride))
         shape, steps, strides = zip(*[(1, 1, 1)] * 3, *axes)
-        team, planes = self.team(target.layout.size // 2), math.prod(shape[:-2])
+        num_threads, planes = self.num_threads(target.layout.size // 2), math.prod(shape[:-2])
         body = copy_planes(
             self.vectors,
             source is None,
             sources=Strided(shape[:-2], steps[:-2]).offsets(),
             targets=Strided(shape[:-2], strides[:-2]).offsets(),
             planes=planes,
-            tasks=smallest(team, planes),
+            tasks=smallest(num_threads, planes),
             rows=shape[-2],
             columns=shape[-1],
             source_row=steps[-2],
@@ -158,13 +158,13 @@ class Plan:
             target_row=strides[-2],
             target_column=strides[-1],
         )
-        self.add(body, [source or target, target], smallest(team, planes), team)
+        self.add(body, [source or target, target], smallest(num_threads, planes), num_threads)
 
-    def require_finite(self, array: Array) -> None:
+    def require_finite(self, array: ArrayRef) -> None:
         """Ask for the fallback if a contiguous array holds a NaN or an infinity."""
         self.add(check_finite(self.vectors, size=array.layout.size), [array, self.failed], 1, 1)
 
-    def readable(self, array: Array, suits: bool, layout: Strided) -> Array:
+    def readable(self, array: ArrayRef, suits: bool, layout: Strided) -> ArrayRef:
         """The array if it suits a kernel, and else a copy with the given layout."""
         if suits:
             return array
@@ -172,7 +172,7 @@ class Plan:
         return copy
 
     @contextmanager
-    def writable(self, array: Array, suits: bool, layout: Strided) -> Iterator[Array]:
+    def writable(self, array: ArrayRef, suits: bool, layout: Strided) -> Iterator[ArrayRef]:
         """The array if it suits a kernel, and else a stand-in, which is copied to it afterwards."""
         yield (target := array if suits else self.temporary(layout))
         if not suits:

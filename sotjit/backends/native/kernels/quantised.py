@@ -17,7 +17,7 @@ from sotjit.backends.native.kernels.kernel import LINE_BYTES, Kernel, Vectors, k
 from sotjit.backends.native.llvm import halves
 from sotjit.backends.native.llvm.dots import WORD, Dot
 from sotjit.backends.native.llvm.irbuilder import Pointer, Register, Type, Variable
-from sotjit.prims.weight_formats import BLOCK, Format
+from sotjit.prims.weight_formats import BLOCK, WeightFormat
 
 TILE_ROWS = 4
 _TILE_VECTORS = 2
@@ -58,7 +58,7 @@ def _rounded(x: Register, low: int, high: int) -> Register:
     return x.function.constant(x.type, low).at_least(x).at_most(high).intrinsic("rint")
 
 
-def _best_scale(f: Kernel, source: Pointer, width: int, format: Format) -> Register:
+def _best_scale(f: Kernel, source: Pointer, width: int, format: WeightFormat) -> Register:
     """The element of the largest magnitude goes to the negative side, which has one more step."""
     peak, half = f.variable(f.wide), 2 ** (format.bits - 1)
     for k in f.range(0, BLOCK):
@@ -82,7 +82,9 @@ def _best_scale(f: Kernel, source: Pointer, width: int, format: Format) -> Regis
     return (abs(peak) < _SMALLEST).select(peak / -half, step * peak)
 
 
-def encode(f: Kernel, source: Pointer, panel: Pointer, depth: Register, format: Format) -> None:
+def encode(
+    f: Kernel, source: Pointer, panel: Pointer, depth: Register, format: WeightFormat
+) -> None:
     """`source` is a panel of floats, with zeros up to the end of the last block."""
     dot, width = Dot.best(f.vectors.target, format.bits), panel_width(f.vectors)
     for first in f.range(0, depth, BLOCK):

@@ -9,17 +9,19 @@ from typing import NamedTuple, TypeAlias
 from sotjit.backends.native.executable.descriptors import Table
 from sotjit.backends.native.executable.planning import all_of, any_of, at_most, less, smallest
 from sotjit.backends.native.kernels import cells, gemm
-from sotjit.backends.native.kernels.arrays import Array, Strided
+from sotjit.backends.native.kernels.arrays import ArrayRef, Strided
 from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
 from sotjit.backends.native.kernels.matmul import product_of, writable_rows
 from sotjit.backends.native.kernels.packed import add_packed_product
-from sotjit.backends.native.kernels.plan import Plan, PlannedStep, either
+from sotjit.backends.native.kernels.plan import PlannedLaunch, StagePlan, either
 from sotjit.backends.native.llvm.irbuilder import Pointer, Register
 from sotjit.graph.sizes import Size
 from sotjit.prims.attributes import Cell, Packed
 
 # Prepares for a product of these arrays, and gives the function that adds its stages.
-Multiplier: TypeAlias = Callable[[Plan, tuple[Array, Array, Array]], Callable[[], None]]
+Multiplier: TypeAlias = Callable[
+    [StagePlan, tuple[ArrayRef, ArrayRef, ArrayRef]], Callable[[], None]
+]
 
 _CELL_CYCLES = 20  # For each vector of a gate.
 _WORTH_PACKING = 16  # Rows, in all the loop's products together.
@@ -89,20 +91,25 @@ def reverse_cells(f: Kernel, cell: Cell, masked: bool) -> None:
         carried.store([total + g for total, g in zip(totals, direct)])
 
 
-def _add_cells(plan: Plan, body: Callable[..., Table], arrays: Sequence[Array]) -> None:
+def _add_cells(plan: StagePlan, body: Callable[..., Table], arrays: Sequence[ArrayRef]) -> None:
     """The arrays' axes are parts, rows and adjacent elements."""
     first = arrays[0].layout
     _, rows, hidden = first.shape
-    team = smallest(plan.team(first.size * _CELL_CYCLES // plan.vectors.lanes), rows)
+    num_threads = smallest(plan.num_threads(first.size * _CELL_CYCLES // plan.vectors.lanes), rows)
     strides = Table(n for x in arrays for n in x.layout.strides[:2])
-    plan.add(body(strides=strides, rows=rows, tasks=team, hidden=hidden), arrays, team, team)
+    plan.add(
+        body(strides=strides, rows=rows, tasks=num_threads, hidden=hidden),
+        arrays,
+        num_threads,
+        num_threads,
+    )
 
 
-def _in_rows(plan: Plan, array: Array) -> Array:
+def _in_rows(plan: StagePlan, array: ArrayRef) -> ArrayRef:
     return plan.readable(array, array.layout.axes(-1).step == 1, Strided.dense(array.layout.shape))
 
 
-def _in_parts(array: Array, count: int) -> Array:
+def _in_parts(array: ArrayRef, count: int) -> ArrayRef:
     """A matrix, or one row for all, as so many parts that lie end to end in each row."""
     rows, width = (1, *array.layout.shape)[-2:]
     down = array.layout.broadcast((rows, width)).strides[0]
@@ -110,7 +117,7 @@ def _in_parts(array: Array, count: int) -> Array:
 
 
 def _plain(
-    plan: Plan, arrays: tuple[Array, Array, Array], packs: bool, accumulate: bool
+    plan: StagePlan, arrays: tuple[ArrayRef, ArrayRef, ArrayRef], packs: bool, accumulate: bool
 ) -> Callable[[], None]:
     (a, b, c), panel = arrays, None
     product = product_of(a.layout, b.layout, c.layout)
@@ -123,12 +130,12 @@ def _plain(
 
 
 def _packed_if_it_pays(
-    step: Callable[[Multiplier], PlannedStep],
+    step: Callable[[Multiplier], PlannedLaunch],
     turns: Size,
     rows: Size,
     nbytes: Size,
     accumulate: bool,
-) -> PlannedStep:
+) -> PlannedLaunch:
     """For a row or two, a weight that is not in the cache is read as quickly in place."""
     is_quicker = any_of(less(2, rows), at_most(nbytes, _CACHED_BYTES))
     return either(
@@ -140,8 +147,8 @@ def _packed_if_it_pays(
 
 def _forward(
     vectors: Vectors, layouts: Sequence[Strided], cell: Cell, multiplier: Multiplier
-) -> PlannedStep:
-    plan = Plan(vectors, layouts)
+) -> PlannedLaunch:
+    plan = StagePlan(vectors, layouts)
     by_input, weight, bias, first, first_terms, *masks, out = plan.operands
     by_input, bias, first_terms = (_in_rows(plan, x) for x in (by_input, bias, first_terms))
     steps, planes = by_input.layout.shape[0], out.layout.shape[0]
@@ -149,7 +156,7 @@ def _forward(
     with writable_rows(plan, out) as history:
         carried, kept = history.at(0, 0).part(0, steps, cell.states), smallest(planes, cell.states)
 
-        def add_cells(time: int, by_state: Array) -> None:
+        def add_cells(time: int, by_state: ArrayRef) -> None:
             terms = [_in_parts(x, cell.gates) for x in (by_input.at(0, time, 1), by_state, bias)]
             active = [_in_parts(x.at(0, time + 1, 1), 1) for x in masks]
             _add_cells(plan, body, [*terms, carried, history.at(1, time + 1, 1), *active])
@@ -168,8 +175,8 @@ def _forward(
 
 def _backward(
     vectors: Vectors, layouts: Sequence[Strided], cell: Cell, multiplier: Multiplier
-) -> PlannedStep:
-    plan = Plan(vectors, layouts)
+) -> PlannedLaunch:
+    plan = StagePlan(vectors, layouts)
     g, weight, history, *masks, out = plan.operands
     g, history = _in_rows(plan, g), _in_rows(plan, history)
     steps, hidden = out.layout.shape[0] - 1, g.layout.shape[-1]
@@ -196,21 +203,23 @@ def _backward(
     return plan.step()
 
 
-def recur(vectors: Vectors, *layouts: Strided, cell: Cell) -> PlannedStep:
+def recur(vectors: Vectors, *layouts: Strided, cell: Cell) -> PlannedLaunch:
     """The layouts are those of the primitive's arguments and result, here and below."""
     (steps, rows, _), nbytes = layouts[0].shape, layouts[1].size * vectors.itemsize
     step = functools.partial(_forward, vectors, layouts, cell)
     return _packed_if_it_pays(step, steps - 1, rows, nbytes, accumulate=False)
 
 
-def packed_recur(vectors: Vectors, *layouts: Strided, cell: Cell, packed: Packed) -> PlannedStep:
-    def multiplier(plan: Plan, arrays: tuple[Array, Array, Array]) -> Callable[[], None]:
+def packed_recur(vectors: Vectors, *layouts: Strided, cell: Cell, packed: Packed) -> PlannedLaunch:
+    def multiplier(
+        plan: StagePlan, arrays: tuple[ArrayRef, ArrayRef, ArrayRef]
+    ) -> Callable[[], None]:
         return lambda: add_packed_product(plan, arrays, packed)
 
     return _forward(vectors, layouts, cell, multiplier)
 
 
-def recur_grad(vectors: Vectors, *layouts: Strided, cell: Cell) -> PlannedStep:
+def recur_grad(vectors: Vectors, *layouts: Strided, cell: Cell) -> PlannedLaunch:
     (times, rows, _), nbytes = layouts[-1].shape, layouts[1].size * vectors.itemsize
     step = functools.partial(_backward, vectors, layouts, cell)
     return _packed_if_it_pays(step, times - 2, rows, nbytes, accumulate=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from sotjit.backends.native.executable.planning import smallest
 from sotjit.backends.native.kernels.arrays import Strided
 from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
-from sotjit.backends.native.kernels.plan import Plan, PlannedStep
+from sotjit.backends.native.kernels.plan import PlannedLaunch, StagePlan
 from sotjit.backends.native.llvm.arithmetic import ELEMENTS
 from sotjit.backends.native.llvm.irbuilder import Pointer, Register, Type
 from sotjit.graph.dtypes import ITEM_SIZES
@@ -38,15 +38,15 @@ def scan_rows(f: Kernel, dtype: str, exclusive: bool, in_columns: bool) -> None:
 
 def scan(
     vectors: Vectors, x: Strided, out: Strided, axis: int, exclusive: bool, reverse: bool
-) -> PlannedStep:
+) -> PlannedLaunch:
     dtype, length = vectors.dtype, x.shape[axis]
     vectors = vectors._replace(dtype=f"float{8 * ITEM_SIZES[dtype]}")  # Only its width matters.
     others = [each for each in range(len(x.shape)) if each != axis and x.shape[each] != 1]
     columns = next((each for each in others if x.strides[each] == out.strides[each] == 1), None)
     source, target = (each.permute(*(k for k in others if k != columns)) for each in (x, out))
     first, direction = (length - 1, -1) if reverse else (0, 1)
-    plan = Plan(vectors, [x, out])
-    team = smallest(plan.team(x.size * _CYCLES_PER_SUM), source.size)
+    plan = StagePlan(vectors, [x, out])
+    num_threads = smallest(plan.num_threads(x.size * _CYCLES_PER_SUM), source.size)
     body = scan_rows(
         vectors,
         dtype,
@@ -58,8 +58,8 @@ def scan(
         target_step=direction * out.strides[axis],
         rows=source.size,
         columns=1 if columns is None else x.shape[columns],
-        tasks=team,
+        tasks=num_threads,
         length=length,
     )
-    plan.add(body, plan.operands, team, team)
+    plan.add(body, plan.operands, num_threads, num_threads)
     return plan.step()

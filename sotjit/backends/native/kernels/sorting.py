@@ -13,8 +13,8 @@ from typing import Literal, TypeAlias
 from sotjit.backends.native.executable.planning import less, select, smallest
 from sotjit.backends.native.kernels.arrays import Strided
 from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
-from sotjit.backends.native.kernels.plan import Plan, PlannedStep
-from sotjit.backends.native.kernels.tasks import team_for
+from sotjit.backends.native.kernels.plan import PlannedLaunch, StagePlan
+from sotjit.backends.native.kernels.tasks import num_threads_for
 from sotjit.backends.native.llvm.arithmetic import ELEMENTS
 from sotjit.backends.native.llvm.irbuilder import (
     INT,
@@ -26,8 +26,8 @@ from sotjit.backends.native.llvm.irbuilder import (
 )
 from sotjit.prims.attributes import SortMethod
 
-Place: TypeAlias = "Register | int"
-Item: TypeAlias = Register  # A vector of two: an element's key, and its position in the row.
+ItemIndex: TypeAlias = "Register | int"
+SortItem: TypeAlias = Register  # A vector of two: an element's key, and its position in the row.
 
 _SHORT_SORT, _SHORT_SELECTION = 16, 3  # Ranges up to these lengths are left to insertion.
 _FEW = 64  # A heap selects if the row is more than this many times as long as the result.
@@ -52,22 +52,22 @@ class _Items:
     words: Pointer
     stable: bool
 
-    def __add__(self, offset: Place) -> _Items:
+    def __add__(self, offset: ItemIndex) -> _Items:
         return replace(self, words=self.words + 2 * offset)
 
-    def __getitem__(self, at: Place) -> Item:
+    def __getitem__(self, at: ItemIndex) -> SortItem:
         return (self.words + 2 * at).load(2)
 
-    def __setitem__(self, at: Place, item: Item) -> None:
+    def __setitem__(self, at: ItemIndex, item: SortItem) -> None:
         (self.words + 2 * at).store(item)
 
-    def before(self, a: Item, b: Item) -> Register:
+    def before(self, a: SortItem, b: SortItem) -> Register:
         return (a[0] < b[0]) | (a[0].equals(b[0]) & (a[1] < b[1])) if self.stable else a[0] < b[0]
 
-    def swap(self, i: Place, j: Place) -> None:
+    def swap(self, i: ItemIndex, j: ItemIndex) -> None:
         self[i], self[j] = self[j], self[i]
 
-    def sift(self, top: Place, count: Register, item: Item) -> None:
+    def sift(self, top: ItemIndex, count: Register, item: SortItem) -> None:
         """Put an item in place of a heap's node: the hole sinks to a leaf, and the item rises."""
         f = self.f
         hole = f.variable(INT, top)
@@ -108,7 +108,7 @@ class _Items:
                 hole.set(hole - 1)
             self[hole] = item
 
-    def _swap_ties(self, pivot: Item, low: Variable, high: Variable) -> None:
+    def _swap_ties(self, pivot: SortItem, low: Variable, high: Variable) -> None:
         """The first swaps of a partition, several at once while both ends equal the pivot. After
         `topk`, nearly all of a sampler's probabilities do.
         """
@@ -203,12 +203,12 @@ class _Items:
 
 
 @dataclass(frozen=True)
-class _Row:
+class _SortRow:
     elements: Pointer
     step: Register | Literal[1]
     descending: bool
 
-    def item(self, at: Register) -> Item:
+    def item(self, at: Register) -> SortItem:
         return at.function.vector([_key(self.elements[at * self.step], self.descending), at])
 
     def load(self, items: _Items, count: Register) -> None:
@@ -241,7 +241,7 @@ def order_rows(f: Kernel, dtype: str, descending: bool, method: SortMethod, dens
     length, count = f["length"], f["count"]
     for at in f.range(task * f["rows"] // f["tasks"], (task + 1) * f["rows"] // f["tasks"]):
         elements = source.to(Type(ELEMENTS[dtype])) + f.table("sources")[at]
-        row = _Row(elements, 1 if dense else f["source_step"], descending)
+        row = _SortRow(elements, 1 if dense else f["source_step"], descending)
         if method in ("sort", "stable"):
             row.load(items, length)
             items.sort(length)
@@ -261,13 +261,13 @@ def order_rows(f: Kernel, dtype: str, descending: bool, method: SortMethod, dens
 
 def order(
     vectors: Vectors, x: Strided, out: Strided, descending: bool, method: SortMethod
-) -> PlannedStep:
+) -> PlannedLaunch:
     """The positions of the first elements of each row, as many as `out` has columns."""
     words = vectors._replace(dtype="float64")  # The plan counts its scratch in these.
-    plan, rows = Plan(words, [x, out]), x.axes(0, -1).size
+    plan, rows = StagePlan(words, [x, out]), x.axes(0, -1).size
     length, count = x.shape[-1], out.shape[-1]
     held = select(less(count * _FEW, length), count, length)
-    team = smallest(team_for(rows * (length + 50 * held), vectors.target), rows)
+    num_threads = smallest(num_threads_for(rows * (length + 50 * held), vectors.target), rows)
     body = order_rows(
         words,
         vectors.dtype,
@@ -279,9 +279,9 @@ def order(
         source_step=x.strides[-1],
         target_step=out.strides[-1],
         rows=rows,
-        tasks=team,
+        tasks=num_threads,
         length=length,
         count=count,
     )
-    plan.add(body, plan.operands, team, team, 2 * held)
+    plan.add(body, plan.operands, num_threads, num_threads, 2 * held)
     return plan.step()

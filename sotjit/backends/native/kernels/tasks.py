@@ -23,16 +23,16 @@ _CYCLES_PER_THREAD = 15_000
 _TASKS_PER_THREAD = 4
 
 
-def team_for(cycles: Size, target: Target) -> Size:
+def num_threads_for(cycles: Size, target: Target) -> Size:
     """How many threads pay for work that takes one core about this many cycles."""
     if target.threads == 1:
         return 1
     return smallest(largest(cycles // _CYCLES_PER_THREAD, 1), target.threads)
 
 
-def parts_for(team: Size) -> Size:
+def parts_for(num_threads: Size) -> Size:
     """Several tasks for each thread, so that one which is held up leaves its rest to the others."""
-    return select(less(1, team), _TASKS_PER_THREAD * team, 1)
+    return select(less(1, num_threads), _TASKS_PER_THREAD * num_threads, 1)
 
 
 def share(size: Size, parts: Size, multiple: Size) -> Size:
@@ -40,7 +40,7 @@ def share(size: Size, parts: Size, multiple: Size) -> Size:
     return round_up(ceil_div(size, parts), multiple)
 
 
-class Blocks(NamedTuple):
+class TaskGrid(NamedTuple):
     """Rows and columns, cut into one block for each task. The columns' blocks run fastest."""
 
     rows: Size
@@ -61,7 +61,7 @@ class Blocks(NamedTuple):
 
 
 def block_of(f: Kernel, task: Register) -> tuple[Register, Register, Register, Register]:
-    """The range of rows and the range of columns, from the `fields` of some `Blocks`."""
+    """The range of rows and the range of columns, from the `fields` of some `TaskGrid`."""
     first, start = task // f["across"] * f["block_rows"], task % f["across"] * f["block_columns"]
     last = (first + f["block_rows"]).at_most(f["rows"])
     return first, last, start, (start + f["block_columns"]).at_most(f["columns"])

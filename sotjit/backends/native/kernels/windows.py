@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from sotjit.backends.native.executable.descriptors import Filled, Filler
 from sotjit.backends.native.executable.planning import ceil_div, excess, largest, smallest
-from sotjit.backends.native.kernels.arrays import Array, GridAxis, Strided, grid
-from sotjit.backends.native.kernels.plan import Plan
+from sotjit.backends.native.kernels.arrays import ArrayRef, GridAxis, Strided, grid
+from sotjit.backends.native.kernels.plan import StagePlan
 from sotjit.graph.sizes import Size
-from sotjit.prims.attributes import Window
+from sotjit.prims.attributes import WindowShape
 
 
-class Sweep(Window):
+class Window(WindowShape):
     """A window, with the layouts that it gives rise to as it goes over an image."""
 
     def positions(self, image: Strided, out: Strided) -> Strided:
@@ -40,7 +40,7 @@ class Sweep(Window):
         """How far the first pixel lies from the start of the padding."""
         return sum(before * stride for before, stride in zip(self.padding, image.strides[2:]))
 
-    def interior(self, padded: Array, image: Strided) -> Array:
+    def interior(self, padded: ArrayRef, image: Strided) -> ArrayRef:
         return padded.view(Strided(image.shape, padded.layout.strides), self.margin(padded.layout))
 
 
@@ -65,7 +65,7 @@ def pixels(image: Strided) -> Strided:
     return image.axes(0, 1).times(image.axes(2))
 
 
-def with_adjacent_channels(plan: Plan, image: Array) -> Array:
+def with_adjacent_channels(plan: StagePlan, image: ArrayRef) -> ArrayRef:
     layout = image.layout
     return plan.readable(image, has_adjacent_channels(layout), channels_last(layout.shape))
 
@@ -85,7 +85,7 @@ class _Slide(NamedTuple):
 
 
 def tap_records(
-    image: Strided, out: Strided, size: tuple[Size, ...], window: Sweep, weight_step: Size
+    image: Strided, out: Strided, size: tuple[Size, ...], window: Window, weight_step: Size
 ) -> tuple[Filled, Filled]:
     """For each output pixel, which record it has; then the records. Most pixels share one.
 

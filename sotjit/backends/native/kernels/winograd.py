@@ -23,14 +23,14 @@ from sotjit.backends.native.executable.planning import (
     smallest,
 )
 from sotjit.backends.native.kernels import winograd_checks, winograd_transforms
-from sotjit.backends.native.kernels.arrays import Array, Strided, line
+from sotjit.backends.native.kernels.arrays import ArrayRef, Strided, line
 from sotjit.backends.native.kernels.epilogue import Epilogue, finisher
 from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
 from sotjit.backends.native.kernels.microkernels import TILE_ROWS, panel_width, tiles_for
-from sotjit.backends.native.kernels.plan import Plan, PlannedStep, either
-from sotjit.backends.native.kernels.tasks import Blocks, block_of
+from sotjit.backends.native.kernels.plan import PlannedLaunch, StagePlan, either
+from sotjit.backends.native.kernels.tasks import TaskGrid, block_of
 from sotjit.backends.native.kernels.windows import (
-    Sweep,
+    Window,
     channels_last,
     has_adjacent_channels,
     pixels,
@@ -64,7 +64,7 @@ def _cycles(vectors: Vectors, w: Strided, out: Strided, tile: int) -> Size:
     return (tile + 2) ** 2 * fifths // (5 * vectors.lanes)
 
 
-def best_tile(vectors: Vectors, w: Strided, out: Strided, window: Sweep, groups: int) -> Size:
+def best_tile(vectors: Vectors, w: Strided, out: Strided, window: Window, groups: int) -> Size:
     """The side of the fastest output tile, or 0 where the direct way is the one to use."""
     plain = groups == 1 and window.strides == window.dilations == (1, 1) and w.shape[2:] == (3, 3)
     if vectors.dtype != "float32" or not plain or w.step != 1:
@@ -78,8 +78,8 @@ def best_tile(vectors: Vectors, w: Strided, out: Strided, window: Sweep, groups:
 
 
 def _by_tile(
-    tile: Size, make: Callable[[int, bool], PlannedStep], direct: PlannedStep
-) -> PlannedStep:
+    tile: Size, make: Callable[[int, bool], PlannedLaunch], direct: PlannedLaunch
+) -> PlannedLaunch:
     """The step for `best_tile`'s answer. `make` is told whether the traced sizes take its step."""
     small, large = winograd_transforms.TILES
     return either(
@@ -106,7 +106,7 @@ def _tiling(image: Strided, out: Strided, tile: int, padding: Sequence[Size]) ->
     }
 
 
-class _Buffer(NamedTuple):
+class _PointMatrices(NamedTuple):
     """One matrix for each point, in panels of `width` columns: [panel][point][row][column]."""
 
     width: Size
@@ -115,7 +115,9 @@ class _Buffer(NamedTuple):
     size: Size
 
     @classmethod
-    def of(cls, vectors: Vectors, tile: int, rows: Size, columns: Size, width: Size) -> _Buffer:
+    def of(
+        cls, vectors: Vectors, tile: int, rows: Size, columns: Size, width: Size
+    ) -> _PointMatrices:
         point = vectors.staggered(rows * width)
         panel = vectors.staggered((tile + 2) ** 2 * point)
         return cls(width, point, panel, ceil_div(columns, width) * panel)
@@ -124,7 +126,7 @@ class _Buffer(NamedTuple):
 class _Factor(NamedTuple):
     """How a task reads a factor: the strides of its blocks, and the transform to run on each."""
 
-    buffer: _Buffer
+    buffer: _PointMatrices
     task_stride: Size
     depth_stride: Size
     transform: Table | None = None
@@ -178,17 +180,19 @@ def _multiply_block(f: Kernel, operands: Pointer, sums: Pointer, task: Register)
 class _Stages:
     """Adds the stages of one op, which all take the operands that `transforms` lists."""
 
-    def __init__(self, plan: Plan, tile: int, arrays: Sequence[Array], cycles: Size) -> None:
-        self.plan, self.tile, self.team = plan, tile, plan.team(cycles)
+    def __init__(
+        self, plan: StagePlan, tile: int, arrays: Sequence[ArrayRef], cycles: Size
+    ) -> None:
+        self.plan, self.tile, self.num_threads = plan, tile, plan.num_threads(cycles)
         zeros = plan.temporary(line(largest(*(array.layout.shape[1] for array in arrays))))
         plan.copy(None, zeros)
         self.arrays = [*arrays, plan.failed, zeros, zeros, zeros, *plan.extras]
 
-    def buffer(self, rows: Size, columns: Size, width: Size) -> _Buffer:
-        return _Buffer.of(self.plan.vectors, self.tile, rows, columns, width)
+    def buffer(self, rows: Size, columns: Size, width: Size) -> _PointMatrices:
+        return _PointMatrices.of(self.plan.vectors, self.tile, rows, columns, width)
 
     def image_transform(
-        self, operand: int, out: Strided, padding: Sequence[Size] | None, buffer: _Buffer
+        self, operand: int, out: Strided, padding: Sequence[Size] | None, buffer: _PointMatrices
     ) -> Table:
         """For an input image with its padding, or else for one that is tiled like the output."""
         side, image = self.tile + (2 if padding else 0), self.arrays[operand].layout
@@ -197,23 +201,23 @@ class _Stages:
             self.plan.vectors, self.tile, side, operand=operand, **tiling, **buffer._asdict()
         )
 
-    def transform(self, closure: Table, slot: int, buffer: _Buffer, *sizes: Size) -> None:
+    def transform(self, closure: Table, slot: int, buffer: _PointMatrices, *sizes: Size) -> None:
         """Make a whole factor of the given rows and columns."""
         self.arrays[slot] = self.plan.temporary(line(buffer.size))
-        _add_transform(self.plan, closure, self.arrays, slot, buffer, sizes, self.team)
+        _add_transform(self.plan, closure, self.arrays, slot, buffer, sizes, self.num_threads)
 
     def multiply(
         self,
         a: _Factor,
         b: _Factor,
         a_layout: Strided,
-        sums: _Buffer,
+        sums: _PointMatrices,
         collect: Table,
         sizes: tuple[Size, Size, Size],
     ) -> None:
         """`a_layout` is that of one block of `a`, and so gives the block's rows and depth."""
         (rows, depth, columns), (block_rows, block_depth) = sizes, a_layout.shape
-        blocks = Blocks(rows, columns, block_rows, sums.width)
+        blocks = TaskGrid(rows, columns, block_rows, sums.width)
         body = multiply_points(
             self.plan.vectors,
             multiply=tiles_for(self.plan.vectors, columns),
@@ -241,17 +245,17 @@ class _Stages:
         )
         # `points_to_image` writes the pixels outside the image to the end of the sums.
         own = largest(columns, *(x.buffer.size if x.transform else 0 for x in (a, b)))
-        self.plan.add(body, self.arrays, blocks.tasks, self.team, sums.size + own)
+        self.plan.add(body, self.arrays, blocks.tasks, self.num_threads, sums.size + own)
 
 
 def _add_transform(
-    plan: Plan,
+    plan: StagePlan,
     closure: Table,
-    arrays: Sequence[Array],
+    arrays: Sequence[ArrayRef],
     slot: int,
-    buffer: _Buffer,
+    buffer: _PointMatrices,
     sizes: Sequence[Size],
-    team: Size,
+    num_threads: Size,
 ) -> None:
     rows, columns = sizes
     body = transform_task(
@@ -259,31 +263,31 @@ def _add_transform(
         transform=closure,
         operand=slot,
         width=buffer.width,
-        block=ceil_div(rows, team),
+        block=ceil_div(rows, num_threads),
         rows=rows,
         columns=columns,
     )
-    plan.add(body, arrays, ceil_div(rows, ceil_div(rows, team)), team)
+    plan.add(body, arrays, ceil_div(rows, ceil_div(rows, num_threads)), num_threads)
 
 
 def conv(
-    new_plan: Callable[[], Plan],
+    new_plan: Callable[[], StagePlan],
     tile: Size,
-    direct: PlannedStep,
+    direct: PlannedLaunch,
     padding: Sequence[Size],
     epilogue: Epilogue | None = None,
     frozen: bool = False,
     backward: bool = False,
-) -> PlannedStep:
+) -> PlannedLaunch:
     """`direct` runs where `tile` is 0, and where a test fails or a result is not finite."""
     out = new_plan().operands[2].layout
 
-    def make(side: int, many_tiles: bool, usual: bool) -> PlannedStep:
+    def make(side: int, many_tiles: bool, usual: bool) -> PlannedLaunch:
         plan = new_plan()
         _add_conv(plan, side, many_tiles, padding, epilogue, frozen and usual, backward)
         return plan.step(fallback=direct)
 
-    def for_side(side: int, usual: bool) -> PlannedStep:
+    def for_side(side: int, usual: bool) -> PlannedLaunch:
         return either(
             less(out.shape[1], _tile_count(out, side)),
             lambda too: make(side, True, usual and too),
@@ -294,9 +298,9 @@ def conv(
 
 
 def weight_grad(
-    new_plan: Callable[[], Plan], tile: Size, direct: PlannedStep, padding: Sequence[Size]
-) -> PlannedStep:
-    def for_side(side: int, _: bool) -> PlannedStep:
+    new_plan: Callable[[], StagePlan], tile: Size, direct: PlannedLaunch, padding: Sequence[Size]
+) -> PlannedLaunch:
+    def for_side(side: int, _: bool) -> PlannedLaunch:
         plan = new_plan()
         _add_weight_grad(plan, side, padding)
         return plan.step(fallback=direct)
@@ -305,7 +309,7 @@ def weight_grad(
 
 
 def _add_conv(
-    plan: Plan,
+    plan: StagePlan,
     tile: int,
     many_tiles: bool,
     padding: Sequence[Size],
@@ -323,7 +327,7 @@ def _add_conv(
         not vectors.target.fast_math,
     )
 
-    def weight_transform(buffer: _Buffer) -> Table:
+    def weight_transform(buffer: _PointMatrices) -> Table:
         strides = {"row_stride": row_stride, "column_stride": column_stride}
         strides["ahead"] = _ROWS_AHEAD * row_stride
         return winograd_transforms.weights_to_points(
@@ -373,7 +377,7 @@ def _add_conv(
         stages.multiply(a, b, Strided.dense((block_rows, block_depth)), sums, collect, sizes)
 
 
-def _add_weight_grad(plan: Plan, tile: int, padding: Sequence[Size]) -> None:
+def _add_weight_grad(plan: StagePlan, tile: int, padding: Sequence[Size]) -> None:
     """The rows are output channels, the columns input channels, and the sum runs over tiles."""
     x, dout = (with_adjacent_channels(plan, image) for image in plan.operands[:2])
     vectors, dw, out, width = plan.vectors, plan.operands[2], dout.layout, panel_width(plan.vectors)

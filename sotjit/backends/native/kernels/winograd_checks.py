@@ -12,9 +12,9 @@ import math
 import operator
 from collections.abc import Sequence
 
-from sotjit.backends.native.kernels.arrays import Array
+from sotjit.backends.native.kernels.arrays import ArrayRef
 from sotjit.backends.native.kernels.kernel import Kernel, kernel
-from sotjit.backends.native.kernels.plan import Plan
+from sotjit.backends.native.kernels.plan import StagePlan
 from sotjit.backends.native.llvm.irbuilder import INT, Register
 
 _PIXEL_RATIO = 16  # Of the largest pixel of an image to the smallest, as sums over the channels.
@@ -23,7 +23,7 @@ _TAP_RATIO = 2**20  # A tap counts as zero if its filter is so much larger.
 _ZEROS_BY_CHANCE = 2  # The filters of one output that may have such a tap.
 
 
-def require_even_pixels(plan: Plan, image: Array) -> None:
+def require_even_pixels(plan: StagePlan, image: ArrayRef) -> None:
     """Ask for the fallback unless each image is even. Its channels are adjacent whole vectors."""
     layout = image.layout
     body = check_pixels(
@@ -34,7 +34,10 @@ def require_even_pixels(plan: Plan, image: Array) -> None:
         channels=layout.shape[1],
     )
     plan.add(
-        body, [image, plan.failed], layout.shape[0], plan.team(layout.size // plan.vectors.lanes)
+        body,
+        [image, plan.failed],
+        layout.shape[0],
+        plan.num_threads(layout.size // plan.vectors.lanes),
     )
 
 
@@ -54,7 +57,7 @@ def check_pixels(f: Kernel) -> None:
         failed.to(INT)[0] = 1
 
 
-class Filters:
+class FilterChecks:
     """Follows the filters of one output in each lane, while a kernel is being written."""
 
     def __init__(self, f: Kernel) -> None:

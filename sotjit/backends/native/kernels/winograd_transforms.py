@@ -182,7 +182,7 @@ def weights_to_points(f: Kernel, tile: int, flipped: bool, guarded: bool) -> Non
     for n in f.range(start, stop, f.lanes):
         columns = [w + (n + lane) * f["column_stride"] for lane in range(f.lanes)]
         top = _cell(f, buffer, f.constant(INT, 0), n - start)
-        spread = winograd_checks.Filters(f)
+        spread = winograd_checks.FilterChecks(f)
         for k in f.range(first, last):
             row = k * f["row_stride"]
             for column in columns:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from sotjit.backends.native.llvm import halves, vmath
 from sotjit.backends.native.llvm.irbuilder import FunctionBuilder, Register, Type
-from sotjit.backends.native.schedule.loops import Instruction
+from sotjit.backends.native.schedule.loops import LoopOp
 from sotjit.graph import dtypes
 from sotjit.prims.primitives import TABLE
 
@@ -92,7 +92,7 @@ def cast(x: Register, source: str, target: str, converts_halves: bool) -> Regist
 
 def compute(
     function: FunctionBuilder,
-    body: Sequence[Instruction],
+    body: Sequence[LoopOp],
     number: int,
     args: Sequence[Register],
     lanes: int,

@@ -14,14 +14,14 @@ from sotjit.backends.native.llvm.irbuilder import Register, Type
 from sotjit.backends.native.target import Target
 
 WORD = Type("i32")
-Instruction: TypeAlias = Literal["vpdpbusd", "sdot", "pmaddubsw", "pmaddwd", "plain"]
+DotInstruction: TypeAlias = Literal["vpdpbusd", "sdot", "pmaddubsw", "pmaddwd", "plain"]
 
 _PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
 _PMADDUBSW = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 
 
 class Dot(NamedTuple):
-    instruction: Instruction
+    instruction: DotInstruction
     weight_bits: int
 
     @classmethod

@@ -12,7 +12,7 @@ import paddle
 from sotjit.backends.native.partition.segments import is_plain
 from sotjit.backends.native.runtime import masks
 from sotjit.graph.ir import Meta, Node, Var
-from sotjit.graph.schema import Op, Params
+from sotjit.graph.schema import OpSchema, Params
 
 
 def _apply_mask(x: Any, mask: Any, rate: float) -> Any:
@@ -51,7 +51,7 @@ def _of_dropout(node: Node, params: Params, mask: Var) -> list[Node]:
             kwargs={},
             params=use,
             random=False,
-            op=Op(keeps=""),
+            op=OpSchema(keeps=""),
         ),
     ]
 

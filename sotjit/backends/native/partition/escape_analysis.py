@@ -16,7 +16,7 @@ def updates(node: Node) -> bool:
     return bool(node.writes) and not node.views
 
 
-class _Lives:
+class _LiveRanges:
     """When each tensor is made and last read, as positions among the nodes."""
 
     def __init__(self, graph: Graph) -> None:
@@ -33,7 +33,7 @@ class _Lives:
 
 def observable(graph: Graph, native: Container[Node]) -> Iterator[Node]:
     inputs, outputs, memories = set(graph.inputs), set(graph.outputs), aliases.memories(graph)
-    lives, spent = _Lives(graph), tapes.spent(graph.nodes)
+    lives, spent = _LiveRanges(graph), tapes.spent(graph.nodes)
     kept = {
         memories[x] for node in graph.nodes if spent.isdisjoint(node.outputs) for x in node.kept
     }

@@ -20,7 +20,7 @@ _PLAIN = frozenset({int, float, bool, str, type(None), type(...), Sym})
 _SPELLED = (np.dtype, type, core.DataType, core.VarDesc.VarType, core.Place, core.CPUPlace)
 
 
-class Form(NamedTuple):
+class Fingerprint(NamedTuple):
     """Nodes of one form have one lowering."""
 
     text: str  # With a gap for each of the numbers.
@@ -45,7 +45,7 @@ def with_numbers(node: Node, change: Callable[[Any], Any]) -> dict[str, Any] | N
     return params
 
 
-def form_of(node: Node) -> Form:
+def fingerprint_of(node: Node) -> Fingerprint:
     places: dict[Var, int] = {}
     numbers: list[int | float] = []
 
@@ -73,7 +73,7 @@ def form_of(node: Node) -> Form:
     flags = node.grad_enabled, node.views, node.random, node.fallible, node.regular
     marks = node.marks._replace(recomputed=None)  # `digest_of` numbers those within the segment.
     facts = op.has_results, op.writes is None, op.keeps, op.gradient
-    return Form(repr((node.name, tree, flags, marks, facts)), tuple(numbers), [*places])
+    return Fingerprint(repr((node.name, tree, flags, marks, facts)), tuple(numbers), [*places])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -81,7 +81,7 @@ def _spelled(meta: Meta) -> str:
     return f"{meta} {meta.stop_gradient} {meta.device}"
 
 
-def digest_of(segment: Graph, forms: Iterable[Form]) -> str:
+def digest_of(segment: Graph, forms: Iterable[Fingerprint]) -> str:
     """Of how the nodes, which have these forms, are joined. It leaves out their numbers."""
     places = {var: k for k, var in enumerate(segment.inputs)}
     regions: dict[int | None, int] = {None: 0}

@@ -11,10 +11,10 @@ from sotjit.graph import aliases, tapes
 from sotjit.graph.ir import Graph, Node, Var
 from sotjit.graph.ops import OPS
 from sotjit.graph.ops.updates import write_over
-from sotjit.graph.schema import Op, Splits, View, Writes
+from sotjit.graph.schema import OpSchema, Splits, View, Writes
 from sotjit.graph.subgraphs import renamed
 
-NEW_LEAF = Op(view=View.ALIAS, gradient="", keeps="")
+NEW_LEAF = OpSchema(view=View.ALIAS, gradient="", keeps="")
 
 
 def is_autograds(node: Node) -> bool:

@@ -14,7 +14,7 @@ from sotjit.graph.sizes import Size
 from sotjit.graph.subgraphs import renamed
 
 
-class _Block(NamedTuple):
+class _InputSlice(NamedTuple):
     """What an index of only numbers, as in `cache[layer]`, takes of an input."""
 
     whole: Var
@@ -31,7 +31,7 @@ def prepared(graph: Graph) -> dict[Node, Node]:
 
 
 def _rewritten(graph: Graph) -> Iterator[tuple[Node, Node]]:
-    blocks = {x: _Block(x) for x in graph.inputs if x.meta.stop_gradient}
+    blocks = {x: _InputSlice(x) for x in graph.inputs if x.meta.stop_gradient}
     same: dict[Var, Var] = {}  # The earlier name of each tensor that was written.
     changed: list[tuple[Var, Node]] = []
     for position, original in enumerate(graph.nodes):
@@ -45,7 +45,7 @@ def _rewritten(graph: Graph) -> Iterator[tuple[Node, Node]]:
         elif node.writes:
             blocks = {var: each for var, each in blocks.items() if var not in node.writes}
         elif result and block and (numbers := _only_numbers(node)):
-            blocks[result] = _Block(block.whole, block.numbers + numbers, node)
+            blocks[result] = _InputSlice(block.whole, block.numbers + numbers, node)
         for var in dict.fromkeys(node.inputs) if changed else ():
             # A view that is taken again need not live through the writes before.
             if var in blocks and (view := blocks[var].view):
@@ -57,7 +57,7 @@ def _rewritten(graph: Graph) -> Iterator[tuple[Node, Node]]:
         yield functionalize.change_count(x, graph), original
 
 
-def _is_put(node: Node, block: _Block) -> bool:
+def _is_put(node: Node, block: _InputSlice) -> bool:
     is_plain = node.op.puts and node.writes and not tapes.sources(node)
     return bool(is_plain and (node.op.subscripts or not block.view))
 
@@ -67,7 +67,7 @@ def _only_numbers(node: Node) -> tuple[Size, ...]:
     return keys if leading_numbers(keys) == keys else ()
 
 
-def _as_update(node: Node, block: _Block) -> Node:
+def _as_update(node: Node, block: _InputSlice) -> Node:
     node = replace(
         node, outputs=(), views=False, op=replace(node.op, writes=None, has_results=False)
     )
@@ -78,7 +78,7 @@ def _as_update(node: Node, block: _Block) -> Node:
     )
 
 
-def _on_whole(node: Node, block: _Block, keys: tuple[Any, ...]) -> Node:
+def _on_whole(node: Node, block: _InputSlice, keys: tuple[Any, ...]) -> Node:
     """A subscript of the block as one of the input."""
     index = (*block.numbers, *keys)
     params = {**(node.params or {}), "x": block.whole, "index": index}

@@ -12,7 +12,7 @@ import numpy as np
 
 from sotjit.backends.native.partition import functionalize
 from sotjit.backends.native.partition.escape_analysis import updates
-from sotjit.backends.native.partition.fingerprint import Form, with_numbers
+from sotjit.backends.native.partition.fingerprint import Fingerprint, with_numbers
 from sotjit.backends.native.partition.saved_tensors import traced_bytes
 from sotjit.graph import sizes
 from sotjit.graph.ir import Node
@@ -23,7 +23,7 @@ _SHORTEST_BLOCK, _LEAST_SAVING = 96, 400
 _PERIODS_TRIED = 16
 
 
-class Block(NamedTuple):
+class OutlinedBlock(NamedTuple):
     nodes: list[Node]
     # For each number in the nodes' forms: itself, or a symbol if other blocks have another there.
     numbers: list[int | float | Sym]
@@ -35,7 +35,7 @@ class Block(NamedTuple):
         return [replace(x, params=with_numbers(x, lambda _: next(rest))) for x in self.nodes]
 
 
-def blocks_of(nodes: list[Node], forms: Mapping[Node, Form]) -> Iterator[Block]:
+def blocks_of(nodes: list[Node], forms: Mapping[Node, Fingerprint]) -> Iterator[OutlinedBlock]:
     """A backward pass needs its whole tape, so a segment that has one stays whole."""
     can_cut = len(nodes) > _LEAST_SAVING and not any(map(functionalize.is_autograds, nodes))
     if not (cuts := can_cut and _cuts(nodes, forms)):
@@ -46,7 +46,7 @@ def blocks_of(nodes: list[Node], forms: Mapping[Node, Form]) -> Iterator[Block]:
     yield from blocks_of(nodes[cuts[-1] :], forms)
 
 
-def _cuts(nodes: Sequence[Node], forms: Mapping[Node, Form]) -> range:
+def _cuts(nodes: Sequence[Node], forms: Mapping[Node, Fingerprint]) -> range:
     """Where the blocks of the longest repetition start, and where the last one ends."""
     kinds: dict[object, int] = {}
     has_updates = any(map(updates, nodes))  # Their eager calls may be needed, with plain numbers.
@@ -97,7 +97,9 @@ def _crossing_bytes(nodes: Sequence[Node]) -> list[int]:
     return list(itertools.accumulate(changes))
 
 
-def _with_symbols(parts: Sequence[list[Node]], forms: Mapping[Node, Form]) -> Iterator[Block]:
+def _with_symbols(
+    parts: Sequence[list[Node]], forms: Mapping[Node, Fingerprint]
+) -> Iterator[OutlinedBlock]:
     rows = [[number for node in part for number in forms[node].numbers] for part in parts]
     symbols: dict[str, Sym] = {}
     shared: list[int | float | Sym] = []
@@ -111,4 +113,4 @@ def _with_symbols(parts: Sequence[list[Node]], forms: Mapping[Node, Form]) -> It
                 symbol.low, symbol.high = min(column), max(column)
         shared.append(symbols[repr(column)])
     for part, row in zip(parts, rows):
-        yield Block(part, shared, {x: n for x, n in zip(shared, row) if isinstance(x, Sym)})
+        yield OutlinedBlock(part, shared, {x: n for x, n in zip(shared, row) if isinstance(x, Sym)})

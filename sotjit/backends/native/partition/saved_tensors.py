@@ -10,7 +10,7 @@ from sotjit.graph.dtypes import ITEM_SIZES
 from sotjit.graph.ir import Graph, Node, Var
 from sotjit.graph.sizes import hint
 
-Part: TypeAlias = Node | list[Node]  # An eager node or a segment.
+NodeOrSegment: TypeAlias = Node | list[Node]  # An eager node or a segment.
 
 
 def traced_bytes(var: Var) -> int:

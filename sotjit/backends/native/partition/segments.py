@@ -12,13 +12,13 @@ from sotjit.backends import self_test
 from sotjit.backends.native import precision
 from sotjit.backends.native.partition import functionalize, saved_tensors
 from sotjit.backends.native.partition.escape_analysis import kept_elsewhere, observable, updates
-from sotjit.backends.native.partition.fingerprint import Form
-from sotjit.backends.native.partition.saved_tensors import Part
+from sotjit.backends.native.partition.fingerprint import Fingerprint
+from sotjit.backends.native.partition.saved_tensors import NodeOrSegment
 from sotjit.graph import aliases, tapes
 from sotjit.graph.dtypes import DTYPES
 from sotjit.graph.ir import Graph, Node, Var
 from sotjit.prims import build, lowerings
-from sotjit.prims.attributes import Function
+from sotjit.prims.attributes import Lambda
 from sotjit.prims.lowerings import Lowering
 
 _MOST_WAITING = 2**23  # Bytes.
@@ -36,7 +36,7 @@ def is_plain(var: Var, dtypes: Container[str] = DTYPES) -> bool:
 class _Lowerer:
     """Lowers one node of each form."""
 
-    def __init__(self, graph: Graph, mode: str, forms: Mapping[Node, Form]) -> None:
+    def __init__(self, graph: Graph, mode: str, forms: Mapping[Node, Fingerprint]) -> None:
         self.used, self.mode, self.forms = used_in(graph), mode, forms
         self.known: dict[Hashable, tuple[Lowering | None, list[Var]]] = {}
 
@@ -69,8 +69,8 @@ def _lower(node: Node, used: set[Var], half: bool) -> Lowering | None:
 
 
 def plan(
-    graph: Graph, mode: str, forms: Mapping[Node, Form], eager: Container[Node] = ()
-) -> tuple[dict[Node, Lowering], list[Part]]:
+    graph: Graph, mode: str, forms: Mapping[Node, Fingerprint], eager: Container[Node] = ()
+) -> tuple[dict[Node, Lowering], list[NodeOrSegment]]:
     """The nodes that run natively, each lowered for the precision `mode`, and the `segments`.
 
     Unless each backward pass has its whole tape in its own segment, Paddle's autograd runs them.
@@ -79,7 +79,7 @@ def plan(
     tried = {node: lowerer.lower(node) for node in joinable if node not in eager}
     lowered = {node: lowering for node, lowering in tried.items() if lowering}
     if passes := {
-        node: Lowering(node.inputs, {}, Function((), ()))  # `lowering` knows these.
+        node: Lowering(node.inputs, {}, Lambda((), ()))  # `lowering` knows these.
         for node in filter(functionalize.is_autograds, graph.nodes)
         if all(map(is_plain, node.inputs))
     }:
@@ -91,7 +91,7 @@ def plan(
 
 def _arranged(
     graph: Graph, lowered: dict[Node, Lowering]
-) -> tuple[dict[Node, Lowering], list[Part]]:
+) -> tuple[dict[Node, Lowering], list[NodeOrSegment]]:
     seen = set(observable(graph, lowered))
     held = saved_tensors.held_by_history(graph)
     while True:
@@ -102,12 +102,12 @@ def _arranged(
         seen |= views
 
 
-def _homes(parts: list[Part]) -> dict[Node, int]:
+def _homes(parts: list[NodeOrSegment]) -> dict[Node, int]:
     """The segment of each native node."""
     return {node: id(part) for part in parts if isinstance(part, list) for node in part}
 
 
-def _holds_its_tapes(graph: Graph, parts: list[Part]) -> bool:
+def _holds_its_tapes(graph: Graph, parts: list[NodeOrSegment]) -> bool:
     home = _homes(parts)
     leaves = {node.outputs[0]: home[node] for node in home if node.op is functionalize.NEW_LEAF}
     for node in graph.nodes:
@@ -126,7 +126,9 @@ def _bytes(var: Var) -> int:
     return size if all(type(n) is int for n in shape) else max(size, _MOST_WAITING // 8)
 
 
-def _segments(graph: Graph, native: Collection[Node], kept: Container[Var]) -> Iterator[Part]:
+def _segments(
+    graph: Graph, native: Collection[Node], kept: Container[Var]
+) -> Iterator[NodeOrSegment]:
     """The eager nodes and the segments, in an order that does what the graph does.
 
     An eager node goes before the open segment or after it where it can, and only otherwise ends it.

@@ -15,7 +15,7 @@ from paddle import _C_ops
 from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.runtime import packed_weights
 from sotjit.backends.native.runtime.loader import load
-from sotjit.backends.native.runtime.packed_weights import Matrix
+from sotjit.backends.native.runtime.packed_weights import PackedWeight
 from sotjit.paddle_compat import patches
 from sotjit.prims.passes.conv_folding import LARGEST, SMALLEST
 
@@ -29,7 +29,7 @@ class Folds(NamedTuple):
     load_unfolded: Callable[[], Callable[..., Any]]
 
 
-class _Model(NamedTuple):
+class _ModelWeights(NamedTuple):
     derived: tuple[Any, ...] | None  # None if its weights cannot be folded.
     packed: tuple[Any, ...]
     watchers: dict[int, weakref.ref[Any]]  # By each parameter's id.
@@ -43,7 +43,7 @@ class Frozen:
     def __init__(
         self,
         prologue: Executable,
-        packs: Sequence[Matrix],
+        packs: Sequence[PackedWeight],
         program: Executable,
         places: Sequence[int],
         folds: Folds | None,
@@ -56,7 +56,7 @@ class Frozen:
         self.packer = load(program.packer) if program.packer else None
         self.symbols = len(program.signature.symbols)
         self.unused = program.signature.unused
-        self.models: dict[tuple[int, ...], _Model] = {}
+        self.models: dict[tuple[int, ...], _ModelWeights] = {}
         _all.add(self)
         _follow_set_value()
 
@@ -72,13 +72,13 @@ class Frozen:
         self.unfolded = self.unfolded or self.folds.load_unfolded()
         return self.unfolded(*args)
 
-    def _prepare(self, key: tuple[int, ...], tensors: Sequence[Any]) -> _Model:
+    def _prepare(self, key: tuple[int, ...], tensors: Sequence[Any]) -> _ModelWeights:
         parameters, models = [tensors[k] for k in self.places], self.models
         watchers = {id(x): weakref.ref(x, functools.partial(_forget, id(x))) for x in parameters}
         derived = self.prologue(*parameters)
         if self.folds:
             if not all(_is_in_range(derived[k]) for k in self.folds.weights):
-                return models.setdefault(key, _Model(None, (), watchers))
+                return models.setdefault(key, _ModelWeights(None, (), watchers))
             derived = derived[: self.folds.derived]
         packs = [
             (array.ctypes.data, array) for array in packed_weights.packed(self.packs, parameters)
@@ -86,7 +86,7 @@ class Frozen:
         packed = self.packer(*derived, *packs, *tensors) if self.packer else ()
         kept = (None if k in self.unused else _pinned(x) for k, x in enumerate(derived))
         return models.setdefault(
-            key, _Model((*kept, *packs), tuple(map(_pinned, packed)), watchers)
+            key, _ModelWeights((*kept, *packs), tuple(map(_pinned, packed)), watchers)
         )
 
 

@@ -31,7 +31,7 @@ _MOST_IDLE = 2**28  # Bytes.
 _SPARE = 2**25
 
 
-class _Pool:
+class _BlockPool:
     """Each change is one step, so threads need no lock."""
 
     def __init__(self) -> None:
@@ -65,13 +65,13 @@ class _Pool:
             self.idle.setdefault(size, []).append(block)
 
 
-_pool = _Pool()
+_pool = _BlockPool()
 
 
 def release() -> None:
     """Give back all idle memory. The blocks that are in use now go back as well, when they die."""
     global _pool
-    old, _pool = _pool, _Pool()
+    old, _pool = _pool, _BlockPool()
     old.is_open, old.idle = False, {}
     _runner.free_arenas()
 

@@ -26,7 +26,7 @@ class Recipe(NamedTuple):
     nbytes: int
 
 
-class Matrix(NamedTuple):
+class PackedWeight(NamedTuple):
     recipe: Recipe
     sources: tuple[int, ...]  # The places of its parameters among a segment's.
 
@@ -37,7 +37,7 @@ _packed: weakref.WeakValueDictionary[_Key, np.ndarray] = weakref.WeakValueDictio
 _current: dict[_Key, list[weakref.ref[Any]]] = {}
 
 
-def packed(matrices: Sequence[Matrix], parameters: Sequence[Any]) -> list[np.ndarray]:
+def packed(matrices: Sequence[PackedWeight], parameters: Sequence[Any]) -> list[np.ndarray]:
     keys = [(x.recipe.name, tuple(id(parameters[k]) for k in x.sources)) for x in matrices]
     found = {key: x for key in keys if key in _current and (x := _packed.get(key)) is not None}
     missing = {key: matrix for key, matrix in zip(keys, matrices) if key not in found}

@@ -137,7 +137,7 @@ static void *help(void *number)
 }
 
 /* As many as the system grants. Signals stay with Python's threads. */
-static void hire(int64_t wanted)
+static void spawn_workers(int64_t wanted)
 {
     sigset_t all, before;
     sigfillset(&all);
@@ -183,7 +183,7 @@ void parallel_for(Task body, void *context, int64_t tasks, int64_t threads)
         return;
     }
     if (hired < threads - 1)
-        hire(threads - 1);
+        spawn_workers(threads - 1);
     Share shares[threads];
     for (int64_t k = 0; k < threads; k++) {
         atomic_init(&shares[k].next, k * tasks / threads);

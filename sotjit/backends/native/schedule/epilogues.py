@@ -12,7 +12,7 @@ from sotjit.backends.native.llvm import arithmetic
 from sotjit.backends.native.llvm.irbuilder import FLOATS, FunctionBuilder, Register
 from sotjit.backends.native.schedule.launches import KernelCall, StoredTensor
 from sotjit.backends.native.schedule.layout import Access, Buffer
-from sotjit.backends.native.schedule.loops import Instruction, Loop
+from sotjit.backends.native.schedule.loops import Loop, LoopOp
 from sotjit.backends.native.target import Target
 from sotjit.prims import primitives as prims
 
@@ -73,7 +73,7 @@ def _fuse(call: KernelCall, loop: Loop, target: Target) -> KernelCall | None:
 
 @functools.lru_cache(maxsize=256)
 def _text(
-    body: tuple[Instruction, ...], loads: tuple[int, ...], result: int, vectors: kernels.Vectors
+    body: tuple[LoopOp, ...], loads: tuple[int, ...], result: int, vectors: kernels.Vectors
 ) -> str:
     function, lanes = FunctionBuilder(), vectors.lanes
     given = {operand: function.parameter(FLOATS[vectors.dtype].vector(lanes)) for operand in loads}

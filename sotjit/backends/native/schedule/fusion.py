@@ -14,7 +14,7 @@ from sotjit.graph.dtypes import HALVES
 from sotjit.graph.sizes import Sym
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
-from sotjit.prims.build import Expr, Shape
+from sotjit.prims.build import Expr, ExprShape
 from sotjit.prims.primitives import Kind
 
 _INLINE_KINDS = (Kind.POINTWISE, Kind.VIEW, Kind.FORMULA)
@@ -141,7 +141,7 @@ class Group:
     reads: set[Expr] = field(default_factory=set)
 
 
-def domain(root: Expr) -> Shape:
+def domain(root: Expr) -> ExprShape:
     """What the root's loop runs over."""
     return root.args[0].shape if root.kind in _OVER_ARGUMENT else root.shape
 

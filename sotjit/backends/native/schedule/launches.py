@@ -9,18 +9,18 @@ from typing import NamedTuple
 
 from sotjit.backends.native.kernels import Epilogue
 from sotjit.backends.native.schedule import fusion, layout, loops
-from sotjit.backends.native.schedule.layout import Access, Buffer, Order
+from sotjit.backends.native.schedule.layout import Access, AxisOrder, Buffer
 from sotjit.backends.native.schedule.loops import Loop
 from sotjit.graph.dtypes import FLOATS
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Axis, Contents, Parts, Putting, ResultNumber, Symbolic
-from sotjit.prims.build import Expr, Shape
+from sotjit.prims.build import Expr, ExprShape
 from sotjit.prims.primitives import Kind, Primitive
 
 
 class StoredTensor(NamedTuple):
-    shape: Shape
+    shape: ExprShape
     access: Access
 
     @property
@@ -138,7 +138,7 @@ class Schedule:
         targets = dict(targets)
         news = {place: _new_contents(place, x, stored, targets) for place, x in updates.items()}
         self.targets, self.storage = targets, dict(stored)
-        self.orders: dict[Expr, Order] = {}
+        self.orders: dict[Expr, AxisOrder] = {}
         self.aliases: dict[Expr, Expr] = {}  # Merges that need no copy, and the root they read.
         values = _as_late_as_useful(p.reachable([*targets, *checks], stored), stored, main_inputs)
         roots = fusion.choose_roots(values, targets, stored)
@@ -180,7 +180,7 @@ class Schedule:
             storage[value] = layout.dense(buffer, value.shape, order)
         return is_root
 
-    def _loop_order(self, root: Expr) -> Order:
+    def _loop_order(self, root: Expr) -> AxisOrder:
         if root.prim is prims.MERGE:
             return layout.row_major(root.args[0].shape)
         return self.orders[root.args[0] if root.kind is Kind.REDUCTION else root]

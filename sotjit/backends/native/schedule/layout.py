@@ -11,12 +11,12 @@ from sotjit.graph.dtypes import ITEM_SIZES
 from sotjit.graph.sizes import Size, hint
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Attention, Box, Permutation, Regrouping, ResultNumber
-from sotjit.prims.build import Expr, Shape
+from sotjit.prims.build import Expr, ExprShape
 from sotjit.prims.primitives import Kind
 
 # For each axis of a value, a constant and a coefficient for each axis of the loop.
 Index: TypeAlias = "tuple[tuple[Size, ...], ...]"
-Order: TypeAlias = "tuple[int, ...]"  # The axes longer than 1, from the outermost in memory.
+AxisOrder: TypeAlias = "tuple[int, ...]"  # The axes longer than 1, from the outermost in memory.
 
 
 @dataclass(eq=False)
@@ -56,22 +56,22 @@ class Access(NamedTuple):
         return Access(self.buffer, self.offset + offset, tuple(strides))
 
 
-def dense(buffer: Buffer, shape: Shape, order: Order | None = None) -> Access:
+def dense(buffer: Buffer, shape: ExprShape, order: AxisOrder | None = None) -> Access:
     strides, step = [0] * len(shape), 1
     for axis in reversed(row_major(shape) if order is None else order):
         strides[axis], step = step, step * shape[axis]
     return Access(buffer, 0, tuple(strides))
 
 
-def row_major(shape: Shape) -> Order:
+def row_major(shape: ExprShape) -> AxisOrder:
     return tuple(axis for axis, n in enumerate(shape) if n != 1)
 
 
-def order_by(strides: Sequence[Size], shape: Shape) -> Order:
+def order_by(strides: Sequence[Size], shape: ExprShape) -> AxisOrder:
     return tuple(sorted(row_major(shape), key=lambda axis: -abs(hint(strides[axis]))))
 
 
-def identity(shape: Shape) -> Index:
+def identity(shape: ExprShape) -> Index:
     axes = range(len(shape))
     return tuple((0, *(int(i == j and shape[i] != 1) for j in axes)) for i in axes)
 
@@ -128,7 +128,7 @@ def merged(merge: Expr, source: Access) -> Access | None:
     return source._replace(strides=tuple(strides))
 
 
-def preferred_order(value: Expr, orders: Mapping[Expr, Order]) -> Order:
+def preferred_order(value: Expr, orders: Mapping[Expr, AxisOrder]) -> AxisOrder:
     """The layout that is cheapest to produce, given those of the arguments."""
     plain = row_major(value.shape)
     if value.prim.gives_image:  # Channels last.

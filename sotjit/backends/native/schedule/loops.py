@@ -14,11 +14,11 @@ from sotjit.graph.sizes import Size, hint
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Axis, Ramp
-from sotjit.prims.build import Expr, Shape
+from sotjit.prims.build import Expr, ExprShape
 from sotjit.prims.primitives import Kind
 
 
-class Instruction(NamedTuple):
+class LoopOp(NamedTuple):
     """A pointwise primitive of earlier instructions, a "const", or an operand's "load" or "iota".
 
     A load with an argument adds that many elements to its address.
@@ -44,7 +44,7 @@ class Loop:
 
     extents: list[Size]
     operands: list[Access]
-    body: list[Instruction]
+    body: list[LoopOp]
     stores: list[Store]
     setup: list[Loop] = field(default_factory=list)  # These give reductions their first value.
 
@@ -98,7 +98,7 @@ def neutral(combine: str, dtype: str) -> float:
 
 
 def fill(buffer: Buffer, number: float) -> Loop:
-    body = [Instruction("const", buffer.dtype, (), repr(number))]
+    body = [LoopOp("const", buffer.dtype, (), repr(number))]
     return Loop([buffer.size], [Access(buffer, 0, (1,))], body, [Store(0, 0)])
 
 
@@ -119,18 +119,18 @@ class LoopBuilder:
     """Collects a loop over `shape`. It loads what is in `storage`, except the `local` values."""
 
     def __init__(
-        self, shape: Shape, storage: Mapping[Expr, Access], local: Container[Expr] = ()
+        self, shape: ExprShape, storage: Mapping[Expr, Access], local: Container[Expr] = ()
     ) -> None:
         self.shape, self.storage, self.local = shape, storage, local
         self.index = layout.identity(shape)
         self.operands: list[Access] = []
-        self.body: dict[Instruction, int] = {}
+        self.body: dict[LoopOp, int] = {}
         self.stores: list[Store] = []
         self._loaded: dict[Access, int] = {}
         self._done: dict[tuple[Expr, Index], int] = {}
 
     def _add(self, op: str, dtype: str, *args: int, attr: Any = None) -> int:
-        return self.body.setdefault(Instruction(op, dtype, args, attr), len(self.body))
+        return self.body.setdefault(LoopOp(op, dtype, args, attr), len(self.body))
 
     def _operand(self, access: Access) -> int:
         if access not in self._loaded or access.buffer is None:  # Equal sizes are a coincidence.

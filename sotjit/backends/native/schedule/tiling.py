@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from sotjit.backends.native.codegen import loop_kernels
 from sotjit.backends.native.executable.descriptors import Code, Word
-from sotjit.backends.native.kernels.tasks import team_for
+from sotjit.backends.native.kernels.tasks import num_threads_for
 from sotjit.backends.native.schedule.launches import KernelCall
 from sotjit.backends.native.schedule.layout import Access, Buffer
 from sotjit.backends.native.schedule.loops import Loop
@@ -56,7 +56,7 @@ class Chain:
             ):
                 return 1
         work = (sizes.product(loop.extents) * (2 + len(loop.body)) for loop in self.loops)
-        return team_for(sum(work) // 8, self.target)
+        return num_threads_for(sum(work) // 8, self.target)
 
     @locks.cached_property
     def tile(self) -> Size:
