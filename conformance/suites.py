@@ -35,9 +35,9 @@ def _of_file(path: str) -> Suite:
 
 
 SUITES = {
-    "differential": _of_file("tests/differential_cases.py"),
-    "backend": _of_file("tests/backend_cases.py"),
-    "promise": _of_file("tests/promise_cases.py"),
+    "differential": _of_file("tests/cases/differential_cases.py"),
+    "backend": _of_file("tests/cases/backend_cases.py"),
+    "promise": _of_file("tests/cases/promise_cases.py"),
     "api": Suite(
         "The docstring examples of `paddle` and `paddle.nn.functional`",
         api_examples.cases,

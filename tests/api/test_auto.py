@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 import pytest
 from paddle import nn
-from tracing import same
+from support.tracing import same
 
 import sotjit
 from sotjit.runtime.auto import cost_model

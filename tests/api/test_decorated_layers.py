@@ -13,7 +13,7 @@ import paddle
 import pytest
 from paddle import nn
 from paddle.static import InputSpec
-from versions import needs_paddle_3_3
+from support.versions import needs_paddle_3_3
 
 import sotjit
 

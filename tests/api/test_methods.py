@@ -7,8 +7,8 @@ import weakref
 import paddle
 import pytest
 from paddle import nn
-from tracing import ops, same
-from versions import needs_paddle_3_3
+from support.tracing import ops, same
+from support.versions import needs_paddle_3_3
 
 import sotjit
 

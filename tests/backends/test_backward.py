@@ -2,9 +2,9 @@
 
 import paddle
 import pytest
-from case_support import linear, ramp
-from peaks import peak_of
-from tracing import jit, same
+from support.case_values import linear, ramp
+from support.peaks import peak_of
+from support.tracing import jit, same
 
 import sotjit
 

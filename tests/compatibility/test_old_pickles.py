@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 import pytest
 from compatibility import pickled_models as models
-from versions import needs_paddle_3_3
+from support.versions import needs_paddle_3_3
 
 import sotjit
 

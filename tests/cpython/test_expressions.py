@@ -7,7 +7,7 @@ import typing
 
 import paddle
 import pytest
-from tracing import jit
+from support.tracing import jit
 
 import sotjit
 from sotjit.cpython import expressions

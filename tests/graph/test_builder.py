@@ -6,9 +6,9 @@ import threading
 import paddle
 import paddle.nn.functional as F
 import pytest
-from case_support import ramp
 from paddle import _C_ops
-from tracing import same
+from support.case_values import ramp
+from support.tracing import same
 
 import sotjit
 from sotjit.backends import selection

@@ -3,7 +3,7 @@
 import paddle
 import paddle.nn.functional as F
 import pytest
-from backends.native.comparison import assert_close, floats, native, outcome
+from support.native_comparison import assert_close, floats, native, outcome
 
 import sotjit
 

@@ -6,9 +6,9 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-from case_support import ramp, vec
-from tracing import jit, same
-from versions import needs_paddle_3_3
+from support.case_values import ramp, vec
+from support.tracing import jit, same
+from support.versions import needs_paddle_3_3
 
 import sotjit
 from sotjit.graph import sizes

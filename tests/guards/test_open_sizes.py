@@ -2,10 +2,10 @@
 
 import paddle
 import pytest
-from case_support import ramp
 from paddle import nn
 from paddle.static import InputSpec
-from tracing import same
+from support.case_values import ramp
+from support.tracing import same
 
 import sotjit
 

@@ -7,9 +7,9 @@ import collections
 
 import paddle
 import pytest
-from case_support import ramp
 from paddle import nn
-from tracing import check, jit, same
+from support.case_values import ramp
+from support.tracing import check, jit, same
 
 import sotjit
 from sotjit.interpreter.eval_loop import Interpreter

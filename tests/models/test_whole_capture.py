@@ -4,7 +4,7 @@ import paddle
 import pytest
 from paddle import nn
 from paddle.vision import models
-from tracing import same
+from support.tracing import same
 
 import sotjit
 from sotjit.graph.ir import leaves

@@ -9,7 +9,7 @@ import paddle
 import pytest
 from paddle import nn
 from paddle.static import InputSpec
-from process.processes import in_a_fork, save
+from support.processes import in_a_fork, save
 
 import sotjit
 from sotjit import symbolic_translate

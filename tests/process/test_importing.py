@@ -1,6 +1,6 @@
 """Importing sotjit leaves Paddle and the process as they were."""
 
-from process.processes import run
+from support.processes import run
 
 
 def test_importing_patches_nothing():

@@ -7,7 +7,7 @@ import paddle
 import pytest
 from paddle import nn
 from paddle.static import InputSpec
-from process.processes import run, save
+from support.processes import run, save
 
 import sotjit
 from sotjit import symbolic_translate

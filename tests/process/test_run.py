@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 from paddle import nn
 from paddle.static import InputSpec
-from process.processes import SOTJIT_RUN, run, save
+from support.processes import SOTJIT_RUN, run, save
 
 import sotjit
 from sotjit.runtime.auto import cost_model

@@ -5,7 +5,7 @@ import logging
 import paddle
 import paddle.nn.functional as F
 import pytest
-from tracing import jit
+from support.tracing import jit
 
 import sotjit
 from sotjit.backends.native.runtime import frozen

@@ -4,7 +4,7 @@ import logging
 
 import paddle
 import pytest
-from tracing import jit
+from support.tracing import jit
 
 import sotjit
 from sotjit.directives import user_code

@@ -8,8 +8,8 @@ import threading
 
 import paddle
 import pytest
-from case_support import vec
-from tracing import check, jit, ops, same
+from support.case_values import vec
+from support.tracing import check, jit, ops, same
 
 import sotjit
 from sotjit import psdb

@@ -5,10 +5,10 @@ import concurrent.futures
 import numpy as np
 import paddle
 import paddle.inference
-import peaks
 import pytest
 from paddle.base import core
 from saved.exporting import assert_close, config_for, normal, predict, save, save_legacy, small
+from support import peaks
 
 import sotjit
 from sotjit.host import cores

@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import paddle
 import pytest
-from tracing import check, jit
+from support.tracing import check, jit
 
 import sotjit
 from sotjit.directives import graph_breaks

@@ -2,9 +2,9 @@
 
 import paddle
 import pytest
-from case_support import linear, ramp
 from paddle.distributed.fleet.utils import recompute
-from tracing import same
+from support.case_values import linear, ramp
+from support.tracing import same
 
 import sotjit
 

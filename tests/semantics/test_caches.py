@@ -5,7 +5,7 @@ import itertools
 
 import paddle
 import pytest
-from tracing import jit
+from support.tracing import jit
 
 import sotjit
 from sotjit.cpython._objects import MISSING

@@ -8,8 +8,8 @@ import weakref
 import numpy as np
 import paddle
 import pytest
-from case_support import Box, attempt, ramp, vec
-from tracing import jit
+from support.case_values import Box, attempt, ramp, vec
+from support.tracing import jit
 
 import sotjit
 from sotjit.diagnostics.comparison import Comparison

@@ -7,7 +7,7 @@ import pathlib
 
 import paddle
 import pytest
-from tracing import check, jit
+from support.tracing import check, jit
 
 import sotjit
 

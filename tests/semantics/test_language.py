@@ -19,8 +19,8 @@ import warnings
 import numpy as np
 import paddle
 import pytest
-from case_support import vec
-from tracing import check
+from support.case_values import vec
+from support.tracing import check
 
 import sotjit
 

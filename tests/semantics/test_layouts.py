@@ -2,7 +2,7 @@
 
 import paddle
 import pytest
-from tracing import check, jit
+from support.tracing import check, jit
 
 import sotjit
 

@@ -6,9 +6,9 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-from case_support import ramp
-from tracing import check
-from versions import needs_paddle_3_3
+from support.case_values import ramp
+from support.tracing import check
+from support.versions import needs_paddle_3_3
 
 LAYER = paddle.nn.Linear(4, 4)
 IDIOMS = {

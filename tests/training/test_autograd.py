@@ -8,9 +8,9 @@ import pytest
 from paddle import nn
 from paddle.autograd import PyLayer
 from paddle.distributed.fleet.utils import recompute
-from peaks import peak_of, resident
+from support.peaks import peak_of, resident
+from support.versions import needs_paddle_3_3
 from training.following import data, follows, perceptron, whole_step
-from versions import needs_paddle_3_3
 
 import sotjit
 

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-from backends.native.comparison import assert_close, floats, native
+from support.native_comparison import assert_close, floats, native
 
 import sotjit
 from sotjit.backends.native import segment

@@ -4,8 +4,8 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-from backends.native.comparison import assert_close, check, floats, native, outcome, tensors
 from paddle import nn
+from support.native_comparison import assert_close, check, floats, native, outcome, tensors
 
 import sotjit
 from sotjit.backends import autograd

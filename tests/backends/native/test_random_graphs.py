@@ -7,9 +7,9 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-from backends.native.comparison import assert_close, floats, outcome, tensors
 from hypothesis import strategies as st
-from peaks import peak_of
+from support.native_comparison import assert_close, floats, outcome, tensors
+from support.peaks import peak_of
 
 import sotjit
 

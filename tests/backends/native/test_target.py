@@ -9,7 +9,7 @@ import re
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
-from backends.native.kernel_harness import Machine
+from support.kernel_harness import Machine
 
 from sotjit.backends.native import kernels
 from sotjit.backends.native.codegen.assemble import (
