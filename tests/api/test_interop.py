@@ -162,5 +162,5 @@ def test_fragments_appear_in_the_profiler_with_no_recompile(model, tmp_path):
     profiler.export(str(tmp_path / "trace.json"))
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     (name,) = [event["name"] for event in events if event.get("name", "").startswith("sotjit")]
-    assert ".forward (api/test_interop.py:" in name
+    assert ".forward (test_interop.py:" in name
     assert not report.fragments

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 import pytest
 from paddle import nn
-from tests.tracing import check
+from support.tracing import check
 
 import sotjit
 
