@@ -8,8 +8,9 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks import arguments, catalog, pages, report
-from benchmarks.measure import measure
+from benchmarks.harness import arguments, catalog, pages
+from benchmarks.harness.measure import measure
+from benchmarks.workloads import report
 
 
 def parse_options() -> argparse.Namespace:
@@ -60,7 +61,12 @@ def main() -> str | None:
     ours = [cell for row in results.values() for e, cell in row.items() if catalog.is_ours(e)]
     minimal = results.pop(catalog.MINIMAL)
     # The workers' peak memory would start from this process's, so Paddle stays out of it.
-    command = [sys.executable, "-m", "benchmarks.peak", *(w for w in results if w in catalog.HEAVY)]
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.workloads.peak",
+        *(w for w in results if w in catalog.HEAVY),
+    ]
     machine = json.loads(subprocess.check_output(command, cwd=pages.ROOT).splitlines()[-1])
     tables = report.markdown(results, minimal, machine, options.threads)
     chart = report.chart(results)

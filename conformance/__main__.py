@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 
-from benchmarks import arguments
+from benchmarks.harness import arguments
 from conformance import table
 from conformance.runner import Case, Status, Verdict, judge
 from conformance.suites import SUITES, Suite

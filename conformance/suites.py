@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.pages import ROOT
+from benchmarks.harness.pages import ROOT
 from conformance import api_examples, cpython_tests
 from conformance.runner import Case
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from benchmarks import pages
+from benchmarks.harness import pages
 from conformance.runner import COUNTERS, Status, Verdict
 from conformance.suites import SUITES
 

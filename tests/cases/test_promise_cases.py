@@ -5,7 +5,7 @@ import sys
 
 from cases import promise_cases
 
-from benchmarks import pages
+from benchmarks.harness import pages
 
 
 def test_all_cases_equal_eager_and_are_captured(monkeypatch):

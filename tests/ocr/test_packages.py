@@ -11,11 +11,11 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.mark.parametrize(("package", "models"), [("paddleocr", 2), ("rapidocr", 3)])
 def test_a_package_reads_the_same_text_as_on_paddle(package, models):
-    from benchmarks import ocr_packages, ocr_pages
+    from benchmarks.ocr_packages import read_pages, reading
 
-    plain, ours = ocr_packages.read(package, False), ocr_packages.read(package, True, "--explain")
+    plain, ours = reading.read(package, False), reading.read(package, True, "--explain")
     assert ours.lines == plain.lines
     assert all(len(lines) >= 6 for lines in ours.lines)
     text = " ".join(line for lines in ours.lines for line in lines)
-    assert all(word in text for word in ocr_pages.WORDS.split())
+    assert all(word in text for word in read_pages.WORDS.split())
     assert f"{models} graphs, 0 breaks" in ours.output

@@ -7,7 +7,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import catalog, paddle_workloads, pages, report, sizes, sizes_worker, worker
+from benchmarks.harness import catalog, pages, worker
+from benchmarks.sizes import timings as sizes
+from benchmarks.sizes import worker as sizes_worker
+from benchmarks.workloads import paddle_workloads, report
 
 
 def python(*arguments):
@@ -34,7 +37,8 @@ def test_one_command_gives_tables_and_a_chart(tmp_path):
 
 
 def test_the_peers_do_not_pay_for_importing_sotjit():
-    script = "import sys, benchmarks.paddle_worker; print({'sotjit', 'llvmlite'} & {*sys.modules})"
+    script = "import sys, benchmarks.workloads.paddle_worker\n"
+    script += "print({'sotjit', 'llvmlite'} & {*sys.modules})"
     assert python("-c", script).stdout.splitlines()[-1] == "set()"
 
 

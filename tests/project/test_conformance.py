@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from benchmarks import pages
+from benchmarks.harness import pages
 from conformance import table
 from conformance.suites import SUITES
 

@@ -1,0 +1,1 @@
+"""Unchanged scripts under `sotjit run --auto`."""

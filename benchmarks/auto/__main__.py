@@ -1,0 +1,70 @@
+"""Runs ordinary scripts with `python` and with `sotjit run --auto`, from start to exit.
+
+The scripts in benchmarks/auto/scripts/ know nothing of sotjit, and print their results last. Two of
+them need the packages of tests/zoo/requirements.txt.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.harness import arguments, pages
+
+# The share of a full run that takes a few seconds.
+SHORT = {"images": 0.04, "fit": 0.04, "trainer": 0.03, "generation": 0.02, "pinn": 0.04}
+TOLERANCE = 0.15  # Training amplifies rounding, as in eager itself. Tokens must be equal.
+
+
+def timed(script: str, share: float, *runner: str) -> tuple[float, np.ndarray]:
+    """Each side has its default number of threads."""
+    command = [sys.executable, *runner, Path(__file__).with_name("scripts") / f"{script}.py"]
+    with tempfile.TemporaryDirectory() as cache:
+        variables = os.environ | {"SOTJIT_CACHE_DIR": cache, "SOTJIT_STRICT": "1"}
+        start = time.perf_counter()
+        done = subprocess.run([*command, str(share)], env=variables, capture_output=True, text=True)
+        seconds = time.perf_counter() - start
+    if done.returncode:
+        raise SystemExit(f"{script} failed:\n{done.stderr[-2000:]}")
+    return seconds, np.array(json.loads(done.stdout.splitlines()[-1]))
+
+
+def compare(script: str, share: float) -> tuple[float, float, float]:
+    """Eager's seconds, ours, and how far the results are apart, relative to the largest."""
+    eager, expected = timed(script, share)
+    ours, found = timed(script, share, "-m", "sotjit", "run", "--auto")
+    difference = float(abs(found - expected).max() / (abs(expected).max() or 1))
+    if not difference <= (TOLERANCE if expected.dtype == float else 0):
+        raise SystemExit(f"{script} gave {found}, and not {expected}")
+    return eager, ours, difference
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.auto", description=__doc__)
+    arguments.add_names(parser, "-w", "--scripts", valid=SHORT)
+    parser.add_argument("--update-docs", action="store_true", help="rewrite the table in docs/")
+    options = parser.parse_args()
+    rows, gains = [], []
+    for script in options.scripts:
+        eager, ours, difference = compare(script, 1)
+        short = [compare(script, SHORT[script]) for _ in range(3)]
+        plain, auto, _ = map(statistics.median, zip(*short))
+        gains.append(eager / ours)
+        long = f"{eager:.1f} s", f"{ours:.1f} s", f"{eager / ours:.2f}x", f"{difference:.0e}"
+        rows.append([script, *long, f"{plain:.1f} s", f"{auto:.1f} s"])
+    rows.append(["geometric mean", "", "", f"{statistics.geometric_mean(gains):.2f}x", "", "", ""])
+    header = ["Script", "Eager", "`--auto`", "Speed-up", "Difference"]
+    print(table := pages.table([*header, "Short, eager", "Short, `--auto`"], rows))
+    if options.update_docs:
+        pages.write_section(pages.DOCS / "scripts.md", "scripts", table)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Sentence embeddings in each weight format."""

@@ -1,0 +1,1 @@
+"""What the jobs share: options, worker processes, timing, and tables in docs/."""

@@ -1,0 +1,116 @@
+"""Runs the engines of one workload side by side. They take turns, so drift hits all alike."""
+
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.harness import catalog
+from benchmarks.harness.pages import ROOT
+
+# Seconds for "step" and "first_call", and megabytes for "memory"; or else "failed" or "wrong".
+Cell = dict[str, float] | str
+
+
+def environment(threads: int, caches: Path) -> dict[str, str]:
+    """For a process that is timed."""
+    counts = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "SOTJIT_NUM_THREADS")
+    return {
+        **os.environ,
+        **dict.fromkeys(counts, str(threads)),
+        **dict.fromkeys(("SOTJIT_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"), str(caches)),
+        "SOTJIT_STRICT": "1",  # An internal error must not pass for a slow step.
+    }
+
+
+def _command(engine: str, torch_python: str) -> list[str]:
+    if catalog.is_torch(engine):
+        return [torch_python, "-m", "benchmarks.workloads.torch_worker"]
+    if engine == "jax":
+        return [torch_python, "-m", "benchmarks.training.jax_worker"]
+    module = "sotjit_worker" if catalog.is_ours(engine) else "paddle_worker"
+    return [sys.executable, "-m", f"benchmarks.workloads.{module}"]
+
+
+class Worker:
+    def __init__(self, engine: str, workload: str, options: Namespace, folder: Path) -> None:
+        self.result, self.log = folder / f"{engine}.npz", folder / f"{engine}.log"
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*_command(engine, options.torch_python), engine, workload, self.result],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                bufsize=0,
+                cwd=ROOT,
+                env=environment(options.threads, folder / engine),
+            )
+        self.replies: list[dict[str, float]] = []
+
+    def listen(self) -> None:
+        if line := self.process.stdout.readline():
+            self.replies.append(json.loads(line))
+
+    def take_turn(self) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            self.process.stdin.write(b"\n")
+        self.listen()
+
+    def finish(self) -> Cell:
+        self.process.wait()
+        self.process.stdout.close()
+        if self.process.returncode:
+            print(self.log.read_text()[-1000:], file=sys.stderr)
+            return "failed"
+        _, warm_up, *rounds = self.replies
+        step = statistics.median(reply["step"] for reply in rounds)
+        return {**warm_up, "step": step, "memory": rounds[-1]["memory"]}
+
+
+def agrees(got: list[np.ndarray], want: list[np.ndarray]) -> bool:
+    """Gradients get more room, since rounding flips a few ReLUs."""
+    tolerance, noise = 1e-3 if len(want) == 1 else 3e-2, 1e-6 * max(map(np.linalg.norm, want))
+    return [a.shape for a in got] == [b.shape for b in want] and all(
+        np.linalg.norm(a - b) <= tolerance * np.linalg.norm(b) + noise for a, b in zip(got, want)
+    )
+
+
+def _wrong_engines(workers: dict[str, Worker]) -> list[str]:
+    """Those whose result differs from eager's. PyTorch's models have other weights."""
+    results = {
+        engine: list(np.load(worker.result).values())
+        for engine, worker in workers.items()
+        if worker.result.exists() and catalog.is_paddles(engine)
+    }
+    want = results.get("eager")
+    return [engine for engine, got in results.items() if want and not agrees(got, want)]
+
+
+def measure(
+    workload: str, engines: Iterable[str], options: Namespace, progress: Callable[[str], None]
+) -> dict[str, Cell]:
+    engines = [engine for engine in engines if catalog.runs(engine, workload)]
+    with tempfile.TemporaryDirectory() as folder:
+        progress("starting")
+        workers = {engine: Worker(engine, workload, options, Path(folder)) for engine in engines}
+        for worker in workers.values():
+            worker.listen()
+        for engine, worker in workers.items():
+            progress(f"warming up {engine}")
+            worker.take_turn()
+        progress("timing")
+        for _ in range(options.rounds):
+            for worker in workers.values():
+                worker.take_turn()
+        for worker in workers.values():  # All may wind down at once.
+            worker.process.stdin.close()
+        cells = {engine: worker.finish() for engine, worker in workers.items()}
+        return cells | dict.fromkeys(_wrong_engines(workers), "wrong")

@@ -1,0 +1,56 @@
+"""One engine on one workload, in a process of its own that takes its turns from standard input."""
+
+import json
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable
+from types import ModuleType
+
+import numpy as np
+
+from benchmarks.harness import catalog
+
+ROUND_SECONDS = 0.1
+
+
+def _peak_megabytes() -> float:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+
+
+def seconds_per_step(step: Callable[[], object], count: int | None) -> float:
+    """Over `count` steps, or else over as many as fill a round."""
+    steps, elapsed, start = 0, 0.0, time.perf_counter()
+    while steps < count if count else elapsed < ROUND_SECONDS:
+        step()
+        steps, elapsed = steps + 1, time.perf_counter() - start
+    return elapsed / steps
+
+
+def serve(engines: dict[str, Callable], *suites: ModuleType) -> None:
+    """Answer each line of input: first with the cost of warming up, then with a step's time."""
+    engine, workload, result_file = sys.argv[1:]
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # Libraries print to standard output too.
+    suite = next(suite for suite in suites if hasattr(suite, workload))
+    step = getattr(suite, workload)(engines[engine])
+    print("{}", file=replies)
+
+    sys.stdin.readline()
+    start = time.perf_counter()
+    step()
+    step()  # An engine may compile again once it has seen a size change.
+    first_call = time.perf_counter() - start
+    print(json.dumps({"first_call": first_call}), file=replies)
+
+    for _ in sys.stdin:
+        seconds = seconds_per_step(step, catalog.STEPS_PER_ROUND.get(workload))
+        print(json.dumps({"step": seconds, "memory": _peak_megabytes()}), file=replies)
+
+    result = step()
+    if hasattr(step, "losses"):
+        return np.savez(result_file, np.array(list(map(float, step.losses))))
+    tensors = result if isinstance(result, list) else [result]
+    np.savez(result_file, *(tensor.detach().numpy() for tensor in tensors))

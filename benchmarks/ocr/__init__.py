@@ -1,0 +1,1 @@
+"""The PP-OCRv4 models on several engines."""

@@ -1,0 +1,1 @@
+"""PaddleOCR and RapidOCR on whole pages."""

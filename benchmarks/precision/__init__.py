@@ -1,0 +1,1 @@
+"""Speed, memory and error in each precision."""

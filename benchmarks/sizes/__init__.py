@@ -1,0 +1,1 @@
+"""Calls at sizes that were never seen."""
