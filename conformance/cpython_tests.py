@@ -1,7 +1,7 @@
-"""Cases made from CPython's own regression tests, which need its `test` package: one a method.
+"""Makes a case from each test method of CPython's own regression tests (its `test` package).
 
-A method is called between two tensor ops, so the tracer meets the language's corner cases with a
-graph open.
+The method is called between two tensor ops, so the tracer meets the language's corner cases while
+it is building a graph.
 """
 
 import importlib

@@ -1,7 +1,7 @@
 """Runs a case plain and decorated, each in a forked child, and gives the verdict.
 
-So a case may crash, hang or change the process's state. The parent must do no tensor work, which
-could start threads that a child would wait for.
+The fork lets a case crash, hang or change the process's state safely. The parent must run no
+tensor op: that could start threads, which a forked child lacks and would wait for.
 """
 
 import os
@@ -19,7 +19,7 @@ from conformance import facts
 from conformance.facts import Fact
 
 Decorator = Callable[[Callable[..., object]], Callable[..., object]]
-Case = Callable[[Decorator], object]  # It returns all that it could observe.
+Case = Callable[[Decorator], object]  # Given a decorator, it returns the values to compare.
 
 COUNTERS = ("graphs", "breaks", "fallbacks")
 
@@ -94,7 +94,7 @@ def _observe(case: Case, decorator: Decorator, seconds: int) -> Observation | Ve
 
 
 def judge(case: Case, seconds: int) -> Verdict:
-    """Each of the two runs may take that many seconds."""
+    """Runs a case plain and decorated, and compares the two. Each run may take `seconds`."""
     eager = _observe(case, lambda function: function, seconds)
     if isinstance(eager, Verdict):
         return Verdict(Status.INVALID, eager.reason)

@@ -1,4 +1,4 @@
-"""The sets of cases."""
+"""The conformance suites: each one's title, and how its cases are loaded."""
 
 import importlib
 import sys
@@ -16,11 +16,11 @@ class Suite:
     title: str  # Its name in the table.
     load: Callable[[Iterable[str]], dict[str, Case]]
     sources: Sequence[str]  # The files or modules that `load` takes.
-    skips_invalid: bool  # The cases were made from others' code, and not all of them run.
+    skips_invalid: bool  # Leave out the cases that fail in eager too.
 
 
 def _cases_in_files(paths: Iterable[str]) -> dict[str, Case]:
-    """Their functions named `case_*`. A file may import its neighbours, and the tests' helpers."""
+    """Loads the files' `case_*` functions. A file may import its neighbours and tests/support."""
     found = {}
     sys.path.append(str(ROOT / "tests"))
     for path in map(Path, paths):

@@ -1,4 +1,4 @@
-"""The table of figures, with a row for each suite and version of Python."""
+"""The conformance table in docs/limits.md, with a row for each suite and version of Python."""
 
 import sys
 from collections.abc import Collection, Iterable
@@ -15,7 +15,7 @@ Row = tuple[str, ...]
 
 
 def row(title: str, verdicts: Collection[Verdict]) -> Row:
-    """For this version of Python."""
+    """The table's row for one suite on the running version of Python."""
     equal = sum(verdict.status is Status.EQUAL for verdict in verdicts)
     counts = (sum(name in verdict.counted for verdict in verdicts) for name in COUNTERS)
     python = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -27,7 +27,7 @@ def markdown(rows: Iterable[Row]) -> str:
 
 
 def update(page: Path, rows: Iterable[Row]) -> None:
-    """The rows of other suites and other versions of Python stay."""
+    """Writes rows into the page's table, and keeps those of other suites and other Pythons."""
     lines = pages.read_section(page, SECTION).splitlines()[2:]
     old = (tuple(line.strip("| ").split(" | ")) for line in lines)
     latest = {each[:2]: each for each in (*old, *rows)}

@@ -24,7 +24,7 @@ TOLERANCE = 0.15  # Training amplifies rounding, as in eager itself. Tokens must
 
 
 def timed(script: str, share: float, *runner: str) -> tuple[float, np.ndarray]:
-    """Each side has its default number of threads."""
+    """Runs a script with the default thread count. Returns its seconds and printed results."""
     command = [sys.executable, *runner, Path(__file__).with_name("scripts") / f"{script}.py"]
     with tempfile.TemporaryDirectory() as cache:
         variables = os.environ | {"SOTJIT_CACHE_DIR": cache, "SOTJIT_STRICT": "1"}
@@ -37,7 +37,7 @@ def timed(script: str, share: float, *runner: str) -> tuple[float, np.ndarray]:
 
 
 def compare(script: str, share: float) -> tuple[float, float, float]:
-    """Eager's seconds, ours, and how far the results are apart, relative to the largest."""
+    """Returns a script's seconds in eager and under `--auto`, and the relative difference."""
     eager, expected = timed(script, share)
     ours, found = timed(script, share, "-m", "sotjit", "run", "--auto")
     difference = float(abs(found - expected).max() / (abs(expected).max() or 1))

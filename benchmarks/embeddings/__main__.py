@@ -37,7 +37,7 @@ def engines() -> dict[str, paddle.nn.Layer]:
 
 @paddle.no_grad()
 def table() -> str:
-    """The engines take turns. The first five sentences are not timed."""
+    """Times the engines in turn, after five sentences of warm-up, and returns the table."""
     models, inputs = engines(), sentences()
     seconds, vectors = {name: [] for name in models}, {name: [] for name in models}
     for ids in inputs:

@@ -1,4 +1,4 @@
-"""Checks of the values on a command line."""
+"""Command-line option types that the benchmarks share."""
 
 import argparse
 import functools
@@ -12,7 +12,7 @@ def _names(valid: Collection[str], text: str) -> list[str]:
 
 
 def add_names(parser: argparse.ArgumentParser, *flags: str, valid: Collection[str]) -> None:
-    """An option that picks some of `valid`, and by default all."""
+    """Adds an option that takes a comma-separated subset of `valid`. The default is all of it."""
     kind, text = functools.partial(_names, valid), f"comma-separated, of: {', '.join(valid)}"
     parser.add_argument(*flags, type=kind, default=list(valid), help=text)
 

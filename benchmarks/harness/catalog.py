@@ -49,7 +49,7 @@ def is_ours(engine: str) -> bool:
 
 
 def eager_of(engine: str) -> str:
-    """The engine that is the same framework with no compiler."""
+    """The name of the eager engine of `engine`'s framework."""
     return "torch_eager" if is_torch(engine) else "eager"
 
 

@@ -1,4 +1,4 @@
-"""Runs the engines of one workload side by side. They take turns, so drift hits all alike."""
+"""Times one workload on several engines. They take turns, so the machine's drift affects all."""
 
 import contextlib
 import json
@@ -21,7 +21,7 @@ Cell = dict[str, float] | str
 
 
 def environment(threads: int, caches: Path) -> dict[str, str]:
-    """For a process that is timed."""
+    """The environment variables of a timed process: its thread count and its cache folder."""
     counts = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "SOTJIT_NUM_THREADS")
     return {
         **os.environ,
@@ -76,7 +76,7 @@ class Worker:
 
 
 def agrees(got: list[np.ndarray], want: list[np.ndarray]) -> bool:
-    """Gradients get more room, since rounding flips a few ReLUs."""
+    """Whether two results are close. Gradients may differ more, as rounding flips a few ReLUs."""
     tolerance, noise = 1e-3 if len(want) == 1 else 3e-2, 1e-6 * max(map(np.linalg.norm, want))
     return [a.shape for a in got] == [b.shape for b in want] and all(
         np.linalg.norm(a - b) <= tolerance * np.linalg.norm(b) + noise for a, b in zip(got, want)
@@ -84,7 +84,7 @@ def agrees(got: list[np.ndarray], want: list[np.ndarray]) -> bool:
 
 
 def _wrong_engines(workers: dict[str, Worker]) -> list[str]:
-    """Those whose result differs from eager's. PyTorch's models have other weights."""
+    """The Paddle engines whose result differs from eager's. The others have other weights."""
     results = {
         engine: list(np.load(worker.result).values())
         for engine, worker in workers.items()

@@ -8,7 +8,7 @@ DOCS = ROOT / "docs"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], labels: int = 1) -> str:
-    """The first `labels` columns are text, and the rest are figures."""
+    """A Markdown table. The first `labels` columns are aligned left, and the figures right."""
     rule = ["---"] * labels + ["---:"] * (len(header) - labels)
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, rule, *rows))
 
@@ -22,7 +22,7 @@ def _split(page: Path, section: str) -> tuple[str, str, str]:
 
 
 def read_section(page: Path, section: str) -> str:
-    """What stands between `<!-- section -->` and `<!-- end of section -->`."""
+    """The page's text between `<!-- section -->` and `<!-- end of section -->`."""
     return _split(page, section)[1]
 
 

@@ -1,4 +1,4 @@
-"""One engine on one workload, in a process of its own that takes its turns from standard input."""
+"""A worker process, which times one workload on one engine whenever standard input asks."""
 
 import json
 import os
@@ -21,7 +21,7 @@ def _peak_megabytes() -> float:
 
 
 def seconds_per_step(step: Callable[[], object], count: int | None) -> float:
-    """Over `count` steps, or else over as many as fill a round."""
+    """The mean time of `count` steps. With no count, of as many as fit in `ROUND_SECONDS`."""
     steps, elapsed, start = 0, 0.0, time.perf_counter()
     while steps < count if count else elapsed < ROUND_SECONDS:
         step()
@@ -30,7 +30,7 @@ def seconds_per_step(step: Callable[[], object], count: int | None) -> float:
 
 
 def serve(engines: dict[str, Callable], *suites: ModuleType) -> None:
-    """Answer each line of input: first with the cost of warming up, then with a step's time."""
+    """A worker's main loop. Each line of input gets a timing: the warm-up's, then a round's."""
     engine, workload, result_file = sys.argv[1:]
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Libraries print to standard output too.

@@ -59,7 +59,7 @@ def warm_up(engine: str, ask: Ask) -> Figures:
 
 
 def one_round(engine: str, ask: Ask, turn: int) -> Iterator[tuple[str, float]]:
-    """Tokens a second, at lengths that no earlier round had."""
+    """Yields each figure's name and tokens a second, at lengths that no earlier round had."""
     length = 64 + 32 * turn
     seconds = ask("request", length, TOKENS + 1)
     yield "prompt", length / seconds["prompt"]
@@ -78,7 +78,7 @@ def check_tokens(eager: Ask, ours: Ask) -> None:
 
 
 def measure(weights: str, engines: list[str], options: argparse.Namespace) -> dict[str, Figures]:
-    """The engines take turns, so that drift hits all alike."""
+    """Times one weight format. The engines take turns, so the machine's drift affects all."""
     with contextlib.ExitStack() as stack:
         workers, results, speeds = {}, {}, collections.defaultdict(list)
         for engine in engines:

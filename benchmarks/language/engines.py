@@ -39,14 +39,14 @@ def published_weights() -> dict[str, np.ndarray]:
 
 
 class Streamer:
-    """`generate` hands it each new token."""
+    """A streamer for paddleformers' `generate`, which passes it each new token."""
 
     def __init__(self, on_token: Callable[[], None]) -> None:
         self.put, self.end = lambda token: on_token(), lambda: None
 
 
 class OnPaddle:
-    """Eager, unless it is given a format."""
+    """The model on Paddle: eager, or compiled by sotjit if a weight format is given."""
 
     def __init__(self, weights: str | None = None) -> None:
         import paddle
@@ -129,7 +129,7 @@ def _write_gguf(path: str, weights: str) -> None:
 
 
 class OnLlamaCpp:
-    """It always takes the likeliest token, and only one prompt."""
+    """The model on llama.cpp. It decodes greedily, and one prompt at a time."""
 
     def __init__(self, weights: str, threads: int) -> None:
         import llama_cpp
@@ -143,7 +143,7 @@ class OnLlamaCpp:
         self.model = self.library.Llama(path, n_ctx=CONTEXT, verbose=False, **threads)
 
     def drop_originals(self) -> None:
-        """It has none."""
+        """Does nothing, as llama.cpp keeps no float32 copy of its weights."""
 
     def _next_logits(self, tokens: list[int]) -> np.ndarray:
         self.model.eval(tokens)

@@ -28,7 +28,7 @@ class Service:
         self.engine.load()
 
     def request(self, length: int, count: int, samples: bool = False, batch: int = 1) -> dict:
-        """The seconds are to the first token, and from there to the last."""
+        """Generates tokens, and times the prompt (to the first token) and the decoding apart."""
         prompts = [self.text[row : row + length] for row in range(batch)]
         times = [time.perf_counter()]
         tokens = self.engine.generate(
@@ -38,7 +38,7 @@ class Service:
         return {"prompt": first - start, "decode": last - first, "tokens": tokens}
 
     def memory(self) -> float:
-        """What the process has gained since before the model was loaded."""
+        """The growth of the process's memory since before the model was loaded."""
         self.engine.drop_originals()
         self.request(18, 4)
         return resident_megabytes() - self.unloaded

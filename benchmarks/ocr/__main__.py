@@ -26,7 +26,7 @@ ENGINES = {
 
 
 class Figures(NamedTuple):
-    """In seconds. The second process finds what the first one has cached."""
+    """One engine's times in seconds. The second process starts with the first one's cache."""
 
     first_start: float
     second_start: float
@@ -60,7 +60,7 @@ def reply(worker: subprocess.Popen) -> float:
 
 
 def measure(model: str, engines: list[str], threads: int, calls: int) -> dict[str, Figures]:
-    """The engines take turns, so that drift hits all alike. Each must agree with the first."""
+    """Times a model on each engine in turn, and checks each result against the first engine's."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         starts, workers, times = {}, {}, {engine: [] for engine in engines}
         for engine in engines:

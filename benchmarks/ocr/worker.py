@@ -27,7 +27,7 @@ def models_of(package: str) -> Path:
 
 
 def images(model: str):
-    """Bands of dark dots, of which the models make something."""
+    """Input images with bands of dark dots, which the models take for lines of text."""
     random = np.random.default_rng(0)
     while True:
         batch, height, width = (random.choice(sizes) for sizes in MODELS[model][2])
@@ -76,7 +76,7 @@ def from_onnx(model: str, threads: int, engine: str):
 
 
 def main(engine: str, model: str, threads: str, result: str) -> None:
-    """The first reply is the time to load the model and answer two sizes, but not to import."""
+    """Replies with the start-up time (loading and two sizes, no imports), then each call's."""
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(threads)])

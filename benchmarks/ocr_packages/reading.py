@@ -18,7 +18,7 @@ class Reading(NamedTuple):
 
 
 def read(package: str, on_sotjit: bool, *flags: str) -> Reading:
-    """In a new process with an empty cache. `flags` are those of `sotjit run`."""
+    """Reads the pages in a new process with an empty cache. `flags` go to `sotjit run`."""
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "pages.json")
         script = [read_pages.__file__, package, result]

@@ -21,7 +21,7 @@ ROUNDS = 15
 
 
 def first_step(step: Callable[[], Any]) -> tuple[paddle.Tensor, str]:
-    """Its results as one vector, and the size of what it saved for the backward pass."""
+    """Runs a step. Returns its results as one vector, and the size of its residuals as text."""
     saved, attach = [], autograd.attach
 
     def measuring(bridges: Sequence[autograd.Bridge], tensors: list[Any], symbols: Any) -> Any:

@@ -44,7 +44,7 @@ def measure(workload: str, engine: str, count: int) -> Timings:
 
 
 def figures(timings: Timings) -> list[str]:
-    """A pair's two calls are neighbours in time, so their ratio is free of the machine's drift."""
+    """The cells of a table row. The median ratio is taken pair by pair, which cancels drift."""
     new, repeated, translations = timings
     return [
         f"{statistics.median(new) * 1e3:.2f}",

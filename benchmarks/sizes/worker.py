@@ -24,7 +24,7 @@ Workload = tuple[Callable[..., object], Arguments]
 
 
 def mobilenet_widths(count: int) -> Workload:
-    """Images of height 64 and of widths in no order, as a text recogniser gets them."""
+    """MobileNet on images of height 64 and of random widths, as a text recogniser gets them."""
     model = models.mobilenet_v3_small()
     model.eval()
     widths = random.Random(0).sample(WIDTHS, count)
@@ -46,7 +46,7 @@ def decode_lengths(count: int) -> Workload:
 
 
 def seconds(function: Callable[..., object], args: tuple[object, ...]) -> float:
-    """CPU time, to which other processes add nothing. It includes freeing the result."""
+    """The CPU time of one call, including freeing its result. Other processes add nothing."""
     start = time.process_time()
     function(*args)
     return time.process_time() - start

@@ -1,8 +1,8 @@
 """Times how long a job waits for sotjit: `python -m benchmarks.startup`.
 
-Each job runs in a process with an empty cache, and then in a second one with the cache that this
-left. A call's stall is its time less that of the same call made again at once. The OCR jobs need
-the packages of tests/zoo/requirements.txt.
+Each job runs twice, in two processes: first with an empty disk cache, and then with the cache that
+the first run left. A call's stall is its time minus that of an immediate repeat of the call. The
+OCR jobs need the packages of tests/zoo/requirements.txt.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from benchmarks.harness import pages
 from benchmarks.harness.arguments import add_names
 from benchmarks.harness.measure import environment
 
-JOBS = ("layers_10", "layers_100", "lstm_loop", "ocr_mobile_det", "ocr_mobile_rec")
+JOBS = ("layers_10", "layers_100", "unrolled_lstm", "ocr_mobile_det", "ocr_mobile_rec")
 
 
 def in_a_process(job: str, checkout: Path, folder: Path) -> dict[str, float]:

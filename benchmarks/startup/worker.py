@@ -1,4 +1,4 @@
-"""One process of `benchmarks.startup`. It uses only what every version of sotjit has."""
+"""The worker of `benchmarks.startup`. It uses only the public API, to run on old versions too."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def transformer(depth: int) -> Job:
 
 
 def ocr(name: str, shape: Callable[[random.Random], tuple[int, ...]]) -> Job:
-    """As PaddleX calls it, from a list with one array to another."""
+    """A PaddleX model and 30 inputs, each a list of one array, as PaddleX passes it."""
     exports = runpy.run_path(str(Path(__file__).parents[2] / "tests" / "zoo" / "exports.py"))
     draws, net = random.Random(0), exports["EXPORTS"][name].layer().net
     return net, [[np.random.randn(*shape(draws)).astype("float32")] for _ in range(30)]
@@ -55,7 +55,7 @@ def lines(draws: random.Random) -> tuple[int, ...]:
 JOBS: dict[str, Callable[[], Job]] = {
     "layers_10": lambda: transformer(10),
     "layers_100": lambda: transformer(100),
-    "lstm_loop": lambda: (Unrolled(), [paddle.randn([200, 8, 128])]),
+    "unrolled_lstm": lambda: (Unrolled(), [paddle.randn([200, 8, 128])]),
     "ocr_mobile_det": lambda: ocr("ocr_mobile_det", page),
     "ocr_mobile_rec": lambda: ocr("ocr_mobile_rec", lines),
 }

@@ -11,7 +11,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def training(jit, loss_of, updater, batches=((),), schedule=None, compared=3):
-    """The step keeps its first `losses`, for a comparison with eager's."""
+    """Builds a training step. It records its first `losses`, to be compared with eager's."""
     batches = itertools.cycle(batches)
 
     @jit
@@ -57,7 +57,7 @@ def mlp_step(jit):
 
 
 def pinn_step(jit):
-    """Burgers' equation."""
+    """A training step of a physics-informed network for Burgers' equation."""
     model, points = dense(nn.Tanh, (2, 64, 64, 64, 1)), paddle.rand([1024, 2])
 
     def residual():
@@ -127,7 +127,7 @@ class MiniLM(nn.Layer):
 
 
 def minilm_step(jit):
-    """The real model learns which topic of Python's help a paragraph is from, 16 at a time."""
+    """Fine-tunes all-MiniLM-L6-v2 to classify paragraphs of Python's help, in batches of 16."""
     from pydoc_data.topics import topics
 
     from huggingface_hub import hf_hub_download

@@ -8,7 +8,7 @@ from torch import nn, optim
 
 
 def training(jit, loss_of, updater, clipped=(), schedule=None):
-    """The loss is compiled, and the optimizer is one fused kernel."""
+    """Builds a training step in which `jit` compiles the loss, and the optimizer runs eagerly."""
     compiled = jit(loss_of)
 
     def step():
@@ -45,7 +45,7 @@ def mlp_step(jit):
 
 
 def pinn_step(jit):
-    """torch.compile has no gradients of gradients."""
+    """A step for Burgers' equation. torch.compile cannot compile its gradients of gradients."""
     model, points = dense(nn.Tanh, (2, 64, 64, 64, 1)), torch.rand(1024, 2)
 
     def residual():

@@ -13,7 +13,7 @@ from benchmarks.workloads import paddle_workloads
 
 
 def exported(layer):
-    """Paddle Inference with oneDNN."""
+    """Exports a Layer, and returns a function that runs it on Paddle Inference with oneDNN."""
 
     @functools.cache
     def predictor(shape):

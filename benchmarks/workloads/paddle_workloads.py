@@ -24,7 +24,7 @@ def inference(model, jit, x):
 
 
 def training(model, jit, x, loss_of):
-    """Forward and backward. No optimizer, so every step does the same work."""
+    """Builds a forward and backward pass with no optimizer, so every run does the same work."""
     compiled = jit(lambda x: loss_of(model(x)))
     parameters = [p for p in model.parameters() if not p.stop_gradient]
 
@@ -44,7 +44,7 @@ def chain(a, b):
 
 
 class Chain(nn.Layer):
-    """Twelve ops, since Paddle's SOT does not compile fewer than ten."""
+    """A chain of twelve tiny ops. Paddle's SOT does not compile fewer than ten."""
 
     def __init__(self):
         super().__init__()
@@ -92,7 +92,7 @@ def lstm_loop(jit):
 
 
 class EarlyExit(nn.Layer):
-    """Four branches on tensor values per call; none exits early on this input."""
+    """A model that branches on a tensor's value four times. Its input takes no early exit."""
 
     def __init__(self, width=64):
         super().__init__()
@@ -150,7 +150,7 @@ class DecoderBlock(nn.Layer):
 
 
 def decoder():
-    """The function that decodes one token, an embedded token, and the caches of a prompt."""
+    """Returns a function that decodes one token, an embedded token, and a prompt's KV caches."""
     blocks = [DecoderBlock() for _ in range(4)]
     token = paddle.randn([1, 256])
     prompt = [(paddle.randn([1, 4, 16, 64]), paddle.randn([1, 4, 16, 64])) for _ in blocks]
@@ -166,7 +166,7 @@ def decoder():
 
 
 def decode(jit):
-    """The next 24 tokens of one long text, so no length of the key-value cache comes twice."""
+    """Each step decodes the next 24 tokens of one text, so no KV cache length comes twice."""
     next_token, token, caches = decoder()
     compiled = jit(next_token)
 
@@ -255,7 +255,7 @@ def unet_train(jit):
 
 
 def item_loop(jit):
-    """A graph break after every three tiny ops."""
+    """A loop whose `.item()` breaks the graph after every three tiny ops."""
 
     def iterate(x):
         total = 0.0

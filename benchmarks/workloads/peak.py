@@ -1,4 +1,4 @@
-"""Prints, as JSON, the machine's measured float32 peak and the arithmetic of some workloads."""
+"""Prints, as JSON, the machine's measured peak FLOP/s and the FLOPs of some workloads."""
 
 import ctypes
 import json
@@ -15,7 +15,7 @@ from sotjit.backends.native.target import Target
 
 
 def flops_per_second() -> float:
-    """One core's best rate of independent multiply-adds in registers."""
+    """Measures one core's peak float32 FLOP/s, with independent multiply-adds in registers."""
     target = Target.host()
     f, lanes, chains = FunctionBuilder(), target.lanes(4), target.vector_registers * 3 // 4
     data, count = Pointer(f.parameter(PTR), FLOATS["float32"]), f.parameter(INT)
@@ -36,7 +36,7 @@ def flops_per_second() -> float:
 
 
 def flops_per_step(workload: str) -> int:
-    """The operations of the products and convolutions of one step, done the direct way."""
+    """Counts the FLOPs of a step's matrix products and convolutions, by the direct algorithms."""
     step, counts = getattr(paddle_workloads, workload)(lambda function: function), []
 
     def count(layer, inputs, output):

@@ -19,7 +19,7 @@ _COLOURS = {
 
 
 def _number(value: float) -> str:
-    """Three significant digits, or the whole number."""
+    """Formats a figure with three significant digits, or as an integer if it has more."""
     return f"{value:.{max(0, 2 - math.floor(math.log10(value)))}f}" if value > 0 else "0"
 
 
@@ -28,7 +28,7 @@ def _steps(row: dict[str, Cell]) -> dict[str, float]:
 
 
 def speed_up(row: dict[str, Cell], engine: str, rivals: Iterable[str]) -> float | None:
-    """Over the fastest of the rivals that ran."""
+    """The speed-up of `engine` over the fastest of the `rivals` that ran."""
     steps = _steps(row)
     others = [steps[rival] for rival in rivals if rival in steps]
     return min(others) / steps[engine] if others and engine in steps else None
@@ -51,7 +51,7 @@ def _measurements(results: Results, key: str, text: str, factor: float = 1) -> s
 
 
 def _fixed_memory(minimal: dict[str, Cell]) -> str:
-    """What compiling anything at all adds to the same process in the framework's eager mode."""
+    """A table of each compiler's fixed memory: its peak on a tiny workload, less eager's."""
     peaks = {engine: cell["memory"] for engine, cell in minimal.items() if isinstance(cell, dict)}
 
     def figures(engine: str) -> list[str]:
@@ -112,7 +112,7 @@ def markdown(results: Results, minimal: dict[str, Cell], machine: dict, threads:
 
 
 def chart(results: Results) -> str:
-    """Bars of each engine's speed-up over Paddle eager, on a logarithmic scale."""
+    """An SVG bar chart of each engine's speed-up over Paddle eager, on a logarithmic scale."""
     groups = {
         name: {e: ratio for e in _COLOURS if (ratio := speed_up(row, e, ["eager"]))}
         for name, row in results.items()

@@ -1,4 +1,4 @@
-"""The worker process of sotjit's engines. No other imports sotjit, so none pays for its memory."""
+"""The worker process of sotjit's engines. Only it imports sotjit, which costs memory."""
 
 import functools
 
