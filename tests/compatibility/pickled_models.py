@@ -5,11 +5,14 @@ from pathlib import Path
 import paddle
 from paddle import nn
 
-from sotjit import symbolic_translate
+from sotjit import shard_guard, symbolic_translate
 from sotjit.backends import eager
 
 COMMITS = "c5e7dc5", "16660c5"  # Those that wrote them.
 FOLDERS = {commit: Path(__file__).with_name(f"pickles-{commit}") for commit in COMMITS}
+# Pickles that name the placement markers, whose module has moved since.
+PLACEMENT_FOLDERS = {commit: folder / "placement" for commit, folder in FOLDERS.items()}
+STRATEGY = (1, 1), (1, 2)
 GRAPHS = []  # Those that `noting_backend` got.
 
 
@@ -67,6 +70,17 @@ class StaticNet(Net):
     @paddle.jit.to_static
     def forward(self, x):
         return self.last(self.encode(x)) * 3
+
+
+class GuardedNet(Net):
+    def __init__(self):
+        super().__init__()
+        self.guard = shard_guard(index=1, stage=2)
+
+    def forward(self, x):
+        hidden = self.encode(x)
+        with self.guard:
+            return self.last(hidden)
 
 
 def output_and_gradient(function, rows=5):

@@ -1,17 +1,20 @@
 """Decorated Layers and functions that earlier commits pickled still load, and run compiled."""
 
 import functools
+import json
 import pickle
+from pathlib import Path
 
 import numpy as np
 import paddle
 import pytest
 from compatibility import pickled_models as models
+from support import processes
 from support.versions import needs_paddle_3_3
 
 import sotjit
 
-NAMES = sorted(path.stem for path in models.FOLDERS["c5e7dc5"].iterdir())
+NAMES = sorted(path.stem for path in models.FOLDERS["c5e7dc5"].glob("*.pickle"))
 
 
 @pytest.fixture(params=models.COMMITS)
@@ -73,3 +76,46 @@ def test_a_layer_is_still_of_its_class_and_follows_its_weights(load):
 
 def test_a_function_that_was_pickled_by_name_is_the_same_object(load):
     assert load("function_by_name")[0] is models.decorated_gate
+
+
+OPEN_WITHOUT_SOTJIT = """
+    import json, os, pickle, sys
+
+    assert "sotjit" not in sys.modules
+    with open(os.environ["PICKLE"], "rb") as file:
+        target, expected = pickle.load(file)
+
+    import paddle, sotjit
+    from compatibility.pickled_models import output_and_gradient
+
+    found, counts = output_and_gradient(target), sotjit.stats()
+    (graph,) = sotjit.explain(target, paddle.ones([5, 4])).graphs
+    last = graph.nodes[-1]
+    marks = last.index, last.stage, last.marks.strategy
+    print(json.dumps([expected, found, counts.graphs, counts.breaks + counts.fallbacks, marks]))
+"""
+SHARDED = [None, None, list(map(list, models.STRATEGY))]
+
+
+@pytest.mark.parametrize("commit", models.COMMITS)
+@pytest.mark.parametrize(
+    ("name", "graphs", "marks"),
+    [
+        ("sharded_layer", 0, SHARDED),  # It is not decorated.
+        ("layer_with_a_sharded_layer", 1, SHARDED),
+        ("layer_with_a_shard_guard", 1, [1, 2, None]),
+    ],
+)
+def test_placement_marks_load_in_a_fresh_process(
+    commit, name, graphs, marks, tmp_path, monkeypatch
+):
+    path = models.PLACEMENT_FOLDERS[commit] / f"{name}.pickle"
+    if b"_rebuild_tensor" in path.read_bytes():
+        needs_paddle_3_3("pickling of tensors")
+    monkeypatch.chdir(tmp_path)
+    tests = str(Path(__file__).parents[1])
+    printed = processes.run(OPEN_WITHOUT_SOTJIT, PICKLE=str(path), PYTHONPATH=tests)
+    expected, found, *captured = json.loads(printed)
+    for ours, stored in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, stored, rtol=1e-5, atol=1e-5)
+    assert captured == [graphs, 0, marks]

@@ -4,6 +4,8 @@ Run it under Python 3.11, with a built checkout of the commit in RELEASE:
 
     PYTHONPATH=RELEASE:tests python tests/compatibility/write_pickles.py COMMIT
 
+It keeps the files that exist.
+
 Paddle cannot pickle what `to_static` returns, nor a Layer whose static `forward` has been called.
 """
 
@@ -35,18 +37,33 @@ def targets():
         yield name, symbolic_translate(plain, **options)
 
 
-def main():
-    paddle.seed(0)
-    sotjit.install()
-    folder = models.FOLDERS[sys.argv[1]]
+def placement_targets():
+    def sharded():
+        return sotjit.shard(paddle.nn.Linear(4, 2), models.STRATEGY)
+
+    yield "sharded_layer", sharded()
+    yield "layer_with_a_sharded_layer", symbolic_translate(paddle.nn.Sequential(sharded()))
+    yield "layer_with_a_shard_guard", symbolic_translate(models.GuardedNet())
+
+
+def write(folder, named_targets):
     folder.mkdir(exist_ok=True)
-    for name, target in targets():
+    for name, target in named_targets:
+        if (path := folder / f"{name}.pickle").exists():
+            continue
         if name == "layer_with_a_static_forward":
             results = models.output_and_gradient(pickle.loads(pickle.dumps(target)))
         else:
             models.output_and_gradient(target, rows=3)
             results = models.output_and_gradient(target)
-        (folder / f"{name}.pickle").write_bytes(pickle.dumps((target, results)))
+        path.write_bytes(pickle.dumps((target, results)))
+
+
+def main():
+    paddle.seed(0)
+    sotjit.install()
+    write(models.FOLDERS[sys.argv[1]], targets())
+    write(models.PLACEMENT_FOLDERS[sys.argv[1]], placement_targets())
 
 
 if __name__ == "__main__":

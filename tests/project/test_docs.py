@@ -3,38 +3,20 @@
 import ast
 import re
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from support.manual import BLOCK, blocks_of, run_examples, script_of
 
 import sotjit
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"^```(\w*)( fragment)?\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-
-
-def script_of(page):
-    """The page's examples, each on the lines that it has in the page."""
-    text, script = page.read_text("utf-8"), ""
-    for block in BLOCK.finditer(text):
-        if block[1] == "python" and not block[2]:
-            script += "\n" * (text.count("\n", 0, block.start(3)) - script.count("\n")) + block[3]
-    return script
-
-
-def blocks_of(page, language):
-    return [block[3] for block in BLOCK.finditer(page.read_text("utf-8")) if block[1] == language]
 
 
 @pytest.mark.parametrize("page", list(filter(script_of, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
-    script = tmp_path / f"page_{page.stem}.py"
-    script.write_text(script_of(page), "utf-8")
-    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    run_examples(page, tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
