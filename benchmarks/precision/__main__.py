@@ -13,7 +13,7 @@ import paddle
 import sotjit
 from benchmarks.harness import arguments, pages
 from benchmarks.workloads import paddle_workloads
-from sotjit.backends import autograd
+from sotjit.paddle_compat.autograd import bridge
 
 WORKLOADS = ("gelu_norm", "encoder_infer", "encoder_train", "resnet18_train")
 MODES = ("fp32", "fp16", "bf16")
@@ -22,15 +22,15 @@ ROUNDS = 15
 
 def first_step(step: Callable[[], Any]) -> tuple[paddle.Tensor, str]:
     """Runs a step. Returns its results as one vector, and the size of its residuals as text."""
-    saved, attach = [], autograd.attach
+    saved, attach = [], bridge.attach
 
-    def measuring(bridges: Sequence[autograd.Bridge], tensors: list[Any], symbols: Any) -> Any:
+    def measuring(bridges: Sequence[bridge.Bridge], tensors: list[Any], symbols: Any) -> Any:
         blocks = tensors[max(bridge.result for bridge in bridges) + 1 :]
         saved.extend(int(x.size) * x.element_size() for x in blocks)
         return attach(bridges, tensors, symbols)
 
     step()
-    with mock.patch.object(autograd, "attach", measuring):
+    with mock.patch.object(bridge, "attach", measuring):
         results = paddle.concat([x.flatten() for x in paddle.utils.flatten(step())])
     return results, f"{sum(saved) / 2**20:.1f} MiB" if saved else ""
 

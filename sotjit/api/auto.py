@@ -7,17 +7,17 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from types import FunctionType
 from typing import Any
 
-import paddle
-from paddle.base.framework import in_dygraph_mode
-from paddle.optimizer import LBFGS, Optimizer
+from paddle.optimizer import Optimizer
 
 from sotjit.config import Options
 from sotjit.directives import markers
+from sotjit.paddle_compat import patches
+from sotjit.paddle_compat.framework import in_dygraph_mode
 from sotjit.runtime.auto import cost_model
 from sotjit.runtime.auto.compile_budget import Account, Budget
 from sotjit.runtime.entries import Translated
@@ -91,18 +91,12 @@ _thread, _options, _budget = _Thread(), Options(), Budget()
 _watched: dict[tuple[int, FunctionType], tuple[_Watched, weakref.ref[Any]]] = {}
 
 
-def replacements(options: Options) -> Iterator[tuple[type, str, Callable[..., Any]]]:
-    """Starts afresh, and gives the methods to put into Paddle's classes."""
+def watch(options: Options) -> None:
+    """Starts to watch the calls of Layers and the steps of optimizers, with a fresh budget."""
     global _options, _budget
     _options, _budget = options, Budget()
     _watched.clear()
-    places = [(paddle.nn.Layer, "__call__")]
-    for cls in vars(paddle.optimizer).values():
-        # LBFGS's step is a loop over the user's closure, whose Layers count as outermost.
-        if isinstance(cls, type) and issubclass(cls, Optimizer) and cls is not LBFGS:
-            places += ((cls, name) for name in ("step", "minimize") if name in vars(cls))
-    for cls, name in places:
-        yield cls, name, _watching(vars(cls)[name])
+    patches.wrap_layers_and_optimizers(_watching)
 
 
 @functools.cache

@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import paddle.inference
-from paddle.base import core
-
 from sotjit import config, errors
 from sotjit.api import to_static
-from sotjit.api.auto import replacements
+from sotjit.api.auto import watch
 from sotjit.api.decorator import Backend
 from sotjit.config import Options
 from sotjit.paddle_compat import patches
+from sotjit.paddle_compat.inference import create_predictor as paddles_predictor
+from sotjit.paddle_compat.patches import Group
 from sotjit.saved import configs, predictor
-
-_PREDICTORS, _AUTO = "predictors", "auto"  # Groups of patches.
-_factories: dict[object, object] = {}  # Ours by Paddle's, while they are installed.
-_OWN_PACKAGES = "paddle", "sotjit"  # Their names for the factories keep their meaning.
 
 
 def install(
@@ -50,40 +43,22 @@ def install(
         return
     if inference:
         _serve_predictors(replace(options, freeze=True))
-    for replacement in replacements(options) if auto else ():
-        patches.apply(_AUTO, *replacement)
+    if auto:
+        watch(options)
 
 
 def uninstall() -> None:
     """Give all `to_static` functions, Layers, optimizers and new predictors back to Paddle."""
     to_static.unplug()
-    if _factories:
-        _rebind({ours: paddles for paddles, ours in _factories.items()})
-        _factories.clear()
-    patches.restore(_PREDICTORS)
-    patches.restore(_AUTO)
+    patches.restore(Group.PREDICTORS)
+    patches.restore(Group.AUTO)
 
 
 def _serve_predictors(options: Options) -> None:
     def create_predictor(config: configs.Config) -> Any:
-        if patches.is_applied(_PREDICTORS):
+        if patches.is_applied(Group.PREDICTORS):
             return predictor.create(config, options)
-        return core.create_predictor(config)
+        return paddles_predictor(config)
 
-    for ours in (create_predictor, predictor.PredictorPool):
-        patches.apply(_PREDICTORS, paddle.inference, ours.__name__, ours)
-        _factories[getattr(core, ours.__name__)] = ours
-    _rebind(_factories)
-    for name in configs.NOTED:
-        noted = configs.noting(name, getattr(configs.Config, name))
-        patches.apply(_PREDICTORS, configs.Config, name, noted)
-
-
-def _rebind(replacements: Mapping[object, object]) -> None:
-    """Reach the modules that have run `from paddle.inference import ...`, under any name."""
-    by_id = {id(old): new for old, new in replacements.items()}
-    for namespace in gc.get_referrers(*replacements):
-        is_globals = type(namespace) is dict and "__builtins__" in namespace
-        if is_globals and str(namespace.get("__name__")).partition(".")[0] not in _OWN_PACKAGES:
-            names = namespace.copy().items()
-            namespace.update({name: by_id[id(x)] for name, x in names if id(x) in by_id})
+    patches.replace_predictors(create_predictor, predictor.PredictorPool)
+    patches.wrap_config_setters(configs.NOTED, configs.noting)

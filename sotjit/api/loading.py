@@ -11,6 +11,7 @@ import paddle
 from sotjit import config, errors
 from sotjit.api.decorator import Backend
 from sotjit.config import Options
+from sotjit.paddle_compat import pir
 from sotjit.saved import fallback_model, files, layers, model
 from sotjit.saved.model import Model
 
@@ -43,7 +44,7 @@ def load(
     options = Options(backend, full_graph, dynamic, freeze, precision, fast_math, weights)
     config.apply_environment()
     errors.check_paddle_version()
-    if isinstance(source, paddle.pir.Program):
+    if isinstance(source, pir.Program):
         return model.from_program(source, feed_list, fetch_list, options)
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"load needs a path or a static Program, not {type(source).__name__}")

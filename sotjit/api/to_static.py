@@ -13,12 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
-from paddle.base.framework import in_dygraph_mode
-from paddle.jit import api as paddles_api
-from paddle.jit.dy2static.program_translator import StaticFunction, SymbolicStaticFunction
 
 from sotjit.config import Options
-from sotjit.paddle_compat import patches
+from sotjit.paddle_compat import jit, patches
+from sotjit.paddle_compat.jit import StaticFunction
 from sotjit.runtime.entries import Translated
 from sotjit.semantics import wrapper_rules
 from sotjit.semantics.tracer import rule
@@ -31,17 +29,14 @@ _Tensor = paddle.Tensor
 def plug_in(options: Options) -> None:
     global _options
     _options = options
-    patches.apply("to_static", SymbolicStaticFunction, "__call__", _call)
-    patches.apply("to_static", SymbolicStaticFunction, "__get__", _get)
-    paddles_api._register_save_pre_hook(_before_save)
+    patches.replace_static_calls(_call, _get, _before_save)
 
 
 def unplug() -> None:
     """Give all `to_static` functions back to Paddle."""
-    if not patches.is_applied("to_static"):
+    if not patches.is_applied(patches.Group.TO_STATIC):
         return
-    patches.restore("to_static")
-    paddles_api._remove_save_pre_hook(_before_save)
+    patches.restore(patches.Group.TO_STATIC)
     for function in list(_entered):
         function.last_call_input_spec = _last_spec(function)
         del function._sotjit_entry, function._sotjit_last_call
@@ -49,22 +44,21 @@ def unplug() -> None:
 
 
 def _call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if self._property or not self._program_trans.enable_to_static or not in_dygraph_mode():
+    if not jit.is_switched_on(self):
         return StaticFunction.__call__(self, *args, **kwargs)
     entry = self.__dict__.get("_sotjit_entry") or _enter(self)
     self._sotjit_last_call = _outline(args), kwargs and _outline(kwargs)
-    if self._class_instance is not None:
+    if jit.is_bound(self):
         args = (self.class_instance, *args)
     return entry(*args, **kwargs)
 
 
 def _enter(function: Any) -> Translated:
     # It is unbound, as Paddle counts on a static method holding its Layer weakly.
-    entry = Translated(function._dygraph_function, _options, stands_for=function)
-    if function._input_spec:
-        skipped = function._class_instance is not None
-        names = function._function_spec.args_name[skipped:]
-        entry._site.open_axes = functools.partial(_open_axes, function._input_spec, names, skipped)
+    entry = Translated(jit.unbound_function(function), _options, stands_for=function)
+    specs, names = jit.declared_inputs(function)
+    if specs:
+        entry._site.open_axes = functools.partial(_open_axes, specs, names, jit.is_bound(function))
     function._sotjit_entry, function._sotjit_last_call = entry, ((), {})
     _entered.add(function)
     return entry
@@ -124,12 +118,7 @@ def _as_spec(value: Any) -> Any:
 
 
 def _last_spec(function: Any) -> Any:
-    signature = function._function_spec
-    try:
-        args, kwargs = signature.unified_args_and_kwargs(*_as_spec(function._sotjit_last_call))
-        return signature.args_to_input_spec(args, kwargs)[0]
-    except (TypeError, ValueError, NotImplementedError):  # Paddle cannot describe that call.
-        return None
+    return jit.input_spec_of(function, *_as_spec(function._sotjit_last_call))
 
 
 def _before_save(layer: Any, input_spec: Any, configs: Any) -> None:

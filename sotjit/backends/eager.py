@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
-from paddle.base import core
-
-from sotjit.backends.autograd import as_spent
-from sotjit.backends.backward import with_private_leaves
+from sotjit.backends.private_leaves import with_private_leaves
 from sotjit.graph import sizes, tapes
 from sotjit.graph.ir import Compiled, Graph, Node, Var, leaves
 from sotjit.host._signals import abort_if_interrupted
+from sotjit.paddle_compat.autograd.bridge import as_spent
+from sotjit.paddle_compat.framework import set_grad_enabled
 
 
 class ReplayWriter:
@@ -44,7 +43,7 @@ class ReplayWriter:
     def set_grad_enabled(self, enabled: bool) -> None:
         if enabled != self.grad_enabled:
             self.grad_enabled, self.switches_grad = enabled, True
-            self.lines.append(f"{self.constant(core._set_has_grad)}({enabled})")
+            self.lines.append(f"{self.constant(set_grad_enabled)}({enabled})")
 
     def call(self, node: Node) -> None:
         self.set_grad_enabled(node.grad_enabled)
@@ -74,7 +73,7 @@ class ReplayWriter:
             self.lines.append(f"{var} = {self.constant(as_spent)}({var})")
         lines = [*self.lines, f"return {self.spell(tuple(graph.outputs))}"]
         if self.switches_grad:
-            restore = f"finally: {self.constant(core._set_has_grad)}({graph.grad_enabled})"
+            restore = f"finally: {self.constant(set_grad_enabled)}({graph.grad_enabled})"
             lines = ["try:", *(f"    {line}" for line in lines), restore]
         header = f"def run({', '.join(map(repr, [*graph.inputs, *graph.symbols]))}):"
         exec(compile("\n    ".join([header, *lines]), "<sotjit graph>", "exec"), self.namespace)

@@ -11,7 +11,7 @@ import re
 import numpy as np
 import paddle
 
-from sotjit.backends.zero_copy import array_on
+from sotjit.paddle_compat.zero_copy import array_on
 
 _SAMPLE = 4096  # Elements.
 _FEW_VALUES = 8  # Weights that were once rounded to four bits still have more.

@@ -9,8 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from paddle.base import core
-
 from sotjit import config
 from sotjit.codegen import interrupts, rollback
 from sotjit.codegen.function_writer import FunctionWriter
@@ -26,6 +24,7 @@ from sotjit.host._signals import Aborted, poll
 from sotjit.host._signals import hold as hold_signals
 from sotjit.interpreter.eval_loop import Interpreter
 from sotjit.interpreter.try_blocks import BlockExit
+from sotjit.paddle_compat.framework import set_grad_enabled
 from sotjit.values.base import Value
 
 # Takes the state, a signal handler's exception and the graph's results. Gives the outcome, or None
@@ -54,7 +53,7 @@ class FragmentWriter:
         if t.handled is not t.handled_at_entry:
             out.later("{}({})", set_handled, t.handled)
         if t.recorder.grad_override is not None:
-            out.later("{}({})", core._set_has_grad, t.recorder.grad_override)
+            out.later("{}({})", set_grad_enabled, t.recorder.grad_override)
         # Where an interrupt can be raised once a graph has had lasting effects.
         self.exits: list[BlockExit] = [x for x in t.block_exits if 0 < effects.settled <= x.nodes]
         del self.exits[_MOST_EXITS:]

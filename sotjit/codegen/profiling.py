@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from paddle.profiler import RecordEvent, TracerEventType, utils
+from paddle.profiler import RecordEvent, TracerEventType
 
 from sotjit.codegen.function_writer import FunctionWriter
+from sotjit.paddle_compat.framework import PROFILER_SWITCH
 
 
 def profiled(writer: FunctionWriter, run: Callable[..., Any], name: str) -> str:
@@ -17,5 +18,5 @@ def profiled(writer: FunctionWriter, run: Callable[..., Any], name: str) -> str:
         with RecordEvent(f"sotjit: {name}", TracerEventType.Forward):
             return run(*arguments)
 
-    hold = writer.hold
-    return f"({hold(with_event)} if {hold(utils)}._is_profiler_used else {hold(run)})"
+    hold, (namespace, key) = writer.hold, PROFILER_SWITCH
+    return f"({hold(with_event)} if {hold(namespace)}[{key!r}] else {hold(run)})"

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
+from sotjit.paddle_compat import layers
+
 
 class Tolerance(NamedTuple):
     rtol: float
@@ -113,7 +115,7 @@ def _parts(value: Any) -> dict[str, Any] | None:
             for at, (key, item) in enumerate(value.items())
         }
     if isinstance(value, paddle.nn.Layer):
-        named = {**value._parameters, **value._buffers, **value._sub_layers, **vars(value)}
+        named = layers.members(value) | vars(value)
         return {f".{name}": item for name, item in named.items() if not name.startswith("_")}
     if isinstance(value, BaseException):
         return {".args": value.args}

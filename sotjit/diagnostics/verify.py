@@ -14,6 +14,7 @@ from sotjit.config import Options
 from sotjit.diagnostics.comparison import Comparison, Tolerance
 from sotjit.errors import InternalError
 from sotjit.graph.ir import Compiled, Graph
+from sotjit.paddle_compat.tensors import shares_allocation
 
 Run = Callable[..., Sequence[Any]]
 Values = dict[str, Any]
@@ -51,9 +52,7 @@ class _Check:
     def writes_to_an_alias(self, arguments: Sequence[Any]) -> bool:
         """Copies would not share memory as these inputs do."""
         tensors = arguments[: len(self.graph.inputs)] if self.writes else ()
-        return any(
-            a._is_shared_buffer_with(b) for at, a in enumerate(tensors) for b in tensors[:at]
-        )
+        return any(shares_allocation(a, b) for at, a in enumerate(tensors) for b in tensors[:at])
 
     def copies(self, arguments: Sequence[Any]) -> Sequence[Any]:
         count = len(self.graph.inputs)

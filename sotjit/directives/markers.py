@@ -11,17 +11,17 @@ import sys
 import sysconfig
 import traceback
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import paddle
-from paddle.jit.dy2static.utils import DYNAMIC_DIMS_ATTR_NAME, TransformOptions
 
 from sotjit.cpython._objects import instance_dict
 from sotjit.cpython.flags import IMMUTABLE_TYPE
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Reason
+from sotjit.paddle_compat import jit, layers
 
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PADDLE = os.path.dirname(paddle.__file__) + os.sep
@@ -66,10 +66,6 @@ BREAKING, DISABLED, NO_BREAK, NO_FALLBACK = Marked(), Marked(), Marked(), Marked
 _open_axes: dict[int, tuple[int, ...]] = {}
 
 
-def _paddles(module: str, name: str) -> Any:
-    return getattr(sys.modules.get(f"paddle.jit.sot.{module}"), name, ())
-
-
 def reason_to_skip(target: Any) -> Reason | None:
     """Why a call of this real object must not be traced, if it must not."""
     if (DISABLED.members and target in DISABLED) or _is_not_to_static(target):
@@ -78,24 +74,21 @@ def reason_to_skip(target: Any) -> Reason | None:
         return graph_breaks.DISABLED
     if BREAKING.members and target in BREAKING:
         return graph_breaks.REQUESTED
-    for function in _paddles("utils.paddle_api_config", "break_graph_functions"):
+    for function in jit.break_graph_functions():
         if target is function:
             return graph_breaks.REQUESTED
     return None
 
 
-def dynamic_layers() -> Collection[type]:
-    """The classes that `paddle.jit.marker.force_dynamic` has marked. Subclasses do not count."""
-    return _paddles("utils.paddle_api_config", "break_graph_layer_classes")
-
-
 def is_dynamic_layer(cls: type) -> bool:
-    return id(cls) in map(id, dynamic_layers())
+    return id(cls) in map(id, jit.dynamic_layers())
 
 
 def marked_axes(tensor: Any) -> tuple[int, ...]:
     """Those that `paddle.jit.marker.dynamic_dims` or an `input_spec` has left open."""
-    return instance_dict(tensor).get(DYNAMIC_DIMS_ATTR_NAME, ()) + _open_axes.get(id(tensor), ())
+    return instance_dict(tensor).get(jit.DYNAMIC_DIMS_ATTRIBUTE, ()) + _open_axes.get(
+        id(tensor), ()
+    )
 
 
 @contextlib.contextmanager
@@ -112,15 +105,14 @@ def _is_not_to_static(target: Any) -> bool:
     """Paddle's SOT traces into a Layer's `forward` so marked, and libraries count on that."""
     if type(target) is not FunctionType or target.__name__ == "forward":
         return False
-    options = target.__dict__.get(TransformOptions.TRANSFORM_OPTIONS_ATTR_NAME)
-    return options is not None and options.skip_transform_mode == TransformOptions.ToStaticMode.AST
+    return jit.is_not_to_static(target)
 
 
 def forbids(code: CodeType, fallback: bool) -> bool:
     """Whether a `psdb` check, ours or Paddle's, forbids a break or a fallback in this code."""
     if fallback:
-        return code in NO_FALLBACK or code in _paddles("psdb", "NO_FALLBACK_CODES")
-    return code in NO_BREAK or code in _paddles("psdb", "NO_BREAKGRAPH_CODES")
+        return code in NO_FALLBACK or code in jit.no_fallback_codes()
+    return code in NO_BREAK or code in jit.no_break_codes()
 
 
 def is_signalled(error: BaseException) -> bool:
@@ -164,7 +156,7 @@ def is_large_model(layer: Any) -> bool:
     """This calls none of its methods, which may be the user's."""
     found = [layer] if isinstance(layer, paddle.nn.Layer) else []
     for each in itertools.islice(found, graph_breaks.MODEL_LAYERS):
-        found += (x for x in vars(each).get("_sub_layers", {}).values() if x is not None)
+        found += (x for x in layers.own_sublayers(each).values() if x is not None)
     return len(found) >= graph_breaks.MODEL_LAYERS
 
 

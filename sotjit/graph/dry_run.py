@@ -18,7 +18,6 @@ draw from a stream of their own.
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import threading
 import weakref
@@ -27,11 +26,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import paddle
-from paddle.base import core
 
 from sotjit.graph import eager_probe, sizes, tapes
 from sotjit.graph.aliases import Memories
 from sotjit.graph.ir import Node, Var, leaves
+from sotjit.paddle_compat import generator
+from sotjit.paddle_compat.tensors import byte_offset, is_initialized
 
 # The oldest snapshots go while there are more than this many, and they take more than this.
 MAX_SNAPSHOTS, MAX_SNAPSHOT_BYTES = 8, 64 << 20
@@ -166,8 +166,8 @@ class DryRun:
             return set()
         sharers: dict[int, list[Var]] = {}
         for var, data in self.inputs.items():
-            if isinstance(data, paddle.Tensor) and data.is_dense() and data._is_initialized():
-                sharers.setdefault(data.data_ptr() - data._offset(), []).append(var)
+            if isinstance(data, paddle.Tensor) and data.is_dense() and is_initialized(data):
+                sharers.setdefault(data.data_ptr() - byte_offset(data), []).append(var)
         stale: set[Var] = set()
         for group in sharers.values():
             written = [var for var in group if self.memories[var].is_written]
@@ -234,17 +234,5 @@ def _own_stream(node: Node, seed: int) -> Iterator[Node]:
     elif threading.active_count() > 1 or any(x and x.meta.device != "cpu" for x in node.outputs):
         raise NoData
     else:
-        generator = core.default_cpu_generator()
-        users = generator.get_state_index()
-        try:
-            generator.set_state_index(_spare_state())
-            generator.manual_seed(seed)
+        with generator.private_stream(seed):
             yield node
-        finally:
-            generator.set_state_index(users)
-
-
-@functools.cache
-def _spare_state() -> int:
-    generator = core.default_cpu_generator()
-    return int(generator.register_state_index(generator.get_state()))

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import paddle
-from paddle.base import core
 
 from sotjit.graph import sizes
 from sotjit.graph.dtypes import UNDEFINED
 from sotjit.graph.ir import Meta, Node, Var, map_leaves
 from sotjit.graph.sizes import Size
 from sotjit.paddle_compat import versions
+from sotjit.paddle_compat.framework import CPU_ONLY
+from sotjit.paddle_compat.tensors import device_of, is_initialized
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ def describe(results: Any, operands: Mapping[Var, Any]) -> Any:
     def described(leaf: Any) -> Any:
         if not isinstance(leaf, paddle.Tensor):
             return leaf
-        if not leaf.is_dense() or not (0 in leaf.shape or leaf._is_initialized()):
+        if not leaf.is_dense() or not (0 in leaf.shape or is_initialized(leaf)):
             return Result(Meta((), UNDEFINED))
         same = (at for at, tensor in enumerate(operands.values()) if tensor is leaf)
         return Result(meta_of(leaf), next(same, None))
@@ -62,13 +63,6 @@ def call(node: Node, data: Mapping[Var, Any], grad_enabled: bool) -> Any:
         return node.target(*args, **kwargs)
 
 
-CPU_ONLY = not (
-    core.is_compiled_with_cuda()
-    or core.is_compiled_with_xpu()
-    or paddle.device.get_all_custom_device_type()
-)
-
-
 def meta_of(tensor: Any) -> Meta:
-    device = "cpu" if CPU_ONLY else tensor._place_str.removeprefix("Place(").removesuffix(")")
+    device = "cpu" if CPU_ONLY else device_of(tensor)
     return Meta(tuple(tensor.shape), versions.name_of(tensor.dtype), tensor.stop_gradient, device)

@@ -10,11 +10,11 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import paddle
-from paddle.base import core
 
 from sotjit.graph.aliases import Memories
 from sotjit.graph.ir import Graph, Node, Var, leaves
 from sotjit.graph.schema import OpSchema, Writes
+from sotjit.paddle_compat.autograd.engine import run_partial_grad
 
 GRADIENTS = OpSchema(gradient="outputs seeds", keeps="", static=False)
 
@@ -28,7 +28,7 @@ def gradients(
     create: bool,
 ) -> list[Any]:
     """A seed of None stands for ones. No gradient passes the `blocked` tensors."""
-    return core.eager.run_partial_grad(
+    return run_partial_grad(
         outputs, wrt, filled(outputs, seeds), retain, create, True, True, blocked, None
     )
 

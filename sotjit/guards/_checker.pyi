@@ -7,5 +7,3 @@ def diagnose(
     code: bytes, constants: tuple[Any, ...], memory: list[Any], state: list[Any], /
 ) -> tuple[int, tuple[Any, ...]] | None:
     """The number of the instruction that fails and the registers so far, or None."""
-
-def gather(owner: object, paths: bytes, /) -> bytes: ...

@@ -29,6 +29,7 @@ from sotjit.guards.sources import (
     Source,
     SourceOperand,
 )
+from sotjit.paddle_compat.layers import HOOK_DICTS, MEMBER_DICTS
 
 ARGS, KWARGS = Name("args"), Name("kwargs")
 FUNCTION, SELF = Name("the function"), Name("self")  # What is decorated is one of these.
@@ -42,8 +43,7 @@ _SIGNS = {
 _INFIX = {id(getattr(operator, name)): sign for name, sign in _SIGNS.items()}
 _ASPECTS = {"shape": Aspect.SIZE, "dtype": Aspect.DTYPE}
 _LIBRARIES = {"paddle", *sys.stdlib_module_names}
-_LAYER_MEMBERS = ("_parameters", "_buffers", "_sub_layers")  # Their items read as attributes.
-_BOOKKEEPING = {*_LAYER_MEMBERS, "_forward_pre_hooks", "_forward_post_hooks"}
+_BOOKKEEPING = {*MEMBER_DICTS, *HOOK_DICTS}
 
 
 class Names:
@@ -152,7 +152,7 @@ def _owner_of_members(source: Source) -> Source | None:
         return None
     if isinstance(source, Indirect):
         return _owner_of_members(source.meaning)
-    if isinstance(source, Item) and type(source.key) is str and source.key in _LAYER_MEMBERS:
+    if isinstance(source, Item) and type(source.key) is str and source.key in MEMBER_DICTS:
         source = source.base
     return source.base if isinstance(source, Namespace) else None
 

@@ -6,14 +6,13 @@ import enum
 import functools
 from typing import NamedTuple
 
-from paddle.base.framework import EagerParamBase
-
 from sotjit.cpython._objects import MISSING
 from sotjit.graph import sizes
 from sotjit.guards import checks
 from sotjit.guards.checks import Guard, Guards
 from sotjit.guards.source_names import Names, bracketed, describe, is_machinery, length
 from sotjit.guards.sources import Aspect, Attribute, Item, Name, Source, SourceOperand
+from sotjit.paddle_compat.tensors import Parameter
 
 
 class Role(enum.IntEnum):
@@ -46,7 +45,7 @@ def statements(guards: Guards) -> list[GuardStatement]:
     names, parameters, result = Names(guards.symbols), set(), []
     for guard in guards.checks:
         statement = _statement(guard, names)
-        if type(guard) is checks.HasType and guard.cls is EagerParamBase:
+        if type(guard) is checks.HasType and guard.cls is Parameter:
             parameters.add(guard.subject)
         elif statement.role is Role.NOTABLE and _tensor_of(guard.subject) in parameters:
             statement = statement._replace(role=Role.ON_PARAMETER)

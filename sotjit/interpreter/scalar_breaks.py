@@ -10,6 +10,7 @@ import paddle
 
 from sotjit.directives.graph_breaks import Resumption
 from sotjit.interpreter.frame import Frame
+from sotjit.paddle_compat.tensors import only_element
 from sotjit.semantics.paddle.tensor_rules import MEMBERS, is_true
 from sotjit.semantics.tracer import Tracer
 from sotjit.values.base import Builder, Value
@@ -38,10 +39,10 @@ class _TensorElement(Value):
 
     def build(self, out: Builder) -> str:
         name = out.number(self.var)
-        read = f"{name}._getitem_from_offset().item() if type({name}) is {{}} else {name}"
+        read = f"{{}}({name}).item() if type({name}) is {{}} else {name}"
         if self.convert is None:
-            return out.define(self, f"({read})", paddle.Tensor)
-        return out.define(self, f"{{}}({read})", self.convert, paddle.Tensor)
+            return out.define(self, f"({read})", only_element, paddle.Tensor)
+        return out.define(self, f"{{}}({read})", self.convert, only_element, paddle.Tensor)
 
 
 def answer_break(t: Tracer, frame: Frame) -> Resumption:

@@ -1,45 +1,115 @@
-"""Replaces attributes of Paddle's modules and classes, and restores them.
+"""The registry of patches: every attribute of Paddle that sotjit ever replaces.
 
-Importing sotjit patches nothing. A feature applies its patches when it is first needed, under a
-group of its own, such as "to_static".
+Importing sotjit patches nothing. A feature applies its group of patches when it is first needed,
+and `restore` undoes a group.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import enum
+import functools
+import gc
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
-_ABSENT = object()
+import paddle
+import paddle.inference
+from paddle.base import core
+from paddle.jit import api as jit_api
+from paddle.jit.dy2static.program_translator import SymbolicStaticFunction
+from paddle.optimizer import LBFGS, Optimizer
+
+Method = Callable[..., Any]
+
+
+class Group(enum.Enum):
+    TO_STATIC = "calls of the functions that `to_static(full_graph=False)` returns"
+    PREDICTORS = "the factories of `paddle.inference`, and some setters of its `Config`"
+    AUTO = "`Layer.__call__`, and each optimizer's `step` and `minimize`"
+    FREEZE = "`Tensor.set_value`"
 
 
 class _Patch(NamedTuple):
-    group: str
-    owner: object
-    name: str
-    original: object
+    group: Group
+    undo: Callable[[], object]
 
 
+_ABSENT = object()
+_OWN_PACKAGES = "paddle", "sotjit"  # Their names for the predictors' factories keep their meaning.
 _applied: list[_Patch] = []
 
 
-def apply(group: str, owner: object, name: str, replacement: object) -> None:
-    """Set an attribute, which the owner may also inherit or lack. Only one group may patch it."""
-    for patch in _applied:
-        if patch.owner is owner and patch.name == name and patch.group != group:
-            raise ValueError(f"{name} of {owner!r} is already patched for {patch.group!r}")
+def is_applied(group: Group) -> bool:
+    return any(patch.group is group for patch in _applied)
+
+
+def restore(group: Group) -> None:
+    """Undoes a group's patches, the latest first."""
+    for patch in [each for each in reversed(_applied) if each.group is group]:
+        patch.undo()
+        _applied.remove(patch)
+
+
+def replace_static_calls(call: Method, get: Method, before_save: Method) -> None:
+    """Replaces `__call__` and `__get__` of static functions, and hooks `paddle.jit.save`."""
+    _replace(Group.TO_STATIC, SymbolicStaticFunction, "__call__", call)
+    _replace(Group.TO_STATIC, SymbolicStaticFunction, "__get__", get)
+    jit_api._register_save_pre_hook(before_save)
+    _applied.append(_Patch(Group.TO_STATIC, lambda: jit_api._remove_save_pre_hook(before_save)))
+
+
+def replace_predictors(create_predictor: Method, pool: type) -> None:
+    """This also reaches the modules that have run `from paddle.inference import ...`."""
+    _replace(Group.PREDICTORS, paddle.inference, "create_predictor", create_predictor)
+    _replace(Group.PREDICTORS, paddle.inference, "PredictorPool", pool)
+    ours = {core.create_predictor: create_predictor, core.PredictorPool: pool}
+    _rebind(ours)
+    _applied.append(_Patch(Group.PREDICTORS, lambda: _rebind({b: a for a, b in ours.items()})))
+
+
+def wrap_config_setters(names: Iterable[str], wrap: Callable[[str, Method], Method]) -> None:
+    config = core.AnalysisConfig
+    for name in names:
+        _replace(Group.PREDICTORS, config, name, wrap(name, getattr(config, name)))
+
+
+def wrap_layers_and_optimizers(wrap: Callable[[Any], Method]) -> None:
+    methods = [(paddle.nn.Layer, "__call__")]
+    for cls in vars(paddle.optimizer).values():
+        # LBFGS's step is a loop over the user's closure, whose Layers count as outermost.
+        if isinstance(cls, type) and issubclass(cls, Optimizer) and cls is not LBFGS:
+            methods += ((cls, name) for name in ("step", "minimize") if name in vars(cls))
+    for cls, name in methods:
+        _replace(Group.AUTO, cls, name, wrap(vars(cls)[name]))
+
+
+def watch_set_value(on_change: Callable[[paddle.Tensor], None]) -> None:
+    """`set_state_dict` loads each weight through this method, which leaves no mark on it."""
+    original = paddle.Tensor.set_value
+
+    @functools.wraps(original)
+    def set_value(self: paddle.Tensor, value: Any) -> None:
+        original(self, value)
+        on_change(self)
+
+    _replace(Group.FREEZE, paddle.Tensor, "set_value", set_value)
+
+
+def _replace(group: Group, owner: object, name: str, replacement: object) -> None:
+    """Sets an attribute, which the owner may have inherited."""
     original = vars(owner).get(name, _ABSENT)
     setattr(owner, name, replacement)
-    _applied.append(_Patch(group, owner, name, original))
+    if original is _ABSENT:
+        _applied.append(_Patch(group, lambda: delattr(owner, name)))
+    else:
+        _applied.append(_Patch(group, lambda: setattr(owner, name, original)))
 
 
-def is_applied(group: str) -> bool:
-    return any(patch.group == group for patch in _applied)
-
-
-def restore(group: str) -> None:
-    """Undo a group's patches, the latest first."""
-    for patch in [each for each in reversed(_applied) if each.group == group]:
-        if patch.original is _ABSENT:
-            delattr(patch.owner, patch.name)
-        else:
-            setattr(patch.owner, patch.name, patch.original)
-    _applied[:] = [each for each in _applied if each.group != group]
+def _rebind(replacements: Mapping[Any, object]) -> None:
+    """Replaces these objects in the globals of the user's modules, under any name."""
+    by_id = {id(old): new for old, new in replacements.items()}
+    for namespace in gc.get_referrers(*replacements):
+        is_globals = type(namespace) is dict and "__builtins__" in namespace
+        if is_globals and str(namespace.get("__name__")).partition(".")[0] not in _OWN_PACKAGES:
+            names = namespace.copy().items()
+            namespace.update({name: by_id[id(x)] for name, x in names if id(x) in by_id})

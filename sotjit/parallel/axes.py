@@ -12,11 +12,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from paddle.base import core
 
 from sotjit.graph.ir import Node, Var, leaves
 from sotjit.graph.ops.products import transposes
 from sotjit.graph.schema import Splits
+from sotjit.paddle_compat import spmd
 
 Shape = tuple[int, ...]
 Dims = tuple[int | None, ...]
@@ -55,13 +55,6 @@ def axes_of(node: Node) -> list[SplitAxis]:
 Found = Sequence[tuple[Dims, int | None]]
 
 
-def _spec(shape: Shape, split: int | None, ways: int) -> Any:
-    attributes = core.TensorDistAttr()
-    attributes.dims_mapping = [0 if dim == split else -1 for dim in range(len(shape))]
-    attributes.process_mesh = core.ProcessMesh([ways], list(range(ways)), ["x"])
-    return core.DistTensorSpec(list(shape), attributes)
-
-
 def _primes(number: int) -> list[int]:
     found, factor = [], 2
     while factor * factor <= number:
@@ -75,21 +68,21 @@ def _primes(number: int) -> list[int]:
 
 @functools.lru_cache(maxsize=1024)
 def _probe(rule: str, shapes: tuple[Shape, ...], *attributes: Any) -> Found:
-    def split_dim(placed: Any) -> int | None:
-        return placed.dims_mapping.index(0) if 0 in placed.dims_mapping else None
-
-    infer, found = core.get_phi_spmd_rule(rule).infer_forward, {}
+    infer, found = spmd.forward_rule(rule), {}
     options = [list(each) if isinstance(each, tuple) else each for each in attributes]
     for at, shape in enumerate(shapes):
         for dim, size in enumerate(shape):
             # A reshape can be split only by a factor that both shapes have.
             for ways in _primes(size) if rule == "reshape" else [2] * (size > 1):
-                specs = (_spec(s, dim if k == at else None, ways) for k, s in enumerate(shapes))
+                specs = (
+                    spmd.sharded_spec(s, dim if k == at else None, ways)
+                    for k, s in enumerate(shapes)
+                )
                 placed, results = infer(*specs, *options)
-                dims = (split_dim(each) for each in placed)
+                dims = (spmd.split_dimension(each) for each in placed)
                 inputs = tuple(None if d is None or s[d] == 1 else d for s, d in zip(shapes, dims))
                 if inputs[at] == dim:
-                    found[inputs] = split_dim(results[0])
+                    found[inputs] = spmd.split_dimension(results[0])
     return list(found.items())
 
 

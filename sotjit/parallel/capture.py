@@ -9,10 +9,10 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import paddle
-from paddle.base.framework import EagerParamBase
 
 from sotjit.api import symbolic_translate
 from sotjit.graph.ir import Graph, Node, Var, leaves
+from sotjit.paddle_compat.tensors import Parameter
 
 Runner = Callable[[Graph, Sequence[Any]], Sequence[Any]]
 _current = threading.local()
@@ -41,7 +41,7 @@ def dependents(graph: Graph, sources: Collection[Var]) -> set[Var]:
 def batch_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The tensors among the arguments that have a first dimension and are not parameters."""
     tensors = {id(x): x for x in leaves((args, kwargs)) if isinstance(x, paddle.Tensor)}
-    return [x for x in tensors.values() if x.ndim and not isinstance(x, EagerParamBase)]
+    return [x for x in tensors.values() if x.ndim and not isinstance(x, Parameter)]
 
 
 def among(graph: Graph, tensors: Sequence[Any], chosen: Sequence[Any]) -> frozenset[Var]:

@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import paddle
-from paddle.base.framework import EagerParamBase
 
-from sotjit.backends import autograd, selection
+from sotjit.backends import selection
 from sotjit.config import Options
 from sotjit.graph import aliases
 from sotjit.graph.ir import Graph, Var
+from sotjit.paddle_compat.autograd import bridge
+from sotjit.paddle_compat.tensors import Parameter
 from sotjit.parallel import ranks, stages
 from sotjit.parallel.capture import Captured, PlanError, among, batch_of, dependents, where
 from sotjit.parallel.stages import Stage
@@ -207,7 +208,7 @@ class _PipelineRun:
         for var, tensor in self.tensors.items():
             if not var.meta.stop_gradient:
                 users = {stage.rank for stage in schedule.stages if var in stage.graph.inputs}
-                if schedule.size > 1 and (len(users) > 1 or not isinstance(tensor, EagerParamBase)):
+                if schedule.size > 1 and (len(users) > 1 or not isinstance(tensor, Parameter)):
                     shared.append(var)
                 elif schedule.rank in users:
                     mine.append(var)
@@ -225,12 +226,12 @@ class _PipelineRun:
         upstream = [anchor, *(self.tensors[var] for var in mine + shared)]
         places, tensors = range(1, len(upstream) + 1), [flat, *upstream]
 
-        def backward_for(wanted: autograd.Places, create_graph: bool) -> autograd.Backward:
+        def backward_for(wanted: bridge.Places, create_graph: bool) -> bridge.Backward:
             if create_graph:
                 raise PlanError("a pipeline has gradients of the first order only")
-            return autograd.select(autograd.Backward(backward, ()), places, wanted)
+            return bridge.select(bridge.Backward(backward, ()), places, wanted)
 
-        autograd.attach([autograd.Bridge(0, places, (), backward_for)], tensors, ())
+        bridge.attach([bridge.Bridge(0, places, (), backward_for)], tensors, ())
         parts = tensors[0].split(list(sizes.values()))
         return {
             var: part.reshape(y.shape).astype(y.dtype)

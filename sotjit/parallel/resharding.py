@@ -14,8 +14,9 @@ from collections.abc import Callable
 from typing import Any
 
 import paddle
-from paddle import _C_ops
 
+from sotjit.paddle_compat.ops import c_ops
+from sotjit.paddle_compat.tensors import share_data_to
 from sotjit.parallel import ranks
 from sotjit.parallel.layouts import Layout
 
@@ -62,8 +63,8 @@ def make_whole(tensor: Any, layout: Layout) -> Any:
     for size, split in zip(tensor.shape, layout.dims):
         margins += [size * split.part(rank), size * (split.ways - 1 - split.part(rank))]
     # Padding has the gradient that is wanted, so its result is given the other ranks' data.
-    carrier = _C_ops.pad(tensor, margins, 0.0) if any(margins) else tensor.clone()
-    data._share_underline_tensor_to(carrier)
+    carrier = c_ops.pad(tensor, margins, 0.0) if any(margins) else tensor.clone()
+    share_data_to(data, carrier)
     return _with_hook(carrier, lambda grad: ranks.total(grad) / (devices // layout.pieces))
 
 
@@ -89,6 +90,6 @@ def leave(tensor: Any, layout: Layout) -> Any:
 def _with_hook(tensor: Any, hook: Callable[[Any], Any]) -> Any:
     if tensor.stop_gradient or not paddle.is_grad_enabled():
         return tensor
-    hooked = _C_ops.reshape(tensor, tensor.shape)
+    hooked = c_ops.reshape(tensor, tensor.shape)
     hooked.register_hook(hook)
-    return _C_ops.reshape(hooked, tensor.shape)  # Hooks of the user's must come first.
+    return c_ops.reshape(hooked, tensor.shape)  # Hooks of the user's must come first.

@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
-from paddle import _C_ops
-from paddle.base.framework import EagerParamBase
 
 from sotjit.backends import eager
 from sotjit.graph import aliases
 from sotjit.graph.ir import Graph, Node, Var, leaves, map_leaves
 from sotjit.graph.ops.products import transposes
 from sotjit.graph.schema import Splits
+from sotjit.paddle_compat.ops import c_ops
+from sotjit.paddle_compat.tensors import Parameter, share_data_to
 from sotjit.parallel import axes, layouts, ranks, resharding
 from sotjit.parallel.capture import Captured, among, batch_of
 from sotjit.parallel.layouts import Layout
@@ -113,7 +113,7 @@ def _plan(
     for var, tensor in zip(graph.inputs, tensors):
         if id(tensor) in _placed and tuple(tensor.shape) != var.meta.shape:
             given[var] = _placed[id(tensor)][1]
-        elif id(tensor) in _placed or not isinstance(tensor, EagerParamBase):
+        elif id(tensor) in _placed or not isinstance(tensor, Parameter):
             is_split = var in batch and dataset == "data_parallel"
             given[var] = layouts.by_rows(var.meta.shape, devices if is_split else 1)
     return Planner(graph, batch, given, devices).plan(mode, dataset)
@@ -150,7 +150,7 @@ def _place(parameter: Any, layout: Layout) -> None:
     if ranks.position()[1] > 1:
         gradient = parameter.grad
         piece = resharding.cut(ranks.broadcast(parameter, 0), everywhere, layout)
-        piece._share_underline_tensor_to(parameter)
+        share_data_to(piece, parameter)
         if gradient is not None:
             parameter.grad = resharding.cut(gradient, everywhere, layout)
     _placed[key] = weakref.ref(parameter, lambda _: _placed.pop(key, None)), layout
@@ -184,7 +184,7 @@ class _ShardedGraph:
             return forms[wanted]
 
         for var, tensor in zip(graph.inputs, tensors):
-            if isinstance(tensor, EagerParamBase) and id(tensor) not in _placed:
+            if isinstance(tensor, Parameter) and id(tensor) not in _placed:
                 _place(tensor, plan.homes[var])
             held[var] = {plan.homes[var]: resharding.enter(tensor, plan.homes[var])}
         with paddle.set_grad_enabled(True):  # A piece may be reused by a node with gradients.
@@ -212,7 +212,7 @@ def call_on_pieces(node: Node, choice: OpSharding, pieces: Sequence[Any]) -> Any
         if node.op.splits is Splits.RESHAPE:
             return pieces[0].reshape(layout.local_shape(result.meta.shape))
         if node.op.splits is Splits.PRODUCT:
-            product = _C_ops.matmul(pieces[0], pieces[1], *transposes(node))
+            product = c_ops.matmul(pieces[0], pieces[1], *transposes(node))
             return product + pieces[2] / addends if len(pieces) > 2 else product
         if node.op.adds_up == "mean" and addends > 1:
             return _call(node, pieces) / addends

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import paddle
-from paddle.jit.dy2static.program_translator import StaticFunction
 
 from sotjit.config import Options
+from sotjit.paddle_compat.jit import StaticFunction
 from sotjit.runtime._hook import Entry
 from sotjit.runtime.code_cache import Scope, Site
 from sotjit.semantics import wrapper_rules

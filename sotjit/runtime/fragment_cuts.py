@@ -30,6 +30,7 @@ from sotjit.graph.dtypes import ITEM_SIZES
 from sotjit.guards.checks import Claim, Truth
 from sotjit.guards.sources import Call, Name
 from sotjit.interpreter.eval_loop import Interpreter
+from sotjit.paddle_compat.tensors import allocation_bytes
 from sotjit.values.atomicity import Section
 from sotjit.values.base import MUTATION, Object, Value
 from sotjit.values.lifetimes import tensors_in
@@ -166,7 +167,7 @@ def _dropped_bytes(t: Interpreter, results: list[Value | None]) -> Iterator[tupl
             shape = map(t.heap.shapes.simplify, var.meta.shape)
             yield nodes, sizes.product([*shape, ITEM_SIZES.get(var.meta.dtype, 8)])
         elif paddle.Tensor.is_dense(real):
-            yield nodes, paddle.Tensor._holder_size(real)
+            yield nodes, allocation_bytes(real)
 
 
 def _existing_tensors(values: Iterable[Value | None]) -> Iterator[Any]:

@@ -18,13 +18,14 @@ import paddle
 
 from sotjit.config import Options
 from sotjit.cpython.decode import Listing, decode
+from sotjit.paddle_compat.layers import MEMBER_DICTS
 from sotjit.runtime.auto.frame_filter import has_tensor
 from sotjit.runtime.entries import Translated
 from sotjit.semantics import wrapper_rules
 from sotjit.semantics.tracer import rule
 
 _CALLS_OF_THE_LAYER = ("forward", "__call__")
-_MEMBERS = ("_sub_layers", "_parameters", "_buffers")
+
 _NOT_PLAIN = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _ON_ATTRIBUTES = ("LOAD_ATTR", "LOAD_SUPER_ATTR", "STORE_ATTR", "DELETE_ATTR")
 
@@ -80,7 +81,7 @@ class Methods:
     def uses_members(self, name: str, layer: Any) -> bool:
         """Whether its own code names a sublayer, parameter or buffer."""
         names = {each for code in self.codes[name] for each in _names(code)}
-        return any(not names.isdisjoint(vars(layer).get(kind, ())) for kind in _MEMBERS)
+        return any(not names.isdisjoint(vars(layer).get(kind, ())) for kind in MEMBER_DICTS)
 
     def may_compute(self, name: str, layer: Any) -> bool:
         if self.drives(name):

@@ -17,6 +17,7 @@ from typing import Any
 import paddle
 
 from sotjit.config import Options
+from sotjit.paddle_compat.layers import has_forward_hooks
 from sotjit.runtime import twin_classes
 from sotjit.runtime.entries import Translated
 from sotjit.runtime.methods import OwnMethod, own_methods
@@ -95,7 +96,7 @@ class LayerCall:
     def callee(self) -> Any:
         """Only hooks need the twin, and following it would take more guards."""
         layer = self.layer
-        twin = self.twin() if layer._forward_pre_hooks or layer._forward_post_hooks else None
+        twin = self.twin() if has_forward_hooks(layer) else None
         return layer if twin is None else super(Twin, twin).__call__  # type: ignore[misc]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from paddle.base import core
 
 from sotjit.backends.native.runtime.profile import profile
 from sotjit.config import Options
+from sotjit.paddle_compat import inference
 from sotjit.saved import configs, fallback, files, model
 from sotjit.saved.model import Model
 
@@ -50,7 +50,7 @@ def _paddles(
 ) -> Callable[[], list[np.ndarray]]:
     config = configs.for_files(found)
     config.set_cpu_math_library_num_threads(threads)
-    predictor = core.create_predictor(config)
+    predictor = inference.create_predictor(config)
     return lambda: [array for array, _ in fallback.run(predictor, inputs, {})]
 
 

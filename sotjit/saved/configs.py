@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from paddle.base import core
+import paddle.inference
 
 from sotjit.config import Options
 from sotjit.host import cores
@@ -21,7 +21,7 @@ from sotjit.saved import files
 from sotjit.saved.files import Files
 from sotjit.saved.program import Unsupported
 
-Config: TypeAlias = core.AnalysisConfig
+Config: TypeAlias = paddle.inference.Config
 
 _THREADS = "set_cpu_math_library_num_threads"
 # A config does not tell whether these were called, so `install` wraps them with `noting`.

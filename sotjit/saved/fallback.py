@@ -15,13 +15,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import paddle
-from paddle.base import core
 
 from sotjit.diagnostics import events
 from sotjit.diagnostics.events import FragmentInfo
 from sotjit.directives import markers
 from sotjit.directives.graph_breaks import BreakInfo
 from sotjit.errors import SotjitWarning
+from sotjit.paddle_compat import inference
 from sotjit.saved import configs
 from sotjit.saved.configs import Config
 
@@ -54,9 +54,8 @@ def rebuild(
     with tempfile.TemporaryDirectory() as folder:
         found = configs.write_program(program, Path(folder))
         if weights:
-            dense = [tensor.get_tensor() for tensor in weights.values()]
-            core.save_combine_func(dense, [*weights], bytes(found.weights), True, False, False)
-        return core.create_predictor(configs.for_files(found, settings))
+            inference.save_weights(found.weights, weights)
+        return inference.create_predictor(configs.for_files(found, settings))
 
 
 def run(

@@ -9,9 +9,9 @@ import functools
 from collections.abc import Sequence
 
 import paddle
-from paddle.base import core
 
 from sotjit.config import Options
+from sotjit.paddle_compat import inference
 from sotjit.saved import configs, fallback, files, model
 from sotjit.saved.engine import Engine
 from sotjit.saved.fallback import Data
@@ -47,7 +47,7 @@ class FallbackModel(Model):
 
 
 def _predictor_for(found: Files) -> fallback.PaddlePredictor:
-    return core.create_predictor(configs.for_files(found))
+    return inference.create_predictor(configs.for_files(found))
 
 
 def load(found: Files, options: Options) -> Model:

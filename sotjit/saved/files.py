@@ -1,22 +1,18 @@
-"""Finds a saved model's files, and reads them with Paddle's own readers.
-
-Paddle gets each path as bytes, since it refuses a string whose file name is not UTF-8.
-"""
+"""Finds a saved model's files, and reads them with Paddle's own readers."""
 
 from __future__ import annotations
 
 import errno
-import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import paddle
-from paddle.base import core
-from paddle.base.proto import framework_pb2
 
-from sotjit.paddle_compat import versions
+from sotjit.paddle_compat import inference, versions
+from sotjit.paddle_compat.pir import read_program as read_pir
+from sotjit.paddle_compat.tensors import lod_of
 from sotjit.saved import importer
 from sotjit.saved.legacy import descs
 from sotjit.saved.legacy import importer as legacy
@@ -27,7 +23,6 @@ _SUFFIXES = (".json", ".pdmodel")
 # Programs without a prefix. Beside each lies one file with all weights, or a file for each.
 _BARE_PROGRAMS = ("__model__", "__model__.json", "model")
 _BARE_WEIGHTS = ("__params__", "params", "__model__.pdiparams")
-_HEADER_BYTES = 20  # Of each tensor in a file, before its type and shape.
 # What Paddle's readers raise on bad data.
 _REFUSALS = (ValueError, RuntimeError, OSError, IndexError, MemoryError, TypeError)
 
@@ -82,7 +77,7 @@ def read_program(path: Path) -> Program:
         if path.suffix != ".json":
             old = descs.parse(path.read_bytes())
         else:
-            core.deserialize_pir_program(bytes(path), pir := core.pir.Program())
+            pir = read_pir(path)
             if not (outputs := importer.fetched(pir)):
                 raise ValueError("it has no outputs")
     except Unsupported:
@@ -95,7 +90,7 @@ def read_program(path: Path) -> Program:
 def read_interface(path: Path) -> Program:
     """A program with the inputs, outputs and weights of a whole file, and none of its ops."""
     if path.suffix == ".json":
-        core.deserialize_pir_program(bytes(path), pir := core.pir.Program())
+        pir = read_pir(path)
         inputs, outputs, weights = importer.interface(pir)
     else:
         inputs, outputs, weights = descs.interface(path.read_bytes())
@@ -120,7 +115,7 @@ def read_weights(path: Path, program: Program) -> dict[str, Any]:
         raise FileNotFoundError(errno.ENOENT, "The model's weights are missing", str(path))
     tensors = {name: paddle.Tensor() for name in specs}
     try:
-        _fill(path, {name: tensor.get_tensor() for name, tensor in tensors.items()})
+        _fill(path, tensors)
     except _REFUSALS as error:
         raise ValueError(f"{path} does not hold this model's weights: {gist(error)}") from error
     for name in program.weights:
@@ -131,13 +126,12 @@ def read_weights(path: Path, program: Program) -> dict[str, Any]:
         is_single = {found.shape, spec.shape} == {(), (1,)}  # Old files have no 0-D tensors.
         if found.dtype != spec.dtype or not (is_single or spec.allows(found.shape)):
             raise WeightMismatch(f"{name!r} in {path} is {found}, but the model needs {spec}")
-        if tensors[name].get_tensor().lod():
+        if lod_of(tensors[name]):
             raise Unsupported(f"its weight {name!r} has a LoD")
     return tensors
 
 
 def _fill(path: Path, tensors: Mapping[str, Any]) -> None:
-    """Paddle's readers do not notice if a file ends within its last tensor."""
     if path.is_dir():
         for name, tensor in tensors.items():
             if ".." in Path(name).parts:
@@ -146,18 +140,7 @@ def _fill(path: Path, tensors: Mapping[str, Any]) -> None:
                 raise ValueError(f"it has no file {name!r}")
             _fill(file, {name: tensor})
         return
-    core.load_combine_func(bytes(path), [*tensors], [*tensors.values()], False, core.CPUPlace())
-    if (missing := sum(map(_stored_bytes, tensors.values())) - path.stat().st_size) > 0:
-        raise ValueError(f"it ends {missing} bytes early")
-
-
-def _stored_bytes(tensor: Any) -> int:
-    description = framework_pb2.VarType.TensorDesc(
-        data_type=int(tensor._dtype()), dims=tensor.shape()
-    )
-    data = math.prod(tensor.shape()) * core.size_of_dtype(tensor._dtype())
-    lod = sum(8 * (1 + len(level)) for level in tensor.lod())
-    return _HEADER_BYTES + lod + description.ByteSize() + data
+    inference.load_weights(path, tensors)
 
 
 def gist(error: Exception) -> str:

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.base import core
 
 from sotjit.backends.native.runtime import output_pool
+from sotjit.paddle_compat import inference
+from sotjit.paddle_compat.tensors import DenseTensor, dense_of, tensor_sharing
 from sotjit.saved import inputs, model
 from sotjit.saved.fallback import Data, LoD
 from sotjit.saved.program import Spec
@@ -32,7 +33,7 @@ class IOHandle:
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         """For `isinstance`. A real subclass would need a C++ object inside."""
-        return core.PaddleInferTensor
+        return inference.Handle
 
     def reshape(self, shape: Sequence[int]) -> None:
         self._shape = [operator.index(size) for size in shape]
@@ -42,7 +43,7 @@ class IOHandle:
 
     def type(self) -> Any:
         dtype = self._dtype if self._data is None else inputs.dtype_of(self._data, self._dtype)
-        return getattr(core.PaddleDType, dtype.upper())
+        return getattr(inference.HandleDType, dtype.upper())
 
     def copy_from_cpu(self, data: np.ndarray) -> None:
         if not isinstance(data, np.ndarray):
@@ -63,15 +64,14 @@ class IOHandle:
                 return data.astype(dtype, copy=False)
         raise TypeError(f"the input {self._name!r} cannot hold an array of {data.dtype}")
 
-    def share_external_data(self, data: paddle.Tensor | core.DenseTensor) -> None:
-        dense = data.get_tensor() if isinstance(data, paddle.Tensor) else data
-        if not isinstance(dense, core.DenseTensor):
+    def share_external_data(self, data: paddle.Tensor | DenseTensor) -> None:
+        dense = dense_of(data) if isinstance(data, paddle.Tensor) else data
+        if not isinstance(dense, DenseTensor):
             raise TypeError(
                 f"the input {self._name!r} can share a tensor, not {type(data).__name__}"
             )
         with model.eager_inference():
-            shared = paddle.Tensor()  # Of the memory alone, whatever the user's tensor becomes.
-        shared.get_tensor()._share_data_with(dense)
+            shared = tensor_sharing(dense)  # The user's tensor may get other memory later.
         self._set(shared)
 
     def share_external_data_by_ptr_name(self, *arguments: Any) -> None:

@@ -7,18 +7,19 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle import _C_ops
-from paddle.base import core
 
 from sotjit.graph.dtypes import DTYPES, FLOATS
 from sotjit.graph.ir import leaves, map_leaves
+from sotjit.paddle_compat.framework import DataType, Place
+from sotjit.paddle_compat.ops import c_ops
+from sotjit.paddle_compat.pir import inplace_operands
 from sotjit.saved import dataflow, op_converters
 from sotjit.saved.program import Block, If, Interface, Move, Program, Slot, Spec, Unsupported, While
 from sotjit.saved.program_builder import ProgramBuilder
 
 _SOURCES = ("builtin.parameter", "builtin.constant", "pd_op.data", "pd_op.feed")
 _SINKS = ("pd_op.fetch", "builtin.shadow_output", "builtin.set_parameter", "cf.yield")
-_CPU = core.CPUPlace()
+_CPU = paddle.CPUPlace()
 _detach = paddle.Tensor.detach
 
 
@@ -103,7 +104,7 @@ class _Importer(ProgramBuilder):
     def copy(self, value: Any) -> Slot:
         if not (spec := _spec(value)):
             raise Unsupported("one of its outputs is not a dense tensor")
-        return self.call(_C_ops.assign, self.read(value), results=[self.new_slot(spec)])
+        return self.call(c_ops.assign, self.read(value), results=[self.new_slot(spec)])
 
     def sources(self, block: Any) -> dict[str, Slot]:
         """Binds the weights, and the inputs that are not yet bound. It gives the latter."""
@@ -246,19 +247,19 @@ _STRUCTURE: dict[str, Callable[[_Importer, Any, list[Any]], None]] = {
 
 def _is_dropout_state(value: Any) -> bool:
     """A recurrent layer declares it as a weight, but no file holds it and a CPU never reads it."""
-    is_bytes = value.dtype == core.DataType.UINT8 and not value.persistable
+    is_bytes = value.dtype == DataType.UINT8 and not value.persistable
     return is_bytes and {op.name() for op in value.all_used_ops()} == {"pd_op.rnn"}
 
 
 def _attribute(value: Any) -> Any:
-    return map_leaves(lambda leaf: _CPU if isinstance(leaf, core.Place) else leaf, value)
+    return map_leaves(lambda leaf: _CPU if isinstance(leaf, Place) else leaf, value)
 
 
 def _written(op: Any) -> dict[int, int]:
     """For each result that is an operand changed in place, that operand's position."""
     if not op.name().endswith("_") or op.name() == "pd_op.batch_norm_":  # It does so by itself.
         return {}
-    return dict(core.pir.get_op_inplace_info(op))
+    return inplace_operands(op)
 
 
 def _is_fixed(value: Any) -> bool:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
-from paddle.jit import pir_translated_layer
 
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
+from sotjit.paddle_compat import jit
 from sotjit.saved import as_python, importer
 from sotjit.saved.program import Unsupported
 from sotjit.semantics import calls
@@ -26,10 +26,10 @@ Forward = Callable[[Any, Sequence[Any]], Any]
 _forwards: weakref.WeakKeyDictionary[Any, dict[bool, Forward]] = weakref.WeakKeyDictionary()
 
 
-@rule(pir_translated_layer._run_dygraph)
+@rule(jit.run_loaded_layer)
 def run_loaded(t: Tracer, layer: Value, inputs: SequenceValue, holder: Object, name: Value) -> Any:
     t.heap.require_same(holder)
-    trains = not operators.truth(t, attributes.get_attribute(t, layer, "_is_test"))
+    trains = not operators.truth(t, attributes.get_attribute(t, layer, jit.IS_TEST_ATTRIBUTE))
     dtypes = [x.var.meta.dtype if isinstance(x, Tensor) else None for x in inputs.forced()]
     if dtypes != [value.dtype.name.lower() for value in holder.real.input_vars]:
         raise Break(
@@ -50,12 +50,12 @@ def _forward(holder: Any, trains: bool) -> Forward:
     outputs = [("", value) for value in holder.output_vars]
     program = importer.convert(holder.infer_program, outputs, holder.input_vars, trains)
     function = as_python.function_of(program, "<a loaded Layer>")
-    names = tuple(holder._suffix_varname_dict[name] for name in program.weights)
+    keys = jit.loaded_weight_keys(holder, program.weights)
     flags = tuple(value.stop_gradient for value in holder.output_vars)
 
     def forward(layer: Any, inputs: Sequence[Any]) -> Any:
         """As in Paddle, outputs get the flags that were saved, and in eval mode no history."""
-        weights = [layer._parameters[layer._persistable_var_name_dict[name]] for name in names]
+        weights = jit.loaded_weights(layer, keys)
         if trains:
             results = function(inputs, weights)
         else:

@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
-from paddle.base import core
 
 from sotjit.backends.native import cache
-from sotjit.backends.zero_copy import array_on, owner_of
 from sotjit.config import Options
 from sotjit.directives.graph_breaks import GraphBreakError
 from sotjit.errors import InternalError
+from sotjit.paddle_compat.framework import dynamic_mode
+from sotjit.paddle_compat.pir import Value, scope_value
+from sotjit.paddle_compat.tensors import set_lod
+from sotjit.paddle_compat.zero_copy import array_on, owner_of
 from sotjit.saved import configs, dataflow, fallback, files, importer
 from sotjit.saved.configs import Config
 from sotjit.saved.engine import Engine
@@ -214,30 +216,20 @@ def as_tensors(outputs: Sequence[fallback.Output]) -> list[paddle.Tensor]:
     with eager_inference():
         tensors = [paddle.to_tensor(array, place="cpu") for array, _ in outputs]
     for tensor, (_, lod) in zip(tensors, outputs):
-        tensor.get_tensor().set_lod(lod)
+        set_lod(tensor, lod)
     return tensors
 
 
 def as_array(tensor: paddle.Tensor) -> np.ndarray:
     """On the tensor's memory."""
-    with _dynamic_mode():
+    with dynamic_mode():
         return array_on(tensor)
-
-
-def _dynamic_mode() -> contextlib.AbstractContextManager[None]:
-    """In static mode, some methods of tensors crash."""
-    if paddle.in_dynamic_mode():
-        return contextlib.nullcontext()
-    tracer = paddle.base.dygraph.Tracer()
-    tracer._expected_place = core.CPUPlace()
-    # The public guard also swaps the default programs, which all threads share.
-    return paddle.base.framework._dygraph_guard(tracer)
 
 
 @contextlib.contextmanager
 def eager_inference() -> Iterator[None]:
     """Ops run at once and with no gradients, also in a script that is in static mode."""
-    with _dynamic_mode(), paddle.no_grad():
+    with dynamic_mode(), paddle.no_grad():
         yield
 
 
@@ -264,7 +256,7 @@ def from_program(
     """It takes copies of the weights in the global scope."""
 
     def value_of(item: Any) -> Any:
-        if isinstance(item, paddle.pir.Value):
+        if isinstance(item, Value):
             return item
         for value in pir.list_vars():
             if value.has_name and value.name == item:
@@ -286,10 +278,9 @@ def from_program(
 
 
 def _from_scope(name: str) -> Any:
-    variable = paddle.static.global_scope().find_var(name)
-    if variable is None or not variable.get_tensor()._is_initialized():
+    if (array := scope_value(name)) is None:
         raise ValueError(f"the weight {name!r} has no value; run the startup program first")
-    return paddle.to_tensor(np.array(variable.get_tensor()), place=core.CPUPlace())
+    return paddle.to_tensor(array, place="cpu")
 
 
 @contextlib.contextmanager

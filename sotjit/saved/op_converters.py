@@ -1,6 +1,6 @@
 """The eager calls for each op of a static program.
 
-Most ops are the function of the same name in `_C_ops`. This module has that rule and the others.
+Most ops are the function of the same name in `c_ops`. This module has that rule and the others.
 """
 
 from __future__ import annotations
@@ -12,13 +12,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import paddle
-from paddle import _C_ops
-from paddle.base import core
 
 from sotjit.graph.ops.inference import dtype_name
 from sotjit.graph.ops.parameters import parameters_of
 from sotjit.graph.ops.registry import record_of
 from sotjit.paddle_compat import versions
+from sotjit.paddle_compat.framework import DataType
+from sotjit.paddle_compat.ops import PARAMETER_KINDS, PARAMETER_NAMES, c_ops, has_eager_op
 from sotjit.saved import tensor_arrays
 from sotjit.saved.program import Slot, Unsupported
 from sotjit.saved.program_builder import ProgramBuilder
@@ -26,10 +26,10 @@ from sotjit.semantics.paddle import framework_rules
 
 Operands: TypeAlias = Mapping[str, Any]  # An op's tensors and then its attributes, by name.
 
-_CPU = core.CPUPlace()
+_CPU = paddle.CPUPlace()
 # Where a sparse op or a Python function has an op's name, these tables describe that instead.
-_PARAMETERS = core.eager.ops.get_core_ops_args_info()
-_KINDS = core.eager.ops.get_core_ops_args_type_info()
+
+
 _OUTSIDE = ("read_file", "save", "load", "c_", "all_", "send_v", "recv_", "partial_send", "p_send")
 
 
@@ -50,7 +50,7 @@ def is_attribute(op: str, name: str) -> bool:
     if parameter := parameters_of(rule).get(name) if (rule := record_of(op).rule) else None:
         if not parameter.takes_tensors:
             return True
-    kind = dict(zip(_PARAMETERS.get(op, ()), _KINDS.get(op, ()))).get(name)
+    kind = dict(zip(PARAMETER_NAMES.get(op, ()), PARAMETER_KINDS.get(op, ()))).get(name)
     return kind == "" or (op, name) == ("full_with_tensor", "value")
 
 
@@ -58,17 +58,17 @@ def spell(writer: ProgramBuilder, op: str, operands: Operands) -> None:
     if op in SPELLINGS:
         SPELLINGS[op](writer, operands)
         return
-    if not hasattr(core.eager.ops, op) or op.startswith(_OUTSIDE):
+    if not has_eager_op(op) or op.startswith(_OUTSIDE):
         raise Unsupported(f"it has the op {op}")
-    names = _PARAMETERS.get(op, ())
+    names = PARAMETER_NAMES.get(op, ())
     order = names if set(names) == set(operands) else operands
-    writer.last(getattr(_C_ops, op), *(operands[name] for name in order))
+    writer.last(getattr(c_ops, op), *(operands[name] for name in order))
 
 
 @spells("slice")
 def slice_axes(writer: ProgramBuilder, o: Operands) -> None:
     names = "input axes starts ends infer_flags decrease_axis".split()
-    writer.last(_C_ops.slice, *(o[name] for name in names))
+    writer.last(c_ops.slice, *(o[name] for name in names))
 
 
 def _position(target: Callable[..., Any], writer: ProgramBuilder, o: Operands) -> None:
@@ -76,31 +76,31 @@ def _position(target: Callable[..., Any], writer: ProgramBuilder, o: Operands) -
     writer.last(target, o["x"], *others)
 
 
-SPELLINGS["argmax"] = functools.partial(_position, _C_ops.argmax)
-SPELLINGS["argmin"] = functools.partial(_position, _C_ops.argmin)
+SPELLINGS["argmax"] = functools.partial(_position, c_ops.argmax)
+SPELLINGS["argmin"] = functools.partial(_position, c_ops.argmin)
 
 
 @spells("sum")
 def total(writer: ProgramBuilder, o: Operands) -> None:
-    dtype = None if o["dtype"] == core.DataType.UNDEFINED else o["dtype"]
-    writer.last(_C_ops.sum, o["x"], o["axis"], dtype, o["keepdim"])
+    dtype = None if o["dtype"] == DataType.UNDEFINED else o["dtype"]
+    writer.last(c_ops.sum, o["x"], o["axis"], dtype, o["keepdim"])
 
 
 @spells("logsumexp")
 def logsumexp(writer: ProgramBuilder, o: Operands) -> None:
     axis = None if o["reduce_all"] else o["axis"]
-    writer.last(_C_ops.logsumexp, o["x"], axis, o["keepdim"])
+    writer.last(c_ops.logsumexp, o["x"], axis, o["keepdim"])
 
 
 @spells("expand_as")
 def expand_as(writer: ProgramBuilder, o: Operands) -> None:
-    shape = writer.call(_C_ops.shape64, o["y"]) if o["y"] else o["target_shape"]
-    writer.last(_C_ops.expand, o["x"], shape)
+    shape = writer.call(c_ops.shape64, o["y"]) if o["y"] else o["target_shape"]
+    writer.last(c_ops.expand, o["x"], shape)
 
 
 @spells("shape")
 def shape(writer: ProgramBuilder, o: Operands) -> None:
-    writer.last(_C_ops.cast, writer.call(_C_ops.shape64, o["input"]), core.DataType.INT32)
+    writer.last(c_ops.cast, writer.call(c_ops.shape64, o["input"]), DataType.INT32)
 
 
 @spells("full_int_array")
@@ -118,7 +118,7 @@ def assign_value(writer: ProgramBuilder, o: Operands) -> None:
 def full(writer: ProgramBuilder, o: Operands) -> None:
     value, is_whole = o["value"], dtype_name(o["dtype"]).startswith("int")
     value = int(value) if is_whole and isinstance(value, float) and math.isfinite(value) else value
-    writer.last(_C_ops.full, o["shape"], value, o["dtype"], _CPU)
+    writer.last(c_ops.full, o["shape"], value, o["dtype"], _CPU)
 
 
 @spells("full_with_tensor")
@@ -126,8 +126,8 @@ def full_with_tensor(writer: ProgramBuilder, o: Operands) -> None:
     if not isinstance(o["value"], Slot):
         full(writer, o)
         return
-    value = writer.call(_C_ops.cast, writer.call(_C_ops.reshape, o["value"], []), o["dtype"])
-    writer.last(_C_ops.expand, value, o["shape"])
+    value = writer.call(c_ops.cast, writer.call(c_ops.reshape, o["value"], []), o["dtype"])
+    writer.last(c_ops.expand, value, o["shape"])
 
 
 def written_constant(writer: ProgramBuilder, values: Any, shape: Any, dtype: str) -> Slot:
@@ -140,17 +140,17 @@ def written_constant(writer: ProgramBuilder, values: Any, shape: Any, dtype: str
 def set_value(writer: ProgramBuilder, o: Operands) -> None:
     value = written_constant(writer, o["values"], o["shape"], writer.spec(o["x"]).dtype)
     bounds = (o[name] for name in "starts ends steps axes decrease_axes none_axes".split())
-    writer.last(_C_ops.set_value_with_tensor, o["x"], value, *bounds)
+    writer.last(c_ops.set_value_with_tensor, o["x"], value, *bounds)
 
 
 @spells("increment")
 def increment(writer: ProgramBuilder, o: Operands) -> None:
-    writer.last(_C_ops.scale, o["x"], 1.0, o["value"], True)
+    writer.last(c_ops.scale, o["x"], 1.0, o["value"], True)
 
 
 @spells("assign_out memcpy memcpy_d2h memcpy_h2d")
 def copy(writer: ProgramBuilder, o: Operands) -> None:
-    writer.last(_C_ops.assign, o["x"])
+    writer.last(c_ops.assign, o["x"])
 
 
 @spells("matmul_with_flatten")
@@ -159,8 +159,8 @@ def matmul_with_flatten(writer: ProgramBuilder, o: Operands) -> None:
     weight, kept = writer.spec(o["y"]).shape, o["x_num_col_dims"]
     if len(weight) != 2 or None in weight:
         raise Unsupported("it has a matmul_with_flatten whose weight is not a matrix")
-    rows = writer.call(_C_ops.reshape, o["x"], [*[0] * kept, weight[0]])
-    writer.last(_C_ops.matmul, rows, o["y"], False, False)
+    rows = writer.call(c_ops.reshape, o["x"], [*[0] * kept, weight[0]])
+    writer.last(c_ops.matmul, rows, o["y"], False, False)
 
 
 @spells("rnn")

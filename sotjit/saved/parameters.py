@@ -21,10 +21,10 @@ from collections.abc import Callable
 
 import numpy as np
 import paddle
-from paddle.base.framework import EagerParamBase
 
-from sotjit.backends.zero_copy import owner_of
 from sotjit.host import locks
+from sotjit.paddle_compat.tensors import Parameter, share_data_to
+from sotjit.paddle_compat.zero_copy import owner_of
 from sotjit.saved.engine import Engine
 
 _CPU = paddle.CPUPlace()
@@ -36,7 +36,7 @@ class _Loan:
 
     def __init__(self, number: int) -> None:
         self.number = number  # Of the weight's slot.
-        self.parameter = EagerParamBase([0], "float32", trainable=False)
+        self.parameter = Parameter([0], "float32", trainable=False)
         self._own_references = sys.getrefcount(self.parameter)
         self._copy: weakref.ref[np.ndarray] | None = None  # Each view of the Parameter holds it.
 
@@ -48,7 +48,7 @@ class _Loan:
         self._move_to(weight.numpy())
 
     def _move_to(self, copy: np.ndarray) -> None:
-        owner_of(copy)._share_underline_tensor_to(self.parameter)
+        share_data_to(owner_of(copy), self.parameter)
         self._copy = weakref.ref(copy)
 
     def end_if_unreachable(self, weight: paddle.Tensor) -> None:
@@ -61,7 +61,7 @@ class _Loan:
         if list(copy.shape) != list(weight.shape) or not self.parameter.is_contiguous():
             return
         del copy  # Whatever still holds it after the next line is a view.
-        weight._share_underline_tensor_to(self.parameter)
+        share_data_to(weight, self.parameter)
         if (viewed := self._copy()) is None:
             self._copy = None
         else:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
-from paddle.base import core
 
 from sotjit import errors
 from sotjit.config import Options
+from sotjit.paddle_compat import inference
+from sotjit.paddle_compat.tensors import lod_of
 from sotjit.saved import configs, fallback, model
 from sotjit.saved.configs import Config
 from sotjit.saved.fallback import PaddlePredictor
@@ -24,7 +25,7 @@ _LOD = "sotjit cannot run a model on inputs with a LoD"
 
 def create(config: Config, options: Options) -> Predictor | PaddlePredictor:
     """Our predictor, or else Paddle's with a warning."""
-    if not isinstance(config, core.AnalysisConfig):
+    if not isinstance(config, configs.Config):
         raise TypeError(f"create_predictor needs a Config, not {type(config).__name__}")
     name = configs.model_name(config)
     try:
@@ -65,8 +66,8 @@ def _is_superseded(found: Files) -> bool:
 def _paddles_for(config: Config) -> PaddlePredictor:
     if configs.is_json_in_memory(config):  # Paddle crashes on such a buffer.
         with configs.model_files(config) as found:
-            return core.create_predictor(configs.for_files(found, config))
-    return core.create_predictor(config)
+            return inference.create_predictor(configs.for_files(found, config))
+    return inference.create_predictor(config)
 
 
 class Predictor:
@@ -86,7 +87,7 @@ class Predictor:
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         """For `isinstance`. A real subclass would have to load the model a second time."""
-        return core.PaddleInferPredictor
+        return inference.Predictor
 
     def get_input_names(self) -> list[str]:
         return list(self._model.input_names)
@@ -146,13 +147,13 @@ class Predictor:
         for name, tensor in zip(names if {*names} <= {*self._inputs} else self._inputs, tensors):
             handle = self._inputs[name]
             handle.share_external_data(tensor)
-            handle._lod = tensor.get_tensor().lod()
+            handle._lod = lod_of(tensor)
 
     def _fetch(self, results: Sequence[paddle.Tensor]) -> None:
         for name, tensor in zip(self._model.output_names, results):
             handle = self._outputs[name]
             handle._set(tensor)
-            handle._lod = tensor.get_tensor().lod()
+            handle._lod = lod_of(tensor)
 
     def clone(self) -> Predictor:
         return Predictor(self._model)
@@ -179,7 +180,7 @@ class Predictor:
 class _PoolType(type):
     def __instancecheck__(cls, instance: object) -> bool:
         """The pools that were made before `install` are pools too."""
-        is_paddles = cls is PredictorPool and isinstance(instance, core.PredictorPool)
+        is_paddles = cls is PredictorPool and isinstance(instance, inference.PredictorPool)
         return is_paddles or super().__instancecheck__(instance)
 
 
@@ -194,7 +195,7 @@ class PredictorPool(metaclass=_PoolType):
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        return core.PredictorPool
+        return inference.PredictorPool
 
     def retrieve(self, index: int) -> Predictor | PaddlePredictor:
         if not 0 <= index < len(self._predictors):

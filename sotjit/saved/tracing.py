@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
-from paddle import _C_ops
-from paddle.base import core
 
 from sotjit import config
 from sotjit.graph import builder, sizes
@@ -18,9 +16,10 @@ from sotjit.graph.calls import CallContext
 from sotjit.graph.eager_probe import meta_of
 from sotjit.graph.ir import Graph, Var, leaves
 from sotjit.graph.sizes import Sym
+from sotjit.paddle_compat.ops import c_ops
 from sotjit.saved.program import Decomposition, Emitter, OpCall, Slot, Spec
 
-_CPU = core.CPUPlace()
+_CPU = paddle.CPUPlace()
 
 
 class TraceInput(NamedTuple):
@@ -147,5 +146,5 @@ class _ProgramTracer:
         """A program cannot tell a view from a copy, and only a copy is made natively."""
         for slot, handle in self.made.items():
             if self.builder.memories[handle.var].views and None not in handle.var.meta.shape:
-                self.made[slot] = self.builder.call(_C_ops.assign, (handle,), {}, self.setting)
+                self.made[slot] = self.builder.call(c_ops.assign, (handle,), {}, self.setting)
         return {slot: handle.var for slot, handle in self.made.items()}

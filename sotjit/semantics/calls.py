@@ -12,7 +12,8 @@ from sotjit.directives import graph_breaks, markers
 from sotjit.directives.graph_breaks import Break
 from sotjit.guards.checks import Claim
 from sotjit.guards.sources import Call
-from sotjit.semantics.paddle import op_recorder
+from sotjit.paddle_compat.jit import dynamic_layers
+from sotjit.paddle_compat.ops import is_op
 from sotjit.semantics.python import attributes, classes, constant_folding, exceptions
 from sotjit.semantics.tracer import RULES, Rule, Tracer
 from sotjit.values.base import Lazy, Object, Opaque, Value, is_none
@@ -105,7 +106,7 @@ def _builtin(t: Tracer, function: Object, args: list[Value], kwargs: dict[str, V
 def _rule_for_kind(real: Any) -> Rule | None:
     if is_generic(real):
         return attributes.generic_get if "get" in real.__name__ else attributes.generic_set
-    if op_recorder.is_op(real):
+    if is_op(real):
         return lambda t, /, *args, **kwargs: t.recorder.record(real, args, kwargs)
     return exceptions.rule_for(real)
 
@@ -154,7 +155,7 @@ def _python_function(
             return result
     code = function.field("__code__").python()
     # The hook, for one, comes to `forward` with no call of the Layer itself.
-    if code.co_name == "forward" and args and markers.dynamic_layers():
+    if code.co_name == "forward" and args and dynamic_layers():
         if markers.is_dynamic_layer(args[0].force().cls):
             raise Break(graph_breaks.DISABLED, name_of(args[0].force()))
     if code in markers.DISABLED:

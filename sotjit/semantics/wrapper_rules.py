@@ -12,6 +12,7 @@ from sotjit.directives.graph_breaks import Break
 from sotjit.guards.checks import Is
 from sotjit.guards.source_names import SELF
 from sotjit.guards.sources import Attribute
+from sotjit.paddle_compat import jit
 from sotjit.semantics import calls
 from sotjit.semantics.python import attributes, operators
 from sotjit.semantics.tracer import Tracer
@@ -66,8 +67,8 @@ def get_own_method(
 
 def call_static(t: Tracer, function: Object, /, *args: Value, **kwargs: Value) -> Any:
     """A static callee joins its caller's graph."""
-    target = attributes.get_attribute(t, function, "_dygraph_function")
-    reference = attributes.get_attribute(t, function, "_class_instance")
+    target = attributes.get_attribute(t, function, jit.FUNCTION_ATTRIBUTE)
+    reference = attributes.get_attribute(t, function, jit.INSTANCE_ATTRIBUTE)
     bound = [] if is_none(reference) else [t.call(reference)]
     return calls.resolve(t, target, [*bound, *args], kwargs)
 
@@ -75,6 +76,8 @@ def call_static(t: Tracer, function: Object, /, *args: Value, **kwargs: Value) -
 def get_static(t: Tracer, function: Object, instance: Value, owner: Value) -> Value | None:
     if is_none(instance):
         return function
-    if operators.truth(t, attributes.get_attribute(t, function, "_property")):
+    if operators.truth(t, attributes.get_attribute(t, function, jit.IS_PROPERTY_ATTRIBUTE)):
         return None
-    return attributes.bind(t, attributes.get_attribute(t, function, "_dygraph_function"), instance)
+    return attributes.bind(
+        t, attributes.get_attribute(t, function, jit.FUNCTION_ATTRIBUTE), instance
+    )

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import paddle
 
-from sotjit.backends.zero_copy import tensor_on
 from sotjit.cpython._atomic import is_only_thread
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
@@ -15,6 +14,7 @@ from sotjit.graph.eager_probe import meta_of
 from sotjit.graph.schema import Writes
 from sotjit.guards.checks import Claim, Equals
 from sotjit.guards.sources import Attribute, Call, Indirect, Source
+from sotjit.paddle_compat.zero_copy import tensor_on
 from sotjit.values.base import AbstractHeap, Builder, Constant, Object, Opaque, Value
 from sotjit.values.containers import Sequence
 from sotjit.values.tensors import Tensor, role_of

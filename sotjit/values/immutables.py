@@ -9,17 +9,18 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.base import core
+
+from sotjit.paddle_compat.framework import INFO_TYPES, AmpLevel, Place, VarType
 
 SINGLETONS = {types.NoneType, types.EllipsisType, types.NotImplementedType}
 BY_IDENTITY = {bool, types.CodeType, re.Pattern, frozenset}
-BY_EQUALITY = {int, str, bytes, paddle.dtype, core.VarDesc.VarType, core.AmpLevel}
-_BY_TEXT = {float, complex, range, core.Place, core.CPUPlace, core.CUDAPlace}
+BY_EQUALITY = {int, str, bytes, paddle.dtype, VarType, AmpLevel}
+_BY_TEXT = {float, complex, range, Place, paddle.CPUPlace, paddle.CUDAPlace}
 _BY_TEXT |= {np.dtype(code).type for code in "?bhilqBHILQefdFD"}
 BY_EQUALITY |= {type(np.dtype(code)) for code in "?bhilqBHILQefdFD"}
 _CONSTANT_TYPES = SINGLETONS | BY_IDENTITY | BY_EQUALITY | _BY_TEXT
 # Constant when the trace makes them, though there is no guard for an existing one.
-FOLDED_TYPES = {types.UnionType, types.GenericAlias, np.finfo, np.iinfo, core.finfo, core.iinfo}
+FOLDED_TYPES = {types.UnionType, types.GenericAlias, np.finfo, np.iinfo, *INFO_TYPES}
 # Immutable, so it does not matter whether two sources lead to the same one.
 SHARED_FREELY = (tuple, slice, types.MethodType, types.BuiltinFunctionType)
 _PINNED = (
@@ -33,7 +34,7 @@ _PINNED = (
     types.MemberDescriptorType,
     np.ufunc,
     type(np.sum),
-    type(core.Place.__dict__["is_cpu_place"]),
+    type(Place.__dict__["is_cpu_place"]),
 )
 
 

@@ -12,13 +12,15 @@ from sotjit.directives.graph_breaks import Break
 from sotjit.directives.markers import marked_axes
 from sotjit.graph import constant_propagation
 from sotjit.graph.builder import TensorHandle
-from sotjit.graph.eager_probe import CPU_ONLY, meta_of
+from sotjit.graph.eager_probe import meta_of
 from sotjit.graph.ir import Meta, Var
 from sotjit.graph.sizes import Sym
 from sotjit.guards.checks import Claim, Equals, Is
 from sotjit.guards.dynamic_shapes import InputRole
 from sotjit.guards.sources import STATE, Attribute, Call, Derived, Indirect, Method, Source
 from sotjit.paddle_compat import versions
+from sotjit.paddle_compat.framework import CPU_ONLY
+from sotjit.paddle_compat.tensors import PLACE_ATTRIBUTE, Parameter, is_initialized
 from sotjit.values.base import AbstractHeap, Builder, Constant, Object, Value
 from sotjit.values.transcript import reader
 
@@ -85,15 +87,15 @@ class Tensor(Object):
 
     @property
     def is_parameter(self) -> bool:
-        return issubclass(self.cls, paddle.base.framework.EagerParamBase)
+        return issubclass(self.cls, Parameter)
 
     def _become_input(self) -> TensorHandle:
         real, source, guards, raw = self.real, self.source, self.heap.guards, paddle.Tensor
         assert source
         empty = 0 in real.shape
-        if not raw.is_dense(real) or not (empty or raw._is_initialized(real)):
+        if not raw.is_dense(real) or not (empty or is_initialized(real)):
             raise Break(graph_breaks.UNSUPPORTED, "a sparse, distributed or uninitialised tensor")
-        for test in ("is_dense",) if empty else ("is_dense", "_is_initialized"):
+        for test in ("is_dense",) if empty else ("is_dense", is_initialized.__name__):
             guards.require(Claim(source, "is a dense tensor", Method(source, test)))
         shape_of = self.heap.shape_of
         seen = list(shape_of(real) if shape_of else real.shape)
@@ -105,7 +107,9 @@ class Tensor(Object):
         guards.require(same(Attribute(source, "dtype"), real.dtype))
         guards.require(Is(Attribute(source, "stop_gradient"), real.stop_gradient))
         if not CPU_ONLY:
-            guards.require(Equals(Attribute(source, "_place_str"), real._place_str))
+            guards.require(
+                Equals(Attribute(source, PLACE_ATTRIBUTE), getattr(real, PLACE_ATTRIBUTE))
+            )
         handle = self.heap.builder.input(meta_of(real)._replace(shape=shape), real)
         self.heap.inputs[handle.var] = self
         return handle

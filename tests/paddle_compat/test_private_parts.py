@@ -7,7 +7,7 @@ import os
 import re
 import subprocess
 import sys
-import threading
+from inspect import ismodule
 from pathlib import Path
 
 import paddle
@@ -17,7 +17,23 @@ from saved.exporting import small
 
 import sotjit
 
-SOURCES = [ast.parse(path.read_text()) for path in Path(sotjit.__file__).parent.rglob("*.py")]
+PACKAGE = Path(sotjit.__file__).parent
+TREES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
+SOURCES = list(TREES.values())
+NODES = [node for tree in SOURCES for node in ast.walk(tree)]
+OURS = {node.name for node in NODES if isinstance(node, ast.FunctionDef)}
+OURS |= {
+    node.attr
+    for node in NODES
+    if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+    if ast.unparse(node.value) in ("self", "cls") or node.attr.startswith("_sotjit")
+}
+CPYTHONS = {"_asdict", "_replace", "_fields", "_make", "_getframe", "_name_", "_xoptions"}
+CPYTHONS |= {"_at_fork_reinit", "_args_from_interpreter_flags"}
+PUBLIC_MODULES = (
+    "amp autograd device distributed inference nn optimizer optimizer.lr profiler static"
+)
+PUBLIC = {"paddle", *(f"paddle.{name}" for name in PUBLIC_MODULES.split())}
 
 
 def run(script, **environment):
@@ -26,6 +42,73 @@ def run(script, **environment):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     return done
+
+
+@functools.cache
+def private_attributes():
+    """Those of Paddle's objects that could be named in a string."""
+    layer = paddle.nn.Linear(1, 1)
+    owners = layer, layer.weight, paddle.optimizer.SGD(0.1, [layer.bias]), paddle.jit.to_static(len)
+    return {name for owner in owners for name in dir(owner) if re.match("_[a-z]", name)}
+
+
+def is_public(path):
+    """Whether a dotted name leads through documented modules to something that one exports."""
+    module, rest = "paddle", path.split(".")[1:]
+    while rest and f"{module}.{rest[0]}" in PUBLIC:
+        module += f".{rest.pop(0)}"
+    owner = importlib.import_module(module)
+    return not rest or not (rest[0][0] == "_" != rest[0][1] or ismodule(getattr(owner, rest[0])))
+
+
+def private_uses(tree):
+    texts = [node.values[1:] for node in ast.walk(tree) if isinstance(node, ast.JoinedStr)]
+    suffixes = {id(x) for parts in texts for x in parts if ast.unparse(x).startswith("'_")}
+    for node in ast.walk(tree):
+        match node:
+            case ast.ImportFrom(module=module, names=names) if module.split(".")[0] == "paddle":
+                yield from (x.name for x in names if not is_public(f"{module}.{x.name}"))
+            case ast.alias(name=name) if name.startswith("paddle.") and not is_public(name):
+                yield name
+            case ast.Attribute(attr=name):
+                text = ast.unparse(node)
+                is_private = re.match("_[a-z]", name) and name not in OURS | CPYTHONS
+                if is_private or name in ("get_tensor", "grad_"):
+                    yield name
+                if re.fullmatch(r"paddle(\.\w+)+", text):
+                    if not is_public(text) or isinstance(node.ctx, ast.Store | ast.Del):
+                        yield text
+            case ast.Call(func=ast.Name("setattr" | "delattr"), args=[owner, *_]):
+                if ast.unparse(owner).startswith("paddle"):
+                    yield ast.unparse(node)
+            case ast.Constant(value=str(text)) if id(node) not in suffixes:
+                yield from (
+                    private_attributes().intersection(re.findall(r"(?:^|(?<=[ .]))_\w+", text))
+                    - OURS
+                )
+
+
+def test_only_paddle_compat_names_a_private_part_or_patches():
+    outside = {path: tree for path, tree in TREES.items() if path.parts[0] != "paddle_compat"}
+    assert {(str(path), use) for path in outside for use in private_uses(outside[path])} == set()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from paddle import _C_ops",
+        "from paddle.base import core",
+        "import paddle.jit.sot",
+        "paddle.framework.core",
+        "x._bump_inplace_version()",
+        "x.get_tensor()",
+        "getattr(layer, '_sub_layers')",
+        "paddle.Tensor.set_value = print",
+        "setattr(paddle.nn.Layer, 'forward', print)",
+    ],
+)
+def test_each_kind_of_private_use_is_noticed(source):
+    assert list(private_uses(ast.parse(source)))
 
 
 def test_each_name_that_is_reached_from_paddle_exists():
@@ -47,14 +130,9 @@ def test_each_name_that_is_reached_from_paddle_exists():
 
 
 def test_each_private_attribute_is_ours_or_that_of_one_of_paddles_objects(tmp_path):
-    nodes = [node for tree in SOURCES for node in ast.walk(tree)]
-    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
-    ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-    ours |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
-    ours |= {"_asdict", "_replace", "_fields", "_make", "_getframe", "_name_"}
     x = paddle.to_tensor([1.0], stop_gradient=False)
     modules = "base.framework", "jit.api", "jit.pir_translated_layer", "profiler.utils"
-    modules += "_C_ops", "_legacy_C_ops"
+    modules += "_C_ops", "_legacy_C_ops", "amp.auto_cast"
     loaded = paddle.jit.load(str(small(tmp_path) / "inference"))
     owners = [
         x,
@@ -65,14 +143,15 @@ def test_each_private_attribute_is_ours_or_that_of_one_of_paddles_objects(tmp_pa
         core.FetchList,
         paddle.optimizer.SGD(parameters=[x]),
         paddle.base.framework.Program,
+        paddle.base.dygraph.Tracer,
         loaded,
         loaded._get_program_holder(),
         paddle,
     ]
     owners += [paddle.jit.to_static(lambda: 0), paddle.nn.Layer(), paddle.base.framework.global_var]
-    owners += [threading.RLock(), subprocess]  # Two are CPython's.
     owners += [importlib.import_module(f"paddle.{name}") for name in modules]
-    used = {node.attr for node in attributes if re.match("_[a-z]", node.attr)} - ours
+    used = {node.attr for node in NODES if isinstance(node, ast.Attribute)} - OURS - CPYTHONS
+    used = {name for name in used if re.match("_[a-z]", name)}
     assert len(used) > 20
     assert {name for name in used if not any(hasattr(owner, name) for owner in owners)} == set()
 

@@ -12,7 +12,7 @@ from support.processes import in_a_fork, run, save
 
 import sotjit
 from sotjit import symbolic_translate
-from sotjit.backends import zero_copy
+from sotjit.paddle_compat import zero_copy
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 PR_SET_MDWE, PR_GET_MDWE = 65, 66

@@ -13,7 +13,8 @@ from training.following import data
 
 import sotjit
 from sotjit.paddle_compat import versions
-from sotjit.semantics.paddle import autograd_state, stored_gradients
+from sotjit.paddle_compat.autograd import leaf_state
+from sotjit.semantics.paddle import stored_gradients
 
 
 def leaf(seed=0, *shape):
@@ -56,15 +57,15 @@ def assert_equal(found, expected):
 
 
 def test_a_gradient_that_has_gone_between_two_guards_is_not_read():
-    assert autograd_state.is_readable() and stored_gradients.is_held(leaf()) is False
+    assert leaf_state.is_readable() and stored_gradients.is_held(leaf()) is False
 
 
 def test_this_paddles_autograd_can_be_read():
-    assert autograd_state.is_readable()
+    assert leaf_state.is_readable()
 
 
 def test_without_that_a_backward_pass_is_left_to_paddle(monkeypatch):
-    monkeypatch.setattr(autograd_state, "is_readable", lambda: False)
+    monkeypatch.setattr(leaf_state, "is_readable", lambda: False)
     compare(kept_gradients_stay, breaks=True)
 
 

@@ -12,7 +12,6 @@ from typing import Any
 import llvmlite
 import numpy as np
 import paddle
-from paddle.base import core
 
 from sotjit import disk_cache
 from sotjit.graph.schema import OpSchema
@@ -56,8 +55,8 @@ class _Pickler(pickle.Pickler):
             return _blank, ()
         if type(value) is primitives.Primitive:
             return primitives.named, (value.name,)
-        if isinstance(value, core.CPUPlace):
-            return core.CPUPlace, ()
+        if isinstance(value, paddle.CPUPlace):
+            return paddle.CPUPlace, ()
         return (
             (OpSchema, ()) if isinstance(value, OpSchema) else NotImplemented
         )  # Only compiling reads these.

@@ -6,8 +6,6 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from sotjit.backends import autograd
-from sotjit.backends.autograd import Bridge
 from sotjit.backends.native import attribution, build_program
 from sotjit.backends.native.autograd import hook_order, rematerialize
 from sotjit.backends.native.autograd.backward import GradientBoundary, Residuals, SegmentContext
@@ -19,6 +17,8 @@ from sotjit.backends.native.runtime.loader import load
 from sotjit.backends.native.schedule.layout import Access
 from sotjit.backends.native.target import Target
 from sotjit.graph.ir import Graph, Var
+from sotjit.paddle_compat.autograd import bridge
+from sotjit.paddle_compat.autograd.bridge import Bridge
 from sotjit.prims import build as p
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
@@ -130,5 +130,5 @@ def _run(
 ) -> Any:
     if (results := forward(*args)) is None:
         return None
-    autograd.attach(bridges, tensors := [*args[:inputs], *results], args[inputs:])
+    bridge.attach(bridges, tensors := [*args[:inputs], *results], args[inputs:])
     return tensors[inputs : inputs + outputs]

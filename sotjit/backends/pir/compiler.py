@@ -10,13 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from sotjit.backends import autograd, eager, self_test
-from sotjit.backends.pir.program import Forward, statically
+from sotjit.backends import eager
+from sotjit.backends.joinable import joinable
+from sotjit.backends.pir.program import Forward
 from sotjit.graph import aliases, subgraphs
 from sotjit.graph.dtypes import DTYPES, FLOATS
 from sotjit.graph.ir import Compiled, Graph, Node, Var, leaves
 from sotjit.graph.sizes import Sym, hint
 from sotjit.host import locks
+from sotjit.paddle_compat.autograd import bridge
+from sotjit.paddle_compat.pir import statically
 
 MAX_SHAPES = 16  # Programs have fixed sizes. A segment keeps those of this many recent shapes.
 
@@ -44,7 +47,7 @@ def _part(graph: Graph, nodes: list[Node], wanted: set[Var]) -> Graph:
 
 def _chosen(graph: Graph) -> set[Node]:
     """The nodes that programs run. A program's results are copies, so no view of it may be seen."""
-    candidates = list(filter(_is_pure, self_test.joinable(graph.nodes)))
+    candidates = list(filter(_is_pure, joinable(graph.nodes)))
     chosen = statically(lambda: {node for node in candidates if _builds(graph, node)})
     base, mutable = aliases.bases(graph), aliases.mutable(graph)
     if not mutable.isdisjoint(graph.inputs):  # Any two inputs may share memory.
@@ -101,11 +104,11 @@ class _PirSegment:
     def __call__(self, *args: Any) -> Sequence[Any]:
         inputs, numbers = args[: self.count], args[self.count :]
         forward, bridges = self.specialised(numbers, repr(numbers))  # 0.0 equals -0.0.
-        autograd.attach(bridges, tensors := [*inputs, *forward(*inputs)], ())
+        bridge.attach(bridges, tensors := [*inputs, *forward(*inputs)], ())
         return tensors[self.count : self.count + self.results]
 
 
-def _specialise(graph: Graph, numbers: tuple[Any, ...]) -> tuple[Forward, list[autograd.Bridge]]:
+def _specialise(graph: Graph, numbers: tuple[Any, ...]) -> tuple[Forward, list[bridge.Bridge]]:
     """The forward program gives the outputs, and after them what the backward programs read."""
     forward = Forward(graph, dict(zip(graph.symbols, numbers)))
     for var in graph.outputs:
@@ -133,8 +136,8 @@ def _specialise(graph: Graph, numbers: tuple[Any, ...]) -> tuple[Forward, list[a
         upstream, checked, inputs = (
             [places[var] for var in part] for part in (gradient.upstream, watched, recipe.inputs)
         )
-        plain = autograd.Backward(gradient.program, reads)
-        passes = plain, autograd.Backward(again, contents + inputs)
+        plain = bridge.Backward(gradient.program, reads)
+        passes = plain, bridge.Backward(again, contents + inputs)
         held = {*checked, *reads, *contents}
         bridges.append(_bridge(places[result], upstream, held, checked, *passes))
     return forward, bridges
@@ -150,14 +153,14 @@ def _bridge(
     upstream: Sequence[int],
     held: Collection[int],
     watched: Sequence[int],
-    *passes: autograd.Backward,
-) -> autograd.Bridge:
+    *passes: bridge.Backward,
+) -> bridge.Bridge:
     """The `passes` give all gradients, without and with `create_graph`."""
 
-    def backward(wanted: autograd.Places, create_graph: bool) -> autograd.Backward:
-        return autograd.select(passes[create_graph], upstream, wanted)
+    def backward(wanted: bridge.Places, create_graph: bool) -> bridge.Backward:
+        return bridge.select(passes[create_graph], upstream, wanted)
 
-    return autograd.Bridge(result, upstream, held, backward, lambda _: watched)
+    return bridge.Bridge(result, upstream, held, backward, lambda _: watched)
 
 
 def _first_order(
@@ -165,7 +168,7 @@ def _first_order(
 ) -> list[Any]:
     """It takes the contents of the recipe's inputs, and then their histories."""
     count = len(order.recipe.inputs)
-    inputs = map(autograd.with_data, tensors[count:], tensors[:count])
+    inputs = map(bridge.with_data, tensors[count:], tensors[:count])
     gradients = order.differentiable(seed, *inputs)
     found = {order.recipe.inputs[at]: gradient for at, gradient in zip(order.sources, gradients)}
     return [found[var] for var in upstream]
@@ -188,7 +191,7 @@ class _HigherOrder:
 
     def differentiable(self, seed: Any, *tensors: Any) -> list[Any]:
         results = self.plain(seed, *tensors)
-        autograd.attach(self._bridges, joined := [*tensors, seed, *results], ())
+        bridge.attach(self._bridges, joined := [*tensors, seed, *results], ())
         return joined[len(tensors) + 1 :]
 
     @locks.cached_property
@@ -201,10 +204,10 @@ class _HigherOrder:
         return statically(build)
 
     @locks.cached_property
-    def _bridges(self) -> list[autograd.Bridge]:
+    def _bridges(self) -> list[bridge.Bridge]:
         reads, bridges = range(len(self.recipe.inputs) + len(self.path)), []
         for at in range(len(self.sources)):
             order = _HigherOrder(self.recipe, self.numbers, (*self.path, at))
-            passes = (autograd.Backward(f, reads) for f in (order.plain, order.differentiable))
+            passes = (bridge.Backward(f, reads) for f in (order.plain, order.differentiable))
             bridges.append(_bridge(len(reads) + at, order.sources, reads, reads, *passes))
         return bridges

@@ -1,104 +1,23 @@
-"""Builds PIR programs for a pure graph and its gradients, and runs them on Paddle's executor."""
+"""Builds PIR programs for a pure graph and its gradients."""
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Container, Mapping, Sequence
-from concurrent.futures import Future
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import numpy as np
 import paddle
-from paddle import pir
-from paddle.base import core, framework, libpaddle
 
 from sotjit.graph import sizes
 from sotjit.graph.ir import Graph, Node, Var, leaves, map_leaves
 from sotjit.graph.ops import products
 from sotjit.graph.schema import Splits
-from sotjit.host import locks
-
-T = TypeVar("T")
-_OPS = libpaddle.pir.ops
-_NOTHING = core.eager.Tensor(np.zeros(1, "float32"), core.CPUPlace(), name="sotjit_nothing")
-_FLAGS = core.globals()
-_IN_ORDER = "FLAGS_enable_pir_in_executor_trace_run"
-_lock = locks.fork_safe_lock()  # PIR has one insertion point, and Paddle has one set of flags.
+from sotjit.paddle_compat import pir
+from sotjit.paddle_compat.framework import Place
+from sotjit.paddle_compat.pir import StaticProgram, static_ops
 
 
 class Inexpressible(RuntimeError):
     """PIR has no op that does what the eager call does."""
-
-
-def statically(build: Callable[[], T]) -> T:
-    """Call it where Paddle's ops add to a program.
-
-    Static mode would leak into every thread. A thread with no tracer affects only itself.
-    """
-    outcome = Future[T]()
-
-    def work() -> None:
-        core._switch_tracer(None)
-        before = pir.get_current_insertion_point()
-        try:
-            outcome.set_result(build())
-        except BaseException as error:
-            outcome.set_exception(error)
-        finally:
-            pir.set_insertion_point(before)
-
-    # Not a pool's thread: `submit` needs a lock that a fork may take before it waits for ours.
-    with _lock:
-        (thread := threading.Thread(target=work)).start()
-        thread.join()
-    return outcome.result()
-
-
-class StaticProgram:
-    """A program that is built inside `statically`, and then called with a tensor for each feed."""
-
-    def __init__(self) -> None:
-        self.program = pir.Program()
-        self.block = self.program.global_block()
-        self.feeds: list[str] = []
-        self.fetches = 0
-        self.executor: Any = None
-        pir.set_insertion_point_to_block_end(self.block)
-
-    def feed(self, shape: Sequence[int], dtype: Any) -> Any:
-        self.feeds.append(f"feed{len(self.feeds)}")
-        return _OPS.data(self.feeds[-1], list(shape), dtype, core.Place())
-
-    def fetch(self, value: Any) -> None:
-        pir.set_insertion_point_to_block_end(self.block)
-        _OPS.fetch(value, f"fetch{self.fetches}", self.fetches).persistable = True
-        self.fetches += 1
-
-    def __call__(self, *tensors: Any) -> list[Any]:
-        with _lock:
-            if self.executor is None:
-                self._prepare()
-            for name, tensor in zip(self.feeds, tensors):
-                dense = tensor if tensor.is_contiguous() else tensor.detach().clone().contiguous()
-                core.set_feed_variable(self.scope, dense.get_tensor(), name, 0)
-            # Otherwise each executor starts five threads, which a forked child would wait for.
-            before, _FLAGS[_IN_ORDER] = _FLAGS[_IN_ORDER], True
-            try:
-                results = self.executor.run(self.feeds, False)._move_to_list()
-            finally:
-                _FLAGS[_IN_ORDER] = before
-                for name in self.feeds:  # The scope must not keep the caller's memory.
-                    core.set_feed_variable(self.scope, _NOTHING.get_tensor(), name, 0)
-            # The next run writes to the same memory.
-            return [core.eager.Tensor(result, result._place()).clone() for result in results]
-
-    def _prepare(self) -> None:
-        if framework.in_cinn_mode():
-            libpaddle.pir.apply_cinn_pass(self.program)
-        place, self.scope = core.Place(), core.Scope()
-        place.set_place(core.CPUPlace())  # Also where new tensors go to a GPU by default.
-        self.plan = core.Plan([core.Job("default")], {"default": self.program})
-        self.executor = core.StandaloneExecutor(place, self.plan, self.scope)
 
 
 class Gradient(NamedTuple):
@@ -205,14 +124,14 @@ class Forward(StaticProgram):
             outputs, slots = _results(op), _differentiable(op)
             if not any(map(flows, leaves(outputs))) or not slots:
                 continue
-            if not core.has_vjp(op):
+            if not pir.has_vjp(op):
                 raise Inexpressible(f"Paddle has no gradient for {op.name()}")
             incoming = map_leaves(lambda v: grads[v.id] if flows(v) else _zeros(v), outputs)
             # An omitted gradient crashes the executor at the next order, so there none is omitted.
             stops = map_leaves(
                 lambda v: not (_is_floating(v) if sources else _among(v, tracked)), slots
             )
-            found = core.call_vjp(op, *map_leaves(read, [_operands(op), outputs]), incoming, stops)
+            found = pir.call_vjp(op, *map_leaves(read, [_operands(op), outputs]), incoming, stops)
             for value, grad in zip(leaves(slots), leaves(found)):
                 # A gradient op has None for an operand of which it reads only the shape.
                 if not _among(value, tracked) or (grad is None and op.name().endswith("_grad")):
@@ -220,7 +139,9 @@ class Forward(StaticProgram):
                 if grad is None:
                     raise Inexpressible(f"Paddle has no gradient for {op.name()}")
                 grad = _with_gradient(grad) if sources else grad
-                grads[value.id] = _OPS.add(grads[value.id], grad) if value.id in grads else grad
+                grads[value.id] = (
+                    static_ops.add(grads[value.id], grad) if value.id in grads else grad
+                )
         return grads
 
 
@@ -235,20 +156,20 @@ def _is_floating(value: Any) -> bool:
 def _with_gradient(grad: Any) -> Any:
     """The same value from primitives, if the op that made it cannot be differentiated."""
     op = grad.get_defining_op()
-    if core.has_vjp(op) or not core.has_decomp_vjp(op):
+    if pir.has_vjp(op) or not pir.has_decomposed_vjp(op):
         return grad
-    return core.call_decomp_vjp(op)[grad.index()][0]
+    return pir.call_decomposed_vjp(op)[grad.index()][0]
 
 
 def _zeros(value: Any) -> Any:
-    return _OPS.full(value.shape, 0.0, value.dtype, core.Place()) if value.initialized() else value
+    return static_ops.full(value.shape, 0.0, value.dtype, Place()) if value.initialized() else value
 
 
 def _differentiable(op: Any) -> list[list[Any]]:
     """The operands that a gradient flows to. Without a rule, that may be any."""
     if op.name() in ("pd_op.full_like", "pd_op.shape64"):
         return []
-    if not core.has_vjp(op):
+    if not pir.has_vjp(op):
         return _operands(op)
     return [slot for slot, wanted in zip(_operands(op), op.get_input_grad_semantics()) if wanted]
 
@@ -276,11 +197,11 @@ def _call(node: Node, convert: Callable[[Any], Any]) -> Any:
     operands = map_leaves(convert, list((node.params or {}).values()))
     if node.op.splits is Splits.PRODUCT:
         x, y, *bias = (each for each in operands if isinstance(each, pir.Value))
-        product = _OPS.matmul(x, y, *products.transposes(node))
+        product = static_ops.matmul(x, y, *products.transposes(node))
         return _binary("add", product, *bias) if bias else product
     if node.op.binary:
         return _binary(node.name, *operands)
-    if node.target is not getattr(_OPS, node.name, None):
+    if node.target is not getattr(static_ops, node.name, None):
         raise Inexpressible(node.name)
     args, kwargs = map_leaves(convert, (node.args, node.kwargs))
     return node.target(*args, **kwargs)
@@ -298,10 +219,10 @@ def _binary(name: str, *operands: Any) -> Any:
     ):
         raise Inexpressible(name)
     if name == "elementwise_pow" and not isinstance(operands[1], pir.Value):
-        return _OPS.pow(*operands)
+        return static_ops.pow(*operands)
     x, y = operands
     if not isinstance(x, pir.Value):  # Paddle's second derivatives go wrong if x broadcasts.
-        x = _OPS.full(y.shape, x, dtype, core.Place())
+        x = static_ops.full(y.shape, x, dtype, Place())
     if not isinstance(y, pir.Value):
-        y = _OPS.full([], y, dtype, core.Place())
-    return getattr(_OPS, name)(x, y)
+        y = static_ops.full([], y, dtype, Place())
+    return getattr(static_ops, name)(x, y)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.base import framework
 
 from sotjit.graph.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS, STORED
 from sotjit.graph.ir import Meta, leaves, map_leaves
@@ -17,6 +16,8 @@ from sotjit.graph.ops.parameters import Known
 from sotjit.graph.ops.registry import op
 from sotjit.graph.schema import Splits
 from sotjit.graph.sizes import Number, Size, Sym, hint, product
+from sotjit.paddle_compat.framework import current_place
+from sotjit.paddle_compat.ops import COPY_TO
 
 creation = functools.partial(op, gradient="", keeps="")
 of_shape = functools.partial(creation, reads_shape_only=True)
@@ -147,7 +148,7 @@ def to_tensor(
     is_array = any(isinstance(leaf, np.ndarray) for leaf in leaves(data))
     env.expect(array.dtype.name in DTYPES and (not is_array or isinstance(data, np.ndarray)))
     default = paddle.get_default_dtype() if array.dtype == float and not is_array else array.dtype
-    where = framework._current_expected_place_() if place is None else place
+    where = current_place() if place is None else place
     return env.new(array.shape, default if dtype is None else dtype, where)
 
 
@@ -165,7 +166,7 @@ def numel(env: Inference, x: Meta) -> Meta:
     return shaped(x, (), "int64")
 
 
-@op("_copy_to", STORED, static=False)
+@op(COPY_TO, STORED, static=False)
 def copy_to(env: Inference, x: Meta, place: object, blocking: bool) -> Meta:
     env.expect(x.stop_gradient)
     return env.new(x.shape, x.dtype, place)

@@ -12,13 +12,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from paddle.base import core
-from paddle.pir.core import vartype_to_datatype
+import paddle
 
 from sotjit.graph.assumptions import Assumptions
 from sotjit.graph.dtypes import INTEGERS, STORED
 from sotjit.graph.ir import Meta, Node
 from sotjit.graph.sizes import Shape, Size, Sym, hint
+from sotjit.paddle_compat.framework import DATA_TYPES, DataType, Place, VarType
 
 MAX_RANK = 6  # Many of Paddle's kernels take no more.
 
@@ -109,19 +109,19 @@ def replaced(shape: Shape, axis: int, *sizes: Size) -> Shape:
 
 
 def dtype_name(dtype: object) -> str:
-    if isinstance(dtype, core.VarDesc.VarType):
-        dtype = vartype_to_datatype.get(dtype)
+    if isinstance(dtype, VarType):
+        dtype = DATA_TYPES.get(dtype)
     elif isinstance(dtype, type) and issubclass(dtype, np.generic):
         dtype = np.dtype(dtype)
-    name = dtype.name.lower() if isinstance(dtype, core.DataType | np.dtype) else dtype
+    name = dtype.name.lower() if isinstance(dtype, DataType | np.dtype) else dtype
     if not (isinstance(name, str) and name in (*STORED, "complex64", "complex128")):
         raise Declined
     return name
 
 
 def device_name(place: Any) -> str:
-    if isinstance(place, core.CPUPlace) or (type(place) is str and place == "cpu"):
+    if isinstance(place, paddle.CPUPlace) or (type(place) is str and place == "cpu"):
         return "cpu"
     name = str(place).removeprefix("Place(").removesuffix(")")
-    require(isinstance(place, core.Place) and not name.startswith("undefined"))
+    require(isinstance(place, Place) and not name.startswith("undefined"))
     return name

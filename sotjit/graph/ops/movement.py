@@ -13,6 +13,7 @@ from sotjit.graph.ops.inference import Inference, axes_of, axis_of, replaced, re
 from sotjit.graph.ops.registry import facts_of, op
 from sotjit.graph.schema import Splits, View, Writes
 from sotjit.graph.sizes import Number, Size, product
+from sotjit.paddle_compat.ops import USE_CUDNN
 
 moves = functools.partial(op, keeps="")
 reshapes = functools.partial(moves, view=View.RESHAPE, splits=Splits.RESHAPE)
@@ -20,8 +21,8 @@ reshapes = functools.partial(moves, view=View.RESHAPE, splits=Splits.RESHAPE)
 identity = functools.partial(moves, splits=Splits.POINTWISE, static=False)
 
 facts_of(
-    """as_complex as_real imag index_select_strided real share_data tensor_unfold
-    view_dtype view_slice _tensor_use_gpudnn""",
+    f"""as_complex as_real imag index_select_strided real share_data tensor_unfold
+    view_dtype view_slice {USE_CUDNN}""",
     view=View.MAYBE,
 )
 

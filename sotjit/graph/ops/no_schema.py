@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from paddle.base import core
-
 from sotjit.graph.ops.registry import OPS
+from sotjit.paddle_compat.ops import PARAMETER_KINDS, RESULT_NAMES, has_eager_op
 
 # They communicate, keep state, or make something other than a dense tensor of a known size.
 _NEVER_CAPTURED = frozenset(
@@ -21,8 +20,6 @@ _NEVER_PREFIXES = tuple(
     flash""".split()
 )
 _DATA_KEYWORDS = frozenset("x y input other index indices label value values weight mask".split())
-_SLOTS = core.eager.ops.get_core_ops_args_type_info()
-_RESULTS = core.eager.ops.get_core_ops_returns_info()
 
 
 def is_capturable(name: str) -> bool:
@@ -32,13 +29,13 @@ def is_capturable(name: str) -> bool:
         return False
     if pure == name or name in OPS:
         return True
-    has_pure_twin = pure in OPS or pure == "assign_value" or hasattr(core.eager.ops, pure)
-    return has_pure_twin and len(_RESULTS.get(name, "1")) == 1
+    has_pure_twin = pure in OPS or pure == "assign_value" or has_eager_op(pure)
+    return has_pure_twin and len(RESULT_NAMES.get(name, "1")) == 1
 
 
 def takes_tensors(name: str, position: int | str) -> bool:
     """Otherwise an integer tensor at this position or keyword stands for sizes or axes."""
     if isinstance(position, str):
         return position in _DATA_KEYWORDS
-    slots = _SLOTS.get(name)
+    slots = PARAMETER_KINDS.get(name)
     return position == 0 if slots is None else any(slots[position : position + 1])

@@ -1,6 +1,6 @@
 """The table of records, and the way from a call to its record and its parameters.
 
-`x + y`, `y.__radd__(x)` and `_C_ops.add(x, y)` are all `add` with the parameters x and y. An
+`x + y`, `y.__radd__(x)` and `c_ops.add(x, y)` are all `add` with the parameters x and y. An
 in-place `add_` has the record of `add`.
 """
 
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 from sotjit.graph.ops.parameters import REQUIRED, Parameter, parameters_of
 from sotjit.graph.schema import UNRECORDED, OpSchema, Writes
 from sotjit.paddle_compat import versions
+from sotjit.paddle_compat.ops import METHOD_OPS
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -62,8 +63,7 @@ _METHODS = {
     "__le__": "less_equal",
     "__gt__": "greater_than",
     "__ge__": "greater_equal",
-    "_getitem_dygraph": "getitem",
-    "_setitem_dygraph": "setitem",
+    **METHOD_OPS,
 }
 
 

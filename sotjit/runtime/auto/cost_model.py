@@ -12,6 +12,8 @@ from typing import Any
 
 import paddle
 
+from sotjit.paddle_compat.layers import optimized_parameters, own_parameters
+
 # In seconds.
 _LAYER, _ELEMENT, _WEIGHT, _MULTIPLY_ADD = 20e-6, 3e-9, 0.4e-9, 0.14e-9
 _UPDATE, _UPDATED_ELEMENT = 25e-6, 2e-9
@@ -55,7 +57,7 @@ class Meter:
 
 def of_step(optimizer: Any) -> Cost:
     """What is wrong with the optimizer is for its own step to say."""
-    listed = vars(optimizer).get("_parameter_list") or ()
+    listed = optimized_parameters(optimizer)
     groups = (x.get("params", ()) if isinstance(x, dict) else [x] for x in listed)
     tensors = (x for group in groups for x in group if is_tensor(x))
     sizes = [math.prod(x.shape) for x in tensors if not x.stop_gradient]
@@ -68,7 +70,7 @@ def is_tensor(value: Any) -> bool:
 
 
 def _matrices(layer: Any) -> list[Any]:
-    return [x for x in vars(layer).get("_parameters", {}).values() if x is not None and x.ndim > 1]
+    return [x for x in own_parameters(layer).values() if x is not None and x.ndim > 1]
 
 
 def _of_product(weight: list[int], result: list[int]) -> float:

@@ -1,15 +1,16 @@
-"""The functions of the table's rows that are not simply an op of `_C_ops`."""
+"""The functions of the table's rows that are not simply an op of `c_ops`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from paddle import _C_ops
-from paddle.base import core
+import paddle
 
 from sotjit.graph.ops.inference import dtype_name
 from sotjit.paddle_compat import versions
+from sotjit.paddle_compat.framework import DataType
+from sotjit.paddle_compat.ops import c_ops
 from sotjit.saved import op_converters, tensor_arrays
 from sotjit.saved.legacy import decompositions, lod
 from sotjit.saved.program import Decomposition, Slot, Unsupported
@@ -18,14 +19,14 @@ from sotjit.semantics.paddle import framework_rules
 
 Converter = Callable[..., None]  # It takes a `ProgramBuilder`, and then the row's arguments.
 _CONVERTERS: dict[str, Converter] = {}
-_CPU = core.CPUPlace()
+_CPU = paddle.CPUPlace()
 
 
 def convert(w: ProgramBuilder, function: str, arguments: Sequence[Any]) -> None:
     if function in _CONVERTERS:
         _CONVERTERS[function](w, *arguments)
     else:
-        w.last(getattr(_C_ops, function), *arguments)
+        w.last(getattr(c_ops, function), *arguments)
 
 
 def converter(function: Converter) -> Converter:
@@ -53,7 +54,7 @@ _CONVERTERS |= {
 
 @converter
 def elementwise(w: ProgramBuilder, name: str, x: Slot, y: Slot, axis: int) -> None:
-    op = Decomposition(decompositions.divide) if name == "divide" else getattr(_C_ops, name)
+    op = Decomposition(decompositions.divide) if name == "divide" else getattr(c_ops, name)
     if axis < -1:
         raise Unsupported(f"its op {name} has {axis} for the attribute axis")
     if axis == -1:
@@ -67,12 +68,12 @@ def closeness(
     w: ProgramBuilder, op: str, x: Slot, y: Slot, rtol: Any, atol: Any, equal_nan: bool
 ) -> None:
     bounds = (fill_value(None, each) if isinstance(each, str) else each for each in (rtol, atol))
-    w.last(getattr(_C_ops, op), x, y, *bounds, equal_nan)
+    w.last(getattr(c_ops, op), x, y, *bounds, equal_nan)
 
 
 @converter
 def reduce(w: ProgramBuilder, op: str, x: Slot, axes: Any, keeps: bool, is_all: bool) -> None:
-    w.last(getattr(_C_ops, op), x, None if is_all else axes, keeps)
+    w.last(getattr(c_ops, op), x, None if is_all else axes, keeps)
 
 
 @converter
@@ -86,21 +87,21 @@ def extreme(w: ProgramBuilder, op: str, x: Slot, axes: Any, keeps: bool, is_all:
 def reduce_sum(
     w: ProgramBuilder, x: Slot, axes: Any, keeps: bool, is_all: bool, dtype: Any
 ) -> None:
-    w.last(_C_ops.sum, x, [] if is_all else axes, dtype, keeps)
+    w.last(c_ops.sum, x, [] if is_all else axes, dtype, keeps)
 
 
 @converter
 def position(
     w: ProgramBuilder, op: str, x: Slot, axis: Any, keeps: bool, flat: bool, dtype: Any
 ) -> None:
-    dtype = core.DataType.INT64 if dtype is None else dtype
-    w.last(getattr(_C_ops, op), x, *versions.position_arguments(axis, keeps, flat, dtype))
+    dtype = DataType.INT64 if dtype is None else dtype
+    w.last(getattr(c_ops, op), x, *versions.position_arguments(axis, keeps, flat, dtype))
 
 
 @converter
 def l2_normalize(w: ProgramBuilder, x: Slot, axis: int, epsilon: float) -> None:
-    squares = w.call(_C_ops.sum, w.call(_C_ops.square, x), [axis], None, True)
-    w.last(_C_ops.divide, x, w.call(_C_ops.sqrt, w.call(_C_ops.scale, squares, 1.0, epsilon, True)))
+    squares = w.call(c_ops.sum, w.call(c_ops.square, x), [axis], None, True)
+    w.last(c_ops.divide, x, w.call(c_ops.sqrt, w.call(c_ops.scale, squares, 1.0, epsilon, True)))
 
 
 @converter
@@ -108,7 +109,7 @@ def unique(w: ProgramBuilder, x: Slot, *options: Any) -> None:
     *others, is_sorted = options
     if not is_sorted:
         raise Unsupported("its op unique does not sort")
-    w.last(_C_ops.unique, x, *others)
+    w.last(c_ops.unique, x, *others)
 
 
 @converter
@@ -116,9 +117,9 @@ def scaled_matmul(
     w: ProgramBuilder, x: Slot, y: Slot, flips_x: bool, flips_y: bool, alpha: float
 ) -> None:
     if alpha == 1:
-        w.last(_C_ops.matmul, x, y, flips_x, flips_y)
+        w.last(c_ops.matmul, x, y, flips_x, flips_y)
     else:
-        w.last(_C_ops.scale, w.call(_C_ops.matmul, x, y, flips_x, flips_y), alpha, 0.0, True)
+        w.last(c_ops.scale, w.call(c_ops.matmul, x, y, flips_x, flips_y), alpha, 0.0, True)
 
 
 @converter
@@ -132,8 +133,8 @@ def fc(
 ) -> None:
     y = w.call(Decomposition(decompositions.flat_product), [x, weight], axis, 1)
     if bias:
-        y = w.call(_C_ops.add, y, w.call(_C_ops.reshape, bias, [-1]))
-    w.last(_C_ops.relu if activation else _C_ops.assign, y)
+        y = w.call(c_ops.add, y, w.call(c_ops.reshape, bias, [-1]))
+    w.last(c_ops.relu if activation else c_ops.assign, y)
 
 
 # New tensors
@@ -164,7 +165,7 @@ def fill_any_like(w: ProgramBuilder, x: Slot, value: float, dtype: Any) -> None:
     if dtype is None:
         w.last(Decomposition(decompositions.filled_like), x, value)
     else:
-        w.last(_C_ops.full_like, x, value, dtype, _CPU)
+        w.last(c_ops.full_like, x, value, dtype, _CPU)
 
 
 @converter
@@ -177,40 +178,40 @@ def arange(w: ProgramBuilder, start: Slot, end: Slot, step: Slot) -> None:
 
 @converter
 def flatten_to_matrix(w: ProgramBuilder, x: Slot, axis: int) -> None:
-    w.last(_C_ops.assign, w.call(Decomposition(decompositions.as_matrix), x, axis))
+    w.last(c_ops.assign, w.call(Decomposition(decompositions.as_matrix), x, axis))
 
 
 @converter
 def repeat_interleave(
     w: ProgramBuilder, x: Slot, counts: Slot | None, count: int, axis: int
 ) -> None:
-    op = _C_ops.repeat_interleave_with_tensor_index if counts else _C_ops.repeat_interleave
+    op = c_ops.repeat_interleave_with_tensor_index if counts else c_ops.repeat_interleave
     w.last(op, x, counts or count, axis, -1)
 
 
 @converter
 def split(w: ProgramBuilder, x: Slot, sections: Any, count: int, axis: Any) -> None:
-    w.last(*((_C_ops.split_with_num, x, count) if count > 0 else (_C_ops.split, x, sections)), axis)
+    w.last(*((c_ops.split_with_num, x, count) if count > 0 else (c_ops.split, x, sections)), axis)
 
 
 @converter
 def strided_slice(w: ProgramBuilder, *args: Any) -> None:
     *others, dropped = args
     if dropped:
-        part = w.call(_C_ops.strided_slice, *others)
+        part = w.call(c_ops.strided_slice, *others)
         w.last(Decomposition(decompositions.without_axes), part, dropped)
     else:
-        w.last(_C_ops.strided_slice, *others)
+        w.last(c_ops.strided_slice, *others)
 
 
 @converter
 def triangle(w: ProgramBuilder, x: Slot, diagonal: int, is_lower: bool) -> None:
-    w.last(_C_ops.tril if is_lower else _C_ops.triu, x, diagonal)
+    w.last(c_ops.tril if is_lower else c_ops.triu, x, diagonal)
 
 
 @converter
 def lookup_table(w: ProgramBuilder, ids: Slot, table: Slot, padding: int) -> None:
-    w.last(_C_ops.embedding, w.call(_C_ops.squeeze, ids, [-1]), table, padding, False)
+    w.last(c_ops.embedding, w.call(c_ops.squeeze, ids, [-1]), table, padding, False)
 
 
 @converter
@@ -225,7 +226,7 @@ def set_value(
 ) -> None:
     if not value:
         value = op_converters.written_constant(w, numbers, shape, dtype_name(dtype))
-    w.last(_C_ops.set_value_with_tensor, x, value, *bounds)
+    w.last(c_ops.set_value_with_tensor, x, value, *bounds)
 
 
 # Layers
@@ -240,7 +241,7 @@ def affine_channel(w: ProgramBuilder, x: Slot, scale: Slot, bias: Slot, layout: 
 def resize(w: ProgramBuilder, op: str, *args: Any) -> None:
     """The first version of these ops has one factor for both sides."""
     *first, scale, method, aligns, mode = args
-    w.last(getattr(_C_ops, op), *first, [scale] * 2 if scale > 0 else [], method, aligns, mode)
+    w.last(getattr(c_ops, op), *first, [scale] * 2 if scale > 0 else [], method, aligns, mode)
 
 
 @converter
@@ -251,7 +252,7 @@ def rnn(w: ProgramBuilder, *args: Any) -> None:
 @converter
 def multiclass_nms(w: ProgramBuilder, boxes: Slot, scores: Slot, *options: Any) -> None:
     found, _, counts = results = [w.new_slot() for _ in range(3)]
-    w.call(_C_ops.multiclass_nms3, boxes, scores, None, *options, results=results)
+    w.call(c_ops.multiclass_nms3, boxes, scores, None, *options, results=results)
     w.plain(lod.detections, found, counts, result=w.results[0])
 
 

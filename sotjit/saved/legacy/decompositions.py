@@ -10,30 +10,29 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
-from paddle import _C_ops
-from paddle.base import core
 
 from sotjit.graph.dtypes import INTEGERS
+from sotjit.paddle_compat.ops import c_ops
 from sotjit.saved.program import Emitter
 
-_CPU = core.CPUPlace()
+_CPU = paddle.CPUPlace()
 
 
 def _with_ones_after(e: Emitter, x: Any, count: int) -> Any:
     """A negative count drops that many axes, and fails unless they are ones."""
     shape = e.spec(x).shape
     if count < 0:
-        return e.call(_C_ops.reshape, x, list(shape[:count]))
-    return e.call(_C_ops.unsqueeze, x, [len(shape) + k for k in range(count)]) if count else x
+        return e.call(c_ops.reshape, x, list(shape[:count]))
+    return e.call(c_ops.unsqueeze, x, [len(shape) + k for k in range(count)]) if count else x
 
 
 def divide(e: Emitter, x: Any, y: Any) -> Any:
     """Integers stay integers and round towards zero, where the eager op gives floats."""
     if e.spec(x).dtype not in INTEGERS:
-        return e.call(_C_ops.divide, x, y)
-    size = e.call(_C_ops.floor_divide, e.call(_C_ops.abs, x), e.call(_C_ops.abs, y))
-    sign = e.call(_C_ops.multiply, e.call(_C_ops.sign, x), e.call(_C_ops.sign, y))
-    return e.call(_C_ops.multiply, size, sign)
+        return e.call(c_ops.divide, x, y)
+    size = e.call(c_ops.floor_divide, e.call(c_ops.abs, x), e.call(c_ops.abs, y))
+    sign = e.call(c_ops.multiply, e.call(c_ops.sign, x), e.call(c_ops.sign, y))
+    return e.call(c_ops.multiply, size, sign)
 
 
 def aligned(e: Emitter, pair: Sequence[Any], op: Callable[..., Any], axis: int) -> Any:
@@ -52,7 +51,7 @@ def scaled_channels(e: Emitter, tensors: Sequence[Any], layout: str) -> Any:
     x, *factors = tensors
     after = len(e.spec(x).shape) - 2 if layout == "NCHW" else 0
     scale, bias = (_with_ones_after(e, each, after) for each in factors)
-    return e.call(_C_ops.add, e.call(_C_ops.multiply, x, scale), bias)
+    return e.call(c_ops.add, e.call(c_ops.multiply, x, scale), bias)
 
 
 def _merged_from(e: Emitter, x: Any, axis: int) -> Any:
@@ -60,22 +59,22 @@ def _merged_from(e: Emitter, x: Any, axis: int) -> Any:
     rank = len(e.spec(x).shape)
     if axis == rank:
         return _with_ones_after(e, x, 1)
-    return x if axis == rank - 1 else e.call(_C_ops.flatten, x, axis, -1)
+    return x if axis == rank - 1 else e.call(c_ops.flatten, x, axis, -1)
 
 
 def as_matrix(e: Emitter, x: Any, axis: int) -> Any:
     """The axes before `axis` make the rows."""
     x = _merged_from(e, x, axis)
     if axis == 0:
-        return e.call(_C_ops.unsqueeze, x, [0])
-    return x if axis == 1 else e.call(_C_ops.flatten, x, 0, axis - 1)
+        return e.call(c_ops.unsqueeze, x, [0])
+    return x if axis == 1 else e.call(c_ops.flatten, x, 0, axis - 1)
 
 
 def without_axes(e: Emitter, x: Any, axes: list[int]) -> Any:
     """The last one stays, from the time when no tensor was without axes."""
     if len(axes) == len(e.spec(x).shape):
-        return e.call(_C_ops.reshape, x, [1])
-    return e.call(_C_ops.squeeze, x, axes)
+        return e.call(c_ops.reshape, x, [1])
+    return e.call(c_ops.squeeze, x, axes)
 
 
 def flat_product(e: Emitter, pair: Sequence[Any], x_axis: int, y_axis: int) -> Any:
@@ -83,20 +82,20 @@ def flat_product(e: Emitter, pair: Sequence[Any], x_axis: int, y_axis: int) -> A
     x, y = pair
     rows, columns = e.spec(x).shape[:x_axis], e.spec(y).shape[y_axis:]
     matrices = _merged_from(e, x, x_axis), as_matrix(e, y, y_axis)
-    product = e.call(_C_ops.matmul, *matrices, False, False)
-    return product if len(columns) == 1 else e.call(_C_ops.reshape, product, [*rows, *columns])
+    product = e.call(c_ops.matmul, *matrices, False, False)
+    return product if len(columns) == 1 else e.call(c_ops.reshape, product, [*rows, *columns])
 
 
 def filled_like(e: Emitter, x: Any, value: float) -> Any:
-    return e.call(_C_ops.full_like, x, value, getattr(paddle, e.spec(x).dtype), _CPU)
+    return e.call(c_ops.full_like, x, value, getattr(paddle, e.spec(x).dtype), _CPU)
 
 
 def filled_like_batch(
     e: Emitter, x: Any, shape: Sequence[int], source: int, target: int, value: float, dtype: Any
 ) -> Any:
     sizes = [e.spec(x).shape[source] if at == target else n for at, n in enumerate(shape)]
-    return e.call(_C_ops.full, sizes, value, dtype, _CPU)
+    return e.call(c_ops.full, sizes, value, dtype, _CPU)
 
 
 def arange(e: Emitter, start: Any, end: Any, step: Any) -> Any:
-    return e.call(_C_ops.arange, start, end, step, getattr(paddle, e.spec(start).dtype), _CPU)
+    return e.call(c_ops.arange, start, end, step, getattr(paddle, e.spec(start).dtype), _CPU)

@@ -7,14 +7,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import paddle
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
-from paddle.base import core
-from paddle.base.proto import framework_pb2 as pb
 
+from sotjit.paddle_compat import framework, inference
+from sotjit.paddle_compat.inference import program_proto as pb
 from sotjit.saved.program import Interface, Spec, Unsupported
 
-DATA_TYPES = {int(old): new for old, new in paddle.pir.core.vartype_to_datatype.items()}
+DATA_TYPES = {int(old): new for old, new in framework.DATA_TYPES.items()}
 _NOT_STORED = pb.VarType.FEED_MINIBATCH, pb.VarType.FETCH_LIST, pb.VarType.RAW
 _FIELDS = {
     pb.INT: "i",
@@ -88,10 +87,10 @@ class OpProto(NamedTuple):
 
 @functools.cache
 def schema_of(op: str) -> OpProto:
-    proto = paddle.base.framework.OpProtoHolder.instance().op_proto_map.get(op)
+    proto = inference.old_op_proto(op)
     if proto is None:
         raise Unsupported(f"it has the op {op}, which this Paddle lacks")
-    defaults = core.get_op_attrs_default_value(op.encode())
+    defaults = inference.old_op_defaults(op)
     return OpProto(
         {each.name: each.duplicable for each in proto.inputs},
         {each.name: defaults.get(each.name) for each in proto.attrs if each.name not in _NOTES},

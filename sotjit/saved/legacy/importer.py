@@ -13,10 +13,10 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
-from paddle import _C_ops
 
 from sotjit.graph.dtypes import DTYPES
 from sotjit.graph.ir import leaves, map_leaves
+from sotjit.paddle_compat.ops import c_ops
 from sotjit.saved import dataflow, tensor_arrays
 from sotjit.saved.legacy import converters, descs, lod, rows
 from sotjit.saved.legacy.descs import OpDesc, VarDesc
@@ -122,7 +122,7 @@ class _LegacyImporter(ProgramBuilder):
 
     def output(self, variable: VarDesc, origin: VarDesc | None) -> Slot:
         """A copy, so that no output shares memory with anything."""
-        copy = self.call(_C_ops.assign, self.read(variable), results=[self.new_slot(variable.spec)])
+        copy = self.call(c_ops.assign, self.read(variable), results=[self.new_slot(variable.spec)])
         if origin:
             self.plain(lod.with_lod_of, self.slot(origin), copy, result=copy)
         return copy

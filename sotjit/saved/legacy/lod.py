@@ -12,6 +12,7 @@ from typing import Any
 
 import paddle
 
+from sotjit.paddle_compat.tensors import lod_of, set_lod
 from sotjit.saved.legacy.descs import BlockDesc, OpDesc, VarDesc
 from sotjit.saved.program import Unsupported
 
@@ -56,10 +57,10 @@ def detections(found: Any, counts: Any) -> Any:
     offsets = [0, *itertools.accumulate(counts.tolist())]
     if not offsets[-1]:
         found, offsets = paddle.full([1, 1], -1, found.dtype), [0, 1]
-    found.get_tensor().set_lod([offsets])
+    set_lod(found, [offsets])
     return found
 
 
 def with_lod_of(origin: Any, tensor: Any) -> Any:
-    tensor.get_tensor().set_lod(origin.get_tensor().lod())
+    set_lod(tensor, lod_of(origin))
     return tensor

@@ -6,14 +6,14 @@ import ast
 import functools
 from typing import Any, NamedTuple
 
-from paddle.base import core
+import paddle
 
 from sotjit.graph.ir import leaves
 from sotjit.saved.legacy import table
 from sotjit.saved.legacy.descs import DATA_TYPES, OpDesc, VarDesc, schema_of
 from sotjit.saved.program import Unsupported
 
-_CONSTANTS = {"None": None, "True": True, "False": False, "CPU": core.CPUPlace()}
+_CONSTANTS = {"None": None, "True": True, "False": False, "CPU": paddle.CPUPlace()}
 
 
 class OpRow(NamedTuple):

@@ -1,7 +1,7 @@
 """The old ops that sotjit compiles, a row for each. Paddle's own predictor runs all others.
 
 A row is a call: `function arguments -> outputs ~ ignored`. The function is one of `converters`, or
-else of `_C_ops`. The outputs are `Out` unless it says otherwise, and `_` skips one. An argument is
+else of `c_ops`. The outputs are `Out` unless it says otherwise, and `_` skips one. An argument is
 
     X, axis            the op's input or attribute of that name
     !RoisNum           an input that must be given

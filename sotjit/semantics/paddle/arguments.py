@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import paddle
 
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
@@ -13,6 +12,7 @@ from sotjit.graph.assumptions import Assumptions
 from sotjit.graph.ir import Var
 from sotjit.graph.sizes import Sym
 from sotjit.paddle_compat import versions
+from sotjit.paddle_compat.framework import Place
 from sotjit.values.base import Constant, Opaque, Value
 from sotjit.values.containers import Sequence, Slice
 from sotjit.values.tensors import ConstantArray, Tensor
@@ -36,9 +36,7 @@ class Arguments:
             return value.base(map(self.plain, value.forced()))
         if isinstance(value, Slice):
             return value.converted(self.plain)
-        if issubclass(value.cls, paddle.base.libpaddle.Place) or isinstance(
-            value, ConstantArray | Opaque
-        ):
+        if issubclass(value.cls, Place) or isinstance(value, ConstantArray | Opaque):
             return value.python()
         if value.cls.__module__ == "numpy":
             raise Break(graph_breaks.NUMPY, "array")

@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.base import framework
-from paddle.base.data_feeder import convert_dtype
-from paddle.tensor import creation
 
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
 from sotjit.graph.dtypes import STORED
 from sotjit.graph.ops.inference import MAX_RANK
 from sotjit.graph.sizes import Sym, hint, product
+from sotjit.paddle_compat import framework, traced
+from sotjit.paddle_compat.ops import c_ops
 from sotjit.semantics.paddle.op_recorder import set_stop_gradient
 from sotjit.semantics.paddle.tensor_rules import MEMBERS, known_data
 from sotjit.semantics.python import operators
@@ -49,12 +48,12 @@ def new_tensor(
         return _from_array(t, data, dtype, place, stop_gradient)
     if not _is_literal(data):
         raise Break(graph_breaks.TO_TENSOR)
-    for function in (paddle.get_default_dtype, framework._current_expected_place_):
+    for function in (paddle.get_default_dtype, framework.current_place):
         read_now(t, function).python()
     return t.recorder.record(to_tensor, (data, dtype, place, stop_gradient), {})
 
 
-@rule(creation.tensor)
+@rule(traced.new_tensor)
 def new_tensor_by_another_name(
     t: Tracer,
     data: Value,
@@ -65,7 +64,7 @@ def new_tensor_by_another_name(
 ) -> Value | None:
     if operators.truth(t, pin_memory):
         return None
-    place = t.call(t.heap.known(framework._get_paddle_place), device)
+    place = t.call(t.heap.known(framework.parse_place), device)
     return new_tensor(t, data, dtype, place, boolean(not operators.truth(t, requires_grad)))
 
 
@@ -73,9 +72,9 @@ def _from_array(
     t: Tracer, array: ExternalArray, dtype: Value, place: Value, stop_gradient: Value
 ) -> Value:
     heap, own = t.heap, array.dtype()
-    where = read_now(t, framework._current_expected_place_) if is_none(place) else place
+    where = read_now(t, framework.current_place) if is_none(place) else place
     try:
-        wanted = convert_dtype(dtype.python()) if dtype.python() else own
+        wanted = framework.numpy_name(dtype.python()) if dtype.python() else own
     except (TypeError, ValueError):
         raise Break(graph_breaks.RAISES, "to_tensor's error") from None
     is_bfloat16 = wanted == "uint16"  # Paddle casts to it, and NumPy to the others.
@@ -86,9 +85,9 @@ def _from_array(
     if any(heap.builder.memories[var].is_written for var in heap.inputs):
         raise Break(graph_breaks.UNSUPPORTED, "to_tensor after a write that the array might share")
     _count(t, array)
-    tensor = t.recorder.record(paddle._C_ops.assign, (array.as_input(np.dtype(given)),), {})
+    tensor = t.recorder.record(c_ops.assign, (array.as_input(np.dtype(given)),), {})
     if is_bfloat16:
-        tensor = t.recorder.record(paddle._C_ops.cast, (tensor, Constant(paddle.bfloat16)), {})
+        tensor = t.recorder.record(c_ops.cast, (tensor, Constant(paddle.bfloat16)), {})
     if not operators.truth(t, stop_gradient):
         t.recorder.record(set_stop_gradient, (tensor, FALSE), {})
     return tensor

@@ -6,12 +6,12 @@ from collections.abc import Sequence as Listed
 from typing import Any
 
 import paddle
-from paddle.base import core
 
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
 from sotjit.graph import tapes
 from sotjit.graph.ir import Node, Var
+from sotjit.paddle_compat.autograd import engine
 from sotjit.semantics.paddle import saved_hooks
 from sotjit.semantics.paddle.autograd_history import PyLayerCall
 from sotjit.semantics.paddle.gradient_slots import require_plain_leaf, require_whole_steps, slot_of
@@ -124,7 +124,7 @@ class _BackwardPass:
         return self.t.recorder.gradients(self.roots, wrt, self.blocked, retain, create, self.name)
 
 
-@rule(core.eager.run_backward)
+@rule(engine.run_backward)
 def backward(
     t: Tracer, outputs: Value, seeds: Value, retain: Value, dump: Value = NONE
 ) -> Value | None:
@@ -143,7 +143,7 @@ def backward(
     return NONE
 
 
-@rule(core.eager.run_partial_grad)
+@rule(engine.run_partial_grad)
 def partial_grad(
     t: Tracer,
     outputs: Value,

@@ -19,19 +19,20 @@ import functools
 import operator
 from typing import Any
 
-from paddle import _C_ops
-
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break, Origin
 from sotjit.graph.ir import Var
 from sotjit.graph.ops.updates import write_over
-from sotjit.guards._checker import gather
 from sotjit.guards.checks import Claim, Is
 from sotjit.guards.sources import Attribute, Call, Name
-from sotjit.paddle_compat import versions
-from sotjit.semantics.paddle import autograd_state, stored_gradients
+from sotjit.paddle_compat import traced, versions
+from sotjit.paddle_compat.autograd import leaf_state
+from sotjit.paddle_compat.autograd._fields import gather
+from sotjit.paddle_compat.ops import c_ops
+from sotjit.paddle_compat.tensors import share_gradient, stored_gradient
+from sotjit.semantics.paddle import stored_gradients
 from sotjit.semantics.paddle.stored_gradients import GradientState
-from sotjit.semantics.paddle.tensor_rules import MEMBERS, members
+from sotjit.semantics.paddle.tensor_rules import MEMBERS
 from sotjit.semantics.python import operators
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.base import NONE, TRUE, Builder, Constant, Value, is_none
@@ -73,8 +74,8 @@ class GradientSlot(Value):
             self.require_state()
         elif not self.is_mark_guarded:
             guards, self.is_mark_guarded = self.t.heap.guards, True
-            fields = Call(gather, (source, autograd_state.node_fields))
-            test = Call(operator.eq, (fields, autograd_state.MARKED))
+            fields = Call(gather, (source, leaf_state.node_fields))
+            test = Call(operator.eq, (fields, leaf_state.MARKED))
             guards.require(Is(Attribute(source, "is_leaf"), True))
             guards.require(Claim(source, "has a cleared gradient and no hooks", test))
 
@@ -93,7 +94,7 @@ class GradientSlot(Value):
         """As a backward pass does."""
         if self.is_present and not self.is_fake_empty:
             self._require_like(gradient)
-            self._write(self._run(_C_ops.add, self._present(), gradient))
+            self._write(self._run(c_ops.add, self._present(), gradient))
         else:
             self._replace(gradient, stop_gradient)
         self.unmark()
@@ -103,7 +104,7 @@ class GradientSlot(Value):
             self._require_like(value)
             self._write(value)
         else:
-            self._replace(self._run(_C_ops.assign, value), self._leftover_flag())
+            self._replace(self._run(c_ops.assign, value), self._leftover_flag())
 
     def clear(self) -> None:
         if not self.is_present:
@@ -220,8 +221,9 @@ class GradientSlot(Value):
             out.run("{}.clear_gradient()", owner)
         if self.is_old or not self.is_present:
             if not self.is_present and self.leftover is not None:
-                out.run("{}.grad_ = {}[0]", owner, (stored_gradients.released(self.leftover),))
-            out.run("{}({}, {})", autograd_state.set_fake_empty, owner, self.is_fake_empty)
+                leftover = (stored_gradients.released(self.leftover),)
+                out.run("{}({}, {}[0])", share_gradient, owner, leftover)
+            out.run("{}({}, {})", leaf_state.set_fake_empty, owner, self.is_fake_empty)
         elif tensor and self.zeroed and self.zeroed[0] == self._writes() and self.is_fake_empty:
             self.t.recorder.history.checks.append(
                 functools.partial(self._require_unheld, self.zeroed[1])
@@ -238,7 +240,7 @@ def _stops_gradient(tensor: Tensor) -> bool:
 
 
 def require_whole_steps(t: Tracer, name: str) -> None:
-    if not (t.options.captures_training and autograd_state.is_readable()):
+    if not (t.options.captures_training and leaf_state.is_readable()):
         raise Break(graph_breaks.AUTOGRAD, name)
     t.heap.forbid_summaries()
 
@@ -278,7 +280,7 @@ def _slot_of_leaf(t: Tracer, tensor: Tensor, name: str) -> GradientSlot:
     return slot
 
 
-@rule(*members("grad _grad_ivar"))
+@rule(MEMBERS["grad"], stored_gradient)
 def grad(t: Tracer, tensor: Tensor, value: Value | None = None) -> Value | None:
     slot = _slot_of_leaf(t, tensor, "grad")
     if value is None:
@@ -296,7 +298,7 @@ def grad(t: Tracer, tensor: Tensor, value: Value | None = None) -> Value | None:
     return NONE
 
 
-@rule(MEMBERS["grad_"])
+@rule(traced.shared_gradient)
 def shared_grad(t: Tracer, tensor: Tensor, value: Value | None = None) -> Value | None:
     return grad(t, tensor) if value is None else None
 
@@ -313,7 +315,7 @@ def clear_gradient(t: Tracer, tensor: Tensor, to_zero: Value = TRUE, /) -> Value
     return NONE
 
 
-@rule(MEMBERS["_unset_fake_empty"])
+@rule(traced.unset_fake_empty)
 def unset_fake_empty(t: Tracer, tensor: Tensor) -> Value:
     _slot_of_leaf(t, tensor, "grad").unmark()
     return NONE

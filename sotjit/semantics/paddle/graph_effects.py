@@ -20,6 +20,7 @@ from sotjit.graph.ops.indexing import keys_of
 from sotjit.graph.schema import View, Writes
 from sotjit.guards.checks import Claim
 from sotjit.guards.sources import Call
+from sotjit.paddle_compat.tensors import byte_offset
 from sotjit.values.heap import Heap
 from sotjit.values.tensors import Tensor
 
@@ -144,7 +145,7 @@ class Effects:
 def _overlap(written: int, *tensors: Any) -> bool:
     """Whether one of the first so many may share an element with any other."""
     starts = [*map(paddle.Tensor.data_ptr, tensors)]
-    if len({*map(operator.sub, starts, map(paddle.Tensor._offset, tensors))}) == len(tensors):
+    if len({*map(operator.sub, starts, map(byte_offset, tensors))}) == len(tensors):
         return False
     reach = written_reach = 0
     for start, at in sorted(zip(starts, itertools.count())):

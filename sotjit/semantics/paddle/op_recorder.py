@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import types
 from collections.abc import Iterator
 from collections.abc import Sequence as Listed
 from typing import Any, NamedTuple
 
 import paddle
-from paddle.base import core
 
 from sotjit.backends import quantizable
 from sotjit.directives import graph_breaks, markers
@@ -21,6 +19,7 @@ from sotjit.graph.dtypes import UNDEFINED
 from sotjit.graph.ir import Graph, Marks, Var, leaves
 from sotjit.graph.ops.no_schema import is_capturable
 from sotjit.graph.ops.registry import name_of
+from sotjit.paddle_compat.framework import is_grad_enabled
 from sotjit.semantics.paddle import saved_hooks
 from sotjit.semantics.paddle.arguments import Arguments
 from sotjit.semantics.paddle.autograd_history import AutogradHistory
@@ -32,12 +31,6 @@ from sotjit.values.arrays import ExternalArray
 from sotjit.values.base import FALSE, Opaque, Value
 from sotjit.values.containers import Sequence
 from sotjit.values.tensors import Tensor
-
-_OP_MODULES = ("paddle.base.libpaddle.pir.ops", "paddle.base.libpaddle.eager.ops")
-
-
-def is_op(function: Any) -> bool:
-    return type(function) is types.BuiltinFunctionType and function.__module__ in _OP_MODULES
 
 
 @contextlib.contextmanager
@@ -82,7 +75,7 @@ class Recorder:
 
     @property
     def grad_at_entry(self) -> bool:
-        return read_now(self.t, core._has_grad).python()
+        return read_now(self.t, is_grad_enabled).python()
 
     @property
     def grad_enabled(self) -> bool:

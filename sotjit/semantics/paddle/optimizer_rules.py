@@ -7,18 +7,17 @@ import functools
 from typing import Any
 
 import paddle
-from paddle.base import core, framework
-from paddle.base.layer_helper_base import LayerHelperBase
 
 from sotjit.backends.native.runtime import frozen
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
+from sotjit.paddle_compat import traced
 from sotjit.semantics.python import attributes
 from sotjit.semantics.tracer import Tracer, polyfill, rule
 from sotjit.values.base import NONE, Constant, Value
 
 
-@rule(paddle.optimizer.Optimizer._add_accumulator, LayerHelperBase.create_global_variable)
+@rule(*traced.STATE_CREATORS)
 def create_state(t: Tracer, /, *args: Value, **kwargs: Value) -> None:
     raise Break(graph_breaks.FIRST_STEP)
 
@@ -32,9 +31,7 @@ def current_rate(t: Tracer, schedule: Value) -> Value:
     return rate
 
 
-@polyfill(core.eager.get_all_grads)
-def all_gradients(parameters: list[Any]) -> list[Any]:
-    return [None if each.stop_gradient else each._grad_ivar() for each in parameters]
+polyfill(traced.get_all_grads)(traced.get_all_grads_polyfill)
 
 
 @rule(paddle.static.program_guard)
@@ -46,15 +43,15 @@ def program_guard(t: Tracer, main: Value, startup: Value) -> Value | None:
     return t.call(t.heap.known(contextlib.nullcontext))
 
 
-@rule(framework.dygraph_guard_if_declarative)
+@rule(traced.dygraph_guard_if_declarative)
 def eager_guard(t: Tracer) -> Value | None:
     """Following its generator would take many guards, to do nothing."""
-    if t.call(t.heap.known(paddle.base.dygraph.base.in_to_static_mode)).python():
+    if t.call(t.heap.known(traced.in_to_static_mode)).python():
         return None
     return t.call(t.heap.known(contextlib.nullcontext))
 
 
-@rule(framework.Program._lr_schedule_guard)
+@rule(traced.lr_schedule_guard)
 def role_guard(t: Tracer, program: Value, is_with_opt: Value = NONE) -> Value:
     """It only marks the ops of a static program."""
     return t.call(t.heap.known(contextlib.nullcontext))
@@ -65,5 +62,5 @@ def _call_later(function: Any, t: Tracer, argument: Value) -> Value:
     return NONE
 
 
-for _function in (core._set_warmup, frozen.forget):
+for _function in (traced.set_warmup, frozen.forget):
     rule(_function)(functools.partial(_call_later, _function))

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import paddle
-from paddle import _C_ops
-from paddle.base import core
 
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
+from sotjit.paddle_compat import traced
+from sotjit.paddle_compat.ops import c_ops
 from sotjit.semantics.paddle.autograd_history import PyLayerCall
 from sotjit.semantics.paddle.gradient_slots import require_whole_steps
 from sotjit.semantics.paddle.tensor_rules import set_stop_gradient
@@ -63,7 +63,7 @@ def is_tracked(tensor: Tensor) -> bool:
     return tensor.is_gradient or not tensor.var.meta.stop_gradient
 
 
-@rule(vars(core.eager.PyLayer)["apply"])
+@rule(traced.apply_pylayer)
 def apply(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Value:
     require_whole_steps(t, "a PyLayer")
     inputs, context = _tensors([*args, *kwargs.values()]), Object(t.heap, PyLayerContext)
@@ -89,9 +89,9 @@ def apply(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Value:
     fixed = items_of(attributes.get_attribute(t, context, "non_differentiable"))
     starts = {y: _new_leaf(t, y) for y in outputs if y not in fixed}
     # Each input's history goes on from a tensor of its own, whatever happens to the input later.
-    entries = [t.recorder.record(_C_ops.assign, (x,), {}) for x in inputs]
+    entries = [t.recorder.record(c_ops.assign, (x,), {}) for x in inputs]
     backward = functools.partial(_backward, t, cls, context, entries, outputs, starts)
-    tracked: Any = {y: t.recorder.record(_C_ops.assign, (leaf,), {}) for y, leaf in starts.items()}
+    tracked: Any = {y: t.recorder.record(c_ops.assign, (leaf,), {}) for y, leaf in starts.items()}
     results = [y.var for y in tracked.values()]
     t.recorder.history.customs.append(
         PyLayerCall([*starts.values()], backward, results, t.origin())
@@ -103,7 +103,7 @@ def apply(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Value:
 
 
 def _new_leaf(t: Tracer, tensor: Tensor) -> Any:
-    copy = t.recorder.record(_C_ops.assign, (tensor,), {})
+    copy = t.recorder.record(c_ops.assign, (tensor,), {})
     t.recorder.record(set_stop_gradient, (copy, Constant(False)), {})
     return copy
 

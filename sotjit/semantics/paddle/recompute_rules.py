@@ -9,12 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from paddle.distributed.fleet.recompute import recompute
-
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
 from sotjit.graph import tapes
 from sotjit.graph.ir import leaves
+from sotjit.paddle_compat.traced import recompute
 from sotjit.semantics.paddle.gradient_slots import require_whole_steps, slot_of
 from sotjit.semantics.paddle.pylayer_rules import is_tracked, items_of
 from sotjit.semantics.paddle.stored_gradients import GradientState

@@ -15,14 +15,15 @@ from typing import Any
 import numpy as np
 import paddle
 
-from sotjit.backends.zero_copy import owner_of
 from sotjit.graph import sizes
 from sotjit.graph.ir import Meta
-from sotjit.guards._checker import gather
 from sotjit.host import system
 from sotjit.paddle_compat import versions
-from sotjit.semantics.paddle import autograd_state
-from sotjit.semantics.paddle.autograd_state import is_shared, node_flags, set_fake_empty
+from sotjit.paddle_compat.autograd import leaf_state
+from sotjit.paddle_compat.autograd._fields import gather
+from sotjit.paddle_compat.autograd.leaf_state import is_shared, node_flags, set_fake_empty
+from sotjit.paddle_compat.tensors import release_memory, share_gradient, stored_gradient
+from sotjit.paddle_compat.zero_copy import owner_of
 
 _NO_LEAF, _PRESENT, _SPARSE = 4, 8, 16
 _LARGE = 2**18  # Elements. More zeros are pages that were never touched, and cost nothing.
@@ -32,8 +33,8 @@ _wipers: dict[int, Callable[[], None]] = {}  # By the address of such pages. Eac
 class GradientState(enum.Flag):
     """All that a trace goes by in a tensor's place for a gradient."""
 
-    FAKE_EMPTY = autograd_state.FAKE_EMPTY
-    HOOKED = autograd_state.HOOKED
+    FAKE_EMPTY = leaf_state.FAKE_EMPTY
+    HOOKED = leaf_state.HOOKED
     NO_LEAF, PRESENT, SPARSE = _NO_LEAF, _PRESENT, _SPARSE
 
 
@@ -42,28 +43,28 @@ _STATES = [GradientState(bits) for bits in range(2 * _SPARSE)]  # `|` on them is
 
 def state_of(tensor: Any) -> GradientState:
     bits = node_flags(tensor) if tensor.is_leaf else _NO_LEAF
-    if (grad := tensor._grad_ivar()) is not None:
+    if (grad := stored_gradient(tensor)) is not None:
         bits += _PRESENT if grad.is_dense() else _PRESENT + _SPARSE
     return _STATES[bits]
 
 
 def is_plain_leaf(tensor: Any) -> bool:
     """Whether a gradient that arrives here goes no further, and no hook sees it."""
-    return bool(tensor.is_leaf and not node_flags(tensor) & autograd_state.HOOKED)
+    return bool(tensor.is_leaf and not node_flags(tensor) & leaf_state.HOOKED)
 
 
 def is_held(tensor: Any) -> bool:
     """Whether the program holds the tensor's dense gradient, or a view of it."""
-    grad = tensor._grad_ivar()  # Another thread may have changed it since the last guard.
+    grad = stored_gradient(tensor)  # Another thread may have changed it since the last guard.
     return grad is not None and grad.is_dense() and is_shared(grad)
 
 
 def flag_for_assignment(tensor: Any) -> bool | None:
     """The `stop_gradient` that an assigned gradient gets. None if a released one is still held."""
-    if (grad := tensor._grad_ivar()) is not None:
+    if (grad := stored_gradient(tensor)) is not None:
         return bool(grad.stop_gradient)
     tensor.grad = tensor  # Only a gradient with data can be looked at.
-    grad = tensor._grad_ivar()
+    grad = stored_gradient(tensor)
     flag = None if is_shared(grad) else bool(grad.stop_gradient)
     tensor.clear_gradient(False)
     return flag
@@ -71,7 +72,7 @@ def flag_for_assignment(tensor: Any) -> bool | None:
 
 def store(tensor: Any, value: Any, fake_empty: bool) -> None:
     """Make the value the gradient, with no copy."""
-    tensor.grad_ = value
+    share_gradient(tensor, value)
     set_fake_empty(tensor, fake_empty)
 
 
@@ -81,7 +82,7 @@ def zeros_storer(meta: Meta, stop_gradient: bool) -> Callable[[Any], None]:
     The old gradient serves if it fits and the program does not hold it. A warm step tells that from
     the bytes that describe the two tensors, as they were when it last did.
     """
-    dtype, fields = versions.tensor_dtype(meta.dtype), autograd_state.dense_fields
+    dtype, fields = versions.tensor_dtype(meta.dtype), leaf_state.dense_fields
     is_large = math.prod(sizes.hint(size) or 0 for size in meta.shape) >= _LARGE
     if is_large and (meta.dtype, meta.device) == ("float32", "cpu"):
         return functools.partial(_store_zero_pages, dtype, stop_gradient)
@@ -89,7 +90,7 @@ def zeros_storer(meta: Meta, stop_gradient: bool) -> Callable[[Any], None]:
 
     def store_zeros(tensor: Any) -> None:
         nonlocal fitting
-        grad = tensor._grad_ivar()
+        grad = stored_gradient(tensor)
         is_usable = grad is not None and grad.is_dense() and grad.stop_gradient is stop_gradient
         found = gather(grad, fields) + gather(tensor, fields) if is_usable else None
         if found != fitting:
@@ -97,7 +98,8 @@ def zeros_storer(meta: Meta, stop_gradient: bool) -> Callable[[Any], None]:
                 fitting = found
             else:
                 grad = paddle.zeros_like(tensor)
-                grad.stop_gradient, tensor.grad_ = stop_gradient, grad
+                grad.stop_gradient = stop_gradient
+                share_gradient(tensor, grad)
         tensor.clear_gradient()
 
     return store_zeros
@@ -109,7 +111,7 @@ def _can_reuse(grad: Any, tensor: Any, dtype: Any) -> bool:
 
 
 def _store_zero_pages(dtype: Any, stop_gradient: bool, tensor: Any) -> None:
-    grad = tensor._grad_ivar()
+    grad = stored_gradient(tensor)
     wipe = grad is not None and grad.is_dense() and _wipers.get(grad.data_ptr())
     if wipe and _can_reuse(grad, tensor, dtype):
         wipe()
@@ -126,6 +128,6 @@ def _store_zero_pages(dtype: Any, stop_gradient: bool, tensor: Any) -> None:
 def released(stop_gradient: bool) -> Any:
     """What `clear_gradient(False)` leaves of a gradient: a tensor with no memory."""
     leftover = paddle.zeros([])
-    leftover._clear()
+    release_memory(leftover)
     leftover.stop_gradient = stop_gradient
     return leftover

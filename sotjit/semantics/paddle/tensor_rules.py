@@ -8,7 +8,6 @@ import operator
 from typing import Any
 
 import paddle
-from paddle.base import core
 
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break, Reason
@@ -18,6 +17,9 @@ from sotjit.graph.ops.updates import write_over
 from sotjit.graph.sizes import Sym, product
 from sotjit.guards.checks import Claim
 from sotjit.guards.sources import Attribute, Call
+from sotjit.paddle_compat import tensors, traced
+from sotjit.paddle_compat.framework import Place, VarType, item_size, parse_place
+from sotjit.paddle_compat.ops import c_ops
 from sotjit.paddle_compat.versions import Shape, TensorSize, tensor_dtype
 from sotjit.semantics.paddle.op_recorder import as_breaks, set_stop_gradient
 from sotjit.semantics.python import operators
@@ -30,7 +32,7 @@ from sotjit.values.containers import Sequence
 from sotjit.values.tensors import Tensor
 
 MEMBERS = dict(vars(paddle.Tensor))
-_RECORDED = """clone contiguous detach _copy_to _getitem_dygraph __add__ __radd__ __sub__ __rsub__
+_RECORDED = """clone contiguous detach __add__ __radd__ __sub__ __rsub__
     __mul__ __rmul__ __div__ __rdiv__ __truediv__ __rtruediv__ __floordiv__ __rfloordiv__ __pow__
     __rpow__ __mod__ __rmod__ __matmul__ __rmatmul__ __gt__ __ge__ __lt__ __le__ __eq__ __ne__"""
 
@@ -43,19 +45,13 @@ def _record(target: Any, t: Tracer, /, *args: Value, **kwargs: Value) -> Value:
     return t.recorder.record(target, args, kwargs)
 
 
-for _method in members(_RECORDED):
+for _method in (*members(_RECORDED), traced.copy_to, tensors.get_item):
     rule(_method)(functools.partial(_record, _method))
 
 always_breaks(graph_breaks.AUTOGRAD, *members("register_hook retain_grads gradient grad_fn"))
 always_breaks(
-    graph_breaks.TENSOR_VALUE, *members("__str__ __array__ __format__ _getitem_from_offset")
+    graph_breaks.TENSOR_VALUE, *members("__str__ __array__ __format__"), tensors.only_element
 )
-
-
-# In a graph, an in-place call returns the tensor that it changed.
-def _setitem_dygraph(x: Any, index: Any, value: Any) -> Any:
-    paddle.Tensor._setitem_dygraph(x, index, value)
-    return x
 
 
 @rule(MEMBERS["copy_"])
@@ -72,7 +68,7 @@ def set_value(t: Tracer, tensor: Tensor, value: Value) -> Value | None:
     return NONE if value is tensor else copy_in(t, tensor, value) and NONE
 
 
-@rule(paddle._C_ops.full_)
+@rule(c_ops.full_)
 def refill(
     t: Tracer, tensor: Tensor, sizes: Value, value: Value, kind: Value, place: Value
 ) -> Value | None:
@@ -85,9 +81,9 @@ def refill(
     return tensor
 
 
-@rule(MEMBERS["_setitem_dygraph"])
+@rule(traced.set_item)
 def set_item(t: Tracer, tensor: Tensor, index: Value, value: Value) -> Value:
-    t.recorder.record(_setitem_dygraph, (tensor, index, value), {})
+    t.recorder.record(tensors.set_item, (tensor, index, value), {})
     return NONE
 
 
@@ -128,13 +124,13 @@ def dtype(t: Tracer, tensor: Tensor) -> Value:
 
 @getter("type")
 def storage_type(t: Tracer, tensor: Tensor) -> Any:
-    return tensor.var and Constant(core.VarDesc.VarType.DENSE_TENSOR)
+    return tensor.var and Constant(VarType.DENSE_TENSOR)
 
 
 @getter("place")
 def place(t: Tracer, tensor: Tensor) -> Value:
-    result = core.Place()
-    result.set_place(paddle.base.framework._get_paddle_place(tensor.var.meta.device))
+    result = Place()
+    result.set_place(parse_place(tensor.var.meta.device))
     return Constant(result)
 
 
@@ -161,11 +157,9 @@ rule(*members("is_dist is_sparse is_sparse_coo is_sparse_csr is_selected_rows"))
 getter("process_mesh")(lambda t, tensor: tensor.var and NONE)
 getter("data")(functools.partial(_record, MEMBERS["detach"]))
 rule(MEMBERS["is_dense"])(lambda t, tensor: tensor.var and TRUE)
-rule(MEMBERS["_is_initialized"])(lambda t, tensor: None if {0, None} & {*tensor.shape} else TRUE)
+rule(tensors.is_initialized)(lambda t, tensor: None if {0, None} & {*tensor.shape} else TRUE)
 rule(MEMBERS["ndim"].fget)(lambda t, tensor: Constant(len(tensor.shape)))
-rule(MEMBERS["element_size"])(
-    lambda t, tensor: Constant(core.size_of_dtype(dtype(t, tensor).python()))
-)
+rule(MEMBERS["element_size"])(lambda t, tensor: Constant(item_size(dtype(t, tensor).python())))
 
 
 @rule(MEMBERS["is_contiguous"])
@@ -183,14 +177,14 @@ def is_contiguous(t: Tracer, tensor: Tensor) -> Value | None:
     return None if answer is None else boolean(answer)
 
 
-@rule(MEMBERS["_tensor_use_gpudnn"])
+@rule(traced.choose_cudnn)
 def choose_cudnn(t: Tracer, tensor: Tensor, wanted: Value) -> Value:
     if tensor.var.meta.device == "cpu":
         return tensor
-    return t.recorder.record(MEMBERS["_tensor_use_gpudnn"], (tensor, wanted), {})
+    return t.recorder.record(traced.choose_cudnn, (tensor, wanted), {})
 
 
-@rule(MEMBERS["_to"])
+@rule(traced.move)
 def move(
     t: Tracer, tensor: Tensor, device: Value, dtype: Value, blocking: Value, copy: Value = NONE
 ) -> Any:

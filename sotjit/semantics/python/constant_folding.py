@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.base import core
 
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
@@ -23,6 +22,7 @@ from sotjit.graph.ir import leaves
 from sotjit.guards.source_names import describe
 from sotjit.guards.sources import Call, Collection, Name
 from sotjit.paddle_compat import versions
+from sotjit.paddle_compat.framework import is_grad_enabled
 from sotjit.semantics.tracer import Tracer
 from sotjit.values.base import Constant, Value
 from sotjit.values.containers import Sequence, Slice
@@ -50,7 +50,7 @@ _PURE = [
 _ERRORS = (ArithmeticError, LookupError, TypeError, ValueError, AttributeError, re.error, Warning)
 _PURE_IDS = set(map(id, _PURE))
 _SETTINGS = {  # The readings of state that the user chooses, by their public names.
-    id(core._has_grad): "paddle.is_grad_enabled",
+    id(is_grad_enabled): "paddle.is_grad_enabled",
     id(paddle.get_default_dtype): "paddle.get_default_dtype",
     id(paddle.get_device): "paddle.get_device",
     id(os.getenv): "os.getenv",

@@ -8,8 +8,8 @@ from paddle import nn
 from support.native_comparison import assert_close, check, floats, native, outcome, tensors
 
 import sotjit
-from sotjit.backends import autograd
 from sotjit.backends.native import target
+from sotjit.paddle_compat.autograd import bridge
 
 HALVES = {"fp16": "float16", "bf16": "bfloat16"}
 
@@ -50,13 +50,13 @@ def test_training_tracks_float32(precision, tolerance):
 
 
 def test_activations_saved_for_backward_take_half_the_memory(monkeypatch):
-    saved, attach = [], autograd.attach
+    saved, attach = [], bridge.attach
 
     def measure(bridges, tensors, symbols):
         saved.append(tensors[-1].shape[0])
         return attach(bridges, tensors, symbols)
 
-    monkeypatch.setattr(autograd, "attach", measure)
+    monkeypatch.setattr(bridge, "attach", measure)
     for precision in ("fp32", "fp16"):
         function = native(lambda x, w: (F.gelu(F.gelu(x @ w) @ w) @ w).sum(), precision=precision)
         function(*tensors([floats(64, 32), floats(32, 32)], grad=True))

@@ -22,8 +22,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sotjit.backends import autograd, lazy_compiles
-from sotjit.backends.autograd import Backward, Bridge, Places
+from sotjit.backends import lazy_compiles
 from sotjit.backends.native import build_program, cache, passes
 from sotjit.backends.native.autograd import rematerialize
 from sotjit.backends.native.autograd.eager_tape import EagerTape
@@ -32,6 +31,8 @@ from sotjit.backends.native.schedule.layout import Access
 from sotjit.backends.native.target import Target
 from sotjit.graph.sizes import Sym
 from sotjit.host import locks
+from sotjit.paddle_compat.autograd import bridge
+from sotjit.paddle_compat.autograd.bridge import Backward, Bridge, Places
 from sotjit.prims import autodiff
 from sotjit.prims import build as p
 from sotjit.prims.build import Expr
@@ -178,7 +179,7 @@ class GradientBoundary:
             found[first] = seed
             found.update(zip(made, forward(seed, *(found[k] for k in read.places), *symbols)))
             has_result = keeps_result and not found[self.place].stop_gradient
-            autograd.attach(bridges(has_result), found, symbols)
+            bridge.attach(bridges(has_result), found, symbols)
             return [found[place] for place in made[: len(results)]]
 
         return Backward(run, reads)
@@ -248,7 +249,7 @@ class _BackwardCache:
         if found := self.known.get((wanted, create_graph)):
             return found
         if len(self.known) >= _MOST_PARTIAL_PASSES and wanted != self.all:
-            return autograd.select(self.get(self.all, create_graph), self.all, wanted)
+            return bridge.select(self.get(self.all, create_graph), self.all, wanted)
         compile_pass: Callable[[Places], Backward]
         compile_pass = self.boundary.differentiable if create_graph else self.boundary.plain
         with lazy_compiles.timed():

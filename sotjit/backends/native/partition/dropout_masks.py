@@ -10,7 +10,7 @@ from typing import Any
 import paddle
 
 from sotjit.backends.native.partition.segments import is_plain
-from sotjit.backends.native.runtime import masks
+from sotjit.backends.native.runtime import mask_drawing
 from sotjit.graph.ir import Meta, Node, Var
 from sotjit.graph.schema import OpSchema, Params
 
@@ -78,7 +78,7 @@ def _of_rnn(node: Node, params: Params, mask: Var) -> list[Node]:
 def _draw(node: Node, mask: Var, *options: object) -> Node:
     args = (list(mask.meta.shape), *options)
     return dataclasses.replace(
-        node, name="draw_mask", target=masks.draw, args=args, kwargs={}, outputs=(mask,)
+        node, name="draw_mask", target=mask_drawing.draw, args=args, kwargs={}, outputs=(mask,)
     )
 
 

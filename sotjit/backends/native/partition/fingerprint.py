@@ -9,15 +9,16 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-from paddle.base import core
+import paddle
 
 from sotjit.graph.dtypes import FLOATS
 from sotjit.graph.ir import Graph, Meta, Node, Var, map_leaves
 from sotjit.graph.sizes import Sym
+from sotjit.paddle_compat.framework import DataType, Place, VarType
 
 _ARITHMETIC = frozenset({"add", "subtract", "multiply", "divide"})
 _PLAIN = frozenset({int, float, bool, str, type(None), type(...), Sym})
-_SPELLED = (np.dtype, type, core.DataType, core.VarDesc.VarType, core.Place, core.CPUPlace)
+_SPELLED = (np.dtype, type, DataType, VarType, Place, paddle.CPUPlace)
 
 
 class Fingerprint(NamedTuple):

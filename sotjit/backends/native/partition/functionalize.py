@@ -13,6 +13,7 @@ from sotjit.graph.ops import OPS
 from sotjit.graph.ops.updates import write_over
 from sotjit.graph.schema import OpSchema, Splits, View, Writes
 from sotjit.graph.subgraphs import renamed
+from sotjit.paddle_compat.tensors import bump_version
 
 NEW_LEAF = OpSchema(view=View.ALIAS, gradient="", keeps="")
 
@@ -76,7 +77,7 @@ def change_count(x: Var, graph: Graph) -> Node:
 
 
 def _count_change(x: Any) -> None:
-    x._bump_inplace_version()
+    bump_version(x)
 
 
 def _starts_history(node: Node, outputs: Container[Var], memories: aliases.Memories) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Container, Hashable, Iterator, Mapping
 
-from sotjit.backends import self_test
+from sotjit.backends.joinable import joinable
 from sotjit.backends.native import precision
 from sotjit.backends.native.partition import functionalize, saved_tensors
 from sotjit.backends.native.partition.escape_analysis import kept_elsewhere, observable, updates
@@ -75,8 +75,8 @@ def plan(
 
     Unless each backward pass has its whole tape in its own segment, Paddle's autograd runs them.
     """
-    lowerer, joinable = _Lowerer(graph, mode, forms), self_test.joinable(graph.nodes)
-    tried = {node: lowerer.lower(node) for node in joinable if node not in eager}
+    lowerer = _Lowerer(graph, mode, forms)
+    tried = {node: lowerer.lower(node) for node in joinable(graph.nodes) if node not in eager}
     lowered = {node: lowering for node, lowering in tried.items() if lowering}
     if passes := {
         node: Lowering(node.inputs, {}, Lambda((), ()))  # `lowering` knows these.

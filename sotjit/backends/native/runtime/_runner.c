@@ -356,26 +356,6 @@ static PyObject *set_profiler(PyObject *module, PyObject *function)
     Py_RETURN_NONE;
 }
 
-static PyObject *twister_address(PyObject *module, PyObject *args)
-{
-    Generator paddles;
-    if (!PyArg_ParseTuple(args, "nn", &paddles.default_generator, &paddles.engine_of))
-        return NULL;
-    return PyLong_FromVoidPtr(find_twister(&paddles));
-}
-
-static PyObject *fill_mask(PyObject *module, PyObject *args)
-{
-    Generator paddles;
-    Py_ssize_t mask, count;
-    float rate;
-    if (!PyArg_ParseTuple(args, "nnnnf", &paddles.default_generator, &paddles.engine_of, &mask,
-                          &count, &rate))
-        return NULL;
-    draw_mask(&paddles, (uint8_t *)mask, count, rate);
-    Py_RETURN_NONE;
-}
-
 static PyObject *free_idle_arenas(PyObject *module, PyObject *unused)
 {
     free_arenas();
@@ -387,8 +367,6 @@ static PyMethodDef methods[] = {
     {"work_alone", dismiss_helpers, METH_NOARGS, NULL},
     {"share_cores", allow_helpers, METH_VARARGS, NULL},
     {"set_profiler", set_profiler, METH_O, NULL},
-    {"twister_address", twister_address, METH_VARARGS, NULL},
-    {"fill_mask", fill_mask, METH_VARARGS, NULL},
     {"free_arenas", free_idle_arenas, METH_NOARGS, NULL},
     {NULL},
 };

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
-from paddle import _C_ops
 
 from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.runtime import packed_weights
 from sotjit.backends.native.runtime.loader import load
 from sotjit.backends.native.runtime.packed_weights import PackedWeight
 from sotjit.paddle_compat import patches
+from sotjit.paddle_compat.ops import c_ops
 from sotjit.prims.passes.conv_folding import LARGEST, SMALLEST
 
 
@@ -58,7 +58,8 @@ class Frozen:
         self.unused = program.signature.unused
         self.models: dict[tuple[int, ...], _ModelWeights] = {}
         _all.add(self)
-        _follow_set_value()
+        if not patches.is_applied(patches.Group.FREEZE):
+            patches.watch_set_value(forget)
 
     def __call__(self, *args: Any) -> Any:
         key, tensors = tuple([id(args[k]) for k in self.places]), len(args) - self.symbols
@@ -96,7 +97,7 @@ def _is_in_range(kernel: paddle.Tensor) -> bool:
 
 def _is_finite(tensor: paddle.Tensor) -> bool:
     """Or else so large that its sum overflows."""
-    return math.isfinite(_C_ops.sum(tensor, [], None, False).item())
+    return math.isfinite(c_ops.sum(tensor, [], None, False).item())
 
 
 def _pinned(tensor: Any) -> tuple[int, Any]:
@@ -118,17 +119,3 @@ def _forget(parameter_id: int, _: object = None) -> None:
         for key, model in list(frozen.models.items()):
             if parameter_id in model.watchers:
                 frozen.models.pop(key, None)
-
-
-def _follow_set_value() -> None:
-    """`set_state_dict` loads each weight through this method, which leaves no mark on it."""
-    if patches.is_applied("freeze"):
-        return
-    original = paddle.Tensor.set_value
-
-    @functools.wraps(original)
-    def set_value(self: Any, value: Any) -> None:
-        original(self, value)
-        forget(self)
-
-    patches.apply("freeze", paddle.Tensor, "set_value", set_value)

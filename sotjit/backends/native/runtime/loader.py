@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import paddle
-from paddle import _C_ops
 
 from sotjit.backends.native.executable import formulas
 from sotjit.backends.native.executable.data import Executable
@@ -17,17 +16,19 @@ from sotjit.backends.native.llvm import linker
 from sotjit.backends.native.runtime import _runner, output_pool
 from sotjit.backends.native.target import Target
 from sotjit.graph import sizes
+from sotjit.paddle_compat.ops import c_ops
+from sotjit.paddle_compat.tensors import allocation_bytes, byte_offset, share_allocation_to
 
 _CODES = {"bool": b"?", "int32": b"i", "int64": b"q", "float32": b"f", "float64": b"d"}
-_new_holder = functools.partial(_C_ops.empty, [1], paddle.uint8, paddle.CPUPlace())
+_new_holder = functools.partial(c_ops.empty, [1], paddle.uint8, paddle.CPUPlace())
 _runner.configure(
     output_pool.maker,
     paddle.Tensor.data_ptr,
     paddle.Tensor.is_contiguous,
-    paddle.Tensor._holder_size,
-    paddle.Tensor._offset,
-    paddle.Tensor._share_buffer_to,
-    _C_ops.assign,
+    allocation_bytes,
+    byte_offset,
+    share_allocation_to,
+    c_ops.assign,
     _new_holder,
     _new_holder(),
 )

@@ -15,12 +15,12 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle import _C_ops
 
 from sotjit.backends.native.runtime import _runner
-from sotjit.backends.zero_copy import owner_of
 from sotjit.graph.dtypes import ITEM_SIZES
 from sotjit.host._signals import call_held
+from sotjit.paddle_compat.ops import c_ops
+from sotjit.paddle_compat.zero_copy import owner_of
 
 _CPU = paddle.CPUPlace()
 _SMALLEST = 2**17  # Bytes. Below that, the C library recycles well, and sooner.
@@ -116,9 +116,9 @@ class _Stock:
         except IndexError:
             self.taken += 1
         if self.taken < _STOCK:
-            return _C_ops.empty(self.shape, paddle.float32, _CPU)
-        block = _C_ops.empty([_STOCK, *self.shape], paddle.float32, _CPU)
-        first, *self.tensors = _C_ops.unstack(block, 0, _STOCK)
+            return c_ops.empty(self.shape, paddle.float32, _CPU)
+        block = c_ops.empty([_STOCK, *self.shape], paddle.float32, _CPU)
+        first, *self.tensors = c_ops.unstack(block, 0, _STOCK)
         return first
 
 
@@ -128,7 +128,7 @@ def maker(shape: Sequence[int], dtype: str) -> tuple[Any, ...]:
     if 0 < size <= _TINY and dtype == "float32" and len(shape) < 5:
         return (_Stock(list(shape)).take,)
     if size < _SMALLEST:
-        return _C_ops.empty, list(shape), getattr(paddle, dtype), _CPU
+        return c_ops.empty, list(shape), getattr(paddle, dtype), _CPU
     return _recycled, shape, "uint16" if dtype == "bfloat16" else dtype, _rounded(size)
 
 

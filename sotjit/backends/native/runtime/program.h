@@ -75,16 +75,6 @@ double now(void); /* In seconds. */
 /* Fails, with -1, if a check finds bad data. `seconds` gets each step's time, unless it is NULL. */
 int run_steps(const Header *header, char *const *bases, double *seconds);
 
-/* masks.c */
-
-typedef struct {
-    ptrdiff_t default_generator, engine_of; /* The addresses of two of Paddle's functions. */
-} Generator;
-
-void *find_twister(const Generator *paddles);
-/* Each byte tells whether an element is kept. `rate` is below 1. */
-void draw_mask(const Generator *paddles, uint8_t *mask, int64_t count, float rate);
-
 /* threads.c */
 
 enum { MOST_THREADS = 1024 };

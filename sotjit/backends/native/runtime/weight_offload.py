@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import paddle
 
 from sotjit.backends.native.runtime import output_pool, packed_weights
 from sotjit.host import system
+from sotjit.paddle_compat.tensors import point_at
 
 
 def packed_among(weights: Iterable[Any]) -> list[Any]:
@@ -37,7 +37,7 @@ def move_to_file(weights: Iterable[Any], folder: Path) -> int:
         file.flush()
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     for weight, shape, dtype, start in places:
-        weight.get_tensor().set(np.ndarray(shape, dtype, memory, start), paddle.CPUPlace(), True)
+        point_at(weight, np.ndarray(shape, dtype, memory, start))
     output_pool.release()
     system.trim_heap()
     return len(memory)

@@ -12,7 +12,7 @@ from support.native_comparison import assert_close, floats, native, tensors
 from support.peaks import resident
 
 import sotjit
-from sotjit.backends import autograd, self_test
+from sotjit.paddle_compat.autograd import bridge, self_test
 from sotjit.paddle_compat.versions import twin_of
 
 
@@ -138,8 +138,8 @@ def test_a_gradient_that_is_not_finite_raises_under_the_flag():
 
 @pytest.mark.parametrize("backend", ["native", "pir"])
 def test_if_the_self_test_fails_gradients_run_eagerly_with_one_warning(backend, monkeypatch):
-    monkeypatch.setattr(autograd, "_HAND_OVER", lambda outgoing, _: [None])
-    monkeypatch.setattr(self_test, "_failure", self_test._failure.__wrapped__)
+    monkeypatch.setattr(bridge, "_HAND_OVER", lambda outgoing, _: [None])
+    monkeypatch.setattr(self_test, "failure", self_test.failure.__wrapped__)
     sotjit.errors.warn_once.cache_clear()
     sotjit.reset()
     x, y = tensors([floats(4), floats(4)], grad=True)
@@ -188,7 +188,7 @@ def test_a_thread_frees_long_chains_while_the_main_one_sleeps():
                 h = step(h)
         del h
         step(*tensors([floats(2)], grad=True))
-        alive.append(sum(type(each) is autograd._Tape for each in gc.get_objects()))
+        alive.append(sum(type(each) is bridge._Tape for each in gc.get_objects()))
 
     thread = threading.Thread(target=work)
     thread.start()

@@ -16,11 +16,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from paddle.base import core
-
 from sotjit.graph import tapes
 from sotjit.graph.ir import Graph, Node, Var
 from sotjit.graph.subgraphs import renamed
+from sotjit.paddle_compat.autograd.engine import run_backward
+from sotjit.paddle_compat.tensors import stored_gradient
 
 
 def with_private_leaves(graph: Graph) -> Graph:
@@ -48,12 +48,12 @@ def _rewritten(graph: Graph, twins: dict[Var, Var]) -> Iterator[Node]:
 
 
 def _backward(outputs: list[Any], seeds: list[Any], leaves: list[Any], *_: object) -> list[Any]:
-    core.eager.run_backward(outputs, tapes.filled(outputs, seeds), False, None)
+    run_backward(outputs, tapes.filled(outputs, seeds), False, None)
     return [_take_gradient(leaf) for leaf in leaves]
 
 
 def _take_gradient(leaf: Any) -> Any:
-    if (gradient := leaf._grad_ivar()) is None:
+    if (gradient := stored_gradient(leaf)) is None:
         return None
     result = gradient.detach().clone()
     leaf.clear_gradient(False)

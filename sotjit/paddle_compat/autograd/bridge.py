@@ -26,11 +26,11 @@ import paddle
 from paddle import _C_ops
 from paddle.base import core
 
-from sotjit.backends import grad_nodes
-from sotjit.backends._deferred import Deferred
-from sotjit.backends.zero_copy import owner_of
 from sotjit.host._signals import call_held
+from sotjit.paddle_compat.autograd import grad_nodes
+from sotjit.paddle_compat.autograd._deferred import Deferred
 from sotjit.paddle_compat.versions import twin_of
+from sotjit.paddle_compat.zero_copy import owner_of
 
 Places: TypeAlias = tuple[int, ...]  # Positions among the tensors of one call.
 

@@ -19,7 +19,7 @@ from typing import Any
 
 import paddle
 
-from sotjit.guards._checker import gather
+from sotjit.paddle_compat.autograd._fields import gather
 
 FAKE_EMPTY, HOOKED = 1, 2
 

@@ -64,7 +64,7 @@ static void deferred_dealloc(PyObject *object)
 
 static PyTypeObject DeferredType = {
     PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "sotjit.backends._deferred.Deferred",
+    .tp_name = "sotjit.paddle_compat.autograd._deferred.Deferred",
     .tp_basicsize = sizeof(Deferred),
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_new = deferred_new,

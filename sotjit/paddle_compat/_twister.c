@@ -1,6 +1,10 @@
 /* Draws dropout's mask from a 64-bit Mersenne Twister, as Paddle does, but many at once. */
 
-#include "program.h"
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <stddef.h>
+#include <stdint.h>
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -38,7 +42,7 @@ static uint64_t least_kept(float rate)
 __attribute__((always_inline))
 static inline void fill(Twister *twister, uint8_t *restrict mask, int64_t count, uint64_t least)
 {
-    uint64_t *restrict words = twister->words, used = MIN(twister->used, WORDS);
+    uint64_t *restrict words = twister->words, used = Py_MIN(twister->used, WORDS);
     while (count > 0) {
         if (used == WORDS) {
             for (int64_t k = 0; k < MIDDLE; k++)
@@ -48,7 +52,7 @@ static inline void fill(Twister *twister, uint8_t *restrict mask, int64_t count,
             words[WORDS - 1] = mixed(words[WORDS - 1], words[0], words[MIDDLE - 1]);
             used = 0;
         }
-        int64_t run = MIN(count, (int64_t)(WORDS - used));
+        int64_t run = Py_MIN(count, (int64_t)(WORDS - used));
         for (int64_t k = 0; k < run; k++)
             mask[k] = tempered(words[used + k]) >= least;
         mask += run, count -= run, used += run;
@@ -85,7 +89,11 @@ typedef struct {
     void *unused;
 } Shared;
 
-void *find_twister(const Generator *paddles)
+typedef struct {
+    ptrdiff_t default_generator, engine_of; /* The addresses of two of Paddle's functions. */
+} Generator;
+
+static void *find_twister(const Generator *paddles)
 {
     const Shared *generator = ((const Shared *(*)(void))paddles->default_generator)();
     Shared engine = ((Shared(*)(void *))paddles->engine_of)(generator->object);
@@ -93,7 +101,8 @@ void *find_twister(const Generator *paddles)
     return engine.object;
 }
 
-void draw_mask(const Generator *paddles, uint8_t *mask, int64_t count, float rate)
+/* Each byte tells whether an element is kept. `rate` is below 1. */
+static void draw_mask(const Generator *paddles, uint8_t *mask, int64_t count, float rate)
 {
 #ifdef __x86_64__
     static int avx2 = -1; /* Asking is slow in a virtual machine. */
@@ -106,3 +115,32 @@ void draw_mask(const Generator *paddles, uint8_t *mask, int64_t count, float rat
 #endif
     fill(find_twister(paddles), mask, count, least_kept(rate));
 }
+
+static PyObject *state_address(PyObject *module, PyObject *args)
+{
+    Generator paddles;
+    if (!PyArg_ParseTuple(args, "nn", &paddles.default_generator, &paddles.engine_of))
+        return NULL;
+    return PyLong_FromVoidPtr(find_twister(&paddles));
+}
+
+static PyObject *fill_mask(PyObject *module, PyObject *args)
+{
+    Generator paddles;
+    Py_ssize_t mask, count;
+    float rate;
+    if (!PyArg_ParseTuple(args, "nnnnf", &paddles.default_generator, &paddles.engine_of, &mask,
+                          &count, &rate))
+        return NULL;
+    draw_mask(&paddles, (uint8_t *)mask, count, rate);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef methods[] = {
+    {"state_address", state_address, METH_VARARGS, NULL},
+    {"fill_mask", fill_mask, METH_VARARGS, NULL},
+    {NULL},
+};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_twister", NULL, -1, methods};
+
+PyMODINIT_FUNC PyInit__twister(void) { return PyModule_Create(&definition); }

@@ -13,7 +13,7 @@ import numpy as np
 import paddle
 from paddle import _C_ops
 
-from sotjit.backends.zero_copy import owner_of
+from sotjit.paddle_compat.zero_copy import owner_of
 
 _acquire, _release = (
     ctypes.PYFUNCTYPE(None, ctypes.py_object)((name, ctypes.pythonapi))

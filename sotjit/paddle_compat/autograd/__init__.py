@@ -1,0 +1,1 @@
+"""Paddle's autograd engine: running it, reading its state, and joining compiled code to it."""
