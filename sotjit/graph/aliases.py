@@ -9,7 +9,7 @@ from sotjit.graph.schema import Writes
 
 
 @dataclass(eq=False)
-class Memory:
+class AliasSet:
     """The tensors that may lie in one piece of memory, and the nodes that view and write it."""
 
     tensors: dict[Var, None]  # In program order.
@@ -26,29 +26,29 @@ class Memory:
         return any(node.op.writes is not Writes.FLAG for node in self.writes)
 
 
-class Memories(dict[Var, Memory]):
+class AliasSets(dict[Var, AliasSet]):
     """The memory of each tensor. One that no node has made has its own."""
 
-    def __missing__(self, var: Var) -> Memory:
-        return self.setdefault(var, Memory({var: None}))
+    def __missing__(self, var: Var) -> AliasSet:
+        return self.setdefault(var, AliasSet({var: None}))
 
     def add(self, node: Node) -> None:
         results = [var for var in node.outputs if var]
         for var in node.writes:
             self[var].writes.append(node)
         if not (node.views and (inputs := node.inputs)):
-            self.update((var, Memory({var: None})) for var in results)
+            self.update((var, AliasSet({var: None})) for var in results)
             return
-        memory = self[(node.writes or inputs)[0]]
+        alias_set = self[(node.writes or inputs)[0]]
         if not node.writes:
-            memory.views.append(node)
+            alias_set.views.append(node)
         for var in results:
-            self[var], memory.tensors[var] = memory, None
+            self[var], alias_set.tensors[var] = alias_set, None
 
 
-def memories(graph: Graph) -> Memories:
-    found = Memories()
-    found.update((var, Memory({var: None})) for var in graph.inputs)
+def alias_sets(graph: Graph) -> AliasSets:
+    found = AliasSets()
+    found.update((var, AliasSet({var: None})) for var in graph.inputs)
     for node in graph.nodes:
         found.add(node)
     return found
@@ -56,9 +56,9 @@ def memories(graph: Graph) -> Memories:
 
 def bases(graph: Graph) -> dict[Var, Var]:
     """For each tensor, the first one that may have its memory."""
-    return {var: memory.base for var, memory in memories(graph).items()}
+    return {var: alias_set.base for var, alias_set in alias_sets(graph).items()}
 
 
 def mutable(graph: Graph) -> set[Var]:
     """The tensors whose memory some node writes."""
-    return {var for var, memory in memories(graph).items() if memory.writes}
+    return {var for var, alias_set in alias_sets(graph).items() if alias_set.writes}

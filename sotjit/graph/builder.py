@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from sotjit.graph import eager_probe, shape_inference, sizes, tapes
-from sotjit.graph.aliases import Memories
+from sotjit.graph.aliases import AliasSets
 from sotjit.graph.assumptions import Assumptions
 from sotjit.graph.calls import CallContext, node_for
 from sotjit.graph.constant_propagation import ConstantTensor, constant_of
@@ -64,15 +64,19 @@ class GraphBuilder:
         self,
         assumptions: Assumptions,
         observed: dict[int, Any] | None = None,
-        loosens: bool = False,
+        allows_unknown_sizes: bool = False,
         checks: bool = False,
     ) -> None:
-        self.assumptions, self.loosens, self.checks = assumptions, loosens, checks
+        self.assumptions, self.allows_unknown_sizes, self.checks = (
+            assumptions,
+            allows_unknown_sizes,
+            checks,
+        )
         self.observed = {} if observed is None else observed
         self.inputs: list[Var] = []
         self.nodes: list[Node] = []
-        self.memories = Memories()
-        self.dry_run = DryRun(self.nodes, self.memories)
+        self.alias_sets = AliasSets()
+        self.dry_run = DryRun(self.nodes, self.alias_sets)
         self.calls = self._results = 0
         self.last: RecordedCall | None = None
 
@@ -87,7 +91,7 @@ class GraphBuilder:
         target: Callable[..., Any],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-        setting: CallContext,
+        context: CallContext,
     ) -> Any:
         """What `target` returns. Tensors are handles, here and in the arguments."""
         self.calls += 1
@@ -104,26 +108,26 @@ class GraphBuilder:
         variables = map_leaves(
             lambda x: x.var if isinstance(x, TensorHandle) else x, (args, kwargs)
         )
-        node = node_for(target, variables[0], variables[1], setting, self.assumptions)
-        ran: list[Any] = []
-        found = self._find_results(node, operands, ran)
+        node = node_for(target, variables[0], variables[1], context, self.assumptions)
+        real_results: list[Any] = []
+        found = self._find_results(node, operands, real_results)
         if not node.op.has_results or any(isinstance(leaf, Result) for leaf in leaves(found)):
-            return self._add(node, operands, found, ran)
+            return self._add(node, operands, found, real_results)
         if node.writes or node.random or found not in (NotImplemented, True, False):
             raise NotCapturable
         return found  # An operator that does not know its other operand.
 
     def repeat(
-        self, made: RecordedCall, tensors: Sequence[TensorHandle], where: tuple[str, int]
+        self, recorded: RecordedCall, tensors: Sequence[TensorHandle], where: tuple[str, int]
     ) -> Any:
         """The same call on other operands, which must be like the first ones in all but data."""
-        old, names = made.node, {var: x.var for var, x in zip(made.operands, tensors)}
+        old, names = recorded.node, {var: x.var for var, x in zip(recorded.operands, tensors)}
         rename = lambda leaf: names[leaf] if type(leaf) is Var else leaf
         node = object.__new__(Node)  # Quicker than `replace`.
         node.__dict__ = vars(old).copy()
         node.args, node.kwargs, node.params = map_leaves(rename, (old.args, old.kwargs, old.params))
         node.writes, (node.filename, node.lineno) = tuple(map(rename, old.writes)), where
-        return self._add(node, {x.var: x for x in tensors}, made.found, ())
+        return self._add(node, {x.var: x for x in tensors}, recorded.found, ())
 
     def gradients(
         self,
@@ -132,7 +136,7 @@ class GraphBuilder:
         blocked: Sequence[TensorHandle],
         retain: bool,
         create: bool,
-        setting: CallContext,
+        context: CallContext,
     ) -> list[TensorHandle | None]:
         """Like `paddle.grad`, from outputs with their seeds. None stands for an unused tensor."""
         self.calls += 1
@@ -140,24 +144,24 @@ class GraphBuilder:
         args = (*map_leaves(lambda x: x and x.var, tensors), retain, create)
         params = dict(zip(("outputs", "seeds", "wrt", "blocked", "retain", "create"), args))
         node = Node("gradients", tapes.gradients, args, {}, params, (), op=tapes.GRADIENTS)
-        node.grad_enabled, (_, node.marks, node.filename, node.lineno) = create, setting
-        ran: list[Any] = []
-        flags = self._flags_of_gradients(node, ran)
+        node.grad_enabled, (_, node.marks, node.filename, node.lineno) = create, context
+        real_results: list[Any] = []
+        flags = self._flags_of_gradients(node, real_results)
         metas = [x.var.meta._replace(stop_gradient=bool(flag)) for x, flag in zip(wrt, flags)]
         node.outputs = tuple(
             None if flag is None else self._var(Result(meta)) for flag, meta in zip(flags, metas)
         )
         handles = [TensorHandle(var) if var else None for var in node.outputs]
-        self._append(node, handles, ran)
+        self._append(node, handles, real_results)
         return handles
 
-    def _flags_of_gradients(self, node: Node, ran: list[Any]) -> list[bool | None]:
+    def _flags_of_gradients(self, node: Node, real_results: list[Any]) -> list[bool | None]:
         """Records tell where a first gradient flows. Only eager knows that of the higher ones."""
         outputs, _, wrt, blocked, _, create = node.args
         tape = tapes.tape_of(self.nodes, node)
         reached = {*outputs, *(var for each in tape for var in tapes.sources(each))} - {*blocked}
         flags = [True if var in reached else None for var in wrt]
-        is_known = all(x.regular and x.op.rule and not tapes.is_gradients(x) for x in tape)
+        is_known = all(x.rule_applies and x.op.rule and not tapes.is_gradients(x) for x in tape)
         if any(None in var.meta.shape for each in (*tape, node) for var in each.inputs):
             if (
                 create
@@ -167,14 +171,16 @@ class GraphBuilder:
                 raise NeedsSize
         elif create or blocked or not is_known:
             if self.calls not in self.observed:
-                with _running():
-                    ran += eager_probe.call(node, self.dry_run.operands(node), create)
-                self.observed[self.calls] = [x if x is None else x.stop_gradient for x in ran]
+                with _eager_errors():
+                    real_results += eager_probe.call(node, self.dry_run.operands(node), create)
+                self.observed[self.calls] = [
+                    x if x is None else x.stop_gradient for x in real_results
+                ]
             return list(self.observed[self.calls])
         return flags
 
     def constant(self, tensor: TensorHandle) -> ConstantTensor | None:
-        return None if self.memories[tensor.var].is_written else tensor.constant
+        return None if self.alias_sets[tensor.var].is_written else tensor.constant
 
     def contents(self, tensor: TensorHandle, as_formula: bool = True) -> Any:
         """The data as an array of Python numbers and `Sym`s, or None if that is unknown."""
@@ -184,7 +190,7 @@ class GraphBuilder:
             return constant.formula
         for symbol in sorted(constant.symbols, key=repr):
             self.assumptions.specialise(symbol)
-        with _running():
+        with _eager_errors():
             return self.dry_run.contents(tensor.var).numpy().astype(object)
 
     def finish(
@@ -223,13 +229,13 @@ class GraphBuilder:
         """Such as the zeros for a gradient that nothing holds any more."""
         if all(node.op.has_results for node in self.nodes):
             return self.nodes
-        memories, needed = self.memories, []
-        kept = (var for node in self.nodes for var in node.kept)
-        read = {memories[var] for var in (*self.inputs, *outputs, *kept)}
+        alias_sets, needed = self.alias_sets, []
+        saved = (var for node in self.nodes for var in node.saved_tensors)
+        read = {alias_sets[var] for var in (*self.inputs, *outputs, *saved)}
         for node in reversed(self.nodes):
-            if node.op.has_results or any(memories[var] in read for var in node.writes):
+            if node.op.has_results or any(alias_sets[var] in read for var in node.writes):
                 needed.append(node)
-                read.update(memories[var] for var in node.inputs)
+                read.update(alias_sets[var] for var in node.inputs)
         return needed[::-1]
 
     def _argument(self, name: str, position: int | str, value: Any) -> Any:
@@ -259,7 +265,7 @@ class GraphBuilder:
         return data.item() if nested and data.size == 1 else data.tolist()
 
     def _find_results(
-        self, node: Node, operands: Mapping[Var, TensorHandle], ran: list[Any]
+        self, node: Node, operands: Mapping[Var, TensorHandle], real_results: list[Any]
     ) -> Any:
         """If the call must be made for that, its real results are added to `ran`."""
         inferred = shape_inference.infer(
@@ -273,35 +279,37 @@ class GraphBuilder:
             if inferred is None:
                 raise NotCapturable
             node.fallible |= not inferred.certain
-            node.regular = inferred.certain
+            node.rule_applies = inferred.certain
             return inferred.results
         if inferred and inferred.certain:
             if self.checks:
-                self._check(node, inferred, ran)
+                self._check(node, inferred, real_results)
             return inferred.results
-        observed = self._observe(node, ran)
-        if inferred and (merged := shape_inference.with_sizes(observed, inferred)):
-            shape_inference.keep_lone_elements(node, self.assumptions)
+        observed = self._observe(node, real_results)
+        if inferred and (merged := shape_inference.with_symbolic_sizes(observed, inferred)):
+            shape_inference.specialise_single_elements(node, self.assumptions)
             return merged
-        node.regular = False
+        node.rule_applies = False
         return self._without_rule(node, operands, observed)
 
-    def _check(self, node: Node, inferred: shape_inference.Inferred, ran: list[Any]) -> None:
+    def _check(
+        self, node: Node, inferred: shape_inference.Inferred, real_results: list[Any]
+    ) -> None:
         try:
-            shape_inference.check(node, self._observe(node, ran), inferred)
+            shape_inference.check(node, self._observe(node, real_results), inferred)
         except Fails as error:
             if not any(each.fallible for each in (*self.nodes, node)):
                 shape_inference.check(node, error.__cause__, inferred)
         except NotCapturable:
             pass  # There is no data to check it on.
 
-    def _observe(self, node: Node, ran: list[Any]) -> Any:
+    def _observe(self, node: Node, real_results: list[Any]) -> Any:
         if self.calls not in self.observed:
-            with _running():
+            with _eager_errors():
                 operands = self.dry_run.operands(node)
                 found = eager_probe.run(node, operands)
             self.observed[self.calls] = eager_probe.describe(found, operands)
-            ran += leaves(found)
+            real_results += leaves(found)
         return self.observed[self.calls]
 
     def _without_rule(self, node: Node, operands: Mapping[Var, TensorHandle], observed: Any) -> Any:
@@ -333,11 +341,15 @@ class GraphBuilder:
         if node.params is not None or node.writes or len(shapes) > 3:
             return False
         where = node.filename, node.lineno
-        changes = self.loosens and self.assumptions.keeps_changing(where, str(shapes))
+        changes = self.allows_unknown_sizes and self.assumptions.keeps_changing(where, str(shapes))
         return changes or not any(shapes)
 
     def _add(
-        self, node: Node, operands: Mapping[Var, TensorHandle], found: Any, ran: Sequence[Any]
+        self,
+        node: Node,
+        operands: Mapping[Var, TensorHandle],
+        found: Any,
+        real_results: Sequence[Any],
     ) -> Any:
         self.last = RecordedCall(node, tuple(operands), found)
         node.outputs = tuple(map(self._var, leaves(found)))
@@ -357,16 +369,16 @@ class GraphBuilder:
             return tensor
 
         handles = map_leaves(handle, found)
-        self._append(node, handles, ran)
+        self._append(node, handles, real_results)
         return handles
 
-    def _append(self, node: Node, handles: Any, ran: Sequence[Any]) -> None:
+    def _append(self, node: Node, handles: Any, real_results: Sequence[Any]) -> None:
         """`ran` has the real results, if the call was made."""
         self.nodes.append(node)
-        self.memories.add(node)
+        self.alias_sets.add(node)
         self.dry_run.add(node)
         self.dry_run.handles.update((x.var, x) for x in leaves(handles) if type(x) is TensorHandle)
-        for var, data in zip(node.outputs, ran):
+        for var, data in zip(node.outputs, real_results):
             if var:
                 self.dry_run.keep(var, data)
 
@@ -378,7 +390,7 @@ class GraphBuilder:
 
 
 @contextlib.contextmanager
-def _running() -> Iterator[None]:
+def _eager_errors() -> Iterator[None]:
     """Around eager calls, which are the program's own and raise what it will."""
     try:
         yield

@@ -26,7 +26,7 @@ def node_for(
     target: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    setting: CallContext,
+    context: CallContext,
     assumptions: Assumptions,
 ) -> Node:
     """A symbol is specialised unless the record takes one in its place."""
@@ -39,14 +39,14 @@ def node_for(
         args, kwargs = map_leaves(fix, (args, kwargs))
         op, params = registry.bind(target, args, kwargs)
     node = Node(registry.name_of(target), target, tuple(args), dict(kwargs), params, (), op=op)
-    node.grad_enabled, node.marks, node.filename, node.lineno = setting
+    node.grad_enabled, node.marks, node.filename, node.lineno = context
     written = args[:1] if op.writes else [(params or {}).get(k) for k in op.updates.split()]
     node.writes = tuple(var for var in written if isinstance(var, Var))
     node.views, node.random = bool(op.view or op.writes), op.random
-    is_recorded = node.grad_enabled and op.has_results and op.writes is not Writes.FLAG
+    has_autograd = node.grad_enabled and op.has_results and op.writes is not Writes.FLAG
     node.fallible = (
         op.fallible
         or any(None in var.meta.shape for var in node.inputs)
-        or (is_recorded and any(not var.meta.stop_gradient for var in node.writes))
+        or (has_autograd and any(not var.meta.stop_gradient for var in node.writes))
     )
     return node

@@ -11,7 +11,7 @@ import numpy as np
 from sotjit.graph import sizes
 from sotjit.graph.assumptions import Assumptions
 from sotjit.graph.ir import Meta, Node, Var, leaves, map_leaves
-from sotjit.graph.ops.inference import Declined
+from sotjit.graph.ops.shape_env import Declined
 from sotjit.graph.sizes import Sym
 
 MAX_FORMULA = 64  # Elements; formulas are for shapes.

@@ -28,7 +28,7 @@ from typing import Any, NamedTuple
 import paddle
 
 from sotjit.graph import eager_probe, sizes, tapes
-from sotjit.graph.aliases import Memories
+from sotjit.graph.aliases import AliasSets
 from sotjit.graph.ir import Node, Var, leaves
 from sotjit.paddle_compat import generator
 from sotjit.paddle_compat.tensors import byte_offset, is_initialized
@@ -50,21 +50,21 @@ class Snapshot(NamedTuple):
 
 
 class DryRun:
-    """`nodes` and `memories` are the builder's own, which grow."""
+    """`nodes` and `alias_sets` are the builder's own, which grow."""
 
-    def __init__(self, nodes: Sequence[Node], memories: Memories) -> None:
-        self.nodes, self.memories = nodes, memories
+    def __init__(self, nodes: Sequence[Node], alias_sets: AliasSets) -> None:
+        self.nodes, self.alias_sets = nodes, alias_sets
         self.inputs: dict[Var, Any] = {}  # Their data, or None.
         # What stands for each tensor in the traced code, which can use it as long as that lives.
         self.handles = weakref.WeakValueDictionary[Var, Any]()
         self.positions: dict[Node, int] = {}
-        self.makers: dict[Var, Node] = {}
+        self.producers: dict[Var, Node] = {}
         self.snapshots: dict[Var, Snapshot] = {}  # From the oldest on.
         self.snapshot_bytes = 0
 
     def add(self, node: Node) -> None:
         self.positions[node] = len(self.nodes) - 1
-        self.makers.update((var, node) for var in node.outputs if var)
+        self.producers.update((var, node) for var in node.outputs if var)
 
     def contents(self, var: Var) -> Any:
         return self._compute([var], with_history=False)[var]
@@ -74,7 +74,7 @@ class DryRun:
         data = self._compute(_read_by(node), tapes.is_gradients(node))
         if tapes.is_gradients(node):
             return data
-        return {x: _detached(data[x], x) if x in data else _blank(x) for x in node.inputs}
+        return {x: _detached(data[x], x) if x in data else _uninitialised(x) for x in node.inputs}
 
     def keep(self, var: Var, data: Any) -> None:
         """Note what the tensor holds now, after all nodes so far."""
@@ -82,7 +82,7 @@ class DryRun:
             return
         self._drop(var)
         size = math.prod(data.shape) * data.element_size()
-        self.snapshots[var] = Snapshot(_detached(data, var), len(self.memories[var].writes), size)
+        self.snapshots[var] = Snapshot(_detached(data, var), len(self.alias_sets[var].writes), size)
         self.snapshot_bytes += size
         if self.snapshot_bytes > MAX_SNAPSHOT_BYTES:
             for unusable in [each for each in self.snapshots if each not in self.handles]:
@@ -96,17 +96,17 @@ class DryRun:
 
     def _is_final(self, var: Var, position: int) -> bool:
         """Whether no node from that position on writes the tensor's memory."""
-        writes = self.memories[var].writes
+        writes = self.alias_sets[var].writes
         return not writes or self.positions[writes[-1]] < position
 
     def _has_snapshot(self, var: Var, position: int, with_history: bool) -> bool:
         """Whether one shows what the node at that position reads."""
         if var not in self.snapshots or (with_history and not var.meta.stop_gradient):
             return False
-        is_current = self.snapshots[var].writes == len(self.memories[var].writes)
+        is_current = self.snapshots[var].writes == len(self.alias_sets[var].writes)
         return is_current and self._is_final(var, position)
 
-    def _slice(self, wanted: Collection[Var], with_history: bool) -> list[Node]:
+    def _backward_slice(self, wanted: Collection[Var], with_history: bool) -> list[Node]:
         """The nodes that make or write what is wanted, and so on back, in program order."""
         found: set[Node] = set()
         reads = [(var, len(self.nodes)) for var in wanted]
@@ -114,14 +114,14 @@ class DryRun:
             var, position = reads.pop()
             if self._has_snapshot(var, position, with_history):
                 continue
-            for node in (self.makers.get(var), *self.memories[var].writes):
+            for node in (self.producers.get(var), *self.alias_sets[var].writes):
                 if node and node not in found and self.positions[node] < position:
                     found.add(node)
                     reads += [(operand, self.positions[node]) for operand in _read_by(node)]
         return sorted(found, key=self.positions.__getitem__)
 
     def _compute(self, wanted: Collection[Var], with_history: bool) -> dict[Var, Any]:
-        nodes = self._slice(wanted, with_history)
+        nodes = self._backward_slice(wanted, with_history)
         if not with_history and any(map(tapes.is_gradients, nodes)):
             return self._compute(wanted, with_history=True)
         # Snapshots may be dropped on the way, so those that are needed are taken first.
@@ -162,7 +162,7 @@ class DryRun:
 
     def _overwritten_inputs(self) -> set[Var]:
         """Those whose storage a node has written through another input. A copy would miss that."""
-        if not any(self.memories[var].is_written for var in self.inputs):
+        if not any(self.alias_sets[var].is_written for var in self.inputs):
             return set()
         sharers: dict[int, list[Var]] = {}
         for var, data in self.inputs.items():
@@ -170,7 +170,7 @@ class DryRun:
                 sharers.setdefault(data.data_ptr() - byte_offset(data), []).append(var)
         stale: set[Var] = set()
         for group in sharers.values():
-            written = [var for var in group if self.memories[var].is_written]
+            written = [var for var in group if self.alias_sets[var].is_written]
             stale.update(var for var in group if written not in ([], [var]))
         return stale
 
@@ -185,13 +185,13 @@ class DryRun:
 
     def _writable(self, var: Var, tensor: Any) -> Any:
         """Memory that a node writes starts as a copy, whatever the tensor shares it with."""
-        if not (self.memories[var].base is var and self.memories[var].is_written):
+        if not (self.alias_sets[var].base is var and self.alias_sets[var].is_written):
             return tensor
         with paddle.enable_grad():  # A leaf could not be written in place.
             return tensor.clone()
 
     def _run(self, node: Node, data: dict[Var, Any], with_history: bool) -> dict[Var, Any]:
-        data.update((var, _blank(var)) for var in node.inputs if var not in data)
+        data.update((var, _uninitialised(var)) for var in node.inputs if var not in data)
         # The first may give its operand other memory, and nothing says what the second writes.
         if node.op.returns_argument or (node.params is None and not node.views):
             eager_probe.copy_operands(data, list(data))
@@ -206,7 +206,7 @@ def _read_by(node: Node) -> list[Var]:
     return inputs[1:] if node.op.reads_shape_only and None not in inputs[0].meta.shape else inputs
 
 
-def _blank(var: Var) -> Any:
+def _uninitialised(var: Var) -> Any:
     """For an op that reads only the shape."""
     shape = [*map(sizes.hint, var.meta.shape)]
     tensor = paddle.empty(shape, var.meta.dtype, device=var.meta.device)

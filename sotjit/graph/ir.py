@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from sotjit.graph.dtypes import FLOATS, INTEGERS
-from sotjit.graph.schema import UNRECORDED, OpSchema
+from sotjit.graph.schema import NO_SCHEMA, OpSchema
 from sotjit.graph.sizes import Sym
 
 
@@ -73,8 +73,8 @@ class Node:
     marks: Marks = Marks()
     filename: str = ""
     lineno: int = 0
-    op: OpSchema = UNRECORDED
-    regular: bool = True  # Its rule has accepted the call, so it may be compiled.
+    op: OpSchema = NO_SCHEMA
+    rule_applies: bool = True  # Its rule has accepted the call, so it may be compiled.
 
     @property
     def inputs(self) -> list[Var]:
@@ -87,17 +87,17 @@ class Node:
         return found
 
     @property
-    def kept(self) -> list[Var]:
+    def saved_tensors(self) -> list[Var]:
         """The tensors that must not change between the eager call and its gradient."""
         outputs, inputs = [var for var in self.outputs if var], self.inputs
         if not self.grad_enabled or all(var.meta.stop_gradient for var in outputs):
             return []
-        keeps, dtype = self.op.keeps.split(), outputs[0].meta.dtype
-        named = inputs if "inputs" in keeps else [(self.params or {}).get(name) for name in keeps]
+        saves, dtype = self.op.saves.split(), outputs[0].meta.dtype
+        named = inputs if "inputs" in saves else [(self.params or {}).get(name) for name in saves]
         # Masks and indices are always kept. Of a converted input, only its copy is.
-        held = [var for var in named if isinstance(var, Var) and var.meta.dtype == dtype]
-        held += [var for var in inputs if self._indexes_with(var.meta)]
-        return held + (outputs[:1] if "output" in keeps else [])
+        saved = [var for var in named if isinstance(var, Var) and var.meta.dtype == dtype]
+        saved += [var for var in inputs if self._indexes_with(var.meta)]
+        return saved + (outputs[:1] if "output" in saves else [])
 
     def _indexes_with(self, operand: Meta) -> bool:
         """Arithmetic promotes its operands. A subscript becomes int64, or a number if it is 0-d."""

@@ -33,7 +33,7 @@ class Splits(enum.Enum):
     PRODUCT = "as a matrix product of the first two operands, to which any third is added"
     RESHAPE = "along the outer part of axes that hold the same elements"
     TRANSPOSE = "along any axis, which moves by `perm`"
-    REDUCTION = "along the axes that stay, and along the others if it `adds_up`"
+    REDUCTION = "along the axes that stay, and along the others if it has a `reduce_kind`"
     SOFTMAX = "along any axis but `axis`"
 
 
@@ -41,7 +41,7 @@ class Splits(enum.Enum):
 class OpSchema:
     """The defaults are those of an op that only computes new tensors from its arguments."""
 
-    # From an `Inference` and the parameters to the results. Its signature is the op's.
+    # From a `ShapeEnv` and the parameters to the results. Its signature is the op's.
     rule: Callable[..., Any] | None = None
     dtypes: tuple[str, ...] = ()  # Those of the first operand for which the rule is certain.
     # None if it takes arguments by position only, or else its other names, as in "dim=axis".
@@ -53,7 +53,7 @@ class OpSchema:
     returns_argument: bool = False  # The very object, whose memory it may replace.
     writes: Writes | None = None
     # Its result is its first operand with some elements written "over", or with some to "add".
-    puts: Literal["over", "add"] | None = None
+    inplace_update: Literal["over", "add"] | None = None
     subscripts: bool = False  # Its parameter `index` is what stands between brackets.
     updates: str = ""  # The parameters that it changes in place and does not return.
     has_results: bool = True
@@ -70,14 +70,14 @@ class OpSchema:
 
     gradient: str | None = None  # The parameters that a gradient flows to. None is all.
     # What eager holds for the gradient: any of "inputs", "output" and the names of parameters.
-    keeps: str = "inputs"
+    saves: str = "inputs"
 
     splits: Splits | None = None
-    adds_up: Literal["sum", "mean"] | None = None
+    reduce_kind: Literal["sum", "mean"] | None = None
     static: bool = True  # A static program has an op that does the same, with all gradients.
 
     # The facts that differ from those above for these parameters.
-    varies: Callable[[Params], Mapping[str, Any]] | None = None
+    overrides: Callable[[Params], Mapping[str, Any]] | None = None
 
 
-UNRECORDED = OpSchema(fallible=True, keeps="inputs output", static=False)
+NO_SCHEMA = OpSchema(fallible=True, saves="inputs output", static=False)

@@ -12,8 +12,8 @@ from sotjit.graph.assumptions import Assumptions
 from sotjit.graph.dtypes import FLOATS, HALVES, STORED, UNDEFINED
 from sotjit.graph.eager_probe import Result
 from sotjit.graph.ir import Meta, Node, Var, leaves, map_leaves
-from sotjit.graph.ops.inference import MAX_RANK, Declined, Inference, require
-from sotjit.graph.ops.parameters import Known, parameters_of
+from sotjit.graph.ops.parameters import KnownTensor, parameters_of
+from sotjit.graph.ops.shape_env import MAX_RANK, Declined, ShapeEnv, require
 from sotjit.graph.sizes import Size
 
 
@@ -24,14 +24,14 @@ class Inferred(NamedTuple):
 
 def infer(node: Node, assumptions: Assumptions, contents: Callable[[Var], Any]) -> Inferred | None:
     """None if the record has nothing to say of this call."""
-    env, inputs = Inference(assumptions, node), node.inputs
+    env, inputs = ShapeEnv(assumptions, node), node.inputs
     if node.op.rule is None or node.params is None:
         return None
     if any(None in var.meta.shape for var in inputs) and not (node.random and len(inputs) == 1):
         return None
     try:
         tree = node.op.rule(env, **_arguments(node, env, contents))
-        tree = map_leaves(lambda meta: _settled(meta, assumptions), tree)
+        tree = map_leaves(lambda meta: _with_checked_sizes(meta, assumptions), tree)
     except Declined:
         return None
     operands, results = [var.meta for var in inputs], list(leaves(tree))
@@ -52,7 +52,7 @@ def infer(node: Node, assumptions: Assumptions, contents: Callable[[Var], Any]) 
     return Inferred(map_leaves(described, tree), env.certain)
 
 
-def _arguments(node: Node, env: Inference, contents: Callable[[Var], Any]) -> dict[str, Any]:
+def _arguments(node: Node, env: ShapeEnv, contents: Callable[[Var], Any]) -> dict[str, Any]:
     assert node.op.rule and node.params is not None
 
     def plain(leaf: Any) -> Any:
@@ -61,9 +61,9 @@ def _arguments(node: Node, env: Inference, contents: Callable[[Var], Any]) -> di
         env.expect(not unusual and (type(number) is not int or abs(number) < 2**31))
         return leaf.item() if unusual else leaf
 
-    def known(var: Var) -> Known:
+    def known(var: Var) -> KnownTensor:
         require((data := contents(var)) is not None)
-        return Known(var.meta, data.ravel().tolist())
+        return KnownTensor(var.meta, data.ravel().tolist())
 
     def convert(value: Any, tensor: Callable[[Var], Any]) -> Any:
         if isinstance(value, list | tuple):
@@ -75,12 +75,14 @@ def _arguments(node: Node, env: Inference, contents: Callable[[Var], Any]) -> di
     arguments = {}
     for name, parameter in parameters_of(node.op.rule).items():
         value = node.params[name]
-        arguments[name] = convert(value, known if parameter.is_known else lambda var: var.meta)
+        arguments[name] = convert(
+            value, known if parameter.takes_known_tensor else lambda var: var.meta
+        )
         require(parameter.fits(arguments[name]))
     return arguments
 
 
-def _settled(meta: Meta, assumptions: Assumptions) -> Meta:
+def _with_checked_sizes(meta: Meta, assumptions: Assumptions) -> Meta:
     def settle(size: Size | None) -> Size | None:
         if size is None or assumptions.holds("ge", size, assumptions.least_size):
             return assumptions.simplify(size)
@@ -90,7 +92,7 @@ def _settled(meta: Meta, assumptions: Assumptions) -> Meta:
     return meta._replace(shape=tuple(map(settle, meta.shape)))
 
 
-def _requires_grad(node: Node, env: Inference) -> bool:
+def _requires_grad(node: Node, env: ShapeEnv) -> bool:
     op, inputs = node.op, node.inputs
     if env.requires_grad is not None:
         return env.requires_grad
@@ -104,7 +106,7 @@ def _requires_grad(node: Node, env: Inference) -> bool:
     return flows and node.grad_enabled
 
 
-def with_sizes(observed: Any, inferred: Inferred) -> Any:
+def with_symbolic_sizes(observed: Any, inferred: Inferred) -> Any:
     """Eager's results with the rule's sizes, or None unless they agree."""
     found, expected = (list(leaves(tree)) for tree in (observed, inferred.results))
     if len(found) != len(expected) or not all(map(_has_sizes_of, found, expected)):
@@ -120,7 +122,7 @@ def with_sizes(observed: Any, inferred: Inferred) -> Any:
     return map_leaves(merge, observed)
 
 
-def keep_lone_elements(node: Node, assumptions: Assumptions) -> None:
+def specialise_single_elements(node: Node, assumptions: Assumptions) -> None:
     """Eager takes a tensor of one element for a number, so its answer holds for no larger one."""
     for var in () if node.op.binary else node.inputs:
         if all(sizes.hint(size) == 1 for size in var.meta.shape):
@@ -138,11 +140,11 @@ def _has_sizes_of(observed: object, inferred: Result) -> bool:
     )
 
 
-class WrongRecord(AssertionError):
+class WrongSchema(AssertionError):
     """An op's record is certain of something that eager does not do."""
 
 
 def check(node: Node, observed: Any, inferred: Inferred) -> None:
-    if with_sizes(observed, inferred) != inferred.results:
+    if with_symbolic_sizes(observed, inferred) != inferred.results:
         operands = [var.meta for var in node.inputs]
-        raise WrongRecord(f"{node} of {operands} gives {observed}, and not {inferred.results}")
+        raise WrongSchema(f"{node} of {operands} gives {observed}, and not {inferred.results}")

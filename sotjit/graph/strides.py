@@ -15,30 +15,30 @@ from sotjit.graph.sizes import Sym
 
 def is_contiguous(builder: GraphBuilder, var: Var, of_input: Callable[[Var], bool]) -> bool | None:
     """None if that is not certain."""
-    memory = builder.memories[var]
+    alias_set = builder.alias_sets[var]
     # Any two inputs may be one tensor, whose strides an op can change under the other's name.
-    shared = builder.inputs if memory.base in builder.inputs else [var]
-    if any(builder.memories[x].is_written for x in shared) or var.meta.device != "cpu":
+    shared = builder.inputs if alias_set.base in builder.inputs else [var]
+    if any(builder.alias_sets[x].is_written for x in shared) or var.meta.device != "cpu":
         return None
-    makers = {x: node for node in builder.nodes for x in node.outputs}
+    producers = {x: node for node in builder.nodes for x in node.outputs}
     views: list[tuple[Node, Var]] = []
-    while (node := makers.get(var)) and node.views and not node.op.returns_argument:
+    while (node := producers.get(var)) and node.views and not node.op.returns_argument:
         views.insert(0, (node, var))
         var = node.inputs[0]
-    if not all(x.regular and x.op.rule for x in (node, *dict(views)) if x):
+    if not all(x.rule_applies and x.op.rule for x in (node, *dict(views)) if x):
         return None
     kinds = {x.op.view for x, _ in views if x.op.writes is not Writes.FLAG}
     start = bool(node) or of_input(var)
     if start and kinds <= {View.ALIAS, View.RESHAPE}:
         return True
-    if any(x.op.returns_argument for each in shared for x in builder.memories[each].views):
+    if any(x.op.returns_argument for each in shared for x in builder.alias_sets[each].views):
         return None  # It may have been made contiguous since.
     if not start:
         return False if kinds <= {View.ALIAS} else None
-    return _rehearse(var, views)
+    return _replay_views(var, views)
 
 
-def _rehearse(start: Var, views: list[tuple[Node, Var]]) -> bool | None:
+def _replay_views(start: Var, views: list[tuple[Node, Var]]) -> bool | None:
     """Takes the same views of an empty tensor, if no symbol or data decides their strides."""
     numbers = [*start.meta.shape, *leaves([(node.args, node.kwargs) for node, _ in views])]
     has_indices = any(len(node.inputs) > 1 for node, _ in views)

@@ -11,12 +11,12 @@ from typing import Any
 
 import paddle
 
-from sotjit.graph.aliases import Memories
+from sotjit.graph.aliases import AliasSets
 from sotjit.graph.ir import Graph, Node, Var, leaves
 from sotjit.graph.schema import OpSchema, Writes
 from sotjit.paddle_compat.autograd.engine import run_partial_grad
 
-GRADIENTS = OpSchema(gradient="outputs seeds", keeps="", static=False)
+GRADIENTS = OpSchema(gradient="outputs seeds", saves="", static=False)
 
 
 def gradients(
@@ -122,13 +122,13 @@ def has_live_outputs(graph: Graph) -> bool:
     return any(not var.meta.stop_gradient and var not in used_up for var in graph.outputs)
 
 
-def is_overwritten(nodes: Sequence[Node], tape: Sequence[Node], memories: Memories) -> bool:
+def is_overwritten(nodes: Sequence[Node], tape: Sequence[Node], alias_sets: AliasSets) -> bool:
     """Whether a tensor that the tape keeps for its gradients has been written since."""
     position = {node: number for number, node in enumerate(nodes)}
     return any(
         position[write] > position[node] and write.op.writes is not Writes.FLAG
         for node in tape
-        for var in node.kept
+        for var in node.saved_tensors
         if var not in node.writes or node.views  # Running statistics are not read again.
-        for write in memories[var].writes
+        for write in alias_sets[var].writes
     )

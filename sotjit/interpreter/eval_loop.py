@@ -82,7 +82,9 @@ class Interpreter(Tracer):
     ) -> None:
         self.handlers, self.entry, self.stop, self.options = handlers, entry, stop, options
         checks = config.switch("SOTJIT_SELF_CHECK")
-        builder = GraphBuilder(shapes, observed, loosens=not options.full_graph, checks=checks)
+        builder = GraphBuilder(
+            shapes, observed, allows_unknown_sizes=not options.full_graph, checks=checks
+        )
         self.heap = Heap(shapes, builder, self, getattr(options.backend, "shape_of", None))
         self.recorder = Recorder(self)
         self.reuse = SummaryCache(self, self.recorder) if reuses else None

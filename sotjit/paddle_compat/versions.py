@@ -68,7 +68,7 @@ twin_of = getattr(paddle.Tensor, "_new_shared_tensor", _with_no_index)
 _POSITIONS = "argmax", "argmin"
 _RESIZES = {f"{x}_interp" for x in ("nearest", "linear", "bilinear", "bicubic", "trilinear")}
 SCALES_IN_FLOAT32 = IS_3_2  # How `interpolate` multiplies a side by its factor.
-PLACE_DTYPE = "float32" if IS_3_2 else "float64"  # In which it picks the pixels to blend.
+COORDINATE_DTYPE = "float32" if IS_3_2 else "float64"  # In which it picks the pixels to blend.
 
 # These keep a strided operand for their gradient as it is. Any other op keeps a contiguous copy.
 KEEPING_STRIDED = {"conv2d", "meshgrid", "multiply"}

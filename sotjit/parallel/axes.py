@@ -78,8 +78,8 @@ def _probe(rule: str, shapes: tuple[Shape, ...], *attributes: Any) -> Found:
                     spmd.sharded_spec(s, dim if k == at else None, ways)
                     for k, s in enumerate(shapes)
                 )
-                placed, results = infer(*specs, *options)
-                dims = (spmd.split_dimension(each) for each in placed)
+                input_specs, results = infer(*specs, *options)
+                dims = (spmd.split_dimension(each) for each in input_specs)
                 inputs = tuple(None if d is None or s[d] == 1 else d for s, d in zip(shapes, dims))
                 if inputs[at] == dim:
                     found[inputs] = spmd.split_dimension(results[0])
@@ -127,7 +127,7 @@ def _reduction(node: Node, shapes: list[Shape], out: Shape) -> Found:
     dims = [] if axis is None else np.ravel(axis).tolist()
     reduced = tuple(sorted({dim % rank for dim in dims} or range(rank)))
     found = _probe("sum", (shapes[0],), reduced, len(out) == rank)
-    return [(inputs, dim) for inputs, dim in found if dim is not None or node.op.adds_up]
+    return [(inputs, dim) for inputs, dim in found if dim is not None or node.op.reduce_kind]
 
 
 def _softmax(node: Node, shapes: list[Shape], out: Shape) -> Found:

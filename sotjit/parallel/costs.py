@@ -40,17 +40,17 @@ def _combine(var: Var, layout: Layout, devices: int, over_all: bool) -> float:
     return _collective(local * (2 * (devices - 1) / devices if over_all else devices - 1))
 
 
-def reshard(var: Var, home: Layout, wanted: Collection[Layout], devices: int) -> float:
+def reshard(var: Var, stored: Layout, wanted: Collection[Layout], devices: int) -> float:
     """A tensor is made whole at most once, and its gradient is then summed over the ranks."""
-    if all(map(home.contains, wanted)):
+    if all(map(stored.contains, wanted)):
         return 0
-    forward = _combine(var, home, devices, math.prod(s.ways for s in home.summed) == devices)
+    forward = _combine(var, stored, devices, math.prod(s.ways for s in stored.summed) == devices)
     backward = _collective(2 * _elements(var) * (devices - 1) / devices)
     return forward + (0 if var.meta.stop_gradient else backward)
 
 
-def synchronise(var: Var, home: Layout, devices: int) -> float:
+def synchronise(var: Var, stored: Layout, devices: int) -> float:
     """To sum an input's gradient over the ranks that hold the same piece."""
-    if var.meta.stop_gradient or home.pieces == devices:
+    if var.meta.stop_gradient or stored.pieces == devices:
         return 0
-    return _combine(var, home, devices, home.pieces == 1)
+    return _combine(var, stored, devices, stored.pieces == 1)

@@ -89,7 +89,7 @@ class _PipelineSchedule:
                     f"stage {stage.number} ({where(stage.graph.nodes[0])}) is for rank "
                     f"{stage.rank}, but there are {self.size} ranks"
                 )
-        self.makers = {var: stage for stage in self.stages for var in stage.graph.outputs}
+        self.producers = {var: stage for stage in self.stages for var in stage.graph.outputs}
         self.mutable = aliases.mutable(graph)
         self.functions = {
             stage: selection.compile_graph(stage.graph, settings.options).run
@@ -101,7 +101,7 @@ class _PipelineSchedule:
             busy = [(tick - at, stage) for at, stage in enumerate(self.stages)]
             busy = [(micro, stage) for micro, stage in busy if 0 <= micro < settings.micro_batches]
             for micro, stage in busy:
-                crossing = (var for var in stage.graph.inputs if var in self.makers)
+                crossing = (var for var in stage.graph.inputs if var in self.producers)
                 self.events += (_Event(micro, stage, var) for var in crossing)
             self.events += (_Event(micro, stage, None) for micro, stage in busy)
 
@@ -148,7 +148,7 @@ class _PipelineRun:
         for event in schedule.events:
             micro, stage, var = event
             if var:
-                source = schedule.makers[var].rank
+                source = schedule.producers[var].rank
                 moved = schedule.move(var, self.made.get((micro, var)), source, stage.rank)
                 self.received[event] = None if moved is None else _leaf(moved, var)
             elif stage.rank == schedule.rank:
@@ -183,7 +183,7 @@ class _PipelineRun:
 
     def _output(self, var: Var) -> Any:
         """The micro-batches' results as one, on every rank."""
-        schedule, source = self.schedule, self.schedule.makers[var].rank
+        schedule, source = self.schedule, self.schedule.producers[var].rank
         parts = [
             self.made[micro, var].detach() if source == schedule.rank else _zeros(var)
             for micro in range(self.count)
@@ -224,14 +224,14 @@ class _PipelineRun:
             return [paddle.zeros([], dtype), *gradients]
 
         upstream = [anchor, *(self.tensors[var] for var in mine + shared)]
-        places, tensors = range(1, len(upstream) + 1), [flat, *upstream]
+        positions, tensors = range(1, len(upstream) + 1), [flat, *upstream]
 
         def backward_for(wanted: bridge.Places, create_graph: bool) -> bridge.Backward:
             if create_graph:
                 raise PlanError("a pipeline has gradients of the first order only")
-            return bridge.select(bridge.Backward(backward, ()), places, wanted)
+            return bridge.select(bridge.Backward(backward, ()), positions, wanted)
 
-        bridge.attach([bridge.Bridge(0, places, (), backward_for)], tensors, ())
+        bridge.attach([bridge.Bridge(0, positions, (), backward_for)], tensors, ())
         parts = tensors[0].split(list(sizes.values()))
         return {
             var: part.reshape(y.shape).astype(y.dtype)
@@ -253,7 +253,7 @@ class _PipelineRun:
                 leaf, key = self.received[event], (micro, crossing)
                 gradient = None if leaf is None else _take_gradient(leaf)
                 moved = schedule.move(
-                    crossing, gradient, stage.rank, schedule.makers[crossing].rank
+                    crossing, gradient, stage.rank, schedule.producers[crossing].rank
                 )
                 if moved is not None:
                     grads[key] = grads[key] + moved if key in grads else moved

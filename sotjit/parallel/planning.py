@@ -27,8 +27,8 @@ class Plan:
     dataset: str
     cost: float
     choices: dict[Node, OpSharding] = field(repr=False)
-    homes: dict[Var, Layout] = field(repr=False)  # Each tensor as it is given or made.
-    finals: dict[Var, Layout] = field(repr=False)  # Each output as it is returned.
+    stored_layouts: dict[Var, Layout] = field(repr=False)  # Each tensor as it is given or made.
+    output_layouts: dict[Var, Layout] = field(repr=False)  # Each output as it is returned.
     outputs: list[tuple[int, ...]] = field(default_factory=list)
 
     @property
@@ -46,9 +46,9 @@ class Plan:
         rows = [("op", "line", "strategy", "result", "reshards")]
         for (name, strategy), (node, choice) in zip(self.strategies.items(), self.choices.items()):
             moves = (
-                f"input {at}: {_describe(self.homes[var])} -> {_describe(layout)}"
+                f"input {at}: {_describe(self.stored_layouts[var])} -> {_describe(layout)}"
                 for at, (var, layout) in enumerate(zip(operands(node), choice.inputs))
-                if self.homes[var] != layout
+                if self.stored_layouts[var] != layout
             )
             results = ", ".join(_describe(layout) for layout in choice.outputs if layout)
             rows.append((name, str(node.lineno), str(strategy), results, "; ".join(moves)))
@@ -77,13 +77,15 @@ class Planner:
         }
         self.given = {var: _whole(var) for var in graph.inputs if var in mutable} | dict(given)
         self.fixed = strategies.users_choices(self.axes, devices)
-        self.makers = {v: (node, at) for node in graph.nodes for at, v in enumerate(node.outputs)}
+        self.producers = {
+            v: (node, at) for node in graph.nodes for at, v in enumerate(node.outputs)
+        }
         self.uses: dict[Var, list[tuple[Node, int]]] = collections.defaultdict(list)
         for node in graph.nodes:
             for at, var in enumerate(operands(node)):
                 self.uses[var].append((node, at))
-        self.tensors = [*graph.inputs, *filter(None, self.makers)]
-        self.finals: dict[Var, Layout] = {}
+        self.tensors = [*graph.inputs, *filter(None, self.producers)]
+        self.output_layouts: dict[Var, Layout] = {}
         self.splits_weights = False  # Even those that no strategy of the user's splits.
         self._require_whole_writes()
 
@@ -95,7 +97,9 @@ class Planner:
 
     def plan(self, mode: str, dataset: str) -> Plan:
         ways = self.devices if dataset == "data_parallel" else 1
-        self.finals = {var: layouts.by_rows(var.meta.shape, ways) for var in self.graph.outputs}
+        self.output_layouts = {
+            var: layouts.by_rows(var.meta.shape, ways) for var in self.graph.outputs
+        }
         varying, self.splits_weights = dependents(self.graph, self.batch), False
         semi = {
             node: strategies.data_parallel(
@@ -118,8 +122,8 @@ class Planner:
 
     def _finish(self, choices: dict[Node, OpSharding], mode: str, dataset: str) -> Plan:
         cost = self._cost(choices, choices, self.tensors)
-        homes = {var: self._home(var, choices) for var in self.tensors}
-        return Plan(self.devices, mode, dataset, cost, choices, homes, self.finals)
+        stored_layouts = {var: self._stored_layout(var, choices) for var in self.tensors}
+        return Plan(self.devices, mode, dataset, cost, choices, stored_layouts, self.output_layouts)
 
     def _greedy(self, options: Mapping[Node, Sequence[OpSharding]]) -> dict[Node, OpSharding]:
         """Each op takes what is cheapest after the ones before it."""
@@ -158,19 +162,19 @@ class Planner:
     ) -> float:
         total = sum(costs.compute(node, choices[node].ways) for node in nodes)
         for var in tensors:
-            home, wanted = self._home(var, choices), self._wanted(var, choices)
-            wanted += [self.finals[var]] if var in self.finals else []
+            stored, wanted = self._stored_layout(var, choices), self._wanted(var, choices)
+            wanted += [self.output_layouts[var]] if var in self.output_layouts else []
             wanted += [_whole(var)] if var in self.mutable else []
-            total += costs.reshard(var, home, wanted, self.devices)
-            total += 0 if var in self.makers else costs.synchronise(var, home, self.devices)
+            total += costs.reshard(var, stored, wanted, self.devices)
+            total += 0 if var in self.producers else costs.synchronise(var, stored, self.devices)
         return total
 
     def _wanted(self, var: Var, choices: Mapping[Node, OpSharding]) -> list[Layout]:
         return [choices[node].inputs[at] for node, at in self.uses[var] if node in choices]
 
-    def _home(self, var: Var, choices: Mapping[Node, OpSharding]) -> Layout:
-        if var in self.makers:
-            node, at = self.makers[var]
+    def _stored_layout(self, var: Var, choices: Mapping[Node, OpSharding]) -> Layout:
+        if var in self.producers:
+            node, at = self.producers[var]
             layout = choices[node].outputs[at]
             assert layout
             return layout

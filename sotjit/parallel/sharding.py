@@ -23,7 +23,7 @@ from sotjit.parallel.planning import DATASETS, MODES, Plan, Planner
 from sotjit.parallel.strategies import OpSharding
 
 # The parameters that a plan has placed, by id. Each keeps its layout for good.
-_placed: dict[int, tuple[weakref.ref[Any], Layout]] = {}
+_parameter_layouts: dict[int, tuple[weakref.ref[Any], Layout]] = {}
 
 
 def plan(
@@ -54,7 +54,9 @@ def plan(
         batch = among(graph, tensors, batch_of(args, {}))
         made.append(_plan(graph, tensors, batch, devices, mode, dataset))
         outputs = eager.compile_graph(graph).run(*tensors)
-        results.update((id(y), (y, made[0].finals[var])) for y, var in zip(outputs, graph.outputs))
+        results.update(
+            (id(y), (y, made[0].output_layouts[var])) for y, var in zip(outputs, graph.outputs)
+        )
         return outputs
 
     returned = _flatten(Captured(fn)._call(run, (), args, {}))
@@ -81,8 +83,8 @@ def gather(parameter: Any, piece: Any = None) -> Any:
     `piece` is a tensor to gather in its place, with the same layout, such as its gradient.
     """
     piece = (parameter if piece is None else piece).detach()
-    placed = _placed.get(id(parameter))
-    return resharding.assemble(piece, placed[1]) if placed else piece
+    known = _parameter_layouts.get(id(parameter))
+    return resharding.assemble(piece, known[1]) if known else piece
 
 
 def _require_options(mode: str, dataset: str) -> None:
@@ -96,8 +98,8 @@ def _flatten(result: Any) -> list[Any]:
     """The leaves of a result, also those in a dataclass or a like object."""
     found: list[Any] = []
     for leaf in leaves(result):
-        is_record = hasattr(leaf, "__dict__") and not isinstance(leaf, paddle.Tensor)
-        found += leaves(vars(leaf)) if is_record else [leaf]
+        has_fields = hasattr(leaf, "__dict__") and not isinstance(leaf, paddle.Tensor)
+        found += leaves(vars(leaf)) if has_fields else [leaf]
     return found
 
 
@@ -111,9 +113,9 @@ def _plan(
 ) -> Plan:
     given = {}
     for var, tensor in zip(graph.inputs, tensors):
-        if id(tensor) in _placed and tuple(tensor.shape) != var.meta.shape:
-            given[var] = _placed[id(tensor)][1]
-        elif id(tensor) in _placed or not isinstance(tensor, Parameter):
+        if id(tensor) in _parameter_layouts and tuple(tensor.shape) != var.meta.shape:
+            given[var] = _parameter_layouts[id(tensor)][1]
+        elif id(tensor) in _parameter_layouts or not isinstance(tensor, Parameter):
             is_split = var in batch and dataset == "data_parallel"
             given[var] = layouts.by_rows(var.meta.shape, devices if is_split else 1)
     return Planner(graph, batch, given, devices).plan(mode, dataset)
@@ -137,7 +139,7 @@ class _Parallel(Captured):
 
         shapes = [
             (parameter, layout.whole_shape(parameter.shape))
-            for reference, layout in list(_placed.values())
+            for reference, layout in list(_parameter_layouts.values())
             if layout.pieces > 1 and (parameter := reference()) is not None
         ]
         if self._dataset == "data_parallel":
@@ -145,7 +147,7 @@ class _Parallel(Captured):
         return self._call(run, shapes, args, kwargs)
 
 
-def _place(parameter: Any, layout: Layout) -> None:
+def _shard_parameter(parameter: Any, layout: Layout) -> None:
     key, everywhere = id(parameter), layouts.whole(parameter.ndim)
     if ranks.position()[1] > 1:
         gradient = parameter.grad
@@ -153,7 +155,10 @@ def _place(parameter: Any, layout: Layout) -> None:
         share_data_to(piece, parameter)
         if gradient is not None:
             parameter.grad = resharding.cut(gradient, everywhere, layout)
-    _placed[key] = weakref.ref(parameter, lambda _: _placed.pop(key, None)), layout
+    _parameter_layouts[key] = (
+        weakref.ref(parameter, lambda _: _parameter_layouts.pop(key, None)),
+        layout,
+    )
 
 
 class _ShardedGraph:
@@ -163,8 +168,8 @@ class _ShardedGraph:
 
     def fits(self, tensors: Sequence[Any]) -> bool:
         """Other parameters, which another plan has placed, may pass the same guards."""
-        placed = ((var, _placed.get(id(x))) for var, x in zip(self.graph.inputs, tensors))
-        return all(found[1] == self.plan.homes[var] for var, found in placed if found)
+        known = ((var, _parameter_layouts.get(id(x))) for var, x in zip(self.graph.inputs, tensors))
+        return all(found[1] == self.plan.stored_layouts[var] for var, found in known if found)
 
     def run(self, tensors: Sequence[Any]) -> list[Any]:
         graph, plan = self.graph, self.plan
@@ -175,8 +180,8 @@ class _ShardedGraph:
             if wanted not in forms:
                 source = next((layout for layout in forms if layout.contains(wanted)), None)
                 if source is None:
-                    source, home = layouts.whole(len(wanted.dims)), plan.homes[var]
-                    forms[source] = resharding.make_whole(forms[home], home)
+                    source, stored = layouts.whole(len(wanted.dims)), plan.stored_layouts[var]
+                    forms[source] = resharding.make_whole(forms[stored], stored)
                 piece = resharding.cut(forms[source], source, wanted)
                 if var in self.mutable:
                     return piece
@@ -184,9 +189,11 @@ class _ShardedGraph:
             return forms[wanted]
 
         for var, tensor in zip(graph.inputs, tensors):
-            if isinstance(tensor, Parameter) and id(tensor) not in _placed:
-                _place(tensor, plan.homes[var])
-            held[var] = {plan.homes[var]: resharding.enter(tensor, plan.homes[var])}
+            if isinstance(tensor, Parameter) and id(tensor) not in _parameter_layouts:
+                _shard_parameter(tensor, plan.stored_layouts[var])
+            held[var] = {
+                plan.stored_layouts[var]: resharding.enter(tensor, plan.stored_layouts[var])
+            }
         with paddle.set_grad_enabled(True):  # A piece may be reused by a node with gradients.
             for node, choice in plan.choices.items():
                 pieces = list(map(get, axes.operands(node), choice.inputs))
@@ -194,13 +201,16 @@ class _ShardedGraph:
                     results = leaves(call_on_pieces(node, choice, pieces))
                 for result, piece in zip(node.outputs, results):
                     if result:
-                        held[result] = {plan.homes[result]: piece}
+                        held[result] = {plan.stored_layouts[result]: piece}
                     if result and result in self.mutable:
                         everywhere = layouts.whole(piece.ndim)
                         held[result] = {everywhere: get(result, everywhere)}
                 for var in self.dead[node]:
                     del held[var]
-            return [resharding.leave(get(y, plan.finals[y]), plan.finals[y]) for y in graph.outputs]
+            return [
+                resharding.leave(get(y, plan.output_layouts[y]), plan.output_layouts[y])
+                for y in graph.outputs
+            ]
 
 
 def call_on_pieces(node: Node, choice: OpSharding, pieces: Sequence[Any]) -> Any:
@@ -214,7 +224,7 @@ def call_on_pieces(node: Node, choice: OpSharding, pieces: Sequence[Any]) -> Any
         if node.op.splits is Splits.PRODUCT:
             product = c_ops.matmul(pieces[0], pieces[1], *transposes(node))
             return product + pieces[2] / addends if len(pieces) > 2 else product
-        if node.op.adds_up == "mean" and addends > 1:
+        if node.op.reduce_kind == "mean" and addends > 1:
             return _call(node, pieces) / addends
     return _call(node, pieces)
 

@@ -44,12 +44,12 @@ class _StageOrder:
             return list(graphlib.TopologicalSorter(before).static_order())
         except graphlib.CycleError as error:
             cycle = error.args[1]
-        steps = (
+        links = (
             f"stage {a} ({where(self.links[a, b][0])}) "
             f"feeds stage {b} ({where(self.links[a, b][1])})"
             for a, b in zip(cycle, cycle[1:])
         )
-        raise PlanError(f"the stages depend on each other in a cycle: {'; '.join(steps)}")
+        raise PlanError(f"the stages depend on each other in a cycle: {'; '.join(links)}")
 
 
 def cut(graph: Graph) -> list[Stage]:
@@ -70,7 +70,7 @@ def cut(graph: Graph) -> list[Stage]:
 
 def _assign(graph: Graph) -> tuple[dict[Node, int], _StageOrder]:
     """An unmarked op joins the last stage of its inputs, or else the first one to use it."""
-    makers = {var: node for node in graph.nodes for var in node.outputs}
+    producers = {var: node for node in graph.nodes for var in node.outputs}
     numbers: dict[Node, int] = {}
     order = _StageOrder()
 
@@ -80,14 +80,14 @@ def _assign(graph: Graph) -> tuple[dict[Node, int], _StageOrder]:
 
     users: dict[Node | None, list[Node]] = collections.defaultdict(list)
     for node in graph.nodes:
-        sources = [makers[var] for var in node.inputs if makers.get(var) in numbers]
+        sources = [producers[var] for var in node.inputs if producers.get(var) in numbers]
         marked = node.index if node.stage is None else node.stage
         if marked is not None or sources:
             numbers[node] = order.last({numbers[s] for s in sources}) if marked is None else marked
         for source in sources:
             link(source, node)
         for var in node.inputs:
-            users[makers.get(var)].append(node)
+            users[producers.get(var)].append(node)
     everything = set(numbers.values()) or {0}
     for node in reversed(graph.nodes):
         if node not in numbers:
@@ -100,20 +100,20 @@ def _assign(graph: Graph) -> tuple[dict[Node, int], _StageOrder]:
 def _rank(number: int, nodes: list[Node]) -> int:
     named = {node.index: node for node in nodes if node.index is not None}
     if len(named) > 1:
-        places = " and ".join(f"index {index} ({where(node)})" for index, node in named.items())
-        raise PlanError(f"stage {number} runs on one rank, but it has {places}")
+        marks = " and ".join(f"index {index} ({where(node)})" for index, node in named.items())
+        raise PlanError(f"stage {number} runs on one rank, but it has {marks}")
     return next(iter(named), number)
 
 
 def _require_private_writes(graph: Graph, numbers: dict[Node, int]) -> None:
     """A stage gets a copy of another's tensor, so a write must not be one that they both see."""
-    memories = aliases.memories(graph)
+    alias_sets = aliases.alias_sets(graph)
     readers: dict[Var, set[int]] = collections.defaultdict(set)
     for node in graph.nodes:
         for var in node.inputs:
             readers[var].add(numbers[node])
     for node in graph.nodes:
         for var in node.writes:
-            shared = [*memories[var].tensors] if memories[var].views else [var]
+            shared = [*alias_sets[var].tensors] if alias_sets[var].views else [var]
             if set().union(*(readers[x] for x in shared)) - {numbers[node]}:
                 raise PlanError(f"{where(node)} writes in place to a tensor of several stages")

@@ -114,11 +114,11 @@ def _ways(node: Node, axes: Sequence[SplitAxis], strategy: Strategy, devices: in
         raise error(f"has the wrong rank for inputs of shapes {[list(s) for s in shapes]}")
     for at, (shape, splits) in enumerate(zip(shapes, given)):
         for dim, (size, n) in enumerate(zip(shape, splits)):
-            place = f"dimension {dim} of input {at}"
+            dimension = f"dimension {dim} of input {at}"
             if size and size % n:
-                raise error(f"does not divide {place}, which has size {size}")
+                raise error(f"does not divide {dimension}, which has size {size}")
             if n > 1 and not any(a.inputs[at] == dim and a.size % n == 0 for a in axes):
-                raise error(f"splits {place} {n} ways, which this op cannot do")
+                raise error(f"splits {dimension} {n} ways, which this op cannot do")
     ways = []
     for axis in axes:
         counts = {splits[dim] for splits, dim in zip(given, axis.inputs) if dim is not None}

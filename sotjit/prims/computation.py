@@ -54,7 +54,7 @@ class Computation:
     updated: Sequence[Var] = ()  # The inputs that get new contents.
     checks: Sequence[Expr] = ()
     # For each gradient boundary, in program order, the tensors that eager's backward pass reads.
-    kept: Mapping[Var, Set[Var]] = field(default_factory=dict)
+    saved_tensors: Mapping[Var, Set[Var]] = field(default_factory=dict)
     parameters: Set[Var] = frozenset()  # The inputs that are a model's weights.
     frozen: bool = False  # The parameters never change, and there is no gradient.
     half_dtype: str | None = None  # What the values that are marked `half` are stored in.

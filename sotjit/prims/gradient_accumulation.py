@@ -11,7 +11,7 @@ from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Axis, Box
 from sotjit.prims.build import Expr
 
-_FEW = 2**20  # Elements.
+_MIN_PENDING = 2**20  # Elements.
 
 
 class SliceGradient(NamedTuple):
@@ -26,47 +26,47 @@ class Accumulator:
 
     def __init__(self, of: Expr) -> None:
         self.of = of
-        self.whole: Expr | None = None
+        self.dense: Expr | None = None
         self.parts: list[SliceGradient] = []
         self.scatters: list[Expr] = []
         self.products: list[Expr] = []
-        self.waiting = 0  # The elements that those hold.
+        self.pending_elements = 0  # The elements that those hold.
 
     def add(self, term: Expr | SliceGradient) -> None:
         if isinstance(term, SliceGradient):
             self.parts.append(term)
-            self.waiting += term.value.count
+            self.pending_elements += term.value.count
         elif term.prim is prims.SCATTER and all(x.attrs == term.attrs for x in self.scatters[:1]):
             self.scatters.append(term)
-            self.waiting += term.args[0].count
+            self.pending_elements += term.args[0].count
         elif _is_thin_product(term):
             self.products.append(term)
-            self.waiting += sum(arg.count for arg in term.args)
+            self.pending_elements += sum(arg.count for arg in term.args)
         else:
-            self._add_whole(term)
-        if self.waiting > max(2 * self.of.count, _FEW):
-            self._settle()
+            self._add_dense(term)
+        if self.pending_elements > max(2 * self.of.count, _MIN_PENDING):
+            self._flush()
 
     def total(self) -> Expr:
-        self._settle()
-        assert self.whole
-        return self.whole
+        self._flush()
+        assert self.dense
+        return self.dense
 
-    def _add_whole(self, term: Expr) -> None:
-        self.whole = self.whole + term if self.whole else term
+    def _add_dense(self, term: Expr) -> None:
+        self.dense = self.dense + term if self.dense else term
 
-    def _settle(self) -> None:
+    def _flush(self) -> None:
         of, parts = self.of, self.parts
         if self.products:
-            self._add_whole(_joined_products(self.products))
+            self._add_dense(_joined_products(self.products))
         if self.scatters:
-            self._add_whole(_joined_scatters(self.scatters))
+            self._add_dense(_joined_scatters(self.scatters))
         if parts and _tile(of, parts):
-            self._add_whole(p.assemble(of.shape, parts, "disjoint"))
+            self._add_dense(p.assemble(of.shape, parts, "disjoint"))
         elif parts:
-            base = self.whole or p.const(0, of.dtype, of.shape)
-            self.whole = p.assemble(of.shape, [(base, Box.along(of.rank)), *parts], "add")
-        self.parts, self.scatters, self.products, self.waiting = [], [], [], 0
+            base = self.dense or p.const(0, of.dtype, of.shape)
+            self.dense = p.assemble(of.shape, [(base, Box.along(of.rank)), *parts], "add")
+        self.parts, self.scatters, self.products, self.pending_elements = [], [], [], 0
 
 
 def _tile(of: Expr, parts: Sequence[SliceGradient]) -> bool:

@@ -32,8 +32,8 @@ def rewrite(
 
 def apply(function: Lambda[Expr], args: Sequence[Expr]) -> list[Expr]:
     """The function's results, as if its body had been built from these arguments."""
-    passed = dict(zip(function.parameters, args, strict=True))
-    new = _rewrite(p.reachable(function.results, passed), p.rebuilt, passed, p.arguments)
+    bound = dict(zip(function.parameters, args, strict=True))
+    new = _rewrite(p.reachable(function.results, bound), p.rebuilt, bound, p.arguments)
     return [new[result] for result in function.results]
 
 

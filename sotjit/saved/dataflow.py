@@ -78,7 +78,7 @@ def find_sizing(program: Program) -> set[Slot]:
                 sources.setdefault(target, []).append(source)
         for call in statement.calls if isinstance(statement, Ops) else ():
             pending += _taken_as_numbers(call)
-            record = registry.record_of(call.name)
+            record = registry.schema_of(call.name)
             if record.formula and not record.reads_shape_only:
                 sources.setdefault(call.results[0], []).extend(call.reads)
     seen = set()

@@ -13,9 +13,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import paddle
 
-from sotjit.graph.ops.inference import dtype_name
 from sotjit.graph.ops.parameters import parameters_of
-from sotjit.graph.ops.registry import record_of
+from sotjit.graph.ops.registry import schema_of
+from sotjit.graph.ops.shape_env import dtype_name
 from sotjit.paddle_compat import versions
 from sotjit.paddle_compat.framework import DataType
 from sotjit.paddle_compat.ops import PARAMETER_KINDS, PARAMETER_NAMES, c_ops, has_eager_op
@@ -47,7 +47,7 @@ def spells(names: str) -> Callable[[OpConverter], OpConverter]:
 
 def is_attribute(op: str, name: str) -> bool:
     """Whether an operand stands for numbers, so that a constant can take its place."""
-    if parameter := parameters_of(rule).get(name) if (rule := record_of(op).rule) else None:
+    if parameter := parameters_of(rule).get(name) if (rule := schema_of(op).rule) else None:
         if not parameter.takes_tensors:
             return True
     kind = dict(zip(PARAMETER_NAMES.get(op, ()), PARAMETER_KINDS.get(op, ()))).get(name)

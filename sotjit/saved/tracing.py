@@ -145,6 +145,6 @@ class _ProgramTracer:
     def outputs(self) -> dict[Slot, Var]:
         """A program cannot tell a view from a copy, and only a copy is made natively."""
         for slot, handle in self.made.items():
-            if self.builder.memories[handle.var].views and None not in handle.var.meta.shape:
+            if self.builder.alias_sets[handle.var].views and None not in handle.var.meta.shape:
                 self.made[slot] = self.builder.call(c_ops.assign, (handle,), {}, self.setting)
         return {slot: handle.var for slot, handle in self.made.items()}

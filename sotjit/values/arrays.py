@@ -91,7 +91,7 @@ class ResultArray(Opaque):
         self.heap = heap = tensor.heap
         super().__init__(np.ndarray, heap.origin(), graph_breaks.TENSOR_VALUE, "numpy()")
         self.tensor, self.sizes, self.position = tensor, tensor.shape, len(heap.builder.nodes)
-        self.memory = heap.builder.memories[tensor.var]
+        self.memory = heap.builder.alias_sets[tensor.var]
 
     def attribute(self, name: str) -> Value:
         if name == "ndim":
@@ -103,7 +103,7 @@ class ResultArray(Opaque):
     def _may_be_overwritten(self) -> bool:
         builder, inputs = self.heap.builder, self.heap.inputs
         later = (x for x in builder.nodes[self.position :] if x.op.writes is not Writes.FLAG)
-        written = {builder.memories[var] for node in later for var in node.writes}
+        written = {builder.alias_sets[var] for node in later for var in node.writes}
         if self.memory.base in inputs:  # Any two inputs may overlap.
             return any(memory.base in inputs for memory in written)
         return self.memory in written

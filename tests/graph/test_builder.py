@@ -20,7 +20,7 @@ from sotjit.graph.calls import CallContext
 from sotjit.graph.dry_run import DryRun
 from sotjit.graph.ir import Meta
 from sotjit.graph.ops import OPS
-from sotjit.graph.shape_inference import WrongRecord
+from sotjit.graph.shape_inference import WrongSchema
 
 CPU, STACKED = paddle.CPUPlace(), paddle.nn.GRU(3, 3, 2, dropout=0.5)
 
@@ -88,7 +88,7 @@ def test_the_self_check_notices_a_wrong_record(monkeypatch):
 
     monkeypatch.setitem(OPS, "wrong", OPS["sin"])
     builder, call = building(checks=True)
-    with pytest.raises(WrongRecord):
+    with pytest.raises(WrongSchema):
         call(wrong, builder.input(Meta((2, 3), "float32"), ramp(2, 3)))
 
 

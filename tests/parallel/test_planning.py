@@ -197,7 +197,7 @@ def test_every_choice_of_every_op_computes_the_whole_result():
     paddle.seed(0)
     args = paddle.randn([4, 6, 8]), paddle.randn([8, 4]), paddle.randn([8])
     made = plan(lambda *args: list(many_ops(*args)), *args, devices=4)
-    values, whole = dict(zip(made.homes, args)), set()
+    values, whole = dict(zip(made.stored_layouts, args)), set()
     for node in made.choices:
         operands, out = [values[var] for var in axes.operands(node)], node.outputs[0]
         replicated, *choices = strategies.all_choices(node, axes.axes_of(node), 4)

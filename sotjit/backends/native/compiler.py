@@ -182,7 +182,7 @@ class _Compiler:
 def _without_updates(graph: Graph, options: config.Options) -> Callable[..., Any]:
     """For tensors that native code cannot write. Puts are as quick when they are eager calls."""
     writers = [node for node in graph.nodes if updates(node)]
-    if all(node.op.puts for node in writers):
+    if all(node.op.inplace_update for node in writers):
         if not may_compile(writers[0]):
             return eager.compile_graph(graph).run
         with locks.COMPILE:

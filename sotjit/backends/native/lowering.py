@@ -75,7 +75,7 @@ def lower_segment(graph: Graph, lowered: Mapping[Node, Lowering], options: Optio
     updated = [var for var in graph.inputs if work.values[var] is not inputs[var]]
     kept = _kept(graph, owners, views) if boundaries else {}
     is_fixed = bool(graph.parameters) and set(updated).isdisjoint(graph.parameters)
-    is_fixed &= all(node.op.puts for node in graph.nodes if updates(node))
+    is_fixed &= all(node.op.inplace_update for node in graph.nodes if updates(node))
     return Computation(
         inputs,
         work.values,

@@ -11,14 +11,14 @@ from sotjit.backends.native.precision import store_in_half
 from sotjit.prims import printer, verifier
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
-from sotjit.prims.passes.attention import fuse_attention, share_keys
+from sotjit.prims.passes.attention import fuse_attention, group_query_heads
 from sotjit.prims.passes.conv_folding import fold_into_convolutions
 from sotjit.prims.passes.differentiation import add_gradients
 from sotjit.prims.passes.freezing import hoist_constants
 from sotjit.prims.passes.simplify import simplify
-from sotjit.prims.passes.timestep_batching import batch_steps
-from sotjit.prims.passes.upsampling import enlarge_in_one_pass
-from sotjit.prims.passes.weight_packing import pack_matrices, read_narrow_matrices
+from sotjit.prims.passes.timestep_batching import batch_time_steps
+from sotjit.prims.passes.upsampling import fuse_upsampling
+from sotjit.prims.passes.weight_packing import fuse_weight_casts, pack_weights
 
 Pass: TypeAlias = Callable[[Computation], Computation]
 
@@ -27,13 +27,13 @@ PASSES: tuple[Pass, ...] = (
     fuse_attention,  # Before the gradients, as the fused primitive's needs far less memory.
     add_gradients,
     simplify,  # This drops the markers, so what follows does not change any gradient rule.
-    share_keys,
-    batch_steps,
+    group_query_heads,
+    batch_time_steps,
     store_in_half,
     fold_into_convolutions,
-    enlarge_in_one_pass,
-    read_narrow_matrices,
-    pack_matrices,
+    fuse_upsampling,
+    fuse_weight_casts,
+    pack_weights,
     hoist_constants,
 )
 

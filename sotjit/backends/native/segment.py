@@ -103,7 +103,7 @@ class Segment:
                 {places[var]: values[var] for var in upstream},
                 Residuals(tensors, blocks[result], computed, stored.named),
                 free_place,
-                tape=tapes.of(result, upstream, computation.kept[result]),
+                tape=tapes.of(result, upstream, computation.saved_tensors[result]),
                 gradients={places[var]: value for var, value in marked.values.items()},
                 final_gradients={places[var]: value for var, value in final.items()},
             )

@@ -60,7 +60,7 @@ def _chosen(graph: Graph) -> set[Node]:
 
 
 def _is_pure(node: Node) -> bool:
-    if not node.regular or node.writes or node.random or node.fallible:
+    if not node.rule_applies or node.writes or node.random or node.fallible:
         return False
     results = [var.meta for var in node.outputs if var]
     metas = [var.meta for var in node.inputs] + results
@@ -117,7 +117,7 @@ def _specialise(graph: Graph, numbers: tuple[Any, ...]) -> tuple[Forward, list[b
     base, bridges, saved = aliases.bases(graph), [], {}
     for result in (var for var in graph.outputs if not var.meta.stop_gradient):
         gradient, recipe = forward.gradient(result), _recipe(graph, result)
-        kept = {var for node in recipe.nodes for var in node.kept}
+        kept = {var for node in recipe.nodes for var in node.saved_tensors}
         watched = [var for var in kept | {base[var] for var in kept} if var in places]
         # The caller may overwrite any other tensor, so the program saves a copy of it.
         shared = {forward.values[var].id: places[var] for var in watched}

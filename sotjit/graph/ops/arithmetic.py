@@ -11,8 +11,8 @@ import numpy as np
 from sotjit.graph import sizes
 from sotjit.graph.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS
 from sotjit.graph.ir import Meta, Var
-from sotjit.graph.ops.inference import Inference, require, shape_of, shaped
 from sotjit.graph.ops.registry import op
+from sotjit.graph.ops.shape_env import ShapeEnv, require, shape_of, shaped
 from sotjit.graph.schema import Params, Splits
 from sotjit.graph.sizes import Number
 
@@ -20,7 +20,7 @@ binary = functools.partial(op, binary=True, splits=Splits.POINTWISE)
 _OTHER = "other=y"
 
 
-def _whole(operation: str) -> Callable[..., Any]:
+def _integer_formula(operation: str) -> Callable[..., Any]:
     """Whole numbers behave alike in every dtype, within its exact range."""
 
     def apply(*operands: Any) -> Any:
@@ -43,23 +43,23 @@ def _by_integers(p: Params) -> dict[str, bool]:
 
 def _as_scale(p: Params) -> dict[str, str]:
     """With a number, it runs as `scale`."""
-    return {} if isinstance(p["x"], Var) and isinstance(p["y"], Var) else {"keeps": ""}
+    return {} if isinstance(p["x"], Var) and isinstance(p["y"], Var) else {"saves": ""}
 
 
 def _division(p: Params) -> dict[str, Any]:
-    return _by_integers(p) | ({} if isinstance(p["y"], Var) else {"keeps": ""})
+    return _by_integers(p) | ({} if isinstance(p["y"], Var) else {"saves": ""})
 
 
-@binary("add", NUMBERS, keeps="", formula=_whole("add"))
-@binary("subtract", NUMBERS, keeps="", formula=_whole("sub"))
-@binary("multiply", NUMBERS, keywords=_OTHER, formula=_whole("mul"), varies=_as_scale)
-@binary("remainder", NUMBERS, formula=_whole("mod"), varies=_by_integers)
-@binary("elementwise_pow", NUMBERS, varies=_by_integers)
-@binary("maximum", NUMBERS, keywords=_OTHER, formula=_whole("max"))
-@binary("minimum", NUMBERS, keywords=_OTHER, formula=_whole("min"))
+@binary("add", NUMBERS, saves="", formula=_integer_formula("add"))
+@binary("subtract", NUMBERS, saves="", formula=_integer_formula("sub"))
+@binary("multiply", NUMBERS, keywords=_OTHER, formula=_integer_formula("mul"), overrides=_as_scale)
+@binary("remainder", NUMBERS, formula=_integer_formula("mod"), overrides=_by_integers)
+@binary("elementwise_pow", NUMBERS, overrides=_by_integers)
+@binary("maximum", NUMBERS, keywords=_OTHER, formula=_integer_formula("max"))
+@binary("minimum", NUMBERS, keywords=_OTHER, formula=_integer_formula("min"))
 @binary("fmax fmin", NUMBERS)
 @binary("bitwise_and bitwise_or bitwise_xor", (*INTEGERS, "bool"), gradient="")
-def arithmetic(env: Inference, x: Meta | Number | bool, y: Meta | Number | bool) -> Meta:
+def arithmetic(env: ShapeEnv, x: Meta | Number | bool, y: Meta | Number | bool) -> Meta:
     if isinstance(x, Meta) and isinstance(y, Meta):
         env.expect_alike(x, y)
         return shaped(x, env.broadcast(x.shape, y.shape))
@@ -71,40 +71,52 @@ def arithmetic(env: Inference, x: Meta | Number | bool, y: Meta | Number | bool)
     return tensor if kind is int or tensor.dtype in FLOATS else tensor._replace(dtype="float32")
 
 
-@binary("divide", NUMBERS, keeps="inputs output", formula=_whole("truediv"), varies=_division)
-def divide(env: Inference, x: Meta | Number | bool, y: Meta | Number | bool) -> Meta:
+@binary(
+    "divide",
+    NUMBERS,
+    saves="inputs output",
+    formula=_integer_formula("truediv"),
+    overrides=_division,
+)
+def divide(env: ShapeEnv, x: Meta | Number | bool, y: Meta | Number | bool) -> Meta:
     result = arithmetic(env, x, y)
     env.expect(result.dtype in FLOATS or env.by_operator)
     return result if result.dtype in FLOATS else result._replace(dtype="float32")
 
 
-@binary("floor_divide", NUMBERS, gradient="", formula=_whole("floordiv"), varies=_by_integers)
-def floor_divide(env: Inference, x: Meta | Number | bool, y: Meta | Number | bool) -> Meta:
+@binary(
+    "floor_divide",
+    NUMBERS,
+    gradient="",
+    formula=_integer_formula("floordiv"),
+    overrides=_by_integers,
+)
+def floor_divide(env: ShapeEnv, x: Meta | Number | bool, y: Meta | Number | bool) -> Meta:
     """A number counts as a tensor of one axis."""
     result = arithmetic(env, x, y)
     return result if result.shape or type(x) is type(y) else shaped(result, (1,))
 
 
 @binary("atan2", FLOATS)
-def atan2(env: Inference, x: Meta, y: Meta) -> Meta:
+def atan2(env: ShapeEnv, x: Meta, y: Meta) -> Meta:
     env.expect_alike(x, y)
     return shaped(x, env.same_shape(x.shape, y.shape))
 
 
-@binary("equal", DTYPES, gradient="", formula=_whole("eq"))
-@binary("not_equal", DTYPES, gradient="", formula=_whole("ne"))
-@binary("less_than", DTYPES, gradient="", formula=_whole("lt"))
-@binary("less_equal", DTYPES, gradient="", formula=_whole("le"))
-@binary("greater_than", DTYPES, gradient="", formula=_whole("gt"), keywords=_OTHER)
-@binary("greater_equal", DTYPES, gradient="", formula=_whole("ge"))
+@binary("equal", DTYPES, gradient="", formula=_integer_formula("eq"))
+@binary("not_equal", DTYPES, gradient="", formula=_integer_formula("ne"))
+@binary("less_than", DTYPES, gradient="", formula=_integer_formula("lt"))
+@binary("less_equal", DTYPES, gradient="", formula=_integer_formula("le"))
+@binary("greater_than", DTYPES, gradient="", formula=_integer_formula("gt"), keywords=_OTHER)
+@binary("greater_equal", DTYPES, gradient="", formula=_integer_formula("ge"))
 @binary("logical_and logical_or logical_xor", DTYPES, gradient="", keywords=_OTHER)
-def compare(env: Inference, x: Meta, y: Meta | Number | bool) -> Meta:
+def compare(env: ShapeEnv, x: Meta, y: Meta | Number | bool) -> Meta:
     return arithmetic(env, x, y)._replace(dtype="bool")
 
 
 @op("isclose", FLOATS, gradient="", keywords=_OTHER, static=False)
 def isclose(
-    env: Inference,
+    env: ShapeEnv,
     x: Meta,
     y: Meta,
     rtol: float = 1e-5,
@@ -116,7 +128,7 @@ def isclose(
 
 
 @op("pow", NUMBERS, splits=Splits.POINTWISE)
-def power(env: Inference, x: Meta, y: Meta | Number) -> Meta:
+def power(env: ShapeEnv, x: Meta, y: Meta | Number) -> Meta:
     env.expect(not isinstance(y, Meta) and x.dtype in FLOATS)
     require(not shape_of(y))
     return x

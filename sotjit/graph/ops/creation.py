@@ -11,27 +11,27 @@ import paddle
 
 from sotjit.graph.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS, STORED
 from sotjit.graph.ir import Meta, leaves, map_leaves
-from sotjit.graph.ops.inference import Declined, Inference, dtype_name, require, shaped
-from sotjit.graph.ops.parameters import Known
+from sotjit.graph.ops.parameters import KnownTensor
 from sotjit.graph.ops.registry import op
+from sotjit.graph.ops.shape_env import Declined, ShapeEnv, dtype_name, require, shaped
 from sotjit.graph.schema import Splits
 from sotjit.graph.sizes import Number, Size, Sym, hint, product
 from sotjit.paddle_compat.framework import current_place
 from sotjit.paddle_compat.ops import COPY_TO
 
-creation = functools.partial(op, gradient="", keeps="")
+creation = functools.partial(op, gradient="", saves="")
 of_shape = functools.partial(creation, reads_shape_only=True)
 
 
 @creation("zeros ones", STORED)
 @creation("empty", STORED, uninitialised=True, static=False)
-def filled(env: Inference, shape: list[Size], dtype: object, place: object) -> Meta:
+def filled(env: ShapeEnv, shape: list[Size], dtype: object, place: object) -> Meta:
     return env.new(shape, dtype, place)
 
 
 @creation("full", STORED, formula=lambda shape, value, **rest: np.full(shape, value, object))
 def full(
-    env: Inference, shape: list[Size], value: Meta | Number | bool, dtype: object, place: object
+    env: ShapeEnv, shape: list[Size], value: Meta | Number | bool, dtype: object, place: object
 ) -> Meta:
     env.expect(not isinstance(value, Meta))
     return env.new(shape, dtype, place)
@@ -39,13 +39,13 @@ def full(
 
 @of_shape("zeros_like ones_like", STORED, static=False)
 @of_shape("empty_like", STORED, uninitialised=True, static=False)
-def like(env: Inference, x: Meta, dtype: object, place: object) -> Meta:
+def like(env: ShapeEnv, x: Meta, dtype: object, place: object) -> Meta:
     return env.new(x.shape, dtype, place)
 
 
 @of_shape("full_like", STORED, splits=Splits.POINTWISE)
 def full_like(
-    env: Inference, x: Meta, value: Meta | Number | bool, dtype: object, place: object
+    env: ShapeEnv, x: Meta, value: Meta | Number | bool, dtype: object, place: object
 ) -> Meta:
     """Paddle checks that the value is in the range of the dtype."""
     result = env.new(x.shape, dtype, place)
@@ -56,32 +56,37 @@ def full_like(
 _RANGES = {**dict.fromkeys(FLOATS, (-3e38, 3e38)), **dict.fromkeys(INTEGERS, (-2e9, 2e9))}
 
 
-def _is_in_range(env: Inference, value: Number, dtype: str) -> bool:
+def _is_in_range(env: ShapeEnv, value: Number, dtype: str) -> bool:
     if dtype in FLOATS and not isinstance(value, Sym) and math.isinf(value):
         return True
     low, high = _RANGES.get(dtype, (0, 1))
     return env.holds("ge", value, low) and env.holds("le", value, high)
 
 
-@op("fill", STORED, keeps="", static=False)
-def fill(env: Inference, x: Meta, value: Number | bool) -> Meta:
+@op("fill", STORED, saves="", static=False)
+def fill(env: ShapeEnv, x: Meta, value: Number | bool) -> Meta:
     env.expect(hint(value) == hint(value))
     return x
 
 
 @creation("eye", NUMBERS, static=False)
-def eye(env: Inference, rows: Size, columns: Size, dtype: object, place: object) -> Meta:
+def eye(env: ShapeEnv, rows: Size, columns: Size, dtype: object, place: object) -> Meta:
     return env.new([rows, columns], dtype, place)
 
 
-def _number(bound: Known) -> Number:
+def _number(bound: KnownTensor) -> Number:
     require(len(bound.values) == 1)
     return bound.values[0]
 
 
 @creation("arange", NUMBERS)
 def arange(
-    env: Inference, start: Known, end: Known, step: Known, dtype: object, place: object
+    env: ShapeEnv,
+    start: KnownTensor,
+    end: KnownTensor,
+    step: KnownTensor,
+    dtype: object,
+    place: object,
 ) -> Meta:
     env.expect_alike(start.meta, end.meta, step.meta)
     env.expect(dtype_name(dtype) == start.meta.dtype)
@@ -90,9 +95,9 @@ def arange(
         require(dtype_name(dtype) in FLOATS)
         first, last, stride = np.array(list(map(env.specialise, bounds)), dtype_name(dtype))
         with np.errstate(all="ignore"):
-            steps = (last - first) / stride
-        require(0 < steps < 2**31)
-        return env.new([math.ceil(steps)], dtype, place)
+            count = (last - first) / stride
+        require(0 < count < 2**31)
+        return env.new([math.ceil(count)], dtype, place)
     first, last, stride = (n if isinstance(n, Sym) else int(n) for n in bounds)
     stride = int(env.specialise(stride))
     low, high = (first, last) if stride > 0 else (last, first)
@@ -103,7 +108,12 @@ def arange(
 
 @creation("range_v2", (), static=False)
 def inclusive_range(
-    env: Inference, start: Known, end: Known, step: Known, dtype: object, place: object
+    env: ShapeEnv,
+    start: KnownTensor,
+    end: KnownTensor,
+    step: KnownTensor,
+    dtype: object,
+    place: object,
 ) -> Meta:
     require(all(hint(_number(n)) % 1 == 0 for n in (start, end, step)) and hint(_number(step)) > 0)
     return arange(env, start, end._replace(values=[_number(end) + 1]), step, dtype, place)
@@ -111,7 +121,7 @@ def inclusive_range(
 
 @creation("linspace", NUMBERS, static=False)
 def linspace(
-    env: Inference, start: Meta, stop: Meta, count: Known, dtype: object, place: object
+    env: ShapeEnv, start: Meta, stop: Meta, count: KnownTensor, dtype: object, place: object
 ) -> Meta:
     require(product(start.shape) == product(stop.shape) == 1 and count.meta.dtype in INTEGERS)
     require(env.holds("ge", _number(count), 1))
@@ -121,7 +131,13 @@ def linspace(
 
 @creation("logspace", FLOATS, static=False)
 def logspace(
-    env: Inference, start: Meta, stop: Meta, count: Known, base: Meta, dtype: object, place: object
+    env: ShapeEnv,
+    start: Meta,
+    stop: Meta,
+    count: KnownTensor,
+    base: Meta,
+    dtype: object,
+    place: object,
 ) -> Meta:
     require(product(base.shape) == 1)
     env.expect(count.meta.dtype == "int32")
@@ -133,7 +149,7 @@ _Data = Number | bool | np.ndarray
 
 @creation("to_tensor", DTYPES, keywords="", formula=lambda data, **rest: data)
 def to_tensor(
-    env: Inference,
+    env: ShapeEnv,
     data: _Data | list[_Data | list[_Data | list[_Data | list[_Data]]]],
     dtype: object = None,
     place: object = None,
@@ -157,16 +173,16 @@ def _sizes(x: Any) -> Any:
 
 
 @of_shape("shape64", STORED, formula=_sizes)
-def shape64(env: Inference, x: Meta) -> Meta:
+def shape64(env: ShapeEnv, x: Meta) -> Meta:
     return Meta((len(x.shape),), "int64")
 
 
 @of_shape("numel", STORED, formula=lambda x: product(x.shape))
-def numel(env: Inference, x: Meta) -> Meta:
+def numel(env: ShapeEnv, x: Meta) -> Meta:
     return shaped(x, (), "int64")
 
 
 @op(COPY_TO, STORED, static=False)
-def copy_to(env: Inference, x: Meta, place: object, blocking: bool) -> Meta:
+def copy_to(env: ShapeEnv, x: Meta, place: object, blocking: bool) -> Meta:
     env.expect(x.stop_gradient)
     return env.new(x.shape, x.dtype, place)

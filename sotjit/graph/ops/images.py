@@ -10,9 +10,9 @@ import numpy as np
 
 from sotjit.graph.dtypes import FLOATS, INTEGERS
 from sotjit.graph.ir import Meta
-from sotjit.graph.ops.inference import Inference, require, shaped
-from sotjit.graph.ops.parameters import Known
+from sotjit.graph.ops.parameters import KnownTensor
 from sotjit.graph.ops.registry import op
+from sotjit.graph.ops.shape_env import ShapeEnv, require, shaped
 from sotjit.graph.sizes import Size, apply, hint
 from sotjit.paddle_compat import versions
 
@@ -27,7 +27,7 @@ class Image(NamedTuple):
     channels_last: bool
 
     @classmethod
-    def of(cls, env: Inference, x: Meta, data_format: str) -> Image:
+    def of(cls, env: ShapeEnv, x: Meta, data_format: str) -> Image:
         require(len(x.shape) == len(data_format) >= 3)
         if data_format[1] == "C":
             return cls(x, env.specialise(x.shape[1]), x.shape[2:], False)
@@ -43,7 +43,7 @@ def _require_pairs(*options: Sequence[int]) -> None:
     require(all(len(each) == 2 and min(each) > 0 for each in options))
 
 
-def _totals(env: Inference, paddings: Sequence[Size], algorithm: Padding) -> list[int]:
+def _total_padding(env: ShapeEnv, paddings: Sequence[Size], algorithm: Padding) -> list[int]:
     """The padding of each side, at both ends together."""
     pads = [env.specialise(pad) for pad in paddings]
     require(len(pads) in (2, 4) and min(pads) >= 0)
@@ -51,13 +51,15 @@ def _totals(env: Inference, paddings: Sequence[Size], algorithm: Padding) -> lis
     return totals if algorithm == "EXPLICIT" else [0, 0]
 
 
-def _positions(env: Inference, padded: Size, window: int, step: int, ceil: bool = False) -> Size:
+def _window_count(
+    env: ShapeEnv, padded: Size, window: int, stride: int, ceil: bool = False
+) -> Size:
     """How many windows there are along one side."""
     env.expect(env.holds("ge", padded, window))
-    return (padded - window + (step - 1) * ceil) // step + 1
+    return (padded - window + (stride - 1) * ceil) // stride + 1
 
 
-def _kernel(env: Inference, x: Meta, weight: Meta) -> list[int]:
+def _kernel(env: ShapeEnv, x: Meta, weight: Meta) -> list[int]:
     require(len(weight.shape) == 4)
     env.expect_alike(x, weight)
     return list(map(env.specialise, weight.shape))
@@ -65,7 +67,7 @@ def _kernel(env: Inference, x: Meta, weight: Meta) -> list[int]:
 
 @op("conv2d", FLOATS)
 def conv2d(
-    env: Inference,
+    env: ShapeEnv,
     x: Meta,
     weight: Meta,
     strides: list[int],
@@ -75,23 +77,23 @@ def conv2d(
     groups: int,
     data_format: DataFormat,
 ) -> Meta:
-    image, pads = Image.of(env, x, data_format), _totals(env, paddings, padding_algorithm)
+    image, pads = Image.of(env, x, data_format), _total_padding(env, paddings, padding_algorithm)
     count, depth, *kernel = _kernel(env, x, weight)
     _require_pairs(strides, dilations)
     require(groups > 0 and image.channels == depth * groups and count % groups == 0)
     if padding_algorithm == "SAME":
         return image.resized(
-            ((n + step - 1) // step for n, step in zip(image.sides, strides)), count
+            ((n + stride - 1) // stride for n, stride in zip(image.sides, strides)), count
         )
     axes = zip(image.sides, pads, kernel, dilations, strides)
     return image.resized(
-        [_positions(env, n + p, d * (k - 1) + 1, s) for n, p, k, d, s in axes], count
+        [_window_count(env, n + p, d * (k - 1) + 1, s) for n, p, k, d, s in axes], count
     )
 
 
 @op("depthwise_conv2d", FLOATS)
 def depthwise_conv2d(
-    env: Inference,
+    env: ShapeEnv,
     x: Meta,
     weight: Meta,
     strides: list[int],
@@ -108,7 +110,7 @@ def depthwise_conv2d(
 
 @op("conv2d_transpose depthwise_conv2d_transpose", FLOATS)
 def conv2d_transpose(
-    env: Inference,
+    env: ShapeEnv,
     x: Meta,
     weight: Meta,
     strides: list[int],
@@ -120,21 +122,21 @@ def conv2d_transpose(
     dilations: list[int],
     data_format: DataFormat,
 ) -> Meta:
-    image, pads = Image.of(env, x, data_format), _totals(env, paddings, padding_algorithm)
+    image, pads = Image.of(env, x, data_format), _total_padding(env, paddings, padding_algorithm)
     depth, count, *kernel = _kernel(env, x, weight)
     extra = output_padding or [0, 0]
     _require_pairs(strides, dilations)
     require(not output_size and padding_algorithm != "SAME" and len(extra) == 2)
     require(groups > 0 and image.channels == depth and depth % groups == 0)
-    require(all(0 <= more < step for more, step in zip(extra, strides)))
+    require(all(0 <= more < stride for more, stride in zip(extra, strides)))
     axes = zip(image.sides, strides, pads, dilations, kernel, extra)
-    sides = [(n - 1) * step - pad + d * (k - 1) + 1 + more for n, step, pad, d, k, more in axes]
+    sides = [(n - 1) * stride - pad + d * (k - 1) + 1 + more for n, stride, pad, d, k, more in axes]
     return image.resized(sides, count * groups)
 
 
-@op("pool2d", FLOATS, keeps="inputs output")
+@op("pool2d", FLOATS, saves="inputs output")
 def pool2d(
-    env: Inference,
+    env: ShapeEnv,
     x: Meta,
     kernel_size: list[int],
     strides: list[int],
@@ -147,21 +149,21 @@ def pool2d(
     adaptive: bool,
     padding_algorithm: Padding,
 ) -> Meta:
-    image, pads = Image.of(env, x, data_format), _totals(env, paddings, padding_algorithm)
+    image, pads = Image.of(env, x, data_format), _total_padding(env, paddings, padding_algorithm)
     _require_pairs(kernel_size, strides)
     if global_pooling or adaptive:
         require(global_pooling != adaptive)
         return image.resized([1, 1] if global_pooling else kernel_size)
     if padding_algorithm == "SAME":
         require(not ceil_mode)
-        return image.resized((n + step - 1) // step for n, step in zip(image.sides, strides))
+        return image.resized((n + stride - 1) // stride for n, stride in zip(image.sides, strides))
     axes = zip(image.sides, pads, kernel_size, strides)
-    return image.resized([_positions(env, n + p, k, s, ceil_mode) for n, p, k, s in axes])
+    return image.resized([_window_count(env, n + p, k, s, ceil_mode) for n, p, k, s in axes])
 
 
 @op("max_pool2d_with_index", FLOATS, static=False)
 def max_pool2d_with_index(
-    env: Inference,
+    env: ShapeEnv,
     x: Meta,
     kernel_size: list[int],
     strides: list[int],
@@ -178,7 +180,7 @@ def max_pool2d_with_index(
 
 @op("unfold", FLOATS, static=False)
 def unfold(
-    env: Inference,
+    env: ShapeEnv,
     x: Meta,
     kernel_size: list[int],
     strides: list[int],
@@ -190,41 +192,41 @@ def unfold(
     _require_pairs(kernel_size, strides, dilations)
     require(len(paddings) == 4 and min(paddings) >= 0)
     axes = zip(image.sides, paddings, paddings[2:], kernel_size, dilations, strides)
-    rows, columns = (_positions(env, n + a + b, d * (k - 1) + 1, s) for n, a, b, k, d, s in axes)
+    rows, columns = (_window_count(env, n + a + b, d * (k - 1) + 1, s) for n, a, b, k, d, s in axes)
     return shaped(x, (x.shape[0], image.channels * kernel_size[0] * kernel_size[1], rows * columns))
 
 
-@op("pixel_shuffle", FLOATS, keeps="")
-def pixel_shuffle(env: Inference, x: Meta, factor: int, data_format: DataFormat) -> Meta:
+@op("pixel_shuffle", FLOATS, saves="")
+def pixel_shuffle(env: ShapeEnv, x: Meta, factor: int, data_format: DataFormat) -> Meta:
     image = Image.of(env, x, data_format)
     require(factor > 0 and image.channels % factor**2 == 0)
     return image.resized([side * factor for side in image.sides], image.channels // factor**2)
 
 
-@op("pixel_unshuffle", FLOATS, keeps="")
-def pixel_unshuffle(env: Inference, x: Meta, factor: int, data_format: DataFormat) -> Meta:
+@op("pixel_unshuffle", FLOATS, saves="")
+def pixel_unshuffle(env: ShapeEnv, x: Meta, factor: int, data_format: DataFormat) -> Meta:
     image = Image.of(env, x, data_format)
     require(factor > 0 and all(env.holds("eq", side % factor, 0) for side in image.sides))
     return image.resized([side // factor for side in image.sides], image.channels * factor**2)
 
 
-@op("channel_shuffle", FLOATS, keeps="")
-def channel_shuffle(env: Inference, x: Meta, groups: int, data_format: DataFormat) -> Meta:
+@op("channel_shuffle", FLOATS, saves="")
+def channel_shuffle(env: ShapeEnv, x: Meta, groups: int, data_format: DataFormat) -> Meta:
     require(groups > 0 and Image.of(env, x, data_format).channels % groups == 0)
     return x
 
 
-resizes = functools.partial(op, gradient="x", keeps="")
+resizes = functools.partial(op, gradient="x", saves="")
 
 
 @resizes("bicubic_interp bilinear_interp linear_interp nearest_interp trilinear_interp", FLOATS)
 @resizes("interp_antialias", (), static=False)
 def interpolate(
-    env: Inference,
+    env: ShapeEnv,
     x: Meta,
-    out_size: Known | None,
-    size_tensor: list[Known] | None,
-    scale_tensor: Known | None,
+    out_size: KnownTensor | None,
+    size_tensor: list[KnownTensor] | None,
+    scale_tensor: KnownTensor | None,
     data_format: str,
     out_d: Size,
     out_h: Size,
@@ -268,7 +270,7 @@ def interpolate(
     return image.resized(sides)
 
 
-def _scaled(env: Inference, side: Size, factor: float) -> Size:
+def _scaled(env: ShapeEnv, side: Size, factor: float) -> Size:
     """In whole numbers for a factor so simple that its product needs no rounding."""
     if factor * 64 % 1 and versions.SCALES_IN_FLOAT32:
         return int(np.float32(env.specialise(side)) * np.float32(factor))
@@ -280,7 +282,7 @@ def _scaled(env: Inference, side: Size, factor: float) -> Size:
 
 @op("grid_sample", FLOATS, keywords="")
 def grid_sample(
-    env: Inference,
+    env: ShapeEnv,
     x: Meta,
     grid: Meta,
     mode: Literal["bilinear", "nearest"] = "bilinear",

@@ -12,23 +12,16 @@ import numpy as np
 
 from sotjit.graph.dtypes import DTYPES, FLOATS, HALVES, INTEGERS, NUMBERS, STORED
 from sotjit.graph.ir import Meta, Node, Var, leaves
-from sotjit.graph.ops.inference import (
-    Inference,
-    dtype_name,
-    replaced,
-    require,
-    shape_of,
-    shaped,
-)
-from sotjit.graph.ops.registry import facts_of, op
+from sotjit.graph.ops.registry import op, op_without_rule
+from sotjit.graph.ops.shape_env import ShapeEnv, dtype_name, replaced, require, shape_of, shaped
 from sotjit.graph.schema import Params, View, Writes
 from sotjit.graph.sizes import Number, Shape, Size, hint
 
 Key: TypeAlias = Size | slice | EllipsisType | Meta | np.ndarray | None
 
-checks_indices = functools.partial(op, fallible=True, keeps="")
+checks_indices = functools.partial(op, fallible=True, saves="")
 
-facts_of(
+op_without_rule(
     """bincount ctc_align distribute_fpn_proposals generate_proposals int_bincount lstsq
     masked_select matrix_nms multiclass_nms3 nms repeat_interleave_with_tensor_index
     restrict_nonzero segment_pool unique unique_consecutive viterbi_decode""",
@@ -37,12 +30,12 @@ facts_of(
 
 
 @op("nonzero", DTYPES, gradient="", fallible=True, sized_by_data=True, static=False)
-def nonzero(env: Inference, x: Meta) -> Meta:
+def nonzero(env: ShapeEnv, x: Meta) -> Meta:
     require(x.shape)
     return shaped(x, (None, len(x.shape)), "int64")
 
 
-def slice_length(env: Inference, size: Size, start: Any, stop: Any, step: Any) -> Size:
+def slice_length(env: ShapeEnv, size: Size, start: Any, stop: Any, step: Any) -> Size:
     require(all(end is None or type(hint(end)) is int for end in (start, stop, step)))
     step = 1 if step is None else env.specialise(step)
     require(step != 0)
@@ -62,13 +55,13 @@ def slice_length(env: Inference, size: Size, start: Any, stop: Any, step: Any) -
     return (span + step - 1) // step if env.holds("gt", span, 0) else 0
 
 
-def _index_shape(env: Inference, key: Meta | np.ndarray) -> Shape:
+def _index_shape(env: ShapeEnv, key: Meta | np.ndarray) -> Shape:
     require(str(key.dtype).startswith("int"))
     env.expect(isinstance(key, Meta) and key.dtype in INTEGERS and key.shape)
     return key.shape
 
 
-def _takes_all(env: Inference, x: Meta, index: list[Key], shape: list[Size]) -> bool:
+def _takes_all(env: ShapeEnv, x: Meta, index: list[Key], shape: list[Size]) -> bool:
     plain = all(key is ... or (isinstance(key, slice) and key.step in (None, 1)) for key in index)
     return plain and all(env.holds("eq", *sizes) for sizes in zip(shape, x.shape))
 
@@ -98,15 +91,15 @@ def _by_tensors(p: Params) -> dict[str, bool]:
     STORED,
     subscripts=True,
     view=View.STRIDED,
-    keeps="",
+    saves="",
     gradient="x",
     formula=lambda x, index: x[index],
-    varies=_by_tensors,
+    overrides=_by_tensors,
 )
-def getitem(env: Inference, x: Meta, index: list[Key]) -> Meta:
+def getitem(env: ShapeEnv, x: Meta, index: list[Key]) -> Meta:
     taken = sum(key is not None and key is not ... for key in index)
     require(taken <= len(x.shape) and sum(key is ... for key in index) <= 1)
-    sizes, result, places, arrays = list(x.shape), list[Size](), [], []
+    sizes, result, positions, arrays = list(x.shape), list[Size](), [], []
     for key in index:
         if key is None:
             result.append(1)
@@ -117,7 +110,7 @@ def getitem(env: Inference, x: Meta, index: list[Key]) -> Meta:
         elif isinstance(key, Meta | np.ndarray):
             sizes.pop(0)
             arrays.append(_index_shape(env, key))
-            places += [len(result)] if arrays[-1] else []
+            positions += [len(result)] if arrays[-1] else []
         else:
             size = sizes.pop(0)
             require(env.holds("lt", key, size) and env.holds("ge", key + size, 0))
@@ -127,7 +120,7 @@ def getitem(env: Inference, x: Meta, index: list[Key]) -> Meta:
     env.expect(not arrays or x.dtype in DTYPES)
     if not (x.stop_gradient or env.grad_enabled) and _takes_all(env, x, index, result + sizes):
         env.requires_grad = True  # It gives the same tensor under another name.
-    at = places[0] if len(set(places)) == 1 else 0
+    at = positions[0] if len(set(positions)) == 1 else 0
     return shaped(x, (*result[:at], *env.broadcast((), *arrays), *result[at:], *sizes))
 
 
@@ -135,13 +128,13 @@ def getitem(env: Inference, x: Meta, index: list[Key]) -> Meta:
     "setitem",
     STORED,
     subscripts=True,
-    puts="over",
+    inplace_update="over",
     writes=Writes.CONTENTS,
-    keeps="value",
+    saves="value",
     gradient="x value",
-    varies=lambda p: {"fallible": bool(_by_tensors(p))},
+    overrides=lambda p: {"fallible": bool(_by_tensors(p))},
 )
-def setitem(env: Inference, x: Meta, index: list[Key], value: Meta | Number | bool) -> Meta:
+def setitem(env: ShapeEnv, x: Meta, index: list[Key], value: Meta | Number | bool) -> Meta:
     if any(isinstance(key, Meta) and key.dtype == "bool" for key in index):
         env.expect(_is_masked_fill(env, x, index, value))
         return x
@@ -154,7 +147,7 @@ def setitem(env: Inference, x: Meta, index: list[Key], value: Meta | Number | bo
     return x
 
 
-def _is_masked_fill(env: Inference, x: Meta, index: list[Key], value: object) -> bool:
+def _is_masked_fill(env: ShapeEnv, x: Meta, index: list[Key], value: object) -> bool:
     """As in `x[mask] = 0`. With other keys beside the mask, Paddle departs from NumPy."""
     mask, *others = index
     if others or isinstance(value, Meta) or not isinstance(mask, Meta) or x.dtype not in NUMBERS:
@@ -165,7 +158,7 @@ def _is_masked_fill(env: Inference, x: Meta, index: list[Key], value: object) ->
 
 @checks_indices("gather", DTYPES, gradient="x", formula=_taken)
 @checks_indices("index_select", NUMBERS, gradient="x", formula=_taken)
-def gather(env: Inference, x: Meta, index: Meta, axis: int) -> Meta:
+def gather(env: ShapeEnv, x: Meta, index: Meta, axis: int) -> Meta:
     env.expect_index(index)
     env.expect(len(index.shape) == 1)
     require(index.shape[1:] in ((), (1,)))
@@ -173,21 +166,21 @@ def gather(env: Inference, x: Meta, index: Meta, axis: int) -> Meta:
 
 
 @checks_indices("gather_nd", DTYPES, gradient="x")
-def gather_nd(env: Inference, x: Meta, index: Meta) -> Meta:
+def gather_nd(env: ShapeEnv, x: Meta, index: Meta) -> Meta:
     env.expect_index(index)
     require(index.shape and (depth := env.specialise(index.shape[-1])) <= len(x.shape))
     return shaped(x, (*index.shape[:-1], *x.shape[depth:]))
 
 
 @checks_indices("index_sample", NUMBERS, gradient="x")
-def index_sample(env: Inference, x: Meta, index: Meta) -> Meta:
+def index_sample(env: ShapeEnv, x: Meta, index: Meta) -> Meta:
     env.expect_index(index)
     require(len(x.shape) == len(index.shape) == 2)
     return shaped(x, (env.same(x.shape[0], index.shape[0]), index.shape[1]))
 
 
-@checks_indices("take_along_axis", NUMBERS, gradient="x", keeps="inputs")
-def take_along_axis(env: Inference, x: Meta, index: Meta, axis: int) -> Meta:
+@checks_indices("take_along_axis", NUMBERS, gradient="x", saves="inputs")
+def take_along_axis(env: ShapeEnv, x: Meta, index: Meta, axis: int) -> Meta:
     env.expect_index(index)
     require(len(x.shape) == len(index.shape))
     for size, wanted in zip(replaced(x.shape, axis), replaced(index.shape, axis)):
@@ -195,20 +188,20 @@ def take_along_axis(env: Inference, x: Meta, index: Meta, axis: int) -> Meta:
     return shaped(x, index.shape)
 
 
-places = functools.partial(op, fallible=True, keeps="inputs output", static=False)
+scatters = functools.partial(op, fallible=True, saves="inputs output", static=False)
 
 
-@places("put_along_axis", NUMBERS, gradient="x value")
+@scatters("put_along_axis", NUMBERS, gradient="x value")
 def put_along_axis(
-    env: Inference, x: Meta, index: Meta, value: Meta, axis: int, reduce: str, include_self: bool
+    env: ShapeEnv, x: Meta, index: Meta, value: Meta, axis: int, reduce: str, include_self: bool
 ) -> Meta:
     env.expect_alike(x, value)
     take_along_axis(env, x, index, axis)
     return x
 
 
-@places("scatter", NUMBERS, gradient="x updates", puts="over")
-def scatter(env: Inference, x: Meta, index: Meta, updates: Meta, overwrite: bool) -> Meta:
+@scatters("scatter", NUMBERS, gradient="x updates", inplace_update="over")
+def scatter(env: ShapeEnv, x: Meta, index: Meta, updates: Meta, overwrite: bool) -> Meta:
     env.expect_alike(x, updates)
     env.expect_index(index)
     require(x.shape and index.shape[1:] in ((), (1,)))
@@ -216,25 +209,25 @@ def scatter(env: Inference, x: Meta, index: Meta, updates: Meta, overwrite: bool
     return x
 
 
-@places("scatter_nd_add", NUMBERS, gradient="x updates")
-def scatter_nd_add(env: Inference, x: Meta, index: Meta, updates: Meta) -> Meta:
+@scatters("scatter_nd_add", NUMBERS, gradient="x updates")
+def scatter_nd_add(env: ShapeEnv, x: Meta, index: Meta, updates: Meta) -> Meta:
     return x
 
 
-@places("index_add", NUMBERS, gradient="x value")
-def index_add(env: Inference, x: Meta, index: Meta, value: Meta, axis: int) -> Meta:
+@scatters("index_add", NUMBERS, gradient="x value")
+def index_add(env: ShapeEnv, x: Meta, index: Meta, value: Meta, axis: int) -> Meta:
     return x
 
 
-@places(
+@scatters(
     "index_put",
     DTYPES,
     keywords="",
     gradient="x value",
-    varies=lambda p: {"puts": "add" if p["accumulate"] else "over"},
+    overrides=lambda p: {"inplace_update": "add" if p["accumulate"] else "over"},
 )
 def index_put(
-    env: Inference, x: Meta, indices: list[Meta], value: Meta, accumulate: bool = False
+    env: ShapeEnv, x: Meta, indices: list[Meta], value: Meta, accumulate: bool = False
 ) -> Meta:
     require(indices)
     setitem(env, x, [*indices], value)
@@ -242,14 +235,14 @@ def index_put(
 
 
 @checks_indices("embedding", INTEGERS, gradient="weight")
-def embedding(env: Inference, x: Meta, weight: Meta, padding_idx: int, sparse: bool) -> Meta:
+def embedding(env: ShapeEnv, x: Meta, weight: Meta, padding_idx: int, sparse: bool) -> Meta:
     require(len(weight.shape) == 2)
     env.expect(weight.dtype in (*FLOATS, *HALVES))
     return shaped(weight, (*x.shape, weight.shape[1]))
 
 
 @checks_indices("one_hot", INTEGERS, gradient="")
-def one_hot(env: Inference, x: Meta, num_classes: Size) -> Meta:
+def one_hot(env: ShapeEnv, x: Meta, num_classes: Size) -> Meta:
     require(env.holds("gt", num_classes, 0))
     return shaped(x, (*x.shape, num_classes), "float32")
 
@@ -258,8 +251,8 @@ def _up_to_the_longest(p: Params) -> dict[str, bool]:
     return {"sized_by_data": not (type(hint(p["maxlen"])) is int and hint(p["maxlen"]) > 0)}
 
 
-@op("sequence_mask", INTEGERS, gradient="", varies=_up_to_the_longest)
-def sequence_mask(env: Inference, x: Meta, maxlen: Size | None, dtype: object) -> Meta:
+@op("sequence_mask", INTEGERS, gradient="", overrides=_up_to_the_longest)
+def sequence_mask(env: ShapeEnv, x: Meta, maxlen: Size | None, dtype: object) -> Meta:
     require(maxlen is not None and env.holds("gt", maxlen, 0))
     env.expect(dtype_name(dtype) in DTYPES)
     return shaped(x, (*x.shape, maxlen), dtype_name(dtype))

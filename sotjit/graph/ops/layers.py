@@ -7,28 +7,28 @@ from typing import Any, Literal
 
 from sotjit.graph.dtypes import FLOATS, INTEGERS, UNDEFINED
 from sotjit.graph.ir import Meta
-from sotjit.graph.ops.inference import Inference, axis_of, replaced, require, shaped
 from sotjit.graph.ops.registry import op
+from sotjit.graph.ops.shape_env import ShapeEnv, axis_of, replaced, require, shaped
 from sotjit.graph.schema import Params, Splits
 from sotjit.graph.sizes import Number, Size, product
 
 Format = Literal["NCHW", "NHWC"]
 
 
-def _require_vectors(env: Inference, x: Meta, length: Size, *vectors: Meta | None) -> None:
+def _require_vectors(env: ShapeEnv, x: Meta, length: Size, *vectors: Meta | None) -> None:
     env.expect_alike(x, *vectors)
     for vector in filter(None, vectors):
         env.same_shape(vector.shape, (length,))
 
 
-def _channels(env: Inference, x: Meta, data_format: str) -> int:
+def _channels(env: ShapeEnv, x: Meta, data_format: str) -> int:
     require(2 <= len(x.shape) <= 5)
     return env.specialise(x.shape[1 if data_format[1] == "C" else -1])
 
 
-@op("layer_norm", FLOATS, keeps="x scale")
+@op("layer_norm", FLOATS, saves="x scale")
 def layer_norm(
-    env: Inference,
+    env: ShapeEnv,
     x: Meta,
     scale: Meta | None,
     bias: Meta | None,
@@ -44,19 +44,19 @@ def layer_norm(
 @op(
     "instance_norm",
     FLOATS,
-    keeps="x scale",
-    varies=lambda p: {"static": bool(p["scale"] and p["bias"])},
+    saves="x scale",
+    overrides=lambda p: {"static": bool(p["scale"] and p["bias"])},
 )
 def instance_norm(
-    env: Inference, x: Meta, scale: Meta | None, bias: Meta | None, epsilon: Number
+    env: ShapeEnv, x: Meta, scale: Meta | None, bias: Meta | None, epsilon: Number
 ) -> Meta:
     _require_vectors(env, x, _channels(env, x, "NCHW"), scale, bias)
     return x
 
 
-@op("group_norm", FLOATS, keeps="inputs output")
+@op("group_norm", FLOATS, saves="inputs output")
 def group_norm(
-    env: Inference,
+    env: ShapeEnv,
     x: Meta,
     scale: Meta | None,
     bias: Meta | None,
@@ -75,9 +75,9 @@ def _statistics(p: Params) -> dict[str, str]:
     return {} if fixed else {"updates": "mean variance"}
 
 
-@op("batch_norm", FLOATS, gradient="x scale bias", varies=_statistics)
+@op("batch_norm", FLOATS, gradient="x scale bias", overrides=_statistics)
 def batch_norm(
-    env: Inference,
+    env: ShapeEnv,
     x: Meta,
     mean: Meta,
     variance: Meta,
@@ -98,7 +98,7 @@ def batch_norm(
 
 @op("prelu", FLOATS)
 def prelu(
-    env: Inference, x: Meta, alpha: Meta, data_format: Format, mode: Literal["all", "channel"]
+    env: ShapeEnv, x: Meta, alpha: Meta, data_format: Format, mode: Literal["all", "channel"]
 ) -> Meta:
     env.expect_alike(x, alpha)
     env.same(product(alpha.shape), 1 if mode == "all" else _channels(env, x, data_format))
@@ -113,9 +113,11 @@ def _drops(p: Params) -> dict[str, Any]:
 _GATES = {"LSTM": 4, "GRU": 3, "RNN_TANH": 1, "RNN_RELU": 1}
 
 
-@op("rnn", FLOATS, keeps="inputs output", gradient="x state weights", static=False, varies=_drops)
+@op(
+    "rnn", FLOATS, saves="inputs output", gradient="x state weights", static=False, overrides=_drops
+)
 def rnn(
-    env: Inference,
+    env: ShapeEnv,
     x: Meta,
     state: list[Meta],
     weights: list[Meta],
@@ -154,47 +156,47 @@ by_element = functools.partial(op, splits=Splits.POINTWISE)
 
 
 @by_element("bce_loss", FLOATS, gradient="x", fallible=True)
-def bce_loss(env: Inference, x: Meta, label: Meta) -> Meta:
+def bce_loss(env: ShapeEnv, x: Meta, label: Meta) -> Meta:
     env.expect_alike(x, label)
     return shaped(x, env.same_shape(x.shape, label.shape))
 
 
-@by_element("huber_loss", FLOATS, keeps="")
-def huber_loss(env: Inference, x: Meta, label: Meta, delta: Number) -> Meta:
+@by_element("huber_loss", FLOATS, saves="")
+def huber_loss(env: ShapeEnv, x: Meta, label: Meta, delta: Number) -> Meta:
     return bce_loss(env, x, label)
 
 
 @by_element("log_loss", ("float32",), gradient="x")
-def log_loss(env: Inference, x: Meta, label: Meta, epsilon: Number) -> Meta:
+def log_loss(env: ShapeEnv, x: Meta, label: Meta, epsilon: Number) -> Meta:
     require(x.shape[1:] == (1,))
     return bce_loss(env, x, label)
 
 
 @by_element("kldiv_loss", FLOATS, gradient="x", static=False)
 def kldiv_loss(
-    env: Inference, x: Meta, label: Meta, reduction: Literal["none"], log_target: bool
+    env: ShapeEnv, x: Meta, label: Meta, reduction: Literal["none"], log_target: bool
 ) -> Meta:
     return bce_loss(env, x, label)
 
 
 @by_element("sigmoid_cross_entropy_with_logits", FLOATS, gradient="x")
 def logistic_loss(
-    env: Inference, x: Meta, label: Meta, weight: Meta | None, normalize: bool, ignore_index: int
+    env: ShapeEnv, x: Meta, label: Meta, weight: Meta | None, normalize: bool, ignore_index: int
 ) -> Meta:
     return bce_loss(env, bce_loss(env, x, label), weight or x)
 
 
-@op("label_smooth", FLOATS, keeps="", gradient="x")
-def label_smooth(env: Inference, x: Meta, prior: Meta | None, epsilon: Number) -> Meta:
+@op("label_smooth", FLOATS, saves="", gradient="x")
+def label_smooth(env: ShapeEnv, x: Meta, prior: Meta | None, epsilon: Number) -> Meta:
     require(x.shape)
     env.expect_alike(x, prior)
     env.same(product(prior.shape) if prior else x.shape[-1], x.shape[-1])
     return x
 
 
-@op("warpctc", FLOATS, keeps="x", gradient="x", fallible=True, static=False)
+@op("warpctc", FLOATS, saves="x", gradient="x", fallible=True, static=False)
 def ctc_loss(
-    env: Inference,
+    env: ShapeEnv,
     x: Meta,
     label: Meta,
     lengths: Meta,
@@ -213,13 +215,13 @@ def ctc_loss(
 @op(
     "cross_entropy_with_softmax",
     FLOATS,
-    keeps="output label",
+    saves="output label",
     gradient="x",
     fallible=True,
     splits=Splits.SOFTMAX,
 )
 def cross_entropy(
-    env: Inference,
+    env: ShapeEnv,
     x: Meta,
     label: Meta,
     soft_label: bool,

@@ -1,6 +1,7 @@
 """Reads an op's parameters from the annotations of its rule.
 
-A tensor is `Meta`, or `Known` if its data decides a size. A parameter stays symbolic only if its
+A tensor is `Meta`, or `KnownTensor` if its data decides a size.
+A parameter stays symbolic only if its
 type has `Sym`, as `Size` and `Number` do. A list may be given as a tuple, and a `float` as an
 int. Where a type has no tensor, an integer tensor is replaced by its data.
 """
@@ -20,7 +21,7 @@ from sotjit.graph.sizes import Number, Sym
 REQUIRED = inspect.Parameter.empty
 
 
-class Known(NamedTuple):
+class KnownTensor(NamedTuple):
     """A tensor that comes from constants and sizes alone."""
 
     meta: Meta
@@ -32,7 +33,7 @@ class Parameter(NamedTuple):
     fits: Callable[[object], bool]
     takes_tensors: bool
     takes_symbols: bool
-    is_known: bool  # Its rule gets a `Known`.
+    takes_known_tensor: bool  # Its rule gets a `KnownTensor`.
     needs_data: bool  # Of any tensor in its place, as it may decide a size.
 
 
@@ -45,10 +46,10 @@ def parameters_of(rule: Callable[..., Any]) -> dict[str, Parameter]:
         found[each.name] = Parameter(
             each.default,
             _test(each.annotation),
-            bool(parts & {Meta, Known}),
+            bool(parts & {Meta, KnownTensor}),
             Sym in parts,
-            Known in parts,
-            Known in parts or (int in parts and not parts & {float, Meta}),
+            KnownTensor in parts,
+            KnownTensor in parts or (int in parts and not parts & {float, Meta}),
         )
     return found
 

@@ -8,8 +8,8 @@ import string
 
 from sotjit.graph.dtypes import FLOATS, UNDEFINED
 from sotjit.graph.ir import Meta, Node
-from sotjit.graph.ops.inference import Inference, require, shape_of, shaped
 from sotjit.graph.ops.registry import op
+from sotjit.graph.ops.shape_env import ShapeEnv, require, shape_of, shaped
 from sotjit.graph.schema import Splits
 from sotjit.graph.sizes import Size
 
@@ -24,7 +24,7 @@ def transposes(node: Node) -> tuple[bool, bool]:
 
 @product("matmul", FLOATS, keywords="other=y")
 def matmul(
-    env: Inference, x: Meta, y: Meta, transpose_x: bool = False, transpose_y: bool = False
+    env: ShapeEnv, x: Meta, y: Meta, transpose_x: bool = False, transpose_y: bool = False
 ) -> Meta:
     left, right = x.shape, y.shape
     require(left and right)
@@ -37,20 +37,20 @@ def matmul(
 
 
 @product("bmm", FLOATS, keywords="mat2=y")
-def bmm(env: Inference, x: Meta, y: Meta) -> Meta:
+def bmm(env: ShapeEnv, x: Meta, y: Meta) -> Meta:
     require(len(x.shape) == len(y.shape) == 3)
     env.same(x.shape[0], y.shape[0])
     return matmul(env, x, y)
 
 
-@product("linear", FLOATS, keeps="x weight")
-def linear(env: Inference, x: Meta, weight: Meta, bias: Meta | None) -> Meta:
+@product("linear", FLOATS, saves="x weight")
+def linear(env: ShapeEnv, x: Meta, weight: Meta, bias: Meta | None) -> Meta:
     env.expect_alike(x, bias)
     return shaped(x, env.broadcast(matmul(env, x, weight).shape, shape_of(bias)))
 
 
 @product("linear_v2", FLOATS, static=False)
-def linear_v2(env: Inference, x: Meta, weight: Meta, bias: Meta, transpose_y: bool) -> Meta:
+def linear_v2(env: ShapeEnv, x: Meta, weight: Meta, bias: Meta, transpose_y: bool) -> Meta:
     """What `F.linear` calls in a build for CUDA."""
     result = matmul(env, x, weight, False, transpose_y)
     require(len(weight.shape) == 2 and len(x.shape) >= 2)
@@ -72,8 +72,8 @@ def subscripts(equation: str, ranks: list[int]) -> tuple[list[str], str]:
     return terms, result.replace("...", digits)
 
 
-@op("einsum", FLOATS, keeps="", static=False)
-def einsum(env: Inference, xs: list[Meta], equation: str) -> tuple[Meta, list[Meta], list[Meta]]:
+@op("einsum", FLOATS, saves="", static=False)
+def einsum(env: ShapeEnv, xs: list[Meta], equation: str) -> tuple[Meta, list[Meta], list[Meta]]:
     """The further results are what its gradient reads."""
     require(1 <= len(xs) <= 2)
     terms, result = subscripts(equation, [len(x.shape) for x in xs])

@@ -11,8 +11,8 @@ from typing import Literal
 
 from sotjit.graph.dtypes import FLOATS, INTEGERS, NUMBERS
 from sotjit.graph.ir import Meta
-from sotjit.graph.ops.inference import Inference, axis_of, require, shaped
-from sotjit.graph.ops.registry import facts_of, op
+from sotjit.graph.ops.registry import op, op_without_rule
+from sotjit.graph.ops.shape_env import ShapeEnv, axis_of, require, shaped
 from sotjit.graph.schema import Params, Splits
 from sotjit.graph.sizes import Number, Size
 
@@ -20,16 +20,16 @@ draws = functools.partial(op, random=True, gradient="", static=False)
 # Their rules leave the checks of the arguments to the call.
 unchecked = functools.partial(draws, fallible=True)
 
-facts_of("shuffle_batch top_p_sampling uniform_random_batch_size_like", random=True)
+op_without_rule("shuffle_batch top_p_sampling uniform_random_batch_size_like", random=True)
 
 
 def _in_training(p: Params) -> dict[str, bool]:
     return {"random": not p["is_test"]}
 
 
-@draws("dropout", FLOATS, gradient="x", keeps="", splits=Splits.POINTWISE, varies=_in_training)
+@draws("dropout", FLOATS, gradient="x", saves="", splits=Splits.POINTWISE, overrides=_in_training)
 def dropout(
-    env: Inference,
+    env: ShapeEnv,
     x: Meta,
     seed_tensor: Meta | None,
     rate: Meta | Number,
@@ -43,14 +43,14 @@ def dropout(
     return x
 
 
-@draws("rrelu", FLOATS, gradient="x", fallible=True, varies=_in_training)
-def rrelu(env: Inference, x: Meta, lower: Number, upper: Number, is_test: bool) -> Meta:
+@draws("rrelu", FLOATS, gradient="x", fallible=True, overrides=_in_training)
+def rrelu(env: ShapeEnv, x: Meta, lower: Number, upper: Number, is_test: bool) -> Meta:
     return x
 
 
 @draws("uniform", FLOATS)
 def uniform(
-    env: Inference,
+    env: ShapeEnv,
     shape: list[Size],
     dtype: object,
     min: Meta | Number,
@@ -64,7 +64,7 @@ def uniform(
 
 @draws("gaussian", FLOATS)
 def gaussian(
-    env: Inference,
+    env: ShapeEnv,
     shape: list[Size],
     mean: Number,
     std: Number,
@@ -77,7 +77,7 @@ def gaussian(
 
 @unchecked("truncated_gaussian_random", FLOATS)
 def truncated_gaussian(
-    env: Inference,
+    env: ShapeEnv,
     shape: list[Size],
     mean: Number,
     std: Number,
@@ -92,58 +92,58 @@ def truncated_gaussian(
 
 @draws("randint", INTEGERS)
 def randint(
-    env: Inference, low: Size, high: Size, shape: list[Size], dtype: object, place: object
+    env: ShapeEnv, low: Size, high: Size, shape: list[Size], dtype: object, place: object
 ) -> Meta:
     env.expect(env.holds("lt", low, high))
     return env.new(shape, dtype, place)
 
 
 @draws("randperm", NUMBERS)
-def randperm(env: Inference, n: Size, dtype: object, place: object) -> Meta:
+def randperm(env: ShapeEnv, n: Size, dtype: object, place: object) -> Meta:
     return env.new([n], dtype, place)
 
 
 @unchecked("bernoulli dirichlet standard_gamma", FLOATS)
 @unchecked("poisson", FLOATS, gradient="x")
-def by_element(env: Inference, x: Meta) -> Meta:
+def by_element(env: ShapeEnv, x: Meta) -> Meta:
     return x
 
 
 @unchecked("binomial", FLOATS)
-def binomial(env: Inference, count: Meta, probability: Meta) -> Meta:
+def binomial(env: ShapeEnv, count: Meta, probability: Meta) -> Meta:
     return count._replace(dtype="int64")
 
 
 @unchecked("multinomial", FLOATS)
-def multinomial(env: Inference, x: Meta, count: Size, replacement: bool) -> Meta:
+def multinomial(env: ShapeEnv, x: Meta, count: Size, replacement: bool) -> Meta:
     require(x.shape and env.holds("gt", count, 0))
     return shaped(x, (*x.shape[:-1], count), "int64")
 
 
-@unchecked("gumbel_softmax", FLOATS, gradient="x", keeps="output")
-def gumbel_softmax(env: Inference, x: Meta, temperature: Number, hard: bool, axis: int) -> Meta:
+@unchecked("gumbel_softmax", FLOATS, gradient="x", saves="output")
+def gumbel_softmax(env: ShapeEnv, x: Meta, temperature: Number, hard: bool, axis: int) -> Meta:
     axis_of(axis, max(len(x.shape), 1))
     return x
 
 
 @unchecked("exponential", FLOATS, gradient="x")
-def exponential(env: Inference, x: Meta, rate: Number) -> Meta:
+def exponential(env: ShapeEnv, x: Meta, rate: Number) -> Meta:
     return x
 
 
 @unchecked("random", NUMBERS, gradient="x")
-def integers_in_place(env: Inference, x: Meta, low: Size, high: Size) -> Meta:
+def integers_in_place(env: ShapeEnv, x: Meta, low: Size, high: Size) -> Meta:
     return x
 
 
 @unchecked("gaussian_inplace", FLOATS, gradient="x")
-def gaussian_in_place(env: Inference, x: Meta, mean: Number, std: Number, seed: int) -> Meta:
+def gaussian_in_place(env: ShapeEnv, x: Meta, mean: Number, std: Number, seed: int) -> Meta:
     return x
 
 
 @unchecked("uniform_inplace", FLOATS, gradient="x")
 def uniform_in_place(
-    env: Inference,
+    env: ShapeEnv,
     x: Meta,
     min: Number,
     max: Number,
@@ -157,7 +157,7 @@ def uniform_in_place(
 
 @unchecked("fractional_max_pool2d fractional_max_pool3d", FLOATS, gradient="x")
 def fractional_max_pool(
-    env: Inference,
+    env: ShapeEnv,
     x: Meta,
     output_size: list[int],
     kernel_size: list[int],
@@ -170,7 +170,7 @@ def fractional_max_pool(
 
 @unchecked("class_center_sample", INTEGERS, sized_by_data=True)
 def class_center_sample(
-    env: Inference,
+    env: ShapeEnv,
     label: Meta,
     classes: int,
     samples: int,

@@ -7,8 +7,9 @@ from typing import Any, Literal, TypeAlias
 
 from sotjit.graph.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS
 from sotjit.graph.ir import Meta
-from sotjit.graph.ops.inference import (
-    Inference,
+from sotjit.graph.ops.registry import op
+from sotjit.graph.ops.shape_env import (
+    ShapeEnv,
     axes_of,
     axis_of,
     dtype_name,
@@ -16,7 +17,6 @@ from sotjit.graph.ops.inference import (
     require,
     shaped,
 )
-from sotjit.graph.ops.registry import op
 from sotjit.graph.schema import Params, Splits
 from sotjit.graph.sizes import Number, Size, product
 
@@ -26,33 +26,33 @@ reduction = functools.partial(op, splits=Splits.REDUCTION)
 _DIM = "dim=axis"
 
 
-@reduction("mean", FLOATS, keeps="", adds_up="mean")
-@reduction("max min", NUMBERS, keeps="inputs output")
-def reduced(env: Inference, x: Meta, axis: AxesArgument, keepdim: bool) -> Meta:
+@reduction("mean", FLOATS, saves="", reduce_kind="mean")
+@reduction("max min", NUMBERS, saves="inputs output")
+def reduced(env: ShapeEnv, x: Meta, axis: AxesArgument, keepdim: bool) -> Meta:
     axes = axes_of(axis, len(x.shape))
     kept = (1 if at in axes else size for at, size in enumerate(x.shape))
     return shaped(x, (size for at, size in enumerate(kept) if keepdim or at not in axes))
 
 
-@reduction("amax amin", NUMBERS, keywords=_DIM, keeps="inputs output")
-def extremum(env: Inference, x: Meta, axis: AxesArgument = None, keepdim: bool = False) -> Meta:
+@reduction("amax amin", NUMBERS, keywords=_DIM, saves="inputs output")
+def extremum(env: ShapeEnv, x: Meta, axis: AxesArgument = None, keepdim: bool = False) -> Meta:
     return reduced(env, x, axis, keepdim)
 
 
-@reduction("logsumexp", FLOATS, keywords=_DIM, keeps="inputs output")
-def logsumexp(env: Inference, x: Meta, axis: AxesArgument = None, keepdim: bool = False) -> Meta:
+@reduction("logsumexp", FLOATS, keywords=_DIM, saves="inputs output")
+def logsumexp(env: ShapeEnv, x: Meta, axis: AxesArgument = None, keepdim: bool = False) -> Meta:
     env.expect(len(x.shape) <= 4)
     return reduced(env, x, axis, keepdim)
 
 
 @reduction("all any", DTYPES, keywords=_DIM, gradient="", formula=lambda x, **rest: x)
-def quantifier(env: Inference, x: Meta, axis: AxesArgument = None, keepdim: bool = False) -> Meta:
+def quantifier(env: ShapeEnv, x: Meta, axis: AxesArgument = None, keepdim: bool = False) -> Meta:
     return reduced(env, x, axis, keepdim)._replace(dtype="bool")
 
 
-@reduction("sum", DTYPES, keywords=_DIM, keeps="", adds_up="sum")
+@reduction("sum", DTYPES, keywords=_DIM, saves="", reduce_kind="sum")
 def total(
-    env: Inference, x: Meta, axis: AxesArgument = None, dtype: object = None, keepdim: bool = False
+    env: ShapeEnv, x: Meta, axis: AxesArgument = None, dtype: object = None, keepdim: bool = False
 ) -> Meta:
     if type(dtype) is bool and not keepdim:  # As in `sum(x, axis, keepdim)`.
         return total(env, x, axis, None, dtype)
@@ -64,24 +64,24 @@ def total(
     return result
 
 
-@reduction("prod", NUMBERS, keeps="inputs output")
-def prod(env: Inference, x: Meta, axis: AxesArgument, keepdim: bool, reduce_all: bool) -> Meta:
+@reduction("prod", NUMBERS, saves="inputs output")
+def prod(env: ShapeEnv, x: Meta, axis: AxesArgument, keepdim: bool, reduce_all: bool) -> Meta:
     axes_of(axis, len(x.shape))
     return reduced(env, x, None if reduce_all else axis, keepdim)
 
 
-@reduction("mean_all", FLOATS, keeps="", adds_up="mean")
-def mean_all(env: Inference, x: Meta) -> Meta:
+@reduction("mean_all", FLOATS, saves="", reduce_kind="mean")
+def mean_all(env: ShapeEnv, x: Meta) -> Meta:
     return shaped(x, ())
 
 
 @op("squared_l2_norm", FLOATS)
-def squared_l2_norm(env: Inference, x: Meta) -> Meta:
+def squared_l2_norm(env: ShapeEnv, x: Meta) -> Meta:
     return shaped(x, (1,))
 
 
-@op("clip_by_norm", ("float32",), gradient="", keeps="")
-def clip_by_norm(env: Inference, x: Meta, limit: Number) -> Meta:
+@op("clip_by_norm", ("float32",), gradient="", saves="")
+def clip_by_norm(env: ShapeEnv, x: Meta, limit: Number) -> Meta:
     require(env.holds("gt", limit, 0))
     return x
 
@@ -89,25 +89,25 @@ def clip_by_norm(env: Inference, x: Meta, limit: Number) -> Meta:
 def _loss_reduction(p: Params) -> dict[str, Any]:
     if p["reduction"] == 2:
         return {"splits": Splits.POINTWISE}
-    return {"adds_up": "mean" if p["reduction"] == 1 else "sum"}
+    return {"reduce_kind": "mean" if p["reduction"] == 1 else "sum"}
 
 
-@reduction("identity_loss", FLOATS, varies=_loss_reduction)
-def identity_loss(env: Inference, x: Meta, reduction: Literal[0, 1, 2]) -> Meta:
+@reduction("identity_loss", FLOATS, overrides=_loss_reduction)
+def identity_loss(env: ShapeEnv, x: Meta, reduction: Literal[0, 1, 2]) -> Meta:
     return x if reduction == 2 else shaped(x, ())
 
 
 @reduction("argmax argmin", NUMBERS, keywords=f"{_DIM} keepdims=keepdim", gradient="")
 def position(
-    env: Inference, x: Meta, axis: int | None = None, keepdim: bool = False, dtype: object = "int64"
+    env: ShapeEnv, x: Meta, axis: int | None = None, keepdim: bool = False, dtype: object = "int64"
 ) -> Meta:
     require(x.shape and dtype_name(dtype) in INTEGERS)
     return reduced(env, x, axis, keepdim)._replace(dtype=dtype_name(dtype))
 
 
-@op("p_norm", FLOATS, keeps="inputs output")
+@op("p_norm", FLOATS, saves="inputs output")
 def p_norm(
-    env: Inference,
+    env: ShapeEnv,
     x: Meta,
     order: Number,
     axis: int,
@@ -119,36 +119,34 @@ def p_norm(
     return reduced(env, x, None if as_vector else axis, keepdim)
 
 
-@op("softmax log_softmax", FLOATS, keeps="output", splits=Splits.SOFTMAX)
-def softmax(env: Inference, x: Meta, axis: int) -> Meta:
+@op("softmax log_softmax", FLOATS, saves="output", splits=Splits.SOFTMAX)
+def softmax(env: ShapeEnv, x: Meta, axis: int) -> Meta:
     axis_of(axis, max(len(x.shape), 1))
     return x
 
 
 @op("cumsum", (*FLOATS, "int64"))
-@op("logcumsumexp", FLOATS, keeps="inputs output")
-def scan(env: Inference, x: Meta, axis: int, flatten: bool, exclusive: bool, reverse: bool) -> Meta:
+@op("logcumsumexp", FLOATS, saves="inputs output")
+def scan(env: ShapeEnv, x: Meta, axis: int, flatten: bool, exclusive: bool, reverse: bool) -> Meta:
     result = shaped(x, (product(x.shape),)) if flatten else x
     axis_of(axis, len(result.shape))
     return result
 
 
-@op("cumprod", NUMBERS, keeps="inputs output")
-def cumprod(env: Inference, x: Meta, axis: int, exclusive: bool, reverse: bool) -> Meta:
+@op("cumprod", NUMBERS, saves="inputs output")
+def cumprod(env: ShapeEnv, x: Meta, axis: int, exclusive: bool, reverse: bool) -> Meta:
     return scan(env, x, axis, False, exclusive, reverse)
 
 
 @op("argsort", NUMBERS)
-def argsort(
-    env: Inference, x: Meta, axis: int, descending: bool, stable: bool
-) -> tuple[Meta, Meta]:
+def argsort(env: ShapeEnv, x: Meta, axis: int, descending: bool, stable: bool) -> tuple[Meta, Meta]:
     axis_of(axis, len(x.shape))
     return x, x._replace(dtype="int64")
 
 
 @op("topk", NUMBERS)
 def topk(
-    env: Inference, x: Meta, k: Size, axis: int, largest: bool, sorted: bool
+    env: ShapeEnv, x: Meta, k: Size, axis: int, largest: bool, sorted: bool
 ) -> tuple[Meta, Meta]:
     shape = replaced(x.shape, axis, k)
     require(env.holds("ge", k, 1) and env.holds("ge", x.shape[axis], k))

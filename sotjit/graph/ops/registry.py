@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from sotjit.graph.ops.parameters import REQUIRED, Parameter, parameters_of
-from sotjit.graph.schema import UNRECORDED, OpSchema, Writes
+from sotjit.graph.schema import NO_SCHEMA, OpSchema, Writes
 from sotjit.paddle_compat import versions
 from sotjit.paddle_compat.ops import METHOD_OPS
 
@@ -21,25 +21,25 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 OPS: dict[str, OpSchema] = {}
 
 
-def op(names: str, dtypes: tuple[str, ...], **facts: Any) -> Callable[[Rule], Rule]:
+def op(names: str, dtypes: tuple[str, ...], **fields: Any) -> Callable[[Rule], Rule]:
     """Enter a record for each of the names. `facts` are the other fields of `OpSchema`."""
 
-    def enter(rule: Rule) -> Rule:
-        _enter(names, OpSchema(rule, dtypes, **facts))
+    def register(rule: Rule) -> Rule:
+        _register(names, OpSchema(rule, dtypes, **fields))
         return rule
 
-    return enter
+    return register
 
 
-def facts_of(names: str, **facts: Any) -> None:
+def op_without_rule(names: str, **fields: Any) -> None:
     """Enter records with no rule, for ops that must still run to show their results."""
-    _enter(names, dataclasses.replace(UNRECORDED, **facts))
+    _register(names, dataclasses.replace(NO_SCHEMA, **fields))
 
 
-def _enter(names: str, record: OpSchema) -> None:
+def _register(names: str, schema: OpSchema) -> None:
     for name in names.split():
         assert name not in OPS, name
-        OPS[name] = record
+        OPS[name] = schema
 
 
 _ARITHMETIC = {
@@ -72,53 +72,53 @@ def name_of(target: Callable[..., Any]) -> str:
 
 
 @functools.cache
-def record_of(name: str) -> OpSchema:
+def schema_of(name: str) -> OpSchema:
     if name in OPS or not name.endswith("_"):
-        return OPS.get(name, UNRECORDED)
-    pure = OPS.get(name[:-1], UNRECORDED)
+        return OPS.get(name, NO_SCHEMA)
+    pure = OPS.get(name[:-1], NO_SCHEMA)
     return dataclasses.replace(pure, writes=Writes.CONTENTS, keywords=None)
 
 
-def _keywords(record: OpSchema) -> dict[str, str]:
+def _keywords(schema: OpSchema) -> dict[str, str]:
     """The parameter that each of the op's keywords stands for."""
-    if record.rule is None or record.keywords is None:
+    if schema.rule is None or schema.keywords is None:
         return {}
-    aliases = (word.partition("=") for word in record.keywords.split())
-    own = {name: name for name in parameters_of(record.rule)}
+    aliases = (word.partition("=") for word in schema.keywords.split())
+    own = {name: name for name in parameters_of(schema.rule)}
     return own | {"input": "x"} | {alias: name for alias, _, name in aliases}
 
 
 def parameter_at(name: str, position: int | str) -> Parameter | None:
-    if (record := record_of(name)).rule is None:
+    if (schema := schema_of(name)).rule is None:
         return None
-    parameters = parameters_of(record.rule)
+    parameters = parameters_of(schema.rule)
     if isinstance(position, str):
-        return parameters.get(_keywords(record).get(position, ""))
+        return parameters.get(_keywords(schema).get(position, ""))
     return list(parameters.values())[position] if position < len(parameters) else None
 
 
 class Binding(NamedTuple):
-    record: OpSchema  # With the facts for these parameters.
+    schema: OpSchema  # With the facts for these parameters.
     params: dict[str, Any] | None  # None if the record has no such form.
 
 
 def bind(target: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Binding:
-    record = record_of(name_of(target))
+    schema = schema_of(name_of(target))
     args = versions.newest_arguments(target.__name__, args)
-    params = _params(record, args[::-1] if target.__name__ in _REFLECTED else args, kwargs)
+    params = _params(schema, args[::-1] if target.__name__ in _REFLECTED else args, kwargs)
     if params is None:
-        return Binding(dataclasses.replace(record, fallible=True, keeps=UNRECORDED.keeps), None)
-    if record.varies and (facts := record.varies(params)):
-        record = dataclasses.replace(record, **facts)
-    return Binding(record, params)
+        return Binding(dataclasses.replace(schema, fallible=True, saves=NO_SCHEMA.saves), None)
+    if schema.overrides and (fields := schema.overrides(params)):
+        schema = dataclasses.replace(schema, **fields)
+    return Binding(schema, params)
 
 
 def _params(
-    record: OpSchema, args: Sequence[Any], kwargs: Mapping[str, Any]
+    schema: OpSchema, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, Any] | None:
-    if record.rule is None:
+    if schema.rule is None:
         return None
-    parameters = parameters_of(record.rule)
+    parameters = parameters_of(schema.rule)
     if len(args) == len(parameters) + 1 and isinstance(args[-1], str | None):
         args = args[:-1]  # A name, which eager mode ignores.
     if len(args) > len(parameters):
@@ -126,7 +126,7 @@ def _params(
     passed = dict(zip(parameters, args))
     for keyword, value in kwargs.items():
         if keyword != "name" and not (keyword == "out" and value is None):
-            name = _keywords(record).get(keyword)
+            name = _keywords(schema).get(keyword)
             if name is None or name in passed:
                 return None
             passed[name] = value

@@ -8,14 +8,14 @@ from typing import Any
 from sotjit.graph.dtypes import DTYPES, NUMBERS
 from sotjit.graph.ir import Meta
 from sotjit.graph.ops.indexing import slice_length
-from sotjit.graph.ops.inference import Inference, axes_of, require, shaped
 from sotjit.graph.ops.registry import op
+from sotjit.graph.ops.shape_env import ShapeEnv, axes_of, require, shaped
 from sotjit.graph.schema import View
 from sotjit.graph.sizes import Size
 
 
 def _part(
-    env: Inference,
+    env: ShapeEnv,
     x: Meta,
     axes: list[int],
     starts: list[Size],
@@ -38,9 +38,9 @@ def _sliced(x: Any, axes: list[int], starts: list[int], ends: list[int], **rest:
     return x[tuple(keys.get(axis, slice(None)) for axis in range(x.ndim))]
 
 
-@op("slice", DTYPES, view=View.STRIDED, keeps="", formula=_sliced)
+@op("slice", DTYPES, view=View.STRIDED, saves="", formula=_sliced)
 def slice_(
-    env: Inference,
+    env: ShapeEnv,
     x: Meta,
     axes: list[int],
     starts: list[Size],
@@ -51,9 +51,9 @@ def slice_(
     return _part(env, x, axes, starts, ends, [1] * len(axes), decrease_axis)
 
 
-@op("strided_slice", DTYPES, view=View.MAYBE, keeps="")
+@op("strided_slice", DTYPES, view=View.MAYBE, saves="")
 def strided_slice(
-    env: Inference,
+    env: ShapeEnv,
     x: Meta,
     axes: list[int],
     starts: list[Size],
@@ -66,9 +66,9 @@ def strided_slice(
     return _part(env, x, axes, starts, ends, strides)
 
 
-@op("set_value_with_tensor", NUMBERS, keeps="value", static=False)
+@op("set_value_with_tensor", NUMBERS, saves="value", static=False)
 def set_value(
-    env: Inference,
+    env: ShapeEnv,
     x: Meta,
     value: Meta,
     starts: list[Size],

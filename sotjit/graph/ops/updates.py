@@ -12,12 +12,12 @@ import paddle
 
 from sotjit.graph.dtypes import DTYPES, FLOATS
 from sotjit.graph.ir import Meta
-from sotjit.graph.ops.inference import Inference, require
 from sotjit.graph.ops.registry import op
+from sotjit.graph.ops.shape_env import ShapeEnv, require
 from sotjit.graph.sizes import Number, product
 
-silent = functools.partial(op, has_results=False, gradient="", keeps="", static=False)
-optimizer = functools.partial(silent, dtypes=FLOATS)
+mutation = functools.partial(op, has_results=False, gradient="", saves="", static=False)
+optimizer = functools.partial(mutation, dtypes=FLOATS)
 
 
 def write_over(x: Any, value: Any) -> None:
@@ -25,8 +25,8 @@ def write_over(x: Any, value: Any) -> None:
     x.copy_(value if isinstance(value, paddle.Tensor) else paddle.full_like(x, value), False)
 
 
-@silent("write_over", DTYPES, updates="x")
-def overwrite(env: Inference, x: Meta, value: Meta | Number) -> list[Meta]:
+@mutation("write_over", DTYPES, updates="x")
+def overwrite(env: ShapeEnv, x: Meta, value: Meta | Number) -> list[Meta]:
     if isinstance(value, Meta):
         env.same_shape(x.shape, value.shape)
         env.expect_alike(x, value)
@@ -35,24 +35,24 @@ def overwrite(env: Inference, x: Meta, value: Meta | Number) -> list[Meta]:
     return []
 
 
-def _step(env: Inference, whole: list[Meta | None], single: list[Meta]) -> list[Meta]:
+def _check_state(env: ShapeEnv, elementwise: list[Meta | None], scalars: list[Meta]) -> list[Meta]:
     """`whole` tensors have an element for each of the parameter's, and the others just one."""
-    env.same_shape(*(x.shape for x in whole if x))
-    require(all(product(x.shape) == 1 for x in single))
-    env.expect_alike(*whole, *single)
+    env.same_shape(*(x.shape for x in elementwise if x))
+    require(all(product(x.shape) == 1 for x in scalars))
+    env.expect_alike(*elementwise, *scalars)
     return []
 
 
 @optimizer("sgd_", returns=2, updates="weight")
 def sgd(
-    env: Inference, weight: Meta, rate: Meta, grad: Meta, master: None, mixed: Literal[False]
+    env: ShapeEnv, weight: Meta, rate: Meta, grad: Meta, master: None, mixed: Literal[False]
 ) -> list[Meta]:
-    return _step(env, [weight, grad], [rate])
+    return _check_state(env, [weight, grad], [rate])
 
 
 @optimizer("momentum_", returns=3, updates="velocity weight")
 def momentum(
-    env: Inference,
+    env: ShapeEnv,
     weight: Meta,
     grad: Meta,
     velocity: Meta,
@@ -65,7 +65,7 @@ def momentum(
     mixed: Literal[False],
     rescale: Number,
 ) -> list[Meta]:
-    return _step(env, [weight, grad, velocity], [rate])
+    return _check_state(env, [weight, grad, velocity], [rate])
 
 
 _ADAM = "mean square peak weight power1 power2"
@@ -73,7 +73,7 @@ _ADAM = "mean square peak weight power1 power2"
 
 @optimizer("adam_", returns=7, updates=_ADAM)
 def adam(
-    env: Inference,
+    env: ShapeEnv,
     weight: Meta,
     grad: Meta,
     rate: Meta,
@@ -94,12 +94,12 @@ def adam(
     amsgrad: bool,
 ) -> list[Meta]:
     require(amsgrad == bool(peak))
-    return _step(env, [weight, grad, mean, square, peak], [rate, power1, power2])
+    return _check_state(env, [weight, grad, mean, square, peak], [rate, power1, power2])
 
 
 @optimizer("adamw_", returns=7, updates=_ADAM)
 def adamw(
-    env: Inference,
+    env: ShapeEnv,
     weight: Meta,
     grad: Meta,
     rate: Meta,
@@ -123,17 +123,17 @@ def adamw(
     amsgrad: bool,
 ) -> list[Meta]:
     require(amsgrad == bool(peak) and ratio == 1)
-    return _step(env, [weight, grad, mean, square, peak], [rate, power1, power2])
+    return _check_state(env, [weight, grad, mean, square, peak], [rate, power1, power2])
 
 
 @optimizer(
     "rmsprop_",
     returns=5,
     updates="square velocity weight",
-    varies=lambda p: {"updates": "square velocity weight mean"} if p["centred"] else {},
+    overrides=lambda p: {"updates": "square velocity weight mean"} if p["centred"] else {},
 )
 def rmsprop(
-    env: Inference,
+    env: ShapeEnv,
     weight: Meta,
     square: Meta,
     grad: Meta,
@@ -147,12 +147,12 @@ def rmsprop(
     centred: bool,
     mixed: Literal[False],
 ) -> list[Meta]:
-    return _step(env, [weight, square, grad, velocity, mean], [rate])
+    return _check_state(env, [weight, square, grad, velocity, mean], [rate])
 
 
 @optimizer("adagrad_", returns=3, updates="square weight")
 def adagrad(
-    env: Inference,
+    env: ShapeEnv,
     weight: Meta,
     grad: Meta,
     square: Meta,
@@ -161,12 +161,12 @@ def adagrad(
     epsilon: Number,
     mixed: Literal[False],
 ) -> list[Meta]:
-    return _step(env, [weight, grad, square], [rate])
+    return _check_state(env, [weight, grad, square], [rate])
 
 
 @optimizer("adamax_", returns=4, updates="mean peak weight")
 def adamax(
-    env: Inference,
+    env: ShapeEnv,
     weight: Meta,
     grad: Meta,
     rate: Meta,
@@ -179,12 +179,12 @@ def adamax(
     epsilon: Number,
     mixed: Literal[False],
 ) -> list[Meta]:
-    return _step(env, [weight, grad, mean, peak], [rate, power1])
+    return _check_state(env, [weight, grad, mean, peak], [rate, power1])
 
 
 @optimizer("lamb_", returns=6, updates="mean square weight power1 power2")
 def lamb(
-    env: Inference,
+    env: ShapeEnv,
     weight: Meta,
     grad: Meta,
     rate: Meta,
@@ -201,4 +201,4 @@ def lamb(
     always_adapt: bool,
     mixed: Literal[False],
 ) -> list[Meta]:
-    return _step(env, [weight, grad, mean, square], [rate, power1, power2])
+    return _check_state(env, [weight, grad, mean, square], [rate, power1, power2])

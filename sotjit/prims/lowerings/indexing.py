@@ -87,7 +87,7 @@ def getitem(x: Expr, index: Any | Expr, out: Meta) -> Expr:
     return p.take(x, box, lengths)
 
 
-def _valid(index: Expr, length: Any) -> Expr:
+def _checked_index(index: Expr, length: Any) -> Expr:
     """Positions from the front. The check comes before any write that uses them."""
     p.require(index.dtype in INTEGERS)
     index = p.cast(index, "int64")
@@ -95,14 +95,14 @@ def _valid(index: Expr, length: Any) -> Expr:
     return p.checked(index, outside(index, length))
 
 
-def _put(x: Expr, elements: Expr, index: Expr, axis: int, adds: bool) -> Expr:
+def _update(x: Expr, elements: Expr, index: Expr, axis: int, adds: bool) -> Expr:
     p.require(not (x.tracked or elements.tracked) and elements.dtype == x.dtype)
     p.require(not adds or x.dtype in NUMBERS)
     args = x, elements, p.broadcast(index, elements.shape)
     return Expr(prims.PUT, args, x.shape, x.dtype, Putting(axis, adds))
 
 
-def _put_by_tensors(x: Expr, keys: Sequence[Any], value: Expr, adds: bool) -> Expr:
+def _update_by_tensors(x: Expr, keys: Sequence[Any], value: Expr, adds: bool) -> Expr:
     """The tensors among the keys are neighbours, and any numbers are the first keys."""
     picks = [key for key in keys if isinstance(key, Expr)]
     basic = [slice(None) if isinstance(key, Expr) else key for key in keys]
@@ -119,17 +119,19 @@ def _put_by_tensors(x: Expr, keys: Sequence[Any], value: Expr, adds: bool) -> Ex
     offsets = p.size(sum(start * stride for start, stride in zip(box.starts, strides)), "int64")
     for axis, stride in enumerate(strides):
         if axis in own:
-            positions = _valid(picks[axis - first], x.shape[axis])
+            positions = _checked_index(picks[axis - first], x.shape[axis])
             positions = p.reshape(positions, positions.shape + (1,) * (x.rank - own.stop))
         else:
-            place = axis if axis < first else axis - x.rank
-            positions = p.iota(shape, place) * box.steps[axis]
+            result_axis = axis if axis < first else axis - x.rank
+            positions = p.iota(shape, result_axis) * box.steps[axis]
         offsets += positions * p.size(stride, "int64")
     p.require(value.rank <= len(shape))
-    elements, places = (
+    elements, flat_offsets = (
         p.reshape(p.broadcast(each, shape), (math.prod(shape),)) for each in (value, offsets)
     )
-    return p.reshape(_put(p.reshape(x, (math.prod(x.shape),)), elements, places, 0, adds), x.shape)
+    return p.reshape(
+        _update(p.reshape(x, (math.prod(x.shape),)), elements, flat_offsets, 0, adds), x.shape
+    )
 
 
 def _fill_masked(x: Expr, mask: Expr, value: Operand) -> Expr:
@@ -149,7 +151,7 @@ def setitem(x: Expr, index: Any | Expr, value: Operand) -> Expr:
     if len(keys) == 1 and isinstance(keys[0], Expr) and keys[0].dtype == "bool":
         return _fill_masked(x, keys[0], value)
     if any(isinstance(key, Expr) for key in keys):
-        return _put_by_tensors(x, keys, part, adds=False)
+        return _update_by_tensors(x, keys, part, adds=False)
     box, lengths, final = _select(x.shape, index, None)
     p.require(part.rank <= len(final))
     return p.overwrite(x, p.reshape(p.broadcast(part, final), lengths), box)
@@ -157,17 +159,17 @@ def setitem(x: Expr, index: Any | Expr, value: Operand) -> Expr:
 
 @lowers("index_put")
 def index_put(x: Expr, indices: list[Expr], value: Expr, accumulate: bool) -> Expr:
-    return _put_by_tensors(x, indices, value, accumulate)
+    return _update_by_tensors(x, indices, value, accumulate)
 
 
 @lowers("scatter", NUMBERS)
 def scatter(x: Expr, index: Expr, updates: Expr, overwrite: bool) -> Expr:
     """Without `overwrite`, the rows that it adds to start as zeros."""
     p.require(index.rank and index.shape[0] == updates.shape[0] and index.shape[1:] in ((), (1,)))
-    rows = p.reshape(_valid(index, x.shape[0]), p.resized((1,) * x.rank, 0, index.shape[0]))
+    rows = p.reshape(_checked_index(index, x.shape[0]), p.resized((1,) * x.rank, 0, index.shape[0]))
     if not overwrite:
-        x = _put(x, p.const(0, x.dtype, updates.shape), rows, 0, adds=False)
-    return _put(x, updates, rows, 0, adds=not overwrite)
+        x = _update(x, p.const(0, x.dtype, updates.shape), rows, 0, adds=False)
+    return _update(x, updates, rows, 0, adds=not overwrite)
 
 
 @lowers("put_along_axis", NUMBERS)
@@ -176,7 +178,9 @@ def put_along_axis(
 ) -> Expr:
     p.require(reduce in ("assign", "add") and include_self)
     p.require(index.shape == value.shape == p.resized(x.shape, axis, index.shape[axis]))
-    return _put(x, value, _valid(index, x.shape[axis]), axis % x.rank, adds=reduce == "add")
+    return _update(
+        x, value, _checked_index(index, x.shape[axis]), axis % x.rank, adds=reduce == "add"
+    )
 
 
 @lowers("slice")

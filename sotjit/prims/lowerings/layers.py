@@ -11,7 +11,7 @@ from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr, ExprShape
 from sotjit.prims.lowerings.indexing import pick_slices
-from sotjit.prims.lowerings.registry import Updating, lowers
+from sotjit.prims.lowerings.registry import WithUpdates, lowers
 
 
 class _Normalised(NamedTuple):
@@ -127,7 +127,7 @@ def batch_norm(
     data_format: str,
     use_global_stats: bool,
     trainable_statistics: bool,
-) -> Expr | Updating:
+) -> Expr | WithUpdates:
     axis = _channel_axis(x, data_format)
     per = p.resized((1,) * x.rank, axis, x.shape[axis])
     p.require(_train_together(scale, bias))
@@ -151,7 +151,7 @@ def batch_norm(
         old * kept + p.reshape(p.detach(new), old.shape) * (1 - kept)
         for old, new in zip((mean, variance), seen)
     ]
-    return Updating([result], updates)
+    return WithUpdates([result], updates)
 
 
 @lowers("embedding", STORED)

@@ -9,14 +9,14 @@ from sotjit.graph.sizes import Number
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr, Operand
-from sotjit.prims.lowerings.registry import Updating, lowers
+from sotjit.prims.lowerings.registry import WithUpdates, lowers
 
 
-def _number(x: Expr) -> Expr:
+def _scalar(x: Expr) -> Expr:
     return p.reshape(x, ())
 
 
-def _blend(old: Expr, new: Expr, kept: Expr) -> Expr:
+def _moving_average(old: Expr, new: Expr, kept: Expr) -> Expr:
     return kept * old + (1 - kept) * new
 
 
@@ -25,15 +25,15 @@ def _norm(x: Expr) -> Expr:
 
 
 @lowers("write_over")
-def write_over(x: Expr, value: Operand) -> Updating:
+def write_over(x: Expr, value: Operand) -> WithUpdates:
     """The copy keeps whatever made the value from being done in place, which would be too early."""
     new = p.copy(value) if isinstance(value, Expr) else p.const(value, x.dtype, x.shape)
-    return Updating([], [new])
+    return WithUpdates([], [new])
 
 
 @lowers("sgd")
-def sgd(weight: Expr, rate: Expr, grad: Expr) -> Updating:
-    return Updating([], [weight - _number(rate) * grad])
+def sgd(weight: Expr, rate: Expr, grad: Expr) -> WithUpdates:
+    return WithUpdates([], [weight - _scalar(rate) * grad])
 
 
 @lowers("momentum")
@@ -46,13 +46,13 @@ def momentum(
     nesterov: bool,
     penalty: str,
     decay: Number,
-) -> Updating:
+) -> WithUpdates:
     """Paddle's kernel for CPUs ignores `rescale`."""
     kept = p.single(mu, weight)
     grad = weight * p.single(decay, weight) + grad if penalty else grad
     velocity = velocity * kept + grad
     direction = grad + velocity * kept if nesterov else velocity
-    return Updating([], [velocity, weight - _number(rate) * direction])
+    return WithUpdates([], [velocity, weight - _scalar(rate) * direction])
 
 
 @lowers("adam")
@@ -68,16 +68,16 @@ def adam(
     beta1: Number,
     beta2: Number,
     epsilon: Number,
-) -> Updating:
+) -> WithUpdates:
     first, second = (p.const(beta, weight.dtype) for beta in (beta1, beta2))
     powers = power1 * first, power2 * second
-    correction = p.sqrt(1 - _number(power2))
-    step = p.copy(_number(rate) * (correction / (1 - _number(power1))))
+    correction = p.sqrt(1 - _scalar(power2))
+    step_size = p.copy(_scalar(rate) * (correction / (1 - _scalar(power1))))
     floor = p.copy(correction * epsilon)
-    mean, square = _blend(mean, grad, first), second * square + (1 - second) * grad * grad
+    mean, square = _moving_average(mean, grad, first), second * square + (1 - second) * grad * grad
     peaks = [p.maximum(square, peak)] if peak else []
-    weight -= step * (mean / (p.sqrt(peaks[0] if peaks else square) + floor))
-    return Updating([], [mean, square, *peaks, weight, *powers])
+    weight -= step_size * (mean / (p.sqrt(peaks[0] if peaks else square) + floor))
+    return WithUpdates([], [mean, square, *peaks, weight, *powers])
 
 
 @lowers("adamw")
@@ -95,9 +95,9 @@ def adamw(
     epsilon: Number,
     decay: Number,
     decays: bool,
-) -> Updating:
+) -> WithUpdates:
     if decays:
-        weight -= _number(rate) * p.single(decay, weight) * weight
+        weight -= _scalar(rate) * p.single(decay, weight) * weight
     return adam(weight, grad, rate, mean, square, peak, power1, power2, beta1, beta2, epsilon)
 
 
@@ -113,19 +113,19 @@ def rmsprop(
     rho: Number,
     mu: Number,
     centred: bool,
-) -> Updating:
+) -> WithUpdates:
     kept = p.single(rho, weight)
-    square, mean = _blend(square, grad * grad, kept), _blend(mean, grad, kept)
+    square, mean = _moving_average(square, grad * grad, kept), _moving_average(mean, grad, kept)
     spread = p.sqrt((square - mean * mean if centred else square) + p.single(epsilon, weight))
-    velocity = p.single(mu, weight) * velocity + _number(rate) * grad / spread
-    return Updating([], [square, velocity, weight - velocity, *[mean] * centred])
+    velocity = p.single(mu, weight) * velocity + _scalar(rate) * grad / spread
+    return WithUpdates([], [square, velocity, weight - velocity, *[mean] * centred])
 
 
 @lowers("adagrad")
-def adagrad(weight: Expr, grad: Expr, square: Expr, rate: Expr, epsilon: Number) -> Updating:
+def adagrad(weight: Expr, grad: Expr, square: Expr, rate: Expr, epsilon: Number) -> WithUpdates:
     square += grad * grad
-    change = _number(rate) * grad / (p.sqrt(square) + p.single(epsilon, weight))
-    return Updating([], [square, weight - change])
+    change = _scalar(rate) * grad / (p.sqrt(square) + p.single(epsilon, weight))
+    return WithUpdates([], [square, weight - change])
 
 
 @lowers("adamax")
@@ -139,11 +139,11 @@ def adamax(
     beta1: Number,
     beta2: Number,
     epsilon: Number,
-) -> Updating:
-    step = p.copy(_number(rate) / (1 - _number(power1)))
-    mean = _blend(mean, grad, p.single(beta1, weight))
+) -> WithUpdates:
+    step_size = p.copy(_scalar(rate) / (1 - _scalar(power1)))
+    mean = _moving_average(mean, grad, p.single(beta1, weight))
     peak = p.maximum(p.absolute(grad), p.single(beta2, weight) * peak + p.single(epsilon, weight))
-    return Updating([], [mean, peak, weight - step * (mean / peak)])
+    return WithUpdates([], [mean, peak, weight - step_size * (mean / peak)])
 
 
 @lowers("lamb")
@@ -160,13 +160,13 @@ def lamb(
     beta2: Number,
     epsilon: Number,
     always_adapt: bool,
-) -> Updating:
+) -> WithUpdates:
     first, second, decays = (p.single(number, weight) for number in (beta1, beta2, decay))
-    mean, square = _blend(mean, grad, first), second * square + (1 - second) * grad * grad
-    spread = p.sqrt(square / (1 - _number(power2))) + p.single(epsilon, weight)
-    direction = mean / (1 - _number(power1)) / spread + decays * weight
+    mean, square = _moving_average(mean, grad, first), second * square + (1 - second) * grad * grad
+    spread = p.sqrt(square / (1 - _scalar(power2))) + p.single(epsilon, weight)
+    direction = mean / (1 - _scalar(power1)) / spread + decays * weight
     size, length = _norm(weight), _norm(direction)
     adapts = (size > 0) & (length > 0)
     trust = p.where(adapts if always_adapt else adapts & (decays > 0), size / length, 1)
-    weight -= _number(rate) * trust * direction
-    return Updating([], [mean, square, weight, power1 * first, power2 * second])
+    weight -= _scalar(rate) * trust * direction
+    return WithUpdates([], [mean, square, weight, power1 * first, power2 * second])

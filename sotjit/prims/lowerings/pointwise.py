@@ -16,7 +16,7 @@ from sotjit.prims.build import Expr, Operand
 from sotjit.prims.lowerings.registry import lowers
 
 
-def _with_slope(result: Expr, x: Expr, gradient: Callable[[Expr], Expr]) -> Expr:
+def with_gradient(result: Expr, x: Expr, gradient: Callable[[Expr], Expr]) -> Expr:
     return p.custom(result, [x], lambda g: [gradient(g)])
 
 
@@ -85,12 +85,12 @@ def power(x: Operand, y: Operand, out: Meta) -> Expr:
     if isinstance(y, int | float) and y in (1, 2, 3, 4):
         factors = [base] * (int(y) - 1)
         below = math.prod(factors[1:], start=factors[0]) if factors else p.const(1, out.dtype)
-        return _with_slope(below * base, base, lambda g: g * y * below)
+        return with_gradient(below * base, base, lambda g: g * y * below)
     p.require(out.dtype in FLOATS)
     if isinstance(y, int | float) and y in (0.5, -0.5):
         root = p.where(base.equals(-math.inf), math.inf, p.sqrt(base) + 0)
         slope = y * p.pointwise(prims.POW, base, y - 1)
-        return _with_slope(root if y > 0 else 1 / root, base, lambda g: g * slope)
+        return with_gradient(root if y > 0 else 1 / root, base, lambda g: g * slope)
     # Paddle holds a number that is the exponent in a float32.
     exponent = y if isinstance(y, Expr) else p.const(y, "float32")
     return p.pointwise(prims.POW, base, p.cast(exponent, out.dtype))
@@ -191,7 +191,7 @@ def cast(x: Expr, out: Meta) -> Expr:
 @lowers("clip", NUMBERS)
 def clip(x: Expr, min: Any, max: Any) -> Expr:
     low, high = p.const(min, x.dtype), p.const(max, x.dtype)
-    result = _with_slope(
+    result = with_gradient(
         p.clamp(x, low, high), x, lambda g: p.where((x >= low) & (x <= high), g, 0)
     )
     return p.checked(result, low > high) if Sym in (type(min), type(max)) else result
@@ -225,24 +225,24 @@ def absolute(x: Expr) -> Expr:
 @lowers("sign", NUMBERS)
 def sign(x: Expr) -> Expr:
     result = p.where(x.differs(x), x, p.cast(x > 0, x.dtype) - p.cast(x < 0, x.dtype))
-    return _with_slope(result, x, lambda g: g * 0)
+    return with_gradient(result, x, lambda g: g * 0)
 
 
 @lowers("square", NUMBERS)
 def square(x: Expr) -> Expr:
-    return _with_slope(x * x, x, lambda g: g * 2 * x)
+    return with_gradient(x * x, x, lambda g: g * 2 * x)
 
 
 @lowers("reciprocal", FLOATS)
 def reciprocal(x: Expr, out: Meta) -> Expr:
     result = 1 / p.cast(x, out.dtype)
-    return _with_slope(result, x, lambda g: -g * result * result)
+    return with_gradient(result, x, lambda g: -g * result * result)
 
 
 @lowers("rsqrt", FLOATS)
 def rsqrt(x: Expr, out: Meta) -> Expr:
     result = 1 / p.sqrt(p.cast(x, out.dtype))
-    return _with_slope(result, x, lambda g: -0.5 * g * result * result * result)
+    return with_gradient(result, x, lambda g: -0.5 * g * result * result * result)
 
 
 # Activations
@@ -251,40 +251,40 @@ def rsqrt(x: Expr, out: Meta) -> Expr:
 @lowers("relu", FLOATS)
 def relu(x: Expr) -> Expr:
     result = p.where(x > 0, x, 0)
-    return _with_slope(result, x, lambda g: p.masked(g, result > 0))
+    return with_gradient(result, x, lambda g: p.masked(g, result > 0))
 
 
 @lowers("relu6", FLOATS)
 def relu6(x: Expr) -> Expr:
     result = p.clamp(x, 0, 6)
-    return _with_slope(result, x, lambda g: p.masked(g, (result > 0) & (result < 6)))
+    return with_gradient(result, x, lambda g: p.masked(g, (result > 0) & (result < 6)))
 
 
 @lowers("hardtanh", FLOATS)
 def hardtanh(x: Expr, min: Number, max: Number) -> Expr:
     low, high = p.single(min, x), p.single(max, x)
-    return _with_slope(p.clamp(x, low, high), x, lambda g: p.masked(g, (x > low) & (x < high)))
+    return with_gradient(p.clamp(x, low, high), x, lambda g: p.masked(g, (x > low) & (x < high)))
 
 
 @lowers("hardsigmoid", FLOATS)
 def hardsigmoid(x: Expr, slope: Number, offset: Number) -> Expr:
     rise = p.single(slope, x)
     result = p.clamp(x * rise + p.single(offset, x), 0, 1)
-    return _with_slope(result, x, lambda g: p.masked(g, (result > 0) & (result < 1)) * rise)
+    return with_gradient(result, x, lambda g: p.masked(g, (result > 0) & (result < 1)) * rise)
 
 
 @lowers("hardswish", FLOATS)
 def hardswish(x: Expr) -> Expr:
     inside = p.cast(x + 3 < 6, x.dtype)
     slope = p.masked(x / 3 + 0.5, x + 3 > 0) * inside + (1 - inside)
-    return _with_slope(p.clamp(x + 3, 0, 6) * x * (1 / 6), x, lambda g: g * slope)
+    return with_gradient(p.clamp(x + 3, 0, 6) * x * (1 / 6), x, lambda g: g * slope)
 
 
 @lowers("leaky_relu", FLOATS)
 def leaky_relu(x: Expr, slope: Number) -> Expr:
     rise = p.masked(p.const(slope, x.dtype, x.shape), x < 0) + p.cast(x >= 0, x.dtype)
     below = x * slope  # A slope of 0 leaves -inf as it is.
-    return _with_slope(p.where((x < 0) & below.equals(below), below, x), x, lambda g: g * rise)
+    return with_gradient(p.where((x < 0) & below.equals(below), below, x), x, lambda g: g * rise)
 
 
 @lowers("prelu", FLOATS)
@@ -309,15 +309,15 @@ def elu(x: Expr, alpha: Number) -> Expr:
         return p.custom(g * p.where(result > 0, 1, result + depth), [g, x], second)
 
     if isinstance(alpha, int | float) and alpha > 0:
-        return _with_slope(result, x, from_result)
-    return _with_slope(result, x, lambda g: p.where(x > 0, g, g * below))
+        return with_gradient(result, x, from_result)
+    return with_gradient(result, x, lambda g: p.where(x > 0, g, g * below))
 
 
 @lowers("silu", FLOATS)
 @lowers("swish", FLOATS)
 def silu(x: Expr) -> Expr:
     gate = p.sigmoid(x)
-    return _with_slope(x * gate, x, lambda g: g * gate * (1 + x * (1 - gate)))
+    return with_gradient(x * gate, x, lambda g: g * gate * (1 + x * (1 - gate)))
 
 
 @lowers("swiglu", FLOATS)
@@ -337,14 +337,14 @@ def gelu(x: Expr, approximate: bool | str) -> Expr:
         curve = p.pointwise(prims.ERF, x * math.sqrt(0.5))
         density = p.exp(x * x * -0.5) * (root / 2)
     below = 0.5 + 0.5 * curve
-    return _with_slope(x * below, x, lambda g: g * (below + x * density))
+    return with_gradient(x * below, x, lambda g: g * (below + x * density))
 
 
 @lowers("softplus", FLOATS)
 def softplus(x: Expr, beta: Number, threshold: Number) -> Expr:
     scaled = x * beta
     result = p.where(scaled > threshold, x, p.pointwise(prims.LOG1P, p.exp(scaled)) / beta)
-    return _with_slope(result, x, lambda g: p.where(scaled > threshold, g, g * p.sigmoid(scaled)))
+    return with_gradient(result, x, lambda g: p.where(scaled > threshold, g, g * p.sigmoid(scaled)))
 
 
 @lowers("mish", FLOATS)
@@ -352,7 +352,7 @@ def mish(x: Expr, threshold: Number) -> Expr:
     soft = p.where(x > p.single(threshold, x), x, p.pointwise(prims.LOG1P, p.exp(x)))
     gate = p.tanh(soft)
     slope = gate + x * (1 - gate * gate) * (1 - p.exp(-soft))
-    return _with_slope(x * gate, x, lambda g: g * slope)
+    return with_gradient(x * gate, x, lambda g: g * slope)
 
 
 @lowers("logsigmoid", FLOATS)
@@ -360,19 +360,19 @@ def logsigmoid(x: Expr) -> Expr:
     shift = p.where(x > 0, 0, -x)
     below = p.exp(-x - shift)
     total = p.exp(-shift) + below
-    return _with_slope(-shift - p.log(total), x, lambda g: g * (below / total))
+    return with_gradient(-shift - p.log(total), x, lambda g: g * (below / total))
 
 
 @lowers("softsign", FLOATS)
 def softsign(x: Expr) -> Expr:
     scale = 1 + p.absolute(x)
-    return _with_slope(x / scale, x, lambda g: g / (scale * scale))
+    return with_gradient(x / scale, x, lambda g: g / (scale * scale))
 
 
 @lowers("tanh_shrink", FLOATS)
 def tanh_shrink(x: Expr) -> Expr:
     curve = p.tanh(x)
-    return _with_slope(x - curve, x, lambda g: g * curve * curve)
+    return with_gradient(x - curve, x, lambda g: g * curve * curve)
 
 
 @lowers("stanh", FLOATS)
@@ -384,7 +384,9 @@ def stanh(x: Expr, inner: Number, outer: Number) -> Expr:
 def selu(x: Expr, factor: Number, alpha: Number) -> Expr:
     scale, depth = p.single(factor, x), p.single(alpha, x)
     result = scale * p.where(x <= 0, depth * p.exp(x) - depth, x)
-    return _with_slope(result, x, lambda g: g * p.where(result <= 0, result + scale * depth, scale))
+    return with_gradient(
+        result, x, lambda g: g * p.where(result <= 0, result + scale * depth, scale)
+    )
 
 
 @lowers("hardshrink", FLOATS)
@@ -400,4 +402,4 @@ def lerp(x: Expr, y: Expr, weight: Expr) -> Expr:
 @lowers("tan", FLOATS)
 def tan(x: Expr) -> Expr:
     cosine = p.pointwise(prims.COS, x)
-    return _with_slope(p.pointwise(prims.SIN, x) / cosine, x, lambda g: g / (cosine * cosine))
+    return with_gradient(p.pointwise(prims.SIN, x) / cosine, x, lambda g: g / (cosine * cosine))

@@ -47,12 +47,12 @@ def _states(
     def gradient(g: Expr) -> list[Expr]:
         shape = steps + 1, batch, cell.slopes * hidden
         found = Expr(prims.RECUR_GRAD, (g, weight, history, *active), shape, g.dtype, cell)
-        slopes = p.narrow(found, 0, 1, steps)
-        of_state = p.narrow(slopes, -1, (cell.slopes - cell.gates) * hidden, gates)
+        gate_gradients = p.narrow(found, 0, 1, steps)
+        of_state = p.narrow(gate_gradients, -1, (cell.slopes - cell.gates) * hidden, gates)
         of_first = p.narrow(p.narrow(found, 0, 0, 1), -1, 0, cell.states * hidden)
         before = p.reshape(_outputs(states, 0, steps, *active), (steps * batch, hidden))
         return [
-            p.narrow(slopes, -1, 0, gates),
+            p.narrow(gate_gradients, -1, 0, gates),
             p.matmul(p.transposed(p.reshape(of_state, (steps * batch, gates))), before),
             p.reshape(p.reduce(prims.SUM, of_state, (0, 1)), bias.shape),
             p.move_axis(p.reshape(of_first, (batch, cell.states, hidden)), 1, 0),

@@ -65,8 +65,8 @@ def position(x: Expr, axis: Any, name: str, out: Meta) -> Expr:
     axes = axes_of(axis, x.rank)
     best = x.equals(p.reduce(prims.MAX if name == "argmax" else prims.MIN, x, axes))
     short = isinstance(x.shape[axis], int) and x.shape[axis] < 2**31
-    places = p.cast(p.iota(x.shape, axis), "int32" if short else "int64")
-    first = p.reduce(prims.MIN, p.where(best, places, 2 ** (31 if short else 63) - 1), axes)
+    positions = p.cast(p.iota(x.shape, axis), "int32" if short else "int64")
+    first = p.reduce(prims.MIN, p.where(best, positions, 2 ** (31 if short else 63) - 1), axes)
     return p.cast(first, out.dtype)
 
 

@@ -27,7 +27,7 @@ class LoweringRule(NamedTuple):
     dtypes: tuple[str, ...]  # Those that its first result may have.
 
 
-class Updating(NamedTuple):
+class WithUpdates(NamedTuple):
     """What a rule returns if it also changes tensors other than its results."""
 
     results: list[Expr | None]
@@ -85,10 +85,14 @@ def operands(node: Node) -> list[Var]:
     """The tensors that the node's rule takes."""
     rule, params = rule_of(node), node.params or {}
     taken = [params.get(name) for name in _takes_tensors(rule.function)] if rule else []
-    return [leaf for leaf in leaves(taken) if isinstance(leaf, Var) and not _is_nothing(node, leaf)]
+    return [
+        leaf
+        for leaf in leaves(taken)
+        if isinstance(leaf, Var) and not _is_ignored_empty(node, leaf)
+    ]
 
 
-def _is_nothing(node: Node, var: Var) -> bool:
+def _is_ignored_empty(node: Node, var: Var) -> bool:
     return node.op.takes_empty and 0 in var.meta.shape and var.meta.stop_gradient
 
 
@@ -109,7 +113,7 @@ def lower(node: Node, half: bool = False) -> Lowering:
 def _run_rule(node: Node, values: Mapping[Var, Expr]) -> dict[Var, Expr]:
     rule, results = rule_of(node), node.outputs
     first = next(iter(results or node.writes), None)
-    if rule is None or node.params is None or not node.regular or first is None:
+    if rule is None or node.params is None or not node.rule_applies or first is None:
         raise p.NotLowerable
     out = first.meta
     p.require(out.dtype in rule.dtypes)
@@ -131,9 +135,9 @@ def _run_rule(node: Node, values: Mapping[Var, Expr]) -> dict[Var, Expr]:
             arguments[name] = map_leaves(functools.partial(resolve, flows), argument)
     made = rule.function(**{name: arguments[name] for name in _takes_tensors(rule.function)})
     if not results and isinstance(made, Expr):
-        made = Updating([], [made])
-    elif not isinstance(made, Updating):
-        made = Updating(made if isinstance(made, list) else [made], [])
+        made = WithUpdates([], [made])
+    elif not isinstance(made, WithUpdates):
+        made = WithUpdates(made if isinstance(made, list) else [made], [])
     p.require(len(made.updates) <= len(node.writes))
     lowered = {var: p.standing_for(new, values[var]) for var, new in zip(node.writes, made.updates)}
     for var, value in zip(results, made.results):

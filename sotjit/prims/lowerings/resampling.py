@@ -134,7 +134,7 @@ def _linear_taps(ratio: Expr, at: Expr, centred: bool, precise: bool) -> list[_T
     source = ratio * at
     below = p.cast(source, "int64")
     if centred:
-        exact = p.maximum(_centre(ratio, at, versions.PLACE_DTYPE), 0)
+        exact = p.maximum(_centre(ratio, at, versions.COORDINATE_DTYPE), 0)
         below = p.cast(exact, "int64")
         source = (
             p.cast(exact, "float32") if precise else p.maximum(_centre(ratio, at, "float32"), 0)
@@ -170,8 +170,10 @@ def grid_sample(x: Expr, grid: Expr, mode: str, padding_mode: str, align_corners
     p.require(x.dtype == grid.dtype)
     sides, points = x.shape[:1:-1], (x.shape[0], 1, math.prod(grid.shape[1:-1]))
     pixels = p.reshape(x, (*x.shape[:2], math.prod(sides)))
-    places = [
-        _place(p.reshape(p.narrow(grid, -1, k, 1), points), side, padding_mode, align_corners)
+    locations = [
+        _source_location(
+            p.reshape(p.narrow(grid, -1, k, 1), points), side, padding_mode, align_corners
+        )
         for k, side in enumerate(sides)
     ]
 
@@ -187,12 +189,12 @@ def grid_sample(x: Expr, grid: Expr, mode: str, padding_mode: str, align_corners
 
     if mode == "nearest":
         p.require(x.rank == 4)
-        picked = read([_round_to_even(p.detach(place)) for place in places])
+        picked = read([_round_to_even(p.detach(location)) for location in locations])
         return p.custom(picked, [picked, grid], lambda g: [g, p.const(0, g.dtype, grid.shape)])
     pairs = []
-    for place in places:
-        below = _floor(p.detach(place))
-        pairs.append((_Tap(below, below + 1 - place), _Tap(below + 1, place - below)))
+    for location in locations:
+        below = _floor(p.detach(location))
+        pairs.append((_Tap(below, below + 1 - location), _Tap(below + 1, location - below)))
     terms = []
     for corner in itertools.product(*pairs[::-1]):
         positions, weights = zip(*corner[::-1])
@@ -206,24 +208,24 @@ def _round_to_even(x: Expr) -> Expr:
     return p.where((x - below > 0.5) | ((x - below).equals(0.5) & is_odd), below + 1, below)
 
 
-def _place(coordinate: Expr, side: Size, padding_mode: str, align_corners: bool) -> Expr:
+def _source_location(coordinate: Expr, side: Size, padding_mode: str, align_corners: bool) -> Expr:
     """A coordinate from -1 to 1 in pixels, moved into the image unless that is padded with 0."""
     last = p.size(side - 1, coordinate.dtype, coordinate.shape)
     span = last if align_corners else last + 1
     slope = span * 0.5
-    place = (p.detach(coordinate) + 1) * slope
-    place = place if align_corners else place - 0.5
+    location = (p.detach(coordinate) + 1) * slope
+    location = location if align_corners else location - 0.5
     if padding_mode == "reflection":
-        signed, period = place if align_corners else place + 0.5, span * 2
+        signed, period = location if align_corners else location + 0.5, span * 2
         ahead = p.absolute(signed) - _floor(p.absolute(signed) / period) * period
         turns = period - ahead < ahead
         slope = p.where((signed < 0) ^ turns, -slope, slope)
-        place = p.where(turns, period - ahead, ahead)
-        place = p.where(last.equals(0), 0, place) if align_corners else place - 0.5
+        location = p.where(turns, period - ahead, ahead)
+        location = p.where(last.equals(0), 0, location) if align_corners else location - 0.5
     if padding_mode == "border" or (padding_mode == "reflection" and not align_corners):
-        clamped = p.clamp(place, 0, last)
-        place, slope = clamped, p.masked(slope, clamped.equals(place))
-    return p.custom(place, [coordinate], lambda g: [g * slope])
+        clamped = p.clamp(location, 0, last)
+        location, slope = clamped, p.masked(slope, clamped.equals(location))
+    return p.custom(location, [coordinate], lambda g: [g * slope])
 
 
 # Adaptive pooling

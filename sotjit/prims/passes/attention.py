@@ -18,7 +18,7 @@ def fuse_attention(computation: Computation) -> Computation:
     An optimizer does that to weights, and a program to a buffer such as a queue of keys.
     """
     buffers = (x for x in computation.inputs.values() if not x.tracked)
-    changing = {*computation.weights, *buffers} if computation.kept else set()
+    changing = {*computation.weights, *buffers} if computation.saved_tensors else set()
 
     def rule(value: Expr, args: Sequence[Expr]) -> Expr | None:
         fused = attention_rule(value, args)
@@ -32,7 +32,7 @@ def attention_rule(value: Expr, args: Sequence[Expr]) -> Expr | None:
     return fused and fused.marked_like(value)
 
 
-def share_keys(computation: Computation) -> Computation:
+def group_query_heads(computation: Computation) -> Computation:
     """Heads with repeated keys and values get an axis of their own, so nothing is copied."""
     if not any(map(_repeated_batch, p.reachable(computation.results))):
         return computation

@@ -12,7 +12,7 @@ from sotjit.prims.computation import Computation, Coupling, Differentiable, Grad
 
 
 def add_gradients(computation: Computation) -> Computation:
-    boundaries = {computation.values[var]: var for var in computation.kept}
+    boundaries = {computation.values[var]: var for var in computation.saved_tensors}
     names = {value: var for var, value in computation.inputs.items()} | boundaries
     gradients = {}
     for boundary, var in boundaries.items():

@@ -40,8 +40,8 @@ def simplify(computation: Computation) -> Computation:
         return computation.rewritten(rule, edges=p.meaning)
     noting = lambda value, args: simplified.setdefault(value, rule(value, args) or value)
     result = computation.rewritten(noting, edges=p.meaning)
-    images = {value: value for value in p.reachable(result.results)}
-    return replace(result, lineage=Lineage(simplified, images))
+    final = {value: value for value in p.reachable(result.results)}
+    return replace(result, lineage=Lineage(simplified, final))
 
 
 class Simplifier:
@@ -52,15 +52,15 @@ class Simplifier:
     """
 
     def __init__(self, lineage: Lineage) -> None:
-        self._simple, self._images = dict(lineage.simplified), dict(lineage.final)
+        self._simple, self._final = dict(lineage.simplified), dict(lineage.final)
         self._rule = _rule(lineage.simplified.values())
 
     def __call__(self, values: Sequence[Expr]) -> list[Expr]:
-        simple = _remembering(values, self._rule, self._simple, p.meaning)
-        return _remembering(simple, Expr.with_args, self._images, p.arguments)
+        simple = _rewrite_cached(values, self._rule, self._simple, p.meaning)
+        return _rewrite_cached(simple, Expr.with_args, self._final, p.arguments)
 
 
-def _remembering(
+def _rewrite_cached(
     values: Sequence[Expr], rule: RewriteRule, known: dict[Expr, Expr], edges: p.Edges
 ) -> list[Expr]:
     """Like `rewrite`, but each value gets its new form only once, and `known` keeps it."""

@@ -15,7 +15,7 @@ from sotjit.prims.computation import Computation
 _MOST_GROWTH = 8  # Of the sequence. The four gates of a cell that is twice as wide still fit.
 
 
-def _step_of(product: Expr) -> tuple[Expr, int] | None:
+def _time_step_of(product: Expr) -> tuple[Expr, int] | None:
     """The slice on the left of a product and its axis, if it is one whole step of a sequence."""
     if product.prim is not prims.MATMUL or product.args[1].rank != 2:
         return None
@@ -32,8 +32,8 @@ def _step_of(product: Expr) -> tuple[Expr, int] | None:
     return None
 
 
-def batch_steps(computation: Computation) -> Computation:
-    steps = {x: found for x in p.reachable(computation.results) if (found := _step_of(x))}
+def batch_time_steps(computation: Computation) -> Computation:
+    steps = {x: found for x in p.reachable(computation.results) if (found := _time_step_of(x))}
     keys = {x: (step.args[0], x.args[1], axis, x.recomputed) for x, (step, axis) in steps.items()}
     counts = collections.Counter(keys.values())
     batched = {x: key for x, key in keys.items() if counts[key] == key[0].shape[key[2]]}

@@ -17,7 +17,7 @@ from sotjit.prims.primitives import Kind
 _ONE_PIXEL = Conv(WindowShape((1, 1), (0, 0), (1, 1)), 1)
 
 
-def enlarge_in_one_pass(computation: Computation) -> Computation:
+def fuse_upsampling(computation: Computation) -> Computation:
     if not computation.frozen:
         return computation
     uses, copies = computation.uses(), set[Expr]()
@@ -32,7 +32,7 @@ def enlarge_in_one_pass(computation: Computation) -> Computation:
             result = value.with_args(args) if repeats else None
         elif value.kind is Kind.POINTWISE:
             copy = next((new for new in args if new in copies), None)
-            result = copy and _within(copy, value, args)
+            result = copy and _before_merge(copy, value, args)
         else:
             return None
         if result and value not in needed_whole and result.args[0].prim is prims.MERGE:
@@ -57,7 +57,7 @@ def _as_product(value: Expr, x: Expr, weight: Expr) -> Expr | None:
     return p.move_axis(p.reshape(spread, (images, *value.shape[2:], outputs)), -1, 1)
 
 
-def _within(copy: Expr, value: Expr, args: Sequence[Expr]) -> Expr:
+def _before_merge(copy: Expr, value: Expr, args: Sequence[Expr]) -> Expr:
     """A pointwise value, computed before the `merge` under one of its arguments."""
     order, merge = copy.attrs_as(Permutation), copy.args[0]
     shape = merge.args[0].shape

@@ -17,7 +17,7 @@ from sotjit.prims.weight_formats import FORMATS, WeightFormat
 _TINY = 2.0**-40
 
 
-def read_narrow_matrices(computation: Computation) -> Computation:
+def fuse_weight_casts(computation: Computation) -> Computation:
     """A product widens its second factor as it loads it. Other casts fuse into loops anyway."""
     values = p.reachable(computation.results)
     if not any(value.dtype in NARROW for value in values):
@@ -65,15 +65,15 @@ def _is_by_column(scale: Expr) -> bool:
     """Whether all rows of the matrix are the same."""
     if scale.prim is prims.PERMUTE:
         scale = p.transposed(scale)
-        return scale.prim is prims.CONST or _is_spread(scale, -1)
-    return scale.prim is prims.CONST or _is_spread(scale, -2)
+        return scale.prim is prims.CONST or _is_broadcast(scale, -1)
+    return scale.prim is prims.CONST or _is_broadcast(scale, -2)
 
 
-def _is_spread(x: Expr, axis: int) -> bool:
+def _is_broadcast(x: Expr, axis: int) -> bool:
     return x.prim is prims.EXPAND and x.args[0].shape[axis] == 1
 
 
-def pack_matrices(computation: Computation) -> Computation:
+def pack_weights(computation: Computation) -> Computation:
     """Frozen matrices are read from a packed form, which tied weights share."""
     if not computation.frozen:
         return computation
@@ -148,5 +148,5 @@ def _one_matrix(x: Expr) -> Expr:
 
 def _row_index(gather: Expr, index: Expr) -> Expr | None:
     """The column of row numbers, if whole rows of a matrix are picked."""
-    picks_rows = gather.rank == 2 and gather.attrs == Axis(0) and _is_spread(index, 1)
+    picks_rows = gather.rank == 2 and gather.attrs == Axis(0) and _is_broadcast(index, 1)
     return p.narrow(index, 1, 0, 1) if picks_rows else None

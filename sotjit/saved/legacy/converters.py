@@ -7,7 +7,7 @@ from typing import Any
 
 import paddle
 
-from sotjit.graph.ops.inference import dtype_name
+from sotjit.graph.ops.shape_env import dtype_name
 from sotjit.paddle_compat import versions
 from sotjit.paddle_compat.framework import DataType
 from sotjit.paddle_compat.ops import c_ops

@@ -10,7 +10,7 @@ import paddle
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
 from sotjit.graph.dtypes import STORED
-from sotjit.graph.ops.inference import MAX_RANK
+from sotjit.graph.ops.shape_env import MAX_RANK
 from sotjit.graph.sizes import Sym, hint, product
 from sotjit.paddle_compat import framework, traced
 from sotjit.paddle_compat.ops import c_ops
@@ -82,7 +82,7 @@ def _from_array(
     is_usual = own in _NUMPY_DTYPES and given in _NUMPY_DTYPES and len(array.sizes) <= MAX_RANK
     if not is_usual or str(where.python()) not in ("cpu", "Place(cpu)") or heap.shape_of:
         raise Break(graph_breaks.UNSUPPORTED, "to_tensor with this dtype, rank or place")
-    if any(heap.builder.memories[var].is_written for var in heap.inputs):
+    if any(heap.builder.alias_sets[var].is_written for var in heap.inputs):
         raise Break(graph_breaks.UNSUPPORTED, "to_tensor after a write that the array might share")
     _count(t, array)
     tensor = t.recorder.record(c_ops.assign, (array.as_input(np.dtype(given)),), {})

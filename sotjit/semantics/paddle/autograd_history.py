@@ -59,7 +59,7 @@ class AutogradHistory:
 
     def is_intact(self, tape: Sequence[Node]) -> bool:
         is_freed = not tapes.freed(self.nodes).isdisjoint(tape)
-        return not (is_freed or tapes.is_overwritten(self.nodes, tape, self.builder.memories))
+        return not (is_freed or tapes.is_overwritten(self.nodes, tape, self.builder.alias_sets))
 
     def has_recomputed(self, tape: Iterable[Node]) -> bool:
         return any(node.marks.recomputed is not None for node in tape)
@@ -86,7 +86,7 @@ class AutogradHistory:
 
     def can_pass(self, custom: PyLayerCall, tape: Iterable[Node]) -> bool:
         """Each `PyLayer` takes a whole backward pass. Only compiled ones share their work."""
-        if custom.is_used or any(self.builder.memories[var].writes for var in custom.results):
+        if custom.is_used or any(self.builder.alias_sets[var].writes for var in custom.results):
             return False
         is_compiled = all(rule_of(node) or node.views for node in tape)
         return len(self.customs) <= (_MOST_PASSES if is_compiled else _FEW_PASSES)

@@ -150,7 +150,9 @@ def _legacy_unary(name: str, t: Tracer, x: Value) -> Value:
 
 _LEGACY_ATTRIBUTES = ("hardswish", "relu6", "swish")  # Their legacy forms take more arguments.
 for _op, _record in OPS.items():
-    is_unary = _record.rule in (pointwise.unary, pointwise.test) and _op not in _LEGACY_ATTRIBUTES
+    is_unary = (
+        _record.rule in (pointwise.unary, pointwise.predicate) and _op not in _LEGACY_ATTRIBUTES
+    )
     if is_unary and hasattr(legacy_c_ops, _op):
         rule(getattr(legacy_c_ops, _op))(functools.partial(_legacy_unary, _op))
 

@@ -162,7 +162,7 @@ class GradientSlot(Value):
         self._run(write_over, self._present(), value)
 
     def _writes(self) -> int:
-        return len(self.t.heap.builder.memories[self._present().var].writes)
+        return len(self.t.heap.builder.alias_sets[self._present().var].writes)
 
     def _run(self, target: Any, *args: Value) -> Any:
         with self.t.recorder.grad_mode(False):
@@ -197,7 +197,7 @@ class GradientSlot(Value):
     def _forbid_later_use(self, tensor: Tensor) -> None:
         """In eager, whatever holds a released gradient is left with no data."""
         builder, origin = self.t.heap.builder, self.t.origin()
-        memory, first = builder.memories[tensor.var], len(builder.nodes)
+        memory, first = builder.alias_sets[tensor.var], len(builder.nodes)
 
         def check(outputs: list[Var]) -> None:
             later = self.t.recorder.history.last_uses
@@ -210,7 +210,11 @@ class GradientSlot(Value):
 
     def _require_unheld(self, origin: Origin, outputs: list[Var]) -> None:
         """For zeros that are not stored, as whatever holds them must share them with the slot."""
-        if not self.t.heap.builder.memories[self._present().var].tensors.keys().isdisjoint(outputs):
+        if (
+            not self.t.heap.builder.alias_sets[self._present().var]
+            .tensors.keys()
+            .isdisjoint(outputs)
+        ):
             raise Break(graph_breaks.AUTOGRAD, "clearing a gradient that is kept", origin)
 
     def build(self, out: Builder) -> str:

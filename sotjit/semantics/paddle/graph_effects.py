@@ -14,7 +14,7 @@ from sotjit.cpython._objects import MISSING
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break, Origin
 from sotjit.graph import sizes
-from sotjit.graph.aliases import Memory
+from sotjit.graph.aliases import AliasSet
 from sotjit.graph.ir import Node, Var
 from sotjit.graph.ops.indexing import keys_of
 from sotjit.graph.schema import View, Writes
@@ -42,15 +42,15 @@ class _Reads:
     def __init__(self, heap: Heap) -> None:
         self.heap = heap
         self.parts: dict[Var, tuple[tuple[int, ...], bool]] = {}  # And whether it is all of that.
-        self.read: dict[Memory, set[tuple[int, ...]]] = {}
+        self.read: dict[AliasSet, set[tuple[int, ...]]] = {}
 
     def note(self, node: Node) -> bool:
         """Whether the node only overwrites what nothing has read, so that it can be repeated."""
-        memories, inputs, keys = self.heap.builder.memories, node.inputs, keys_of(node)
-        overwrites = node.op.puts == "over" and bool(node.writes)
+        alias_sets, inputs, keys = self.heap.builder.alias_sets, node.inputs, keys_of(node)
+        overwrites = node.op.inplace_update == "over" and bool(node.writes)
         is_view = bool(keys) and len(inputs) == 1 and not node.writes and node.op.view
         for var in inputs[bool(overwrites or is_view or node.op.reads_shape_only) :]:
-            if (memory := memories[var]).base in self.heap.inputs:
+            if (memory := alias_sets[var]).base in self.heap.inputs:
                 self.read.setdefault(memory, set()).add(self._part(var)[0])
         if not (overwrites or is_view) or not (result := node.outputs[0]):
             return False
@@ -58,7 +58,7 @@ class _Reads:
         numbers = tuple(itertools.takewhile(lambda k: type(k) is int and k >= 0, keys))
         part += numbers if is_all else ()
         self.parts[result] = before if overwrites else (part, is_all and len(numbers) == len(keys))
-        read = self.read.get(memories[inputs[0]], ())
+        read = self.read.get(alias_sets[inputs[0]], ())
         return overwrites and all(any(map(operator.ne, part, other)) for other in read)
 
     def _part(self, var: Var) -> tuple[tuple[int, ...], bool]:
@@ -104,7 +104,7 @@ class Effects:
             self._at_risk = first, [*self._overwritten], self._read_before
         is_repeatable = self.reads and self.reads.note(node)
         for var in node.writes:
-            memory, after = self.heap.builder.memories[var], tensors[var].var.meta
+            memory, after = self.heap.builder.alias_sets[var], tensors[var].var.meta
             owner = self.heap.inputs.get(memory.base)
             reshaped = [*map(sizes.hint, after.shape)] != [*map(sizes.hint, var.meta.shape)]
             if reshaped or after.dtype != var.meta.dtype:

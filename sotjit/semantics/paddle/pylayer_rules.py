@@ -72,8 +72,8 @@ def apply(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Value:
     with t.recorder.grad_mode(False):
         result = t.call(attributes.get_attribute(t, cls, "forward"), context, *args, **kwargs)
     outputs = _tensors(items_of(result))
-    memories = t.heap.builder.memories
-    shares = any(y.source or memories[y.var] is memories[x] for y in outputs for x in before)
+    alias_sets = t.heap.builder.alias_sets
+    shares = any(y.source or alias_sets[y.var] is alias_sets[x] for y in outputs for x in before)
     if (
         shares
         or not outputs

@@ -48,7 +48,7 @@ def recomputed(
     if region is None or not recorder.grad_enabled:
         return result
     made = {var for node in nodes[first:] for var in leaves(node.outputs)}
-    bases = [t.heap.builder.memories[var].base for node in nodes[first:] for var in node.writes]
+    bases = [t.heap.builder.alias_sets[var].base for node in nodes[first:] for var in node.writes]
     draws = any(node.random for node in nodes[first:])
     outputs = [item for item in items_of(result) if isinstance(item, Tensor)]
     if (
@@ -88,14 +88,14 @@ def _rerun_check(t: Tracer, call: list[Value], first: int) -> Callable[[], None]
     # The function may have read any existing object that the trace has met so far.
     readable = {x.serial for x in heap.externals.values() if not isinstance(x, Tensor)}
     readable |= _virtual_objects([*call, *heap.mutated, *stored])
-    memories = {heap.builder.memories[x] for n in heap.builder.nodes[first:] for x in n.inputs}
-    changes, writes = len(heap.changed), sum(len(memory.writes) for memory in memories)
+    alias_sets = {heap.builder.alias_sets[x] for n in heap.builder.nodes[first:] for x in n.inputs}
+    changes, writes = len(heap.changed), sum(len(memory.writes) for memory in alias_sets)
 
     def check() -> None:
         if (
             not readable.isdisjoint(heap.changed[changes:])
             or heap.class_writes != class_writes
-            or sum(len(memory.writes) for memory in memories) != writes
+            or sum(len(memory.writes) for memory in alias_sets) != writes
         ):
             raise Break(
                 graph_breaks.AUTOGRAD, "recompute of a function whose state changes", origin

@@ -67,13 +67,13 @@ class Views:
         self._uncopied = {
             maybe.get(x, x)
             for node in graph.nodes
-            for x in node.kept
+            for x in node.saved_tensors
             if maybe.get(x, x) is x or not _copies_strided(node)
         }
 
     def copied_by(self, node: Node, values: Mapping[Var, Expr]) -> list[Var]:
         """The strided views of which it keeps a copy, among those whose memory a caller has."""
-        views = (x for x in node.kept if self.bases.get(x, x) in self._visible)
+        views = (x for x in node.saved_tensors if self.bases.get(x, x) in self._visible)
         found = [x for x in views if self.bases.get(x, x) is not x and _is_strided(values[x])]
         return self._copied.setdefault(node, found if _copies_strided(node) else [])
 
@@ -93,7 +93,9 @@ class Views:
 
     def kept_by(self, node: Node) -> list[Var]:
         """The first tensors with the memory that it keeps."""
-        return [self.bases.get(x, x) for x in node.kept if x not in self._copied.get(node, ())]
+        return [
+            self.bases.get(x, x) for x in node.saved_tensors if x not in self._copied.get(node, ())
+        ]
 
 
 def _is_strided(view: Expr) -> bool:
@@ -138,7 +140,9 @@ class EagerTapes:
             leads.update((var, found) for var in node.outputs if var and var not in leads)
             if _name(node) == "linear":  # Eager adds the bias in an op that keeps nothing.
                 found = set[int]().union(*(leads.get(var, ()) for var in node.inputs[:2]))
-            shared = (x for var in node.kept for x in self.sharers[self.bases.get(var, var)])
+            shared = (
+                x for var in node.saved_tensors for x in self.sharers[self.bases.get(var, var)]
+            )
             for place in (self.places[var] for var in shared if var in kept):
                 watchers[place] |= found
                 strided.update(() if _copies_strided(node) else [place])

@@ -41,7 +41,7 @@ def stored_by(computation: Computation) -> ForwardStorage:
     named.update(value for value in known if value.prim is prims.COPY)
     simplifier, starts = Simplifier(computation.lineage), {}
     for boundary, gradients in computation.gradients.items():
-        kept = computation.kept[boundary] - set(computation.updated)
+        kept = computation.saved_tensors[boundary] - set(computation.updated)
         tensors = {computation.values[var]: var for var in kept if var in outputs}
         tensors = {x: var for x, var in tensors.items() if x in roots and _source(x, roots) is x}
         tensors |= {inputs[var]: var for var in kept if var in inputs}

@@ -51,7 +51,7 @@ def _of_dropout(node: Node, params: Params, mask: Var) -> list[Node]:
             kwargs={},
             params=use,
             random=False,
-            op=OpSchema(keeps=""),
+            op=OpSchema(saves=""),
         ),
     ]
 
@@ -87,6 +87,8 @@ _SEPARATE = {"dropout": _of_dropout, "rnn": _of_rnn}
 
 def separate_draw(node: Node) -> list[Node]:
     separate, out = _SEPARATE.get(node.name), next(iter(node.outputs), None)
-    if not (separate and node.random and node.regular and node.params and out and is_plain(out)):
+    if not (
+        separate and node.random and node.rule_applies and node.params and out and is_plain(out)
+    ):
         return [node]
     return separate(node, node.params, Var(f"{out.name}_mask", Meta(out.meta.shape, "bool")))

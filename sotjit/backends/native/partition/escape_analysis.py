@@ -6,7 +6,7 @@ import math
 from collections.abc import Container, Iterator, Mapping
 
 from sotjit.graph import aliases, subgraphs, tapes
-from sotjit.graph.aliases import Memory
+from sotjit.graph.aliases import AliasSet
 from sotjit.graph.ir import Graph, Node, Var
 from sotjit.graph.schema import View, Writes
 
@@ -32,16 +32,21 @@ class _LiveRanges:
 
 
 def observable(graph: Graph, native: Container[Node]) -> Iterator[Node]:
-    inputs, outputs, memories = set(graph.inputs), set(graph.outputs), aliases.memories(graph)
+    inputs, outputs, alias_sets = set(graph.inputs), set(graph.outputs), aliases.alias_sets(graph)
     lives, spent = _LiveRanges(graph), tapes.spent(graph.nodes)
     kept = {
-        memories[x] for node in graph.nodes if spent.isdisjoint(node.outputs) for x in node.kept
+        alias_sets[x]
+        for node in graph.nodes
+        if spent.isdisjoint(node.outputs)
+        for x in node.saved_tensors
     }
     # Any two inputs may overlap, so a write to one may show in a view of another.
-    changes = [x for var in inputs for x in memories[var].writes if x.op.writes is not Writes.FLAG]
+    changes = [
+        x for var in inputs for x in alias_sets[var].writes if x.op.writes is not Writes.FLAG
+    ]
     inputs_change = not all(map(updates, changes))
 
-    def is_seen(write: Node, memory: Memory) -> bool:
+    def is_seen(write: Node, memory: AliasSet) -> bool:
         targets = [var for var in write.writes if var in memory.tensors]
         if any(lives.spans(var, write) for var in memory.tensors if var not in targets):
             return True
@@ -52,7 +57,7 @@ def observable(graph: Graph, native: Container[Node]) -> Iterator[Node]:
             return memory.base not in inputs
         return memory in kept or has_history
 
-    for memory in {each for each in memories.values() if each.views or each.writes}:
+    for memory in {each for each in alias_sets.values() if each.views or each.writes}:
         views = memory.views
         writes = [node for node in memory.writes if node.op.writes is not Writes.FLAG]
         if any(node not in native or is_seen(node, memory) for node in writes):
@@ -78,10 +83,12 @@ def kept_elsewhere(graph: Graph, homes: Mapping[Node, int]) -> Iterator[Node]:
     """
     if not tapes.has_live_outputs(graph):
         return
-    inputs, memories = set(graph.inputs), aliases.memories(graph)
+    inputs, alias_sets = set(graph.inputs), aliases.alias_sets(graph)
     for node in tapes.behind(graph.nodes, set(graph.outputs) - tapes.spent(graph.nodes)):
-        for var in node.kept:
-            if memories[var].base in inputs:
-                views = [x for x in subgraphs.leading_to(memories[var].views, [var]) if x in homes]
+        for var in node.saved_tensors:
+            if alias_sets[var].base in inputs:
+                views = [
+                    x for x in subgraphs.leading_to(alias_sets[var].views, [var]) if x in homes
+                ]
                 if any(homes[view] != homes.get(node) for view in views):
                     yield from views

@@ -71,9 +71,9 @@ def fingerprint_of(node: Node) -> Fingerprint:
     params, op = with_numbers(node, gap), node.op
     call = (node.args, node.kwargs) if params is None else params
     tree = map_leaves(spell, (call, node.inputs, node.writes, node.outputs))
-    flags = node.grad_enabled, node.views, node.random, node.fallible, node.regular
+    flags = node.grad_enabled, node.views, node.random, node.fallible, node.rule_applies
     marks = node.marks._replace(recomputed=None)  # `digest_of` numbers those within the segment.
-    facts = op.has_results, op.writes is None, op.keeps, op.gradient
+    facts = op.has_results, op.writes is None, op.saves, op.gradient
     return Fingerprint(repr((node.name, tree, flags, marks, facts)), tuple(numbers), [*places])
 
 

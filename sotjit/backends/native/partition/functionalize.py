@@ -15,7 +15,7 @@ from sotjit.graph.schema import OpSchema, Splits, View, Writes
 from sotjit.graph.subgraphs import renamed
 from sotjit.paddle_compat.tensors import bump_version
 
-NEW_LEAF = OpSchema(view=View.ALIAS, gradient="", keeps="")
+NEW_LEAF = OpSchema(view=View.ALIAS, gradient="", saves="")
 
 
 def is_autograds(node: Node) -> bool:
@@ -28,7 +28,7 @@ def prepared(graph: Graph) -> dict[Node, Node]:
 
 
 def _rewritten(graph: Graph) -> Iterator[tuple[Node, Node]]:
-    memories, is_closed = aliases.memories(graph), not tapes.has_live_outputs(graph)
+    alias_sets, is_closed = aliases.alias_sets(graph), not tapes.has_live_outputs(graph)
     own, same = set(graph.inputs), dict[Var, Var]()  # `own` has all the names of the inputs.
     changed: list[tuple[Var, Node]] = []
     for original in graph.nodes:
@@ -42,7 +42,7 @@ def _rewritten(graph: Graph) -> Iterator[tuple[Node, Node]]:
                 continue
             if x in own:
                 own.add(result)
-            elif is_flag and is_closed and _starts_history(node, graph.outputs, memories):
+            elif is_flag and is_closed and _starts_history(node, graph.outputs, alias_sets):
                 node = replace(node, name="new_leaf", target=tapes.new_leaf, op=NEW_LEAF, writes=())
         yield node, original
     for x, original in changed:
@@ -51,7 +51,7 @@ def _rewritten(graph: Graph) -> Iterator[tuple[Node, Node]]:
 
 def _is_plain_write(node: Node) -> bool:
     (x,), (result,) = node.writes, node.outputs
-    same = result is not None and result.meta == x.meta and node.regular
+    same = result is not None and result.meta == x.meta and node.rule_applies
     return same and node.op.splits is Splits.POINTWISE and not (tapes.sources(node) or node.random)
 
 
@@ -80,8 +80,8 @@ def _count_change(x: Any) -> None:
     bump_version(x)
 
 
-def _starts_history(node: Node, outputs: Container[Var], memories: aliases.Memories) -> bool:
+def _starts_history(node: Node, outputs: Container[Var], alias_sets: aliases.AliasSets) -> bool:
     """Whether it turns a tensor into a leaf that only this graph knows."""
     (x,), (result,) = node.writes, node.outputs
-    is_alone = memories[x].writes == [node] and result not in outputs
+    is_alone = alias_sets[x].writes == [node] and result not in outputs
     return is_alone and x.meta.stop_gradient

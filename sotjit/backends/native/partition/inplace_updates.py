@@ -24,7 +24,7 @@ class _InputSlice(NamedTuple):
 
 def prepared(graph: Graph) -> dict[Node, Node]:
     """Nodes that do the same, each with the graph's node that it stands for."""
-    has_puts = any(node.op.puts and node.op.writes for node in graph.nodes)
+    has_puts = any(node.op.inplace_update and node.op.writes for node in graph.nodes)
     if not has_puts or tapes.has_live_outputs(graph):
         return {node: node for node in graph.nodes}
     return dict(_rewritten(graph))
@@ -37,7 +37,7 @@ def _rewritten(graph: Graph) -> Iterator[tuple[Node, Node]]:
     for position, original in enumerate(graph.nodes):
         node = renamed(original, same)
         x, result = (next(iter(each), None) for each in (node.inputs, node.outputs))
-        block = blocks.get(x) if x and node.regular and node.params else None
+        block = blocks.get(x) if x and node.rule_applies and node.params else None
         if x and result and block and _is_put(node, block) and result not in graph.outputs:
             same[result] = x
             changed.append((block.whole, original))
@@ -58,7 +58,7 @@ def _rewritten(graph: Graph) -> Iterator[tuple[Node, Node]]:
 
 
 def _is_put(node: Node, block: _InputSlice) -> bool:
-    is_plain = node.op.puts and node.writes and not tapes.sources(node)
+    is_plain = node.op.inplace_update and node.writes and not tapes.sources(node)
     return bool(is_plain and (node.op.subscripts or not block.view))
 
 

@@ -135,8 +135,8 @@ def _segments(
     But tensors wait in memory for it then, and the segment also ends once those are too many.
     """
     waiting = 0  # Bytes.
-    memories = aliases.memories(graph)
-    updated = {memories[var] for node in native if updates(node) for var in node.writes}
+    alias_sets = aliases.alias_sets(graph)
+    updated = {alias_sets[var] for node in native if updates(node) for var in node.writes}
     overwrites = False  # The open segment has an update of what may be any input's memory.
     segment: list[Node] = []
     after: list[Node] = []
@@ -147,7 +147,9 @@ def _segments(
         waits = not later.isdisjoint(needs)
         if node not in native:
             waits = waits or not inside.isdisjoint(needs)
-            barrier = bool(node.writes) or any(overwrites or memories[x] in updated for x in needs)
+            barrier = bool(node.writes) or any(
+                overwrites or alias_sets[x] in updated for x in needs
+            )
             if waits and not (barrier or node.random or node.fallible):
                 after.append(node)
                 later.update(node.outputs)

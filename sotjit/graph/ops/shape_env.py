@@ -32,7 +32,7 @@ def require(condition: object) -> None:
         raise Declined
 
 
-class Inference:
+class ShapeEnv:
     def __init__(self, assumptions: Assumptions, node: Node) -> None:
         self.holds, self.specialise = assumptions.holds, assumptions.specialise
         self.least_size = assumptions.least_size
@@ -54,7 +54,7 @@ class Inference:
     def is_one(self, size: Size) -> bool:
         return size == 1 or (self.least_size == 1 and self.holds("eq", size, 1))
 
-    def spreads(self, size: Size, other: Size) -> bool:
+    def broadcasts(self, size: Size, other: Size) -> bool:
         """Whether it is a 1 that broadcasts. Two that are 1 only by chance count as equal."""
         return size == 1 or (hint(size) == 1 != hint(other) and self.is_one(size))
 
@@ -70,8 +70,10 @@ class Inference:
         result: list[Size] = [1] * max(map(len, shapes))
         for shape in shapes:
             for axis, size in enumerate(shape, len(result) - len(shape)):
-                if not self.spreads(size, before := result[axis]):
-                    result[axis] = size if self.spreads(before, size) else self.same(before, size)
+                if not self.broadcasts(size, before := result[axis]):
+                    result[axis] = (
+                        size if self.broadcasts(before, size) else self.same(before, size)
+                    )
         return tuple(result)
 
     def broadcast_to(self, shape: Shape, whole: Shape) -> None:
