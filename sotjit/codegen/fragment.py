@@ -55,7 +55,9 @@ class FragmentWriter:
         if t.recorder.grad_override is not None:
             out.later("{}({})", set_grad_enabled, t.recorder.grad_override)
         # Where an interrupt can be raised once a graph has had lasting effects.
-        self.exits: list[BlockExit] = [x for x in t.block_exits if 0 < effects.settled <= x.nodes]
+        self.exits: list[BlockExit] = [
+            x for x in t.block_exits if 0 < effects.impure_prefix <= x.nodes
+        ]
         del self.exits[_MOST_EXITS:]
         for var in (var for each in self.exits for var in each.needed):
             out(var)
@@ -66,19 +68,19 @@ class FragmentWriter:
     def finish(
         self,
         run: Callable[..., Any] | None,
-        step: Resume | None,
-        plain: Callable[[], Resume],
+        resume: Resume | None,
+        fallback: Callable[[], Resume],
         name: str,
         interrupted: Interrupted | None = None,
     ) -> Fragment:
-        """`plain` gives the step that runs the same code in CPython, should the graph fail."""
+        """`fallback` gives the step that runs the same code in CPython, should the graph fail."""
         hold, is_pure = self.writer.hold, self.t.recorder.effects.is_pure
         lines = [f"{hold(hold_signals)}({is_pure})"] if self.graph or self.out.lines else []
         if self.graph:
-            lines += self._graph_call(self.graph, run, plain, name, interrupted)
+            lines += self._graph_call(self.graph, run, fallback, name, interrupted)
         self.replay.validate(is_costly=bool(self.graph))
-        payload = f"[{', '.join(self.results)}]" if step else self.results[0]
-        ending = f"return {hold(step)}, {payload}"
+        payload = f"[{', '.join(self.results)}]" if resume else self.results[0]
+        ending = f"return {hold(resume)}, {payload}"
         body = [*lines, *self.out.lines, *self.out.last_lines, ending]
         return _fragment(self.t.heap.guards, self.writer, body, name)
 
@@ -86,7 +88,7 @@ class FragmentWriter:
         self,
         graph: Graph,
         run: Any,
-        plain: Callable[[], Resume],
+        fallback: Callable[[], Resume],
         name: str,
         interrupted: Interrupted | None,
     ) -> list[str]:
@@ -95,20 +97,24 @@ class FragmentWriter:
             *(out(self.t.heap.inputs[var]) for var in graph.inputs),
             *map(out, graph.symbols),
         ]
-        undo, so_far, saved = effects.undo, effects.so_far, "None"
-        if undo and (undo.written or undo.drew):
-            saved = f"{hold(rollback.checkpoint)}({undo.drew}, {', '.join(map(out, undo.written))})"
-        repeatable = so_far.possible and not (so_far.written or so_far.drew)
-        recover = rollback.Rollback(plain, undo is not None, repeatable, name)
+        undo, undo_all, saved = effects.undo, effects.undo_all, "None"
+        if undo and (undo.written or undo.uses_rng):
+            saved = (
+                f"{hold(rollback.checkpoint)}({undo.uses_rng}, {', '.join(map(out, undo.written))})"
+            )
+        repeatable = undo_all.possible and not (undo_all.written or undo_all.uses_rng)
+        roll_back = rollback.Rollback(fallback, undo is not None, repeatable, name)
         callee, outputs = profiled(self.writer, run, name), ", ".join(map(repr, graph.outputs))
         lines = [
             f"saved = {saved}",
             f"try: [{outputs}] = {callee}({', '.join(arguments)})",
-            f"except Exception as error: return {hold(recover)}(state, error, saved)",
+            f"except Exception as error: return {hold(roll_back)}(state, error, saved)",
         ]
         if_signalled = f"if (error := {hold(poll)}()) is not None"
         if effects.is_pure:
-            rerun = hold(interrupts.Rerun(plain, interrupts.busiest_line(graph), self.t.steps))
+            rerun = hold(
+                interrupts.Rerun(fallback, interrupts.busiest_line(graph), self.t.instruction_count)
+            )
             lines += [
                 f"except {hold(Aborted)} as stop: return {rerun}(state, stop.args[0])",
                 f"{if_signalled}: return {rerun}(state, error)",
@@ -119,10 +125,10 @@ class FragmentWriter:
         return lines
 
 
-def plain_fragment(guards: Guards, step: Resume, name: str) -> Fragment:
+def fallback_fragment(guards: Guards, resume: Resume, name: str) -> Fragment:
     """A fragment that leaves everything to the step."""
     writer = FunctionWriter(guards)
-    return _fragment(guards, writer, [f"return {writer.hold(step)}, state"], name)
+    return _fragment(guards, writer, [f"return {writer.hold(resume)}, state"], name)
 
 
 def _fragment(guards: Guards, writer: FunctionWriter, body: list[str], name: str) -> Fragment:

@@ -27,7 +27,7 @@ class FunctionWriter:
         self.namespace[name] = value
         return name
 
-    def spell(self, part: SourceOperand) -> str:
+    def expression(self, part: SourceOperand) -> str:
         """An expression for a source, a `Sym` or a constant."""
         if part is None or type(part) is bool or (type(part) is int and 0 <= part < 2**63):
             return repr(part)

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 from sotjit.codegen.resume import Resume
 from sotjit.cpython.decode import exception_table
-from sotjit.cpython.resume_functions import is_stand_in
+from sotjit.cpython.resume_functions import is_resume_function
 from sotjit.directives import markers
 from sotjit.graph import sizes
 from sotjit.graph.ir import Graph
@@ -47,18 +47,18 @@ def busiest_line(graph: Graph) -> Line:
 class Rerun(NamedTuple):
     """Has CPython run a pure graph's code, which takes no more than so many `lines`."""
 
-    plain: Callable[[], Resume]
+    fallback: Callable[[], Resume]
     line: Line
     lines: int
 
     def __call__(self, state: list[Any], error: BaseException) -> tuple[Resume, list[Any]]:
-        return _Injector(error, self._is_there, self.lines).around(self.plain()), state
+        return _Injector(error, self._is_target, self.lines).around(self.fallback()), state
 
-    def _is_there(self, frame: FrameType) -> bool:
+    def _is_target(self, frame: FrameType) -> bool:
         return (frame.f_code.co_filename, frame.f_lineno) == self.line
 
 
-def raising_in_first_block(plain: Resume, function: Any, error: BaseException) -> Resume | None:
+def raising_in_first_block(fallback: Resume, function: Any, error: BaseException) -> Resume | None:
     """For a call that was interrupted while it was translated. None if it has no handlers."""
     function = function.__func__ if type(function) is MethodType else function
     if type(function) is not FunctionType or markers.is_library(code := function.__code__):
@@ -66,34 +66,36 @@ def raising_in_first_block(plain: Resume, function: Any, error: BaseException) -
     if not (blocks := [range(x.start, x.end) for x in exception_table(code)]):
         return None
 
-    def is_there(frame: FrameType) -> bool:
+    def is_target(frame: FrameType) -> bool:
         return frame.f_code is code and any(frame.f_lasti in block for block in blocks)
 
-    return _Injector(error, is_there, _MOST_LINES).around(plain)
+    return _Injector(error, is_target, _MOST_LINES).around(fallback)
 
 
 class _Injector:
     """A trace function. CPython raises its exception in the frame that it traces."""
 
     def __init__(
-        self, error: BaseException, is_there: Callable[[FrameType], bool], lines: int
+        self, error: BaseException, is_target: Callable[[FrameType], bool], lines: int
     ) -> None:
         self.error: BaseException | None = error
-        self.is_there, self.lines = is_there, lines
+        self.is_target, self.lines = is_target, lines
 
-    def around(self, plain: Resume) -> Resume:
-        """The step, but the first line that `is_there` raises the error, or one after so many."""
-        return plain._replace(run=functools.partial(self._run, plain))
+    def around(self, fallback: Resume) -> Resume:
+        """The step, but the first line that `is_target` raises the error, or one after so many."""
+        return fallback._replace(run=functools.partial(self._run, fallback))
 
-    def _run(self, plain: Resume, state: list[Any]) -> Any:
+    def _run(self, fallback: Resume, state: list[Any]) -> Any:
         before = sys.gettrace()
         sys.settrace(self.enter)
         try:
-            result = plain.run(state) if callable(plain.run) else state[0](*state[1], **state[2])
+            result = (
+                fallback.run(state) if callable(fallback.run) else state[0](*state[1], **state[2])
+            )
         except BaseException:
             self._leave(before, is_final=True)
             raise
-        self._leave(before, plain.final)
+        self._leave(before, fallback.final)
         return result
 
     def _leave(self, tracer: Any, is_final: bool) -> None:
@@ -107,18 +109,18 @@ class _Injector:
     def enter(self, frame: FrameType, event: str, argument: object) -> Any:
         if frame.f_code is self._leave.__code__:
             return None
-        return self.prologue if is_stand_in(frame.f_code) else self.step
+        return self.prologue if is_resume_function(frame.f_code) else self.on_line
 
     def prologue(self, frame: FrameType, event: str, argument: object) -> Any:
         """A stand-in has no handlers until it has restored its variables."""
-        return self.step
+        return self.on_line
 
-    def step(self, frame: FrameType, event: str, argument: object) -> Any:
+    def on_line(self, frame: FrameType, event: str, argument: object) -> Any:
         if event == "line" and self.error is not None:
             self.lines -= not markers.is_library(frame.f_code)
-            if self.lines < 0 or self.is_there(frame):
+            if self.lines < 0 or self.is_target(frame):
                 raise self._take()
-        return self.step
+        return self.on_line
 
     def _take(self) -> Any:
         error, self.error = self.error, None

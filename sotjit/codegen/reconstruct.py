@@ -24,20 +24,20 @@ class Reconstructor:
             self.outputs[part] = True
             return part.name
         if not isinstance(part, Value):
-            return self.writer.spell(part)
+            return self.writer.expression(part)
         if part.source:
-            return self.writer.spell(part.source)
-        return self.names.get(part) or part.build(self)
+            return self.writer.expression(part.source)
+        return self.names.get(part) or part.reconstruct(self)
 
     def number(self, var: Var) -> str:
         self.outputs.setdefault(var, False)
         return var.name
 
-    def _spell(self, form: str, parts: tuple[Any, ...]) -> str:
+    def _format(self, form: str, parts: tuple[Any, ...]) -> str:
         return form.format(*map(self, parts))
 
     def define(self, value: Value, form: str, *parts: Any) -> str:
-        text = self._spell(form, parts)
+        text = self._format(form, parts)
         if value not in self.names:  # Its parts may have led back to it.
             self.names[value] = text if text.isidentifier() else self._assign(text)
         return self.names[value]
@@ -47,7 +47,7 @@ class Reconstructor:
         return f"v{len(self.names)}"
 
     def run(self, form: str, *parts: Any) -> None:
-        self.lines.append(self._spell(form, parts))
+        self.lines.append(self._format(form, parts))
 
     def later(self, form: str, *parts: Any) -> None:
-        self.last_lines.append(self._spell(form, parts))
+        self.last_lines.append(self._format(form, parts))

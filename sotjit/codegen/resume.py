@@ -27,7 +27,7 @@ class Resume(NamedTuple):
         return (self.raising(), [*state, error]) if self.raising else None
 
 
-def make_step(
+def make_resume(
     positions: Positions, site_at: Callable[[Positions], object], scope: Any, how: Resumption
 ) -> Resume:
     if not positions:
@@ -38,7 +38,7 @@ def make_step(
         return lambda position, kept: (kept, site_at((*positions[:depth], position)))
 
     def raising() -> Resume:
-        return make_step(positions, site_at, None, Resumption.RAISE)
+        return make_resume(positions, site_at, None, Resumption.RAISE)
 
     top, whole = len(positions) - 1, how is Resumption.REST
     if how is Resumption.DIRECT:

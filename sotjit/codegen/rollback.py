@@ -17,15 +17,22 @@ from sotjit.codegen.resume import Resume
 Checkpoint = tuple[Any, list[tuple[Any, Any]]]
 
 
-def checkpoint(drew: bool, *written: Any) -> Checkpoint:
-    return paddle.get_rng_state() if drew else None, [(t, t.detach().clone()) for t in written]
+def checkpoint(uses_rng: bool, *written: Any) -> Checkpoint:
+    return paddle.get_rng_state() if uses_rng else None, [(t, t.detach().clone()) for t in written]
 
 
 class Rollback:
     """`expected` tells whether the graph has a node that may fail on its data."""
 
-    def __init__(self, plain: Callable[[], Resume], expected: bool, repeatable: bool, where: str):
-        self.plain, self.expected, self.repeatable, self.where = plain, expected, repeatable, where
+    def __init__(
+        self, fallback: Callable[[], Resume], expected: bool, repeatable: bool, where: str
+    ):
+        self.fallback, self.expected, self.repeatable, self.where = (
+            fallback,
+            expected,
+            repeatable,
+            where,
+        )
 
     def __call__(self, state: list[Any], error: Exception, saved: Checkpoint | None) -> Any:
         if not self.expected:
@@ -41,4 +48,4 @@ class Rollback:
         for tensor, before in copies:
             if tensor.numpy().tobytes() != before.numpy().tobytes():
                 tensor.detach()[...] = before
-        return self.plain(), state
+        return self.fallback(), state

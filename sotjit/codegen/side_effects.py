@@ -57,7 +57,7 @@ class SideEffectWriter:
     def _reads(self, sections: list[Section]) -> Iterator[tuple[Any, ...]]:
         located = self.out.writer.checklist.locations
         # What a section takes may have been taken, changed and put back meanwhile.
-        taken = [x.old.so_far() for x in sections if x.old]
+        taken = [x.old.if_forced() for x in sections if x.old]
         written = [x.owner for x in self.heap.accesses.writes if sections and not x.is_increment]
         values = [
             *(x.owner for x in sections),

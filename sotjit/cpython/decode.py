@@ -44,7 +44,7 @@ ENDS_BLOCK = ("JUMP", "RETURN_VALUE", "RAISE_VARARGS", "RERAISE")
 T = TypeVar("T")
 
 
-class Handler(NamedTuple):
+class ExceptionHandler(NamedTuple):
     """Where an exception goes: to instruction `target`, with the stack cut to `depth`."""
 
     target: int
@@ -58,7 +58,7 @@ class Instruction:
     arg: Any = None  # For a jump, `target` holds the destination.
     raw: tuple[Raw, ...] = ()
     target: int | None = None
-    handler: Handler | None = None
+    handler: ExceptionHandler | None = None
     offset: int | None = None  # In the real code; None for the later parts of a split opcode.
     positions: Any = None
     # It is a later part of a statement such as `counts[k] += 1`. Nothing may come between it and
@@ -130,7 +130,7 @@ def _decode(code: CodeType) -> list[Instruction]:
             skipped = {"FOR_ITER": len(LOOP_END), "SEND": int(VERSION > (3, 11))}
             instruction.target = index_at[instruction.target] + skipped.get(instruction.op, 0)
     for entry in exception_table(code):
-        handler = Handler(index_at[entry.target], entry.depth, entry.lasti)
+        handler = ExceptionHandler(index_at[entry.target], entry.depth, entry.lasti)
         for instruction in result[index_at[entry.start] : index_at.get(entry.end)]:
             instruction.handler = handler
     for instruction in result:
@@ -174,7 +174,9 @@ def _operands_start(letters: str, end: int, count: int) -> int | None:
     return None if count else end
 
 
-def _written_handler(instructions: list[Instruction], handler: Handler | None) -> Handler | None:
+def _written_handler(
+    instructions: list[Instruction], handler: ExceptionHandler | None
+) -> ExceptionHandler | None:
     """Look past the handlers that 3.12 adds to generators: the interpreter does their work."""
     while handler and instructions[handler.target].op in ("CLEANUP_THROW", "STOPITERATION_ERROR"):
         handler = instructions[handler.target].handler

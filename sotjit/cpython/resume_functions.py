@@ -148,7 +148,7 @@ def run_rest(position: Position, start: int) -> Runner:
     return out.finish(then=original)
 
 
-def is_stand_in(code: CodeType) -> bool:
+def is_resume_function(code: CodeType) -> bool:
     return STATE_CELL in code.co_freevars
 
 

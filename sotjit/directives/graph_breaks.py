@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 MAX_FRAGMENTS = 64  # Translations of one place in the code.
 MAX_SPECIALISATIONS = 2  # Of a varying value on one line, where there is another way to go on.
-MAX_PASSING = 4  # Translations of one place that run once, as their break should not come again.
+MAX_TRANSIENT = 4  # Translations of one place that run once, as their break should not come again.
 MAX_INLINE_DEPTH = 200  # Frames on the interpreter's stack.
 MAX_RESUME_DEPTH = 64  # Frames that one break suspends; deeper calls go through the hook.
 MAX_IDLE_INSTRUCTIONS = 200_000  # Instructions in a row with no tensor op.
@@ -39,11 +39,11 @@ class Reason:
     text: str
     hint: str
     hooked: bool = True  # Translate the frames that CPython calls at the break.
-    gives_up: bool = False  # CPython runs the rest of the frame, not just one instruction.
-    passes: bool = False  # The next call will probably not meet it.
+    falls_back: bool = False  # CPython runs the rest of the frame, not just one instruction.
+    is_transient: bool = False  # The next call will probably not meet it.
     needs_edit: bool = True  # To follow the hint, one must be able to change the line.
     is_forced: bool = False  # It depends on more than the code, so `full_graph` allows it.
-    cuts: bool = False  # CPython runs nothing there: the next fragment starts at once.
+    is_cut: bool = False  # CPython runs nothing there: the next fragment starts at once.
     is_silent: bool = False  # It splits no graph, and is not reported.
 
 
@@ -78,21 +78,21 @@ FIRST_IMPORT = Reason(
     "{} is imported for the first time",
     "Nothing, if the import works: later calls need no break.",
     hooked=False,
-    passes=True,
+    is_transient=True,
     needs_edit=False,
 )
 FIRST_STEP = Reason(
     "the optimizer creates its state",
     "Nothing: later steps need no break.",
     hooked=False,
-    passes=True,
+    is_transient=True,
     needs_edit=False,
 )
 CACHE_MISS = Reason(
     "a function with lru_cache has no result for these arguments yet",
     "Nothing, if it keeps the result: later calls need no break.",
     hooked=False,
-    passes=True,
+    is_transient=True,
 )
 PRINT = Reason(
     "print has an effect outside the program",
@@ -153,13 +153,13 @@ SHARED_STATE = Reason(
     "Do this before the first tensor op or after the last.",
     hooked=False,
     is_forced=True,
-    cuts=True,
+    is_cut=True,
 )
 LATE_INTERRUPT = Reason(
     "an interrupt must reach an `except` clause, and the graph's writes cannot be taken back",
     "Put the ops that write a tensor or draw random numbers inside a plain `try` block.",
     is_forced=True,
-    cuts=True,
+    is_cut=True,
 )
 SHARED_ITERATOR = Reason(
     "another thread may take items from this iterator",
@@ -177,34 +177,34 @@ FREED_VARIABLE = Reason(
     "Keep the object until the function ends, or close it explicitly.",
     hooked=False,
     is_forced=True,
-    cuts=True,
+    is_cut=True,
 )
 HELD_MEMORY = Reason(
     "the large tensors that the code has dropped so far are freed here",
     "Nothing: one graph would hold them to its end. full_graph=True allows that.",
     hooked=False,
     needs_edit=False,
-    cuts=True,
+    is_cut=True,
 )
 INLINE_DEPTH = Reason(f"calls nest more than {MAX_INLINE_DEPTH} deep", "Use a loop.")
 
-FALLBACK = Reason("{} asks for CPython", "Remove the call to capture this code.", gives_up=True)
+FALLBACK = Reason("{} asks for CPython", "Remove the call to capture this code.", falls_back=True)
 SAVED_HOOKS = Reason(
     "this op needs gradients while saved_tensors_hooks are in force",
     "Call the function outside the hooks. For recompute, pass use_reentrant=True.",
-    gives_up=True,
+    falls_back=True,
     needs_edit=False,
 )
 NAN_CHECKS = Reason(
     "FLAGS_check_nan_inf has Paddle look at the result of each op",
     "Turn the flag off once you have found the fault.",
-    gives_up=True,
+    falls_back=True,
     needs_edit=False,
 )
 TOO_LONG = Reason(
     "too many instructions would be unrolled",
     "Move the Python loop out of the function, or into one marked with sotjit.disable.",
-    gives_up=True,
+    falls_back=True,
 )
 
 
@@ -220,7 +220,7 @@ class Break(Exception):
 class Origin:
     """A point in a trace where it can stop, and the user's line there. Step 0 is the call."""
 
-    step: int
+    instruction_count: int
     filename: str
     lineno: int
     depth: int = 0  # Of the frame that is at that line, from 1.

@@ -63,7 +63,7 @@ def _identity(target: Any) -> Any:
 
 
 BREAKING, DISABLED, NO_BREAK, NO_FALLBACK = Marked(), Marked(), Marked(), Marked()
-_open_axes: dict[int, tuple[int, ...]] = {}
+_dynamic_axes: dict[int, tuple[int, ...]] = {}
 
 
 def reason_to_skip(target: Any) -> Reason | None:
@@ -86,19 +86,19 @@ def is_dynamic_layer(cls: type) -> bool:
 
 def marked_axes(tensor: Any) -> tuple[int, ...]:
     """Those that `paddle.jit.marker.dynamic_dims` or an `input_spec` has left open."""
-    return instance_dict(tensor).get(jit.DYNAMIC_DIMS_ATTRIBUTE, ()) + _open_axes.get(
+    return instance_dict(tensor).get(jit.DYNAMIC_DIMS_ATTRIBUTE, ()) + _dynamic_axes.get(
         id(tensor), ()
     )
 
 
 @contextlib.contextmanager
-def opened(axes: dict[int, tuple[int, ...]]) -> Iterator[None]:
+def dynamic_axes(axes: dict[int, tuple[int, ...]]) -> Iterator[None]:
     """For one translation, by the tensors' ids."""
-    _open_axes.update(axes)
+    _dynamic_axes.update(axes)
     try:
         yield
     finally:
-        _open_axes.clear()
+        _dynamic_axes.clear()
 
 
 def _is_not_to_static(target: Any) -> bool:
@@ -123,7 +123,7 @@ def is_signalled(error: BaseException) -> bool:
     return not isinstance(error, Exception) or any(id(x.f_code) in codes for x, _ in frames)
 
 
-def pass_on_if_signalled(error: BaseException) -> None:
+def reraise_if_signalled(error: BaseException) -> None:
     if is_signalled(error):
         raise error
 
@@ -132,7 +132,7 @@ def is_own(code: object) -> bool:
     return type(code) is CodeType and code.co_filename.startswith(_OWN)
 
 
-def keeps_own_books(code: CodeType) -> bool:
+def changes_library_state(code: CodeType) -> bool:
     """Whether what a call into this library code changes is the library's state, not the user's."""
     is_setter = code.co_name in ("__setattr__", "__delattr__", "__setitem__", "__delitem__")
     if is_setter or code.co_filename.startswith(_POLYFILLS):
@@ -140,7 +140,7 @@ def keeps_own_books(code: CodeType) -> bool:
     return code.co_filename.startswith((_PADDLE, _OWN, _STANDARD + "warnings.py"))
 
 
-def is_librarys_class(cls: type) -> bool:
+def is_library_class(cls: type) -> bool:
     """Whether it is built in, or comes from a module of a library."""
     read = functools.partial(type.__getattribute__, cls)
     module = sys.modules.get(read("__module__"))

@@ -91,9 +91,9 @@ def marked(target: Callable[..., Any], changes: Changes) -> Any:
 def lookalike(target: Any, changes: Changes) -> Any:
     """As `marked`, but with a function's name and signature, or a Layer's attributes."""
     if isinstance(target, paddle.nn.Layer) and _is_undecorated(target):
-        twin = _bare_layer(type(target), changes)
-        object.__setattr__(twin, "__dict__", target.__dict__)
-        return twin
+        layer = _bare_layer(type(target), changes)
+        object.__setattr__(layer, "__dict__", target.__dict__)
+        return layer
     return functools.update_wrapper(marked(target, changes), target, updated=())
 
 

@@ -3,11 +3,11 @@
 #include "checklist.h"
 
 #define ON_STACK 256
-#define MOST_SHORTCUTS 16 /* Of one checklist. The second half of them have no anchors. */
+#define MAX_FAST_PATHS 16 /* Of one checklist. The second half of them have no anchors. */
 
-/* A list that a checklist keeps between its runs. In place of a shortcut, it has whether the last run
+/* A list that a checklist keeps between its runs. In place of a fast path, it has whether the last run
  * has passed. Only then is one recorded. */
-enum { SHORTCUT, RECORDED, SEEN };
+enum { FAST_PATH, RECORDED, SEEN };
 
 static PyObject *missing;
 static PyObject *misses; /* The errors of a read. Any other is passed on, as from a signal handler. */
@@ -49,22 +49,22 @@ static PyObject *execute(PyObject *const *args, Py_ssize_t count, int diagnosing
     int filled = 0, done = 0, holds = 1;
     registers[filled++] = Py_NewRef(args[3]);
 
-    PyObject *shortcut = Py_NewRef(PyList_GET_ITEM(args[2], SHORTCUT));
+    PyObject *fast_path = Py_NewRef(PyList_GET_ITEM(args[2], FAST_PATH));
     PyObject *seen = PyList_GET_ITEM(args[2], SEEN);
     long recorded = PyLong_AsLong(PyList_GET_ITEM(args[2], RECORDED));
-    int is_short = !diagnosing && PyBytes_Check(shortcut);
+    int is_fast = !diagnosing && PyBytes_Check(fast_path);
     Recording *recording = NULL;
-    if (!diagnosing && shortcut == Py_True && recorded < MOST_SHORTCUTS)
+    if (!diagnosing && fast_path == Py_True && recorded < MAX_FAST_PATHS)
         recording = begin_recording(whole, PyBytes_GET_SIZE(args[0]) / sizeof(int), seen,
-                                    recorded < MOST_SHORTCUTS / 2);
-    code = is_short ? enter_group(shortcut, seen, 0, NULL, registers) : whole + 1;
+                                    recorded < MAX_FAST_PATHS / 2);
+    code = is_fast ? enter_group(fast_path, seen, 0, NULL, registers) : whole + 1;
     for (; code && code[0] != BODY; code += 2 + code[1], done++) {
         if (code[0] == SKIP) {
             filled += code[2];
             continue;
         }
         if (code[0] == ANCHOR) {
-            if (enter_group(shortcut, seen, code[3], OPERAND(2), registers)) continue;
+            if (enter_group(fast_path, seen, code[3], OPERAND(2), registers)) continue;
             code = NULL;
             break;
         }
@@ -99,14 +99,14 @@ static PyObject *execute(PyObject *const *args, Py_ssize_t count, int diagnosing
         PyObject *type, *error, *traceback;
         PyErr_Fetch(&type, &error, &traceback);
         PyObject *made = end_recording(recording, holds == 1);
-        keep(args[2], SHORTCUT, made ? made : Py_NewRef(Py_False));
+        keep(args[2], FAST_PATH, made ? made : Py_NewRef(Py_False));
         keep(args[2], RECORDED, PyLong_FromLong(recorded + (holds == 1)));
-        PyErr_Restore(type, error, traceback); /* With no memory for a shortcut, it does without. */
-    } else if (!diagnosing && !(is_short && code)) {
-        keep(args[2], SHORTCUT, PyBool_FromLong(code && holds == 1));
+        PyErr_Restore(type, error, traceback); /* With no memory for a fast path, it does without. */
+    } else if (!diagnosing && !(is_fast && code)) {
+        keep(args[2], FAST_PATH, PyBool_FromLong(code && holds == 1));
     }
     if (!code) {
-        result = execute(args, count, diagnosing); /* The shortcut was out of date. */
+        result = execute(args, count, diagnosing); /* The fast path was out of date. */
     } else if (holds == 1) {
         result = diagnosing ? Py_NewRef(Py_None) : call(code + 2, code[1], constants, registers);
     } else if (!PyErr_Occurred() || PyErr_ExceptionMatches(misses)) {
@@ -116,7 +116,7 @@ static PyObject *execute(PyObject *const *args, Py_ssize_t count, int diagnosing
         result = diagnosing ? Py_BuildValue("iN", done, values) : Py_NewRef(Py_None);
     }
     for (int k = *whole - 1; k >= 0; k--) Py_XDECREF(registers[k]);
-    Py_DECREF(shortcut);
+    Py_DECREF(fast_path);
     if (registers != few) PyMem_Free(registers);
     return result;
 }

@@ -11,7 +11,7 @@
 #pragma GCC visibility push(hidden)
 
 /* In the order of `Opcode` in compiler.py. SKIP passes as many registers as its operand says, and
- * ANCHOR enters the group of a shortcut that has a register's object as its anchor. */
+ * ANCHOR enters the group of a fast path that has a register's object as its anchor. */
 enum { ITEM, ATTRIBUTE, METHOD, LOOKUP, DICT, LENGTH, CALL, HAS_TYPE, IS, IS_NOT, REFERS, EQUAL,
        LACKS, TRUE, FALSE, BODY, SKIP, ANCHOR };
 
@@ -30,11 +30,11 @@ int load_field_names(void);
 Recording *begin_recording(const int *code, Py_ssize_t length, PyObject *seen, int may_anchor);
 /* Notes an instruction that has just succeeded. */
 void record(Recording *recording, const int *code, PyObject **constants, PyObject **registers);
-/* Frees it. With `is_whole`, it gives the shortcut, as bytes; otherwise NULL. */
+/* Frees it. With `is_whole`, it gives the fast path, as bytes; otherwise NULL. */
 PyObject *end_recording(Recording *recording, int is_whole);
-/* Fills the registers that a group has settled, and gives the shortcut's instructions. It gives NULL if
+/* Fills the registers that a group has settled, and gives the fast path's instructions. It gives NULL if
  * the anchor or a witness has changed. */
-const int *enter_group(PyObject *shortcut, PyObject *seen, int number, PyObject *anchor,
+const int *enter_group(PyObject *fast_path, PyObject *seen, int number, PyObject *anchor,
                        PyObject **registers);
 
 #pragma GCC visibility pop

@@ -115,7 +115,7 @@ class Guards:
         self.checks: list[Guard] = []
         self.symbols: dict[Sym, Source] = {}
         # By id: objects that exist for this trace only, each with what to raise if code needs it.
-        self.transient: dict[int, Exception] = {}
+        self.trace_local: dict[int, Exception] = {}
 
     def require(self, guard: Guard) -> None:
         if not is_trusted(guard.subject):

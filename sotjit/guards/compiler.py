@@ -36,7 +36,7 @@ class Checklist:
     """
 
     def __init__(self, guards: Guards) -> None:
-        self.symbols, self.transient = guards.symbols, guards.transient
+        self.symbols, self.trace_local = guards.symbols, guards.trace_local
         self.code = array.array("i", [1])
         self.length, self.holds_weakly = 0, False
         self.constants: list[Any] = []
@@ -102,8 +102,8 @@ class Checklist:
         return functools.reduce(functools.partial(self._call, operator.add), terms)
 
     def _hold(self, constant: object) -> int:
-        if id(constant) in self.transient:
-            raise self.transient[id(constant)]
+        if id(constant) in self.trace_local:
+            raise self.trace_local[id(constant)]
         if _is_local(constant):
             register, self.holds_weakly = self._call(weakref.ref(constant)), True
             self._add(Opcode.IS_NOT, register, self.locate(None))
@@ -132,8 +132,8 @@ class Checklist:
             case checks.HasShape():
                 self._add(Opcode.EQUAL, subject, at(list(guard.sizes)))
             case checks.Exactly():
-                spell: Callable[..., str] = float.hex if type(guard.value) is float else repr
-                self._add(Opcode.EQUAL, self._call(spell, subject), at(spell(guard.value)))
+                to_text: Callable[..., str] = float.hex if type(guard.value) is float else repr
+                self._add(Opcode.EQUAL, self._call(to_text, subject), at(to_text(guard.value)))
             case checks.AtLeast():
                 self._expect(self._call(operator.ge, subject, at(guard.bound)), True)
             case checks.LongerThan():

@@ -34,25 +34,25 @@ class InputRole(enum.Enum):
 
 
 class Shapes(Assumptions):
-    """`history` maps a source's name to its value in earlier translations, or to VARIES.
+    """`profile` maps a source's name to its value in earlier translations, or to VARIES.
 
     All places in one function share what is known of numbers, so a loop's counter is found to vary
     once. Sizes are kept apart by `place`, since one name often goes through many shapes.
     """
 
-    def __init__(self, history: ShapeProfile, place: str, options: Options) -> None:
+    def __init__(self, profile: ShapeProfile, place: str, options: Options) -> None:
         super().__init__(least_size=1 if options.is_native else 2)
-        self.guards, self.history, self.place = Guards(), history, place
+        self.guards, self.profile, self.place = Guards(), profile, place
         self.dynamic, self.seen = options.dynamic, ShapeProfile()  # What this trace adds to it.
-        self.opens_all = (_ALL_SIZES, place) in history
-        self.may_open = options.is_native and options.dynamic is None and not self.opens_all
-        self.could_open = False  # Some passed size is fixed.
+        self.all_dynamic = (_ALL_SIZES, place) in profile
+        self.may_go_dynamic = options.is_native and options.dynamic is None and not self.all_dynamic
+        self.has_static_input = False  # Some passed size is fixed.
         self._names = Names(self.guards.symbols)
-        self._alike: dict[Hashable, tuple[list[int], tuple[Any, ...]]] = {}
+        self._series_shapes: dict[Hashable, tuple[list[int], tuple[Any, ...]]] = {}
 
-    def open_all(self) -> None:
+    def make_all_dynamic(self) -> None:
         """Let later traces take the sizes of all passed tensors as symbols."""
-        self.history[_ALL_SIZES, self.place] = VARIES
+        self.profile[_ALL_SIZES, self.place] = VARIES
 
     def assume(self, expression: Sym, outcome: bool) -> None:
         super().assume(expression, outcome)
@@ -71,13 +71,13 @@ class Shapes(Assumptions):
         return self._varies((self._names.of(source).text, place), value)
 
     def _varies(self, key: Hashable, value: object) -> bool:
-        before = self.history.get(key, value)
+        before = self.profile.get(key, value)
         changed = type(before) is not type(value) or not (before is value or before == value)
         self.seen[key] = VARIES if changed else value
         return changed
 
     def keeps_changing(self, where: object, value: object) -> bool:
-        count, values = self.history.get((where, self.place), (0, ()))
+        count, values = self.profile.get((where, self.place), (0, ()))
         if value in values:
             return False
         values = self.seen.get((where, self.place), (0, values))[1]
@@ -95,42 +95,44 @@ class Shapes(Assumptions):
         """Guard a tensor's shape, with symbols for the sizes that may change or are `marked`."""
         is_fixed = role is InputRole.PARAMETER or self.dynamic is False or whole.trusted
         name = "" if is_fixed else self._names.of(whole).text
-        free = [
-            not is_fixed and self._is_free(f"{name}[{axis}]", axis, size, role, axis in marked)
+        dynamic_axes = [
+            not is_fixed and self._is_dynamic(f"{name}[{axis}]", axis, size, role, axis in marked)
             for axis, size in enumerate(shape)
         ]
-        if not any(free):
+        if not any(dynamic_axes):
             self.guards.require(HasShape(whole, tuple(shape)))
             return tuple(shape)
         self.guards.require(Equals(Length(whole), len(shape)))
-        if self.opens_all and (shared := self._shape_of_series(whole, name, shape)):
+        if self.all_dynamic and (shared := self._shape_of_series(whole, name, shape)):
             return shared
         result, least = [], self.least_size
-        for axis, (size, is_free) in enumerate(zip(shape, free)):
+        for axis, (size, is_dynamic) in enumerate(zip(shape, dynamic_axes)):
             source = Item(whole, axis)
-            self.guards.require(AtLeast(source, least) if is_free else Equals(source, size))
-            result.append(self.new_symbol(source, size, low=least) if is_free else size)
-        self._alike.setdefault(_series(name), (shape, (whole, *result)))
+            self.guards.require(AtLeast(source, least) if is_dynamic else Equals(source, size))
+            result.append(self.new_symbol(source, size, low=least) if is_dynamic else size)
+        self._series_shapes.setdefault(_series(name), (shape, (whole, *result)))
         return tuple(result)
 
-    def _is_free(self, name: str, axis: int, size: int, role: InputRole, is_marked: bool) -> bool:
+    def _is_dynamic(
+        self, name: str, axis: int, size: int, role: InputRole, is_marked: bool
+    ) -> bool:
         has_varied = self._varies((name, self.place), size)
         if size < self.least_size:
             return False
         if self.dynamic or is_marked:
             return True
-        if role is InputRole.PASSED and self.opens_all:
+        if role is InputRole.PASSED and self.all_dynamic:
             # A 1 is mostly an axis to broadcast, or the one step of a decoder. A batch may grow.
             return size > 1 or axis == 0
-        self.could_open |= role is InputRole.PASSED and not has_varied
+        self.has_static_input |= role is InputRole.PASSED and not has_varied
         return has_varied
 
     def _shape_of_series(self, whole: Source, name: str, shape: list[int]) -> tuple[Any, ...]:
         """Tensors such as each layer's cache share their symbols, until two of them differ."""
         key = f"the shapes of {_series(name)}", self.place
-        if key in self.history or _series(name) not in self._alike:
+        if key in self.profile or _series(name) not in self._series_shapes:
             return ()
-        seen, (first, *result) = self._alike[_series(name)]
+        seen, (first, *result) = self._series_shapes[_series(name)]
         if seen != shape:
             self.seen[key] = VARIES
             return ()

@@ -3,7 +3,7 @@
  * An instruction is settled if its operands are constants or settled, and a few words of memory decide
  * its result: a field, or the version of a dict or a type. Those words are witnesses. While they stay
  * the same, so does the result. They are checked in order and with no Python code in between, so each
- * lies in an object that the earlier ones show to be alive. A shortcut itself keeps nothing alive.
+ * lies in an object that the earlier ones show to be alive. A fast path itself keeps nothing alive.
  *
  * An instance that an unsettled instruction finds, such as a Layer, is mostly the same in each call. It
  * is then the anchor of a group of witnesses, which are checked once it has been found again.
@@ -33,7 +33,7 @@ typedef struct {
 
 typedef struct {
     Py_ssize_t groups, witnesses, loads; /* These follow, and then the instructions. */
-} Shortcut;
+} FastPath;
 
 enum { UNSETTLED, SETTLED, LOADED };
 
@@ -42,7 +42,7 @@ typedef struct {
 } Register;
 
 struct Recording {
-    Shortcut counts;
+    FastPath counts;
     Py_ssize_t length, filled, skipped, room;
     PyObject *seen; /* By address: the word that was there, or None once that has changed. */
     int group, may_anchor;
@@ -218,9 +218,9 @@ void record(Recording *self, const int *code, PyObject **constants, PyObject **r
 }
 
 /* Writes the witnesses and loads group by group, each in its order. */
-static void write_shortcut(const Recording *self, Shortcut *shortcut) {
-    Shortcut counts = *shortcut = self->counts;
-    Group *groups = memcpy(shortcut + 1, self->groups, counts.groups * sizeof(Group));
+static void write_fast_path(const Recording *self, FastPath *fast_path) {
+    FastPath counts = *fast_path = self->counts;
+    Group *groups = memcpy(fast_path + 1, self->groups, counts.groups * sizeof(Group));
     Witness *witnesses = (Witness *)(groups + counts.groups);
     Load *loads = (Load *)(witnesses + counts.witnesses);
     for (Py_ssize_t k = 0; k < counts.witnesses; k++) groups[self->owners[k]].witnesses++;
@@ -230,22 +230,22 @@ static void write_shortcut(const Recording *self, Shortcut *shortcut) {
         groups[k].witnesses = counts.witnesses -= groups[k].witnesses;
         groups[k].loads = counts.loads -= groups[k].loads;
     }
-    for (Py_ssize_t k = 0; k < shortcut->witnesses; k++)
+    for (Py_ssize_t k = 0; k < fast_path->witnesses; k++)
         witnesses[groups[self->owners[k]].witnesses++] = self->witnesses[k];
-    for (Py_ssize_t k = 0; k < shortcut->loads; k++)
+    for (Py_ssize_t k = 0; k < fast_path->loads; k++)
         loads[groups[self->registers[self->loads[k].number].group].loads++] = self->loads[k];
-    memcpy(loads + shortcut->loads, self->code, self->length * sizeof(int));
+    memcpy(loads + fast_path->loads, self->code, self->length * sizeof(int));
 }
 
 PyObject *end_recording(Recording *self, int is_whole) {
-    Py_ssize_t size = sizeof(Shortcut) + self->counts.groups * sizeof(Group) +
+    Py_ssize_t size = sizeof(FastPath) + self->counts.groups * sizeof(Group) +
                       self->counts.witnesses * sizeof(Witness) + self->counts.loads * sizeof(Load) +
                       self->length * sizeof(int);
-    PyObject *shortcut = is_whole ? PyBytes_FromStringAndSize(NULL, size) : NULL;
-    if (shortcut) write_shortcut(self, (Shortcut *)PyBytes_AS_STRING(shortcut));
+    PyObject *fast_path = is_whole ? PyBytes_FromStringAndSize(NULL, size) : NULL;
+    if (fast_path) write_fast_path(self, (FastPath *)PyBytes_AS_STRING(fast_path));
     PyMem_Free(self->groups);
     PyMem_Free(self);
-    return shortcut;
+    return fast_path;
 }
 
 static const int *give_up_on(PyObject *seen, const void *address) {
@@ -257,16 +257,16 @@ static const int *give_up_on(PyObject *seen, const void *address) {
 
 const int *enter_group(PyObject *bytes, PyObject *seen, int number, PyObject *anchor,
                        PyObject **registers) {
-    const Shortcut *shortcut = (const Shortcut *)PyBytes_AS_STRING(bytes);
-    const Group *groups = (const Group *)(shortcut + 1), end = groups[number];
+    const FastPath *fast_path = (const FastPath *)PyBytes_AS_STRING(bytes);
+    const Group *groups = (const Group *)(fast_path + 1), end = groups[number];
     const Group start = number ? groups[number - 1] : (Group){0};
-    const Witness *witnesses = (const Witness *)(groups + shortcut->groups);
-    const Load *loads = (const Load *)(witnesses + shortcut->witnesses);
+    const Witness *witnesses = (const Witness *)(groups + fast_path->groups);
+    const Load *loads = (const Load *)(witnesses + fast_path->witnesses);
     if (anchor != end.anchor) return give_up_on(seen, end.finder);
     for (Py_ssize_t k = start.witnesses; k < end.witnesses; k++)
         if (word_at(witnesses[k].address) != witnesses[k].word)
             return give_up_on(seen, witnesses[k].address);
     for (Py_ssize_t k = start.loads; k < end.loads; k++)
         registers[loads[k].number] = Py_NewRef(loads[k].object);
-    return (const int *)(loads + shortcut->loads);
+    return (const int *)(loads + fast_path->loads);
 }

@@ -19,7 +19,7 @@ from sotjit.guards.source_names import ARGS, KWARGS
 from sotjit.guards.sources import Call, Item, Name
 from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.memo.summary_cache import SummaryCache
-from sotjit.interpreter.try_blocks import BlockExit, TryRuns, block_exit
+from sotjit.interpreter.try_blocks import BlockExit, TryRegions, block_exit
 from sotjit.semantics import calls
 from sotjit.semantics.paddle.op_recorder import Recorder
 from sotjit.semantics.tracer import Tracer
@@ -40,7 +40,7 @@ class Stopped(Exception):
     """The trace has come to the step at which it was told to stop."""
 
 
-class RestartWithOpenSizes(Exception):
+class RestartWithDynamicShapes(Exception):
     """A second translation would take long, so this one starts again with all sizes open."""
 
 
@@ -78,7 +78,7 @@ class Interpreter(Tracer):
         entry: Origin,
         stop: int | None,
         options: Options,
-        reuses: bool = True,
+        memoises: bool = True,
     ) -> None:
         self.handlers, self.entry, self.stop, self.options = handlers, entry, stop, options
         checks = config.switch("SOTJIT_SELF_CHECK")
@@ -87,31 +87,36 @@ class Interpreter(Tracer):
         )
         self.heap = Heap(shapes, builder, self, getattr(options.backend, "shape_of", None))
         self.recorder = Recorder(self)
-        self.reuse = SummaryCache(self, self.recorder) if reuses else None
+        self.summaries = SummaryCache(self, self.recorder) if memoises else None
         self.frames: list[Frame] = []
         self.generators: list[Generator] = []
-        self.steps = 0
+        self.instruction_count = 0
         self.block_exits: list[BlockExit] = []
-        self.try_runs = TryRuns()
+        self.try_regions = TryRegions()
         self.outermost: Frame | None = None  # Once it has returned.
         self.idle_since = (0, 0)  # The step and the node count when a node was last seen added.
         source = Call(sys.exception, label=Name("the exception being handled"))
         self.handled = self.handled_at_entry = Lazy(self.heap, source, sys.exception())
 
     def origin(self) -> Origin:
-        anchor = self.frames[-1].anchor if self.frames else None
+        break_frame = self.frames[-1].break_frame if self.frames else None
         for frame in reversed(self.frames):
             if not markers.is_library_file(frame.listing.code.co_filename):
                 break
         else:
-            if anchor is None:
+            if break_frame is None:
                 return self.entry
-            frame = anchor
-        step, depth = anchor.step if anchor else 0, self.frames.index(frame) + 1
-        return Origin(step, frame.listing.code.co_filename, frame.lineno, depth)
+            frame = break_frame
+        instruction_count, depth = (
+            break_frame.instruction_count if break_frame else 0,
+            self.frames.index(frame) + 1,
+        )
+        return Origin(instruction_count, frame.listing.code.co_filename, frame.lineno, depth)
 
-    def users_frame(self) -> int | None:
-        return self.frames[-1].serial if self.frames and self.frames[-1].is_users else None
+    def user_frame(self) -> int | None:
+        return (
+            self.frames[-1].serial if self.frames and self.frames[-1].changes_user_state else None
+        )
 
     def serials(self) -> list[int]:
         return [frame.serial for frame in self.frames]
@@ -139,12 +144,14 @@ class Interpreter(Tracer):
         if len(self.frames) >= graph_breaks.MAX_INLINE_DEPTH:
             raise Break(graph_breaks.INLINE_DEPTH)
         caller = self.frames[-1] if self.frames else None
-        inherited = caller.anchor if caller else None
+        inherited = caller.break_frame if caller else None
         if frame.is_library:  # The call by which the user's code has entered the library decides.
             is_inner = caller and caller.is_library
-            is_users = not markers.keeps_own_books(frame.listing.code)
-            frame.is_users = caller.is_users if caller and is_inner else is_users
-        frame.anchor = frame if frame.resumable and not frame.is_library else inherited
+            changes_user_state = not markers.changes_library_state(frame.listing.code)
+            frame.changes_user_state = (
+                caller.changes_user_state if caller and is_inner else changes_user_state
+            )
+        frame.break_frame = frame if frame.resumable and not frame.is_library else inherited
         self.frames.append(frame)
 
     def call(self, function: Value, /, *args: Value, **kwargs: Value) -> Value:
@@ -156,21 +163,21 @@ class Interpreter(Tracer):
 
     def _begin(self, invocation: Invocation, resumable: bool) -> Value | None:
         """The call's result if a summary gives it. Otherwise its frame is pushed."""
-        found = self.reuse and not invocation.namespace and self.reuse.recall(invocation)
+        found = self.summaries and not invocation.namespace and self.summaries.lookup(invocation)
         if isinstance(found, Value):
             return found
         frame = self.enter(invocation, resumable)
-        frame.namespace, frame.draft = invocation.namespace, found
+        frame.namespace, frame.summary_builder = invocation.namespace, found
         return None
 
     def _leave(self, result: Value | None) -> None:
         frame = self.frames.pop()
         self.outermost = None if self.frames else frame
-        frame.anchor = None  # With that cycle gone, its tensors are freed at once.
-        if frame.draft and self.reuse:
-            self.reuse.finish(frame.draft, result)
+        frame.break_frame = None  # With that cycle gone, its tensors are freed at once.
+        if frame.summary_builder and self.summaries:
+            self.summaries.finish(frame.summary_builder, result)
 
-    def resume(self, generator: Generator, sent: Value | Raised) -> tuple[Value, bool]:
+    def resume_generator(self, generator: Generator, sent: Value | Raised) -> tuple[Value, bool]:
         frame, outer = generator.frame, self.handled
         if frame is None:
             frame = generator.frame = self.enter(generator.invocation, resumable=False)
@@ -206,19 +213,24 @@ class Interpreter(Tracer):
         while True:
             previous, frame.index, index = frame.index, frame.next, frame.next
             frame.next = index + 1
-            self.steps += 1
+            self.instruction_count += 1
             instruction, block = frame.instructions[index], frame.instructions[previous].handler
             if not instruction.is_joined:
-                frame.step = self.steps
-            if block and block != instruction.handler and frame.anchor is frame:
+                frame.instruction_count = self.instruction_count
+            if block and block != instruction.handler and frame.break_frame is frame:
                 self.block_exits += block_exit(frame, previous, len(self.recorder.nodes))
             if block != instruction.handler and not frame.is_library:
-                self.try_runs.cross(frame, block, len(self.recorder.nodes), self.origin)
-            if self.steps == stop:
+                self.try_regions.cross(frame, block, len(self.recorder.nodes), self.origin)
+            if self.instruction_count == stop:
                 raise Stopped
-            if frame.anchor is frame:
+            if frame.break_frame is frame:
                 if instruction.op in _CLEAN_INSTRUCTIONS:
-                    self._before = frame.step, frame.stack.copy(), len(checks), self._effects()
+                    self._before = (
+                        frame.instruction_count,
+                        frame.stack.copy(),
+                        len(checks),
+                        self._effects(),
+                    )
                 if lifetimes.finalizable and instruction.op not in _PROLOGUE:
                     lifetimes.require_held(self.held(), self.heap.now())
                 if lifetimes.with_tensors and frame.instructions[previous].op in _DROPPING:
@@ -234,7 +246,8 @@ class Interpreter(Tracer):
             if isinstance(answer, Invocation):
                 if self.follows_a_break and self._drives_a_model(frame, answer):
                     raise Break(graph_breaks.DRIVEN_MODEL)
-                self.spend()  # Not within the call, or a replay would count this step twice.
+                # Counted before the call starts, or a replay of its summary would count it twice.
+                self.count_instruction()
                 if result := self._begin(answer, resumable=True):
                     frame.stack.append(result)
                 frame = frames[-1]
@@ -251,24 +264,28 @@ class Interpreter(Tracer):
 
     def rewind(self, stop: int, reason: Reason) -> bool:
         """Take back the instruction that has broken, if that is as good as tracing again."""
-        step, stack, guards, effects = self._before
+        instruction_count, stack, guards, effects = self._before
         frame = self.frames[-1] if self.frames else None
-        if not (frame and frame.step == step == stop and reason in _CLEAN_BREAKS):
+        if not (
+            frame
+            and frame.instruction_count == instruction_count == stop
+            and reason in _CLEAN_BREAKS
+        ):
             return False
-        has_stepped = self.steps > step + (
+        ran_further = self.instruction_count > instruction_count + (
             reason is graph_breaks.GRAPH_SIZE and frame.next <= frame.index
         )
         iterates = any(isinstance(x, Iterator | Generator) for x in stack[len(frame.stack) :])
         added = self.heap.guards.checks[guards:]
         specialises = not all(type(x) in (HasType, Is, Exists, Contains) for x in added)
-        if has_stepped or iterates or specialises or effects != self._effects():
+        if ran_further or iterates or specialises or effects != self._effects():
             return False
         frame.stack, frame.next, self.heap.transcript = stack, frame.index + 1, None
         return True
 
     def _drives_a_model(self, frame: Frame, call: Invocation) -> bool:
         """As the loop of a sampler does, in which each branch would compile the model again."""
-        if not markers.is_layer_call(call.code) or frame.anchor is not frame:
+        if not markers.is_layer_call(call.code) or frame.break_frame is not frame:
             return False
         if any(markers.is_layer_call(each.listing.code) for each in self.frames):
             return False
@@ -291,34 +308,38 @@ class Interpreter(Tracer):
             self._leave(None)
         raise raised
 
-    def spend(self) -> None:
-        self.steps += 1
+    def count_instruction(self) -> None:
+        self.instruction_count += 1
         since, nodes = self.idle_since
         if len(self.recorder.nodes) != nodes:
-            self.idle_since = self.steps, len(self.recorder.nodes)
+            self.idle_since = self.instruction_count, len(self.recorder.nodes)
             if nodes < _LARGE <= len(self.recorder.nodes):
-                self._open_sizes()
+                self._consider_dynamic_shapes()
         elif (
-            self.steps - since > graph_breaks.MAX_IDLE_INSTRUCTIONS
-            or self.steps > graph_breaks.MAX_INSTRUCTIONS
+            self.instruction_count - since > graph_breaks.MAX_IDLE_INSTRUCTIONS
+            or self.instruction_count > graph_breaks.MAX_INSTRUCTIONS
         ):
-            loops = (f.loop for f in self.frames if f.loop and f.loop.step >= since)
+            loops = (f.loop for f in self.frames if f.loop and f.loop.instruction_count >= since)
             raise Break(graph_breaks.TOO_LONG, origin=next(loops, None))
 
-    def _open_sizes(self) -> None:
+    def _consider_dynamic_shapes(self) -> None:
         """Training mostly keeps its sizes, and gains more from fixed ones."""
         shapes, results = self.heap.shapes, (x for n in self.recorder.nodes for x in n.outputs if x)
-        if shapes.may_open and shapes.could_open and all(x.meta.stop_gradient for x in results):
-            shapes.open_all()
-            raise RestartWithOpenSizes
+        if (
+            shapes.may_go_dynamic
+            and shapes.has_static_input
+            and all(x.meta.stop_gradient for x in results)
+        ):
+            shapes.make_all_dynamic()
+            raise RestartWithDynamicShapes
 
-    def repeat(self, frame: Frame) -> None:
+    def note_backward_jump(self, frame: Frame) -> None:
         """Note a backward jump, where a long trace is best cut."""
-        self.spend()
-        if frame.anchor is frame:
+        self.count_instruction()
+        if frame.break_frame is frame:
             if self.splits and len(self.recorder.nodes) > graph_breaks.SPLIT_NODES:
                 raise Break(graph_breaks.GRAPH_SIZE)
-            if frame.loop is None or frame.loop.step < self.idle_since[0]:
+            if frame.loop is None or frame.loop.instruction_count < self.idle_since[0]:
                 frame.loop = self.origin()
 
     def super_arguments(self) -> tuple[Value, Value]:

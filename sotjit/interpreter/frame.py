@@ -11,16 +11,16 @@ from sotjit.values.base import Object, Value, new_serial
 
 
 class Frame:
-    """`anchor` is the frame, this one or a caller, in which a break here would happen."""
+    """`break_frame` is the frame, this one or a caller, in which a break here would happen."""
 
-    anchor: Frame | None = None
+    break_frame: Frame | None = None
     resumable = False
     loop: Origin | None = None  # The first backward jump since the last tensor op.
     keeps_handled: Value | None = None  # For a generator that yielded in an `except` block.
     namespace: Any = None  # For the body of a class.
-    step = 0
-    is_users = True  # What it changes is the user's state, and not a library's own.
-    draft: Any = None  # If the call is to be summarised.
+    instruction_count = 0
+    changes_user_state = True  # What it changes is the user's state, and not a library's own.
+    summary_builder: Any = None  # If the call is to be summarised.
 
     def __init__(self, function: Object, listing: Listing, slots: list[Any]) -> None:
         self.function, self.listing, self.instructions = function, listing, listing.instructions

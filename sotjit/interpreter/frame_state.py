@@ -32,7 +32,7 @@ def resume(t: Interpreter, positions: tuple[Position, ...], values: list[Any]) -
         frame.stack = [value and value.force() for value in slots[len(names) :]]
         frame.index = position.instruction
         frame.next = frame.index + (position is not positions[-1])
-        frame.resumable, frame.anchor = True, frame
+        frame.resumable, frame.break_frame = True, frame
         t.frames.append(frame)
 
 
@@ -51,7 +51,7 @@ def suspend(t: Interpreter) -> tuple[tuple[Position, ...], list[Value | None]]:
     return tuple(position for position, _ in parts), [v for _, values in parts for v in values]
 
 
-def unwinding(t: Interpreter, instruction: int) -> None:
+def prepare_to_unwind(t: Interpreter, instruction: int) -> None:
     """Keep only what the handlers need, if that instruction of the innermost frame is to raise."""
     t.frames[-1].index = instruction
     for frame in t.frames:
@@ -85,7 +85,7 @@ def _suspend(frame: Frame) -> tuple[Position, list[Any]]:
 def _is_plain_data(value: Value, depth: int = 3) -> bool:
     if value.source or isinstance(value, Constant):
         return True
-    if not isinstance(value, Object) or value.unbuildable or not depth:
+    if not isinstance(value, Object) or value.escape_break or not depth:
         return False
     is_plain = any(value.cls is cls for cls in (list, tuple, dict, set, np.ndarray))
     parts = [part for part in value.parts() if part]
@@ -103,6 +103,6 @@ def _keeps_something_alive(value: Value, seen: set[Value]) -> bool:
     seen.add(value)
     if value.source:
         return not value.pinned and type(value.real).__module__ != "paddle"
-    if not isinstance(value, Object) or value.unbuildable:
+    if not isinstance(value, Object) or value.escape_break:
         return False
     return any(_keeps_something_alive(part, seen) for part in value.parts() if part)

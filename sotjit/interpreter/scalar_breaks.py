@@ -13,7 +13,7 @@ from sotjit.interpreter.frame import Frame
 from sotjit.paddle_compat.tensors import only_element
 from sotjit.semantics.paddle.tensor_rules import MEMBERS, is_true
 from sotjit.semantics.tracer import Tracer
-from sotjit.values.base import Builder, Value
+from sotjit.values.base import Emitter, Value
 from sotjit.values.tensors import Tensor
 
 _PLAIN_DTYPES = ("bool", "int32", "int64", "float32", "float64")
@@ -25,7 +25,7 @@ def _is_one_number(value: Any) -> bool:
     return all(size == 1 for size in value.shape) and value.var.meta.dtype in _PLAIN_DTYPES
 
 
-def _has_stock(t: Tracer, tensor: Tensor, *methods: str) -> bool:
+def _has_default_methods(t: Tracer, tensor: Tensor, *methods: str) -> bool:
     return all(t.heap.class_attribute(tensor.cls, name) is MEMBERS[name] for name in methods)
 
 
@@ -37,7 +37,7 @@ class _TensorElement(Value):
     def __init__(self, tensor: Tensor, convert: Callable[[Any], object] | None) -> None:
         self.var, self.convert = tensor.var, convert
 
-    def build(self, out: Builder) -> str:
+    def reconstruct(self, out: Emitter) -> str:
         name = out.number(self.var)
         read = f"{{}}({name}).item() if type({name}) is {{}} else {name}"
         if self.convert is None:
@@ -45,15 +45,15 @@ class _TensorElement(Value):
         return out.define(self, f"{{}}({read})", self.convert, only_element, paddle.Tensor)
 
 
-def answer_break(t: Tracer, frame: Frame) -> Resumption:
+def resolve_scalar_break(t: Tracer, frame: Frame) -> Resumption:
     """Put what the instruction asks for on the stack, if possible, and say how to go on."""
     op, stack = frame.instructions[frame.index].op, frame.stack
-    if op == "CALL" and _answer_call(t, frame):
+    if op == "CALL" and _resolve_call(t, frame):
         frame.index += 1
         return Resumption.DIRECT
     if op not in ("POP_JUMP_IF", "TO_BOOL") or not _is_one_number(stack[-1]):
         return Resumption.INSTRUCTION
-    if not _has_stock(t, stack[-1], "__bool__", "__nonzero__"):
+    if not _has_default_methods(t, stack[-1], "__bool__", "__nonzero__"):
         return Resumption.INSTRUCTION
     stack[-1] = _TensorElement(stack[-1], is_true)
     frame.index += op == "TO_BOOL"
@@ -61,7 +61,7 @@ def answer_break(t: Tracer, frame: Frame) -> Resumption:
     return Resumption.FORK if forks else Resumption.DIRECT
 
 
-def _answer_call(t: Tracer, frame: Frame) -> bool:
+def _resolve_call(t: Tracer, frame: Frame) -> bool:
     instruction, stack = frame.instructions[frame.index], frame.stack
     if instruction.arg not in ((0, ()), (1, ())):
         return False
@@ -74,7 +74,11 @@ def _answer_call(t: Tracer, frame: Frame) -> bool:
     if function.real is MEMBERS["item"]:
         t.heap.require_same(function)
         convert = None
-    elif function.real is float and not args[0].shape and _has_stock(t, args[0], "__float__"):
+    elif (
+        function.real is float
+        and not args[0].shape
+        and _has_default_methods(t, args[0], "__float__")
+    ):
         convert = float
     else:
         return False

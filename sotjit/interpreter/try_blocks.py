@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sotjit.cpython.decode import Handler, Listing
+from sotjit.cpython.decode import ExceptionHandler, Listing
 from sotjit.cpython.liveness import is_live
 from sotjit.directives import markers
 from sotjit.directives.graph_breaks import Origin
@@ -21,7 +21,7 @@ _CLASS_LOADS = {"LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF", "LOAD_ATTR", "BUILD_TU
 
 
 class BlockExit(NamedTuple):
-    step: int  # The first one outside the block.
+    instruction_count: int  # The first one outside the block.
     instruction: int  # The last one inside it.
     nodes: int  # How many the graph has by then.
     needed: list[Var]  # The results that the block's `except` or `finally` may read.
@@ -41,53 +41,57 @@ def block_exit(frame: Frame, inside: int, nodes: int) -> Iterator[BlockExit]:
     if second != "WITH_EXCEPT_START":
         live = (x for k, x in enumerate(frame.locals) if is_live(frame.listing, handler.target, k))
         needed = [x.var for x in live if isinstance(x, Tensor) and not x.source]
-        yield BlockExit(frame.step, inside, nodes, needed)
-    elif not _is_paddles(frame.stack[handler.depth - 1]):
-        yield BlockExit(frame.step, inside, nodes, [])
+        yield BlockExit(frame.instruction_count, inside, nodes, needed)
+    elif not _is_library_exit(frame.stack[handler.depth - 1]):
+        yield BlockExit(frame.instruction_count, inside, nodes, [])
 
 
-def _is_paddles(exit_method: object) -> bool:
+def _is_library_exit(exit_method: object) -> bool:
     function = getattr(exit_method, "fields", {}).get("__func__")
     real = function and function.real
-    return type(real) is types.FunctionType and markers.keeps_own_books(real.__code__)
+    return type(real) is types.FunctionType and markers.changes_library_state(real.__code__)
 
 
 @dataclass
-class TryRun:
+class TryRegion:
     """One pass through a `try` block that has `except` clauses."""
 
     handler: tuple[Listing, int]
-    takes_ctrl_c: bool
+    catches_interrupt: bool
     frame: Frame
     first: int  # How many nodes the graph has at its start,
     last: int = 0  # and at its end.
     end: Origin | None = None
 
 
-class TryRuns:
+class TryRegions:
     def __init__(self) -> None:
-        self.open: dict[tuple[int, int], TryRun] = {}  # By the frame's serial and the handler.
-        self.with_ops: list[TryRun] = []  # Those that have ended.
+        self.open: dict[tuple[int, int], TryRegion] = {}  # By the frame's serial and the handler.
+        self.with_ops: list[TryRegion] = []  # Those that have ended.
 
     def cross(
-        self, frame: Frame, before: Handler | None, nodes: int, origin: Callable[[], Origin]
+        self,
+        frame: Frame,
+        before: ExceptionHandler | None,
+        nodes: int,
+        origin: Callable[[], Origin],
     ) -> None:
         """`before` is the handler of the instruction before the frame's present one."""
         listing = frame.listing
         old = {*_enclosing(listing, before)}
         new = {*_enclosing(listing, frame.instructions[frame.index].handler)}
         for target in old - new:
-            if (run := self.open.pop((frame.serial, target), None)) and run.first < nodes:
-                run.last, run.end = nodes, origin()
-                self.with_ops.append(run)
+            if (region := self.open.pop((frame.serial, target), None)) and region.first < nodes:
+                region.last, region.end = nodes, origin()
+                self.with_ops.append(region)
         for target in new:
             if (key := (frame.serial, target)) not in self.open:
                 if classes := _caught_classes(listing, target):
-                    takes_ctrl_c = any(type(x) is not str or x in _INTERRUPTS for x in classes)
-                    self.open[key] = TryRun((listing, target), takes_ctrl_c, frame, nodes)
+                    catches_interrupt = any(type(x) is not str or x in _INTERRUPTS for x in classes)
+                    self.open[key] = TryRegion((listing, target), catches_interrupt, frame, nodes)
 
 
-def _enclosing(listing: Listing, handler: Handler | None) -> Iterator[int]:
+def _enclosing(listing: Listing, handler: ExceptionHandler | None) -> Iterator[int]:
     """The targets of this handler, and of those that an exception goes on to."""
     while handler:
         yield handler.target

@@ -53,7 +53,7 @@ def call_unpacked(t: Interpreter, frame: Frame, has_keywords: int) -> Invocation
 class DefinedFunction(Object):
     """A function that the traced code defines."""
 
-    maker = (
+    constructor = (
         "{}({}, {}, None, None, {})",
         types.FunctionType,
         "__code__",

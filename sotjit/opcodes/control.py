@@ -19,7 +19,7 @@ from sotjit.values.iterators import Iterator
 def jump(t: Interpreter, frame: Frame, _: None = None) -> None:
     frame.jump()
     if frame.next <= frame.index:
-        t.repeat(frame)
+        t.note_backward_jump(frame)
 
 
 @handles("POP_JUMP_IF")

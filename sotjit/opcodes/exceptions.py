@@ -35,7 +35,7 @@ def raise_(t: Interpreter, frame: Frame, count: int) -> None:
     if exception.source:
         raise escapes
     # It now has a traceback, which only CPython can make.
-    exception.unbuildable = exception.unbuildable or escapes
+    exception.escape_break = exception.escape_break or escapes
     if cause:
         exception.fields["__cause__"] = cause[0] if is_none(cause[0]) else _instance(t, cause[0])
         exception.fields["__suppress_context__"] = TRUE

@@ -55,7 +55,7 @@ def delete_fast(t: Interpreter, frame: Frame, slot: int) -> None:
 @handles("MAKE_CELL")
 def make_cell(t: Interpreter, frame: Frame, slot: int) -> None:
     cell = Object(t.heap, types.CellType, cell_contents=frame.locals[slot])
-    cell.maker = ("{}()", types.CellType)
+    cell.constructor = ("{}()", types.CellType)
     frame.locals[slot] = cell
 
 

@@ -21,9 +21,9 @@ from typing import Any
 from sotjit import config, errors
 from sotjit.codegen.fragment import Fragment
 from sotjit.codegen.interrupts import raising_in_first_block
-from sotjit.codegen.resume import Positions, Resume, make_step
+from sotjit.codegen.resume import Positions, Resume, make_resume
 from sotjit.config import Options
-from sotjit.cpython.resume_functions import is_stand_in
+from sotjit.cpython.resume_functions import is_resume_function
 from sotjit.diagnostics import events, recompile_reasons
 from sotjit.diagnostics.events import FragmentInfo, Recompile
 from sotjit.directives import graph_breaks, markers
@@ -83,7 +83,9 @@ class Scope:
             entry[0].clear()
 
     def discover(self, code: CodeType) -> Site | None:
-        skipped = is_stand_in(code) or (markers.is_library(code) and code not in markers.DISABLED)
+        skipped = is_resume_function(code) or (
+            markers.is_library(code) and code not in markers.DISABLED
+        )
         self.found[id(code)] = site = None if skipped else self.root(code)
         self.watchers[id(code)] = weakref.ref(code, functools.partial(self._forget_code, id(code)))
         return site
@@ -143,7 +145,7 @@ class Site:
     def step(self, positions: Positions, hooked: bool, how: Resumption) -> Resume:
         key = positions, hooked, how
         if key not in self.steps:
-            self.steps[key] = make_step(
+            self.steps[key] = make_resume(
                 positions, self._resume, self.scope.borrowed if hooked else None, how
             )
         return self.steps[key]
@@ -222,7 +224,7 @@ class Site:
         except RecursionError:
             run = self._give_up(info, ("tracing needs more of Python's stack", "Nest less deeply."))
         except Exception as error:
-            markers.pass_on_if_signalled(error)
+            markers.reraise_if_signalled(error)
             errors.report_internal(error, f"{info.function} ({info.filename}:{info.lineno})")
             run = self._give_up(info, (f"sotjit failed: {error!r}", "Please report this."))
         self.fragments = (*self.fragments, run)
@@ -233,7 +235,7 @@ class Site:
 
     def _translate(self, state: list[Any], info: FragmentInfo) -> Fragment:
         axes = self.open_axes(state) if self.open_axes else {}
-        with progress.shown(info.function), gc_pause.paused(), markers.opened(axes):
+        with progress.shown(info.function), gc_pause.paused(), markers.dynamic_axes(axes):
             fragment = translate(self, state, info)
         if info.graph:  # What eager calls and the compiler have freed would stay beside our arenas.
             system.trim_heap()

@@ -71,7 +71,7 @@ def keep_sections_atomic(t: Interpreter) -> None:
 
 def _takes_an_object(section: Section) -> bool:
     """Whether the code takes an object out of a shared one, and looks at it."""
-    return bool(section.old) and isinstance(section.old.so_far(), Object)
+    return bool(section.old) and isinstance(section.old.if_forced(), Object)
 
 
 def _cut_around(t: Interpreter, section: Section, is_late: bool = False) -> Break:
@@ -87,19 +87,19 @@ def keep_handlers_reachable(t: Interpreter) -> None:
 
     So a block that would catch one must last until then, in a frame that can be suspended.
     """
-    settled, runs = t.recorder.effects.settled, t.try_runs
+    settled, runs = t.recorder.effects.impure_prefix, t.try_regions
     lasting = {x.handler for x in runs.with_ops if x.last >= settled}
     lasting |= {x.handler for x in runs.open.values()}
     generators = {} if t.options.full_graph else {x.frame: x for x in t.generators}
     for run in runs.with_ops if settled else ():
         if generator := generators.get(run.frame):  # CPython must make it.
-            reason = replace(graph_breaks.LATE_INTERRUPT, cuts=False)
+            reason = replace(graph_breaks.LATE_INTERRUPT, is_cut=False)
             cause = Break(reason, origin=generator.escapes.origin)
         elif run.frame.resumable and run.handler not in lasting:
             cause = Break(graph_breaks.LATE_INTERRUPT, origin=run.end)
         else:
             continue
-        if run.takes_ctrl_c or _has_signal_handlers():
+        if run.catches_interrupt or _has_signal_handlers():
             raise cause
         source = Call(_has_signal_handlers, label=Name("the process"))
         t.heap.guards.require(Claim(source, "has a signal handler", source, False))
@@ -146,7 +146,7 @@ def free_dropped_tensors(t: Interpreter, results: list[Value | None]) -> None:
     for at, (held, crossing, later) in enumerate(rows):
         # Intermediates that cross a cut must be stored, where fusion might have spared them.
         is_worth_it = _PIECES * min(held, later) >= sizes.hint(total) and _PIECES * crossing <= held
-        if is_worth_it and at and origins[at].step > origins[at - 1].step:
+        if is_worth_it and at and origins[at].instruction_count > origins[at - 1].instruction_count:
             raise Break(graph_breaks.HELD_MEMORY, origin=origins[at])
 
 

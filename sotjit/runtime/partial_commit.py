@@ -20,8 +20,8 @@ from sotjit.codegen.fragment import FragmentWriter
 from sotjit.directives.graph_breaks import Break, Resumption
 from sotjit.graph.ir import Node
 from sotjit.host._signals import defer
-from sotjit.interpreter.eval_loop import Interpreter, RestartWithOpenSizes
-from sotjit.interpreter.frame_state import suspend, unwinding
+from sotjit.interpreter.eval_loop import Interpreter, RestartWithDynamicShapes
+from sotjit.interpreter.frame_state import prepare_to_unwind, suspend
 from sotjit.opcodes import HANDLERS
 from sotjit.runtime.tracing import EntryPoint, owned_by, shapes_for, trace
 from sotjit.values.base import Raised
@@ -33,7 +33,9 @@ class PartialCommit:
         assert writer.graph
         self.place, self.name, self.entry = place, name, writer.t.entry
         self.history, self.nodes = place.history.copy(), _outline(writer.t.recorder.nodes)
-        self.exits = [(each.step, each.instruction, each.nodes) for each in writer.exits]
+        self.exits = [
+            (each.instruction_count, each.instruction, each.nodes) for each in writer.exits
+        ]
         numbers = writer.graph.numbers
         self.outputs = [None if var in numbers else var.name for var in writer.graph.outputs]
 
@@ -43,7 +45,7 @@ class PartialCommit:
         for each in self.exits:
             try:
                 outcome = self._up_to(*each, state, owned, known)
-            except (Break, Raised, RestartWithOpenSizes):  # Some value there cannot be built.
+            except (Break, Raised, RestartWithDynamicShapes):  # Some value there cannot be built.
                 continue
             if type(outcome) is tuple:
                 return outcome[0], [*outcome[1], error]
@@ -61,12 +63,14 @@ class PartialCommit:
     ) -> Any:
         place = self.place
         shapes = shapes_for(place, self.history.copy())
-        t = Interpreter(HANDLERS, shapes, {}, self.entry, stop, place.options, reuses=False)
+        t = Interpreter(HANDLERS, shapes, {}, self.entry, stop, place.options, memoises=False)
         if trace(t, place, state, owned) or _outline(t.recorder.nodes) != self.nodes[:nodes]:
             return None
-        if (stop, instruction) not in ((each.step, each.instruction) for each in t.block_exits):
+        if (stop, instruction) not in (
+            (each.instruction_count, each.instruction) for each in t.block_exits
+        ):
             return None
-        unwinding(t, instruction)
+        prepare_to_unwind(t, instruction)
         positions, values = suspend(t)
         writer = FragmentWriter(t, values)
         if not writer.graph or any(var.name not in known for var in writer.graph.outputs):

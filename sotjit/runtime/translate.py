@@ -8,7 +8,7 @@ from typing import Any
 
 from sotjit import config, errors
 from sotjit.backends.selection import compile_graph
-from sotjit.codegen.fragment import Fragment, FragmentWriter, plain_fragment
+from sotjit.codegen.fragment import Fragment, FragmentWriter, fallback_fragment
 from sotjit.codegen.resume import Resume
 from sotjit.config import Options
 from sotjit.cpython.decode import Listing
@@ -28,11 +28,11 @@ from sotjit.graph import tapes
 from sotjit.graph.ir import Graph
 from sotjit.guards.checks import Guards
 from sotjit.guards.source_names import Names
-from sotjit.interpreter.eval_loop import Handler, Interpreter, RestartWithOpenSizes
+from sotjit.interpreter.eval_loop import Handler, Interpreter, RestartWithDynamicShapes
 from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.frame_state import suspend
 from sotjit.interpreter.memo.summary_cache import ReplayFailed
-from sotjit.interpreter.scalar_breaks import answer_break
+from sotjit.interpreter.scalar_breaks import resolve_scalar_break
 from sotjit.opcodes import HANDLERS
 from sotjit.runtime import fragment_cuts, self_check
 from sotjit.runtime.partial_commit import PartialCommit
@@ -58,14 +58,14 @@ def translate(place: EntryPoint, state: list[Any], info: FragmentInfo) -> Fragme
     """Trace, and at a break go back to the step before it. Fills `info` in."""
     if events.LISTENERS:
         info.caller = user_code.caller_of(info.filename, (at.line for at in place.positions))
-    reuses, owned = True, owned_by(place, state)
+    memoises, owned = True, owned_by(place, state)
     while True:
         try:
-            t, stop, written, visited = _trace_up_to_a_stop(place, state, owned, info, reuses)
+            t, stop, written, visited = _trace_up_to_a_stop(place, state, owned, info, memoises)
             break
         except ReplayFailed:
-            reuses = False
-        except RestartWithOpenSizes:
+            memoises = False
+        except RestartWithDynamicShapes:
             pass
     shapes = t.heap.shapes
     place.history.update(shapes.seen)
@@ -73,9 +73,9 @@ def translate(place: EntryPoint, state: list[Any], info: FragmentInfo) -> Fragme
         assert stop
         reason = stop.cause.reason
         info.fell_back, info.broke = (None, stop.info) if info.is_transient else (stop.info, None)
-        guards = Guards() if reason.gives_up or shapes.guards.transient else shapes.guards
+        guards = Guards() if reason.falls_back or shapes.guards.trace_local else shapes.guards
         step = place.step(place.positions, reason.hooked, Resumption.REST)
-        return plain_fragment(guards, step, info.name)
+        return fallback_fragment(guards, step, info.name)
     if stop and events.shows_breaks():  # It may lie before the break, in other frames.
         stop.info = _for_user(t, stop.info, stop.cause)
     if events.LISTENERS and (graph := written[0].graph):
@@ -84,7 +84,7 @@ def translate(place: EntryPoint, state: list[Any], info: FragmentInfo) -> Fragme
 
 
 def _trace_up_to_a_stop(
-    place: EntryPoint, state: list[Any], owned: Owned, info: FragmentInfo, reuses: bool
+    place: EntryPoint, state: list[Any], owned: Owned, info: FragmentInfo, memoises: bool
 ) -> tuple[Interpreter, _Stop | None, tuple[FragmentWriter, Resume | None] | None, _Visited]:
     """Nothing is written if it must stop at once."""
     entry = Origin(0, info.filename, info.lineno)
@@ -92,28 +92,28 @@ def _trace_up_to_a_stop(
     visited: _Visited = set()
     stop: _Stop | None = None
 
-    def interpreter(reuses: bool) -> Interpreter:
+    def interpreter(memoises: bool) -> Interpreter:
         visited.clear()
         handlers = _noting(visited) if events.LISTENERS else HANDLERS
         shapes, end = shapes_for(place, place.history), stop.step if stop else None
-        return Interpreter(handlers, shapes, observed, entry, end, place.options, reuses)
+        return Interpreter(handlers, shapes, observed, entry, end, place.options, memoises)
 
-    t, is_at_stop = interpreter(reuses), False
+    t, is_at_stop = interpreter(memoises), False
     while True:
         try:
             written = _finish(t, place, None if is_at_stop else trace(t, place, state, owned), stop)
             break
         except (Break, Raised) as error:
-            if stop is None and isinstance(error, Break) and error.reason.passes:
+            if stop is None and isinstance(error, Break) and error.reason.is_transient:
                 info.is_transient = _may_be_transient(place)
             stop = _earlier_stop(t, error, stop, info.is_transient)
         if stop.step == 0:
             return t, stop, None, visited
         if not (is_at_stop := not is_at_stop and t.rewind(stop.step, stop.cause.reason)):
-            t = interpreter(reuses)
-    took_shortcuts = is_at_stop or (t.reuse and t.reuse.replays)
+            t = interpreter(memoises)
+    took_shortcuts = is_at_stop or (t.summaries and t.summaries.replays)
     if took_shortcuts and config.switch("SOTJIT_SELF_CHECK"):
-        plain = interpreter(reuses=False)
+        plain = interpreter(memoises=False)
         plain.splits = False
         self_check.require_same(
             written[0], _finish(plain, place, trace(plain, place, state, owned), stop)[0]
@@ -131,8 +131,8 @@ def _compile(
 ) -> Fragment:
     info.lines, info.graph = _users_lines(visited), writer.graph
     if stop and step and not stop.cause.reason.is_silent:
-        gives_up = stop.cause.reason.gives_up
-        info.fell_back, info.broke = (stop.info, None) if gives_up else (None, stop.info)
+        falls_back = stop.cause.reason.falls_back
+        info.fell_back, info.broke = (stop.info, None) if falls_back else (None, stop.info)
     run = None
     if writer.graph:
         # A graph that runs only once is not worth compiling.
@@ -182,7 +182,7 @@ def _may_be_transient(place: EntryPoint) -> bool:
     """A break that keeps coming back at one place is like any other."""
     key = "passing", id(place)
     place.history[key] = place.history.get(key, 0) + 1
-    return bool(place.history[key] <= graph_breaks.MAX_PASSING)
+    return bool(place.history[key] <= graph_breaks.MAX_TRANSIENT)
 
 
 def _earlier_stop(
@@ -196,12 +196,14 @@ def _earlier_stop(
     if later is None:
         if not is_transient:
             _enforce(t, cause, info, origin)
-        passes = is_error or cause.reason.passes
-        return _Stop(cause, origin.step, info, info, t.heap.guards if passes else Guards())
-    assert origin.step < later.step, f"no progress past {info}"
-    if not (is_error or cause.reason.cuts):
+        passes = is_error or cause.reason.is_transient
+        return _Stop(
+            cause, origin.instruction_count, info, info, t.heap.guards if passes else Guards()
+        )
+    assert origin.instruction_count < later.step, f"no progress past {info}"
+    if not (is_error or cause.reason.is_cut):
         info = replace(info, reason=f"{cause} (at line {later.first.lineno}, {later.first.reason})")
-    return _Stop(cause, origin.step, info, later.first, later.guards)
+    return _Stop(cause, origin.instruction_count, info, later.first, later.guards)
 
 
 def _for_user(t: Interpreter, info: BreakInfo, cause: Break) -> BreakInfo:
@@ -234,7 +236,7 @@ def _as_break(t: Interpreter, error: Break | Raised) -> tuple[Break, Origin]:
     if isinstance(error, Break):
         return error.with_traceback(None), error.origin or t.origin()
     # Nothing handles it, so CPython must raise it where it first arose.
-    escaping = error.exception.unbuildable
+    escaping = error.exception.escape_break
     assert escaping and escaping.origin
     return Break(graph_breaks.RAISES, error.exception.cls.__name__), escaping.origin
 
@@ -243,14 +245,15 @@ def _enforce(t: Interpreter, cause: Break, info: BreakInfo, at: Origin) -> None:
     """Raise if the user has forbidden this break. Their own errors are theirs to see."""
     if cause.reason.is_forced or (cause.reason is graph_breaks.RAISES and cause.origin is None):
         return
-    is_fallback = cause.reason.gives_up or at.step == 0
+    is_fallback = cause.reason.falls_back or at.instruction_count == 0
     if t.options.full_graph or any(markers.forbids(f.listing.code, is_fallback) for f in t.frames):
         raise GraphBreakError(_for_user(t, info, cause))
 
 
 def _resumption(t: Interpreter, reason: Reason) -> Resumption:
     if reason in (graph_breaks.BRANCH, graph_breaks.TENSOR_VALUE):
-        return answer_break(t, t.frames[-1])
-    if reason.cuts and t.steps > 1:  # A cut before the first instruction would get nowhere.
+        return resolve_scalar_break(t, t.frames[-1])
+    # A cut before the first instruction would get nowhere.
+    if reason.is_cut and t.instruction_count > 1:
         return Resumption.DIRECT
-    return Resumption.REST if reason.gives_up else Resumption.INSTRUCTION
+    return Resumption.REST if reason.falls_back else Resumption.INSTRUCTION

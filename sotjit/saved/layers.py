@@ -43,7 +43,7 @@ def run_loaded(t: Tracer, layer: Value, inputs: SequenceValue, holder: Object, n
             forwards[trains] = _forward(holder.real, trains)
         except Unsupported as error:
             raise Break(graph_breaks.UNSUPPORTED, f"a loaded Layer, as {error},") from None
-    return calls.resolve(t, t.heap.ours(forwards[trains]), [layer, inputs], {})
+    return calls.resolve(t, t.heap.polyfill(forwards[trains]), [layer, inputs], {})
 
 
 def _forward(holder: Any, trains: bool) -> Forward:

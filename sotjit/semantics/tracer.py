@@ -43,7 +43,7 @@ class Tracer(ABC):
     heap: Heap
     recorder: OpRecorder
     handled: Value  # What `sys.exception()` gives; it may be lazy.
-    steps: int  # How far the trace has come.
+    instruction_count: int  # How far the trace has come.
     stop: int | None  # The step at which it must end.
 
     @abstractmethod
@@ -55,7 +55,7 @@ class Tracer(ABC):
         """Run a frame to its end, in the same way."""
 
     @abstractmethod
-    def resume(self, generator: Generator, sent: Value | Raised) -> tuple[Value, bool]:
+    def resume_generator(self, generator: Generator, sent: Value | Raised) -> tuple[Value, bool]:
         """Run a generator on. Gives what it yields or returns, and whether it returned."""
 
     @abstractmethod
@@ -75,7 +75,7 @@ class Tracer(ABC):
         """The current frame's variables, unless it is the user's."""
 
     @abstractmethod
-    def spend(self) -> None:
+    def count_instruction(self) -> None:
         """Count one turn of a loop against the limits."""
 
     def error(self, cls: type[BaseException], **fields: Value) -> Raised:
@@ -83,7 +83,7 @@ class Tracer(ABC):
         origin = self.origin()
         exception = Object(self.heap, cls, **fields)
         exception.fields["args"] = Opaque(tuple, origin, graph_breaks.RAISES, cls.__name__)
-        exception.unbuildable = Break(graph_breaks.RAISES, cls.__name__, origin)
+        exception.escape_break = Break(graph_breaks.RAISES, cls.__name__, origin)
         return Raised(exception)
 
 
@@ -111,7 +111,9 @@ def polyfill(*targets: Any) -> Callable[[R], R]:
     """Trace the decorated Python function in place of the targets."""
 
     def register(function: R) -> R:
-        rule(*targets)(lambda t, /, *args, **kwargs: t.call(t.heap.ours(function), *args, **kwargs))
+        rule(*targets)(
+            lambda t, /, *args, **kwargs: t.call(t.heap.polyfill(function), *args, **kwargs)
+        )
         return function
 
     return register

@@ -15,7 +15,7 @@ from sotjit.graph.schema import Writes
 from sotjit.guards.checks import Claim, Equals
 from sotjit.guards.sources import Attribute, Call, Indirect, Source
 from sotjit.paddle_compat.zero_copy import tensor_on
-from sotjit.values.base import AbstractHeap, Builder, Constant, Object, Opaque, Value
+from sotjit.values.base import AbstractHeap, Constant, Emitter, Object, Opaque, Value
 from sotjit.values.containers import Sequence
 from sotjit.values.tensors import Tensor, role_of
 from sotjit.values.transcript import reader
@@ -108,7 +108,7 @@ class ResultArray(Opaque):
             return any(memory.base in inputs for memory in written)
         return self.memory in written
 
-    def build(self, out: Builder) -> str:
+    def reconstruct(self, out: Emitter) -> str:
         if self._may_be_overwritten():
             raise self.needed
         return out.define(self, "{}({})", paddle.Tensor.numpy, self.tensor)

@@ -23,7 +23,7 @@ from sotjit.directives.graph_breaks import Origin
 WHOLE = object()  # In place of a key: the container's length, order or members.
 
 
-class Moment(NamedTuple):
+class TracePoint(NamedTuple):
     """A point in a trace."""
 
     origin: Origin
@@ -34,7 +34,7 @@ class Moment(NamedTuple):
 class Read(NamedTuple):
     key: Hashable
     frame: int  # Its serial number.
-    at: Moment
+    at: TracePoint
 
 
 class Increment(NamedTuple):
@@ -53,13 +53,13 @@ class Write(NamedTuple):
     is_increment: bool
     # Those that are running. The reads of any other frame may have come from a summary.
     frames: Collection[int]
-    at: Moment
+    at: TracePoint
 
 
 @dataclass
 class Section:
-    start: Moment
-    end: Moment
+    start: TracePoint
+    end: TracePoint
     owner: Any
     old: Any  # The value that it takes out of the owner, if any. It may be lazy.
 

@@ -102,7 +102,7 @@ class Location(NamedTuple):
     path: tuple[Any, ...]
 
 
-class Builder(Protocol):
+class Emitter(Protocol):
     """What a value needs to write the code that makes it real."""
 
     def __call__(self, part: Any) -> str:
@@ -131,7 +131,7 @@ class Value:
     def force(self) -> Value:
         return self
 
-    def so_far(self) -> Value:
+    def if_forced(self) -> Value:
         """What `force` has given, if it was called. This adds no guard."""
         return self
 
@@ -143,9 +143,9 @@ class Value:
         """What stands for the value in the dicts and sets that mirror traced ones."""
         return self.python()
 
-    def build(self, out: Builder) -> str:
+    def reconstruct(self, out: Emitter) -> str:
         """Make a virtual value real, and give an expression for it."""
-        raise NotImplementedError(f"cannot build a {self.cls.__name__}")
+        raise NotImplementedError(f"cannot reconstruct a {self.cls.__name__}")
 
 
 class Lazy(Value):
@@ -162,7 +162,7 @@ class Lazy(Value):
             self.forced = self.heap.wrap_member(self.source, self.real)
         return self.forced
 
-    def so_far(self) -> Value:
+    def if_forced(self) -> Value:
         return self.forced or self
 
 
@@ -220,7 +220,7 @@ class Constant(Value):
         """The value as a part of a source."""
         return (self.source or self.sym) if self.varies() else self.python()
 
-    def build(self, out: Builder) -> str:
+    def reconstruct(self, out: Emitter) -> str:
         return out(self.real if self.sym is None else self.sym)
 
 
@@ -249,19 +249,19 @@ class Opaque(Value):
     def attribute(self, name: str) -> Value:
         raise self.needed
 
-    def build(self, out: Builder) -> str:
+    def reconstruct(self, out: Emitter) -> str:
         raise self.needed
 
 
 class Object(Value):
     """Any object with an identity. `fields` holds its slots and its attributes kept in C.
 
-    A virtual one is built by `maker`: a function, or a name in `fields`, for each argument.
+    A virtual one is built by `constructor`: a function, or a name in `fields`, for each argument.
     """
 
-    unbuildable: Break | None = None
+    escape_break: Break | None = None
     namespace: Any = None  # The value of its `__dict__`, once that was needed.
-    maker: tuple[Any, ...] | None = None
+    constructor: tuple[Any, ...] | None = None
     is_thread_local = False  # It is the `__dict__` of a `threading.local`.
 
     def __init__(self, heap: AbstractHeap, cls: type, **fields: Value | None) -> None:
@@ -335,22 +335,22 @@ class Object(Value):
         """What a virtual one holds. There may be None among them."""
         return [*self.fields.values(), self.namespace]
 
-    def create(self, out: Builder) -> str:
+    def create(self, out: Emitter) -> str:
         """Define the bare object."""
-        if self.maker is None:
+        if self.constructor is None:
             return out.define(self, "object.__new__({})", self.cls)
-        form, *names = self.maker
+        form, *names = self.constructor
         return out.define(self, form, *(self.fields[n] if type(n) is str else n for n in names))
 
-    def fill(self, out: Builder) -> None:
+    def fill(self, out: Emitter) -> None:
         """Give the bare object its contents."""
 
-    def build(self, out: Builder) -> str:
-        if self.unbuildable:
-            raise self.unbuildable
+    def reconstruct(self, out: Emitter) -> str:
+        if self.escape_break:
+            raise self.escape_break
         name = self.create(out)
         self.fill(out)
-        given = self.maker or ()
+        given = self.constructor or ()
         for field, value in self.fields.items():
             if value is not None and not any(type(n) is str and n == field for n in given):
                 out.run(f"lookup({{0}}, {field!r}).__set__({{1}}, {{2}})", self.cls, self, value)

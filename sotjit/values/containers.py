@@ -20,8 +20,8 @@ from sotjit.paddle_compat import versions
 from sotjit.values.base import (
     MUTATION,
     AbstractHeap,
-    Builder,
     Constant,
+    Emitter,
     Lazy,
     Location,
     Object,
@@ -83,7 +83,7 @@ class Container(Object):
     def location(self, key: Any, operand: Any) -> Location:
         return Location(key, self.base.__getitem__, self.base.__setitem__, (self, operand))
 
-    def create(self, out: Builder) -> str:
+    def create(self, out: Emitter) -> str:
         return out.define(self, "{}.__new__({})", self.base, self.cls)
 
 
@@ -192,7 +192,7 @@ class Sequence(Container):
             return super().key()
         return tuple(item.key() for item in self.forced())
 
-    def create(self, out: Builder) -> str:
+    def create(self, out: Emitter) -> str:
         if self.base is tuple:
             items = f"({''.join(out(item) + ', ' for item in self.known)})"
             form = items if self.cls is tuple else f"tuple.__new__({{}}, {items})"
@@ -201,7 +201,7 @@ class Sequence(Container):
             return out.define(self, "{}([])", self.cls)
         return out.define(self, "[]") if self.cls is list else super().create(out)
 
-    def fill(self, out: Builder) -> None:
+    def fill(self, out: Emitter) -> None:
         if self.base is deque:
             out.run("{}.__init__({}, (), {})", deque, self, getattr(self.known, "maxlen", None))
         if self.base is not tuple and self.known:
@@ -357,23 +357,23 @@ class Mapping(Container):
             return super().python()
         return {key.python(): value.force().python() for key, value in self.load().values()}
 
-    def create(self, out: Builder) -> str:
+    def create(self, out: Emitter) -> str:
         if self.owner:
             return out.define(self, "instance_dict({})", self.owner)
         return out.define(self, "{{}}") if self.cls is dict else super().create(out)
 
-    def fill(self, out: Builder) -> None:
+    def fill(self, out: Emitter) -> None:
         form = "{1}[{2}] = {3}" if self.cls is self.base else "{0}.__setitem__({1}, {2}, {3})"
         for key, value in self.entries.values():
             out.run(form, self.base, self, key, value)
 
 
 class Slice(Object):
-    maker = ("slice({}, {}, {})", "start", "stop", "step")
+    constructor = ("slice({}, {}, {})", "start", "stop", "step")
 
     def converted(self, convert: Callable[[Value], object]) -> slice:
         """A real slice, with what `convert` makes of the start, the stop and the step."""
-        return slice(*(convert(self.field(name)) for name in self.maker[1:]))
+        return slice(*(convert(self.field(name)) for name in self.constructor[1:]))
 
 
 def _item_or_none(items: deque[object], index: int) -> object:

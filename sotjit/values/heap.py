@@ -25,7 +25,7 @@ from sotjit.guards.source_names import describe
 from sotjit.guards.sources import Attribute, Call, ClassEntry, Fixed, Indirect, Item, Length, Source
 from sotjit.paddle_compat import versions
 from sotjit.values.arrays import ExternalArray
-from sotjit.values.atomicity import WHOLE, Accesses, Moment, Read, Section, Write
+from sotjit.values.atomicity import WHOLE, Accesses, Read, Section, TracePoint, Write
 from sotjit.values.base import MUTATION, NONE, AbstractHeap, Constant, Lazy, Location, Object, Value
 from sotjit.values.containers import Container, Mapping, Sequence, Slice
 from sotjit.values.immutables import (
@@ -52,7 +52,7 @@ class CallStack(Protocol):
 
     def origin(self) -> Origin: ...
 
-    def users_frame(self) -> int | None:
+    def user_frame(self) -> int | None:
         """The serial number of the innermost frame, unless it only keeps a library's books."""
 
     def serials(self) -> list[int]: ...
@@ -85,7 +85,7 @@ class Heap(AbstractHeap):
         self.lookaheads, self.holders = {}, set()
         self.class_attributes: dict[tuple[int, str], Value | None] = {}
         self.class_writes: dict[str, dict[int, Value | None]] = {}
-        self.readings: dict[Any, Value] = {}  # Of process and thread state, by what was asked.
+        self.state_reads: dict[Any, Value] = {}  # Of process and thread state, by what was asked.
 
     def wrap(self, source: Source, real: Any) -> Value:
         """The value for an object that `source` leads to, with a guard on its type."""
@@ -149,7 +149,7 @@ class Heap(AbstractHeap):
             value.pinned = True
         return value
 
-    def ours(self, function: Any) -> Value:
+    def polyfill(self, function: Any) -> Value:
         """The value for a polyfill."""
         if id(function) not in self.externals:
             source = Fixed(function, trusted=True)
@@ -168,7 +168,7 @@ class Heap(AbstractHeap):
         if cls is np.ndarray and real.dtype.kind in "biufc":
             array = ConstantArray(self, real)
             if real.base is not None:
-                array.unbuildable = Break(
+                array.escape_break = Break(
                     graph_breaks.UNSUPPORTED, "a view of an array", self.origin()
                 )
             return array
@@ -243,9 +243,9 @@ class Heap(AbstractHeap):
     def mro(self, cls: type) -> tuple[type, ...]:
         """A class's MRO. For one of the user's, a guard sees an assignment to `__bases__`."""
         order = type.__getattribute__(cls, "__mro__")
-        if (key := (id(cls), "mro")) not in self.readings and not markers.is_librarys_class(cls):
-            self.readings[key] = NONE
-            if id(cls) not in self.guards.transient:
+        if (key := (id(cls), "mro")) not in self.state_reads and not markers.is_library_class(cls):
+            self.state_reads[key] = NONE
+            if id(cls) not in self.guards.trace_local:
                 source = Attribute(Fixed(cls), "__mro__")
                 self.guards.require(Equals(Length(source), len(order)))
                 for at, base in enumerate(order[1:-1], 1):
@@ -254,7 +254,7 @@ class Heap(AbstractHeap):
 
     def class_value(self, cls: type, name: str) -> Value | None:
         """What the first class in the MRO that defines the name has under it."""
-        if name in self.class_writes or id(cls) in self.guards.transient:
+        if name in self.class_writes or id(cls) in self.guards.trace_local:
             for base in self.mro(cls):
                 if value := self.own_value(base, name):
                     return value
@@ -285,7 +285,7 @@ class Heap(AbstractHeap):
 
     def _class_entry(self, cls: type, source: Source, real: Any) -> Value | None:
         immutable = type.__getattribute__(cls, "__flags__") & IMMUTABLE_TYPE
-        source.trusted = bool(immutable) or id(cls) in self.guards.transient
+        source.trusted = bool(immutable) or id(cls) in self.guards.trace_local
         if real is not MISSING:
             return self.wrap(source, real)
         self.guards.require(Is(source, MISSING))
@@ -293,7 +293,7 @@ class Heap(AbstractHeap):
 
     def adopt_class(self, mirror: type, members: dict[str, Value], escapes: Break) -> Object:
         """The value for a class that the traced code defines."""
-        self.guards.transient[id(mirror)] = escapes
+        self.guards.trace_local[id(mirror)] = escapes
         for name, value in members.items():
             self.class_writes.setdefault(name, {})[id(mirror)] = value
         cls = self.known(mirror)
@@ -342,19 +342,19 @@ class Heap(AbstractHeap):
             if owner is value:
                 self.journal[at] = MUTATION, ()
 
-    def has_let_go(self) -> bool:
+    def has_dropped_owned(self) -> bool:
         """Whether the frames have dropped the last reference to an object."""
         return not self.lifetimes.owned.keys() <= self.stack.held()
 
     def atomic_sections(self) -> list[Section]:
         return self.accesses.sections(self.lifetimes.is_private)
 
-    def now(self) -> Moment:
-        return Moment(self.origin(), len(self.builder.nodes), len(self.journal))
+    def now(self) -> TracePoint:
+        return TracePoint(self.origin(), len(self.builder.nodes), len(self.journal))
 
     def note_read(self, owner: Value, key: Hashable = WHOLE) -> None:
         """For a read that a later write of the same place may depend on."""
-        if owner.source and (frame := self.stack.users_frame()) is not None:
+        if owner.source and (frame := self.stack.user_frame()) is not None:
             self.accesses.reads.setdefault(owner, []).append(Read(key, frame, self.now()))
 
     def note_removal(self, owner: Object, *removed: Value) -> None:
@@ -366,10 +366,10 @@ class Heap(AbstractHeap):
 
     def note_drop(self, old: Value | None, new: Value | None = None) -> None:
         """For a value that an existing object is about to let go of."""
-        known = old and old.so_far()
+        known = old and old.if_forced()
         if known is None or known is new or isinstance(known, Constant) or known.pinned:
             return
-        if self.stack.users_frame() is not None:
+        if self.stack.user_frame() is not None:
             self.lifetimes.displace(known, new, self.now())
 
     def assignment(
@@ -377,17 +377,17 @@ class Heap(AbstractHeap):
     ) -> tuple[Any, ...]:
         """The mutation that stores a value in an existing object."""
         self.note_drop(old, new)
-        step = self.accesses.increment
-        if not (step and old and step.new is new and step.old is old.so_far()):
+        increment = self.accesses.increment
+        if not (increment and old and increment.new is new and increment.old is old.if_forced()):
             self.note_write(owner, place.key, old)
             return place.write, *place.path, new
         self.note_write(owner, place.key, is_increment=True)
-        return augment, step.operator, step.operand, place.read, place.write, *place.path
+        return augment, increment.operator, increment.operand, place.read, place.write, *place.path
 
     def note_write(
         self, owner: Object, key: Hashable, old: Value | None = None, is_increment: bool = False
     ) -> None:
-        if owner.source and self.stack.users_frame() is not None:
+        if owner.source and self.stack.user_frame() is not None:
             write = Write(owner, key, old, is_increment, self.stack.serials(), self.now())
             self.accesses.writes.append(write)
 

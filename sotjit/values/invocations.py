@@ -8,7 +8,7 @@ from typing import Any
 
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
-from sotjit.values.base import AbstractHeap, Builder, Object, Value
+from sotjit.values.base import AbstractHeap, Emitter, Object, Value
 from sotjit.values.containers import Mapping, Sequence
 
 
@@ -43,7 +43,7 @@ class Generator(Object):
         self.invocation, self.args, self.kwargs = invocation, args, kwargs
         self.escapes = Break(graph_breaks.GENERATOR, origin=heap.origin())
 
-    def create(self, out: Builder) -> str:
+    def create(self, out: Emitter) -> str:
         function = self.invocation.function
         is_ours = self.cls is not types.GeneratorType or (
             function.source and function.source.trusted

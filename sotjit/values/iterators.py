@@ -15,7 +15,7 @@ from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
 from sotjit.guards.checks import Equals, Is, LongerThan
 from sotjit.guards.sources import Attribute, Call, Indirect, Item
-from sotjit.values.base import MUTATION, AbstractHeap, Builder, Constant, Object, Value
+from sotjit.values.base import MUTATION, AbstractHeap, Constant, Emitter, Object, Value
 from sotjit.values.containers import Mapping, Sequence
 
 
@@ -33,7 +33,7 @@ class Iterator(Object):
     def item(self, index: int) -> Value | None:
         raise NotImplementedError
 
-    def fill(self, out: Builder) -> None:
+    def fill(self, out: Emitter) -> None:
         if self.taken or self.finished:
             out.later("{}({}, {})", skip, self, None if self.finished else self.taken)
 
@@ -53,13 +53,13 @@ class SequenceIterator(Iterator):
         items = self.sequence.items
         return items[index].force() if index < len(items) else None
 
-    def create(self, out: Builder) -> str:
+    def create(self, out: Emitter) -> str:
         base = self.sequence.base
         if self.finished:
             return out.define(self, "iter({}())", base)
         return out.define(self, "{}.__iter__({})", base, self.sequence)
 
-    def fill(self, out: Builder) -> None:
+    def fill(self, out: Emitter) -> None:
         out.later("{}.__setstate__({})", self, self.taken)
 
 
@@ -83,7 +83,7 @@ class ConstantIterator(Iterator):
             self.heap.guards.require(LongerThan(self.over.source, index, real is not MISSING))
         return None if real is MISSING else self.heap.made(real)
 
-    def create(self, out: Builder) -> str:
+    def create(self, out: Emitter) -> str:
         return out.define(self, "iter({})", self.over)
 
 
@@ -91,11 +91,11 @@ class SnapshotIterator(Iterator):
     """Over items that were listed at the start. It cannot be built, so it needs its `origin`."""
 
     def __init__(
-        self, heap: AbstractHeap, cls: type, items: list[Value], unbuildable: Break
+        self, heap: AbstractHeap, cls: type, items: list[Value], escape_break: Break
     ) -> None:
         super().__init__(heap, cls)
         self.items = items
-        self.unbuildable = self.needs_origin = unbuildable
+        self.escape_break = self.needs_origin = escape_break
         self.is_valid: Callable[[], bool] = lambda: True
 
     def item(self, index: int) -> Value | None:
@@ -111,7 +111,7 @@ class MappingView(Object):
         super().__init__(mapping.heap, type(getattr(base(), kind)()))
         self.mapping, self.base, self.kind = mapping, base, kind
 
-    def create(self, out: Builder) -> str:
+    def create(self, out: Emitter) -> str:
         return out.define(self, f"{{}}.{self.kind}({{}})", self.base, self.mapping)
 
 
@@ -136,7 +136,7 @@ class MappingIterator(Iterator):
             return Sequence(self.heap, tuple, (key, value))
         return (key if self.view.kind == "keys" else value).force()
 
-    def create(self, out: Builder) -> str:
+    def create(self, out: Emitter) -> str:
         self._check_unchanged()
         if self.view.mapping in self.heap.mutated:  # It would be made before the changes.
             raise Break(
@@ -159,8 +159,8 @@ class Lookahead(Iterator):
                 graph_breaks.UNSUPPORTED, f"an existing {self.cls.__name__} iterator"
             ) from None
         meaning = Item(Call(list, (self.source,)), index) if index else Call(next, (self.source,))
-        look = _peek_indexed if self.cls in _INDEXED else peek
-        source = Indirect(meaning, look, (self.source, index))
+        peeker = _peek_indexed if self.cls in _INDEXED else peek
+        source = Indirect(meaning, peeker, (self.source, index))
         heap.lookaheads.setdefault(self, heap.origin())
         if not heap.lifetimes.is_private(self):
             if not is_only_thread():

@@ -27,7 +27,7 @@ from sotjit.directives import graph_breaks, markers
 from sotjit.directives.graph_breaks import Break
 from sotjit.guards.checks import Claim, Guards
 from sotjit.guards.sources import Call, Source
-from sotjit.values.atomicity import Moment
+from sotjit.values.atomicity import TracePoint
 
 # By the id of each variable's object that only the state refers to: whether it may finalize.
 Owned = dict[int, bool]
@@ -53,7 +53,7 @@ class Drop(NamedTuple):
 
     old: Any
     new: Any
-    at: Moment
+    at: TracePoint
 
 
 class Lifetimes:
@@ -83,7 +83,7 @@ class Lifetimes:
             self.private.add(id(value.real))
         return is_owned
 
-    def displace(self, old: Any, new: Any, at: Moment) -> None:
+    def displace(self, old: Any, new: Any, at: TracePoint) -> None:
         """For a mutation that is about to drop a reference."""
         if old.source and not old.source.trusted:
             if _finalizers.may_finalize(old.real):
@@ -91,14 +91,14 @@ class Lifetimes:
             self.displaced[old.source] = None
         self.drops.append(Drop(old, new, at))
 
-    def require_held(self, held: set[int], at: Moment) -> None:
+    def require_held(self, held: set[int], at: TracePoint) -> None:
         """`held` has the ids of the objects that the frames refer to. Eager has freed any other."""
         for value in self.finalizable:
             if id(value.real) not in held:
                 reason = replace(graph_breaks.FREED_VARIABLE, is_silent=not at.nodes)
                 raise Break(reason, type(value.real).__name__)
 
-    def release_tensors(self, held: set[int], at: Moment) -> None:
+    def release_tensors(self, held: set[int], at: TracePoint) -> None:
         self.drops += (Drop(x, None, at) for x in self.with_tensors if id(x.real) not in held)
         self.with_tensors = [x for x in self.with_tensors if id(x.real) in held]
 

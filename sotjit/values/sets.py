@@ -8,7 +8,7 @@ from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
 from sotjit.guards.checks import Claim
 from sotjit.guards.sources import Call
-from sotjit.values.base import AbstractHeap, Builder, Value
+from sotjit.values.base import AbstractHeap, Emitter, Value
 from sotjit.values.containers import Container, is_plain_key
 from sotjit.values.transcript import reader
 
@@ -67,7 +67,7 @@ class Set(Container):
         self.ordered()
         return self.real if self.source else self.members.copy()
 
-    def fill(self, out: Builder) -> None:
+    def fill(self, out: Emitter) -> None:
         for method, argument in self.history:
             out.run(f"set.{method}({{}}, {{}})", self, argument)
 

@@ -21,7 +21,7 @@ from sotjit.guards.sources import STATE, Attribute, Call, Derived, Indirect, Met
 from sotjit.paddle_compat import versions
 from sotjit.paddle_compat.framework import CPU_ONLY
 from sotjit.paddle_compat.tensors import PLACE_ATTRIBUTE, Parameter, is_initialized
-from sotjit.values.base import AbstractHeap, Builder, Constant, Object, Value
+from sotjit.values.base import AbstractHeap, Constant, Emitter, Object, Value
 from sotjit.values.transcript import reader
 
 
@@ -51,11 +51,11 @@ class Tensor(Object):
     def handle(self) -> TensorHandle:
         """What the graph knows of it. The first use makes an external tensor an input."""
         if self._handle is None or self.heap.transcript:
-            self.look()
+            self.signature()
         return self._handle  # type: ignore[return-value]
 
     @reader
-    def look(self) -> TensorSignature:
+    def signature(self) -> TensorSignature:
         if self._handle is None:
             self._handle = self._become_input()
         var = self._handle.var
@@ -117,10 +117,10 @@ class Tensor(Object):
     def python(self) -> Any:
         raise Break(graph_breaks.TENSOR_VALUE, "this call")
 
-    def create(self, out: Builder) -> str:
+    def create(self, out: Emitter) -> str:
         return out.define(self, "{}", self.var)
 
-    def fill(self, out: Builder) -> None:
+    def fill(self, out: Emitter) -> None:
         if self.is_gradient:
             out.run("{}.stop_gradient = False", self)
         if self.gradient is not None and self.gradient.changed:
@@ -154,7 +154,7 @@ class ConstantArray(Object):
                 rows[-1].source = Call(type(real), (size,))
         return rows
 
-    def create(self, out: Builder) -> str:
+    def create(self, out: Emitter) -> str:
         if self.formula is not None:
             form = f"{{}}([{'{}, ' * self.formula.size}], {{}}).reshape({{}})"
             return out.define(

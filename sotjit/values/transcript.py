@@ -16,14 +16,14 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 # A method, its owner, its arguments and its result, and where the guards that it added start and
 # end. There are too many for a class.
-Read = tuple[Callable[..., Any], Any, tuple[Any, ...], Any, int, int]
+LoggedRead = tuple[Callable[..., Any], Any, tuple[Any, ...], Any, int, int]
 
 
 @dataclass
 class Transcript:
     """Each open call's part is the end of these lists."""
 
-    reads: list[Read] = field(default_factory=list)
+    reads: list[LoggedRead] = field(default_factory=list)
     ops: list[Any] = field(default_factory=list)
     replayed: list[Any] = field(default_factory=list)  # The summaries of inner calls.
     keys: list[Any] = field(default_factory=list)  # The values whose identity mattered.

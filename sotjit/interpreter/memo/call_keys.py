@@ -48,16 +48,16 @@ class CallKeyBuilder:
             self.numbers.pop(value, None)
         del self.slots[count:]
 
-    def of_answer(self, answer: Any) -> Hashable:
+    def of_result(self, result: Any) -> Hashable:
         """For what a reader gives."""
-        cls = type(answer)
+        cls = type(result)
         if issubclass(cls, Value):
-            return self.of(answer)
+            return self.of(result)
         if cls is list:
-            return tuple(map(self.of, _short(answer)))
+            return tuple(map(self.of, _short(result)))
         if cls is dict:
-            return tuple([(self.of(key), self.of(item)) for key, item in _short(answer).values()])
-        return "no value", _of_constant(answer)
+            return tuple([(self.of(key), self.of(item)) for key, item in _short(result).values()])
+        return "no value", _of_constant(result)
 
     def of(self, value: Any) -> Hashable:
         kind = type(value)
@@ -78,7 +78,7 @@ class CallKeyBuilder:
                 return value
             self.add(value)
             return "external", id(value.cls)
-        if not isinstance(value, Object) or value.unbuildable or has_attributes(value):
+        if not isinstance(value, Object) or value.escape_break or has_attributes(value):
             raise NoCallKey
         self.add(value)
         return id(value.cls), *self._parts(value)

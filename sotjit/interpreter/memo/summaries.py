@@ -25,15 +25,15 @@ _INSIDE = sys.maxsize  # The depth of a replayed call's own frames, which are ne
 
 
 class SummaryRead(NamedTuple):
-    """A read of a slot's value, and its answer's outline. With no `method`, `answer` is a slot."""
+    """A read that a call must repeat, with the same result, to match a summary."""
 
     method: Callable[..., Any] | None
     slot: int
     args: tuple[Any, ...]
-    answer: Any
+    observed: Any
 
 
-class Operation(NamedTuple):
+class SummaryOp(NamedTuple):
     """Its results take the next slots, unless they have some."""
 
     made: RecordedCall
@@ -41,8 +41,8 @@ class Operation(NamedTuple):
     where: tuple[str, int] | None  # None is the caller's line.
 
 
-class New(NamedTuple):
-    """A container in the result. Each part is a slot's number, a value, or `New` again."""
+class ContainerTemplate(NamedTuple):
+    """A container in the result."""
 
     cls: type
     parts: list[Any]
@@ -50,12 +50,12 @@ class New(NamedTuple):
 
 @dataclass(eq=False)
 class Summary:
-    steps: int
+    instruction_count: int
     calls: int  # Of the graph builder.
     checked: int  # Nothing in `unchanged` is among this many of the heap's changes.
-    questions: list[SummaryRead] = field(default_factory=list)
+    reads: list[SummaryRead] = field(default_factory=list)
     slots: list[Value] = field(default_factory=list)  # As the questions filled them.
-    operations: list[Operation] = field(default_factory=list)
+    operations: list[SummaryOp] = field(default_factory=list)
     result: Any = None
     # What the call came to by other ways than its arguments, as through globals.
     shared: set[Value] = field(default_factory=set)
@@ -67,26 +67,26 @@ class Summary:
         self.checked = len(heap.changed)
         return False
 
-    def fits(self, heap: Heap, outliner: CallKeyBuilder) -> bool:
-        """`outliner` has seen the arguments. It goes on to fill the slots."""
+    def matches(self, heap: Heap, key_builder: CallKeyBuilder) -> bool:
+        """`key_builder` has seen the arguments. It goes on to fill the slots."""
         try:
-            if not all(_answers_alike(heap, outliner, each) for each in self.questions):
+            if not all(_read_matches(heap, key_builder, each) for each in self.reads):
                 return False
         except (Break, NoCallKey, IndexError):
             return False
         shared = self.shared
-        pairs = zip(self.slots, outliner.slots)
+        pairs = zip(self.slots, key_builder.slots)
         return not any(old is not new and (old in shared or new in shared) for old, new in pairs)
 
-    def replay(self, recorder: Recorder, outliner: CallKeyBuilder) -> Value:
+    def replay(self, recorder: Recorder, key_builder: CallKeyBuilder) -> Value:
         if self.operations:
-            self._repeat_operations(recorder, outliner, recorder.t.origin())
-        return _filled(recorder.heap, self.result, outliner.slots)
+            self._repeat_operations(recorder, key_builder, recorder.t.origin())
+        return _instantiate(recorder.heap, self.result, key_builder.slots)
 
     def _repeat_operations(
-        self, recorder: Recorder, outliner: CallKeyBuilder, caller: Origin
+        self, recorder: Recorder, key_builder: CallKeyBuilder, caller: Origin
     ) -> None:
-        slots, numbers = outliner.slots, outliner.numbers
+        slots, numbers = key_builder.slots, key_builder.numbers
         line, by_library = (caller.filename, caller.lineno), is_library_file(caller.filename)
         for made, operands, where in self.operations:
             # As in `origin`, a library's line serves only if the stack has none of the user's.
@@ -96,26 +96,26 @@ class Summary:
                 where, depth = line, caller.depth
             for tensor in recorder.repeat(made, [slots[k] for k in operands], where, depth):
                 if tensor not in numbers:
-                    outliner.add(tensor)
+                    key_builder.add(tensor)
 
 
-def _answers_alike(heap: Heap, outliner: CallKeyBuilder, question: SummaryRead) -> bool:
-    method, slot, args, expected = question
+def _read_matches(heap: Heap, key_builder: CallKeyBuilder, read: SummaryRead) -> bool:
+    method, slot, args, expected = read
     if method is None:
-        if is_new := expected not in outliner.numbers:
-            outliner.add(expected)
+        if is_new := expected not in key_builder.numbers:
+            key_builder.add(expected)
         return is_new
-    owner = outliner.slots[slot]
-    if method is Tensor.look:
-        return _looks_alike(heap, expected, owner.look())
+    owner = key_builder.slots[slot]
+    if method is Tensor.signature:
+        return _signature_matches(heap, expected, owner.signature())
     if type(owner) is Constant and owner.varies():
         return False
     if method is Container.real_length and owner in heap.mutated:
         return False
-    return bool(outliner.of_answer(method(owner, *args)) == expected)
+    return bool(key_builder.of_result(method(owner, *args)) == expected)
 
 
-def _looks_alike(heap: Heap, old: TensorSignature, new: TensorSignature) -> bool:
+def _signature_matches(heap: Heap, old: TensorSignature, new: TensorSignature) -> bool:
     if new.is_gradient or old.constant not in (None, new.constant):
         return False
     if old.meta == new.meta:
@@ -124,14 +124,14 @@ def _looks_alike(heap: Heap, old: TensorSignature, new: TensorSignature) -> bool
     return old.meta[1:] == new.meta[1:] and next(shapes) == next(shapes)
 
 
-def _filled(heap: Heap, part: Any, slots: list[Any]) -> Any:
+def _instantiate(heap: Heap, part: Any, slots: list[Any]) -> Any:
     if type(part) is int:
         return slots[part]
-    if type(part) is not New:
+    if type(part) is not ContainerTemplate:
         return part
-    parts = [_filled(heap, each, slots) for each in part.parts]
+    parts = [_instantiate(heap, each, slots) for each in part.parts]
     if part.cls is slice:
-        return Slice(heap, slice, **dict(zip(Slice.maker[1:], parts)))
+        return Slice(heap, slice, **dict(zip(Slice.constructor[1:], parts)))
     if part.cls is not dict:
         return Sequence(heap, part.cls, parts)
     keys: list[Hashable] = [key.python() for key in parts[::2]]

@@ -10,7 +10,7 @@ from typing import Any
 from sotjit.guards.checks import Guard
 from sotjit.guards.sources import Source
 from sotjit.interpreter.memo.call_keys import CallKeyBuilder, NoCallKey, has_attributes
-from sotjit.interpreter.memo.summaries import New, Operation, Summary, SummaryRead
+from sotjit.interpreter.memo.summaries import ContainerTemplate, Summary, SummaryOp, SummaryRead
 from sotjit.paddle_compat import versions
 from sotjit.semantics.paddle.op_recorder import Recorder
 from sotjit.semantics.tracer import Tracer
@@ -18,7 +18,7 @@ from sotjit.values.base import Constant, Lazy, Object, Value, new_serial
 from sotjit.values.containers import Container, Mapping, Sequence, Slice
 from sotjit.values.invocations import Invocation
 from sotjit.values.tensors import ConstantArray, Tensor, TensorSignature
-from sotjit.values.transcript import Read, Transcript
+from sotjit.values.transcript import LoggedRead, Transcript
 
 
 def modes(t: Tracer, recorder: Recorder) -> Hashable:
@@ -27,7 +27,7 @@ def modes(t: Tracer, recorder: Recorder) -> Hashable:
 
 
 class SummaryBuilder:
-    """`outliner` has seen the arguments."""
+    """`key_builder` has seen the arguments."""
 
     def __init__(
         self,
@@ -35,124 +35,133 @@ class SummaryBuilder:
         recorder: Recorder,
         call: Invocation,
         key: Hashable,
-        outliner: CallKeyBuilder,
+        key_builder: CallKeyBuilder,
     ) -> None:
         self.t, self.recorder, self.heap = t, recorder, t.heap
-        self.code, self.key, self.outliner = call.code, key, outliner
+        self.code, self.key, self.key_builder = call.code, key, key_builder
         self.transcript = log = t.heap.transcript = t.heap.transcript or Transcript()
         self.starts = len(log.reads), len(log.ops), len(log.replayed), len(log.keys)
-        self.untouched, self.depth = self._untouched(), t.origin().depth
-        self.steps, self.calls = t.steps, t.heap.builder.calls
+        self.effect_marker, self.depth = self._effect_marker(), t.origin().depth
+        self.instruction_count, self.calls = t.instruction_count, t.heap.builder.calls
         self.guards, self.changes = len(t.heap.guards.checks), len(t.heap.changed)
         # Virtual objects from this serial on are the call's own, as is the dict of its keywords.
         self.first = new_serial()
         self.keywords = call.arguments[-1] if call.code.co_flags & inspect.CO_VARKEYWORDS else None
 
-    def _untouched(self) -> Hashable:
+    def _effect_marker(self) -> Hashable:
         heap, log = self.heap, self.transcript
         other_nodes = len(heap.builder.nodes) - len(log.ops)
         return modes(self.t, self.recorder), len(heap.journal), log.gaps, other_nodes
 
     def summary(self, result: Value) -> Summary:
         """It raises `NoCallKey` if there can be none."""
-        heap, log, outliner = self.heap, self.transcript, self.outliner
+        heap, log, key_builder = self.heap, self.transcript, self.key_builder
         changed = set(heap.changed[self.changes :]) - {getattr(self.keywords, "serial", None)}
-        _require(self._untouched() == self.untouched and not heap.class_writes)
+        _require(self._effect_marker() == self.effect_marker and not heap.class_writes)
         _require(min(changed, default=self.first) >= self.first)
-        steps, calls = self.t.steps - self.steps, heap.builder.calls - self.calls
-        summary = Summary(steps, calls, len(heap.changed))
+        instruction_count, calls = (
+            self.t.instruction_count - self.instruction_count,
+            heap.builder.calls - self.calls,
+        )
+        summary = Summary(instruction_count, calls, len(heap.changed))
         lists = log.reads, log.ops, log.replayed, log.keys
         reads, ops, replayed, keys = (each[start:] for each, start in zip(lists, self.starts))
         summary.shared.update(keys, *(inner.shared for inner in replayed))
         summary.unchanged.update(*(inner.unchanged for inner in replayed))
-        asked = self._ask(summary, reads)
-        summary.slots = outliner.slots.copy()
-        summary.shared.update(filter(self._is_special, summary.slots))
+        repeated_guards = self._add_reads(summary, reads)
+        summary.slots = key_builder.slots.copy()
+        summary.shared.update(filter(self._identity_matters, summary.slots))
         for made, operands, results, depth in ops:
-            _require(all(x in outliner.numbers for x in operands))
+            _require(all(x in key_builder.numbers for x in operands))
             _require(not any(None in var.meta.shape for var in made.node.outputs if var))
             where = made.node.filename, made.node.lineno
-            numbers = [outliner.numbers[x] for x in operands]
+            numbers = [key_builder.numbers[x] for x in operands]
             summary.operations.append(
-                Operation(made, numbers, where if depth > self.depth else None)
+                SummaryOp(made, numbers, where if depth > self.depth else None)
             )
             for tensor in results:
-                if tensor not in outliner.numbers:
-                    outliner.add(tensor)
+                if tensor not in key_builder.numbers:
+                    key_builder.add(tensor)
         # A write may show in a constant that shares memory only in another call.
         knows_data = any(
-            type(x.answer) is TensorSignature and x.answer.constant for x in summary.questions
+            type(x.observed) is TensorSignature and x.observed.constant for x in summary.reads
         )
         _require(not (knows_data and any(made.node.writes for made, *_ in ops)))
-        tensors = [x for x in outliner.slots if type(x) is Tensor and not x.source]
+        tensors = [x for x in key_builder.slots if type(x) is Tensor and not x.source]
         _require(not any(map(has_attributes, tensors)))
         others: list[Any] = []
         summary.result = self._template(result, others, set())
         guards = enumerate(heap.guards.checks[self.guards :], self.guards)
-        others += [guard for at, guard in guards if at not in asked]
+        others += [guard for at, guard in guards if at not in repeated_guards]
         summary.shared.update(self._mentioned(others, summary))
         return summary
 
-    def _ask(self, summary: Summary, reads: list[Read]) -> set[int]:
+    def _add_reads(self, summary: Summary, reads: list[LoggedRead]) -> set[int]:
         """Turns the reads into questions. Gives the positions of the guards that those repeat."""
-        outliner, numbers, asked = self.outliner, self.outliner.numbers, set[int]()
+        key_builder, numbers, repeated_guards = (
+            self.key_builder,
+            self.key_builder.numbers,
+            set[int](),
+        )
         known: set[Hashable] = set()
-        for method, owner, args, answer, start, end in reads:
-            is_look, is_length = method is Tensor.look, method is Container.real_length
-            if not owner.source and self._is_own(owner, is_look):
+        for method, owner, args, observed, start, end in reads:
+            is_signature, is_length = method is Tensor.signature, method is Container.real_length
+            if not owner.source and self._is_own(owner, is_signature):
                 continue
-            if is_look and owner not in numbers:
-                summary.questions.append(SummaryRead(None, 0, (), owner))
-                outliner.add(owner)
+            if is_signature and owner not in numbers:
+                summary.reads.append(SummaryRead(None, 0, (), owner))
+                key_builder.add(owner)
             slot = numbers.get(owner)
             if slot is None or (is_length and owner in self.heap.mutated):
-                self._share(summary, owner, answer)
+                self._share(summary, owner, observed)
                 continue
             if start != end:
-                asked.update(range(start, end))
+                repeated_guards.update(range(start, end))
             if args and type(args[0]) not in (str, int):
                 raise NoCallKey
-            key = method, slot, args[:1], answer if is_length else None
+            key = method, slot, args[:1], observed if is_length else None
             if key not in known:
                 known.add(key)
-                if is_look and (answer.is_gradient or None in answer.meta.shape):
+                if is_signature and (observed.is_gradient or None in observed.meta.shape):
                     raise NoCallKey
-                expected = answer if is_look else outliner.of_answer(answer)
-                summary.questions.append(SummaryRead(method, slot, args, expected))
-        return asked
+                expected = observed if is_signature else key_builder.of_result(observed)
+                summary.reads.append(SummaryRead(method, slot, args, expected))
+        return repeated_guards
 
-    def _is_own(self, virtual: Any, is_look: bool) -> bool:
+    def _is_own(self, virtual: Any, is_signature: bool) -> bool:
         """Whether its contents are in an outline, or come from the call itself."""
         if isinstance(virtual, Constant):
             return True
         owner = getattr(virtual, "owner", None) or virtual
-        return owner.serial >= self.first or (not is_look and owner in self.outliner.numbers)
+        return owner.serial >= self.first or (
+            not is_signature and owner in self.key_builder.numbers
+        )
 
-    def _share(self, summary: Summary, owner: Value, answer: Any) -> None:
+    def _share(self, summary: Summary, owner: Value, observed: Any) -> None:
         summary.shared.add(owner)
         if isinstance(owner, Object):
             summary.unchanged.add(owner.serial)
-        if answer is None or answer is owner or type(answer) in (bool, int, str):
+        if observed is None or observed is owner or type(observed) in (bool, int, str):
             return
-        found: Any = [answer]
-        if type(answer) is dict:
-            found = [part for entry in answer.values() for part in entry]
-        elif isinstance(owner, Sequence) and not isinstance(answer, Value):
-            found = answer
+        found: Any = [observed]
+        if type(observed) is dict:
+            found = [part for entry in observed.values() for part in entry]
+        elif isinstance(owner, Sequence) and not isinstance(observed, Value):
+            found = observed
         for value in found:
             if issubclass(type(value), Value):
                 summary.shared.add(value)
                 is_plain = value.source or type(value) in (Constant, Tensor) or value.cls is tuple
                 _require(is_plain)  # The state of others changes with no note.
 
-    def _is_special(self, value: Value) -> bool:
+    def _identity_matters(self, value: Value) -> bool:
         """Whether the call may have gone by which object it is."""
         if isinstance(value, Constant):
             return value.is_ambient or value.sym is not None or value.varies()
         return value.pinned or value.is_ambient
 
     def _template(self, value: Any, sources: list[Source], seen: set[Value]) -> Any:
-        if (number := self.outliner.numbers.get(value)) is not None:
+        if (number := self.key_builder.numbers.get(value)) is not None:
             _require(value is not self.keywords)
             return number
         if value.source:
@@ -164,7 +173,7 @@ class SummaryBuilder:
         _require(value not in seen)
         seen.add(value)
         if isinstance(value, Slice):
-            parts = [value.fields[name] for name in value.maker[1:]]
+            parts = [value.fields[name] for name in value.constructor[1:]]
         elif isinstance(value, Mapping):
             parts = [part for entry in value.entries.values() for part in entry]
             _require(value.cls is dict and not value.owner)
@@ -173,7 +182,7 @@ class SummaryBuilder:
         else:
             _require(value.cls in (tuple, list, versions.Size) and not has_attributes(value))
             parts = value.known
-        return New(value.cls, [self._template(part, sources, seen) for part in parts])
+        return ContainerTemplate(value.cls, [self._template(part, sources, seen) for part in parts])
 
     def _mentioned(self, parts: list[Any], summary: Summary) -> Iterator[Value]:
         """The slots' values that these guards and sources rest on."""

@@ -17,8 +17,8 @@ from sotjit.values.base import Value
 from sotjit.values.invocations import Invocation
 from sotjit.values.tensors import Tensor
 
-_FEWEST_STEPS = 12  # A shorter call is as quickly interpreted.
-_MOST_ALIKE = 6  # Summaries of calls whose arguments have one outline.
+_MIN_INSTRUCTIONS = 12  # A shorter call is as quickly interpreted.
+_MAX_PER_KEY = 6  # Summaries of calls whose arguments have one outline.
 _CREDIT = 8  # For drafts of such calls. One costs 1 if it gives a summary, and a replay earns 1.
 
 
@@ -41,53 +41,58 @@ class SummaryCache:
         self.open: list[list[Value]] = []  # What each call that has a draft works on.
         self.replays = 0
 
-    def recall(self, call: Invocation) -> Value | SummaryBuilder | None:
+    def lookup(self, call: Invocation) -> Value | SummaryBuilder | None:
         """The call's result, or else a draft if such a call has been seen before."""
         if not call.function.source or self.heap.class_writes:
             return None
-        outliner = CallKeyBuilder()
+        key_builder = CallKeyBuilder()
         try:
-            outline = tuple(map(outliner.of, call.arguments))
+            argument_keys = tuple(map(key_builder.of, call.arguments))
         except NoCallKey:
             return None
-        key = call.function, outline, self._metas(outliner), modes(self.t, self.recorder)
+        key = (
+            call.function,
+            argument_keys,
+            self._virtual_shapes(key_builder),
+            modes(self.t, self.recorder),
+        )
         if (known := self.calls.get(key)) is None:
             self.calls[key] = _CallsWithKey()
             return None
         if known.credit <= 0:
             return None
-        count = len(outliner.slots)
+        count = len(key_builder.slots)
         for summary in known.summaries.copy():
             if summary.is_stale(self.heap):
                 known.summaries.remove(summary)
             elif not self._has_room(summary):
                 return None
-            elif summary.fits(self.heap, outliner):
+            elif summary.matches(self.heap, key_builder):
                 known.credit += 1
-                return self._replay(summary, outliner)
-            outliner.keep(count)
-        subjects = [x for x in outliner.slots if x.source or type(x) is Tensor]
+                return self._replay(summary, key_builder)
+            key_builder.keep(count)
+        subjects = [x for x in key_builder.slots if x.source or type(x) is Tensor]
         if self.open and self.open[-1] == subjects:  # The caller is a wrapper, and has a draft.
             return None
         self.open.append(subjects)
-        return SummaryBuilder(self.t, self.recorder, call, key, outliner)
+        return SummaryBuilder(self.t, self.recorder, call, key, key_builder)
 
-    def finish(self, draft: SummaryBuilder, result: Value | None) -> None:
+    def finish(self, builder: SummaryBuilder, result: Value | None) -> None:
         """With no result, the call has raised."""
-        known, cost = self.calls[draft.key], _CREDIT // 2
-        if result and self.t.steps - draft.steps >= _FEWEST_STEPS:
+        known, cost = self.calls[builder.key], _CREDIT // 2
+        if result and self.t.instruction_count - builder.instruction_count >= _MIN_INSTRUCTIONS:
             with contextlib.suppress(NoCallKey):
-                known.summaries[:] = [draft.summary(result), *known.summaries[: _MOST_ALIKE - 1]]
+                known.summaries[:] = [builder.summary(result), *known.summaries[: _MAX_PER_KEY - 1]]
                 cost = 1
         known.credit -= cost
         self.open.pop()
         if not self.open:
             self.heap.transcript = None
 
-    def _metas(self, outliner: CallKeyBuilder) -> Hashable:
+    def _virtual_shapes(self, key_builder: CallKeyBuilder) -> Hashable:
         """They only sort the summaries, which ask for themselves."""
         transcript, self.heap.transcript = self.heap.transcript, None
-        tensors = (x for x in outliner.slots if type(x) is Tensor and not x.source)
+        tensors = (x for x in key_builder.slots if type(x) is Tensor and not x.source)
         shapes = tuple([x.shape for x in tensors])
         self.heap.transcript = transcript
         return shapes
@@ -95,17 +100,17 @@ class SummaryCache:
     def _has_room(self, summary: Summary) -> bool:
         stop, nodes = self.t.stop, len(self.recorder.nodes) + len(summary.operations)
         return nodes < graph_breaks.MAX_NODES and (
-            stop is None or stop > self.t.steps + summary.steps
+            stop is None or stop > self.t.instruction_count + summary.instruction_count
         )
 
-    def _replay(self, summary: Summary, outliner: CallKeyBuilder) -> Value:
+    def _replay(self, summary: Summary, key_builder: CallKeyBuilder) -> Value:
         if self.heap.transcript:
             self.heap.transcript.replayed.append(summary)
         try:
-            result = summary.replay(self.recorder, outliner)
+            result = summary.replay(self.recorder, key_builder)
         except Break:
             raise ReplayFailed from None
-        self.t.steps += summary.steps
+        self.t.instruction_count += summary.instruction_count
         self.heap.builder.calls += summary.calls
         self.replays += 1
         return result

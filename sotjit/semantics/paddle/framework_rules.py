@@ -20,7 +20,7 @@ from sotjit.semantics.python import attributes, operators
 from sotjit.semantics.python.builtin_rules import always_breaks, fall_back, print_later
 from sotjit.semantics.python.constant_folding import fold, read_now
 from sotjit.semantics.tracer import Tracer, polyfill, rule
-from sotjit.values.base import FALSE, NONE, TRUE, Builder, Constant, Object, Opaque, Value, boolean
+from sotjit.values.base import FALSE, NONE, TRUE, Constant, Emitter, Object, Opaque, Value, boolean
 
 # These set what the rules below read for real.
 always_breaks(graph_breaks.CALL, paddle.set_default_dtype, paddle.set_device, paddle.set_flags)
@@ -66,7 +66,7 @@ class NewName(Opaque):
         super().__init__(str, t.origin(), graph_breaks.UNSUPPORTED, "a new unique name")
         self.prefix, self.truth = prefix, True
 
-    def build(self, out: Builder) -> str:
+    def reconstruct(self, out: Emitter) -> str:
         return out.define(self, "{}({})", traced.generate_name, self.prefix)
 
 
@@ -149,9 +149,9 @@ def _legacy_unary(name: str, t: Tracer, x: Value) -> Value:
 
 
 _LEGACY_ATTRIBUTES = ("hardswish", "relu6", "swish")  # Their legacy forms take more arguments.
-for _op, _record in OPS.items():
+for _op, _schema in OPS.items():
     is_unary = (
-        _record.rule in (pointwise.unary, pointwise.predicate) and _op not in _LEGACY_ATTRIBUTES
+        _schema.rule in (pointwise.unary, pointwise.predicate) and _op not in _LEGACY_ATTRIBUTES
     )
     if is_unary and hasattr(legacy_c_ops, _op):
         rule(getattr(legacy_c_ops, _op))(functools.partial(_legacy_unary, _op))

@@ -35,7 +35,7 @@ from sotjit.semantics.paddle.stored_gradients import GradientState
 from sotjit.semantics.paddle.tensor_rules import MEMBERS
 from sotjit.semantics.python import operators
 from sotjit.semantics.tracer import Tracer, rule
-from sotjit.values.base import NONE, TRUE, Builder, Constant, Value, is_none
+from sotjit.values.base import NONE, TRUE, Constant, Emitter, Value, is_none
 from sotjit.values.tensors import Tensor
 
 _CLEARED = GradientState.FAKE_EMPTY, GradientState.FAKE_EMPTY | GradientState.PRESENT
@@ -217,7 +217,7 @@ class GradientSlot(Value):
         ):
             raise Break(graph_breaks.AUTOGRAD, "clearing a gradient that is kept", origin)
 
-    def build(self, out: Builder) -> str:
+    def reconstruct(self, out: Emitter) -> str:
         owner, tensor = self.owner, self.tensor
         if self.has_released_old:
             out.run("{}.clear_gradient(False)", owner)

@@ -32,7 +32,7 @@ class Undo:
     """What to restore before CPython repeats the work of a graph that failed."""
 
     written: tuple[Tensor, ...] = ()
-    drew: bool = False
+    uses_rng: bool = False
     possible: bool = True
 
 
@@ -70,9 +70,11 @@ class Effects:
 
     def __init__(self, heap: Heap, in_order: bool) -> None:
         self.heap, self.reads = heap, _Reads(heap) if in_order else None
-        self.so_far = Undo()
+        self.undo_all = Undo()
         self.undo: Undo | None = None  # Of the nodes up to the last one that may fail.
-        self.settled = 0  # How many nodes there are up to the last one that has a lasting effect.
+        self.impure_prefix = (
+            0  # How many nodes there are up to the last one that has a lasting effect.
+        )
         self._origins: list[Origin] = []
         # The inputs that were overwritten with no copy kept, and those that were read by then.
         self._overwritten: dict[Var, None] = {}
@@ -82,7 +84,7 @@ class Effects:
     @property
     def is_pure(self) -> bool:
         """Whether the graph can be thrown away once it has run."""
-        return not self.settled
+        return not self.impure_prefix
 
     @property
     def origins(self) -> list[Origin]:
@@ -94,8 +96,12 @@ class Effects:
         """`tensors` are the node's operands, by the names that they had before it."""
         heap, count = self.heap, len(self.heap.builder.nodes)
         self._origins += self._origins[-1:] * (count - 1 - len(self._origins)) + [heap.origin()]
-        self.settled = count if node.random else self.settled
-        written, drew, possible = self.so_far.written, self.so_far.drew, self.so_far.possible
+        self.impure_prefix = count if node.random else self.impure_prefix
+        written, uses_rng, possible = (
+            self.undo_all.written,
+            self.undo_all.uses_rng,
+            self.undo_all.possible,
+        )
         if node.fallible and not possible:
             raise Break(graph_breaks.IRREVERSIBLE, node.name)
         if node.fallible and self._overwritten:
@@ -114,7 +120,7 @@ class Effects:
                     )
             # A flag belongs to the object, and not to its memory.
             if owner and (node.op.writes is not Writes.FLAG or owner is tensors[var]):
-                self.heap.unaliased[owner], self.settled = None, count
+                self.heap.unaliased[owner], self.impure_prefix = None, count
                 small = math.prod(map(sizes.hint, owner.shape)) <= MAX_UNDO
                 recorded = node.grad_enabled and not after.stop_gradient
                 if self.reads and is_repeatable and not recorded:
@@ -122,9 +128,9 @@ class Effects:
                     continue
                 possible &= small and not recorded and node.op.writes is not Writes.FLAG
                 written += (owner,) if possible and owner not in written else ()
-        self.so_far = Undo(written, drew or node.random, possible)
+        self.undo_all = Undo(written, uses_rng or node.random, possible)
         if node.fallible:
-            self.undo = dataclasses.replace(self.so_far, possible=True)
+            self.undo = dataclasses.replace(self.undo_all, possible=True)
 
     def require_repeatable(self) -> None:
         """At the end of the trace. What was overwritten must not have been read by another name."""

@@ -44,7 +44,7 @@ def as_breaks(name: str) -> Iterator[None]:
         raise Break(graph_breaks.DATA_SIZE) from None
     except builder.Fails as error:
         assert error.__cause__
-        markers.pass_on_if_signalled(error.__cause__)
+        markers.reraise_if_signalled(error.__cause__)
         raise Break(graph_breaks.RAISES, f"{name}'s {type(error.__cause__).__name__}") from None
     except builder.NotCapturable:
         raise Break(graph_breaks.CALL, f"the op {name}") from None

@@ -67,7 +67,7 @@ def is_tracked(tensor: Tensor) -> bool:
 def apply(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Value:
     require_whole_steps(t, "a PyLayer")
     inputs, context = _tensors([*args, *kwargs.values()]), Object(t.heap, PyLayerContext)
-    context.unbuildable = Break(graph_breaks.AUTOGRAD, "a PyLayer whose ctx is kept", t.origin())
+    context.escape_break = Break(graph_breaks.AUTOGRAD, "a PyLayer whose ctx is kept", t.origin())
     before = [x.var for x in inputs]
     with t.recorder.grad_mode(False):
         result = t.call(attributes.get_attribute(t, cls, "forward"), context, *args, **kwargs)

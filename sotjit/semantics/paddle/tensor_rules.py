@@ -27,7 +27,7 @@ from sotjit.semantics.python.builtin_rules import always_breaks
 from sotjit.semantics.python.classes import plain_scalar
 from sotjit.semantics.python.constant_folding import fold
 from sotjit.semantics.tracer import Tracer, rule
-from sotjit.values.base import FALSE, NONE, TRUE, Builder, Constant, Opaque, Value, boolean, is_none
+from sotjit.values.base import FALSE, NONE, TRUE, Constant, Emitter, Opaque, Value, boolean, is_none
 from sotjit.values.containers import Sequence
 from sotjit.values.tensors import Tensor
 
@@ -194,7 +194,7 @@ def move(
     stays = str(named.python()) in ("None", here, f"Place({here})")
     if not stays or not (blocking.cls is bool or is_none(blocking)) or operators.truth(t, copy):
         return None
-    return t.call(t.heap.ours(_cast_in_place_of_to), tensor, dtype)
+    return t.call(t.heap.polyfill(_cast_in_place_of_to), tensor, dtype)
 
 
 def _cast_in_place_of_to(tensor: Any, dtype: Any) -> Any:
@@ -215,7 +215,7 @@ class ElementCount(Constant):
         if isinstance(total, Sym):
             self.heap, self.sym, self.pending = t.heap, total, True
 
-    def build(self, out: Builder) -> str:
+    def reconstruct(self, out: Emitter) -> str:
         return out.define(self, "{}({})", TensorSize, self.shape)
 
 
@@ -264,7 +264,7 @@ def is_true(number: float) -> bool:
 def truth(t: Tracer, tensor: Tensor) -> Value:
     if not tensor.constant:
         raise Break(graph_breaks.BRANCH)
-    answer = t.call(t.heap.ours(is_true), _scalar(t, tensor, "", graph_breaks.BRANCH))
+    answer = t.call(t.heap.polyfill(is_true), _scalar(t, tensor, "", graph_breaks.BRANCH))
     return boolean(operators.truth(t, answer))
 
 

@@ -107,11 +107,11 @@ def bound(t: Tracer, function: Value, owner: Value) -> Object:
     )
     method = Object(t.heap, cls or types.MethodType, __func__=function, __self__=owner)
     if cls is None:
-        method.maker = ("{}({}, {})", types.MethodType, "__func__", "__self__")
+        method.constructor = ("{}({}, {})", types.MethodType, "__func__", "__self__")
     elif function.cls is types.ClassMethodDescriptorType:
-        method.maker = ("{}.__get__(None, {})", "__func__", "__self__")
+        method.constructor = ("{}.__get__(None, {})", "__func__", "__self__")
     else:
-        method.maker = ("{0}.__get__({1}, type({1}))", "__func__", "__self__")
+        method.constructor = ("{0}.__get__({1}, type({1}))", "__func__", "__self__")
     return method
 
 
@@ -206,7 +206,7 @@ def class_set(t: Tracer, cls: Object, name: Value, value: Value) -> Value:
     special = text.startswith("__") or _is_data_descriptor(t, t.heap.class_value(cls.cls, text))
     if special or type.__getattribute__(cls.python(), "__flags__") & IMMUTABLE_TYPE:
         raise Break(graph_breaks.UNSUPPORTED, f"setting {text} on a class")
-    if id(cls.real) not in t.heap.guards.transient:
+    if id(cls.real) not in t.heap.guards.trace_local:
         old = t.heap.replaced_entry(cls, text)
         place = Location(text, lookup, type.__setattr__, (cls, name))
         t.heap.journal.append((MUTATION, t.heap.assignment(cls, place, old, value)))

@@ -58,7 +58,7 @@ for _function in (exec, sys._getframe, sys.settrace, inspect.currentframe):
 def fall_back(t: Tracer, recursive: Value = NONE) -> None:
     reason = graph_breaks.FALLBACK
     hooked = not operators.truth(t, recursive)
-    raise Break(Reason(reason.text, reason.hint, hooked, gives_up=True), "psdb.fallback")
+    raise Break(Reason(reason.text, reason.hint, hooked, falls_back=True), "psdb.fallback")
 
 
 @rule(psdb.in_sot)
@@ -125,7 +125,7 @@ class FutureId(Opaque):
 
     def __init__(self, t: Tracer, of: Value) -> None:
         super().__init__(int, t.origin(), graph_breaks.CALL, "id")
-        self.stands_for = t.heap.readings.setdefault((id, of), self)
+        self.stands_for = t.heap.state_reads.setdefault((id, of), self)
 
     def key(self) -> Any:
         return self.stands_for
@@ -280,7 +280,7 @@ def reversed_(t: Tracer, sequence: Value, /) -> Value | None:
         return t.call(attributes.bind(t, method, sequence))
     if isinstance(sequence, Mapping) or not t.heap.class_value(sequence.cls, "__getitem__"):
         return None
-    return t.call(t.heap.ours(_backwards), sequence, operators.length(t, sequence))
+    return t.call(t.heap.polyfill(_backwards), sequence, operators.length(t, sequence))
 
 
 def _backwards(sequence: Any, length: int) -> Any:
@@ -300,7 +300,9 @@ def exception_info(t: Tracer) -> Value | None:
 
 @rule(weakref.ref.__call__)
 def dereference(t: Tracer, reference: Object) -> Value | None:
-    if t.heap.mutated or t.heap.has_let_go():  # That may have dropped the last strong reference.
+    if (
+        t.heap.mutated or t.heap.has_dropped_owned()
+    ):  # That may have dropped the last strong reference.
         return None
     t.heap.forbid_summaries()
     assert reference.source

@@ -55,7 +55,7 @@ def build_class(t: Tracer, body: Object, name: Value, /, *bases: Value, **keywor
 
 def _wrap_function(kind: type, t: Tracer, function: Value, /) -> Value:
     wrapper = Object(t.heap, kind, __func__=function)
-    wrapper.maker = ("{}({})", kind, "__func__")
+    wrapper.constructor = ("{}({})", kind, "__func__")
     return wrapper
 
 
@@ -66,7 +66,7 @@ for _kind in (staticmethod, classmethod):
 @rule(property)
 def make_property(t: Tracer, fget: Value = NONE, fset: Value = NONE, fdel: Value = NONE) -> Value:
     result = Object(t.heap, property, fget=fget, fset=fset, fdel=fdel)
-    result.maker = ("property({}, {}, {})", "fget", "fset", "fdel")
+    result.constructor = ("property({}, {}, {})", "fget", "fset", "fdel")
     return result
 
 

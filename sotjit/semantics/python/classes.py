@@ -55,7 +55,7 @@ def allocate(t: Tracer, base: Any, cls: Value) -> Object:
         raise t.error(TypeError) from None
     instance = t.heap.blank(cls.real)
     if type(instance) is Object:
-        instance.maker = ("{}.__new__({})", base, cls.real)
+        instance.constructor = ("{}.__new__({})", base, cls.real)
     return instance
 
 
@@ -82,7 +82,7 @@ def _new_scalar(base: Any, t: Tracer, cls: Value, value: Value, /) -> Value | No
         return None
     instance = allocate(t, base, cls)
     instance.fields["scalar value"] = value
-    instance.maker = ("{}.__new__({}, {})", base, cls.real, "scalar value")
+    instance.constructor = ("{}.__new__({}, {})", base, cls.real, "scalar value")
     return instance
 
 
@@ -131,7 +131,7 @@ def make_super(t: Tracer, *args: Value) -> Value | None:
                 proxy = Object(t.heap, super, __thisclass__=cls, __self__=owner)
                 proxy.fields["__self_class__"] = t.heap.known(start)
                 names = "__thisclass__", "__self__", "__self_class__"
-                proxy.maker = ("super({}, {})", *names)
+                proxy.constructor = ("super({}, {})", *names)
                 return proxy
     return None
 
@@ -149,7 +149,7 @@ def make_partial(t: Tracer, function: Value, /, *args: Value, **kwargs: Value) -
         return None
     stored = {"args": Sequence(t.heap, tuple, args), "keywords": t.heap.mapping(kwargs)}
     partial = Object(t.heap, functools.partial, func=function, **stored)
-    partial.maker = ("{}({}, *{}, **{})", functools.partial, "func", "args", "keywords")
+    partial.constructor = ("{}({}, *{}, **{})", functools.partial, "func", "args", "keywords")
     return partial
 
 
@@ -237,11 +237,11 @@ def abstract_subclass_check(t: Tracer, cls: Value, other: Value) -> Value | None
     if not issubclass(other.cls, type):
         return None
     key = id(cls.real), id(other.real)
-    if key not in t.heap.readings:
+    if key not in t.heap.state_reads:
         answer = abc.ABCMeta.__subclasscheck__(cls.real, other.real)
         # A class may be registered later, but never unregistered.
-        if not answer and id(other.real) not in t.heap.guards.transient:
+        if not answer and id(other.real) not in t.heap.guards.trace_local:
             test = Call(issubclass, (other.real, cls.real))
             t.heap.guards.require(Claim(other.real, "is no subclass of", test, False, (cls.real,)))
-        t.heap.readings[key] = boolean(answer)
-    return t.heap.readings[key]
+        t.heap.state_reads[key] = boolean(answer)
+    return t.heap.state_reads[key]

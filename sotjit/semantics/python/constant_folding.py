@@ -79,8 +79,12 @@ def fold(t: Tracer, function: Callable[..., Any], /, *args: Value, **kwargs: Val
     """The result of a pure function. It is a break if some argument is not constant."""
     if "out" in kwargs:
         raise Break(graph_breaks.NUMPY, "out=")
-    if not kwargs and any(map(_varies, args)) and (carried := _carry(t, function, args)):
-        return carried
+    if (
+        not kwargs
+        and any(map(_varies, args))
+        and (symbolic := _fold_symbolically(t, function, args))
+    ):
+        return symbolic
     reals = [_real(arg) for arg in args]
     keywords = {name: _real(arg) for name, arg in kwargs.items()}
     try:
@@ -134,7 +138,7 @@ def _part_and_hint(value: Any) -> tuple[Any, Any]:
     return real, real
 
 
-def _carry(t: Tracer, function: Any, args: tuple[Any, ...]) -> Value | None:
+def _fold_symbolically(t: Tracer, function: Any, args: tuple[Any, ...]) -> Value | None:
     """The result as an expression of the arguments, or None if it needs their values."""
     name = _EXACT_ON_INTS.get(function) if type(function) is types.BuiltinFunctionType else None
     if name and len(args) <= 2 and all(isinstance(a, Constant) and a.cls is int for a in args):
@@ -165,9 +169,9 @@ def _carry(t: Tracer, function: Any, args: tuple[Any, ...]) -> Value | None:
 def read_now(t: Tracer, function: Callable[..., Any], *args: Any) -> Value:
     """The result of a function that reads process or thread state, under a guard."""
     key = id(function), args
-    if key not in t.heap.readings:
+    if key not in t.heap.state_reads:
         callee = _SETTINGS.get(id(function)) or getattr(function, "__name__", "state")
         text = f"{callee}({', '.join(map(describe, args))})"
         source = Call(function, args, label=Name(text, internal=id(function) not in _SETTINGS))
-        t.heap.readings[key] = t.heap.wrap(source, function(*args))
-    return t.heap.readings[key]
+        t.heap.state_reads[key] = t.heap.wrap(source, function(*args))
+    return t.heap.state_reads[key]

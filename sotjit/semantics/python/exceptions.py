@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from sotjit.semantics.python.builtin_rules import to_text
 from sotjit.semantics.python.classes import allocate
 from sotjit.semantics.tracer import Rule, Tracer, rule
-from sotjit.values.base import NONE, Builder, Constant, Object, Opaque, Value
+from sotjit.values.base import NONE, Constant, Emitter, Object, Opaque, Value
 from sotjit.values.containers import Sequence
 from sotjit.values.heap import Heap
 
 # Exceptions that are more than their `args`.
-_INTRICATE = (OSError, SyntaxError, UnicodeError, ImportError, BaseExceptionGroup, SystemExit)
+_STRUCTURED = (OSError, SyntaxError, UnicodeError, ImportError, BaseExceptionGroup, SystemExit)
 _UNICODE_ERRORS = (UnicodeDecodeError, UnicodeEncodeError, UnicodeTranslateError)
 
 
@@ -35,10 +35,10 @@ class _Construction(NamedTuple):
 
 
 class StructuredException(Object):
-    """CPython makes a `twin` from stand-ins, which shows the class and where each argument goes."""
+    """An exception with more state than `args`."""
 
     heap: Heap
-    twin: BaseException
+    prototype: BaseException
 
     def __init__(self, t: Tracer, cls: type) -> None:
         super().__init__(t.heap, cls)
@@ -52,35 +52,37 @@ class StructuredException(Object):
         """False if CPython must make this call itself."""
         try:
             call = _Construction(method, list(args), kwargs)
-            made = call.run(self.twin if self.calls else self.called, self._stand_in)
+            made = call.run(self.prototype if self.calls else self.called, self._placeholder)
         except (TypeError, ValueError, OverflowError):
             return False
         if not self.calls:
-            self.twin, self.cls = made, type(made)
-        self.calls.append(call._replace(args=[self._as_it_is_now(arg) for arg in args]))
-        self.maker = tuple(_members(self.cls))  # Building it repeats the calls, which set these.
+            self.prototype, self.cls = made, type(made)
+        self.calls.append(call._replace(args=[self._snapshot(arg) for arg in args]))
+        self.constructor = tuple(
+            _members(self.cls)
+        )  # Building it repeats the calls, which set these.
         for name, member in (*_members(self.cls).items(), ("args", vars(BaseException)["args"])):
-            self.fields[name] = self._original(member.__get__(self.twin))
+            self.fields[name] = self._original(member.__get__(self.prototype))
         return True
 
-    def _as_it_is_now(self, value: Value) -> Value:
+    def _snapshot(self, value: Value) -> Value:
         if isinstance(value, Sequence) and value.cls is list:
             return Sequence(self.heap, list, value.forced())
         return value
 
-    def _stand_in(self, value: Value) -> object:
+    def _placeholder(self, value: Value) -> object:
         if isinstance(value, Constant):
-            stand_in = _StringPlaceholder() if value.cls is str else value.python()
+            placeholder = _StringPlaceholder() if value.cls is str else value.python()
         elif isinstance(value, Sequence) and value.cls in (list, tuple):
-            stand_in = value.cls(map(self._stand_in, value.forced()))
+            placeholder = value.cls(map(self._placeholder, value.forced()))
         elif issubclass(value.cls, BaseException):
-            stand_in = Exception() if issubclass(value.cls, Exception) else BaseException()
+            placeholder = Exception() if issubclass(value.cls, Exception) else BaseException()
         elif any(self.heap.class_value(value.cls, f"__{x}__") for x in ("index", "int", "float")):
             raise TypeError  # An `OSError` would go by its value.
         else:
-            stand_in = object()
-        self.originals[id(stand_in)] = stand_in, value
-        return stand_in
+            placeholder = object()
+        self.originals[id(placeholder)] = placeholder, value
+        return placeholder
 
     def _original(self, real: Any) -> Value:
         if id(real) in self.originals:
@@ -93,10 +95,10 @@ class StructuredException(Object):
         args, kwargs = Sequence(self.heap, tuple, call.args), self.heap.mapping(call.kwargs)
         return "{}({}, *{}, **{})", call.method, first, args, kwargs
 
-    def create(self, out: Builder) -> str:
+    def create(self, out: Emitter) -> str:
         return out.define(self, *self._parts(self.calls[0], self.called))
 
-    def fill(self, out: Builder) -> None:
+    def fill(self, out: Emitter) -> None:
         for call in self.calls[1:]:
             out.run(*self._parts(call, self))
 
@@ -120,15 +122,15 @@ def rule_for(real: Any) -> Rule | None:
 
 
 def _new(method: Any, t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Value | None:
-    if not (issubclass(cls.cls, type) and issubclass(cls.real, _INTRICATE)):
+    if not (issubclass(cls.cls, type) and issubclass(cls.real, _STRUCTURED)):
         exception = allocate(t, method.__self__, cls)
         exception.fields["args"] = Sequence(t.heap, tuple, args)
         return exception
     # A class that the trace defines lacks its methods, and `OSError` looks for some.
-    if t.heap.class_value(cls.real, "__del__") or id(cls.real) in t.heap.guards.transient:
+    if t.heap.class_value(cls.real, "__del__") or id(cls.real) in t.heap.guards.trace_local:
         return None
-    intricate = StructuredException(t, cls.real)
-    return intricate if intricate.apply(method, args, kwargs) else None
+    structured = StructuredException(t, cls.real)
+    return structured if structured.apply(method, args, kwargs) else None
 
 
 def _init(
@@ -136,7 +138,7 @@ def _init(
 ) -> Value | None:
     if isinstance(exception, StructuredException):
         return NONE if exception.apply(method, args, kwargs) else None
-    if exception.source or kwargs or issubclass(exception.cls, _INTRICATE):
+    if exception.source or kwargs or issubclass(exception.cls, _STRUCTURED):
         return None
     exception.fields["args"] = Sequence(t.heap, tuple, args)
     if issubclass(exception.cls, StopIteration):
@@ -152,7 +154,7 @@ def message(t: Tracer, exception: Object) -> Value | None:
     return to_text(t, str, args.item(0)) if len(args.items) == 1 else None
 
 
-def _intricate_message(method: Any, t: Tracer, exception: Object) -> Value | None:
+def _structured_message(method: Any, t: Tracer, exception: Object) -> Value | None:
     if not isinstance(exception, StructuredException):
         return None
     first, *later = calls = exception.calls
@@ -167,4 +169,4 @@ def _intricate_message(method: Any, t: Tracer, exception: Object) -> Value | Non
 
 
 for _class in (OSError, SyntaxError, ImportError, *_UNICODE_ERRORS):
-    rule(_class.__str__)(functools.partial(_intricate_message, _class.__str__))
+    rule(_class.__str__)(functools.partial(_structured_message, _class.__str__))

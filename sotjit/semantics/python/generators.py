@@ -22,7 +22,7 @@ def advance(t: Tracer, generator: Generator, sent: Value | Raised) -> tuple[Valu
         elif not is_none(sent):
             raise t.error(TypeError)
     if not generator.finished:
-        return t.resume(generator, sent)
+        return t.resume_generator(generator, sent)
     if isinstance(sent, Raised):
         raise sent
     return NONE, True
@@ -34,7 +34,7 @@ def _virtual(generator: Value) -> Generator:
     return generator
 
 
-def _step(t: Tracer, generator: Value, sent: Value | Raised) -> Value:
+def _send(t: Tracer, generator: Value, sent: Value | Raised) -> Value:
     value, returned = advance(t, _virtual(generator), sent)
     if returned:
         raise t.error(StopIteration, value=value)
@@ -43,7 +43,7 @@ def _step(t: Tracer, generator: Value, sent: Value | Raised) -> Value:
 
 @rule(types.GeneratorType.__next__, types.GeneratorType.send)
 def send(t: Tracer, generator: Value, value: Value = NONE) -> Value:
-    return _step(t, generator, value)
+    return _send(t, generator, value)
 
 
 @rule(types.GeneratorType.throw)
@@ -53,10 +53,10 @@ def throw(t: Tracer, generator: Value, thrown: Any, value: Any = None, trace: An
         return None
     if _delegate(_virtual(generator)):
         raise Break(graph_breaks.UNSUPPORTED, "throwing into `yield from`")
-    exception.unbuildable = exception.unbuildable or Break(
+    exception.escape_break = exception.escape_break or Break(
         graph_breaks.RAISES, "an error", t.origin()
     )
-    return _step(t, generator, Raised(exception))
+    return _send(t, generator, Raised(exception))
 
 
 @rule(types.GeneratorType.close)

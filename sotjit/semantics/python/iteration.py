@@ -13,7 +13,7 @@ from sotjit.semantics.python.attributes import call_special
 from sotjit.semantics.python.constant_folding import fold
 from sotjit.semantics.python.generators import advance
 from sotjit.semantics.tracer import Tracer, rule
-from sotjit.values.base import FALSE, NONE, Builder, Constant, Object, Raised, Value
+from sotjit.values.base import FALSE, NONE, Constant, Emitter, Object, Raised, Value
 from sotjit.values.containers import Sequence
 from sotjit.values.invocations import Generator
 from sotjit.values.iterators import ConstantIterator, Iterator, SnapshotIterator
@@ -40,7 +40,7 @@ def get_iterator(t: Tracer, value: Value) -> Value:
         return result
     if not t.heap.class_value(value.cls, "__getitem__") or issubclass(value.cls, dict):
         raise t.error(TypeError)
-    return t.call(t.heap.ours(_rows if isinstance(value, Tensor) else _by_index), value)
+    return t.call(t.heap.polyfill(_rows if isinstance(value, Tensor) else _by_index), value)
 
 
 def _rows(tensor: Any) -> collections.abc.Iterator[Any]:
@@ -87,7 +87,7 @@ def next_item(t: Tracer, iterator: Value) -> Value | None:
 def iterate(t: Tracer, value: Value) -> collections.abc.Iterator[Value]:
     iterator = get_iterator(t, value)
     while item := next_item(t, iterator):
-        t.spend()
+        t.count_instruction()
         yield item
 
 
@@ -120,7 +120,7 @@ class Enumerate(Iterator):
         count, self.count = self.count, fold(self.t, operator.add, self.count, Constant(1))
         return Sequence(self.heap, tuple, (count, item))
 
-    def create(self, out: Builder) -> str:
+    def create(self, out: Emitter) -> str:
         return out.define(self, "enumerate({}, {})", self.inner, self.count)
 
 
@@ -139,7 +139,7 @@ class Zip(Iterator):
             items.append(item)
         return Sequence(self.heap, tuple, items) if items else None
 
-    def create(self, out: Builder) -> str:
+    def create(self, out: Emitter) -> str:
         return out.define(
             self, f"zip({'{}, ' * len(self.inners)}strict={self.strict})", *self.inners
         )
@@ -170,7 +170,7 @@ def disguise(t: Tracer, cls: Value, value: Object) -> Value:
         value.cls, value.escapes = cls.real, escapes
         return value
     result = Object(t.heap, cls.real, polyfill=value)
-    result.unbuildable = escapes
+    result.escape_break = escapes
     return result
 
 

@@ -256,7 +256,7 @@ def add_all(t: Tracer, self: Set, *iterables: Value) -> Value | None:
             self.load().update(keys if isinstance(iterable, Mapping) else keys.copy())
             if self.source:
                 return None
-            self.unbuildable = _derived(t)
+            self.escape_break = _derived(t)
         else:
             for item in iterate(t, iterable):
                 self.change("add", item)
@@ -293,7 +293,7 @@ def remove(t: Tracer, self: Set, item: Value, /) -> Value:
 def pop_member(t: Tracer, self: Set) -> Value | None:
     if self.source or not self.ordered():
         return None
-    self.unbuildable = self.unbuildable or _derived(t)
+    self.escape_break = self.escape_break or _derived(t)
     return t.heap.made(self.members.pop())
 
 
@@ -340,7 +340,7 @@ def _set_algebra(name: str, t: Tracer, self: Set, *others: Value) -> Value | Non
     if type(answer) is bool:
         return boolean(answer)
     result = Set(t.heap)
-    result.members, result.unbuildable = answer, _derived(t)
+    result.members, result.escape_break = answer, _derived(t)
     return result
 
 

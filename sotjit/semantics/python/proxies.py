@@ -18,7 +18,7 @@ from sotjit.values.containers import Mapping
 def class_namespace(t: Tracer, cls: Object) -> Value:
     source = Call(type.__getattribute__, (cls.real, "__dict__"))
     proxy = Object(t.heap, MappingProxyType)
-    proxy.maker, proxy.fields["class"] = ("{}", source, "class"), cls
+    proxy.constructor, proxy.fields["class"] = ("{}", source, "class"), cls
     return proxy
 
 
@@ -27,7 +27,7 @@ def new_proxy(t: Tracer, mapping: Value, /) -> Value | None:
     if not isinstance(mapping, Mapping):
         return None
     proxy = Object(t.heap, MappingProxyType, mapping=mapping)
-    proxy.maker = "{}({})", MappingProxyType, "mapping"
+    proxy.constructor = "{}({})", MappingProxyType, "mapping"
     return proxy
 
 
