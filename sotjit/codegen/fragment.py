@@ -25,6 +25,7 @@ from sotjit.host._signals import hold as hold_signals
 from sotjit.interpreter.eval_loop import Interpreter
 from sotjit.interpreter.try_blocks import BlockExit
 from sotjit.paddle_compat.framework import set_grad_enabled
+from sotjit.values.alias_guards import require_no_aliases
 from sotjit.values.base import Value
 
 # Takes the state, a signal handler's exception and the graph's results. Gives the outcome, or None
@@ -45,7 +46,7 @@ class FragmentWriter:
     def __init__(self, t: Interpreter, results: list[Value | None]) -> None:
         self.t, effects = t, t.recorder.effects
         t.require_no_cleanup()
-        t.heap.require_no_aliases()
+        require_no_aliases(t.heap)
         self.writer = FunctionWriter(t.heap.guards)
         self.out = out = Reconstructor(self.writer)
         self.replay = SideEffectWriter(out, t.heap, may_retry=effects.is_pure)

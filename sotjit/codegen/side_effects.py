@@ -47,7 +47,7 @@ class SideEffectWriter:
 
     def validate(self, is_costly: bool) -> None:
         """Add the checks, once all that the fragment reads is known."""
-        sections = self.heap.atomic_sections() if self.first else []
+        sections = self.heap.journal.atomic_sections() if self.first else []
         if self.first and (checks := "".join(f"{self._row(x)}, " for x in self._reads(sections))):
             (at, calls), hold = self.first, self.out.writer.hold
             conflict = functools.partial(_conflict, {x.line for x in sections if is_costly})
@@ -58,7 +58,9 @@ class SideEffectWriter:
         located = self.out.writer.checklist.locations
         # What a section takes may have been taken, changed and put back meanwhile.
         taken = [x.old.if_forced() for x in sections if x.old]
-        written = [x.owner for x in self.heap.accesses.writes if sections and not x.is_increment]
+        written = [
+            x.owner for x in self.heap.journal.accesses.writes if sections and not x.is_increment
+        ]
         values = [
             *(x.owner for x in sections),
             *written,

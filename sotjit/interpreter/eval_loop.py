@@ -232,9 +232,9 @@ class Interpreter(Tracer):
                         self._effects(),
                     )
                 if lifetimes.finalizable and instruction.op not in _PROLOGUE:
-                    lifetimes.require_held(self.held(), self.heap.now())
+                    lifetimes.require_held(self.held(), self.heap.journal.now())
                 if lifetimes.with_tensors and frame.instructions[previous].op in _DROPPING:
-                    lifetimes.release_tensors(self.held(), self.heap.now())
+                    lifetimes.release_tensors(self.held(), self.heap.journal.now())
             try:
                 answer = handlers[instruction.op](self, frame, instruction.arg)
             except Raised as raised:

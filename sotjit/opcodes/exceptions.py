@@ -76,7 +76,7 @@ def check_exc_match(t: Interpreter, frame: Frame, _: None) -> None:
 @handles("BEFORE_WITH")
 def before_with(t: Interpreter, frame: Frame, _: None) -> None:
     manager = frame.pop()
-    enter, leave = (t.heap.class_value(manager.cls, name) for name in ("__enter__", "__exit__"))
+    enter, leave = (t.heap.classes.lookup(manager.cls, name) for name in ("__enter__", "__exit__"))
     if enter is None or leave is None:
         raise t.error(TypeError)
     enter = bind(t, enter, manager)

@@ -66,7 +66,7 @@ def copy_free_vars(t: Interpreter, frame: Frame, count: int) -> None:
 
 
 def _cell_contents(t: Interpreter, frame: Frame, slot: int) -> Value:
-    t.heap.note_read(cell := frame.locals[slot].force(), "cell_contents")
+    t.heap.journal.note_read(cell := frame.locals[slot].force(), "cell_contents")
     if (value := cell.field("cell_contents")) is None:
         free = frame.listing.slot_names[slot] in frame.listing.code.co_freevars
         raise t.error(NameError if free else UnboundLocalError)
@@ -97,7 +97,7 @@ def _globals(frame: Frame) -> Any:
 
 @handles("LOAD_GLOBAL")
 def load_global(t: Interpreter, frame: Frame, name: str) -> None:
-    t.heap.note_read(namespace := _globals(frame), name)
+    t.heap.journal.note_read(namespace := _globals(frame), name)
     if (value := namespace.get(name) or frame.builtins.get(name)) is None:
         raise t.error(NameError)
     frame.push(_named(frame, value, name).force())

@@ -58,7 +58,9 @@ def binary_op(t: Interpreter, frame: Frame, symbol: str) -> None:
         and symbol in _INCREMENTS
         and all(x.cls is int or x.cls is float for x in (left, right))
     ):
-        t.heap.accesses.increment = Increment(_INCREMENTS[symbol], left, right, frame.stack[-1])
+        t.heap.journal.accesses.increment = Increment(
+            _INCREMENTS[symbol], left, right, frame.stack[-1]
+        )
 
 
 @handles("COMPARE_OP")

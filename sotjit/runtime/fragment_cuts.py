@@ -48,7 +48,7 @@ def keep_sections_atomic(t: Interpreter) -> None:
 
     A commit that finds a conflict starts over, so nothing with a lasting effect may come before it.
     """
-    sections, has_graph = t.heap.atomic_sections(), bool(t.recorder.nodes)
+    sections, has_graph = t.heap.journal.atomic_sections(), bool(t.recorder.nodes)
     first_call = next((k for k, (form, _) in enumerate(t.heap.journal) if form != MUTATION), None)
     late = [x for x in sections if first_call is not None and first_call < x.start.effects]
     contended = [x for x in sections if x.line in side_effects.CONTENDED]

@@ -39,7 +39,7 @@ def resolve(t: Tracer, function: Any, args: list[Value], kwargs: dict[str, Value
             raise function.needed
         elif function.pinned and (result := _builtin(t, function, args, kwargs)):
             return result
-        elif method := t.heap.class_value(function.cls, "__call__"):
+        elif method := t.heap.classes.lookup(function.cls, "__call__"):
             if method.cls is types.WrapperDescriptorType and id(method.real) not in RULES:
                 raise _untraceable(function)
             function = attributes.bind(t, method, function)

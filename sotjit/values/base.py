@@ -42,7 +42,9 @@ class AbstractHeap(ABC):
     shape_of: Callable[[Any], Sequence[int]] | None  # For inputs, in place of their own shapes.
     origin: Callable[[], Origin]
     inputs: dict[Var, Any]  # The tensor for each input of the graph.
-    mutated: dict[Object, None]
+    journal: AbstractJournal
+    mutated: dict[Object, None]  # The external objects that the trace has mutated.
+    unaliased: dict[Object, None]  # Objects that no second source may lead to.
     changed: list[int]  # The `serial` of the object of each mutation, also of a virtual one.
     lookaheads: dict[Object, Origin]  # The external iterators that were read, and where first.
     shared_iterators: bool  # The trace advances one that is not the frames' own.
@@ -60,6 +62,8 @@ class AbstractHeap(ABC):
     @abstractmethod
     def wrap_member(self, source: Source, real: Any) -> Value: ...
     @abstractmethod
+    def known(self, real: Any) -> Object: ...
+    @abstractmethod
     def made(self, real: Any) -> Value: ...
     @abstractmethod
     def number(self, number: Number) -> Constant: ...
@@ -73,6 +77,11 @@ class AbstractHeap(ABC):
     def class_attribute(self, cls: type, name: str) -> Any: ...
     @abstractmethod
     def identity_key(self, value: Object) -> Any: ...
+
+
+class AbstractJournal(ABC):
+    """The part of `Journal` that values call when they are read or mutated."""
+
     @abstractmethod
     def record(self, value: Object, form: str, parts: tuple[Any, ...]) -> None: ...
     @abstractmethod
@@ -315,7 +324,7 @@ class Object(Value):
             held.label = Name(f"{self.heap.guards.name(self.source).text}.{name}")
             old = Lazy(self.heap, held, _slot_or_none(self.real, descriptor.__objclass__, name))
         if value is None:
-            self.heap.note_removal(self, *filter(None, [old]))
+            self.heap.journal.note_removal(self, *filter(None, [old]))
             self.record(MUTATION, method("__delete__"), self)
         else:
             self.assign(Location(name, method("__get__"), method("__set__"), (self,)), old, value)
@@ -323,12 +332,14 @@ class Object(Value):
 
     def assign(self, place: Location, old: Value | None, new: Value) -> None:
         """Note that an item or attribute is replaced."""
-        self.record(MUTATION, *(self.heap.assignment(self, place, old, new) if self.source else ()))
+        self.record(
+            MUTATION, *(self.heap.journal.assignment(self, place, old, new) if self.source else ())
+        )
 
     def record(self, form: str, *parts: Any) -> None:
         """Note a mutation for replay. A virtual object is built in its last state instead."""
         if self.source is not None:
-            self.heap.record(self, form, parts)
+            self.heap.journal.record(self, form, parts)
         self.heap.changed.append(self.serial)
 
     def parts(self) -> list[Any]:

@@ -164,12 +164,14 @@ class Sequence(Container):
         if not limit or limit.real is None:
             return
         if self.loaded:
-            self.heap.note_drop(self.known[at] if 0 < len(self.known) == limit.python() else None)
+            self.heap.journal.note_drop(
+                self.known[at] if 0 < len(self.known) == limit.python() else None
+            )
         else:
             assert self.source
             where = max(self.popped, 0) + len(self.known)
             source = Indirect(Item(self.source, where), _item_or_none, (self.source, where))
-            self.heap.note_drop(Lazy(self.heap, source, _item_or_none(self.real, where)))
+            self.heap.journal.note_drop(Lazy(self.heap, source, _item_or_none(self.real, where)))
 
     def append(self, value: Value) -> None:
         self.note_eviction(0)
@@ -331,7 +333,7 @@ class Mapping(Container):
         mirror = key.key()
         if (old := self.get(mirror)) is None:
             return False
-        self.heap.note_removal(self, self.entries[mirror][0], old)
+        self.heap.journal.note_removal(self, self.entries[mirror][0], old)
         del self.entries[mirror]
         self.version += 1
         self.absent.add(mirror)
@@ -344,10 +346,10 @@ class Mapping(Container):
 
     def clear(self) -> None:
         if self.loaded:  # The code may have gone by what is there.
-            self.heap.note_removal(self)
+            self.heap.journal.note_removal(self)
         for key, value in self.load().values() if self.source else ():
-            self.heap.note_drop(key)
-            self.heap.note_drop(value)
+            self.heap.journal.note_drop(key)
+            self.heap.journal.note_drop(value)
         self.version += bool(self.entries)
         self.entries.clear()
         self.mutate("clear")

@@ -49,7 +49,7 @@ class Set(Container):
         """Apply `add` or `discard`; for a virtual set, also `update` with a frozenset."""
         getattr(self.members, method)(argument.key())
         self.history.append((method, argument))
-        self.heap.note_write(self, argument.key())
+        self.heap.journal.note_write(self, argument.key())
         self.mutate(method, argument)
 
     def parts(self) -> list[Any]:

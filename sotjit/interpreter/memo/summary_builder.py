@@ -57,7 +57,7 @@ class SummaryBuilder:
         """It raises `NoCallKey` if there can be none."""
         heap, log, key_builder = self.heap, self.transcript, self.key_builder
         changed = set(heap.changed[self.changes :]) - {getattr(self.keywords, "serial", None)}
-        _require(self._effect_marker() == self.effect_marker and not heap.class_writes)
+        _require(self._effect_marker() == self.effect_marker and not heap.classes.writes)
         _require(min(changed, default=self.first) >= self.first)
         instruction_count, calls = (
             self.t.instruction_count - self.instruction_count,

@@ -43,7 +43,7 @@ class SummaryCache:
 
     def lookup(self, call: Invocation) -> Value | SummaryBuilder | None:
         """The call's result, or else a draft if such a call has been seen before."""
-        if not call.function.source or self.heap.class_writes:
+        if not call.function.source or self.heap.classes.writes:
             return None
         key_builder = CallKeyBuilder()
         try:

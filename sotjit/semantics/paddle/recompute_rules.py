@@ -83,7 +83,7 @@ def _heeds_empty_gradient(t: Tracer, argument: Tensor) -> bool:
 def _rerun_check(t: Tracer, call: list[Value], first: int) -> Callable[[], None]:
     """For a call that has just made the nodes from `first` on."""
     heap, origin = t.heap, t.origin()
-    class_writes = {name: dict(writes) for name, writes in heap.class_writes.items()}
+    class_writes = {name: dict(writes) for name, writes in heap.classes.writes.items()}
     stored = [value for writes in class_writes.values() for value in writes.values()]
     # The function may have read any existing object that the trace has met so far.
     readable = {x.serial for x in heap.externals.values() if not isinstance(x, Tensor)}
@@ -94,7 +94,7 @@ def _rerun_check(t: Tracer, call: list[Value], first: int) -> Callable[[], None]
     def check() -> None:
         if (
             not readable.isdisjoint(heap.changed[changes:])
-            or heap.class_writes != class_writes
+            or heap.classes.writes != class_writes
             or sum(len(memory.writes) for memory in alias_sets) != writes
         ):
             raise Break(

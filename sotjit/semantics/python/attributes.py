@@ -55,7 +55,7 @@ def get_attribute(t: Tracer, owner: Value, name: str) -> Value:
         return _constant_attribute(t, owner, name)
     if isinstance(owner, Opaque):
         return owner.attribute(name)
-    getter = t.heap.class_value(owner.cls, "__getattribute__")
+    getter = t.heap.classes.lookup(owner.cls, "__getattribute__")
     assert getter
     try:
         if is_generic(getter.real):
@@ -93,7 +93,7 @@ def set_attribute(t: Tracer, owner: Value, name: str, value: Value | None) -> No
 
 def call_special(t: Tracer, owner: Value, name: str, *args: Value) -> Value | None:
     """Call a special method, which is looked up on the type. None if there is none."""
-    method = t.heap.class_value(owner.cls, name)
+    method = t.heap.classes.lookup(owner.cls, name)
     if method is None:
         return None
     if method.cls is types.FunctionType or method.cls in _BUILTIN_METHODS:
@@ -120,7 +120,7 @@ def bind(t: Tracer, attribute: Value, owner: Value | None, cls: Any = None) -> V
     kind = attribute.cls
     if kind is types.FunctionType or kind in _BUILTIN_METHODS or kind.__name__ == "instancemethod":
         return attribute if owner is None else bound(t, attribute, owner)
-    getter = None if isinstance(attribute, Constant) else t.heap.class_value(kind, "__get__")
+    getter = None if isinstance(attribute, Constant) else t.heap.classes.lookup(kind, "__get__")
     if getter is None or kind is types.MethodType:
         return attribute
     return t.call(getter, attribute, owner or NONE, t.heap.known(cls or (owner and owner.cls)))
@@ -135,16 +135,16 @@ def _object(value: Value) -> Any:
 def _is_data_descriptor(t: Tracer, attribute: Value | None) -> bool:
     if attribute is None or attribute.cls is types.FunctionType or isinstance(attribute, Constant):
         return False
-    return any(t.heap.class_value(attribute.cls, name) for name in ("__set__", "__delete__"))
+    return any(t.heap.classes.lookup(attribute.cls, name) for name in ("__set__", "__delete__"))
 
 
 def _find(t: Tracer, owner: Value, name: str, namespace: Mapping | None) -> Value | None:
-    inherited = t.heap.class_value(owner.cls, name)
+    inherited = t.heap.classes.lookup(owner.cls, name)
     overrides = _is_data_descriptor(t, inherited)
-    if inherited and overrides and t.heap.class_value(inherited.cls, "__get__"):
+    if inherited and overrides and t.heap.classes.lookup(inherited.cls, "__get__"):
         return bind(t, inherited, owner)
     if namespace:
-        t.heap.note_read(namespace, name)
+        t.heap.journal.note_read(namespace, name)
     if namespace and (own := namespace.get(name)):
         return own.force()
     return inherited and bind(t, inherited, owner)
@@ -170,7 +170,7 @@ def generic_get(t: Tracer, owner: Value, name: Value) -> Value:
 def generic_set(
     t: Tracer, owner: Value, name: Value, value: Value | None = None, namespace: Any = None
 ) -> Value:
-    inherited = t.heap.class_value(owner.cls, name_in(name))
+    inherited = t.heap.classes.lookup(owner.cls, name_in(name))
     if inherited and _is_data_descriptor(t, inherited):
         method, args = ("__set__", [value]) if value else ("__delete__", [])
         _found(t, call_special(t, inherited, method, owner, *args))
@@ -191,11 +191,11 @@ def name_in(name: Value) -> str:
 
 @rule(type.__getattribute__)
 def class_get(t: Tracer, cls: Object, name: Value) -> Value:
-    meta = t.heap.class_value(cls.cls, name_in(name))
+    meta = t.heap.classes.lookup(cls.cls, name_in(name))
     if meta and _is_data_descriptor(t, meta):
         return bind(t, meta, cls)
-    t.heap.note_read(cls, name.python())
-    if own := t.heap.class_value(cls.python(), name.python()):
+    t.heap.journal.note_read(cls, name.python())
+    if own := t.heap.classes.lookup(cls.python(), name.python()):
         return bind(t, own, None, cls.real)
     return bind(t, _found(t, meta), cls)
 
@@ -203,14 +203,14 @@ def class_get(t: Tracer, cls: Object, name: Value) -> Value:
 @rule(type.__setattr__)
 def class_set(t: Tracer, cls: Object, name: Value, value: Value) -> Value:
     text = name_in(name)
-    special = text.startswith("__") or _is_data_descriptor(t, t.heap.class_value(cls.cls, text))
+    special = text.startswith("__") or _is_data_descriptor(t, t.heap.classes.lookup(cls.cls, text))
     if special or type.__getattribute__(cls.python(), "__flags__") & IMMUTABLE_TYPE:
         raise Break(graph_breaks.UNSUPPORTED, f"setting {text} on a class")
     if id(cls.real) not in t.heap.guards.trace_local:
-        old = t.heap.replaced_entry(cls, text)
+        old = t.heap.classes.replaced_entry(cls, text)
         place = Location(text, lookup, type.__setattr__, (cls, name))
-        t.heap.journal.append((MUTATION, t.heap.assignment(cls, place, old, value)))
-    t.heap.class_writes.setdefault(text, {})[id(cls.real)] = value
+        t.heap.journal.append((MUTATION, t.heap.journal.assignment(cls, place, old, value)))
+    t.heap.classes.writes.setdefault(text, {})[id(cls.real)] = value
     return NONE
 
 
@@ -233,10 +233,10 @@ def method_get(t: Tracer, method: Object, name: Value) -> Value:
 def super_get(t: Tracer, proxy: Object, name: Value) -> Value:
     owner, start = proxy.field("__self__"), proxy.field("__self_class__").python()
     if start is not None and name.python() != "__class__":
-        order = t.heap.mro(start)
+        order = t.heap.classes.mro(start)
         this = [*map(id, order)].index(id(proxy.field("__thisclass__").python()))
         for base in order[this + 1 :]:
-            if found := t.heap.own_value(base, name.python()):
+            if found := t.heap.classes.lookup_own(base, name.python()):
                 return bind(t, found, None if owner.real is start else owner, start)
     return _found(t, _find(t, proxy, name.python(), None))
 
@@ -339,7 +339,7 @@ def field_get(t: Tracer, descriptor: Object, owner: Any, cls: Value = NONE) -> V
     readable = type(real) is types.MemberDescriptorType or declarer in _READABLE
     readable |= declarer is np.ndarray and name in _ARRAY_ATTRIBUTES
     if _is_slot(real) or name in _object(owner).fields or (owner.source and readable):
-        t.heap.note_read(owner, name)
+        t.heap.journal.note_read(owner, name)
         if not (name == "cell_contents" and owner.field(name) is None):
             return _found(t, owner.field(name, real))
     raise Break(graph_breaks.UNSUPPORTED, f"the attribute {declarer.__name__}.{name}")

@@ -117,7 +117,7 @@ def eval_(t: Tracer, text: Value, /) -> Value | None:
 
 @rule(callable)
 def callable_(t: Tracer, value: Value, /) -> Value:
-    return boolean(t.heap.class_value(value.cls, "__call__"))
+    return boolean(t.heap.classes.lookup(value.cls, "__call__"))
 
 
 class FutureId(Opaque):
@@ -276,9 +276,9 @@ def reversed_(t: Tracer, sequence: Value, /) -> Value | None:
     if sequence.cls in (tuple, str) or isinstance(sequence, Mapping) and sequence.cls is dict:
         cls = type(reversed(sequence.cls()))
         return snapshot(t, cls, list(iterate(t, sequence))[::-1])
-    if method := t.heap.class_value(sequence.cls, "__reversed__"):
+    if method := t.heap.classes.lookup(sequence.cls, "__reversed__"):
         return t.call(attributes.bind(t, method, sequence))
-    if isinstance(sequence, Mapping) or not t.heap.class_value(sequence.cls, "__getitem__"):
+    if isinstance(sequence, Mapping) or not t.heap.classes.lookup(sequence.cls, "__getitem__"):
         return None
     return t.call(t.heap.polyfill(_backwards), sequence, operators.length(t, sequence))
 

@@ -38,7 +38,7 @@ def build_class(t: Tracer, body: Object, name: Value, /, *bases: Value, **keywor
     members = {key: value.force() for key, (_, value) in namespace.entries.items()}
     cell: Any = members.pop("__classcell__", None)
     if members.keys() & {"__init_subclass__", "__class_getitem__", "__classdictcell__"} or any(
-        member.cls not in _DESCRIPTORS and t.heap.class_value(member.cls, "__set_name__")
+        member.cls not in _DESCRIPTORS and t.heap.classes.lookup(member.cls, "__set_name__")
         for member in members.values()
     ):
         raise real_class
@@ -47,7 +47,7 @@ def build_class(t: Tracer, body: Object, name: Value, /, *bases: Value, **keywor
         mirror = type(name.python(), tuple(base.real for base in bases), members | names)
     except (TypeError, ValueError):
         raise real_class from None
-    cls = t.heap.adopt_class(mirror, members, real_class)
+    cls = t.heap.classes.adopt(mirror, members, real_class)
     if cell:
         cell.fields["cell_contents"] = cls
     return cls

@@ -33,7 +33,7 @@ def construct(t: Tracer, cls: Object, /, *args: Value, **kwargs: Value) -> Value
             raise Break(graph_breaks.CALL, f"creating a {cls.real.__name__}") from None
         raise
     if type.__subclasscheck__(cls.real, instance.cls):
-        init = t.heap.class_value(instance.cls, "__init__")
+        init = t.heap.classes.lookup(instance.cls, "__init__")
         assert init
         if init.real is object.__init__:
             if (args or kwargs) and new.real is object.__new__:
@@ -47,7 +47,7 @@ def allocate(t: Tracer, base: Any, cls: Value) -> Object:
     """A bare virtual instance, as `base.__new__(cls)` makes it."""
     if not isinstance(cls.real, type):
         raise t.error(TypeError)
-    if t.heap.class_value(cls.real, "__del__"):
+    if t.heap.classes.lookup(cls.real, "__del__"):
         raise Break(graph_breaks.UNSUPPORTED, "creating an object that has __del__")
     try:
         base.__new__(cls.real)
@@ -138,14 +138,14 @@ def make_super(t: Tracer, *args: Value) -> Value | None:
 
 @rule(types.MethodType)
 def make_method(t: Tracer, function: Value, owner: Value) -> Value | None:
-    if is_none(owner) or not t.heap.class_value(function.cls, "__call__") or function.pinned:
+    if is_none(owner) or not t.heap.classes.lookup(function.cls, "__call__") or function.pinned:
         return None
     return attributes.bound(t, function, owner)
 
 
 @rule(functools.partial)
 def make_partial(t: Tracer, function: Value, /, *args: Value, **kwargs: Value) -> Value | None:
-    if not t.heap.class_value(function.cls, "__call__") or function.cls is functools.partial:
+    if not t.heap.classes.lookup(function.cls, "__call__") or function.cls is functools.partial:
         return None
     stored = {"args": Sequence(t.heap, tuple, args), "keywords": t.heap.mapping(kwargs)}
     partial = Object(t.heap, functools.partial, func=function, **stored)
@@ -201,7 +201,7 @@ def instance_check(t: Tracer, cls: Value, value: Value) -> Value:
 
 
 def _derives(t: Tracer, derived: type, cls: Value) -> bool:
-    return any(base is cls.real for base in t.heap.mro(derived))
+    return any(base is cls.real for base in t.heap.classes.mro(derived))
 
 
 @rule(vars(type)["__subclasscheck__"])

@@ -77,7 +77,9 @@ class StructuredException(Object):
             placeholder = value.cls(map(self._placeholder, value.forced()))
         elif issubclass(value.cls, BaseException):
             placeholder = Exception() if issubclass(value.cls, Exception) else BaseException()
-        elif any(self.heap.class_value(value.cls, f"__{x}__") for x in ("index", "int", "float")):
+        elif any(
+            self.heap.classes.lookup(value.cls, f"__{x}__") for x in ("index", "int", "float")
+        ):
             raise TypeError  # An `OSError` would go by its value.
         else:
             placeholder = object()
@@ -127,7 +129,7 @@ def _new(method: Any, t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -
         exception.fields["args"] = Sequence(t.heap, tuple, args)
         return exception
     # A class that the trace defines lacks its methods, and `OSError` looks for some.
-    if t.heap.class_value(cls.real, "__del__") or id(cls.real) in t.heap.guards.trace_local:
+    if t.heap.classes.lookup(cls.real, "__del__") or id(cls.real) in t.heap.guards.trace_local:
         return None
     structured = StructuredException(t, cls.real)
     return structured if structured.apply(method, args, kwargs) else None

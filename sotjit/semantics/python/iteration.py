@@ -30,15 +30,15 @@ def get_iterator(t: Tracer, value: Value) -> Value:
         return ConstantIterator(t.heap, value)
     if isinstance(value, ConstantArray) and value.contents.ndim:
         return snapshot(t, type(iter(value.contents.flat)), value.rows())
-    method = t.heap.class_value(value.cls, "__iter__")
+    method = t.heap.classes.lookup(value.cls, "__iter__")
     if method and method.cls is types.WrapperDescriptorType:
-        if t.heap.class_value(method.real.__objclass__, "__next__"):
+        if t.heap.classes.lookup(method.real.__objclass__, "__next__"):
             return value  # A built-in iterator.
     if result := call_special(t, value, "__iter__"):
-        if not t.heap.class_value(result.cls, "__next__"):
+        if not t.heap.classes.lookup(result.cls, "__next__"):
             raise t.error(TypeError)
         return result
-    if not t.heap.class_value(value.cls, "__getitem__") or issubclass(value.cls, dict):
+    if not t.heap.classes.lookup(value.cls, "__getitem__") or issubclass(value.cls, dict):
         raise t.error(TypeError)
     return t.call(t.heap.polyfill(_rows if isinstance(value, Tensor) else _by_index), value)
 
@@ -94,7 +94,7 @@ def iterate(t: Tracer, value: Value) -> collections.abc.Iterator[Value]:
 def unpack(t: Tracer, value: Value) -> list[Value]:
     """All the items of an iterable; they may be lazy."""
     if isinstance(value, Sequence) and value.cls in (tuple, list):
-        t.heap.note_read(value)
+        t.heap.journal.note_read(value)
         return list(value.items)
     return list(iterate(t, value))
 

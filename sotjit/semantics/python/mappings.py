@@ -51,7 +51,7 @@ def pairs(t: Tracer, source: Value, only_mappings: bool = False) -> Iterable[tup
     if isinstance(source, Mapping) and (
         source.cls in _DICTS or t.heap.class_attribute(source.cls, "__iter__") is dict.__iter__
     ):
-        t.heap.note_read(source)
+        t.heap.journal.note_read(source)
         return list(source.load().values())
     if keys := find_attribute(t, source, "keys"):
         listed = list(iterate(t, t.call(keys)))
@@ -83,7 +83,7 @@ def update(t: Tracer, self: Mapping, source: Value | None = None, /, **more: Val
 def init_default(
     t: Tracer, self: Mapping, factory: Value = NONE, /, *args: Value, **more: Value
 ) -> Any:
-    if not (is_none(factory) or t.heap.class_value(factory.cls, "__call__")):
+    if not (is_none(factory) or t.heap.classes.lookup(factory.cls, "__call__")):
         return None
     self.set_field("default_factory", vars(defaultdict)["default_factory"], factory)
     return update(t, self, *args, **more)
@@ -105,7 +105,7 @@ def missing(t: Tracer, self: Mapping, key: Value) -> Value:
 
 
 def _look_up(t: Tracer, self: Mapping, key: Value) -> Value | None:
-    t.heap.note_read(self, mirror := key.key())
+    t.heap.journal.note_read(self, mirror := key.key())
     return self.get(mirror)
 
 
@@ -128,7 +128,7 @@ def contains(t: Tracer, self: Mapping, key: Value) -> Value:
 
 @rule(dict.__len__)
 def length(t: Tracer, self: Mapping) -> Value:
-    t.heap.note_read(self)
+    t.heap.journal.note_read(self)
     return Constant(len(self.load())) if self.loaded or self.writes else self.real_length()
 
 
@@ -163,7 +163,7 @@ def set_default(t: Tracer, self: Mapping, key: Value, default: Value = NONE, /) 
 @_changes("clear")
 def clear(t: Tracer, self: Mapping) -> Value:
     if self.source and self.cls is dict:
-        t.heap.forget_changes(self)
+        t.heap.journal.forget_changes(self)
     self.clear()
     return NONE
 
@@ -181,7 +181,7 @@ def pop_item(t: Tracer, self: Mapping) -> Value | None:
 def copy(t: Tracer, self: Mapping) -> Value | None:
     if self.cls not in _DICTS:
         return None
-    t.heap.note_read(self)
+    t.heap.journal.note_read(self)
     result = Mapping(t.heap, self.cls)
     result.entries = dict(self.load())
     return result
@@ -220,7 +220,7 @@ rule(dict.__ne__)(functools.partial(_compare, False))
 def _view(base: Any, kind: str, t: Tracer, self: Mapping) -> MappingView:
     if base is dict and self.base is OrderedDict:  # Its order may differ from the dict's.
         raise Break(graph_breaks.UNSUPPORTED, "a dict's method on an OrderedDict")
-    t.heap.note_read(self)
+    t.heap.journal.note_read(self)
     return MappingView(self, base, kind)
 
 
@@ -285,7 +285,7 @@ def discard(t: Tracer, self: Set, item: Value, /) -> Value:
 def remove(t: Tracer, self: Set, item: Value, /) -> Value:
     if not self.contains(item.key()):
         raise t.error(KeyError)
-    t.heap.note_removal(self)
+    t.heap.journal.note_removal(self)
     return discard(t, self, item)
 
 
@@ -299,7 +299,7 @@ def pop_member(t: Tracer, self: Set) -> Value | None:
 
 @rule(set.__contains__)
 def set_contains(t: Tracer, self: Set, item: Value) -> Value:
-    t.heap.note_read(self, item.key())
+    t.heap.journal.note_read(self, item.key())
     return boolean(self.contains(item.key()))
 
 

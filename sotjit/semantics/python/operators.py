@@ -182,7 +182,7 @@ def truth(t: Tracer, value: Value) -> bool:
         if result.cls is not bool:
             raise t.error(TypeError)
         return truth(t, result)
-    return not t.heap.class_value(value.cls, "__len__") or truth(t, length(t, value))
+    return not t.heap.classes.lookup(value.cls, "__len__") or truth(t, length(t, value))
 
 
 @rule(len)
@@ -192,7 +192,7 @@ def length(t: Tracer, value: Value) -> Value:
     if isinstance(value, ExternalArray | ResultArray) and value.sizes and None not in value.sizes:
         return t.heap.number(value.sizes[0])
     result = required(t, call_special(t, value, "__len__"))
-    built_in = t.heap.class_value(value.cls, "__len__").cls is not type(length)  # type: ignore[union-attr]
+    built_in = t.heap.classes.lookup(value.cls, "__len__").cls is not type(length)  # type: ignore[union-attr]
     if not built_in and (result.cls is not int or truth(t, compare(t, "lt", result, Constant(0)))):
         raise Break(graph_breaks.UNSUPPORTED, "a length that is no natural number")
     return result

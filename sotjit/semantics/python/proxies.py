@@ -36,7 +36,7 @@ def _method(name: str, t: Tracer, proxy: Object, /, *args: Value) -> Value | Non
         return t.call(get_attribute(t, mapping, name), *args)
     if proxy.source or not args or args[0].cls is not str:
         raise Break(graph_breaks.UNSUPPORTED, "this mappingproxy")
-    found = t.heap.own_value(proxy.field("class").real, args[0].python())
+    found = t.heap.classes.lookup_own(proxy.field("class").real, args[0].python())
     if name == "get":
         return found or (*args, NONE)[1]
     return boolean(found) if name == "__contains__" else found

@@ -93,7 +93,7 @@ def initialise(t: Tracer, self: Sequence, iterable: Any = None, maxlen: Value = 
 
 @methods("__len__")
 def length(t: Tracer, self: Sequence) -> Value:
-    t.heap.note_read(self)
+    t.heap.journal.note_read(self)
     if self.loaded or self.base is tuple or (self.base is deque and self.known):
         return Constant(len(self.items))
     real, change = self.real_length(), len(self.known) - abs(self.popped)
@@ -102,7 +102,7 @@ def length(t: Tracer, self: Sequence) -> Value:
 
 @methods("__iter__")
 def iterate(t: Tracer, self: Sequence) -> Value:
-    t.heap.note_read(self)
+    t.heap.journal.note_read(self)
     if self.base is deque:
         return _watching(t, self, type(iter(deque())), list(self.items))
     return SequenceIterator(self)
@@ -132,7 +132,7 @@ def get_item(t: Tracer, self: Sequence, key: Value) -> Value:
     at = position(t, key)
     if at == slice(None) and self.cls is tuple:
         return self
-    t.heap.note_read(self, WHOLE if type(at) is slice else at)
+    t.heap.journal.note_read(self, WHOLE if type(at) is slice else at)
     with _errors(t):
         return _like(self, list(self.items)[at]) if type(at) is slice else self.item(at)
 
@@ -147,7 +147,7 @@ def set_item(t: Tracer, self: Sequence, key: Value, value: Value) -> Value | Non
         old, self.items[at] = self.items[at], new
     if type(at) is slice:
         staying = set(new)
-        t.heap.note_removal(self, *(item for item in old if item not in staying))
+        t.heap.journal.note_removal(self, *(item for item in old if item not in staying))
         self.mutate("__setitem__", at, Sequence(t.heap, tuple, new))
     else:
         self.assign(self.location(at, at), old, value)
@@ -183,7 +183,7 @@ def _mirrored(name: str, t: Tracer, self: Sequence, *plain: Any) -> Value | None
     except TypeError:
         return None
     if result:
-        t.heap.note_removal(self, result)
+        t.heap.journal.note_removal(self, result)
     self.mutate(name, *plain)
     return result.force() if result else NONE
 
@@ -207,7 +207,7 @@ def _pop(name: str, t: Tracer, self: Sequence, *args: Value) -> Value | None:
     plain = [position(t, at) for at in args]
     ends = ([], [0], [-1]) if self.base is list else ([],)
     if plain in ends and (item := self.take(from_front=name == "popleft" or plain == [0])):
-        t.heap.note_removal(self, item)
+        t.heap.journal.note_removal(self, item)
         self.mutate(name, *plain)
         return item.force()
     return _mirrored(name, t, self, *plain)
@@ -223,21 +223,21 @@ def delete_item(t: Tracer, self: Sequence, key: Value) -> Value | None:
     if self.source:
         with _errors(t):
             removed = list(self.items)[at]
-        t.heap.note_removal(self, *(removed if type(at) is slice else [removed]))
+        t.heap.journal.note_removal(self, *(removed if type(at) is slice else [removed]))
     return _mirrored("__delitem__", t, self, at)
 
 
 @methods("clear")
 def clear(t: Tracer, self: Sequence) -> Value | None:
     if self.loaded:  # The code may have gone by what is there.
-        t.heap.note_removal(self)
+        t.heap.journal.note_removal(self)
     for item in self.items if self.source else ():
-        t.heap.note_drop(item)
+        t.heap.journal.note_drop(item)
     return _mirrored("clear", t, self)
 
 
 def _find(t: Tracer, self: Sequence, value: Value) -> Iterator[int]:
-    t.heap.note_read(self)
+    t.heap.journal.note_read(self)
     return (at for at, item in enumerate(list(self.items)) if equal(t, item.force(), value))
 
 
@@ -265,7 +265,7 @@ def remove(t: Tracer, self: Sequence, value: Value, /) -> Value | None:
 
 @methods("copy", list)
 def copy(t: Tracer, self: Sequence) -> Value:
-    t.heap.note_read(self)
+    t.heap.journal.note_read(self)
     return Sequence(t.heap, list, self.items)
 
 

@@ -1,0 +1,113 @@
+"""The journal: the side effects of a trace, which its fragment replays after the graph.
+
+Tracing never changes a real object. It changes the object's symbolic value, so that later reads see
+the change, and appends an entry:
+
+    log.append(y)        (MUTATION, (list.append, log, y))
+    self.calls += 1      (MUTATION, (augment, operator.add, 1, read, write, vars(self), "calls"))
+    psdb.print(y)        ("print(*{}, **{})", ((y,), {}))
+
+A virtual object gets no entries, as it is reconstructed in its final state. The journal also passes
+each read and write on to atomicity.py, and each dropped reference to lifetimes.py.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, Protocol
+
+from sotjit.cpython._atomic import augment
+from sotjit.directives.graph_breaks import Origin
+from sotjit.values.atomicity import WHOLE, Accesses, Read, Section, TracePoint, Write
+from sotjit.values.base import (
+    MUTATION,
+    AbstractHeap,
+    AbstractJournal,
+    Constant,
+    Location,
+    Object,
+    Value,
+)
+
+# MUTATION or a statement's format string, and the values, sources or constants that fill it in.
+Entry = tuple[str, tuple[Any, ...]]
+
+
+class CallStack(Protocol):
+    """What the heap needs to know of the frames."""
+
+    def origin(self) -> Origin: ...
+
+    def user_frame(self) -> int | None:
+        """The serial number of the innermost frame, unless it only keeps a library's books."""
+
+    def serials(self) -> list[int]: ...
+
+    def held(self) -> set[int]:
+        """The ids of the existing objects that the frames refer to."""
+
+
+class Journal(list[Entry], AbstractJournal):
+    """The side effects of one trace, in program order."""
+
+    def __init__(self, heap: AbstractHeap, stack: CallStack) -> None:
+        self.heap, self.stack, self.accesses = heap, stack, Accesses()
+        self._changes: list[tuple[int, Object]] = []  # The entries that only change an object.
+
+    def record(self, value: Object, form: str, parts: tuple[Any, ...]) -> None:
+        self._changes.append((len(self), value))
+        self.append((form, parts))
+        self.heap.mutated[value] = self.heap.unaliased[value] = None
+
+    def forget_changes(self, value: Object) -> None:
+        """For a container that is about to be emptied. What it held meanwhile need not be built."""
+        for expected, (at, owner) in zip(reversed(range(len(self))), self._changes[::-1]):
+            if at != expected:  # An effect such as `print` may have seen it.
+                break
+            if owner is value:
+                self[at] = MUTATION, ()
+
+    def atomic_sections(self) -> list[Section]:
+        return self.accesses.sections(self.heap.lifetimes.is_private)
+
+    def now(self) -> TracePoint:
+        return TracePoint(self.stack.origin(), len(self.heap.builder.nodes), len(self))
+
+    def note_read(self, owner: Value, key: Hashable = WHOLE) -> None:
+        """For a read that a later write of the same place may depend on."""
+        if owner.source and (frame := self.stack.user_frame()) is not None:
+            self.accesses.reads.setdefault(owner, []).append(Read(key, frame, self.now()))
+
+    def note_removal(self, owner: Object, *removed: Value) -> None:
+        """For a mutation that depends on what a container holds, as `pop` does."""
+        if owner.source:
+            self.note_write(owner, WHOLE, removed[-1] if removed else None)
+            for value in removed:
+                self.note_drop(value)
+
+    def note_drop(self, old: Value | None, new: Value | None = None) -> None:
+        """For a value that an existing object is about to let go of."""
+        known = old and old.if_forced()
+        if known is None or known is new or isinstance(known, Constant) or known.pinned:
+            return
+        if self.stack.user_frame() is not None:
+            self.heap.lifetimes.displace(known, new, self.now())
+
+    def assignment(
+        self, owner: Object, place: Location, old: Value | None, new: Value
+    ) -> tuple[Any, ...]:
+        """The mutation that stores a value in an existing object."""
+        self.note_drop(old, new)
+        increment = self.accesses.increment
+        if not (increment and old and increment.new is new and increment.old is old.if_forced()):
+            self.note_write(owner, place.key, old)
+            return place.write, *place.path, new
+        self.note_write(owner, place.key, is_increment=True)
+        return augment, increment.operator, increment.operand, place.read, place.write, *place.path
+
+    def note_write(
+        self, owner: Object, key: Hashable, old: Value | None = None, is_increment: bool = False
+    ) -> None:
+        if owner.source and self.stack.user_frame() is not None:
+            write = Write(owner, key, old, is_increment, self.stack.serials(), self.now())
+            self.accesses.writes.append(write)
