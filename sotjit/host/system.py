@@ -68,6 +68,19 @@ def _core_of(cpu: int) -> str | int:
 
 
 @functools.cache
+def data_cache_bytes(level: int) -> int | None:
+    """The size of the data cache at a level such as 1 or 2, or None if the system does not say.
+
+    It is that of the first CPU, wherever this process runs, so that all processes agree.
+    """
+    for cache in sorted(_CPUS.glob("cpu0/cache/index*")):
+        found, kind, size = (_read(cache / name).strip() for name in ("level", "type", "size"))
+        if found == str(level) and kind != "Instruction" and size.removesuffix("K").isdecimal():
+            return int(size.removesuffix("K")) * 1024
+    return None
+
+
+@functools.cache
 def cpu_quota() -> float:
     """How many CPUs' worth of time this process's control groups allow. It may be infinite."""
     quotas = [math.inf]

@@ -1,14 +1,15 @@
 """The table of primitives: one record for each, from which the passes learn what it is.
 
 A concern that needs code for each primitive keeps a table keyed by these records, as `autodiff`
-does for gradients and `verifier` for shapes.
+does for gradients, `verifier` for shapes and a backend for kernels. A primitive that only one
+lowering makes, and no pass names, is declared beside that lowering.
 """
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -24,7 +25,7 @@ class Kind(enum.Enum):
     MERGE = "a reshape that joins axes, and so is a view only of some layouts"
     REDUCTION = "combines elements along axes, which stay with size 1"
     INDEXING = "moves elements to or from chosen places"
-    COMPOUND = "a whole product, convolution, pooling, attention, recurrence, scan or sort"
+    COMPOUND = "needs a kernel of its own, as a product, convolution, attention or sort does"
     EXTRA_RESULT = "a further result of its argument"
     CHECK = "fails the call if its argument is true"
     MARKER = "means its first argument, and guides differentiation until `simplify` drops it"
@@ -49,8 +50,13 @@ class Primitive:
     combine: Primitive | None = None  # What a reduction joins two elements with.
     reshapes: bool = False  # It keeps the elements in their row-major order.
     gives_image: bool = False  # Its result's axes are batch, channels and space.
-    takes_epilogue: bool = False  # Its kernel can apply a pointwise function to the result.
+    result_dtype: str | None = None  # If it is not the dtype that it computes in.
+    # The arguments whose dtype is fixed, by position. The others have the one that it computes in.
+    fixed_dtypes: Mapping[int, str] = field(default_factory=dict)
     extra_results: tuple[int, ...] = ()  # For each, the argument that has its shape.
+    # The verifier's rule, for a primitive that is declared beside its lowering. It takes the
+    # `Expr`, its shape and its arguments' shapes.
+    shapes_fit: Callable[..., bool] | None = None
 
     def __post_init__(self) -> None:
         assert self.name not in TABLE
@@ -105,7 +111,7 @@ NE = Primitive("ne", Kind.POINTWISE, 2, fold=np.not_equal, compares=True)
 AND = Primitive("and", Kind.POINTWISE, 2, (*INTEGERS, "bool"), fold=np.bitwise_and)
 OR = Primitive("or", Kind.POINTWISE, 2, (*INTEGERS, "bool"), fold=np.bitwise_or)
 XOR = Primitive("xor", Kind.POINTWISE, 2, (*INTEGERS, "bool"), fold=np.bitwise_xor)
-WHERE = Primitive("where", Kind.POINTWISE, 3)  # (test, if true, if false)
+WHERE = Primitive("where", Kind.POINTWISE, 3, fixed_dtypes={0: "bool"})  # (test, if true, if false)
 CAST = Primitive("cast", Kind.POINTWISE, 1, STORED)
 COPY = Primitive("copy", Kind.POINTWISE, 1, STORED)
 
@@ -122,23 +128,32 @@ MIN = Primitive("min", Kind.REDUCTION, 1, DTYPES, attributes.Axes, combine=MINIM
 NANMAX = Primitive("nanmax", Kind.REDUCTION, 1, FLOATS, attributes.Axes, combine=FMAX)
 
 # (table, index), like `take_along_axis`. An index out of range is clamped.
-GATHER = Primitive("gather", Kind.INDEXING, 2, STORED, attributes.Axis)
+GATHER = Primitive("gather", Kind.INDEXING, 2, STORED, attributes.Axis, fixed_dtypes={1: "int64"})
 # (elements, index): adds the elements into zeros, where `gather` would read them.
-SCATTER = Primitive("scatter", Kind.INDEXING, 2, FLOATS, attributes.Axis)
+SCATTER = Primitive("scatter", Kind.INDEXING, 2, FLOATS, attributes.Axis, fixed_dtypes={1: "int64"})
 # (table, elements, index): the table with the elements where `gather` would read them.
-PUT = Primitive("put", Kind.INDEXING, 3, STORED, attributes.Putting)
+PUT = Primitive("put", Kind.INDEXING, 3, STORED, attributes.Putting, fixed_dtypes={2: "int64"})
 ASSEMBLE = Primitive("assemble", Kind.INDEXING, 1, STORED, attributes.Parts, optional=None)
 
 # (a, b), where b is one matrix or has the batch of a. It may be in a narrow dtype.
-MATMUL = Primitive("matmul", Kind.COMPOUND, 2, FLOATS, takes_epilogue=True)
+MATMUL = Primitive("matmul", Kind.COMPOUND, 2, FLOATS)
 # (matrix[, a scale for each row]): its words in a format, in an order that is up to the backend.
-PACK = Primitive("pack", Kind.COMPOUND, 1, ("float32",), attributes.Packed, optional=1)
+PACK = Primitive(
+    "pack", Kind.COMPOUND, 1, ("float32",), attributes.Packed, optional=1, result_dtype="int32"
+)
 # (a, packed matrix)
 PACKED_MATMUL = Primitive(
-    "packed_matmul", Kind.COMPOUND, 2, ("float32",), attributes.Packed, takes_epilogue=True
+    "packed_matmul", Kind.COMPOUND, 2, ("float32",), attributes.Packed, fixed_dtypes={1: "int32"}
 )
 # (a column of indices, packed matrix): a row for each, with that column of the matrix.
-LOOKUP = Primitive("lookup", Kind.COMPOUND, 2, ("float32",), attributes.Packed)
+LOOKUP = Primitive(
+    "lookup",
+    Kind.COMPOUND,
+    2,
+    ("float32",),
+    attributes.Packed,
+    fixed_dtypes={0: "int64", 1: "int32"},
+)
 # (q, k, v[, mask]): softmax(scale * q @ k.T + mask) @ v.
 ATTENTION = Primitive("attention", Kind.COMPOUND, 3, FLOATS, attributes.Attention, optional=1)
 # (q, k, v, the result's gradient[, mask]): the gradient of q, and then those of k and v.
@@ -146,9 +161,7 @@ ATTENTION_GRAD = Primitive(
     "attention_grad", Kind.COMPOUND, 4, FLOATS, attributes.Attention, 1, extra_results=(1, 2)
 )
 # (image, weight)
-CONV = Primitive(
-    "conv", Kind.COMPOUND, 2, FLOATS, attributes.Conv, gives_image=True, takes_epilogue=True
-)
+CONV = Primitive("conv", Kind.COMPOUND, 2, FLOATS, attributes.Conv, gives_image=True)
 # (the result's gradient, weight). It is also the transposed convolution.
 CONV_INPUT_GRAD = Primitive(
     "conv_input_grad", Kind.COMPOUND, 2, FLOATS, attributes.Conv, gives_image=True
@@ -165,14 +178,20 @@ POOL_GRAD = Primitive("pool_grad", Kind.COMPOUND, 2, FLOATS, attributes.Pool, gi
 RECUR = Primitive("recur", Kind.COMPOUND, 5, FLOATS, attributes.Cell, optional=1)
 # The same with a packed weight.
 PACKED_RECUR = Primitive(
-    "packed_recur", Kind.COMPOUND, 5, ("float32",), attributes.PackedCell, optional=1
+    "packed_recur",
+    Kind.COMPOUND,
+    5,
+    ("float32",),
+    attributes.PackedCell,
+    optional=1,
+    fixed_dtypes={1: "int32"},
 )
 # (the first plane's gradient, transposed weight, all the planes[, mask]). By time and row, the
 # slopes of the step before. The first time has the first state's gradient, but for its product's.
 RECUR_GRAD = Primitive("recur_grad", Kind.COMPOUND, 3, FLOATS, attributes.Cell, optional=1)
 SCAN = Primitive("scan", Kind.COMPOUND, 1, NUMBERS, attributes.Scan)  # Running sums.
 # The positions of the first elements along the last axis, in the order of their values.
-ORDER = Primitive("order", Kind.COMPOUND, 1, NUMBERS, attributes.Ordering)
+ORDER = Primitive("order", Kind.COMPOUND, 1, NUMBERS, attributes.Ordering, result_dtype="int64")
 EXTRA_RESULT = Primitive("extra_result", Kind.EXTRA_RESULT, 1, attrs=attributes.ResultNumber)
 
 CHECK = Primitive("check", Kind.CHECK, 1, ("bool",))

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import TypeAlias
 
+from sotjit import config
 from sotjit.graph.dtypes import NARROW
 from sotjit.graph.ir import Var
 from sotjit.graph.sizes import Size, hint
@@ -46,6 +47,11 @@ def verify(computation: Computation, after: str) -> None:
 
 def verify_values(results: Iterable[Expr], inputs: Container[Expr], after: str) -> None:
     _require_none(_faults_in(results, inputs), after)
+
+
+def is_enabled() -> bool:
+    """Whether the user has asked for the compiler to check its own work."""
+    return config.switch("SOTJIT_SELF_CHECK")
 
 
 def _require_none(faults: Iterator[str], after: str) -> None:
@@ -90,32 +96,24 @@ def _fault(value: Expr) -> str | None:
         return "is older than an argument"
     if not _dtypes_fit(value):
         return "has the wrong dtypes"
-    rule = SHAPES.get(prim) or SHAPES[prim.kind]
+    rule = prim.shapes_fit or SHAPES.get(prim) or SHAPES[prim.kind]
     if not rule(value, _sizes(value.shape), *(_sizes(arg.shape) for arg in args)):
         return "has the wrong shape"
     return None
-
-
-# The arguments whose dtype is fixed, by position. The others have the one that it computes in.
-_FIXED_DTYPES = {prims.WHERE: {0: "bool"}, prims.GATHER: {1: "int64"}, prims.SCATTER: {1: "int64"}}
-_FIXED_DTYPES |= {prims.PUT: {2: "int64"}, prims.PACKED_RECUR: {1: "int32"}}
-_FIXED_DTYPES |= {prims.PACKED_MATMUL: {1: "int32"}, prims.LOOKUP: {0: "int64", 1: "int32"}}
-_RESULT_DTYPES = {prims.ORDER: "int64", prims.PACK: "int32"}
 
 
 def _dtypes_fit(value: Expr) -> bool:
     prim = value.prim
     if prim is prims.CAST:
         return value.dtype in prim.dtypes and value.args[0].dtype in prim.dtypes
-    if prim in _RESULT_DTYPES:
-        return value.dtype == _RESULT_DTYPES[prim] and value.args[0].dtype in prim.dtypes
     if prim is prims.MATMUL and value.args[1].dtype in NARROW:
         return value.dtype == value.args[0].dtype == "float32"
-    if prim.compares and value.dtype != "bool":
+    result_dtype = "bool" if prim.compares else prim.result_dtype
+    if result_dtype not in (None, value.dtype):
         return False
-    dtype, fixed = (value.args[0] if prim.compares else value).dtype, _FIXED_DTYPES.get(prim, {})
+    dtype = (value.args[0] if result_dtype else value).dtype
     return dtype in prim.dtypes and all(
-        arg.dtype == fixed.get(at, dtype) for at, arg in enumerate(p.meaning(value))
+        arg.dtype == prim.fixed_dtypes.get(at, dtype) for at, arg in enumerate(p.meaning(value))
     )
 
 

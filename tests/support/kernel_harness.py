@@ -5,13 +5,14 @@ import math
 
 import numpy as np
 
-from sotjit.backends.native import kernels
 from sotjit.backends.native.codegen.assemble import (
     BufferInterface,
     LaunchDescriptor,
     LaunchKind,
-    write_out,
+    build_executable,
 )
+from sotjit.backends.native.kernels.arrays import Strided
+from sotjit.backends.native.kernels.kernel import Vectors
 from sotjit.backends.native.runtime.loader import load
 from sotjit.backends.native.schedule.layout import Access
 from sotjit.backends.native.target import Target
@@ -38,13 +39,13 @@ class Machine:
 
     @property
     def vectors(self):
-        return kernels.Vectors(self.dtype, self.target)
+        return Vectors(self.dtype, self.target)
 
     def _layout(self, array, fixed, symbols):
         strides = [stride // array.itemsize for stride in array.strides]
         order = np.argsort(strides, stable=True)[::-1]
         if self.traced is None or not array.transpose(order).flags.c_contiguous:
-            return kernels.Strided(array.shape, tuple(strides))
+            return Strided(array.shape, tuple(strides))
         shape = [
             size
             if size == 1 or axis in fixed
@@ -53,15 +54,15 @@ class Machine:
         ]
         for k, axis in enumerate(order):
             strides[axis] = math.prod(shape[inner] for inner in order[k + 1 :])
-        return kernels.Strided(tuple(shape), tuple(strides))
+        return Strided(tuple(shape), tuple(strides))
 
-    def _execute(self, step, arrays, symbols):
+    def _execute(self, launch, arrays, symbols):
         places = [Access(None, array.ctypes.data, ()) for array in arrays]
         described = LaunchDescriptor(
-            "kernel", LaunchKind.PLAN, step.descriptor, places, step.scratch
+            "kernel", LaunchKind.PLAN, launch.descriptor, places, launch.scratch
         )
         interface = BufferInterface([], symbols=list(symbols.values()))
-        load(write_out([described], interface, [], (), self.target))(*symbols)
+        load(build_executable([described], interface, [], (), self.target))(*symbols)
 
     def run(self, op, *arguments, extras=(), **keywords):
         arrays, layouts, symbols = [], [], {}
@@ -72,12 +73,12 @@ class Machine:
                 arrays.append(item)
                 item = self._layout(item, fixed, symbols)
             layouts.append(item)
-        step = op(self.vectors, *layouts, **keywords)
+        launch = op(self.vectors, *layouts, **keywords)
         arrays += extras
-        if step.packing:
-            arrays.append(np.full(step.packing.size, np.nan, self.dtype))
-            self._execute(step.packing.step, [arrays[1], arrays[-1]], {})
-        self._execute(step, arrays, symbols)
+        if launch.packing:
+            arrays.append(np.full(launch.packing.size, np.nan, self.dtype))
+            self._execute(launch.packing.launch, [arrays[1], arrays[-1]], {})
+        self._execute(launch, arrays, symbols)
 
 
 def _with_vectors(vector_bytes):

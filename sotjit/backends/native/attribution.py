@@ -1,4 +1,4 @@
-"""Says which kernel does the work of each node, for the reports."""
+"""Finds which launch of an executable does the work of each graph node, for the reports."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ from sotjit.prims.primitives import Kind
 def by_kernel(
     nodes: Sequence[Node], values: Mapping[Var, Expr], roots: Sequence[Sequence[Expr]]
 ) -> list[list[int]]:
-    """For each kernel, given its `roots`, the positions of its nodes. Some kernels have none.
+    """For each launch, the positions in `nodes` of the nodes that it computes. There may be none.
 
-    A node that a pass has folded away goes with its first reader, or else with the next node.
+    `roots` has the values that each launch stores. A node that a pass has folded away goes with its
+    first reader, or else with the next node.
     """
     kernels: dict[Expr, int] = {}
     for number, some in enumerate(roots):
@@ -36,7 +37,10 @@ def _result(node: Node) -> Var | None:
 
 
 def _work(nodes: Sequence[Node], values: Mapping[Var, Expr]) -> Iterator[Expr | None]:
-    """Each node's own product or the like, as a later loop may add the bias; or else its result."""
+    """Yield the value that holds each node's main work: its compound primitive, or else its result.
+
+    A linear layer is thus attributed to its GEMM, even if a later loop adds the bias.
+    """
     seen: set[Expr] = set()
     for node in nodes:
         result = values.get(var) if (var := _result(node)) else None

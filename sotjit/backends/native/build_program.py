@@ -1,4 +1,4 @@
-"""Builds the program for some values: which buffers are its inputs, outputs and saved state."""
+"""Compiles primitive values into an executable: assigns buffers, schedules and assembles."""
 
 from __future__ import annotations
 
@@ -19,13 +19,19 @@ from sotjit.prims.primitives import Kind
 
 
 class BuiltProgram(NamedTuple):
+    """An executable, with what its callers need to read its residuals and to report on it."""
+
     executable: Executable
-    blocks: list[dict[Expr, Access]]  # Where the saved values lie.
-    kernels: list[list[Expr]]  # The roots that each of the executable's steps computes.
+    blocks: list[dict[Expr, Access]]  # Where the residuals lie, block by block.
+    kernels: list[list[Expr]]  # The roots that each of the executable's launches computes.
 
 
 def _output_buffers(values: Sequence[Expr], taken: Collection[Expr]) -> dict[Expr, Buffer]:
-    """A fresh output for each value. It is computed right there if it can be, or else copied."""
+    """Give each output value a new buffer, and return the buffers by the value to compute in each.
+
+    A value that must lie elsewhere, such as an input, a view or one in `taken`, is wrapped in a
+    copy.
+    """
     targets: dict[Expr, Buffer] = {}
     for value in map(p.under_reshapes, values):
         fixed = not value.args or value.kind is Kind.VIEW or value.prim.gives_image
@@ -50,9 +56,14 @@ def build(
     frozen: Collection[Expr] = (),
     numbers: Collection[int] = (),
 ) -> BuiltProgram:
-    """A forward program can `save` blocks of values, and write `updates` as (input, new value).
+    """Compile a program that computes `outputs` from `inputs` and the sizes in `symbols`.
 
-    A backward program takes the result's gradient first, and can read what was `saved`.
+    - `checks` make the call fail on bad data.
+    - `updates` are pairs of an input and the value to write over it.
+    - `save` lists blocks of residuals. Each block becomes one more output, for a backward pass.
+    - `saved` gives such blocks to a backward program, whose first input is the result's gradient.
+    - `frozen` inputs never change, so kernels may pack them once.
+    - `numbers` are the positions of the outputs to return as Python numbers.
     """
     passed = {value: layout.dense(allocate("input", value), value.shape) for value in inputs}
     known = dict(collections.ChainMap(passed, *map(dict, saved or ())))
@@ -75,9 +86,9 @@ def build(
         set(_buffers(passed[x] for x in frozen)),
         numbers,
     )
-    executable, writes = assemble(schedule.steps, interface, target)
+    executable, writes = assemble(schedule.launches, interface, target)
     contents = {schedule.storage[root].buffer: root for roots in schedule.loops for root in roots}
     contents |= {passed[x].buffer: new for x, new in updates}
-    # Of several steps that write one buffer, the last completes it.
+    # Of several launches that write one buffer, the last completes it.
     kernels = [[contents.pop(x) for x in each if x in contents] for each in reversed(writes)]
     return BuiltProgram(executable, blocks, kernels[::-1])

@@ -24,7 +24,7 @@ from sotjit.backends.native.target import Target
 from sotjit.graph import subgraphs, tapes
 from sotjit.graph.ir import Compiled, Graph, Node, Var
 from sotjit.host import locks, system
-from sotjit.prims import lowerings
+from sotjit.prims import lowerings, verifier
 from sotjit.prims.lowerings import Lowering
 
 
@@ -136,7 +136,7 @@ class _Compiler:
         hints = [float if is_free(x) else x.hint for x in graph.symbols]
         weights = (x for x in graph.parameters if len(x.meta.shape) == 2)
         self.packs_floats = sum(map(traced_bytes, weights)) <= packed_weights.MOST_COPIED_BYTES
-        checks = passes.is_checked()
+        checks = verifier.is_enabled()
         self.facts = options, self.target, graph.conditions, hints, checks, self.packs_floats
 
     def call_of(self, segment: Graph, block: OutlinedBlock) -> tuple[Node, Sequence[Sequence[int]]]:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable
 from typing import TypeAlias
 
 from sotjit import config
 from sotjit.backends.native.precision import store_in_half
 from sotjit.prims import printer, verifier
-from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
 from sotjit.prims.passes.attention import fuse_attention, group_query_heads
 from sotjit.prims.passes.conv_folding import fold_into_convolutions
@@ -53,18 +52,8 @@ def is_logged() -> bool:
     return any(config.logger(topic).isEnabledFor(logging.INFO) for topic in ("prims", "passes"))
 
 
-def is_checked() -> bool:
-    return config.switch("SOTJIT_SELF_CHECK")
-
-
-def check_values(results: Iterable[Expr], inputs: Container[Expr], after: str) -> None:
-    """For the gradients of gradients, which are in no computation."""
-    if is_checked():
-        verifier.verify_values(results, inputs, after)
-
-
 def _inspect(computation: Computation, after: str) -> None:
     if (log := config.logger("passes")).isEnabledFor(logging.INFO):
         log.info("after %s: %s", after, printer.render(computation))
-    if is_checked():
+    if verifier.is_enabled():
         verifier.verify(computation, after)

@@ -1,18 +1,25 @@
-"""The machine that code is compiled for."""
+"""`Target`: the CPU that code is compiled for, and the settings that change that code."""
 
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import llvmlite.binding as llvm
 
-from sotjit.host import locks
+from sotjit.backends.native.tuning import Tuning
+from sotjit.host import locks, system
+
+_UNKNOWN_CACHES = Tuning.for_caches()
 
 
 @dataclass(frozen=True)
 class Target:
-    """`triple`, `cpu` and `features` are LLVM's. The rest decides how the work is cut up."""
+    """The CPU, thread count and block sizes that a program is compiled for.
+
+    `triple`, `cpu` and `features` are in LLVM's spelling. Every field is part of the key under
+    which the disk cache keeps a program.
+    """
 
     triple: str
     cpu: str
@@ -20,19 +27,23 @@ class Target:
     vector_bytes: int
     vector_registers: int
     threads: int = 1
-    fast_math: bool = False  # An error may be relative to a whole tile.
+    fast_math: bool = False  # Winograd's method runs without its tests of the data.
+    tuning: Tuning = _UNKNOWN_CACHES
 
     @classmethod
     def of(cls, triple: str, cpu: str, features: str, threads: int = 1) -> Target:
-        """A target that uses the CPU's widest vectors."""
+        """A target that uses the CPU's widest vectors, with block sizes for unknown caches."""
         _, vector_bytes, vector_registers = _widest_vectors(triple, features)
         return cls(triple, cpu, features, vector_bytes, vector_registers, threads)
 
     @classmethod
     def host(cls, threads: int = 1) -> Target:
-        return cls.of(*_host(), threads)
+        """The target for the CPU that this process runs on, with block sizes for its caches."""
+        tuning = Tuning.for_caches(system.data_cache_bytes(1), system.data_cache_bytes(2))
+        return replace(cls.of(*_host(), threads), tuning=tuning)
 
     def lanes(self, itemsize: int) -> int:
+        """How many elements of `itemsize` bytes fit in one vector register."""
         return self.vector_bytes // itemsize
 
     def has(self, feature: str) -> bool:
@@ -40,7 +51,7 @@ class Target:
 
     @property
     def converts_halves(self) -> bool:
-        """Whether it has instructions between float16 and float32."""
+        """Whether the CPU has instructions that convert between float16 and float32."""
         return self.has("f16c") or not self.triple.startswith("x86")
 
     @property

@@ -14,12 +14,13 @@ from support.native_comparison import assert_close, floats, native
 
 import sotjit
 from sotjit.backends.native import segment
-from sotjit.backends.native.codegen.assemble import BufferInterface, write_out
+from sotjit.backends.native.codegen.assemble import BufferInterface, build_executable
 from sotjit.backends.native.executable import planning
 from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.runtime.loader import load
 from sotjit.backends.native.schedule.layout import Buffer
 from sotjit.backends.native.target import Target
+from sotjit.backends.native.tuning import Tuning
 from sotjit.graph import sizes
 
 
@@ -81,6 +82,7 @@ def test_it_is_made_of_numbers_text_and_bytes(executable):
     assert {text for text in texts if text.startswith(("sotjit", "paddle", "numpy"))} == {
         Executable.__module__,
         Target.__module__,
+        Tuning.__module__,
     }
 
 
@@ -102,7 +104,7 @@ def test_running_it_leaves_it_as_it_was_and_keeps_nothing_for_a_size(executable)
 def shape_of(shape, symbols, *values):
     """What the runner makes of symbolic sizes."""
     interface = BufferInterface([], [(Buffer("output", 0, "uint8"), shape)], symbols)
-    return list(load(write_out([], interface, [], (), Target.host()))(*values)[0].shape)
+    return list(load(build_executable([], interface, [], (), Target.host()))(*values)[0].shape)
 
 
 @pytest.mark.parametrize("a", [-7, -1, 0, 5, 2**40, 2**62, -(2**63), 2**70])

@@ -11,14 +11,17 @@ import numpy as np
 import pytest
 from support.kernel_harness import Machine
 
-from sotjit.backends.native import kernels
 from sotjit.backends.native.codegen.assemble import (
     BufferInterface,
     LaunchDescriptor,
     LaunchKind,
-    write_out,
+    build_executable,
 )
-from sotjit.backends.native.kernels.microkernels import multiply_tiles
+from sotjit.backends.native.kernels.arrays import Strided
+from sotjit.backends.native.kernels.kernel import Vectors
+from sotjit.backends.native.kernels.matmul import matmul
+from sotjit.backends.native.kernels.microkernels import table
+from sotjit.backends.native.kernels.packed import packed_matmul
 from sotjit.backends.native.kernels.tasks import num_threads_for
 from sotjit.backends.native.llvm import objects
 from sotjit.backends.native.runtime.loader import load
@@ -42,14 +45,16 @@ def test_the_instruction_set_follows_the_features(triple, features, expected):
 
 
 def product_for(target, formats=()):
-    square, vectors = kernels.Strided.dense((64, 64)), kernels.Vectors("float32", target)
-    steps = [kernels.matmul(vectors, square, square, square)]
+    square, vectors = Strided.dense((64, 64)), Vectors("float32", target)
+    launches = [matmul(vectors, square, square, square)]
     for name in formats:
         packed = Packed(FORMATS[name], 64, 64)
-        matrix = kernels.Strided.dense((packed.format.words(64, 64),))
-        steps.append(kernels.packed_matmul(vectors, square, matrix, square, packed))
-    described = [LaunchDescriptor("kernel", LaunchKind.PLAN, step.descriptor, []) for step in steps]
-    return write_out(described, BufferInterface([]), [], (), target)
+        matrix = Strided.dense((packed.format.words(64, 64),))
+        launches.append(packed_matmul(vectors, square, matrix, square, attrs=packed))
+    described = [
+        LaunchDescriptor("kernel", LaunchKind.PLAN, launch.descriptor, []) for launch in launches
+    ]
+    return build_executable(described, BufferInterface([]), [], (), target)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +86,7 @@ def test_code_for_another_cpu_is_not_run():
 
 def multiply(batch, threads):
     a, out = np.ones((batch, 128, 128), "float32"), np.zeros((batch, 128, 128), "float32")
-    Machine(target=Target.host(threads)).run(kernels.matmul, a, a, out)
+    Machine(target=Target.host(threads)).run(matmul, a, a, out)
     assert (out == 128).all()
 
 
@@ -118,7 +123,8 @@ def test_a_products_inner_loop_keeps_its_sums_in_registers(cpu, features, monkey
         llvm.TargetMachine, "emit_object", lambda *x: x[0].emit_assembly(x[1]).encode()
     )
     target = Target.of("x86_64-linux-gnu", cpu, features)
-    code = multiply_tiles(kernels.Vectors("float32", target), 1, None).words[0]
+    micro = table.select(target, "float32")
+    code = micro.gemm(Vectors("float32", target), micro, micro.nr).words[0]
     text = objects._object_code(code.write(*code.arguments), target).decode()
     loops = [block.split("\tj")[0] for block in text.split("\n.LBB") if block.count("vfmadd") > 3]
     assert loops and not any(re.search(r"mm.*%rsp\)|\(%rsp\).*mm", loop) for loop in loops)

@@ -23,7 +23,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sotjit.backends import lazy_compiles
-from sotjit.backends.native import build_program, cache, passes
+from sotjit.backends.native import build_program, cache
 from sotjit.backends.native.autograd import rematerialize
 from sotjit.backends.native.autograd.eager_tape import EagerTape
 from sotjit.backends.native.runtime.loader import load
@@ -33,7 +33,7 @@ from sotjit.graph.sizes import Sym
 from sotjit.host import locks
 from sotjit.paddle_compat.autograd import bridge
 from sotjit.paddle_compat.autograd.bridge import Backward, Bridge, Places
-from sotjit.prims import autodiff
+from sotjit.prims import autodiff, verifier
 from sotjit.prims import build as p
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Coupling, Lineage
@@ -133,7 +133,8 @@ class GradientBoundary:
     def _build(
         self, results: Sequence[Expr], residuals: Residuals, save: Sequence[Expr] = ()
     ) -> build_program.BuiltProgram:
-        passes.check_values([*results, *save], {self.seed, *residuals.stored}, "simplify")
+        if verifier.is_enabled():
+            verifier.verify_values([*results, *save], {self.seed, *residuals.stored}, "simplify")
         inputs, saved = [self.seed, *residuals.tensors], [*residuals.blocks.values()]
         symbols, target, blocks = self.context.symbols, self.context.target, [save] if save else []
         return build_program.build(inputs, results, symbols, target, save=blocks, saved=saved)

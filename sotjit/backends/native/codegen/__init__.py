@@ -1,1 +1,1 @@
-"""Turns scheduled steps into an executable for a target."""
+"""Turns scheduled launches into an executable: the code of loops, descriptors and addresses."""

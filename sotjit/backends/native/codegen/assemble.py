@@ -1,4 +1,4 @@
-"""Writes a program's steps, with their operands' places, as an executable."""
+"""Assembles a program's scheduled launches into an `Executable`."""
 
 from __future__ import annotations
 
@@ -9,20 +9,25 @@ from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sotjit.backends.native import kernels
-from sotjit.backends.native.codegen import calls
-from sotjit.backends.native.codegen.labels import label
+from sotjit.backends.native.codegen import kernel_calls, loop_chains
 from sotjit.backends.native.codegen.memory_map import ARENA, MemoryMap
 from sotjit.backends.native.executable.data import Executable, Module, Signature
-from sotjit.backends.native.executable.descriptors import Address, Code, Table, Word, counted
+from sotjit.backends.native.executable.descriptors import (
+    Address,
+    Code,
+    Table,
+    Word,
+    length_prefixed,
+)
 from sotjit.backends.native.executable.formulas import Formulas
 from sotjit.backends.native.executable.image import WordImage
+from sotjit.backends.native.kernels.plan import Packing, PlannedLaunch
 from sotjit.backends.native.llvm import objects
 from sotjit.backends.native.schedule import arena, donation, epilogues, tiling
 from sotjit.backends.native.schedule.launches import KernelCall
 from sotjit.backends.native.schedule.layout import Access, Buffer
 from sotjit.backends.native.schedule.loops import Loop
-from sotjit.backends.native.schedule.tiling import Chain
+from sotjit.backends.native.schedule.tiling import LoopChain
 from sotjit.backends.native.target import Target
 from sotjit.graph.sizes import Size, Sym
 from sotjit.prims.build import ExprShape
@@ -31,11 +36,12 @@ from sotjit.prims.primitives import CHECK
 
 @dataclass(frozen=True)
 class BufferInterface:
-    """What a program takes and gives.
+    """The buffers and symbols that a program takes, and the buffers that it returns.
 
-    Each of `input_blocks` is one more input, after the others, that holds several buffers. So is
-    each of `output_blocks` among the outputs. The `frozen` inputs never change. The outputs at the
-    positions in `numbers` have one element, which is given as a Python number.
+    A *block* is one tensor of bytes that holds several buffers, such as residuals. `input_blocks`
+    follow the other inputs, and `output_blocks` the other outputs. The `frozen` inputs never
+    change. The outputs at the positions in `numbers` have one element, and are returned as Python
+    numbers.
     """
 
     inputs: Sequence[Buffer]
@@ -48,7 +54,7 @@ class BufferInterface:
 
 
 class LaunchKind(enum.IntEnum):
-    """As in `runtime/launches.c`."""
+    """How the runner reads a launch's descriptor. It matches the enum in `runtime/launches.c`."""
 
     CHAIN = 0
     PLAN = 1
@@ -56,7 +62,7 @@ class LaunchKind(enum.IntEnum):
 
 
 class LaunchDescriptor(NamedTuple):
-    """A step as the runner sees it."""
+    """One launch, ready to be laid out: its descriptor, operands and bytes of scratch."""
 
     label: str
     kind: LaunchKind
@@ -66,37 +72,35 @@ class LaunchDescriptor(NamedTuple):
 
 
 class _Describer:
-    """Describes steps to the runner, and collects the `packings` that they need run before."""
+    """Makes the descriptor of each launch. `packings` collects those that pack frozen weights."""
 
     def __init__(self, target: Target, frozen: Collection[Buffer]) -> None:
         self.target, self.frozen = target, frozen
         self.packings: dict[Buffer, LaunchDescriptor] = {}
         self._packed: dict[Hashable, Buffer] = {}
-        self._plans: dict[Hashable, kernels.PlannedLaunch] = {}  # Layers of one shape share theirs.
+        self._plans: dict[kernel_calls.PlanRequest, PlannedLaunch] = {}
 
-    def describe(self, step: Chain | KernelCall) -> LaunchDescriptor:
-        if isinstance(step, Chain):
-            return LaunchDescriptor(
-                label(step), LaunchKind.CHAIN, Table(step.describe()), step.operands
-            )
-        operands = calls.operands(step)
-        if step.prim is CHECK:
-            return LaunchDescriptor(label(step), LaunchKind.CHECK, None, operands)
-        weight = calls.frozen_weight(step, self.frozen)
-        key = calls.geometry(step), weight is not None
-        if key not in self._plans:
-            self._plans[key] = calls.plan(step, self.target, weight is not None)
-        descriptor, scratch, packing, reads_weight = self._plans[key]
+    def describe(self, launch: LoopChain | KernelCall) -> LaunchDescriptor:
+        if isinstance(launch, LoopChain):
+            label, words = loop_chains.label(launch), loop_chains.descriptor(launch)
+            return LaunchDescriptor(label, LaunchKind.CHAIN, words, launch.operands)
+        operands = kernel_calls.operands(launch)
+        if launch.prim is CHECK:
+            return LaunchDescriptor("check", LaunchKind.CHECK, None, operands)
+        label, weight = kernel_calls.label(launch), kernel_calls.frozen_weight(launch, self.frozen)
+        if (request := kernel_calls.PlanRequest.of(launch, weight is not None)) not in self._plans:
+            self._plans[request] = request.plan(self.target)
+        descriptor, scratch, packing, reads_weight = self._plans[request]
         if weight and packing:
-            operands.append(Access(self._pack(weight, packing, step.dtype), 0, ()))
+            operands.append(Access(self._pack(weight, packing, launch.dtype), 0, ()))
             operands[1] = weight if reads_weight else Access(None, 0, ())
-        return LaunchDescriptor(label(step), LaunchKind.PLAN, descriptor, operands, scratch)
+        return LaunchDescriptor(label, LaunchKind.PLAN, descriptor, operands, scratch)
 
-    def _pack(self, weight: Access, packing: kernels.Packing, dtype: str) -> Buffer:
-        key = weight, packing.form
+    def _pack(self, weight: Access, packing: Packing, dtype: str) -> Buffer:
+        key = weight, packing.key
         if key not in self._packed:
             buffer = self._packed[key] = Buffer("packed", packing.size, dtype)
-            operands, (descriptor, scratch, *_) = [weight, Access(buffer, 0, ())], packing.step
+            operands, (descriptor, scratch, *_) = [weight, Access(buffer, 0, ())], packing.launch
             self.packings[buffer] = LaunchDescriptor(
                 "packing", LaunchKind.PLAN, descriptor, operands, scratch
             )
@@ -104,31 +108,37 @@ class _Describer:
 
 
 def assemble(
-    steps: list[Loop | KernelCall], interface: BufferInterface, target: Target
+    launches: list[Loop | KernelCall], interface: BufferInterface, target: Target
 ) -> tuple[Executable, list[list[Buffer]]]:
-    """Also gives the buffers that each of the executable's steps writes."""
-    written = {buffer for step in steps for buffer in step.written}
-    steps = donation.donate_inputs(epilogues.fold_epilogues(steps, target))
-    chained = list(tiling.chain_loops(steps, target))
+    """Fold epilogues, donate inputs, tile loops, plan the arena, and build the executable.
+
+    Also returns, for each of the executable's launches, the buffers that it writes.
+    """
+    written = {buffer for launch in launches for buffer in launch.written}
+    launches = donation.donate_inputs(epilogues.fold_epilogues(launches))
+    chained = list(tiling.chain_loops(launches, target))
     describer = _Describer(target, interface.frozen)
-    described, packer = [describer.describe(step) for step in chained], None
+    described, packer = [describer.describe(launch) for launch in chained], None
     if packed := list(describer.packings):
         once = BufferInterface(interface.inputs, output_blocks=[packed])
-        packer = write_out(list(describer.packings.values()), once, [], (), target)
+        packer = build_executable(list(describer.packings.values()), once, [], (), target)
         interface = dataclasses.replace(interface, input_blocks=[*interface.input_blocks, packed])
-    executable = write_out(described, interface, arena.plan(chained), written, target)
-    return dataclasses.replace(executable, packer=packer), [step.written for step in chained]
+    executable = build_executable(described, interface, arena.plan(chained), written, target)
+    return dataclasses.replace(executable, packer=packer), [launch.written for launch in chained]
 
 
-def write_out(
-    steps: Sequence[LaunchDescriptor],
+def build_executable(
+    launches: Sequence[LaunchDescriptor],
     interface: BufferInterface,
     regions: Sequence[arena.Region],
     written: Collection[Buffer],
     target: Target,
 ) -> Executable:
-    """`regions` is the plan of the arena."""
-    buffers = dict.fromkeys(each.buffer for step in steps for each in step.operands)
+    """Give every buffer its place, lay out the descriptors, and compile the code that they name.
+
+    `regions` is the plan of the arena. `written` tells which inputs the launches change.
+    """
+    buffers = dict.fromkeys(each.buffer for launch in launches for each in launch.operands)
     scalars = [buffer for buffer in buffers if buffer and buffer.space == "scalar"]
     taken = {Buffer("input", 0, "uint8"): block for block in interface.input_blocks}
     made = {Buffer("output", 0, "uint8"): block for block in interface.output_blocks}
@@ -146,11 +156,11 @@ def write_out(
     shapes += ([block_bytes[tensor]] for tensor in made)
     spans = [x.nbytes * (-1 if x in written else int(x in buffers)) for x in interface.inputs]
     header = (
-        counted([_table(step, memory) for step in steps]),
-        counted([counted(shape) for shape in shapes]),
-        counted(spans),
+        length_prefixed([_table(launch, memory) for launch in launches]),
+        length_prefixed([length_prefixed(shape) for shape in shapes]),
+        length_prefixed(spans),
         arena_bytes,
-        formulas.reduce("max", dict.fromkeys(step.scratch for step in steps), 0),
+        formulas.reduce("max", dict.fromkeys(launch.scratch for launch in launches), 0),
     )
     image = WordImage(header, formulas)
     signature = Signature(
@@ -170,13 +180,13 @@ def write_out(
         image.to_bytes(),
         formulas.to_bytes(),
         image.relocations(),
-        tuple(step.label for step in steps),
+        tuple(launch.label for launch in launches),
     )
 
 
-def _table(step: LaunchDescriptor, memory: MemoryMap) -> Table:
-    places = (word for operand in step.operands for word in memory.place(operand))
-    return Table([step.kind, step.descriptor, len(step.operands), *places])
+def _table(launch: LaunchDescriptor, memory: MemoryMap) -> Table:
+    places = (word for operand in launch.operands for word in memory.place(operand))
+    return Table([launch.kind, launch.descriptor, len(launch.operands), *places])
 
 
 @functools.lru_cache(maxsize=256)  # The disk cache has the rest.

@@ -10,6 +10,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from sotjit.backends.native.codegen import loop_ops
 from sotjit.backends.native.llvm import arithmetic
 from sotjit.backends.native.llvm.irbuilder import (
     BYTE,
@@ -31,39 +32,49 @@ _STRETCH = 512  # Elements.
 
 
 class LoopKernel(NamedTuple):
-    """All that the code depends on."""
+    """All that a loop's machine code depends on. Loops with equal records share their code."""
 
     body: tuple[LoopOp, ...]
     stores: tuple[Store, ...]
-    steps: tuple[int | None, ...]  # Each operand's stride along a row, if that is 0 or 1.
+    unit_strides: tuple[int | None, ...]  # Each operand's stride along a row, if that is 0 or 1.
     lanes: int
     ragged: bool  # A row may end in part of a vector.
     converts_halves: bool
 
 
-def _varying(body: tuple[LoopOp, ...], steps: tuple[int | None, ...]) -> list[bool]:
-    """Which instructions change along a row."""
+def _varying(body: tuple[LoopOp, ...], unit_strides: tuple[int | None, ...]) -> list[bool]:
+    """For each instruction of a loop's body, whether its value changes along the innermost axis."""
     varies: list[bool] = []
     for op, _, args, attr in body:
-        varies.append((op in ("load", "iota") and steps[attr] != 0) or any(varies[a] for a in args))
+        varies.append(
+            (op in ("load", "iota") and unit_strides[attr] != 0) or any(varies[a] for a in args)
+        )
     return varies
 
 
 def kernel_for(loop: Loop, granule: Size, target: Target) -> LoopKernel:
-    """`granule` divides the length of every row that the kernel will be given."""
+    """Choose the vector length for a loop, and describe the code that it needs.
+
+    `granule` divides the length of every row that the code will be given.
+    """
     body, columns = tuple(loop.body), hint(loop.extents[-1])
-    steps = tuple(
+    unit_strides = tuple(
         hint(each.strides[-1]) if each.strides[-1] in (0, 1) else None for each in loop.operands
     )
     lanes = target.lanes(4)
     if columns < 4 and isinstance(loop.extents[-1], int):
         lanes = 1
-    elif columns >= 8 * lanes and loop.count >= 2**15 and None not in steps and not loop.indirect:
+    elif (
+        columns >= 8 * lanes
+        and loop.count >= 2**15
+        and None not in unit_strides
+        and not loop.indirect
+    ):
         lanes *= 2  # Two vectors at a time hide the latency of sums and polynomials.
-        only_reduces = all(steps[store.operand] == 0 for store in loop.stores)
+        only_reduces = all(unit_strides[store.operand] == 0 for store in loop.stores)
         lanes *= 2 if only_reduces and len(body) <= 4 and columns >= _STRETCH else 1
     return LoopKernel(
-        body, tuple(loop.stores), steps, lanes, granule % lanes != 0, target.converts_halves
+        body, tuple(loop.stores), unit_strides, lanes, granule % lanes != 0, target.converts_halves
     )
 
 
@@ -86,12 +97,12 @@ def _encode(x: Register) -> Register:
 class _LoopWriter:
     def __init__(self, kernel: LoopKernel) -> None:
         self.kernel, self.lanes, self.f = kernel, kernel.lanes, FunctionBuilder()
-        self.varies = _varying(kernel.body, kernel.steps)
+        self.varies = _varying(kernel.body, kernel.unit_strides)
         self.values: dict[int, Register] = {}
         self.totals: dict[Store, Variable] = {}  # Of the reductions along a row.
         pointers, strides = (Pointer(self.f.parameter(PTR), each) for each in (PTR, INT))
         self.rows, self.columns = self.f.parameter(INT), self.f.parameter(INT)
-        count = len(kernel.steps)
+        count = len(kernel.unit_strides)
         self.bases = [Pointer(pointers[k], BYTE) for k in range(count)]
         self.row_strides = [strides[k] for k in range(count)]
         self.column_strides = [strides[count + k] for k in range(count)]
@@ -119,10 +130,10 @@ class _LoopWriter:
             if (
                 store.combine
                 and not self._scatters(store)
-                and self.kernel.steps[store.operand] == 0
+                and self.kernel.unit_strides[store.operand] == 0
             ):
                 type = Type(arithmetic.ELEMENTS[self._dtype(store)], self.lanes)
-                first = loops.neutral(store.combine, self._dtype(store))
+                first = loops.identity_element(store.combine, self._dtype(store))
                 self.totals[store] = self.f.variable(type, first)
 
     def _scatters(self, store: Store) -> bool:
@@ -132,7 +143,11 @@ class _LoopWriter:
         return self.kernel.body[store.value].dtype
 
     def _row(self) -> None:
-        """A float64 sum of float32 terms is as good, and faster, if short stretches use float32."""
+        """Write the loop along one row.
+
+        A float64 sum of float32 terms is added up in float32 over short stretches, which is faster
+        and about as accurate.
+        """
         f, body = self.f, self.kernel.body
         wide = {
             store: total
@@ -151,13 +166,16 @@ class _LoopWriter:
         self.totals |= wide
 
     def _vector(self, column: Register, terms: dict[Store, int]) -> None:
-        """Only the loads and stores are written twice, for a whole vector and for a part."""
+        """Write the body for the vector at `column`.
+
+        Only its loads and stores are written twice, for a whole vector and for a partial one.
+        """
         f, body = self.f, self.kernel.body
         plain = {
             number: f.variable(_in_memory(each.dtype).vector(self.lanes))
             for number, each in enumerate(body)
             if each.op == "load"
-            and self.kernel.steps[each.attr] == 1
+            and self.kernel.unit_strides[each.attr] == 1
             and not any(self.varies[arg] for arg in each.args)
         }
         for mask in self._masks(column):
@@ -176,7 +194,7 @@ class _LoopWriter:
                     old = total.get()
                     new = arithmetic.OPERATIONS[str(store.combine)](old, value)
                     total.set(new if mask is None else mask.select(new, old))
-                elif self.kernel.steps[store.operand] == 1 and not self._scatters(store):
+                elif self.kernel.unit_strides[store.operand] == 1 and not self._scatters(store):
                     start = self._start(store.operand, self._dtype(store), store.shift)
                     self._put(store, start + column, value, mask)
                 else:
@@ -197,7 +215,7 @@ class _LoopWriter:
     def _put_lanes(
         self, store: Store, column: Register, value: Register, mask: Register | None
     ) -> None:
-        """One lane after another, as they may be far apart, or at the same place."""
+        """Store a vector one lane at a time, as the lanes' addresses may be far apart or equal."""
         for lane in range(self.lanes):
             with contextlib.nullcontext() if mask is None else self.f.when(mask[lane]):
                 offset = (column + lane) * self.column_strides[store.operand]
@@ -208,25 +226,25 @@ class _LoopWriter:
     def _put(
         self, store: Store, place: Pointer, value: Register, mask: Register | None = None
     ) -> None:
-        if store.combine and not store.blank:
+        if store.combine and not store.uninitialised:
             old = _decode(place.load(value.type.lanes, mask), self._dtype(store))
             value = arithmetic.OPERATIONS[store.combine](old, value)
         place.store(_encode(value), mask)
 
     def _compute(self, number: int, column: Register | None) -> Register:
-        """With no column, the instruction is the same along the row."""
+        """Write one instruction for the vector at `column`, or once for the row if it is None."""
         f, (op, dtype, args, operand) = self.f, self.kernel.body[number]
         if op == "iota":
             start = self.starts[operand].value.cast("ptrtoint", "i64")
             if column is None:
                 return start.splat(self.lanes)
-            step = self.kernel.steps[operand] or self.column_strides[operand]
-            return f.constant(INT.vector(self.lanes), range(self.lanes)) * step + (
-                column * step + start
+            stride = self.kernel.unit_strides[operand] or self.column_strides[operand]
+            return f.constant(INT.vector(self.lanes), range(self.lanes)) * stride + (
+                column * stride + start
             )
         if op != "load":
             operands = [self.values[arg] for arg in args]
-            return arithmetic.compute(
+            return loop_ops.compute(
                 f, self.kernel.body, number, operands, self.lanes, self.kernel.converts_halves
             )
         if column is None:

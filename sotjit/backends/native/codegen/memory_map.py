@@ -1,4 +1,4 @@
-"""Gives each buffer of a program its place: one of the runner's bases, and an offset from it."""
+"""Gives each buffer of a program its place: a base address that the runner knows, and an offset."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _CONSTANT_ALIGNMENT = 16
 
 
 class MemoryMap:
-    """`tensors` are the runner's inputs and then its outputs."""
+    """The places of a program's buffers. `tensors` are the call's inputs and then its outputs."""
 
     def __init__(self, tensors: Sequence[Buffer], formulas: Formulas) -> None:
         self.formulas, self.constants = formulas, bytearray()
@@ -25,7 +25,7 @@ class MemoryMap:
         return self._starts[tensor][0]
 
     def lay_out(self, base: int, regions: Sequence[Region]) -> IntOrFormula:
-        """Gives the bytes that they take in all."""
+        """Give the regions' buffers their offsets from `base`. Returns the bytes that they span."""
         apply, reduce = self.formulas.apply, self.formulas.reduce
         ends: list[IntOrFormula] = []
         for buffers, below in regions:
@@ -37,6 +37,7 @@ class MemoryMap:
         return reduce("max", dict.fromkeys(x for at, x in enumerate(ends) if at not in covered), 0)
 
     def place(self, access: Access) -> tuple[int, IntOrFormula]:
+        """The base, and the offset in bytes from it, of the first element of `access`."""
         buffer, offset, _ = access
         if buffer and buffer.space == "array" and buffer not in self._starts:
             self._starts[buffer] = _CONSTANTS, len(self.constants)

@@ -1,1 +1,1 @@
-"""The compiler's output, which is plain data, and the terms in which steps describe themselves."""
+"""The compiler's output as plain data, and the descriptors and formulas that it is made of."""

@@ -17,7 +17,7 @@ class Module(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """A program is called with its tensors and then its symbols, and gives a tuple of tensors.
+    """How an executable is called: with its tensors and then its symbols, giving a tuple.
 
     `scalars` and `sizes` are Python expressions in the symbols. Kernels read the scalars from
     memory. The sizes are the arguments of the formulas.
@@ -33,7 +33,7 @@ class Signature(NamedTuple):
 
 
 class Relocations(NamedTuple):
-    """The words that only the running process can fill in. Each field is an array of int64."""
+    """The words of an executable that only the running process can fill in, as int64 arrays."""
 
     code: bytes  # Pairs: a word, and the module whose function's address it gets.
     numbers: bytes  # Pairs: a word, and the formula whose value it gets.
@@ -42,10 +42,11 @@ class Relocations(NamedTuple):
 
 @dataclass(frozen=True)
 class Executable:
-    """`words` holds the steps and their descriptors, as `runtime/program.h` lays them out.
+    """A compiled program as plain data: object code, descriptors, constants and a signature.
 
-    Where weights are frozen, `packer` takes the same tensors and gives one that holds the weights
-    in the form that the kernels like best. That tensor is then this program's last one.
+    `words` holds the launches and their descriptors, as `runtime/program.h` lays them out. If
+    weights are frozen, `packer` is a second program, which takes the same tensors and returns one
+    with the packed weights. That tensor is then this program's last input.
     """
 
     target: Target
@@ -55,7 +56,7 @@ class Executable:
     words: bytes
     formulas: bytes
     relocations: Relocations
-    labels: tuple[str, ...]  # What each step does, in words.
+    labels: tuple[str, ...]  # What each launch does, for profiles.
     packer: Executable | None = None
 
     def to_bytes(self) -> bytes:
@@ -63,5 +64,5 @@ class Executable:
 
     @staticmethod
     def from_bytes(data: bytes) -> Executable:
-        """Only for bytes that this version wrote and nobody changed: they hold machine code."""
+        """Load what this version's `to_bytes` wrote. It is machine code, so it must be trusted."""
         return pickle.loads(data)

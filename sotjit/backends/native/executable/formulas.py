@@ -1,7 +1,8 @@
-"""Formulas: the integer arithmetic that leads from a call's sizes to the numbers of its steps.
+"""Formulas: the integer arithmetic that computes the words of descriptors from a call's sizes.
 
-A formula is four words: an operation and three arguments. Those are earlier formulas, except that
-"constant" holds its number and "argument" the position of a size. `runtime/binding.c` runs them.
+A formula is four words: an operation and three arguments. The arguments are the positions of
+earlier formulas, except that "constant" holds its number and "argument" the position of a size.
+`runtime/binding.c` evaluates them.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ IntOrFormula: TypeAlias = "int | Formula"
 
 
 class Formulas:
-    """Collects formulas, each only once. `arguments` are the sizes that they start from."""
+    """The distinct formulas of one executable. `arguments` are the sizes that they read."""
 
     def __init__(self) -> None:
         self.arguments: list[Sym] = []
@@ -49,6 +50,7 @@ class Formulas:
         self._known: dict[Sym, IntOrFormula] = {}
 
     def of(self, size: Size | Formula) -> IntOrFormula:
+        """The formula that computes a symbolic size, or the plain int for a constant one."""
         if not isinstance(size, Sym):
             return size if isinstance(size, Formula) else int(size)
         if size not in self._known:
@@ -89,14 +91,14 @@ class Formulas:
 
 
 def _fits(number: Size | float) -> bool:
-    """Whether it is an integer, and if it is a constant, one that a word can hold."""
+    """Whether a formula can take `number`: it is an integer symbol, or a constant within int64."""
     if isinstance(number, Sym):
         return isinstance(sizes.hint(number), int)
     return isinstance(number, int) and -_LIMIT <= number < _LIMIT
 
 
 def evaluate(formulas: bytes, arguments: Sequence[int]) -> list[int]:
-    """All values, in Python's integers: for the rare call whose sizes overflow on the way."""
+    """Evaluate all formulas with Python's integers, for a call whose sizes overflow int64 in C."""
     words, values = array("q", formulas), list[int]()
     for code, *args in zip(*[iter(words)] * 4):
         op = _OPERATIONS[code]

@@ -9,11 +9,11 @@ from sotjit.backends.native.executable.data import Relocations
 from sotjit.backends.native.executable.descriptors import (
     Address,
     Code,
-    Filled,
+    OffsetTable,
     SelectedAddress,
     Table,
     Word,
-    counted,
+    length_prefixed,
 )
 from sotjit.backends.native.executable.formulas import Formula, Formulas, IntOrFormula
 
@@ -21,7 +21,10 @@ _OWN_WORDS = 2  # The start of a `Header` in `runtime/program.h`, before the cal
 
 
 class WordImage:
-    """The words begin with the header. Filled tables follow them in memory, but are not stored."""
+    """A tree of descriptors, flattened into one array of words that begins with `header`.
+
+    The contents of each `OffsetTable` are not stored. The runner appends them for a call's sizes.
+    """
 
     def __init__(self, header: Sequence[Word], formulas: Formulas) -> None:
         self.formulas, self.words = formulas, [0] * (_OWN_WORDS + len(header))
@@ -30,11 +33,11 @@ class WordImage:
         self._numbers: list[int] = []
         self._addresses: dict[int, Address] = {}  # By the position of the word that holds it.
         self._starts: dict[Address, IntOrFormula] = {None: 0}
-        self._filled: dict[Filled, None] = {}
+        self._filled: dict[OffsetTable, None] = {}
 
         self._write(_OWN_WORDS, header)
-        fills = [Table([each.filler, each, *each.parameters]) for each in self._filled]
-        self._write(1, [counted(fills)])
+        fills = [Table([each.generator, each, *each.parameters]) for each in self._filled]
+        self._write(1, [length_prefixed(fills)])
         end: IntOrFormula = len(self.words)
         for each in self._filled:
             self._starts[each], end = end, formulas.apply("add", end, each.length)
@@ -53,7 +56,7 @@ class WordImage:
         for position, word in enumerate(words, start):
             if type(word) is int:
                 self.words[position] = word
-            elif isinstance(word, Table | Filled | SelectedAddress):
+            elif isinstance(word, Table | OffsetTable | SelectedAddress):
                 self._addresses[position] = word
                 self._place(word)
             elif isinstance(word, Code):
@@ -65,7 +68,7 @@ class WordImage:
                     self.words[position] = number
 
     def _place(self, address: Address) -> None:
-        if isinstance(address, Filled):
+        if isinstance(address, OffsetTable):
             self._filled[address] = None
         elif isinstance(address, SelectedAddress):
             self._place(address.if_true)

@@ -1,7 +1,8 @@
-"""Arithmetic and choices for planning a step whose sizes may be symbolic.
+"""Arithmetic and conditions on sizes that may be symbolic, for planning a launch.
 
-Each function gives a plain result where the sizes' bounds decide it, and otherwise a `Sym`, which
-becomes a formula of the executable. `==` on sizes is true only where it holds for all of them.
+Each function returns a plain result if the sizes' bounds decide it. Otherwise it returns a `Sym`,
+which becomes a formula of the executable. Python's `==` on two sizes is true only if they are equal
+in every call.
 """
 
 from __future__ import annotations
@@ -67,7 +68,7 @@ def largest(*numbers: Size) -> Size:
 
 
 def ceil_div(number: Size, divisor: Size) -> Size:
-    """A divisor of 0, which only empty work has, counts as 1."""
+    """`number / divisor`, rounded up. A divisor of 0, which only empty work has, counts as 1."""
     if number == divisor and sizes.bounds(number)[0] >= 1:
         return 1
     divisor = largest(divisor, 1)
@@ -82,12 +83,18 @@ def round_up(number: Size, multiple: Size) -> Size:
 
 
 def even_blocks(size: Size, limit: Size, multiple: Size) -> Size:
-    """The size of equal blocks of about `limit` or less."""
+    """The block size that cuts `size` into the fewest near-equal blocks of about `limit` or less.
+
+    It is a multiple of `multiple`.
+    """
     return round_up(ceil_div(size, ceil_div(size, largest(limit, multiple))), multiple)
 
 
 def excess(number: Size, limit: Size) -> Size:
-    """`max(number - limit, 0)`. It sees that `2 * (n // 2)` never exceeds `n`; bounds do not."""
+    """`max(number - limit, 0)`, as a plain 0 in more cases than the sizes' bounds can prove.
+
+    For example, it sees that `2 * (n // 2)` never exceeds `n`.
+    """
     difference = number - limit
     terms: dict[tuple[Sym, ...], Fraction] = {}
     _add_upper_bound(terms, difference, Fraction(1))
@@ -96,7 +103,7 @@ def excess(number: Size, limit: Size) -> Size:
 
 
 def _add_upper_bound(terms: dict[tuple[Sym, ...], Fraction], size: Size, scale: Fraction) -> None:
-    """Add `scale * size`, with each rounded quotient replaced by its end that gives the most."""
+    """Add an upper bound of `scale * size`, free of rounding, to the polynomial `terms`."""
     for atoms, coefficient in sizes.terms(size).items():
         factor = scale * coefficient
         if len(atoms) == 1 and atoms[0].op == "floordiv":

@@ -1,4 +1,4 @@
-"""Strided arrays, and the tables of offsets through which kernels walk them."""
+"""Strided layouts and references to arrays, as kernels see them, and their tables of offsets."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sotjit.backends.native.executable.descriptors import Filled, Filler
+from sotjit.backends.native.executable.descriptors import OffsetTable, TableGenerator
 from sotjit.backends.native.executable.planning import ceil_div, largest
 from sotjit.graph.sizes import Size
 
@@ -26,41 +26,47 @@ class Strided(NamedTuple):
         return math.prod(self.shape)
 
     def axes(self, start: int, stop: int | None = None) -> Strided:
+        """The layout of the axes from `start` up to `stop` alone."""
         return Strided(self.shape[start:stop], self.strides[start:stop])
 
-    def times(self, inner: Strided) -> Strided:
+    def concat(self, inner: Strided) -> Strided:
+        """A layout with this one's axes, followed by those of `inner`."""
         return Strided(self.shape + inner.shape, self.strides + inner.strides)
 
     def permute(self, *order: int) -> Strided:
         return Strided(tuple(self.shape[i] for i in order), tuple(self.strides[i] for i in order))
 
     def broadcast(self, shape: Sequence[Size]) -> Strided:
+        """This layout stretched to `shape`. New axes, and those of size 1, get the stride 0."""
         kept = tuple(0 if size == 1 else stride for size, stride in zip(*self))
         return Strided(tuple(shape), (0,) * (len(shape) - len(kept)) + kept)
 
     @property
-    def step(self) -> Size | None:
-        """The distance from each element to the next, if that is surely always the same."""
-        step: Size = 1
+    def flat_stride(self) -> Size | None:
+        """The stride of this layout as one axis, or None if its elements may be spaced unevenly."""
+        spacing: Size = 1
         span = None
         for size, stride in zip(self.shape[::-1], self.strides[::-1]):
             if size == 1:
                 continue
             if span is None:
-                step = stride
+                spacing = stride
             elif stride != span:
                 return None
             span = size * stride
-        return step
+        return spacing
 
-    def offsets(self, start: Size = 0) -> Filled:
-        """A table of the offset of every element."""
-        axes = zip(*self) if (step := self.step) is None else [(self.size, step)]
+    def offsets(self, start: Size = 0) -> OffsetTable:
+        """A run-time table with the offset of every element, plus `start`, in row-major order."""
+        axes = zip(*self) if (spacing := self.flat_stride) is None else [(self.size, spacing)]
         return grid(start, [GridAxis(size, stride, size, size) for size, stride in axes])
 
 
 class GridAxis(NamedTuple):
-    """The indices from `flat_start` up to `flat_stop` all have the same offset."""
+    """One axis of a table of offsets, in which each index adds `stride` to the offset.
+
+    The exception is the indices from `flat_start` up to `flat_stop`, which all share one offset.
+    """
 
     size: Size
     stride: Size
@@ -68,43 +74,51 @@ class GridAxis(NamedTuple):
     flat_stop: Size
 
 
-def grid(start: Size, axes: Sequence[GridAxis]) -> Filled:
+def grid(start: Size, axes: Sequence[GridAxis]) -> OffsetTable:
+    """A run-time table with the offset, from `start`, of each combination of indices of `axes`."""
     length = math.prod(axis.size for axis in axes)
-    return Filled(Filler.GRID, length, (start, len(axes), *(n for axis in axes for n in axis)))
+    return OffsetTable(
+        TableGenerator.GRID, length, (start, len(axes), *(n for axis in axes for n in axis))
+    )
 
 
-def line(size: Size, stride: Size = 1) -> Strided:
+def one_axis(size: Size, stride: Size = 1) -> Strided:
+    """The layout of a one-dimensional array."""
     return Strided((size,), (stride,))
 
 
-SCRATCH = -1  # Stands for the operand of an array that lives in none of the step's.
+SCRATCH = -1  # The `operand` of an array that lives in the launch's scratch memory.
 
 
 class ArrayRef(NamedTuple):
-    """A place in memory at run time: `start` elements into an operand, with a layout."""
+    """An array that a stage reads or writes: `start` elements into an operand or the scratch."""
 
     operand: int
     start: Size
     layout: Strided
-    advance: Size = 0  # How many elements it moves on with each turn of a plan's loop.
+    advance: Size = 0  # How many elements it moves on with each iteration of a plan's loop.
 
     def view(self, layout: Strided, offset: Size = 0) -> ArrayRef:
         return ArrayRef(self.operand, self.start + offset, layout, self.advance)
 
-    def at(self, axis: int, index: Size, step: int = 0) -> ArrayRef:
-        """Without an axis, which is taken at an index that each turn of a loop adds `step` to."""
+    def at(self, axis: int, index: Size, advance: int = 0) -> ArrayRef:
+        """The array at one index of an axis, without that axis.
+
+        Inside `StagePlan.loop`, the index grows by `advance` with each iteration.
+        """
         stride, others = self.layout.strides[axis], self.layout.axes(axis + 1)
-        rest = self.view(self.layout.axes(0, axis).times(others), index * stride)
-        return rest._replace(advance=self.advance + step * stride)
+        rest = self.view(self.layout.axes(0, axis).concat(others), index * stride)
+        return rest._replace(advance=self.advance + advance * stride)
 
     def part(self, axis: int, start: Size, size: Size) -> ArrayRef:
+        """The slice `start:start + size` of an axis."""
         shape, strides = self.layout
         narrowed = Strided((*shape[:axis], size, *shape[axis + 1 :]), strides)
         return self.view(narrowed, start * strides[axis])
 
-    def every(self, axis: int, start: int, step: int) -> ArrayRef:
-        """The slice `start::step` of an axis."""
-        count = ceil_div(largest(self.layout.shape[axis] - start, 0), step)
+    def every(self, axis: int, start: int, spacing: int) -> ArrayRef:
+        """The slice `start::spacing` of an axis."""
+        count = ceil_div(largest(self.layout.shape[axis] - start, 0), spacing)
         shape, strides = self.part(axis, start, count).layout
-        spaced = (*strides[:axis], step * strides[axis], *strides[axis + 1 :])
+        spaced = (*strides[:axis], spacing * strides[axis], *strides[axis + 1 :])
         return self.view(Strided(shape, spaced), start * strides[axis])

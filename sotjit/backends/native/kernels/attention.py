@@ -1,4 +1,14 @@
-"""Attention and its gradients, a block of queries at a time so that the scores stay in cache."""
+"""Fused attention and its gradients, which never store the whole matrix of scores.
+
+A task takes one block of queries, small enough that its scores stay in the cache:
+
+    scores = q[block] @ k.T        a GEMM into the thread's scratch
+    scores = softmax(scores)       in place, row by row
+    out[block] = scores @ v        a second GEMM
+
+The backward pass computes each block's scores again. Keys at the end that the mask hides from a
+whole block, as a causal mask does, are left out of both GEMMs.
+"""
 
 from __future__ import annotations
 
@@ -20,15 +30,17 @@ from sotjit.backends.native.executable.planning import (
 )
 from sotjit.backends.native.kernels import gemm
 from sotjit.backends.native.kernels.arrays import ArrayRef, Strided
-from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
-from sotjit.backends.native.kernels.matmul import batch_of, product_of, transposed, writable_rows
-from sotjit.backends.native.kernels.microkernels import TILE_ROWS, panel_width
+from sotjit.backends.native.kernels.kernel import KernelBuilder, Vectors, kernel
+from sotjit.backends.native.kernels.matmul import batch_of, gemm_of, transposed, writable_rows
+from sotjit.backends.native.kernels.microkernels import table
 from sotjit.backends.native.kernels.plan import PlannedLaunch, StagePlan
+from sotjit.backends.native.kernels.registry import implements
 from sotjit.backends.native.llvm import vmath
 from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register
 from sotjit.graph.sizes import Size
+from sotjit.prims import primitives as prims
+from sotjit.prims.attributes import Attention
 
-_SCORE_BYTES = 128 << 10
 _LEAST_QUERIES = 96  # Keys and values are packed again for each block.
 _BY_KEY = (False, True, True, False, False, True, True)  # Of q, k, v, out, dq, dk and dv.
 _FLOOR = -64.0  # Paddle's softmax raises the shifted scores to this.
@@ -36,20 +48,21 @@ _HARMLESS = 2.0**32  # Values up to this are nothing once they are weighted with
 _WORTH_SKIPPING = 16  # Queries. For fewer, testing the keys costs as much as using them.
 
 
-def _scale(f: Kernel) -> Register:
+def _scale(f: KernelBuilder) -> Register:
     scale = f["scale"].cast("bitcast", "double")
     return scale if f.element.bits == 64 else scale.cast("fptrunc", "float")
 
 
 def _softmax(
-    f: Kernel, scores: Pointer, rows: Register, keys: Register, masks: Sequence[Pointer]
+    f: KernelBuilder, scores: Pointer, rows: Register, keys: Register, masks: Sequence[Pointer]
 ) -> None:
+    """Write code that scales and masks a block of scores, and takes each row's softmax in place."""
     scale = _scale(f)
     for i in f.range(0, rows):
         row, top, total = (
             scores + i * f["stride"],
-            f.variable(f.wide, -math.inf),
-            f.variable(f.wide),
+            f.variable(f.vector_type, -math.inf),
+            f.variable(f.vector_type),
         )
         # Rows are padded to whole vectors, so only the reductions need to mind the tail.
         for j, tail in f.vector_range(0, keys):
@@ -59,13 +72,13 @@ def _softmax(
             (row + j).store(score)
             top.set(top.at_least(score if tail is None else tail.select(score, -math.inf)))
         peak = top.reduce(Register.at_least).splat(f.lanes)
-        for j, tail in f.vector_range(f["hides_nan"].at_most(keys), keys):
+        for j, tail in f.vector_range(f["nan_blind_keys"].at_most(keys), keys):
             shifted = (row + j).load(f.lanes, tail) - peak
             is_nan = shifted.differs(shifted)
             total.set((is_nan if tail is None else is_nan & tail).select(math.nan, total))
         for j, tail in f.vector_range(0, keys):
             shifted = (row + j).load(f.lanes) - peak
-            weight = vmath.exp_moderate(f.constant(f.wide, _FLOOR).at_least(shifted))
+            weight = vmath.exp_moderate(f.constant(f.vector_type, _FLOOR).at_least(shifted))
             (row + j).store(weight)
             total.set(total + (weight if tail is None else tail.select(weight, 0)))
         factor = (1 / total.reduce(operator.add)).splat(f.lanes)
@@ -74,17 +87,27 @@ def _softmax(
 
 
 def _multiply(
-    f: Kernel, name: str, *arrays: Pointer, sizes: Sequence[Register], add: Register | int = 0
+    f: KernelBuilder,
+    name: str,
+    *arrays: Pointer,
+    sizes: Sequence[Register],
+    add: Register | int = 0,
 ) -> None:
-    """Run a blocked product of (rows, depth, columns). The last array is its scratch."""
+    """Write a call of the GEMM in the field `name`. `arrays` are its a, b, c and scratch.
+
+    `sizes` are its rows, depth and columns. It adds to c if `add` is not 0.
+    """
     rows, depth, columns = sizes
     f.invoke(f[name], *arrays, arrays[-1], 0, rows, 0, columns, depth, add, 0, 0)
 
 
 def _matrices(
-    f: Kernel, operands: Pointer, count: int, item: Register, first: Register
+    f: KernelBuilder, operands: Pointer, count: int, item: Register, first: Register
 ) -> list[Pointer]:
-    """Each operand's matrix of one batch item, from the first query of a block on."""
+    """Pointers to each operand's matrix for one batch item.
+
+    Those with a row for each query start at the query `first`.
+    """
     places = f.table("places")
     return [
         operand + places[2 * i].pointer(INT)[item] + first * places[2 * i + 1]
@@ -93,10 +116,18 @@ def _matrices(
 
 
 def _largest(
-    f: Kernel, matrix: Pointer, rows: Register, stride: Register, columns: Register, signed: bool
+    f: KernelBuilder,
+    matrix: Pointer,
+    rows: Register,
+    stride: Register,
+    columns: Register,
+    signed: bool,
 ) -> Register:
-    """The largest element or magnitude. NaN counts as infinite."""
-    top = f.variable(f.wide, -math.inf)
+    """Write code for a matrix's largest element, or largest magnitude unless `signed`.
+
+    NaN counts as infinite.
+    """
+    top = f.variable(f.vector_type, -math.inf)
     for i in f.range(0, rows):
         for j, tail in f.vector_range(0, columns):
             x = (matrix + i * stride + j).load(f.lanes, tail)
@@ -106,26 +137,37 @@ def _largest(
 
 
 def _visible_keys(
-    f: Kernel, q: Pointer, k: Pointer, v: Pointer, mask: Pointer, rows: Register
+    f: KernelBuilder, q: Pointer, k: Pointer, v: Pointer, mask: Pointer, rows: Register
 ) -> Register:
-    """How many are left without the last ones, which the mask hides whatever their scores."""
-    keys, step, width = f.variable(INT, f["keys"]), f["mask_stride"], panel_width(f.vectors)
+    """Write code that counts the keys that a block of queries needs.
+
+    Panels of keys are dropped from the end while the mask is so negative there that no score could
+    give them any weight.
+    """
+    keys, mask_stride = f.variable(INT, f["keys"]), f["mask_stride"]
+    nr = table.select(f.vectors.target, f.vectors.dtype).nr
     with f.when(f["may_skip"].differs(0) & (mask[keys - 1] < _FLOOR)):
         least, one = f.variable(f.element, math.inf), f.constant(INT, 1)
         for i in f.range(0, rows):
-            least.set(least.at_most(_largest(f, mask + i * step, one, step, keys, signed=True)))
+            least.set(
+                least.at_most(
+                    _largest(f, mask + i * mask_stride, one, mask_stride, keys, signed=True)
+                )
+            )
         score = abs(_scale(f)) * f["depth"].cast("sitofp", f.element.element)
-        score *= _largest(f, q, rows, f["q_step"], f["depth"], signed=False)
-        score *= _largest(f, k, keys, f["k_step"], f["depth"], signed=False)
-        is_harmless = _largest(f, v, keys, f["v_step"], f["width"], signed=False) < _HARMLESS
+        score *= _largest(f, q, rows, f["q_stride"], f["depth"], signed=False)
+        score *= _largest(f, k, keys, f["k_stride"], f["depth"], signed=False)
+        is_harmless = _largest(f, v, keys, f["v_stride"], f["width"], signed=False) < _HARMLESS
         limit = is_harmless.select(least - 2 * score + _FLOOR, math.nan)
 
         def last_panel() -> Register:
-            return (keys - 1) // width * width
+            return (keys - 1) // nr * nr
 
         def is_hidden() -> Register:
-            top = _largest(f, mask + last_panel(), rows, step, keys - last_panel(), signed=True)
-            return (keys > width) & (top < limit)
+            top = _largest(
+                f, mask + last_panel(), rows, mask_stride, keys - last_panel(), signed=True
+            )
+            return (keys > nr) & (top < limit)
 
         with f.repeat(is_hidden):
             keys.set(last_panel())
@@ -133,7 +175,8 @@ def _visible_keys(
 
 
 @kernel
-def attend(f: Kernel, masked: bool) -> None:
+def attend(f: KernelBuilder, masked: bool) -> None:
+    """The task of the forward pass: the result for one block of queries of one batch item."""
     operands, weights, task = f.stage()
     first = task % f["blocks"] * f["block"]
     q, k, v, out, *masks = _matrices(f, operands, 4 + masked, task // f["blocks"], first)
@@ -145,9 +188,10 @@ def attend(f: Kernel, masked: bool) -> None:
 
 
 @kernel
-def attend_backward(f: Kernel, masked: bool) -> None:
+def attend_backward(f: KernelBuilder, masked: bool) -> None:
+    """The task of the backward pass: the gradients of q, k and v for one batch item."""
     operands, weights, task = f.stage()
-    slopes, scratch = weights + f["block_size"], weights + 2 * f["block_size"]
+    score_grads, scratch = weights + f["block_size"], weights + 2 * f["block_size"]
     keys, depth, width = f["keys"], f["depth"], f["width"]
     for first in f.range(0, f["queries"], f["block"]):
         q, k, v, dout, dq, dk, dv, *masks = _matrices(f, operands, 7 + masked, task, first)
@@ -155,23 +199,23 @@ def attend_backward(f: Kernel, masked: bool) -> None:
         _multiply(f, "scores", q, k, weights, scratch, sizes=(rows, depth, keys))
         _softmax(f, weights, rows, keys, masks)
         _multiply(f, "to_dv", weights, dout, dv, scratch, sizes=(keys, rows, width), add=first)
-        _multiply(f, "to_slopes", dout, v, slopes, scratch, sizes=(rows, width, keys))
+        _multiply(f, "to_score_grads", dout, v, score_grads, scratch, sizes=(rows, width, keys))
         for i in f.range(0, rows):
-            weight, slope = weights + i * f["stride"], slopes + i * f["stride"]
-            total = f.variable(f.wide)
+            weight, grad = weights + i * f["stride"], score_grads + i * f["stride"]
+            total = f.variable(f.vector_type)
             for j, tail in f.vector_range(0, keys):
-                pair = (weight + j).load(f.lanes, tail), (slope + j).load(f.lanes, tail)
+                pair = (weight + j).load(f.lanes, tail), (grad + j).load(f.lanes, tail)
                 total.set(pair[0].fma(pair[1], total))
             mean = total.reduce(operator.add)
             for j, tail in f.vector_range(0, keys):
-                centred = (slope + j).load(f.lanes, tail) - mean
-                (slope + j).store(centred * (weight + j).load(f.lanes, tail) * _scale(f))
-        _multiply(f, "to_dq", slopes, k, dq, scratch, sizes=(rows, keys, depth))
-        _multiply(f, "to_dk", slopes, q, dk, scratch, sizes=(keys, rows, depth), add=first)
+                centred = (grad + j).load(f.lanes, tail) - mean
+                (grad + j).store(centred * (weight + j).load(f.lanes, tail) * _scale(f))
+        _multiply(f, "to_dq", score_grads, k, dq, scratch, sizes=(rows, keys, depth))
+        _multiply(f, "to_dk", score_grads, q, dk, scratch, sizes=(keys, rows, depth), add=first)
 
 
 def _resized(layout: Strided, rows: Size) -> Strided:
-    """One matrix of the batch, with another number of rows."""
+    """The layout of one matrix of a batch, with `rows` rows in place of its own number."""
     return Strided((rows, layout.shape[-1]), layout.strides[-2:])
 
 
@@ -184,38 +228,46 @@ def _products(
     out: Strided,
     *grads: Strided,
 ) -> tuple[dict[str, Address], Size, Size]:
-    """The products of one block, the scratch that they need and their cycles."""
+    """Plan one query block's GEMMs. Returns their closures by name, their scratch and cycles."""
     layouts = {"scores": (q, transposed(k), scores)}
     if grads:
         dq, dk, dv = grads
         layouts["to_dv"] = transposed(scores), out, dv
-        layouts["to_slopes"] = out, transposed(v), scores
+        layouts["to_score_grads"] = out, transposed(v), scores
         layouts["to_dq"] = scores, k, dq
         layouts["to_dk"] = transposed(scores), q, dk
     else:
         layouts["mix"] = scores, v, out
-    products = [product_of(*operands) for operands in layouts.values()]
+    products = [gemm_of(*operands) for operands in layouts.values()]
     closures, scratch = zip(*(gemm.blocked(vectors, product) for product in products))
     return dict(zip(layouts, closures)), largest(*scratch), sum(x.cycles(vectors) for x in products)
 
 
 def _spread_mask(plan: StagePlan, mask: ArrayRef, scores: tuple[Size, ...]) -> ArrayRef:
+    """The mask broadcast to the shape of the scores, copied if its keys are not adjacent."""
     shape = (*mask.layout.shape[:-1], scores[-1])
     rows = mask.view(mask.layout.broadcast(shape))
-    rows = plan.readable(rows, rows.layout.axes(-1).step == 1, Strided.dense(shape))
+    rows = plan.readable(rows, rows.layout.axes(-1).flat_stride == 1, Strided.dense(shape))
     return rows.view(rows.layout.broadcast(scores))
 
 
 def _add_stage(
     plan: StagePlan, arrays: Sequence[ArrayRef], scale: float, mask: ArrayRef | None
 ) -> None:
-    """`arrays` are q, k, v and the result, or its gradient and then the three gradients."""
+    """Add the stage of attention or of its gradient to the plan.
+
+    `arrays` are q, k, v and the result. For the gradient they are q, k, v, dout, dq, dk and dv.
+    """
     vectors, backward, k, out = plan.vectors, len(arrays) > 4, arrays[1].layout, arrays[3].layout
     queries, keys, items = out.shape[-2], k.shape[-2], math.prod(out.shape[:-2])
     room = round_up(keys, 64)
-    limit = largest(_LEAST_QUERIES, _SCORE_BYTES // vectors.itemsize // room)
-    block = smallest(queries, even_blocks(queries, limit, TILE_ROWS))
-    stride = vectors.staggered(room)
+    limit = largest(
+        _LEAST_QUERIES, vectors.tuning.attention_score_bytes // vectors.itemsize // room
+    )
+    block = smallest(
+        queries, even_blocks(queries, limit, table.select(vectors.target, vectors.dtype).mr)
+    )
+    stride = vectors.padded_stride(room)
     matrices = (_resized(x.layout, keys if own else block) for x, own in zip(arrays, _BY_KEY))
     products, scratch, cycles = _products(vectors, Strided((block, keys), (stride, 1)), *matrices)
     mask = mask and _spread_mask(plan, mask, (*out.shape[:-1], keys))
@@ -240,9 +292,11 @@ def _add_stage(
         scale=struct.unpack("q", struct.pack("d", scale))[0],
         mask_stride=mask.layout.strides[-2] if mask else 0,
         may_skip=all_of(in_rows, at_most(_WORTH_SKIPPING, queries)),
-        **{f"{name}_step": strides[-2] for name, strides in zip("qkv", read)},
+        **{f"{name}_stride": strides[-2] for name, strides in zip("qkv", read)},
         # Paddle's AVX loop, which takes eight floats at a time, raises a NaN to the floor too.
-        hides_nan=keys // 8 * 8 if vectors.dtype == "float32" and vectors.target.has("avx") else 0,
+        nan_blind_keys=keys // 8 * 8
+        if vectors.dtype == "float32" and vectors.target.has("avx")
+        else 0,
     )
     tasks, num_threads = (
         items if backward else items * blocks,
@@ -251,6 +305,7 @@ def _add_stage(
     plan.add(body, arrays, tasks, num_threads, (1 + backward) * block * stride + scratch)
 
 
+@implements(prims.ATTENTION, result_like=0)  # Then the heads join again without a copy.
 def attention(
     vectors: Vectors,
     q: Strided,
@@ -259,9 +314,9 @@ def attention(
     out: Strided,
     mask: Strided | None = None,
     *,
-    scale: float,
+    attrs: Attention,
 ) -> PlannedLaunch:
-    """`out = softmax(scale * q @ k.T + mask) @ v`."""
+    """Plan `out = softmax(scale * q @ k.T + mask) @ v`."""
     if len(q.shape) > 2 and q.shape[-2] == 1 and k.strides[-3] == v.strides[-3] == 0:
         # Heads that share their keys become the queries of one head, which reads them once.
         order = *range(len(q.shape) - 3), -2, -3, -1
@@ -269,10 +324,13 @@ def attention(
         k, v = (x._replace(shape=(*x.shape[:-3], 1, *x.shape[-2:])) for x in (k, v))
     plan = StagePlan(vectors, [q, k, v, out, mask] if mask else [q, k, v, out])
     with writable_rows(plan, plan.operands[3]) as target:
-        _add_stage(plan, [*plan.operands[:3], target], scale, plan.operands[-1] if mask else None)
-    return plan.step()
+        _add_stage(
+            plan, [*plan.operands[:3], target], attrs.scale, plan.operands[-1] if mask else None
+        )
+    return plan.finish()
 
 
+@implements(prims.ATTENTION_GRAD, result_like=0)
 def attention_grad(
     vectors: Vectors,
     q: Strided,
@@ -284,11 +342,13 @@ def attention_grad(
     dv: Strided,
     mask: Strided | None = None,
     *,
-    scale: float,
+    attrs: Attention,
 ) -> PlannedLaunch:
-    """The gradients of `attention`. It computes the scores again rather than keep them."""
+    """Plan the gradients of `attention` for q, k and v, given `dout`, that of its result."""
     plan = StagePlan(vectors, [q, k, v, dout, dq, dk, dv, *([mask] if mask else [])])
     with ExitStack() as stack:
         grads = [stack.enter_context(writable_rows(plan, grad)) for grad in plan.operands[4:7]]
-        _add_stage(plan, plan.operands[:4] + grads, scale, plan.operands[-1] if mask else None)
-    return plan.step()
+        _add_stage(
+            plan, plan.operands[:4] + grads, attrs.scale, plan.operands[-1] if mask else None
+        )
+    return plan.finish()

@@ -1,4 +1,4 @@
-"""The arithmetic of one step of each recurrent cell, and of its gradient, on vectors."""
+"""The pointwise arithmetic of one time step of an LSTM, GRU or simple RNN, and of its gradient."""
 
 from __future__ import annotations
 
@@ -12,27 +12,30 @@ from sotjit.prims.attributes import CellMode
 CellVectors: TypeAlias = Sequence[Register]
 
 
-class Rules(NamedTuple):
-    """`attributes.Cell` says how many states, gates, notes and slopes there are."""
+class CellRules(NamedTuple):
+    """The forward and backward formulas of one kind of recurrent cell, on vector registers.
 
-    # From the gates' terms by the input and by the state, and the state, to the next and the notes.
+    `attributes.Cell` says how many vectors each of their arguments and results has.
+    """
+
+    # (the gates' input terms, their hidden terms, state) -> the next state, and then residuals.
     forward: Callable[[CellVectors, CellVectors, CellVectors], CellVectors]
-    # From the next state's gradient, the state and what `forward` gave, to the slopes and to the
-    # part of the state's gradient that does not go through the weight.
+    # (the next state's gradient, state, what `forward` gave) -> the gates' gradients, and the part
+    # of the state's gradient that does not go through the weight.
     backward: Callable[
         [CellVectors, CellVectors, CellVectors], tuple[CellVectors, Sequence[Register | float]]
     ]
 
 
-def _through_sigmoid(g: Register, result: Register) -> Register:
+def _sigmoid_grad(g: Register, result: Register) -> Register:
     return g * result * (1 - result)
 
 
-def _through_tanh(g: Register, result: Register) -> Register:
+def _tanh_grad(g: Register, result: Register) -> Register:
     return g * (1 - result * result)
 
 
-def _through_relu(g: Register, result: Register) -> Register:
+def _relu_grad(g: Register, result: Register) -> Register:
     return g * (result > 0).select(g.function.constant(g.type, 1), 0)
 
 
@@ -40,58 +43,73 @@ def _relu(x: Register) -> Register:
     return (x > 0).select(x, 0)
 
 
-def _lstm(xs: CellVectors, hs: CellVectors, state: CellVectors) -> CellVectors:
+def _lstm(input_terms: CellVectors, hidden_terms: CellVectors, state: CellVectors) -> CellVectors:
     activations = sigmoid, sigmoid, tanh, sigmoid
-    enter, forget, new, show = (each(x + h) for each, x, h in zip(activations, xs, hs))
-    memory = forget * state[1] + enter * new
-    return show * tanh(memory), memory, enter, forget, new, show
+    input_gate, forget_gate, candidate, output_gate = (
+        each(x + h) for each, x, h in zip(activations, input_terms, hidden_terms)
+    )
+    cell_state = forget_gate * state[1] + input_gate * candidate
+    return (
+        output_gate * tanh(cell_state),
+        cell_state,
+        input_gate,
+        forget_gate,
+        candidate,
+        output_gate,
+    )
 
 
 def _lstm_backward(
-    gs: CellVectors, state: CellVectors, made: CellVectors
+    state_grads: CellVectors, state: CellVectors, outputs: CellVectors
 ) -> tuple[CellVectors, list[Register | float]]:
-    _, memory, enter, forget, new, show = made
-    shown = tanh(memory)
-    g = gs[1] + _through_tanh(gs[0] * show, shown)
-    slopes = (
-        _through_sigmoid(g * new, enter),
-        _through_sigmoid(g * state[1], forget),
-        _through_tanh(g * enter, new),
-        _through_sigmoid(gs[0] * shown, show),
+    _, cell_state, input_gate, forget_gate, candidate, output_gate = outputs
+    squashed = tanh(cell_state)
+    g = state_grads[1] + _tanh_grad(state_grads[0] * output_gate, squashed)
+    grads = (
+        _sigmoid_grad(g * candidate, input_gate),
+        _sigmoid_grad(g * state[1], forget_gate),
+        _tanh_grad(g * input_gate, candidate),
+        _sigmoid_grad(state_grads[0] * squashed, output_gate),
     )
-    return slopes, [0, g * forget]
+    return grads, [0, g * forget_gate]
 
 
-def _gru(xs: CellVectors, hs: CellVectors, state: CellVectors) -> CellVectors:
-    reset, keep = sigmoid(xs[0] + hs[0]), sigmoid(xs[1] + hs[1])
-    new = tanh(xs[2] + reset * hs[2])
-    return (state[0] - new) * keep + new, reset, keep, new, hs[2]
+def _gru(input_terms: CellVectors, hidden_terms: CellVectors, state: CellVectors) -> CellVectors:
+    reset, update = (
+        sigmoid(input_terms[0] + hidden_terms[0]),
+        sigmoid(input_terms[1] + hidden_terms[1]),
+    )
+    candidate = tanh(input_terms[2] + reset * hidden_terms[2])
+    return (state[0] - candidate) * update + candidate, reset, update, candidate, hidden_terms[2]
 
 
 def _gru_backward(
-    gs: CellVectors, state: CellVectors, made: CellVectors
+    state_grads: CellVectors, state: CellVectors, outputs: CellVectors
 ) -> tuple[CellVectors, CellVectors]:
-    _, reset, keep, new, recalled = made
-    of_new = _through_tanh(gs[0] * (1 - keep), new)
-    of_gates = (
-        _through_sigmoid(of_new * recalled, reset),
-        _through_sigmoid(gs[0] * (state[0] - new), keep),
+    _, reset, update, candidate, hidden_term = outputs
+    candidate_grad = _tanh_grad(state_grads[0] * (1 - update), candidate)
+    gate_grads = (
+        _sigmoid_grad(candidate_grad * hidden_term, reset),
+        _sigmoid_grad(state_grads[0] * (state[0] - candidate), update),
     )
-    return (*of_gates, of_new, *of_gates, of_new * reset), [gs[0] * keep]
+    return (*gate_grads, candidate_grad, *gate_grads, candidate_grad * reset), [
+        state_grads[0] * update
+    ]
 
 
 def _simple(
-    activation: Callable[[Register], Register], through: Callable[[Register, Register], Register]
-) -> Rules:
-    return Rules(
-        lambda xs, hs, state: [activation(xs[0] + hs[0])],
-        lambda gs, state, made: ([through(gs[0], made[0])], [0]),
+    activation: Callable[[Register], Register],
+    activation_grad: Callable[[Register, Register], Register],
+) -> CellRules:
+    return CellRules(
+        lambda input_terms, hidden_terms, state: [activation(input_terms[0] + hidden_terms[0])],
+        lambda state_grads, state, outputs: ([activation_grad(state_grads[0], outputs[0])], [0]),
     )
 
 
-RULES: dict[CellMode, Rules] = {
-    "LSTM": Rules(_lstm, _lstm_backward),
-    "GRU": Rules(_gru, _gru_backward),
-    "RNN_TANH": _simple(tanh, _through_tanh),
-    "RNN_RELU": _simple(_relu, _through_relu),
+RULES: dict[CellMode, CellRules] = {
+    "LSTM": CellRules(_lstm, _lstm_backward),
+    "GRU": CellRules(_gru, _gru_backward),
+    "RNN_TANH": _simple(tanh, _tanh_grad),
+    "RNN_RELU": _simple(_relu, _relu_grad),
 }

@@ -1,4 +1,9 @@
-"""Windows that treat each channel alone: pooling, its gradient and a depthwise convolution's."""
+"""Sliding-window kernels that treat each channel alone.
+
+These are pooling, its gradient, and the gradients of a depthwise convolution. All share one loop
+over output pixels, `slide`, with vectors along the channels. A *rule* writes the code for one
+pixel. A *tap* is one position within the window.
+"""
 
 from __future__ import annotations
 
@@ -14,40 +19,47 @@ from sotjit.backends.native.executable.planning import (
     less,
     select,
 )
-from sotjit.backends.native.kernels.arrays import ArrayRef, Strided, line
-from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
+from sotjit.backends.native.kernels.arrays import ArrayRef, Strided, one_axis
+from sotjit.backends.native.kernels.kernel import KernelBuilder, Vectors, kernel
 from sotjit.backends.native.kernels.plan import PlannedLaunch, StagePlan
-from sotjit.backends.native.kernels.tasks import TaskGrid, block_of, share
+from sotjit.backends.native.kernels.registry import Shapes, dims, implements
+from sotjit.backends.native.kernels.tasks import TaskGrid, block_bounds, chunk_size
 from sotjit.backends.native.kernels.windows import (
     Window,
     channels_last,
     has_adjacent_channels,
     pixels,
+    stride_label,
     tap_major,
     tap_records,
     with_adjacent_channels,
 )
 from sotjit.backends.native.llvm.irbuilder import Pointer, Register, Variable
 from sotjit.graph.sizes import Size
-from sotjit.prims.attributes import PoolKind
+from sotjit.prims import primitives as prims
+from sotjit.prims.attributes import Pool
+from sotjit.prims.primitives import Primitive
 
 _GROUP = 4  # Vectors of channels that go through the taps together.
 
 
 @dataclass
 class _PixelChannels:
-    """A few vectors of channels of one output pixel, while its kernel is being written."""
+    """What a rule uses to write the code for a few vectors of channels of one output pixel."""
 
-    f: Kernel
+    f: KernelBuilder
     record: Pointer
     corner: Register
-    pixel: Register
+    offset: Register
     channel: Register
     count: int
     mask: Register | None
 
     def taps(self, inside: bool = True) -> Iterator[tuple[Register, Register]]:
-        """Loop over the taps, with their offsets in the image and in the weights."""
+        """Write a loop over the window's taps that are inside the image, or else in the padding.
+
+        It yields each tap's offset in the image and its offset in the weights.
+        """
         bounds = (0, self.record[0]) if inside else (self.record[0], self.f["taps"])
         for i in self.f.range(*bounds):
             yield self.corner + self.record[2 * i + 1], self.record[2 * i + 2]
@@ -64,63 +76,69 @@ class _PixelChannels:
         self.store(row, [old + value for old, value in zip(self.load(row), values)])
 
     def variables(self, initial: float) -> list[Variable]:
-        return [self.f.variable(self.f.wide, initial) for _ in range(self.count)]
+        return [self.f.variable(self.f.vector_type, initial) for _ in range(self.count)]
 
-    def share(self) -> Register:
+    def tap_count(self) -> Register:
+        """The number of the window's taps that lie inside the image, as a float."""
         return self.record[0].cast("sitofp", self.f.element.element)
 
 
 # Each rule gets the image, the output (or their gradients) and one more array.
-def _input_grad(site: _PixelChannels, dx: Pointer, dout: Pointer, w: Pointer) -> None:
-    slopes = site.load(dout + site.pixel)
-    for place, tap in site.taps():
-        site.add(dx + place, [slope * weight for slope, weight in zip(slopes, site.load(w + tap))])
+def _input_grad(pixel: _PixelChannels, dx: Pointer, dout: Pointer, w: Pointer) -> None:
+    grads = pixel.load(dout + pixel.offset)
+    for place, tap in pixel.taps():
+        pixel.add(dx + place, [grad * weight for grad, weight in zip(grads, pixel.load(w + tap))])
 
 
-def _weight_grad(site: _PixelChannels, x: Pointer, dout: Pointer, dw: Pointer) -> None:
-    slopes = site.load(dout + site.pixel)
-    for place, tap in site.taps():
-        site.add(dw + tap, [slope * value for slope, value in zip(slopes, site.load(x + place))])
-    for _, tap in site.taps(inside=False):
-        site.add(dw + tap, [slope * 0 for slope in slopes])
+def _weight_grad(pixel: _PixelChannels, x: Pointer, dout: Pointer, dw: Pointer) -> None:
+    grads = pixel.load(dout + pixel.offset)
+    for place, tap in pixel.taps():
+        pixel.add(dw + tap, [grad * value for grad, value in zip(grads, pixel.load(x + place))])
+    for _, tap in pixel.taps(inside=False):
+        pixel.add(dw + tap, [grad * 0 for grad in grads])
 
 
-def _maxima(site: _PixelChannels, x: Pointer) -> list[Variable]:
-    """As Paddle's loop, which starts from the lowest float and forgets a NaN at the next tap."""
-    tops = site.variables(float(np.finfo("float32").min))
-    for place, _ in site.taps():
-        for top, value in zip(tops, site.load(x + place)):
+def _maxima(pixel: _PixelChannels, x: Pointer) -> list[Variable]:
+    """Write code for the window's maximum in each channel.
+
+    Like Paddle's loop, it starts from the lowest float32, and forgets a NaN at the next tap.
+    """
+    tops = pixel.variables(float(np.finfo("float32").min))
+    for place, _ in pixel.taps():
+        for top, value in zip(tops, pixel.load(x + place)):
             top.set((top > value).select(top, value))
     return tops
 
 
-def _max(site: _PixelChannels, x: Pointer, out: Pointer, _: Pointer) -> None:
-    site.store(out + site.pixel, _maxima(site, x))
+def _max(pixel: _PixelChannels, x: Pointer, out: Pointer, _: Pointer) -> None:
+    pixel.store(out + pixel.offset, _maxima(pixel, x))
 
 
-def _max_grad(site: _PixelChannels, dx: Pointer, dout: Pointer, x: Pointer) -> None:
-    tops, slopes = _maxima(site, x), site.load(dout + site.pixel)
-    for place, _ in site.taps():
-        hits = [top.equals(value) for top, value in zip(tops, site.load(x + place))]
-        site.add(dx + place, [hit.select(slope, 0) for hit, slope in zip(hits, slopes)])
+def _max_grad(pixel: _PixelChannels, dx: Pointer, dout: Pointer, x: Pointer) -> None:
+    tops, grads = _maxima(pixel, x), pixel.load(dout + pixel.offset)
+    for place, _ in pixel.taps():
+        hits = [top.equals(value) for top, value in zip(tops, pixel.load(x + place))]
+        pixel.add(dx + place, [hit.select(grad, 0) for hit, grad in zip(hits, grads)])
         for top, hit in zip(tops, hits):  # Only the first of equal maxima has a gradient.
             top.set(hit.select(np.nan, top))
 
 
-def _sum(site: _PixelChannels, x: Pointer, out: Pointer, _: Pointer, mean: bool = False) -> None:
-    sums = site.variables(0)
-    for place, _tap in site.taps():
-        for total, value in zip(sums, site.load(x + place)):
+def _sum(pixel: _PixelChannels, x: Pointer, out: Pointer, _: Pointer, mean: bool = False) -> None:
+    sums = pixel.variables(0)
+    for place, _tap in pixel.taps():
+        for total, value in zip(sums, pixel.load(x + place)):
             total.set(total + value)
-    site.store(out + site.pixel, [total / site.share() if mean else total for total in sums])
+    pixel.store(
+        out + pixel.offset, [total / pixel.tap_count() if mean else total for total in sums]
+    )
 
 
 def _sum_grad(
-    site: _PixelChannels, dx: Pointer, dout: Pointer, _: Pointer, mean: bool = False
+    pixel: _PixelChannels, dx: Pointer, dout: Pointer, _: Pointer, mean: bool = False
 ) -> None:
-    slopes = [slope / site.share() if mean else slope for slope in site.load(dout + site.pixel)]
-    for place, _tap in site.taps():
-        site.add(dx + place, slopes)
+    grads = [grad / pixel.tap_count() if mean else grad for grad in pixel.load(dout + pixel.offset)]
+    for place, _tap in pixel.taps():
+        pixel.add(dx + place, grads)
 
 
 _Rule = Callable[[_PixelChannels, Pointer, Pointer, Pointer], None]
@@ -132,22 +150,26 @@ _POOLS: dict[str, tuple[_Rule, _Rule]] = {
 
 
 @kernel
-def slide(f: Kernel, rule: _Rule) -> None:
-    """Apply a rule to a range of pixels and channels. `other` may differ from task to task."""
+def slide(f: KernelBuilder, rule: _Rule) -> None:
+    """The task that applies `rule` to one block of output pixels and channels.
+
+    Its third operand moves on by `other_stride` for each task, so that tasks can have their own
+    sums.
+    """
     operands, _, task = f.stage()
     image, out, other = f.operands(operands, 3)
-    first, last, start, stop = block_of(f, task)
+    first, last, start, stop = block_bounds(f, task)
     other, places = other + task * f["other_stride"], f.table("pixels")
     grouped = stop - (stop - start) % (_GROUP * f.lanes)
     kinds, corners = f.table("kinds"), f.table("corners")
     for i in f.range(first, last):
-        site = functools.partial(
+        pixel = functools.partial(
             _PixelChannels, f, f.table("records") + kinds[i], corners[i], places[i]
         )
         for channel in f.range(start, grouped, _GROUP * f.lanes):
-            rule(site(channel, _GROUP, None), image, out, other)
+            rule(pixel(channel, _GROUP, None), image, out, other)
         for channel, mask in f.vector_range(grouped, stop):
-            rule(site(channel, 1, mask), image, out, other)
+            rule(pixel(channel, 1, mask), image, out, other)
 
 
 def _add_slide(
@@ -159,7 +181,10 @@ def _add_slide(
     block: Callable[[Size], tuple[Size, Size]],
     other_stride: Size = 0,
 ) -> None:
-    """`block` gives the pixels and channels of each task, from the number of threads."""
+    """Add a stage that runs `rule` for every output pixel, with a window of the given `size`.
+
+    `block` maps the number of threads to the pixels and channels of one task.
+    """
     image, out = arrays[0].layout, arrays[1].layout
     kinds, records = tap_records(image, out, size, window, out.shape[1])
     taps, channels = math.prod(size), out.shape[1]
@@ -179,29 +204,32 @@ def _add_slide(
     plan.add(body, arrays, blocks.tasks, num_threads)
 
 
-def _gather(
+def _add_gather(
     plan: StagePlan,
     rule: _Rule,
     arrays: tuple[ArrayRef, ArrayRef, ArrayRef],
     size: tuple[Size, ...],
     window: Window,
 ) -> None:
-    """Compute the output from the image."""
+    """Add the stages of a rule that reads a window of the image and writes one output pixel."""
     x, out, other = arrays
     x, shape, count = with_adjacent_channels(plan, x), out.layout.shape, pixels(out.layout).size
-    block = lambda num_threads: (share(count, num_threads, 1), shape[1])
+    block = lambda num_threads: (chunk_size(count, num_threads, 1), shape[1])
     with plan.writable(out, has_adjacent_channels(out.layout), channels_last(shape)) as target:
         _add_slide(plan, rule, (x, target, other), size, window, block)
 
 
-def _scatter(
+def _add_scatter(
     plan: StagePlan,
     rule: _Rule,
     arrays: tuple[ArrayRef, ArrayRef, ArrayRef],
     size: tuple[Size, ...],
     window: Window,
 ) -> None:
-    """Compute the image's gradient. Windows overlap, so threads take whole images or channels."""
+    """Add the stages of a rule that adds each output pixel's gradient to its window of the image.
+
+    Windows overlap, so each thread takes whole images or whole channels.
+    """
     dx, dout, other = arrays
     dout, count = with_adjacent_channels(plan, dout), pixels(dout.layout).size
     images, channels = dx.layout.shape[:2]
@@ -210,7 +238,7 @@ def _scatter(
         few, group = less(images, num_threads), _GROUP * plan.vectors.lanes
         return (
             select(few, count, ceil_div(images, num_threads) * (count // images)),
-            select(few, share(channels, num_threads, group), channels),
+            select(few, chunk_size(channels, num_threads, group), channels),
         )
 
     dense = channels_last(dx.layout.shape)
@@ -223,60 +251,63 @@ def _same_places(first: Strided, second: Strided) -> bool:
     return first.broadcast(first.shape) == second.broadcast(second.shape)
 
 
-def _by_tap(plan: StagePlan, w: ArrayRef) -> ArrayRef:
-    """The weights with their channels adjacent."""
+def _tap_major_weights(plan: StagePlan, w: ArrayRef) -> ArrayRef:
+    """A copy of depthwise weights in which the channels of each tap are adjacent."""
     return plan.readable(w, False, tap_major(w.layout.shape))
 
 
 def add_depthwise_input_grad(plan: StagePlan, window: Window) -> None:
     dout, w, dx = plan.operands
-    _scatter(plan, _input_grad, (dx, dout, _by_tap(plan, w)), w.layout.shape[2:], window)
+    _add_scatter(
+        plan, _input_grad, (dx, dout, _tap_major_weights(plan, w)), w.layout.shape[2:], window
+    )
 
 
 def add_depthwise_weight_grad(plan: StagePlan, window: Window) -> None:
-    """Sums over ranges of pixels, then over the ranges: both for threads and for accuracy."""
+    """Add the stages for the gradient of a depthwise convolution's weights.
+
+    They sum over ranges of pixels and then over the ranges, which serves both threads and accuracy.
+    """
     x, dout = (with_adjacent_channels(plan, image) for image in plan.operands[:2])
     dw, count = plan.operands[2], pixels(dout.layout).size
     shape, size = dw.layout.shape, dw.layout.size
-    length = share(count, 32, 256)
+    length = chunk_size(count, 32, 256)
     ranges = ceil_div(count, length)
     partial = plan.temporary(channels_last((1, size, ranges)))
     plan.copy(None, partial)
     block = lambda num_threads: (length, shape[0])
     _add_slide(plan, _weight_grad, (x, dout, partial), shape[2:], window, block, size)
-    total = plan.temporary(line(size))
+    total = plan.temporary(one_axis(size))
     arrays = partial, total.view(channels_last((1, size, 1))), partial
-    _gather(plan, _sum, arrays, (ranges,), Window((1,), (0,), (1,)))
+    _add_gather(plan, _sum, arrays, (ranges,), Window((1,), (0,), (1,)))
     plan.copy(total.view(tap_major(shape)), dw)
 
 
-def pool(
-    vectors: Vectors,
-    x: Strided,
-    out: Strided,
-    kind: PoolKind,
-    size: tuple[Size, ...],
-    window: Window,
-) -> PlannedLaunch:
+def _label(prim: Primitive, attrs: Pool, args: Shapes, result: Sequence[Size]) -> str:
+    return f"{attrs.kind} {prim} {dims(attrs.kernel)}{stride_label(attrs.window)}"
+
+
+@implements(prims.POOL, _label)
+def pool(vectors: Vectors, x: Strided, out: Strided, *, attrs: Pool) -> PlannedLaunch:
+    """Plan max, average or sum pooling."""
     plan = StagePlan(vectors, [x, out])
     image, result = plan.operands
-    _gather(plan, _POOLS[kind][0], (image, result, image), size, window)
-    return plan.step()
+    _add_gather(
+        plan, _POOLS[attrs.kind][0], (image, result, image), attrs.kernel, Window(*attrs.window)
+    )
+    return plan.finish()
 
 
+@implements(prims.POOL_GRAD, _label)
 def pool_grad(
-    vectors: Vectors,
-    x: Strided,
-    dout: Strided,
-    dx: Strided,
-    kind: PoolKind,
-    size: tuple[Size, ...],
-    window: Window,
+    vectors: Vectors, x: Strided, dout: Strided, dx: Strided, *, attrs: Pool
 ) -> PlannedLaunch:
-    """The gradient of `pool`. Only "max" reads `x`."""
+    """Plan the gradient of pooling for its input. Only max pooling reads `x`, the input itself."""
     plan = StagePlan(vectors, [x, dout, dx])
-    image, slopes, result = plan.operands
-    dense = channels_last(x.shape)
-    image = plan.readable(image, kind != "max" or _same_places(x, dense), dense)
-    _scatter(plan, _POOLS[kind][1], (result, slopes, image), size, window)
-    return plan.step()
+    image, grads, result = plan.operands
+    dense = channels_last(dx.shape)
+    image = plan.readable(image, attrs.kind != "max" or _same_places(x, dense), dense)
+    _add_scatter(
+        plan, _POOLS[attrs.kind][1], (result, grads, image), attrs.kernel, Window(*attrs.window)
+    )
+    return plan.finish()

@@ -1,7 +1,8 @@
 """Depthwise convolution, with vectors along the channels.
 
-A run of pixels along the last axis stays in registers, so each input that it loads serves several
-taps. The other axes, which number the image's lines, are walked by tables.
+The sums of a *run* of neighbouring output pixels along the last axis stay in registers, so each
+input that is loaded serves several taps. The other axes select a *line* of the image, and are
+walked through tables of offsets.
 """
 
 from __future__ import annotations
@@ -11,11 +12,11 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from sotjit.backends.native.executable.planning import ceil_div
-from sotjit.backends.native.kernels.arrays import ArrayRef, line
+from sotjit.backends.native.kernels.arrays import ArrayRef, one_axis
 from sotjit.backends.native.kernels.epilogue import Epilogue, EpilogueWriter
-from sotjit.backends.native.kernels.kernel import Kernel, kernel
+from sotjit.backends.native.kernels.kernel import KernelBuilder, kernel
 from sotjit.backends.native.kernels.plan import StagePlan
-from sotjit.backends.native.kernels.tasks import parts_for
+from sotjit.backends.native.kernels.tasks import num_tasks_for
 from sotjit.backends.native.kernels.windows import (
     Window,
     channels_last,
@@ -32,7 +33,7 @@ _MOST_TAPS = 16  # Along the last axis. Beyond that, the code would be too long.
 
 
 class _Run(NamedTuple):
-    """`length` pixels of the result along the last axis, and the window's way along it."""
+    """`length` neighbouring output pixels, and the window's geometry along their axis."""
 
     length: int
     taps: int
@@ -40,7 +41,7 @@ class _Run(NamedTuple):
     dilation: int
 
     def readers(self) -> dict[int, list[tuple[int, int]]]:
-        """For each input, counted from the run's first, the pixels and taps that read it."""
+        """For each input pixel, counted from the run's first, the (output, tap) pairs using it."""
         readers: dict[int, list[tuple[int, int]]] = {}
         for pixel in range(self.length):
             for tap in range(self.taps):
@@ -51,7 +52,7 @@ class _Run(NamedTuple):
 
 
 class _OutputLine(NamedTuple):
-    """A line of the result: its record of `tap_records`, and its offsets in both images."""
+    """A line of output pixels: its record from `tap_records`, and its offsets in both images."""
 
     record: Pointer
     corner: Register
@@ -59,7 +60,8 @@ class _OutputLine(NamedTuple):
 
 
 @kernel
-def convolve_lines(f: Kernel, run: _Run, epilogue: Epilogue | None) -> None:
+def convolve_lines(f: KernelBuilder, run: _Run, epilogue: Epilogue | None) -> None:
+    """The task that computes a block of lines of a depthwise convolution, run by run."""
     operands, _, task = f.stage()
     x, w, out, zeros = f.operands(operands, 4)
     finish = epilogue and EpilogueWriter(f, epilogue, operands + 4)
@@ -74,17 +76,17 @@ def convolve_lines(f: Kernel, run: _Run, epilogue: Epilogue | None) -> None:
                 sums[pixel].add_product(value, factors[tap])
 
     def write(at: _OutputLine, start: Register, channel: Register, inside: bool) -> None:
-        record, nothing = at.record, f.variable(f.wide)
+        record, nothing = at.record, f.variable(f.vector_type)
         for k in f.range(record[0], f["line_taps"]):  # Padding times an infinite weight is NaN.
             for tap in range(run.taps):
                 weight = (w + (record[2 * k + 2] + tap * f["channels"] + channel)).load(f.lanes)
                 nothing.set(weight.fma(0, nothing))
-        sums = [f.variable(f.wide, nothing) for _ in range(run.length)]
+        sums = [f.variable(f.vector_type, nothing) for _ in range(run.length)]
         left = start * run.stride - f["before"]
-        corner = at.corner + channel + left * f["x_step"]
+        corner = at.corner + channel + left * f["x_stride"]
         for k in f.range(0, record[0]):
             row = x + (corner + record[2 * k + 1])
-            inputs = (row + offset * f["x_step"] for offset in readers)
+            inputs = (row + offset * f["x_stride"] for offset in readers)
             if not inside:
                 inputs = (
                     Pointer(sources[n].differs(0).select(place.value, zeros.value), f.element)
@@ -93,7 +95,7 @@ def convolve_lines(f: Kernel, run: _Run, epilogue: Epilogue | None) -> None:
             add_taps(sums, w + (record[2 * k + 2] + channel), inputs)
         for pixel in reversed(range(run.length)):  # Those past the end are overwritten.
             column = start + pixel if inside else (start + pixel).at_most(f["width"] - 1)
-            place, value = at.place + column * f["out_step"], sums[pixel].get()
+            place, value = at.place + column * f["out_stride"], sums[pixel].get()
             (out + (place + channel)).store(finish(value, place, channel) if finish else value)
 
     for i in f.range(first, (first + f["block"]).at_most(f["lines"])):
@@ -112,7 +114,7 @@ def convolve_lines(f: Kernel, run: _Run, epilogue: Epilogue | None) -> None:
                     write(at, start, channel.at_most(f["channels"] - f.lanes), inside)
 
 
-def _by_tap(plan: StagePlan, w: ArrayRef, frozen: bool) -> ArrayRef:
+def _tap_major_weights(plan: StagePlan, w: ArrayRef, frozen: bool) -> ArrayRef:
     layout = tap_major(w.layout.shape)
     if not frozen:
         return plan.readable(w, False, layout)
@@ -121,10 +123,10 @@ def _by_tap(plan: StagePlan, w: ArrayRef, frozen: bool) -> ArrayRef:
 
 
 def add_depthwise(plan: StagePlan, window: Window, epilogue: Epilogue | None, frozen: bool) -> None:
-    """There must be at least a vector of channels."""
+    """Add the stages of a depthwise convolution that has at least one vector of channels."""
     x, w, result = plan.operands
     x, shape, size = with_adjacent_channels(plan, x), result.layout.shape, w.layout.shape[2:]
-    plan.copy(None, zeros := plan.temporary(line(plan.vectors.lanes)))
+    plan.copy(None, zeros := plan.temporary(one_axis(plan.vectors.lanes)))
     with plan.writable(
         result, has_adjacent_channels(result.layout), channels_last(shape)
     ) as target:
@@ -133,14 +135,14 @@ def add_depthwise(plan: StagePlan, window: Window, epilogue: Epilogue | None, fr
             run = _Run(_RUN, taps, stride, window.dilations[-1])
         else:  # Each pixel is a line of its own.
             run, size = _Run(1, 1, 1, 1), (*size, 1)
-            image, out = image.times(line(1)), out.times(line(1))
+            image, out = image.concat(one_axis(1)), out.concat(one_axis(1))
             window = Window((*window.strides, 1), (*window.padding, 0), (*window.dilations, 1))
         across = Window(window.strides[:-1], window.padding[:-1], window.dilations[:-1])
         image_lines, lines, channels = image.axes(0, -1), out.axes(0, -1), shape[1]
         kinds, records = tap_records(image_lines, lines, size[:-1], across, run.taps * channels)
         num_threads = plan.num_threads(out.size * math.prod(size) // plan.vectors.lanes)
         count = pixels(lines).size
-        block = ceil_div(count, parts_for(num_threads))
+        block = ceil_div(count, num_tasks_for(num_threads))
         body = convolve_lines(
             plan.vectors,
             run,
@@ -155,9 +157,9 @@ def add_depthwise(plan: StagePlan, window: Window, epilogue: Epilogue | None, fr
             channels=channels,
             before=window.padding[-1],
             extent=image.shape[-1],
-            x_step=image.strides[-1],
+            x_stride=image.strides[-1],
             width=out.shape[-1],
-            out_step=out.strides[-1],
+            out_stride=out.strides[-1],
         )
-        arrays = [x, _by_tap(plan, w, frozen), target, zeros, *plan.extras]
+        arrays = [x, _tap_major_weights(plan, w, frozen), target, zeros, *plan.extras]
         plan.add(body, arrays, ceil_div(count, block), num_threads)

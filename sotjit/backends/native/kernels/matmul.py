@@ -1,18 +1,23 @@
-"""Matrix products, with batches that broadcast."""
+"""The kernel of the `matmul` primitive: a batch of GEMMs, where the batch axes broadcast."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 from sotjit.backends.native.kernels.arrays import ArrayRef, Strided
 from sotjit.backends.native.kernels.epilogue import Epilogue, extra_count
-from sotjit.backends.native.kernels.gemm import Batch, Gemm, add_product
+from sotjit.backends.native.kernels.gemm import Gemm
+from sotjit.backends.native.kernels.gemm_stages import Batch, add_gemm
 from sotjit.backends.native.kernels.kernel import Vectors
+from sotjit.backends.native.kernels.microkernels import table
 from sotjit.backends.native.kernels.plan import PlannedLaunch, StagePlan
+from sotjit.backends.native.kernels.registry import implements
+from sotjit.prims import primitives as prims
 
 
-def product_of(a: Strided, b: Strided, c: Strided) -> Gemm:
-    """The product of the last two axes."""
+def gemm_of(a: Strided, b: Strided, c: Strided) -> Gemm:
+    """The GEMM `c = a @ b` over the last two axes of these layouts."""
     return Gemm(a.axes(-2, -1), a.axes(-1), b.axes(-2, -1), b.axes(-1), c.axes(-2, -1))
 
 
@@ -21,37 +26,44 @@ def transposed(layout: Strided) -> Strided:
 
 
 def batch_of(layout: Strided, like: Strided) -> Strided:
+    """The batch axes of `layout`, which are all but its last two, broadcast to those of `like`."""
     return layout.axes(0, -2).broadcast(like.shape[:-2])
 
 
 def writable_rows(plan: StagePlan, array: ArrayRef) -> AbstractContextManager[ArrayRef]:
+    """`StagePlan.writable` for a kernel that needs the last axis of its result to be contiguous."""
     shape, strides = array.layout
     return plan.writable(array, shape[-1] == 1 or strides[-1] == 1, Strided.dense(shape))
 
 
+@implements(prims.MATMUL)
 def matmul(
     vectors: Vectors,
     a: Strided,
     b: Strided,
     out: Strided,
+    *,
     epilogue: Epilogue | None = None,
-    stored: str | None = None,
+    dtypes: Sequence[str] = (),
 ) -> PlannedLaunch:
-    """`out = a @ b`, all of rank two or more. `stored` is the dtype of `b`, if that is narrow."""
+    """Plan `out = a @ b`, all of rank two or more. `b` may be narrow, such as bfloat16."""
     plan = StagePlan(vectors, [a, b, out], extra_count(epilogue))
     left, right, result = plan.operands
+    micro = None
+    if dtypes and dtypes[1] != vectors.dtype:  # The float microkernel widens `b` as it loads it.
+        micro = table.select(vectors.target, vectors.dtype)._replace(weight_dtype=dtypes[1])
     # Vectors run along the rows of the result, so a result in columns is computed transposed.
     in_columns = out.shape[-1] == 1 or out.strides[-1] != 1
-    if in_columns and out.axes(-2, -1).step == 1 and not (epilogue or stored):
+    if in_columns and out.axes(-2, -1).flat_stride == 1 and not (epilogue or micro):
         left, right = right, left
         a, b, result = transposed(b), transposed(a), result.view(transposed(out))
     with writable_rows(plan, result) as target:
         c = target.layout
-        product, batch = product_of(a, b, c), Batch(batch_of(a, c), batch_of(b, c), c.axes(0, -2))
+        product, batch = gemm_of(a, b, c), Batch(batch_of(a, c), batch_of(b, c), c.axes(0, -2))
         if not any(batch.b.strides):  # One `b` serves all, so the batch is just more rows.
-            a_rows, c_rows = batch.a.times(product.a_rows), batch.c.times(product.c_rows)
-            product = Gemm(a_rows, product.a_steps, product.b_steps, product.b_columns, c_rows)
+            a_rows, c_rows = batch.a.concat(product.a_rows), batch.c.concat(product.c_rows)
+            product = Gemm(a_rows, product.a_depth, product.b_depth, product.b_columns, c_rows)
             batch = Batch()
-        product = product._replace(stored=stored)
-        add_product(plan, (left, right, target), product, batch, epilogue)
-    return plan.step()
+        product = product._replace(microkernel=micro)
+        add_gemm(plan, (left, right, target), product, batch, epilogue)
+    return plan.finish()

@@ -1,129 +1,139 @@
-"""Matrices in one of the `formats`: making them, multiplying by them, and looking up columns.
+"""The kernels for frozen matrices that are packed in a `WeightFormat`: pack, multiply and look up.
 
-They lie in panels, each a few vectors wide and as deep as the matrix, in the order of reading.
+A packed matrix is a sequence of panels, each `nr` columns wide and as deep as the matrix. Within a
+panel, the elements lie in the order in which the format's microkernel reads them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 from sotjit.backends.native.executable.planning import (
-    Condition,
     ceil_div,
-    equal,
     round_up,
     smallest,
 )
-from sotjit.backends.native.kernels import gemm, microkernels, packing, quantised
-from sotjit.backends.native.kernels.arrays import ArrayRef, Strided, line
-from sotjit.backends.native.kernels.epilogue import Epilogue, extra_count, finisher
-from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
+from sotjit.backends.native.kernels import gemm, gemm_stages, packing
+from sotjit.backends.native.kernels.arrays import ArrayRef, Strided, one_axis
+from sotjit.backends.native.kernels.epilogue import Epilogue, epilogue_closure, extra_count
+from sotjit.backends.native.kernels.kernel import KernelBuilder, Vectors, kernel
 from sotjit.backends.native.kernels.matmul import writable_rows
+from sotjit.backends.native.kernels.microkernels import integers, table
+from sotjit.backends.native.kernels.microkernels.interface import FloatPanel, Microkernel
 from sotjit.backends.native.kernels.plan import PlannedLaunch, StagePlan
-from sotjit.backends.native.llvm import arithmetic
-from sotjit.backends.native.llvm.dots import Dot
-from sotjit.backends.native.llvm.irbuilder import INT, Type
+from sotjit.backends.native.kernels.registry import Shapes, dims, implements
+from sotjit.backends.native.llvm.irbuilder import INT
+from sotjit.graph.sizes import Size
+from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Packed
+from sotjit.prims.primitives import Primitive
 from sotjit.prims.weight_formats import BLOCK, WeightFormat
 
 _PANELS = 4  # Those that one task packs, so that it reads whole lines of a matrix in rows.
 _CYCLES_PER_BYTE = 0.2  # Of a matrix that comes from memory.
 
 
-def _width(vectors: Vectors, format: WeightFormat) -> int:
-    return (microkernels if format.dtype else quantised).panel_width(vectors)
+def _microkernel(vectors: Vectors, format: WeightFormat) -> Microkernel:
+    return table.select(vectors.target, format.dtype or format.name)
+
+
+def _label(prim: Primitive, attrs: Packed, args: Shapes, result: Sequence[Size]) -> str:
+    return f"{prim} of {dims(args[0])}, {attrs.depth}x{attrs.columns} in {attrs.format}"
 
 
 def _panel(vectors: Vectors, packed: Packed) -> int:
-    """The words from one panel to the next."""
-    return _width(vectors, packed.format) * packed.format.column_words(packed.depth)
+    """The distance between the panels of a packed matrix, in words of 32 bits."""
+    return _microkernel(vectors, packed.format).nr * packed.format.column_words(packed.depth)
 
 
 def _panels(matrix: ArrayRef, packed: Packed) -> ArrayRef:
+    """The part of a packed matrix that holds its panels, which follow any row scales."""
     return matrix.view(matrix.layout, packed.format.row_scales(packed.depth))
 
 
 @kernel
-def pack_panels(f: Kernel, format: WeightFormat) -> None:
+def pack_panels(f: KernelBuilder, format: WeightFormat) -> None:
+    """The task that gathers a few panels of a matrix as floats, and stores them in `format`."""
     operands, scratch, task = f.stage()
     source, scales, target = f.operands(operands, 3)
-    width, depth, room = _width(f.vectors, format), f["depth"], f["room"]
-    first = task * (_PANELS * width)
-    count = (f["columns"] - first).at_most(_PANELS * width)
-    for at in f.range(0, _PANELS * room, f.lanes):
-        (scratch + at).store(f.constant(f.wide, 0))
-    tables = f.table("steps"), f.table("offsets") + first
-    f.invoke(f["gather"], source, scratch, *tables, depth, count, room)
-    for number in f.range(0, (count + width - 1) // width):
-        floats, panel = scratch + number * room, target + (task * _PANELS + number) * f["panel"]
-        if format.dtype is None:
-            for k in f.range(0, depth):
-                (floats + k * width).store((floats + k * width).load(width) / scales[k])
-            quantised.encode(f, floats, panel, depth, format)
-            continue
-        for at in f.range(0, depth * width, f.lanes):
-            x = (floats + at).load(f.lanes)
-            if format.dtype != "float32":
-                x = arithmetic.cast(x, "float32", format.dtype, f.vectors.target.converts_halves)
-            (panel.to(Type(x.type.element)) + at).store(x)
+    micro = _microkernel(f.vectors, format)
+    nr, depth, panel_size = micro.nr, f["depth"], f["panel_size"]
+    first = task * (_PANELS * nr)
+    count = (f["columns"] - first).at_most(_PANELS * nr)
+    for at in f.range(0, _PANELS * panel_size, f.lanes):
+        (scratch + at).store(f.constant(f.vector_type, 0))
+    tables = f.table("rows"), f.table("offsets") + first
+    f.invoke(f["gather"], source, scratch, *tables, depth, count, panel_size)
+    for number in f.range(0, (count + nr - 1) // nr):
+        floats, panel = (
+            scratch + number * panel_size,
+            target + (task * _PANELS + number) * f["panel"],
+        )
+        micro.packer(f, micro, FloatPanel(floats, depth, scales, format), panel)
 
 
-def pack(vectors: Vectors, matrix: Strided, *others: Strided, packed: Packed) -> PlannedLaunch:
-    """The `others` are the scales of the rows, if the format has them, and the result."""
-    plan, (format, depth, columns) = StagePlan(vectors, [matrix, *others]), packed
-    source, *given, out = plan.operands
-    plan.copy(None, out)  # Its gaps too, so that equal matrices give equal bytes.
-    for scales in given:
-        plan.copy(scales, out.view(Strided.dense((depth, 1))))
-    width, steps, offsets = _width(vectors, format), matrix.axes(0, 1), matrix.axes(1)
-    room = vectors.staggered(round_up(depth, BLOCK) * width)
+@implements(prims.PACK, _label)
+def pack(
+    vectors: Vectors, matrix: Strided, out: Strided, *scales: Strided, attrs: Packed
+) -> PlannedLaunch:
+    """Plan the packing of a float32 matrix into `out`. Integer formats also take row `scales`."""
+    plan, (format, depth, columns) = StagePlan(vectors, [matrix, out, *scales]), attrs
+    source, target, *given = plan.operands
+    plan.copy(None, target)  # Its gaps too, so that equal matrices give equal bytes.
+    for row_scales in given:
+        plan.copy(row_scales, target.view(Strided.dense((depth, 1))))
+    nr, rows, offsets = _microkernel(vectors, format).nr, matrix.axes(0, 1), matrix.axes(1)
+    panel_size = vectors.padded_stride(round_up(depth, BLOCK) * nr)
     body = pack_panels(
         vectors,
         format,
-        gather=packing.packer(vectors, steps, offsets, width),
-        steps=steps.offsets(),
+        gather=packing.packer(vectors, rows, offsets, nr),
+        rows=rows.offsets(),
         offsets=offsets.offsets(),
         depth=depth,
         columns=columns,
-        room=room,
-        panel=_panel(vectors, packed),
+        panel_size=panel_size,
+        panel=_panel(vectors, attrs),
     )
-    tasks = ceil_div(columns, _PANELS * width)
+    tasks = ceil_div(columns, _PANELS * nr)
     plan.add(
         body,
-        [source, out, _panels(out, packed)],
+        [source, target, _panels(target, attrs)],
         tasks,
         plan.num_threads(depth * columns),
-        _PANELS * room,
+        _PANELS * panel_size,
     )
-    return plan.step()
+    return plan.finish()
 
 
 @kernel
-def look_up_columns(f: Kernel, format: WeightFormat) -> None:
+def look_up_columns(f: KernelBuilder, format: WeightFormat) -> None:
+    """The task that unpacks columns of a packed matrix, by index, into rows of floats."""
     operands, _, task = f.stage()
     index, scales, matrix, out = f.operands(operands, 4)
-    width, depth = _width(f.vectors, format), f["depth"]
+    micro = _microkernel(f.vectors, format)
+    nr, depth = micro.nr, f["depth"]
     for row in f.range(task * f["rows"] // f["tasks"], (task + 1) * f["rows"] // f["tasks"]):
-        column = index.to(INT)[row * f["index_step"]].at_least(0).at_most(f["columns"] - 1)
-        panel, target = matrix + column // width * f["panel"], out + row * f["out_step"]
-        if format.dtype:
-            elements = f.widening(panel, format.dtype) + column % width
+        column = index.to(INT)[row * f["index_stride"]].at_least(0).at_most(f["columns"] - 1)
+        panel, target = matrix + column // nr * f["panel"], out + row * f["out_stride"]
+        if not micro.is_quantised:
+            elements = f.widening(panel, micro.narrow_dtype) + column % nr
             for k in f.range(0, depth):
-                target[k] = elements[k * width]
+                target[k] = elements[k * nr]
             continue
-        dot = Dot.best(f.vectors.target, format.bits)
         for k in f.range(0, depth, BLOCK):
-            block = quantised.decode(f, panel, column % width, k // BLOCK, dot)
+            block = integers.dequantise_block(f, panel, column % nr, k // BLOCK, micro)
             for is_whole in f.either(k + BLOCK <= depth):
                 mask = None if is_whole else f.first_lanes(depth - k, BLOCK)
                 (target + k).store(block * (scales + k).load(BLOCK, mask), mask)
 
 
+@implements(prims.LOOKUP, _label)
 def lookup(
-    vectors: Vectors, index: Strided, matrix: Strided, out: Strided, packed: Packed
+    vectors: Vectors, index: Strided, matrix: Strided, out: Strided, *, attrs: Packed
 ) -> PlannedLaunch:
-    plan, (format, depth, columns) = StagePlan(vectors, [index, matrix, out]), packed
+    """Plan an embedding lookup in a packed matrix: row i of `out` is its column `index[i]`."""
+    plan, (format, depth, columns) = StagePlan(vectors, [index, matrix, out]), attrs
     rows = out.shape[0]
     num_threads = smallest(plan.num_threads(rows * depth), rows)
     with writable_rows(plan, plan.operands[2]) as target:
@@ -134,29 +144,29 @@ def lookup(
             tasks=num_threads,
             depth=depth,
             columns=columns,
-            panel=_panel(vectors, packed),
-            index_step=index.strides[0],
-            out_step=target.layout.strides[0],
+            panel=_panel(vectors, attrs),
+            index_stride=index.strides[0],
+            out_stride=target.layout.strides[0],
         )
         plan.add(
             body,
-            [*plan.operands[:2], _panels(plan.operands[1], packed), target],
+            [*plan.operands[:2], _panels(plan.operands[1], attrs), target],
             num_threads,
             num_threads,
         )
-    return plan.step()
+    return plan.finish()
 
 
-def _rounded(plan: StagePlan, a: ArrayRef, scales: ArrayRef, dot: Dot) -> ArrayRef:
-    """Its rows, each as the records that `multiply_integers` reads."""
-    a = plan.readable(a, a.layout.axes(-1).step == 1, Strided.dense(a.layout.shape))
+def _quantised(plan: StagePlan, a: ArrayRef, scales: ArrayRef, micro: Microkernel) -> ArrayRef:
+    """Add a stage that quantises the rows of `a` for an integer microkernel, and return them."""
+    a = plan.readable(a, a.layout.axes(-1).flat_stride == 1, Strided.dense(a.layout.shape))
     rows, depth = a.layout.axes(0, -1), a.layout.shape[-1]
-    words = ceil_div(depth, BLOCK) * quantised.record_words(dot)
+    words = ceil_div(depth, BLOCK) * integers.record_words(micro)
     records = plan.temporary(Strided.dense((rows.size, words)))
     num_threads = smallest(plan.num_threads(rows.size * depth), rows.size)
-    body = quantised.round_rows(
+    body = integers.quantise_rows(
         plan.vectors,
-        dot,
+        micro,
         starts=rows.offsets(),
         rows=rows.size,
         tasks=num_threads,
@@ -167,52 +177,41 @@ def _rounded(plan: StagePlan, a: ArrayRef, scales: ArrayRef, dot: Dot) -> ArrayR
     return records
 
 
-def _integer_methods(
-    vectors: Vectors, product: gemm.Gemm, dot: Dot, panel: int
-) -> Iterator[tuple[Condition, gemm.ProductMethod]]:
-    (rows, blocks, columns), width = product.sizes, quantised.panel_width(vectors)
-    row = quantised.multiply_integer_row(vectors, dot)
-    yield equal(rows, 1), gemm.ProductMethod(row, blocks, gemm.THIN_COLUMNS, 0, panel, width)
-    tiles = quantised.multiply_integers(vectors, dot)
-    block_columns = gemm.block_columns(columns, 4 * panel // width, width)
-    yield True, gemm.ProductMethod(tiles, blocks, block_columns, 0, panel, width)
-
-
-def add_packed_product(
+def add_packed_gemm(
     plan: StagePlan,
     arrays: tuple[ArrayRef, ArrayRef, ArrayRef],
     packed: Packed,
     epilogue: Epilogue | None = None,
 ) -> None:
-    """Add the stages that multiply the first two arrays into the third."""
+    """Add the stages for `c = a @ b`, where `b` is a packed matrix. `arrays` are a, b and c."""
     (left, right, target), (format, depth, columns), vectors = arrays, packed, plan.vectors
-    a, c_rows, b_axes = left.layout, target.layout.axes(0, -1), (line(depth), line(columns))
-    stored = None if format.dtype == "float32" else format.dtype
-    product = gemm.Gemm(a.axes(0, -1), a.axes(-1), *b_axes, c_rows, stored)
+    a, c_rows, b_axes = left.layout, target.layout.axes(0, -1), (one_axis(depth), one_axis(columns))
+    micro, panel = _microkernel(vectors, format), _panel(vectors, packed)
+    product = gemm.Gemm(a.axes(0, -1), a.axes(-1), *b_axes, c_rows, micro)
     cycles = product.cycles(vectors) + int(4 * right.layout.size * _CYCLES_PER_BYTE)
-    panel, finish = _panel(vectors, packed), finisher(vectors, epilogue)
-    if format.dtype:
-        blocked = gemm.blocked(vectors, product, finish, panel * 32 // format.bits)
-    else:
-        dot, blocks = Dot.best(vectors.target, format.bits), line(ceil_div(depth, BLOCK))
-        left = _rounded(plan, left, right, dot)
-        product = gemm.Gemm(left.layout.axes(0, 1), blocks, blocks, line(columns), c_rows)
-        methods = _integer_methods(vectors, product, dot, panel)
-        blocked = gemm.first_that_holds(vectors, product, methods, finish)
+    if micro.is_quantised:  # Its depth counts blocks.
+        left, blocks = _quantised(plan, left, right, micro), one_axis(ceil_div(depth, BLOCK))
+        product = product._replace(a_rows=left.layout.axes(0, 1), a_depth=blocks, b_depth=blocks)
+    else:  # Its panels count elements.
+        panel = panel * 32 // format.bits
+    blocked = gemm.blocked(vectors, product, epilogue_closure(vectors, epilogue), panel)
     arrays = left, _panels(right, packed), target
-    gemm.add_blocked(plan, arrays, product, blocked, cycles, packs=False)
+    gemm_stages.add_gemm_stage(plan, arrays, product, blocked, cycles, packs_b=False)
 
 
+@implements(prims.PACKED_MATMUL, _label)
 def packed_matmul(
     vectors: Vectors,
     a: Strided,
     matrix: Strided,
     out: Strided,
-    packed: Packed,
+    *,
+    attrs: Packed,
     epilogue: Epilogue | None = None,
 ) -> PlannedLaunch:
+    """Plan `out = a @ matrix`, where the matrix was made by `pack`."""
     plan = StagePlan(vectors, [a, matrix, out], extra_count(epilogue))
     left, right, result = plan.operands
     with writable_rows(plan, result) as target:
-        add_packed_product(plan, (left, right, target), packed, epilogue)
-    return plan.step()
+        add_packed_gemm(plan, (left, right, target), attrs, epilogue)
+    return plan.finish()

@@ -1,4 +1,10 @@
-"""Copies a block of a matrix into panels, in the order in which the microkernel reads them."""
+"""Packing: copies a block of a matrix into panels, in the order in which a microkernel reads it.
+
+A panel holds `width` columns, row after row. With a width of 2:
+
+    a b c d      becomes      a b e f | c d g h
+    e f g h
+"""
 
 from __future__ import annotations
 
@@ -6,15 +12,15 @@ from collections.abc import Sequence
 
 from sotjit.backends.native.executable.descriptors import Table
 from sotjit.backends.native.kernels.arrays import Strided
-from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
+from sotjit.backends.native.kernels.kernel import KernelBuilder, Vectors, kernel
 from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register
 
 _ROWS_AHEAD = 8  # The hardware does not prefetch rows that lie pages apart.
 _SHUFFLE_BITS = 128  # Shuffles are cheap within this many bits.
 
 
-def run_length(f: Kernel) -> int:
-    """How many consecutive elements of each row `load_transposed` takes."""
+def run_length(f: KernelBuilder) -> int:
+    """How many elements fit in 128 bits, which is the side of the squares that are transposed."""
     return _SHUFFLE_BITS // f.element.bits
 
 
@@ -25,8 +31,8 @@ def _concatenate(parts: Sequence[Register]) -> Register:
     return low.shuffle(high, range(2 * low.type.lanes))
 
 
-def _transpose_squares(f: Kernel, vectors: list[Register]) -> list[Register]:
-    """Transpose each square of `run_length` lanes, by rounds of interleaving."""
+def _transpose_squares(f: KernelBuilder, vectors: list[Register]) -> list[Register]:
+    """Transpose `run_length` vectors within each group of that many lanes, by interleaving them."""
     run = run_length(f)
     low = [i - i % run + i % run // 2 + i % 2 * f.lanes for i in range(f.lanes)]
     orders = (low, [lane + run // 2 for lane in low])
@@ -36,17 +42,19 @@ def _transpose_squares(f: Kernel, vectors: list[Register]) -> list[Register]:
     return vectors
 
 
-def load_transposed(f: Kernel, rows: Sequence[Pointer], start: Register | int) -> list[Register]:
-    """Vectors of `row[start]`, `row[start + 1]` and so on, with one lane for each row."""
+def load_transposed(
+    f: KernelBuilder, rows: Sequence[Pointer], start: Register | int
+) -> list[Register]:
+    """Load `run_length` elements from `start` of each row, as vectors with a lane for each row."""
     run = run_length(f)
     pieces = [(row + start).load(run) for row in rows]
     return _transpose_squares(f, [_concatenate(pieces[i::run]) for i in range(run)])
 
 
 def store_transposed(
-    f: Kernel, rows: Sequence[Pointer], start: int, vectors: list[Register]
+    f: KernelBuilder, rows: Sequence[Pointer], start: int, vectors: list[Register]
 ) -> None:
-    """The inverse of `load_transposed`."""
+    """Store `run_length` vectors, which have a lane for each row, from `start` of those rows."""
     run, squares = run_length(f), _transpose_squares(f, vectors)
     for i, row in enumerate(rows):
         square, first = squares[i % run], i - i % run
@@ -54,22 +62,26 @@ def store_transposed(
 
 
 def _parameters(
-    f: Kernel, stored: str | None
+    f: KernelBuilder, b_dtype: str | None
 ) -> tuple[Pointer, Pointer, Pointer, Pointer, Register, Register, Register]:
-    """Element (k, n) is `source[steps[k] + columns[n]]`. A panel holds `depth` short rows."""
-    (source, target), (steps, columns) = f.pointers(2), f.pointers(2, INT)
+    """Declare the parameters of a packing kernel.
+
+    Element (k, n) of the block is `source[rows[k] + columns[n]]`, for k below `depth` and n below
+    `count`.
+    """
+    (source, target), (rows, columns) = f.pointers(2), f.pointers(2, INT)
     depth, count, panel_stride = f.integers(3)
-    return f.widening(source, stored), target, steps, columns, depth, count, panel_stride
+    return f.widening(source, b_dtype), target, rows, columns, depth, count, panel_stride
 
 
 @kernel
-def pack_rows(f: Kernel, width: int, stored: str | None) -> None:
-    """For a source with adjacent columns."""
-    source, target, steps, columns, depth, count, panel_stride = _parameters(f, stored)
+def pack_rows(f: KernelBuilder, width: int, b_dtype: str | None) -> None:
+    """The packing kernel for a source whose rows are contiguous."""
+    source, target, rows, columns, depth, count, panel_stride = _parameters(f, b_dtype)
     panels, first = count // width, source + columns[0]
     for k in f.range(0, depth):
-        row, slot = first + steps[k], target + k * width
-        upcoming = first + steps[(k + _ROWS_AHEAD).at_most(depth - 1)]
+        row, slot = first + rows[k], target + k * width
+        upcoming = first + rows[(k + _ROWS_AHEAD).at_most(depth - 1)]
         for panel in f.range(0, panels):
             (upcoming + panel * width).prefetch()
             (slot + panel * panel_stride).store((row + panel * width).load(width))
@@ -79,14 +91,14 @@ def pack_rows(f: Kernel, width: int, stored: str | None) -> None:
 
 
 @kernel
-def pack_columns(f: Kernel, width: int, stored: str | None) -> None:
-    """For any source, and quick where `adjacent` says that a column is contiguous."""
-    source, target, steps, columns, depth, count, panel_stride = _parameters(f, stored)
+def pack_columns(f: KernelBuilder, width: int, b_dtype: str | None) -> None:
+    """The packing kernel for any source. If its columns are contiguous, it transposes vectors."""
+    source, target, rows, columns, depth, count, panel_stride = _parameters(f, b_dtype)
     run = run_length(f)
     transposed = f["adjacent"].differs(0).select(depth & -run, 0)
     for n in f.range(0, count, f.lanes):
         starts = [source + columns[(n + lane).at_most(count - 1)] for lane in range(f.lanes)]
-        slot, first = target + n // width * panel_stride + n % width, steps[0]
+        slot, first = target + n // width * panel_stride + n % width, rows[0]
         ahead = first + columns[(n + f.lanes).at_most(count - 1)] - columns[n]
         for k in f.range(0, transposed, run):
             for start in starts:
@@ -94,13 +106,14 @@ def pack_columns(f: Kernel, width: int, stored: str | None) -> None:
             for i, vector in enumerate(load_transposed(f, starts, first + k)):
                 (slot + (k + i) * width).store(vector)
         for k in f.range(transposed, depth):
-            step = steps[k]
-            (slot + k * width).store(f.vector([start[step] for start in starts]))
+            offset = rows[k]
+            (slot + k * width).store(f.vector([start[offset] for start in starts]))
 
 
 def packer(
-    vectors: Vectors, steps: Strided, columns: Strided, width: int, stored: str | None = None
+    vectors: Vectors, rows: Strided, columns: Strided, width: int, b_dtype: str | None = None
 ) -> Table:
-    if columns.step == 1:
-        return pack_rows(vectors, width, stored)
-    return pack_columns(vectors, width, stored, adjacent=steps.step == 1)
+    """The closure that packs a matrix with these layouts of rows and columns into panels."""
+    if columns.flat_stride == 1:
+        return pack_rows(vectors, width, b_dtype)
+    return pack_columns(vectors, width, b_dtype, adjacent=rows.flat_stride == 1)

@@ -1,4 +1,4 @@
-"""Sorting, and selecting the first few elements.
+"""The kernel of `argsort` and `topk`.
 
 Paddle calls the `sort`, `nth_element` and `partial_sort` of GCC's C++ library, which leave equal
 elements in an order that depends on every move. So these are the same algorithms, move for move:
@@ -12,8 +12,9 @@ from typing import Literal, TypeAlias
 
 from sotjit.backends.native.executable.planning import less, select, smallest
 from sotjit.backends.native.kernels.arrays import Strided
-from sotjit.backends.native.kernels.kernel import Kernel, Vectors, kernel
+from sotjit.backends.native.kernels.kernel import KernelBuilder, Vectors, kernel
 from sotjit.backends.native.kernels.plan import PlannedLaunch, StagePlan
+from sotjit.backends.native.kernels.registry import implements
 from sotjit.backends.native.kernels.tasks import num_threads_for
 from sotjit.backends.native.llvm.arithmetic import ELEMENTS
 from sotjit.backends.native.llvm.irbuilder import (
@@ -24,7 +25,8 @@ from sotjit.backends.native.llvm.irbuilder import (
     Type,
     Variable,
 )
-from sotjit.prims.attributes import SortMethod
+from sotjit.prims import primitives as prims
+from sotjit.prims.attributes import Ordering, SortMethod
 
 ItemIndex: TypeAlias = "Register | int"
 SortItem: TypeAlias = Register  # A vector of two: an element's key, and its position in the row.
@@ -36,7 +38,7 @@ _TIES = 4
 
 
 def _key(x: Register, descending: bool) -> Register:
-    """An integer that orders as Paddle does: NaN is largest, and the two zeros are equal."""
+    """An int64 that sorts as Paddle sorts `x`: NaN is largest, and the two zeros are equal."""
     if x.type.is_float:
         bits, largest = x.cast("bitcast", f"i{x.type.bits}"), 2 ** (x.type.bits - 1) - 1
         x = x.differs(x).select(largest, (bits < 0).select(-(bits & largest), bits))
@@ -46,7 +48,7 @@ def _key(x: Register, descending: bool) -> Register:
 
 @dataclass(frozen=True)
 class _Items:
-    """Items in scratch memory. Each method writes the code that rearranges them."""
+    """An array of (key, position) pairs in scratch memory. Its methods write code that sorts it."""
 
     f: FunctionBuilder
     words: Pointer
@@ -68,7 +70,7 @@ class _Items:
         self[i], self[j] = self[j], self[i]
 
     def sift(self, top: ItemIndex, count: Register, item: SortItem) -> None:
-        """Put an item in place of a heap's node: the hole sinks to a leaf, and the item rises."""
+        """Replace the heap's node `top` by `item`: the hole sinks to a leaf, and the item rises."""
         f = self.f
         hole = f.variable(INT, top)
         with f.repeat(lambda: 2 * hole + 1 < count):
@@ -109,8 +111,9 @@ class _Items:
             self[hole] = item
 
     def _swap_ties(self, pivot: SortItem, low: Variable, high: Variable) -> None:
-        """The first swaps of a partition, several at once while both ends equal the pivot. After
-        `topk`, nearly all of a sampler's probabilities do.
+        """Do a partition's first swaps several at a time, while both ends equal the pivot.
+
+        That is the common case in sampling, where `topk` has set nearly all probabilities to zero.
         """
         f, words = self.f, 2 * _TIES
         tie, backwards = pivot[0].splat(words), [k ^ words - 2 for k in range(words)]
@@ -131,7 +134,7 @@ class _Items:
             high.set(high - _TIES)
 
     def partition(self, first: Register, last: Register) -> Register:
-        """Split a range around the median of three, and give where the second part starts."""
+        """Partition a range around its median of three. Returns where the second part starts."""
         f, (i, j, k) = self.f, (first + 1, first + ((last - first) >> 1), last - 1)
         ij, jk, ik = (self.before(self[a], self[b]) for a, b in ((i, j), (j, k), (i, k)))
         self.swap(first, ij.select(jk.select(j, ik.select(k, i)), ik.select(i, jk.select(k, j))))
@@ -153,10 +156,11 @@ class _Items:
         return low.get()
 
     def _depth_limit(self, count: Register) -> Register:
-        """How many partitions may be nested before a heap takes over: twice the logarithm."""
+        """How deep partitions may nest before heapsort takes over: twice log2 of `count`."""
         return 2 * (63 - self.f.call(INT, "@llvm.ctlz.i64", count | 1, "i1 false"))
 
     def sort(self, count: Register) -> None:
+        """Introsort, as `std::sort`, with an explicit stack in place of recursion."""
         f = self.f
         first, last = f.variable(INT, 0), f.variable(INT, count)
         depth, waiting = f.variable(INT, self._depth_limit(count)), f.variable(INT, 0)
@@ -181,7 +185,7 @@ class _Items:
                 depth.set(depths[waiting])
 
     def select(self, nth: Register, count: Register) -> None:
-        """Put the item that belongs at `nth` there, with the earlier ones before it."""
+        """Introselect, as `std::nth_element`: partition the items around the `nth` in order."""
         f = self.f
         first, last = f.variable(INT, 0), f.variable(INT, count)
         depth = f.variable(INT, self._depth_limit(count))
@@ -205,24 +209,28 @@ class _Items:
 @dataclass(frozen=True)
 class _SortRow:
     elements: Pointer
-    step: Register | Literal[1]
+    stride: Register | Literal[1]
     descending: bool
 
     def item(self, at: Register) -> SortItem:
-        return at.function.vector([_key(self.elements[at * self.step], self.descending), at])
+        return at.function.vector([_key(self.elements[at * self.stride], self.descending), at])
 
     def load(self, items: _Items, count: Register) -> None:
         for at in items.f.range(0, count):
             items[at] = self.item(at)
 
     def select_few(self, items: _Items, count: Register, length: Register, lanes: int) -> None:
-        """The row streams past a heap of the best so far, which few of its vectors can enter."""
+        """Put the row's first `count` items, in order, into `items`, as `std::partial_sort` does.
+
+        A heap holds the best so far. A whole vector of the row is skipped if no lane beats the
+        heap's top.
+        """
         f = items.f
         self.load(items, count)
         items.make_heap(count)
         for start in f.range(count, length, lanes):
             stop, may_enter = (start + lanes).at_most(length), f.variable(Type("i1"), 1)
-            if isinstance(self.step, int):
+            if isinstance(self.stride, int):
                 with f.when(start + lanes <= length):
                     keys = _key((self.elements + start).load(lanes), self.descending)
                     may_enter.set((keys < items[0][0]).any())
@@ -234,14 +242,16 @@ class _SortRow:
 
 
 @kernel
-def order_rows(f: Kernel, dtype: str, descending: bool, method: SortMethod, dense: bool) -> None:
+def order_rows(
+    f: KernelBuilder, dtype: str, descending: bool, method: SortMethod, dense: bool
+) -> None:
     operands, scratch, task = f.stage()
     source, target = f.operands(operands, 2)
     items = _Items(f, scratch.to(INT), method == "stable")
     length, count = f["length"], f["count"]
     for at in f.range(task * f["rows"] // f["tasks"], (task + 1) * f["rows"] // f["tasks"]):
         elements = source.to(Type(ELEMENTS[dtype])) + f.table("sources")[at]
-        row = _SortRow(elements, 1 if dense else f["source_step"], descending)
+        row = _SortRow(elements, 1 if dense else f["source_stride"], descending)
         if method in ("sort", "stable"):
             row.load(items, length)
             items.sort(length)
@@ -256,14 +266,13 @@ def order_rows(f: Kernel, dtype: str, descending: bool, method: SortMethod, dens
                     items.sort(count - 1)
         positions = target.to(INT) + f.table("targets")[at]
         for rank in f.range(0, count):
-            positions[rank * f["target_step"]] = items[rank][1]
+            positions[rank * f["target_stride"]] = items[rank][1]
 
 
-def order(
-    vectors: Vectors, x: Strided, out: Strided, descending: bool, method: SortMethod
-) -> PlannedLaunch:
-    """The positions of the first elements of each row, as many as `out` has columns."""
-    words = vectors._replace(dtype="float64")  # The plan counts its scratch in these.
+@implements(prims.ORDER)
+def order(vectors: Vectors, x: Strided, out: Strided, *, attrs: Ordering) -> PlannedLaunch:
+    """Plan a sort along the last axis. `out` gets the positions of each row's first elements."""
+    words = vectors._replace(dtype="int64")  # The plan counts its scratch in these.
     plan, rows = StagePlan(words, [x, out]), x.axes(0, -1).size
     length, count = x.shape[-1], out.shape[-1]
     held = select(less(count * _FEW, length), count, length)
@@ -271,17 +280,17 @@ def order(
     body = order_rows(
         words,
         vectors.dtype,
-        descending,
-        method,
+        attrs.descending,
+        attrs.method,
         x.strides[-1] == 1,
         sources=x.axes(0, -1).offsets(),
         targets=out.axes(0, -1).offsets(),
-        source_step=x.strides[-1],
-        target_step=out.strides[-1],
+        source_stride=x.strides[-1],
+        target_stride=out.strides[-1],
         rows=rows,
         tasks=num_threads,
         length=length,
         count=count,
     )
     plan.add(body, plan.operands, num_threads, num_threads, 2 * held)
-    return plan.step()
+    return plan.finish()

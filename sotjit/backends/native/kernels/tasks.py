@@ -13,7 +13,7 @@ from sotjit.backends.native.executable.planning import (
     select,
     smallest,
 )
-from sotjit.backends.native.kernels.kernel import Kernel
+from sotjit.backends.native.kernels.kernel import KernelBuilder
 from sotjit.backends.native.llvm.irbuilder import Register
 from sotjit.backends.native.target import Target
 from sotjit.graph.sizes import Size
@@ -24,24 +24,24 @@ _TASKS_PER_THREAD = 4
 
 
 def num_threads_for(cycles: Size, target: Target) -> Size:
-    """How many threads pay for work that takes one core about this many cycles."""
+    """How many threads are worth using for work that takes one core about this many cycles."""
     if target.threads == 1:
         return 1
     return smallest(largest(cycles // _CYCLES_PER_THREAD, 1), target.threads)
 
 
-def parts_for(num_threads: Size) -> Size:
-    """Several tasks for each thread, so that one which is held up leaves its rest to the others."""
+def num_tasks_for(num_threads: Size) -> Size:
+    """How many tasks to cut a stage into: several for each thread, to balance their load."""
     return select(less(1, num_threads), _TASKS_PER_THREAD * num_threads, 1)
 
 
-def share(size: Size, parts: Size, multiple: Size) -> Size:
-    """The length of at most `parts` ranges that cover `size`."""
+def chunk_size(size: Size, parts: Size, multiple: Size) -> Size:
+    """The size, a multiple of `multiple`, of chunks such that at most `parts` cover `size`."""
     return round_up(ceil_div(size, parts), multiple)
 
 
 class TaskGrid(NamedTuple):
-    """Rows and columns, cut into one block for each task. The columns' blocks run fastest."""
+    """A matrix of work, cut into one block for each task. Tasks are numbered row by row."""
 
     rows: Size
     columns: Size
@@ -60,8 +60,11 @@ class TaskGrid(NamedTuple):
         return {**self._asdict(), "across": self.across}
 
 
-def block_of(f: Kernel, task: Register) -> tuple[Register, Register, Register, Register]:
-    """The range of rows and the range of columns, from the `fields` of some `TaskGrid`."""
+def block_bounds(f: KernelBuilder, task: Register) -> tuple[Register, Register, Register, Register]:
+    """Write code for a task's first and end row, and its first and end column.
+
+    The kernel's descriptor must have the `fields` of a `TaskGrid`.
+    """
     first, start = task // f["across"] * f["block_rows"], task % f["across"] * f["block_columns"]
     last = (first + f["block_rows"]).at_most(f["rows"])
     return first, last, start, (start + f["block_columns"]).at_most(f["columns"])

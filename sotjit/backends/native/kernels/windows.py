@@ -1,4 +1,7 @@
-"""The geometry of a window that slides over an image."""
+"""The geometry of a window that slides over an image, as in convolution and pooling.
+
+Images have the logical axes (batch, channels, *spatial). A *tap* is one position within a window.
+"""
 
 from __future__ import annotations
 
@@ -7,29 +10,30 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sotjit.backends.native.executable.descriptors import Filled, Filler
+from sotjit.backends.native.executable.descriptors import OffsetTable, TableGenerator
 from sotjit.backends.native.executable.planning import ceil_div, excess, largest, smallest
 from sotjit.backends.native.kernels.arrays import ArrayRef, GridAxis, Strided, grid
 from sotjit.backends.native.kernels.plan import StagePlan
+from sotjit.backends.native.kernels.registry import dims
 from sotjit.graph.sizes import Size
 from sotjit.prims.attributes import WindowShape
 
 
 class Window(WindowShape):
-    """A window, with the layouts that it gives rise to as it goes over an image."""
+    """A window's strides, padding and dilations, with methods for the layouts that they imply."""
 
     def positions(self, image: Strided, out: Strided) -> Strided:
-        """Where the window of each pixel of `out` starts in a padded image."""
-        steps = (step * stride for step, stride in zip(self.strides, image.strides[2:]))
-        return Strided((out.shape[0], *out.shape[2:]), (image.strides[0], *steps))
+        """The layout of each window's first tap in a padded `image`, by the pixels of `out`."""
+        strides = (spacing * stride for spacing, stride in zip(self.strides, image.strides[2:]))
+        return Strided((out.shape[0], *out.shape[2:]), (image.strides[0], *strides))
 
     def taps(self, image: Strided, kernel: Sequence[Size]) -> Strided:
-        """Where each element of the window lies from its start."""
-        steps = (step * stride for step, stride in zip(self.dilations, image.strides[2:]))
-        return Strided(tuple(kernel), tuple(steps))
+        """The layout of one window's taps in `image`, relative to its first tap."""
+        strides = (spacing * stride for spacing, stride in zip(self.dilations, image.strides[2:]))
+        return Strided(tuple(kernel), tuple(strides))
 
     def padded(self, image: Strided, out: Strided, kernel: Sequence[Size]) -> tuple[Size, ...]:
-        """The shape of the image with its padding."""
+        """The shape of `image` with enough padding on both sides for all the windows of `out`."""
         axes = zip(image.shape[2:], out.shape[2:], kernel, *self)
         return image.shape[:2] + tuple(
             before + size + excess((count - 1) * stride + (taps - 1) * dilation + 1, before + size)
@@ -37,15 +41,16 @@ class Window(WindowShape):
         )
 
     def margin(self, image: Strided) -> Size:
-        """How far the first pixel lies from the start of the padding."""
+        """The offset of the first real pixel in a padded image with this layout."""
         return sum(before * stride for before, stride in zip(self.padding, image.strides[2:]))
 
     def interior(self, padded: ArrayRef, image: Strided) -> ArrayRef:
+        """The part of a padded array that holds the image itself."""
         return padded.view(Strided(image.shape, padded.layout.strides), self.margin(padded.layout))
 
 
 def channels_last(shape: Sequence[Size], pixel_stride: Size | None = None) -> Strided:
-    """The layout of an image of logical shape (batch, channels, *spatial)."""
+    """The NHWC memory layout for an image of the logical shape (batch, channels, *spatial)."""
     images, channels, *spatial = shape
     first, *others, _ = Strided.dense((images, *spatial, pixel_stride or channels)).strides
     return Strided(tuple(shape), (first, 1, *others))
@@ -58,11 +63,12 @@ def tap_major(shape: tuple[Size, ...]) -> Strided:
 
 
 def has_adjacent_channels(image: Strided) -> bool:
-    return image.axes(1, 2).step == 1
+    return image.axes(1, 2).flat_stride == 1
 
 
 def pixels(image: Strided) -> Strided:
-    return image.axes(0, 1).times(image.axes(2))
+    """The layout of an image's pixels, which is all its axes but the channels."""
+    return image.axes(0, 1).concat(image.axes(2))
 
 
 def with_adjacent_channels(plan: StagePlan, image: ArrayRef) -> ArrayRef:
@@ -71,7 +77,7 @@ def with_adjacent_channels(plan: StagePlan, image: ArrayRef) -> ArrayRef:
 
 
 class _Slide(NamedTuple):
-    """A window's way along one axis, as `runtime/tables.c` reads and explains it."""
+    """A window's positions along one axis of an image: the `Slide` struct of `runtime/tables.c`."""
 
     kinds: Size
     head: Size
@@ -81,29 +87,35 @@ class _Slide(NamedTuple):
     before: Size
     dilation: int
     extent: Size
-    step: Size
+    spacing: Size
 
 
 def tap_records(
-    image: Strided, out: Strided, size: tuple[Size, ...], window: Window, weight_step: Size
-) -> tuple[Filled, Filled]:
-    """For each output pixel, which record it has; then the records. Most pixels share one.
+    image: Strided, out: Strided, size: tuple[Size, ...], window: Window, weight_stride: Size
+) -> tuple[OffsetTable, OffsetTable]:
+    """Two run-time tables that tell which taps of each window lie inside an unpadded image.
 
-    A record counts the taps inside the image. Each tap's offsets in the image and in the weights
-    follow, for those inside first.
+    The first gives each output pixel the offset of its record in the second. All pixels away from
+    the border share one record. A record holds the number of taps inside the image, and then each
+    tap's offsets in the image and in the weights, those inside first.
     """
     slides = []
-    for count, extent, step, taps, stride, before, dilation in zip(
+    for count, extent, spacing, taps, stride, before, dilation in zip(
         out.shape[2:], *image.axes(2), size, *window
     ):
         head = smallest(count - 1, ceil_div(before, stride))
         inside = ceil_div(extent + before - (taps - 1) * dilation, stride)
         tail = largest(head + 1, smallest(count, inside))
         kinds = head + 1 + count - tail
-        slides.append(_Slide(kinds, head, tail, taps, stride, before, dilation, extent, step))
+        slides.append(_Slide(kinds, head, tail, taps, stride, before, dilation, extent, spacing))
     records = Strided.dense([*(slide.kinds for slide in slides), 1 + 2 * math.prod(size)])
     axes = [GridAxis(out.shape[0], 0, out.shape[0], out.shape[0])]
     for count, stride, slide in zip(out.shape[2:], records.strides, slides):
         axes.append(GridAxis(count, stride, slide.head, slide.tail))
-    parameters = weight_step, len(slides), *itertools.chain(*slides)
-    return grid(0, axes), Filled(Filler.WINDOWS, records.size, parameters)
+    parameters = weight_stride, len(slides), *itertools.chain(*slides)
+    return grid(0, axes), OffsetTable(TableGenerator.WINDOWS, records.size, parameters)
+
+
+def stride_label(window: WindowShape) -> str:
+    """The end of a launch's label, such as ", stride 2x2". It is empty if all strides are 1."""
+    return f", stride {dims(window.strides)}" if any(n != 1 for n in window.strides) else ""

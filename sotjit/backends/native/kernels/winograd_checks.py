@@ -1,8 +1,8 @@
-"""The tests that make Winograd's method safe.
+"""The run-time tests of the data that decide whether Winograd's method is accurate enough.
 
-Its error is relative to all the products in a tile, not only to those in an output's own window.
-That comes to the same if all pixels are of like size and each output uses them all. It does not
-beside a region of zeros or an outlier, or under a mask on the weights.
+The method's error is relative to all the products in a tile, and not only to those in an output's
+own window. That makes no difference if all pixels are of similar size and each output uses them
+all. It does beside a region of zeros or an outlier, or under a mask on the weights.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import operator
 from collections.abc import Sequence
 
 from sotjit.backends.native.kernels.arrays import ArrayRef
-from sotjit.backends.native.kernels.kernel import Kernel, kernel
+from sotjit.backends.native.kernels.kernel import KernelBuilder, kernel
 from sotjit.backends.native.kernels.plan import StagePlan
 from sotjit.backends.native.llvm.irbuilder import INT, Register
 
@@ -23,12 +23,15 @@ _TAP_RATIO = 2**20  # A tap counts as zero if its filter is so much larger.
 _ZEROS_BY_CHANCE = 2  # The filters of one output that may have such a tap.
 
 
-def require_even_pixels(plan: StagePlan, image: ArrayRef) -> None:
-    """Ask for the fallback unless each image is even. Its channels are adjacent whole vectors."""
+def require_uniform_pixels(plan: StagePlan, image: ArrayRef) -> None:
+    """Add a stage that asks for the fallback if one pixel of an image is far larger than another.
+
+    The image's channels must be adjacent, and a whole number of vectors.
+    """
     layout = image.layout
     body = check_pixels(
         plan.vectors,
-        image_step=layout.strides[0],
+        image_stride=layout.strides[0],
         pixels=layout.axes(2).offsets(),
         count=layout.axes(2).size,
         channels=layout.shape[1],
@@ -42,12 +45,15 @@ def require_even_pixels(plan: StagePlan, image: ArrayRef) -> None:
 
 
 @kernel
-def check_pixels(f: Kernel) -> None:
+def check_pixels(f: KernelBuilder) -> None:
     operands, _, task = f.stage()
     images, failed = f.operands(operands, 2)
     least, most = f.variable(f.element, math.inf), f.variable(f.element, 0)
     for i in f.range(0, f["count"]):
-        pixel, total = images + task * f["image_step"] + f.table("pixels")[i], f.variable(f.wide)
+        pixel, total = (
+            images + task * f["image_stride"] + f.table("pixels")[i],
+            f.variable(f.vector_type),
+        )
         for channel in f.range(0, f["channels"], f.lanes):
             total.set(total + abs((pixel + channel).load(f.lanes)))
         size = total.reduce(operator.add)
@@ -58,11 +64,15 @@ def check_pixels(f: Kernel) -> None:
 
 
 class FilterChecks:
-    """Follows the filters of one output in each lane, while a kernel is being written."""
+    """Writes the test that an output channel's filters are of similar size and have no mask.
 
-    def __init__(self, f: Kernel) -> None:
-        self.least, self.most = f.variable(f.wide, math.inf), f.variable(f.wide)
-        self.masked = f.variable(f.wide)
+    Each lane follows one output channel. Call `add` for each of its filters, and then
+    `are_irregular`.
+    """
+
+    def __init__(self, f: KernelBuilder) -> None:
+        self.least, self.most = f.variable(f.vector_type, math.inf), f.variable(f.vector_type)
+        self.masked = f.variable(f.vector_type)
 
     def add(self, taps: Sequence[Register]) -> None:
         sizes = list(map(abs, taps))
@@ -71,5 +81,5 @@ class FilterChecks:
         self.most.set(self.most.at_least(size))
         self.masked.set((least * _TAP_RATIO < size).select(self.masked + 1, self.masked))
 
-    def are_uneven(self) -> Register:
+    def are_irregular(self) -> Register:
         return (self.least * _FILTER_RATIO < self.most) | (self.masked > _ZEROS_BY_CHANCE)

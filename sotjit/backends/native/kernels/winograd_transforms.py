@@ -1,10 +1,10 @@
-"""The changes of basis of Winograd's convolution, for 3x3 weights and square tiles.
+"""The changes of basis of Winograd's convolution, for 3x3 filters and square tiles.
 
-Weights and tiles are polynomials. They are evaluated at 0, at pairs of points +p and -p, and at
-infinity; a product there replaces several in the image. Each kernel converts a range of rows and
-columns between an operand and a buffer that holds one matrix for each point.
+Filters and tiles are taken as polynomials, and evaluated at *points*: 0, pairs +p and -p, and
+infinity. Each kernel here converts a range of rows and columns between a tensor and a buffer that
+holds one matrix for each point.
 
-The transforms smear a NaN or an infinity over its tile, so those that write a result check it.
+A transform smears a NaN or an infinity over its tile, so those that write a result check it.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from sotjit.backends.native.kernels import packing, winograd_checks
-from sotjit.backends.native.kernels.kernel import Kernel, kernel
+from sotjit.backends.native.kernels.kernel import KernelBuilder, kernel
 from sotjit.backends.native.kernels.plan import fail_unless_finite
 from sotjit.backends.native.llvm.irbuilder import INT, PTR, Pointer, Register
 
@@ -40,7 +40,7 @@ def _dot(weights: Sequence[float], values: Sequence[Register]) -> Register:
 
 
 def _vanishing(points: Sequence[float]) -> list[float]:
-    """The polynomial in x**2 that is zero at these pairs, lowest power first."""
+    """The coefficients, lowest first, of the polynomial in x**2 that is zero at each +p and -p."""
     return list(np.polynomial.polynomial.polyfromroots([p * p for p in points]))
 
 
@@ -48,8 +48,8 @@ def _both_signs(point: float, even: Register, odd: Register) -> list[Register]:
     return [even + odd, even - odd] if point == 1 else [odd.fma(s * point, even) for s in (1, -1)]
 
 
-def _spread(tile: int, pixels: Sequence[Register]) -> list[Register]:
-    """The transform of `tile + 2` input pixels: the transpose of interpolation."""
+def _input_transform(tile: int, pixels: Sequence[Register]) -> list[Register]:
+    """Winograd's input transform, B^T d, of `tile + 2` pixels along one axis."""
     pairs = _PAIRS[tile]
     result = [_dot(_vanishing(pairs), pixels[0::2])]
     for point in pairs:
@@ -58,7 +58,8 @@ def _spread(tile: int, pixels: Sequence[Register]) -> list[Register]:
     return [*result, _dot(_vanishing(pairs), pixels[1::2])]
 
 
-def _evaluate(tile: int, coefficients: Sequence[Register]) -> list[Register]:
+def _filter_transform(tile: int, coefficients: Sequence[Register]) -> list[Register]:
+    """Winograd's filter transform, G g, along one axis: a polynomial's value at each point."""
     result = [coefficients[0]]
     for point in _PAIRS[tile]:
         even, odd = (_dot((1, point * point), coefficients[i::2]) for i in (0, 1))
@@ -66,8 +67,11 @@ def _evaluate(tile: int, coefficients: Sequence[Register]) -> list[Register]:
     return [*result, coefficients[-1]]
 
 
-def _collect(tile: int, count: int, products: Sequence[Register]) -> list[Register]:
-    """`count` results: the transpose of `_evaluate`, with the divisors of interpolation."""
+def _inverse_transform(tile: int, count: int, products: Sequence[Register]) -> list[Register]:
+    """Winograd's output transform, A^T m, along one axis: `count` results from the products.
+
+    It also applies the divisors of interpolation, which `_filter_transform` leaves out.
+    """
     pairs = _PAIRS[tile]
     divisors = [2 * p * p * math.prod(p * p - q * q for q in pairs if q != p) for p in pairs]
     halves = list(zip(products[1::2], products[2::2]))
@@ -84,9 +88,10 @@ def _collect(tile: int, count: int, products: Sequence[Register]) -> list[Regist
 def _both_axes(
     transform: Callable[[Sequence[Register]], list[Register]], side: int, square: Iterable[Register]
 ) -> Iterator[tuple[int, Register]]:
-    """Transform the rows of a square and then its columns. Elements are numbered row by row.
+    """Apply a one-dimensional transform to a square's rows and then to its columns.
 
-    It reads and yields lazily, which keeps few vectors live at once.
+    It yields each result with its row-major position. It reads and yields lazily, which keeps few
+    vectors live at once.
     """
     elements = iter(square)
     rows = [transform([next(elements) for _ in range(side)]) for _ in range(side)]
@@ -95,56 +100,65 @@ def _both_axes(
             yield i * len(rows[0]) + j, value
 
 
-def _parameters(f: Kernel) -> tuple[Pointer, Pointer, list[Register]]:
-    """The stage's operands; the buffer, which starts at the ranges; the two ranges."""
+def _parameters(f: KernelBuilder) -> tuple[Pointer, Pointer, list[Register]]:
+    """Declare a transform's parameters: the stage's operands, the buffer, and four bounds.
+
+    The bounds are a range of rows and a range of columns. The buffer starts at the first of each.
+    """
     return f.pointers(1, PTR)[0], f.pointers(1)[0], f.integers(4)
 
 
-def _operand(f: Kernel, operands: Pointer, index: Register | int) -> Pointer:
+def _operand(f: KernelBuilder, operands: Pointer, index: Register | int) -> Pointer:
     return Pointer(operands[index], f.element)
 
 
-def _cell(f: Kernel, buffer: Pointer, row: Register, column: Register) -> Pointer:
-    """A buffer is cut into panels of `width` columns."""
+def _cell(f: KernelBuilder, buffer: Pointer, row: Register, column: Register) -> Pointer:
+    """The address of a row and column of the first point's matrix, in a buffer of panels."""
     return buffer + row * f["width"] + column // f["width"] * f["panel"] + column % f["width"]
 
 
-def _store_points(f: Kernel, cell: Pointer, points: Iterable[tuple[int, Register]]) -> None:
+def _store_points(f: KernelBuilder, cell: Pointer, points: Iterable[tuple[int, Register]]) -> None:
     for point, value in points:
         (cell + point * f["point"]).store(value)
 
 
-def _collect_points(
-    f: Kernel, cell: Pointer, tile: int, side: int
+def _inverse_of_points(
+    f: KernelBuilder, cell: Pointer, tile: int, side: int
 ) -> Iterator[tuple[int, Register]]:
     points = ((cell + point * f["point"]).load(f.lanes) for point in range((tile + 2) ** 2))
-    return _both_axes(functools.partial(_collect, tile, side), tile + 2, points)
+    return _both_axes(functools.partial(_inverse_transform, tile, side), tile + 2, points)
 
 
 def _locate(
-    f: Kernel, image: Pointer, outside: Pointer, t: Register, tile: int, side: int
+    f: KernelBuilder, image: Pointer, outside: Pointer, t: Register, tile: int, side: int
 ) -> tuple[Pointer, Pointer]:
-    """The addresses of a tile's pixels, and their offsets, which are -1 outside the image."""
+    """Write code that fills two arrays for tile number `t`: its pixels' addresses and offsets.
+
+    A pixel outside the image gets the address `outside` and the offset -1.
+    """
     addresses, offsets = f.array(PTR, side * side), f.array(INT, side * side)
     strip, left = t // f["tiles_across"], t % f["tiles_across"] * tile - f["left"]
-    start, top = strip // f["tiles_down"] * f["image_step"], strip % f["tiles_down"] * tile
+    start, top = strip // f["tiles_down"] * f["image_stride"], strip % f["tiles_down"] * tile
     for i in f.range(0, side):
         y = top - f["top"] + i
-        row, has_row = start + y * f["y_step"], (y >= 0) & (y < f["height"])
+        row, has_row = start + y * f["y_stride"], (y >= 0) & (y < f["image_height"])
         for j in range(side):
             x = left + j
-            inside, offset = has_row & (x >= 0) & (x < f["breadth"]), row + x * f["x_step"]
+            inside, offset = has_row & (x >= 0) & (x < f["image_width"]), row + x * f["x_stride"]
             offsets[i * side + j] = inside.select(offset, -1)
             addresses[i * side + j] = inside.select((image + offset).value, outside.value)
     return addresses, offsets
 
 
 @kernel
-def image_to_points(f: Kernel, tile: int, side: int) -> None:
-    """Rows are tiles and columns are channels. `side` is that of an input or an output tile."""
+def image_to_points(f: KernelBuilder, tile: int, side: int) -> None:
+    """The kernel that transforms tiles of an image, one row for each, with channels as columns.
+
+    `side` is `tile + 2` for a convolution's input, and `tile` for the gradient of its output.
+    """
     operands, buffer, (first, last, start, stop) = _parameters(f)
     image, zeros = _operand(f, operands, f["operand"]), _operand(f, operands, ZEROS)
-    transform = functools.partial(_evaluate if side == tile else _spread, tile)
+    transform = functools.partial(_filter_transform if side == tile else _input_transform, tile)
     for t in f.range(first, last):
         pixels, _ = _locate(f, image, zeros, t, tile, side)
         for c in f.range(start, stop, f.lanes):
@@ -154,60 +168,71 @@ def image_to_points(f: Kernel, tile: int, side: int) -> None:
 
 
 @kernel
-def points_to_image(f: Kernel, tile: int) -> None:
-    """Rows are tiles and columns are channels."""
+def points_to_image(f: KernelBuilder, tile: int) -> None:
+    """The kernel that transforms sums to output tiles, checks them, and applies the epilogue."""
     operands, buffer, (first, last, start, stop) = _parameters(f)
-    image, checksum, count = _operand(f, operands, RESULT), f.variable(f.wide), tile * tile
+    image, checksum, count = _operand(f, operands, RESULT), f.variable(f.vector_type), tile * tile
     for t in f.range(first, last):
         pixels, rows = _locate(f, image, buffer + f["spare"], t, tile, tile)
         for c in f.range(start, stop, f.lanes):
-            cell, total = buffer + (t - first) * f["width"] + (c - start), f.constant(f.wide, 0)
-            for i, value in _collect_points(f, cell, tile, tile):
+            cell, total = (
+                buffer + (t - first) * f["width"] + (c - start),
+                f.constant(f.vector_type, 0),
+            )
+            for i, value in _inverse_of_points(f, cell, tile, tile):
                 (_operand(f, pixels, i) + c).store(value)
                 total += value
             checksum.set(total.fma(0, checksum))
-        with f.when(f["finish"].differs(0)):
-            f.invoke(f["finish"], image, operands + EXTRAS, rows, count, 0, start, stop)
+        with f.when(f["epilogue"].differs(0)):
+            f.invoke(f["epilogue"], image, operands + EXTRAS, rows, count, 0, start, stop)
     fail_unless_finite(f, operands[FAILED], checksum)
 
 
 @kernel
-def weights_to_points(f: Kernel, tile: int, flipped: bool, guarded: bool) -> None:
-    """Rows are the channels that are summed over, and columns those of the result.
+def weights_to_points(f: KernelBuilder, tile: int, flipped: bool, checks_data: bool) -> None:
+    """The kernel that transforms filters, with input channels as rows and outputs as columns.
 
-    If `guarded`, uneven weights get a NaN, which fails the result even if they are frozen.
+    With `checks_data`, filters that fail `FilterChecks` get a NaN. That triggers the fallback in
+    every call, even if the weights are frozen and so are transformed only once.
     """
     operands, buffer, (first, last, start, stop) = _parameters(f)
     w, run = _operand(f, operands, FACTOR), packing.run_length(f)
     for n in f.range(start, stop, f.lanes):
         columns = [w + (n + lane) * f["column_stride"] for lane in range(f.lanes)]
         top = _cell(f, buffer, f.constant(INT, 0), n - start)
-        spread = winograd_checks.FilterChecks(f)
+        checks = winograd_checks.FilterChecks(f)
         for k in f.range(first, last):
             row = k * f["row_stride"]
             for column in columns:
                 (column + (row + f["ahead"])).prefetch()
             runs = (packing.load_transposed(f, columns, row + i) for i in range(0, TAPS - 1, run))
             taps = [*itertools.chain(*runs), f.vector([c[row + (TAPS - 1)] for c in columns])]
-            if guarded:
-                spread.add(taps)
+            if checks_data:
+                checks.add(taps)
             points = _both_axes(
-                functools.partial(_evaluate, tile), 3, taps[:: -1 if flipped else 1]
+                functools.partial(_filter_transform, tile), 3, taps[:: -1 if flipped else 1]
             )
             _store_points(f, top + (k - first) * f["width"], points)
-        if guarded:
-            top.store(spread.are_uneven().select(math.nan, top.load(f.lanes)))
+        if checks_data:
+            top.store(checks.are_irregular().select(math.nan, top.load(f.lanes)))
 
 
 @kernel
-def points_to_weights(f: Kernel, tile: int) -> None:
-    """Rows are output channels and columns are input channels."""
+def points_to_weights(f: KernelBuilder, tile: int) -> None:
+    """The kernel that transforms sums to the gradients of 3x3 filters, and checks them.
+
+    The buffer's rows are output channels, and its columns are input channels.
+    """
     operands, buffer, (first, last, start, stop) = _parameters(f)
-    dw, checksum, run = _operand(f, operands, RESULT), f.variable(f.wide), packing.run_length(f)
+    dw, checksum, run = (
+        _operand(f, operands, RESULT),
+        f.variable(f.vector_type),
+        packing.run_length(f),
+    )
     for m in f.range(first, last):
         for n in f.range(start, stop, f.lanes):
             cell = buffer + (m - first) * f["width"] + (n - start)
-            taps = [value for _, value in sorted(_collect_points(f, cell, tile, 3))]
+            taps = [value for _, value in sorted(_inverse_of_points(f, cell, tile, 3))]
             filters = [dw + m * f["row_stride"] + (n + lane) * TAPS for lane in range(f.lanes)]
             for place in filters:  # The next task writes there.
                 (place + f["width"] * TAPS).prefetch()

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from sotjit.backends.native.llvm import halves, vmath
-from sotjit.backends.native.llvm.irbuilder import FunctionBuilder, Register, Type
-from sotjit.backends.native.schedule.loops import LoopOp
+from sotjit.backends.native.llvm.irbuilder import Register
 from sotjit.graph import dtypes
 from sotjit.prims.primitives import TABLE
 
@@ -39,7 +38,7 @@ def _minimum(x: Register, y: Register) -> Register:
 
 
 def _quotient(x: Register, y: Register) -> Register:
-    """Rounds towards zero. It never traps, even in lanes that are not used."""
+    """Integer division that rounds towards zero. It never traps, even in unused lanes."""
     divisor = (y.equals(0) | y.equals(-1)).select(1, y)
     return y.equals(-1).select(-x, x.function.emit(x.type, f"sdiv {x}, {divisor.name}"))
 
@@ -68,6 +67,7 @@ OPERATIONS: dict[str, Callable[..., Register]] = {
 
 
 def cast(x: Register, source: str, target: str, converts_halves: bool) -> Register:
+    """Write the conversion of `x` from the dtype `source` to `target`, as Paddle's `cast`."""
     if target in dtypes.HALVES:
         return halves.narrow(x, target, converts_halves)
     if source in dtypes.HALVES:
@@ -88,23 +88,3 @@ def cast(x: Register, source: str, target: str, converts_halves: bool) -> Regist
         limit = 2 ** (new.bits - 1)
         return (abs(x) < limit).select(x.cast("fptosi", new.element), -limit)
     return x if new == x.type else x.cast("sext" if wider else "trunc", new.element)
-
-
-def compute(
-    function: FunctionBuilder,
-    body: Sequence[LoopOp],
-    number: int,
-    args: Sequence[Register],
-    lanes: int,
-    converts_halves: bool,
-) -> Register:
-    """An instruction that is neither a load nor an iota."""
-    op, dtype, sources, attr = body[number]
-    if op == "const":
-        value = (
-            float(attr) if dtype in dtypes.FLOATS else int({"True": 1, "False": 0}.get(attr, attr))
-        )
-        return function.constant(Type(ELEMENTS[dtype], lanes), value)
-    if op == "cast":
-        return cast(args[0], body[sources[0]].dtype, dtype, converts_halves)
-    return OPERATIONS[op](*args)

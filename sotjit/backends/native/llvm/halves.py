@@ -10,6 +10,7 @@ _HALF_BITS = 0x3F000000  # Those of 0.5, whose last place is that of a subnormal
 
 
 def narrow(x: Register, dtype: str, has_instruction: bool) -> Register:
+    """Round float32 to the 16 bits of a float16 or bfloat16."""
     if dtype == "float16" and has_instruction:
         return x.cast("fptrunc", "half").cast("bitcast", "i16")
     bits = x.cast("bitcast", "i32")
@@ -24,6 +25,7 @@ def narrow(x: Register, dtype: str, has_instruction: bool) -> Register:
 
 
 def widen(x: Register, dtype: str, has_instruction: bool) -> Register:
+    """Convert the 16 bits of a float16 or bfloat16 to float32."""
     if dtype == "float16" and has_instruction:
         return x.cast("bitcast", "half").cast("fpext", "float")
     bits = x.cast("zext", "i32")

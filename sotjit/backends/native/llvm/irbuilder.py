@@ -1,4 +1,13 @@
-"""Writes LLVM functions from Python: operators on a `Register` append instructions."""
+"""Writes LLVM functions from Python: each operator on a `Register` appends an instruction.
+
+This writes a function that doubles `n` floats:
+
+    f = FunctionBuilder()
+    x, n = Pointer(f.parameter(PTR), FLOATS["float32"]), f.parameter(INT)
+    for i in f.range(0, n):      # Python runs this body once, and the IR gets a loop.
+        x[i] = x[i] * 2
+    ir = f.define("@double")
+"""
 
 from __future__ import annotations
 
@@ -29,7 +38,7 @@ class Type:
 
     @property
     def suffix(self) -> str:
-        """The type as it is spelt in the name of an intrinsic."""
+        """The type as it is spelt in the name of an LLVM intrinsic, such as "v8f32"."""
         scalar = f"f{self.bits}" if self.is_float else self.element
         return f"v{self.lanes}{scalar}" if self.lanes else scalar
 
@@ -55,7 +64,10 @@ def _binary(of_ints: str, of_floats: str = "", swap: bool = False) -> Callable[.
 
 
 class Register:
-    """A scalar or a vector. Integers are signed, and division and remainder want them >= 0."""
+    """An SSA value of LLVM, scalar or vector, whose Python operators write instructions.
+
+    Integers are signed, but `//` and `%` are right only for operands that are not negative.
+    """
 
     def __init__(self, function: FunctionBuilder, type: Type, name: str) -> None:
         self.function, self.type, self._name = function, type, name
@@ -103,7 +115,7 @@ class Register:
         return self.function.emit(first.type, f"select {self}, {first}, {second}")
 
     def at_most(self, limit: Register | float) -> Register:
-        """The smaller of the two. Like `at_least`, it keeps its own NaN and ignores the limit's."""
+        """The minimum with `limit`. Like `at_least`, it keeps its own NaN but not the limit's."""
         return (self > limit).select(limit, self)
 
     def at_least(self, limit: Register | float) -> Register:
@@ -123,7 +135,7 @@ class Register:
         return single.shuffle(single, [0] * lanes)
 
     def reduce(self, combine: Callable[[Register, Register], Register]) -> Register:
-        """Combine the lanes, whose number is a power of two, as a tree."""
+        """Reduce a vector, whose length is a power of two, to a scalar by a tree of `combine`."""
         if (half := self.type.lanes // 2) == 0:
             return self[0]
         low, high = self.shuffle(self, range(half)), self.shuffle(self, range(half, 2 * half))
@@ -138,7 +150,7 @@ class Register:
 
 
 class Variable(Register):
-    """A value that can be set again. Each use reads what it holds at that point."""
+    """A mutable value on the stack. Each use as a `Register` loads what it holds at that point."""
 
     @property
     def name(self) -> str:
@@ -151,7 +163,10 @@ class Variable(Register):
         self.function.do(f"store {self.function.coerce(value, self.type)}, ptr {self._name}")
 
     def set_now(self, value: Register) -> None:
-        """It is done before any later load. LLVM would load early, and run out of registers."""
+        """Like `set`, but it makes LLVM compute `value` before any later load.
+
+        Otherwise LLVM moves the loads of an unrolled loop forward, and runs out of registers.
+        """
         self.set(value)
         self.function.call_void("(...) @llvm.fake.use", value)
 
@@ -161,7 +176,7 @@ class Variable(Register):
 
 @dataclass(frozen=True)
 class Pointer:
-    """An address, which counts in elements. Accesses need only the element's alignment."""
+    """A typed address, whose offsets count elements. Accesses need only an element's alignment."""
 
     value: Register
     element: Type
@@ -184,7 +199,7 @@ class Pointer:
         return Pointer(self.value, element)
 
     def load(self, lanes: int, mask: Register | None = None) -> Register:
-        """Lanes outside the mask are not read, and are zero."""
+        """Load a vector, or a scalar if `lanes` is 0. Lanes outside `mask` are 0, and unread."""
         function, type, align = self.value.function, self.element.vector(lanes), self._align
         if mask is None:
             return function.emit(type, f"load {type}, {self}, align {align}")
@@ -216,7 +231,11 @@ def _literal(element: str, number: float) -> str:
 
 
 class FunctionBuilder:
-    """One function under construction. The body of a `range` or `when` is written once."""
+    """Collects the instructions of one LLVM function, until `define` gives its text.
+
+    Control flow is written with Python's: `for` over `range` or `either`, and `with` on `when` or
+    `repeat`.
+    """
 
     def __init__(self) -> None:
         self.entry: list[str] = []
@@ -258,7 +277,7 @@ class FunctionBuilder:
         return value.splat(type.lanes) if type.lanes and not value.type.lanes else value
 
     def unify(self, *values: Register | float) -> list[Register]:
-        """Give numbers and scalars the type of the widest value."""
+        """Convert Python numbers and scalar registers to the type of the widest of the values."""
         types = [value.type for value in values if isinstance(value, Register)]
         widest = max(types, key=lambda type: type.lanes, default=INT)
         return [self.coerce(value, widest) for value in values]
@@ -270,12 +289,12 @@ class FunctionBuilder:
         return result
 
     def first_lanes(self, count: Register, lanes: int) -> Register:
-        """The mask of the lanes below `count`."""
+        """A mask of `lanes` lanes, of which the first `count` are true."""
         limit = count.at_most(lanes).cast("trunc", "i32")
         return self.constant(Type("i32", lanes), range(lanes)) < limit
 
     def array(self, element: Type, length: int) -> Pointer:
-        """Memory on the stack."""
+        """Reserve an array of `length` elements on the function's stack."""
         name = self.fresh()
         self.entry.append(f"{name} = alloca {element}, i32 {length}, align 64")
         return Pointer(Register(self, PTR, name), element)
@@ -288,7 +307,11 @@ class FunctionBuilder:
     def range(
         self, start: Register | int, stop: Register | int, step: Register | int = 1, unroll: int = 1
     ) -> Iterator[Register]:
-        """Like the builtin with a positive step. An unrolled loop writes its body several times."""
+        """Write a loop like the builtin `range`, with a positive `step`, and yield its index.
+
+        With `unroll`, the body is written that many times in a row, and once more for the
+        remainder.
+        """
         start, stop, step = self.unify(start, stop, step)
         index = self.variable(INT, start)
         for copies in sorted({unroll, 1}, reverse=True):
@@ -302,6 +325,7 @@ class FunctionBuilder:
 
     @contextlib.contextmanager
     def when(self, condition: Register) -> Iterator[None]:
+        """Write an `if`, whose body is the code written in the `with` block."""
         label = self.fresh("when")
         self.do(f"br {condition}, label %{label}, label %{label}.end\n{label}:")
         yield
@@ -309,7 +333,7 @@ class FunctionBuilder:
 
     @contextlib.contextmanager
     def repeat(self, condition: Callable[[], Register]) -> Iterator[None]:
-        """A `while` loop. `condition` writes the code that runs before each turn."""
+        """Write a `while` loop. `condition` writes the test that runs before each iteration."""
         label = self.fresh("repeat")
         self.do(f"br label %{label}\n{label}:")
         with self.when(condition()):
@@ -317,7 +341,7 @@ class FunctionBuilder:
             self.do(f"br label %{label}\n{label}.unreached:")
 
     def either(self, condition: Register) -> Iterator[bool]:
-        """Write the loop's body twice: for the condition being true, and being false."""
+        """Write an `if` and its `else`. It yields True for the first branch, and then False."""
         label = self.fresh("either")
         self.do(f"br {condition}, label %{label}.True, label %{label}.False")
         for holds in (True, False):

@@ -40,13 +40,17 @@ _LIBRARIES_PER_LINKER = 64
 
 @functools.lru_cache(maxsize=1)
 def _linker(generation: int) -> Any:
-    """JITLink maps a module in one piece, and reaches all else through stubs. LLVM's older linker
-    maps each section wherever there is room, and aborts if two of them end up 2 GB apart."""
+    """The JIT linker for one generation of libraries.
+
+    It uses JITLink, which maps a module in one piece and reaches all else through stubs. LLVM's
+    older linker maps each section wherever there is room, and aborts if two of them end up 2 GB
+    apart.
+    """
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
 def link(module: Module) -> Library:
-    """All users of equal modules share one library."""
+    """Link a module's object code into this process. Equal modules share one `Library`."""
     with locks.COMPILE:
         _close_unused()
         if (library := _libraries.get(module)) is None:
@@ -60,7 +64,10 @@ def link(module: Module) -> Library:
 
 
 def _unlink(parts: list[Any]) -> None:
-    """A finalizer runs on any thread, so it must not wait for a compile to end."""
+    """Free a dead library now if the compile lock is free, and otherwise at the next link.
+
+    This is a finalizer. It may run on any thread, so it must not wait for a compile to end.
+    """
     _unused.append(parts)
     if locks.COMPILE.acquire(blocking=False):
         try:

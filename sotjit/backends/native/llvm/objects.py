@@ -1,4 +1,4 @@
-"""The way from LLVM IR text to object code for a target, through the disk cache."""
+"""Compiles LLVM IR text to object code for a target, and keeps the result in the disk cache."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def _machine(triple: str, cpu: str, features: str) -> Any:
 
 @functools.cache
 def _passes() -> Any:
-    """One for all modules, as llvmlite never frees a pass manager."""
+    """LLVM's pass manager. All modules share it, as llvmlite never frees one."""
     passes = llvm.create_new_module_pass_manager()
     passes.add_always_inliner_pass()
     passes.add_global_dead_code_eliminate_pass()
@@ -75,7 +75,7 @@ def _cached_object_code(ir: str, name: str, target: Target, key: str) -> bytes:
 
 
 def compile_ir(ir: str, name: str, target: Target) -> Module:
-    """A module that exports the function `name`."""
+    """Compile IR to object code that exports the function `name`, unless the disk cache has it."""
     facts = _COMPILER, target.triple, target.cpu, target.features, name, ir
     key = hashlib.sha256("\n".join(facts).encode()).hexdigest()
     with locks.COMPILE:

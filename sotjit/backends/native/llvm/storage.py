@@ -9,14 +9,14 @@ from sotjit.backends.native.llvm.irbuilder import Pointer, Register, Type
 
 
 @dataclass(frozen=True)
-class Widening(Pointer):
-    """Its loads give float32."""
+class WideningPointer(Pointer):
+    """A pointer to elements of a narrow dtype, such as bfloat16, whose loads give float32."""
 
     dtype: str
     converts_halves: bool
 
     @classmethod
-    def of(cls, pointer: Pointer, dtype: str, converts_halves: bool) -> Widening:
+    def of(cls, pointer: Pointer, dtype: str, converts_halves: bool) -> WideningPointer:
         return cls(pointer.value, Type(arithmetic.ELEMENTS[dtype]), dtype, converts_halves)
 
     def load(self, lanes: int, mask: Register | None = None) -> Register:

@@ -44,7 +44,7 @@ def _by_width(x: Register, single: float, double: float) -> float:
 
 
 def _format(x: Register) -> tuple[int, int]:
-    """The bits of the fraction, and the bias of the exponent."""
+    """The number of fraction bits and the exponent bias of the float type of `x`."""
     return (23, 127) if x.type.bits == 32 else (52, 1023)
 
 
@@ -162,7 +162,7 @@ def _narrow(wide: Register, like: Register) -> Register:
 def _or_library(
     result: Register, rare: Register, name: str, x: Register, *others: Register
 ) -> Register:
-    """`result`, except in the `rare` lanes, which the C library computes one by one."""
+    """`result`, with the lanes where `rare` is true replaced by the C library's function `name`."""
     merged = x.function.variable(x.type, result)
     with x.function.when(rare.any()):
         merged.set(rare.select(x.intrinsic(name, *others), result))
@@ -200,7 +200,7 @@ _MENTION = re.compile(rf"@({'|'.join(FUNCTIONS)})\.v(\d+)f(32|64)\b")
 
 
 def name(function: str, dtype: str, lanes: int) -> str:
-    """What IR calls one of `FUNCTIONS`. Its parameters and its result are vectors."""
+    """The name in IR of one of `FUNCTIONS` for a vector type, such as "@exp.v8f32"."""
     return f"@{function}.{FLOATS[dtype].vector(lanes).suffix}"
 
 
@@ -213,5 +213,5 @@ def _definition(function: str, lanes: str, bits: str) -> str:
 
 
 def definitions(ir: str) -> str:
-    """The definitions of the functions that `ir` mentions."""
+    """The IR that defines each of `FUNCTIONS` that `ir` calls by its `name`."""
     return "".join(_definition(*mention) for mention in sorted(set(_MENTION.findall(ir))))

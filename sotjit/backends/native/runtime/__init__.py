@@ -1,1 +1,1 @@
-"""Runs compiled steps."""
+"""Loads executables into this process, and runs their launches."""

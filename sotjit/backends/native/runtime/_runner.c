@@ -11,14 +11,14 @@
 #define WORD_COUNT(bytes) ((size_t)PyBytes_GET_SIZE(bytes) / sizeof(int64_t))
 
 static PyObject *output_maker;
-static PyObject *profiler; /* Unless NULL, it gets the labels and times of each call's steps. */
+static PyObject *profiler; /* Unless NULL, it gets the labels and times of each call's launches. */
 
 typedef struct {
     PyObject_HEAD
     vectorcallfunc call;
     PyObject *words, *formulas, *numbers, *addresses, *constants; /* bytes */
     PyObject *dtypes;  /* Of the outputs. One that is a number has its `struct` code, as bytes. */
-    PyObject *labels;  /* Of the steps. */
+    PyObject *labels;  /* Of the launches. */
     PyObject *exactly; /* Gives the formulas' values, as bytes, where `evaluate` overflows. */
     PyObject *claim;   /* It dies with the program. */
     Py_ssize_t inputs, sizes;
@@ -209,11 +209,11 @@ static PyObject *run(Runner *self, const Header *header, PyObject *makers, char 
         return PyErr_NoMemory();
     }
     int status, is_brief = self->is_brief;
-    double seconds[profiler ? header->steps->count + 1 : 1];
+    double seconds[profiler ? header->launches->count + 1 : 1];
     PyObject *listener = Py_XNewRef(profiler);
     Py_BEGIN_ALLOW_THREADS
     begin_call(is_brief);
-    status = run_steps(header, bases, listener ? seconds : NULL);
+    status = run_launches(header, bases, listener ? seconds : NULL);
     is_brief = end_call();
     Py_END_ALLOW_THREADS
     self->is_brief = is_brief;
@@ -224,7 +224,7 @@ static PyObject *run(Runner *self, const Header *header, PyObject *makers, char 
     } else if (give_numbers(outputs, numbers) < 0) {
         Py_CLEAR(outputs);
     } else if (listener) {
-        Py_ssize_t bytes = header->steps->count * sizeof(double);
+        Py_ssize_t bytes = header->launches->count * sizeof(double);
         PyObject *heard = PyObject_CallFunction(listener, "Oy#", self->labels, seconds, bytes);
         if (heard == NULL)
             Py_CLEAR(outputs);
@@ -333,13 +333,13 @@ static PyObject *configure(PyObject *module, PyObject *args)
     Py_RETURN_NONE;
 }
 
-static PyObject *dismiss_helpers(PyObject *module, PyObject *unused)
+static PyObject *dismiss_workers(PyObject *module, PyObject *unused)
 {
     work_alone();
     Py_RETURN_NONE;
 }
 
-static PyObject *allow_helpers(PyObject *module, PyObject *args)
+static PyObject *allow_workers(PyObject *module, PyObject *args)
 {
     int cores;
     const char *cpus;
@@ -364,8 +364,8 @@ static PyObject *free_idle_arenas(PyObject *module, PyObject *unused)
 
 static PyMethodDef methods[] = {
     {"configure", configure, METH_VARARGS, NULL},
-    {"work_alone", dismiss_helpers, METH_NOARGS, NULL},
-    {"share_cores", allow_helpers, METH_VARARGS, NULL},
+    {"work_alone", dismiss_workers, METH_NOARGS, NULL},
+    {"share_cores", allow_workers, METH_VARARGS, NULL},
     {"set_profiler", set_profiler, METH_O, NULL},
     {"free_arenas", free_idle_arenas, METH_NOARGS, NULL},
     {NULL},

@@ -1,19 +1,19 @@
-/* Runs the steps of a bound program. */
+/* Runs the launches of a bound program. */
 
 #include "program.h"
 
 #include <string.h>
 #include <time.h>
 
-enum { CHAIN, PLAN, CHECK }; /* The kinds of step. */
+enum { CHAIN, PLAN, CHECK }; /* The kinds of launch. */
 
-/* Chains of loops. `tiling.Chain.describe` writes these, each followed by its arrays. */
+/* Chains of loops. `codegen/loop_chains.py` writes these, each followed by its arrays. */
 
 typedef void (*Kernel)(char **operands, const int64_t *strides, int64_t rows, int64_t columns);
 
 typedef struct {
     int64_t threads, rows, tile, loops;
-} Chain;
+} LoopChain;
 
 typedef struct {
     int64_t kernel, rank, operands, tiled_axis, unit, blocked, copies, transposed_load; /* Or -1. */
@@ -21,7 +21,7 @@ typedef struct {
 } Loop;
 
 typedef struct {
-    const Chain *chain;
+    const LoopChain *chain;
     char **operands;
     int64_t tiles_per_task;
 } ChainJob;
@@ -33,12 +33,12 @@ enum { BLOCK = 64 }; /* A multiple of every kernel's vector length. */
 static void run_blocks(const Loop *loop, const int64_t *extents, const int64_t *strides,
                        char **operands)
 {
-    int64_t count = loop->operands, load = loop->transposed_load, steps[2 * count];
+    int64_t count = loop->operands, load = loop->transposed_load, inner_strides[2 * count];
     int staged = load >= 0 && strides[count + load] % 1024 == 0;
     char *starts[count], square[BLOCK][BLOCK * 8 + 64] __attribute__((aligned(64)));
-    memcpy(steps, strides, sizeof steps);
+    memcpy(inner_strides, strides, sizeof inner_strides);
     if (staged)
-        steps[count + load] = sizeof square[0];
+        inner_strides[count + load] = sizeof square[0];
     for (int64_t i = 0; i < extents[0]; i += BLOCK)
         for (int64_t j = 0; j < extents[1]; j += BLOCK) {
             int64_t rows = MIN(BLOCK, extents[0] - i), columns = MIN(BLOCK, extents[1] - j);
@@ -46,10 +46,10 @@ static void run_blocks(const Loop *loop, const int64_t *extents, const int64_t *
                 starts[k] = operands[k] + i * strides[k] + j * strides[count + k];
             if (staged) {
                 for (int64_t c = 0; c < columns; c++)
-                    memcpy(square[c], starts[load] + c * strides[count + load], rows * steps[load]);
+                    memcpy(square[c], starts[load] + c * strides[count + load], rows * inner_strides[load]);
                 starts[load] = square[0];
             }
-            ((Kernel)loop->kernel)(starts, steps, rows, columns);
+            ((Kernel)loop->kernel)(starts, inner_strides, rows, columns);
         }
 }
 
@@ -59,19 +59,19 @@ enum { STREAMS = 4, STRIP = 4 * BLOCK, LONG_ROW = 1 << 14 };
 static void run_streams(const Loop *loop, const int64_t *extents, const int64_t *strides,
                         char **operands)
 {
-    int64_t count = loop->operands, steps[2 * count];
+    int64_t count = loop->operands, inner_strides[2 * count];
     int64_t part = extents[1] / (STREAMS * STRIP) * STRIP, rest = extents[1] - STREAMS * part;
     char *starts[count];
     for (int64_t k = 0; k < count; k++) {
-        steps[count + k] = strides[count + k];
-        steps[k] = part * strides[count + k];
+        inner_strides[count + k] = strides[count + k];
+        inner_strides[k] = part * strides[count + k];
     }
     for (int64_t i = 0; i < extents[0]; i++)
         for (int64_t j = 0; j < part + (rest > 0); j += STRIP) {
             int64_t first = j < part ? j : STREAMS * part;
             for (int64_t k = 0; k < count; k++)
                 starts[k] = operands[k] + i * strides[k] + first * strides[count + k];
-            ((Kernel)loop->kernel)(starts, steps, j < part ? STREAMS : 1, j < part ? STRIP : rest);
+            ((Kernel)loop->kernel)(starts, inner_strides, j < part ? STREAMS : 1, j < part ? STRIP : rest);
         }
 }
 
@@ -95,7 +95,7 @@ static void run_nest(const Loop *loop, int64_t rank, const int64_t *extents, con
     }
 }
 
-static void run_tile(const Chain *chain, char **operands, int64_t first, int64_t thread)
+static void run_tile(const LoopChain *chain, char **operands, int64_t first, int64_t thread)
 {
     int64_t rows = MIN(chain->tile, chain->rows - first);
     const Loop *loop = (const Loop *)(chain + 1);
@@ -125,7 +125,7 @@ static void run_tiles(void *context, int64_t task, int64_t thread)
         run_tile(job->chain, job->operands, first, thread);
 }
 
-static void run_chain(const Chain *chain, char **operands)
+static void run_chain(const LoopChain *chain, char **operands)
 {
     if (chain->threads == 1 || chain->rows <= chain->tile) {
         for (int64_t first = 0; first < chain->rows; first += chain->tile)
@@ -146,8 +146,8 @@ typedef struct Closure {
 } Closure;
 
 typedef struct {
-    int64_t base;            /* One of the step's operands, or -1 for the scratch. */
-    int64_t offset, advance; /* Its bytes from there, and how many more with each turn. */
+    int64_t base;            /* One of the launch's operands, or -1 for the scratch. */
+    int64_t offset, advance; /* Its bytes from there, and how many more with each iteration. */
 } Array;
 
 typedef struct {
@@ -158,7 +158,7 @@ typedef struct {
 } Stage;
 
 typedef struct {
-    int64_t turns;
+    int64_t iterations;
     const List *stages;
 } StageLoop;
 
@@ -182,13 +182,13 @@ static void run_stage_task(void *context, int64_t task, int64_t thread)
     body->run(body, job->operands, scratch, job->first_task + task);
 }
 
-static void run_stage(const Stage *stage, int64_t turn, char **operands, char *shared, char *own)
+static void run_stage(const Stage *stage, int64_t iteration, char **operands, char *shared, char *own)
 {
     char *chosen[stage->count];
     for (int64_t k = 0; k < stage->count; k++) {
         Array array = stage->operands[k];
         char *base = array.base < 0 ? shared : operands[array.base];
-        chosen[k] = base + array.offset + turn * array.advance;
+        chosen[k] = base + array.offset + iteration * array.advance;
     }
     StageJob job = {stage, chosen, own, 0};
     for (int64_t round = 0; round < stage->rounds; round++, job.first_task += stage->tasks)
@@ -201,9 +201,9 @@ static void run_plan(const Plan *plan, char **operands, char *scratch)
     *failed = 0;
     for (int64_t n = 0; n < plan->loops->count; n++) {
         const StageLoop *loop = plan->loops->items[n];
-        for (int64_t turn = 0; turn < loop->turns; turn++)
+        for (int64_t iteration = 0; iteration < loop->iterations; iteration++)
             for (int64_t k = 0; k < loop->stages->count && !*failed; k++)
-                run_stage(loop->stages->items[k], turn, operands, scratch,
+                run_stage(loop->stages->items[k], iteration, operands, scratch,
                           scratch + plan->shared_bytes);
     }
     if (*failed)
@@ -217,20 +217,20 @@ double now(void)
     return time.tv_sec + 1e-9 * time.tv_nsec;
 }
 
-int run_steps(const Header *header, char *const *bases, double *seconds)
+int run_launches(const Header *header, char *const *bases, double *seconds)
 {
-    for (int64_t n = 0; n < header->steps->count; n++) {
+    for (int64_t n = 0; n < header->launches->count; n++) {
         double start = seconds ? now() : 0;
-        const Step *step = header->steps->items[n];
-        char *operands[step->count];
-        for (int64_t k = 0; k < step->count; k++) {
-            Place place = step->operands[k];
+        const Launch *launch = header->launches->items[n];
+        char *operands[launch->count];
+        for (int64_t k = 0; k < launch->count; k++) {
+            Place place = launch->operands[k];
             operands[k] = (char *)((uintptr_t)bases[place.base] + (uintptr_t)place.offset);
         }
-        if (step->kind == CHAIN)
-            run_chain(step->descriptor, operands);
-        else if (step->kind == PLAN)
-            run_plan(step->descriptor, operands, bases[ARENA] + header->arena_bytes);
+        if (launch->kind == CHAIN)
+            run_chain(launch->descriptor, operands);
+        else if (launch->kind == PLAN)
+            run_plan(launch->descriptor, operands, bases[ARENA] + header->arena_bytes);
         else if (*operands[0])
             return -1;
         if (seconds)

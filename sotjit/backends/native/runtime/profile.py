@@ -1,4 +1,4 @@
-"""Times the steps of all native programs that run."""
+"""A profiler that times each launch of the native programs that run."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from sotjit.backends.native.runtime import _runner
 
 @contextlib.contextmanager
 def profile() -> Iterator[dict[str, list[float]]]:
-    """The seconds of each run of a step, by the step's label."""
+    """Time the launches in a `with` block. It yields each run's seconds, by the launch's label."""
     times = collections.defaultdict[str, list[float]](list)
 
     def hear(labels: Sequence[str], seconds: bytes) -> None:

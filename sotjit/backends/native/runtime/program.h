@@ -1,6 +1,6 @@
 /* The words of an executable once they are bound to the sizes of a call.
 
-   Every field is one word of 64 bits, in the order in which `assembly/` writes them. */
+   Every field is one word of 64 bits, in the order in which `codegen/assemble.py` writes them. */
 
 #pragma once
 
@@ -24,10 +24,10 @@ typedef struct {
 typedef struct {
     int64_t length;      /* The formula that gives the number of words, filled tables too. */
     const List *fills;   /* Of Fill. */
-    const List *steps;   /* Of Step. */
+    const List *launches; /* Of Launch. */
     const List *shapes;  /* Of Numbers, one for each output. */
     const Numbers *spans; /* Each input's bytes, negative if it is written. */
-    int64_t arena_bytes; /* The steps' scratch memory follows the arena's buffers. */
+    int64_t arena_bytes; /* The launches' scratch memory follows the arena's buffers. */
     int64_t scratch_bytes;
 } Header;
 
@@ -43,10 +43,10 @@ typedef struct {
     const void *descriptor;
     int64_t count;
     Place operands[];
-} Step;
+} Launch;
 
 typedef struct {
-    int64_t filler, *table, parameters[];
+    int64_t generator, *table, parameters[];
 } Fill;
 
 /* binding.c */
@@ -72,8 +72,8 @@ void fill_table(const Fill *fill);
 /* launches.c */
 
 double now(void); /* In seconds. */
-/* Fails, with -1, if a check finds bad data. `seconds` gets each step's time, unless it is NULL. */
-int run_steps(const Header *header, char *const *bases, double *seconds);
+/* Fails, with -1, if a check finds bad data. Unless NULL, `seconds` gets each launch's time. */
+int run_launches(const Header *header, char *const *bases, double *seconds);
 
 /* threads.c */
 
@@ -83,11 +83,11 @@ typedef void (*Task)(void *context, int64_t task, int64_t thread);
 
 /* Calls `body` once for each task, with a `thread` below `threads`. */
 void parallel_for(Task body, void *context, int64_t tasks, int64_t threads);
-/* Each call of a program lies between these, as its thread takes up a core. The second tells
-   whether it was too brief to wake helpers for, which the first takes for the next such call. */
+/* These bracket each call of a program, whose thread occupies a core meanwhile. `end_call` returns
+   whether the call was too brief to wake workers for. Pass that to the program's next call. */
 void begin_call(int is_brief);
 int end_call(void);
-/* From now on, helpers may use those of so many cores that no call takes up. */
+/* Lets workers run on `cpus`, and use as many of `count` cores as no calling thread occupies. */
 void share_cores(int64_t count, const int *cpus, size_t cpu_count);
 /* From now on, all tasks run on the calling thread. */
 void work_alone(void);

@@ -34,17 +34,17 @@ static int64_t *fill_grid(int64_t *table, int64_t start, const Axis *axes, int64
     return table;
 }
 
-/* A window's way along one axis of an image whose pixels lie `step` apart. The first `head`
+/* A window's way along one axis of an image whose pixels lie `spacing` apart. The first `head`
    positions may start outside the image, and those from `tail` on end outside it. Each of them is
    a kind of its own, and one more kind stands for those between, of which there is at least one. */
 typedef struct {
-    int64_t kinds, head, tail, taps, stride, before, dilation, extent, step;
+    int64_t kinds, head, tail, taps, stride, before, dilation, extent, spacing;
 } Slide;
 
 /* A record for each combination of kinds. It counts the taps inside the image. Each tap's offsets
    in the image and in the weights follow, for those inside first. */
 typedef struct {
-    int64_t weight_step, rank;
+    int64_t weight_stride, rank;
     Slide axes[];
 } Windows;
 
@@ -63,11 +63,11 @@ static void fill_record(int64_t *record, const Windows *windows, const int64_t *
             const Slide *axis = &windows->axes[k];
             int64_t pixel = corner[k] + tap[k] * axis->dilation;
             is_inside &= pixel >= 0 && pixel < axis->extent;
-            offset += tap[k] * axis->dilation * axis->step;
+            offset += tap[k] * axis->dilation * axis->spacing;
         }
         int64_t slot = is_inside ? inside++ : --outside;
         record[2 * slot + 1] = offset;
-        record[2 * slot + 2] = number * windows->weight_step;
+        record[2 * slot + 2] = number * windows->weight_stride;
         for (int64_t k = rank - 1; k >= 0 && ++tap[k] == windows->axes[k].taps; k--)
             tap[k] = 0;
     }
@@ -91,7 +91,7 @@ static void fill_windows(int64_t *table, const Windows *windows)
 
 void fill_table(const Fill *fill)
 {
-    if (fill->filler == GRID) {
+    if (fill->generator == GRID) {
         const Grid *grid = (const Grid *)fill->parameters;
         fill_grid(fill->table, grid->start, grid->axes, grid->rank);
     } else {

@@ -1,8 +1,8 @@
-/* A parallel loop that never waits for a helper to turn up.
+/* A parallel loop that never waits for a worker to start.
 
    The caller works too, and takes over the tasks that nobody has begun. So a machine that is busy
-   with other work costs little, where a barrier would wait for each helper's turn on a core. The
-   helpers serve one caller at a time. Other callers work alone, and helpers leave them their cores. */
+   with other work costs little, where a barrier would wait for each worker to get a core. The
+   workers serve one caller at a time. Other callers work alone, and workers leave them their cores. */
 
 #define _GNU_SOURCE
 #include "program.h"
@@ -13,45 +13,46 @@
 #include <signal.h>
 #include <stdatomic.h>
 
-static const double PATIENCE = 3e-4; /* Seconds for which an idle helper stays awake. */
-static const double BRIEF = 1e-4;    /* Less work than this is done before a sleeper can help. */
+static const double SPIN_SECONDS = 3e-4; /* How long an idle worker stays awake. */
+static const double BRIEF_SECONDS = 1e-4; /* Less work ends before a sleeper can help. */
 
 /* Each thread starts on its own share of the tasks, whose data its cache is likely to hold. */
 typedef struct {
     _Alignas(64) _Atomic int64_t next;
     int64_t end;
-} Share;
+} TaskRange;
 
 typedef struct {
     Task body;
     void *context;
     int64_t threads;
-    Share *shares;
+    TaskRange *ranges;
     uint64_t float_mode; /* The caller's, so that no result depends on who takes a task. */
 } Job;
 
 /* Each sleeps on its own, so that a small job wakes only those that it has work for. */
 typedef struct {
     _Alignas(64) _Atomic int is_asleep;
-    sem_t alarm_clock;
-} Helper;
+    sem_t wakeup;
+} Worker;
 
 /* One thread's calls. Their times count from their first parallel loop. */
 static _Thread_local struct {
     int is_brief, may_wake;
     double began, ended;
-    double busy_since; /* Its last pause that was long enough for helpers to fall asleep. */
+    double busy_since; /* Its last pause that was long enough for workers to fall asleep. */
 } call;
 
 static _Atomic int64_t cores = MOST_THREADS; /* With none, each caller works alone. */
-static cpu_set_t helper_cpus; /* If it is empty, helpers keep the affinity that they inherit. */
+static cpu_set_t worker_cpus; /* If it is empty, workers keep the affinity that they inherit. */
 static _Atomic int64_t callers;
 static atomic_flag is_taken = ATOMIC_FLAG_INIT;
-static int64_t hired; /* Only the caller that has taken the helpers adds any. */
-static Helper helpers[MOST_THREADS]; /* By thread. The first is the caller's, and is not used. */
-static _Alignas(64) _Atomic int64_t notice; /* The jobs begun * MOST_THREADS + the last's helpers. */
+static int64_t spawned; /* Only the caller that has taken the workers adds any. */
+static Worker workers[MOST_THREADS]; /* By thread. The first is the caller's, and is not used. */
+/* The number of jobs begun * MOST_THREADS + the number of workers that the latest one wants. */
+static _Alignas(64) _Atomic int64_t announcement;
 static const Job *_Atomic current;
-static _Alignas(64) _Atomic int64_t working; /* The helpers that may be reading `current`. */
+static _Alignas(64) _Atomic int64_t working; /* The workers that may be reading `current`. */
 
 #if defined(__x86_64__)
 #define get_float_mode __builtin_ia32_stmxcsr
@@ -77,16 +78,16 @@ static void set_float_mode(uint64_t mode)
 static void work(const Job *job, int64_t thread)
 {
     for (int64_t k = 0; k < job->threads; k++) {
-        Share *share = &job->shares[(thread + k) % job->threads];
-        for (int64_t task; (task = share->next++) < share->end;)
+        TaskRange *range = &job->ranges[(thread + k) % job->threads];
+        for (int64_t task; (task = range->next++) < range->end;)
             job->body(job->context, task, thread);
     }
 }
 
-/* One turn of a busy wait. Now and then it lets in a thread that waits for this core. */
-static void relax(int64_t turn)
+/* One iteration of a busy wait. Now and then it lets in a thread that waits for this core. */
+static void relax(int64_t spin)
 {
-    if (turn % 64 == 63)
+    if (spin % 64 == 63)
         sched_yield();
 #if defined(__x86_64__)
     __builtin_ia32_pause();
@@ -95,35 +96,35 @@ static void relax(int64_t turn)
 
 static int is_wanted(int64_t thread, int64_t seen)
 {
-    int64_t latest = notice;
+    int64_t latest = announcement;
     return latest != seen && thread <= latest % MOST_THREADS;
 }
 
 static void await_job(int64_t thread, int64_t seen)
 {
-    double deadline = now() + PATIENCE;
-    for (int64_t turn = 0; turn % 64 || now() < deadline; turn++) {
+    double deadline = now() + SPIN_SECONDS;
+    for (int64_t spin = 0; spin % 64 || now() < deadline; spin++) {
         if (is_wanted(thread, seen))
             return;
-        relax(turn);
+        relax(spin);
     }
-    Helper *self = &helpers[thread];
+    Worker *self = &workers[thread];
     self->is_asleep = 1;
     if (!is_wanted(thread, seen) || !atomic_exchange(&self->is_asleep, 0))
-        while (sem_wait(&self->alarm_clock) != 0)
+        while (sem_wait(&self->wakeup) != 0)
             continue;
 }
 
-static void wake(Helper *helper)
+static void wake(Worker *worker)
 {
-    if (helper->is_asleep && atomic_exchange(&helper->is_asleep, 0))
-        sem_post(&helper->alarm_clock);
+    if (worker->is_asleep && atomic_exchange(&worker->is_asleep, 0))
+        sem_post(&worker->wakeup);
 }
 
-static void *help(void *number)
+static void *worker_main(void *number)
 {
     for (int64_t thread = (intptr_t)number;;) {
-        int64_t seen = notice;
+        int64_t seen = announcement;
         working++;
         const Job *job = current;
         if (job != NULL && thread < job->threads) {
@@ -136,40 +137,41 @@ static void *help(void *number)
     return NULL;
 }
 
-/* As many as the system grants. Signals stay with Python's threads. */
+/* Starts workers until there are `wanted`, or the system refuses. Signals stay with Python's threads. */
 static void spawn_workers(int64_t wanted)
 {
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    for (pthread_t thread; hired < wanted; hired++) {
-        Helper *helper = &helpers[hired + 1];
-        helper->is_asleep = 0;
-        if (sem_init(&helper->alarm_clock, 0, 0) != 0 ||
-            pthread_create(&thread, NULL, help, (void *)(hired + 1)) != 0)
+    for (pthread_t thread; spawned < wanted; spawned++) {
+        Worker *worker = &workers[spawned + 1];
+        worker->is_asleep = 0;
+        if (sem_init(&worker->wakeup, 0, 0) != 0 ||
+            pthread_create(&thread, NULL, worker_main, (void *)(spawned + 1)) != 0)
             break;
-        if (CPU_COUNT(&helper_cpus))
-            pthread_setaffinity_np(thread, sizeof helper_cpus, &helper_cpus);
+        if (CPU_COUNT(&worker_cpus))
+            pthread_setaffinity_np(thread, sizeof worker_cpus, &worker_cpus);
         pthread_detach(thread);
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-/* A lone caller gets all that it was compiled for, even if the user chose more than the cores. */
+/* How many of `threads` this caller may use. Each other caller takes one core from it. A lone
+   caller gets them all, even if the user chose more threads than there are cores. */
 static int64_t granted(int64_t threads)
 {
     int64_t shared = cores, spare = MAX(threads, shared) - (callers - 1);
     return shared ? MIN(MIN(threads, spare), MOST_THREADS) : 1;
 }
 
-/* A brief call would only lose by waking helpers, unless many follow each other. */
+/* A brief call would only lose by waking workers, unless many follow each other. */
 static int may_wake(void)
 {
     if (!call.began) {
         call.began = now();
-        if (call.began - call.ended > PATIENCE)
+        if (call.began - call.ended > SPIN_SECONDS)
             call.busy_since = call.began;
-        call.may_wake = !call.is_brief || call.began - call.busy_since > BRIEF;
+        call.may_wake = !call.is_brief || call.began - call.busy_since > BRIEF_SECONDS;
     }
     return call.may_wake;
 }
@@ -182,22 +184,22 @@ void parallel_for(Task body, void *context, int64_t tasks, int64_t threads)
             body(context, task, 0);
         return;
     }
-    if (hired < threads - 1)
+    if (spawned < threads - 1)
         spawn_workers(threads - 1);
-    Share shares[threads];
+    TaskRange ranges[threads];
     for (int64_t k = 0; k < threads; k++) {
-        atomic_init(&shares[k].next, k * tasks / threads);
-        shares[k].end = (k + 1) * tasks / threads;
+        atomic_init(&ranges[k].next, k * tasks / threads);
+        ranges[k].end = (k + 1) * tasks / threads;
     }
-    Job job = {body, context, threads, shares, get_float_mode()};
+    Job job = {body, context, threads, ranges, get_float_mode()};
     current = &job;
-    notice = (notice / MOST_THREADS + 1) * MOST_THREADS + threads - 1;
-    for (int64_t thread = may_wake() ? MIN(threads - 1, hired) : 0; thread > 0; thread--)
-        wake(&helpers[thread]);
+    announcement = (announcement / MOST_THREADS + 1) * MOST_THREADS + threads - 1;
+    for (int64_t thread = may_wake() ? MIN(threads - 1, spawned) : 0; thread > 0; thread--)
+        wake(&workers[thread]);
     work(&job, 0);
     current = NULL;
-    for (int64_t turn = 0; working; turn++)
-        relax(turn);
+    for (int64_t spin = 0; working; spin++)
+        relax(spin);
     atomic_flag_clear(&is_taken);
 }
 
@@ -211,7 +213,7 @@ void begin_call(int is_brief)
 int end_call(void)
 {
     callers--;
-    return call.began && (call.ended = now()) - call.began < BRIEF;
+    return call.began && (call.ended = now()) - call.began < BRIEF_SECONDS;
 }
 
 void share_cores(int64_t count, const int *cpus, size_t cpu_count)
@@ -220,7 +222,7 @@ void share_cores(int64_t count, const int *cpus, size_t cpu_count)
     CPU_ZERO(&chosen);
     for (size_t k = 0; k < cpu_count; k++)
         CPU_SET(cpus[k], &chosen);
-    helper_cpus = chosen;
+    worker_cpus = chosen;
     cores = count;
 }
 
@@ -231,7 +233,7 @@ void work_alone(void)
 
 void forget_threads(void)
 {
-    callers = hired = working = 0;
+    callers = spawned = working = 0;
     current = NULL;
     atomic_flag_clear(&is_taken);
 }

@@ -18,7 +18,7 @@ _compiled_for: set[int] = set()  # The process's counts that programs in memory 
 
 
 def _after_fork() -> None:
-    """A child has none of its parent's helpers, and usually has siblings on the other cores."""
+    """Make a forked child use one thread: it has no workers, and siblings need the cores."""
     global _is_forked, _works_alone
     _is_forked = _works_alone = True
     _runner.work_alone()
@@ -29,39 +29,39 @@ os.register_at_fork(after_in_child=_after_fork)
 
 @functools.cache
 def _calm_openmp() -> None:
-    """After an eager op, Paddle's OpenMP threads would spin for 200 ms on the helpers' cores."""
+    """Make Paddle's OpenMP threads sleep soon after an op, not spin for 200 ms on our cores."""
     if "KMP_BLOCKTIME" not in os.environ and (openmp := system.loaded_library("libiomp5.so")):
         openmp.kmp_set_defaults(b"KMP_BLOCKTIME=1")
 
 
-def _allow_helpers() -> None:
+def _allow_workers() -> None:
     _calm_openmp()
     _runner.share_cores(cores.usable(), array("i", system.unpinned_cpus()).tobytes())
 
 
 def count(own: int | None = None) -> int:
-    """The threads of a program that is compiled now. A predictor may have its `own` number."""
+    """The number of threads to compile for. `own`, a predictor's setting, takes precedence."""
     return 1 if _works_alone else min(own or _chosen or config.num_threads(), MOST)
 
 
 def available(own: int | None = None) -> int:
-    """The `count`, for a program that is about to be compiled or loaded."""
+    """The `count` of threads for a program about to be compiled or loaded, with workers allowed."""
     if (threads := count(own)) > 1:
-        _allow_helpers()
+        _allow_workers()
     if own is None:
         _compiled_for.add(threads)
     return threads
 
 
 def choose(threads: int) -> bool:
-    """Set the process's count. Tells whether the caller must drop the programs made for others."""
+    """Set the process's thread count. Returns whether compiled programs must now be dropped."""
     global _chosen, _works_alone
     _chosen, _works_alone = threads, _is_forked and threads == 1
     if _works_alone:  # What it has inherited runs on one thread as it is.
         _runner.work_alone()
         return False
     if threads > 1:
-        _allow_helpers()
+        _allow_workers()
     if is_stale := bool(_compiled_for - {threads}):
         _compiled_for.clear()
     return is_stale

@@ -1,1 +1,1 @@
-"""Turns primitives into steps over buffers: fusion, layout, tiling and the arena."""
+"""Turns primitives into launches over buffers: fusion, layout, tiling and the arena."""

@@ -1,9 +1,9 @@
 """Plans the arena: buffers that are never live together share its memory.
 
 From the largest down, each buffer takes the lowest gap that is free for all of its live range.
-With `a` live in steps 0 to 1, `b` in 1 to 2, and `c` and `d` in 2 to 3:
+With `a` live in launches 0 to 1, `b` in 1 to 2, and `c` and `d` in 2 to 3:
 
-    offset   step 0    step 1    step 2    step 3
+    offset   launch 0    launch 1    launch 2    launch 3
      8 MB              [ b, 4 MB         ]
      4 MB    [                 ] [ d, 3 MB         ]
      0       [ a, 8 MB         ] [ c, 4 MB         ]
@@ -24,12 +24,15 @@ import numpy as np
 
 from sotjit.backends.native.schedule.launches import KernelCall
 from sotjit.backends.native.schedule.layout import Buffer
-from sotjit.backends.native.schedule.tiling import Chain
+from sotjit.backends.native.schedule.tiling import LoopChain
 from sotjit.graph import sizes
 
 
 class Region(NamedTuple):
-    """Buffers at one offset. It starts where the last of the regions `below` ends."""
+    """A stretch of the arena, which its `buffers` use one after another.
+
+    It starts where the highest of the regions `below` it ends.
+    """
 
     buffers: Sequence[Buffer]
     below: Sequence[int]  # Their positions in the plan, which are earlier than its own.
@@ -43,12 +46,13 @@ class _LiveRange:
 
 
 def in_sequence(buffers: Sequence[Buffer]) -> list[Region]:
-    """One after another, as all are live together."""
+    """Regions that put the buffers end to end, for buffers that are all live at once."""
     return [Region([buffer], [at - 1] if at else []) for at, buffer in enumerate(buffers)]
 
 
-def plan(steps: Sequence[Chain | KernelCall]) -> list[Region]:
-    ranges = _live_ranges(steps)
+def plan(launches: Sequence[LoopChain | KernelCall]) -> list[Region]:
+    """Assign the launches' temporary buffers to regions of the arena, from the lowest up."""
+    ranges = _live_ranges(launches)
     needs = np.array([max(sizes.hint(x.buffers[0].nbytes), 1) for x in ranges], "int64")
     firsts, lasts = np.array([(x.first, x.last) for x in ranges], "int64").reshape(-1, 2).T
     offsets = _offsets(needs, firsts, lasts)
@@ -57,24 +61,29 @@ def plan(steps: Sequence[Chain | KernelCall]) -> list[Region]:
     return [Region(ranges[k].buffers, _below(at, firsts, lasts)) for at, k in enumerate(order)]
 
 
-def _live_ranges(steps: Sequence[Chain | KernelCall]) -> list[_LiveRange]:
-    last = {x: at for at, step in enumerate(steps) for x in step.buffers if x.space == "arena"}
+def _live_ranges(launches: Sequence[LoopChain | KernelCall]) -> list[_LiveRange]:
+    last = {
+        x: at for at, launch in enumerate(launches) for x in launch.buffers if x.space == "arena"
+    }
     ranges: dict[Buffer, _LiveRange] = {}
-    for at, step in enumerate(steps):
-        for old, new in _overwritable(step) if isinstance(step, Chain) else ():
+    for at, launch in enumerate(launches):
+        for old, new in _overwritable(launch) if isinstance(launch, LoopChain) else ():
             if new not in ranges and old in ranges and ranges[old].last == last[old] == at:
                 if ranges[old].buffers[-1] is old:
                     ranges[new] = ranges[old]
                     ranges[new].buffers.append(new)
                     ranges[new].last = last[new]
-        for buffer in step.buffers:
+        for buffer in launch.buffers:
             if buffer in last and buffer not in ranges:
                 ranges[buffer] = _LiveRange([buffer], at, last[buffer])
     return list(dict.fromkeys(ranges.values()))
 
 
-def _overwritable(chain: Chain) -> Iterator[tuple[Buffer, Buffer]]:
-    """Pairs (old, new) where one loop reads each element of `old` just as it writes `new`'s."""
+def _overwritable(chain: LoopChain) -> Iterator[tuple[Buffer, Buffer]]:
+    """Pairs (old, new) of buffers where a loop may write `new` in the memory of `old`.
+
+    That is so if it reads each element of `old` just as it writes the same element of `new`.
+    """
     for at, loop in enumerate(chain.loops):
         if loop.indirect or loop.copies:
             continue
@@ -93,6 +102,7 @@ def _overwritable(chain: Chain) -> Iterator[tuple[Buffer, Buffer]]:
 
 
 def _offsets(needs: np.ndarray, firsts: np.ndarray, lasts: np.ndarray) -> np.ndarray:
+    """First-fit offsets for blocks of `needs` bytes, each live from one launch to another."""
     offsets = np.full(len(needs), -1, "int64")
     for k in np.argsort(-needs, kind="stable"):
         (taken,) = np.nonzero((offsets >= 0) & (firsts <= lasts[k]) & (lasts >= firsts[k]))
@@ -104,7 +114,10 @@ def _offsets(needs: np.ndarray, firsts: np.ndarray, lasts: np.ndarray) -> np.nda
 
 
 def _below(at: int, firsts: np.ndarray, lasts: np.ndarray) -> list[int]:
-    """The lower ranges that meet this one, less those that already lie below one of them."""
+    """The live ranges that lie lower in the arena than range `at` and overlap it in time.
+
+    One is left out if it already lies below another that is listed.
+    """
     (others,) = np.nonzero((firsts[:at] <= lasts[at]) & (lasts[:at] >= firsts[at]))
     found = []
     while len(others):

@@ -1,4 +1,4 @@
-"""Turns values into a list of steps over buffers: loops, and calls of ready-made kernels."""
+"""Turns primitive values into a list of launches over buffers: loops, and calls of kernels."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from sotjit.backends.native.kernels import Epilogue
+from sotjit.backends.native.kernels.registry import KERNELS
 from sotjit.backends.native.schedule import fusion, layout, loops
 from sotjit.backends.native.schedule.layout import Access, AxisOrder, Buffer
-from sotjit.backends.native.schedule.loops import Loop
+from sotjit.backends.native.schedule.loops import Loop, LoopOp
 from sotjit.graph.dtypes import FLOATS
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
@@ -29,17 +29,30 @@ class StoredTensor(NamedTuple):
         return self.access.buffer.dtype
 
 
+class FusedLoop(NamedTuple):
+    """The body of a pointwise loop that a kernel applies to its result, as its epilogue."""
+
+    body: tuple[LoopOp, ...]
+    loads: tuple[int, ...]  # The loop's operands that are read: the kernel's result, then extras.
+    result: int  # The instruction whose value is stored.
+    extra_kinds: tuple[str, ...]  # How each extra is laid out; see `kernels.epilogue.Epilogue`.
+
+
 @dataclass(eq=False)
 class KernelCall:
-    """A compound primitive, or a check."""
+    """A launch that runs a compound primitive's kernel, or tests a check, on stored tensors."""
 
     prim: Primitive
     dtype: str  # What it computes in.
     attrs: object  # Of the type `prim.attrs`.
     inputs: list[StoredTensor]
     outputs: list[StoredTensor]
-    epilogue: Epilogue | None = None  # Its further operands are `extras`.
-    extras: Sequence[Access] = ()
+    epilogue: FusedLoop | None = None
+    extras: Sequence[Access] = ()  # What the epilogue reads besides the kernel's result.
+
+    @property
+    def takes_epilogue(self) -> bool:
+        return self.prim.kind is Kind.COMPOUND and KERNELS[self.prim].takes_epilogue
 
     @property
     def written(self) -> list[Buffer]:
@@ -50,13 +63,17 @@ class KernelCall:
         places = [*(each.access for each in self.inputs + self.outputs), *self.extras]
         return [place.buffer for place in places if place.buffer]
 
-    def moved(self, homes: Mapping[Buffer, Buffer]) -> KernelCall:
+    def moved(self, replacements: Mapping[Buffer, Buffer]) -> KernelCall:
+        """This call with its buffers exchanged as `replacements` says."""
         inputs, outputs = (
-            [StoredTensor(x.shape, x.access.moved(homes)) for x in each]
+            [StoredTensor(x.shape, x.access.moved(replacements)) for x in each]
             for each in (self.inputs, self.outputs)
         )
         return replace(
-            self, inputs=inputs, outputs=outputs, extras=[x.moved(homes) for x in self.extras]
+            self,
+            inputs=inputs,
+            outputs=outputs,
+            extras=[x.moved(replacements) for x in self.extras],
         )
 
 
@@ -76,9 +93,10 @@ def _constant_buffer(value: Expr) -> Buffer | None:
 def _as_late_as_useful(
     values: list[Expr], stored: Collection[Expr], main_inputs: Collection[Expr]
 ) -> list[Expr]:
-    """Put off what depends on none of `main_inputs` until it is needed, to save memory.
+    """The values in an order that saves memory, with some put off until their first reader.
 
-    The same goes for what is `recomputed`.
+    Those are the values that depend on none of `main_inputs`, such as a transformed weight, and the
+    ones that are rematerialized.
     """
     in_order = set(main_inputs)
     for value in values:
@@ -94,7 +112,7 @@ def _as_late_as_useful(
 
 
 def _patched(value: Expr) -> Expr | None:
-    """What the value is but for some parts."""
+    """If `value` is another tensor with some parts overwritten, that tensor. Otherwise None."""
     is_patch = isinstance(value.attrs, Parts) and value.attrs.overlap == "over"
     return p.under_reshapes(value.args[0]) if is_patch or value.prim is prims.PUT else None
 
@@ -102,7 +120,11 @@ def _patched(value: Expr) -> Expr | None:
 def _new_contents(
     place: Access, value: Expr, stored: Mapping[Expr, Access], targets: dict[Expr, Buffer]
 ) -> Expr:
-    """What to copy into an input at the end. It adds the targets that this takes."""
+    """The value to copy into the input at `place` last of all, so that it holds `value`.
+
+    It adds the buffers for that to `targets`. If `value` only overwrites parts of the input, each
+    version gets a buffer that `donation` can later replace by the input itself.
+    """
     versions, earlier = [], p.under_reshapes(value)
     while earlier not in targets and (base := _patched(earlier)):
         versions.append(earlier)
@@ -120,10 +142,10 @@ def _new_contents(
 
 
 class Schedule:
-    """Computes each of `targets` into its buffer, runs `checks` and writes `updates`, from the
-    `stored` values.
+    """The `launches` that compute each of `targets` into its buffer, from the `stored` values.
 
-    A saved target takes the layout that suits it; `storage` then tells which.
+    They also run `checks` and write `updates` into inputs. A residual takes whichever layout is
+    cheapest to produce; `storage` tells where and how every root lies.
     """
 
     def __init__(
@@ -149,17 +171,17 @@ class Schedule:
         groups = fusion.group_roots(computed, roots, self.aliases, self._loop_order)
         self.loops = [group.roots for group in groups]
         self.needed = set(targets).union(*(group.reads for group in groups))
-        self.steps: list[Loop | KernelCall] = [
-            step for group in groups for step in self._steps(group.roots)
+        self.launches: list[Loop | KernelCall] = [
+            launch for group in groups for launch in self._launches(group.roots)
         ]
         for place, value in news.items():
             builder = loops.LoopBuilder(value.shape, self.storage)
             assert place.buffer
             builder.store(value, layout.dense(place.buffer, value.shape))
-            self.steps.append(builder.finish(self.orders[value]))
+            self.launches.append(builder.finish(self.orders[value]))
 
     def _place(self, value: Expr, is_root: bool) -> bool:
-        """Choose the value's layout and its memory, if any. Tell whether a step must compute it."""
+        """Choose a value's axis order and any buffer. Returns whether a launch must compute it."""
         storage = self.storage
         if constant := _constant_buffer(value):
             storage[value] = layout.dense(constant, value.shape)
@@ -188,7 +210,7 @@ class Schedule:
     def _tensor(self, value: Expr) -> StoredTensor:
         return StoredTensor(value.shape, layout.locate(value, self.storage))
 
-    def _steps(self, roots: list[Expr]) -> Iterator[Loop | KernelCall]:
+    def _launches(self, roots: list[Expr]) -> Iterator[Loop | KernelCall]:
         root = roots[0]
         if root.prim is prims.ASSEMBLE:
             yield from self._assemble(root)
@@ -218,7 +240,7 @@ class Schedule:
         for root in roots:
             place = self.storage[root]
             if combine := root.prim.combine:
-                builder.store(root.args[0], place, combine.name, blank=True)
+                builder.store(root.args[0], place, combine.name, uninitialised=True)
             elif root.prim is prims.MERGE:
                 assert place.buffer
                 builder.store(root.args[0], layout.dense(place.buffer, root.args[0].shape))

@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+from sotjit.backends.native.kernels.registry import KERNELS
 from sotjit.graph.dtypes import ITEM_SIZES
 from sotjit.graph.sizes import Size, hint
 from sotjit.prims import primitives as prims
-from sotjit.prims.attributes import Attention, Box, Permutation, Regrouping, ResultNumber
+from sotjit.prims.attributes import Box, Permutation, Regrouping, ResultNumber
 from sotjit.prims.build import Expr, ExprShape
 from sotjit.prims.primitives import Kind
 
@@ -21,8 +22,16 @@ AxisOrder: TypeAlias = "tuple[int, ...]"  # The axes longer than 1, from the out
 
 @dataclass(eq=False)
 class Buffer:
-    """`space` is "input", "output", "arena", "array", "scalar", "saved" (for gradients) or "update"
-    (an input's new contents).
+    """A block of memory that launches read or write, which has no address yet.
+
+    Its `space` is one of:
+
+    - "input" or "output": a tensor of the call.
+    - "arena": a temporary.
+    - "array" or "scalar": a constant, or a symbolic number.
+    - "saved": a residual for the backward pass.
+    - "update": the new contents of an input.
+    - "packed": a packed copy of a frozen weight.
     """
 
     space: str
@@ -41,25 +50,29 @@ class Buffer:
 
 
 class Access(NamedTuple):
-    """Element i is at `offset + sum(i * strides)`. With no buffer, that number is the element."""
+    """A strided view of a buffer: the element at `index` is at `offset + sum(index * strides)`.
+
+    With no buffer, that number is itself the element, as for an `iota`.
+    """
 
     buffer: Buffer | None
     offset: Size
     strides: tuple[Size, ...]
 
-    def moved(self, homes: Mapping[Buffer, Buffer]) -> Access:
-        return self._replace(buffer=self.buffer and homes.get(self.buffer, self.buffer))
+    def moved(self, replacements: Mapping[Buffer, Buffer]) -> Access:
+        return self._replace(buffer=self.buffer and replacements.get(self.buffer, self.buffer))
 
     def at(self, index: Index, rank: int) -> Access:
-        """The same elements, by the axes of a loop of the given rank."""
+        """This view with a stride for each axis of a loop of `rank` that reads it at `index`."""
         offset, *strides = _combine(index, self.strides, rank)
         return Access(self.buffer, self.offset + offset, tuple(strides))
 
 
 def dense(buffer: Buffer, shape: ExprShape, order: AxisOrder | None = None) -> Access:
-    strides, step = [0] * len(shape), 1
+    """The contiguous view of a buffer, with its axes in `order` or else in row-major order."""
+    strides, spacing = [0] * len(shape), 1
     for axis in reversed(row_major(shape) if order is None else order):
-        strides[axis], step = step, step * shape[axis]
+        strides[axis], spacing = spacing, spacing * shape[axis]
     return Access(buffer, 0, tuple(strides))
 
 
@@ -72,6 +85,7 @@ def order_by(strides: Sequence[Size], shape: ExprShape) -> AxisOrder:
 
 
 def identity(shape: ExprShape) -> Index:
+    """The index with which a loop over `shape` reads a value of that same shape."""
     axes = range(len(shape))
     return tuple((0, *(int(i == j and shape[i] != 1) for j in axes)) for i in axes)
 
@@ -90,7 +104,7 @@ def _combine(
 
 
 def through(view: Expr, index: Index, rank: int) -> Index:
-    """The index of the same element in the view's argument."""
+    """Convert an index into a view, such as a slice, to the same element's in its argument."""
     source, zero = view.args[0], (0,) * (rank + 1)
     if view.prim is prims.EXPAND:
         return tuple(zero if n == 1 else row for n, row in zip(source.shape, index))
@@ -99,16 +113,16 @@ def through(view: Expr, index: Index, rank: int) -> Index:
     if view.prim is prims.SLICE:
         one, box = (1, *zero[1:]), view.attrs_as(Box)
         axes = zip(index, box.starts, box.steps)
-        return tuple(_combine((one, row), (start, step), rank) for row, start, step in axes)
+        return tuple(_combine((one, row), (start, spacing), rank) for row, start, spacing in axes)
     rows: list[tuple[Size, ...]] = [zero] * source.rank
     for (old,), new in view.attrs_as(Regrouping).groups:
-        steps = [math.prod(view.shape[axis] for axis in new[k + 1 :]) for k in range(len(new))]
-        rows[old] = _combine([index[axis] for axis in new], steps, rank)
+        spacings = [math.prod(view.shape[axis] for axis in new[k + 1 :]) for k in range(len(new))]
+        rows[old] = _combine([index[axis] for axis in new], spacings, rank)
     return tuple(rows)
 
 
 def locate(value: Expr, storage: Mapping[Expr, Access]) -> Access:
-    """Where a view of a stored value lies."""
+    """The buffer, offset and strides of a stored value, or of any chain of views of one."""
     rank, index = value.rank, identity(value.shape)
     while value not in storage:
         value, index = value.args[0], through(value, index, rank)
@@ -116,20 +130,20 @@ def locate(value: Expr, storage: Mapping[Expr, Access]) -> Access:
 
 
 def merged(merge: Expr, source: Access) -> Access | None:
-    """A `merge` of stored elements without a copy, if the axes that it joins are evenly spaced."""
+    """The view of `source` that a `merge` gives, or None if joining its axes would need a copy."""
     shape = merge.args[0].shape
     strides: list[Size] = [0] * merge.rank
     for old, new in merge.attrs_as(Regrouping).groups:
         if any(source.strides[a] != source.strides[b] * shape[b] for a, b in zip(old, old[1:])):
             return None
-        step = source.strides[old[-1]] if old else 0
+        spacing = source.strides[old[-1]] if old else 0
         for axis in reversed(new):
-            strides[axis], step = step, step * merge.shape[axis]
+            strides[axis], spacing = spacing, spacing * merge.shape[axis]
     return source._replace(strides=tuple(strides))
 
 
 def preferred_order(value: Expr, orders: Mapping[Expr, AxisOrder]) -> AxisOrder:
-    """The layout that is cheapest to produce, given those of the arguments."""
+    """The order of axes in memory that is cheapest for `value`, given its arguments' `orders`."""
     plain = row_major(value.shape)
     if value.prim.gives_image:  # Channels last.
         return tuple(sorted(plain, key=lambda axis: axis == 1))
@@ -151,8 +165,9 @@ def preferred_order(value: Expr, orders: Mapping[Expr, AxisOrder]) -> AxisOrder:
 
 
 def _laid_out_like(value: Expr) -> Expr | None:
-    """Attention's results follow its arguments, so that the heads join again without a copy."""
+    """The argument whose axis order a kernel wants for this result, if it names one."""
     if value.kind is Kind.EXTRA_RESULT:
         maker = value.args[0]
         return maker.args[maker.prim.extra_results[value.attrs_as(ResultNumber).number]]
-    return value.args[0] if isinstance(value.attrs, Attention) else None
+    position = KERNELS[value.prim].result_like if value.kind is Kind.COMPOUND else None
+    return None if position is None else value.args[position]

@@ -1,4 +1,4 @@
-"""A loop nest over strided operands, and how a group of roots becomes one."""
+"""`Loop`, a loop nest over strided operands, and the builder that makes one from fused values."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ from sotjit.prims.primitives import Kind
 
 
 class LoopOp(NamedTuple):
-    """A pointwise primitive of earlier instructions, a "const", or an operand's "load" or "iota".
+    """One instruction of a loop's body. `args` are the positions of earlier instructions.
 
-    A load with an argument adds that many elements to its address.
+    `op` is the name of a pointwise primitive, "const", "load" or "iota". The last two read an
+    operand. A load with an argument adds that many elements to its address, as a gather does.
     """
 
     op: str
@@ -31,16 +32,21 @@ class LoopOp(NamedTuple):
 
 
 class Store(NamedTuple):
+    """A write of one instruction's value to one of a loop's operands, in each iteration."""
+
     operand: int
     value: int
     combine: str | None = None  # The primitive that joins values stored to the same place.
     shift: int | None = None  # An instruction that gives elements to add to the address.
-    blank: bool = False  # The place holds nothing yet to combine with.
+    uninitialised: bool = False  # The place holds nothing yet to combine with.
 
 
 @dataclass(eq=False)
 class Loop:
-    """`extents` and the operands' strides go from the outermost axis to the innermost."""
+    """A loop nest that evaluates `body` and does `stores` for each index within `extents`.
+
+    `extents` and the operands' strides go from the outermost axis to the innermost.
+    """
 
     extents: list[Size]
     operands: list[Access]
@@ -62,34 +68,34 @@ class Loop:
 
     @property
     def transposed(self) -> list[int]:
-        """The operands whose neighbouring elements lie along the next to last axis."""
+        """The positions of the operands that are contiguous along the loop's next to last axis."""
         ends = (each.strides[-2:] for each in self.operands)
         return [k for k, end in enumerate(ends) if end[0] == 1 and end[-1] not in (0, 1)]
 
     @property
     def blocked(self) -> bool:
-        """Whether to go through the last two axes in squares."""
-        return bool(self.transposed) and not any(store.blank for store in self.stores)
+        """Whether to run the last two axes in square blocks, which suits a transposed operand."""
+        return bool(self.transposed) and not any(store.uninitialised for store in self.stores)
 
     @property
     def copies(self) -> bool:
-        """Whether it only moves rows of neighbouring elements from one buffer to another."""
+        """Whether the loop only copies contiguous rows from one buffer to another."""
         moves = [each.op for each in self.body] == ["load"] and not self.stores[0].combine
         is_dense = all(each.strides[-1] == 1 for each in self.operands)
         return moves and is_dense and len(set(self.buffers)) == len(self.operands) == 2
 
     @property
     def indirect(self) -> set[int]:
-        """The operands whose addresses depend on data."""
+        """The positions of the operands whose addresses depend on data, as in a gather."""
         loads = {each.attr for each in self.body if each.op == "load" and each.args}
         return loads | {store.operand for store in self.stores if store.shift is not None}
 
-    def moved(self, homes: Mapping[Buffer, Buffer]) -> Loop:
-        return replace(self, operands=[operand.moved(homes) for operand in self.operands])
+    def moved(self, replacements: Mapping[Buffer, Buffer]) -> Loop:
+        return replace(self, operands=[operand.moved(replacements) for operand in self.operands])
 
 
-def neutral(combine: str, dtype: str) -> float:
-    """The number that a reduction starts from."""
+def identity_element(combine: str, dtype: str) -> float:
+    """The number that a reduction with the primitive `combine` starts from, such as 0 for "add"."""
     if combine in ("add", "mul"):
         return int(combine == "mul")
     limit = math.inf if dtype in FLOATS else 2 ** (8 * ITEM_SIZES[dtype] - 1)
@@ -103,7 +109,10 @@ def fill(buffer: Buffer, number: float) -> Loop:
 
 
 def _arranged(extents: Sequence[Size], strides: Sequence[Sequence[Size]]) -> list[int]:
-    """The order of the axes, changed if the last two would be slow. `strides` is by axis."""
+    """An order for a loop's axes, in which the two innermost vectorise and use the cache well.
+
+    `strides[axis]` has each operand's stride along that axis.
+    """
     nest = list(range(len(extents)))
     if len(nest) > 1 and isinstance(extents[-1], int) and extents[-1] < 6 < hint(extents[-2]) // 4:
         nest[-2:] = nest[-1], nest[-2]  # Vectors would be mostly empty.
@@ -116,7 +125,11 @@ def _arranged(extents: Sequence[Size], strides: Sequence[Sequence[Size]]) -> lis
 
 
 class LoopBuilder:
-    """Collects a loop over `shape`. It loads what is in `storage`, except the `local` values."""
+    """Builds one `Loop` over `shape`, with each unstored value inlined into those that read it.
+
+    A value in `storage` is loaded, unless it is `local`, which means that this very loop computes
+    it.
+    """
 
     def __init__(
         self, shape: ExprShape, storage: Mapping[Expr, Access], local: Container[Expr] = ()
@@ -178,10 +191,10 @@ class LoopBuilder:
         return args[0] if value.prim is prims.COPY else self._add(value.prim.name, dtype, *args)
 
     def store(
-        self, value: Expr, place: Access, combine: str | None = None, blank: bool = False
+        self, value: Expr, place: Access, combine: str | None = None, uninitialised: bool = False
     ) -> None:
         result = self.compute(value, self.index)
-        self.stores.append(Store(len(self.operands), result, combine, None, blank))
+        self.stores.append(Store(len(self.operands), result, combine, None, uninitialised))
         self.operands.append(place.at(self.index, len(self.shape)))
 
     def scatter(
@@ -196,7 +209,10 @@ class LoopBuilder:
         self.stores[-1] = self.stores[-1]._replace(shift=shift)
 
     def finish(self, order: Sequence[int]) -> Loop:
-        """Nest the axes in this order, joining neighbours that all operands cross evenly."""
+        """The finished loop, with its axes nested in `order`.
+
+        Neighbouring axes become one if they are contiguous with each other in every operand.
+        """
         extents: list[Size] = []
         columns: list[list[Size]] = []
         for axis in order:
@@ -213,9 +229,10 @@ class LoopBuilder:
         loop = Loop(extents or [1], operands, list(self.body), [])
         for store in self.stores:
             buffer, _, strides = operands[store.operand]
-            if store.blank and 0 in (strides[:-1] or strides):  # Several rows add to one place.
+            # Where several rows add to one place, that must be initialised first.
+            if store.uninitialised and 0 in (strides[:-1] or strides):
                 assert buffer and store.combine
-                loop.setup.append(fill(buffer, neutral(store.combine, buffer.dtype)))
-                store = store._replace(blank=False)
+                loop.setup.append(fill(buffer, identity_element(store.combine, buffer.dtype)))
+                store = store._replace(uninitialised=False)
             loop.stores.append(store)
         return loop

@@ -1,7 +1,11 @@
-"""Runs neighbouring loops a few rows at a time, and shares rows among threads.
+"""Tiling: runs neighbouring loops a few rows at a time, and shares those rows among threads.
 
-This fuses what one loop cannot: the passes of a softmax or a norm meet each tile of rows in the
-cache, and what only they need never takes more memory than a tile.
+This fuses what one loop cannot, such as the loops of a softmax or a norm:
+
+    before:  m = max(x) for all rows;  e, s = ... for all rows;  y = e / s for all rows
+    after:   for each tile of rows:  m = max(x);  e, s = ...;  y = e / s
+
+Each loop finds its tile in the cache, and `e`, which only they need, shrinks to the size of a tile.
 """
 
 from __future__ import annotations
@@ -10,8 +14,6 @@ import collections
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from sotjit.backends.native.codegen import loop_kernels
-from sotjit.backends.native.executable.descriptors import Code, Word
 from sotjit.backends.native.kernels.tasks import num_threads_for
 from sotjit.backends.native.schedule.launches import KernelCall
 from sotjit.backends.native.schedule.layout import Access, Buffer
@@ -21,14 +23,17 @@ from sotjit.graph import sizes
 from sotjit.graph.sizes import Size
 from sotjit.host import locks
 
-_TILE_ELEMENTS = 2**12  # Several arrays of this length fit in the first-level cache.
-_WORTH_TILING = 2**15  # Elements.
-_ALIGNMENT = 64  # Elements. Tiles of a flat loop end on a whole vector and cache line.
+_WORTH_TILING = 8  # Tiles. A smaller loop stays in the cache as it is.
+_MOST_LOOPS = 32
+TILE_ALIGNMENT = 64  # Elements. Tiles of a flat loop end on a whole vector and cache line.
 
 
 @dataclass(eq=False)
-class Chain:
-    """Loops whose outermost extents are multiples of `rows`. It is the runner's `Chain`."""
+class LoopChain:
+    """Consecutive loops that run as one launch, each on a tile of rows before the next tile.
+
+    The outermost extent of each loop is a multiple of `rows`.
+    """
 
     loops: list[Loop]
     rows: Size
@@ -49,6 +54,7 @@ class Chain:
 
     @locks.cached_property
     def threads(self) -> Size:
+        """How many threads share the rows. It is 1 if two rows may write to the same place."""
         for loop in self.loops:
             if any(
                 each.shift is not None or loop.operands[each.operand].strides[0] == 0
@@ -60,43 +66,22 @@ class Chain:
 
     @locks.cached_property
     def tile(self) -> Size:
+        """The number of rows in one tile."""
         if len(self.loops) == 1 and self.threads == 1:
             return self.rows
         widest = max(self.loops, key=lambda loop: loop.count)
-        row = sizes.product(widest.extents[1:]) * self._unit(widest)
+        row = sizes.product(widest.extents[1:]) * self.unit(widest)
         least = 16 if any(loop.blocked and len(loop.extents) == 2 for loop in self.loops) else 1
-        tile = sizes.apply("max", _TILE_ELEMENTS // sizes.apply("max", row, 1), least)
-        return tile // _ALIGNMENT * _ALIGNMENT if row == 1 else tile
+        tile = sizes.apply("max", self.target.tuning.loop_tile // sizes.apply("max", row, 1), least)
+        return tile // TILE_ALIGNMENT * TILE_ALIGNMENT if row == 1 else tile
 
-    def _unit(self, loop: Loop) -> Size:
-        """The loop's outermost steps for each of the chain's rows."""
+    def unit(self, loop: Loop) -> Size:
+        """How many iterations of the loop's outermost axis belong to one row of the chain."""
         return 1 if loop.extents[0] == self.rows else loop.extents[0] // self.rows
-
-    def describe(self) -> list[Word]:
-        words: list[Word] = [self.threads, self.rows, self.tile, len(self.loops)]
-        for loop in self.loops:
-            unit, padding = self._unit(loop), [1] * (len(loop.extents) == 1)
-            cut_anywhere = padding and self.tile != self.rows and self.tile % _ALIGNMENT != 0
-            granule = unit if cut_anywhere else loop.extents[-1]
-            kernel = Code(
-                loop_kernels.NAME,
-                loop_kernels.write,
-                (loop_kernels.kernel_for(loop, granule, self.target),),
-            )
-            extents = padding + loop.extents
-            words += [kernel, len(extents), len(loop.operands), len(padding), unit, loop.blocked]
-            loads = {each.attr for each in loop.body if each.op == "load"} - loop.indirect
-            words += [loop.copies, next((k for k in loop.transposed if k in loads), -1), *extents]
-            items = [each.buffer.itemsize if each.buffer else 1 for each in loop.operands]
-            strides = [[s * item for s in each.strides] for each, item in zip(loop.operands, items)]
-            words += [0] * len(padding * len(items))
-            words += [stride for axis in zip(*strides) for stride in axis]
-            words += [each.buffer in self.local for each in loop.operands]
-        return words
 
 
 def _by_rows(loop: Loop, buffer: Buffer) -> bool:
-    """Whether each outermost step of the loop keeps to its own share of the buffer."""
+    """Whether each outermost iteration of the loop touches only its own slice of `buffer`."""
     return all(
         k not in loop.indirect and each.strides[0] * loop.extents[0] == buffer.size
         for k, each in enumerate(loop.operands)
@@ -104,10 +89,11 @@ def _by_rows(loop: Loop, buffer: Buffer) -> bool:
     )
 
 
-def _joined(chain: Chain, loop: Loop) -> Chain | None:
+def _joined(chain: LoopChain, loop: Loop) -> LoopChain | None:
+    """The chain with `loop` appended, or None if tiling them together is unsafe or no gain."""
     if (
-        len(chain.loops) >= 32
-        or max(each.count for each in chain.loops) < _WORTH_TILING
+        len(chain.loops) >= _MOST_LOOPS
+        or max(each.count for each in chain.loops) < _WORTH_TILING * chain.target.tuning.loop_tile
         or not loop.count
     ):
         return None
@@ -121,24 +107,27 @@ def _joined(chain: Chain, loop: Loop) -> Chain | None:
     ]
     if rows == 1 or not pairs or not all(_by_rows(a, b) and _by_rows(loop, b) for a, b in pairs):
         return None
-    return Chain([*chain.loops, loop], rows, chain.target)
+    return LoopChain([*chain.loops, loop], rows, chain.target)
 
 
-def chain_loops(steps: list[Loop | KernelCall], target: Target) -> Iterator[Chain | KernelCall]:
-    merged: list[Chain | KernelCall] = []
-    for step in steps:
+def chain_loops(
+    launches: list[Loop | KernelCall], target: Target
+) -> Iterator[LoopChain | KernelCall]:
+    """Yield the launches with their loops grouped into chains, and shrink chain-local buffers."""
+    merged: list[LoopChain | KernelCall] = []
+    for launch in launches:
         last = merged[-1] if merged else None
-        if isinstance(step, KernelCall):
-            merged.append(step)
-        elif isinstance(last, Chain) and (longer := _joined(last, step)):
+        if isinstance(launch, KernelCall):
+            merged.append(launch)
+        elif isinstance(last, LoopChain) and (longer := _joined(last, launch)):
             merged[-1] = longer
         else:
-            merged.append(Chain([step], step.extents[0], target))
-    uses = collections.Counter(buffer for step in merged for buffer in set(step.buffers))
+            merged.append(LoopChain([launch], launch.extents[0], target))
+    uses = collections.Counter(buffer for launch in merged for buffer in set(launch.buffers))
     for item in merged:
-        if isinstance(item, Chain):
+        if isinstance(item, LoopChain):
             setup = [first for loop in item.loops for first in loop.setup]
-            yield from (Chain([loop], loop.extents[0], target) for loop in setup)
+            yield from (LoopChain([loop], loop.extents[0], target) for loop in setup)
             uses.update(buffer for loop in setup for buffer in loop.buffers)
             most_threads = 1 if item.threads == 1 else target.threads
             if len(item.loops) > 1:

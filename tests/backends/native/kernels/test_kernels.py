@@ -8,9 +8,15 @@ import paddle.nn.functional as F
 import pytest
 from support.kernel_harness import MACHINES, Machine
 
-from sotjit.backends.native import kernels
+from sotjit.backends.native.kernels import tasks
+from sotjit.backends.native.kernels.attention import attention, attention_grad
+from sotjit.backends.native.kernels.channelwise import pool, pool_grad
+from sotjit.backends.native.kernels.conv import conv, conv_input_grad, conv_weight_grad
+from sotjit.backends.native.kernels.epilogue import Epilogue
+from sotjit.backends.native.kernels.matmul import matmul
 from sotjit.backends.native.llvm import objects
 from sotjit.backends.native.llvm.irbuilder import FLOATS, FunctionBuilder
+from sotjit.prims.attributes import Attention, Conv, Pool, WindowShape
 
 RANDOM = np.random.RandomState()
 
@@ -23,7 +29,7 @@ def same_numbers_in_any_order_of_tests():
 @pytest.fixture(params=MACHINES)
 def machine(request, monkeypatch):
     if request.param == "threads":
-        monkeypatch.setattr(kernels.tasks, "_CYCLES_PER_THREAD", 1)
+        monkeypatch.setattr(tasks, "_CYCLES_PER_THREAD", 1)
     return MACHINES[request.param]
 
 
@@ -73,7 +79,7 @@ def affine_epilogue(machine):
     wide = FLOATS[machine.dtype].vector(machine.vectors.lanes)
     result, column, full, scalar = (f.parameter(wide) for _ in range(4))
     ir = f.define("@epilogue", result * column + full - scalar, inline=True)
-    return kernels.Epilogue(ir, ("column", "full", "scalar"))
+    return Epilogue(ir, ("column", "full", "scalar"))
 
 
 SIZES = [
@@ -90,7 +96,7 @@ def test_matmul_in_every_layout(sizes, dtype, run):
         a_order, b_order, out_order = (("dense", "transposed")[i] for i in orders)
         a, b = random((m, k), dtype, a_order), random((k, n), dtype, b_order)
         want = a.astype("float64") @ b
-        run(kernels.matmul, a, b, out := blank(want, dtype, out_order))
+        run(matmul, a, b, out := blank(want, dtype, out_order))
         assert_close(out, want)
 
 
@@ -98,14 +104,14 @@ def test_matmul_in_every_layout(sizes, dtype, run):
 @pytest.mark.parametrize("order", ["dense", "reversed"])
 def test_matmul_broadcasts_batches(batches, order, dtype, run):
     a, b = random((*batches[0], 7, 11), dtype, order), random((*batches[1], 11, 18), dtype, order)
-    run(kernels.matmul, a, b, out := blank(a @ b, dtype, order))
+    run(matmul, a, b, out := blank(a @ b, dtype, order))
     assert_close(out, a.astype("float64") @ b)
 
 
 def test_matmul_reads_sliced_and_repeated_operands(dtype, run):
     a, b = random((40, 90), dtype)[::2, ::3], np.broadcast_to(random((1, 50), dtype), (30, 50))
     for left, right in ((a, b), (b.T, a.T), (a[:1], a.T)):
-        run(kernels.matmul, left, right, out := blank(left @ right, dtype))
+        run(matmul, left, right, out := blank(left @ right, dtype))
         assert_close(out, left.astype("float64") @ right)
 
 
@@ -115,14 +121,14 @@ def test_matmul_with_an_epilogue(sizes, machine, dtype, run):
     a, b = random((2, m, k), dtype), random((k, n), dtype)
     extras = [random(shape, dtype) for shape in ((n,), (2, m, n), (1,))]
     options = {"epilogue": affine_epilogue(machine), "extras": extras}
-    run(kernels.matmul, a, b, out := blank(extras[1], dtype), **options)
+    run(matmul, a, b, out := blank(extras[1], dtype), **options)
     assert_close(out, a.astype("float64") @ b * extras[0] + extras[1] - extras[2])
 
 
 def test_a_new_size_compiles_nothing():
     def multiply(size):
         a = random((size, size), "float32")
-        Machine().run(kernels.matmul, a, a, blank(a, "float32"))
+        Machine().run(matmul, a, a, blank(a, "float32"))
 
     multiply(100)
     before = objects.compile_count()
@@ -142,10 +148,10 @@ def test_attention_and_its_gradients(queries, keys, mask_shape, order, dtype, ru
     masks = [random(mask_shape, dtype)] if mask_shape else []
     q, k, v = tensors(*inputs)
     want = F.softmax(paddle.matmul(q, k, transpose_y=True) * 0.3 + sum(tensors(*masks))) @ v
-    run(kernels.attention, *inputs, out := blank(want, dtype, order), *masks, scale=0.3)
+    run(attention, *inputs, out := blank(want, dtype, order), *masks, attrs=Attention(0.3))
     assert_close(out, want.numpy())
     dout, grads = random(out.shape, dtype, order), [blank(x, dtype, order) for x in inputs]
-    run(kernels.attention_grad, *inputs, dout, *grads, *masks, scale=0.3)
+    run(attention_grad, *inputs, dout, *grads, *masks, attrs=Attention(0.3))
     for got, grad in zip(grads, paddle.grad(want, [q, k, v], tensors(dout))):
         assert_close(got, grad.numpy())
 
@@ -157,7 +163,7 @@ def test_attention_with_a_row_masked_out_is_as_eager(keys, dtype, run):
     mask[0], mask[1, 2:] = -np.inf, -np.inf
     q, k, v, bias = tensors(*inputs, mask, dtype=dtype)
     want = F.softmax(paddle.matmul(q, k, transpose_y=True) + bias) @ v
-    run(kernels.attention, *inputs, out := blank(want, dtype), mask, scale=1.0)
+    run(attention, *inputs, out := blank(want, dtype), mask, attrs=Attention(1.0))
     assert_close(out, want.numpy())
 
 
@@ -191,14 +197,14 @@ CONVOLUTIONS = {
 def check_convolution(run, x, w, case, order):
     stride, padding, dilation, groups = case[2:]
     dtype, rank = x.dtype.name, x.ndim - 2
-    window = kernels.Window((stride,) * rank, (padding,) * rank, (dilation,) * rank)
+    window = WindowShape((stride,) * rank, (padding,) * rank, (dilation,) * rank)
     inputs = tensors(x, w)
     want = getattr(F, f"conv{rank}d")(*inputs, None, stride, padding, dilation, groups)
-    run(kernels.conv, x, w, out := blank(want, dtype, order), window, groups)
+    run(conv, x, w, out := blank(want, dtype, order), attrs=Conv(window, groups))
     assert_close(out, want.numpy())
     dout = random(out.shape, dtype, order)
-    run(kernels.conv_input_grad, dout, w, dx := blank(x, dtype, order), window, groups)
-    run(kernels.conv_weight_grad, x, dout, dw := blank(w, dtype), window, groups)
+    run(conv_input_grad, dout, w, dx := blank(x, dtype, order), attrs=Conv(window, groups))
+    run(conv_weight_grad, x, dout, dw := blank(w, dtype), attrs=Conv(window, groups))
     for got, grad in zip((dx, dw), paddle.grad(want, inputs, tensors(dout))):
         assert_close(got, grad.numpy())
     return window, want.numpy()
@@ -212,8 +218,9 @@ def test_convolution_and_its_gradients(name, order, machine, dtype, run):
     window, want = check_convolution(run, x, w, case, order)
     column, full = random(w.shape[:1], dtype), random(want.shape, dtype, "channels_last")
     run(
-        kernels.conv,
-        *(x, w, out := blank(want, dtype, "channels_last"), window, case[-1]),
+        conv,
+        *(x, w, out := blank(want, dtype, "channels_last")),
+        attrs=Conv(window, case[-1]),
         epilogue=affine_epilogue(machine),
         extras=[column, full, np.ones(1, dtype)],
         frozen=order == "dense",
@@ -252,10 +259,10 @@ def test_pooling_and_its_gradient(kind, geometry, order, dtype, run):
     pooling = F.max_pool2d if kind == "max" else F.avg_pool2d
     want = pooling(image, size, stride, padding, ceil_mode=ceil_mode and kind != "sum", **options)
     want = want * size**2 if kind == "sum" else want
-    window = kernels.Window((stride, stride), (padding, padding), (1, 1))
-    run(kernels.pool, x, out := blank(want, dtype, order), kind, (size, size), window)
+    window = WindowShape((stride, stride), (padding, padding), (1, 1))
+    run(pool, x, out := blank(want, dtype, order), attrs=Pool(kind, (size, size), window))
     assert_close(out, want.numpy())
     dout = random(out.shape, dtype, order)
-    run(kernels.pool_grad, x, dout, dx := blank(x, dtype, order), kind, (size, size), window)
+    run(pool_grad, x, dout, dx := blank(x, dtype, order), attrs=Pool(kind, (size, size), window))
     (grad,) = paddle.grad(want, image, tensors(dout, dtype=dtype))
     assert_close(dx.astype("float32"), grad.numpy())  # Paddle's divisor is always a float32.

@@ -1,0 +1,46 @@
+"""Writes the descriptor of a chain of loops, in the form that `runtime/launches.c` reads."""
+
+from __future__ import annotations
+
+from sotjit.backends.native.codegen import loop_kernels
+from sotjit.backends.native.executable.descriptors import Code, Table, Word
+from sotjit.backends.native.kernels.registry import dims
+from sotjit.backends.native.schedule.loops import Loop
+from sotjit.backends.native.schedule.tiling import TILE_ALIGNMENT, LoopChain
+
+_NOT_ARITHMETIC = ("load", "const", "iota", "cast")
+
+
+def descriptor(chain: LoopChain) -> Table:
+    """The runner's `LoopChain` struct, followed by a `Loop` struct for each loop."""
+    loops = (word for loop in chain.loops for word in _loop_words(chain, loop))
+    return Table([chain.threads, chain.rows, chain.tile, len(chain.loops), *loops])
+
+
+def _loop_words(chain: LoopChain, loop: Loop) -> list[Word]:
+    # A loop kernel runs over two axes, so a flat loop gets an outer one of length 1.
+    unit, padding = chain.unit(loop), [1] * (len(loop.extents) == 1)
+    cut_anywhere = padding and chain.tile != chain.rows and chain.tile % TILE_ALIGNMENT != 0
+    granule = unit if cut_anywhere else loop.extents[-1]
+    kernel = loop_kernels.kernel_for(loop, granule, chain.target)
+    extents = padding + loop.extents
+    loads = {each.attr for each in loop.body if each.op == "load"} - loop.indirect
+    itemsizes = [each.buffer.itemsize if each.buffer else 1 for each in loop.operands]
+    strides = [[n * size for n in each.strides] for each, size in zip(loop.operands, itemsizes)]
+    return [
+        Code(loop_kernels.NAME, loop_kernels.write, (kernel,)),
+        *(len(extents), len(loop.operands), len(padding), unit, loop.blocked, loop.copies),
+        next((k for k in loop.transposed if k in loads), -1),
+        *extents,
+        *[0] * len(padding * len(itemsizes)),
+        *(stride for axis in zip(*strides) for stride in axis),
+        *(each.buffer in chain.local for each in loop.operands),
+    ]
+
+
+def label(chain: LoopChain) -> str:
+    """The chain's name in a profile, such as "loop over ?x64: add, tanh"."""
+    reductions = (store.combine for loop in chain.loops for store in loop.stores)
+    ops = dict.fromkeys([*(each.op for loop in chain.loops for each in loop.body), *reductions])
+    words = ", ".join(op for op in ops if op and op not in _NOT_ARITHMETIC) or "copy"
+    return f"loop over {dims(chain.loops[0].extents)}: {words}"

@@ -1,0 +1,228 @@
+"""The stages of a Winograd convolution: transforms of whole operands, and a GEMM for each point.
+
+`winograd` explains the method, and decides which of these stages to run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sotjit.backends.native.executable.descriptors import Table, Word
+from sotjit.backends.native.executable.planning import (
+    ceil_div,
+    largest,
+)
+from sotjit.backends.native.kernels import winograd_transforms
+from sotjit.backends.native.kernels.arrays import ArrayRef, Strided, one_axis
+from sotjit.backends.native.kernels.kernel import KernelBuilder, Vectors, kernel
+from sotjit.backends.native.kernels.microkernels import table
+from sotjit.backends.native.kernels.plan import StagePlan
+from sotjit.backends.native.kernels.tasks import TaskGrid, block_bounds
+from sotjit.backends.native.kernels.winograd_transforms import (
+    FAILED,
+    LEFT,
+)
+from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register
+from sotjit.graph.sizes import Size
+
+
+def tiling_fields(
+    image: Strided, out: Strided, tile: int, padding: Sequence[Size]
+) -> dict[str, Word]:
+    """The descriptor fields that locate the pixels of `image` under each tile of `out`."""
+    return {
+        "tiles_down": ceil_div(out.shape[2], tile),
+        "tiles_across": ceil_div(out.shape[3], tile),
+        "top": padding[0],
+        "left": padding[1],
+        "image_height": image.shape[2],
+        "image_width": image.shape[3],
+        "image_stride": image.strides[0],
+        "y_stride": image.strides[2],
+        "x_stride": image.strides[3],
+    }
+
+
+class PointMatrices(NamedTuple):
+    """The layout of a buffer with a matrix for each Winograd point: [panel][point][row][column].
+
+    A panel has `width` columns. `point` and `panel` are strides, and `size` counts all elements.
+    """
+
+    width: Size
+    point: Size
+    panel: Size
+    size: Size
+
+    @classmethod
+    def of(
+        cls, vectors: Vectors, tile: int, rows: Size, columns: Size, width: Size
+    ) -> PointMatrices:
+        point = vectors.padded_stride(rows * width)
+        panel = vectors.padded_stride((tile + 2) ** 2 * point)
+        return cls(width, point, panel, ceil_div(columns, width) * panel)
+
+
+class GemmOperand(NamedTuple):
+    """How the tasks of the GEMMs get one of their two operands.
+
+    With a `transform`, a task makes each block in its scratch when it needs it. Without one, the
+    whole operand is ready, and a block is found by the task's index and by its position along the
+    depth.
+    """
+
+    buffer: PointMatrices
+    task_stride: Size
+    depth_stride: Size
+    transform: Table | None = None
+
+
+@kernel
+def transform_task(f: KernelBuilder) -> None:
+    """The task that transforms a range of the rows of an operand that is made as a whole."""
+    operands, _, task = f.stage()
+    first = task * f["block"]
+    buffer = f.operands(operands + f["operand"], 1)[0] + first * f["width"]
+    last = (first + f["block"]).at_most(f["rows"])
+    f.invoke(f["transform"], operands, buffer, first, last, 0, f["columns"])
+
+
+@kernel
+def multiply_points(f: KernelBuilder) -> None:
+    """The task that runs each point's GEMM for one block, and transforms sums to the result."""
+    operands, sums, task = f.stage()
+    with f.when(Pointer(operands[FAILED], INT)[0].equals(0)):
+        _multiply_block(f, operands, sums, task)
+
+
+def _multiply_block(f: KernelBuilder, operands: Pointer, sums: Pointer, task: Register) -> None:
+    i, j, own = task // f["across"], task % f["across"], sums + f["sums_size"]
+    first, last, start, stop = block_bounds(f, task)
+    left, right = f.operands(operands + LEFT, 2)
+    for block in f.range(0, f["depth_blocks"]):
+        k = block * f["kc"]
+        end = (k + f["kc"]).at_most(f["depth"])
+        factors = []
+        for name, whole, index, ranges in (
+            ("a", left, i, (first, last, k, end)),
+            ("b", right, j, (k, end, start, stop)),
+        ):
+            with f.when(lazy := f[f"{name}_transform"].differs(0)):
+                f.invoke(f[f"{name}_transform"], operands, own, *ranges)
+            ready = whole + index * f[f"{name}_task_stride"] + block * f[f"{name}_block_stride"]
+            factors.append(Pointer(lazy.select(own.value, ready.value), f.element))
+        for point in f.range(0, f["points"]):
+            f.invoke(
+                f["multiply"],
+                *(factors[0] + point * f["a_point"], factors[1] + point * f["b_point"]),
+                sums + point * f["c_point"],
+                *(f.table("a_rows"), f.table("a_depth"), f.table("c_rows")),
+                *(last - first, end - k, stop - start, f["ldb"], f["panel_stride"], k),
+            )
+    f.invoke(f["output_transform"], operands, sums, first, last, start, stop)
+
+
+class WinogradStages:
+    """Adds the stages of one Winograd convolution to a plan.
+
+    All stages take the same list of operands, whose positions `winograd_transforms` names.
+    """
+
+    def __init__(
+        self, plan: StagePlan, tile: int, arrays: Sequence[ArrayRef], cycles: Size
+    ) -> None:
+        self.plan, self.tile, self.num_threads = plan, tile, plan.num_threads(cycles)
+        zeros = plan.temporary(one_axis(largest(*(array.layout.shape[1] for array in arrays))))
+        plan.copy(None, zeros)
+        self.arrays = [*arrays, plan.failed, zeros, zeros, zeros, *plan.extras]
+
+    def buffer(self, rows: Size, columns: Size, width: Size) -> PointMatrices:
+        return PointMatrices.of(self.plan.vectors, self.tile, rows, columns, width)
+
+    def image_transform(
+        self, operand: int, out: Strided, padding: Sequence[Size] | None, buffer: PointMatrices
+    ) -> Table:
+        """The closure that transforms tiles of the image `operand` into `buffer`.
+
+        With `padding` these are overlapping input tiles. With None they are output tiles, of a
+        gradient.
+        """
+        side, image = self.tile + (2 if padding else 0), self.arrays[operand].layout
+        tiling = tiling_fields(image, out, self.tile, padding or (0, 0))
+        return winograd_transforms.image_to_points(
+            self.plan.vectors, self.tile, side, operand=operand, **tiling, **buffer._asdict()
+        )
+
+    def transform(self, closure: Table, slot: int, buffer: PointMatrices, *sizes: Size) -> None:
+        """Add a stage that transforms a whole operand of (rows, columns) into the array `slot`."""
+        self.arrays[slot] = self.plan.temporary(one_axis(buffer.size))
+        add_transform(self.plan, closure, self.arrays, slot, buffer, sizes, self.num_threads)
+
+    def multiply(
+        self,
+        a: GemmOperand,
+        b: GemmOperand,
+        a_layout: Strided,
+        sums: PointMatrices,
+        output_transform: Table,
+        sizes: tuple[Size, Size, Size],
+    ) -> None:
+        """Add the stage of the GEMMs, whose `sizes` are (rows, depth, columns).
+
+        `a_layout` is the layout of one block of `a`, so its shape is `mc` by `kc`.
+        """
+        (rows, depth, columns), (mc, kc) = sizes, a_layout.shape
+        micro = table.select(self.plan.vectors.target, self.plan.vectors.dtype)
+        blocks = TaskGrid(rows, columns, mc, sums.width)
+        body = multiply_points(
+            self.plan.vectors,
+            multiply=micro.gemm(self.plan.vectors, micro, columns),
+            output_transform=output_transform,
+            points=(self.tile + 2) ** 2,
+            **blocks.fields(),
+            depth=depth,
+            kc=kc,
+            depth_blocks=ceil_div(depth, kc),
+            a_rows=a_layout.axes(0, 1).offsets(),
+            a_depth=a_layout.axes(1).offsets(),
+            a_point=a.buffer.point,
+            a_task_stride=a.task_stride,
+            a_block_stride=a.depth_stride,
+            a_transform=a.transform,
+            ldb=b.buffer.width,
+            panel_stride=b.buffer.panel,
+            b_point=b.buffer.point,
+            b_task_stride=b.task_stride,
+            b_block_stride=b.depth_stride,
+            b_transform=b.transform,
+            c_rows=one_axis(mc, sums.width).offsets(),
+            c_point=sums.point,
+            sums_size=sums.size,
+        )
+        # `points_to_image` writes the pixels outside the image to the end of the sums.
+        own = largest(columns, *(x.buffer.size if x.transform else 0 for x in (a, b)))
+        self.plan.add(body, self.arrays, blocks.tasks, self.num_threads, sums.size + own)
+
+
+def add_transform(
+    plan: StagePlan,
+    closure: Table,
+    arrays: Sequence[ArrayRef],
+    slot: int,
+    buffer: PointMatrices,
+    sizes: Sequence[Size],
+    num_threads: Size,
+) -> None:
+    """Add a stage that runs a transform over all (rows, columns), and writes `arrays[slot]`."""
+    rows, columns = sizes
+    body = transform_task(
+        plan.vectors,
+        transform=closure,
+        operand=slot,
+        width=buffer.width,
+        block=ceil_div(rows, num_threads),
+        rows=rows,
+        columns=columns,
+    )
+    plan.add(body, arrays, ceil_div(rows, ceil_div(rows, num_threads)), num_threads)
