@@ -1,4 +1,7 @@
-"""Which tensors of a graph may share memory. Inputs count as distinct."""
+"""Alias analysis: which tensors of a graph may share memory.
+
+The graph's inputs are treated as distinct, although they may alias each other at run time.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from sotjit.graph.schema import Writes
 
 @dataclass(eq=False)
 class AliasSet:
-    """The tensors that may lie in one piece of memory, and the nodes that view and write it."""
+    """A group of tensors that may share memory, with the nodes that view or write that memory."""
 
     tensors: dict[Var, None]  # In program order.
     views: list[Node] = field(default_factory=list)
@@ -18,21 +21,23 @@ class AliasSet:
 
     @property
     def base(self) -> Var:
-        """The first tensor to have it."""
+        """The earliest tensor of the set, of which all the others are views or later versions."""
         return next(iter(self.tensors))
 
     @property
     def is_written(self) -> bool:
+        """Whether some node changes the memory's contents, and not just `stop_gradient`."""
         return any(node.op.writes is not Writes.FLAG for node in self.writes)
 
 
 class AliasSets(dict[Var, AliasSet]):
-    """The memory of each tensor. One that no node has made has its own."""
+    """Maps each tensor to its alias set. A tensor not seen before gets a set of its own."""
 
     def __missing__(self, var: Var) -> AliasSet:
         return self.setdefault(var, AliasSet({var: None}))
 
     def add(self, node: Node) -> None:
+        """Extend the analysis by the next node in program order."""
         results = [var for var in node.outputs if var]
         for var in node.writes:
             self[var].writes.append(node)
@@ -55,10 +60,10 @@ def alias_sets(graph: Graph) -> AliasSets:
 
 
 def bases(graph: Graph) -> dict[Var, Var]:
-    """For each tensor, the first one that may have its memory."""
+    """Map each tensor of the graph to the earliest tensor that may share its memory."""
     return {var: alias_set.base for var, alias_set in alias_sets(graph).items()}
 
 
 def mutable(graph: Graph) -> set[Var]:
-    """The tensors whose memory some node writes."""
+    """The tensors of the graph whose memory some node writes in place."""
     return {var for var, alias_set in alias_sets(graph).items() if alias_set.writes}

@@ -1,4 +1,4 @@
-"""Answers questions about symbols from their hints, and keeps what that assumes."""
+"""Decides conditions on symbols by their hints, and records the outcomes for the guards."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from sotjit.graph.sizes import Number, Sym
 
 
 class Assumptions:
-    """A graph is right for all values of its symbols that give these `outcomes`.
+    """The conditions on symbols that a graph relies on.
 
-    A size stays symbolic only where it is at least `least_size`, which is 1 or 2.
+    The graph is valid for all values of its symbols under which each expression in `outcomes` has
+    the recorded value. A size stays symbolic only if it is at least `least_size`, which is 1 or 2.
     """
 
     def __init__(self, least_size: int = 2) -> None:
@@ -25,11 +26,14 @@ class Assumptions:
         self.outcomes[expression] = outcome
 
     def keeps_changing(self, where: object, value: object) -> bool:
-        """Note a specialisation to a value, and tell whether earlier ones there did not last."""
+        """Record that the code at `where` is specialised to `value`; say if that keeps failing.
+
+        A subclass that remembers earlier translations returns True once they saw other values.
+        """
         return False
 
     def simplify(self, number: Any) -> Any:
-        """Rewrite by the equalities that are assumed so far."""
+        """Rewrite an expression with the equalities that have been assumed so far."""
         if type(number) is not Sym or not self.equalities:
             return number
         key = number.text, len(self.equalities)
@@ -38,7 +42,7 @@ class Assumptions:
         return self._simplified[key]
 
     def holds(self, op: str, left: Number, right: Number) -> bool:
-        """The outcome of a comparison, which is assumed from then on."""
+        """Compare two numbers by their hints, and assume that outcome from now on."""
         if type(left) is not Sym and type(right) is not Sym:
             return bool(sizes.OPERATIONS[op][0](left, right))
         if (key := (op, repr(left), repr(right))) not in self._held:
@@ -47,6 +51,7 @@ class Assumptions:
         return self._held[key]
 
     def decide(self, condition: Any) -> bool:
+        """Evaluate a condition by its hint, and assume that outcome from now on."""
         condition = self.simplify(condition)
         if not isinstance(condition, Sym):
             return bool(condition)
@@ -60,7 +65,7 @@ class Assumptions:
         return outcome
 
     def specialise(self, number: Any) -> Any:
-        """The number's value in this call, which is assumed from then on."""
+        """Return a number's value in the traced call, and assume that it always has that value."""
         number = self.simplify(number)
         if not isinstance(number, Sym):
             return number
@@ -73,27 +78,32 @@ class Assumptions:
         return number.hint
 
     def fix(self, number: Sym) -> None:
-        """Assume a float's very bits."""
+        """Assume that a symbolic float always equals its hint, bit for bit."""
         self.outcomes[number] = self.equalities[number] = number.hint
 
     def _learn_from_bound(self, condition: Sym) -> None:
-        """A size that is not above 1 is 1."""
+        """Derive an equality from an inequality that pins a symbol to its lower bound.
+
+        For example, a size that is at least 1 and not above 1 equals 1.
+        """
         for side, other in (condition.args, condition.args[::-1]):
             if type(other) is int and side.op == "symbol" and side.hint == side.low:
                 if sizes.substitute(condition, {side: side.hint + 1}) != condition.hint:
                     self.equalities[side] = side.hint
 
     def _learn(self, left: Number, right: Number) -> None:
+        """Turn an assumed integer equation into a substitution for `simplify`, if possible."""
         if type(sizes.hint(left)) is not int or type(sizes.hint(right)) is not int:
             return
-        # Replace a constant for anything, and otherwise the symbol that has the weaker bounds.
+        # Substitute a constant if there is one, or else replace the symbol with the weaker bounds.
         pairs = sorted([(left, right), (right, left)], key=lambda pair: sizes.bounds(pair[0])[0])
         for old, new in pairs:
             if isinstance(old, Sym) and (old.op == "symbol" or not isinstance(new, Sym)):
                 if old not in sizes.symbols_in(new):
                     self.equalities[old] = new
                     return
-        # An image that was halved and doubled again has its old size: both get the second form.
+        # From `n // 2 == 2 * (n // 4)` or the like, as when upsampling restores an image's size,
+        # replace the quotient by the polynomial.
         for old, new in pairs:
             if isinstance(old, Sym) and isinstance(new, Sym):
                 if (old.op, new.op) == ("floordiv", "poly") and old.text not in new.text:

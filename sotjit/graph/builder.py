@@ -1,4 +1,29 @@
-"""Builds a graph from calls of Paddle's ops, without making those calls. It needs no tracer."""
+"""Builds a graph from calls of Paddle's ops, without making those calls.
+
+The tracer and the loader of saved models both hand their op calls to a `GraphBuilder`, with a
+`TensorHandle` in place of each tensor. Each call becomes a node, and returns handles for its
+results. With `x` of shape [n, 4] and `w` of shape [4, 8], the calls
+
+    y = matmul(x, w)
+    y.tanh_()
+
+become
+
+    t1: float32[n, 8] = matmul(x0, x1)
+    t2: float32[n, 8] = tanh_(t1)
+
+A `Var` is assigned only once, so the in-place call moves the handle `y` from `t1` to `t2`.
+
+The shapes and dtypes of the results come from the first of these that applies:
+
+1. The op's shape rule is certain. Nothing runs, and sizes stay symbolic.
+2. The rule gives sizes but is not certain. The op runs eagerly on operands from a dry run, and the
+   rule's symbolic sizes are kept if they agree with the real ones.
+3. There is no rule, or it declines. The op runs eagerly, and either the symbols in its arguments
+   are specialised or its result sizes are left unknown.
+
+A call that cannot become a node raises `NotCapturable`, at which the tracer breaks the graph.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +32,8 @@ import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import paddle
 
 from sotjit.graph import eager_probe, shape_inference, sizes, tapes
 from sotjit.graph.aliases import AliasSets
@@ -22,31 +49,34 @@ from sotjit.graph.sizes import Sym
 
 
 class NotCapturable(Exception):
-    """The call cannot be a node."""
+    """An op call cannot be represented as a node of the graph."""
 
 
 class NeedsData(NotCapturable):
-    """A tensor's data decides what the message names."""
+    """An op call needs a tensor's data at trace time, as for a size. The message says what for."""
 
 
 class NeedsSize(NotCapturable):
-    """A size that depends on data decides the number or the rank of the results."""
+    """The number or rank of an op's results depends on a size that is unknown until run time."""
 
 
 class Fails(NotCapturable):
-    """The eager call raises `__cause__`."""
+    """An op call raises in eager mode too. The eager exception is `__cause__`."""
 
 
 @dataclass(eq=False)
 class TensorHandle:
-    """A tensor object. An in-place call gives it a new `var`."""
+    """Stands for one tensor object while a graph is built. In-place ops give it a new `var`."""
 
     var: Var
     constant: ConstantTensor | None = None
 
 
 class RecordedCall(NamedTuple):
-    """A call that became a node, with the `Result`s that were found for it."""
+    """An op call that became a node, kept so that `GraphBuilder.repeat` can copy it.
+
+    `found` has a `Result` for each result tensor, nested as the op returns them.
+    """
 
     node: Node
     operands: tuple[Var, ...]
@@ -54,10 +84,12 @@ class RecordedCall(NamedTuple):
 
 
 class GraphBuilder:
-    """`observed` keeps what eager said, for another builder that is given the same calls.
+    """Collects op calls into a graph, and infers the shape and dtype of each result.
 
-    With `loosens`, sizes that no rule gives become unknown once specialising them has not lasted.
-    With `checks`, every op is also run, and must give what its record says.
+    `observed` caches the results of eager runs by call number, for a later builder that gets the
+    same calls. With `allows_unknown_sizes`, an op with no shape rule gets unknown result sizes once
+    specialising on them has caused recompiles. With `checks`, every op is also run eagerly and
+    compared with its shape rule.
     """
 
     def __init__(
@@ -80,8 +112,11 @@ class GraphBuilder:
         self.calls = self._results = 0
         self.last: RecordedCall | None = None
 
-    def input(self, meta: Meta, data: Any = None) -> TensorHandle:
-        """With no `data`, a call that depends on it is captured only if its rule is certain."""
+    def input(self, meta: Meta, data: paddle.Tensor | None = None) -> TensorHandle:
+        """Add a graph input. `data` is its real tensor, for dry runs.
+
+        Without `data`, an op that depends on this input is captured only if it needs no dry run.
+        """
         self.inputs.append(var := Var(f"x{len(self.inputs)}", meta))
         self.dry_run.inputs[var] = data
         return TensorHandle(var)
@@ -93,7 +128,10 @@ class GraphBuilder:
         kwargs: Mapping[str, Any],
         context: CallContext,
     ) -> Any:
-        """What `target` returns. Tensors are handles, here and in the arguments."""
+        """Add a node for `target(*args, **kwargs)`, and return the call's results.
+
+        Tensors are `TensorHandle`s, in both the arguments and the results.
+        """
         self.calls += 1
         name = registry.name_of(target)
         if not no_schema.is_capturable(name) or kwargs.get("out") is not None:
@@ -109,7 +147,7 @@ class GraphBuilder:
             lambda x: x.var if isinstance(x, TensorHandle) else x, (args, kwargs)
         )
         node = node_for(target, variables[0], variables[1], context, self.assumptions)
-        real_results: list[Any] = []
+        real_results: list[paddle.Tensor] = []
         found = self._find_results(node, operands, real_results)
         if not node.op.has_results or any(isinstance(leaf, Result) for leaf in leaves(found)):
             return self._add(node, operands, found, real_results)
@@ -120,7 +158,11 @@ class GraphBuilder:
     def repeat(
         self, recorded: RecordedCall, tensors: Sequence[TensorHandle], where: tuple[str, int]
     ) -> Any:
-        """The same call on other operands, which must be like the first ones in all but data."""
+        """Add a copy of a recorded call on other operands, skipping shape inference.
+
+        `tensors` must match the original operands in everything but their data. `where` is the new
+        node's file and line.
+        """
         old, names = recorded.node, {var: x.var for var, x in zip(recorded.operands, tensors)}
         rename = lambda leaf: names[leaf] if type(leaf) is Var else leaf
         node = object.__new__(Node)  # Quicker than `replace`.
@@ -138,14 +180,17 @@ class GraphBuilder:
         create: bool,
         context: CallContext,
     ) -> list[TensorHandle | None]:
-        """Like `paddle.grad`, from outputs with their seeds. None stands for an unused tensor."""
+        """Add a node for a backward pass, like `paddle.grad`, and return the gradients of `wrt`.
+
+        `roots` pairs each output with its seed gradient. An unused tensor's gradient is None.
+        """
         self.calls += 1
         tensors = *map(list, zip(*roots)), list(wrt), list(blocked)
         args = (*map_leaves(lambda x: x and x.var, tensors), retain, create)
         params = dict(zip(("outputs", "seeds", "wrt", "blocked", "retain", "create"), args))
         node = Node("gradients", tapes.gradients, args, {}, params, (), op=tapes.GRADIENTS)
         node.grad_enabled, (_, node.marks, node.filename, node.lineno) = create, context
-        real_results: list[Any] = []
+        real_results: list[paddle.Tensor] = []
         flags = self._flags_of_gradients(node, real_results)
         metas = [x.var.meta._replace(stop_gradient=bool(flag)) for x, flag in zip(wrt, flags)]
         node.outputs = tuple(
@@ -155,8 +200,13 @@ class GraphBuilder:
         self._append(node, handles, real_results)
         return handles
 
-    def _flags_of_gradients(self, node: Node, real_results: list[Any]) -> list[bool | None]:
-        """Records tell where a first gradient flows. Only eager knows that of the higher ones."""
+    def _flags_of_gradients(
+        self, node: Node, real_results: list[paddle.Tensor]
+    ) -> list[bool | None]:
+        """The `stop_gradient` of each gradient that a node returns, or None if there is none.
+
+        Schemas say where first-order gradients flow. Other cases need an eager run to find out.
+        """
         outputs, _, wrt, blocked, _, create = node.args
         tape = tapes.tape_of(self.nodes, node)
         reached = {*outputs, *(var for each in tape for var in tapes.sources(each))} - {*blocked}
@@ -180,10 +230,14 @@ class GraphBuilder:
         return flags
 
     def constant(self, tensor: TensorHandle) -> ConstantTensor | None:
+        """What constant propagation knows of a tensor. None if its memory has been written."""
         return None if self.alias_sets[tensor.var].is_written else tensor.constant
 
     def contents(self, tensor: TensorHandle, as_formula: bool = True) -> Any:
-        """The data as an array of Python numbers and `Sym`s, or None if that is unknown."""
+        """A constant tensor's elements as an array of numbers and `Sym`s, or None if unknown.
+
+        Without a formula for the elements, the symbols that they depend on are specialised.
+        """
         if not (constant := self.constant(tensor)) or tensor.var.meta.dtype == "bfloat16":
             return None
         if as_formula and constant.formula is not None:
@@ -196,7 +250,7 @@ class GraphBuilder:
     def finish(
         self, outputs: list[Var], grad_enabled: bool = True, parameters: Collection[Var] = ()
     ) -> Graph:
-        """The graph, rewritten by the equalities that are assumed. It drops unused inputs."""
+        """Return the finished graph, with its sizes simplified and its unused inputs dropped."""
         used: dict[Var, None] = {}
         numbers: set[Sym] = set()
 
@@ -226,7 +280,10 @@ class GraphBuilder:
         return graph
 
     def _without_dead_updates(self, outputs: Sequence[Var]) -> list[Node]:
-        """Such as the zeros for a gradient that nothing holds any more."""
+        """The nodes, without result-less writes to memory that nothing reads afterwards.
+
+        An example is the zeroing of a gradient that is no longer referenced.
+        """
         if all(node.op.has_results for node in self.nodes):
             return self.nodes
         alias_sets, needed = self.alias_sets, []
@@ -239,7 +296,7 @@ class GraphBuilder:
         return needed[::-1]
 
     def _argument(self, name: str, position: int | str, value: Any) -> Any:
-        """The argument with numbers in place of the integer tensors that stand for them."""
+        """Replace the integer tensors that stand for sizes or axes in an argument by numbers."""
         if not (tensors := [leaf for leaf in leaves(value) if isinstance(leaf, TensorHandle)]):
             return value
         parameter = registry.parameter_at(name, position)
@@ -265,9 +322,12 @@ class GraphBuilder:
         return data.item() if nested and data.size == 1 else data.tolist()
 
     def _find_results(
-        self, node: Node, operands: Mapping[Var, TensorHandle], real_results: list[Any]
+        self, node: Node, operands: Mapping[Var, TensorHandle], real_results: list[paddle.Tensor]
     ) -> Any:
-        """If the call must be made for that, its real results are added to `ran`."""
+        """Infer a node's results as nested `Result`s, from its shape rule or an eager run.
+
+        If the op had to run, its real tensors are appended to `real_results`.
+        """
         inferred = shape_inference.infer(
             node, self.assumptions, lambda var: self.contents(operands[var])
         )
@@ -293,8 +353,9 @@ class GraphBuilder:
         return self._without_rule(node, operands, observed)
 
     def _check(
-        self, node: Node, inferred: shape_inference.Inferred, real_results: list[Any]
+        self, node: Node, inferred: shape_inference.Inferred, real_results: list[paddle.Tensor]
     ) -> None:
+        """Run a node eagerly, and raise `WrongSchema` if its shape rule disagrees."""
         try:
             shape_inference.check(node, self._observe(node, real_results), inferred)
         except Fails as error:
@@ -303,7 +364,8 @@ class GraphBuilder:
         except NotCapturable:
             pass  # There is no data to check it on.
 
-    def _observe(self, node: Node, real_results: list[Any]) -> Any:
+    def _observe(self, node: Node, real_results: list[paddle.Tensor]) -> Any:
+        """Run a node eagerly on operands from a dry run, and describe its results."""
         if self.calls not in self.observed:
             with _eager_errors():
                 operands = self.dry_run.operands(node)
@@ -313,7 +375,11 @@ class GraphBuilder:
         return self.observed[self.calls]
 
     def _without_rule(self, node: Node, operands: Mapping[Var, TensorHandle], observed: Any) -> Any:
-        """Eager's sizes hold only for this call's, so they are either assumed or left unknown."""
+        """The results of a node that no shape rule covers, given those of one eager run.
+
+        The observed sizes hold only for this call. So either the symbols in the arguments are
+        specialised, or the result sizes are left unknown.
+        """
         unknown = any(None in var.meta.shape for var in operands)
         if unknown and node.op.ranked_by_sizes:
             raise NeedsSize
@@ -336,7 +402,10 @@ class GraphBuilder:
         return map_leaves(_of_unknown_size, observed)
 
     def _leaves_unknown(self, node: Node, observed: Any) -> bool:
-        """Whether there are no sizes to know, or specialising for them has not lasted."""
+        """Whether to leave a node's result sizes unknown instead of specialising its symbols.
+
+        That is so if all results are scalars, or if specialising here keeps causing recompiles.
+        """
         shapes = [leaf.meta.shape for leaf in leaves(observed) if isinstance(leaf, Result)]
         if node.params is not None or node.writes or len(shapes) > 3:
             return False
@@ -349,7 +418,7 @@ class GraphBuilder:
         node: Node,
         operands: Mapping[Var, TensorHandle],
         found: Any,
-        real_results: Sequence[Any],
+        real_results: Sequence[paddle.Tensor],
     ) -> Any:
         self.last = RecordedCall(node, tuple(operands), found)
         node.outputs = tuple(map(self._var, leaves(found)))
@@ -372,8 +441,11 @@ class GraphBuilder:
         self._append(node, handles, real_results)
         return handles
 
-    def _append(self, node: Node, handles: Any, real_results: Sequence[Any]) -> None:
-        """`ran` has the real results, if the call was made."""
+    def _append(self, node: Node, handles: Any, real_results: Sequence[paddle.Tensor]) -> None:
+        """Append a node to the graph, the alias analysis and the dry run.
+
+        `real_results` has the node's real tensors if it was run eagerly, and is otherwise empty.
+        """
         self.nodes.append(node)
         self.alias_sets.add(node)
         self.dry_run.add(node)
@@ -391,7 +463,7 @@ class GraphBuilder:
 
 @contextlib.contextmanager
 def _eager_errors() -> Iterator[None]:
-    """Around eager calls, which are the program's own and raise what it will."""
+    """Turn an exception of an eager run into `Fails`, and missing data into `NotCapturable`."""
     try:
         yield
     except NoData:

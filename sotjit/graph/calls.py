@@ -1,4 +1,4 @@
-"""Turns a call into a node that has its record's effects, and no results yet."""
+"""Turns an op call into a node with the effects that its schema declares, and no results yet."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from sotjit.graph.sizes import Sym
 
 
 class CallContext(NamedTuple):
-    """Where a call is made, and in which modes."""
+    """The grad mode, the marks and the source line of an op call."""
 
     grad_enabled: bool = True
     marks: Marks = Marks()
@@ -29,7 +29,10 @@ def node_for(
     context: CallContext,
     assumptions: Assumptions,
 ) -> Node:
-    """A symbol is specialised unless the record takes one in its place."""
+    """Make the node for an op call, leaving its `outputs` empty.
+
+    A symbolic argument is specialised unless the op's shape rule accepts a symbol there.
+    """
     op, params = registry.bind(target, args, kwargs)
     fixed: object = args, kwargs
     if op.rule and params is not None:

@@ -1,4 +1,7 @@
-"""Tensors that come from constants and sizes alone, whose data is known without the graph."""
+"""Constant propagation: finds the tensors that are computed from constants and sizes alone.
+
+Such a tensor can serve as a shape or an axis at trace time, as in `x.reshape(paddle.shape(y))`.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +17,15 @@ from sotjit.graph.ir import Meta, Node, Var, leaves, map_leaves
 from sotjit.graph.ops.shape_env import Declined
 from sotjit.graph.sizes import Sym
 
-MAX_FORMULA = 64  # Elements; formulas are for shapes.
+MAX_FORMULA = 64  # The most elements that a formula may have. Formulas are meant for shapes.
 _EXACT_BELOW = {"bool": 2, "int32": 2**31, "int64": 2**53, "float32": 2**24, "float64": 2**53}
 
 
 class ConstantTensor(NamedTuple):
-    """The data is the same in every call with the same `symbols`. `formula` is in their terms."""
+    """A tensor whose elements depend on nothing but the values of `symbols`.
+
+    `formula`, if known, is an array with each element as an expression of those symbols.
+    """
 
     symbols: frozenset[Sym]
     formula: np.ndarray | None = None
@@ -31,7 +37,7 @@ def constant_of(
     assumptions: Assumptions,
     contents: Callable[[Var], Any],
 ) -> ConstantTensor | None:
-    """What each of the node's results is, or None if some data decides it."""
+    """Describe a node's results as a `ConstantTensor`, or return None if they depend on data."""
     op = node.op
     if node.random or node.writes or op.uninitialised:
         return None
@@ -40,7 +46,7 @@ def constant_of(
     arguments = list(leaves((node.args, node.kwargs)))
     symbols = set().union(*map(sizes.symbols_in, arguments))
     formulas: dict[Var, Any] = {}
-    plain = []  # Their data can serve as a formula.
+    plain = []  # Small constants with no symbols, whose data can serve as a formula.
     for at, var in enumerate(node.inputs):
         if at == 0 and op.reads_shape_only and None not in var.meta.shape:
             symbols.update(*map(sizes.symbols_in, var.meta.shape))
@@ -65,7 +71,7 @@ def _is_small(var: Var) -> bool:
 
 
 def _formula(node: Node, formulas: Mapping[Var, Any], assumptions: Assumptions) -> Any:
-    """The data of the node's only result, if that is a few whole numbers."""
+    """Evaluate a node symbolically, if its result is a small tensor of exact integers or bools."""
     if node.op.formula is None or node.params is None or not (result := node.outputs[0]):
         return None
     shape, dtype = result.meta.shape, result.meta.dtype
@@ -74,7 +80,7 @@ def _formula(node: Node, formulas: Mapping[Var, Any], assumptions: Assumptions) 
     operands = map_leaves(lambda x: formulas[x] if isinstance(x, Var) else x, node.params)
     try:
         data = np.array(node.op.formula(**operands), object).reshape(shape)
-    except (Declined, TypeError, ValueError, IndexError):  # It is not that simple after all.
+    except (Declined, TypeError, ValueError, IndexError):  # The formula does not cover this call.
         return None
     if any(type(sizes.hint(n)) is not (bool if dtype == "bool" else int) for n in data.flat):
         return None

@@ -1,18 +1,24 @@
-"""Computes tensors of the graph that is being built, from the data of the traced call.
+"""Dry runs: computes tensors of the graph under construction from the traced call's real data.
 
-An op that no rule is certain of must run to show its results, and a kernel may crash on data that
-its program would never give it. So it gets the real thing. To find the operand of `trace` in
+An op with no certain shape rule must run eagerly to show its results. Made-up operands could crash
+its kernel, so it gets the operands that the program would give it. To find the operand of `trace`
+in
 
     t1 = matmul(x, w)
     t2 = sum(x)
     t3 = tanh(t1)
     t4 = trace(t3)
 
-a dry run makes the eager calls of `matmul` and `tanh`, and frees each tensor after its last use.
-It keeps a few of those that the traced code can still use, so that the next run starts from there.
+a dry run executes only the backward slice of `t3`, and frees each tensor after its last use:
 
-A dry run leaves no mark. It writes only to copies, its tensors have no hooks, and its random ops
-draw from a stream of their own.
+    t1 = matmul(x, w)
+    t3 = tanh(t1)
+
+It caches a few of the tensors that the traced code can still reach as *snapshots*, so a later dry
+run that needs `t3` starts from there.
+
+A dry run has no side effects. It writes only to copies, its tensors have no hooks, and its random
+ops draw from a private stream.
 """
 
 from __future__ import annotations
@@ -33,51 +39,57 @@ from sotjit.graph.ir import Node, Var, leaves
 from sotjit.paddle_compat import generator
 from sotjit.paddle_compat.tensors import byte_offset, is_initialized
 
-# The oldest snapshots go while there are more than this many, and they take more than this.
+# The oldest snapshots are evicted while both of these limits are exceeded.
 MAX_SNAPSHOTS, MAX_SNAPSHOT_BYTES = 8, 64 << 20
 
 
 class NoData(Exception):
-    """The traced call cannot say what a tensor holds."""
+    """A dry run cannot compute a tensor, for lack of an input's data or without a side effect."""
 
 
 class Snapshot(NamedTuple):
-    """A tensor's contents, which nothing ever overwrites."""
+    """A tensor's contents as cached by a dry run. Nothing ever overwrites them."""
 
-    data: Any
+    data: paddle.Tensor
     writes: int  # How many nodes had written its memory by then.
     size: int  # In bytes.
 
 
 class DryRun:
-    """`nodes` and `alias_sets` are the builder's own, which grow."""
+    """Computes the real contents of tensors in a graph that is still being built.
+
+    `nodes` and `alias_sets` are shared with the `GraphBuilder`, which keeps adding to them.
+    """
 
     def __init__(self, nodes: Sequence[Node], alias_sets: AliasSets) -> None:
         self.nodes, self.alias_sets = nodes, alias_sets
-        self.inputs: dict[Var, Any] = {}  # Their data, or None.
-        # What stands for each tensor in the traced code, which can use it as long as that lives.
+        self.inputs: dict[Var, paddle.Tensor | None] = {}  # The real tensor of each input, or None.
+        # Each tensor's `TensorHandle`. The traced code can use the tensor while that is alive.
         self.handles = weakref.WeakValueDictionary[Var, Any]()
         self.positions: dict[Node, int] = {}
         self.producers: dict[Var, Node] = {}
-        self.snapshots: dict[Var, Snapshot] = {}  # From the oldest on.
+        self.snapshots: dict[Var, Snapshot] = {}  # Oldest first.
         self.snapshot_bytes = 0
 
     def add(self, node: Node) -> None:
         self.positions[node] = len(self.nodes) - 1
         self.producers.update((var, node) for var in node.outputs if var)
 
-    def contents(self, var: Var) -> Any:
+    def contents(self, var: Var) -> paddle.Tensor:
         return self._compute([var], with_history=False)[var]
 
-    def operands(self, node: Node) -> dict[Var, Any]:
-        """Those of the next node, with no history unless it is a backward pass."""
+    def operands(self, node: Node) -> dict[Var, paddle.Tensor]:
+        """Compute the real operands of the node that is about to be added.
+
+        They have autograd history only if that node is a backward pass.
+        """
         data = self._compute(_read_by(node), tapes.is_gradients(node))
         if tapes.is_gradients(node):
             return data
         return {x: _detached(data[x], x) if x in data else _uninitialised(x) for x in node.inputs}
 
-    def keep(self, var: Var, data: Any) -> None:
-        """Note what the tensor holds now, after all nodes so far."""
+    def keep(self, var: Var, data: paddle.Tensor) -> None:
+        """Cache `data` as a snapshot of the tensor's current contents, evicting older ones."""
         if var not in self.handles or not isinstance(data, paddle.Tensor):
             return
         self._drop(var)
@@ -95,19 +107,19 @@ class DryRun:
             self.snapshot_bytes -= snapshot.size
 
     def _is_final(self, var: Var, position: int) -> bool:
-        """Whether no node from that position on writes the tensor's memory."""
+        """Whether no node at or after `position` writes the tensor's memory."""
         writes = self.alias_sets[var].writes
         return not writes or self.positions[writes[-1]] < position
 
     def _has_snapshot(self, var: Var, position: int, with_history: bool) -> bool:
-        """Whether one shows what the node at that position reads."""
+        """Whether a snapshot of the tensor holds what the node at `position` would read."""
         if var not in self.snapshots or (with_history and not var.meta.stop_gradient):
             return False
         is_current = self.snapshots[var].writes == len(self.alias_sets[var].writes)
         return is_current and self._is_final(var, position)
 
     def _backward_slice(self, wanted: Collection[Var], with_history: bool) -> list[Node]:
-        """The nodes that make or write what is wanted, and so on back, in program order."""
+        """The nodes that must run to compute the `wanted` tensors, in program order."""
         found: set[Node] = set()
         reads = [(var, len(self.nodes)) for var in wanted]
         while reads:
@@ -120,7 +132,7 @@ class DryRun:
                     reads += [(operand, self.positions[node]) for operand in _read_by(node)]
         return sorted(found, key=self.positions.__getitem__)
 
-    def _compute(self, wanted: Collection[Var], with_history: bool) -> dict[Var, Any]:
+    def _compute(self, wanted: Collection[Var], with_history: bool) -> dict[Var, paddle.Tensor]:
         nodes = self._backward_slice(wanted, with_history)
         if not with_history and any(map(tapes.is_gradients, nodes)):
             return self._compute(wanted, with_history=True)
@@ -136,11 +148,11 @@ class DryRun:
             for position, operands in readers
         }
         last_reads = {var: position for position, operands in readers for var in operands}
-        live: dict[Var, Any] = {}
+        live: dict[Var, paddle.Tensor] = {}
 
         stale = self._overwritten_inputs()
 
-        def read(position: int, operands: Collection[Var]) -> dict[Var, Any]:
+        def read(position: int, operands: Collection[Var]) -> dict[Var, paddle.Tensor]:
             data = {var: _detached(tensor, var) for var, tensor in taken.pop(position).items()}
             for var in set(operands).difference(data):
                 if var in stale:
@@ -161,7 +173,10 @@ class DryRun:
         return read(*readers[-1])
 
     def _overwritten_inputs(self) -> set[Var]:
-        """Those whose storage a node has written through another input. A copy would miss that."""
+        """The inputs whose storage a node has written through another, aliasing input.
+
+        A dry run writes to copies, so it would miss such a write.
+        """
         if not any(self.alias_sets[var].is_written for var in self.inputs):
             return set()
         sharers: dict[int, list[Var]] = {}
@@ -174,7 +189,7 @@ class DryRun:
             stale.update(var for var in group if written not in ([], [var]))
         return stale
 
-    def _input(self, var: Var) -> Any:
+    def _input(self, var: Var) -> paddle.Tensor:
         if (data := self.inputs[var]) is None:
             raise NoData
         # A parallel plan is traced at the sizes of a micro-batch, or of all shards together.
@@ -183,16 +198,19 @@ class DryRun:
             data = paddle.tile(paddle.Tensor.detach(data), repeats)[*map(slice, shape)]
         return _detached(data, var)
 
-    def _writable(self, var: Var, tensor: Any) -> Any:
-        """Memory that a node writes starts as a copy, whatever the tensor shares it with."""
+    def _writable(self, var: Var, tensor: paddle.Tensor) -> paddle.Tensor:
+        """Copy a tensor if some node writes its memory, so that the original stays intact."""
         if not (self.alias_sets[var].base is var and self.alias_sets[var].is_written):
             return tensor
         with paddle.enable_grad():  # A leaf could not be written in place.
             return tensor.clone()
 
-    def _run(self, node: Node, data: dict[Var, Any], with_history: bool) -> dict[Var, Any]:
+    def _run(
+        self, node: Node, data: dict[Var, paddle.Tensor], with_history: bool
+    ) -> dict[Var, paddle.Tensor]:
         data.update((var, _uninitialised(var)) for var in node.inputs if var not in data)
-        # The first may give its operand other memory, and nothing says what the second writes.
+        # An op that returns its argument may replace that tensor's memory, and a call that matches
+        # no schema may write any operand.
         if node.op.returns_argument or (node.params is None and not node.views):
             eager_probe.copy_operands(data, list(data))
         with _own_stream(node, self.positions[node] + 1) as seeded:
@@ -201,21 +219,21 @@ class DryRun:
 
 
 def _read_by(node: Node) -> list[Var]:
-    """The operands whose elements it reads."""
+    """The operands whose elements a node reads, as opposed to only their shape."""
     inputs = node.inputs
     return inputs[1:] if node.op.reads_shape_only and None not in inputs[0].meta.shape else inputs
 
 
-def _uninitialised(var: Var) -> Any:
-    """For an op that reads only the shape."""
+def _uninitialised(var: Var) -> paddle.Tensor:
+    """An uninitialised tensor with the shape and dtype of `var`, for ops that read no elements."""
     shape = [*map(sizes.hint, var.meta.shape)]
     tensor = paddle.empty(shape, var.meta.dtype, device=var.meta.device)
     tensor.stop_gradient = var.meta.stop_gradient
     return tensor
 
 
-def _detached(tensor: Any, var: Var) -> Any:
-    """The same memory, with no hooks and no autograd history."""
+def _detached(tensor: paddle.Tensor, var: Var) -> paddle.Tensor:
+    """An alias of a tensor with no hooks or autograd history, and the `stop_gradient` of `var`."""
     result = paddle.Tensor.detach(tensor)
     result.stop_gradient = var.meta.stop_gradient
     return result
@@ -223,11 +241,11 @@ def _detached(tensor: Any, var: Var) -> Any:
 
 @contextlib.contextmanager
 def _own_stream(node: Node, seed: int) -> Iterator[Node]:
-    """Gives the node to run, which then draws nothing from the user's stream."""
+    """Yield a form of the node that can run without advancing the user's random generator."""
     params = node.params or {}
     if not node.random:
         yield node
-    elif "seed" in params and len(node.args) == len(params):  # It can use an engine of its own.
+    elif "seed" in params and len(node.args) == len(params):  # The op takes its own seed.
         fixed = {"seed": seed, "fix_seed": True}
         yield replace(node, args=tuple(map(fixed.get, params, node.args)))
     # All threads share the generator, so no other may see it switched.

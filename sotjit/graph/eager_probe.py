@@ -1,4 +1,4 @@
-"""Makes one node's eager call on real tensors, and describes what it gives."""
+"""Runs one node eagerly on real tensors, and describes its results."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ from sotjit.paddle_compat.tensors import device_of, is_initialized
 
 @dataclass(frozen=True)
 class Result:
-    """One tensor that a call gives. `same_as` is the number of the operand that it is, if any."""
+    """Describes one tensor that an op returns.
+
+    If the op returns one of its operands itself, `same_as` is that operand's position.
+    """
 
     meta: Meta
     same_as: int | None = None
@@ -28,8 +31,8 @@ class Result:
         return Result(self.meta._replace(shape=shape), self.same_as)
 
 
-def describe(results: Any, operands: Mapping[Var, Any]) -> Any:
-    """The results, with a `Result` for each tensor."""
+def describe(results: Any, operands: Mapping[Var, paddle.Tensor]) -> Any:
+    """Replace each tensor in an op's real results by a `Result`."""
 
     def described(leaf: Any) -> Any:
         if not isinstance(leaf, paddle.Tensor):
@@ -42,19 +45,19 @@ def describe(results: Any, operands: Mapping[Var, Any]) -> Any:
     return map_leaves(described, results)
 
 
-def run(node: Node, data: dict[Var, Any]) -> Any:
-    """The call's results. What it may change in `data` is first replaced by a copy."""
+def run(node: Node, data: dict[Var, paddle.Tensor]) -> Any:
+    """Run a node eagerly, after replacing each operand in `data` that it may change by a copy."""
     changes_any = node.params is None or node.op.returns_argument
     copy_operands(data, list(data) if changes_any else node.writes)
     return call(node, data, node.grad_enabled)
 
 
-def copy_operands(data: dict[Var, Any], operands: Iterable[Var]) -> None:
+def copy_operands(data: dict[Var, paddle.Tensor], operands: Iterable[Var]) -> None:
     with paddle.enable_grad():  # A leaf could not be written in place.
         data.update({var: data[var].clone() for var in operands})
 
 
-def call(node: Node, data: Mapping[Var, Any], grad_enabled: bool) -> Any:
+def call(node: Node, data: Mapping[Var, paddle.Tensor], grad_enabled: bool) -> Any:
     args, kwargs = map_leaves(
         lambda leaf: data[leaf] if isinstance(leaf, Var) else sizes.hint(leaf),
         (node.args, node.kwargs),
@@ -63,6 +66,6 @@ def call(node: Node, data: Mapping[Var, Any], grad_enabled: bool) -> Any:
         return node.target(*args, **kwargs)
 
 
-def meta_of(tensor: Any) -> Meta:
+def meta_of(tensor: paddle.Tensor) -> Meta:
     device = "cpu" if CPU_ONLY else device_of(tensor)
     return Meta(tuple(tensor.shape), versions.name_of(tensor.dtype), tensor.stop_gradient, device)

@@ -1,4 +1,4 @@
-"""The IR: a list of Paddle's own calls in program order, with what is known about each."""
+"""The graph IR: Paddle's op calls in program order, with their shapes, dtypes and effects."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from sotjit.graph.sizes import Sym
 
 
 class Meta(NamedTuple):
-    """What is known about a tensor before the graph runs. Its strides are not.
+    """A tensor's static type: its shape, dtype, `stop_gradient` and device, but not its strides.
 
     A size is an int, a `Sym`, or None where it depends on data. At run time a `Sym` is at least 2,
-    or for the native backend and in a saved model's graph at least 1.
+    or at least 1 for the native backend and in a saved model's graph.
     """
 
     shape: tuple[Any, ...]
@@ -40,23 +40,23 @@ class Var:
 
 
 class Marks(NamedTuple):
-    """What the user's markers say about the ops inside them."""
+    """The placement and precision that directives such as `shard_guard` ask for on a node."""
 
     device_index: int | None = None
     stage: int | None = None
     half: bool = False
     strategy: tuple[tuple[int, ...], ...] | None = None
-    recomputed: int | None = None  # Which call of `recompute` they are in.
+    recomputed: int | None = None  # Identifies the enclosing call of `recompute`, if any.
 
 
 @dataclass(eq=False)
 class Node:
-    """One eager call, `target(*args, **kwargs)`, where `Var`s and `Sym`s stand in for values.
+    """One op call, `target(*args, **kwargs)`, with `Var`s for tensors and `Sym`s for symbols.
 
-    `name` and `params` say the same in the form of its record `op`; `params` is None for a call
-    that has no such form. `outputs` matches the leaves of the call's result, with None for a leaf
-    that is no tensor. An in-place call returns the very object that it wrote, and the graph then
-    knows that object by the new `Var`.
+    `params` has the same arguments by the parameter names of the schema `op`, or is None if the
+    call does not match the schema. `outputs` matches the leaves of the call's result, with None for
+    a leaf that is not a tensor. An in-place op returns the object that it wrote, which the graph
+    then knows by the new `Var`.
     """
 
     name: str
@@ -74,7 +74,7 @@ class Node:
     filename: str = ""
     lineno: int = 0
     op: OpSchema = NO_SCHEMA
-    rule_applies: bool = True  # Its rule has accepted the call, so it may be compiled.
+    rule_applies: bool = True  # The op's shape rule accepted the call, so it may be compiled.
 
     @property
     def inputs(self) -> list[Var]:
@@ -88,19 +88,22 @@ class Node:
 
     @property
     def saved_tensors(self) -> list[Var]:
-        """The tensors that must not change between the eager call and its gradient."""
+        """The tensors that eager saves for this node's backward pass, which must not change."""
         outputs, inputs = [var for var in self.outputs if var], self.inputs
         if not self.grad_enabled or all(var.meta.stop_gradient for var in outputs):
             return []
         saves, dtype = self.op.saves.split(), outputs[0].meta.dtype
         named = inputs if "inputs" in saves else [(self.params or {}).get(name) for name in saves]
-        # Masks and indices are always kept. Of a converted input, only its copy is.
+        # Masks and indices are always saved. For an input that is cast, only the copy is.
         saved = [var for var in named if isinstance(var, Var) and var.meta.dtype == dtype]
         saved += [var for var in inputs if self._indexes_with(var.meta)]
         return saved + (outputs[:1] if "output" in saves else [])
 
     def _indexes_with(self, operand: Meta) -> bool:
-        """Arithmetic promotes its operands. A subscript becomes int64, or a number if it is 0-d."""
+        """Whether eager uses an operand as a mask or index as it is, without converting it.
+
+        Arithmetic promotes its operands. A subscript becomes int64, or a number if it is 0-d.
+        """
         if self.op.subscripts and operand.dtype in INTEGERS:
             return operand.dtype == "int64" and bool(operand.shape)
         return not self.op.binary and operand.dtype not in FLOATS
@@ -121,10 +124,11 @@ class Node:
 
 @dataclass(eq=False)
 class Graph:
-    """A backend compiles this to a function of (*inputs, *symbols) that returns the outputs.
+    """A traced computation, which a backend compiles to a function of `(*inputs, *symbols)`.
 
-    The outputs are distinct results of nodes. Any two inputs may share memory at run time. The
-    function is called in the grad mode `grad_enabled`, and must leave that mode as it found it.
+    That function returns the outputs, which are distinct results of nodes. Any two inputs may share
+    memory at run time. The function is called in the grad mode `grad_enabled`, and must leave that
+    mode as it found it.
     """
 
     inputs: list[Var] = field(default_factory=list)
@@ -132,9 +136,9 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Var] = field(default_factory=list)
     grad_enabled: bool = True
-    parameters: list[Var] = field(default_factory=list)  # The inputs that `freeze` is about.
+    parameters: list[Var] = field(default_factory=list)  # The inputs that are a model's weights.
     numbers: list[Var] = field(default_factory=list)  # Outputs that may be given as their `item()`.
-    # All that is assumed of the symbols. With None, a backend may rely on their hints alone.
+    # The assumptions on the symbols, as text. If None, a backend may rely on their hints alone.
     conditions: str | None = None
 
     def __str__(self) -> str:
@@ -145,7 +149,7 @@ class Graph:
 
 @dataclass(frozen=True)
 class Compiled:
-    """A backend's result. Nodes in none of `groups` run as their eager calls."""
+    """A graph as compiled by a backend. Nodes that are in none of `groups` run eagerly."""
 
     run: Callable[..., Sequence[Any]]
     groups: Sequence[Sequence[Node]] = ()  # For each kernel, the nodes whose work it does.

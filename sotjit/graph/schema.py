@@ -1,4 +1,4 @@
-"""What a record says of an op. The records themselves are in `ops/`, by family."""
+"""`OpSchema`, which holds all that is known of an op. The schemas themselves are in `ops/`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ Params: TypeAlias = Mapping[str, Any]
 
 
 class View(enum.Enum):
-    """How the results share memory with the first tensor argument."""
+    """How an op's results share memory with its first tensor argument."""
 
     ALIAS = "they are that tensor, down to its shape, under another name"
     STRIDED = "they share it, with strides of their own, unless another tensor picks the elements"
@@ -27,7 +27,7 @@ class Writes(enum.Enum):
 
 
 class Splits(enum.Enum):
-    """How the op's work can be shared among devices."""
+    """How an op's work can be sharded across devices."""
 
     POINTWISE = "along any axis of the result"
     PRODUCT = "as a matrix product of the first two operands, to which any third is added"
@@ -39,44 +39,48 @@ class Splits(enum.Enum):
 
 @dataclass(frozen=True)
 class OpSchema:
-    """The defaults are those of an op that only computes new tensors from its arguments."""
+    """All that is known of an op: its shape rule, views, writes, gradient and saved tensors.
 
-    # From a `ShapeEnv` and the parameters to the results. Its signature is the op's.
+    The defaults describe a pure op, which only computes new tensors from its arguments.
+    """
+
+    # The shape rule. It takes a `ShapeEnv` and then the op's own parameters.
     rule: Callable[..., Any] | None = None
-    dtypes: tuple[str, ...] = ()  # Those of the first operand for which the rule is certain.
-    # None if it takes arguments by position only, or else its other names, as in "dim=axis".
+    dtypes: tuple[str, ...] = ()  # The first operand's dtypes for which the rule is certain.
+    # The op's keyword aliases, as in "dim=axis". None if it takes arguments by position only.
     keywords: str | None = None
     binary: bool = False  # Its two operands broadcast, and an operator may give it a number.
 
     view: View | None = None
     needs_strides: bool = False  # What it does depends on its argument's strides.
-    returns_argument: bool = False  # The very object, whose memory it may replace.
+    returns_argument: bool = False  # It returns the same tensor object, and may replace its memory.
     writes: Writes | None = None
-    # Its result is its first operand with some elements written "over", or with some to "add".
+    # The result is the first operand with some elements overwritten ("over") or added to ("add").
     inplace_update: Literal["over", "add"] | None = None
     subscripts: bool = False  # Its parameter `index` is what stands between brackets.
     updates: str = ""  # The parameters that it changes in place and does not return.
     has_results: bool = True
-    returns: int = 0  # With no results: the length of the tuple of operands that it gives back.
+    returns: int = 0  # If it has no results: how many of its operands the eager call returns.
     random: bool = False  # It draws from Paddle's generator.
     uninitialised: bool = False  # Its result's elements are arbitrary.
     fallible: bool = False  # It may raise on some data, or on some sizes that the rule accepts.
     sized_by_data: bool = False
     ranked_by_sizes: bool = False  # Its sizes decide how many results and axes there are.
     takes_empty: bool = False  # Its rule is certain of empty operands too, if the result is not.
-    reads_shape_only: bool = False  # Of its first operand.
-    # Its result from arrays of whole numbers and symbols, for arithmetic on shapes.
+    reads_shape_only: bool = False  # It does not read the elements of its first operand.
+    # Evaluates the op on arrays of integers and symbols, for constant propagation of shapes.
     formula: Callable[..., Any] | None = None
 
     gradient: str | None = None  # The parameters that a gradient flows to. None is all.
-    # What eager holds for the gradient: any of "inputs", "output" and the names of parameters.
+    # The tensors that eager saves for the backward pass: any of "inputs", "output" and the names of
+    # parameters.
     saves: str = "inputs"
 
     splits: Splits | None = None
     reduce_kind: Literal["sum", "mean"] | None = None
-    static: bool = True  # A static program has an op that does the same, with all gradients.
+    static: bool = True  # Paddle's static graphs have an equivalent op, with all gradients.
 
-    # The facts that differ from those above for these parameters.
+    # Given a call's parameters, returns the fields that have other values for that call.
     overrides: Callable[[Params], Mapping[str, Any]] | None = None
 
 

@@ -1,4 +1,4 @@
-"""Finds out what a node gives: from its record where that is certain, and otherwise from eager."""
+"""Applies an op's shape rule to a node, and reconciles its answer with that of an eager run."""
 
 from __future__ import annotations
 
@@ -18,12 +18,14 @@ from sotjit.graph.sizes import Size
 
 
 class Inferred(NamedTuple):
-    results: Any  # A `Result` for each tensor, nested as the op does.
-    certain: bool  # Otherwise it only has sizes that hold for all symbols, if eager's agree.
+    """What a shape rule says of a node's results."""
+
+    results: Any  # A `Result` for each tensor, nested as the op returns them.
+    certain: bool  # If False, only the sizes count, and only if an eager run confirms them.
 
 
 def infer(node: Node, assumptions: Assumptions, contents: Callable[[Var], Any]) -> Inferred | None:
-    """None if the record has nothing to say of this call."""
+    """Apply a node's shape rule. Returns None if there is no rule or it declines the call."""
     env, inputs = ShapeEnv(assumptions, node), node.inputs
     if node.op.rule is None or node.params is None:
         return None
@@ -53,6 +55,7 @@ def infer(node: Node, assumptions: Assumptions, contents: Callable[[Var], Any]) 
 
 
 def _arguments(node: Node, env: ShapeEnv, contents: Callable[[Var], Any]) -> dict[str, Any]:
+    """Convert a node's parameters to its shape rule's arguments, with a `Meta` for each tensor."""
     assert node.op.rule and node.params is not None
 
     def plain(leaf: Any) -> Any:
@@ -83,6 +86,8 @@ def _arguments(node: Node, env: ShapeEnv, contents: Callable[[Var], Any]) -> dic
 
 
 def _with_checked_sizes(meta: Meta, assumptions: Assumptions) -> Meta:
+    """Simplify a result's sizes, and specialise those that are too small to stay symbolic."""
+
     def settle(size: Size | None) -> Size | None:
         if size is None or assumptions.holds("ge", size, assumptions.least_size):
             return assumptions.simplify(size)
@@ -107,7 +112,7 @@ def _requires_grad(node: Node, env: ShapeEnv) -> bool:
 
 
 def with_symbolic_sizes(observed: Any, inferred: Inferred) -> Any:
-    """Eager's results with the rule's sizes, or None unless they agree."""
+    """Give the results of an eager run the shape rule's symbolic sizes. None if they disagree."""
     found, expected = (list(leaves(tree)) for tree in (observed, inferred.results))
     if len(found) != len(expected) or not all(map(_has_sizes_of, found, expected)):
         return None
@@ -123,7 +128,10 @@ def with_symbolic_sizes(observed: Any, inferred: Inferred) -> Any:
 
 
 def specialise_single_elements(node: Node, assumptions: Assumptions) -> None:
-    """Eager takes a tensor of one element for a number, so its answer holds for no larger one."""
+    """Specialise the sizes of each operand that has one element in the traced call.
+
+    Eager may treat such a tensor as a number, so what it did says nothing of larger ones.
+    """
     for var in () if node.op.binary else node.inputs:
         if all(sizes.hint(size) == 1 for size in var.meta.shape):
             for size in var.meta.shape:
@@ -141,7 +149,7 @@ def _has_sizes_of(observed: object, inferred: Result) -> bool:
 
 
 class WrongSchema(AssertionError):
-    """An op's record is certain of something that eager does not do."""
+    """An op's shape rule was certain of a result that differs from eager's."""
 
 
 def check(node: Node, observed: Any, inferred: Inferred) -> None:

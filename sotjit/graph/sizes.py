@@ -1,7 +1,21 @@
-"""Symbolic sizes and numbers: expressions with Python's arithmetic and a value seen while tracing.
+"""Symbolic sizes and numbers: expressions over symbols, with Python's arithmetic.
 
-Integer sums and products are kept as polynomials in a canonical form, so two ways to write one size
-compare equal. Floats are never rearranged, as that would change their rounding.
+Each `Sym` carries a hint, which is its value in the traced call, and bounds on its value in any
+call. Shape rules compute with `Sym`s as they would with ints.
+
+Every condition that cannot be proved costs a guard. So integer expressions are kept as polynomials
+in a canonical form, in which two ways to write one size compare equal, and comparisons are decided
+from the bounds where possible. With `n = symbol("n", 5, low=2)`:
+
+    written                     result
+    (n + 1) * 4 - 4             (4*n)
+    n * 12 // 4                 (3*n)
+    n // 2 // 2                 (n // 4)
+    apply("gt", n * 3, 1)       True
+    apply("gt", n, 4)           (n > 4), with the hint True
+
+The variables of a polynomial are called atoms: symbols, and operations such as `n // 4` that do not
+expand. Float expressions are never rearranged, as that would change their rounding.
 """
 
 from __future__ import annotations
@@ -13,7 +27,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-Terms: TypeAlias = "dict[tuple[Sym, ...], int]"  # A product of atoms, to its coefficient.
+Terms: TypeAlias = "dict[tuple[Sym, ...], int]"  # Maps a product of atoms to its coefficient.
 
 # Each operation's meaning and its spelling as Python source.
 OPERATIONS: dict[str, tuple[Callable[..., Any], str]] = {
@@ -103,18 +117,19 @@ Shape: TypeAlias = tuple[Size, ...]
 
 
 def symbol(name: str, value: int | float, low: float = -math.inf) -> Sym:
-    """A new unknown, which guards keep at `low` or above."""
+    """Make a new symbol with the hint `value`. Guards must keep it at `low` or above."""
     result = Sym("symbol", (), name, value)
     result.low = low
     return result
 
 
 def hint(number: Any) -> Any:
+    """A symbolic number's value in the traced call. Anything else is returned unchanged."""
     return number.hint if isinstance(number, Sym) else number
 
 
 def apply(op: str, *args: Any) -> Any:
-    """The result of an operation: a plain number where that is certain, otherwise a `Sym`."""
+    """Apply one of `OPERATIONS`. Returns a plain number if the result is provably constant."""
     function, spelling = OPERATIONS[op]
     if not any(isinstance(arg, Sym) for arg in args):
         return function(*args)
@@ -147,7 +162,7 @@ def symbols_in(number: object) -> set[Sym]:
 
 
 def substitute(number: Any, values: Mapping[Sym, Any]) -> Any:
-    """Replace symbols. With a plain value for each of them, this evaluates the expression."""
+    """Replace symbols in an expression. With a number for each symbol, this evaluates it."""
     if not isinstance(number, Sym):
         return number
     if number in values:
@@ -160,7 +175,7 @@ def substitute(number: Any, values: Mapping[Sym, Any]) -> Any:
 
 
 def terms(size: Size) -> Terms:
-    """An integer as a polynomial."""
+    """An integer expression as a polynomial: the coefficient of each product of atoms."""
     if not isinstance(size, Sym):
         return {(): size} if size else {}
     return dict(size.args) if size.op == "poly" else {(size,): 1}
@@ -206,7 +221,7 @@ def _bounds_of_operation(
 
 
 def _divide(left: Size, right: Size) -> Size | None:
-    """The quotient, if the divisor is one product that divides every term."""
+    """The exact quotient of two sizes, if `right` is a monomial that divides each term."""
     if left == right:
         return 1
     divisor = terms(right)

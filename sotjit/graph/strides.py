@@ -1,4 +1,4 @@
-"""Whether a tensor is contiguous in eager, which follows from the views that lead to it."""
+"""Works out whether a tensor would be contiguous in eager, from the views that lead to it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from sotjit.graph.sizes import Sym
 
 
 def is_contiguous(builder: GraphBuilder, var: Var, of_input: Callable[[Var], bool]) -> bool | None:
-    """None if that is not certain."""
+    """Whether `var` would be contiguous in eager, or None if that cannot be known.
+
+    `of_input` tells whether a graph input is contiguous.
+    """
     alias_set = builder.alias_sets[var]
     # Any two inputs may be one tensor, whose strides an op can change under the other's name.
     shared = builder.inputs if alias_set.base in builder.inputs else [var]
@@ -39,7 +42,10 @@ def is_contiguous(builder: GraphBuilder, var: Var, of_input: Callable[[Var], boo
 
 
 def _replay_views(start: Var, views: list[tuple[Node, Var]]) -> bool | None:
-    """Takes the same views of an empty tensor, if no symbol or data decides their strides."""
+    """Whether a chain of views of a contiguous tensor is contiguous, found by running them.
+
+    Returns None if a symbol or a tensor's data decides the strides.
+    """
     numbers = [*start.meta.shape, *leaves([(node.args, node.kwargs) for node, _ in views])]
     has_indices = any(len(node.inputs) > 1 for node, _ in views)
     if has_indices or None in start.meta.shape or any(isinstance(x, Sym) for x in numbers):

@@ -1,4 +1,4 @@
-"""Takes some of a graph's nodes as a graph of their own, and puts a call in their place."""
+"""Extracts some of a graph's nodes as a subgraph, and makes the node that calls it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,11 @@ def extract(
     wanted: Container[Var],
     reads: Callable[[Node], Iterable[Var]] = lambda node: node.inputs,
 ) -> Graph:
-    """Its inputs are what the nodes read and do not make, and its outputs what is `wanted`."""
+    """Make a graph of some of the nodes of another.
+
+    Its inputs are the tensors that the nodes read and do not produce. Its outputs are their results
+    that are in `wanted`.
+    """
     made = dict.fromkeys(var for node in nodes for var in node.outputs if var)
     inputs = dict.fromkeys(var for node in nodes for var in reads(node) if var not in made)
     outputs = [var for var in made if var in wanted]
@@ -25,7 +29,7 @@ def extract(
 def leading_to(
     nodes: Sequence[Node], results: Iterable[Var], known: Container[Var] = ()
 ) -> list[Node]:
-    """Those of the nodes that the results come from, not looking behind `known` tensors."""
+    """The nodes that `results` depend on, in program order. The search stops at `known` tensors."""
     needed, found = set(results), []
     for node in reversed(nodes):
         if not needed.isdisjoint(node.outputs):
@@ -41,6 +45,7 @@ def call_of(subgraph: Graph, name: str, run: Callable[..., object]) -> Node:
 
 
 def renamed(node: Node, names: dict[Var, Var]) -> Node:
+    """The node with its operands replaced according to `names`."""
     if names.keys().isdisjoint(node.inputs):
         return node
     rename = lambda leaf: names.get(leaf, leaf) if isinstance(leaf, Var) else leaf

@@ -1,7 +1,7 @@
-"""The ways in which an op can be split, found by asking Paddle's SPMD rules.
+"""Finds the axes along which an op can be sharded, by probing Paddle's SPMD rules.
 
-A rule propagates one sharding. Giving it each dimension in turn reveals the op's axes: the sets of
-dimensions that must be split together.
+An SPMD rule propagates one sharding from an op's inputs to its results. Sharding each input
+dimension in turn reveals the op's axes: the sets of dimensions that must be split together.
 """
 
 from __future__ import annotations
@@ -23,22 +23,25 @@ Dims = tuple[int | None, ...]
 
 
 class SplitAxis(NamedTuple):
-    """Its dimension in each operand and in the results. It is summed over if `output` is None."""
+    """One way to shard an op: a dimension of each operand and of the result, split together.
+
+    An operand with None stays whole. If `output` is None, the op sums over this axis.
+    """
 
     inputs: Dims
     output: int | None
-    size: int  # The number of ways must divide this.
+    size: int  # The number of shards must divide this.
 
 
 def operands(node: Node) -> list[Var]:
-    """The tensor inputs in the order of the op's signature."""
+    """A node's tensor operands, in the order of the op's signature."""
     if node.params is None:
         return node.inputs
     return [leaf for leaf in leaves(node.params) if isinstance(leaf, Var)]
 
 
 def axes_of(node: Node) -> list[SplitAxis]:
-    """In the order of the result's dimensions, and then the summed ones."""
+    """The axes along which a node can be sharded, by result dimension, with summed axes last."""
     finder, result = _FINDERS.get(node.op.splits), node.outputs[0] if node.outputs else None
     if not finder or not result or node.random or node.params is None:
         return []
@@ -68,6 +71,7 @@ def _primes(number: int) -> list[int]:
 
 @functools.lru_cache(maxsize=1024)
 def _probe(rule: str, shapes: tuple[Shape, ...], *attributes: Any) -> Found:
+    """Ask an SPMD rule which dimensions of the inputs and the result are split together."""
     infer, found = spmd.forward_rule(rule), {}
     options = [list(each) if isinstance(each, tuple) else each for each in attributes]
     for at, shape in enumerate(shapes):
@@ -131,7 +135,7 @@ def _reduction(node: Node, shapes: list[Shape], out: Shape) -> Found:
 
 
 def _softmax(node: Node, shapes: list[Shape], out: Shape) -> Found:
-    """A loss's label is split as its logits are."""
+    """The axes of a softmax or a cross entropy, whose label is split like its logits."""
     assert node.params
     if any(len(shape) != len(out) for shape in shapes) or not out:
         return []

@@ -14,12 +14,12 @@ from sotjit.api import symbolic_translate
 from sotjit.graph.ir import Graph, Node, Var, leaves
 from sotjit.paddle_compat.tensors import Parameter
 
-Runner = Callable[[Graph, Sequence[Any]], Sequence[Any]]
+Runner = Callable[[Graph, Sequence[paddle.Tensor]], Sequence[paddle.Tensor]]
 _current = threading.local()
 
 
 class PlanError(ValueError):
-    """The marks or strategies cannot be carried out."""
+    """A function cannot be sharded or pipelined as its marks and strategies ask."""
 
 
 class _Escape(BaseException):
@@ -31,6 +31,7 @@ def where(node: Node) -> str:
 
 
 def dependents(graph: Graph, sources: Collection[Var]) -> set[Var]:
+    """The `sources`, and all tensors of the graph that are computed from them."""
     found = set(sources)
     for node in graph.nodes:
         if not found.isdisjoint(node.inputs):
@@ -38,31 +39,39 @@ def dependents(graph: Graph, sources: Collection[Var]) -> set[Var]:
     return found
 
 
-def batch_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+def batch_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[paddle.Tensor]:
     """The tensors among the arguments that have a first dimension and are not parameters."""
     tensors = {id(x): x for x in leaves((args, kwargs)) if isinstance(x, paddle.Tensor)}
     return [x for x in tensors.values() if x.ndim and not isinstance(x, Parameter)]
 
 
-def among(graph: Graph, tensors: Sequence[Any], chosen: Sequence[Any]) -> frozenset[Var]:
-    """The inputs whose tensor is one of `chosen`."""
+def among(
+    graph: Graph, tensors: Sequence[paddle.Tensor], chosen: Sequence[paddle.Tensor]
+) -> frozenset[Var]:
+    """The graph inputs whose real tensor, given in `tensors`, is one of `chosen`."""
     ids = set(map(id, chosen))
     return frozenset(var for var, tensor in zip(graph.inputs, tensors) if id(tensor) in ids)
 
 
 class _Backend:
-    """Each one has a cache of its own."""
+    """A backend that hands each graph to the current thread's runner instead of compiling it.
 
-    def __call__(self, graph: Graph) -> Callable[..., Sequence[Any]]:
+    Each `Captured` makes its own instance, so that it gets a code cache of its own.
+    """
+
+    def __call__(self, graph: Graph) -> Callable[..., Sequence[paddle.Tensor]]:
         return lambda *tensors: _current.run(graph, tensors)
 
     @staticmethod
-    def shape_of(tensor: Any) -> list[int]:
+    def shape_of(tensor: paddle.Tensor) -> list[int]:
         return list(_current.shapes.get(id(tensor), tensor.shape))
 
 
 class Captured:
-    """A callable with the attributes of `target`, whose graph a subclass runs in its own way."""
+    """Wraps a function or Layer so that a subclass can run its traced graph in its own way.
+
+    Attribute lookups are forwarded to the wrapped `target`.
+    """
 
     def __init__(self, target: Callable[..., Any]) -> None:
         self._target = target
@@ -84,14 +93,17 @@ class Captured:
     def _call(
         self,
         runner: Runner,
-        shapes: Sequence[tuple[Any, Sequence[int]]],
+        shapes: Sequence[tuple[paddle.Tensor, Sequence[int]]],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        """The traced code sees each tensor of `shapes` at that shape. `runner` sees it as it is."""
+        """Call the target, with `runner` executing its one graph.
+
+        `shapes` pairs tensors with the shapes to trace them at. `runner` gets the real tensors.
+        """
         ran = []
 
-        def run(graph: Graph, tensors: Sequence[Any]) -> Sequence[Any]:
+        def run(graph: Graph, tensors: Sequence[paddle.Tensor]) -> Sequence[paddle.Tensor]:
             ran.append(graph)
             try:
                 return runner(graph, tensors)

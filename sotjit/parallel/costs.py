@@ -1,4 +1,4 @@
-"""The cost model: one device's work for a step, in floating-point operations."""
+"""The planner's cost model: one device's work for a training step, in float operations."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from sotjit.graph.schema import Splits
 from sotjit.parallel.axes import operands
 from sotjit.parallel.layouts import Layout
 
-PER_ELEMENT = 100  # To receive one element.
+PER_ELEMENT = 100  # The cost of receiving one element.
 PER_COLLECTIVE = 100_000
 
 
@@ -35,13 +35,16 @@ def _collective(elements: float) -> float:
 
 
 def _combine(var: Var, layout: Layout, devices: int, over_all: bool) -> float:
-    """A sum over all ranks is an all-reduce. Anything else is an all-gather."""
+    """The cost of making a tensor whole: an all-reduce if `over_all`, or else an all-gather."""
     local = _elements(var) / math.prod(layout.splits)
     return _collective(local * (2 * (devices - 1) / devices if over_all else devices - 1))
 
 
 def reshard(var: Var, stored: Layout, wanted: Collection[Layout], devices: int) -> float:
-    """A tensor is made whole at most once, and its gradient is then summed over the ranks."""
+    """The cost of getting a tensor from its `stored` layout into all the `wanted` ones.
+
+    The tensor is made whole at most once, and its gradient is then summed over the ranks.
+    """
     if all(map(stored.contains, wanted)):
         return 0
     forward = _combine(var, stored, devices, math.prod(s.ways for s in stored.summed) == devices)
@@ -50,7 +53,7 @@ def reshard(var: Var, stored: Layout, wanted: Collection[Layout], devices: int) 
 
 
 def synchronise(var: Var, stored: Layout, devices: int) -> float:
-    """To sum an input's gradient over the ranks that hold the same piece."""
+    """The cost of summing an input's gradient over the ranks that hold the same shard."""
     if var.meta.stop_gradient or stored.pieces == devices:
         return 0
     return _combine(var, stored, devices, stored.pieces == 1)

@@ -1,4 +1,4 @@
-"""How a tensor is spread over the devices."""
+"""Layouts: how a tensor is sharded across the devices."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ from typing import NamedTuple
 
 
 class Split(NamedTuple):
-    """A division into equal parts. The part that a rank has changes every `stride` ranks."""
+    """A division of one dimension into `ways` equal parts, assigned to ranks in turn.
+
+    Each run of `stride` consecutive ranks holds the same part.
+    """
 
     ways: int = 1
     stride: int = 1
@@ -21,7 +24,10 @@ WHOLE = Split()
 
 
 class Layout(NamedTuple):
-    """One split for each dimension. The ranks that differ in a `summed` split hold addends."""
+    """How a tensor is sharded across the ranks, as one `Split` for each dimension.
+
+    Ranks that differ in a `summed` split hold partial sums, which add up to the real value.
+    """
 
     dims: tuple[Split, ...]
     summed: tuple[Split, ...] = ()
@@ -32,7 +38,7 @@ class Layout(NamedTuple):
 
     @property
     def pieces(self) -> int:
-        """How many different tensors the ranks hold."""
+        """The number of distinct shards of the tensor across all ranks."""
         return math.prod(split.ways for split in (*self.dims, *self.summed))
 
     def piece(self, rank: int) -> tuple[int, ...]:
@@ -45,7 +51,7 @@ class Layout(NamedTuple):
         return [size * split.ways for size, split in zip(local, self.dims)]
 
     def contains(self, other: Layout) -> bool:
-        """Whether each rank can cut its part of `other` from what it holds."""
+        """Whether each rank can slice its shard in the layout `other` from its own."""
         return not self.summed and all(a in (WHOLE, b) for a, b in zip(self.dims, other.dims))
 
 
@@ -54,7 +60,7 @@ def whole(rank: int) -> Layout:
 
 
 def by_rows(shape: Sequence[int | None], devices: int) -> Layout:
-    """Split on dimension 0 if that divides, and otherwise whole."""
+    """The layout that splits dimension 0 evenly across the devices, or else replicates."""
     if not shape or not shape[0] or shape[0] % devices:
         return whole(len(shape))
     return Layout((Split(devices), *whole(len(shape) - 1).dims))

@@ -46,6 +46,8 @@ class _PipelineSettings(NamedTuple):
 
 
 class _Pipeline(Captured):
+    """The callable that `pipeline` returns. It keeps a schedule for each traced graph."""
+
     def __init__(self, target: Callable[..., Any], settings: _PipelineSettings) -> None:
         super().__init__(target)
         self._settings = settings
@@ -57,7 +59,7 @@ class _Pipeline(Captured):
             if x.shape[0] % count or not x.shape[0]:
                 raise PlanError(f"{count} micro-batches do not divide a batch of {x.shape[0]}")
 
-        def run(graph: Graph, tensors: Sequence[Any]) -> Sequence[Any]:
+        def run(graph: Graph, tensors: Sequence[paddle.Tensor]) -> Sequence[paddle.Tensor]:
             if graph not in self._schedules:
                 self._schedules[graph] = _PipelineSchedule(graph, self._settings)
             return _PipelineRun(
@@ -69,7 +71,7 @@ class _Pipeline(Captured):
 
 
 class _Event(NamedTuple):
-    """Moves `var` to the stage. With no `var`, runs the stage."""
+    """One entry of a pipeline's schedule: send `var` to the stage, or run it if `var` is None."""
 
     micro: int
     stage: Stage
@@ -77,7 +79,10 @@ class _Event(NamedTuple):
 
 
 class _PipelineSchedule:
-    """All ranks go through one list of events, so every send meets its receive."""
+    """A graph's stages, and the order in which they run micro-batches and exchange tensors.
+
+    All ranks go through the same list of events, so every send meets its receive.
+    """
 
     def __init__(self, graph: Graph, settings: _PipelineSettings) -> None:
         self.graph, self.settings, self.stages = graph, settings, stages.cut(graph)
@@ -105,8 +110,10 @@ class _PipelineSchedule:
                 self.events += (_Event(micro, stage, var) for var in crossing)
             self.events += (_Event(micro, stage, None) for micro, stage in busy)
 
-    def move(self, var: Var, tensor: Any, source: int, target: int) -> Any:
-        """The tensor on the target rank, and None on any other."""
+    def move(
+        self, var: Var, tensor: paddle.Tensor, source: int, target: int
+    ) -> paddle.Tensor | None:
+        """Send a tensor between two ranks. Returns it on the `target` rank, and None elsewhere."""
         if self.rank == source and source != target:
             ranks.send(tensor, target)
         if self.rank != target:
@@ -114,36 +121,39 @@ class _PipelineSchedule:
         return tensor if source == target else ranks.receive(_zeros(var), source)
 
 
-def _zeros(var: Var) -> Any:
+def _zeros(var: Var) -> paddle.Tensor:
     return paddle.zeros(var.meta.shape, var.meta.dtype)
 
 
-def _leaf(tensor: Any, var: Var) -> Any:
+def _leaf(tensor: paddle.Tensor, var: Var) -> paddle.Tensor:
     leaf = tensor.detach()
     leaf.stop_gradient = var.meta.stop_gradient
     return leaf
 
 
-def _take_gradient(leaf: Any) -> Any:
+def _take_gradient(leaf: paddle.Tensor) -> paddle.Tensor:
     gradient = paddle.zeros_like(leaf) if leaf.grad is None else leaf.grad.detach().clone()
     leaf.clear_gradient(False)
     return gradient
 
 
 class _PipelineRun:
-    """One call. Each stage and micro-batch has an autograd graph of its own, from fresh leaves."""
+    """The state of one call of a pipeline, for its forward pass and its backward pass.
+
+    Each stage and micro-batch has an autograd graph of its own, which starts from fresh leaves.
+    """
 
     def __init__(
-        self, schedule: _PipelineSchedule, tensors: Sequence[Any], batch: frozenset[Var]
+        self, schedule: _PipelineSchedule, tensors: Sequence[paddle.Tensor], batch: frozenset[Var]
     ) -> None:
         self.schedule, self.batch, self.count = schedule, batch, schedule.settings.micro_batches
         self.tensors = dict(zip(schedule.graph.inputs, tensors))
         self.inputs = {var: _leaf(tensor, var) for var, tensor in self.tensors.items()}
         self.varying = dependents(schedule.graph, batch)
-        self.made: dict[tuple[int, Var], Any] = {}
-        self.received: dict[_Event, Any] = {}
+        self.made: dict[tuple[int, Var], paddle.Tensor] = {}
+        self.received: dict[_Event, paddle.Tensor] = {}
 
-    def forward(self) -> list[Any]:
+    def forward(self) -> list[paddle.Tensor]:
         schedule = self.schedule
         for event in schedule.events:
             micro, stage, var = event
@@ -161,7 +171,7 @@ class _PipelineRun:
                 outputs.update(self._attach(tracked))
         return list(outputs.values())
 
-    def _argument(self, micro: int, stage: Stage, var: Var) -> Any:
+    def _argument(self, micro: int, stage: Stage, var: Var) -> paddle.Tensor:
         if var in self.batch:
             rows = var.meta.shape[0]
             return self.inputs[var][micro * rows : (micro + 1) * rows]
@@ -181,8 +191,8 @@ class _PipelineRun:
     def _is_averaged(self, var: Var) -> bool:
         return self.schedule.settings.reduction == "mean" or var not in self.varying
 
-    def _output(self, var: Var) -> Any:
-        """The micro-batches' results as one, on every rank."""
+    def _output(self, var: Var) -> paddle.Tensor:
+        """Combine the micro-batches' values of one output, and broadcast it to every rank."""
         schedule, source = self.schedule, self.schedule.producers[var].rank
         parts = [
             self.made[micro, var].detach() if source == schedule.rank else _zeros(var)
@@ -198,8 +208,8 @@ class _PipelineRun:
             result = paddle.stack(parts).sum(0).astype(parts[0].dtype)
         return ranks.broadcast(result, source) if schedule.size > 1 else result
 
-    def _attach(self, outputs: dict[Var, Any]) -> dict[Var, Any]:
-        """All the outputs become one node for autograd, so that there is one backward stream."""
+    def _attach(self, outputs: dict[Var, paddle.Tensor]) -> dict[Var, paddle.Tensor]:
+        """Join all outputs into one autograd node, whose backward pass runs the pipeline's."""
         schedule = self.schedule
         dtype = "float64" if any(var.meta.dtype == "float64" for var in outputs) else "float32"
         flat = paddle.concat([y.reshape([-1]).astype(dtype) for y in outputs.values()])
@@ -217,7 +227,7 @@ class _PipelineRun:
         )  # A rank with nothing to train must still pass gradients on.
         anchor.stop_gradient = False
 
-        def backward(seed: Any) -> list[Any]:
+        def backward(seed: paddle.Tensor) -> list[paddle.Tensor]:
             self._backward(dict(zip(sizes, seed.split(list(sizes.values())))))
             gradients = [_take_gradient(self.inputs[var]) for var in mine]
             gradients += [ranks.total(_take_gradient(self.inputs[var])) for var in shared]
@@ -238,7 +248,7 @@ class _PipelineRun:
             for (var, y), part in zip(outputs.items(), parts)
         }
 
-    def _backward(self, seeds: dict[Var, Any]) -> None:
+    def _backward(self, seeds: dict[Var, paddle.Tensor]) -> None:
         schedule, grads = self.schedule, {}
         for var, seed in seeds.items():
             if self._has_rows(var):
@@ -259,7 +269,7 @@ class _PipelineRun:
                     grads[key] = grads[key] + moved if key in grads else moved
             elif not crossing and stage.rank == schedule.rank:
                 if keys := [(micro, y) for y in stage.graph.outputs if (micro, y) in grads]:
-                    # The outer pass frees all of this, unless it has `retain_graph`.
+                    # The outer backward pass frees all of this, unless it has `retain_graph`.
                     paddle.autograd.backward(
                         [self.made[key] for key in keys], [grads.pop(key) for key in keys], True
                     )

@@ -20,7 +20,11 @@ DATASETS = ("data_parallel", "full_batch")
 
 @dataclass(eq=False)
 class Plan:
-    """`outputs` has the splits of each computed result that is not a scalar."""
+    """How a graph is sharded: a strategy for each op, a layout for each tensor, and the cost.
+
+    `outputs` has, for each computed result that is not a scalar, the number of shards along each
+    dimension.
+    """
 
     devices: int
     mode: str
@@ -33,7 +37,7 @@ class Plan:
 
     @property
     def strategies(self) -> dict[str, Strategy]:
-        """By node name, in program order. The second matmul is `matmul_1`."""
+        """Each op's strategy by name, in program order. The second matmul is `matmul_1`."""
         found: dict[str, Strategy] = {}
         seen: collections.Counter[str] = collections.Counter()
         for node, choice in self.choices.items():
@@ -63,7 +67,10 @@ def _describe(layout: Layout) -> str:
 
 
 class Planner:
-    """`given` has the layouts of the inputs that have one. The plan picks those of the others."""
+    """Searches for the cheapest sharding plan of a graph.
+
+    `given` has the inputs whose layout is already fixed. The planner picks the other layouts.
+    """
 
     def __init__(
         self, graph: Graph, batch: Collection[Var], given: Mapping[Var, Layout], devices: int
@@ -86,7 +93,8 @@ class Planner:
                 self.uses[var].append((node, at))
         self.tensors = [*graph.inputs, *filter(None, self.producers)]
         self.output_layouts: dict[Var, Layout] = {}
-        self.splits_weights = False  # Even those that no strategy of the user's splits.
+        # Whether to shard weights that no strategy of the user's shards.
+        self.splits_weights = False
         self._require_whole_writes()
 
     def _require_whole_writes(self) -> None:
@@ -126,7 +134,7 @@ class Planner:
         return Plan(self.devices, mode, dataset, cost, choices, stored_layouts, self.output_layouts)
 
     def _greedy(self, options: Mapping[Node, Sequence[OpSharding]]) -> dict[Node, OpSharding]:
-        """Each op takes what is cheapest after the ones before it."""
+        """Choose each op's sharding in program order, as the cheapest given the earlier choices."""
         choices: dict[Node, OpSharding] = {}
         for node in self.graph.nodes:
             self._improve(choices, node, options.get(node) or [self.fixed[node]], node.inputs)
@@ -135,7 +143,7 @@ class Planner:
     def _descend(
         self, choices: dict[Node, OpSharding], options: Mapping[Node, Sequence[OpSharding]]
     ) -> dict[Node, OpSharding]:
-        """Change one op at a time while that lowers the cost."""
+        """Improve a plan by local search: reshard one op at a time while the cost falls."""
         before = None
         while choices != before:
             before = dict(choices)
@@ -173,6 +181,7 @@ class Planner:
         return [choices[node].inputs[at] for node, at in self.uses[var] if node in choices]
 
     def _stored_layout(self, var: Var, choices: Mapping[Node, OpSharding]) -> Layout:
+        """The layout in which a tensor is produced or passed in, before any resharding."""
         if var in self.producers:
             node, at = self.producers[var]
             layout = choices[node].outputs[at]

@@ -39,37 +39,38 @@ def _communicate(operation: Callable[..., Any], *args: Any) -> None:
         ) from error
 
 
-def _buffer(tensor: Any) -> Any:
-    """A contiguous copy in a type that every communication backend has."""
+def _buffer(tensor: paddle.Tensor) -> paddle.Tensor:
+    """A flat, contiguous copy of a tensor in a dtype that every communication backend supports."""
     copy = tensor.detach().clone().contiguous()
     return copy.astype(_SENT_AS.get(tensor.dtype, tensor.dtype)).reshape([-1])
 
 
-def _exchange(tensor: Any, operation: Callable[..., Any], *args: Any) -> Any:
+def _exchange(tensor: paddle.Tensor, operation: Callable[..., Any], *args: Any) -> paddle.Tensor:
     buffer = _buffer(tensor)
     if buffer.size:
         _communicate(operation, buffer, *args)
     return buffer.astype(tensor.dtype).reshape(tensor.shape)
 
 
-def total(tensor: Any) -> Any:
+def total(tensor: paddle.Tensor) -> paddle.Tensor:
+    """All-reduce: the sum of every rank's tensor."""
     return _exchange(tensor, dist.all_reduce)
 
 
-def broadcast(tensor: Any, source: int) -> Any:
+def broadcast(tensor: paddle.Tensor, source: int) -> paddle.Tensor:
     return _exchange(tensor, dist.broadcast, source)
 
 
-def send(tensor: Any, destination: int) -> None:
+def send(tensor: paddle.Tensor, destination: int) -> None:
     _exchange(tensor, dist.send, destination)
 
 
-def receive(like: Any, source: int) -> Any:
+def receive(like: paddle.Tensor, source: int) -> paddle.Tensor:
     return _exchange(like, dist.recv, source)
 
 
-def collect(tensor: Any) -> list[Any]:
-    """Every rank's tensor."""
-    parts: list[Any] = []
+def collect(tensor: paddle.Tensor) -> list[paddle.Tensor]:
+    """All-gather: the list of every rank's tensor."""
+    parts: list[paddle.Tensor] = []
     _communicate(dist.all_gather, parts, _buffer(tensor))
     return [part.astype(tensor.dtype).reshape(tensor.shape) for part in parts]

@@ -1,8 +1,8 @@
-"""Moves a tensor from one layout to another, with its gradient.
+"""Resharding: converts a tensor from one layout to another, differentiably.
 
-Inside a plan, the gradient of a piece that several ranks hold is the sum of theirs. That is the
-adjoint of what the ranks really do, so the local ops need no care, and only the ends need a step:
-`enter` sums, and `leave` divides.
+Inside a plan, the gradient of a shard that several ranks hold is the sum of their local gradients.
+That is the adjoint of what the ranks really do, so local ops need no special care. Only the plan's
+inputs and outputs need a correction: `enter` sums, and `leave` divides.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import paddle
 
@@ -21,8 +20,8 @@ from sotjit.parallel import ranks
 from sotjit.parallel.layouts import Layout
 
 
-def cut(tensor: Any, held: Layout, wanted: Layout) -> Any:
-    """This rank's piece of `wanted`, which `held` must contain."""
+def cut(tensor: paddle.Tensor, held: Layout, wanted: Layout) -> paddle.Tensor:
+    """Slice this rank's shard in the layout `wanted` from its larger shard in `held`."""
     if held == wanted:
         return tensor
     rank, index = ranks.position()[0], []
@@ -33,8 +32,11 @@ def cut(tensor: Any, held: Layout, wanted: Layout) -> Any:
     return tensor[tuple(index)].clone().contiguous()
 
 
-def assemble(tensor: Any, layout: Layout) -> Any:
-    """The whole tensor's data. Gloo has no all-to-all or reduce-scatter, so moves go by this."""
+def assemble(tensor: paddle.Tensor, layout: Layout) -> paddle.Tensor:
+    """Gather the whole tensor from every rank's shard, with no gradient for the communication.
+
+    All resharding goes through this, as Gloo has no all-to-all or reduce-scatter.
+    """
     devices = ranks.position()[1]
     if layout.pieces == 1:
         return tensor
@@ -43,7 +45,7 @@ def assemble(tensor: Any, layout: Layout) -> Any:
     pieces = {layout.piece(rank): part for rank, part in enumerate(ranks.collect(tensor))}
     splits = (*layout.dims, *layout.summed)
 
-    def join(prefix: tuple[int, ...]) -> Any:
+    def join(prefix: tuple[int, ...]) -> paddle.Tensor:
         if len(prefix) == len(splits):
             return pieces[prefix]
         parts = [join((*prefix, part)) for part in range(splits[len(prefix)].ways)]
@@ -54,7 +56,8 @@ def assemble(tensor: Any, layout: Layout) -> Any:
     return join(())
 
 
-def make_whole(tensor: Any, layout: Layout) -> Any:
+def make_whole(tensor: paddle.Tensor, layout: Layout) -> paddle.Tensor:
+    """Gather the whole tensor from every rank's shard, with a gradient back to the shard."""
     data = assemble(tensor, layout)
     if data is tensor or tensor.stop_gradient:
         return data
@@ -68,11 +71,11 @@ def make_whole(tensor: Any, layout: Layout) -> Any:
     return _with_hook(carrier, lambda grad: ranks.total(grad) / (devices // layout.pieces))
 
 
-def enter(tensor: Any, layout: Layout) -> Any:
-    """An input, whose gradient is to be complete on every rank."""
+def enter(tensor: paddle.Tensor, layout: Layout) -> paddle.Tensor:
+    """Wrap a plan's input so that its gradient is summed over ranks with the same shard."""
     rank, devices = ranks.position()
 
-    def sum_of_copies(grad: Any) -> Any:
+    def sum_of_copies(grad: paddle.Tensor) -> paddle.Tensor:
         parts = enumerate(ranks.collect(grad))
         return paddle.add_n([part for r, part in parts if layout.piece(r) == layout.piece(rank)])
 
@@ -81,13 +84,15 @@ def enter(tensor: Any, layout: Layout) -> Any:
     return _with_hook(tensor, ranks.total if layout.pieces == 1 else sum_of_copies)
 
 
-def leave(tensor: Any, layout: Layout) -> Any:
-    """An output. Where several ranks hold one piece, the mean of their gradients counts."""
+def leave(tensor: paddle.Tensor, layout: Layout) -> paddle.Tensor:
+    """Wrap a plan's output so that the gradients of ranks with the same shard are averaged."""
     copies = ranks.position()[1] // layout.pieces
     return tensor if copies == 1 else _with_hook(tensor, lambda grad: grad / copies)
 
 
-def _with_hook(tensor: Any, hook: Callable[[Any], Any]) -> Any:
+def _with_hook(
+    tensor: paddle.Tensor, hook: Callable[[paddle.Tensor], paddle.Tensor]
+) -> paddle.Tensor:
     if tensor.stop_gradient or not paddle.is_grad_enabled():
         return tensor
     hooked = c_ops.reshape(tensor, tensor.shape)

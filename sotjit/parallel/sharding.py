@@ -1,4 +1,4 @@
-"""Plans a function, and runs a plan: each rank makes the ops' eager calls on its own pieces."""
+"""Plans a function's sharding, and runs a plan: each rank calls the ops eagerly on its shards."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ from sotjit.parallel.layouts import Layout
 from sotjit.parallel.planning import DATASETS, MODES, Plan, Planner
 from sotjit.parallel.strategies import OpSharding
 
-# The parameters that a plan has placed, by id. Each keeps its layout for good.
-_parameter_layouts: dict[int, tuple[weakref.ref[Any], Layout]] = {}
+# The layout of each parameter that a plan has sharded or replicated, by id. It never changes.
+_parameter_layouts: dict[int, tuple[weakref.ref[paddle.Tensor], Layout]] = {}
 
 
 def plan(
@@ -33,12 +33,12 @@ def plan(
     mode: str = "semi_auto",
     dataset: str = "data_parallel",
 ) -> Plan:
-    """How `fn` would run on that many devices. It calls `fn` once, and needs no other process.
+    """Return the sharding plan of `fn` for `devices`. It calls `fn` once, in this process alone.
 
     Args:
         fn: A function or Layer that traces as one graph.
         args: Its arguments, with the whole batch of all the devices.
-        devices: How many there are.
+        devices: The number of devices to plan for.
         mode: "semi_auto" makes the ops with no strategy data parallel. "auto" chooses for them by
             the cost model.
         dataset: "data_parallel" if each device has its rows of the arguments and the results, or
@@ -48,9 +48,9 @@ def plan(
     if type(devices) is not int or devices < 1:
         raise ValueError(f"devices cannot be {devices!r}; the valid values are 1, 2, 3...")
     made: list[Plan] = []
-    results: dict[int, tuple[Any, Layout]] = {}
+    results: dict[int, tuple[paddle.Tensor, Layout]] = {}
 
-    def run(graph: Graph, tensors: Sequence[Any]) -> Sequence[Any]:
+    def run(graph: Graph, tensors: Sequence[paddle.Tensor]) -> Sequence[paddle.Tensor]:
         batch = among(graph, tensors, batch_of(args, {}))
         made.append(_plan(graph, tensors, batch, devices, mode, dataset))
         outputs = eager.compile_graph(graph).run(*tensors)
@@ -77,10 +77,10 @@ def parallelize(
     return _Parallel(fn, mode, dataset)
 
 
-def gather(parameter: Any, piece: Any = None) -> Any:
+def gather(parameter: paddle.Tensor, piece: paddle.Tensor | None = None) -> paddle.Tensor:
     """The whole value of a parameter that may be sharded. Every rank must call this.
 
-    `piece` is a tensor to gather in its place, with the same layout, such as its gradient.
+    `piece` is a tensor to gather instead, with the same layout, such as its gradient.
     """
     piece = (parameter if piece is None else piece).detach()
     known = _parameter_layouts.get(id(parameter))
@@ -95,7 +95,7 @@ def _require_options(mode: str, dataset: str) -> None:
 
 
 def _flatten(result: Any) -> list[Any]:
-    """The leaves of a result, also those in a dataclass or a like object."""
+    """The leaves of a function's result, including those in the fields of a dataclass or object."""
     found: list[Any] = []
     for leaf in leaves(result):
         has_fields = hasattr(leaf, "__dict__") and not isinstance(leaf, paddle.Tensor)
@@ -105,7 +105,7 @@ def _flatten(result: Any) -> list[Any]:
 
 def _plan(
     graph: Graph,
-    tensors: Sequence[Any],
+    tensors: Sequence[paddle.Tensor],
     batch: frozenset[Var],
     devices: int,
     mode: str,
@@ -122,6 +122,8 @@ def _plan(
 
 
 class _Parallel(Captured):
+    """The callable that `parallelize` returns. It keeps a plan for each traced graph."""
+
     def __init__(self, target: Callable[..., Any], mode: str, dataset: str) -> None:
         super().__init__(target)
         self._mode, self._dataset = mode, dataset
@@ -130,7 +132,7 @@ class _Parallel(Captured):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         devices, batch = ranks.position()[1], batch_of(args, kwargs)
 
-        def run(graph: Graph, tensors: Sequence[Any]) -> Sequence[Any]:
+        def run(graph: Graph, tensors: Sequence[paddle.Tensor]) -> Sequence[paddle.Tensor]:
             key = graph, among(graph, tensors, batch)
             if key not in self._programs or not self._programs[key].fits(tensors):
                 chosen = _plan(graph, tensors, key[1], devices, self._mode, self._dataset)
@@ -147,7 +149,8 @@ class _Parallel(Captured):
         return self._call(run, shapes, args, kwargs)
 
 
-def _shard_parameter(parameter: Any, layout: Layout) -> None:
+def _shard_parameter(parameter: paddle.Tensor, layout: Layout) -> None:
+    """Replace a parameter's data by this rank's shard of rank 0's value, and note its layout."""
     key, everywhere = id(parameter), layouts.whole(parameter.ndim)
     if ranks.position()[1] > 1:
         gradient = parameter.grad
@@ -162,20 +165,27 @@ def _shard_parameter(parameter: Any, layout: Layout) -> None:
 
 
 class _ShardedGraph:
+    """A graph with its plan, which runs this rank's share of each op and reshards between ops."""
+
     def __init__(self, graph: Graph, plan: Plan) -> None:
         self.graph, self.plan = graph, plan
         self.mutable, self.dead = aliases.mutable(graph), eager.last_uses(graph)
 
-    def fits(self, tensors: Sequence[Any]) -> bool:
-        """Other parameters, which another plan has placed, may pass the same guards."""
+    def fits(self, tensors: Sequence[paddle.Tensor]) -> bool:
+        """Whether the parameters among `tensors` have the layouts that this plan expects.
+
+        Parameters that another plan has sharded differently may pass the same guards.
+        """
         known = ((var, _parameter_layouts.get(id(x))) for var, x in zip(self.graph.inputs, tensors))
         return all(found[1] == self.plan.stored_layouts[var] for var, found in known if found)
 
-    def run(self, tensors: Sequence[Any]) -> list[Any]:
+    def run(self, tensors: Sequence[paddle.Tensor]) -> list[paddle.Tensor]:
         graph, plan = self.graph, self.plan
-        held: dict[Var, dict[Layout, Any]] = {}  # Each tensor in every layout that was needed.
+        held: dict[
+            Var, dict[Layout, paddle.Tensor]
+        ] = {}  # Each tensor in every layout that was needed.
 
-        def get(var: Var, wanted: Layout) -> Any:
+        def get(var: Var, wanted: Layout) -> paddle.Tensor:
             forms = held[var]
             if wanted not in forms:
                 source = next((layout for layout in forms if layout.contains(wanted)), None)
@@ -213,8 +223,8 @@ class _ShardedGraph:
             ]
 
 
-def call_on_pieces(node: Node, choice: OpSharding, pieces: Sequence[Any]) -> Any:
-    """One rank's share of the node's work, from its pieces of the operands."""
+def call_on_pieces(node: Node, choice: OpSharding, pieces: Sequence[paddle.Tensor]) -> Any:
+    """Run this rank's share of a node on its shards of the operands."""
     if choice.ways > 1:
         layout, result = choice.outputs[0], node.outputs[0]
         assert layout and result
@@ -229,7 +239,7 @@ def call_on_pieces(node: Node, choice: OpSharding, pieces: Sequence[Any]) -> Any
     return _call(node, pieces)
 
 
-def _call(node: Node, pieces: Sequence[Any]) -> Any:
+def _call(node: Node, pieces: Sequence[paddle.Tensor]) -> Any:
     local = dict(zip(axes.operands(node), pieces))
     args, kwargs = map_leaves(
         lambda leaf: local[leaf] if isinstance(leaf, Var) else leaf, (node.args, node.kwargs)

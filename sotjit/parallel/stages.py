@@ -14,13 +14,15 @@ from sotjit.parallel.capture import PlanError, where
 
 @dataclass(eq=False)
 class Stage:
+    """One stage of a pipeline: a subgraph, and the rank that runs it."""
+
     number: int
     rank: int
     graph: Graph
 
 
 class _StageOrder:
-    """Which stages feed which, with the first pair of nodes that shows it."""
+    """The dependencies between pipeline stages, each with a pair of nodes for error messages."""
 
     def __init__(self) -> None:
         self.links: dict[tuple[int, int], tuple[Node, Node]] = {}
@@ -53,7 +55,7 @@ class _StageOrder:
 
 
 def cut(graph: Graph) -> list[Stage]:
-    """The stages, each after those that feed it."""
+    """Cut a graph into its pipeline stages, in topological order."""
     numbers, order = _assign(graph)
     _require_private_writes(graph, numbers)
     stages = []
@@ -69,7 +71,10 @@ def cut(graph: Graph) -> list[Stage]:
 
 
 def _assign(graph: Graph) -> tuple[dict[Node, int], _StageOrder]:
-    """An unmarked op joins the last stage of its inputs, or else the first one to use it."""
+    """Give each node a stage number, and find the dependencies between the stages.
+
+    An unmarked node joins the last stage that feeds it, or else the first stage that uses it.
+    """
     producers = {var: node for node in graph.nodes for var in node.outputs}
     numbers: dict[Node, int] = {}
     order = _StageOrder()
@@ -106,7 +111,10 @@ def _rank(number: int, nodes: list[Node]) -> int:
 
 
 def _require_private_writes(graph: Graph, numbers: dict[Node, int]) -> None:
-    """A stage gets a copy of another's tensor, so a write must not be one that they both see."""
+    """Raise `PlanError` if a node writes in place to a tensor that another stage reads.
+
+    Each stage gets its own copy of a tensor, so the other stage would miss the write.
+    """
     alias_sets = aliases.alias_sets(graph)
     readers: dict[Var, set[int]] = collections.defaultdict(set)
     for node in graph.nodes:

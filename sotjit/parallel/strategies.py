@@ -1,4 +1,4 @@
-"""The choices for one op: how many ways each of its axes is split, and the layouts that follow."""
+"""The sharding choices for one op: the shard count of each axis, and the layouts that follow."""
 
 from __future__ import annotations
 
@@ -17,13 +17,18 @@ Strategy = tuple[tuple[int, ...], ...]
 
 
 class OpSharding(NamedTuple):
+    """One way to shard an op: the layout of each operand and each result."""
+
     ways: int  # How many different pieces of work there are.
     inputs: tuple[Layout, ...]  # By operand.
     outputs: tuple[Layout | None, ...]
 
 
 def choose(node: Node, axes: Sequence[SplitAxis], ways: Sequence[int]) -> OpSharding:
-    """The last axis changes fastest over the ranks. Ranks beyond the pieces repeat the work."""
+    """The sharding of a node that splits each of its `axes` into the matching count in `ways`.
+
+    The last axis changes fastest over the ranks. Any ranks left over repeat the work.
+    """
     used = [
         (axis, Split(n, math.prod(ways[at + 1 :])))
         for at, (axis, n) in enumerate(zip(axes, ways))
@@ -46,7 +51,7 @@ def choose(node: Node, axes: Sequence[SplitAxis], ways: Sequence[int]) -> OpShar
 
 
 def all_choices(node: Node, axes: Sequence[SplitAxis], devices: int) -> list[OpSharding]:
-    """The first one is replication."""
+    """Every way to shard a node across the devices. The first is full replication."""
 
     def divisions(rest: Sequence[SplitAxis], left: int) -> Iterator[tuple[int, ...]]:
         if not rest:
@@ -60,7 +65,7 @@ def all_choices(node: Node, axes: Sequence[SplitAxis], devices: int) -> list[OpS
 
 
 def data_parallel(node: Node, axes: Sequence[SplitAxis], devices: int) -> OpSharding:
-    """Split the first dimension of the input that has the most, if it divides."""
+    """The sharding that splits dimension 0 of a node's highest-rank operand, if that divides."""
     ranks = [len(var.meta.shape) for var in operands(node)]
     rows = [axis for axis in axes if axis.inputs[ranks.index(max(ranks))] == 0]
     rows = rows or [axis for axis in axes if axis.output == 0]
@@ -73,12 +78,12 @@ def strategy_of(node: Node, choice: OpSharding) -> Strategy:
 
 
 def _arity(node: Node) -> int:
-    """A Linear's bias follows from its weight."""
+    """How many operands a node's strategy covers. A bias is left out, as it follows the weight."""
     return 2 if node.op.splits is Splits.PRODUCT else len(operands(node))
 
 
 def users_choices(axes: dict[Node, list[SplitAxis]], devices: int) -> dict[Node, OpSharding]:
-    """The choices that `shard` has fixed.
+    """The sharding of each node for which the user gave a strategy with `shard`.
 
     One sharded call may make several nodes. The strategy belongs to those that it fits, and to any
     others of their kind, so it is an error if there is none or if one of those does not fit.

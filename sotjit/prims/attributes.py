@@ -1,4 +1,7 @@
-"""What a primitive takes besides tensors. Each record of `primitives` names one of these types."""
+"""The attributes of primitives: their arguments other than tensors.
+
+Each `Primitive` names one of these types as its `attrs`.
+"""
 
 from __future__ import annotations
 
@@ -15,30 +18,32 @@ Body = TypeVar("Body")  # Always `Expr`, which is defined on top of this module.
 
 
 class FillValue(NamedTuple):
+    """The attribute of `const`: the value of every element."""
+
     value: bool | int | float
 
 
 class Symbolic(NamedTuple):
-    """A number that is known only at run time."""
+    """The attribute of `scalar`: a number that is known only at run time."""
 
     number: Sym
 
 
 class Contents(NamedTuple):
-    """The elements of an array, in row-major order."""
+    """The attribute of `array`: its elements as bytes, in row-major order."""
 
     data: bytes
 
 
 class Ramp(NamedTuple):
-    """Element i is `start + sum(i * steps)`."""
+    """The attributes of `iota`, whose element at index i is `start + sum(i * steps)`."""
 
     start: Size
     steps: tuple[int, ...]
 
 
 class Permutation(NamedTuple):
-    """For each axis of the result, the argument's axis."""
+    """The attribute of `permute`: axis k of the result is axis `order[k]` of the argument."""
 
     order: tuple[int, ...]
 
@@ -48,7 +53,7 @@ class Permutation(NamedTuple):
 
 
 class Box(NamedTuple):
-    """Where a part lies in a tensor: element i of an axis is at `start + i * step`."""
+    """Where a slice lies in a tensor: along each axis, its element i is at `start + i * step`."""
 
     starts: tuple[Size, ...]
     steps: tuple[int, ...]
@@ -67,7 +72,7 @@ class AxisGroup(NamedTuple):
 
 
 class Regrouping(NamedTuple):
-    """Axes of size 1 are in no group."""
+    """The attribute of a reshape: which axes are split or merged. Axes of size 1 are left out."""
 
     groups: tuple[AxisGroup, ...]
 
@@ -81,15 +86,17 @@ class Axis(NamedTuple):
 
 
 class Putting(NamedTuple):
+    """The attributes of `put`, which writes elements into a tensor at indices along `axis`."""
+
     axis: int
-    adds: bool  # Otherwise the last element for a place replaces what is there.
+    adds: bool  # Add to the old elements. If False, overwrite them, and the last write wins.
 
 
 class Parts(NamedTuple):
-    """Where each argument lies in the result.
+    """The attributes of `assemble`: where each argument lies in the result, and how they overlap.
 
-    The parts are "disjoint" and cover it, or else the first is whole, and the others are written
-    "over" it or "add" to it.
+    "disjoint" parts tile the result. Otherwise the first part is the whole tensor, and the others
+    are written "over" it or "add" to it.
     """
 
     boxes: tuple[Box, ...]
@@ -97,7 +104,10 @@ class Parts(NamedTuple):
 
 
 class WindowShape(NamedTuple):
-    """One entry for each spatial axis. The padding after the image follows from the shapes."""
+    """How a convolution's or pooling's window slides, with one entry for each spatial axis.
+
+    `padding` is that before the image. The padding after it follows from the shapes.
+    """
 
     strides: tuple[Size, ...]
     padding: tuple[Size, ...]
@@ -110,7 +120,7 @@ class Conv(NamedTuple):
 
 
 class Pool(NamedTuple):
-    """An "avg" is the mean of the elements inside the image."""
+    """The attributes of a pooling. An "avg" leaves padding out of its divisor."""
 
     kind: PoolKind
     kernel: tuple[Size, ...]
@@ -118,13 +128,15 @@ class Pool(NamedTuple):
 
 
 class Scan(NamedTuple):
+    """The attributes of a cumulative sum."""
+
     axis: int
-    exclusive: bool  # Each sum leaves out the element at its own place.
+    exclusive: bool  # Each sum leaves out the element at its own position.
     reverse: bool
 
 
 class Ordering(NamedTuple):
-    """The method is that of Paddle's `argsort` or `topk`, which decides the order of ties."""
+    """The attributes of a sort. `method` names the Paddle kernel whose order of ties it matches."""
 
     descending: bool
     method: SortMethod
@@ -135,7 +147,7 @@ class Attention(NamedTuple):
 
 
 class Cell(NamedTuple):
-    """A kind of recurrent cell. Its properties count vectors of the hidden size."""
+    """A kind of recurrent cell. Its properties are counts of vectors of the hidden size."""
 
     mode: CellMode
 
@@ -149,17 +161,20 @@ class Cell(NamedTuple):
 
     @property
     def notes(self) -> int:
-        """What a step's gradient reads besides the states."""
+        """How many vectors a time step saves for the backward pass, besides the states."""
         return 4 if self.gates > 1 else 0
 
     @property
     def slopes(self) -> int:
-        """The gradients of the gates' terms by the input, and if they differ, by the state."""
+        """How many vectors of gate gradients the backward pass computes for a time step.
+
+        A GRU has separate ones for the gates' input terms and state terms.
+        """
         return 2 * self.gates if self.mode == "GRU" else self.gates
 
 
 class Packed(NamedTuple):
-    """A matrix in a format, and its shape as the second factor of a product."""
+    """Describes a packed weight matrix: its storage format, and its shape `depth` by `columns`."""
 
     format: WeightFormat
     depth: int
@@ -167,31 +182,39 @@ class Packed(NamedTuple):
 
 
 class PackedCell(NamedTuple):
+    """The attributes of a recurrence whose weight matrix is packed."""
+
     cell: Cell
     packed: Packed
 
 
 class ResultNumber(NamedTuple):
-    """Which of a primitive's `extra_results`, from 0."""
+    """The attribute of `extra_result`: an index into its argument's `extra_results`."""
 
     number: int
 
 
 class Softmax(NamedTuple):
+    """Tags a composite as a softmax, so that attention fusion can recognise it."""
+
     axis: int  # From the end, so it is negative.
 
 
 class Lambda(NamedTuple, Generic[Body]):
-    """Values in terms of others. `rewriting.apply` makes them again from any that fit."""
+    """A function as primitives: `results` computed from `parameters`.
+
+    `rewriting.apply` inlines it on other arguments.
+    """
 
     parameters: tuple[Body, ...]
     results: tuple[Body, ...]
 
 
 class Composite(NamedTuple, Generic[Body]):
-    """The gradient gives one result for each input, or none if no gradient flows.
+    """The attributes of `custom`: a group of primitives with a gradient rule of its own.
 
-    It takes the result's gradient, and then the arguments that follow the inputs.
+    `gradient` takes the result's gradient and then the saved values that follow the inputs among
+    the arguments. It returns one gradient for each input, or none if no gradient flows.
     """
 
     gradient: Lambda[Body]

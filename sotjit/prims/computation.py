@@ -1,4 +1,4 @@
-"""A graph as primitives: what each pass takes and gives."""
+"""`Computation`, a segment as primitives, which each pass takes and returns."""
 
 from __future__ import annotations
 
@@ -16,14 +16,17 @@ Value = TypeVar("Value", Var, Expr)
 
 
 class Coupling(NamedTuple, Generic[Value]):
-    """The operands of an op that eager's second backward pass reaches, if only with zeros."""
+    """The operands of an op that eager's double backward gives a gradient, if only of zeros."""
 
     operands: Sequence[Value]
-    is_certain: bool  # Otherwise only if the first pass has given each of them a gradient.
+    is_certain: bool  # If False, only when the first backward pass gave each operand a gradient.
 
 
 class Differentiable(NamedTuple):
-    """A boundary's value and gradients with their markers, which passes leave alone."""
+    """A gradient boundary's value and gradients from before `simplify` dropped their markers.
+
+    Passes leave these alone, so that they can be differentiated again.
+    """
 
     result: Expr
     values: Mapping[Var, Expr]
@@ -33,20 +36,23 @@ class Gradients(NamedTuple):
     """The backward pass of one gradient boundary, whose own gradient is the input `seed`."""
 
     seed: Expr
-    values: Mapping[Var, Expr]  # By the inputs and earlier boundaries that they belong to.
+    values: Mapping[Var, Expr]  # The gradient of each input and earlier boundary.
     differentiable: Differentiable
 
 
 class Lineage(NamedTuple):
-    """What the passes have made of the values with markers."""
+    """Maps a computation's values from before optimisation to what the passes made of them."""
 
-    simplified: Mapping[Expr, Expr]  # From those to what `simplify` made of them.
-    final: Mapping[Expr, Expr]  # From what it made to the values as they are now.
+    simplified: Mapping[Expr, Expr]  # From each original value to its form after `simplify`.
+    final: Mapping[Expr, Expr]  # From each simplified value to its current form.
 
 
 @dataclass(frozen=True)
 class Computation:
-    """A gradient boundary is a tensor that is one node for Paddle's autograd. Each is an output."""
+    """A segment as primitives: its forward pass, and a backward pass for each gradient boundary.
+
+    Every gradient boundary is one of the `outputs`.
+    """
 
     inputs: Mapping[Var, Expr]
     values: Mapping[Var, Expr]  # The last value of each tensor that is still computed.
@@ -58,19 +64,20 @@ class Computation:
     parameters: Set[Var] = frozenset()  # The inputs that are a model's weights.
     frozen: bool = False  # The parameters never change, and there is no gradient.
     half_dtype: str | None = None  # What the values that are marked `half` are stored in.
-    weight_format: str = "fp32"  # Of the matrices, if they are frozen.
-    packs_floats: bool = True  # Also the frozen matrices that stay in float32 get a packed copy.
+    weight_format: str = "fp32"  # The storage format of frozen weight matrices.
+    packs_floats: bool = True  # Whether frozen matrices that stay in float32 are packed too.
     couplings: Mapping[Var, Coupling[Var]] = field(default_factory=dict)  # By the op's result.
 
     # Passes fill in these.
     gradients: Mapping[Var, Gradients] = field(default_factory=dict)
-    # The tensor of each input and boundary, as the `differentiable` gradients know them.
+    # Maps each input and boundary, as a value in the `differentiable` gradients, to its tensor.
     names: Mapping[Expr, Var] = field(default_factory=dict)
-    coupled: Mapping[Expr, Coupling[Expr]] = field(default_factory=dict)  # So are `couplings`.
+    # The `couplings`, in terms of those same values.
+    coupled: Mapping[Expr, Coupling[Expr]] = field(default_factory=dict)
     lineage: Lineage = field(default_factory=lambda: Lineage({}, {}))  # If there are gradients.
-    # Further inputs, each with its value from the frozen parameters.
+    # Inputs added by freezing, each with the expression that computes it from the parameters.
     derived: Mapping[Expr, Expr] = field(default_factory=dict)
-    # Values of the frozen parameters. Unless they are in range, `unfolded` must run instead.
+    # Values that must be in range for convolution folding to be valid. If not, `unfolded` runs.
     fold_guards: Sequence[Expr] = ()
     unfolded: Computation | None = None
 
@@ -106,7 +113,7 @@ class Computation:
     def rewritten(
         self, rule: RewriteRule, known: Container[Expr] = (), edges: Edges = p.arguments
     ) -> Computation:
-        """The same after `rewrite`, which also drops dead code."""
+        """A copy with a rewrite rule applied to each value, and dead code dropped."""
         new = rewrite(self.results, rule, known, edges)
         return replace(
             self,

@@ -1,4 +1,20 @@
-"""Adds up the terms of one value's gradient as they come, so that few are alive at once."""
+"""Sums the contributions to one value's gradient, without a full-size tensor for each.
+
+A value that is used many times gets one gradient term from each use. Many terms are much cheaper
+than their full size suggests: the gradient of a slice or a gather is mostly zeros, and that of a
+weight at one time step is a product of two thin matrices. Such terms are held back and combined.
+For a weight `w` that is used as `x1 @ w` and `x2 @ w`, the sum
+
+    x1.T @ g1 + x2.T @ g2
+
+becomes one product:
+
+    concat(x1, x2).T @ concat(g1, g2)
+
+Likewise the gradients of `x[0]` and `x[1]` become one `assemble`, and those of several lookups in
+one table become one `scatter`. Terms that are held back keep their operands alive, so they are
+flushed into the running sum once they take much more memory than the gradient itself.
+"""
 
 from __future__ import annotations
 
@@ -11,18 +27,21 @@ from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Axis, Box
 from sotjit.prims.build import Expr
 
-_MIN_PENDING = 2**20  # Elements.
+_MIN_PENDING = 2**20  # Pending terms are never flushed for holding fewer elements than this.
 
 
 class SliceGradient(NamedTuple):
-    """The gradient of a slice, which is zero elsewhere."""
+    """A gradient term that is `value` inside `box`, and zero elsewhere."""
 
     value: Expr
     box: Box
 
 
 class Accumulator:
-    """Terms that are made from less than the whole wait, and are then computed together."""
+    """The running sum of the gradient of the value `of`.
+
+    Dense terms are added at once. Slices, scatters and thin products are held back and combined.
+    """
 
     def __init__(self, of: Expr) -> None:
         self.of = of
@@ -30,7 +49,7 @@ class Accumulator:
         self.parts: list[SliceGradient] = []
         self.scatters: list[Expr] = []
         self.products: list[Expr] = []
-        self.pending_elements = 0  # The elements that those hold.
+        self.pending_elements = 0  # How many elements the terms in those three lists keep alive.
 
     def add(self, term: Expr | SliceGradient) -> None:
         if isinstance(term, SliceGradient):
@@ -70,7 +89,7 @@ class Accumulator:
 
 
 def _tile(of: Expr, parts: Sequence[SliceGradient]) -> bool:
-    """Whether the parts lie end to end along one axis, and cover the value."""
+    """Whether the slices lie end to end along one axis and cover the value `of` exactly."""
     shorter = [axis for axis, n in enumerate(parts[0].value.shape) if n != of.shape[axis]]
     if len(shorter) != 1:
         return False
@@ -84,7 +103,7 @@ def _tile(of: Expr, parts: Sequence[SliceGradient]) -> bool:
 
 
 def _joined_scatters(terms: Sequence[Expr]) -> Expr:
-    """All the lookups in one table add into one table."""
+    """The sum of several scatters into one shape, as a single scatter."""
     if len(terms) == 1:
         return terms[0]
     axis = terms[0].attrs_as(Axis).axis
@@ -97,7 +116,7 @@ def _is_thin_product(term: Expr) -> bool:
 
 
 def _joined_products(terms: Sequence[Expr]) -> Expr:
-    """A weight that a recurrence uses at each step gets one long product, not many thin ones."""
+    """The sum of several matrix products, as one product of the concatenated operands."""
     if len(terms) == 1:
         return terms[0]
     left = p.transposed(p.concat([p.transposed(term.args[0]) for term in terms], 0))

@@ -12,7 +12,10 @@ from sotjit.prims.computation import Computation
 
 
 def render(computation: Computation) -> str:
-    """Each part lists only what no earlier part computes. Constants stand where they are used."""
+    """Print a computation: its frozen values, its forward pass and each backward pass.
+
+    A value is listed only in the first section that computes it. Constants are printed inline.
+    """
     values, inputs = computation.values, computation.inputs
     names = {value: var.name for var, value in inputs.items()}
     names |= {value: f"derived{k}" for k, value in enumerate(computation.derived)}
@@ -30,7 +33,7 @@ def render(computation: Computation) -> str:
 
 
 class _Printer:
-    """Numbers the values as they are listed, so that equal computations read the same."""
+    """Prints values, numbered in order of appearance so that equal computations read the same."""
 
     def __init__(self, inputs: Mapping[Expr, str]) -> None:
         self.names, self.count = dict(inputs), 0

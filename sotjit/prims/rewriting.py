@@ -1,4 +1,4 @@
-"""The one loop that rewrites values. A pass gives it a rule, and a function is applied with it."""
+"""Applies a rewrite rule to a graph of primitives. Both passes and inlining are built on this."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from sotjit.prims.attributes import Lambda
 from sotjit.prims.build import Edges, Expr
 from sotjit.prims.primitives import INPUT
 
-# From a value and the new forms of its arguments to its own new form. None keeps its primitive.
+# Takes a value and its rewritten arguments, and returns its replacement, or None to keep it.
 RewriteRule: TypeAlias = Callable[[Expr, Sequence[Expr]], Expr | None]
 
 
@@ -20,10 +20,10 @@ def rewrite(
     known: Container[Expr] = (),
     edges: Edges = p.arguments,
 ) -> dict[Expr, Expr]:
-    """The new form of each value that the results need, by following `edges`.
+    """Apply a rule to each value that `results` reach by `edges`, and map old values to new ones.
 
     Inputs and `known` values stay the same objects. The rule sees each other value once, arguments
-    first. All of those are made anew, because the schedule follows the order of their making.
+    first. All of those are made anew, because the schedule follows the order of creation.
     """
     values = p.reachable(results, known, edges)
     fixed = {x: x for x in values if x.prim is INPUT or x in known}
@@ -31,7 +31,7 @@ def rewrite(
 
 
 def apply(function: Lambda[Expr], args: Sequence[Expr]) -> list[Expr]:
-    """The function's results, as if its body had been built from these arguments."""
+    """Inline a `Lambda`: rebuild its body on `args`, and return its results."""
     bound = dict(zip(function.parameters, args, strict=True))
     new = _rewrite(p.reachable(function.results, bound), p.rebuilt, bound, p.arguments)
     return [new[result] for result in function.results]

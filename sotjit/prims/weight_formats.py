@@ -1,19 +1,21 @@
-"""The formats in which a frozen matrix is kept. Products and lookups compute in float32."""
+"""The storage formats of frozen weight matrices. Products and lookups still compute in float32."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-BLOCK = 32  # So many elements of a column share a scale, which is a bfloat16.
+BLOCK = 32  # The number of elements of a column that share one bfloat16 scale.
 _WIDEST_PANEL = 64  # Columns. Kernels may read whole panels, whatever their target.
 _WORD_BITS, _SCALE_BITS = 32, 16
 
 
 class WeightFormat(NamedTuple):
+    """How the elements of a packed weight matrix are stored: as floats, or quantised in blocks."""
+
     name: str
     bits: int  # Of an element.
     dtype: str | None = None  # Without one, elements are integers with a block's and a row's scale.
-    # For integers: where a block's largest magnitude may be put. The best fit is taken.
+    # For integers: the candidates for what a block's largest magnitude maps to. The best fit wins.
     peaks: tuple[float, ...] = ()
 
     def __str__(self) -> str:
@@ -25,10 +27,11 @@ class WeightFormat(NamedTuple):
         return -(-bits // _WORD_BITS) | 1  # So that panels start in different sets of the cache.
 
     def row_scales(self, depth: int) -> int:
-        """The words that the scales of the rows take."""
+        """The number of 32-bit words that the per-row scales of a packed matrix take."""
         return 0 if self.dtype else _rounded_up(depth, BLOCK)
 
     def words(self, depth: int, columns: int) -> int:
+        """The size of a packed matrix in 32-bit words, including its scales and padding."""
         panels = _rounded_up(columns, _WIDEST_PANEL) * self.column_words(depth)
         return self.row_scales(depth) + panels
 

@@ -21,6 +21,7 @@ from sotjit.graph.dry_run import DryRun
 from sotjit.graph.ir import Meta
 from sotjit.graph.ops import OPS
 from sotjit.graph.shape_inference import WrongSchema
+from sotjit.paddle_compat import generator
 
 CPU, STACKED = paddle.CPUPlace(), paddle.nn.GRU(3, 3, 2, dropout=0.5)
 
@@ -185,7 +186,7 @@ def test_the_random_ops_before_it_leave_the_stream_alone(probe):
 )
 def test_the_generator_is_never_switched_under_another_thread(ran, monkeypatch, draw, breaks):
     monkeypatch.setattr(threading, "active_count", lambda: 2)
-    monkeypatch.delattr(dry_run, "_spare_state")
+    monkeypatch.delattr(generator, "_spare_state")
     fn, results = lambda x: paddle.trace(draw(x)), []
     for version in (fn, sotjit.symbolic_translate(fn, backend="eager")):
         paddle.seed(3)

@@ -1,4 +1,4 @@
-"""One record for each op. Importing a family fills the table."""
+"""The schemas of Paddle's ops, by family. Importing a family registers its ops in `OPS`."""
 
 from sotjit.graph.ops import (
     arithmetic,

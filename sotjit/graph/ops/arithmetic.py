@@ -21,7 +21,10 @@ _OTHER = "other=y"
 
 
 def _integer_formula(operation: str) -> Callable[..., Any]:
-    """Whole numbers behave alike in every dtype, within its exact range."""
+    """Make the schema's `formula` for a binary operation on integer-valued elements.
+
+    Integers give the same result in every dtype that represents them exactly.
+    """
 
     def apply(*operands: Any) -> Any:
         a, b = (int(n) if type(n) is float and n.is_integer() else n for n in operands)
@@ -34,7 +37,7 @@ def _integer_formula(operation: str) -> Callable[..., Any]:
 
 
 def _by_integers(p: Params) -> dict[str, bool]:
-    """Integer division by zero raises, as does a negative power."""
+    """Mark a call as fallible if it could divide integers by zero or take a negative power."""
     x, y = p["x"], p["y"]
     last = y if isinstance(y, Var) else x
     is_float = isinstance(last, Var) and last.meta.dtype.startswith(("float", "bfloat"))
@@ -42,7 +45,7 @@ def _by_integers(p: Params) -> dict[str, bool]:
 
 
 def _as_scale(p: Params) -> dict[str, str]:
-    """With a number, it runs as `scale`."""
+    """Schema override for `multiply`: with a number it runs as `scale`, which saves no tensor."""
     return {} if isinstance(p["x"], Var) and isinstance(p["y"], Var) else {"saves": ""}
 
 
@@ -92,7 +95,7 @@ def divide(env: ShapeEnv, x: Meta | Number | bool, y: Meta | Number | bool) -> M
     overrides=_by_integers,
 )
 def floor_divide(env: ShapeEnv, x: Meta | Number | bool, y: Meta | Number | bool) -> Meta:
-    """A number counts as a tensor of one axis."""
+    """Shape rule of `x // y`. Paddle treats a Python number as a tensor of shape [1]."""
     result = arithmetic(env, x, y)
     return result if result.shape or type(x) is type(y) else shaped(result, (1,))
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 import paddle
@@ -47,7 +46,7 @@ def like(env: ShapeEnv, x: Meta, dtype: object, place: object) -> Meta:
 def full_like(
     env: ShapeEnv, x: Meta, value: Meta | Number | bool, dtype: object, place: object
 ) -> Meta:
-    """Paddle checks that the value is in the range of the dtype."""
+    """Shape rule of `full_like`. It is uncertain if Paddle may find the value out of range."""
     result = env.new(x.shape, dtype, place)
     env.expect(not isinstance(value, Meta) and _is_in_range(env, value, result.dtype))
     return result
@@ -155,10 +154,10 @@ def to_tensor(
     place: object = None,
     stop_gradient: bool = True,
 ) -> Meta:
-    """The caller must guard the default dtype and place."""
+    """Shape rule of `to_tensor`. It reads the default dtype and place, so callers guard those."""
     try:
         array = np.array(map_leaves(hint, data))
-    except ValueError:  # It is ragged.
+    except ValueError:  # The nested lists are ragged.
         raise Declined from None
     env.requires_grad = not stop_gradient
     is_array = any(isinstance(leaf, np.ndarray) for leaf in leaves(data))
@@ -168,7 +167,7 @@ def to_tensor(
     return env.new(array.shape, default if dtype is None else dtype, where)
 
 
-def _sizes(x: Any) -> Any:
+def _sizes(x: Meta) -> np.ndarray:
     return np.array(x.shape, object)
 
 

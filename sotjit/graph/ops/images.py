@@ -21,6 +21,8 @@ Padding: TypeAlias = Literal["EXPLICIT", "SAME", "VALID"]
 
 
 class Image(NamedTuple):
+    """A batch of images, with its channel count and spatial sizes taken out of its data format."""
+
     meta: Meta
     channels: int
     sides: tuple[Size, ...]
@@ -44,7 +46,7 @@ def _require_pairs(*options: Sequence[int]) -> None:
 
 
 def _total_padding(env: ShapeEnv, paddings: Sequence[Size], algorithm: Padding) -> list[int]:
-    """The padding of each side, at both ends together."""
+    """The padding of each spatial axis, summed over both of its ends."""
     pads = [env.specialise(pad) for pad in paddings]
     require(len(pads) in (2, 4) and min(pads) >= 0)
     totals = [2 * pad for pad in pads] if len(pads) == 2 else [sum(pads[:2]), sum(pads[2:])]
@@ -54,7 +56,7 @@ def _total_padding(env: ShapeEnv, paddings: Sequence[Size], algorithm: Padding) 
 def _window_count(
     env: ShapeEnv, padded: Size, window: int, stride: int, ceil: bool = False
 ) -> Size:
-    """How many windows there are along one side."""
+    """The number of window positions along one padded spatial axis."""
     env.expect(env.holds("ge", padded, window))
     return (padded - window + (stride - 1) * ceil) // stride + 1
 
@@ -187,7 +189,7 @@ def unfold(
     paddings: list[int],
     dilations: list[int],
 ) -> Meta:
-    """Its paddings are top, left, bottom and right."""
+    """Shape rule of `unfold` (im2col). `paddings` is top, left, bottom and right."""
     image = Image.of(env, x, "NCHW")
     _require_pairs(kernel_size, strides, dilations)
     require(len(paddings) == 4 and min(paddings) >= 0)
@@ -236,7 +238,10 @@ def interpolate(
     align_corners: bool,
     align_mode: Literal[0, 1],
 ) -> Meta:
-    """The format only says where the channels are, so "NCHW" serves any rank."""
+    """Shape rule of the resizing ops.
+
+    `data_format` only says where the channels are, so "NCHW" serves any rank.
+    """
     require(data_format in ("NCHW", "NHWC", "NCDHW", "NDHWC"))
     env.expect(len(data_format) <= max(len(x.shape), 4))
     spatial = "DHW"[5 - len(x.shape) :]
@@ -271,7 +276,10 @@ def interpolate(
 
 
 def _scaled(env: ShapeEnv, side: Size, factor: float) -> Size:
-    """In whole numbers for a factor so simple that its product needs no rounding."""
+    """A spatial size times a scale factor, rounded down as Paddle does.
+
+    A factor that is a multiple of 1/64 needs no float rounding, so it uses integer arithmetic.
+    """
     if factor * 64 % 1 and versions.SCALES_IN_FLOAT32:
         return int(np.float32(env.specialise(side)) * np.float32(factor))
     if factor * 64 % 1:

@@ -1,4 +1,4 @@
-"""Slices, gathers and other ops that pick or place elements."""
+"""Subscripts, gathers and scatters: ops that read or write elements by index."""
 
 from __future__ import annotations
 
@@ -35,7 +35,9 @@ def nonzero(env: ShapeEnv, x: Meta) -> Meta:
     return shaped(x, (None, len(x.shape)), "int64")
 
 
-def slice_length(env: ShapeEnv, size: Size, start: Any, stop: Any, step: Any) -> Size:
+def slice_length(
+    env: ShapeEnv, size: Size, start: Size | None, stop: Size | None, step: Size | None
+) -> Size:
     require(all(end is None or type(hint(end)) is int for end in (start, stop, step)))
     step = 1 if step is None else env.specialise(step)
     require(step != 0)
@@ -71,12 +73,13 @@ def _taken(x: np.ndarray, index: np.ndarray, axis: int) -> np.ndarray:
 
 
 def keys_of(node: Node) -> tuple[Any, ...]:
-    """Those of a subscript, and otherwise none."""
+    """The keys between the brackets of a `getitem` or `setitem` node. Other nodes have none."""
     index = node.params["index"] if node.op.subscripts and node.params else ()
     return index if isinstance(index, tuple) else (index,)
 
 
 def leading_numbers(keys: Sequence[Any]) -> tuple[Size, ...]:
+    """The integer keys with which a subscript starts, as `(0, 1)` in `x[0, 1, :, 2]`."""
     return tuple(itertools.takewhile(lambda key: type(hint(key)) is int, keys))
 
 
@@ -119,7 +122,7 @@ def getitem(env: ShapeEnv, x: Meta, index: list[Key]) -> Meta:
     env.expect(not arrays or all(isinstance(key, Meta | slice | EllipsisType) for key in others))
     env.expect(not arrays or x.dtype in DTYPES)
     if not (x.stop_gradient or env.grad_enabled) and _takes_all(env, x, index, result + sizes):
-        env.requires_grad = True  # It gives the same tensor under another name.
+        env.requires_grad = True  # Eager returns an alias, which keeps `stop_gradient`.
     at = positions[0] if len(set(positions)) == 1 else 0
     return shaped(x, (*result[:at], *env.broadcast((), *arrays), *result[at:], *sizes))
 
@@ -148,7 +151,10 @@ def setitem(env: ShapeEnv, x: Meta, index: list[Key], value: Meta | Number | boo
 
 
 def _is_masked_fill(env: ShapeEnv, x: Meta, index: list[Key], value: object) -> bool:
-    """As in `x[mask] = 0`. With other keys beside the mask, Paddle departs from NumPy."""
+    """Whether a `setitem` has the form `x[mask] = number`, with no other key.
+
+    With other keys beside the mask, Paddle departs from NumPy.
+    """
     mask, *others = index
     if others or isinstance(value, Meta) or not isinstance(mask, Meta) or x.dtype not in NUMBERS:
         return False

@@ -90,7 +90,11 @@ def batch_norm(
     use_global_stats: bool,
     trainable_statistics: bool,
 ) -> tuple[Meta, ...]:
-    """The further results are the new statistics, those of the batch, and a work space."""
+    """Shape rule of `batch_norm`.
+
+    After the output come the new running mean and variance, the batch's mean and variance, and a
+    workspace.
+    """
     _require_vectors(env, x, _channels(env, x, data_format), mean, variance, scale, bias)
     env.expect(mean.stop_gradient and variance.stop_gradient)
     return x, mean, mean, mean, mean, shaped(x, (), UNDEFINED)
@@ -132,7 +136,10 @@ def rnn(
     seed: int,
     is_test: bool,
 ) -> tuple[Meta, Meta, list[Meta]]:
-    """`weights` has two matrices for each layer and direction, and then their two biases."""
+    """Shape rule of the op behind `nn.LSTM`, `nn.GRU` and `nn.SimpleRNN`.
+
+    `weights` has two matrices for each layer and direction, and then all their biases.
+    """
     directions, gates = 1 + bidirectional, _GATES[mode] * hidden_size
     cells = layers * directions
     require(len(x.shape) == 3 and len(state) == 1 + (mode == "LSTM") and len(weights) == 4 * cells)
@@ -230,7 +237,7 @@ def cross_entropy(
     ignore_index: int,
     axis: int,
 ) -> tuple[Meta, Meta]:
-    """It gives the softmax and the loss."""
+    """Shape rule of `cross_entropy_with_softmax`, which returns the softmax and the loss."""
     loss = replaced(x.shape, axis, 1)
     env.same_shape(label.shape, x.shape if soft_label else loss)
     env.expect(label.dtype == x.dtype if soft_label else label.dtype in INTEGERS)

@@ -1,4 +1,4 @@
-"""Factorisations and solvers. Each may refuse a matrix for its values."""
+"""Matrix factorisations and solvers. Each may raise on some data, such as a singular matrix."""
 
 from __future__ import annotations
 

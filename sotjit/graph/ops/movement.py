@@ -49,7 +49,7 @@ def _same_elements(x: np.ndarray, **rest: object) -> np.ndarray:
 
 @reshapes("reshape", STORED, formula=_same_elements)
 def reshape(env: ShapeEnv, x: Meta, shape: list[Size]) -> Meta:
-    """A size of 0 copies the argument's, and one of -1 takes what is left."""
+    """Shape rule of `reshape`. A size of 0 copies the input's, and -1 takes what is left."""
     require(0 not in x.shape)
     result = list(shape)
     for at, size in enumerate(shape):

@@ -1,11 +1,11 @@
-"""What can be told of an op that has no record, from its name and from Paddle's own tables."""
+"""What can be told of an op that has no schema, from its name and from Paddle's own tables."""
 
 from __future__ import annotations
 
 from sotjit.graph.ops.registry import OPS
 from sotjit.paddle_compat.ops import PARAMETER_KINDS, RESULT_NAMES, has_eager_op
 
-# They communicate, keep state, or make something other than a dense tensor of a known size.
+# Ops that communicate, keep state, or make something other than a dense tensor of a known size.
 _NEVER_CAPTURED = frozenset(
     """accuracy_check all_gather all_reduce all_to_all as_strided assign_out auc barrier broadcast
     check_numerics coalesce_tensor collect_fpn_proposals copy_to create_array data decode_jpeg
@@ -23,7 +23,11 @@ _DATA_KEYWORDS = frozenset("x y input other index indices label value values wei
 
 
 def is_capturable(name: str) -> bool:
-    """With no pure twin or record, an in-place op may write more than its first argument."""
+    """Whether the op of this name may become a node.
+
+    An in-place op needs a schema or a pure counterpart. Otherwise it might write more than its
+    first argument.
+    """
     pure = name.removesuffix("_")
     if pure in _NEVER_CAPTURED or name.startswith(_NEVER_PREFIXES):
         return False
@@ -34,7 +38,10 @@ def is_capturable(name: str) -> bool:
 
 
 def takes_tensors(name: str, position: int | str) -> bool:
-    """Otherwise an integer tensor at this position or keyword stands for sizes or axes."""
+    """Whether an op's argument at this position or keyword is tensor data.
+
+    If not, an integer tensor there stands for sizes or axes.
+    """
     if isinstance(position, str):
         return position in _DATA_KEYWORDS
     slots = PARAMETER_KINDS.get(name)

@@ -1,9 +1,8 @@
-"""Reads an op's parameters from the annotations of its rule.
+"""Reads an op's parameters from the annotations of its shape rule.
 
-A tensor is `Meta`, or `KnownTensor` if its data decides a size.
-A parameter stays symbolic only if its
-type has `Sym`, as `Size` and `Number` do. A list may be given as a tuple, and a `float` as an
-int. Where a type has no tensor, an integer tensor is replaced by its data.
+A tensor is `Meta`, or `KnownTensor` if its data decides a size. A parameter stays symbolic only if
+its type includes `Sym`, as `Size` and `Number` do. A list may be given as a tuple, and a `float` as
+an int. Where a type allows no tensor, an integer tensor is replaced by its data.
 """
 
 from __future__ import annotations
@@ -22,19 +21,21 @@ REQUIRED = inspect.Parameter.empty
 
 
 class KnownTensor(NamedTuple):
-    """A tensor that comes from constants and sizes alone."""
+    """A shape rule's argument for a tensor whose elements are known at trace time."""
 
     meta: Meta
     values: list[Number]
 
 
 class Parameter(NamedTuple):
+    """One parameter of an op, as declared by the annotation in its shape rule."""
+
     default: object
     fits: Callable[[object], bool]
     takes_tensors: bool
     takes_symbols: bool
     takes_known_tensor: bool  # Its rule gets a `KnownTensor`.
-    needs_data: bool  # Of any tensor in its place, as it may decide a size.
+    needs_data: bool  # A tensor passed here may decide a size, so its data must be known.
 
 
 @functools.cache
@@ -61,6 +62,7 @@ def _parts(annotation: object) -> Iterator[object]:
 
 
 def _test(annotation: Any) -> Callable[[Any], bool]:
+    """Make a predicate that tells whether a value matches a type annotation."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Literal:
         return lambda value: any(type(value) is type(x) and value == x for x in arguments)

@@ -1,4 +1,4 @@
-"""Ops whose result's elements follow from their operands' elements at the same place."""
+"""Pointwise ops: each result element depends only on the operands' elements at its position."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def scale(
 
 
 def _bounds_vary(p: Params) -> dict[str, bool]:
-    """It checks that its bounds are in order."""
+    """Mark `clip` as fallible unless both bounds are constants, as it raises if min > max."""
     return {"fallible": not all(isinstance(p[end], int | float) for end in ("min", "max"))}
 
 

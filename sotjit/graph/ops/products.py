@@ -17,7 +17,7 @@ product = functools.partial(op, splits=Splits.PRODUCT)
 
 
 def transposes(node: Node) -> tuple[bool, bool]:
-    """Whether a product reads each of its two factors transposed."""
+    """Whether a matrix product's node transposes its first operand, and its second."""
     params = node.params or {}
     return bool(params.get("transpose_x")), bool(params.get("transpose_y"))
 
@@ -51,7 +51,7 @@ def linear(env: ShapeEnv, x: Meta, weight: Meta, bias: Meta | None) -> Meta:
 
 @product("linear_v2", FLOATS, static=False)
 def linear_v2(env: ShapeEnv, x: Meta, weight: Meta, bias: Meta, transpose_y: bool) -> Meta:
-    """What `F.linear` calls in a build for CUDA."""
+    """Shape rule of the op that `F.linear` calls in Paddle's CUDA builds."""
     result = matmul(env, x, weight, False, transpose_y)
     require(len(weight.shape) == 2 and len(x.shape) >= 2)
     env.same_shape(bias.shape, result.shape[-1:])
@@ -60,7 +60,10 @@ def linear_v2(env: ShapeEnv, x: Meta, weight: Meta, bias: Meta, transpose_y: boo
 
 
 def subscripts(equation: str, ranks: list[int]) -> tuple[list[str], str]:
-    """A letter for each axis of an `einsum`'s operands and result. An ellipsis becomes digits."""
+    """Parse an `einsum` equation into one label per axis, for each operand and for the result.
+
+    The axes of an ellipsis are labelled with digits.
+    """
     operands, arrow, result = equation.replace(" ", "").partition("->")
     terms = operands.split(",")
     require(arrow and len(terms) == len(ranks) and ("..." in operands) == ("..." in result))
@@ -74,7 +77,7 @@ def subscripts(equation: str, ranks: list[int]) -> tuple[list[str], str]:
 
 @op("einsum", FLOATS, saves="", static=False)
 def einsum(env: ShapeEnv, xs: list[Meta], equation: str) -> tuple[Meta, list[Meta], list[Meta]]:
-    """The further results are what its gradient reads."""
+    """Shape rule of `einsum`. The two lists after the result are caches for its gradient."""
     require(1 <= len(xs) <= 2)
     terms, result = subscripts(equation, [len(x.shape) for x in xs])
     require(len(set(result)) == len(result) and set(result) <= set("".join(terms)))

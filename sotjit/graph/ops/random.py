@@ -1,7 +1,7 @@
-"""Ops that draw from Paddle's generator.
+"""Ops that draw from Paddle's random generator.
 
-No trace may run one, since other threads share that generator. So a call that its rule declines
-is not captured, and one of which it is not certain counts as fallible.
+Shape inference never runs one, since other threads share the generator. So a call that its shape
+rule declines is not captured, and a call of which the rule is uncertain counts as fallible.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from sotjit.graph.schema import Params, Splits
 from sotjit.graph.sizes import Number, Size
 
 draws = functools.partial(op, random=True, gradient="", static=False)
-# Their rules leave the checks of the arguments to the call.
+# The shape rules of these ops do not validate the arguments, so the ops may raise at run time.
 unchecked = functools.partial(draws, fallible=True)
 
 op_without_rule("shuffle_batch top_p_sampling uniform_random_batch_size_like", random=True)

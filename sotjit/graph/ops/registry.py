@@ -1,7 +1,7 @@
-"""The table of records, and the way from a call to its record and its parameters.
+"""The table of op schemas, and the binding of a call to its schema and parameters.
 
-`x + y`, `y.__radd__(x)` and `c_ops.add(x, y)` are all `add` with the parameters x and y. An
-in-place `add_` has the record of `add`.
+`x + y`, `y.__radd__(x)` and `c_ops.add(x, y)` are all `add` with the parameters x and y. The
+in-place `add_` derives its schema from that of `add`.
 """
 
 from __future__ import annotations
@@ -22,7 +22,10 @@ OPS: dict[str, OpSchema] = {}
 
 
 def op(names: str, dtypes: tuple[str, ...], **fields: Any) -> Callable[[Rule], Rule]:
-    """Enter a record for each of the names. `facts` are the other fields of `OpSchema`."""
+    """Decorator that registers a shape rule as the schema of each space-separated op name.
+
+    `fields` are the other fields of `OpSchema`.
+    """
 
     def register(rule: Rule) -> Rule:
         _register(names, OpSchema(rule, dtypes, **fields))
@@ -32,7 +35,7 @@ def op(names: str, dtypes: tuple[str, ...], **fields: Any) -> Callable[[Rule], R
 
 
 def op_without_rule(names: str, **fields: Any) -> None:
-    """Enter records with no rule, for ops that must still run to show their results."""
+    """Register schemas for ops with no shape rule, whose results are found by a dry run."""
     _register(names, dataclasses.replace(NO_SCHEMA, **fields))
 
 
@@ -80,7 +83,7 @@ def schema_of(name: str) -> OpSchema:
 
 
 def _keywords(schema: OpSchema) -> dict[str, str]:
-    """The parameter that each of the op's keywords stands for."""
+    """Map each keyword that an op accepts to the name of its parameter in the schema."""
     if schema.rule is None or schema.keywords is None:
         return {}
     aliases = (word.partition("=") for word in schema.keywords.split())
@@ -98,8 +101,10 @@ def parameter_at(name: str, position: int | str) -> Parameter | None:
 
 
 class Binding(NamedTuple):
-    schema: OpSchema  # With the facts for these parameters.
-    params: dict[str, Any] | None  # None if the record has no such form.
+    """An op call matched to its schema."""
+
+    schema: OpSchema  # With its `overrides` for this call applied.
+    params: dict[str, Any] | None  # The arguments by name, or None if they do not match.
 
 
 def bind(target: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Binding:

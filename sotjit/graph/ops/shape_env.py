@@ -1,9 +1,10 @@
-"""What a rule works with, and the checks that many rules share.
+"""`ShapeEnv`, through which shape rules reason about symbols, and the checks that they share.
 
-A rule gets the op's parameters, with a `Meta` for each tensor, and returns the `Meta`s of its
-results as the op nests them. The op is not run, and native kernels check nothing. So the rule must
-`require` all that makes the call valid for any value of the symbols, and `expect` whatever else
-it takes for granted. If either fails, eager is asked, and so gives its own result or error.
+A shape rule gets the op's parameters, with a `Meta` for each tensor, and returns the `Meta`s of its
+results, nested as the op returns them. The op is not run, and native kernels check nothing. So the
+rule must `require` all that makes the call valid for any value of the symbols, and `expect`
+whatever else it takes for granted. If either fails, the op is run eagerly, and gives its own result
+or error.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ MAX_RANK = 6  # Many of Paddle's kernels take no more.
 
 
 class Declined(Exception):
-    """The call is invalid, or too unusual for its rule."""
+    """A shape rule rejects a call, which is either invalid or too unusual for the rule."""
 
 
 def require(condition: object) -> None:
@@ -33,16 +34,25 @@ def require(condition: object) -> None:
 
 
 class ShapeEnv:
+    """The first argument of a shape rule: it compares symbolic sizes and tracks certainty.
+
+    Each comparison is decided by the hints, and becomes an assumption of the graph.
+    """
+
     def __init__(self, assumptions: Assumptions, node: Node) -> None:
         self.holds, self.specialise = assumptions.holds, assumptions.specialise
         self.least_size = assumptions.least_size
         self.by_operator = node.target.__name__.startswith("__")  # As in `x + y`.
         self.grad_enabled = node.grad_enabled
-        self.requires_grad: bool | None = None  # Of the results, if not by the record's `gradient`.
+        # A rule sets this to override the schema's `gradient` for its results.
+        self.requires_grad: bool | None = None
         self.certain = True
 
     def expect(self, condition: object) -> None:
-        """If this fails, the rule's sizes still stand where they agree with eager's."""
+        """Mark the rule's answer as uncertain unless the condition holds.
+
+        The op is then run eagerly, and the rule's sizes are kept only if they agree with eager's.
+        """
         self.certain = self.certain and bool(condition)
 
     def expect_alike(self, *tensors: Meta | None) -> None:
@@ -55,10 +65,14 @@ class ShapeEnv:
         return size == 1 or (self.least_size == 1 and self.holds("eq", size, 1))
 
     def broadcasts(self, size: Size, other: Size) -> bool:
-        """Whether it is a 1 that broadcasts. Two that are 1 only by chance count as equal."""
+        """Whether `size` is a 1 that broadcasts against `other`.
+
+        A symbol whose hint is 1 does not broadcast against another 1: the two are assumed equal.
+        """
         return size == 1 or (hint(size) == 1 != hint(other) and self.is_one(size))
 
     def same(self, *sizes: Size) -> Size:
+        """Require that the sizes are equal, and return one of them, a constant if possible."""
         require(all(self.holds("eq", size, sizes[0]) for size in sizes[1:]))
         return next((size for size in sizes if not isinstance(size, Sym)), sizes[-1])
 
@@ -98,7 +112,7 @@ def axis_of(axis: int, rank: int) -> int:
 
 
 def axes_of(axis: int | Sequence[int] | None, rank: int) -> list[int]:
-    """Paddle's ways to name distinct axes. None of them means all."""
+    """Normalise an `axis` argument to distinct non-negative axes. None or [] means all axes."""
     listed = [] if axis is None else [axis] if isinstance(axis, int) else axis
     axes = [axis_of(each, max(rank, 1)) for each in listed]
     require(len(set(axes)) == len(axes))
@@ -106,6 +120,7 @@ def axes_of(axis: int | Sequence[int] | None, rank: int) -> list[int]:
 
 
 def replaced(shape: Shape, axis: int, *sizes: Size) -> Shape:
+    """The shape with one axis replaced by any number of sizes."""
     axis = axis_of(axis, len(shape))
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 

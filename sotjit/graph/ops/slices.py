@@ -1,9 +1,10 @@
-"""The ops that take a slice's bounds as lists, as static programs index."""
+"""Slicing ops that take their bounds as lists, which is how static programs index."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+
+import numpy as np
 
 from sotjit.graph.dtypes import DTYPES, NUMBERS
 from sotjit.graph.ir import Meta
@@ -33,7 +34,9 @@ def _part(
     return shaped(x, (size for axis, size in enumerate(result) if axis not in dropped))
 
 
-def _sliced(x: Any, axes: list[int], starts: list[int], ends: list[int], **rest: object) -> Any:
+def _sliced(
+    x: np.ndarray, axes: list[int], starts: list[int], ends: list[int], **rest: object
+) -> np.ndarray:
     keys = {axis % x.ndim: slice(start, end) for axis, start, end in zip(axes, starts, ends)}
     return x[tuple(keys.get(axis, slice(None)) for axis in range(x.ndim))]
 

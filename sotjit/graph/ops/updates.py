@@ -1,12 +1,12 @@
 """Ops that only overwrite some of their operands: the optimizers' kernels, and copies.
 
-None records a gradient or counts as an in-place change for autograd, and none has a result.
+None has a result or a gradient, and autograd does not count them as in-place changes.
 """
 
 from __future__ import annotations
 
 import functools
-from typing import Any, Literal
+from typing import Literal
 
 import paddle
 
@@ -20,8 +20,8 @@ mutation = functools.partial(op, has_results=False, gradient="", saves="", stati
 optimizer = functools.partial(mutation, dtypes=FLOATS)
 
 
-def write_over(x: Any, value: Any) -> None:
-    """Give a tensor another's elements or a number, unnoticed by autograd."""
+def write_over(x: paddle.Tensor, value: paddle.Tensor | float) -> None:
+    """Overwrite `x` with another tensor's elements or a number, without autograd noticing."""
     x.copy_(value if isinstance(value, paddle.Tensor) else paddle.full_like(x, value), False)
 
 
@@ -36,7 +36,10 @@ def overwrite(env: ShapeEnv, x: Meta, value: Meta | Number) -> list[Meta]:
 
 
 def _check_state(env: ShapeEnv, elementwise: list[Meta | None], scalars: list[Meta]) -> list[Meta]:
-    """`whole` tensors have an element for each of the parameter's, and the others just one."""
+    """Check the operands of an optimizer's kernel, and return its empty list of results.
+
+    `elementwise` tensors have the parameter's shape, and `scalars` have one element each.
+    """
     env.same_shape(*(x.shape for x in elementwise if x))
     require(all(product(x.shape) == 1 for x in scalars))
     env.expect_alike(*elementwise, *scalars)

@@ -1,6 +1,7 @@
-"""Lowering rules, by family. Importing a family fills the table."""
+"""The lowerings of ops to primitives, by family. Importing a family registers its rules."""
 
 from sotjit.prims.lowerings import (
+    activations,
     indexing,
     layers,
     movement,
@@ -16,6 +17,7 @@ from sotjit.prims.lowerings.registry import Lowering, dtypes_of, lower, operands
 
 __all__ = [
     "Lowering",
+    "activations",
     "dtypes_of",
     "indexing",
     "layers",

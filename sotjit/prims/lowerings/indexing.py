@@ -1,4 +1,4 @@
-"""Ops that pick or replace elements by their positions."""
+"""Lowerings of the ops that read or write elements by index."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from sotjit.graph import sizes
 from sotjit.graph.dtypes import INTEGERS, NARROW, NUMBERS, STORED
 from sotjit.graph.ir import Meta
 from sotjit.graph.ops.indexing import leading_numbers
+from sotjit.graph.sizes import Size
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Box, Putting
@@ -18,31 +19,36 @@ from sotjit.prims.build import Expr, ExprShape, Operand
 from sotjit.prims.lowerings.registry import axes_of, lowers
 
 
-def outside(index: Expr, length: Any) -> Expr:
+def outside(index: Expr, length: Size) -> Expr:
+    """A mask of the indices that are not in `range(length)`."""
     return (index < 0) | (index >= p.size(length, index.dtype, index.shape))
 
 
-def _from_front(position: Any, length: Any) -> Any:
-    """A position that counts from the end if it is negative."""
+def _from_front(position: Size, length: Size) -> Size:
+    """Convert a position that may be negative, counting from the end, to one from the front."""
     p.require(type(sizes.hint(position)) is int)
     return position + length * sizes.apply("int", sizes.apply("lt", position, 0))
 
 
-def _clamped(number: Any, low: Any, high: Any) -> Any:
+def _clamped(number: Size, low: Size, high: Size) -> Size:
     return sizes.apply("min", sizes.apply("max", number, low), high)
 
 
 def _select(
     shape: ExprShape, index: Any, result: ExprShape | None
 ) -> tuple[Box, ExprShape, ExprShape]:
-    """The box and shape of a basic index, and that shape as the index adds and drops axes."""
+    """Resolve an index of numbers and slices against a shape.
+
+    Returns the selected box, its shape at the original rank, and its shape after the index has
+    added and dropped axes. `result` is that last shape, if it is already known.
+    """
     items = list(index) if isinstance(index, tuple) else [index]
     named = sum(item is not None and item is not Ellipsis for item in items)
     at = next((i for i, item in enumerate(items) if item is Ellipsis), len(items))
     items[at : at + 1] = [slice(None)] * (len(shape) - named)
-    starts: list[Any] = []
+    starts: list[Size] = []
     steps, lengths = [], []
-    final: list[Any] = []
+    final: list[Size] = []
     for item in items:
         if item is None:
             final.append(1)
@@ -65,7 +71,7 @@ def _select(
 
 
 def _pick(x: Expr, index: Expr, axis: int, wrap: bool = True) -> Expr:
-    """`gather` that fails on an index out of range."""
+    """Gather along an axis, with a bounds check. `wrap` allows negative indices."""
     p.require(index.dtype in INTEGERS)
     if wrap:
         index = p.where(index < 0, index + p.size(x.shape[axis], index.dtype, index.shape), index)
@@ -87,8 +93,8 @@ def getitem(x: Expr, index: Any | Expr, out: Meta) -> Expr:
     return p.take(x, box, lengths)
 
 
-def _checked_index(index: Expr, length: Any) -> Expr:
-    """Positions from the front. The check comes before any write that uses them."""
+def _checked_index(index: Expr, length: Size) -> Expr:
+    """Wrap negative indices, and check their bounds before any write that uses them."""
     p.require(index.dtype in INTEGERS)
     index = p.cast(index, "int64")
     index = p.where(index < 0, index + p.size(length, "int64", index.shape), index)
@@ -103,7 +109,10 @@ def _update(x: Expr, elements: Expr, index: Expr, axis: int, adds: bool) -> Expr
 
 
 def _update_by_tensors(x: Expr, keys: Sequence[Any], value: Expr, adds: bool) -> Expr:
-    """The tensors among the keys are neighbours, and any numbers are the first keys."""
+    """Lower `x[keys] = value`, or `+=` with `adds`, where some keys are index tensors.
+
+    The tensor keys must be adjacent, and any integer keys must come first.
+    """
     picks = [key for key in keys if isinstance(key, Expr)]
     basic = [slice(None) if isinstance(key, Expr) else key for key in keys]
     at = next(k for k, key in enumerate(keys) if isinstance(key, Expr))
@@ -164,7 +173,7 @@ def index_put(x: Expr, indices: list[Expr], value: Expr, accumulate: bool) -> Ex
 
 @lowers("scatter", NUMBERS)
 def scatter(x: Expr, index: Expr, updates: Expr, overwrite: bool) -> Expr:
-    """Without `overwrite`, the rows that it adds to start as zeros."""
+    """Lower `scatter`. Without `overwrite`, the indexed rows are zeroed and then added to."""
     p.require(index.rank and index.shape[0] == updates.shape[0] and index.shape[1:] in ((), (1,)))
     rows = p.reshape(_checked_index(index, x.shape[0]), p.resized((1,) * x.rank, 0, index.shape[0]))
     if not overwrite:
@@ -185,31 +194,42 @@ def put_along_axis(
 
 @lowers("slice")
 def slice_axes(
-    x: Expr, axes: Sequence[int], starts: Sequence[Any], decrease_axis: Sequence[int], out: Meta
+    x: Expr, axes: Sequence[int], starts: Sequence[Size], decrease_axis: Sequence[int], out: Meta
 ) -> Expr:
     dropped, lengths = [axis % x.rank for axis in decrease_axis], iter(out.shape)
     shape = tuple(1 if axis in dropped else next(lengths) for axis in range(x.rank))
-    first = [0] * x.rank
+    first: list[Size] = [0] * x.rank
     for axis, start in zip(axes, starts):
         first[axis] = _clamped(_from_front(start, x.shape[axis]), 0, x.shape[axis] - shape[axis])
     return p.take(x, Box(tuple(first), (1,) * x.rank), shape)
 
 
-def _along(axes: Sequence[int], rank: int, *bounds: Sequence[Any]) -> tuple[slice, ...]:
+def _along(axes: Sequence[int], rank: int, *bounds: Sequence[Size]) -> tuple[slice, ...]:
     keys = dict(zip(axes_of(axes, rank), map(slice, *bounds)))
     return tuple(keys.get(axis, slice(None)) for axis in range(rank))
 
 
 @lowers("strided_slice")
 def strided_slice(
-    x: Expr, axes: Sequence[int], starts: Any, ends: Any, strides: Sequence[int], out: Meta
+    x: Expr,
+    axes: Sequence[int],
+    starts: Sequence[Size],
+    ends: Sequence[Size],
+    strides: Sequence[int],
+    out: Meta,
 ) -> Expr:
     return getitem(x, _along(axes, x.rank, starts, ends, strides), out)
 
 
 @lowers("set_value_with_tensor")
 def set_value(
-    x: Expr, value: Expr, starts: Any, ends: Any, steps: Any, axes: Any, decrease_axes: Any
+    x: Expr,
+    value: Expr,
+    starts: Sequence[Size],
+    ends: Sequence[Size],
+    steps: Sequence[int],
+    axes: Sequence[int],
+    decrease_axes: Sequence[int],
 ) -> Expr:
     index = list[Any](_along(axes, x.rank, starts, ends, steps))
     for axis in decrease_axes:

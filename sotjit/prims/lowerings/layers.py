@@ -1,9 +1,9 @@
-"""Normalisation, embedding and dropout."""
+"""Lowerings of normalisation, embedding and dropout."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sotjit.graph.dtypes import FLOATS, STORED
 from sotjit.graph.sizes import Number
@@ -15,6 +15,8 @@ from sotjit.prims.lowerings.registry import WithUpdates, lowers
 
 
 class _Normalised(NamedTuple):
+    """The result of a normalisation, with the statistics that it used."""
+
     result: Expr
     mean: Expr
     variance: Expr
@@ -30,9 +32,10 @@ def _normalise(
     by_channel: bool = False,
     from_result: bool = False,
 ) -> _Normalised:
-    """`average` gives a mean that broadcasts to `x`. The scale and bias get the shape `per`.
+    """Normalise `x` to zero mean and unit variance, and then apply a scale and a bias.
 
-    With `from_result`, eager's gradient gets the normalised input back from the result.
+    `average` takes a mean that broadcasts to `x`. The scale and bias are reshaped to `per`. Set
+    `from_result` if eager's gradient recovers the normalised input from the op's result.
     """
     mean = average(x)
     centred = x - mean
@@ -58,7 +61,11 @@ def _normalise(
 
 
 def _recovered(unit: Expr, scale: Expr, bias: Expr) -> Expr:
-    """`(result - bias) / scale`. That is exactly `unit` unless an optimizer has changed these."""
+    """The normalised input as eager's gradient recovers it: `(result - bias) / scale`.
+
+    That is exactly `unit`, unless an optimizer has changed the scale or bias since the forward
+    pass.
+    """
     scale, bias = p.detach(scale), p.detach(bias)
     old_scale, old_bias, divisor = p.copy(scale), p.copy(bias), p.where(scale.equals(0), 1, scale)
     stretch = p.where(old_scale.equals(scale), 1, old_scale / divisor)
@@ -70,7 +77,7 @@ def _over(axes: Sequence[int]) -> Callable[[Expr], Expr]:
 
 
 def _train_together(scale: Expr | None, bias: Expr | None) -> bool:
-    """Some of Paddle's kernels give a gradient to both or to neither."""
+    """Whether both or neither of a scale and a bias need a gradient, as some Paddle kernels ask."""
     return bool(scale and scale.tracked) == bool(bias and bias.tracked)
 
 
@@ -100,11 +107,11 @@ def group_norm(
     x: Expr, scale: Expr | None, bias: Expr | None, epsilon: Number, groups: int, data_format: str
 ) -> Expr:
     axis = _channel_axis(x, data_format)
-    p.require(not x.tracked or (scale and bias))  # Without them, Paddle's gradient is another.
+    p.require(not x.tracked or (scale and bias))  # Paddle's gradient differs without them.
     split = (x.shape[0], groups, x.shape[axis] // groups)
 
     def average(of: Expr) -> Expr:
-        """By channel first, which suits any layout."""
+        """The mean of each group. It reduces each channel first, which suits any layout."""
         channels = p.mean(of, [each for each in range(1, x.rank) if each != axis])
         return p.reshape(
             p.broadcast(p.mean(p.reshape(channels, split), [2]), split), channels.shape
@@ -165,15 +172,15 @@ def embedding(x: Expr, weight: Expr, padding_idx: int, sparse: bool) -> Expr:
 
 
 @lowers("dropout", FLOATS)
-def dropout(x: Expr, rate: Any, is_test: bool, mode: str) -> Expr:
-    """Outside training. In training, the backend makes it a draw and an `apply_mask`."""
+def dropout(x: Expr, rate: Number, is_test: bool, mode: str) -> Expr:
+    """Lower `dropout` in eval mode. In training, the backend uses a mask and `apply_mask`."""
     p.require(is_test)
     return x if mode == "upscale_in_train" else x * (1 - p.single(rate, x))
 
 
 @lowers("apply_mask", FLOATS)
 def apply_mask(x: Expr, mask: Expr, rate: Number) -> Expr:
-    """It makes up for dropping that share of the elements, unless that is all."""
+    """Lower dropout with a given mask: zero the dropped elements, and rescale the others."""
     kept = p.cast(1 - p.const(rate, "float32"), x.dtype)
     kept = p.where(kept.equals(0), 1, kept)
     return p.custom(p.where(mask, x / kept, 0), [x], lambda g: [p.masked(g, mask) / kept])

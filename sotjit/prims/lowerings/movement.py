@@ -1,4 +1,4 @@
-"""Ops that make or move elements without arithmetic on them."""
+"""Lowerings of the ops that create or move elements without arithmetic on them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ import numpy as np
 from sotjit.graph import sizes
 from sotjit.graph.dtypes import FLOATS, STORED
 from sotjit.graph.ir import Meta, leaves
-from sotjit.graph.sizes import Sym
+from sotjit.graph.ops.reductions import AxesArgument
+from sotjit.graph.sizes import Number, Size, Sym
 from sotjit.prims import build as p
 from sotjit.prims.attributes import Box
 from sotjit.prims.build import Expr, Operand
@@ -40,7 +41,7 @@ def eye(out: Meta) -> Expr:
 
 @lowers("linspace", FLOATS)
 def linspace(start: Expr, stop: Expr, out: Meta) -> Expr:
-    """Each half counts from its own end, in float64."""
+    """Lower `linspace` as Paddle computes it: in float64, each half from its nearer end."""
     first, last = (p.cast(p.cast(p.reshape(x, (1,)), out.dtype), "float64") for x in (start, stop))
     (count,) = out.shape
     if count == 1:
@@ -91,7 +92,7 @@ def one_hot(x: Expr, out: Meta) -> Expr:
 
 
 @lowers("tril triu")
-def triangle(x: Expr, diagonal: Any, name: str) -> Expr:
+def triangle(x: Expr, diagonal: Size, name: str) -> Expr:
     column, limit = p.iota(x.shape, -1), p.iota(x.shape, -2) + diagonal
     return p.where(column <= limit if name == "tril" else column >= limit, x, 0)
 
@@ -134,7 +135,7 @@ def tile(x: Expr, out: Meta) -> Expr:
 
 
 @lowers("repeat_interleave")
-def repeat_interleave(x: Expr, repeats: Any, axis: int) -> Expr:
+def repeat_interleave(x: Expr, repeats: Size, axis: int) -> Expr:
     spaced = p.reshape(x, p.resized(x.shape, axis, x.shape[axis], 1))
     return p.broadcast(spaced, p.resized(x.shape, axis, x.shape[axis], repeats))
 
@@ -169,7 +170,7 @@ def channel_shuffle(x: Expr, groups: int, data_format: str) -> Expr:
 
 
 @lowers("flip")
-def flip(x: Expr, axis: Any) -> Expr:
+def flip(x: Expr, axis: AxesArgument) -> Expr:
     p.require(axis)
     for each in sorted(set(axes_of(axis, x.rank))):
         x = p.narrow(x, each, x.shape[each] - 1, x.shape[each], -1)
@@ -177,7 +178,7 @@ def flip(x: Expr, axis: Any) -> Expr:
 
 
 @lowers("roll")
-def roll(x: Expr, shifts: Any, axis: Any) -> Expr:
+def roll(x: Expr, shifts: Size | list[Size], axis: AxesArgument) -> Expr:
     if axis is None or axis == []:
         x, axis = p.reshape(x, (math.prod(x.shape),)), 0
     for shift, each in zip(leaves(shifts), axes_of(axis, x.rank)):
@@ -215,7 +216,7 @@ def unbind(x: Expr, axis: int, outs: list[Meta]) -> list[Expr]:
 
 
 @lowers("pad")
-def pad(x: Expr, paddings: Sequence[Any], value: Any, out: Meta) -> Expr:
+def pad(x: Expr, paddings: Sequence[Size], value: Number, out: Meta) -> Expr:
     p.require(all(sizes.bounds(amount)[0] >= 0 for amount in paddings))
     box = Box(tuple(paddings[::2]), (1,) * x.rank)
     return p.overwrite(p.const(value, x.dtype, out.shape), x, box)
@@ -223,7 +224,7 @@ def pad(x: Expr, paddings: Sequence[Any], value: Any, out: Meta) -> Expr:
 
 @lowers("pad3d")
 def pad3d(
-    x: Expr, paddings: Sequence[Any], mode: str, value: Any, data_format: str, out: Meta
+    x: Expr, paddings: Sequence[Size], mode: str, value: Number, data_format: str, out: Meta
 ) -> Expr:
     pairs = [*paddings[4:6], *paddings[2:4], *paddings[0:2]]
     pairs = [0, 0, 0, 0, *pairs] if data_format == "NCDHW" else [0, 0, *pairs, 0, 0]

@@ -1,6 +1,7 @@
-"""The optimizers' kernels. Each gives the new contents of its record's `updates`, in that order.
+"""Lowerings of the optimizers' kernels.
 
-Numbers that all elements share come first, so that the rest can be one loop.
+Each returns the new contents of its schema's `updates`, in that order. Scalars that all elements
+share are computed first, so that the rest fuses into one loop.
 """
 
 from __future__ import annotations
@@ -26,7 +27,10 @@ def _norm(x: Expr) -> Expr:
 
 @lowers("write_over")
 def write_over(x: Expr, value: Operand) -> WithUpdates:
-    """The copy keeps whatever made the value from being done in place, which would be too early."""
+    """Lower the overwriting of `x` by a tensor or a number.
+
+    The `copy` stops the value's producer from writing straight into `x`, which would be too early.
+    """
     new = p.copy(value) if isinstance(value, Expr) else p.const(value, x.dtype, x.shape)
     return WithUpdates([], [new])
 
@@ -47,7 +51,7 @@ def momentum(
     penalty: str,
     decay: Number,
 ) -> WithUpdates:
-    """Paddle's kernel for CPUs ignores `rescale`."""
+    """Lower SGD with momentum. Like Paddle's CPU kernel, it ignores the op's `rescale`."""
     kept = p.single(mu, weight)
     grad = weight * p.single(decay, weight) + grad if penalty else grad
     velocity = velocity * kept + grad

@@ -1,10 +1,9 @@
-"""Matrix products, convolution and pooling."""
+"""Lowerings of matrix products, convolution and pooling."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from sotjit.graph import sizes
 from sotjit.graph.dtypes import FLOATS
@@ -47,13 +46,13 @@ def linear_v2(x: Expr, weight: Expr, bias: Expr, transpose_y: bool, out: Meta) -
 
 
 def _padding_before(
-    paddings: Sequence[Any],
+    paddings: Sequence[Size],
     algorithm: str,
     big: ExprShape,
     small: ExprShape,
     kernel: ExprShape,
-    strides: Any,
-) -> tuple[Any, ...]:
+    strides: Sequence[Size],
+) -> tuple[Size, ...]:
     if algorithm == "SAME":
         reach = zip(big, small, kernel, strides)
         return tuple(sizes.apply("max", (m - 1) * s + k - n, 0) // 2 for n, m, k, s in reach)
@@ -139,7 +138,10 @@ def pool(
 
 
 def _reach(result: Expr, axis: int, side: Size, before: Size, taps: Size, stride: Size) -> Expr:
-    """How much of each window counts. Paddle takes the padding after the image for that before."""
+    """The extent of each pooling window along an axis, for an average that counts padding.
+
+    Paddle assumes that the padding after the image equals that before it.
+    """
     room, count = side + 2 * before, result.shape[axis]
     if sizes.bounds(room - (count - 1) * stride - taps)[0] >= 0:
         return p.const(taps, result.dtype)
@@ -148,7 +150,10 @@ def _reach(result: Expr, axis: int, side: Size, before: Size, taps: Size, stride
 
 
 def _summed_to(x: Expr, letters: str, needed: str) -> tuple[Expr, str]:
-    """A factor with only the axes that are needed and longer than 1, and their letters."""
+    """Sum an `einsum` operand over the axes whose letters are not `needed`, and drop size-1 axes.
+
+    Returns the new operand and its letters.
+    """
     x = p.reduce(prims.SUM, x, [axis for axis, a in enumerate(letters) if a not in needed])
     kept = {a: n for a, n in zip(letters, x.shape) if n != 1}
     return p.reshape(x, list(kept.values())), "".join(kept)
@@ -156,7 +161,7 @@ def _summed_to(x: Expr, letters: str, needed: str) -> tuple[Expr, str]:
 
 @lowers("einsum", FLOATS)
 def einsum(xs: list[Expr], equation: str) -> Expr:
-    """Each factor is summed over the axes that only it has. Two then make a batch of products."""
+    """Lower `einsum`: sum each operand over its own axes, then take a batched matrix product."""
     terms, result = subscripts(equation, [x.rank for x in xs])
     p.require(all(len(set(each)) == len(each) for each in terms) and xs[0].dtype == xs[-1].dtype)
     if len(xs) == 1:

@@ -1,6 +1,7 @@
-"""The op behind `nn.LSTM`, `nn.GRU` and `nn.SimpleRNN`: a loop for each layer and direction.
+"""Lowers the op behind `nn.LSTM`, `nn.GRU` and `nn.SimpleRNN` to a loop per layer and direction.
 
-Only what depends on the step before is in the loop. The other products take all steps at once.
+Only what depends on the previous time step is in the loop. The other products cover all time steps
+at once.
 """
 
 from __future__ import annotations
@@ -17,14 +18,17 @@ from sotjit.prims.lowerings.registry import lowers
 
 
 def _active(lengths: Expr, steps: Size, backwards: bool, dtype: str) -> Expr:
-    """1 at the first time and after each step that a row takes, and otherwise 0."""
+    """The mask of a padded batch: 1 at time 0 and after each time step within a row's length."""
     ends = p.reshape(p.cast(lengths, "int64"), (*lengths.shape, 1))
     time = p.iota((steps + 1, *ends.shape), 0)
     return p.cast(time.equals(0) | (time + ends > steps if backwards else time <= ends), dtype)
 
 
 def _outputs(states: Expr, start: int, steps: Size, *active: Expr) -> Expr:
-    """Hidden states, with zeros for padding. Paddle's gradient also reads these for the states."""
+    """The hidden states of `steps` time steps from `start`, with zeros where a row is padding.
+
+    Paddle's gradient also reads these masked values in place of the states.
+    """
     hidden, *masks = (p.narrow(x, 0, start, steps) for x in (states, *active))
     return hidden * masks[0] if masks else hidden
 
@@ -32,7 +36,10 @@ def _outputs(states: Expr, start: int, steps: Size, *active: Expr) -> Expr:
 def _states(
     cell: Cell, by_input: Expr, weight: Expr, bias: Expr, first: Expr, *active: Expr
 ) -> Expr:
-    """The hidden state before each step, and then all parts of the last state."""
+    """Run one layer in one direction, as a `recur` primitive with its gradient rule.
+
+    Returns the hidden state before each time step, followed by all parts of the final state.
+    """
     (steps, batch, gates), hidden = by_input.shape, first.shape[-1]
     # The first product is an ordinary one, as it is often constant and its gradient seldom needed.
     matrix = p.transposed(p.detach(weight))
@@ -67,7 +74,7 @@ def _in_order(x: Expr, backwards: bool) -> Expr:
 
 
 def _dropout(mask: Expr, rate: float) -> Callable[[Expr], Expr]:
-    """A product, so unlike in `F.dropout`, a NaN that is dropped stays."""
+    """The dropout between recurrent layers. It multiplies by the mask, so a dropped NaN stays."""
     kept = 1 - p.const(0 if rate == 1 else rate, "float32")
     return lambda x: x * p.cast(mask, x.dtype) / p.cast(kept, x.dtype)
 
@@ -82,7 +89,10 @@ def _layers(
     mode: CellMode,
     between: Callable[[Expr], Expr],
 ) -> list[Expr | None]:
-    """`weights` has two matrices for each layer and direction, and then their two biases."""
+    """Lower a stack of recurrent layers, applying `between` from each layer to the next.
+
+    `weights` has two matrices for each layer and direction, and then all their biases.
+    """
     p.require(len({weight.tracked for weight in weights}) == 1)  # Eager has no rule for a mix.
     steps, directions, finals = x.shape[0], 1 + bidirectional, []
     for layer in range(layers):
@@ -111,7 +121,7 @@ def rnn(
     layers: int,
     mode: CellMode,
 ) -> list[Expr | None]:
-    """Without dropout. With it, the backend makes it a draw and an `rnn_with_mask`."""
+    """Lower `rnn` without dropout. With dropout, the backend uses a mask and `rnn_with_mask`."""
     return _layers(x, state, weights, lengths, bidirectional, layers, mode, lambda y: y)
 
 

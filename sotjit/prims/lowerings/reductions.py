@@ -1,12 +1,12 @@
-"""Reductions, softmax and the losses."""
+"""Lowerings of reductions, softmax and the losses."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from sotjit.graph.dtypes import FLOATS
 from sotjit.graph.ir import Meta
+from sotjit.graph.ops.reductions import AxesArgument
 from sotjit.graph.sizes import Number
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
@@ -15,17 +15,17 @@ from sotjit.prims.build import Expr
 from sotjit.prims.lowerings.indexing import outside
 from sotjit.prims.lowerings.registry import axes_of, lowers
 
-_LOWEST_LOGIT = -64  # Paddle clips there, after subtracting the largest.
+_LOWEST_LOGIT = -64  # Paddle's softmax clips logits here, after subtracting the largest.
 
 
 @lowers("sum")
-def total(x: Expr, axis: Any, out: Meta) -> Expr:
+def total(x: Expr, axis: AxesArgument, out: Meta) -> Expr:
     p.require(out.dtype != "bool")
     return p.reduce(prims.SUM, p.cast(x, out.dtype), axes_of(axis, x.rank))
 
 
 @lowers("mean", FLOATS)
-def mean(x: Expr, axis: Any) -> Expr:
+def mean(x: Expr, axis: AxesArgument) -> Expr:
     return p.mean(x, axes_of(axis, x.rank))
 
 
@@ -35,29 +35,29 @@ def mean_all(x: Expr) -> Expr:
 
 
 @lowers("max min amax amin")
-def extremum(x: Expr, axis: Any, name: str) -> Expr:
+def extremum(x: Expr, axis: AxesArgument, name: str) -> Expr:
     result = p.reduce(prims.MAX if name.endswith("max") else prims.MIN, x, axes_of(axis, x.rank))
     p.require(result is not x or not x.tracked)  # A lone NaN has no gradient.
     return result
 
 
 @lowers("any all")
-def quantifier(x: Expr, axis: Any, name: str) -> Expr:
+def quantifier(x: Expr, axis: AxesArgument, name: str) -> Expr:
     return p.reduce(
         prims.MAX if name == "any" else prims.MIN, p.cast(x, "bool"), axes_of(axis, x.rank)
     )
 
 
 @lowers("prod")
-def product(x: Expr, axis: Any, reduce_all: bool) -> Expr:
+def product(x: Expr, axis: AxesArgument, reduce_all: bool) -> Expr:
     result = p.reduce(prims.PROD, x, axes_of(None if reduce_all else axis, x.rank))
     p.require(result is not x or not x.tracked)  # The gradient of a lone zero is NaN.
     return result
 
 
 @lowers("argmax argmin")
-def position(x: Expr, axis: Any, name: str, out: Meta) -> Expr:
-    """The first of the best elements. NaN is never best."""
+def position(x: Expr, axis: int | None, name: str, out: Meta) -> Expr:
+    """Lower `argmax` and `argmin`. The first extreme element wins, and NaN counts as the worst."""
     if axis is None or not x.rank:
         x, axis = p.reshape(x, (math.prod(x.shape),)), 0
     if x.dtype in FLOATS:
@@ -90,7 +90,7 @@ def clip_by_norm(x: Expr, limit: Number) -> Expr:
 
 
 @lowers("logsumexp", FLOATS)
-def logsumexp(x: Expr, axis: Any) -> Expr:
+def logsumexp(x: Expr, axis: AxesArgument) -> Expr:
     axes = axes_of(axis, x.rank)
     largest = p.reduce(prims.MAX, p.detach(x), axes)
     result = largest + p.log(p.reduce(prims.SUM, p.exp(x - largest), axes))
@@ -98,7 +98,10 @@ def logsumexp(x: Expr, axis: Any) -> Expr:
 
 
 def _shifted_logits(x: Expr, axis: int, vectorised: bool) -> Expr:
-    """Paddle's vector code clips NaN too, so a row that is all -inf can get uniform weights."""
+    """Subtract the maximum along an axis and clip from below, as Paddle's softmax does.
+
+    Paddle's `vectorised` kernel clips NaN too, so a row that is all -inf can get uniform weights.
+    """
     length = x.shape[axis]
     vectorised &= x.dtype == "float32" and all(n == 1 for n in x.shape[axis + 1 :])
     if not vectorised or (isinstance(length, int) and length < 8):

@@ -1,4 +1,4 @@
-"""The table of lowering rules, and how a node is handed to its rule."""
+"""The table of lowering rules, and the lowering of one node by its rule."""
 
 from __future__ import annotations
 
@@ -23,26 +23,28 @@ Callee = TypeVar("Callee", bound=Callable[..., Any])
 
 
 class LoweringRule(NamedTuple):
+    """The function that lowers an op, and the dtypes that it supports."""
+
     function: Callable[..., Any]
-    dtypes: tuple[str, ...]  # Those that its first result may have.
+    dtypes: tuple[str, ...]  # The dtypes that the op's first result may have.
 
 
 class WithUpdates(NamedTuple):
-    """What a rule returns if it also changes tensors other than its results."""
+    """What a lowering rule returns if its op also writes operands in place."""
 
     results: list[Expr | None]
     updates: list[Expr]  # The new contents of the node's `writes`.
 
 
 class Lowering(NamedTuple):
-    """A node as a function of its operands. It gives the values of `made`, and then any checks."""
+    """A lowered node, as a function from its operands to the values of `made` and its checks."""
 
     operands: list[Var]
     made: dict[Var, Expr]  # The results that its rule gives, and the tensors that it updates.
     function: Lambda[Expr]
 
     def inline(self, values: Mapping[Var, Expr]) -> tuple[dict[Var, Expr], list[Expr]]:
-        """What it makes of these values, and its checks."""
+        """Inline the lowering on `values`. Returns each tensor's value, and the checks."""
         results = rewriting.apply(self.function, [values[var] for var in self.operands])
         return dict(zip(self.made, results)), results[len(self.made) :]
 
@@ -51,11 +53,12 @@ RULES: dict[str, LoweringRule] = {}
 
 
 def lowers(names: str, dtypes: tuple[str, ...] = DTYPES) -> Callable[[Callee], Callee]:
-    """Register a rule, which names the parameters of the op's record that it needs.
+    """Decorator that registers a lowering rule for each space-separated op name.
 
-    It may also ask for `name`, `out` (the first result's `Meta`) or `outs`. Only a parameter whose
-    annotation mentions `Expr` or `Operand` takes tensors. The rule returns the first results, in
-    any shape with the right elements, or raises `NotLowerable`.
+    The rule declares those parameters of the op's schema that it needs. It may also ask for `name`,
+    `out` (the first result's `Meta`) or `outs`. Only a parameter whose annotation mentions `Expr`
+    or `Operand` takes tensors. The rule returns the op's first results, in any shape with the right
+    elements, or raises `NotLowerable`.
     """
 
     def register(function: Callee) -> Callee:
@@ -70,7 +73,10 @@ def rule_of(node: Node) -> LoweringRule | None:
 
 
 def dtypes_of(node: Node) -> tuple[str, ...]:
-    """Those that its tensors may have. Only a rule that can give narrow ones takes them."""
+    """The dtypes that a node's tensors may have if it is to be lowered.
+
+    Narrow dtypes are allowed only if the node's rule can also return them.
+    """
     rule = rule_of(node)
     return STORED if rule and rule.dtypes == STORED else DTYPES
 
@@ -82,7 +88,7 @@ def _takes_tensors(function: Callable[..., Any]) -> dict[str, bool]:
 
 
 def operands(node: Node) -> list[Var]:
-    """The tensors that the node's rule takes."""
+    """The tensors that a node's lowering rule reads."""
     rule, params = rule_of(node), node.params or {}
     taken = [params.get(name) for name in _takes_tensors(rule.function)] if rule else []
     return [
@@ -97,7 +103,10 @@ def _is_ignored_empty(node: Node, var: Var) -> bool:
 
 
 def lower(node: Node, half: bool = False) -> Lowering:
-    """Run the node's rule, which may raise `NotLowerable`. `half` marks the values it makes."""
+    """Lower a node to primitives, or raise `NotLowerable`.
+
+    With `half`, its values may be stored in half precision.
+    """
     inputs = {
         x: p.parameter(x.meta.shape, x.meta.dtype, not x.meta.stop_gradient) for x in operands(node)
     }
@@ -150,7 +159,7 @@ def _run_rule(node: Node, values: Mapping[Var, Expr]) -> dict[Var, Expr]:
 
 
 def axes_of(axis: int | Iterable[int] | None, rank: int) -> list[int]:
-    """Paddle's ways to name the axes of a reduction. None of them means all."""
+    """Normalise an `axis` argument to non-negative axes. None or [] means all axes."""
     axes = [] if axis is None else list(axis) if isinstance(axis, Iterable) else [axis]
     p.require(all(isinstance(each, int) for each in axes))
     return [each % rank for each in axes] if axes and rank else list(range(rank))

@@ -1,6 +1,7 @@
-"""Ops that read an image at computed places: resizing, sampling on a grid and adaptive pooling.
+"""Lowerings of resizing, grid sampling and adaptive pooling.
 
-The places are rounded as in Paddle's kernels, since one unit of rounding can pick another pixel.
+These read an image at computed coordinates. The coordinates are rounded as in Paddle's kernels,
+since a difference in the last bit can pick another pixel.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from sotjit.prims.lowerings.registry import lowers
 
 
 class _Tap(NamedTuple):
-    """One of the pixels along an axis that each result is a weighted sum of."""
+    """One term of an interpolation along an axis: the source pixel's position, and its weight."""
 
     position: Expr
     weight: Expr
@@ -64,7 +65,7 @@ def interpolate(
             return _repeated(x, axes, repeats)
     # Given both, Paddle steps by the factor, and may read on into the next line.
     p.require(out_size is None or not (scale or scale_tensor))
-    # Paddle's gradient of a line's only result reads another place than the result does.
+    # For an output of length 1, Paddle's gradient uses another pixel than its result does.
     p.require(not (method == "linear" and x.tracked and sizes.bounds(sides[0][1])[0] < 2))
     # Paddle copies an image that keeps its size, whatever the factor, so no NaN spreads.
     change = sum((new - old) * (new - old) for old, new in sides)
@@ -100,7 +101,7 @@ def interpolate(
 
 
 def _factors(tensor: Expr | None, scale: Sequence[float], count: int) -> Sequence[Expr | None]:
-    """Each axis's scale factor in float64, if there is any."""
+    """A resize's scale factor for each spatial axis, in float64, or None where none was given."""
     if tensor is None:
         return [p.const(factor, "float64") for factor in scale] or [None] * count
     listed = p.cast(p.reshape(tensor, (math.prod(tensor.shape),)), "float64")
@@ -108,14 +109,17 @@ def _factors(tensor: Expr | None, scale: Sequence[float], count: int) -> Sequenc
 
 
 def _exact_repeats(sides: Sequence[tuple[Size, Size]], scale: Sequence[float]) -> list[int] | None:
-    """How often each pixel repeats, if by powers of two, whose reciprocals need no rounding."""
+    """How often a nearest-neighbour resize repeats each pixel along each axis, or None.
+
+    Only powers of two qualify, as their reciprocals need no rounding.
+    """
     repeats = [sizes.hint(new) // sizes.hint(old) for old, new in sides]
     whole = all(new == old * n and n & (n - 1) == 0 for (old, new), n in zip(sides, repeats))
     return repeats if whole and list(scale) in ([], repeats) else None
 
 
 def _repeated(x: Expr, axes: Sequence[int], repeats: Sequence[int]) -> Expr:
-    """With the channels last, as convolutions have them, so that whole vectors are copied."""
+    """Upsample by repeating pixels, with channels last so that whole vectors are copied."""
     channels = 1 if axes[0] == 2 else -1
     x = p.move_axis(x, channels, -1)
     pairs = list(zip(x.shape, (1, *repeats, 1)))
@@ -125,12 +129,16 @@ def _repeated(x: Expr, axes: Sequence[int], repeats: Sequence[int]) -> Expr:
 
 
 def _centre(ratio: Expr, at: Expr, dtype: str) -> Expr:
-    """Where the middle of each new pixel lies among the old ones."""
+    """The coordinate in the source image of the centre of each output pixel."""
     return p.cast(ratio, dtype) * (p.cast(at, dtype) + 0.5) - 0.5
 
 
 def _linear_taps(ratio: Expr, at: Expr, centred: bool, precise: bool) -> list[_Tap]:
-    """Paddle 3.3 picks centred pixels in float64, but weighs them so only along some axes."""
+    """The two source pixels and weights of a linear interpolation along one axis.
+
+    Paddle 3.3 picks centred pixels in float64, but computes their weights in float64 only along
+    some axes, for which `precise` is set.
+    """
     source = ratio * at
     below = p.cast(source, "int64")
     if centred:
@@ -166,7 +174,7 @@ def _cubic_taps(ratio: Expr, at: Expr, centred: bool, dtype: str) -> list[_Tap]:
 
 @lowers("grid_sample", FLOATS)
 def grid_sample(x: Expr, grid: Expr, mode: str, padding_mode: str, align_corners: bool) -> Expr:
-    """The grid's last axis has the coordinates, from that along the image's last axis."""
+    """Lower `grid_sample`. The grid lists coordinates from the image's last axis: x, y, then z."""
     p.require(x.dtype == grid.dtype)
     sides, points = x.shape[:1:-1], (x.shape[0], 1, math.prod(grid.shape[1:-1]))
     pixels = p.reshape(x, (*x.shape[:2], math.prod(sides)))
@@ -178,7 +186,7 @@ def grid_sample(x: Expr, grid: Expr, mode: str, padding_mode: str, align_corners
     ]
 
     def read(positions: Sequence[Expr]) -> Expr:
-        """The pixels at whole coordinates, which are 0 outside the image."""
+        """Gather the pixels at integer coordinates, with 0 outside the image."""
         inside, flat = [], []
         for k, (position, side) in enumerate(zip(positions, sides)):
             inside.append((position >= 0) & (position < p.size(side, x.dtype, points)))
@@ -209,7 +217,7 @@ def _round_to_even(x: Expr) -> Expr:
 
 
 def _source_location(coordinate: Expr, side: Size, padding_mode: str, align_corners: bool) -> Expr:
-    """A coordinate from -1 to 1 in pixels, moved into the image unless that is padded with 0."""
+    """Convert a grid coordinate in [-1, 1] to pixels, reflected or clamped by `padding_mode`."""
     last = p.size(side - 1, coordinate.dtype, coordinate.shape)
     span = last if align_corners else last + 1
     slope = span * 0.5
@@ -232,7 +240,10 @@ def _source_location(coordinate: Expr, side: Size, padding_mode: str, align_corn
 
 
 def adaptive_average(x: Expr, shape: ExprShape) -> Expr:
-    """The means of windows that differ in length and overlap, as the sizes do not divide."""
+    """Adaptive average pooling to a shape that does not divide the input's.
+
+    The windows then overlap and differ in length.
+    """
     counts = p.const(1, "int64")
     for axis in range(2, x.rank):
         old, new = x.shape[axis], shape[axis]

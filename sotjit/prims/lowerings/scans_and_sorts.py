@@ -1,4 +1,4 @@
-"""Ops in which the order along an axis matters: running sums and sorting."""
+"""Lowerings of cumulative sums, sorting and top-k."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from sotjit.prims.lowerings.registry import lowers
 
 @lowers("cumsum", NUMBERS)
 def cumsum(x: Expr, axis: int, exclusive: bool, reverse: bool, out: Meta) -> Expr:
-    """Paddle copies a lone element, even if the sum is exclusive."""
+    """Lower `cumsum`. Like Paddle, it copies a one-element tensor even if the sum is exclusive."""
     x, count = p.cast(p.reshape(x, out.shape), out.dtype), math.prod(out.shape)
     if count == 1:
         return x
@@ -26,7 +26,7 @@ def cumsum(x: Expr, axis: int, exclusive: bool, reverse: bool, out: Meta) -> Exp
 
 
 def _ordered(x: Expr, axis: int, ordering: Ordering, out: Meta) -> list[Expr]:
-    """The first elements along an axis, and where they were."""
+    """Sort along an axis, and return as many values and indices as `out` has room for."""
     rows = p.move_axis(p.detach(x), axis, -1)
     shape = p.resized(rows.shape, -1, out.shape[axis])
     positions = p.move_axis(Expr(prims.ORDER, (rows,), shape, "int64", ordering), -1, axis)

@@ -1,1 +1,1 @@
-"""Rewrites of primitives that keep their meaning."""
+"""The compiler passes over primitives. Each takes a `Computation` and returns a new one."""

@@ -1,4 +1,20 @@
-"""Makes softmax(scale * q @ k + mask) @ v one primitive, and lets its heads share keys."""
+"""Attention fusion: replaces the products and softmax of attention by one primitive.
+
+Its kernel never stores the whole matrix of scores. `fuse_attention` rewrites
+
+    scores = matmul(q, k.T) * scale + mask
+    out = matmul(softmax(scores), v)
+
+to
+
+    out = attention(q, k, v, mask, scale=scale)
+
+In grouped-query attention, a model repeats each key and value head for several query heads, which
+is a copy. `group_query_heads` splits the head axis so that the repeat becomes a broadcast:
+
+    before: q[batch, 8, n, d]       k = merge(expand(k0[batch, 2, 1, m, d]))
+    after:  q[batch, 2, 4, n, d]    k = expand(k0[batch, 2, 1, m, d])
+"""
 
 from __future__ import annotations
 
@@ -13,9 +29,10 @@ from sotjit.prims.computation import Computation
 
 
 def fuse_attention(computation: Computation) -> Computation:
-    """Its gradient computes the softmax again, so q and k must not be overwritten before.
+    """Replace each `softmax(scale * q @ k.T + mask) @ v` by an `attention` primitive.
 
-    An optimizer does that to weights, and a program to a buffer such as a queue of keys.
+    Its backward pass recomputes the softmax from q and k. So with gradients, it is not fused if q
+    or k is an input that may be overwritten first: a weight, or a buffer such as a queue of keys.
     """
     buffers = (x for x in computation.inputs.values() if not x.tracked)
     changing = {*computation.weights, *buffers} if computation.saved_tensors else set()
@@ -33,7 +50,7 @@ def attention_rule(value: Expr, args: Sequence[Expr]) -> Expr | None:
 
 
 def group_query_heads(computation: Computation) -> Computation:
-    """Heads with repeated keys and values get an axis of their own, so nothing is copied."""
+    """Let attention broadcast keys and values that several heads share, instead of copying them."""
     if not any(map(_repeated_batch, p.reachable(computation.results))):
         return computation
 
@@ -48,7 +65,10 @@ def group_query_heads(computation: Computation) -> Computation:
 
 
 def _repeated_batch(value: Expr) -> p.ExprShape | None:
-    """The batch axes of attention's keys and values, before a repeat was merged into them."""
+    """The batch shape of an attention's keys and values before their repeat was merged in.
+
+    Returns None unless `value` is an attention whose keys and values are repeated alike.
+    """
     if value.prim is not prims.ATTENTION:
         return None
     batches = set()
@@ -62,7 +82,7 @@ def _repeated_batch(value: Expr) -> p.ExprShape | None:
 
 
 def _unscaled(x: Expr) -> tuple[Expr, float]:
-    """`x` as a value times a constant."""
+    """Split `x` into a value and a constant factor, which is 1 if `x` is not such a product."""
     if x.prim is prims.ADD and _number(x.args[1]) == 0:
         x = x.args[0]
     if x.prim is prims.MUL and (scale := _number(x.args[1])) is not None:
@@ -80,7 +100,7 @@ def _number(x: Expr) -> float | None:
 
 
 def _attention(weights: Expr, v: Expr) -> Expr | None:
-    """softmax(scale * q @ k + mask) @ v as one primitive, if the product has that form."""
+    """The `attention` primitive for `weights @ v`, or None if `weights` is no softmax of scores."""
     if weights.prim is not prims.CUSTOM or weights.attrs_as(Composite).pattern != Softmax(-1):
         return None
     if v.tracked and not weights.tracked:  # Only the plain product has a second gradient then.

@@ -1,9 +1,18 @@
-"""With frozen weights, makes one convolution and one bias of all the linear steps around it.
+"""Convolution folding: merges a frozen convolution with the linear ops around it.
 
-Those are biases and factors for each channel, as in batch norm, and parallel branches that are
-added. A shift never moves into a later convolution, whose sum could then cancel.
+Those ops are per-channel factors and biases, as in batch norm, parallel branches that are added,
+and a second 1x1 convolution. For example,
 
-A fold is exact only for numbers in range. `conv(x, w) * inf` is an infinity, but `conv(x, w * inf)`
+    y = (conv(x, w3) + conv(x, w1)) * scale + shift
+
+with a 3x3 `w3` and a 1x1 `w1` becomes
+
+    w = (w3 + pad(w1)) * scale      # Depends only on weights, so freezing computes it once.
+    y = conv(x, w) + shift
+
+A bias never moves into a later convolution, whose sum could then cancel.
+
+A fold is valid only for numbers in range. `conv(x, w) * inf` is an infinity, but `conv(x, w * inf)`
 adds infinities of both signs, and so does a sum of branches whose input is infinite. The weights'
 values are not known here, so the pass lists `fold_guards` for the runtime to test, and keeps the
 `unfolded` computation for when one fails.
@@ -29,10 +38,13 @@ SMALLEST, LARGEST = 2.0**-60, 2.0**40
 
 
 class _Linear(NamedTuple):
-    """`product + bias`. With no product, `weight` has a factor for each channel of `source`."""
+    """A value in the form `conv(source, weight) + bias`, into which more ops can be folded.
+
+    If `product` is None there is no convolution, and `weight` has one factor for each channel.
+    """
 
     source: Expr
-    product: Expr | None  # Only its kind and shape count.
+    product: Expr | None  # The convolution. Its own arguments are ignored.
     weight: Expr
     bias: Expr  # Of shape (channels,).
     is_merged: bool = False  # It stands for several products, each of which could be infinite.
@@ -59,7 +71,7 @@ def fold_into_convolutions(computation: Computation) -> Computation:
     forms: dict[Expr, _Linear] = {}
 
     def form_of(value: Expr, new: Expr) -> _Linear:
-        """A value that is needed elsewhere too is taken as it is."""
+        """A value as a `_Linear`. One with other users is wrapped as it is, and not folded."""
         if value in forms and uses[value] == 1:
             return forms[value]
         ones, zeros = (p.const(number, value.dtype, value.shape[1:2]) for number in (1, 0))
@@ -101,7 +113,10 @@ def fold_into_convolutions(computation: Computation) -> Computation:
 
 
 def _guards(folded: Computation, forms: Sequence[_Linear]) -> list[Expr]:
-    """The new weights that convolutions read, and the float inputs that merged ones depend on."""
+    """The values whose range must be checked at run time for the folds to be valid.
+
+    They are the folded weights, and the float inputs that merged convolutions depend on.
+    """
     products = (prims.CONV, prims.CONV_INPUT_GRAD)
     read = {x.args[1] for x in p.reachable(folded.results) if x.prim in products}
     forms = [form for form in forms if form.weight in read]
@@ -112,7 +127,7 @@ def _guards(folded: Computation, forms: Sequence[_Linear]) -> list[Expr]:
 
 
 def _plain(form: _Linear) -> Conv | None:
-    """The attributes, if it is a convolution with no dilation and no symbol in its window."""
+    """A form's convolution attributes, or None if it is not an undilated, static convolution."""
     if form.product is None or form.product.prim is not prims.CONV:
         return None
     conv = form.product.attrs_as(Conv)
@@ -121,7 +136,10 @@ def _plain(form: _Linear) -> Conv | None:
 
 
 def _added(wide: _Linear, narrow: _Linear) -> _Linear | None:
-    """The sum, if the window of `narrow` lies within that of `wide` wherever they go."""
+    """Fold the sum of two branches on one input into one convolution, or return None.
+
+    The window of `narrow` must lie within that of `wide` at every position.
+    """
     if wide.source is not narrow.source or (conv := _plain(wide)) is None:
         return None
     shape, rank = wide.weight.shape, wide.weight.rank
@@ -145,7 +163,7 @@ def _added(wide: _Linear, narrow: _Linear) -> _Linear | None:
 
 
 def _chained(first: _Linear, second: _Linear) -> _Linear | None:
-    """Two convolutions of single pixels in a row, if one product takes less work."""
+    """Fold two consecutive 1x1 convolutions into one, or return None if that is more work."""
     for form in (first, second):
         conv = _plain(form)
         if conv is None or (conv.groups, *form.weight.shape[2:]) != (1, 1, 1):

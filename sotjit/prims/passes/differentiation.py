@@ -1,4 +1,16 @@
-"""Adds a backward pass for each gradient boundary."""
+"""Adds a backward pass to a computation for each of its gradient boundaries.
+
+Paddle's autograd sees each boundary as one node. So its backward pass starts from a new input, the
+seed, and stops at the computation's inputs and at earlier boundaries. The forward pass
+
+    y = grad_boundary(exp(x))
+    z = grad_boundary(y * w)
+
+gains two backward passes, which Paddle's autograd chains together:
+
+    backward(d_z):  d_y = d_z * w;  d_w = d_z * y
+    backward(d_y):  d_x = d_y * exp(x)
+"""
 
 from __future__ import annotations
 
@@ -30,5 +42,5 @@ def add_gradients(computation: Computation) -> Computation:
 
 
 def _inside(value: Expr, boundaries: Container[Expr]) -> Expr:
-    """What every gradient that passes the value's op passes."""
+    """The value under any gradient boundary and reshape, which all of its op's gradients cross."""
     return p.under_reshapes(value.args[0] if value in boundaries else value)

@@ -1,4 +1,14 @@
-"""`freeze=True`: what depends only on parameters is set apart, to be computed once."""
+"""Freezing: hoists what depends only on the parameters out of the computation, to compute it once.
+
+With `freeze=True` and the parameter `variance`,
+
+    y = x * (1 / sqrt(variance + 1e-5))
+
+becomes
+
+    once:       derived0 = 1 / sqrt(variance + 1e-5)
+    each call:  y = x * derived0
+"""
 
 from __future__ import annotations
 
@@ -15,7 +25,7 @@ from sotjit.prims.primitives import Kind
 
 
 def constants_of(computation: Computation) -> dict[Expr, bool]:
-    """The values that are the same in each call, each with whether it depends on a parameter."""
+    """Map each value that is the same in every call to whether it depends on a parameter."""
     constants = dict.fromkeys(computation.weights, True)
     for value in p.reachable(computation.results):
         if value.prim is not prims.INPUT and all(arg in constants for arg in value.args):
@@ -25,7 +35,7 @@ def constants_of(computation: Computation) -> dict[Expr, bool]:
 
 
 def hoist_constants(computation: Computation) -> Computation:
-    """Each value that follows from the parameters alone becomes a `derived` input."""
+    """Replace each value that is computed from frozen parameters alone by a `derived` input."""
     if not computation.frozen:
         return computation
     constants = constants_of(computation)

@@ -1,4 +1,15 @@
-"""Folds constants, merges common subexpressions, and drops markers and dead code."""
+"""Simplification: folds constants, merges common subexpressions, and drops markers and dead code.
+
+One walk over the values does all of it, by hash-consing each value after its arguments:
+
+    before                  after
+    a = exp(detach(x))      a = exp(x)
+    b = exp(x) * (3 - 2)
+    y = a + b               y = a + a
+
+Markers guide autodiff, so gradients must be added first. Higher-order gradients are derived later
+from the values that still have their markers, and `Simplifier` then brings them to the same form.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +28,7 @@ from sotjit.prims.rewriting import RewriteRule
 
 
 def _cheaper(value: Expr) -> Expr:
-    """An equal value that is cheaper, or the same one."""
+    """Fold a pointwise value's constants or drop a factor of 1. Otherwise return it unchanged."""
     prim, args = value.prim, value.args
     if prim.fold and all(arg.prim is prims.CONST for arg in args):
         with np.errstate(all="ignore"):
@@ -45,10 +56,10 @@ def simplify(computation: Computation) -> Computation:
 
 
 class Simplifier:
-    """Simplifies values that are made later from a computation's own, as gradients of gradients.
+    """Simplifies values that are derived from a finished computation, such as second gradients.
 
-    Any part that the computation has too becomes the very value that its passes made of it. So a
-    program for the new values can read what the computation's program has saved.
+    A subexpression that the computation also has is mapped to the value that the passes made of it.
+    So a program for the new values can read the computation's residuals.
     """
 
     def __init__(self, lineage: Lineage) -> None:
@@ -63,7 +74,7 @@ class Simplifier:
 def _rewrite_cached(
     values: Sequence[Expr], rule: RewriteRule, known: dict[Expr, Expr], edges: p.Edges
 ) -> list[Expr]:
-    """Like `rewrite`, but each value gets its new form only once, and `known` keeps it."""
+    """Rewrite values by a rule, with `known` as a cache of the results that lasts across calls."""
     for value in p.reachable(values, known, edges):
         if value not in known:
             new = value.prim is not prims.INPUT and rule(value, [known[x] for x in edges(value)])

@@ -1,6 +1,13 @@
-"""Images that are enlarged by a whole factor: by repeating pixels, or by a transposed convolution.
+"""Upsampling fusion: fuses the pointwise ops after an upsampling into the copy that it ends with.
 
-Either ends in a `merge`, which is a copy. The pointwise steps after it can be part of that copy.
+Upsampling by a whole factor repeats pixels, or is a transposed convolution whose windows do not
+overlap, which this pass turns into a 1x1 convolution. Either ends in a `merge` of axes, which is a
+copy. Moving pointwise ops in front of the `merge` makes them part of that copy:
+
+    before:  y = merge(expand(x)) + skip
+    after:   y = merge(expand(x) + split(skip))
+
+The pass applies only with frozen weights.
 """
 
 from __future__ import annotations
@@ -43,7 +50,10 @@ def fuse_upsampling(computation: Computation) -> Computation:
 
 
 def _as_product(value: Expr, x: Expr, weight: Expr) -> Expr | None:
-    """Where windows just tile the result, each pixel of `x` gives all the channels of one."""
+    """Rewrite a transposed convolution as a 1x1 convolution and a pixel shuffle.
+
+    Returns None unless its windows tile the result with no overlap or gap.
+    """
     window, groups = value.attrs_as(Conv)
     images, channels, height, width = x.shape
     outputs, down, across = weight.shape[1:]
@@ -58,7 +68,7 @@ def _as_product(value: Expr, x: Expr, weight: Expr) -> Expr | None:
 
 
 def _before_merge(copy: Expr, value: Expr, args: Sequence[Expr]) -> Expr:
-    """A pointwise value, computed before the `merge` under one of its arguments."""
+    """Move the pointwise `value` in front of the `merge` under `copy`, one of its arguments."""
     order, merge = copy.attrs_as(Permutation), copy.args[0]
     shape = merge.args[0].shape
     # `reshape` would not see that sizes agree which are different expressions.

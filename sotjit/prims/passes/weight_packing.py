@@ -1,4 +1,17 @@
-"""Lets products and lookups read a matrix in a smaller or quicker form than plain floats."""
+"""Lets matrix products and lookups read their weights in a smaller or faster form.
+
+`fuse_weight_casts` handles weights that a model itself stores in a narrow dtype. The product then
+widens them as it loads them, and no float32 copy is made:
+
+    before:  y = matmul(x, cast(w_int8) * column_scales)
+    after:   y = matmul(x, w_int8) * column_scales
+
+`pack_weights` gives frozen matrices the layout and the `WeightFormat` that kernels read. Freezing
+then hoists the `pack`, so that it runs once:
+
+    before:  y = matmul(x, w)
+    after:   y = packed_matmul(x, pack(w))
+"""
 
 from __future__ import annotations
 
@@ -18,7 +31,7 @@ _TINY = 2.0**-40
 
 
 def fuse_weight_casts(computation: Computation) -> Computation:
-    """A product widens its second factor as it loads it. Other casts fuse into loops anyway."""
+    """Let each matrix product read a narrow-dtype operand directly, instead of a float32 copy."""
     values = p.reachable(computation.results)
     if not any(value.dtype in NARROW for value in values):
         return computation
@@ -55,14 +68,14 @@ def _before_cast(x: Expr) -> Expr | None:
 
 
 def _viewed_like(view: Expr, base: Expr) -> Expr:
-    """The same views of another value."""
+    """Apply the chain of views that ends in `view` to `base` instead."""
     if view.kind is not Kind.VIEW:
         return base
     return Expr(view.prim, [_viewed_like(view.args[0], base)], view.shape, base.dtype, view.attrs)
 
 
 def _is_by_column(scale: Expr) -> bool:
-    """Whether all rows of the matrix are the same."""
+    """Whether a matrix of scales is one row broadcast, so that it has one scale per column."""
     if scale.prim is prims.PERMUTE:
         scale = p.transposed(scale)
         return scale.prim is prims.CONST or _is_broadcast(scale, -1)
@@ -74,7 +87,10 @@ def _is_broadcast(x: Expr, axis: int) -> bool:
 
 
 def pack_weights(computation: Computation) -> Computation:
-    """Frozen matrices are read from a packed form, which tied weights share."""
+    """Make products, lookups and recurrences read frozen matrices in a packed form.
+
+    Tied weights share one packed copy.
+    """
     if not computation.frozen:
         return computation
     constants, wanted = constants_of(computation), FORMATS[computation.weight_format]
@@ -119,8 +135,10 @@ def pack_weights(computation: Computation) -> Computation:
 
 
 def _packed(matrix: Expr, format: WeightFormat) -> Expr:
-    """Small rows are scaled up, or a block's integers would lose them. Scaling the large ones
-    down would cost more, as models rely on those being nearly exact.
+    """The `pack` primitive for a matrix, with a scale for each row if the format is quantised.
+
+    Small rows are scaled up, or a block's integers would lose them. Large rows are not scaled down,
+    as models rely on those being nearly exact.
     """
     size = p.mean(p.absolute(matrix), [1])
     share = size / p.mean(size, [0])
@@ -140,13 +158,13 @@ def _packed_recurrence(old: Expr, args: Sequence[Expr], packed: Expr) -> Expr:
 
 
 def _one_matrix(x: Expr) -> Expr:
-    """The matrix that each item of a batch is, if they are all the same."""
+    """If `x` is one matrix broadcast to a batch, return that matrix, and otherwise `x`."""
     base = x.args[0] if x.prim is prims.EXPAND else x
     is_one = base.shape[-2:] == x.shape[-2:] and all(n == 1 for n in base.shape[:-2])
     return p.reshape(base, x.shape[-2:]) if is_one else x
 
 
 def _row_index(gather: Expr, index: Expr) -> Expr | None:
-    """The column of row numbers, if whole rows of a matrix are picked."""
+    """If a gather picks whole rows of a matrix, their numbers as a column. Otherwise None."""
     picks_rows = gather.rank == 2 and gather.attrs == Axis(0) and _is_broadcast(index, 1)
     return p.narrow(index, 1, 0, 1) if picks_rows else None
