@@ -21,6 +21,7 @@ from sotjit.paddle_compat.framework import in_dygraph_mode
 from sotjit.runtime.auto import cost_model
 from sotjit.runtime.auto.compile_budget import Account, Budget
 from sotjit.runtime.entries import Translated
+from sotjit.runtime.policy import DynamicAxes, Policy, State
 from sotjit.semantics import wrapper_rules
 from sotjit.semantics.tracer import rule
 
@@ -33,7 +34,7 @@ class _Thread(threading.local):
     is_missed = False  # It runs eagerly, or the code after one of its breaks does.
 
 
-class _Watched:
+class _Watched(Policy):
     """One method of one Layer or optimizer. It does not keep that object alive."""
 
     def __init__(self, method: FunctionType) -> None:
@@ -46,14 +47,15 @@ class _Watched:
             trains = isinstance(owner, Optimizer)
             options = replace(_options, freeze=False, weights=None) if trains else _options
             stands_for = self.method if trains else owner
-            self.entry = Translated(self.method, options, stands_for, (owner, self))
-            self.entry._site.open_axes = self.account.open_axes
-            self.entry._site.is_wanted = self.may_translate
+            self.entry = Translated(self.method, options, stands_for, (owner, self), policy=self)
         if self.entry is None:
             self.note_eager_call((owner, *args), kwargs)
         return self.entry or self.method
 
-    def may_translate(self, state: list[Any], is_resumed: bool) -> bool:
+    def dynamic_axes(self, state: State) -> DynamicAxes:
+        return self.account.varying_axes(*state[1:])
+
+    def should_translate(self, state: State, is_resumed: bool) -> bool:
         """What follows a break may differ in each call, as a loop over a tensor's value does."""
         if not _thread.is_paid and self.account.can_pay():
             self.account.pay()

@@ -6,9 +6,9 @@ earlier work too, and Paddle still knows these functions when it saves, copies o
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from sotjit.config import Options
 from sotjit.paddle_compat import jit, patches
 from sotjit.paddle_compat.jit import StaticFunction
 from sotjit.runtime.entries import Translated
+from sotjit.runtime.policy import DECORATED, DynamicAxes, Policy, State
 from sotjit.semantics import wrapper_rules
 from sotjit.semantics.tracer import rule
 
@@ -47,39 +48,46 @@ def _call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not jit.is_switched_on(self):
         return StaticFunction.__call__(self, *args, **kwargs)
     entry = self.__dict__.get("_sotjit_entry") or _enter(self)
-    self._sotjit_last_call = _outline(args), kwargs and _outline(kwargs)
+    self._sotjit_last_call = _without_data(args), kwargs and _without_data(kwargs)
     if jit.is_bound(self):
         args = (self.class_instance, *args)
     return entry(*args, **kwargs)
 
 
 def _enter(function: Any) -> Translated:
-    # It is unbound, as Paddle counts on a static method holding its Layer weakly.
-    entry = Translated(jit.unbound_function(function), _options, stands_for=function)
     specs, names = jit.declared_inputs(function)
-    if specs:
-        entry._site.open_axes = functools.partial(_open_axes, specs, names, jit.is_bound(function))
+    policy = _FollowsInputSpecs(specs, names, jit.is_bound(function)) if specs else DECORATED
+    # It is unbound, as Paddle counts on a static method holding its Layer weakly.
+    entry = Translated(jit.unbound_function(function), _options, stands_for=function, policy=policy)
     function._sotjit_entry, function._sotjit_last_call = entry, ((), {})
     _entered.add(function)
     return entry
 
 
-def _open_axes(
-    specs: Sequence[Any], names: Sequence[str], skipped: int, state: list[Any]
-) -> dict[int, tuple[int, ...]]:
-    """By the id of each tensor in a call, the axes that its `InputSpec` leaves open."""
-    _, args, kwargs = state
-    given = dict(zip(names, args[skipped:])) | kwargs
-    pairs = [*zip(specs, args[skipped:]), *zip(specs, map(given.get, names))]
-    found = {}
-    for spec, value in pairs:
-        if type(spec) is paddle.static.InputSpec:
-            found[id(value)] = tuple(k for k, n in enumerate(spec.shape) if n in (None, -1))
-        elif type(spec) is dict and type(value) is dict:
-            pairs += ((spec[key], value[key]) for key in spec.keys() & value.keys())
-        elif type(spec) in (list, tuple) and type(value) in (list, tuple):
-            pairs += zip(spec, value)
-    return found
+@dataclass(frozen=True)
+class _FollowsInputSpecs(Policy):
+    """Makes the sizes that a function's `InputSpec`s give as None or -1 symbolic from the start."""
+
+    specs: Sequence[Any]
+    names: Sequence[str]  # Of the function's parameters.
+    is_bound: bool
+
+    def dynamic_axes(self, state: State) -> DynamicAxes:
+        _, args, kwargs = state
+        given = dict(zip(self.names, args[self.is_bound :])) | kwargs
+        pairs = [
+            *zip(self.specs, args[self.is_bound :]),
+            *zip(self.specs, map(given.get, self.names)),
+        ]
+        found = {}
+        for spec, value in pairs:
+            if type(spec) is paddle.static.InputSpec:
+                found[id(value)] = tuple(k for k, n in enumerate(spec.shape) if n in (None, -1))
+            elif type(spec) is dict and type(value) is dict:
+                pairs += ((spec[key], value[key]) for key in spec.keys() & value.keys())
+            elif type(spec) in (list, tuple) and type(value) in (list, tuple):
+                pairs += zip(spec, value)
+        return found
 
 
 def _get(self: Any, instance: Any, owner: Any = None) -> Any:
@@ -91,21 +99,21 @@ rule(_get)(wrapper_rules.get_static)
 
 
 # `paddle.jit.save` takes its inputs from the last call. Paddle's `InputSpec`s cost more than a
-# compiled call, and the tensors must not be kept alive, so a call leaves only an outline.
+# compiled call, and the tensors must not be kept alive, so a call leaves only their shapes.
 class _ArgumentSpec(NamedTuple):
     shape: Any
     dtype: Any
     stop_gradient: bool
 
 
-def _outline(value: Any) -> Any:
+def _without_data(value: Any) -> Any:
     cls = type(value)
     if cls is tuple or cls is list:
-        return cls(map(_outline, value))
+        return cls(map(_without_data, value))
     if issubclass(cls, _Tensor):
         return tuple.__new__(_ArgumentSpec, (value.shape, value.dtype, value.stop_gradient))
     if cls is dict:
-        return {key: _outline(item) for key, item in value.items()}
+        return {key: _without_data(item) for key, item in value.items()}
     return _ArgumentSpec(value.shape, value.dtype, True) if cls is np.ndarray else value
 
 

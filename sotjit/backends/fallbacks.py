@@ -1,4 +1,7 @@
-"""How a backend tells the layers above that compiled nodes had to run as their eager calls."""
+"""Lets a backend report that nodes which it was to compile run as their eager calls.
+
+Backends may not import `diagnostics`, which counts and shows fallbacks, so that registers here.
+"""
 
 from __future__ import annotations
 
@@ -15,9 +18,14 @@ class Fallback(NamedTuple):
     warns: bool = False  # It holds for the whole process, so the user is told, once.
 
 
-LISTENERS: list[Callable[[Fallback], None]] = []
+_handler: Callable[[Fallback], None]
+
+
+def set_handler(handler: Callable[[Fallback], None]) -> None:
+    """Name the one function that receives all fallbacks. Importing sotjit does so."""
+    global _handler
+    _handler = handler
 
 
 def announce(fallback: Fallback) -> None:
-    for listener in LISTENERS:
-        listener(fallback)
+    _handler(fallback)

@@ -1,22 +1,26 @@
-"""How a backend tells the layers above how long a backward pass took to compile, when it ran."""
+"""Times what a backend compiles on first use, after the translation: mostly backward passes."""
 
 from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from sotjit.host import locks
 
-LISTENERS: list[Callable[[float], None]] = []
+_seconds = 0.0
 
 
 @contextlib.contextmanager
 def timed() -> Iterator[None]:
-    """Around a compile that no translation covers."""
+    """Hold the compile lock during the block, and add the block's time to `total_seconds`."""
+    global _seconds
     started = time.perf_counter()
     with locks.COMPILE:
         yield
-    seconds = time.perf_counter() - started
-    for listener in tuple(LISTENERS):
-        listener(seconds)
+        _seconds += time.perf_counter() - started
+
+
+def total_seconds() -> float:
+    """The time that this process has spent in such compiles so far."""
+    return _seconds

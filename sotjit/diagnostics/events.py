@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from sotjit import config, errors
@@ -46,18 +47,17 @@ class FragmentInfo:
     function: str
     filename: str
     lineno: int
-    caller: SourceLine | None = (
-        None  # The user's line that leads into a package, if anyone listens.
-    )
+    caller: SourceLine | None = None  # The user's line that leads into a package. For reports.
     guards: Sequence[GuardStatement] = ()
-    lines: Collection[tuple[str, int]] = ()  # The user's that were traced, if anyone listens.
+    lines: Collection[tuple[str, int]] = ()  # The user's lines that were traced. For reports.
     graph: Graph | None = None
-    # What the user calls the graph's inputs and symbols, if anyone listens.
+    # What the user calls the graph's inputs and symbols. For reports.
     names: Mapping[str, str] = field(default_factory=dict)
     groups: Sequence[Sequence[Node]] = ()  # For each kernel, the nodes whose work it does.
     broke: BreakInfo | None = None
     fell_back: BreakInfo | None = None
     is_transient: bool = False  # It runs once, as later calls should not meet its break.
+    is_from_disk: bool = False  # A saved model's fragment that was loaded, and not translated.
     recompile: Recompile | None = None
     seconds: float = 0.0  # To trace and compile.
     watchers: int = 0  # Its calls are counted and timed only while some report is watching.
@@ -81,12 +81,38 @@ class FragmentInfo:
 
 
 COUNTS: Counter[str] = Counter()
-LISTENERS: list[Callable[[FragmentInfo], None]] = []
+_recordings: dict[int, list[FragmentInfo]] = {}  # By their ids.
+
+
+@contextlib.contextmanager
+def recorded(fragments: list[FragmentInfo]) -> Iterator[None]:
+    """Append each fragment that any thread makes during the block to the list, and time its calls.
+
+    Recording must not change what is compiled or cached. It may only add details to the infos.
+    """
+    _recordings[id(fragments)] = fragments
+    try:
+        yield
+    finally:
+        del _recordings[id(fragments)]
+        for info in fragments:
+            info.watchers -= 1
+
+
+def is_recording() -> bool:
+    return bool(_recordings)
+
+
+def add_to_reports(info: FragmentInfo) -> None:
+    for fragments in tuple(_recordings.values()):
+        info.caller = info.caller or user_code.caller_of(info.filename)
+        info.watchers += 1
+        fragments.append(info)
 
 
 def shows_breaks() -> bool:
     """Whether a report or the log wants them. Only then is the user's line looked for."""
-    return bool(LISTENERS) or config.logger("breaks").isEnabledFor(logging.INFO)
+    return is_recording() or config.logger("breaks").isEnabledFor(logging.INFO)
 
 
 def counts_of(info: FragmentInfo) -> Counter[str]:
@@ -102,7 +128,7 @@ def counts_of(info: FragmentInfo) -> Counter[str]:
 
 
 def shows_guards() -> bool:
-    return bool(LISTENERS) or config.logger("guards").isEnabledFor(logging.INFO)
+    return is_recording() or config.logger("guards").isEnabledFor(logging.INFO)
 
 
 def announce(info: FragmentInfo) -> None:
@@ -124,15 +150,12 @@ def _announce_eager_run(fallback: fallbacks.Fallback) -> None:
     announce_fallback(FragmentInfo(node.name, node.filename, node.lineno, fell_back=stop))
 
 
-fallbacks.LISTENERS.append(_announce_eager_run)
+fallbacks.set_handler(_announce_eager_run)
 
 
 def _publish(info: FragmentInfo) -> None:
-    if LISTENERS:
-        info.caller = info.caller or user_code.caller_of(info.filename)
     _log(info)
-    for listener in tuple(LISTENERS):
-        listener(info)
+    add_to_reports(info)
 
 
 def _log(info: FragmentInfo) -> None:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 import multiprocessing
 import os
 import sys
+from collections.abc import Mapping
 
 from sotjit.host import system
 
 _OMP = "OMP_NUM_THREADS"
-_PADDLES_MARK = "CUSTOM_DEVICE_ROOT"  # Importing Paddle adds it just before OMP_NUM_THREADS.
 _LOCAL_RANKS = (
     "PADDLE_LOCAL_SIZE",
     "LOCAL_WORLD_SIZE",
@@ -52,14 +51,13 @@ def _is_worker() -> bool:
 
 
 def _users_openmp_threads() -> int | None:
-    count = _positive(os.environ.get(_OMP, "").partition(",")[0])
-    return None if count == 1 and _paddle_has_set_openmp() else count
+    """The value of OMP_NUM_THREADS, where a 1 counts only if the process was started with it.
+
+    Importing Paddle sets the variable to 1 if it is unset, and that is not the user's choice.
+    """
+    count = _first_count(os.environ)
+    return None if count == 1 and _first_count(system.initial_variables()) != 1 else count
 
 
-def _paddle_has_set_openmp() -> bool:
-    """Only the order of the variables tells. A child inherits it, unless a shell comes between."""
-    inherited = system.initial_variables()
-    if _OMP in inherited:
-        return inherited[_OMP] == "1" and (_PADDLES_MARK, _OMP) in itertools.pairwise(inherited)
-    names = list(os.environ)
-    return _PADDLES_MARK not in names[names.index(_OMP) :]
+def _first_count(variables: Mapping[str, str]) -> int | None:
+    return _positive(variables.get(_OMP, "").partition(",")[0])

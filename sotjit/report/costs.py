@@ -45,9 +45,8 @@ def _costs(fragments: Sequence[FragmentInfo]) -> Iterator[TimeSpent]:
     for info in fragments:
         name = f"graph {numbers[info]}, {info.name}" if info.graph else info.name
         if not info.recompile:
-            yield TimeSpent(
-                info.seconds, f"{'compiling' if info.graph else 'tracing'} {name}", info
-            )
+            work = "loading" if info.is_from_disk else "compiling" if info.graph else "tracing"
+            yield TimeSpent(info.seconds, f"{work} {name}", info)
         if info.calls:
             yield TimeSpent(info.first_seconds, f"the first call of {name}", info)
         if info.calls > 1:

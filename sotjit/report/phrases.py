@@ -19,7 +19,8 @@ def fusion(info: FragmentInfo) -> str:
 
 
 def timing(info: FragmentInfo) -> str:
-    parts = [f"compiled in {duration(info.seconds)}"]
+    made = "loaded from the disk cache" if info.is_from_disk else "compiled"
+    parts = [f"{made} in {duration(info.seconds)}"]
     if info.calls:
         parts.append(f"first call {duration(info.first_seconds)}")
     if info.calls > 1:

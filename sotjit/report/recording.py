@@ -25,7 +25,14 @@ class Report:
     def __init__(self) -> None:
         self.result: Any = None
         self.fragments: list[FragmentInfo] = []
-        self.backward_seconds = 0.0  # To compile the passes that `backward` asked for later.
+        self._lazy_start = lazy_compiles.total_seconds()
+        self._lazy_end: float | None = self._lazy_start  # None while it is being recorded.
+
+    @property
+    def backward_seconds(self) -> float:
+        """The time spent compiling backward passes, which happens when they first run."""
+        end = lazy_compiles.total_seconds() if self._lazy_end is None else self._lazy_end
+        return end - self._lazy_start
 
     @property
     def graphs(self) -> list[Graph]:
@@ -67,23 +74,12 @@ class Report:
 def record() -> Iterator[Report]:
     """Report on all that is translated inside the block, on any thread."""
     report = Report()
-
-    def watch(info: FragmentInfo) -> None:
-        info.watchers += 1
-        report.fragments.append(info)
-
-    def wait(seconds: float) -> None:
-        report.backward_seconds += seconds
-
-    events.LISTENERS.append(watch)
-    lazy_compiles.LISTENERS.append(wait)
+    report._lazy_end = None
     try:
-        yield report
+        with events.recorded(report.fragments):
+            yield report
     finally:
-        events.LISTENERS.remove(watch)
-        lazy_compiles.LISTENERS.remove(wait)
-        for info in report.fragments:
-            info.watchers -= 1
+        report._lazy_end = lazy_compiles.total_seconds()
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:

@@ -1,7 +1,22 @@
-/* The PEP 523 hook, and the trampoline that alternates between fragments and steps in CPython.
+/* The PEP 523 frame hook, and the trampoline that runs a call as a series of fragments.
  *
- * Both are in C so that the user's frames call each other directly, as they do undecorated.
- * code_cache.py describes the objects that they work on.
+ * A fragment does not call the next one. It returns (resume, payload): what CPython must run at the
+ * graph break, and the state to run it on. So for
+ *
+ *     def f(x):
+ *         y = x * 2
+ *         print(y)
+ *         return y + 1
+ *
+ * the trampoline's loop goes
+ *
+ *     the site of the call    its fragment computes y and returns (resume, the frame's state)
+ *     the resume function     CPython calls `print`, and names the next site
+ *     the site after `print`  its fragment computes y + 1 and returns (None, the result)
+ *
+ * The hook is on only while CPython runs a resume function. It sends the functions that are called
+ * meanwhile to their own sites. Both are in C, so that no frame of ours stands between the user's.
+ * code_cache.py defines sites and scopes, and codegen/resume.py the fields of a resume.
  */
 
 #include "hook.h"
@@ -50,7 +65,7 @@ static PyObject *throw(PyObject *error) {
     return NULL;
 }
 
-/* Runs the first fragment whose guards hold, or has the site make one. Gives (step, payload), or
+/* Runs the first fragment whose guards hold, or has the site make one. Gives (resume, payload), or
  * True if the fragment has met another thread and done nothing. It leaves signal handlers waiting. */
 static PyObject *dispatch(PyObject *site, PyObject *state) {
     PyObject *fragments = PyObject_GetAttr(site, s_fragments);
@@ -84,7 +99,7 @@ static PyObject *dispatch_unseen(PyObject *site, PyObject *state) {
     return outcome;
 }
 
-/* An exception has come between two steps, as on Ctrl-C. The suspended frames of a site or a step
+/* An exception has come between two fragments, as on Ctrl-C. The suspended frames of a site or a resume
  * must get it. Steals the error. */
 static PyObject *interrupt(PyObject *suspended, PyObject *state, PyObject *error) {
     PyObject *outcome = PyObject_CallMethodObjArgs(suspended, s_interrupt, state, error, NULL);
@@ -106,7 +121,7 @@ static PyObject *take_error(void) {
     return error;
 }
 
-/* Gives (step, payload) for a state. A signal that came meanwhile is handled where the fragment ends. */
+/* Gives (resume, payload) for a state. A signal that came meanwhile is handled where the fragment ends. */
 static PyObject *advance(PyObject *site, PyObject *state) {
     for (;;) {
         PyObject *outcome = dispatch_unseen(site, state);
@@ -117,10 +132,10 @@ static PyObject *advance(PyObject *site, PyObject *state) {
         if (!error && outcome) return outcome;
         if (!error) continue;
         if (!outcome) return interrupt(site, state, error);
-        PyObject *step = PyTuple_GET_ITEM(outcome, 0), *payload = PyTuple_GET_ITEM(outcome, 1);
-        PyObject *instead = step == Py_None ? NULL : interrupt(step, payload, error);
+        PyObject *resume = PyTuple_GET_ITEM(outcome, 0), *payload = PyTuple_GET_ITEM(outcome, 1);
+        PyObject *instead = resume == Py_None ? NULL : interrupt(resume, payload, error);
         Py_DECREF(outcome);
-        return step == Py_None ? throw(error) : instead;
+        return resume == Py_None ? throw(error) : instead;
     }
 }
 
@@ -144,14 +159,14 @@ PyObject *trampoline(PyObject *site, PyObject *state, _PyInterpreterFrame *frame
         release_in_order(state);
         Py_CLEAR(state);
         if (!outcome) break;
-        PyObject *step = PyTuple_GET_ITEM(outcome, 0), *payload = PyTuple_GET_ITEM(outcome, 1);
-        if (step == Py_None) {
+        PyObject *resume = PyTuple_GET_ITEM(outcome, 0), *payload = PyTuple_GET_ITEM(outcome, 1);
+        if (resume == Py_None) {
             result = Py_NewRef(payload);
             Py_DECREF(outcome);
             break;
         }
-        PyObject *run = PyTuple_GET_ITEM(step, 0), *hooked = PyTuple_GET_ITEM(step, 1);
-        int final = PyTuple_GET_ITEM(step, 2) == Py_True;
+        PyObject *run = PyTuple_GET_ITEM(resume, 0), *hooked = PyTuple_GET_ITEM(resume, 1);
+        int final = PyTuple_GET_ITEM(resume, 2) == Py_True;
         state = Py_NewRef(payload);
         switch_scope(hooked == Py_None ? NULL : hooked);
         if (PyTuple_CheckExact(run)) {
@@ -171,7 +186,7 @@ PyObject *trampoline(PyObject *site, PyObject *state, _PyInterpreterFrame *frame
         Py_DECREF(outcome);
         if (final || !result) break;
 
-        /* The step gave (*pushed, (kept, site)). */
+        /* The resume gave (*pushed, (kept, site)). */
         PyObject *exit = PyTuple_GET_ITEM(result, PyTuple_GET_SIZE(result) - 1);
         Py_ssize_t kept = PyLong_AsSsize_t(PyTuple_GET_ITEM(exit, 0));
         Py_SETREF(site, Py_NewRef(PyTuple_GET_ITEM(exit, 1)));

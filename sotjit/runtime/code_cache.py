@@ -1,7 +1,20 @@
-"""The cache. A site is a place where translated code starts: a call, or a point after a break.
+"""The cache of fragments for Python code, organised by site.
 
-The trampoline in _hook.c tries a site's `fragments` in turn and calls `miss` if none fits. For a
-frame that it meets, the hook looks in a scope's `found` and calls `discover` if the code is new.
+A site is a point where compiled code can start: a call, or the instruction after a graph break.
+It holds a fragment for each kind of state that has reached it. After two calls of
+
+    def f(x):
+        y = x * 2
+        print(y)
+        return y + 1
+
+with a float32 and a float64 tensor, the cache holds
+
+    the site of the call:    (y = x * 2 for float32, y = x * 2 for float64)
+    the site after `print`:  (return y + 1 for float32, return y + 1 for float64)
+
+The trampoline in _hook.c tries a site's `fragments` in turn, and calls `miss` if all their guards
+fail. The frame hook finds a function's site in a scope's `found`, or else calls `discover`.
 """
 
 from __future__ import annotations
@@ -12,9 +25,8 @@ import functools
 import sys
 import threading
 import time
-import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 
@@ -26,12 +38,13 @@ from sotjit.config import Options
 from sotjit.cpython.resume_functions import is_resume_function
 from sotjit.diagnostics import events, recompile_reasons
 from sotjit.diagnostics.events import FragmentInfo, Recompile
-from sotjit.directives import graph_breaks, markers
+from sotjit.directives import markers
 from sotjit.directives.graph_breaks import BreakInfo, GraphBreakError, Resumption
 from sotjit.guards.dynamic_shapes import ShapeProfile
-from sotjit.host import locks, system
-from sotjit.runtime import gc_pause, progress
+from sotjit.host import locks
+from sotjit.runtime import compile_service, gc_pause
 from sotjit.runtime.auto.frame_filter import may_meet_tensors
+from sotjit.runtime.policy import FOUND_BY_HOOK, Policy, State
 from sotjit.runtime.translate import translate
 from sotjit.semantics.paddle.eager_modes import ModeIsOn
 
@@ -53,7 +66,7 @@ class Scope:
         self.found: dict[int, Site | None] = {}  # By the code's id. None: leave it to CPython.
         self.watchers: dict[int, weakref.ref[CodeType]] = {}  # Of the code in `found`.
         self.roots: dict[tuple[int, ...], tuple[Site, Any]] = {}
-        # What steps and the sites after a break hold. The collector cannot see who holds those,
+        # What resumes and the sites after a break hold. The collector cannot see who holds those,
         # so they would keep the scope and its custom backend for ever.
         self.borrowed: Scope = weakref.proxy(self) if callable(options.backend) else self
 
@@ -65,16 +78,22 @@ class Scope:
             (_custom_scopes if callable(options.backend) else _builtin_scopes).append(scope)
         return scope
 
-    def root(self, code: CodeType, *owners: object) -> Site:
-        """The site for calls of this code. Each of `owners` has its own, which goes with it."""
+    def root(self, code: CodeType, owners: Sequence[object], policy: Policy) -> Site:
+        """The site for calls of this code. Each set of `owners` has one, for as long as they live.
+
+        If the same code is decorated twice, the site is shared and the later policy holds.
+        """
         key = tuple(map(id, (code, *owners)))
         with locks.COMPILE:
             if key not in self.roots:
                 forget = functools.partial(self._forget_root, key)
-                site = Site(self, code.co_qualname, code.co_filename, code.co_firstlineno)
+                site = Site(self, policy, code.co_qualname, code.co_filename, code.co_firstlineno)
                 self.roots[key] = site, [weakref.ref(part, forget) for part in (code, *owners)]
                 _roots.add(site)
-            return self.roots[key][0]
+            site = self.roots[key][0]
+            if policy is not FOUND_BY_HOOK:
+                site.policy = policy
+            return site
 
     def _forget_root(
         self, key: tuple[int, ...], _: object, is_finalizing: Callable[[], bool] = sys.is_finalizing
@@ -86,7 +105,7 @@ class Scope:
         skipped = is_resume_function(code) or (
             markers.is_library(code) and code not in markers.DISABLED
         )
-        self.found[id(code)] = site = None if skipped else self.root(code)
+        self.found[id(code)] = site = None if skipped else self.root(code, (), FOUND_BY_HOOK)
         self.watchers[id(code)] = weakref.ref(code, functools.partial(self._forget_code, id(code)))
         return site
 
@@ -98,30 +117,28 @@ class Scope:
 class _CycleBreaker:
     """Empties the sites after a call's breaks, once the call's own site has let go of them.
 
-    They name each other in their steps' code objects, where Python's collector cannot look.
+    They refer to each other through code objects, where Python's collector cannot look.
     """
 
-    def __init__(self, resumes: dict[Positions, Site]) -> None:
-        self.resumes = resumes
+    def __init__(self, resume_sites: dict[Positions, Site]) -> None:
+        self.resume_sites = resume_sites
 
     def __del__(self) -> None:
-        for site in list(self.resumes.values()):
-            site.fragments, site.translated, site.steps = (), [], {}
+        for site in list(self.resume_sites.values()):
+            site.fragments, site.translated, site.resumes = (), [], {}
 
 
 class Site:
-    decorated = False  # The user asked for this code, so it is translated even with no tensors.
-    # From a call's state to the axes of its tensors that the user has left open.
-    open_axes: Callable[[list[Any]], dict[int, tuple[int, ...]]] | None = None
-    # The rest are shared by a call's site and all the sites after its breaks.
-    # Whether a state that no fragment fits is translated, given also whether it follows a break.
-    is_wanted: Callable[[list[Any], bool], bool] | None = None
+    """A point where compiled code can start, with the fragments that were translated from it."""
+
+    # These two are shared by a call's site and all the sites after its breaks.
     history: ShapeProfile
-    resumes: dict[Positions, Site]
+    resume_sites: dict[Positions, Site]
 
     def __init__(
         self,
         scope: Scope,
+        policy: Policy,
         function: str,
         filename: str,
         lineno: int,
@@ -129,29 +146,28 @@ class Site:
         positions: Positions = (),
     ) -> None:
         self.scope, self.options, self.positions = scope, scope.options, positions
-        self.where = function, filename, lineno
+        self.policy, self.where = policy, (function, filename, lineno)
         self.clear()
         if root:
-            self.history, self.resumes = root.history, root.resumes
-            self.is_wanted = root.is_wanted
+            self.history, self.resume_sites = root.history, root.resume_sites
 
     def clear(self) -> None:
         self.fragments: tuple[Run, ...] = ()
         self.translated: list[Fragment] = []
-        self.steps: dict[Any, Resume] = {}
-        self.history, self.resumes = {}, {}
-        self._breaker = _CycleBreaker(self.resumes)
+        self.resumes: dict[Any, Resume] = {}
+        self.history, self.resume_sites = {}, {}
+        self._breaker = _CycleBreaker(self.resume_sites)
 
-    def step(self, positions: Positions, hooked: bool, how: Resumption) -> Resume:
+    def resume_at(self, positions: Positions, hooked: bool, how: Resumption) -> Resume:
         key = positions, hooked, how
-        if key not in self.steps:
-            self.steps[key] = make_resume(
-                positions, self._resume, self.scope.borrowed if hooked else None, how
+        if key not in self.resumes:
+            self.resumes[key] = make_resume(
+                positions, self._site_at, self.scope.borrowed if hooked else None, how
             )
-        return self.steps[key]
+        return self.resumes[key]
 
-    def _resume(self, positions: Positions) -> Site:
-        if positions not in self.resumes:
+    def _site_at(self, positions: Positions) -> Site:
+        if positions not in self.resume_sites:
             users = (
                 p
                 for p in reversed(positions)
@@ -159,13 +175,15 @@ class Site:
             )
             listing, instruction, _ = next(users, positions[-1])
             where = listing.code.co_qualname, listing.code.co_filename, listing.lineno(instruction)
-            self.resumes[positions] = Site(self.scope.borrowed, *where, self, positions)
-        return self.resumes[positions]
+            self.resume_sites[positions] = Site(
+                self.scope.borrowed, self.policy, *where, self, positions
+            )
+        return self.resume_sites[positions]
 
-    def miss(self, state: list[Any], tried: tuple[Any, ...]) -> Any:
-        is_declined = self.is_wanted and not self.is_wanted(state, bool(self.positions))
+    def miss(self, state: State, tried: tuple[Any, ...]) -> Any:
+        is_declined = not self.policy.should_translate(state, bool(self.positions))
         if is_declined or config.switch("SOTJIT_DISABLE"):
-            return self.step(self.positions, False, Resumption.REST), state
+            return self.resume_at(self.positions, False, Resumption.REST), state
         with locks.COMPILE:
             if adds := self.fragments is tried:  # Otherwise they have changed meanwhile.
                 self._add(state)
@@ -175,74 +193,46 @@ class Site:
             if outcome := fragment(state):
                 return outcome
         if threading.active_count() > 1 or not adds or not fresh:
-            return self.miss(state, known) if fresh or not adds else self._plain(False)(state)
+            return self.miss(state, known) if fresh or not adds else self.uncompiled(False)(state)
         try:
             raise AssertionError(
-                f"a new guard fails: {self._why_missed(state, self.translated[-1:])}"
+                f"a new guard fails: {_why_missed(self, state, self.translated[-1:])}"
             )
         except AssertionError as error:
             errors.report_internal(error, self.where[0])
-        return self._plain(hooked=False)(state)
+        return self.uncompiled(hooked=False)(state)
 
-    def interrupt(self, state: list[Any], error: BaseException) -> Any:
-        """The step that gives the suspended frames an exception, unless it is one of our own."""
+    def interrupt(self, state: State, error: BaseException) -> Any:
+        """The resume that gives the suspended frames an exception, unless it is one of our own."""
         if isinstance(error, GraphBreakError | errors.InternalError):
             return None
         if not self.positions:
-            plain = self.step((), False, Resumption.REST)
-            step = markers.is_signalled(error) and raising_in_first_block(plain, state[0], error)
-            return (step, state) if step else None
-        return self.step(self.positions, False, Resumption.RAISE), [*state, error]
+            plain = self.resume_at((), False, Resumption.REST)
+            resume = markers.is_signalled(error) and raising_in_first_block(plain, state[0], error)
+            return (resume, state) if resume else None
+        return self.resume_at(self.positions, False, Resumption.RAISE), [*state, error]
 
-    def _plain(self, hooked: bool) -> Run:
-        step = self.step(self.positions, hooked, Resumption.REST)
-        return lambda state: (step, state)
+    def uncompiled(self, hooked: bool) -> Run:
+        resume = self.resume_at(self.positions, hooked, Resumption.REST)
+        return lambda state: (resume, state)
 
-    def _add(self, state: list[Any]) -> None:
-        if not (self.positions or self.decorated or self.translated):
+    def _add(self, state: State) -> None:
+        if self.policy.skips_frames_without_tensors and not (self.positions or self.translated):
             if (disabled := state[0] in markers.DISABLED) or not may_meet_tensors(*state):
-                self.fragments = (self._plain(hooked=not disabled),)
+                self.fragments = (self.uncompiled(hooked=not disabled),)
                 return
-        started, info = time.perf_counter(), FragmentInfo(*self.where)
-        try:
-            info.recompile = self._why_missed(state, self.translated)
-            if len(self.translated) >= graph_breaks.MAX_FRAGMENTS:
-                run = self._give_up(info, self._at_limit(info))
-            else:
-                fragment = self._translate(state, info)
-                run = fragment.run
-                if events.shows_guards():
-                    info.guards = fragment.diagnosis.statements()
-                if info.is_transient:
-                    run = self._once(self._timed(run, info))
-                else:
-                    self.translated.append(fragment)
-        except GraphBreakError as error:
-            raise error.with_traceback(None) from None
-        except ModeIsOn as mode:
-            run = self._while_on(info, mode)
-        except RecursionError:
-            run = self._give_up(info, ("tracing needs more of Python's stack", "Nest less deeply."))
-        except Exception as error:
-            markers.reraise_if_signalled(error)
-            errors.report_internal(error, f"{info.function} ({info.filename}:{info.lineno})")
-            run = self._give_up(info, (f"sotjit failed: {error!r}", "Please report this."))
+        request = _SiteRequest(self, state)
+        run, info = compile_service.serve(request), request.info
+        if info.watchers:
+            run = self._timed(run, info)
+        if request.fragment and info.is_transient:
+            run = self._once(run)
+        elif request.fragment:
+            self.translated.append(request.fragment)
         self.fragments = (*self.fragments, run)
-        info.seconds = time.perf_counter() - started
-        events.announce(info)
-        if info.watchers and not info.is_transient:
-            self._replace(run, self._timed(run, info))
-
-    def _translate(self, state: list[Any], info: FragmentInfo) -> Fragment:
-        axes = self.open_axes(state) if self.open_axes else {}
-        with progress.shown(info.function), gc_pause.paused(), markers.dynamic_axes(axes):
-            fragment = translate(self, state, info)
-        if info.graph:  # What eager calls and the compiler have freed would stay beside our arenas.
-            system.trim_heap()
-        return fragment
 
     def _once(self, run: Run) -> Run:
-        def once(state: list[Any]) -> Any:
+        def once(state: State) -> Any:
             with locks.COMPILE:
                 self.fragments = tuple(each for each in self.fragments if each is not once)
             return run(state)
@@ -254,7 +244,7 @@ class Site:
             self.fragments = tuple(new if run is old else run for run in self.fragments)
 
     def _timed(self, run: Run, info: FragmentInfo) -> Run:
-        def timed(state: list[Any]) -> Any:
+        def timed(state: State) -> Any:
             if not info.watchers:
                 self._replace(timed, run)
                 return run(state)
@@ -265,40 +255,61 @@ class Site:
 
         return timed
 
-    def _at_limit(self, info: FragmentInfo) -> tuple[str, str]:
+
+class _SiteRequest:
+    """A cache miss at a site of Python code. It implements `compile_service.Request`."""
+
+    def __init__(self, site: Site, state: State) -> None:
+        self.site, self.state, self.options = site, state, site.options
+        self.info = FragmentInfo(*site.where)
+        self.fragment: Fragment | None = None  # None after a fallback.
+
+    def is_full(self, limit: int) -> tuple[str, str] | None:
+        site, info = self.site, self.info
+        info.recompile = _why_missed(site, self.state, site.translated)
+        if len(site.translated) < limit:
+            return None
         assert info.recompile
         reason = (
-            f"{info.function} was translated {graph_breaks.MAX_FRAGMENTS} times, "
-            f"as the guard `{info.recompile.guard}` keeps failing"
+            f"was translated {limit} times, as the guard `{info.recompile.guard}` keeps failing"
         )
-        hint = info.recompile.hint
-        if self.options.full_graph:
-            raise GraphBreakError(BreakInfo(reason, info.filename, info.lineno, hint))
-        message = f"{reason}. From now on it runs eagerly for new values. {hint}"
-        warnings.warn_explicit(message, errors.SotjitWarning, info.filename, info.lineno)
-        return reason, hint
+        return f"{info.function} {reason}", info.recompile.hint
 
-    def _give_up(self, info: FragmentInfo, why: tuple[str, str]) -> Run:
-        info.graph, info.groups, info.broke = None, (), None
-        info.fell_back = BreakInfo(why[0], info.filename, info.lineno, why[1])
-        return self._plain(hooked=False)
+    def translate(self) -> Run:
+        site, state = self.site, self.state
+        axes = {} if site.positions else site.policy.dynamic_axes(state)
+        try:
+            with gc_pause.paused(), markers.dynamic_axes(axes):
+                fragment = translate(site, state, self.info)
+        except ModeIsOn as mode:
+            return self._eager_while_on(mode)
+        if events.shows_guards():
+            self.info.guards = fragment.diagnosis.statements()
+        self.fragment = fragment
+        return fragment.run
 
-    def _while_on(self, info: FragmentInfo, mode: ModeIsOn) -> Run:
-        """`full_graph` allows this fallback, as the mode is the caller's choice."""
-        is_on, reason, at, plain = mode.is_on, mode.reason, mode.origin, self._plain(hooked=False)
-        info.recompile = None
-        info.fell_back = BreakInfo(reason.text, at.filename, at.lineno, reason.hint)
+    def eager_fragment(self) -> Run:
+        return self.site.uncompiled(hooked=False)
+
+    def _eager_while_on(self, mode: ModeIsOn) -> Run:
+        """A fragment that runs eagerly for as long as one of Paddle's untraceable modes is on.
+
+        `full_graph` allows this fallback, as the mode is the caller's choice.
+        """
+        is_on, reason, at, plain = mode.is_on, mode.reason, mode.origin, self.eager_fragment()
+        self.info.recompile = None
+        self.info.fell_back = BreakInfo(reason.text, at.filename, at.lineno, reason.hint)
         return lambda state: plain(state) if is_on() else None
 
-    def _why_missed(self, state: list[Any], fragments: list[Fragment]) -> Recompile | None:
-        """The guard that failed in the fragment that came nearest to fitting."""
-        failures = [fragment.diagnosis.explain(state) for fragment in reversed(fragments[-8:])]
-        nearest = max(filter(None, failures), key=lambda failure: failure.held, default=None)
-        if nearest is None:
-            return None
-        return Recompile(
-            *self.where, **recompile_reasons.change(nearest.guard, nearest.found)._asdict()
-        )
+
+def _why_missed(site: Site, state: State, fragments: list[Fragment]) -> Recompile | None:
+    """The guard that failed in the fragment that came nearest to accepting the state."""
+    failures = [fragment.diagnosis.explain(state) for fragment in reversed(fragments[-8:])]
+    nearest = max(filter(None, failures), key=lambda failure: failure.held, default=None)
+    if nearest is None:
+        return None
+    change = recompile_reasons.change(nearest.guard, nearest.found)
+    return Recompile(*site.where, **change._asdict())
 
 
 def clear() -> None:

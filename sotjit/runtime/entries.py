@@ -17,6 +17,7 @@ from sotjit.config import Options
 from sotjit.paddle_compat.jit import StaticFunction
 from sotjit.runtime._hook import Entry
 from sotjit.runtime.code_cache import Scope, Site
+from sotjit.runtime.policy import DECORATED, Policy
 from sotjit.semantics import wrapper_rules
 from sotjit.semantics.tracer import rule
 
@@ -28,12 +29,16 @@ class Translated(Entry):
     """A decorated callable. Calling it goes straight to the trampoline, with no frame of ours."""
 
     def __init__(
-        self, target: Any, options: Options, stands_for: Any = None, owners: Sequence[object] = ()
+        self,
+        target: Any,
+        options: Options,
+        stands_for: Any = None,
+        owners: Sequence[object] = (),
+        policy: Policy = DECORATED,
     ) -> None:
         """With `owners`, it has a site of its own for as long as they all live."""
         self._target, named = target, target if stands_for is None else stands_for
-        self._site = _site_for(named, Scope.of(options), [*owners])
-        self._site.decorated = True
+        self._site = _site_for(named, Scope.of(options), [*owners], policy)
         if not isinstance(target, paddle.nn.Layer):
             own = ("__dict__",) if inspect.isfunction(target) else ()
             functools.update_wrapper(self, target, updated=own)
@@ -60,8 +65,8 @@ class Translated(Entry):
     def __reduce__(self) -> Any:
         module = sys.modules.get(self.__dict__.get("__module__", ""))
         path = self.__dict__.get("__qualname__", "")
-        step = lambda owner, name: getattr(owner, name, None)
-        if functools.reduce(step, path.split("."), module) is self:
+        member = lambda owner, name: getattr(owner, name, None)
+        if functools.reduce(member, path.split("."), module) is self:
             return path  # As for any function, by its name.
         return Translated, (self._target, self._site.options)
 
@@ -78,7 +83,7 @@ class Translated(Entry):
         return isinstance(owner, bdb.Bdb) or module.startswith(_DEBUGGERS)
 
 
-def _site_for(target: Any, scope: Scope, owners: list[object]) -> Site:
+def _site_for(target: Any, scope: Scope, owners: list[object], policy: Policy) -> Site:
     """One site for each code object, except where many models or functions would share one."""
     inner = target
     while type(inner) is not types.FunctionType:
@@ -101,9 +106,9 @@ def _site_for(target: Any, scope: Scope, owners: list[object]) -> Site:
             inner = _call
             owners.append(target if type(target).__weakrefoffset__ else type(target))
     wrapped = getattr(inspect.unwrap(inner), "__code__", inner.__code__)
-    return scope.root(
-        wrapped, *owners, *([inner.__code__] if wrapped is not inner.__code__ else [])
-    )
+    if wrapped is not inner.__code__:
+        owners.append(inner.__code__)
+    return scope.root(wrapped, owners, policy)
 
 
 def _call() -> None:

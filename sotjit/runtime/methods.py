@@ -21,6 +21,7 @@ from sotjit.cpython.decode import Listing, decode
 from sotjit.paddle_compat.layers import MEMBER_DICTS
 from sotjit.runtime.auto.frame_filter import has_tensor
 from sotjit.runtime.entries import Translated
+from sotjit.runtime.policy import DECORATED, Policy, State
 from sotjit.semantics import wrapper_rules
 from sotjit.semantics.tracer import rule
 
@@ -137,14 +138,16 @@ class OwnMethod:
         if not (on_original or methods.may_compute(self.name, layer)):
             return function
         # `full_graph` is a claim about `forward`. Other methods save, print and convert to NumPy.
-        entry = Translated(function, replace(options, full_graph=False), owners=[layer, self])
-        if not methods.uses_members(self.name, layer):
-            entry._site.is_wanted = _is_given_a_tensor
-        return entry
+        options = replace(options, full_graph=False)
+        policy = DECORATED if methods.uses_members(self.name, layer) else _OnlyWithTensors()
+        return Translated(function, options, owners=[layer, self], policy=policy)
 
 
-def _is_given_a_tensor(state: list[Any], is_resumed: bool) -> bool:
-    return is_resumed or has_tensor((state[1][1:], state[2]), 3)
+class _OnlyWithTensors(Policy):
+    """Translates a method only for calls that pass it a tensor, other than `self`."""
+
+    def should_translate(self, state: State, is_resumed: bool) -> bool:
+        return is_resumed or has_tensor((state[1][1:], state[2]), 3)
 
 
 rule(OwnMethod.__get__)(functools.partial(wrapper_rules.get_own_method, runs_on_original))

@@ -29,10 +29,10 @@ from sotjit.values.lifetimes import Owned
 
 
 class PartialCommit:
-    def __init__(self, place: EntryPoint, writer: FragmentWriter, name: str) -> None:
+    def __init__(self, entry_point: EntryPoint, writer: FragmentWriter, name: str) -> None:
         assert writer.graph
-        self.place, self.name, self.entry = place, name, writer.t.entry
-        self.history, self.nodes = place.history.copy(), _outline(writer.t.recorder.nodes)
+        self.entry_point, self.name, self.entry = entry_point, name, writer.t.entry
+        self.history, self.nodes = entry_point.history.copy(), _signatures(writer.t.recorder.nodes)
         self.exits = [
             (each.instruction_count, each.instruction, each.nodes) for each in writer.exits
         ]
@@ -41,7 +41,7 @@ class PartialCommit:
 
     def __call__(self, state: list[Any], error: BaseException, *results: Any) -> Any:
         """The outcome that raises the error. With None, it is raised after the whole fragment."""
-        known, owned = dict(zip(self.outputs, results)), owned_by(self.place, state)
+        known, owned = dict(zip(self.outputs, results)), owned_by(self.entry_point, state)
         for each in self.exits:
             try:
                 outcome = self._up_to(*each, state, owned, known)
@@ -61,10 +61,13 @@ class PartialCommit:
         owned: Owned,
         known: dict[str | None, Any],
     ) -> Any:
-        place = self.place
-        shapes = shapes_for(place, self.history.copy())
-        t = Interpreter(HANDLERS, shapes, {}, self.entry, stop, place.options, memoises=False)
-        if trace(t, place, state, owned) or _outline(t.recorder.nodes) != self.nodes[:nodes]:
+        entry_point = self.entry_point
+        shapes = shapes_for(entry_point, self.history.copy())
+        t = Interpreter(HANDLERS, shapes, {}, self.entry, stop, entry_point.options, memoises=False)
+        if (
+            trace(t, entry_point, state, owned)
+            or _signatures(t.recorder.nodes) != self.nodes[:nodes]
+        ):
             return None
         if (stop, instruction) not in (
             (each.instruction_count, each.instruction) for each in t.block_exits
@@ -76,11 +79,13 @@ class PartialCommit:
         if not writer.graph or any(var.name not in known for var in writer.graph.outputs):
             return None
         given = [known[var.name] for var in writer.graph.outputs]
-        step = place.step(positions, False, Resumption.RAISE)
-        plain = functools.partial(place.step, place.positions, False, Resumption.REST)
-        return writer.finish(lambda *_: given, step, plain, self.name).run(state)
+        resume = entry_point.resume_at(positions, False, Resumption.RAISE)
+        plain = functools.partial(
+            entry_point.resume_at, entry_point.positions, False, Resumption.REST
+        )
+        return writer.finish(lambda *_: given, resume, plain, self.name).run(state)
 
 
-def _outline(nodes: list[Node]) -> list[str]:
+def _signatures(nodes: list[Node]) -> list[str]:
     """Enough to tell that two traces have given their results the same names."""
     return [f"{node.outputs}{node.name}{node.inputs}" for node in nodes]

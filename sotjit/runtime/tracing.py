@@ -29,29 +29,31 @@ class EntryPoint(Protocol):
     options: Options
     history: ShapeProfile
 
-    def step(self, positions: Positions, hooked: bool, how: Resumption) -> Resume: ...
+    def resume_at(self, positions: Positions, hooked: bool, how: Resumption) -> Resume: ...
 
 
-def shapes_for(place: EntryPoint, history: ShapeProfile) -> Shapes:
-    name = " ".join(f"{at.listing.code.co_qualname}:{at.instruction}" for at in place.positions)
-    return Shapes(history, name, place.options)
+def shapes_for(entry_point: EntryPoint, history: ShapeProfile) -> Shapes:
+    name = " ".join(
+        f"{at.listing.code.co_qualname}:{at.instruction}" for at in entry_point.positions
+    )
+    return Shapes(history, name, entry_point.options)
 
 
-def owned_by(place: EntryPoint, state: list[Any]) -> Owned:
+def owned_by(entry_point: EntryPoint, state: list[Any]) -> Owned:
     """It counts references, so it must come before any trace."""
-    reals = state.copy() if place.positions else [*state[1], *state[2].values()]
+    reals = state.copy() if entry_point.positions else [*state[1], *state[2].values()]
     answers = zip(reals, last_references(reals))
     return {id(x): answer for x, answer in answers if answer is not None and not is_constant(x)}
 
 
-def trace(t: Interpreter, place: EntryPoint, state: list[Any], owned: Owned) -> Value | None:
+def trace(t: Interpreter, entry_point: EntryPoint, state: list[Any], owned: Owned) -> Value | None:
     """The call's result, or None if the trace stopped before that."""
     values = [Lazy(t.heap, Item(STATE, at), real) for at, real in enumerate(state)]
     require_plain_eager(t)
-    if place.positions:
+    if entry_point.positions:
         t.follows_a_break = True
         t.heap.lifetimes.start(values, owned)
-        resume(t, place.positions, values)
+        resume(t, entry_point.positions, values)
     elif not isinstance(started := _start(t, values, owned), Invocation):
         return started
     else:

@@ -7,14 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sotjit import config, errors
-from sotjit.backends.selection import compile_graph
 from sotjit.codegen.fragment import Fragment, FragmentWriter, fallback_fragment
 from sotjit.codegen.resume import Resume
 from sotjit.config import Options
 from sotjit.cpython.decode import Listing
 from sotjit.diagnostics import events
 from sotjit.diagnostics.events import FragmentInfo
-from sotjit.diagnostics.verify import verified
 from sotjit.directives import graph_breaks, markers, user_code
 from sotjit.directives.graph_breaks import (
     Break,
@@ -29,12 +27,12 @@ from sotjit.graph.ir import Graph
 from sotjit.guards.checks import Guards
 from sotjit.guards.source_names import Names
 from sotjit.interpreter.eval_loop import Handler, Interpreter, RestartWithDynamicShapes
-from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.frame_state import suspend
 from sotjit.interpreter.memo.summary_cache import ReplayFailed
 from sotjit.interpreter.scalar_breaks import resolve_scalar_break
 from sotjit.opcodes import HANDLERS
 from sotjit.runtime import fragment_cuts, self_check
+from sotjit.runtime.compile_service import compile_graph
 from sotjit.runtime.partial_commit import PartialCommit
 from sotjit.runtime.tracing import EntryPoint, owned_by, shapes_for, trace
 from sotjit.values.base import Raised, Value
@@ -54,37 +52,39 @@ class _Stop:
     guards: Guards  # Of the first trace, if what stopped it may be this call's alone.
 
 
-def translate(place: EntryPoint, state: list[Any], info: FragmentInfo) -> Fragment:
+def translate(entry_point: EntryPoint, state: list[Any], info: FragmentInfo) -> Fragment:
     """Trace, and at a break go back to the step before it. Fills `info` in."""
-    if events.LISTENERS:
-        info.caller = user_code.caller_of(info.filename, (at.line for at in place.positions))
-    memoises, owned = True, owned_by(place, state)
+    if events.is_recording():
+        info.caller = user_code.caller_of(info.filename, (at.line for at in entry_point.positions))
+    memoises, owned = True, owned_by(entry_point, state)
     while True:
         try:
-            t, stop, written, visited = _trace_up_to_a_stop(place, state, owned, info, memoises)
+            t, stop, written, visited = _trace_up_to_a_stop(
+                entry_point, state, owned, info, memoises
+            )
             break
         except ReplayFailed:
             memoises = False
         except RestartWithDynamicShapes:
             pass
     shapes = t.heap.shapes
-    place.history.update(shapes.seen)
+    entry_point.history.update(shapes.seen)
     if written is None:
         assert stop
         reason = stop.cause.reason
         info.fell_back, info.broke = (None, stop.info) if info.is_transient else (stop.info, None)
         guards = Guards() if reason.falls_back or shapes.guards.trace_local else shapes.guards
-        step = place.step(place.positions, reason.hooked, Resumption.REST)
-        return fallback_fragment(guards, step, info.name)
+        resume = entry_point.resume_at(entry_point.positions, reason.hooked, Resumption.REST)
+        return fallback_fragment(guards, resume, info.name)
     if stop and events.shows_breaks():  # It may lie before the break, in other frames.
         stop.info = _for_user(t, stop.info, stop.cause)
-    if events.LISTENERS and (graph := written[0].graph):
+    if events.is_recording() and (graph := written[0].graph):
         info.names = _users_names(t, graph)
-    return _compile(place, info, stop, *written, visited)
+    return _compile(entry_point, info, stop, *written, visited)
 
 
 def _trace_up_to_a_stop(
-    place: EntryPoint, state: list[Any], owned: Owned, info: FragmentInfo, memoises: bool
+    entry_point: EntryPoint, state: list[Any], owned: Owned, info: FragmentInfo, memoises: bool
 ) -> tuple[Interpreter, _Stop | None, tuple[FragmentWriter, Resume | None] | None, _Visited]:
     """Nothing is written if it must stop at once."""
     entry = Origin(0, info.filename, info.lineno)
@@ -94,18 +94,22 @@ def _trace_up_to_a_stop(
 
     def interpreter(memoises: bool) -> Interpreter:
         visited.clear()
-        handlers = _noting(visited) if events.LISTENERS else HANDLERS
-        shapes, end = shapes_for(place, place.history), stop.step if stop else None
-        return Interpreter(handlers, shapes, observed, entry, end, place.options, memoises)
+        shapes, end = shapes_for(entry_point, entry_point.history), stop.step if stop else None
+        t = Interpreter(HANDLERS, shapes, observed, entry, end, entry_point.options, memoises)
+        if events.is_recording():
+            t.handlers = _NotingHandlers(t, visited)
+        return t
 
     t, is_at_stop = interpreter(memoises), False
     while True:
         try:
-            written = _finish(t, place, None if is_at_stop else trace(t, place, state, owned), stop)
+            written = _finish(
+                t, entry_point, None if is_at_stop else trace(t, entry_point, state, owned), stop
+            )
             break
         except (Break, Raised) as error:
             if stop is None and isinstance(error, Break) and error.reason.is_transient:
-                info.is_transient = _may_be_transient(place)
+                info.is_transient = _may_be_transient(entry_point)
             stop = _earlier_stop(t, error, stop, info.is_transient)
         if stop.step == 0:
             return t, stop, None, visited
@@ -116,36 +120,35 @@ def _trace_up_to_a_stop(
         plain = interpreter(memoises=False)
         plain.splits = False
         self_check.require_same(
-            written[0], _finish(plain, place, trace(plain, place, state, owned), stop)[0]
+            written[0],
+            _finish(plain, entry_point, trace(plain, entry_point, state, owned), stop)[0],
         )
     return t, stop, written, visited
 
 
 def _compile(
-    place: EntryPoint,
+    entry_point: EntryPoint,
     info: FragmentInfo,
     stop: _Stop | None,
     writer: FragmentWriter,
-    step: Resume | None,
+    resume: Resume | None,
     visited: _Visited,
 ) -> Fragment:
     info.lines, info.graph = _users_lines(visited), writer.graph
-    if stop and step and not stop.cause.reason.is_silent:
+    if stop and resume and not stop.cause.reason.is_silent:
         falls_back = stop.cause.reason.falls_back
         info.fell_back, info.broke = (stop.info, None) if falls_back else (None, stop.info)
     run = None
     if writer.graph:
         # A graph that runs only once is not worth compiling.
-        once = replace(place.options, backend="eager", weights=None)
-        options = once if info.is_transient else place.options
+        once = replace(entry_point.options, backend="eager", weights=None)
+        options = once if info.is_transient else entry_point.options
         _warn_of_unused_format(writer.graph, options)
         compiled = compile_graph(writer.graph, options)
-        if config.switch("SOTJIT_VERIFY"):
-            compiled = verified(compiled, writer.graph, place.options)
         run, info.groups = compiled.run, compiled.groups
-    plain = functools.partial(place.step, place.positions, False, Resumption.REST)
-    interrupted = PartialCommit(place, writer, info.name) if writer.exits else None
-    return writer.finish(run, step, plain, info.name, interrupted)
+    plain = functools.partial(entry_point.resume_at, entry_point.positions, False, Resumption.REST)
+    interrupted = PartialCommit(entry_point, writer, info.name) if writer.exits else None
+    return writer.finish(run, resume, plain, info.name, interrupted)
 
 
 def _warn_of_unused_format(graph: Graph, options: Options) -> None:
@@ -157,7 +160,7 @@ def _warn_of_unused_format(graph: Graph, options: Options) -> None:
 
 
 def _finish(
-    t: Interpreter, place: EntryPoint, result: Value | None, stop: _Stop | None
+    t: Interpreter, entry_point: EntryPoint, result: Value | None, stop: _Stop | None
 ) -> tuple[FragmentWriter, Resume | None]:
     """The code that builds the result, or else the state and the step that takes it."""
     if result or not stop:
@@ -166,7 +169,7 @@ def _finish(
     positions, values = suspend(t)
     t.heap.guards.checks += stop.guards.checks
     t.heap.guards.symbols |= stop.guards.symbols
-    return _write(t, values), place.step(positions, stop.cause.reason.hooked, how)
+    return _write(t, values), entry_point.resume_at(positions, stop.cause.reason.hooked, how)
 
 
 def _write(t: Interpreter, values: list[Value | None]) -> FragmentWriter:
@@ -178,11 +181,11 @@ def _write(t: Interpreter, values: list[Value | None]) -> FragmentWriter:
     return FragmentWriter(t, values)
 
 
-def _may_be_transient(place: EntryPoint) -> bool:
-    """A break that keeps coming back at one place is like any other."""
-    key = "passing", id(place)
-    place.history[key] = place.history.get(key, 0) + 1
-    return bool(place.history[key] <= graph_breaks.MAX_TRANSIENT)
+def _may_be_transient(entry_point: EntryPoint) -> bool:
+    """A break that keeps coming back at one site is like any other."""
+    key = "passing", id(entry_point)
+    entry_point.history[key] = entry_point.history.get(key, 0) + 1
+    return bool(entry_point.history[key] <= graph_breaks.MAX_TRANSIENT)
 
 
 def _earlier_stop(
@@ -210,14 +213,20 @@ def _for_user(t: Interpreter, info: BreakInfo, cause: Break) -> BreakInfo:
     return user_code.for_user(info, cause.reason, (frame.line for frame in t.frames))
 
 
-def _noting(visited: _Visited) -> dict[str, Handler]:
-    """Handlers that also note each instruction that they run."""
+class _NotingHandlers(dict[str, Handler]):
+    """The table of opcode handlers, which also notes each instruction that is looked up in it.
 
-    def run(handler: Handler, t: Interpreter, frame: Frame, argument: Any) -> Any:
-        visited.add((frame.listing, frame.index))
-        return handler(t, frame, argument)
+    Wrapping the handlers would deepen Python's stack, so that a report could cause a fallback.
+    """
 
-    return {name: functools.partial(run, handler) for name, handler in HANDLERS.items()}
+    def __init__(self, t: Interpreter, visited: _Visited) -> None:
+        super().__init__(HANDLERS)
+        self.t, self.visited = t, visited
+
+    def __getitem__(self, opcode: str) -> Handler:
+        frame = self.t.frames[-1]
+        self.visited.add((frame.listing, frame.index))
+        return super().__getitem__(opcode)
 
 
 def _users_lines(visited: _Visited) -> set[tuple[str, int]]:

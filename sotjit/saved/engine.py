@@ -1,4 +1,17 @@
-"""Runs a program: its control flow in Python, and its ops as compiled fragments."""
+"""Runs a saved model's program: its control flow in Python, and its ops as compiled fragments.
+
+Each straight run of ops is compiled for the tensors that reach it. A fragment ends where a size
+depends on data, and the next one takes that size as a symbol:
+
+    a = conv2d(x, w)       | fragment 1, for x: float32[s0, 3, s1, s2]
+    b = nonzero(a)         |
+    c = gather(a, b)       | fragment 2, which also has a symbol for the rows of b
+    while more:            | Python, which reads `more.item()`
+        c, more = ...      | fragment 3, reused in each iteration
+
+A site is a position in a run where a fragment starts. On a cache miss there, the engine tries the
+disk cache and then asks the compile service.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +25,14 @@ from sotjit.backends import quantizable
 from sotjit.backends.native import cache, target_for
 from sotjit.config import Options
 from sotjit.diagnostics import events
+from sotjit.diagnostics.events import FragmentInfo
 from sotjit.directives import graph_breaks
-from sotjit.host import locks, system
+from sotjit.host import locks
+from sotjit.runtime import compile_service
+from sotjit.saved import fragment_cache
 from sotjit.saved.fragments import ProgramFragment, ProgramSite, run_eagerly
 from sotjit.saved.program import Block, If, Move, Ops, Plain, Program, While, statements
-from sotjit.saved.translation import Translator, is_storable
+from sotjit.saved.translation import ProgramRequest, is_code_denied
 from sotjit.semantics.paddle.framework_rules import checks_for_nan
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
@@ -58,20 +74,21 @@ class Engine:
     ) -> None:
         self.program, self.options, self.digest = program, options, digest
         self.tables = _tables_among(weights, program) if options.weights else []
-        frozen = {slot for key, slot in program.weights.items() if key not in self.tables}
-        self.translator = Translator(frozen, options, name)
+        self.frozen = {slot for key, slot in program.weights.items() if key not in self.tables}
+        self.name = name
         self.start: list[Any] = [None] * len(program.specs)
         for weight, slot in program.weights.items():
             self.start[slot.number] = weights[weight]
         self.disabled = config.switch("SOTJIT_DISABLE")
-        self.row_numbers = {row: k for k, row in enumerate(statements(program.body))}
+        self.statement_numbers = {each: k for k, each in enumerate(statements(program.body))}
         self.drop_fragments()
         _engines.add(self)
 
     def drop_fragments(self) -> None:
         with locks.COMPILE:
-            # By the row of calls, and the position in it.
+            # By the run of ops, and the position in it.
             self.sites: dict[tuple[Ops, int], ProgramSite] = {}
+            # The eager fragments of the sites that can compile no more.
             self.overflow: dict[ProgramSite, ProgramFragment] = {}
 
     def forget(self) -> None:
@@ -115,7 +132,7 @@ class Engine:
                 events.COUNTS["cache_hits"] += 1
             else:
                 fragment = self._add_fragment(
-                    site, (self.row_numbers[ops], at), key, numbers, values
+                    site, (self.statement_numbers[ops], at), key, numbers, values
                 )
             start = time.perf_counter()
             if fragment.code:
@@ -133,7 +150,7 @@ class Engine:
     def _add_fragment(
         self,
         site: ProgramSite,
-        place: tuple[int, int],
+        position: tuple[int, int],
         key: Any,
         numbers: list[int],
         values: list[Any],
@@ -143,26 +160,28 @@ class Engine:
                 return fragment
             if site in self.overflow:
                 return self.overflow[site]
-            if self.options.is_native and not system.may_make_executable():
-                return self.overflow.setdefault(site, self.translator.without_code(site))
-            if site.count >= graph_breaks.MAX_FRAGMENTS:
-                return self.overflow.setdefault(site, self.translator.give_up(site))
+            info = FragmentInfo("the model", self.name, 0)
+            operands = [operand for _, operand in key]
+            request = ProgramRequest(info, self.options, site, operands, values, self.frozen)
+            is_closed = is_code_denied(self.options) or request.is_full(graph_breaks.MAX_FRAGMENTS)
             # A fragment from other sizes might fit too, but could round in another way.
-            entry = self._entry_name(place, key, numbers)
-            # A report needs the graphs, which are not stored.
-            if entry and not events.LISTENERS and (fragment := cache.load(entry)):
-                events.COUNTS.update(fragment.counts)
-            else:
-                fragment = self.translator.translate(site, [operand for _, operand in key], values)
+            entry = None if is_closed else self._entry_name(position, key, numbers)
+            if not (entry and (fragment := fragment_cache.load(entry, info))):
+                fragment = compile_service.serve(request)
                 # After a fallback, another process should try again, and warn again.
-                if entry and not fragment.counts["fallbacks"]:
-                    cache.save(entry, fragment)
+                if entry and not info.fell_back:
+                    fragment_cache.store(entry, fragment, info)
+            assert fragment
+            fragment.info = info
             fragment.link()
-            site.fragments.setdefault(key, []).append(fragment)
+            if is_closed:
+                self.overflow[site] = fragment
+            else:
+                site.fragments.setdefault(key, []).append(fragment)
             return fragment
 
     def _entry_name(self, *call: object) -> str | None:
         """Where the disk cache keeps the fragment that this very call leads to, if it does."""
-        if self.digest is None or not is_storable(self.options):
+        if self.digest is None or not compile_service.is_storable(self.options):
             return None
         return cache.key_of(self.digest, self.options, target_for(self.options), self.tables, *call)

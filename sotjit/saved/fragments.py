@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from sotjit.backends.native import UnlinkedGraph
@@ -40,8 +39,7 @@ class ProgramFragment:
     symbols: Sequence[int] = ()  # Positions among the site's.
     outputs: Sequence[int] = ()
     released: Sequence[int] = ()
-    counts: Counter[str] = field(default_factory=Counter)  # What it adds to `stats`.
-    info: FragmentInfo | None = None  # Only in the process that made it.
+    info: FragmentInfo | None = None  # For reports in this process. It is not pickled.
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in self.__dataclass_fields__} | {"info": None}

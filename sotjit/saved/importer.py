@@ -172,7 +172,7 @@ class _Importer(ProgramBuilder):
                 self.results += leaves(slots)
             elif not private:
                 self.results += leaves(self.bind(value) if value.initialized() else self.new_slot())
-        op_converters.spell(self, name, operands)
+        op_converters.convert(self, name, operands)
         if self.with_gradients and not all(x.stop_gradient for x in sources if x.initialized()):
             for value in op.results():
                 self.stop_gradient(value)

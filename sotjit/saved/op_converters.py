@@ -27,20 +27,17 @@ from sotjit.semantics.paddle import framework_rules
 Operands: TypeAlias = Mapping[str, Any]  # An op's tensors and then its attributes, by name.
 
 _CPU = paddle.CPUPlace()
-# Where a sparse op or a Python function has an op's name, these tables describe that instead.
-
-
 _OUTSIDE = ("read_file", "save", "load", "c_", "all_", "send_v", "recv_", "partial_send", "p_send")
 
 
 OpConverter: TypeAlias = Callable[[ProgramBuilder, Operands], object]
-SPELLINGS: dict[str, OpConverter] = {}
+CONVERTERS: dict[str, OpConverter] = {}
 
 
-def spells(names: str) -> Callable[[OpConverter], OpConverter]:
-    def enter(spelling: OpConverter) -> OpConverter:
-        SPELLINGS.update(dict.fromkeys(names.split(), spelling))
-        return spelling
+def converts(names: str) -> Callable[[OpConverter], OpConverter]:
+    def enter(converter: OpConverter) -> OpConverter:
+        CONVERTERS.update(dict.fromkeys(names.split(), converter))
+        return converter
 
     return enter
 
@@ -54,9 +51,9 @@ def is_attribute(op: str, name: str) -> bool:
     return kind == "" or (op, name) == ("full_with_tensor", "value")
 
 
-def spell(writer: ProgramBuilder, op: str, operands: Operands) -> None:
-    if op in SPELLINGS:
-        SPELLINGS[op](writer, operands)
+def convert(writer: ProgramBuilder, op: str, operands: Operands) -> None:
+    if op in CONVERTERS:
+        CONVERTERS[op](writer, operands)
         return
     if not has_eager_op(op) or op.startswith(_OUTSIDE):
         raise Unsupported(f"it has the op {op}")
@@ -65,7 +62,7 @@ def spell(writer: ProgramBuilder, op: str, operands: Operands) -> None:
     writer.last(getattr(c_ops, op), *(operands[name] for name in order))
 
 
-@spells("slice")
+@converts("slice")
 def slice_axes(writer: ProgramBuilder, o: Operands) -> None:
     names = "input axes starts ends infer_flags decrease_axis".split()
     writer.last(c_ops.slice, *(o[name] for name in names))
@@ -76,52 +73,52 @@ def _position(target: Callable[..., Any], writer: ProgramBuilder, o: Operands) -
     writer.last(target, o["x"], *others)
 
 
-SPELLINGS["argmax"] = functools.partial(_position, c_ops.argmax)
-SPELLINGS["argmin"] = functools.partial(_position, c_ops.argmin)
+CONVERTERS["argmax"] = functools.partial(_position, c_ops.argmax)
+CONVERTERS["argmin"] = functools.partial(_position, c_ops.argmin)
 
 
-@spells("sum")
+@converts("sum")
 def total(writer: ProgramBuilder, o: Operands) -> None:
     dtype = None if o["dtype"] == DataType.UNDEFINED else o["dtype"]
     writer.last(c_ops.sum, o["x"], o["axis"], dtype, o["keepdim"])
 
 
-@spells("logsumexp")
+@converts("logsumexp")
 def logsumexp(writer: ProgramBuilder, o: Operands) -> None:
     axis = None if o["reduce_all"] else o["axis"]
     writer.last(c_ops.logsumexp, o["x"], axis, o["keepdim"])
 
 
-@spells("expand_as")
+@converts("expand_as")
 def expand_as(writer: ProgramBuilder, o: Operands) -> None:
     shape = writer.call(c_ops.shape64, o["y"]) if o["y"] else o["target_shape"]
     writer.last(c_ops.expand, o["x"], shape)
 
 
-@spells("shape")
+@converts("shape")
 def shape(writer: ProgramBuilder, o: Operands) -> None:
     writer.last(c_ops.cast, writer.call(c_ops.shape64, o["input"]), DataType.INT32)
 
 
-@spells("full_int_array")
+@converts("full_int_array")
 def whole_numbers(writer: ProgramBuilder, o: Operands) -> None:
     writer.last(paddle.to_tensor, o["value"], dtype_name(o["dtype"]), _CPU)
 
 
-@spells("assign_value")
+@converts("assign_value")
 def assign_value(writer: ProgramBuilder, o: Operands) -> None:
     dtype = dtype_name(o["dtype"])
     writer.last(paddle.to_tensor, np.array(o["values"], dtype).reshape(o["shape"]), dtype, _CPU)
 
 
-@spells("full")
+@converts("full")
 def full(writer: ProgramBuilder, o: Operands) -> None:
     value, is_whole = o["value"], dtype_name(o["dtype"]).startswith("int")
     value = int(value) if is_whole and isinstance(value, float) and math.isfinite(value) else value
     writer.last(c_ops.full, o["shape"], value, o["dtype"], _CPU)
 
 
-@spells("full_with_tensor")
+@converts("full_with_tensor")
 def full_with_tensor(writer: ProgramBuilder, o: Operands) -> None:
     if not isinstance(o["value"], Slot):
         full(writer, o)
@@ -136,24 +133,24 @@ def written_constant(writer: ProgramBuilder, values: Any, shape: Any, dtype: str
     return writer.call(paddle.to_tensor, data.squeeze() if data.size == 1 else data, dtype, _CPU)
 
 
-@spells("set_value")
+@converts("set_value")
 def set_value(writer: ProgramBuilder, o: Operands) -> None:
     value = written_constant(writer, o["values"], o["shape"], writer.spec(o["x"]).dtype)
     bounds = (o[name] for name in "starts ends steps axes decrease_axes none_axes".split())
     writer.last(c_ops.set_value_with_tensor, o["x"], value, *bounds)
 
 
-@spells("increment")
+@converts("increment")
 def increment(writer: ProgramBuilder, o: Operands) -> None:
     writer.last(c_ops.scale, o["x"], 1.0, o["value"], True)
 
 
-@spells("assign_out memcpy memcpy_d2h memcpy_h2d")
+@converts("assign_out memcpy memcpy_d2h memcpy_h2d")
 def copy(writer: ProgramBuilder, o: Operands) -> None:
     writer.last(c_ops.assign, o["x"])
 
 
-@spells("matmul_with_flatten")
+@converts("matmul_with_flatten")
 def matmul_with_flatten(writer: ProgramBuilder, o: Operands) -> None:
     """The fully connected layer of old programs."""
     weight, kept = writer.spec(o["y"]).shape, o["x_num_col_dims"]
@@ -163,20 +160,20 @@ def matmul_with_flatten(writer: ProgramBuilder, o: Operands) -> None:
     writer.last(c_ops.matmul, rows, o["y"], False, False)
 
 
-@spells("rnn")
+@converts("rnn")
 def rnn(writer: ProgramBuilder, o: Operands) -> None:
     writer.last(framework_rules.rnn, *{**o, "dropout_state_in": None}.values())
 
 
-def _in_python(op: str, *steps: tuple[Callable[..., Any], str]) -> None:
+def _in_python(op: str, *functions: tuple[Callable[..., Any], str]) -> None:
     """Each result comes from a function of the named operands."""
 
-    def spelling(writer: ProgramBuilder, o: Operands) -> None:
+    def converter(writer: ProgramBuilder, o: Operands) -> None:
         # An array that is changed in place is the first result, and so is set last.
-        for result, (function, names) in reversed(list(zip([*writer.results, None], steps))):
+        for result, (function, names) in reversed(list(zip([*writer.results, None], functions))):
             writer.plain(function, *(o[name] for name in names.split()), result=result)
 
-    SPELLINGS[op] = spelling
+    CONVERTERS[op] = converter
 
 
 _JOINED = "x axis use_stack"

@@ -13,7 +13,6 @@ That costs a pass over the weights, so it lasts only while the user can reach a 
 
 from __future__ import annotations
 
-import ctypes
 import math
 import sys
 import weakref
@@ -24,7 +23,7 @@ import paddle
 
 from sotjit.host import locks
 from sotjit.paddle_compat.tensors import Parameter, share_data_to
-from sotjit.paddle_compat.zero_copy import owner_of
+from sotjit.paddle_compat.zero_copy import array_on, owner_of
 from sotjit.saved.engine import Engine
 
 _CPU = paddle.CPUPlace()
@@ -117,6 +116,5 @@ def _same_bytes(parameter: paddle.Tensor, weight: paddle.Tensor) -> bool:
 
 def _words(tensor: paddle.Tensor) -> np.ndarray:
     """The memory of a contiguous tensor, as the widest integers that fill it."""
-    size = int(tensor.size) * tensor.element_size()
-    memory = (ctypes.c_char * size).from_address(tensor.data_ptr())
-    return np.frombuffer(memory, f"u{math.gcd(size, 8)}")
+    memory = array_on(tensor).reshape(-1)
+    return memory.view(f"u{math.gcd(memory.nbytes, 8)}")

@@ -1,21 +1,19 @@
-"""Makes a site's fragment for the tensors of one call, and reports on it."""
+"""Translates a run of a saved model's ops into a fragment, as a request to the compile service."""
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence, Set
+from dataclasses import dataclass
 from typing import Any
 
-from sotjit import config, errors
+from sotjit import errors
 from sotjit.backends import native
-from sotjit.backends.selection import compile_graph
 from sotjit.config import Options
-from sotjit.diagnostics import events
 from sotjit.diagnostics.events import FragmentInfo
-from sotjit.diagnostics.verify import verified
-from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import BreakInfo, GraphBreakError
 from sotjit.graph import builder
+from sotjit.host import system
+from sotjit.runtime import compile_service
 from sotjit.saved import tracing
 from sotjit.saved.fragments import ProgramFragment, ProgramSite, run_eagerly
 from sotjit.saved.program import OpCall, Slot
@@ -25,63 +23,57 @@ _HINT = "Nothing is lost but some speed. To avoid it, export the model with fixe
 _LIMIT_HINT = "Pad or resize the inputs to fewer distinct sizes."
 
 
-def is_storable(options: Options) -> bool:
-    """Whether fragments are plain data."""
-    return options.backend in ("auto", "native") and not config.switch("SOTJIT_VERIFY")
+@dataclass
+class ProgramRequest:
+    """A cache miss at a site of a saved model. It implements `compile_service.Request`."""
 
+    info: FragmentInfo
+    options: Options
+    site: ProgramSite
+    operands: Sequence[TraceInput]
+    values: list[Any]  # The tensor in each slot.
+    frozen: Set[Slot]
 
-class Translator:
-    def __init__(self, frozen: Set[Slot], options: Options, filename: str) -> None:
-        self.weights, self.options, self.filename = frozen, options, filename
+    def is_full(self, limit: int) -> tuple[str, str] | None:
+        if self.site.count < limit:
+            return None
+        return f"the model has been compiled {limit} times for different sizes", _LIMIT_HINT
 
-    def translate(
-        self, site: ProgramSite, operands: Sequence[TraceInput], values: list[Any]
-    ) -> ProgramFragment:
-        info, start = FragmentInfo("the model", self.filename, 0), time.perf_counter()
-        try:
-            trace = tracing.trace(site.calls, operands, values, self.weights, self.filename)
-        except Exception as error:
-            return self._after_fault(site, error)
-        if isinstance(trace.obstacle, builder.Fails):  # If the inputs are to blame, this raises.
-            run_eagerly(site.calls[: trace.length + 1], list(values))
+    def translate(self) -> ProgramFragment:
+        calls, info = self.site.calls, self.info
+        if is_code_denied(self.options):  # `full_graph` allows this fallback.
+            reason, hint = native.DENIAL
+            errors.warn_once(f"{reason}. {hint}")
+            info.fell_back = BreakInfo(reason, info.filename, 0, hint)
+            return ProgramFragment(len(calls))
+        trace = tracing.trace(calls, self.operands, self.values, self.frozen, info.filename)
+        if isinstance(trace.obstacle, builder.Fails):
+            try:
+                run_eagerly(calls[: trace.length + 1], list(self.values))
+            except Exception as error:
+                raise compile_service.InputError(error) from None
         if trace.obstacle:
-            reason = _reason(trace.obstacle, site.calls, trace.length)
-            info.broke = BreakInfo(reason, self.filename, 0, _HINT)
+            reason = _reason(trace.obstacle, calls, trace.length)
+            info.broke = BreakInfo(reason, info.filename, 0, _HINT)
             if self.options.full_graph:
                 raise GraphBreakError(info.broke)
-        fragment = ProgramFragment(1, trace.conditions)
-        if trace.length:
-            try:
-                fragment = self._compile(site, trace, info)
-            except Exception as error:
-                return self._after_fault(site, error)
-        info.seconds = time.perf_counter() - start
-        fragment.info, fragment.counts = info, events.counts_of(info)
-        events.announce(info)
-        return fragment
+        return self._compile(trace) if trace.length else ProgramFragment(1, trace.conditions)
 
-    def give_up(self, site: ProgramSite) -> ProgramFragment:
-        """For all further sizes, once the site is full."""
-        reason = f"it has been compiled {graph_breaks.MAX_FRAGMENTS} times for different sizes"
-        return self._fall_back(site, BreakInfo(reason, self.filename, 0, _LIMIT_HINT))
+    def eager_fragment(self) -> ProgramFragment:
+        assert self.info.fell_back
+        if self.options.full_graph:
+            raise GraphBreakError(self.info.fell_back)
+        return ProgramFragment(len(self.site.calls))
 
-    def without_code(self, site: ProgramSite) -> ProgramFragment:
-        """For all further sizes, once no new code may run. `full_graph` allows this fallback."""
-        reason, hint = native.DENIAL
-        errors.warn_once(f"{reason}. {hint}")
-        return self._eager(site, BreakInfo(reason, self.filename, 0, hint))
-
-    def _compile(self, site: ProgramSite, trace: Trace, info: FragmentInfo) -> ProgramFragment:
-        graph = info.graph = trace.graph
+    def _compile(self, trace: Trace) -> ProgramFragment:
+        graph = self.info.graph = trace.graph
         code: Any
-        if is_storable(self.options):
-            code, info.groups = native.compile_unlinked(graph, self.options)
+        if compile_service.is_storable(self.options):
+            code, self.info.groups = native.compile_unlinked(graph, self.options)
         else:
-            compiled = compile_graph(graph, self.options)
-            if config.switch("SOTJIT_VERIFY"):
-                compiled = verified(compiled, graph, self.options)
-            code, info.groups = compiled.run, compiled.groups
-        dead = {slot for call in site.calls[: trace.length] for slot in call.dead}
+            compiled = compile_service.compile_graph(graph, self.options)
+            code, self.info.groups = compiled.run, compiled.groups
+        dead = {slot for call in self.site.calls[: trace.length] for slot in call.dead}
         return ProgramFragment(
             trace.length,
             trace.conditions,
@@ -89,23 +81,13 @@ class Translator:
             [slot.number for slot in trace.inputs],
             [tracing.symbol_position(symbol) for symbol in graph.symbols],
             [slot.number for slot in trace.outputs],
-            [slot.number for slot, *_ in site.operands if slot in dead],
+            [slot.number for slot, *_ in self.site.operands if slot in dead],
         )
 
-    def _after_fault(self, site: ProgramSite, error: Exception) -> ProgramFragment:
-        errors.report_internal(error, self.filename)
-        reason = f"sotjit failed with {type(error).__name__}"
-        return self._fall_back(site, BreakInfo(reason, self.filename, 0, "Please report it."))
 
-    def _fall_back(self, site: ProgramSite, why: BreakInfo) -> ProgramFragment:
-        if self.options.full_graph:
-            raise GraphBreakError(why)
-        return self._eager(site, why)
-
-    def _eager(self, site: ProgramSite, why: BreakInfo) -> ProgramFragment:
-        info = FragmentInfo("the model", self.filename, 0, fell_back=why)
-        events.announce(info)
-        return ProgramFragment(len(site.calls), counts=events.counts_of(info), info=info)
+def is_code_denied(options: Options) -> bool:
+    """Whether the options ask for native code, and the system forbids this process to load any."""
+    return options.is_native and not system.may_make_executable()
 
 
 def _reason(obstacle: builder.NotCapturable, calls: Sequence[OpCall], at: int) -> str:

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import ctypes
-import multiprocessing
 import os
 import platform
 
@@ -11,6 +10,7 @@ import paddle
 import paddle.inference
 import pytest
 from saved.exporting import assert_close, config_for, normal, predict, small
+from support.processes import in_a_fork
 
 import sotjit
 from sotjit.backends.native import compiler
@@ -51,17 +51,7 @@ def wave(x):
     return paddle.sin(x) * 3 + 1
 
 
-def in_a_child(function):
-    context = multiprocessing.get_context("fork")
-    reader, writer = context.Pipe()
-    child = context.Process(target=lambda: writer.send(function()), daemon=True)
-    child.start()
-    child.join(120)
-    assert child.exitcode == 0
-    return reader.recv()
-
-
-def helpers_hired_by(function, *args):
+def threads_started_by(function, *args):
     before = len(os.listdir("/proc/self/task"))
     function(*args)
     return len(os.listdir("/proc/self/task")) - before
@@ -126,7 +116,7 @@ def test_a_model_follows_it_and_the_disk_keeps_each_number_apart(folder, compile
 def test_a_forked_child_stores_no_model_in_its_parents_place(folder, compiled_for):
     sotjit.set_num_threads(3)
     model = sotjit.load(folder)
-    expected = in_a_child(lambda: model(IMAGE))
+    expected = in_a_fork(lambda: model(IMAGE))
     assert_close(sotjit.load(folder)(IMAGE), expected)
     assert compiled_for == [3]
 
@@ -153,22 +143,22 @@ def test_a_forked_child_works_alone_until_it_asks_for_more():
     expected = compiled(x).numpy()
 
     def child():
-        seen = [(sotjit.get_num_threads(), helpers_hired_by(compiled, x))]
+        seen = [(sotjit.get_num_threads(), threads_started_by(compiled, x))]
         for count in (1, 3):
             sotjit.set_num_threads(count)
-            seen.append((sotjit.get_num_threads(), helpers_hired_by(compiled, x)))
+            seen.append((sotjit.get_num_threads(), threads_started_by(compiled, x)))
         return seen, np.allclose(compiled(x), expected)
 
-    assert in_a_child(child) == ([(1, 0), (1, 0), (3, 2)], True)
+    assert in_a_fork(child) == ([(1, 0), (1, 0), (3, 2)], True)
 
 
 def test_a_small_graph_gets_no_helpers():
     def child():
         sotjit.set_num_threads(4)
         compiled = sotjit.symbolic_translate(wave, dynamic=True)
-        return [helpers_hired_by(compiled, paddle.rand([rows, 64])) for rows in (32, 30000)]
+        return [threads_started_by(compiled, paddle.rand([rows, 64])) for rows in (32, 30000)]
 
-    assert in_a_child(child) == [0, 3]
+    assert in_a_fork(child) == [0, 3]
 
 
 def test_results_repeat_whoever_does_the_work():
@@ -183,7 +173,7 @@ def test_results_repeat_whoever_does_the_work():
 
     sotjit.set_num_threads(3)
     bits = lambda *_: hash(tuple(each.numpy().tobytes() for each in step()))
-    results = {bits() for _ in range(5)} | {in_a_child(bits)}
+    results = {bits() for _ in range(5)} | {in_a_fork(bits)}
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         results.update(pool.map(bits, range(12)))
     assert len(results) == 1 and not sotjit.stats().eager_ops

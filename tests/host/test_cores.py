@@ -104,15 +104,17 @@ def test_a_worker_has_one_thread_unless_it_knows_better(write, variables, count)
     ("inherited", "added", "count"),
     [
         ({}, PADDLES, 8),
-        (PADDLES, {}, 8),
+        (PADDLES, {}, 1),
         ({"CUSTOM_DEVICE_ROOT": "/plugins"}, PADDLES, 8),
         ({"OMP_NUM_THREADS": "1"}, PADDLES, 1),
-        ({}, {"OMP_NUM_THREADS": "1"} | PADDLES, 1),
+        ({}, {"OMP_NUM_THREADS": "2"}, 2),
         ({"CUSTOM_DEVICE_ROOT": "", "HOME": "/", "OMP_NUM_THREADS": "1"}, {}, 1),
         (PADDLES | {"OMP_NUM_THREADS": "2"}, {}, 2),
     ],
 )
-def test_only_the_users_openmp_setting_counts(write, inherited, added, count):
+def test_one_openmp_thread_counts_only_if_the_process_started_with_it(
+    write, inherited, added, count
+):
     write("process/environ", "".join(f"{name}={value}\0" for name, value in inherited.items()))
     os.environ.update(inherited | added)
     assert sotjit.get_num_threads() == count
@@ -149,4 +151,4 @@ def test_real_children_and_workers_of_a_process_that_has_imported_paddle(tmp_pat
     variables = {name: value for name, value in os.environ.items() if name not in unset}
     printed = subprocess.check_output([sys.executable, script], env=variables, text=True)
     forked, parent, child, spawned = map(int, printed.split())
-    assert (forked, parent, child, spawned) == (1, 6, 6, 1)
+    assert (forked, parent, child, spawned) == (1, 6, 1, 1)

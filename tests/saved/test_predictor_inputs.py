@@ -18,16 +18,8 @@ from paddle.base import core
 from paddle.inference import PredictorPool as EarlyPool
 from paddle.inference import create_predictor as imported_early
 from paddle.static import InputSpec
-from saved.exporting import (
-    Wrapped,
-    assert_close,
-    config_for,
-    normal,
-    predict,
-    save,
-    save_legacy,
-    static_mode,
-)
+from saved import exporting
+from saved.exporting import Wrapped, assert_close, config_for, normal, predict, save
 
 import sotjit
 
@@ -63,7 +55,9 @@ def new(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def old(tmp_path_factory):
-    return save_legacy(old_difference, tmp_path_factory.mktemp("old"), skip_prune_program=True)
+    return exporting.save_legacy(
+        old_difference, tmp_path_factory.mktemp("old"), skip_prune_program=True
+    )
 
 
 @pytest.fixture(params=["new", "old"])
@@ -236,7 +230,7 @@ def test_in_static_mode(folder):
         predictor.register_output_hook(lambda *arguments: None)
         return results + answer(predictor)
 
-    with static_mode(), one_warning("hooks"):
+    with exporting.static_mode(), one_warning("hooks"):
         assert_close(*map(story, both(folder)))
 
 

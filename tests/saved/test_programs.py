@@ -8,6 +8,7 @@ from paddle.static import InputSpec
 from saved.exporting import assert_close, check, normal, save, save_legacy, small, static_mode
 
 import sotjit
+from sotjit.directives import graph_breaks
 
 
 def test_one_compile_serves_all_sizes_down_to_one(tmp_path):
@@ -132,9 +133,9 @@ def test_past_the_limit_of_translations_it_runs_eagerly_and_says_so(tmp_path, mo
     def model(x):
         return x * 2
 
-    monkeypatch.setattr(sotjit.breaks, "MAX_FRAGMENTS", 2)
+    monkeypatch.setattr(graph_breaks, "MAX_FRAGMENTS", 2)
     model = sotjit.load(save(model, tmp_path, [None]), dynamic=False)
-    with sotjit.record() as report:
+    with sotjit.record() as report, pytest.warns(sotjit.SotjitWarning, match="compiled 2 times"):
         for n in range(1, 6):
             assert_close(model(normal(n)), [normal(n) * 2])
     assert len(report.graphs) == 2 and len(report.fallbacks) == 1

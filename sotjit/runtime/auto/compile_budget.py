@@ -14,6 +14,7 @@ from typing import Any
 import paddle
 
 from sotjit.runtime.auto.cost_model import Cost, is_tensor
+from sotjit.runtime.policy import DynamicAxes
 
 _SHARE = 1 / 3
 _IMPORT = 0.5  # The seconds that importing sotjit has taken already.
@@ -49,10 +50,10 @@ class Account:
                 self.shapes[name] = [n if n == old else None for n, old in zip(shape, alike)]
         return tuple(kind)
 
-    def open_axes(self, state: list[Any]) -> dict[int, tuple[int, ...]]:
+    def varying_axes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DynamicAxes:
         return {
             id(tensor): tuple(k for k, n in enumerate(self.shapes.get(name, ())) if n is None)
-            for name, tensor in _tensors(*state[1:]).items()
+            for name, tensor in _tensors(args, kwargs).items()
         }
 
     def learn(self, kind: Hashable, cost: Cost) -> None:

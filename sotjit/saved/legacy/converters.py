@@ -35,7 +35,7 @@ def converter(function: Converter) -> Converter:
 
 
 def _as_in_new_programs(op: str, operands: str) -> Converter:
-    return lambda w, *args: op_converters.spell(w, op, dict(zip(operands.split(), args)))
+    return lambda w, *args: op_converters.convert(w, op, dict(zip(operands.split(), args)))
 
 
 _CONVERTERS |= {
@@ -151,7 +151,7 @@ def fill_value(value: Any, text: str) -> Any:
 @converter
 def fill_constant(w: ProgramBuilder, shape: Any, value: Any, text: str, dtype: Any) -> None:
     operands = {"shape": shape, "value": fill_value(value, text), "dtype": dtype}
-    op_converters.spell(w, "full_with_tensor", operands)
+    op_converters.convert(w, "full_with_tensor", operands)
 
 
 @converter
