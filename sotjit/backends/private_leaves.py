@@ -28,7 +28,7 @@ def with_private_leaves(graph: Graph) -> Graph:
     passes = [node for node in graph.nodes if tapes.frees_its_tape(node)]
     if not passes or tapes.has_live_outputs(graph):
         return graph
-    twins = {x: Var(f"{x}_leaf", x.meta) for node in passes for x in node.args[2]}
+    twins = {x: Var(f"{x}_leaf", x.meta) for node in passes for x in tapes.gradient_args(node).wrt}
     return replace(graph, nodes=list(_rewritten(graph, twins)))
 
 

@@ -69,6 +69,10 @@ OUTSIDE_HISTORY = Reason(
     "{} reaches a hook, or history from before this graph",
     "Remove any earlier break, and detach the inputs that need no gradient.",
 )
+SPARSE_GRADIENT = Reason(
+    "{} gives a sparse gradient, which only Paddle's autograd and optimizers handle",
+    "Pass sparse=False if the table is small enough for a dense gradient and a dense update.",
+)
 CUSTOM_GRADIENT = Reason(
     "the backward pass of this PyLayer is not in the same graph",
     "Decorate the whole step, with its call of backward.",

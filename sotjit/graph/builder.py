@@ -186,9 +186,9 @@ class GraphBuilder:
         """
         self.calls += 1
         tensors = *map(list, zip(*roots)), list(wrt), list(blocked)
-        args = (*map_leaves(lambda x: x and x.var, tensors), retain, create)
-        params = dict(zip(("outputs", "seeds", "wrt", "blocked", "retain", "create"), args))
-        node = Node("gradients", tapes.gradients, args, {}, params, (), op=tapes.GRADIENTS)
+        outputs, seeds, sources, stops = map_leaves(lambda x: x and x.var, tensors)
+        args = tapes.GradientArgs(outputs, seeds, sources, stops, retain, create)
+        node = tapes.gradients_node(args)
         node.grad_enabled, (_, node.marks, node.filename, node.lineno) = create, context
         real_results: list[paddle.Tensor] = []
         flags = self._flags_of_gradients(node, real_results)
@@ -207,7 +207,8 @@ class GraphBuilder:
 
         Schemas say where first-order gradients flow. Other cases need an eager run to find out.
         """
-        outputs, _, wrt, blocked, _, create = node.args
+        args = tapes.gradient_args(node)
+        outputs, wrt, blocked, create = args.outputs, args.wrt, args.blocked, args.create_graph
         tape = tapes.tape_of(self.nodes, node)
         reached = {*outputs, *(var for each in tape for var in tapes.sources(each))} - {*blocked}
         flags = [True if var in reached else None for var in wrt]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from sotjit.graph.dtypes import FLOATS, INTEGERS
+from sotjit.graph.dtypes import FLOATS, INTEGERS, ITEM_SIZES
 from sotjit.graph.schema import NO_SCHEMA, OpSchema
-from sotjit.graph.sizes import Sym
+from sotjit.graph.sizes import Sym, hint
 
 
 class Meta(NamedTuple):
@@ -22,6 +23,15 @@ class Meta(NamedTuple):
     dtype: str  # As in "float32", "bool" or "bfloat16".
     stop_gradient: bool = True
     device: str = "cpu"
+
+    @property
+    def item_size(self) -> int:
+        return ITEM_SIZES.get(self.dtype, 8)
+
+    @property
+    def traced_bytes(self) -> int:
+        """The tensor's size in the traced call. An axis of unknown length counts as 1."""
+        return math.prod(hint(n) or 1 for n in self.shape) * self.item_size
 
     def __str__(self) -> str:
         sizes = ", ".join("?" if size is None else str(size) for size in self.shape)

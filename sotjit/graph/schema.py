@@ -75,6 +75,7 @@ class OpSchema:
     # The tensors that eager saves for the backward pass: any of "inputs", "output" and the names of
     # parameters.
     saves: str = "inputs"
+    sparse_gradient: bool = False  # An operand's gradient is a `SelectedRows`, not a dense tensor.
 
     splits: Splits | None = None
     reduce_kind: Literal["sum", "mean"] | None = None

@@ -7,7 +7,7 @@ history needs to know nothing more of it.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 
@@ -19,17 +19,37 @@ from sotjit.paddle_compat.autograd.engine import run_partial_grad
 GRADIENTS = OpSchema(gradient="outputs seeds", saves="", static=False)
 
 
+class GradientArgs(NamedTuple):
+    """The arguments of a `gradients` node, whose results are the gradients of `wrt`."""
+
+    outputs: list[Var]  # The tensors that are differentiated.
+    seeds: list[Var | None]  # The gradient of each output. None stands for ones.
+    wrt: list[Var]
+    blocked: list[Var]  # No gradient flows through these, as with `no_grad_vars`.
+    retain_graph: bool
+    create_graph: bool
+
+
+def gradient_args(node: Node) -> GradientArgs:
+    return GradientArgs(*node.args)
+
+
+def gradients_node(args: GradientArgs) -> Node:
+    """Return a `gradients` node with these arguments and no results yet."""
+    return Node("gradients", gradients, tuple(args), {}, args._asdict(), (), op=GRADIENTS)
+
+
 def gradients(
     outputs: list[Any],
     seeds: list[Any],
     wrt: list[Any],
     blocked: list[Any],
-    retain: bool,
-    create: bool,
+    retain_graph: bool,
+    create_graph: bool,
 ) -> list[Any]:
     """A seed of None stands for ones. No gradient passes the `blocked` tensors."""
     return run_partial_grad(
-        outputs, wrt, filled(outputs, seeds), retain, create, True, True, blocked, None
+        outputs, wrt, filled(outputs, seeds), retain_graph, create_graph, True, True, blocked, None
     )
 
 
@@ -49,7 +69,7 @@ def is_gradients(node: Node) -> bool:
 
 def frees_its_tape(node: Node) -> bool:
     """Whether it stands for `backward()` with no `retain_graph`. Its `wrt` are then all leaves."""
-    return is_gradients(node) and not node.args[4]
+    return is_gradients(node) and not gradient_args(node).retain_graph
 
 
 def trains(nodes: Iterable[Node]) -> bool:
@@ -97,8 +117,8 @@ def after(tape: Iterable[Node], starts: Iterable[Var]) -> list[Node]:
 
 def tape_of(nodes: Sequence[Node], node: Node) -> list[Node]:
     """Those of the nodes that a `gradients` node differentiates."""
-    outputs, _, wrt, blocked, *_ = node.args
-    return after(behind(nodes, outputs, set(blocked)), wrt)
+    args = gradient_args(node)
+    return after(behind(nodes, args.outputs, set(args.blocked)), args.wrt)
 
 
 def freed(nodes: Sequence[Node]) -> set[Node]:

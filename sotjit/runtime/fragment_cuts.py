@@ -20,13 +20,11 @@ from typing import Any
 
 import paddle
 
-from sotjit.backends.native.partition.saved_tensors import traced_bytes
 from sotjit.codegen import side_effects
 from sotjit.cpython._atomic import is_only_thread
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
 from sotjit.graph import sizes, tapes
-from sotjit.graph.dtypes import ITEM_SIZES
 from sotjit.guards.checks import Claim, Truth
 from sotjit.guards.sources import Call, Name
 from sotjit.interpreter.eval_loop import Interpreter
@@ -117,7 +115,9 @@ def free_dropped_tensors(t: Interpreter, results: list[Value | None]) -> None:
     dropped = list(_dropped_bytes(t, results))
     weights = (var for var, tensor in t.heap.inputs.items() if tensor.is_parameter)
     total = sum(size for _, size in dropped)
-    limit = max(graph_breaks.MAX_HELD_BYTES, sum(map(traced_bytes, weights)) // _SHARE_OF_WEIGHTS)
+    limit = max(
+        graph_breaks.MAX_HELD_BYTES, sum(x.meta.traced_bytes for x in weights) // _SHARE_OF_WEIGHTS
+    )
     if sizes.hint(total) < limit:
         if isinstance(total, sizes.Sym):
             t.heap.guards.require(Truth(sizes.apply("lt", total, limit), True))
@@ -137,7 +137,7 @@ def free_dropped_tensors(t: Interpreter, results: list[Value | None]) -> None:
     )
     for at, node in enumerate(nodes):
         for var in filter(None, () if node.views else node.outputs):
-            made[at] += (size := traced_bytes(var))
+            made[at] += (size := var.meta.traced_bytes)
             if var in last_use and var not in outputs:
                 changes[at + 1] += size
                 changes[last_use[var] + 1] -= size
@@ -165,7 +165,7 @@ def _dropped_bytes(t: Interpreter, results: list[Value | None]) -> Iterator[tupl
             continue
         if (var := inputs.get(id(real))) and None not in var.meta.shape:
             shape = map(t.heap.shapes.simplify, var.meta.shape)
-            yield nodes, sizes.product([*shape, ITEM_SIZES.get(var.meta.dtype, 8)])
+            yield nodes, sizes.product([*shape, var.meta.item_size])
         elif paddle.Tensor.is_dense(real):
             yield nodes, allocation_bytes(real)
 

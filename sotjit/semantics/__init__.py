@@ -1,14 +1,11 @@
 """Python's protocols, its builtins, and the rules for Paddle's API."""
 
-from sotjit.semantics.paddle import (
-    array_rules,
-    autograd_rules,
-    framework_rules,
+from sotjit.semantics.paddle import array_rules, framework_rules, placement_rules, tensor_rules
+from sotjit.semantics.paddle.autograd import (
+    backward_rules,
     optimizer_rules,
-    placement_rules,
     pylayer_rules,
     recompute_rules,
-    tensor_rules,
 )
 from sotjit.semantics.python import (
     cache_rules,
@@ -21,7 +18,7 @@ from sotjit.semantics.python import (
 
 __all__ = [
     "array_rules",
-    "autograd_rules",
+    "backward_rules",
     "cache_rules",
     "class_statement",
     "framework_rules",

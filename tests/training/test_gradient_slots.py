@@ -14,7 +14,7 @@ from training.following import data
 import sotjit
 from sotjit.paddle_compat import versions
 from sotjit.paddle_compat.autograd import leaf_state
-from sotjit.semantics.paddle import stored_gradients
+from sotjit.semantics.paddle.autograd import stored_gradients
 
 
 def leaf(seed=0, *shape):

@@ -17,7 +17,6 @@ from sotjit.backends.native.partition.dropout_masks import separate_draw
 from sotjit.backends.native.partition.escape_analysis import updates
 from sotjit.backends.native.partition.fingerprint import Fingerprint, digest_of, fingerprint_of
 from sotjit.backends.native.partition.outlining import OutlinedBlock, blocks_of
-from sotjit.backends.native.partition.saved_tensors import traced_bytes
 from sotjit.backends.native.runtime import packed_weights, threads
 from sotjit.backends.native.segment import Programs, Segment
 from sotjit.backends.native.target import Target
@@ -135,7 +134,9 @@ class _Compiler:
         is_free = lambda x: type(x.hint) is float and graph.conditions is not None
         hints = [float if is_free(x) else x.hint for x in graph.symbols]
         weights = (x for x in graph.parameters if len(x.meta.shape) == 2)
-        self.packs_floats = sum(map(traced_bytes, weights)) <= packed_weights.MOST_COPIED_BYTES
+        self.packs_floats = (
+            sum(x.meta.traced_bytes for x in weights) <= packed_weights.MOST_COPIED_BYTES
+        )
         checks = verifier.is_enabled()
         self.facts = options, self.target, graph.conditions, hints, checks, self.packs_floats
 

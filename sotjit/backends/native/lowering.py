@@ -43,7 +43,7 @@ def lower_segment(graph: Graph, lowered: Mapping[Node, Lowering], options: Optio
         )
 
     owners = _owners(graph, set(graph.outputs).difference(spent, graph.numbers), upstream)
-    watched = {var for node in passes for var in (*node.args[2], *node.args[3])}
+    watched = {x for args in map(tapes.gradient_args, passes) for x in (*args.wrt, *args.blocked)}
     leaving = precision.leaving_guard(graph.nodes, options.precision)
     work, boundaries, views = _Inliner(inputs), [], eager_tape.Views(graph)
     for node in graph.nodes:
@@ -126,18 +126,18 @@ class _Inliner:
         return {var: p.standing_for(made[var], repeated[var]) for var in made}
 
     def differentiate(self, node: Node) -> dict[Var, Expr]:
-        outputs, seeds, wrt, blocked, *_ = node.args
+        args = tapes.gradient_args(node)
         # The fused primitive's gradient needs far less memory.
         new = rewriting.rewrite([*self.values.values(), *self.checks], attention_rule)
         values = self.values = {var: new[value] for var, value in self.values.items()}
         self.checks, self.twice = [new[check] for check in self.checks], {}
         roots = [
             (values[y], values[seed] if seed else p.const(1, y.meta.dtype, y.meta.shape))
-            for y, seed in zip(outputs, seeds)
+            for y, seed in zip(args.outputs, args.seeds)
         ]
         # An input is the same leaf before and after an update.
-        leaves = [self.inputs.get(var) or values[var] for var in wrt]
-        stops = {self.inputs.get(var) or values[var] for var in blocked}
+        leaves = [self.inputs.get(var) or values[var] for var in args.wrt]
+        stops = {self.inputs.get(var) or values[var] for var in args.blocked}
         found = autodiff.gradients(roots, leaves, stops)
         made = {}
         for var, leaf in zip(node.outputs, leaves):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from sotjit import config
-from sotjit.backends.native.precision import store_in_half
+from sotjit.backends.native.half_storage import store_in_half
 from sotjit.prims import printer, verifier
 from sotjit.prims.computation import Computation
 from sotjit.prims.passes.attention import fuse_attention, group_query_heads

@@ -240,7 +240,11 @@ def index_put(
     return x
 
 
-@checks_indices("embedding", INTEGERS, gradient="weight")
+def _sparse_if_asked(p: Params) -> dict[str, bool]:
+    return {"sparse_gradient": bool(p["sparse"])}
+
+
+@checks_indices("embedding", INTEGERS, gradient="weight", overrides=_sparse_if_asked)
 def embedding(env: ShapeEnv, x: Meta, weight: Meta, padding_idx: int, sparse: bool) -> Meta:
     require(len(weight.shape) == 2)
     env.expect(weight.dtype in (*FLOATS, *HALVES))

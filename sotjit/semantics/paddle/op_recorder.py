@@ -20,9 +20,9 @@ from sotjit.graph.ir import Graph, Marks, Var, leaves
 from sotjit.graph.ops.no_schema import is_capturable
 from sotjit.graph.ops.registry import name_of
 from sotjit.paddle_compat.framework import is_grad_enabled
-from sotjit.semantics.paddle import saved_hooks
 from sotjit.semantics.paddle.arguments import Arguments
-from sotjit.semantics.paddle.autograd_history import AutogradHistory
+from sotjit.semantics.paddle.autograd import saved_hooks
+from sotjit.semantics.paddle.autograd.history import AutogradHistory
 from sotjit.semantics.paddle.graph_effects import Effects
 from sotjit.semantics.python.attributes import thread_namespace
 from sotjit.semantics.python.constant_folding import read_now

@@ -13,7 +13,6 @@ import numpy as np
 from sotjit.backends.native.partition import functionalize
 from sotjit.backends.native.partition.escape_analysis import updates
 from sotjit.backends.native.partition.fingerprint import Fingerprint, with_numbers
-from sotjit.backends.native.partition.saved_tensors import traced_bytes
 from sotjit.graph import sizes
 from sotjit.graph.ir import Node
 from sotjit.graph.sizes import Sym
@@ -92,7 +91,7 @@ def _crossing_bytes(nodes: Sequence[Node]) -> list[int]:
     for at, node in enumerate(nodes):
         for var in node.outputs:
             if var and var in last:
-                changes[at + 1] += (size := traced_bytes(var))
+                changes[at + 1] += (size := var.meta.traced_bytes)
                 changes[last[var] + 1] -= size
     return list(itertools.accumulate(changes))
 

@@ -2,19 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from typing import TypeAlias
 
 from sotjit.graph import tapes
-from sotjit.graph.dtypes import ITEM_SIZES
 from sotjit.graph.ir import Graph, Node, Var
-from sotjit.graph.sizes import hint
 
 NodeOrSegment: TypeAlias = Node | list[Node]  # An eager node or a segment.
-
-
-def traced_bytes(var: Var) -> int:
-    return math.prod(hint(n) or 1 for n in var.meta.shape) * ITEM_SIZES.get(var.meta.dtype, 8)
 
 
 def held_by_history(graph: Graph) -> set[Var]:

@@ -122,7 +122,7 @@ def _holds_its_tapes(graph: Graph, parts: list[NodeOrSegment]) -> bool:
 
 def _bytes(var: Var) -> int:
     """A size that is not fixed may turn out large."""
-    shape, size = var.meta.shape, saved_tensors.traced_bytes(var)
+    shape, size = var.meta.shape, var.meta.traced_bytes
     return size if all(type(n) is int for n in shape) else max(size, _MOST_WAITING // 8)
 
 

@@ -12,8 +12,8 @@ from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
 from sotjit.paddle_compat import traced
 from sotjit.paddle_compat.ops import c_ops
-from sotjit.semantics.paddle.autograd_history import PyLayerCall
-from sotjit.semantics.paddle.gradient_slots import require_whole_steps
+from sotjit.semantics.paddle.autograd.gradient_slots import require_whole_steps
+from sotjit.semantics.paddle.autograd.history import PyLayerCall
 from sotjit.semantics.paddle.tensor_rules import set_stop_gradient
 from sotjit.semantics.python import attributes, operators
 from sotjit.semantics.tracer import Tracer, rule

@@ -12,10 +12,14 @@ from sotjit.directives.graph_breaks import Break
 from sotjit.graph import tapes
 from sotjit.graph.ir import Node, Var
 from sotjit.paddle_compat.autograd import engine
-from sotjit.semantics.paddle import saved_hooks
-from sotjit.semantics.paddle.autograd_history import PyLayerCall
-from sotjit.semantics.paddle.gradient_slots import require_plain_leaf, require_whole_steps, slot_of
-from sotjit.semantics.paddle.pylayer_rules import is_tracked
+from sotjit.semantics.paddle.autograd import saved_hooks
+from sotjit.semantics.paddle.autograd.gradient_slots import (
+    require_plain_leaf,
+    require_whole_steps,
+    slot_of,
+)
+from sotjit.semantics.paddle.autograd.history import PyLayerCall
+from sotjit.semantics.paddle.autograd.pylayer_rules import is_tracked
 from sotjit.semantics.python.constant_folding import read_now
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.base import NONE, Value, is_none
@@ -114,6 +118,8 @@ class _BackwardPass:
         # Were one of them also another input, its gradient would have further terms.
         self.t.heap.unaliased.update((x, None) for x in (*wrt, *self.blocked) if x.source)
         tape = tapes.after(self.tape(), [x.var for x in wrt])
+        if sparse := next((node for node in tape if node.op.sparse_gradient), None):
+            raise Break(graph_breaks.SPARSE_GRADIENT, f"{self.name} through {sparse.name}")
         if not self.history.is_intact(tape):
             raise Break(
                 graph_breaks.AUTOGRAD, f"{self.name} through history that was freed or changed"

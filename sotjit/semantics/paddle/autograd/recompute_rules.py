@@ -14,9 +14,9 @@ from sotjit.directives.graph_breaks import Break
 from sotjit.graph import tapes
 from sotjit.graph.ir import leaves
 from sotjit.paddle_compat.traced import recompute
-from sotjit.semantics.paddle.gradient_slots import require_whole_steps, slot_of
-from sotjit.semantics.paddle.pylayer_rules import is_tracked, items_of
-from sotjit.semantics.paddle.stored_gradients import GradientState
+from sotjit.semantics.paddle.autograd.gradient_slots import require_whole_steps, slot_of
+from sotjit.semantics.paddle.autograd.pylayer_rules import is_tracked, items_of
+from sotjit.semantics.paddle.autograd.stored_gradients import GradientState
 from sotjit.semantics.python import operators
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.base import TRUE, Object, Value

@@ -1,6 +1,6 @@
 """Reads the `.grad` of real tensors for guards, and writes it back after a graph.
 
-`gradient_slots.py` has the rules by which Paddle changes it.
+`autograd/gradient_slots.py` has the rules by which Paddle changes it.
 """
 
 from __future__ import annotations

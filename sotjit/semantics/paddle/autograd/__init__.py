@@ -1,0 +1,1 @@
+"""Traces training code: backward passes, `.grad`, `PyLayer`, `recompute` and optimizers."""
