@@ -1,4 +1,22 @@
-"""Reverse-mode differentiation of primitives."""
+"""Reverse-mode automatic differentiation of primitives.
+
+`RULES` has each primitive's vector-Jacobian product. Differentiation walks the tape from the
+results back to the inputs, applies each value's rule to its gradient, and sums the terms that reach
+each argument. With `g` as the gradient of `y`:
+
+    forward                 backward
+    a = x * w               d_a = g * y
+    y = exp(a)              d_x = d_a * w
+                            d_w = d_a * x
+
+Gradients are ordinary primitives, so they can be optimised and differentiated again. They refer to
+forward values directly, as to `y` above. The backend decides later which of those become residuals
+and which are rematerialized.
+
+Only `tracked` values get a gradient. A lowering can replace the derived gradient with
+`build.custom`. Rules read the same tensors as Paddle's own gradient kernels, because an optimizer
+may overwrite a weight between the forward pass and the backward pass.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +43,7 @@ from sotjit.prims.build import Expr
 from sotjit.prims.gradient_accumulation import Accumulator, SliceGradient
 from sotjit.prims.primitives import Primitive
 
-# From the result's gradient, the result and the arguments, to the gradient of each argument.
+# Takes the result's gradient, the result and the arguments. Returns each argument's gradient.
 Rule = Callable[..., Sequence[Expr | SliceGradient | None]]
 
 
@@ -45,19 +63,22 @@ def _extremum(g: Expr, wins: Expr, loses: Expr, ties: Expr) -> list[Expr]:
 
 
 def _absolute(g: Expr, out: Expr, x: Expr) -> list[Expr]:
-    """Like eager's it reads only x, which an optimizer may have changed since."""
+    """Gradient of `abs`. Like eager's, it reads only x, which an optimizer may have changed."""
     return [p.where(x.equals(0), 0, g * p.detach(x / p.where(x < 0, -x, x)))]
 
 
 def _power(g: Expr, out: Expr, x: Expr, y: Expr) -> list[Expr]:
-    """Like eager's it reads only the operands, which an optimizer may have changed since."""
+    """Gradient of `pow`. Like eager's, it reads the operands and not the result.
+
+    The two differ if an optimizer has changed an operand since the forward pass.
+    """
     by_base = p.where(y.equals(0), 0, g * y * p.pointwise(prims.POW, x, y - 1))
     again = p.pointwise(prims.POW, x, y + 0)  # The zero keeps it from being merged with `out`.
     return [by_base, p.where(x.equals(0) & (y >= 0), 0, g * p.log(x) * again)]
 
 
 def _log(g: Expr, out: Expr, x: Expr) -> list[Expr]:
-    """Like eager's, the second gradient reads x and not the first gradient."""
+    """Gradient of `log`. Like eager's, its own gradient reads x and not the first gradient."""
     return [p.custom(g / x, [g, x], lambda h: [h / x, -(h / x) * g / x])]
 
 
@@ -67,7 +88,10 @@ def _reduced_extremum(g: Expr, out: Expr, x: Expr) -> list[Expr]:
 
 
 def _custom(g: Expr, out: Expr, *_: Expr) -> list[Expr | None]:
-    """A gradient that reads the result is differentiated by this rule again."""
+    """Gradient of a composite, by its own rule.
+
+    If the rule reads the composite's result, higher-order gradients use the same rule again.
+    """
     reads = (out if x is out.args[0] and x.tracked else x for x in p.gradient_reads(out))
     return [None, *rewriting.apply(out.attrs_as(Composite).gradient, [g, *reads])]
 
@@ -91,7 +115,7 @@ def _gather(g: Expr, out: Expr, x: Expr, index: Expr) -> list[Expr | None]:
 
 def _matmul(g: Expr, out: Expr, a: Expr, b: Expr) -> list[Expr]:
     def product(like: Expr, left: Expr, right: Expr) -> Expr:
-        """Laid out like the operand, so that the gradient of a transposed weight is contiguous."""
+        """One operand's gradient, in that operand's layout so that a weight's is contiguous."""
         flipped = (
             like.prim is prims.PERMUTE and like.attrs_as(Permutation).inverse[-1] == like.rank - 2
         )
@@ -106,7 +130,7 @@ def _matmul(g: Expr, out: Expr, a: Expr, b: Expr) -> list[Expr]:
 
 
 def _attention(g: Expr, out: Expr, q: Expr, k: Expr, v: Expr, *mask: Expr) -> list[Expr]:
-    """One kernel computes the gradients. Only higher orders go through the plain formulas."""
+    """Gradient of `attention`, from one kernel. Higher orders use the unfused formulas."""
     by_q = Expr(prims.ATTENTION_GRAD, (q, k, v, g, *mask), q.shape, q.dtype, out.attrs)
     by_k, by_v = (
         Expr(prims.EXTRA_RESULT, (by_q,), x.shape, x.dtype, ResultNumber(i))
@@ -206,12 +230,12 @@ def _upstream(value: Expr) -> list[Expr]:
 
 
 def tape_of(results: Iterable[Expr], ends: Container[Expr]) -> list[Expr]:
-    """The values that the results' gradients pass up to the `ends`, arguments first."""
+    """The values that gradients flow through from `results` back to `ends`, arguments first."""
     return p.reachable(results, ends, _upstream)
 
 
 def path_to(wanted: Iterable[Expr], results: Iterable[Expr], ends: Container[Expr]) -> list[Expr]:
-    """The part of the results' tape that leads to the `wanted` ends."""
+    """The part of the tape of `results` through which gradients reach the `wanted` values."""
     leading, tape = set(wanted), tape_of(results, ends)
     for value in tape:
         if value not in ends and not leading.isdisjoint(_upstream(value)):
@@ -222,14 +246,18 @@ def path_to(wanted: Iterable[Expr], results: Iterable[Expr], ends: Container[Exp
 def differentiate(
     seeds: Mapping[Expr, Expr], ends: Container[Expr], wanted: Iterable[Expr]
 ) -> dict[Expr, Expr]:
-    """The gradients of those `wanted` ends that some results depend on, given their own."""
+    """Backpropagate `seeds`, the gradients of some results, as far as the `ends`.
+
+    Returns the gradient of each `wanted` end that some result depends on.
+    """
     return _propagate(path_to(wanted, seeds, ends)[::-1], seeds.items(), ends, ends)
 
 
 def lookahead(results: Iterable[Expr], ends: Container[Expr]) -> list[Expr]:
-    """Values that read all that the results' gradients of any order will read, up to the `ends`.
+    """Gradient terms that together read every value that gradients of any order could need.
 
-    That is what the rules on their tape read, then the rules behind those values, and so on.
+    They are the terms of the rules on the tape from `results` to `ends`, then those of the rules
+    behind the values that these read, and so on.
     """
     found, seen, fresh = list[Expr](), set[Expr](), [x for x in results if x.tracked]
     now = p.parameter((), "bool").serial
@@ -246,13 +274,13 @@ def _before(ends: Container[Expr]) -> p.Edges:
 
 
 def reads_of(values: Iterable[Expr], serial: int) -> list[Expr]:
-    """What the values read that is no younger than `serial`."""
+    """The values with a serial up to `serial` that `values` read, directly or via newer ones."""
     body = p.reachable(values, edges=lambda x: x.args if x.serial > serial else ())
     return [x for x in body if x.serial <= serial]
 
 
 def _terms(value: Expr) -> list[Expr]:
-    """What the value's rule gives its tracked arguments, for any gradient."""
+    """The gradient terms that a value's rule gives its tracked arguments, for a dummy seed."""
     if value.prim not in RULES:
         return []
     try:
@@ -266,7 +294,11 @@ def _terms(value: Expr) -> list[Expr]:
 def gradients(
     roots: Sequence[tuple[Expr, Expr]], wanted: Collection[Expr], blocked: Container[Expr]
 ) -> dict[Expr, Expr]:
-    """Those of the `wanted` values, from results with their own. It passes any boundaries."""
+    """The gradients of the `wanted` values, like `paddle.grad`.
+
+    `roots` pairs each result with its seed. Gradients flow through gradient boundaries, but not
+    through `blocked` values.
+    """
     leading = set(wanted)
     tape = p.reachable((result for result, _ in roots), blocked, _upstream)
     for value in tape:

@@ -1,4 +1,4 @@
-"""`Expr`, the result of a primitive, and the functions that make one.
+"""`Expr`, a value in the IR of primitives, and the functions that construct one.
 
 Sizes are ints or `Sym`s. Two sizes that must agree may be different expressions.
 """
@@ -46,7 +46,7 @@ _serials = itertools.count()
 
 
 class NotLowerable(Exception):
-    """A node has no native form, so it runs as its eager call."""
+    """A node cannot be lowered to primitives, so it must run eagerly."""
 
 
 def require(condition: object) -> None:
@@ -59,7 +59,10 @@ def _operator(prim: Primitive, swap: bool = False) -> Callable[[Expr, Operand], 
 
 
 class Expr:
-    """The result of one primitive. It is younger than its arguments, by `serial`."""
+    """A tensor value: the result of applying one primitive to other `Expr`s.
+
+    `serial` counts values in order of creation, so sorting by it is a topological order.
+    """
 
     __slots__ = "args attrs dtype half kind prim recomputed serial shape tracked".split()
 
@@ -108,7 +111,7 @@ class Expr:
 
     @property
     def number(self) -> bool | int | float | None:
-        """What all its elements are, if it is a `const`."""
+        """The value of every element if this is a `const`, and otherwise None."""
         return self.attrs.value if isinstance(self.attrs, FillValue) else None
 
     def with_args(self, args: Iterable[Expr]) -> Expr:
@@ -125,7 +128,7 @@ class Expr:
 
     @property
     def count(self) -> int:
-        """The number of elements in the traced call: good for choices, not for correctness."""
+        """The number of elements in the traced call. Use it for heuristics, never for correctness."""
         return math.prod(map(sizes.hint, self.shape))
 
     @property
@@ -134,7 +137,7 @@ class Expr:
 
 
 def renumber(values: Iterable[Expr]) -> None:
-    """For those of another process. They keep their order, and are older than all to come."""
+    """Give values that were loaded from another process fresh serials, in the same order."""
     for value in sorted(values, key=operator.attrgetter("serial")):
         value.serial = next(_serials)
 
@@ -143,14 +146,17 @@ arguments: Edges = operator.attrgetter("args")
 
 
 def meaning(value: Expr) -> Sequence[Expr]:
-    """The arguments, but of a marker only the one that it stands for."""
+    """A value's arguments, leaving out those of a marker that only guide differentiation."""
     return value.args[:1] if value.kind is Kind.MARKER else value.args
 
 
 def reachable(
     results: Iterable[Expr], known: Container[Expr] = (), edges: Edges = arguments
 ) -> list[Expr]:
-    """What the results are computed from, arguments first, not looking behind `known` values."""
+    """The `results` and all values that they are computed from, arguments first.
+
+    The walk follows `edges`, and includes `known` values but does not go behind them.
+    """
     seen, stack = set(), list(results)
     while stack:
         if (value := stack.pop()) not in seen:
@@ -161,7 +167,7 @@ def reachable(
 
 
 def rebuilt(value: Expr, args: Sequence[Expr]) -> Expr:
-    """Like `with_args`, but a view joins its argument as it would have if it were made from it."""
+    """Make `value` again on new arguments, and merge a view with any view under it."""
     if value.prim.reshapes:
         return reshape(args[0], value.shape)
     if value.prim is prims.PERMUTE:
@@ -177,7 +183,7 @@ def rebuilt(value: Expr, args: Sequence[Expr]) -> Expr:
 
 
 def parameter(shape: ExprShape, dtype: str, tracked: bool = False) -> Expr:
-    """A contiguous tensor that is passed at run time."""
+    """A new input: a contiguous tensor that is passed at run time."""
     value = Expr(prims.INPUT, (), shape, dtype)
     value.tracked = tracked and dtype in FLOATS
     return value
@@ -195,18 +201,21 @@ def const(number: Any, dtype: str, shape: ExprShape = ()) -> Expr:
 
 
 def single(number: float | Sym, like: Expr) -> Expr:
-    """An attribute in a tensor's dtype, after Paddle has held it in a float32."""
+    """A scalar attribute rounded to float32, as Paddle stores it, in the dtype of `like`."""
     return cast(const(number, "float32"), like.dtype)
 
 
 def iota(shape: ExprShape, axis: int) -> Expr:
-    """Each element's position along an axis."""
+    """An int64 tensor in which each element is its own index along `axis`."""
     steps = tuple(int(dim == axis % len(shape)) for dim in range(len(shape)))
     return Expr(prims.IOTA, (), shape, "int64", Ramp(0, steps))
 
 
 def size(number: Size, dtype: str, shape: ExprShape = ()) -> Expr:
-    """Like `const`, but never folded, so that layers of all sizes have the same primitives."""
+    """A tensor filled with a size. Unlike a `const`, it is never folded.
+
+    So layers that differ only in their sizes lower to the same primitives.
+    """
     return cast(Expr(prims.IOTA, (), shape, "int64", Ramp(number, (0,) * len(shape))), dtype)
 
 
@@ -225,7 +234,7 @@ def broadcast_shapes(*shapes: ExprShape) -> ExprShape:
 
 
 def pointwise(prim: Primitive, *operands: Operand) -> Expr:
-    """Numbers take the dtype of the last tensor. All operands are broadcast."""
+    """Apply a pointwise primitive, with broadcasting. Numbers take the last tensor's dtype."""
     tensors = [operand for operand in operands if isinstance(operand, Expr)]
     dtype, shape = tensors[-1].dtype, broadcast_shapes(*(tensor.shape for tensor in tensors))
     args = [
@@ -249,18 +258,18 @@ def cast(x: Expr, dtype: str) -> Expr:
 
 
 def copy(x: Expr) -> Expr:
-    """A backward pass reads it as the forward pass did, even if `x` has been overwritten."""
+    """A copy of `x`, from which a backward pass gets the old contents if `x` is overwritten."""
     return Expr(prims.COPY, (x,), x.shape, x.dtype)
 
 
 def clamp(x: Expr, low: Operand, high: Operand) -> Expr:
-    """NaN stays NaN, and a zero keeps its sign."""
+    """Limit `x` to the range from `low` to `high`. NaN stays NaN, and a zero keeps its sign."""
     x = where(x < low, low, x)
     return where(x > high, high, x)
 
 
 def masked(x: Expr, keep: Expr) -> Expr:
-    """The product with a mask, which unlike `where` lets NaN through, as Paddle's gradients do."""
+    """Multiply `x` by a mask. Unlike `where`, this lets NaN through, as Paddle's gradients do."""
     return x * cast(keep, x.dtype)
 
 
@@ -310,7 +319,7 @@ def narrow(x: Expr, axis: int, start: Size, length: Size, step: int = 1) -> Expr
 
 
 def reshape(x: Expr, shape: Sequence[Size]) -> Expr:
-    """A `split` where no axes are joined, and otherwise a `merge`."""
+    """Reshape `x`: a `split` primitive if no axes are joined, and otherwise a `merge`."""
     x = under_reshapes(x)
     if tuple(shape) == x.shape:
         return x
@@ -341,7 +350,7 @@ def _view(prim: Primitive, x: Expr, shape: Iterable[Size], attrs: object = None)
 
 
 def viewed(x: Expr) -> Expr:
-    """The value under any views."""
+    """The value that `x` is a view of, through any number of views, or `x` itself."""
     while x.kind is Kind.VIEW:
         x = x.args[0]
     return x
@@ -399,7 +408,7 @@ def overwrite(x: Expr, part: Expr, box: Box) -> Expr:
 
 
 def gather(x: Expr, index: Expr, axis: int) -> Expr:
-    """Like `take_along_axis`, with broadcasting. An index out of range is clamped."""
+    """Index `x` like `take_along_axis`, with broadcasting. An index out of range is clamped."""
     others = broadcast_shapes(resized(x.shape, axis, 1), resized(index.shape, axis, 1))
     x = broadcast(x, resized(others, axis, x.shape[axis]))
     index = broadcast(cast(index, "int64"), resized(others, axis, index.shape[axis]))
@@ -407,7 +416,7 @@ def gather(x: Expr, index: Expr, axis: int) -> Expr:
 
 
 def matmul(a: Expr, b: Expr) -> Expr:
-    """`b` is one matrix, or has the batch of `a`."""
+    """The matrix product `a @ b`, where `b` is one matrix or has the same batch axes as `a`."""
     return Expr(prims.MATMUL, (a, b), (*a.shape[:-1], b.shape[-1]), a.dtype)
 
 
@@ -428,7 +437,7 @@ def custom(
     gradient: Callable[[Expr], Sequence[Expr]],
     pattern: Softmax | None = None,
 ) -> Expr:
-    """A composite with its own gradient rule, which gives a gradient for each of the inputs.
+    """Give `result` a custom gradient rule, which returns a gradient for each of the `inputs`.
 
     The values that the rule reads become further arguments, so that rewrites keep them up to date.
     """
@@ -443,22 +452,22 @@ def custom(
 
 
 def standing_for(value: Expr, original: Expr) -> Expr:
-    """The value, whose gradient goes to the original instead."""
+    """`value`, but with its gradient sent straight through to `original`."""
     return custom(detach(value), [original], lambda g: [g]) if original.tracked else value
 
 
 def gradient_reads(x: Expr) -> Sequence[Expr]:
-    """The last arguments of a composite, which only its gradient needs."""
+    """The trailing arguments of a `custom` value, which only its gradient rule reads."""
     count = len(x.attrs.gradient.parameters[1:]) if isinstance(x.attrs, Composite) else 0
     return x.args[len(x.args) - count :]
 
 
 def operands(x: Expr) -> Sequence[Expr]:
-    """The other arguments."""
+    """A value's arguments, without those that only a custom gradient rule reads."""
     return x.args[: len(x.args) - len(gradient_reads(x))] if x.prim is prims.CUSTOM else x.args
 
 
 def checked(x: Expr, bad: Expr) -> Expr:
-    """`x`, and the program fails if any of `bad` is true, whether or not `x` is used."""
+    """`x` with a run-time check: the call fails if any of `bad` is true, even if `x` is unused."""
     check = Expr(prims.CHECK, (reduce(prims.MAX, bad, range(bad.rank)),), (), "bool")
     return Expr(prims.CHECKED, (x, check), x.shape, x.dtype)

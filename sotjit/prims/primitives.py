@@ -1,8 +1,8 @@
-"""The table of primitives: one record for each, from which the passes learn what it is.
+"""The table of primitives, with the properties of each that passes and backends consult.
 
-A concern that needs code for each primitive keeps a table keyed by these records, as `autodiff`
-does for gradients, `verifier` for shapes and a backend for kernels. A primitive that only one
-lowering makes, and no pass names, is declared beside that lowering.
+A concern that needs code for each primitive keeps a table keyed by `Primitive`, as `autodiff` does
+for gradients, `verifier` for shapes and a backend for kernels. A primitive that only one lowering
+makes, and no pass names, is declared beside that lowering.
 """
 
 from __future__ import annotations
@@ -18,13 +18,15 @@ from sotjit.prims import attributes
 
 
 class Kind(enum.Enum):
+    """The class of a primitive, which decides how it can be fused and scheduled."""
+
     DATA = "elements that are passed in or held"
     FORMULA = "each element follows from its position"
     POINTWISE = "each element follows from the arguments' elements at its position"
     VIEW = "each element is the argument's, at a position that is linear in its own"
     MERGE = "a reshape that joins axes, and so is a view only of some layouts"
     REDUCTION = "combines elements along axes, which stay with size 1"
-    INDEXING = "moves elements to or from chosen places"
+    INDEXING = "moves elements to or from chosen positions"
     COMPOUND = "needs a kernel of its own, as a product, convolution, attention or sort does"
     EXTRA_RESULT = "a further result of its argument"
     CHECK = "fails the call if its argument is true"
@@ -36,7 +38,10 @@ TABLE: dict[str, Primitive] = {}
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Primitive:
-    """Making a record enters it into `TABLE`. Records are compared by identity."""
+    """The declaration of one primitive: its arguments, dtypes, attributes and properties.
+
+    Constructing one registers it in `TABLE`. Primitives are compared by identity.
+    """
 
     name: str
     kind: Kind
@@ -44,7 +49,8 @@ class Primitive:
     dtypes: tuple[str, ...] = DTYPES  # What it may compute in.
     attrs: type | None = None
     optional: int | None = 0  # How many more arguments it may take. None is any number.
-    fold: Callable[..., np.generic] | None = None  # The same on NumPy's scalars, bit for bit.
+    # Evaluates it on NumPy scalars, bit for bit, for constant folding.
+    fold: Callable[..., np.generic] | None = None
     compares: bool = False  # Its result is bool, whatever it computes in.
     transcendental: bool = False
     combine: Primitive | None = None  # What a reduction joins two elements with.
@@ -53,7 +59,7 @@ class Primitive:
     result_dtype: str | None = None  # If it is not the dtype that it computes in.
     # The arguments whose dtype is fixed, by position. The others have the one that it computes in.
     fixed_dtypes: Mapping[int, str] = field(default_factory=dict)
-    extra_results: tuple[int, ...] = ()  # For each, the argument that has its shape.
+    extra_results: tuple[int, ...] = ()  # For each extra result, the argument with its shape.
     # The verifier's rule, for a primitive that is declared beside its lowering. It takes the
     # `Expr`, its shape and its arguments' shapes.
     shapes_fit: Callable[..., bool] | None = None
@@ -171,10 +177,11 @@ CONV_WEIGHT_GRAD = Primitive("conv_weight_grad", Kind.COMPOUND, 2, FLOATS, attri
 POOL = Primitive("pool", Kind.COMPOUND, 1, FLOATS, attributes.Pool, gives_image=True)
 # (image, the result's gradient). Only "max" reads the image, so the others repeat the gradient.
 POOL_GRAD = Primitive("pool_grad", Kind.COMPOUND, 2, FLOATS, attributes.Pool, gives_image=True)
-# (each step's terms of the gates by the input, weight, bias, first state, its product with the
-# weight[, mask]): planes of times, rows and elements. The first has the hidden state before each
-# step, and then all of the last state. For a gradient, the other states and the notes follow.
-# A step's notes are at the time after it, as is the mask's 0 if a row skips it.
+# (input terms of the gates for each time step, weight, bias, first state, that state's product with
+# the weight[, mask]). The result's axes are plane, time, row and element. Plane 0 has the hidden
+# state before each time step, and then all of the last state. If a gradient is needed, further
+# planes hold the other states and the residuals. A time step's residuals are stored at the time
+# after it, as is the mask's 0 if a row skips it.
 RECUR = Primitive("recur", Kind.COMPOUND, 5, FLOATS, attributes.Cell, optional=1)
 # The same with a packed weight.
 PACKED_RECUR = Primitive(
@@ -186,8 +193,9 @@ PACKED_RECUR = Primitive(
     optional=1,
     fixed_dtypes={1: "int32"},
 )
-# (the first plane's gradient, transposed weight, all the planes[, mask]). By time and row, the
-# slopes of the step before. The first time has the first state's gradient, but for its product's.
+# (plane 0's gradient, transposed weight, all the planes[, mask]). The result has, by time and row,
+# the gate gradients of the previous time step. Time 0 has the first state's gradient, without the
+# part that flows through its product with the weight.
 RECUR_GRAD = Primitive("recur_grad", Kind.COMPOUND, 3, FLOATS, attributes.Cell, optional=1)
 SCAN = Primitive("scan", Kind.COMPOUND, 1, NUMBERS, attributes.Scan)  # Running sums.
 # The positions of the first elements along the last axis, in the order of their values.
@@ -197,7 +205,7 @@ EXTRA_RESULT = Primitive("extra_result", Kind.EXTRA_RESULT, 1, attrs=attributes.
 CHECK = Primitive("check", Kind.CHECK, 1, ("bool",))
 
 DETACH = Primitive("detach", Kind.MARKER, 1, FLOATS)
-LEAF = Primitive("leaf", Kind.MARKER, 1, FLOATS)  # History starts here.
+LEAF = Primitive("leaf", Kind.MARKER, 1, FLOATS)  # Autograd history starts here.
 # One backward pass ends here with the gradient so far, and another starts.
 GRAD_BOUNDARY = Primitive("grad_boundary", Kind.MARKER, 1, FLOATS)
 # (result, *inputs, *what its gradient reads): a composite with a gradient rule of its own.

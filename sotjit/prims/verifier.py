@@ -1,4 +1,7 @@
-"""Checks that a computation is well formed. Sizes are compared as they were in the traced call."""
+"""The IR verifier: checks each primitive's arguments, attributes, dtypes and shapes.
+
+Symbolic sizes are compared by their hints.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +44,7 @@ class Malformed(AssertionError):
 
 
 def verify(computation: Computation, after: str) -> None:
-    """`after` names the pass that made it."""
+    """Raise `Malformed` if the computation is invalid. `after` names the pass that made it."""
     _require_none(_faults(computation), after)
 
 
