@@ -85,8 +85,8 @@ class Axis(NamedTuple):
     axis: int
 
 
-class Putting(NamedTuple):
-    """The attributes of `put`, which writes elements into a tensor at indices along `axis`."""
+class IndexUpdate(NamedTuple):
+    """The attributes of `index_update`, which writes elements at indices along `axis`."""
 
     axis: int
     adds: bool  # Add to the old elements. If False, overwrite them, and the last write wins.
@@ -160,12 +160,12 @@ class Cell(NamedTuple):
         return {"LSTM": 4, "GRU": 3}.get(self.mode, 1)
 
     @property
-    def notes(self) -> int:
+    def residuals(self) -> int:
         """How many vectors a time step saves for the backward pass, besides the states."""
         return 4 if self.gates > 1 else 0
 
     @property
-    def slopes(self) -> int:
+    def gate_gradients(self) -> int:
         """How many vectors of gate gradients the backward pass computes for a time step.
 
         A GRU has separate ones for the gates' input terms and state terms.

@@ -42,6 +42,7 @@ from sotjit.prims.attributes import (
 from sotjit.prims.build import Expr
 from sotjit.prims.gradient_accumulation import Accumulator, SliceGradient
 from sotjit.prims.primitives import Primitive
+from sotjit.prims.traversal import Edges, reachable
 
 # Takes the result's gradient, the result and the arguments. Returns each argument's gradient.
 Rule = Callable[..., Sequence[Expr | SliceGradient | None]]
@@ -231,7 +232,7 @@ def _upstream(value: Expr) -> list[Expr]:
 
 def tape_of(results: Iterable[Expr], ends: Container[Expr]) -> list[Expr]:
     """The values that gradients flow through from `results` back to `ends`, arguments first."""
-    return p.reachable(results, ends, _upstream)
+    return reachable(results, ends, _upstream)
 
 
 def path_to(wanted: Iterable[Expr], results: Iterable[Expr], ends: Container[Expr]) -> list[Expr]:
@@ -261,7 +262,7 @@ def lookahead(results: Iterable[Expr], ends: Container[Expr]) -> list[Expr]:
     """
     found, seen, fresh = list[Expr](), set[Expr](), [x for x in results if x.tracked]
     now = p.parameter((), "bool").serial
-    while tape := [x for x in p.reachable(fresh, seen, _before(ends)) if x not in seen]:
+    while tape := [x for x in reachable(fresh, seen, _before(ends)) if x not in seen]:
         seen.update(tape)
         terms = [term for value in tape if value not in ends for term in _terms(value)]
         found += terms
@@ -269,13 +270,13 @@ def lookahead(results: Iterable[Expr], ends: Container[Expr]) -> list[Expr]:
     return found
 
 
-def _before(ends: Container[Expr]) -> p.Edges:
+def _before(ends: Container[Expr]) -> Edges[Expr]:
     return lambda value: () if value in ends else _upstream(value)
 
 
 def reads_of(values: Iterable[Expr], serial: int) -> list[Expr]:
     """The values with a serial up to `serial` that `values` read, directly or via newer ones."""
-    body = p.reachable(values, edges=lambda x: x.args if x.serial > serial else ())
+    body = reachable(values, edges=lambda x: x.args if x.serial > serial else ())
     return [x for x in body if x.serial <= serial]
 
 
@@ -300,7 +301,7 @@ def gradients(
     through `blocked` values.
     """
     leading = set(wanted)
-    tape = p.reachable((result for result, _ in roots), blocked, _upstream)
+    tape = reachable((result for result, _ in roots), blocked, _upstream)
     for value in tape:
         if not leading.isdisjoint(_upstream(value)) and value not in blocked:
             leading.add(value)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -36,10 +36,10 @@ from sotjit.prims.attributes import (
     Symbolic,
 )
 from sotjit.prims.primitives import Kind, Primitive
+from sotjit.prims.traversal import reachable
 
 ExprShape: TypeAlias = "tuple[Any, ...]"
 Operand: TypeAlias = "Expr | float | Sym"
-Edges: TypeAlias = "Callable[[Expr], Sequence[Expr]]"  # The arguments that a walk follows.
 Attrs = TypeVar("Attrs")
 
 _serials = itertools.count()
@@ -128,7 +128,7 @@ class Expr:
 
     @property
     def count(self) -> int:
-        """The number of elements in the traced call. Use it for heuristics, never for correctness."""
+        """The number of elements in the traced call: for heuristics, never for correctness."""
         return math.prod(map(sizes.hint, self.shape))
 
     @property
@@ -140,30 +140,6 @@ def renumber(values: Iterable[Expr]) -> None:
     """Give values that were loaded from another process fresh serials, in the same order."""
     for value in sorted(values, key=operator.attrgetter("serial")):
         value.serial = next(_serials)
-
-
-arguments: Edges = operator.attrgetter("args")
-
-
-def meaning(value: Expr) -> Sequence[Expr]:
-    """A value's arguments, leaving out those of a marker that only guide differentiation."""
-    return value.args[:1] if value.kind is Kind.MARKER else value.args
-
-
-def reachable(
-    results: Iterable[Expr], known: Container[Expr] = (), edges: Edges = arguments
-) -> list[Expr]:
-    """The `results` and all values that they are computed from, arguments first.
-
-    The walk follows `edges`, and includes `known` values but does not go behind them.
-    """
-    seen, stack = set(), list(results)
-    while stack:
-        if (value := stack.pop()) not in seen:
-            seen.add(value)
-            if value not in known:
-                stack += edges(value)
-    return sorted(seen, key=operator.attrgetter("serial"))
 
 
 def rebuilt(value: Expr, args: Sequence[Expr]) -> Expr:

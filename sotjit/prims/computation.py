@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, TypeVar
 
 from sotjit.graph.ir import Var
-from sotjit.prims import build as p
-from sotjit.prims.build import Edges, Expr
+from sotjit.prims import traversal
+from sotjit.prims.build import Expr
 from sotjit.prims.rewriting import RewriteRule, rewrite
+from sotjit.prims.traversal import Edges, reachable
 
 Value = TypeVar("Value", Var, Expr)
 
@@ -107,11 +108,14 @@ class Computation:
 
     def uses(self) -> collections.Counter[Expr]:
         """How often each value is an argument or a result."""
-        arguments = (arg for value in p.reachable(self.results) for arg in value.args)
+        arguments = (arg for value in reachable(self.results) for arg in value.args)
         return collections.Counter([*arguments, *self.results])
 
     def rewritten(
-        self, rule: RewriteRule, known: Container[Expr] = (), edges: Edges = p.arguments
+        self,
+        rule: RewriteRule,
+        known: Container[Expr] = (),
+        edges: Edges[Expr] = traversal.arguments,
     ) -> Computation:
         """A copy with a rewrite rule applied to each value, and dead code dropped."""
         new = rewrite(self.results, rule, known, edges)

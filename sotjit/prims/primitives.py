@@ -138,7 +138,9 @@ GATHER = Primitive("gather", Kind.INDEXING, 2, STORED, attributes.Axis, fixed_dt
 # (elements, index): adds the elements into zeros, where `gather` would read them.
 SCATTER = Primitive("scatter", Kind.INDEXING, 2, FLOATS, attributes.Axis, fixed_dtypes={1: "int64"})
 # (table, elements, index): the table with the elements where `gather` would read them.
-PUT = Primitive("put", Kind.INDEXING, 3, STORED, attributes.Putting, fixed_dtypes={2: "int64"})
+INDEX_UPDATE = Primitive(
+    "index_update", Kind.INDEXING, 3, STORED, attributes.IndexUpdate, fixed_dtypes={2: "int64"}
+)
 ASSEMBLE = Primitive("assemble", Kind.INDEXING, 1, STORED, attributes.Parts, optional=None)
 
 # (a, b), where b is one matrix or has the batch of a. It may be in a narrow dtype.

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Composite, Contents
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
+from sotjit.prims.traversal import reachable
 
 
 def render(computation: Computation) -> str:
@@ -42,7 +42,7 @@ class _Printer:
         return f"{self.names[value]}: {value.dtype}[{', '.join(map(str, value.shape))}]"
 
     def part(self, results: Mapping[str, Expr], checks: Sequence[Expr] = ()) -> Iterator[str]:
-        for value in p.reachable([*results.values(), *checks], self.names):
+        for value in reachable([*results.values(), *checks], self.names):
             if value.prim is prims.CONST:
                 self.names[value] = repr(value.number)
             elif value not in self.names:

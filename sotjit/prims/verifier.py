@@ -23,11 +23,11 @@ from sotjit.prims.attributes import (
     Composite,
     Contents,
     Conv,
+    IndexUpdate,
     Packed,
     PackedCell,
     Parts,
     Permutation,
-    Putting,
     Ramp,
     Regrouping,
     ResultNumber,
@@ -35,6 +35,7 @@ from sotjit.prims.attributes import (
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
 from sotjit.prims.primitives import Kind, Primitive
+from sotjit.prims.traversal import data_arguments, reachable
 
 Sizes: TypeAlias = tuple[int, ...]
 
@@ -66,7 +67,7 @@ def _faults(computation: Computation) -> Iterator[str]:
     inputs = {*computation.inputs.values(), *computation.derived}
     yield from _faults_in(computation.derived.values(), computation.weights)
     yield from _faults_in(computation.forward, inputs)
-    forward = inputs.union(p.reachable(computation.forward))
+    forward = inputs.union(reachable(computation.forward))
     for var, value in computation.values.items():
         yield from _mismatch(value, var)
     for boundary, (seed, gradients, _) in computation.gradients.items():
@@ -81,7 +82,7 @@ def _mismatch(value: Expr, var: Var) -> Iterator[str]:
 
 
 def _faults_in(results: Iterable[Expr], known: Container[Expr]) -> Iterator[str]:
-    for value in p.reachable(results, known):
+    for value in reachable(results, known):
         if value not in known and (fault := _fault(value)):
             yield f"{value} of {list(value.args)} {fault}"
 
@@ -116,7 +117,8 @@ def _dtypes_fit(value: Expr) -> bool:
         return False
     dtype = (value.args[0] if result_dtype else value).dtype
     return dtype in prim.dtypes and all(
-        arg.dtype == prim.fixed_dtypes.get(at, dtype) for at, arg in enumerate(p.meaning(value))
+        arg.dtype == prim.fixed_dtypes.get(at, dtype)
+        for at, arg in enumerate(data_arguments(value))
     )
 
 
@@ -151,7 +153,9 @@ def _reduced(value: Expr, out: Sizes, x: Sizes) -> bool:
 
 
 def _indexed(value: Expr, table: Sizes, elements: Sizes, index: Sizes) -> bool:
-    axis = (value.attrs_as(Putting) if value.prim is prims.PUT else value.attrs_as(Axis)).axis
+    axis = (
+        value.attrs_as(IndexUpdate) if value.prim is prims.INDEX_UPDATE else value.attrs_as(Axis)
+    ).axis
     return elements == index and p.resized(table, axis) == p.resized(index, axis)
 
 
@@ -201,7 +205,7 @@ def _recurred(cell: Cell, out: Sizes, *args: Sizes) -> bool:
     steps, gates, first = times - cell.states, cell.gates * hidden, (cell.states, rows, hidden)
     wanted = [(steps, rows, gates), (hidden, gates), (gates,), first, (rows, gates)]
     masked = [*wanted, (steps + 1, rows, 1)]
-    return planes in (1, cell.states + cell.notes) and [*args] in (wanted, masked)
+    return planes in (1, cell.states + cell.residuals) and [*args] in (wanted, masked)
 
 
 def _recurred_packed(value: Expr, out: Sizes, terms: Sizes, words: Sizes, *others: Sizes) -> bool:
@@ -216,8 +220,8 @@ def _recurred_back(
     cell, (_, rows, hidden) = value.attrs_as(Cell), g
     times = g[0] - cell.states + 1
     return (
-        (weight, history) == ((cell.gates * hidden, hidden), (cell.states + cell.notes, *g))
-        and out == (times, rows, cell.slopes * hidden)
+        (weight, history) == ((cell.gates * hidden, hidden), (cell.states + cell.residuals, *g))
+        and out == (times, rows, cell.gate_gradients * hidden)
         and all(each == (times, rows, 1) for each in mask)
     )
 
@@ -253,7 +257,9 @@ SHAPES: dict[Primitive | Kind, Callable[..., bool]] = {
     prims.MERGE: _regrouped,
     prims.GATHER: lambda value, out, table, index: _indexed(value, table, out, index),
     prims.SCATTER: _indexed,
-    prims.PUT: lambda value, out, table, *others: out == table and _indexed(value, table, *others),
+    prims.INDEX_UPDATE: lambda value, out, table, *others: (
+        out == table and _indexed(value, table, *others)
+    ),
     prims.ASSEMBLE: _assembled,
     prims.MATMUL: _multiplied,
     prims.PACK: _holds,

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from sotjit.graph.ir import Node, Var
-from sotjit.prims import build as p
 from sotjit.prims.build import Expr
 from sotjit.prims.primitives import Kind
+from sotjit.prims.traversal import reachable
 
 
 def by_kernel(
@@ -20,7 +20,7 @@ def by_kernel(
     """
     kernels: dict[Expr, int] = {}
     for number, some in enumerate(roots):
-        for value in p.reachable(some, kernels):
+        for value in reachable(some, kernels):
             kernels.setdefault(value, number)
     groups: list[list[int]] = [[] for _ in roots] or [[]]
     readers, number = dict[Var | None, int](), len(groups) - 1
@@ -44,6 +44,6 @@ def _work(nodes: Sequence[Node], values: Mapping[Var, Expr]) -> Iterator[Expr | 
     seen: set[Expr] = set()
     for node in nodes:
         result = values.get(var) if (var := _result(node)) else None
-        own = [x for x in p.reachable(filter(None, [result]), seen) if x not in seen]
+        own = [x for x in reachable(filter(None, [result]), seen) if x not in seen]
         seen.update(own)
         yield next((x for x in reversed(own) if x.kind is Kind.COMPOUND), result)

@@ -14,10 +14,10 @@ from sotjit.backends.native.runtime.loader import load
 from sotjit.backends.native.runtime.packed_weights import PackedWeight, Recipe
 from sotjit.backends.native.target import Target
 from sotjit.graph.ir import Graph
-from sotjit.prims import build as p
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
 from sotjit.prims.primitives import INPUT, PACK
+from sotjit.prims.traversal import reachable
 
 
 def compile_frozen(
@@ -59,7 +59,7 @@ def _equals_among(values: Sequence[Expr], candidates: Sequence[Expr]) -> list[Ex
     """For each value, the candidate that a later pass has remade it as, or else itself."""
     numbers: dict[Expr, int] = {}
     distinct: dict[Hashable, int] = {}
-    for x in p.reachable([*values, *candidates]) if values else ():
+    for x in reachable([*values, *candidates]) if values else ():
         form = x.prim, tuple(numbers[arg] for arg in x.args), x.shape, x.dtype, repr(x.attrs)
         numbers[x] = distinct.setdefault(x if x.prim is INPUT else form, len(distinct))
     by_number = {numbers.get(x): x for x in candidates}
@@ -87,7 +87,7 @@ def _matrices(packs: Iterable[Expr], weights: Sequence[Expr], target: Target) ->
     """Packs that differ only in their parameters have one recipe."""
     places, recipes, matrices = {x: k for k, x in enumerate(weights)}, dict[str, Recipe](), []
     for pack in packs:
-        numbers = {x: k for k, x in enumerate(p.reachable([pack]))}
+        numbers = {x: k for k, x in enumerate(reachable([pack]))}
         rows = [(x.prim, [numbers[a] for a in x.args], x.shape, x.dtype, x.attrs) for x in numbers]
         name = hashlib.sha256(repr((rows, target.features)).encode()).hexdigest()
         sources = [x for x in numbers if x in places]

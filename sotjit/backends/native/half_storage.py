@@ -10,6 +10,7 @@ from sotjit.prims import build as p
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
 from sotjit.prims.primitives import Kind
+from sotjit.prims.traversal import reachable
 
 
 def store_in_half(computation: Computation) -> Computation:
@@ -23,7 +24,7 @@ def store_in_half(computation: Computation) -> Computation:
     roots, _, starts = rematerialize.stored_by(computation)
     lasting = set(map(p.under_reshapes, computation.output_values))
     lasting.update(*(start.saved for start in starts.values()))
-    statistics = {p.viewed(x) for x in p.reachable(computation.results) if fusion.is_broadcast(x)}
+    statistics = {p.viewed(x) for x in reachable(computation.results) if fusion.is_broadcast(x)}
 
     def rule(value: Expr, args: Sequence[Expr]) -> Expr | None:
         stored = value in lasting or (value in roots and value.kind is Kind.POINTWISE)

@@ -20,6 +20,7 @@ from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
 from sotjit.prims.lowerings import Lowering
 from sotjit.prims.passes.attention import attention_rule
+from sotjit.prims.traversal import reachable
 
 _TINY = 2**16  # Elements, which take less time than one more node for Paddle's autograd.
 
@@ -120,7 +121,7 @@ class _Inliner:
         if self.region is None:
             return made
         repeated, known = lowering.inline(second)[0], set(second.values())
-        for value in p.reachable(repeated.values(), known):
+        for value in reachable(repeated.values(), known):
             value.recomputed |= value not in known
         self.twice |= {var: (made[var], repeated[var]) for var in made}
         return {var: p.standing_for(made[var], repeated[var]) for var in made}

@@ -19,9 +19,9 @@ from sotjit.backends.native.target import Target
 from sotjit.graph.ir import Graph, Var
 from sotjit.paddle_compat.autograd import bridge
 from sotjit.paddle_compat.autograd.bridge import Bridge
-from sotjit.prims import build as p
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
+from sotjit.prims.traversal import reachable
 
 SavedBlocks: TypeAlias = Mapping[int, Mapping[Expr, Access]]  # By place.
 
@@ -89,7 +89,7 @@ class Segment:
         )
         ends = {value: places[var] for value, var in computation.names.items()}
         values = {var: value for value, var in computation.names.items()}
-        computed, tapes = set(p.reachable(computation.forward)), EagerTapes(self.graph, places)
+        computed, tapes = set(reachable(computation.forward)), EagerTapes(self.graph, places)
         free_place = len(places) + len(set[int]().union(*blocks.values()))
         for result, (seed, final, marked) in computation.gradients.items():
             upstream = hook_order.upstream_of(result, self.makers, final)

@@ -14,7 +14,7 @@ from sotjit.graph.ops.indexing import leading_numbers
 from sotjit.graph.sizes import Size
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
-from sotjit.prims.attributes import Box, Putting
+from sotjit.prims.attributes import Box, IndexUpdate
 from sotjit.prims.build import Expr, ExprShape, Operand
 from sotjit.prims.lowerings.registry import axes_of, lowers
 
@@ -105,7 +105,7 @@ def _update(x: Expr, elements: Expr, index: Expr, axis: int, adds: bool) -> Expr
     p.require(not (x.tracked or elements.tracked) and elements.dtype == x.dtype)
     p.require(not adds or x.dtype in NUMBERS)
     args = x, elements, p.broadcast(index, elements.shape)
-    return Expr(prims.PUT, args, x.shape, x.dtype, Putting(axis, adds))
+    return Expr(prims.INDEX_UPDATE, args, x.shape, x.dtype, IndexUpdate(axis, adds))
 
 
 def _update_by_tensors(x: Expr, keys: Sequence[Any], value: Expr, adds: bool) -> Expr:

@@ -45,17 +45,17 @@ def _states(
     matrix = p.transposed(p.detach(weight))
     first_terms = p.matmul(p.reshape(p.narrow(first, 0, 0, 1), (batch, hidden)), matrix)
     inputs = by_input, weight, bias, first, first_terms
-    planes = cell.states + cell.notes if any(x.tracked for x in inputs) else 1
+    planes = cell.states + cell.residuals if any(x.tracked for x in inputs) else 1
     args = map(p.detach, (by_input, matrix, bias, first, first_terms, *active))
     shape = steps + cell.states, batch, hidden
     history = Expr(prims.RECUR, args, (planes, *shape), first.dtype, cell)
     states = p.reshape(p.narrow(history, 0, 0, 1), shape)
 
     def gradient(g: Expr) -> list[Expr]:
-        shape = steps + 1, batch, cell.slopes * hidden
+        shape = steps + 1, batch, cell.gate_gradients * hidden
         found = Expr(prims.RECUR_GRAD, (g, weight, history, *active), shape, g.dtype, cell)
         gate_gradients = p.narrow(found, 0, 1, steps)
-        of_state = p.narrow(gate_gradients, -1, (cell.slopes - cell.gates) * hidden, gates)
+        of_state = p.narrow(gate_gradients, -1, (cell.gate_gradients - cell.gates) * hidden, gates)
         of_first = p.narrow(p.narrow(found, 0, 0, 1), -1, 0, cell.states * hidden)
         before = p.reshape(_outputs(states, 0, steps, *active), (steps * batch, hidden))
         return [

@@ -18,6 +18,7 @@ from sotjit.prims import rewriting
 from sotjit.prims.attributes import Lambda
 from sotjit.prims.build import Expr
 from sotjit.prims.primitives import CHECK
+from sotjit.prims.traversal import reachable
 
 Callee = TypeVar("Callee", bound=Callable[..., Any])
 
@@ -111,7 +112,7 @@ def lower(node: Node, half: bool = False) -> Lowering:
         x: p.parameter(x.meta.shape, x.meta.dtype, not x.meta.stop_gradient) for x in operands(node)
     }
     made = _run_rule(node, inputs)
-    body = p.reachable(made.values(), edges=p.operands)
+    body = reachable(made.values(), edges=p.operands)
     p.require(not any(0 in value.shape for value in body))  # Passes rely on there being elements.
     for value in body:
         value.half = half

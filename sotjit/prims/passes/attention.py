@@ -26,6 +26,7 @@ from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Attention, Composite, Softmax
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
+from sotjit.prims.traversal import reachable
 
 
 def fuse_attention(computation: Computation) -> Computation:
@@ -51,7 +52,7 @@ def attention_rule(value: Expr, args: Sequence[Expr]) -> Expr | None:
 
 def group_query_heads(computation: Computation) -> Computation:
     """Let attention broadcast keys and values that several heads share, instead of copying them."""
-    if not any(map(_repeated_batch, p.reachable(computation.results))):
+    if not any(map(_repeated_batch, reachable(computation.results))):
         return computation
 
     def rule(value: Expr, args: Sequence[Expr]) -> Expr | None:

@@ -32,6 +32,7 @@ from sotjit.prims.attributes import Box, Conv, WindowShape
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
 from sotjit.prims.passes.freezing import constants_of
+from sotjit.prims.traversal import reachable
 
 # The range of a folded kernel's largest weight. Ordinary inputs then neither overflow nor vanish.
 SMALLEST, LARGEST = 2.0**-60, 2.0**40
@@ -118,9 +119,9 @@ def _guards(folded: Computation, forms: Sequence[_Linear]) -> list[Expr]:
     They are the folded weights, and the float inputs that merged convolutions depend on.
     """
     products = (prims.CONV, prims.CONV_INPUT_GRAD)
-    read = {x.args[1] for x in p.reachable(folded.results) if x.prim in products}
+    read = {x.args[1] for x in reachable(folded.results) if x.prim in products}
     forms = [form for form in forms if form.weight in read]
-    upstream = set(p.reachable([form.source for form in forms if form.is_merged]))
+    upstream = set(reachable([form.source for form in forms if form.is_merged]))
     inputs = [x for var, x in folded.inputs.items() if var not in folded.parameters]
     floats = [x for x in inputs if x in upstream and x.dtype in FLOATS]
     return [*dict.fromkeys(form.weight for form in forms), *floats]

@@ -22,12 +22,13 @@ from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
 from sotjit.prims.primitives import Kind
+from sotjit.prims.traversal import reachable
 
 
 def constants_of(computation: Computation) -> dict[Expr, bool]:
     """Map each value that is the same in every call to whether it depends on a parameter."""
     constants = dict.fromkeys(computation.weights, True)
-    for value in p.reachable(computation.results):
+    for value in reachable(computation.results):
         if value.prim is not prims.INPUT and all(arg in constants for arg in value.args):
             if not any(isinstance(leaf, Sym) for leaf in leaves((value.shape, value.attrs))):
                 constants[value] = any(constants[arg] for arg in value.args)
@@ -49,5 +50,5 @@ def hoist_constants(computation: Computation) -> Computation:
         return stand_in
 
     hoisted = computation.rewritten(rule)
-    read = p.reachable(hoisted.results)
+    read = reachable(hoisted.results)
     return replace(hoisted, derived={value: derived[value] for value in read if value in derived})

@@ -21,10 +21,12 @@ import numpy as np
 from sotjit.graph.dtypes import FLOATS
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
+from sotjit.prims import traversal
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation, Lineage
 from sotjit.prims.primitives import Kind
 from sotjit.prims.rewriting import RewriteRule
+from sotjit.prims.traversal import Edges, data_arguments, reachable
 
 
 def _cheaper(value: Expr) -> Expr:
@@ -48,10 +50,10 @@ def _cheaper(value: Expr) -> Expr:
 def simplify(computation: Computation) -> Computation:
     rule, simplified = _rule(()), dict[Expr, Expr]()
     if not computation.gradients:
-        return computation.rewritten(rule, edges=p.meaning)
+        return computation.rewritten(rule, edges=data_arguments)
     noting = lambda value, args: simplified.setdefault(value, rule(value, args) or value)
-    result = computation.rewritten(noting, edges=p.meaning)
-    final = {value: value for value in p.reachable(result.results)}
+    result = computation.rewritten(noting, edges=data_arguments)
+    final = {value: value for value in reachable(result.results)}
     return replace(result, lineage=Lineage(simplified, final))
 
 
@@ -67,15 +69,15 @@ class Simplifier:
         self._rule = _rule(lineage.simplified.values())
 
     def __call__(self, values: Sequence[Expr]) -> list[Expr]:
-        simple = _rewrite_cached(values, self._rule, self._simple, p.meaning)
-        return _rewrite_cached(simple, Expr.with_args, self._final, p.arguments)
+        simple = _rewrite_cached(values, self._rule, self._simple, data_arguments)
+        return _rewrite_cached(simple, Expr.with_args, self._final, traversal.arguments)
 
 
 def _rewrite_cached(
-    values: Sequence[Expr], rule: RewriteRule, known: dict[Expr, Expr], edges: p.Edges
+    values: Sequence[Expr], rule: RewriteRule, known: dict[Expr, Expr], edges: Edges[Expr]
 ) -> list[Expr]:
     """Rewrite values by a rule, with `known` as a cache of the results that lasts across calls."""
-    for value in p.reachable(values, known, edges):
+    for value in reachable(values, known, edges):
         if value not in known:
             new = value.prim is not prims.INPUT and rule(value, [known[x] for x in edges(value)])
             known[value] = new or value

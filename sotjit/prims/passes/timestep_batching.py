@@ -20,6 +20,7 @@ from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Box
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
+from sotjit.prims.traversal import reachable
 
 # How many times larger than the sequence the batched product may be. This admits the four gates of
 # a cell that is twice as wide as its input.
@@ -44,7 +45,7 @@ def _time_step_of(product: Expr) -> tuple[Expr, int] | None:
 
 
 def batch_time_steps(computation: Computation) -> Computation:
-    time_steps = {x: found for x in p.reachable(computation.results) if (found := _time_step_of(x))}
+    time_steps = {x: found for x in reachable(computation.results) if (found := _time_step_of(x))}
     keys = {
         x: (time_step.args[0], x.args[1], axis, x.recomputed)
         for x, (time_step, axis) in time_steps.items()

@@ -20,6 +20,7 @@ from sotjit.prims.attributes import AxisGroup, Conv, Permutation, Regrouping, Wi
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
 from sotjit.prims.primitives import Kind
+from sotjit.prims.traversal import reachable
 
 _ONE_PIXEL = Conv(WindowShape((1, 1), (0, 0), (1, 1)), 1)
 
@@ -28,7 +29,7 @@ def fuse_upsampling(computation: Computation) -> Computation:
     if not computation.frozen:
         return computation
     uses, copies = computation.uses(), set[Expr]()
-    values = p.reachable(computation.results)
+    values = reachable(computation.results)
     needed_whole = {arg for x in values if x.kind is not Kind.POINTWISE for arg in x.args}
 
     def rule(value: Expr, args: Sequence[Expr]) -> Expr | None:

@@ -25,6 +25,7 @@ from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
 from sotjit.prims.passes.freezing import constants_of
 from sotjit.prims.primitives import Kind
+from sotjit.prims.traversal import reachable
 from sotjit.prims.weight_formats import FORMATS, WeightFormat
 
 _TINY = 2.0**-40
@@ -32,7 +33,7 @@ _TINY = 2.0**-40
 
 def fuse_weight_casts(computation: Computation) -> Computation:
     """Let each matrix product read a narrow-dtype operand directly, instead of a float32 copy."""
-    values = p.reachable(computation.results)
+    values = reachable(computation.results)
     if not any(value.dtype in NARROW for value in values):
         return computation
 

@@ -39,6 +39,7 @@ from sotjit.prims.build import Expr
 from sotjit.prims.computation import Coupling, Lineage
 from sotjit.prims.passes.simplify import Simplifier
 from sotjit.prims.primitives import Kind
+from sotjit.prims.traversal import reachable
 
 _MOST_PARTIAL_PASSES = 8  # Further ones, as in a loop over parameters, compute every gradient.
 
@@ -75,7 +76,7 @@ class Residuals:
         return [*self.tensors.values(), *self.blocks]
 
     def read_by(self, values: Iterable[Expr]) -> Residuals:
-        read = set(p.reachable(values, self.stored))
+        read = set(reachable(values, self.stored))
         tensors = {x: place for x, place in self.tensors.items() if x in read}
         blocks = {place: x for place, x in self.blocks.items() if not read.isdisjoint(x)}
         return replace(self, tensors=tensors, blocks=blocks)
@@ -153,7 +154,7 @@ class GradientBoundary:
         gradients, ends = self._differentiate(wanted), {**self.ends, self.seed: first}
         results = simplify(gradients)
         tensors, stored = {**before.tensors, self.seed: first}, {*before.stored, self.seed}
-        own = set(p.reachable(results, before.computed)) - before.computed - stored
+        own = set(reachable(results, before.computed)) - before.computed - stored
         named = before.named | _from_seed(self.seed, own)
         later = simplify(autodiff.lookahead(gradients, ends))
         save = rematerialize.saved_by_backward(results, later, own, stored, tensors, named)

@@ -15,6 +15,7 @@ from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation, Gradients
 from sotjit.prims.passes.simplify import Simplifier
 from sotjit.prims.primitives import Kind
+from sotjit.prims.traversal import reachable
 
 _WORTH_RECOMPUTING = 2**17  # Bytes.
 
@@ -34,7 +35,7 @@ class ForwardStorage(NamedTuple):
 
 def stored_by(computation: Computation) -> ForwardStorage:
     results, inputs = computation.forward, computation.inputs
-    values = p.reachable([*results, *inputs.values()])
+    values = reachable([*results, *inputs.values()])
     roots = _roots(values, results, ())
     known, outputs = set(values), set(computation.outputs)
     named = {_source(value, roots) for value in computation.values.values()}
@@ -46,12 +47,12 @@ def stored_by(computation: Computation) -> ForwardStorage:
         tensors = {x: var for x, var in tensors.items() if x in roots and _source(x, roots) is x}
         tensors |= {inputs[var]: var for var in kept if var in inputs}
         results = list(gradients.values.values())
-        needed = known.intersection(p.reachable(results, known))
+        needed = known.intersection(reachable(results, known))
         # So that the first order saves no more, higher ones run ops again from their operands.
         later, operands = simplifier(_higher_orders(gradients, computation.names)), needed | named
-        needed |= operands.intersection(p.reachable(later, operands))
+        needed |= operands.intersection(reachable(later, operands))
         saved = _Rematerializer(roots, tensors, named).saved_for(needed)
-        read = p.reachable([*results, *later], {*saved, *tensors})
+        read = reachable([*results, *later], {*saved, *tensors})
         starts[boundary] = ResidualPlan(
             saved.intersection(read), {x: tensors[x] for x in read if x in tensors}
         )
@@ -83,9 +84,9 @@ def saved_by_backward(
 
     The `stored` values are in memory already, and all others can be computed from them.
     """
-    values = p.reachable(results, stored)
+    values = reachable(results, stored)
     saver = _Rematerializer(_roots(values, results, stored), kept, named, stored)
-    needed = own & set(p.reachable(later, own | stored))
+    needed = own & set(reachable(later, own | stored))
     return sorted(saver.saved_for(needed) - stored, key=lambda value: value.serial)
 
 
@@ -147,16 +148,16 @@ class _Rematerializer:
         def edges(x: Expr) -> Sequence[Expr]:
             return x.args if inside(x) else ()
 
-        return all(x in self.kept or inside(x) for x in p.reachable([value], self.kept, edges))
+        return all(x in self.kept or inside(x) for x in reachable([value], self.kept, edges))
 
     def _changes_with_kept(self, value: Expr) -> bool:
         return self._follows_kept(value) and any(
-            x in self.kept for x in p.reachable([value], self.kept)
+            x in self.kept for x in reachable([value], self.kept)
         )
 
     def _leaves(self, value: Expr, room: float) -> set[Expr] | None:
         """What else must be saved to recompute it, unless that is wrong or takes too much room."""
-        body = p.reachable(
+        body = reachable(
             [value], edges=lambda x: () if x in self.roots and x is not value else x.args
         )
         changing: set[Expr] = set()

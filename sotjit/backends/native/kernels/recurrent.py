@@ -109,7 +109,7 @@ def cells_backward(f: KernelBuilder, cell: Cell, masked: bool) -> None:
         gs = carried.load(cell.states)
         # Only the hidden state is an output.
         totals = [*given.load(1), f.constant(f.vector_type, 0)]
-        state, outputs = before.load(cell.states), after.load(cell.states + cell.notes)
+        state, outputs = before.load(cell.states), after.load(cell.states + cell.residuals)
         if active:
             state[0] *= active[0]  # Paddle reads the output before, which is zero in the padding.
             totals = [total + g * (1 - active[1]) for total, g in zip(totals, gs)]
@@ -230,7 +230,7 @@ def _backward(
         carried = _in_parts(found.at(0, 0).part(1, 0, cell.states * hidden), cell.states)
 
         def add_cells(time: Size) -> None:
-            gate_grads = _in_parts(found.at(0, time, -1), cell.slopes)
+            gate_grads = _in_parts(found.at(0, time, -1), cell.gate_gradients)
             given = _in_parts(g.at(0, time - 1, -1), 1)
             states = [history.at(1, at, -1) for at in (time - 1, time)]
             active = [_in_parts(x.at(0, at, -1), 1) for x in masks for at in (time - 1, time)]
@@ -239,7 +239,7 @@ def _backward(
         plan.copy(g.part(0, time_steps, cell.states), carried)
         add_cells(time_steps)
         if time_steps != 1:
-            start, width = (cell.slopes - cell.gates) * hidden, cell.gates * hidden
+            start, width = (cell.gate_gradients - cell.gates) * hidden, cell.gates * hidden
             gate_grads = found.at(0, time_steps, -1).part(1, start, width)
             add_gemm = plan_gemm(plan, (gate_grads, weight, carried.at(0, 0)))
             with plan.loop(time_steps - 1):

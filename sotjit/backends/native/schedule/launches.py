@@ -14,9 +14,10 @@ from sotjit.backends.native.schedule.loops import Loop, LoopOp
 from sotjit.graph.dtypes import FLOATS
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
-from sotjit.prims.attributes import Axis, Contents, Parts, Putting, ResultNumber, Symbolic
+from sotjit.prims.attributes import Axis, Contents, IndexUpdate, Parts, ResultNumber, Symbolic
 from sotjit.prims.build import Expr, ExprShape
 from sotjit.prims.primitives import Kind, Primitive
+from sotjit.prims.traversal import reachable
 
 
 class StoredTensor(NamedTuple):
@@ -114,7 +115,7 @@ def _as_late_as_useful(
 def _patched(value: Expr) -> Expr | None:
     """If `value` is another tensor with some parts overwritten, that tensor. Otherwise None."""
     is_patch = isinstance(value.attrs, Parts) and value.attrs.overlap == "over"
-    return p.under_reshapes(value.args[0]) if is_patch or value.prim is prims.PUT else None
+    return p.under_reshapes(value.args[0]) if is_patch or value.prim is prims.INDEX_UPDATE else None
 
 
 def _new_contents(
@@ -162,7 +163,7 @@ class Schedule:
         self.targets, self.storage = targets, dict(stored)
         self.orders: dict[Expr, AxisOrder] = {}
         self.aliases: dict[Expr, Expr] = {}  # Merges that need no copy, and the root they read.
-        values = _as_late_as_useful(p.reachable([*targets, *checks], stored), stored, main_inputs)
+        values = _as_late_as_useful(reachable([*targets, *checks], stored), stored, main_inputs)
         roots = fusion.choose_roots(values, targets, stored)
         computed = [value for value in values if self._place(value, value in roots)]
         self.extra_results = {
@@ -216,7 +217,7 @@ class Schedule:
             yield from self._assemble(root)
         elif root.prim is prims.SCATTER:
             yield from self._scatter(root)
-        elif root.prim is prims.PUT:
+        elif root.prim is prims.INDEX_UPDATE:
             yield from self._put(root)
         elif root.kind is Kind.CHECK:
             yield KernelCall(root.prim, root.dtype, None, [self._tensor(root.args[0])], [])
@@ -262,7 +263,7 @@ class Schedule:
         (base, source, position), place = root.args, self.storage[root]
         whole, builder = (loops.LoopBuilder(x.shape, self.storage) for x in (base, source))
         whole.store(base, place)
-        axis, adds = root.attrs_as(Putting)
+        axis, adds = root.attrs_as(IndexUpdate)
         builder.scatter(source, place, position, axis, root.shape[axis], adds)
         yield whole.finish(self.orders[root])
         yield builder.finish(layout.row_major(source.shape))
