@@ -63,7 +63,7 @@ class Options:
 
     @property
     def captures_training(self) -> bool:
-        """Whether graphs may have backward passes and updates, which other backends do not know."""
+        """Whether the backend accepts graphs that contain backward passes and optimizer updates."""
         return self.backend in ("auto", "native", "eager")
 
 
@@ -75,7 +75,7 @@ def switch(name: str) -> bool:
 
 
 def num_threads() -> int:
-    """What the environment asks for or allows. `set_num_threads` overrides it."""
+    """The number of threads from SOTJIT_NUM_THREADS or the host. `set_num_threads` overrides it."""
     return _threads_variable() or cores.default_threads()
 
 

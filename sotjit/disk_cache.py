@@ -27,7 +27,10 @@ def folder() -> Path:
 
 
 def _private(status: os.stat_result) -> bool:
-    """Entries are machine code, so trust none that another user could have written."""
+    """Whether only this user can write the file.
+
+    Entries are machine code, so no other is trusted.
+    """
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
@@ -53,20 +56,20 @@ def load(key: str) -> bytes | None:
 
 def store(key: str, data: bytes) -> None:
     global _bytes_until_trim
-    place = folder()
+    directory = folder()
     with contextlib.suppress(OSError):
-        place.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        place.mkdir(mode=0o700, exist_ok=True)
-        if not _private(place.stat()):
+        directory.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        directory.mkdir(mode=0o700, exist_ok=True)
+        if not _private(directory.stat()):
             return
-        # The draft has the suffix too, so that one left by a killed process is evicted in time.
-        handle, draft = tempfile.mkstemp(_SUFFIX, "draft-", place)
+        # It has the suffix too, so that one left by a killed process is evicted in time.
+        handle, temporary = tempfile.mkstemp(_SUFFIX, "draft-", directory)
         try:
             with os.fdopen(handle, "wb") as file:
                 file.write(_digest(key, data) + data)
-            os.replace(draft, place / (key + _SUFFIX))
+            os.replace(temporary, directory / (key + _SUFFIX))
         finally:
-            Path(draft).unlink(missing_ok=True)
+            Path(temporary).unlink(missing_ok=True)
         _bytes_until_trim -= len(data)
         if _bytes_until_trim <= 0:
             _bytes_until_trim = LIMIT_BYTES // 16

@@ -24,7 +24,7 @@ class SotjitWarning(UserWarning):
 
 
 def check_paddle_version() -> None:
-    """Warn once, at the line that called our caller."""
+    """Warn once if the installed Paddle is untested, at the user's call of sotjit's API."""
     version = paddle.__version__
     if version not in _versions_seen and version not in versions.TESTED:
         _versions_seen.add(version)
@@ -42,7 +42,7 @@ def warn_once(message: str) -> None:
 
 
 def report_internal(error: Exception, where: str) -> None:
-    """Raise under SOTJIT_STRICT, and otherwise warn once for each line of ours that fails."""
+    """Report a fault in sotjit: raise under SOTJIT_STRICT, or else warn once per line."""
     message = (
         f"sotjit failed on {where} with {type(error).__name__}: {error}\n"
         "This is a fault in sotjit. Please report it with the output of `sotjit info`, the "

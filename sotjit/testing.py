@@ -133,7 +133,7 @@ def _layer_of(fn: Any) -> Any:
 
 
 def _own(fn: Any) -> Any:
-    """A Layer's calls may change its state, so each side has a copy of it."""
+    """A private copy of a Layer or its method, as calls may change its state. Others are shared."""
     return fn if _layer_of(fn) is None else _copied(fn, {})
 
 
@@ -161,7 +161,7 @@ def _copied(value: Any, memo: dict[int, Any]) -> Any:
 
 @contextlib.contextmanager
 def _eagerly() -> Iterator[None]:
-    """Even decorated callees run plainly here."""
+    """Run the block with the JIT off, even in the decorated functions that it calls."""
     with code_cache.fresh_cache(), unittest.mock.patch.dict(os.environ, SOTJIT_DISABLE="1"):
         yield
 

@@ -1,4 +1,4 @@
-"""Compiles the outermost calls of Layers and the steps of optimizers, with no decorator."""
+"""`--auto`: compiles the outermost calls of Layers and the steps of optimizers, undecorated."""
 
 from __future__ import annotations
 
@@ -35,14 +35,21 @@ class _Thread(threading.local):
 
 
 class _Watched(Policy):
-    """One method of one Layer or optimizer. It does not keep that object alive."""
+    """The policy for one method of one Layer or optimizer: translate once the budget allows it.
+
+    It does not keep that object alive.
+    """
 
     def __init__(self, method: FunctionType) -> None:
         self.method, self.account = method, Account(_budget)
         self.entry: Translated | None = None
 
     def choose(self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Many Layers live for one call, so an entry is made only when it is needed."""
+        """The callable for this call: the plain method until compiling can pay, then a compiled
+        one.
+
+        Many Layers live for one call, so the compiled one is not made earlier.
+        """
         if self.entry is None and self.account.can_pay():
             trains = isinstance(owner, Optimizer)
             options = replace(_options, freeze=False, weights=None) if trains else _options
@@ -56,7 +63,11 @@ class _Watched(Policy):
         return self.account.varying_axes(*state[1:])
 
     def should_translate(self, state: State, is_resumed: bool) -> bool:
-        """What follows a break may differ in each call, as a loop over a tensor's value does."""
+        """Allow a translation if this call has paid for one, or can now.
+
+        Misses after a break must pay too, as they may recur in each call, as in a loop over a
+        tensor's value.
+        """
         if not _thread.is_paid and self.account.can_pay():
             self.account.pay()
             _thread.is_paid = True

@@ -71,7 +71,7 @@ def symbolic_translate(
     config.apply_environment()
     errors.check_paddle_version()
     if freeze:
-        packed_weights.doubt_all()
+        packed_weights.mark_all_stale()
     decorate = functools.partial(_decorate, options=options)
     return decorate if target is None else decorate(target)
 

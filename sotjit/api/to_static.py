@@ -130,6 +130,10 @@ def _last_spec(function: Any) -> Any:
 
 
 def _before_save(layer: Any, input_spec: Any, configs: Any) -> None:
-    """Paddle would prefer the last call even to the spec that the user gives."""
+    """Give `paddle.jit.save` the input specs of each function's last call, unless the user gave
+    one.
+
+    Paddle would otherwise prefer the last call to the user's spec.
+    """
     for function in list(_entered):
         function.last_call_input_spec = _last_spec(function) if input_spec is None else None

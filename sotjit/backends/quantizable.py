@@ -21,12 +21,12 @@ _PARAMETER_NAME = re.compile(r"\.[wb]_\d")
 
 
 def is_buffer(name: str, is_trainable: bool) -> bool:
-    """In a saved model, only its name tells a buffer from a parameter that was frozen."""
+    """Whether a weight is a buffer, judged by its name, as a saved model has no other sign."""
     return not is_trainable and not _PARAMETER_NAME.search(name)
 
 
 def holds_a_table(tensor: paddle.Tensor) -> bool:
-    """Whether its values cannot have been learned: they are few, whole, huge or not finite."""
+    """Whether a matrix looks computed, not learned: its values are few, whole, huge or infinite."""
     if tensor.ndim < 2 or not tensor.size or not tensor.is_floating_point():
         return False
     array = array_on(tensor.astype("float32") if tensor.dtype == paddle.bfloat16 else tensor)
@@ -38,5 +38,8 @@ def holds_a_table(tensor: paddle.Tensor) -> bool:
 
 
 def is_table(parameter: paddle.Tensor) -> bool:
-    """For a Layer. One from `paddle.jit.load` holds its buffers as parameters too."""
+    """Whether a Layer's parameter is a table.
+
+    After `paddle.jit.load`, buffers are parameters too.
+    """
     return is_buffer(parameter.name, not parameter.stop_gradient) or holds_a_table(parameter)

@@ -26,7 +26,7 @@ def compile_graph(graph: Graph, options: Options) -> Compiled:
 
 
 def _is_tiny_loss(graph: Graph) -> bool:
-    """Whether joining Paddle's autograd would take longer than its own nodes for these few ops."""
+    """Whether the graph is a loss of so few ops that eager autograd beats compiled code."""
     if len(graph.nodes) > _FEW_OPS or tapes.trains(graph.nodes):
         return False
     shapes = [

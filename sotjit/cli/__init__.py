@@ -31,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _program(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list[str]:
-    """The command that `run` becomes."""
+    """The command line that `sotjit run` replaces its process with."""
     argv = options.script[1:] if options.script[:1] == ["--"] else options.script
     if not argv:
         parser.error("run needs a script")

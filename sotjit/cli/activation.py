@@ -39,7 +39,7 @@ def _report_at_exit(settings: Settings) -> None:
 
 
 def _print_at_exit(text: str) -> None:
-    """The script may have left a closed log in `sys.stdout`, or one of a narrow encoding."""
+    """Print safely at exit, when `sys.stdout` may be closed or unable to encode the text."""
     stream = sys.__stdout__ if getattr(sys.stdout, "closed", False) else sys.stdout
     encoding = getattr(stream, "encoding", None) or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)

@@ -52,7 +52,7 @@ def info() -> int:
 
 
 def _probe(backend: str) -> str:
-    """The backend's name if it can run a small graph; otherwise also why not."""
+    """Try a backend on a small graph, and return its name, with the reason if it is unusable."""
     try:
         with record() as report:
             symbolic_translate(lambda x: x * 2 + 1, backend=backend)(paddle.ones([4]))

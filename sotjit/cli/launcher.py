@@ -39,7 +39,7 @@ def launch(command: list[str], settings: Settings) -> NoReturn:
 
 
 def interpreter_flags() -> list[str]:
-    """Those that this Python was started with."""
+    """The command-line flags that this Python was started with, to pass on to the program."""
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     # That function leaves out the rest, which a child should not inherit.
     for name, value in sys._xoptions.items():

@@ -32,7 +32,11 @@ _BY_IDENTITY = (type, types.ModuleType)
 
 
 class Comparison:
-    """With no `tolerance`, floats may differ by their dtype's rounding. The rest must be equal."""
+    """Compares nested results.
+
+    Floats may differ by `tolerance`, which defaults to their dtype's rounding, and all else must be
+    equal.
+    """
 
     def __init__(self, tolerance: Tolerance | None = None) -> None:
         self.tolerance = tolerance
@@ -40,7 +44,7 @@ class Comparison:
         self._seen: dict[tuple[int, int], Any] = {}
 
     def difference(self, actual: Any, expected: Any, path: str) -> str | None:
-        """The path of the first difference, and what it is."""
+        """A message that names the first difference and its path, or None if the values match."""
         if actual is expected or (id(actual), id(expected)) in self._seen:
             return None
         self._seen[id(actual), id(expected)] = actual, expected  # Also keeps the ids in use.
@@ -90,7 +94,7 @@ class Comparison:
 
 
 def _type_name(value: Any) -> str:
-    """By name, since each call may define a class of its own."""
+    """The name of a value's type. Types are compared by name, as each call may define its own."""
     return type(value).__qualname__
 
 
@@ -106,7 +110,7 @@ def _array(value: Any) -> tuple[Any, str]:
 
 
 def _parts(value: Any) -> dict[str, Any] | None:
-    """What a value consists of, by each part's path; None if `==` should decide."""
+    """The items or attributes of a value by their paths, or None if `==` should compare it."""
     if isinstance(value, list | tuple | deque):
         return {f"[{at}]": item for at, item in enumerate(value)}
     if isinstance(value, Mapping):

@@ -20,7 +20,10 @@ from sotjit.guards.statements import GuardStatement
 
 @dataclass(frozen=True)
 class Recompile:
-    """Why no cached fragment fitted. `old` is None for a guard that expects no one value."""
+    """The guard whose failure caused a new translation, with the `old` and the `new` value.
+
+    `old` is None for a guard that expects no single value, such as a range.
+    """
 
     function: str
     filename: str
@@ -42,7 +45,10 @@ class Recompile:
 
 @dataclass(eq=False)
 class FragmentInfo:
-    """One translation. It starts at `filename` and `lineno`, in `function`."""
+    """What one translation produced and cost.
+
+    `function`, `filename` and `lineno` locate its site.
+    """
 
     function: str
     filename: str
@@ -111,7 +117,7 @@ def add_to_reports(info: FragmentInfo) -> None:
 
 
 def shows_breaks() -> bool:
-    """Whether a report or the log wants them. Only then is the user's line looked for."""
+    """Whether a report or the log shows graph breaks, so that the user's line is worth finding."""
     return is_recording() or config.logger("breaks").isEnabledFor(logging.INFO)
 
 
@@ -137,7 +143,7 @@ def announce(info: FragmentInfo) -> None:
 
 
 def announce_fallback(info: FragmentInfo) -> None:
-    """One that no translation led to. It is reported like one, but does not count as one."""
+    """Count, log and report a fallback that happened at run time, outside any translation."""
     COUNTS.update(fallbacks=1)
     _publish(info)
 

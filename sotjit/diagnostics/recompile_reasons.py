@@ -28,7 +28,7 @@ _FOLDED = 3  # Fewer guards are listed.
 
 
 class SortedGuards(NamedTuple):
-    """The distinct texts for each `Role`."""
+    """The texts of a fragment's guards, without repeats, grouped by their interest to the user."""
 
     notable: list[str]
     on_parameters: list[str]
@@ -60,12 +60,12 @@ def sort_guards(guards: Iterable[GuardStatement]) -> SortedGuards:
 
 
 def _distance(guard: GuardStatement) -> int:
-    """Arguments and their own attributes come before what lies deep inside a model."""
+    """A sort key that puts guards on arguments before guards on values deep inside a model."""
     return max(guard.depth, 1) if guard.role is Role.NOTABLE else 0
 
 
 def folded(guards: Iterable[str]) -> list[str]:
-    """Guards that differ only in an index, as those on a stack of layers do, become one."""
+    """Merge guard texts that differ only in an index, as those on a stack of layers do."""
     alike: dict[str, list[str]] = {}
     for guard in guards:
         subject, space, rest = guard.partition(" ")
@@ -92,7 +92,7 @@ def hint_inside(package: str, hint: str) -> str:
 
 
 def change(guard: GuardStatement, found: Any) -> Change:
-    """A failed guard with the old and new value, narrowed to one axis if it is on a shape."""
+    """Describe a failed guard by its old and new value. A shape is narrowed to the changed axis."""
     aspect = guard.aspect
     if found is MISSING:
         return Change(guard.text, guard.expected, "absent", guard.subject, HINTS[aspect])

@@ -24,7 +24,7 @@ _FULL, _HALF = Tolerance(1e-4, 1e-5, 1e-4), Tolerance(2e-2, 1e-2, 2e-2)
 
 
 def verified(compiled: Compiled, graph: Graph, options: Options) -> Compiled:
-    """The same, but a run raises `InternalError` if its results are not eager's."""
+    """Wrap a compiled graph so that a run raises `InternalError` if it differs from eager."""
     if options.weights or any(node.op.uninitialised for node in graph.nodes):
         return compiled
     check = _Check(graph, options)
@@ -34,7 +34,7 @@ def verified(compiled: Compiled, graph: Graph, options: Options) -> Compiled:
         if check.writes_to_an_alias(arguments):
             return compiled.run(*arguments)
         before, generators = check.copies(arguments), paddle.get_rng_state()
-        expected = check.rehearse(reference, graph, before, generators)
+        expected = check.trial_run(reference, graph, before, generators)
         results = compiled.run(*arguments)
         if difference := check.difference(check.named(graph, results, arguments), expected):
             raise InternalError(check.blame(before, generators, difference))
@@ -50,7 +50,7 @@ class _Check:
         self.writes = any(node.writes for node in graph.nodes)
 
     def writes_to_an_alias(self, arguments: Sequence[Any]) -> bool:
-        """Copies would not share memory as these inputs do."""
+        """Whether the graph writes in place and two inputs share memory, which copies would not."""
         tensors = arguments[: len(self.graph.inputs)] if self.writes else ()
         return any(shares_allocation(a, b) for at, a in enumerate(tensors) for b in tensors[:at])
 
@@ -64,8 +64,13 @@ class _Check:
             pairs += [(var, tensor.detach()) for var, tensor in zip(graph.inputs, arguments)]
         return {var.name: tensor for var, tensor in pairs}
 
-    def rehearse(self, run: Run, graph: Graph, arguments: Sequence[Any], generators: Any) -> Values:
-        """What a run would give, with the inputs and the random state left as they are."""
+    def trial_run(
+        self, run: Run, graph: Graph, arguments: Sequence[Any], generators: Any
+    ) -> Values:
+        """The results of a trial run by name.
+
+        The inputs and the random state are left unchanged.
+        """
         arguments = self.copies(arguments)
         try:
             paddle.set_rng_state(generators)
@@ -79,13 +84,16 @@ class _Check:
         return next(filter(None, found), None)
 
     def blame(self, arguments: Sequence[Any], generators: Any, difference: str) -> str:
-        """Bisect over prefixes of the graph, which fuse much as the whole does."""
+        """An error message that names the first node whose result differs from eager.
+
+        It bisects over prefixes of the graph, which fuse much as the whole does.
+        """
         good, bad = 0, len(self.graph.nodes)
         while bad - good > 1:
             middle = (good + bad) // 2
             prefix = self._prefix(middle)
             actual, expected = (
-                self.rehearse(compiled.run, prefix, arguments, generators)
+                self.trial_run(compiled.run, prefix, arguments, generators)
                 for compiled in (compile_graph(prefix, self.options), eager.compile_graph(prefix))
             )
             if found := self.difference(actual, expected):

@@ -9,6 +9,8 @@
 #include <Python.h>
 #include <internal/pycore_runtime.h>
 
+#include "take_error.h"
+
 static _Thread_local enum { OPEN, HELD, ABORTABLE } mode;
 static _Thread_local PyObject *deferred; /* An exception that a handler has raised already. */
 static PyObject *aborted;
@@ -30,16 +32,11 @@ static PyObject *release(PyObject *module, PyObject *unused) {
     if (mode == OPEN && !deferred) Py_RETURN_NONE;
     if (mode != OPEN) _PyRuntime.main_thread = PyThread_get_thread_ident();
     mode = OPEN;
-    PyObject *type, *error = deferred, *traceback;
+    PyObject *error = deferred;
     deferred = NULL;
     if (PyErr_CheckSignals() == 0) return error ? error : Py_NewRef(Py_None);
     Py_XDECREF(error);
-    PyErr_Fetch(&type, &error, &traceback);
-    PyErr_NormalizeException(&type, &error, &traceback);
-    if (traceback) PyException_SetTraceback(error, traceback);
-    Py_XDECREF(type);
-    Py_XDECREF(traceback);
-    return error;
+    return take_error();
 }
 
 static PyObject *hold(PyObject *module, PyObject *const *args, Py_ssize_t count) {

@@ -1,4 +1,4 @@
-"""What the machine, and the way that this process was started, leave it of the cores."""
+"""Chooses the default number of threads from the cores, the ranks and the environment."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ def usable() -> int:
 
 
 def default_threads() -> int:
-    """A rank is a worker too, but one that knows its share."""
+    """The threads to use when sotjit is given no number: OMP_NUM_THREADS, or the usable cores.
+
+    A worker process gets one, unless it is a rank and so knows its share.
+    """
     return _users_openmp_threads() or (1 if _is_worker() and _local_ranks() == 1 else usable())
 
 
@@ -45,7 +48,7 @@ def _local_ranks() -> int:
 
 
 def _is_worker() -> bool:
-    """Such a process usually has siblings on the other cores, and cannot tell how many."""
+    """Whether this process was forked or spawned by `multiprocessing`, as workers are."""
     is_spawned = "--multiprocessing-fork" in sys.orig_argv  # Also while it imports the script.
     return is_spawned or multiprocessing.parent_process() is not None or system.is_forked()
 

@@ -18,7 +18,10 @@ _locks: list[Any] = []
 
 
 def fork_safe_lock() -> threading.RLock:
-    """A reentrant lock for a module to keep. Whoever holds it takes no lock made before it."""
+    """A new reentrant lock that a fork waits for.
+
+    To avoid deadlock, take locks in the order of their creation.
+    """
     _locks.append(lock := threading.RLock())
     return lock
 
@@ -52,7 +55,7 @@ if TYPE_CHECKING:
 else:
 
     class cached_property(functools.cached_property):
-        """Without the lock that Python 3.11 holds while it computes the value."""
+        """`functools.cached_property` without Python 3.11's lock, which a fork could leave held."""
 
         def __init__(self, function: Callable[[Any], Any]) -> None:
             super().__init__(function)

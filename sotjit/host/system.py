@@ -27,7 +27,7 @@ _libc.mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def _read(path: Path) -> str:
-    """Empty if it cannot be read, as a sandbox may hide any of these files."""
+    """A file's text, or an empty string if it cannot be read, as in a sandbox."""
     try:
         return os.fsdecode(path.read_bytes())
     except OSError:
@@ -93,7 +93,7 @@ def cpu_quota() -> float:
 
 
 def _cpu_groups() -> Iterator[Path]:
-    """The folders of this process's control groups, and of those above them."""
+    """The folders of this process's CPU control groups and of their ancestors."""
     groups = {}
     for line in _read(_PROCESS / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
@@ -116,13 +116,13 @@ def is_forked() -> bool:
 
 @functools.cache
 def initial_variables() -> dict[str, str]:
-    """The environment as the process got it, in its order."""
+    """The environment variables that this process was started with."""
     entries = (entry.partition("=") for entry in _read(_PROCESS / "environ").split("\0"))
     return {name: value for name, _, value in entries if name}
 
 
 def huge_pages(size: int) -> memoryview:
-    """At least `size` bytes, which start at a huge page."""
+    """Allocate at least `size` bytes that start at a huge page, and ask for huge pages for them."""
     block = mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE)
     start = -ctypes.addressof(ctypes.c_char.from_buffer(block)) % HUGE_PAGE
     with contextlib.suppress(OSError):  # Not every kernel has them.
@@ -131,26 +131,28 @@ def huge_pages(size: int) -> memoryview:
 
 
 def zero_pages(size: int) -> tuple[mmap.mmap, Callable[[], None]]:
-    """Zeros that take no memory until they are written, and a function that makes them so again."""
+    """Allocate zeroed pages that take no memory until written, with a function that resets them."""
     pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     return pages, functools.partial(pages.madvise, mmap.MADV_DONTNEED)
 
 
 def may_make_executable() -> bool:
-    """Whether memory that was written may become code. A process can lose this right at any time,
-    through `prctl` or a seccomp filter, and SELinux may never grant it."""
+    """Whether this process may make written memory executable, as loading new code requires.
+
+    It can lose that right at any time through `prctl` or seccomp, and SELinux may never grant it.
+    """
     with mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE) as page:
         address = ctypes.addressof(ctypes.c_char.from_buffer(page))
         return not _libc.mprotect(address, mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_EXEC)
 
 
 def denies_write_execute() -> bool:
-    """Whether `PR_SET_MDWE` has taken that right away. This is quick enough to ask in each call."""
+    """Whether `PR_SET_MDWE` forbids new executable memory. It is cheap enough for every call."""
     return _libc.prctl(_PR_GET_MDWE, 0, 0, 0, 0) > 0
 
 
 def trim_heap() -> None:
-    """Give freed memory back to the system, which the GNU library would keep."""
+    """Return freed heap memory to the system, which glibc would otherwise keep."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

@@ -21,7 +21,7 @@ class TimeSpent(NamedTuple):
 
 
 def largest(fragments: Sequence[FragmentInfo], backward: float = 0.0) -> list[TimeSpent]:
-    """The largest first, and then the sum of the rest."""
+    """The largest costs in time, in descending order, followed by one for the sum of the rest."""
     costs = [
         *_costs(fragments),
         *[TimeSpent(backward, "compiling backward passes")] * bool(backward),

@@ -38,7 +38,7 @@ class _NodeBox:
 
 @dataclass(eq=False)
 class _RepeatBorder:
-    """Around the first turn of a `Repeat`."""
+    """The labelled border that is drawn around the first iteration of a repeated run of ops."""
 
     label: str
     parts: list[_NodeBox | _RepeatBorder]
@@ -60,7 +60,7 @@ def draw(info: FragmentInfo, parts: Sequence[Node | Repeat]) -> str:
 
 
 class _BoxMaker:
-    """Boxes in program order. Parameters would double the count, so only tooltips have them."""
+    """Makes a box for each node and input of a graph. Parameters appear only in tooltips."""
 
     def __init__(self, info: FragmentInfo) -> None:
         assert info.graph
@@ -88,7 +88,7 @@ class _BoxMaker:
         box.is_output |= not self.outputs.isdisjoint(node.outputs)
 
     def _boxes(self, node: Node) -> list[_NodeBox]:
-        """The node's, after those of the inputs that it is the first to read."""
+        """The boxes of the inputs that a node is the first to read, and then the node's own."""
         inputs, makers = list(dict.fromkeys(node.inputs)), self.makers
         new = {
             var: _NodeBox(
@@ -124,7 +124,7 @@ class _BoxMaker:
 
 
 class _BoxPlacer:
-    """Puts each box under its parents, out of the columns that their other edges run down."""
+    """Lays out a graph's boxes: each below its parents, and clear of the edges that pass by."""
 
     def __init__(self, boxes: list[_NodeBox]) -> None:
         self.waiting = Counter(parent for box in boxes for parent in box.parents)
@@ -162,7 +162,7 @@ class _BoxPlacer:
 
 
 def _tail(name: str) -> str:
-    """The end of a long path of attributes says most."""
+    """Shorten a long attribute path from the left, as its end says most."""
     return clipped(name[::-1], _TITLE)[::-1]
 
 
@@ -175,7 +175,7 @@ def _frame(label: str, top: int, bottom: int, depth: int, width: int) -> str:
 
 
 def _edge(parent: _NodeBox, child: _NodeBox) -> str:
-    """Down the parent's column, and across just above the child."""
+    """The SVG path of an edge: down the parent's column, and across just above the child."""
     x1, x2, turn = parent.x + _WIDTH // 2, child.x + _WIDTH // 2, child.y - _STEP_Y + _HEIGHT
     x2 += 24 * ((x1 > x2) - (x1 < x2))
     return f"M{x1} {parent.y + _HEIGHT}V{turn}C{x1} {child.y - 4} {x2} {turn + 4} {x2} {child.y}"

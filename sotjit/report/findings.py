@@ -45,7 +45,7 @@ class Finding:
 
 
 def findings(fragments: Sequence[FragmentInfo]) -> list[Finding]:
-    """Stalls, then the breaks that are met most often, then the other recompiles."""
+    """A report's findings by importance: slow recompiles, breaks by frequency, other recompiles."""
     recompiles = [_of_recompiles(series) for series in recompiles_by_cause(fragments)]
     recompiles.sort(key=lambda finding: finding.seconds, reverse=True)
     stalls = sum(finding.seconds >= STALL for finding in recompiles)
@@ -85,7 +85,7 @@ def _stops(fragments: Sequence[FragmentInfo]) -> Iterator[Finding]:
 
 
 def _of_stops(kind: str, series: list[tuple[BreakInfo, int]]) -> Finding:
-    """One line's. Those after the first mostly follow from it, so they get no hint."""
+    """One finding for all breaks or fallbacks at a source line, with the hint of the first."""
     first, (_, *others) = series[0][0], dict.fromkeys(stop.reason for stop, _ in series)
     details = [*_source(first.filename, first.lineno), *(f"(also: {reason})" for reason in others)]
     times = sum(calls for stop, calls in series if stop.reason == first.reason)
@@ -123,7 +123,7 @@ def _of_recompiles(series: list[FragmentInfo]) -> Finding:
 
 
 def inner_remark(outer: Finding, inner: Finding) -> str:
-    """What follows the place of a finding inside a package: all that `outer` has not said."""
+    """The text after the location of a finding inside a package, without what `outer` has said."""
     rest = f": {inner.text}" + f" ({inner.times} times)" * (inner.times > 1)
     return rest if len(outer.inside) > 1 else ":"
 

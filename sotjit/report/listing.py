@@ -26,7 +26,7 @@ def lines(
 
 
 def legend(rows: Sequence[tuple[int, Node | Repeat]], info: FragmentInfo) -> list[str]:
-    """What the user calls the inputs of these rows, and the symbols. Parameters come last."""
+    """Lines that give the user's names for the listed ops' inputs and symbols, parameters last."""
     assert info.graph
     read = {var.name for _, part in rows if isinstance(part, Node) for var in part.inputs}
     read.update(map(repr, info.graph.symbols))

@@ -54,7 +54,7 @@ def render(fragments: Sequence[FragmentInfo], backward: float = 0.0, head: str =
 
 
 def embedded(fragments: Sequence[FragmentInfo], backward: float) -> str:
-    """For a notebook: in a frame, so that neither page styles the other."""
+    """The report's page inside an iframe, so that it and a notebook do not style each other."""
     # Without this base, a link within the page would load the notebook into the frame.
     page = escape(render(fragments, backward, '<base href="about:srcdoc">'))
     return f'<iframe sandbox style="width:100%;height:640px;border:0" srcdoc="{page}"></iframe>'
@@ -102,7 +102,7 @@ def _pre(lines: Sequence[str]) -> str:
 def _sources(
     files: list[str], fragments: Sequence[FragmentInfo], found: list[Finding]
 ) -> list[str]:
-    """The user's own files, and then each package's under its name."""
+    """The annotated source files as HTML: the user's own, and then one folded group per package."""
     by_package: dict[str | None, list[str]] = {None: []}
     for name in files:
         by_package.setdefault(package_of(name), []).append(_source(name, files, fragments, found))
@@ -171,7 +171,7 @@ def _cells(info: FragmentInfo, number: int | None) -> Iterator[str]:
 
 
 def _graphs(numbers: dict[FragmentInfo, int]) -> list[str]:
-    """Where room is short, it goes to text before drawings, and to the graphs that cost most."""
+    """The HTML for each graph, within a size limit that favours text and the costliest graphs."""
     ranked = sorted(numbers, key=costs.of_fragment, reverse=True)
     room, views = _GRAPH_BYTES, {info: list[str]() for info in ranked}
     folded = {info: repeats.fold(info.graph.nodes, info.kernels()) for info in ranked if info.graph}

@@ -10,7 +10,7 @@ from sotjit.graph.ir import Node
 
 
 def fusion(info: FragmentInfo) -> str:
-    """How many of a graph's ops run natively."""
+    """A phrase for how many of a graph's ops are fused into kernels, and how many are eager."""
     total, native = len(info.graph.nodes) if info.graph else 0, len(info.kernels())
     if not native:
         return f"{count(total, 'op')}, none fused{', as it runs only once' * info.is_transient}"

@@ -14,7 +14,10 @@ _PERIODS_TRIED = 64  # From each node, to its next lookalikes.
 
 @dataclass(frozen=True)
 class Repeat:
-    """Turns of `period` nodes each, with the same ops, lines and results. `body` is the first."""
+    """Consecutive iterations of `period` nodes with equal ops, source lines and result types.
+
+    `body` is the first iteration.
+    """
 
     nodes: Sequence[Node]
     period: int
@@ -35,7 +38,7 @@ def fold(nodes: Sequence[Node], native: Container[Node]) -> list[Node | Repeat]:
 
 
 def rows(parts: Sequence[Node | Repeat], depth: int = 0) -> Iterator[tuple[int, Node | Repeat]]:
-    """Each part with how many repeats are around it. A repeat comes before its body."""
+    """Flatten nested repeats to (depth, part) pairs, with each repeat before its body."""
     for part in parts:
         yield depth, part
         if isinstance(part, Repeat):

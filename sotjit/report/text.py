@@ -38,7 +38,7 @@ def render(fragments: Sequence[FragmentInfo], backward: float = 0.0) -> str:
 
 
 def _is_notable(info: FragmentInfo) -> bool:
-    """A recompile mostly repeats the first graph of its place."""
+    """Whether the text lists a fragment's graph: it is its site's first, or a slow recompile."""
     return not info.recompile or costs.of_fragment(info) >= findings.STALL
 
 
@@ -90,7 +90,7 @@ def _repeat(run: Repeat) -> str:
 
 
 def _filled(title: str, items: list[str]) -> Iterator[str]:
-    """The items in as few lines as fit, with none of them split."""
+    """Wrap a title and its items into lines, without splitting an item."""
     line = f"  {title} {items[0]}"
     for item in items[1:]:
         if len(line) + len(item) + 3 > _WIDTH:

@@ -21,6 +21,8 @@
 
 #include "hook.h"
 
+#include "../host/take_error.h"
+
 /* Hooked calls recurse on the C stack, which is smaller than Python's. Deeper ones run unhooked. */
 #define MAX_HOOK_DEPTH 160
 
@@ -54,7 +56,7 @@ static PyObject *switch_scope(PyObject *next) {
 }
 
 /* Runs the signal handlers that have waited. Gives the exception that one has raised, or NULL. */
-static PyObject *signalled(void) {
+static PyObject *run_signal_handlers(void) {
     PyObject *error = PyObject_CallNoArgs(release_signals);
     if (error == Py_None) Py_CLEAR(error);
     return error;
@@ -80,7 +82,7 @@ static PyObject *dispatch(PyObject *site, PyObject *state) {
         }
         Py_DECREF(outcome);
     }
-    PyObject *error = signalled();
+    PyObject *error = run_signal_handlers();
     PyObject *outcome =
         error ? throw(error) : PyObject_CallMethodObjArgs(site, s_miss, state, fragments, NULL);
     Py_DECREF(fragments);
@@ -88,7 +90,7 @@ static PyObject *dispatch(PyObject *site, PyObject *state) {
 }
 
 /* Another compiler's hook, such as Paddle's, must not be handed the frames of this one. */
-static PyObject *dispatch_unseen(PyObject *site, PyObject *state) {
+static PyObject *dispatch_unhooked(PyObject *site, PyObject *state) {
     PyInterpreterState *interpreter = PyInterpreterState_Get();
     _PyFrameEvalFunction other = _PyInterpreterState_GetEvalFrameFunc(interpreter);
     if (other == _PyEval_EvalFrameDefault || other == evaluate) return dispatch(site, state);
@@ -111,21 +113,11 @@ static PyObject *interrupt(PyObject *suspended, PyObject *state, PyObject *error
     return outcome;
 }
 
-static PyObject *take_error(void) {
-    PyObject *type, *error, *traceback;
-    PyErr_Fetch(&type, &error, &traceback);
-    PyErr_NormalizeException(&type, &error, &traceback);
-    if (traceback) PyException_SetTraceback(error, traceback);
-    Py_XDECREF(type);
-    Py_XDECREF(traceback);
-    return error;
-}
-
 /* Gives (resume, payload) for a state. A signal that came meanwhile is handled where the fragment ends. */
 static PyObject *advance(PyObject *site, PyObject *state) {
     for (;;) {
-        PyObject *outcome = dispatch_unseen(site, state);
-        PyObject *failure = outcome ? NULL : take_error(), *error = signalled();
+        PyObject *outcome = dispatch_unhooked(site, state);
+        PyObject *failure = outcome ? NULL : take_error(), *error = run_signal_handlers();
         if (error && failure) PyException_SetContext(error, failure);
         else if (failure) error = failure;
         if (outcome == Py_True) Py_CLEAR(outcome);

@@ -102,6 +102,7 @@ class Scope:
             entry[0].clear()
 
     def discover(self, code: CodeType) -> Site | None:
+        """The site for a code object that the hook meets for the first time, or None to skip it."""
         skipped = is_resume_function(code) or (
             markers.is_library(code) and code not in markers.DISABLED
         )
@@ -115,9 +116,9 @@ class Scope:
 
 
 class _CycleBreaker:
-    """Empties the sites after a call's breaks, once the call's own site has let go of them.
+    """Empties the sites after a call's graph breaks when the call's own site is cleared or freed.
 
-    They refer to each other through code objects, where Python's collector cannot look.
+    Those sites refer to each other through code objects, where Python's collector cannot look.
     """
 
     def __init__(self, resume_sites: dict[Positions, Site]) -> None:
@@ -159,6 +160,7 @@ class Site:
         self._breaker = _CycleBreaker(self.resume_sites)
 
     def resume_at(self, positions: Positions, hooked: bool, how: Resumption) -> Resume:
+        """What CPython runs to continue the frames at `positions`. It is made once and cached."""
         key = positions, hooked, how
         if key not in self.resumes:
             self.resumes[key] = make_resume(
@@ -181,6 +183,7 @@ class Site:
         return self.resume_sites[positions]
 
     def miss(self, state: State, tried: tuple[Any, ...]) -> Any:
+        """Handle a cache miss, where all `tried` fragments failed. Returns (resume, payload)."""
         is_declined = not self.policy.should_translate(state, bool(self.positions))
         if is_declined or config.switch("SOTJIT_DISABLE"):
             return self.resume_at(self.positions, False, Resumption.REST), state
@@ -203,7 +206,10 @@ class Site:
         return self.uncompiled(hooked=False)(state)
 
     def interrupt(self, state: State, error: BaseException) -> Any:
-        """The resume that gives the suspended frames an exception, unless it is one of our own."""
+        """The (resume, state) that raises an error inside this site's frames, as for Ctrl-C.
+
+        It is None if the caller should raise the error as it is, as for sotjit's own errors.
+        """
         if isinstance(error, GraphBreakError | errors.InternalError):
             return None
         if not self.positions:
@@ -213,6 +219,7 @@ class Site:
         return self.resume_at(self.positions, False, Resumption.RAISE), [*state, error]
 
     def uncompiled(self, hooked: bool) -> Run:
+        """A fragment with no guards that leaves the rest of the frame to CPython."""
         resume = self.resume_at(self.positions, hooked, Resumption.REST)
         return lambda state: (resume, state)
 
@@ -232,6 +239,8 @@ class Site:
         self.fragments = (*self.fragments, run)
 
     def _once(self, run: Run) -> Run:
+        """Wrap a fragment so that it removes itself from the site when it first runs."""
+
         def once(state: State) -> Any:
             with locks.COMPILE:
                 self.fragments = tuple(each for each in self.fragments if each is not once)
@@ -244,6 +253,8 @@ class Site:
             self.fragments = tuple(new if run is old else run for run in self.fragments)
 
     def _timed(self, run: Run, info: FragmentInfo) -> Run:
+        """Wrap a fragment so that its calls are timed, until no report is watching any more."""
+
         def timed(state: State) -> Any:
             if not info.watchers:
                 self._replace(timed, run)
@@ -323,7 +334,7 @@ def clear() -> None:
 
 @contextlib.contextmanager
 def fresh_cache() -> Iterator[None]:
-    """Set all fragments aside for a while."""
+    """Run the block with an empty cache of fragments, and restore the old cache afterwards."""
     with locks.COMPILE:
         saved = [(site, dict(vars(site))) for site in _roots]
         clear()

@@ -1,4 +1,4 @@
-"""The object that stands for a decorated callable."""
+"""The callable object that `symbolic_translate` returns for a function."""
 
 from __future__ import annotations
 
@@ -36,7 +36,11 @@ class Translated(Entry):
         owners: Sequence[object] = (),
         policy: Policy = DECORATED,
     ) -> None:
-        """With `owners`, it has a site of its own for as long as they all live."""
+        """Wrap `target`, whose site is chosen by the code of `stands_for` if that is given.
+
+        With `owners`, the site is not shared with other callables, and lasts as long as they all
+        live.
+        """
         self._target, named = target, target if stands_for is None else stands_for
         self._site = _site_for(named, Scope.of(options), [*owners], policy)
         if not isinstance(target, paddle.nn.Layer):
@@ -45,7 +49,10 @@ class Translated(Entry):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """`paddle.jit.save`, like many tools, takes only what `inspect` calls a function."""
+        """The wrapped function's own type, so that `inspect.isfunction` accepts this object.
+
+        `paddle.jit.save` and many other tools require that.
+        """
         kind = type(self._target)
         return kind if kind in (types.FunctionType, types.MethodType) else type(self)
 
@@ -84,7 +91,10 @@ class Translated(Entry):
 
 
 def _site_for(target: Any, scope: Scope, owners: list[object], policy: Policy) -> Site:
-    """One site for each code object, except where many models or functions would share one."""
+    """The site for calls of a callable, found through the code that it finally runs.
+
+    Layers and nested decorators get a site each, so that many models do not share one cache.
+    """
     inner = target
     while type(inner) is not types.FunctionType:
         if isinstance(inner, functools.partial):
@@ -112,7 +122,7 @@ def _site_for(target: Any, scope: Scope, owners: list[object], policy: Policy) -
 
 
 def _call() -> None:
-    """Its code names the sites of callables that have none."""
+    """A placeholder whose code object identifies the site of a callable with no Python code."""
 
 
 rule(Entry.__call__)(wrapper_rules.call_translated)

@@ -1,11 +1,19 @@
-"""Ends a fragment early where its effects cannot wait for the end of its graph.
+"""Ends a fragment early where its Python side effects cannot wait for the end of its graph.
 
-A cut is a break at which CPython runs nothing: the next fragment starts at once. With two threads,
+A fragment runs its whole graph first and replays the side effects afterwards. That order could be
+noticed in three ways: by another thread, by an interrupt's handler, and in peak memory. A *cut*
+restores eager's order. It is a graph break at which CPython runs nothing, so the next fragment
+starts at once. With two threads, one fragment would let both train on the same batch:
+
+    batch = queue.pop()     | the graph reads queue[-1], and the pop comes after it
+    train_on(batch)         |
+
+After the cut, each thread takes its own:
 
     batch = queue.pop()     | first fragment, which has no graph and commits atomically
     train_on(batch)         | second fragment
 
-and a large cache that is replaced layer by layer gets a fragment for every few layers.
+Likewise, a large cache that is replaced layer by layer gets a fragment for every few layers.
 """
 
 from __future__ import annotations
@@ -42,9 +50,10 @@ _PLAIN_HANDLERS = {int, types.NoneType, types.BuiltinFunctionType}
 
 
 def keep_sections_atomic(t: Interpreter) -> None:
-    """Raise the `Break` for a cut, or else guard that none is needed.
+    """Keep changes to objects that threads may share as atomic as they are in eager.
 
-    A commit that finds a conflict starts over, so nothing with a lasting effect may come before it.
+    This raises the `Break` for a cut, or else adds a guard that none is needed. A commit that finds
+    another thread's change starts over, so nothing with a lasting effect may come before it.
     """
     sections, has_graph = t.heap.journal.atomic_sections(), bool(t.recorder.nodes)
     first_call = next((k for k, (form, _) in enumerate(t.heap.journal) if form != MUTATION), None)
@@ -68,7 +77,7 @@ def keep_sections_atomic(t: Interpreter) -> None:
 
 
 def _takes_an_object(section: Section) -> bool:
-    """Whether the code takes an object out of a shared one, and looks at it."""
+    """Whether the section takes an object out of a shared container and uses it, as from a pool."""
     return bool(section.old) and isinstance(section.old.if_forced(), Object)
 
 
@@ -81,9 +90,10 @@ def _cut_around(t: Interpreter, section: Section, is_late: bool = False) -> Brea
 
 
 def keep_handlers_reachable(t: Interpreter) -> None:
-    """The same for interrupts, which can come only after a graph's last lasting effect.
+    """Cut the fragment if an `except` or `finally` block could otherwise miss an interrupt.
 
-    So a block that would catch one must last until then, in a frame that can be suspended.
+    An interrupt can be raised only after the graph's last irreversible effect. So a `try` block
+    that would catch one must still be open then, in a frame that can be suspended.
     """
     settled, runs = t.recorder.effects.impure_prefix, t.try_regions
     lasting = {x.handler for x in runs.with_ops if x.last >= settled}
@@ -104,12 +114,16 @@ def keep_handlers_reachable(t: Interpreter) -> None:
 
 
 def _has_signal_handlers() -> bool:
-    """Whether a signal may raise another exception than `KeyboardInterrupt`, as a timeout does."""
+    """Whether the program has a Python signal handler, which may raise, as for a timeout."""
     return not _PLAIN_HANDLERS.issuperset(map(type, map(_signal.getsignal, _SIGNALS)))
 
 
 def free_dropped_tensors(t: Interpreter, results: list[Value | None]) -> None:
-    """The same for memory. A backward pass needs its whole tape, which holds its inputs anyway."""
+    """Cut the fragment if it would keep much memory alive that eager frees along the way.
+
+    A graph holds its inputs until it ends. Graphs with a backward pass are not cut, as that needs
+    its whole tape, which holds the inputs anyway.
+    """
     if t.options.full_graph or tapes.trains(t.recorder.nodes):
         return
     dropped = list(_dropped_bytes(t, results))
@@ -151,7 +165,7 @@ def free_dropped_tensors(t: Interpreter, results: list[Value | None]) -> None:
 
 
 def _dropped_bytes(t: Interpreter, results: list[Value | None]) -> Iterator[tuple[int, Any]]:
-    """For each existing tensor that the trace drops before its last node: when, and its size."""
+    """(nodes so far, bytes) for each external tensor that the code drops in mid-graph."""
     inputs = {id(tensor.real): var for var, tensor in t.heap.inputs.items()}
     last: dict[int, tuple[int, Any]] = {}
     for old, new, at in t.heap.lifetimes.drops:
@@ -175,7 +189,7 @@ def _existing_tensors(values: Iterable[Value | None]) -> Iterator[Any]:
 
 
 def _parts(values: Iterable[Value | None], seen: set[Value]) -> Iterator[Value]:
-    """The values, and all that the virtual ones among them hold."""
+    """The given values, and recursively all values that the virtual ones among them contain."""
     for value in values:
         if value is not None and value not in seen:
             seen.add(value)

@@ -12,9 +12,11 @@ _threshold = 0  # The youngest generation's, while a pause has replaced it with 
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """A trace's values refer to each other and to the call's objects. They all go at its end.
+    """Suspend automatic garbage collection during the block, and collect once at its end.
 
-    `gc.enable` and `gc.disable` stay the program's own, as its other threads may use them now.
+    A trace's values form cycles that hold the call's objects, and that collection frees them. The
+    pause sets the threshold, as the program's other threads may be using `gc.enable` and
+    `gc.disable`.
     """
     global _threshold
     try:
@@ -29,8 +31,11 @@ def paused() -> Iterator[None]:
 
 
 def _collect() -> None:
-    """Python's own collections also reach the older generations, where dropped functions wait with
-    their compiled code. Explicit ones alone would keep those from ever being due."""
+    """Collect the youngest generation, and any older one that is due.
+
+    Only an automatic collection moves on to the older generations, where dropped functions wait
+    with their compiled code. So this provokes one before the explicit collection.
+    """
     if _is_paused():
         gc.set_threshold(1)
         _ = set[int](), set[int]()  # New containers start one.
@@ -39,7 +44,7 @@ def _collect() -> None:
 
 
 def _is_paused() -> bool:
-    """False if the program has chosen a threshold meanwhile, or had 0 before."""
+    """Whether our pause is in force: the collector was on, and nobody has set a threshold since."""
     return bool(_threshold) and gc.get_threshold()[0] <= 1
 
 

@@ -35,18 +35,18 @@ _Definitions = tuple[tuple[str, CodeType], ...]
 
 
 def own_methods(cls: type) -> set[str]:
-    """The names that a twin's class takes over."""
+    """The names of a Layer class's methods that its twin's class overrides with an `OwnMethod`."""
     names = {name for name, _ in _definitions(cls)}
     for name, value in _members(cls):
-        if name[:2] != "__" and (type(value) is classmethod or _uses_its_class(value)):
+        if name[:2] != "__" and (type(value) is classmethod or _needs_real_class(value)):
             names.add(name)
     return names
 
 
 def runs_on_original(cls: type, name: str) -> bool:
-    """Whether the method's `self` is the original Layer, where others get the twin."""
+    """Whether a twin's method is bound to the original Layer. Most are bound to the twin itself."""
     definitions = (vars(base).get(name) for base in cls.__mro__)
-    return name == "forward" or any(map(_uses_its_class, definitions))
+    return name == "forward" or any(map(_needs_real_class, definitions))
 
 
 def _members(cls: type) -> Iterator[tuple[str, Any]]:
@@ -54,7 +54,7 @@ def _members(cls: type) -> Iterator[tuple[str, Any]]:
 
 
 def _definitions(cls: type) -> _Definitions:
-    """Of the methods that the class adds to `paddle.nn.Layer`, and of its `forward`."""
+    """The name and code of `forward`, and of each method that a class adds to `paddle.nn.Layer`."""
     found = []
     for name, value in _members(cls):
         is_new = name[:2] != "__" and (name == "forward" or not hasattr(paddle.nn.Layer, name))
@@ -70,7 +70,7 @@ def _methods(definitions: _Definitions) -> Methods:
 
 
 class Methods:
-    """Which of a class's methods call which, and which are drivers."""
+    """The call graph of a Layer class's methods, which tells drivers from those that compute."""
 
     def __init__(self, definitions: _Definitions) -> None:
         self.codes: dict[str, list[CodeType]] = {}  # Of every class that defines the name.
@@ -80,7 +80,7 @@ class Methods:
         self.reach = functools.cache(self._reach)
 
     def uses_members(self, name: str, layer: Any) -> bool:
-        """Whether its own code names a sublayer, parameter or buffer."""
+        """Whether the method's own code names a sublayer, parameter or buffer of the Layer."""
         names = {each for code in self.codes[name] for each in _names(code)}
         return any(not names.isdisjoint(vars(layer).get(kind, ())) for kind in MEMBER_DICTS)
 
@@ -91,7 +91,7 @@ class Methods:
         return self.uses_members(name, layer) or not any(map(self.drives, callers))
 
     def _reach(self, name: str) -> list[str]:
-        """The method, and those that it may come to. `forward` is compiled as a whole."""
+        """The method and all that it may call on `self`, directly or not, apart from `forward`."""
         found = [name] if name != "forward" else []
         for each in found:
             named = (x for code in self.codes[each] for x in _names(code) if x in self.codes)
@@ -100,11 +100,14 @@ class Methods:
 
     def _drives(self, name: str) -> bool:
         codes = (code for each in self.reach(name) for code in self.codes[each])
-        return any(not x.co_argcount or _lets_go(x, x.co_varnames[0]) for x in codes)
+        return any(not x.co_argcount or _escapes(x, x.co_varnames[0]) for x in codes)
 
 
 class OwnMethod:
-    """Stands for a method in a twin's class. It is compiled if it computes, as `forward` does."""
+    """The descriptor for a method in a twin's class.
+
+    It gives a compiled method if that computes.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -163,8 +166,8 @@ def _names(code: CodeType) -> Iterator[str]:
     return itertools.chain.from_iterable(each.co_names for each in _nested(code))
 
 
-def _uses_its_class(function: Any) -> bool:
-    """Whether it does more with `type(self)` than use its attributes, as `super` and `is` do."""
+def _needs_real_class(function: Any) -> bool:
+    """Whether a method depends on `type(self)` being the user's class, as in `type(self) is A`."""
     if type(function) is not FunctionType:
         return False
     code = getattr(inspect.unwrap(function), "__code__", None)
@@ -179,8 +182,8 @@ def _uses_its_class(function: Any) -> bool:
     return False
 
 
-def _lets_go(code: CodeType, this: str) -> bool:
-    """Whether the code does more with the variable than use its attributes."""
+def _escapes(code: CodeType, this: str) -> bool:
+    """Whether the code calls the object in the variable `this`, or passes it to other code."""
     for listing, at in _loads(code, this):
         before, after = listing.instructions[max(at - 3, 0) : at], listing.instructions[at + 1]
         asks = after.op == "LOAD_CONST" and any(x.arg in ("getattr", "hasattr") for x in before)
@@ -190,7 +193,7 @@ def _lets_go(code: CodeType, this: str) -> bool:
 
 
 def _loads(code: CodeType, variable: str) -> Iterator[tuple[Listing, int]]:
-    """The instructions that read it, also in nested functions."""
+    """The listing and index of each instruction that reads a variable, in nested functions too."""
     for listing in map(decode, _nested(code)):
         is_cell = variable in (*listing.code.co_cellvars, *listing.code.co_freevars)
         load = "LOAD_DEREF" if is_cell else "LOAD_FAST"

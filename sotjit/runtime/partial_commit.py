@@ -40,7 +40,10 @@ class PartialCommit:
         self.outputs = [None if var in numbers else var.name for var in writer.graph.outputs]
 
     def __call__(self, state: list[Any], error: BaseException, *results: Any) -> Any:
-        """The outcome that raises the error. With None, it is raised after the whole fragment."""
+        """The (resume, state) that raises the interrupt inside its `try` block.
+
+        If there is none, this returns None, and the interrupt is raised after the whole fragment.
+        """
         known, owned = dict(zip(self.outputs, results)), owned_by(self.entry_point, state)
         for each in self.exits:
             try:
@@ -87,5 +90,5 @@ class PartialCommit:
 
 
 def _signatures(nodes: list[Node]) -> list[str]:
-    """Enough to tell that two traces have given their results the same names."""
+    """A text for each node, to check that two traces have the same ops and tensor names."""
     return [f"{node.outputs}{node.name}{node.inputs}" for node in nodes]

@@ -1,4 +1,4 @@
-"""With SOTJIT_SELF_CHECK=1, a trace that took shortcuts must equal one that takes none."""
+"""SOTJIT_SELF_CHECK: checks that a trace which was memoised or rewound equals a fresh one."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from sotjit.values.immutables import is_constant
 
 
 def require_same(quick: FragmentWriter, plain: FragmentWriter) -> None:
-    """The quick one may have more guards."""
+    """Raise unless the `quick` trace has the graph of the `plain` one, and at least its guards."""
     if changes := [*difflib.unified_diff(_listing(plain), _listing(quick), lineterm="", n=1)]:
         raise AssertionError("\n".join(["a shortcut has changed the trace:", *changes[:20]]))
     forms, guards = _GuardNumbering(), plain.t.heap.guards
@@ -37,7 +37,7 @@ def _listing(writer: FragmentWriter) -> list[str]:
 
 
 class _GuardNumbering:
-    """Numbers guards and sources, so that those which say the same have one number."""
+    """Value numbering for guards and sources: structurally equal ones get the same number."""
 
     def __init__(self) -> None:
         self.numbers: dict[Hashable, int] = {}

@@ -23,7 +23,10 @@ from sotjit.values.lifetimes import Owned
 
 
 class EntryPoint(Protocol):
-    """Where a translation starts. With no `positions`, the state is [function, args, kwargs]."""
+    """A site as the tracer sees it.
+
+    With no `positions` it is a call, whose state is [function, args, kwargs].
+    """
 
     positions: Positions
     options: Options
@@ -40,14 +43,17 @@ def shapes_for(entry_point: EntryPoint, history: ShapeProfile) -> Shapes:
 
 
 def owned_by(entry_point: EntryPoint, state: list[Any]) -> Owned:
-    """It counts references, so it must come before any trace."""
+    """The objects of a state that nothing else refers to, and that the traced code may thus free.
+
+    It reads reference counts, so call it before tracing adds references.
+    """
     reals = state.copy() if entry_point.positions else [*state[1], *state[2].values()]
     answers = zip(reals, last_references(reals))
     return {id(x): answer for x, answer in answers if answer is not None and not is_constant(x)}
 
 
 def trace(t: Interpreter, entry_point: EntryPoint, state: list[Any], owned: Owned) -> Value | None:
-    """The call's result, or None if the trace stopped before that."""
+    """Interpret from the entry point, and return the call's result, or None at the planned stop."""
     values = [Lazy(t.heap, Item(STATE, at), real) for at, real in enumerate(state)]
     require_plain_eager(t)
     if entry_point.positions:

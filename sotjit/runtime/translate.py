@@ -1,4 +1,17 @@
-"""One call or one suspended stack of frames in; a guarded fragment out."""
+"""Translates a call, or the suspended frames after a graph break, into a guarded fragment.
+
+Where a trace must end shows only when the tracer meets something that it cannot follow, perhaps
+midway through an instruction. So the tracer then goes back, by rewinding or by tracing again, and
+stops just before that instruction. If the state there cannot be rebuilt, it stops earlier still.
+
+    def f(x):                     def fragment(state):
+        y = x * 2                     if not guards_hold(state):
+        print(y)            ->            return None
+        return y + 1                  y = graph(x)
+                                      return resume_at_the_call, [x, y, print, y]
+
+CPython makes the call, and `return y + 1` is translated when the next site is first reached.
+"""
 
 from __future__ import annotations
 
@@ -43,17 +56,17 @@ _Visited = set[tuple[Listing, int]]  # Instructions.
 
 @dataclass
 class _Stop:
-    """Why and where a trace ends early."""
+    """Why a trace must end early, and after how many instructions."""
 
     cause: Break
-    step: int
+    instruction_count: int
     info: BreakInfo
     first: BreakInfo  # The break that led to this one, if that is another.
     guards: Guards  # Of the first trace, if what stopped it may be this call's alone.
 
 
 def translate(entry_point: EntryPoint, state: list[Any], info: FragmentInfo) -> Fragment:
-    """Trace, and at a break go back to the step before it. Fills `info` in."""
+    """Trace and compile from an entry point, and describe the resulting fragment in `info`."""
     if events.is_recording():
         info.caller = user_code.caller_of(info.filename, (at.line for at in entry_point.positions))
     memoises, owned = True, owned_by(entry_point, state)
@@ -86,7 +99,10 @@ def translate(entry_point: EntryPoint, state: list[Any], info: FragmentInfo) -> 
 def _trace_up_to_a_stop(
     entry_point: EntryPoint, state: list[Any], owned: Owned, info: FragmentInfo, memoises: bool
 ) -> tuple[Interpreter, _Stop | None, tuple[FragmentWriter, Resume | None] | None, _Visited]:
-    """Nothing is written if it must stop at once."""
+    """Trace, and after each break go back to an earlier stop, until a fragment can be written.
+
+    The written code is None if not even the first instruction can be traced.
+    """
     entry = Origin(0, info.filename, info.lineno)
     observed: dict[int, Any] = {}
     visited: _Visited = set()
@@ -94,7 +110,10 @@ def _trace_up_to_a_stop(
 
     def interpreter(memoises: bool) -> Interpreter:
         visited.clear()
-        shapes, end = shapes_for(entry_point, entry_point.history), stop.step if stop else None
+        shapes, end = (
+            shapes_for(entry_point, entry_point.history),
+            stop.instruction_count if stop else None,
+        )
         t = Interpreter(HANDLERS, shapes, observed, entry, end, entry_point.options, memoises)
         if events.is_recording():
             t.handlers = _NotingHandlers(t, visited)
@@ -111,9 +130,11 @@ def _trace_up_to_a_stop(
             if stop is None and isinstance(error, Break) and error.reason.is_transient:
                 info.is_transient = _may_be_transient(entry_point)
             stop = _earlier_stop(t, error, stop, info.is_transient)
-        if stop.step == 0:
+        if stop.instruction_count == 0:
             return t, stop, None, visited
-        if not (is_at_stop := not is_at_stop and t.rewind(stop.step, stop.cause.reason)):
+        if not (
+            is_at_stop := not is_at_stop and t.rewind(stop.instruction_count, stop.cause.reason)
+        ):
             t = interpreter(memoises)
     took_shortcuts = is_at_stop or (t.summaries and t.summaries.replays)
     if took_shortcuts and config.switch("SOTJIT_SELF_CHECK"):
@@ -162,7 +183,7 @@ def _warn_of_unused_format(graph: Graph, options: Options) -> None:
 def _finish(
     t: Interpreter, entry_point: EntryPoint, result: Value | None, stop: _Stop | None
 ) -> tuple[FragmentWriter, Resume | None]:
-    """The code that builds the result, or else the state and the step that takes it."""
+    """Write the fragment's code: it builds the call's result, or else the state and its resume."""
     if result or not stop:
         return _write(t, [result]), None
     how = _resumption(t, stop.cause.reason)
@@ -182,8 +203,8 @@ def _write(t: Interpreter, values: list[Value | None]) -> FragmentWriter:
 
 
 def _may_be_transient(entry_point: EntryPoint) -> bool:
-    """A break that keeps coming back at one site is like any other."""
-    key = "passing", id(entry_point)
+    """Count a one-off break at this site, and tell whether it is still rare enough to be one."""
+    key = "transient", id(entry_point)
     entry_point.history[key] = entry_point.history.get(key, 0) + 1
     return bool(entry_point.history[key] <= graph_breaks.MAX_TRANSIENT)
 
@@ -199,11 +220,11 @@ def _earlier_stop(
     if later is None:
         if not is_transient:
             _enforce(t, cause, info, origin)
-        passes = is_error or cause.reason.is_transient
+        keeps_guards = is_error or cause.reason.is_transient
         return _Stop(
-            cause, origin.instruction_count, info, info, t.heap.guards if passes else Guards()
+            cause, origin.instruction_count, info, info, t.heap.guards if keeps_guards else Guards()
         )
-    assert origin.instruction_count < later.step, f"no progress past {info}"
+    assert origin.instruction_count < later.instruction_count, f"no progress past {info}"
     if not (is_error or cause.reason.is_cut):
         info = replace(info, reason=f"{cause} (at line {later.first.lineno}, {later.first.reason})")
     return _Stop(cause, origin.instruction_count, info, later.first, later.guards)
@@ -251,7 +272,10 @@ def _as_break(t: Interpreter, error: Break | Raised) -> tuple[Break, Origin]:
 
 
 def _enforce(t: Interpreter, cause: Break, info: BreakInfo, at: Origin) -> None:
-    """Raise if the user has forbidden this break. Their own errors are theirs to see."""
+    """Raise `GraphBreakError` if `full_graph` or a `psdb` check forbids this break.
+
+    A break for the program's own exception is allowed, so that the user sees that exception.
+    """
     if cause.reason.is_forced or (cause.reason is graph_breaks.RAISES and cause.origin is None):
         return
     is_fallback = cause.reason.falls_back or at.instruction_count == 0

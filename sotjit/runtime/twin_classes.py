@@ -16,10 +16,10 @@ from typing import Any
 
 
 class TwinClass(type):
-    """The metaclass. Python's own lookups on instances bypass it, and all else is passed on."""
+    """The metaclass of a twin's class, which forwards all its uses to the user's class."""
 
     def __new__(cls, name: str, bases: tuple[type, ...], namespace: Any, **options: Any) -> Any:
-        """A class that is derived from a twin's class derives from the user's."""
+        """Make a subclass of a twin's class derive from the user's class instead."""
         return type(name, tuple(map(users_class, bases)), namespace, **options)
 
     def __getattribute__(cls, name: str) -> Any:
@@ -52,12 +52,12 @@ class TwinClass(type):
 
 
 def users_class(cls: Any) -> Any:
-    """The class that a twin's class stands for; anything else as it is."""
+    """The user's class behind a twin's class. Any other value is returned unchanged."""
     return type.__getattribute__(cls, "__bases__")[-1] if isinstance(cls, TwinClass) else cls
 
 
 def derive(mixin: type, cls: type, namespace: dict[str, Any]) -> type:
-    """The twin's class. The code of the user's metaclass is not run for it."""
+    """Create a twin's class from a mixin and the user's class, without running their metaclass."""
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
     return type.__new__(_metaclass(type(cls)), cls.__name__, (mixin, cls), names | namespace)
 

@@ -29,14 +29,14 @@ _twin_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDiction
 
 
 class Twin:
-    """Comes before the user's class among the bases of a twin's class."""
+    """The mixin that makes a twin act as its original Layer in comparisons, copies and pickles."""
 
     __slots__ = ()
     original_layer: Any
     __call__: Any
 
     def __init_subclass__(cls) -> None:
-        """The user's, which may register the class somewhere, is not run."""
+        """Skip the user's `__init_subclass__`, which might register the twin's class somewhere."""
 
     @property
     def __class__(self) -> type:
@@ -68,7 +68,7 @@ class Twin:
         return translated_layer, (self.original_layer, self.__call__._site.options)
 
     def __setstate__(self, state: Any) -> None:
-        """An older pickle gives a bare twin its Layer and options in this way."""
+        """Restore the Layer's state, or the (Layer, options) of an earlier release's pickle."""
         if type(state) is tuple and state and type(state[-1]) is Options:
             _attach(self, *state)
         else:
@@ -76,13 +76,16 @@ class Twin:
 
 
 class _SlottedTwin(Twin):
-    """With the slots in one base, a twin can change its class."""
+    """A `Twin` that declares the slots, so that twins share a layout and can change class."""
 
     __slots__ = _SLOTS
 
 
 class LayerCall:
-    """What a call of the twin does. It holds the twin weakly, so a dropped model goes at once."""
+    """The callable that is traced when a twin is called.
+
+    It holds the twin weakly, so that a dropped model is freed at once.
+    """
 
     __slots__ = ("layer", "twin")
 
@@ -94,7 +97,9 @@ class LayerCall:
         return inspect.signature(self.layer)
 
     def callee(self) -> Any:
-        """Only hooks need the twin, and following it would take more guards."""
+        """The original Layer, or the twin's plain `__call__` if forward hooks must be given the
+        twin.
+        """
         layer = self.layer
         twin = self.twin() if has_forward_hooks(layer) else None
         return layer if twin is None else super(Twin, twin).__call__  # type: ignore[misc]
@@ -110,7 +115,7 @@ rule(LayerCall.__call__)(wrapper_rules.call_layer)
 
 
 def translated_layer(layer: Any, options: Options) -> Any:
-    """A second Layer that shares all its attributes with the first, and is called through us."""
+    """Make a twin: a Layer that shares all attributes with `layer`, and runs compiled."""
     twin = _bare_twin(type(layer))
     _attach(twin, layer, options)
     return twin
@@ -154,14 +159,14 @@ def _attach(twin: Any, layer: Any, options: Options) -> None:
 
 
 def is_decorated(target: Any) -> bool:
-    """Whether a call of this goes through the JIT as it is."""
+    """Whether calling this function, method or Layer already goes through the JIT."""
     if isinstance(target, paddle.nn.Layer):
         return is_decorated(target.__call__) or is_decorated(target.forward)
     return isinstance(target.__func__ if type(target) is types.MethodType else target, Translated)
 
 
 def undecorated(target: Any) -> Any:
-    """What a decorated function or Layer was made from; anything else as it is."""
+    """The function or Layer that a decorated one wraps. Any other value is returned unchanged."""
     if isinstance(target, Twin):
         return target.original_layer
     if type(target) is types.MethodType and isinstance(target.__self__, paddle.nn.Layer):

@@ -15,7 +15,7 @@ from sotjit.saved.program import Block, If, Move, OpCall, Ops, Plain, Program, S
 
 
 def function_of(program: Program, filename: str) -> Callable[..., list[Any]]:
-    """It takes a list of the inputs and one of the weights, and gives a list of the outputs."""
+    """The program as a function from (list of inputs, list of weights) to a list of outputs."""
     writer, module = _SourceWriter(), ast.parse("def program(inputs, weights): pass")
     definition: Any = module.body[0]
     definition.body = [

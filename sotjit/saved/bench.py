@@ -28,7 +28,10 @@ class Verdict(NamedTuple):
 def sample_inputs(
     loaded: Model, shapes: Sequence[tuple[str | None, tuple[int, ...]]]
 ) -> dict[str, np.ndarray]:
-    """Shapes with no name go to the inputs in order. Floats are from 0 to 1, and integers are 1."""
+    """Random inputs of the given shapes, by name.
+
+    Unnamed shapes go to the inputs in order. Floats are from 0 to 1, and integers are 1.
+    """
     given = {name: shape for name, shape in shapes if name is not None}
     names, others = loaded.input_names, [shape for name, shape in shapes if name is None]
     if set(given) - set(names) or len(given) + len(others) > len(names):

@@ -43,7 +43,7 @@ def _was_called(name: str, config: Config) -> bool:
 
 
 def _is_on(option: str, config: Config) -> bool:
-    """For the options that only the summary's table shows."""
+    """Whether a config's option is on, read from `summary()` as it has no getter."""
     return re.search(rf"\| {option} +\| true".encode(), _contents(config.summary)) is not None
 
 
@@ -94,7 +94,7 @@ def model_name(config: Config) -> str:
 
 @contextlib.contextmanager
 def model_files(config: Config) -> Iterator[Files]:
-    """Those of a model in memory are temporary, as Paddle's readers take only files."""
+    """The files of a config's model. A model in memory is written to temporary ones for Paddle."""
     program, weights, folder = map(
         _contents, (config.prog_file, config.params_file, config.model_dir)
     )
@@ -117,7 +117,7 @@ def model_files(config: Config) -> Iterator[Files]:
 
 
 def _is_overridden(program: bytes, folder: bytes) -> bool:
-    """If a config names both, Paddle prefers the folder's program to any but a new one."""
+    """Whether Paddle ignores the config's old-format program file for its folder's `__model__`."""
     return not program.endswith(b".json") and Path(os.fsdecode(folder), "__model__").is_file()
 
 
@@ -130,7 +130,7 @@ def is_json(program: bytes) -> bool:
 
 
 def write_program(program: bytes, folder: Path) -> Files:
-    """The file for the weights is yet to be written."""
+    """Write a program's bytes into a folder. Returns its path, and the path for its weights."""
     suffix = ".json" if is_json(program) else ".pdmodel"
     found = Files(folder / f"model-in-memory{suffix}", folder / "weights-in-memory")
     found.program.write_bytes(program)
@@ -138,7 +138,10 @@ def write_program(program: bytes, folder: Path) -> Files:
 
 
 def for_files(found: Files, settings: Config | None = None) -> Config:
-    """With no `settings` to follow, oneDNN is off, as it fails on some models and rounds more."""
+    """A config for Paddle's predictor on these files, which follows `settings`.
+
+    Without those, oneDNN is off, as it fails on some models and rounds more.
+    """
     if settings is None or settings.model_from_memory():  # No call takes that back.
         config = Config()
         if hasattr(config, "disable_onednn"):  # Some builds have no oneDNN.
@@ -158,7 +161,7 @@ def for_files(found: Files, settings: Config | None = None) -> Config:
 
 
 def _contents(getter: Callable[[], str]) -> bytes:
-    """A config gives even a model's bytes only as text, or within the error that they are none."""
+    """The bytes behind a config's text getter, also if they are not valid UTF-8."""
     try:
         return getter().encode()
     except UnicodeDecodeError as error:

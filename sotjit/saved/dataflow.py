@@ -1,4 +1,4 @@
-"""Follows a program's values backwards: which are still needed, and which may decide a size."""
+"""Backward dataflow analyses of a saved program: liveness, and which values may decide a size."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from sotjit.saved.program import (
 
 
 def prune(program: Program) -> set[Slot]:
-    """Drop what no output needs, and note where values die. Gives those needed at the start."""
+    """Remove dead code, and note each slot's last use. Returns the slots that are live at entry."""
     return _live_before(program.body, {slot for _, slot in program.outputs}, prunes=True)
 
 
@@ -57,7 +57,7 @@ def _live_before(block: Block, live: Set[Slot], prunes: bool) -> set[Slot]:
 
 
 def _is_needed(call: OpCall, live: set[Slot], prunes: bool) -> bool:
-    """It makes `live` what is so before the call."""
+    """Whether any of a call's results is live. If so, `live` is updated to before the call."""
     if live.isdisjoint(call.results):
         return False
     if prunes:
@@ -69,7 +69,7 @@ def _is_needed(call: OpCall, live: set[Slot], prunes: bool) -> bool:
 
 
 def find_sizing(program: Program) -> set[Slot]:
-    """The integers that ops take as sizes, axes or bounds, and those that they come from."""
+    """The integer slots that ops take as sizes, axes or bounds, and their sources."""
     sources: dict[Slot | None, list[Slot]] = {}
     pending: list[Slot] = []
     for statement in statements(program.body):

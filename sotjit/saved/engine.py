@@ -52,7 +52,7 @@ def follow_threads() -> None:
 
 
 def _tables_among(weights: Mapping[str, Any], program: Program) -> list[str]:
-    """They are not frozen, so they keep their format."""
+    """The names of the weights that are tables, such as masks, and must not be quantized."""
     return [
         name
         for name in program.weights
@@ -62,7 +62,10 @@ def _tables_among(weights: Mapping[str, Any], program: Program) -> list[str]:
 
 
 class Engine:
-    """Any thread may call `run`. With the `digest` of its program, it uses the disk cache."""
+    """Runs one program on its weights, from any thread.
+
+    It uses the disk cache if it is given the `digest` of the program's file.
+    """
 
     def __init__(
         self,
@@ -92,7 +95,9 @@ class Engine:
             self.overflow: dict[ProgramSite, ProgramFragment] = {}
 
     def forget(self) -> None:
-        """For when the weights no longer have the shapes and dtypes that the program declares."""
+        """Drop the fragments and stop using the disk cache, as a weight's shape or dtype has
+        changed.
+        """
         self.digest = None
         self.drop_fragments()
 
@@ -181,7 +186,9 @@ class Engine:
             return fragment
 
     def _entry_name(self, *call: object) -> str | None:
-        """Where the disk cache keeps the fragment that this very call leads to, if it does."""
+        """The disk cache's key for the fragment of this site and these exact sizes, if it is
+        cached.
+        """
         if self.digest is None or not compile_service.is_storable(self.options):
             return None
         return cache.key_of(self.digest, self.options, target_for(self.options), self.tables, *call)

@@ -50,7 +50,7 @@ def announce(reason: str, name: str) -> None:
 def rebuild(
     program: bytes, weights: Mapping[str, paddle.Tensor], settings: Config | None
 ) -> PaddlePredictor:
-    """`weights` must be in the order of the model's file."""
+    """Create Paddle's predictor from a program's bytes and its weights, in their file's order."""
     with tempfile.TemporaryDirectory() as folder:
         found = configs.write_program(program, Path(folder))
         if weights:
@@ -76,7 +76,10 @@ def run(
 
 
 class FallbackPredictors:
-    """Paddle's predictors for one model. None is cloned, as that reads the files again."""
+    """A pool of Paddle's predictors for one model.
+
+    It never clones one, as that rereads the files.
+    """
 
     def __init__(self, name: str, create: Callable[[], PaddlePredictor]) -> None:
         self.name, self.create = name, create
@@ -85,7 +88,10 @@ class FallbackPredictors:
         self._may_have_state = False
 
     def adopt(self, first: PaddlePredictor, create: Callable[[], PaddlePredictor]) -> None:
-        """For a model that only Paddle runs. Its calls may change its weights."""
+        """Start the pool with a given predictor, for a model that only Paddle can run.
+
+        Such a model may change its own weights, so its predictors are kept even after an error.
+        """
         self._idle, self.create, self._may_have_state = [first], create, True
 
     def announce_once(self, reason: str) -> None:
@@ -94,7 +100,7 @@ class FallbackPredictors:
             announce(reason, self.name)
 
     def run(self, inputs: Mapping[str, Data | None]) -> list[Output]:
-        """Any thread may call it. A predictor that raises is kept only for its state."""
+        """Run the inputs on an idle predictor, or on a new one. Any thread may call this."""
         idle = self._idle
         try:
             predictor = idle.pop()

@@ -21,7 +21,10 @@ from sotjit.saved.program import Unsupported
 
 
 class FallbackModel(Model):
-    """Its engine has no ops, and only holds the weights for `parameters`."""
+    """A `Model` that Paddle's predictor runs.
+
+    Its engine only holds the weights for `parameters`.
+    """
 
     def __init__(self, found: Files, options: Options) -> None:
         name, program = str(found.program), files.read_interface(found.program)
@@ -51,7 +54,7 @@ def _predictor_for(found: Files) -> fallback.PaddlePredictor:
 
 
 def load(found: Files, options: Options) -> Model:
-    """A compiled model, or else Paddle's with a warning."""
+    """Load a saved model for compiling, or warn and leave it to Paddle if it is unsupported."""
     try:
         return model.from_files(found, options)
     except Unsupported as error:

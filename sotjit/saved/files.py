@@ -28,7 +28,7 @@ _REFUSALS = (ValueError, RuntimeError, OSError, IndexError, MemoryError, TypeErr
 
 
 class WeightMismatch(Unsupported, ValueError):
-    """A weight is not as declared. It may be another model's, but Paddle would try it."""
+    """A stored weight differs from the program's declaration, so it may be another model's."""
 
 
 class Files(NamedTuple):
@@ -37,7 +37,7 @@ class Files(NamedTuple):
 
 
 def locate(path: str | os.PathLike[str]) -> Files:
-    """From a folder with one model, the files' common prefix, or either file."""
+    """Find a model's files from their folder, their common prefix, or the path of either."""
     path = Path(path)
     if path.is_dir() and (found := _in_folder(path)):
         return found
@@ -52,7 +52,7 @@ def locate(path: str | os.PathLike[str]) -> Files:
 
 
 def _in_folder(folder: Path) -> Files | None:
-    """It passes over the "._" files of archives from macOS, and prefers a model to its cache."""
+    """The files of a folder's one model, skipping "._" files and Paddle's optimized copy."""
     visible = [file for file in folder.iterdir() if not file.name.startswith("._")]
     stems = {file.stem for file in visible if file.suffix == ".pdiparams"}
     for name in _BARE_PROGRAMS:
@@ -72,7 +72,7 @@ def _beside(program: Path) -> Files:
 
 
 def read_program(path: Path) -> Program:
-    """As in Paddle, a file of any name is an old program unless it ends in ".json"."""
+    """Read a program file. As in Paddle, it has the old format unless its name ends in ".json"."""
     try:
         if path.suffix != ".json":
             old = descs.parse(path.read_bytes())
@@ -104,7 +104,10 @@ def read_interface(path: Path) -> Program:
 
 
 def read_weights(path: Path, program: Program) -> dict[str, Any]:
-    """All that the files hold, in the order of a combined file, which has no names."""
+    """Read all of a model's weights, by name.
+
+    A combined file has them in the order of the names.
+    """
     specs: Any = {name: program.specs[slot.number] for name, slot in program.weights.items()}
     specs = dict(sorted((specs | program.unused).items()))
     if not specs:

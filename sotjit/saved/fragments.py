@@ -1,4 +1,4 @@
-"""A compiled run of a program's calls, and the place in the program that keeps several."""
+"""The fragments and sites of a saved model: compiled runs of ops, and where they are cached."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ def run_eagerly(calls: Sequence[OpCall], values: list[Any]) -> None:
 
 @dataclass(eq=False)
 class ProgramFragment:
-    """It stands for `length` calls. With no `code`, they run eagerly."""
+    """Compiled code for the next `length` op calls of a program.
+
+    With no `code`, they run eagerly.
+    """
 
     length: int
     conditions: str = "True"
@@ -45,7 +48,7 @@ class ProgramFragment:
         return {name: vars(self)[name] for name in self.__dataclass_fields__} | {"info": None}
 
     def link(self) -> None:
-        """Make it ready to run in this process."""
+        """Compile the guards and load the code, so that the fragment can run in this process."""
         self._test = compile(self.conditions, "<sotjit guards>", "eval")
         self._function: Any = self.code.link() if type(self.code) is UnlinkedGraph else self.code
 
@@ -65,7 +68,7 @@ class ProgramFragment:
 
 
 class ProgramSite:
-    """The calls from some place to the end of their row, and fragments that start there."""
+    """A position in a straight run of op calls, with the fragments that start there."""
 
     def __init__(self, calls: Sequence[OpCall], program: Program, dynamic: bool) -> None:
         self.calls, weights = calls, set(program.weights.values())
@@ -79,7 +82,10 @@ class ProgramSite:
                 self.operands.append((slot, declared, slot in program.sizing, varies))
 
     def describe(self, values: Sequence[Any]) -> tuple[tuple[Hashable, ...], list[int]]:
-        """What a fragment must have been made for, and the numbers that it may take as symbols."""
+        """The cache key for the current tensors, and the values of its symbols.
+
+        The key has the dtypes and fixed sizes, with None for each symbolic one.
+        """
         key, numbers = [], list[int]()
 
         def pattern(real: Sequence[int], free: Sequence[bool]) -> tuple[int | None, ...]:

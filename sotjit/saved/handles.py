@@ -22,7 +22,10 @@ _DTYPES = [np.dtype(x) for x in "int8 uint8 int32 int64 float32 float64 float16 
 
 
 class IOHandle:
-    """Its data stays until the user or a run replaces it."""
+    """An input or output of a predictor.
+
+    It keeps its data until the user or a run replaces that.
+    """
 
     def __init__(self, name: str, spec: Spec, shape: Sequence[int] = (0,)) -> None:
         self._name, self._dtype = name, spec.dtype
@@ -32,7 +35,7 @@ class IOHandle:
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        """For `isinstance`. A real subclass would need a C++ object inside."""
+        """Paddle's handle class, so that `isinstance` holds. A subclass would need a C++ object."""
         return inference.Handle
 
     def reshape(self, shape: Sequence[int]) -> None:

@@ -54,7 +54,10 @@ def convert(
     inputs: Sequence[Any] | None = None,
     with_gradients: bool = False,
 ) -> Program:
-    """`inputs` default to all that the program feeds. The others must not be needed."""
+    """Convert a PIR program to a `Program` that computes `outputs` from `inputs`.
+
+    By default, those are all that the program feeds.
+    """
     importer = _Importer(with_gradients)
     program, block = importer.program, pir.global_block()
     for value in inputs or ():
@@ -86,7 +89,7 @@ class _Importer(ProgramBuilder):
         self.weights: set[Slot] = set()
 
     def bind(self, value: Any) -> Any:
-        """New slots for a value."""
+        """Allocate the slot for a PIR value, or a list of slots if it is a vector of tensors."""
         if value.is_combine():
             found: Any = [self.new_slot() for _ in value.type().as_vec_type().as_list()]
         else:
@@ -107,7 +110,7 @@ class _Importer(ProgramBuilder):
         return self.call(c_ops.assign, self.read(value), results=[self.new_slot(spec)])
 
     def sources(self, block: Any) -> dict[str, Slot]:
-        """Binds the weights, and the inputs that are not yet bound. It gives the latter."""
+        """Allocate slots for a block's weights and unbound inputs, and return those inputs."""
         fed = []
         for op in block.ops:
             if op.name() in _SOURCES and (value := op.result(0)).hash() not in self.slots:
@@ -126,7 +129,7 @@ class _Importer(ProgramBuilder):
         return {name: slot for *_, name, slot in sorted(fed)}
 
     def ops(self, block: Any) -> list[Slot]:
-        """Adds a block's ops, and gives what it yields."""
+        """Convert a PIR block's ops, and return the slots that the block yields."""
         yielded = []
         for op in block.ops:
             name = op.name()
@@ -141,7 +144,7 @@ class _Importer(ProgramBuilder):
         return yielded
 
     def nested(self, block: Any, targets: Sequence[Slot]) -> Block:
-        """A block that ends by moving what it yields to the targets."""
+        """Convert a branch or loop body to a block that moves what it yields into `targets`."""
         outer, self.block = self.block, []
         self.block.append(Move(targets, self.ops(block)))
         inner, self.block = self.block, outer
@@ -178,7 +181,7 @@ class _Importer(ProgramBuilder):
                 self.stop_gradient(value)
 
     def stop_gradient(self, value: Any) -> None:
-        """Where the program says so."""
+        """Detach a float value that the program marks `stop_gradient`, if gradients matter."""
         spec = value.initialized() and not value.use_empty() and _spec(value)
         if self.with_gradients and spec and spec.dtype in FLOATS and value.stop_gradient:
             self.slots[value.hash()] = self.call(_detach, self.read(value))
@@ -208,7 +211,7 @@ class _Importer(ProgramBuilder):
         self.slots[op.result(0).hash()] = operands[0][op.attrs()["index"]]
 
     def share(self, op: Any, operands: list[Any]) -> None:
-        """As `detach`, whose result a later op may change along with its argument."""
+        """Convert an op whose result shares its operand's memory, by giving both the same slot."""
         shared = self.call(_detach, operands[0]) if self.with_gradients else operands[0]
         self.slots[op.result(0).hash()] = shared
 
@@ -218,7 +221,7 @@ class _Importer(ProgramBuilder):
         self.block.append(If(operands[0], then, otherwise))
 
     def select(self, op: Any, operands: list[Any]) -> None:
-        """How old programs join the results of two branches."""
+        """Convert the op with which old programs pick the result of one of two branches."""
         if len(operands) != 3:
             raise Unsupported("it selects among more than two branches")
         result = [self.bind(op.result(0))]
@@ -246,7 +249,7 @@ _STRUCTURE: dict[str, Callable[[_Importer, Any, list[Any]], None]] = {
 
 
 def _is_dropout_state(value: Any) -> bool:
-    """A recurrent layer declares it as a weight, but no file holds it and a CPU never reads it."""
+    """Whether a value is an RNN's dropout state: a declared weight that no file holds."""
     is_bytes = value.dtype == DataType.UINT8 and not value.persistable
     return is_bytes and {op.name() for op in value.all_used_ops()} == {"pd_op.rnn"}
 
@@ -256,7 +259,7 @@ def _attribute(value: Any) -> Any:
 
 
 def _written(op: Any) -> dict[int, int]:
-    """For each result that is an operand changed in place, that operand's position."""
+    """Maps the index of each in-place result of an op to its operand's index."""
     if not op.name().endswith("_") or op.name() == "pd_op.batch_norm_":  # It does so by itself.
         return {}
     return inplace_operands(op)

@@ -22,14 +22,17 @@ _UNTYPED = {"cast", "full_like", "shape", "shape64"}
 
 
 def dtype_of(data: Any, declared: str) -> str:
-    """Of an array or a tensor. NumPy lacks bfloat16, for which Paddle uses uint16."""
+    """The dtype's name for an array or tensor. A uint16 array is bfloat16 if that is `declared`."""
     name = versions.name_of(data.dtype)
     is_bits = isinstance(data, np.ndarray | np.generic) and name == "uint16"
     return declared if is_bits and declared == "bfloat16" else name
 
 
 def accepted_dtypes(program: Program, slot: Slot, is_legacy: bool) -> set[str]:
-    """The old executor picks each kernel by the real dtype, and the new one by the declared one."""
+    """The dtypes that a program's input may have: the declared one, or for indices either width.
+
+    Paddle's old executor picks kernels by the real dtype, and its new one by the declared one.
+    """
     spec = program.specs[slot.number]
     assert spec
     if spec.dtype in _INDEX_DTYPES and (is_legacy or _is_only_an_index(program, slot)):
@@ -38,7 +41,7 @@ def accepted_dtypes(program: Program, slot: Slot, is_legacy: bool) -> set[str]:
 
 
 def _is_only_an_index(program: Program, start: Slot) -> bool:
-    """Whether nothing computes with these integers, which could overflow in the other width."""
+    """Whether an integer input is used only as indices, so that its width does not matter."""
     reached, size = {start}, 0
     while size < len(reached):  # A loop may carry them back to an earlier statement.
         size = len(reached)
@@ -55,6 +58,6 @@ def _is_only_an_index(program: Program, start: Slot) -> bool:
 
 
 def _takes_either(program: Program, call: OpCall) -> bool:
-    """Beside a float operand, integers are indices, labels or lengths."""
+    """Whether an op treats int32 and int64 alike. Beside floats, they are indices or lengths."""
     specs = (program.specs[slot.number] for slot in call.reads)
     return call.name in _UNTYPED or any(spec and spec.dtype in FLOATS for spec in specs)

@@ -54,7 +54,9 @@ def _forward(holder: Any, trains: bool) -> Forward:
     flags = tuple(value.stop_gradient for value in holder.output_vars)
 
     def forward(layer: Any, inputs: Sequence[Any]) -> Any:
-        """As in Paddle, outputs get the flags that were saved, and in eval mode no history."""
+        """Run the loaded program as Paddle does: with the saved flags, and no gradients in eval
+        mode.
+        """
         weights = jit.loaded_weights(layer, keys)
         if trains:
             results = function(inputs, weights)

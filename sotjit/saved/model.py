@@ -33,7 +33,7 @@ _MOST_DECLINED = 64  # Sets of input types that a model remembers as Paddle's.
 
 
 class ModelSource(NamedTuple):
-    """What, beside the engine's weights, it takes to make Paddle's predictor for a model."""
+    """What is needed, besides the weights, to rebuild Paddle's predictor for a model."""
 
     program: bytes
     order: list[str]  # The names of the weights, as in their file.
@@ -76,7 +76,10 @@ class Model:
         return [as_array(tensor) for tensor in outputs]
 
     def parameters(self) -> list[paddle.Tensor]:
-        """The weights. Each call sees all changes that were made to them."""
+        """The weights as Parameters.
+
+        Later calls of the model see any change that is made to them.
+        """
         with eager_inference():
             return self._parameters.lend()
 
@@ -87,7 +90,11 @@ class Model:
     def run(
         self, inputs: Sequence[Data | None], raises_as_paddle: bool = False
     ) -> list[paddle.Tensor]:
-        """If Paddle refuses the inputs too, the error names them. It can have Paddle's type."""
+        """Run the model on inputs in order, and fall back to Paddle's predictor if they do not
+        compile.
+
+        If Paddle refuses them too, `raises_as_paddle` gives the error the type of Paddle's.
+        """
         with eager_inference():
             if self._parameters.are_lent:
                 self._parameters.synchronize()
@@ -200,7 +207,7 @@ def _signature(inputs: Sequence[Data | None]) -> Hashable:
 
 
 def _as_tensor_if_bits(value: Data, spec: Spec) -> Data:
-    """Paddle's predictor would take the uint16 that stand for bfloat16 as integers."""
+    """Convert a uint16 array that holds bfloat16 to a tensor, or Paddle would read integers."""
     is_bits = spec.dtype == dtype_of(value, spec.dtype) == "bfloat16"
     return paddle.to_tensor(value, place="cpu") if is_bits else value
 
@@ -221,7 +228,7 @@ def as_tensors(outputs: Sequence[fallback.Output]) -> list[paddle.Tensor]:
 
 
 def as_array(tensor: paddle.Tensor) -> np.ndarray:
-    """On the tensor's memory."""
+    """A NumPy array that shares the tensor's memory, also in static mode."""
     with dynamic_mode():
         return array_on(tensor)
 
@@ -236,7 +243,10 @@ def eager_inference() -> Iterator[None]:
 def from_files(
     found: Files, options: Options, name: str | None = None, settings: Config | None = None
 ) -> Model:
-    """`settings` are for Paddle's predictor, should a call need it."""
+    """Load a saved model.
+
+    `settings` configure Paddle's predictor, should a call fall back to it.
+    """
     name, contents = name or str(found.program), found.program.read_bytes()
     # The weights are inputs of the code, so it does not depend on them.
     digest = hashlib.sha256(contents).hexdigest() + found.program.suffix
@@ -253,7 +263,7 @@ def from_files(
 def from_program(
     pir: Any, feed_list: Sequence[Any] | None, fetch_list: Sequence[Any] | None, options: Options
 ) -> Model:
-    """It takes copies of the weights in the global scope."""
+    """Make a model of an in-memory static program, with copies of the global scope's weights."""
 
     def value_of(item: Any) -> Any:
         if isinstance(item, Value):

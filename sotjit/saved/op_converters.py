@@ -43,7 +43,7 @@ def converts(names: str) -> Callable[[OpConverter], OpConverter]:
 
 
 def is_attribute(op: str, name: str) -> bool:
-    """Whether an operand stands for numbers, so that a constant can take its place."""
+    """Whether an op's operand is a number or list, such as an axis, that may be a constant."""
     if parameter := parameters_of(rule).get(name) if (rule := schema_of(op).rule) else None:
         if not parameter.takes_tensors:
             return True
@@ -128,7 +128,7 @@ def full_with_tensor(writer: ProgramBuilder, o: Operands) -> None:
 
 
 def written_constant(writer: ProgramBuilder, values: Any, shape: Any, dtype: str) -> Slot:
-    """What `set_value` writes, if its attributes hold it."""
+    """The slot of a new tensor with the constant that a `set_value` op has in its attributes."""
     data = np.array(values, dtype).reshape(shape)
     return writer.call(paddle.to_tensor, data.squeeze() if data.size == 1 else data, dtype, _CPU)
 
@@ -166,7 +166,7 @@ def rnn(writer: ProgramBuilder, o: Operands) -> None:
 
 
 def _in_python(op: str, *functions: tuple[Callable[..., Any], str]) -> None:
-    """Each result comes from a function of the named operands."""
+    """Register an op that runs as Python: a (function, operand names) pair for each result."""
 
     def converter(writer: ProgramBuilder, o: Operands) -> None:
         # An array that is changed in place is the first result, and so is set last.

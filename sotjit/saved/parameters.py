@@ -31,7 +31,11 @@ _LOCK = locks.fork_safe_lock()
 
 
 class _Loan:
-    """The Parameter for one weight. It is on a copy while it is lent, and else on the weight."""
+    """The Parameter that users get for one weight.
+
+    While they can reach it, it has a copy of the weight's data, and otherwise it shares the
+    weight's memory.
+    """
 
     def __init__(self, number: int) -> None:
         self.number = number  # Of the weight's slot.
@@ -68,7 +72,7 @@ class _Loan:
 
 
 class Parameters:
-    """`on_change` is called after weights have been replaced."""
+    """Hands out a model's weights as Parameters, and calls `on_change` when they change."""
 
     def __init__(self, engine: Engine, on_change: Callable[[], None]) -> None:
         self._engine, self._on_change = engine, on_change
@@ -86,7 +90,10 @@ class Parameters:
             return [loan.parameter for loan in self._loans]
 
     def synchronize(self) -> None:
-        """A changed weight gets a new tensor, as another thread may be running on the old one."""
+        """Take over all changes that the user has made to the Parameters.
+
+        A changed weight gets a new tensor, as another thread may be running on the old one.
+        """
         weights, is_changed, is_retyped = self._engine.start, False, False
         with _LOCK:
             for loan in self._loans:
@@ -109,7 +116,7 @@ def _same_type(first: paddle.Tensor, second: paddle.Tensor) -> bool:
 
 
 def _same_bytes(parameter: paddle.Tensor, weight: paddle.Tensor) -> bool:
-    """Bytes, as NaN differs from itself and 0.0 equals -0.0."""
+    """Whether two tensors have the same bits. `==` would be wrong for NaN and for -0.0."""
     dense = parameter if parameter.is_contiguous() else parameter.detach().contiguous()
     return not weight.size or np.array_equal(_words(dense), _words(weight))
 

@@ -24,7 +24,7 @@ _LOD = "sotjit cannot run a model on inputs with a LoD"
 
 
 def create(config: Config, options: Options) -> Predictor | PaddlePredictor:
-    """Our predictor, or else Paddle's with a warning."""
+    """A predictor on sotjit for a config, or Paddle's own with a warning if it is unsupported."""
     if not isinstance(config, configs.Config):
         raise TypeError(f"create_predictor needs a Config, not {type(config).__name__}")
     name = configs.model_name(config)
@@ -86,7 +86,10 @@ class Predictor:
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        """For `isinstance`. A real subclass would have to load the model a second time."""
+        """Paddle's predictor class, so that `isinstance` holds.
+
+        A subclass would load the model again.
+        """
         return inference.Predictor
 
     def get_input_names(self) -> list[str]:
@@ -104,7 +107,7 @@ class Predictor:
         return found or self._inner_handle(name, "output", self._model.output_names)
 
     def _inner_handle(self, name: str, kind: str, known: Sequence[str]) -> Any:
-        """Paddle also has handles for weights, and for the values between the ops."""
+        """A handle from Paddle's own predictor, for a weight or an intermediate value."""
         paddles = self._paddles or self._model.fallback.create()
         try:
             handle = getattr(paddles, f"get_{kind}_handle")(name)
@@ -137,7 +140,9 @@ class Predictor:
         return results
 
     def _feed(self, tensors: Sequence[paddle.Tensor]) -> None:
-        """They go by their names if each has an input's, and otherwise by their positions."""
+        """Set the inputs from tensors: by name if all names are those of inputs, or else by
+        position.
+        """
         if len(tensors) != len(self._inputs):
             raise ValueError(f"run got {len(tensors)} inputs, for {self.get_input_names()}")
         for tensor in tensors:
@@ -159,10 +164,10 @@ class Predictor:
         return Predictor(self._model)
 
     def clear_intermediate_tensor(self) -> None:
-        """None outlives a run."""
+        """Do nothing, as no intermediate tensor outlives a run."""
 
     def try_shrink_memory(self) -> int:
-        """Idle memory is bounded anyway, and the next run would have to fault it in again."""
+        """Free nothing, as idle memory is bounded and the next run would only fault it in again."""
         return 0
 
     def register_input_hook(self, hook: Callable[..., None]) -> None:
@@ -179,7 +184,7 @@ class Predictor:
 
 class _PoolType(type):
     def __instancecheck__(cls, instance: object) -> bool:
-        """The pools that were made before `install` are pools too."""
+        """Also accept Paddle's own pools, which may have been made before `install`."""
         is_paddles = cls is PredictorPool and isinstance(instance, inference.PredictorPool)
         return is_paddles or super().__instancecheck__(instance)
 

@@ -24,7 +24,7 @@ class Slot:
 
 
 class Spec(NamedTuple):
-    """What the program says of a tensor. A size that it leaves open is None."""
+    """A tensor's declared dtype and shape. A dynamic size is None."""
 
     dtype: str
     shape: tuple[int | None, ...]
@@ -38,7 +38,7 @@ class Spec(NamedTuple):
 
 
 class Interface(NamedTuple):
-    """What a program declares, by name and in order. Only a dense tensor has a spec."""
+    """A program's inputs, outputs and weights, as (name, spec). Only dense tensors have a spec."""
 
     inputs: list[tuple[str, Spec | None]]
     outputs: list[tuple[str, Spec | None]]
@@ -76,7 +76,10 @@ _EAGER = Emitter(
 
 @dataclass(eq=False)
 class OpCall:
-    """`results` has a slot for each leaf of what `target(*args)` gives, or None to drop it."""
+    """One eager call, `target(*args)`.
+
+    `results` has a slot for each tensor that it returns, or None for one that is dropped.
+    """
 
     target: Callable[..., Any]
     args: tuple[Any, ...]
@@ -99,7 +102,7 @@ class OpCall:
 
 @dataclass(eq=False)
 class Ops:
-    """Calls of Paddle's ops in a row, which graphs may be made of."""
+    """A straight run of calls of Paddle's ops, which can be compiled into graphs."""
 
     calls: list[OpCall]
 
@@ -113,7 +116,7 @@ class Plain:
 
 @dataclass(eq=False)
 class Move:
-    """All sources are read before any target is set."""
+    """A parallel assignment between slots: all sources are read before any target is set."""
 
     targets: Sequence[Slot]
     sources: Sequence[Slot]
@@ -150,7 +153,7 @@ class Program:
 
 
 def statements(block: Block) -> Iterator[Statement]:
-    """At any depth."""
+    """All statements of a block, including those inside its branches and loops."""
     for statement in block:
         yield statement
         if isinstance(statement, If):

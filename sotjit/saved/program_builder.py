@@ -25,7 +25,10 @@ class ProgramBuilder:
         return spec
 
     def call(self, target: Callable[..., Any], *args: Any, results: Sequence[Slot] = ()) -> Slot:
-        """Gives the first result, which by default is a new slot."""
+        """Append an op call, and return its first result's slot.
+
+        By default it has one new result.
+        """
         is_last, results = results is self.results, results or [self.new_slot()]
         if not (self.block and isinstance(self.block[-1], Ops)):
             self.block.append(Ops([]))
@@ -35,7 +38,7 @@ class ProgramBuilder:
         return results[0]
 
     def last(self, target: Callable[..., Any], *args: Any) -> None:
-        """The call that gives the current op's results."""
+        """Append the op call that produces the results of the op which is being converted."""
         self.call(target, *args, results=self.results)
 
     def plain(self, function: Callable[..., Any], *args: Any, result: Slot | None) -> None:

@@ -10,7 +10,7 @@ TensorArray: TypeAlias = tuple[Any, ...]
 
 
 def _number(position: Any) -> int:
-    """From a tensor or a list with one."""
+    """An array index as an int, from a number, a tensor or a list of one."""
     item = position[0] if isinstance(position, list) else position
     return item.item() if isinstance(item, paddle.Tensor) else item
 

@@ -23,7 +23,7 @@ _CPU = paddle.CPUPlace()
 
 
 class TraceInput(NamedTuple):
-    """A tensor that the calls start from. Each None in the patterns is the next symbol."""
+    """An input tensor of a trace. Each None in `shape` or `contents` becomes a new symbol."""
 
     slot: Slot
     shape: tuple[int | None, ...]
@@ -31,7 +31,7 @@ class TraceInput(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """The first `length` calls as a graph, which is right where the `conditions` hold."""
+    """A graph for the first `length` op calls, valid for sizes that meet the `conditions`."""
 
     length: int
     graph: Graph
@@ -56,7 +56,10 @@ def trace(
     weights: Collection[Slot],
     filename: str,
 ) -> Trace:
-    """`values` has the tensor of each slot. The `weights` keep their shapes and their data."""
+    """Trace op calls into a graph, up to the first that cannot be captured.
+
+    `values` has the tensor of each slot, and the slots in `weights` are frozen.
+    """
     tracer = _ProgramTracer(CallContext(grad_enabled=False, filename=filename), values)
     for operand in operands:
         tracer.enter(operand)
@@ -86,7 +89,7 @@ def _conditions(outcomes: Mapping[Sym, bool | float]) -> str:
 
 
 class _ProgramTracer:
-    """It also maps each slot's number to its handle. A weight becomes an input when it is read."""
+    """Records op calls in a graph. Indexing it by a slot's number gives that tensor's handle."""
 
     def __init__(self, setting: CallContext, values: Sequence[Any]) -> None:
         self.assumptions = Assumptions(least_size=1)
@@ -143,7 +146,10 @@ class _ProgramTracer:
         return self.builder.call(target, args, {}, self.setting)
 
     def outputs(self) -> dict[Slot, Var]:
-        """A program cannot tell a view from a copy, and only a copy is made natively."""
+        """The graph's outputs by slot.
+
+        Views are copied, as only a copy can be computed natively.
+        """
         for slot, handle in self.made.items():
             if self.builder.alias_sets[handle.var].views and None not in handle.var.meta.shape:
                 self.made[slot] = self.builder.call(c_ops.assign, (handle,), {}, self.setting)

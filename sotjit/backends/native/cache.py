@@ -21,7 +21,7 @@ from sotjit.prims.build import Expr, renumber
 
 
 def _versions() -> bytes:
-    """Ours is the source itself, so that no edit of a checkout meets its old entries."""
+    """A hash of sotjit's source, followed by the versions of its dependencies."""
     digest, package = hashlib.sha256(), Path(__file__).parents[2]
     for file in sorted([*package.rglob("*.py"), *package.rglob("_runner*.so")]):
         digest.update(file.read_bytes())
@@ -34,7 +34,10 @@ _VERSIONS = _versions()
 
 
 def key_of(*facts: object) -> str:
-    """Their `repr` must say all that the entry depends on."""
+    """The cache key for an entry.
+
+    The `repr` of the facts must cover all that the entry depends on.
+    """
     return hashlib.sha256(_VERSIONS + repr((versions.uses_old_ir(), facts)).encode()).hexdigest()
 
 
@@ -43,7 +46,9 @@ def _blank() -> Expr:
 
 
 class _Pickler(pickle.Pickler):
-    """It leaves each `Expr` blank, as following a long chain of them would overflow the stack."""
+    """Pickles each `Expr` as an empty object, for `dumps` to fill in, as recursing along a long
+    chain of them would overflow the stack.
+    """
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
@@ -76,7 +81,7 @@ def dumps(entry: object) -> bytes:
 
 
 def load(key: str) -> Any:
-    """None unless this user's own, undamaged entry is there."""
+    """The entry that is stored under a key, or None if it is missing, damaged or another user's."""
     return loads(data) if (data := disk_cache.load(key)) else None
 
 

@@ -79,7 +79,7 @@ class ImportHook:
 
 
 class _WatchedLoader:
-    """It stands for a module's loader until the module runs."""
+    """Wraps a module's loader, to tell the import hook when the module has been executed."""
 
     def __init__(self, loader: "Any", hook: ImportHook) -> None:
         self._loader, self._hook = loader, hook

@@ -23,14 +23,14 @@ _MOST_KINDS = 256  # Of calls, whose costs an account remembers.
 
 @dataclass
 class Budget:
-    """Of the whole process, in estimated seconds."""
+    """The estimated seconds that the whole process has spent on eager calls and on compiling."""
 
     eager: float = 0.0
     compiling: float = _IMPORT
 
 
 class Account:
-    """Of one Layer or optimizer."""
+    """The estimated costs of one Layer or optimizer, and the shapes of its inputs so far."""
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
@@ -40,7 +40,10 @@ class Account:
         self.shapes: dict[int | str, list[int | None]] = {}  # By argument. None has varied.
 
     def kind_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
-        """Calls of one kind have one cost. This also notes the sizes that vary."""
+        """The key under which a call's cost is remembered: its grad mode and its tensors' shapes.
+
+        This also notes which sizes vary between calls.
+        """
         kind: list[Hashable] = [paddle.is_grad_enabled()]
         for name, tensor in _tensors(args, kwargs).items():
             shape = tensor.shape

@@ -1,7 +1,7 @@
 """Estimates how long a call takes in eager, and how long it would take to compile.
 
-They go by shapes and never by a clock, so that a script switches to compiled code at the same call
-in every run, and its results repeat. The rates are rough, and those of one x86 core.
+The estimates use shapes and never a clock, so that a script switches to compiled code at the same
+call in every run, and its results repeat. The rates are rough, and those of one x86 core.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ class Cost:
 
 
 class Meter:
-    """Adds up the Layers of one eager call."""
+    """Estimates the cost of one eager call, by adding up the Layers that run in it."""
 
     def __init__(self) -> None:
         self.layers, self.seconds, self.trains = 0, 0.0, False
@@ -56,7 +56,7 @@ class Meter:
 
 
 def of_step(optimizer: Any) -> Cost:
-    """What is wrong with the optimizer is for its own step to say."""
+    """The estimated cost of an optimizer's step. Invalid parameters are left for that to reject."""
     listed = optimized_parameters(optimizer)
     groups = (x.get("params", ()) if isinstance(x, dict) else [x] for x in listed)
     tensors = (x for group in groups for x in group if is_tensor(x))
@@ -74,6 +74,6 @@ def _matrices(layer: Any) -> list[Any]:
 
 
 def _of_product(weight: list[int], result: list[int]) -> float:
-    """Each weight is used once for each row of the result, or for each pixel."""
+    """The estimated seconds of a matmul or convolution, from its weight's and result's shapes."""
     rows = math.prod(result) / max(result[1 if len(weight) > 2 else -1], 1)
     return math.prod(weight) * (_WEIGHT + _MULTIPLY_ADD * rows)

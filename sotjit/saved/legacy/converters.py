@@ -1,4 +1,4 @@
-"""The functions of the table's rows that are not simply an op of `c_ops`."""
+"""The op converters for those old ops in the table that do not map directly to one of `c_ops`."""
 
 from __future__ import annotations
 
@@ -141,7 +141,10 @@ def fc(
 
 
 def fill_value(value: Any, text: str) -> Any:
-    """The text, where there is one, has more digits than the float32 attribute."""
+    """A fill op's value.
+
+    Its text attribute is preferred, as that has more digits than a float32.
+    """
     try:
         return float(text) if text and not isinstance(value, Slot) else value
     except ValueError:
@@ -239,7 +242,7 @@ def affine_channel(w: ProgramBuilder, x: Slot, scale: Slot, bias: Slot, layout: 
 
 @converter
 def resize(w: ProgramBuilder, op: str, *args: Any) -> None:
-    """The first version of these ops has one factor for both sides."""
+    """Convert a first-version interpolation op, which has one scale for both height and width."""
     *first, scale, method, aligns, mode = args
     w.last(getattr(c_ops, op), *first, [scale] * 2 if scale > 0 else [], method, aligns, mode)
 

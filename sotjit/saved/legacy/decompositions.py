@@ -19,7 +19,7 @@ _CPU = paddle.CPUPlace()
 
 
 def _with_ones_after(e: Emitter, x: Any, count: int) -> Any:
-    """A negative count drops that many axes, and fails unless they are ones."""
+    """Append `count` axes of size 1. A negative count drops that many, which must have size 1."""
     shape = e.spec(x).shape
     if count < 0:
         return e.call(c_ops.reshape, x, list(shape[:count]))
@@ -27,7 +27,7 @@ def _with_ones_after(e: Emitter, x: Any, count: int) -> Any:
 
 
 def divide(e: Emitter, x: Any, y: Any) -> Any:
-    """Integers stay integers and round towards zero, where the eager op gives floats."""
+    """The old division: integers round towards zero, where the eager op would give floats."""
     if e.spec(x).dtype not in INTEGERS:
         return e.call(c_ops.divide, x, y)
     size = e.call(c_ops.floor_divide, e.call(c_ops.abs, x), e.call(c_ops.abs, y))
@@ -36,7 +36,10 @@ def divide(e: Emitter, x: Any, y: Any) -> Any:
 
 
 def aligned(e: Emitter, pair: Sequence[Any], op: Callable[..., Any], axis: int) -> Any:
-    """The operand with fewer axes starts at `axis` of the other: [2, 3, 4] + [3] at axis 1."""
+    """Apply a binary op with the old broadcasting, which aligns the lower-rank operand at `axis`.
+
+    For example, [2, 3, 4] + [3] is valid at axis 1.
+    """
     ranks = [len(e.spec(x).shape) for x in pair]
     if ranks[0] == ranks[1]:
         return e.call(op, *pair)
@@ -55,7 +58,7 @@ def scaled_channels(e: Emitter, tensors: Sequence[Any], layout: str) -> Any:
 
 
 def _merged_from(e: Emitter, x: Any, axis: int) -> Any:
-    """With all its axes from `axis` on as one."""
+    """Flatten a tensor's axes from `axis` on into one."""
     rank = len(e.spec(x).shape)
     if axis == rank:
         return _with_ones_after(e, x, 1)
@@ -63,7 +66,7 @@ def _merged_from(e: Emitter, x: Any, axis: int) -> Any:
 
 
 def as_matrix(e: Emitter, x: Any, axis: int) -> Any:
-    """The axes before `axis` make the rows."""
+    """Reshape a tensor to a matrix whose rows are its axes before `axis`."""
     x = _merged_from(e, x, axis)
     if axis == 0:
         return e.call(c_ops.unsqueeze, x, [0])
@@ -71,14 +74,14 @@ def as_matrix(e: Emitter, x: Any, axis: int) -> Any:
 
 
 def without_axes(e: Emitter, x: Any, axes: list[int]) -> Any:
-    """The last one stays, from the time when no tensor was without axes."""
+    """Squeeze the given axes, but keep one if that would leave none, as old programs had no 0-d."""
     if len(axes) == len(e.spec(x).shape):
         return e.call(c_ops.reshape, x, [1])
     return e.call(c_ops.squeeze, x, axes)
 
 
 def flat_product(e: Emitter, pair: Sequence[Any], x_axis: int, y_axis: int) -> Any:
-    """It contracts the axes of x from `x_axis` on with those of y before `y_axis`."""
+    """The old `mul` op: contract the axes of x from `x_axis` on with those of y before `y_axis`."""
     x, y = pair
     rows, columns = e.spec(x).shape[:x_axis], e.spec(y).shape[y_axis:]
     matrices = _merged_from(e, x, x_axis), as_matrix(e, y, y_axis)

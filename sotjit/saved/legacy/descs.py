@@ -62,7 +62,10 @@ class OpDesc:
 
     @property
     def writes(self) -> list[VarDesc]:
-        """Those that a block writes belong to the ops inside it."""
+        """The variables that the op writes.
+
+        For control flow it is empty, as the inner ops write them.
+        """
         return [] if self.block else [x for items in self.outputs.values() for x in items]
 
 
@@ -71,7 +74,7 @@ class BlockDesc(NamedTuple):
     ops: list[OpDesc]
 
     def walk(self) -> Iterator[OpDesc]:
-        """The ops at any depth."""
+        """All ops of the block, including those in nested blocks."""
         for op in self.ops:
             yield op
             if op.block:
@@ -98,7 +101,10 @@ def schema_of(op: str) -> OpProto:
 
 
 def parse(data: bytes) -> BlockDesc:
-    """The outermost block. It raises `ValueError` only if the data is no whole program."""
+    """Parse an old program into its outermost block.
+
+    Raises `ValueError` if the data is no program.
+    """
     try:
         desc = pb.ProgramDesc.FromString(data)
     except DecodeError as error:
@@ -109,7 +115,7 @@ def parse(data: bytes) -> BlockDesc:
 
 
 def interface(data: bytes) -> Interface:
-    """Of a whole program, whatever ops it has."""
+    """The inputs, outputs and weights that an old program declares, even if it is unsupported."""
     block = pb.ProgramDesc.FromString(data).blocks[0]
     scope = {x.name: _variable(x, is_outermost=True) for x in block.vars}
 
@@ -164,7 +170,7 @@ def _arguments(descs: Any, scope: dict[str, VarDesc]) -> dict[str, list[VarDesc]
 
 
 def _named(name: str, scope: dict[str, VarDesc]) -> VarDesc:
-    """Pruning may have dropped the declaration of a result that nothing reads."""
+    """The variable of a name, declared now if pruning has dropped it as an unread result."""
     return scope.get(name) or scope.setdefault(name, VarDesc(name))
 
 
@@ -187,6 +193,6 @@ def _scalar(desc: Any) -> bool | int | float | complex:
 
 
 def _with_values(attributes: dict[str, Any]) -> dict[str, Any]:
-    """Before `values`, constants were in an attribute for each dtype, such as `fp32_values`."""
+    """An op's attributes, with an older typed one such as `fp32_values` also under `values`."""
     typed = [value for name, value in attributes.items() if name.endswith("_values") and value]
     return attributes | {"values": typed[0]} if len(typed) == 1 else attributes

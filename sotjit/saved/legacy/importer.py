@@ -66,7 +66,7 @@ def _ends(block: descs.BlockDesc, kind: str) -> list[VarDesc]:
 
 
 def _check_random_ops(block: descs.BlockDesc, inputs: list[VarDesc]) -> None:
-    """Paddle's passes may reorder these, and fold one that no input leads to into a constant."""
+    """Refuse a program whose random draws Paddle's passes might reorder or fold into constants."""
     if ops := [op for op in block.walk() if op.type in _RANDOM]:
         if len(ops) > 1 or lod.reached(block, inputs, lambda _: True).isdisjoint(ops[0].reads):
             raise Unsupported(f"Paddle's passes decide what its op {ops[0].type} draws")
@@ -78,7 +78,7 @@ def _require_value(value: Any, name: str) -> None:
 
 
 def _constant(variable: VarDesc) -> Any:
-    """The one number that a variable always holds, if that is plain to see."""
+    """The number that a variable always holds if one `fill_constant` sets it, or else None."""
     if len(variable.writers) != 1 or variable.is_stored:
         return None
     if (op := variable.writers[0]).type != "fill_constant" or op.reads:
@@ -121,7 +121,7 @@ class _LegacyImporter(ProgramBuilder):
         return self.slot(variable)
 
     def output(self, variable: VarDesc, origin: VarDesc | None) -> Slot:
-        """A copy, so that no output shares memory with anything."""
+        """The slot for a program's output: a fresh copy, with the LoD of `origin`."""
         copy = self.call(c_ops.assign, self.read(variable), results=[self.new_slot(variable.spec)])
         if origin:
             self.plain(lod.with_lod_of, self.slot(origin), copy, result=copy)
@@ -185,7 +185,9 @@ class _LegacyImporter(ProgramBuilder):
             raise Unsupported(f"its op {op.type} takes an array of tensors")
 
     def check_unshared(self, op: OpDesc) -> None:
-        """A slot has no aliases, so neither of two variables that share memory may change."""
+        """Refuse an op that makes two variables share memory if either changes: slots have no
+        aliases.
+        """
         (source,), (target,) = op.reads, op.writes
         changes = (
             len(source.writers) > 1 if "while" in self.enclosing else self.writes_ahead[source]

@@ -24,7 +24,7 @@ _DROPPERS = "matrix_nms", "multiclass_nms3", "psroi_pool", "roi_align", "roi_poo
 def reached(
     block: BlockDesc, start: Iterable[VarDesc], passes: Callable[[OpDesc], bool]
 ) -> set[VarDesc]:
-    """The variables that may be computed from those, through the ops that pass."""
+    """The variables that are computed from `start`, only through ops for which `passes` is true."""
     found, count = set(start), 0
     ops = [op for op in block.walk() if passes(op)] if found else []
     while count < (count := len(found)):
@@ -53,7 +53,7 @@ def _origin(block: BlockDesc, output: VarDesc) -> VarDesc:
 
 
 def detections(found: Any, counts: Any) -> Any:
-    """What `multiclass_nms` gives, from the results of its third version."""
+    """The old `multiclass_nms` op's result with its LoD, from the results of `multiclass_nms3`."""
     offsets = [0, *itertools.accumulate(counts.tolist())]
     if not offsets[-1]:
         found, offsets = paddle.full([1, 1], -1, found.dtype), [0, 1]

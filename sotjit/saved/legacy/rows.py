@@ -41,7 +41,10 @@ def row_of(op: str) -> OpRow:
 
 
 def arguments_of(op: OpDesc) -> list[Any]:
-    """Those of the row's function, with a `VarDesc` for each tensor."""
+    """The arguments for an old op's converter, as its row in the table lists them.
+
+    Tensors are given as `VarDesc`s.
+    """
     row, defaults = row_of(op.type), schema_of(op.type).defaults
     if unread := op.inputs.keys() - row.covered:
         raise Unsupported(f"its op {op.type} has the input {min(unread)}")

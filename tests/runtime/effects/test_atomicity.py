@@ -152,6 +152,7 @@ def test_an_item_that_is_added_meanwhile_is_not_lost(drain, meanwhile, start_thr
     meanwhile.append(lambda: box["items"].append(3))
     batch, _ = serve(paddle.ones([2]))
     assert sorted(batch + box["items"]) == [1, 2, 3]
+    assert sotjit.stats().graphs >= 1 and not sotjit.stats().fallbacks
 
 
 def test_setdefault_gives_the_value_that_another_thread_has_set(meanwhile, start_thread):
@@ -165,6 +166,7 @@ def test_setdefault_gives_the_value_that_another_thread_has_set(meanwhile, start
     meanwhile.append(lambda: groups.setdefault("k", []).append("theirs"))
     collect(paddle.ones([2]))
     assert len(groups["k"]) == 2
+    assert sotjit.stats().graphs == 2 and not sotjit.stats().fallbacks
 
 
 def test_only_one_thread_is_the_first_to_add_to_a_set(meanwhile, start_thread):
@@ -179,6 +181,7 @@ def test_only_one_thread_is_the_first_to_add_to_a_set(meanwhile, start_thread):
     start_thread()
     meanwhile.append(lambda: seen.add("k"))
     assert not visit(paddle.ones([2]))[0]
+    assert sotjit.stats().graphs == 2 and not sotjit.stats().fallbacks
 
 
 def test_a_result_is_stored_before_it_is_announced(meanwhile, start_thread):
@@ -192,6 +195,7 @@ def test_a_result_is_stored_before_it_is_announced(meanwhile, start_thread):
     start_thread()
     meanwhile.append(lambda: seen.append(state.n))
     assert produce(paddle.ones([2])) == 0 and seen == [0] and state.n == 1
+    assert sotjit.stats().graphs == 1 and not sotjit.stats().fallbacks
 
 
 def test_a_lock_guards_what_it_encloses():
@@ -205,6 +209,7 @@ def test_a_lock_guards_what_it_encloses():
 
     in_threads(add)
     assert state.total == 64 * TOTAL
+    assert sotjit.stats().graphs >= 1 and not sotjit.stats().fallbacks
 
 
 def test_an_array_that_is_refilled_meanwhile_was_copied(start_thread):
@@ -216,6 +221,7 @@ def test_an_array_that_is_refilled_meanwhile_was_copied(start_thread):
 
     start_thread()
     assert jit(lambda: paddle.to_tensor(frame) + 1, backend=refilling)().tolist() == [2] * 4
+    assert sotjit.stats().graphs == 1 and not sotjit.stats().fallbacks
 
 
 def test_a_training_step_stays_one_graph_beside_an_idle_thread(start_thread):
@@ -269,6 +275,7 @@ def test_an_object_from_a_pool_is_one_threads_at_a_time(is_first):
 
     in_threads(serve)
     assert sum(session.total for session in pool) == 64 * TOTAL
+    assert sotjit.stats().graphs >= 2 and not sotjit.stats().fallbacks
 
 
 def test_an_iterator_may_be_private_in_one_call_and_shared_in_the_next(meanwhile, start_thread):
@@ -337,3 +344,4 @@ def test_a_tensor_from_a_pool_is_not_read_while_another_thread_has_it(start_thre
 
     start_thread()
     assert serve(paddle.ones([2])).tolist() == [2, 2] and len(pool) == 1
+    assert sotjit.stats().graphs == 2 and not sotjit.stats().fallbacks

@@ -65,6 +65,7 @@ def test_new_bases_are_seen():
     assert [fn(paddle.zeros([]), Leaf()) for _ in range(4)] == [1010] * 4
     Middle.__bases__ = (Two,)
     assert fn(paddle.zeros([]), Leaf()) == 120
+    assert sotjit.stats().graphs == 2 and not sotjit.stats().fallbacks
 
 
 def test_amp_state_shows_an_open_auto_cast():

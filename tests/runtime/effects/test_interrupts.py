@@ -82,6 +82,7 @@ def test_every_open_block_sees_it(error, meanwhile, after_a_break):
     meanwhile.append(send)
     assert fn(x, log).equal_all(x + 1) and paddle.is_grad_enabled()
     assert log == ["start", "rolled back", error, "caught", "finally"]
+    assert sotjit.stats().graphs == 1 and not sotjit.stats().fallbacks
 
 
 def test_it_reaches_a_caller_that_is_suspended(error, meanwhile):
@@ -99,6 +100,7 @@ def test_it_reaches_a_caller_that_is_suspended(error, meanwhile):
     fn(paddle.ones([8, 8]))
     meanwhile.append(send)
     assert fn(paddle.ones([8, 8])) == "caught"
+    assert sotjit.stats().graphs == 1 and not sotjit.stats().fallbacks
 
 
 def test_it_reaches_the_handler_through_a_decorated_callee(error, meanwhile):
@@ -113,6 +115,7 @@ def test_it_reaches_the_handler_through_a_decorated_callee(error, meanwhile):
 
     meanwhile.append(send)
     assert fn(paddle.ones([8, 8])) == "caught"
+    assert sotjit.stats().graphs == 1 and not sotjit.stats().fallbacks
 
 
 def test_a_pure_graph_stops_between_its_ops(error):
@@ -127,6 +130,7 @@ def test_a_pure_graph_stops_between_its_ops(error):
     with pytest.raises(error):
         sotjit.symbolic_translate(heavy, backend=sending)(paddle.ones([8, 8]))
     assert not calls
+    assert sotjit.stats().graphs == 1 and not sotjit.stats().fallbacks
 
 
 def test_it_reaches_the_handler_while_the_call_is_translated(monkeypatch):
@@ -143,6 +147,7 @@ def test_it_reaches_the_handler_while_the_call_is_translated(monkeypatch):
 
     monkeypatch.setattr(translate, "compile_graph", interrupted)
     assert fn(paddle.ones([8, 8])) == "caught"
+    assert sotjit.stats().graphs == 0 and not sotjit.stats().fallbacks
 
 
 class Training:
@@ -189,6 +194,7 @@ def test_a_step_that_has_updated_the_weights_is_counted(error, meanwhile, backen
     with pytest.raises(error):
         step()
     assert training.state() == expected
+    assert sotjit.stats().graphs == 2 and not sotjit.stats().fallbacks
 
 
 @pytest.mark.parametrize("backend", ["eager", "native"])
@@ -201,6 +207,7 @@ def test_the_handler_around_a_training_step_runs(error, meanwhile, backend):
     step(error)
     assert training.log == ["done"] * 3 + [pytest.approx(loss, abs=1e-5)]
     assert training.state() == expected
+    assert sotjit.stats().graphs == 2 and not sotjit.stats().fallbacks
 
 
 def test_a_handler_that_does_not_raise_sees_a_whole_step(meanwhile):
@@ -218,6 +225,7 @@ def test_a_handler_that_does_not_raise_sees_a_whole_step(meanwhile):
     finally:
         signal.signal(signal.SIGUSR1, previous)
     assert seen == [(1, 1.0)]
+    assert sotjit.stats().graphs == 1 and not sotjit.stats().fallbacks
 
 
 def test_it_reaches_the_handler_from_a_function_that_is_not_translated(error):
@@ -232,6 +240,7 @@ def test_it_reaches_the_handler_from_a_function_that_is_not_translated(error):
             return x + 1
 
     assert fn(paddle.zeros([])) == 1 and paddle.is_grad_enabled()
+    assert sotjit.stats().graphs == 1 and not sotjit.stats().fallbacks
 
 
 def test_freeing_a_large_result_does_not_swallow_it(error):
@@ -239,6 +248,7 @@ def test_freeing_a_large_result_does_not_swallow_it(error):
     kill = functools.partial(ctypes.CDLL(None)["raise"], signal.SIGUSR1)
     with pytest.raises(error):
         list(map(operator.call, [kill, results.clear]))  # No bytecode runs between the two.
+    assert sotjit.stats().graphs == 1 and not sotjit.stats().fallbacks
 
 
 def then_writes(x, total, log):

@@ -120,6 +120,7 @@ def test_a_finalizer_runs_at_the_mutation_that_drops_its_object(name):
         freed.clear()
         holder = hold(make())  # An assertion would keep its parts.
         assert fn(paddle.zeros([]), holder) == (0 if make is Plain else 10), make
+    assert sotjit.stats().graphs >= 3 and not sotjit.stats().fallbacks
 
 
 def deletes(x, item):
@@ -143,6 +144,7 @@ def test_a_temporary_argument_goes_when_the_function_drops_it(fn):
         freed.clear()
         named = fn(paddle.zeros([]), item=make())
         assert positional == named == expected, make
+    assert sotjit.stats().graphs >= 3 and not sotjit.stats().fallbacks
 
 
 def test_an_argument_that_the_caller_keeps_needs_no_break():
@@ -165,6 +167,7 @@ def test_a_local_goes_when_its_frame_returns():
 
     freed.clear()
     assert jit(fn)(paddle.zeros([])) == 20
+    assert sotjit.stats().graphs == 2 and not sotjit.stats().fallbacks
 
 
 def test_a_weak_reference_dies_with_its_variable():
@@ -176,6 +179,7 @@ def test_a_weak_reference_dies_with_its_variable():
         return x + (reference() is None)
 
     assert jit(fn)(paddle.zeros([])) == 1
+    assert sotjit.stats().graphs == 1 and not sotjit.stats().fallbacks
 
 
 def test_a_file_is_flushed_when_it_is_dropped(tmp_path):
@@ -262,6 +266,7 @@ def test_a_large_argument_goes_when_the_function_drops_it(meanwhile, monkeypatch
     meanwhile += [lambda: alive.append(watched[0]() is not None)] * 2
     result = fn(make())
     assert result[0] == 2**12 and alive == [True, False]
+    assert sotjit.stats().graphs == 2 and not sotjit.stats().fallbacks
 
 
 def test_a_callee_finds_plain_data_in_its_callers_frame():
@@ -273,6 +278,7 @@ def test_a_callee_finds_plain_data_in_its_callers_frame():
         return x + 1, query("wanted")
 
     assert fn(paddle.zeros([]))[1] == [1, {"k": 2}]
+    assert sotjit.stats().graphs == 1 and not sotjit.stats().fallbacks
 
 
 @pytest.mark.parametrize("depth", [0, 2])
@@ -288,6 +294,7 @@ def test_a_finalizer_inside_a_dropped_layer_runs(depth):
         models[0] = nn.Sequential(models[0])
     freed.clear()
     assert fn(paddle.zeros([]), models) == 1
+    assert sotjit.stats().graphs == 1 and not sotjit.stats().fallbacks
 
 
 def test_the_variables_of_a_frame_go_in_order():
@@ -307,3 +314,4 @@ def test_the_variables_of_a_frame_go_in_order():
     jit(passed)(paddle.zeros([]), named("a"), named("b"))
     jit(made)(paddle.zeros([]))
     assert freed == ["a", "b", "a", "b"]
+    assert sotjit.stats().graphs == 2 and not sotjit.stats().fallbacks

@@ -21,7 +21,7 @@ from sotjit.prims.passes.conv_folding import LARGEST, SMALLEST
 
 
 class Folds(NamedTuple):
-    """What must hold for the folded program to be exact, and what to run otherwise."""
+    """When folding weights into convolutions is exact, and what to run if it is not."""
 
     weights: Sequence[int]  # The folded kernels among the prologue's outputs.
     derived: int  # How many of those outputs the program takes.
@@ -36,8 +36,10 @@ class _ModelWeights(NamedTuple):
 
 
 class Frozen:
-    """Calls `program` with what `prologue` makes of the parameters at `places`, with their
-    `packs`, and with the inputs.
+    """A compiled segment with frozen weights.
+
+    For each set of parameters it runs `prologue` and packs the matrices once, and then passes the
+    results to every call of `program`.
     """
 
     def __init__(
@@ -45,12 +47,16 @@ class Frozen:
         prologue: Executable,
         packs: Sequence[PackedWeight],
         program: Executable,
-        places: Sequence[int],
+        parameter_indices: Sequence[int],
         folds: Folds | None,
     ) -> None:
         self.packs, self.folds, self.finite = packs, folds, folds.inputs if folds else ()
         self.unfolded: Callable[..., Any] | None = None
-        self.prologue, self.program, self.places = load(prologue), load(program), places
+        self.prologue, self.program, self.parameter_indices = (
+            load(prologue),
+            load(program),
+            parameter_indices,
+        )
         # Linked now, as the process may later be forbidden to make memory executable.
         self.recipes = [load(x.executable) for x in {x.name: x for x, _ in packs}.values()]
         self.packer = load(program.packer) if program.packer else None
@@ -62,7 +68,10 @@ class Frozen:
             patches.watch_set_value(forget)
 
     def __call__(self, *args: Any) -> Any:
-        key, tensors = tuple([id(args[k]) for k in self.places]), len(args) - self.symbols
+        key, tensors = (
+            tuple([id(args[k]) for k in self.parameter_indices]),
+            len(args) - self.symbols,
+        )
         derived, packed, _ = self.models.get(key) or self._prepare(key, args[:tensors])
         if derived is None or (self.finite and not all(_is_finite(args[k]) for k in self.finite)):
             return self._run_unfolded(args)
@@ -74,7 +83,7 @@ class Frozen:
         return self.unfolded(*args)
 
     def _prepare(self, key: tuple[int, ...], tensors: Sequence[Any]) -> _ModelWeights:
-        parameters, models = [tensors[k] for k in self.places], self.models
+        parameters, models = [tensors[k] for k in self.parameter_indices], self.models
         watchers = {id(x): weakref.ref(x, functools.partial(_forget, id(x))) for x in parameters}
         derived = self.prologue(*parameters)
         if self.folds:
@@ -96,12 +105,12 @@ def _is_in_range(kernel: paddle.Tensor) -> bool:
 
 
 def _is_finite(tensor: paddle.Tensor) -> bool:
-    """Or else so large that its sum overflows."""
+    """Whether a tensor's sum is finite: it has no NaN or infinity, and does not overflow."""
     return math.isfinite(c_ops.sum(tensor, [], None, False).item())
 
 
 def _pinned(tensor: Any) -> tuple[int, Any]:
-    """How the runner takes a tensor that nobody else holds, without asking it anything."""
+    """The (address, owner) pair in which the runner takes a private tensor unchecked."""
     return tensor.data_ptr(), tensor
 
 
@@ -109,7 +118,7 @@ _all: weakref.WeakSet[Frozen] = weakref.WeakSet()
 
 
 def forget(parameter: Any) -> None:
-    """Drop all that was made from it."""
+    """Drop the packed and folded weights that were derived from a parameter."""
     packed_weights.forget(id(parameter))
     _forget(id(parameter))
 

@@ -70,7 +70,10 @@ def load(executable: Executable) -> Callable[..., Any]:
 
 
 def _exact_values(rows: bytes, numbers: bytes, length: int, *arguments: int) -> bytes:
-    """Only the formulas that words get, and the one for their number, have to fit in a word."""
+    """Evaluate an executable's size formulas with Python's unbounded integers.
+
+    Only the results that the runner reads must fit in 64 bits, and the others are given as 0.
+    """
     needed = {length, *array("q", numbers)[1::2]}
     values = formulas.evaluate(rows, arguments)
     return array("q", [value if k in needed else 0 for k, value in enumerate(values)]).tobytes()

@@ -14,7 +14,7 @@ from sotjit.paddle_compat.ops import c_ops
 
 
 def draw(shape: list[int], rate: float, mode: str, seed: int, fix_seed: bool) -> Any:
-    """True for the elements that are kept."""
+    """Draw a dropout mask from Paddle's generator. It is True for the elements that are kept."""
     if fix_seed or not 0 <= np.float32(rate) < 1 or not generator.can_fill_masks():
         ones = c_ops.full(shape, 1.0, paddle.float32, paddle.CPUPlace())
         kept: Any = c_ops.dropout(ones, None, rate, False, mode, seed, fix_seed)

@@ -24,7 +24,7 @@ from sotjit.paddle_compat.zero_copy import owner_of
 
 _CPU = paddle.CPUPlace()
 _SMALLEST = 2**17  # Bytes. Below that, the C library recycles well, and sooner.
-_TINY, _STOCK = 2**10, 32  # Bytes, and tensors.
+_TINY, _BATCH = 2**10, 32  # Bytes, and tensors.
 _LINE = 64
 _MOST_IDLE = 2**28  # Bytes.
 # When no idle block fits, those beyond the most bytes ever in use, or this many, are given back.
@@ -32,7 +32,10 @@ _SPARE = 2**25
 
 
 class _BlockPool:
-    """Each change is one step, so threads need no lock."""
+    """Free lists of large blocks, by size.
+
+    Each change is atomic under the GIL, so it has no lock.
+    """
 
     def __init__(self) -> None:
         self.is_open = True
@@ -69,7 +72,10 @@ _pool = _BlockPool()
 
 
 def release() -> None:
-    """Give back all idle memory. The blocks that are in use now go back as well, when they die."""
+    """Free all idle output blocks and arenas.
+
+    Blocks still in use are freed when their tensors die.
+    """
     global _pool
     old, _pool = _pool, _BlockPool()
     old.is_open, old.idle = False, {}
@@ -77,7 +83,7 @@ def release() -> None:
 
 
 class ReleaseOnDeath:
-    """Each program holds one. The idle memory may have been its own, so that goes with it."""
+    """Frees the idle output blocks and arenas when the executable that holds this object dies."""
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing():
@@ -85,7 +91,7 @@ class ReleaseOnDeath:
 
 
 class _Lease:
-    """A block in use. NumPy keeps this alive for as long as any array is on it."""
+    """Owns a pooled block while NumPy arrays use it, and returns it to the pool afterwards."""
 
     give_back: Callable[[], object] = object
     # A method would be the place for a pending Ctrl-C to be raised, where it is ignored.
@@ -104,8 +110,8 @@ def _recycled(shape: Sequence[int], dtype: str, size: int) -> Any:
     return owner_of(np.asarray(_Lease(shape, dtype, size)))
 
 
-class _Stock:
-    """Tiny tensors of a shape that keeps coming. Calling an op takes longer than making one."""
+class _BatchAllocator:
+    """Allocates tiny float32 tensors of one shape in batches, to save an op call for each."""
 
     def __init__(self, shape: list[int]) -> None:
         self.shape, self.taken, self.tensors = shape, 0, list[Any]()
@@ -115,25 +121,25 @@ class _Stock:
             return self.tensors.pop()
         except IndexError:
             self.taken += 1
-        if self.taken < _STOCK:
+        if self.taken < _BATCH:
             return c_ops.empty(self.shape, paddle.float32, _CPU)
-        block = c_ops.empty([_STOCK, *self.shape], paddle.float32, _CPU)
-        first, *self.tensors = c_ops.unstack(block, 0, _STOCK)
+        block = c_ops.empty([_BATCH, *self.shape], paddle.float32, _CPU)
+        first, *self.tensors = c_ops.unstack(block, 0, _BATCH)
         return first
 
 
 def maker(shape: Sequence[int], dtype: str) -> tuple[Any, ...]:
-    """A function that makes an uninitialised tensor, followed by its arguments."""
+    """(function, *arguments) for the cheapest way to allocate an uninitialised output tensor."""
     size = math.prod(shape) * ITEM_SIZES[dtype]
     if 0 < size <= _TINY and dtype == "float32" and len(shape) < 5:
-        return (_Stock(list(shape)).take,)
+        return (_BatchAllocator(list(shape)).take,)
     if size < _SMALLEST:
         return c_ops.empty, list(shape), getattr(paddle, dtype), _CPU
     return _recycled, shape, "uint16" if dtype == "bfloat16" else dtype, _rounded(size)
 
 
 def copy_of(array: np.ndarray) -> np.ndarray:
-    """A contiguous copy."""
+    """A contiguous copy of an array, in pooled memory if it is large."""
     if array.nbytes < _SMALLEST or array.dtype.hasobject:
         return array.copy()
     copy = np.asarray(_Lease(array.shape, array.dtype.str, _rounded(array.nbytes)))
@@ -142,5 +148,5 @@ def copy_of(array: np.ndarray) -> np.ndarray:
 
 
 def _rounded(size: int) -> int:
-    step = 1 << (size.bit_length() - 4)  # Near sizes share blocks. Untouched pages cost nothing.
-    return -(-size // step) * step
+    granule = 1 << (size.bit_length() - 4)  # Near sizes share blocks. Untouched pages cost nothing.
+    return -(-size // granule) * granule

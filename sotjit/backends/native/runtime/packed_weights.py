@@ -19,7 +19,10 @@ MOST_COPIED_BYTES = 128 << 20
 
 
 class Recipe(NamedTuple):
-    """How a matrix is packed. Recipes of one `name` make the same of the same parameters."""
+    """The code that packs a matrix.
+
+    Recipes with equal names give equal results, which are shared.
+    """
 
     name: str
     executable: Executable
@@ -28,7 +31,7 @@ class Recipe(NamedTuple):
 
 class PackedWeight(NamedTuple):
     recipe: Recipe
-    sources: tuple[int, ...]  # The places of its parameters among a segment's.
+    sources: tuple[int, ...]  # The indices of its parameters among a segment's.
 
 
 _Key = tuple[str, tuple[int, ...]]  # A recipe's name and the parameters' ids.
@@ -71,6 +74,9 @@ def forget(parameter_id: int) -> None:
             _current.pop(key, None)
 
 
-def doubt_all() -> None:
-    """Weights may have been trained before a new promise, so compare forms before sharing them."""
+def mark_all_stale() -> None:
+    """Mark all packed matrices as possibly stale, so that each is compared before it is reused.
+
+    A new `freeze=True` calls this, as the weights may have been trained since the last.
+    """
     _current.clear()

@@ -21,22 +21,22 @@ def packed_among(weights: Iterable[Any]) -> list[Any]:
 
 
 def move_to_file(weights: Iterable[Any], folder: Path) -> int:
-    """The file has no name, and is read again only if something needs a weight. Gives its bytes.
+    """Move the weights' data to a memory-mapped temporary file, and return the bytes moved.
 
-    No weight changes before all are written.
+    No weight changes until all are written.
     """
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    places = []
+    written = []
     with tempfile.TemporaryFile(dir=folder) as file:
         for weight in weights:
             array = weight.numpy()
             file.write(bytes(-file.tell() % mmap.PAGESIZE))
-            places.append((weight, array.shape, array.dtype, file.tell()))
+            written.append((weight, array.shape, array.dtype, file.tell()))
             file.write(np.ascontiguousarray(array).data)
             del array
         file.flush()
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    for weight, shape, dtype, start in places:
+    for weight, shape, dtype, start in written:
         point_at(weight, np.ndarray(shape, dtype, memory, start))
     output_pool.release()
     system.trim_heap()
