@@ -19,7 +19,7 @@ class Assumptions:
         self.least_size = least_size
         self.outcomes: dict[Sym, bool | float] = {}
         self.equalities: dict[Sym, Number] = {}
-        self._simplified: dict[tuple[str, int], Any] = {}
+        self._simplified: dict[tuple[str, int], Number] = {}
         self._held: dict[tuple[str, str, str], bool] = {}
 
     def assume(self, expression: Sym, outcome: bool) -> None:
@@ -50,7 +50,7 @@ class Assumptions:
             self._held[key] = self.decide(condition)
         return self._held[key]
 
-    def decide(self, condition: Any) -> bool:
+    def decide(self, condition: Sym | bool) -> bool:
         """Evaluate a condition by its hint, and assume that outcome from now on."""
         condition = self.simplify(condition)
         if not isinstance(condition, Sym):
@@ -64,7 +64,7 @@ class Assumptions:
                 self._learn_from_bound(condition)
         return outcome
 
-    def specialise(self, number: Any) -> Any:
+    def specialise(self, number: Number) -> Any:
         """Return a number's value in the traced call, and assume that it always has that value."""
         number = self.simplify(number)
         if not isinstance(number, Sym):

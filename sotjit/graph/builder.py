@@ -33,6 +33,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 
 from sotjit.graph import eager_probe, shape_inference, sizes, tapes
@@ -234,7 +235,7 @@ class GraphBuilder:
         """What constant propagation knows of a tensor. None if its memory has been written."""
         return None if self.alias_sets[tensor.var].is_written else tensor.constant
 
-    def contents(self, tensor: TensorHandle, as_formula: bool = True) -> Any:
+    def contents(self, tensor: TensorHandle, as_formula: bool = True) -> np.ndarray | None:
         """A constant tensor's elements as an array of numbers and `Sym`s, or None if unknown.
 
         Without a formula for the elements, the symbols that they depend on are specialised.

@@ -35,7 +35,7 @@ def constant_of(
     node: Node,
     operands: Mapping[Var, ConstantTensor | None],
     assumptions: Assumptions,
-    contents: Callable[[Var], Any],
+    contents: Callable[[Var], np.ndarray | None],
 ) -> ConstantTensor | None:
     """Describe a node's results as a `ConstantTensor`, or return None if they depend on data."""
     op = node.op
@@ -70,7 +70,9 @@ def _is_small(var: Var) -> bool:
     return all(type(size) is int for size in shape) and math.prod(shape) <= MAX_FORMULA
 
 
-def _formula(node: Node, formulas: Mapping[Var, Any], assumptions: Assumptions) -> Any:
+def _formula(
+    node: Node, formulas: Mapping[Var, Any], assumptions: Assumptions
+) -> np.ndarray | None:
     """Evaluate a node symbolically, if its result is a small tensor of exact integers or bools."""
     if node.op.formula is None or node.params is None or not (result := node.outputs[0]):
         return None

@@ -55,10 +55,11 @@ NAMESPACE = {"inf": math.inf, "nan": math.nan}  # What `Sym.text` refers to.
 
 
 class Sym:
-    """A number known only at run time. `==` compares the expressions, not their values.
+    """A symbolic number: an expression whose value is known only at run time.
 
     `op` is "symbol", "poly" (then `args` holds (atoms, coefficient) pairs) or one of `OPERATIONS`.
-    `text` is the expression as Python source, and `hint` is its value in the traced call.
+    `text` is the expression as Python source, and `hint` is its value in the traced call. `==`
+    compares the expressions, not their values.
     """
 
     __slots__ = ("args", "high", "hint", "low", "op", "text")
@@ -144,7 +145,7 @@ def apply(op: str, *args: Any) -> Any:
     return result
 
 
-def product(sizes: Iterable[Any]) -> Any:
+def product(sizes: Iterable[Size]) -> Any:
     return math.prod(sizes)
 
 
@@ -161,7 +162,7 @@ def symbols_in(number: object) -> set[Sym]:
     return set().union(*map(symbols_in, parts))
 
 
-def substitute(number: Any, values: Mapping[Sym, Any]) -> Any:
+def substitute(number: Any, values: Mapping[Sym, Number]) -> Any:
     """Replace symbols in an expression. With a number for each symbol, this evaluates it."""
     if not isinstance(number, Sym):
         return number

@@ -22,7 +22,7 @@ class RankError(RuntimeError):
 
 
 def position() -> tuple[int, int]:
-    """This process's rank and the number of ranks. It joins the other ranks if it has not yet."""
+    """This process's rank and the number of ranks. Initialises the process group if needed."""
     if not dist.is_initialized():
         if int(os.environ.get("PADDLE_TRAINERS_NUM", "1")) < 2:
             return 0, 1

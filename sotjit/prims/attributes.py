@@ -78,10 +78,14 @@ class Regrouping(NamedTuple):
 
 
 class Axes(NamedTuple):
+    """The attribute of a reduction: the axes that it reduces."""
+
     axes: tuple[int, ...]
 
 
 class Axis(NamedTuple):
+    """The attribute of `gather` and `scatter`: the axis that the indices run along."""
+
     axis: int
 
 
@@ -115,6 +119,8 @@ class WindowShape(NamedTuple):
 
 
 class Conv(NamedTuple):
+    """The attributes of a convolution and of its two gradients."""
+
     window: WindowShape
     groups: int
 
@@ -143,6 +149,8 @@ class Ordering(NamedTuple):
 
 
 class Attention(NamedTuple):
+    """The attribute of `attention`: the factor of the scores before the softmax."""
+
     scale: float
 
 

@@ -38,7 +38,7 @@ from sotjit.prims.attributes import (
 from sotjit.prims.primitives import Kind, Primitive
 from sotjit.prims.traversal import reachable
 
-ExprShape: TypeAlias = "tuple[Any, ...]"
+ExprShape: TypeAlias = tuple[Size, ...]
 Operand: TypeAlias = "Expr | float | Sym"
 Attrs = TypeVar("Attrs")
 

@@ -107,7 +107,7 @@ class Computation:
         return [value for var, value in self.inputs.items() if var in self.parameters]
 
     def uses(self) -> collections.Counter[Expr]:
-        """How often each value is an argument or a result."""
+        """How often each value is used, as another's argument or as a result of the computation."""
         arguments = (arg for value in reachable(self.results) for arg in value.args)
         return collections.Counter([*arguments, *self.results])
 

@@ -45,7 +45,7 @@ def slice_length(
         if start is None and stop is None:
             return (size - step - 1) // -step
         env.expect(False)  # Paddle has rules of its own for the ends.
-        ends = map(env.specialise, (start, stop, step))
+        ends = (None if end is None else env.specialise(end) for end in (start, stop, step))
         return len(range(*slice(*ends).indices(env.specialise(size))))
 
     def clamp(end: Size) -> Size:

@@ -70,7 +70,7 @@ def elu(x: Expr, alpha: Number) -> Expr:
     result = p.where(x < 0, below - depth, x)
 
     def from_result(g: Expr) -> Expr:
-        """Eager's first gradient reads the result, but its second reads x and leads to x."""
+        """ELU's gradient from its result. As in eager, the second gradient reads x instead."""
         second = lambda h: [p.where(x > 0, h, h * below), p.where(x > 0, 0, h * g * below)]
         return p.custom(g * p.where(result > 0, 1, result + depth), [g, x], second)
 

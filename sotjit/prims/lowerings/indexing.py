@@ -257,7 +257,8 @@ def index_sample(x: Expr, index: Expr) -> Expr:
 @lowers("gather_nd")
 def gather_nd(x: Expr, index: Expr) -> Expr:
     depth, flat = index.shape[-1], p.const(0, "int64")
-    p.require(isinstance(depth, int))
+    if not isinstance(depth, int):
+        raise p.NotLowerable
     for axis in range(depth):
         column = p.cast(p.narrow(index, -1, axis, 1), "int64")
         length = p.size(x.shape[axis], "int64", column.shape)

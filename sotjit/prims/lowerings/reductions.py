@@ -64,7 +64,7 @@ def position(x: Expr, axis: int | None, name: str, out: Meta) -> Expr:
         x = p.where(x.differs(x), -math.inf if name == "argmax" else math.inf, x)
     axes = axes_of(axis, x.rank)
     best = x.equals(p.reduce(prims.MAX if name == "argmax" else prims.MIN, x, axes))
-    short = isinstance(x.shape[axis], int) and x.shape[axis] < 2**31
+    short = isinstance(length := x.shape[axis], int) and length < 2**31
     positions = p.cast(p.iota(x.shape, axis), "int32" if short else "int64")
     first = p.reduce(prims.MIN, p.where(best, positions, 2 ** (31 if short else 63) - 1), axes)
     return p.cast(first, out.dtype)

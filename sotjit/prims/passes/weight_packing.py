@@ -18,6 +18,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from sotjit.graph.dtypes import NARROW, NARROW_INTEGERS
+from sotjit.graph.sizes import hint
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Axis, Cell, Packed, PackedCell
@@ -107,7 +108,7 @@ def pack_weights(computation: Computation) -> Computation:
     def format_for(old: Expr, matrix: Expr) -> WeightFormat | None:
         if not constants.get(old) or matrix.rank != 2 or matrix.dtype == "float64":
             return None
-        if 4 * wanted.words(*matrix.shape) < matrix.nbytes and wanted.bits < 32:
+        if 4 * wanted.words(*map(hint, matrix.shape)) < matrix.nbytes and wanted.bits < 32:
             return wanted
         return FORMATS["fp32"] if matrix.dtype == "float32" and computation.packs_floats else None
 
@@ -144,7 +145,8 @@ def _packed(matrix: Expr, format: WeightFormat) -> Expr:
     size = p.mean(p.absolute(matrix), [1])
     share = size / p.mean(size, [0])
     scales = [] if format.dtype else [p.where((share > _TINY) & (share < 1), share, 1)]
-    shape, attrs = (format.words(*matrix.shape),), Packed(format, *matrix.shape)
+    depth, columns = map(hint, matrix.shape)  # A frozen matrix has no symbolic size.
+    shape, attrs = (format.words(depth, columns),), Packed(format, depth, columns)
     return Expr(prims.PACK, [matrix, *scales], shape, "int32", attrs)
 
 
