@@ -1,7 +1,24 @@
-"""Assembles a fragment: one function of the state that checks guards, runs a graph and has effects.
+"""Generates a fragment: the function that checks a trace's guards, runs its graph and replays it.
 
-It gives None if a guard fails, (None, result) if the call is over, `commit.RETRY` if another thread
-has come in between, or else (step, new state).
+    def f(x, log):
+        y = x * 2
+        log.append(y)
+        return y + 1
+
+becomes, with readable names and without the handling of signals:
+
+    def fragment(state, log, x):              # The checklist has passed, and has read log and x.
+        try: [y, z] = graph(x)
+        except Exception as error: return roll_back(state, error, saved)
+        commit((), (list.append, log, y))     # The journal.
+        return None, z
+
+The trampoline acts on what a fragment returns:
+
+    None                    a guard failed, so the next fragment is tried
+    (None, result)          the call is over
+    (resume, new state)     a graph break: the `Resume` says what CPython runs next
+    side_effects.RETRY      another thread interfered, and nothing was committed
 """
 
 from __future__ import annotations
@@ -32,16 +49,21 @@ from sotjit.values.base import Value
 # if the fragment is to go on.
 Interrupted = Callable[..., Any]
 
-_MOST_EXITS = 4  # Trying each takes a trace.
+_MOST_EXITS = 4  # Block exits tried for an interrupt. Each costs a trace.
 
 
 class Fragment(NamedTuple):
+    """A generated fragment: `run` takes the state, and `diagnosis` explains a failed guard."""
+
     run: Callable[[list[Any]], Any]
     diagnosis: Diagnosis
 
 
 class FragmentWriter:
-    """Creating it may break the graph, as some values cannot be built."""
+    """Generates the fragment for a finished trace, which gives the values in `results`.
+
+    The constructor raises `Break` if some value cannot be reconstructed.
+    """
 
     def __init__(self, t: Interpreter, results: list[Value | None]) -> None:
         self.t, effects = t, t.recorder.effects
@@ -74,10 +96,15 @@ class FragmentWriter:
         name: str,
         interrupted: Interrupted | None = None,
     ) -> Fragment:
-        """`fallback` gives the step that runs the same code in CPython, should the graph fail."""
+        """Generate the fragment around `run`, the compiled graph.
+
+        `resume` is what follows a graph break, or None if the call ends. `fallback` makes the
+        `Resume` that runs the same code in CPython, should the graph fail.
+        """
         hold, is_pure = self.writer.hold, self.t.recorder.effects.is_pure
         lines = [f"{hold(hold_signals)}({is_pure})"] if self.graph or self.out.lines else []
         if self.graph:
+            assert run
             lines += self._graph_call(self.graph, run, fallback, name, interrupted)
         self.replay.validate(is_costly=bool(self.graph))
         payload = f"[{', '.join(self.results)}]" if resume else self.results[0]
@@ -88,7 +115,7 @@ class FragmentWriter:
     def _graph_call(
         self,
         graph: Graph,
-        run: Any,
+        run: Callable[..., Any],
         fallback: Callable[[], Resume],
         name: str,
         interrupted: Interrupted | None,
@@ -127,7 +154,7 @@ class FragmentWriter:
 
 
 def fallback_fragment(guards: Guards, resume: Resume, name: str) -> Fragment:
-    """A fragment that leaves everything to the step."""
+    """A fragment with no graph, which checks its guards and hands the state to `resume`."""
     writer = FunctionWriter(guards)
     return _fragment(guards, writer, [f"return {writer.hold(resume)}, state"], name)
 

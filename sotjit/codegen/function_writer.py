@@ -13,7 +13,10 @@ from sotjit.guards.sources import SourceOperand
 
 
 class FunctionWriter:
-    """What the function needs of the state is read with the guards, and passed in."""
+    """Compiles a fragment's body, and joins it to the checklist of its guards.
+
+    The checklist also reads the sources that the body uses, and passes them in as arguments.
+    """
 
     def __init__(self, guards: Guards) -> None:
         guards.drop_implied()
@@ -22,13 +25,13 @@ class FunctionWriter:
         self.parameters = {0: "state"}
 
     def hold(self, value: object) -> str:
-        """A name for an object that the function keeps alive."""
+        """Put an object in the generated function's globals, and return its name there."""
         name = f"k{len(self.namespace)}"
         self.namespace[name] = value
         return name
 
     def expression(self, part: SourceOperand) -> str:
-        """An expression for a source, a `Sym` or a constant."""
+        """The Python expression by which the body refers to a source, a `Sym` or a constant."""
         if part is None or type(part) is bool or (type(part) is int and 0 <= part < 2**63):
             return repr(part)
         if (location := self.checklist.locate(part)) >= 0:
@@ -37,7 +40,7 @@ class FunctionWriter:
         return f"c{~location}"
 
     def function(self, body: Sequence[str], filename: str) -> Callable[[list[Any]], Any]:
-        """A function of the state that gives None if a guard fails, and else runs the body."""
+        """Compile `body` into a function of the state, which returns None if a guard fails."""
         source = "\n    ".join([f"def fragment({', '.join(self.parameters.values())}):", *body])
         config.logger("bytecode").info("%s:\n%s", filename, source)
         exec(compile(source, filename, "exec"), self.namespace)

@@ -30,11 +30,11 @@ from sotjit.host._signals import defer
 
 Line = tuple[str, int]
 
-_MOST_LINES = 100  # Of the user's, that are run to get to a handler.
+_MOST_LINES = 100  # The most lines of the user's that run on the way to a handler.
 
 
 def busiest_line(graph: Graph) -> Line:
-    """By the elements that its ops read and write."""
+    """The source line whose ops read and write the most tensor elements in a graph."""
     work = collections.Counter[Line]()
     for node in graph.nodes:
         for var in filter(None, (*node.inputs, *node.outputs)):
@@ -45,7 +45,10 @@ def busiest_line(graph: Graph) -> Line:
 
 
 class Rerun(NamedTuple):
-    """Has CPython run a pure graph's code, which takes no more than so many `lines`."""
+    """Delivers an interrupt that came during a pure graph, by running its code again in CPython.
+
+    The exception is raised on reaching `line`, or after `lines` lines at the latest.
+    """
 
     fallback: Callable[[], Resume]
     line: Line
@@ -59,7 +62,11 @@ class Rerun(NamedTuple):
 
 
 def raising_in_first_block(fallback: Resume, function: Any, error: BaseException) -> Resume | None:
-    """For a call that was interrupted while it was translated. None if it has no handlers."""
+    """A `Resume` that runs `function` in CPython, and raises `error` in its first `try` or `with`.
+
+    It serves a call that was interrupted during translation. The result is None if the function has
+    no such block, or is a library's.
+    """
     function = function.__func__ if type(function) is MethodType else function
     if type(function) is not FunctionType or markers.is_library(code := function.__code__):
         return None
@@ -73,7 +80,7 @@ def raising_in_first_block(fallback: Resume, function: Any, error: BaseException
 
 
 class _Injector:
-    """A trace function. CPython raises its exception in the frame that it traces."""
+    """Raises an exception at a chosen line of code that CPython runs, by `sys.settrace`."""
 
     def __init__(
         self, error: BaseException, is_target: Callable[[FrameType], bool], lines: int
@@ -82,7 +89,7 @@ class _Injector:
         self.is_target, self.lines = is_target, lines
 
     def around(self, fallback: Resume) -> Resume:
-        """The step, but the first line that `is_target` raises the error, or one after so many."""
+        """Wrap a `Resume` so that it raises the error at the target line, or when lines run out."""
         return fallback._replace(run=functools.partial(self._run, fallback))
 
     def _run(self, fallback: Resume, state: list[Any]) -> Any:
@@ -112,7 +119,7 @@ class _Injector:
         return self.prologue if is_resume_function(frame.f_code) else self.on_line
 
     def prologue(self, frame: FrameType, event: str, argument: object) -> Any:
-        """A stand-in has no handlers until it has restored its variables."""
+        """Skip a resume function's first line event, as its handlers are not yet in force."""
         return self.on_line
 
     def on_line(self, frame: FrameType, event: str, argument: object) -> Any:

@@ -12,7 +12,7 @@ from sotjit.paddle_compat.framework import PROFILER_SWITCH
 
 
 def profiled(writer: FunctionWriter, run: Callable[..., Any], name: str) -> str:
-    """An expression for `run`, or for its stand-in with an event while a profiler is on."""
+    """A Python expression that gives `run`, wrapped in a profiler event while profiling is on."""
 
     def with_event(*arguments: Any) -> Any:
         with RecordEvent(f"sotjit: {name}", TracerEventType.Forward):

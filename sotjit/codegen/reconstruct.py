@@ -1,4 +1,4 @@
-"""Writes the code that makes virtual values real and replays the journal."""
+"""Reconstruction: emits the code that makes real objects for virtual values that escape."""
 
 from __future__ import annotations
 
@@ -10,7 +10,11 @@ from sotjit.values.base import Value
 
 
 class Reconstructor:
-    """Sources are read through `writer`, before the graph runs; `lines` run after it."""
+    """Turns symbolic values into Python expressions, and collects the statements they need.
+
+    External values are read through `writer` before the graph runs. The statements in `lines`, and
+    then `last_lines`, run after it.
+    """
 
     def __init__(self, writer: FunctionWriter) -> None:
         self.writer = writer

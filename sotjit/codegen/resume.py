@@ -1,4 +1,19 @@
-"""Steps: what CPython runs at a break, in stand-ins for all the suspended frames."""
+"""Plans what CPython runs at a graph break, by chaining a resume function for each suspended frame.
+
+    def inner(x):                    def outer(x):
+        y = x + 1                        return inner(x) * 2
+        print(y)
+        return y
+
+The graph breaks at `print`, with both frames suspended. The `Resume` for that break is:
+
+    resume function of outer     restores its locals, and calls
+    resume function of inner     which restores its own, calls print(y), and returns an *exit*
+
+The exit names the site after `print`, where the next fragment takes up both frames. So `print` sees
+the same call stack as in eager, and only one instruction runs uncompiled. A scalar break needs no
+resume function: its `Resume` just holds the exits. cpython/resume_functions.py emits the bytecode.
+"""
 
 from __future__ import annotations
 
@@ -14,22 +29,33 @@ Positions = tuple[Position, ...]
 
 
 class Resume(NamedTuple):
-    """The trampoline reads these fields by position."""
+    """What the trampoline runs after a fragment that ends in a graph break or a fallback.
+
+    The trampoline is in C, and reads these fields by position.
+    """
 
     # None makes the original call. A pair holds the results for a false and a true top of stack.
     run: resume_functions.Runner | tuple[Any, ...] | None
     scope: Any  # Where the hook sends the frames that are called meanwhile; None for no hook.
     final: bool  # It gives the call's result, not an exit.
-    raising: Callable[[], Resume] | None = None  # Makes the step that raises in the same frames.
+    raising: Callable[[], Resume] | None = None  # Makes a `Resume` that raises in these frames.
 
     def interrupt(self, state: list[Any], error: BaseException) -> tuple[Resume, list[Any]] | None:
-        """What to do in its place if a signal handler has raised. None before the call."""
+        """The `Resume` and state that raise a signal handler's `error` in the suspended frames.
+
+        The result is None if there are no frames to raise it in.
+        """
         return (self.raising(), [*state, error]) if self.raising else None
 
 
 def make_resume(
     positions: Positions, site_at: Callable[[Positions], object], scope: Any, how: Resumption
 ) -> Resume:
+    """Build the `Resume` for the frames suspended at `positions`, outermost first.
+
+    `site_at` gives the site for the positions at which tracing goes on. With no positions, the
+    original call runs in CPython.
+    """
     if not positions:
         return Resume(None, scope, True)
     starts = [0, *itertools.accumulate(position.size for position in positions)]

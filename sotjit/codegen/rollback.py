@@ -14,15 +14,20 @@ import paddle
 from sotjit import errors
 from sotjit.codegen.resume import Resume
 
-Checkpoint = tuple[Any, list[tuple[Any, Any]]]
+Checkpoint = tuple[Any, list[tuple[paddle.Tensor, paddle.Tensor]]]
 
 
-def checkpoint(uses_rng: bool, *written: Any) -> Checkpoint:
+def checkpoint(uses_rng: bool, *written: paddle.Tensor) -> Checkpoint:
+    """Copy the tensors that a graph will write, and the random state if it `uses_rng`."""
     return paddle.get_rng_state() if uses_rng else None, [(t, t.detach().clone()) for t in written]
 
 
 class Rollback:
-    """`expected` tells whether the graph has a node that may fail on its data."""
+    """Handles an exception from a graph: restores the checkpoint, and has CPython run the code.
+
+    `expected` says that the graph has a node that may fail on its data. Otherwise the failure is
+    sotjit's own, and the code runs again only if the graph is `repeatable`.
+    """
 
     def __init__(
         self, fallback: Callable[[], Resume], expected: bool, repeatable: bool, where: str

@@ -1,4 +1,4 @@
-"""Writes the replay of the journal, in which mutations that follow each other are one atomic call.
+"""Emits the code that replays the journal. Consecutive mutations become one atomic `commit`.
 
 The first such call also checks what the atomic sections have read (values/atomicity.py). If another
 thread has changed that, nothing is written, and the fragment starts over:
@@ -28,11 +28,16 @@ CONTENDED: set[tuple[str, int]] = set()
 
 
 class SideEffectWriter:
-    """`may_retry` tells whether the fragment's graph can be thrown away."""
+    """Emits the statements that replay the journal after the graph.
+
+    With `may_retry` the graph is pure, so the fragment can start over if another thread has
+    interfered.
+    """
 
     def __init__(self, out: Reconstructor, heap: Heap, may_retry: bool) -> None:
         self.out, self.heap = out, heap
-        self.first: tuple[int, str] | None = None  # The line of the call that checks, and its rest.
+        # The index in `out.lines` of the commit that checks, and its mutations as text.
+        self.first: tuple[int, str] | None = None
         runs = itertools.groupby(heap.journal, lambda entry: entry[0] == MUTATION)
         for number, (are_mutations, entries) in enumerate(runs):
             if not are_mutations:
@@ -46,7 +51,11 @@ class SideEffectWriter:
         return f"({', '.join(map(self.out, parts))},)"
 
     def validate(self, is_costly: bool) -> None:
-        """Add the checks, once all that the fragment reads is known."""
+        """Make the first commit check that what the atomic sections read is unchanged.
+
+        Call this last, once all the fragment's reads are known. If `is_costly`, a conflict also
+        marks the sections as contended.
+        """
         sections = self.heap.journal.atomic_sections() if self.first else []
         if self.first and (checks := "".join(f"{self._row(x)}, " for x in self._reads(sections))):
             (at, calls), hold = self.first, self.out.writer.hold

@@ -11,7 +11,7 @@ static PyObject *call_items(PyObject *tuple, Py_ssize_t start) {
     return PyObject_Vectorcall(items[0], items + 1, PyTuple_GET_SIZE(tuple) - start - 1, NULL);
 }
 
-/* For (expected, function, *args). A read that fails counts as a change. */
+/* Whether a check, (expected, function, *args), still holds. A read that fails is a change. */
 static int is_unchanged(PyObject *check) {
     PyObject *found = call_items(check, 1);
     if (!found) return PyErr_Clear(), 0;

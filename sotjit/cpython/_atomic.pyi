@@ -2,7 +2,11 @@ from collections.abc import Callable
 from typing import Any
 
 def commit(checks: tuple[tuple[Any, ...], ...], /, *mutations: tuple[Any, ...]) -> bool:
-    """Call each (function, *args), unless some (expected, function, *args) gives another object."""
+    """Run each mutation, given as (function, *args), with no other thread in between.
+
+    It does nothing and returns False if a check, given as (expected, function, *args), no longer
+    gives the expected object.
+    """
 
 def augment(
     operator: Callable[[Any, Any], Any],
@@ -12,7 +16,9 @@ def augment(
     /,
     *location: object,
 ) -> None:
-    """`write(*location, operator(read(*location), operand))`"""
+    """Do an augmented assignment atomically: `write(*location, operator(read(*location),
+    operand))`.
+    """
 
 def is_only_thread() -> bool:
     """Whether the interpreter has no other thread."""

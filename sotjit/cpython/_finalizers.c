@@ -35,7 +35,7 @@ static int is_new(Walk *walk, PyObject *object) {
     return 1;
 }
 
-/* Gives 0 if there is no finalizer, and -1 for an error. */
+/* Searches an object for finalizers. Gives 0 for none, FOUND, TOO_MANY, or -1 for an error. */
 static int visit(PyObject *object, void *context) {
     Walk *walk = context;
     PyTypeObject *class = Py_TYPE(object);
@@ -55,7 +55,7 @@ static int visit(PyObject *object, void *context) {
     return found || !defaults ? found : visit(defaults, walk);
 }
 
-/* Whether nothing else refers to it, if each of the objects has come from one container. */
+/* Whether only the caller and one container refer to `objects[at]`. */
 static int is_last(PyObject *const *objects, Py_ssize_t count, Py_ssize_t at) {
     Py_ssize_t others = Py_REFCNT(objects[at]);
     if (others > 2 * count) return 0;

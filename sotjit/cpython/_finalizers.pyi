@@ -1,16 +1,23 @@
 from collections.abc import Callable
 
 def configure(lasting_class: type, is_users: Callable[[object], bool], /) -> None:
-    """Name the class that is looked into only at the top, and the callbacks that count."""
+    """Set up the search for finalizers.
+
+    Instances of `lasting_class` are searched only when passed directly, and `is_users` says whether
+    a weak reference's callback counts as a finalizer.
+    """
 
 def may_finalize(*objects: object) -> bool:
-    """Whether freeing one of them, with all that it holds, could run a finalizer."""
+    """Whether freeing any of the objects, with all that it holds, could run a finalizer."""
 
 def last_may_finalize(*objects: object) -> bool:
-    """The same for those that only the caller and one container refer to."""
+    """Like `may_finalize`, but only for objects held by just the caller and one container."""
 
 def are_last(*objects: object) -> bool:
-    """Whether only the caller and one container refer to each."""
+    """Whether each object is referred to only by the caller and by one container."""
 
 def last_references(objects: list[object], /) -> tuple[bool | None, ...]:
-    """For each that only this list and one container refer to, whether it may finalize."""
+    """For each object, whether freeing it may run a finalizer, or None if it is shared.
+
+    Shared means that more than this list and one other container refer to it.
+    """

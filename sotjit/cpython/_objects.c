@@ -43,7 +43,7 @@ static PyObject *set_handled(PyObject *module, PyObject *exception) {
     Py_RETURN_NONE;
 }
 
-/* In C, so that no frame of ours comes between the stand-ins of a caller and its callee. */
+/* In C, so that no frame of ours comes between the resume functions of a caller and its callee. */
 static PyObject *enter(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     if (!expect(count == 3 && PyCode_Check(args[0]), "enter(code, start, state)")) return NULL;
     PyObject *original = PyList_GetItem(args[2], PyLong_AsSsize_t(args[1]));

@@ -4,19 +4,19 @@ from typing import Any
 MISSING: Any
 
 def lookup(cls: type, name: str, /) -> Any:
-    """The attribute as it stands in the first class of the MRO that has it, or MISSING."""
+    """The class attribute `name` from the MRO of `cls`, without binding it, or MISSING."""
 
 def instance_dict(instance: object, /) -> dict[str, Any]:
-    """The instance's own dictionary."""
+    """An instance's `__dict__`, read without running any of its class's Python code."""
 
 def is_generic(method: object, /) -> bool:
     """Whether this `__getattribute__`, `__setattr__` or `__delattr__` does what object's does."""
 
 def distinct(leading: int, /, *objects: object) -> bool:
-    """Whether each of the `leading` first objects occurs only once."""
+    """Whether each of the first `leading` objects occurs only once in `objects`, by identity."""
 
 def set_handled(exception: BaseException | None, /) -> None:
     """Set what `sys.exception()` returns."""
 
 def enter(code: CodeType, start: int, state: list[Any], /) -> Any:
-    """Run a stand-in with the globals and closure of the function at `state[start]`."""
+    """Run a resume function with the globals and closure of the function at `state[start]`."""

@@ -45,7 +45,7 @@ T = TypeVar("T")
 
 
 class ExceptionHandler(NamedTuple):
-    """Where an exception goes: to instruction `target`, with the stack cut to `depth`."""
+    """An exception table entry: jump to instruction `target`, with the stack cut to `depth`."""
 
     target: int
     depth: int
@@ -54,6 +54,8 @@ class ExceptionHandler(NamedTuple):
 
 @dataclass(slots=True)
 class Instruction:
+    """One instruction of the version-independent set. `raw` is the real bytecode that does it."""
+
     op: str
     arg: Any = None  # For a jump, `target` holds the destination.
     raw: tuple[Raw, ...] = ()
@@ -67,7 +69,7 @@ class Instruction:
 
 
 class Listing:
-    """A decoded code object. It does not keep that alive, and leaves the cache when that dies."""
+    """A code object decoded into instructions. It refers to the code object only weakly."""
 
     def __init__(self, code: CodeType) -> None:
         self._original = weakref.ref(code, functools.partial(_listings.pop, id(code)))
@@ -95,7 +97,7 @@ def decode(code: CodeType) -> Listing:
 
 
 def per_listing(analyse: Callable[[Listing], T]) -> Callable[[Listing], T]:
-    """Like `functools.cache`, but each result goes with its listing."""
+    """Cache an analysis of a listing on that listing, so that both are freed together."""
 
     @functools.wraps(analyse)
     def cached(listing: Listing) -> T:
@@ -140,7 +142,10 @@ def _decode(code: CodeType) -> list[Instruction]:
 
 
 def _join_updates(instructions: list[Instruction]) -> None:
-    """Those of an item or attribute that need no call: `a[k] += n`, or `a[k] = a[k] + n`."""
+    """Set `is_joined` within updates like `a[k] += n`, so that no graph break splits them.
+
+    It covers updates of an item or attribute that contain no call, `a[k] = a[k] + n` too.
+    """
     letters = "".join(_LETTERS.get(each.op, " ") for each in instructions)
     spans = [x.span() for x in re.finditer(r"CCI[LAIO]+OWWS|CA[LAIO]+OWT", letters)]
     for store in re.finditer(r"(?<=[LAI])[ST]", letters):
@@ -167,7 +172,10 @@ def _join_updates(instructions: list[Instruction]) -> None:
 
 
 def _operands_start(letters: str, end: int, count: int) -> int | None:
-    """Where the code that pushes so many values before `end` starts, if it is all simple."""
+    """The index of the first instruction that computes the top `count` stack values at `end`.
+
+    It is None unless all the instructions between are loads, subscripts or binary operators.
+    """
     while count and end and letters[end - 1] in _PUSHES:
         end -= 1
         count -= _PUSHES[letters[end]]
@@ -177,7 +185,7 @@ def _operands_start(letters: str, end: int, count: int) -> int | None:
 def _written_handler(
     instructions: list[Instruction], handler: ExceptionHandler | None
 ) -> ExceptionHandler | None:
-    """Look past the handlers that 3.12 adds to generators: the interpreter does their work."""
+    """The exception handler that the source code has, skipping those 3.12 adds to generators."""
     while handler and instructions[handler.target].op in ("CLEANUP_THROW", "STOPITERATION_ERROR"):
         handler = instructions[handler.target].handler
     return handler
@@ -188,7 +196,7 @@ def _plain(name: str, arg: int | None = None) -> Instruction:
 
 
 def _with_null(load: Instruction, wanted: object) -> list[Instruction]:
-    """A load, and the NULL that goes with a callable."""
+    """A load instruction, followed if `wanted` by the push of the NULL that a call needs."""
     if not wanted:
         return [load]
     return [load, _plain("PUSH_NULL"), *([_plain("SWAP", 2)] if NULL_BELOW_CALLABLE else [])]
@@ -239,7 +247,10 @@ def _normalise(
 
 
 def _jump(name: str, offset: int) -> Instruction:
-    """Any jump, as one that goes forward; `emit` fills in how far."""
+    """Decode any jump opcode.
+
+    Its real form is a forward jump, whose distance is filled in later.
+    """
     forward = name.replace("BACKWARD", "FORWARD").removesuffix("_NO_INTERRUPT")
     op, arg = forward.replace("_FORWARD", ""), None
     if op.endswith("NONE"):

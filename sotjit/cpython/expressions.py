@@ -1,4 +1,4 @@
-"""Says which expression each value on a frame's stack came from. It needs no source file."""
+"""Decompiles the values on a frame's stack into source expressions, from bytecode alone."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ _TESTS = {
 
 
 class Expression(NamedTuple):
+    """The source text of a value on the stack, by which reports name it."""
+
     text: str
     compound: bool = False  # As an operand it needs brackets.
     implicit: bool = False  # A statement keeps it for itself, as `for` does its iterator.
@@ -45,7 +47,7 @@ _NULL = Expression("", implicit=True)
 
 
 def on_stack(listing: Listing, index: int, depth: int) -> Expression:
-    """The value at `depth` from the bottom, before instruction `index`."""
+    """The expression for the stack value at `depth` from the bottom, before instruction `index`."""
     stack, instruction = _stacks(listing).get(index, ()), listing.instructions[index]
     if depth == len(stack) - 1:  # One that is about to be assigned has that name.
         if instruction.op in ("STORE_FAST", "STORE_DEREF"):
@@ -59,7 +61,11 @@ def _by_line(listing: Listing, index: int) -> Expression:
 
 @per_listing
 def _stacks(listing: Listing) -> dict[int, Stack]:
-    """The stack before each instruction. Where ways meet, it tells of those from further up."""
+    """The expressions on the stack before each instruction.
+
+    Where branches join, expressions that differ merge into a conditional. Backward jumps are
+    ignored.
+    """
     stacks: dict[int, Stack] = {0: ()}
     waiting = {0}
 
@@ -188,7 +194,7 @@ def _call(function: Expression, args: list[Expression], keywords: Sequence[str])
 
 
 def _is_tuple(key: Expression, text: str) -> bool:
-    """Whether the text is one pair of brackets, which a subscript leaves out."""
+    """Whether a subscript's text is one parenthesised tuple, whose parentheses can be dropped."""
     return not key.compound and text[:1] == "(" and ")" not in text[:-1] and "," in text
 
 

@@ -1,4 +1,4 @@
-"""Which local variables a program may still read."""
+"""Liveness analysis of a code object's local variables."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _SEE_ALL_LOCALS = frozenset(
 
 
 def is_live(listing: Listing, index: int, slot: int) -> bool:
-    """Whether the slot's value matters before instruction `index` or if that one raises."""
+    """Whether a local slot may still be read from instruction `index` on, handlers included."""
     return bool(_live_sets(listing)[index] >> slot & 1)
 
 

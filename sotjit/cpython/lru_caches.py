@@ -1,4 +1,4 @@
-"""Looks into a `functools.lru_cache` with no count of a hit or a miss."""
+"""Reads the entries of a `functools.lru_cache` without counting a hit or a miss."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ CachedFunction: Any = type(functools.cache(len))
 
 
 class _Link(ctypes.Structure):
-    """`lru_list_elem` in CPython's _functoolsmodule.c."""
+    """The layout of `lru_list_elem`, a cache entry, in CPython's _functoolsmodule.c."""
 
     _fields_ = (
         ("header", ctypes.c_char * object.__basicsize__),
@@ -24,7 +24,7 @@ class _Link(ctypes.Structure):
 
 
 class _Cache(ctypes.Structure):
-    """The start of `lru_cache_object`."""
+    """The first fields of `lru_cache_object` in CPython's _functoolsmodule.c."""
 
     _fields_ = (
         ("root", _Link),
@@ -40,7 +40,10 @@ class _Cache(ctypes.Structure):
 
 
 def cached_result(function: object, keywords: tuple[str, ...], *values: object) -> object:
-    """What the call would find, or MISSING. The last of the values are those of the keywords."""
+    """The result that an `lru_cache` function has stored for these arguments, or MISSING.
+
+    `values` has the positional arguments, and then one value for each of `keywords`.
+    """
     if type(function) is not CachedFunction:
         return MISSING
     cache, count = _Cache.from_address(id(function)), len(values) - len(keywords)

@@ -1,9 +1,17 @@
-"""Emits stand-ins for a suspended frame, which run a part of its code in CPython.
+"""Emits resume functions: bytecode that restores a suspended frame and runs part of it in CPython.
 
-A stand-in has the original's name, file, lines and local variables, so tracebacks, warnings and
-`locals()` cannot tell them apart. It finds its values in the *state*: one list that holds, for each
-suspended frame, its function, its local slots and its stack. The list arrives in an extra closure
-cell, which leaves the numbering of the original's variables as it is.
+    def f(x):                    def f():                  # Written as Python.
+        y = x + 1                    x, y = state[1], state[2]
+        print(y)  # Break.           result = print(y)     # Its operands come from the state too.
+        return y                     return result, exit   # Where tracing goes on.
+
+A resume function has the original's name, file, lines and local variables, so tracebacks, warnings
+and `locals()` cannot tell them apart. It finds its values in the state, which holds each suspended
+frame's function, local slots and stack. The state arrives in an extra closure cell, which leaves
+the numbering of the original's variables as it is.
+
+There are four kinds. `run_instruction` is the one above, `run_rest` runs the frame to its end,
+`run_raise` raises an exception in it, and `run_call` is for a caller of the frame that broke.
 """
 
 from __future__ import annotations
@@ -36,7 +44,7 @@ Runner = Callable[[list[Any]], Any]
 
 
 class Position(NamedTuple):
-    """A suspended frame without its values. `filled` is false for each slot that holds NULL."""
+    """Where a frame is suspended. `filled` is false for each local or stack slot that is NULL."""
 
     listing: Listing
     instruction: int
@@ -44,7 +52,7 @@ class Position(NamedTuple):
 
     @property
     def size(self) -> int:
-        """How much of the state the frame takes."""
+        """The number of items that this frame takes in the state."""
         return 1 + len(self.filled)
 
     @property
@@ -52,13 +60,16 @@ class Position(NamedTuple):
         return self.listing.code.co_filename, self.listing.lineno(self.instruction)
 
 
-# Given where a frame goes on and how much of the state stays, names that exit. A stand-in that
-# takes the exit returns the values to append to the state, and then the name.
+# Given where a frame goes on and how much of the state stays, names that exit. A resume function
+# that takes the exit returns the values to append to the state, and then the name.
 Exits = Callable[[Position, int], object]
 
 
 def run_instruction(position: Position, start: int, exits: Exits) -> Runner:
-    """Runs the instruction at `position` and any joined to it, for the frame at `state[start]`."""
+    """A resume function that runs the one instruction at `position`, and returns an exit.
+
+    Instructions joined to that one run too. The frame's values begin at `state[start]`.
+    """
     out = _ResumeFunctionBuilder(position, start, exits)
     instruction = out.instruction
     depth = len(out.stack)
@@ -91,7 +102,10 @@ def run_instruction(position: Position, start: int, exits: Exits) -> Runner:
 
 
 def run_raise(position: Position, start: int, exits: Exits) -> Runner:
-    """Raises the exception that follows the frames in the state, as if from the instruction."""
+    """A resume function that raises an exception as if from the instruction at `position`.
+
+    The exception is the item after this frame in the state.
+    """
     out = _ResumeFunctionBuilder(position, start, exits)
     out.fetch(start + position.size)
     begin = out.size
@@ -101,10 +115,10 @@ def run_raise(position: Position, start: int, exits: Exits) -> Runner:
 
 
 def run_call(position: Position, start: int, exits: Exits, callee: Runner, returns: bool) -> Runner:
-    """Stands in for a frame that is in the middle of the call at `position`.
+    """A resume function for a frame that is suspended in a call, which calls `callee` in turn.
 
-    If the callee `returns` its frame's result, this frame goes on with it; otherwise the callee
-    gives an exit of its own.
+    If `returns`, the callee gives the call's result, and this frame exits to its next instruction.
+    Otherwise the callee gives an exit, which is passed on.
     """
     out = _ResumeFunctionBuilder(position, start, exits)
     callable_ = ("LOAD_CONST", out.constant(callee))
@@ -126,7 +140,7 @@ def run_call(position: Position, start: int, exits: Exits, callee: Runner, retur
 
 
 def run_rest(position: Position, start: int) -> Runner:
-    """Runs the frame from `position` to its end and returns its result."""
+    """A resume function that runs the frame from `position` to its end, and returns its result."""
     out = _ResumeFunctionBuilder(position, start, None)
     out.push_stack(real_nulls_from=0, release=True)  # So that `del` frees a value.
     begin = out.size
@@ -153,7 +167,11 @@ def is_resume_function(code: CodeType) -> bool:
 
 
 class _ResumeFunctionBuilder:
-    """Assembles one stand-in. It starts by restoring the locals, and leaves the state on top."""
+    """Assembles the bytecode of one resume function.
+
+    The constructor emits the prologue, which restores the locals and leaves the state on top of the
+    stack.
+    """
 
     def __init__(self, position: Position, start: int, exits: Any) -> None:
         listing = position.listing
@@ -197,7 +215,11 @@ class _ResumeFunctionBuilder:
         self.add("BINARY_SUBSCR")
 
     def push_stack(self, real_nulls_from: int, release: bool = False) -> None:
-        """Replace the state with the frame's stack. A real NULL cannot go back into a tuple."""
+        """Emit code that replaces the state, on top of the stack, with the frame's saved stack.
+
+        Empty slots below `real_nulls_from` get a placeholder, as a real NULL could not be returned
+        in a tuple. `release` also removes the frame's values from the state.
+        """
         for depth, filled in enumerate(self.stack):
             if filled or depth < real_nulls_from:
                 self.fetch(self.stack_start + depth)
@@ -213,14 +235,20 @@ class _ResumeFunctionBuilder:
             self.add("POP_TOP")
 
     def leave(self, index: int, kept: int, pushed: tuple[bool, ...]) -> None:
-        """Exit to an instruction, with `kept` values of the old stack below those now on it."""
+        """Emit a return of the exit to instruction `index`, with the values now on the stack.
+
+        The bottom `kept` values of the saved stack stay in the state, below those.
+        """
         after = Position(self.position.listing, index, self.locals + self.stack[:kept] + pushed)
         self.add("LOAD_CONST", self.constant(self.exits(after, self.stack_start + kept)))
         self.add("BUILD_TUPLE", len(pushed) + 1)
         self.add("RETURN_VALUE")
 
     def catch(self, begin: int, end: int) -> None:
-        """Make an exception between these offsets exit to the original's handler, if it has one."""
+        """Emit a handler for the code from `begin` to `end` that exits to the original's handler.
+
+        It emits nothing if the original instruction has no handler.
+        """
         if handler := self.instruction.handler:
             self.protect(begin, end, self.size, 0, False)
             if handler.pushes_offset:

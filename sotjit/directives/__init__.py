@@ -1,1 +1,1 @@
-"""What steers a trace: why it stops, which code it leaves alone, and how it marks nodes."""
+"""Directives that steer tracing: graph breaks, code to leave alone, and marks on nodes."""

@@ -1,4 +1,4 @@
-"""Why tracing stops: reasons as data, each with a hint, and the stated limits."""
+"""The reasons for graph breaks, each with a hint for the user, and the limits on tracing."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import linecache
 from dataclasses import dataclass
 from typing import NamedTuple
 
-MAX_FRAGMENTS = 64  # Translations of one place in the code.
-MAX_SPECIALISATIONS = 2  # Of a varying value on one line, where there is another way to go on.
-MAX_TRANSIENT = 4  # Translations of one place that run once, as their break should not come again.
+MAX_FRAGMENTS = 64  # Translations of one site.
+MAX_SPECIALISATIONS = 2  # Values that one line is specialised for before it breaks instead.
+MAX_TRANSIENT = 4  # One-off breaks per site, like a first import, that run without compiling.
 MAX_INLINE_DEPTH = 200  # Frames on the interpreter's stack.
 MAX_RESUME_DEPTH = 64  # Frames that one break suspends; deeper calls go through the hook.
 MAX_IDLE_INSTRUCTIONS = 200_000  # Instructions in a row with no tensor op.
@@ -19,11 +19,11 @@ MAX_ARRAYS = 32  # NumPy arrays that enter or leave one graph.
 SPLIT_NODES = 5_000  # Past this many nodes, a graph ends where a loop repeats.
 MODEL_LAYERS = 100  # A model this large is compiled apart from a loop that has breaks.
 MAX_NODES = 20_000  # Past this many, it ends at once.
-MAX_HELD_BYTES = 2**26  # Of tensors that the code has dropped, and that a graph still holds.
+MAX_HELD_BYTES = 2**26  # Of dropped tensors that a graph may keep alive.
 
 
 class Resumption(enum.Enum):
-    """What happens between a fragment that stops and the next one."""
+    """What runs between a fragment that ends in a graph break and the next fragment."""
 
     INSTRUCTION = "CPython runs one instruction"
     REST = "CPython runs the rest of the frame"
@@ -34,7 +34,10 @@ class Resumption(enum.Enum):
 
 @dataclass(frozen=True)
 class Reason:
-    """`text` may have a `{}` for the thing that it is about."""
+    """A kind of graph break: its message, its hint, and how the runtime treats it.
+
+    `text` may have a `{}` for the function or value concerned.
+    """
 
     text: str
     hint: str
@@ -213,7 +216,11 @@ TOO_LONG = Reason(
 
 
 class Break(Exception):
-    """Tracing cannot go on. It restarts, and stops at `origin`: by default, where it is."""
+    """Raised when tracing cannot go on.
+
+    The trace is then repeated, and stops at `origin`, which defaults to the instruction that
+    raised.
+    """
 
     def __init__(self, reason: Reason, subject: object = "", origin: Origin | None = None) -> None:
         super().__init__(reason.text.format(subject))
@@ -222,12 +229,15 @@ class Break(Exception):
 
 @dataclass(frozen=True)
 class Origin:
-    """A point in a trace where it can stop, and the user's line there. Step 0 is the call."""
+    """A point at which a trace can stop, and the user's source line there.
+
+    `instruction_count` is the number of instructions started so far, so 0 is the call itself.
+    """
 
     instruction_count: int
     filename: str
     lineno: int
-    depth: int = 0  # Of the frame that is at that line, from 1.
+    depth: int = 0  # The stack depth of the frame at that line, from 1.
 
 
 class SourceLine(NamedTuple):
@@ -240,7 +250,7 @@ class SourceLine(NamedTuple):
 
 @dataclass(frozen=True)
 class BreakInfo:
-    """A break or a fallback, as users see it."""
+    """The report of one graph break or fallback: its reason, its source line and a hint."""
 
     reason: str
     filename: str

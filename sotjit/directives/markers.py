@@ -36,7 +36,10 @@ _PACKAGES = frozenset(
 
 
 class Marked:
-    """A set of callables, by identity. A function counts as its code, a method as its function."""
+    """A set of callables that have some marker, compared by identity and held weakly.
+
+    A plain function is identified by its code, and a method by its function.
+    """
 
     def __init__(self) -> None:
         self.members: dict[int, Any] = {}
@@ -67,7 +70,7 @@ _dynamic_axes: dict[int, tuple[int, ...]] = {}
 
 
 def reason_to_skip(target: Any) -> Reason | None:
-    """Why a call of this real object must not be traced, if it must not."""
+    """The reason to break the graph at a call of `target`, if a marker forbids tracing it."""
     if (DISABLED.members and target in DISABLED) or _is_not_to_static(target):
         return graph_breaks.DISABLED
     if is_dynamic_layer(type(target)):
@@ -84,8 +87,8 @@ def is_dynamic_layer(cls: type) -> bool:
     return id(cls) in map(id, jit.dynamic_layers())
 
 
-def marked_axes(tensor: Any) -> tuple[int, ...]:
-    """Those that `paddle.jit.marker.dynamic_dims` or an `input_spec` has left open."""
+def marked_axes(tensor: paddle.Tensor) -> tuple[int, ...]:
+    """The axes of a tensor that Paddle's `dynamic_dims` marker or an `input_spec` made dynamic."""
     return instance_dict(tensor).get(jit.DYNAMIC_DIMS_ATTRIBUTE, ()) + _dynamic_axes.get(
         id(tensor), ()
     )
@@ -93,7 +96,7 @@ def marked_axes(tensor: Any) -> tuple[int, ...]:
 
 @contextlib.contextmanager
 def dynamic_axes(axes: dict[int, tuple[int, ...]]) -> Iterator[None]:
-    """For one translation, by the tensors' ids."""
+    """Mark axes of tensors as dynamic for one translation. `axes` is keyed by each tensor's id."""
     _dynamic_axes.update(axes)
     try:
         yield
@@ -102,7 +105,10 @@ def dynamic_axes(axes: dict[int, tuple[int, ...]]) -> Iterator[None]:
 
 
 def _is_not_to_static(target: Any) -> bool:
-    """Paddle's SOT traces into a Layer's `forward` so marked, and libraries count on that."""
+    """Whether `target` is a function that `paddle.jit.not_to_static` excludes from tracing.
+
+    A `forward` never is: Paddle's SOT traces it despite the marker, and libraries count on that.
+    """
     if type(target) is not FunctionType or target.__name__ == "forward":
         return False
     return jit.is_not_to_static(target)
@@ -116,7 +122,7 @@ def forbids(code: CodeType, fallback: bool) -> bool:
 
 
 def is_signalled(error: BaseException) -> bool:
-    """Whether a signal handler raised the error, and not the code that it interrupted."""
+    """Whether an exception came from a signal handler, as Ctrl-C's does, and not from the code."""
     handlers = map(signal.getsignal, signal.valid_signals())
     codes = {id(getattr(handler, "__code__", None)) for handler in handlers}
     frames = traceback.walk_tb(error.__traceback__)
@@ -133,7 +139,7 @@ def is_own(code: object) -> bool:
 
 
 def changes_library_state(code: CodeType) -> bool:
-    """Whether what a call into this library code changes is the library's state, not the user's."""
+    """Whether a call into this library code mutates only the library's state, not the user's."""
     is_setter = code.co_name in ("__setattr__", "__delattr__", "__setitem__", "__delitem__")
     if is_setter or code.co_filename.startswith(_POLYFILLS):
         return False
@@ -141,7 +147,7 @@ def changes_library_state(code: CodeType) -> bool:
 
 
 def is_library_class(cls: type) -> bool:
-    """Whether it is built in, or comes from a module of a library."""
+    """Whether a class is built in, or is defined in a library's module."""
     read = functools.partial(type.__getattribute__, cls)
     module = sys.modules.get(read("__module__"))
     filename = vars(module).get("__file__") if type(module) is ModuleType else None
@@ -153,7 +159,10 @@ def is_layer_call(code: CodeType) -> bool:
 
 
 def is_large_model(layer: Any) -> bool:
-    """This calls none of its methods, which may be the user's."""
+    """Whether an object is a Layer made of at least `MODEL_LAYERS` Layers.
+
+    It calls none of the object's methods, which may be the user's.
+    """
     found = [layer] if isinstance(layer, paddle.nn.Layer) else []
     for each in itertools.islice(found, graph_breaks.MODEL_LAYERS):
         found += (x for x in layers.own_sublayers(each).values() if x is not None)
@@ -161,7 +170,10 @@ def is_large_model(layer: Any) -> bool:
 
 
 def is_library(code: CodeType) -> bool:
-    """Whether the code is traced only as a whole: it is not resumed, and the hook skips it."""
+    """Whether code is a library's, which is traced only by inlining a whole call.
+
+    A graph break never suspends its frames, and the frame hook skips it.
+    """
     if code.co_name == "forward" and code.co_filename.startswith(_PADDLE):
         return False
     return is_library_file(code.co_filename)

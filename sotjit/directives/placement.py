@@ -21,7 +21,10 @@ Changes = tuple[tuple[str, Any], ...]  # Fields of `Marks`, with their new value
 
 
 class MarkScope:
-    """A context manager and decorator that changes some marks. It may be reused and nested."""
+    """A context manager and decorator that sets placement or precision marks on the ops inside.
+
+    It may be reused and nested.
+    """
 
     def __init__(self, changes: Changes) -> None:
         self.changes = changes
@@ -61,7 +64,7 @@ def fp16_guard() -> MarkScope:
 
 
 def shard(op_or_layer: F, strategy: Sequence[Sequence[int]]) -> F:
-    """A callable like the original, whose op has a sharding strategy.
+    """Wrap a function or Layer so that its op is marked with a sharding strategy.
 
     Args:
         op_or_layer: A function or a Layer. A Layer gives a Layer with the same parameters.
@@ -81,6 +84,8 @@ def _is_splits(splits: object) -> bool:
 
 
 def marked(target: Callable[..., Any], changes: Changes) -> Any:
+    """Wrap a callable so that each call runs inside a `MarkScope` with these changes."""
+
     def call(*args: Any, **kwargs: Any) -> Any:
         with MarkScope(changes):
             return target(*args, **kwargs)
@@ -89,7 +94,7 @@ def marked(target: Callable[..., Any], changes: Changes) -> Any:
 
 
 def lookalike(target: Any, changes: Changes) -> Any:
-    """As `marked`, but with a function's name and signature, or a Layer's attributes."""
+    """Wrap a function or Layer in a `MarkScope`, keeping its signature or its attributes."""
     if isinstance(target, paddle.nn.Layer) and _is_undecorated(target):
         layer = _bare_layer(type(target), changes)
         object.__setattr__(layer, "__dict__", target.__dict__)

@@ -22,7 +22,7 @@ _SCRIPTS = sysconfig.get_path("scripts") + os.sep
 
 @functools.lru_cache(maxsize=4096)
 def installed_path(filename: str) -> PurePath | None:
-    """The path from the package's own folder on, if an installer has put the file there."""
+    """An installed file's path from its package's folder on, or None if it is not installed."""
     path, searched = PurePath(filename), [PurePath(x) for x in sys.path if isinstance(x, str)]
     for folder in path.parents:
         inside = path.relative_to(folder)
@@ -35,7 +35,7 @@ def installed_path(filename: str) -> PurePath | None:
 
 @functools.cache
 def _recorded(folder: PurePath) -> set[str]:
-    """What `pip install --target` has put in a folder. The user's files may lie beside it."""
+    """The top-level names that `pip install --target` has put in a folder, by its RECORD files."""
     try:
         found = importlib.metadata.distributions(path=[str(folder)])
         rows = [row for each in found for row in (each.read_text("RECORD") or "").splitlines()]
@@ -50,9 +50,9 @@ def package_of(filename: str) -> str | None:
 
 
 def caller_of(filename: str, traced: Iterable[tuple[str, int]] = ()) -> SourceLine | None:
-    """For a file of a package, the user's innermost line on the stack.
+    """The innermost line of the user's code on the stack, if `filename` is in an installed package.
 
-    The `traced` lines, outermost first, go on from where the real stack ends.
+    `traced` has the lines of the symbolic frames, outermost first, which continue the real stack.
     """
     if not installed_path(filename):
         return None
@@ -69,7 +69,7 @@ def _is_users(filename: str) -> bool:
 
 
 def for_user(info: BreakInfo, reason: Reason, traced: Iterable[tuple[str, int]]) -> BreakInfo:
-    """A break inside a package gets the user's line, and a hint that can be followed there."""
+    """Add the user's calling line to a break inside a package, with a hint that applies there."""
     caller, hint = caller_of(info.filename, traced), reason.hint
     if caller and reason.needs_edit:
         hint = (

@@ -1,1 +1,1 @@
-"""Where each value came from, what must still hold of it, and the code that checks that."""
+"""Sources and guards: where each external value came from, and the checks that allow reuse."""

@@ -3,10 +3,10 @@
 #include "checklist.h"
 
 #define ON_STACK 256
-#define MAX_FAST_PATHS 16 /* Of one checklist. The second half of them have no anchors. */
+#define MAX_FAST_PATHS 16 /* Recordings per checklist. The second half use no anchors. */
 
-/* A list that a checklist keeps between its runs. In place of a fast path, it has whether the last run
- * has passed. Only then is one recorded. */
+/* The items of `memory`, a list that a checklist keeps between runs. With no fast path, the first is
+ * whether the last run passed, as only then is one recorded. */
 enum { FAST_PATH, RECORDED, SEEN };
 
 static PyObject *missing;

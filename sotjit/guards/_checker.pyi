@@ -1,9 +1,12 @@
 from typing import Any
 
 def run(code: bytes, constants: tuple[Any, ...], memory: list[Any], state: list[Any], /) -> Any:
-    """The body's result, or None if a check fails."""
+    """Run a checklist on a state. Return the fragment body's result, or None if a guard fails."""
 
 def diagnose(
     code: bytes, constants: tuple[Any, ...], memory: list[Any], state: list[Any], /
 ) -> tuple[int, tuple[Any, ...]] | None:
-    """The number of the instruction that fails and the registers so far, or None."""
+    """Run a checklist's guards only, and return None if all hold.
+
+    Otherwise return the index of the instruction that failed, and the registers filled so far.
+    """

@@ -26,11 +26,11 @@ PyObject **field_of(PyObject *owner, PyObject *name);
 typedef struct Recording Recording;
 
 int load_field_names(void);
-/* `seen` is a dict in which a checklist's recordings note what changes, to do without that. */
+/* `seen` is a dict in which a checklist's recordings note the words that change, to avoid them. */
 Recording *begin_recording(const int *code, Py_ssize_t length, PyObject *seen, int may_anchor);
 /* Notes an instruction that has just succeeded. */
 void record(Recording *recording, const int *code, PyObject **constants, PyObject **registers);
-/* Frees it. With `is_whole`, it gives the fast path, as bytes; otherwise NULL. */
+/* Frees the recording. With `is_whole`, it gives the fast path, as bytes; otherwise NULL. */
 PyObject *end_recording(Recording *recording, int is_whole);
 /* Fills the registers that a group has settled, and gives the fast path's instructions. It gives NULL if
  * the anchor or a witness has changed. */

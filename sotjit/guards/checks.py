@@ -13,26 +13,26 @@ from sotjit.guards.sources import Name, Source, SourceOperand, is_trusted
 
 @dataclass(slots=True, eq=False)
 class Guard:
-    """Each one also fails if reading one of its sources does."""
+    """A condition on `subject` that must hold. It also fails if reading a source raises."""
 
     subject: SourceOperand
 
 
 @dataclass(slots=True, eq=False)
 class Exists(Guard):
-    """The subject can be read, though nothing may look at its value."""
+    """Guards that reading the subject succeeds, whatever its value is."""
 
 
 @dataclass(slots=True, eq=False)
 class HasType(Guard):
-    """`type(subject) is cls`"""
+    """Guards that `type(subject) is cls`."""
 
     cls: type
 
 
 @dataclass(slots=True, eq=False)
 class Is(Guard):
-    """`(subject is other) == outcome`"""
+    """Guards that `(subject is other) == outcome`."""
 
     other: SourceOperand
     outcome: bool = True
@@ -40,7 +40,7 @@ class Is(Guard):
 
 @dataclass(slots=True, eq=False)
 class IsCode(Guard):
-    """`subject is reference()`, for a code object that `description` names."""
+    """Guards that the subject is a given code object, which the guard refers to only weakly."""
 
     reference: weakref.ref[CodeType]
     description: str
@@ -48,42 +48,48 @@ class IsCode(Guard):
 
 @dataclass(slots=True, eq=False)
 class Equals(Guard):
-    """`subject == value`"""
+    """Guards that `subject == value`."""
 
     value: object
 
 
 @dataclass(slots=True, eq=False)
 class Exactly(Guard):
-    """The subject prints as the value does. Unlike `==`, that tells 0.0 from -0.0 and finds NaN."""
+    """Guards that the subject prints as `value` does.
+
+    Unlike `==`, that tells 0.0 from -0.0, and matches NaN.
+    """
 
     value: object
 
 
 @dataclass(slots=True, eq=False)
 class AtLeast(Guard):
-    """`subject >= bound`"""
+    """Guards that `subject >= bound`."""
 
     bound: int
 
 
 @dataclass(slots=True, eq=False)
 class HasShape(Guard):
-    """The subject, a tensor's `shape`, has these sizes."""
+    """Guards that the subject, a tensor's `shape`, equals `sizes`."""
 
     sizes: tuple[int, ...]
 
 
 @dataclass(slots=True, eq=False)
 class Truth(Guard):
-    """`bool(subject) == outcome`"""
+    """Guards that `bool(subject) == outcome`."""
 
     outcome: bool
 
 
 @dataclass(slots=True, eq=False)
 class Contains(Guard):
-    """`(key in subject) == outcome`, by the method of `base` if the subject is of a subclass."""
+    """Guards that `(key in subject) == outcome`.
+
+    If `base` is given, its `__contains__` is used, to bypass a subclass's override.
+    """
 
     key: object
     outcome: bool
@@ -92,7 +98,7 @@ class Contains(Guard):
 
 @dataclass(slots=True, eq=False)
 class LongerThan(Guard):
-    """`(len(subject) > count) == outcome`, for a range, which may be too long for `len`."""
+    """Guards that `(len(subject) > count) == outcome`, for a range that may overflow `len`."""
 
     count: int
     outcome: bool
@@ -100,7 +106,10 @@ class LongerThan(Guard):
 
 @dataclass(slots=True, eq=False)
 class Claim(Guard):
-    """`bool(test) == outcome`. It reads as the subject, the phrase and then the objects."""
+    """Guards that `bool(test) == outcome`, for a condition that no other guard expresses.
+
+    Reports word it as the subject, `phrase` and then `objects`, as in "x is contiguous".
+    """
 
     phrase: str
     test: Source
@@ -109,7 +118,7 @@ class Claim(Guard):
 
 
 class Guards:
-    """The checks of one trace, in the order they must run."""
+    """The guards of one trace, in the order that they must run, and the source of each symbol."""
 
     def __init__(self) -> None:
         self.checks: list[Guard] = []
@@ -122,10 +131,10 @@ class Guards:
             self.checks.append(guard)
 
     def drop_implied(self) -> None:
-        """Once the trace has ended. A guard on a value also shows that it exists."""
+        """Remove each `Exists` guard whose subject also has a type or identity guard."""
         read = {id(guard.subject) for guard in self.checks if type(guard) in (HasType, Is)}
         self.checks = [x for x in self.checks if type(x) is not Exists or id(x.subject) not in read]
 
     def name(self, source: Source) -> Name:
-        """What the user would call it, by the labels so far."""
+        """The name by which reports refer to a source, given the labels known so far."""
         return source.label or Names(self.symbols).of(source)

@@ -30,9 +30,10 @@ Opcode = enum.IntEnum(
 
 
 class Checklist:
-    """It starts with the guards. Further reads may be added until it is given a body.
+    """Compiles guards into the register program that the checker in C runs.
 
-    A location is a register if it is 0 or more, and otherwise the complement of a constant's index.
+    More reads can be added with `locate` until `finish` is called. A *location* is a register if it
+    is 0 or more, and otherwise `~index` of a constant.
     """
 
     def __init__(self, guards: Guards) -> None:
@@ -52,7 +53,7 @@ class Checklist:
             self.checked.append((self.length, about))
 
     def locate(self, operand: Any) -> int:
-        """Where the operand's value is, after any reads that this takes."""
+        """The location of a source, `Sym` or constant, after emitting any reads that it needs."""
         is_source = issubclass(type(operand), Source)
         key = operand if is_source or type(operand) is Sym else id(operand)
         if (location := self.locations.get(key)) is None:
@@ -153,21 +154,25 @@ class Checklist:
         return self._add(Opcode.CALL, self.locate(function), *locations)
 
     def _add(self, opcode: int, *locations: int) -> int:
-        """Add an instruction. For a read, this gives the register that it fills."""
+        """Append an instruction. If it is a read, the result is the register that it fills."""
         self.code.extend((opcode, len(locations), *locations))
         self.length += 1
         self.code[0] += opcode <= Opcode.CALL
         return self.code[0] - 1
 
     def finish(self, body: Callable[..., Any], arguments: list[int]) -> Callable[[list[Any]], Any]:
-        """A function of the state: None if a guard fails, and else the body's result."""
+        """End the checklist with a call of `body` on the locations in `arguments`.
+
+        The result is a function of the state, which returns the body's result, or None if a guard
+        fails.
+        """
         self._add(Opcode.BODY, self.locate(body), *arguments)
         memory = new_memory()
         return functools.partial(_checker.run, self.code.tobytes(), tuple(self.constants), memory)
 
 
 def new_memory() -> list[Any]:
-    """Where _checker.c keeps a checklist's shortcut."""
+    """A new list in which the checker keeps a checklist's fast path between runs."""
     return [False, 0, {}]
 
 
@@ -176,7 +181,10 @@ def _collect(cls: type, *items: object) -> object:
 
 
 def _weakened(guard: Guard) -> Guard:
-    """A function's fragments are dropped when its code dies, so they must not keep that alive."""
+    """Turn an identity guard on a user's code object into one that refers to it weakly.
+
+    A function's fragments are dropped when its code dies, so they must not keep it alive.
+    """
     if type(guard) is checks.Is and type(code := guard.other) is CodeType and guard.outcome:
         if not markers.is_library_file(code.co_filename):
             return checks.IsCode(guard.subject, weakref.ref(code), describe(code))
@@ -184,7 +192,10 @@ def _weakened(guard: Guard) -> Guard:
 
 
 def _is_local(value: Any) -> bool:
-    """Whether this is a class, module or enum member that may be freed, with all that it holds."""
+    """Whether an object is a class, module or enum member that no importable name keeps alive.
+
+    A checklist holds those weakly, so that they can still be freed.
+    """
     if issubclass(type(value), ModuleType):
         # Some of Paddle's have another module's `__name__`.
         return id(value) not in map(id, [*sys.modules.values()])

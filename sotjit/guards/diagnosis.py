@@ -19,13 +19,18 @@ _ALL_EXISTS = GuardStatement(
 
 
 class Mismatch(NamedTuple):
+    """The first guard of a fragment that fails for some call, and the value that it found."""
+
     held: int  # How many guards came before it.
     guard: GuardStatement
     found: object  # What its subject now is, or MISSING.
 
 
 class Diagnosis:
-    """It holds no more alive than the fragment does."""
+    """Lists a fragment's guards and finds the one that fails, for reports.
+
+    It keeps no object alive that the fragment does not.
+    """
 
     def __init__(self, guards: Guards, checklist: Checklist) -> None:
         self._guards, self._statements = Guards(), list[GuardStatement]()
@@ -36,13 +41,16 @@ class Diagnosis:
         self.constants = tuple(checklist.constants)
 
     def statements(self) -> list[GuardStatement]:
-        """They are made when first needed, as a model has tens of thousands."""
+        """The fragment's guards in words.
+
+        They are made lazily, as a model has tens of thousands.
+        """
         if (guards := self._guards).checks:
             self._statements, self._guards = statements(guards), Guards()
         return self._statements
 
     def explain(self, state: list[Any]) -> Mismatch | None:
-        """The first guard that fails."""
+        """The first guard that fails for this state, or None if all hold."""
         if (failure := _checker.diagnose(self.code, self.constants, new_memory(), state)) is None:
             return None
         instruction, registers = failure

@@ -1,4 +1,18 @@
-"""Decides which sizes and numbers are symbols, and turns questions about them into guards."""
+"""Dynamic shapes: picks the sizes and numbers that become symbols, and guards assumptions.
+
+A size is fixed when first seen. The *shape profile* remembers it, and a size that then differs
+becomes a symbol in the next translation:
+
+    f(x), x.shape is [4, 8]     traced as [4, 8]     guard: x.shape == [4, 8]
+    f(x), x.shape is [6, 8]     traced as [s0, 8]    guards: x.shape[0] >= 1, x.shape[1] == 8
+    f(x), x.shape is [9, 8]     reuses that fragment
+
+Code that branches on a symbol follows its hint, and adds a guard: `if x.shape[0] > 5` guards
+`s0 > 5`. Code that needs the number itself specialises the symbol, and guards `s0 == 6`.
+
+Sizes are symbols from the start with `dynamic=True`, on axes that the user has marked, and in the
+passed tensors of a large inference graph. A parameter's sizes never are.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +27,7 @@ from sotjit.config import Options
 from sotjit.directives import graph_breaks
 from sotjit.graph import sizes
 from sotjit.graph.assumptions import Assumptions
-from sotjit.graph.sizes import Sym
+from sotjit.graph.sizes import Shape, Size, Sym
 from sotjit.guards.checks import AtLeast, Equals, Exactly, Guards, HasShape, Truth
 from sotjit.guards.source_names import Names
 from sotjit.guards.sources import Item, Length, Source
@@ -22,36 +36,38 @@ from sotjit.guards.sources import Item, Length, Source
 ShapeProfile: TypeAlias = dict[Hashable, Any]
 
 VARIES = object()
-_ALL_SIZES = "all sizes"  # In the history, in place of a name.
+_ALL_SIZES = "all sizes"  # The profile's key for `make_all_dynamic`.
 
 
 class InputRole(enum.Enum):
-    """How an input comes to the code, which says how likely its sizes are to change."""
+    """How an input tensor reaches the code, which predicts whether its sizes will change."""
 
-    PARAMETER = enum.auto()  # They never become symbols.
+    PARAMETER = enum.auto()  # Its sizes never become symbols.
     HELD = enum.auto()  # By a Layer, a module or a closure.
     PASSED = enum.auto()
 
 
 class Shapes(Assumptions):
-    """`profile` maps a source's name to its value in earlier translations, or to VARIES.
+    """The symbols of one trace. It turns each assumption about them into a guard.
 
-    All places in one function share what is known of numbers, so a loop's counter is found to vary
-    once. Sizes are kept apart by `place`, since one name often goes through many shapes.
+    `profile` maps a source's name to its value in earlier translations, or to VARIES. All sites of
+    a function share the entries for numbers, so a loop's counter is found to vary only once. Sizes
+    are kept per site, named by `place`, since one variable often goes through many shapes.
     """
 
     def __init__(self, profile: ShapeProfile, place: str, options: Options) -> None:
         super().__init__(least_size=1 if options.is_native else 2)
         self.guards, self.profile, self.place = Guards(), profile, place
-        self.dynamic, self.seen = options.dynamic, ShapeProfile()  # What this trace adds to it.
+        # This trace's additions to the profile.
+        self.dynamic, self.seen = options.dynamic, ShapeProfile()
         self.all_dynamic = (_ALL_SIZES, place) in profile
         self.may_go_dynamic = options.is_native and options.dynamic is None and not self.all_dynamic
         self.has_static_input = False  # Some passed size is fixed.
         self._names = Names(self.guards.symbols)
-        self._series_shapes: dict[Hashable, tuple[list[int], tuple[Any, ...]]] = {}
+        self._series_shapes: dict[Hashable, tuple[list[int], Source, Shape]] = {}
 
     def make_all_dynamic(self) -> None:
-        """Let later traces take the sizes of all passed tensors as symbols."""
+        """Make later traces of this site use symbols for the sizes of all passed tensors."""
         self.profile[_ALL_SIZES, self.place] = VARIES
 
     def assume(self, expression: Sym, outcome: bool) -> None:
@@ -63,10 +79,13 @@ class Shapes(Assumptions):
         self.guards.require(Exactly(number, number.hint))
 
     def varies(self, source: Source, value: object, place: object = None) -> bool:
-        """Whether an earlier translation saw another value here."""
+        """Whether an earlier translation saw another value at `source`.
+
+        It also records this one.
+        """
         if self.dynamic is False or source.trusted:
             return False
-        if type(value) is CodeType:  # The history goes when its function's code does.
+        if type(value) is CodeType:  # The profile goes when its function's code does.
             value = hash(value)
         return self._varies((self._names.of(source).text, place), value)
 
@@ -77,6 +96,7 @@ class Shapes(Assumptions):
         return changed
 
     def keeps_changing(self, where: object, value: object) -> bool:
+        """Whether the line `where` has been specialised too often to do so for this new value."""
         count, values = self.profile.get((where, self.place), (0, ()))
         if value in values:
             return False
@@ -84,15 +104,18 @@ class Shapes(Assumptions):
         self.seen[where, self.place] = count + 1, (*values[-64:], value)
         return count >= graph_breaks.MAX_SPECIALISATIONS
 
-    def new_symbol(self, source: Source, value: Any, low: float = -math.inf) -> Sym:
+    def new_symbol(self, source: Source, value: float, low: float = -math.inf) -> Sym:
         symbol = sizes.symbol(f"s{len(self.guards.symbols)}", value, low)
         self.guards.symbols[symbol] = source
         return symbol
 
     def input_shape(
         self, whole: Source, shape: list[int], role: InputRole, marked: Container[int]
-    ) -> tuple[Any, ...]:
-        """Guard a tensor's shape, with symbols for the sizes that may change or are `marked`."""
+    ) -> Shape:
+        """Guard an input's shape, and return it with symbols for the sizes that may change.
+
+        `whole` is the source of the shape, and `marked` has the axes that the user made dynamic.
+        """
         is_fixed = role is InputRole.PARAMETER or self.dynamic is False or whole.trusted
         name = "" if is_fixed else self._names.of(whole).text
         dynamic_axes = [
@@ -105,12 +128,12 @@ class Shapes(Assumptions):
         self.guards.require(Equals(Length(whole), len(shape)))
         if self.all_dynamic and (shared := self._shape_of_series(whole, name, shape)):
             return shared
-        result, least = [], self.least_size
+        result, least = list[Size](), self.least_size
         for axis, (size, is_dynamic) in enumerate(zip(shape, dynamic_axes)):
             source = Item(whole, axis)
             self.guards.require(AtLeast(source, least) if is_dynamic else Equals(source, size))
             result.append(self.new_symbol(source, size, low=least) if is_dynamic else size)
-        self._series_shapes.setdefault(_series(name), (shape, (whole, *result)))
+        self._series_shapes.setdefault(_series(name), (shape, whole, tuple(result)))
         return tuple(result)
 
     def _is_dynamic(
@@ -122,22 +145,25 @@ class Shapes(Assumptions):
         if self.dynamic or is_marked:
             return True
         if role is InputRole.PASSED and self.all_dynamic:
-            # A 1 is mostly an axis to broadcast, or the one step of a decoder. A batch may grow.
+            # A 1 is mostly a broadcast axis or a decoder's one time step. A batch may grow.
             return size > 1 or axis == 0
         self.has_static_input |= role is InputRole.PASSED and not has_varied
         return has_varied
 
-    def _shape_of_series(self, whole: Source, name: str, shape: list[int]) -> tuple[Any, ...]:
-        """Tensors such as each layer's cache share their symbols, until two of them differ."""
+    def _shape_of_series(self, whole: Source, name: str, shape: list[int]) -> Shape:
+        """The symbolic shape of an earlier input whose name differs only in an index, or ().
+
+        Such tensors, like each layer's KV cache, share their symbols until two are seen to differ.
+        """
         key = f"the shapes of {_series(name)}", self.place
         if key in self.profile or _series(name) not in self._series_shapes:
             return ()
-        seen, (first, *result) = self._series_shapes[_series(name)]
+        seen, first, result = self._series_shapes[_series(name)]
         if seen != shape:
             self.seen[key] = VARIES
             return ()
         self.guards.require(Equals(whole, first))
-        return tuple(result)
+        return result
 
 
 def _series(name: str) -> str:

@@ -1,12 +1,23 @@
-/* Shortens a checklist that has passed, as most of it is about modules, classes and their functions.
+/* The fast path of a checklist: replaces most guards with comparisons of a few words of memory.
  *
- * An instruction is settled if its operands are constants or settled, and a few words of memory decide
- * its result: a field, or the version of a dict or a type. Those words are witnesses. While they stay
- * the same, so does the result. They are checked in order and with no Python code in between, so each
- * lies in an object that the earlier ones show to be alive. A fast path itself keeps nothing alive.
+ * Most guards are about modules, classes and functions, which hardly ever change. For `F.relu(x)`:
+ *
+ *     checklist                          fast path
+ *     r1 = globals["F"]; r1 is F         the version tag of `globals` is unchanged
+ *     r2 = vars(F)["relu"]               the version tag of `vars(F)` is unchanged
+ *     r3 = r2.__code__; r3 is code       the word at &relu->func_code is unchanged
+ *     type(x) is Tensor                  type(x) is Tensor
+ *
+ * It is recorded during a run that passes. An instruction is *settled* if its operands are constants
+ * or settled, and a few words decide its result: a field, or the version of a dict or a type. Those
+ * words are its *witnesses*, and the fast path compares them in place of running it. If one has
+ * changed, the whole checklist runs, and later recordings do not rely on that word.
+ *
+ * A fast path keeps nothing alive. Witnesses are checked in order and with no Python code in between,
+ * so each lies in an object that the earlier ones show to be alive.
  *
  * An instance that an unsettled instruction finds, such as a Layer, is mostly the same in each call. It
- * is then the anchor of a group of witnesses, which are checked once it has been found again.
+ * is then the *anchor* of a group of witnesses, which are checked once it has been found again.
  */
 
 #include "checklist.h"
@@ -28,7 +39,7 @@ typedef struct {
 typedef struct {
     PyObject *anchor; /* The first group has none. */
     const int *finder; /* The instruction of the whole checklist that reads it. */
-    Py_ssize_t witnesses, loads; /* Where its own end. */
+    Py_ssize_t witnesses, loads; /* The end of its range in each array. */
 } Group;
 
 typedef struct {
@@ -84,7 +95,7 @@ static uint64_t word_at(const void *address) {
     return word;
 }
 
-/* Whether no recording has seen another word there. */
+/* Whether every recording so far has seen this same word at `address`. */
 static int is_steady(Recording *self, const void *address, uint64_t word) {
     PyObject *key = PyLong_FromVoidPtr((void *)address), *now = PyLong_FromUnsignedLongLong(word);
     PyObject *before = key && now ? PyDict_SetDefault(self->seen, key, now) : NULL;
@@ -106,7 +117,7 @@ static int witness(Recording *self, const void *address) {
     return 1;
 }
 
-/* An instance can change these values with no new version of its dict. */
+/* Witnesses the values of a split dict, which an instance can change with no new version tag. */
 static int witness_shared_values(Recording *self, PyDictObject *dict) {
 #if PY_VERSION_HEX >= 0x030D0000
     PyObject **words = (PyObject **)dict->ma_values; /* Four counts, and then the values. */
@@ -133,7 +144,8 @@ static int witness_class(Recording *self, PyTypeObject *class) {
     return class->tp_version_tag && witness(self, &class->tp_version_tag);
 }
 
-/* Whether witnesses decide it. `second` is a constant unless the instruction compares identities. */
+/* Adds the witnesses that decide an instruction's result, or gives 0 if there are none such.
+ * `second` is a constant unless the instruction compares identities. */
 static int settle(Recording *self, int operation, PyObject *first, PyObject *second) {
     PyObject **field;
     switch (operation) {

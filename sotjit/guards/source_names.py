@@ -1,4 +1,4 @@
-"""Puts sources, symbolic numbers and constants into the user's terms."""
+"""Names sources, symbolic numbers and constants as the user's code would, for reports."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ from sotjit.paddle_compat.layers import HOOK_DICTS, MEMBER_DICTS
 ARGS, KWARGS = Name("args"), Name("kwargs")
 FUNCTION, SELF = Name("the function"), Name("self")  # What is decorated is one of these.
 
-_LONGEST_EXPRESSION = 120  # A value that is used twice would double the text at each step.
+_LONGEST_EXPRESSION = 120  # A value that is used twice would double the text at each level.
 _SIGNS = {
     **{"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"},
     **{"pow": "**", "lshift": "<<", "rshift": ">>", "and_": "&", "or_": "|", "xor": "^"},
@@ -47,7 +47,10 @@ _BOOKKEEPING = {*MEMBER_DICTS, *HOOK_DICTS}
 
 
 class Names:
-    """Remembers what it has named, so it serves only until another source gets a label."""
+    """Gives sources and symbols their readable names.
+
+    It caches them, so it does not see a label that a source gets later.
+    """
 
     def __init__(self, symbols: Mapping[Sym, Source]) -> None:
         self.symbols = symbols
@@ -120,7 +123,7 @@ class Names:
         return _expression(text, used, compound=True)
 
     def comparison(self, number: Sym) -> tuple[Name, str, Name]:
-        """The two sides of a symbolic comparison, and its sign."""
+        """The names of a symbolic comparison's two sides, with its operator between them."""
         return self.of(number.args[0]), _SIGNS[number.op], self.of(number.args[1])
 
 
@@ -138,7 +141,7 @@ def length(of: Name) -> Name:
 
 
 def is_machinery(name: Name) -> bool:
-    """The arguments of a call are the user's, but the tuple and dict that carry them are not."""
+    """Whether a name is internal to Python or a library, or is a call's `args` or `kwargs`."""
     return name.internal or name == ARGS or name == KWARGS
 
 
@@ -147,7 +150,7 @@ def bracketed(name: Name) -> str:
 
 
 def _owner_of_members(source: Source) -> Source | None:
-    """The object whose attributes are the items of this dict, if there is one."""
+    """The source of the object whose attributes the dict at `source` holds, or None."""
     if source.label:
         return None
     if isinstance(source, Indirect):
@@ -178,7 +181,7 @@ def _clipped(text: str, width: int) -> str:
 
 
 def describe(value: Any) -> str:
-    """A value in a few words, with no `__repr__` of the user's run."""
+    """A short text for a value in a report. It never runs a user's `__repr__`."""
     cls = type(value)
     if cls is str or cls is bool or value is None:
         return _clipped(repr(value), 60)

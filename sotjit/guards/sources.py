@@ -17,7 +17,7 @@ SourceOperand: TypeAlias = "Source | Sym | object"  # Any other object stands fo
 
 
 class Aspect(enum.Enum):
-    """What a source tells of a value, which decides the hint when it changes."""
+    """Which property of a value a source gives. It selects the hint for a recompilation."""
 
     VALUE = enum.auto()
     FLAG = enum.auto()
@@ -29,7 +29,7 @@ class Aspect(enum.Enum):
 
 
 class Name(NamedTuple):
-    """What the user would call a value."""
+    """The readable name of a source in reports, such as `self.weight`."""
 
     text: str
     internal: bool = False  # It belongs to Python or to a library, not to the user's program.
@@ -40,6 +40,8 @@ class Name(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Source:
+    """The way from a fragment's state to an external value."""
+
     label: Name | None = field(default=None, kw_only=True)  # From the code that first read it.
     # What our own polyfills refer to never changes, and needs no guard.
     trusted: bool = field(default=False, kw_only=True)
@@ -47,19 +49,19 @@ class Source:
 
 @dataclass(slots=True, eq=False)
 class State(Source):
-    """The list that a fragment is called with."""
+    """The root source: the state, which is the list that a fragment is called with."""
 
 
 @dataclass(slots=True, eq=False)
 class Fixed(Source):
-    """An object that is the same in every call."""
+    """A source for an object that is the same in every call."""
 
     value: object
 
 
 @dataclass(slots=True, eq=False)
 class ClassEntry(Source):
-    """What the first class in the MRO that defines the name has under it, or MISSING."""
+    """A source for the unbound attribute `name` in the MRO of `cls`. It gives MISSING if absent."""
 
     cls: type
     name: str
@@ -67,7 +69,7 @@ class ClassEntry(Source):
 
 @dataclass(slots=True, eq=False)
 class Derived(Source):
-    """Read from another source."""
+    """A source that is read from another source, `base`."""
 
     base: Source
 
@@ -77,38 +79,38 @@ class Derived(Source):
 
 @dataclass(slots=True, eq=False)
 class Item(Derived):
-    """`base[key]`"""
+    """The source `base[key]`."""
 
     key: SourceOperand
 
 
 @dataclass(slots=True, eq=False)
 class Attribute(Derived):
-    """`base.name`"""
+    """The source `base.name`."""
 
     name: str
 
 
 @dataclass(slots=True, eq=False)
 class Method(Derived):
-    """`base.name()`"""
+    """The source `base.name()`."""
 
     name: str
 
 
 @dataclass(slots=True, eq=False)
 class Namespace(Derived):
-    """`base.__dict__`"""
+    """The source `base.__dict__`."""
 
 
 @dataclass(slots=True, eq=False)
 class Length(Derived):
-    """`len(base)`"""
+    """The source `len(base)`."""
 
 
 @dataclass(slots=True, eq=False)
 class Call(Source):
-    """`function(*args)`"""
+    """The source `function(*args)`, whose arguments may be sources themselves."""
 
     function: Callable[..., object] | Source
     args: tuple[SourceOperand, ...] = ()
@@ -119,7 +121,7 @@ class Call(Source):
 
 @dataclass(slots=True, eq=False)
 class Collection(Source):
-    """`cls(items)`, for a list or tuple."""
+    """The source `cls(items)`: a list or tuple of other sources and constants."""
 
     cls: type
     items: tuple[SourceOperand, ...]
@@ -127,7 +129,11 @@ class Collection(Source):
 
 @dataclass(slots=True, eq=False)
 class Indirect(Source):
-    """The value that `meaning` names, read by a call that has none of its effects or overrides."""
+    """A source that is read as `function(*args)`, but that reports show as `meaning`.
+
+    The call gets the same value without side effects or user overrides, like `dict.get(d, k)` for
+    `d[k]`.
+    """
 
     meaning: Source
     function: Callable[..., object]

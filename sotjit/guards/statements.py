@@ -1,4 +1,4 @@
-"""Guards as statements in the user's terms: plain data that keeps none of their objects alive."""
+"""Words guards for reports, as plain data that keeps none of the guarded objects alive."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from sotjit.paddle_compat.tensors import Parameter
 
 
 class Role(enum.IntEnum):
-    """In the order of their interest to the user."""
+    """How interesting a guard is to the user, most interesting first."""
 
     NOTABLE = 0  # On the user's arguments, attributes and globals.
     ON_PARAMETER = 1
@@ -24,6 +24,8 @@ class Role(enum.IntEnum):
 
 
 class GuardStatement(NamedTuple):
+    """One guard in words, with the facts by which reports sort and group it."""
+
     text: str
     subject: str  # What it is about, whichever value it expects.
     expected: str | None  # None if it expects no one value.
@@ -33,7 +35,7 @@ class GuardStatement(NamedTuple):
     sizes: tuple[int, ...] = ()  # Of a whole shape.
 
     def on_axis(self, axis: int) -> GuardStatement:
-        """One size of a whole shape."""
+        """The statement about a single axis, taken from this statement about a whole shape."""
         subject, size = f"{self.subject}[{axis}]", str(self.sizes[axis])
         return GuardStatement(
             f"{subject} == {size}", subject, size, self.aspect, self.role, self.depth
@@ -41,7 +43,7 @@ class GuardStatement(NamedTuple):
 
 
 def statements(guards: Guards) -> list[GuardStatement]:
-    """One for each guard."""
+    """A `GuardStatement` for each guard, in order."""
     names, parameters, result = Names(guards.symbols), set(), []
     for guard in guards.checks:
         statement = _statement(guard, names)
@@ -55,12 +57,12 @@ def statements(guards: Guards) -> list[GuardStatement]:
 
 @functools.lru_cache(maxsize=2**15)
 def _shared(statement: GuardStatement) -> GuardStatement:
-    """The translations of a large model have thousands of guards in common."""
+    """Intern a statement, as the translations of a large model have thousands in common."""
     return statement
 
 
 def _tensor_of(subject: SourceOperand) -> Source | None:
-    """The tensor, if the subject is one of the facts that are guarded of a graph's input."""
+    """The source of the tensor whose shape, dtype or `stop_gradient` is `subject`, or None."""
     fact = subject.base if type(subject) is Item else subject
     if type(fact) is Attribute and fact.name in ("shape", "dtype", "stop_gradient"):
         return fact.base
@@ -127,7 +129,7 @@ def _identity(guard: checks.Is, name: Name, names: Names) -> GuardStatement:
 
 
 def _is_op_name(subject: SourceOperand) -> bool:
-    """Most Layers keep a name for their op, which only static mode uses."""
+    """Whether a source is a Layer's `name` or `_name`, which only static mode uses."""
     return type(subject) is Item and type(subject.key) is str and subject.key in ("name", "_name")
 
 

@@ -1,1 +1,1 @@
-"""The stack of symbolic frames, and the loop that steps through them."""
+"""The symbolic interpreter: its frames, and the eval loop that runs them."""

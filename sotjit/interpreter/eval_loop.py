@@ -1,4 +1,19 @@
-"""The step loop: runs handlers over an explicit stack of frames, and unwinds exceptions."""
+"""The eval loop: interprets bytecode on symbolic values, over an explicit stack of frames.
+
+Each instruction goes to its handler in `opcodes/`. Python calls are inlined by pushing a frame,
+loops are unrolled, and an exception unwinds to the traced program's own handlers. What remains is a
+graph, guards and a journal:
+
+    def f(x, scales, log):       guards:   len(scales) == 2, scales[0] == 2, scales[1] == 3, ...
+        for s in scales:         graph:    a = x * 2; b = a * 3
+            x = x * s            journal:  log.append(b)
+        log.append(x)
+
+A handler that cannot go on raises `Break`, perhaps halfway through an instruction or deep inside a
+library. Nothing is undone. The loop counts instructions, and the break's `Origin` has the count at
+the last point where CPython can take over. The caller traces again with that count as `stop`, and
+gets the frames as they were just before it. For common breaks, `rewind` saves the second trace.
+"""
 
 from __future__ import annotations
 
@@ -30,22 +45,26 @@ from sotjit.values.iterators import Iterator
 
 
 class Leave(NamedTuple):
-    """A handler's answer when its frame returns or yields."""
+    """What a handler returns when its frame returns or yields `value`."""
 
     value: Value
     returned: bool
 
 
 class Stopped(Exception):
-    """The trace has come to the step at which it was told to stop."""
+    """Raised when the eval loop reaches the instruction count at which it was told to stop."""
 
 
 class RestartWithDynamicShapes(Exception):
-    """A second translation would take long, so this one starts again with all sizes open."""
+    """Raised to trace again with symbolic sizes for all passed tensors.
+
+    The graph has turned out large, so a second translation for other sizes would be costly.
+    """
 
 
 _LARGE = 200  # Nodes.
-# These come before an instruction has changed anything, if it has run no further step.
+# These breaks are raised before their instruction has changed anything, unless it has run nested
+# instructions.
 _CLEAN_BREAKS = (
     graph_breaks.BRANCH,
     graph_breaks.TENSOR_VALUE,
@@ -59,12 +78,18 @@ _DROPPING = frozenset({"STORE_FAST", "DELETE_FAST", "POP_TOP", "CALL", "CALL_KW"
 _PROLOGUE = frozenset({"MAKE_CELL", "COPY_FREE_VARS", "NOP"})
 
 
-# A handler takes the interpreter, the frame and the instruction's argument. It answers None, or
+# A handler takes the interpreter, the frame and the instruction's argument. It returns None,
 # an Invocation to enter, or Leave.
 Handler = Callable[["Interpreter", Frame, Any], "Invocation | Leave | None"]
 
 
 class Interpreter(Tracer):
+    """The symbolic interpreter for one trace.
+
+    `entry` is the origin of the site, and `stop` the instruction count at which to raise `Stopped`.
+    With `memoises`, repeated calls are replayed from summaries.
+    """
+
     recorder: Recorder
     follows_a_break = False
     splits = True  # A long graph ends where a loop repeats.
@@ -93,8 +118,8 @@ class Interpreter(Tracer):
         self.instruction_count = 0
         self.block_exits: list[BlockExit] = []
         self.try_regions = TryRegions()
-        self.outermost: Frame | None = None  # Once it has returned.
-        self.idle_since = (0, 0)  # The step and the node count when a node was last seen added.
+        self.outermost: Frame | None = None  # The outermost frame, once it has returned.
+        self.idle_since = (0, 0)  # The counts of instructions and nodes when the graph last grew.
         source = Call(sys.exception, label=Name("the exception being handled"))
         self.handled = self.handled_at_entry = Lazy(self.heap, source, sys.exception())
 
@@ -126,7 +151,11 @@ class Interpreter(Tracer):
         return {id(x.real) for f in frames for x in (f.function, *f.locals, *f.stack) if x}
 
     def enter(self, invocation: Invocation, resumable: bool) -> Frame:
-        """Push a frame. It is `resumable` only if its caller is waiting at a call instruction."""
+        """Push and return a new frame for a call.
+
+        Pass `resumable` only if the caller is waiting at a call instruction, so that a graph break
+        can suspend both frames.
+        """
         frame = Frame(invocation.function, decode(invocation.code), list(invocation.arguments))
         caller = self.frames[-1] if self.frames else None
         if resumable and (caller is None or caller.resumable):
@@ -162,7 +191,7 @@ class Interpreter(Tracer):
         return self._begin(invocation, resumable=False) or self.run(len(self.frames) - 1).value
 
     def _begin(self, invocation: Invocation, resumable: bool) -> Value | None:
-        """The call's result if a summary gives it. Otherwise its frame is pushed."""
+        """Start a call: return its result if a summary matches, else push its frame."""
         found = self.summaries and not invocation.namespace and self.summaries.lookup(invocation)
         if isinstance(found, Value):
             return found
@@ -204,7 +233,7 @@ class Interpreter(Tracer):
         return value, returned
 
     def run(self, base: int, thrown: Raised | None = None) -> Leave:
-        """Step until the frame at depth `base` returns or yields."""
+        """Interpret instructions until the frame at depth `base` returns or yields."""
         frames, handlers, stop = self.frames, self.handlers, self.stop
         checks, lifetimes = self.heap.guards.checks, self.heap.lifetimes
         if thrown:
@@ -263,7 +292,11 @@ class Interpreter(Tracer):
         return len(heap.builder.nodes), len(heap.journal), len(heap.changed), len(heap.inputs)
 
     def rewind(self, stop: int, reason: Reason) -> bool:
-        """Take back the instruction that has broken, if that is as good as tracing again."""
+        """Undo the instruction that broke the graph, to save tracing again up to `stop`.
+
+        It returns False, and changes nothing, if the instruction has had any effect beyond its
+        frame's stack and simple guards.
+        """
         instruction_count, stack, guards, effects = self._before
         frame = self.frames[-1] if self.frames else None
         if not (
@@ -284,7 +317,10 @@ class Interpreter(Tracer):
         return True
 
     def _drives_a_model(self, frame: Frame, call: Invocation) -> bool:
-        """As the loop of a sampler does, in which each branch would compile the model again."""
+        """Whether this is an inference call of a large Layer from a loop outside any Layer.
+
+        In such a loop, as in a sampler, each branch would otherwise compile the model again.
+        """
         if not markers.is_layer_call(call.code) or frame.break_frame is not frame:
             return False
         if any(markers.is_layer_call(each.listing.code) for each in self.frames):
@@ -323,7 +359,10 @@ class Interpreter(Tracer):
             raise Break(graph_breaks.TOO_LONG, origin=next(loops, None))
 
     def _consider_dynamic_shapes(self) -> None:
-        """Training mostly keeps its sizes, and gains more from fixed ones."""
+        """Restart with symbolic sizes if the graph needs no gradients and fixes an input size.
+
+        Training is exempt, as it mostly keeps its sizes and gains more from fixed ones.
+        """
         shapes, results = self.heap.shapes, (x for n in self.recorder.nodes for x in n.outputs if x)
         if (
             shapes.may_go_dynamic
@@ -334,7 +373,7 @@ class Interpreter(Tracer):
             raise RestartWithDynamicShapes
 
     def note_backward_jump(self, frame: Frame) -> None:
-        """Note a backward jump, where a long trace is best cut."""
+        """Count a loop iteration, and break the graph here if it has grown too large."""
         self.count_instruction()
         if frame.break_frame is frame:
             if self.splits and len(self.recorder.nodes) > graph_breaks.SPLIT_NODES:
@@ -373,7 +412,10 @@ class Interpreter(Tracer):
         return found
 
     def require_no_cleanup(self) -> None:
-        """A generator left inside `try` runs code when it is freed, which only a real one can."""
+        """Break the graph if a traced generator is left suspended inside `try` or `with`.
+
+        Freeing such a generator runs its cleanup code, which only a real generator can do.
+        """
         for generator in self.generators:
             frame = generator.frame
             if not generator.finished and frame.instructions[frame.index].handler:
@@ -381,7 +423,7 @@ class Interpreter(Tracer):
 
 
 def _name_arguments(frame: Frame) -> None:
-    """Let guards call the decorated function's arguments by their names."""
+    """Label the sources of the decorated function's arguments with their names, for reports."""
     for name, value in zip(frame.listing.slot_names, frame.locals):
         source = value and value.source
         if type(source) is Item and not source.label and source.base.label in (ARGS, KWARGS):

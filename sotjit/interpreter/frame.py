@@ -1,4 +1,4 @@
-"""A symbolic frame: CPython's slots and stack, holding values. None stands for NULL."""
+"""The interpreter's frame: CPython's local slots and value stack, holding symbolic values."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from sotjit.values.base import Object, Value, new_serial
 
 
 class Frame:
-    """`break_frame` is the frame, this one or a caller, in which a break here would happen."""
+    """One activation of a function in the symbolic interpreter. None in a slot stands for NULL."""
 
-    break_frame: Frame | None = None
-    resumable = False
+    break_frame: Frame | None = None  # This frame or the caller in which a break would happen.
+    resumable = False  # A graph break can suspend this frame.
     loop: Origin | None = None  # The first backward jump since the last tensor op.
     keeps_handled: Value | None = None  # For a generator that yielded in an `except` block.
     namespace: Any = None  # For the body of a class.
-    instruction_count = 0
-    changes_user_state = True  # What it changes is the user's state, and not a library's own.
-    summary_builder: Any = None  # If the call is to be summarised.
+    instruction_count = 0  # The interpreter's count at the start of the current instruction.
+    changes_user_state = True  # False if it changes only a library's own state.
+    summary_builder: Any = None  # Set if the call is being summarised.
 
     def __init__(self, function: Object, listing: Listing, slots: list[Any]) -> None:
         self.function, self.listing, self.instructions = function, listing, listing.instructions

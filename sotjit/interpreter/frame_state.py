@@ -1,4 +1,4 @@
-"""Between symbolic frames and the state: the flat list of values that a break hands on."""
+"""Converts between symbolic frames and the state, the flat list of values passed at a break."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from sotjit.interpreter.frame import Frame
 from sotjit.values.base import NONE, Constant, Object, Value
 from sotjit.values.tensors import Tensor
 
-_MOST_PARTS = 256  # Of a container that is built though no code reads it.
+_MOST_PARTS = 256  # The largest dead container that is still reconstructed.
 
 
 def resume(t: Interpreter, positions: tuple[Position, ...], values: list[Any]) -> None:
-    """Put the suspended frames back on the interpreter's stack."""
+    """Restore the interpreter's frames from their positions and the values of the state."""
     rest, t.heap.resumed = iter(values), True
     for position in positions:
         function, names = next(rest), position.listing.slot_names
@@ -37,7 +37,7 @@ def resume(t: Interpreter, positions: tuple[Position, ...], values: list[Any]) -
 
 
 def _name(position: Position, slot: int) -> Name:
-    """A variable's name, or for a value on the stack the expression that gave it."""
+    """The name of a frame's slot in reports: its variable, or the expression on the stack."""
     names = position.listing.slot_names
     if slot < len(names):
         return Name(names[slot])
@@ -46,13 +46,16 @@ def _name(position: Position, slot: int) -> Name:
 
 
 def suspend(t: Interpreter) -> tuple[tuple[Position, ...], list[Value | None]]:
-    """The positions of all the frames, and the state."""
+    """Flatten the interpreter's frames into their positions and the state's symbolic values."""
     parts = [_suspend(frame) for frame in t.frames]
     return tuple(position for position, _ in parts), [v for _, values in parts for v in values]
 
 
 def prepare_to_unwind(t: Interpreter, instruction: int) -> None:
-    """Keep only what the handlers need, if that instruction of the innermost frame is to raise."""
+    """Trim the frames to what their exception handlers need.
+
+    The innermost frame is moved to `instruction`, where an exception is about to be raised.
+    """
     t.frames[-1].index = instruction
     for frame in t.frames:
         handler = frame.instructions[frame.index].handler
@@ -64,7 +67,7 @@ def prepare_to_unwind(t: Interpreter, instruction: int) -> None:
 
 
 def _suspend(frame: Frame) -> tuple[Position, list[Any]]:
-    """A frame's position and its part of the state.
+    """Flatten one frame into its position and its values in the state.
 
     A local that is never read again becomes None, so that its tensor need not leave the graph, and
     so that it does not matter whether it was bound. Plain data stays, for a callee that looks into
@@ -97,7 +100,7 @@ def _is_plain_data(value: Value, depth: int = 3) -> bool:
 
 
 def _keeps_something_alive(value: Value, seen: set[Value]) -> bool:
-    """Whether dropping the value early could free an existing object that is no tensor."""
+    """Whether dropping this value early could free an external object other than a tensor."""
     if value in seen or isinstance(value, Tensor):
         return False
     seen.add(value)

@@ -1,4 +1,7 @@
-"""The commonest breaks only read one number from a tensor. The fragment can do that by itself."""
+"""Scalar breaks: graph breaks that only read one number from a tensor, as `if x > 0` does.
+
+The fragment reads the number itself after its graph, so no resume function has to run.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,10 @@ def _has_default_methods(t: Tracer, tensor: Tensor, *methods: str) -> bool:
 
 
 class _TensorElement(Value):
-    """The one element of a tensor. If nothing else needs the tensor, the graph need not make it."""
+    """A symbolic value for the Python number in a one-element tensor.
+
+    If nothing else needs the tensor, the graph may return just the number.
+    """
 
     cls = object
 
@@ -46,7 +52,11 @@ class _TensorElement(Value):
 
 
 def resolve_scalar_break(t: Tracer, frame: Frame) -> Resumption:
-    """Put what the instruction asks for on the stack, if possible, and say how to go on."""
+    """Let the fragment itself do the breaking instruction, if that only reads a scalar.
+
+    The scalar replaces the operands on the frame's stack. The result says how to resume, and is
+    `INSTRUCTION` if CPython must run the instruction after all.
+    """
     op, stack = frame.instructions[frame.index].op, frame.stack
     if op == "CALL" and _resolve_call(t, frame):
         frame.index += 1

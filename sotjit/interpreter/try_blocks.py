@@ -1,4 +1,4 @@
-"""Notes where a trace leaves a `try` or `with` block, as an interrupt may be raised there."""
+"""Records where a trace leaves `try` and `with` blocks, so interrupts can be raised in them."""
 
 from __future__ import annotations
 
@@ -21,14 +21,20 @@ _CLASS_LOADS = {"LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF", "LOAD_ATTR", "BUILD_TU
 
 
 class BlockExit(NamedTuple):
-    instruction_count: int  # The first one outside the block.
-    instruction: int  # The last one inside it.
-    nodes: int  # How many the graph has by then.
+    """A point where the trace leaves a `try` or `with` block, and an interrupt can be raised."""
+
+    instruction_count: int  # At the first instruction outside the block.
+    instruction: int  # The index of the last instruction inside it.
+    nodes: int  # How many nodes the graph has by then.
     needed: list[Var]  # The results that the block's `except` or `finally` may read.
 
 
 def block_exit(frame: Frame, inside: int, nodes: int) -> Iterator[BlockExit]:
-    """Nothing for a block whose handler does the same whether or not there is an exception."""
+    """Yield the `BlockExit` for the block that `frame` has just left, if it needs one.
+
+    `inside` is the last instruction in the block. A library's own `with`, such as `no_grad`, needs
+    none, as it does the same whether or not there is an exception.
+    """
     handler = frame.instructions[inside].handler
     assert handler
     first, second = (x.op for x in frame.instructions[handler.target : handler.target + 2])
@@ -54,7 +60,7 @@ def _is_library_exit(exit_method: object) -> bool:
 
 @dataclass
 class TryRegion:
-    """One pass through a `try` block that has `except` clauses."""
+    """One execution of a `try` block that has `except` clauses, and the nodes that it added."""
 
     handler: tuple[Listing, int]
     catches_interrupt: bool
@@ -65,9 +71,11 @@ class TryRegion:
 
 
 class TryRegions:
+    """Tracks which `try` blocks the trace is inside, and which finished ones contain ops."""
+
     def __init__(self) -> None:
         self.open: dict[tuple[int, int], TryRegion] = {}  # By the frame's serial and the handler.
-        self.with_ops: list[TryRegion] = []  # Those that have ended.
+        self.with_ops: list[TryRegion] = []  # The finished regions that added nodes.
 
     def cross(
         self,
@@ -76,7 +84,10 @@ class TryRegions:
         nodes: int,
         origin: Callable[[], Origin],
     ) -> None:
-        """`before` is the handler of the instruction before the frame's present one."""
+        """Open and close regions as the frame moves to an instruction with another handler.
+
+        `before` is the exception handler of the previous instruction.
+        """
         listing = frame.listing
         old = {*_enclosing(listing, before)}
         new = {*_enclosing(listing, frame.instructions[frame.index].handler)}
@@ -92,14 +103,17 @@ class TryRegions:
 
 
 def _enclosing(listing: Listing, handler: ExceptionHandler | None) -> Iterator[int]:
-    """The targets of this handler, and of those that an exception goes on to."""
+    """The first instruction of an exception handler, and of each handler that encloses it."""
     while handler:
         yield handler.target
         handler = listing.instructions[handler.target].handler
 
 
 def _caught_classes(listing: Listing, target: int) -> set[str | int]:
-    """The names in the `except` clauses, or a variable's slot. Empty for `finally` and `with`."""
+    """The exception classes that the `except` clauses at instruction `target` name.
+
+    Each is a name or a local variable's slot. The set is empty for `finally` and `with`.
+    """
     names: set[str | int] = set()
     code, at = listing.instructions, target + 1
     while code[target].op == "PUSH_EXC_INFO":

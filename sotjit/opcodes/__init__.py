@@ -1,4 +1,4 @@
-"""A handler for each instruction of `cpython.decode`, by family."""
+"""The handlers for the instructions of `cpython.decode`, in one module for each family."""
 
 from sotjit.opcodes import calls, containers, control, exceptions, names, patterns, stack
 from sotjit.opcodes.registry import HANDLERS

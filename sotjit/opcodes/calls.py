@@ -1,4 +1,4 @@
-"""Calling and making functions."""
+"""Handlers for the instructions that call and define functions."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def call_unpacked(t: Interpreter, frame: Frame, has_keywords: int) -> Invocation
 
 
 class DefinedFunction(Object):
-    """A function that the traced code defines."""
+    """A virtual function, made by a `def` or `lambda` in the traced code."""
 
     constructor = (
         "{}({}, {}, None, None, {})",

@@ -1,4 +1,4 @@
-"""Building, subscripting and unpacking containers."""
+"""Handlers for the instructions that build, subscript and unpack containers."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Jumps, loops, returns and generators."""
+"""Handlers for jumps, loops, returns and yields."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Raising and handling exceptions, and `with`."""
+"""Handlers for the instructions of `raise`, `try` and `with`."""
 
 from __future__ import annotations
 

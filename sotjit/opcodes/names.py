@@ -1,4 +1,4 @@
-"""Locals, cells, globals, attributes and imports."""
+"""Handlers for the instructions that access locals, cells, globals and attributes, or import."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 
 
 def _named(frame: Frame, value: Value, name: str) -> Value:
-    """Let guards call a value what the user's code calls it."""
+    """Label a value's source, for reports, with the variable that the user's code calls it."""
     if value.source and not value.source.label and not frame.is_library:
         value.source.label = Name(name)
     return value

@@ -1,4 +1,4 @@
-"""The `match` statement."""
+"""Handlers for the instructions of the `match` statement."""
 
 from __future__ import annotations
 

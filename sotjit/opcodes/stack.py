@@ -1,4 +1,4 @@
-"""Stack shuffling, constants and operators."""
+"""Handlers for stack shuffling, constants, operators and f-strings."""
 
 from __future__ import annotations
 

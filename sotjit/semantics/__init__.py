@@ -1,4 +1,4 @@
-"""Python's protocols, its builtins, and the rules for Paddle's API."""
+"""The rules that trace Python's protocols, its builtins and Paddle's API on symbolic values."""
 
 from sotjit.semantics.paddle import array_rules, framework_rules, placement_rules, tensor_rules
 from sotjit.semantics.paddle.autograd import (

@@ -1,4 +1,4 @@
-"""Calls: finds what a callable stands for, and binds arguments to a Python function's slots."""
+"""Traces calls: dispatches a callable to its rule or its code, and binds the arguments."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE
 
 
 def resolve(t: Tracer, function: Any, args: list[Value], kwargs: dict[str, Value]) -> Any:
-    """The call's result, or the `Invocation` that gives it. The arguments may be lazy."""
+    """Trace a call of any symbolic callable, with arguments that may be lazy.
+
+    It returns the result, or an `Invocation` if a Python function has to be interpreted to get it.
+    """
     while True:
         if function.real is not MISSING and (reason := markers.reason_to_skip(function.real)):
             raise Break(reason, name_of(function))
@@ -86,7 +89,10 @@ def _fold(t: Tracer, function: Value, args: list[Value], kwargs: dict[str, Value
 
 
 def _builtin(t: Tracer, function: Object, args: list[Value], kwargs: dict[str, Value]) -> Any:
-    """The result for a callable that is always the same object, if it has a rule."""
+    """Trace a call of a pinned callable by its rule or by constant folding.
+
+    None if neither fits.
+    """
     real, args = function.real, [arg.force() for arg in args]
     if function.cls in (types.MethodDescriptorType, types.WrapperDescriptorType):
         if not args or not issubclass(args[0].cls, real.__objclass__):
@@ -112,7 +118,7 @@ def _rule_for_kind(real: Any) -> Rule | None:
 
 
 def _unbind(t: Tracer, method: Object) -> Value:
-    """The descriptor that a bound built-in method came from."""
+    """The method descriptor that a bound built-in method came from, such as `list.append`."""
     if "__func__" not in method.fields:
         real = method.real
         owner = real.__self__

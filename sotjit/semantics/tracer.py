@@ -1,9 +1,9 @@
-"""What Python's protocols need from the interpreter, and the table of rules for callables."""
+"""The interface through which rules use the interpreter, and the table of rules."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
@@ -13,10 +13,11 @@ from sotjit.directives.graph_breaks import Break, Origin
 from sotjit.values.base import Object, Opaque, Raised, Value
 from sotjit.values.heap import Heap
 from sotjit.values.invocations import Generator, Invocation
+from sotjit.values.tensors import Tensor
 
 
 class OpRecorder(Protocol):
-    """What the rules for Paddle need from the recorder of the graph."""
+    """The interface through which the rules for Paddle add ops to the graph."""
 
     grad_override: bool | None
     region: int | None
@@ -30,8 +31,14 @@ class OpRecorder(Protocol):
     ) -> Value: ...
 
     def gradients(
-        self, roots: Any, wrt: Any, blocked: Any, retain: bool, create: bool, name: str
-    ) -> list[Any]: ...
+        self,
+        roots: Sequence[tuple[Tensor, Tensor | None]],
+        wrt: Sequence[Tensor],
+        blocked: Sequence[Tensor],
+        retain: bool,
+        create: bool,
+        name: str,
+    ) -> list[Tensor | None]: ...
 
     def grad_mode(self, enabled: bool) -> AbstractContextManager[None]: ...
 
@@ -39,47 +46,66 @@ class OpRecorder(Protocol):
 
 
 class Tracer(ABC):
+    """The interpreter as rules see it. Each rule gets one as its first argument, `t`."""
+
     options: Options
     heap: Heap
     recorder: OpRecorder
     handled: Value  # What `sys.exception()` gives; it may be lazy.
-    instruction_count: int  # How far the trace has come.
-    stop: int | None  # The step at which it must end.
+    instruction_count: int  # Instructions interpreted so far.
+    stop: int | None  # The instruction count at which the trace must end.
 
     @abstractmethod
     def call(self, function: Value, /, *args: Value, **kwargs: Value) -> Value:
-        """Call a value and run it to its end. A break inside happens at the current instruction."""
+        """Trace a call to its end, and return its result.
+
+        The callee cannot be suspended, so a graph break inside it happens at the current
+        instruction.
+        """
 
     @abstractmethod
     def complete(self, invocation: Invocation) -> Value:
-        """Run a frame to its end, in the same way."""
+        """Interpret an `Invocation` to its end, and return its result.
+
+        As in `call`, a graph break inside it happens at the current instruction.
+        """
 
     @abstractmethod
     def resume_generator(self, generator: Generator, sent: Value | Raised) -> tuple[Value, bool]:
-        """Run a generator on. Gives what it yields or returns, and whether it returned."""
+        """Send a value or an exception into a generator, and interpret it until it stops.
+
+        The result is what it yields or returns, and whether it returned.
+        """
 
     @abstractmethod
     def origin(self) -> Origin:
-        """Where a break would happen now."""
+        """The point at which the trace would stop if the graph broke now."""
 
     @abstractmethod
     def super_arguments(self) -> tuple[Value, Value]:
-        """What `super()` finds in the current frame."""
+        """The class and instance that a `super()` with no arguments uses in the current frame."""
 
     @abstractmethod
     def caller(self, level: int) -> tuple[Value, str, int] | None:
-        """The globals, file and line of a frame, counting up from 1; None past the first."""
+        """The globals, file and line of the traced frame at a `stacklevel`, where 1 is innermost.
+
+        The result is None past the outermost traced frame.
+        """
 
     @abstractmethod
     def library_locals(self) -> dict[str, Value] | None:
-        """The current frame's variables, unless it is the user's."""
+        """The current frame's local variables if it runs library code, or None for user code."""
 
     @abstractmethod
     def count_instruction(self) -> None:
-        """Count one turn of a loop against the limits."""
+        """Count one loop iteration or call, and break the graph if the trace has run too long."""
 
     def error(self, cls: type[BaseException], **fields: Value) -> Raised:
-        """One of Python's own errors. If more than its type matters, CPython raises it for real."""
+        """A built-in exception for a rule to raise in the traced program.
+
+        Only its type is modelled. If the program needs more, such as the message, the graph breaks
+        and CPython raises it.
+        """
         origin = self.origin()
         exception = Object(self.heap, cls, **fields)
         exception.fields["args"] = Opaque(tuple, origin, graph_breaks.RAISES, cls.__name__)
@@ -96,7 +122,7 @@ _RULED: list[object] = []  # Keeps the ids valid.
 
 
 def rule(*targets: Any) -> Callable[[R], R]:
-    """Say how to trace calls of built-in functions, methods, classes or Python functions."""
+    """Register the decorated function as the rule that traces calls of each of `targets`."""
 
     def register(implementation: R) -> R:
         for target in targets:
@@ -108,7 +134,7 @@ def rule(*targets: Any) -> Callable[[R], R]:
 
 
 def polyfill(*targets: Any) -> Callable[[R], R]:
-    """Trace the decorated Python function in place of the targets."""
+    """Register the decorated Python function to be traced in place of each of `targets`."""
 
     def register(function: R) -> R:
         rule(*targets)(

@@ -1,4 +1,4 @@
-"""Rules for sotjit's own wrappers. Those lie in higher layers, and register them themselves."""
+"""Rules for calls of sotjit's own wrappers. The modules that define those register these rules."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from sotjit.values.base import Object, Value, is_none
 
 
 def call_translated(t: Tracer, function: Object, /, *args: Value, **kwargs: Value) -> Any:
-    """A decorated callee joins its caller's graph, unless it has options of its own."""
+    """Inline a call of a decorated function. It breaks the graph if that has other options."""
     options = function.real._site.options
     if options not in (t.options, Options()):
         raise Break(graph_breaks.CALL, "a function that is decorated with other options")
@@ -30,12 +30,12 @@ def call_translated(t: Tracer, function: Object, /, *args: Value, **kwargs: Valu
 
 
 def call_wrapped(function: FunctionType, t: Tracer, /, *args: Value, **kwargs: Value) -> Any:
-    """The wrapper only decides whether to compile the function."""
+    """Inline `function` in place of a wrapper that only decides whether to compile it."""
     return calls.resolve(t, t.heap.known(function), list(args), kwargs)
 
 
 def call_layer(t: Tracer, call: Object, /, *args: Value, **kwargs: Value) -> Any:
-    """The call of a decorated Layer has no frame of its own."""
+    """Inline the call of a decorated Layer, with no frame for the wrapper."""
     layer = attributes.get_attribute(t, call, "layer")
     if call.source and call.source.label is SELF and layer.source:
         call.source.label, layer.source.label = SELF._replace(internal=True), SELF
@@ -50,7 +50,7 @@ def get_own_method(
     twin: Value,
     owner: Value,
 ) -> Value | None:
-    """A decorated Layer's method joins its caller's graph."""
+    """Trace reading a method from a twin, so that a call of it is inlined like any other."""
     if is_none(twin):
         return None
     name = attributes.get_attribute(t, descriptor, "name").python()
@@ -66,7 +66,7 @@ def get_own_method(
 
 
 def call_static(t: Tracer, function: Object, /, *args: Value, **kwargs: Value) -> Any:
-    """A static callee joins its caller's graph."""
+    """Inline a call of a function that `paddle.jit.to_static` has wrapped."""
     target = attributes.get_attribute(t, function, jit.FUNCTION_ATTRIBUTE)
     reference = attributes.get_attribute(t, function, jit.INSTANCE_ATTRIBUTE)
     bound = [] if is_none(reference) else [t.call(reference)]

@@ -1,1 +1,1 @@
-"""Symbolic values, and the journal of what the trace does to the real ones."""
+"""Symbolic values, and the journal of the side effects that a trace has on real objects."""

@@ -18,7 +18,7 @@ from sotjit.values.iterators import iterates_over
 
 
 def require_no_aliases(heap: Heap) -> None:
-    """Guard that objects which were distinct stay so, wherever that matters."""
+    """Guard that no mutated or identity-keyed object aliases another external object."""
     groups: dict[int, list[Object]] = {id(value.cls): [] for value in heap.unaliased}
     for value in heap.externals.values():
         if id(value.cls) in groups and value not in heap.unaliased:

@@ -1,4 +1,4 @@
-"""NumPy arrays whose contents are unknown: those that enter a graph, and those that leave it."""
+"""Symbolic values for NumPy arrays of unknown contents, which enter or leave a graph."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
 from sotjit.graph.eager_probe import meta_of
 from sotjit.graph.schema import Writes
+from sotjit.graph.sizes import Shape
 from sotjit.guards.checks import Claim, Equals
 from sotjit.guards.sources import Attribute, Call, Indirect, Source
 from sotjit.paddle_compat.zero_copy import tensor_on
@@ -22,17 +23,20 @@ from sotjit.values.transcript import reader
 
 
 class ExternalArray(Object):
-    """Its sizes are guarded or become symbols as a tensor's do. All writes to it are breaks."""
+    """A symbolic value for a NumPy array that existed before the call.
+
+    Its sizes are guarded or become symbols as a tensor's do, and any write to it breaks the graph.
+    """
 
     source: Source
 
     def __init__(self, heap: AbstractHeap, cls: type) -> None:
         super().__init__(heap, cls)
-        self._sizes: tuple[Any, ...] | None = None
+        self._sizes: Shape | None = None
         self._inputs: dict[np.dtype, Tensor] = {}
 
     @property
-    def sizes(self) -> tuple[Any, ...]:
+    def sizes(self) -> Shape:
         self.heap.forbid_summaries()
         if self._sizes is None:
             shape = Attribute(self.source, "shape")
@@ -46,7 +50,10 @@ class ExternalArray(Object):
         return self.real.dtype
 
     def as_input(self, dtype: np.dtype) -> Tensor:
-        """A tensor that may lie in the array's own memory, so the traced code gets only copies."""
+        """This array as a graph input of the given dtype.
+
+        The input may share the array's memory, so the traced code must only be given copies of it.
+        """
         if dtype not in self._inputs:
             sizes, source, real = self.sizes, self.source, self.real
             if dtype != self.dtype():
@@ -64,18 +71,18 @@ class ExternalArray(Object):
         return self._inputs[dtype]
 
     def copy_inputs(self) -> None:
-        """For a graph whose backward pass may read them after the array has changed."""
+        """Give the graph a copy of this array, as a backward pass may read it after a change."""
         if tensor := self._inputs.get(self.real.dtype):
             tensor.source = Call(tensor_on, (Call(np.ndarray.copy, (self.source,)),))
 
 
 def _snapshot(array: np.ndarray) -> np.ndarray:
-    """Another thread could refill the array while the graph reads it."""
+    """The array, or a copy if another thread exists and could refill it while the graph runs."""
     return array if is_only_thread() else array.copy()
 
 
 def _converted(array: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
-    """None if NumPy has something to report, such as an overflow."""
+    """The array cast to `dtype`, or None if NumPy would warn or raise, as on an overflow."""
     reported: Any = {kind: "raise" for kind, how in np.geterr().items() if how != "ignore"}
     try:
         with np.errstate(**reported):
@@ -85,7 +92,11 @@ def _converted(array: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
 
 
 class ResultArray(Opaque):
-    """What `tensor.numpy()` gives. It is made after the graph, unless the trace needs its data."""
+    """The symbolic result of `tensor.numpy()`.
+
+    The real array is made after the graph has run. If the trace needs its data, the graph breaks at
+    the call.
+    """
 
     def __init__(self, tensor: Tensor) -> None:
         self.heap = heap = tensor.heap

@@ -24,7 +24,7 @@ WHOLE = object()  # In place of a key: the container's length, order or members.
 
 
 class TracePoint(NamedTuple):
-    """A point in a trace."""
+    """A point in a trace: its origin, and how many nodes and journal entries precede it."""
 
     origin: Origin
     nodes: int  # How many the graph has by then.
@@ -32,13 +32,15 @@ class TracePoint(NamedTuple):
 
 
 class Read(NamedTuple):
+    """A read of an external object's item or attribute by the user's code."""
+
     key: Hashable
-    frame: int  # Its serial number.
+    frame: int  # The serial number of the frame that read.
     at: TracePoint
 
 
 class Increment(NamedTuple):
-    """An augmented assignment of a number, whose store is yet to come."""
+    """The result of `+=` or `-=` on numbers, remembered until the store that follows it."""
 
     operator: Any
     old: Any
@@ -47,17 +49,21 @@ class Increment(NamedTuple):
 
 
 class Write(NamedTuple):
+    """A write to an external object's item or attribute by the user's code."""
+
     owner: Any
     key: Hashable
     old: Any  # The value that it replaces or removes, if any. It may be lazy.
     is_increment: bool
-    # Those that are running. The reads of any other frame may have come from a summary.
+    # The running frames. Reads by finished ones are ignored, as a summary may have skipped them.
     frames: Collection[int]
     at: TracePoint
 
 
 @dataclass
 class Section:
+    """An atomic section: a write to `owner`, from the first read that it depends on."""
+
     start: TracePoint
     end: TracePoint
     owner: Any
@@ -69,7 +75,7 @@ class Section:
 
 
 class Accesses:
-    """The user's reads and writes of existing objects."""
+    """The log of reads and writes of external objects, from which atomic sections are found."""
 
     def __init__(self) -> None:
         self.reads: dict[Any, list[Read]] = {}

@@ -1,8 +1,8 @@
-"""The kinds of symbolic value that all others build on.
+"""The base classes of symbolic values.
 
-A value is *external* if it existed before the call: then it has a `source`, and all that is read
-from it is guarded. Otherwise it is *virtual*: made by the traced code, and built for real only if
-it outlives the fragment.
+A value is *external* if its object existed before the call. It then has a `source`, and whatever is
+read from it is guarded. Otherwise it is *virtual*: the traced code made it, and its real object is
+reconstructed only if it outlives the fragment.
 """
 
 from __future__ import annotations
@@ -24,7 +24,16 @@ from sotjit.graph.ir import Var
 from sotjit.graph.sizes import Number, Sym
 from sotjit.guards.checks import Claim, Guards, Truth
 from sotjit.guards.dynamic_shapes import Shapes
-from sotjit.guards.sources import Attribute, Call, ClassEntry, Indirect, Name, Namespace, Source
+from sotjit.guards.sources import (
+    Attribute,
+    Call,
+    ClassEntry,
+    Indirect,
+    Name,
+    Namespace,
+    Source,
+    SourceOperand,
+)
 from sotjit.values.atomicity import WHOLE
 from sotjit.values.lifetimes import Lifetimes
 from sotjit.values.transcript import Transcript, reader
@@ -34,26 +43,30 @@ _NUMBERS: dict[type, type] = {int: int, float: float, np.int64: int, np.float64:
 
 
 class AbstractHeap(ABC):
-    """What a value needs from the heap that it belongs to."""
+    """The part of `Heap` that symbolic values use, declared here to avoid an import cycle."""
 
     shapes: Shapes
     guards: Guards
     builder: GraphBuilder
-    shape_of: Callable[[Any], Sequence[int]] | None  # For inputs, in place of their own shapes.
+    # The backend's own way to read an input's shape, if it has one.
+    shape_of: Callable[[Any], Sequence[int]] | None
     origin: Callable[[], Origin]
     inputs: dict[Var, Any]  # The tensor for each input of the graph.
     journal: AbstractJournal
     mutated: dict[Object, None]  # The external objects that the trace has mutated.
     unaliased: dict[Object, None]  # Objects that no second source may lead to.
-    changed: list[int]  # The `serial` of the object of each mutation, also of a virtual one.
-    lookaheads: dict[Object, Origin]  # The external iterators that were read, and where first.
-    shared_iterators: bool  # The trace advances one that is not the frames' own.
+    changed: list[int]  # The `serial` of each mutated object, external or virtual, in order.
+    lookaheads: dict[Object, Origin]  # Each external iterator that was read, and where first.
+    shared_iterators: bool  # The trace advances an iterator that other code can reach.
     lifetimes: Lifetimes
-    holders: set[Source]  # Those of Layers and functions.
+    holders: set[Source]  # The sources of Layers and functions, whose tensors are `InputRole.HELD`.
     transcript: Transcript | None = None  # While a call is being summarised.
 
     def forbid_summaries(self) -> None:
-        """For a rule that goes by something that no `reader` gives."""
+        """Prevent the calls now being traced from being memoised.
+
+        A rule calls this when its result depends on state that no `reader` method reports.
+        """
         if self.transcript:
             self.transcript.incomplete()
 
@@ -103,7 +116,7 @@ MUTATION = "mutation"
 
 
 class Location(NamedTuple):
-    """An item or attribute, which `read(*path)` gives and `write(*path, value)` replaces."""
+    """An assignable item or attribute. `read(*path)` gets it and `write(*path, value)` sets it."""
 
     key: Hashable
     read: Any
@@ -112,53 +125,65 @@ class Location(NamedTuple):
 
 
 class Emitter(Protocol):
-    """What a value needs to write the code that makes it real."""
+    """The interface through which a virtual value emits the Python code that reconstructs it.
+
+    Each `form` is a format string, filled in with the expressions for `parts`.
+    """
 
     def __call__(self, part: Any) -> str:
-        """An expression for a value, a source or a constant."""
+        """The Python expression for a symbolic value, a source or a constant."""
 
     def number(self, var: Var) -> str:
-        """The name of a graph's result, which may be the tensor or its one element."""
+        """The variable for a graph output, which may hold the tensor or only its one element."""
 
     def define(self, value: Value, form: str, *parts: Any) -> str:
-        """Create the value's object. Later parts may refer back to it."""
+        """Emit the expression that creates the object for `value`, and return its variable."""
 
     def run(self, form: str, *parts: Any) -> None:
-        """Add a statement that fills an object in."""
+        """Emit a statement, such as one that fills in an object that was just created."""
 
     def later(self, form: str, *parts: Any) -> None:
-        """Add a statement that runs once all objects are complete and all effects replayed."""
+        """Emit a statement that runs after all reconstruction and all replayed side effects."""
 
 
 class Value:
+    """A symbolic value: what the interpreter holds in place of a Python object of class `cls`.
+
+    An external value also has a `source`, and the `real` object that it had in the traced call.
+    """
+
     cls: Any
     source: Source | None = None
     real: Any = MISSING
     pinned = False  # Guards keep it the very same object, as for a class or a module.
-    is_ambient = False  # The trace has come to it otherwise than by a `reader`, as through a class.
+    is_ambient = False  # It was reached without a `reader`, for example through a class.
 
     def force(self) -> Value:
+        """The usable form of this value.
+
+        Forcing a lazy value adds its guard; others return self.
+        """
         return self
 
     def if_forced(self) -> Value:
-        """What `force` has given, if it was called. This adds no guard."""
+        """The result of an earlier `force`, or self if there was none. This adds no guard."""
         return self
 
     def python(self) -> Any:
-        """The value as a real object that guards keep the same, or else a break."""
+        """The real Python object, guarded to stay equal. Breaks the graph if it is not constant."""
         raise Break(graph_breaks.UNSUPPORTED, f"this use of a {self.cls.__name__}")
 
     def key(self) -> Any:
-        """What stands for the value in the dicts and sets that mirror traced ones."""
+        """The hashable object that represents this value in the tracer's model of a dict or set."""
         return self.python()
 
     def reconstruct(self, out: Emitter) -> str:
-        """Make a virtual value real, and give an expression for it."""
+        """Emit the code that makes the real object for a virtual value; return its expression."""
         raise NotImplementedError(f"cannot reconstruct a {self.cls.__name__}")
 
 
 class Lazy(Value):
-    """An external value that nothing has looked at, and that has no guard so far."""
+    """An external value that the trace has not used yet. It gets its first guard when forced."""
 
     def __init__(self, heap: AbstractHeap, source: Source, real: Any) -> None:
         self.heap, self.source, self.real = heap, source, real
@@ -176,16 +201,17 @@ class Lazy(Value):
 
 
 class Constant(Value):
-    """An immutable value. Its type is known; the value itself is guarded only once it is used.
+    """A symbolic value for an immutable object, such as a number or a string.
 
-    One that was seen to change `varies`: arithmetic and pure functions then carry it along as an
-    expression, so that the trace holds for other values too.
+    An external constant's type is guarded at once, and its value only when the trace depends on it.
+    If it has differed between translations, it `varies`: arithmetic and pure functions on it then
+    give expressions that the fragment evaluates, so one trace serves all its values.
     """
 
     heap: AbstractHeap
     sym: Sym | None = None
     pending = False  # The value has no guard yet.
-    computed = False  # From other values that vary.
+    computed = False  # It was computed from constants that vary.
 
     def __init__(self, real: Any) -> None:
         self.real, self.cls = real, type(real)
@@ -201,12 +227,13 @@ class Constant(Value):
 
     @reader
     def guarded_truth(self) -> bool:
-        """For one that has a source. The guard lets the value itself change."""
+        """The truth of an external constant. Only the truth is guarded, not the value."""
         if self.pending:
             self.heap.guards.require(Truth(self.source, bool(self.real)))
         return bool(self.real)
 
     def varies(self) -> bool:
+        """Whether this constant has changed between translations, and is not yet specialised."""
         if not self.pending:
             return False
         if self.sym is not None:
@@ -215,7 +242,7 @@ class Constant(Value):
         return self.computed or self.heap.shapes.varies(self.source, self.real)
 
     def number(self) -> Any:
-        """A `Sym` if this is a number that varies, otherwise the guarded value."""
+        """This constant as a `Sym` if it is a number that varies, otherwise its guarded value."""
         if not self.varies() or (self.sym is None and self.cls not in _NUMBERS):
             return self.python()
         if self.sym is None:
@@ -225,8 +252,8 @@ class Constant(Value):
             self.sym = self.heap.shapes.new_symbol(source, kind(self.real))
         return self.heap.shapes.simplify(self.sym)
 
-    def part(self) -> Any:
-        """The value as a part of a source."""
+    def part(self) -> SourceOperand:
+        """This constant as a source's operand: symbolic if it varies, else its guarded value."""
         return (self.source or self.sym) if self.varies() else self.python()
 
     def reconstruct(self, out: Emitter) -> str:
@@ -245,7 +272,10 @@ def is_none(value: Value) -> bool:
 
 
 class Opaque(Value):
-    """A value of which only the type is known. To use it, the graph must break at its `origin`."""
+    """A symbolic value of which only the type is known.
+
+    Any other use raises `needed`, a graph break at the instruction that produced the value.
+    """
 
     truth: bool | None = None
 
@@ -263,19 +293,21 @@ class Opaque(Value):
 
 
 class Object(Value):
-    """Any object with an identity. `fields` holds its slots and its attributes kept in C.
+    """A symbolic value for an object that has an identity and may be mutable.
 
-    A virtual one is built by `constructor`: a function, or a name in `fields`, for each argument.
+    `fields` holds its slots and the attributes that are stored in C. For a virtual object,
+    `constructor` says how to reconstruct it: a format string and then its arguments, of which a
+    string names a field.
     """
 
-    escape_break: Break | None = None
+    escape_break: Break | None = None  # Raised if it would have to be reconstructed.
     namespace: Any = None  # The value of its `__dict__`, once that was needed.
     constructor: tuple[Any, ...] | None = None
     is_thread_local = False  # It is the `__dict__` of a `threading.local`.
 
     def __init__(self, heap: AbstractHeap, cls: type, **fields: Value | None) -> None:
         self.heap, self.cls, self.fields, self.serial = heap, cls, fields, new_serial()
-        # What was read of an external one, each as (answer, function, *args), to be asked again.
+        # Reads that an atomic section checks again, as (result, function, *args).
         self.observed: list[tuple[Any, ...]] = []
 
     def python(self) -> Any:
@@ -286,7 +318,7 @@ class Object(Value):
 
     @reader
     def attributes(self) -> Any:
-        """The value of an external object's `__dict__`."""
+        """The symbolic value of an external object's `__dict__`."""
         if self.namespace is None:
             assert self.source
             self.namespace = self.heap.wrap_member(Namespace(self.source), instance_dict(self.real))
@@ -294,7 +326,7 @@ class Object(Value):
 
     @reader
     def field(self, name: str, descriptor: Any = None) -> Any:
-        """A field's value, or None if it is empty."""
+        """The symbolic value of a slot or C-level attribute, or None if it is unset."""
         if name not in self.fields:
             if self.source is None:
                 return None
@@ -331,30 +363,34 @@ class Object(Value):
         self.fields[name] = value
 
     def assign(self, place: Location, old: Value | None, new: Value) -> None:
-        """Note that an item or attribute is replaced."""
+        """Record that the item or attribute at `place` changes from `old` to `new`."""
         self.record(
             MUTATION, *(self.heap.journal.assignment(self, place, old, new) if self.source else ())
         )
 
     def record(self, form: str, *parts: Any) -> None:
-        """Note a mutation for replay. A virtual object is built in its last state instead."""
+        """Record a mutation of this object.
+
+        Only an external object gets a journal entry, as a virtual one is reconstructed in its final
+        state.
+        """
         if self.source is not None:
             self.heap.journal.record(self, form, parts)
         self.heap.changed.append(self.serial)
 
     def parts(self) -> list[Any]:
-        """What a virtual one holds. There may be None among them."""
+        """The symbolic values that this virtual object refers to. Unset ones appear as None."""
         return [*self.fields.values(), self.namespace]
 
     def create(self, out: Emitter) -> str:
-        """Define the bare object."""
+        """Emit the code that allocates this object, without contents that may refer back to it."""
         if self.constructor is None:
             return out.define(self, "object.__new__({})", self.cls)
         form, *names = self.constructor
         return out.define(self, form, *(self.fields[n] if type(n) is str else n for n in names))
 
     def fill(self, out: Emitter) -> None:
-        """Give the bare object its contents."""
+        """Emit the code that gives this object its contents, once `create` has allocated it."""
 
     def reconstruct(self, out: Emitter) -> str:
         if self.escape_break:
@@ -371,7 +407,7 @@ class Object(Value):
 
 
 def read(getter: Callable[..., Any], *args: Any) -> Any:
-    """A slot's or cell's content, or MISSING."""
+    """The result of `getter(*args)` for a slot or a closure cell, or MISSING if that is empty."""
     try:
         return getter(*args)
     except (AttributeError, ValueError):
@@ -379,7 +415,7 @@ def read(getter: Callable[..., Any], *args: Any) -> Any:
 
 
 def _read_slot(instance: object, declarer: type, name: str) -> object:
-    """To hold the slot's descriptor instead would keep its class alive."""
+    """Read a slot by name. A guard that held the descriptor would keep its class alive."""
     return lookup(declarer, name).__get__(instance)
 
 
@@ -397,7 +433,7 @@ def _is_unset(instance: object, declarer: type, name: str) -> bool:
 
 
 class Raised(Exception):
-    """An exception of the traced program, on its way to one of that program's handlers."""
+    """Carries an exception of the traced program up the interpreter, to that program's handler."""
 
     def __init__(self, exception: Object) -> None:
         self.exception = exception

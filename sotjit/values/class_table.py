@@ -23,7 +23,7 @@ class ClassTable:
         self._guarded_mros: set[int] = set()
 
     def mro(self, cls: type) -> tuple[type, ...]:
-        """A class's MRO. For one of the user's, a guard sees an assignment to `__bases__`."""
+        """The MRO of `cls`. For a user's class it is guarded, as `__bases__` can be assigned."""
         order = type.__getattribute__(cls, "__mro__")
         if id(cls) not in self._guarded_mros and not markers.is_library_class(cls):
             self._guarded_mros.add(id(cls))
@@ -35,7 +35,7 @@ class ClassTable:
         return order
 
     def lookup(self, cls: type, name: str) -> Value | None:
-        """What the first class in the MRO that defines the name has under it."""
+        """The symbolic value of attribute `name` in the MRO of `cls`, or None if it is absent."""
         if name in self.writes or id(cls) in self.guards.trace_local:
             for base in self.mro(cls):
                 if value := self.lookup_own(base, name):
@@ -48,7 +48,7 @@ class ClassTable:
         return self._entries[key]
 
     def lookup_own(self, cls: type, name: str) -> Value | None:
-        """What this very class has under the name."""
+        """The symbolic value of `cls.__dict__[name]`, ignoring base classes, or None."""
         if id(cls) in (writes := self.writes.get(name, {})):
             return (value := writes[id(cls)]) and value.force()
         key = id(cls), f".{name}"
@@ -58,7 +58,10 @@ class ClassTable:
         return self._entries[key]
 
     def replaced_entry(self, cls: Object, name: str) -> Value | None:
-        """What a store on the class takes the place of, with no guard unless it was read."""
+        """The value that assigning to the class attribute `name` would replace.
+
+        If the trace has not read that attribute, the value is lazy and adds no guard.
+        """
         if name in self.writes:
             return self.lookup(cls.real, name)
         if (known := self._entries.get((id(cls.real), name))) and known.source:
@@ -74,7 +77,11 @@ class ClassTable:
         return None
 
     def adopt(self, mirror: type, members: dict[str, Value], escapes: Break) -> Object:
-        """The value for a class that the traced code defines."""
+        """Register a class that the traced code defines, and return its symbolic value.
+
+        `mirror` is the real class made for this trace only, and `escapes` is the break to raise if
+        the class would outlive the trace.
+        """
         self.guards.trace_local[id(mirror)] = escapes
         for name, value in members.items():
             self.writes.setdefault(name, {})[id(mirror)] = value

@@ -1,4 +1,4 @@
-"""Lists, tuples, deques and dicts, their subclasses, and slices.
+"""Symbolic lists, tuples, deques and dicts, their subclasses, and slices.
 
 An external container is read only as far as the code looks, so that appending to a list or reading
 one key of a dict puts no guard on the rest of it.
@@ -34,6 +34,11 @@ _MOST_READS = 100  # Tries to read all of one at once.
 
 
 class Container(Object):
+    """The base of the symbolic lists, tuples, deques, dicts and sets.
+
+    `base` is the built-in type that `cls` derives from.
+    """
+
     bases: tuple[type, ...]
 
     def __init__(self, heap: AbstractHeap, cls: type) -> None:
@@ -43,7 +48,7 @@ class Container(Object):
             self.base = next(base for base in self.bases if issubclass(cls, base))
 
     def raw(self, plain: Source, method: Callable[..., object], *args: SourceOperand) -> Source:
-        """The source by the built-in type's own method, whatever a subclass overrides."""
+        """The source `plain`, read by the built-in `method` so that no subclass override runs."""
         return plain if self.cls is self.base else Indirect(plain, method, (self.source, *args))
 
     @reader
@@ -54,7 +59,7 @@ class Container(Object):
         return self.heap.integer(source, self.base.__len__(self.real))
 
     def snapshot(self) -> list[Any]:
-        """What iterating over the real container gives, with a guard on how much that is."""
+        """A list of the real container's items, with a guard on their number."""
         if self.base.__len__(self.real) > MAX_ITEMS:
             raise Break(
                 graph_breaks.UNSUPPORTED, f"a {self.cls.__name__} of over {MAX_ITEMS} items"
@@ -88,6 +93,11 @@ class Container(Object):
 
 
 class Sequence(Container):
+    """A symbolic list, tuple or deque.
+
+    An external one is `loaded` only once all items are needed.
+    """
+
     bases = (list, tuple, deque)
 
     def __init__(self, heap: AbstractHeap, cls: type, items: Iterable[Value] = ()) -> None:
@@ -101,7 +111,7 @@ class Sequence(Container):
     @property
     @reader
     def items(self) -> Any:
-        """All the items, as a list or deque that mirrors the real one. They may be lazy."""
+        """All the items, as a list or deque of values that may be lazy. It guards the length."""
         if not self.loaded:
             reals = self.snapshot()
             old = [self._item(index, real) for index, real in enumerate(reals)]
@@ -124,7 +134,7 @@ class Sequence(Container):
 
     @reader
     def item(self, index: int) -> Value:
-        """One item, or IndexError."""
+        """The item at `index`, with no guard on the length if possible. It may raise IndexError."""
         if not (self.loaded or self.popped) and self.base is list:
             if -len(self.known) <= index < 0:
                 return self.known[index].force()
@@ -135,7 +145,10 @@ class Sequence(Container):
         return self.items[index].force()
 
     def item_at(self, index: Constant) -> Value | None:
-        """An item of an untouched external sequence, by an index that may be another next time."""
+        """The item of an unmutated external list or tuple at an index that varies between calls.
+
+        The index gets no guard. The result is None where that is not possible.
+        """
         untouched = self.cls in (list, tuple) and self not in self.heap.mutated
         found = self.real[index.real : index.real + 1 or None] if self.source and untouched else ()
         if not (self.source and found and -len(self.real) <= index.real):
@@ -146,7 +159,10 @@ class Sequence(Container):
         return value
 
     def take(self, from_front: bool) -> Value | None:
-        """Remove the item at one end of an external sequence, with no guard on its length."""
+        """Pop an item from one end of an external sequence, with no guard on its length.
+
+        The result is None, and nothing is popped, where that is not possible.
+        """
         if self.loaded or self.known or (self.popped and from_front != (self.popped > 0)):
             return None
         index = self.popped if from_front else self.popped - 1
@@ -159,7 +175,7 @@ class Sequence(Container):
         return item
 
     def note_eviction(self, at: int) -> None:
-        """For an external deque that is about to get an item at its other end."""
+        """Log the item that a full external deque drops at index `at` when it is appended to."""
         limit = self.source and self.base is deque and self.field("maxlen", deque.maxlen)
         if not limit or limit.real is None:
             return
@@ -213,7 +229,11 @@ class Sequence(Container):
 
 
 class Mapping(Container):
-    """`entries` maps `key.key()` to (key, value); `version` counts the changes to the keys."""
+    """A symbolic dict, OrderedDict or defaultdict.
+
+    `entries` maps `key.key()` to the symbolic (key, value), and `version` counts changes to the set
+    of keys. An external one is `loaded` only once all entries are needed.
+    """
 
     bases = (OrderedDict, defaultdict, dict)
 
@@ -224,11 +244,12 @@ class Mapping(Container):
         self.loaded = True
         self.version = 0
         self.absent: set[Any] = set()
-        self.writes: list[tuple[Any, bool]] = []  # Before it was loaded: key, and if it stayed.
+        # Each key that was stored (True) or deleted (False), in order.
+        self.writes: list[tuple[Any, bool]] = []
 
     @reader
     def get(self, key: Any) -> Value | None:
-        """The value, which may be lazy, for the result of some value's `key()`."""
+        """The value stored under `key`, perhaps lazy, or None. `key` comes from `Value.key`."""
         if entry := self.entries.get(key):
             return entry[1]
         if self.loaded or key in self.absent:
@@ -256,7 +277,7 @@ class Mapping(Container):
 
     @reader
     def load(self) -> dict[Any, tuple[Value, Value]]:
-        """All the entries, in order."""
+        """All the entries in order. For an external dict this guards the whole list of keys."""
         if self.loaded:
             return self.entries
         keys, guards = self.snapshot(), self.heap.guards
@@ -295,7 +316,7 @@ class Mapping(Container):
         self.writes.append((mirror, True))
 
     def _unread(self, key: Any) -> Value | None:
-        """What may be under a key that the trace has not asked for."""
+        """A lazy value for what the real dict has under a key that the trace has not read."""
         if self.loaded or key in self.absent:
             return None
         assert self.source
@@ -303,7 +324,7 @@ class Mapping(Container):
         return Lazy(self.heap, source, dict.get(self.real, key))
 
     def _has_stored(self, key: Any, value: Value) -> bool:
-        """Whether the trace has found this very value there, or has put this text there."""
+        """Whether the trace knows that `key` holds `value` already, so a store can be skipped."""
         old = self.entries.get(key, (None, None))[1]
         if type(old) is Lazy and old.forced is value:
             return self.get(key) is old and old.force() is value
@@ -313,7 +334,10 @@ class Mapping(Container):
         return is_same and self.get(key) is old
 
     def _holds(self, key: Any, flag: Value) -> bool:
-        """Whether storing would change nothing, as when a Layer sets the same flag on each call."""
+        """Whether the real dict already has this bool, None or string literal under `key`.
+
+        The store is then replaced by a guard, as when a Layer sets the same flag on each call.
+        """
         is_literal = type(flag) is Constant and flag.cls is str and not flag.source
         if (
             not (is_literal or type(flag.real) in (bool, type(None)))
@@ -345,7 +369,7 @@ class Mapping(Container):
         return [*super().parts(), *(part for entry in self.entries.values() for part in entry)]
 
     def clear(self) -> None:
-        if self.loaded:  # The code may have gone by what is there.
+        if self.loaded:  # The code may have depended on the contents.
             self.heap.journal.note_removal(self)
         for key, value in self.load().values() if self.source else ():
             self.heap.journal.note_drop(key)
@@ -371,10 +395,12 @@ class Mapping(Container):
 
 
 class Slice(Object):
+    """A symbolic `slice`, whose bounds may be any symbolic values, such as tensors."""
+
     constructor = ("slice({}, {}, {})", "start", "stop", "step")
 
     def converted(self, convert: Callable[[Value], object]) -> slice:
-        """A real slice, with what `convert` makes of the start, the stop and the step."""
+        """A real slice, made by applying `convert` to this one's start, stop and step."""
         return slice(*(convert(self.field(name)) for name in self.constructor[1:]))
 
 
@@ -397,5 +423,5 @@ def _stored_keys(mapping: dict[object, object], base: type[dict[object, object]]
 
 
 def is_plain_key(key: Any) -> bool:
-    """Whether a key is the real thing, with no value standing in for an identity."""
+    """Whether a result of `Value.key` is an ordinary object, with no symbolic value in it."""
     return all(map(is_plain_key, key)) if type(key) is tuple else not issubclass(type(key), Value)

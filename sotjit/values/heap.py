@@ -1,4 +1,22 @@
-"""The objects that one trace has seen, each with one value, and the journal of their mutations."""
+"""The heap: maps each real object that a trace meets to one symbolic value, and guards it.
+
+`Heap.wrap` takes an object and the source that led to it. The kind of object decides the guard:
+
+    def f(x, n, a, b):          # Called with a tensor, 3, and the same list twice.
+        a.append(n)
+        return F.relu(x) * len(b)
+
+    read    value                    guard
+    n       Constant                 type(n) is int; its value only if the trace depends on it
+    a       Sequence                 type(a) is list; its items only as they are read
+    F       pinned Object            F is that very module
+    x       Tensor                   type(x) is Tensor; shape and dtype once an op uses it
+    b       the same Sequence as a   b is a
+
+As one mutable object has one value, `len(b)` sees the append. The real list is unchanged until the
+fragment replays the journal (journal.py). Attributes of classes are in class_table.py, and the
+guards that distinct objects stay distinct are in alias_guards.py.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +34,7 @@ from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
 from sotjit.graph.builder import GraphBuilder
 from sotjit.graph.ir import Var
-from sotjit.graph.sizes import Sym
+from sotjit.graph.sizes import Number, Sym
 from sotjit.guards.checks import Equals, Exactly, HasType, Is
 from sotjit.guards.dynamic_shapes import Shapes
 from sotjit.guards.source_names import describe
@@ -43,6 +61,8 @@ from sotjit.values.tensors import ConstantArray, Tensor
 
 
 class Heap(AbstractHeap):
+    """The symbolic values of one trace, with the graph, guards and journal that they feed."""
+
     resumed = False  # The trace starts after a break.
 
     def __init__(
@@ -58,22 +78,23 @@ class Heap(AbstractHeap):
         self.shared_iterators = False
         self.externals: dict[int, Object] = {}
         self.inputs: dict[Var, Tensor] = {}
-        self.arrays: set[Value] = set()  # Those that enter or leave the graph.
+        self.arrays: set[Value] = set()  # The NumPy arrays that enter or leave the graph.
         self.journal: Journal = Journal(self, stack)
         self.mutated, self.changed = {}, []
         self.unaliased = {}
         self.lookaheads, self.holders = {}, set()
         self.classes = ClassTable(self)
-        self.state_reads: dict[Any, Value] = {}  # Of process and thread state, by what was asked.
+        # Guarded reads of process and thread state, by function and arguments.
+        self.state_reads: dict[Any, Value] = {}
 
     def wrap(self, source: Source, real: Any) -> Value:
-        """The value for an object that `source` leads to, with a guard on its type."""
+        """The symbolic value for the real object at `source`, guarded by type or by identity."""
         value = self.wrap_member(source, real)
         value.is_ambient = True
         return value
 
     def wrap_member(self, source: Source, real: Any) -> Value:
-        """The same for a `reader`."""
+        """Like `wrap`, but for use inside a `reader`, so the value is not marked `is_ambient`."""
         cls = type(real)
         if is_constant(real):
             constant = Constant(real)
@@ -108,7 +129,7 @@ class Heap(AbstractHeap):
         return value
 
     def blank(self, cls: type) -> Object:
-        """An empty value of the kind that suits the class."""
+        """A new, empty symbolic value of the kind that models instances of `cls`."""
         if issubclass(cls, paddle.Tensor):
             return Tensor(self, cls)
         if cls is np.ndarray:
@@ -121,7 +142,7 @@ class Heap(AbstractHeap):
         return (Lookahead if type(cls) is type and cls in PEEKABLE else Object)(self, cls)
 
     def known(self, real: Any) -> Object:
-        """The value for an object that is the same in every call."""
+        """The symbolic value for an object that is the same in every call, so needs no guard."""
         value = self.externals.get(id(real))
         if value is None:
             self.externals[id(real)] = value = self._external(Fixed(real), real)
@@ -129,14 +150,14 @@ class Heap(AbstractHeap):
         return value
 
     def polyfill(self, function: Any) -> Value:
-        """The value for a polyfill."""
+        """The symbolic value for one of sotjit's own functions, whose parts need no guards."""
         if id(function) not in self.externals:
             source = Fixed(function, trusted=True)
             self.externals[id(function)] = self._external(source, function)
         return self.externals[id(function)]
 
     def made(self, real: Any) -> Value:
-        """The value for a literal or for the result of a pure function."""
+        """The virtual value for a literal, or for the real result of constant folding."""
         cls = type(real)
         if is_constant(real):
             return Constant(real)
@@ -157,8 +178,8 @@ class Heap(AbstractHeap):
             return Constant(real)
         raise Break(graph_breaks.UNSUPPORTED, f"a new {cls.__name__}")
 
-    def number(self, number: Any) -> Constant:
-        """The value for a plain number or a `Sym`."""
+    def number(self, number: Number) -> Constant:
+        """The `Constant` for a plain number or for a symbolic one."""
         if not isinstance(number, Sym):
             return Constant(number)
         constant = Constant(number.hint)
@@ -166,20 +187,21 @@ class Heap(AbstractHeap):
         return constant
 
     def integer(self, source: Source, real: int) -> Constant:
-        """The value for a source that always gives an int."""
+        """The `Constant` for a source that always gives an int, so its type needs no guard."""
         constant = Constant(real)
         if not source.trusted:
             constant.heap, constant.source, constant.pending = self, source, True
         return constant
 
     def mapping(self, values: dict[Any, Value]) -> Mapping:
+        """A new virtual dict with these constant keys and symbolic values."""
         result = Mapping(self)
         result.entries = {key: (self.made(key), value) for key, value in values.items()}
         return result
 
     def specialise(self, value: Constant) -> None:
-        """Guard the value of a constant that is `pending`."""
-        # In a loop of breaks, one more break is cheaper than a translation for each turn.
+        """Guard that a constant, so far guarded only by type, keeps the value that it has now."""
+        # In a loop with breaks, one more break costs less than a translation per iteration.
         if self.resumed and value.cls is not bool and value.varies():
             origin = self.origin()
             if self.shapes.keeps_changing((origin.filename, origin.lineno), describe(value.real)):
@@ -204,13 +226,13 @@ class Heap(AbstractHeap):
             self.guards.require(Exactly(source, real))
 
     def require_same(self, value: Object) -> None:
-        """Guard that an external object stays this very one."""
+        """Pin an external value: guard that its source keeps giving this very object."""
         if not value.pinned:
             value.pinned = True
             self.guards.require(Is(value.source, value.real))
 
     def namespace(self, owner: Object) -> Mapping | None:
-        """The value of an object's `__dict__`."""
+        """The symbolic value of an object's `__dict__`, or None if its class gives it none."""
         if owner.namespace is None and not type.__getattribute__(owner.cls, "__dictoffset__"):
             return None
         if owner.source:
@@ -220,12 +242,15 @@ class Heap(AbstractHeap):
         return owner.namespace
 
     def class_attribute(self, cls: type, name: str) -> Any:
-        """The real object under the name, for comparing with a known one."""
+        """The real attribute `name` from the MRO of `cls`, or MISSING. The lookup is guarded."""
         value = self.classes.lookup(cls, name)
         return MISSING if value is None else value.real
 
     def identity_key(self, value: Object) -> Any:
-        """The key for an object that compares by identity."""
+        """The key that represents an object in the tracer's model of a dict or set.
+
+        It breaks the graph unless the object hashes and compares by identity.
+        """
         if not isinstance(value, Tensor):  # Its hash is its id, so `==` is never asked.
             hashed = self.class_attribute(value.cls, "__hash__")
             if type(hashed) is types.FunctionType and "hashes_as" in vars(hashed):
@@ -243,10 +268,10 @@ class Heap(AbstractHeap):
         return value
 
     def note_identity(self, value: Value) -> None:
-        """For a rule whose answer depends on which object this is, as no summary can tell."""
+        """Tell the summary builder that the trace depends on which object `value` is."""
         if self.transcript:
             self.transcript.keys.append(value)
 
     def has_dropped_owned(self) -> bool:
-        """Whether the frames have dropped the last reference to an object."""
+        """Whether the traced frames have dropped the last reference to an external object."""
         return not self.lifetimes.owned.keys() <= self.stack.held()

@@ -1,4 +1,4 @@
-"""Which real objects are constants, which are pinned, and how a guard compares them."""
+"""Classifies real objects as constants or as pinned, and says how a guard compares each type."""
 
 from __future__ import annotations
 
@@ -49,6 +49,7 @@ def _is_constant_member(real: Any) -> bool:
 
 
 def is_pinned(real: Any) -> bool:
+    """Whether an object is always guarded by identity, as classes, modules and builtins are."""
     if type(real) is types.BuiltinFunctionType:  # A method is made anew on each read.
         owner = real.__self__
         return real.__name__ == "__new__" or owner is None or _is_function_holder(owner)

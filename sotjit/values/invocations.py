@@ -1,4 +1,4 @@
-"""Calls of Python functions that have yet to run, or to run to their end."""
+"""Calls of Python functions that are about to be interpreted, and generators."""
 
 from __future__ import annotations
 
@@ -23,9 +23,10 @@ class Invocation:
 
 
 class Generator(Object):
-    """One that has not started can be built for real; one that is half run cannot.
+    """A symbolic generator that the traced code made.
 
-    `frame` is the interpreter's, from the first step on.
+    It can be reconstructed only if it has not started. From its first resumption on, `frame` is its
+    interpreter frame.
     """
 
     frame: Any = None

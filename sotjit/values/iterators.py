@@ -1,4 +1,4 @@
-"""Iterators over built-in containers. Each knows its next item and how to be built half-way."""
+"""Symbolic iterators over built-in containers. Most can be reconstructed when partly consumed."""
 
 from __future__ import annotations
 
@@ -20,11 +20,13 @@ from sotjit.values.containers import Mapping, Sequence
 
 
 class Iterator(Object):
+    """The base of symbolic iterators. A subclass gives its items by index, through `item`."""
+
     taken = 0
     finished = False
 
     def next(self) -> Value | None:
-        """The next item, or None at the end."""
+        """Advance the iterator and return its next item, or None if it is exhausted."""
         item = None if self.finished else self.item(self.taken)
         self.finished = item is None
         self.taken += item is not None
@@ -43,7 +45,7 @@ def skip(iterator: Any, count: int | None) -> None:
 
 
 class SequenceIterator(Iterator):
-    """Over a list or tuple, which may change meanwhile."""
+    """A symbolic iterator over a list or tuple. It sees changes made to the list meanwhile."""
 
     def __init__(self, sequence: Sequence) -> None:
         super().__init__(sequence.heap, type(iter(sequence.base())))
@@ -64,7 +66,7 @@ class SequenceIterator(Iterator):
 
 
 class ConstantIterator(Iterator):
-    """Over a string, bytes, a frozenset or a range. A range's length may vary."""
+    """A symbolic iterator over a string, bytes, frozenset or range. A range's length may vary."""
 
     def __init__(self, heap: AbstractHeap, over: Constant) -> None:
         super().__init__(heap, type(iter(over.real)))
@@ -88,7 +90,10 @@ class ConstantIterator(Iterator):
 
 
 class SnapshotIterator(Iterator):
-    """Over items that were listed at the start. It cannot be built, so it needs its `origin`."""
+    """A symbolic iterator over items that were all listed when it was made.
+
+    It cannot be reconstructed, so if it outlives the trace the graph breaks where it was made.
+    """
 
     def __init__(
         self, heap: AbstractHeap, cls: type, items: list[Value], escape_break: Break
@@ -105,7 +110,7 @@ class SnapshotIterator(Iterator):
 
 
 class MappingView(Object):
-    """The keys, values or items of a dict; `kind` is the method's name."""
+    """A symbolic `keys()`, `values()` or `items()` view of a dict. `kind` names the method."""
 
     def __init__(self, mapping: Mapping, base: Any, kind: str) -> None:
         super().__init__(mapping.heap, type(getattr(base(), kind)()))
@@ -116,6 +121,8 @@ class MappingView(Object):
 
 
 class MappingIterator(Iterator):
+    """A symbolic iterator over a dict view. Changing the dict's keys breaks the graph."""
+
     def __init__(self, view: MappingView) -> None:
         super().__init__(view.heap, type(iter(getattr(view.base(), view.kind)())))
         self.view, self.keys = view, list(view.mapping.load())
@@ -146,7 +153,11 @@ class MappingIterator(Iterator):
 
 
 class Lookahead(Iterator):
-    """An external iterator, read through `peek` and advanced only when the effects are replayed."""
+    """A symbolic value for an iterator that existed before the call.
+
+    Its items are read with `peek`, and the real iterator advances only when the journal is
+    replayed.
+    """
 
     def item(self, index: int) -> Value | None:
         heap = self.heap
@@ -184,12 +195,15 @@ PEEKABLE = {*_INDEXED, *_LISTED, enumerate, zip}
 
 
 def peek(iterator: Any, ahead: int) -> Any:
-    """The item after `ahead` others, or MISSING. TypeError if looking would change it."""
+    """The item that an iterator would give after `ahead` others, or MISSING, without advancing it.
+
+    It raises TypeError for an iterator that cannot be inspected so.
+    """
     kind = type(iterator)
     if kind not in PEEKABLE:
         raise TypeError
     if kind in _LISTED and any(map(_is_long, gc.get_referents(iterator))):
-        raise TypeError  # Each look would list all the rest.
+        raise TypeError  # Each peek would list all the rest.
     if kind in _INDEXED or kind in _LISTED:
         return _peek_indexed(iterator, ahead)
     _, args, *state = iterator.__reduce__()
@@ -209,7 +223,7 @@ def _is_long(part: Any) -> bool:
 
 
 def _peek_indexed(iterator: Any, ahead: int) -> Any:
-    """For an iterator that pickles as a sequence and perhaps a position in it."""
+    """`peek` for an iterator whose `__reduce__` gives a sequence and perhaps a position in it."""
     reduced = iterator.__reduce__()
     whole = reduced[1][0]
     if type(whole) not in _PLAIN_SEQUENCES:
@@ -219,7 +233,7 @@ def _peek_indexed(iterator: Any, ahead: int) -> Any:
 
 
 def iterates_over(iterator: Any, container: object) -> bool:
-    """Whether changing the container could change what `peek` said."""
+    """Whether an iterator, or one nested in it, takes its items from `container`."""
     parts = iterator.__reduce__()[1] if type(iterator) is zip else gc.get_referents(iterator)
     return any(
         part is container or (type(part) in PEEKABLE and iterates_over(part, container))

@@ -34,17 +34,17 @@ Entry = tuple[str, tuple[Any, ...]]
 
 
 class CallStack(Protocol):
-    """What the heap needs to know of the frames."""
+    """What the heap and the journal need to know about the interpreter's frames."""
 
     def origin(self) -> Origin: ...
 
     def user_frame(self) -> int | None:
-        """The serial number of the innermost frame, unless it only keeps a library's books."""
+        """The innermost frame's serial number, or None if it changes only a library's state."""
 
     def serials(self) -> list[int]: ...
 
     def held(self) -> set[int]:
-        """The ids of the existing objects that the frames refer to."""
+        """The ids of the real objects that the frames' locals and stacks refer to."""
 
 
 class Journal(list[Entry], AbstractJournal):
@@ -55,12 +55,16 @@ class Journal(list[Entry], AbstractJournal):
         self._changes: list[tuple[int, Object]] = []  # The entries that only change an object.
 
     def record(self, value: Object, form: str, parts: tuple[Any, ...]) -> None:
+        """Append an entry that mutates the external object `value`."""
         self._changes.append((len(self), value))
         self.append((form, parts))
         self.heap.mutated[value] = self.heap.unaliased[value] = None
 
     def forget_changes(self, value: Object) -> None:
-        """For a container that is about to be emptied. What it held meanwhile need not be built."""
+        """Cancel the latest mutations of a container that is about to be cleared.
+
+        The items that were put in meanwhile then need no reconstruction.
+        """
         for expected, (at, owner) in zip(reversed(range(len(self))), self._changes[::-1]):
             if at != expected:  # An effect such as `print` may have seen it.
                 break
@@ -74,19 +78,22 @@ class Journal(list[Entry], AbstractJournal):
         return TracePoint(self.stack.origin(), len(self.heap.builder.nodes), len(self))
 
     def note_read(self, owner: Value, key: Hashable = WHOLE) -> None:
-        """For a read that a later write of the same place may depend on."""
+        """Log a read of an external object's item or attribute, for finding atomic sections."""
         if owner.source and (frame := self.stack.user_frame()) is not None:
             self.accesses.reads.setdefault(owner, []).append(Read(key, frame, self.now()))
 
     def note_removal(self, owner: Object, *removed: Value) -> None:
-        """For a mutation that depends on what a container holds, as `pop` does."""
+        """Log a mutation that takes items out of an external container, such as `pop`."""
         if owner.source:
             self.note_write(owner, WHOLE, removed[-1] if removed else None)
             for value in removed:
                 self.note_drop(value)
 
     def note_drop(self, old: Value | None, new: Value | None = None) -> None:
-        """For a value that an existing object is about to let go of."""
+        """Log that an external object drops its reference to `old`, perhaps in favour of `new`.
+
+        It breaks the graph if that could run a finalizer.
+        """
         known = old and old.if_forced()
         if known is None or known is new or isinstance(known, Constant) or known.pinned:
             return
@@ -96,7 +103,11 @@ class Journal(list[Entry], AbstractJournal):
     def assignment(
         self, owner: Object, place: Location, old: Value | None, new: Value
     ) -> tuple[Any, ...]:
-        """The mutation that stores a value in an existing object."""
+        """The call, as (function, *args), that replays a store into an external object.
+
+        For a counter such as `self.n += 1` the call adds to the value that it finds, so that no
+        other thread's update is lost.
+        """
         self.note_drop(old, new)
         increment = self.accesses.increment
         if not (increment and old and increment.new is new and increment.old is old.if_forced()):
@@ -108,6 +119,7 @@ class Journal(list[Entry], AbstractJournal):
     def note_write(
         self, owner: Object, key: Hashable, old: Value | None = None, is_increment: bool = False
     ) -> None:
+        """Log a write to an external object's item or attribute, for finding atomic sections."""
         if owner.source and self.stack.user_frame() is not None:
             write = Write(owner, key, old, is_increment, self.stack.serials(), self.now())
             self.accesses.writes.append(write)

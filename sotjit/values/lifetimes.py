@@ -15,7 +15,7 @@ outside the call refers to is *owned*, and goes when the last frame lets go of i
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -36,7 +36,7 @@ _DEPTH, _WIDTH = 4, 1024  # Of the containers that are searched for tensors.
 
 
 def _is_users(callback: Any) -> bool:
-    """Our own callbacks only take an entry out of a table."""
+    """Whether a weak reference's callback is the user's, and not sotjit's own cache cleanup."""
     if type(callback) is functools.partial:
         callback = callback.func
         if type(getattr(callback, "__self__", None)) is dict:
@@ -49,7 +49,7 @@ _finalizers.configure(paddle.nn.Layer, _is_users)
 
 
 class Drop(NamedTuple):
-    """`new` is the value that has taken the old one's place, and may hold parts of it."""
+    """A reference to `old` that the trace drops. `new` replaces it, and may hold parts of it."""
 
     old: Any
     new: Any
@@ -57,13 +57,16 @@ class Drop(NamedTuple):
 
 
 class Lifetimes:
+    """The references to external objects that one trace drops, and the objects its frames own."""
+
     def __init__(self) -> None:
         self.drops: list[Drop] = []
-        self.displaced: dict[Source, None] = {}  # By mutations. None of them has a finalizer.
+        self.displaced: dict[Source, None] = {}  # What mutations dropped. None has a finalizer.
         self.variables: list[Any] = []  # The values that the frames start with.
         self.owned: Owned = {}
-        self.private: set[int] = set()  # The ids of those that no other thread may get at.
-        # Of those, the owned ones that the frames still hold.
+        # The ids of objects assumed to be out of other threads' reach.
+        self.private: set[int] = set()
+        # The owned variables still held that have a finalizer, and those that hold tensors.
         self.finalizable: list[Any] = []
         self.with_tensors: list[Any] = []
 
@@ -76,7 +79,7 @@ class Lifetimes:
                 self.with_tensors.append(value)
 
     def is_private(self, value: Any) -> bool:
-        """Whether no other thread can reach an existing object. A guard will keep it so."""
+        """Whether no other thread can reach this external object. A yes is guarded later."""
         if value.is_thread_local:
             return True
         if is_owned := id(value.real) in self.owned:
@@ -84,7 +87,7 @@ class Lifetimes:
         return is_owned
 
     def displace(self, old: Any, new: Any, at: TracePoint) -> None:
-        """For a mutation that is about to drop a reference."""
+        """Log that a mutation drops `old`, or break the graph if that may run a finalizer."""
         if old.source and not old.source.trusted:
             if _finalizers.may_finalize(old.real):
                 raise Break(graph_breaks.FINALIZER, type(old.real).__name__)
@@ -92,7 +95,10 @@ class Lifetimes:
         self.drops.append(Drop(old, new, at))
 
     def require_held(self, held: set[int], at: TracePoint) -> None:
-        """`held` has the ids of the objects that the frames refer to. Eager has freed any other."""
+        """Break the graph if the frames have dropped an owned object that has a finalizer.
+
+        `held` has the ids of the objects that the frames still refer to.
+        """
         for value in self.finalizable:
             if id(value.real) not in held:
                 reason = replace(graph_breaks.FREED_VARIABLE, is_silent=not at.nodes)
@@ -103,7 +109,10 @@ class Lifetimes:
         self.with_tensors = [x for x in self.with_tensors if id(x.real) in held]
 
     def add_guards(self, guards: Guards, held: set[int]) -> None:
-        """At the end of the trace. Those that count references come before any other takes one."""
+        """Guard, once the trace ends, that no drop runs a finalizer and private objects stay so.
+
+        Guards that count references go first, before other guards take references of their own.
+        """
         if sources := tuple(self.displaced):
             guards.require(_frees_quietly(_finalizers.may_finalize, sources))
         kept = held | {id(x.real) for x in self.finalizable}
@@ -114,13 +123,13 @@ class Lifetimes:
             guards.checks.insert(0, Claim(sources[0], "is known to this call alone", test))
 
 
-def _frees_quietly(test: Any, sources: tuple[Source, ...]) -> Claim:
+def _frees_quietly(test: Callable[..., bool], sources: tuple[Source, ...]) -> Claim:
     return Claim(
         sources[0], "and all else that is dropped has no finalizer", Call(test, sources), False
     )
 
 
-def tensors_in(real: Any, depth: int = _DEPTH) -> Iterator[Any]:
+def tensors_in(real: Any, depth: int = _DEPTH) -> Iterator[paddle.Tensor]:
     """The tensors that an object holds, without running any of the user's code."""
     cls = type(real)
     if issubclass(cls, paddle.Tensor):

@@ -1,4 +1,4 @@
-"""Sets and their subclasses."""
+"""Symbolic values for sets and their subclasses."""
 
 from __future__ import annotations
 
@@ -14,7 +14,11 @@ from sotjit.values.transcript import reader
 
 
 class Set(Container):
-    """`members` is a real set of keys that goes through the same history, so its order is right."""
+    """A symbolic set.
+
+    `members` is a real set of keys that gets the same operations in the same order, so that it
+    iterates as the program's set would.
+    """
 
     bases = (set,)
 
@@ -46,7 +50,10 @@ class Set(Container):
         return found
 
     def change(self, method: str, argument: Value) -> None:
-        """Apply `add` or `discard`; for a virtual set, also `update` with a frozenset."""
+        """Apply the set method `add` or `discard`.
+
+        A virtual set also takes `update` by a frozenset.
+        """
         getattr(self.members, method)(argument.key())
         self.history.append((method, argument))
         self.heap.journal.note_write(self, argument.key())

@@ -1,4 +1,4 @@
-"""Tensors, and NumPy arrays that the traced code made from constants."""
+"""Symbolic values for tensors, and for NumPy arrays that the traced code made from constants."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from sotjit.graph import constant_propagation
 from sotjit.graph.builder import TensorHandle
 from sotjit.graph.eager_probe import meta_of
 from sotjit.graph.ir import Meta, Var
-from sotjit.graph.sizes import Sym
+from sotjit.graph.sizes import Shape, Sym
 from sotjit.guards.checks import Claim, Equals, Is
 from sotjit.guards.dynamic_shapes import InputRole
 from sotjit.guards.sources import STATE, Attribute, Call, Derived, Indirect, Method, Source
@@ -26,30 +26,36 @@ from sotjit.values.transcript import reader
 
 
 class TensorSignature(NamedTuple):
-    """All that tracing goes by in a tensor."""
+    """Everything about a tensor that can affect a trace. Summaries compare these."""
 
     meta: Meta
-    constant: Var | None  # Itself, if its data is known.
+    constant: Var | None  # Its variable, if its data is known while tracing.
     is_gradient: bool
 
 
 def role_of(heap: AbstractHeap, source: Source) -> InputRole:
+    """Whether the tensor at `source` was passed in, or is held by a Layer, module or closure."""
     while isinstance(source, Derived | Indirect) and source not in heap.holders:
         source = source.base if isinstance(source, Derived) else source.meaning
     return InputRole.PASSED if source is STATE else InputRole.HELD
 
 
 class Tensor(Object):
+    """A symbolic tensor: a graph input if it is external, otherwise the result of a node."""
+
     _handle: TensorHandle | None = None
-    gradient: Any = None  # What stands for its `.grad`, once that was needed.
+    gradient: Any = None  # Its gradient slot, once that was needed.
     has_history = False  # A node of this graph has made it from a tensor that needs a gradient.
-    is_plain_leaf = False  # Guards say so.
+    is_plain_leaf = False  # It is guarded to be a plain leaf of Paddle's autograd graph.
     # It is some leaf's `.grad`. Its `stop_gradient` is False, which the graph learns if need be.
     is_gradient = False
 
     @property
     def handle(self) -> TensorHandle:
-        """What the graph knows of it. The first use makes an external tensor an input."""
+        """The graph builder's handle for this tensor.
+
+        First use makes an external tensor an input.
+        """
         if self._handle is None or self.heap.transcript:
             self.signature()
         return self._handle  # type: ignore[return-value]
@@ -72,17 +78,17 @@ class Tensor(Object):
         return self.handle.var
 
     @property
-    def shape(self) -> tuple[Any, ...]:
+    def shape(self) -> Shape:
         return tuple(map(self.heap.shapes.simplify, self.var.meta.shape))
 
     @property
     def constant(self) -> constant_propagation.ConstantTensor | None:
-        """What it is, if it was computed from constants and sizes alone."""
+        """This tensor as a constant, if it was computed from constants and sizes alone."""
         return self.heap.builder.constant(self._handle) if self._handle else None
 
     @property
     def is_renamed(self) -> bool:
-        """Whether an in-place op has given an input a new name in the graph."""
+        """Whether this input is now another graph variable, as an in-place op has written it."""
         return self._handle is not None and self._handle.var not in self.heap.inputs
 
     @property
@@ -128,12 +134,15 @@ class Tensor(Object):
 
 
 class ConstantArray(Object):
-    """A NumPy array with known contents. Only functions that leave it unchanged may use it.
+    """A symbolic NumPy array whose contents are known while tracing.
 
-    If it came from a tensor of sizes, `formula` has those as symbols.
+    Only functions that leave it unchanged may use it. If it came from a tensor of sizes, `formula`
+    has the same elements as symbolic expressions.
     """
 
-    def __init__(self, heap: AbstractHeap, contents: Any, formula: Any = None) -> None:
+    def __init__(
+        self, heap: AbstractHeap, contents: np.ndarray, formula: np.ndarray | None = None
+    ) -> None:
         super().__init__(heap, type(contents))
         self.contents, self.formula = contents, formula
         contents.flags.writeable = False

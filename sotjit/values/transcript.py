@@ -1,7 +1,7 @@
-"""What a call does while it is traced, noted for `interpreter/memo/summaries.py`.
+"""The transcript: a log of what traced calls read and do, from which summaries are built.
 
-All that the tracer learns of an existing object comes through a few `reader` methods, as it needs a
-guard. A rule that keeps other state must make the transcript `incomplete`.
+The tracer learns about external objects through a few methods marked `reader`, which also add the
+guards. A rule that depends on any other state must call `heap.forbid_summaries`.
 """
 
 from __future__ import annotations
@@ -21,7 +21,10 @@ LoggedRead = tuple[Callable[..., Any], Any, tuple[Any, ...], Any, int, int]
 
 @dataclass
 class Transcript:
-    """Each open call's part is the end of these lists."""
+    """The log of reads and ops shared by all the calls that are being summarised.
+
+    Each call remembers the lengths of the lists at its start, and owns what follows.
+    """
 
     reads: list[LoggedRead] = field(default_factory=list)
     ops: list[Any] = field(default_factory=list)
@@ -30,12 +33,15 @@ class Transcript:
     gaps: int = 0
 
     def incomplete(self) -> None:
-        """No open call can be summarised."""
+        """Record that something went unlogged, so no call in progress can be summarised."""
         self.gaps += 1
 
 
 def reader(method: Method) -> Method:
-    """For a method of a value that has a `heap`. The reads inside it count as part of it."""
+    """Decorate a symbolic value's method so that its calls and results go into the transcript.
+
+    Reads nested inside the method are not logged separately.
+    """
 
     @functools.wraps(method)
     def noted(owner: Any, *args: Any) -> Any:

@@ -1,4 +1,12 @@
-"""Describes values by all that tracing can learn of them without a `reader`."""
+"""Call keys: hashable descriptions of a call's arguments, under which summaries are cached.
+
+A key holds all that tracing can learn about a value without calling a `reader`. Objects that may
+differ between matching calls are replaced by numbered *slots*, so aliasing is part of the key:
+
+    arguments   block,               x,          (x, 2)
+    key         ("external", Block), (Tensor,),  (tuple, slot 1, (int, 2))
+    slots       0: block             1: x        2: the tuple
+"""
 
 from __future__ import annotations
 
@@ -19,19 +27,19 @@ from sotjit.values.tensors import ConstantArray, Tensor
 _LONGEST = 256  # Items of a container.
 _BY_VALUE = frozenset({int, bool, str, bytes, type(None), paddle.dtype})
 _BY_IDENTITY = (types.CodeType, frozenset)
-# Built-in classes that keep nothing but what readers give, and others that do.
+# Built-in classes whose whole state readers expose, and classes that have more.
 _READ_WHOLE = frozenset(map(id, (list, tuple, dict, OrderedDict, types.MethodType)))
 _WITH_HIDDEN_STATE = (str, int, float, set, deque, threading.local, BaseException, type)
 
 
 class NoCallKey(Exception):
-    """The value has state that an outline would miss."""
+    """Raised when a call cannot be memoised, as a key or a summary would miss some state."""
 
 
 class CallKeyBuilder:
-    """Values with equal outlines are traced alike, as long as their readers answer alike.
+    """Builds the call keys of symbolic values, and numbers the objects in them as `slots`.
 
-    The parts that may be other objects in another call are numbered, in `slots`.
+    Values with equal keys are traced alike, as long as their readers give equal results.
     """
 
     def __init__(self) -> None:
@@ -43,13 +51,13 @@ class CallKeyBuilder:
         self.slots.append(value)
 
     def keep(self, count: int) -> None:
-        """Forget all but the first slots."""
+        """Forget all but the first `count` slots."""
         for value in self.slots[count:]:
             self.numbers.pop(value, None)
         del self.slots[count:]
 
     def of_result(self, result: Any) -> Hashable:
-        """For what a reader gives."""
+        """The call key for the result of a `reader`: a value, a list, a dict or a constant."""
         cls = type(result)
         if issubclass(cls, Value):
             return self.of(result)
@@ -99,7 +107,7 @@ class CallKeyBuilder:
 
 
 def has_attributes(value: Object) -> bool:
-    """For a virtual object."""
+    """Whether a virtual object has any entry in its `__dict__`."""
     return value.namespace is not None and bool(value.namespace.entries)
 
 
@@ -117,7 +125,7 @@ def _of_constant(real: Any) -> Hashable:
 
 
 def _is_replaceable(value: Value) -> bool:
-    """Whether readers tell all that there is to know of an external value."""
+    """Whether an external value may take a slot, as readers expose all its state."""
     if isinstance(value, Constant | Tensor) or id(value.cls) in _READ_WHOLE:
         return value.cls is not types.MethodType or not markers.reason_to_skip(value.real)
     if type.__getattribute__(value.cls, "__flags__") & IMMUTABLE_TYPE:

@@ -1,7 +1,14 @@
-"""A summary is what tracing one call came to: what it read, the ops that it made, and its result.
+"""A summary is the memoised trace of one call: its reads, its ops and its result.
 
-Another call of the function makes the same reads on its own arguments, and so gets its own guards.
-If all of them answer alike, the interpreter would do the same again, and need not run.
+All three refer to objects by slot (call_keys.py), so they apply to another call's arguments:
+
+    def scale(self, x):              reads:   slot 0 (self) has a `gain`, which takes slot 2
+        return x * self.gain                  slots 1 (x) and 2 are float32[8]
+                                     ops:     slot 3 = multiply(slot 1, slot 2)
+                                     result:  slot 3
+
+`matches` repeats the reads, which fills the slots and adds the new call's guards. If all give the
+recorded results, the interpreter would do the same again, so `replay` just appends the ops.
 """
 
 from __future__ import annotations
@@ -25,7 +32,11 @@ _INSIDE = sys.maxsize  # The depth of a replayed call's own frames, which are ne
 
 
 class SummaryRead(NamedTuple):
-    """A read that a call must repeat, with the same result, to match a summary."""
+    """A read that a call must repeat, with the same result, to match a summary.
+
+    `method` is a `reader` of the value in `slot`, and `observed` describes its result. With no
+    `method`, `observed` is a tensor from outside the arguments, which takes the next slot.
+    """
 
     method: Callable[..., Any] | None
     slot: int
@@ -34,7 +45,7 @@ class SummaryRead(NamedTuple):
 
 
 class SummaryOp(NamedTuple):
-    """Its results take the next slots, unless they have some."""
+    """An op of a summary, with its operands as slots. Its new results take the next slots."""
 
     made: RecordedCall
     operands: list[int]
@@ -42,7 +53,10 @@ class SummaryOp(NamedTuple):
 
 
 class ContainerTemplate(NamedTuple):
-    """A container in the result."""
+    """A container that a summarised call creates and returns, made anew for each replay.
+
+    Each part is a slot number, a fixed value or another template.
+    """
 
     cls: type
     parts: list[Any]
@@ -50,25 +64,31 @@ class ContainerTemplate(NamedTuple):
 
 @dataclass(eq=False)
 class Summary:
+    """The reads, ops and result of one traced call, which later calls can replay."""
+
     instruction_count: int
-    calls: int  # Of the graph builder.
-    checked: int  # Nothing in `unchanged` is among this many of the heap's changes.
+    calls: int  # How many calls of the graph builder it made.
+    checked: int  # How many entries of `heap.changed` `is_stale` has already examined.
     reads: list[SummaryRead] = field(default_factory=list)
-    slots: list[Value] = field(default_factory=list)  # As the questions filled them.
+    slots: list[Value] = field(default_factory=list)  # Of the recorded call.
     operations: list[SummaryOp] = field(default_factory=list)
     result: Any = None
-    # What the call came to by other ways than its arguments, as through globals.
+    # Values that the call reached other than through its arguments, such as globals.
     shared: set[Value] = field(default_factory=set)
-    unchanged: set[int] = field(default_factory=set)  # The serials of those that it read from.
+    unchanged: set[int] = field(default_factory=set)  # The serials of the shared objects it read.
 
     def is_stale(self, heap: Heap) -> bool:
+        """Whether a shared object that the summarised call read has been mutated since."""
         if not self.unchanged.isdisjoint(heap.changed[self.checked :]):
             return True
         self.checked = len(heap.changed)
         return False
 
     def matches(self, heap: Heap, key_builder: CallKeyBuilder) -> bool:
-        """`key_builder` has seen the arguments. It goes on to fill the slots."""
+        """Whether a new call's reads give the results that this summary recorded.
+
+        `key_builder` holds the new call's arguments, and the reads fill its remaining slots.
+        """
         try:
             if not all(_read_matches(heap, key_builder, each) for each in self.reads):
                 return False

@@ -1,4 +1,12 @@
-"""Follows a call while it is interpreted, and makes its summary if it has no other effect."""
+"""Builds the summary of a call from the transcript that was logged while it was interpreted.
+
+    transcript, on objects                       summary, on slots
+    vars(block)["gain"] gave a tensor g          a read of slot 0, whose result takes slot 2
+    the global EPS gave 1e-5                     no read: EPS is `shared` by all calls
+    y = multiply(x, g)                           an op on slots 1 and 2
+
+A call gets no summary if it has side effects, changes a mode, or uses state that was not logged.
+"""
 
 from __future__ import annotations
 
@@ -22,12 +30,18 @@ from sotjit.values.transcript import LoggedRead, Transcript
 
 
 def modes(t: Tracer, recorder: Recorder) -> Hashable:
-    """What a call goes by, besides values."""
+    """The interpreter state, other than arguments, that affects how a call is traced.
+
+    It is the gradient mode, the recompute region and the exception being handled.
+    """
     return recorder.grad_override, recorder.region, t.handled
 
 
 class SummaryBuilder:
-    """`key_builder` has seen the arguments."""
+    """Marks where a call starts in the transcript, and builds its summary when it returns.
+
+    `key_builder` already holds the call's arguments as slots.
+    """
 
     def __init__(
         self,
@@ -54,7 +68,10 @@ class SummaryBuilder:
         return modes(self.t, self.recorder), len(heap.journal), log.gaps, other_nodes
 
     def summary(self, result: Value) -> Summary:
-        """It raises `NoCallKey` if there can be none."""
+        """The summary of the call, which has returned `result`.
+
+        Raises `NoCallKey` if it has none.
+        """
         heap, log, key_builder = self.heap, self.transcript, self.key_builder
         changed = set(heap.changed[self.changes :]) - {getattr(self.keywords, "serial", None)}
         _require(self._effect_marker() == self.effect_marker and not heap.classes.writes)
@@ -97,7 +114,7 @@ class SummaryBuilder:
         return summary
 
     def _add_reads(self, summary: Summary, reads: list[LoggedRead]) -> set[int]:
-        """Turns the reads into questions. Gives the positions of the guards that those repeat."""
+        """Add the logged reads to the summary, and return the indices of the guards they repeat."""
         key_builder, numbers, repeated_guards = (
             self.key_builder,
             self.key_builder.numbers,
@@ -129,7 +146,10 @@ class SummaryBuilder:
         return repeated_guards
 
     def _is_own(self, virtual: Any, is_signature: bool) -> bool:
-        """Whether its contents are in an outline, or come from the call itself."""
+        """Whether reads of a virtual value need no repeating.
+
+        That is so if the call made the value, or if the call key already describes its contents.
+        """
         if isinstance(virtual, Constant):
             return True
         owner = getattr(virtual, "owner", None) or virtual
@@ -152,10 +172,10 @@ class SummaryBuilder:
             if issubclass(type(value), Value):
                 summary.shared.add(value)
                 is_plain = value.source or type(value) in (Constant, Tensor) or value.cls is tuple
-                _require(is_plain)  # The state of others changes with no note.
+                _require(is_plain)  # Changes to other kinds of value are not tracked.
 
     def _identity_matters(self, value: Value) -> bool:
-        """Whether the call may have gone by which object it is."""
+        """Whether the traced call may have depended on which object this value is."""
         if isinstance(value, Constant):
             return value.is_ambient or value.sym is not None or value.varies()
         return value.pinned or value.is_ambient
@@ -185,7 +205,7 @@ class SummaryBuilder:
         return ContainerTemplate(value.cls, [self._template(part, sources, seen) for part in parts])
 
     def _mentioned(self, parts: list[Any], summary: Summary) -> Iterator[Value]:
-        """The slots' values that these guards and sources rest on."""
+        """The values in the summary's slots that the given guards and sources depend on."""
         if not parts:
             return
         owners: dict[Source | None, list[Value]] = {}

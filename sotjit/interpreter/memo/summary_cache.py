@@ -1,4 +1,8 @@
-"""Keeps the summaries of one trace, so that equal calls are interpreted only twice."""
+"""Caches the summaries of one trace by call key, so that equal calls are interpreted only twice.
+
+The first call with a key is only noted, as most never repeat. The second is summarised, and later
+ones are replayed. A key whose summaries keep failing runs out of credit, and is left alone.
+"""
 
 from __future__ import annotations
 
@@ -18,31 +22,39 @@ from sotjit.values.invocations import Invocation
 from sotjit.values.tensors import Tensor
 
 _MIN_INSTRUCTIONS = 12  # A shorter call is as quickly interpreted.
-_MAX_PER_KEY = 6  # Summaries of calls whose arguments have one outline.
-_CREDIT = 8  # For drafts of such calls. One costs 1 if it gives a summary, and a replay earns 1.
+_MAX_PER_KEY = 6  # Summaries kept for one call key.
+_CREDIT = 8  # Each key's budget. A summary costs 1, a failed one 4, and a replay earns 1.
 
 
 class ReplayFailed(Exception):
-    """An op broke the graph in the middle of a replay, where there are no frames to suspend."""
+    """Raised when an op breaks the graph during the replay of a summary.
+
+    A replay has no frames to suspend, so the trace starts again without summaries.
+    """
 
 
 @dataclass
 class _CallsWithKey:
-    """What is known of the calls of one function whose arguments have one outline."""
+    """The summaries for one call key, and the credit that is left for building more."""
 
     summaries: list[Summary] = field(default_factory=list)
     credit: int = _CREDIT
 
 
 class SummaryCache:
+    """The summaries of one trace. The interpreter consults it as each call starts and ends."""
+
     def __init__(self, t: Tracer, recorder: Recorder) -> None:
         self.t, self.recorder, self.heap = t, recorder, t.heap
         self.calls: dict[Hashable, _CallsWithKey] = {}
-        self.open: list[list[Value]] = []  # What each call that has a draft works on.
+        self.open: list[list[Value]] = []  # The arguments of each call being summarised.
         self.replays = 0
 
     def lookup(self, call: Invocation) -> Value | SummaryBuilder | None:
-        """The call's result, or else a draft if such a call has been seen before."""
+        """Replay a matching summary and return the call's result, if there is such a summary.
+
+        Otherwise return a `SummaryBuilder` if the call is worth summarising, or None.
+        """
         if not call.function.source or self.heap.classes.writes:
             return None
         key_builder = CallKeyBuilder()
@@ -72,13 +84,16 @@ class SummaryCache:
                 return self._replay(summary, key_builder)
             key_builder.keep(count)
         subjects = [x for x in key_builder.slots if x.source or type(x) is Tensor]
-        if self.open and self.open[-1] == subjects:  # The caller is a wrapper, and has a draft.
+        if self.open and self.open[-1] == subjects:  # A wrapper around it is being summarised.
             return None
         self.open.append(subjects)
         return SummaryBuilder(self.t, self.recorder, call, key, key_builder)
 
     def finish(self, builder: SummaryBuilder, result: Value | None) -> None:
-        """With no result, the call has raised."""
+        """Store the summary of a call that has ended, if it has one.
+
+        `result` is None if it raised.
+        """
         known, cost = self.calls[builder.key], _CREDIT // 2
         if result and self.t.instruction_count - builder.instruction_count >= _MIN_INSTRUCTIONS:
             with contextlib.suppress(NoCallKey):
@@ -90,7 +105,11 @@ class SummaryCache:
             self.heap.transcript = None
 
     def _virtual_shapes(self, key_builder: CallKeyBuilder) -> Hashable:
-        """They only sort the summaries, which ask for themselves."""
+        """The shapes of the virtual tensors among a call's arguments, as part of its key.
+
+        They only narrow the search. Each summary checks shapes itself, so these reads are not
+        logged.
+        """
         transcript, self.heap.transcript = self.heap.transcript, None
         tensors = (x for x in key_builder.slots if type(x) is Tensor and not x.source)
         shapes = tuple([x.shape for x in tensors])

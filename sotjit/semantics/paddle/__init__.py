@@ -1,1 +1,1 @@
-"""Paddle's tensors, ops and process-wide state, on symbolic values."""
+"""Rules for Paddle's tensors, ops and process-wide state."""

@@ -19,7 +19,10 @@ from sotjit.values.tensors import ConstantArray, Tensor
 
 
 class Arguments:
-    """Those of one call. `tensors` are the ones among them so far."""
+    """Converts the symbolic arguments of one op call into the graph builder's operands.
+
+    `tensors` collects the tensors among those converted so far.
+    """
 
     def __init__(self, assumptions: Assumptions) -> None:
         self.holds = assumptions.holds
@@ -43,7 +46,7 @@ class Arguments:
         return value.python()
 
     def _acts_as_symbol(self, value: Constant, number: Any) -> bool:
-        """Whether a plain int or float that is given at run time does the same as the value."""
+        """Whether passing this constant to the op as a plain int or float keeps its meaning."""
         dtypes = {var.meta.dtype for var in self.tensors}
         if value.cls is bool or (value.cls is np.int64 and "bool" in dtypes):
             return False

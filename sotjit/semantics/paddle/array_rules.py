@@ -1,4 +1,4 @@
-"""Rules for the ways between tensors and other data: `paddle.to_tensor` and `Tensor.numpy`."""
+"""Rules that convert between tensors and other data: `paddle.to_tensor` and `Tensor.numpy`."""
 
 from __future__ import annotations
 
@@ -28,7 +28,9 @@ _TO_TENSOR = paddle.to_tensor
 _NUMPY_DTYPES = [np.dtype(name) for name in STORED if name != "bfloat16"]
 
 
-def to_tensor(data: Any, dtype: Any = None, place: Any = None, stop_gradient: bool = True) -> Any:
+def to_tensor(
+    data: Any, dtype: Any = None, place: Any = None, stop_gradient: bool = True
+) -> paddle.Tensor:
     return _TO_TENSOR(data, dtype, place, stop_gradient)
 
 
@@ -94,7 +96,10 @@ def _from_array(
 
 
 def _count(t: Tracer, array: Value) -> None:
-    """The tensors for a graph's arrays all exist at once, where eager may have one at a time."""
+    """Count an array that enters or leaves the graph, and break the graph if there are too many.
+
+    A graph holds the tensors for all its arrays at once, where eager may hold one at a time.
+    """
     t.heap.forbid_summaries()
     t.heap.arrays.add(array)
     if len(t.heap.arrays) > graph_breaks.MAX_ARRAYS:

@@ -1,4 +1,4 @@
-"""Modes of Paddle in which each op must run by itself, and so in CPython."""
+"""Falls back to CPython while Paddle is in a mode that needs each op to run by itself."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from sotjit.semantics.tracer import Tracer
 
 
 class ModeIsOn(Exception):
-    """Tracing must be given up, but only for as long as the mode stays on."""
+    """Raised to run the code uncompiled for as long as `is_on()` stays true."""
 
     def __init__(self, is_on: Callable[[], bool], reason: Reason, origin: Origin) -> None:
         self.is_on, self.reason, self.origin = is_on, reason, origin

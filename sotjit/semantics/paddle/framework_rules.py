@@ -60,7 +60,10 @@ def name_scope(t: Tracer, prefix: Value = NONE) -> Value | None:
 
 
 class NewName(Opaque):
-    """A name that is drawn once the graph has run."""
+    """A symbolic result of Paddle's unique name generator.
+
+    The real name is drawn after the graph.
+    """
 
     def __init__(self, t: Tracer, prefix: Value) -> None:
         super().__init__(str, t.origin(), graph_breaks.UNSUPPORTED, "a new unique name")
@@ -163,7 +166,7 @@ def recurrent(t: Tracer, *args: Value) -> Value | None:
 
 
 def require_plain_eager(t: Tracer) -> None:
-    """Guard the state that changes what every op does."""
+    """Guard the Paddle modes that affect every op: static mode, autocast and NaN checks."""
     if not operators.truth(t, read_now(t, framework.in_dygraph_mode)):
         raise graph_breaks.Break(graph_breaks.UNSUPPORTED, "static mode")
     if not CPU_ONLY:  # Automatic casts do nothing on a CPU.

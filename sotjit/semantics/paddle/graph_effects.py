@@ -1,4 +1,4 @@
-"""Follows what a graph's nodes change outside it, and whether that can be undone if one fails."""
+"""Tracks a graph's writes to its inputs and its random draws, and plans their rollback."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import dataclasses
 import itertools
 import math
 import operator
-from typing import Any
 
 import paddle
 
@@ -29,7 +28,7 @@ MAX_UNDO = 1 << 16  # The most elements of an input that are copied to undo a wr
 
 @dataclasses.dataclass(frozen=True)
 class Undo:
-    """What to restore before CPython repeats the work of a graph that failed."""
+    """What a rollback must restore: the inputs that were written, and the random state."""
 
     written: tuple[Tensor, ...] = ()
     uses_rng: bool = False
@@ -37,15 +36,22 @@ class Undo:
 
 
 class _Reads:
-    """Which parts of the inputs have been read. A part is named by the numbers that index it."""
+    """Tracks which parts of the graph's inputs have been read.
+
+    A part is named by the constant indices that select it, such as (0, 2) for `cache[0][2]`.
+    """
 
     def __init__(self, heap: Heap) -> None:
         self.heap = heap
-        self.parts: dict[Var, tuple[tuple[int, ...], bool]] = {}  # And whether it is all of that.
+        # Each view's part, and whether the view covers all of it.
+        self.parts: dict[Var, tuple[tuple[int, ...], bool]] = {}
         self.read: dict[AliasSet, set[tuple[int, ...]]] = {}
 
     def note(self, node: Node) -> bool:
-        """Whether the node only overwrites what nothing has read, so that it can be repeated."""
+        """Record a node's reads, and return whether it only overwrites parts that nothing has read.
+
+        Such a write needs no rollback, as the eager rerun writes the same values.
+        """
         alias_sets, inputs, keys = self.heap.builder.alias_sets, node.inputs, keys_of(node)
         overwrites = node.op.inplace_update == "over" and bool(node.writes)
         is_view = bool(keys) and len(inputs) == 1 and not node.writes and node.op.view
@@ -66,34 +72,41 @@ class _Reads:
 
 
 class Effects:
-    """`in_order`: the backend makes no write that comes after a failure."""
+    """Tracks the side effects of a graph's nodes, and what a rollback would have to restore.
+
+    `in_order` says that the backend never makes a write that comes after a failing node.
+    """
 
     def __init__(self, heap: Heap, in_order: bool) -> None:
         self.heap, self.reads = heap, _Reads(heap) if in_order else None
-        self.undo_all = Undo()
-        self.undo: Undo | None = None  # Of the nodes up to the last one that may fail.
-        self.impure_prefix = (
-            0  # How many nodes there are up to the last one that has a lasting effect.
-        )
+        self.undo_all = Undo()  # What would undo all the nodes so far.
+        self.undo: Undo | None = None  # The same, up to the last node that may fail.
+        self.impure_prefix = 0  # The number of nodes up to the last one with a side effect.
         self._origins: list[Origin] = []
         # The inputs that were overwritten with no copy kept, and those that were read by then.
         self._overwritten: dict[Var, None] = {}
         self._read_before = 0
-        self._at_risk: tuple[Break, list[Var], int] | None = None  # Those of a node that may fail.
+        # For nodes that may fail: the break to raise, and the two fields above at the last such
+        # node.
+        self._at_risk: tuple[Break, list[Var], int] | None = None
 
     @property
     def is_pure(self) -> bool:
-        """Whether the graph can be thrown away once it has run."""
+        """Whether the graph writes no input and draws no random number, so it can be discarded."""
         return not self.impure_prefix
 
     @property
     def origins(self) -> list[Origin]:
-        """For each node, where the trace could stop before it."""
+        """For each node, the origin at which the trace could stop before it."""
         missing = len(self.heap.builder.nodes) - len(self._origins)
         return self._origins + self._origins[-1:] * missing
 
     def note(self, node: Node, tensors: dict[Var, Tensor]) -> None:
-        """`tensors` are the node's operands, by the names that they had before it."""
+        """Record the side effects of the node that was just added.
+
+        `tensors` maps the node's input variables to their symbolic tensors. It breaks the graph if
+        the node may fail after a write that cannot be undone.
+        """
         heap, count = self.heap, len(self.heap.builder.nodes)
         self._origins += self._origins[-1:] * (count - 1 - len(self._origins)) + [heap.origin()]
         self.impure_prefix = count if node.random else self.impure_prefix
@@ -133,7 +146,9 @@ class Effects:
             self.undo = dataclasses.replace(self.undo_all, possible=True)
 
     def require_repeatable(self) -> None:
-        """At the end of the trace. What was overwritten must not have been read by another name."""
+        """Guard, once the trace ends, that inputs overwritten with no copy alias none that was
+        read.
+        """
         if not (self._at_risk and self.reads):
             return
         cause, written, count = self._at_risk
@@ -148,8 +163,8 @@ class Effects:
             self.heap.guards.require(Claim(tensors[0].source, "has its own memory", test, False))
 
 
-def _overlap(written: int, *tensors: Any) -> bool:
-    """Whether one of the first so many may share an element with any other."""
+def _overlap(written: int, *tensors: paddle.Tensor) -> bool:
+    """Whether any of the first `written` tensors may share memory with another of the tensors."""
     starts = [*map(paddle.Tensor.data_ptr, tensors)]
     if len({*map(operator.sub, starts, map(byte_offset, tensors))}) == len(tensors):
         return False

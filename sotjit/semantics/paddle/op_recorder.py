@@ -1,4 +1,4 @@
-"""Hands the traced code's calls of ops to the graph builder, in the modes that it has set."""
+"""Records the traced code's op calls as graph nodes, under the current gradient mode and marks."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ from sotjit.values.tensors import Tensor
 
 @contextlib.contextmanager
 def as_breaks(name: str) -> Iterator[None]:
-    """What the builder cannot do for the call of that name breaks the graph."""
+    """A context that turns the graph builder's errors for the op `name` into graph breaks."""
     try:
         yield
     except builder.NeedsData as error:
@@ -50,14 +50,14 @@ def as_breaks(name: str) -> Iterator[None]:
         raise Break(graph_breaks.CALL, f"the op {name}") from None
 
 
-def set_stop_gradient(x: Any, value: bool) -> Any:
-    """In a graph, an in-place call returns the tensor that it changed."""
+def set_stop_gradient(x: paddle.Tensor, value: bool) -> paddle.Tensor:
+    """Set `x.stop_gradient` and return `x`, so that a graph can record it as an in-place op."""
     x.stop_gradient = value
     return x
 
 
 class Recorded(NamedTuple):
-    """An op in a transcript."""
+    """The transcript's entry for one op: its call, and its symbolic operands and results."""
 
     made: RecordedCall
     operands: list[Tensor]
@@ -66,6 +66,8 @@ class Recorded(NamedTuple):
 
 
 class Recorder:
+    """Adds the traced code's ops to the graph, and tracks side effects and autograd history."""
+
     def __init__(self, t: Tracer) -> None:
         self.t, self.heap, self.nodes = t, t.heap, t.heap.builder.nodes
         self.effects = Effects(t.heap, in_order=t.options.captures_training)
@@ -91,7 +93,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def recomputing(self) -> Iterator[None]:
-        """Marks the nodes that a backward pass should compute again."""
+        """A context whose nodes are marked for the backward pass to compute again."""
         before = self.region
         self.region = len(self.nodes) if before is None and self.grad_enabled else before
         try:
@@ -100,6 +102,7 @@ class Recorder:
             self.region = before
 
     def record(self, target: Any, values: tuple[Value, ...], keywords: dict[str, Value]) -> Value:
+        """Add a call of the op `target` to the graph, and return its symbolic result."""
         name, count = name_of(target), len(self.nodes)
         if not is_capturable(name):
             raise Break(graph_breaks.CALL, f"the op {name}")
@@ -132,7 +135,10 @@ class Recorder:
     def repeat(
         self, made: RecordedCall, tensors: list[Tensor], where: tuple[str, int], depth: int
     ) -> list[Tensor]:
-        """The tensors that an earlier call gives on these, which are like its operands."""
+        """Add a copy of an earlier op call to the graph, and return its result tensors.
+
+        `tensors` are the new operands, which must match the old in shape and dtype.
+        """
         operands = {x.handle: x for x in tensors}
         before = {handle.var: x for handle, x in operands.items()}
         handles = leaves(self.heap.builder.repeat(made, [*operands], where))
@@ -145,7 +151,11 @@ class Recorder:
         return results
 
     def _note(self, operands: dict[Var, Tensor], results: list[Tensor], depth: int) -> None:
-        """For the last node. The operands go by the names that they had before it."""
+        """Log the newest node's side effects, autograd history and transcript entry.
+
+        `operands` is keyed by the variables that the tensors had before any in-place write of the
+        node.
+        """
         made = self.heap.builder.last
         assert made
         self.effects.note(made.node, operands)
@@ -155,7 +165,7 @@ class Recorder:
             transcript.ops.append(Recorded(made, tensors, results, depth))
 
     def _unknown_results(self, name: str, count: int) -> Value:
-        """An optimizer's kernel gives back its operands, which nothing reads."""
+        """A tuple of opaque values for the results of an optimizer's op, which no code reads."""
         unknown = Opaque(
             paddle.Tensor, self.t.origin(), graph_breaks.UNSUPPORTED, f"a result of {name}"
         )

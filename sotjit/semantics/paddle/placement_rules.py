@@ -1,4 +1,4 @@
-"""Gives Paddle's static-mode markers the meaning of ours."""
+"""Traces Paddle's static-mode `ipu_shard_guard` and `fp16_guard` as sotjit's own markers."""
 
 from __future__ import annotations
 

@@ -101,7 +101,7 @@ def stop_gradient(t: Tracer, tensor: Tensor, value: Value | None = None) -> Valu
 
 
 def getter(name: str) -> Any:
-    """Register a rule for reading an attribute. Assigning to it is a break."""
+    """Register a rule for reading the tensor attribute `name`. Assigning to it breaks the graph."""
 
     def register(implementation: Any) -> Any:
         rule(MEMBERS[name])(lambda t, tensor, *new: None if new else implementation(t, tensor))
@@ -197,7 +197,7 @@ def move(
     return t.call(t.heap.polyfill(_cast_in_place_of_to), tensor, dtype)
 
 
-def _cast_in_place_of_to(tensor: Any, dtype: Any) -> Any:
+def _cast_in_place_of_to(tensor: paddle.Tensor, dtype: Any) -> paddle.Tensor:
     if dtype is None or dtype == tensor.dtype:
         return tensor
     result = tensor.cast(dtype=dtype)
@@ -206,7 +206,7 @@ def _cast_in_place_of_to(tensor: Any, dtype: Any) -> Any:
 
 
 class ElementCount(Constant):
-    """`tensor.size`: an int that can also be called for the shape."""
+    """The symbolic value of `tensor.size`: an int that can also be called to get the shape."""
 
     def __init__(self, t: Tracer, tensor: Tensor) -> None:
         total = product(tensor.shape)
@@ -238,7 +238,7 @@ if TensorSize is not int:
 
 
 def known_data(t: Tracer, tensor: Tensor, reason: Reason, name: str) -> Any:
-    """The data of a tensor that was computed from constants and sizes."""
+    """The data of a tensor computed from constants and sizes. Any other tensor breaks the graph."""
     whole = tensor.constant and tensor.var.meta.dtype.startswith(("int", "bool"))
     with as_breaks(name):
         data = tensor.constant and t.heap.builder.contents(tensor.handle, as_formula=bool(whole))
@@ -256,7 +256,7 @@ def _scalar(
 
 
 def is_true(number: float) -> bool:
-    """The truth of a tensor that holds this number. Paddle takes a negative one for false."""
+    """The truth of a tensor that holds this number. Paddle treats a negative one as false."""
     return number > 0
 
 

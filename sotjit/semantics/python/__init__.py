@@ -1,1 +1,1 @@
-"""Python's protocols and builtins, on symbolic values."""
+"""Rules for Python's protocols and builtins."""

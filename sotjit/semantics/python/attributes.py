@@ -1,4 +1,4 @@
-"""Attribute lookup, assignment and descriptors, by the language's rules."""
+"""Traces attribute lookup and assignment, including the descriptor protocol."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ def find_attribute(t: Tracer, owner: Value, name: str) -> Value | None:
 
 
 def set_attribute(t: Tracer, owner: Value, name: str, value: Value | None) -> None:
-    """Assign to an attribute, or with None delete it."""
+    """Trace `owner.name = value`, or `del owner.name` if `value` is None."""
     if value is None:
         call_special(t, owner, "__delattr__", Constant(name))
     else:
@@ -92,7 +92,7 @@ def set_attribute(t: Tracer, owner: Value, name: str, value: Value | None) -> No
 
 
 def call_special(t: Tracer, owner: Value, name: str, *args: Value) -> Value | None:
-    """Call a special method, which is looked up on the type. None if there is none."""
+    """Trace a call of a special method of `owner`'s type. The result is None if it has none."""
     method = t.heap.classes.lookup(owner.cls, name)
     if method is None:
         return None
@@ -116,7 +116,10 @@ def bound(t: Tracer, function: Value, owner: Value) -> Object:
 
 
 def bind(t: Tracer, attribute: Value, owner: Value | None, cls: Any = None) -> Value:
-    """What a class attribute gives when read through an instance, or with None through `cls`."""
+    """Apply the descriptor protocol to a class attribute that is read through the instance `owner`.
+
+    If `owner` is None, the attribute is read through the class `cls`.
+    """
     kind = attribute.cls
     if kind is types.FunctionType or kind in _BUILTIN_METHODS or kind.__name__ == "instancemethod":
         return attribute if owner is None else bound(t, attribute, owner)
@@ -242,7 +245,7 @@ def super_get(t: Tracer, proxy: Object, name: Value) -> Value:
 
 
 def thread_namespace(t: Tracer, local: Object) -> Mapping:
-    """The attributes that a `threading.local` has on the calling thread."""
+    """The symbolic dict of a `threading.local`'s attributes on the calling thread."""
     if local.namespace is None:
         read = threading.local.__getattribute__
         assert local.source

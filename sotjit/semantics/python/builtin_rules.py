@@ -1,4 +1,4 @@
-"""Rules for the built-in functions that are primitives, and for small parts of the library."""
+"""Rules for Python's built-in functions, and for a few functions of the standard library."""
 
 from __future__ import annotations
 
@@ -46,7 +46,11 @@ always_breaks(graph_breaks.UNSUPPORTED, importlib.import_module)
 
 
 def _needs_real_frame(name: str, t: Tracer, /, *args: Value, **kwargs: Value) -> None:
-    """The user may keep the frame, which a stand-in for one instruction does not live up to."""
+    """The rule for functions that expose the caller's frame, such as `sys._getframe`.
+
+    User code falls back to CPython, as it may keep the frame, and a resume function's frame ends
+    after one instruction.
+    """
     raise Break(graph_breaks.FALLBACK if t.library_locals() is None else graph_breaks.CALL, name)
 
 
@@ -110,7 +114,7 @@ def locals_(t: Tracer) -> Value | None:
 
 @rule(eval)
 def eval_(t: Tracer, text: Value, /) -> Value | None:
-    """Only a library's own variable, by its name."""
+    """Trace `eval` of a local variable's name in library code. Any other `eval` is declined."""
     found = (t.library_locals() or {}).get(text.python()) if text.cls is str else None
     return found and found.force()
 
@@ -121,7 +125,7 @@ def callable_(t: Tracer, value: Value, /) -> Value:
 
 
 class FutureId(Opaque):
-    """The `id` of something that does not exist yet. It can still serve as a key."""
+    """The symbolic `id()` of an object that does not exist yet. It can only serve as a key."""
 
     def __init__(self, t: Tracer, of: Value) -> None:
         super().__init__(int, t.origin(), graph_breaks.CALL, "id")
@@ -164,7 +168,7 @@ def range_(t: Tracer, *args: Value) -> Value:
 
 
 def _convert(function: Any, t: Tracer, /, *args: Value, **kwargs: Value) -> Value | None:
-    """int, float, complex and round: by the special method, unless the argument is built in."""
+    """The rule for `int`, `float`, `complex` and `round`: fold, or call the special method."""
     if not args or isinstance(args[0], Constant | ConstantArray):
         return fold(t, function, *args, **kwargs)
     if kwargs or (len(args) > 1 and function is not round):
@@ -180,7 +184,7 @@ for _conversion in (int, float, complex, round):
 
 
 def to_text(t: Tracer, function: Any, value: Value, *args: Value) -> Value:
-    """str, repr, ascii or format of a value."""
+    """Trace `function(value, *args)`, where `function` is `str`, `repr`, `ascii` or `format`."""
     if isinstance(value, Tensor):
         raise Break(graph_breaks.TENSOR_VALUE, "formatting")
     plain = isinstance(value, Container) and value.cls.__module__ in (
@@ -342,7 +346,7 @@ def environment_item(t: Tracer, environment: Value, key: Value) -> Value | None:
 
 
 def import_module(t: Tracer, name: str) -> Value:
-    """A module that has been imported already."""
+    """The symbolic value of a module in `sys.modules`. A first import breaks the graph."""
     modules = t.heap.known(sys.modules)
     assert isinstance(modules, Mapping)
     module = (modules.get(name) or NONE).force()

@@ -22,7 +22,10 @@ rule(CachedFunction.__get__)(attributes.function_get)
 
 
 def _operand_and_real(t: Tracer, value: Value) -> tuple[SourceOperand, Any]:
-    """For an argument whose hash and equality are built in. Its value gets no guard."""
+    """An argument of a cached function, as an operand of a source and as a real object.
+
+    Its value gets no guard. It breaks the graph unless its hash and equality are built in.
+    """
     if isinstance(value, Constant) and type(value.real) is value.cls:
         return value.source or (value.real if value.sym is None else value.sym), value.real
     if isinstance(value, Sequence) and value.cls is tuple:
@@ -34,7 +37,9 @@ def _operand_and_real(t: Tracer, value: Value) -> tuple[SourceOperand, Any]:
     return value.source, value.real
 
 
-def _operands_and_reals(t: Tracer, values: list[Value]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+def _operands_and_reals(
+    t: Tracer, values: list[Value]
+) -> tuple[tuple[SourceOperand, ...], tuple[Any, ...]]:
     pairs = [_operand_and_real(t, value) for value in values]
     return tuple(operand for operand, _ in pairs), tuple(real for _, real in pairs)
 

@@ -1,4 +1,4 @@
-"""The `class` statement, and the descriptors that class bodies make.
+"""Rules for the `class` statement, and for `property`, `staticmethod` and `classmethod`.
 
 A class that the traced code defines is mirrored by a real one with the same bases and names, so
 that CPython works out its MRO and layout. The mirror must not outlive the trace: if the class or

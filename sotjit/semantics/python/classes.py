@@ -1,4 +1,4 @@
-"""Making instances, and asking about classes."""
+"""Rules for creating instances, and for `type`, `super`, `isinstance` and `issubclass`."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def construct(t: Tracer, cls: Object, /, *args: Value, **kwargs: Value) -> Value
 
 
 def allocate(t: Tracer, base: Any, cls: Value) -> Object:
-    """A bare virtual instance, as `base.__new__(cls)` makes it."""
+    """A new, uninitialised virtual instance, as `base.__new__(cls)` makes it."""
     if not isinstance(cls.real, type):
         raise t.error(TypeError)
     if t.heap.classes.lookup(cls.real, "__del__"):
@@ -92,7 +92,7 @@ for _base in _SCALARS:
 
 
 def plain_scalar(t: Tracer, value: Value, base: type) -> Value:
-    """For an instance of a subclass of str, int or float, what the base's methods see of it."""
+    """The plain str, int or float inside an instance of a subclass. Other values pass through."""
     if base not in _SCALARS or not isinstance(value, Object) or value.pinned:
         return value
     if value.source and "scalar value" not in value.fields:
@@ -154,7 +154,7 @@ def make_partial(t: Tracer, function: Value, /, *args: Value, **kwargs: Value) -
 
 
 def _alternatives(t: Tracer, classes: Value) -> list[Value] | None:
-    """The members of a tuple or union of classes."""
+    """The members of a tuple or union of classes, or None if `classes` is neither."""
     if isinstance(classes, Sequence) and classes.base is tuple:
         return classes.forced()
     if classes.cls is types.UnionType or classes.cls is type(typing.Optional[int]):  # noqa: UP045
@@ -186,7 +186,7 @@ def is_subclass(t: Tracer, cls: Value, classes: Value) -> Value:
 
 
 def _claimed_class(t: Tracer, value: Value) -> Any:
-    """The class that an object says it has, which a proxy may choose."""
+    """The class that an object's `__class__` reports, which for a proxy is not its type."""
     if not isinstance(value, Object):
         return value.cls
     if t.heap.class_attribute(value.cls, "__class__") is vars(object)["__class__"]:
@@ -212,7 +212,7 @@ def subclass_check(t: Tracer, cls: Value, other: Value) -> Value | None:
 
 
 def _of_dtype_classes(method: str) -> list[Any]:
-    """Since NumPy 2.6 they have tests of their own, which go by the real class alone."""
+    """The `method` of NumPy's dtype metaclass in a list, which is empty before NumPy 2.6."""
     return [member for name, member in vars(type(np.dtype)).items() if name == method]
 
 

@@ -1,4 +1,4 @@
-"""Runs pure functions on constants while tracing, or at each call if an argument varies."""
+"""Constant folding: runs pure functions while tracing, or at each call if an argument varies."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ _EXACT_ON_INTS = {
 
 
 def is_pure(function: Any, args: list[Value]) -> bool:
-    """Whether the real callable only computes a result from its arguments."""
+    """Whether calling the real `function` on `args` has no side effects, so it can be folded."""
     if id(function) in _PURE_IDS:
         return True
     if type(function) is np.ufunc:
@@ -76,7 +76,7 @@ def is_pure(function: Any, args: list[Value]) -> bool:
 
 
 def fold(t: Tracer, function: Callable[..., Any], /, *args: Value, **kwargs: Value) -> Value:
-    """The result of a pure function. It is a break if some argument is not constant."""
+    """Trace a pure function by calling it on constants. Any other argument breaks the graph."""
     if "out" in kwargs:
         raise Break(graph_breaks.NUMPY, "out=")
     if (
@@ -139,7 +139,10 @@ def _part_and_hint(value: Any) -> tuple[Any, Any]:
 
 
 def _fold_symbolically(t: Tracer, function: Any, args: tuple[Any, ...]) -> Value | None:
-    """The result as an expression of the arguments, or None if it needs their values."""
+    """A pure function's result as an expression of arguments that vary between calls.
+
+    The result is None if the arguments have to be specialised instead.
+    """
     name = _EXACT_ON_INTS.get(function) if type(function) is types.BuiltinFunctionType else None
     if name and len(args) <= 2 and all(isinstance(a, Constant) and a.cls is int for a in args):
         numbers = [arg.number() for arg in args]
@@ -167,7 +170,10 @@ def _fold_symbolically(t: Tracer, function: Any, args: tuple[Any, ...]) -> Value
 
 
 def read_now(t: Tracer, function: Callable[..., Any], *args: Any) -> Value:
-    """The result of a function that reads process or thread state, under a guard."""
+    """Call a function that reads process or thread state, and return its result as a value.
+
+    The call is the value's source, so guards repeat it. It is made once in a trace.
+    """
     key = id(function), args
     if key not in t.heap.state_reads:
         callee = _SETTINGS.get(id(function)) or getattr(function, "__name__", "state")

@@ -1,4 +1,4 @@
-"""Making built-in exceptions, and their messages."""
+"""Rules for creating built-in exceptions and for formatting their messages."""
 
 from __future__ import annotations
 
@@ -21,10 +21,12 @@ _UNICODE_ERRORS = (UnicodeDecodeError, UnicodeEncodeError, UnicodeTranslateError
 
 
 class _StringPlaceholder(str):
-    """Stands in for a string, whose value then needs no guard."""
+    """Passed to an exception's constructor in place of a string, which then needs no guard."""
 
 
 class _Construction(NamedTuple):
+    """One call of an exception's `__new__` or `__init__`, kept so that it can be repeated."""
+
     method: Callable[..., Any]
     args: list[Value]
     kwargs: dict[str, Value]
@@ -35,21 +37,26 @@ class _Construction(NamedTuple):
 
 
 class StructuredException(Object):
-    """An exception with more state than `args`."""
+    """A virtual built-in exception that has more state than `args`, such as an `OSError`.
+
+    A real `prototype` is constructed from placeholders, which shows the resulting class and the
+    attribute that each argument goes to.
+    """
 
     heap: Heap
     prototype: BaseException
 
     def __init__(self, t: Tracer, cls: type) -> None:
         super().__init__(t.heap, cls)
-        self.called, self.calls = (
-            cls,
-            list[_Construction](),
-        )  # Of `__new__`, and then of `__init__`.
-        self.originals: dict[int, tuple[object, Value]] = {}  # By the stand-ins' ids.
+        self.called = cls
+        self.calls: list[_Construction] = []  # Of `__new__`, and then of `__init__`.
+        self.originals: dict[int, tuple[object, Value]] = {}  # By each placeholder's id.
 
     def apply(self, method: Any, args: tuple[Value, ...], kwargs: dict[str, Value]) -> bool:
-        """False if CPython must make this call itself."""
+        """Trace a call of this exception's `__new__` or `__init__`.
+
+        False if CPython must make it.
+        """
         try:
             call = _Construction(method, list(args), kwargs)
             made = call.run(self.prototype if self.calls else self.called, self._placeholder)
@@ -106,14 +113,14 @@ class StructuredException(Object):
 
 
 def _members(cls: type) -> dict[str, Any]:
-    """The attributes that its built-in bases have beyond those of every exception."""
+    """The member descriptors that an exception class's built-in bases add to `BaseException`."""
     bases = (x for x in cls.__mro__ if vars(builtins).get(x.__name__) is x)
     found = (entry for base in bases if base is not BaseException for entry in vars(base).items())
     return {name: member for name, member in found if type(member) is types.MemberDescriptorType}
 
 
 def rule_for(real: Any) -> Rule | None:
-    """The rule for `__new__` or `__init__` of a built-in exception, of which each has its own."""
+    """The rule for `real` if it is a built-in exception's `__new__` or `__init__`, else None."""
     name = getattr(real, "__name__", "") if not isinstance(real, type) else ""
     base = getattr(real, "__self__" if name == "__new__" else "__objclass__", None)
     if name not in ("__new__", "__init__") or not isinstance(base, type):

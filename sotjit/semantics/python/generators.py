@@ -1,4 +1,4 @@
-"""The methods of generators."""
+"""Rules for the methods of generators: `send`, `throw` and `close`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from sotjit.values.invocations import Generator
 
 
 def advance(t: Tracer, generator: Generator, sent: Value | Raised) -> tuple[Value, bool]:
-    """What the generator yields or returns next, and whether it returned."""
+    """Send a value or an exception into a symbolic generator, which may have finished.
+
+    The result is what it yields or returns next, and whether it returned.
+    """
     if generator.running:
         raise t.error(ValueError)
     if generator.frame is None and not generator.finished:

@@ -1,4 +1,4 @@
-"""The iterator protocol, and the built-in iterators that can be built half-way."""
+"""Traces the iterator protocol, `enumerate` and `zip`."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def snapshot(t: Tracer, cls: type, items: list[Value]) -> Value:
 
 
 def next_item(t: Tracer, iterator: Value) -> Value | None:
-    """The next item, or None at the end."""
+    """Advance any symbolic iterator and return its next item, or None if it is exhausted."""
     if isinstance(iterator, Iterator):
         return iterator.next()
     if isinstance(iterator, Generator):
@@ -92,7 +92,7 @@ def iterate(t: Tracer, value: Value) -> collections.abc.Iterator[Value]:
 
 
 def unpack(t: Tracer, value: Value) -> list[Value]:
-    """All the items of an iterable; they may be lazy."""
+    """All the items of a symbolic iterable, as a list of values that may be lazy."""
     if isinstance(value, Sequence) and value.cls in (tuple, list):
         t.heap.journal.note_read(value)
         return list(value.items)
@@ -110,6 +110,8 @@ def next_(t: Tracer, iterator: Value, default: Value | None = None) -> Value | N
 
 
 class Enumerate(Iterator):
+    """A symbolic `enumerate` over any symbolic iterator. It can be reconstructed half consumed."""
+
     def __init__(self, t: Tracer, inner: Value, count: Value) -> None:
         super().__init__(t.heap, enumerate)
         self.t, self.inner, self.count = t, inner, count
@@ -125,6 +127,8 @@ class Enumerate(Iterator):
 
 
 class Zip(Iterator):
+    """A symbolic `zip` over symbolic iterators. It can be reconstructed half consumed."""
+
     def __init__(self, t: Tracer, inners: list[Value], strict: bool) -> None:
         super().__init__(t.heap, zip)
         self.t, self.inners, self.strict = t, inners, strict
@@ -156,7 +160,10 @@ def zip_(t: Tracer, *iterables: Value, strict: Value = FALSE) -> Value:
 
 
 def disguised(cls: type, value: Any) -> Any:
-    """For polyfills: the generator or function, claiming to be of a built-in class."""
+    """Make a polyfill's generator or function appear to traced code as an instance of `cls`.
+
+    It exists only to be traced: `disguise` is its rule.
+    """
     raise NotImplementedError("this function is only ever traced")
 
 

@@ -29,7 +29,10 @@ _ORDERED_VIEWS = [type(getattr(OrderedDict(), kind)()) for kind in _KINDS]
 
 
 def _changes(name: str) -> Any:
-    """Register a mutating method, for objects whose order that class's method keeps right."""
+    """Register a rule for the mutating method `name` of both dict and OrderedDict.
+
+    The rule declines a call that would bypass an OrderedDict's order or a subclass's overrides.
+    """
 
     def register(implementation: Any) -> Any:
         def checked(owner: type, t: Tracer, self: Mapping, /, *args: Value, **kwargs: Value) -> Any:
@@ -47,7 +50,7 @@ def _changes(name: str) -> Any:
 
 
 def pairs(t: Tracer, source: Value, only_mappings: bool = False) -> Iterable[tuple[Value, Value]]:
-    """The entries that `dict.update` would take from the source."""
+    """The symbolic (key, value) pairs that `dict.update(source)` would store."""
     if isinstance(source, Mapping) and (
         source.cls in _DICTS or t.heap.class_attribute(source.cls, "__iter__") is dict.__iter__
     ):
@@ -305,7 +308,7 @@ def set_contains(t: Tracer, self: Set, item: Value) -> Value:
 
 @rule(frozenset.__contains__)
 def frozenset_contains(t: Tracer, self: Value, item: Value) -> Value | None:
-    """For one that is no constant, such as a set of classes."""
+    """Trace `in` on an external frozenset that is not a constant, such as one of classes."""
     if self.cls is not frozenset or not self.source or not is_plain_key(key := item.key()):
         return None
     t.heap.guards.require(Contains(self.source, key, found := key in self.real))

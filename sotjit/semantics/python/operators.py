@@ -1,4 +1,4 @@
-"""Operators, comparisons, truth and subscripts, through the special methods."""
+"""Traces operators, comparisons, truth tests and subscripts, through their special methods."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ NOT_IMPLEMENTED = Constant(NotImplemented)
 
 
 def _foldable(left: Value, right: Value) -> bool:
-    """Whether the operands' own methods are all built in and pure."""
+    """Whether an operator on these operands can be constant-folded, as it runs no user code."""
     if isinstance(left, Constant) and isinstance(right, Constant):
         return True
     if isinstance(left, ConstantArray) or isinstance(right, ConstantArray):
@@ -124,7 +124,7 @@ def unary(t: Tracer, name: str, value: Value) -> Value:
 
 
 def required(t: Tracer, result: Value | None) -> Value:
-    """The result of a special method that must exist."""
+    """Return a special method's result, or raise the program's TypeError if there was no method."""
     if result is None:
         raise t.error(TypeError)
     return result
@@ -158,7 +158,7 @@ def identical(t: Tracer, left: Value, right: Value) -> bool:
 
 
 def equal(t: Tracer, left: Value, right: Value) -> bool:
-    """Equality as containers test it, where an object always equals itself."""
+    """Trace `left is right or left == right`, which is how containers compare their items."""
     if isinstance(left, Constant) and isinstance(right, Constant) and left.cls is not float:
         return left is right or truth(t, compare(t, "eq", left, right))
     if left.cls is right.cls is float:

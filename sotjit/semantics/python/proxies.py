@@ -1,4 +1,4 @@
-"""Read-only views of mappings: a class's `__dict__`, and those that the traced code makes."""
+"""Rules for `MappingProxyType`: a class's `__dict__`, and proxies that the traced code makes."""
 
 from __future__ import annotations
 

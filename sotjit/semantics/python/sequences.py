@@ -27,7 +27,10 @@ from sotjit.values.iterators import SequenceIterator
 
 
 def methods(name: str, *owners: type) -> Any:
-    """Register a rule for the method in each of these classes that defines it."""
+    """Register a rule for the method `name` of each of `owners` that defines it.
+
+    The default owners are list, tuple and deque.
+    """
     return rule(
         *(vars(owner)[name] for owner in owners or (list, tuple, deque) if name in vars(owner))
     )
@@ -35,7 +38,7 @@ def methods(name: str, *owners: type) -> Any:
 
 @contextmanager
 def _errors(t: Tracer) -> Iterator[None]:
-    """Pass on the errors of the mirroring list as the traced program's."""
+    """A context that passes the tracer's own IndexError or ValueError to the traced program."""
     try:
         yield
     except (IndexError, ValueError) as error:
@@ -43,14 +46,14 @@ def _errors(t: Tracer) -> Iterator[None]:
 
 
 def position(t: Tracer, key: Value) -> Any:
-    """An index or slice as plain numbers."""
+    """Convert a symbolic index or slice to a real int or slice, guarding its numbers."""
     if not isinstance(key, Slice):
         return operators.index(t, key).python()
     return key.converted(lambda end: None if is_none(end) else operators.index(t, end).python())
 
 
 def _like(sequence: Sequence, items: Any) -> Sequence:
-    """A new sequence of the kind that slicing or adding this one gives."""
+    """A new virtual sequence of `items`, of the type that slicing or adding `sequence` gives."""
     if sequence.base is deque:
         raise Break(graph_breaks.UNSUPPORTED, "this use of a deque")
     if sequence.cls is Size and not all(item.force().cls is int for item in items):
@@ -175,7 +178,7 @@ def extend_in_place(t: Tracer, self: Sequence, iterable: Value) -> Value:
 
 
 def _mirrored(name: str, t: Tracer, self: Sequence, *plain: Any) -> Value | None:
-    """Apply a method that only moves items about to the mirror, and journal it."""
+    """Apply a method that only moves or removes items to a symbolic sequence, and journal it."""
     items = self.items
     try:
         with _errors(t):
@@ -229,7 +232,7 @@ def delete_item(t: Tracer, self: Sequence, key: Value) -> Value | None:
 
 @methods("clear")
 def clear(t: Tracer, self: Sequence) -> Value | None:
-    if self.loaded:  # The code may have gone by what is there.
+    if self.loaded:  # The code may have depended on the contents.
         t.heap.journal.note_removal(self)
     for item in self.items if self.source else ():
         t.heap.journal.note_drop(item)
@@ -299,7 +302,11 @@ def element_count(t: Tracer, self: Sequence) -> Value:
 
 
 def _all_equal(t: Tracer, left: list[Any], right: list[Any]) -> bool:
-    """For shapes, one guard on the whole comparison holds more often than one for each size."""
+    """Whether two equally long lists of symbolic values are equal item by item.
+
+    Unequal shapes get one guard on the whole comparison, which holds more often than a guard for
+    each size.
+    """
     if all(isinstance(item, Constant) and item.cls is int for item in left + right):
         tests = [sizes.apply("eq", a.number(), b.number()) for a, b in zip(left, right)]
         if not all(map(sizes.hint, tests)):

@@ -1,4 +1,4 @@
-"""`warnings.warn` as an effect in the journal, so that a warning need not break the graph."""
+"""Traces `warnings.warn` as a journal entry, so that a warning need not break the graph."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _filters_mutated = vars(warnings)["_filters_mutated"]
 
 
 def is_error(text: str, category: type[Warning]) -> bool:
-    """Whether the filters might turn the warning into an exception."""
+    """Whether the current warning filters might turn this warning into an exception."""
     for action, message, wanted, module, line in warnings.filters:
         if issubclass(category, wanted) and (message is None or message.match(text)):
             if action == "error" or not (module or line):
