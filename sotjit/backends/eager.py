@@ -9,7 +9,7 @@ from sotjit.backends.private_leaves import with_private_leaves
 from sotjit.graph import sizes, tapes
 from sotjit.graph.ir import Compiled, Graph, Node, Var, leaves
 from sotjit.host._signals import abort_if_interrupted
-from sotjit.paddle_compat.autograd.bridge import as_spent
+from sotjit.paddle_compat.autograd.bridge import with_freed_history
 from sotjit.paddle_compat.framework import set_grad_enabled
 
 
@@ -30,7 +30,7 @@ class ReplayWriter:
         return name
 
     def spell(self, arg: Any) -> str:
-        """An argument as an expression."""
+        """Return Python source for an argument of a node."""
         if isinstance(arg, Var | sizes.Sym) or arg is None or type(arg) in (bool, int, str):
             return repr(arg)
         if isinstance(arg, list | tuple):
@@ -60,17 +60,17 @@ class ReplayWriter:
             self.lines.append(f"[{', '.join(names)}] = leaves({call})")
 
     def release(self, dead: Sequence[Var]) -> None:
-        """After each call. A graph of several can be interrupted between them."""
+        """Write the lines that follow a call: a check for interrupts, and `del` of dead tensors."""
         if len(self.graph.nodes) > 1:
             self.lines.append("abort_if_interrupted()")
         if dead:
             self.lines.append(f"del {', '.join(map(repr, dead))}")
 
-    def finish(self, spent: Container[Var] = ()) -> Callable[..., Sequence[Any]]:
-        """The outputs that are `spent` give up whatever history they have."""
+    def finish(self, freed: Container[Var] = ()) -> Callable[..., Sequence[Any]]:
+        """Compile and return the function. A backward pass from a `freed` output will raise."""
         graph = self.graph
-        for var in (var for var in graph.outputs if var in spent and var not in graph.numbers):
-            self.lines.append(f"{var} = {self.constant(as_spent)}({var})")
+        for var in (var for var in graph.outputs if var in freed and var not in graph.numbers):
+            self.lines.append(f"{var} = {self.constant(with_freed_history)}({var})")
         lines = [*self.lines, f"return {self.spell(tuple(graph.outputs))}"]
         if self.switches_grad:
             restore = f"finally: {self.constant(set_grad_enabled)}({graph.grad_enabled})"
@@ -91,9 +91,9 @@ def last_uses(graph: Graph) -> dict[Node, list[Var]]:
 
 
 def compile_graph(graph: Graph) -> Compiled:
-    spent, graph = tapes.spent(graph.nodes), with_private_leaves(graph)
+    freed, graph = tapes.freed_results(graph.nodes), with_private_leaves(graph)
     replay, dead = ReplayWriter(graph), last_uses(graph)
     for node in graph.nodes:
         replay.call(node)
         replay.release(dead[node])
-    return Compiled(replay.finish(spent))
+    return Compiled(replay.finish(freed))

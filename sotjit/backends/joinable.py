@@ -11,7 +11,11 @@ from sotjit.paddle_compat.autograd import self_test
 
 
 def joinable(nodes: Sequence[Node]) -> Sequence[Node]:
-    """The nodes that may be compiled: all, or if the trial fails, those that need no gradient."""
+    """Return the nodes that may be compiled.
+
+    That is all of them, unless the bridge fails its self-test. Then those with gradients stay
+    eager.
+    """
     tracked = [
         node for node in nodes if any(var and not var.meta.stop_gradient for var in node.outputs)
     ]

@@ -211,7 +211,10 @@ class GraphBuilder:
         args = tapes.gradient_args(node)
         outputs, wrt, blocked, create = args.outputs, args.wrt, args.blocked, args.create_graph
         tape = tapes.tape_of(self.nodes, node)
-        reached = {*outputs, *(var for each in tape for var in tapes.sources(each))} - {*blocked}
+        reached = {
+            *outputs,
+            *(var for each in tape for var in tapes.differentiable_inputs(each)),
+        } - {*blocked}
         flags = [True if var in reached else None for var in wrt]
         is_known = all(x.rule_applies and x.op.rule and not tapes.is_gradients(x) for x in tape)
         if any(None in var.meta.shape for each in (*tape, node) for var in each.inputs):

@@ -1,7 +1,6 @@
-"""Autograd's history within a graph, and the node that differentiates it.
+"""Finds autograd's history within a graph, and defines the `gradients` node that differentiates it.
 
-That node is a pure function, like `paddle.grad`. A backend that makes the eager calls with their
-history needs to know nothing more of it.
+That node is a pure function, like `paddle.grad`, so a backend may simply call it like any other op.
 """
 
 from __future__ import annotations
@@ -47,13 +46,22 @@ def gradients(
     retain_graph: bool,
     create_graph: bool,
 ) -> list[Any]:
-    """A seed of None stands for ones. No gradient passes the `blocked` tensors."""
+    """Run a `gradients` node on Paddle's autograd. `GradientArgs` describes the parameters."""
     return run_partial_grad(
-        outputs, wrt, filled(outputs, seeds), retain_graph, create_graph, True, True, blocked, None
+        outputs,
+        wrt,
+        explicit_seeds(outputs, seeds),
+        retain_graph,
+        create_graph,
+        True,
+        True,
+        blocked,
+        None,
     )
 
 
-def filled(outputs: list[Any], seeds: list[Any]) -> list[Any]:
+def explicit_seeds(outputs: list[Any], seeds: list[Any]) -> list[Any]:
+    """Return the seeds with a tensor of ones for each None."""
     return [paddle.ones_like(y) if seed is None else seed for y, seed in zip(outputs, seeds)]
 
 
@@ -68,15 +76,16 @@ def is_gradients(node: Node) -> bool:
 
 
 def frees_its_tape(node: Node) -> bool:
-    """Whether it stands for `backward()` with no `retain_graph`. Its `wrt` are then all leaves."""
+    """Whether the node is a `backward()` with no `retain_graph`. Its `wrt` are then all leaves."""
     return is_gradients(node) and not gradient_args(node).retain_graph
 
 
 def trains(nodes: Iterable[Node]) -> bool:
+    """Whether the nodes include a backward pass, or an update such as an optimizer's."""
     return any(is_gradients(node) or not node.op.has_results for node in nodes)
 
 
-def sources(node: Node) -> list[Var]:
+def differentiable_inputs(node: Node) -> list[Var]:
     """The operands that a gradient flows to from the node's results."""
     if not node.grad_enabled or node.op.writes is Writes.FLAG:
         return []
@@ -86,64 +95,70 @@ def sources(node: Node) -> list[Var]:
     return [x for x in leaves(named) if isinstance(x, Var) and not x.meta.stop_gradient]
 
 
-def behind(
+def history_of(
     nodes: Sequence[Node], results: Iterable[Var], blocked: Collection[Var] = ()
 ) -> list[Node]:
-    """The nodes that the results' gradients pass, in program order."""
+    """Return the nodes that a backward pass from `results` goes through, in program order."""
     reached, tape = {var for var in results if not var.meta.stop_gradient}, []
     for node in reversed(nodes):
-        if not reached.isdisjoint(node.outputs) and (found := sources(node)):
+        if not reached.isdisjoint(node.outputs) and (found := differentiable_inputs(node)):
             tape.append(node)
             reached.update(var for var in found if var not in blocked)
     return tape[::-1]
 
 
-def ends_of(tape: Sequence[Node], results: Iterable[Var]) -> list[Var]:
-    """Where the history of the results starts."""
+def leaves_of(tape: Sequence[Node], results: Iterable[Var]) -> list[Var]:
+    """Return the differentiable tensors that a tape reads and does not make: its leaves."""
     made = {var for node in tape for var in node.outputs}
-    reached = dict.fromkeys([*(var for node in tape for var in sources(node)), *results])
+    reached = dict.fromkeys(
+        [*(var for node in tape for var in differentiable_inputs(node)), *results]
+    )
     return [var for var in reached if var not in made and not var.meta.stop_gradient]
 
 
-def after(tape: Iterable[Node], starts: Iterable[Var]) -> list[Node]:
-    """The part of a tape that leads back to some of these tensors."""
+def reaching(tape: Iterable[Node], starts: Iterable[Var]) -> list[Node]:
+    """Return the nodes of a tape that a gradient goes through to reach one of `starts`."""
     reached, found = set[Var | None](starts), []
     for node in tape:
-        if not reached.isdisjoint(sources(node)):
+        if not reached.isdisjoint(differentiable_inputs(node)):
             found.append(node)
             reached.update(node.outputs)
     return found
 
 
 def tape_of(nodes: Sequence[Node], node: Node) -> list[Node]:
-    """Those of the nodes that a `gradients` node differentiates."""
+    """Return the nodes that the `gradients` node `node` differentiates."""
     args = gradient_args(node)
-    return after(behind(nodes, args.outputs, set(args.blocked)), args.wrt)
+    return reaching(history_of(nodes, args.outputs, set(args.blocked)), args.wrt)
 
 
-def freed(nodes: Sequence[Node]) -> set[Node]:
-    """The nodes whose history the `gradients` nodes among them use up."""
-    using_up = filter(frees_its_tape, nodes)
-    return {each for node in using_up for each in tape_of(nodes, node)}
+def freed_nodes(nodes: Sequence[Node]) -> set[Node]:
+    """Return the nodes whose saved tensors are freed by a `gradients` node among `nodes`."""
+    freeing = filter(frees_its_tape, nodes)
+    return {each for node in freeing for each in tape_of(nodes, node)}
 
 
-def spent(nodes: Sequence[Node]) -> set[Var]:
-    """The results that ask for a gradient, but from which every backward pass would fail."""
-    gone, found = freed(nodes), set[Var]()
+def freed_results(nodes: Sequence[Node]) -> set[Var]:
+    """Return the differentiable tensors whose history has been freed, so that `backward` would
+    raise.
+    """
+    gone, found = freed_nodes(nodes), set[Var]()
     for node in nodes if gone else ():
-        if node in gone or ((upstream := sources(node)) and found.issuperset(upstream)):
+        if node in gone or (
+            (upstream := differentiable_inputs(node)) and found.issuperset(upstream)
+        ):
             found.update(var for var in node.outputs if var and not var.meta.stop_gradient)
     return found
 
 
 def has_live_outputs(graph: Graph) -> bool:
-    """Whether a later backward pass could start from one of its results."""
-    used_up = spent(graph.nodes).union(graph.numbers)
-    return any(not var.meta.stop_gradient and var not in used_up for var in graph.outputs)
+    """Whether a later backward pass could start from one of the graph's outputs."""
+    dead = freed_results(graph.nodes).union(graph.numbers)
+    return any(not var.meta.stop_gradient and var not in dead for var in graph.outputs)
 
 
 def is_overwritten(nodes: Sequence[Node], tape: Sequence[Node], alias_sets: AliasSets) -> bool:
-    """Whether a tensor that the tape keeps for its gradients has been written since."""
+    """Whether a tensor that a node of the tape has saved is written by a later node."""
     position = {node: number for number, node in enumerate(nodes)}
     return any(
         position[write] > position[node] and write.op.writes is not Writes.FLAG

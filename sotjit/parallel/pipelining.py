@@ -236,7 +236,7 @@ class _PipelineRun:
         upstream = [anchor, *(self.tensors[var] for var in mine + shared)]
         positions, tensors = range(1, len(upstream) + 1), [flat, *upstream]
 
-        def backward_for(wanted: bridge.Places, create_graph: bool) -> bridge.Backward:
+        def backward_for(wanted: bridge.Indices, create_graph: bool) -> bridge.Backward:
             if create_graph:
                 raise PlanError("a pipeline has gradients of the first order only")
             return bridge.select(bridge.Backward(backward, ()), positions, wanted)

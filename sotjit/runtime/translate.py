@@ -173,7 +173,7 @@ def _compile(
 
 
 def _warn_of_unused_format(graph: Graph, options: Options) -> None:
-    if options.weights and graph.parameters and any(map(tapes.sources, graph.nodes)):
+    if options.weights and graph.parameters and any(map(tapes.differentiable_inputs, graph.nodes)):
         errors.warn_once(
             f"weights={options.weights!r} has no effect where gradients are recorded; "
             "call the model under paddle.no_grad()"

@@ -29,11 +29,15 @@ from sotjit.prims.lowerings import Lowering
 
 @dataclasses.dataclass(frozen=True)
 class UnlinkedGraph:
-    """A compiled graph that is not yet linked. The `target` of each of its `segments` loads it."""
+    """A compiled graph as plain data. `link` loads its code and returns its function.
+
+    Each node in `segments` has a `target` that loads that segment. `freed` has the outputs whose
+    history a backward pass in the graph has freed.
+    """
 
     graph: Graph
     segments: frozenset[Node]
-    spent: Set[Var]
+    freed: Set[Var]
 
     def link(self) -> Callable[..., Sequence[Any]]:
         replay, dead = eager.ReplayWriter(self.graph), eager.last_uses(self.graph)
@@ -46,7 +50,7 @@ class UnlinkedGraph:
             else:
                 replay.call(call)
             replay.release(dead[call])
-        return replay.finish(self.spent)
+        return replay.finish(self.freed)
 
 
 def target_for(options: config.Options) -> Target:
@@ -55,7 +59,7 @@ def target_for(options: config.Options) -> Target:
 
 
 def may_compile(node: Node) -> bool:
-    """Whether new code could run in this process. If not, this reports the node's fallback."""
+    """Whether this process may run generated code. If not, report a fallback at `node`."""
     if not (is_allowed := system.may_make_executable()):
         fallbacks.announce(fallbacks.Fallback(node, *linker.DENIAL, warns=True))
     return is_allowed
@@ -65,13 +69,16 @@ def compile_graph(graph: Graph, options: config.Options) -> Compiled:
     if graph.nodes and not may_compile(graph.nodes[0]):
         return eager.compile_graph(graph)
     unlinked, groups = compile_unlinked(graph, options)
-    records = any(not var.meta.stop_gradient for var in {*graph.outputs} - {*unlinked.spent})
+    records = any(not var.meta.stop_gradient for var in {*graph.outputs} - {*unlinked.freed})
     run = unlinked.link()
     return Compiled(_while_linkable(run, graph) if records else run, groups)
 
 
 def _while_linkable(run: Callable[..., Any], graph: Graph) -> Callable[..., Any]:
-    """A backward pass is compiled when it first runs, so none is recorded once that would fail."""
+    """Wrap a differentiable graph to run eagerly once the process forbids new executable memory.
+
+    Its backward pass is compiled only when it first runs, and would fail then.
+    """
 
     @functools.cache
     def replay() -> Callable[..., Any]:
@@ -85,21 +92,25 @@ def _while_linkable(run: Callable[..., Any], graph: Graph) -> Callable[..., Any]
 def compile_unlinked(
     graph: Graph, options: config.Options, eager_nodes: Container[Node] = ()
 ) -> tuple[UnlinkedGraph, list[list[Node]]]:
-    """Also gives the nodes that run natively, by kernel."""
-    steps = (
-        functionalize.prepared(graph)
+    """Partition and compile a graph. Also return, for each launch, the nodes that it computes."""
+    rewritten = (
+        functionalize.functionalize(graph)
         if tapes.trains(graph.nodes)
-        else inplace_updates.prepared(graph)
+        else inplace_updates.redirect_writes(graph)
     )
-    originals = {part: original for node, original in steps.items() for part in separate_draw(node)}
+    originals = {
+        part: original for node, original in rewritten.items() for part in separate_draw(node)
+    }
     graph = dataclasses.replace(graph, nodes=list(originals))
-    forms = {node: fingerprint_of(node) for node in graph.nodes}
-    native, parts = segments.plan(graph, options.precision, forms, eager_nodes)
-    compiler = _Compiler(graph, options, forms, native)
+    fingerprints = {node: fingerprint_of(node) for node in graph.nodes}
+    native, parts = segments.plan(graph, options.precision, fingerprints, eager_nodes)
+    compiler = _Compiler(graph, options, fingerprints, native)
     wanted, numbers, calls = set(graph.outputs), set(graph.numbers), []
     groups: list[list[Node]] = []
     pieces = [
-        x for part in parts for x in (blocks_of(part, forms) if isinstance(part, list) else [part])
+        x
+        for part in parts
+        for x in (blocks_of(part, fingerprints) if isinstance(part, list) else [part])
     ]
     for piece in reversed(pieces):
         if isinstance(piece, OutlinedBlock):
@@ -114,8 +125,8 @@ def compile_unlinked(
         wanted.update(piece.inputs)
         numbers.difference_update(piece.inputs)
     native_calls = frozenset(call for call in calls if call not in originals)
-    spent = tapes.spent(graph.nodes).intersection(graph.outputs)
-    return UnlinkedGraph(dataclasses.replace(graph, nodes=calls[::-1]), native_calls, spent), groups
+    freed = tapes.freed_results(graph.nodes).intersection(graph.outputs)
+    return UnlinkedGraph(dataclasses.replace(graph, nodes=calls[::-1]), native_calls, freed), groups
 
 
 class _Compiler:
@@ -125,11 +136,11 @@ class _Compiler:
         self,
         graph: Graph,
         options: config.Options,
-        forms: Mapping[Node, Fingerprint],
+        fingerprints: Mapping[Node, Fingerprint],
         lowered: Mapping[Node, Lowering],
     ) -> None:
         self.options, self.target = options, target_for(options)
-        self.forms, self.lowered, self.known = forms, lowered, dict[str, Programs]()
+        self.fingerprints, self.lowered, self.known = fingerprints, lowered, dict[str, Programs]()
         # Code for other sizes would be right too, but its loops may round in another way.
         is_free = lambda x: type(x.hint) is float and graph.conditions is not None
         hints = [float if is_free(x) else x.hint for x in graph.symbols]
@@ -138,10 +149,10 @@ class _Compiler:
             sum(x.meta.traced_bytes for x in weights) <= packed_weights.MOST_COPIED_BYTES
         )
         checks = verifier.is_enabled()
-        self.facts = options, self.target, graph.conditions, hints, checks, self.packs_floats
+        self.key_parts = options, self.target, graph.conditions, hints, checks, self.packs_floats
 
     def call_of(self, segment: Graph, block: OutlinedBlock) -> tuple[Node, Sequence[Sequence[int]]]:
-        """The segment as one call, and the positions of its nodes by kernel."""
+        """Return a node that calls the compiled segment, and each launch's node positions."""
         # Autograd's nodes are made in the segment's grad mode.
         segment.grad_enabled |= any(not var.meta.stop_gradient for var in segment.outputs)
         programs = self._programs(segment, block)
@@ -154,13 +165,13 @@ class _Compiler:
         more = [x for x in subgraphs.extract(segment, segment.nodes, ()).inputs if x not in taken]
         whole = dataclasses.replace(segment, inputs=more + segment.inputs)
         other = functools.partial(_without_updates, whole, self.options)
-        load = functools.partial(_or_else, programs.load, len(more), other)
+        load = functools.partial(_load_with_fallback, programs.load, len(more), other)
         return subgraphs.call_of(whole, "segment", load), programs.groups
 
     def _programs(self, segment: Graph, block: OutlinedBlock) -> Programs:
-        digest = digest_of(segment, map(self.forms.__getitem__, segment.nodes))
+        digest = digest_of(segment, map(self.fingerprints.__getitem__, segment.nodes))
         symbols = [(x, x.low, x.high) for x in (*segment.symbols, *block.arguments)]
-        key = cache.key_of(digest, block.numbers, symbols, self.facts)
+        key = cache.key_of(digest, block.numbers, symbols, self.key_parts)
         if key not in self.known:
             if passes.is_logged() or not (programs := cache.load(key)):
                 cache.save(key, programs := self._compile(segment, block))
@@ -181,7 +192,11 @@ class _Compiler:
 
 
 def _without_updates(graph: Graph, options: config.Options) -> Callable[..., Any]:
-    """For tensors that native code cannot write. Puts are as quick when they are eager calls."""
+    """Compile the fallback for a segment that cannot write its inputs, as they are strided or
+    overlap.
+
+    If all its writes are partial, only those become eager. Otherwise the whole segment does.
+    """
     writers = [node for node in graph.nodes if updates(node)]
     if all(node.op.inplace_update for node in writers):
         if not may_compile(writers[0]):
@@ -197,10 +212,13 @@ def _without_updates(graph: Graph, options: config.Options) -> Callable[..., Any
     return eager.compile_graph(graph).run
 
 
-def _or_else(
+def _load_with_fallback(
     load: Callable[[], Callable[..., Any]], skipped: int, other: Callable[[], Callable[..., Any]]
 ) -> Callable[..., Any]:
-    """Calls the segment without the first inputs, and the other function if that gives None."""
+    """Load a segment as a function that calls `other()`'s result whenever the segment declines.
+
+    The first `skipped` arguments are only for that fallback.
+    """
     run, replay = load(), functools.cache(other)
 
     def call(*args: Any) -> Any:

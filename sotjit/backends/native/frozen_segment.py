@@ -1,4 +1,4 @@
-"""Builds the programs of a segment whose weights are frozen."""
+"""Compiles a segment with frozen weights, and the prologue that folds and packs them once."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from sotjit.prims.traversal import reachable
 def compile_frozen(
     graph: Graph, computation: Computation, target: Target, numbers: Sequence[int]
 ) -> tuple[Callable[[], Frozen], list[list[Expr]]]:
-    """Gives what loads the segment's function, and the roots that each kernel computes."""
+    """Return a loader for the segment's function, and the roots that each launch computes."""
     weights = computation.weights
     packs = {x: made for x, made in computation.derived.items() if made.prim is PACK}
     others = {x: made for x, made in computation.derived.items() if x not in packs}
@@ -41,7 +41,7 @@ def compile_frozen(
         frozen=[*computation.derived, *weights],
         numbers=numbers,
     )
-    places = [k for k, var in enumerate(graph.inputs) if var in computation.parameters]
+    indices = [k for k, var in enumerate(graph.inputs) if var in computation.parameters]
     matrices = _matrices(packs.values(), weights, target)
     folds = None
     if computation.unfolded:
@@ -50,18 +50,18 @@ def compile_frozen(
         load_unfolded = _deferred(computation.unfolded, graph, target, numbers)
         folds = Folds([outputs.index(x) for x in folded], len(others), finite, load_unfolded)
     loader = functools.partial(
-        Frozen, prologue.executable, matrices, built.executable, places, folds
+        Frozen, prologue.executable, matrices, built.executable, indices, folds
     )
     return loader, built.kernels
 
 
 def _equals_among(values: Sequence[Expr], candidates: Sequence[Expr]) -> list[Expr]:
-    """For each value, the candidate that a later pass has remade it as, or else itself."""
+    """Replace each value by the candidate with the same structure, if there is one."""
     numbers: dict[Expr, int] = {}
     distinct: dict[Hashable, int] = {}
     for x in reachable([*values, *candidates]) if values else ():
-        form = x.prim, tuple(numbers[arg] for arg in x.args), x.shape, x.dtype, repr(x.attrs)
-        numbers[x] = distinct.setdefault(x if x.prim is INPUT else form, len(distinct))
+        structure = x.prim, tuple(numbers[arg] for arg in x.args), x.shape, x.dtype, repr(x.attrs)
+        numbers[x] = distinct.setdefault(x if x.prim is INPUT else structure, len(distinct))
     by_number = {numbers.get(x): x for x in candidates}
     return [by_number.get(numbers[x], x) for x in values]
 
@@ -69,7 +69,11 @@ def _equals_among(values: Sequence[Expr], candidates: Sequence[Expr]) -> list[Ex
 def _deferred(
     computation: Computation, graph: Graph, target: Target, numbers: Sequence[int]
 ) -> Callable[[], Callable[..., Any]]:
-    """It is seldom needed, so it is kept as bytes, which are small and quick to load."""
+    """Return a function that compiles and loads the computation when it is called.
+
+    This is for the unfolded variant, which is seldom needed. It waits as a pickle, which loads
+    quickly.
+    """
     values = list(computation.inputs.values()), computation.output_values
     effects = computation.checks, computation.updates
     build = functools.partial(
@@ -84,15 +88,15 @@ def _build_and_load(pickled: bytes) -> Callable[..., Any]:
 
 
 def _matrices(packs: Iterable[Expr], weights: Sequence[Expr], target: Target) -> list[PackedWeight]:
-    """Packs that differ only in their parameters have one recipe."""
-    places, recipes, matrices = {x: k for k, x in enumerate(weights)}, dict[str, Recipe](), []
+    """Describe how to pack each weight. Packs that differ only in their weights share code."""
+    indices, recipes, matrices = {x: k for k, x in enumerate(weights)}, dict[str, Recipe](), []
     for pack in packs:
         numbers = {x: k for k, x in enumerate(reachable([pack]))}
         rows = [(x.prim, [numbers[a] for a in x.args], x.shape, x.dtype, x.attrs) for x in numbers]
         name = hashlib.sha256(repr((rows, target.features)).encode()).hexdigest()
-        sources = [x for x in numbers if x in places]
+        sources = [x for x in numbers if x in indices]
         if name not in recipes:
             executable = build_program.build(sources, [pack], (), target).executable
             recipes[name] = Recipe(name, executable, pack.nbytes)
-        matrices.append(PackedWeight(recipes[name], tuple(places[x] for x in sources)))
+        matrices.append(PackedWeight(recipes[name], tuple(indices[x] for x in sources)))
     return matrices

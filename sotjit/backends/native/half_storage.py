@@ -14,16 +14,16 @@ from sotjit.prims.traversal import reachable
 
 
 def store_in_half(computation: Computation) -> Computation:
-    """Round the roots that are marked half on their way to memory.
+    """Round the values that are marked half as they are stored to memory.
 
-    A compound primitive writes float32, so its result is rounded only if it lasts: if it is saved
-    for the backward pass, or returned. Broadcast statistics, such as a variance, are never rounded.
+    A kernel writes float32, so its result is rounded only if it outlives the call, as a residual or
+    an output. Broadcast statistics, such as a variance, are never rounded.
     """
     if (dtype := computation.half_dtype) is None:
         return computation
-    roots, _, starts = rematerialize.stored_by(computation)
+    roots, _, plans = rematerialize.stored_by(computation)
     lasting = set(map(p.under_reshapes, computation.output_values))
-    lasting.update(*(start.saved for start in starts.values()))
+    lasting.update(*(plan.saved for plan in plans.values()))
     statistics = {p.viewed(x) for x in reachable(computation.results) if fusion.is_broadcast(x)}
 
     def rule(value: Expr, args: Sequence[Expr]) -> Expr | None:

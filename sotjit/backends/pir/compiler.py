@@ -36,8 +36,8 @@ def compile_graph(graph: Graph) -> Compiled:
             nodes = [subgraphs.call_of(part, "program", _PirSegment(part))] if part.outputs else []
         calls += reversed(nodes)
         wanted.update(var for node in nodes for var in node.inputs)
-    outline = dataclasses.replace(graph, nodes=calls[::-1])
-    return Compiled(eager.compile_graph(outline).run, groups[::-1])
+    outer = dataclasses.replace(graph, nodes=calls[::-1])
+    return Compiled(eager.compile_graph(outer).run, groups[::-1])
 
 
 def _part(graph: Graph, nodes: list[Node], wanted: set[Var]) -> Graph:
@@ -46,7 +46,7 @@ def _part(graph: Graph, nodes: list[Node], wanted: set[Var]) -> Graph:
 
 
 def _chosen(graph: Graph) -> set[Node]:
-    """The nodes that programs run. A program's results are copies, so no view of it may be seen."""
+    """Return the nodes to run in programs. A view stays eager if its aliasing could be seen."""
     candidates = list(filter(_is_pure, joinable(graph.nodes)))
     chosen = statically(lambda: {node for node in candidates if _builds(graph, node)})
     base, mutable = aliases.bases(graph), aliases.mutable(graph)
@@ -93,7 +93,7 @@ def _builds(graph: Graph, node: Node) -> bool:
 
 
 class _PirSegment:
-    """A run of nodes as one call."""
+    """Runs consecutive pure nodes as one PIR program, which is built for each set of sizes."""
 
     def __init__(self, graph: Graph) -> None:
         self.count, self.results = len(graph.inputs), len(graph.outputs)
@@ -109,18 +109,23 @@ class _PirSegment:
 
 
 def _specialise(graph: Graph, numbers: tuple[Any, ...]) -> tuple[Forward, list[bridge.Bridge]]:
-    """The forward program gives the outputs, and after them what the backward programs read."""
+    """Build the forward program for these values of the symbols, and a bridge for each result.
+
+    The program returns the graph's outputs, and then the residuals.
+    """
     forward = Forward(graph, dict(zip(graph.symbols, numbers)))
     for var in graph.outputs:
         forward.fetch(forward.values[var])
-    places = {var: at for at, var in enumerate(graph.inputs + graph.outputs)}
+    indices = {var: at for at, var in enumerate(graph.inputs + graph.outputs)}
     base, bridges, saved = aliases.bases(graph), [], {}
     for result in (var for var in graph.outputs if not var.meta.stop_gradient):
         gradient, recipe = forward.gradient(result), _recipe(graph, result)
-        kept = {var for node in recipe.nodes for var in node.saved_tensors}
-        watched = [var for var in kept | {base[var] for var in kept} if var in places]
+        saved_tensors = {var for node in recipe.nodes for var in node.saved_tensors}
+        versioned = [
+            var for var in saved_tensors | {base[var] for var in saved_tensors} if var in indices
+        ]
         # The caller may overwrite any other tensor, so the program saves a copy of it.
-        shared = {forward.values[var].id: places[var] for var in watched}
+        shared = {forward.values[var].id: indices[var] for var in versioned}
         sources = [forward.values[var] for var in recipe.inputs]
         for value in (*gradient.reads, *sources):
             if value.id not in shared and value.id not in saved:
@@ -134,12 +139,12 @@ def _specialise(graph: Graph, numbers: tuple[Any, ...]) -> tuple[Forward, list[b
             _first_order, _HigherOrder(recipe, numbers, (0,)), gradient.upstream
         )
         upstream, checked, inputs = (
-            [places[var] for var in part] for part in (gradient.upstream, watched, recipe.inputs)
+            [indices[var] for var in part] for part in (gradient.upstream, versioned, recipe.inputs)
         )
         plain = bridge.Backward(gradient.program, reads)
-        passes = plain, bridge.Backward(again, contents + inputs)
-        held = {*checked, *reads, *contents}
-        bridges.append(_bridge(places[result], upstream, held, checked, *passes))
+        backwards = plain, bridge.Backward(again, contents + inputs)
+        residuals = {*checked, *reads, *contents}
+        bridges.append(_bridge(indices[result], upstream, residuals, checked, *backwards))
     return forward, bridges
 
 
@@ -151,22 +156,26 @@ def _recipe(graph: Graph, result: Var) -> Graph:
 def _bridge(
     result: int,
     upstream: Sequence[int],
-    held: Collection[int],
-    watched: Sequence[int],
-    *passes: bridge.Backward,
+    residuals: Collection[int],
+    versioned: Sequence[int],
+    *backwards: bridge.Backward,
 ) -> bridge.Bridge:
-    """The `passes` give all gradients, without and with `create_graph`."""
+    """Make a bridge from two functions for all gradients: without `create_graph`, and with it."""
 
-    def backward(wanted: bridge.Places, create_graph: bool) -> bridge.Backward:
-        return bridge.select(passes[create_graph], upstream, wanted)
+    def backward(wanted: bridge.Indices, create_graph: bool) -> bridge.Backward:
+        return bridge.select(backwards[create_graph], upstream, wanted)
 
-    return bridge.Bridge(result, upstream, held, backward, lambda _: watched)
+    return bridge.Bridge(result, upstream, residuals, backward, lambda _: versioned)
 
 
 def _first_order(
     order: _HigherOrder, upstream: Sequence[Var], seed: Any, *tensors: Any
 ) -> list[Any]:
-    """It takes the contents of the recipe's inputs, and then their histories."""
+    """Compute differentiable first-order gradients for `upstream`.
+
+    `tensors` has the data of each of the recipe's inputs, and then a tensor with each one's
+    history.
+    """
     count = len(order.recipe.inputs)
     inputs = map(bridge.with_data, tensors[count:], tensors[:count])
     gradients = order.differentiable(seed, *inputs)
@@ -175,9 +184,10 @@ def _first_order(
 
 
 class _HigherOrder:
-    """Gradients under `create_graph`. They save nothing, and each is compiled when it first runs.
+    """A gradient of some order under `create_graph`, as a program that recomputes `recipe`.
 
-    A nested `paddle.grad` of the eager calls would be simpler, but it crashes the outer one.
+    `path` says which result is differentiated at each order. A nested `paddle.grad` of the eager
+    calls would be simpler, but it crashes the outer one.
     """
 
     def __init__(self, recipe: Graph, numbers: tuple[Any, ...], path: tuple[int, ...]) -> None:
@@ -208,6 +218,6 @@ class _HigherOrder:
         reads, bridges = range(len(self.recipe.inputs) + len(self.path)), []
         for at in range(len(self.sources)):
             order = _HigherOrder(self.recipe, self.numbers, (*self.path, at))
-            passes = (bridge.Backward(f, reads) for f in (order.plain, order.differentiable))
-            bridges.append(_bridge(len(reads) + at, order.sources, reads, reads, *passes))
+            backwards = (bridge.Backward(f, reads) for f in (order.plain, order.differentiable))
+            bridges.append(_bridge(len(reads) + at, order.sources, reads, reads, *backwards))
         return bridges

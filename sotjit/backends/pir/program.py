@@ -21,7 +21,7 @@ class Inexpressible(RuntimeError):
 
 
 class Gradient(NamedTuple):
-    """`program` takes a result's gradient and the values `reads`, and gives those of `upstream`."""
+    """A backward program, from a seed and the values `reads` to the gradients of `upstream`."""
 
     program: StaticProgram
     reads: list[Any]
@@ -29,7 +29,7 @@ class Gradient(NamedTuple):
 
 
 class Forward(StaticProgram):
-    """The graph's nodes, with `numbers` for its symbols. Nothing is fetched yet."""
+    """A graph as a PIR program, with `numbers` for its symbols. The caller fetches its results."""
 
     def __init__(self, graph: Graph, numbers: Mapping[sizes.Sym, Any]) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class Forward(StaticProgram):
         """The backward pass from one output to the graph's inputs and other outputs."""
         program = StaticProgram()
         others = (var for var in (*self.graph.inputs, *self.graph.outputs) if var is not result)
-        ends = {self.values[var].id: var for var in others}
+        stops = {self.values[var].id: var for var in others}
         fed: dict[int, tuple[Any, Any, str]] = {}
 
         def read(value: Any) -> Any:
@@ -69,8 +69,8 @@ class Forward(StaticProgram):
             return fed[value.id][1] if value.initialized() else value
 
         seed = program.feed(*self._type(result))
-        grads = self._pull_back(self.values[result], seed, ends, (), read)
-        upstream = [var for key, var in ends.items() if key in grads]
+        grads = self._pull_back(self.values[result], seed, stops, (), read)
+        upstream = [var for key, var in stops.items() if key in grads]
         for var in upstream:
             program.fetch(grads[self.values[var].id])
         reads = []
@@ -83,10 +83,10 @@ class Forward(StaticProgram):
         return Gradient(program, reads, upstream)
 
     def differentiate(self, path: Sequence[int]) -> None:
-        """Make it give gradients of any order, from its inputs and one seed for each order.
+        """Extend the program to return gradients of any order, given one more seed for each order.
 
-        Each step of `path` picks a result, and the new results are its gradients for the inputs
-        that have one and for the earlier seeds.
+        Each index in `path` picks a result. The new results are its gradients with respect to the
+        differentiable inputs and the earlier seeds.
         """
         sources = [self.values[x] for x in self.graph.inputs if not x.meta.stop_gradient]
         results = [self.values[var] for var in self.graph.outputs]
@@ -102,7 +102,7 @@ class Forward(StaticProgram):
         self,
         result: Any,
         seed: Any,
-        ends: Container[int],
+        stops: Container[int],
         sources: Sequence[Any],
         read: Callable[[Any], Any],
     ) -> dict[int, Any]:
@@ -118,7 +118,7 @@ class Forward(StaticProgram):
         grads = {result.id: seed}
 
         def flows(value: Any) -> bool:
-            return _among(value, grads) and _among(value, tracked) and value.id not in ends
+            return _among(value, grads) and _among(value, tracked) and value.id not in stops
 
         for op in reversed(ops):
             outputs, slots = _results(op), _differentiable(op)
@@ -154,7 +154,7 @@ def _is_floating(value: Any) -> bool:
 
 
 def _with_gradient(grad: Any) -> Any:
-    """The same value from primitives, if the op that made it cannot be differentiated."""
+    """Return `grad`, rebuilt from simpler ops if Paddle cannot differentiate its own op."""
     op = grad.get_defining_op()
     if pir.has_vjp(op) or not pir.has_decomposed_vjp(op):
         return grad
@@ -166,7 +166,7 @@ def _zeros(value: Any) -> Any:
 
 
 def _differentiable(op: Any) -> list[list[Any]]:
-    """The operands that a gradient flows to. Without a rule, that may be any."""
+    """The operands of a PIR op that get a gradient. If it has no rule, assume that all do."""
     if op.name() in ("pd_op.full_like", "pd_op.shape64"):
         return []
     if not pir.has_vjp(op):
@@ -193,7 +193,10 @@ def _results(op: Any) -> list[list[Any]]:
 
 
 def _call(node: Node, convert: Callable[[Any], Any]) -> Any:
-    """A static op may abort the process on arguments that it cannot parse, so none is guessed."""
+    """Add the static op for a node, or raise `Inexpressible`.
+
+    A static op may abort the process on arguments that it cannot parse, so none is guessed.
+    """
     operands = map_leaves(convert, list((node.params or {}).values()))
     if node.op.splits is Splits.PRODUCT:
         x, y, *bias = (each for each in operands if isinstance(each, pir.Value))
@@ -208,7 +211,7 @@ def _call(node: Node, convert: Callable[[Any], Any]) -> Any:
 
 
 def _binary(name: str, *operands: Any) -> Any:
-    """Eager promotes mixed types by rules of its own, so only plain cases are taken."""
+    """Add a binary op. Mixed types are refused, as eager promotes them by rules of its own."""
     dtype, *others = {operand.dtype for operand in operands if isinstance(operand, pir.Value)}
     kinds = {type(operand) for operand in operands} - {pir.Value}
     floating = dtype in (paddle.float32, paddle.float64)

@@ -40,15 +40,19 @@ def _grad_fn(tensor: Any) -> Any:
 
 
 def add_post_hook(tensor: Any, hook: Callable[..., Any]) -> None:
-    """Paddle may release it without the GIL, so it must have no state, and is never freed."""
+    """Run `hook` after the tensor's autograd node.
+
+    Paddle may release the hook without the GIL, so it is never freed, and must hold no state.
+    """
     _acquire(hook)
     _grad_fn(tensor)._register_post_hook(hook)
 
 
 def wanted(caller: FrameType, upstream: Mapping[int, Any]) -> tuple[int, ...]:
-    """The keys of the tensors that the caller's pass leads through, or none if that is unknown.
+    """Return the keys of the `upstream` tensors that the running backward pass will reach.
 
-    Paddle says so only once a node has run, and an error from then on would arrive as `OSError`.
+    `caller` is the frame that started it, and the result is empty if that frame is not recognised.
+    Paddle itself tells only after a node has run, when an error would arrive as `OSError`.
     """
     names = caller.f_code.co_names
     if "run_backward" in names:
@@ -69,7 +73,7 @@ def _is_tracked(tensor: Any) -> bool:
 
 
 def _node(tensor: Any) -> Any:
-    """A leaf shows its node only to the ops that use it."""
+    """Return a tensor's autograd node. A leaf's is found only through an op that uses the leaf."""
     with paddle.enable_grad():
         return _grad_fn(_C_ops.assign(tensor)).next_functions[0]
 

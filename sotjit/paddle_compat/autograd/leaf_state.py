@@ -47,7 +47,7 @@ _mark = 0  # Its offset in the node.
 
 @functools.cache
 def is_readable() -> bool:
-    """Call this before any other function here."""
+    """Locate the fields, and return whether all were found. Call this before anything else here."""
     global node_fields, dense_fields, _node_address, _use_counts, _mark
     try:
         _check_pointers(_scratch())
@@ -72,13 +72,13 @@ def is_readable() -> bool:
 
 
 def node_flags(leaf: Any) -> int:
-    """`FAKE_EMPTY` and `HOOKED`, as they hold of its accumulation node."""
+    """Return the bits `FAKE_EMPTY` and `HOOKED` of a leaf's accumulation node."""
     fields = gather(leaf, node_fields)
     return _UNHOOKED.get(fields, HOOKED + fields[0] * FAKE_EMPTY)
 
 
 def set_fake_empty(tensor: Any, marked: bool) -> None:
-    """Paddle sets the mark only while it zeroes the gradient."""
+    """Set or clear the fake-empty mark. Paddle sets it only when it zeroes the gradient."""
     if not tensor.is_leaf or gather(tensor, node_fields)[0] == marked:
         return
     if not marked:
@@ -88,7 +88,7 @@ def set_fake_empty(tensor: Any, marked: bool) -> None:
 
 
 def is_shared(gradient: Any) -> bool:
-    """Whether a tensor other than this result of `.grad` is on the dense gradient's memory."""
+    """Whether another tensor shares the memory of `gradient`, a fresh result of `.grad`."""
     return gather(gradient, _use_counts) != _UNSHARED
 
 
@@ -101,7 +101,9 @@ def _number(tensor: Any, path: bytes) -> int:
 
 
 def _check_pointers(tensor: Any) -> None:
-    """Before any of them is followed."""
+    """Raise `LookupError` unless a tensor starts with the expected pointers, before any is
+    followed.
+    """
     paths = [_path(_WORD, offset) for offset in (_IMPL, _IMPL + _WORD, _META)]
     impl, control, meta = (_number(tensor, path) for path in paths)
     tensor.detach_()  # It gets another AutogradMeta.
@@ -111,7 +113,7 @@ def _check_pointers(tensor: Any) -> None:
 
 
 def _locate(experiment: _Experiment, size: int, *pointers: int) -> int:
-    """The first offset behind those pointers that behaves so. Nothing beyond it is read."""
+    """Return the first offset behind `pointers` whose field changes as `experiment` says."""
     for offset in range(0, _LARGEST_OBJECT, size):
         tensor, path = _scratch(), _path(size, *pointers, offset)
         if all(bool(_number(tensor, path)) == is_set for is_set in experiment(tensor)):

@@ -24,7 +24,7 @@ def failure() -> str | None:
 
 
 def _gradients() -> list[list[float]]:
-    """Those of 3 * x * y after two backward passes, where y is no leaf."""
+    """Return the gradients of `3 * x * y` through a bridge, summed over two backward passes."""
     x, w = (paddle.to_tensor(np.array(data, "float32"), place="cpu") for data in ([1, 2], [5, 8]))
     x.stop_gradient = w.stop_gradient = False
 
@@ -35,5 +35,5 @@ def _gradients() -> list[list[float]]:
     trial = bridge.Bridge(2, (0, 1), (0, 1), lambda k, _: bridge.select(backward, (0, 1), k))
     bridge.attach([trial], tensors := [x, w * 1, x.detach() * w.detach()], ())
     loss = (tensors[2] * 3).sum()
-    passes = [paddle.grad(loss, [x, w], retain_graph=retain) for retain in (True, False)]
-    return [(first + second).tolist() for first, second in zip(*passes)]
+    runs = [paddle.grad(loss, [x, w], retain_graph=retain) for retain in (True, False)]
+    return [(first + second).tolist() for first, second in zip(*runs)]

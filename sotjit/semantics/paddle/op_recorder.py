@@ -193,7 +193,7 @@ class Recorder:
     def graph(self, outputs: list[Var]) -> Graph:
         self.history.require_complete(outputs)
         arrays = [x for x in self.heap.arrays if isinstance(x, ExternalArray)]
-        if arrays and any(map(tapes.sources, self.nodes)):
+        if arrays and any(map(tapes.differentiable_inputs, self.nodes)):
             for array in arrays:
                 array.copy_inputs()
         parameters = {var for var, tensor in self.heap.inputs.items() if tensor.is_parameter}

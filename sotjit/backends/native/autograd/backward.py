@@ -1,14 +1,15 @@
 """Compiles the backward passes that Paddle's autograd asks of a gradient boundary.
 
-A pass starts from *residuals*: the tensors that eager's ops keep, and the blocks that earlier
-programs have saved. It computes only the wanted gradients, and each set of those is compiled when
-it first runs.
+A backward pass starts from *residuals*: the tensors that eager's ops would save, and the blocks
+that earlier executables have filled. It computes only the wanted gradients, and each set of those
+is compiled when it first runs.
 
-Under `create_graph` a pass is one more forward program. It saves a block of its own, and each of
-its gradients is a gradient boundary whose residuals are all those so far. For `y = tanh(x - m)`:
+Under `create_graph`, a backward pass is compiled like a forward pass. It fills a residual block of
+its own, and each of its gradients is a new boundary that may read all residuals so far. For `y =
+tanh(x - m)`:
 
-    forward        y = tanh(x - m)          keeps y
-    first order    dx = g * (1 - y * y)     reads y, keeps g
+    forward        y = tanh(x - m)          saves y
+    first order    dx = g * (1 - y * y)     reads y, saves g
     second order   dy = -2 * h * g * y      reads y and g
 
 So no order computes the forward pass again, or sees what has been written to `m` since.
@@ -32,7 +33,7 @@ from sotjit.backends.native.target import Target
 from sotjit.graph.sizes import Sym
 from sotjit.host import locks
 from sotjit.paddle_compat.autograd import bridge
-from sotjit.paddle_compat.autograd.bridge import Backward, Bridge, Places
+from sotjit.paddle_compat.autograd.bridge import Backward, Bridge, Indices
 from sotjit.prims import autodiff, verifier
 from sotjit.prims import build as p
 from sotjit.prims.build import Expr
@@ -60,43 +61,52 @@ class SegmentContext:
 
 @dataclass(frozen=True)
 class Residuals:
-    """What a backward pass may read, by place. Its values are final, with no markers."""
+    """The saved tensors and residual blocks that a backward pass may read, with their indices.
+
+    The values are simplified, so they have no autodiff markers.
+    """
 
     tensors: Mapping[Expr, int]
     blocks: Mapping[int, Mapping[Expr, Access]]
-    computed: Set[Expr]  # By the programs so far. Any of these that is needed can be had again.
-    named: Set[Expr]  # Those that eager would not compute again, if a tensor has changed.
+    computed: Set[Expr]  # What the passes so far have computed. Each can be rematerialized.
+    op_results: Set[Expr]  # Eager stores these, so they must not follow a later write.
 
     @property
     def stored(self) -> set[Expr]:
         return set(self.tensors).union(*self.blocks.values())
 
     @property
-    def places(self) -> list[int]:
+    def indices(self) -> list[int]:
         return [*self.tensors.values(), *self.blocks]
 
     def read_by(self, values: Iterable[Expr]) -> Residuals:
+        """Return only the residuals that are needed to compute `values`."""
         read = set(reachable(values, self.stored))
-        tensors = {x: place for x, place in self.tensors.items() if x in read}
-        blocks = {place: x for place, x in self.blocks.items() if not read.isdisjoint(x)}
+        tensors = {x: index for x, index in self.tensors.items() if x in read}
+        blocks = {index: x for index, x in self.blocks.items() if not read.isdisjoint(x)}
         return replace(self, tensors=tensors, blocks=blocks)
 
 
 @dataclass(frozen=True)
 class GradientBoundary:
-    """A differentiable result. Its values have their markers, which gradients need."""
+    """A differentiable result of compiled code, with all that compiling its backward passes needs.
+
+    `result` and `gradients` still have their autodiff markers, so they can be differentiated again.
+    `final_gradients` are the same gradients after all passes. `seed` stands for the result's
+    gradient.
+    """
 
     context: SegmentContext
-    place: int
+    index: int
     result: Expr
     seed: Expr
-    ends: Mapping[Expr, int]  # The values that are other nodes for Paddle's autograd.
-    upstream: Mapping[int, Expr]  # Those that get a gradient, in the order of `Bridge`.
+    stops: Mapping[Expr, int]  # Inputs and other boundaries, where autodiff stops, with indices.
+    upstream: Mapping[int, Expr]  # The stops that get a gradient, in `Bridge.upstream`'s order.
     residuals: Residuals
-    free_place: int  # No tensor has this or a later one.
+    free_index: int  # The first index that no tensor of the call has.
     zeros: Sequence[Expr] = ()  # Eager also gives these values a gradient, of zeros.
-    earlier_seed: Expr | None = None  # That of the pass whose gradient this is.
-    kept: Set[int] = frozenset()  # What eager checks on the way to that seed.
+    earlier_seed: Expr | None = None  # The seed of the backward pass that computed `result`.
+    checked_before: Set[int] = frozenset()  # Eager checks their versions on the way to it.
     # These are known only for the results of a forward pass.
     tape: EagerTape | None = None
     gradients: Mapping[int, Expr] = field(default_factory=dict)
@@ -105,30 +115,31 @@ class GradientBoundary:
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def bridge(self) -> Bridge:
-        tape, held = self.tape, set(self.residuals.places)
-        compiled, watched = _BackwardCache(self), functools.cache(self._watched)
-        held.update(tape.watchers if tape else self.kept)
+        tape, residuals = self.tape, set(self.residuals.indices)
+        compiled, checked = _BackwardCache(self), functools.cache(self._version_checked)
+        residuals.update(tape.version_checks if tape else self.checked_before)
         copied = tape.copied if tape else ()
-        return Bridge(self.place, [*self.upstream], held, compiled.get, watched, copied)
+        return Bridge(self.index, [*self.upstream], residuals, compiled.get, checked, copied)
 
     @lazy_compiles.timed()
-    def _watched(self, wanted: Places) -> Collection[int]:
+    def _version_checked(self, wanted: Indices) -> Collection[int]:
+        """The indices of the tensors that must be unchanged for the `wanted` gradients."""
         read = self.residuals.read_by(self._final(wanted)).tensors.values()
         if self.tape:
-            return {*read, *self.tape.watched(wanted)}
-        reaches_seed = any(self.upstream[place] is self.earlier_seed for place in wanted)
-        return {*read, *(self.kept if reaches_seed else ())}
+            return {*read, *self.tape.checked(wanted)}
+        reaches_seed = any(self.upstream[index] is self.earlier_seed for index in wanted)
+        return {*read, *(self.checked_before if reaches_seed else ())}
 
-    def _differentiate(self, wanted: Places) -> list[Expr]:
+    def _differentiate(self, wanted: Indices) -> list[Expr]:
         if self.gradients:
-            return [self.gradients[place] for place in wanted]
-        ends = [self.upstream[place] for place in wanted]
-        found = autodiff.differentiate({self.result: self.seed}, self.ends, ends)
-        return [found.get(x) or p.const(0, x.dtype, x.shape) for x in ends]
+            return [self.gradients[index] for index in wanted]
+        wrt = [self.upstream[index] for index in wanted]
+        found = autodiff.differentiate({self.result: self.seed}, self.stops, wrt)
+        return [found.get(x) or p.const(0, x.dtype, x.shape) for x in wrt]
 
-    def _final(self, wanted: Places) -> list[Expr]:
+    def _final(self, wanted: Indices) -> list[Expr]:
         if self.final_gradients:
-            return [self.final_gradients[place] for place in wanted]
+            return [self.final_gradients[index] for index in wanted]
         return self.context.simplify(self._differentiate(wanted))
 
     def _build(
@@ -140,99 +151,112 @@ class GradientBoundary:
         symbols, target, blocks = self.context.symbols, self.context.target, [save] if save else []
         return build_program.build(inputs, results, symbols, target, save=blocks, saved=saved)
 
-    def plain(self, wanted: Places) -> Backward:
+    def compile_plain(self, wanted: Indices) -> Backward:
+        """Compile a backward pass that returns the `wanted` gradients with no history."""
         results, key = self._final(wanted), cache.key_of(self.key, wanted)
         residuals = self.residuals.read_by(results)
         if not (self.tape and (executable := cache.load(key))):
             executable = self._build(results, residuals).executable
             if self.tape:
                 cache.save(key, executable)
-        return Backward(load(executable), residuals.places)
+        return Backward(load(executable), residuals.indices)
 
-    def differentiable(self, wanted: Places) -> Backward:
-        simplify, before, first = self.context.simplify, self.residuals, self.free_place
-        gradients, ends = self._differentiate(wanted), {**self.ends, self.seed: first}
+    def compile_differentiable(self, wanted: Indices) -> Backward:
+        """Compile a backward pass for `create_graph`, whose gradients are boundaries themselves."""
+        simplify, before, first = self.context.simplify, self.residuals, self.free_index
+        gradients, stops = self._differentiate(wanted), {**self.stops, self.seed: first}
         results = simplify(gradients)
         tensors, stored = {**before.tensors, self.seed: first}, {*before.stored, self.seed}
         own = set(reachable(results, before.computed)) - before.computed - stored
-        named = before.named | _from_seed(self.seed, own)
-        later = simplify(autodiff.lookahead(gradients, ends))
-        save = rematerialize.saved_by_backward(results, later, own, stored, tensors, named)
+        op_results = before.op_results | _from_seed(self.seed, own)
+        later = simplify(autodiff.lookahead(gradients, stops))
+        save = rematerialize.saved_by_backward(results, later, own, stored, tensors, op_results)
         read = before.read_by([*results, *save])
         built = self._build(results, read, save)
         made = range(first + 1, first + 1 + len(results) + len(built.blocks))
         blocks = {**before.blocks, **dict(zip(made[len(results) :], built.blocks))}
-        after = Residuals(tensors, blocks, before.computed | own, named).read_by(later)
-        # Eager keeps a result with its history, so a higher order passes the result's own node.
-        keeps_result = self.tape is not None and self.place in self.tape.watchers
+        after = Residuals(tensors, blocks, before.computed | own, op_results).read_by(later)
+        # Eager saves a result with its history, so higher orders use the result's own node.
+        saves_result = self.tape is not None and self.index in self.tape.version_checks
 
         @functools.cache
         @lazy_compiles.timed()
         def bridges(has_result: bool) -> list[Bridge]:
-            stops = ends | {self.result: self.place} if has_result else ends
+            all_stops = stops | {self.result: self.index} if has_result else stops
             each = zip(wanted, self._zeros(wanted), gradients, made)
-            return [self._next(*one, stops, after, made.stop).bridge() for one in each]
+            return [
+                self._boundary_of_gradient(*one, all_stops, after, made.stop).bridge()
+                for one in each
+            ]
 
-        reads = sorted({*before.places, *self.upstream, *(self.tape.watchers if self.tape else ())})
+        reads = sorted(
+            {*before.indices, *self.upstream, *(self.tape.version_checks if self.tape else ())}
+        )
         forward = load(built.executable)
 
         def run(seed: Any, *args: Any) -> list[Any]:
             found, symbols = dict(zip(reads, args)), args[len(reads) :]
             found[first] = seed
-            found.update(zip(made, forward(seed, *(found[k] for k in read.places), *symbols)))
-            has_result = keeps_result and not found[self.place].stop_gradient
+            found.update(zip(made, forward(seed, *(found[k] for k in read.indices), *symbols)))
+            has_result = saves_result and not found[self.index].stop_gradient
             bridge.attach(bridges(has_result), found, symbols)
-            return [found[place] for place in made[: len(results)]]
+            return [found[index] for index in made[: len(results)]]
 
         return Backward(run, reads)
 
-    def _next(
+    def _boundary_of_gradient(
         self,
-        end: int,
+        upstream_index: int,
         zeros: list[Expr],
         gradient: Expr,
-        place: int,
-        ends: Mapping[Expr, int],
+        index: int,
+        stops: Mapping[Expr, int],
         residuals: Residuals,
-        free_place: int,
+        free_index: int,
     ) -> GradientBoundary:
-        """The boundary that is the gradient of one end."""
-        if self.earlier_seed in autodiff.tape_of([gradient, *zeros], ends):
+        """Return the boundary for `gradient`, which is that of the tensor at `upstream_index`."""
+        if self.earlier_seed in autodiff.tape_of([gradient, *zeros], stops):
             zeros += self.zeros  # It has the earlier pass in its history.
-        reached = (x for x in autodiff.tape_of([gradient, *zeros], ends) if x in ends and x.tracked)
-        found = {ends[x]: x for x in reached}
-        order = dict.fromkeys([*self.upstream, self.place, self.free_place])
+        reached = (
+            x for x in autodiff.tape_of([gradient, *zeros], stops) if x in stops and x.tracked
+        )
+        found = {stops[x]: x for x in reached}
+        order = dict.fromkeys([*self.upstream, self.index, self.free_index])
         upstream = {k: found[k] for k in order if k in found}
         seed = p.parameter(gradient.shape, gradient.dtype, tracked=True)
-        known = self.context, place, gradient, seed, ends, upstream, residuals, free_place
-        kept = self.tape.watched_again(end) if self.tape else set()
-        return GradientBoundary(*known, zeros=zeros, earlier_seed=self.seed, kept=kept)
+        known = self.context, index, gradient, seed, stops, upstream, residuals, free_index
+        checked_before = self.tape.checked_at_second_order(upstream_index) if self.tape else set()
+        return GradientBoundary(
+            *known, zeros=zeros, earlier_seed=self.seed, checked_before=checked_before
+        )
 
-    def _zeros(self, wanted: Places) -> Iterator[list[Expr]]:
-        """What each of eager's gradients has in its history, even if it does not depend on it.
+    def _zeros(self, wanted: Indices) -> Iterator[list[Expr]]:
+        """For each wanted gradient, yield the values that eager would link into its history.
 
-        That is the seed, the operands of some ops on the way, and all that multiplied any zeros.
+        The next order gives these a gradient of zeros, not None, even if nothing depends on them.
+        They are the seed, the operands of some ops on the way, and all that multiplied earlier
+        zeros.
         """
-        ends = [self.upstream[place] for place in wanted]
+        wrt = [self.upstream[index] for index in wanted]
         seeds = {x: p.const(0, x.dtype, x.shape) for x in self.zeros}
-        of_zeros = autodiff.differentiate(seeds, self.ends, ends)
-        passed = set(autodiff.path_to(ends, [self.result, *seeds], self.ends))
+        of_zeros = autodiff.differentiate(seeds, self.stops, wrt)
+        passed = set(autodiff.path_to(wrt, [self.result, *seeds], self.stops))
         coupled = {
             value: operands
             for value, (operands, is_certain) in self.context.coupled.items()
-            if value not in self.ends
+            if value not in self.stops
             and (is_certain or all(p.viewed(x) in passed for x in operands))
         }
-        for end in ends:
-            path = autodiff.path_to([end], [self.result], self.ends)
-            found = [self.seed] * bool(path) + ([of_zeros[end]] if end in of_zeros else [])
-            for value in (*path, *autodiff.path_to([end], seeds, self.ends)):
+        for x in wrt:
+            path = autodiff.path_to([x], [self.result], self.stops)
+            found = [self.seed] * bool(path) + ([of_zeros[x]] if x in of_zeros else [])
+            for value in (*path, *autodiff.path_to([x], seeds, self.stops)):
                 found += coupled.get(value, ())
             yield [value for value in dict.fromkeys(found) if value.tracked]
 
 
 def _from_seed(seed: Expr, values: Set[Expr]) -> set[Expr]:
-    """Those that count as results of eager's gradient ops."""
+    """The `values` that depend on the seed, but for views. Eager's gradient ops store these."""
     found = {seed}
     for value in sorted(values, key=lambda value: value.serial):
         if not found.isdisjoint(value.args):
@@ -241,18 +265,20 @@ def _from_seed(seed: Expr, values: Set[Expr]) -> set[Expr]:
 
 
 class _BackwardCache:
-    """The backward passes of one boundary that have been asked for."""
+    """Compiles one boundary's backward passes on demand, by wanted gradients and `create_graph`."""
 
     def __init__(self, of: GradientBoundary) -> None:
         self.boundary, self.all = of, tuple(sorted(of.upstream))
-        self.known: dict[tuple[Places, bool], Backward] = {}
+        self.known: dict[tuple[Indices, bool], Backward] = {}
 
-    def get(self, wanted: Places, create_graph: bool) -> Backward:
+    def get(self, wanted: Indices, create_graph: bool) -> Backward:
         if found := self.known.get((wanted, create_graph)):
             return found
         if len(self.known) >= _MOST_PARTIAL_PASSES and wanted != self.all:
             return bridge.select(self.get(self.all, create_graph), self.all, wanted)
-        compile_pass: Callable[[Places], Backward]
-        compile_pass = self.boundary.differentiable if create_graph else self.boundary.plain
+        compile_pass: Callable[[Indices], Backward]
+        compile_pass = (
+            self.boundary.compile_differentiable if create_graph else self.boundary.compile_plain
+        )
         with lazy_compiles.timed():
             return self.known.setdefault((wanted, create_graph), compile_pass(wanted))

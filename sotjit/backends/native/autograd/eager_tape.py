@@ -1,4 +1,8 @@
-"""What eager's own autograd nodes would do for a gradient boundary, beyond computing gradients."""
+"""Models what eager's autograd nodes do besides computing gradients, for a boundary to copy.
+
+Eager raises if a saved tensor was overwritten, copies some strided views before it saves them, and
+gives some operands a second-order gradient of zeros where None would be expected.
+"""
 
 from __future__ import annotations
 
@@ -17,31 +21,37 @@ from sotjit.prims.primitives import Kind
 
 # Their second gradient reaches every operand but a bias, if only with zeros.
 _COUPLING = frozenset("multiply divide bmm linear_v2 pow batch_norm instance_norm".split())
-# Theirs does so only if the first pass has computed the gradients of both factors.
+# Theirs does so only if the first order has computed the gradients of both factors.
 _PRODUCTS = frozenset("matmul linear conv2d".split())
-# Their second gradient keeps less than their first.
+# Their second gradient saves less than their first.
 _FORGETTING = frozenset("divide elu pool2d take_along_axis".split())
 
 
 class EagerTape(NamedTuple):
-    """The numbers are places among a segment's inputs and outputs."""
+    """The tensors that eager would save behind one boundary, as indices of the call's tensors."""
 
-    watchers: Mapping[int, Set[int]]  # Each kept tensor, with the ends whose gradients need it.
-    copied: Set[int]  # The kept tensors of which eager would keep a copy if they were strided.
-    forgotten: Set[int]  # The kept tensors that a second gradient may not keep.
+    version_checks: Mapping[int, Set[int]]  # Each saved tensor, and whose gradients need it.
+    copied: Set[int]  # The saved tensors that eager would copy if they were strided.
+    forgotten: Set[int]  # The saved tensors that a second-order gradient may not save.
 
-    def watched(self, wanted: Collection[int]) -> list[int]:
-        return [place for place, ends in self.watchers.items() if not ends.isdisjoint(wanted)]
+    def checked(self, wanted: Collection[int]) -> list[int]:
+        """Return the saved tensors whose versions eager checks for the `wanted` gradients."""
+        return [
+            index
+            for index, upstream in self.version_checks.items()
+            if not upstream.isdisjoint(wanted)
+        ]
 
-    def watched_again(self, end: int) -> set[int]:
-        """By a second pass that goes from this end's gradient all the way to the seed."""
-        return set(self.watched([end])) - self.forgotten
+    def checked_at_second_order(self, upstream_index: int) -> set[int]:
+        """Return the saved tensors that eager checks to differentiate that tensor's gradient."""
+        return set(self.checked([upstream_index])) - self.forgotten
 
 
 def couplings(nodes: Iterable[Node]) -> dict[Var, Coupling[Var]]:
+    """Map each op's result to the operands that eager's second-order gradient always reaches."""
     found = {}
     for node in nodes:
-        result, operands = next(iter(node.outputs), None), tapes.sources(node)
+        result, operands = next(iter(node.outputs), None), tapes.differentiable_inputs(node)
         if result and operands and _name(node) in _COUPLING and not _scales(node):
             bias = (node.params or {}).get("bias")
             found[result] = Coupling([x for x in operands if x is not bias], is_certain=True)
@@ -51,12 +61,12 @@ def couplings(nodes: Iterable[Node]) -> dict[Var, Coupling[Var]]:
 
 
 def _scales(node: Node) -> bool:
-    """Eager makes a `scale` of these ops with a number."""
+    """Whether the node multiplies or divides by a number, which eager runs as a `scale` op."""
     return _name(node) in ("multiply", "divide") and len(node.inputs) == 1
 
 
 class Views:
-    """Follows which of a segment's tensors eager's ops keep, while the segment is lowered."""
+    """Tracks which of a segment's tensors would share memory in eager, while it is lowered."""
 
     def __init__(self, graph: Graph) -> None:
         self.bases = {var: var for var in graph.inputs}  # The first tensor with the same memory.
@@ -72,17 +82,17 @@ class Views:
         }
 
     def copied_by(self, node: Node, values: Mapping[Var, Expr]) -> list[Var]:
-        """The strided views of which it keeps a copy, among those whose memory a caller has."""
+        """Return the strided views of inputs and outputs that eager's op would save a copy of."""
         views = (x for x in node.saved_tensors if self.bases.get(x, x) in self._visible)
         found = [x for x in views if self.bases.get(x, x) is not x and _is_strided(values[x])]
         return self._copied.setdefault(node, found if _copies_strided(node) else [])
 
-    def is_also_kept(self, view: Var) -> bool:
-        """Whether some op keeps the view's memory itself, and so sees later writes to it."""
+    def is_also_saved(self, view: Var) -> bool:
+        """Whether some op saves the view's memory with no copy, and so sees later writes to it."""
         return self._maybe.get(view, view) in self._uncopied
 
     def add(self, node: Node, values: Mapping[Var, Expr]) -> None:
-        """For a node that has been lowered. Only a reshape that joins strided axes is a copy."""
+        """Record the bases of a lowered node's results. Merging strided axes makes a copy."""
         is_view = node.views and len(node.inputs) == 1 and not node.writes
         is_view &= node.op.view in (View.ALIAS, View.STRIDED, View.RESHAPE)
         for var in filter(None, node.outputs):
@@ -91,8 +101,8 @@ class Views:
             shares = is_view and not is_copy
             self.bases[var] = self.bases.get(node.inputs[0], node.inputs[0]) if shares else var
 
-    def kept_by(self, node: Node) -> list[Var]:
-        """The first tensors with the memory that it keeps."""
+    def saved_by(self, node: Node) -> list[Var]:
+        """Return the base of each tensor that the node saves with no copy."""
         return [
             self.bases.get(x, x) for x in node.saved_tensors if x not in self._copied.get(node, ())
         ]
@@ -122,29 +132,34 @@ def _name(node: Node) -> str:
 
 
 class EagerTapes:
-    """Describes the tapes of one segment."""
+    """Builds the `EagerTape` of each gradient boundary in one segment."""
 
-    def __init__(self, graph: Graph, places: Mapping[Var, int]) -> None:
-        self.nodes, self.places, self.bases = graph.nodes, places, aliases.bases(graph)
+    def __init__(self, graph: Graph, indices: Mapping[Var, int]) -> None:
+        self.nodes, self.indices, self.bases = graph.nodes, indices, aliases.bases(graph)
         self.sharers = collections.defaultdict[Var, list[Var]](list)
-        for var in places:
+        for var in indices:
             self.sharers[self.bases.get(var, var)].append(var)
 
-    def of(self, result: Var, ends: Sequence[Var], kept: Set[Var]) -> EagerTape:
-        """Of all that shares memory with what an op keeps, only the `kept` tensors count."""
-        leads = {var: {self.places[var]} for var in ends}
-        watchers = collections.defaultdict[int, set[int]](set)
+    def of(self, result: Var, upstream: Sequence[Var], saved: Set[Var]) -> EagerTape:
+        """Describe eager's tape from `result` back to the `upstream` tensors.
+
+        Of the tensors that share memory with what an op saves, only those in `saved` are listed.
+        """
+        leads = {var: {self.indices[var]} for var in upstream}
+        version_checks = collections.defaultdict[int, set[int]](set)
         strided, forgotten = set[int](), set[int]()
-        for node in tapes.behind(self.nodes, [result], leads):
-            found = set[int]().union(*(leads.get(var, ()) for var in tapes.sources(node)))
+        for node in tapes.history_of(self.nodes, [result], leads):
+            found = set[int]().union(
+                *(leads.get(var, ()) for var in tapes.differentiable_inputs(node))
+            )
             leads.update((var, found) for var in node.outputs if var and var not in leads)
-            if _name(node) == "linear":  # Eager adds the bias in an op that keeps nothing.
+            if _name(node) == "linear":  # Eager adds the bias in an op that saves nothing.
                 found = set[int]().union(*(leads.get(var, ()) for var in node.inputs[:2]))
             shared = (
                 x for var in node.saved_tensors for x in self.sharers[self.bases.get(var, var)]
             )
-            for place in (self.places[var] for var in shared if var in kept):
-                watchers[place] |= found
-                strided.update(() if _copies_strided(node) else [place])
-                forgotten.update([place] if _name(node) in _FORGETTING else ())
-        return EagerTape(dict(watchers), watchers.keys() - strided, forgotten)
+            for index in (self.indices[var] for var in shared if var in saved):
+                version_checks[index] |= found
+                strided.update(() if _copies_strided(node) else [index])
+                forgotten.update([index] if _name(node) in _FORGETTING else ())
+        return EagerTape(dict(version_checks), version_checks.keys() - strided, forgotten)

@@ -16,35 +16,39 @@ class _MatmulNode(NamedTuple):
     node: Node
 
 
-def upstream_of(result: Var, makers: Mapping[Var, Node], ends: Collection[Var]) -> list[Var]:
-    """The `ends`, with the last to be reached first.
+def upstream_of(result: Var, producers: Mapping[Var, Node], upstream: Collection[Var]) -> list[Var]:
+    """Sort `upstream` so that the tensor which eager's backward pass reaches last comes first.
 
-    Paddle goes breadth first to each node whose gradients are all there, but to a leaf at once.
+    Paddle visits nodes breadth first, each once all its gradients have arrived, but a leaf at once.
     """
 
-    def edges(step: Node | _MatmulNode | Var) -> list[Node | _MatmulNode | Var]:
-        if isinstance(step, Var):
+    def edges(vertex: Node | _MatmulNode | Var) -> list[Node | _MatmulNode | Var]:
+        if isinstance(vertex, Var):
             return []
-        inputs = step.node.inputs[:2] if isinstance(step, _MatmulNode) else step.inputs
-        biased = isinstance(step, Node) and step.op.splits is Splits.PRODUCT and len(inputs) == 3
+        inputs = vertex.node.inputs[:2] if isinstance(vertex, _MatmulNode) else vertex.inputs
+        biased = (
+            isinstance(vertex, Node) and vertex.op.splits is Splits.PRODUCT and len(inputs) == 3
+        )
         tracked = (var for var in inputs[2 * biased :] if not var.meta.stop_gradient)
-        found = [var if var in ends or var not in makers else makers[var] for var in tracked]
-        return [_MatmulNode(step), *found] if isinstance(step, Node) and biased else [*found]
+        found = [
+            var if var in upstream or var not in producers else producers[var] for var in tracked
+        ]
+        return [_MatmulNode(vertex), *found] if isinstance(vertex, Node) and biased else [*found]
 
     waiting: collections.Counter[Node | _MatmulNode | Var] = collections.Counter()
-    queue: collections.deque[Node | _MatmulNode | Var] = collections.deque([makers[result]])
+    queue: collections.deque[Node | _MatmulNode | Var] = collections.deque([producers[result]])
     while queue:
-        for step in edges(queue.pop()):
-            waiting[step] += 1
-            if waiting[step] == 1:
-                queue.append(step)
-    queue.append(makers[result])
+        for vertex in edges(queue.pop()):
+            waiting[vertex] += 1
+            if waiting[vertex] == 1:
+                queue.append(vertex)
+    queue.append(producers[result])
     reached = []
     while queue:
         reached.append(current := queue.popleft())
-        for step in edges(current):
-            waiting[step] -= 1
-            if not waiting[step]:
-                queue.appendleft(step) if isinstance(step, Var) else queue.append(step)
-    places = {step: at for at, step in enumerate(reached)}
-    return sorted(ends, key=lambda var: -places.get(var, 0))
+        for vertex in edges(current):
+            waiting[vertex] -= 1
+            if not waiting[vertex]:
+                queue.appendleft(vertex) if isinstance(vertex, Var) else queue.append(vertex)
+    order = {vertex: at for at, vertex in enumerate(reached)}
+    return sorted(upstream, key=lambda var: -order.get(var, 0))

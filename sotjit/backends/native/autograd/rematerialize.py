@@ -1,4 +1,18 @@
-"""What a computation's forward pass has in memory, and what of that it saves for the gradients."""
+"""Chooses the residuals: which forward values to save for the backward pass, and which to
+recompute.
+
+A value is recomputed if the values that it is computed from take about as much memory or less. The
+tensors that eager would save, such as inputs, cost nothing, as they are alive anyway. For a large
+`y = matmul(relu(h), w)` where the gradients need both `h` and `relu(h)`:
+
+    every needed value    saves h and relu(h)
+    rematerialized        saves h, and the backward pass computes relu(h) again
+
+The choice must not be visible. A user may overwrite a saved tensor without changing its version, as
+`set_value` does. Eager's backward pass then sees the new data in what a gradient op computes from
+that tensor, but not in the stored results of forward ops. So such a result is never recomputed from
+a tensor that the user can reach.
+"""
 
 from __future__ import annotations
 
@@ -21,52 +35,60 @@ _WORTH_RECOMPUTING = 2**17  # Bytes.
 
 
 class ResidualPlan(NamedTuple):
-    """What one backward pass starts from."""
+    """The residuals that one gradient boundary's backward pass reads."""
 
-    saved: set[Expr]  # In memory that only the backward pass knows.
+    saved: set[Expr]  # The values that go into residual blocks, which the user cannot reach.
     tensors: dict[Expr, Var]  # The inputs and outputs that it reads, as eager's would.
 
 
 class ForwardStorage(NamedTuple):
+    """The values that a forward pass stores in memory, and which of them are residuals."""
+
     roots: set[Expr]
-    named: set[Expr]  # The results of eager's ops.
-    starts: dict[Var, ResidualPlan]  # By gradient boundary.
+    op_results: set[Expr]  # The results of eager's ops.
+    plans: dict[Var, ResidualPlan]  # By gradient boundary.
 
 
 def stored_by(computation: Computation) -> ForwardStorage:
+    """Choose the roots of a computation's forward pass, and each boundary's residuals."""
     results, inputs = computation.forward, computation.inputs
     values = reachable([*results, *inputs.values()])
     roots = _roots(values, results, ())
     known, outputs = set(values), set(computation.outputs)
-    named = {_source(value, roots) for value in computation.values.values()}
-    named.update(value for value in known if value.prim is prims.COPY)
-    simplifier, starts = Simplifier(computation.lineage), {}
+    op_results = {_stored_form(value, roots) for value in computation.values.values()}
+    op_results.update(value for value in known if value.prim is prims.COPY)
+    simplifier, plans = Simplifier(computation.lineage), {}
     for boundary, gradients in computation.gradients.items():
-        kept = computation.saved_tensors[boundary] - set(computation.updated)
-        tensors = {computation.values[var]: var for var in kept if var in outputs}
-        tensors = {x: var for x, var in tensors.items() if x in roots and _source(x, roots) is x}
-        tensors |= {inputs[var]: var for var in kept if var in inputs}
+        saved_tensors = computation.saved_tensors[boundary] - set(computation.updated)
+        tensors = {computation.values[var]: var for var in saved_tensors if var in outputs}
+        tensors = {
+            x: var for x, var in tensors.items() if x in roots and _stored_form(x, roots) is x
+        }
+        tensors |= {inputs[var]: var for var in saved_tensors if var in inputs}
         results = list(gradients.values.values())
         needed = known.intersection(reachable(results, known))
         # So that the first order saves no more, higher ones run ops again from their operands.
-        later, operands = simplifier(_higher_orders(gradients, computation.names)), needed | named
+        later, operands = (
+            simplifier(_higher_orders(gradients, computation.names)),
+            needed | op_results,
+        )
         needed |= operands.intersection(reachable(later, operands))
-        saved = _Rematerializer(roots, tensors, named).saved_for(needed)
+        saved = _Rematerializer(roots, tensors, op_results).saved_for(needed)
         read = reachable([*results, *later], {*saved, *tensors})
-        starts[boundary] = ResidualPlan(
+        plans[boundary] = ResidualPlan(
             saved.intersection(read), {x: tensors[x] for x in read if x in tensors}
         )
-    return ForwardStorage(roots, named, starts)
+    return ForwardStorage(roots, op_results, plans)
 
 
-def _higher_orders(gradients: Gradients, ends: Iterable[Expr]) -> list[Expr]:
-    """Values that read what gradients of higher orders read, and the first order may not.
+def _higher_orders(gradients: Gradients, stops: Iterable[Expr]) -> list[Expr]:
+    """Return expressions that read every forward value which a higher-order gradient may need.
 
-    The rule of a composite reads values inside it, and only higher orders go through those. They
-    also read what the first order has folded away, as the base of a power of 0.
+    Higher orders go through the values inside a composite op's gradient rule. They also read values
+    that the first order has folded away, such as the base of a power of 0.
     """
     result, values = gradients.differentiable
-    passed = {gradients.seed, *ends}
+    passed = {gradients.seed, *stops}
     passed.update(autodiff.tape_of([result], passed))
     reads = autodiff.reads_of(values.values(), gradients.seed.serial)
     return [*reads, *autodiff.lookahead(reads, passed)]
@@ -77,15 +99,16 @@ def saved_by_backward(
     later: Iterable[Expr],
     own: Set[Expr],
     stored: Set[Expr],
-    kept: Container[Expr],
-    named: Set[Expr],
+    saved_tensors: Container[Expr],
+    op_results: Set[Expr],
 ) -> list[Expr]:
-    """What a backward pass saves of its `own` values, under `create_graph`, for the `later` ones.
+    """Choose the residuals that a backward pass under `create_graph` saves for the next order.
 
-    The `stored` values are in memory already, and all others can be computed from them.
+    The backward pass computes its `own` values to get `results`, and the next order computes
+    `later`. The `stored` values are in memory already, and all others can be computed from them.
     """
     values = reachable(results, stored)
-    saver = _Rematerializer(_roots(values, results, stored), kept, named, stored)
+    saver = _Rematerializer(_roots(values, results, stored), saved_tensors, op_results, stored)
     needed = own & set(reachable(later, own | stored))
     return sorted(saver.saved_for(needed) - stored, key=lambda value: value.serial)
 
@@ -94,37 +117,38 @@ def _roots(values: Sequence[Expr], results: Iterable[Expr], stored: Container[Ex
     return fusion.choose_roots(values, map(p.viewed, map(p.under_reshapes, results)), stored)
 
 
-def _source(value: Expr, roots: Container[Expr]) -> Expr:
-    """What is stored in a value's place."""
+def _stored_form(value: Expr, roots: Container[Expr]) -> Expr:
+    """The value in memory behind any views, and behind casts from half precision."""
     value = p.viewed(value)
     widened = value.prim is prims.CAST and value.args[0].dtype in HALVES
     if widened or (value.prim is prims.MERGE and p.viewed(value.args[0]) in roots):
-        return _source(value.args[0], roots)
+        return _stored_form(value.args[0], roots)
     return value
 
 
 class _Rematerializer:
-    """A value is recomputed from roots if these take no more memory. The `kept` tensors are free.
+    """Decides for each needed value whether to save it, or the roots that it is computed from.
 
-    But those may change unnoticed, as by `set_value`. Eager's backward pass then sees the change in
-    all that an op computes from them for its gradient, and not in any op's results, the `named`.
+    `saved_tensors` cost nothing, but the user may overwrite them. `op_results` are the results of
+    eager's ops, which must not change if that happens.
     """
 
     def __init__(
         self,
         roots: set[Expr],
-        kept: Container[Expr],
-        named: Container[Expr],
-        stored: Set[Expr] = frozenset(),  # What an earlier program has saved.
+        saved_tensors: Container[Expr],
+        op_results: Container[Expr],
+        stored: Set[Expr] = frozenset(),  # The residuals of earlier passes.
     ) -> None:
-        self.roots, self.kept, self.named = roots, kept, named
+        self.roots, self.saved_tensors, self.op_results = roots, saved_tensors, op_results
         self.stored, self.saved = stored, set(stored)
 
     def saved_for(self, needed: Iterable[Expr]) -> set[Expr]:
+        """Return the values to save, from which all `needed` ones can be read or recomputed."""
         roots, saved = self.roots, self.saved
-        sources = {_source(value, roots) for value in needed}
+        sources = {_stored_form(value, roots) for value in needed}
         for value in sorted(sources, key=lambda x: (x not in roots, x.serial)):
-            if not self._follows_kept(value):
+            if not self._follows_saved_tensors(value):
                 leaves = None if value in roots else self._leaves(value, 1.5 * value.nbytes)
                 saved |= {value} if leaves is None else leaves
         sources = set()
@@ -138,25 +162,32 @@ class _Rematerializer:
                     sources |= leaves
         return {x for x in saved if x.prim not in (prims.ARRAY, prims.SCALAR)}
 
-    def _follows_kept(self, value: Expr) -> bool:
-        """Whether it is a kept tensor, or is computed from such by element inside one op."""
+    def _follows_saved_tensors(self, value: Expr) -> bool:
+        """Whether the value is a saved tensor, or is computed pointwise from such inside one op."""
 
         def inside(x: Expr) -> bool:
             plain = x.kind in (Kind.POINTWISE, Kind.VIEW, Kind.MERGE, Kind.FORMULA)
-            return x.prim is prims.SCALAR or (plain and x not in self.named)
+            return x.prim is prims.SCALAR or (plain and x not in self.op_results)
 
         def edges(x: Expr) -> Sequence[Expr]:
             return x.args if inside(x) else ()
 
-        return all(x in self.kept or inside(x) for x in reachable([value], self.kept, edges))
+        return all(
+            x in self.saved_tensors or inside(x)
+            for x in reachable([value], self.saved_tensors, edges)
+        )
 
-    def _changes_with_kept(self, value: Expr) -> bool:
-        return self._follows_kept(value) and any(
-            x in self.kept for x in reachable([value], self.kept)
+    def _changes_with_saved_tensors(self, value: Expr) -> bool:
+        return self._follows_saved_tensors(value) and any(
+            x in self.saved_tensors for x in reachable([value], self.saved_tensors)
         )
 
     def _leaves(self, value: Expr, room: float) -> set[Expr] | None:
-        """What else must be saved to recompute it, unless that is wrong or takes too much room."""
+        """Return the roots to save so that `value` can be recomputed.
+
+        Returns None if the new ones take `room` bytes or more, or if recomputing would differ from
+        eager after a write to a saved tensor.
+        """
         body = reachable(
             [value], edges=lambda x: () if x in self.roots and x is not value else x.args
         )
@@ -164,10 +195,10 @@ class _Rematerializer:
         leaves = set()
         for x in body:
             if x in self.roots and x is not value:
-                leaf = _source(x, self.roots)
-                changing.add(x) if self._changes_with_kept(leaf) else leaves.add(leaf)
+                leaf = _stored_form(x, self.roots)
+                changing.add(x) if self._changes_with_saved_tensors(leaf) else leaves.add(leaf)
             elif not changing.isdisjoint(x.args):
-                if x in self.named:
+                if x in self.op_results:
                     return None
                 changing.add(x)
         if any(x.prim is prims.GATHER for x in changing):  # Eager looks its elements up again.

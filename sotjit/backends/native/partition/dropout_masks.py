@@ -1,4 +1,7 @@
-"""Dropout's mask needs no data, so it can be drawn before the segment that applies it."""
+"""Splits dropout into an eager draw of its mask and a pure op that applies it.
+
+The mask depends on no data, so it is drawn before the segment, and dropout does not split it.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ def _apply_mask(x: Any, mask: Any, rate: float) -> Any:
 
 
 def _rnn_with_mask(rnn: Callable[..., Any], *, mask: Any, **o: Any) -> Any:
-    """One layer at a time, as the op takes no mask."""
+    """Run a stacked RNN one layer at a time with a given dropout mask, which its op cannot take."""
     x, layers, count, lasts = o["x"], o["layers"], 1 + o["bidirectional"], []
     for layer in range(layers):
         if layer:
@@ -57,7 +60,7 @@ def _of_dropout(node: Node, params: Params, mask: Var) -> list[Node]:
 
 
 def _of_rnn(node: Node, params: Params, mask: Var) -> list[Node]:
-    """Paddle draws one mask, and applies it between each two layers."""
+    """Split an RNN with dropout. Paddle draws one mask, and applies it between all layers."""
     if not 0 < params["p"] <= 1 or len({x.meta.stop_gradient for x in params["weights"]}) > 1:
         return [node]
     use = {**params, "mask": mask}
@@ -86,6 +89,7 @@ _SEPARATE = {"dropout": _of_dropout, "rnn": _of_rnn}
 
 
 def separate_draw(node: Node) -> list[Node]:
+    """Return the draw and the pure op for a node with dropout, or else just the node."""
     separate, out = _SEPARATE.get(node.name), next(iter(node.outputs), None)
     if not (
         separate and node.random and node.rule_applies and node.params and out and is_plain(out)

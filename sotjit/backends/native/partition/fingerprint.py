@@ -1,4 +1,4 @@
-"""Says what nodes and segments compute, in words that do not depend on their tensors' names."""
+"""Describes what nodes and segments compute, whatever their tensors' names, as cache keys."""
 
 from __future__ import annotations
 
@@ -22,15 +22,18 @@ _SPELLED = (np.dtype, type, DataType, VarType, Place, paddle.CPUPlace)
 
 
 class Fingerprint(NamedTuple):
-    """Nodes of one form have one lowering."""
+    """A node's op, parameters, shapes and dtypes. Nodes with equal ones share a lowering."""
 
     text: str  # With a gap for each of the numbers.
-    numbers: tuple[int | float, ...]  # Those that often differ between the turns of a loop.
+    numbers: tuple[int | float, ...]  # Constants that often differ between iterations of a loop.
     tensors: list[Var]  # Its distinct operands and then its results, as the text numbers them.
 
 
 def with_numbers(node: Node, change: Callable[[Any], Any]) -> dict[str, Any] | None:
-    """The node's parameters, with a change to each number that could as well be a symbol."""
+    """Return the node's parameters with `change` applied to each number that could be a symbol.
+
+    Those are the indices in a subscript and the scalar operands of float arithmetic.
+    """
     params = node.params
     if params and node.name == "getitem" and len(node.inputs) == 1:
 
@@ -47,7 +50,7 @@ def with_numbers(node: Node, change: Callable[[Any], Any]) -> dict[str, Any] | N
 
 
 def fingerprint_of(node: Node) -> Fingerprint:
-    places: dict[Var, int] = {}
+    indices: dict[Var, int] = {}
     numbers: list[int | float] = []
 
     def gap(number: int | float) -> type:
@@ -56,7 +59,7 @@ def fingerprint_of(node: Node) -> Fingerprint:
 
     def spell(leaf: Any) -> Any:
         if type(leaf) is Var:
-            return f"#{places.setdefault(leaf, len(places))}", _spelled(leaf.meta)
+            return f"#{indices.setdefault(leaf, len(indices))}", _spelled(leaf.meta)
         if type(leaf) in _PLAIN or isinstance(leaf, _SPELLED):
             return leaf
         if type(leaf) is np.ndarray or isinstance(leaf, np.generic):
@@ -73,8 +76,8 @@ def fingerprint_of(node: Node) -> Fingerprint:
     tree = map_leaves(spell, (call, node.inputs, node.writes, node.outputs))
     flags = node.grad_enabled, node.views, node.random, node.fallible, node.rule_applies
     marks = node.marks._replace(recomputed=None)  # `digest_of` numbers those within the segment.
-    facts = op.has_results, op.writes is None, op.saves, op.gradient
-    return Fingerprint(repr((node.name, tree, flags, marks, facts)), tuple(numbers), [*places])
+    schema = op.has_results, op.writes is None, op.saves, op.gradient
+    return Fingerprint(repr((node.name, tree, flags, marks, schema)), tuple(numbers), [*indices])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -82,14 +85,14 @@ def _spelled(meta: Meta) -> str:
     return f"{meta} {meta.stop_gradient} {meta.device}"
 
 
-def digest_of(segment: Graph, forms: Iterable[Fingerprint]) -> str:
-    """Of how the nodes, which have these forms, are joined. It leaves out their numbers."""
-    places = {var: k for k, var in enumerate(segment.inputs)}
+def digest_of(segment: Graph, fingerprints: Iterable[Fingerprint]) -> str:
+    """Hash a segment's fingerprints and how its nodes are wired, without `Fingerprint.numbers`."""
+    indices = {var: k for k, var in enumerate(segment.inputs)}
     regions: dict[int | None, int] = {None: 0}
-    lines: list[object] = [[_spelled(var.meta) for var in places]]
-    for node, form in zip(segment.nodes, forms, strict=True):
-        wires = [places.setdefault(var, len(places)) for var in form.tensors]
-        lines += form.text, wires, regions.setdefault(node.marks.recomputed, len(regions))
+    lines: list[object] = [[_spelled(var.meta) for var in indices]]
+    for node, fingerprint in zip(segment.nodes, fingerprints, strict=True):
+        wires = [indices.setdefault(var, len(indices)) for var in fingerprint.tensors]
+        lines += fingerprint.text, wires, regions.setdefault(node.marks.recomputed, len(regions))
     for some in (segment.outputs, segment.parameters, segment.numbers):
-        lines.append([places[var] for var in some])
+        lines.append([indices[var] for var in some])
     return hashlib.sha256(repr((lines, segment.grad_enabled)).encode()).hexdigest()

@@ -1,4 +1,16 @@
-"""Prepares a graph that has a backward pass or an update, so that all of it can be one segment."""
+"""Rewrites the in-place ops of a training graph as pure ops and stores, so that it is one segment.
+
+An in-place op returns an alias of its operand, so on an input it would have to stay eager, and
+would split the step. A store has no result, and a segment can make it. For a moving average:
+
+    t = scale_(avg, 0.9)         t_new = scale(avg, 0.9)
+    u = t * x              ->    write_over(avg, t_new)
+                                 u = avg * x
+                                 count_change(avg)
+
+Likewise, setting `stop_gradient = False` on an intermediate tensor becomes a pure `new_leaf` node.
+Both rewrites apply only if no later backward pass can start from the graph's outputs.
+"""
 
 from __future__ import annotations
 
@@ -18,45 +30,50 @@ from sotjit.paddle_compat.tensors import bump_version
 NEW_LEAF = OpSchema(view=View.ALIAS, gradient="", saves="")
 
 
-def is_autograds(node: Node) -> bool:
+def is_autograd_node(node: Node) -> bool:
+    """Whether it is a `gradients` or `new_leaf` node, which have no lowering of their own."""
     return tapes.is_gradients(node) or node.op is NEW_LEAF
 
 
-def prepared(graph: Graph) -> dict[Node, Node]:
-    """Nodes that do the same, each with the graph's node that it stands for."""
+def functionalize(graph: Graph) -> dict[Node, Node]:
+    """Return the rewritten nodes in order, each mapped to the original node that it came from."""
     return dict(_rewritten(graph))
 
 
 def _rewritten(graph: Graph) -> Iterator[tuple[Node, Node]]:
     alias_sets, is_closed = aliases.alias_sets(graph), not tapes.has_live_outputs(graph)
-    own, same = set(graph.inputs), dict[Var, Var]()  # `own` has all the names of the inputs.
+    input_names, renames = set(graph.inputs), dict[Var, Var]()
     changed: list[tuple[Var, Node]] = []
     for original in graph.nodes:
-        node = renamed(original, same)
+        node = renamed(original, renames)
         if node.op.writes and (result := node.outputs[0]):
             (x,), is_flag = node.writes, node.op.writes is Writes.FLAG
-            if x in own and is_closed and not is_flag and _is_plain_write(node):
-                yield from ((part, original) for part in _as_update(node))
-                same[result] = x
+            if x in input_names and is_closed and not is_flag and _is_pointwise_write(node):
+                yield from ((part, original) for part in _as_pure_op_and_store(node))
+                renames[result] = x
                 changed.append((x, original))
                 continue
-            if x in own:
-                own.add(result)
-            elif is_flag and is_closed and _starts_history(node, graph.outputs, alias_sets):
+            if x in input_names:
+                input_names.add(result)
+            elif is_flag and is_closed and _makes_private_leaf(node, graph.outputs, alias_sets):
                 node = replace(node, name="new_leaf", target=tapes.new_leaf, op=NEW_LEAF, writes=())
         yield node, original
     for x, original in changed:
-        yield change_count(x, graph), original
+        yield version_bump(x, graph), original
 
 
-def _is_plain_write(node: Node) -> bool:
+def _is_pointwise_write(node: Node) -> bool:
     (x,), (result,) = node.writes, node.outputs
-    same = result is not None and result.meta == x.meta and node.rule_applies
-    return same and node.op.splits is Splits.POINTWISE and not (tapes.sources(node) or node.random)
+    is_alike = result is not None and result.meta == x.meta and node.rule_applies
+    return (
+        is_alike
+        and node.op.splits is Splits.POINTWISE
+        and not (tapes.differentiable_inputs(node) or node.random)
+    )
 
 
-def _as_update(node: Node) -> list[Node]:
-    """An in-place op as its pure twin, and a copy."""
+def _as_pure_op_and_store(node: Node) -> list[Node]:
+    """Split an in-place op into the same op on a copy, and a store of its result."""
     (x,) = node.writes
     value = Var(f"{node.outputs[0]}_new", x.meta._replace(stop_gradient=True))
     pure = replace(node, outputs=(value,), writes=(), views=False, grad_enabled=False)
@@ -71,8 +88,11 @@ def _on_a_copy(target: Callable[..., Any], x: Any, /, *args: Any, **kwargs: Any)
     return target(x.detach().clone(), *args, **kwargs)
 
 
-def change_count(x: Var, graph: Graph) -> Node:
-    """So that history from before the graph refuses the tensor, as it would in eager."""
+def version_bump(x: Var, graph: Graph) -> Node:
+    """Return a node that bumps the version of `x`, as an eager in-place op would.
+
+    A backward pass through ops from before the graph then raises if they had saved `x`.
+    """
     return Node("count_change", _count_change, (x,), {}, None, (), graph.grad_enabled)
 
 
@@ -80,8 +100,8 @@ def _count_change(x: Any) -> None:
     bump_version(x)
 
 
-def _starts_history(node: Node, outputs: Container[Var], alias_sets: aliases.AliasSets) -> bool:
-    """Whether it turns a tensor into a leaf that only this graph knows."""
+def _makes_private_leaf(node: Node, outputs: Container[Var], alias_sets: aliases.AliasSets) -> bool:
+    """Whether the node sets `stop_gradient` on a tensor that nothing else writes or returns."""
     (x,), (result,) = node.writes, node.outputs
     is_alone = alias_sets[x].writes == [node] and result not in outputs
     return is_alone and x.meta.stop_gradient

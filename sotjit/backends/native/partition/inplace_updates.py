@@ -1,4 +1,16 @@
-"""Turns writes into part of an input, such as a cache, into updates that a segment can make."""
+"""Turns writes into part of an input, such as a KV cache, into updates that a segment can make.
+
+A write through a view would have to stay eager, and split the segment at every layer. So the write
+is redirected to the whole input, and loses its result. The view is taken again where it is read:
+
+    k = cache[2]                  k = cache[2]
+    k[:, t] = new           ->    cache[2, :, t] = new
+    y = matmul(q, k)              k_again = cache[2]
+                                  y = matmul(q, k_again)
+                                  count_change(cache)
+
+Now no view is alive across the write, and escape analysis lets all of it run natively.
+"""
 
 from __future__ import annotations
 
@@ -15,51 +27,51 @@ from sotjit.graph.subgraphs import renamed
 
 
 class _InputSlice(NamedTuple):
-    """What an index of only numbers, as in `cache[layer]`, takes of an input."""
+    """A view of the input `whole` by leading integer indices only, as in `cache[layer]`."""
 
     whole: Var
     numbers: tuple[Size, ...] = ()
     view: Node | None = None
 
 
-def prepared(graph: Graph) -> dict[Node, Node]:
-    """Nodes that do the same, each with the graph's node that it stands for."""
-    has_puts = any(node.op.inplace_update and node.op.writes for node in graph.nodes)
-    if not has_puts or tapes.has_live_outputs(graph):
+def redirect_writes(graph: Graph) -> dict[Node, Node]:
+    """Return the rewritten nodes in order, each mapped to the original node that it came from."""
+    has_updates = any(node.op.inplace_update and node.op.writes for node in graph.nodes)
+    if not has_updates or tapes.has_live_outputs(graph):
         return {node: node for node in graph.nodes}
     return dict(_rewritten(graph))
 
 
 def _rewritten(graph: Graph) -> Iterator[tuple[Node, Node]]:
-    blocks = {x: _InputSlice(x) for x in graph.inputs if x.meta.stop_gradient}
-    same: dict[Var, Var] = {}  # The earlier name of each tensor that was written.
+    slices = {x: _InputSlice(x) for x in graph.inputs if x.meta.stop_gradient}
+    renames: dict[Var, Var] = {}  # The earlier name of each tensor that was written.
     changed: list[tuple[Var, Node]] = []
     for position, original in enumerate(graph.nodes):
-        node = renamed(original, same)
+        node = renamed(original, renames)
         x, result = (next(iter(each), None) for each in (node.inputs, node.outputs))
-        block = blocks.get(x) if x and node.rule_applies and node.params else None
-        if x and result and block and _is_put(node, block) and result not in graph.outputs:
-            same[result] = x
-            changed.append((block.whole, original))
-            node = _as_update(node, block)
+        part = slices.get(x) if x and node.rule_applies and node.params else None
+        if x and result and part and _is_partial_write(node, part) and result not in graph.outputs:
+            renames[result] = x
+            changed.append((part.whole, original))
+            node = _as_update(node, part)
         elif node.writes:
-            blocks = {var: each for var, each in blocks.items() if var not in node.writes}
-        elif result and block and (numbers := _only_numbers(node)):
-            blocks[result] = _InputSlice(block.whole, block.numbers + numbers, node)
+            slices = {var: each for var, each in slices.items() if var not in node.writes}
+        elif result and part and (numbers := _only_numbers(node)):
+            slices[result] = _InputSlice(part.whole, part.numbers + numbers, node)
         for var in dict.fromkeys(node.inputs) if changed else ():
             # A view that is taken again need not live through the writes before.
-            if var in blocks and (view := blocks[var].view):
+            if var in slices and (view := slices[var].view):
                 fresh = Var(f"{var}_{position}", var.meta)
-                yield _on_whole(replace(view, outputs=(fresh,)), blocks[var], ()), original
+                yield _on_whole(replace(view, outputs=(fresh,)), slices[var], ()), original
                 node = renamed(node, {var: fresh})
         yield node, original
     for x, original in changed:
-        yield functionalize.change_count(x, graph), original
+        yield functionalize.version_bump(x, graph), original
 
 
-def _is_put(node: Node, block: _InputSlice) -> bool:
-    is_plain = node.op.inplace_update and node.writes and not tapes.sources(node)
-    return bool(is_plain and (node.op.subscripts or not block.view))
+def _is_partial_write(node: Node, part: _InputSlice) -> bool:
+    is_plain = node.op.inplace_update and node.writes and not tapes.differentiable_inputs(node)
+    return bool(is_plain and (node.op.subscripts or not part.view))
 
 
 def _only_numbers(node: Node) -> tuple[Size, ...]:
@@ -67,19 +79,17 @@ def _only_numbers(node: Node) -> tuple[Size, ...]:
     return keys if leading_numbers(keys) == keys else ()
 
 
-def _as_update(node: Node, block: _InputSlice) -> Node:
+def _as_update(node: Node, part: _InputSlice) -> Node:
     node = replace(
         node, outputs=(), views=False, op=replace(node.op, writes=None, has_results=False)
     )
     return (
-        replace(_on_whole(node, block, keys_of(node)), writes=(block.whole,))
-        if block.view
-        else node
+        replace(_on_whole(node, part, keys_of(node)), writes=(part.whole,)) if part.view else node
     )
 
 
-def _on_whole(node: Node, block: _InputSlice, keys: tuple[Any, ...]) -> Node:
-    """A subscript of the block as one of the input."""
-    index = (*block.numbers, *keys)
-    params = {**(node.params or {}), "x": block.whole, "index": index}
-    return replace(node, args=(block.whole, index, *node.args[2:]), params=params)
+def _on_whole(node: Node, part: _InputSlice, keys: tuple[Any, ...]) -> Node:
+    """Rewrite the subscript `part[keys]` as a subscript of the whole input."""
+    index = (*part.numbers, *keys)
+    params = {**(node.params or {}), "x": part.whole, "index": index}
+    return replace(node, args=(part.whole, index, *node.args[2:]), params=params)

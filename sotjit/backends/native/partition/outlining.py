@@ -1,4 +1,14 @@
-"""Cuts a long segment where it repeats itself, so that one compiled block serves many times."""
+"""Cuts a long segment where it repeats itself, so that one compiled block serves many times.
+
+Tracing unrolls loops, and compile time grows with the number of nodes. This finds the longest
+periodic run of fingerprints, and cuts it where the fewest bytes cross. Numbers that differ from
+block to block become arguments:
+
+    h = layer(h, w0, cache[0])         block(h, w, n) = layer(h, w, cache[n])
+    h = layer(h, w1, cache[1])   ->    h = block(h, w0, 0)
+    h = layer(h, w2, cache[2])         h = block(h, w1, 1)
+    ...                                ...
+"""
 
 from __future__ import annotations
 
@@ -23,33 +33,37 @@ _PERIODS_TRIED = 16
 
 
 class OutlinedBlock(NamedTuple):
+    """A run of nodes that is compiled as one call. `arguments` has the values of its symbols."""
+
     nodes: list[Node]
-    # For each number in the nodes' forms: itself, or a symbol if other blocks have another there.
+    # For each number in the fingerprints: itself, or a symbol if it differs among the blocks.
     numbers: list[int | float | Sym]
     arguments: dict[Sym, int | float]
 
     def lifted(self) -> list[Node]:
-        """The nodes with those symbols. Only their `params` have them."""
+        """Return the nodes with symbols for the numbers that vary. Only their `params` change."""
         rest = iter(self.numbers)
         return [replace(x, params=with_numbers(x, lambda _: next(rest))) for x in self.nodes]
 
 
-def blocks_of(nodes: list[Node], forms: Mapping[Node, Fingerprint]) -> Iterator[OutlinedBlock]:
-    """A backward pass needs its whole tape, so a segment that has one stays whole."""
-    can_cut = len(nodes) > _LEAST_SAVING and not any(map(functionalize.is_autograds, nodes))
-    if not (cuts := can_cut and _cuts(nodes, forms)):
-        yield from _with_symbols([nodes], forms) if nodes else ()
+def blocks_of(
+    nodes: list[Node], fingerprints: Mapping[Node, Fingerprint]
+) -> Iterator[OutlinedBlock]:
+    """Split a segment's nodes into blocks. One with an in-graph backward pass stays whole."""
+    can_cut = len(nodes) > _LEAST_SAVING and not any(map(functionalize.is_autograd_node, nodes))
+    if not (cuts := can_cut and _cuts(nodes, fingerprints)):
+        yield from _with_symbols([nodes], fingerprints) if nodes else ()
         return
-    yield from blocks_of(nodes[: cuts[0]], forms)
-    yield from _with_symbols([nodes[a:b] for a, b in itertools.pairwise(cuts)], forms)
-    yield from blocks_of(nodes[cuts[-1] :], forms)
+    yield from blocks_of(nodes[: cuts[0]], fingerprints)
+    yield from _with_symbols([nodes[a:b] for a, b in itertools.pairwise(cuts)], fingerprints)
+    yield from blocks_of(nodes[cuts[-1] :], fingerprints)
 
 
-def _cuts(nodes: Sequence[Node], forms: Mapping[Node, Fingerprint]) -> range:
+def _cuts(nodes: Sequence[Node], fingerprints: Mapping[Node, Fingerprint]) -> range:
     """Where the blocks of the longest repetition start, and where the last one ends."""
     kinds: dict[object, int] = {}
     has_updates = any(map(updates, nodes))  # Their eager calls may be needed, with plain numbers.
-    keys = ((forms[x].text, has_updates and repr(forms[x].numbers)) for x in nodes)
+    keys = ((fingerprints[x].text, has_updates and repr(fingerprints[x].numbers)) for x in nodes)
     row = np.array([kinds.setdefault(key, len(kinds)) for key in keys])
     best = range(0)
     for period in _likely_periods(row.tolist()):
@@ -67,22 +81,23 @@ def _cuts(nodes: Sequence[Node], forms: Mapping[Node, Fingerprint]) -> range:
 
 
 def _saving(cuts: range) -> int:
+    """The number of nodes that need no compiling, as their block repeats the first."""
     return max(len(cuts) - 2, 0) * cuts.step
 
 
 def _likely_periods(row: Sequence[int]) -> list[int]:
-    """The commonest distances to the last few nodes of the same kind."""
+    """Guess the periods of `row`, from the commonest distances between equal elements."""
     earlier: dict[int, collections.deque[int]] = {}
     distances: list[int] = []
     for at, kind in enumerate(row):
-        places = earlier.setdefault(kind, collections.deque(maxlen=8))
-        distances += [at - place for place in places]
-        places.append(at)
+        positions = earlier.setdefault(kind, collections.deque(maxlen=8))
+        distances += [at - position for position in positions]
+        positions.append(at)
     return sorted(each for each, _ in collections.Counter(distances).most_common(_PERIODS_TRIED))
 
 
 def _crossing_bytes(nodes: Sequence[Node]) -> list[int]:
-    """For each place between nodes, the size of what is made before it and read after it.
+    """For each gap between nodes, the bytes of the tensors made before it and read after it.
 
     A tensor that lives through many blocks adds about the same everywhere.
     """
@@ -97,9 +112,9 @@ def _crossing_bytes(nodes: Sequence[Node]) -> list[int]:
 
 
 def _with_symbols(
-    parts: Sequence[list[Node]], forms: Mapping[Node, Fingerprint]
+    parts: Sequence[list[Node]], fingerprints: Mapping[Node, Fingerprint]
 ) -> Iterator[OutlinedBlock]:
-    rows = [[number for node in part for number in forms[node].numbers] for part in parts]
+    rows = [[number for node in part for number in fingerprints[node].numbers] for part in parts]
     symbols: dict[str, Sym] = {}
     shared: list[int | float | Sym] = []
     for column in zip(*rows):

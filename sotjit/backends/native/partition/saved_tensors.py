@@ -1,19 +1,20 @@
-"""What eager's backward pass holds, so that a native one holds little more."""
+"""Finds the tensors that eager's autograd keeps alive, which cost a segment no extra memory."""
 
 from __future__ import annotations
 
-from typing import TypeAlias
-
 from sotjit.graph import tapes
-from sotjit.graph.ir import Graph, Node, Var
-
-NodeOrSegment: TypeAlias = Node | list[Node]  # An eager node or a segment.
+from sotjit.graph.ir import Graph, Var
 
 
-def held_by_history(graph: Graph) -> set[Var]:
-    """Eager frees a history that no result, write or backward pass has."""
+def saved_by_live_history(graph: Graph) -> set[Var]:
+    """Return the saved tensors of the history behind any output, write or backward pass.
+
+    Eager frees the rest of the history, and what it has saved, while the function runs.
+    """
     users = [node for node in graph.nodes if node.writes or tapes.is_gradients(node)]
-    ends = [*graph.outputs, *(var for node in users for var in node.inputs)]
+    roots = [*graph.outputs, *(var for node in users for var in node.inputs)]
     return {
-        var for node in (*users, *tapes.behind(graph.nodes, ends)) for var in node.saved_tensors
+        var
+        for node in (*users, *tapes.history_of(graph.nodes, roots))
+        for var in node.saved_tensors
     }

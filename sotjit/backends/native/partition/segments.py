@@ -1,25 +1,40 @@
 """Decides which nodes run natively, and gathers them into segments between the eager ones.
 
-A segment has fresh outputs, and changes an input only as a whole, as an optimizer does. So a view
-or a write stays eager wherever its aliasing could be seen.
+A node is native if it has a lowering and escape analysis allows it. Each segment is one call, and
+nothing fuses across its edges, so an eager node is moved before or after a segment where it can be.
+If `fft` has no lowering:
+
+    a = x * 2             f = fft(x)              eager, moved up
+    f = fft(x)      ->    a, b = segment(x)       x * 2 and tanh, fused
+    b = tanh(a)           g = fft(a)              eager
+    g = fft(a)
+
+An eager node splits a segment only if it depends on it and a later native node needs its result, if
+its writes, random draws or errors must stay in order, or if moving it would hold too much memory.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Container, Hashable, Iterator, Mapping
+from typing import TypeAlias
 
 from sotjit.backends.joinable import joinable
 from sotjit.backends.native import precision
 from sotjit.backends.native.partition import functionalize, saved_tensors
-from sotjit.backends.native.partition.escape_analysis import kept_elsewhere, observable, updates
+from sotjit.backends.native.partition.escape_analysis import (
+    escaping_nodes,
+    updates,
+    views_saved_elsewhere,
+)
 from sotjit.backends.native.partition.fingerprint import Fingerprint
-from sotjit.backends.native.partition.saved_tensors import NodeOrSegment
 from sotjit.graph import aliases, tapes
 from sotjit.graph.dtypes import DTYPES
 from sotjit.graph.ir import Graph, Node, Var
 from sotjit.prims import build, lowerings
 from sotjit.prims.attributes import Lambda
 from sotjit.prims.lowerings import Lowering
+
+NodeOrSegment: TypeAlias = Node | list[Node]  # An eager node or a segment.
 
 _MOST_WAITING = 2**23  # Bytes.
 
@@ -29,19 +44,20 @@ def used_in(graph: Graph) -> set[Var]:
 
 
 def is_plain(var: Var, dtypes: Container[str] = DTYPES) -> bool:
+    """Whether native code can hold the tensor: on the CPU, of a known dtype and size, not empty."""
     meta = var.meta
     return meta.dtype in dtypes and meta.device == "cpu" and not {None, 0} & set(meta.shape)
 
 
 class _Lowerer:
-    """Lowers one node of each form."""
+    """Lowers nodes, and reuses one lowering for all nodes with the same fingerprint."""
 
-    def __init__(self, graph: Graph, mode: str, forms: Mapping[Node, Fingerprint]) -> None:
-        self.used, self.mode, self.forms = used_in(graph), mode, forms
+    def __init__(self, graph: Graph, mode: str, fingerprints: Mapping[Node, Fingerprint]) -> None:
+        self.used, self.mode, self.fingerprints = used_in(graph), mode, fingerprints
         self.known: dict[Hashable, tuple[Lowering | None, list[Var]]] = {}
 
     def lower(self, node: Node) -> Lowering | None:
-        text, numbers, tensors = self.forms[node]
+        text, numbers, tensors = self.fingerprints[node]
         key = text, repr(numbers), *(var in self.used for var in node.outputs)
         if key not in self.known:
             self.known[key] = _lower(node, self.used, precision.is_half(node, self.mode)), tensors
@@ -54,7 +70,10 @@ class _Lowerer:
 
 
 def _lower(node: Node, used: set[Var], half: bool) -> Lowering | None:
-    """None unless a rule gives every result that is used, with a gradient where eager has one."""
+    """Return the node's lowering, or None if it must run eagerly.
+
+    A lowering must give every result that is used, with a gradient exactly where eager has one.
+    """
     results = [var for var in node.outputs if var and (var in used or var is node.outputs[0])]
     dtypes = lowerings.dtypes_of(node)
     if node.random or not all(is_plain(x, dtypes) for x in [*lowerings.operands(node), *results]):
@@ -69,70 +88,82 @@ def _lower(node: Node, used: set[Var], half: bool) -> Lowering | None:
 
 
 def plan(
-    graph: Graph, mode: str, forms: Mapping[Node, Fingerprint], eager: Container[Node] = ()
+    graph: Graph, mode: str, fingerprints: Mapping[Node, Fingerprint], eager: Container[Node] = ()
 ) -> tuple[dict[Node, Lowering], list[NodeOrSegment]]:
-    """The nodes that run natively, each lowered for the precision `mode`, and the `segments`.
+    """Return the native nodes with their lowerings, and the order of segments and eager nodes.
 
-    Unless each backward pass has its whole tape in its own segment, Paddle's autograd runs them.
+    `mode` is the `precision` option, and the nodes in `eager` stay eager. This also chooses between
+    the in-graph and the replayed route of `docs/gradients.md`.
     """
-    lowerer = _Lowerer(graph, mode, forms)
+    lowerer = _Lowerer(graph, mode, fingerprints)
     tried = {node: lowerer.lower(node) for node in joinable(graph.nodes) if node not in eager}
     lowered = {node: lowering for node, lowering in tried.items() if lowering}
-    if passes := {
-        node: Lowering(node.inputs, {}, Lambda((), ()))  # `lowering` knows these.
-        for node in filter(functionalize.is_autograds, graph.nodes)
+    if autograd_nodes := {
+        node: Lowering(node.inputs, {}, Lambda((), ()))  # `lower_segment` expands these.
+        for node in filter(functionalize.is_autograd_node, graph.nodes)
         if all(map(is_plain, node.inputs))
     }:
-        native, parts = _arranged(graph, lowered | passes)
-        if _holds_its_tapes(graph, parts):
-            return native, parts
-    return _arranged(graph, lowered)
+        native, parts = _arranged(graph, lowered | autograd_nodes)
+        if _backward_fits_in_graph(graph, parts):
+            return native, parts  # The in-graph route.
+    return _arranged(graph, lowered)  # Any `gradients` node is replayed on Paddle's autograd.
 
 
 def _arranged(
     graph: Graph, lowered: dict[Node, Lowering]
 ) -> tuple[dict[Node, Lowering], list[NodeOrSegment]]:
-    seen = set(observable(graph, lowered))
-    held = saved_tensors.held_by_history(graph)
+    """Drop the lowered nodes whose aliasing would be visible, and form segments of the rest."""
+    escaping = set(escaping_nodes(graph, lowered))
+    saved = saved_tensors.saved_by_live_history(graph)
     while True:
-        native = {node: lowering for node, lowering in lowered.items() if node not in seen}
-        parts = list(_segments(graph, native, held))
-        if not (views := set(kept_elsewhere(graph, _homes(parts)))):
+        native = {node: lowering for node, lowering in lowered.items() if node not in escaping}
+        parts = list(_segments(graph, native, saved))
+        if not (views := set(views_saved_elsewhere(graph, _segment_numbers(parts)))):
             return native, parts
-        seen |= views
+        escaping |= views
 
 
-def _homes(parts: list[NodeOrSegment]) -> dict[Node, int]:
-    """The segment of each native node."""
+def _segment_numbers(parts: list[NodeOrSegment]) -> dict[Node, int]:
+    """Map each native node to a number that identifies its segment."""
     return {node: id(part) for part in parts if isinstance(part, list) for node in part}
 
 
-def _holds_its_tapes(graph: Graph, parts: list[NodeOrSegment]) -> bool:
-    home = _homes(parts)
-    leaves = {node.outputs[0]: home[node] for node in home if node.op is functionalize.NEW_LEAF}
+def _backward_fits_in_graph(graph: Graph, parts: list[NodeOrSegment]) -> bool:
+    """Whether each `gradients` node is in one segment with its tape, and each new leaf with its
+    users.
+    """
+    segment_of = _segment_numbers(parts)
+    leaves = {
+        node.outputs[0]: segment_of[node]
+        for node in segment_of
+        if node.op is functionalize.NEW_LEAF
+    }
     for node in graph.nodes:
-        if any(leaves.get(var, home.get(node)) != home.get(node) for var in node.inputs):
+        if any(
+            leaves.get(var, segment_of.get(node)) != segment_of.get(node) for var in node.inputs
+        ):
             return False
         if tapes.is_gradients(node):
-            places = {home.get(each) for each in (node, *tapes.tape_of(graph.nodes, node))}
-            if None in places or len(places) > 1:
+            found = {segment_of.get(each) for each in (node, *tapes.tape_of(graph.nodes, node))}
+            if None in found or len(found) > 1:
                 return False
     return True
 
 
-def _bytes(var: Var) -> int:
-    """A size that is not fixed may turn out large."""
+def _bytes_or_more(var: Var) -> int:
+    """The tensor's traced size in bytes, or a generous floor if its shape is symbolic."""
     shape, size = var.meta.shape, var.meta.traced_bytes
     return size if all(type(n) is int for n in shape) else max(size, _MOST_WAITING // 8)
 
 
 def _segments(
-    graph: Graph, native: Collection[Node], kept: Container[Var]
+    graph: Graph, native: Collection[Node], saved: Container[Var]
 ) -> Iterator[NodeOrSegment]:
-    """The eager nodes and the segments, in an order that does what the graph does.
+    """Yield the eager nodes and the segments, in an order with the same effects as the graph's.
 
-    An eager node goes before the open segment or after it where it can, and only otherwise ends it.
-    But tensors wait in memory for it then, and the segment also ends once those are too many.
+    An eager node goes before or after the open segment where it can, and otherwise ends it. Moving
+    a node keeps tensors alive for longer, so the segment also ends once those exceed
+    `_MOST_WAITING`. The `saved` tensors do not count, as autograd holds them anyway.
     """
     waiting = 0  # Bytes.
     alias_sets = aliases.alias_sets(graph)
@@ -153,10 +184,14 @@ def _segments(
             if waits and not (barrier or node.random or node.fallible):
                 after.append(node)
                 later.update(node.outputs)
-                waiting += sum(_bytes(var) for var in needs if var in inside and var not in kept)
+                waiting += sum(
+                    _bytes_or_more(var) for var in needs if var in inside and var not in saved
+                )
                 continue
             if segment:
-                waiting += sum(_bytes(var) for var in node.outputs if var and var not in kept)
+                waiting += sum(
+                    _bytes_or_more(var) for var in node.outputs if var and var not in saved
+                )
             waits = waits or barrier
         elif not node.op.has_results:
             waits = bool(after)

@@ -1,4 +1,7 @@
-"""Rules for `backward` and `paddle.grad`, where all the history that they need is in the graph."""
+"""Traces `backward` and `paddle.grad` as `gradients` nodes, or breaks the graph.
+
+Every `Break` here leads to the graph-break route of `docs/gradients.md`.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ from sotjit.paddle_compat.autograd import engine
 from sotjit.semantics.paddle.autograd import saved_hooks
 from sotjit.semantics.paddle.autograd.gradient_slots import (
     require_plain_leaf,
-    require_whole_steps,
+    require_training_capture,
     slot_of,
 )
 from sotjit.semantics.paddle.autograd.history import PyLayerCall
@@ -37,7 +40,7 @@ def _tensors(value: Any, name: str) -> list[Any]:
 
 
 def _roots(t: Tracer, outputs: Value, seeds: Value, name: str) -> Roots:
-    require_whole_steps(t, name)
+    require_training_capture(t, name)
     saved_hooks.require_no_hooks(t)
     tensors = _tensors(outputs, name)
     roots = list(zip(tensors, _tensors(seeds, name) or [None] * len(tensors)))
@@ -51,24 +54,24 @@ def _roots(t: Tracer, outputs: Value, seeds: Value, name: str) -> Roots:
 
 
 class _BackwardPass:
-    """One backward pass. Each `PyLayer` on its way adds further roots, from the latest on."""
+    """Traces one backward pass. The `backward` of each `PyLayer` on its way adds further roots."""
 
     def __init__(self, t: Tracer, roots: Roots, blocked: Listed[Tensor], name: str) -> None:
         self.t, self.roots, self.blocked, self.name = t, roots, blocked, name
         self.history, self.nodes = t.recorder.history, t.heap.builder.nodes
-        self.customs: list[PyLayerCall] = []  # Those whose gradients are among the roots.
+        self.pylayer_calls: list[PyLayerCall] = []  # Those whose gradients are among the roots.
         # For each input of those, its gradient's `stop_gradient`, and the results of the PyLayer.
         self.returned: dict[Var | None, tuple[bool, list[Var]]] = {}
 
     def tape(self) -> list[Node]:
         outputs = [y.var for y, _ in self.roots]
-        return tapes.behind(self.nodes, outputs, {x.var for x in self.blocked})
+        return tapes.history_of(self.nodes, outputs, {x.var for x in self.blocked})
 
-    def ends(self) -> list[Tensor]:
-        """The leaves that it reaches."""
+    def leaves(self) -> list[Tensor]:
+        """Return the leaves that the backward pass reaches. Break at a hook or at older history."""
         found = []
         blocked = {x.var for x in self.blocked}
-        for var in tapes.ends_of(self.tape(), [y.var for y, _ in self.roots]):
+        for var in tapes.leaves_of(self.tape(), [y.var for y, _ in self.roots]):
             if var in blocked:
                 continue
             tensor = self.history.leaves.get(var) or self.t.heap.inputs.get(var)
@@ -78,32 +81,36 @@ class _BackwardPass:
             found.append(tensor)
         return found
 
-    def pass_customs(self) -> None:
-        for custom in reversed(self.history.customs):
-            if reached := [leaf for leaf in custom.leaves if leaf in self.ends()]:
-                if not self.history.can_pass(custom, self.tape()):
+    def trace_pylayers(self) -> None:
+        """Trace the `backward` of each `PyLayer` that is reached, from the latest call back."""
+        for call in reversed(self.history.pylayer_calls):
+            if reached := [leaf for leaf in call.leaves if leaf in self.leaves()]:
+                if not self.history.can_differentiate(call, self.tape()):
                     raise Break(graph_breaks.AUTOGRAD, f"{self.name} through this PyLayer")
                 found = dict(zip(reached, self.run(reached, retain=True, create=False)))
-                self.roots = self.roots + self._back_through(custom, found)
-                self.customs.append(custom)
-                custom.is_used = True
+                self.roots = self.roots + self._back_through(call, found)
+                self.pylayer_calls.append(call)
+                call.is_used = True
 
-    def _back_through(self, custom: PyLayerCall, found: dict[Tensor, Tensor | None]) -> Roots:
+    def _back_through(self, call: PyLayerCall, found: dict[Tensor, Tensor | None]) -> Roots:
         journal = self.t.heap.journal
         first, effects = len(self.nodes), len(journal)
-        roots = custom.backward(found)
+        roots = call.backward(found)
         shows = len(journal) > effects or any(node.random for node in self.nodes[first:])
-        if shows and len(self.history.customs) > 1:  # Paddle may take them in another order.
+        if shows and len(self.history.pylayer_calls) > 1:  # Paddle may take them in another order.
             raise Break(graph_breaks.AUTOGRAD, f"{self.name} through PyLayers with side effects")
         for x, gradient in roots:
-            self.returned[x.var] = not (gradient and is_tracked(gradient)), custom.results
+            self.returned[x.var] = not (gradient and is_tracked(gradient)), call.results
         return roots
 
     def stops_gradient(self, leaf: Tensor) -> bool:
-        """A leaf's gradient has the flag of its first term. Only a `PyLayer`'s can be True."""
+        """Return the `stop_gradient` that eager gives the leaf's `.grad`.
+
+        It is that of the first gradient to arrive, and only one from a `PyLayer` can have it set.
+        """
         if not any(flag for flag, _ in self.returned.values()):
             return False
-        users = (node for node in self.tape() if leaf.var in tapes.sources(node))
+        users = (node for node in self.tape() if leaf.var in tapes.differentiable_inputs(node))
         terms = [self.returned.get(x.outputs[0]) or (False, x.outputs) for x in users]
         flag, last = terms[-1] if terms else (False, ())
         for results in (results for other, results in terms if other != flag):
@@ -115,9 +122,10 @@ class _BackwardPass:
         return flag
 
     def run(self, wrt: list[Tensor], retain: bool, create: bool) -> list[Tensor | None]:
+        """Record a `gradients` node from the roots to `wrt`, and return its results."""
         # Were one of them also another input, its gradient would have further terms.
         self.t.heap.unaliased.update((x, None) for x in (*wrt, *self.blocked) if x.source)
-        tape = tapes.after(self.tape(), [x.var for x in wrt])
+        tape = tapes.reaching(self.tape(), [x.var for x in wrt])
         if sparse := next((node for node in tape if node.op.sparse_gradient), None):
             raise Break(graph_breaks.SPARSE_GRADIENT, f"{self.name} through {sparse.name}")
         if not self.history.is_intact(tape):
@@ -138,14 +146,14 @@ def backward(
         return None
     if read_now(t, paddle.distributed.is_initialized).python():  # Its hooks cannot all be seen.
         raise Break(graph_breaks.AUTOGRAD, "backward in a distributed job")
-    way = _BackwardPass(t, _roots(t, outputs, seeds, "backward"), (), "backward")
-    way.pass_customs()
-    way.history.require_no_zero_seeds([y.var for y, _ in way.roots])
-    own = {leaf for custom in way.customs for leaf in custom.leaves}
-    ends = way.ends()
-    for leaf, gradient in zip(ends, way.run(ends, retain.python(), create=False)):
+    backward_pass = _BackwardPass(t, _roots(t, outputs, seeds, "backward"), (), "backward")
+    backward_pass.trace_pylayers()
+    backward_pass.history.require_no_zero_seeds([y.var for y, _ in backward_pass.roots])
+    own = {leaf for call in backward_pass.pylayer_calls for leaf in call.leaves}
+    leaves = backward_pass.leaves()
+    for leaf, gradient in zip(leaves, backward_pass.run(leaves, retain.python(), create=False)):
         if gradient and leaf not in own:
-            slot_of(t, leaf, "backward").add(gradient, way.stops_gradient(leaf))
+            slot_of(t, leaf, "backward").add(gradient, backward_pass.stops_gradient(leaf))
     return NONE
 
 
@@ -163,14 +171,20 @@ def partial_grad(
     dump: Value = NONE,
 ) -> Value | None:
     name = "paddle.grad"
-    way = _BackwardPass(t, _roots(t, outputs, seeds, name), _tensors(blocked, name), name)
+    backward_pass = _BackwardPass(t, _roots(t, outputs, seeds, name), _tensors(blocked, name), name)
     wrt = _tensors(inputs, name)
-    unusual = len(set(wrt)) < len(wrt) or not set(wrt).isdisjoint(way.blocked)
+    unusual = len(set(wrt)) < len(wrt) or not set(wrt).isdisjoint(backward_pass.blocked)
     if unusual or not is_none(dump) or any(x.var.meta.stop_gradient for x in wrt):
         raise Break(graph_breaks.AUTOGRAD, name)
-    if any(leaf in custom.leaves for leaf in way.ends() for custom in way.history.customs):
+    if any(
+        leaf in call.leaves
+        for leaf in backward_pass.leaves()
+        for call in backward_pass.history.pylayer_calls
+    ):
         raise Break(graph_breaks.AUTOGRAD, f"{name} through a PyLayer")
-    found = way.run(wrt, retain=True, create=create.python())  # Paddle frees only its own copy.
+    found = backward_pass.run(
+        wrt, retain=True, create=create.python()
+    )  # Paddle frees only its own copy.
     if None in found and not allow_unused.python():
         raise t.error(ValueError)
     return Sequence(t.heap, list, [tensor or NONE for tensor in found])

@@ -9,8 +9,12 @@ In Paddle, a leaf has a slot for one gradient and a *fake-empty* mark:
 | `clear_gradient(False)`, `grad = None` | Loses its memory, also for whoever holds it | Stays |
 | `grad = value` | Overwritten in place | Stays |
 
-A `GradientSlot` follows these events, and only their outcome is written back after the graph. So in
-`backward(); step(); clear_grad()` no gradient is ever stored: the slot just gets zeros.
+A `GradientSlot` follows these events, and only their outcome is written back after the graph. So a
+whole step never stores a gradient in `.grad`:
+
+    loss.backward()               in the graph:  g = gradients([loss], wrt=[w])
+    optimizer.step()        ->                   sgd_(w, g)
+    optimizer.clear_grad()        after it:      w.grad is zeros, and marked
 """
 
 from __future__ import annotations
@@ -42,7 +46,7 @@ _CLEARED = GradientState.FAKE_EMPTY, GradientState.FAKE_EMPTY | GradientState.PR
 
 
 class GradientSlot(Value):
-    """Building it leaves the real gradient as the traced code has."""
+    """The traced state of one leaf's `.grad`. Reconstructing it updates the real leaf."""
 
     def __init__(self, t: Tracer, owner: Tensor) -> None:
         self.t, self.owner, self.before = t, owner, GradientState(0)
@@ -60,7 +64,7 @@ class GradientSlot(Value):
         self.leftover: bool | None = None  # The `stop_gradient` of a released new gradient.
 
     def require_state(self) -> None:
-        """Guard all of `before`, unless a backward pass has replaced whatever was there."""
+        """Guard on the real gradient's state before the graph, unless it has been replaced."""
         if self.owner.source and not self.is_guarded:
             guards, self.is_guarded = self.t.heap.guards, True
             label = Name(f"the state of {guards.name(self.owner.source).text}.grad")
@@ -68,7 +72,11 @@ class GradientSlot(Value):
             guards.require(Is(state, self.before))
 
     def require_state_for_backward(self) -> None:
-        """A marked gradient is replaced unseen, so a whole step needs only a quick guard."""
+        """Guard on what a backward pass needs to know of the real gradient.
+
+        A fake-empty gradient is replaced unread, so a quick check of the mark and the hooks is
+        enough.
+        """
         source = self.owner.source
         if self.is_guarded or not source or self.before not in _CLEARED:
             self.require_state()
@@ -91,7 +99,7 @@ class GradientSlot(Value):
         return self.tensor
 
     def add(self, gradient: Tensor, stop_gradient: bool) -> None:
-        """As a backward pass does."""
+        """Accumulate a gradient as a backward pass does, or replace an absent or cleared one."""
         if self.is_present and not self.is_fake_empty:
             self._require_like(gradient)
             self._write(self._run(c_ops.add, self._present(), gradient))
@@ -107,6 +115,7 @@ class GradientSlot(Value):
             self._replace(self._run(c_ops.assign, value), self._leftover_flag())
 
     def clear(self) -> None:
+        """Trace `clear_gradient()`, which zeroes the gradient and marks it fake-empty."""
         if not self.is_present:
             return
         if self.tensor or self._is_held():
@@ -118,6 +127,7 @@ class GradientSlot(Value):
         self.is_fake_empty = GradientState.NO_LEAF not in self.before
 
     def release(self) -> None:
+        """Trace `clear_gradient(False)`, which frees the gradient's memory."""
         if not self.is_present:
             return
         if tensor := self.tensor:
@@ -158,7 +168,7 @@ class GradientSlot(Value):
             )
 
     def _write(self, value: Value) -> None:
-        """In place, for whoever else holds the gradient."""
+        """Overwrite the gradient in place, so that other references to it see the change."""
         self._run(write_over, self._present(), value)
 
     def _writes(self) -> int:
@@ -169,7 +179,11 @@ class GradientSlot(Value):
             return self.t.recorder.record(target, args, {})
 
     def _is_held(self) -> bool:
-        """If so, the old gradient may also be another input. Writing to it is right either way."""
+        """Whether the program has another reference to the old gradient, which may then be an
+        input.
+
+        Only the answer False needs a guard, as writing to the gradient is right either way.
+        """
         source, real = self.owner.source, self.owner.real
         assert source
         # An earlier attempt at this trace may hold it by now, so the first answer stands.
@@ -181,7 +195,11 @@ class GradientSlot(Value):
         return False
 
     def _leftover_flag(self) -> bool:
-        """Assignment refills a released gradient, so that has its flag and must have no holder."""
+        """Return the `stop_gradient` that a gradient gets when it is assigned to an empty slot.
+
+        Paddle refills the released tensor, whose flag stays. The graph breaks if that may be
+        referenced.
+        """
         source, real = self.owner.source, self.owner.real
         if self.leftover is not None or not source:
             return self.leftover is not False
@@ -195,13 +213,13 @@ class GradientSlot(Value):
         return flag
 
     def _forbid_later_use(self, tensor: Tensor) -> None:
-        """In eager, whatever holds a released gradient is left with no data."""
+        """Break if a released gradient is used later or returned, as eager frees its data."""
         builder, origin = self.t.heap.builder, self.t.origin()
-        memory, first = builder.alias_sets[tensor.var], len(builder.nodes)
+        alias_set, first = builder.alias_sets[tensor.var], len(builder.nodes)
 
         def check(outputs: list[Var]) -> None:
             later = self.t.recorder.history.last_uses
-            if any(var in outputs or later.get(var, -1) >= first for var in memory.tensors):
+            if any(var in outputs or later.get(var, -1) >= first for var in alias_set.tensors):
                 raise Break(
                     graph_breaks.AUTOGRAD, "releasing a gradient that is still in use", origin
                 )
@@ -209,7 +227,9 @@ class GradientSlot(Value):
         self.t.recorder.history.checks.append(check)
 
     def _require_unheld(self, origin: Origin, outputs: list[Var]) -> None:
-        """For zeros that are not stored, as whatever holds them must share them with the slot."""
+        """Break if a cleared gradient is an output, as it would not share memory with the slot's
+        zeros.
+        """
         if (
             not self.t.heap.builder.alias_sets[self._present().var]
             .tensors.keys()
@@ -243,14 +263,16 @@ def _stops_gradient(tensor: Tensor) -> bool:
     return tensor.var.meta.stop_gradient and not tensor.is_gradient
 
 
-def require_whole_steps(t: Tracer, name: str) -> None:
+def require_training_capture(t: Tracer, name: str) -> None:
+    """Break unless the backend and this Paddle allow training code to be captured."""
     if not (t.options.captures_training and leaf_state.is_readable()):
         raise Break(graph_breaks.AUTOGRAD, name)
     t.heap.forbid_summaries()
 
 
 def slot_of(t: Tracer, tensor: Tensor, name: str) -> GradientSlot:
-    require_whole_steps(t, name)
+    """Return the tensor's gradient slot, with the guards that the operation `name` needs."""
+    require_training_capture(t, name)
     if tensor.gradient is None:
         tensor.gradient = GradientSlot(t, tensor)
     if name == "backward":
@@ -263,7 +285,10 @@ def slot_of(t: Tracer, tensor: Tensor, name: str) -> GradientSlot:
 
 
 def require_plain_leaf(t: Tracer, tensor: Tensor, name: str, needs_slot: bool) -> None:
-    """With `needs_slot`, the guard on the slot answers this too."""
+    """Break unless the tensor is a leaf with no hooks, and guard on that.
+
+    With `needs_slot`, the guard on its gradient slot serves for this too.
+    """
     if tensor.has_history or tensor.is_gradient:
         raise Break(graph_breaks.OUTSIDE_HISTORY, name)
     if tensor.source and not tensor.is_plain_leaf:

@@ -24,7 +24,7 @@ def create_state(t: Tracer, /, *args: Value, **kwargs: Value) -> None:
 
 @rule(paddle.optimizer.lr.LRScheduler.__call__)
 def current_rate(t: Tracer, schedule: Value) -> Value:
-    """It is bound to change, so the first translation already takes any."""
+    """Read a scheduler's learning rate as a symbol from the first trace on, as it will change."""
     rate = attributes.get_attribute(t, schedule, "last_lr")
     if isinstance(rate, Constant) and rate.source and t.options.dynamic is not False:
         rate.computed = True
@@ -36,7 +36,7 @@ polyfill(traced.get_all_grads)(traced.get_all_grads_polyfill)
 
 @rule(paddle.static.program_guard)
 def program_guard(t: Tracer, main: Value, startup: Value) -> Value | None:
-    """An optimizer makes the default programs the default ones."""
+    """Trace `program_guard` as a no-op if it is given the default programs, as optimizers do."""
     defaults = paddle.static.default_main_program, paddle.static.default_startup_program
     if [main, startup] != [t.call(t.heap.known(function)) for function in defaults]:
         return None
@@ -45,7 +45,7 @@ def program_guard(t: Tracer, main: Value, startup: Value) -> Value | None:
 
 @rule(traced.dygraph_guard_if_declarative)
 def eager_guard(t: Tracer) -> Value | None:
-    """Following its generator would take many guards, to do nothing."""
+    """Trace this context manager as a no-op in eager mode. Its generator would add many guards."""
     if t.call(t.heap.known(traced.in_to_static_mode)).python():
         return None
     return t.call(t.heap.known(contextlib.nullcontext))
@@ -53,7 +53,7 @@ def eager_guard(t: Tracer) -> Value | None:
 
 @rule(traced.lr_schedule_guard)
 def role_guard(t: Tracer, program: Value, is_with_opt: Value = NONE) -> Value:
-    """It only marks the ops of a static program."""
+    """Trace `_lr_schedule_guard` as a no-op, since it only marks the ops of a static program."""
     return t.call(t.heap.known(contextlib.nullcontext))
 
 

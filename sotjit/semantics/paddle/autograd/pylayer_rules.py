@@ -1,4 +1,8 @@
-"""The rule for `PyLayer`, which decides how a backward pass goes through it."""
+"""Traces `PyLayer.apply`.
+
+`forward` is traced without gradients, and its results become new leaves. When a backward pass
+reaches those, `backward` is traced, and the gradients that it returns seed the `PyLayer`'s inputs.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
 from sotjit.paddle_compat import traced
 from sotjit.paddle_compat.ops import c_ops
-from sotjit.semantics.paddle.autograd.gradient_slots import require_whole_steps
+from sotjit.semantics.paddle.autograd.gradient_slots import require_training_capture
 from sotjit.semantics.paddle.autograd.history import PyLayerCall
 from sotjit.semantics.paddle.tensor_rules import set_stop_gradient
 from sotjit.semantics.python import attributes, operators
@@ -53,7 +57,7 @@ def items_of(value: Value) -> list[Value]:
 
 
 def _tensors(values: list[Value]) -> list[Tensor]:
-    """Tensors within lists would get their gradients in lists."""
+    """Return the tensors among the values. Break at a nested list of tensors."""
     if any(isinstance(x, Tensor) for y in values if isinstance(y, Sequence) for x in y.forced()):
         raise Break(graph_breaks.AUTOGRAD, "a PyLayer with a list of tensors")
     return [value for value in values if isinstance(value, Tensor)]
@@ -65,7 +69,7 @@ def is_tracked(tensor: Tensor) -> bool:
 
 @rule(traced.apply_pylayer)
 def apply(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Value:
-    require_whole_steps(t, "a PyLayer")
+    require_training_capture(t, "a PyLayer")
     inputs, context = _tensors([*args, *kwargs.values()]), Object(t.heap, PyLayerContext)
     context.escape_break = Break(graph_breaks.AUTOGRAD, "a PyLayer whose ctx is kept", t.origin())
     before = [x.var for x in inputs]
@@ -93,7 +97,7 @@ def apply(t: Tracer, cls: Value, /, *args: Value, **kwargs: Value) -> Value:
     backward = functools.partial(_backward, t, cls, context, entries, outputs, starts)
     tracked: Any = {y: t.recorder.record(c_ops.assign, (leaf,), {}) for y, leaf in starts.items()}
     results = [y.var for y in tracked.values()]
-    t.recorder.history.customs.append(
+    t.recorder.history.pylayer_calls.append(
         PyLayerCall([*starts.values()], backward, results, t.origin())
     )
     items = [

@@ -14,7 +14,7 @@ from sotjit.directives.graph_breaks import Break
 from sotjit.graph import tapes
 from sotjit.graph.ir import leaves
 from sotjit.paddle_compat.traced import recompute
-from sotjit.semantics.paddle.autograd.gradient_slots import require_whole_steps, slot_of
+from sotjit.semantics.paddle.autograd.gradient_slots import require_training_capture, slot_of
 from sotjit.semantics.paddle.autograd.pylayer_rules import is_tracked, items_of
 from sotjit.semantics.paddle.autograd.stored_gradients import GradientState
 from sotjit.semantics.python import operators
@@ -34,8 +34,8 @@ def recomputed(
     use_reentrant: Value = TRUE,
     **kwargs: Value,
 ) -> Value:
-    """Eager runs the function twice, so that must come to the same as running it once."""
-    require_whole_steps(t, "recompute")
+    """Trace the function once, and break unless a second run would give the same."""
+    require_training_capture(t, "recompute")
     recorder, nodes = t.recorder, t.heap.builder.nodes
     given = (item for value in (*args, *kwargs.values()) for item in items_of(value))
     tracked = [x for x in given if isinstance(x, Tensor) and is_tracked(x)]
@@ -64,7 +64,11 @@ def recomputed(
     if not operators.truth(t, use_reentrant):
         return result
     results = [y.var for y in outputs]
-    used = {x for node in tapes.behind(nodes[first:], results) for x in tapes.sources(node)}
+    used = {
+        x
+        for node in tapes.history_of(nodes[first:], results)
+        for x in tapes.differentiable_inputs(node)
+    }
     results += (x.var for x in tracked if x.var not in used and _heeds_empty_gradient(t, x))
     if len(results) > 1:
         recorder.history.joint_results.append((results, t.origin()))
@@ -75,13 +79,19 @@ def recomputed(
 
 
 def _heeds_empty_gradient(t: Tracer, argument: Tensor) -> bool:
-    """An unused argument gets one. Only a leaf with no fake-empty mark is left as it was."""
+    """Whether the empty gradient that eager sends to an unused argument has any effect.
+
+    It has none only on a leaf without the fake-empty mark.
+    """
     slot = slot_of(t, argument, "recompute")
     return argument.has_history or slot.is_fake_empty or GradientState.NO_LEAF in slot.before
 
 
 def _rerun_check(t: Tracer, call: list[Value], first: int) -> Callable[[], None]:
-    """For a call that has just made the nodes from `first` on."""
+    """Return a check that breaks if anything which a recomputed call may read has changed since.
+
+    `call` has the function and its arguments, and `first` is the position of its first node.
+    """
     heap, origin = t.heap, t.origin()
     class_writes = {name: dict(writes) for name, writes in heap.classes.writes.items()}
     stored = [value for writes in class_writes.values() for value in writes.values()]
@@ -89,13 +99,13 @@ def _rerun_check(t: Tracer, call: list[Value], first: int) -> Callable[[], None]
     readable = {x.serial for x in heap.externals.values() if not isinstance(x, Tensor)}
     readable |= _virtual_objects([*call, *heap.mutated, *stored])
     alias_sets = {heap.builder.alias_sets[x] for n in heap.builder.nodes[first:] for x in n.inputs}
-    changes, writes = len(heap.changed), sum(len(memory.writes) for memory in alias_sets)
+    changes, writes = len(heap.changed), sum(len(alias_set.writes) for alias_set in alias_sets)
 
     def check() -> None:
         if (
             not readable.isdisjoint(heap.changed[changes:])
             or heap.classes.writes != class_writes
-            or sum(len(memory.writes) for memory in alias_sets) != writes
+            or sum(len(alias_set.writes) for alias_set in alias_sets) != writes
         ):
             raise Break(
                 graph_breaks.AUTOGRAD, "recompute of a function whose state changes", origin
@@ -105,7 +115,11 @@ def _rerun_check(t: Tracer, call: list[Value], first: int) -> Callable[[], None]
 
 
 def _virtual_objects(roots: Iterable[object]) -> set[int]:
-    """The serials of the roots, and of the objects that the trace has made and they lead to."""
+    """Return the serials of the roots, and of every virtual object that they refer to.
+
+    This follows all attributes, as `Object.parts` leaves out some that code can read through, such
+    as the mapping behind a view or an iterator.
+    """
     found: set[int] = set()
     pending = [(root, True) for root in roots]
     while pending:

@@ -15,7 +15,7 @@ from sotjit.semantics.tracer import Tracer
 
 
 def require_no_hooks(t: Tracer) -> None:
-    """For an op that may save tensors for its gradient, before it is run or recorded."""
+    """Break if `saved_tensors_hooks` are in force. Call this before an op that may save tensors."""
     eager_modes.require_off(t, has_saved_tensors_hooks, graph_breaks.SAVED_HOOKS)
 
 

@@ -31,7 +31,7 @@ _wipers: dict[int, Callable[[], None]] = {}  # By the address of such pages. Eac
 
 
 class GradientState(enum.Flag):
-    """All that a trace goes by in a tensor's place for a gradient."""
+    """The facts about a real tensor's `.grad` that a trace depends on, and guards."""
 
     FAKE_EMPTY = leaf_state.FAKE_EMPTY
     HOOKED = leaf_state.HOOKED
@@ -49,7 +49,7 @@ def state_of(tensor: Any) -> GradientState:
 
 
 def is_plain_leaf(tensor: Any) -> bool:
-    """Whether a gradient that arrives here goes no further, and no hook sees it."""
+    """Whether the tensor is a leaf with no gradient hooks."""
     return bool(tensor.is_leaf and not node_flags(tensor) & leaf_state.HOOKED)
 
 
@@ -60,7 +60,10 @@ def is_held(tensor: Any) -> bool:
 
 
 def flag_for_assignment(tensor: Any) -> bool | None:
-    """The `stop_gradient` that an assigned gradient gets. None if a released one is still held."""
+    """Return the `stop_gradient` that `tensor.grad = value` would give the gradient.
+
+    Returns None if the program still refers to a released gradient, which that would refill.
+    """
     if (grad := stored_gradient(tensor)) is not None:
         return bool(grad.stop_gradient)
     tensor.grad = tensor  # Only a gradient with data can be looked at.
@@ -71,16 +74,16 @@ def flag_for_assignment(tensor: Any) -> bool | None:
 
 
 def store(tensor: Any, value: Any, fake_empty: bool) -> None:
-    """Make the value the gradient, with no copy."""
+    """Make `value` the tensor's gradient, with no copy, and set its fake-empty mark."""
     share_gradient(tensor, value)
     set_fake_empty(tensor, fake_empty)
 
 
 def zeros_storer(meta: Meta, stop_gradient: bool) -> Callable[[Any], None]:
-    """A function that leaves a tensor with a new gradient that was cleared.
+    """Return a function that gives a tensor a zeroed gradient that is marked fake-empty.
 
-    The old gradient serves if it fits and the program does not hold it. A warm step tells that from
-    the bytes that describe the two tensors, as they were when it last did.
+    It reuses the old gradient if that fits and nothing else refers to it. To tell quickly, it
+    compares the raw fields of both tensors with those from the last time that it reused one.
     """
     dtype, fields = versions.tensor_dtype(meta.dtype), leaf_state.dense_fields
     is_large = math.prod(sizes.hint(size) or 0 for size in meta.shape) >= _LARGE

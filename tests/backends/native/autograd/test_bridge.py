@@ -188,7 +188,7 @@ def test_a_thread_frees_long_chains_while_the_main_one_sleeps():
                 h = step(h)
         del h
         step(*tensors([floats(2)], grad=True))
-        alive.append(sum(type(each) is bridge._Tape for each in gc.get_objects()))
+        alive.append(sum(type(each) is bridge._CallState for each in gc.get_objects()))
 
     thread = threading.Thread(target=work)
     thread.start()
