@@ -14,7 +14,8 @@ import paddle
 from sotjit.directives.graph_breaks import Resumption
 from sotjit.interpreter.frame import Frame
 from sotjit.paddle_compat.tensors import only_element
-from sotjit.semantics.paddle.tensor_rules import MEMBERS, is_true
+from sotjit.semantics.paddle.tensor_members import MEMBERS
+from sotjit.semantics.paddle.tensor_rules import is_true
 from sotjit.semantics.tracer import Tracer
 from sotjit.values.base import Emitter, Value
 from sotjit.values.tensors import Tensor

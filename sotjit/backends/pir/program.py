@@ -128,10 +128,10 @@ class Forward(StaticProgram):
                 raise Inexpressible(f"Paddle has no gradient for {op.name()}")
             incoming = map_leaves(lambda v: grads[v.id] if flows(v) else _zeros(v), outputs)
             # An omitted gradient crashes the executor at the next order, so there none is omitted.
-            stops = map_leaves(
+            omitted = map_leaves(
                 lambda v: not (_is_floating(v) if sources else _among(v, tracked)), slots
             )
-            found = pir.call_vjp(op, *map_leaves(read, [_operands(op), outputs]), incoming, stops)
+            found = pir.call_vjp(op, *map_leaves(read, [_operands(op), outputs]), incoming, omitted)
             for value, grad in zip(leaves(slots), leaves(found)):
                 # A gradient op has None for an operand of which it reads only the shape.
                 if not _among(value, tracked) or (grad is None and op.name().endswith("_grad")):

@@ -14,8 +14,8 @@ from sotjit.graph.ops.shape_env import MAX_RANK
 from sotjit.graph.sizes import Sym, hint, product
 from sotjit.paddle_compat import framework, traced
 from sotjit.paddle_compat.ops import c_ops
-from sotjit.semantics.paddle.op_recorder import set_stop_gradient
-from sotjit.semantics.paddle.tensor_rules import MEMBERS, known_data
+from sotjit.semantics.paddle.tensor_members import MEMBERS, set_stop_gradient
+from sotjit.semantics.paddle.tensor_rules import known_data
 from sotjit.semantics.python import operators
 from sotjit.semantics.python.constant_folding import read_now
 from sotjit.semantics.tracer import Tracer, rule

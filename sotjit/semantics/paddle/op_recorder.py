@@ -24,6 +24,7 @@ from sotjit.semantics.paddle.arguments import Arguments
 from sotjit.semantics.paddle.autograd import saved_hooks
 from sotjit.semantics.paddle.autograd.history import AutogradHistory
 from sotjit.semantics.paddle.graph_effects import Effects
+from sotjit.semantics.paddle.tensor_members import set_stop_gradient
 from sotjit.semantics.python.attributes import thread_namespace
 from sotjit.semantics.python.constant_folding import read_now
 from sotjit.semantics.tracer import Tracer
@@ -48,12 +49,6 @@ def as_breaks(name: str) -> Iterator[None]:
         raise Break(graph_breaks.RAISES, f"{name}'s {type(error.__cause__).__name__}") from None
     except builder.NotCapturable:
         raise Break(graph_breaks.CALL, f"the op {name}") from None
-
-
-def set_stop_gradient(x: paddle.Tensor, value: bool) -> paddle.Tensor:
-    """Set `x.stop_gradient` and return `x`, so that a graph can record it as an in-place op."""
-    x.stop_gradient = value
-    return x
 
 
 class Recorded(NamedTuple):

@@ -21,7 +21,8 @@ from sotjit.paddle_compat import tensors, traced
 from sotjit.paddle_compat.framework import Place, VarType, item_size, parse_place
 from sotjit.paddle_compat.ops import c_ops
 from sotjit.paddle_compat.versions import Shape, TensorSize, tensor_dtype
-from sotjit.semantics.paddle.op_recorder import as_breaks, set_stop_gradient
+from sotjit.semantics.paddle.op_recorder import as_breaks
+from sotjit.semantics.paddle.tensor_members import MEMBERS, set_stop_gradient
 from sotjit.semantics.python import operators
 from sotjit.semantics.python.builtin_rules import always_breaks
 from sotjit.semantics.python.classes import plain_scalar
@@ -31,7 +32,6 @@ from sotjit.values.base import FALSE, NONE, TRUE, Constant, Emitter, Opaque, Val
 from sotjit.values.containers import Sequence
 from sotjit.values.tensors import Tensor
 
-MEMBERS = dict(vars(paddle.Tensor))
 _RECORDED = """clone contiguous detach __add__ __radd__ __sub__ __rsub__
     __mul__ __rmul__ __div__ __rdiv__ __truediv__ __rtruediv__ __floordiv__ __rfloordiv__ __pow__
     __rpow__ __mod__ __rmod__ __matmul__ __rmatmul__ __gt__ __ge__ __lt__ __le__ __eq__ __ne__"""

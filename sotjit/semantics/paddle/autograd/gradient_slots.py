@@ -36,7 +36,7 @@ from sotjit.paddle_compat.ops import c_ops
 from sotjit.paddle_compat.tensors import share_gradient, stored_gradient
 from sotjit.semantics.paddle.autograd import stored_gradients
 from sotjit.semantics.paddle.autograd.stored_gradients import GradientState
-from sotjit.semantics.paddle.tensor_rules import MEMBERS
+from sotjit.semantics.paddle.tensor_members import MEMBERS
 from sotjit.semantics.python import operators
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.base import NONE, TRUE, Constant, Emitter, Value, is_none

@@ -18,7 +18,7 @@ from sotjit.paddle_compat import traced
 from sotjit.paddle_compat.ops import c_ops
 from sotjit.semantics.paddle.autograd.gradient_slots import require_training_capture
 from sotjit.semantics.paddle.autograd.history import PyLayerCall
-from sotjit.semantics.paddle.tensor_rules import set_stop_gradient
+from sotjit.semantics.paddle.tensor_members import set_stop_gradient
 from sotjit.semantics.python import attributes, operators
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.base import NONE, Constant, Object, Value, is_none

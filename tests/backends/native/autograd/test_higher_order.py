@@ -50,9 +50,9 @@ def test_nothing_off_the_path_runs(create_graph, backend):
 
 
 def test_only_the_wanted_gradients_are_computed_and_few_programs_are_compiled(monkeypatch):
-    counts, plain = [], backward.GradientBoundary.plain
+    counts, plain = [], backward.GradientBoundary.compile_plain
     spy = lambda self, wanted: counts.append(len(wanted)) or plain(self, wanted)
-    monkeypatch.setattr(backward.GradientBoundary, "plain", spy)
+    monkeypatch.setattr(backward.GradientBoundary, "compile_plain", spy)
     monkeypatch.setattr(backward, "_MOST_PARTIAL_PASSES", 2)
 
     def scenario(jit, x, w):
@@ -267,9 +267,9 @@ def test_attention_has_a_second_gradient_as_in_eager_with_its_primitives():
 
 @pytest.mark.parametrize("profile", [None, lambda *_: None])
 def test_an_interrupt_comes_after_the_pass_as_itself(profile, monkeypatch):
-    plain = backward.GradientBoundary.plain
+    plain = backward.GradientBoundary.compile_plain
     spy = lambda self, wanted: signal.raise_signal(signal.SIGUSR1) or plain(self, wanted)
-    monkeypatch.setattr(backward.GradientBoundary, "plain", spy)
+    monkeypatch.setattr(backward.GradientBoundary, "compile_plain", spy)
     (x,), before = tensors([floats(3)], grad=True), signal.getsignal(signal.SIGUSR1)
     sotjit.reset()
     function = sotjit.symbolic_translate(lambda x: x.sin())
