@@ -46,4 +46,6 @@ def _work(nodes: Sequence[Node], values: Mapping[Var, Expr]) -> Iterator[Expr | 
         result = values.get(var) if (var := _result(node)) else None
         own = [x for x in reachable(filter(None, [result]), seen) if x not in seen]
         seen.update(own)
+        if result and p.under_reshapes(result) in own:  # As when a reduction drops its axes.
+            result = p.under_reshapes(result)
         yield next((x for x in reversed(own) if x.kind is Kind.COMPOUND), result)
