@@ -604,6 +604,16 @@ SAMPLES = {
         1,
         dtypes=FLOATS,
     ),
+    "searchsorted": with_tensor(
+        lambda d, x: (
+            C.searchsorted,
+            d.tensor([*d.about(x.shape[:-1]), d.size()], NUMBERS),
+            d.flag(),
+            d.flag(),
+        ),
+        1,
+        dtypes=NUMBERS,
+    ),
     "squared_l2_norm": unary(C.squared_l2_norm, FLOATS),
     "clip_by_norm": lambda d: (*unary(C.clip_by_norm, FLOATS)(d), d.pick(0.5, 2.0, 100.0)),
     "topk": lambda d: ordering(d, paddle.topk),

@@ -16,6 +16,7 @@ from sotjit.backends.native.kernels.kernel import Vectors
 from sotjit.backends.native.runtime.loader import load
 from sotjit.backends.native.schedule.layout import Access
 from sotjit.backends.native.target import Target
+from sotjit.backends.native.tuning import Tuning
 from sotjit.graph import sizes
 
 HOST = Target.host()
@@ -93,6 +94,10 @@ MACHINES = {
     "fast math": Machine(target=dataclasses.replace(HOST, fast_math=True)),
     "AVX-512 tiles": Machine(target=_with_vectors(64)),
     "NEON tiles": Machine(target=_with_vectors(16)),
+    "small caches": Machine(target=dataclasses.replace(HOST, tuning=Tuning.for_caches(1, 1))),
+    "large caches": Machine(
+        target=dataclasses.replace(HOST, tuning=Tuning.for_caches(2**30, 2**30))
+    ),
     "symbolic": Machine(traced=lambda size: size),
     "traced small": Machine(traced=lambda size: 2),
     "traced large": Machine(target=Target.host(threads=2), traced=lambda size: 16 * size),

@@ -144,6 +144,15 @@ def argsort(env: ShapeEnv, x: Meta, axis: int, descending: bool, stable: bool) -
     return x, x._replace(dtype="int64")
 
 
+@op("searchsorted", NUMBERS, gradient="", saves="")
+def searchsorted(env: ShapeEnv, sequence: Meta, values: Meta, out_int32: bool, right: bool) -> Meta:
+    require(sequence.shape)
+    if len(sequence.shape) > 1:
+        env.same_shape(sequence.shape[:-1], values.shape[:-1])
+    env.expect(values.dtype in NUMBERS)
+    return shaped(values, values.shape, "int32" if out_int32 else "int64")
+
+
 @op("topk", NUMBERS)
 def topk(
     env: ShapeEnv, x: Meta, k: Size, axis: int, largest: bool, sorted: bool

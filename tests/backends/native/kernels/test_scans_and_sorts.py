@@ -45,3 +45,15 @@ def test_running_sums_round_as_eagers_do():
         return x.cumsum(), x.cumsum(0), x.cumsum(1), paddle.arange(0.3, 500, 0.1)
 
     check(sums, floats(301, 203), grad=False, tolerance=0)
+
+
+@pytest.mark.parametrize("right", [False, True])
+@pytest.mark.parametrize("shape", [(), (7,), (3, 5, 200)])
+def test_one_sequence_is_searched_for_values_of_any_shape(shape, right):
+    sequence, values = np.sort(floats(300).round(1)), np.asarray(floats(*shape)).round(1)
+    check(lambda x, y: paddle.searchsorted(x, y, right=right), sequence, values)
+
+
+def test_a_search_for_values_that_are_not_finite_ends_where_paddles_does():
+    special = np.array([-np.inf, -0.0, 0.0, 1, np.inf, np.nan], "float32")
+    check(lambda x: [paddle.searchsorted(x, x, right=side) for side in (False, True)], special)
