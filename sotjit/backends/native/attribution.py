@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from sotjit.graph.ir import Node, Var
+from sotjit.prims import build as p
 from sotjit.prims.build import Expr
 from sotjit.prims.primitives import Kind
 from sotjit.prims.traversal import reachable

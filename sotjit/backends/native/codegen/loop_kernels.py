@@ -1,7 +1,8 @@
-"""Writes the LLVM kernel of a loop's two innermost axes. Sizes and strides come at run time.
+"""Writes the vectorised LLVM function that runs the two innermost axes of a fused loop.
 
-A kernel is `void (char** operands, int64* strides, int64 rows, int64 columns)`, where `strides`
-has each operand's bytes from row to row, and then from column to column.
+The function is `void (char** operands, int64* strides, int64 rows, int64 columns)`, so sizes and
+strides come at run time. `strides` has each operand's bytes from row to row, and then each one's
+from column to column. The runner loops over any outer axes.
 """
 
 from __future__ import annotations

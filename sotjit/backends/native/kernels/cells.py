@@ -92,9 +92,8 @@ def _gru_backward(
         _sigmoid_grad(candidate_grad * hidden_term, reset),
         _sigmoid_grad(state_grads[0] * (state[0] - candidate), update),
     )
-    return (*gate_grads, candidate_grad, *gate_grads, candidate_grad * reset), [
-        state_grads[0] * update
-    ]
+    grads = *gate_grads, candidate_grad, *gate_grads, candidate_grad * reset
+    return grads, [state_grads[0] * update]
 
 
 def _simple(

@@ -60,7 +60,7 @@ def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
 
 
 def _round(x: Register, factor: float) -> tuple[Register, Register]:
-    """The whole number nearest to `x * factor`, which is small, as a float and as an integer."""
+    """Round a small `x * factor` to a whole number. Returns it as a float and as an integer."""
     shift = x.function.constant(x.type, 1.5 * 2.0 ** _format(x)[0])
     shifted = x.fma(factor, shift)
     return shifted - shift, _bits(shifted) - _bits(shift)

@@ -20,11 +20,11 @@ typedef struct {
     PyObject *dtypes;  /* Of the outputs. One that is a number has its `struct` code, as bytes. */
     PyObject *labels;  /* Of the launches. */
     PyObject *exactly; /* Gives the formulas' values, as bytes, where `evaluate` overflows. */
-    PyObject *claim;   /* It dies with the program. */
+    PyObject *claim;   /* Keeps the linked code and the output pool alive as long as the runner. */
     Py_ssize_t inputs, sizes;
     /* Only the last binding is kept. It never changes, and a call holds the one that it runs. */
     PyObject *binding;
-    int is_brief; /* As the last call with that binding was. */
+    int is_brief; /* Whether the last call with that binding was too brief to wake workers. */
 } Runner;
 
 /* A binding is a tuple: its sizes as bytes or None, its words, and the makers of its outputs.
@@ -125,13 +125,13 @@ static PyObject *bind(Runner *self, PyObject *const *numbers)
     if (fit && last != Py_None && memcmp(WORDS(last), sizes, PyBytes_GET_SIZE(last)) == 0)
         return Py_NewRef(self->binding);
     self->is_brief = 0;
-    Py_CLEAR(self->binding); /* Its memory can serve the next. */
+    Py_CLEAR(self->binding); /* First, so that the new binding can reuse its memory. */
     PyObject *binding = new_binding(self, fit ? sizes : NULL, numbers);
     Py_XSETREF(self->binding, Py_XNewRef(binding));
     return binding;
 }
 
-/* Whether writing to inputs could miss them, or change other inputs. -1 is an error. */
+/* Whether an input that the program writes is strided or overlaps another. -1 is an error. */
 static int writes_are_unsafe(const Numbers *spans, PyObject *const *tensors, const Input *inputs)
 {
     for (Py_ssize_t i = 0; i < spans->count; i++) {
@@ -157,7 +157,7 @@ typedef union {
     double real;
 } Number;
 
-/* Puts each number in the place of its code. */
+/* Replaces the `struct` code of each output that is a Python number by that number. */
 static int give_numbers(PyObject *outputs, const Number *numbers)
 {
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(outputs); i++) {
@@ -329,7 +329,7 @@ static PyObject *configure(PyObject *module, PyObject *args)
                           &calls.new_holder, &calls.placeholder) ||
         configure_inputs(calls) < 0)
         return NULL;
-    Py_INCREF(args); /* It keeps them alive for good. */
+    Py_INCREF(args); /* This keeps the configured functions alive for good. */
     Py_RETURN_NONE;
 }
 

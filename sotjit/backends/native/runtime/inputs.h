@@ -9,11 +9,11 @@
 
 #pragma GCC visibility push(hidden)
 
-/* What `loader.py` passes of Paddle. The first five are methods of a tensor. */
+/* The functions of Paddle that Python configures. The first five are methods of a tensor. */
 typedef struct {
     PyObject *data_ptr, *is_contiguous, *holder_size, *offset, *share_buffer_to;
-    PyObject *copy;        /* Gives a contiguous one. */
-    PyObject *new_holder;  /* Gives a tensor of its own. */
+    PyObject *copy;        /* Returns a contiguous copy of a tensor. */
+    PyObject *new_holder;  /* Returns a new tensor, to keep another's memory alive. */
     PyObject *placeholder; /* A tensor with next to no memory. */
 } TensorCalls;
 

@@ -3,10 +3,10 @@
 From the largest down, each buffer takes the lowest gap that is free for all of its live range.
 With `a` live in launches 0 to 1, `b` in 1 to 2, and `c` and `d` in 2 to 3:
 
-    offset   launch 0    launch 1    launch 2    launch 3
-     8 MB              [ b, 4 MB         ]
-     4 MB    [                 ] [ d, 3 MB         ]
-     0       [ a, 8 MB         ] [ c, 4 MB         ]
+    offset   launch 0  launch 1  launch 2  launch 3
+     8 MB              [ b, 4 MB          ]
+     4 MB    [                  ][ d, 3 MB          ]
+     0       [ a, 8 MB          ][ c, 4 MB          ]
 
 A loop's result may also take the place of an operand that dies in that loop.
 
