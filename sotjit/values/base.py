@@ -15,6 +15,7 @@ from types import CellType
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import paddle
 
 from sotjit.cpython._objects import MISSING, instance_dict, lookup
 from sotjit.directives import graph_breaks
@@ -49,7 +50,7 @@ class AbstractHeap(ABC):
     guards: Guards
     builder: GraphBuilder
     # The backend's own way to read an input's shape, if it has one.
-    shape_of: Callable[[Any], Sequence[int]] | None
+    shape_of: Callable[[paddle.Tensor], Sequence[int]] | None
     origin: Callable[[], Origin]
     inputs: dict[Var, Any]  # The tensor for each input of the graph.
     journal: AbstractJournal

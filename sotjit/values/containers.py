@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from sotjit.cpython._objects import MISSING
@@ -85,7 +85,7 @@ class Container(Object):
     def mutate(self, method: str, *args: Any) -> None:
         self.record(MUTATION, getattr(self.base, method), self, *args)
 
-    def location(self, key: Any, operand: Any) -> Location:
+    def location(self, key: Hashable, operand: Value | int) -> Location:
         return Location(key, self.base.__getitem__, self.base.__setitem__, (self, operand))
 
     def create(self, out: Emitter) -> str:

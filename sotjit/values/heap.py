@@ -70,7 +70,7 @@ class Heap(AbstractHeap):
         shapes: Shapes,
         builder: GraphBuilder,
         stack: CallStack,
-        shape_of: Callable[[Any], list[int]] | None,
+        shape_of: Callable[[paddle.Tensor], list[int]] | None,
     ) -> None:
         self.builder, self.shape_of = builder, shape_of
         self.shapes, self.guards, self.origin = shapes, shapes.guards, stack.origin

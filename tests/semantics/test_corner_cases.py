@@ -1,4 +1,4 @@
-"""Places where a shortcut in the tracer would silently give another answer than eager."""
+"""Places where a simplification in the tracer would silently give another answer than eager."""
 
 import collections
 import itertools
