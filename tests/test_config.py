@@ -97,7 +97,9 @@ def test_verify_names_the_first_node_that_differs(monkeypatch):
     monkeypatch.setenv("SOTJIT_VERIFY", "1")
     monkeypatch.setenv("SOTJIT_STRICT", "0")
     line = chain.__code__.co_firstlineno + 2
-    with pytest.raises(sotjit.InternalError, match=rf"first node .*= tanh\(.*switches.py:{line}\n"):
+    with pytest.raises(
+        sotjit.InternalError, match=rf"first node .*= tanh\(.*test_config.py:{line}\n"
+    ):
         sotjit.symbolic_translate(chain, backend=wrong_tanh)(paddle.ones([4]))
 
 
