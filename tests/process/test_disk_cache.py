@@ -114,11 +114,11 @@ def test_four_processes_fill_one_cache_and_later_ones_use_it(folder):
 
 UPGRADE = """
 import sotjit
-from sotjit.backends.native import store
+from sotjit.backends.native import cache
 
 with open(sotjit.__file__, "a") as file:
     file.write(UPGRADE)
-print(store.key_of())
+print(cache.key_of())
 """
 
 
