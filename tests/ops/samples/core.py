@@ -1,4 +1,4 @@
-"""For each op's record, what draws a call of it: a function, and then its arguments."""
+"""Samples of the common ops."""
 
 import math
 import operator
@@ -871,15 +871,3 @@ SAMPLES = {
 }
 
 # The ops that an older Paddle lacks.
-ABSENT = {name for name in ("linear_v2", "random") if not hasattr(C, name)}
-SAMPLES = {name: draw for name, draw in SAMPLES.items() if name not in ABSENT}
-
-for name in ("layer_norm", "meshgrid", "prelu"):
-    SAMPLES[name] = all_tracked(SAMPLES[name])
-for names, values in {
-    "sqrt rsqrt pow elementwise_pow": [0, math.inf, -math.inf],
-    "silu swish swiglu": [math.inf, -math.inf, 1e10, -1e10, -500, -89],
-    "group_norm": [0, 1e-16, -1e-16, 1e-9, math.nan, math.inf, -math.inf],
-    "sigmoid_cross_entropy_with_logits": [0, 1e-16, -1e-16, 1e-9],
-}.items():
-    SAMPLES |= {name: without(values, SAMPLES[name]) for name in names.split()}

@@ -1,0 +1,17 @@
+"""For each op, a function that draws a call of it: a callable, and then its arguments.
+
+Each module here has a `SAMPLES` dict for one family of ops.
+"""
+
+import importlib
+import pkgutil
+
+from paddle import _C_ops
+
+ABSENT = {name for name in ("linear_v2", "random") if not hasattr(_C_ops, name)}
+SAMPLES = {
+    name: draw
+    for module in pkgutil.iter_modules(__path__, f"{__name__}.")
+    for name, draw in importlib.import_module(module.name).SAMPLES.items()
+    if name not in ABSENT
+}
