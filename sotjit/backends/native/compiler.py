@@ -18,7 +18,7 @@ from sotjit.backends.native.partition.escape_analysis import updates
 from sotjit.backends.native.partition.fingerprint import Fingerprint, digest_of, fingerprint_of
 from sotjit.backends.native.partition.outlining import OutlinedBlock, blocks_of
 from sotjit.backends.native.runtime import packed_weights, threads
-from sotjit.backends.native.segment import Programs, Segment
+from sotjit.backends.native.segment import CompiledSegment, Segment
 from sotjit.backends.native.target import Target
 from sotjit.graph import subgraphs, tapes
 from sotjit.graph.ir import Compiled, Graph, Node, Var
@@ -140,7 +140,11 @@ class _Compiler:
         lowered: Mapping[Node, Lowering],
     ) -> None:
         self.options, self.target = options, target_for(options)
-        self.fingerprints, self.lowered, self.known = fingerprints, lowered, dict[str, Programs]()
+        self.fingerprints, self.lowered, self.known = (
+            fingerprints,
+            lowered,
+            dict[str, CompiledSegment](),
+        )
         # Code for other sizes would be right too, but its loops may round in another way.
         is_free = lambda x: type(x.hint) is float and graph.conditions is not None
         hints = [float if is_free(x) else x.hint for x in graph.symbols]
@@ -155,32 +159,32 @@ class _Compiler:
         """Return a node that calls the compiled segment, and each launch's node positions."""
         # Autograd's nodes are made in the segment's grad mode.
         segment.grad_enabled |= any(not var.meta.stop_gradient for var in segment.outputs)
-        programs = self._programs(segment, block)
-        if not programs.updates:
-            call = subgraphs.call_of(segment, "segment", programs.load)
+        compiled = self._cached(segment, block)
+        if not compiled.updates:
+            call = subgraphs.call_of(segment, "segment", compiled.load)
             call.args += tuple(block.arguments.values())
-            return call, programs.groups
+            return call, compiled.groups
         # The eager calls also take tensors of which the native code needs only the shape.
         taken = set(segment.inputs)
         more = [x for x in subgraphs.extract(segment, segment.nodes, ()).inputs if x not in taken]
         whole = dataclasses.replace(segment, inputs=more + segment.inputs)
         other = functools.partial(_without_updates, whole, self.options)
-        load = functools.partial(_load_with_fallback, programs.load, len(more), other)
-        return subgraphs.call_of(whole, "segment", load), programs.groups
+        load = functools.partial(_load_with_fallback, compiled.load, len(more), other)
+        return subgraphs.call_of(whole, "segment", load), compiled.groups
 
-    def _programs(self, segment: Graph, block: OutlinedBlock) -> Programs:
+    def _cached(self, segment: Graph, block: OutlinedBlock) -> CompiledSegment:
         digest = digest_of(segment, map(self.fingerprints.__getitem__, segment.nodes))
         symbols = [(x, x.low, x.high) for x in (*segment.symbols, *block.arguments)]
         key = cache.key_of(digest, block.numbers, symbols, self.key_parts)
         if key not in self.known:
-            if passes.is_logged() or not (programs := cache.load(key)):
-                cache.save(key, programs := self._compile(segment, block))
+            if passes.is_logged() or not (compiled := cache.load(key)):
+                cache.save(key, compiled := self._compile(segment, block))
             else:
                 config.logger("kernels").info("loaded a segment (%s) from the disk cache", key[:12])
-            self.known[key] = programs
+            self.known[key] = compiled
         return self.known[key]
 
-    def _compile(self, segment: Graph, block: OutlinedBlock) -> Programs:
+    def _compile(self, segment: Graph, block: OutlinedBlock) -> CompiledSegment:
         lowered = self.lowered
         if block.arguments:
             symbols, mode = [*segment.symbols, *block.arguments], self.options.precision

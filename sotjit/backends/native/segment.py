@@ -18,7 +18,7 @@ from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
 
 
-class Programs(NamedTuple):
+class CompiledSegment(NamedTuple):
     """A compiled segment, as plain data for the disk cache. `load()` returns its function."""
 
     load: Callable[[], Callable[..., Any]]
@@ -33,7 +33,7 @@ class Segment:
         self.graph, self.computation, self.target = graph, computation, target
         self.inputs = list(computation.inputs.values())
 
-    def compile(self) -> Programs:
+    def compile(self) -> CompiledSegment:
         """Build the segment's executable and its gradient boundaries.
 
         The loaded function returns None, and changes nothing, if an input that it must update is
@@ -42,7 +42,7 @@ class Segment:
         computation = self.computation
         if computation.frozen:
             frozen, kernels = compile_frozen(self.graph, computation, self.target, self._numbers())
-            return Programs(frozen, self._groups(kernels), bool(computation.updated))
+            return CompiledSegment(frozen, self._groups(kernels), bool(computation.updated))
         storage = rematerialize.stored_by(computation) if computation.gradients else None
         blocks = boundaries.residual_blocks(storage) if storage else {}
         built = build_program.build(
@@ -61,7 +61,7 @@ class Segment:
             found = boundaries.build(self.graph, computation, self.target, storage, layouts)
         counts = len(self.graph.inputs), len(self.graph.outputs)
         loader = functools.partial(_load, built.executable, counts, found)
-        return Programs(loader, self._groups(built.kernels), bool(computation.updated))
+        return CompiledSegment(loader, self._groups(built.kernels), bool(computation.updated))
 
     def _numbers(self) -> list[int]:
         """The indices of the outputs that are returned as Python numbers and not as tensors.

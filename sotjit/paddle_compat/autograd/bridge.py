@@ -186,8 +186,8 @@ def _join(
     _tiny(data.dtype, data.ndim + 1)._share_underline_tensor_to(joined)
     (result,) = _C_ops.unbind(_C_ops.transpose(joined, [*range(data.ndim + 1)]), 0)
     if call.bridge.result in call.saved:
-        # After `retain_grads`, Paddle ignores what hooks return unless something keeps the tensor.
-        # A label is kept with no edge to its node, so this makes no cycle.
+        # After `retain_grads`, Paddle ignores what hooks return unless an op saves the tensor.
+        # A label is saved with no edge to its node, so this makes no cycle.
         call.keeper = _C_ops.bce_loss(_tiny_leaf(data.dtype, data.ndim), result)
     data._share_underline_tensor_to(result)
     call.result, call.shape_of_result = weakref.ref(result), data.shape

@@ -1,7 +1,7 @@
 """Lowers a `gradients` node to primitives, so that a backward pass compiles with its segment.
 
-Autodiff expands the node in place. The forward pass, the backward pass and the optimizer are then
-scheduled as one computation, and Paddle's autograd takes no part:
+Autodiff replaces the node by primitives. The forward pass, the backward pass and the optimizer are
+then scheduled as one computation, and Paddle's autograd takes no part:
 
     y = matmul(x, w)                  y = matmul(x, w)
     g = gradients([y], wrt=[w])  ->   g = matmul(transpose(x), ones_like(y))
