@@ -54,12 +54,14 @@ def _is_worker() -> bool:
 
 
 def _users_openmp_threads() -> int | None:
-    """The value of OMP_NUM_THREADS, where a 1 counts only if the process was started with it.
+    """The value of OMP_NUM_THREADS, where a 1 counts only if the job was started with it.
 
-    Importing Paddle sets the variable to 1 if it is unset, and that is not the user's choice.
+    Importing Paddle sets the variable to 1 if it is unset, and that is not the user's choice. A
+    rank inherits that value from its launcher, so there the launcher's environment decides.
     """
     count = _first_count(os.environ)
-    return None if count == 1 and _first_count(system.initial_variables()) != 1 else count
+    at_start = system.initial_variables(os.getppid() if _local_ranks() > 1 else None)
+    return None if count == 1 and _first_count(at_start) != 1 else count
 
 
 def _first_count(variables: Mapping[str, str]) -> int | None:

@@ -115,9 +115,10 @@ def is_forked() -> bool:
 
 
 @functools.cache
-def initial_variables() -> dict[str, str]:
-    """The environment variables that this process was started with."""
-    entries = (entry.partition("=") for entry in _read(_PROCESS / "environ").split("\0"))
+def initial_variables(pid: int | None = None) -> dict[str, str]:
+    """The environment variables that a process was started with. The default is this one."""
+    process = _PROCESS if pid is None else _PROCESS.with_name(str(pid))
+    entries = (entry.partition("=") for entry in _read(process / "environ").split("\0"))
     return {name: value for name, _, value in entries if name}
 
 

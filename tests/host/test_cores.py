@@ -120,6 +120,14 @@ def test_one_openmp_thread_counts_only_if_the_process_started_with_it(
     assert sotjit.get_num_threads() == count
 
 
+@pytest.mark.parametrize(("launchers", "count"), [("", 4), ("OMP_NUM_THREADS=1\0", 1)])
+def test_a_rank_goes_by_what_its_launcher_started_with(write, launchers, count):
+    write(f"{os.getppid()}/environ", launchers)
+    write("process/environ", "OMP_NUM_THREADS=1\0")
+    os.environ.update(PADDLES, PADDLE_LOCAL_SIZE="2")
+    assert sotjit.get_num_threads() == count
+
+
 FAMILY = """
 import multiprocessing, os, subprocess, sys
 import paddle
