@@ -136,5 +136,5 @@ class Guards:
         self.checks = [x for x in self.checks if type(x) is not Exists or id(x.subject) not in read]
 
     def name(self, source: Source) -> Name:
-        """The name by which reports refer to a source, given the labels known so far."""
+        """The name by which reports refer to a source, such as the user's variable for it."""
         return source.label or Names(self.symbols).of(source)

@@ -24,7 +24,7 @@ _STATE_WORDS = 313
 
 @contextlib.contextmanager
 def private_stream(seed: int) -> Iterator[None]:
-    """Random ops draw from a spare state meanwhile, so the user's stream does not move."""
+    """A context in which random ops draw from a spare state, leaving the user's unchanged."""
     generator = core.default_cpu_generator()
     users = generator.get_state_index()
     try:
@@ -46,7 +46,7 @@ def can_fill_masks() -> bool:
 
 
 def fill_mask(address: int, count: int, rate: float) -> None:
-    """Draws `count` bytes as dropout would. Each says whether an element is kept."""
+    """Draw a dropout mask of `count` bytes at `address`. Each says whether an element is kept."""
     functions = _functions()
     assert functions and 0 <= rate < 1
     _twister.fill_mask(*functions, address, count, rate)
@@ -54,7 +54,11 @@ def fill_mask(address: int, count: int, rate: float) -> None:
 
 @functools.cache
 def _functions() -> tuple[int, int] | None:
-    """The addresses of the two C++ functions, if they are safe to call and lead to the state."""
+    """The addresses of Paddle's C++ getters for its CPU generator and that generator's engine.
+
+    It is None if the ABI is unknown, or if the state read through them is not the one that Paddle's
+    Python API reports.
+    """
     library = ctypes.CDLL(libpaddle.__file__)
     if not _has_known_abi(library):
         return None
@@ -65,7 +69,10 @@ def _functions() -> tuple[int, int] | None:
 
 
 def _has_known_abi(library: ctypes.CDLL) -> bool:
-    """A symbol's name leaves out the type that it returns, so only the version vouches for that."""
+    """Whether Paddle's library has the C++ symbols and the layout that `_twister.c` expects.
+
+    A mangled name omits the return type, so the version must also be a tested one.
+    """
     return (
         paddle.__version__ in versions.TESTED
         and all(hasattr(library, name) for name in _FUNCTIONS)

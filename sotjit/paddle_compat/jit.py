@@ -22,7 +22,7 @@ IS_PROPERTY_ATTRIBUTE = "_property"
 
 
 def is_switched_on(function: StaticFunction) -> bool:
-    """Whether Paddle would translate a call of it now."""
+    """Whether Paddle would translate a call of this static function now, or run it eagerly."""
     return not function._property and function._program_trans.enable_to_static and in_dygraph_mode()
 
 
@@ -35,12 +35,12 @@ def unbound_function(function: StaticFunction) -> Callable[..., Any]:
 
 
 def declared_inputs(function: StaticFunction) -> tuple[Sequence[Any], Sequence[str]]:
-    """Its `input_spec`, which may be empty, and the names of its parameters after any `self`."""
+    """A static function's `input_spec`, which may be empty, and its parameter names but `self`."""
     return function._input_spec or (), function._function_spec.args_name[is_bound(function) :]
 
 
 def input_spec_of(function: StaticFunction, args: Any, kwargs: Any) -> Any:
-    """Describes a call as `paddle.jit.save` needs it, or gives None if Paddle cannot."""
+    """The `input_spec` that `paddle.jit.save` needs for a call, or None if Paddle has none."""
     signature = function._function_spec
     try:
         return signature.args_to_input_spec(*signature.unified_args_and_kwargs(args, kwargs))[0]
@@ -54,7 +54,7 @@ DYNAMIC_DIMS_ATTRIBUTE: str = DYNAMIC_DIMS_ATTR_NAME
 
 
 def _marked(module: str, name: str) -> Any:
-    """Nothing is marked before the module has been imported."""
+    """A collection of marked objects in a module of Paddle's SOT, or () if it is not imported."""
     return getattr(sys.modules.get(f"paddle.jit.sot.{module}"), name, ())
 
 
@@ -87,7 +87,7 @@ IS_TEST_ATTRIBUTE = "_is_test"
 
 
 def loaded_weight_keys(holder: Any, names: Collection[str]) -> tuple[str, ...]:
-    """The keys for `loaded_weights`, from the weights' names in the program."""
+    """Map the names of a loaded program's weights to the keys that `loaded_weights` takes."""
     return tuple(holder._suffix_varname_dict[name] for name in names)
 
 

@@ -15,7 +15,7 @@ HOOK_DICTS = "_forward_pre_hooks", "_forward_post_hooks"
 
 
 def members(layer: paddle.nn.Layer) -> dict[str, Any]:
-    """Its own parameters, buffers and sublayers, by name."""
+    """A Layer's own parameters, buffers and sublayers, by name."""
     return {**layer._parameters, **layer._buffers, **layer._sub_layers}
 
 
@@ -32,5 +32,5 @@ def has_forward_hooks(layer: paddle.nn.Layer) -> bool:
 
 
 def optimized_parameters(optimizer: paddle.optimizer.Optimizer) -> Iterable[Any]:
-    """As the user listed them: parameters, or a dict for each group."""
+    """An optimizer's parameters as the user listed them: tensors, or a dict for each group."""
     return vars(optimizer).get("_parameter_list") or ()

@@ -32,6 +32,6 @@ def has_eager_op(name: str) -> bool:
 
 
 def rnn(*args: Any) -> Any:
-    """Paddle's op, with an empty tensor of its own for the dropout state that a CPU never keeps."""
+    """Call Paddle's `rnn` op, supplying an empty tensor for the dropout state, unused on a CPU."""
     state = core.eager.Tensor(paddle.uint8, [], "", core.VarDesc.VarType.DENSE_TENSOR, False)
     return c_ops.rnn(*args[:4], state, *args[5:])

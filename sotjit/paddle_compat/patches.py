@@ -59,7 +59,10 @@ def replace_static_calls(call: Method, get: Method, before_save: Method) -> None
 
 
 def replace_predictors(create_predictor: Method, pool: type) -> None:
-    """This also reaches the modules that have run `from paddle.inference import ...`."""
+    """Replaces `create_predictor` and `PredictorPool` in `paddle.inference`.
+
+    Modules that have already imported either by name get the replacement too.
+    """
     _replace(Group.PREDICTORS, paddle.inference, "create_predictor", create_predictor)
     _replace(Group.PREDICTORS, paddle.inference, "PredictorPool", pool)
     ours = {core.create_predictor: create_predictor, core.PredictorPool: pool}
@@ -84,7 +87,10 @@ def wrap_layers_and_optimizers(wrap: Callable[[Any], Method]) -> None:
 
 
 def watch_set_value(on_change: Callable[[paddle.Tensor], None]) -> None:
-    """`set_state_dict` loads each weight through this method, which leaves no mark on it."""
+    """Patches `Tensor.set_value` to call `on_change` with the tensor afterwards.
+
+    `set_state_dict` loads weights through that method, which does not change a tensor's version.
+    """
     original = paddle.Tensor.set_value
 
     @functools.wraps(original)
@@ -96,7 +102,7 @@ def watch_set_value(on_change: Callable[[paddle.Tensor], None]) -> None:
 
 
 def _replace(group: Group, owner: object, name: str, replacement: object) -> None:
-    """Sets an attribute, which the owner may have inherited."""
+    """Sets an attribute, even an inherited one, and records how to undo that."""
     original = vars(owner).get(name, _ABSENT)
     setattr(owner, name, replacement)
     if original is _ABSENT:
@@ -106,7 +112,7 @@ def _replace(group: Group, owner: object, name: str, replacement: object) -> Non
 
 
 def _rebind(replacements: Mapping[Any, object]) -> None:
-    """Replaces these objects in the globals of the user's modules, under any name."""
+    """Swaps objects for their replacements in the globals of all the user's modules."""
     by_id = {id(old): new for old, new in replacements.items()}
     for namespace in gc.get_referrers(*replacements):
         is_globals = type(namespace) is dict and "__builtins__" in namespace

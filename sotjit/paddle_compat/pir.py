@@ -49,9 +49,9 @@ def scope_value(name: str) -> np.ndarray | None:
 
 
 def statically(build: Callable[[], T]) -> T:
-    """Call it where Paddle's ops add to a program.
+    """Call `build` so that Paddle's ops add to a static program, and return its result.
 
-    Static mode would leak into every thread. A thread with no tracer affects only itself.
+    It runs on a new thread that has no eager tracer, as `enable_static` would affect all threads.
     """
     outcome = Future[T]()
 

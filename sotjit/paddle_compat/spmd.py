@@ -9,7 +9,7 @@ from paddle.base import core
 
 
 def forward_rule(name: str) -> Callable[..., Any]:
-    """It takes a `sharded_spec` for each operand, and then the op's attributes."""
+    """An op's SPMD rule, which takes a `sharded_spec` for each operand and then its attributes."""
     return core.get_phi_spmd_rule(name).infer_forward
 
 
@@ -22,5 +22,5 @@ def sharded_spec(shape: Sequence[int], split: int | None, ways: int) -> Any:
 
 
 def split_dimension(sharding: Any) -> int | None:
-    """The dimension that a rule has split, if any."""
+    """The dimension that is split in a sharding from an SPMD rule, or None."""
     return sharding.dims_mapping.index(0) if 0 in sharding.dims_mapping else None

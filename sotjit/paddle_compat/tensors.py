@@ -33,7 +33,7 @@ PLACE_ATTRIBUTE = "_place_str"  # As in "Place(gpu:0)". It is quicker to read th
 
 
 def device_of(tensor: paddle.Tensor) -> str:
-    """As in "cpu" or "gpu:0"."""
+    """The name of a tensor's device, such as "cpu" or "gpu:0"."""
     return str(tensor._place_str).removeprefix("Place(").removesuffix(")")
 
 
@@ -61,7 +61,7 @@ def tensor_sharing(dense: DenseTensor) -> paddle.Tensor:
 
 
 def lod_of(tensor: paddle.Tensor) -> list[list[int]]:
-    """The offsets with which old programs say which rows belong to which sample."""
+    """A tensor's LoD: the offsets that say which of its rows belong to which sample."""
     return tensor.get_tensor().lod()
 
 

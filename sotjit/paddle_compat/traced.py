@@ -84,7 +84,10 @@ _AMP: Any = sys.modules[amp_global_state.__module__]
 
 
 class InertAutoCast(contextlib.ContextDecorator):
-    """What `auto_cast` comes to on a CPU. As a class, it can stay open across a break."""
+    """A stand-in for `auto_cast` on a CPU, where it changes Paddle's state but casts nothing.
+
+    It is a class and not a generator, so that it can stay open across a graph break.
+    """
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self.settings = settings  # What `amp_state()` gives inside.

@@ -31,24 +31,24 @@ GRAD_TAKES_NONE = not IS_3_2
 
 
 def uses_old_ir() -> bool:
-    """Scripts for old models turn PIR off. A tensor's dtype is then a `VarType`, such as FP32."""
+    """Whether PIR is off, as in scripts for old models. A tensor's dtype is then a `VarType`."""
     return not paddle.base.core.globals()["FLAGS_enable_pir_api"]
 
 
 def shares_dtypes() -> bool:
-    """Otherwise each read of `tensor.dtype` makes a new object."""
+    """Whether `tensor.dtype` gives the same object at each read, and not a new one."""
     return not (IS_3_2 or uses_old_ir())
 
 
 def name_of(dtype: Any) -> str:
-    """Of either of Paddle's kinds of dtype, or of NumPy's, as in "float32"."""
+    """The name, such as "float32", of a NumPy dtype or of Paddle's `DataType` or `VarType`."""
     if type(dtype) is paddle.base.core.VarDesc.VarType:
         dtype = paddle.pir.core.vartype_to_datatype.get(dtype, dtype)
     return dtype.name.lower()
 
 
 def tensor_dtype(name: str) -> Any:
-    """What `dtype` gives on a tensor of this kind."""
+    """The object that `tensor.dtype` gives for the dtype of this name."""
     dtype, core = getattr(paddle, name), paddle.pir.core
     # The flag may have changed since `paddle` got its names.
     kinds = core.datatype_to_vartype if uses_old_ir() else core.vartype_to_datatype
@@ -81,7 +81,7 @@ if not IS_3_2:
 
 
 def newest_arguments(op: str, args: Sequence[Any]) -> Sequence[Any]:
-    """The arguments with which the newest Paddle, whose ops the records describe, does the same."""
+    """Convert an op's arguments to those of the newest Paddle, which the schemas describe."""
     if IS_3_2 and op in _POSITIONS and len(args) == 5 and type(args[3]) is bool:
         x, axis, keepdim, flatten, dtype = args
         return x, None if flatten else axis, keepdim, dtype
@@ -92,7 +92,7 @@ def newest_arguments(op: str, args: Sequence[Any]) -> Sequence[Any]:
 
 
 def position_arguments(axis: Any, keepdim: bool, flatten: bool, dtype: Any) -> Sequence[Any]:
-    """Those of `argmax` and `argmin` in `_C_ops` after the tensor."""
+    """The arguments after the tensor that this Paddle's `_C_ops.argmax` and `argmin` take."""
     if IS_3_2:
         return axis, keepdim, flatten, dtype
     return None if flatten else axis, keepdim, dtype

@@ -1,4 +1,4 @@
-"""Tensors and NumPy arrays on each other's memory."""
+"""Conversions between tensors and NumPy arrays that share memory instead of copying."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def tensor_on(array: np.ndarray) -> Any:
 
 
 class _Lender:
-    """Describes a tensor's memory to NumPy, which keeps this alive for as long as it needs that."""
+    """Exposes a tensor's memory through NumPy's array interface, and keeps the tensor alive."""
 
     def __init__(self, tensor: Any) -> None:
         self.tensor, dtype = tensor, versions.name_of(tensor.dtype)

@@ -88,7 +88,10 @@ def _build_and_load(pickled: bytes) -> Callable[..., Any]:
 
 
 def _matrices(packs: Iterable[Expr], weights: Sequence[Expr], target: Target) -> list[PackedWeight]:
-    """Describe how to pack each weight. Packs that differ only in their weights share code."""
+    """For each `pack` primitive, the compiled code that computes it and the weights it reads.
+
+    Primitives that differ only in which weights they read share that code.
+    """
     indices, recipes, matrices = {x: k for k, x in enumerate(weights)}, dict[str, Recipe](), []
     for pack in packs:
         numbers = {x: k for k, x in enumerate(reachable([pack]))}

@@ -113,8 +113,9 @@ class _Saved(NamedTuple):
 
 
 class _CallState(np.ndarray):
-    """The state that one call leaves for its backward pass. It is an array so that a tensor can own
-    it.
+    """The state that one call leaves for its backward pass.
+
+    It is an array, so that a tensor can own it.
     """
 
     bridge: Bridge
@@ -228,7 +229,10 @@ def _receive(owner: Callable[[], _CallState | None], _: object, seed: Any) -> An
 
 
 def _reset_version(tensor: Any) -> None:
-    """Set a tensor's version to 0, by making it a gradient, for which Paddle has that call."""
+    """Set a tensor's in-place version to 0.
+
+    Paddle can do that only for a gradient, so the tensor is made the gradient of a temporary.
+    """
     owner = _C_ops.assign(tensor)
     owner.stop_gradient = False
     owner._copy_gradient_from(tensor)
@@ -288,7 +292,10 @@ def _gradients(call: _CallState, seed: Any, wanted: Indices) -> Sequence[Any]:
 
 
 def _shaped(seed: Any, call: _CallState) -> Any:
-    """Give the seed the result's shape. `unbind` adds an axis, and gives a 0 if it is missing."""
+    """Reshape the gradient that reaches the bridge to the shape of the call's result.
+
+    The backward op of `unbind` adds a leading axis, and gives a single 0 for a missing gradient.
+    """
     if seed.shape[1:] != call.shape_of_result:
         seed = _C_ops.expand(seed, [1, *call.shape_of_result])
     return _C_ops.reshape(seed, call.shape_of_result)
@@ -304,8 +311,9 @@ def _with_history(call: _CallState, index: int) -> Any:
 
 
 def _checked(function: Callable[..., Sequence[Any]], *arguments: Any) -> list[Any]:
-    """Run a backward pass so that `FLAGS_check_nan_inf` checks its results and not its empty
-    buffers.
+    """Run a compiled backward pass under `FLAGS_check_nan_inf`, checking only its results.
+
+    The flag is off meanwhile, or Paddle would also check buffers that are still uninitialised.
     """
     _FLAGS[_CHECKS] = False
     try:

@@ -23,7 +23,7 @@ _acquire, _release = (
 
 @functools.cache
 def _grad_fn_leaks() -> bool:
-    """Reading `grad_fn` leaks a reference in Paddle 3.3, which would keep the whole graph alive."""
+    """Whether reading `grad_fn` leaks a reference, which would keep the autograd graph alive."""
     tensor = owner_of(np.ones(1, "float32"))
     tensor.stop_gradient = False
     result = _C_ops.sin(tensor)

@@ -101,8 +101,9 @@ def _number(tensor: Any, path: bytes) -> int:
 
 
 def _check_pointers(tensor: Any) -> None:
-    """Raise `LookupError` unless a tensor starts with the expected pointers, before any is
-    followed.
+    """Raise `LookupError` unless a tensor's C++ object starts with the expected pointers.
+
+    This must pass before any of those pointers is followed.
     """
     paths = [_path(_WORD, offset) for offset in (_IMPL, _IMPL + _WORD, _META)]
     impl, control, meta = (_number(tensor, path) for path in paths)
@@ -113,7 +114,11 @@ def _check_pointers(tensor: Any) -> None:
 
 
 def _locate(experiment: _Experiment, size: int, *pointers: int) -> int:
-    """Return the first offset behind `pointers` whose field changes as `experiment` says."""
+    """Find a field's offset in the C++ object that `pointers` lead to.
+
+    `experiment` puts a tensor into several states, and says in each whether the field is non-zero.
+    The first offset that agrees in all of them is returned.
+    """
     for offset in range(0, _LARGEST_OBJECT, size):
         tensor, path = _scratch(), _path(size, *pointers, offset)
         if all(bool(_number(tensor, path)) == is_set for is_set in experiment(tensor)):

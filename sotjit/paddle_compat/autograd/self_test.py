@@ -14,7 +14,7 @@ from sotjit.paddle_compat.autograd import bridge
 
 @functools.cache
 def failure() -> str | None:
-    """What went wrong, or None if the bridge works on this Paddle."""
+    """Why the bridge to autograd fails on this Paddle, or None if it works."""
     try:
         with paddle.enable_grad():
             found = _gradients()

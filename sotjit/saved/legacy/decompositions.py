@@ -1,7 +1,10 @@
-"""The old ops whose eager calls depend on real ranks or dtypes, which a file need not declare.
+"""Decompositions of the legacy ops whose eager calls depend on their operands' ranks or dtypes.
 
-Each takes its tensors as its first argument, since integers in a later one count as sizes.
-Only one that has the name of an eager op has its arguments, and counts as that op.
+A `.pdmodel` file need not declare those, so these functions run only once the operands are known.
+
+The dataflow analysis looks a decomposition up by its name, as if it were an eager op. So one that
+is named after an eager op, such as `divide`, must take that op's arguments. Any other takes all its
+tensors in its first argument, as an integer tensor in a later one would be taken for sizes.
 """
 
 from __future__ import annotations
@@ -74,7 +77,7 @@ def as_matrix(e: Emitter, x: Any, axis: int) -> Any:
 
 
 def without_axes(e: Emitter, x: Any, axes: list[int]) -> Any:
-    """Squeeze the given axes, but keep one if that would leave none, as old programs had no 0-d."""
+    """Squeeze the given axes, but keep at least one, as old programs have no 0-d tensors."""
     if len(axes) == len(e.spec(x).shape):
         return e.call(c_ops.reshape, x, [1])
     return e.call(c_ops.squeeze, x, axes)

@@ -170,7 +170,7 @@ def _arguments(descs: Any, scope: dict[str, VarDesc]) -> dict[str, list[VarDesc]
 
 
 def _named(name: str, scope: dict[str, VarDesc]) -> VarDesc:
-    """The variable of a name, declared now if pruning has dropped it as an unread result."""
+    """Look up a variable by name, declaring it if the file omits it, as for an unread result."""
     return scope.get(name) or scope.setdefault(name, VarDesc(name))
 
 

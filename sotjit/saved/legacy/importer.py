@@ -57,7 +57,7 @@ def convert(block: descs.BlockDesc) -> Program:
 
 
 def _ends(block: descs.BlockDesc, kind: str) -> list[VarDesc]:
-    """The variables that are fed, or those that are fetched, in their order."""
+    """A program's inputs if `kind` is "feed", or its outputs if it is "fetch", in order."""
     ops = sorted((op for op in block.ops if op.type == kind), key=lambda op: op.attributes["col"])
     variables = [x for op in ops for x in (op.writes if kind == "feed" else op.reads)]
     if not all(x.spec for x in variables):
@@ -185,8 +185,9 @@ class _LegacyImporter(ProgramBuilder):
             raise Unsupported(f"its op {op.type} takes an array of tensors")
 
     def check_unshared(self, op: OpDesc) -> None:
-        """Refuse an op that makes two variables share memory if either changes: slots have no
-        aliases.
+        """Refuse an op that makes two variables share memory, if either of them changes.
+
+        A program's slots cannot alias each other.
         """
         (source,), (target,) = op.reads, op.writes
         changes = (

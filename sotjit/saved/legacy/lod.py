@@ -1,7 +1,8 @@
-"""The LoD that an op may give its result: offsets that say which rows belong to which sample.
+"""Finds the outputs of an old program that have a LoD: offsets that divide rows into samples.
 
-Compiled code carries none. No op of the table reads one, so a LoD shows only on an output. That of
-`multiclass_nms` is put back there, and any other that may reach an output is refused.
+Compiled code carries no LoD. No supported op reads one, so it can be seen only on an output. The
+LoD of `multiclass_nms` is restored there. A program in which any other may reach an output is
+refused.
 """
 
 from __future__ import annotations

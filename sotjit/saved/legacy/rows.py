@@ -1,4 +1,4 @@
-"""Applies a row of the table to an op, and refuses whatever the row does not cover."""
+"""Matches an old op against its row in `table.py`, and refuses what the row does not cover."""
 
 from __future__ import annotations
 

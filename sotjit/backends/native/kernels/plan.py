@@ -34,7 +34,10 @@ from sotjit.graph.sizes import Size, Sym, hint
 
 
 class PlannedLaunch(NamedTuple):
-    """A finished plan: the descriptor of a `Plan` in `runtime/launches.c`, and scratch bytes."""
+    """A planned kernel call: the descriptor that the C runner reads, and its scratch bytes.
+
+    The descriptor has the layout of `Plan` in `runtime/launches.c`.
+    """
 
     descriptor: Address
     scratch: Size

@@ -72,10 +72,10 @@ class GradientSlot(Value):
             guards.require(Is(state, self.before))
 
     def require_state_for_backward(self) -> None:
-        """Guard on what a backward pass needs to know of the real gradient.
+        """Guard on what a backward pass needs to know of the leaf's existing gradient.
 
-        A fake-empty gradient is replaced unread, so a quick check of the mark and the hooks is
-        enough.
+        After `clear_gradient()`, Paddle replaces the gradient without reading it. It is then enough
+        to guard that the leaf is still marked as cleared (fake-empty) and has no hooks.
         """
         source = self.owner.source
         if self.is_guarded or not source or self.before not in _CLEARED:

@@ -80,10 +80,12 @@ def store(tensor: Any, value: Any, fake_empty: bool) -> None:
 
 
 def zeros_storer(meta: Meta, stop_gradient: bool) -> Callable[[Any], None]:
-    """Return a function that gives a tensor a zeroed gradient that is marked fake-empty.
+    """Return a function that leaves a tensor's gradient as `clear_gradient()` would.
 
-    It reuses the old gradient if that fits and nothing else refers to it. To tell quickly, it
-    compares the raw fields of both tensors with those from the last time that it reused one.
+    The gradient is then zeros, and marked so that the next backward pass replaces it (fake-empty).
+    The old gradient is reused if it fits and nothing else refers to it. To tell quickly, the
+    function compares the C++ fields of both tensors with those from the last time that it reused
+    one.
     """
     dtype, fields = versions.tensor_dtype(meta.dtype), leaf_state.dense_fields
     is_large = math.prod(sizes.hint(size) or 0 for size in meta.shape) >= _LARGE
