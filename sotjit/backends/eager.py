@@ -58,6 +58,8 @@ class ReplayWriter:
             self.lines.append(f"if type({names[0]}) in (list, tuple): {names[0]}, = {names[0]}")
         else:
             self.lines.append(f"[{', '.join(names)}] = leaves({call})")
+        for symbol, output, axis in node.defines:
+            self.lines.append(f"{symbol} = {names[output]}.shape[{axis}]")
 
     def release(self, dead: Sequence[Var]) -> None:
         """Write the lines that follow a call: a check for interrupts, and `del` of dead tensors."""

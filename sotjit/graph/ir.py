@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -59,6 +59,14 @@ class Marks(NamedTuple):
     recomputed: int | None = None  # Identifies the enclosing call of `recompute`, if any.
 
 
+class Definition(NamedTuple):
+    """Says that a data size, `symbol`, is `node.outputs[output].shape[axis]` (data_sizes.py)."""
+
+    symbol: Sym
+    output: int
+    axis: int
+
+
 @dataclass(eq=False)
 class Node:
     """One op call, `target(*args, **kwargs)`, with `Var`s for tensors and `Sym`s for symbols.
@@ -85,6 +93,7 @@ class Node:
     lineno: int = 0
     op: OpSchema = NO_SCHEMA
     rule_applies: bool = True  # The op's shape rule accepted the call, so it may be compiled.
+    defines: tuple[Definition, ...] = ()  # The symbols that get their values from its results.
 
     @property
     def inputs(self) -> list[Var]:
@@ -138,7 +147,7 @@ class Graph:
 
     That function returns the outputs, which are distinct results of nodes. Any two inputs may share
     memory at run time. The function is called in the grad mode `grad_enabled`, and must leave that
-    mode as it found it.
+    mode as it found it. The symbols that nodes define are not among `symbols`.
     """
 
     inputs: list[Var] = field(default_factory=list)
@@ -163,6 +172,7 @@ class Compiled:
 
     run: Callable[..., Sequence[Any]]
     groups: Sequence[Sequence[Node]] = ()  # For each kernel, the nodes whose work it does.
+    reasons: Mapping[Node, str] = field(default_factory=dict)  # Why each eager node is eager.
 
 
 _ATOMS = frozenset({Var, Meta, Sym, int, float, bool, str, type(None)})  # The commonest leaves.

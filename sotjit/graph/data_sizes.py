@@ -1,0 +1,62 @@
+"""Data sizes: symbols for the sizes that depend on a tensor's data, and the nodes that check them.
+
+A node *defines* such a symbol as an axis of one of its results. What the trace assumes of it cannot
+be a guard, as it has no value until that node has run. It becomes a *check node* right after it:
+
+    found = paddle.nonzero(x > 0)          t2: int64[u0, 1] = nonzero(t1)
+    if len(found) < 100:                   _ = check((u0 >= 1))
+        y = table[found]                   _ = check((u0 < 100))
+                                           t3: float32[u0, 1, 8] = getitem(x1, t2)
+
+A check that fails raises `CheckFailed`, and the fragment is rolled back. No effect lies between a
+check and the node that it follows, so a rollback for that node also serves for the check.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+from sotjit.graph import sizes
+from sotjit.graph.ir import Node, leaves
+from sotjit.graph.schema import OpSchema
+from sotjit.graph.sizes import Sym
+
+CHECK = OpSchema(fallible=True, gradient="", saves="", static=False)
+
+
+class CheckFailed(Exception):
+    """The data of this call does not have the sizes that the graph assumes of `symbol`."""
+
+    def __init__(self, symbol: Sym) -> None:
+        self.symbol = symbol
+
+
+def check_node(condition: Sym, symbol: Sym, after: Node) -> Node:
+    """A node that raises unless `condition` is true. `after` is the node that defines `symbol`."""
+
+    def check(holds: bool) -> None:
+        if not holds:
+            raise CheckFailed(symbol)
+
+    node = Node("check", check, (condition,), {}, None, (), after.grad_enabled, op=CHECK)
+    node.fallible, node.filename, node.lineno = True, after.filename, after.lineno
+    return node
+
+
+def is_check(node: Node) -> bool:
+    return node.op is CHECK
+
+
+def defined_by(nodes: Iterable[Node]) -> set[Sym]:
+    return {each.symbol for node in nodes for each in node.defines}
+
+
+def users_of(symbols: Collection[Sym], nodes: Iterable[Node]) -> set[Node]:
+    """The nodes that have one of the symbols in an argument, or in the shape of a tensor."""
+
+    def uses(node: Node) -> bool:
+        tensors = [*node.inputs, *filter(None, node.outputs)]
+        numbers = [*leaves((node.args, node.kwargs)), *(n for x in tensors for n in x.meta.shape)]
+        return any(not sizes.symbols_in(number).isdisjoint(symbols) for number in numbers)
+
+    return {node for node in nodes if node.defines or uses(node)} if symbols else set()
