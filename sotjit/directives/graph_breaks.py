@@ -95,6 +95,11 @@ FIRST_STEP = Reason(
     is_transient=True,
     needs_edit=False,
 )
+LINE_SEARCH = Reason(
+    "L-BFGS decides from the loss how often to call its closure",
+    "Nothing: the closure is compiled on its own, and so is the optimizer's arithmetic.",
+    needs_edit=False,
+)
 CACHE_MISS = Reason(
     "a function with lru_cache has no result for these arguments yet",
     "Nothing, if it keeps the result: later calls need no break.",

@@ -73,6 +73,14 @@ _CLEAN_BREAKS = (
     graph_breaks.GRAPH_SIZE,
     graph_breaks.DRIVEN_MODEL,
 )
+# These have no use for the frame hook themselves, but do not forbid it to the code around them.
+_LOCAL_BREAKS = (
+    graph_breaks.BRANCH,
+    graph_breaks.TENSOR_VALUE,
+    graph_breaks.PRINT,
+    graph_breaks.TO_TENSOR,
+    graph_breaks.MANY_ARRAYS,
+)
 _CLEAN_INSTRUCTIONS = frozenset({"CALL", "CALL_KW", "JUMP", "POP_JUMP_IF", "TO_BOOL"})
 _DROPPING = frozenset({"STORE_FAST", "DELETE_FAST", "POP_TOP", "CALL", "CALL_KW"})
 _PROLOGUE = frozenset({"MAKE_CELL", "COPY_FREE_VARS", "NOP"})
@@ -137,6 +145,15 @@ class Interpreter(Tracer):
             self.frames.index(frame) + 1,
         )
         return Origin(instruction_count, frame.listing.code.co_filename, frame.lineno, depth)
+
+    def needs_hook(self, reason: Reason) -> bool:
+        """Whether the frame hook must be on while CPython runs the instruction that just broke.
+
+        A break inside a call that cannot be suspended, such as a library's, gives CPython that
+        whole call. Whatever the reason was, the call may go on to call the user's functions.
+        """
+        is_inside_call = bool(self.frames) and self.frames[-1].break_frame is not self.frames[-1]
+        return reason.hooked or (is_inside_call and reason in _LOCAL_BREAKS)
 
     def user_frame(self) -> int | None:
         return (

@@ -11,6 +11,7 @@ documented API and these modules, as `tests/paddle_compat/test_private_parts.py`
 | `framework` | Process-wide state, places and dtypes |
 | `ops` | The C++ ops, and the tables of their parameters |
 | `layers` | The attributes in which Layers and optimizers keep their members |
+| `lbfgs` | The members of the L-BFGS optimizer, and the version of its code |
 | `generator` | The state of the random generator |
 | `autograd/` | The autograd engine, its nodes, and the bridge to compiled backward passes |
 | `traced` | Private functions for which the tracer needs a rule |

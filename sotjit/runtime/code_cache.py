@@ -42,7 +42,7 @@ from sotjit.directives import markers
 from sotjit.directives.graph_breaks import BreakInfo, GraphBreakError, Resumption
 from sotjit.guards.dynamic_shapes import ShapeProfile
 from sotjit.host import locks
-from sotjit.runtime import compile_service, gc_pause
+from sotjit.runtime import compile_service, gc_pause, replacements
 from sotjit.runtime.auto.frame_filter import may_meet_tensors
 from sotjit.runtime.policy import FOUND_BY_HOOK, Policy, State
 from sotjit.runtime.translate import translate
@@ -103,10 +103,13 @@ class Scope:
 
     def discover(self, code: CodeType) -> Site | None:
         """The site for a code object that the hook meets for the first time, or None to skip it."""
+        is_replaced = replacements.replaces(code, self.options)
         skipped = is_resume_function(code) or (
-            markers.is_library(code) and code not in markers.DISABLED
+            markers.is_library(code) and code not in markers.DISABLED and not is_replaced
         )
         self.found[id(code)] = site = None if skipped else self.root(code, (), FOUND_BY_HOOK)
+        if site and is_replaced:
+            site.fragments = replacements.fragment(self.borrowed), site.uncompiled(hooked=True)
         self.watchers[id(code)] = weakref.ref(code, functools.partial(self._forget_code, id(code)))
         return site
 

@@ -63,6 +63,7 @@ class _Stop:
     info: BreakInfo
     first: BreakInfo  # The break that led to this one, if that is another.
     guards: Guards  # Of the first trace, if what stopped it may be this call's alone.
+    hooked: bool  # Whether the frame hook is on while CPython runs the code at the break.
 
 
 def translate(entry_point: EntryPoint, state: list[Any], info: FragmentInfo) -> Fragment:
@@ -87,7 +88,7 @@ def translate(entry_point: EntryPoint, state: list[Any], info: FragmentInfo) -> 
         reason = stop.cause.reason
         info.fell_back, info.broke = (None, stop.info) if info.is_transient else (stop.info, None)
         guards = Guards() if reason.falls_back or shapes.guards.trace_local else shapes.guards
-        resume = entry_point.resume_at(entry_point.positions, reason.hooked, Resumption.REST)
+        resume = entry_point.resume_at(entry_point.positions, stop.hooked, Resumption.REST)
         return fallback_fragment(guards, resume, info.name)
     if stop and events.shows_breaks():  # It may lie before the break, in other frames.
         stop.info = _for_user(t, stop.info, stop.cause)
@@ -190,7 +191,7 @@ def _finish(
     positions, values = suspend(t)
     t.heap.guards.checks += stop.guards.checks
     t.heap.guards.symbols |= stop.guards.symbols
-    return _write(t, values), entry_point.resume_at(positions, stop.cause.reason.hooked, how)
+    return _write(t, values), entry_point.resume_at(positions, stop.hooked, how)
 
 
 def _write(t: Interpreter, values: list[Value | None]) -> FragmentWriter:
@@ -216,18 +217,17 @@ def _earlier_stop(
     info = BreakInfo(str(cause), origin.filename, origin.lineno, cause.reason.hint)
     if events.shows_breaks():
         info = _for_user(t, info, cause)
-    is_error = cause.reason is graph_breaks.RAISES
+    is_error, hooked = cause.reason is graph_breaks.RAISES, t.needs_hook(cause.reason)
     if later is None:
         if not is_transient:
             _enforce(t, cause, info, origin)
         keeps_guards = is_error or cause.reason.is_transient
-        return _Stop(
-            cause, origin.instruction_count, info, info, t.heap.guards if keeps_guards else Guards()
-        )
+        guards = t.heap.guards if keeps_guards else Guards()
+        return _Stop(cause, origin.instruction_count, info, info, guards, hooked)
     assert origin.instruction_count < later.instruction_count, f"no progress past {info}"
     if not (is_error or cause.reason.is_cut):
         info = replace(info, reason=f"{cause} (at line {later.first.lineno}, {later.first.reason})")
-    return _Stop(cause, origin.instruction_count, info, later.first, later.guards)
+    return _Stop(cause, origin.instruction_count, info, later.first, later.guards, hooked)
 
 
 def _for_user(t: Interpreter, info: BreakInfo, cause: Break) -> BreakInfo:

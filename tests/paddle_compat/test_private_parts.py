@@ -132,7 +132,7 @@ def test_each_name_that_is_reached_from_paddle_exists():
 def test_each_private_attribute_is_ours_or_that_of_one_of_paddles_objects(tmp_path):
     x = paddle.to_tensor([1.0], stop_gradient=False)
     modules = "base.framework", "jit.api", "jit.pir_translated_layer", "profiler.utils"
-    modules += "_C_ops", "_legacy_C_ops", "amp.auto_cast"
+    modules += "_C_ops", "_legacy_C_ops", "amp.auto_cast", "optimizer.lbfgs"
     loaded = paddle.jit.load(str(small(tmp_path) / "inference"))
     owners = [
         x,
@@ -141,7 +141,7 @@ def test_each_private_attribute_is_ours_or_that_of_one_of_paddles_objects(tmp_pa
         core,
         core._get_amp_attrs(),
         core.FetchList,
-        paddle.optimizer.SGD(parameters=[x]),
+        paddle.optimizer.LBFGS(parameters=[x]),
         paddle.base.framework.Program,
         paddle.base.dygraph.Tracer,
         loaded,

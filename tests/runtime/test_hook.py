@@ -33,6 +33,19 @@ def test_a_frame_called_from_cpython_is_translated():
     ]
 
 
+@pytest.mark.parametrize("read", [float, bool, paddle.Tensor.item])
+def test_a_callback_is_translated_after_its_library_has_read_a_tensor(read):
+    def update(total, x):
+        return (x * 2).sum()
+
+    library = {}
+    source = "def solve(f, x, read):\n    read(x.sum())\n    return f(None, x)"
+    exec(compile(source, json.__file__, "exec"), library)
+    solve = library["solve"]
+    report = sotjit.explain(lambda x: solve(update, x, read), vec())
+    assert same(report.result, (vec() * 2).sum()) and ops(report) == [["multiply", "sum"]]
+
+
 def test_an_error_in_a_hooked_frame_reaches_the_caller():
     def fails(x):
         raise KeyError((x + 1).shape[0])

@@ -12,7 +12,7 @@ import paddle
 from sotjit.directives import graph_breaks
 from sotjit.graph.ops import OPS, pointwise
 from sotjit.guards.sources import Attribute
-from sotjit.paddle_compat import framework, traced
+from sotjit.paddle_compat import framework, lbfgs, traced
 from sotjit.paddle_compat.framework import CPU_ONLY, FLAGS, Place
 from sotjit.paddle_compat.ops import c_ops, legacy_c_ops, rnn
 from sotjit.semantics.paddle import eager_modes
@@ -26,6 +26,8 @@ from sotjit.values.base import FALSE, NONE, TRUE, Constant, Emitter, Object, Opa
 always_breaks(graph_breaks.CALL, paddle.set_default_dtype, paddle.set_device, paddle.set_flags)
 always_breaks(graph_breaks.CALL, *traced.STATE_SETTERS)
 always_breaks(graph_breaks.CALL, paddle.seed, paddle.save, paddle.load)
+
+always_breaks(graph_breaks.LINE_SEARCH, lbfgs.STEP)
 
 
 def _reads_state(*functions: Any) -> None:
