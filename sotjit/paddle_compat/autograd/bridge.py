@@ -44,6 +44,8 @@ _register_hook = paddle.Tensor._register_grad_hook  # Before the tracer follows 
 
 @functools.cache
 def _tiny(dtype: Any, rank: int = 2) -> Any:
+    if dtype not in _NUMPY:
+        return _C_ops.cast(_tiny(paddle.float32, rank), dtype)
     return owner_of(np.zeros((1,) * rank, _NUMPY[dtype]))
 
 
@@ -170,13 +172,16 @@ def _join(
     """Return the call's result with an autograd node that has an edge to each upstream tensor."""
     data = tensors[call.bridge.result]
     tiny = _tiny(data.dtype)
-    stand_ins = {k: with_data(tensors[k], tiny) for k in upstream}
+    stand_ins = {k: with_data(tensors[k], _tiny(tensors[k].dtype)) for k in upstream}
+    converted = {k: with_data(x, tiny) for k, x in stand_ins.items() if x.dtype != data.dtype}
     # An in-place op would give a stand-in the tensor's new history, which may lead back here.
     inner = {k: _C_ops.assign(x) for k, x in stand_ins.items() if not x.is_leaf}
     call.histories, call.fuse = stand_ins | inner, _C_ops.assign(tiny)
     # Paddle holds the index, and with it the call, as long as it would hold saved tensors.
     references = sys.getrefcount(call)
-    joined = _C_ops.multiplex([*stand_ins.values(), call.fuse], owner_of(call))
+    joined = _C_ops.multiplex([*(stand_ins | converted).values(), call.fuse], owner_of(call))
+    for k in converted:  # Paddle casts a leaf's gradient to the dtype that its latest op saw.
+        _C_ops.assign(stand_ins[k])
     paddle_owns_it = (
         sys.getrefcount(call) > references
     )  # Unless the user's hooks pack saved tensors.
