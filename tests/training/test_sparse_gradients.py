@@ -65,3 +65,21 @@ def test_paddle_grad_breaks_only_if_it_reaches_the_table(layer):
         found = sotjit.symbolic_translate(gradient)(rows)
     assert found.is_selected_rows() == gradient(rows).is_selected_rows() == (layer == 0)
     assert bool(report.breaks) == (layer == 0)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("scale", [None, 2.0])
+def test_a_later_backward_pass_gives_the_sparse_gradient(backend, scale):
+    def loss(model, rows):
+        table = model[0].weight if scale is None else model[0].weight * scale
+        return model[1](nn.functional.embedding(rows, table, sparse=True)).square().sum()
+
+    sotjit.reset()
+    gradients = []
+    for function in loss, sotjit.symbolic_translate(loss, backend=backend, full_graph=True):
+        model = sparse_model()
+        function(model, paddle.to_tensor(ROWS[0])).backward()
+        gradients.append(model[0].weight.grad)
+    expected, found = gradients
+    assert found.is_selected_rows() == expected.is_selected_rows()
+    np.testing.assert_allclose(found.numpy(), expected.numpy(), atol=1e-5)
