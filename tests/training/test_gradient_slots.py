@@ -153,6 +153,34 @@ class Doubled(PyLayer):
         return g * 2
 
 
+class Custom(PyLayer):
+    @staticmethod
+    def forward(ctx, rule, x, y):
+        ctx.rule = rule
+        return x + y
+
+    @staticmethod
+    def backward(ctx, g):
+        return ctx.rule(g)
+
+
+@pytest.mark.parametrize("shared", ["twice", "an input", "kept", "nothing"])
+def test_a_pylayers_gradient_shares_memory_as_in_eager(shared):
+    def program(jit):
+        a, b, given, kept = leaf(), leaf(1), data(2, 3), []
+        rule = {
+            "twice": lambda g: (g, g),
+            "an input": lambda g: (given, g),
+            "kept": lambda g: (kept.append(g * 2) or kept[-1], g),
+            "nothing": lambda g: (g * 2, g),
+        }[shared]
+        jit(lambda: Custom.apply(rule, a, b).square().sum().backward())()
+        a.clear_gradient()
+        return a.grad, b.grad, given, kept
+
+    compare(program, breaks=shared != "nothing")
+
+
 def a_pylayers_gradient_keeps_its_flag(jit):
     losses = (
         lambda w: Doubled.apply(w),

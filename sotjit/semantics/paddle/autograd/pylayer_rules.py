@@ -14,6 +14,7 @@ import paddle
 
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
+from sotjit.graph.ir import Var
 from sotjit.paddle_compat import traced
 from sotjit.paddle_compat.ops import c_ops
 from sotjit.semantics.paddle.autograd.gradient_slots import require_training_capture
@@ -122,6 +123,7 @@ def _backward(
     found: Mapping[Tensor, Tensor | None],
 ) -> list[tuple[Tensor, Tensor | None]]:
     fills = operators.truth(t, attributes.get_attribute(t, context, "materialize_grads"))
+    first = len(t.heap.builder.nodes)
     with t.recorder.grad_mode(False):
         zeros = lambda y: t.call(t.heap.known(paddle.zeros_like), y) if fills else NONE
         for seed in filter(None, found.values()):
@@ -130,7 +132,28 @@ def _backward(
         given = items_of(t.call(attributes.get_attribute(t, cls, "backward"), context, *seeds))
     if len(given) != len(entries) or not all(map(_fits, given, entries)):
         raise Break(graph_breaks.AUTOGRAD, "a PyLayer with unusual gradients")
+    made = {var for node in t.heap.builder.nodes[first:] for var in node.outputs if var}
+    _require_unshared(t, _tensors(given), made | {seed.var for seed in found.values() if seed})
     return [(x, gradient) for x, gradient in zip(entries, given) if isinstance(gradient, Tensor)]
+
+
+def _require_unshared(t: Tracer, gradients: list[Tensor], fresh: set[Var]) -> None:
+    """Break if a gradient shares memory with another, with an older tensor, or with an output.
+
+    Paddle does not copy what `backward` returns. It may become a leaf's `.grad`, which is later
+    accumulated and cleared in place. `fresh` has the tensors that `backward` got or made.
+    """
+    shared = Break(graph_breaks.AUTOGRAD, "a PyLayer whose gradient shares memory", t.origin())
+    alias_sets = [t.heap.builder.alias_sets[gradient.var] for gradient in gradients]
+    is_repeated = len(set(map(id, alias_sets))) < len(alias_sets)
+    if is_repeated or not all(fresh.issuperset(each.tensors) for each in alias_sets):
+        raise shared
+
+    def check(outputs: list[Var]) -> None:
+        if any(var in each.tensors for each in alias_sets for var in outputs):
+            raise shared
+
+    t.recorder.history.checks.append(check)
 
 
 def _fits(gradient: Value, x: Tensor) -> bool:
