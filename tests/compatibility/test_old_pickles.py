@@ -119,3 +119,9 @@ def test_placement_marks_load_in_a_fresh_process(
     for ours, stored in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, stored, rtol=1e-5, atol=1e-5)
     assert captured == [graphs, 0, marks]
+
+
+def test_a_graph_break_error_keeps_its_place_and_reason():
+    error = pickle.loads(Path(__file__).with_name("break-error-16660c5.pickle").read_bytes())
+    assert isinstance(error, sotjit.GraphBreakError)
+    assert str(error) == "a.py:3: why (called from b.py:4)\nHint: hint"
