@@ -10,10 +10,13 @@ from sotjit.api import to_static
 from sotjit.api.auto import watch
 from sotjit.api.decorator import Backend
 from sotjit.config import Options
+from sotjit.host import locks
 from sotjit.paddle_compat import patches
 from sotjit.paddle_compat.inference import create_predictor as paddles_predictor
 from sotjit.paddle_compat.patches import Group
 from sotjit.saved import configs, predictor
+
+_predictor_options = Options()
 
 
 def install(
@@ -37,28 +40,33 @@ def install(
     config.require("auto", auto, (False, True))
     config.apply_environment()
     errors.check_paddle_version()
-    uninstall()
-    to_static.plug_in(options)
-    if config.switch("SOTJIT_DISABLE"):
-        return
-    if inference:
-        _serve_predictors(replace(options, freeze=True))
-    if auto:
-        watch(options)
+    with locks.COMPILE:
+        uninstall()
+        to_static.plug_in(options)
+        if config.switch("SOTJIT_DISABLE"):
+            return
+        if inference:
+            _serve_predictors(replace(options, freeze=True))
+        if auto:
+            watch(options)
 
 
 def uninstall() -> None:
     """Give all `to_static` functions, Layers, optimizers and new predictors back to Paddle."""
-    to_static.unplug()
-    patches.restore(Group.PREDICTORS)
-    patches.restore(Group.AUTO)
+    with locks.COMPILE:
+        to_static.unplug()
+        patches.restore(Group.PREDICTORS)
+        patches.restore(Group.AUTO)
+
+
+def create_predictor(config: configs.Config) -> Any:
+    if patches.is_applied(Group.PREDICTORS):
+        return predictor.create(config, _predictor_options)
+    return paddles_predictor(config)
 
 
 def _serve_predictors(options: Options) -> None:
-    def create_predictor(config: configs.Config) -> Any:
-        if patches.is_applied(Group.PREDICTORS):
-            return predictor.create(config, options)
-        return paddles_predictor(config)
-
+    global _predictor_options
+    _predictor_options = options
     patches.replace_predictors(create_predictor, predictor.PredictorPool)
     patches.wrap_config_setters(configs.NOTED, configs.noting)

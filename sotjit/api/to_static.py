@@ -22,6 +22,7 @@ from sotjit.runtime.policy import DECORATED, DynamicAxes, Policy, State
 from sotjit.semantics import wrapper_rules
 from sotjit.semantics.tracer import rule
 
+_GROUP = patches.Group.TO_STATIC
 _options = Options()
 _entered: weakref.WeakSet[Any] = weakref.WeakSet()
 _Tensor = paddle.Tensor
@@ -35,9 +36,9 @@ def plug_in(options: Options) -> None:
 
 def unplug() -> None:
     """Give all `to_static` functions back to Paddle."""
-    if not patches.is_applied(patches.Group.TO_STATIC):
+    if not patches.is_applied(_GROUP):
         return
-    patches.restore(patches.Group.TO_STATIC)
+    patches.restore(_GROUP)
     for function in list(_entered):
         function.last_call_input_spec = _last_spec(function)
         del function._sotjit_entry, function._sotjit_last_call
@@ -45,7 +46,7 @@ def unplug() -> None:
 
 
 def _call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not jit.is_switched_on(self):
+    if not (patches.is_applied(_GROUP) and jit.is_switched_on(self)):
         return StaticFunction.__call__(self, *args, **kwargs)
     entry = self.__dict__.get("_sotjit_entry") or _enter(self)
     self._sotjit_last_call = _without_data(args), kwargs and _without_data(kwargs)

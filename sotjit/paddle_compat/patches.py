@@ -1,7 +1,8 @@
 """The registry of patches: every attribute of Paddle that sotjit ever replaces.
 
 Importing sotjit patches nothing. A feature applies its group of patches when it is first needed,
-and `restore` undoes a group.
+and `restore` undoes a group. An attribute that the program has replaced since stays the program's.
+Its wrapper may go on calling sotjit's replacement, which therefore checks `is_applied`.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import enum
 import functools
 import gc
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import paddle
 import paddle.inference
@@ -22,32 +23,26 @@ from paddle.optimizer import LBFGS, Optimizer
 Method = Callable[..., Any]
 
 
-class Group(enum.Enum):
+class Group(enum.StrEnum):  # A string is hashed in C, and `is_applied` runs in each call.
     TO_STATIC = "calls of the functions that `to_static(full_graph=False)` returns"
     PREDICTORS = "the factories of `paddle.inference`, and some setters of its `Config`"
     AUTO = "`Layer.__call__`, and each optimizer's `step` and `minimize`"
     FREEZE = "`Tensor.set_value`"
 
 
-class _Patch(NamedTuple):
-    group: Group
-    undo: Callable[[], object]
-
-
 _ABSENT = object()
 _OWN_PACKAGES = "paddle", "sotjit"  # Their names for the predictors' factories keep their meaning.
-_applied: list[_Patch] = []
+_undos: dict[Group, list[Callable[[], object]]] = {}
 
 
 def is_applied(group: Group) -> bool:
-    return any(patch.group is group for patch in _applied)
+    return group in _undos
 
 
 def restore(group: Group) -> None:
     """Undoes a group's patches, the latest first."""
-    for patch in [each for each in reversed(_applied) if each.group is group]:
-        patch.undo()
-        _applied.remove(patch)
+    for undo in reversed(_undos.pop(group, [])):
+        undo()
 
 
 def replace_static_calls(call: Method, get: Method, before_save: Method) -> None:
@@ -55,19 +50,22 @@ def replace_static_calls(call: Method, get: Method, before_save: Method) -> None
     _replace(Group.TO_STATIC, SymbolicStaticFunction, "__call__", call)
     _replace(Group.TO_STATIC, SymbolicStaticFunction, "__get__", get)
     jit_api._register_save_pre_hook(before_save)
-    _applied.append(_Patch(Group.TO_STATIC, lambda: jit_api._remove_save_pre_hook(before_save)))
+    _undos[Group.TO_STATIC].append(lambda: jit_api._remove_save_pre_hook(before_save))
 
 
 def replace_predictors(create_predictor: Method, pool: type) -> None:
     """Replaces `create_predictor` and `PredictorPool` in `paddle.inference`.
 
-    Modules that have already imported either by name get the replacement too.
+    Modules that have already imported either by name get the replacement too. A wrapper that the
+    program has put in the place of either stays, as the replacement would not call it.
     """
-    _replace(Group.PREDICTORS, paddle.inference, "create_predictor", create_predictor)
-    _replace(Group.PREDICTORS, paddle.inference, "PredictorPool", pool)
+    for name, factory in ("create_predictor", create_predictor), ("PredictorPool", pool):
+        if getattr(paddle.inference, name) is getattr(core, name):
+            _replace(Group.PREDICTORS, paddle.inference, name, factory)
     ours = {core.create_predictor: create_predictor, core.PredictorPool: pool}
     _rebind(ours)
-    _applied.append(_Patch(Group.PREDICTORS, lambda: _rebind({b: a for a, b in ours.items()})))
+    paddles = {new: old for old, new in ours.items()}
+    _undos.setdefault(Group.PREDICTORS, []).append(lambda: _rebind(paddles))
 
 
 def wrap_config_setters(names: Iterable[str], wrap: Callable[[str, Method], Method]) -> None:
@@ -105,10 +103,16 @@ def _replace(group: Group, owner: object, name: str, replacement: object) -> Non
     """Sets an attribute, even an inherited one, and records how to undo that."""
     original = vars(owner).get(name, _ABSENT)
     setattr(owner, name, replacement)
-    if original is _ABSENT:
-        _applied.append(_Patch(group, lambda: delattr(owner, name)))
-    else:
-        _applied.append(_Patch(group, lambda: setattr(owner, name, original)))
+
+    def undo() -> None:
+        if vars(owner).get(name) is not replacement:
+            return
+        if original is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
+
+    _undos.setdefault(group, []).append(undo)
 
 
 def _rebind(replacements: Mapping[Any, object]) -> None:
