@@ -23,6 +23,7 @@ The trampoline acts on what a fragment returns:
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -84,6 +85,9 @@ class FragmentWriter:
         del self.exits[_MOST_EXITS:]
         for var in (var for each in self.exits for var in each.needed):
             out(var)
+        for item in itertools.chain(*t.heap.items.values()) if self.exits else ():
+            if not item.read.tensor.source:
+                out.number(item.read.tensor.var)
         self.graph: Graph | None = t.recorder.graph(list(out.outputs)) if t.recorder.nodes else None
         if self.graph and not config.switch("SOTJIT_VERIFY"):
             self.graph.numbers = [var for var, is_needed in out.outputs.items() if not is_needed]

@@ -9,24 +9,18 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-import paddle
-
 from sotjit.directives.graph_breaks import Resumption
 from sotjit.interpreter.frame import Frame
-from sotjit.paddle_compat.tensors import only_element
 from sotjit.semantics.paddle.tensor_members import MEMBERS
 from sotjit.semantics.paddle.tensor_rules import is_true
 from sotjit.semantics.tracer import Tracer
 from sotjit.values.base import Emitter, Value
+from sotjit.values.deferred import element_of, holds_one_number
 from sotjit.values.tensors import Tensor
-
-_PLAIN_DTYPES = ("bool", "int32", "int64", "float32", "float64")
 
 
 def _is_one_number(value: Any) -> bool:
-    if not isinstance(value, Tensor) or value.source:
-        return False
-    return all(size == 1 for size in value.shape) and value.var.meta.dtype in _PLAIN_DTYPES
+    return isinstance(value, Tensor) and not value.source and holds_one_number(value)
 
 
 def _has_default_methods(t: Tracer, tensor: Tensor, *methods: str) -> bool:
@@ -45,11 +39,8 @@ class _TensorElement(Value):
         self.var, self.convert = tensor.var, convert
 
     def reconstruct(self, out: Emitter) -> str:
-        name = out.number(self.var)
-        read = f"{{}}({name}).item() if type({name}) is {{}} else {name}"
-        if self.convert is None:
-            return out.define(self, f"({read})", only_element, paddle.Tensor)
-        return out.define(self, f"{{}}({read})", self.convert, only_element, paddle.Tensor)
+        convert = out(self.convert) if self.convert else ""
+        return out.define(self, convert + element_of(out, self.var))
 
 
 def resolve_scalar_break(t: Tracer, frame: Frame) -> Resumption:

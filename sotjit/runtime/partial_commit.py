@@ -36,8 +36,8 @@ class PartialCommit:
         self.exits = [
             (each.instruction_count, each.instruction, each.nodes) for each in writer.exits
         ]
-        numbers = writer.graph.numbers
-        self.outputs = [None if var in numbers else var.name for var in writer.graph.outputs]
+        self.outputs = [var.name for var in writer.graph.outputs]
+        self.numbers = {var.name for var in writer.graph.numbers}
 
     def __call__(self, state: list[Any], error: BaseException, *results: Any) -> Any:
         """The (resume, state) that raises the interrupt inside its `try` block.
@@ -62,7 +62,7 @@ class PartialCommit:
         nodes: int,
         state: list[Any],
         owned: Owned,
-        known: dict[str | None, Any],
+        known: dict[str, Any],
     ) -> Any:
         entry_point = self.entry_point
         shapes = shapes_for(entry_point, self.history.copy())
@@ -80,6 +80,10 @@ class PartialCommit:
         positions, values = suspend(t)
         writer = FragmentWriter(t, values)
         if not writer.graph or any(var.name not in known for var in writer.graph.outputs):
+            return None
+        if any(
+            var.name in self.numbers for var in {*writer.graph.outputs} - {*writer.graph.numbers}
+        ):
             return None
         given = [known[var.name] for var in writer.graph.outputs]
         resume = entry_point.resume_at(positions, False, Resumption.RAISE)

@@ -48,6 +48,7 @@ from sotjit.runtime import fragment_cuts, self_check
 from sotjit.runtime.compile_service import compile_graph
 from sotjit.runtime.partial_commit import PartialCommit
 from sotjit.runtime.tracing import EntryPoint, owned_by, shapes_for, trace
+from sotjit.semantics.paddle import item_rules
 from sotjit.values.base import Raised, Value
 from sotjit.values.lifetimes import Owned
 
@@ -195,6 +196,7 @@ def _finish(
 
 
 def _write(t: Interpreter, values: list[Value | None]) -> FragmentWriter:
+    item_rules.require_steady_loops(t)
     t.recorder.effects.require_repeatable()
     fragment_cuts.keep_sections_atomic(t)
     fragment_cuts.keep_handlers_reachable(t)

@@ -16,6 +16,7 @@ from sotjit.paddle_compat.jit import dynamic_layers
 from sotjit.paddle_compat.ops import is_op
 from sotjit.semantics.python import attributes, classes, constant_folding, exceptions
 from sotjit.semantics.tracer import RULES, Rule, Tracer
+from sotjit.values.arrays import ResultArray
 from sotjit.values.base import Lazy, Object, Opaque, Value, is_none
 from sotjit.values.containers import Sequence
 from sotjit.values.invocations import Generator, Invocation
@@ -97,7 +98,8 @@ def _builtin(t: Tracer, function: Object, args: list[Value], kwargs: dict[str, V
     if function.cls in (types.MethodDescriptorType, types.WrapperDescriptorType):
         if not args or not issubclass(args[0].cls, real.__objclass__):
             raise t.error(TypeError)
-        if isinstance(args[0], Opaque):
+        reads_element = isinstance(args[0], ResultArray) and id(real) in RULES
+        if isinstance(args[0], Opaque) and not reads_element:
             raise args[0].needed
         if real.__name__ not in ("__getattribute__", "__format__"):
             args[0] = classes.plain_scalar(t, args[0], real.__objclass__)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,13 @@ from sotjit.cpython._atomic import is_only_thread
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
 from sotjit.graph.eager_probe import meta_of
-from sotjit.graph.schema import Writes
 from sotjit.graph.sizes import Shape
 from sotjit.guards.checks import Claim, Equals
 from sotjit.guards.sources import Attribute, Call, Indirect, Source
 from sotjit.paddle_compat.zero_copy import tensor_on
 from sotjit.values.base import AbstractHeap, Constant, Emitter, Object, Opaque, Value
 from sotjit.values.containers import Sequence
+from sotjit.values.deferred import LateRead
 from sotjit.values.tensors import Tensor, role_of
 from sotjit.values.transcript import reader
 
@@ -101,25 +102,25 @@ class ResultArray(Opaque):
     def __init__(self, tensor: Tensor) -> None:
         self.heap = heap = tensor.heap
         super().__init__(np.ndarray, heap.origin(), graph_breaks.TENSOR_VALUE, "numpy()")
-        self.tensor, self.sizes, self.position = tensor, tensor.shape, len(heap.builder.nodes)
-        self.memory = heap.builder.alias_sets[tensor.var]
+        self.read, self.sizes = LateRead(tensor), tensor.shape
 
     def attribute(self, name: str) -> Value:
         if name == "ndim":
             return Constant(len(self.sizes))
+        if name == "item":
+            return self._method(np.ndarray.item)
         if name != "shape" or None in self.sizes:
             raise self.needed
         return Sequence(self.heap, tuple, map(self.heap.number, self.sizes))
 
-    def _may_be_overwritten(self) -> bool:
-        builder, inputs = self.heap.builder, self.heap.inputs
-        later = (x for x in builder.nodes[self.position :] if x.op.writes is not Writes.FLAG)
-        written = {builder.alias_sets[var] for node in later for var in node.writes}
-        if self.memory.base in inputs:  # Any two inputs may overlap.
-            return any(memory.base in inputs for memory in written)
-        return self.memory in written
+    def _method(self, function: Any) -> Object:
+        method = Object(
+            self.heap, types.BuiltinMethodType, __func__=self.heap.known(function), __self__=self
+        )
+        method.escape_break = self.needed
+        return method
 
     def reconstruct(self, out: Emitter) -> str:
-        if self._may_be_overwritten():
+        if self.read.may_be_overwritten():
             raise self.needed
-        return out.define(self, "{}({})", paddle.Tensor.numpy, self.tensor)
+        return out.define(self, "{}({})", paddle.Tensor.numpy, self.read.tensor)

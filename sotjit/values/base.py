@@ -131,6 +131,8 @@ class Emitter(Protocol):
     Each `form` is a format string, filled in with the expressions for `parts`.
     """
 
+    names: dict[Value, str]  # The variable of each value that has been defined.
+
     def __call__(self, part: Any) -> str:
         """The Python expression for a symbolic value, a source or a constant."""
 

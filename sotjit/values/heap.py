@@ -44,6 +44,7 @@ from sotjit.values.arrays import ExternalArray
 from sotjit.values.base import AbstractHeap, Constant, Object, Value
 from sotjit.values.class_table import ClassTable
 from sotjit.values.containers import Mapping, Sequence, Slice
+from sotjit.values.deferred import DeferredItem
 from sotjit.values.immutables import (
     BY_EQUALITY,
     BY_IDENTITY,
@@ -79,6 +80,7 @@ class Heap(AbstractHeap):
         self.externals: dict[int, Object] = {}
         self.inputs: dict[Var, Tensor] = {}
         self.arrays: set[Value] = set()  # The NumPy arrays that enter or leave the graph.
+        self.items: dict[tuple[str, int], list[DeferredItem]] = {}  # By the line that read them.
         self.journal: Journal = Journal(self, stack)
         self.mutated, self.changed = {}, []
         self.unaliased = {}

@@ -14,10 +14,11 @@ from sotjit.graph.ops.shape_env import MAX_RANK
 from sotjit.graph.sizes import Sym, hint, product
 from sotjit.paddle_compat import framework, traced
 from sotjit.paddle_compat.ops import c_ops
+from sotjit.semantics.paddle.item_rules import deferred_item
 from sotjit.semantics.paddle.tensor_members import MEMBERS, set_stop_gradient
 from sotjit.semantics.paddle.tensor_rules import known_data
 from sotjit.semantics.python import operators
-from sotjit.semantics.python.constant_folding import read_now
+from sotjit.semantics.python.constant_folding import fold, read_now
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.arrays import ExternalArray, ResultArray
 from sotjit.values.base import FALSE, NONE, TRUE, Constant, Value, boolean, is_none
@@ -115,9 +116,37 @@ def to_numpy(t: Tracer, tensor: Tensor, *copy: Value) -> Value:
             t.heap, real, data if any(isinstance(n, Sym) for n in data.flat) else None
         )
     _count(t, array := ResultArray(tensor))
-    if array.memory.base in t.heap.inputs:  # A later effect may change it, as `clear_grad` does.
+    if array.read.is_of_input:
         t.heap.journal.append(("{}", (array,)))
     return array
+
+
+def _element(t: Tracer, array: ResultArray) -> Value:
+    """The one element of a `numpy()` result, as a deferred value."""
+    if array.read.may_be_overwritten() or (array.read.is_of_input and _has_later_effects(t, array)):
+        raise array.needed
+    try:
+        item = deferred_item(t, array.read.tensor, "numpy()")
+    except Break as error:
+        raise (error if error.origin else array.needed) from None
+    item.needed = array.needed
+    return item
+
+
+def _has_later_effects(t: Tracer, array: ResultArray) -> bool:
+    return not any(part is array for part in t.heap.journal[-1][1])
+
+
+@rule(np.ndarray.item)
+def array_item(t: Tracer, array: Value) -> Value | None:
+    return _element(t, array) if isinstance(array, ResultArray) else None
+
+
+@rule(np.ndarray.__float__)
+def array_float(t: Tracer, array: Value) -> Value | None:
+    if not isinstance(array, ResultArray) or array.sizes:
+        return None
+    return fold(t, float, _element(t, array))
 
 
 @rule(vars(np.ndarray)["shape"])

@@ -21,6 +21,7 @@ from sotjit.paddle_compat import tensors, traced
 from sotjit.paddle_compat.framework import Place, VarType, item_size, parse_place
 from sotjit.paddle_compat.ops import c_ops
 from sotjit.paddle_compat.versions import Shape, TensorSize, tensor_dtype
+from sotjit.semantics.paddle.item_rules import deferred_item
 from sotjit.semantics.paddle.op_recorder import as_breaks
 from sotjit.semantics.paddle.tensor_members import MEMBERS, set_stop_gradient
 from sotjit.semantics.python import operators
@@ -49,9 +50,7 @@ for _method in (*members(_RECORDED), traced.copy_to, tensors.get_item):
     rule(_method)(functools.partial(_record, _method))
 
 always_breaks(graph_breaks.AUTOGRAD, *members("register_hook retain_grads gradient grad_fn"))
-always_breaks(
-    graph_breaks.TENSOR_VALUE, *members("__str__ __array__ __format__"), tensors.only_element
-)
+always_breaks(graph_breaks.TENSOR_VALUE, *members("__str__ __array__"), tensors.only_element)
 
 
 @rule(MEMBERS["copy_"])
@@ -270,6 +269,8 @@ def truth(t: Tracer, tensor: Tensor) -> Value:
 
 @rule(MEMBERS["item"])
 def item(t: Tracer, tensor: Tensor, *position: Value) -> Value:
+    if not (tensor.constant or position):
+        return deferred_item(t, tensor, "item()")
     if not tensor.constant or [at.python() for at in position] not in ([], [0]):
         raise Break(graph_breaks.TENSOR_VALUE, "item()")
     return _scalar(t, tensor, "item()")
@@ -277,6 +278,8 @@ def item(t: Tracer, tensor: Tensor, *position: Value) -> Value:
 
 def _convert(function: Any, t: Tracer, tensor: Tensor) -> Value:
     name = f"{function.__name__}()"
+    if not (tensor.constant or tensor.shape or function is operator.index):
+        return fold(t, function, deferred_item(t, tensor, name))
     if not tensor.constant or (tensor.shape and function is not operator.index):
         raise Break(graph_breaks.TENSOR_VALUE, name)
     number = _scalar(t, tensor, name)
@@ -285,6 +288,13 @@ def _convert(function: Any, t: Tracer, tensor: Tensor) -> Value:
 
 for _function in (int, float, operator.index):
     rule(MEMBERS[f"__{_function.__name__}__"])(functools.partial(_convert, _function))
+
+
+@rule(MEMBERS["__format__"])
+def format_tensor(t: Tracer, tensor: Tensor, spec: Value) -> Value:
+    if tensor.shape:
+        raise Break(graph_breaks.TENSOR_VALUE, "formatting")
+    return fold(t, format, deferred_item(t, tensor, "formatting"), spec)
 
 
 @rule(MEMBERS["tolist"])

@@ -26,9 +26,11 @@ from sotjit.semantics.python.iteration import iterate, snapshot
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.base import NONE, TRUE, Constant, Object, Opaque, Value, boolean, is_none
 from sotjit.values.containers import Container, Mapping, Sequence
+from sotjit.values.deferred import Deferred, deferred_in
 from sotjit.values.tensors import ConstantArray, Tensor
 
 EMPTY, ZERO = Constant(""), Constant(0)
+_PRINT_OPTIONS = {"sep": str, "end": str, "flush": bool}
 
 
 def always_breaks(reason: Reason, *targets: Any) -> None:
@@ -39,7 +41,6 @@ def always_breaks(reason: Reason, *targets: Any) -> None:
         rule(target)(functools.partial(refuse, target.__name__))
 
 
-always_breaks(graph_breaks.PRINT, print)
 always_breaks(graph_breaks.REQUESTED, psdb.breakgraph)
 always_breaks(graph_breaks.FALLBACK, breakpoint, pdb.set_trace)
 always_breaks(graph_breaks.UNSUPPORTED, importlib.import_module)
@@ -75,6 +76,22 @@ def print_later(t: Tracer, /, *args: Value, **kwargs: Value) -> Value:
     parts = (Sequence(t.heap, tuple, args), t.heap.mapping(kwargs))
     t.heap.journal.append(("print(*{}, **{})", parts))
     return NONE
+
+
+@rule(print)
+def print_(t: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    """Put off a `print` of deferred values until after the graph. Any other breaks the graph.
+
+    The stream must be written in C, as Python code could see that it is called late.
+    """
+    is_plain = all(isinstance(x, Constant | Deferred) for x in args) and all(
+        isinstance(x, Constant) and x.cls is _PRINT_OPTIONS.get(name) for name, x in kwargs.items()
+    )
+    if is_plain and any(deferred_in(args)):
+        stream = attributes.get_attribute(t, t.heap.known(sys), "stdout")
+        if type(t.heap.class_attribute(stream.cls, "write")) is types.MethodDescriptorType:
+            return print_later(t, *args, **kwargs)
+    raise Break(graph_breaks.PRINT)
 
 
 @rule(getattr)
@@ -169,7 +186,7 @@ def range_(t: Tracer, *args: Value) -> Value:
 
 def _convert(function: Any, t: Tracer, /, *args: Value, **kwargs: Value) -> Value | None:
     """The rule for `int`, `float`, `complex` and `round`: fold, or call the special method."""
-    if not args or isinstance(args[0], Constant | ConstantArray):
+    if not args or isinstance(args[0], Constant | ConstantArray | Deferred):
         return fold(t, function, *args, **kwargs)
     if kwargs or (len(args) > 1 and function is not round):
         return None
@@ -185,14 +202,14 @@ for _conversion in (int, float, complex, round):
 
 def to_text(t: Tracer, function: Any, value: Value, *args: Value) -> Value:
     """Trace `function(value, *args)`, where `function` is `str`, `repr`, `ascii` or `format`."""
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) and function is not format:
         raise Break(graph_breaks.TENSOR_VALUE, "formatting")
     plain = isinstance(value, Container) and value.cls.__module__ in (
         "builtins",
         versions.Size.__module__,
     )
     if (
-        isinstance(value, Constant | ConstantArray)
+        isinstance(value, Constant | ConstantArray | Deferred)
         or plain
         or value.cls is type
         or function is ascii
@@ -240,7 +257,7 @@ def sum_(t: Tracer, items: Value, /, start: Value = ZERO) -> Value | None:
 
     total = None
     for item in iterate(t, items):
-        if total is None and isinstance(item, Constant) and isinstance(start, Constant):
+        if total is None and all(isinstance(x, Constant | Deferred) for x in (item, start)):
             numbers.append(item)
         else:
             total = operators.binary(t, "add", total or flush(), item)
@@ -257,7 +274,7 @@ def _extreme(
         item_key = item if is_none(key) else t.call(key, item)
         if best is None or best_key is None:
             best, best_key = item, item_key
-        elif is_none(key) and isinstance(best, Constant) and isinstance(item, Constant):
+        elif is_none(key) and all(isinstance(x, Constant | Deferred) for x in (best, item)):
             best = best_key = fold(t, function, best, item)
         elif operators.truth(
             t, operators.compare(t, "lt" if function is min else "gt", item_key, best_key)

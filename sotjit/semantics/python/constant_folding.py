@@ -23,9 +23,11 @@ from sotjit.guards.source_names import describe
 from sotjit.guards.sources import Call, Collection, Name
 from sotjit.paddle_compat import versions
 from sotjit.paddle_compat.framework import is_grad_enabled
+from sotjit.semantics.python.deferred_calls import defer
 from sotjit.semantics.tracer import Tracer
 from sotjit.values.base import Constant, Value
 from sotjit.values.containers import Sequence, Slice
+from sotjit.values.deferred import deferred_in
 from sotjit.values.immutables import is_constant
 from sotjit.values.tensors import ConstantArray
 
@@ -79,6 +81,8 @@ def fold(t: Tracer, function: Callable[..., Any], /, *args: Value, **kwargs: Val
     """Trace a pure function by calling it on constants. Any other argument breaks the graph."""
     if "out" in kwargs:
         raise Break(graph_breaks.NUMPY, "out=")
+    if t.heap.items and any(deferred_in([*args, *kwargs.values()])):
+        return defer(t, function, args, kwargs)
     if (
         not kwargs
         and any(map(_varies, args))

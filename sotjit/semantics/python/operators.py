@@ -17,6 +17,7 @@ from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.arrays import ExternalArray, ResultArray
 from sotjit.values.base import FALSE, NONE, TRUE, Constant, Object, Opaque, Value, boolean
 from sotjit.values.containers import Container, Slice
+from sotjit.values.deferred import Deferred
 from sotjit.values.tensors import ConstantArray, Tensor
 
 BINARY = {
@@ -32,7 +33,7 @@ NOT_IMPLEMENTED = Constant(NotImplemented)
 
 def _foldable(left: Value, right: Value) -> bool:
     """Whether an operator on these operands can be constant-folded, as it runs no user code."""
-    if isinstance(left, Constant) and isinstance(right, Constant):
+    if isinstance(left, Constant | Deferred) and isinstance(right, Constant | Deferred):
         return True
     if isinstance(left, ConstantArray) or isinstance(right, ConstantArray):
         return all(isinstance(side, Constant | ConstantArray | Container) for side in (left, right))
@@ -68,7 +69,7 @@ def _dispatch(t: Tracer, left: Value, right: Value, name: str, mirrored: str) ->
 
 def binary(t: Tracer, name: str, left: Value, right: Value, in_place: bool = False) -> Value:
     function = getattr(operator, f"__{name}__")
-    if in_place and not isinstance(left, Constant):
+    if in_place and not isinstance(left, Constant | Deferred):
         if result := _attempt(t, left, f"__i{name}__", right):
             return result
     formats = name == "mod" and left.cls in (str, bytes)
@@ -118,7 +119,7 @@ def object_order(t: Tracer, left: Value, right: Value) -> Value:
 
 
 def unary(t: Tracer, name: str, value: Value) -> Value:
-    if isinstance(value, Constant | ConstantArray):
+    if isinstance(value, Constant | ConstantArray | Deferred):
         return fold(t, getattr(operator, name), value)
     return required(t, call_special(t, value, f"__{name}__"))
 
