@@ -233,7 +233,7 @@ def test_breaks_in_try_except_finally_and_with():
 def test_a_break_in_a_comprehension_with_a_closure():
     def fn(x):
         gain = 2
-        return [(t * gain).sum().item() + gain for t in (x, x + 1)], x * gain
+        return [int((t * gain).sum().item()) + gain for t in (x, x + 1)], x * gain
 
     report = sotjit.explain(fn, vec())
     assert report.result[0] == fn(vec())[0]
@@ -349,7 +349,7 @@ def test_super_and_handlers_work_in_a_frame_that_fell_back():
 
 def test_psdb_checks():
     def breaks(x):
-        return x.sum().item()
+        return int(x.sum().item())
 
     def falls_back(x):
         psdb.fallback()

@@ -159,7 +159,7 @@ def test_the_walk_through_is_what_really_happens(monkeypatch, capsys):
     page = ROOT / "docs/graph-breaks.md"
     report = next(block for block in blocks_of(page, "text") if "train_before.py" in block)
     shown = [line for line in report.splitlines() if re.match("Br|Re", line)]
-    assert len(shown) == 4 and set(shown) <= set(str(before).splitlines())
+    assert len(shown) == 3 and set(shown) <= set(str(before).splitlines())
     assert len(after.graphs) == 1 and not (after.breaks or after.fallbacks or after.recompiles)
     assert printed_after == pytest.approx(printed_before, abs=2e-3)
     for name, block in zip(("train_before.py", "train_after.py"), blocks_of(page, "python")[1:]):

@@ -65,6 +65,7 @@ def test_a_running_total_is_translated_once():
         meter.count += size
         return x * 2, f"{meter.count}: {meter.total / meter.count:.2f}"
 
+    sotjit.reset()
     compiled, meters = jit(step), (Meter(), Meter())
     for meter in meters:
         meter.total, meter.count = 0.0, 0
@@ -131,12 +132,14 @@ def test_a_short_loop_is_one_graph():
 
 
 def test_a_long_loop_is_compiled_once_and_not_unrolled():
+    sotjit.reset()
     with sotjit.record() as report:
         assert jit(total_of)(ones(), 400) == total_of(ones(), 400)
     assert max(len(graph.nodes) for graph in report.graphs) == 3
 
 
 def test_a_loop_of_changing_length_stops_being_translated():
+    sotjit.reset()
     compiled = jit(total_of)
     for turns in range(2, 30):
         assert compiled(ones(), turns) == total_of(ones(), turns)
