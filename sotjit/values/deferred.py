@@ -121,4 +121,5 @@ def deferred_in(values: Iterable[Value]) -> Iterator[Deferred]:
 
 def first_break(values: Iterable[Deferred]) -> Break:
     """The graph break at the earliest of the reads that the values come from."""
-    return min((x.needed for x in values), key=lambda x: x.origin and x.origin.instruction_count)
+    breaks = (x.needed for x in values)
+    return min(breaks, key=lambda x: x.origin.instruction_count if x.origin else 0)
