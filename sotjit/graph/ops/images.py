@@ -17,6 +17,7 @@ from sotjit.graph.sizes import Size, apply, hint
 from sotjit.paddle_compat import versions
 
 DataFormat: TypeAlias = Literal["NCHW", "NHWC"]
+VolumeFormat: TypeAlias = Literal["NCDHW", "NDHWC"]
 Padding: TypeAlias = Literal["EXPLICIT", "SAME", "VALID"]
 
 
@@ -41,16 +42,30 @@ class Image(NamedTuple):
         return shaped(self.meta, shape)
 
 
-def _require_pairs(*options: Sequence[int]) -> None:
-    require(all(len(each) == 2 and min(each) > 0 for each in options))
+def _require_per_axis(rank: int, *options: Sequence[int]) -> None:
+    require(all(len(each) == rank and min(each) > 0 for each in options))
+
+
+def _spatial_rank(env: ShapeEnv) -> int:
+    """The number of spatial axes that a sliding-window op takes, which its name tells."""
+    return 3 if "3d" in env.op_name else 2
+
+
+def _windowed(env: ShapeEnv, x: Meta, data_format: str) -> Image:
+    """The operand of a sliding-window op. Only a transposed 3-d convolution takes "NCHW" too."""
+    spatial = "DHW"[-_spatial_rank(env) :]
+    env.expect(len(data_format) == len(x.shape) or "3d_transpose" in env.op_name)
+    return Image.of(env, x, f"NC{spatial}" if data_format[1] == "C" else f"N{spatial}C")
 
 
 def _total_padding(env: ShapeEnv, paddings: Sequence[Size], algorithm: Padding) -> list[int]:
     """The padding of each spatial axis, summed over both of its ends."""
-    pads = [env.specialise(pad) for pad in paddings]
-    require(len(pads) in (2, 4) and min(pads) >= 0)
-    totals = [2 * pad for pad in pads] if len(pads) == 2 else [sum(pads[:2]), sum(pads[2:])]
-    return totals if algorithm == "EXPLICIT" else [0, 0]
+    pads, rank = [env.specialise(pad) for pad in paddings], _spatial_rank(env)
+    require(len(pads) in (rank, 2 * rank) and min(pads) >= 0)
+    ends = (pads, pads) if len(pads) == rank else (pads[::2], pads[1::2])
+    return (
+        [before + after for before, after in zip(*ends)] if algorithm == "EXPLICIT" else [0] * rank
+    )
 
 
 def _window_count(
@@ -62,7 +77,7 @@ def _window_count(
 
 
 def _kernel(env: ShapeEnv, x: Meta, weight: Meta) -> list[int]:
-    require(len(weight.shape) == 4)
+    require(len(weight.shape) == len(x.shape))
     env.expect_alike(x, weight)
     return list(map(env.specialise, weight.shape))
 
@@ -77,11 +92,11 @@ def conv2d(
     padding_algorithm: Padding,
     dilations: list[int],
     groups: int,
-    data_format: DataFormat,
+    data_format: DataFormat | VolumeFormat,
 ) -> Meta:
-    image, pads = Image.of(env, x, data_format), _total_padding(env, paddings, padding_algorithm)
+    image, pads = _windowed(env, x, data_format), _total_padding(env, paddings, padding_algorithm)
     count, depth, *kernel = _kernel(env, x, weight)
-    _require_pairs(strides, dilations)
+    _require_per_axis(len(pads), strides, dilations)
     require(groups > 0 and image.channels == depth * groups and count % groups == 0)
     if padding_algorithm == "SAME":
         return image.resized(
@@ -93,8 +108,8 @@ def conv2d(
     )
 
 
-@op("depthwise_conv2d", FLOATS)
-def depthwise_conv2d(
+@op("conv3d depthwise_conv2d", FLOATS)
+def conv_with_groups_first(
     env: ShapeEnv,
     x: Meta,
     weight: Meta,
@@ -103,15 +118,15 @@ def depthwise_conv2d(
     padding_algorithm: Padding,
     groups: int,
     dilations: list[int],
-    data_format: DataFormat,
+    data_format: DataFormat | VolumeFormat,
 ) -> Meta:
     return conv2d(
         env, x, weight, strides, paddings, padding_algorithm, dilations, groups, data_format
     )
 
 
-@op("conv2d_transpose depthwise_conv2d_transpose", FLOATS)
-def conv2d_transpose(
+@op("conv2d_transpose conv3d_transpose depthwise_conv2d_transpose", FLOATS)
+def conv_transpose(
     env: ShapeEnv,
     x: Meta,
     weight: Meta,
@@ -122,22 +137,26 @@ def conv2d_transpose(
     padding_algorithm: Padding,
     groups: int,
     dilations: list[int],
-    data_format: DataFormat,
+    data_format: DataFormat | VolumeFormat,
 ) -> Meta:
-    image, pads = Image.of(env, x, data_format), _total_padding(env, paddings, padding_algorithm)
+    image, pads = _windowed(env, x, data_format), _total_padding(env, paddings, padding_algorithm)
     depth, count, *kernel = _kernel(env, x, weight)
-    extra = output_padding or [0, 0]
-    _require_pairs(strides, dilations)
-    require(not output_size and padding_algorithm != "SAME" and len(extra) == 2)
+    extra = output_padding or [0] * len(pads)
+    _require_per_axis(len(pads), strides, dilations)
+    require(padding_algorithm != "SAME" and len(extra) == len(pads))
     require(groups > 0 and image.channels == depth and depth % groups == 0)
     require(all(0 <= more < stride for more, stride in zip(extra, strides)))
     axes = zip(image.sides, strides, pads, dilations, kernel, extra)
     sides = [(n - 1) * stride - pad + d * (k - 1) + 1 + more for n, stride, pad, d, k, more in axes]
-    return image.resized(sides, count * groups)
+    if output_size:
+        require(not output_padding and len(output_size) == len(sides))
+        for wanted, least, stride in zip(output_size, sides, strides):
+            require(env.holds("ge", wanted, least) and env.holds("lt", wanted, least + stride))
+    return image.resized(output_size or sides, count * groups)
 
 
-@op("pool2d", FLOATS, saves="inputs output")
-def pool2d(
+@op("pool2d pool3d", FLOATS, saves="inputs output")
+def pool(
     env: ShapeEnv,
     x: Meta,
     kernel_size: list[int],
@@ -145,17 +164,17 @@ def pool2d(
     paddings: list[Size],
     ceil_mode: bool,
     exclusive: bool,
-    data_format: DataFormat,
+    data_format: DataFormat | VolumeFormat,
     pooling_type: Literal["max", "avg"],
     global_pooling: bool,
     adaptive: bool,
     padding_algorithm: Padding,
 ) -> Meta:
-    image, pads = Image.of(env, x, data_format), _total_padding(env, paddings, padding_algorithm)
-    _require_pairs(kernel_size, strides)
+    image, pads = _windowed(env, x, data_format), _total_padding(env, paddings, padding_algorithm)
+    _require_per_axis(len(pads), kernel_size, strides)
     if global_pooling or adaptive:
         require(global_pooling != adaptive)
-        return image.resized([1, 1] if global_pooling else kernel_size)
+        return image.resized([1] * len(pads) if global_pooling else kernel_size)
     if padding_algorithm == "SAME":
         require(not ceil_mode)
         return image.resized((n + stride - 1) // stride for n, stride in zip(image.sides, strides))
@@ -163,8 +182,8 @@ def pool2d(
     return image.resized([_window_count(env, n + p, k, s, ceil_mode) for n, p, k, s in axes])
 
 
-@op("max_pool2d_with_index", FLOATS, static=False)
-def max_pool2d_with_index(
+@op("max_pool2d_with_index max_pool3d_with_index", FLOATS, static=False)
+def max_pool_with_index(
     env: ShapeEnv,
     x: Meta,
     kernel_size: list[int],
@@ -174,9 +193,10 @@ def max_pool2d_with_index(
     adaptive: bool,
     ceil_mode: bool,
 ) -> tuple[Meta, Meta]:
-    require(len(paddings) == 2)
+    require(len(paddings) == _spatial_rank(env))
+    form: DataFormat | VolumeFormat = "NCHW" if len(paddings) == 2 else "NCDHW"
     window = kernel_size, strides, [*paddings], ceil_mode
-    result = pool2d(env, x, *window, True, "NCHW", "max", global_pooling, adaptive, "EXPLICIT")  # type: ignore[arg-type]
+    result = pool(env, x, *window, True, form, "max", global_pooling, adaptive, "EXPLICIT")  # type: ignore[arg-type]
     return result, result._replace(dtype="int32")
 
 
@@ -191,7 +211,7 @@ def unfold(
 ) -> Meta:
     """Shape rule of `unfold` (im2col). `paddings` is top, left, bottom and right."""
     image = Image.of(env, x, "NCHW")
-    _require_pairs(kernel_size, strides, dilations)
+    _require_per_axis(2, kernel_size, strides, dilations)
     require(len(paddings) == 4 and min(paddings) >= 0)
     axes = zip(image.sides, paddings, paddings[2:], kernel_size, dilations, strides)
     rows, columns = (_window_count(env, n + a + b, d * (k - 1) + 1, s) for n, a, b, k, d, s in axes)

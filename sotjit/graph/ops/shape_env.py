@@ -42,6 +42,7 @@ class ShapeEnv:
     def __init__(self, assumptions: Assumptions, node: Node) -> None:
         self.holds, self.specialise = assumptions.holds, assumptions.specialise
         self.least_size = assumptions.least_size
+        self.op_name = node.target.__name__  # For a rule that several ops share.
         self.by_operator = node.target.__name__.startswith("__")  # As in `x + y`.
         self.grad_enabled = node.grad_enabled
         # A rule sets this to override the schema's `gradient` for its results.

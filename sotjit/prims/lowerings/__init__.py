@@ -2,6 +2,7 @@
 
 from sotjit.prims.lowerings import (
     activations,
+    ctc,
     indexing,
     layers,
     movement,
@@ -18,6 +19,7 @@ from sotjit.prims.lowerings.registry import Lowering, dtypes_of, lower, operands
 __all__ = [
     "Lowering",
     "activations",
+    "ctc",
     "dtypes_of",
     "indexing",
     "layers",

@@ -71,7 +71,8 @@ def _in_format(x: Expr, data_format: str) -> Expr:
     return x if data_format.startswith("NC") else p.move_axis(x, 1, -1)
 
 
-@lowers("conv2d depthwise_conv2d conv2d_transpose depthwise_conv2d_transpose", FLOATS)
+@lowers("conv2d conv3d depthwise_conv2d", FLOATS)
+@lowers("conv2d_transpose conv3d_transpose depthwise_conv2d_transpose", FLOATS)
 def conv(
     x: Expr,
     weight: Expr,
@@ -97,7 +98,7 @@ def conv(
     return _in_format(result, data_format)
 
 
-@lowers("pool2d", FLOATS)
+@lowers("pool2d pool3d", FLOATS)
 def pool(
     x: Expr,
     kernel_size: Sequence[int],
@@ -115,8 +116,8 @@ def pool(
     x, shape = _channels_first(x, out.shape, data_format)
     big, small = x.shape[2:], shape[2:]
     if global_pooling or adaptive:
-        if pooling_type == "avg" and small == (1, 1):
-            return _in_format(p.mean(x, (2, 3)), data_format)
+        if pooling_type == "avg" and set(small) == {1}:
+            return _in_format(p.mean(x, range(2, x.rank)), data_format)
         p.require(global_pooling or pooling_type == "avg")  # Eager's maximum does not adapt.
         if any(n % m != 0 for n, m in zip(big, small)):
             return _in_format(adaptive_average(x, shape), data_format)

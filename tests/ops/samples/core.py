@@ -148,14 +148,6 @@ def put_by_tensors(d, x, key):
     return d.tensor(d.broadcasting(list(part.shape)), (x.data.dtype.name,), grad=False)
 
 
-def ctc_loss(d):
-    frames, batch, classes = d.count(6, 9), d.count(2, 4), d.count(3, 6)
-    labels = Operand(d.data.integers(1, classes, [batch, 3]).astype("int32"))
-    lengths = [Operand(d.data.integers(*ends, [batch])) for ends in ((6, frames + 1), (1, 4))]
-    x = d.tensor([frames, batch, classes], low=-2, high=2)
-    return C.warpctc, x, labels, *lengths, 0, d.flag()
-
-
 def square_matrices(d):
     """They are positive definite, or rarely not even regular."""
     size = d.size()
@@ -328,48 +320,61 @@ def image(d, channels, form="NCHW", sides=2, least=1):
     return d.tensor(shape)
 
 
-def pair(d, low, high):
-    return [d.whole(low, high), d.whole(low, high)] if d.flag() else [d.whole(low, high)] * 2
+def pair(d, low, high, sides=2):
+    """A number for each spatial axis."""
+    return [d.whole(low, high) for _ in range(sides)] if d.flag() else [d.whole(low, high)] * sides
 
 
-def padding(d):
+def padding(d, sides=2):
     algorithm = d.pick("EXPLICIT", "EXPLICIT", "EXPLICIT", "SAME", "VALID")
-    return pair(d, 0, 2) + (pair(d, 0, 2) if d.flag() else []), algorithm
+    return pair(d, 0, 2, sides) + (pair(d, 0, 2, sides) if d.flag() else []), algorithm
 
 
-def conv(function, transposed=False, depthwise=False):
+def data_format(d, sides):
+    spatial = "DHW"[-sides:]
+    return d.pick(f"NC{spatial}", f"N{spatial}C")
+
+
+def conv(function, transposed=False, depthwise=False, sides=2):
     def draw(d):
-        groups, form = d.pick(2, 5, 16) if depthwise else d.pick(1, 1, 2), d.pick("NCHW", "NHWC")
-        inner, outer = 1 if depthwise else d.pick(1, 3, 16), d.pick(1, 1, 2, 16)
-        first = [inner * groups, outer] if transposed else [outer * groups, inner]
-        weight, strides = (
-            d.tensor(first + d.pick(pair(d, 1, 4), [3, 3])),
-            d.pick(pair(d, 1, 3), [1, 1]),
+        groups, form = d.pick(2, 5, 16) if depthwise else d.pick(1, 1, 2), data_format(d, sides)
+        inner, outer = 1 if depthwise else d.pick(1, 3, 4, 16), d.pick(1, 1, 2, 6, 16)
+        first, ones = (
+            [inner * groups, outer] if transposed else [outer * groups, inner],
+            [1] * sides,
         )
-        (pads, algorithm), dilations = padding(d), d.pick(pair(d, 1, 2), [1, 1])
+        weight = d.tensor(first + d.pick(pair(d, 1, 4, sides), [3] * sides))
+        strides, dilations = d.pick(pair(d, 1, 3, sides), ones), d.pick(pair(d, 1, 2, sides), ones)
+        pads, algorithm = padding(d, sides)
         reach = max(weight.shape[2:]) * max(dilations)  # Eager crashes if that is beyond the image.
         small = transposed or algorithm == "SAME"
-        x = image(d, inner * groups + d.rarely(), form, least=1 if small else reach)
+        x = image(d, inner * groups + d.rarely(), form, sides, least=1 if small else reach)
         extra = ([[], [], [step - 1 for step in strides]][d.whole(0, 2)], []) if transposed else ()
-        last = (groups, dilations) if transposed or depthwise else (dilations, groups)
-        if transposed and groups > 1 and form == "NHWC" and versions.IS_3_2:
+        if transposed and algorithm == "VALID" and d.flag():
+            axes = zip(x.shape[1 + (form[1] == "C") :], strides, dilations, weight.shape[2:])
+            extra = [], [n * s + step * (k - 1) - d.whole(0, s - 1) for n, s, step, k in axes]
+        last = (dilations, groups) if function is C.conv2d else (groups, dilations)
+        if transposed and groups > 1 and form[-1] == "C" and versions.IS_3_2:
             # Eager's gradients come from memory that it has not initialised.
             x, weight = replace(x, grad=False), replace(weight, grad=False)
+        if transposed and sides == 3:
+            form = form.replace("D", "")  # As `F.conv3d_transpose` spells it.
         return function, x, weight, strides, pads, *extra, algorithm, *last, form
 
     return draw
 
 
-def pool(d):
-    form, (pads, algorithm) = d.pick("NCHW", "NHWC"), padding(d)
-    window = pair(d, 1, 4), pair(d, 1, 3), pads, d.flag(), d.flag(), form, d.pick("max", "avg")
-    return C.pool2d, image(d, d.pick(1, 3, 17), form), *window, d.rarely(), not d.often(), algorithm
+def pool(function, sides=2):
+    def draw(d):
+        form, (pads, algorithm) = data_format(d, sides), padding(d, sides)
+        x, kind = image(d, d.pick(1, 3, 8, 17), form, sides), d.pick("max", "avg")
+        if d.whole(0, 2) == 0:
+            window = pair(d, 1, 7, sides), [1] * sides, [0] * sides, False, True
+            return function, x, *window, form, "avg", False, True, "EXPLICIT"
+        window = pair(d, 1, 4, sides), pair(d, 1, 3, sides), pads, d.flag(), d.flag()
+        return function, x, *window, form, kind, d.rarely(), not d.often(), algorithm
 
-
-def adaptive_pool(d):
-    form = d.pick("NCHW", "NHWC")
-    window = pair(d, 1, 7), [1, 1], [0, 0], False, True, form, "avg", False, True, "EXPLICIT"
-    return C.pool2d, image(d, d.pick(1, 3, 17), form), *window
+    return draw
 
 
 def resize(mode, *ranks):
@@ -745,15 +750,6 @@ SAMPLES = {
     "conv2d_transpose": conv(C.conv2d_transpose, transposed=True),
     "depthwise_conv2d": conv(C.depthwise_conv2d, depthwise=True),
     "depthwise_conv2d_transpose": conv(C.depthwise_conv2d_transpose, True, True),
-    "max_pool2d_with_index": lambda d: (
-        F.max_pool2d,
-        image(d, 2, least=3),
-        pair(d, 2, 3),
-        pair(d, 1, 2),
-        0,
-        True,
-        d.flag(),
-    ),
     "pixel_shuffle": lambda d: (
         F.pixel_shuffle,
         image(d, d.pick(4, 8, 36), form := d.pick("NCHW", "NHWC")),
@@ -767,7 +763,7 @@ SAMPLES = {
         d.whole(1, 3),
         form,
     ),
-    "pool2d": lambda d: d.pick(pool, pool, adaptive_pool)(d),
+    "pool2d": pool(C.pool2d),
     "unfold": lambda d: (F.unfold, image(d, 2), pair(d, 1, 3), pair(d, 1, 2), pair(d, 0, 1)),
     "bicubic_interp": resize("bicubic", 2),
     "bilinear_interp": resize("bilinear", 2),
@@ -779,7 +775,6 @@ SAMPLES = {
     "batch_norm": batch_norm,
     "bce_loss": bce_loss,
     "cross_entropy_with_softmax": cross_entropy,
-    "warpctc": ctc_loss,
     "group_norm": group_norm,
     "huber_loss": lambda d: (C.huber_loss, x := d.tensor(), d.tensor(x.shape), d.number(0.5)),
     "instance_norm": lambda d: (
