@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from sotjit.backends.native.codegen import loop_kernels
+from sotjit.backends.native.codegen import loop_kernels, short_rows
 from sotjit.backends.native.executable.descriptors import Code, Table, Word
 from sotjit.backends.native.kernels.registry import dims
 from sotjit.backends.native.schedule.loops import Loop
@@ -22,13 +22,17 @@ def _loop_words(chain: LoopChain, loop: Loop) -> list[Word]:
     unit, padding = chain.unit(loop), [1] * (len(loop.extents) == 1)
     cut_anywhere = padding and chain.tile != chain.rows and chain.tile % TILE_ALIGNMENT != 0
     granule = unit if cut_anywhere else loop.extents[-1]
-    kernel = loop_kernels.kernel_for(loop, granule, chain.target)
+    if short := short_rows.kernel_for(loop, chain.target):
+        code = Code(loop_kernels.NAME, short_rows.write, (short,))
+    else:
+        kernel = loop_kernels.kernel_for(loop, granule, chain.target)
+        code = Code(loop_kernels.NAME, loop_kernels.write, (kernel,))
     extents = padding + loop.extents
     loads = {each.attr for each in loop.body if each.op == "load"} - loop.indirect
     itemsizes = [each.buffer.itemsize if each.buffer else 1 for each in loop.operands]
     strides = [[n * size for n in each.strides] for each, size in zip(loop.operands, itemsizes)]
     return [
-        Code(loop_kernels.NAME, loop_kernels.write, (kernel,)),
+        code,
         *(len(extents), len(loop.operands), len(padding), unit, loop.blocked, loop.copies),
         next((k for k in loop.transposed if k in loads), -1),
         *extents,

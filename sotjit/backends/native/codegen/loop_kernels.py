@@ -8,7 +8,7 @@ from column to column. The runner loops over any outer axes.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from sotjit.backends.native.codegen import loop_ops
@@ -65,6 +65,8 @@ def kernel_for(loop: Loop, granule: Size, target: Target) -> LoopKernel:
     lanes = target.lanes(4)
     if columns < 4 and isinstance(loop.extents[-1], int):
         lanes = 1
+    elif loop.extents[-1] in (4, 8) and loop.count >= 2**12:
+        lanes = min(lanes, columns)  # A load cannot take its data from a masked store in flight.
     elif (
         columns >= 8 * lanes
         and loop.count >= 2**15
@@ -80,22 +82,22 @@ def kernel_for(loop: Loop, granule: Size, target: Target) -> LoopKernel:
 
 
 def write(kernel: LoopKernel) -> str:
-    return _LoopWriter(kernel).write()
+    return LoopWriter(kernel).write()
 
 
-def _in_memory(dtype: str) -> Type:
+def in_memory(dtype: str) -> Type:
     return BYTE if dtype == "bool" else Type(arithmetic.ELEMENTS[dtype])
 
 
-def _decode(x: Register, dtype: str) -> Register:
+def decode(x: Register, dtype: str) -> Register:
     return x.differs(0) if dtype == "bool" else x
 
 
-def _encode(x: Register) -> Register:
+def encode(x: Register) -> Register:
     return x.cast("zext", "i8") if x.type.bits == 1 else x
 
 
-class _LoopWriter:
+class LoopWriter:
     def __init__(self, kernel: LoopKernel) -> None:
         self.kernel, self.lanes, self.f = kernel, kernel.lanes, FunctionBuilder()
         self.varies = _varying(kernel.body, kernel.unit_strides)
@@ -143,20 +145,24 @@ class _LoopWriter:
     def _dtype(self, store: Store) -> str:
         return self.kernel.body[store.value].dtype
 
+    def _narrow_terms(self, sums: Iterable[Store]) -> dict[Store, int]:
+        """For each float64 sum of float32 terms, the instruction that gives the term uncast."""
+        body = self.kernel.body
+        return {
+            store: body[store.value].args[0]
+            for store in sums
+            if (store.combine, *body[store.value][:2]) == ("add", "cast", "float64")
+            and body[body[store.value].args[0]].dtype == "float32"
+        }
+
     def _row(self) -> None:
         """Write the loop along one row.
 
         A float64 sum of float32 terms is added up in float32 over short stretches, which is faster
         and about as accurate.
         """
-        f, body = self.f, self.kernel.body
-        wide = {
-            store: total
-            for store, total in self.totals.items()
-            if (store.combine, *body[store.value][:2]) == ("add", "cast", "float64")
-            and body[body[store.value].args[0]].dtype == "float32"
-        }
-        terms = {store: body[store.value].args[0] for store in wide}
+        f, terms = self.f, self._narrow_terms(self.totals)
+        wide = {store: self.totals[store] for store in terms}
         for start in f.range(0, self.columns, _STRETCH) if wide else [f.constant(INT, 0)]:
             self.totals |= {store: f.variable(Type("float", self.lanes)) for store in wide}
             stop = (start + _STRETCH).at_most(self.columns) if wide else self.columns
@@ -173,7 +179,7 @@ class _LoopWriter:
         """
         f, body = self.f, self.kernel.body
         plain = {
-            number: f.variable(_in_memory(each.dtype).vector(self.lanes))
+            number: f.variable(in_memory(each.dtype).vector(self.lanes))
             for number, each in enumerate(body)
             if each.op == "load"
             and self.kernel.unit_strides[each.attr] == 1
@@ -185,7 +191,7 @@ class _LoopWriter:
                 variable.set((self._start(operand, dtype, *args) + column).load(self.lanes, mask))
         for number, varies in enumerate(self.varies):
             if number in plain:
-                self.values[number] = _decode(plain[number].get(), body[number].dtype)
+                self.values[number] = decode(plain[number].get(), body[number].dtype)
             elif varies:
                 self.values[number] = self._compute(number, column)
         for mask in self._masks(column):
@@ -210,7 +216,7 @@ class _LoopWriter:
             yield None if whole else self.f.first_lanes(left, self.lanes)
 
     def _start(self, operand: int, dtype: str, shift: int | None = None) -> Pointer:
-        start = self.starts[operand].to(_in_memory(dtype))
+        start = self.starts[operand].to(in_memory(dtype))
         return start if shift is None else start + self.values[shift][0]
 
     def _put_lanes(
@@ -220,7 +226,7 @@ class _LoopWriter:
         for lane in range(self.lanes):
             with contextlib.nullcontext() if mask is None else self.f.when(mask[lane]):
                 offset = (column + lane) * self.column_strides[store.operand]
-                place = (self.starts[store.operand] + offset).to(_in_memory(self._dtype(store)))
+                place = (self.starts[store.operand] + offset).to(in_memory(self._dtype(store)))
                 place += 0 if store.shift is None else self.values[store.shift][lane]
                 self._put(store, place, value[lane].splat(1))
 
@@ -228,9 +234,9 @@ class _LoopWriter:
         self, store: Store, place: Pointer, value: Register, mask: Register | None = None
     ) -> None:
         if store.combine and not store.uninitialised:
-            old = _decode(place.load(value.type.lanes, mask), self._dtype(store))
+            old = decode(place.load(value.type.lanes, mask), self._dtype(store))
             value = arithmetic.OPERATIONS[store.combine](old, value)
-        place.store(_encode(value), mask)
+        place.store(encode(value), mask)
 
     def _compute(self, number: int, column: Register | None) -> Register:
         """Write one instruction for the vector at `column`, or once for the row if it is None."""
@@ -249,10 +255,10 @@ class _LoopWriter:
                 f, self.kernel.body, number, operands, self.lanes, self.kernel.converts_halves
             )
         if column is None:
-            return _decode(self._start(operand, dtype, *args)[0].splat(self.lanes), dtype)
+            return decode(self._start(operand, dtype, *args)[0].splat(self.lanes), dtype)
         elements = []
         for lane in range(self.lanes):  # Lanes past the row's end read its last element again.
             at = (column + lane).at_most(self.columns - 1) if self.kernel.ragged else column + lane
-            place = (self.starts[operand] + at * self.column_strides[operand]).to(_in_memory(dtype))
+            place = (self.starts[operand] + at * self.column_strides[operand]).to(in_memory(dtype))
             elements.append(place[self.values[args[0]][lane] if args else 0])
-        return _decode(f.vector(elements), dtype)
+        return decode(f.vector(elements), dtype)

@@ -191,7 +191,7 @@ def _add_slide(
     num_threads = plan.num_threads(out.size * taps // plan.vectors.lanes)
     blocks = TaskGrid(pixels(out).size, channels, *block(num_threads))
     body = slide(
-        plan.vectors,
+        plan.vectors.for_rows_of(channels),
         rule,
         **blocks.fields(),
         corners=window.positions(image, out).offsets(-window.margin(image)),

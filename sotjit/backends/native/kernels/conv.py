@@ -7,22 +7,31 @@ a 2x2 window over one channel of a 3x3 image:
     a_rows  = 0 1 3 4      where each of the four windows starts
     a_depth = 0 1 3 4      where each tap lies within a window
 
-Depthwise and Winograd convolutions have modules of their own, and are chosen here. Shapes are
-(batch, channels, *spatial) and (outputs, inputs / groups, *kernel), in any memory order.
+Depthwise, narrow and Winograd convolutions have modules of their own, and are chosen here. Shapes
+are (batch, channels, *spatial) and (outputs, inputs / groups, *kernel), in any memory order.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from sotjit.backends.native.executable.planning import all_of, any_of, ceil_div, less, smallest
-from sotjit.backends.native.kernels import channelwise, depthwise, winograd
+from sotjit.backends.native.executable.planning import (
+    Condition,
+    all_of,
+    any_of,
+    ceil_div,
+    less,
+    smallest,
+)
+from sotjit.backends.native.kernels import channelwise, depthwise, narrow_conv, winograd
 from sotjit.backends.native.kernels.arrays import ArrayRef, Strided, one_axis
 from sotjit.backends.native.kernels.epilogue import Epilogue, extra_count
 from sotjit.backends.native.kernels.gemm import Gemm
 from sotjit.backends.native.kernels.gemm_stages import Batch, add_gemm
 from sotjit.backends.native.kernels.kernel import Vectors
+from sotjit.backends.native.kernels.narrow_conv import NarrowConv, Windows
 from sotjit.backends.native.kernels.plan import PlannedLaunch, StagePlan, select_launch
 from sotjit.backends.native.kernels.registry import Shapes, dims, implements
 from sotjit.backends.native.kernels.windows import (
@@ -31,6 +40,7 @@ from sotjit.backends.native.kernels.windows import (
     has_adjacent_channels,
     pixels,
     stride_label,
+    with_adjacent_channels,
 )
 from sotjit.graph.sizes import Size, bounds, hint
 from sotjit.prims import primitives as prims
@@ -74,27 +84,66 @@ def _group(layout: Strided, axis: int, groups: int) -> tuple[Strided, Strided]:
     return one_axis(groups, size * stride), one_axis(size, stride)
 
 
-def _add_direct(
-    plan: StagePlan, window: Window, groups: int, epilogue: Epilogue | None, frozen: bool
+def _grouped(w: Strided, groups: int) -> Strided:
+    """The layout of weights by group, output channel, input channel and tap."""
+    of_groups, outputs = _group(w, 0, groups)
+    return of_groups.concat(outputs).concat(w.axes(1))
+
+
+def _windows(image: Strided, out: Strided, w: Strided, window: Window, groups: int) -> Windows:
+    of_groups, channels = _group(image, 1, groups)
+    return Windows(
+        window.positions(image, out), window.taps(image, w.shape[2:]), channels, of_groups
+    )
+
+
+def _add_windows(
+    plan: StagePlan,
+    arrays: tuple[ArrayRef, ArrayRef, ArrayRef],
+    windows: Windows,
+    weights: Strided,
+    narrow: bool,
+    epilogue: Epilogue | None = None,
+    frozen: bool = False,
 ) -> None:
-    """Add the stages of a convolution as one implicit GEMM for each group."""
+    """Add the stages that multiply windows with `_grouped` weights: `narrow`, or as GEMMs."""
+    if narrow and (conv := NarrowConv.of(plan.vectors, windows, weights)):
+        narrow_conv.add_conv(plan, conv, arrays, epilogue, frozen)
+        return
+    product = Gemm(
+        a_rows=windows.positions,
+        a_depth=windows.channels.concat(windows.taps),
+        b_depth=weights.axes(2),
+        b_columns=weights.axes(1, 2),
+        c_rows=pixels(arrays[2].layout),
+    )
+    groups, outputs = weights.shape[:2]
+    batch = Batch(windows.groups, weights.axes(0, 1), one_axis(groups, 0), columns=outputs)
+    add_gemm(plan, arrays, product, batch, epilogue, frozen)
+
+
+def _narrow_if(condition: Condition, plan: Callable[[bool, bool], PlannedLaunch]) -> PlannedLaunch:
+    """Select a launch from `plan(narrow, is_traced)`, by whether the narrow kernels suit."""
+    return select_launch(condition, functools.partial(plan, True), functools.partial(plan, False))
+
+
+def _add_direct(
+    plan: StagePlan,
+    window: Window,
+    groups: int,
+    narrow: bool,
+    epilogue: Epilogue | None,
+    frozen: bool,
+) -> None:
+    """Add the stages of a convolution that does every multiplication of its definition."""
     x, w, out = plan.operands
-    shape, kernel = out.layout.shape, w.layout.shape[2:]
-    x = _pad(plan, x, out.layout, kernel, window)
-    (x_groups, inputs), (w_groups, outputs) = (
-        _group(x.layout, 1, groups),
-        _group(w.layout, 0, groups),
+    x, shape = _pad(plan, x, out.layout, w.layout.shape[2:], window), out.layout.shape
+    windows, weights = (
+        _windows(x.layout, out.layout, w.layout, window, groups),
+        _grouped(w.layout, groups),
     )
     with plan.writable(out, has_adjacent_channels(out.layout), channels_last(shape)) as target:
-        product = Gemm(
-            a_rows=window.positions(x.layout, out.layout),
-            a_depth=inputs.concat(window.taps(x.layout, kernel)),
-            b_depth=w.layout.axes(1),
-            b_columns=outputs,
-            c_rows=pixels(target.layout),
-        )
-        batch = Batch(x_groups, w_groups, one_axis(groups, 0), columns=outputs.size)
-        add_gemm(plan, (x, w, target), product, batch, epilogue, frozen)
+        _add_windows(plan, (x, w, target), windows, weights, narrow, epilogue, frozen)
 
 
 def _label(prim: Primitive, attrs: Conv, args: Shapes, result: Sequence[Size]) -> str:
@@ -115,7 +164,7 @@ def conv(
     epilogue: Epilogue | None = None,
     frozen: bool = False,
 ) -> PlannedLaunch:
-    """Plan a convolution: depthwise, by Winograd's method or as an implicit GEMM."""
+    """Plan a convolution: depthwise, narrow, by Winograd's method or as an implicit GEMM."""
     window, groups = Window(*attrs.window), attrs.groups
     # A window that lies wholly in the padding must give zero.
     ends = zip(window.padding, x.shape[2:], out.shape[2:])
@@ -127,12 +176,19 @@ def conv(
     def new_plan() -> StagePlan:
         return StagePlan(vectors, [x, w, out], extra_count(epilogue))
 
-    plan = new_plan()
     if _is_depthwise(vectors, w, groups):
-        depthwise.add_depthwise(plan, window, epilogue, frozen)
-    else:  # A fallback is too rare to keep packed weights for.
-        _add_direct(plan, window, groups, epilogue, frozen and not hint(tile))
-    return winograd.conv(new_plan, tile, plan.finish(), window.padding, epilogue, frozen)
+        depthwise.add_depthwise(plan := new_plan(), window, epilogue, frozen)
+        return plan.finish()
+
+    def direct(narrow: bool, is_traced: bool) -> PlannedLaunch:
+        packs = frozen and is_traced and not hint(tile)  # A fallback is too rare to pack for.
+        _add_direct(plan := new_plan(), window, groups, narrow, epilogue, packs)
+        return plan.finish()
+
+    is_narrow = narrow_conv.suits(vectors, out.shape[-1], w.shape[0] // groups, w.shape[-1])
+    return winograd.conv(
+        new_plan, tile, _narrow_if(is_narrow, direct), window.padding, epilogue, frozen
+    )
 
 
 def _add_input_grad(plan: StagePlan, window: Window, groups: int) -> None:
@@ -172,7 +228,7 @@ def _add_input_grad(plan: StagePlan, window: Window, groups: int) -> None:
         plan.copy(window.interior(padded, image), dx)
 
 
-def _add_gathered_input_grad(plan: StagePlan, window: Window, groups: int) -> None:
+def _add_gathered_input_grad(plan: StagePlan, window: Window, groups: int, narrow: bool) -> None:
     """Add the stages for the input's gradient in gather form, which writes each pixel once.
 
     Input pixels that lie a stride apart make a *phase*. They lay under the same taps, so each phase
@@ -188,8 +244,6 @@ def _add_gathered_input_grad(plan: StagePlan, window: Window, groups: int) -> No
     around = Window(ones, margins, ones)
     dout = _pad(plan, dout, Strided.dense((1, 1, *reach)), tuple(m + 1 for m in margins), around)
     dout_groups, dout_channels = _group(dout.layout, 1, groups)
-    w_groups, outputs = _group(w.layout, 0, groups)
-    batch = Batch(dout_groups, w_groups, one_axis(groups, 0), columns=w.layout.shape[1])
     with plan.writable(dx, has_adjacent_channels(image), channels_last(image.shape)) as target:
         for phase in itertools.product(*map(range, strides)):
             sources, weights, places = dout, w, target
@@ -204,17 +258,13 @@ def _add_gathered_input_grad(plan: StagePlan, window: Window, groups: int) -> No
                 start = margin + (first + before) // stride
                 sources = sources.part(axis, start, places.layout.shape[axis])
             backwards = tuple(-stride for stride in dout.layout.strides[2:])
-            product = Gemm(
-                a_rows=pixels(sources.layout),
-                a_depth=dout_channels.concat(Strided(weights.layout.shape[2:], backwards)),
-                b_depth=outputs.concat(weights.layout.axes(2)),
-                b_columns=w.layout.axes(1, 2),
-                c_rows=pixels(places.layout),
-            )
+            taps = Strided(weights.layout.shape[2:], backwards)
+            windows = Windows(pixels(sources.layout), taps, dout_channels, dout_groups)
+            swapped = _grouped(weights.layout, groups).permute(0, 2, 1, *range(3, len(kernel) + 3))
             if weights.layout.size == 0:
                 plan.copy(None, places)
             elif places.layout.size != 0:
-                add_gemm(plan, (sources, weights, places), product, batch)
+                _add_windows(plan, (sources, weights, places), windows, swapped, narrow)
 
 
 @implements(prims.CONV_INPUT_GRAD, _label)
@@ -234,41 +284,46 @@ def conv_input_grad(
     _add_input_grad(plan, window, groups)
     scattered = plan.finish()
 
-    def gathered(_: bool) -> PlannedLaunch:
-        fast = new_plan()
-        _add_gathered_input_grad(fast, window, groups)
+    def gathered(narrow: bool, _: bool) -> PlannedLaunch:
+        _add_gathered_input_grad(fast := new_plan(), window, groups, narrow)
         return fast.finish(fallback=scattered)
 
     overlaps = any_of(*map(less, window.strides, w.shape[2:]))
-    narrow = less(smallest(w.shape[0] // groups, w.shape[1]), _MANY_CHANNELS)
+    is_thin = less(smallest(w.shape[0] // groups, w.shape[1]), _MANY_CHANNELS)
     regular = all(isinstance(stride, int) for stride in window.strides)
-    gathers = all_of(regular, overlaps, narrow, w.flat_stride == max(window.dilations) == 1)
+    gathers = all_of(regular, overlaps, is_thin, w.flat_stride == max(window.dilations) == 1)
+    width, taps = dx.shape[-1] // window.strides[-1], ceil_div(w.shape[-1], window.strides[-1])
+    is_narrow = narrow_conv.suits(vectors, width, w.shape[1], taps)
     tile = winograd.best_tile(vectors, w, dx, window, groups)
     padding = [2 - before for before in window.padding]
     return select_launch(
         less(0, tile),
         lambda _: winograd.conv(new_plan, tile, scattered, padding, backward=True),
-        lambda _: select_launch(gathers, gathered, lambda _: scattered),
+        lambda _: select_launch(
+            gathers, lambda _: _narrow_if(is_narrow, gathered), lambda _: scattered
+        ),
     )
 
 
-def _add_weight_grad(plan: StagePlan, window: Window, groups: int) -> None:
+def _add_weight_grad(plan: StagePlan, window: Window, groups: int, narrow: bool) -> None:
     x, dout, dw = plan.operands
     shape = dw.layout.shape
     x = _pad(plan, x, dout.layout, shape[2:], window)
-    (x_groups, inputs), (dout_groups, dout_channels) = (
-        _group(y.layout, 1, groups) for y in (x, dout)
-    )
+    windows = _windows(x.layout, dout.layout, dw.layout, window, groups)
+    if narrow and (conv := NarrowConv.of(plan.vectors, windows, _grouped(dw.layout, groups))):
+        narrow_conv.add_weight_grad(plan, conv, (x, with_adjacent_channels(plan, dout), dw))
+        return
+    dout_groups, dout_channels = _group(dout.layout, 1, groups)
     with plan.writable(dw, dw.layout.axes(1).flat_stride == 1, Strided.dense(shape)) as target:
         dw_groups, outputs = _group(target.layout, 0, groups)
         product = Gemm(
             a_rows=dout_channels,
             a_depth=pixels(dout.layout),
-            b_depth=window.positions(x.layout, dout.layout),
-            b_columns=inputs.concat(window.taps(x.layout, shape[2:])),
+            b_depth=windows.positions,
+            b_columns=windows.channels.concat(windows.taps),
             c_rows=outputs,
         )
-        add_gemm(plan, (dout, x, target), product, Batch(dout_groups, x_groups, dw_groups))
+        add_gemm(plan, (dout, x, target), product, Batch(dout_groups, windows.groups, dw_groups))
 
 
 @implements(prims.CONV_WEIGHT_GRAD)
@@ -281,12 +336,17 @@ def conv_weight_grad(
     def new_plan() -> StagePlan:
         return StagePlan(vectors, [x, dout, dw])
 
-    plan = new_plan()
     if _is_depthwise(vectors, dw, groups):
-        channelwise.add_depthwise_weight_grad(plan, window)
-    else:
-        _add_weight_grad(plan, window, groups)
-    if not vectors.target.fast_math:  # No cheap test tells which pairs of channels never meet.
+        channelwise.add_depthwise_weight_grad(plan := new_plan(), window)
         return plan.finish()
+
+    def plan_with(narrow: bool, _: bool) -> PlannedLaunch:
+        _add_weight_grad(plan := new_plan(), window, groups, narrow)
+        return plan.finish()
+
+    is_narrow = narrow_conv.suits(vectors, dout.shape[-1], dw.shape[0] // groups, dw.shape[-1])
+    direct = _narrow_if(is_narrow, plan_with)
+    if not vectors.target.fast_math:  # No cheap test tells which pairs of channels never meet.
+        return direct
     tile = winograd.best_tile(vectors, dw, dout, window, groups)
-    return winograd.weight_grad(new_plan, tile, plan.finish(), window.padding)
+    return winograd.weight_grad(new_plan, tile, direct, window.padding)

@@ -18,6 +18,7 @@ from sotjit.backends.native.kernels.kernel import KernelBuilder, kernel
 from sotjit.backends.native.kernels.plan import StagePlan
 from sotjit.backends.native.kernels.tasks import num_tasks_for
 from sotjit.backends.native.kernels.windows import (
+    Run,
     Window,
     channels_last,
     has_adjacent_channels,
@@ -32,25 +33,6 @@ _RUN = 8  # As many sums as hide the latency of two units that multiply and add.
 _MOST_TAPS = 16  # Along the last axis. Beyond that, the code would be too long.
 
 
-class _Run(NamedTuple):
-    """`length` neighbouring output pixels, and the window's geometry along their axis."""
-
-    length: int
-    taps: int
-    stride: int
-    dilation: int
-
-    def readers(self) -> dict[int, list[tuple[int, int]]]:
-        """For each input pixel, counted from the run's first, the (output, tap) pairs using it."""
-        readers: dict[int, list[tuple[int, int]]] = {}
-        for pixel in range(self.length):
-            for tap in range(self.taps):
-                readers.setdefault(pixel * self.stride + tap * self.dilation, []).append(
-                    (pixel, tap)
-                )
-        return dict(sorted(readers.items()))
-
-
 class _OutputLine(NamedTuple):
     """A line of output pixels: its record from `tap_records`, and its offsets in both images."""
 
@@ -60,7 +42,7 @@ class _OutputLine(NamedTuple):
 
 
 @kernel
-def convolve_lines(f: KernelBuilder, run: _Run, epilogue: Epilogue | None) -> None:
+def convolve_lines(f: KernelBuilder, run: Run, epilogue: Epilogue | None) -> None:
     """The task that computes a block of lines of a depthwise convolution, run by run."""
     operands, _, task = f.stage()
     x, w, out, zeros = f.operands(operands, 4)
@@ -132,9 +114,9 @@ def add_depthwise(plan: StagePlan, window: Window, epilogue: Epilogue | None, fr
     ) as target:
         image, out, taps, stride = x.layout, target.layout, size[-1], window.strides[-1]
         if isinstance(taps, int) and isinstance(stride, int) and taps <= _MOST_TAPS:
-            run = _Run(_RUN, taps, stride, window.dilations[-1])
+            run = Run(_RUN, taps, stride, window.dilations[-1])
         else:  # Each pixel is a line of its own.
-            run, size = _Run(1, 1, 1, 1), (*size, 1)
+            run, size = Run(1, 1, 1, 1), (*size, 1)
             image, out = image.concat(one_axis(1)), out.concat(one_axis(1))
             window = Window((*window.strides, 1), (*window.padding, 0), (*window.dilations, 1))
         across = Window(window.strides[:-1], window.padding[:-1], window.dilations[:-1])

@@ -15,6 +15,7 @@ few small kernels combine into every op.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -55,6 +56,13 @@ class Vectors(NamedTuple):
     @property
     def tuning(self) -> Tuning:
         return self.target.tuning
+
+    def for_rows_of(self, count: Size) -> Vectors:
+        """These vectors, or narrower ones that a row of `count` elements fills exactly."""
+        size = count * self.itemsize
+        if size not in (16, 32) or size >= self.target.vector_bytes:
+            return self
+        return Vectors(self.dtype, dataclasses.replace(self.target, vector_bytes=size))
 
     def padded_stride(self, count: Size) -> Size:
         """`count` elements rounded up to an odd number of cache lines.

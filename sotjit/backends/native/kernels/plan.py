@@ -178,7 +178,7 @@ class StagePlan:
         shape, source_strides, strides = zip(*[(1, 1, 1)] * 3, *axes)
         num_threads, planes = self.num_threads(target.layout.size // 2), math.prod(shape[:-2])
         body = copy_planes(
-            self.vectors,
+            self.vectors.for_rows_of(shape[-1]),
             source is None,
             sources=Strided(shape[:-2], source_strides[:-2]).offsets(),
             targets=Strided(shape[:-2], strides[:-2]).offsets(),

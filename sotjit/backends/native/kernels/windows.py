@@ -49,6 +49,25 @@ class Window(WindowShape):
         return padded.view(Strided(image.shape, padded.layout.strides), self.margin(padded.layout))
 
 
+class Run(NamedTuple):
+    """`length` neighbouring output pixels, and the window's geometry along their axis."""
+
+    length: int
+    taps: int
+    stride: int
+    dilation: int
+
+    def readers(self) -> dict[int, list[tuple[int, int]]]:
+        """For each input pixel, counted from the run's first, the (output, tap) pairs using it."""
+        readers: dict[int, list[tuple[int, int]]] = {}
+        for pixel in range(self.length):
+            for tap in range(self.taps):
+                readers.setdefault(pixel * self.stride + tap * self.dilation, []).append(
+                    (pixel, tap)
+                )
+        return dict(sorted(readers.items()))
+
+
 def channels_last(shape: Sequence[Size], pixel_stride: Size | None = None) -> Strided:
     """The NHWC memory layout for an image of the logical shape (batch, channels, *spatial)."""
     images, channels, *spatial = shape
