@@ -60,6 +60,8 @@ def ctc_loss(
     x: Expr, label: Expr, lengths: Expr, label_lengths: Expr, blank: int, norm_by_times: bool
 ) -> Expr:
     """Lower `warpctc`. A row with too few frames for its label has no loss and no gradient."""
+    # Eager computes the gradient in its forward pass, so later writes must not change it.
+    label, lengths, label_lengths = map(p.copy, (label, lengths, label_lengths))
     (frames, rows, classes), longest = x.shape, label.shape[1]
     width, logits = 2 * longest + 1, p.permute(p.copy(p.detach(x)), (1, 0, 2))
     duration, length = (p.reshape(each, (rows, 1, 1)) for each in (lengths, label_lengths))
@@ -78,7 +80,7 @@ def ctc_loss(
     top = p.reduce(prims.MAX, logits, [2])
     powers = p.exp(logits - top)
     total = p.reduce(prims.SUM, powers, [2])
-    least = float(np.finfo(x.dtype).tiny)
+    least = float(np.finfo(x.dtype).tiny)  # warp-ctc raises smaller probabilities to this.
     scores = p.maximum(p.gather(logits, shown, 2) - top - p.log(total), math.log(least))
 
     def aligned(backward: bool) -> Expr:

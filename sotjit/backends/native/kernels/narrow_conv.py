@@ -71,7 +71,7 @@ def _tile(vectors: Vectors, windows: Windows, outputs: Size) -> _Tile | None:
     is_adjacent = windows.channels.flat_stride == 1
     depths = [1 << k for k in range(lanes.bit_length() if is_adjacent else 1)]
     depth = min(
-        (n for n in depths if inputs % n == 0), key=lambda n: ceil_div(outputs, lanes // n) / n
+        (n for n in depths if inputs % n == 0), key=lambda n: -(-hint(outputs) // (lanes // n)) / n
     )
     room = vectors.target.vector_registers - _LONG_RUN - 1
     shared = max(n for n in range(1, min(room, 11) + 1) if taps % n == 0)

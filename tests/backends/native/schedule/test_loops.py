@@ -155,3 +155,14 @@ def test_a_frozen_model_follows_set_state_dict():
         model.set_state_dict(other.state_dict())
         assert_close([frozen(x).numpy()], [other(x).numpy()])
     assert sotjit.stats().translations == 1
+
+
+@pytest.mark.parametrize("columns", [6, 8, 16, 20, 48])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_many_short_rows_are_right_as_one_long_row(columns, dynamic):
+    def by_column(x, scale):
+        x = x.reshape([-1, columns])
+        y = x * scale.reshape([columns])
+        return y + 1, y.sum(0), (y * x).mean(0), y.max(0), (y > 5).any(0)
+
+    check(by_column, floats(2111 * columns), floats(columns), tolerance=1e-3, dynamic=dynamic)
