@@ -115,7 +115,8 @@ class Node:
         named = inputs if "inputs" in saves else [(self.params or {}).get(name) for name in saves]
         # Masks and indices are always saved. For an input that is cast, only the copy is.
         saved = [var for var in named if isinstance(var, Var) and var.meta.dtype == dtype]
-        saved += [var for var in inputs if self._indexes_with(var.meta)]
+        unsaved = [(self.params or {}).get(name) for name in self.op.unsaved.split()]
+        saved += [var for var in inputs if self._indexes_with(var.meta) and var not in unsaved]
         return saved + (outputs[:1] if "output" in saves else [])
 
     def _indexes_with(self, operand: Meta) -> bool:

@@ -75,6 +75,7 @@ class OpSchema:
     # The tensors that eager saves for the backward pass: any of "inputs", "output" and the names of
     # parameters.
     saves: str = "inputs"
+    unsaved: str = ""  # The parameters that it does not save, although they are masks or indices.
     sparse_gradient: bool = False  # An operand's gradient is a `SelectedRows`, not a dense tensor.
 
     splits: Splits | None = None

@@ -201,7 +201,15 @@ def label_smooth(env: ShapeEnv, x: Meta, prior: Meta | None, epsilon: Number) ->
     return x
 
 
-@op("warpctc", FLOATS, saves="lengths", gradient="x", fallible=True, static=False)
+@op(
+    "warpctc",
+    FLOATS,
+    saves="",
+    unsaved="label label_lengths",
+    gradient="x",
+    fallible=True,
+    static=False,
+)
 def ctc_loss(
     env: ShapeEnv,
     x: Meta,

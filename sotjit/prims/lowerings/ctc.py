@@ -61,7 +61,7 @@ def ctc_loss(
 ) -> Expr:
     """Lower `warpctc`. A row with too few frames for its label has no loss and no gradient."""
     # Eager computes the gradient in its forward pass, so later writes must not change it.
-    label, lengths, label_lengths = map(p.copy, (label, lengths, label_lengths))
+    label, label_lengths = p.copy(label), p.copy(label_lengths)
     (frames, rows, classes), longest = x.shape, label.shape[1]
     width, logits = 2 * longest + 1, p.permute(p.copy(p.detach(x)), (1, 0, 2))
     duration, length = (p.reshape(each, (rows, 1, 1)) for each in (lengths, label_lengths))
