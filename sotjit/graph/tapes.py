@@ -5,7 +5,7 @@ That node is a pure function, like `paddle.grad`, so a backend may simply call i
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import paddle
@@ -152,9 +152,20 @@ def freed_results(nodes: Sequence[Node]) -> set[Var]:
 
 
 def has_live_outputs(graph: Graph) -> bool:
-    """Whether a later backward pass could start from one of the graph's outputs."""
+    """Whether a later backward pass could go through the graph's nodes, from one of its outputs."""
     dead = freed_results(graph.nodes).union(graph.numbers)
-    return any(not var.meta.stop_gradient and var not in dead for var in graph.outputs)
+    live = {var for var in graph.outputs if not var.meta.stop_gradient and var not in dead}
+    return bool(live) and not live.issubset(_new_leaves(graph.nodes))
+
+
+def _new_leaves(nodes: Sequence[Node]) -> Iterator[Var | None]:
+    """Yield the leaves that `stop_gradient = False` makes of tensors that never had a history."""
+    flagged = set[Var | None]()
+    for node in nodes:
+        if node.op.writes is Writes.FLAG:
+            if node.writes[0].meta.stop_gradient and node.writes[0] not in flagged:
+                yield from node.outputs
+            flagged.update(node.outputs)
 
 
 def is_overwritten(nodes: Sequence[Node], tape: Sequence[Node], alias_sets: AliasSets) -> bool:

@@ -29,6 +29,7 @@ class Kind(enum.Enum):
     INDEXING = "moves elements to or from chosen positions"
     COMPOUND = "needs a kernel of its own, as a product, convolution, attention or sort does"
     EXTRA_RESULT = "a further result of its argument"
+    EXTERN = "a call of an op that Paddle runs, or a result of one"
     CHECK = "fails the call if its argument is true"
     MARKER = "means its first argument, and guides differentiation until `simplify` drops it"
 

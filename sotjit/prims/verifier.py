@@ -98,6 +98,8 @@ def _fault(value: Expr) -> str | None:
         return f"has the wrong attributes: {value.attrs!r}"
     if any(arg.serial >= value.serial for arg in args):
         return "is older than an argument"
+    if prim.kind is Kind.EXTERN:  # Its types are whatever its op's are.
+        return None
     if not _dtypes_fit(value):
         return "has the wrong dtypes"
     rule = prim.shapes_fit or SHAPES.get(prim) or SHAPES[prim.kind]

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from sotjit.backends.native.codegen.assemble import BufferInterface, assemble
+from sotjit.backends.native.codegen.assemble import BufferInterface, assemble, build_executable
 from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.schedule import layout
 from sotjit.backends.native.schedule.launches import Schedule, allocate
@@ -55,6 +55,7 @@ def build(
     saved: Sequence[Mapping[Expr, Access]] | None = None,
     frozen: Collection[Expr] = (),
     numbers: Collection[int] = (),
+    main_inputs: Collection[Expr] | None = None,
 ) -> BuiltProgram:
     """Compile a program that computes `outputs` from `inputs` and the sizes in `symbols`.
 
@@ -64,6 +65,7 @@ def build(
     - `saved` gives such blocks to a backward program, whose first input is the result's gradient.
     - `frozen` inputs never change, so kernels may pack them once.
     - `numbers` are the positions of the outputs to return as Python numbers.
+    - What depends on none of `main_inputs` is computed only just before it is read.
     """
     passed = {value: layout.dense(allocate("input", value), value.shape) for value in inputs}
     known = dict(collections.ChainMap(passed, *map(dict, saved or ())))
@@ -74,7 +76,8 @@ def build(
     targets = _output_buffers(outputs, {*holders, *known})
     shapes = list(zip(targets.values(), (value.shape for value in outputs)))
     targets |= {holder: allocate("saved", holder) for holder in holders.values()}
-    main_inputs = inputs if saved is None else inputs[:1]
+    if main_inputs is None:
+        main_inputs = inputs if saved is None else inputs[:1]
     schedule = Schedule(targets, checks, known, main_inputs, {passed[x]: new for x, new in updates})
     blocks = [{value: schedule.storage[holders[value]] for value in block} for block in save]
     interface = BufferInterface(
@@ -92,3 +95,17 @@ def build(
     # Of several launches that write one buffer, the last completes it.
     kernels = [[contents.pop(x) for x in each if x in contents] for each in reversed(writes)]
     return BuiltProgram(executable, blocks, kernels[::-1])
+
+
+def input_check(
+    inputs: Sequence[Expr],
+    read: Container[Expr],
+    written: Container[Expr],
+    symbols: Sequence[Sym],
+    target: Target,
+) -> Executable:
+    """Compile a program that does nothing, but declines if one that used its inputs so would."""
+    buffers = {value: allocate("input", value) for value in inputs}
+    reads, writes = ({buffers[x] for x in inputs if x in each} for each in (read, written))
+    interface = BufferInterface([*buffers.values()], symbols=symbols, read_elsewhere=reads)
+    return build_executable([], interface, [], writes, target)

@@ -12,7 +12,12 @@ from sotjit.backends import eager, fallbacks
 from sotjit.backends.native import cache, passes, precision
 from sotjit.backends.native.llvm import linker
 from sotjit.backends.native.lowering import lower_segment
-from sotjit.backends.native.partition import functionalize, inplace_updates, segments
+from sotjit.backends.native.partition import (
+    functionalize,
+    inplace_updates,
+    output_aliases,
+    segments,
+)
 from sotjit.backends.native.partition.dropout_masks import separate_draw
 from sotjit.backends.native.partition.escape_analysis import updates
 from sotjit.backends.native.partition.fingerprint import Fingerprint, digest_of, fingerprint_of
@@ -20,37 +25,12 @@ from sotjit.backends.native.partition.outlining import OutlinedBlock, blocks_of
 from sotjit.backends.native.runtime import packed_weights, threads
 from sotjit.backends.native.segment import CompiledSegment, Segment
 from sotjit.backends.native.target import Target
+from sotjit.backends.native.unlinked import UnlinkedGraph
 from sotjit.graph import subgraphs, tapes
-from sotjit.graph.ir import Compiled, Graph, Node, Var
+from sotjit.graph.ir import Compiled, Graph, Node
 from sotjit.host import locks, system
 from sotjit.prims import lowerings, verifier
 from sotjit.prims.lowerings import Lowering
-
-
-@dataclasses.dataclass(frozen=True)
-class UnlinkedGraph:
-    """A compiled graph as plain data. `link` loads its code and returns its function.
-
-    Each node in `segments` has a `target` that loads that segment. `freed` has the outputs whose
-    history a backward pass in the graph has freed.
-    """
-
-    graph: Graph
-    segments: frozenset[Node]
-    freed: Set[Var]
-
-    def link(self) -> Callable[..., Sequence[Any]]:
-        replay, dead = eager.ReplayWriter(self.graph), eager.last_uses(self.graph)
-        loaded = functools.cache(lambda load: replay.constant(load()))
-        for call in self.graph.nodes:
-            if call in self.segments:
-                replay.set_grad_enabled(call.grad_enabled)
-                function, arguments = loaded(call.target), replay.spell(call.args)
-                replay.lines.append(f"{list(call.outputs)} = {function}{arguments}")
-            else:
-                replay.call(call)
-            replay.release(dead[call])
-        return replay.finish(self.freed)
 
 
 def target_for(options: config.Options) -> Target:
@@ -69,9 +49,8 @@ def compile_graph(graph: Graph, options: config.Options) -> Compiled:
     if graph.nodes and not may_compile(graph.nodes[0]):
         return eager.compile_graph(graph)
     unlinked, groups = compile_unlinked(graph, options)
-    records = any(not var.meta.stop_gradient for var in {*graph.outputs} - {*unlinked.freed})
     run = unlinked.link()
-    return Compiled(_while_linkable(run, graph) if records else run, groups)
+    return Compiled(_while_linkable(run, graph) if tapes.has_live_outputs(graph) else run, groups)
 
 
 def _while_linkable(run: Callable[..., Any], graph: Graph) -> Callable[..., Any]:
@@ -93,40 +72,47 @@ def compile_unlinked(
     graph: Graph, options: config.Options, eager_nodes: Container[Node] = ()
 ) -> tuple[UnlinkedGraph, list[list[Node]]]:
     """Partition and compile a graph. Also return, for each launch, the nodes that it computes."""
+    freed = tapes.freed_results(graph.nodes)
+    core, afterwards, outputs = output_aliases.split(graph)
+    freed = {new for old, new in zip(graph.outputs, outputs) if old in freed}
+    made = {var for node in core for var in node.outputs}
+    needed = dict.fromkeys([*outputs, *(var for node in afterwards for var in node.inputs)])
+    graph = dataclasses.replace(graph, nodes=[*core], outputs=[x for x in needed if x in made])
     rewritten = (
         functionalize.functionalize(graph)
         if tapes.trains(graph.nodes)
         else inplace_updates.redirect_writes(graph)
     )
     originals = {
-        part: original for node, original in rewritten.items() for part in separate_draw(node)
+        part: core[original] for node, original in rewritten.items() for part in separate_draw(node)
     }
     graph = dataclasses.replace(graph, nodes=list(originals))
     fingerprints = {node: fingerprint_of(node) for node in graph.nodes}
-    native, parts = segments.plan(graph, options.precision, fingerprints, eager_nodes)
-    compiler = _Compiler(graph, options, fingerprints, native)
-    wanted, numbers, calls = set(graph.outputs), set(graph.numbers), []
+    native, externs, parts = segments.plan(graph, options.precision, fingerprints, eager_nodes)
+    compiler = _Compiler(graph, options, fingerprints, native, externs)
+    wanted, numbers, calls, native_calls = set(outputs), set(graph.numbers), [], set()
     groups: list[list[Node]] = []
     pieces = [
         x
         for part in parts
         for x in (blocks_of(part, fingerprints) if isinstance(part, list) else [part])
     ]
-    for piece in reversed(pieces):
+    for piece in reversed([*pieces, *afterwards]):
         if isinstance(piece, OutlinedBlock):
             nodes = piece.nodes
             segment = subgraphs.extract(graph, nodes, wanted, lambda node: native[node].operands)
             segment.numbers = [var for var in segment.outputs if var in numbers]
             piece, kernels = compiler.call_of(segment, piece)
+            native_calls.add(piece)
             groups[:0] = (
-                list(dict.fromkeys(originals[nodes[k]] for k in each)) for each in kernels
+                list(dict.fromkeys(originals[nodes[k]] for k in each if nodes[k] not in externs))
+                for each in kernels
             )
         calls.append(piece)
         wanted.update(piece.inputs)
         numbers.difference_update(piece.inputs)
-    native_calls = frozenset(call for call in calls if call not in originals)
-    freed = tapes.freed_results(graph.nodes).intersection(graph.outputs)
-    return UnlinkedGraph(dataclasses.replace(graph, nodes=calls[::-1]), native_calls, freed), groups
+    linked = dataclasses.replace(graph, nodes=calls[::-1], outputs=outputs)
+    return UnlinkedGraph(linked, frozenset(native_calls), freed), groups
 
 
 class _Compiler:
@@ -138,8 +124,9 @@ class _Compiler:
         options: config.Options,
         fingerprints: Mapping[Node, Fingerprint],
         lowered: Mapping[Node, Lowering],
+        externs: Set[Node],
     ) -> None:
-        self.options, self.target = options, target_for(options)
+        self.options, self.target, self.externs = options, target_for(options), externs
         self.fingerprints, self.lowered, self.known = (
             fingerprints,
             lowered,
@@ -160,8 +147,11 @@ class _Compiler:
         # Autograd's nodes are made in the segment's grad mode.
         segment.grad_enabled |= any(not var.meta.stop_gradient for var in segment.outputs)
         compiled = self._cached(segment, block)
+        load = compiled.load
+        if not self.externs.isdisjoint(segment.nodes):
+            load = functools.partial(load, segment.nodes)
         if not compiled.updates:
-            call = subgraphs.call_of(segment, "segment", compiled.load)
+            call = subgraphs.call_of(segment, "segment", load)
             call.args += tuple(block.arguments.values())
             return call, compiled.groups
         # The eager calls also take tensors of which the native code needs only the shape.
@@ -169,13 +159,14 @@ class _Compiler:
         more = [x for x in subgraphs.extract(segment, segment.nodes, ()).inputs if x not in taken]
         whole = dataclasses.replace(segment, inputs=more + segment.inputs)
         other = functools.partial(_without_updates, whole, self.options)
-        load = functools.partial(_load_with_fallback, compiled.load, len(more), other)
+        load = functools.partial(_load_with_fallback, load, len(more), other)
         return subgraphs.call_of(whole, "segment", load), compiled.groups
 
     def _cached(self, segment: Graph, block: OutlinedBlock) -> CompiledSegment:
         digest = digest_of(segment, map(self.fingerprints.__getitem__, segment.nodes))
         symbols = [(x, x.low, x.high) for x in (*segment.symbols, *block.arguments)]
-        key = cache.key_of(digest, block.numbers, symbols, self.key_parts)
+        externs = [k for k, node in enumerate(segment.nodes) if node in self.externs]
+        key = cache.key_of(digest, block.numbers, symbols, externs, self.key_parts)
         if key not in self.known:
             if passes.is_logged() or not (compiled := cache.load(key)):
                 cache.save(key, compiled := self._compile(segment, block))
@@ -190,9 +181,10 @@ class _Compiler:
             symbols, mode = [*segment.symbols, *block.arguments], self.options.precision
             segment = dataclasses.replace(segment, nodes=block.lifted(), symbols=symbols)
             lowered = {x: lowerings.lower(x, precision.is_half(x, mode)) for x in segment.nodes}
-        computation = lower_segment(segment, lowered, self.options)
+        has_externs = not self.externs.isdisjoint(segment.nodes)
+        computation = lower_segment(segment, lowered, self.externs, self.options)
         computation = passes.run(dataclasses.replace(computation, packs_floats=self.packs_floats))
-        return Segment(segment, computation, self.target).compile()
+        return Segment(segment, computation, self.target, has_externs).compile()
 
 
 def _without_updates(graph: Graph, options: config.Options) -> Callable[..., Any]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Set
+from dataclasses import replace
 
 from sotjit.backends.native import precision
 from sotjit.backends.native.autograd import eager_tape, in_graph
 from sotjit.backends.native.autograd.boundary_placement import BoundaryPlacement
-from sotjit.backends.native.partition import functionalize
+from sotjit.backends.native.partition import extern_calls, functionalize
 from sotjit.backends.native.partition.escape_analysis import updates
 from sotjit.config import Options
 from sotjit.graph.ir import Graph, Node, Var
@@ -21,13 +22,21 @@ from sotjit.prims.passes.attention import attention_rule
 from sotjit.prims.traversal import reachable
 
 
-def lower_segment(graph: Graph, lowered: Mapping[Node, Lowering], options: Options) -> Computation:
-    """Inline each node's lowering, in program order, and return the segment as primitives."""
+def lower_segment(
+    graph: Graph, lowered: Mapping[Node, Lowering], externs: Set[Node], options: Options
+) -> Computation:
+    """Inline each node's lowering, in program order, and return the segment as primitives.
+
+    The nodes in `externs` become extern calls.
+    """
+    calls = {x: extern_calls.lowering(x, k) for k, x in enumerate(graph.nodes) if x in externs}
+    lowered = {**lowered, **calls}
     inputs = {
         x: p.parameter(x.meta.shape, x.meta.dtype, not x.meta.stop_gradient) for x in graph.inputs
     }
     backward = in_graph.InGraphBackward(graph.nodes)
-    placement = BoundaryPlacement(graph, lowered, backward)
+    # A graph has extern calls only if no later backward pass can start from its outputs.
+    placement = BoundaryPlacement(replace(graph, outputs=[]) if calls else graph, lowered, backward)
     leaving = precision.leaving_guard(graph.nodes, options.precision)
     work, boundaries = _Inliner(inputs), []
     for node in graph.nodes:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from sotjit.backends.native import attribution, build_program
+from sotjit.backends.native import attribution, build_program, phases
 from sotjit.backends.native.autograd import boundaries, rematerialize
 from sotjit.backends.native.autograd.backward import GradientBoundary
 from sotjit.backends.native.executable.data import Executable
@@ -19,9 +19,12 @@ from sotjit.prims.computation import Computation
 
 
 class CompiledSegment(NamedTuple):
-    """A compiled segment, as plain data for the disk cache. `load()` returns its function."""
+    """A compiled segment, as plain data for the disk cache. `load` returns its function.
 
-    load: Callable[[], Callable[..., Any]]
+    If the segment has extern calls, `load` takes the segment's nodes.
+    """
+
+    load: Callable[..., Callable[..., Any]]
     groups: list[list[int]]  # For each kernel, the positions of its nodes.
     updates: bool  # It writes inputs.
 
@@ -29,8 +32,11 @@ class CompiledSegment(NamedTuple):
 class Segment:
     """A graph whose nodes are all native, and its computation after the passes."""
 
-    def __init__(self, graph: Graph, computation: Computation, target: Target) -> None:
+    def __init__(
+        self, graph: Graph, computation: Computation, target: Target, has_externs: bool
+    ) -> None:
         self.graph, self.computation, self.target = graph, computation, target
+        self.has_externs = has_externs
         self.inputs = list(computation.inputs.values())
 
     def compile(self) -> CompiledSegment:
@@ -43,6 +49,11 @@ class Segment:
         if computation.frozen:
             frozen, kernels = compile_frozen(self.graph, computation, self.target, self._numbers())
             return CompiledSegment(frozen, self._groups(kernels), bool(computation.updated))
+        if self.has_externs:
+            program, kernels = phases.compile_phases(
+                self.graph, computation, self.target, self._numbers()
+            )
+            return CompiledSegment(program.load, self._groups(kernels), bool(computation.updated))
         storage = rematerialize.stored_by(computation) if computation.gradients else None
         blocks = boundaries.residual_blocks(storage) if storage else {}
         built = build_program.build(

@@ -16,7 +16,7 @@ from collections.abc import Iterable, Mapping
 from sotjit.backends.native.autograd import eager_tape
 from sotjit.backends.native.autograd.in_graph import InGraphBackward
 from sotjit.backends.native.partition import functionalize
-from sotjit.backends.native.partition.segments import is_plain
+from sotjit.backends.native.partition.plain import is_plain
 from sotjit.graph.ir import Graph, Node, Var
 from sotjit.graph.sizes import hint, product
 from sotjit.prims import build as p

@@ -51,6 +51,7 @@ class BufferInterface:
     output_blocks: Sequence[Sequence[Buffer]] = ()
     frozen: Collection[Buffer] = ()
     numbers: Collection[int] = ()
+    read_elsewhere: Collection[Buffer] = ()  # Inputs that count as read, though no launch has them.
 
 
 class LaunchKind(enum.IntEnum):
@@ -154,7 +155,8 @@ def build_executable(
     arena_bytes = memory.lay_out(ARENA, regions)
     shapes: list[Sequence[Word]] = [shape for _, shape in interface.outputs]
     shapes += ([block_bytes[tensor]] for tensor in made)
-    spans = [x.nbytes * (-1 if x in written else int(x in buffers)) for x in interface.inputs]
+    read = {*buffers, *interface.read_elsewhere}
+    spans = [x.nbytes * (-1 if x in written else int(x in read)) for x in interface.inputs]
     header = (
         length_prefixed([_table(launch, memory) for launch in launches]),
         length_prefixed([length_prefixed(shape) for shape in shapes]),

@@ -12,7 +12,7 @@ from typing import Any
 
 import paddle
 
-from sotjit.backends.native.partition.segments import is_plain
+from sotjit.backends.native.partition.plain import is_plain
 from sotjit.backends.native.runtime import mask_drawing
 from sotjit.graph.ir import Meta, Node, Var
 from sotjit.graph.schema import OpSchema, Params

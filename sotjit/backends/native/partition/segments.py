@@ -16,19 +16,19 @@ its writes, random draws or errors must stay in order, or if moving it would hol
 from __future__ import annotations
 
 from collections.abc import Collection, Container, Hashable, Iterator, Mapping
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from sotjit.backends.joinable import joinable
 from sotjit.backends.native import precision
-from sotjit.backends.native.partition import functionalize, saved_tensors
+from sotjit.backends.native.partition import extern_calls, functionalize, saved_tensors
 from sotjit.backends.native.partition.escape_analysis import (
     escaping_nodes,
     updates,
     views_saved_elsewhere,
 )
 from sotjit.backends.native.partition.fingerprint import Fingerprint
+from sotjit.backends.native.partition.plain import is_plain
 from sotjit.graph import aliases, tapes
-from sotjit.graph.dtypes import DTYPES
 from sotjit.graph.ir import Graph, Node, Var
 from sotjit.prims import build, lowerings
 from sotjit.prims.attributes import Lambda
@@ -41,12 +41,6 @@ _MOST_WAITING = 2**23  # Bytes.
 
 def used_in(graph: Graph) -> set[Var]:
     return set(graph.outputs).union(*(node.inputs for node in graph.nodes))
-
-
-def is_plain(var: Var, dtypes: Container[str] = DTYPES) -> bool:
-    """Whether native code can hold the tensor: on the CPU, of a known dtype and size, not empty."""
-    meta = var.meta
-    return meta.dtype in dtypes and meta.device == "cpu" and not {None, 0} & set(meta.shape)
 
 
 class _Lowerer:
@@ -87,26 +81,53 @@ def _lower(node: Node, used: set[Var], half: bool) -> Lowering | None:
     return lowering if whole else None
 
 
+class Partition(NamedTuple):
+    """How a graph runs: which nodes are in segments, and the order of all parts."""
+
+    lowered: dict[Node, Lowering]  # The nodes in segments.
+    externs: set[Node]  # Those among them that Paddle runs, as extern calls.
+    parts: list[NodeOrSegment]
+
+
 def plan(
     graph: Graph, mode: str, fingerprints: Mapping[Node, Fingerprint], eager: Container[Node] = ()
-) -> tuple[dict[Node, Lowering], list[NodeOrSegment]]:
-    """Return the native nodes with their lowerings, and the order of segments and eager nodes.
+) -> Partition:
+    """Partition a graph, and choose its backward passes' route from `docs/gradients.md`.
 
-    `mode` is the `precision` option, and the nodes in `eager` stay eager. This also chooses between
-    the in-graph and the replayed route of `docs/gradients.md`.
+    `mode` is the `precision` option, and the nodes in `eager` stay eager.
     """
-    lowerer = _Lowerer(graph, mode, fingerprints)
-    tried = {node: lowerer.lower(node) for node in joinable(graph.nodes) if node not in eager}
+    lowerer, candidates = _Lowerer(graph, mode, fingerprints), joinable(graph.nodes)
+    tried = {node: lowerer.lower(node) for node in candidates if node not in eager}
     lowered = {node: lowering for node, lowering in tried.items() if lowering}
-    if autograd_nodes := {
-        node: Lowering(node.inputs, {}, Lambda((), ()))  # `lower_segment` expands these.
-        for node in filter(functionalize.is_autograd_node, graph.nodes)
-        if all(map(is_plain, node.inputs))
-    }:
-        native, parts = _arranged(graph, lowered | autograd_nodes)
+    autograd_nodes = filter(functionalize.is_autograd_node, graph.nodes)
+    if own := {x: _placeholder(x) for x in autograd_nodes if all(map(is_plain, x.inputs))}:
+        native, parts = _arranged(graph, lowered | own)
         if _backward_fits_in_graph(graph, parts):
-            return native, parts  # The in-graph route.
-    return _arranged(graph, lowered)  # Any `gradients` node is replayed on Paddle's autograd.
+            return Partition(native, set(), parts)  # The in-graph route.
+        if candidates is graph.nodes and (found := _with_extern_calls(graph, lowered | own)):
+            return found
+    native, parts = _arranged(graph, lowered)
+    return Partition(native, set(), parts)  # Any `gradients` node is replayed.
+
+
+def _placeholder(node: Node) -> Lowering:
+    """Stands for the lowering of a node that `lower_segment` expands by itself."""
+    return Lowering(node.inputs, {}, Lambda((), ()))
+
+
+def _with_extern_calls(graph: Graph, lowered: dict[Node, Lowering]) -> Partition | None:
+    """The in-graph route, with the eager nodes in its way as extern calls, if that is possible."""
+    backward = [node for node in graph.nodes if tapes.is_gradients(node)]
+    if not backward or tapes.has_live_outputs(graph):
+        return None
+    externs, used = set(extern_calls.needed_inside(graph, lowered)), used_in(graph)
+    if not (externs and all(extern_calls.can_call(node, used) for node in externs)):
+        return None
+    native, parts = _arranged(graph, lowered | {node: _placeholder(node) for node in externs})
+    segment_of = _segment_numbers(parts)
+    is_one = len({segment_of.get(node) for node in (*externs, *backward)}) == 1
+    fits = is_one and _backward_fits_in_graph(graph, parts)
+    return Partition(native, externs, parts) if fits else None
 
 
 def _arranged(

@@ -127,7 +127,7 @@ def _new_contents(
     version gets a buffer that `donation` can later replace by the input itself.
     """
     versions, earlier = [], p.under_reshapes(value)
-    while earlier not in targets and (base := _patched(earlier)):
+    while earlier not in targets and earlier not in stored and (base := _patched(earlier)):
         versions.append(earlier)
         earlier = base
     if not versions or stored.get(earlier) != place:

@@ -1,0 +1,88 @@
+"""Moves the nodes that only a training step's caller can tell from copies to the end of the graph.
+
+A view that is returned must be a real view, and a leaf that is returned must be a real leaf. As
+eager nodes they would cut the step in two. So native code works on its own version of each, and the
+real one is made after the step:
+
+    y = linear(x, w)                       y = linear(x, w)
+    u = y[:, 0]                 ->         u = y[:, 0]                  native
+    g = gradients([u], wrt=[w])            g = gradients([u], wrt=[w])
+    return u, g                            u_out = y[:, 0]              eager, afterwards
+                                           return u_out, g
+
+This is done only if no later backward pass can start from the outputs, so that a returned view
+needs no history.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from sotjit.backends.native.partition.functionalize import NEW_LEAF
+from sotjit.graph import aliases, subgraphs, tapes
+from sotjit.graph.ir import Graph, Node, Var
+from sotjit.graph.schema import View, Writes
+
+
+class SplitGraph(NamedTuple):
+    """A graph without its output aliases, and the eager nodes that make those after it."""
+
+    core: dict[Node, Node]  # Each node, with the original that it stands for.
+    afterwards: list[Node]
+    outputs: list[Var]  # In place of the original graph's.
+
+
+def split(graph: Graph) -> SplitGraph:
+    """Take the returned views and the flags of returned leaves out of a graph that trains."""
+    if not any(map(tapes.is_gradients, graph.nodes)) or tapes.has_live_outputs(graph):
+        return SplitGraph({node: node for node in graph.nodes}, [], graph.outputs)
+    alias_sets, inputs = aliases.alias_sets(graph), set(graph.inputs)
+    flags = [node for node in graph.nodes if _makes_visible_leaf(node, graph, alias_sets)]
+    # What each tensor of the core is called afterwards. There, a leaf is the tensor it was made of.
+    names = {leaf: node.writes[0] for node in flags for leaf in node.outputs if leaf}
+    afterwards = []
+    for node in _returned_views(graph, alias_sets, inputs, set(flags)):
+        views = tuple(var and _untracked(var) for var in node.outputs)
+        afterwards.append(
+            replace(subgraphs.renamed(node, names), outputs=views, grad_enabled=False)
+        )
+        names |= {old: new for old, new in zip(node.outputs, views) if old and new}
+    core = {node: node for node in graph.nodes}
+    for node in flags:
+        (leaf,) = filter(None, node.outputs)
+        names[leaf] = Var(f"{leaf}_out", leaf.meta)
+        afterwards.append(replace(node, outputs=(names[leaf],)))
+        core[node] = replace(node, name="new_leaf", target=tapes.new_leaf, op=NEW_LEAF, writes=())
+    outputs = [var if var in graph.numbers else names.get(var, var) for var in graph.outputs]
+    return SplitGraph({new: old for old, new in core.items()}, afterwards, outputs)
+
+
+def _untracked(var: Var) -> Var:
+    return Var(f"{var}_out", var.meta._replace(stop_gradient=True))
+
+
+def _makes_visible_leaf(node: Node, graph: Graph, alias_sets: aliases.AliasSets) -> bool:
+    """Whether the node turns an input or an output into a leaf, and nothing else writes it."""
+    if node.op.writes is not Writes.FLAG or not (leaf := node.outputs[0]):
+        return False
+    (x,) = node.writes
+    is_visible = x in graph.inputs or leaf in graph.outputs
+    is_only_write = alias_sets[x].writes == [node] and alias_sets[x].base is x
+    return is_visible and is_only_write and x.meta.stop_gradient and not leaf.meta.stop_gradient
+
+
+def _returned_views(
+    graph: Graph, alias_sets: aliases.AliasSets, inputs: set[Var], flags: set[Node]
+) -> list[Node]:
+    """The view nodes that lead to outputs, where making them later gives the same views."""
+    found = set[Node]()
+    for var in set(graph.outputs).difference(graph.numbers):
+        alias_set = alias_sets[var]
+        path = subgraphs.leading_to(alias_set.views, [var])
+        # Whether a reshape of an input is a copy depends on the input's strides.
+        kinds = [View.ALIAS, View.STRIDED, *([] if alias_set.base in inputs else [View.RESHAPE])]
+        is_plain = all(x.op.view in kinds and len(x.inputs) == 1 and not x.fallible for x in path)
+        if is_plain and flags.issuperset(alias_set.writes):
+            found.update(path)
+    return [node for node in graph.nodes if node in found]

@@ -1,0 +1,160 @@
+"""An op that stays eager, or an alias that the caller sees, leaves the rest of a step native."""
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+import pytest
+from paddle import nn
+from training.following import data, follows, perceptron, whole_step
+
+import sotjit
+from sotjit.prims.lowerings.registry import RULES
+
+
+@pytest.fixture
+def without_lowering(monkeypatch):
+    def remove(*names):
+        for name in names:
+            monkeypatch.delitem(RULES, name)
+
+    return remove
+
+
+def adam(parameters):
+    return paddle.optimizer.Adam(0.01, parameters=parameters)
+
+
+def eager_nodes(report):
+    (info,) = [info for info in report.fragments if info.graph]
+    return [node.name for node in info.graph.nodes if node not in info.kernels()]
+
+
+def last_eager_nodes(reports):
+    return eager_nodes([report for report in reports if report.graphs][-1])
+
+
+def second_order(model, x):
+    x = x.detach()
+    x.stop_gradient = False
+    (slope,) = paddle.grad(model(x).sin(), x, create_graph=True)
+    (curvature,) = paddle.grad(slope * slope, x, create_graph=True)
+    return (curvature - 1).square().mean() + slope.mean()
+
+
+def two_results(model, x):
+    a, b, _ = paddle.split(model(x), 3, axis=1)
+    return (a * b.exp()).mean()
+
+
+def noisy(model, x):
+    hidden = F.dropout(model(F.dropout(x, 0.2)), 0.3)
+    coins = paddle.bernoulli(F.sigmoid(hidden).detach())
+    return (F.dropout(hidden, 0.1) * coins - 1).square().mean()
+
+
+def normalised():
+    return nn.Sequential(nn.Linear(5, 9, bias_attr=False), nn.BatchNorm1D(9), *perceptron()[1:])
+
+
+@pytest.mark.parametrize(
+    ("removed", "loss_of", "model_for"),
+    [
+        (["tanh"], None, perceptron),
+        (["tanh", "square", "mean"], None, perceptron),
+        (["tanh"], None, normalised),
+        (["tanh"], second_order, perceptron),
+        (["sin", "multiply"], second_order, perceptron),
+        (["split_with_num"], two_results, perceptron),
+        (["exp"], lambda model, x: (model(x) * model[2].bias.exp()).mean(), perceptron),
+    ],
+)
+def test_only_the_op_itself_is_eager(without_lowering, removed, loss_of, model_for):
+    without_lowering(*removed)
+    reports = follows(whole_step(adam, loss_of, model_for), steps=5, eager_ops=None)
+    assert set(last_eager_nodes(reports)) == set(removed)
+
+
+def test_random_ops_draw_in_eagers_order():
+    reports = follows(whole_step(adam, noisy), eager_ops=None)
+    assert "gradients" not in last_eager_nodes(reports)
+
+
+def test_the_gradient_does_not_run_the_op_again(without_lowering):
+    without_lowering("tanh")
+    step, *_ = whole_step(adam)(sotjit.symbolic_translate)
+    for _ in range(3):
+        step(data(0, 4, 5))
+    paddle.amp.debugging.enable_operator_stats_collection()
+    try:
+        step(data(0, 4, 5))
+        counts = paddle.base.core.get_low_precision_op_list()
+    finally:
+        paddle.set_flags({"FLAGS_low_precision_op_list": 0})
+    assert counts["tanh"].split(",")[2] == "1"
+
+
+def test_an_error_in_the_op_is_eagers_and_changes_nothing(without_lowering):
+    without_lowering("gather")
+    model = perceptron()
+    optimizer = adam(model.parameters())
+
+    @sotjit.symbolic_translate
+    def step(x, rows):
+        paddle.gather(model(x), rows).sum().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+
+    for _ in range(2):
+        report = sotjit.explain(step, data(0, 4, 5), paddle.to_tensor([0, 3]))
+    assert eager_nodes(report) == ["gather"]
+    before = model[0].weight.numpy()
+    with pytest.raises(IndexError):
+        step(data(0, 4, 5), paddle.to_tensor([0, 4]))
+    np.testing.assert_array_equal(model[0].weight, before)
+
+
+def test_an_input_that_overlaps_an_updated_one_is_noticed(without_lowering):
+    without_lowering("tanh")
+
+    def step(x, average, w):
+        average.scale_(0.5)
+        return paddle.grad((x * w).tanh().sum(), w)[0].detach()
+
+    def outcome(function):
+        average, w = data(0, 3), data(1, 3)
+        w.stop_gradient = False
+        return [function(x, average, w).numpy() for x in (data(2, 3), average.detach())]
+
+    sotjit.reset()
+    np.testing.assert_allclose(outcome(sotjit.symbolic_translate(step)), outcome(step), 1e-5)
+
+
+def test_returned_views_and_leaves_are_real():
+    def build(jit):
+        model = perceptron()
+        optimizer = adam(model.parameters())
+
+        def step(x):
+            loss = model(x).mean()
+            x = x * 2
+            x.stop_gradient = False
+            y = model(x)
+            u, v, _ = paddle.split(y, 3, axis=1)
+            (slope,) = paddle.grad(u, x, create_graph=True)
+            (loss + (slope[:, :1] * v).square().mean()).backward()
+            optimizer.step()
+            optimizer.clear_grad()
+            return y, u, v.T, x, x.detach()[:, 1]
+
+        def checked(x):
+            y, u, v, x, column = results = compiled(x)
+            y.detach().add_(y.detach())
+            x.detach().add_(x.detach())
+            with pytest.raises(SystemError):
+                u.sum().backward()
+            return *results[:4], column.detach(), x.grad.detach()
+
+        compiled = jit(step)
+        return checked, model, optimizer
+
+    assert "gradients" not in last_eager_nodes(follows(build, eager_ops=None))
