@@ -58,8 +58,11 @@ class ReplayWriter:
             self.lines.append(f"if type({names[0]}) in (list, tuple): {names[0]}, = {names[0]}")
         else:
             self.lines.append(f"[{', '.join(names)}] = leaves({call})")
+        self.define_sizes(node)
+
+    def define_sizes(self, node: Node) -> None:
         for symbol, output, axis in node.defines:
-            self.lines.append(f"{symbol} = {names[output]}.shape[{axis}]")
+            self.lines.append(f"{symbol} = {node.outputs[output]}.shape[{axis}]")
 
     def release(self, dead: Sequence[Var]) -> None:
         """Write the lines that follow a call: a check for interrupts, and `del` of dead tensors."""

@@ -51,12 +51,14 @@ def defined_by(nodes: Iterable[Node]) -> set[Sym]:
     return {each.symbol for node in nodes for each in node.defines}
 
 
+def symbols_of(node: Node) -> set[Sym]:
+    """The symbols in a node's arguments and in the shapes of its tensors."""
+    tensors = [*node.inputs, *filter(None, node.outputs)]
+    numbers = [*leaves((node.args, node.kwargs)), *(n for x in tensors for n in x.meta.shape)]
+    return set[Sym]().union(*(sizes.symbols_in(x) for x in numbers if isinstance(x, Sym)))
+
+
 def users_of(symbols: Collection[Sym], nodes: Iterable[Node]) -> set[Node]:
-    """The nodes that have one of the symbols in an argument, or in the shape of a tensor."""
-
-    def uses(node: Node) -> bool:
-        tensors = [*node.inputs, *filter(None, node.outputs)]
-        numbers = [*leaves((node.args, node.kwargs)), *(n for x in tensors for n in x.meta.shape)]
-        return any(not sizes.symbols_in(number).isdisjoint(symbols) for number in numbers)
-
-    return {node for node in nodes if node.defines or uses(node)} if symbols else set()
+    """The nodes that define a symbol, or use one of these."""
+    uses = lambda node: node.defines or not symbols_of(node).isdisjoint(symbols)
+    return set(filter(uses, nodes)) if symbols else set()

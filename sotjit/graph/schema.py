@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -65,6 +65,8 @@ class OpSchema:
     uninitialised: bool = False  # Its result's elements are arbitrary.
     fallible: bool = False  # It may raise on some data, or on some sizes that the rule accepts.
     sized_by_data: bool = False
+    # Computes those sizes from the real values of the parameters that it names, without the op.
+    measure: Callable[..., Sequence[int]] | None = None
     ranked_by_sizes: bool = False  # Its sizes decide how many results and axes there are.
     takes_empty: bool = False  # Its rule is certain of empty operands too, if the result is not.
     reads_shape_only: bool = False  # It does not read the elements of its first operand.

@@ -69,7 +69,7 @@ class ProgramRequest:
         graph = self.info.graph = trace.graph
         code: Any
         if compile_service.is_storable(self.options):
-            code, self.info.groups = native.compile_unlinked(graph, self.options)
+            code, self.info.groups, _ = native.compile_unlinked(graph, self.options)
         else:
             compiled = compile_service.compile_graph(graph, self.options)
             code, self.info.groups = compiled.run, compiled.groups

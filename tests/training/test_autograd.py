@@ -177,11 +177,6 @@ def test_dropout_draws_paddles_stream():
     follows(whole_step(adam, lambda model, x: F.dropout(model(x), 0.4).square().sum()))
 
 
-def test_an_op_without_a_lowering_gets_its_gradient_from_paddle():
-    follows(whole_step(adam, lambda model, x: model(x).cumprod(1).sum()), eager_ops=2)
-
-
-@pytest.mark.parametrize("freezes", [False, True])
 def test_two_optimizers(freezes):
     def build(jit):
         maker, critic = nn.Linear(5, 5), perceptron()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Container, Mapping, Sequence, Set
-from typing import Any
+from typing import Any, NamedTuple
 
 from sotjit import config
 from sotjit.backends import eager, fallbacks
@@ -15,7 +15,9 @@ from sotjit.backends.native.lowering import lower_segment
 from sotjit.backends.native.partition import (
     functionalize,
     inplace_updates,
+    measuring,
     output_aliases,
+    reasons,
     segments,
 )
 from sotjit.backends.native.partition.dropout_masks import separate_draw
@@ -26,8 +28,9 @@ from sotjit.backends.native.runtime import packed_weights, threads
 from sotjit.backends.native.segment import CompiledSegment, Segment
 from sotjit.backends.native.target import Target
 from sotjit.backends.native.unlinked import UnlinkedGraph
-from sotjit.graph import subgraphs, tapes
-from sotjit.graph.ir import Compiled, Graph, Node
+from sotjit.graph import data_sizes, subgraphs, tapes
+from sotjit.graph.ir import Compiled, Definition, Graph, Node, Var
+from sotjit.graph.sizes import Sym
 from sotjit.host import locks, system
 from sotjit.prims import lowerings, verifier
 from sotjit.prims.lowerings import Lowering
@@ -48,9 +51,11 @@ def may_compile(node: Node) -> bool:
 def compile_graph(graph: Graph, options: config.Options) -> Compiled:
     if graph.nodes and not may_compile(graph.nodes[0]):
         return eager.compile_graph(graph)
-    unlinked, groups = compile_unlinked(graph, options)
+    unlinked, groups, why_eager = compile_unlinked(graph, options)
     run = unlinked.link()
-    return Compiled(_while_linkable(run, graph) if tapes.has_live_outputs(graph) else run, groups)
+    if tapes.has_live_outputs(graph):
+        run = _while_linkable(run, graph)
+    return Compiled(run, groups, why_eager)
 
 
 def _while_linkable(run: Callable[..., Any], graph: Graph) -> Callable[..., Any]:
@@ -68,51 +73,57 @@ def _while_linkable(run: Callable[..., Any], graph: Graph) -> Callable[..., Any]
     return lambda *args: replay()(*args) if is_denied() else run(*args)
 
 
+class CompiledParts(NamedTuple):
+    """A compiled graph that is not linked yet, and what reports say of the graph's nodes."""
+
+    unlinked: UnlinkedGraph
+    groups: list[list[Node]]  # For each launch, the nodes that it computes.
+    reasons: dict[Node, str]  # Why each of the others is eager.
+
+
 def compile_unlinked(
     graph: Graph, options: config.Options, eager_nodes: Container[Node] = ()
-) -> tuple[UnlinkedGraph, list[list[Node]]]:
-    """Partition and compile a graph. Also return, for each launch, the nodes that it computes."""
-    freed = tapes.freed_results(graph.nodes)
+) -> CompiledParts:
+    """Partition a graph and compile its segments."""
     core, afterwards, outputs = output_aliases.split(graph)
+    freed = tapes.freed_results(graph.nodes)
     freed = {new for old, new in zip(graph.outputs, outputs) if old in freed}
     made = {var for node in core for var in node.outputs}
     needed = dict.fromkeys([*outputs, *(var for node in afterwards for var in node.inputs)])
     graph = dataclasses.replace(graph, nodes=[*core], outputs=[x for x in needed if x in made])
+    originals = {node: core[source] for node, source in _prepared(graph).items()}
+    graph = dataclasses.replace(graph, nodes=list(originals))
+    fingerprints = {node: fingerprint_of(node) for node in graph.nodes}
+    partition = segments.plan(graph, options.precision, fingerprints, eager_nodes)
+    compiler = _Compiler(graph, options, fingerprints, partition.lowered, partition.externs)
+    pieces = [
+        x
+        for part in partition.parts
+        for x in (blocks_of(part, fingerprints) if isinstance(part, list) else [part])
+    ]
+    calls, segment_calls, groups = compiler.calls_of([*pieces, *afterwards], outputs)
+    linked = dataclasses.replace(graph, nodes=calls, outputs=outputs)
+    native = partition.lowered.keys() - partition.externs
+    return CompiledParts(
+        UnlinkedGraph(linked, frozenset(segment_calls), freed),
+        [[*dict.fromkeys(originals[x] for x in group if x in native)] for group in groups],
+        {
+            original: reasons.why_eager(node, graph.nodes, partition.lowerable, native)
+            for node, original in originals.items()
+            if node not in native and node.op is not measuring.MEASURE
+        },
+    )
+
+
+def _prepared(graph: Graph) -> dict[Node, Node]:
+    """Rewrite a graph's nodes so that more can be native, and map each to its original."""
     rewritten = (
         functionalize.functionalize(graph)
         if tapes.trains(graph.nodes)
         else inplace_updates.redirect_writes(graph)
     )
-    originals = {
-        part: core[original] for node, original in rewritten.items() for part in separate_draw(node)
-    }
-    graph = dataclasses.replace(graph, nodes=list(originals))
-    fingerprints = {node: fingerprint_of(node) for node in graph.nodes}
-    native, externs, parts = segments.plan(graph, options.precision, fingerprints, eager_nodes)
-    compiler = _Compiler(graph, options, fingerprints, native, externs)
-    wanted, numbers, calls, native_calls = set(outputs), set(graph.numbers), [], set()
-    groups: list[list[Node]] = []
-    pieces = [
-        x
-        for part in parts
-        for x in (blocks_of(part, fingerprints) if isinstance(part, list) else [part])
-    ]
-    for piece in reversed([*pieces, *afterwards]):
-        if isinstance(piece, OutlinedBlock):
-            nodes = piece.nodes
-            segment = subgraphs.extract(graph, nodes, wanted, lambda node: native[node].operands)
-            segment.numbers = [var for var in segment.outputs if var in numbers]
-            piece, kernels = compiler.call_of(segment, piece)
-            native_calls.add(piece)
-            groups[:0] = (
-                list(dict.fromkeys(originals[nodes[k]] for k in each if nodes[k] not in externs))
-                for each in kernels
-            )
-        calls.append(piece)
-        wanted.update(piece.inputs)
-        numbers.difference_update(piece.inputs)
-    linked = dataclasses.replace(graph, nodes=calls[::-1], outputs=outputs)
-    return UnlinkedGraph(linked, frozenset(native_calls), freed), groups
+    measured = measuring.measure_first([*rewritten]).items()
+    return {part: rewritten[source] for node, source in measured for part in separate_draw(node)}
 
 
 class _Compiler:
@@ -126,6 +137,8 @@ class _Compiler:
         lowered: Mapping[Node, Lowering],
         externs: Set[Node],
     ) -> None:
+        self.graph = graph
+        self.data_sizes = [each.symbol for node in graph.nodes for each in node.defines]
         self.options, self.target, self.externs = options, target_for(options), externs
         self.fingerprints, self.lowered, self.known = (
             fingerprints,
@@ -134,7 +147,7 @@ class _Compiler:
         )
         # Code for other sizes would be right too, but its loops may round in another way.
         is_free = lambda x: type(x.hint) is float and graph.conditions is not None
-        hints = [float if is_free(x) else x.hint for x in graph.symbols]
+        hints = [float if is_free(x) else x.hint for x in (*graph.symbols, *self.data_sizes)]
         weights = (x for x in graph.parameters if len(x.meta.shape) == 2)
         self.packs_floats = (
             sum(x.meta.traced_bytes for x in weights) <= packed_weights.MOST_COPIED_BYTES
@@ -142,7 +155,50 @@ class _Compiler:
         checks = verifier.is_enabled()
         self.key_parts = options, self.target, graph.conditions, hints, checks, self.packs_floats
 
-    def call_of(self, segment: Graph, block: OutlinedBlock) -> tuple[Node, Sequence[Sequence[int]]]:
+    def calls_of(
+        self, pieces: Sequence[Node | OutlinedBlock], outputs: Sequence[Var]
+    ) -> tuple[list[Node], set[Node], list[list[Node]]]:
+        """Return a call for each piece, those that are segments, and the nodes of each launch."""
+        wanted, numbers, later_sizes = set(outputs), set(self.graph.numbers), set[Sym]()
+        calls, segment_calls, groups = list[Node](), set[Node](), list[list[Node]]()
+        for piece in reversed(pieces):
+            if isinstance(piece, OutlinedBlock):
+                nodes = piece.nodes
+                # A size that the segment defines leaves it as an axis of an output.
+                exported = [
+                    (symbol, node.outputs[output], axis)
+                    for node in nodes
+                    for symbol, output, axis in node.defines
+                    if symbol in later_sizes
+                ]
+                wanted.update(var for _, var, _ in exported if var)
+                segment = self._extract(nodes, wanted)
+                segment.numbers = [var for var in segment.outputs if var in numbers]
+                piece, kernels = self._call_of(segment, piece)
+                piece.defines = tuple(
+                    Definition(symbol, piece.outputs.index(var), axis)
+                    for symbol, var, axis in exported
+                )
+                segment_calls.add(piece)
+                groups[:0] = ([nodes[k] for k in each] for each in kernels)
+            calls.append(piece)
+            wanted.update(piece.inputs)
+            numbers.difference_update(piece.inputs)
+            later_sizes.update(data_sizes.symbols_of(piece) if self.data_sizes else ())
+        return calls[::-1], segment_calls, groups
+
+    def _extract(self, nodes: Sequence[Node], wanted: Container[Var]) -> Graph:
+        """The nodes as a graph, which takes the data sizes of earlier nodes as symbols."""
+        segment = subgraphs.extract(self.graph, nodes, wanted, lambda x: self.lowered[x].operands)
+        if self.data_sizes:
+            used = set[Sym]().union(*map(data_sizes.symbols_of, nodes))
+            used -= data_sizes.defined_by(nodes)
+            segment.symbols = [*segment.symbols, *filter(used.__contains__, self.data_sizes)]
+        return segment
+
+    def _call_of(
+        self, segment: Graph, block: OutlinedBlock
+    ) -> tuple[Node, Sequence[Sequence[int]]]:
         """Return a node that calls the compiled segment, and each launch's node positions."""
         # Autograd's nodes are made in the segment's grad mode.
         segment.grad_enabled |= any(not var.meta.stop_gradient for var in segment.outputs)
@@ -198,7 +254,7 @@ def _without_updates(graph: Graph, options: config.Options) -> Callable[..., Any
         if not may_compile(writers[0]):
             return eager.compile_graph(graph).run
         with locks.COMPILE:
-            return compile_unlinked(graph, options, writers)[0].link()
+            return compile_unlinked(graph, options, writers).unlinked.link()
     reason = (
         f"the ops compiled with this {writers[0].name} run eagerly, as a tensor that they update "
         "is strided or shares memory with another input"

@@ -10,7 +10,8 @@ values stays in blocks of residuals, in whatever layout it was computed:
     w -= matmul(x.T, d_h * (1 - h * h))    phase_2(x, w, h, d_h)
 
 The result is an ordinary graph of such calls. Only the last phase writes inputs, so nothing has
-been written if an extern call raises.
+been written if an extern call raises. A size that an extern call defines is a symbol of all later
+phases.
 """
 
 from __future__ import annotations
@@ -228,6 +229,7 @@ class _PhaseBuilder:
         node = self.graph.nodes[position]
         results = [var and self._var(var.meta) for var in node.outputs]
         self.positions[self._add("extern", None, operands, *results)] = position
+        self.symbols += [x.symbol for x in node.defines if x.symbol not in self.symbols]
         self._store(call, results, may_alias=node.views)
         return results
 

@@ -31,6 +31,7 @@ class UnlinkedGraph:
                 replay.set_grad_enabled(call.grad_enabled)
                 function, arguments = loaded(call.target), replay.spell(call.args)
                 replay.lines.append(f"{list(call.outputs)} = {function}{arguments}")
+                replay.define_sizes(call)
             else:
                 replay.call(call)
             replay.release(dead[call])

@@ -15,9 +15,10 @@ from __future__ import annotations
 from collections.abc import Container, Iterator
 
 from sotjit.backends.native.partition.plain import is_plain
-from sotjit.graph import tapes
+from sotjit.graph import data_sizes, tapes
 from sotjit.graph.dtypes import FLOATS, STORED
 from sotjit.graph.ir import Graph, Node, Var
+from sotjit.graph.sizes import Sym
 from sotjit.prims import build as p
 from sotjit.prims import extern
 from sotjit.prims.attributes import Lambda
@@ -32,12 +33,16 @@ def needed_inside(graph: Graph, native: Container[Node]) -> Iterator[Node]:
     """
     backward = [node for node in graph.nodes if tapes.is_gradients(node)]
     taped = {each for node in backward for each in tapes.tape_of(graph.nodes, node)}
-    inside, has_drawn = set[Var | None](), False
+    inside, has_drawn = set[Var | Sym | None](), False
     for node in graph.nodes[: graph.nodes.index(backward[-1])]:
         if node in native:
             inside.update(node.outputs)
-        elif node in taped or not inside.isdisjoint(node.inputs) or (node.random and has_drawn):
-            inside.update(node.outputs)
+        elif (
+            node in taped
+            or not inside.isdisjoint([*node.inputs, *data_sizes.symbols_of(node)])
+            or (node.random and has_drawn)
+        ):
+            inside.update([*node.outputs, *data_sizes.defined_by([node])])
             has_drawn |= node.random
             yield node
 

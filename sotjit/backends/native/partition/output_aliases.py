@@ -80,9 +80,12 @@ def _returned_views(
     for var in set(graph.outputs).difference(graph.numbers):
         alias_set = alias_sets[var]
         path = subgraphs.leading_to(alias_set.views, [var])
-        # Whether a reshape of an input is a copy depends on the input's strides.
-        kinds = [View.ALIAS, View.STRIDED, *([] if alias_set.base in inputs else [View.RESHAPE])]
-        is_plain = all(x.op.view in kinds and len(x.inputs) == 1 and not x.fallible for x in path)
-        if is_plain and flags.issuperset(alias_set.writes):
+        # A view that may be a copy would have the contents that an input has after the step.
+        may_copy = any(x.op.view not in (View.ALIAS, View.STRIDED) for x in path)
+        is_pure = all(
+            len(x.inputs) == 1 and not (x.fallible or x.op.returns_argument) for x in path
+        )
+        is_unchanged = flags.issuperset(alias_set.writes)
+        if is_pure and is_unchanged and not (may_copy and alias_set.base in inputs):
             found.update(path)
     return [node for node in graph.nodes if node in found]

@@ -28,8 +28,9 @@ from sotjit.backends.native.partition.escape_analysis import (
 )
 from sotjit.backends.native.partition.fingerprint import Fingerprint
 from sotjit.backends.native.partition.plain import is_plain
-from sotjit.graph import aliases, tapes
+from sotjit.graph import aliases, data_sizes, tapes
 from sotjit.graph.ir import Graph, Node, Var
+from sotjit.graph.sizes import Sym
 from sotjit.prims import build, lowerings
 from sotjit.prims.attributes import Lambda
 from sotjit.prims.lowerings import Lowering
@@ -70,7 +71,11 @@ def _lower(node: Node, used: set[Var], half: bool) -> Lowering | None:
     """
     results = [var for var in node.outputs if var and (var in used or var is node.outputs[0])]
     dtypes = lowerings.dtypes_of(node)
-    if node.random or not all(is_plain(x, dtypes) for x in [*lowerings.operands(node), *results]):
+    if (
+        node.random
+        or node.defines
+        or not all(is_plain(x, dtypes) for x in [*lowerings.operands(node), *results])
+    ):
         return None
     try:
         lowering = lowerings.lower(node, half)
@@ -87,6 +92,7 @@ class Partition(NamedTuple):
     lowered: dict[Node, Lowering]  # The nodes in segments.
     externs: set[Node]  # Those among them that Paddle runs, as extern calls.
     parts: list[NodeOrSegment]
+    lowerable: Container[Node]  # The nodes that have a lowering, even if they must stay eager.
 
 
 def plan(
@@ -103,11 +109,11 @@ def plan(
     if own := {x: _placeholder(x) for x in autograd_nodes if all(map(is_plain, x.inputs))}:
         native, parts = _arranged(graph, lowered | own)
         if _backward_fits_in_graph(graph, parts):
-            return Partition(native, set(), parts)  # The in-graph route.
+            return Partition(native, set(), parts, lowered)  # The in-graph route.
         if candidates is graph.nodes and (found := _with_extern_calls(graph, lowered | own)):
             return found
     native, parts = _arranged(graph, lowered)
-    return Partition(native, set(), parts)  # Any `gradients` node is replayed.
+    return Partition(native, set(), parts, lowered)  # Any `gradients` node is replayed.
 
 
 def _placeholder(node: Node) -> Lowering:
@@ -127,7 +133,7 @@ def _with_extern_calls(graph: Graph, lowered: dict[Node, Lowering]) -> Partition
     segment_of = _segment_numbers(parts)
     is_one = len({segment_of.get(node) for node in (*externs, *backward)}) == 1
     fits = is_one and _backward_fits_in_graph(graph, parts)
-    return Partition(native, externs, parts) if fits else None
+    return Partition(native, externs, parts, lowered) if fits else None
 
 
 def _arranged(
@@ -194,11 +200,13 @@ def _segments(
     after: list[Node] = []
     inside: set[Var | None] = set()
     later: set[Var | None] = set()
+    defined: set[Sym] = set()  # By the open segment's extern calls.
     for node in graph.nodes:
         needs = node.inputs
+        uses_size = bool(defined) and not defined.isdisjoint(data_sizes.symbols_of(node))
         waits = not later.isdisjoint(needs)
         if node not in native:
-            waits = waits or not inside.isdisjoint(needs)
+            waits = waits or uses_size or not inside.isdisjoint(needs)
             barrier = bool(node.writes) or any(
                 overwrites or alias_sets[x] in updated for x in needs
             )
@@ -219,12 +227,13 @@ def _segments(
         if (waits or waiting > _MOST_WAITING) and segment:
             yield segment
             yield from after
-            segment, after, inside, later = [], [], set(), set()
+            segment, after, inside, later, defined = [], [], set(), set(), set()
             waiting, overwrites = 0, False
         if node in native:
             overwrites |= not node.op.has_results
             segment.append(node)
             inside.update(node.outputs)
+            defined.update(each.symbol for each in node.defines)
         else:
             yield node
     if segment:

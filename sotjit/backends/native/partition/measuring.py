@@ -1,0 +1,62 @@
+"""Computes a size that depends on data apart from its op, so that the op itself can be native.
+
+Native code must know all sizes before it starts. Where an op's schema has a `measure`, a cheap
+eager call finds them first:
+
+    t3: float32[u0, 8] = segment_pool(x, ids)          _: [u0, 0] = measure(ids)
+    check(u0 >= 1)                               ->    check(u0 >= 1)
+                                                       t3: float32[u0, 8] = segment_pool(x, ids)
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import paddle
+
+from sotjit.graph import data_sizes
+from sotjit.graph.ir import Definition, Meta, Node, Var
+from sotjit.graph.schema import OpSchema
+from sotjit.paddle_compat.ops import c_ops
+
+MEASURE = OpSchema(fallible=True, gradient="", saves="", static=False)
+_CPU = paddle.CPUPlace()
+
+
+def measure_first(nodes: Sequence[Node]) -> dict[Node, Node]:
+    """Return the rewritten nodes in order, each mapped to the original that it came from."""
+    found, waiting = dict[Node, Node](), dict[Node, Node]()
+    for node in nodes:
+        if not data_sizes.is_check(node):
+            found |= waiting
+            waiting = {}
+        if node.defines and node.op.measure and node.params and node.rule_applies:
+            found[_measuring(node, node.op.measure, node.params)] = node
+            waiting = {replace(node, defines=()): node}
+        else:
+            found[node] = node
+    return found | waiting
+
+
+def _measuring(node: Node, measure: Callable[..., Sequence[int]], params: dict[str, Any]) -> Node:
+    """A node whose result has no elements, and has the sizes as its first axes."""
+    symbols = [each.symbol for each in node.defines]
+    return replace(
+        node,
+        name="measure",
+        target=functools.partial(_as_shape, measure),
+        args=tuple(params[name] for name in inspect.signature(measure).parameters),
+        kwargs={},
+        params=None,
+        outputs=(Var(f"{symbols[0]}_measured", Meta((*symbols, 0), "bool")),),
+        op=MEASURE,
+        defines=tuple(Definition(symbol, 0, axis) for axis, symbol in enumerate(symbols)),
+    )
+
+
+def _as_shape(measure: Callable[..., Sequence[int]], *args: Any) -> paddle.Tensor:
+    return c_ops.empty([*measure(*args), 0], paddle.bool, _CPU)

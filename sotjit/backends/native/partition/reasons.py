@@ -1,0 +1,34 @@
+"""Says why a node runs eagerly, for the reports."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+
+from sotjit.backends.native.partition.plain import is_plain
+from sotjit.graph import tapes
+from sotjit.graph.ir import Node
+from sotjit.prims import lowerings
+from sotjit.prims.lowerings.registry import rule_of
+
+
+def why_eager(
+    node: Node, nodes: Sequence[Node], lowerable: Container[Node], native: Container[Node]
+) -> str:
+    """Finish the sentence "It runs eagerly, as ...". `lowerable` nodes have a valid lowering."""
+    if tapes.is_gradients(node):
+        blamed = next((x for x in tapes.tape_of(nodes, node) if x not in native), None)
+        if blamed is None:
+            return "an eager op comes between it and its forward pass"
+        return f"it goes through the eager {blamed.name} at line {blamed.lineno}"
+    if node in lowerable:
+        return f"the program can see that it {'writes in place' if node.writes else 'is a view'}"
+    if node.random:
+        return "it draws from Paddle's generator"
+    if node.defines:
+        return "the size of its result depends on data"
+    if rule_of(node) is None:
+        return "it has no native kernel"
+    for var in (*lowerings.operands(node), *filter(None, node.outputs[:1])):
+        if not is_plain(var, lowerings.dtypes_of(node)):
+            return f"native code has no tensors of type {var.meta} on {var.meta.device}"
+    return "its native kernel does not cover these arguments"
