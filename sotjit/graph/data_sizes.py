@@ -14,7 +14,7 @@ check and the node that it follows, so a rollback for that node also serves for 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from sotjit.graph import sizes
 from sotjit.graph.ir import Node, leaves
@@ -56,9 +56,3 @@ def symbols_of(node: Node) -> set[Sym]:
     tensors = [*node.inputs, *filter(None, node.outputs)]
     numbers = [*leaves((node.args, node.kwargs)), *(n for x in tensors for n in x.meta.shape)]
     return set[Sym]().union(*(sizes.symbols_in(x) for x in numbers if isinstance(x, Sym)))
-
-
-def users_of(symbols: Collection[Sym], nodes: Iterable[Node]) -> set[Node]:
-    """The nodes that define a symbol, or use one of these."""
-    uses = lambda node: node.defines or not symbols_of(node).isdisjoint(symbols)
-    return set(filter(uses, nodes)) if symbols else set()

@@ -177,6 +177,7 @@ def test_dropout_draws_paddles_stream():
     follows(whole_step(adam, lambda model, x: F.dropout(model(x), 0.4).square().sum()))
 
 
+@pytest.mark.parametrize("freezes", [False, True])
 def test_two_optimizers(freezes):
     def build(jit):
         maker, critic = nn.Linear(5, 5), perceptron()
