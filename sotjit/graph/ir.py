@@ -117,7 +117,7 @@ class Node:
         saved = [var for var in named if isinstance(var, Var) and var.meta.dtype == dtype]
         unsaved = [(self.params or {}).get(name) for name in self.op.unsaved.split()]
         saved += [var for var in inputs if self._indexes_with(var.meta) and var not in unsaved]
-        return saved + (outputs[:1] if "output" in saves else [])
+        return saved + (outputs if "outputs" in saves else outputs[: "output" in saves])
 
     def _indexes_with(self, operand: Meta) -> bool:
         """Whether eager uses an operand as a mask or index as it is, without converting it.

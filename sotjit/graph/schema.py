@@ -74,8 +74,8 @@ class OpSchema:
     formula: Callable[..., Any] | None = None
 
     gradient: str | None = None  # The parameters that a gradient flows to. None is all.
-    # The tensors that eager saves for the backward pass: any of "inputs", "output" and the names of
-    # parameters.
+    # The tensors that eager saves for the backward pass: any of "inputs", "outputs", "output" for
+    # the first of those, and the names of parameters.
     saves: str = "inputs"
     unsaved: str = ""  # The parameters that it does not save, although they are masks or indices.
     sparse_gradient: bool = False  # An operand's gradient is a `SelectedRows`, not a dense tensor.

@@ -52,10 +52,8 @@ def _zero(g: Expr, *_: Expr) -> list[Expr]:
     return [p.const(0, g.dtype, g.shape)]
 
 
-def _no_second_gradient(*_: Expr) -> NoReturn:
-    raise NotImplementedError(
-        "as in Paddle, max pooling and recurrent layers have no second gradient"
-    )
+def no_second_gradient(*_: Expr) -> NoReturn:
+    raise NotImplementedError("as in Paddle, an op here has no second gradient")
 
 
 def _extremum(g: Expr, wins: Expr, loses: Expr, ties: Expr) -> list[Expr]:
@@ -169,7 +167,7 @@ def _pool(g: Expr, out: Expr, x: Expr) -> list[Expr]:
 
 def _pool_grad(h: Expr, out: Expr, x: Expr, g: Expr) -> list[Expr | None]:
     if out.attrs_as(Pool).kind == "max":
-        _no_second_gradient()
+        no_second_gradient()
     return [None, Expr(prims.POOL, (h,), g.shape, g.dtype, out.attrs)]
 
 
@@ -198,7 +196,13 @@ RULES: dict[Primitive, Rule] = {
     prims.ERF: lambda g, out, x: [g * (2 / math.sqrt(math.pi)) * p.exp(-(x * x))],
     prims.SIN: lambda g, out, x: [g * p.pointwise(prims.COS, x)],
     prims.COS: lambda g, out, x: [-g * p.pointwise(prims.SIN, x)],
-    **dict.fromkeys((prims.FLOOR, prims.CEIL, prims.TRUNC), _zero),
+    prims.ATAN2: lambda g, out, y, x: [g * x / (x * x + y * y), -g * y / (x * x + y * y)],
+    prims.ERFINV: lambda g, out, x: [math.sqrt(math.pi) / 2 * g * p.exp(out * out)],
+    prims.LGAMMA: lambda g, out, x: [g * p.pointwise(prims.DIGAMMA, x)],
+    prims.DIGAMMA: lambda g, out, x: [g * p.pointwise(prims.TRIGAMMA, x)],
+    prims.TRIGAMMA: no_second_gradient,
+    prims.COPYSIGN: lambda g, out, x, y: [p.where(x.equals(0), 0, g * (out / x)), *_zero(g)],
+    **dict.fromkeys((prims.FLOOR, prims.CEIL, prims.TRUNC, prims.RINT), _zero),
     prims.WHERE: lambda g, out, test, x, y: [None, p.where(test, g, 0), p.where(test, 0, g)],
     prims.CAST: lambda g, out, x: [p.cast(g, x.dtype)],
     prims.CHECKED: lambda g, out, x, check: [g],
@@ -220,7 +224,7 @@ RULES: dict[Primitive, Rule] = {
     prims.CONV_WEIGHT_GRAD: _conv_weight_grad,
     prims.POOL: _pool,
     prims.POOL_GRAD: _pool_grad,
-    **dict.fromkeys((prims.RECUR_GRAD, prims.EXTRA_RESULT), _no_second_gradient),
+    **dict.fromkeys((prims.RECUR_GRAD, prims.EXTRA_RESULT), no_second_gradient),
     prims.SCAN: _scan,
 }
 

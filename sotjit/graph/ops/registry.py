@@ -34,6 +34,10 @@ def op(names: str, dtypes: tuple[str, ...], **fields: Any) -> Callable[[Rule], R
     return register
 
 
+# For an op that the `pir` backend leaves to its eager call.
+dynamic_op = functools.partial(op, static=False)
+
+
 def op_without_rule(names: str, **fields: Any) -> None:
     """Register schemas for ops with no shape rule, whose results are found by a dry run."""
     _register(names, dataclasses.replace(NO_SCHEMA, **fields))

@@ -158,3 +158,25 @@ def selu(x: Expr, factor: Number, alpha: Number) -> Expr:
 @lowers("hardshrink", FLOATS)
 def hardshrink(x: Expr, threshold: Number) -> Expr:
     return p.masked(x, p.absolute(x) >= p.single(threshold, x))
+
+
+@lowers("softshrink", FLOATS)
+def softshrink(x: Expr, threshold: Number) -> Expr:
+    limit = p.single(threshold, x)
+    return p.masked(x - limit, x > limit) + p.masked(x + limit, x < -limit)
+
+
+@lowers("thresholded_relu", FLOATS)
+def thresholded_relu(x: Expr, threshold: Number, value: Number) -> Expr:
+    limit = p.single(threshold, x)
+    return p.masked(x, x > limit) + p.masked(p.single(value, x), x <= limit)
+
+
+@lowers("celu", FLOATS)
+def celu(x: Expr, alpha: Number) -> Expr:
+    p.require(isinstance(alpha, int | float) and alpha > 0)
+    depth = p.single(alpha, x)
+    power = p.exp(x / depth)
+    # Like eager's, the gradient is NaN where the power overflows.
+    slope = p.cast(x > 0, x.dtype) + p.masked(power, x <= 0) + p.detach(power) * 0
+    return with_gradient(p.where(x < 0, depth * (power - 1), x), x, lambda g: g * slope)

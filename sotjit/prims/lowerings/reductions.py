@@ -70,14 +70,6 @@ def position(x: Expr, axis: int | None, name: str, out: Meta) -> Expr:
     return p.cast(first, out.dtype)
 
 
-@lowers("p_norm", FLOATS)
-def p_norm(x: Expr, order: Number, axis: int, epsilon: Number, as_vector: bool) -> Expr:
-    axes = axes_of(None if as_vector else axis, x.rank)
-    p.require(order == 2)
-    norm = p.sqrt(p.reduce(prims.SUM, x * x, axes))
-    return p.custom(norm, [x], lambda g: [x * (g / (norm + epsilon))])
-
-
 @lowers("squared_l2_norm", FLOATS)
 def squared_l2_norm(x: Expr) -> Expr:
     return p.reduce(prims.SUM, x * x, range(x.rank))

@@ -8,7 +8,8 @@ import pkgutil
 
 from paddle import _C_ops
 
-ABSENT = {name for name in ("linear_v2", "random") if not hasattr(_C_ops, name)}
+_NEWER = "linear_v2 nansum random slogdet_v2 std trunc_divide var"  # An older Paddle lacks these.
+ABSENT = {name for name in _NEWER.split() if not hasattr(_C_ops, name)}
 SAMPLES = {
     name: draw
     for module in pkgutil.iter_modules(__path__, f"{__name__}.")

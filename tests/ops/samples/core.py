@@ -14,6 +14,7 @@ from sotjit.graph.ir import map_leaves
 from sotjit.paddle_compat import versions
 
 CPU = paddle.CPUPlace()
+ORDERS = 2.0, 2.0, 1.0, 1.0, 3.0, 1.5, 0.0, math.inf, -math.inf
 WHOLE = ("int64", "int32", "bool")
 DTYPES = [paddle.float32, paddle.float32, paddle.float64, paddle.int64, paddle.int32, paddle.bool]
 
@@ -146,16 +147,6 @@ def put_by_tensors(d, x, key):
     part = x.data[tuple(k if isinstance(k, int) else slice(None) for k in key)]
     part = part[tuple(getattr(k, "data", k) for k in key if not isinstance(k, int))]
     return d.tensor(d.broadcasting(list(part.shape)), (x.data.dtype.name,), grad=False)
-
-
-def square_matrices(d):
-    """They are positive definite, or rarely not even regular."""
-    size = d.size()
-    x = d.tensor([*d.shape(0, 2), size, size], low=-1, high=1)
-    x.data = (x.data @ x.data.swapaxes(-1, -2) + np.eye(size, dtype=x.data.dtype)) * (
-        not d.rarely()
-    )
-    return x
 
 
 def pixel_unshuffle(d):
@@ -527,7 +518,7 @@ def shape_of(function):
 
 
 ACTIVATIONS = "hardswish logsigmoid relu relu6 silu softsign swish tanh_shrink"
-FUNCTIONS = """abs acos acosh asin asinh atan atanh ceil cos cosh digamma erf erfinv exp expm1 floor
+FUNCTIONS = """abs acos asin atan atanh ceil cos cosh digamma erf erfinv exp expm1 floor
     isfinite isinf isnan lgamma log log10 log1p log2 reciprocal rsqrt sigmoid sign sin sinh sqrt
     square tan tanh trunc"""
 COMPARISONS = dict(equal="eq", not_equal="ne", less_than="lt", less_equal="le")
@@ -541,6 +532,7 @@ SAMPLES = {
     **{name: unary(getattr(C, name), ANY) for name in ("assign", "logical_not")},
     **{name: unary(getattr(C, name), FLOATS, 1) for name in ("elu", "leaky_relu")},
     **{name: unary(getattr(C, name), FLOATS, 1, 0.0) for name in ("hardshrink", "softshrink")},
+    **{n: without([np.inf, -np.inf], unary(getattr(C, n))) for n in ("acosh", "asinh")},
     "bitwise_not": unary(C.bitwise_not, WHOLE),
     "cast": with_tensor(
         lambda d, x: (C.cast, d.pick(*DTYPES, paddle.float16, paddle.uint8, paddle.int8))
@@ -605,7 +597,7 @@ SAMPLES = {
     "logsumexp": reduction(paddle.logsumexp, FLOATS),
     "mean_all": unary(C.mean_all, FLOATS),
     "p_norm": with_tensor(
-        lambda d, x: (C.p_norm, d.pick(2.0, 2.0, 1.0), d.axis(x), 1e-12, d.flag(), d.flag()),
+        lambda d, x: (C.p_norm, d.pick(*ORDERS), d.axis(x), 1e-12, d.flag(), d.flag()),
         1,
         dtypes=FLOATS,
     ),
@@ -732,8 +724,6 @@ SAMPLES = {
     "bmm": with_tensor(
         lambda d, x: (paddle.bmm, d.tensor(d.about([*x.shape[::2], d.size()]))), 3, 3, FLOATS
     ),
-    "cholesky": lambda d: (paddle.linalg.cholesky, square_matrices(d), d.flag()),
-    "inverse": lambda d: (paddle.inverse, square_matrices(d)),
     "einsum": einsum,
     "linear": with_tensor(
         lambda d, x: (

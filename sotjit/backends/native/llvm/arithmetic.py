@@ -6,10 +6,9 @@ import functools
 import operator
 from collections.abc import Callable
 
-from sotjit.backends.native.llvm import halves, vmath
+from sotjit.backends.native.llvm import halves, special, vmath
 from sotjit.backends.native.llvm.irbuilder import Register
 from sotjit.graph import dtypes
-from sotjit.prims.primitives import TABLE
 
 ELEMENTS = dict(
     float32="float",
@@ -49,8 +48,10 @@ def _intrinsic(name: str, x: Register) -> Register:
 
 OPERATIONS: dict[str, Callable[..., Register]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "xor")},
-    **{name: getattr(vmath, name) for name, prim in TABLE.items() if prim.transcendental},
-    **{name: functools.partial(_intrinsic, name) for name in ("sqrt", "floor", "ceil", "trunc")},
+    **{name: getattr(vmath, name) for name in vmath.FUNCTIONS},
+    **special.FUNCTIONS,
+    **{name: functools.partial(_intrinsic, name) for name in "sqrt floor ceil trunc rint".split()},
+    "copysign": lambda x, y: x.intrinsic("copysign", y),
     "div": operator.truediv,
     "and": operator.and_,
     "or": operator.or_,

@@ -39,7 +39,7 @@ _ERFC_DOUBLE = (
 )  # fmt: skip
 
 
-def _by_width(x: Register, single: float, double: float) -> float:
+def by_width(x: Register, single: float, double: float) -> float:
     return single if x.type.bits == 32 else double
 
 
@@ -48,11 +48,11 @@ def _format(x: Register) -> tuple[int, int]:
     return (23, 127) if x.type.bits == 32 else (52, 1023)
 
 
-def _bits(x: Register) -> Register:
+def bits_of(x: Register) -> Register:
     return x.cast("bitcast", f"i{x.type.bits}")
 
 
-def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
+def polynomial(x: Register, coefficients: Sequence[float]) -> Register:
     total = x.function.constant(x.type, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total.fma(x, coefficient)
@@ -63,7 +63,7 @@ def _round(x: Register, factor: float) -> tuple[Register, Register]:
     """Round a small `x * factor` to a whole number. Returns it as a float and as an integer."""
     shift = x.function.constant(x.type, 1.5 * 2.0 ** _format(x)[0])
     shifted = x.fma(factor, shift)
-    return shifted - shift, _bits(shifted) - _bits(shift)
+    return shifted - shift, bits_of(shifted) - bits_of(shift)
 
 
 def _power_of_two(exponent: Register, like: Register) -> Register:
@@ -77,11 +77,11 @@ def _split_exp(x: Register) -> tuple[Register, Register]:
     for part in _LN2_PARTS[x.type.bits]:
         x = whole.fma(-part, x)
     series = _EXP_FLOAT if x.type.bits == 32 else [1 / math.factorial(k) for k in range(2, 14)]
-    return exponent, _polynomial(x, series).fma(x * x, x)
+    return exponent, polynomial(x, series).fma(x * x, x)
 
 
 def exp(x: Register) -> Register:
-    exponent, p = _split_exp(x.at_least(_by_width(x, -105, -750)).at_most(_by_width(x, 89, 710)))
+    exponent, p = _split_exp(x.at_least(by_width(x, -105, -750)).at_most(by_width(x, 89, 710)))
     # Two factors reach both the subnormal numbers and infinity.
     half = exponent >> 1
     first = _power_of_two(half, x)
@@ -96,7 +96,7 @@ def exp_moderate(x: Register) -> Register:
 
 
 def expm1(x: Register) -> Register:
-    exponent, p = _split_exp(x.at_least(-40).at_most(_by_width(x, 89, 710)))
+    exponent, p = _split_exp(x.at_least(-40).at_most(by_width(x, 89, 710)))
     half = _power_of_two(exponent - 1, x)
     return (abs(x) < 1e-30).select(x, p.fma(half, half - 0.5) * 2)
 
@@ -115,15 +115,15 @@ def sigmoid(x: Register) -> Register:
 def log(x: Register) -> Register:
     fraction, bias = _format(x)
     subnormal = x < 2.0 ** (1 - bias)
-    bits = _bits(subnormal.select(x * 2.0**fraction, x))
-    exponent = (bits - _bits(x.function.constant(x.type, math.sqrt(0.5)))) >> fraction
+    bits = bits_of(subnormal.select(x * 2.0**fraction, x))
+    exponent = (bits - bits_of(x.function.constant(x.type, math.sqrt(0.5)))) >> fraction
     f = (bits - (exponent << fraction)).cast("bitcast", x.type.element) - 1
     narrow = exponent if x.type.bits == 32 else exponent.cast("trunc", "i32")
     whole = narrow.cast("sitofp", x.type.element)
     whole = subnormal.select(whole - fraction, whole)
     # log(1 + f) = 2 atanh(s), arranged so that the exact `f` carries most of the result.
     s = f / (f + 2)
-    series = _polynomial(s * s, [2 / (2 * k + 3) for k in range(int(_by_width(x, 4, 10)))])
+    series = polynomial(s * s, [2 / (2 * k + 3) for k in range(int(by_width(x, 4, 10)))])
     high, low = _LN2_PARTS[x.type.bits]
     result = whole.fma(high, f + s.fma((s * s).fma(series, -f), whole * low))
     special = x.equals(0).select(-math.inf, (x < 0).select(math.nan, x))
@@ -140,22 +140,22 @@ def log1p(x: Register) -> Register:
 def erf(x: Register) -> Register:
     size, square = abs(x), x * x
     if x.type.bits == 32:
-        ratio = _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW)
+        ratio = polynomial(square, _ERF_ABOVE) / polynomial(square, _ERF_BELOW)
         return (size > 3.92).select(1, (size * ratio).at_most(1)).intrinsic("copysign", x)
     taylor = [
         2 / math.sqrt(math.pi) * (-1) ** k / math.factorial(k) / (2 * k + 1) for k in range(18)
     ]
     far = size.at_most(6)
-    complement = exp(-square) * _polynomial((far - 2.5) / (far + 2.5), _ERFC_DOUBLE)
-    near = size * _polynomial(square, taylor)
+    complement = exp(-square) * polynomial((far - 2.5) / (far + 2.5), _ERFC_DOUBLE)
+    near = size * polynomial(square, taylor)
     return (size < 1).select(near, 1 - complement).intrinsic("copysign", x)
 
 
-def _widen(x: Register) -> Register:
+def as_double(x: Register) -> Register:
     return x.cast("fpext", "double") if x.type.bits == 32 else x
 
 
-def _narrow(wide: Register, like: Register) -> Register:
+def rounded_like(wide: Register, like: Register) -> Register:
     return wide.cast("fptrunc", "float") if like.type.bits == 32 else wide
 
 
@@ -171,13 +171,13 @@ def _or_library(
 
 def _sine(x: Register, half_turns: float) -> Register:
     """sin(x + half_turns * pi), for x below a million."""
-    wide = _widen(x)
+    wide = as_double(x)
     whole, turns = _round(wide + half_turns * math.pi, 1 / math.pi)
     for part in _PI_PARTS:
         wide = (whole - half_turns).fma(-part, wide)
-    r = _narrow((_bits(wide) ^ (turns << 63)).cast("bitcast", "double"), x)
-    series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, int(_by_width(x, 7, 12)))]
-    return (r * r * _polynomial(r * r, series)).fma(r, r).at_most(1).at_least(-1)
+    r = rounded_like((bits_of(wide) ^ (turns << 63)).cast("bitcast", "double"), x)
+    series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, int(by_width(x, 7, 12)))]
+    return (r * r * polynomial(r * r, series)).fma(r, r).at_most(1).at_least(-1)
 
 
 def sin(x: Register) -> Register:
@@ -192,7 +192,9 @@ def pow(x: Register, y: Register) -> Register:
     if x.type.bits == 64:  # There is no wider type to hold the logarithm.
         return x.intrinsic("pow", y)
     ordinary = (x > 0) & (x < math.inf) & (abs(y) < math.inf)
-    return _or_library(_narrow(exp(_widen(y) * log(_widen(x))), x), ordinary ^ 1, "pow", x, y)
+    return _or_library(
+        rounded_like(exp(as_double(y) * log(as_double(x))), x), ordinary ^ 1, "pow", x, y
+    )
 
 
 _BUILDERS: dict[str, Callable[..., Register]] = {name: globals()[name] for name in FUNCTIONS}

@@ -1,0 +1,238 @@
+"""Lowerings of the ops of object detectors."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from sotjit.graph.dtypes import FLOATS
+from sotjit.graph.ir import Meta
+from sotjit.graph.ops.detection import distinct_ratios
+from sotjit.graph.sizes import Number, Size
+from sotjit.prims import autodiff
+from sotjit.prims import build as p
+from sotjit.prims import primitives as prims
+from sotjit.prims.build import Expr
+from sotjit.prims.lowerings.registry import lowers
+from sotjit.prims.primitives import Kind, Primitive
+
+_MOST_SAMPLES = 2**15  # Along one side of a bin. A box that needs more is left to eager.
+
+# Images and results are channels-last. A row of `regions` has the number of its image, and then as
+# (y, x) pairs the box's corner, the size of a bin, and the samples along a bin's sides.
+# (images, regions): the mean of the bilinear samples in each bin of each region.
+ROI_ALIGN = Primitive(
+    "roi_align",
+    Kind.COMPOUND,
+    2,
+    FLOATS,
+    shapes_fit=lambda _, out, images, regions: out[::3] == (regions[0], images[3]),
+)
+# (the result's gradient, regions)
+ROI_ALIGN_GRAD = Primitive(
+    "roi_align_grad",
+    Kind.COMPOUND,
+    2,
+    FLOATS,
+    shapes_fit=lambda _, out, g, regions: g[::3] == (regions[0], out[3]),
+)
+autodiff.RULES |= dict.fromkeys((ROI_ALIGN, ROI_ALIGN_GRAD), autodiff.no_second_gradient)
+
+
+def _constants(numbers: object, like: Expr) -> Expr:
+    """Numbers that Paddle holds in float32, in the dtype of `like`."""
+    return p.array(np.array(numbers, "float32").astype(like.dtype))
+
+
+def _size_pair(first: Size, second: Size, like: Expr) -> Expr:
+    is_first = p.iota((2,), 0).equals(0)
+    return p.where(is_first, p.const(first, like.dtype), p.const(second, like.dtype))
+
+
+def _pairs(boxes: Expr) -> tuple[Expr, Expr]:
+    return p.narrow(boxes, -1, 0, 2), p.narrow(boxes, -1, 2, 2)
+
+
+@lowers("roi_align", FLOATS)
+def roi_align(
+    x: Expr, boxes: Expr, counts: Expr, scale: float, samples: int, aligned: bool, out: Meta
+) -> Expr:
+    """Lower `roi_align`. Paddle's gradient widens a box to one pixel even if it is `aligned`."""
+    p.require(x.dtype == boxes.dtype and counts.dtype == "int32")
+    count, channels, *bins = out.shape
+    ends = p.scan(p.cast(counts, "int64"), 0)
+    passed = p.cast(ends <= p.iota((count, *ends.shape), 0), x.dtype)
+    corners = boxes * p.single(scale, x) - 0.5 * aligned
+    low, high = (p.concat([p.narrow(corners, 1, k + n, 1) for n in (1, 0)], 1) for k in (0, 2))
+
+    def regions(least: float) -> tuple[Expr, Expr]:
+        size = p.maximum(high - low, least) / _size_pair(bins[0], bins[1], x)
+        grid = (
+            p.const(samples, x.dtype, size.shape) if samples > 0 else p.pointwise(prims.CEIL, size)
+        )
+        usable = (grid >= 0) & (grid <= _MOST_SAMPLES) & (p.absolute(low + size) < math.inf)
+        columns = p.reduce(prims.SUM, passed, [1]), low, size, p.where(usable, grid, 0)
+        return p.concat(columns, 1), ~usable
+
+    images = p.move_axis(x, 1, -1)
+    table, unusable = regions(-math.inf if aligned else 1)
+    result = Expr(ROI_ALIGN, (images, table), (count, *bins, channels), x.dtype)
+    widened = regions(1)[0] if aligned else table
+    gradient = lambda g: [Expr(ROI_ALIGN_GRAD, (g, widened), images.shape, x.dtype)]
+    result = p.checked(p.custom(result, [images], gradient), unusable)
+    total = p.narrow(ends, 0, ends.shape[0] - 1, 1)
+    return p.move_axis(p.checked(result, (counts < 0) | total.differs(count)), -1, 1)
+
+
+@lowers("prior_box", FLOATS)
+def prior_box(
+    x: Expr,
+    image: Expr,
+    min_sizes: Sequence[float],
+    max_sizes: Sequence[float],
+    ratios: Sequence[float],
+    variances: Sequence[float],
+    flip: bool,
+    clip: bool,
+    step_x: float,
+    step_y: float,
+    offset: float,
+    squares_first: bool,
+    out: Meta,
+) -> list[Expr]:
+    shapes = []
+    for at, low in enumerate(np.array(min_sizes, "float32")):
+        stretched = [(low * root, low / root) for root in np.sqrt(distinct_ratios(ratios, flip))]
+        larger = [(np.sqrt(low * np.float32(high)),) * 2 for high in max_sizes[at : at + 1]]
+        place = 1 if squares_first else len(stretched)
+        shapes += stretched[:place] + larger + stretched[place:]
+    reach = _constants([(-w / 2, -h / 2, w / 2, h / 2) for w, h in shapes], x)
+    is_x = (p.iota((4,), 0) & 1).equals(0)
+    pair = lambda along_x, along_y: p.where(
+        is_x, p.cast(along_x, x.dtype), p.cast(along_y, x.dtype)
+    )
+    extent, cells = (pair(*(p.const(n, x.dtype) for n in t.shape[:1:-1])) for t in (image, x))
+    step = pair(p.single(step_x, x), p.single(step_y, x)) if step_x and step_y else extent / cells
+    centre = (pair(p.iota(out.shape, 1), p.iota(out.shape, 0)) + p.single(offset, x)) * step
+    boxes = (centre + reach) / extent
+    return [
+        p.clamp(boxes, 0, 1) if clip else boxes,
+        p.broadcast(_constants(variances, x), out.shape),
+    ]
+
+
+@lowers("box_coder", FLOATS)
+def box_coder(
+    priors: Expr,
+    prior_variances: Expr | None,
+    targets: Expr,
+    code: str,
+    normalized: bool,
+    axis: int,
+    variances: Sequence[float],
+) -> Expr:
+    encodes, extra = code == "encode_center_size", int(not normalized)
+    spread = prior_variances or _constants(variances or [1] * 4, targets)
+    if not encodes and axis == 1:
+        priors, spread = (p.reshape(x, (*x.shape[:-1], 1, 4)) for x in (priors, spread))
+    low, high = _pairs(priors)
+    size = high - low + extra
+    centre = low + size / 2
+    if encodes:
+        low, high = _pairs(p.reshape(targets, (targets.shape[0], 1, 4)))
+        shift, growth = ((high + low) / 2 - centre) / size, (high - low + extra) / size
+        return p.concat([shift, p.log(p.absolute(growth))], -1) / spread
+    shift, growth = _pairs(spread * targets)
+    centre, half = shift * size + centre, p.exp(growth) * size / 2
+    return p.concat([centre - half, centre + half - extra], -1)
+
+
+@lowers("yolo_box", FLOATS)
+def yolo_box(
+    x: Expr,
+    image_sizes: Expr,
+    anchors: Sequence[int],
+    classes: int,
+    threshold: Number,
+    stride: int,
+    clip: bool,
+    scale: float,
+    iou_aware: bool,
+    iou_share: float,
+) -> list[Expr]:
+    (batch, _, height, width), count = x.shape, len(anchors) // 2
+
+    def by_anchor(first: int, entries: int) -> Expr:
+        channels = p.narrow(x, 1, first, count * entries)
+        return p.move_axis(p.reshape(channels, (batch, count, entries, height, width)), 2, -1)
+
+    cells = by_anchor(count * iou_aware, 5 + classes)
+    confidence = p.sigmoid(p.narrow(cells, -1, 4, 1))
+    if iou_aware:
+        share, overlap = p.single(iou_share, x), p.sigmoid(by_anchor(0, 1))
+        confidence = p.pointwise(prims.POW, confidence, 1 - share)
+        confidence *= p.pointwise(prims.POW, overlap, share)
+    dropped, corners = confidence < p.single(threshold, x), dict[int, Expr]()
+    for k, side in enumerate((width, height)):
+        extent = p.reshape(p.cast(p.narrow(image_sizes, 1, 1 - k, 1), x.dtype), (batch, 1, 1, 1, 1))
+        within = p.sigmoid(p.narrow(cells, -1, k, 1)) * p.single(scale, x)
+        cell = p.cast(p.iota((height, width, 1), 1 - k), x.dtype)
+        centre = (cell + within - (p.single(scale, x) - 1) / 2) * extent / side
+        anchor = p.reshape(_constants(anchors[k::2], x), (count, 1, 1, 1))
+        half = p.exp(p.narrow(cells, -1, 2 + k, 1)) * anchor * extent / (stride * side) / 2
+        low, high = centre - half, centre + half
+        if clip:
+            low, high = p.where(low > 0, low, 0), p.where(high < extent - 1, high, extent - 1)
+        corners |= {k: low, k + 2: high}
+    boxes = p.concat([p.where(dropped, 0, corners[k]) for k in range(4)], -1)
+    return [boxes, p.where(dropped, 0, confidence * p.sigmoid(p.narrow(cells, -1, 5, classes)))]
+
+
+@lowers("deformable_conv", FLOATS)
+def deformable_conv(
+    x: Expr,
+    offset: Expr,
+    weight: Expr,
+    mask: Expr | None,
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    dilations: Sequence[int],
+    offset_groups: int,
+    groups: int,
+    out: Meta,
+) -> Expr:
+    """Lower a deformable convolution to bilinear lookups of pixels, and a matrix product."""
+    (batch, filters, *sides), (_, depth, *kernel) = out.shape, weight.shape
+    (height, width), taps = x.shape[2:], (batch, *sides, *kernel, offset_groups, 1)
+    shared = depth * groups // offset_groups
+    pixels = p.reshape(p.move_axis(x, 1, -1), (batch, height * width * offset_groups, shared))
+
+    def by_tap(values: Expr, entries: int) -> Expr:
+        values = p.reshape(values, (batch, offset_groups, *kernel, entries, *sides))
+        return p.permute(values, (0, 5, 6, 2, 3, 1, 4))
+
+    neighbours, inside = [], p.const(True, "bool")
+    for k, size in enumerate((height, width)):
+        base = p.iota(taps, 1 + k) * strides[k] - paddings[k] + p.iota(taps, 3 + k) * dilations[k]
+        at = p.cast(base, x.dtype) + p.narrow(by_tap(offset, 2), -1, k, 1)
+        inside &= (at > -1) & (at < size)
+        at = p.where((at > -1) & (at < size), at, 0)
+        low = p.pointwise(prims.FLOOR, p.detach(at))
+        sides_of = (low, 1 - (at - low), low >= 0), (low + 1, at - low, low + 1 < size)
+        neighbours.append([(p.cast(n, "int64"), share, valid) for n, share, valid in sides_of])
+    terms, scale = [], by_tap(mask, 1) if mask else 1
+    for (row, row_share, has_row), (column, share, has_column) in itertools.product(*neighbours):
+        index = (row * width + column) * offset_groups + p.iota(taps, 5)
+        found = p.gather(pixels, p.reshape(index, (batch, math.prod(taps[1:]), 1)), 1)
+        valid = inside & has_row & has_column
+        found = p.where(valid, p.reshape(found, (*taps[:-1], shared)), 0)
+        terms.append(found * (row_share * share * scale))
+    places, area = batch * sides[0] * sides[1], kernel[0] * kernel[1]
+    columns = p.reshape(sum(terms[1:], terms[0]), (places, area, groups, depth))
+    columns = p.reshape(p.permute(columns, (2, 0, 1, 3)), (groups, places, area * depth))
+    weights = p.reshape(p.move_axis(weight, 1, -1), (groups, filters // groups, area * depth))
+    result = p.permute(p.matmul(columns, p.transposed(weights)), (1, 0, 2))
+    return p.move_axis(p.reshape(result, (batch, *sides, filters)), -1, 1)
