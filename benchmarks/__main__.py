@@ -30,19 +30,9 @@ def parse_options() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def has_torch(python: str) -> bool:
-    probe = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('torch'))"
-    try:
-        return subprocess.run([python, "-c", probe]).returncode == 0
-    except OSError:
-        return False
-
-
 def main() -> str | None:
     options, start = parse_options(), time.monotonic()
-    if any(map(catalog.is_torch, options.engines)) and not has_torch(options.torch_python):
-        print(f"{options.torch_python} has no torch; see --torch-python", file=sys.stderr)
-        options.engines = [engine for engine in options.engines if not catalog.is_torch(engine)]
+    arguments.drop_torch_if_missing(options)
 
     plan = dict.fromkeys(options.workloads, options.engines)
     plan[catalog.MINIMAL] = [

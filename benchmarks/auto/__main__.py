@@ -5,18 +5,14 @@ them need the packages of tests/zoo/requirements.txt.
 """
 
 import argparse
-import json
 import os
 import statistics
-import subprocess
-import sys
-import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.harness import arguments, pages
+from benchmarks.harness.measure import run_script
 
 # The share of a full run that takes a few seconds.
 SHORT = {"images": 0.04, "fit": 0.04, "trainer": 0.03, "generation": 0.02, "pinn": 0.04}
@@ -25,15 +21,9 @@ TOLERANCE = 0.15  # Training amplifies rounding, as in eager itself. Tokens must
 
 def timed(script: str, share: float, *runner: str) -> tuple[float, np.ndarray]:
     """Runs a script with the default thread count. Returns its seconds and printed results."""
-    command = [sys.executable, *runner, Path(__file__).with_name("scripts") / f"{script}.py"]
-    with tempfile.TemporaryDirectory() as cache:
-        variables = os.environ | {"SOTJIT_CACHE_DIR": cache, "SOTJIT_STRICT": "1"}
-        start = time.perf_counter()
-        done = subprocess.run([*command, str(share)], env=variables, capture_output=True, text=True)
-        seconds = time.perf_counter() - start
-    if done.returncode:
-        raise SystemExit(f"{script} failed:\n{done.stderr[-2000:]}")
-    return seconds, np.array(json.loads(done.stdout.splitlines()[-1]))
+    command = [*runner, Path(__file__).with_name("scripts") / f"{script}.py", str(share)]
+    variables = lambda cache: os.environ | {"SOTJIT_CACHE_DIR": str(cache), "SOTJIT_STRICT": "1"}
+    return run_script(command, variables)
 
 
 def compare(script: str, share: float) -> tuple[float, float, float]:

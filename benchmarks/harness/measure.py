@@ -7,8 +7,9 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from argparse import Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -31,21 +32,53 @@ def environment(threads: int, caches: Path) -> dict[str, str]:
     }
 
 
-def _command(engine: str, torch_python: str) -> list[str]:
+def figure(cell: Cell | None, key: str, scale: float, digits: str) -> str:
+    """One of a cell's measurements, for a table."""
+    return format(cell[key] * scale, digits) if isinstance(cell, dict) else cell or ""
+
+
+def speed_up(cells: dict[str, Cell]) -> float | None:
+    """sotjit's speed over the fastest other engine's, or None if either is missing."""
+    times = {engine: cell["step"] for engine, cell in cells.items() if isinstance(cell, dict)}
+    ours = times.pop("sotjit", None)
+    return min(times.values()) / ours if ours and times else None
+
+
+def run_script(
+    command: Sequence[str | Path], variables: Callable[[Path], dict[str, str]]
+) -> tuple[float, np.ndarray]:
+    """Runs Python from start to exit. Returns its seconds, and the list that it printed last.
+
+    `variables` gives the environment, for an empty cache folder.
+    """
+    with tempfile.TemporaryDirectory() as caches:
+        start = time.perf_counter()
+        done = subprocess.run(
+            [sys.executable, *command], env=variables(Path(caches)), capture_output=True, text=True
+        )
+        seconds = time.perf_counter() - start
+    if done.returncode:
+        raise SystemExit(f"{' '.join(map(str, command))} failed:\n{done.stderr[-2000:]}")
+    return seconds, np.array(json.loads(done.stdout.splitlines()[-1]))
+
+
+def _workloads_worker(engine: str) -> str:
     if catalog.is_torch(engine):
-        return [torch_python, "-m", "benchmarks.workloads.torch_worker"]
+        return "benchmarks.workloads.torch_worker"
     if engine == "jax":
-        return [torch_python, "-m", "benchmarks.training.jax_worker"]
-    module = "sotjit_worker" if catalog.is_ours(engine) else "paddle_worker"
-    return [sys.executable, "-m", f"benchmarks.workloads.{module}"]
+        return "benchmarks.training.jax_worker"
+    return f"benchmarks.workloads.{'sotjit' if catalog.is_ours(engine) else 'paddle'}_worker"
 
 
 class Worker:
-    def __init__(self, engine: str, workload: str, options: Namespace, folder: Path) -> None:
+    def __init__(
+        self, module: str, engine: str, workload: str, options: Namespace, folder: Path
+    ) -> None:
+        python = sys.executable if catalog.is_paddles(engine) else options.torch_python
         self.result, self.log = folder / f"{engine}.npz", folder / f"{engine}.log"
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [*_command(engine, options.torch_python), engine, workload, self.result],
+                [python, "-m", module, engine, workload, self.result],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -95,12 +128,20 @@ def _wrong_engines(workers: dict[str, Worker]) -> list[str]:
 
 
 def measure(
-    workload: str, engines: Iterable[str], options: Namespace, progress: Callable[[str], None]
+    workload: str,
+    engines: Iterable[str],
+    options: Namespace,
+    progress: Callable[[str], None],
+    module: str | None = None,
 ) -> dict[str, Cell]:
-    engines = [engine for engine in engines if catalog.runs(engine, workload)]
+    """A cell for each engine. `module` is the worker of a workload that is not in the catalog."""
+    engines = [engine for engine in engines if module or catalog.runs(engine, workload)]
     with tempfile.TemporaryDirectory() as folder:
         progress("starting")
-        workers = {engine: Worker(engine, workload, options, Path(folder)) for engine in engines}
+        workers = {
+            e: Worker(module or _workloads_worker(e), e, workload, options, Path(folder))
+            for e in engines
+        }
         for worker in workers.values():
             worker.listen()
         for engine, worker in workers.items():

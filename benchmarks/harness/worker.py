@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from types import ModuleType
+from typing import TextIO
 
 import numpy as np
 
@@ -15,9 +16,16 @@ from benchmarks.harness import catalog
 ROUND_SECONDS = 0.1
 
 
-def _peak_megabytes() -> float:
+def peak_megabytes() -> float:
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+
+
+def take_standard_output() -> TextIO:
+    """Standard output, for replies alone. What libraries print there goes to standard error."""
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    return replies
 
 
 def seconds_per_step(step: Callable[[], object], count: int | None) -> float:
@@ -32,8 +40,7 @@ def seconds_per_step(step: Callable[[], object], count: int | None) -> float:
 def serve(engines: dict[str, Callable], *suites: ModuleType) -> None:
     """A worker's main loop. Each line of input gets a timing: the warm-up's, then a round's."""
     engine, workload, result_file = sys.argv[1:]
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # Libraries print to standard output too.
+    replies = take_standard_output()
     suite = next(suite for suite in suites if hasattr(suite, workload))
     step = getattr(suite, workload)(engines[engine])
     print("{}", file=replies)
@@ -47,7 +54,7 @@ def serve(engines: dict[str, Callable], *suites: ModuleType) -> None:
 
     for _ in sys.stdin:
         seconds = seconds_per_step(step, catalog.STEPS_PER_ROUND.get(workload))
-        print(json.dumps({"step": seconds, "memory": _peak_megabytes()}), file=replies)
+        print(json.dumps({"step": seconds, "memory": peak_megabytes()}), file=replies)
 
     result = step()
     if hasattr(step, "losses"):

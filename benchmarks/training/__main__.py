@@ -5,30 +5,24 @@ import statistics
 import sys
 
 from benchmarks.harness import arguments, catalog, pages
-from benchmarks.harness.measure import Cell, measure
+from benchmarks.harness.measure import Cell, figure, measure, speed_up
 
 ENGINES = ("eager", "torch_eager", "torch_compile", "jax", "sotjit")
 NAMES = catalog.ENGINES | {"jax": "JAX"}
 
 
-def _figure(cell: Cell | None, key: str, scale: float, digits: str) -> str:
-    return format(cell[key] * scale, digits) if isinstance(cell, dict) else cell or ""
-
-
 def tables(results: dict[str, dict[str, Cell]], engines: list[str]) -> str:
     rows, ratios = [], []
     for workload, cells in results.items():
-        times = {engine: cell["step"] for engine, cell in cells.items() if isinstance(cell, dict)}
-        ours = times.pop("sotjit", None)
-        ratio = ours and times and min(times.values()) / ours
+        ratio = speed_up(cells)
         ratios += [ratio] if ratio and workload in catalog.STEPS else []
-        figures = (_figure(cells.get(engine), "step", 1e3, ".4g") for engine in engines)
+        figures = (figure(cells.get(engine), "step", 1e3, ".4g") for engine in engines)
         rows.append([workload, *figures, f"{ratio:.2f}x" if ratio else ""])
     if ratios:
         mean = f"{statistics.geometric_mean(ratios):.2f}x"
         rows.append(["geometric mean, without `minilm_step`", *[""] * len(engines), mean])
     memory = [
-        [workload, *(_figure(cells.get(engine), "memory", 1, ".0f") for engine in engines)]
+        [workload, *(figure(cells.get(engine), "memory", 1, ".0f") for engine in engines)]
         for workload, cells in results.items()
     ]
     names = [NAMES[engine] for engine in engines]

@@ -1,13 +1,16 @@
 """The benchmark commands measure, check and report."""
 
 import json
+import re
 import subprocess
 import sys
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 from benchmarks.harness import catalog, pages, worker
+from benchmarks.programs import __main__ as programs
 from benchmarks.sizes import timings as sizes
 from benchmarks.sizes import worker as sizes_worker
 from benchmarks.workloads import paddle_workloads, report
@@ -112,6 +115,31 @@ def test_the_command_for_new_sizes_gives_a_table():
 def test_the_command_for_start_up_gives_a_table():
     row = python("-m", "benchmarks.startup", "-w", "layers_10").stdout.splitlines()[-1]
     assert row.startswith("| layers_10 | 1 |") and row.endswith("s | 1 and 1 |")
+
+
+def test_the_command_for_programs_gives_times_and_memory():
+    options = "-e", "eager,sotjit", "-w", "lbfgs", "--rounds=1"
+    lines = python("-m", "benchmarks.programs", *options).stdout.splitlines()
+    times, peaks = (line.split(" | ")[1:] for line in lines if line.startswith("| lbfgs |"))
+    assert float(times[2].rstrip("x")) == pytest.approx(float(times[0]) / float(times[1]), 0.05)
+    assert float(peaks[1]) > float(peaks[2].rstrip(" |")) > 100
+
+
+def test_a_program_can_be_run_whole():
+    done = python("-m", "benchmarks.programs", "--whole", "-w", "pinn", "--steps=2")
+    assert re.search(r"\| pinn \| [\d.]+ \| [\d.]+ \| [\d.]+x \|", done.stdout)
+
+
+def test_a_whole_run_must_start_and_end_as_eagers_does():
+    losses = np.linspace(9, 1, 8)
+    assert programs.follows(losses * 1.001, losses)
+    assert not programs.follows(np.array([*losses[:6], 3, 3]), losses)
+    assert not programs.follows(np.array([9.1, *losses[1:]]), losses)
+
+
+def test_each_program_but_the_solvers_has_a_twin():
+    names = {path.stem for path in programs.SCRIPTS.glob("*.py")}
+    assert names - programs.SOLVERS.keys() == set(programs.PROGRAMS)
 
 
 def test_a_table_replaces_only_its_own_section(tmp_path):

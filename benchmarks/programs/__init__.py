@@ -1,0 +1,1 @@
+"""Small programs from many fields, none of which knows of sotjit."""
