@@ -122,7 +122,7 @@ def _watching(method: FunctionType) -> Callable[..., Any]:
             if thread.meter:
                 thread.meter.add(self, args, result)
             return result
-        is_on = patches.is_applied(patches.Group.AUTO) and in_dygraph_mode()
+        is_on = patches.is_applied(patches.PatchGroup.AUTO) and in_dygraph_mode()
         if not is_on or (markers.DISABLED.members and _is_in_disabled_code()):
             return method(self, *args, **kwargs)
         watched = (_watched.get((id(self), method)) or _watch(self, method))[0]

@@ -13,7 +13,7 @@ from sotjit.config import Options
 from sotjit.host import locks
 from sotjit.paddle_compat import patches
 from sotjit.paddle_compat.inference import create_predictor as paddles_predictor
-from sotjit.paddle_compat.patches import Group
+from sotjit.paddle_compat.patches import PatchGroup
 from sotjit.saved import configs, predictor
 
 _predictor_options = Options()
@@ -55,12 +55,12 @@ def uninstall() -> None:
     """Give all `to_static` functions, Layers, optimizers and new predictors back to Paddle."""
     with locks.COMPILE:
         to_static.unplug()
-        patches.restore(Group.PREDICTORS)
-        patches.restore(Group.AUTO)
+        patches.restore(PatchGroup.PREDICTORS)
+        patches.restore(PatchGroup.AUTO)
 
 
 def create_predictor(config: configs.Config) -> Any:
-    if patches.is_applied(Group.PREDICTORS):
+    if patches.is_applied(PatchGroup.PREDICTORS):
         return predictor.create(config, _predictor_options)
     return paddles_predictor(config)
 

@@ -22,7 +22,7 @@ from sotjit.runtime.policy import DECORATED, DynamicAxes, Policy, State
 from sotjit.semantics import wrapper_rules
 from sotjit.semantics.tracer import rule
 
-_GROUP = patches.Group.TO_STATIC
+_GROUP = patches.PatchGroup.TO_STATIC
 _options = Options()
 _entered: weakref.WeakSet[Any] = weakref.WeakSet()
 _Tensor = paddle.Tensor

@@ -93,46 +93,46 @@ typedef struct {
     ptrdiff_t default_generator, engine_of; /* The addresses of two of Paddle's functions. */
 } Generator;
 
-static void *find_twister(const Generator *paddles)
+static void *find_twister(const Generator *functions)
 {
-    const Shared *generator = ((const Shared *(*)(void))paddles->default_generator)();
-    Shared engine = ((Shared(*)(void *))paddles->engine_of)(generator->object);
+    const Shared *generator = ((const Shared *(*)(void))functions->default_generator)();
+    Shared engine = ((Shared(*)(void *))functions->engine_of)(generator->object);
     engine.counts->uses--; /* The generator keeps it for as long as we hold the GIL. */
     return engine.object;
 }
 
 /* Each byte tells whether an element is kept. `rate` is below 1. */
-static void draw_mask(const Generator *paddles, uint8_t *mask, int64_t count, float rate)
+static void draw_mask(const Generator *functions, uint8_t *mask, int64_t count, float rate)
 {
 #ifdef __x86_64__
     static int avx2 = -1; /* Asking is slow in a virtual machine. */
     if (avx2 < 0)
         avx2 = has_avx2();
     if (avx2) {
-        fill_with_avx2(find_twister(paddles), mask, count, least_kept(rate));
+        fill_with_avx2(find_twister(functions), mask, count, least_kept(rate));
         return;
     }
 #endif
-    fill(find_twister(paddles), mask, count, least_kept(rate));
+    fill(find_twister(functions), mask, count, least_kept(rate));
 }
 
 static PyObject *state_address(PyObject *module, PyObject *args)
 {
-    Generator paddles;
-    if (!PyArg_ParseTuple(args, "nn", &paddles.default_generator, &paddles.engine_of))
+    Generator functions;
+    if (!PyArg_ParseTuple(args, "nn", &functions.default_generator, &functions.engine_of))
         return NULL;
-    return PyLong_FromVoidPtr(find_twister(&paddles));
+    return PyLong_FromVoidPtr(find_twister(&functions));
 }
 
 static PyObject *fill_mask(PyObject *module, PyObject *args)
 {
-    Generator paddles;
+    Generator functions;
     Py_ssize_t mask, count;
     float rate;
-    if (!PyArg_ParseTuple(args, "nnnnf", &paddles.default_generator, &paddles.engine_of, &mask,
+    if (!PyArg_ParseTuple(args, "nnnnf", &functions.default_generator, &functions.engine_of, &mask,
                           &count, &rate))
         return NULL;
-    draw_mask(&paddles, (uint8_t *)mask, count, rate);
+    draw_mask(&functions, (uint8_t *)mask, count, rate);
     Py_RETURN_NONE;
 }
 

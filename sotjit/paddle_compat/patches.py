@@ -23,7 +23,7 @@ from paddle.optimizer import LBFGS, Optimizer
 Method = Callable[..., Any]
 
 
-class Group(enum.StrEnum):  # A string is hashed in C, and `is_applied` runs in each call.
+class PatchGroup(enum.StrEnum):  # A string is hashed in C, and `is_applied` runs in each call.
     TO_STATIC = "calls of the functions that `to_static(full_graph=False)` returns"
     PREDICTORS = "the factories of `paddle.inference`, and some setters of its `Config`"
     AUTO = "`Layer.__call__`, and each optimizer's `step` and `minimize`"
@@ -32,14 +32,14 @@ class Group(enum.StrEnum):  # A string is hashed in C, and `is_applied` runs in 
 
 _ABSENT = object()
 _OWN_PACKAGES = "paddle", "sotjit"  # Their names for the predictors' factories keep their meaning.
-_undos: dict[Group, list[Callable[[], object]]] = {}
+_undos: dict[PatchGroup, list[Callable[[], object]]] = {}
 
 
-def is_applied(group: Group) -> bool:
+def is_applied(group: PatchGroup) -> bool:
     return group in _undos
 
 
-def restore(group: Group) -> None:
+def restore(group: PatchGroup) -> None:
     """Undoes a group's patches, the latest first."""
     for undo in reversed(_undos.pop(group, [])):
         undo()
@@ -47,10 +47,10 @@ def restore(group: Group) -> None:
 
 def replace_static_calls(call: Method, get: Method, before_save: Method) -> None:
     """Replaces `__call__` and `__get__` of static functions, and hooks `paddle.jit.save`."""
-    _replace(Group.TO_STATIC, SymbolicStaticFunction, "__call__", call)
-    _replace(Group.TO_STATIC, SymbolicStaticFunction, "__get__", get)
+    _replace(PatchGroup.TO_STATIC, SymbolicStaticFunction, "__call__", call)
+    _replace(PatchGroup.TO_STATIC, SymbolicStaticFunction, "__get__", get)
     jit_api._register_save_pre_hook(before_save)
-    _undos[Group.TO_STATIC].append(lambda: jit_api._remove_save_pre_hook(before_save))
+    _undos[PatchGroup.TO_STATIC].append(lambda: jit_api._remove_save_pre_hook(before_save))
 
 
 def replace_predictors(create_predictor: Method, pool: type) -> None:
@@ -61,17 +61,17 @@ def replace_predictors(create_predictor: Method, pool: type) -> None:
     """
     for name, factory in ("create_predictor", create_predictor), ("PredictorPool", pool):
         if getattr(paddle.inference, name) is getattr(core, name):
-            _replace(Group.PREDICTORS, paddle.inference, name, factory)
+            _replace(PatchGroup.PREDICTORS, paddle.inference, name, factory)
     ours = {core.create_predictor: create_predictor, core.PredictorPool: pool}
     _rebind(ours)
-    paddles = {new: old for old, new in ours.items()}
-    _undos.setdefault(Group.PREDICTORS, []).append(lambda: _rebind(paddles))
+    originals = {new: old for old, new in ours.items()}
+    _undos.setdefault(PatchGroup.PREDICTORS, []).append(lambda: _rebind(originals))
 
 
 def wrap_config_setters(names: Iterable[str], wrap: Callable[[str, Method], Method]) -> None:
     config = core.AnalysisConfig
     for name in names:
-        _replace(Group.PREDICTORS, config, name, wrap(name, getattr(config, name)))
+        _replace(PatchGroup.PREDICTORS, config, name, wrap(name, getattr(config, name)))
 
 
 def wrap_layers_and_optimizers(wrap: Callable[[Any], Method]) -> None:
@@ -81,7 +81,7 @@ def wrap_layers_and_optimizers(wrap: Callable[[Any], Method]) -> None:
         if isinstance(cls, type) and issubclass(cls, Optimizer) and cls is not LBFGS:
             methods += ((cls, name) for name in ("step", "minimize") if name in vars(cls))
     for cls, name in methods:
-        _replace(Group.AUTO, cls, name, wrap(vars(cls)[name]))
+        _replace(PatchGroup.AUTO, cls, name, wrap(vars(cls)[name]))
 
 
 def watch_set_value(on_change: Callable[[paddle.Tensor], None]) -> None:
@@ -96,10 +96,10 @@ def watch_set_value(on_change: Callable[[paddle.Tensor], None]) -> None:
         original(self, value)
         on_change(self)
 
-    _replace(Group.FREEZE, paddle.Tensor, "set_value", set_value)
+    _replace(PatchGroup.FREEZE, paddle.Tensor, "set_value", set_value)
 
 
-def _replace(group: Group, owner: object, name: str, replacement: object) -> None:
+def _replace(group: PatchGroup, owner: object, name: str, replacement: object) -> None:
     """Sets an attribute, even an inherited one, and records how to undo that."""
     original = vars(owner).get(name, _ABSENT)
     setattr(owner, name, replacement)

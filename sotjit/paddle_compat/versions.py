@@ -61,7 +61,7 @@ def _with_no_index(tensor: Any) -> Any:
 
 
 # Another Python object for the same memory and place in the autograd graph. 3.3.1 has a method.
-twin_of = getattr(paddle.Tensor, "_new_shared_tensor", _with_no_index)
+new_handle = getattr(paddle.Tensor, "_new_shared_tensor", _with_no_index)
 
 # Ops
 

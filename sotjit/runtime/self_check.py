@@ -19,12 +19,16 @@ from sotjit.values.immutables import is_constant
 def require_same(quick: FragmentWriter, plain: FragmentWriter) -> None:
     """Raise unless the `quick` trace has the graph of the `plain` one, and at least its guards."""
     if changes := [*difflib.unified_diff(_listing(plain), _listing(quick), lineterm="", n=1)]:
-        raise AssertionError("\n".join(["a shortcut has changed the trace:", *changes[:20]]))
+        raise AssertionError(
+            "\n".join(["reusing traced work has changed the trace:", *changes[:20]])
+        )
     forms, guards = _GuardNumbering(), plain.t.heap.guards
     present = set(map(forms.of, quick.t.heap.guards.checks))
     for at, guard in enumerate(guards.checks):
         if forms.of(guard) not in present:
-            raise AssertionError(f"a shortcut has lost the guard {statements(guards)[at].text}")
+            raise AssertionError(
+                f"reusing traced work has lost the guard {statements(guards)[at].text}"
+            )
 
 
 def _listing(writer: FragmentWriter) -> list[str]:

@@ -138,8 +138,8 @@ def _trace_up_to_a_stop(
             is_at_stop := not is_at_stop and t.rewind(stop.instruction_count, stop.cause.reason)
         ):
             t = interpreter(memoises)
-    took_shortcuts = is_at_stop or (t.summaries and t.summaries.replays)
-    if took_shortcuts and config.switch("SOTJIT_SELF_CHECK"):
+    reused_work = is_at_stop or (t.summaries and t.summaries.replays)
+    if reused_work and config.switch("SOTJIT_SELF_CHECK"):
         plain = interpreter(memoises=False)
         plain.splits = False
         self_check.require_same(

@@ -69,7 +69,10 @@ def _is_needed(call: OpCall, live: set[Slot], prunes: bool) -> bool:
 
 
 def find_sizing(program: Program) -> set[Slot]:
-    """The integer slots that ops take as sizes, axes or bounds, and their sources."""
+    """The integer slots that ops take as sizes, axes or bounds, and their sources.
+
+    A `Decomposition` goes by the schema of the op that its function is named after.
+    """
     sources: dict[Slot | None, list[Slot]] = {}
     pending: list[Slot] = []
     for statement in statements(program.body):
@@ -78,8 +81,8 @@ def find_sizing(program: Program) -> set[Slot]:
                 sources.setdefault(target, []).append(source)
         for call in statement.calls if isinstance(statement, Ops) else ():
             pending += _taken_as_numbers(call)
-            record = registry.schema_of(call.name)
-            if record.formula and not record.reads_shape_only:
+            schema = registry.schema_of(call.name)
+            if schema.formula and not schema.reads_shape_only:
                 sources.setdefault(call.results[0], []).extend(call.reads)
     seen = set()
     while pending:

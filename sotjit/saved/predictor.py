@@ -82,7 +82,7 @@ class Predictor:
         self._outputs = {
             x: IOHandle(x, spec) for x, spec in zip(served.output_names, served.output_specs)
         }
-        self._paddles: PaddlePredictor | None = None  # If set, it takes all runs.
+        self._original: PaddlePredictor | None = None  # If set, it takes all runs.
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -108,13 +108,13 @@ class Predictor:
 
     def _inner_handle(self, name: str, kind: str, known: Sequence[str]) -> Any:
         """A handle from Paddle's own predictor, for a weight or an intermediate value."""
-        paddles = self._paddles or self._model.fallback.create()
+        original = self._original or self._model.fallback.create()
         try:
-            handle = getattr(paddles, f"get_{kind}_handle")(name)
+            handle = getattr(original, f"get_{kind}_handle")(name)
         except RuntimeError as error:
             names = ", ".join(map(repr, known))
             raise RuntimeError(f"the model has no {kind} {name!r}, only {names}") from error
-        self._paddles = paddles
+        self._original = original
         self._hand_over(f"sotjit keeps no tensor for {name!r}, which is inside the model")
         return handle
 
@@ -127,9 +127,9 @@ class Predictor:
             self._hand_over(_LOD)
         for handle in self._outputs.values():
             handle._data = None  # Its memory can serve the new result.
-        if self._paddles:
+        if self._original:
             feeds = dict(zip(self._inputs, data))
-            results = model.as_tensors(fallback.run(self._paddles, feeds, lods))
+            results = model.as_tensors(fallback.run(self._original, feeds, lods))
         else:
             results = self._model.run(data, raises_as_paddle=True)
         self._fetch(results)
@@ -177,9 +177,9 @@ class Predictor:
         self._hand_over(_HOOKS).register_output_hook(hook)
 
     def _hand_over(self, reason: str) -> PaddlePredictor:
-        self._paddles = self._paddles or self._model.fallback.create()
+        self._original = self._original or self._model.fallback.create()
         self._model.fallback.announce_once(reason)
-        return self._paddles
+        return self._original
 
 
 class _PoolType(type):

@@ -45,7 +45,7 @@ class Interface(NamedTuple):
     weights: list[tuple[str, Spec | None]]
 
 
-class Emitter(NamedTuple):
+class OpCaller(NamedTuple):
     """How a decomposition calls ops and looks at tensors, whether it is traced or run."""
 
     call: Callable[..., Any]
@@ -56,7 +56,7 @@ class Emitter(NamedTuple):
 class Decomposition:
     """A call's target that picks its ops by the real ranks and dtypes of its operands.
 
-    `function` takes an `Emitter` and then the call's arguments.
+    `function` takes an `OpCaller` and then the call's arguments.
     """
 
     function: Callable[..., Any]
@@ -69,7 +69,7 @@ class Decomposition:
         return self.function(_EAGER, *args)
 
 
-_EAGER = Emitter(
+_EAGER = OpCaller(
     lambda op, *args: op(*args), lambda x: Spec(versions.name_of(x.dtype), tuple(x.shape))
 )
 

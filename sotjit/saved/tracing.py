@@ -17,7 +17,7 @@ from sotjit.graph.eager_probe import meta_of
 from sotjit.graph.ir import Graph, Var, leaves
 from sotjit.graph.sizes import Sym
 from sotjit.paddle_compat.ops import c_ops
-from sotjit.saved.program import Decomposition, Emitter, OpCall, Slot, Spec
+from sotjit.saved.program import Decomposition, OpCall, OpCaller, Slot, Spec
 
 _CPU = paddle.CPUPlace()
 
@@ -141,7 +141,7 @@ class _ProgramTracer:
 
     def _emit(self, target: Callable[..., Any], *args: Any) -> Any:
         if isinstance(target, Decomposition):
-            emitter = Emitter(self._emit, lambda x: Spec(x.var.meta.dtype, x.var.meta.shape))
+            emitter = OpCaller(self._emit, lambda x: Spec(x.var.meta.dtype, x.var.meta.shape))
             return target.function(emitter, *args)
         return self.builder.call(target, args, {}, self.setting)
 

@@ -11,7 +11,7 @@ from paddle.jit.dy2static.program_translator import SymbolicStaticFunction
 
 import sotjit
 from sotjit.paddle_compat import patches
-from sotjit.paddle_compat.patches import Group
+from sotjit.paddle_compat.patches import PatchGroup
 
 OWNERS = (
     SymbolicStaticFunction,
@@ -31,9 +31,9 @@ def test_restoring_undoes_one_group_and_uninstalling_all():
     sotjit.install(auto=True)
     try:
         assert all(now != then for now, then in zip(attributes(), before))
-        patches.restore(Group.AUTO)
+        patches.restore(PatchGroup.AUTO)
         assert [now == then for now, then in zip(attributes(), before)] == [0, 0, 0, 1, 1, 0]
-        assert patches.is_applied(Group.TO_STATIC) and not patches.is_applied(Group.AUTO)
+        assert patches.is_applied(PatchGroup.TO_STATIC) and not patches.is_applied(PatchGroup.AUTO)
     finally:
         sotjit.uninstall()
     assert attributes() == before

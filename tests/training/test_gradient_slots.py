@@ -255,7 +255,7 @@ def test_a_hook_is_seen_whenever_it_was_added(change, kind):
         backward()
         change(w)
         w.stop_gradient = False
-        getattr(versions.twin_of(w), kind)(lambda *_: calls.append(1))
+        getattr(versions.new_handle(w), kind)(lambda *_: calls.append(1))
         backward()
         return w.grad, calls
 

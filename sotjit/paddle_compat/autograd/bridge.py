@@ -29,7 +29,7 @@ from paddle.base import core
 from sotjit.host._signals import call_held
 from sotjit.paddle_compat.autograd import grad_nodes
 from sotjit.paddle_compat.autograd._deferred import Deferred
-from sotjit.paddle_compat.versions import twin_of
+from sotjit.paddle_compat.versions import new_handle
 from sotjit.paddle_compat.zero_copy import owner_of
 
 Indices: TypeAlias = tuple[int, ...]  # Into the tensors of one call: inputs, outputs, residuals.
@@ -161,7 +161,7 @@ def _save(tensor: Any, copies: bool) -> _Saved:
 
 def with_data(history: Any, data: Any) -> Any:
     """Return a tensor with the autograd node of `history` and the memory of `data`."""
-    alias = twin_of(history)
+    alias = new_handle(history)
     data._share_underline_tensor_to(alias)
     return alias
 

@@ -64,7 +64,7 @@ class Frozen:
         self.unused = program.signature.unused
         self.models: dict[tuple[int, ...], _ModelWeights] = {}
         _all.add(self)
-        if not patches.is_applied(patches.Group.FREEZE):
+        if not patches.is_applied(patches.PatchGroup.FREEZE):
             patches.watch_set_value(forget)
 
     def __call__(self, *args: Any) -> Any:

@@ -13,7 +13,7 @@ from support.peaks import resident
 
 import sotjit
 from sotjit.paddle_compat.autograd import bridge, self_test
-from sotjit.paddle_compat.versions import twin_of
+from sotjit.paddle_compat.versions import new_handle
 
 
 def replace_data(layer, x):
@@ -59,7 +59,7 @@ def test_a_change_before_the_backward_pass(model, change):
         paddle.seed(0)
         layer, (x,) = MODELS[model](), tensors([floats(3, 4)], grad=True)
         layer.eval()
-        leaves = [twin_of(t) for t in (x, *layer.parameters()) if not t.stop_gradient]
+        leaves = [new_handle(t) for t in (x, *layer.parameters()) if not t.stop_gradient]
         loss = (decorate(layer)(x) * paddle.to_tensor([[1.0], [2], [3]])).sum()
         change(layer, x)
         try:
