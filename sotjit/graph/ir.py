@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from sotjit.graph.dtypes import FLOATS, INTEGERS, ITEM_SIZES
+from sotjit.graph.dtypes import FLOATS, INTEGERS, ITEM_SIZES, real_of
 from sotjit.graph.schema import NO_SCHEMA, OpSchema
 from sotjit.graph.sizes import Sym, hint
 
@@ -114,7 +114,8 @@ class Node:
         saves, dtype = self.op.saves.split(), outputs[0].meta.dtype
         named = inputs if "inputs" in saves else [(self.params or {}).get(name) for name in saves]
         # Masks and indices are always saved. For an input that is cast, only the copy is.
-        saved = [var for var in named if isinstance(var, Var) and var.meta.dtype == dtype]
+        uncast = str if self.op.binary else real_of
+        saved = [x for x in named if isinstance(x, Var) and uncast(x.meta.dtype) == uncast(dtype)]
         unsaved = [(self.params or {}).get(name) for name in self.op.unsaved.split()]
         saved += [var for var in inputs if self._indexes_with(var.meta) and var not in unsaved]
         return saved + (outputs if "outputs" in saves else outputs[: "output" in saves])
@@ -126,7 +127,7 @@ class Node:
         """
         if self.op.subscripts and operand.dtype in INTEGERS:
             return operand.dtype == "int64" and bool(operand.shape)
-        return not self.op.binary and operand.dtype not in FLOATS
+        return not self.op.binary and real_of(operand.dtype) not in FLOATS
 
     @property
     def index(self) -> int | None:

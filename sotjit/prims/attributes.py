@@ -148,6 +148,17 @@ class Ordering(NamedTuple):
     method: SortMethod
 
 
+class Transform(NamedTuple):
+    """The attributes of a Fourier transform: `sum(x[j] * exp(sign * 2j * pi * j * k / length))`."""
+
+    axis: int
+    length: Size
+    sign: int
+    power: float  # The result is divided by this power of the length: 0, 0.5 or 1.
+    # The complex side is half of a real signal's spectrum, so its inner bins count twice.
+    mirrored: bool = False
+
+
 class Attention(NamedTuple):
     """The attribute of `attention`: the factor of the scores before the softmax."""
 

@@ -25,8 +25,8 @@ from collections.abc import Callable, Collection, Container, Iterable, Mapping, 
 from typing import NoReturn
 
 from sotjit.prims import build as p
+from sotjit.prims import fourier, rewriting
 from sotjit.prims import primitives as prims
-from sotjit.prims import rewriting
 from sotjit.prims.attributes import (
     Attention,
     Axes,
@@ -226,6 +226,7 @@ RULES: dict[Primitive, Rule] = {
     prims.POOL_GRAD: _pool_grad,
     **dict.fromkeys((prims.RECUR_GRAD, prims.EXTRA_RESULT), no_second_gradient),
     prims.SCAN: _scan,
+    prims.DFT: fourier.gradient,
 }
 
 

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from sotjit.graph import sizes
-from sotjit.graph.dtypes import FLOATS, ITEM_SIZES
+from sotjit.graph.dtypes import COMPLEX, FLOATS, ITEM_SIZES, real_of
 from sotjit.graph.sizes import Size, Sym
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import (
@@ -159,13 +159,20 @@ def rebuilt(value: Expr, args: Sequence[Expr]) -> Expr:
 
 
 def parameter(shape: ExprShape, dtype: str, tracked: bool = False) -> Expr:
-    """A new input: a contiguous tensor that is passed at run time."""
+    """A new input: a contiguous tensor that is passed at run time.
+
+    Here and in `const`, a complex dtype gives floats with a last axis of 2.
+    """
+    if dtype in COMPLEX:
+        shape, dtype = (*shape, 2), real_of(dtype)
     value = Expr(prims.INPUT, (), shape, dtype)
     value.tracked = tracked and dtype in FLOATS
     return value
 
 
 def const(number: Any, dtype: str, shape: ExprShape = ()) -> Expr:
+    if dtype in COMPLEX:
+        return stack([const(part, real_of(dtype), shape) for part in (number, 0)], -1)
     if isinstance(number, Sym):
         wide = "float64" if isinstance(number.hint, float) else "int64"
         return broadcast(cast(Expr(prims.SCALAR, (), (), wide, Symbolic(number)), dtype), shape)
@@ -377,6 +384,11 @@ def concat(xs: Sequence[Expr], axis: int) -> Expr:
     if len(parts) == 1:
         return parts[0][0]
     return assemble(resized(xs[0].shape, axis, length), parts, "disjoint")
+
+
+def stack(xs: Sequence[Expr], axis: int) -> Expr:
+    axis %= xs[0].rank + 1
+    return concat([reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in xs], axis)
 
 
 def overwrite(x: Expr, part: Expr, box: Box) -> Expr:

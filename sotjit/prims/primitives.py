@@ -207,6 +207,8 @@ PACKED_RECUR = Primitive(
 # the gate gradients of the previous time step. Time 0 has the first state's gradient, without the
 # part that flows through its product with the weight.
 RECUR_GRAD = Primitive("recur_grad", Kind.COMPOUND, 3, FLOATS, attributes.Cell, optional=1)
+# (planes, roots of unity), as `fourier.py` describes.
+DFT = Primitive("dft", Kind.COMPOUND, 2, FLOATS, attributes.Transform)
 SCAN = Primitive("scan", Kind.COMPOUND, 1, NUMBERS, attributes.Scan)  # Running sums.
 # The positions of the first elements along the last axis, in the order of their values.
 ORDER = Primitive("order", Kind.COMPOUND, 1, NUMBERS, attributes.Ordering, result_dtype="int64")

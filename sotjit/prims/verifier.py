@@ -31,6 +31,7 @@ from sotjit.prims.attributes import (
     Ramp,
     Regrouping,
     ResultNumber,
+    Transform,
 )
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
@@ -77,7 +78,8 @@ def _faults(computation: Computation) -> Iterator[str]:
 
 
 def _mismatch(value: Expr, var: Var) -> Iterator[str]:
-    if (value.dtype, _sizes(value.shape)) != (var.meta.dtype, _sizes(var.meta.shape)):
+    like = p.parameter(var.meta.shape, var.meta.dtype)
+    if (value.dtype, _sizes(value.shape)) != (like.dtype, _sizes(like.shape)):
         yield f"{value} does not fit {var}: {var.meta}"
 
 
@@ -228,6 +230,12 @@ def _recurred_back(
     )
 
 
+def _transformed(value: Expr, out: Sizes, x: Sizes, roots: Sizes) -> bool:
+    axis, length, *_ = value.attrs_as(Transform)
+    fits = max(x[axis], out[axis]) <= hint(length) and roots == (hint(length), 2)
+    return fits and p.resized(x, axis)[1:] == p.resized(out, axis)[1:]
+
+
 def _extra(value: Expr, out: Sizes, _: Sizes) -> bool:
     maker, number = value.args[0], value.attrs_as(ResultNumber).number
     places = maker.prim.extra_results
@@ -283,6 +291,7 @@ SHAPES: dict[Primitive | Kind, Callable[..., bool]] = {
     prims.RECUR: lambda value, *shapes: _recurred(value.attrs_as(Cell), *shapes),
     prims.PACKED_RECUR: _recurred_packed,
     prims.RECUR_GRAD: _recurred_back,
+    prims.DFT: _transformed,
     prims.SCAN: lambda value, out, x: out == x,
     prims.ORDER: lambda value, out, x: out[:-1] == x[:-1] and 1 <= out[-1] <= x[-1],
     prims.EXTRA_RESULT: _extra,

@@ -17,7 +17,7 @@ import paddle
 from ops import trial
 from ops.samples import SAMPLES
 
-from sotjit.prims.lowerings.registry import RULES
+from sotjit.prims.lowerings.registry import COMPLEX_RULES, RULES
 
 BATCH = 10
 
@@ -36,7 +36,7 @@ def try_batch(name, first):
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         for seed in range(first, first + BATCH):
             try:
-                trial.trial(name, seed, "native" if name in RULES else "eager")
+                trial.trial(name, seed, "native" if name in RULES | COMPLEX_RULES else "eager")
             except Exception as error:
                 print(*traceback.format_exception_only(error), flush=True)
                 failures += 1

@@ -44,7 +44,8 @@ def observe(version, function, args, grad_enabled, change=None):
     seen["next draw"] = paddle.rand([1]).item()
     seen |= {f"result {k}": y.numpy() for k, y in enumerate(outputs)}
     seen |= {f"input {k}": x.numpy() for k, x in enumerate(inputs)}
-    tracked = [y for y in outputs if not y.stop_gradient and y.dtype.name in ("FLOAT32", "FLOAT64")]
+    floats = [paddle.as_real(y) if y.is_complex() else y for y in outputs]
+    tracked = [y for y in floats if not y.stop_gradient and y.dtype.name in ("FLOAT32", "FLOAT64")]
     if tracked:
         weights = np.random.default_rng(0).standard_normal
         terms = [(y * paddle.to_tensor(weights(y.shape), y.dtype)).sum() for y in tracked]
@@ -81,7 +82,7 @@ def assert_same(got, expected, by_element):
             assert got[key] == wanted, f"{key}: {got[key]} for {wanted}"
             continue
         assert (got[key].shape, got[key].dtype) == (wanted.shape, wanted.dtype), key
-        if wanted.dtype.kind != "f":
+        if wanted.dtype.kind not in "fc":
             np.testing.assert_array_equal(got[key], wanted, key)
             continue
         terms = [

@@ -16,6 +16,7 @@ from sotjit.prims.passes.differentiation import add_gradients
 from sotjit.prims.passes.freezing import hoist_constants
 from sotjit.prims.passes.simplify import simplify
 from sotjit.prims.passes.timestep_batching import batch_time_steps
+from sotjit.prims.passes.transform_pruning import prune_transforms
 from sotjit.prims.passes.upsampling import fuse_upsampling
 from sotjit.prims.passes.weight_packing import fuse_weight_casts, pack_weights
 
@@ -26,6 +27,7 @@ PASSES: tuple[Pass, ...] = (
     fuse_attention,  # Before the gradients, as the fused primitive's needs far less memory.
     add_gradients,
     simplify,  # This drops the markers, so what follows does not change any gradient rule.
+    prune_transforms,
     group_query_heads,
     batch_time_steps,
     store_in_half,

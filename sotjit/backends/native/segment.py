@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 from sotjit.backends.native import attribution, build_program, phases
 from sotjit.backends.native.autograd import boundaries, rematerialize
 from sotjit.backends.native.autograd.backward import GradientBoundary
-from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.frozen_segment import compile_frozen
 from sotjit.backends.native.runtime.loader import load
 from sotjit.backends.native.target import Target
+from sotjit.graph.dtypes import COMPLEX
 from sotjit.graph.ir import Graph
+from sotjit.paddle_compat.ops import c_ops
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
 
@@ -46,14 +47,17 @@ class Segment:
         strided or shares memory with another input.
         """
         computation = self.computation
+        paired = [k for k, var in enumerate(computation.outputs) if var.meta.dtype in COMPLEX]
         if computation.frozen:
             frozen, kernels = compile_frozen(self.graph, computation, self.target, self._numbers())
-            return CompiledSegment(frozen, self._groups(kernels), bool(computation.updated))
+            loader = functools.partial(_with_complex_results, frozen, paired)
+            return CompiledSegment(loader, self._groups(kernels), bool(computation.updated))
         if self.has_externs:
             program, kernels = phases.compile_phases(
                 self.graph, computation, self.target, self._numbers()
             )
-            return CompiledSegment(program.load, self._groups(kernels), bool(computation.updated))
+            loader = functools.partial(_with_complex_results, program.load, paired)
+            return CompiledSegment(loader, self._groups(kernels), bool(computation.updated))
         storage = rematerialize.stored_by(computation) if computation.gradients else None
         blocks = boundaries.residual_blocks(storage) if storage else {}
         built = build_program.build(
@@ -71,7 +75,8 @@ class Segment:
             layouts = dict(zip(blocks, built.blocks))
             found = boundaries.build(self.graph, computation, self.target, storage, layouts)
         counts = len(self.graph.inputs), len(self.graph.outputs)
-        loader = functools.partial(_load, built.executable, counts, found)
+        forward = functools.partial(load, built.executable)
+        loader = functools.partial(_load, forward, paired, counts, found)
         return CompiledSegment(loader, self._groups(built.kernels), bool(computation.updated))
 
     def _numbers(self) -> list[int]:
@@ -87,6 +92,24 @@ class Segment:
 
 
 def _load(
-    forward: Executable, counts: tuple[int, int], found: Sequence[GradientBoundary]
+    forward: Callable[[], Callable[..., Any]],
+    paired: Sequence[int],
+    counts: tuple[int, int],
+    found: Sequence[GradientBoundary],
 ) -> Callable[..., Any]:
-    return boundaries.with_bridges(load(forward), *counts, found)
+    return boundaries.with_bridges(_with_complex_results(forward, paired), *counts, found)
+
+
+def _with_complex_results(
+    forward: Callable[[], Callable[..., Any]], paired: Sequence[int]
+) -> Callable[..., Any]:
+    """Load a function, and view its `paired` results, which are pairs of floats, as complex."""
+    run = forward()
+
+    def call(*args: Any) -> Any:
+        results = run(*args)
+        return results and [
+            c_ops.as_complex(x) if k in paired else x for k, x in enumerate(results)
+        ]
+
+    return call if paired else run

@@ -18,6 +18,7 @@ from sotjit.graph.ops import (
     reductions,
     slices,
     special,
+    spectral,
     statistics,
     updates,
 )
@@ -43,5 +44,6 @@ __all__ = [
     "slices",
     "special",
     "statistics",
+    "spectral",
     "updates",
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from sotjit.graph.schema import Params, Splits
 from sotjit.graph.sizes import Number
 
 binary = functools.partial(op, binary=True, splits=Splits.POINTWISE)
+_Operand: TypeAlias = Meta | Number | bool | complex
 _OTHER = "other=y"
 
 
@@ -62,7 +63,7 @@ def _division(p: Params) -> dict[str, Any]:
 @binary("minimum", NUMBERS, keywords=_OTHER, formula=_integer_formula("min"))
 @binary("fmax fmin", NUMBERS)
 @binary("bitwise_and bitwise_or bitwise_xor", (*INTEGERS, "bool"), gradient="")
-def arithmetic(env: ShapeEnv, x: Meta | Number | bool, y: Meta | Number | bool) -> Meta:
+def arithmetic(env: ShapeEnv, x: _Operand, y: _Operand) -> Meta:
     if isinstance(x, Meta) and isinstance(y, Meta):
         env.expect_alike(x, y)
         return shaped(x, env.broadcast(x.shape, y.shape))
@@ -70,7 +71,7 @@ def arithmetic(env: ShapeEnv, x: Meta | Number | bool, y: Meta | Number | bool) 
     require(env.by_operator and isinstance(tensor, Meta))
     assert isinstance(tensor, Meta)
     kind = type(sizes.hint(number))
-    env.expect(kind is not bool and tensor.dtype != "bool")
+    env.expect(kind not in (bool, complex) and tensor.dtype != "bool")
     return tensor if kind is int or tensor.dtype in FLOATS else tensor._replace(dtype="float32")
 
 
@@ -81,7 +82,7 @@ def arithmetic(env: ShapeEnv, x: Meta | Number | bool, y: Meta | Number | bool) 
     formula=_integer_formula("truediv"),
     overrides=_division,
 )
-def divide(env: ShapeEnv, x: Meta | Number | bool, y: Meta | Number | bool) -> Meta:
+def divide(env: ShapeEnv, x: _Operand, y: _Operand) -> Meta:
     result = arithmetic(env, x, y)
     env.expect(result.dtype in FLOATS or env.by_operator)
     return result if result.dtype in FLOATS else result._replace(dtype="float32")
@@ -94,7 +95,7 @@ def divide(env: ShapeEnv, x: Meta | Number | bool, y: Meta | Number | bool) -> M
     formula=_integer_formula("floordiv"),
     overrides=_by_integers,
 )
-def floor_divide(env: ShapeEnv, x: Meta | Number | bool, y: Meta | Number | bool) -> Meta:
+def floor_divide(env: ShapeEnv, x: _Operand, y: _Operand) -> Meta:
     """Shape rule of `x // y`. Paddle treats a Python number as a tensor of shape [1]."""
     result = arithmetic(env, x, y)
     return result if result.shape or type(x) is type(y) else shaped(result, (1,))
@@ -113,7 +114,7 @@ def atan2(env: ShapeEnv, x: Meta, y: Meta) -> Meta:
 @binary("greater_than", DTYPES, gradient="", formula=_integer_formula("gt"), keywords=_OTHER)
 @binary("greater_equal", DTYPES, gradient="", formula=_integer_formula("ge"))
 @binary("logical_and logical_or logical_xor", DTYPES, gradient="", keywords=_OTHER)
-def compare(env: ShapeEnv, x: Meta, y: Meta | Number | bool) -> Meta:
+def compare(env: ShapeEnv, x: Meta, y: _Operand) -> Meta:
     return arithmetic(env, x, y)._replace(dtype="bool")
 
 

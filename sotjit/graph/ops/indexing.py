@@ -137,7 +137,9 @@ def getitem(env: ShapeEnv, x: Meta, index: list[Key]) -> Meta:
     gradient="x value",
     overrides=lambda p: {"fallible": bool(_by_tensors(p))},
 )
-def setitem(env: ShapeEnv, x: Meta, index: list[Key], value: Meta | Number | bool) -> Meta:
+def setitem(
+    env: ShapeEnv, x: Meta, index: list[Key], value: Meta | Number | bool | complex
+) -> Meta:
     if any(isinstance(key, Meta) and key.dtype == "bool" for key in index):
         env.expect(_is_masked_fill(env, x, index, value))
         return x

@@ -35,6 +35,8 @@ from sotjit.paddle_compat.zero_copy import owner_of
 Indices: TypeAlias = tuple[int, ...]  # Into the tensors of one call: inputs, outputs, residuals.
 
 _NUMPY = {paddle.float32: "float32", paddle.float64: "float64"}
+_COMPLEX = {paddle.complex64: "complex64", paddle.complex128: "complex128"}
+_NUMPY |= _COMPLEX
 _UNCHANGED = [None, None]  # Paddle never releases what a node's hook returns.
 _FLAGS, _CHECKS = core.globals(), "FLAGS_check_nan_inf"
 _in_flight = threading.local()
@@ -191,7 +193,7 @@ def _join(
     grad_nodes.add_post_hook(joined, _HAND_OVER)
     _tiny(data.dtype, data.ndim + 1)._share_underline_tensor_to(joined)
     (result,) = _C_ops.unbind(_C_ops.transpose(joined, [*range(data.ndim + 1)]), 0)
-    if call.bridge.result in call.saved:
+    if call.bridge.result in call.saved and data.dtype not in _COMPLEX:
         # After `retain_grads`, Paddle ignores what hooks return unless an op saves the tensor.
         # A label is saved with no edge to its node, so this makes no cycle.
         call.keeper = _C_ops.bce_loss(_tiny_leaf(data.dtype, data.ndim), result)
@@ -262,7 +264,8 @@ def _hand_over(outgoing: Any, _: Any) -> list[None]:
         if overwritten and not overwritten.isdisjoint(call.bridge.version_checked(wanted)):
             raise RuntimeError("a tensor that a gradient needs was changed by an inplace operation")
         for index, gradient in zip(wanted, _gradients(call, seed, wanted) if wanted else ()):
-            _fill(slots[index], gradient)
+            is_complex = call.histories[index].dtype in _COMPLEX
+            _fill(slots[index], _as_complex(gradient) if is_complex else gradient)
     except BaseException:
         core._set_has_grad(grad_enabled)  # Paddle turns it off for this hook, and would leave it.
         raise
@@ -271,6 +274,12 @@ def _hand_over(outgoing: Any, _: Any) -> list[None]:
 
 # Paddle would make an `OSError` of a `KeyboardInterrupt` in a hook, so signals wait.
 _HAND_OVER = functools.partial(call_held, _hand_over)
+
+
+def _as_complex(pairs: Any) -> Any:
+    """View a compiled gradient, which is pairs of floats, as complex."""
+    with paddle.enable_grad():
+        return _C_ops.as_complex(pairs)
 
 
 def _is_defined(tensor: Any) -> bool:

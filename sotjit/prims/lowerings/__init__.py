@@ -2,6 +2,7 @@
 
 from sotjit.prims.lowerings import (
     activations,
+    complex_numbers,
     ctc,
     detection,
     indexing,
@@ -18,6 +19,7 @@ from sotjit.prims.lowerings import (
     reductions,
     resampling,
     scans_and_sorts,
+    signals,
     special,
 )
 from sotjit.prims.lowerings.registry import Lowering, dtypes_of, lower, operands
@@ -27,6 +29,7 @@ __all__ = [
     "activations",
     "ctc",
     "detection",
+    "complex_numbers",
     "dtypes_of",
     "indexing",
     "layers",
@@ -45,4 +48,5 @@ __all__ = [
     "resampling",
     "scans_and_sorts",
     "special",
+    "signals",
 ]

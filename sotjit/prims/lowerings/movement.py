@@ -195,8 +195,9 @@ def concat(xs: list[Expr], axis: int) -> Expr:
 
 
 @lowers("stack")
-def stack(xs: list[Expr], axis: int, out: Meta) -> Expr:
-    return concat([p.reshape(x, p.resized(out.shape, axis, 1)) for x in xs], axis)
+def stack(xs: list[Expr], axis: int) -> Expr:
+    p.require(isinstance(axis, int) and len({x.dtype for x in xs}) == 1)
+    return p.stack(xs, axis)
 
 
 @lowers("split split_with_num")

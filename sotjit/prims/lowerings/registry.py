@@ -6,21 +6,24 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from sotjit.graph import sizes
-from sotjit.graph.dtypes import DTYPES, STORED
+from sotjit.graph.dtypes import COMPLEX, DTYPES, STORED
 from sotjit.graph.ir import Node, Var, leaves, map_leaves
 from sotjit.prims import build as p
 from sotjit.prims import rewriting
 from sotjit.prims.attributes import Lambda
 from sotjit.prims.build import Expr
+from sotjit.prims.complex_parts import Complex
 from sotjit.prims.primitives import CHECK
 from sotjit.prims.traversal import reachable
 
 Callee = TypeVar("Callee", bound=Callable[..., Any])
+Arguments: TypeAlias = dict[str, Any]
+# Lowers a complex op, given its real rule, the arguments for that, and its result's dtype.
+Lift: TypeAlias = Callable[[Callable[..., Any], Arguments, str], Any]
 
 
 class LoweringRule(NamedTuple):
@@ -28,6 +31,7 @@ class LoweringRule(NamedTuple):
 
     function: Callable[..., Any]
     dtypes: tuple[str, ...]  # The dtypes that the op's first result may have.
+    lift: Lift | None = None
 
 
 class WithUpdates(NamedTuple):
@@ -51,6 +55,9 @@ class Lowering(NamedTuple):
 
 
 RULES: dict[str, LoweringRule] = {}
+COMPLEX_RULES: dict[str, LoweringRule] = {}
+LIFTS: dict[str, Lift] = {}
+_WITH_COMPLEX = (*DTYPES, *COMPLEX)
 
 
 def lowers(names: str, dtypes: tuple[str, ...] = DTYPES) -> Callable[[Callee], Callee]:
@@ -69,23 +76,49 @@ def lowers(names: str, dtypes: tuple[str, ...] = DTYPES) -> Callable[[Callee], C
     return register
 
 
+def lowers_complex(names: str) -> Callable[[Callee], Callee]:
+    """Like `lowers`, for the calls that have a complex operand or result.
+
+    The rule gets a `Complex` for each complex tensor, and may return one.
+    """
+
+    def register(function: Callee) -> Callee:
+        COMPLEX_RULES.update(dict.fromkeys(names.split(), LoweringRule(function, _WITH_COMPLEX)))
+        return function
+
+    return register
+
+
+def lifts(names: str, lift: Lift) -> None:
+    """Register that the complex calls of these ops are lowered by way of their real rules."""
+    LIFTS.update(dict.fromkeys(names.split(), lift))
+
+
 def rule_of(node: Node) -> LoweringRule | None:
-    return RULES.get(node.name.removesuffix("_"))
+    name = node.name.removesuffix("_")
+    if not any(var and var.meta.dtype in COMPLEX for var in (*node.inputs, *node.outputs)):
+        return RULES.get(name)
+    if name in LIFTS:
+        return LoweringRule(RULES[name].function, _WITH_COMPLEX, LIFTS[name])
+    return COMPLEX_RULES.get(name)
 
 
 def dtypes_of(node: Node) -> tuple[str, ...]:
     """The dtypes that a node's tensors may have if it is to be lowered.
 
-    Narrow dtypes are allowed only if the node's rule can also return them.
+    Narrow and complex dtypes are allowed only if the node's rule can also return them.
     """
     rule = rule_of(node)
-    return STORED if rule and rule.dtypes == STORED else DTYPES
+    return rule.dtypes if rule and rule.dtypes in (STORED, _WITH_COMPLEX) else DTYPES
 
 
 @functools.cache
 def _takes_tensors(function: Callable[..., Any]) -> dict[str, bool]:
     parameters = inspect.signature(function).parameters
-    return {name: bool(re.search("Expr|Operand", str(each))) for name, each in parameters.items()}
+    return {
+        name: bool(re.search("Expr|Operand|Complex", str(each)))
+        for name, each in parameters.items()
+    }
 
 
 def operands(node: Node) -> list[Var]:
@@ -131,9 +164,10 @@ def _run_rule(node: Node, values: Mapping[Var, Expr]) -> dict[Var, Expr]:
     def resolve(flows: bool, leaf: Any) -> Any:
         if not isinstance(leaf, Var):
             return leaf.item() if isinstance(leaf, np.generic) else leaf
-        if leaf not in values:
-            return p.parameter(leaf.meta.shape, leaf.meta.dtype)  # The rule drops it.
-        return values[leaf] if flows and not leaf.meta.stop_gradient else p.detach(values[leaf])
+        # A tensor with no value is one that the rule drops.
+        value = values.get(leaf) or p.parameter(leaf.meta.shape, leaf.meta.dtype)
+        value = value if flows and not leaf.meta.stop_gradient else p.detach(value)
+        return Complex.from_pairs(value) if leaf.meta.dtype in COMPLEX else value
 
     outs, gradient = [var.meta for var in results if var], node.op.gradient
     arguments = {"name": node.name.removesuffix("_"), "out": out, "outs": outs}
@@ -143,7 +177,12 @@ def _run_rule(node: Node, values: Mapping[Var, Expr]) -> dict[Var, Expr]:
             p.require(takes_tensors or not any(isinstance(leaf, Var) for leaf in leaves(argument)))
             flows = node.grad_enabled and (gradient is None or name in gradient.split())
             arguments[name] = map_leaves(functools.partial(resolve, flows), argument)
-    made = rule.function(**{name: arguments[name] for name in _takes_tensors(rule.function)})
+    arguments = {name: arguments[name] for name in _takes_tensors(rule.function)}
+    made = (
+        rule.lift(rule.function, arguments, out.dtype) if rule.lift else rule.function(**arguments)
+    )
+    if not results and isinstance(made, Complex):
+        made = _laid_out(made, first)
     if not results and isinstance(made, Expr):
         made = WithUpdates([], [made])
     elif not isinstance(made, WithUpdates):
@@ -152,11 +191,19 @@ def _run_rule(node: Node, values: Mapping[Var, Expr]) -> dict[Var, Expr]:
     lowered = {var: p.standing_for(new, values[var]) for var, new in zip(node.writes, made.updates)}
     for var, value in zip(results, made.results):
         if var and value:
-            count = sizes.hint(sizes.product(var.meta.shape))
-            p.require(value.dtype == var.meta.dtype and value.count == count)
-            value = p.reshape(value, var.meta.shape)
+            value = _laid_out(value, var)
             lowered[var] = p.detach(value) if var.meta.stop_gradient else value
     return lowered
+
+
+def _laid_out(value: Expr | Complex, var: Var) -> Expr:
+    """A rule's result in the shape that stands for its tensor."""
+    like = p.parameter(var.meta.shape, var.meta.dtype)
+    if isinstance(value, Complex):
+        p.require(2 * value.real.count == like.count)
+        value = value.map(lambda part: p.reshape(part, var.meta.shape)).pairs()
+    p.require(value.dtype == like.dtype and value.count == like.count)
+    return p.reshape(value, like.shape)
 
 
 def axes_of(axis: int | Iterable[int] | None, rank: int) -> list[int]:

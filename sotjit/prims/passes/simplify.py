@@ -21,7 +21,8 @@ import numpy as np
 from sotjit.graph.dtypes import FLOATS
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
-from sotjit.prims import traversal
+from sotjit.prims import slicing, traversal
+from sotjit.prims.attributes import Box
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation, Lineage
 from sotjit.prims.primitives import Kind
@@ -45,6 +46,15 @@ def _cheaper(value: Expr) -> Expr:
     if prim is prims.MUL and args[0].number == 1:
         return args[1]
     return value
+
+
+def _part_of_pair(value: Expr) -> Expr | None:
+    """If `value` slices the real or imaginary part from pairs that were just joined, that part."""
+    pairs = value.args[0]
+    if pairs.prim is not prims.ASSEMBLE or (pairs.shape[-1], value.shape[-1]) != (2, 1):
+        return None
+    spans = slicing.spans_of(value.attrs_as(Box), value.shape)
+    return slicing.forwarded(pairs, spans) if spans else None
 
 
 def simplify(computation: Computation) -> Computation:
@@ -97,6 +107,7 @@ def _rule(earlier: Iterable[Expr]) -> RewriteRule:
             return args[0]
         new = p.rebuilt(value, args)
         new = _cheaper(new) if value.kind is Kind.POINTWISE else new
+        new = (new.prim is prims.SLICE and _part_of_pair(new)) or new
         return new if new.prim is prims.INPUT else distinct.setdefault(_key(new), new)
 
     return rule

@@ -17,7 +17,7 @@ from sotjit.graph.sizes import Sym
 from sotjit.paddle_compat.framework import DataType, Place, VarType
 
 _ARITHMETIC = frozenset({"add", "subtract", "multiply", "divide"})
-_PLAIN = frozenset({int, float, bool, str, type(None), type(...), Sym})
+_PLAIN = frozenset({int, float, complex, bool, str, type(None), type(...), Sym})
 _SPELLED = (np.dtype, type, DataType, VarType, Place, paddle.CPUPlace)
 
 

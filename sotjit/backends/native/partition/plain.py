@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-from sotjit.graph.dtypes import DTYPES
+from sotjit.graph.dtypes import COMPLEX, DTYPES
 from sotjit.graph.ir import Var
 
 
-def is_plain(var: Var, dtypes: Container[str] = DTYPES) -> bool:
+def is_plain(var: Var, dtypes: Container[str] = (*DTYPES, *COMPLEX)) -> bool:
     """Whether native code can hold the tensor: on the CPU, of a known dtype and size, not empty."""
     meta = var.meta
     return meta.dtype in dtypes and meta.device == "cpu" and not {None, 0} & set(meta.shape)

@@ -1,0 +1,321 @@
+"""The kernel of the `dft` primitive: a mixed-radix FFT of many signals at once.
+
+Each lane of a vector holds another signal, so the butterflies need no shuffles, and the rounding of
+one signal never depends on its neighbours. A task takes as many signals as there are lanes:
+
+1. It copies them into scratch, where each point is a vector of real parts and one of imaginary.
+2. It runs one pass of Stockham's algorithm for each factor of the length, between two buffers.
+3. It copies the result out, scaled.
+
+A real signal of even length is transformed as a complex one of half the length, whose points are
+its pairs of elements. One more pass untangles that spectrum, or tangles it for a real result. The
+passes use the exponent's negative sign, and the copies conjugate for the positive one. The length
+is factored at run time, so one compile serves all.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from sotjit.backends.native.executable.planning import ceil_div, smallest
+from sotjit.backends.native.kernels import packing
+from sotjit.backends.native.kernels.arrays import Strided
+from sotjit.backends.native.kernels.kernel import KernelBuilder, Vectors, kernel
+from sotjit.backends.native.kernels.plan import PlannedLaunch, StagePlan
+from sotjit.backends.native.kernels.registry import implements
+from sotjit.backends.native.kernels.tasks import num_tasks_for
+from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register
+from sotjit.graph.sizes import hint
+from sotjit.prims import primitives as prims
+from sotjit.prims.attributes import Transform
+
+_RADICES = (8, 4, 2, 3, 5)  # These have butterflies of their own, and are tried in this order.
+_CYCLES_PER_POINT = 16  # For one vector of signals.
+
+
+class _Point(NamedTuple):
+    """One complex element of each signal."""
+
+    real: Register
+    imag: Register
+
+    def plus(self, other: _Point) -> _Point:
+        return _Point(self.real + other.real, self.imag + other.imag)
+
+    def minus(self, other: _Point) -> _Point:
+        return _Point(self.real - other.real, self.imag - other.imag)
+
+    def conj(self) -> _Point:
+        return _Point(self.real, -self.imag)
+
+    def turned(self) -> _Point:
+        """The product with -i."""
+        return _Point(self.imag, -self.real)
+
+    def scaled(self, factor: Register | float) -> _Point:
+        return _Point(self.real * factor, self.imag * factor)
+
+    def rotated(self, cosine: Register | float, sine: Register | float) -> _Point:
+        """The product with `cosine - i * sine`."""
+        real, imag = self
+        return _Point(real.fma(cosine, imag * sine), imag.fma(cosine, -(real * sine)))
+
+
+def _load(f: KernelBuilder, points: Pointer, index: Register | int) -> _Point:
+    start = points + index * (2 * f.lanes)
+    return _Point(start.load(f.lanes), (start + f.lanes).load(f.lanes))
+
+
+def _store(f: KernelBuilder, points: Pointer, index: Register | int, point: _Point) -> None:
+    start = points + index * (2 * f.lanes)
+    start.store(point.real)
+    (start + f.lanes).store(point.imag)
+
+
+def _root(roots: Pointer, index: Register) -> tuple[Register, Register]:
+    return roots[index * 2], roots[index * 2 + 1]
+
+
+def _butterfly(points: Sequence[_Point]) -> list[_Point]:
+    """Write the transform of a few points, whose number is odd or a power of two."""
+    n = len(points)
+    if n % 2:
+        return _odd_butterfly(points)
+    even, odd = _butterfly(points[::2]), _butterfly(points[1::2])
+    for k in range(1, n // 2):
+        angle = 2 * math.pi * k / n
+        odd[k] = odd[k].turned() if 4 * k == n else odd[k].rotated(math.cos(angle), math.sin(angle))
+    return [*map(_Point.plus, even, odd), *map(_Point.minus, even, odd)]
+
+
+def _odd_butterfly(points: Sequence[_Point]) -> list[_Point]:
+    n, result = len(points), list(points)
+    half = range(1, n // 2 + 1)
+    sums = {j: points[j].plus(points[-j]) for j in half}
+    gaps = {j: points[j].minus(points[-j]).turned() for j in half}
+    for k in half:
+        result[0] = result[0].plus(sums[k])
+        even, odd = points[0], gaps[1].scaled(math.sin(2 * math.pi * k / n))
+        for j in half:
+            even = even.plus(sums[j].scaled(math.cos(2 * math.pi * j * k / n)))
+        for j in half[1:]:
+            odd = odd.plus(gaps[j].scaled(math.sin(2 * math.pi * j * k / n)))
+        result[k], result[-k] = even.plus(odd), even.minus(odd)
+    return result
+
+
+@kernel
+def stockham_pass(f: KernelBuilder, fixed: int | None) -> None:
+    """One pass, for the radix `fixed` or else for any.
+
+    The source has `done` interleaved transforms of `radix * rest` points that are still to do.
+    `spacing` rows of the roots are one such point's share of a turn.
+    """
+    source, target, roots = f.pointers(3)
+    radix, rest, done, spacing = f.integers(4)
+    apart = rest * done
+    for j in f.range(0, rest):
+        if fixed:
+            twiddles = [_root(roots, j * k * spacing) for k in range(1, fixed)]
+            for q in f.range(0, done):
+                loaded = [_load(f, source, j * done + q + apart * i) for i in range(fixed)]
+                for turn, point in enumerate(_butterfly(loaded)):
+                    point = point.rotated(*twiddles[turn - 1]) if turn else point
+                    _store(f, target, (j * fixed + turn) * done + q, point)
+            continue
+        for k in f.range(0, radix):
+            for q in f.range(0, done):
+                real, imag = f.variable(f.vector_type), f.variable(f.vector_type)
+                at = f.variable(INT)
+                for i in f.range(0, radix):
+                    point = _load(f, source, j * done + q + apart * i)
+                    term = point.rotated(*_root(roots, at * rest * spacing))
+                    real.set(real + term.real)
+                    imag.set(imag + term.imag)
+                    at.set((at + k < radix).select(at + k, at + k - radix))
+                point = _Point(real.get(), imag.get()).rotated(*_root(roots, j * k * spacing))
+                _store(f, target, (j * radix + k) * done + q, point)
+
+
+@kernel
+def untangle(f: KernelBuilder) -> None:
+    """Turn the transform of a real signal's `half` pairs into its first `half + 1` bins."""
+    (points, roots), (half,) = f.pointers(2), f.integers(1)
+    real, imag = _load(f, points, 0)
+    zero = f.constant(f.vector_type, 0)
+    _store(f, points, 0, _Point(real + imag, zero))
+    _store(f, points, half, _Point(real - imag, zero))
+    for k in f.range(1, half // 2 + 1):
+        low, high = _load(f, points, k), _load(f, points, half - k).conj()
+        even, odd = low.plus(high), low.minus(high).turned().rotated(*_root(roots, k))
+        _store(f, points, k, even.plus(odd).scaled(0.5))
+        _store(f, points, half - k, even.minus(odd).scaled(0.5).conj())
+
+
+@kernel
+def tangle(f: KernelBuilder) -> None:
+    """Turn `half + 1` bins into points whose transform has the real parts of theirs, in pairs."""
+    (points, roots), (half,) = f.pointers(2), f.integers(1)
+    first, last = _load(f, points, 0).real, _load(f, points, half).real
+    _store(f, points, 0, _Point(first + last, first - last))
+    for k in f.range(1, half // 2 + 1):
+        low, high = _load(f, points, k), _load(f, points, half - k).conj()
+        even, odd = low.plus(high), low.minus(high).turned().rotated(*_root(roots, k))
+        _store(f, points, k, even.minus(odd).scaled(0.5))
+        _store(f, points, half - k, even.plus(odd).scaled(0.5).conj())
+
+
+@kernel
+def copy_signals(f: KernelBuilder, out: bool) -> None:
+    """Copy one plane of up to a vector of signals into scratch, or `out` of it.
+
+    In scratch, an element's vector lies `apart` elements after the one before. Each is multiplied
+    by the first of `factors`, or by the second if its position is above 0 and below `inner`.
+    """
+    (array, scratch, factors), (offsets,) = f.pointers(3), f.pointers(1, INT)
+    signals, count, apart, inner = f.integers(4)
+    outer_factor, inner_factor, stride = factors[0], factors[1], f["stride"]
+    # Spare lanes repeat the last signal, so they store what it does.
+    starts = [offsets[(signals - 1).at_most(lane)] for lane in range(f.lanes)]
+    rows, run = [array + start for start in starts], packing.run_length(f)
+    in_line = (f.vector(starts) - starts[0]).equals(f.constant(INT.vector(f.lanes), range(f.lanes)))
+
+    def weighted(vector: Register, k: Register) -> Register:
+        return vector * ((k > 0) & (k < inner)).select(inner_factor, outer_factor)
+
+    def fetch(k: Register) -> Register:
+        return weighted((scratch + k * apart).load(f.lanes), k)
+
+    def put(k: Register, vector: Register) -> None:
+        (scratch + k * apart).store(weighted(vector, k))
+
+    for is_apart in f.either((in_line ^ 1).any()):
+        if not is_apart:
+            for k in f.range(0, count):
+                place = rows[0] + k * stride
+                place.store(fetch(k)) if out else put(k, place.load(f.lanes))
+            continue
+        whole = stride.equals(1).select(count & -run, 0)
+        for k in f.range(0, whole, run):
+            if out:
+                vectors = [fetch(k + i) for i in range(run)]
+                packing.store_transposed(f, [row + k for row in rows], 0, vectors)
+            else:
+                for i, vector in enumerate(packing.load_transposed(f, rows, k)):
+                    put(k + i, vector)
+        for k in f.range(whole, count):
+            if out:
+                vector = fetch(k)
+                for lane, row in enumerate(rows):
+                    row[k * stride] = vector[lane]
+            else:
+                put(k, f.vector([row[k * stride] for row in rows]))
+
+
+def _passes(f: KernelBuilder, points: Register) -> Iterator[tuple[Register, Register, Register]]:
+    """Write a loop over the factors of `points`, with each one's closure and cofactor."""
+    left = f.variable(INT, points)
+    with f.repeat(lambda: left > 1):
+        radix, closure = f.variable(INT), f.variable(INT, f["any_radix"])
+        for each in reversed(_RADICES):
+            divides = (left % each).equals(0)
+            radix.set(divides.select(each, radix))
+            closure.set(divides.select(f[f"radix{each}"], closure))
+        with f.when(radix.equals(0)):
+            radix.set(7)
+            with f.repeat(lambda: (left % radix).differs(0)):
+                radix.set(radix + 2)
+        left.set(left // radix)
+        yield closure.get(), radix.get(), left.get()
+
+
+@kernel
+def transform_signals(f: KernelBuilder, sources: int, targets: int, power: float) -> None:
+    """The task that transforms its share of the signals, from and to so many planes."""
+    operands, scratch, task = f.stage()
+    x, roots, out = f.operands(operands, 3)
+    n, given, wanted, lanes = f["length"], f["given"], f["wanted"], f.lanes
+    is_halved = (n & 1).equals(0) & (sources != targets)
+    is_halved &= (wanted if sources == 1 else given) <= n // 2 + 1
+    points = is_halved.select(n // 2, n)
+    buffers = scratch, scratch + (points + 1) * (2 * lanes)
+    size = n.cast("sitofp", f.element.element)
+    scale = 1 / (size.intrinsic("sqrt") if power == 0.5 else size) if power else 1
+    flip, factors = (
+        f.constant(f.element, 0) - f["sign"].cast("sitofp", f.element.element),
+        f.array(f.element, 2),
+    )
+
+    def copy(side: str, array: Pointer, buffer: Pointer, planes: int, first: Register) -> None:
+        apart = is_halved.select(lanes, 2 * lanes) if planes == 1 else 2 * lanes
+        inner = f["mirrored"] * ((n + 1) // 2) if planes == 2 else 0
+        for plane in range(planes):
+            factor = (flip if plane else f.constant(f.element, 1)) * (
+                scale if side == "wanted" else 1
+            )
+            factors[0], factors[1] = factor, factor * 2
+            f.invoke(
+                f[f"copy_{side}"],
+                *(array + f[f"{side}_plane"] * plane, buffer + plane * lanes, factors),
+                *(f.table(f"{side}_signals") + first, f["signals"] - first, f[side], apart, inner),
+            )
+
+    groups = (f["signals"] + lanes - 1) // lanes
+    for group in f.range(task * groups // f["tasks"], (task + 1) * groups // f["tasks"]):
+        filled = given * 2 if sources == 2 else is_halved.select(given, 0)
+        for k in f.range(filled, points * 2):
+            (buffers[0] + k * lanes).store(f.constant(f.vector_type, 0))
+        copy("given", x, buffers[0], sources, group * lanes)
+        if targets == 1:
+            with f.when(is_halved):
+                f.invoke(f["tangle"], buffers[0], roots, points)
+        source, target = (f.variable(each.value.type, each.value) for each in buffers)
+        for closure, radix, rest in _passes(f, points):
+            done, before, after = points // (radix * rest), source.get(), target.get()
+            f.invoke(closure, before, after, roots, radix, rest, done, n // (radix * rest))
+            source.set(after)
+            target.set(before)
+        result = Pointer(source.get(), f.element)
+        if sources == 1:
+            with f.when(is_halved):
+                f.invoke(f["untangle"], result, roots, points)
+        copy("wanted", out, result, targets, group * lanes)
+
+
+@implements(prims.DFT)
+def dft(
+    vectors: Vectors, x: Strided, roots: Strided, out: Strided, *, attrs: Transform
+) -> PlannedLaunch:
+    plan = StagePlan(vectors, [x, roots, out])
+    axis, length = attrs.axis, attrs.length
+    given, wanted = (each.axes(1, axis).concat(each.axes(axis + 1)) for each in (x, out))
+    groups = ceil_div(given.size, vectors.lanes)
+    num_threads = smallest(plan.num_threads(groups * length * _CYCLES_PER_POINT), groups)
+    tasks = smallest(num_tasks_for(num_threads), groups)
+    body = transform_signals(
+        vectors,
+        hint(x.shape[0]),
+        hint(out.shape[0]),
+        attrs.power,
+        **{f"radix{radix}": stockham_pass(vectors, radix) for radix in _RADICES},
+        any_radix=stockham_pass(vectors, None),
+        tangle=tangle(vectors),
+        untangle=untangle(vectors),
+        copy_given=copy_signals(vectors, False, stride=x.strides[axis]),
+        copy_wanted=copy_signals(vectors, True, stride=out.strides[axis]),
+        given=x.shape[axis],
+        given_plane=x.strides[0],
+        given_signals=given.offsets(),
+        wanted=out.shape[axis],
+        wanted_plane=out.strides[0],
+        wanted_signals=wanted.offsets(),
+        length=length,
+        sign=attrs.sign,
+        mirrored=attrs.mirrored,
+        signals=given.size,
+        tasks=tasks,
+    )
+    plan.add(body, plan.operands, tasks, num_threads, 4 * (length + 1) * vectors.lanes)
+    return plan.finish()

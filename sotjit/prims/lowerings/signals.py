@@ -1,0 +1,106 @@
+"""Lowerings of Fourier transforms, and of cutting a signal into frames and joining them again."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from sotjit.graph.dtypes import NUMBERS
+from sotjit.graph.ir import Meta
+from sotjit.graph.ops.spectral import Norm, is_quick_length
+from sotjit.graph.sizes import Size
+from sotjit.prims import build as p
+from sotjit.prims import fourier
+from sotjit.prims import primitives as prims
+from sotjit.prims.attributes import Axis, Box, Transform
+from sotjit.prims.build import Expr
+from sotjit.prims.complex_parts import Complex
+from sotjit.prims.lowerings.registry import lowers, lowers_complex
+
+_MOST_HOPS = 16  # A frame of more hops than this is indexed, as each hop would be one loop.
+
+
+def _transform(axis: int, length: Size, norm: Norm, forward: bool) -> Transform:
+    p.require(is_quick_length(length))
+    power = 0.5 if norm == "ortho" else float((norm == "forward") == forward)
+    return Transform(axis + 1, length, -1 if forward else 1, power)
+
+
+def _along(planes: Expr, axes: Sequence[int], norm: Norm, forward: bool) -> Expr:
+    for axis in axes:
+        length = planes.shape[axis + 1]
+        planes = fourier.dft(planes, _transform(axis, length, norm, forward), 2, length)
+    return planes
+
+
+def _complex(planes: Expr) -> Complex:
+    return Complex(*(p.reshape(p.narrow(planes, 0, k, 1), planes.shape[1:]) for k in (0, 1)))
+
+
+@lowers_complex("fft_c2c")
+def fft_c2c(x: Complex, axes: list[int], norm: Norm, forward: bool) -> Complex:
+    return _complex(_along(p.stack([x.real, x.imag], 0), axes[::-1], norm, forward))
+
+
+@lowers_complex("fft_r2c")
+def fft_r2c(x: Expr, axes: list[int], norm: Norm, forward: bool, out: Meta) -> Complex:
+    *others, last = axes
+    first = _transform(last, x.shape[last], norm, forward)
+    planes = fourier.dft(p.reshape(x, (1, *x.shape)), first, 2, out.shape[last])
+    return _complex(_along(planes, others[::-1], norm, forward))
+
+
+@lowers_complex("fft_c2r")
+def fft_c2r(x: Complex, axes: list[int], norm: Norm, forward: bool, out: Meta) -> Expr:
+    *others, last = axes
+    planes = _along(p.stack([x.real, x.imag], 0), others, norm, forward)
+    final = _transform(last, out.shape[last], norm, forward)._replace(mirrored=True)
+    return fourier.dft(planes, final, 1, out.shape[last])
+
+
+def _positions(frames: Size, length: int, hop: int) -> Expr:
+    """The place in the signal of each element of each frame, in one axis."""
+    shape = frames, length
+    return p.reshape(p.iota(shape, 0) * hop + p.iota(shape, 1), (frames * length,))
+
+
+@lowers("frame", NUMBERS)
+def frame(x: Expr, length: int, hop: int, axis: int, out: Meta) -> Expr:
+    """Lower `frame`. The k-th hop of every frame is one view of the signal, so it joins those."""
+    x, frames = p.move_axis(x, axis, -1), out.shape[axis]
+    batch, parts = x.shape[:-1], []
+    if hop <= length <= _MOST_HOPS * hop:
+        for start in range(0, length, hop):
+            width = min(hop, length - start)
+            hops = p.reshape(
+                p.narrow(x, -1, start + width - hop, frames * hop), (*batch, frames, hop)
+            )
+            parts.append(p.narrow(hops, -1, hop - width, width))
+        result = p.concat(parts, -1)
+    else:
+        index = p.broadcast(_positions(frames, length, hop), (*batch, frames * length))
+        result = p.reshape(p.gather(x, index, -1), (*batch, frames, length))
+    return p.transposed(result) if axis else p.permute(result, [-2, -1, *range(len(batch))])
+
+
+@lowers("overlap_add", NUMBERS)
+def overlap_add(x: Expr, hop: int, axis: int, out: Meta) -> Expr:
+    """Lower `overlap_add`. In a matrix with a row for each hop, frames are added hop by hop."""
+    x = p.transposed(x) if axis else p.permute(x, [*range(2, x.rank), 0, 1])
+    *batch, frames, length = x.shape
+    if not isinstance(length, int):
+        raise p.NotLowerable
+    if (hops := math.ceil(length / hop)) <= _MOST_HOPS:
+        shape = (*batch, frames + hops - 1, hop)
+        parts = [(p.const(0, x.dtype, shape), Box.along(x.rank))]
+        for k in range(hops):
+            piece = p.narrow(x, -1, k * hop, min(hop, length - k * hop))
+            parts.append((piece, Box.along(x.rank, x.rank - 2, k)))
+        signal = p.reshape(p.assemble(shape, parts, "add"), (*batch, shape[-2] * hop))
+        signal = p.narrow(signal, -1, 0, out.shape[axis])
+    else:
+        p.require(x.dtype in prims.SCATTER.dtypes)
+        flat = p.reshape(x, (*batch, frames * length))
+        args = flat, p.broadcast(_positions(frames, length, hop), flat.shape)
+        signal = Expr(prims.SCATTER, args, (*batch, out.shape[axis]), x.dtype, Axis(len(batch)))
+    return p.move_axis(signal, -1, axis)
