@@ -55,15 +55,20 @@ def transform(one, several, tensor):
     return draw
 
 
+def filled(shape):
+    """Eager's framing crashes on an empty tensor."""
+    return [max(size, 1) for size in shape]
+
+
 def frame(d):
-    x, axis = d.tensor(d.shape(0, 2), NUMBERS), d.pick(0, -1)
-    shape = [*x.shape, d.count(20, 60)][:: 1 if axis else -1]
+    axis = d.pick(0, -1)
+    shape = [*filled(d.shape(0, 2)), d.count(20, 60)][:: 1 if axis else -1]
     return paddle.signal.frame, d.tensor(shape, NUMBERS), d.whole(1, 21), d.pick(1, 2, 3, 8), axis
 
 
 def overlap_add(d):
     axis = d.pick(0, -1)
-    shape = [*d.shape(0, 2), d.whole(1, 21), d.size()][:: 1 if axis else -1]
+    shape = filled([*d.shape(0, 2), d.whole(1, 21), d.size()])[:: 1 if axis else -1]
     return paddle.signal.overlap_add, finite(d, shape, NUMBERS), d.pick(1, 2, 3, 8), axis
 
 
