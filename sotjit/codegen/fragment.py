@@ -38,6 +38,7 @@ from sotjit.cpython._objects import set_handled
 from sotjit.graph.ir import Graph
 from sotjit.guards.checks import Guards
 from sotjit.guards.diagnosis import Diagnosis
+from sotjit.guards.failed_checks import FailedChecks
 from sotjit.host._signals import Aborted, poll
 from sotjit.host._signals import hold as hold_signals
 from sotjit.interpreter.eval_loop import Interpreter
@@ -70,8 +71,11 @@ class FragmentWriter:
         self.t, effects = t, t.recorder.effects
         t.require_no_cleanup()
         require_no_aliases(t.heap)
+        self.failed_checks = FailedChecks(t.heap.shapes) if t.heap.shapes.checks else None
+        if self.failed_checks:
+            t.heap.guards.checks.insert(0, self.failed_checks.guard())
         self.writer = FunctionWriter(t.heap.guards)
-        self.out = out = Reconstructor(self.writer)
+        self.out = out = Reconstructor(self.writer, t.heap.builder)
         self.replay = SideEffectWriter(out, t.heap, may_retry=effects.is_pure)
         self.results = [out(value) for value in results]
         if t.handled is not t.handled_at_entry:
@@ -88,6 +92,8 @@ class FragmentWriter:
         for item in itertools.chain(*t.heap.items.values()) if self.exits else ():
             if not item.read.tensor.source:
                 out.number(item.read.tensor.var)
+        for symbol in t.heap.shapes.data_sizes if self.exits else ():
+            out.number(t.heap.builder.value_of(symbol))
         self.graph: Graph | None = t.recorder.graph(list(out.outputs)) if t.recorder.nodes else None
         if self.graph and not config.switch("SOTJIT_VERIFY"):
             self.graph.numbers = [var for var, is_needed in out.outputs.items() if not is_needed]
@@ -135,9 +141,12 @@ class FragmentWriter:
                 f"{hold(rollback.checkpoint)}({undo.uses_rng}, {', '.join(map(out, undo.written))})"
             )
         repeatable = undo_all.possible and not (undo_all.written or undo_all.uses_rng)
-        roll_back = rollback.Rollback(fallback, undo is not None, repeatable, name)
+        roll_back = rollback.Rollback(
+            fallback, undo is not None, repeatable, name, self.failed_checks
+        )
         callee, outputs = profiled(self.writer, run, name), ", ".join(map(repr, graph.outputs))
         lines = [
+            *([f"{hold(self.failed_checks)}.runs += 1"] if self.failed_checks else ()),
             f"saved = {saved}",
             f"try: [{outputs}] = {callee}({', '.join(arguments)})",
             f"except Exception as error: return {hold(roll_back)}(state, error, saved)",

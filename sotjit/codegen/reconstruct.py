@@ -5,8 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from sotjit.codegen.function_writer import FunctionWriter
+from sotjit.graph import sizes
+from sotjit.graph.builder import GraphBuilder
 from sotjit.graph.ir import Var
+from sotjit.graph.sizes import Sym
 from sotjit.values.base import Value
+from sotjit.values.deferred import element_of
 
 
 class Reconstructor:
@@ -16,8 +20,8 @@ class Reconstructor:
     then `last_lines`, run after it.
     """
 
-    def __init__(self, writer: FunctionWriter) -> None:
-        self.writer = writer
+    def __init__(self, writer: FunctionWriter, builder: GraphBuilder) -> None:
+        self.writer, self.builder = writer, builder
         self.lines: list[str] = []
         self.last_lines: list[str] = []
         self.names: dict[Value, str] = {}
@@ -27,6 +31,8 @@ class Reconstructor:
         if isinstance(part, Var):
             self.outputs[part] = True
             return part.name
+        if type(part) is Sym and self.builder.assumptions.latest_data_size(part):
+            return self._after_the_graph(part)
         if not isinstance(part, Value):
             return self.writer.expression(part)
         if part.source:
@@ -36,6 +42,18 @@ class Reconstructor:
     def number(self, var: Var) -> str:
         self.outputs.setdefault(var, False)
         return var.name
+
+    def _after_the_graph(self, number: Sym) -> str:
+        """The expression for a number that depends on data sizes, which the graph must return."""
+        symbols = sorted(sizes.symbols_in(number), key=repr)
+        values = [
+            element_of(self, self.builder.value_of(x))
+            if x in self.builder.assumptions.data_sizes
+            else self(x)
+            for x in symbols
+        ]
+        function = eval(f"lambda {', '.join(map(repr, symbols))}: {number}", {**sizes.NAMESPACE})
+        return f"{self.writer.hold(function)}({', '.join(values)})"
 
     def _format(self, form: str, parts: tuple[Any, ...]) -> str:
         return form.format(*map(self, parts))

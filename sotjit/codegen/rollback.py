@@ -13,6 +13,8 @@ import paddle
 
 from sotjit import errors
 from sotjit.codegen.resume import Resume
+from sotjit.graph.data_sizes import CheckFailed
+from sotjit.guards.failed_checks import FailedChecks
 
 Checkpoint = tuple[Any, list[tuple[paddle.Tensor, paddle.Tensor]]]
 
@@ -30,14 +32,15 @@ class Rollback:
     """
 
     def __init__(
-        self, fallback: Callable[[], Resume], expected: bool, repeatable: bool, where: str
+        self,
+        fallback: Callable[[], Resume],
+        expected: bool,
+        repeatable: bool,
+        where: str,
+        failed_checks: FailedChecks | None,
     ):
-        self.fallback, self.expected, self.repeatable, self.where = (
-            fallback,
-            expected,
-            repeatable,
-            where,
-        )
+        self.fallback, self.expected, self.repeatable = fallback, expected, repeatable
+        self.where, self.failed_checks = where, failed_checks
 
     def __call__(self, state: list[Any], error: Exception, saved: Checkpoint | None) -> Any:
         if not self.expected:
@@ -47,6 +50,8 @@ class Rollback:
                 errors.report_internal(error, f"the graph of {self.where}")
         elif isinstance(error, errors.InternalError):
             raise error
+        if self.failed_checks and isinstance(error, CheckFailed):
+            self.failed_checks.count(error.symbol)
         generators, copies = saved or (None, [])
         if generators:
             paddle.set_rng_state(generators)

@@ -64,6 +64,11 @@ DATA_SIZE = Reason(
     "Python needs a size that depends on a tensor's data",
     "Keep the shape fixed, for example by masking with paddle.where instead of selecting.",
 )
+CHANGING_SIZE = Reason(
+    "Python needs a size that depends on data, and that is too often empty or takes another branch",
+    "Keep the shape fixed, for example by masking with paddle.where instead of selecting.",
+    is_forced=True,
+)
 AUTOGRAD = Reason(
     "{} works on Paddle's autograd state",
     "Do this outside the function. Plain calls of backward and of an optimizer need no break.",

@@ -20,7 +20,11 @@ The shapes and dtypes of the results come from the first of these that applies:
 2. The rule gives sizes but is not certain. The op runs eagerly on operands from a dry run, and the
    rule's symbolic sizes are kept if they agree with the real ones.
 3. There is no rule, or it declines. The op runs eagerly, and either the symbols in its arguments
-   are specialised or its result sizes are left unknown.
+   are specialised or its result sizes are taken to depend on data.
+
+A size that depends on data becomes a symbol that its node defines (data_sizes.py), with a hint from
+a dry run. If the assumptions allow no such symbol, it stays unknown, and so do the results of all
+ops on that tensor.
 
 A call that cannot become a node raises `NotCapturable`, at which the tracer breaks the graph.
 """
@@ -36,7 +40,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from sotjit.graph import eager_probe, shape_inference, sizes, tapes
+from sotjit.graph import data_sizes, eager_probe, shape_inference, size_definitions, sizes, tapes
 from sotjit.graph.aliases import AliasSets
 from sotjit.graph.assumptions import Assumptions
 from sotjit.graph.calls import CallContext, node_for
@@ -111,6 +115,7 @@ class GraphBuilder:
         self.alias_sets = AliasSets()
         self.dry_run = DryRun(self.nodes, self.alias_sets)
         self.calls = self._results = 0
+        self._size_values: dict[Sym, Var] = {}
         self.last: RecordedCall | None = None
 
     def input(self, meta: Meta, data: paddle.Tensor | None = None) -> TensorHandle:
@@ -150,6 +155,8 @@ class GraphBuilder:
         node = node_for(target, variables[0], variables[1], context, self.assumptions)
         real_results: list[paddle.Tensor] = []
         found = self._find_results(node, operands, real_results)
+        if self.assumptions.defines_sizes:
+            found = self._with_data_sizes(node, operands, found, real_results)
         if not node.op.has_results or any(isinstance(leaf, Result) for leaf in leaves(found)):
             return self._add(node, operands, found, real_results)
         if node.writes or node.random or found not in (NotImplemented, True, False):
@@ -252,6 +259,10 @@ class GraphBuilder:
         with _eager_errors():
             return self.dry_run.contents(tensor.var).numpy().astype(object)
 
+    def value_of(self, data_size: Sym) -> Var:
+        """A tensor that holds a data size, so that the graph can return it."""
+        return self._size_values.setdefault(data_size, Var(f"{data_size}_value", Meta((), "int64")))
+
     def finish(
         self, outputs: list[Var], grad_enabled: bool = True, parameters: Collection[Var] = ()
     ) -> Graph:
@@ -277,7 +288,10 @@ class GraphBuilder:
                 )
         for var in used:
             var.meta = simplified(var.meta)
-        symbols = set[Sym]().union(*map(sizes.symbols_in, numbers))
+        symbols = set[Sym]().union(*map(sizes.symbols_in, (*numbers, *self.assumptions.checks)))
+        if self.assumptions.data_sizes:
+            symbols -= self.assumptions.data_sizes.keys()
+            nodes = [*data_sizes.with_checks(nodes, self.assumptions, self._size_values)]
         inputs = [var for var in self.inputs if var in used]
         weights = [var for var in inputs if var in parameters]
         graph = Graph(inputs, sorted(symbols, key=repr), nodes, outputs, grad_enabled, weights)
@@ -357,6 +371,28 @@ class GraphBuilder:
         node.rule_applies = False
         return self._without_rule(node, operands, observed)
 
+    def _with_data_sizes(
+        self,
+        node: Node,
+        operands: Mapping[Var, TensorHandle],
+        found: Any,
+        real_results: list[paddle.Tensor],
+    ) -> Any:
+        """A node's results, with new symbols for their unknown sizes if those can have hints."""
+        if not any(isinstance(x, Result) and None in x.meta.shape for x in leaves(found)):
+            return found
+        if node.random or any(None in var.meta.shape for var in operands):
+            return found
+        try:
+            observed = self._observe(node, real_results)
+        except NotCapturable:
+            return found
+        constants = [*map(self.constant, operands.values())]
+        is_constant = all(x and not x.symbols for x in constants) and not any(
+            isinstance(leaf, Sym) for leaf in leaves((node.args, node.kwargs))
+        )
+        return size_definitions.define(node, found, observed, self.assumptions, is_constant)
+
     def _check(
         self, node: Node, inferred: shape_inference.Inferred, real_results: list[paddle.Tensor]
     ) -> None:
@@ -398,7 +434,11 @@ class GraphBuilder:
                 for s in x.constant.symbols
             ]
             symbols = [number for number in numbers if isinstance(number, Sym)]
-            if not (symbols and self._leaves_unknown(node, observed)):
+            if any(map(self.assumptions.depends_on_data, symbols)):
+                if node.op.ranked_by_sizes:
+                    raise NeedsSize
+                node.fallible = True
+            elif not (symbols and self._leaves_unknown(node, observed)):
                 for symbol in symbols:
                     self.assumptions.specialise(symbol)
                 return observed
@@ -409,11 +449,14 @@ class GraphBuilder:
     def _leaves_unknown(self, node: Node, observed: Any) -> bool:
         """Whether to leave a node's result sizes unknown instead of specialising its symbols.
 
-        That is so if all results are scalars, or if specialising here keeps causing recompiles.
+        That is so if all results are scalars, if they can be checked to have their operands' sizes,
+        or if specialising here keeps causing recompiles.
         """
         shapes = [leaf.meta.shape for leaf in leaves(observed) if isinstance(leaf, Result)]
         if node.params is not None or node.writes or len(shapes) > 3:
             return False
+        if self.assumptions.defines_sizes and size_definitions.copies_sizes(node, observed):
+            return True
         where = node.filename, node.lineno
         changes = self.allows_unknown_sizes and self.assumptions.keeps_changing(where, str(shapes))
         return changes or not any(shapes)

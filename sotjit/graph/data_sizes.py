@@ -14,14 +14,18 @@ check and the node that it follows, so a rollback for that node also serves for 
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping
+
+import paddle
 
 from sotjit.graph import sizes
-from sotjit.graph.ir import Node, leaves
+from sotjit.graph.assumptions import Assumptions
+from sotjit.graph.ir import Node, Var, leaves
 from sotjit.graph.schema import OpSchema
 from sotjit.graph.sizes import Sym
 
 CHECK = OpSchema(fallible=True, gradient="", saves="", static=False)
+_VALUE = OpSchema(gradient="", saves="", static=False)
 
 
 class CheckFailed(Exception):
@@ -41,6 +45,32 @@ def check_node(condition: Sym, symbol: Sym, after: Node) -> Node:
     node = Node("check", check, (condition,), {}, None, (), after.grad_enabled, op=CHECK)
     node.fallible, node.filename, node.lineno = True, after.filename, after.lineno
     return node
+
+
+def value_node(symbol: Sym, result: Var, after: Node) -> Node:
+    """A node whose result holds a data size, for Python code that uses it after the graph."""
+    node = Node("size", _as_tensor, (symbol,), {}, None, (result,), after.grad_enabled, op=_VALUE)
+    node.filename, node.lineno = after.filename, after.lineno
+    return node
+
+
+def _as_tensor(size: int) -> paddle.Tensor:
+    return paddle.full([], size, "int64")
+
+
+def with_checks(
+    nodes: Iterable[Node], assumptions: Assumptions, values: Mapping[Sym, Var]
+) -> Iterator[Node]:
+    """The nodes, and after each the checks and the `values` of the data sizes that it defines."""
+    checks: dict[Sym | None, list[Sym]] = {}
+    for condition in assumptions.checks:
+        checks.setdefault(assumptions.latest_data_size(condition), []).append(condition)
+    for node in nodes:
+        yield node
+        for symbol, _, _ in node.defines:
+            yield from (check_node(each, symbol, node) for each in checks.get(symbol, ()))
+            if symbol in values:
+                yield value_node(symbol, values[symbol], node)
 
 
 def is_check(node: Node) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sotjit.graph import sizes
-from sotjit.graph.assumptions import Assumptions
+from sotjit.graph.assumptions import Assumptions, SizedByData
 from sotjit.graph.dtypes import FLOATS, HALVES, STORED, UNDEFINED
 from sotjit.graph.eager_probe import Result
 from sotjit.graph.ir import Meta, Node, Var, leaves, map_leaves
@@ -34,7 +34,7 @@ def infer(node: Node, assumptions: Assumptions, contents: Callable[[Var], Any]) 
     try:
         tree = node.op.rule(env, **_arguments(node, env, contents))
         tree = map_leaves(lambda meta: _with_checked_sizes(meta, assumptions), tree)
-    except Declined:
+    except (Declined, SizedByData):
         return None
     operands, results = [var.meta for var in inputs], list(leaves(tree))
     env.expect(
@@ -92,7 +92,8 @@ def _with_checked_sizes(meta: Meta, assumptions: Assumptions) -> Meta:
         if size is None or assumptions.holds("ge", size, assumptions.least_size):
             return assumptions.simplify(size)
         require(sizes.hint(size) >= 0)
-        return assumptions.specialise(size)
+        assumptions.holds("eq", size, sizes.hint(size))
+        return sizes.hint(size)
 
     return meta._replace(shape=tuple(map(settle, meta.shape)))
 
@@ -135,7 +136,7 @@ def specialise_single_elements(node: Node, assumptions: Assumptions) -> None:
     for var in () if node.op.binary else node.inputs:
         if all(sizes.hint(size) == 1 for size in var.meta.shape):
             for size in var.meta.shape:
-                assumptions.specialise(size)
+                assumptions.holds("eq", size, 1)
 
 
 def _has_sizes_of(observed: object, inferred: Result) -> bool:

@@ -51,6 +51,7 @@ OPERATIONS: dict[str, tuple[Callable[..., Any], str]] = {
     "int": (int, "int({})"),
 }
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_OPPOSITES = dict(zip(COMPARISONS, ("ne", "eq", "ge", "gt", "le", "lt")))
 NAMESPACE = {"inf": math.inf, "nan": math.nan}  # What `Sym.text` refers to.
 
 
@@ -143,6 +144,15 @@ def apply(op: str, *args: Any) -> Any:
     if integral and op in ("floordiv", "mod", "min", "max"):
         result.low, result.high = _bounds_of_operation(op, bounds(args[0]), bounds(args[1]))
     return result
+
+
+def negated(condition: Sym) -> Sym:
+    """The opposite of a condition. It is not simplified, so it is symbolic too."""
+    is_exact = condition.op in COMPARISONS and all(type(hint(x)) is int for x in condition.args)
+    op, args = (
+        (_OPPOSITES[condition.op], condition.args) if is_exact else ("eq", (condition, False))
+    )
+    return Sym(op, args, OPERATIONS[op][1].format(*map(repr, args)), not condition.hint)
 
 
 def product(sizes: Iterable[Size]) -> Any:

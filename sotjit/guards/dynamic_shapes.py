@@ -19,6 +19,7 @@ from __future__ import annotations
 import enum
 import math
 import re
+from collections import Counter
 from collections.abc import Container, Hashable
 from types import CodeType
 from typing import Any, TypeAlias
@@ -26,7 +27,7 @@ from typing import Any, TypeAlias
 from sotjit.config import Options
 from sotjit.directives import graph_breaks
 from sotjit.graph import sizes
-from sotjit.graph.assumptions import Assumptions
+from sotjit.graph.assumptions import Assumptions, SizedByData
 from sotjit.graph.sizes import Shape, Size, Sym
 from sotjit.guards.checks import AtLeast, Equals, Exactly, Guards, HasShape, Truth
 from sotjit.guards.source_names import Names
@@ -37,6 +38,12 @@ ShapeProfile: TypeAlias = dict[Hashable, Any]
 
 VARIES = object()
 _ALL_SIZES = "all sizes"  # The profile's key for `make_all_dynamic`.
+DISTRUSTED = 2  # The count in the profile at which a data size stays unknown (failed_checks.py).
+_MOST_RETIREMENTS = 6  # For one line's data sizes, after which they all stay unknown.
+
+
+class _SizeNeeded(graph_breaks.Break, SizedByData):
+    """Breaks the graph for a data size's value, unless the graph builder can do without."""
 
 
 class InputRole(enum.Enum):
@@ -63,6 +70,12 @@ class Shapes(Assumptions):
         self.all_dynamic = (_ALL_SIZES, place) in profile
         self.may_go_dynamic = options.is_native and options.dynamic is None and not self.all_dynamic
         self.has_static_input = False  # Some passed size is fixed.
+        self.defines_sizes = not callable(options.backend)
+        # For each data size, the profile's keys for its line and for itself.
+        self.data_keys: dict[Sym, tuple[Hashable, Hashable]] = {}
+        self.guessed: set[Sym] = set()
+        self._data_sizes_on = Counter[Hashable]()
+        self._has_distrusted = False
         self._names = Names(self.guards.symbols)
         self._series_shapes: dict[Hashable, tuple[list[int], Source, Shape]] = {}
 
@@ -77,6 +90,29 @@ class Shapes(Assumptions):
     def fix(self, number: Sym) -> None:
         super().fix(number)
         self.guards.require(Exactly(number, number.hint))
+
+    def data_size(self, line: tuple[str, int], value: int, guess: Size | None) -> Sym | None:
+        whole = "data sizes", line, self.place
+        self._data_sizes_on[whole] += 1
+        own = whole, self._data_sizes_on[whole]
+        doubts = self.profile.get(own, 0)
+        if doubts >= DISTRUSTED or self.profile.get(whole, 0) >= _MOST_RETIREMENTS:
+            self._has_distrusted = True
+            return None
+        symbol = super().data_size(line, value, None if doubts else guess)
+        assert symbol
+        self.data_keys[symbol] = whole, own
+        if guess is not None and not doubts:
+            self.guessed.add(symbol)
+        return symbol
+
+    def needs_data(self) -> graph_breaks.Break:
+        return _SizeNeeded(self.reason_for_size)
+
+    @property
+    def reason_for_size(self) -> graph_breaks.Reason:
+        """The reason for a break that needs a size which depends on data."""
+        return graph_breaks.CHANGING_SIZE if self._has_distrusted else graph_breaks.DATA_SIZE
 
     def varies(self, source: Source, value: object, place: object = None) -> bool:
         """Whether an earlier translation saw another value at `source`.

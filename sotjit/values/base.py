@@ -255,8 +255,17 @@ class Constant(Value):
             self.sym = self.heap.shapes.new_symbol(source, kind(self.real))
         return self.heap.shapes.simplify(self.sym)
 
+    @property
+    def depends_on_data(self) -> bool:
+        """Whether this is a number that has no value until the graph has defined a data size."""
+        return self.sym is not None and self.heap.shapes.depends_on_data(self.sym)
+
     def part(self) -> SourceOperand:
         """This constant as a source's operand: symbolic if it varies, else its guarded value."""
+        if self.depends_on_data:
+            raise self.heap.shapes.needs_data()
+        if self.sym is not None and self.heap.shapes.latest_data_size(self.sym):
+            return self.number()
         return (self.source or self.sym) if self.varies() else self.python()
 
     def reconstruct(self, out: Emitter) -> str:

@@ -19,7 +19,7 @@ from sotjit.graph.ir import Var
 from sotjit.graph.schema import Writes
 from sotjit.paddle_compat.tensors import only_element
 from sotjit.values import containers
-from sotjit.values.base import Emitter, Opaque, Value
+from sotjit.values.base import Constant, Emitter, Opaque, Value
 from sotjit.values.tensors import Tensor
 
 _CLASSES = {"bool": bool, "int32": int, "int64": int, "float32": float, "float64": float}
@@ -77,6 +77,17 @@ class DeferredItem(Deferred):
         if (tensor := self.read.tensor).source:
             return out.define(self, "{}({}).item()", only_element, tensor)
         return out.define(self, element_of(out, tensor.var))
+
+
+class DeferredSize(Deferred):
+    """A number that depends on a data size, as the argument of a `DeferredCall`."""
+
+    def __init__(self, number: Constant) -> None:
+        heap, self.number = number.heap, number
+        super().__init__(number.cls, heap.origin(), heap.shapes.reason_for_size)
+
+    def reconstruct(self, out: Emitter) -> str:
+        return out(self.number)
 
 
 class DeferredCall(Deferred):

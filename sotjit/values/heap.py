@@ -203,6 +203,8 @@ class Heap(AbstractHeap):
 
     def specialise(self, value: Constant) -> None:
         """Guard that a constant, so far guarded only by type, keeps the value that it has now."""
+        if value.cls is not bool and value.depends_on_data:
+            raise self.shapes.needs_data()
         # In a loop with breaks, one more break costs less than a translation per iteration.
         if self.resumed and value.cls is not bool and value.varies():
             origin = self.origin()

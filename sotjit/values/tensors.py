@@ -153,7 +153,9 @@ class ConstantArray(Object):
         return self.contents
 
     def rows(self) -> list[Value]:
-        if self.formula is None or self.contents.ndim != 1:
+        sizes = () if self.formula is None else self.formula.flat
+        has_no_source = any(map(self.heap.shapes.latest_data_size, sizes))
+        if self.formula is None or self.contents.ndim != 1 or has_no_source:
             return list(map(self.heap.made, self.python()))
         rows: list[Any] = []
         for real, size in zip(self.contents, self.formula):

@@ -13,7 +13,7 @@ import numpy as np
 from sotjit.backends import eager
 from sotjit.backends.joinable import joinable
 from sotjit.backends.pir.program import Forward
-from sotjit.graph import aliases, subgraphs
+from sotjit.graph import aliases, data_sizes, subgraphs
 from sotjit.graph.dtypes import DTYPES, FLOATS
 from sotjit.graph.ir import Compiled, Graph, Node, Var, leaves
 from sotjit.graph.sizes import Sym, hint
@@ -47,7 +47,9 @@ def _part(graph: Graph, nodes: list[Node], wanted: set[Var]) -> Graph:
 
 def _chosen(graph: Graph) -> set[Node]:
     """Return the nodes to run in programs. A view stays eager if its aliasing could be seen."""
-    candidates = list(filter(_is_pure, joinable(graph.nodes)))
+    # A program has fixed sizes, and a data size changes with each call.
+    varying = data_sizes.users_of(data_sizes.defined_by(graph.nodes), graph.nodes)
+    candidates = [x for x in joinable(graph.nodes) if _is_pure(x) and x not in varying]
     chosen = statically(lambda: {node for node in candidates if _builds(graph, node)})
     base, mutable = aliases.bases(graph), aliases.mutable(graph)
     if not mutable.isdisjoint(graph.inputs):  # Any two inputs may share memory.

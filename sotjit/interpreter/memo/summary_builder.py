@@ -91,6 +91,7 @@ class SummaryBuilder:
         for made, operands, results, depth in ops:
             _require(all(x in key_builder.numbers for x in operands))
             _require(not any(None in var.meta.shape for var in made.node.outputs if var))
+            _require(not made.node.defines)
             where = made.node.filename, made.node.lineno
             numbers = [key_builder.numbers[x] for x in operands]
             summary.operations.append(

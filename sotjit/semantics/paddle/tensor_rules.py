@@ -111,7 +111,8 @@ def getter(name: str) -> Any:
 
 @getter("shape")
 def shape(t: Tracer, tensor: Tensor) -> Sequence:
-    unknown = Opaque(int, t.origin(), graph_breaks.DATA_SIZE) if None in tensor.shape else NONE
+    reason = t.heap.shapes.reason_for_size
+    unknown = Opaque(int, t.origin(), reason) if None in tensor.shape else NONE
     items = (unknown if size is None else t.heap.number(size) for size in tensor.shape)
     return Sequence(t.heap, Shape, items)
 
@@ -221,7 +222,7 @@ class ElementCount(Constant):
 @rule(MEMBERS["size"].fget)
 def size(t: Tracer, tensor: Tensor) -> Value:
     if None in tensor.shape:
-        raise Break(graph_breaks.DATA_SIZE)
+        raise t.heap.shapes.needs_data()
     return t.heap.number(product(tensor.shape)) if TensorSize is int else ElementCount(t, tensor)
 
 

@@ -27,7 +27,7 @@ def _operand_and_real(t: Tracer, value: Value) -> tuple[SourceOperand, Any]:
     Its value gets no guard. It breaks the graph unless its hash and equality are built in.
     """
     if isinstance(value, Constant) and type(value.real) is value.cls:
-        return value.source or (value.real if value.sym is None else value.sym), value.real
+        return value.source or (value.real if value.sym is None else value.part()), value.real
     if isinstance(value, Sequence) and value.cls is tuple:
         operands, reals = _operands_and_reals(t, value.forced())
         return Collection(tuple, operands), reals

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import builtins
 import cmath
+import functools
 import math
 import operator
 import os
 import re
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import paddle
@@ -27,7 +28,7 @@ from sotjit.semantics.python.deferred_calls import defer
 from sotjit.semantics.tracer import Tracer
 from sotjit.values.base import Constant, Value
 from sotjit.values.containers import Sequence, Slice
-from sotjit.values.deferred import deferred_in
+from sotjit.values.deferred import DeferredSize, deferred_in
 from sotjit.values.immutables import is_constant
 from sotjit.values.tensors import ConstantArray
 
@@ -81,7 +82,11 @@ def fold(t: Tracer, function: Callable[..., Any], /, *args: Value, **kwargs: Val
     """Trace a pure function by calling it on constants. Any other argument breaks the graph."""
     if "out" in kwargs:
         raise Break(graph_breaks.NUMPY, "out=")
-    if t.heap.items and any(deferred_in([*args, *kwargs.values()])):
+    if t.heap.shapes.data_sizes and any(map(_depends_on_data, args)):
+        if not kwargs and (number := _of_data_sizes(t, function, args)):
+            return number
+        args = tuple(DeferredSize(x) if _is_data_size(x) else x for x in args)
+    if any(deferred_in([*args, *kwargs.values()])):
         return defer(t, function, args, kwargs)
     if (
         not kwargs
@@ -108,6 +113,32 @@ def fold(t: Tracer, function: Callable[..., Any], /, *args: Value, **kwargs: Val
         if result is real and isinstance(arg, ConstantArray):
             return arg
     return t.heap.made(result)
+
+
+def _is_data_size(value: Value) -> TypeGuard[Constant]:
+    return isinstance(value, Constant) and value.depends_on_data
+
+
+def _depends_on_data(value: Any) -> bool:
+    return any(map(_is_data_size, value.forced() if _is_plain_sequence(value) else [value]))
+
+
+def _of_data_sizes(t: Tracer, function: Any, args: Any) -> Value | None:
+    """Arithmetic on numbers that depend on data sizes, as an expression that ops can take."""
+    if function is math.prod and len(args) == 1 and _is_plain_sequence(args[0]):
+        return functools.reduce(functools.partial(fold, t, operator.mul), args[0].forced())
+    if not all(isinstance(x, Constant) and x.cls in (int, float) for x in args):
+        return None
+    if len(args) == 1 and function in (args[0].cls, float):
+        return args[0] if function is args[0].cls else fold(t, operator.mul, *args, Constant(1.0))
+    name = "truediv" if function is operator.truediv else _EXACT_ON_INTS.get(function)
+    is_mixed = name in ("min", "max") and args[0].cls is not args[-1].cls
+    if not name or is_mixed or len(args) != (1 if name == "neg" else 2):
+        return None
+    numbers = [arg.number() for arg in args]
+    if name in ("truediv", "floordiv", "mod") and not t.heap.shapes.holds("ne", numbers[1], 0):
+        raise t.error(ZeroDivisionError)
+    return t.heap.number(sizes.apply(name, *numbers))
 
 
 def _print_options() -> str:

@@ -1,0 +1,60 @@
+"""Counts the failures of a graph's check nodes, and retires a fragment that has too many.
+
+A failed check costs an eager run, and the part of the graph before the check. When failures are
+frequent, the site is translated again, and assumes less of the data size that failed most:
+
+    it was guessed, or nearly always fails    a new symbol, with the next call's value as its hint
+    otherwise, or for the second time         an unknown size, which breaks the graph where Python
+                                              needs it
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from sotjit.graph.sizes import Sym
+from sotjit.guards.checks import Claim
+from sotjit.guards.dynamic_shapes import DISTRUSTED, Shapes
+from sotjit.guards.sources import Call, Name
+
+# A failure adds `_COST` to the debt, and a success pays off 1. So debt grows if more than a quarter
+# of the calls fail.
+_COST, _MOST_DEBT = 3, 24
+_NEARLY_ALWAYS = 0.75
+
+
+class FailedChecks:
+    """The record of one fragment's checks. The fragment adds 1 to `runs` before each graph run."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        self.profile, self.keys, self.guessed = shapes.profile, shapes.data_keys, shapes.guessed
+        self.runs = self.failures = 0
+        self.is_retired = False
+        self._debt = self._last_failure = self._first_in_debt = 0
+        self._recent: Counter[Sym] = Counter()  # The failures since there was no debt.
+
+    def guard(self) -> Claim:
+        source = Call(self._are_rare, label=Name("the sizes that depend on data"))
+        return Claim(source, "are mostly as they were traced", source)
+
+    def _are_rare(self) -> bool:
+        return not self.is_retired
+
+    def count(self, symbol: Sym) -> None:
+        self._debt -= self.runs - self._last_failure - 1
+        if self._debt <= 0:
+            self._debt, self._first_in_debt, self._recent = 0, self.runs, Counter()
+        self._debt, self._last_failure = self._debt + _COST, self.runs
+        self._recent[symbol] += 1
+        self.failures += 1
+        if self._debt >= _MOST_DEBT and not self.is_retired:
+            self._retire()
+
+    def _retire(self) -> None:
+        ((symbol, count),) = self._recent.most_common(1)
+        was_unusual = count >= _NEARLY_ALWAYS * (self.runs - self._first_in_debt + 1)
+        line, key = self.keys[symbol]
+        step = 1 if was_unusual or symbol in self.guessed else DISTRUSTED
+        self.profile[key] = self.profile.get(key, 0) + step
+        self.profile[line] = self.profile.get(line, 0) + 1
+        self.is_retired = True
