@@ -21,6 +21,7 @@ class Assumptions:
     """
 
     defines_sizes = False  # Sizes that depend on data may become symbols.
+    symbols_vary = False  # Each symbol is known or meant to change, so specialising one is futile.
 
     def __init__(self, least_size: int = 2) -> None:
         self.least_size = least_size

@@ -450,13 +450,15 @@ class GraphBuilder:
         """Whether to leave a node's result sizes unknown instead of specialising its symbols.
 
         That is so if all results are scalars, if they can be checked to have their operands' sizes,
-        or if specialising here keeps causing recompiles.
+        or if specialising here would cause recompiles.
         """
         shapes = [leaf.meta.shape for leaf in leaves(observed) if isinstance(leaf, Result)]
         if node.params is not None or node.writes or len(shapes) > 3:
             return False
-        if self.assumptions.defines_sizes and size_definitions.copies_sizes(node, observed):
-            return True
+        if self.assumptions.defines_sizes:
+            is_futile = self.allows_unknown_sizes and self.assumptions.symbols_vary
+            if is_futile or size_definitions.copies_sizes(node, observed):
+                return True
         where = node.filename, node.lineno
         changes = self.allows_unknown_sizes and self.assumptions.keeps_changing(where, str(shapes))
         return changes or not any(shapes)

@@ -49,10 +49,11 @@ OPERATIONS: dict[str, tuple[Callable[..., Any], str]] = {
     "min": (min, "min({}, {})"),
     "max": (max, "max({}, {})"),
     "int": (int, "int({})"),
+    "sqrt": (math.sqrt, "sqrt({})"),
 }
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _OPPOSITES = dict(zip(COMPARISONS, ("ne", "eq", "ge", "gt", "le", "lt")))
-NAMESPACE = {"inf": math.inf, "nan": math.nan}  # What `Sym.text` refers to.
+NAMESPACE = {"inf": math.inf, "nan": math.nan, "sqrt": math.sqrt}  # What `Sym.text` refers to.
 
 
 class Sym:

@@ -71,6 +71,7 @@ class Shapes(Assumptions):
         self.may_go_dynamic = options.is_native and options.dynamic is None and not self.all_dynamic
         self.has_static_input = False  # Some passed size is fixed.
         self.defines_sizes = not callable(options.backend)
+        self.symbols_vary = not self.all_dynamic
         # For each data size, the profile's keys for its line and for itself.
         self.data_keys: dict[Sym, tuple[Hashable, Hashable]] = {}
         self.guessed: set[Sym] = set()

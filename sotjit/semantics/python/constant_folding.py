@@ -62,6 +62,10 @@ _EXACT_ON_INTS = {
     sizes.OPERATIONS[name][0]: name
     for name in ("add", "sub", "mul", "neg", "floordiv", "mod", "min", "max", *sizes.COMPARISONS)
 }
+_SAME_FOR_ALL_INTS = (
+    *(getattr(module, name) for module in (math, np) for name in ("isfinite", "isinf", "isnan")),
+    np.isscalar,
+)
 
 
 def is_pure(function: Any, args: list[Value]) -> bool:
@@ -129,8 +133,12 @@ def _of_data_sizes(t: Tracer, function: Any, args: Any) -> Value | None:
         return functools.reduce(functools.partial(fold, t, operator.mul), args[0].forced())
     if not all(isinstance(x, Constant) and x.cls in (int, float) for x in args):
         return None
-    if len(args) == 1 and function in (args[0].cls, float):
-        return args[0] if function is args[0].cls else fold(t, operator.mul, *args, Constant(1.0))
+    if len(args) == 1 and function is not operator.neg:
+        return _of_one_data_size(t, function, args[0])
+    if function is operator.pow and args[0].cls is int and args[1].cls is float:
+        base, exponent = args[0].number(), args[1].python()
+        is_real = abs(exponent) <= 4 and t.heap.shapes.holds("gt", base, 0)
+        return t.heap.number(sizes.apply("pow", base, exponent)) if is_real else None
     name = "truediv" if function is operator.truediv else _EXACT_ON_INTS.get(function)
     is_mixed = name in ("min", "max") and args[0].cls is not args[-1].cls
     if not name or is_mixed or len(args) != (1 if name == "neg" else 2):
@@ -139,6 +147,21 @@ def _of_data_sizes(t: Tracer, function: Any, args: Any) -> Value | None:
     if name in ("truediv", "floordiv", "mod") and not t.heap.shapes.holds("ne", numbers[1], 0):
         raise t.error(ZeroDivisionError)
     return t.heap.number(sizes.apply(name, *numbers))
+
+
+def _of_one_data_size(t: Tracer, function: Any, value: Constant) -> Value | None:
+    number = value.number()
+    if function is value.cls:
+        return value
+    if function is int:
+        return t.heap.number(sizes.apply("int", number))
+    if value.cls is not int:
+        return None
+    if function is float:
+        return t.heap.number(sizes.apply("mul", number, 1.0))
+    if function is math.sqrt and t.heap.shapes.holds("ge", number, 0):
+        return t.heap.number(sizes.apply("sqrt", number))
+    return t.heap.made(function(value.real)) if function in _SAME_FOR_ALL_INTS else None
 
 
 def _print_options() -> str:
