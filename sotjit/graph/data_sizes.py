@@ -14,7 +14,7 @@ check and the node that it follows, so a rollback for that node also serves for 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import paddle
 
@@ -69,6 +69,7 @@ def with_checks(
         yield node
         for symbol, _, _ in node.defines:
             yield from (check_node(each, symbol, node) for each in checks.get(symbol, ()))
+        for symbol, _, _ in node.defines:
             if symbol in values:
                 yield value_node(symbol, values[symbol], node)
 

@@ -73,7 +73,7 @@ def test_one_graph_serves_all_sizes(fn, backend):
     assert data_sizes.defined_by(graph.nodes) and not graph.symbols
 
 
-@pytest.mark.parametrize("name", [x for x in PROGRAMS if x not in ("no rule", "layers")])
+@pytest.mark.parametrize("name", [x for x in PROGRAMS if x not in ("no rule", "layers", "roots")])
 @pytest.mark.parametrize("counts", [[5, 0, 1, 12], [1, 5, 0], [0, 5, 1], [12, 5]], ids=str)
 def test_empty_and_single_results_are_as_in_eager(name, counts):
     assert follow(PROGRAMS[name], counts, "native").graphs

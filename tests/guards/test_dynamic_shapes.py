@@ -142,13 +142,13 @@ def test_a_branch_on_a_size_becomes_a_guard():
 
 
 def test_a_size_that_depends_on_data_breaks_only_where_python_needs_it():
-    report = sotjit.explain(lambda x: (x[x > 0] * 2).shape[0], vec())
-    assert report.result == 2 and "depends on a tensor's data" in report.breaks[0].reason
+    report = sotjit.explain(lambda x: [0] * (x[x > 0] * 2).shape[0], vec())
+    assert report.result == [0, 0] and "depends on a tensor's data" in report.breaks[0].reason
 
 
 @pytest.mark.parametrize(
     ("op", "translations"),
-    [(paddle.var, 2), (lambda x: x.clone().zero_(), 2), (lambda x: paddle.diag(x) * 2, 4)],
+    [(paddle.var, 2), (lambda x: x.clone().zero_(), 2), (lambda x: paddle.diag(x) * 2, 2)],
 )
 def test_an_op_without_a_shape_rule_stops_being_specialised(op, translations):
     sotjit.reset()

@@ -48,8 +48,9 @@ def _part(graph: Graph, nodes: list[Node], wanted: set[Var]) -> Graph:
 def _chosen(graph: Graph) -> set[Node]:
     """Return the nodes to run in programs. A view stays eager if its aliasing could be seen."""
     # A program has fixed sizes, and a data size changes with each call.
-    varying = data_sizes.users_of(data_sizes.defined_by(graph.nodes), graph.nodes)
-    candidates = [x for x in joinable(graph.nodes) if _is_pure(x) and x not in varying]
+    varying = data_sizes.defined_by(graph.nodes)
+    pure = filter(_is_pure, joinable(graph.nodes))
+    candidates = [x for x in pure if varying.isdisjoint(data_sizes.symbols_of(x))]
     chosen = statically(lambda: {node for node in candidates if _builds(graph, node)})
     base, mutable = aliases.bases(graph), aliases.mutable(graph)
     if not mutable.isdisjoint(graph.inputs):  # Any two inputs may share memory.
