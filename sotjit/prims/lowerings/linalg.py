@@ -1,4 +1,4 @@
-"""Lowerings of matrix factorisations and solvers, for matrices of at most `LARGEST_ORDER` rows."""
+"""Lowerings of factorisations and solvers for small matrices, and for batches of them."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import NamedTuple
 from sotjit.graph import sizes
 from sotjit.graph.dtypes import FLOATS
 from sotjit.graph.ir import Meta
+from sotjit.graph.sizes import Size
 from sotjit.prims import autodiff
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
@@ -16,8 +17,10 @@ from sotjit.prims.lowerings.movement import triangle
 from sotjit.prims.lowerings.registry import lowers
 from sotjit.prims.primitives import Kind, Primitive
 
-# The kernels do not block for the cache, so above these orders Paddle's own are faster.
-LARGEST_ORDER = {"cholesky": 4096, "substitute": 4096, "solve": 4096, "determinant": 4096}
+# The kernels do not block for the cache, so Paddle's are faster for larger matrices. By primitive:
+# the largest order with a few right-hand sides or none, and that with many. See docs/ops.md.
+_LARGEST_ORDERS = {"cholesky": (1024, 0), "substitute": (1024, 512), "solve": (512, 128)}
+_FEW_SIDES = 32
 
 
 class Triangle(NamedTuple):
@@ -45,8 +48,9 @@ DETERMINANT = Primitive(
 )
 
 
-def _require_small(prim: Primitive, x: Expr) -> None:
-    p.require(sizes.hint(x.shape[-1]) <= LARGEST_ORDER[prim.name])
+def _require_small(prim: Primitive, x: Expr, sides: Size = 0) -> None:
+    has_many = sizes.hint(sides) > _FEW_SIDES
+    p.require(sizes.hint(x.shape[-1]) <= _LARGEST_ORDERS[prim.name][has_many])
 
 
 def _system(prim: Primitive, a: Expr, b: Expr, attrs: Triangle | None = None) -> Expr:
@@ -105,7 +109,7 @@ def cholesky(x: Expr, upper: bool) -> Expr:
 
 @lowers("triangular_solve", FLOATS)
 def triangular_solve(x: Expr, y: Expr, upper: bool, transpose: bool, unit_diagonal: bool) -> Expr:
-    _require_small(SUBSTITUTE, x)
+    _require_small(SUBSTITUTE, x, y.shape[-1])
     matrix = p.transposed(x) if transpose else x
     return _system(SUBSTITUTE, matrix, y, Triangle(upper != transpose, unit_diagonal))
 
@@ -113,7 +117,7 @@ def triangular_solve(x: Expr, y: Expr, upper: bool, transpose: bool, unit_diagon
 @lowers("cholesky_solve", FLOATS)
 def cholesky_solve(x: Expr, factor: Expr, upper: bool) -> Expr:
     """Lower `cholesky_solve`. As in Paddle, the gradient reads both halves of the factor."""
-    _require_small(SUBSTITUTE, factor)
+    _require_small(SUBSTITUTE, factor, x.shape[-1])
     batch = p.broadcast_shapes(x.shape[:-2], factor.shape[:-2])
     x, factor = (p.broadcast(each, batch + each.shape[-2:]) for each in (x, factor))
     lower = p.transposed(factor) if upper else factor
@@ -136,14 +140,15 @@ def _unless_singular(solution: Expr) -> Expr:
 
 @lowers("solve", FLOATS)
 def solve(x: Expr, y: Expr, out: Meta) -> Expr:
-    _require_small(SOLVE, x)
-    is_vector = len(out.shape) < max(x.rank, y.rank)
-    return _unless_singular(_system(SOLVE, x, p.reshape(y, (*y.shape, 1)) if is_vector else y))
+    if len(out.shape) < max(x.rank, y.rank):
+        y = p.reshape(y, (*y.shape, 1))
+    _require_small(SOLVE, x, y.shape[-1])
+    return _unless_singular(_system(SOLVE, x, y))
 
 
 @lowers("inverse", FLOATS)
 def inverse(x: Expr) -> Expr:
-    _require_small(SOLVE, x)
+    _require_small(SOLVE, x, x.shape[-1])
     result = _system(SOLVE, x, _identity(x))
     gradient = lambda g: [-p.matmul(p.transposed(result), p.matmul(g, p.transposed(result)))]
     return _unless_singular(p.custom(result, [x], gradient))
@@ -161,7 +166,7 @@ def matrix_power(x: Expr, n: int) -> Expr:
 
 
 def _determinant(x: Expr) -> Expr:
-    _require_small(DETERMINANT, x)
+    _require_small(SOLVE, x, x.shape[-1] if x.tracked else 0)  # The gradient takes the inverse.
     return Expr(DETERMINANT, (x,), (*x.shape[:-2], 1, 1), x.dtype)
 
 

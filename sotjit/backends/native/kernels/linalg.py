@@ -151,9 +151,13 @@ def factorise(f: KernelBuilder) -> None:
             pivot = u.at(row, row)[0]
             root = (pivot > 0).select(pivot.intrinsic("sqrt"), math.nan)
             _divide(f, u.at(row, first), width, root)
-            u.at(row, row)[0] = root
-            for column in f.range(0, row):
-                u.at(row, column)[0] = 0
+            is_left = f.first_lanes(row - first, f.lanes)
+            head = f.first_lanes(row - first + 1, f.lanes).select(
+                root, u.at(row, first).load(f.lanes)
+            )
+            u.at(row, first).store(is_left.select(0, head))
+            for column in f.range(0, first, f.lanes):
+                u.at(row, column).store(f.constant(f.vector_type, 0))
         _store(f, u, out, order)
 
 
