@@ -158,13 +158,14 @@ def rebuilt(value: Expr, args: Sequence[Expr]) -> Expr:
 # Leaves
 
 
-def parameter(shape: ExprShape, dtype: str, tracked: bool = False) -> Expr:
-    """A new input: a contiguous tensor that is passed at run time.
+def as_stored(shape: ExprShape, dtype: str) -> tuple[ExprShape, str]:
+    """The shape and dtype of a tensor's value. A complex tensor is floats with a last axis of 2."""
+    return ((*shape, 2), real_of(dtype)) if dtype in COMPLEX else (shape, dtype)
 
-    Here and in `const`, a complex dtype gives floats with a last axis of 2.
-    """
-    if dtype in COMPLEX:
-        shape, dtype = (*shape, 2), real_of(dtype)
+
+def parameter(shape: ExprShape, dtype: str, tracked: bool = False) -> Expr:
+    """A new input: a contiguous tensor that is passed at run time."""
+    shape, dtype = as_stored(shape, dtype)
     value = Expr(prims.INPUT, (), shape, dtype)
     value.tracked = tracked and dtype in FLOATS
     return value

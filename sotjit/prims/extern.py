@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 from sotjit.graph.dtypes import FLOATS, STORED
 from sotjit.prims import autodiff
+from sotjit.prims import build as p
 from sotjit.prims.attributes import ResultNumber
 from sotjit.prims.build import Expr, ExprShape
 from sotjit.prims.primitives import Kind, Primitive
@@ -48,6 +49,7 @@ def call(attrs: CallOfNode | Pullback, args: Sequence[Expr]) -> Expr:
 
 def result(of: Expr, number: int, shape: ExprShape, dtype: str, operands: Sequence[Expr]) -> Expr:
     """A tensor that an extern call returns. Its gradient flows to the tracked `operands`."""
+    shape, dtype = p.as_stored(shape, dtype)
     value = Expr(EXTERN_RESULT, [of], shape, dtype, ResultNumber(number))
     if not any(x.tracked for x in operands):
         return value

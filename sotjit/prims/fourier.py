@@ -18,7 +18,7 @@ from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Transform
 from sotjit.prims.build import Expr
-from sotjit.prims.slicing import Span
+from sotjit.prims.slicing import Span, sliced
 
 
 def dft(x: Expr, transform: Transform, planes: int, count: Size) -> Expr:
@@ -54,9 +54,18 @@ def as_product(
     axis, depth = transform.axis, x.shape[transform.axis] * x.shape[0]
     others = [k for k in range(1, x.rank) if k != axis]
     batch, count = [x.shape[k] for k in others], sum(span.length for span in wanted)
-    rows = p.reshape(p.permute(x, [*others, axis, 0]), (*(batch or [1]), depth))
+    # After another product, the planes mostly lie just inside the positions, and need no copy.
+    is_interleaved = p.viewed(x).prim is prims.MATMUL
+    if is_interleaved:
+        rows = p.permute(x, [*others, axis, 0])
+    else:
+        rest = [Span(0, n) for n in x.shape[1:]]
+        each = (sliced(x, [Span(k, 1), *rest]) for k in range(hint(x.shape[0])))
+        rows = p.concat([p.permute(plane, [*others, 0, axis]) for plane in each], -2)
     build = _constant_matrix if _is_fixed(transform, [*given, *wanted]) else _computed_matrix
     matrix = build(transform, given, x.shape[0], wanted, planes, x.dtype)
+    matrix = matrix if is_interleaved else p.permute(matrix, (1, 0, 2, 3))
+    rows = p.reshape(rows, (*(batch or [1]), depth))
     product = p.matmul(rows, p.reshape(matrix, (depth, planes * count)))
     return p.move_axis(p.move_axis(p.reshape(product, (*batch, planes, count)), -2, 0), -1, axis)
 

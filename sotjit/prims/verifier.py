@@ -78,8 +78,8 @@ def _faults(computation: Computation) -> Iterator[str]:
 
 
 def _mismatch(value: Expr, var: Var) -> Iterator[str]:
-    like = p.parameter(var.meta.shape, var.meta.dtype)
-    if (value.dtype, _sizes(value.shape)) != (like.dtype, _sizes(like.shape)):
+    shape, dtype = p.as_stored(var.meta.shape, var.meta.dtype)
+    if (value.dtype, _sizes(value.shape)) != (dtype, _sizes(shape)):
         yield f"{value} does not fit {var}: {var.meta}"
 
 

@@ -135,3 +135,25 @@ def test_a_complex_product_has_its_true_second_gradient():
     found = [each.item() for each in (first, by_z, by_x)]
     np.testing.assert_allclose(found, [(2 - 4j) * x.item(), (2 + 6j) * x.item(), 14], 1e-6)
     assert sotjit.stats().eager_ops == 0
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("sizes", [(5, 3, 7, 19), (2, 300, 2, 8), (8, 4, 4, 32)])
+def test_a_product_with_a_trailing_batch_is_not_transposed(sizes, dtype):
+    (b, i, o, x), mix = sizes, lambda u, w: paddle.einsum("bix,oix->box", u, w)
+    inputs = tensor(b, i, x, dtype=dtype), tensor(o, i, x, dtype=dtype)
+    assert "lanewise_matmul" in compare(with_gradients(mix), inputs)
+
+
+def test_a_complex_op_with_no_lowering_leaves_the_backward_pass_native():
+    def step(x, z):
+        y = fft.irfft(paddle.tanh(fft.rfft(x * 0.01) * z) + paddle.sinh(z))  # 1031 is a prime.
+        return paddle.grad(y.square().sum(), [x, z])
+
+    z = paddle.as_complex(tensor(516, 2).detach() * 0.1)
+    z.stop_gradient, x = False, tensor(2, 1031)
+    with sotjit.record() as report:
+        found = sotjit.symbolic_translate(step)(x, z)
+    for ours, theirs in zip(found, step(x, z)):
+        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), 1e-4, 1e-7)
+    assert "gradients" in {node.name for node in report.fragments[0].kernels()}

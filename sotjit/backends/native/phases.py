@@ -33,6 +33,7 @@ from sotjit.backends.native.schedule.layout import Access
 from sotjit.backends.native.target import Target
 from sotjit.backends.native.unlinked import UnlinkedGraph
 from sotjit.graph import subgraphs, tapes
+from sotjit.graph.dtypes import COMPLEX
 from sotjit.graph.ir import Graph, Meta, Node, Var
 from sotjit.paddle_compat.ops import c_ops
 from sotjit.prims import build as p
@@ -217,7 +218,7 @@ class _PhaseBuilder:
         is_pullback = isinstance(call.attrs, Pullback)
         operands = [*self.tapes[call.args[0]].operands] if is_pullback else []
         for x in arguments:
-            operands.append(var := fresh.get(x) or self.tensors[x])
+            operands.append(var := self._as_pairs(fresh.get(x) or self.tensors[x]))
             if len(operands) - 1 in self.differentiated.get(call, ()):
                 operands[-1] = self._var(var.meta._replace(stop_gradient=False))
                 self._add("new_leaf", tapes.new_leaf, (var, False), operands[-1])
@@ -228,10 +229,29 @@ class _PhaseBuilder:
         position = call.attrs_as(CallOfNode).position
         node = self.graph.nodes[position]
         results = [var and self._var(var.meta) for var in node.outputs]
-        self.positions[self._add("extern", None, operands, *results)] = position
+        given = [*map(self._as_complex, operands, dict.fromkeys(node.inputs))]
+        self.positions[self._add("extern", None, given, *results)] = position
+        results = [var and self._as_pairs(var) for var in results]
         self.symbols += [x.symbol for x in node.defines if x.symbol not in self.symbols]
         self._store(call, results, may_alias=node.views)
         return results
+
+    def _as_pairs(self, var: Var) -> Var:
+        """A real view of a complex tensor, which is how primitives see it. Any other stays."""
+        if var.meta.dtype not in COMPLEX:
+            return var
+        pairs = self._var(
+            Meta(*p.as_stored(var.meta.shape, var.meta.dtype), var.meta.stop_gradient)
+        )
+        self._add("as_real", c_ops.as_real, [var], pairs)
+        return pairs
+
+    def _as_complex(self, var: Var, operand: Var) -> Var:
+        """Undo `_as_pairs` if `var` stands for a complex operand."""
+        if operand.meta.dtype not in COMPLEX:
+            return var
+        self._add("as_complex", _complex_of_pairs, [var], view := self._var(operand.meta))
+        return view
 
     def _add_pullback(self, call: Expr, operands: list[Var]) -> list[Var | None]:
         wanted = [k for k in range(len(operands) - 1) if self._is_needed(call, k)]
@@ -262,6 +282,10 @@ def _tensor_arguments(call: Expr) -> Sequence[Expr]:
 
 def _owns_memory(value: Expr) -> bool:
     return value.kind not in (Kind.DATA, Kind.FORMULA, Kind.VIEW, Kind.CHECK, Kind.EXTERN)
+
+
+def _complex_of_pairs(pairs: paddle.Tensor) -> paddle.Tensor:
+    return c_ops.as_complex(pairs if pairs.is_contiguous() else c_ops.assign(pairs))
 
 
 def _copy(tensor: paddle.Tensor) -> paddle.Tensor:

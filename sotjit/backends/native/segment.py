@@ -101,10 +101,10 @@ def _load(
 
 
 def _with_complex_results(
-    forward: Callable[[], Callable[..., Any]], paired: Sequence[int]
+    loader: Callable[..., Callable[..., Any]], paired: Sequence[int], *given: object
 ) -> Callable[..., Any]:
     """Load a function, and view its `paired` results, which are pairs of floats, as complex."""
-    run = forward()
+    run = loader(*given)
 
     def call(*args: Any) -> Any:
         results = run(*args)

@@ -11,6 +11,7 @@ from sotjit.graph.ir import Meta
 from sotjit.graph.ops.products import subscripts
 from sotjit.graph.sizes import Size
 from sotjit.prims import build as p
+from sotjit.prims import lanewise
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Conv, Pool, PoolKind, WindowShape
 from sotjit.prims.build import Expr, ExprShape
@@ -179,6 +180,18 @@ def _contracted(x: Expr, left: str, y: Expr, right: str, result: str) -> tuple[E
     batch = [letter for letter in result if letter in left and letter in right]
     inner = [letter for letter in left if letter not in result]
     rows, columns = ([a for a in result if a in own and a not in batch] for own in (left, right))
+
+    def grouped(x: Expr, letters: str, *groups: list[str]) -> Expr:
+        x = p.permute(x, [letters.index(a) for group in groups for a in group])
+        return p.reshape(x, [math.prod(lengths[a] for a in group) for group in groups])
+
+    is_last = left.endswith("".join(batch)) and right.endswith("".join(batch))
+    count = sizes.hint(math.prod(lengths[a] for a in batch))
+    if is_last and count >= lanewise.LEAST_BATCH and rows and inner and columns:
+        # The copies make strided operands dense once, for the gradients too.
+        a, b = grouped(x, left, rows, inner, batch), grouped(y, right, inner, columns, batch)
+        made = "".join(rows + columns + batch)
+        return p.reshape(lanewise.matmul(p.copy(a), p.copy(b)), [lengths[k] for k in made]), made
 
     def matrices(x: Expr, letters: str, *groups: list[str]) -> Expr:
         x = p.permute(x, [letters.index(a) for a in batch + groups[0] + groups[1]])

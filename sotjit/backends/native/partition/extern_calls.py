@@ -16,7 +16,7 @@ from collections.abc import Container, Iterator
 
 from sotjit.backends.native.partition.plain import is_plain
 from sotjit.graph import data_sizes, tapes
-from sotjit.graph.dtypes import FLOATS, STORED
+from sotjit.graph.dtypes import COMPLEX, FLOATS, STORED, real_of
 from sotjit.graph.ir import Graph, Node, Var
 from sotjit.graph.sizes import Sym
 from sotjit.prims import build as p
@@ -54,12 +54,12 @@ def can_call(node: Node, used: Container[Var]) -> bool:
         return False
     if node.random and node.marks.recomputed is not None:
         return False
-    if not all(is_plain(var, STORED) for var in (*node.inputs, *results)):
+    if not all(is_plain(var, (*STORED, *COMPLEX)) for var in (*node.inputs, *results)):
         return False
     operands = tapes.differentiable_inputs(node)
     tracked = [var for var in results if not var.meta.stop_gradient]
     return not tracked or (
-        bool(operands) and all(var.meta.dtype in FLOATS for var in (*operands, *tracked))
+        bool(operands) and all(real_of(var.meta.dtype) in FLOATS for var in (*operands, *tracked))
     )
 
 
@@ -69,7 +69,7 @@ def lowering(node: Node, position: int) -> Lowering:
     inputs = {x: p.parameter(x.meta.shape, x.meta.dtype, x in differentiable) for x in node.inputs}
     call = extern.call(extern.CallOfNode(position), [*inputs.values()])
     operands = [
-        x if var in differentiable or var.meta.dtype not in FLOATS else _detached(x)
+        x if var in differentiable or x.dtype not in FLOATS else _detached(x)
         for var, x in inputs.items()
     ]
     made = {
