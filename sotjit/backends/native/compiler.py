@@ -85,7 +85,7 @@ def compile_unlinked(
     graph: Graph, options: config.Options, eager_nodes: Container[Node] = ()
 ) -> CompiledParts:
     """Partition a graph and compile its segments."""
-    core, afterwards, outputs = output_aliases.split(graph)
+    core, afterwards, outputs, copies = output_aliases.split(graph)
     freed = tapes.freed_results(graph.nodes)
     freed = {new for old, new in zip(graph.outputs, outputs) if old in freed}
     made = {var for node in core for var in node.outputs}
@@ -94,7 +94,7 @@ def compile_unlinked(
     originals = {node: core[source] for node, source in _prepared(graph).items()}
     graph = dataclasses.replace(graph, nodes=list(originals))
     fingerprints = {node: fingerprint_of(node) for node in graph.nodes}
-    partition = segments.plan(graph, options.precision, fingerprints, eager_nodes)
+    partition = segments.plan(graph, options.precision, fingerprints, eager_nodes, copies)
     compiler = _Compiler(graph, options, fingerprints, partition.lowered, partition.externs)
     pieces = [
         x

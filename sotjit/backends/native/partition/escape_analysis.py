@@ -15,7 +15,7 @@ saves, and through an alias that is read after a write.
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Set
 
 from sotjit.graph import aliases, subgraphs, tapes
 from sotjit.graph.aliases import AliasSet
@@ -44,9 +44,13 @@ class _LiveRanges:
         return self.made.get(var, -1) < self.position[node] < self.read.get(var, -1)
 
 
-def escaping_nodes(graph: Graph, native: Container[Node]) -> Iterator[Node]:
-    """Yield the views and writes that must run eagerly, given the nodes that could be `native`."""
-    inputs, outputs, alias_sets = set(graph.inputs), set(graph.outputs), aliases.alias_sets(graph)
+def escaping_nodes(graph: Graph, native: Container[Node], copies: Set[Var]) -> Iterator[Node]:
+    """Yield the views and writes that must run eagerly, given the nodes that could be `native`.
+
+    The outputs in `copies` may be returned as copies, though they are views.
+    """
+    inputs, outputs = set(graph.inputs), set(graph.outputs) - copies
+    alias_sets = aliases.alias_sets(graph)
     lives, freed = _LiveRanges(graph), tapes.freed_results(graph.nodes)
     saved = {
         alias_sets[x]

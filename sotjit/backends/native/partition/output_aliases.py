@@ -10,19 +10,23 @@ real one is made after the step:
     return u, g                            u_out = y[:, 0]              eager, afterwards
                                            return u_out, g
 
-This is done only if no later backward pass can start from the outputs, so that a returned view
-needs no history.
+If a later backward pass could start from `u`, its history must stay. Then the native copy is
+returned, and takes the memory of `u_out`. Leaves are moved only if no output has a history.
 """
 
 from __future__ import annotations
 
+from collections.abc import Set
 from dataclasses import replace
 from typing import NamedTuple
+
+import paddle
 
 from sotjit.backends.native.partition.functionalize import NEW_LEAF
 from sotjit.graph import aliases, subgraphs, tapes
 from sotjit.graph.ir import Graph, Node, Var
 from sotjit.graph.schema import View, Writes
+from sotjit.paddle_compat.tensors import share_data_to
 
 
 class SplitGraph(NamedTuple):
@@ -31,23 +35,32 @@ class SplitGraph(NamedTuple):
     core: dict[Node, Node]  # Each node, with the original that it stands for.
     afterwards: list[Node]
     outputs: list[Var]  # In place of the original graph's.
+    copies: Set[Var] = frozenset()  # Views that the core may return as copies.
 
 
 def split(graph: Graph) -> SplitGraph:
     """Take the returned views and the flags of returned leaves out of a graph that trains."""
-    if not any(map(tapes.is_gradients, graph.nodes)) or tapes.has_live_outputs(graph):
+    if not any(map(tapes.is_gradients, graph.nodes)):
         return SplitGraph({node: node for node in graph.nodes}, [], graph.outputs)
     alias_sets, inputs = aliases.alias_sets(graph), set(graph.inputs)
-    flags = [node for node in graph.nodes if _makes_visible_leaf(node, graph, alias_sets)]
+    is_closed = not tapes.has_live_outputs(graph)
+    flags = [x for x in graph.nodes if is_closed and _makes_visible_leaf(x, graph, alias_sets)]
+    live = {x for x in graph.outputs if not (is_closed or x.meta.stop_gradient)}
+    live -= tapes.freed_results(graph.nodes).union(graph.numbers)
+    # A view of an input is saved for the backward pass as the input itself, which may be updated.
+    movable = [x for x in graph.outputs if is_closed or alias_sets[x].base not in inputs]
     # What each tensor of the core is called afterwards. There, a leaf is the tensor it was made of.
     names = {leaf: node.writes[0] for node in flags for leaf in node.outputs if leaf}
     afterwards = []
-    for node in _returned_views(graph, alias_sets, inputs, set(flags)):
+    for node in _views_behind(movable, graph, alias_sets, set(flags)):
         views = tuple(var and _untracked(var) for var in node.outputs)
         afterwards.append(
             replace(subgraphs.renamed(node, names), outputs=views, grad_enabled=False)
         )
         names |= {old: new for old, new in zip(node.outputs, views) if old and new}
+    copies = [var for var in graph.outputs if var in live and var in names]
+    for var in copies:
+        afterwards.append(Node("share_data", _share_data, (names.pop(var), var), {}, None, ()))
     core = {node: node for node in graph.nodes}
     for node in flags:
         (leaf,) = filter(None, node.outputs)
@@ -55,7 +68,11 @@ def split(graph: Graph) -> SplitGraph:
         afterwards.append(replace(node, outputs=(names[leaf],)))
         core[node] = replace(node, name="new_leaf", target=tapes.new_leaf, op=NEW_LEAF, writes=())
     outputs = [var if var in graph.numbers else names.get(var, var) for var in graph.outputs]
-    return SplitGraph({new: old for old, new in core.items()}, afterwards, outputs)
+    return SplitGraph({new: old for old, new in core.items()}, afterwards, outputs, set(copies))
+
+
+def _share_data(view: paddle.Tensor, copy: paddle.Tensor) -> None:
+    share_data_to(view, copy)
 
 
 def _untracked(var: Var) -> Var:
@@ -72,12 +89,12 @@ def _makes_visible_leaf(node: Node, graph: Graph, alias_sets: aliases.AliasSets)
     return is_visible and is_only_write and x.meta.stop_gradient and not leaf.meta.stop_gradient
 
 
-def _returned_views(
-    graph: Graph, alias_sets: aliases.AliasSets, inputs: set[Var], flags: set[Node]
+def _views_behind(
+    outputs: list[Var], graph: Graph, alias_sets: aliases.AliasSets, flags: set[Node]
 ) -> list[Node]:
-    """The view nodes that lead to outputs, where making them later gives the same views."""
-    found = set[Node]()
-    for var in set(graph.outputs).difference(graph.numbers):
+    """The view nodes that lead to these outputs, where making them later gives the same views."""
+    found, inputs = set[Node](), set(graph.inputs)
+    for var in set(outputs).difference(graph.numbers):
         alias_set = alias_sets[var]
         path = subgraphs.leading_to(alias_set.views, [var])
         # A view that may be a copy would have the contents that an input has after the step.

@@ -15,7 +15,7 @@ its writes, random draws or errors must stay in order, or if moving it would hol
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Hashable, Iterator, Mapping
+from collections.abc import Collection, Container, Hashable, Iterator, Mapping, Set
 from typing import NamedTuple, TypeAlias
 
 from sotjit.backends.joinable import joinable
@@ -96,23 +96,28 @@ class Partition(NamedTuple):
 
 
 def plan(
-    graph: Graph, mode: str, fingerprints: Mapping[Node, Fingerprint], eager: Container[Node] = ()
+    graph: Graph,
+    mode: str,
+    fingerprints: Mapping[Node, Fingerprint],
+    eager: Container[Node],
+    copies: Set[Var],
 ) -> Partition:
     """Partition a graph, and choose its backward passes' route from `docs/gradients.md`.
 
-    `mode` is the `precision` option, and the nodes in `eager` stay eager.
+    `mode` is the `precision` option, and the nodes in `eager` stay eager. `copies` is as in
+    `escaping_nodes`.
     """
     lowerer, candidates = _Lowerer(graph, mode, fingerprints), joinable(graph.nodes)
     tried = {node: lowerer.lower(node) for node in candidates if node not in eager}
     lowered = {node: lowering for node, lowering in tried.items() if lowering}
     autograd_nodes = filter(functionalize.is_autograd_node, graph.nodes)
     if own := {x: _placeholder(x) for x in autograd_nodes if all(map(is_plain, x.inputs))}:
-        native, parts = _arranged(graph, lowered | own)
+        native, parts = _arranged(graph, lowered | own, copies)
         if _backward_fits_in_graph(graph, parts):
             return Partition(native, set(), parts, lowered)  # The in-graph route.
         if candidates is graph.nodes and (found := _with_extern_calls(graph, lowered | own)):
             return found
-    native, parts = _arranged(graph, lowered)
+    native, parts = _arranged(graph, lowered, copies)
     return Partition(native, set(), parts, lowered)  # Any `gradients` node is replayed.
 
 
@@ -137,10 +142,10 @@ def _with_extern_calls(graph: Graph, lowered: dict[Node, Lowering]) -> Partition
 
 
 def _arranged(
-    graph: Graph, lowered: dict[Node, Lowering]
+    graph: Graph, lowered: dict[Node, Lowering], copies: Set[Var] = frozenset()
 ) -> tuple[dict[Node, Lowering], list[NodeOrSegment]]:
     """Drop the lowered nodes whose aliasing would be visible, and form segments of the rest."""
-    escaping = set(escaping_nodes(graph, lowered))
+    escaping = set(escaping_nodes(graph, lowered, copies))
     saved = saved_tensors.saved_by_live_history(graph)
     while True:
         native = {node: lowering for node, lowering in lowered.items() if node not in escaping}

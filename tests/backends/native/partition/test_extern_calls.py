@@ -158,3 +158,28 @@ def test_returned_views_and_leaves_are_real():
         return checked, model, optimizer
 
     assert "gradients" not in last_eager_nodes(follows(build, eager_ops=None))
+
+
+def test_a_returned_view_with_a_history_is_real_and_keeps_its_gradient():
+    def fields(model, x):
+        y = model(x)
+        u, v, _ = paddle.split(y, 3, axis=1)
+        (slope,) = paddle.grad(u, x, create_graph=True)
+        return y, u, v, slope[:, :1], (slope[:, 1:2] * v + u).square().mean()
+
+    def outcome(function):
+        paddle.seed(0)
+        model, x, seen = perceptron(), data(0, 4, 5), []
+        x.stop_gradient = False
+        y, u, v, column, loss = function(model, x)
+        v.register_hook(lambda g: seen.append(g.numpy()))
+        seen += paddle.grad(loss + column.sum(), [u, y], retain_graph=True)
+        (loss + column.sum()).backward()
+        u.detach().zero_()
+        return [np.asarray(each) for each in (*seen, y, u, x.grad, model[0].weight.grad)]
+
+    with sotjit.record() as report:
+        found = outcome(sotjit.symbolic_translate(fields, backend="native"))
+    for ours, eagers in zip(found, outcome(fields), strict=True):
+        np.testing.assert_allclose(ours, eagers, 1e-4, 1e-6)
+    assert eager_nodes(report) == []
