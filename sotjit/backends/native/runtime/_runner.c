@@ -324,9 +324,9 @@ static PyTypeObject RunnerType = {
 static PyObject *configure(PyObject *module, PyObject *args)
 {
     TensorCalls calls;
-    if (!PyArg_ParseTuple(args, "OOOOOOOOO", &output_maker, &calls.data_ptr, &calls.is_contiguous,
-                          &calls.holder_size, &calls.offset, &calls.share_buffer_to, &calls.copy,
-                          &calls.new_holder, &calls.placeholder) ||
+    if (!PyArg_ParseTuple(args, "OOOOOOOOOO", &output_maker, &calls.data_ptr, &calls.is_contiguous,
+                          &calls.holder_size, &calls.offset, &calls.share_buffer_to,
+                          &calls.element_size, &calls.layout, &calls.new_holder, &calls.placeholder) ||
         configure_inputs(calls) < 0)
         return NULL;
     Py_INCREF(args); /* This keeps the configured functions alive for good. */

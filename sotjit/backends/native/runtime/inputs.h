@@ -9,10 +9,10 @@
 
 #pragma GCC visibility push(hidden)
 
-/* The functions of Paddle that Python configures. The first five are methods of a tensor. */
+/* The functions of Paddle that Python configures. The first six are methods of a tensor. */
 typedef struct {
-    PyObject *data_ptr, *is_contiguous, *holder_size, *offset, *share_buffer_to;
-    PyObject *copy;        /* Returns a contiguous copy of a tensor. */
+    PyObject *data_ptr, *is_contiguous, *holder_size, *offset, *share_buffer_to, *element_size;
+    PyObject *layout;      /* Returns a tensor's shape and strides, as two lists. */
     PyObject *new_holder;  /* Returns a new tensor, to keep another's memory alive. */
     PyObject *placeholder; /* A tensor with next to no memory. */
 } TensorCalls;
@@ -23,7 +23,7 @@ typedef struct {
         double real;
         int64_t whole;
     } scalar;
-    PyObject *copy; /* Of a strided tensor. */
+    PyObject *copy; /* The elements of a strided tensor, as bytes. */
     PyObject *holder;
 } Input;
 

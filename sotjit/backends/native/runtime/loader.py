@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 from array import array
 from collections.abc import Callable
@@ -28,7 +29,8 @@ _runner.configure(
     allocation_bytes,
     byte_offset,
     share_allocation_to,
-    c_ops.assign,
+    paddle.Tensor.element_size,
+    operator.attrgetter("shape", "strides"),
     _new_holder,
     _new_holder(),
 )
