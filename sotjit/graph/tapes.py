@@ -158,6 +158,13 @@ def has_live_outputs(graph: Graph) -> bool:
     return bool(live) and not live.issubset(_new_leaves(graph.nodes))
 
 
+def live_history(graph: Graph) -> set[Node]:
+    """The nodes that a later backward pass from one of the graph's outputs could go through."""
+    freed = freed_results(graph.nodes)
+    live = set(graph.outputs).difference(freed, graph.numbers)
+    return set(history_of(graph.nodes, live, freed))
+
+
 def _new_leaves(nodes: Sequence[Node]) -> Iterator[Var | None]:
     """Yield the leaves that `stop_gradient = False` makes of tensors that never had a history."""
     flagged = set[Var | None]()

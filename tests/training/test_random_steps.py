@@ -16,7 +16,11 @@ from training.mixed_programs import ONCE_DIFFERENTIABLE, TWICE_DIFFERENTIABLE, U
 from sotjit.graph.ops import OPS
 from sotjit.prims.lowerings.registry import RULES
 
-VIEWS = ["{a}.T.T", "{a}.reshape([-1, 2, 2]).flatten(1)", "paddle.split({a}, 2, 1)[1].tile([1, 2])"]
+VIEWS = [
+    "{a}.T.T",
+    "{a}.reshape([-1, 2, 2]).reshape([-1, 4])",
+    "paddle.split({a}, 2, 1)[1].tile([1, 2])",
+]
 
 
 def source(draw):

@@ -35,7 +35,7 @@ def lower_segment(
         x: p.parameter(x.meta.shape, x.meta.dtype, not x.meta.stop_gradient) for x in graph.inputs
     }
     backward = in_graph.InGraphBackward(graph.nodes)
-    # A graph has extern calls only if no later backward pass can start from its outputs.
+    # No later backward pass can go through a segment that has extern calls.
     placement = BoundaryPlacement(replace(graph, outputs=[]) if calls else graph, lowered, backward)
     leaving = precision.leaving_guard(graph.nodes, options.precision)
     work, boundaries = _Inliner(inputs), []

@@ -11,7 +11,7 @@ real one is made after the step:
                                            return u_out, g
 
 If a later backward pass could start from `u`, its history must stay. Then the native copy is
-returned, and takes the memory of `u_out`. Leaves are moved only if no output has a history.
+returned, and takes the memory of `u_out`. A leaf that such a pass would reach is not moved.
 """
 
 from __future__ import annotations
@@ -43,12 +43,15 @@ def split(graph: Graph) -> SplitGraph:
     if not any(map(tapes.is_gradients, graph.nodes)):
         return SplitGraph({node: node for node in graph.nodes}, [], graph.outputs)
     alias_sets, inputs = aliases.alias_sets(graph), set(graph.inputs)
-    is_closed = not tapes.has_live_outputs(graph)
-    flags = [x for x in graph.nodes if is_closed and _makes_visible_leaf(x, graph, alias_sets)]
-    live = {x for x in graph.outputs if not (is_closed or x.meta.stop_gradient)}
-    live -= tapes.freed_results(graph.nodes).union(graph.numbers)
+    history = tapes.live_history(graph)
+    live = {var for node in history for var in (*node.outputs, *tapes.differentiable_inputs(node))}
+    flags = [
+        node
+        for node in graph.nodes
+        if _makes_visible_leaf(node, graph, alias_sets) and node.outputs[0] not in live
+    ]
     # A view of an input is saved for the backward pass as the input itself, which may be updated.
-    movable = [x for x in graph.outputs if is_closed or alias_sets[x].base not in inputs]
+    movable = [x for x in graph.outputs if x not in live or alias_sets[x].base not in inputs]
     # What each tensor of the core is called afterwards. There, a leaf is the tensor it was made of.
     names = {leaf: node.writes[0] for node in flags for leaf in node.outputs if leaf}
     afterwards = []
@@ -58,7 +61,9 @@ def split(graph: Graph) -> SplitGraph:
             replace(subgraphs.renamed(node, names), outputs=views, grad_enabled=False)
         )
         names |= {old: new for old, new in zip(node.outputs, views) if old and new}
-    copies = [var for var in graph.outputs if var in live and var in names]
+    copies = [
+        var for var in graph.outputs if var in live and var in names and var not in graph.numbers
+    ]
     for var in copies:
         afterwards.append(Node("share_data", _share_data, (names.pop(var), var), {}, None, ()))
     core = {node: node for node in graph.nodes}

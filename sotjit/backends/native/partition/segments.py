@@ -115,7 +115,9 @@ def plan(
         native, parts = _arranged(graph, lowered | own, copies)
         if _backward_fits_in_graph(graph, parts):
             return Partition(native, set(), parts, lowered)  # The in-graph route.
-        if candidates is graph.nodes and (found := _with_extern_calls(graph, lowered | own)):
+        if candidates is graph.nodes and (
+            found := _with_extern_calls(graph, lowered | own, copies)
+        ):
             return found
     native, parts = _arranged(graph, lowered, copies)
     return Partition(native, set(), parts, lowered)  # Any `gradients` node is replayed.
@@ -126,15 +128,22 @@ def _placeholder(node: Node) -> Lowering:
     return Lowering(node.inputs, {}, Lambda((), ()))
 
 
-def _with_extern_calls(graph: Graph, lowered: dict[Node, Lowering]) -> Partition | None:
+def _with_extern_calls(
+    graph: Graph, lowered: dict[Node, Lowering], copies: Set[Var]
+) -> Partition | None:
     """The in-graph route, with the eager nodes in its way as extern calls, if that is possible."""
     backward = [node for node in graph.nodes if tapes.is_gradients(node)]
-    if not backward or tapes.has_live_outputs(graph):
+    if not backward:
         return None
     externs, used = set(extern_calls.needed_inside(graph, lowered)), used_in(graph)
     if not (externs and all(extern_calls.can_call(node, used) for node in externs)):
         return None
-    native, parts = _arranged(graph, lowered | {node: _placeholder(node) for node in externs})
+    # Such a segment has no gradient boundaries, so history that outlives the graph must follow it.
+    live, inside = tapes.live_history(graph), {node: _placeholder(node) for node in externs}
+    first_live = next((node for node in graph.nodes if node in live), None)
+    if first_live and graph.nodes.index(first_live) <= graph.nodes.index(backward[-1]):
+        return None
+    native, parts = _arranged(graph, lowered | inside, copies, live)
     segment_of = _segment_numbers(parts)
     is_one = len({segment_of.get(node) for node in (*externs, *backward)}) == 1
     fits = is_one and _backward_fits_in_graph(graph, parts)
@@ -142,14 +151,14 @@ def _with_extern_calls(graph: Graph, lowered: dict[Node, Lowering]) -> Partition
 
 
 def _arranged(
-    graph: Graph, lowered: dict[Node, Lowering], copies: Set[Var] = frozenset()
+    graph: Graph, lowered: dict[Node, Lowering], copies: Set[Var], apart: Set[Node] = frozenset()
 ) -> tuple[dict[Node, Lowering], list[NodeOrSegment]]:
     """Drop the lowered nodes whose aliasing would be visible, and form segments of the rest."""
     escaping = set(escaping_nodes(graph, lowered, copies))
     saved = saved_tensors.saved_by_live_history(graph)
     while True:
         native = {node: lowering for node, lowering in lowered.items() if node not in escaping}
-        parts = list(_segments(graph, native, saved))
+        parts = list(_segments(graph, native, saved, apart))
         if not (views := set(views_saved_elsewhere(graph, _segment_numbers(parts)))):
             return native, parts
         escaping |= views
@@ -189,13 +198,14 @@ def _bytes_or_more(var: Var) -> int:
 
 
 def _segments(
-    graph: Graph, native: Collection[Node], saved: Container[Var]
+    graph: Graph, native: Collection[Node], saved: Container[Var], apart: Container[Node]
 ) -> Iterator[NodeOrSegment]:
     """Yield the eager nodes and the segments, in an order with the same effects as the graph's.
 
     An eager node goes before or after the open segment where it can, and otherwise ends it. Moving
     a node keeps tensors alive for longer, so the segment also ends once those exceed
-    `_MOST_WAITING`. The `saved` tensors do not count, as autograd holds them anyway.
+    `_MOST_WAITING`. The `saved` tensors do not count, as autograd holds them anyway. The nodes in
+    `apart` do not join a segment that has a backward pass.
     """
     waiting = 0  # Bytes.
     alias_sets = aliases.alias_sets(graph)
@@ -229,6 +239,8 @@ def _segments(
             waits = waits or barrier
         elif not node.op.has_results:
             waits = bool(after)
+        elif node in apart:
+            waits = waits or any(map(tapes.is_gradients, segment))
         if (waits or waiting > _MOST_WAITING) and segment:
             yield segment
             yield from after

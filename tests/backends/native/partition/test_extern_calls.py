@@ -183,3 +183,30 @@ def test_a_returned_view_with_a_history_is_real_and_keeps_its_gradient():
     for ours, eagers in zip(found, outcome(fields), strict=True):
         np.testing.assert_allclose(ours, eagers, 1e-4, 1e-6)
     assert eager_nodes(report) == []
+
+
+def test_a_history_that_starts_after_the_step_stays_alive(without_lowering):
+    without_lowering("tanh")
+
+    def build(jit):
+        model = perceptron()
+        optimizer = adam(model.parameters())
+
+        def step(x):
+            x = x * 2
+            x.stop_gradient = False
+            column = model(x)[:, 0]
+            paddle.grad(column, x, create_graph=True)[0].square().mean().backward()
+            optimizer.step()
+            optimizer.clear_grad()
+            return column, x, (model[0].weight * 2).sum()
+
+        def checked(x):
+            *_, penalty = results = compiled(x)
+            penalty.backward()
+            return results
+
+        compiled = jit(step)
+        return checked, model, optimizer
+
+    assert last_eager_nodes(follows(build, eager_ops=None)) == ["tanh"]
