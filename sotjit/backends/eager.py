@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
+from sotjit.backends import call_times
 from sotjit.backends.private_leaves import with_private_leaves
 from sotjit.graph import sizes, tapes
 from sotjit.graph.ir import Compiled, Graph, Node, Var, leaves
@@ -49,7 +50,8 @@ class ReplayWriter:
         self.set_grad_enabled(node.grad_enabled)
         words = [*map(self.spell, node.args)]
         words += [f"{key}={self.spell(value)}" for key, value in node.kwargs.items()]
-        call = f"{self.constant(node.target)}({', '.join(words)})"
+        call_times.note_call(self.namespace, function := self.constant(node.target), node)
+        call = f"{function}({', '.join(words)})"
         names = [repr(var) if var else "_" for var in node.outputs]
         if not names:
             self.lines.append(call)

@@ -16,13 +16,19 @@ def compile_graph(graph: Graph, options: Options) -> Compiled:
     backend = options.backend
     if callable(backend):
         return Compiled(backend(graph))
-    if backend == "eager" or (backend == "auto" and not _is_on_cpu(graph)):
+    if backend == "eager":
         return eager.compile_graph(graph)
+    if backend == "auto" and not _is_on_cpu(graph):
+        return _left_eager(graph, "its graph has tensors that are not on the CPU")
     if backend == "auto" and options.precision == "fp32" and _is_tiny_loss(graph):
-        return eager.compile_graph(graph)
+        return _left_eager(graph, "its graph is a loss too small to gain from compiling")
     if backend == "pir":
         return pir.compile_graph(graph)
     return native.compile_graph(graph, options)
+
+
+def _left_eager(graph: Graph, reason: str) -> Compiled:
+    return Compiled(eager.compile_graph(graph).run, reasons=dict.fromkeys(graph.nodes, reason))
 
 
 def _is_tiny_loss(graph: Graph) -> bool:

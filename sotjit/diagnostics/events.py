@@ -11,10 +11,12 @@ from dataclasses import dataclass, field
 
 from sotjit import config, errors
 from sotjit.backends import fallbacks
+from sotjit.backends.call_times import CallTimes
 from sotjit.diagnostics import recompile_reasons
 from sotjit.directives import user_code
 from sotjit.directives.graph_breaks import BreakInfo, SourceLine
 from sotjit.graph.ir import Graph, Node
+from sotjit.guards.failed_checks import FailedChecks
 from sotjit.guards.statements import GuardStatement
 
 
@@ -60,6 +62,9 @@ class FragmentInfo:
     # What the user calls the graph's inputs and symbols. For reports.
     names: Mapping[str, str] = field(default_factory=dict)
     groups: Sequence[Sequence[Node]] = ()  # For each kernel, the nodes whose work it does.
+    reasons: Mapping[Node, str] = field(default_factory=dict)  # Why each other node is eager.
+    eager_times: CallTimes = field(default_factory=CallTimes)
+    failed_checks: FailedChecks | None = None
     broke: BreakInfo | None = None
     fell_back: BreakInfo | None = None
     is_transient: bool = False  # It runs once, as later calls should not meet its break.
@@ -82,6 +87,7 @@ class FragmentInfo:
     def count_call(self, seconds: float) -> None:
         if not self.calls:
             self.first_seconds = seconds
+        self.eager_times.end_run()
         self.calls += 1
         self.run_seconds += seconds
 

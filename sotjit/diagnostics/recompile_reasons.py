@@ -18,7 +18,24 @@ HINTS = {
     Aspect.LENGTH: "Loops are unrolled. Keep the length the same, or decorate only the body.",
     Aspect.FLAG: "Each setting of a flag is compiled once.",
     Aspect.VALUE: "Keep it the same, or compute what depends on it outside and pass in a tensor.",
+    Aspect.DATA_SIZE: (
+        "The size was often empty or took another branch, so the new code assumes less of it."
+    ),
+    Aspect.PRESENCE: (
+        "Code is compiled once with an attribute or item and once without. Set it before the call."
+    ),
+    Aspect.IDENTITY: "Code is compiled for the very objects that it used. Make this one only once.",
+    Aspect.TEST: "Each outcome of this test is compiled once.",
+    Aspect.NEEDED_SIZE: (
+        "Python or an op needs this size as a number, so each value is compiled once. "
+        "Pad the input to a few sizes."
+    ),
 }
+LOOP_END = (
+    "A loop with a break is compiled once for going on and once for its end, with the code that "
+    "follows. Remove the break to have one graph."
+)
+AFTER_BREAK = "The code after a break is compiled once for each type, dtype and rank that reach it."
 # `dynamic=True` helps with neither of these.
 SMALL_SIZE = "Sizes of 0 and 1 are compiled once each, apart from all larger ones."
 TESTED_SIZE = "The code depends on a test of this size, and each outcome is compiled once."
@@ -91,11 +108,14 @@ def hint_inside(package: str, hint: str) -> str:
     )
 
 
-def change(guard: GuardStatement, found: Any) -> Change:
+def change(guard: GuardStatement, found: Any, follows_break: bool) -> Change:
     """Describe a failed guard by its old and new value. A shape is narrowed to the changed axis."""
     aspect = guard.aspect
+    if guard.is_next_item and (found is MISSING or aspect is Aspect.PRESENCE):
+        now = "the loop ends" if found is MISSING else "the loop goes on"
+        return Change(guard.text, None, now, "whether the loop ends", LOOP_END)
     if found is MISSING:
-        return Change(guard.text, guard.expected, "absent", guard.subject, HINTS[aspect])
+        return Change(guard.text, guard.expected, "absent", guard.subject, HINTS[Aspect.PRESENCE])
     if aspect is Aspect.TYPE:
         found = type(found)
     elif issubclass(type(found), list):  # Such as `paddle.Size`.
@@ -111,11 +131,13 @@ def change(guard: GuardStatement, found: Any) -> Change:
     elif aspect is Aspect.VALUE and (found is None or type(found) is bool):
         aspect = Aspect.FLAG
     new = describe(found)
-    hint = _size_hint(guard, new) if aspect is Aspect.SIZE else HINTS[aspect]
+    hint = _size_hint(guard, new) if aspect in (Aspect.SIZE, Aspect.NEEDED_SIZE) else HINTS[aspect]
+    if hint == _ONCE_EACH and follows_break:
+        hint = AFTER_BREAK
     return Change(guard.text, guard.expected, new, guard.subject, hint)
 
 
 def _size_hint(guard: GuardStatement, new: str) -> str:
     if {guard.expected, new} & {"0", "1"}:
         return SMALL_SIZE
-    return TESTED_SIZE if guard.expected is None else HINTS[Aspect.SIZE]
+    return TESTED_SIZE if guard.expected is None else HINTS[guard.aspect]

@@ -60,6 +60,24 @@ TENSOR_VALUE = Reason(
     "Keep the value as a tensor, and return it to read it outside the function.",
     hooked=False,
 )
+NUMBER_USED = Reason(
+    TENSOR_VALUE.text,
+    "Keep it a tensor where a branch, an index or an op uses it. Logging it needs no break.",
+    hooked=False,
+)
+NUMBER_OVERWRITTEN = Reason(
+    TENSOR_VALUE.text,
+    "The tensor is written later, so it cannot be read after the graph. Read a clone of it.",
+    hooked=False,
+)
+NUMBER_IN_LOOP = Reason(
+    TENSOR_VALUE.text,
+    "Nothing: with this break, a long or changing loop is compiled once and not unrolled.",
+    hooked=False,
+    needs_edit=False,
+)
+# The breaks that a fragment may resolve itself, by reading one number.
+SCALAR_READS = BRANCH, TENSOR_VALUE, NUMBER_USED, NUMBER_OVERWRITTEN, NUMBER_IN_LOOP
 DATA_SIZE = Reason(
     "Python needs a size that depends on a tensor's data",
     "Keep the shape fixed, for example by masking with paddle.where instead of selecting.",

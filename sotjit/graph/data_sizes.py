@@ -78,6 +78,11 @@ def is_check(node: Node) -> bool:
     return node.op is CHECK
 
 
+def is_bookkeeping(node: Node) -> bool:
+    """Whether a node only checks or returns a data size, and stands for no op of the program."""
+    return node.op is CHECK or node.op is _VALUE
+
+
 def defined_by(nodes: Iterable[Node]) -> set[Sym]:
     return {each.symbol for node in nodes for each in node.defines}
 

@@ -22,7 +22,7 @@ import re
 from collections import Counter
 from collections.abc import Container, Hashable
 from types import CodeType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from sotjit.config import Options
 from sotjit.directives import graph_breaks
@@ -44,6 +44,18 @@ _MOST_RETIREMENTS = 6  # For one line's data sizes, after which they all stay un
 
 class _SizeNeeded(graph_breaks.Break, SizedByData):
     """Breaks the graph for a data size's value, unless the graph builder can do without."""
+
+
+class DataSizeKey(NamedTuple):
+    """Names a data size in the shape profile: the `number`th that a site defines on a line."""
+
+    place: str
+    line: tuple[str, int]
+    number: int
+
+    @property
+    def of_line(self) -> DataSizeKey:
+        return self._replace(number=0)
 
 
 class InputRole(enum.Enum):
@@ -72,8 +84,7 @@ class Shapes(Assumptions):
         self.has_static_input = False  # Some passed size is fixed.
         self.defines_sizes = not callable(options.backend)
         self.symbols_vary = not self.all_dynamic
-        # For each data size, the profile's keys for its line and for itself.
-        self.data_keys: dict[Sym, tuple[Hashable, Hashable]] = {}
+        self.data_keys: dict[Sym, DataSizeKey] = {}
         self.guessed: set[Sym] = set()
         self._data_sizes_on = Counter[Hashable]()
         self._has_distrusted = False
@@ -93,16 +104,15 @@ class Shapes(Assumptions):
         self.guards.require(Exactly(number, number.hint))
 
     def data_size(self, line: tuple[str, int], value: int, guess: Size | None) -> Sym | None:
-        whole = "data sizes", line, self.place
-        self._data_sizes_on[whole] += 1
-        own = whole, self._data_sizes_on[whole]
+        self._data_sizes_on[line] += 1
+        own = DataSizeKey(self.place, line, self._data_sizes_on[line])
         doubts = self.profile.get(own, 0)
-        if doubts >= DISTRUSTED or self.profile.get(whole, 0) >= _MOST_RETIREMENTS:
+        if doubts >= DISTRUSTED or self.profile.get(own.of_line, 0) >= _MOST_RETIREMENTS:
             self._has_distrusted = True
             return None
         symbol = super().data_size(line, value, None if doubts else guess)
         assert symbol
-        self.data_keys[symbol] = whole, own
+        self.data_keys[symbol] = own
         if guess is not None and not doubts:
             self.guessed.add(symbol)
         return symbol

@@ -15,7 +15,7 @@ from collections import Counter
 from sotjit.graph.sizes import Sym
 from sotjit.guards.checks import Claim
 from sotjit.guards.dynamic_shapes import DISTRUSTED, Shapes
-from sotjit.guards.sources import Call, Name
+from sotjit.guards.sources import Aspect, Call, Name
 
 # A failure adds `_COST` to the debt, and a success pays off 1. So debt grows if more than a quarter
 # of the calls fail.
@@ -28,14 +28,17 @@ class FailedChecks:
 
     def __init__(self, shapes: Shapes) -> None:
         self.profile, self.keys, self.guessed = shapes.profile, shapes.data_keys, shapes.guessed
-        self.runs = self.failures = 0
+        self.runs = 0
+        self.failures = Counter[tuple[str, int]]()  # By the line that defines the size.
         self.is_retired = False
         self._debt = self._last_failure = self._first_in_debt = 0
         self._recent: Counter[Sym] = Counter()  # The failures since there was no debt.
 
     def guard(self) -> Claim:
-        source = Call(self._are_rare, label=Name("the sizes that depend on data"))
-        return Claim(source, "are mostly as they were traced", source)
+        source = Call(
+            self._are_rare, label=Name("a size that depends on data", aspect=Aspect.DATA_SIZE)
+        )
+        return Claim(source, "is mostly as it was traced", source)
 
     def _are_rare(self) -> bool:
         return not self.is_retired
@@ -46,15 +49,15 @@ class FailedChecks:
             self._debt, self._first_in_debt, self._recent = 0, self.runs, Counter()
         self._debt, self._last_failure = self._debt + _COST, self.runs
         self._recent[symbol] += 1
-        self.failures += 1
+        self.failures[self.keys[symbol].line] += 1
         if self._debt >= _MOST_DEBT and not self.is_retired:
             self._retire()
 
     def _retire(self) -> None:
         ((symbol, count),) = self._recent.most_common(1)
         was_unusual = count >= _NEARLY_ALWAYS * (self.runs - self._first_in_debt + 1)
-        line, key = self.keys[symbol]
+        key = self.keys[symbol]
         step = 1 if was_unusual or symbol in self.guessed else DISTRUSTED
         self.profile[key] = self.profile.get(key, 0) + step
-        self.profile[line] = self.profile.get(line, 0) + 1
+        self.profile[key.of_line] = self.profile.get(key.of_line, 0) + 1
         self.is_retired = True

@@ -26,6 +26,12 @@ class Aspect(enum.Enum):
     RANK = enum.auto()
     SIZE = enum.auto()
     LENGTH = enum.auto()
+    DATA_SIZE = enum.auto()
+    # Only a guard's statement has these.
+    PRESENCE = enum.auto()
+    IDENTITY = enum.auto()
+    TEST = enum.auto()
+    NEEDED_SIZE = enum.auto()
 
 
 class Name(NamedTuple):

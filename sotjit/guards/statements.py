@@ -11,7 +11,16 @@ from sotjit.graph import sizes
 from sotjit.guards import checks
 from sotjit.guards.checks import Guard, Guards
 from sotjit.guards.source_names import Names, bracketed, describe, is_machinery, length
-from sotjit.guards.sources import Aspect, Attribute, Item, Name, Source, SourceOperand
+from sotjit.guards.sources import (
+    Aspect,
+    Attribute,
+    Call,
+    Indirect,
+    Item,
+    Name,
+    Source,
+    SourceOperand,
+)
 from sotjit.paddle_compat.tensors import Parameter
 
 
@@ -33,6 +42,7 @@ class GuardStatement(NamedTuple):
     role: Role
     depth: int = 0  # Of the subject, in attributes.
     sizes: tuple[int, ...] = ()  # Of a whole shape.
+    is_next_item: bool = False  # The subject is an item that a loop has yet to take.
 
     def on_axis(self, axis: int) -> GuardStatement:
         """The statement about a single axis, taken from this statement about a whole shape."""
@@ -47,6 +57,8 @@ def statements(guards: Guards) -> list[GuardStatement]:
     names, parameters, result = Names(guards.symbols), set(), []
     for guard in guards.checks:
         statement = _statement(guard, names)
+        if _is_next_item(guard.subject):
+            statement = statement._replace(is_next_item=True)
         if type(guard) is checks.HasType and guard.cls is Parameter:
             parameters.add(guard.subject)
         elif statement.role is Role.NOTABLE and _tensor_of(guard.subject) in parameters:
@@ -69,6 +81,17 @@ def _tensor_of(subject: SourceOperand) -> Source | None:
     return None
 
 
+def _is_next_item(subject: SourceOperand) -> bool:
+    meaning = subject.meaning if type(subject) is Indirect else None
+    if type(meaning) is Item:
+        return type(meaning.base) is Call and meaning.base.function is list
+    return type(meaning) is Call and meaning.function is next
+
+
+def _as(aspect: Aspect, name: Name) -> Name:
+    return name._replace(aspect=aspect)
+
+
 def _statement(guard: Guard, names: Names) -> GuardStatement:
     name = names.of(guard.subject)
     match guard:
@@ -78,12 +101,12 @@ def _statement(guard: Guard, names: Names) -> GuardStatement:
         case checks.Is():
             return _identity(guard, name, names)
         case checks.IsCode():
-            return _equation(name, "is", guard.description, routine=True)
+            return _equation(_as(Aspect.IDENTITY, name), "is", guard.description, routine=True)
         case checks.Exists():
             return _about(name, f"{name.text} exists", routine=True)
         case checks.Contains():
             text = f"{describe(guard.key)} {'in' if guard.outcome else 'not in'} {name.text}"
-            return _about(name, text, routine=is_machinery(name))
+            return _about(_as(Aspect.PRESENCE, name), text, routine=is_machinery(name))
         case checks.Equals():
             is_dtype = name.aspect is Aspect.DTYPE and _tensor_of(guard.subject)
             return _equation(name, "is" if is_dtype else "==", describe(guard.value))
@@ -101,6 +124,7 @@ def _statement(guard: Guard, names: Names) -> GuardStatement:
             return _truth(guard, name, names)
         case checks.Claim():
             words = [name.text, guard.phrase, *(names.of(each).text for each in guard.objects)]
+            name = name if name.aspect is Aspect.DATA_SIZE else _as(Aspect.TEST, name)
             return _about(name, " ".join(words), routine=True)
     raise NotImplementedError(type(guard).__name__)
 
@@ -118,8 +142,10 @@ def _equation(name: Name, sign: str, expected: str, routine: bool = False) -> Gu
 
 def _identity(guard: checks.Is, name: Name, names: Names) -> GuardStatement:
     if guard.other is MISSING:
-        return _about(name, f"{name.text} is absent", routine=True)
+        return _about(_as(Aspect.PRESENCE, name), f"{name.text} is absent", routine=True)
     other = names.of(guard.other)
+    if name.aspect is not Aspect.DTYPE:
+        name = _as(Aspect.IDENTITY, name)
     if not guard.outcome:
         return _about(name, f"{name.text} is not {other.text}", routine=other.internal)
     if guard.other is None or type(guard.other) is bool:
@@ -139,4 +165,6 @@ def _truth(guard: checks.Truth, name: Name, names: Names) -> GuardStatement:
         return _about(name, f"bool({text})" if guard.outcome else text)
     left, sign, right = names.comparison(guard.subject)
     expected = right.text if sign == ("==" if guard.outcome else "!=") else None
+    if expected and name.aspect is Aspect.SIZE and type(guard.subject.args[1]) is int:
+        name = _as(Aspect.NEEDED_SIZE, name)
     return _about(name._replace(text=left.text), text, expected)

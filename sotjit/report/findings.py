@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,9 @@ _CHANGES_SHOWN = 3
 STALL = 1.0  # Seconds. A recompile that costs this much comes before the breaks.
 _WARM_UP = "To keep the wait out of real work, make such a call at start-up."
 _CHEAP = "Nothing, unless it keeps happening."
+_FAILED_CHECK = (
+    "Nothing, if it is rare. Otherwise keep the shape fixed, by masking with paddle.where."
+)
 
 
 _NOTHING = """Nothing was translated.
@@ -49,7 +53,11 @@ def findings(fragments: Sequence[FragmentInfo]) -> list[Finding]:
     recompiles = [_of_recompiles(series) for series in recompiles_by_cause(fragments)]
     recompiles.sort(key=lambda finding: finding.seconds, reverse=True)
     stalls = sum(finding.seconds >= STALL for finding in recompiles)
-    stops = sorted(_stops(fragments), key=lambda finding: finding.times, reverse=True)
+    stops = sorted(
+        [*_stops(fragments), *_failed_checks(fragments)],
+        key=lambda finding: finding.times,
+        reverse=True,
+    )
     return [*recompiles[:stalls], *stops, *recompiles[stalls:]]
 
 
@@ -84,6 +92,13 @@ def _stops(fragments: Sequence[FragmentInfo]) -> Iterator[Finding]:
         yield _at_caller(caller, sorted(inside, key=lambda each: each.times, reverse=True))
 
 
+def _failed_checks(fragments: Sequence[FragmentInfo]) -> Iterator[Finding]:
+    checked = (info.failed_checks.failures for info in fragments if info.failed_checks)
+    text = "a size that depends on data was not as traced, so the call ran eagerly"
+    for line, times in sum(checked, Counter[tuple[str, int]]()).items():
+        yield Finding("fallback", *line, text, _FAILED_CHECK, _source(*line), 0, times)
+
+
 def _of_stops(kind: str, series: list[tuple[BreakInfo, int]]) -> Finding:
     """One finding for all breaks or fallbacks at a source line, with the hint of the first."""
     first, (_, *others) = series[0][0], dict.fromkeys(stop.reason for stop, _ in series)
@@ -116,7 +131,7 @@ def _of_recompiles(series: list[FragmentInfo]) -> Finding:
     seconds = sum(info.seconds for info in series)
     if package := caller and package_of(first.filename):
         hint = recompile_reasons.hint_inside(package, hint)
-    if len(series) == 1:
+    if len(series) == 1 and hint != recompile_reasons.LOOP_END:
         hint = f"{hint} {_WARM_UP}" if seconds >= STALL else f"{_CHEAP} {hint}"
     finding = Finding("recompile", first.filename, first.lineno, text, hint, causes, seconds)
     return _at_caller(caller, [finding]) if caller and package else finding

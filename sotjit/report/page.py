@@ -12,7 +12,7 @@ from sotjit.diagnostics import recompile_reasons
 from sotjit.diagnostics.events import FragmentInfo
 from sotjit.directives.user_code import package_of
 from sotjit.graph.ir import Node
-from sotjit.report import costs, drawing, findings, listing, phrases, repeats
+from sotjit.report import costs, drawing, eager_ops, findings, listing, phrases, repeats
 from sotjit.report.costs import TimeSpent
 from sotjit.report.findings import Finding
 from sotjit.report.phrases import count, duration, place
@@ -36,6 +36,7 @@ def render(fragments: Sequence[FragmentInfo], backward: float = 0.0, head: str =
     sections = {
         "Where the time went": _costs(costs.largest(fragments, backward), graphs),
         "Breaks and recompiles": _findings(found, files),
+        "What stayed eager": _eager_ops(eager_ops.by_cost(fragments)),
         "Source": _sources(files, fragments, marked),
         "Fragments": [_table(fragments, graphs)] if fragments else [],
         "Graphs": _graphs(graphs),
@@ -67,6 +68,12 @@ def _costs(largest: list[TimeSpent], graphs: dict[FragmentInfo, int]) -> list[st
         bar = f'<span><b style="width:{seconds / total:.0%}"></b></span>'
         rows.append(f'<div class="cost"><i>{duration(seconds)}</i>{bar}<div>{text}</div></div>')
     return rows
+
+
+def _eager_ops(left: list[eager_ops.EagerOps]) -> list[str]:
+    rows = "".join(f"<tr><td>{x.cost}</td><td>{escape(x.text)}</td></tr>" for x in left)
+    titles = "<tr><th>In each run of its graph</th><th>What, and why</th></tr>"
+    return [f'<div class="scrolls"><table>{titles}{rows}</table></div>'] if left else []
 
 
 def _findings(found: list[Finding], files: list[str]) -> list[str]:

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 
 from sotjit.diagnostics import recompile_reasons
 from sotjit.diagnostics.events import FragmentInfo
-from sotjit.report import costs, findings, listing, phrases, repeats
+from sotjit.report import costs, eager_ops, findings, listing, phrases, repeats
 from sotjit.report.findings import Finding
 from sotjit.report.phrases import count, duration, place
 from sotjit.report.repeats import Repeat
 
 _RECOMPILES, _GRAPHS, _REPEATS, _INPUTS, _GUARDS = 5, 4, 4, 6, 12  # The most that are shown.
+_EAGER_OPS = 8
 _FIRST_ROWS, _LAST_ROWS, _WIDTH = 12, 4, 100
 
 
@@ -28,6 +29,8 @@ def render(fragments: Sequence[FragmentInfo], backward: float = 0.0) -> str:
         seconds = duration(sum(finding.seconds for finding in minor))
         causes = count(len(minor), "more cause")
         blocks.append([f"The HTML report has {causes} of recompiles, which cost {seconds}."])
+    if left := eager_ops.by_cost(fragments):
+        blocks.append(list(_eager_ops(left)))
     numbers = findings.graph_numbers(fragments)
     notable = [info for info in numbers if _is_notable(info)] or list(numbers)[:1]
     shown = sorted(notable, key=costs.of_fragment, reverse=True)[:_GRAPHS]
@@ -35,6 +38,13 @@ def render(fragments: Sequence[FragmentInfo], backward: float = 0.0) -> str:
     if len(shown) < len(numbers):
         blocks.append([f"The HTML report has {count(len(numbers) - len(shown), 'more graph')}."])
     return "\n\n".join("\n".join(block) for block in blocks)
+
+
+def _eager_ops(left: Sequence[eager_ops.EagerOps]) -> Iterator[str]:
+    yield "What stayed eager, with its time in each run of its graph:"
+    yield from (f"  {each.cost:>14}  {each.text}" for each in left[:_EAGER_OPS])
+    if rest := left[_EAGER_OPS:]:
+        yield f"  The HTML report has {len(rest)} more."
 
 
 def _is_notable(info: FragmentInfo) -> bool:

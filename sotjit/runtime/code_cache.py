@@ -235,6 +235,8 @@ class Site:
         run, info = compile_service.serve(request), request.info
         if info.watchers:
             run = self._timed(run, info)
+        else:
+            info.eager_times.stop()
         if request.fragment and info.is_transient:
             run = self._once(run)
         elif request.fragment:
@@ -261,6 +263,7 @@ class Site:
         def timed(state: State) -> Any:
             if not info.watchers:
                 self._replace(timed, run)
+                info.eager_times.stop()
                 return run(state)
             started = time.perf_counter()
             if outcome := run(state):
@@ -322,7 +325,7 @@ def _why_missed(site: Site, state: State, fragments: list[Fragment]) -> Recompil
     nearest = max(filter(None, failures), key=lambda failure: failure.held, default=None)
     if nearest is None:
         return None
-    change = recompile_reasons.change(nearest.guard, nearest.found)
+    change = recompile_reasons.change(nearest.guard, nearest.found, bool(site.positions))
     return Recompile(*site.where, **change._asdict())
 
 

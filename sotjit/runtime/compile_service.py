@@ -91,7 +91,7 @@ def _translate_within_limit(request: Request[F_co]) -> F_co:
 
 def _fall_back(request: Request[F_co], reason: str, hint: str) -> F_co:
     info = request.info
-    info.graph, info.groups, info.broke = None, (), None
+    info.graph, info.groups, info.reasons, info.broke = None, (), {}, None
     info.fell_back = BreakInfo(reason, info.filename, info.lineno, hint)
     return request.eager_fragment()
 

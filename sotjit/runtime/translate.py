@@ -15,6 +15,7 @@ CPython makes the call, and `return y + 1` is translated when the next site is f
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from dataclasses import dataclass, replace
 from typing import Any
@@ -167,8 +168,10 @@ def _compile(
         once = replace(entry_point.options, backend="eager", weights=None)
         options = once if info.is_transient else entry_point.options
         _warn_of_unused_format(writer.graph, options)
-        compiled = compile_graph(writer.graph, options)
-        run, info.groups = compiled.run, compiled.groups
+        with info.eager_times.installed() if events.is_recording() else contextlib.nullcontext():
+            compiled = compile_graph(writer.graph, options)
+        run, info.groups, info.reasons = compiled.run, compiled.groups, compiled.reasons
+        info.failed_checks = writer.failed_checks
     plain = functools.partial(entry_point.resume_at, entry_point.positions, False, Resumption.REST)
     interrupted = PartialCommit(entry_point, writer, info.name) if writer.exits else None
     return writer.finish(run, resume, plain, info.name, interrupted)
@@ -286,7 +289,7 @@ def _enforce(t: Interpreter, cause: Break, info: BreakInfo, at: Origin) -> None:
 
 
 def _resumption(t: Interpreter, reason: Reason) -> Resumption:
-    if reason in (graph_breaks.BRANCH, graph_breaks.TENSOR_VALUE):
+    if reason in graph_breaks.SCALAR_READS:
         return resolve_scalar_break(t, t.frames[-1])
     # A cut before the first instruction would get nowhere.
     if reason.is_cut and t.instruction_count > 1:

@@ -24,7 +24,7 @@ class _Entry(NamedTuple):
 
 
 def store(key: str, fragment: ProgramFragment, info: FragmentInfo) -> None:
-    for_reports = cache.dumps((info.graph, info.groups, info.broke))
+    for_reports = cache.dumps((info.graph, info.groups, info.reasons, info.broke))
     cache.save(key, _Entry(fragment, events.counts_of(info), for_reports))
 
 
@@ -36,7 +36,7 @@ def load(key: str, info: FragmentInfo) -> ProgramFragment | None:
     events.COUNTS.update(entry.counts)
     if events.is_recording():
         info.seconds, info.is_from_disk = time.perf_counter() - started, True
-        info.graph, info.groups, broke = cache.loads(entry.for_reports)
+        info.graph, info.groups, info.reasons, broke = cache.loads(entry.for_reports)
         # The entry may have been stored for a copy of the model at another path.
         info.broke = broke and dataclasses.replace(broke, filename=info.filename)
         for node in info.graph.nodes if info.graph else ():

@@ -69,10 +69,14 @@ class ProgramRequest:
         graph = self.info.graph = trace.graph
         code: Any
         if compile_service.is_storable(self.options):
-            code, self.info.groups, _ = native.compile_unlinked(graph, self.options)
+            code, self.info.groups, self.info.reasons = native.compile_unlinked(graph, self.options)
         else:
             compiled = compile_service.compile_graph(graph, self.options)
-            code, self.info.groups = compiled.run, compiled.groups
+            code, self.info.groups, self.info.reasons = (
+                compiled.run,
+                compiled.groups,
+                compiled.reasons,
+            )
         dead = {slot for call in self.site.calls[: trace.length] for slot in call.dead}
         return ProgramFragment(
             trace.length,

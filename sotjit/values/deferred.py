@@ -14,7 +14,7 @@ from typing import Any
 import paddle
 
 from sotjit.directives import graph_breaks
-from sotjit.directives.graph_breaks import Break
+from sotjit.directives.graph_breaks import Break, Reason
 from sotjit.graph.ir import Var
 from sotjit.graph.schema import Writes
 from sotjit.paddle_compat.tensors import only_element
@@ -68,12 +68,15 @@ class DeferredItem(Deferred):
 
     def __init__(self, tensor: Tensor, subject: str) -> None:
         cls = _CLASSES[tensor.var.meta.dtype]
-        super().__init__(cls, tensor.heap.origin(), graph_breaks.TENSOR_VALUE, subject)
-        self.read = LateRead(tensor)
+        super().__init__(cls, tensor.heap.origin(), graph_breaks.NUMBER_USED, subject)
+        self.read, self.subject = LateRead(tensor), subject
+
+    def break_for(self, reason: Reason) -> Break:
+        return Break(reason, self.subject, self.needed.origin)
 
     def reconstruct(self, out: Emitter) -> str:
         if self.read.may_be_overwritten():
-            raise self.needed
+            raise self.break_for(graph_breaks.NUMBER_OVERWRITTEN)
         if (tensor := self.read.tensor).source:
             return out.define(self, "{}({}).item()", only_element, tensor)
         return out.define(self, element_of(out, tensor.var))

@@ -5,6 +5,7 @@ import pytest
 from support.tracing import jit, same
 
 import sotjit
+from sotjit.diagnostics import recompile_reasons
 from sotjit.diagnostics.recompile_reasons import HINTS, SMALL_SIZE, TESTED_SIZE, folded, sort_guards
 from sotjit.guards.sources import Aspect
 
@@ -48,6 +49,18 @@ def by_text(s):
     return X * 2 if s == TRICKY else X * 3
 
 
+def by_rows(x):
+    return x.unbind()
+
+
+def with_default(d):
+    return X * d.get("k", 2)
+
+
+def converted(f):
+    return X * f(2)
+
+
 def shaped(*shapes):
     return [paddle.ones(shape) for shape in shapes]
 
@@ -81,6 +94,9 @@ def holding(**values):
         (unless_three, [1, 2, 3], ("not (n == 3)", None, "3"), Aspect.VALUE),
         (looped, [1, 2, 3], ("len(range(n)) <= 2", None, "3"), Aspect.LENGTH),
         (stacked, [[X], [X, X]], ("len(items) == 1", "1", "2"), Aspect.LENGTH),
+        (by_rows, shaped([2], [3], [4]), ("x.shape[0] == 3", "3", "4"), Aspect.NEEDED_SIZE),
+        (with_default, [{}, {"k": 1}], ("'k' not in d", None, "<dict object>"), Aspect.PRESENCE),
+        (converted, [abs, float], ("f is abs", "abs", "float"), Aspect.IDENTITY),
         (by_text, [TRICKY, ""], (f"s == {TRICKY!r}", repr(TRICKY), "''"), Aspect.VALUE),
     ],
 )
@@ -92,6 +108,28 @@ def test_a_failed_guard_reads_in_the_users_terms(fn, values, expected, aspect):
     last = report.recompiles[-1]
     assert (last.guard, last.old, last.new) == expected
     assert last.hint == HINTS.get(aspect, aspect)
+
+
+def test_the_end_of_a_loop_with_a_break_is_named_as_such():
+    def fn(x):
+        for _ in range(3):
+            x = x * 2
+            sotjit.psdb.breakgraph()
+        return x
+
+    (recompile,) = sotjit.explain(jit(fn), X).recompiles
+    assert (recompile.new, recompile.hint) == ("the loop ends", recompile_reasons.LOOP_END)
+
+
+def test_a_dtype_after_a_break_is_not_blamed_on_the_call():
+    def fn(x):
+        for dtype in ("float32", "int64", "float32"):
+            x = x.astype(dtype)
+            sotjit.psdb.breakgraph()
+            x = x + 1
+
+    hints = [each.hint for each in sotjit.explain(jit(fn), X).recompiles]
+    assert recompile_reasons.AFTER_BREAK in hints
 
 
 def test_guards_on_the_users_values_are_told_from_the_rest():

@@ -22,7 +22,9 @@ def deferred_item(t: Tracer, tensor: Tensor, subject: str) -> DeferredItem:
     heap, origin = t.heap, t.origin()
     line = origin.filename, origin.lineno
     is_custom = callable(t.options.backend)
-    if is_custom or (_BREAKS, line) in heap.shapes.profile or not holds_one_number(tensor):
+    if (_BREAKS, line) in heap.shapes.profile:
+        raise Break(graph_breaks.NUMBER_IN_LOOP, subject)
+    if is_custom or not holds_one_number(tensor):
         raise Break(graph_breaks.TENSOR_VALUE, subject)
     heap.forbid_summaries()
     earlier = heap.items.setdefault(line, [])
@@ -45,4 +47,4 @@ def require_steady_loops(t: Tracer) -> None:
 def _break_from_now_on(t: Tracer, line: tuple[str, int]) -> Break:
     # The trace that follows stops at the first read, so it is no different for this entry.
     t.heap.shapes.profile[_BREAKS, line] = True
-    return t.heap.items[line][0].needed
+    return t.heap.items[line][0].break_for(graph_breaks.NUMBER_IN_LOOP)
