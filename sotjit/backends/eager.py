@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from sotjit.backends import call_times
 from sotjit.backends.private_leaves import with_private_leaves
 from sotjit.graph import sizes, tapes
+from sotjit.graph.data_sizes import CheckFailed
 from sotjit.graph.ir import Compiled, Graph, Node, Var, leaves
 from sotjit.host._signals import abort_if_interrupted
 from sotjit.paddle_compat.autograd.bridge import with_freed_history
@@ -64,7 +66,15 @@ class ReplayWriter:
 
     def define_sizes(self, node: Node) -> None:
         for symbol, output, axis in node.defines:
-            self.lines.append(f"{symbol} = {node.outputs[output]}.shape[{axis}]")
+            result = node.outputs[output]
+            assert result
+            if not node.rule_applies:  # Nothing says that its rank is the same for all sizes.
+                wrong, rank = (
+                    self.constant(functools.partial(CheckFailed, symbol)),
+                    len(result.meta.shape),
+                )
+                self.lines.append(f"if len({result}.shape) != {rank}: raise {wrong}()")
+            self.lines.append(f"{symbol} = {result}.shape[{axis}]")
 
     def release(self, dead: Sequence[Var]) -> None:
         """Write the lines that follow a call: a check for interrupts, and `del` of dead tensors."""

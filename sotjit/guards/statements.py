@@ -145,7 +145,8 @@ def _identity(guard: checks.Is, name: Name, names: Names) -> GuardStatement:
         return _about(_as(Aspect.PRESENCE, name), f"{name.text} is absent", routine=True)
     other = names.of(guard.other)
     if name.aspect is not Aspect.DTYPE:
-        name = _as(Aspect.IDENTITY, name)
+        is_member = issubclass(type(guard.other), enum.Enum)
+        name = _as(Aspect.FLAG if is_member else Aspect.IDENTITY, name)
     if not guard.outcome:
         return _about(name, f"{name.text} is not {other.text}", routine=other.internal)
     if guard.other is None or type(guard.other) is bool:

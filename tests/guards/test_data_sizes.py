@@ -11,6 +11,7 @@ from support.tracing import check, ops, same
 
 import sotjit
 from sotjit.graph import data_sizes
+from sotjit.semantics.tracer import RULES
 
 BACKENDS = ["eager", "native", "pir"]
 
@@ -161,6 +162,15 @@ def test_a_custom_backend_gets_no_symbols_or_checks():
     check(lambda x: kept(x) * 2, rows(5), backend=backend)
     assert [node.name for node in graphs[0].nodes][-2:] == ["getitem", "multiply"]
     assert graphs[0].outputs[0].meta.shape == (None, None)
+
+
+def test_another_rank_from_an_op_without_a_rule_fails_like_a_check(monkeypatch):
+    def squeezing(x):
+        return x if len(x) > 3 else x[None]
+
+    monkeypatch.setitem(RULES, id(squeezing), lambda t, x: t.recorder.record(squeezing, (x,), {}))
+    report = follow(lambda x: squeezing(kept(x)).shape, [5, 3, 6])
+    assert len(report.graphs) == 1 and report.fragments[0].failed_checks.failures.total() == 1
 
 
 def test_a_mask_of_constants_gives_fixed_sizes():

@@ -41,8 +41,7 @@ def test_an_eager_op_in_a_training_step_shows_its_gradient_too():
 
     def step(x):
         y = layer(x)
-        y.masked_select(y > -100).square().sum().backward()
-        layer.clear_gradients()
+        return paddle.grad(y.masked_select(y > -100).square().sum(), layer.weight)
 
     _, report = recorded(step, *[paddle.ones([3, 4])] * 3)
     timed = [each.text for each in eager_ops.by_cost(report.fragments) if each.seconds]

@@ -24,7 +24,7 @@ def why_eager(
         return f"the program can see that it {'writes in place' if node.writes else 'is a view'}"
     if node.random:
         return "it draws from Paddle's generator"
-    if node.defines:
+    if node.defines and node.op.sized_by_data:
         return "the size of its result depends on data"
     if rule_of(node) is None:
         return "it has no native kernel"
