@@ -19,7 +19,7 @@ from sotjit.graph.builder import Fails, GraphBuilder, NeedsData, NotCapturable
 from sotjit.graph.calls import CallContext
 from sotjit.graph.dry_run import DryRun
 from sotjit.graph.ir import Meta
-from sotjit.graph.ops import OPS
+from sotjit.graph.ops import OPS, registry
 from sotjit.graph.shape_inference import WrongSchema
 from sotjit.paddle_compat import generator
 
@@ -28,14 +28,18 @@ CPU, STACKED = paddle.CPUPlace(), paddle.nn.GRU(3, 3, 2, dropout=0.5)
 
 @pytest.fixture
 def ran(monkeypatch):
-    """The names of the ops that are run while tracing."""
+    """The names of the ops that are run while tracing. It takes away the schemas of a few."""
+    for name in ("trace", "increment", "warprnnt"):
+        monkeypatch.delitem(OPS, name, raising=False)
+    registry.schema_of.cache_clear()
     names, call = [], eager_probe.call
     monkeypatch.setenv("SOTJIT_SELF_CHECK", "0")
     monkeypatch.setattr(
         eager_probe, "call", lambda node, *rest: names.append(node.name) or call(node, *rest)
     )
     sotjit.reset()
-    return names
+    yield names
+    registry.schema_of.cache_clear()
 
 
 def building(**options):

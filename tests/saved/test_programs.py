@@ -89,7 +89,7 @@ def test_sizes_that_data_decides_become_symbols_after_a_break(tmp_path):
 
 def test_an_op_without_a_lowering_runs_as_paddles_kernel(tmp_path):
     def model(x):
-        return paddle.lgamma(x.abs() + 1) * 2
+        return paddle.i0e(x.abs() + 1) * 2
 
     stats = check(save(model, tmp_path, [None, 3]), [normal(2, 3)], [normal(5, 3)])
     assert (stats.translations, stats.eager_ops) == (1, 1)

@@ -182,7 +182,7 @@ def deformable_conv(
     env.expect_alike(x, offset, weight, mask)
     filters, depth, *kernel = map(env.specialise, weight.shape)
     channels = env.same(x.shape[1], depth * groups)
-    require(filters % groups == 0 and channels % offset_groups == 0)
+    require(filters % groups == filters % offset_groups == channels % offset_groups == 0)
     window = zip(x.shape[2:], kernel, strides, paddings, dilations)
     sides = [(n + 2 * pad - gap * (k - 1) - 1) // step + 1 for n, k, step, pad, gap in window]
     taps = offset_groups * kernel[0] * kernel[1]

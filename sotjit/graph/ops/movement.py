@@ -21,7 +21,7 @@ reshapes = functools.partial(moves, view=View.RESHAPE, splits=Splits.RESHAPE)
 identity = functools.partial(moves, splits=Splits.POINTWISE, static=False)
 
 op_without_rule(
-    f"index_select_strided share_data tensor_unfold view_dtype view_slice {USE_CUDNN}",
+    f"index_select_strided share_data view_dtype view_slice {USE_CUDNN}",
     view=View.MAYBE,
 )
 

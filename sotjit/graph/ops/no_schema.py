@@ -11,7 +11,7 @@ _NEVER_CAPTURED = frozenset(
     check_numerics coalesce_tensor collect_fpn_proposals copy_to create_array data decode_jpeg
     disable_check_model_nan_inf enable_check_model_nan_inf memcpy memcpy_d2h memcpy_h2d
     merge_selected_rows mp_allreduce_sum print read_file recv_v2 reduce reduce_scatter reindex_graph
-    reshard run_program send_v2 set share_var spectral_norm sync_batch_norm
+    pyramid_hash reshard run_program send_v2 set share_var sync_batch_norm tdm_sampler
     weighted_sample_neighbors""".split()
 )
 _NEVER_PREFIXES = tuple(
@@ -29,9 +29,11 @@ def is_capturable(name: str) -> bool:
     first argument.
     """
     pure = name.removesuffix("_")
+    if name in OPS:
+        return True
     if pure in _NEVER_CAPTURED or name.startswith(_NEVER_PREFIXES):
         return False
-    if pure == name or name in OPS:
+    if pure == name:
         return True
     has_pure_twin = pure in OPS or pure == "assign_value" or has_eager_op(pure)
     return has_pure_twin and len(RESULT_NAMES.get(name, "1")) == 1

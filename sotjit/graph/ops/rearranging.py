@@ -7,8 +7,9 @@ from typing import Literal
 from sotjit.graph.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS
 from sotjit.graph.ir import Meta
 from sotjit.graph.ops.registry import dynamic_op
-from sotjit.graph.ops.shape_env import ShapeEnv, replaced, require, shaped
-from sotjit.graph.sizes import Size
+from sotjit.graph.ops.shape_env import ShapeEnv, axis_of, replaced, require, shaped
+from sotjit.graph.schema import View
+from sotjit.graph.sizes import Number, Size
 
 
 @dynamic_op("broadcast_tensors", DTYPES, saves="")
@@ -78,3 +79,36 @@ def shard_index(env: ShapeEnv, x: Meta, count: int, shards: int, shard: int, oth
     require(len(x.shape) >= 2 and count > 0 and 0 <= shard < shards)
     env.same(x.shape[-1], 1)
     return x
+
+
+@dynamic_op("tensor_unfold", DTYPES, view=View.STRIDED, needs_strides=True)
+def windows(env: ShapeEnv, x: Meta, axis: int, size: Size, step: int) -> Meta:
+    length = x.shape[axis_of(axis, len(x.shape))]
+    require(step > 0 and env.holds("ge", size, 1) and env.holds("le", size, length))
+    return shaped(x, (*replaced(x.shape, axis, (length - size) // step + 1), size))
+
+
+@dynamic_op("npu_identity", (), fallible=True)
+def npu_identity(env: ShapeEnv, x: Meta, layout: int) -> Meta:
+    return x
+
+
+@dynamic_op("set_value", (), fallible=True, saves="")
+def set_numbers(
+    env: ShapeEnv,
+    x: Meta,
+    starts: list[Size],
+    ends: list[Size],
+    steps: list[int],
+    axes: list[int],
+    dropped: list[int],
+    added: list[int],
+    shape: list[int],
+    values: list[Number | bool],
+) -> Meta:
+    return x
+
+
+@dynamic_op("embedding_with_scaled_gradient", (), fallible=True, gradient="weight")
+def scaled_embedding(env: ShapeEnv, x: Meta, weight: Meta, padding: int) -> Meta:
+    return shaped(weight, (*x.shape, *weight.shape[1:]))

@@ -8,8 +8,8 @@ from sotjit.graph.dtypes import FLOATS, NUMBERS
 from sotjit.graph.ir import Meta
 from sotjit.graph.ops.reductions import AxesArgument, reduced, total
 from sotjit.graph.ops.registry import dynamic_op
-from sotjit.graph.ops.shape_env import ShapeEnv, axis_of, require, shaped
-from sotjit.graph.sizes import Number, Size
+from sotjit.graph.ops.shape_env import ShapeEnv, axis_of, replaced, require, shaped
+from sotjit.graph.sizes import Number, Size, product
 
 
 @dynamic_op("frobenius_norm", FLOATS, saves="inputs output")
@@ -97,6 +97,12 @@ def accuracy(env: ShapeEnv, x: Meta, indices: Meta, label: Meta) -> tuple[Meta, 
     return shaped(x, (), "float32"), shaped(x, (), "int32"), shaped(x, (), "int32")
 
 
-@dynamic_op("number_count", (), gradient="", fallible=True)
-def number_count(env: ShapeEnv, x: Meta, classes: Size) -> Meta:
-    return shaped(x, (classes,))
+@dynamic_op("spectral_norm", FLOATS, gradient="x")
+def spectral_norm(
+    env: ShapeEnv, x: Meta, u: Meta, v: Meta, axis: Literal[0, 1], iterations: int, epsilon: float
+) -> Meta:
+    require(2 <= len(x.shape) <= 5 and iterations >= 0)
+    env.expect_alike(x, u, v)
+    env.same_shape(u.shape, (x.shape[axis],))
+    env.same_shape(v.shape, (product(replaced(x.shape, axis)),))
+    return x

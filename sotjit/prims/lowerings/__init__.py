@@ -4,6 +4,7 @@ from sotjit.prims.lowerings import (
     activations,
     complex_numbers,
     ctc,
+    deformable,
     detection,
     indexing,
     layers,
@@ -27,9 +28,10 @@ from sotjit.prims.lowerings.registry import Lowering, dtypes_of, lower, operands
 __all__ = [
     "Lowering",
     "activations",
-    "ctc",
-    "detection",
     "complex_numbers",
+    "ctc",
+    "deformable",
+    "detection",
     "dtypes_of",
     "indexing",
     "layers",
@@ -47,6 +49,6 @@ __all__ = [
     "reductions",
     "resampling",
     "scans_and_sorts",
-    "special",
     "signals",
+    "special",
 ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -189,50 +188,3 @@ def yolo_box(
         corners |= {k: low, k + 2: high}
     boxes = p.concat([p.where(dropped, 0, corners[k]) for k in range(4)], -1)
     return [boxes, p.where(dropped, 0, confidence * p.sigmoid(p.narrow(cells, -1, 5, classes)))]
-
-
-@lowers("deformable_conv", FLOATS)
-def deformable_conv(
-    x: Expr,
-    offset: Expr,
-    weight: Expr,
-    mask: Expr | None,
-    strides: Sequence[int],
-    paddings: Sequence[int],
-    dilations: Sequence[int],
-    offset_groups: int,
-    groups: int,
-    out: Meta,
-) -> Expr:
-    """Lower a deformable convolution to bilinear lookups of pixels, and a matrix product."""
-    (batch, filters, *sides), (_, depth, *kernel) = out.shape, weight.shape
-    (height, width), taps = x.shape[2:], (batch, *sides, *kernel, offset_groups, 1)
-    shared = depth * groups // offset_groups
-    pixels = p.reshape(p.move_axis(x, 1, -1), (batch, height * width * offset_groups, shared))
-
-    def by_tap(values: Expr, entries: int) -> Expr:
-        values = p.reshape(values, (batch, offset_groups, *kernel, entries, *sides))
-        return p.permute(values, (0, 5, 6, 2, 3, 1, 4))
-
-    neighbours, inside = [], p.const(True, "bool")
-    for k, size in enumerate((height, width)):
-        base = p.iota(taps, 1 + k) * strides[k] - paddings[k] + p.iota(taps, 3 + k) * dilations[k]
-        at = p.cast(base, x.dtype) + p.narrow(by_tap(offset, 2), -1, k, 1)
-        inside &= (at > -1) & (at < size)
-        at = p.where((at > -1) & (at < size), at, 0)
-        low = p.pointwise(prims.FLOOR, p.detach(at))
-        sides_of = (low, 1 - (at - low), low >= 0), (low + 1, at - low, low + 1 < size)
-        neighbours.append([(p.cast(n, "int64"), share, valid) for n, share, valid in sides_of])
-    terms, scale = [], by_tap(mask, 1) if mask else 1
-    for (row, row_share, has_row), (column, share, has_column) in itertools.product(*neighbours):
-        index = (row * width + column) * offset_groups + p.iota(taps, 5)
-        found = p.gather(pixels, p.reshape(index, (batch, math.prod(taps[1:]), 1)), 1)
-        valid = inside & has_row & has_column
-        found = p.where(valid, p.reshape(found, (*taps[:-1], shared)), 0)
-        terms.append(found * (row_share * share * scale))
-    places, area = batch * sides[0] * sides[1], kernel[0] * kernel[1]
-    columns = p.reshape(sum(terms[1:], terms[0]), (places, area, groups, depth))
-    columns = p.reshape(p.permute(columns, (2, 0, 1, 3)), (groups, places, area * depth))
-    weights = p.reshape(p.move_axis(weight, 1, -1), (groups, filters // groups, area * depth))
-    result = p.permute(p.matmul(columns, p.transposed(weights)), (1, 0, 2))
-    return p.move_axis(p.reshape(result, (batch, *sides, filters)), -1, 1)

@@ -14,6 +14,8 @@ from sotjit.prims.build import Expr
 from sotjit.prims.lowerings.pointwise import power, sign
 from sotjit.prims.lowerings.registry import axes_of, lowers
 
+_MOST_UNROLLED = 8  # Power iterations.
+
 
 @lowers("p_norm", FLOATS)
 def p_norm(x: Expr, order: Number, axis: int, epsilon: Number, as_vector: bool, out: Meta) -> Expr:
@@ -47,3 +49,21 @@ def normalised(x: Expr, axis: int, epsilon: float) -> list[Expr]:
     gradient = lambda g: [(g - x * (p.reduce(prims.SUM, x * g, [axis]) / squares)) / norm]
     result = p.custom(x / norm, [x], gradient)
     return [result, p.custom(norm, [x], lambda g: [p.const(0, x.dtype, x.shape)])]
+
+
+@lowers("spectral_norm", FLOATS)
+def spectral_norm(x: Expr, u: Expr, v: Expr, axis: int, iterations: int, epsilon: float) -> Expr:
+    """Lower `spectral_norm`, with Paddle's gradient, which is true only for a uniform seed."""
+    p.require(iterations <= _MOST_UNROLLED)
+    weight = p.move_axis(x, axis, 0)
+    matrix = p.reshape(weight, (*u.shape, *v.shape))
+    u, v = p.reshape(u, (*u.shape, 1)), p.reshape(v, (1, *v.shape))
+    unit = lambda y: y / (p.sqrt(p.reduce(prims.SUM, y * y, [0, 1])) + p.single(epsilon, x))
+    for _ in range(iterations):
+        v = unit(p.reduce(prims.SUM, matrix * u, [0]))
+        u = unit(p.reduce(prims.SUM, matrix * v, [1]))
+    sigma = p.reduce(prims.SUM, p.reduce(prims.SUM, matrix * v, [1]) * u, [0])
+    result = matrix / sigma
+    slope = (1 - u * v * p.reduce(prims.SUM, result, [0, 1])) / sigma
+    result = p.custom(result, [matrix], lambda g: [g * slope])
+    return p.move_axis(p.reshape(result, weight.shape), 0, axis)

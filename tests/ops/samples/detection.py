@@ -64,13 +64,13 @@ def yolo_loss(d):
 
 
 def deformable_conv(d):
-    groups, shared, kernel = d.whole(1, 2), d.whole(1, 2), pair(d, 1, 3)
+    groups, shared, kernel = d.pick(1, 1, 1, 2), d.whole(1, 2), pair(d, 1, 3)
     strides, pads, gaps = pair(d, 1, 2), pair(d, 0, 1), pair(d, 1, 2)
     batch, depth, sides = d.count(1, 3), d.pick(2, 6, 18), [d.count(5, 8), d.count(5, 8)]
     window = zip(sides, kernel, strides, pads, gaps)
     out = [(n + 2 * pad - gap * (k - 1) - 1) // step + 1 for n, k, step, pad, gap in window]
     taps, make = shared * kernel[0] * kernel[1], lambda *shape: d.tensor(shape, low=-2, high=2)
-    x, weight = make(batch, depth * groups, *sides), make(2 * groups, depth, *kernel)
+    x, weight = make(batch, depth * groups, *sides), make(d.pick(2, 18) * groups, depth, *kernel)
     offset, mask = make(batch, 2 * taps, *out), d.pick(None, make(batch, taps, *out))
     if d.flag():  # Onto pixels and edges.
         offset.data[...] = np.round(offset.data * 2) / 2

@@ -44,6 +44,11 @@ SAMPLES = {
     "affine_grid": affine_grid,
     "broadcast_tensors": all_tracked(broadcast_tensors),
     "crop": with_tensor(crop, 1, dtypes=FLOATS),
+    "embedding_with_scaled_gradient": lambda d: (
+        lambda x, weight: F.embedding(x, weight, scale_grad_by_freq=True),
+        d.index(d.shape(1, 2), 5),
+        d.tensor([5, d.count(2, 6)]),
+    ),
     "gather_tree": gather_tree,
     "maxout": lambda d: (
         F.maxout,
@@ -54,4 +59,7 @@ SAMPLES = {
     "multiplex": multiplex,
     "shard_index": lambda d: (paddle.shard_index, d.index([d.size(), 1], 9), 9, 2, d.whole(0, 1)),
     "temporal_shift": temporal_shift,
+    "tensor_unfold": with_tensor(
+        lambda d, x: (paddle.unfold, d.axis(x), d.count(1, 3), d.whole(1, 3)), 1, 3, NUMBERS
+    ),
 }

@@ -21,6 +21,12 @@ def accuracy(d):
     return lambda x, labels: C.accuracy(*paddle.topk(x, 2), labels), x, labels
 
 
+def spectral_norm(d):
+    x, axis = d.tensor([d.count(1, 6) for _ in range(d.whole(2, 4))], low=-2, high=2), d.whole(0, 1)
+    u, v = (d.tensor([n], low=0.1, high=1) for n in (x.shape[axis], x.data.size // x.shape[axis]))
+    return C.spectral_norm, x, u, v, axis, d.whole(1, 3), 1e-12
+
+
 def median(function):
     return of_floats(
         lambda d, x: (function, d.pick(None, d.axis(x)), d.flag(), d.pick("avg", "min"))
@@ -46,6 +52,7 @@ SAMPLES = {
     "norm": of_floats(lambda d, x: (C.norm, d.axis(x), 1e-12, False)),
     "reduce_as": of_floats(lambda d, x: (paddle.reduce_as, d.tensor(d.broadcasting(x.shape)))),
     "renorm": of_floats(lambda d, x: (paddle.renorm, d.pick(1.0, 2.0), d.axis(x), 2.0)),
+    "spectral_norm": spectral_norm,
     "std": of_floats(lambda d, x: (C.std, d.axes(x), d.flag(), True, 1.0)),
     "var": of_floats(lambda d, x: (C.var, d.axes(x), d.flag(), True, 1.0)),
 }

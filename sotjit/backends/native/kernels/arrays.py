@@ -98,6 +98,11 @@ class ArrayRef(NamedTuple):
     layout: Strided
     advance: Size = 0  # How many elements it moves on with each iteration of a plan's loop.
 
+    @property
+    def as_dense(self) -> tuple[bool, Strided]:
+        """Whether the array is contiguous, and its layout if it were."""
+        return self.layout.flat_stride == 1, Strided.dense(self.layout.shape)
+
     def view(self, layout: Strided, offset: Size = 0) -> ArrayRef:
         return ArrayRef(self.operand, self.start + offset, layout, self.advance)
 

@@ -108,12 +108,7 @@ def _add_stage(plan: StagePlan, images: ArrayRef, bins: ArrayRef, spreads: bool)
         count=count * down * across,
         tasks=tasks,
     )
-    plan.add(body, [images, plan.readable(regions, *_as_dense(regions)), bins], tasks, tasks)
-
-
-def _as_dense(array: ArrayRef) -> tuple[bool, Strided]:
-    """Whether an array is contiguous, and its layout if it were."""
-    return array.layout.flat_stride == 1, Strided.dense(array.layout.shape)
+    plan.add(body, [images, plan.readable(regions, *regions.as_dense), bins], tasks, tasks)
 
 
 @implements(ROI_ALIGN)
@@ -121,7 +116,7 @@ def roi_align(vectors: Vectors, images: Strided, regions: Strided, out: Strided)
     plan = StagePlan(vectors, [images, regions, out])
     source, _, target = plan.operands
     source = plan.readable(source, images.strides[-1] == 1, Strided.dense(images.shape))
-    with plan.writable(target, *_as_dense(target)) as bins:
+    with plan.writable(target, *target.as_dense) as bins:
         _add_stage(plan, source, bins, spreads=False)
     return plan.finish()
 
@@ -130,8 +125,8 @@ def roi_align(vectors: Vectors, images: Strided, regions: Strided, out: Strided)
 def roi_align_grad(vectors: Vectors, g: Strided, regions: Strided, out: Strided) -> PlannedLaunch:
     plan = StagePlan(vectors, [g, regions, out])
     source, _, target = plan.operands
-    bins = plan.readable(source, *_as_dense(source))
-    with plan.writable(target, *_as_dense(target)) as images:
+    bins = plan.readable(source, *source.as_dense)
+    with plan.writable(target, *target.as_dense) as images:
         plan.copy(None, images)
         _add_stage(plan, images, bins, spreads=True)
     return plan.finish()
