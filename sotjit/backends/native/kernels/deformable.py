@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from sotjit.backends.native.executable.planning import smallest
@@ -33,7 +33,7 @@ class _Pixel(NamedTuple):
 
 
 def _pixels(f: KernelBuilder, tap: Pointer, group: Register) -> list[_Pixel]:
-    sides = []
+    sides: list[Sequence[tuple[Register, Register, Register, int]]] = []
     for axis, size in enumerate((f["height"], f["width"])):
         is_inside = (tap[axis] > -1) & (tap[axis] < size.cast("sitofp", f.element.element))
         at = is_inside.select(tap[axis], 0)
@@ -41,10 +41,9 @@ def _pixels(f: KernelBuilder, tap: Pointer, group: Register) -> list[_Pixel]:
         before = low, is_inside & (low >= 0), 1 - share, -1
         sides.append((before, (low + 1, is_inside & (low + 1 < size), share, 1)))
     pixels = []
-    for along_y, along_x in itertools.product(*sides):
-        (y, x), (has_y, has_x), shares, signs = zip(along_y, along_x)
+    for (y, has_y, share_y, sign_y), (x, has_x, share_x, sign_x) in itertools.product(*sides):
         offset = ((y * f["width"] + x) * f["groups"] + group) * f["depth"]
-        pixels.append(_Pixel(offset, has_y & has_x, shares, signs))
+        pixels.append(_Pixel(offset, has_y & has_x, (share_y, share_x), (sign_y, sign_x)))
     return pixels
 
 
