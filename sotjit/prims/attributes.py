@@ -11,6 +11,7 @@ from sotjit.graph.sizes import Size, Sym
 from sotjit.prims.weight_formats import WeightFormat
 
 CellMode: TypeAlias = Literal["LSTM", "GRU", "RNN_TANH", "RNN_RELU"]
+Combine: TypeAlias = Literal["add", "mul", "maximum", "minimum"]
 Overlap: TypeAlias = Literal["disjoint", "over", "add"]
 PoolKind: TypeAlias = Literal["max", "avg", "sum"]
 SortMethod: TypeAlias = Literal["sort", "stable", "top", "unsorted_top"]
@@ -93,7 +94,7 @@ class IndexUpdate(NamedTuple):
     """The attributes of `index_update`, which writes elements at indices along `axis`."""
 
     axis: int
-    adds: bool  # Add to the old elements. If False, overwrite them, and the last write wins.
+    combine: Combine | None  # How each joins the old element. With None, the last write wins.
 
 
 class Parts(NamedTuple):
@@ -134,11 +135,12 @@ class Pool(NamedTuple):
 
 
 class Scan(NamedTuple):
-    """The attributes of a cumulative sum."""
+    """The attributes of a cumulative sum, product or extremum."""
 
     axis: int
-    exclusive: bool  # Each sum leaves out the element at its own position.
+    exclusive: bool  # Each result leaves out the element at its own position.
     reverse: bool
+    combine: Combine | Literal["logaddexp"] = "add"
 
 
 class Ordering(NamedTuple):

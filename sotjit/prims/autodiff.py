@@ -33,6 +33,7 @@ from sotjit.prims.attributes import (
     Axis,
     Box,
     Composite,
+    IndexUpdate,
     Parts,
     Permutation,
     Pool,
@@ -112,6 +113,20 @@ def _gather(g: Expr, out: Expr, x: Expr, index: Expr) -> list[Expr | None]:
     return [Expr(prims.SCATTER, (g, index), x.shape, x.dtype, out.attrs), None]
 
 
+def _index_update(g: Expr, out: Expr, x: Expr, elements: Expr, index: Expr) -> list[Expr | None]:
+    """Gradient of adding or overwriting by index.
+
+    As in eager, an element that a later one overwrites still gets the gradient of its place.
+    """
+    axis, combine = out.attrs_as(IndexUpdate)
+    picked, zeros = p.gather(g, index, axis), p.const(0, g.dtype, g.shape)
+    if combine:
+        assert combine == "add", "other lowerings give their own gradient"
+        return [g, picked, None]
+    picked = p.custom(picked, [g], lambda h: [p.index_update(zeros, h, index, axis)])
+    return [p.index_update(g, 0, index, axis), picked, None]
+
+
 def _matmul(g: Expr, out: Expr, a: Expr, b: Expr) -> list[Expr]:
     def product(like: Expr, left: Expr, right: Expr) -> Expr:
         """One operand's gradient, in that operand's layout so that a weight's is contiguous."""
@@ -172,7 +187,8 @@ def _pool_grad(h: Expr, out: Expr, x: Expr, g: Expr) -> list[Expr | None]:
 
 
 def _scan(g: Expr, out: Expr, x: Expr) -> list[Expr]:
-    axis, exclusive, reverse = out.attrs_as(Scan)
+    axis, exclusive, reverse, combine = out.attrs_as(Scan)
+    assert combine == "add", "other lowerings give their own gradient"
     return [p.scan(g, axis, exclusive, not reverse)]
 
 
@@ -218,6 +234,7 @@ RULES: dict[Primitive, Rule] = {
     prims.ASSEMBLE: _assemble,
     prims.GATHER: _gather,
     prims.SCATTER: lambda g, out, x, index: [p.gather(g, index, out.attrs_as(Axis).axis), None],
+    prims.INDEX_UPDATE: _index_update,
     prims.MATMUL: _matmul,
     prims.ATTENTION: _attention,
     **dict.fromkeys((prims.CONV, prims.CONV_INPUT_GRAD), _conv),

@@ -22,9 +22,11 @@ from sotjit.prims.attributes import (
     Axis,
     AxisGroup,
     Box,
+    Combine,
     Composite,
     Contents,
     FillValue,
+    IndexUpdate,
     Lambda,
     Overlap,
     Parts,
@@ -402,6 +404,17 @@ def gather(x: Expr, index: Expr, axis: int) -> Expr:
     x = broadcast(x, resized(others, axis, x.shape[axis]))
     index = broadcast(cast(index, "int64"), resized(others, axis, index.shape[axis]))
     return Expr(prims.GATHER, (x, index), index.shape, x.dtype, Axis(axis % x.rank))
+
+
+def index_update(
+    x: Expr, elements: Operand, index: Expr, axis: int, combine: Combine | None = None
+) -> Expr:
+    """`x` with `elements` written, in order, where `gather(x, index, axis)` would read them."""
+    shape = resized(x.shape, axis, index.shape[axis])
+    elements = elements if isinstance(elements, Expr) else const(elements, x.dtype)
+    require(elements.dtype == x.dtype)
+    args = x, broadcast(elements, shape), broadcast(cast(index, "int64"), shape)
+    return Expr(prims.INDEX_UPDATE, args, x.shape, x.dtype, IndexUpdate(axis % x.rank, combine))
 
 
 def matmul(a: Expr, b: Expr) -> Expr:

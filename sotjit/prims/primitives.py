@@ -209,7 +209,7 @@ PACKED_RECUR = Primitive(
 RECUR_GRAD = Primitive("recur_grad", Kind.COMPOUND, 3, FLOATS, attributes.Cell, optional=1)
 # (planes, roots of unity), as `fourier.py` describes.
 DFT = Primitive("dft", Kind.COMPOUND, 2, FLOATS, attributes.Transform)
-SCAN = Primitive("scan", Kind.COMPOUND, 1, NUMBERS, attributes.Scan)  # Running sums.
+SCAN = Primitive("scan", Kind.COMPOUND, 1, NUMBERS, attributes.Scan)  # Such as running sums.
 # The positions of the first elements along the last axis, in the order of their values.
 ORDER = Primitive("order", Kind.COMPOUND, 1, NUMBERS, attributes.Ordering, result_dtype="int64")
 EXTRA_RESULT = Primitive("extra_result", Kind.EXTRA_RESULT, 1, attrs=attributes.ResultNumber)

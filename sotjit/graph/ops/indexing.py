@@ -13,7 +13,15 @@ import numpy as np
 from sotjit.graph.dtypes import DTYPES, FLOATS, HALVES, INTEGERS, NUMBERS, STORED
 from sotjit.graph.ir import Meta, Node, Var, leaves
 from sotjit.graph.ops.registry import op, op_without_rule
-from sotjit.graph.ops.shape_env import ShapeEnv, dtype_name, replaced, require, shape_of, shaped
+from sotjit.graph.ops.shape_env import (
+    ShapeEnv,
+    axis_of,
+    dtype_name,
+    replaced,
+    require,
+    shape_of,
+    shaped,
+)
 from sotjit.graph.schema import Params, View, Writes
 from sotjit.graph.sizes import Number, Shape, Size, hint
 
@@ -22,9 +30,9 @@ Key: TypeAlias = Size | slice | EllipsisType | Meta | np.ndarray | None
 checks_indices = functools.partial(op, fallible=True, saves="")
 
 op_without_rule(
-    """bincount ctc_align distribute_fpn_proposals generate_proposals int_bincount lstsq
-    masked_select matrix_nms multiclass_nms3 nms repeat_interleave_with_tensor_index
-    restrict_nonzero segment_pool unique unique_consecutive viterbi_decode""",
+    """ctc_align distribute_fpn_proposals generate_proposals int_bincount lstsq
+    masked_select matrix_nms multiclass_nms3 nms
+    restrict_nonzero unique unique_consecutive viterbi_decode""",
     sized_by_data=True,
 )
 
@@ -208,7 +216,7 @@ def put_along_axis(
     return x
 
 
-@scatters("scatter", NUMBERS, gradient="x updates", inplace_update="over")
+@scatters("scatter", NUMBERS, gradient="x updates", saves="", inplace_update="over")
 def scatter(env: ShapeEnv, x: Meta, index: Meta, updates: Meta, overwrite: bool) -> Meta:
     env.expect_alike(x, updates)
     env.expect_index(index)
@@ -217,13 +225,19 @@ def scatter(env: ShapeEnv, x: Meta, index: Meta, updates: Meta, overwrite: bool)
     return x
 
 
-@scatters("scatter_nd_add", NUMBERS, gradient="x updates")
+@scatters("scatter_nd_add", NUMBERS, gradient="x updates", saves="")
 def scatter_nd_add(env: ShapeEnv, x: Meta, index: Meta, updates: Meta) -> Meta:
+    env.expect_alike(x, updates)
+    env.expect(updates.shape)
+    env.same_shape(updates.shape, gather_nd(env, x, index).shape)
     return x
 
 
-@scatters("index_add", NUMBERS, gradient="x value")
+@scatters("index_add", NUMBERS, gradient="x value", saves="")
 def index_add(env: ShapeEnv, x: Meta, index: Meta, value: Meta, axis: int) -> Meta:
+    env.expect_alike(x, value)
+    require(len(index.shape) == 1)
+    env.same_shape(value.shape, gather(env, x, index, axis).shape)
     return x
 
 
@@ -232,6 +246,7 @@ def index_add(env: ShapeEnv, x: Meta, index: Meta, value: Meta, axis: int) -> Me
     DTYPES,
     keywords="",
     gradient="x value",
+    saves="",
     overrides=lambda p: {"inplace_update": "add" if p["accumulate"] else "over"},
 )
 def index_put(
@@ -240,6 +255,43 @@ def index_put(
     require(indices)
     setitem(env, x, [*indices], value)
     return x
+
+
+@op(
+    "bincount",
+    INTEGERS,
+    gradient="",
+    saves="",
+    fallible=True,
+    sized_by_data=True,
+    static=False,
+    measure=lambda x, minlength: [max(int(x.numpy().max()) + 1, minlength)],
+)
+def bincount(env: ShapeEnv, x: Meta, weights: Meta | None, minlength: Size) -> Meta:
+    require(len(x.shape) == 1 and env.holds("ge", minlength, 0))
+    if weights is None:
+        return shaped(x, (None,), "int64")
+    env.same_shape(x.shape, weights.shape)
+    env.expect(weights.dtype in FLOATS)
+    return shaped(weights, (None,))
+
+
+@checks_indices(
+    "repeat_interleave_with_tensor_index",
+    NUMBERS,
+    gradient="x",
+    saves="inputs",
+    static=False,
+    measure=lambda repeats: [int(repeats.numpy().sum())],
+    overrides=lambda p: {"sized_by_data": p["output_size"] == -1},
+)
+def repeat_by_tensor(env: ShapeEnv, x: Meta, repeats: Meta, axis: int, output_size: Size) -> Meta:
+    env.expect_index(repeats)
+    env.same_shape(repeats.shape, (x.shape[axis_of(axis, len(x.shape))],))
+    require(output_size == -1 or env.holds("gt", output_size, 0))
+    axis %= len(x.shape)
+    length = None if output_size == -1 else output_size
+    return shaped(x, (*x.shape[:axis], length, *x.shape[axis + 1 :]))
 
 
 def _sparse_if_asked(p: Params) -> dict[str, bool]:

@@ -138,6 +138,13 @@ def cumprod(env: ShapeEnv, x: Meta, axis: int, exclusive: bool, reverse: bool) -
     return scan(env, x, axis, False, exclusive, reverse)
 
 
+@op("cummax cummin", NUMBERS, saves="inputs outputs", static=False)
+def running_extremum(env: ShapeEnv, x: Meta, axis: int, dtype: object) -> tuple[Meta, Meta]:
+    axis_of(axis, len(x.shape))
+    require(dtype_name(dtype) in INTEGERS)
+    return x, x._replace(dtype=dtype_name(dtype))
+
+
 @op("argsort", NUMBERS)
 def argsort(env: ShapeEnv, x: Meta, axis: int, descending: bool, stable: bool) -> tuple[Meta, Meta]:
     axis_of(axis, len(x.shape))

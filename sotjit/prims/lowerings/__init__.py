@@ -6,6 +6,7 @@ from sotjit.prims.lowerings import (
     ctc,
     deformable,
     detection,
+    geometric,
     indexing,
     layers,
     linalg,
@@ -20,6 +21,7 @@ from sotjit.prims.lowerings import (
     reductions,
     resampling,
     scans_and_sorts,
+    scatters,
     signals,
     special,
 )
@@ -33,6 +35,7 @@ __all__ = [
     "deformable",
     "detection",
     "dtypes_of",
+    "geometric",
     "indexing",
     "layers",
     "linalg",
@@ -49,6 +52,7 @@ __all__ = [
     "reductions",
     "resampling",
     "scans_and_sorts",
+    "scatters",
     "signals",
     "special",
 ]

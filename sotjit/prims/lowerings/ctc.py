@@ -103,7 +103,7 @@ def ctc_loss(
         is_unset = through.equals(-math.inf) | through.equals(0)
         shares = p.where(is_unset, 0, -p.exp(through - scores - likelihood))
         args = powers / total, shares, p.broadcast(shown, shares.shape)
-        slope = Expr(prims.INDEX_UPDATE, args, logits.shape, x.dtype, IndexUpdate(2, adds=True))
+        slope = Expr(prims.INDEX_UPDATE, args, logits.shape, x.dtype, IndexUpdate(2, "add"))
         counted = is_feasible & (p.iota((rows, frames, 1), 1) < duration)
         result = p.where(counted, slope, 0) * g
         if norm_by_times:

@@ -230,14 +230,17 @@ def take_along_axis(d, x):
 
 
 def put_along_axis(d, x):
-    axis, how = d.count(0, len(x.shape) - 1), (d.pick("assign", "add", "mul"), d.often())
+    axis, how = (
+        d.count(0, len(x.shape) - 1),
+        (d.pick(*"assign add mul mean amax amin".split()), d.often()),
+    )
     index = d.index(resized(x, axis, d.size()), x.shape[axis])
     return C.put_along_axis, index, d.tensor(index.shape, NUMBERS), axis, *how
 
 
 def rows(function, *more):
     def draw(d, x):
-        index = Operand(d.data.permutation(x.shape[0])[: d.count(1, x.shape[0])])
+        index = d.index([d.size()], x.shape[0])
         return function, index, d.tensor([*index.shape, *x.shape[1:]], NUMBERS), *more
 
     return with_tensor(draw, 1, dtypes=NUMBERS)

@@ -131,6 +131,8 @@ def choose_roots(
             args = set(value.args)
             cost[value] = _COSTS.get(value.prim, 1) + sum(cost[arg] for arg in args)
             cost[value] = 1 if is_broadcast(value) else cost[value]
+            if value.prim is prims.GATHER and is_broadcast(value.args[1]):
+                cost[value] -= _LOAD  # It loads whole vectors from a row, as if that were stored.
             length[value] = 1 + sum(length[arg] for arg in args)
             cheap = _CHEAP if value.nbytes < _HUGE_BYTES else _CHEAP_IF_HUGE
             shared = consumer.get(value, value) is None and cost[value] > cheap

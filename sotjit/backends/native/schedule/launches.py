@@ -263,8 +263,8 @@ class Schedule:
         (base, source, position), place = root.args, self.storage[root]
         whole, builder = (loops.LoopBuilder(x.shape, self.storage) for x in (base, source))
         whole.store(base, place)
-        axis, adds = root.attrs_as(IndexUpdate)
-        builder.scatter(source, place, position, axis, root.shape[axis], adds)
+        axis, combine = root.attrs_as(IndexUpdate)
+        builder.scatter(source, place, position, axis, root.shape[axis], combine)
         yield whole.finish(self.orders[root])
         yield builder.finish(layout.row_major(source.shape))
 
@@ -273,6 +273,6 @@ class Schedule:
         assert place.buffer
         builder = loops.LoopBuilder(source.shape, self.storage)
         axis = root.attrs_as(Axis).axis
-        builder.scatter(source, place, position, axis, root.shape[axis])
+        builder.scatter(source, place, position, axis, root.shape[axis], "add")
         yield loops.fill(place.buffer, 0)
         yield builder.finish(self.orders[source])

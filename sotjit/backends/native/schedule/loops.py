@@ -198,14 +198,16 @@ class LoopBuilder:
         self.operands.append(place.at(self.index, len(self.shape)))
 
     def scatter(
-        self, value: Expr, place: Access, position: Expr, axis: int, length: Size, adds: bool = True
+        self,
+        value: Expr,
+        place: Access,
+        position: Expr,
+        axis: int,
+        length: Size,
+        combine: str | None,
     ) -> None:
         shift = self._shift(self.compute(position, self.index), length, place.strides[axis])
-        self.store(
-            value,
-            place._replace(strides=p.resized(place.strides, axis, 0)),
-            "add" if adds else None,
-        )
+        self.store(value, place._replace(strides=p.resized(place.strides, axis, 0)), combine)
         self.stores[-1] = self.stores[-1]._replace(shift=shift)
 
     def finish(self, order: Sequence[int]) -> Loop:
