@@ -165,6 +165,16 @@ def live_history(graph: Graph) -> set[Node]:
     return set(history_of(graph.nodes, live, freed))
 
 
+def reachable_history(graph: Graph) -> list[Node]:
+    """The writes and backward passes, and the history behind those and behind the outputs.
+
+    No backward pass can reach the other nodes, such as those of a value that is never used.
+    """
+    users = [node for node in graph.nodes if node.writes or is_gradients(node)]
+    roots = [*graph.outputs, *(var for node in users for var in node.inputs)]
+    return users + history_of(graph.nodes, roots)
+
+
 def _new_leaves(nodes: Sequence[Node]) -> Iterator[Var | None]:
     """Yield the leaves that `stop_gradient = False` makes of tensors that never had a history."""
     flagged = set[Var | None]()

@@ -13,6 +13,7 @@ from sotjit.backends.native.kernels.kernel import Vectors
 from sotjit.backends.native.kernels.microkernels import table
 from sotjit.backends.native.kernels.plan import PlannedLaunch, StagePlan
 from sotjit.backends.native.kernels.registry import implements
+from sotjit.backends.native.kernels.tiny_matmul import add_tiny_products, is_tiny
 from sotjit.prims import primitives as prims
 
 
@@ -65,5 +66,8 @@ def matmul(
             product = Gemm(a_rows, product.a_depth, product.b_depth, product.b_columns, c_rows)
             batch = Batch()
         product = product._replace(microkernel=micro)
-        add_gemm(plan, (left, right, target), product, batch, epilogue)
+        if batch.b.size != 1 and not micro and is_tiny(vectors, a, b):
+            add_tiny_products(plan, (left.view(a), right.view(b), target), batch, epilogue)
+        else:
+            add_gemm(plan, (left, right, target), product, batch, epilogue)
     return plan.finish()

@@ -54,7 +54,7 @@ def escaping_nodes(graph: Graph, native: Container[Node], copies: Set[Var]) -> I
     lives, freed = _LiveRanges(graph), tapes.freed_results(graph.nodes)
     saved = {
         alias_sets[x]
-        for node in graph.nodes
+        for node in tapes.reachable_history(graph)
         if freed.isdisjoint(node.outputs)
         for x in node.saved_tensors
     }

@@ -11,10 +11,4 @@ def saved_by_live_history(graph: Graph) -> set[Var]:
 
     Eager frees the rest of the history, and what it has saved, while the function runs.
     """
-    users = [node for node in graph.nodes if node.writes or tapes.is_gradients(node)]
-    roots = [*graph.outputs, *(var for node in users for var in node.inputs)]
-    return {
-        var
-        for node in (*users, *tapes.history_of(graph.nodes, roots))
-        for var in node.saved_tensors
-    }
+    return {var for node in tapes.reachable_history(graph) for var in node.saved_tensors}

@@ -108,6 +108,18 @@ def test_matmul_broadcasts_batches(batches, order, dtype, run):
     assert_close(out, a.astype("float64") @ b)
 
 
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (4, 4, 4), (3, 8, 2), (8, 2, 1), (2, 3, 8)], ids=str)
+@pytest.mark.parametrize("order", ["dense", "transposed", "reversed"])
+def test_matmul_of_a_batch_of_tiny_matrices(sizes, order, machine, dtype, run):
+    m, k, n = sizes
+    a, b = random((3, 1, m, k), dtype, order), random((3, 5, k, n), dtype, order)
+    run(matmul, a, b, out := blank(want := a.astype("float64") @ b, dtype, order))
+    assert_close(out, want)
+    extras = [random(shape, dtype) for shape in ((n,), want.shape, (1,))]
+    run(matmul, a, b, out := blank(want, dtype), epilogue=affine_epilogue(machine), extras=extras)
+    assert_close(out, want * extras[0] + extras[1] - extras[2])
+
+
 def test_matmul_reads_sliced_and_repeated_operands(dtype, run):
     a, b = random((40, 90), dtype)[::2, ::3], np.broadcast_to(random((1, 50), dtype), (30, 50))
     for left, right in ((a, b), (b.T, a.T), (a[:1], a.T)):

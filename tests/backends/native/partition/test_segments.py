@@ -107,3 +107,27 @@ def test_a_write_through_new_axes_is_refused_where_eager_refuses_it(monkeypatch)
     for version in function, native(function):
         with pytest.raises(ValueError, match="must match the shape"):
             version(*map(paddle.ones, args))
+
+
+def test_a_value_that_is_never_used_keeps_no_update_of_its_weight_eager():
+    def trained(decorate):
+        paddle.seed(0)
+        weight = paddle.create_parameter([3, 3], "float32")
+        optimizer = paddle.optimizer.SGD(0.1, [weight])
+
+        @decorate
+        def step(x):
+            h = x @ weight.T
+            h.exp() @ weight
+            h.square().sum().backward()
+            optimizer.step()
+            optimizer.clear_grad()
+
+        step(x := paddle.to_tensor(floats(2, 3)))
+        sotjit.reset()
+        step(x)
+        return weight.numpy()
+
+    expected = trained(lambda step: step)
+    np.testing.assert_allclose(trained(native), expected, 1e-5, 1e-6)
+    assert sotjit.stats().native_ops and not sotjit.stats().eager_ops
