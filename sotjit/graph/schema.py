@@ -64,6 +64,7 @@ class OpSchema:
     random: bool = False  # It draws from Paddle's generator.
     uninitialised: bool = False  # Its result's elements are arbitrary.
     fallible: bool = False  # It may raise on some data, or on some sizes that the rule accepts.
+    shields: bool = False  # If it fails, later ops may be unsafe, so none may run before it.
     sized_by_data: bool = False
     # Computes those sizes from the real values of the parameters that it names, without the op.
     measure: Callable[..., Sequence[int]] | None = None

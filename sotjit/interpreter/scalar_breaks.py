@@ -23,7 +23,7 @@ def _is_one_number(value: Any) -> bool:
     return isinstance(value, Tensor) and not value.source and holds_one_number(value)
 
 
-def _has_default_methods(t: Tracer, tensor: Tensor, *methods: str) -> bool:
+def has_default_methods(t: Tracer, tensor: Tensor, *methods: str) -> bool:
     return all(t.heap.class_attribute(tensor.cls, name) is MEMBERS[name] for name in methods)
 
 
@@ -55,7 +55,7 @@ def resolve_scalar_break(t: Tracer, frame: Frame) -> Resumption:
         return Resumption.DIRECT
     if op not in ("POP_JUMP_IF", "TO_BOOL") or not _is_one_number(stack[-1]):
         return Resumption.INSTRUCTION
-    if not _has_default_methods(t, stack[-1], "__bool__", "__nonzero__"):
+    if not has_default_methods(t, stack[-1], "__bool__", "__nonzero__"):
         return Resumption.INSTRUCTION
     stack[-1] = _TensorElement(stack[-1], is_true)
     frame.index += op == "TO_BOOL"
@@ -79,7 +79,7 @@ def _resolve_call(t: Tracer, frame: Frame) -> bool:
     elif (
         function.real is float
         and not args[0].shape
-        and _has_default_methods(t, args[0], "__float__")
+        and has_default_methods(t, args[0], "__float__")
     ):
         convert = float
     else:

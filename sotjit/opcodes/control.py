@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
+from sotjit.interpreter.assertions import truth_at_branch
 from sotjit.interpreter.eval_loop import Interpreter, Leave
 from sotjit.interpreter.frame import Frame
 from sotjit.opcodes.registry import handles
@@ -24,7 +25,7 @@ def jump(t: Interpreter, frame: Frame, _: None = None) -> None:
 
 @handles("POP_JUMP_IF")
 def pop_jump_if(t: Interpreter, frame: Frame, wanted: bool) -> None:
-    if truth(t, frame.pop()) is wanted:
+    if truth_at_branch(t, frame, frame.pop(), frame.index) is wanted:
         jump(t, frame)
 
 

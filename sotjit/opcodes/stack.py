@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from typing import Any
 
+from sotjit.interpreter.assertions import truth_at_branch
 from sotjit.interpreter.eval_loop import Interpreter
 from sotjit.interpreter.frame import Frame
 from sotjit.opcodes.registry import handles
@@ -81,7 +82,7 @@ def contains_op(t: Interpreter, frame: Frame, negated: int) -> None:
 
 @handles("TO_BOOL")
 def to_bool(t: Interpreter, frame: Frame, _: None) -> None:
-    frame.push(boolean(operators.truth(t, frame.pop())))
+    frame.push(boolean(truth_at_branch(t, frame, frame.pop(), frame.index + 1)))
 
 
 @handles("UNARY_NOT")

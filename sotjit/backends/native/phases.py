@@ -214,7 +214,8 @@ class _PhaseBuilder:
         """Add the call, after a phase for those of its operands that are not tensors yet."""
         arguments = _tensor_arguments(call)
         missing = [*dict.fromkeys(x for x in arguments if x not in self.tensors)]
-        fresh = dict(zip(missing, self.add_phase(missing, call))) if missing else {}
+        is_due = missing or any(x.serial < call.serial for x in self.checks)
+        fresh = dict(zip(missing, self.add_phase(missing, call))) if is_due else {}
         is_pullback = isinstance(call.attrs, Pullback)
         operands = [*self.tapes[call.args[0]].operands] if is_pullback else []
         for x in arguments:

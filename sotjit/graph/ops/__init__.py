@@ -2,6 +2,7 @@
 
 from sotjit.graph.ops import (
     arithmetic,
+    assertions,
     creation,
     detection,
     geometric,
@@ -29,6 +30,7 @@ from sotjit.graph.ops.registry import OPS
 __all__ = [
     "OPS",
     "arithmetic",
+    "assertions",
     "creation",
     "detection",
     "geometric",

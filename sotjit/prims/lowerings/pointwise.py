@@ -165,6 +165,11 @@ def classify(x: Expr, name: str) -> Expr:
     ]
 
 
+@lowers("assertion")
+def assertion(x: Expr, expected: bool) -> Expr:
+    return p.checked(x, ~x if expected else x)
+
+
 @lowers("where")
 def where(condition: Expr, x: Expr, y: Expr, out: Meta) -> Expr:
     p.require(condition.dtype == "bool")

@@ -41,6 +41,8 @@ class LoopKernel(NamedTuple):
     lanes: int
     ragged: bool  # A row may end in part of a vector.
     converts_halves: bool
+    # The operands that are every second element, as the parts of complex numbers are.
+    alternating: frozenset[int] = frozenset()
 
 
 def _varying(body: tuple[LoopOp, ...], unit_strides: tuple[int | None, ...]) -> list[bool]:
@@ -77,7 +79,23 @@ def kernel_for(loop: Loop, granule: Size, target: Target) -> LoopKernel:
         only_reduces = all(unit_strides[store.operand] == 0 for store in loop.stores)
         lanes *= 2 if only_reduces and len(body) <= 4 and columns >= _STRETCH else 1
     return LoopKernel(
-        body, tuple(loop.stores), unit_strides, lanes, granule % lanes != 0, target.converts_halves
+        body,
+        tuple(loop.stores),
+        unit_strides,
+        lanes,
+        granule % lanes != 0,
+        target.converts_halves,
+        _alternating(loop, target) if lanes > 1 else frozenset(),
+    )
+
+
+def _alternating(loop: Loop, target: Target) -> frozenset[int]:
+    """The operands with a stride of 2 that masked vectors can read or write quickly."""
+    slow = loop.indirect | {x.operand for x in loop.stores if not target.has("avx512f")}
+    return frozenset(
+        k
+        for k, (buffer, _, strides) in enumerate(loop.operands)
+        if buffer and buffer.itemsize >= 4 and strides[-1] == 2 and k not in slow
     )
 
 
@@ -204,6 +222,10 @@ class LoopWriter:
                 elif self.kernel.unit_strides[store.operand] == 1 and not self._scatters(store):
                     start = self._start(store.operand, self._dtype(store), store.shift)
                     self._put(store, start + column, value, mask)
+                elif store.operand in self.kernel.alternating:
+                    place, even = self._even_lanes(store.operand, self._dtype(store), column)
+                    spread = value.shuffle(value, [k // 2 for k in range(2 * self.lanes)])
+                    self._put(store, place, spread, even)
                 else:
                     self._put_lanes(store, column, value, mask)
 
@@ -218,6 +240,14 @@ class LoopWriter:
     def _start(self, operand: int, dtype: str, shift: int | None = None) -> Pointer:
         start = self.starts[operand].to(in_memory(dtype))
         return start if shift is None else start + self.values[shift][0]
+
+    def _even_lanes(self, operand: int, dtype: str, column: Register) -> tuple[Pointer, Register]:
+        """The address and the mask of a vector of twice the length, for an alternating operand."""
+        width = 2 * self.lanes
+        mask = self.f.constant(Type("i1", width), [1, 0] * self.lanes)
+        if self.kernel.ragged:
+            mask &= self.f.first_lanes((self.columns - column) * 2, width)
+        return self._start(operand, dtype) + column * 2, mask
 
     def _put_lanes(
         self, store: Store, column: Register, value: Register, mask: Register | None
@@ -256,6 +286,10 @@ class LoopWriter:
             )
         if column is None:
             return decode(self._start(operand, dtype, *args)[0].splat(self.lanes), dtype)
+        if operand in self.kernel.alternating:
+            place, even = self._even_lanes(operand, dtype, column)
+            both = place.load(2 * self.lanes, even)
+            return both.shuffle(both, range(0, 2 * self.lanes, 2))
         elements = []
         for lane in range(self.lanes):  # Lanes past the row's end read its last element again.
             at = (column + lane).at_most(self.columns - 1) if self.kernel.ragged else column + lane

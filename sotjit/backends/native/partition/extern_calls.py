@@ -29,16 +29,20 @@ from sotjit.prims.primitives import DETACH
 def needed_inside(graph: Graph, native: Container[Node]) -> Iterator[Node]:
     """Yield the eager nodes before the last backward pass that cannot be moved ahead of the step.
 
-    Those are on a tape, need something that the step computes, or draw random numbers after one.
+    Those are on a tape, need something that the step computes, follow an assertion, or draw random
+    numbers after one.
     """
     backward = [node for node in graph.nodes if tapes.is_gradients(node)]
     taped = {each for node in backward for each in tapes.tape_of(graph.nodes, node)}
     inside, has_drawn = set[Var | Sym | None](), False
+    is_shielded = False
     for node in graph.nodes[: graph.nodes.index(backward[-1])]:
         if node in native:
             inside.update(node.outputs)
+            is_shielded |= node.op.shields
         elif (
             node in taped
+            or is_shielded
             or not inside.isdisjoint([*node.inputs, *data_sizes.symbols_of(node)])
             or (node.random and has_drawn)
         ):

@@ -236,7 +236,7 @@ def _segments(
                 waiting += sum(
                     _bytes_or_more(var) for var in node.outputs if var and var not in saved
                 )
-            waits = waits or barrier
+            waits = waits or barrier or any(x.op.shields for x in segment)
         elif not node.op.has_results:
             waits = bool(after)
         elif node in apart:
