@@ -22,6 +22,7 @@ class OpRecorder(Protocol):
     grad_override: bool | None
     region: int | None
     history: Any
+    effects: Any
 
     @property
     def grad_enabled(self) -> bool: ...

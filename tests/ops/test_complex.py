@@ -57,7 +57,7 @@ def compare(function, *calls, graphs=1, tolerance=1e-5, **options):
     return " ".join(launches)
 
 
-@pytest.mark.parametrize("length", [128, 202, 225, 400, 462, 509, 4096])
+@pytest.mark.parametrize("length", [128, 225, 400, 462, 511, 1001, 4096])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_the_kernel_transforms_any_length_along_any_axis(length, axis):
     def function(x):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from sotjit.graph.dtypes import NUMBERS
 from sotjit.graph.ir import Meta
 from sotjit.graph.ops.spectral import Norm, is_quick_length
-from sotjit.graph.sizes import Size
+from sotjit.graph.sizes import Size, hint
 from sotjit.prims import build as p
 from sotjit.prims import fourier
 from sotjit.prims import primitives as prims
@@ -17,11 +17,15 @@ from sotjit.prims.build import Expr
 from sotjit.prims.complex_parts import Complex
 from sotjit.prims.lowerings.registry import lowers, lowers_complex
 
+# The kernel has a signal in each lane of a vector, so it is slow for a few long ones.
+_FEW_SIGNALS, _LONG = 4, 2048
 _MOST_HOPS = 16  # A frame of more hops than this is indexed, as each hop would be one loop.
 
 
-def _transform(axis: int, length: Size, norm: Norm, forward: bool) -> Transform:
-    p.require(is_quick_length(length))
+def _transform(x: Expr, axis: int, length: Size, norm: Norm, forward: bool) -> Transform:
+    """The attributes of a transform of the planes `x`, unless Paddle's own would be quicker."""
+    signals = hint(math.prod(p.resized(x.shape, axis + 1)[1:]))
+    p.require(is_quick_length(length) and (signals >= _FEW_SIGNALS or hint(length) <= _LONG))
     power = 0.5 if norm == "ortho" else float((norm == "forward") == forward)
     return Transform(axis + 1, length, -1 if forward else 1, power)
 
@@ -29,7 +33,7 @@ def _transform(axis: int, length: Size, norm: Norm, forward: bool) -> Transform:
 def _along(planes: Expr, axes: Sequence[int], norm: Norm, forward: bool) -> Expr:
     for axis in axes:
         length = planes.shape[axis + 1]
-        planes = fourier.dft(planes, _transform(axis, length, norm, forward), 2, length)
+        planes = fourier.dft(planes, _transform(planes, axis, length, norm, forward), 2, length)
     return planes
 
 
@@ -45,8 +49,9 @@ def fft_c2c(x: Complex, axes: list[int], norm: Norm, forward: bool) -> Complex:
 @lowers_complex("fft_r2c")
 def fft_r2c(x: Expr, axes: list[int], norm: Norm, forward: bool, out: Meta) -> Complex:
     *others, last = axes
-    first = _transform(last, x.shape[last], norm, forward)
-    planes = fourier.dft(p.reshape(x, (1, *x.shape)), first, 2, out.shape[last])
+    planes = p.reshape(x, (1, *x.shape))
+    first = _transform(planes, last, x.shape[last], norm, forward)
+    planes = fourier.dft(planes, first, 2, out.shape[last])
     return _complex(_along(planes, others[::-1], norm, forward))
 
 
@@ -54,7 +59,7 @@ def fft_r2c(x: Expr, axes: list[int], norm: Norm, forward: bool, out: Meta) -> C
 def fft_c2r(x: Complex, axes: list[int], norm: Norm, forward: bool, out: Meta) -> Expr:
     *others, last = axes
     planes = _along(p.stack([x.real, x.imag], 0), others, norm, forward)
-    final = _transform(last, out.shape[last], norm, forward)._replace(mirrored=True)
+    final = _transform(planes, last, out.shape[last], norm, forward)._replace(mirrored=True)
     return fourier.dft(planes, final, 1, out.shape[last])
 
 

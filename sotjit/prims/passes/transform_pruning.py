@@ -32,8 +32,9 @@ Spans: TypeAlias = list[Span]  # Along one axis, in order and with no overlap.
 Region: TypeAlias = list[Spans]  # All combinations of these, one for each axis.
 
 # The multiplications of a matrix product that take as long as the FFT kernel needs for one real
-# element. Most of that time moves data, so it barely grows with the length.
-_FFT_COST = 48
+# element. Most of that time moves data, so it barely grows with the length. Along an axis other
+# than the last, the kernel must often move single elements.
+_FFT_COST, _STRIDED_FFT_COST = 36, 96
 _DEEPEST = 16  # The search for zeros stops here, as it visits a shared value once for each path.
 _ADDITIVE = (prims.ADD, prims.SUB, prims.NEG)
 
@@ -226,4 +227,13 @@ def _product_is_quicker(x: Expr, value: Expr, given: int, wanted: int) -> bool:
         )
         if not is_pruned or signals < 64:
             return False
-    return multiplications <= _FFT_COST * n * planes // 2
+    cost = _FFT_COST if transform.axis == x.rank - 1 else _STRIDED_FFT_COST
+    return multiplications <= (cost * planes // 2 + 2 * _largest_factor(n)) * n
+
+
+def _largest_factor(n: int) -> int:
+    """The largest prime factor of a length, if that is too large for a butterfly, or else 0."""
+    factor = 2
+    while factor * factor <= n:
+        n, factor = (n, factor + 1) if n % factor else (n // factor, factor)
+    return n if n > 5 else 0

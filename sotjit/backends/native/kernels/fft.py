@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from sotjit.backends.native.executable.planning import ceil_div, smallest
@@ -107,36 +108,53 @@ def _odd_butterfly(points: Sequence[_Point]) -> list[_Point]:
 
 
 @kernel
-def stockham_pass(f: KernelBuilder, fixed: int | None) -> None:
-    """One pass, for the radix `fixed` or else for any.
+def stockham_pass(f: KernelBuilder, radix: int) -> None:
+    """One pass of the FFT.
 
     The source has `done` interleaved transforms of `radix * rest` points that are still to do.
     `spacing` rows of the roots are one such point's share of a turn.
     """
     source, target, roots = f.pointers(3)
-    radix, rest, done, spacing = f.integers(4)
-    apart = rest * done
+    _, rest, done, spacing = f.integers(4)
     for j in f.range(0, rest):
-        if fixed:
-            twiddles = [_root(roots, j * k * spacing) for k in range(1, fixed)]
-            for q in f.range(0, done):
-                loaded = [_load(f, source, j * done + q + apart * i) for i in range(fixed)]
-                for turn, point in enumerate(_butterfly(loaded)):
-                    point = point.rotated(*twiddles[turn - 1]) if turn else point
-                    _store(f, target, (j * fixed + turn) * done + q, point)
-            continue
-        for k in f.range(0, radix):
-            for q in f.range(0, done):
-                real, imag = f.variable(f.vector_type), f.variable(f.vector_type)
-                at = f.variable(INT)
-                for i in f.range(0, radix):
-                    point = _load(f, source, j * done + q + apart * i)
-                    term = point.rotated(*_root(roots, at * rest * spacing))
-                    real.set(real + term.real)
-                    imag.set(imag + term.imag)
-                    at.set((at + k < radix).select(at + k, at + k - radix))
-                point = _Point(real.get(), imag.get()).rotated(*_root(roots, j * k * spacing))
+        twiddles = [_root(roots, j * k * spacing) for k in range(1, radix)]
+        for q in f.range(0, done):
+            loaded = [_load(f, source, (j + rest * i) * done + q) for i in range(radix)]
+            for k, point in enumerate(_butterfly(loaded)):
+                point = point.rotated(*twiddles[k - 1]) if k else point
                 _store(f, target, (j * radix + k) * done + q, point)
+
+
+@kernel
+def odd_pass(f: KernelBuilder) -> None:
+    """`stockham_pass` for any odd radix, with `_odd_butterfly` as loops. It spoils its source."""
+    source, target, roots = f.pointers(3)
+    radix, rest, done, spacing = f.integers(4)
+    apart, end = rest * done, radix // 2 + 1
+    for first in f.range(0, apart):
+        j, q = first // done, first % done
+        for i in f.range(1, end):
+            low, high = first + apart * i, first + apart * (radix - i)
+            one, other = _load(f, source, low), _load(f, source, high)
+            _store(f, source, low, one.plus(other))
+            _store(f, source, high, one.minus(other).turned())
+        for k in f.range(0, end):
+            sums = [f.variable(f.vector_type, x) for x in (*_load(f, source, first), 0, 0)]
+            at = f.variable(INT)
+            for i in f.range(1, end):
+                at.set((at + k < radix).select(at + k, at + k - radix))
+                cosine, sine = _root(roots, at * (rest * spacing))
+                terms = (_load(f, source, first + apart * n) for n in (i, radix - i))
+                for total, x, factor in zip(sums, chain(*terms), (cosine, cosine, sine, sine)):
+                    total.add_product(x, factor)
+            even, odd = _Point(*sums[:2]), _Point(*sums[2:])
+            # Bin 0 has no mirror image, and is just stored twice.
+            for n, point in (
+                (k, even.plus(odd)),
+                (k.equals(0).select(k, radix - k), even.minus(odd)),
+            ):
+                twiddle = _root(roots, j * n * spacing)
+                _store(f, target, (j * radix + n) * done + q, point.rotated(*twiddle))
 
 
 @kernel
@@ -300,7 +318,7 @@ def dft(
         hint(out.shape[0]),
         attrs.power,
         **{f"radix{radix}": stockham_pass(vectors, radix) for radix in _RADICES},
-        any_radix=stockham_pass(vectors, None),
+        any_radix=odd_pass(vectors),
         tangle=tangle(vectors),
         untangle=untangle(vectors),
         copy_given=copy_signals(vectors, False, stride=x.strides[axis]),
