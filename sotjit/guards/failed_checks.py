@@ -17,9 +17,10 @@ from sotjit.guards.checks import Claim
 from sotjit.guards.dynamic_shapes import DISTRUSTED, Shapes
 from sotjit.guards.sources import Aspect, Call, Name
 
-# A failure adds `_COST` to the debt, and a success pays off 1. So debt grows if more than a quarter
-# of the calls fail.
-_COST, _MOST_DEBT = 3, 24
+# A failure adds its cost to the debt, and a success pays off 1. So debt grows if more than a
+# quarter of the calls fail. In a loop, a failure leaves all the remaining turns to CPython too.
+_COST, _COST_IN_LOOP = 3, 100
+_FAILURES_IN_A_ROW = 8  # These make the debt at which the fragment is retired.
 _NEARLY_ALWAYS = 0.75
 
 
@@ -30,7 +31,7 @@ class FailedChecks:
         self.profile, self.keys, self.guessed = shapes.profile, shapes.data_keys, shapes.guessed
         self.runs = 0
         self.failures = Counter[tuple[str, int]]()  # By the line that defines the size.
-        self.is_retired = False
+        self.is_retired = self.is_in_loop = False
         self._debt = self._last_failure = self._first_in_debt = 0
         self._recent: Counter[Sym] = Counter()  # The failures since there was no debt.
 
@@ -47,10 +48,11 @@ class FailedChecks:
         self._debt -= self.runs - self._last_failure - 1
         if self._debt <= 0:
             self._debt, self._first_in_debt, self._recent = 0, self.runs, Counter()
-        self._debt, self._last_failure = self._debt + _COST, self.runs
+        cost = _COST_IN_LOOP if self.is_in_loop else _COST
+        self._debt, self._last_failure = self._debt + cost, self.runs
         self._recent[symbol] += 1
         self.failures[self.keys[symbol].line] += 1
-        if self._debt >= _MOST_DEBT and not self.is_retired:
+        if self._debt >= _FAILURES_IN_A_ROW * cost and not self.is_retired:
             self._retire()
 
     def _retire(self) -> None:

@@ -25,6 +25,7 @@ from sotjit.codegen.fragment import Fragment, FragmentWriter, fallback_fragment
 from sotjit.codegen.resume import Resume
 from sotjit.config import Options
 from sotjit.cpython.decode import Listing
+from sotjit.cpython.resume_functions import Position
 from sotjit.diagnostics import events
 from sotjit.diagnostics.events import FragmentInfo
 from sotjit.directives import graph_breaks, markers, user_code
@@ -171,10 +172,17 @@ def _compile(
         with info.eager_times.installed() if events.is_recording() else contextlib.nullcontext():
             compiled = compile_graph(writer.graph, options)
         run, info.groups, info.reasons = compiled.run, compiled.groups, compiled.reasons
+    if writer.failed_checks:
         info.failed_checks = writer.failed_checks
+        info.failed_checks.is_in_loop = any(map(_is_in_loop, entry_point.positions))
     plain = functools.partial(entry_point.resume_at, entry_point.positions, False, Resumption.REST)
     interrupted = PartialCommit(entry_point, writer, info.name) if writer.exits else None
     return writer.finish(run, resume, plain, info.name, interrupted)
+
+
+def _is_in_loop(position: Position) -> bool:
+    later = position.listing.instructions[position.instruction :]
+    return any(x.target is not None and x.target <= position.instruction for x in later)
 
 
 def _warn_of_unused_format(graph: Graph, options: Options) -> None:

@@ -7,7 +7,7 @@ import paddle
 import paddle.nn.functional as F
 import pytest
 from paddle import nn
-from support.tracing import check, ops, same
+from support.tracing import check, jit, ops, same
 
 import sotjit
 from sotjit.graph import data_sizes
@@ -41,6 +41,17 @@ def follow(fn, counts, backend="eager", **options):
 
 def kept(x):
     return x[x[:, 0] > 0]
+
+
+@pytest.fixture
+def as_op(monkeypatch):
+    """Makes the tracer take a function for an op that has no schema."""
+
+    def register(fn):
+        monkeypatch.setitem(RULES, id(fn), lambda t, x: t.recorder.record(fn, (x,), {}))
+        return fn
+
+    return register
 
 
 NORM, LINEAR = nn.LayerNorm(4), nn.Linear(4, 3)
@@ -132,11 +143,27 @@ def test_frequent_failures_give_a_break(full_graph):
     assert report.graphs[1].outputs[0].meta.shape == (None, 4)
 
 
-def test_a_wrong_guess_is_dropped():
-    def fn(x):
-        return x.t().clone().repeat_interleave((x[:, 0] < 0).astype("int64") + 1, 1) * 2
+def test_rare_failures_in_a_loop_with_breaks_give_a_break():
+    def fn(batches):
+        totals = []
+        for x in batches:
+            totals.append(branching(x))
+            sotjit.psdb.breakgraph()
+        return paddle.stack(totals)
 
-    report = follow(fn, [12] + [5, 4, 3] * 10)
+    sotjit.reset()
+    batches = [rows(count) for count in [5, 4, 3, 6, 7] * 2 + [0, 5, 4]]
+    with sotjit.record() as report:
+        assert all(same(jit(fn)(batches), fn(batches)) for _ in range(20))
+    assert (
+        0 < sum(x.failed_checks.failures.total() for x in report.fragments if x.failed_checks) < 12
+    )
+    assert any("too often empty" in each.reason for each in report.breaks)
+
+
+def test_a_wrong_guess_is_dropped(as_op):
+    selecting = as_op(lambda x: kept(x))
+    report = follow(lambda x: selecting(x[x[:, 1] > 0]) * 2, [12] + [5, 4, 3] * 10)
     assert (len(report.graphs), len(report.breaks)) == (2, 0)
 
 
@@ -164,11 +191,8 @@ def test_a_custom_backend_gets_no_symbols_or_checks():
     assert graphs[0].outputs[0].meta.shape == (None, None)
 
 
-def test_another_rank_from_an_op_without_a_rule_fails_like_a_check(monkeypatch):
-    def squeezing(x):
-        return x if len(x) > 3 else x[None]
-
-    monkeypatch.setitem(RULES, id(squeezing), lambda t, x: t.recorder.record(squeezing, (x,), {}))
+def test_another_rank_from_an_op_without_a_rule_fails_like_a_check(as_op):
+    squeezing = as_op(lambda x: x if len(x) > 3 else x[None])
     report = follow(lambda x: squeezing(kept(x)).shape, [5, 3, 6])
     assert len(report.graphs) == 1 and report.fragments[0].failed_checks.failures.total() == 1
 
