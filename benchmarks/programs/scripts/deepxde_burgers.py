@@ -34,7 +34,7 @@ def batch(number):
 def step(inputs, targets, auxiliary):
     """DeepXDE's step keeps its loss to itself, so this returns a figure of the weights."""
     model.train_step(inputs, targets, auxiliary)
-    return model.net.linears[-1].bias.abs().sum()
+    return model.net.linears[-1].bias.detach().abs().sum()
 
 
 if __name__ == "__main__":
