@@ -256,3 +256,37 @@ def test_a_graph_holds_a_limited_number_of_arrays():
     arrays = [np.full(2, k) for k in range(graph_breaks.MAX_ARRAYS + 2)]
     check(total, arrays[:-2])
     check(total, arrays, graphs=2, breaks=1)
+
+
+@pytest.mark.parametrize(
+    "index", [np.s_[1:3], np.s_[2], np.s_[::-2, 1], np.s_[..., None, :2], np.s_[9:], np.s_[()]]
+)
+def test_a_view_of_an_array_needs_no_break(index):
+    report = check(lambda a: paddle.to_tensor(a[0][index]) * 2, [grid(4, 3)])
+    assert counts(report) == (1, 0)
+
+
+def test_views_are_new_objects_on_the_same_memory():
+    def fn(a, x):
+        first, second = a[1:], a[1:]
+        return first, second, first is second, x + 1
+
+    compiled = jit(fn)
+    for array in grid(4), grid(4):
+        first, second, is_same, _ = compiled(array, paddle.ones([1]))
+        assert first is not second and not is_same
+        first[0] = 7
+        assert second[0] == array[1] == 7
+
+
+def test_a_moving_slice_is_translated_twice_and_a_bad_index_raises():
+    data, batch = (
+        grid(40, 2),
+        jit(lambda a, k: paddle.to_tensor(a[k : k + 4]) + paddle.to_tensor(a[k])),
+    )
+    sotjit.reset()
+    for k in range(0, 36, 4):
+        np.testing.assert_array_equal(batch(data, k).numpy(), data[k : k + 4] + data[k])
+    assert (sotjit.stats().translations, sotjit.stats().breaks) == (2, 0)
+    with pytest.raises(IndexError, match="out of bounds"):
+        batch(data, 40)

@@ -129,3 +129,23 @@ def test_an_argument_with_its_own_hash_is_left_to_cpython():
     cached(key)
     report = sotjit.explain(jit(lambda x: x * cached(key)), paddle.ones([1]))
     assert (len(hashed), len(report.breaks), report.result.item()) == (2, 1, 2)
+
+
+@pytest.mark.parametrize("key_of", [id, lambda points: (id(points), 0, "all")])
+def test_a_dict_that_is_keyed_by_id_serves_every_object_with_one_translation(key_of):
+    objects = [[] for _ in range(40)]
+    cache = {key_of(each): paddle.full([2], k) for k, each in enumerate(objects[:5])}
+
+    @jit
+    def scaled(points, x):
+        if key_of(points) not in cache:
+            cache[key_of(points)] = -x
+        return cache[key_of(points)] * x
+
+    sotjit.reset()
+    x = paddle.ones([2])
+    assert [scaled(each, x).tolist() for each in objects[:5]] == [[k, k] for k in range(5)]
+    assert (sotjit.stats().translations, sotjit.stats().breaks) == (1, 0)
+    for each in objects[5:]:
+        assert scaled(each, x).tolist() == cache[key_of(each)].tolist() == [-1, -1]
+    assert sotjit.stats().translations < 10

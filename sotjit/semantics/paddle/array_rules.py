@@ -12,6 +12,7 @@ from sotjit.directives.graph_breaks import Break
 from sotjit.graph.dtypes import STORED
 from sotjit.graph.ops.shape_env import MAX_RANK
 from sotjit.graph.sizes import Sym, hint, product
+from sotjit.guards.sources import Collection, Indirect, Item, Name
 from sotjit.paddle_compat import framework, traced
 from sotjit.paddle_compat.ops import c_ops
 from sotjit.semantics.paddle.item_rules import deferred_item
@@ -22,10 +23,11 @@ from sotjit.semantics.python.constant_folding import fold, read_now
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.arrays import ExternalArray, ResultArray
 from sotjit.values.base import FALSE, NONE, TRUE, Constant, Value, boolean, is_none
-from sotjit.values.containers import Sequence
+from sotjit.values.containers import Sequence, Slice
 from sotjit.values.tensors import ConstantArray, Tensor
 
 _TO_TENSOR = paddle.to_tensor
+_BASIC_INDICES = int, type(None), type(...)
 _NUMPY_DTYPES = [np.dtype(name) for name in STORED if name != "bfloat16"]
 
 
@@ -147,6 +149,47 @@ def array_float(t: Tracer, array: Value) -> Value | None:
     if not isinstance(array, ResultArray) or array.sizes:
         return None
     return fold(t, float, _element(t, array))
+
+
+@rule(np.ndarray.__getitem__)
+def array_view(t: Tracer, array: Value, index: Value) -> Value | None:
+    """Trace basic indexing of an array from outside. The fragment takes the view before its graph.
+
+    That is as good as later, since any write to an array breaks the graph.
+    """
+    if not isinstance(array, ExternalArray):
+        return None
+    is_tuple = isinstance(index, Sequence) and index.cls is tuple
+    parts = index.forced() if isinstance(index, Sequence) and is_tuple else [index]
+    bounds: list[list[Any]] = [
+        [part.field(name) for name in ("start", "stop", "step")]
+        if isinstance(part, Slice)
+        else [part]
+        for part in parts
+    ]
+    if not all(
+        isinstance(x, Constant) and x.cls in _BASIC_INDICES for each in bounds for x in each
+    ):
+        return None
+    real = _view(array.real, *(tuple(x.real for x in each) for each in bounds))
+    if real is None:
+        return None
+    t.heap.forbid_summaries()
+    operands = [Collection(tuple, tuple(x.part() for x in each)) for each in bounds]
+    meaning = Item(array.source, ...)
+    meaning.label = Name(
+        f"{t.heap.guards.name(array.source).text}[...] at line {t.origin().lineno}"
+    )
+    return t.heap.wrap(Indirect(meaning, _view, (array.source, *operands)), real)
+
+
+def _view(array: np.ndarray, *bounds: tuple[Any, ...]) -> np.ndarray | None:
+    """The array indexed by a slice for each triple, or None if that gives no array."""
+    try:
+        found = array[tuple(slice(*x) if len(x) == 3 else x[0] for x in bounds)]
+    except (IndexError, ValueError, TypeError):
+        return None
+    return found if type(found) is np.ndarray else None
 
 
 @rule(vars(np.ndarray)["shape"])

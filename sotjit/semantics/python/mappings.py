@@ -11,7 +11,7 @@ from typing import Any
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
 from sotjit.guards.checks import Contains
-from sotjit.semantics.python import operators
+from sotjit.semantics.python import id_keys, operators
 from sotjit.semantics.python.attributes import call_special, find_attribute
 from sotjit.semantics.python.iteration import iterate, snapshot, unpack
 from sotjit.semantics.python.operators import NOT_IMPLEMENTED
@@ -108,6 +108,8 @@ def missing(t: Tracer, self: Mapping, key: Value) -> Value:
 
 
 def _look_up(t: Tracer, self: Mapping, key: Value) -> Value | None:
+    if id_keys.applies(t, self, key):
+        return id_keys.look_up(t, self, key)
     t.heap.journal.note_read(self, mirror := key.key())
     return self.get(mirror)
 
@@ -137,6 +139,8 @@ def length(t: Tracer, self: Mapping) -> Value:
 
 @_changes("__setitem__")
 def set_item(t: Tracer, self: Mapping, key: Value, value: Value) -> Value:
+    if self.source:
+        id_keys.require_steady(key)
     self.store(key, value)
     return NONE
 
