@@ -75,7 +75,11 @@ def _cell_contents(t: Interpreter, frame: Frame, slot: int) -> Value:
 
 @handles("LOAD_DEREF")
 def load_deref(t: Interpreter, frame: Frame, slot: int) -> None:
-    frame.push(_named(frame, _cell_contents(t, frame, slot), frame.listing.slot_names[slot]))
+    value, cell = _cell_contents(t, frame, slot), frame.locals[slot]
+    # A new cell may hold another object in each call, and the shape profile goes by names.
+    frame.push(
+        _named(frame, value, frame.listing.slot_names[slot]) if cell and cell.source else value
+    )
 
 
 @handles("STORE_DEREF")

@@ -166,3 +166,17 @@ def test_a_number_that_is_used_twice_in_each_step():
     sotjit.reset()
     assert all(same(jit(fn)(vec(), rate), fn(vec(), rate)) for rate in (1.0, 2.0, 3.0))
     assert sotjit.stats().translations == 2
+
+
+def test_tensors_that_pass_through_one_closure_variable_keep_their_own_sizes():
+    def total(batch):
+        return paddle.add_n([batch[key].sum() for key in batch])
+
+    def fn(batches, mode):
+        return [total(batch) * len(mode) for batch in batches]
+
+    compiled, batches = jit(fn), [{"x": paddle.ones([n])} for n in (3, 4, 5)]
+    with sotjit.record() as report:
+        for mode in [], [1]:
+            assert [x.item() for x in compiled(batches, mode)] == [n * len(mode) for n in (3, 4, 5)]
+    assert [[x.meta.shape for x in g.inputs] for g in report.graphs] == [[(3,), (4,), (5,)]] * 2
