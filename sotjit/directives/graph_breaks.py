@@ -221,6 +221,13 @@ HELD_MEMORY = Reason(
     needs_edit=False,
     is_cut=True,
 )
+REDUCER = Reason(
+    "DataParallel averages the gradients over the ranks here",
+    "Nothing: the backward pass is in the graph before, and the update in the one after.",
+    hooked=False,
+    needs_edit=False,
+    is_cut=True,
+)
 INLINE_DEPTH = Reason(f"calls nest more than {MAX_INLINE_DEPTH} deep", "Use a loop.")
 
 FALLBACK = Reason("{} asks for CPython", "Remove the call to capture this code.", falls_back=True)

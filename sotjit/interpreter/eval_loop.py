@@ -270,6 +270,8 @@ class Interpreter(Tracer):
             if self.instruction_count == stop:
                 raise Stopped
             if frame.break_frame is frame:
+                if self.pending_cut and not instruction.is_joined:
+                    raise Break(self.pending_cut)
                 if instruction.op in _CLEAN_INSTRUCTIONS:
                     self._before = (
                         frame.instruction_count,
@@ -417,6 +419,9 @@ class Interpreter(Tracer):
             return None
         frame = real[-max(level, 1)]
         return frame.globals, frame.listing.code.co_filename, frame.lineno
+
+    def is_in_try_block(self) -> bool:
+        return any(frame.instructions[frame.index].handler for frame in self.frames)
 
     def library_locals(self) -> dict[str, Value] | None:
         if not self.frames or not self.frames[-1].is_library:

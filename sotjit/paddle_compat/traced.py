@@ -32,9 +32,10 @@ BUILD_QUERIES = [
     for name, function in vars(core).items()
     if name.startswith("is_compiled_with") or name == "get_all_custom_device_type"
 ]
-PROGRAM_PROPERTIES = {
+PLAIN_PROPERTIES = {
     "random_seed": vars(paddle.pir.Program)["random_seed"].fget,
     "id": vars(core.BlockDesc)["id"].fget,
+    "nranks": vars(core.ParallelStrategy)["nranks"].fget,
 }
 name_scope = framework.name_struct
 generate_name = unique_name.generate
@@ -62,6 +63,8 @@ dygraph_guard_if_declarative = framework.dygraph_guard_if_declarative
 lr_schedule_guard = framework.Program._lr_schedule_guard
 apply_pylayer = vars(core.eager.PyLayer)["apply"]
 recompute = fleet_recompute
+prepare_for_backward = vars(core.EagerReducer)["prepare_for_backward"]  # Of `DataParallel`.
+tracer_has_grad = vars(core.Tracer)["_has_grad"].fget
 
 # Markers.
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 from sotjit.config import Options
 from sotjit.directives import graph_breaks
-from sotjit.directives.graph_breaks import Break, Origin
+from sotjit.directives.graph_breaks import Break, Origin, Reason
 from sotjit.values.base import Object, Opaque, Raised, Value
 from sotjit.values.heap import Heap
 from sotjit.values.invocations import Generator, Invocation
@@ -55,6 +55,7 @@ class Tracer(ABC):
     handled: Value  # What `sys.exception()` gives; it may be lazy.
     instruction_count: int  # Instructions interpreted so far.
     stop: int | None  # The instruction count at which the trace must end.
+    pending_cut: Reason | None = None  # Ends the graph after the user's current instruction.
 
     @abstractmethod
     def call(self, function: Value, /, *args: Value, **kwargs: Value) -> Value:
@@ -92,6 +93,10 @@ class Tracer(ABC):
 
         The result is None past the outermost traced frame.
         """
+
+    @abstractmethod
+    def is_in_try_block(self) -> bool:
+        """Whether an exception raised now would reach a handler in some traced frame."""
 
     @abstractmethod
     def library_locals(self) -> dict[str, Value] | None:

@@ -4,6 +4,7 @@ A scenario compares with a plain run in the same process. Its outcome is written
 """
 
 import copy
+import itertools
 import os
 import sys
 import time
@@ -174,6 +175,64 @@ def paddles_data_parallel():
         sotjit.reset()
         train(Net(), wrap, mine, local_loss=True)
         assert sotjit.stats().native_ops > 0
+
+
+def _data_parallel_steps(step, decorate, unused):
+    """The losses, and then the weights and gradients, after some calls of `step`."""
+    paddle.seed(0)
+    net = Net()
+    if unused:
+        net.spare = nn.Linear(2, 2)
+    model = paddle.DataParallel(net, find_unused_parameters=unused)
+    optimizer, run = paddle.optimizer.Momentum(0.1, parameters=net.parameters()), decorate(step)
+    found = []
+    for _ in range(STEPS):
+        batch = mine(paddle.randn([ROWS, 8])), mine(paddle.randint(0, 8, [ROWS]))
+        found.append(run(model, optimizer, *batch))
+    return found + [x for p in net.parameters() for x in (p, p.grad) if x is not None]
+
+
+def whole_steps_under_data_parallel():
+    def usual(model, optimizer, x, label):
+        loss, _ = model(x, label)
+        loss.backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        return loss
+
+    def reads_gradients(model, optimizer, x, label):
+        optimizer.clear_grad()
+        x = x.clone()
+        x.stop_gradient = False
+        model(x, label)[0].backward()
+        norm = sum(p.grad.square().sum() for p in model.parameters() if p.grad is not None)
+        optimizer.step()
+        return norm + x.grad.sum()
+
+    def accumulates(model, optimizer, x, label):
+        with model.no_sync():
+            model(x * 2, label)[0].backward()
+        return usual(model, optimizer, x, label)
+
+    def breaks_before_backward(model, optimizer, x, label):
+        loss, _ = model(x, label)
+        sotjit.psdb.breakgraph()
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    on_first_rank = sotjit.symbolic_translate if RANK == 0 else unchanged
+    cases = itertools.product(
+        (usual, reads_gradients, accumulates, breaks_before_backward), (False, True)
+    )
+    for step, unused in cases:
+        sotjit.reset()
+        with sotjit.record() as report:
+            found = _data_parallel_steps(step, on_first_rank, unused)
+        for pair in zip(found, _data_parallel_steps(step, unchanged, unused), strict=True):
+            close(*pair)
+        is_in_graph = any(node.name == "gradients" for x in report.graphs for node in x.nodes)
+        assert is_in_graph == (RANK == 0 and step is not breaks_before_backward), report
 
 
 def collectives_keep_their_order():

@@ -77,6 +77,14 @@ def node_flags(leaf: Any) -> int:
     return _UNHOOKED.get(fields, HOOKED + fields[0] * FAKE_EMPTY)
 
 
+def has_only_reduce_hooks(tensor: Any) -> bool:
+    """Whether it is a leaf with hooks that run after accumulation, and none that run before."""
+    if not tensor.is_leaf:
+        return False
+    _, before, after = struct.unpack("=?QQ", gather(tensor, node_fields))
+    return bool(after and not before)
+
+
 def set_fake_empty(tensor: Any, marked: bool) -> None:
     """Set or clear the fake-empty mark. Paddle sets it only when it zeroes the gradient."""
     if not tensor.is_leaf or gather(tensor, node_fields)[0] == marked:

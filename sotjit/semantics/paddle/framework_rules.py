@@ -104,6 +104,9 @@ def has_grad(t: Tracer) -> Value:
     return boolean(t.recorder.grad_enabled)
 
 
+rule(traced.tracer_has_grad)(lambda t, tracer: has_grad(t))
+
+
 @rule(framework.set_grad_enabled)
 def set_has_grad(t: Tracer, enabled: Value) -> Value | None:
     if enabled.cls is not bool:
@@ -135,7 +138,7 @@ def _read_attribute(name: str, t: Tracer, owner: Object) -> Value:
     return t.heap.wrap(Attribute(owner.source, name), getattr(owner.real, name))
 
 
-for _name, _getter in traced.PROGRAM_PROPERTIES.items():
+for _name, _getter in traced.PLAIN_PROPERTIES.items():
     rule(_getter)(functools.partial(_read_attribute, _name))
 
 

@@ -15,7 +15,7 @@ from sotjit.directives.graph_breaks import Break
 from sotjit.graph import tapes
 from sotjit.graph.ir import Node, Var
 from sotjit.paddle_compat.autograd import engine
-from sotjit.semantics.paddle.autograd import saved_hooks
+from sotjit.semantics.paddle.autograd import reducer_rules, saved_hooks
 from sotjit.semantics.paddle.autograd.gradient_slots import (
     require_plain_leaf,
     require_training_capture,
@@ -62,6 +62,7 @@ class _BackwardPass:
         self.pylayer_calls: list[PyLayerCall] = []  # Those whose gradients are among the roots.
         # For each input of those, its gradient's `stop_gradient`, and the results of the PyLayer.
         self.returned: dict[Var | None, tuple[bool, list[Var]]] = {}
+        self.delivers, self.reduced = False, set[Tensor]()  # See reducer_rules.py.
 
     def tape(self) -> list[Node]:
         outputs = [y.var for y, _ in self.roots]
@@ -77,7 +78,10 @@ class _BackwardPass:
             tensor = self.history.leaves.get(var) or self.t.heap.inputs.get(var)
             if tensor is None or tensor.var is not var:
                 raise Break(graph_breaks.OUTSIDE_HISTORY, self.name)
-            require_plain_leaf(self.t, tensor, self.name, needs_slot=self.name == "backward")
+            if self.delivers and reducer_rules.is_reduced(self.t, tensor):
+                self.reduced.add(tensor)
+            else:
+                require_plain_leaf(self.t, tensor, self.name, needs_slot=self.name == "backward")
             found.append(tensor)
         return found
 
@@ -144,16 +148,23 @@ def backward(
 ) -> Value | None:
     if retain.cls is not bool or not is_none(dump):
         return None
-    if read_now(t, paddle.distributed.is_initialized).python():  # Its hooks cannot all be seen.
+    delivers = reducer_rules.can_deliver(t)
+    # Not all hooks of a distributed job can be seen, but a delivery runs them all.
+    if not delivers and read_now(t, paddle.distributed.is_initialized).python():
         raise Break(graph_breaks.AUTOGRAD, "backward in a distributed job")
     backward_pass = _BackwardPass(t, _roots(t, outputs, seeds, "backward"), (), "backward")
+    backward_pass.delivers, reduced = delivers, {}
     backward_pass.trace_pylayers()
     backward_pass.history.require_no_zero_seeds([y.var for y, _ in backward_pass.roots])
     own = {leaf for call in backward_pass.pylayer_calls for leaf in call.leaves}
     leaves = backward_pass.leaves()
     for leaf, gradient in zip(leaves, backward_pass.run(leaves, retain.python(), create=False)):
-        if gradient and leaf not in own:
+        if gradient and leaf in backward_pass.reduced:
+            reduced[leaf] = gradient
+        elif gradient and leaf not in own:
             slot_of(t, leaf, "backward").add(gradient, backward_pass.stops_gradient(leaf))
+    if delivers:
+        reducer_rules.deliver(t, reduced)
     return NONE
 
 

@@ -267,6 +267,8 @@ def require_training_capture(t: Tracer, name: str) -> None:
     """Break unless the backend and this Paddle allow training code to be captured."""
     if not (t.options.captures_training and leaf_state.is_readable()):
         raise Break(graph_breaks.AUTOGRAD, name)
+    if t.recorder.history.delivery:  # The gradients are not known until the graph has ended.
+        raise t.recorder.history.delivery
     t.heap.forbid_summaries()
 
 
