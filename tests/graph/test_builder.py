@@ -1,5 +1,6 @@
 """The builder needs no tracer, runs no op that has a record, and runs the others on real data."""
 
+import dataclasses
 import functools
 import threading
 
@@ -20,6 +21,7 @@ from sotjit.graph.calls import CallContext
 from sotjit.graph.dry_run import DryRun
 from sotjit.graph.ir import Meta
 from sotjit.graph.ops import OPS, registry
+from sotjit.graph.schema import NO_SCHEMA
 from sotjit.graph.shape_inference import WrongSchema
 from sotjit.paddle_compat import generator
 
@@ -69,7 +71,15 @@ def test_what_a_rule_needs_of_the_symbols_is_assumed():
     assert list(builder.assumptions.outcomes.values()) == [True]
 
 
-def test_each_kind_of_call_that_cannot_be_a_node():
+@pytest.fixture
+def bincount_without_rule(monkeypatch):
+    monkeypatch.setitem(OPS, "bincount", dataclasses.replace(NO_SCHEMA, sized_by_data=True))
+    registry.schema_of.cache_clear()
+    yield
+    registry.schema_of.cache_clear()
+
+
+def test_each_kind_of_call_that_cannot_be_a_node(bincount_without_rule):
     builder, call = building()
     x, count = (
         builder.input(Meta((2, 3), "float32"), ramp(2, 3)),
@@ -260,7 +270,7 @@ def test_tracing_changes_no_tensor_and_draws_nothing(ran, monkeypatch):
     assert seen[1] == seen[0] and {"add_", "batch_norm", "increment_"} <= set(ran)
 
 
-def test_a_long_chain_of_examples_needs_no_deep_stack(ran):
+def test_a_long_chain_of_examples_needs_no_deep_stack(ran, bincount_without_rule):
     builder, call = building()
     x = builder.input(Meta((2,), "int64"), paddle.to_tensor([0, 1]))
     x = functools.reduce(lambda x, _: call(_C_ops.abs, x), range(5000), x)

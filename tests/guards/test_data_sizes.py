@@ -154,9 +154,9 @@ def test_rare_failures_in_a_loop_with_breaks_give_a_break():
     sotjit.reset()
     batches = [rows(count) for count in [5, 4, 3, 6, 7] * 2 + [0, 5, 4]]
     with sotjit.record() as report:
-        assert all(same(jit(fn)(batches), fn(batches)) for _ in range(20))
+        assert all(same(jit(fn)(batches), fn(batches)) for _ in range(40))
     assert (
-        0 < sum(x.failed_checks.failures.total() for x in report.fragments if x.failed_checks) < 12
+        0 < sum(x.failed_checks.failures.total() for x in report.fragments if x.failed_checks) < 30
     )
     assert any("too often empty" in each.reason for each in report.breaks)
 
