@@ -13,7 +13,7 @@ from sotjit.prims.weight_formats import WeightFormat
 CellMode: TypeAlias = Literal["LSTM", "GRU", "RNN_TANH", "RNN_RELU"]
 Combine: TypeAlias = Literal["add", "mul", "maximum", "minimum"]
 Overlap: TypeAlias = Literal["disjoint", "over", "add"]
-PoolKind: TypeAlias = Literal["max", "avg", "sum"]
+PoolKind: TypeAlias = Literal["max", "argmax", "avg", "sum"]
 SortMethod: TypeAlias = Literal["sort", "stable", "top", "unsorted_top"]
 Body = TypeVar("Body")  # Always `Expr`, which is defined on top of this module.
 
@@ -127,7 +127,11 @@ class Conv(NamedTuple):
 
 
 class Pool(NamedTuple):
-    """The attributes of a pooling. An "avg" leaves padding out of its divisor."""
+    """The attributes of a pooling. An "avg" leaves padding out of its divisor.
+
+    An "argmax" gives the number of the first tap that has the maximum, as a float. It is -1 if the
+    window has a NaN, or nothing above the lowest float32.
+    """
 
     kind: PoolKind
     kernel: tuple[Size, ...]

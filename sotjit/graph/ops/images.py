@@ -182,7 +182,7 @@ def pool(
     return image.resized([_window_count(env, n + p, k, s, ceil_mode) for n, p, k, s in axes])
 
 
-@op("max_pool2d_with_index max_pool3d_with_index", FLOATS, static=False)
+@op("max_pool2d_with_index max_pool3d_with_index", FLOATS, fallible=True, static=False)
 def max_pool_with_index(
     env: ShapeEnv,
     x: Meta,
@@ -200,7 +200,66 @@ def max_pool_with_index(
     return result, result._replace(dtype="int32")
 
 
-@op("unfold", FLOATS, static=False)
+@op("lp_pool2d", FLOATS, fallible=True, saves="inputs output", static=False)
+def lp_pool(
+    env: ShapeEnv,
+    x: Meta,
+    kernel_size: list[int],
+    strides: list[int],
+    paddings: list[Size],
+    ceil_mode: bool,
+    exclusive: bool,
+    data_format: DataFormat,
+    pooling_type: Literal["lp"],
+    global_pooling: Literal[False],
+    adaptive: Literal[False],
+    padding_algorithm: Padding,
+    order: float,
+) -> Meta:
+    require(order != 0)
+    window = kernel_size, strides, paddings, ceil_mode, exclusive
+    return pool(env, x, *window, data_format, "avg", False, False, padding_algorithm)
+
+
+@op("unpool unpool3d", FLOATS, saves="inputs output", gradient="x", fallible=True, static=False)
+def unpool(
+    env: ShapeEnv,
+    x: Meta,
+    indices: Meta,
+    kernel_size: list[int],
+    strides: list[int],
+    paddings: list[int],
+    output_size: list[Size],
+    data_format: Literal["NCHW", "NCDHW"],
+) -> Meta:
+    require(len(output_size) == len(kernel_size) == _spatial_rank(env))
+    require(all(env.holds("gt", side, 0) for side in output_size))
+    env.same_shape(x.shape, indices.shape)
+    env.expect_index(indices)
+    return _windowed(env, x, data_format).resized(output_size)
+
+
+@op("fold", FLOATS, saves="", static=False)
+def fold(
+    env: ShapeEnv,
+    x: Meta,
+    output_size: list[Size],
+    kernel_size: list[int],
+    strides: list[int],
+    paddings: list[int],
+    dilations: list[int],
+) -> Meta:
+    """Shape rule of `fold` (col2im). Its kernel reads only the paddings at the top and left."""
+    _require_per_axis(2, kernel_size, strides, dilations)
+    require(len(x.shape) == 3 and len(output_size) == 2 and paddings[:2] == paddings[2:])
+    require(all(env.holds("gt", side, 1) for side in output_size))
+    channels = env.specialise(x.shape[1]) // (kernel_size[0] * kernel_size[1])
+    result = shaped(x, (x.shape[0], channels, *output_size))
+    env.same_shape(x.shape, unfold(env, result, kernel_size, strides, paddings, dilations).shape)
+    return result
+
+
+@op("unfold", FLOATS, saves="", static=False)
 def unfold(
     env: ShapeEnv,
     x: Meta,

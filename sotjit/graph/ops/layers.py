@@ -179,7 +179,7 @@ def log_loss(env: ShapeEnv, x: Meta, label: Meta, epsilon: Number) -> Meta:
     return bce_loss(env, x, label)
 
 
-@by_element("kldiv_loss", FLOATS, gradient="x", static=False)
+@by_element("kldiv_loss", FLOATS, saves="label", gradient="x", static=False)
 def kldiv_loss(
     env: ShapeEnv, x: Meta, label: Meta, reduction: Literal["none"], log_target: bool
 ) -> Meta:
@@ -191,6 +191,29 @@ def logistic_loss(
     env: ShapeEnv, x: Meta, label: Meta, weight: Meta | None, normalize: bool, ignore_index: int
 ) -> Meta:
     return bce_loss(env, bce_loss(env, x, label), weight or x)
+
+
+@op("nll_loss", FLOATS, gradient="x", fallible=True, static=False)
+def nll_loss(
+    env: ShapeEnv,
+    x: Meta,
+    label: Meta,
+    weight: Meta | None,
+    ignore_index: int,
+    reduction: Literal["none", "mean", "sum"],
+) -> tuple[Meta, Meta]:
+    """Shape rule of `nll_loss`, which returns the loss and the sum of the labels' weights."""
+    require(len(x.shape) in (2, 4) and label.dtype == "int64")
+    shape = env.same_shape(label.shape, replaced(x.shape, 1))
+    _require_vectors(env, x, x.shape[1], weight)
+    return shaped(x, shape if reduction == "none" else ()), shaped(x, ())
+
+
+@op("dist", FLOATS, saves="inputs output")
+def dist(env: ShapeEnv, x: Meta, y: Meta, order: float) -> Meta:
+    env.expect_alike(x, y)
+    env.broadcast(x.shape, y.shape)
+    return shaped(x, ())
 
 
 @op("label_smooth", FLOATS, saves="", gradient="x")

@@ -239,4 +239,6 @@ def pad3d(
     ends = [0, 0, 0, 0, *ends] if data_format == "NCDHW" else [0, 0, *ends, 0, 0]
     if mode == "reflect":
         require(all(env.holds("lt", size, x.shape[at // 2]) for at, size in enumerate(ends)))
+    if mode == "circular":
+        require(all(env.holds("le", size, x.shape[at // 2]) for at, size in enumerate(ends)))
     return pad(env, x, ends, value)

@@ -10,6 +10,7 @@ from sotjit.prims.lowerings import (
     indexing,
     layers,
     linalg,
+    losses,
     matrices,
     movement,
     norms,
@@ -24,6 +25,7 @@ from sotjit.prims.lowerings import (
     scatters,
     signals,
     special,
+    windows,
 )
 from sotjit.prims.lowerings.registry import Lowering, dtypes_of, lower, operands
 
@@ -39,6 +41,7 @@ __all__ = [
     "indexing",
     "layers",
     "linalg",
+    "losses",
     "lower",
     "matrices",
     "movement",
@@ -55,4 +58,5 @@ __all__ = [
     "scatters",
     "signals",
     "special",
+    "windows",
 ]

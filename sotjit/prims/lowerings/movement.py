@@ -231,12 +231,13 @@ def pad3d(
     pairs = [0, 0, 0, 0, *pairs] if data_format == "NCDHW" else [0, 0, *pairs, 0, 0]
     if mode == "constant":
         return pad(x, pairs, value, out)
-    p.require(mode in ("reflect", "replicate"))
     p.require(all(isinstance(amount, int) and amount >= 0 for amount in pairs))
     for axis, (before, after) in enumerate(zip(pairs[::2], pairs[1::2])):
         last = x.shape[axis] - 1
         if mode == "reflect":
             ends = p.narrow(x, axis, before, before, -1), p.narrow(x, axis, last - 1, after, -1)
+        elif mode == "circular":
+            ends = p.narrow(x, axis, last + 1 - before, before), p.narrow(x, axis, 0, after)
         else:
             ends = p.narrow(x, axis, 0, before, 0), p.narrow(x, axis, last, after, 0)
         x = p.concat([ends[0], x, ends[1]], axis)

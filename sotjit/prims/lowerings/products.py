@@ -62,13 +62,13 @@ def _padding_before(
     return tuple(paddings if len(paddings) == len(big) else paddings[::2])
 
 
-def _channels_first(x: Expr, shape: ExprShape, data_format: str) -> tuple[Expr, ExprShape]:
+def channels_first(x: Expr, shape: ExprShape, data_format: str) -> tuple[Expr, ExprShape]:
     if data_format.startswith("NC"):
         return x, shape
     return p.move_axis(x, -1, 1), (shape[0], shape[-1], *shape[1:-1])
 
 
-def _in_format(x: Expr, data_format: str) -> Expr:
+def in_format(x: Expr, data_format: str) -> Expr:
     return x if data_format.startswith("NC") else p.move_axis(x, 1, -1)
 
 
@@ -88,7 +88,7 @@ def conv(
 ) -> Expr:
     transpose = name.endswith("transpose")
     p.require(x.dtype == weight.dtype and not (transpose and padding_algorithm == "SAME"))
-    x, shape = _channels_first(x, out.shape, data_format)
+    x, shape = channels_first(x, out.shape, data_format)
     before = _padding_before(
         paddings, padding_algorithm, x.shape[2:], shape[2:], weight.shape[2:], strides
     )
@@ -96,7 +96,26 @@ def conv(
     attrs = Conv(WindowShape(tuple(strides), before, tuple(dilations)), groups)
     prim = prims.CONV_INPUT_GRAD if transpose else prims.CONV
     result = Expr(prim, (x, weight), shape, x.dtype, attrs)
-    return _in_format(result, data_format)
+    return in_format(result, data_format)
+
+
+def pool_window(
+    image: ExprShape,
+    result: ExprShape,
+    kernel: Sequence[Size],
+    strides: Sequence[Size],
+    paddings: Sequence[int],
+    algorithm: str,
+    ceil_mode: bool,
+) -> WindowShape:
+    """How a pooling's window slides. Both shapes have their channels first."""
+    before = _padding_before(paddings, algorithm, image[2:], result[2:], tuple(kernel), strides)
+    # Paddle has odd results for a window that lies wholly in the padding.
+    ends = (paddings[::2], paddings[1::2]) if len(paddings) > len(kernel) else (paddings, paddings)
+    for stride, taps, first, last in zip(strides, kernel, *ends):
+        p.require(not (first or last) or max(first, last) < taps)
+        p.require(not ceil_mode or stride + last <= taps)
+    return WindowShape(tuple(strides), before, (1,) * len(kernel))
 
 
 @lowers("pool2d pool3d", FLOATS)
@@ -114,29 +133,26 @@ def pool(
     padding_algorithm: str,
     out: Meta,
 ) -> Expr:
-    x, shape = _channels_first(x, out.shape, data_format)
+    x, shape = channels_first(x, out.shape, data_format)
     big, small = x.shape[2:], shape[2:]
     if global_pooling or adaptive:
         if pooling_type == "avg" and set(small) == {1}:
-            return _in_format(p.mean(x, range(2, x.rank)), data_format)
+            return in_format(p.mean(x, range(2, x.rank)), data_format)
         p.require(global_pooling or pooling_type == "avg")  # Eager's maximum does not adapt.
         if any(n % m != 0 for n, m in zip(big, small)):
-            return _in_format(adaptive_average(x, shape), data_format)
+            return in_format(adaptive_average(x, shape), data_format)
         kernel_size = strides = [n // m for n, m in zip(big, small)]
         padding_algorithm, exclusive, paddings = "VALID", True, ()
     kernel = tuple(kernel_size)
-    before = _padding_before(paddings, padding_algorithm, big, small, kernel, strides)
-    # Paddle has odd results for a window that lies wholly in the padding.
-    reach = zip(strides, kernel, paddings[1::2] if len(paddings) > 2 else paddings)
-    p.require(all(pad < k and (not ceil_mode or s + pad <= k) for s, k, pad in reach))
+    window = pool_window(x.shape, shape, kernel, strides, paddings, padding_algorithm, ceil_mode)
     kind: PoolKind = "max" if pooling_type == "max" else "avg" if exclusive else "sum"
-    attrs = Pool(kind, kernel, WindowShape(tuple(strides), before, (1,) * len(kernel)))
-    result = Expr(prims.POOL, (x,), shape, x.dtype, attrs)
+    result = Expr(prims.POOL, (x,), shape, x.dtype, Pool(kind, kernel, window))
     if kind == "sum":
         result /= math.prod(
-            _reach(result, 2 + k, *a) for k, a in enumerate(zip(big, before, kernel, strides))
+            _reach(result, 2 + k, *a)
+            for k, a in enumerate(zip(big, window.padding, kernel, strides))
         )
-    return _in_format(result, data_format)
+    return in_format(result, data_format)
 
 
 def _reach(result: Expr, axis: int, side: Size, before: Size, taps: Size, stride: Size) -> Expr:

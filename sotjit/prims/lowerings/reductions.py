@@ -1,4 +1,4 @@
-"""Lowerings of reductions, softmax and the losses."""
+"""Lowerings of reductions, softmax and cross entropy."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from sotjit.prims.lowerings.indexing import outside
 from sotjit.prims.lowerings.registry import axes_of, lowers
 
 _LOWEST_LOGIT = -64  # Paddle's softmax clips logits here, after subtracting the largest.
+_HUGE_LOG = 1e20  # What its cross entropy puts in place of an infinite logarithm.
 
 
 @lowers("sum")
@@ -131,11 +132,33 @@ def log_softmax(x: Expr, axis: int) -> Expr:
     return p.custom(result, [x], lambda g: [g - p.exp(result) * p.reduce(prims.SUM, g, [axis])])
 
 
+def _cross_entropy_of_probabilities(
+    x: Expr, label: Expr, soft_label: bool, ignore_index: int, axis: int
+) -> Expr:
+    def finite_log(of: Expr) -> Expr:
+        return p.clamp(p.log(of), -_HUGE_LOG, _HUGE_LOG)
+
+    if soft_label:
+        loss = -p.reduce(prims.SUM, label * finite_log(x), [axis])
+        return p.custom(loss, [x], lambda g: [g * -(label / x)])
+    label = p.cast(label, "int64")
+    counted, picked = label.differs(ignore_index), p.gather(x, label, axis)
+    hot = counted & p.iota(x.shape, axis).equals(label)
+    loss = p.where(counted, -finite_log(picked), 0)
+    loss = p.custom(loss, [x], lambda g: [p.where(hot, -1 / picked * g, 0)])
+    return p.checked(loss, counted & outside(label, x.shape[axis]))
+
+
 @lowers("cross_entropy_with_softmax", FLOATS)
 def cross_entropy(
     x: Expr, label: Expr, soft_label: bool, use_softmax: bool, ignore_index: int, axis: int
 ) -> list[Expr]:
-    p.require(use_softmax and label.rank == x.rank)
+    p.require(label.rank == x.rank)
+    if not use_softmax:
+        return [
+            p.detach(x),
+            _cross_entropy_of_probabilities(x, label, soft_label, ignore_index, axis),
+        ]
     weights = softmax(x, axis)
     if soft_label:
         logs = p.log(weights)
@@ -160,35 +183,3 @@ def cross_entropy(
 def identity_loss(x: Expr, reduction: int) -> Expr:
     p.require(reduction in (0, 1, 2))
     return (p.reduce(prims.SUM, x, range(x.rank)), mean(x, None), x)[reduction]
-
-
-@lowers("sigmoid_cross_entropy_with_logits", FLOATS)
-def logistic_loss(x: Expr, label: Expr, weight: None, normalize: bool, ignore_index: int) -> Expr:
-    p.require(not normalize)
-    counted = p.cast(label, "int32").differs(ignore_index)
-    loss = p.where(x > 0, x, 0) - x * label + p.log(1 + p.exp(-p.absolute(x)))
-    slope = p.sigmoid(x) - label
-    return p.custom(p.where(counted, loss, 0), [x], lambda g: [p.where(counted, g * slope, 0)])
-
-
-@lowers("bce_loss", FLOATS)
-def bce_loss(x: Expr, label: Expr) -> Expr:
-    hit, miss = (p.maximum(p.log(each), -100) for each in (x, 1 - x))
-    slope = (x - label) / p.maximum((1 - x) * x, 1e-12)
-    loss = p.custom((label - 1) * miss - label * hit, [x], lambda g: [g * slope])
-    return p.checked(loss, ~((x >= 0) & (x <= 1)))
-
-
-@lowers("huber_loss", FLOATS)
-def huber_loss(x: Expr, label: Expr, delta: Number) -> Expr:
-    limit, error = p.single(delta, x), label - x
-    size = p.absolute(error)
-    result = p.where(size <= limit, 0.5 * error * error, limit * (size - 0.5 * limit))
-    slope = p.where(size <= limit, error, p.where(error > 0, limit, -limit))
-    return p.custom(result, [error], lambda g: [g * slope])
-
-
-@lowers("label_smooth", FLOATS)
-def label_smooth(x: Expr, prior: None, epsilon: Number) -> Expr:
-    share = p.single(epsilon, x)
-    return (1 - share) * x + share / p.size(x.shape[-1], x.dtype, x.shape)

@@ -239,6 +239,19 @@ def _source_location(coordinate: Expr, side: Size, padding_mode: str, align_corn
 # Adaptive pooling
 
 
+def adaptive_windows(rank: int, axis: int, old: Size, new: Size) -> tuple[Expr, Expr, Expr]:
+    """The starts, stops and positions of the windows that pool an axis from `old` to `new`.
+
+    They have one more axis after `axis`, which for the positions spans the longest window.
+    """
+    line, longest = _line(rank, axis, new), (old + 2 * new - 2) // new
+    windows = p.resized(line, axis, new, 1)
+    scaled = p.iota(windows, axis) * p.size(old, "int64", windows)
+    start = p.pointwise(prims.QUOTIENT, scaled, new)
+    stop = p.pointwise(prims.QUOTIENT, scaled + p.size(old + new - 1, "int64", windows), new)
+    return start, stop, start + p.iota(p.resized(line, axis, new, longest), axis + 1)
+
+
 def adaptive_average(x: Expr, shape: ExprShape) -> Expr:
     """Adaptive average pooling to a shape that does not divide the input's.
 
@@ -251,12 +264,8 @@ def adaptive_average(x: Expr, shape: ExprShape) -> Expr:
         if new == 1:
             x, counts = p.reduce(prims.SUM, x, [axis]), counts * p.size(old, "int64", line)
             continue
-        longest = (old + 2 * new - 2) // new
-        windows = p.resized(line, axis, new, 1)
-        scaled = p.iota(windows, axis) * p.size(old, "int64", windows)
-        start = p.pointwise(prims.QUOTIENT, scaled, new)
-        stop = p.pointwise(prims.QUOTIENT, scaled + p.size(old + new - 1, "int64", windows), new)
-        positions = start + p.iota(p.resized(line, axis, new, longest), axis + 1)
+        start, stop, positions = adaptive_windows(x.rank, axis, old, new)
+        longest = positions.shape[axis + 1]
         taps = p.gather(x, p.reshape(positions, _line(x.rank, axis, new * longest)), axis)
         taps = p.where(positions < stop, p.reshape(taps, p.resized(x.shape, axis, new, longest)), 0)
         x = p.reshape(p.reduce(prims.SUM, taps, [axis + 1]), p.resized(x.shape, axis, new))

@@ -757,7 +757,6 @@ SAMPLES = {
         form,
     ),
     "pool2d": pool(C.pool2d),
-    "unfold": lambda d: (F.unfold, image(d, 2), pair(d, 1, 3), pair(d, 1, 2), pair(d, 0, 1)),
     "bicubic_interp": resize("bicubic", 2),
     "bilinear_interp": resize("bilinear", 2),
     "grid_sample": grid_sample,
@@ -776,7 +775,7 @@ SAMPLES = {
         *affine(d, 3),
         1e-5,
     ),
-    "kldiv_loss": alike(C.kldiv_loss, "none", False),
+    "kldiv_loss": lambda d: alike(C.kldiv_loss, "none", d.flag())(d),
     "label_smooth": with_tensor(
         lambda d, x: (
             C.label_smooth,

@@ -1,5 +1,7 @@
 """Samples of losses and distances."""
 
+import math
+
 from ops.drawing import Operand
 from paddle import _C_ops as C
 
@@ -16,4 +18,20 @@ def ctc_loss(d):
     return C.warpctc, x, *map(Operand, (labels, durations, lengths)), d.pick(0, 2), d.flag()
 
 
-SAMPLES = {"warpctc": ctc_loss}
+def nll_loss(d):
+    x = d.tensor([d.size() for _ in range(d.pick(2, 2, 4))])
+    label = d.index(d.about([x.shape[0], *x.shape[2:]]), x.shape[1])
+    weight = d.pick(None, d.tensor(d.about(x.shape[1:2]), low=0.1, high=2))
+    return _nll_loss, x, label, weight, d.pick(-100, 0, 1), d.pick("none", "mean", "sum")
+
+
+def _nll_loss(*args):
+    return C.nll_loss(*args)[0]
+
+
+def dist(d):
+    x = d.tensor(d.shape(1))
+    return C.dist, x, d.tensor(d.broadcasting(x.shape)), d.pick(2.0, 2.0, 1.0, 3.0, math.inf)
+
+
+SAMPLES = {"dist": dist, "nll_loss": nll_loss, "warpctc": ctc_loss}

@@ -58,7 +58,7 @@ class _PixelChannels:
     def taps(self, inside: bool = True) -> Iterator[tuple[Register, Register]]:
         """Write a loop over the window's taps that are inside the image, or else in the padding.
 
-        It yields each tap's offset in the image and its offset in the weights.
+        It yields each tap's offset in the image and its number within the window.
         """
         bounds = (0, self.record[0]) if inside else (self.record[0], self.f["taps"])
         for i in self.f.range(*bounds):
@@ -87,15 +87,24 @@ class _PixelChannels:
 def _input_grad(pixel: _PixelChannels, dx: Pointer, dout: Pointer, w: Pointer) -> None:
     grads = pixel.load(dout + pixel.offset)
     for place, tap in pixel.taps():
-        pixel.add(dx + place, [grad * weight for grad, weight in zip(grads, pixel.load(w + tap))])
+        pixel.add(
+            dx + place,
+            [
+                grad * weight
+                for grad, weight in zip(grads, pixel.load(w + tap * pixel.f["columns"]))
+            ],
+        )
 
 
 def _weight_grad(pixel: _PixelChannels, x: Pointer, dout: Pointer, dw: Pointer) -> None:
     grads = pixel.load(dout + pixel.offset)
     for place, tap in pixel.taps():
-        pixel.add(dw + tap, [grad * value for grad, value in zip(grads, pixel.load(x + place))])
+        pixel.add(
+            dw + tap * pixel.f["columns"],
+            [grad * value for grad, value in zip(grads, pixel.load(x + place))],
+        )
     for _, tap in pixel.taps(inside=False):
-        pixel.add(dw + tap, [grad * 0 for grad in grads])
+        pixel.add(dw + tap * pixel.f["columns"], [grad * 0 for grad in grads])
 
 
 def _maxima(pixel: _PixelChannels, x: Pointer) -> list[Variable]:
@@ -112,6 +121,18 @@ def _maxima(pixel: _PixelChannels, x: Pointer) -> list[Variable]:
 
 def _max(pixel: _PixelChannels, x: Pointer, out: Pointer, _: Pointer) -> None:
     pixel.store(out + pixel.offset, _maxima(pixel, x))
+
+
+def _argmax(pixel: _PixelChannels, x: Pointer, out: Pointer, _: Pointer) -> None:
+    f, tops = pixel.f, pixel.variables(float(np.finfo("float32").min))
+    winners = pixel.variables(-1)
+    for place, tap in pixel.taps():
+        number = tap.cast("sitofp", f.element.element)
+        for top, winner, value in zip(tops, winners, pixel.load(x + place)):
+            winner.set((value > top).select(number, winner))
+            top.set(((value > top) | value.differs(value)).select(value, top))
+    results = [top.differs(top).select(-1, winner) for top, winner in zip(tops, winners)]
+    pixel.store(out + pixel.offset, results)
 
 
 def _max_grad(pixel: _PixelChannels, dx: Pointer, dout: Pointer, x: Pointer) -> None:
@@ -142,10 +163,16 @@ def _sum_grad(
 
 
 _Rule = Callable[[_PixelChannels, Pointer, Pointer, Pointer], None]
-_POOLS: dict[str, tuple[_Rule, _Rule]] = {
-    "max": (_max, _max_grad),
-    "sum": (_sum, _sum_grad),
-    "avg": (functools.partial(_sum, mean=True), functools.partial(_sum_grad, mean=True)),
+_POOLS: dict[str, _Rule] = {
+    "max": _max,
+    "argmax": _argmax,
+    "sum": _sum,
+    "avg": functools.partial(_sum, mean=True),
+}
+_POOL_GRADS: dict[str, _Rule] = {
+    "max": _max_grad,
+    "sum": _sum_grad,
+    "avg": functools.partial(_sum_grad, mean=True),
 }
 
 
@@ -186,7 +213,7 @@ def _add_slide(
     `block` maps the number of threads to the pixels and channels of one task.
     """
     image, out = arrays[0].layout, arrays[1].layout
-    kinds, records = tap_records(image, out, size, window, out.shape[1])
+    kinds, records = tap_records(image, out, size, window, 1)
     taps, channels = math.prod(size), out.shape[1]
     num_threads = plan.num_threads(out.size * taps // plan.vectors.lanes)
     blocks = TaskGrid(pixels(out).size, channels, *block(num_threads))
@@ -289,11 +316,11 @@ def _label(prim: Primitive, attrs: Pool, args: Shapes, result: Sequence[Size]) -
 
 @implements(prims.POOL, _label)
 def pool(vectors: Vectors, x: Strided, out: Strided, *, attrs: Pool) -> PlannedLaunch:
-    """Plan max, average or sum pooling."""
+    """Plan a pooling."""
     plan = StagePlan(vectors, [x, out])
     image, result = plan.operands
     _add_gather(
-        plan, _POOLS[attrs.kind][0], (image, result, image), attrs.kernel, Window(*attrs.window)
+        plan, _POOLS[attrs.kind], (image, result, image), attrs.kernel, Window(*attrs.window)
     )
     return plan.finish()
 
@@ -308,6 +335,6 @@ def pool_grad(
     dense = channels_last(dx.shape)
     image = plan.readable(image, attrs.kind != "max" or _same_places(x, dense), dense)
     _add_scatter(
-        plan, _POOLS[attrs.kind][1], (result, grads, image), attrs.kernel, Window(*attrs.window)
+        plan, _POOL_GRADS[attrs.kind], (result, grads, image), attrs.kernel, Window(*attrs.window)
     )
     return plan.finish()
