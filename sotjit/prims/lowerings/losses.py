@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from sotjit.graph.dtypes import FLOATS
 from sotjit.graph.sizes import Number
 from sotjit.prims import build as p
@@ -24,7 +26,7 @@ def logistic_loss(
     counted, tail = p.cast(label, "int32").differs(ignore_index), p.exp(-p.absolute(x))
     if weight:
         loss = (1 - label) * x + weight * (p.log(1 + tail) + p.where(x < 0, -x, 0))
-        slope = 1 - label - weight * p.sigmoid(-x)
+        slope = p.where(x.equals(-math.inf), math.nan, 1 - label - weight * p.sigmoid(-x))
     else:
         loss, slope = p.where(x > 0, x, 0) - x * label + p.log(1 + tail), p.sigmoid(x) - label
     return p.custom(p.where(counted, loss, 0), [x], lambda g: [p.where(counted, g * slope, 0)])

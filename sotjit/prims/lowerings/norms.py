@@ -35,6 +35,11 @@ def p_norm(x: Expr, order: Number, axis: int, epsilon: Number, as_vector: bool, 
     return p.custom(norm, [x], lambda g: [slope * g * sign(x)])
 
 
+@lowers("dist", FLOATS)
+def dist(x: Expr, y: Expr, order: float, out: Meta) -> Expr:
+    return p_norm(x - y, order, 0, 1e-12, True, out)
+
+
 @lowers("frobenius_norm", FLOATS)
 def frobenius_norm(x: Expr, axis: AxesArgument, reduce_all: bool) -> Expr:
     norm = p.sqrt(p.reduce(prims.SUM, x * x, axes_of(None if reduce_all else axis, x.rank)))

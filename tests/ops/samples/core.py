@@ -789,14 +789,6 @@ SAMPLES = {
     "log_loss": lambda d: (F.log_loss, x := fractions(d, [d.size(), 1]), fractions(d, x.shape)),
     "prelu": prelu,
     "rnn": rnn,
-    "sigmoid_cross_entropy_with_logits": lambda d: (
-        C.sigmoid_cross_entropy_with_logits,
-        x := d.tensor(),
-        fractions(d, x.shape),
-        d.pick(None, None, fractions(d, x.shape)),
-        not d.often(),
-        d.pick(-100, 0),
-    ),
     # Random
     **{
         name: lambda d, name=name: (getattr(C, name), fractions(d, d.shape(1)))

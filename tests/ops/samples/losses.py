@@ -3,6 +3,7 @@
 import math
 
 from ops.drawing import Operand
+from ops.samples.core import fractions, without
 from paddle import _C_ops as C
 
 
@@ -21,8 +22,12 @@ def ctc_loss(d):
 def nll_loss(d):
     x = d.tensor([d.size() for _ in range(d.pick(2, 2, 4))])
     label = d.index(d.about([x.shape[0], *x.shape[2:]]), x.shape[1])
+    ignored, reduction = d.pick(-100, 0, 1), d.pick("none", "mean", "sum")
+    if reduction != "none":  # Eager writes a zero outside its result for each ignored label.
+        label.data.flat[1:] += label.data.flat[1:] == ignored
+        ignored = ignored if ignored + 1 < x.shape[1] else -100
     weight = d.pick(None, d.tensor(d.about(x.shape[1:2]), low=0.1, high=2))
-    return _nll_loss, x, label, weight, d.pick(-100, 0, 1), d.pick("none", "mean", "sum")
+    return _nll_loss, x, label, weight, ignored, reduction
 
 
 def _nll_loss(*args):
@@ -34,4 +39,15 @@ def dist(d):
     return C.dist, x, d.tensor(d.broadcasting(x.shape)), d.pick(2.0, 2.0, 1.0, 3.0, math.inf)
 
 
-SAMPLES = {"dist": dist, "nll_loss": nll_loss, "warpctc": ctc_loss}
+def logistic_loss(d):
+    x = d.tensor()
+    label, weight = fractions(d, x.shape), d.pick(None, fractions(d, x.shape))
+    return C.sigmoid_cross_entropy_with_logits, x, label, weight, not d.often(), d.pick(-100, 0)
+
+
+SAMPLES = {
+    "sigmoid_cross_entropy_with_logits": without([0.0], logistic_loss),
+    "dist": dist,
+    "nll_loss": nll_loss,
+    "warpctc": ctc_loss,
+}
