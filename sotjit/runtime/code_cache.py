@@ -192,7 +192,10 @@ class Site:
             return self.resume_at(self.positions, False, Resumption.REST), state
         with locks.COMPILE:
             if adds := self.fragments is tried:  # Otherwise they have changed meanwhile.
-                self._add(state)
+                try:
+                    self._add(state)
+                except GraphBreakError as error:  # Our own frames would hide the user's line.
+                    raise error.with_traceback(None) from None
             known = self.fragments
         fresh = [fragment for fragment in known if fragment not in tried]
         for fragment in fresh:
