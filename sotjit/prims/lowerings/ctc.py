@@ -15,7 +15,6 @@ import numpy as np
 from sotjit.graph.dtypes import FLOATS
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
-from sotjit.prims.attributes import IndexUpdate
 from sotjit.prims.build import Expr
 from sotjit.prims.lowerings.indexing import outside
 from sotjit.prims.lowerings.registry import lowers
@@ -102,8 +101,7 @@ def ctc_loss(
         # warp-ctc takes a sum of exactly 0, which means certainty, for one that it never set.
         is_unset = through.equals(-math.inf) | through.equals(0)
         shares = p.where(is_unset, 0, -p.exp(through - scores - likelihood))
-        args = powers / total, shares, p.broadcast(shown, shares.shape)
-        slope = Expr(prims.INDEX_UPDATE, args, logits.shape, x.dtype, IndexUpdate(2, "add"))
+        slope = p.index_update(powers / total, shares, shown, 2, "add")
         counted = is_feasible & (p.iota((rows, frames, 1), 1) < duration)
         result = p.where(counted, slope, 0) * g
         if norm_by_times:

@@ -10,7 +10,7 @@ from sotjit.graph.ir import Meta
 from sotjit.graph.sizes import Size
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
-from sotjit.prims.attributes import Box, IndexUpdate, Pool
+from sotjit.prims.attributes import Box, Pool
 from sotjit.prims.build import Expr
 from sotjit.prims.lowerings.indexing import outside
 from sotjit.prims.lowerings.movement import pad
@@ -107,8 +107,7 @@ def unpool(x: Expr, indices: Expr, out: Meta) -> Expr:
     rows, plane = (*x.shape[:2], math.prod(x.shape[2:])), math.prod(out.shape[2:])
     x, indices = p.reshape(x, rows), p.cast(p.reshape(indices, rows), "int64")
     zeros = p.const(0, x.dtype, (*rows[:2], plane))
-    args = zeros, p.detach(x), indices
-    result = Expr(prims.INDEX_UPDATE, args, zeros.shape, x.dtype, IndexUpdate(2, adds=False))
+    result = p.index_update(zeros, p.detach(x), indices, 2)
     result = p.custom(result, [x], lambda g: [p.gather(g, indices, 2)])
     return p.checked(result, outside(indices, plane))
 
