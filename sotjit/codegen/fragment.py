@@ -136,11 +136,10 @@ class FragmentWriter:
             *map(out, graph.symbols),
         ]
         undo, undo_all, saved = effects.undo, effects.undo_all, "None"
-        if undo and (undo.written or undo.uses_rng):
-            saved = (
-                f"{hold(rollback.checkpoint)}({undo.uses_rng}, {', '.join(map(out, undo.written))})"
-            )
-        repeatable = undo_all.possible and not (undo_all.written or undo_all.uses_rng)
+        if undo and undo.restores:
+            written, flagged = (", ".join(map(out, x)) for x in (undo.written, undo.flagged))
+            saved = f"{hold(rollback.checkpoint)}({undo.uses_rng}, [{written}], [{flagged}])"
+        repeatable = undo_all.possible and not undo_all.restores
         roll_back = rollback.Rollback(
             fallback, undo is not None, repeatable, name, self.failed_checks
         )

@@ -6,7 +6,7 @@ its random draws.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
@@ -16,12 +16,16 @@ from sotjit.codegen.resume import Resume
 from sotjit.graph.data_sizes import CheckFailed
 from sotjit.guards.failed_checks import FailedChecks
 
-Checkpoint = tuple[Any, list[tuple[paddle.Tensor, paddle.Tensor]]]
+Checkpoint = tuple[Any, list[tuple[paddle.Tensor, paddle.Tensor]], list[tuple[paddle.Tensor, bool]]]
 
 
-def checkpoint(uses_rng: bool, *written: paddle.Tensor) -> Checkpoint:
-    """Copy the tensors that a graph will write, and the random state if it `uses_rng`."""
-    return paddle.get_rng_state() if uses_rng else None, [(t, t.detach().clone()) for t in written]
+def checkpoint(
+    uses_rng: bool, written: Sequence[paddle.Tensor], flagged: Sequence[paddle.Tensor]
+) -> Checkpoint:
+    """Copy what a graph will change: tensors, their `stop_gradient`, and the random state."""
+    generators = paddle.get_rng_state() if uses_rng else None
+    copies = [(t, t.detach().clone()) for t in written]
+    return generators, copies, [(t, t.stop_gradient) for t in flagged]
 
 
 class Rollback:
@@ -52,10 +56,12 @@ class Rollback:
             raise error
         if self.failed_checks and isinstance(error, CheckFailed):
             self.failed_checks.count(error.symbol)
-        generators, copies = saved or (None, [])
+        generators, copies, flags = saved or (None, [], [])
         if generators:
             paddle.set_rng_state(generators)
         for tensor, before in copies:
             if tensor.numpy().tobytes() != before.numpy().tobytes():
                 tensor.detach()[...] = before
+        for tensor, stop_gradient in flags:
+            tensor.stop_gradient = stop_gradient
         return self.fallback(), state

@@ -235,3 +235,14 @@ def test_a_detection_loss_trains_as_one_graph(backend):
     np.testing.assert_allclose(logs[1], logs[0], rtol=1e-4)
     assert "gradients" in ops(report)[-1] and ops(report)[-1][0] == "linear"
     assert all("optimizer creates" in each.reason for each in report.breaks), str(report)
+
+
+@pytest.mark.parametrize("backend", ["eager", "native"])
+def test_a_failed_check_undoes_a_change_of_stop_gradient(backend):
+    def fn(x):
+        before = x.stop_gradient
+        x.stop_gradient = False
+        return before, paddle.grad(kept(x * x.abs()).sum() + x.sum(), x)[0], x.stop_gradient
+
+    report = follow(fn, [5, 0, 4], backend)
+    assert (len(report.graphs), len(report.breaks)) == (1, 0)

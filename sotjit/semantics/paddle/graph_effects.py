@@ -33,6 +33,11 @@ class Undo:
     written: tuple[Tensor, ...] = ()
     uses_rng: bool = False
     possible: bool = True
+    flagged: tuple[Tensor, ...] = ()  # The inputs whose `stop_gradient` was set.
+
+    @property
+    def restores(self) -> bool:
+        return bool(self.written or self.flagged or self.uses_rng)
 
 
 class _Reads:
@@ -121,6 +126,7 @@ class Effects:
             reason = dataclasses.replace(graph_breaks.IRREVERSIBLE, is_forced=True)
             first = self._at_risk[0] if self._at_risk else Break(reason, node.name, heap.origin())
             self._at_risk = first, [*self._overwritten], self._read_before
+        flagged = self.undo_all.flagged
         is_repeatable = self.reads and self.reads.note(node)
         for var in node.writes:
             memory, after = self.heap.builder.alias_sets[var], tensors[var].var.meta
@@ -134,14 +140,17 @@ class Effects:
             # A flag belongs to the object, and not to its memory.
             if owner and (node.op.writes is not Writes.FLAG or owner is tensors[var]):
                 self.heap.unaliased[owner], self.impure_prefix = None, count
+                if node.op.writes is Writes.FLAG:
+                    flagged += (owner,) * (owner not in flagged)
+                    continue
                 small = math.prod(map(sizes.hint, owner.shape)) <= MAX_UNDO
                 recorded = node.grad_enabled and not after.stop_gradient
                 if self.reads and is_repeatable and not recorded:
                     self._overwritten[memory.base], self._read_before = None, len(self.reads.read)
                     continue
-                possible &= small and not recorded and node.op.writes is not Writes.FLAG
+                possible &= small and not recorded
                 written += (owner,) if possible and owner not in written else ()
-        self.undo_all = Undo(written, uses_rng or node.random, possible)
+        self.undo_all = Undo(written, uses_rng or node.random, possible, flagged)
         if node.fallible:
             self.undo = dataclasses.replace(self.undo_all, possible=True)
 
