@@ -1,6 +1,12 @@
 """The rules that trace Python's protocols, its builtins and Paddle's API on symbolic values."""
 
-from sotjit.semantics.paddle import array_rules, framework_rules, placement_rules, tensor_rules
+from sotjit.semantics.paddle import (
+    array_rules,
+    einsum_rules,
+    framework_rules,
+    placement_rules,
+    tensor_rules,
+)
 from sotjit.semantics.paddle.autograd import (
     backward_rules,
     optimizer_rules,
@@ -18,6 +24,7 @@ from sotjit.semantics.python import (
 
 __all__ = [
     "array_rules",
+    "einsum_rules",
     "backward_rules",
     "cache_rules",
     "class_statement",

@@ -157,3 +157,20 @@ def test_a_complex_op_with_no_lowering_leaves_the_backward_pass_native():
     for ours, theirs in zip(found, step(x, z)):
         np.testing.assert_allclose(ours.numpy(), theirs.numpy(), 1e-4, 1e-7)
     assert "gradients" in {node.name for node in report.fragments[0].kernels()}
+
+
+def test_a_factorised_weight_is_one_graph_for_all_sizes():
+    def mix(x, u, v):
+        z, left, right = map(paddle.as_complex, (x, u, v))
+        return paddle.einsum("bix,ir,orx->box", z, left, right).abs()
+
+    weights = tensor(4, 3, 2), tensor(5, 3, 9, 2)
+    compare(with_gradients(mix), *([tensor(n, 4, 9, 2), *weights] for n in (2, 7, 300)), graphs=2)
+
+
+def test_a_convolution_by_padded_transforms_is_one_graph_for_all_lengths():
+    def convolve(x, k):
+        return fft.irfft(fft.rfft(x, 64) * fft.rfft(k, 64))[:, : x.shape[1]]
+
+    calls = ([tensor(3, n), tensor(5)] for n in (20, 31, 9))
+    compare(with_gradients(convolve), *calls, dynamic=True)

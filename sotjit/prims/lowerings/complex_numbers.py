@@ -13,6 +13,7 @@ from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr, Operand
 from sotjit.prims.complex_parts import Complex
+from sotjit.prims.lowerings import movement
 from sotjit.prims.lowerings.registry import Arguments, Lift, lifts, lowers, lowers_complex
 
 # Ops that reuse their real rule
@@ -50,7 +51,7 @@ lifts(
     diagonal expand expand_as tile repeat_interleave flip roll concat stack split split_with_num
     unbind unstack tril triu getitem setitem slice strided_slice set_value_with_tensor gather
     index_select gather_nd take_along_axis pad pad3d masked_fill where full full_like sum mean
-    add_n frame overlap_add""",
+    cumsum trace add_n frame overlap_add""",
     linear_in("x y xs value"),
 )
 
@@ -66,7 +67,7 @@ def _bilinear(rule: Callable[..., Any], arguments: Arguments, dtype: str) -> Any
     )
 
 
-lifts("matmul einsum", _bilinear)
+lifts("matmul einsum dot kron", _bilinear)
 
 
 # Making complex tensors, and taking them apart
@@ -75,6 +76,11 @@ lifts("matmul einsum", _bilinear)
 @lowers_complex("zeros ones empty zeros_like ones_like empty_like")
 def filled(name: str, out: Meta) -> Expr:
     return p.const(int(name.startswith("ones")), out.dtype, out.shape)
+
+
+@lowers_complex("shape64")
+def shape(x: Complex, out: Meta) -> Expr:
+    return movement.shape(x.real, out)
 
 
 @lowers_complex("as_complex")

@@ -218,7 +218,6 @@ def unbind(x: Expr, axis: int, outs: list[Meta]) -> list[Expr]:
 
 @lowers("pad")
 def pad(x: Expr, paddings: Sequence[Size], value: Number, out: Meta) -> Expr:
-    p.require(all(sizes.bounds(amount)[0] >= 0 for amount in paddings))
     box = Box(tuple(paddings[::2]), (1,) * x.rank)
     return p.overwrite(p.const(value, x.dtype, out.shape), x, box)
 

@@ -2,12 +2,12 @@
 
 A node is native if it has a lowering and escape analysis allows it. Each segment is one call, and
 nothing fuses across its edges, so an eager node is moved before or after a segment where it can be.
-If `fft` has no lowering:
+If `eig` has no lowering:
 
-    a = x * 2             f = fft(x)              eager, moved up
-    f = fft(x)      ->    a, b = segment(x)       x * 2 and tanh, fused
-    b = tanh(a)           g = fft(a)              eager
-    g = fft(a)
+    a = x * 2             f = eig(x)              eager, moved up
+    f = eig(x)      ->    a, b = segment(x)       x * 2 and tanh, fused
+    b = tanh(a)           g = eig(a)              eager
+    g = eig(a)
 
 An eager node splits a segment only if it depends on it and a later native node needs its result, if
 its writes, random draws or errors must stay in order, or if moving it would hold too much memory.

@@ -60,7 +60,7 @@ def test_a_strided_input_is_read_but_not_changed():
     assert not view.is_contiguous()
 
 
-@pytest.mark.parametrize("x", [np.zeros((0, 3), "float32"), np.ones(3, "complex64")])
+@pytest.mark.parametrize("x", [np.zeros((0, 3), "float32"), np.ones(3, "int16")])
 def test_empty_and_unusual_tensors_stay_eager(x):
     sotjit.reset()
     assert native(lambda x: x + x)(paddle.to_tensor(x)).tolist() == (x + x).tolist()
