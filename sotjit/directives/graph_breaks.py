@@ -96,8 +96,8 @@ OUTSIDE_HISTORY = Reason(
     "Remove any earlier break, and detach the inputs that need no gradient.",
 )
 SPARSE_GRADIENT = Reason(
-    "{} gives a sparse gradient, which only Paddle's autograd and optimizers handle",
-    "Pass sparse=False if the table is small enough for a dense gradient and a dense update.",
+    "{} gives a sparse gradient, which is used in a way that only Paddle handles",
+    "Leave it to clipping and SGD, Momentum, Adagrad, RMSProp or Adam, or pass sparse=False.",
 )
 CUSTOM_GRADIENT = Reason(
     "the backward pass of this PyLayer is not in the same graph",

@@ -58,6 +58,7 @@ unset_fake_empty = _TENSOR["_unset_fake_empty"]
 STATE_CREATORS = paddle.optimizer.Optimizer._add_accumulator, LayerHelperBase.create_global_variable
 SAVED_HOOK_SETTERS = core.eager.register_saved_tensors_hooks, core.eager.reset_saved_tensors_hooks
 get_all_grads = core.eager.get_all_grads
+get_grads_types = core.eager.get_grads_types
 set_warmup = core._set_warmup
 dygraph_guard_if_declarative = framework.dygraph_guard_if_declarative
 lr_schedule_guard = framework.Program._lr_schedule_guard
@@ -81,6 +82,17 @@ def in_dynamic_or_pir_mode_polyfill() -> bool:
 
 def get_all_grads_polyfill(parameters: list[Any]) -> list[Any]:
     return [None if each.stop_gradient else each._grad_ivar() for each in parameters]
+
+
+def get_grads_types_polyfill(parameters: list[Any]) -> list[Any]:
+    """As in Paddle, a gradient that is sparse or float64 gets no entry."""
+    types = []
+    for grad in get_all_grads_polyfill(parameters):
+        if grad is None:
+            types.append(core.DataType.UNDEFINED)
+        elif grad.is_dense() and grad.dtype in (paddle.float32, paddle.float16, paddle.bfloat16):
+            types.append(grad.dtype)
+    return types
 
 
 _AMP: Any = sys.modules[amp_global_state.__module__]

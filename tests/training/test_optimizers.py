@@ -16,13 +16,18 @@ import sotjit
 
 PLAIN = {
     name: functools.partial(getattr(optim, name), learning_rate=0.02)
-    for name in "SGD Momentum Adam AdamW RMSProp Adagrad Adamax Lamb".split()
+    for name in "SGD Momentum Adam AdamW RMSProp Adagrad Adamax Lamb Adadelta NAdam RAdam".split()
 }
 VARIANTS = [
     ("SGD", dict(weight_decay=paddle.regularizer.L1Decay(0.1))),
     ("Momentum", dict(use_nesterov=True, weight_decay=0.1, rescale_grad=0.5)),
     ("Adam", dict(amsgrad=True, beta2=0.5, epsilon=1e-3, weight_decay=0.1)),
     ("AdamW", dict(amsgrad=True, weight_decay=0.3, apply_decay_param_fun=lambda n: "w" in n)),
+    ("Adam", dict(use_multi_tensor=True, amsgrad=True, epsilon=1e-3, weight_decay=0.1)),
+    ("Momentum", dict(use_multi_tensor=True, use_nesterov=True, weight_decay=0.1)),
+    ("Adadelta", dict(rho=0.5, epsilon=1e-2, weight_decay=0.1)),
+    ("NAdam", dict(momentum_decay=0.5, epsilon=1e-2)),
+    ("RAdam", dict(beta2=0.9, epsilon=1e-2)),
     ("RMSProp", dict(centered=True, momentum=0.7, epsilon=1e-2)),
     ("Adagrad", dict(initial_accumulator_value=0.2, epsilon=1e-2)),
     ("Adamax", dict(beta2=0.5, epsilon=1e-2)),
@@ -206,7 +211,7 @@ def test_weight_averaging(way):
 
 
 def test_an_optimizer_with_no_record_breaks_and_stays_right():
-    follows(whole_step(lambda weights: optim.Adadelta(0.5, parameters=weights)), 3, breaks=1)
+    follows(whole_step(lambda weights: optim.Rprop(0.01, parameters=weights)), 3, breaks=1)
 
 
 def test_the_second_step_of_a_fresh_process_is_one_graph():

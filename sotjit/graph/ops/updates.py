@@ -1,20 +1,27 @@
 """Ops that only overwrite some of their operands: the optimizers' kernels, and copies.
 
 None has a result or a gradient, and autograd does not count them as in-place changes.
+
+An optimizer that takes the keyword `rows` can apply a sparse gradient: its `grad` then has one row
+for each of those row numbers.
 """
 
 from __future__ import annotations
 
 import functools
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
+import numpy as np
 import paddle
 
-from sotjit.graph.dtypes import DTYPES, FLOATS
+from sotjit.graph.dtypes import DTYPES, FLOATS, INTEGERS
 from sotjit.graph.ir import Meta
 from sotjit.graph.ops.registry import op
 from sotjit.graph.ops.shape_env import ShapeEnv, require
 from sotjit.graph.sizes import Number, product
+from sotjit.paddle_compat.autograd.selected_rows import selected_rows
+from sotjit.paddle_compat.ops import c_ops
 
 mutation = functools.partial(op, has_results=False, gradient="", saves="", static=False)
 optimizer = functools.partial(mutation, dtypes=FLOATS)
@@ -35,6 +42,42 @@ def overwrite(env: ShapeEnv, x: Meta, value: Meta | Number) -> list[Meta]:
     return []
 
 
+def merge_rows(rows: paddle.Tensor, values: paddle.Tensor) -> paddle.Tensor:
+    """Sum the `values` of each row number into its first place, and leave zeros in its others."""
+    _, first, inverse = np.unique(rows.numpy(), return_index=True, return_inverse=True)
+    return paddle.index_add(paddle.zeros_like(values), paddle.to_tensor(first[inverse]), 0, values)
+
+
+@op("merge_rows", INTEGERS, gradient="", saves="", static=False)
+def merged(env: ShapeEnv, rows: Meta, values: Meta) -> Meta:
+    require(len(values.shape) == 2)
+    env.same_shape(rows.shape, values.shape[:1])
+    return values
+
+
+def _on_rows(name: str, position: int) -> tuple[Callable[..., Any], int]:
+    def call(*args: Any, rows: paddle.Tensor) -> Any:
+        gradient = selected_rows(args[0], rows, args[position])
+        return getattr(c_ops, name)(*args[:position], gradient, *args[position + 1 :])
+
+    call.__name__ = name
+    return call, position
+
+
+# For each optimizer that takes `rows`: the eager call that does, and the position of its `grad`.
+ON_ROWS = {
+    name: _on_rows(name, position)
+    for name, position in dict(sgd_=2, momentum_=1, adam_=1, adagrad_=1, rmsprop_=2).items()
+}
+
+
+def _whole(env: ShapeEnv, weight: Meta, grad: Meta, rows: Meta | None) -> Meta:
+    """The gradient of all of `weight`, given that of its `rows`."""
+    if rows is None:
+        return grad
+    return grad._replace(shape=(weight.shape[0], merged(env, rows, grad).shape[1]))
+
+
 def _check_state(env: ShapeEnv, elementwise: list[Meta | None], scalars: list[Meta]) -> list[Meta]:
     """Check the operands of an optimizer's kernel, and return its empty list of results.
 
@@ -46,14 +89,21 @@ def _check_state(env: ShapeEnv, elementwise: list[Meta | None], scalars: list[Me
     return []
 
 
-@optimizer("sgd_", returns=2, updates="weight")
+@optimizer("sgd_", returns=2, keywords="", updates="weight")
 def sgd(
-    env: ShapeEnv, weight: Meta, rate: Meta, grad: Meta, master: None, mixed: Literal[False]
+    env: ShapeEnv,
+    weight: Meta,
+    rate: Meta,
+    grad: Meta,
+    master: None,
+    mixed: Literal[False],
+    rows: Meta | None = None,
 ) -> list[Meta]:
+    grad = _whole(env, weight, grad, rows)
     return _check_state(env, [weight, grad], [rate])
 
 
-@optimizer("momentum_", returns=3, updates="velocity weight")
+@optimizer("momentum_", returns=3, keywords="", updates="velocity weight")
 def momentum(
     env: ShapeEnv,
     weight: Meta,
@@ -67,14 +117,16 @@ def momentum(
     decay: Number,
     mixed: Literal[False],
     rescale: Number,
+    rows: Meta | None = None,
 ) -> list[Meta]:
+    grad = _whole(env, weight, grad, rows)
     return _check_state(env, [weight, grad, velocity], [rate])
 
 
 _ADAM = "mean square peak weight power1 power2"
 
 
-@optimizer("adam_", returns=7, updates=_ADAM)
+@optimizer("adam_", returns=7, keywords="", updates=_ADAM)
 def adam(
     env: ShapeEnv,
     weight: Meta,
@@ -95,7 +147,9 @@ def adam(
     mixed: Literal[False],
     shared_powers: Literal[False],
     amsgrad: bool,
+    rows: Meta | None = None,
 ) -> list[Meta]:
+    grad = _whole(env, weight, grad, rows)
     require(amsgrad == bool(peak))
     return _check_state(env, [weight, grad, mean, square, peak], [rate, power1, power2])
 
@@ -131,6 +185,7 @@ def adamw(
 
 @optimizer(
     "rmsprop_",
+    keywords="",
     returns=5,
     updates="square velocity weight",
     overrides=lambda p: {"updates": "square velocity weight mean"} if p["centred"] else {},
@@ -149,11 +204,13 @@ def rmsprop(
     mu: Number,
     centred: bool,
     mixed: Literal[False],
+    rows: Meta | None = None,
 ) -> list[Meta]:
+    grad = _whole(env, weight, grad, rows)
     return _check_state(env, [weight, square, grad, velocity, mean], [rate])
 
 
-@optimizer("adagrad_", returns=3, updates="square weight")
+@optimizer("adagrad_", returns=3, keywords="", updates="square weight")
 def adagrad(
     env: ShapeEnv,
     weight: Meta,
@@ -163,7 +220,9 @@ def adagrad(
     master: None,
     epsilon: Number,
     mixed: Literal[False],
+    rows: Meta | None = None,
 ) -> list[Meta]:
+    grad = _whole(env, weight, grad, rows)
     return _check_state(env, [weight, grad, square], [rate])
 
 
@@ -205,3 +264,60 @@ def lamb(
     mixed: Literal[False],
 ) -> list[Meta]:
     return _check_state(env, [weight, grad, mean, square], [rate, power1, power2])
+
+
+@optimizer("adadelta_", returns=4, updates="square moves weight")
+def adadelta(
+    env: ShapeEnv,
+    weight: Meta,
+    grad: Meta,
+    square: Meta,
+    moves: Meta,
+    rate: Meta,
+    master: None,
+    rho: Number,
+    epsilon: Number,
+    mixed: Literal[False],
+) -> list[Meta]:
+    return _check_state(env, [weight, grad, square, moves], [rate])
+
+
+@optimizer("nadam_", returns=7, updates="decay_power power2 product1 mean square weight")
+def nadam(
+    env: ShapeEnv,
+    weight: Meta,
+    grad: Meta,
+    rate: Meta,
+    decay_power: Meta,
+    power2: Meta,
+    product1: Meta,
+    mean: Meta,
+    square: Meta,
+    master: None,
+    beta1: Number,
+    beta2: Number,
+    epsilon: Number,
+    decay: Number,
+    mixed: Literal[False],
+) -> list[Meta]:
+    return _check_state(env, [weight, grad, decay_power, power2, product1, mean, square], [rate])
+
+
+@optimizer("radam_", returns=7, updates="power1 power2 rho mean square weight")
+def radam(
+    env: ShapeEnv,
+    weight: Meta,
+    grad: Meta,
+    rate: Meta,
+    power1: Meta,
+    power2: Meta,
+    rho: Meta,
+    mean: Meta,
+    square: Meta,
+    master: None,
+    beta1: Number,
+    beta2: Number,
+    epsilon: Number,
+    mixed: Literal[False],
+) -> list[Meta]:
+    return _check_state(env, [weight, grad, power1, power2, rho, mean, square], [rate])

@@ -24,6 +24,7 @@ from sotjit.prims.lowerings import (
     scans_and_sorts,
     scatters,
     signals,
+    sparse_rows,
     special,
     windows,
 )
@@ -57,6 +58,7 @@ __all__ = [
     "scans_and_sorts",
     "scatters",
     "signals",
+    "sparse_rows",
     "special",
     "windows",
 ]

@@ -40,10 +40,10 @@ def extrema_by_index(x: Expr, elements: Expr, index: Expr, axis: int, combine: C
     x, elements = p.detach(x), p.detach(elements)
     if x.dtype in FLOATS:
         first = math.inf if combine == "minimum" else -math.inf
-        index = p.checked(index, elements.differs(elements))
     else:
         first = np.iinfo(x.dtype).max if combine == "minimum" else np.iinfo(x.dtype).min
     found = p.index_update(p.const(first, x.dtype, x.shape), elements, index, axis, combine)
+    found = p.checked(found, found.differs(found)) if x.dtype in FLOATS else found
     return p.where(counts_of(index, axis, x.shape[axis]) > 0, found, x)
 
 

@@ -23,6 +23,7 @@ from sotjit.paddle_compat.framework import is_grad_enabled
 from sotjit.semantics.paddle.arguments import Arguments
 from sotjit.semantics.paddle.autograd import saved_hooks
 from sotjit.semantics.paddle.autograd.history import AutogradHistory
+from sotjit.semantics.paddle.autograd.sparse_gradients import SparseGradient
 from sotjit.semantics.paddle.graph_effects import Effects
 from sotjit.semantics.paddle.tensor_members import set_stop_gradient
 from sotjit.semantics.python.attributes import thread_namespace
@@ -98,6 +99,8 @@ class Recorder:
 
     def record(self, target: Any, values: tuple[Value, ...], keywords: dict[str, Value]) -> Value:
         """Add a call of the op `target` to the graph, and return its symbolic result."""
+        if sparse := next((x for x in values if isinstance(x, SparseGradient)), None):
+            return sparse.record(target, values, keywords)
         name, count = name_of(target), len(self.nodes)
         if not is_capturable(name):
             raise Break(graph_breaks.CALL, f"the op {name}")

@@ -9,7 +9,8 @@ would split the step. A store has no result, and a segment can make it. For a mo
                                  count_change(avg)
 
 Likewise, setting `stop_gradient = False` on an intermediate tensor becomes a pure `new_leaf` node.
-Both rewrites apply only if no later backward pass can start from the graph's outputs.
+A sparse `embedding` is lowered as a dense one, since no backward pass in a graph goes through it.
+These rewrites apply only if no later backward pass can start from the graph's outputs.
 """
 
 from __future__ import annotations
@@ -46,6 +47,9 @@ def _rewritten(graph: Graph) -> Iterator[tuple[Node, Node]]:
     changed: list[tuple[Var, Node]] = []
     for original in graph.nodes:
         node = renamed(original, renames)
+        if node.op.sparse_gradient and is_closed:  # Backward passes stop at its result.
+            params = {**(node.params or {}), "sparse": False}
+            node = replace(node, params=params, op=replace(node.op, sparse_gradient=False))
         if node.op.writes and (result := node.outputs[0]):
             (x,), is_flag = node.writes, node.op.writes is Writes.FLAG
             if x in input_names and is_closed and not is_flag and _is_pointwise_write(node):

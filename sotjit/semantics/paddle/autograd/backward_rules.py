@@ -13,6 +13,7 @@ import paddle
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
 from sotjit.graph import tapes
+from sotjit.graph.builder import TensorHandle
 from sotjit.graph.ir import Node, Var
 from sotjit.paddle_compat.autograd import engine
 from sotjit.semantics.paddle.autograd import reducer_rules, saved_hooks
@@ -23,6 +24,7 @@ from sotjit.semantics.paddle.autograd.gradient_slots import (
 )
 from sotjit.semantics.paddle.autograd.history import PyLayerCall
 from sotjit.semantics.paddle.autograd.pylayer_rules import is_tracked
+from sotjit.semantics.paddle.autograd.sparse_gradients import rows_of
 from sotjit.semantics.python.constant_folding import read_now
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.base import NONE, Value, is_none
@@ -125,6 +127,28 @@ class _BackwardPass:
                 raise Break(graph_breaks.AUTOGRAD, f"{self.name} through a PyLayer and around it")
         return flag
 
+    def sparse_lookups(self, leaves: list[Tensor]) -> dict[Tensor, list[Node]]:
+        """Return the leaves that only sparse `embedding` nodes use, each with those nodes."""
+        tape = self.tape()
+        if not any(node.op.sparse_gradient for node in tape):
+            return {}
+        freeing = map(tapes.gradient_args, filter(tapes.frees_its_tape, self.nodes))
+        freed = {var for args in freeing for var in args.wrt}
+
+        def is_plain(node: Node) -> bool:
+            result = node.outputs[0]
+            if not (result and node.op.sparse_gradient and node.rule_applies) or result in freed:
+                return False
+            is_written = self.t.heap.builder.alias_sets[result].writes
+            return not is_written and self.history.is_intact([node])
+
+        found = {}
+        for leaf in leaves:
+            users = [node for node in tape if leaf.var in tapes.differentiable_inputs(node)]
+            if all(leaf is not y for y, _ in self.roots) and all(map(is_plain, users)):
+                found[leaf] = users
+        return found
+
     def run(self, wrt: list[Tensor], retain: bool, create: bool) -> list[Tensor | None]:
         """Record a `gradients` node from the roots to `wrt`, and return its results."""
         # Were one of them also another input, its gradient would have further terms.
@@ -158,14 +182,33 @@ def backward(
     backward_pass.history.require_no_zero_seeds([y.var for y, _ in backward_pass.roots])
     own = {leaf for call in backward_pass.pylayer_calls for leaf in call.leaves}
     leaves = backward_pass.leaves()
-    for leaf, gradient in zip(leaves, backward_pass.run(leaves, retain.python(), create=False)):
+    lookups = (
+        {}
+        if delivers
+        else backward_pass.sparse_lookups([leaf for leaf in leaves if leaf not in own])
+    )
+    leaves = [leaf for leaf in leaves if leaf not in lookups]
+    looked_up = [_tensor(t, node.outputs[0]) for nodes in lookups.values() for node in nodes]
+    gradients = iter(backward_pass.run([*leaves, *looked_up], retain.python(), create=False))
+    for leaf, gradient in zip(leaves, gradients):
         if gradient and leaf in backward_pass.reduced:
             reduced[leaf] = gradient
         elif gradient and leaf not in own:
             slot_of(t, leaf, "backward").add(gradient, backward_pass.stops_gradient(leaf))
+    for leaf, nodes in lookups.items():
+        if leaf.source:
+            t.heap.unaliased[leaf] = None
+        pairs = zip((_tensor(t, node.inputs[0]) for node in nodes), gradients)
+        if parts := [rows_of(t, ids, gradient) for ids, gradient in pairs if gradient]:
+            slot_of(t, leaf, "backward").add_sparse(parts)
     if delivers:
         reducer_rules.deliver(t, reduced)
     return NONE
+
+
+def _tensor(t: Tracer, var: Var | None) -> Tensor:
+    assert var
+    return Tensor.result(t.heap, TensorHandle(var))
 
 
 @rule(engine.run_partial_grad)

@@ -9,6 +9,8 @@ In Paddle, a leaf has a slot for one gradient and a *fake-empty* mark:
 | `clear_gradient(False)`, `grad = None` | Loses its memory, also for whoever holds it | Stays |
 | `grad = value` | Overwritten in place | Stays |
 
+A sparse gradient is released by either kind of clearing.
+
 A `GradientSlot` follows these events, and only their outcome is written back after the graph. So a
 whole step never stores a gradient in `.grad`:
 
@@ -35,6 +37,7 @@ from sotjit.paddle_compat.autograd._fields import gather
 from sotjit.paddle_compat.ops import c_ops
 from sotjit.paddle_compat.tensors import share_gradient, stored_gradient
 from sotjit.semantics.paddle.autograd import stored_gradients
+from sotjit.semantics.paddle.autograd.sparse_gradients import Rows, SparseGradient
 from sotjit.semantics.paddle.autograd.stored_gradients import GradientState
 from sotjit.semantics.paddle.tensor_members import MEMBERS
 from sotjit.semantics.python import operators
@@ -59,6 +62,7 @@ class GradientSlot(Value):
         self.has_read_old = self.has_released_old = False
         # An old gradient becomes an input only when it is needed, and so is zeroed only then.
         self.tensor: Tensor | None = None
+        self.sparse: SparseGradient | None = None  # A new gradient, if it is not a `tensor`.
         self.owes_zeros = False
         self.zeroed: tuple[int, Origin] | None = None  # Its count of writes then, and where.
         self.leftover: bool | None = None  # The `stop_gradient` of a released new gradient.
@@ -107,6 +111,22 @@ class GradientSlot(Value):
             self._replace(gradient, stop_gradient)
         self.unmark()
 
+    def add_sparse(self, parts: list[Rows]) -> None:
+        """Like `add`, for a sparse gradient."""
+        gradient = SparseGradient(self.t, parts, self.t.origin())
+        if self.sparse:
+            gradient.parts, self.sparse.is_current = self.sparse.parts + parts, False
+        elif self.is_present and not self.is_fake_empty:
+            raise gradient.needed
+        self._change()
+        self.sparse, self.tensor, self.zeroed, self.is_guarded = gradient, None, None, True
+        self.is_present, self.is_old, self.owes_zeros = True, False, False
+        self.unmark()
+
+    @property
+    def is_old_and_sparse(self) -> bool:
+        return self.is_old and GradientState.SPARSE in self.before
+
     def assign(self, value: Tensor) -> None:
         if self.is_present:
             self._require_like(value)
@@ -117,6 +137,9 @@ class GradientSlot(Value):
     def clear(self) -> None:
         """Trace `clear_gradient()`, which zeroes the gradient and marks it fake-empty."""
         if not self.is_present:
+            return
+        if self.sparse or self.is_old_and_sparse:
+            self.release()
             return
         if self.tensor or self._is_held():
             self._write(Constant(0.0))
@@ -134,6 +157,9 @@ class GradientSlot(Value):
             self._forbid_later_use(tensor)
             if not self.is_old:
                 self.leftover = _stops_gradient(tensor)
+        if self.sparse:
+            self.sparse.is_current = False
+            self.sparse, self.leftover = None, False
         self.has_released_old |= self.is_old
         self._change()
         self.is_present = self.is_old = self.owes_zeros = False
@@ -156,6 +182,8 @@ class GradientSlot(Value):
         self.changed = True
 
     def _present(self) -> Tensor:
+        if self.sparse:
+            raise self.sparse.needed
         tensor = self.read()
         assert tensor
         return tensor
@@ -243,7 +271,12 @@ class GradientSlot(Value):
             out.run("{}.clear_gradient(False)", owner)
         if self.owes_zeros:
             out.run("{}.clear_gradient()", owner)
-        if self.is_old or not self.is_present:
+        if self.sparse:
+            parts = [tensor for rows in self.sparse.parts for tensor in rows[:2]]
+            out.run(
+                f"{{}}({{}}{', {}' * len(parts)})", stored_gradients.store_sparse, owner, *parts
+            )
+        elif self.is_old or not self.is_present:
             if not self.is_present and self.leftover is not None:
                 leftover = (stored_gradients.released(self.leftover),)
                 out.run("{}({}, {}[0])", share_gradient, owner, leftover)
@@ -281,7 +314,7 @@ def slot_of(t: Tracer, tensor: Tensor, name: str) -> GradientSlot:
         tensor.gradient.require_state_for_backward()
     else:
         tensor.gradient.require_state()
-    if GradientState.SPARSE in tensor.gradient.before:
+    if tensor.gradient.is_old_and_sparse and name != "clear_gradient":
         raise Break(graph_breaks.AUTOGRAD, f"{name} with a sparse gradient")
     return tensor.gradient
 
@@ -315,7 +348,7 @@ def _slot_of_leaf(t: Tracer, tensor: Tensor, name: str) -> GradientSlot:
 def grad(t: Tracer, tensor: Tensor, value: Value | None = None) -> Value | None:
     slot = _slot_of_leaf(t, tensor, "grad")
     if value is None:
-        return slot.read() or NONE
+        return slot.sparse or slot.read() or NONE
     if GradientState.NO_LEAF in slot.before:
         raise Break(graph_breaks.AUTOGRAD, "grad")
     if is_none(value) and versions.GRAD_TAKES_NONE:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Sequence as Listed
 from typing import Any
 
 import paddle
@@ -12,9 +13,11 @@ from sotjit.backends.native.runtime import frozen
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
 from sotjit.paddle_compat import traced
+from sotjit.paddle_compat.ops import c_ops
 from sotjit.semantics.python import attributes
 from sotjit.semantics.tracer import Tracer, polyfill, rule
-from sotjit.values.base import NONE, Constant, Value
+from sotjit.values.base import FALSE, NONE, Constant, Opaque, Value
+from sotjit.values.containers import Sequence
 
 
 @rule(*traced.STATE_CREATORS)
@@ -32,6 +35,7 @@ def current_rate(t: Tracer, schedule: Value) -> Value:
 
 
 polyfill(traced.get_all_grads)(traced.get_all_grads_polyfill)
+polyfill(traced.get_grads_types)(traced.get_grads_types_polyfill)
 
 
 @rule(paddle.static.program_guard)
@@ -55,6 +59,31 @@ def eager_guard(t: Tracer) -> Value | None:
 def role_guard(t: Tracer, program: Value, is_with_opt: Value = NONE) -> Value:
     """Trace `_lr_schedule_guard` as a no-op, since it only marks the ops of a static program."""
     return t.call(t.heap.known(contextlib.nullcontext))
+
+
+def _one_by_one(t: Tracer, kernel: Any, args: Listed[Value], returns: int) -> Value | None:
+    """Trace a multi-tensor update as a call of `kernel` for each item of its list arguments."""
+    lists: dict[Value, list[Value]] = {
+        arg: arg.forced() for arg in args if isinstance(arg, Sequence)
+    }
+    if len({len(items) for items in lists.values()}) != 1:
+        return None
+    for number in range(len(lists[args[0]])):
+        t.recorder.record(kernel, tuple(lists[x][number] if x in lists else x for x in args), {})
+    unknown = Opaque(list, t.origin(), graph_breaks.UNSUPPORTED, "a result of an optimizer's op")
+    return Sequence(t.heap, tuple, [unknown] * returns)
+
+
+@rule(c_ops.merged_adam_)
+def merged_adam(t: Tracer, /, *args: Value) -> Value | None:
+    *tensors, beta1, beta2, epsilon, mixed, shared_powers, amsgrad = args
+    options = beta1, beta2, epsilon, FALSE, Constant(0), mixed, shared_powers, amsgrad
+    return _one_by_one(t, c_ops.adam_, [*tensors, NONE, *options], returns=7)
+
+
+@rule(c_ops.merged_momentum_)
+def merged_momentum(t: Tracer, /, *args: Value) -> Value | None:
+    return _one_by_one(t, c_ops.momentum_, args, returns=3)
 
 
 def _call_later(function: Any, t: Tracer, argument: Value) -> Value:

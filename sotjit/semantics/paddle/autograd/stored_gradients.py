@@ -22,6 +22,7 @@ from sotjit.paddle_compat import versions
 from sotjit.paddle_compat.autograd import leaf_state
 from sotjit.paddle_compat.autograd._fields import gather
 from sotjit.paddle_compat.autograd.leaf_state import is_shared, node_flags, set_fake_empty
+from sotjit.paddle_compat.autograd.selected_rows import selected_rows
 from sotjit.paddle_compat.tensors import release_memory, share_gradient, stored_gradient
 from sotjit.paddle_compat.zero_copy import owner_of
 
@@ -77,6 +78,11 @@ def store(tensor: Any, value: Any, fake_empty: bool) -> None:
     """Make `value` the tensor's gradient, with no copy, and set its fake-empty mark."""
     share_gradient(tensor, value)
     set_fake_empty(tensor, fake_empty)
+
+
+def store_sparse(tensor: Any, *parts: Any) -> None:
+    """Give the tensor the sparse gradient that `selected_rows` makes of `parts`."""
+    store(tensor, selected_rows(tensor, *parts), False)
 
 
 def zeros_storer(meta: Meta, stop_gradient: bool) -> Callable[[Any], None]:
