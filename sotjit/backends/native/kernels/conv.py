@@ -78,6 +78,11 @@ def _pad(
     return padded
 
 
+def _by_channel(plan: StagePlan, image: ArrayRef, w: ArrayRef, groups: int) -> ArrayRef:
+    """The image, with its channels adjacent if the convolution is depthwise."""
+    return with_adjacent_channels(plan, image) if w.layout.shape[:2] == (groups, 1) else image
+
+
 def _group(layout: Strided, axis: int, groups: int) -> tuple[Strided, Strided]:
     """Split an axis of channels into two layouts: of the groups, and of one group's channels."""
     size, stride = layout.shape[axis] // groups, layout.strides[axis]
@@ -137,7 +142,8 @@ def _add_direct(
 ) -> None:
     """Add the stages of a convolution that does every multiplication of its definition."""
     x, w, out = plan.operands
-    x, shape = _pad(plan, x, out.layout, w.layout.shape[2:], window), out.layout.shape
+    x, shape = _by_channel(plan, x, w, groups), out.layout.shape
+    x = _pad(plan, x, out.layout, w.layout.shape[2:], window)
     windows, weights = (
         _windows(x.layout, out.layout, w.layout, window, groups),
         _grouped(w.layout, groups),
@@ -242,6 +248,7 @@ def _add_gathered_input_grad(plan: StagePlan, window: Window, groups: int, narro
     margins = tuple((size - 1) // stride for size, stride in zip(kernel, window.strides))
     reach = (ceil_div(n + p, s) for n, s, p in zip(image.shape[2:], *window[:2]))
     around = Window(ones, margins, ones)
+    dout = _by_channel(plan, dout, w, groups)
     dout = _pad(plan, dout, Strided.dense((1, 1, *reach)), tuple(m + 1 for m in margins), around)
     dout_groups, dout_channels = _group(dout.layout, 1, groups)
     with plan.writable(dx, has_adjacent_channels(image), channels_last(image.shape)) as target:
@@ -278,10 +285,10 @@ def conv_input_grad(
         return StagePlan(vectors, [dout, w, dx])
 
     plan = new_plan()
-    if _is_depthwise(vectors, w, groups):
+    if is_depthwise := _is_depthwise(vectors, w, groups):
         channelwise.add_depthwise_input_grad(plan, window)
-        return plan.finish()
-    _add_input_grad(plan, window, groups)
+    else:
+        _add_input_grad(plan, window, groups)
     scattered = plan.finish()
 
     def gathered(narrow: bool, _: bool) -> PlannedLaunch:
@@ -294,6 +301,9 @@ def conv_input_grad(
     gathers = all_of(regular, overlaps, is_thin, w.flat_stride == max(window.dilations) == 1)
     width, taps = dx.shape[-1] // window.strides[-1], ceil_div(w.shape[-1], window.strides[-1])
     is_narrow = narrow_conv.suits(vectors, width, w.shape[1], taps)
+    if is_depthwise:
+        by_runs = all_of(gathers, is_narrow, window.strides[-1] == 1)
+        return select_launch(by_runs, functools.partial(gathered, True), lambda _: scattered)
     tile = winograd.best_tile(vectors, w, dx, window, groups)
     padding = [2 - before for before in window.padding]
     return select_launch(
@@ -308,7 +318,7 @@ def conv_input_grad(
 def _add_weight_grad(plan: StagePlan, window: Window, groups: int, narrow: bool) -> None:
     x, dout, dw = plan.operands
     shape = dw.layout.shape
-    x = _pad(plan, x, dout.layout, shape[2:], window)
+    x = _pad(plan, _by_channel(plan, x, dw, groups), dout.layout, shape[2:], window)
     windows = _windows(x.layout, dout.layout, dw.layout, window, groups)
     if narrow and (conv := NarrowConv.of(plan.vectors, windows, _grouped(dw.layout, groups))):
         narrow_conv.add_weight_grad(plan, conv, (x, with_adjacent_channels(plan, dout), dw))
@@ -336,16 +346,20 @@ def conv_weight_grad(
     def new_plan() -> StagePlan:
         return StagePlan(vectors, [x, dout, dw])
 
-    if _is_depthwise(vectors, dw, groups):
-        channelwise.add_depthwise_weight_grad(plan := new_plan(), window)
-        return plan.finish()
+    is_depthwise = _is_depthwise(vectors, dw, groups)
 
     def plan_with(narrow: bool, _: bool) -> PlannedLaunch:
-        _add_weight_grad(plan := new_plan(), window, groups, narrow)
+        if is_depthwise and not narrow:
+            channelwise.add_depthwise_weight_grad(plan := new_plan(), window)
+        else:
+            _add_weight_grad(plan := new_plan(), window, groups, narrow)
         return plan.finish()
 
-    is_narrow = narrow_conv.suits(vectors, dout.shape[-1], dw.shape[0] // groups, dw.shape[-1])
-    direct = _narrow_if(is_narrow, plan_with)
+    outputs, taps = dw.shape[0] // groups, dw.shape[-1]
+    is_narrow = narrow_conv.suits_weight_grad(vectors, dout.shape[-1], outputs, taps)
+    # With a stride, a depthwise gradient does too little work to repay padding the image.
+    pays = not is_depthwise or window.strides[-1] == 1
+    direct = _narrow_if(all_of(is_narrow, pays), plan_with)
     if not vectors.target.fast_math:  # No cheap test tells which pairs of channels never meet.
         return direct
     tile = winograd.best_tile(vectors, dw, dout, window, groups)

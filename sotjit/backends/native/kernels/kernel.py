@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -58,9 +59,10 @@ class Vectors(NamedTuple):
         return self.target.tuning
 
     def for_rows_of(self, count: Size) -> Vectors:
-        """These vectors, or narrower ones that a row of `count` elements fills exactly."""
-        size = count * self.itemsize
-        if size not in (16, 32) or size >= self.target.vector_bytes:
+        """These vectors, or narrower ones that a short row of `count` elements fills exactly."""
+        if not isinstance(count, int) or count > 2 * self.lanes:
+            return self
+        if (size := math.gcd(count, self.lanes) * self.itemsize) < 16:
             return self
         return Vectors(self.dtype, dataclasses.replace(self.target, vector_bytes=size))
 

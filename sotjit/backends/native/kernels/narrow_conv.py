@@ -8,6 +8,9 @@ channel, one for each of `depth` adjacent input channels. With 4 outputs and 8 l
 
 Second, a *run* of pixels along the last axis is computed at once, so each broadcast serves several
 taps. All else that a sum goes over is a table of *terms*: the other taps, and the input channels.
+
+In a depthwise convolution each lane has an input channel of its own, so a plain load takes the
+place of the broadcast.
 """
 
 from __future__ import annotations
@@ -30,13 +33,14 @@ from sotjit.backends.native.kernels.kernel import KernelBuilder, Vectors, kernel
 from sotjit.backends.native.kernels.plan import StagePlan
 from sotjit.backends.native.kernels.tasks import num_tasks_for
 from sotjit.backends.native.kernels.windows import Run, pixels
-from sotjit.backends.native.llvm.irbuilder import Pointer, Register
+from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register
 from sotjit.graph.sizes import Size, hint
 
 _SHORT_RUN, _LONG_RUN = 8, 12  # Eight sums hide the latency of two units that multiply and add.
 _MOST_TERMS = 8  # Of a tile of the weights' gradient. Each takes an address register.
-_LEAST_TASKS = 32  # Of the weights' gradient, which cuts the image into ranges to have so many.
-_RANGE_PIXELS = 2048  # A shorter range would not repay its own copy of the gradient.
+# The weights' gradient is summed over ranges of pixels, each into a copy of its own.
+_RANGE_PIXELS = 2048
+_SPARE_ELEMENTS = 2**17  # The copies may take this much even for a small image.
 
 
 class Windows(NamedTuple):
@@ -56,13 +60,22 @@ class _Tile(NamedTuple):
     taps: int
     stride: int  # From one window to the next in the image, in elements.
     dilation: int  # Likewise from one tap to the next.
+    depthwise: bool
+
+    def load(self, f: KernelBuilder, place: Pointer) -> Register:
+        """Write the load of the inputs by which one vector of weights is multiplied."""
+        if self.depthwise:
+            is_whole, used = self.outputs == f.lanes, f.constant(INT, self.outputs)
+            return place.load(f.lanes, None if is_whole else f.first_lanes(used, f.lanes))
+        part = place.load(self.depth)
+        return part.shuffle(part, [lane % self.depth for lane in range(f.lanes)])
 
     def readers(self, length: int) -> dict[int, list[tuple[int, int]]]:
         return Run(length, self.taps, self.stride, self.dilation).readers()
 
 
-def _tile(vectors: Vectors, windows: Windows, outputs: Size) -> _Tile | None:
-    """The tile that needs the fewest multiplications, or None if the sizes are too symbolic."""
+def _tile(vectors: Vectors, windows: Windows, outputs: Size, depthwise: bool) -> _Tile | None:
+    """The tile that needs the fewest instructions, or None if the sizes are too symbolic."""
     (inputs,), lanes = windows.channels.shape, vectors.lanes
     taps = windows.taps.shape[-1]
     stride, dilation = windows.positions.strides[-1], windows.taps.strides[-1]
@@ -70,17 +83,30 @@ def _tile(vectors: Vectors, windows: Windows, outputs: Size) -> _Tile | None:
         return None
     is_adjacent = windows.channels.flat_stride == 1
     depths = [1 << k for k in range(lanes.bit_length() if is_adjacent else 1)]
-    depth = min(
-        (n for n in depths if inputs % n == 0), key=lambda n: -(-hint(outputs) // (lanes // n)) / n
-    )
+    products = hint(inputs * windows.taps.size)
+
+    def instructions(depth: int) -> int:
+        """For one pixel. Halving the partial sums of a vector takes two shuffles and a sum."""
+        blocks = -(-hint(outputs) // (lanes // depth))
+        return blocks * (products // depth + 3 * depth.bit_length())
+
+    depth = min((n for n in depths if inputs % n == 0), key=instructions)
     room = vectors.target.vector_registers - _LONG_RUN - 1
     shared = max(n for n in range(1, min(room, 11) + 1) if taps % n == 0)
-    return _Tile(min(hint(outputs), lanes // depth), depth, shared, hint(stride), hint(dilation))
+    return _Tile(
+        min(hint(outputs), lanes // depth), depth, shared, hint(stride), hint(dilation), depthwise
+    )
 
 
 def suits(vectors: Vectors, width: Size, outputs: Size, taps: Size) -> Condition:
-    """Whether these kernels beat a GEMM, for lines of `width` pixels and `taps` along them."""
-    most = (3 if hint(taps) > 1 else 1) * vectors.lanes
+    """Whether `add_conv` beats a GEMM, for lines of `width` pixels and `taps` along them."""
+    most = (2 if hint(taps) > 1 else 1) * vectors.lanes
+    return all_of(hint(outputs) <= most, at_most(_SHORT_RUN, width))
+
+
+def suits_weight_grad(vectors: Vectors, width: Size, outputs: Size, taps: Size) -> Condition:
+    """Like `suits`. It pays for more channels, as the GEMM would pack a copy of every window."""
+    most = 8 * vectors.lanes if hint(taps) > 1 else vectors.lanes // 2
     return all_of(hint(outputs) <= most, at_most(_SHORT_RUN, width))
 
 
@@ -97,7 +123,9 @@ class NarrowConv(NamedTuple):
 
     @classmethod
     def of(cls, vectors: Vectors, windows: Windows, weights: Strided) -> NarrowConv | None:
-        tile = _tile(vectors, windows, weights.shape[1])
+        if depthwise := weights.shape[1:3] == (1, 1) and windows.groups.flat_stride == 1:
+            weights = weights.permute(1, 0, *range(2, len(weights.shape)))
+        tile = _tile(vectors, windows, weights.shape[1], depthwise)
         return tile and cls(vectors, tile, windows, weights)
 
     def terms(self, channels: Strided, taps: Strided) -> Strided:
@@ -173,12 +201,6 @@ def _block(f: KernelBuilder, block: Register, outputs: int) -> tuple[Register, R
     return block // f["group_blocks"], first
 
 
-def _broadcast(f: KernelBuilder, place: Pointer, depth: int) -> Register:
-    """Load `depth` adjacent elements, repeated over a whole vector."""
-    part = place.load(depth)
-    return part.shuffle(part, [lane % depth for lane in range(f.lanes)])
-
-
 @kernel
 def repack(f: KernelBuilder, outputs: int, depth: int, unpacks: bool) -> None:
     """The task that moves one block of weights between Paddle's layout and the packed one."""
@@ -233,7 +255,7 @@ def convolve_runs(f: KernelBuilder, tile: _Tile, lengths: tuple[int, ...]) -> No
             row, first = source + f.table("x_terms")[term], weights + term * term_size
             factors = [(first + tap * f.lanes).load(f.lanes) for tap in range(tile.taps)]
             for offset, users in tile.readers(length).items():
-                value = _broadcast(f, row + offset, tile.depth)
+                value = tile.load(f, row + offset)
                 for pixel, tap in users:
                     sums[pixel].add_product(value, factors[tap])
         for pixel, variable in enumerate(sums):
@@ -247,7 +269,9 @@ def convolve_runs(f: KernelBuilder, tile: _Tile, lengths: tuple[int, ...]) -> No
         place = f.table("out_lines")[line]
         for block in f.range(0, f["blocks"]):
             group, first = _block(f, block, tile.outputs)
-            source = x + (f.table("x_lines")[line] + group * f["x_group"])
+            source = x + (
+                f.table("x_lines")[line] + (first if tile.depthwise else group) * f["x_group"]
+            )
             weights = w + block * f["terms"] * term_size
             target = out + (place + group * f["outputs"] + first)
             for start, length in _runs(f, lengths):
@@ -306,7 +330,10 @@ def correlate_runs(f: KernelBuilder, tile: _Tile, height: int) -> None:
     copy = task // (f["strips"] * f["blocks"])
     group, first = _block(f, block, tile.outputs)
     top = (strip * height).at_most(f["terms"] - height)
-    rows = [x + (f.table("x_terms")[top + i] + group * f["x_group"]) for i in range(height)]
+    rows = [
+        x + (f.table("x_terms")[top + i] + (first if tile.depthwise else group) * f["x_group"])
+        for i in range(height)
+    ]
     sums = [[f.variable(f.vector_type) for _ in range(tile.taps)] for _ in rows]
     spread = [min(lane // tile.depth, tile.outputs - 1) for lane in range(f.lanes)]
 
@@ -318,7 +345,7 @@ def correlate_runs(f: KernelBuilder, tile: _Tile, height: int) -> None:
                 grad = (grads + pixel * f["out_stride"]).load(tile.outputs)
                 factors[pixel] = grad.shuffle(grad, spread)
             for start, totals in zip(starts, sums):
-                value = _broadcast(f, start + offset, tile.depth)
+                value = tile.load(f, start + offset)
                 for pixel, tap in users:
                     totals[tap].add_product(value, factors[pixel])
 
@@ -344,8 +371,10 @@ def add_weight_grad(
     height = hint(ceil_div(terms, ceil_div(terms, most))) if most > 1 else 1
     strips, positions = ceil_div(terms, height), conv.windows.positions
     # Ranges also keep the image in the cache and the sums short, whatever the number of threads.
-    copies = smallest(ceil_div(positions.size, _RANGE_PIXELS), positions.axes(0, -1).size)
-    copies = smallest(copies, largest(_LEAST_TASKS, positions.size // conv.packed_size))
+    pixel_bytes = hint(conv.tile.stride + dout.layout.shape[1]) * plan.itemsize
+    length = min(plan.vectors.tuning.b_block_bytes // pixel_bytes + 1, _RANGE_PIXELS)
+    affordable = largest(_SPARE_ELEMENTS, dout.layout.size // 2) // conv.packed_size + 1
+    copies = smallest(ceil_div(positions.size, length), positions.axes(0, -1).size, affordable)
     packed = plan.temporary(one_axis(copies * conv.packed_size))
     fields = conv.image_fields(dout.layout)
     body = correlate_runs(plan.vectors, conv.tile, height, **fields, strips=strips, copies=copies)
