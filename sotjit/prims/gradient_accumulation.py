@@ -107,7 +107,15 @@ def _joined_scatters(terms: Sequence[Expr]) -> Expr:
     if len(terms) == 1:
         return terms[0]
     axis = terms[0].attrs_as(Axis).axis
-    return terms[0].with_args(p.concat(args, axis) for args in zip(*(x.args for x in terms)))
+    elements = p.concat([term.args[0] for term in terms], axis)
+    # Indices that are the same along an axis stay so, which lets whole vectors be added.
+    indices = [term.args[1] for term in terms]
+    compact = [x.args[0] if x.prim is prims.EXPAND else x for x in indices]
+    others = p.broadcast_shapes(*(p.resized(x.shape, axis, 1) for x in compact))
+    parts = [
+        p.broadcast(x, p.resized(others, axis, y.shape[axis])) for x, y in zip(compact, indices)
+    ]
+    return terms[0].with_args([elements, p.broadcast(p.concat(parts, axis), elements.shape)])
 
 
 def _is_thin_product(term: Expr) -> bool:
