@@ -113,8 +113,8 @@ def pool_window(
     # Paddle has odd results for a window that lies wholly in the padding.
     ends = (paddings[::2], paddings[1::2]) if len(paddings) > len(kernel) else (paddings, paddings)
     for stride, taps, first, last in zip(strides, kernel, *ends):
-        p.require(not (first or last) or max(first, last) < taps)
-        p.require(not ceil_mode or stride + last <= taps)
+        p.require(not (first or last) or max(first, last) < sizes.bounds(taps)[0])
+        p.require(not ceil_mode or sizes.bounds(taps - stride)[0] >= last)
     return WindowShape(tuple(strides), before, (1,) * len(kernel))
 
 

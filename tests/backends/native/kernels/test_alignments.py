@@ -53,6 +53,7 @@ def test_a_label_longer_than_its_row_raises_eagers_error(compiled):
 
 def test_with_all_labels_empty_every_frame_is_blank(compiled):
     data = logits(7)
+    loss_and_gradient(compiled, data, [7] * 4, [3] * 4)  # The self-check of a trace runs eager.
     expected = -F.log_softmax(paddle.to_tensor(data))[..., 0].sum(0).numpy()
     np.testing.assert_allclose(
         loss_and_gradient(compiled, data, [7] * 4, [0] * 4)[0], expected, 1e-5
