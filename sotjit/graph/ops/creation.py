@@ -11,7 +11,7 @@ import paddle
 from sotjit.graph.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS, STORED
 from sotjit.graph.ir import Meta, leaves, map_leaves
 from sotjit.graph.ops.parameters import KnownTensor
-from sotjit.graph.ops.registry import op
+from sotjit.graph.ops.registry import op, op_without_rule
 from sotjit.graph.ops.shape_env import Declined, ShapeEnv, dtype_name, require, shaped
 from sotjit.graph.schema import Splits
 from sotjit.graph.sizes import Number, Size, Sym, hint, product
@@ -20,6 +20,8 @@ from sotjit.paddle_compat.ops import COPY_TO
 
 creation = functools.partial(op, gradient="", saves="")
 of_shape = functools.partial(creation, reads_shape_only=True)
+
+op_without_rule("assign_value")
 
 
 @creation("zeros ones", STORED)

@@ -35,7 +35,7 @@ def is_capturable(name: str) -> bool:
         return False
     if pure == name:
         return True
-    has_pure_twin = pure in OPS or pure == "assign_value" or has_eager_op(pure)
+    has_pure_twin = pure in OPS or has_eager_op(pure)
     return has_pure_twin and len(RESULT_NAMES.get(name, "1")) == 1
 
 

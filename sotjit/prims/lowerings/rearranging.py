@@ -97,3 +97,9 @@ def shard_index(x: Expr, count: int, shards: int, shard: int, other: int) -> Exp
     width = -(-count // shards)
     local = x - shard * width
     return p.checked(p.where(outside(local, width), other, local), outside(x, count))
+
+
+@lowers("sequence_mask")
+def sequence_mask(x: Expr, out: Meta) -> Expr:
+    p.require(x.dtype in INTEGERS)
+    return p.cast(p.iota(out.shape, -1) < p.reshape(p.cast(x, "int64"), (*x.shape, 1)), out.dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from sotjit.graph.dtypes import FLOATS, NUMBERS
+from sotjit.graph.dtypes import FLOATS, INTEGERS, ITEM_SIZES, NUMBERS
 from sotjit.graph.sizes import Number
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
@@ -143,6 +143,20 @@ def trunc_divide(x: Expr, y: Expr) -> Expr:
     if x.dtype in FLOATS:
         return p.pointwise(prims.TRUNC, x / y)
     return p.checked(p.pointwise(prims.QUOTIENT, x, y), y.equals(0))
+
+
+@lowers("bitwise_left_shift bitwise_right_shift", INTEGERS)
+def shift(x: Expr, y: Expr, is_arithmetic: bool, name: str) -> Expr:
+    """Lower a shift. As in Paddle, a count that is negative or too large shifts all bits out."""
+    bits = 8 * ITEM_SIZES[x.dtype]
+    fits = (y >= 0) & (y < bits)
+    if name == "bitwise_left_shift":
+        return p.where(fits, p.pointwise(prims.SHIFT_LEFT, x, y), 0)
+    result = p.pointwise(prims.SHIFT_RIGHT, x, p.where(fits, y, bits - 1))
+    if is_arithmetic:
+        return result
+    kept = ~p.pointwise(prims.SHIFT_LEFT, -2, bits - 1 - y)
+    return p.where(fits, result & kept, 0)
 
 
 @lowers("increment", NUMBERS)

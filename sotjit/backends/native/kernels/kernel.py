@@ -139,6 +139,19 @@ class KernelBuilder(FunctionBuilder):
         typed = [self.constant(INT, item) if isinstance(item, int) else item for item in arguments]
         self.call_void(words[0].name, words, *typed)
 
+    def load_strided(self, start: Pointer, stride: Register, count: Register) -> Register:
+        """Load up to `count` elements that lie `stride` apart into a vector. The rest are 0."""
+        vector = self.variable(self.vector_type)
+        lanes = self.constant(Type("i32", self.lanes), range(self.lanes))
+        for is_contiguous in self.either(stride.equals(1)):
+            if is_contiguous:
+                vector.set(start.load(self.lanes, self.first_lanes(count, self.lanes)))
+                continue
+            for lane in self.range(0, count.at_most(self.lanes)):
+                is_here = lanes.equals(lane.cast("trunc", "i32"))
+                vector.set(is_here.select(start[lane * stride].splat(self.lanes), vector))
+        return vector.get()
+
     def store_first(
         self, places: Sequence[Pointer], values: Sequence[Register], count: Register
     ) -> None:

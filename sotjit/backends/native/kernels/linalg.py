@@ -64,15 +64,11 @@ def _share(f: KernelBuilder, task: Register) -> Iterator[Register]:
 def _load(f: KernelBuilder, source: _Matrix, target: _Matrix, columns: Register) -> None:
     """Copy a matrix into the scratch memory, and pad its rows with zeros."""
     for row in f.range(0, f["order"]):
-        for contiguous in f.either(f.coerce(source.across, INT).equals(1)):
-            if contiguous:
-                for column in f.range(0, columns, f.lanes):
-                    mask = f.first_lanes(columns - column, f.lanes)
-                    target.at(row, column).store((source.at(row) + column).load(f.lanes, mask))
-                continue
-            target.at(row, (columns - 1) & -f.lanes).store(f.constant(f.vector_type, 0))
-            for column in f.range(0, columns):
-                target.at(row, column)[0] = source.at(row, column)[0]
+        for column in f.range(0, columns, f.lanes):
+            vector = f.load_strided(
+                source.at(row, column), f.coerce(source.across, INT), columns - column
+            )
+            target.at(row, column).store(vector)
 
 
 def _store(f: KernelBuilder, source: _Matrix, target: _Matrix, columns: Register) -> None:
@@ -150,12 +146,10 @@ def factorise(f: KernelBuilder) -> None:
             _subtract_earlier_rows(f, u.from_column(first), row, width, transposed)
             pivot = u.at(row, row)[0]
             root = (pivot > 0).select(pivot.intrinsic("sqrt"), math.nan)
-            _divide(f, u.at(row, first), width, root)
-            is_left = f.first_lanes(row - first, f.lanes)
-            head = f.first_lanes(row - first + 1, f.lanes).select(
-                root, u.at(row, first).load(f.lanes)
-            )
-            u.at(row, first).store(is_left.select(0, head))
+            head = u.at(row, first).load(f.lanes) / root
+            head = f.first_lanes(row - first + 1, f.lanes).select(root, head)
+            u.at(row, first).store(f.first_lanes(row - first, f.lanes).select(0, head))
+            _divide(f, u.at(row, first + f.lanes), width - f.lanes, root)
             for column in f.range(0, first, f.lanes):
                 u.at(row, column).store(f.constant(f.vector_type, 0))
         _store(f, u, out, order)

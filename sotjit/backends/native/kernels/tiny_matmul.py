@@ -21,24 +21,16 @@ def is_tiny(vectors: Vectors, a: Strided, b: Strided) -> bool:
 
 
 @kernel
-def multiply_tiny(f: KernelBuilder, depth: int, gathers: bool, epilogue: Epilogue | None) -> None:
-    """The task for some products. It holds all of `b` in registers, and `gathers` strided rows."""
+def multiply_tiny(f: KernelBuilder, depth: int, epilogue: Epilogue | None) -> None:
+    """The task for some products. It holds all of `b` in registers."""
     operands, _, task = f.stage()
     all_a, all_b, out = f.operands(operands, 3)
     finish = epilogue and EpilogueWriter(f, epilogue, operands + 3)
     mask, zero = f.first_lanes(f["columns"], f.lanes), f.constant(f["columns"].type, 0)
     for item in f.range(task * f["count"] // f["tasks"], (task + 1) * f["count"] // f["tasks"]):
         a, b = all_a + f.table("a_starts")[item], all_b + f.table("b_starts")[item]
-        starts = [b + k * f["b_down"] for k in range(depth)]
-        if gathers:
-            gathered = [f.variable(f.vector_type) for _ in starts]
-            for column in f.range(0, f["columns"]):
-                is_done = f.first_lanes(column, f.lanes)
-                for row, start in zip(gathered, starts):
-                    row.set(is_done.select(row, start[column * f["b_across"]]))
-            b_rows = [row.get() for row in gathered]
-        else:
-            b_rows = [start.load(f.lanes, mask) for start in starts]
+        starts = (b + k * f["b_down"] for k in range(depth))
+        b_rows = [f.load_strided(start, f["b_across"], f["columns"]) for start in starts]
         for i in f.range(0, f["rows"]):
             total = f.constant(f.vector_type, 0)
             for k, b_row in enumerate(b_rows):
@@ -62,7 +54,6 @@ def add_tiny_products(
     body = multiply_tiny(
         plan.vectors,
         depth,
-        b.axes(-1).flat_stride != 1,
         epilogue,
         a_starts=batch.a.offsets(),
         b_starts=batch.b.offsets(),

@@ -55,6 +55,8 @@ OPERATIONS: dict[str, Callable[..., Register]] = {
     "div": operator.truediv,
     "and": operator.and_,
     "or": operator.or_,
+    "shift_left": lambda x, y: x << (y & (x.type.bits - 1)),
+    "shift_right": lambda x, y: x >> (y & (x.type.bits - 1)),
     "eq": Register.equals,
     "ne": Register.differs,
     "where": Register.select,
