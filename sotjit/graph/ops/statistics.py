@@ -8,7 +8,7 @@ from sotjit.graph.dtypes import FLOATS, NUMBERS
 from sotjit.graph.ir import Meta
 from sotjit.graph.ops.reductions import AxesArgument, reduced, total
 from sotjit.graph.ops.registry import dynamic_op
-from sotjit.graph.ops.shape_env import ShapeEnv, axis_of, replaced, require, shaped
+from sotjit.graph.ops.shape_env import ShapeEnv, axes_of, axis_of, replaced, require, shaped
 from sotjit.graph.sizes import Number, Size, product
 
 
@@ -17,6 +17,7 @@ def frobenius_norm(
     env: ShapeEnv, x: Meta, axis: AxesArgument, keepdim: bool, reduce_all: bool
 ) -> Meta:
     require(x.shape)
+    axes_of(axis, len(x.shape))
     return reduced(env, x, None if reduce_all else axis, keepdim)
 
 

@@ -110,6 +110,8 @@ def cholesky(x: Expr, upper: bool) -> Expr:
 @lowers("triangular_solve", FLOATS)
 def triangular_solve(x: Expr, y: Expr, upper: bool, transpose: bool, unit_diagonal: bool) -> Expr:
     _require_small(SUBSTITUTE, x, y.shape[-1])
+    # Eager's gradient of a lower unit triangle also covers the diagonal and the one above it.
+    p.require(upper or not unit_diagonal or not x.tracked)
     matrix = p.transposed(x) if transpose else x
     return _system(SUBSTITUTE, matrix, y, Triangle(upper != transpose, unit_diagonal))
 

@@ -29,7 +29,8 @@ def p_norm(x: Expr, order: Number, axis: int, epsilon: Number, as_vector: bool, 
         return p.custom(p.reduce(prims.SUM, size, axes), [x], lambda g: [g * sign(x)])
     if abs(order) == math.inf:
         norm = p.reduce(prims.MAX if order > 0 else prims.MIN, size, axes)
-        return p.custom(norm, [x], lambda g: [p.masked(sign(x), size.equals(norm)) * g])
+        result = p.custom(norm, [x], lambda g: [p.masked(sign(x), size.equals(norm)) * g])
+        return p.checked(result, norm.differs(norm))  # Eager may skip a NaN, by its position.
     norm = p.pointwise(prims.POW, p.reduce(prims.SUM, power(size, order, out), axes), 1 / order)
     slope = power(size, order - 1, out) / (power(norm, order - 1, out) + epsilon)
     return p.custom(norm, [x], lambda g: [slope * g * sign(x)])

@@ -24,8 +24,8 @@ def broadcast_tensors(xs: list[Expr], out: Meta) -> list[Expr]:
 
 
 @lowers("reduce_as", FLOATS)
-def reduce_as(x: Expr, out: Meta) -> Expr:
-    kept = (1,) * (x.rank - len(out.shape)) + out.shape
+def reduce_as(x: Expr, target: Expr) -> Expr:
+    kept = (1,) * (x.rank - target.rank) + target.shape
     return p.reduce(prims.SUM, x, [axis for axis, size in enumerate(kept) if size == 1])
 
 

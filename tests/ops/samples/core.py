@@ -521,7 +521,7 @@ def shape_of(function):
 
 
 ACTIVATIONS = "hardswish logsigmoid relu relu6 silu softsign swish tanh_shrink"
-FUNCTIONS = """abs acos asin atan atanh ceil cos cosh digamma erf erfinv exp expm1 floor
+FUNCTIONS = """abs acos asin atan atanh ceil cos cosh erf erfinv exp expm1 floor
     isfinite isinf isnan lgamma log log10 log1p log2 reciprocal rsqrt sigmoid sign sin sinh sqrt
     square tan tanh trunc"""
 COMPARISONS = dict(equal="eq", not_equal="ne", less_than="lt", less_equal="le")
@@ -548,6 +548,7 @@ SAMPLES = {
         d.maybe(d.number(0)),
     ),
     "clone": unary(paddle.Tensor.clone, ANY),
+    "digamma": lambda d: (C.digamma, d.pick(d.tensor(low=-6, high=30), d.tensor(low=0, high=2))),
     "gelu": lambda d: (F.gelu, d.tensor(), d.pick(False, True, "none", "tanh")),
     "hardsigmoid": unary(C.hardsigmoid, FLOATS, 2),
     "hardtanh": unary(C.hardtanh, FLOATS, 2),

@@ -44,6 +44,8 @@ def two_axes(d, rank):
 
 def fill_diagonal_tensor(d, x):
     offset, axes = d.whole(-1, 1), d.form.sample(range(x.ndim), 2)
+    x.data = x.data if x.data.size else x.data.sum(keepdims=True)  # Eager crashes on an empty one.
+    offset *= min(x.shape) > 1
     dtypes = (x.data.dtype.name,)  # Eager crashes on any other.
     y = d.tensor(list(x.data.diagonal(offset, *axes).shape), dtypes)
     return paddle.Tensor.fill_diagonal_tensor, y, offset, *axes

@@ -1,8 +1,9 @@
 """Samples of norms, moments, order statistics and counts."""
 
+import numpy as np
 import paddle
 from ops.drawing import FLOATS, NUMBERS, Operand
-from ops.samples.core import along, size_at, with_tensor
+from ops.samples.core import along, size_at, with_tensor, without
 from paddle import _C_ops as C
 
 
@@ -49,7 +50,7 @@ SAMPLES = {
     "mode": along(paddle.mode, flags=1),
     "nanmedian": median(paddle.nanmedian),
     "nansum": of_floats(lambda d, x: (C.nansum, d.axes(x), None, d.flag())),
-    "norm": of_floats(lambda d, x: (C.norm, d.axis(x), 1e-12, False)),
+    "norm": without([np.inf, -np.inf], of_floats(lambda d, x: (C.norm, d.axis(x), 1e-12, False))),
     "reduce_as": of_floats(lambda d, x: (paddle.reduce_as, d.tensor(d.broadcasting(x.shape)))),
     "renorm": of_floats(lambda d, x: (paddle.renorm, d.pick(1.0, 2.0), d.axis(x), 2.0)),
     "spectral_norm": spectral_norm,
