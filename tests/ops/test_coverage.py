@@ -12,16 +12,17 @@ NOT_ON_CPU = set(
     calc_reduced_attn_scores cross_entropy_with_softmax_bwd_w_downcast depthwise_conv2d_bias
     depthwise_conv3d_bias embedding_grad_add_to expand_modality_expert_id fast_ln fast_rms_norm
     fp8_fp8_half_gemm_fused fp8_quant_blockwise llm_int8_linear max_with_index
-    memory_efficient_attention min_with_index rms_norm variable_length_memory_efficient_attention
+    memory_efficient_attention min_with_index variable_length_memory_efficient_attention
     weight_dequantize weight_only_linear""".split()
 )
+ONLY_RAISING = {"margin_cross_entropy"}  # Its kernel for CPUs says that there is none.
 
 
 def test_every_op_that_can_be_captured_on_a_cpu_has_a_schema():
     called = inventory.called_ops()
     assert {"matmul", "cholesky", "adam_", "roi_align"} <= called and len(called) > 400
     unknown = {name.removesuffix("_") for name in called - OPS.keys() if is_capturable(name)}
-    assert unknown - OPS.keys() - NOT_ON_CPU == set()
+    assert unknown - OPS.keys() - NOT_ON_CPU - ONLY_RAISING == set()
     assert (NOT_ON_CPU - OPS.keys()).isdisjoint(inventory.cpu_kernels())
 
 

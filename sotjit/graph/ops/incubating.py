@@ -16,6 +16,7 @@ unchecked = functools.partial(dynamic_op, dtypes=(), fallible=True, gradient="")
 
 op_without_rule("assign_pos", sized_by_data=True, gradient="")
 op_without_rule("conv2d_grad full_batch_size_like weight_quantize", gradient="")
+op_without_rule("rms_norm")  # Only Paddle 3.2 has it on a CPU, with other parameters.
 
 
 @unchecked("fused_softmax_mask", gradient="x", saves="output")

@@ -2,7 +2,7 @@
 
 import numpy as np
 from ops.drawing import Operand
-from ops.samples.core import all_tracked, pair
+from ops.patterns import all_tracked, pair
 from paddle.vision import ops
 
 ANCHORS = [10, 13, 16, 30, 33, 23]

@@ -2,7 +2,7 @@
 
 import paddle
 from ops.drawing import NUMBERS, Operand
-from ops.samples.core import all_tracked, along, size_at, with_tensor
+from ops.patterns import all_tracked, along, size_at, with_tensor
 from paddle import geometric
 
 REDUCTIONS = ("sum", "mean", "max", "min")

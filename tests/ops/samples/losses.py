@@ -3,7 +3,7 @@
 import math
 
 from ops.drawing import Operand
-from ops.samples.core import fractions, without
+from ops.patterns import fractions, without
 from paddle import _C_ops as C
 
 

@@ -3,7 +3,7 @@
 import paddle
 import paddle.nn.functional as F
 from ops.drawing import ANY, FLOATS, NUMBERS
-from ops.samples.core import all_tracked, of_a_copy, with_tensor
+from ops.patterns import all_tracked, of_a_copy, with_tensor
 
 
 def added_product(function, batches):

@@ -3,7 +3,7 @@
 import paddle
 import paddle.nn.functional as F
 from ops.drawing import FLOATS, NUMBERS, Operand
-from ops.samples.core import all_tracked, image, of_a_copy, with_tensor
+from ops.patterns import all_tracked, image, of_a_copy, with_tensor
 
 
 def crop(d, x):

@@ -2,7 +2,7 @@
 
 import paddle
 from ops.drawing import FLOATS, NUMBERS, Operand
-from ops.samples.core import binary, of_a_copy, unary
+from ops.patterns import binary, of_a_copy, unary
 from paddle import _C_ops as C
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import paddle
 from ops.drawing import FLOATS, NUMBERS, Operand
-from ops.samples.core import along, size_at, with_tensor, without
+from ops.patterns import along, size_at, with_tensor, without
 from paddle import _C_ops as C
 
 

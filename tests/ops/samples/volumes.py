@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 import paddle.nn.functional as F
-from ops.samples.core import conv, data_format, image, padding, pair, pool
+from ops.patterns import data_format, image, pair
+from ops.samples.images import conv, padding, pool
 from paddle import _C_ops as C
 
 
