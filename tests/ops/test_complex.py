@@ -121,6 +121,7 @@ def test_modulus_and_phase_keep_special_values(dtype):
     parts = [0.0, -0.0, 1.0, -0.3, 3e38, -1e-38, np.inf, -np.inf, np.nan]
     z = paddle.to_tensor(np.array([complex(a, b) for a in parts for b in parts], dtype))
     polar = lambda z: (z.abs(), z.angle())
+    sotjit.reset()
     for ours, theirs in zip(sotjit.symbolic_translate(polar)(z), polar(z)):
         np.testing.assert_allclose(ours.numpy(), theirs.numpy(), 8 * np.finfo(dtype).eps, 1e-44)
     assert sotjit.stats().eager_ops == 0
@@ -129,6 +130,7 @@ def test_modulus_and_phase_keep_special_values(dtype):
 def test_a_complex_product_has_its_true_second_gradient():
     """Eager's lacks a conjugate, as docs/limits.md says."""
     z, x = paddle.to_tensor([1 + 2j], stop_gradient=False), tensor(1)
+    sotjit.reset()
     result = sotjit.symbolic_translate(lambda z, x: z * z * x)(z, x)
     (first,) = paddle.grad(result, z, create_graph=True)
     by_z, by_x = paddle.grad(first * (1 + 3j), [z, x])  # Of 2 * x * (z.real + 3 * z.imag).

@@ -132,15 +132,25 @@ def scale(
     return x * factor + term if bias_after_scale else (x + term) * factor
 
 
-@lowers_complex("add subtract multiply")
-def arithmetic(x: Complex | Operand, y: Complex | Operand, name: str, out: Meta) -> Complex:
+@lowers_complex("add subtract")
+def add(x: Complex | Operand, y: Complex | Operand, name: str, out: Meta) -> Complex:
     a, b = Complex.of(x, out.dtype), Complex.of(y, out.dtype)
-    return a + b if name == "add" else a - b if name == "subtract" else a * b
+    return a + b if name == "add" else a - b
+
+
+def _factor(x: Complex | Operand, dtype: str) -> Complex:
+    """Convert an operand of `*` or `/`. Paddle rounds a complex number there to complex64."""
+    return Complex.of(Complex.of(x, "complex64") if isinstance(x, complex) else x, dtype)
+
+
+@lowers_complex("multiply")
+def multiply(x: Complex | Operand, y: Complex | Operand, out: Meta) -> Complex:
+    return _factor(x, out.dtype) * _factor(y, out.dtype)
 
 
 @lowers_complex("divide")
 def divide(x: Complex | Operand, y: Complex | Operand, out: Meta) -> Complex:
-    a, b = (Complex.of(z, out.dtype).map(lambda x: p.broadcast(x, out.shape)) for z in (x, y))
+    a, b = (_factor(z, out.dtype).map(lambda x: p.broadcast(x, out.shape)) for z in (x, y))
     result = a / b
     return result.with_gradient([a, b], lambda g: [g / b.conj(), -g * (result / b).conj()])
 

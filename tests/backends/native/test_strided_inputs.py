@@ -21,6 +21,7 @@ VIEWS = {
 def test_a_strided_input_is_read_in_order(view, dtype):
     data = np.random.default_rng(0).integers(0, 2 if dtype == "bool" else 999, (2, 3, 19, 37))
     x = VIEWS[view](paddle.to_tensor(data.astype(dtype)))
+    sotjit.reset()
     joined = sotjit.symbolic_translate(lambda x: paddle.concat([x, x]))(x)
     np.testing.assert_array_equal(joined.numpy(), np.concatenate([x.numpy()] * 2))
     assert not x.is_contiguous() and sotjit.stats().eager_ops == 0
