@@ -9,6 +9,7 @@ from paddle import nn
 from training.following import follows, whole_step
 
 import sotjit
+from sotjit.backends.native.runtime.profile import profile
 
 BACKENDS = "native", "eager", "pir"
 OPTIMIZERS = {
@@ -112,6 +113,24 @@ def test_optimizers_that_search_the_rows_miss_those_that_eager_does(name, option
 
 def test_the_eager_backend_captures_it_too():
     follows(with_optimizer("Adagrad", grad_clip=nn.ClipGradByGlobalNorm(0.1)), backend="eager")
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_lazy_update_has_no_loop_over_the_table(name):
+    sotjit.reset()
+    table = nn.Embedding(30011, 24, sparse=True)
+    optimizer = OPTIMIZERS[name](0.1, parameters=table.parameters())
+
+    @sotjit.symbolic_translate
+    def step(rows):
+        table(rows).square().sum().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+
+    for rows in ROWS:
+        with profile() as times:
+            step(paddle.to_tensor(rows))
+    assert times and not any(str(n) in label for label in times for n in (30011, 30011 * 24))
 
 
 def sparse_state(tensor):

@@ -26,10 +26,14 @@ from sotjit.backends.native.llvm.irbuilder import (
 from sotjit.backends.native.schedule import loops
 from sotjit.backends.native.schedule.loops import Loop, LoopOp, Store
 from sotjit.backends.native.target import Target
+from sotjit.backends.native.tuning import CACHE_LINE_BYTES
+from sotjit.graph.dtypes import ITEM_SIZES
 from sotjit.graph.sizes import Size, hint
 
 NAME = "loop"
 _STRETCH = 512  # Elements.
+_ROWS_AHEAD, _PREFETCHED_BYTES = 8, 512  # The hardware follows a longer row by itself.
+_LARGE_TABLE = 2**20  # Bytes.
 
 
 class LoopKernel(NamedTuple):
@@ -43,6 +47,7 @@ class LoopKernel(NamedTuple):
     converts_halves: bool
     # The operands that are every second element, as the parts of complex numbers are.
     alternating: frozenset[int] = frozenset()
+    prefetched: frozenset[int] = frozenset()  # The large tables whose rows it picks by index.
 
 
 def _varying(body: tuple[LoopOp, ...], unit_strides: tuple[int | None, ...]) -> list[bool]:
@@ -86,6 +91,16 @@ def kernel_for(loop: Loop, granule: Size, target: Target) -> LoopKernel:
         granule % lanes != 0,
         target.converts_halves,
         _alternating(loop, target) if lanes > 1 else frozenset(),
+        _large_tables(loop),
+    )
+
+
+def _large_tables(loop: Loop) -> frozenset[int]:
+    tables = ((k, loop.operands[k]) for k in loop.indirect)
+    return frozenset(
+        k
+        for k, (buffer, _, strides) in tables
+        if buffer and strides[-1] == 1 and hint(buffer.nbytes) >= _LARGE_TABLE
     )
 
 
@@ -130,9 +145,9 @@ class LoopWriter:
 
     def write(self) -> str:
         for row in self.f.range(0, self.rows):
-            self.starts = [
-                base + row * stride for base, stride in zip(self.bases, self.row_strides)
-            ]
+            if self.kernel.prefetched:
+                self._prefetch((row + _ROWS_AHEAD).at_most(self.rows - 1))
+            self._move_to(row)
             self._begin_row()
             self._row()
             for store, total in self.totals.items():
@@ -143,10 +158,30 @@ class LoopWriter:
                 )
         return self.f.define(f"@{NAME}")
 
-    def _begin_row(self) -> None:
+    def _move_to(self, row: Register) -> None:
+        self.starts = [base + row * stride for base, stride in zip(self.bases, self.row_strides)]
+
+    def _compute_invariants(self) -> None:
         for number, varies in enumerate(self.varies):
             if not varies:
                 self.values[number] = self._compute(number, None)
+
+    def _prefetch(self, row: Register) -> None:
+        """Ask for the tables' rows that a later `row` picks, which the hardware cannot predict."""
+        self._move_to(row)
+        self._compute_invariants()
+        body, stores = self.kernel.body, self.kernel.stores
+        places = [(x.attr, x.dtype, x.args[0]) for x in body if x.op == "load" and x.args]
+        places += [(x.operand, self._dtype(x), x.shift) for x in stores if x.shift is not None]
+        for operand, dtype, shift in places:
+            if operand in self.kernel.prefetched and not self.varies[shift]:
+                start = self._start(operand, dtype, shift).to(BYTE)
+                length = (self.columns * ITEM_SIZES[dtype]).at_most(_PREFETCHED_BYTES)
+                for offset in self.f.range(0, length, CACHE_LINE_BYTES):
+                    (start + offset).prefetch()
+
+    def _begin_row(self) -> None:
+        self._compute_invariants()
         for store in self.kernel.stores:
             if (
                 store.combine

@@ -108,13 +108,28 @@ def fill(buffer: Buffer, number: float) -> Loop:
     return Loop([buffer.size], [Access(buffer, 0, (1,))], body, [Store(0, 0)])
 
 
-def _arranged(extents: Sequence[Size], strides: Sequence[Sequence[Size]]) -> list[int]:
+def _has_small_blocks(extents: Sequence[Size]) -> bool:
+    """Whether there are many blocks of a few short rows, as in multi-head messages on edges."""
+    blocks, rows, columns = map(hint, extents[-3:])
+    return rows <= 16 < blocks // 4 and 8 <= columns <= 64
+
+
+def _arranged(
+    extents: Sequence[Size], strides: Sequence[Sequence[Size]], indirect: bool
+) -> list[int]:
     """An order for a loop's axes, in which the two innermost vectorise and use the cache well.
 
-    `strides[axis]` has each operand's stride along that axis.
+    `strides[axis]` has each operand's stride along that axis. An `indirect` loop gathers or
+    scatters.
     """
     nest = list(range(len(extents)))
-    if len(nest) > 1 and isinstance(extents[-1], int) and extents[-1] < 6 < hint(extents[-2]) // 4:
+    if indirect and len(nest) == 2:  # Swapped, it would resolve each index once for each column.
+        return nest
+    if indirect and len(nest) > 2 and _has_small_blocks(extents):
+        nest[-3:-1] = nest[-2], nest[-3]  # Otherwise each call of the loop's code does one block.
+    elif (
+        len(nest) > 1 and isinstance(extents[-1], int) and extents[-1] < 6 < hint(extents[-2]) // 4
+    ):
         nest[-2:] = nest[-1], nest[-2]  # Vectors would be mostly empty.
     elif len(nest) > 2:
         across = [k for k, stride in enumerate(strides[-1]) if stride not in (0, 1)]
@@ -224,7 +239,8 @@ class LoopBuilder:
             else:
                 extents.append(extent)
                 columns.append(column)
-        nest = _arranged(extents, columns)
+        indirect = Loop(extents, self.operands, list(self.body), self.stores).indirect
+        nest = _arranged(extents, columns, bool(indirect))
         extents, columns = [extents[axis] for axis in nest], [columns[axis] for axis in nest]
         rows = zip(*columns) if columns else [(1,)] * len(self.operands)
         operands = [each._replace(strides=row) for each, row in zip(self.operands, rows)]
