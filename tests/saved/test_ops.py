@@ -16,6 +16,7 @@ from sotjit.prims.lowerings.registry import RULES
 # Their samples call methods that only eager tensors have, or crash Paddle in static mode.
 LEFT_OUT = """
     clone detach empty empty_like ones ones_like rnn unbind unstack view_shape zeros zeros_like
+    fill_diagonal fill_diagonal_tensor multiplex
 """
 
 

@@ -40,7 +40,9 @@ def batch_norm(d):
 
 def prelu(d):
     form, size = d.pick("NCHW", "NHWC"), d.whole(1, 3)
-    return F.prelu, image(d, size, form, d.whole(0, 2)), d.tensor([d.pick(1, size)]), form
+    x, alpha = image(d, size, form, d.whole(0, 2)), d.tensor([d.pick(1, size)])
+    x.grad |= alpha.grad  # Otherwise eager's backward pass may crash.
+    return F.prelu, x, alpha, form
 
 
 def rnn(d):
