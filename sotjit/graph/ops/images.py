@@ -72,7 +72,9 @@ def _window_count(
     env: ShapeEnv, padded: Size, window: int, stride: int, ceil: bool = False
 ) -> Size:
     """The number of window positions along one padded spatial axis."""
-    env.expect(env.holds("ge", padded, window))
+    if not env.holds("ge", padded, window):
+        env.expect(False)
+        padded = env.specialise(padded)  # Eager rounds a negative quotient the other way.
     return (padded - window + (stride - 1) * ceil) // stride + 1
 
 

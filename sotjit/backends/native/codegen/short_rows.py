@@ -32,7 +32,6 @@ from sotjit.graph.sizes import hint
 
 _MOST_VECTORS = 7  # In a period.
 _STRETCH = 32  # Periods. They stay in L1, and a float32 sum of so many terms is accurate.
-_WORTH_COMPILING = 2**12  # Elements.
 
 
 class ShortRowKernel(NamedTuple):
@@ -45,19 +44,12 @@ class ShortRowKernel(NamedTuple):
 
 def kernel_for(loop: Loop, target: Target) -> ShortRowKernel | None:
     """The kernel for a loop, or None if it is better run row by row."""
-    columns, lanes = loop.extents[-1], target.lanes(4)
-    if len(loop.extents) < 2 or not isinstance(columns, int) or loop.indirect:
+    if not loop.is_periodic:
         return None
+    columns, lanes = hint(loop.extents[-1]), target.lanes(4)
     ends, period = [each.strides[-2:] for each in loop.operands], math.lcm(columns, lanes)
-    sums = [store for store in loop.stores if ends[store.operand] != (columns, 1)]
-    if (
-        period > _MOST_VECTORS * lanes
-        or hint(loop.extents[-2]) * columns < _WORTH_COMPILING
-        or (period == columns and not sums)
-        or not all(end in ((columns, 1), (0, 1), (0, 0)) for end in ends)
-        or not all(store.combine and ends[store.operand] == (0, 1) for store in sums)
-        or any(each.op == "iota" and ends[each.attr] != (0, 0) for each in loop.body)
-    ):
+    has_sums = any(ends[store.operand] == (0, 1) for store in loop.stores)
+    if period > _MOST_VECTORS * lanes or (period == columns and not has_sums):
         return None
     unit_strides = tuple(int(end == (columns, 1)) for end in ends)
     body, stores, ragged = tuple(loop.body), tuple(loop.stores), period != columns

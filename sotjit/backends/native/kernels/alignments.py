@@ -21,7 +21,10 @@ def _log_sum(first: Register, second: Register, third: Register) -> Register:
     high, low = first.at_least(second), second.at_most(first)
     top, middle = high.at_least(third), third.at_most(high)
     # Clipped, so that no lane computes with subnormal numbers, which is slow.
-    terms = [(x - top > -80).select(vmath.exp((x - top).at_least(-80)), 0) for x in (low, middle)]
+    terms = [
+        (x - top > -80).select(vmath.exp_moderate((x - top).at_least(-80)), 0)
+        for x in (low, middle)
+    ]
     return top + vmath.log1p(terms[0] + terms[1])
 
 

@@ -17,6 +17,8 @@ from sotjit.prims.attributes import Axis, Ramp
 from sotjit.prims.build import Expr, ExprShape
 from sotjit.prims.primitives import Kind
 
+_MANY_ELEMENTS = 2**12
+
 
 class LoopOp(NamedTuple):
     """One instruction of a loop's body. `args` are the positions of earlier instructions.
@@ -83,6 +85,23 @@ class Loop:
         moves = [each.op for each in self.body] == ["load"] and not self.stores[0].combine
         is_dense = all(each.strides[-1] == 1 for each in self.operands)
         return moves and is_dense and len(set(self.buffers)) == len(self.operands) == 2
+
+    @property
+    def is_periodic(self) -> bool:
+        """Whether it has many rows, and each operand is dense or the same in all of them."""
+        columns, ends = self.extents[-1], [each.strides[-2:] for each in self.operands]
+        return (
+            len(self.extents) > 1
+            and isinstance(columns, int)
+            and hint(self.extents[-2]) * columns >= _MANY_ELEMENTS
+            and not self.indirect
+            and all(end in ((columns, 1), (0, 1), (0, 0)) for end in ends)
+            and all(
+                ends[x.operand] == (columns, 1) or (x.combine and ends[x.operand] == (0, 1))
+                for x in self.stores
+            )
+            and all(ends[each.attr] == (0, 0) for each in self.body if each.op == "iota")
+        )
 
     @property
     def indirect(self) -> set[int]:
@@ -239,8 +258,10 @@ class LoopBuilder:
             else:
                 extents.append(extent)
                 columns.append(column)
-        indirect = Loop(extents, self.operands, list(self.body), self.stores).indirect
-        nest = _arranged(extents, columns, bool(indirect))
+        as_given = [each._replace(strides=row) for each, row in zip(self.operands, zip(*columns))]
+        draft, nest = Loop(extents, as_given, list(self.body), self.stores), [*range(len(extents))]
+        if not (extents and draft.is_periodic):
+            nest = _arranged(extents, columns, bool(draft.indirect))
         extents, columns = [extents[axis] for axis in nest], [columns[axis] for axis in nest]
         rows = zip(*columns) if columns else [(1,)] * len(self.operands)
         operands = [each._replace(strides=row) for each, row in zip(self.operands, rows)]

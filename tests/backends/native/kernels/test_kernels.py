@@ -1,12 +1,13 @@
 """The kernels equal Paddle's, for any layout, vector width and thread count, and any sizes."""
 
+import dataclasses
 import itertools
 
 import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-from support.kernel_harness import MACHINES, Machine
+from support.kernel_harness import HOST, MACHINES, Machine
 
 from sotjit.backends.native.kernels import tasks
 from sotjit.backends.native.kernels.attention import attention, attention_grad
@@ -244,6 +245,15 @@ def test_convolution_and_its_gradients(name, order, machine, dtype, run):
         frozen=order == "dense",
     )
     assert_close(out, want * column.reshape(-1, *[1] * (x.ndim - 2)) + full - 1)
+
+
+@pytest.mark.parametrize("name", [name for name in CONVOLUTIONS if "narrow" in name])
+def test_narrow_convolutions_with_the_registers_of_avx2(name):
+    machine = Machine(target=dataclasses.replace(HOST, vector_bytes=32, vector_registers=16))
+    x, w = (random(shape, "float32") for shape in CONVOLUTIONS[name][:2])
+    check_convolution(
+        machine.run, reorder(x, "channels_last"), w, CONVOLUTIONS[name], "channels_last"
+    )
 
 
 @pytest.mark.parametrize("channels, groups", [(16, 16), (6, 2), (40, 1)])

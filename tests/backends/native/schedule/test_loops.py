@@ -157,7 +157,7 @@ def test_a_frozen_model_follows_set_state_dict():
     assert sotjit.stats().translations == 1
 
 
-@pytest.mark.parametrize("columns", [6, 8, 16, 20, 48])
+@pytest.mark.parametrize("columns", [2, 3, 4, 6, 8, 16, 20, 48])
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_many_short_rows_are_right_as_one_long_row(columns, dynamic):
     def by_column(x, scale):
