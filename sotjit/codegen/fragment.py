@@ -71,8 +71,10 @@ class FragmentWriter:
         self.t, effects = t, t.recorder.effects
         t.require_no_cleanup()
         require_no_aliases(t.heap)
-        self.failed_checks = FailedChecks(t.heap.shapes) if t.heap.shapes.checks else None
-        if self.failed_checks:
+        asserts = not t.options.full_graph and any(x.op.shields for x in t.recorder.nodes)
+        self.failed_checks = None
+        if asserts or t.heap.shapes.checks:
+            self.failed_checks = FailedChecks(t.heap.shapes, asserts)
             t.heap.guards.checks.insert(0, self.failed_checks.guard())
         self.writer = FunctionWriter(t.heap.guards)
         self.out = out = Reconstructor(self.writer, t.heap.builder)

@@ -54,14 +54,14 @@ class Rollback:
                 errors.report_internal(error, f"the graph of {self.where}")
         elif isinstance(error, errors.InternalError):
             raise error
-        if self.failed_checks and isinstance(error, CheckFailed):
-            self.failed_checks.count(error.symbol)
+        if self.failed_checks:
+            self.failed_checks.count(error.symbol if isinstance(error, CheckFailed) else None)
         generators, copies, flags = saved or (None, [], [])
         if generators:
             paddle.set_rng_state(generators)
         for tensor, before in copies:
             if tensor.numpy().tobytes() != before.numpy().tobytes():
-                tensor.detach()[...] = before
+                paddle.assign(before, tensor.detach())
         for tensor, stop_gradient in flags:
             tensor.stop_gradient = stop_gradient
         return self.fallback(), state

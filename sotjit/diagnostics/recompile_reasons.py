@@ -19,7 +19,7 @@ HINTS = {
     Aspect.FLAG: "Each setting of a flag is compiled once.",
     Aspect.VALUE: "Keep it the same, or compute what depends on it outside and pass in a tensor.",
     Aspect.DATA_SIZE: (
-        "The size was often empty or took another branch, so the new code assumes less of it."
+        "It was often empty or took another branch, so the new code assumes less of it."
     ),
     Aspect.PRESENCE: (
         "Code is compiled once with an attribute or item and once without. Set it before the call."

@@ -95,6 +95,11 @@ class Shapes(Assumptions):
         """Make later traces of this site use symbols for the sizes of all passed tensors."""
         self.profile[_ALL_SIZES, self.place] = VARIES
 
+    @property
+    def assertions_key(self) -> Hashable:
+        """The key that is in the profile once this site's assertions have failed too often."""
+        return "assertions", self.place
+
     def assume(self, expression: Sym, outcome: bool) -> None:
         super().assume(expression, outcome)
         self.guards.require(Truth(expression, outcome))

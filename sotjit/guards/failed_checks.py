@@ -1,4 +1,4 @@
-"""Counts the failures of a graph's check nodes, and retires a fragment that has too many.
+"""Counts the failures of a graph's checks and assertions, and retires a fragment with too many.
 
 A failed check costs an eager run, and the part of the graph before the check. When failures are
 frequent, the site is translated again, and assumes less of the data size that failed most:
@@ -6,6 +6,8 @@ frequent, the site is translated again, and assumes less of the data size that f
     it was guessed, or nearly always fails    a new symbol, with the next call's value as its hint
     otherwise, or for the second time         an unknown size, which breaks the graph where Python
                                               needs it
+
+If it is an assertion that failed most, the site's assertions become graph breaks.
 """
 
 from __future__ import annotations
@@ -27,39 +29,46 @@ _NEARLY_ALWAYS = 0.75
 class FailedChecks:
     """The record of one fragment's checks. The fragment adds 1 to `runs` before each graph run."""
 
-    def __init__(self, shapes: Shapes) -> None:
+    def __init__(self, shapes: Shapes, counts_assertions: bool) -> None:
         self.profile, self.keys, self.guessed = shapes.profile, shapes.data_keys, shapes.guessed
+        self.assertions_key = shapes.assertions_key if counts_assertions else None
         self.runs = 0
         self.failures = Counter[tuple[str, int]]()  # By the line that defines the size.
         self.is_retired = self.is_in_loop = False
         self._debt = self._last_failure = self._first_in_debt = 0
-        self._recent: Counter[Sym] = Counter()  # The failures since there was no debt.
+        self._recent: Counter[Sym | None] = Counter()  # The failures since there was no debt.
 
     def guard(self) -> Claim:
-        source = Call(
-            self._are_rare, label=Name("a size that depends on data", aspect=Aspect.DATA_SIZE)
-        )
+        subject = "a size that depends on data" if self.keys else "the data that an assertion tests"
+        source = Call(self._are_rare, label=Name(subject, aspect=Aspect.DATA_SIZE))
         return Claim(source, "is mostly as it was traced", source)
 
     def _are_rare(self) -> bool:
         return not self.is_retired
 
-    def count(self, symbol: Sym) -> None:
+    def count(self, symbol: Sym | None) -> None:
+        """Record a failed check of `symbol`. None stands for any other error of the graph."""
+        if symbol is None and not self.assertions_key:
+            return
         self._debt -= self.runs - self._last_failure - 1
         if self._debt <= 0:
             self._debt, self._first_in_debt, self._recent = 0, self.runs, Counter()
         cost = _COST_IN_LOOP if self.is_in_loop else _COST
         self._debt, self._last_failure = self._debt + cost, self.runs
         self._recent[symbol] += 1
-        self.failures[self.keys[symbol].line] += 1
+        if symbol is not None:
+            self.failures[self.keys[symbol].line] += 1
         if self._debt >= _FAILURES_IN_A_ROW * cost and not self.is_retired:
             self._retire()
 
     def _retire(self) -> None:
         ((symbol, count),) = self._recent.most_common(1)
+        self.is_retired = True
+        if symbol is None:
+            self.profile[self.assertions_key] = True
+            return
         was_unusual = count >= _NEARLY_ALWAYS * (self.runs - self._first_in_debt + 1)
         key = self.keys[symbol]
         step = 1 if was_unusual or symbol in self.guessed else DISTRUSTED
         self.profile[key] = self.profile.get(key, 0) + step
         self.profile[key.of_line] = self.profile.get(key.of_line, 0) + 1
-        self.is_retired = True

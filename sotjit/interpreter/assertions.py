@@ -5,7 +5,8 @@
     y = x * 2                          t3 = multiply(x, 2)
 
 The trace takes the other side. If the test fails in a call, the graph is rolled back as for any
-error, and CPython runs the code again and raises.
+error, and CPython runs the code again and raises. If that is frequent, the branch becomes a graph
+break (guards/failed_checks.py).
 """
 
 from __future__ import annotations
@@ -65,7 +66,9 @@ def _only_raises(frame: Frame, start: int) -> bool:
 
 
 def _can_fail(t: Tracer) -> bool:
-    return t.recorder.effects.undo_all.possible and not callable(t.options.backend)
+    shapes = t.heap.shapes
+    fails_often = shapes.assertions_key in shapes.profile and not t.options.full_graph
+    return t.recorder.effects.undo_all.possible and not (fails_often or callable(t.options.backend))
 
 
 def _as_tensor(t: Tracer, value: Value) -> Value | None:

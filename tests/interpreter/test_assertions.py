@@ -116,3 +116,31 @@ def test_a_failed_assertion_in_a_step_leaves_the_weights_alone():
     np.testing.assert_array_equal(layer.weight.numpy(), before)
     step(paddle.ones([3, 2]))
     assert (layer.weight.numpy() != before).all() and sotjit.stats().graphs == graphs
+
+
+@pytest.mark.parametrize("backend", ["native", "eager"])
+@pytest.mark.parametrize("shape", [[], [3], [1] * 6 + [2]])
+def test_a_failed_assertion_undoes_a_write_of_any_rank(shape, backend):
+    def function(x):
+        x.add_(x)
+        assert x.max() < 4
+        return x * 2
+
+    compiled = sotjit.symbolic_translate(function, backend=backend)
+    compiled(paddle.ones(shape))
+    with pytest.raises(AssertionError):
+        compiled(x := paddle.full(shape, 3.0))
+    assert (x.numpy() == 6).all()
+
+
+@pytest.mark.parametrize(
+    ("period", "full_graph", "breaks"), [(2, False, 1), (10, False, 0), (2, True, 0)]
+)
+def test_an_assertion_that_often_fails_becomes_a_break(period, full_graph, breaks):
+    sotjit.reset()
+    compiled = sotjit.symbolic_translate(by_assert, full_graph=full_graph)
+    with sotjit.record() as report:
+        for call in range(1, 60):
+            data = [1.0, float(call % period > 0)]
+            assert outcome(compiled, data) == outcome(by_assert, data)
+    assert sum("branch" in each.reason for each in report.breaks) == breaks
