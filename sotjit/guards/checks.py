@@ -115,6 +115,7 @@ class Claim(Guard):
     test: Source
     outcome: bool = True
     objects: tuple[SourceOperand, ...] = ()
+    counts_references: bool = False  # It fails after another guard has loaded what it counts.
 
 
 class Guards:
@@ -129,6 +130,11 @@ class Guards:
     def require(self, guard: Guard) -> None:
         if not is_trusted(guard.subject):
             self.checks.append(guard)
+
+    def adopt(self, other: Guards) -> None:
+        """Append the guards of another trace of the same call, except those that must run early."""
+        self.checks += (x for x in other.checks if not (type(x) is Claim and x.counts_references))
+        self.symbols |= other.symbols
 
     def drop_implied(self) -> None:
         """Remove each `Exists` guard whose subject also has a type or identity guard."""

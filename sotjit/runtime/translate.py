@@ -201,8 +201,7 @@ def _finish(
         return _write(t, [result]), None
     how = _resumption(t, stop.cause.reason)
     positions, values = suspend(t)
-    t.heap.guards.checks += stop.guards.checks
-    t.heap.guards.symbols |= stop.guards.symbols
+    t.heap.guards.adopt(stop.guards)
     return _write(t, values), entry_point.resume_at(positions, stop.hooked, how)
 
 

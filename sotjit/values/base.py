@@ -315,6 +315,7 @@ class Object(Value):
     escape_break: Break | None = None  # Raised if it would have to be reconstructed.
     namespace: Any = None  # The value of its `__dict__`, once that was needed.
     constructor: tuple[Any, ...] | None = None
+    is_made_by_source = False  # Each read of its source gives a new object, as `array[1:]` does.
     is_thread_local = False  # It is the `__dict__` of a `threading.local`.
 
     def __init__(self, heap: AbstractHeap, cls: type, **fields: Value | None) -> None:

@@ -290,3 +290,11 @@ def test_a_moving_slice_is_translated_twice_and_a_bad_index_raises():
     assert (sotjit.stats().translations, sotjit.stats().breaks) == (2, 0)
     with pytest.raises(IndexError, match="out of bounds"):
         batch(data, 40)
+
+
+def test_the_id_of_a_view_is_not_guarded():
+    def fn(a, cache):
+        part = a[1:]
+        return paddle.to_tensor(part) * {id(part): 2}[id(part)], cache.pop(id(part), None)
+
+    check(fn, grid(3, 2), {})

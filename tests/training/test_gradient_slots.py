@@ -374,3 +374,21 @@ def random_program(seed):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SOTJIT_FUZZ_EXAMPLES") or 40)))
 def test_random_events(seed):
     compare(random_program(seed), breaks=None, backend="native" if seed % 2 else "eager")
+
+
+def test_a_cleared_gradient_is_read_before_an_optimizers_first_step():
+    w = paddle.create_parameter([], "float32")
+    optimizer = paddle.optimizer.SGD(0.1, parameters=[w])
+
+    @sotjit.symbolic_translate
+    def step():
+        optimizer.clear_grad()
+        cleared = w.grad + 1
+        (w * 3).backward()
+        optimizer.step()
+        return cleared, w.grad
+
+    (w * 2).backward()
+    with sotjit.record() as report:
+        assert [x.item() for x in step()] == [1, 3]
+    assert report.graphs and not report.fallbacks

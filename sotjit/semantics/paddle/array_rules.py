@@ -180,7 +180,10 @@ def array_view(t: Tracer, array: Value, index: Value) -> Value | None:
     meaning.label = Name(
         f"{t.heap.guards.name(array.source).text}[...] at line {t.origin().lineno}"
     )
-    return t.heap.wrap(Indirect(meaning, _view, (array.source, *operands)), real)
+    view = t.heap.wrap(Indirect(meaning, _view, (array.source, *operands)), real)
+    assert isinstance(view, ExternalArray)
+    view.is_made_by_source = True
+    return view
 
 
 def _view(array: np.ndarray, *bounds: tuple[Any, ...]) -> np.ndarray | None:

@@ -157,7 +157,7 @@ def id_(t: Tracer, value: Value, /) -> Value | None:
     t.heap.note_identity(value)
     if isinstance(value, Constant):
         return FutureId(t, value) if t.library_locals() is not None else None
-    if not isinstance(value, Object) or value.source is None:
+    if not isinstance(value, Object) or value.source is None or value.is_made_by_source:
         return FutureId(t, value)
     return t.heap.integer(Call(id, (value.source,)), id(value.real))
 

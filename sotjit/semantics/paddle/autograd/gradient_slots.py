@@ -96,7 +96,7 @@ class GradientSlot(Value):
             assert self.owner.source
             found = self.t.heap.wrap(Attribute(self.owner.source, "grad"), self.owner.real.grad)
             assert isinstance(found, Tensor)
-            self.tensor, self.has_read_old = found, True
+            self.tensor, self.has_read_old, found.is_made_by_source = found, True, True
             if self.owes_zeros:
                 self.owes_zeros = False
                 self._write(Constant(0.0))
@@ -219,7 +219,8 @@ class GradientSlot(Value):
         if answers.setdefault(("held", id(real)), stored_gradients.is_held(real)):
             return True
         test = Call(stored_gradients.is_held, (source,))
-        self.t.heap.guards.require(Claim(source, "has a gradient that is held", test, False))
+        unheld = Claim(source, "has a gradient that is held", test, False, counts_references=True)
+        self.t.heap.guards.require(unheld)
         return False
 
     def _leftover_flag(self) -> bool:
