@@ -16,7 +16,7 @@ from collections.abc import Iterable, Mapping
 from sotjit.backends.native.autograd import eager_tape
 from sotjit.backends.native.autograd.in_graph import InGraphBackward
 from sotjit.backends.native.partition import functionalize
-from sotjit.backends.native.partition.plain import is_plain
+from sotjit.backends.native.partition.plain import is_plain, is_tracked_index
 from sotjit.graph.ir import Graph, Node, Var
 from sotjit.graph.sizes import hint, product
 from sotjit.prims import build as p
@@ -24,6 +24,10 @@ from sotjit.prims.build import Expr
 from sotjit.prims.lowerings import Lowering
 
 _TINY = 2**16  # Elements, which take less time than one more node for Paddle's autograd.
+
+
+def _gets_gradient(var: Var) -> bool:
+    return not (var.meta.stop_gradient or is_tracked_index(var))
 
 
 class BoundaryPlacement:
@@ -72,14 +76,14 @@ class BoundaryPlacement:
     def _place(self) -> None:
         graph, covering = self.graph, self._covering
         outputs = set(graph.outputs).difference(self.in_graph.freed, graph.numbers)
-        covering |= {var: {var} for var in outputs if not var.meta.stop_gradient}
+        covering |= {var: {var} for var in outputs if _gets_gradient(var)}
         sizes = [product(x.meta.shape) for node in graph.nodes for x in node.inputs if is_plain(x)]
         is_fixed = all(type(size) is int for size in sizes)
         is_tiny = is_fixed and sum(map(hint, sizes)) * len(covering) < _TINY
         for node in reversed(graph.nodes):
             for boundary in self._boundaries_over(node):
                 for x in self._upstream(node):
-                    found = set() if x.meta.stop_gradient else covering.setdefault(x, {boundary})
+                    found = covering.setdefault(x, {boundary}) if _gets_gradient(x) else set()
                     if is_tiny and x not in found:
                         found.add(boundary)
                     elif found and boundary not in found:

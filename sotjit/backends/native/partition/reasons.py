@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Sequence
 
-from sotjit.backends.native.partition.plain import is_plain
+from sotjit.backends.native.partition.plain import is_plain, is_tracked_index
 from sotjit.graph import tapes
 from sotjit.graph.ir import Node
 from sotjit.prims import lowerings
@@ -20,6 +20,8 @@ def why_eager(
         if blamed is None:
             return "an eager op comes between it and its forward pass"
         return f"it goes through the eager {blamed.name} at line {blamed.lineno}"
+    if node in lowerable and any(var and is_tracked_index(var) for var in node.outputs):
+        return "its indices have a history, and are returned or used by an eager op"
     if node in lowerable:
         return f"the program can see that it {'writes in place' if node.writes else 'is a view'}"
     if node.random:

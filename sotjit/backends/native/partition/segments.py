@@ -27,7 +27,7 @@ from sotjit.backends.native.partition.escape_analysis import (
     views_saved_elsewhere,
 )
 from sotjit.backends.native.partition.fingerprint import Fingerprint
-from sotjit.backends.native.partition.plain import is_plain
+from sotjit.backends.native.partition.plain import is_plain, is_tracked_index
 from sotjit.graph import aliases, data_sizes, tapes
 from sotjit.graph.ir import Graph, Node, Var
 from sotjit.graph.sizes import Sym
@@ -82,8 +82,21 @@ def _lower(node: Node, used: set[Var], half: bool) -> Lowering | None:
     except build.NotLowerable:
         return None
     made, needed = lowering.made, used.intersection(results)
-    whole = all(var in made and made[var].tracked != var.meta.stop_gradient for var in needed)
-    return lowering if whole else None
+    agrees = lambda var: made[var].tracked != var.meta.stop_gradient or is_tracked_index(var)
+    return lowering if all(var in made and agrees(var) for var in needed) else None
+
+
+def _with_visible_indices(
+    graph: Graph, native: Mapping[Node, Lowering], segment_of: Mapping[Node, int]
+) -> Iterator[Node]:
+    """Yield the native nodes whose tracked indices would leave their segment, with no history."""
+    makers = {var: node for node in native for var in node.outputs if var and is_tracked_index(var)}
+    yield from (makers[var] for var in graph.outputs if var in makers and var not in graph.numbers)
+    for node in graph.nodes if makers else ():
+        is_lowered = node in native and native[node].function.parameters  # And no placeholder.
+        for maker in (makers[var] for var in node.inputs if var in makers):
+            if not (is_lowered and segment_of[node] == segment_of[maker]):
+                yield maker
 
 
 class Partition(NamedTuple):
@@ -159,9 +172,14 @@ def _arranged(
     while True:
         native = {node: lowering for node, lowering in lowered.items() if node not in escaping}
         parts = list(_segments(graph, native, saved, apart))
-        if not (views := set(views_saved_elsewhere(graph, _segment_numbers(parts)))):
+        segment_of = _segment_numbers(parts)
+        visible = {
+            *views_saved_elsewhere(graph, segment_of),
+            *_with_visible_indices(graph, native, segment_of),
+        }
+        if not visible:
             return native, parts
-        escaping |= views
+        escaping |= visible
 
 
 def _segment_numbers(parts: list[NodeOrSegment]) -> dict[Node, int]:
