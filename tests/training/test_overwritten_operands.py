@@ -3,6 +3,7 @@
 import paddle
 import paddle.nn.functional as F
 import pytest
+from support.eager_ops import eager_op
 from support.native_comparison import assert_close, floats, native, tensors
 
 import sotjit
@@ -16,7 +17,7 @@ def fixed_statistics(scale, x, bias):
 
 def view_in_two_segments(w, x):
     view = w.T
-    return view @ (view @ x).cumprod(1)
+    return view @ eager_op(view @ x)
 
 
 # The first operand is the one that is overwritten.
@@ -28,7 +29,7 @@ CASES = {
     "group scale": (lambda w, x, b: F.group_norm(x, 2, 1e-5, w, b), [CHANNELS, IMAGE, CHANNELS]),
     "group bias": (lambda b, x, w: F.group_norm(x, 2, 1e-5, w, b), [CHANNELS, IMAGE, CHANNELS]),
     "batch scale": (fixed_statistics, [CHANNELS, IMAGE, CHANNELS]),
-    "view for an eager op": (lambda w: w.reshape([2, 8]).cumprod(1), [SQUARE]),
+    "view for an eager op": (lambda w: eager_op(w.reshape([2, 8])), [SQUARE]),
     "view in two segments": (view_in_two_segments, [SQUARE, SQUARE]),
     "copied and kept": (lambda w, x: x * w.T + paddle.erf(w.T), [SQUARE, SQUARE]),
 }

@@ -24,7 +24,7 @@ def test_a_step_that_uses_them_is_native(name):
     follows(whole_step(sgd, lambda model, x: routed(name, model, x)[0]))
 
 
-@pytest.mark.parametrize("layers", [1, 24])
+@pytest.mark.parametrize("layers", [1, 60])
 def test_a_later_backward_pass_goes_around_them(layers):
     """Two results share the indices. With many layers, the repeated block is outlined."""
 

@@ -3,13 +3,14 @@
 import numpy as np
 import paddle
 import pytest
+from support.eager_ops import eager_op
 from support.native_comparison import check, floats, native
 
 import sotjit
 
 
 def test_an_op_without_a_rule_runs_between_native_ones():
-    check(lambda x: paddle.cumprod(x * 2 + 1, 1).tanh() * x, floats(3, 5), eager_ops=1)
+    check(lambda x: eager_op(x * 2 + 1).tanh() * x, floats(3, 5), eager_ops=1)
 
 
 def test_equal_outputs_are_distinct_tensors():

@@ -3,6 +3,7 @@
 import paddle
 import paddle.nn.functional as F
 import pytest
+from support.eager_ops import eager_op
 from support.native_comparison import native
 from support.peaks import peak_of, resident
 
@@ -27,12 +28,12 @@ LOOPS = {
     "two sums": lambda x, w: sum(y * y - y for y in ((x + turn) @ w for turn in TURNS)),
     "draws": lambda x, w: sum(x * paddle.rand(x.shape) for _ in TURNS),
     "dropout": lambda x, w: sum(F.dropout(x * turn, 0.5) for turn in TURNS),
-    "eager ops between": lambda x, w: sum((x * turn).logcumsumexp(0).sum(1) for turn in TURNS),
+    "eager ops between": lambda x, w: sum(eager_op(x * turn).sum(1) for turn in TURNS),
     "dropped histories": lambda x, w: sum(
-        (x + turn).tanh().cumprod(1).detach().mean() * w for turn in TURNS
+        eager_op((x + turn).tanh()).detach().mean() * w for turn in TURNS
     ),
     "unused results": lambda x, w: sum(
-        ((x + turn).tanh().cumprod(1), w * turn)[1] for turn in TURNS
+        (eager_op((x + turn).tanh()), w * turn)[1] for turn in TURNS
     ),
     "summaries": lambda x, w: sum(paddle.rand(x.shape).mean() * w for _ in TURNS),
     "stacked columns": lambda x, w: paddle.stack([((x + t) @ w)[:, 0] * 2 for t in TURNS]),
