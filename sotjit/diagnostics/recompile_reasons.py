@@ -15,7 +15,7 @@ _ONCE_EACH = "Each type, dtype and rank is compiled once. Convert the value befo
 HINTS = {
     **dict.fromkeys((Aspect.TYPE, Aspect.DTYPE, Aspect.RANK), _ONCE_EACH),
     Aspect.SIZE: "A size turns symbolic when it changes; dynamic=True does so from the start.",
-    Aspect.LENGTH: "Loops are unrolled. Keep the length the same, or decorate only the body.",
+    Aspect.LENGTH: "This loop is unrolled. Make its turns alike, or decorate only the body.",
     Aspect.FLAG: "Each setting of a flag is compiled once.",
     Aspect.VALUE: "Keep it the same, or compute what depends on it outside and pass in a tensor.",
     Aspect.DATA_SIZE: (

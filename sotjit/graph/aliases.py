@@ -50,6 +50,14 @@ class AliasSets(dict[Var, AliasSet]):
         for var in results:
             self[var], alias_set.tensors[var] = alias_set, None
 
+    def remove(self, node: Node) -> None:
+        """Undo `add` for the last node."""
+        for alias_set in {self[var] for var in (*node.writes, *node.outputs) if var}:
+            alias_set.views[:] = [x for x in alias_set.views if x is not node]
+            alias_set.writes[:] = [x for x in alias_set.writes if x is not node]
+        for var in filter(None, node.outputs):
+            del self.pop(var).tensors[var]
+
 
 def alias_sets(graph: Graph) -> AliasSets:
     found = AliasSets()

@@ -40,7 +40,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from sotjit.graph import data_sizes, eager_probe, shape_inference, size_definitions, sizes, tapes
+from sotjit.graph import (
+    data_sizes,
+    eager_probe,
+    loops,
+    shape_inference,
+    size_definitions,
+    sizes,
+    tapes,
+)
 from sotjit.graph.aliases import AliasSets
 from sotjit.graph.assumptions import Assumptions
 from sotjit.graph.calls import CallContext, node_for
@@ -117,6 +125,7 @@ class GraphBuilder:
         self.calls = self._results = 0
         self._size_values: dict[Sym, Var] = {}
         self.last: RecordedCall | None = None
+        self.open_loops = 0  # How many loops will take the nodes now being added as their body.
 
     def input(self, meta: Meta, data: paddle.Tensor | None = None) -> TensorHandle:
         """Add a graph input. `data` is its real tensor, for dry runs.
@@ -206,6 +215,28 @@ class GraphBuilder:
         )
         handles = [TensorHandle(var) if var else None for var in node.outputs]
         self._append(node, handles, real_results)
+        return handles
+
+    def truncate(self, count: int) -> None:
+        """Remove all but the first `count` nodes."""
+        for node in reversed(self.nodes[count:]):
+            self.alias_sets.remove(node)
+        del self.nodes[count:]
+
+    def loop(
+        self, loop: loops.Loop, operands: Sequence[Var], count: sizes.Size
+    ) -> list[TensorHandle]:
+        """Add a node that runs `loop` for `count` turns, and return its results."""
+        self.calls += 1
+        body = loop.body
+        found = [Result(var.meta) for var in body.carried]
+        found += (Result(x.meta).with_shape((count, *x.meta.shape)) for x in body.stacked)
+        results = [var for var in map(self._var, found) if var]
+        node = loops.loop_node(loop, operands, count, results, body.nodes[0])
+        real_results: list[paddle.Tensor] = []
+        if self.checks and not node.random:
+            self._check(node, shape_inference.Inferred(found, True), real_results)
+        self._append(node, handles := [*map(TensorHandle, results)], real_results)
         return handles
 
     def _flags_of_gradients(

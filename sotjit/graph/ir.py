@@ -164,8 +164,17 @@ class Graph:
 
     def __str__(self) -> str:
         header = [*(f"{var}: {var.meta}" for var in self.inputs), *map(repr, self.symbols)]
-        lines = [*map(str, self.nodes), f"return {', '.join(map(repr, self.outputs))}"]
+        lines = [
+            *(x for node in self.nodes for x in _lines_of(node)),
+            f"return {', '.join(map(repr, self.outputs))}",
+        ]
         return f"graph({', '.join(header)}):\n" + "\n".join(f"    {line}" for line in lines)
+
+
+def _lines_of(node: Node) -> Iterator[str]:
+    yield str(node)
+    if body := getattr(node.target, "body", None):  # Of a loop.
+        yield from (f"    {line}" for line in str(body.graph()).splitlines())
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ def is_contiguous(builder: GraphBuilder, var: Var, of_input: Callable[[Var], boo
 
     `of_input` tells whether a graph input is contiguous.
     """
+    if builder.open_loops:  # A carried tensor may have other strides in the next turn.
+        return None
     alias_set = builder.alias_sets[var]
     # Any two inputs may be one tensor, whose strides an op can change under the other's name.
     shared = builder.inputs if alias_set.base in builder.inputs else [var]

@@ -1,8 +1,8 @@
 """The eval loop: interprets bytecode on symbolic values, over an explicit stack of frames.
 
 Each instruction goes to its handler in `opcodes/`. Python calls are inlined by pushing a frame,
-loops are unrolled, and an exception unwinds to the traced program's own handlers. What remains is a
-graph, guards and a journal:
+loops are unrolled unless their length is symbolic (`loops/`), and an exception unwinds to the
+traced program's own handlers. What remains is a graph, guards and a journal:
 
     def f(x, scales, log):       guards:   len(scales) == 2, scales[0] == 2, scales[1] == 3, ...
         for s in scales:         graph:    a = x * 2; b = a * 3
@@ -18,7 +18,7 @@ gets the frames as they were just before it. For common breaks, `rewind` saves t
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from types import GeneratorType
 from typing import Any, NamedTuple
 
@@ -33,6 +33,7 @@ from sotjit.guards.dynamic_shapes import Shapes
 from sotjit.guards.source_names import ARGS, KWARGS
 from sotjit.guards.sources import Call, Item, Name
 from sotjit.interpreter.frame import Frame
+from sotjit.interpreter.loops.rolling import LoopRoller
 from sotjit.interpreter.memo.summary_cache import SummaryCache
 from sotjit.interpreter.try_blocks import BlockExit, TryRegions, block_exit
 from sotjit.semantics import calls
@@ -122,6 +123,7 @@ class Interpreter(Tracer):
         self.recorder = Recorder(self)
         self.summaries = SummaryCache(self, self.recorder) if memoises else None
         self.frames: list[Frame] = []
+        self.loops = LoopRoller(self)
         self.generators: list[Generator] = []
         self.instruction_count = 0
         self.block_exits: list[BlockExit] = []
@@ -145,6 +147,9 @@ class Interpreter(Tracer):
             self.frames.index(frame) + 1,
         )
         return Origin(instruction_count, frame.listing.code.co_filename, frame.lineno, depth)
+
+    def loop_site(self) -> Hashable | None:
+        return self.loops.site()
 
     def needs_hook(self, reason: Reason) -> bool:
         """Whether the frame hook must be on while CPython runs the instruction that just broke.

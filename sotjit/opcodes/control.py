@@ -50,6 +50,7 @@ def get_iter(t: Interpreter, frame: Frame, _: None) -> None:
 
 @handles("FOR_ITER")
 def for_iter(t: Interpreter, frame: Frame, _: None) -> None:
+    t.loops.at_head(frame.stack[-1])
     if item := next_item(t, frame.stack[-1]):
         frame.push(item)
     else:

@@ -23,6 +23,7 @@ share_allocation_to = paddle.Tensor._share_buffer_to
 # The second tensor gets the first's memory and shape, and keeps its place in the autograd graph.
 share_data_to = paddle.Tensor._share_underline_tensor_to
 release_memory = paddle.Tensor._clear
+version_of = paddle.Tensor._inplace_version  # How often it has been written in place.
 bump_version = paddle.Tensor._bump_inplace_version  # As an in-place op does.
 stored_gradient = paddle.Tensor._grad_ivar  # `.grad`, without its warning for a non-leaf.
 only_element = paddle.Tensor._getitem_from_offset  # As an array. It is quicker than `item()`.

@@ -9,7 +9,7 @@ through the call like through any primitive, to any order:
     y = extern_result(c), number 0         d_x = extern_result(d), number 0
                                            d_w = extern_result(d), number 1
 
-The *operands* of a pullback are those of the call that it differentiates, and then its seed `g`.
+The *operands* of a pullback are those of the call that it differentiates, and then its seeds.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from sotjit.prims import build as p
 from sotjit.prims.attributes import ResultNumber
 from sotjit.prims.build import Expr, ExprShape
 from sotjit.prims.primitives import Kind, Primitive
+from sotjit.prims.traversal import reachable
 
 
 class CallOfNode(NamedTuple):
@@ -32,39 +33,54 @@ class CallOfNode(NamedTuple):
 
 
 class Pullback(NamedTuple):
-    """An extern call that differentiates this result of its first argument, given a seed."""
+    """An extern call that differentiates these results of its first argument, given seeds."""
 
-    result: int
+    results: tuple[int, ...]
 
 
 EXTERN_CALL = Primitive("extern_call", Kind.EXTERN, 0, ("bool",), tuple, optional=None)
 EXTERN_RESULT = Primitive("extern_result", Kind.EXTERN, 1, STORED, ResultNumber)
-# (result, *its call's operands): it leads the result's gradient to the operands.
-_DIFFERENTIABLE = Primitive("differentiable", Kind.MARKER, 2, FLOATS, optional=None)
+# (a result, *its call's operands): the gradients of all the call's results meet here.
+_JOINT = Primitive("joint", Kind.MARKER, 2, FLOATS, optional=None)
+# (result, joint): it leads the result's gradient to the joint.
+_DIFFERENTIABLE = Primitive("differentiable", Kind.MARKER, 2, FLOATS)
+# One result's gradient, as a term of the joint's. It is never computed.
+_SEED = Primitive("seed", Kind.EXTERN, 1, FLOATS, ResultNumber)
 
 
 def call(attrs: CallOfNode | Pullback, args: Sequence[Expr]) -> Expr:
     return Expr(EXTERN_CALL, args, (), "bool", attrs)
 
 
-def result(of: Expr, number: int, shape: ExprShape, dtype: str, operands: Sequence[Expr]) -> Expr:
-    """A tensor that an extern call returns. Its gradient flows to the tracked `operands`."""
-    shape, dtype = p.as_stored(shape, dtype)
-    value = Expr(EXTERN_RESULT, [of], shape, dtype, ResultNumber(number))
-    if not any(x.tracked for x in operands):
-        return value
-    return Expr(_DIFFERENTIABLE, [value, *operands], shape, dtype)
+def result(of: Expr, number: int, shape: ExprShape, dtype: str) -> Expr:
+    """A tensor that an extern call returns, with no gradient."""
+    return Expr(EXTERN_RESULT, [of], *p.as_stored(shape, dtype), ResultNumber(number))
 
 
-def _gradient(g: Expr, out: Expr, value: Expr, *operands: Expr) -> list[Expr | None]:
-    pullback = call(Pullback(value.attrs_as(ResultNumber).number), [value.args[0], g])
-    return [
-        None,
-        *(
-            result(pullback, k, x.shape, x.dtype, [*operands, g]) if x.tracked else None
-            for k, x in enumerate(operands)
-        ),
-    ]
+def differentiable(results: Sequence[Expr], operands: Sequence[Expr]) -> list[Expr]:
+    """Results of one call, whose gradients flow to the tracked `operands` through one pullback."""
+    if not (results and any(x.tracked for x in operands)):
+        return [*results]
+    joint = Expr(_JOINT, [results[0], *operands], results[0].shape, results[0].dtype)
+    return [Expr(_DIFFERENTIABLE, [x, joint], x.shape, x.dtype) for x in results]
 
 
-autodiff.RULES[_DIFFERENTIABLE] = _gradient
+def _seed(g: Expr, out: Expr, value: Expr, joint: Expr) -> list[Expr | None]:
+    return [None, Expr(_SEED, [g], joint.shape, joint.dtype, value.attrs)]
+
+
+def _pull_back(total: Expr, out: Expr, value: Expr, *operands: Expr) -> list[Expr | None]:
+    terms = [x for x in reachable([total], edges=_terms_of_sum) if x.prim is _SEED]
+    seeds = [x.args[0] for x in terms]
+    numbers = tuple(x.attrs_as(ResultNumber).number for x in terms)
+    pullback = call(Pullback(numbers), [value.args[0], *seeds])
+    found = [result(pullback, k, x.shape, x.dtype) for k, x in enumerate(operands) if x.tracked]
+    gradients = iter(differentiable(found, [*operands, *seeds]))
+    return [None, *(next(gradients) if x.tracked else None for x in operands)]
+
+
+def _terms_of_sum(value: Expr) -> Sequence[Expr]:
+    return () if value.prim is _SEED else value.args
+
+
+autodiff.RULES[_DIFFERENTIABLE], autodiff.RULES[_JOINT] = _seed, _pull_back

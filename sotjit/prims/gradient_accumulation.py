@@ -58,7 +58,7 @@ class Accumulator:
         elif term.prim is prims.SCATTER and all(x.attrs == term.attrs for x in self.scatters[:1]):
             self.scatters.append(term)
             self.pending_elements += term.args[0].count
-        elif _is_thin_product(term):
+        elif is_thin_product(term):
             self.products.append(term)
             self.pending_elements += sum(arg.count for arg in term.args)
         else:
@@ -118,7 +118,7 @@ def _joined_scatters(terms: Sequence[Expr]) -> Expr:
     return terms[0].with_args([elements, p.broadcast(p.concat(parts, axis), elements.shape)])
 
 
-def _is_thin_product(term: Expr) -> bool:
+def is_thin_product(term: Expr) -> bool:
     is_product = term.prim is prims.MATMUL and term.rank == 2
     return is_product and sum(arg.count for arg in term.args) <= 2 * term.count
 

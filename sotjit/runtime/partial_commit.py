@@ -26,6 +26,7 @@ from sotjit.opcodes import HANDLERS
 from sotjit.runtime.tracing import EntryPoint, owned_by, shapes_for, trace
 from sotjit.values.base import Raised
 from sotjit.values.lifetimes import Owned
+from sotjit.values.symbolic_lists import Unroll
 
 
 class PartialCommit:
@@ -48,8 +49,8 @@ class PartialCommit:
         for each in self.exits:
             try:
                 outcome = self._up_to(*each, state, owned, known)
-            except (Break, Raised, RestartWithDynamicShapes):  # Some value there cannot be built.
-                continue
+            except (Break, Raised, RestartWithDynamicShapes, Unroll):
+                continue  # Some value there cannot be built.
             if type(outcome) is tuple:
                 return outcome[0], [*outcome[1], error]
         defer(error)

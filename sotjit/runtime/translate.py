@@ -43,6 +43,7 @@ from sotjit.guards.checks import Guards
 from sotjit.guards.source_names import Names
 from sotjit.interpreter.eval_loop import Handler, Interpreter, RestartWithDynamicShapes
 from sotjit.interpreter.frame_state import suspend
+from sotjit.interpreter.loops.rolling import note_failure
 from sotjit.interpreter.memo.summary_cache import ReplayFailed
 from sotjit.interpreter.scalar_breaks import resolve_scalar_break
 from sotjit.opcodes import HANDLERS
@@ -53,6 +54,7 @@ from sotjit.runtime.tracing import EntryPoint, owned_by, shapes_for, trace
 from sotjit.semantics.paddle import item_rules
 from sotjit.values.base import Raised, Value
 from sotjit.values.lifetimes import Owned
+from sotjit.values.symbolic_lists import Unroll
 
 _Visited = set[tuple[Listing, int]]  # Instructions.
 
@@ -84,6 +86,8 @@ def translate(entry_point: EntryPoint, state: list[Any], info: FragmentInfo) -> 
             memoises = False
         except RestartWithDynamicShapes:
             pass
+        except Unroll as failure:
+            note_failure(entry_point.history, failure)
     shapes = t.heap.shapes
     entry_point.history.update(shapes.seen)
     if written is None:
@@ -131,6 +135,7 @@ def _trace_up_to_a_stop(
             )
             break
         except (Break, Raised) as error:
+            t.loops.require_closed()
             if stop is None and isinstance(error, Break) and error.reason.is_transient:
                 info.is_transient = _may_be_transient(entry_point)
             stop = _earlier_stop(t, error, stop, info.is_transient)
@@ -197,6 +202,7 @@ def _finish(
     t: Interpreter, entry_point: EntryPoint, result: Value | None, stop: _Stop | None
 ) -> tuple[FragmentWriter, Resume | None]:
     """Write the fragment's code: it builds the call's result, or else the state and its resume."""
+    t.loops.require_closed()
     if result or not stop:
         return _write(t, [result]), None
     how = _resumption(t, stop.cause.reason)
@@ -212,7 +218,10 @@ def _write(t: Interpreter, values: list[Value | None]) -> FragmentWriter:
     fragment_cuts.keep_handlers_reachable(t)
     fragment_cuts.free_dropped_tensors(t, values)
     t.heap.lifetimes.add_guards(t.heap.guards, t.held())
-    return FragmentWriter(t, values)
+    writer = FragmentWriter(t, values)
+    if writer.exits:  # An interrupt's handler would need the state in mid-graph.
+        t.loops.require_none()
+    return writer
 
 
 def _may_be_transient(entry_point: EntryPoint) -> bool:

@@ -5,6 +5,7 @@ from sotjit.semantics.paddle import (
     einsum_rules,
     framework_rules,
     placement_rules,
+    symbolic_list_rules,
     tensor_rules,
 )
 from sotjit.semantics.paddle.autograd import (
@@ -36,6 +37,7 @@ __all__ = [
     "proxies",
     "pylayer_rules",
     "recompute_rules",
+    "symbolic_list_rules",
     "tensor_rules",
     "warning_rules",
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
@@ -82,6 +82,10 @@ class Tracer(ABC):
     @abstractmethod
     def origin(self) -> Origin:
         """The point at which the trace would stop if the graph broke now."""
+
+    @abstractmethod
+    def loop_site(self) -> Hashable | None:
+        """A name for the current instruction, or None if what it iterates is to be unrolled."""
 
     @abstractmethod
     def super_arguments(self) -> tuple[Value, Value]:

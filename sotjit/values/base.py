@@ -215,6 +215,7 @@ class Constant(Value):
     sym: Sym | None = None
     pending = False  # The value has no guard yet.
     computed = False  # It was computed from constants that vary.
+    range_arguments: Sequence[Constant] = ()  # If it is a range that was computed so.
 
     def __init__(self, real: Any) -> None:
         self.real, self.cls = real, type(real)

@@ -29,7 +29,7 @@ class Iterator(Object):
         """Advance the iterator and return its next item, or None if it is exhausted."""
         item = None if self.finished else self.item(self.taken)
         self.finished = item is None
-        self.taken += item is not None
+        self.taken += 0 if item is None else 1
         return item
 
     def item(self, index: int) -> Value | None:

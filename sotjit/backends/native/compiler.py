@@ -11,6 +11,8 @@ from sotjit import config
 from sotjit.backends import eager, fallbacks
 from sotjit.backends.native import cache, passes, precision
 from sotjit.backends.native.llvm import linker
+from sotjit.backends.native.loops.compiling import compile_loop
+from sotjit.backends.native.loops.differentiable import NativeLoop
 from sotjit.backends.native.lowering import lower_segment
 from sotjit.backends.native.partition import (
     functionalize,
@@ -92,6 +94,9 @@ def compile_unlinked(
     needed = dict.fromkeys([*outputs, *(var for node in afterwards for var in node.inputs)])
     graph = dataclasses.replace(graph, nodes=[*core], outputs=[x for x in needed if x in made])
     originals = {node: core[source] for node, source in _prepared(graph).items()}
+    of_body = functools.partial(compile_graph, options=options)
+    target = target_for(options)
+    originals = {compile_loop(x, graph, options, target, of_body): y for x, y in originals.items()}
     graph = dataclasses.replace(graph, nodes=list(originals))
     fingerprints = {node: fingerprint_of(node) for node in graph.nodes}
     partition = segments.plan(graph, options.precision, fingerprints, eager_nodes, copies)
@@ -104,6 +109,9 @@ def compile_unlinked(
     calls, segment_calls, groups = compiler.calls_of([*pieces, *afterwards], outputs)
     linked = dataclasses.replace(graph, nodes=calls, outputs=outputs)
     native = partition.lowered.keys() - partition.externs
+    whole_loops = [node for node in graph.nodes if isinstance(node.target, NativeLoop)]
+    groups += ([node] for node in whole_loops)
+    native.update(whole_loops)
     return CompiledParts(
         UnlinkedGraph(linked, frozenset(segment_calls), freed),
         [[*dict.fromkeys(originals[x] for x in group if x in native)] for group in groups],

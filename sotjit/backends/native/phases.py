@@ -255,10 +255,14 @@ class _PhaseBuilder:
         return view
 
     def _add_pullback(self, call: Expr, operands: list[Var]) -> list[Var | None]:
-        wanted = [k for k in range(len(operands) - 1) if self._is_needed(call, k)]
+        numbers = call.attrs_as(Pullback).results
+        wanted = [k for k in range(len(operands) - len(numbers)) if self._is_needed(call, k)]
         results = [self._var(x.meta) if k in wanted else None for k, x in enumerate(operands)]
-        result = self.tapes[call.args[0]].results[call.attrs_as(Pullback).result]
-        arguments = result, operands[-1], [operands[k] for k in wanted], call in self.differentiated
+        roots, seeds = (
+            [self.tapes[call.args[0]].results[k] for k in numbers],
+            operands[-len(numbers) :],
+        )
+        arguments = roots, seeds, [operands[k] for k in wanted], call in self.differentiated
         self._add("pullback", _pull_back, arguments, *filter(None, results))
         self._store(call, results, may_alias=False)
         return results
@@ -266,7 +270,8 @@ class _PhaseBuilder:
     def _is_needed(self, call: Expr, number: int) -> bool:
         """Whether a result of a pullback is read, or is differentiated in its turn."""
         return (call, number) in self.results or any(
-            x.args[:1] == (call,) and x.attrs == Pullback(number) for x in self.extern_calls
+            x.args[:1] == (call,) and isinstance(x.attrs, Pullback) and number in x.attrs.results
+            for x in self.extern_calls
         )
 
     def _store(self, call: Expr, results: Sequence[Var | None], may_alias: bool) -> None:
@@ -294,10 +299,14 @@ def _copy(tensor: paddle.Tensor) -> paddle.Tensor:
 
 
 def _pull_back(
-    result: paddle.Tensor, seed: paddle.Tensor, leaves: list[paddle.Tensor], create_graph: bool
+    results: list[paddle.Tensor],
+    seeds: list[paddle.Tensor],
+    leaves: list[paddle.Tensor],
+    create_graph: bool,
 ) -> list[paddle.Tensor]:
     """The gradients of the leaves through one op. They are zeros where Paddle gives none."""
     found = [None] * len(leaves)
-    if not result.stop_gradient:
-        found = tapes.gradients([result], [seed], leaves, [], True, create_graph)
+    if roots := [k for k, result in enumerate(results) if not result.stop_gradient]:
+        outputs, given = [results[k] for k in roots], [seeds[k] for k in roots]
+        found = tapes.gradients(outputs, given, leaves, [], True, create_graph)
     return [paddle.zeros_like(x) if g is None else g for x, g in zip(leaves, found)]

@@ -154,6 +154,15 @@ class Effects:
         if node.fallible:
             self.undo = dataclasses.replace(self.undo_all, possible=True)
 
+    def truncate(self, count: int) -> None:
+        """Forget the positions of all but the first `count` nodes."""
+        del self._origins[count:]
+        self.impure_prefix = min(self.impure_prefix, count)
+
+    def begin_at(self, origin: Origin) -> None:
+        """Set the origin of the newest node, which stands for instructions from there on."""
+        self._origins[-1] = origin
+
     def require_repeatable(self) -> None:
         """Guard, once the trace ends, that inputs overwritten with no copy alias none that was
         read.

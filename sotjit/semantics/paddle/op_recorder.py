@@ -162,6 +162,11 @@ class Recorder:
             tensors = [operands[x] for x in made.operands]
             transcript.ops.append(Recorded(made, tensors, results, depth))
 
+    def take_nodes(self, first: int) -> None:
+        """Remove the nodes from position `first` on, which become the body of a loop."""
+        self.heap.builder.truncate(first)
+        self.effects.truncate(first)
+
     def _unknown_results(self, name: str, count: int) -> Value:
         """A tuple of opaque values for the results of an optimizer's op, which no code reads."""
         unknown = Opaque(

@@ -22,7 +22,8 @@ from sotjit.paddle_compat import versions
 from sotjit.semantics.python import attributes, operators
 from sotjit.semantics.python.attributes import call_special, find_attribute
 from sotjit.semantics.python.constant_folding import fold, read_now
-from sotjit.semantics.python.iteration import iterate, snapshot
+from sotjit.semantics.python.counted_iterators import over_range
+from sotjit.semantics.python.iteration import counted_rows, iterate, snapshot
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.base import NONE, TRUE, Constant, Object, Opaque, Value, boolean, is_none
 from sotjit.values.containers import Container, Mapping, Sequence
@@ -181,7 +182,11 @@ def slice_indices(t: Tracer, self: Value, length: Value) -> Value:
 
 @rule(range)
 def range_(t: Tracer, *args: Value) -> Value:
-    return fold(t, range, *(operators.index(t, arg) for arg in args))
+    numbers = [operators.index(t, arg) for arg in args]
+    result = fold(t, range, *numbers)
+    if isinstance(result, Constant) and result.computed:
+        result.range_arguments = [x for x in numbers if isinstance(x, Constant)]
+    return result
 
 
 def _convert(function: Any, t: Tracer, /, *args: Value, **kwargs: Value) -> Value | None:
@@ -291,6 +296,8 @@ rule(max)(functools.partial(_extreme, max))
 
 @rule(reversed)
 def reversed_(t: Tracer, sequence: Value, /) -> Value | None:
+    if counted := over_range(t, sequence, is_reversed=True):
+        return counted
     if sequence.cls is range:
         items = t.heap.made(sequence.python()[::-1])
         return t.call(t.heap.known(iter), items)
@@ -301,6 +308,8 @@ def reversed_(t: Tracer, sequence: Value, /) -> Value | None:
         return t.call(attributes.bind(t, method, sequence))
     if isinstance(sequence, Mapping) or not t.heap.classes.lookup(sequence.cls, "__getitem__"):
         return None
+    if rows := counted_rows(t, sequence, is_reversed=True):
+        return rows
     return t.call(t.heap.polyfill(_backwards), sequence, operators.length(t, sequence))
 
 

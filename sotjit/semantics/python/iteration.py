@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import collections.abc
+import functools
 import operator
 import types
 from typing import Any
+
+import paddle
 
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
 from sotjit.semantics.python.attributes import call_special
 from sotjit.semantics.python.constant_folding import fold
+from sotjit.semantics.python.counted_iterators import over_items, over_range
 from sotjit.semantics.python.generators import advance
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.base import FALSE, NONE, Constant, Emitter, Object, Raised, Value
@@ -27,7 +31,7 @@ def get_iterator(t: Tracer, value: Value) -> Value:
     if isinstance(value, Constant):
         if value.cls not in (str, bytes, range, frozenset):
             raise t.error(TypeError)
-        return ConstantIterator(t.heap, value)
+        return over_range(t, value) or ConstantIterator(t.heap, value)
     if isinstance(value, ConstantArray) and value.contents.ndim:
         return snapshot(t, type(iter(value.contents.flat)), value.rows())
     method = t.heap.classes.lookup(value.cls, "__iter__")
@@ -40,7 +44,17 @@ def get_iterator(t: Tracer, value: Value) -> Value:
         return result
     if not t.heap.classes.lookup(value.cls, "__getitem__") or issubclass(value.cls, dict):
         raise t.error(TypeError)
+    if counted := counted_rows(t, value):
+        return counted
     return t.call(t.heap.polyfill(_rows if isinstance(value, Tensor) else _by_index), value)
+
+
+def counted_rows(t: Tracer, value: Value, is_reversed: bool = False) -> Value | None:
+    """An iterator over the rows of a tensor, if their number is symbolic."""
+    if not (isinstance(value, Tensor) and value.cls is paddle.Tensor and value.shape):
+        return None
+    row = functools.partial(t.call, t.heap.known(operator.getitem), value)
+    return over_items(t, value, value.shape[0], row, is_reversed)
 
 
 def _rows(tensor: Any) -> collections.abc.Iterator[Any]:

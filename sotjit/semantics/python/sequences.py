@@ -191,12 +191,12 @@ def _mirrored(name: str, t: Tracer, self: Sequence, *plain: Any) -> Value | None
     return result.force() if result else NONE
 
 
-def _rearrange(name: str, t: Tracer, self: Sequence, *args: Value) -> Value | None:
+def rearrange(name: str, t: Tracer, self: Sequence, *args: Value) -> Value | None:
     return _mirrored(name, t, self, *(position(t, at) for at in args[:1]), *args[1:])
 
 
 for _name in ("insert", "rotate", "reverse"):
-    methods(_name)(functools.partial(_rearrange, _name))
+    methods(_name)(functools.partial(rearrange, _name))
 
 
 @methods("appendleft")

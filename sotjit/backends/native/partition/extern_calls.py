@@ -77,12 +77,12 @@ def lowering(node: Node, position: int) -> Lowering:
         for var, x in inputs.items()
     ]
     made = {
-        var: extern.result(
-            call, number, var.meta.shape, var.meta.dtype, () if var.meta.stop_gradient else operands
-        )
+        var: extern.result(call, number, var.meta.shape, var.meta.dtype)
         for number, var in enumerate(node.outputs)
         if var and None not in var.meta.shape
     }
+    tracked = [var for var in made if not var.meta.stop_gradient]
+    made |= zip(tracked, extern.differentiable([made[var] for var in tracked], operands))
     # As a check, the call runs even if nothing reads its results.
     effects = [call] if node.random or node.fallible else []
     return Lowering([*inputs], made, Lambda((*inputs.values(),), (*made.values(), *effects)))

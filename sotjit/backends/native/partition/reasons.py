@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 
 from sotjit.backends.native.partition.plain import is_plain, is_tracked_index
-from sotjit.graph import tapes
+from sotjit.graph import loops, tapes
 from sotjit.graph.ir import Node
 from sotjit.prims import lowerings
 from sotjit.prims.lowerings.registry import rule_of
@@ -22,6 +22,8 @@ def why_eager(
         return f"it goes through the eager {blamed.name} at line {blamed.lineno}"
     if node in lowerable and any(var and is_tracked_index(var) for var in node.outputs):
         return "its indices have a history, and are returned or used by an eager op"
+    if loops.is_loop(node):
+        return "its body cannot be one native call, so Python calls each turn"
     if node in lowerable:
         return f"the program can see that it {'writes in place' if node.writes else 'is a view'}"
     if node.random:

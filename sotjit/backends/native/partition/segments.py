@@ -55,7 +55,10 @@ class _Lowerer:
         text, numbers, tensors = self.fingerprints[node]
         key = text, repr(numbers), *(var in self.used for var in node.outputs)
         if key not in self.known:
-            self.known[key] = _lower(node, self.used, precision.is_half(node, self.mode)), tensors
+            self.known[key] = (
+                lower_node(node, self.used, precision.is_half(node, self.mode)),
+                tensors,
+            )
         first, theirs = self.known[key]
         if first is None or theirs is tensors:
             return first
@@ -64,7 +67,7 @@ class _Lowerer:
         return Lowering([own[var] for var in first.operands], made, first.function)
 
 
-def _lower(node: Node, used: set[Var], half: bool) -> Lowering | None:
+def lower_node(node: Node, used: set[Var], half: bool) -> Lowering | None:
     """Return the node's lowering, or None if it must run eagerly.
 
     A lowering must give every result that is used, with a gradient exactly where eager has one.
@@ -124,7 +127,7 @@ def plan(
     tried = {node: lowerer.lower(node) for node in candidates if node not in eager}
     lowered = {node: lowering for node, lowering in tried.items() if lowering}
     autograd_nodes = filter(functionalize.is_autograd_node, graph.nodes)
-    if own := {x: _placeholder(x) for x in autograd_nodes if all(map(is_plain, x.inputs))}:
+    if own := {x: placeholder(x) for x in autograd_nodes if all(map(is_plain, x.inputs))}:
         native, parts = _arranged(graph, lowered | own, copies)
         if _backward_fits_in_graph(graph, parts):
             return Partition(native, set(), parts, lowered)  # The in-graph route.
@@ -136,7 +139,7 @@ def plan(
     return Partition(native, set(), parts, lowered)  # Any `gradients` node is replayed.
 
 
-def _placeholder(node: Node) -> Lowering:
+def placeholder(node: Node) -> Lowering:
     """Stands for the lowering of a node that `lower_segment` expands by itself."""
     return Lowering(node.inputs, {}, Lambda((), ()))
 
@@ -152,7 +155,7 @@ def _with_extern_calls(
     if not (externs and all(extern_calls.can_call(node, used) for node in externs)):
         return None
     # Such a segment has no gradient boundaries, so history that outlives the graph must follow it.
-    live, inside = tapes.live_history(graph), {node: _placeholder(node) for node in externs}
+    live, inside = tapes.live_history(graph), {node: placeholder(node) for node in externs}
     first_live = next((node for node in graph.nodes if node in live), None)
     if first_live and graph.nodes.index(first_live) <= graph.nodes.index(backward[-1]):
         return None

@@ -1,0 +1,1 @@
+"""Compiles a `loop` node: its turns, its gradient, and the work that is batched over turns."""

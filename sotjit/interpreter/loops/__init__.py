@@ -1,0 +1,1 @@
+"""Rolls a `for` loop of symbolic length into one `loop` node."""
