@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from sotjit.backends.native.codegen import loop_kernels, short_rows
 from sotjit.backends.native.executable.descriptors import Code, Table, Word
 from sotjit.backends.native.kernels.registry import dims
 from sotjit.backends.native.schedule.loops import Loop
 from sotjit.backends.native.schedule.tiling import TILE_ALIGNMENT, LoopChain
+from sotjit.graph.sizes import hint
 
 _NOT_ARITHMETIC = ("load", "const", "iota", "cast")
+_MOST_STAGED = 3  # Each takes up to 36 KB of the stack.
 
 
 def descriptor(chain: LoopChain) -> Table:
@@ -22,24 +26,43 @@ def _loop_words(chain: LoopChain, loop: Loop) -> list[Word]:
     unit, padding = chain.unit(loop), [1] * (len(loop.extents) == 1)
     cut_anywhere = padding and chain.tile != chain.rows and chain.tile % TILE_ALIGNMENT != 0
     granule = unit if cut_anywhere else loop.extents[-1]
+    staged = _staged(loop)
     if short := short_rows.kernel_for(loop, chain.target):
         code = Code(loop_kernels.NAME, short_rows.write, (short,))
     else:
-        kernel = loop_kernels.kernel_for(loop, granule, chain.target)
+        kernel = loop_kernels.kernel_for(_as_staged(loop, staged), granule, chain.target)
         code = Code(loop_kernels.NAME, loop_kernels.write, (kernel,))
     extents = padding + loop.extents
-    loads = {each.attr for each in loop.body if each.op == "load"} - loop.indirect
+    written = {store.operand for store in loop.stores}
+    overwritten = {store.operand for store in loop.stores if not store.combine}
     itemsizes = [each.buffer.itemsize if each.buffer else 1 for each in loop.operands]
     strides = [[n * size for n in each.strides] for each, size in zip(loop.operands, itemsizes)]
     return [
         code,
         *(len(extents), len(loop.operands), len(padding), unit, loop.blocked, loop.copies),
-        next((k for k in loop.transposed if k in loads), -1),
+        *(sum(1 << k for k in each) for each in (staged - overwritten, staged & written)),
         *extents,
         *[0] * len(padding * len(itemsizes)),
         *(stride for axis in zip(*strides) for stride in axis),
         *(each.buffer in chain.local for each in loop.operands),
     ]
+
+
+def _staged(loop: Loop) -> set[int]:
+    """The transposed operands that the runner copies to or from contiguous rows, block by block."""
+    if not loop.blocked or min(map(hint, loop.extents[-2:])) < 4:
+        return set()
+    buffers = {k: loop.operands[k].buffer for k in loop.transposed if k not in loop.indirect}
+    return set([k for k, x in buffers.items() if x and x.itemsize >= 4 and k < 63][:_MOST_STAGED])
+
+
+def _as_staged(loop: Loop, staged: set[int]) -> Loop:
+    """The loop as its kernel sees it, which only asks whether a row is contiguous."""
+    operands = [
+        x._replace(strides=(*x.strides[:-1], 1)) if k in staged else x
+        for k, x in enumerate(loop.operands)
+    ]
+    return replace(loop, operands=operands)
 
 
 def label(chain: LoopChain) -> str:

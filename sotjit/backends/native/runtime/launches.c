@@ -16,7 +16,8 @@ typedef struct {
 } LoopChain;
 
 typedef struct {
-    int64_t kernel, rank, operands, tiled_axis, unit, blocked, copies, transposed_load; /* Or -1. */
+    int64_t kernel, rank, operands, tiled_axis, unit, blocked, copies;
+    int64_t staged_loads, staged_stores; /* A bit for each operand. */
     int64_t words[]; /* extents[rank], strides[rank][operands], is_local[operands] */
 } Loop;
 
@@ -28,28 +29,90 @@ typedef struct {
 
 enum { BLOCK = 64 }; /* A multiple of every kernel's vector length. */
 
-/* Squares of a loop with a transposed operand. Rows of that which lie a multiple of 1 KB apart
-   would compete for a few cache sets, so a square of it is first copied to the stack. */
+typedef uint32_t Quad __attribute__((vector_size(16)));
+
+#ifdef __clang__
+#define SHUFFLE __builtin_shufflevector
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (Quad){__VA_ARGS__})
+#endif
+
+typedef Quad UnalignedQuad __attribute__((aligned(1), may_alias));
+#define QUAD(start, row, pitch) (*(UnalignedQuad *)((start) + (row) * (pitch)))
+
+/* Transposes a square with rows of 16 bytes, whose elements have `size` bytes: 4 or 8. */
+static inline void transpose_square(char *to, int64_t to_pitch, const char *from, int64_t pitch,
+                                    int64_t size)
+{
+    Quad a = QUAD(from, 0, pitch), b = QUAD(from, 1, pitch);
+    if (size == 4) {
+        Quad c = QUAD(from, 2, pitch), d = QUAD(from, 3, pitch);
+        Quad ab = SHUFFLE(a, b, 2, 6, 3, 7), cd = SHUFFLE(c, d, 2, 6, 3, 7);
+        QUAD(to, 2, to_pitch) = SHUFFLE(ab, cd, 0, 1, 4, 5);
+        QUAD(to, 3, to_pitch) = SHUFFLE(ab, cd, 2, 3, 6, 7);
+        a = SHUFFLE(a, b, 0, 4, 1, 5), b = SHUFFLE(c, d, 0, 4, 1, 5);
+    }
+    QUAD(to, 0, to_pitch) = SHUFFLE(a, b, 0, 1, 4, 5);
+    QUAD(to, 1, to_pitch) = SHUFFLE(a, b, 2, 3, 6, 7);
+}
+
+/* Transposes a matrix whose rows are contiguous. The side whose rows lie far apart is finished a
+   few rows at a time, as they may all share a cache set. The last squares overlap those before. */
+static inline void transpose(char *to, int64_t to_pitch, const char *from, int64_t pitch,
+                             int64_t rows, int64_t columns, int64_t size, int is_to_far)
+{
+    int64_t side = 16 / size, outer = is_to_far ? columns : rows, inner = is_to_far ? rows : columns;
+    if (rows < side || columns < side) {
+        for (int64_t i = 0; i < rows; i++)
+            for (int64_t j = 0; j < columns; j++)
+                memcpy(to + j * to_pitch + i * size, from + i * pitch + j * size, size);
+        return;
+    }
+    for (int64_t m = 0; m < outer; m += side)
+        for (int64_t n = 0; n < inner; n += side) {
+            int64_t i = MIN(is_to_far ? n : m, rows - side);
+            int64_t j = MIN(is_to_far ? m : n, columns - side);
+            transpose_square(to + j * to_pitch + i * size, to_pitch, from + i * pitch + j * size,
+                             pitch, size);
+        }
+}
+
+/* The size is a constant in each call, so that the compiler specialises `transpose`. */
+#define TRANSPOSE(size, is_to_far, ...) \
+    ((size) == 4 ? transpose(__VA_ARGS__, 4, is_to_far) : transpose(__VA_ARGS__, 8, is_to_far))
+#define EACH_BIT(k, bits) \
+    for (uint64_t left = (bits), k; left && (k = __builtin_ctzll(left), 1); left &= left - 1)
+
+/* Squares of a loop with transposed operands. The kernel reads and writes the staged ones as
+   contiguous rows on the stack, which are transposed before and after it. A transposed operand's
+   stride from row to row is the size of its elements. */
 static void run_blocks(const Loop *loop, const int64_t *extents, const int64_t *strides,
                        char **operands)
 {
-    int64_t count = loop->operands, load = loop->transposed_load, inner_strides[2 * count];
-    int staged = load >= 0 && strides[count + load] % 1024 == 0;
-    char *starts[count], square[BLOCK][BLOCK * 8 + 64] __attribute__((aligned(64)));
-    memcpy(inner_strides, strides, sizeof inner_strides);
-    if (staged)
-        inner_strides[count + load] = sizeof square[0];
+    int64_t count = loop->operands, inner[2 * count], bytes = 64;
+    uint64_t staged = loop->staged_loads | loop->staged_stores;
+    memcpy(inner, strides, sizeof inner);
+    EACH_BIT(k, staged) {
+        inner[k] = BLOCK * strides[k] + 64, inner[count + k] = strides[k];
+        bytes += BLOCK * inner[k];
+    }
+    char *starts[count], *places[count], room[bytes], *square = room + -(uintptr_t)room % 64;
+    EACH_BIT(k, staged)
+        starts[k] = square, square += BLOCK * inner[k];
+    const int64_t *across = strides + count;
     for (int64_t i = 0; i < extents[0]; i += BLOCK)
         for (int64_t j = 0; j < extents[1]; j += BLOCK) {
             int64_t rows = MIN(BLOCK, extents[0] - i), columns = MIN(BLOCK, extents[1] - j);
-            for (int64_t k = 0; k < count; k++)
-                starts[k] = operands[k] + i * strides[k] + j * strides[count + k];
-            if (staged) {
-                for (int64_t c = 0; c < columns; c++)
-                    memcpy(square[c], starts[load] + c * strides[count + load], rows * inner_strides[load]);
-                starts[load] = square[0];
+            for (int64_t k = 0; k < count; k++) {
+                places[k] = operands[k] + i * strides[k] + j * across[k];
+                if (k >= 64 || !(staged >> k & 1))
+                    starts[k] = places[k];
             }
-            ((Kernel)loop->kernel)(starts, inner_strides, rows, columns);
+            EACH_BIT(k, loop->staged_loads)
+                TRANSPOSE(strides[k], 0, starts[k], inner[k], places[k], across[k], columns, rows);
+            ((Kernel)loop->kernel)(starts, inner, rows, columns);
+            EACH_BIT(k, loop->staged_stores)
+                TRANSPOSE(strides[k], 1, places[k], across[k], starts[k], inner[k], rows, columns);
         }
 }
 

@@ -18,6 +18,7 @@ from sotjit.prims.build import Expr, ExprShape
 from sotjit.prims.primitives import Kind
 
 _MANY_ELEMENTS = 2**12
+_SHORT_ROW = 16  # Elements.
 
 
 class LoopOp(NamedTuple):
@@ -155,6 +156,10 @@ def _arranged(
         # A transposed operand reuses its cache lines if its own last axis comes next to last.
         if own := [axis for k in across for axis in nest if strides[axis][k] == 1]:
             nest.insert(-1, nest.pop(own[0]))
+            # Some operand must be transposed either way, so the long axis may as well fill vectors.
+            is_short = isinstance(extents[-1], int) and extents[-1] < _SHORT_ROW
+            if is_short and not indirect and hint(extents[own[0]]) >= 8 * _SHORT_ROW:
+                nest[-2:] = nest[-1], nest[-2]
     return nest
 
 

@@ -44,6 +44,18 @@ def test_transposed_operands_are_right_in_squares(dtype):
     check(lambda x, y: (x.mT * y, y.T + 1, (x > 0).mT & (y > 0)), x, y)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("shape", [(2, 130, 12), (2, 7, 193), (3, 65, 66), (2, 3, 5)])
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_many_operands_are_transposed_both_ways(shape, dtype, dynamic):
+    def function(x, y, z):
+        mixed = x * y.mT + (y * 2).flip(1).mT * z.mT + z.flip(0).mT
+        return mixed, mixed.mT.tanh(), (x * z.mT).sum(1), paddle.concat([x.mT, y], 1) + 1
+
+    other = floats(shape[0], *shape[:0:-1], dtype=dtype)
+    check(function, floats(*shape, dtype=dtype), other, other + 1, dynamic=dynamic)
+
+
 def test_a_long_sum_is_accurate():
     x = paddle.full([2**20, 3], 0.1)
     total, columns = native(lambda x: (x.sum(), x.sum(0)))(x)
