@@ -176,3 +176,14 @@ def test_a_convolution_by_padded_transforms_is_one_graph_for_all_lengths():
 
     calls = ([tensor(3, n), tensor(5)] for n in (20, 31, 9))
     compare(with_gradients(convolve), *calls, dynamic=True)
+
+
+@pytest.mark.parametrize("options", [{"freeze": True}, {"precision": "bf16"}, {"weights": "int8"}])
+def test_a_complex_result_under_other_options(options):
+    layer = paddle.nn.Linear(64, 64)
+    function, x = lambda x: fft.rfft(layer(x)) * fft.rfft(layer.bias + 1), tensor(40, 64)
+    sotjit.reset()
+    with paddle.no_grad():
+        found, expected = sotjit.symbolic_translate(function, **options)(x), function(x).numpy()
+    np.testing.assert_allclose(found.numpy(), expected, atol=0.02 * np.abs(expected).max())
+    assert found.dtype == paddle.complex64 and sotjit.stats().eager_ops == 0

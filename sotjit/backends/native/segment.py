@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from sotjit.backends.native import attribution, build_program, phases
 from sotjit.backends.native.autograd import boundaries, rematerialize
 from sotjit.backends.native.autograd.backward import GradientBoundary
+from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.frozen_segment import compile_frozen
 from sotjit.backends.native.runtime.loader import load
 from sotjit.backends.native.target import Target
@@ -75,8 +76,7 @@ class Segment:
             layouts = dict(zip(blocks, built.blocks))
             found = boundaries.build(self.graph, computation, self.target, storage, layouts)
         counts = len(self.graph.inputs), len(self.graph.outputs)
-        forward = functools.partial(load, built.executable)
-        loader = functools.partial(_load, forward, paired, counts, found)
+        loader = functools.partial(_load, built.executable, paired, counts, found)
         return CompiledSegment(loader, self._groups(built.kernels), bool(computation.updated))
 
     def _numbers(self) -> list[int]:
@@ -92,12 +92,12 @@ class Segment:
 
 
 def _load(
-    forward: Callable[[], Callable[..., Any]],
+    forward: Executable,
     paired: Sequence[int],
     counts: tuple[int, int],
     found: Sequence[GradientBoundary],
 ) -> Callable[..., Any]:
-    return boundaries.with_bridges(_with_complex_results(forward, paired), *counts, found)
+    return boundaries.with_bridges(_with_complex_results(load, paired, forward), *counts, found)
 
 
 def _with_complex_results(
