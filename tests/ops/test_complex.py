@@ -178,7 +178,9 @@ def test_a_convolution_by_padded_transforms_is_one_graph_for_all_lengths():
     compare(with_gradients(convolve), *calls, dynamic=True)
 
 
-@pytest.mark.parametrize("options", [{"freeze": True}, {"precision": "bf16"}, {"weights": "int8"}])
+@pytest.mark.parametrize(
+    "options", [{"freeze": True}, {"precision": "bf16"}, {"freeze": True, "weights": "int8"}]
+)
 def test_a_complex_result_under_other_options(options):
     layer = paddle.nn.Linear(64, 64)
     function, x = lambda x: fft.rfft(layer(x)) * fft.rfft(layer.bias + 1), tensor(40, 64)
@@ -187,3 +189,10 @@ def test_a_complex_result_under_other_options(options):
         found, expected = sotjit.symbolic_translate(function, **options)(x), function(x).numpy()
     np.testing.assert_allclose(found.numpy(), expected, atol=0.02 * np.abs(expected).max())
     assert found.dtype == paddle.complex64 and sotjit.stats().eager_ops == 0
+
+
+def test_a_transforms_matrix_is_never_quantised():
+    bias = paddle.nn.Linear(1, 32).bias
+    function = lambda x: [fft.rfft(x + bias).abs()]
+    with paddle.no_grad():
+        assert "matmul" in compare(function, [tensor(40, 32)], freeze=True, weights="int8")
