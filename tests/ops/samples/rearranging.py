@@ -30,6 +30,12 @@ def affine_grid(d):
     return of_a_copy(F.affine_grid), theta, [batch, 2, *sides], d.flag()
 
 
+def windows(d, x):
+    step = d.whole(1, 3)
+    x.grad &= step == 1  # Eager leaves the gradient of an element in no window uninitialised.
+    return paddle.unfold, d.axis(x), d.count(1, 3), step
+
+
 def gather_tree(d):
     shape = [d.count(1, 5) for _ in range(3)]
     return F.gather_tree, *(Operand(d.data.integers(0, n, shape)) for n in (9, shape[-1]))
@@ -59,7 +65,5 @@ SAMPLES = {
     "multiplex": multiplex,
     "shard_index": lambda d: (paddle.shard_index, d.index([d.size(), 1], 9), 9, 2, d.whole(0, 1)),
     "temporal_shift": temporal_shift,
-    "tensor_unfold": with_tensor(
-        lambda d, x: (paddle.unfold, d.axis(x), d.count(1, 3), d.whole(1, 3)), 1, 3, NUMBERS
-    ),
+    "tensor_unfold": with_tensor(windows, 1, 3, NUMBERS),
 }
