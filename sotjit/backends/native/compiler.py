@@ -32,6 +32,7 @@ from sotjit.backends.native.target import Target
 from sotjit.backends.native.unlinked import UnlinkedGraph
 from sotjit.graph import data_sizes, subgraphs, tapes
 from sotjit.graph.ir import Compiled, Definition, Graph, Node, Var
+from sotjit.graph.ops.updates import write_over
 from sotjit.graph.sizes import Sym
 from sotjit.host import locks, system
 from sotjit.prims import lowerings, verifier
@@ -255,10 +256,10 @@ def _without_updates(graph: Graph, options: config.Options) -> Callable[..., Any
     """Compile the fallback for a segment that cannot write its inputs, as they are strided or
     overlap.
 
-    If all its writes are partial, only those become eager. Otherwise the whole segment does.
+    If all its writes only copy data, just those become eager. Otherwise the whole segment does.
     """
     writers = [node for node in graph.nodes if updates(node)]
-    if all(node.op.inplace_update for node in writers):
+    if all(node.op.inplace_update or node.target is write_over for node in writers):
         if not may_compile(writers[0]):
             return eager.compile_graph(graph).run
         with locks.COMPILE:
