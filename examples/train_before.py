@@ -13,7 +13,7 @@ labels = x[:, :4].argmax(axis=1)
 
 @paddle.jit.to_static
 def compute_loss(x, labels, step):
-    logits = model(x + sum(paddle.randn(x.shape) for _ in range(step)) / step)
+    logits = model(x + paddle.add_n([paddle.randn(x.shape) for _ in range(step)]) / step)
     if logits.abs().max() > 10:
         logits = logits / 2
     loss = F.cross_entropy(logits, labels)

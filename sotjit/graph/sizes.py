@@ -20,14 +20,34 @@ expand. Float expressions are never rearranged, as that would change their round
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 import operator
+from array import array
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
 Terms: TypeAlias = "dict[tuple[Sym, ...], int]"  # Maps a product of atoms to its coefficient.
+
+
+def repeat_add(start: float, step: float, times: int) -> float:
+    """`start` after `times` of `+= step`, each of which rounds."""
+    return _series(operator.add, start.hex(), float(step).hex(), times.bit_length())[times]
+
+
+def repeat_mul(start: float, step: float, times: int) -> float:
+    """`start` after `times` of `*= step`, each of which rounds."""
+    return _series(operator.mul, start.hex(), float(step).hex(), times.bit_length())[times]
+
+
+@functools.lru_cache(maxsize=64)  # A loop asks for each term in turn.
+def _series(op: Callable[[float, float], float], start: str, step: str, bits: int) -> array[float]:
+    steps = itertools.repeat(float.fromhex(step), 2**bits)
+    return array("d", itertools.accumulate(steps, op, initial=float.fromhex(start)))
+
 
 # Each operation's meaning and its spelling as Python source.
 OPERATIONS: dict[str, tuple[Callable[..., Any], str]] = {
@@ -50,10 +70,13 @@ OPERATIONS: dict[str, tuple[Callable[..., Any], str]] = {
     "max": (max, "max({}, {})"),
     "int": (int, "int({})"),
     "sqrt": (math.sqrt, "sqrt({})"),
+    "repeat_add": (repeat_add, "repeat_add({}, {}, {})"),
+    "repeat_mul": (repeat_mul, "repeat_mul({}, {}, {})"),
 }
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _OPPOSITES = dict(zip(COMPARISONS, ("ne", "eq", "ge", "gt", "le", "lt")))
 NAMESPACE = {"inf": math.inf, "nan": math.nan, "sqrt": math.sqrt}  # What `Sym.text` refers to.
+NAMESPACE |= {"repeat_add": repeat_add, "repeat_mul": repeat_mul}
 
 
 class Sym:

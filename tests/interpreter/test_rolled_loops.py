@@ -123,11 +123,24 @@ def with_state_in_objects(x):
 
 
 def with_a_float_clock(x):
-    h, time = x[0], 0.25
+    h, time, discount = x[0], 0.25, 1
     for row in x:
-        h = h.tanh() + row * time
-        time += 0.1
-    return h, time
+        h = h.tanh() * discount + row * time
+        time, discount = time - 0.1, 0.9 * discount
+    return h, time, discount
+
+
+def summing_a_generator(x):
+    return sum(x[t].sin() * t for t in range(len(x)))
+
+
+def over_a_generator(x):
+    def states():
+        h = x[0]
+        for row in x:
+            yield (h := h.tanh() + row)
+
+    return paddle.stack([h * 2 for h in states()])
 
 
 @pytest.mark.parametrize("backend", ["eager", "native"])
@@ -147,6 +160,9 @@ def with_a_float_clock(x):
         with_a_growing_slice,
         with_random_numbers,
         with_state_in_objects,
+        with_a_float_clock,
+        summing_a_generator,
+        over_a_generator,
     ],
 )
 def test_one_graph_serves_all_lengths(fn, backend):
@@ -279,8 +295,26 @@ def reading_numbers(x):
     return [row.sum().item() > 0 for row in x], x * 2
 
 
-def in_a_generator(x):
-    return sum(x[t] * 2 for t in range(len(x)))
+def listing_a_generator(x):
+    return paddle.stack(tuple(x[t] * 2 for t in range(len(x))))
+
+
+def summing_numbers(x):
+    return x * sum(0.1 * t for t in range(len(x)))
+
+
+def squaring_a_float(x):
+    h, scale = x[0], 0.9
+    for row in x:
+        h, scale = h + row * scale, scale * scale
+    return h
+
+
+def comparing_a_float(x):
+    h, time = x[0], 0.0
+    for row in x:
+        h, time = h + row if time < 0.45 else h * 2, time + 0.1
+    return h
 
 
 @pytest.mark.parametrize(
@@ -299,8 +333,10 @@ def in_a_generator(x):
         doubling_a_number,
         toggling_a_flag,
         reading_numbers,
-        in_a_generator,
-        with_a_float_clock,
+        listing_a_generator,
+        summing_numbers,
+        squaring_a_float,
+        comparing_a_float,
     ],
 )
 def test_unlike_turns_are_unrolled(fn):

@@ -202,3 +202,90 @@ def test_random_bodies(seed):
             assert_close(actual, expected)
     assert len(report.graphs) == 1 or not any(loops_in(report))
     assert not report.breaks
+
+
+def viterbi(x, w):
+    score, pointers = x[0], []
+    for row in x[1:]:
+        paths = score.unsqueeze(2) + w
+        pointers.append(paths.argmax(1))
+        score = paths.max(1) + row
+    tags = [score.argmax(1)]
+    for back in reversed(pointers):
+        tags.append(back.take_along_axis(tags[-1].unsqueeze(1), 1).squeeze(1))
+    return (score * paddle.stack(tags[::-1], 1).sum(1, keepdim=True).astype("float32")).sum()
+
+
+def with_an_eager_op(x, w):
+    h = x[0]
+    for row in x:
+        h = paddle.tanh(h @ w + row) * paddle.linalg.svdvals(w + row.mean()).mean()
+    return h.sum()
+
+
+def in_float64(x, w):
+    h, w = x[0].astype("float64"), w.astype("float64")
+    for t in range(len(x)):
+        h = paddle.tanh(h @ w + x[t].astype("float64")).floor() * 0.1 + h.sin()
+    return h.sum()
+
+
+def truncated(x, w):
+    h, loss = x[0], 0
+    for row in x:
+        with paddle.no_grad():
+            target = paddle.tanh(row @ w)
+        h = paddle.tanh(h.detach() @ w + row)
+        loss = loss + (h - target).square().mean()
+    return loss
+
+
+def over_ragged_sizes(x, w):
+    total = 0
+    for t in range(len(x)):
+        total = total + (x[: t + 1].mean(0) @ w).sum() * x[t:].max()
+    return total
+
+
+@pytest.mark.parametrize("whole_step", [False, True])
+@pytest.mark.parametrize(
+    "fn", [viterbi, with_an_eager_op, in_float64, truncated, over_ragged_sizes]
+)
+def test_other_bodies_down_to_one_turn_and_one_row(fn, whole_step):
+    compiled = sotjit.symbolic_translate(with_gradients if whole_step else fn, dynamic=True)
+    with sotjit.record() as report:
+        for length, batch in ((10, 3), (6, 1), (4, 2), (3, 2)):
+            args = leaves([length, batch, 4], [4, 4])
+            actual = compiled(fn, *args) if whole_step else with_gradients(compiled, *args)
+            assert_close(actual, with_gradients(fn, *args))
+    assert loops_in(report)[0] and not report.breaks
+
+
+@pytest.mark.parametrize("options", [{}, {"freeze": True}, {"precision": "bf16"}])
+def test_inference(options):
+    model = MODELS[0](8)
+    compiled = sotjit.symbolic_translate(model, dynamic=True, **options)
+    with sotjit.record() as report, paddle.no_grad():
+        for length in (7, 18):
+            x = paddle.randn([2, length, 8])
+            assert compiled(x).allclose(model(x), 2e-2 if "precision" in options else 1e-5)
+    assert loops_in(report) == [1]
+
+
+def test_training_with_an_optimizer_follows_eager_once_the_length_has_changed():
+    def step(model, optimizer, x):
+        loss = train(model, x)
+        optimizer.step()
+        optimizer.clear_grad()
+        return loss
+
+    models = [model := MODELS[0](8), copy.deepcopy(model)]
+    optimizers = [paddle.optimizer.SGD(0.5, each.parameters()) for each in models]
+    steps = step, sotjit.symbolic_translate(step)
+    with sotjit.record() as report:
+        for length in (4, 4, 6, 9, 5, 13):
+            x = paddle.randn([2, length, 8])
+            expected, actual = (f(*args, x) for f, *args in zip(steps, models, optimizers))
+            assert_close([actual, *models[1].parameters()], [expected, *model.parameters()])
+    assert loops_in(report)[-1] == 1 and sum(loops_in(report)) == 1
+    assert not any(x.name == "gradients" for x in report.fragments[-1].reasons)

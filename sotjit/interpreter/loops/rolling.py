@@ -19,11 +19,12 @@ from collections.abc import Hashable
 
 from sotjit.graph import sizes
 from sotjit.guards.dynamic_shapes import ShapeProfile
+from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.loops.snapshots import snapshot
 from sotjit.interpreter.loops.turns import Earlier, Tracing, Turn
-from sotjit.semantics.python.counted_iterators import CountedIterator
-from sotjit.semantics.python.iteration import Enumerate, Zip
+from sotjit.semantics.python.iteration import counted_parts
 from sotjit.values.base import Value
+from sotjit.values.invocations import Generator
 from sotjit.values.symbolic_lists import Unroll
 
 _MOST_PEELED = 3  # Turns before the rolled ones.
@@ -58,14 +59,16 @@ class LoopRoller:
     def at_head(self, iterator: Value) -> None:
         """Open or close a rolled turn, before a loop takes the next item from `iterator`."""
         if self.open and self.open[-1][0] is iterator:
+            if not _has_visible_consumers(self.interpreter.frames):
+                self.require_closed()
             self.open[-1][1].close()
             self.open.pop()
             return
         frames, shapes = self.interpreter.frames, self.heap.shapes
-        if not (counted := _counted(iterator)):
+        if not (counted := counted_parts(iterator)):
             return
-        if frames[-1].listing.code.co_flags & inspect.CO_GENERATOR:
-            return  # Whatever consumes a generator has state that no snapshot sees.
+        if not _has_visible_consumers(frames):
+            return
         peeled = max(shapes.profile.get(each.site, 1) for each in counted)
         taken = {each.taken for each in counted}
         if taken == {peeled - 1}:
@@ -88,12 +91,16 @@ class LoopRoller:
             raise Unroll(self.rolled)
 
 
-def _counted(iterator: Value) -> list[CountedIterator]:
-    """The iterators that `iterator` advances, if all of them are counted."""
-    if isinstance(iterator, Enumerate):
-        return _counted(iterator.inner)
-    if isinstance(iterator, Zip):
-        parts = [*map(_counted, iterator.inners)]
-        found = [each for part in parts for each in part]
-        return found if all(parts) and len({*found}) == len(found) else []
-    return [iterator] if isinstance(iterator, CountedIterator) else []
+def _has_visible_consumers(frames: list[Frame]) -> bool:
+    """Whether a traced `for` loop takes the items of the last frame, if that is a generator.
+
+    A rule that takes them, such as that of `list`, has state that no snapshot sees.
+    """
+    *callers, frame = frames
+    if not frame.listing.code.co_flags & inspect.CO_GENERATOR:
+        return True
+    if not callers or callers[-1].instructions[callers[-1].index].op != "FOR_ITER":
+        return False
+    source = callers[-1].stack[-1]
+    is_direct = isinstance(source, Generator) and source.frame is frame
+    return is_direct and _has_visible_consumers(callers)

@@ -50,6 +50,7 @@ def snapshot(heap: Heap, frames: list[Frame], growing: Container[Value] = ()) ->
     Of the `growing` lists, only the last item counts.
     """
     top, found, seen = frames[-1], Snapshot(), dict[int, Path]()
+    seen[id(top)] = ()  # Its generator, if it has one, leads back to it.
     pending: list[tuple[Path, Any, _Setter]] = [
         (("local", slot), value, functools.partial(top.locals.__setitem__, slot))
         for slot, value in enumerate(top.locals)

@@ -5,7 +5,8 @@ previous one is generalised:
 
     a tensor             loses its known contents
     an int               becomes linear in the index
-    another constant     becomes opaque, so the turn may replace it but not read it
+    a float              becomes a symbol, which the turn must add to or scale by a fixed number
+    a new number         becomes opaque, so the turn may replace it but not read it
     a list that grew     hides all but its last item
 
 After the turn, the state must be the same again, with the next index and with other tensors of the
@@ -30,7 +31,7 @@ from sotjit.directives import graph_breaks
 from sotjit.graph import loops, sizes, tapes
 from sotjit.graph.ir import Marks, Node, Var, map_leaves
 from sotjit.graph.loops import Body, Loop, Sweep
-from sotjit.graph.sizes import Size, Sym
+from sotjit.graph.sizes import Number, Size, Sym
 from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.loops.snapshots import Path, Snapshot, snapshot
 from sotjit.interpreter.memo.call_keys import has_attributes
@@ -96,17 +97,22 @@ class Turn:
         self.sites = [each.site for each in iterators]
         self.origin, self.peeled = self.t.origin(), iterators[0].taken
         self.heap.forbid_summaries()
-        self.heap.shapes.data_sizes[index] = len(self.heap.shapes.data_sizes)
+        self._define(index)
         self.heap.builder.open_loops += 1
         for iterator in iterators:
             iterator.taken += index
         self.lists: dict[SymbolicList, list[Value | Rows]] = {}  # With their entries so far.
         self.counters: dict[Path, Size] = {}  # With the value that each must have next.
+        self.floats: dict[Path, tuple[Sym, Number]] = {}  # With the value that each has now.
         self.hidden: dict[Value, Constant] = {}  # By the opaque value that took its place.
         self._generalise(earlier)
         self.before, self.locals = self._state(), [*interpreter.frames[-1].locals]
         self.first_node, self.first_check = len(self.recorder.nodes), len(self.heap.shapes.checks)
         self.effects = self._effects()
+
+    def _define(self, symbol: Sym) -> Sym:
+        self.heap.shapes.data_sizes[symbol] = len(self.heap.shapes.data_sizes)
+        return symbol
 
     def _require(self, condition: object, may_settle: bool = False) -> None:
         if not condition:
@@ -142,6 +148,10 @@ class Turn:
                 step = value.number() - old.number()
                 replace(self.heap.number(now := value.number() + self.index * step))
                 self.counters[path] = now + step
+            elif isinstance(old, Constant) and old.cls is value.cls is float:
+                symbol = self._define(sizes.symbol(f"{self.index}_{len(self.floats)}", value.real))
+                self.floats[path] = symbol, value.number()
+                replace(self.heap.number(symbol))
             elif value.cls in (int, float) and _is_variable(path):
                 replace(opaque := Opaque(value.cls, self.origin, graph_breaks.UNSUPPORTED))
                 self.hidden[opaque] = value
@@ -161,6 +171,7 @@ class Turn:
             self._require(is_appended and last[0] is self.lists[items][-1], may_settle=True)
         after = self._state()
         carried = self._carried(after)
+        self._solve_floats(after)
         appended = [items.entries[-1] for items in self.lists]
         stacked = [*(self._var(x) for x in appended), *(value for _, _, value in stores)]
         body = Body(nodes, self.index, {x.var: y.var for x, y in carried.items()}, stacked)
@@ -193,6 +204,8 @@ class Turn:
         checks = shapes.checks[self.first_check :]
         shapes.checks[self.first_check :] = [x for x in checks if index not in sizes.symbols_in(x)]
         self._require(index not in shapes.equalities, may_settle=True)
+        floats = {symbol for symbol, _ in self.floats.values()}
+        self._require(all(floats.isdisjoint(sizes.symbols_in(x)) for x in checks))
         for check in (x for x in checks if index in sizes.symbols_in(x)):
             self._require(check.op in sizes.COMPARISONS and check.op != "eq", may_settle=True)
             difference = check.args[0] - check.args[1]
@@ -248,6 +261,8 @@ class Turn:
                 is_alike &= (
                     isinstance(new, Constant) and new.cls is int and new.number() == expected
                 )
+            elif path in self.floats:
+                is_alike &= isinstance(new, Constant) and new.cls is float
             elif isinstance(old, Opaque) and old in self.hidden:
                 is_alike &= new is old or (isinstance(new, Constant) and new.cls is old.cls)
             elif form == "value":
@@ -259,6 +274,20 @@ class Turn:
                 carried[old] = new
             self._require(is_alike, may_settle=True)
         return carried
+
+    def _solve_floats(self, after: Snapshot) -> None:
+        """Give each float that the turn has changed a formula in the index."""
+        shapes = self.heap.shapes
+        own = {self.index, *(symbol for symbol, _ in self.floats.values())}
+        for path, (symbol, start) in self.floats.items():
+            new = after[path].value.sym
+            self._require(new and new.op in ("add", "sub", "mul"), may_settle=True)
+            left, step = new.args if new.args[0] == symbol or new.op == "sub" else new.args[::-1]
+            self._require(left == symbol and own.isdisjoint(sizes.symbols_in(step)))
+            step = sizes.apply("mul", step, -1.0) if new.op == "sub" else step
+            repeat = "repeat_mul" if new.op == "mul" else "repeat_add"
+            shapes.equalities[symbol] = sizes.apply(repeat, start, step, self.index)
+            del shapes.data_sizes[symbol]
 
     def _add_loop(self, body: Body) -> list[Tensor]:
         builder = self.heap.builder
@@ -309,8 +338,9 @@ class Turn:
                 replace(results[value])
             elif isinstance(value, Opaque) and value in self.hidden:
                 replace(self.hidden[value])
-            elif isinstance(value, Constant) and self.index in sizes.symbols_in(value.sym):
-                replace(self.heap.number(sizes.substitute(value.sym, last)))
+            elif isinstance(value, Constant):
+                if self.index in sizes.symbols_in(number := self.heap.shapes.simplify(value.sym)):
+                    replace(self.heap.number(sizes.substitute(number, last)))
         for iterator in self.iterators:
             iterator.taken = self.peeled + self.count
         frame = self.interpreter.frames[-1]

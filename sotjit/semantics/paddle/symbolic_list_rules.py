@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
+import paddle
+
 from sotjit.graph import tapes
 from sotjit.graph.ir import Var, map_leaves
 from sotjit.graph.sizes import Size, Sym
@@ -13,9 +15,11 @@ from sotjit.paddle_compat import tensors
 from sotjit.paddle_compat.ops import c_ops
 from sotjit.semantics.python import builtin_rules, operators, sequences
 from sotjit.semantics.python.counted_iterators import CountedIterator
+from sotjit.semantics.python.iteration import counted_parts
 from sotjit.semantics.tracer import Rule, Tracer, rule
 from sotjit.values.base import NONE, Constant, Value
 from sotjit.values.containers import Sequence, Slice
+from sotjit.values.invocations import Generator
 from sotjit.values.symbolic_lists import Rows, SymbolicList, Unroll
 from sotjit.values.tensors import Tensor
 
@@ -147,13 +151,20 @@ def iterate_backwards(t: Tracer, self: SymbolicList) -> Value:
     return CountedIterator(t, type(reversed([])), site, self, lambda: count, pick)
 
 
-@_instead_of(sum, builtin_rules.sum_)
-def sum_(t: Tracer, items: SymbolicList, /, start: Value = builtin_rules.ZERO) -> Value:
-    return t.call(t.heap.polyfill(_add_up), items, start)
+@rule(sum)
+def sum_(t: Tracer, items: Value, /, start: Value = builtin_rules.ZERO) -> Value | None:
+    """Trace a sum of symbolic length as a `for` loop, which can be rolled."""
+    given = items.args if isinstance(items, Generator) else []
+    if isinstance(items, SymbolicList) or any(map(counted_parts, given)):
+        return t.call(t.heap.polyfill(_add_up), items, start)
+    return builtin_rules.sum_(t, items, start)
 
 
 def _add_up(items: Iterable[Any], total: Any) -> Any:
-    for item in items:
+    rest = iter(items)
+    for item in rest:
+        if not isinstance(item, paddle.Tensor) and not isinstance(total, paddle.Tensor):
+            return sum([item, *rest], total)  # CPython adds floats with extra care.
         total = total + item
     return total
 

@@ -14,7 +14,7 @@ from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
 from sotjit.semantics.python.attributes import call_special
 from sotjit.semantics.python.constant_folding import fold
-from sotjit.semantics.python.counted_iterators import over_items, over_range
+from sotjit.semantics.python.counted_iterators import CountedIterator, over_items, over_range
 from sotjit.semantics.python.generators import advance
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.base import FALSE, NONE, Constant, Emitter, Object, Raised, Value
@@ -161,6 +161,17 @@ class Zip(Iterator):
         return out.define(
             self, f"zip({'{}, ' * len(self.inners)}strict={self.strict})", *self.inners
         )
+
+
+def counted_parts(iterator: Value) -> list[CountedIterator]:
+    """The iterators that `iterator` advances, if all of them are counted."""
+    if isinstance(iterator, Enumerate):
+        return counted_parts(iterator.inner)
+    if isinstance(iterator, Zip):
+        parts = [*map(counted_parts, iterator.inners)]
+        found = [each for part in parts for each in part]
+        return found if all(parts) and len({*found}) == len(found) else []
+    return [iterator] if isinstance(iterator, CountedIterator) else []
 
 
 @rule(enumerate)

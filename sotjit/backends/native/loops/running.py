@@ -29,7 +29,8 @@ from sotjit.paddle_compat.tensors import share_allocation_to
 from sotjit.prims.build import Expr
 
 Column: TypeAlias = Iterable[object]  # One argument of a program, for each turn.
-_CPU = paddle.CPUPlace()
+_Types: TypeAlias = list[tuple[tuple[int, ...], str]]  # Shapes and dtypes.
+_CPU, _LINE = paddle.CPUPlace(), 64
 
 
 class Chunk(NamedTuple):
@@ -38,7 +39,7 @@ class Chunk(NamedTuple):
     turns: range
     draws: Tensors
     tensors: list[paddle.Tensor | int]  # With 0 for each that is not needed.
-    residuals: Tensors
+    residuals: _Block
 
 
 class _Pinned:
@@ -60,15 +61,34 @@ def _same(tensor: paddle.Tensor | _Pinned | int) -> Column:
 def _rows(tensor: paddle.Tensor | int, rows: range) -> Column:
     if isinstance(tensor, int):
         return itertools.repeat(0)
-    start, size = tensor.data_ptr(), math.prod(tensor.shape[1:]) * tensor.element_size()
+    return _addresses(tensor.data_ptr(), math.prod(tensor.shape[1:]) * tensor.element_size(), rows)
+
+
+def _addresses(start: int, size: int, rows: range) -> Column:
     return zip(range(start + rows.start * size, start + rows.stop * size, rows.step * size))
 
 
 def _allocate(shape: Sequence[int], dtype: str) -> paddle.Tensor:
-    if math.prod(shape) * ITEM_SIZES[dtype] < 2**17:
-        return c_ops.empty([*shape], getattr(paddle, dtype), _CPU)
     make, *arguments = output_pool.maker([*shape], dtype)
     return make(*arguments)
+
+
+class _Block:
+    """One allocation that holds several values, each with a row for each of a chunk's turns."""
+
+    def __init__(self, values: _Types, turns: int) -> None:
+        self.sizes = [math.prod(shape) * ITEM_SIZES[dtype] for shape, dtype in values]
+        spans = (-(-size * turns // _LINE) * _LINE for size in self.sizes)
+        *offsets, total = itertools.accumulate(spans, initial=0)
+        self.memory = _allocate([total or 1], "uint8")
+        self.starts = [self.memory.data_ptr() + offset for offset in offsets]
+
+    def columns(self, rows: range) -> list[Column]:
+        return [_addresses(start, size, rows) for start, size in zip(self.starts, self.sizes)]
+
+    @property
+    def arguments(self) -> list[tuple[int]]:
+        return [*zip(self.starts)]
 
 
 def _zeros(shape: Sequence[int], dtype: str) -> paddle.Tensor:
@@ -101,9 +121,7 @@ def _run_turns(
     collections.deque(map(program, *own, *columns, *map(itertools.repeat, symbols), turns), 0)
 
 
-def _shapes_of(
-    values: Iterable[Expr | Meta], symbols: Sequence[Sym]
-) -> Callable[..., list[tuple[tuple[int, ...], str]]]:
+def _shapes_of(values: Iterable[Expr | Meta], symbols: Sequence[Sym]) -> Callable[..., _Types]:
     """A function from the values of the symbols to the shape and dtype of each value."""
     listed = [(x.shape, x.dtype) for x in values]
     return eval(f"lambda {', '.join(map(repr, symbols))}: {listed}", {**sizes.NAMESPACE})
@@ -148,9 +166,9 @@ class LoopRunner:
             own, draws = range(len(turns)), self._draws(turns, symbols)
             given = (x.tensor for x in invariants)
             tensors = self.forward.before(*given, *draws, *symbols, first, len(turns))
-            residuals = [_allocate((len(turns), *shape), dtype) for shape, dtype in shapes]
+            residuals = _Block(shapes, len(turns))
             columns = self._given(invariants, tensors, own)
-            columns += [*(_rows(x, turns) for x in stacked), *(_rows(x, own) for x in residuals)]
+            columns += [*(_rows(x, turns) for x in stacked), *residuals.columns(own)]
             _run_turns(self.forward.turn, carries, columns, symbols, turns)
             if self.programs.tracked:
                 kept = [x if is_kept else 0 for x, is_kept in zip(tensors, self.keeps)]
@@ -165,7 +183,7 @@ class LoopRunner:
 
     def _compile_reverse(
         self, seeded: tuple[int, ...], wanted: tuple[int, ...]
-    ) -> tuple[Reverse, Callable[..., list[tuple[tuple[int, ...], str]]]]:
+    ) -> tuple[Reverse, Callable[..., _Types]]:
         with lazy_compiles.timed():
             reverse = self.programs.reverse(seeded, wanted)
         sums = (var.meta for var in reverse.sums)
@@ -195,20 +213,23 @@ class LoopRunner:
         }
         for turns, draws, tensors, residuals in reversed(chunks):
             own, backwards = range(len(turns))[::-1], turns[::-1]
-            rows = [
-                _allocate((len(turns), *shape), dtype)
-                for shape, dtype in shapes[: len(reverse.rows)]
-            ]
-            sums = zip(reverse.sums, shapes[len(rows) :])
+            rows = _Block(shapes[: len(reverse.rows)], len(turns))
+            sums = zip(reverse.sums, shapes[len(reverse.rows) :])
             hoisted = {var: _zeros(*shape) for var, shape in sums if var not in totals}
             columns = [_rows(x.tensor, backwards) for x in stacked]
             columns += self._given(invariants, tensors, own)
-            columns += (_rows(x, own) for x in (*residuals, *rows))
+            columns += [*residuals.columns(own), *rows.columns(own)]
             columns += (_same((totals | hoisted)[var]) for var in reverse.sums)
             _run_turns(reverse.turn, [*carries.values()], columns, symbols, backwards)
             reverse.after(
                 *(x.tensor for x in invariants),
-                *(*draws, *tensors, *tensors[: self.scanned], *residuals, *rows),
+                *(
+                    *draws,
+                    *tensors,
+                    *tensors[: self.scanned],
+                    *residuals.arguments,
+                    *rows.arguments,
+                ),
                 *(*hoisted.values(), *totals.values()),
                 *(*symbols, turns.start, len(turns)),
             )
