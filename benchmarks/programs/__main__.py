@@ -20,6 +20,9 @@ from benchmarks.programs.worker import COMPARED_STEPS
 ENGINES = ("eager", "torch_eager", "torch_compile", "sotjit")
 SCRIPTS = Path(__file__).with_name("scripts")
 PROGRAMS = sorted(path.stem for path in SCRIPTS.with_name("torch_scripts").glob("*.py"))
+# These were written after the compiler had been tuned on the others, and it was tuned on none.
+HELD_OUT = "diffusion fcos forecast moco nerf pointnet rotate schnet tagger wgan".split()
+PROGRAMS.sort(key=HELD_OUT.__contains__)
 SOLVERS = {"deepxde_burgers": "deepxde", "ppsci_cavity": "ppsci"}  # With the package of each.
 Results = dict[str, dict[str, Cell]]
 
@@ -30,10 +33,12 @@ def time_table(results: Results, engines: list[str]) -> str:
         times = (figure(cells.get(engine), "step", 1e3, ".3g") for engine in engines)
         warm_up = figure(cells.get("sotjit"), "first_call", 1, ".1f")
         rows.append([name, *times, f"{ratios[name]:.2f}x" if ratios[name] else "", warm_up])
-    twinned = [ratio for name, ratio in ratios.items() if name in PROGRAMS]
-    if twinned and all(twinned):
-        mean = f"{statistics.geometric_mean(twinned):.2f}x"
-        rows.append(["geometric mean, without the solvers", *[""] * len(engines), mean, ""])
+    for label, is_held_out in ("geometric mean", False), ("geometric mean, held out", True):
+        found = [ratios[x] for x in ratios if x in PROGRAMS and (x in HELD_OUT) == is_held_out]
+        if found and all(found):
+            rows.append(
+                [label, *[""] * len(engines), f"{statistics.geometric_mean(found):.2f}x", ""]
+            )
     names = [catalog.ENGINES[engine] for engine in engines]
     return pages.table(["A step (ms)", *names, "Over the fastest other", "Warm-up (s)"], rows)
 
