@@ -11,7 +11,7 @@ values stays in blocks of residuals, in whatever layout it was computed:
 
 The result is an ordinary graph of such calls. Only the last phase writes inputs, so nothing has
 been written if an extern call raises. A size that an extern call defines is a symbol of all later
-phases.
+phases. Under `recompute` a call is made twice, the second time when the backward pass needs it.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ import paddle
 from sotjit.backends.native import build_program
 from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.runtime.loader import load
-from sotjit.backends.native.schedule import fusion
+from sotjit.backends.native.schedule import fusion, launches
 from sotjit.backends.native.schedule.layout import Access
 from sotjit.backends.native.target import Target
 from sotjit.backends.native.unlinked import UnlinkedGraph
@@ -36,6 +36,7 @@ from sotjit.graph import subgraphs, tapes
 from sotjit.graph.dtypes import COMPLEX
 from sotjit.graph.ir import Graph, Meta, Node, Var
 from sotjit.paddle_compat.ops import c_ops
+from sotjit.paddle_compat.tensors import share_data_to
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import ResultNumber
@@ -100,7 +101,9 @@ class _PhaseBuilder:
 
     def __init__(self, graph: Graph, computation: Computation, target: Target) -> None:
         self.graph, self.computation, self.target = graph, computation, target
-        self.values = values = reachable(computation.forward)
+        values = reachable(computation.forward)
+        self.values = values = launches.put_off(values, {x for x in values if not x.recomputed})
+        self.turn = {value: number for number, value in enumerate(values)}
         self.extern_calls = [x for x in values if x.prim is EXTERN_CALL]
         self.results = {
             (x.args[0], x.attrs_as(ResultNumber).number): x
@@ -109,7 +112,7 @@ class _PhaseBuilder:
         }
         operands = [x for call in self.extern_calls for x in _tensor_arguments(call)]
         forced = map(p.viewed, map(p.under_reshapes, [*computation.forward, *operands]))
-        self.roots = fusion.choose_roots(values, forced, ())
+        self.roots = fusion.choose_roots(reachable(values), forced, ())
         self.differentiated = self._differentiated()
         self.last_use = self._last_uses()
 
@@ -131,14 +134,17 @@ class _PhaseBuilder:
 
     def _last_uses(self) -> dict[Expr, int]:
         """For each value, the number of extern calls before the last root that reads it."""
-        serials = [call.serial for call in self.extern_calls]
-        found = dict.fromkeys(self.computation.forward, len(serials))
+        turns = [self.turn[call] for call in self.extern_calls]
+        found = dict.fromkeys(self.computation.forward, len(turns))
         for value in reversed(self.values):
-            is_stored = value in self.roots and not value.recomputed
-            at = bisect.bisect_left(serials, value.serial) if is_stored else found.get(value, 0)
+            is_stored = value.prim is EXTERN_CALL or (value in self.roots and not value.recomputed)
+            at = bisect.bisect_left(turns, self.turn[value]) if is_stored else found.get(value, 0)
             for arg in value.args:
                 found[arg] = max(found.get(arg, 0), at)
         return found
+
+    def _precedes(self, first: Expr, second: Expr) -> bool:
+        return self.turn[first] < self.turn[second]
 
     def _var(self, meta: Meta) -> Var:
         self.count += 1
@@ -156,7 +162,7 @@ class _PhaseBuilder:
         With None it is the last phase, which also writes the inputs.
         """
         computation, stored = self.computation, set(self.tensors).union(*self.blocks.values())
-        checks = [x for x in self.checks if before is None or x.serial < before.serial]
+        checks = [x for x in self.checks if before is None or self._precedes(x, before)]
         self.checks = [x for x in self.checks if x not in checks]
         shared = {x for x in outputs if x in self.roots and _owns_memory(x) and not x.prim.reshapes}
         save = self._residuals(before, stored | shared) if before else []
@@ -193,9 +199,9 @@ class _PhaseBuilder:
         ready = {
             x
             for x in self.roots
-            if x.serial < before.serial and x not in stored and self._is_worth_saving(x)
+            if self._precedes(x, before) and x not in stored and self._is_worth_saving(x)
         }
-        calls = [x for x in self.extern_calls if x.serial > before.serial]
+        calls = [x for x in self.extern_calls if self._precedes(before, x)]
         computation = self.computation
         later = [*computation.output_values, *(new for _, new in computation.updates), *self.checks]
         later += (x for call in calls for x in _tensor_arguments(call))
@@ -214,7 +220,7 @@ class _PhaseBuilder:
         """Add the call, after a phase for those of its operands that are not tensors yet."""
         arguments = _tensor_arguments(call)
         missing = [*dict.fromkeys(x for x in arguments if x not in self.tensors)]
-        is_due = missing or any(x.serial < call.serial for x in self.checks)
+        is_due = missing or any(self._precedes(x, call) for x in self.checks)
         fresh = dict(zip(missing, self.add_phase(missing, call))) if is_due else {}
         is_pullback = isinstance(call.attrs, Pullback)
         operands = [*self.tapes[call.args[0]].operands] if is_pullback else []
@@ -232,6 +238,9 @@ class _PhaseBuilder:
         results = [var and self._var(var.meta) for var in node.outputs]
         given = [*map(self._as_complex, operands, dict.fromkeys(node.inputs))]
         self.positions[self._add("extern", None, given, *results)] = position
+        for number, var in enumerate(dict.fromkeys(node.inputs)):
+            if number in self.differentiated.get(call, ()) and var not in node.saved_tensors:
+                self._add("drop_data", _drop_data, [operands[number]])
         results = [var and self._as_pairs(var) for var in results]
         self.symbols += [x.symbol for x in node.defines if x.symbol not in self.symbols]
         self._store(call, results, may_alias=node.views)
@@ -262,7 +271,9 @@ class _PhaseBuilder:
             [self.tapes[call.args[0]].results[k] for k in numbers],
             operands[-len(numbers) :],
         )
-        arguments = roots, seeds, [operands[k] for k in wanted], call in self.differentiated
+        leaves = [operands[k] for k in wanted]
+        shapes = [x.meta.shape for x in leaves]
+        arguments = roots, seeds, leaves, shapes, call in self.differentiated
         self._add("pullback", _pull_back, arguments, *filter(None, results))
         self._store(call, results, may_alias=False)
         return results
@@ -298,10 +309,16 @@ def _copy(tensor: paddle.Tensor) -> paddle.Tensor:
     return c_ops.assign(tensor.detach())
 
 
+def _drop_data(leaf: paddle.Tensor) -> None:
+    """Let go of the memory of a leaf that only names the operand of a later pullback."""
+    share_data_to(c_ops.empty([1], leaf.dtype, leaf.place), leaf)
+
+
 def _pull_back(
     results: list[paddle.Tensor],
     seeds: list[paddle.Tensor],
     leaves: list[paddle.Tensor],
+    shapes: list[tuple[int, ...]],
     create_graph: bool,
 ) -> list[paddle.Tensor]:
     """The gradients of the leaves through one op. They are zeros where Paddle gives none."""
@@ -309,4 +326,7 @@ def _pull_back(
     if roots := [k for k, result in enumerate(results) if not result.stop_gradient]:
         outputs, given = [results[k] for k in roots], [seeds[k] for k in roots]
         found = tapes.gradients(outputs, given, leaves, [], True, create_graph)
-    return [paddle.zeros_like(x) if g is None else g for x, g in zip(leaves, found)]
+    return [
+        paddle.zeros(shape, x.dtype) if g is None else g
+        for x, shape, g in zip(leaves, shapes, found)
+    ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -103,6 +103,13 @@ def _as_late_as_useful(
     for value in values:
         if value not in stored and not value.recomputed and not in_order.isdisjoint(value.args):
             in_order.add(value)
+    return put_off(values, in_order, stored)
+
+
+def put_off(
+    values: list[Expr], in_order: Container[Expr], stored: Container[Expr] = ()
+) -> list[Expr]:
+    """The values, with each that is not `in_order` moved to just before its first reader."""
     due: dict[Expr, int] = {}
     for value in reversed(values):
         if value in in_order or value not in due:

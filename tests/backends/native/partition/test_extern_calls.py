@@ -5,6 +5,8 @@ import paddle
 import paddle.nn.functional as F
 import pytest
 from paddle import nn
+from paddle.distributed.fleet.utils import recompute
+from support.peaks import peak_of
 from training.following import data, follows, perceptron, whole_step
 
 import sotjit
@@ -52,6 +54,13 @@ def noisy(model, x):
     return (F.dropout(hidden, 0.1) * coins - 1).square().mean()
 
 
+def recomputed(model, x):
+    hidden = model[0](x)
+    for _ in range(2):
+        hidden = recompute(lambda h: (h.tanh() * 2)[x[:, 0] < 9].tanh() + h, hidden)
+    return model[1:](hidden).square().mean()
+
+
 def normalised():
     return nn.Sequential(nn.Linear(5, 9, bias_attr=False), nn.BatchNorm1D(9), *perceptron()[1:])
 
@@ -72,6 +81,31 @@ def test_only_the_op_itself_is_eager(without_lowering, removed, loss_of, model_f
     without_lowering(*removed)
     reports = follows(whole_step(adam, loss_of, model_for), steps=5, eager_ops=None)
     assert set(last_eager_nodes(reports)) == set(removed)
+
+
+def test_an_op_under_recompute_is_called_again(without_lowering):
+    without_lowering("tanh")
+    reports = follows(whole_step(adam, recomputed), eager_ops=None)
+    assert "gradients" not in last_eager_nodes(reports)
+
+
+@pytest.mark.parametrize("call", [recompute, lambda function, x: function(x)])
+def test_the_peak_follows_eagers(without_lowering, call):
+    without_lowering("tanh")
+    x, w = paddle.ones([8192, 128]), paddle.ones([128])
+    w.stop_gradient = False
+
+    def step():
+        hidden = x * w
+        for _ in range(12):
+            hidden = call(lambda h: ((h * 2).tanh() * 2).tanh(), hidden)
+        hidden.sum().backward()
+        w.clear_gradient()
+
+    compiled = sotjit.symbolic_translate(step, backend="native")
+    reports = [sotjit.explain(compiled) for _ in range(2)]
+    assert set(last_eager_nodes(reports)) == {"tanh"}
+    assert peak_of(compiled) < 1.1 * peak_of(step) + 24
 
 
 def test_random_ops_draw_in_eagers_order():
