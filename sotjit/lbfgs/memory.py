@@ -30,6 +30,7 @@ class Memory:
         self.rows: list[paddle.Tensor] = []  # The same tensors by step, out of a closure's reach.
         self.previous: paddle.Tensor | None = None
         self.coefficients: Vector | None = None
+        self.scratch: list[paddle.Tensor | None] = []  # The state's list for the coefficients.
         self.length: Scalar = 0
         self.scale: Scalar = 1.0
         self.direction = self.gradient = np.empty(0)
@@ -66,8 +67,7 @@ class Memory:
         direction = -gradient
         if not is_first:
             self._remember(gradient - self.gradient, self.direction * self.flat.real(self.length))
-            if "al" not in self.state:
-                self.state["al"] = [None] * self.capacity
+            self.scratch = self.state.setdefault("al", [None] * self.capacity)
             addresses = list(map(paddle.Tensor.data_ptr, self.rows))
             self.coefficients = two_loop.multiply(direction, addresses, self.scale)
         self.direction, self.gradient = direction, gradient
@@ -91,10 +91,12 @@ class Memory:
         self.rows += row
         self.scale = curvature / dot(change, change)
 
+    def store_coefficients(self) -> None:
+        if self.coefficients is not None and (count := len(self.coefficients)):
+            self.scratch[:count] = c_ops.unstack(owner_of(self.coefficients), 0, count)
+
     def store(self, previous_loss: float) -> None:
         state, dtype, length = self.state, self.flat.dtype, self.length
-        if self.coefficients is not None and (count := len(self.coefficients)):
-            state["al"][:count] = c_ops.unstack(owner_of(self.coefficients), 0, count)
         state["d"] = owner_of(self.direction)
         state["alpha"] = scalar_tensor(length, dtype) if isinstance(length, np.generic) else length
         state.update(zip(_HISTORY, self.lists))

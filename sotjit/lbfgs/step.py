@@ -61,14 +61,19 @@ class Step:
             self.state["func_evals"] += 1
             gradient = self.flat.gradient()
             if not largest(gradient) <= self.least_gradient:
-                self._iterate(loss, gradient)
+                try:
+                    self._iterate(first, loss, gradient)
+                finally:
+                    self.memory.store_coefficients()
         return first
 
-    def _iterate(self, loss: float, gradient: Vector) -> None:
+    def _iterate(self, first: Any, loss: float, gradient: Vector) -> None:
         state, memory, evaluations = self.state, self.memory, 1
         for remaining in reversed(range(self.most_iterations)):
             state["n_iter"] += 1
             is_first, previous_loss = state["n_iter"] == 1, loss
+            if is_first:
+                _ = first.dtype  # Paddle fails here if the closure returns a Python number.
             direction = memory.turn(gradient, is_first)
             memory.length = self.rate
             if is_first:

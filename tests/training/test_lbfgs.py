@@ -78,6 +78,8 @@ def assert_alike(actual, expected, tolerance):
         assert facts[0] == facts[1]
         scale = 1 + np.nan_to_num(abs(expected.numpy())).max()
         np.testing.assert_allclose(actual.numpy(), expected.numpy(), atol=tolerance * scale)
+    elif isinstance(expected, str):
+        assert actual == expected
     elif expected is not None:
         assert actual == pytest.approx(expected, tolerance, tolerance, nan_ok=True)
 
@@ -216,3 +218,39 @@ def test_the_closure_is_one_native_graph_for_any_length_of_history(search, cls):
     closures = [graph for graph in report.graphs if graph.nodes[-1].name == "gradients"]
     assert len(closures) == 2, report  # The first call finds no gradients to clear.
     assert cls is Damped or (len(report.graphs), sotjit.stats().eager_ops) == (2, 0)
+
+
+class Unusual(Problem):
+    """A problem whose closure passes its loss through `last_step`."""
+
+    def __init__(self, last_step):
+        super().__init__(LOSSES["valley"], max_iter=5, max_eval=20, learning_rate=0.1)
+        self.last_step = last_step
+
+    def step(self):
+        try:
+            return self.optimizer.step(sotjit.disable(lambda: self.last_step(self, self.closure())))
+        except (AttributeError, KeyError) as error:
+            return repr(error)
+
+
+def returns_a_number(problem, loss):
+    return loss.item()
+
+
+def raises(problem, loss):
+    if len(problem.log) == 4:
+        raise KeyError
+    return loss
+
+
+def resets_the_state(problem, loss):
+    if len(problem.log) == 4:
+        problem.optimizer.state.pop("al")
+    return loss
+
+
+@pytest.mark.parametrize("last_step", [returns_a_number, raises, resets_the_state])
+def test_an_unusual_closure_leaves_eagers_state(last_step, own_steps):
+    follow(lambda: Unusual(last_step), steps=1)
+    assert own_steps
