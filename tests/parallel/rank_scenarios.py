@@ -235,6 +235,28 @@ def whole_steps_under_data_parallel():
         assert is_in_graph == (RANK == 0 and step is not breaks_before_backward), report
 
 
+def two_data_parallel_models_in_one_step():
+    def weights_after(decorate):
+        paddle.seed(0)
+        first, second = (paddle.DataParallel(nn.Linear(4, 4)) for _ in range(2))
+        weights = first.parameters() + second.parameters()
+        optimizer = paddle.optimizer.SGD(0.1, parameters=weights)
+
+        @decorate
+        def step(x):
+            second(first(x)).square().mean().backward()
+            optimizer.step()
+            optimizer.clear_grad()
+
+        for _ in range(STEPS):
+            step(mine(paddle.randn([ROWS, 4])))
+        return weights
+
+    found = weights_after(sotjit.symbolic_translate if RANK == 0 else unchanged)
+    for pair in zip(found, weights_after(unchanged), strict=True):
+        close(*pair)
+
+
 def collectives_keep_their_order():
     def fn(x):
         a, b, parts = x * 2, x + 1, []

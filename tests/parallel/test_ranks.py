@@ -13,7 +13,8 @@ import pytest
 ON_TWO = """data_parallel_plan sharded_weights each_rank_holds_its_slice
     other_ops_and_gradients_of_arguments two_stage_pipeline pipeline_follows_the_index
     pipeline_with_skips_and_a_tied_weight a_stage_needs_its_rank paddles_data_parallel
-    whole_steps_under_data_parallel collectives_keep_their_order a_dead_rank_is_an_error""".split()
+    whole_steps_under_data_parallel two_data_parallel_models_in_one_step
+    collectives_keep_their_order a_dead_rank_is_an_error""".split()
 DEADLINE = 300
 
 

@@ -43,7 +43,9 @@ class AutogradHistory:
         self.reruns: dict[int, list[Callable[[], None]]] = {}
         # The results and unused arguments of a reentrant `recompute`. Eager seeds all or none.
         self.joint_results: list[tuple[list[Var], Origin]] = []
-        self.has_reducer = False  # That of a `DataParallel` model awaits a backward pass.
+        self.reducers: set[object] = (
+            set()
+        )  # Of the `DataParallel` models that await a backward pass.
         # Once gradients are on their way to it, the break for any code that would need them.
         self.delivery: Break | None = None
 

@@ -65,15 +65,18 @@ def prepare_for_backward(t: Tracer, reducer: Value, outputs: Value) -> Value | N
         return None
     t.heap.forbid_summaries()
     t.heap.journal.append(("{}.prepare_for_backward({})", (reducer, _Reached(t, tensors))))
-    history.has_reducer = True
+    history.reducers.add(reducer)
     return NONE
 
 
 def can_deliver(t: Tracer) -> bool:
-    """Whether a reducer awaits this backward pass, and nothing could catch its errors."""
+    """Whether just one reducer awaits this backward pass, and nothing could catch its errors.
+
+    Several would make their collectives in another order than on a rank that runs eagerly.
+    """
     history = t.recorder.history
     is_plain = not (history.pylayer_calls or history.reruns or history.delivery)
-    return history.has_reducer and is_plain and not t.is_in_try_block()
+    return len(history.reducers) == 1 and is_plain and not t.is_in_try_block()
 
 
 def is_reduced(t: Tracer, leaf: Tensor) -> bool:
