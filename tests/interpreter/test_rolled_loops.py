@@ -130,6 +130,17 @@ def with_a_float_clock(x):
     return h, time, discount
 
 
+def inserting_at_the_front(x):
+    outs = []
+    for row in paddle.unstack(x):
+        outs.insert(0, outs[0].tanh() + row if outs else row * 2)
+    return paddle.stack(outs), paddle.stack(list(reversed(outs)), 1)
+
+
+def over_split_rows(x):
+    return paddle.concat([row.exp() for row in x.t().split(len(x), 1)], 1)
+
+
 def summing_a_generator(x):
     return sum(x[t].sin() * t for t in range(len(x)))
 
@@ -163,6 +174,8 @@ def over_a_generator(x):
         with_a_float_clock,
         summing_a_generator,
         over_a_generator,
+        inserting_at_the_front,
+        over_split_rows,
     ],
 )
 def test_one_graph_serves_all_lengths(fn, backend):

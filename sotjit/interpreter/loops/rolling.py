@@ -72,11 +72,12 @@ class LoopRoller:
         peeled = max(shapes.profile.get(each.site, 1) for each in counted)
         taken = {each.taken for each in counted}
         if taken == {peeled - 1}:
-            self.earlier[iterator] = Earlier(snapshot(self.heap, frames))
+            self.earlier[iterator] = Earlier(snapshot(self.heap, frames, {}))
         elif taken == {peeled} and (earlier := self.earlier.pop(iterator, None)):
             length = min((each.length() for each in counted), key=sizes.hint)
             count = shapes.simplify(length - peeled - 1)
-            if isinstance(count, sizes.Sym) and shapes.holds("ge", count, shapes.least_size):
+            is_long = isinstance(count, sizes.Sym) and count.hint >= shapes.least_size
+            if is_long and shapes.holds("ge", count, shapes.least_size):
                 index = sizes.symbol(f"i{len(self.rolled)}", 0, low=0)
                 self.rolled += (each.site for each in counted)
                 self.open.append((iterator, Turn(self.interpreter, counted, index, count, earlier)))

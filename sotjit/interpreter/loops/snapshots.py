@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections import deque
-from collections.abc import Callable, Container, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from sotjit.cpython.liveness import is_live
@@ -44,10 +44,10 @@ class Place(NamedTuple):
 Snapshot: TypeAlias = dict[Path, Place]
 
 
-def snapshot(heap: Heap, frames: list[Frame], growing: Container[Value] = ()) -> Snapshot:
+def snapshot(heap: Heap, frames: list[Frame], growing: Mapping[Any, int]) -> Snapshot:
     """Describe the state at the head of the loop in the last frame.
 
-    Of the `growing` lists, only the last item counts.
+    Of each `growing` list, only the item at the given end counts.
     """
     top, found, seen = frames[-1], Snapshot(), dict[int, Path]()
     seen[id(top)] = ()  # Its generator, if it has one, leads back to it.
@@ -93,14 +93,15 @@ def _form_of_leaf(value: object) -> object:
 
 
 def _children(
-    value: Any, replace: _Setter, growing: Container[Value]
+    value: Any, replace: _Setter, growing: Mapping[Any, int]
 ) -> Iterator[tuple[Hashable, Any, _Setter]]:
     if isinstance(value, tuple):
         for k, item in enumerate(value):
             yield k, item, lambda new, k=k: replace((*value[:k], new, *value[k + 1 :]))  # type: ignore[misc]
         return
     if isinstance(value, SymbolicList) and value in growing:
-        yield -1, value.entries[-1], functools.partial(value.entries.__setitem__, -1)
+        end = growing[value]
+        yield end, value.entries[end], functools.partial(value.entries.__setitem__, end)
         return
     holder: Any = value if isinstance(value, list | deque | dict) else vars(value)
     keys: Any = range(len(holder)) if isinstance(holder, list | deque) else holder

@@ -7,7 +7,7 @@ previous one is generalised:
     an int               becomes linear in the index
     a float              becomes a symbol, which the turn must add to or scale by a fixed number
     a new number         becomes opaque, so the turn may replace it but not read it
-    a list that grew     hides all but its last item
+    a list that grew     hides all but its newest item
 
 After the turn, the state must be the same again, with the next index and with other tensors of the
 same types in the same places. Those tensors are the carried ones. The turn must have had no side
@@ -37,9 +37,13 @@ from sotjit.interpreter.loops.snapshots import Path, Snapshot, snapshot
 from sotjit.interpreter.memo.call_keys import has_attributes
 from sotjit.interpreter.try_blocks import BlockExit, TryRegions
 from sotjit.paddle_compat import tensors
-from sotjit.paddle_compat.ops import c_ops
 from sotjit.semantics.paddle.op_recorder import Recorder, as_breaks
-from sotjit.semantics.paddle.symbolic_list_rules import move_axis, record, require_private
+from sotjit.semantics.paddle.symbolic_list_rules import (
+    move_axis,
+    record,
+    require_private,
+    reversed_rows,
+)
 from sotjit.semantics.python.counted_iterators import CountedIterator
 from sotjit.values.base import NONE, Constant, Opaque, Value
 from sotjit.values.containers import Sequence
@@ -69,15 +73,24 @@ class Earlier:
 
     def __init__(self, state: Snapshot) -> None:
         self.values = {path: place.value for path, place in state.items()}
-        self.lengths = {
-            x: len(found) for x in self.values.values() if (found := entries_of(x)) is not None
+        self.lists = {
+            x: [*found] for x in self.values.values() if (found := entries_of(x)) is not None
         }
 
-    def is_growing(self, path: Path, value: object) -> bool:
-        if not (entries := entries_of(value)) or not isinstance(entries[-1], Tensor):
-            return False
-        is_replaced = value not in self.lengths and entries_of(self.values.get(path)) is not None
-        return not is_replaced and len(entries) == self.lengths.get(value, 0) + 1
+    def growing_end(self, path: Path, value: object) -> int | None:
+        """The end, 0 or -1, at which a list has gained one tensor. None if it has not."""
+        if not (entries := entries_of(value)):
+            return None
+        old = self.lists.get(value, [])
+        is_replaced = value not in self.lists and entries_of(self.values.get(path)) is not None
+        end = 0 if old and entries[0] is not old[0] else -1
+        has_grown = len(entries) == len(old) + 1 and isinstance(entries[end], Tensor)
+        return end if has_grown and not is_replaced else None
+
+
+def _toward(end: int, entries: list[Any]) -> list[Any]:
+    """A list's entries in the order in which they were added at `end`, or the reverse of that."""
+    return entries if end else entries[::-1]
 
 
 class Turn:
@@ -102,6 +115,7 @@ class Turn:
         for iterator in iterators:
             iterator.taken += index
         self.lists: dict[SymbolicList, list[Value | Rows]] = {}  # With their entries so far.
+        self.ends: dict[SymbolicList, int] = {}
         self.counters: dict[Path, Size] = {}  # With the value that each must have next.
         self.floats: dict[Path, tuple[Sym, Number]] = {}  # With the value that each has now.
         self.hidden: dict[Value, Constant] = {}  # By the opaque value that took its place.
@@ -119,7 +133,7 @@ class Turn:
             raise Unroll(self.sites, may_settle)
 
     def _state(self) -> Snapshot:
-        return snapshot(self.heap, self.interpreter.frames, self.lists)
+        return snapshot(self.heap, self.interpreter.frames, self.ends)
 
     def _effects(self) -> Hashable:
         """Counts of all that a turn could leave behind, other than nodes and guards."""
@@ -133,10 +147,11 @@ class Turn:
 
     def _generalise(self, earlier: Earlier) -> None:
         for path, (value, _, _) in self._state().items():
-            if earlier.is_growing(path, value) and value not in self.lists:
+            if (end := earlier.growing_end(path, value)) is not None and value not in self.lists:
                 items = SymbolicList.convert(value, self.sites)
-                self.lists[items] = items.entries
-                items.entries = [Rows(None, items.length - 1 + self.index), items.entries[-1]]
+                self.lists[items], self.ends[items] = items.entries, end
+                hidden = Rows(None, items.length - 1 + self.index)
+                items.entries = _toward(end, [hidden, items.entries[end]])
         values = {id(x) for x in earlier.values.values()}
         for path, (value, _, replace) in self._state().items():
             old = earlier.values.get(path)
@@ -165,14 +180,14 @@ class Turn:
             iterator.taken -= 1
         self._prove_checks()
         nodes, stores = self._take_nodes()
-        for items in self.lists:
-            hidden, *last = items.entries
+        for items, end in self.ends.items():
+            hidden, *last = _toward(end, items.entries)
             is_appended = len(last) == 2 and isinstance(hidden, Rows) and not hidden.tensor
-            self._require(is_appended and last[0] is self.lists[items][-1], may_settle=True)
+            self._require(is_appended and last[0] is self.lists[items][end], may_settle=True)
         after = self._state()
         carried = self._carried(after)
         self._solve_floats(after)
-        appended = [items.entries[-1] for items in self.lists]
+        appended = [items.entries[end] for items, end in self.ends.items()]
         stacked = [*(self._var(x) for x in appended), *(value for _, _, value in stores)]
         body = Body(nodes, self.index, {x.var: y.var for x, y in carried.items()}, stacked)
         for var in body.results:
@@ -186,10 +201,11 @@ class Turn:
         results = self._add_loop(body)
         self._advance(after, dict(zip(carried.values(), results)))
         rows = iter(results[len(carried) :])
-        for (items, entries), tensor in zip(self.lists.items(), rows):
-            items.entries = [*entries, Rows(tensor, self.count)]
+        for (items, end), tensor in zip(self.ends.items(), rows):
+            added = Rows(tensor if end else reversed_rows(self.t, tensor), self.count)
+            items.entries = _toward(end, [*_toward(end, self.lists[items]), added])
         for (target, sweep, _), tensor in zip(stores, rows):
-            tensor = record(self.t, c_ops.flip, tensor, [0]) if sweep.is_reversed else tensor
+            tensor = reversed_rows(self.t, tensor) if sweep.is_reversed else tensor
             value = move_axis(self.t, tensor, 0, sweep.axis)
             record(self.t, tensors.set_item, target, sweep.keys, value)
 

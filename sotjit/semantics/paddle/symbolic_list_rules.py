@@ -23,6 +23,8 @@ from sotjit.values.invocations import Generator
 from sotjit.values.symbolic_lists import Rows, SymbolicList, Unroll
 from sotjit.values.tensors import Tensor
 
+_REVERSED: type = type(reversed([]))
+
 
 def record(t: Tracer, target: Callable[..., Any], *args: Any) -> Tensor:
     """Record an op whose arguments are tensors and plain data, which may have symbols in it."""
@@ -100,13 +102,47 @@ def _row(t: Tracer, rows: Rows, tensor: Tensor, position: Size) -> Value:
     return row if t.heap.builder.open_loops else rows.taken.setdefault(position, row)
 
 
-def _reversed_entries(t: Tracer, self: SymbolicList) -> list[Value | Rows]:
-    def flipped(rows: Rows) -> Rows:
-        with t.recorder.grad_mode(True):
-            whole = rows.tensor or self.unroll()
-            return Rows(record(t, tensors.get_item, whole, (slice(None, None, -1),)), rows.count)
+def reversed_rows(t: Tracer, x: Tensor) -> Tensor:
+    with t.recorder.grad_mode(True):
+        return record(t, tensors.get_item, x, (slice(None, None, -1),))
 
-    return [flipped(x) if isinstance(x, Rows) else x for x in reversed(self.entries)]
+
+def _reversed_entries(t: Tracer, self: SymbolicList) -> list[Value | Rows]:
+    return [
+        Rows(reversed_rows(t, x.tensor or self.unroll()), x.count) if isinstance(x, Rows) else x
+        for x in reversed(self.entries)
+    ]
+
+
+def _new_list(t: Tracer, entries: list[Value | Rows], sites: Iterable[Hashable]) -> SymbolicList:
+    result = SymbolicList.convert(Sequence(t.heap, list), sites)
+    result.entries = entries
+    return result
+
+
+@rule(list)
+def new_list(t: Tracer, iterable: Value | None = None, /) -> Value:
+    if isinstance(iterable, SymbolicList):
+        return _new_list(t, [*iterable.entries], iterable.sites)
+    if isinstance(iterable, CountedIterator) and isinstance(items := iterable.over, SymbolicList):
+        if (
+            iterable.cls is not _REVERSED
+            or iterable.taken != 0
+            or iterable.length() != items.length
+        ):
+            items.unroll()
+        iterable.finished = True
+        return _new_list(t, _reversed_entries(t, items), items.sites)
+    return sequences.new_list(t, iterable)
+
+
+@_instead_of(list.insert, functools.partial(sequences.rearrange, "insert"))
+def insert(t: Tracer, self: SymbolicList, position: Value, value: Value, /) -> Value:
+    if sequences.position(t, position) != 0:
+        self.unroll()
+    self.entries.insert(0, value)
+    self.mutate("insert", 0, value)
+    return NONE
 
 
 @_instead_of(list.__getitem__, sequences.get_item)
@@ -115,19 +151,15 @@ def get_item(t: Tracer, self: SymbolicList, key: Value) -> Value:
         return _item(t, self, key.number())
     if not isinstance(key, Slice):
         self.unroll()
-    part, result = sequences.position(t, key), SymbolicList.convert(Sequence(t.heap, list), ())
-    result.sites = self.sites
-    if part == slice(None, None, -1):
-        result.entries = _reversed_entries(t, self)
-        return result
+    if (part := sequences.position(t, key)) == slice(None, None, -1):
+        return _new_list(t, _reversed_entries(t, self), self.sites)
     # Only single items can be cut from the ends.
     start, stop = part.start or 0, len(self.entries) + (part.stop or 0)
     cut = [*self.entries[:start], *self.entries[stop:]]
     is_from_ends = start >= 0 and (part.stop is None or part.stop < 0) and start <= stop
     if part.step or not is_from_ends or any(isinstance(x, Rows) for x in cut):
         self.unroll()
-    result.entries = self.entries[start:stop]
-    return result
+    return _new_list(t, self.entries[start:stop], self.sites)
 
 
 @_instead_of(list.reverse, functools.partial(sequences.rearrange, "reverse"))
@@ -148,7 +180,7 @@ def iterate(t: Tracer, self: SymbolicList) -> Value:
 def iterate_backwards(t: Tracer, self: SymbolicList) -> Value:
     site, count = t.loop_site() or self.unroll(), self.length
     pick = lambda position: _item(t, self, count - 1 - position)
-    return CountedIterator(t, type(reversed([])), site, self, lambda: count, pick)
+    return CountedIterator(t, _REVERSED, site, self, lambda: count, pick)
 
 
 @rule(sum)
@@ -208,21 +240,46 @@ for _op in (c_ops.stack, c_ops.concat):
     )
 
 
+def _split_into_rows(
+    t: Tracer, x: Value, axis: Value, number: Value | None = None, keeps_axis: bool = False
+) -> Value | None:
+    """A symbolic list of the rows along an axis, if its size is symbolic and equals `number`."""
+    if not (isinstance(x, Tensor) and axis.cls is int):
+        return None
+    rank, at = len(x.shape), axis.python()
+    count = x.shape[at] if -rank <= at < rank else None
+    if not isinstance(count, Sym) or t.heap.shapes.depends_on_data(count):
+        return None
+    if number and not (isinstance(number, Constant) and number.number() == count):
+        return None
+    keeps_history = t.recorder.grad_enabled or x.var.meta.stop_gradient
+    if not (keeps_history and (site := t.loop_site())):
+        return None
+    at %= rank
+    rows = record(t, c_ops.transpose, x, [at, *(k for k in range(rank) if k != at)])
+    require_private(t, rows, [site])
+    if number:  # Only `unbind` gives views in every version of Paddle.
+        require_private(t, rows := record(t, c_ops.assign, rows), [site])
+    rows = record(t, c_ops.unsqueeze, rows, [at + 1]) if keeps_axis else rows
+    return _new_list(t, [Rows(rows, count)], [site])
+
+
 @rule(c_ops.unbind)
 def unbind(t: Tracer, /, *args: Value, **kwargs: Value) -> Value:
-    """`unbind` along an axis of symbolic size gives a symbolic list of views."""
-    x, axis = args if len(args) == 2 and not kwargs else (NONE, NONE)
-    if isinstance(x, Tensor) and axis.cls is int and -len(x.shape) <= axis.python() < len(x.shape):
-        count = x.shape[at := axis.python() % len(x.shape)]
-        varies = isinstance(count, Sym) and not t.heap.shapes.depends_on_data(count)
-        keeps_history = t.recorder.grad_enabled or x.var.meta.stop_gradient
-        if varies and keeps_history and (site := t.loop_site()):
-            order = [at, *(k for k in range(len(x.shape)) if k != at)]
-            result = SymbolicList.convert(Sequence(t.heap, list), [site])
-            result.entries = [Rows(rows := record(t, c_ops.transpose, x, order), count)]
-            require_private(t, rows, [site])
-            return result
-    return t.recorder.record(c_ops.unbind, args, kwargs)
+    rows = len(args) == 2 and _split_into_rows(t, args[0], args[1])
+    return rows or t.recorder.record(c_ops.unbind, args, kwargs)
+
+
+@rule(c_ops.unstack)
+def unstack(t: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    rows = len(args) == 3 and _split_into_rows(t, args[0], args[1], args[2])
+    return rows or t.recorder.record(c_ops.unstack, args, kwargs)
+
+
+@rule(c_ops.split_with_num)
+def split(t: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    rows = len(args) == 3 and _split_into_rows(t, args[0], args[2], args[1], keeps_axis=True)
+    return rows or t.recorder.record(c_ops.split_with_num, args, kwargs)
 
 
 def require_private(t: Tracer, tensor: Tensor, sites: Iterable[Hashable]) -> None:
