@@ -58,7 +58,7 @@ class Accumulator:
         elif term.prim is prims.SCATTER and all(x.attrs == term.attrs for x in self.scatters[:1]):
             self.scatters.append(term)
             self.pending_elements += term.args[0].count
-        elif is_thin_product(term):
+        elif is_thin_product(term) and not _may_hold_much(term):
             self.products.append(term)
             self.pending_elements += sum(arg.count for arg in term.args)
         else:
@@ -121,6 +121,12 @@ def _joined_scatters(terms: Sequence[Expr]) -> Expr:
 def is_thin_product(term: Expr) -> bool:
     is_product = term.prim is prims.MATMUL and term.rank == 2
     return is_product and sum(arg.count for arg in term.args) <= 2 * term.count
+
+
+def _may_hold_much(product: Expr) -> bool:
+    """Whether a product keeps a value of `recompute` alive whose size may grow without limit."""
+    is_symbolic = isinstance(product.args[1].shape[0], sizes.Sym)
+    return is_symbolic and any(x.recomputed for x in map(p.viewed, product.args))
 
 
 def _joined_products(terms: Sequence[Expr]) -> Expr:

@@ -113,5 +113,6 @@ def frame(env: ShapeEnv, x: Meta, length: int, hop: int, axis: Literal[0, -1]) -
 def overlap_add(env: ShapeEnv, x: Meta, hop: int, axis: Literal[0, -1]) -> Meta:
     require(len(x.shape) >= 2 and hop > 0)
     length, frames = x.shape[-2:] if axis else x.shape[1::-1]
-    whole = (frames - 1) * hop + env.specialise(length)
+    require(hop <= (length := env.specialise(length)))
+    whole = (frames - 1) * hop + length
     return shaped(x, (*x.shape[:-2], whole) if axis else (whole, *x.shape[2:]))

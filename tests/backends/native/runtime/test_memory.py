@@ -3,6 +3,7 @@
 import paddle
 import paddle.nn.functional as F
 import pytest
+from paddle.distributed.fleet.utils import recompute
 from support.eager_ops import eager_op
 from support.native_comparison import native
 from support.peaks import peak_of, resident
@@ -95,3 +96,22 @@ def test_idle_memory_is_bounded():
     before = resident()
     function(x)  # This needs 400 MB.
     assert resident() - before < 10
+
+
+def test_recompute_saves_memory_at_sizes_far_above_the_traced_one():
+    block = paddle.nn.Sequential(paddle.nn.Linear(64, 64), paddle.nn.Tanh())
+
+    def step(x):
+        x = block(x)
+        for _ in range(4):
+            x = recompute(lambda h: block(block(block(block(h)))), x)
+        x.sum().backward()
+        total = block[0].weight.grad.sum()
+        block.clear_gradients(False)
+        return total
+
+    compiled = sotjit.symbolic_translate(step, dynamic=True, full_graph=True)
+    for rows in (9, 10, 11):
+        compiled(paddle.rand([rows, 64]))
+    large = paddle.rand([2**14, 64])
+    assert peak_of(lambda: compiled(large)) < 1.5 * peak_of(lambda: step(large))
