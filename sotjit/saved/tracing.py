@@ -9,12 +9,13 @@ import numpy as np
 import paddle
 
 from sotjit import config
-from sotjit.graph import builder, sizes
+from sotjit.graph import result_inference, sizes
 from sotjit.graph.assumptions import Assumptions
-from sotjit.graph.builder import GraphBuilder, TensorHandle
+from sotjit.graph.builder import GraphBuilder
 from sotjit.graph.calls import CallContext
 from sotjit.graph.eager_probe import meta_of
 from sotjit.graph.ir import Graph, Var, leaves
+from sotjit.graph.result_inference import TensorHandle
 from sotjit.graph.sizes import Sym
 from sotjit.paddle_compat.ops import c_ops
 from sotjit.saved.program import Decomposition, OpCall, OpCaller, Slot, Spec
@@ -38,7 +39,7 @@ class Trace(NamedTuple):
     inputs: list[Slot]
     outputs: list[Slot]
     conditions: str  # A Python expression in the symbols.
-    obstacle: builder.NotCapturable | None  # What the next call ran into.
+    obstacle: result_inference.NotCapturable | None  # What the next call ran into.
 
 
 def symbol_name(position: int) -> str:
@@ -67,13 +68,13 @@ def trace(
     for call in calls:
         try:
             results = tracer.call(call)
-        except builder.NotCapturable as error:
+        except result_inference.NotCapturable as error:
             obstacle = error
             break
         count += 1
         # The calls after it do better with the real sizes as symbols of their own.
         if any(None in handle.var.meta.shape for handle in results):
-            obstacle = builder.NeedsSize() if count < len(calls) else None
+            obstacle = result_inference.NeedsSize() if count < len(calls) else None
             break
     made = tracer.outputs()
     fixed = {var for var, slot in tracer.inputs.items() if slot in weights}
@@ -131,7 +132,7 @@ class _ProgramTracer:
         results = {slot: each for slot, each in zip(call.results, leaves(found)) if slot}
         if not all(isinstance(results.get(slot), TensorHandle) for slot in call.results if slot):
             self.builder.nodes.pop()
-            raise builder.NotCapturable
+            raise result_inference.NotCapturable
         for slot in call.dead:
             if self.made.pop(slot, None):  # A dry run need no longer keep its data.
                 del self.handles[slot.number]

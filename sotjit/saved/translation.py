@@ -11,7 +11,7 @@ from sotjit.backends import native
 from sotjit.config import Options
 from sotjit.diagnostics.events import FragmentInfo
 from sotjit.directives.graph_breaks import BreakInfo, GraphBreakError
-from sotjit.graph import builder
+from sotjit.graph import result_inference
 from sotjit.host import system
 from sotjit.runtime import compile_service
 from sotjit.saved import tracing
@@ -47,7 +47,7 @@ class ProgramRequest:
             info.fell_back = BreakInfo(reason, info.filename, 0, hint)
             return ProgramFragment(len(calls))
         trace = tracing.trace(calls, self.operands, self.values, self.frozen, info.filename)
-        if isinstance(trace.obstacle, builder.Fails):
+        if isinstance(trace.obstacle, result_inference.Fails):
             try:
                 run_eagerly(calls[: trace.length + 1], list(self.values))
             except Exception as error:
@@ -94,9 +94,9 @@ def is_code_denied(options: Options) -> bool:
     return options.is_native and not system.may_make_executable()
 
 
-def _reason(obstacle: builder.NotCapturable, calls: Sequence[OpCall], at: int) -> str:
-    if isinstance(obstacle, builder.NeedsData):
+def _reason(obstacle: result_inference.NotCapturable, calls: Sequence[OpCall], at: int) -> str:
+    if isinstance(obstacle, result_inference.NeedsData):
         return f"a tensor's data decides {obstacle}"
-    if isinstance(obstacle, builder.NeedsSize):
+    if isinstance(obstacle, result_inference.NeedsSize):
         return f"the size that {calls[at - 1].name} gives is known only once it has run"
     return f"the op {calls[at].name} cannot be part of a graph"

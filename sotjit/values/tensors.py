@@ -11,9 +11,9 @@ from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
 from sotjit.directives.markers import marked_axes
 from sotjit.graph import constant_propagation
-from sotjit.graph.builder import TensorHandle
 from sotjit.graph.eager_probe import meta_of
 from sotjit.graph.ir import Meta, Var
+from sotjit.graph.result_inference import TensorHandle
 from sotjit.graph.sizes import Shape, Sym
 from sotjit.guards.checks import Claim, Equals, Is
 from sotjit.guards.dynamic_shapes import InputRole

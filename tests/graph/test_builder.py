@@ -16,11 +16,12 @@ from sotjit.backends import selection
 from sotjit.config import Options
 from sotjit.graph import dry_run, eager_probe, sizes
 from sotjit.graph.assumptions import Assumptions
-from sotjit.graph.builder import Fails, GraphBuilder, NeedsData, NotCapturable
+from sotjit.graph.builder import GraphBuilder
 from sotjit.graph.calls import CallContext
 from sotjit.graph.dry_run import DryRun
 from sotjit.graph.ir import Meta
 from sotjit.graph.ops import OPS, registry
+from sotjit.graph.result_inference import Fails, NeedsData, NotCapturable
 from sotjit.graph.schema import NO_SCHEMA
 from sotjit.graph.shape_inference import WrongSchema
 from sotjit.paddle_compat import generator

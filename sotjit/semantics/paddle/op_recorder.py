@@ -12,13 +12,14 @@ import paddle
 from sotjit.backends import quantizable
 from sotjit.directives import graph_breaks, markers
 from sotjit.directives.graph_breaks import Break
-from sotjit.graph import builder, marks, tapes
-from sotjit.graph.builder import RecordedCall, TensorHandle
+from sotjit.graph import marks, result_inference, tapes
+from sotjit.graph.builder import RecordedCall
 from sotjit.graph.calls import CallContext
 from sotjit.graph.dtypes import UNDEFINED
 from sotjit.graph.ir import Graph, Marks, Var, leaves
 from sotjit.graph.ops.no_schema import is_capturable
 from sotjit.graph.ops.registry import name_of
+from sotjit.graph.result_inference import TensorHandle
 from sotjit.paddle_compat.framework import is_grad_enabled
 from sotjit.semantics.paddle.arguments import Arguments
 from sotjit.semantics.paddle.autograd import saved_hooks
@@ -40,15 +41,15 @@ def as_breaks(name: str) -> Iterator[None]:
     """A context that turns the graph builder's errors for the op `name` into graph breaks."""
     try:
         yield
-    except builder.NeedsData as error:
+    except result_inference.NeedsData as error:
         raise Break(graph_breaks.TENSOR_VALUE, str(error)) from None
-    except builder.NeedsSize:
+    except result_inference.NeedsSize:
         raise Break(graph_breaks.DATA_SIZE) from None
-    except builder.Fails as error:
+    except result_inference.Fails as error:
         assert error.__cause__
         markers.reraise_if_signalled(error.__cause__)
         raise Break(graph_breaks.RAISES, f"{name}'s {type(error.__cause__).__name__}") from None
-    except builder.NotCapturable:
+    except result_inference.NotCapturable:
         raise Break(graph_breaks.CALL, f"the op {name}") from None
 
 

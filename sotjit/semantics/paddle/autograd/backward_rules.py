@@ -13,8 +13,8 @@ import paddle
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
 from sotjit.graph import tapes
-from sotjit.graph.builder import TensorHandle
 from sotjit.graph.ir import Node, Var
+from sotjit.graph.result_inference import TensorHandle
 from sotjit.paddle_compat.autograd import engine
 from sotjit.semantics.paddle.autograd import reducer_rules, saved_hooks
 from sotjit.semantics.paddle.autograd.gradient_slots import (
