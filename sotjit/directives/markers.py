@@ -6,10 +6,8 @@ import contextlib
 import functools
 import itertools
 import os
-import signal
 import sys
 import sysconfig
-import traceback
 import weakref
 from collections.abc import Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -119,19 +117,6 @@ def forbids(code: CodeType, fallback: bool) -> bool:
     if fallback:
         return code in NO_FALLBACK or code in jit.no_fallback_codes()
     return code in NO_BREAK or code in jit.no_break_codes()
-
-
-def is_signalled(error: BaseException) -> bool:
-    """Whether an exception came from a signal handler, as Ctrl-C's does, and not from the code."""
-    handlers = map(signal.getsignal, signal.valid_signals())
-    codes = {id(getattr(handler, "__code__", None)) for handler in handlers}
-    frames = traceback.walk_tb(error.__traceback__)
-    return not isinstance(error, Exception) or any(id(x.f_code) in codes for x, _ in frames)
-
-
-def reraise_if_signalled(error: BaseException) -> None:
-    if is_signalled(error):
-        raise error
 
 
 def is_own(code: object) -> bool:

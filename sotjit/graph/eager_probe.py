@@ -13,7 +13,7 @@ from sotjit.graph.dtypes import UNDEFINED
 from sotjit.graph.ir import Meta, Node, Var, map_leaves
 from sotjit.graph.sizes import Size
 from sotjit.paddle_compat import versions
-from sotjit.paddle_compat.framework import CPU_ONLY
+from sotjit.paddle_compat.framework import CPU_ONLY, is_grad_enabled, set_grad_enabled
 from sotjit.paddle_compat.tensors import device_of, is_initialized
 
 
@@ -62,8 +62,12 @@ def call(node: Node, data: Mapping[Var, paddle.Tensor], grad_enabled: bool) -> A
         lambda leaf: data[leaf] if isinstance(leaf, Var) else sizes.hint(leaf),
         (node.args, node.kwargs),
     )
-    with paddle.set_grad_enabled(grad_enabled):
+    before = is_grad_enabled()
+    try:  # A signal could stop a context manager between its steps.
+        set_grad_enabled(grad_enabled)
         return node.target(*args, **kwargs)
+    finally:
+        set_grad_enabled(before)
 
 
 def meta_of(tensor: paddle.Tensor) -> Meta:

@@ -36,6 +36,7 @@ from sotjit.graph.dry_run import DryRun, NoData
 from sotjit.graph.eager_probe import Result
 from sotjit.graph.ir import Node, Var, leaves, map_leaves
 from sotjit.graph.sizes import Sym
+from sotjit.host.interrupts import reraise_if_signalled
 
 
 class NotCapturable(Exception):
@@ -272,6 +273,7 @@ def _eager_errors() -> Iterator[None]:
     except NoData:
         raise NotCapturable from None
     except Exception as error:
+        reraise_if_signalled(error)
         raise Fails from error
 
 

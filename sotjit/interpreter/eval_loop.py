@@ -78,6 +78,9 @@ _CLEAN_BREAKS = (
 _LOCAL_BREAKS = (
     graph_breaks.BRANCH,
     graph_breaks.TENSOR_VALUE,
+    graph_breaks.NUMBER_USED,
+    graph_breaks.NUMBER_OVERWRITTEN,
+    graph_breaks.NUMBER_IN_LOOP,
     graph_breaks.PRINT,
     graph_breaks.TO_TENSOR,
     graph_breaks.MANY_ARRAYS,

@@ -42,6 +42,7 @@ from sotjit.directives import markers
 from sotjit.directives.graph_breaks import BreakInfo, GraphBreakError, Resumption
 from sotjit.guards.dynamic_shapes import ShapeProfile
 from sotjit.host import locks
+from sotjit.host.interrupts import is_signalled
 from sotjit.runtime import compile_service, gc_pause, replacements
 from sotjit.runtime.auto.frame_filter import may_meet_tensors
 from sotjit.runtime.policy import FOUND_BY_HOOK, Policy, State
@@ -220,7 +221,7 @@ class Site:
             return None
         if not self.positions:
             plain = self.resume_at((), False, Resumption.REST)
-            resume = markers.is_signalled(error) and raising_in_first_block(plain, state[0], error)
+            resume = is_signalled(error) and raising_in_first_block(plain, state[0], error)
             return (resume, state) if resume else None
         return self.resume_at(self.positions, False, Resumption.RAISE), [*state, error]
 

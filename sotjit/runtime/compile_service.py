@@ -21,10 +21,11 @@ from sotjit.config import Options
 from sotjit.diagnostics import events
 from sotjit.diagnostics.events import FragmentInfo
 from sotjit.diagnostics.verify import verified
-from sotjit.directives import graph_breaks, markers
+from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import BreakInfo, GraphBreakError
 from sotjit.graph.ir import Compiled, Graph
 from sotjit.host import system
+from sotjit.host.interrupts import reraise_if_signalled
 from sotjit.runtime import progress
 
 F_co = TypeVar("F_co", covariant=True)
@@ -65,7 +66,7 @@ def serve(request: Request[F_co]) -> F_co:
     except RecursionError:
         fragment = _fall_back(request, "tracing needs more of Python's stack", "Nest less deeply.")
     except Exception as error:
-        markers.reraise_if_signalled(error)
+        reraise_if_signalled(error)
         errors.report_internal(error, f"{info.function} ({info.filename}:{info.lineno})")
         fragment = _fall_back(request, f"sotjit failed: {error!r}", "Please report this.")
     info.seconds = time.perf_counter() - started

@@ -13,6 +13,7 @@ from support.tracing import check, jit, ops, same
 
 import sotjit
 from sotjit import psdb
+from sotjit.graph import eager_probe
 from sotjit.runtime import _hook
 
 # CPython makes this call, since the tracer does not know the function.
@@ -39,7 +40,7 @@ def test_a_callback_is_translated_after_its_library_has_read_a_tensor(read):
         return (x * 2).sum()
 
     library = {}
-    source = "def solve(f, x, read):\n    read(x.sum())\n    return f(None, x)"
+    source = "def solve(f, x, read):\n    if read(x.sum()):\n        return f(None, x)"
     exec(compile(source, json.__file__, "exec"), library)
     solve = library["solve"]
     report = sotjit.explain(lambda x: solve(update, x, read), vec())
@@ -147,7 +148,7 @@ def test_a_signal_at_any_moment_runs_the_cleanup_of_open_blocks(error):
                 arm()
                 while True:
                     x = x * 1
-                    x.sum().item()
+                    x = x if x.sum().item() else -x
         except error:
             log.append("caught")
         finally:
@@ -163,6 +164,23 @@ def test_a_signal_at_any_moment_runs_the_cleanup_of_open_blocks(error):
             log = []
             jit(spin)(vec(), log)
             assert log == ["caught", "finally"] and paddle.is_grad_enabled()
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+
+
+def test_a_signal_in_a_dry_run_is_not_taken_for_the_ops_error(monkeypatch):
+    def handler(number, frame):
+        raise TimeoutError
+
+    def run_once(*arguments):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGALRM)
+
+    monkeypatch.setattr(eager_probe, "run", run_once)
+    previous = signal.signal(signal.SIGALRM, handler)
+    try:
+        with pytest.raises(TimeoutError):
+            jit(lambda x: x.nonzero())(vec())
     finally:
         signal.signal(signal.SIGALRM, previous)
 

@@ -101,7 +101,7 @@ def compile_unlinked(
     graph = dataclasses.replace(graph, nodes=list(originals))
     fingerprints = {node: fingerprint_of(node) for node in graph.nodes}
     partition = segments.plan(graph, options.precision, fingerprints, eager_nodes, copies)
-    compiler = _Compiler(graph, options, fingerprints, partition.lowered, partition.externs)
+    compiler = _Compiler(graph, options, target, fingerprints, partition.lowered, partition.externs)
     pieces = [
         x
         for part in partition.parts
@@ -142,13 +142,14 @@ class _Compiler:
         self,
         graph: Graph,
         options: config.Options,
+        target: Target,
         fingerprints: Mapping[Node, Fingerprint],
         lowered: Mapping[Node, Lowering],
         externs: Set[Node],
     ) -> None:
         self.graph = graph
         self.data_sizes = [each.symbol for node in graph.nodes for each in node.defines]
-        self.options, self.target, self.externs = options, target_for(options), externs
+        self.options, self.target, self.externs = options, target, externs
         self.fingerprints, self.lowered, self.known = (
             fingerprints,
             lowered,

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from sotjit.graph.dtypes import FLOATS, INTEGERS, UNDEFINED
 from sotjit.graph.ir import Meta
+from sotjit.graph.ops.reductions import of_extremes
 from sotjit.graph.ops.registry import op
 from sotjit.graph.ops.shape_env import ShapeEnv, axis_of, replaced, require, shaped
 from sotjit.graph.schema import Params, Splits
@@ -209,7 +210,7 @@ def nll_loss(
     return shaped(x, shape if reduction == "none" else ()), shaped(x, ())
 
 
-@op("dist", FLOATS, saves="inputs output")
+@op("dist", FLOATS, saves="inputs output", overrides=of_extremes)
 def dist(env: ShapeEnv, x: Meta, y: Meta, order: float) -> Meta:
     env.expect_alike(x, y)
     env.broadcast(x.shape, y.shape)

@@ -106,12 +106,12 @@ def position(
     return reduced(env, x, axis, keepdim)._replace(dtype=dtype_name(dtype))
 
 
-def _of_extremes(p: Params) -> dict[str, bool]:
+def of_extremes(p: Params) -> dict[str, bool]:
     """Mark an infinity norm as fallible, since native code leaves data with a NaN to eager."""
     return {"fallible": isinstance(p["order"], float) and math.isinf(p["order"])}
 
 
-@op("p_norm", FLOATS, saves="inputs output", overrides=_of_extremes)
+@op("p_norm", FLOATS, saves="inputs output", overrides=of_extremes)
 def p_norm(
     env: ShapeEnv,
     x: Meta,

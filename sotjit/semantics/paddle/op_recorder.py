@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import paddle
 
 from sotjit.backends import quantizable
-from sotjit.directives import graph_breaks, markers
+from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
 from sotjit.graph import marks, result_inference, tapes
 from sotjit.graph.builder import RecordedCall
@@ -20,6 +20,7 @@ from sotjit.graph.ir import Graph, Marks, Var, leaves
 from sotjit.graph.ops.no_schema import is_capturable
 from sotjit.graph.ops.registry import name_of
 from sotjit.graph.result_inference import TensorHandle
+from sotjit.host.interrupts import reraise_if_signalled
 from sotjit.paddle_compat.framework import is_grad_enabled
 from sotjit.semantics.paddle.arguments import Arguments
 from sotjit.semantics.paddle.autograd import saved_hooks
@@ -47,7 +48,7 @@ def as_breaks(name: str) -> Iterator[None]:
         raise Break(graph_breaks.DATA_SIZE) from None
     except result_inference.Fails as error:
         assert error.__cause__
-        markers.reraise_if_signalled(error.__cause__)
+        reraise_if_signalled(error.__cause__)
         raise Break(graph_breaks.RAISES, f"{name}'s {type(error.__cause__).__name__}") from None
     except result_inference.NotCapturable:
         raise Break(graph_breaks.CALL, f"the op {name}") from None

@@ -7,10 +7,12 @@ import paddle.nn.functional as F
 from ops.drawing import FLOATS, Operand
 from ops.patterns import (
     alike,
+    all_tracked,
     fractions,
     image,
     resized,
     with_tensor,
+    without,
 )
 from paddle import _C_ops as C
 
@@ -79,7 +81,7 @@ SAMPLES = {
     "batch_norm": batch_norm,
     "bce_loss": bce_loss,
     "cross_entropy_with_softmax": cross_entropy,
-    "group_norm": group_norm,
+    "group_norm": without([0, 1e-16, -1e-16, 1e-9, math.nan, math.inf, -math.inf], group_norm),
     "huber_loss": lambda d: (C.huber_loss, x := d.tensor(), d.tensor(x.shape), d.number(0.5)),
     "instance_norm": lambda d: (
         C.instance_norm,
@@ -97,8 +99,8 @@ SAMPLES = {
         1,
         dtypes=FLOATS,
     ),
-    "layer_norm": layer_norm,
+    "layer_norm": all_tracked(layer_norm),
     "log_loss": lambda d: (F.log_loss, x := fractions(d, [d.size(), 1]), fractions(d, x.shape)),
-    "prelu": prelu,
+    "prelu": all_tracked(prelu),
     "rnn": rnn,
 }

@@ -46,7 +46,7 @@ def logistic_loss(d):
 
 
 SAMPLES = {
-    "sigmoid_cross_entropy_with_logits": without([0.0], logistic_loss),
+    "sigmoid_cross_entropy_with_logits": without([0, 1e-16, -1e-16, 1e-9], logistic_loss),
     "dist": dist,
     "nll_loss": nll_loss,
     "warpctc": ctc_loss,

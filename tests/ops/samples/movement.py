@@ -5,6 +5,7 @@ import math
 import paddle
 from ops.drawing import ANY, NUMBERS
 from ops.patterns import (
+    all_tracked,
     along,
     of_a_copy,
     resized,
@@ -66,9 +67,11 @@ SAMPLES = {
         lambda d, x: (paddle.flatten, d.pick(0, d.axis(x)), d.pick(-1, d.axis(x)))
     ),
     "flip": with_tensor(lambda d, x: (paddle.flip, d.axes(x))),
-    "meshgrid": lambda d: (
-        paddle.meshgrid,
-        *(d.tensor(d.shape(0, 1), NUMBERS) for _ in range(d.whole(2, 3))),
+    "meshgrid": all_tracked(
+        lambda d: (
+            paddle.meshgrid,
+            *(d.tensor(d.shape(0, 1), NUMBERS) for _ in range(d.whole(2, 3))),
+        )
     ),
     "pad": with_tensor(
         lambda d, x: (C.pad, [d.count(0, 2) for _ in range(2 * x.ndim)], d.number()), 1

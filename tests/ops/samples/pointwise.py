@@ -87,3 +87,10 @@ SAMPLES = {
         )
     ),
 }
+
+# Eager is wrong at these values, as docs/limits.md says.
+for names, values in {
+    "sqrt rsqrt pow elementwise_pow": [0, np.inf, -np.inf],
+    "silu swish swiglu": [np.inf, -np.inf, 1e10, -1e10, -500, -89],
+}.items():
+    SAMPLES |= {name: without(values, SAMPLES[name]) for name in names.split()}

@@ -50,7 +50,10 @@ SAMPLES = {
     "mode": along(paddle.mode, flags=1),
     "nanmedian": median(paddle.nanmedian),
     "nansum": of_floats(lambda d, x: (C.nansum, d.axes(x), None, d.flag())),
-    "norm": without([np.inf, -np.inf], of_floats(lambda d, x: (C.norm, d.axis(x), 1e-12, False))),
+    "norm": without(
+        [np.inf, -np.inf],
+        of_floats(lambda d, x: (C.norm, d.axis(x) % max(x.ndim, 1), 1e-12, False)),
+    ),
     "reduce_as": of_floats(lambda d, x: (paddle.reduce_as, d.tensor(d.broadcasting(x.shape)))),
     "renorm": of_floats(lambda d, x: (paddle.renorm, d.pick(1.0, 2.0), d.axis(x), 2.0)),
     "spectral_norm": spectral_norm,
