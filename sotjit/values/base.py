@@ -328,7 +328,11 @@ class Object(Value):
         return self.real if self.pinned else super().python()
 
     def key(self) -> Any:
+        self.require_identity()
         return self.heap.identity_key(self)
+
+    def require_identity(self) -> None:
+        """Raise if another symbolic value may stand for the same object."""
 
     @reader
     def attributes(self) -> Any:

@@ -30,7 +30,7 @@ class Rows:
 
     tensor: Tensor | None
     count: Size
-    taken: dict[Size, Value] = field(default_factory=dict)  # Each row is one object.
+    taken: dict[Size, Tensor] = field(default_factory=dict)  # Each row is one object.
 
 
 class SymbolicList(Sequence):

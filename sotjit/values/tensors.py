@@ -49,6 +49,8 @@ class Tensor(Object):
     is_plain_leaf = False  # It is guarded to be a plain leaf of Paddle's autograd graph.
     # It is some leaf's `.grad`. Its `stop_gradient` is False, which the graph learns if need be.
     is_gradient = False
+    # Raised if the trace asks which object this is, as it stands for one of a rolled loop's.
+    unknown_identity: Exception | None = None
 
     @property
     def handle(self) -> TensorHandle:
@@ -122,6 +124,10 @@ class Tensor(Object):
 
     def python(self) -> Any:
         raise Break(graph_breaks.TENSOR_VALUE, "this call")
+
+    def require_identity(self) -> None:
+        if self.unknown_identity:
+            raise self.unknown_identity
 
     def create(self, out: Emitter) -> str:
         return out.define(self, "{}", self.var)

@@ -330,9 +330,47 @@ def comparing_a_float(x):
     return h
 
 
+def states(x):
+    h, outs = x[0], []
+    for row in x:
+        before, h = h, h.tanh() + row
+        outs.append(h)
+    return before, outs
+
+
+def comparing_identities(x):
+    before, outs = states(x)
+    return sum(h for h in outs if h is not before)
+
+
+def keying_by_an_item(x):
+    before, outs = states(x)
+    return outs[-1], len({before, outs[-2]})
+
+
+def marking_the_items(x):
+    outs = states(x)[1]
+    for h in outs:
+        h.seen, x = True, x + h
+    return x, hasattr(outs[3], "seen")
+
+
+def appending_one_tensor(x):
+    first, outs = x[0], []
+    for row in x:
+        x = x + row
+        outs.append(first)
+    first.seen = True
+    return x, hasattr(outs[3], "seen")
+
+
 @pytest.mark.parametrize(
     "fn",
     [
+        comparing_identities,
+        keying_by_an_item,
+        marking_the_items,
+        appending_one_tensor,
         alternating,
         changing_late,
         leaving_early,

@@ -67,6 +67,64 @@ def two_heads(x, w, v):
     return paddle.stack(mains), paddle.stack(sides)
 
 
+def delay_line(x, w, v):
+    a, b, c = x[0] * w, x[0] * w, x[1] * v
+    for row in x:
+        out, a, b, c = a * 2, b, c, row * w
+    return out
+
+
+def one_item_of_a_delayed_list(x, w, v):
+    outs, a, b = [], x[0] * w, x[0] * v
+    for row in x:
+        outs.append(a * 2)
+        a, b = b, row * w
+    return outs[-2] * 2
+
+
+def one_item_beside_an_infinite_slope(x, w, v):
+    outs = [((x[t] * w).abs() * (t - 2) * (t - 2)).sqrt() for t in range(len(x))]
+    return outs[::-1][1] * 2
+
+
+@pytest.mark.parametrize(
+    "fn", [delay_line, one_item_of_a_delayed_list, one_item_beside_an_infinite_slope]
+)
+def test_turns_that_the_loss_does_not_reach_get_no_gradient(fn):
+    compiled = sotjit.symbolic_translate(fn, dynamic=True)
+    with sotjit.record() as report:
+        for length in (8, 9):
+            inputs = leaves([length, 3], [3], [3])
+            actual, expected = (
+                paddle.grad(each(*inputs).sum(), inputs, allow_unused=True)
+                for each in (compiled, fn)
+            )
+            assert_close(actual, expected)
+    assert loops_in(report) == [0, 0]
+
+
+@pytest.mark.parametrize("whole_step", [False, True])
+def test_a_loop_too_short_to_reach_an_operand_gives_it_no_gradient(whole_step):
+    def chain(x, w, v):
+        a, b, c, d = x[0] * w, x[0] * w, x[1] * w, x[1] * v
+        for t in range(len(x)):
+            out, a, b = a * 2, a * b * w, b * c
+            c = d * 2 if t == 0 else c * w
+        return out.sum()
+
+    def step(x, w, v):
+        loss = (chain if whole_step else forward)(x, w, v)
+        return paddle.grad(loss, [w, v], allow_unused=True)
+
+    forward = sotjit.symbolic_translate(chain, dynamic=True)
+    compiled = sotjit.symbolic_translate(step, dynamic=True) if whole_step else step
+    with sotjit.record() as report:
+        for length in (6, 3, 4, 5):
+            x, w, v = leaves([length, 3], [3], [3])
+            assert_close(compiled(x, w, v), paddle.grad(chain(x, w, v), [w, v], allow_unused=True))
+    assert loops_in(report) == [1, 0]
+
+
 def test_a_weight_that_only_an_unused_result_reads_gets_no_gradient():
     x, w, v = leaves([9, 2, 4], [4, 4], [4, 4])
     found = []

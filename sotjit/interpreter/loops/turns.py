@@ -39,9 +39,11 @@ from sotjit.interpreter.try_blocks import BlockExit, TryRegions
 from sotjit.paddle_compat import tensors
 from sotjit.semantics.paddle.op_recorder import Recorder, as_breaks
 from sotjit.semantics.paddle.symbolic_list_rules import (
+    hide_identity,
     move_axis,
     record,
     require_private,
+    require_whole_use,
     reversed_rows,
 )
 from sotjit.semantics.python.counted_iterators import CountedIterator
@@ -196,12 +198,19 @@ class Turn:
             )
             self._require(is_fixed and (var.meta.stop_gradient or self.recorder.grad_enabled))
         self._require(nodes and body.results)
+        self._require({*body.invariants}.isdisjoint(stacked[: len(appended)]))
+        self._require(least := body.turns_to_settle())
+        self._require(least == 1 or shapes.holds("ge", self.count, 2), may_settle=True)
         del shapes.data_sizes[self.index]
         builder.open_loops -= 1
         results = self._add_loop(body)
         self._advance(after, dict(zip(carried.values(), results)))
         rows = iter(results[len(carried) :])
         for (items, end), tensor in zip(self.ends.items(), rows):
+            # Items that the next turn reads get a gradient through the later ones.
+            newest = self._var(self.lists[items][end])
+            if not (tensor.var.meta.stop_gradient or any(newest in x.inputs for x in nodes)):
+                require_whole_use(self.t, tensor, self.sites)
             added = Rows(tensor if end else reversed_rows(self.t, tensor), self.count)
             items.entries = _toward(end, [*_toward(end, self.lists[items]), added])
         for (target, sweep, _), tensor in zip(stores, rows):
@@ -323,7 +332,7 @@ class Turn:
         self.recorder.effects.begin_at(self.origin)
         self.recorder.history.note(node, results)
         for result in results:
-            require_private(self.t, result, self.sites)
+            require_private(self.t, hide_identity(self.t, result, self.sites), self.sites)
 
         def require_unwritten(outputs: list[Var]) -> None:
             """A result may be a view of an operand, and a backward pass may read any operand."""

@@ -10,6 +10,7 @@ import paddle
 
 from sotjit.graph import tapes
 from sotjit.graph.ir import Var, map_leaves
+from sotjit.graph.ops.indexing import keys_of
 from sotjit.graph.sizes import Size, Sym
 from sotjit.paddle_compat import tensors
 from sotjit.paddle_compat.ops import c_ops
@@ -87,13 +88,14 @@ def _item(t: Tracer, self: SymbolicList, position: Size) -> Value:
         elif not isinstance(entry, Rows):
             return entry.force()
         elif entry.tensor:
-            return _row(t, entry, entry.tensor, t.heap.shapes.simplify(position))
+            row = _row(t, entry, entry.tensor, t.heap.shapes.simplify(position))
+            return hide_identity(t, row, self.sites)
         else:
             break
     self.unroll()
 
 
-def _row(t: Tracer, rows: Rows, tensor: Tensor, position: Size) -> Value:
+def _row(t: Tracer, rows: Rows, tensor: Tensor, position: Size) -> Tensor:
     if position in rows.taken:
         return rows.taken[position]
     with t.recorder.grad_mode(True):  # The item has had its history all along.
@@ -280,6 +282,46 @@ def unstack(t: Tracer, /, *args: Value, **kwargs: Value) -> Value:
 def split(t: Tracer, /, *args: Value, **kwargs: Value) -> Value:
     rows = len(args) == 3 and _split_into_rows(t, args[0], args[2], args[1], keeps_axis=True)
     return rows or t.recorder.record(c_ops.split_with_num, args, kwargs)
+
+
+def hide_identity(t: Tracer, tensor: Tensor, sites: Iterable[Hashable]) -> Tensor:
+    """Unroll if `tensor` is compared by identity, used as a key, or given an attribute.
+
+    In eager it may be the same object as another, such as a loop's state and an item of its list.
+    """
+    tensor.unknown_identity = Unroll(sites)
+
+    def check(outputs: list[Var]) -> None:
+        if tensor.namespace is not None and tensor.namespace.entries:
+            tensor.require_identity()
+
+    t.recorder.history.checks.append(check)
+    return tensor
+
+
+def require_whole_use(t: Tracer, rows: Tensor, sites: Iterable[Hashable]) -> None:
+    """Unroll, once the trace has ended, if only single items of a loop's list were read.
+
+    The other items would get a gradient of zero, where eager gives them none. That turns an
+    infinite derivative into NaN, and a missing `.grad` into zeros.
+    """
+    var, builder = rows.var, t.heap.builder
+
+    def check(outputs: list[Var]) -> None:
+        wholes, is_picked = {var}, False
+        for node in builder.nodes:
+            if wholes.isdisjoint(node.inputs):
+                continue
+            if node.name != "getitem":
+                return
+            if isinstance(keys_of(node)[0], slice):
+                wholes.update(filter(None, node.outputs))
+            else:
+                is_picked = True
+        if is_picked:
+            raise Unroll(sites)
+
+    t.recorder.history.checks.append(check)
 
 
 def require_private(t: Tracer, tensor: Tensor, sites: Iterable[Hashable]) -> None:

@@ -136,6 +136,9 @@ def identical(t: Tracer, left: Value, right: Value) -> bool:
         return True
     if left.cls is not right.cls:
         return False
+    if isinstance(left, Object) and isinstance(right, Object):
+        left.require_identity()
+        right.require_identity()
     if left.source and right.source and not (left.pinned and right.pinned):
         same = left.real is right.real
         first, second = sorted((left.source, right.source), key=lambda source: source.trusted)
