@@ -13,10 +13,11 @@ import sotjit
 from sotjit.graph.ir import leaves, map_leaves
 from sotjit.prims.lowerings.registry import RULES
 
-# Their samples call methods that only eager tensors have, or crash Paddle in static mode.
+# Their samples call methods that only eager tensors have, crash Paddle in static mode,
+# or are not valid there with an open first axis.
 LEFT_OUT = """
     clone detach empty empty_like ones ones_like rnn unbind unstack view_shape zeros zeros_like
-    fill_diagonal fill_diagonal_tensor multiplex
+    fill_diagonal fill_diagonal_tensor multiplex assertion matrix_power baddbmm fold unpool unpool3d
 """
 
 
