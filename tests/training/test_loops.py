@@ -87,8 +87,22 @@ def one_item_beside_an_infinite_slope(x, w, v):
     return outs[::-1][1] * 2
 
 
+def an_early_state_before_an_infinite_slope(x, w, v):
+    h, outs = x[0] * v, []
+    for t in range(len(x)):
+        h = ((h + x[t] * w).abs() * (t - 5) * (t - 5)).sqrt()
+        outs.append(h)
+    return outs[3] * 2
+
+
 @pytest.mark.parametrize(
-    "fn", [delay_line, one_item_of_a_delayed_list, one_item_beside_an_infinite_slope]
+    "fn",
+    [
+        delay_line,
+        one_item_of_a_delayed_list,
+        one_item_beside_an_infinite_slope,
+        an_early_state_before_an_infinite_slope,
+    ],
 )
 def test_turns_that_the_loss_does_not_reach_get_no_gradient(fn):
     compiled = sotjit.symbolic_translate(fn, dynamic=True)

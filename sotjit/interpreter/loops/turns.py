@@ -207,10 +207,10 @@ class Turn:
         self._advance(after, dict(zip(carried.values(), results)))
         rows = iter(results[len(carried) :])
         for (items, end), tensor in zip(self.ends.items(), rows):
-            # Items that the next turn reads get a gradient through the later ones.
-            newest = self._var(self.lists[items][end])
-            if not (tensor.var.meta.stop_gradient or any(newest in x.inputs for x in nodes)):
-                require_whole_use(self.t, tensor, self.sites)
+            if not tensor.var.meta.stop_gradient:
+                newest = self._var(self.lists[items][end])
+                is_chained = any(newest in node.inputs for node in nodes)
+                require_whole_use(self.t, tensor, self.sites, is_chained)
             added = Rows(tensor if end else reversed_rows(self.t, tensor), self.count)
             items.entries = _toward(end, [*_toward(end, self.lists[items]), added])
         for (target, sweep, _), tensor in zip(stores, rows):

@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 
 from sotjit.graph import tapes
-from sotjit.graph.ir import Var, map_leaves
+from sotjit.graph.ir import Node, Var, map_leaves
 from sotjit.graph.ops.indexing import keys_of
 from sotjit.graph.sizes import Size, Sym
 from sotjit.paddle_compat import tensors
@@ -299,13 +299,17 @@ def hide_identity(t: Tracer, tensor: Tensor, sites: Iterable[Hashable]) -> Tenso
     return tensor
 
 
-def require_whole_use(t: Tracer, rows: Tensor, sites: Iterable[Hashable]) -> None:
+def require_whole_use(t: Tracer, rows: Tensor, sites: Iterable[Hashable], is_chained: bool) -> None:
     """Unroll, once the trace has ended, if only single items of a loop's list were read.
 
     The other items would get a gradient of zero, where eager gives them none. That turns an
-    infinite derivative into NaN, and a missing `.grad` into zeros.
+    infinite derivative into NaN, and a missing `.grad` into zeros. If each turn reads the item
+    before it (`is_chained`), the last item's gradient reaches them all, so it may be read alone.
     """
-    var, builder = rows.var, t.heap.builder
+    var, builder, shapes = rows.var, t.heap.builder, t.heap.shapes
+
+    def is_last(node: Node) -> bool:
+        return var in node.inputs and shapes.simplify(var.meta.shape[0] - keys_of(node)[0]) == 1
 
     def check(outputs: list[Var]) -> None:
         wholes, is_picked = {var}, False
@@ -316,7 +320,7 @@ def require_whole_use(t: Tracer, rows: Tensor, sites: Iterable[Hashable]) -> Non
                 return
             if isinstance(keys_of(node)[0], slice):
                 wholes.update(filter(None, node.outputs))
-            else:
+            elif not (is_chained and is_last(node)):
                 is_picked = True
         if is_picked:
             raise Unroll(sites)

@@ -29,7 +29,9 @@ LOOPS = {
     "two sums": lambda x, w: sum(y * y - y for y in ((x + turn) @ w for turn in TURNS)),
     "draws": lambda x, w: sum(x * paddle.rand(x.shape) for _ in TURNS),
     "dropout": lambda x, w: sum(F.dropout(x * turn, 0.5) for turn in TURNS),
-    "eager ops between": lambda x, w: sum(eager_op(x * turn).sum(1) for turn in TURNS),
+    "eager ops between": lambda x, w: sum(
+        eager_op(x.reshape([-1, 4]) * turn).sum(0) for turn in TURNS
+    ),
     "dropped histories": lambda x, w: sum(
         eager_op((x + turn).tanh()).detach().mean() * w for turn in TURNS
     ),
