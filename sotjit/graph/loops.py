@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import paddle
 
-from sotjit.graph import data_sizes, sizes, subgraphs, tapes
+from sotjit.graph import data_sizes, sizes, subgraphs
 from sotjit.graph.ir import Graph, Node, Var
 from sotjit.graph.ops.indexing import keys_of
 from sotjit.graph.schema import OpSchema
@@ -64,28 +64,6 @@ class Body:
     def grad_enabled(self) -> bool:
         is_tracked = any(not var.meta.stop_gradient for var in self.results)
         return is_tracked or any(node.grad_enabled for node in self.nodes)
-
-    def turns_to_settle(self) -> int | None:
-        """From how many turns on the gradient of each result reaches the same inputs: 1 or 2.
-
-        Returns None if it takes more, or if some input is reached only by few turns, as in a delay
-        line. Whether a gradient is None would then depend on the loop's length.
-        """
-        direct = [{*tapes.leaves_of(tapes.history_of(self.nodes, [x]), [x])} for x in self.results]
-        of_carried = dict(zip(self.carried, direct))
-
-        def one_turn_back(reached: list[set[Var]]) -> list[set[Var]]:
-            return [
-                (found.difference(of_carried) if k < len(of_carried) else found).union(
-                    *(of_carried.get(var, ()) for var in found)
-                )
-                for k, found in enumerate(reached)
-            ]
-
-        if (reached := one_turn_back(direct)) == direct:
-            return 1
-        is_settled = reached == one_turn_back(reached) and all(map(set.issubset, direct, reached))
-        return 2 if is_settled else None
 
     def renamed(self, names: dict[Var, Var]) -> Body:
         def new(var: Var) -> Var:

@@ -95,9 +95,43 @@ def an_early_state_before_an_infinite_slope(x, w, v):
     return outs[3] * 2
 
 
+def steep_at_three(x, w):
+    return [((x[t] * w).abs() * (t - 3) * (t - 3)).sqrt() for t in range(len(x))]
+
+
+def a_second_loop_over_later_items(x, w, v):
+    outs, total = steep_at_three(x, w), v
+    for t in range(4, len(x)):
+        total = total + outs[t]
+    return total
+
+
+def a_list_that_is_whole_only_in_a_log(x, w, v):
+    outs = steep_at_three(x, w)
+    return outs[1] + paddle.stack(outs).detach().sum(0)
+
+
+def a_state_that_each_turn_replaces(x, w, v):
+    previous = current = None
+    for t in range(len(x)):
+        previous, current = current, ((x[t] * w).abs() * (t - 3) * (t - 3)).sqrt()
+    return previous + current
+
+
+def a_chain_that_is_detached(x, w, v):
+    outs = [x[0] * v]
+    for t in range(len(x)):
+        outs.append(((x[t] * w).abs() * (t - 3) * (t - 3)).sqrt() + outs[-1].detach())
+    return outs[-1] + outs[-2]
+
+
 @pytest.mark.parametrize(
     "fn",
     [
+        a_second_loop_over_later_items,
+        a_list_that_is_whole_only_in_a_log,
+        a_state_that_each_turn_replaces,
+        a_chain_that_is_detached,
         delay_line,
         one_item_of_a_delayed_list,
         one_item_beside_an_infinite_slope,
@@ -115,6 +149,22 @@ def test_turns_that_the_loss_does_not_reach_get_no_gradient(fn):
             )
             assert_close(actual, expected)
     assert loops_in(report) == [0, 0]
+
+
+@pytest.mark.parametrize("order", [iter, reversed])
+def test_a_second_loop_that_reads_the_whole_list_is_rolled_too(order):
+    def fn(x, w):
+        total = 0
+        for item in order([row * w for row in x]):
+            total = total * 0.5 + item.sin()
+        return total.sum()
+
+    compiled = sotjit.symbolic_translate(fn, dynamic=True)
+    with sotjit.record() as report:
+        for length in (8, 11):
+            inputs = leaves([length, 3], [3])
+            assert_close(*(paddle.grad(each(*inputs), inputs) for each in (compiled, fn)))
+    assert loops_in(report) == [2]
 
 
 @pytest.mark.parametrize("whole_step", [False, True])
@@ -136,7 +186,7 @@ def test_a_loop_too_short_to_reach_an_operand_gives_it_no_gradient(whole_step):
         for length in (6, 3, 4, 5):
             x, w, v = leaves([length, 3], [3], [3])
             assert_close(compiled(x, w, v), paddle.grad(chain(x, w, v), [w, v], allow_unused=True))
-    assert loops_in(report) == [1, 0]
+    assert loops_in(report) == [0] * 4
 
 
 def test_a_weight_that_only_an_unused_result_reads_gets_no_gradient():

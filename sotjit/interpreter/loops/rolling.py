@@ -18,6 +18,9 @@ import inspect
 from collections.abc import Hashable
 
 from sotjit.graph import sizes
+from sotjit.graph.ir import Var
+from sotjit.graph.loop_tapes import uneven_loops
+from sotjit.graph.loops import Loop
 from sotjit.guards.dynamic_shapes import ShapeProfile
 from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.loops.snapshots import snapshot
@@ -46,6 +49,7 @@ class LoopRoller:
         self.open: list[tuple[Value, Turn]] = []  # With the loop's iterator, outermost first.
         self.earlier: dict[Value, Earlier] = {}
         self.rolled: list[Hashable] = []  # The sites of the loops that have been opened.
+        self.closed: dict[Loop, list[Hashable]] = {}  # With the sites of each.
 
     def site(self) -> Hashable | None:
         """A name for the current instruction, or None if what it iterates is to be unrolled."""
@@ -61,7 +65,10 @@ class LoopRoller:
         if self.open and self.open[-1][0] is iterator:
             if not _has_visible_consumers(self.interpreter.frames):
                 self.require_closed()
-            self.open[-1][1].close()
+            if not self.closed:
+                self.interpreter.recorder.history.checks.append(self._require_even)
+            turn = self.open[-1][1]
+            self.closed[turn.close()] = turn.sites
             self.open.pop()
             return
         frames, shapes = self.interpreter.frames, self.heap.shapes
@@ -81,6 +88,11 @@ class LoopRoller:
                 index = sizes.symbol(f"i{len(self.rolled)}", 0, low=0)
                 self.rolled += (each.site for each in counted)
                 self.open.append((iterator, Turn(self.interpreter, counted, index, count, earlier)))
+
+    def _require_even(self, outputs: list[Var]) -> None:
+        """Unroll the loops whose turns a backward pass would not all go through alike."""
+        if uneven := uneven_loops(self.interpreter.recorder.nodes, outputs, self.heap.shapes):
+            raise Unroll(site for loop in uneven for site in self.closed[loop])
 
     def require_closed(self) -> None:
         """Unroll if the trace has ended, or has broken, within a rolled turn."""

@@ -43,7 +43,6 @@ from sotjit.semantics.paddle.symbolic_list_rules import (
     move_axis,
     record,
     require_private,
-    require_whole_use,
     reversed_rows,
 )
 from sotjit.semantics.python.counted_iterators import CountedIterator
@@ -173,7 +172,7 @@ class Turn:
                 replace(opaque := Opaque(value.cls, self.origin, graph_breaks.UNSUPPORTED))
                 self.hidden[opaque] = value
 
-    def close(self) -> None:
+    def close(self) -> Loop:
         """Check the induction at the head of the loop, and leave the state after all the turns."""
         builder, shapes = self.heap.builder, self.heap.shapes
         self._require(self._effects() == self.effects, may_settle=True)
@@ -199,24 +198,19 @@ class Turn:
             self._require(is_fixed and (var.meta.stop_gradient or self.recorder.grad_enabled))
         self._require(nodes and body.results)
         self._require({*body.invariants}.isdisjoint(stacked[: len(appended)]))
-        self._require(least := body.turns_to_settle())
-        self._require(least == 1 or shapes.holds("ge", self.count, 2), may_settle=True)
         del shapes.data_sizes[self.index]
         builder.open_loops -= 1
-        results = self._add_loop(body)
+        loop, results = self._add_loop(body)
         self._advance(after, dict(zip(carried.values(), results)))
         rows = iter(results[len(carried) :])
         for (items, end), tensor in zip(self.ends.items(), rows):
-            if not tensor.var.meta.stop_gradient:
-                newest = self._var(self.lists[items][end])
-                is_chained = any(newest in node.inputs for node in nodes)
-                require_whole_use(self.t, tensor, self.sites, is_chained)
             added = Rows(tensor if end else reversed_rows(self.t, tensor), self.count)
             items.entries = _toward(end, [*_toward(end, self.lists[items]), added])
         for (target, sweep, _), tensor in zip(stores, rows):
             tensor = reversed_rows(self.t, tensor) if sweep.is_reversed else tensor
             value = move_axis(self.t, tensor, 0, sweep.axis)
             record(self.t, tensors.set_item, target, sweep.keys, value)
+        return loop
 
     def _var(self, value: object) -> Var:
         self._require(isinstance(value, Tensor) and not value.is_gradient, may_settle=True)
@@ -314,7 +308,7 @@ class Turn:
             shapes.equalities[symbol] = sizes.apply(repeat, start, step, self.index)
             del shapes.data_sizes[symbol]
 
-    def _add_loop(self, body: Body) -> list[Tensor]:
+    def _add_loop(self, body: Body) -> tuple[Loop, list[Tensor]]:
         builder = self.heap.builder
         simplify = self.heap.shapes.simplify
         for each in body.nodes:
@@ -331,8 +325,10 @@ class Turn:
         self.recorder.effects.note(node, {})
         self.recorder.effects.begin_at(self.origin)
         self.recorder.history.note(node, results)
-        for result in results:
-            require_private(self.t, hide_identity(self.t, result, self.sites), self.sites)
+        dense = {var for each in body.nodes if not each.views for var in each.outputs}
+        for result, var in zip(results, body.results):
+            hide_identity(self.t, result, self.sites)
+            require_private(self.t, result, self.sites, has_strides=var in dense)
 
         def require_unwritten(outputs: list[Var]) -> None:
             """A result may be a view of an operand, and a backward pass may read any operand."""
@@ -345,7 +341,7 @@ class Turn:
             )
 
         self.recorder.history.checks.append(require_unwritten)
-        return results
+        return loop, results
 
     def _is_after_uses(self, writer: Node, loop: Node) -> bool:
         """Whether a node comes after all readers of a loop's results, as an optimizer's does."""

@@ -9,8 +9,7 @@ from typing import Any
 import paddle
 
 from sotjit.graph import tapes
-from sotjit.graph.ir import Node, Var, map_leaves
-from sotjit.graph.ops.indexing import keys_of
+from sotjit.graph.ir import Var, map_leaves
 from sotjit.graph.sizes import Size, Sym
 from sotjit.paddle_compat import tensors
 from sotjit.paddle_compat.ops import c_ops
@@ -261,7 +260,7 @@ def _split_into_rows(
     rows = record(t, c_ops.transpose, x, [at, *(k for k in range(rank) if k != at)])
     require_private(t, rows, [site])
     if number:  # Only `unbind` gives views in every version of Paddle.
-        require_private(t, rows := record(t, c_ops.assign, rows), [site])
+        require_private(t, rows := record(t, c_ops.assign, rows), [site], has_strides=False)
     rows = record(t, c_ops.unsqueeze, rows, [at + 1]) if keeps_axis else rows
     return _new_list(t, [Rows(rows, count)], [site])
 
@@ -299,40 +298,14 @@ def hide_identity(t: Tracer, tensor: Tensor, sites: Iterable[Hashable]) -> Tenso
     return tensor
 
 
-def require_whole_use(t: Tracer, rows: Tensor, sites: Iterable[Hashable], is_chained: bool) -> None:
-    """Unroll, once the trace has ended, if only single items of a loop's list were read.
-
-    The other items would get a gradient of zero, where eager gives them none. That turns an
-    infinite derivative into NaN, and a missing `.grad` into zeros. If each turn reads the item
-    before it (`is_chained`), the last item's gradient reaches them all, so it may be read alone.
-    """
-    var, builder, shapes = rows.var, t.heap.builder, t.heap.shapes
-
-    def is_last(node: Node) -> bool:
-        return var in node.inputs and shapes.simplify(var.meta.shape[0] - keys_of(node)[0]) == 1
-
-    def check(outputs: list[Var]) -> None:
-        wholes, is_picked = {var}, False
-        for node in builder.nodes:
-            if wholes.isdisjoint(node.inputs):
-                continue
-            if node.name != "getitem":
-                return
-            if isinstance(keys_of(node)[0], slice):
-                wholes.update(filter(None, node.outputs))
-            elif not (is_chained and is_last(node)):
-                is_picked = True
-        if is_picked:
-            raise Unroll(sites)
-
-    t.recorder.history.checks.append(check)
-
-
-def require_private(t: Tracer, tensor: Tensor, sites: Iterable[Hashable]) -> None:
+def require_private(
+    t: Tracer, tensor: Tensor, sites: Iterable[Hashable], has_strides: bool = True
+) -> None:
     """Unroll, once the trace has ended, if a program could tell `tensor` from what eager has.
 
     It stands for other tensors, and has neither their identity nor their aliases. So it and its
-    views must not be returned, written, or be where a backward pass ends.
+    views must not be returned, written, or be where a backward pass ends. Unless it `has_strides`
+    like theirs, they must not meet an op that other strides make fail, such as `view`.
     """
     var, builder = tensor.var, t.heap.builder
 
@@ -340,6 +313,8 @@ def require_private(t: Tracer, tensor: Tensor, sites: Iterable[Hashable]) -> Non
         views = {var}
         for node in builder.nodes:
             if node.views and node.inputs[:1] and node.inputs[0] in views:
+                if node.op.needs_strides and node.op.fallible and not has_strides:
+                    raise Unroll(sites)
                 views.update(filter(None, node.outputs))
         passes = map(tapes.gradient_args, filter(tapes.is_gradients, builder.nodes))
         ends = [x for each in passes for x in (*each.wrt, *each.blocked)]
