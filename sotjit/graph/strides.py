@@ -1,12 +1,12 @@
-"""Works out whether a tensor would be contiguous in eager, from the views that lead to it."""
+"""Works out what a tensor's strides would allow in eager, from the views that lead to it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import paddle
 
-from sotjit.graph import eager_probe
+from sotjit.graph import eager_probe, sizes
 from sotjit.graph.builder import GraphBuilder
 from sotjit.graph.ir import Node, Var, leaves
 from sotjit.graph.schema import View, Writes
@@ -25,11 +25,7 @@ def is_contiguous(builder: GraphBuilder, var: Var, of_input: Callable[[Var], boo
     shared = builder.inputs if alias_set.base in builder.inputs else [var]
     if any(builder.alias_sets[x].is_written for x in shared) or var.meta.device != "cpu":
         return None
-    producers = {x: node for node in builder.nodes for x in node.outputs}
-    views: list[tuple[Node, Var]] = []
-    while (node := producers.get(var)) and node.views and not node.op.returns_argument:
-        views.insert(0, (node, var))
-        var = node.inputs[0]
+    node, var, views = _views_leading_to(var, builder.nodes)
     if not all(x.rule_applies and x.op.rule for x in (node, *dict(views)) if x):
         return None
     kinds = {x.op.view for x, _ in views if x.op.writes is not Writes.FLAG}
@@ -40,21 +36,46 @@ def is_contiguous(builder: GraphBuilder, var: Var, of_input: Callable[[Var], boo
         return None  # It may have been made contiguous since.
     if not start:
         return False if kinds <= {View.ALIAS} else None
-    return _replay_views(var, views)
+    numbers = [*var.meta.shape, *leaves([(x.args, x.kwargs) for x, _ in views])]
+    tensor = None if any(isinstance(x, Sym) for x in numbers) else _replay_views(var, views)
+    return None if tensor is None else bool(tensor.is_contiguous())
 
 
-def _replay_views(start: Var, views: list[tuple[Node, Var]]) -> bool | None:
-    """Whether a chain of views of a contiguous tensor is contiguous, found by running them.
+def fails_to_view(builder: GraphBuilder, result: Var) -> bool:
+    """Whether the `view` that gives `result` raises in eager at the traced sizes, as `y.T.view(-1)`.
 
-    Returns None if a symbol or a tensor's data decides the strides.
+    Only a view of a tensor that the graph makes is tried. The backends leave the others to Paddle.
     """
-    numbers = [*start.meta.shape, *leaves([(node.args, node.kwargs) for node, _ in views])]
-    has_indices = any(len(node.inputs) > 1 for node, _ in views)
-    if has_indices or None in start.meta.shape or any(isinstance(x, Sym) for x in numbers):
+    alias_set = builder.alias_sets[result]
+    _, start, views = _views_leading_to(result, alias_set.views)
+    if start in builder.inputs or {x.op.view for x, _ in views} <= {View.ALIAS, View.RESHAPE}:
+        return False
+    try:
+        _replay_views(start, views)
+    except ValueError:
+        return True
+    return False
+
+
+def _views_leading_to(
+    var: Var, nodes: Iterable[Node]
+) -> tuple[Node | None, Var, list[tuple[Node, Var]]]:
+    """The tensor that `var` is a view of, its node if any, and each view between with its result."""
+    producers = {x: node for node in nodes for x in node.outputs}
+    views: list[tuple[Node, Var]] = []
+    while (node := producers.get(var)) and node.views and not node.op.returns_argument:
+        views.insert(0, (node, var))
+        var = node.inputs[0]
+    return node, var, views
+
+
+def _replay_views(start: Var, views: list[tuple[Node, Var]]) -> paddle.Tensor | None:
+    """Run a chain of views on a contiguous tensor, unless a tensor's data decides the strides."""
+    if None in start.meta.shape or any(len(node.inputs) > 1 for node, _ in views):
         return None
-    tensor = paddle.empty(start.meta.shape, start.meta.dtype, device="cpu")
+    tensor = paddle.empty([*map(sizes.hint, start.meta.shape)], start.meta.dtype, device="cpu")
     for node, result in views:
         if node.op.writes is not Writes.FLAG:
             results = leaves(eager_probe.run(node, {node.inputs[0]: tensor}))
             tensor = dict(zip(node.outputs, results))[result]
-    return bool(tensor.is_contiguous())
+    return tensor

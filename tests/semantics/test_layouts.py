@@ -1,4 +1,4 @@
-"""`is_contiguous`, `data` and `cpu` of a tensor."""
+"""`is_contiguous`, `view`, `data` and `cpu` of a tensor."""
 
 import paddle
 import pytest
@@ -78,3 +78,18 @@ def test_assigning_to_data_is_left_to_paddle():
         return x * 2
 
     check(assign, paddle.ones([2]), graphs=2, breaks=1)
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_view_fails_where_the_strides_make_eagers_fail(view):
+    def flat(x):
+        try:
+            return view(x + 1).view([-1]) * 2
+        except ValueError:
+            return None
+
+    expected = flat(x := paddle.rand([3, 4]))
+    with sotjit.record() as report:
+        found = sotjit.symbolic_translate(flat)(x)
+    assert found is None if expected is None else found.equal_all(expected)
+    assert bool(report.breaks) == (expected is None)

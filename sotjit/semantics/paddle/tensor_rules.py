@@ -177,6 +177,14 @@ def is_contiguous(t: Tracer, tensor: Tensor) -> Value | None:
     return None if answer is None else boolean(answer)
 
 
+@rule(c_ops.view_shape)
+def view(t: Tracer, /, *args: Value, **kwargs: Value) -> Value:
+    result = t.recorder.record(c_ops.view_shape, args, kwargs)
+    if isinstance(result, Tensor) and strides.fails_to_view(t.heap.builder, result.var):
+        raise Break(graph_breaks.RAISES, "view's ValueError")
+    return result
+
+
 @rule(traced.choose_cudnn)
 def choose_cudnn(t: Tracer, tensor: Tensor, wanted: Value) -> Value:
     if tensor.var.meta.device == "cpu":
