@@ -246,3 +246,19 @@ def test_a_failed_check_undoes_a_change_of_stop_gradient(backend):
 
     report = follow(fn, [5, 0, 4], backend)
     assert (len(report.graphs), len(report.breaks)) == (1, 0)
+
+
+def test_a_failed_check_undoes_a_draw_that_comes_after_it():
+    def step(x, w):
+        loss = w[x[:, 0] > 0].square().sum() + F.dropout(w, 0.5).sum()
+        loss.backward()
+        return loss
+
+    def draws(function):
+        paddle.seed(0)
+        w = paddle.to_tensor(rows(6), stop_gradient=False)
+        return paddle.stack([function(rows(n), w) for n in (5, 4, 6, 0, 3)])
+
+    with sotjit.record() as report:
+        assert same(draws(sotjit.symbolic_translate(step)), draws(step))
+    assert report.graphs and not report.breaks

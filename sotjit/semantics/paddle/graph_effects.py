@@ -153,6 +153,8 @@ class Effects:
         self.undo_all = Undo(written, uses_rng or node.random, possible, flagged)
         if node.fallible:
             self.undo = dataclasses.replace(self.undo_all, possible=True)
+        elif node.random and self.undo:  # A backend may move the draw ahead of a node that fails.
+            self.undo = dataclasses.replace(self.undo, uses_rng=True)
 
     def truncate(self, count: int) -> None:
         """Forget the positions of all but the first `count` nodes."""
