@@ -94,7 +94,10 @@ class DeferredSize(Deferred):
 
 
 class DeferredCall(Deferred):
-    """The symbolic result of a pure function that cannot raise, on some deferred arguments."""
+    """The symbolic result of a pure function that cannot raise, on some deferred arguments.
+
+    If it is an int, `largest` bounds its magnitude.
+    """
 
     def __init__(
         self,
@@ -102,9 +105,10 @@ class DeferredCall(Deferred):
         function: Callable[..., Any],
         args: Sequence[Value],
         kwargs: Mapping[str, Value],
+        largest: int,
     ) -> None:
         self.cls, self.function, self.args, self.kwargs = cls, function, args, kwargs
-        self.operands = list(deferred_in([*args, *kwargs.values()]))
+        self.operands, self.largest = list(deferred_in([*args, *kwargs.values()])), largest
         self.needed = first_break(self.operands)
 
     def reconstruct(self, out: Emitter) -> str:

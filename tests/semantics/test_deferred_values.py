@@ -144,3 +144,18 @@ def test_a_loop_of_changing_length_stops_being_translated():
     for turns in range(2, 30):
         assert compiled(ones(), turns) == total_of(ones(), turns)
     assert sotjit.stats().translations < 10
+
+
+def test_a_product_of_ints_overflows_where_the_handler_is():
+    def ratio(x):
+        n = x.sum().item()
+        for _ in range(5):
+            n = n * n
+        try:
+            return n * 0.5
+        except OverflowError:
+            return None
+
+    with sotjit.record() as report:
+        assert [jit(ratio)(paddle.to_tensor([n])) for n in (1, 2**40)] == [0.5, None]
+    assert report.breaks[0].reason.startswith("item() needs")

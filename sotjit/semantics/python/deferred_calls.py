@@ -27,6 +27,7 @@ _FUNCTIONS = {
     *map(id, (float, int, round, min, max, sum, str, repr, format, str.format, str.join)),
 }
 _LARGEST = 2**64
+_LARGEST_RESULT = 2**512  # A product of ints must stay small enough to become a float or a str.
 _EXTREMES: dict[type, tuple[Any, ...]] = {
     float: (math.nan, math.inf, -math.inf, 0.0, sys.float_info.max),
     int: (-_LARGEST, _LARGEST, -1, 0, 1),
@@ -76,6 +77,9 @@ def defer(
     may_differ = function in (min, max) and len({x.cls for x in args}) > 1
     if others or may_differ or cls not in _EXTREMES or (function is round and kwargs):
         raise needed
+    bounds = map(_largest, (*args, *kwargs.values()) if cls is int else ())
+    if (largest := (math.prod if function is operator.mul else sum)(bounds)) > _LARGEST_RESULT:
+        raise needed
     for value in decisive:
         if isinstance(value, Constant) and function is operator.truediv:
             _require_divisor(t, value)
@@ -88,7 +92,18 @@ def defer(
         t.heap.guards.require(
             Claim(value.source, "fits in 64 bits", Call(_is_machine_int, (value.source,)))
         )
-    return DeferredCall(cls, function, args, kwargs)
+    return DeferredCall(cls, function, args, kwargs, largest)
+
+
+def _largest(value: Value) -> int:
+    """A bound on the magnitude of an int, or of the sum of a tuple."""
+    if isinstance(value, Sequence):
+        return sum(map(_largest, value.forced()))
+    if isinstance(value, DeferredCall) and value.cls is int:
+        return value.largest
+    if isinstance(value, Constant) and value.cls is int and not value.pending:
+        return abs(value.real)
+    return _LARGEST
 
 
 def _require_divisor(t: Tracer, value: Constant) -> None:
