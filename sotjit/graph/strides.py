@@ -42,7 +42,7 @@ def is_contiguous(builder: GraphBuilder, var: Var, of_input: Callable[[Var], boo
 
 
 def fails_to_view(builder: GraphBuilder, result: Var) -> bool:
-    """Whether the `view` that gives `result` raises in eager at the traced sizes, as `y.T.view(-1)`.
+    """Whether the `view` that gives `result` raises in eager, at the traced sizes.
 
     Only a view of a tensor that the graph makes is tried. The backends leave the others to Paddle.
     """
@@ -60,7 +60,7 @@ def fails_to_view(builder: GraphBuilder, result: Var) -> bool:
 def _views_leading_to(
     var: Var, nodes: Iterable[Node]
 ) -> tuple[Node | None, Var, list[tuple[Node, Var]]]:
-    """The tensor that `var` is a view of, its node if any, and each view between with its result."""
+    """The tensor that `var` is a view of, after its node if any, and each view with its result."""
     producers = {x: node for node in nodes for x in node.outputs}
     views: list[tuple[Node, Var]] = []
     while (node := producers.get(var)) and node.views and not node.op.returns_argument:

@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 
 from sotjit.lbfgs import two_loop
-from sotjit.lbfgs.vectors import FlatParameters, Scalar, Vector, dot, is_plain, scalar_tensor
+from sotjit.lbfgs.vectors import FlatParameters, Scalar, Vector, dot, is_plain_tensor, scalar_tensor
 from sotjit.paddle_compat import tensors
 from sotjit.paddle_compat.ops import c_ops
 from sotjit.paddle_compat.zero_copy import owner_of
@@ -51,9 +51,11 @@ class Memory:
         length, scale = state.get("alpha"), state.get("H_diag")
         is_number = type(length) in (int, float)
         scalars = [*lists[2], scale, *([] if is_number else [length])]
-        if not all(is_plain(x, vector, dtype) for x in (*lists[0], *lists[1], direction, previous)):
+        if not all(
+            is_plain_tensor(x, vector, dtype) for x in (*lists[0], *lists[1], direction, previous)
+        ):
             return False
-        if not all(is_plain(x, [], dtype) for x in scalars):
+        if not all(is_plain_tensor(x, [], dtype) for x in scalars):
             return False
         assert direction is not None and previous is not None
         self.rows = [x for row in zip(*lists) for x in row]
@@ -62,7 +64,7 @@ class Memory:
         self.scale = tensors.only_element(scale)[()]
         return True
 
-    def turn(self, gradient: Vector, is_first: bool) -> Vector:
+    def next_direction(self, gradient: Vector, is_first: bool) -> Vector:
         """Remember the iteration that has led to `gradient`, and return the next direction."""
         direction = -gradient
         if not is_first:

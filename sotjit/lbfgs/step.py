@@ -74,7 +74,7 @@ class Step:
             is_first, previous_loss = state["n_iter"] == 1, loss
             if is_first:
                 _ = first.dtype  # Paddle fails here if the closure returns a Python number.
-            direction = memory.turn(gradient, is_first)
+            direction = memory.next_direction(gradient, is_first)
             memory.length = self.rate
             if is_first:
                 memory.length = min(1.0, 1.0 / np.add.reduce(abs(gradient))) * self.rate

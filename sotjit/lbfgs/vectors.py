@@ -32,7 +32,7 @@ def largest(x: Vector) -> Scalar:
     return np.maximum.reduce(abs(x))
 
 
-def is_plain(value: Any, shape: list[int], dtype: Any) -> bool:
+def is_plain_tensor(value: Any, shape: list[int], dtype: Any) -> bool:
     """Whether a value is a dense, contiguous tensor on the CPU, of this shape and dtype."""
     return (
         isinstance(value, paddle.Tensor)
@@ -70,7 +70,7 @@ class FlatParameters:
         dtype = members[0].dtype
         if versions.name_of(dtype) not in ("float32", "float64"):
             return None
-        if not all(is_plain(x, x.shape, dtype) and 0 not in x.shape for x in members):
+        if not all(is_plain_tensor(x, x.shape, dtype) and 0 not in x.shape for x in members):
             return None
         flat = cls(optimizer, members)
         width = flat.real().itemsize

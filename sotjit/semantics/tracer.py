@@ -31,6 +31,10 @@ class OpRecorder(Protocol):
         self, target: Any, values: tuple[Value, ...], keywords: dict[str, Value]
     ) -> Value: ...
 
+    def run(self, target: Any, *args: Any) -> Tensor: ...
+
+    def run_untracked(self, target: Any, *args: Any) -> Tensor: ...
+
     def gradients(
         self,
         roots: Sequence[tuple[Tensor, Tensor | None]],
@@ -131,11 +135,15 @@ RULES: dict[int, Rule] = {}
 _RULED: list[object] = []  # Keeps the ids valid.
 
 
-def rule(*targets: Any) -> Callable[[R], R]:
-    """Register the decorated function as the rule that traces calls of each of `targets`."""
+def rule(*targets: Any, replaces: bool = False) -> Callable[[R], R]:
+    """Register the decorated function as the rule that traces calls of each of `targets`.
+
+    A target has one rule, so a rule that `replaces` a more general one must say so.
+    """
 
     def register(implementation: R) -> R:
         for target in targets:
+            assert replaces or id(target) not in RULES, f"{target} has a rule already"
             _RULED.append(target)
             RULES[id(target)] = implementation
         return implementation

@@ -38,13 +38,8 @@ from sotjit.interpreter.memo.call_keys import has_attributes
 from sotjit.interpreter.try_blocks import BlockExit, TryRegions
 from sotjit.paddle_compat import tensors
 from sotjit.semantics.paddle.op_recorder import Recorder, as_breaks
-from sotjit.semantics.paddle.symbolic_list_rules import (
-    hide_identity,
-    move_axis,
-    record,
-    require_private,
-    reversed_rows,
-)
+from sotjit.semantics.paddle.stand_ins import hide_identity, require_private
+from sotjit.semantics.paddle.symbolic_list_rules import move_axis, reversed_rows
 from sotjit.semantics.python.counted_iterators import CountedIterator
 from sotjit.values.base import NONE, Constant, Opaque, Value
 from sotjit.values.containers import Sequence
@@ -209,7 +204,7 @@ class Turn:
         for (target, sweep, _), tensor in zip(stores, rows):
             tensor = reversed_rows(self.t, tensor) if sweep.is_reversed else tensor
             value = move_axis(self.t, tensor, 0, sweep.axis)
-            record(self.t, tensors.set_item, target, sweep.keys, value)
+            self.recorder.run(tensors.set_item, target, sweep.keys, value)
         return loop
 
     def _var(self, value: object) -> Var:

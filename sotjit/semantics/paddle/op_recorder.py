@@ -16,7 +16,7 @@ from sotjit.graph import marks, result_inference, tapes
 from sotjit.graph.builder import RecordedCall
 from sotjit.graph.calls import CallContext
 from sotjit.graph.dtypes import UNDEFINED
-from sotjit.graph.ir import Graph, Marks, Var, leaves
+from sotjit.graph.ir import Graph, Marks, Var, leaves, map_leaves
 from sotjit.graph.ops.no_schema import is_capturable
 from sotjit.graph.ops.registry import name_of
 from sotjit.graph.result_inference import TensorHandle
@@ -33,7 +33,7 @@ from sotjit.semantics.python.constant_folding import read_now
 from sotjit.semantics.tracer import Tracer
 from sotjit.values.arrays import ExternalArray
 from sotjit.values.base import FALSE, Opaque, Value
-from sotjit.values.containers import Sequence
+from sotjit.values.containers import Sequence, Slice
 from sotjit.values.tensors import Tensor
 
 
@@ -131,6 +131,26 @@ class Recorder:
             raise Break(graph_breaks.CALL, f"the op {name}")
         self._note(arguments.tensors, _tensors_in(value), origin.depth)
         return value if node.op.has_results else self._unknown_results(name, node.op.returns)
+
+    def run(self, target: Any, *args: Any) -> Tensor:
+        """Record an op that gives one tensor. Its arguments may be plain data, with symbols."""
+
+        def value(arg: Any) -> Value:
+            if isinstance(arg, list | tuple):
+                return Sequence(self.heap, type(arg), map(value, arg))
+            if isinstance(arg, slice):
+                start, stop, step = map(value, (arg.start, arg.stop, arg.step))
+                return Slice(self.heap, slice, start=start, stop=stop, step=step)
+            return arg if isinstance(arg, Value) else self.heap.number(arg)
+
+        simplified = map_leaves(self.heap.shapes.simplify, args)
+        result = self.record(target, tuple(map(value, simplified)), {})
+        assert isinstance(result, Tensor)
+        return result
+
+    def run_untracked(self, target: Any, *args: Any) -> Tensor:
+        with self.grad_mode(False):
+            return self.run(target, *args)
 
     def repeat(
         self, made: RecordedCall, tensors: list[Tensor], where: tuple[str, int], depth: int

@@ -8,48 +8,32 @@ from typing import Any
 
 import paddle
 
-from sotjit.graph import tapes
-from sotjit.graph.ir import Var, map_leaves
 from sotjit.graph.sizes import Size, Sym
 from sotjit.paddle_compat import tensors
 from sotjit.paddle_compat.ops import c_ops
-from sotjit.semantics.python import builtin_rules, operators, sequences
+from sotjit.semantics.paddle.stand_ins import hide_identity, require_private
+from sotjit.semantics.python import builtin_rules, sequences
 from sotjit.semantics.python.counted_iterators import CountedIterator
 from sotjit.semantics.python.iteration import counted_parts
-from sotjit.semantics.tracer import Rule, Tracer, rule
+from sotjit.semantics.tracer import RULES, Rule, Tracer, rule
 from sotjit.values.base import NONE, Constant, Value
 from sotjit.values.containers import Sequence, Slice
 from sotjit.values.invocations import Generator
-from sotjit.values.symbolic_lists import Rows, SymbolicList, Unroll
+from sotjit.values.symbolic_lists import Rows, SymbolicList
 from sotjit.values.tensors import Tensor
 
 _REVERSED: type = type(reversed([]))
 
 
-def record(t: Tracer, target: Callable[..., Any], *args: Any) -> Tensor:
-    """Record an op whose arguments are tensors and plain data, which may have symbols in it."""
-
-    def value(arg: Any) -> Value:
-        if isinstance(arg, list | tuple):
-            return Sequence(t.heap, type(arg), map(value, arg))
-        if isinstance(arg, slice):
-            return operators.make_slice(t, *map(value, (arg.start, arg.stop, arg.step)))
-        return arg if isinstance(arg, Value) else t.heap.number(arg)
-
-    simplified = map_leaves(t.heap.shapes.simplify, args)
-    result = t.recorder.record(target, tuple(map(value, simplified)), {})
-    assert isinstance(result, Tensor)
-    return result
-
-
 def move_axis(t: Tracer, x: Tensor, source: int, target: int) -> Tensor:
     order = [*range(len(x.shape))]
     order.insert(target, order.pop(source))
-    return x if source == target else record(t, c_ops.transpose, x, order)
+    return x if source == target else t.recorder.run(c_ops.transpose, x, order)
 
 
-def _instead_of(function: object, usual: Rule) -> Callable[[Rule], Rule]:
-    """Register a rule for calls whose first argument is a symbolic list. Others go to `usual`."""
+def _on_symbolic_lists(function: Any) -> Callable[[Rule], Rule]:
+    """Register a rule for calls whose first argument is a symbolic list. Others go as before."""
+    usual = RULES.get(id(function)) or functools.partial(_recorded, function)
 
     def register(own: Rule) -> Rule:
         def choose(t: Tracer, /, *args: Value, **kwargs: Value) -> Any:
@@ -61,7 +45,7 @@ def _instead_of(function: object, usual: Rule) -> Callable[[Rule], Rule]:
                     raise
                 return None  # The rule does not take these arguments.
 
-        rule(function)(choose)
+        rule(function, replaces=True)(choose)
         return own
 
     return register
@@ -71,7 +55,7 @@ def _recorded(target: Callable[..., Any], t: Tracer, /, *args: Value, **kwargs: 
     return t.recorder.record(target, args, kwargs)
 
 
-@_instead_of(list.__len__, sequences.length)
+@_on_symbolic_lists(list.__len__)
 def length(t: Tracer, self: SymbolicList) -> Value:
     return t.heap.number(t.heap.shapes.simplify(self.length))
 
@@ -98,14 +82,14 @@ def _row(t: Tracer, rows: Rows, tensor: Tensor, position: Size) -> Tensor:
     if position in rows.taken:
         return rows.taken[position]
     with t.recorder.grad_mode(True):  # The item has had its history all along.
-        row = record(t, tensors.get_item, tensor, (position,))
+        row = t.recorder.run(tensors.get_item, tensor, (position,))
     # A tensor that a rolled turn makes does not outlive it.
     return row if t.heap.builder.open_loops else rows.taken.setdefault(position, row)
 
 
 def reversed_rows(t: Tracer, x: Tensor) -> Tensor:
     with t.recorder.grad_mode(True):
-        return record(t, tensors.get_item, x, (slice(None, None, -1),))
+        return t.recorder.run(tensors.get_item, x, (slice(None, None, -1),))
 
 
 def _reversed_entries(t: Tracer, self: SymbolicList) -> list[Value | Rows]:
@@ -121,7 +105,7 @@ def _new_list(t: Tracer, entries: list[Value | Rows], sites: Iterable[Hashable])
     return result
 
 
-@rule(list)
+@rule(list, replaces=True)
 def new_list(t: Tracer, iterable: Value | None = None, /) -> Value:
     if isinstance(iterable, SymbolicList):
         return _new_list(t, [*iterable.entries], iterable.sites)
@@ -137,7 +121,7 @@ def new_list(t: Tracer, iterable: Value | None = None, /) -> Value:
     return sequences.new_list(t, iterable)
 
 
-@_instead_of(list.insert, functools.partial(sequences.rearrange, "insert"))
+@_on_symbolic_lists(list.insert)
 def insert(t: Tracer, self: SymbolicList, position: Value, value: Value, /) -> Value:
     if sequences.position(t, position) != 0:
         self.unroll()
@@ -146,7 +130,7 @@ def insert(t: Tracer, self: SymbolicList, position: Value, value: Value, /) -> V
     return NONE
 
 
-@_instead_of(list.__getitem__, sequences.get_item)
+@_on_symbolic_lists(list.__getitem__)
 def get_item(t: Tracer, self: SymbolicList, key: Value) -> Value:
     if isinstance(key, Constant) and key.cls is int:
         return _item(t, self, key.number())
@@ -163,28 +147,28 @@ def get_item(t: Tracer, self: SymbolicList, key: Value) -> Value:
     return _new_list(t, self.entries[start:stop], self.sites)
 
 
-@_instead_of(list.reverse, functools.partial(sequences.rearrange, "reverse"))
+@_on_symbolic_lists(list.reverse)
 def reverse(t: Tracer, self: SymbolicList) -> Value:
     self.entries = _reversed_entries(t, self)
     self.mutate("reverse")
     return NONE
 
 
-@_instead_of(list.__iter__, sequences.iterate)
+@_on_symbolic_lists(list.__iter__)
 def iterate(t: Tracer, self: SymbolicList) -> Value:
     site = t.loop_site() or self.unroll()
     pick = functools.partial(_item, t, self)
     return CountedIterator(t, type(iter([])), site, self, lambda: self.length, pick)
 
 
-@_instead_of(list.__reversed__, sequences.iterate_backwards)
+@_on_symbolic_lists(list.__reversed__)
 def iterate_backwards(t: Tracer, self: SymbolicList) -> Value:
     site, count = t.loop_site() or self.unroll(), self.length
     pick = lambda position: _item(t, self, count - 1 - position)
     return CountedIterator(t, _REVERSED, site, self, lambda: count, pick)
 
 
-@rule(sum)
+@rule(sum, replaces=True)
 def sum_(t: Tracer, items: Value, /, start: Value = builtin_rules.ZERO) -> Value | None:
     """Trace a sum of symbolic length as a `for` loop, which can be rolled."""
     given = items.args if isinstance(items, Generator) else []
@@ -222,13 +206,13 @@ def _joined(
             shape = part.shape
             if not stacks:
                 merged = [*shape[:at], shape[at] * shape[at + 1], *shape[at + 2 :]]
-                part = record(t, c_ops.reshape, part, merged)
+                part = t.recorder.run(c_ops.reshape, part, merged)
         elif stacks:
-            part = record(t, c_ops.unsqueeze, part, [at])
+            part = t.recorder.run(c_ops.unsqueeze, part, [at])
         pieces.append(part)
     if len({len(x.shape) for x in pieces}) != 1:
         items.unroll()
-    return record(t, c_ops.concat, pieces, at)
+    return t.recorder.run(c_ops.concat, pieces, at)
 
 
 def _dtype(value: Value) -> str | None:
@@ -236,9 +220,7 @@ def _dtype(value: Value) -> str | None:
 
 
 for _op in (c_ops.stack, c_ops.concat):
-    _instead_of(_op, functools.partial(_recorded, _op))(
-        functools.partial(_joined, _op is c_ops.stack)
-    )
+    _on_symbolic_lists(_op)(functools.partial(_joined, _op is c_ops.stack))
 
 
 def _split_into_rows(
@@ -257,11 +239,11 @@ def _split_into_rows(
     if not (keeps_history and (site := t.loop_site())):
         return None
     at %= rank
-    rows = record(t, c_ops.transpose, x, [at, *(k for k in range(rank) if k != at)])
+    rows = t.recorder.run(c_ops.transpose, x, [at, *(k for k in range(rank) if k != at)])
     require_private(t, rows, [site])
     if number:  # Only `unbind` gives views in every version of Paddle.
-        require_private(t, rows := record(t, c_ops.assign, rows), [site], has_strides=False)
-    rows = record(t, c_ops.unsqueeze, rows, [at + 1]) if keeps_axis else rows
+        require_private(t, rows := t.recorder.run(c_ops.assign, rows), [site], has_strides=False)
+    rows = t.recorder.run(c_ops.unsqueeze, rows, [at + 1]) if keeps_axis else rows
     return _new_list(t, [Rows(rows, count)], [site])
 
 
@@ -281,44 +263,3 @@ def unstack(t: Tracer, /, *args: Value, **kwargs: Value) -> Value:
 def split(t: Tracer, /, *args: Value, **kwargs: Value) -> Value:
     rows = len(args) == 3 and _split_into_rows(t, args[0], args[2], args[1], keeps_axis=True)
     return rows or t.recorder.record(c_ops.split_with_num, args, kwargs)
-
-
-def hide_identity(t: Tracer, tensor: Tensor, sites: Iterable[Hashable]) -> Tensor:
-    """Unroll if `tensor` is compared by identity, used as a key, or given an attribute.
-
-    In eager it may be the same object as another, such as a loop's state and an item of its list.
-    """
-    tensor.unknown_identity = Unroll(sites)
-
-    def check(outputs: list[Var]) -> None:
-        if tensor.namespace is not None and tensor.namespace.entries:
-            tensor.require_identity()
-
-    t.recorder.history.checks.append(check)
-    return tensor
-
-
-def require_private(
-    t: Tracer, tensor: Tensor, sites: Iterable[Hashable], has_strides: bool = True
-) -> None:
-    """Unroll, once the trace has ended, if a program could tell `tensor` from what eager has.
-
-    It stands for other tensors, and has neither their identity nor their aliases. So it and its
-    views must not be returned, written, or be where a backward pass ends. Unless it `has_strides`
-    like theirs, they must not meet an op that other strides make fail, such as `view`.
-    """
-    var, builder = tensor.var, t.heap.builder
-
-    def check(outputs: list[Var]) -> None:
-        views = {var}
-        for node in builder.nodes:
-            if node.views and node.inputs[:1] and node.inputs[0] in views:
-                if node.op.needs_strides and node.op.fallible and not has_strides:
-                    raise Unroll(sites)
-                views.update(filter(None, node.outputs))
-        passes = map(tapes.gradient_args, filter(tapes.is_gradients, builder.nodes))
-        ends = [x for each in passes for x in (*each.wrt, *each.blocked)]
-        if builder.alias_sets[var].writes or not views.isdisjoint([*outputs, *ends]):
-            raise Unroll(sites)
-
-    t.recorder.history.checks.append(check)

@@ -37,7 +37,7 @@ from sotjit.paddle_compat.autograd._fields import gather
 from sotjit.paddle_compat.ops import c_ops
 from sotjit.paddle_compat.tensors import share_gradient, stored_gradient
 from sotjit.semantics.paddle.autograd import stored_gradients
-from sotjit.semantics.paddle.autograd.sparse_gradients import Rows, SparseGradient
+from sotjit.semantics.paddle.autograd.sparse_gradients import SparseGradient, SparseRows
 from sotjit.semantics.paddle.autograd.stored_gradients import GradientState
 from sotjit.semantics.paddle.tensor_members import MEMBERS
 from sotjit.semantics.python import operators
@@ -106,12 +106,12 @@ class GradientSlot(Value):
         """Accumulate a gradient as a backward pass does, or replace an absent or cleared one."""
         if self.is_present and not self.is_fake_empty:
             self._require_like(gradient)
-            self._write(self._run(c_ops.add, self._present(), gradient))
+            self._write(self.t.recorder.run_untracked(c_ops.add, self._present(), gradient))
         else:
             self._replace(gradient, stop_gradient)
         self.unmark()
 
-    def add_sparse(self, parts: list[Rows]) -> None:
+    def add_sparse(self, parts: list[SparseRows]) -> None:
         """Like `add`, for a sparse gradient."""
         gradient = SparseGradient(self.t, parts, self.t.origin())
         if self.sparse:
@@ -132,7 +132,7 @@ class GradientSlot(Value):
             self._require_like(value)
             self._write(value)
         else:
-            self._replace(self._run(c_ops.assign, value), self._leftover_flag())
+            self._replace(self.t.recorder.run_untracked(c_ops.assign, value), self._leftover_flag())
 
     def clear(self) -> None:
         """Trace `clear_gradient()`, which zeroes the gradient and marks it fake-empty."""
@@ -197,14 +197,11 @@ class GradientSlot(Value):
 
     def _write(self, value: Value) -> None:
         """Overwrite the gradient in place, so that other references to it see the change."""
-        self._run(write_over, self._present(), value)
+        with self.t.recorder.grad_mode(False):
+            self.t.recorder.record(write_over, (self._present(), value), {})
 
     def _writes(self) -> int:
         return len(self.t.heap.builder.alias_sets[self._present().var].writes)
-
-    def _run(self, target: Any, *args: Value) -> Any:
-        with self.t.recorder.grad_mode(False):
-            return self.t.recorder.record(target, args, {})
 
     def _is_held(self) -> bool:
         """Whether the program has another reference to the old gradient, which may then be an

@@ -29,13 +29,12 @@ from sotjit.paddle_compat.versions import tensor_dtype
 from sotjit.semantics.python import attributes
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.base import NONE, Constant, Opaque, Value
-from sotjit.values.containers import Sequence
 from sotjit.values.tensors import Tensor
 
 _NEED_ORDER = "momentum_", "rmsprop_"  # Which rows they miss depends on it.
 
 
-class Rows(NamedTuple):
+class SparseRows(NamedTuple):
     """Some rows of a table's gradient. A number may occur several times."""
 
     numbers: Tensor
@@ -43,24 +42,17 @@ class Rows(NamedTuple):
     in_order: bool = True  # Eager has them in this order too, unless a number is repeated.
 
 
-def _run(t: Tracer, target: Any, *args: Value) -> Tensor:
-    with t.recorder.grad_mode(False):
-        result = t.recorder.record(target, args, {})
-    assert isinstance(result, Tensor)
-    return result
-
-
 def _joined(t: Tracer, parts: list[Tensor]) -> Tensor:
-    return _run(t, c_ops.concat, Sequence(t.heap, list, parts), Constant(0))
+    return t.recorder.run_untracked(c_ops.concat, parts, 0)
 
 
-def rows_of(t: Tracer, ids: Tensor, gradient: Tensor) -> Rows:
+def rows_of(t: Tracer, ids: Tensor, gradient: Tensor) -> SparseRows:
     """The rows that one lookup adds. The ids are copied, as the program may yet change them."""
-    shape = [Constant(-1), t.heap.number(gradient.shape[-1])]
-    numbers = _joined(t, [_run(t, c_ops.reshape, ids, Sequence(t.heap, list, shape[:1]))])
+    run = t.recorder.run_untracked
+    numbers = _joined(t, [run(c_ops.reshape, ids, [-1])])
     if numbers.var.meta.dtype != "int64":
-        numbers = _run(t, c_ops.cast, numbers, Constant(tensor_dtype("int64")))
-    return Rows(numbers, _run(t, c_ops.reshape, gradient, Sequence(t.heap, list, shape)))
+        numbers = run(c_ops.cast, numbers, tensor_dtype("int64"))
+    return SparseRows(numbers, run(c_ops.reshape, gradient, [-1, gradient.shape[-1]]))
 
 
 def _yes(gradient: object) -> bool:
@@ -87,7 +79,7 @@ _METHODS: dict[str, Callable[[object], object]] = {
 class SparseGradient(Opaque):
     """A `SelectedRows` that a backward pass of this graph has made, as the sum of its `parts`."""
 
-    def __init__(self, t: Tracer, parts: list[Rows], origin: Origin) -> None:
+    def __init__(self, t: Tracer, parts: list[SparseRows], origin: Origin) -> None:
         reason, subject = graph_breaks.SPARSE_GRADIENT, "backward through embedding"
         super().__init__(paddle.Tensor, origin, reason, subject)
         self.t, self.parts, self.origin = t, parts, origin
@@ -104,18 +96,19 @@ class SparseGradient(Opaque):
             return Constant(VarType.SELECTED_ROWS)
         return NONE if name == "process_mesh" else super().attribute(name)
 
-    def joined(self) -> Rows:
+    def joined(self) -> SparseRows:
         if not self.is_current:
             raise self.needed
         if len(self.parts) == 1:
             return self.parts[0]
         numbers, values, _ = zip(*self.parts)
-        return Rows(_joined(self.t, [*numbers]), _joined(self.t, [*values]), in_order=False)
+        return SparseRows(_joined(self.t, [*numbers]), _joined(self.t, [*values]), in_order=False)
 
-    def merged(self) -> Rows:
+    def merged(self) -> SparseRows:
         """The rows with each number's sum at its first place, and zeros at its others."""
         rows = self.joined()
-        return rows._replace(values=_run(self.t, updates.merge_rows, rows.numbers, rows.values))
+        values = self.t.recorder.run_untracked(updates.merge_rows, rows.numbers, rows.values)
+        return rows._replace(values=values)
 
     def record(self, target: Any, args: tuple[Value, ...], keywords: dict[str, Value]) -> Value:
         """Trace a call of an op that has this gradient among its arguments."""
