@@ -11,6 +11,9 @@ would split the step. A store has no result, and a segment can make it. For a mo
 Likewise, setting `stop_gradient = False` on an intermediate tensor becomes a pure `new_leaf` node.
 A sparse `embedding` is lowered as a dense one, since no backward pass in a graph goes through it.
 These rewrites apply only if no later backward pass can start from the graph's outputs.
+
+An in-place op that Paddle must run, such as `normal_`, works on a copy if nothing else can see its
+operand. It can then be an extern call.
 """
 
 from __future__ import annotations
@@ -26,7 +29,9 @@ from sotjit.graph.ops import OPS
 from sotjit.graph.ops.updates import write_over
 from sotjit.graph.schema import OpSchema, Splits, View, Writes
 from sotjit.graph.subgraphs import renamed
+from sotjit.paddle_compat.ops import c_ops
 from sotjit.paddle_compat.tensors import bump_version
+from sotjit.prims.lowerings.registry import rule_of
 
 NEW_LEAF = OpSchema(view=View.ALIAS, gradient="", saves="")
 
@@ -45,8 +50,10 @@ def _rewritten(graph: Graph) -> Iterator[tuple[Node, Node]]:
     alias_sets, is_closed = aliases.alias_sets(graph), not tapes.has_live_outputs(graph)
     input_names, renames = set(graph.inputs), dict[Var, Var]()
     changed: list[tuple[Var, Node]] = []
+    shared = {*graph.inputs, *graph.outputs}.union(*(x.saved_tensors for x in graph.nodes))
+    passes = sum(map(tapes.is_gradients, graph.nodes))  # That are still to come.
     for original in graph.nodes:
-        node = renamed(original, renames)
+        node, passes = renamed(original, renames), passes - tapes.is_gradients(original)
         if node.op.sparse_gradient and is_closed:  # Backward passes stop at its result.
             params = {**(node.params or {}), "sparse": False}
             node = replace(node, params=params, op=replace(node.op, sparse_gradient=False))
@@ -61,6 +68,8 @@ def _rewritten(graph: Graph) -> Iterator[tuple[Node, Node]]:
                 input_names.add(result)
             elif is_flag and is_closed and _makes_private_leaf(node, graph.outputs, alias_sets):
                 node = replace(node, name="new_leaf", target=tapes.new_leaf, op=NEW_LEAF, writes=())
+            elif passes and _is_private_eager_write(node, shared, alias_sets[x], input_names):
+                node = _on_a_copy(node)
         yield node, original
     for x, original in changed:
         yield version_bump(x, graph), original
@@ -80,16 +89,33 @@ def _as_pure_op_and_store(node: Node) -> list[Node]:
     """Split an in-place op into the same op on a copy, and a store of its result."""
     (x,) = node.writes
     value = Var(f"{node.outputs[0]}_new", x.meta._replace(stop_gradient=True))
-    pure = replace(node, outputs=(value,), writes=(), views=False, grad_enabled=False)
-    pure.target, pure.op = functools.partial(_on_a_copy, node.target), replace(node.op, writes=None)
+    pure = replace(_on_a_copy(node), outputs=(value,), grad_enabled=False)
     store = replace(pure, name="write_over", target=write_over, op=OPS["write_over"], outputs=())
     store.args, store.kwargs, store.params = (x, value), {}, {"x": x, "value": value}
     store.writes = (x,)
     return [pure, store]
 
 
-def _on_a_copy(target: Callable[..., Any], x: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return target(x.detach().clone(), *args, **kwargs)
+def _is_private_eager_write(
+    node: Node, shared: Container[Var], memory: aliases.AliasSet, inputs: Container[Var]
+) -> bool:
+    """Whether the node has no lowering, and only its result shows what it writes."""
+    (x,) = node.writes
+    is_private = not (x in shared or memory.views or memory.base in inputs)
+    is_first = bool(node.args) and node.args[0] is x and node.inputs.count(x) == 1
+    has_own_history = node.grad_enabled or x.meta.stop_gradient
+    is_leaf = any(each.op.writes is Writes.FLAG for each in memory.writes)
+    is_eager = node.random or not rule_of(node)
+    return is_private and is_first and has_own_history and is_eager and not is_leaf
+
+
+def _on_a_copy(node: Node) -> Node:
+    target, op = functools.partial(_call_on_a_copy, node.target), replace(node.op, writes=None)
+    return replace(node, target=target, op=op, writes=(), views=False)
+
+
+def _call_on_a_copy(target: Callable[..., Any], x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return target(c_ops.assign(x), *args, **kwargs)
 
 
 def version_bump(x: Var, graph: Graph) -> Node:

@@ -83,6 +83,37 @@ def test_only_the_op_itself_is_eager(without_lowering, removed, loss_of, model_f
     assert set(last_eager_nodes(reports)) == set(removed)
 
 
+def drawn_in_place(model, x):
+    hidden = model(x)
+    return (hidden * paddle.empty_like(hidden).normal_() - 1).square().mean()
+
+
+def drawn_twice(model, x):
+    hidden = model(x)
+    return (hidden * (hidden.detach() * 2).uniform_().exponential_()).mean()
+
+
+def written_on_the_tape(model, x):
+    return (model(x) * 2).sin().scale(0.5).tanh_().square().mean()
+
+
+@pytest.mark.parametrize("loss_of", [drawn_in_place, drawn_twice, written_on_the_tape])
+def test_an_eager_write_to_a_private_tensor_leaves_the_rest_native(without_lowering, loss_of):
+    without_lowering("tanh")
+    reports = follows(whole_step(adam, loss_of), eager_ops=None)
+    assert "gradients" not in last_eager_nodes(reports)
+
+
+def test_an_eager_write_shows_in_a_view():
+    def loss_of(model, x):
+        hidden = model(x)
+        first = (noise := paddle.zeros_like(hidden))[0]
+        noise.normal_()
+        return (hidden * first).mean()
+
+    follows(whole_step(adam, loss_of), eager_ops=None)
+
+
 def test_an_op_under_recompute_is_called_again(without_lowering):
     without_lowering("tanh")
     reports = follows(whole_step(adam, recomputed), eager_ops=None)
