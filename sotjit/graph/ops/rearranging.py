@@ -81,7 +81,7 @@ def shard_index(env: ShapeEnv, x: Meta, count: int, shards: int, shard: int, oth
     return x
 
 
-@dynamic_op("tensor_unfold", DTYPES, view=View.STRIDED, needs_strides=True)
+@dynamic_op("tensor_unfold", DTYPES, view=View.STRIDED)
 def windows(env: ShapeEnv, x: Meta, axis: int, size: Size, step: int) -> Meta:
     length = x.shape[axis_of(axis, len(x.shape))]
     require(step > 0 and env.holds("ge", size, 1) and env.holds("le", size, length))

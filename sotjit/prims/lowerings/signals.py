@@ -69,10 +69,8 @@ def _positions(frames: Size, length: int, hop: int) -> Expr:
     return p.reshape(p.iota(shape, 0) * hop + p.iota(shape, 1), (frames * length,))
 
 
-@lowers("frame", NUMBERS)
-def frame(x: Expr, length: int, hop: int, axis: int, out: Meta) -> Expr:
-    """Lower `frame`. The k-th hop of every frame is one view of the signal, so it joins those."""
-    x, frames = p.move_axis(x, axis, -1), out.shape[axis]
+def _frames(x: Expr, frames: Size, length: int, hop: int) -> Expr:
+    """Cut the last axis into frames. The k-th hop of every frame is one view, so it joins those."""
     batch, parts = x.shape[:-1], []
     if hop <= length <= _MOST_HOPS * hop:
         for start in range(0, length, hop):
@@ -81,11 +79,23 @@ def frame(x: Expr, length: int, hop: int, axis: int, out: Meta) -> Expr:
                 p.narrow(x, -1, start + width - hop, frames * hop), (*batch, frames, hop)
             )
             parts.append(p.narrow(hops, -1, hop - width, width))
-        result = p.concat(parts, -1)
-    else:
-        index = p.broadcast(_positions(frames, length, hop), (*batch, frames * length))
-        result = p.reshape(p.gather(x, index, -1), (*batch, frames, length))
-    return p.transposed(result) if axis else p.permute(result, [-2, -1, *range(len(batch))])
+        return p.concat(parts, -1)
+    index = p.broadcast(_positions(frames, length, hop), (*batch, frames * length))
+    return p.reshape(p.gather(x, index, -1), (*batch, frames, length))
+
+
+@lowers("frame", NUMBERS)
+def frame(x: Expr, length: int, hop: int, axis: int, out: Meta) -> Expr:
+    result = _frames(p.move_axis(x, axis, -1), out.shape[axis], length, hop)
+    return p.transposed(result) if axis else p.permute(result, [-2, -1, *range(x.rank - 1)])
+
+
+@lowers("tensor_unfold", NUMBERS)
+def windows(x: Expr, axis: int, size: Size, step: int, out: Meta) -> Expr:
+    """Lower `Tensor.unfold`. Eager's gradient does not add up overlaps, so it stays eager's."""
+    axis %= x.rank
+    p.require(isinstance(size, int) and (size <= step or not x.tracked))
+    return p.move_axis(_frames(p.move_axis(x, axis, -1), out.shape[axis], size, step), -2, axis)
 
 
 @lowers("overlap_add", NUMBERS)

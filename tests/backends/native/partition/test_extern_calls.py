@@ -104,6 +104,12 @@ def test_an_eager_write_to_a_private_tensor_leaves_the_rest_native(without_lower
     assert "gradients" not in last_eager_nodes(reports)
 
 
+@pytest.mark.parametrize(("size", "eager"), [(1, set()), (2, {"tensor_unfold"})])
+def test_windows_leave_the_rest_native(size, eager):
+    loss_of = lambda model, x: (model(x).unfold(1, size, 1) - 1).square().mean()
+    assert set(last_eager_nodes(follows(whole_step(adam, loss_of), eager_ops=None))) == eager
+
+
 def test_an_eager_write_shows_in_a_view():
     def loss_of(model, x):
         hidden = model(x)
