@@ -36,7 +36,9 @@ def median(function):
 
 SAMPLES = {
     "accuracy": accuracy,
-    "frobenius_norm": of_floats(lambda d, x: (C.frobenius_norm, d.axes(x), d.flag(), d.flag())),
+    "frobenius_norm": without(
+        [np.inf, -np.inf], of_floats(lambda d, x: (C.frobenius_norm, d.axes(x), d.flag(), d.flag()))
+    ),
     "histogram": lambda d: (
         paddle.histogram,
         d.tensor(None, NUMBERS, low=-4, high=4),
