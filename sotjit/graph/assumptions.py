@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from sotjit.graph import sizes
-from sotjit.graph.sizes import Number, Size, Sym
+from sotjit.graph.sizes import Number, Shape, Size, Sym
 
 
 class SizedByData(Exception):
@@ -85,6 +85,12 @@ class Assumptions:
             condition = sizes.apply(op, self.simplify(left), self.simplify(right))
             self._held[key] = self.decide(condition)
         return self._held[key]
+
+    def same(self, left: Shape, right: Shape) -> bool:
+        """Like `holds`, for the equality of two shapes. An unknown size equals no other."""
+        return len(left) == len(right) and all(
+            a is not None and b is not None and self.holds("eq", a, b) for a, b in zip(left, right)
+        )
 
     def decide(self, condition: Sym | bool) -> bool:
         """Evaluate a condition by its hint, and assume that outcome from now on."""

@@ -86,6 +86,25 @@ def set_item(t: Tracer, tensor: Tensor, index: Value, value: Value) -> Value:
     return NONE
 
 
+@rule(c_ops.assign_out_)
+def assign_into(t: Tracer, value: Value, out: Value) -> Value | None:
+    """Trace `assign(value, out)` as a write, unless it would resize `out` or give it a history."""
+    if not (isinstance(value, Tensor) and isinstance(out, Tensor)) or t.options.freeze:
+        return None
+    new, old = value.var.meta, out.var.meta
+    is_tracked = any(x.is_gradient or not x.var.meta.stop_gradient for x in (value, out))
+    if (is_tracked and t.recorder.grad_enabled) or value is out or 0 in old.shape:
+        return None
+    if (new.dtype, new.device) != (old.dtype, old.device) or not t.heap.shapes.same(
+        new.shape, old.shape
+    ):
+        return None
+    with t.recorder.grad_mode(False):  # The copy is for a value that overlaps `out`.
+        target = out if old.shape else t.recorder.run(c_ops.unsqueeze, out, [0])
+        set_item(t, target, Constant(...), t.recorder.run(c_ops.assign, value))
+    return out
+
+
 @rule(MEMBERS["stop_gradient"])
 def stop_gradient(t: Tracer, tensor: Tensor, value: Value | None = None) -> Value | None:
     current = tensor.var.meta.stop_gradient
