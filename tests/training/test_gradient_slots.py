@@ -34,15 +34,16 @@ def seen(value):
     return list(value.shape), value.dtype, value.stop_gradient, numbers
 
 
-def compare(program, breaks=False, backend="native"):
+def compare(program, breaks=False, backend="native", dynamic=None):
     """`program(jit)` gives what to compare. `breaks` may be None, for either."""
     sotjit.reset()
     expected = seen(program(lambda function: function))
     with sotjit.record() as report:
-        found = program(sotjit.symbolic_translate(backend=backend))
+        found = program(sotjit.symbolic_translate(backend=backend, dynamic=dynamic))
     assert_equal(found, expected)
     if breaks is not None:
         assert report.graphs and bool(report.breaks) == breaks and not report.fallbacks, str(report)
+    return report
 
 
 def assert_equal(found, expected):
@@ -392,3 +393,38 @@ def test_a_cleared_gradient_is_read_before_an_optimizers_first_step():
     with sotjit.record() as report:
         assert [x.item() for x in step()] == [1, 3]
     assert report.graphs and not report.fallbacks
+
+
+def test_gradients_accumulate_with_dynamic_sizes():
+    def program(jit):
+        paddle.seed(0)
+        layer = nn.Linear(4, 3)
+        step = jit(lambda x: layer(x).square().sum().backward())
+        for rows in (2, 3, 4):
+            step(data(rows, rows, 4))
+        return [x.grad for x in layer.parameters()]
+
+    compare(program, dynamic=True)
+
+
+def test_one_optimizer_step_serves_whichever_parameters_were_reached():
+    def program(jit):
+        weights = [leaf(seed) for seed in range(3)]
+        optimizer = paddle.optimizer.SGD(0.1, weights)
+        sum(weights).sum().backward()
+        optimizer.step()
+
+        @jit
+        def update(clears):
+            optimizer.step()
+            if clears:
+                optimizer.clear_grad()
+
+        for turn in range(16):
+            for k, weight in enumerate(weights):
+                if turn >> k & 1:
+                    (weight * weight).sum().backward()
+            update(turn % 3 != 0)
+        return [(x, x.grad) for x in weights]
+
+    assert len(compare(program).graphs) == 2

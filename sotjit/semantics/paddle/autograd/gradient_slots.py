@@ -46,6 +46,7 @@ from sotjit.values.base import NONE, TRUE, Constant, Emitter, Value, is_none
 from sotjit.values.tensors import Tensor
 
 _CLEARED = GradientState.FAKE_EMPTY, GradientState.FAKE_EMPTY | GradientState.PRESENT
+_IGNORE_THE_MARK = "grad", "clear_gradient"
 
 
 class GradientSlot(Value):
@@ -56,6 +57,7 @@ class GradientSlot(Value):
         if owner.source:
             self.before = stored_gradients.state_of(owner.real)
         self.changed = self.is_guarded = self.is_mark_guarded = False
+        self.is_presence_guarded = False  # But not the mark, which `is_guarded` covers too.
         self.is_present = GradientState.PRESENT in self.before
         self.is_fake_empty = GradientState.FAKE_EMPTY in self.before
         self.is_old = self.is_present  # It is still the gradient from before the graph.
@@ -74,6 +76,20 @@ class GradientSlot(Value):
             label = Name(f"the state of {guards.name(self.owner.source).text}.grad")
             state = Call(stored_gradients.state_of, (self.owner.source,), label=label)
             guards.require(Is(state, self.before))
+
+    def require_state_but_mark(self) -> None:
+        """Like `require_state`, but a dense gradient may be fake-empty or not.
+
+        So one optimizer step serves whichever parameters the backward pass has reached, as in a
+        mixture of experts. Whatever then sets the mark must write it back.
+        """
+        source = self.owner.source
+        if self.is_guarded or not source or self.before not in stored_gradients.DENSE:
+            self.require_state()
+        elif not self.is_presence_guarded:
+            self.is_presence_guarded = True
+            test = Call(stored_gradients.has_dense_gradient, (source,))
+            self.t.heap.guards.require(Claim(source, "has a dense gradient and no hooks", test))
 
     def require_state_for_backward(self) -> None:
         """Guard on what a backward pass needs to know of the leaf's existing gradient.
@@ -128,6 +144,7 @@ class GradientSlot(Value):
         return self.is_old and GradientState.SPARSE in self.before
 
     def assign(self, value: Tensor) -> None:
+        self.require_state()
         if self.is_present:
             self._require_like(value)
             self._write(value)
@@ -148,9 +165,11 @@ class GradientSlot(Value):
             self.owes_zeros = True
         self._change()
         self.is_fake_empty = GradientState.NO_LEAF not in self.before
+        self.is_guarded = True
 
     def release(self) -> None:
         """Trace `clear_gradient(False)`, which frees the gradient's memory."""
+        self.require_state()
         if not self.is_present:
             return
         if tensor := self.tensor:
@@ -166,9 +185,9 @@ class GradientSlot(Value):
         self.tensor = self.zeroed = None
 
     def unmark(self) -> None:
-        if self.is_fake_empty:
+        if self.is_fake_empty or (self.is_presence_guarded and not self.is_guarded):
             self._change()
-            self.is_fake_empty = False
+            self.is_fake_empty, self.is_guarded = False, True
 
     def _replace(self, tensor: Tensor, stop_gradient: bool) -> None:
         self._change()
@@ -189,8 +208,8 @@ class GradientSlot(Value):
         return tensor
 
     def _require_like(self, tensor: Tensor) -> None:
-        old = self._present()
-        if (old.shape, old.var.meta.dtype) != (tensor.shape, tensor.var.meta.dtype):
+        old, new = self._present().var.meta, tensor.var.meta
+        if old.dtype != new.dtype or not self.t.heap.shapes.same(old.shape, new.shape):
             raise Break(
                 graph_breaks.AUTOGRAD, "a gradient whose shape or dtype is not its tensor's"
             )
@@ -310,6 +329,8 @@ def slot_of(t: Tracer, tensor: Tensor, name: str) -> GradientSlot:
         tensor.gradient = GradientSlot(t, tensor)
     if name == "backward":
         tensor.gradient.require_state_for_backward()
+    elif name in _IGNORE_THE_MARK:
+        tensor.gradient.require_state_but_mark()
     else:
         tensor.gradient.require_state()
     if tensor.gradient.is_old_and_sparse and name != "clear_gradient":

@@ -40,6 +40,7 @@ class GradientState(enum.Flag):
 
 
 _STATES = [GradientState(bits) for bits in range(2 * _SPARSE)]  # `|` on them is slow.
+DENSE = GradientState.PRESENT, GradientState.PRESENT | GradientState.FAKE_EMPTY
 
 
 def state_of(tensor: Any) -> GradientState:
@@ -47,6 +48,11 @@ def state_of(tensor: Any) -> GradientState:
     if (grad := stored_gradient(tensor)) is not None:
         bits += _PRESENT if grad.is_dense() else _PRESENT + _SPARSE
     return _STATES[bits]
+
+
+def has_dense_gradient(tensor: Any) -> bool:
+    """Whether the tensor is a leaf with a dense gradient and no hooks, marked or not."""
+    return state_of(tensor) in DENSE
 
 
 def is_plain_leaf(tensor: Any) -> bool:
