@@ -94,7 +94,8 @@ def frame(x: Expr, length: int, hop: int, axis: int, out: Meta) -> Expr:
 def windows(x: Expr, axis: int, size: Size, step: int, out: Meta) -> Expr:
     """Lower `Tensor.unfold`. Eager's gradient does not add up overlaps, so it stays eager's."""
     axis %= x.rank
-    p.require(isinstance(size, int) and (size <= step or not x.tracked))
+    if not isinstance(size, int) or (x.tracked and size > step):
+        raise p.NotLowerable
     return p.move_axis(_frames(p.move_axis(x, axis, -1), out.shape[axis], size, step), -2, axis)
 
 
