@@ -92,8 +92,12 @@ AUTOGRAD = Reason(
     "Do this outside the function. Plain calls of backward and of an optimizer need no break.",
 )
 OUTSIDE_HISTORY = Reason(
-    "{} reaches a hook, or history from before this graph",
+    "{} reaches history from before this graph",
     "Remove any earlier break, and detach the inputs that need no gradient.",
+)
+HOOKED_LEAF = Reason(
+    "{} reaches a leaf with a gradient hook, which Paddle must call",
+    "Read or change `.grad` after the backward pass instead, or remove the hook.",
 )
 SPARSE_GRADIENT = Reason(
     "{} gives a sparse gradient, which is used in a way that only Paddle handles",

@@ -49,9 +49,9 @@ def _of_fragment(info: FragmentInfo) -> Iterator[EagerOps]:
             name = "the backward pass" if tapes.is_gradients(node) else node.name
             where = place(node.filename, node.lineno)
             texts.setdefault(OpAtLine.of(node), f"{name} at {where}, as {reason}")
-    # With no eager op, a pullback is that of a native loop.
-    for op in (op for op in info.eager_times.seconds if op.name == _PULLBACK and info.reasons):
-        texts[op] = f"the gradients of the eager ops in {info.name}, as Paddle computes those"
+            pullback = OpAtLine.of(node)._replace(name=_PULLBACK)
+            if pullback in info.eager_times.seconds and tapes.differentiable_inputs(node):
+                texts.setdefault(pullback, f"the gradient of {name} at {where}, as that is eager")
     runs = max(info.calls - 1, 1)
     whole = info.run_seconds - info.first_seconds * (info.calls > 1)
     for op, text in texts.items():

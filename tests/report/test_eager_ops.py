@@ -46,7 +46,22 @@ def test_an_eager_op_in_a_training_step_shows_its_gradient_too():
     _, report = recorded(step, *[paddle.ones([3, 4])] * 3)
     timed = [each.text for each in eager_ops.by_cost(report.fragments) if each.seconds]
     assert any(text.startswith("masked_select at") for text in timed)
-    assert any(text.startswith(("the gradients of", "the backward pass")) for text in timed)
+    assert any(text.startswith("the gradient of masked_select at") for text in timed)
+
+
+def test_an_eager_backward_pass_blames_the_op_that_could_not_stay_inside():
+    weight = paddle.rand([4, 4])
+    weight.stop_gradient = False
+
+    def step(x):
+        y = paddle.i0(x @ weight)
+        first = y[0]
+        y.scale_(2.0)
+        return paddle.grad(first.sum(), weight)
+
+    _, report = recorded(step, *[paddle.ones([3, 4])] * 2)
+    texts = [each.text for each in eager_ops.by_cost(report.fragments)]
+    assert any("as it goes through the eager getitem" in text for text in texts), texts
 
 
 def test_the_eager_backend_needs_no_reasons():

@@ -216,7 +216,7 @@ def test_a_hook_sees_each_gradient_from_when_it_is_added_until_it_is_removed():
         return hooked, model, optimizer
 
     reports = follows(build, steps=5, breaks=1)
-    assert "reaches a hook" in reports[2].breaks[0].reason and not reports[4].breaks
+    assert "with a gradient hook" in reports[2].breaks[0].reason and not reports[4].breaks
 
 
 def test_history_from_outside_gets_its_gradient():

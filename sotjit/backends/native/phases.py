@@ -23,9 +23,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import paddle
-
-from sotjit.backends.native import build_program
+from sotjit.backends.native import build_program, phase_calls
 from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.runtime.loader import load
 from sotjit.backends.native.schedule import fusion, launches
@@ -36,7 +34,6 @@ from sotjit.graph import subgraphs, tapes
 from sotjit.graph.dtypes import COMPLEX
 from sotjit.graph.ir import Graph, Meta, Node, Var
 from sotjit.paddle_compat.ops import c_ops
-from sotjit.paddle_compat.tensors import share_data_to
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import ResultNumber
@@ -51,7 +48,7 @@ class PhasedProgram(NamedTuple):
     """The phases and extern calls of a segment, as plain data for the disk cache."""
 
     calls: UnlinkedGraph
-    # The calls that stand for nodes of the segment, with the positions of those.
+    # The calls that stand for nodes of the segment or their gradients, with those nodes' positions.
     positions: dict[Node, int]
     # If the segment writes inputs, a program with no launches that declines where it would.
     precheck: Executable | None
@@ -68,6 +65,8 @@ class PhasedProgram(NamedTuple):
 
 
 def _bound(call: Node, node: Node) -> Node:
+    if call.target is phase_calls.pull_back:
+        return replace(call, filename=node.filename, lineno=node.lineno)
     names = dict(zip(dict.fromkeys(node.inputs), call.args))
     return replace(subgraphs.renamed(node, names), outputs=call.outputs)
 
@@ -240,7 +239,7 @@ class _PhaseBuilder:
         self.positions[self._add("extern", None, given, *results)] = position
         for number, var in enumerate(dict.fromkeys(node.inputs)):
             if number in self.differentiated.get(call, ()) and var not in node.saved_tensors:
-                self._add("drop_data", _drop_data, [operands[number]])
+                self._add("drop_data", phase_calls.drop_data, [operands[number]])
         results = [var and self._as_pairs(var) for var in results]
         self.symbols += [x.symbol for x in node.defines if x.symbol not in self.symbols]
         self._store(call, results, may_alias=node.views)
@@ -260,7 +259,9 @@ class _PhaseBuilder:
         """Undo `_as_pairs` if `var` stands for a complex operand."""
         if operand.meta.dtype not in COMPLEX:
             return var
-        self._add("as_complex", _complex_of_pairs, [var], view := self._var(operand.meta))
+        self._add(
+            "as_complex", phase_calls.complex_of_pairs, [var], view := self._var(operand.meta)
+        )
         return view
 
     def _add_pullback(self, call: Expr, operands: list[Var]) -> list[Var | None]:
@@ -274,7 +275,11 @@ class _PhaseBuilder:
         leaves = [operands[k] for k in wanted]
         shapes = [x.meta.shape for x in leaves]
         arguments = roots, seeds, leaves, shapes, call in self.differentiated
-        self._add("pullback", _pull_back, arguments, *filter(None, results))
+        node = self._add("pullback", phase_calls.pull_back, arguments, *filter(None, results))
+        forward = call
+        while isinstance(forward.attrs, Pullback):
+            forward = forward.args[0]
+        self.positions[node] = forward.attrs_as(CallOfNode).position
         self._store(call, results, may_alias=False)
         return results
 
@@ -290,7 +295,7 @@ class _PhaseBuilder:
             if var and (value := self.results.get((call, number))):
                 self.tensors[value] = self._var(var.meta) if may_alias else var
                 if may_alias:  # The last phase could not write an input that it overlaps.
-                    self._add("copy", _copy, [var], self.tensors[value])
+                    self._add("copy", phase_calls.copy, [var], self.tensors[value])
 
 
 def _tensor_arguments(call: Expr) -> Sequence[Expr]:
@@ -299,34 +304,3 @@ def _tensor_arguments(call: Expr) -> Sequence[Expr]:
 
 def _owns_memory(value: Expr) -> bool:
     return value.kind not in (Kind.DATA, Kind.FORMULA, Kind.VIEW, Kind.CHECK, Kind.EXTERN)
-
-
-def _complex_of_pairs(pairs: paddle.Tensor) -> paddle.Tensor:
-    return c_ops.as_complex(pairs if pairs.is_contiguous() else c_ops.assign(pairs))
-
-
-def _copy(tensor: paddle.Tensor) -> paddle.Tensor:
-    return c_ops.assign(tensor.detach())
-
-
-def _drop_data(leaf: paddle.Tensor) -> None:
-    """Let go of the memory of a leaf that only names the operand of a later pullback."""
-    share_data_to(c_ops.empty([1], leaf.dtype, leaf.place), leaf)
-
-
-def _pull_back(
-    results: list[paddle.Tensor],
-    seeds: list[paddle.Tensor],
-    leaves: list[paddle.Tensor],
-    shapes: list[tuple[int, ...]],
-    create_graph: bool,
-) -> list[paddle.Tensor]:
-    """The gradients of the leaves through one op. They are zeros where Paddle gives none."""
-    found = [None] * len(leaves)
-    if roots := [k for k, result in enumerate(results) if not result.stop_gradient]:
-        outputs, given = [results[k] for k in roots], [seeds[k] for k in roots]
-        found = tapes.gradients(outputs, given, leaves, [], True, create_graph)
-    return [
-        paddle.zeros(shape, x.dtype) if g is None else g
-        for x, shape, g in zip(leaves, shapes, found)
-    ]

@@ -51,7 +51,7 @@ def needed_inside(graph: Graph, native: Container[Node]) -> Iterator[Node]:
             yield node
 
 
-def can_call(node: Node, used: Container[Var]) -> bool:
+def can_call(node: Node, used: Container[Var | None]) -> bool:
     """Whether the node does the same on copies of its operands, which native code can hold."""
     op, results = node.op, [var for var in node.outputs if var and var in used]
     if node.writes or op.needs_strides or op.returns_argument or op.sparse_gradient:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Sequence
 
+from sotjit.backends.native.partition.extern_calls import can_call
 from sotjit.backends.native.partition.plain import is_plain, is_tracked_index
 from sotjit.graph import loops, tapes
 from sotjit.graph.ir import Node
@@ -16,9 +17,10 @@ def why_eager(
 ) -> str:
     """Finish the sentence "It runs eagerly, as ...". `lowerable` nodes have a valid lowering."""
     if tapes.is_gradients(node):
-        blamed = next((x for x in tapes.tape_of(nodes, node) if x not in native), None)
-        if blamed is None:
+        if not (eager := [x for x in tapes.tape_of(nodes, node) if x not in native]):
             return "an eager op comes between it and its forward pass"
+        # One that could have been an extern call is to blame only if no other is.
+        blamed = min(eager, key=lambda x: x not in lowerable and can_call(x, x.outputs))
         return f"it goes through the eager {blamed.name} at line {blamed.lineno}"
     if node in lowerable and any(var and is_tracked_index(var) for var in node.outputs):
         return "its indices have a history, and are returned or used by an eager op"

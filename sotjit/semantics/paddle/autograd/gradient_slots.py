@@ -352,6 +352,8 @@ def require_plain_leaf(t: Tracer, tensor: Tensor, name: str, needs_slot: bool) -
         else:
             test = Call(stored_gradients.is_plain_leaf, (tensor.source,))
             t.heap.guards.require(Claim(tensor.source, "is a leaf with no hooks", test, is_plain))
+        if not is_plain and tensor.real.is_leaf:
+            raise Break(graph_breaks.HOOKED_LEAF, name)
         if not is_plain:
             raise Break(graph_breaks.OUTSIDE_HISTORY, name)
 
