@@ -4,6 +4,7 @@ import paddle
 import pytest
 
 import sotjit
+from sotjit.report import findings
 
 SCALE = 3
 
@@ -81,7 +82,8 @@ def test_a_recompile_gives_the_guard_with_the_old_and_new_value():
     ]
 
 
-def test_the_text_shows_a_repeated_break_and_a_storm_once():
+def test_the_text_shows_a_repeated_break_and_a_storm_once(monkeypatch):
+    monkeypatch.setattr(findings, "STALL", float("inf"))  # A slow recompile would show its graph.
     translated = sotjit.symbolic_translate(lambda xs: branchy(sum(xs)), backend="eager")
     with sotjit.record() as report:
         for length in range(1, 21):
