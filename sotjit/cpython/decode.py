@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import re
 import sys
 import weakref
@@ -62,7 +63,7 @@ class Instruction:
     target: int | None = None
     handler: ExceptionHandler | None = None
     offset: int | None = None  # In the real code; None for the later parts of a split opcode.
-    positions: Any = None
+    lineno: int | None = None
     # It is a later part of a statement such as `counts[k] += 1`. Nothing may come between it and
     # the instruction before, as CPython lets no other thread in there.
     is_joined: bool = False
@@ -84,7 +85,13 @@ class Listing:
         return self._original() or self._copy
 
     def lineno(self, index: int) -> int:
-        return self.instructions[index].positions.lineno or self.code.co_firstlineno
+        return self.instructions[index].lineno or self.code.co_firstlineno
+
+    def location(self, index: int) -> tuple[int | None, int | None, int | None, int | None]:
+        """An instruction's first and last line, and its first and last column."""
+        later = (x.offset for x in self.instructions[index + 1 :] if x.offset is not None)
+        last_unit = next(later, len(self._copy.co_code)) // 2 - 1
+        return next(itertools.islice(self._copy.co_positions(), last_unit, None))
 
 
 _listings: dict[int, Listing] = {}  # By identity, as code from different files can compare equal.
@@ -116,6 +123,7 @@ def _decode(code: CodeType) -> list[Instruction]:
     result: list[Instruction] = []
     index_at: dict[int, int] = {}
     prefixes: list[dis.Instruction] = []
+    lines: dict[int | None, int | None] = {}  # So that a line's instructions share one number.
     for real in dis.get_instructions(code):
         index_at[real.offset] = len(result)
         if real.opname in _PREFIXES:
@@ -123,8 +131,9 @@ def _decode(code: CodeType) -> list[Instruction]:
             continue
         parts = list(_normalise(code, real, prefixes))
         parts[0].offset = (prefixes[0] if prefixes else real).offset
+        lineno = real.positions and real.positions.lineno
         for part in parts:
-            part.positions = real.positions
+            part.lineno, part.raw = lines.setdefault(lineno, lineno), _shared(part.raw)
         result += parts
         prefixes = []
     for instruction in result:
@@ -139,6 +148,12 @@ def _decode(code: CodeType) -> list[Instruction]:
         instruction.handler = _written_handler(result, instruction.handler)
     _join_updates(result)
     return result
+
+
+@functools.lru_cache(maxsize=2**11)
+def _shared(raw: tuple[Raw, ...]) -> tuple[Raw, ...]:
+    """Intern real bytecode, as the thousands of instructions of a model have little variety."""
+    return raw
 
 
 def _join_updates(instructions: list[Instruction]) -> None:
@@ -162,10 +177,9 @@ def _join_updates(instructions: list[Instruction]) -> None:
     targets = {each.target for each in instructions}
     for start, end in spans:
         first, *others = instructions[start:end]
-        line = first.positions.lineno
         is_straight = targets.isdisjoint(range(start + 1, end))
         if is_straight and all(
-            x.handler == first.handler and x.positions.lineno == line for x in others
+            x.handler == first.handler and x.lineno == first.lineno for x in others
         ):
             for instruction in others:
                 instruction.is_joined = True

@@ -264,7 +264,9 @@ class _ResumeFunctionBuilder:
         if then:  # The original's line table counts from the first line.
             where = InstrLocation(original.co_firstlineno, original.co_firstlineno, None, None)
         else:
-            line, last, column, last_column = self.instruction.positions
+            line, last, column, last_column = self.position.listing.location(
+                self.position.instruction
+            )
             line = line or original.co_firstlineno
             where = InstrLocation(line, line if column is None else last, column, last_column)
         assembly = ConcreteBytecode(exception_table=self.table)

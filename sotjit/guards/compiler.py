@@ -42,15 +42,16 @@ class Checklist:
         self.length, self.holds_weakly = 0, False
         self.constants: list[Any] = []
         self.locations: dict[object, int] = {STATE: 0}  # By source or `Sym`, or by a constant's id.
-        self.checked: list[tuple[int, int]] = []  # Where each guard ends, and what it is about.
+        # For each guard, the instruction at which it ends and the location that it is about.
+        self.ends, self.subjects = array.array("i"), array.array("i")
         guards.checks = [*map(_weakened, guards.checks)]
         for guard in guards.checks:
             subject = guard.subject
             if type(subject) is Sym and subject.op in sizes.COMPARISONS:
                 subject = subject.args[0]
-            about = self.locate(subject)
+            self.subjects.append(self.locate(subject))
             self._check(guard)
-            self.checked.append((self.length, about))
+            self.ends.append(self.length)
 
     def locate(self, operand: Any) -> int:
         """The location of a source, `Sym` or constant, after emitting any reads that it needs."""
@@ -207,4 +208,11 @@ def _is_local(value: Any) -> bool:
     if read("__module__") == "pybind11_builtins":
         return False
     names = getattr(sys.modules.get(read("__module__")), "__dict__", {})
-    return not read("__flags__") & IMMUTABLE_TYPE and names.get(read("__name__")) is not value
+    if read("__flags__") & IMMUTABLE_TYPE or names.get(read("__name__")) is value:
+        return False
+    *outer_names, name = read("__qualname__").split(".")
+    for outer in outer_names:
+        if not issubclass(type(cls := names.get(outer)), type):
+            return True
+        names = type.__getattribute__(cls, "__dict__")
+    return names.get(name) is not value

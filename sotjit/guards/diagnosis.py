@@ -37,8 +37,8 @@ class Diagnosis:
         self._guards.checks, self._guards.symbols = guards.checks, guards.symbols
         if checklist.holds_weakly:  # The guards themselves would keep that object alive.
             self.statements()
-        self.checked, self.code = checklist.checked, checklist.code.tobytes()
-        self.constants = tuple(checklist.constants)
+        self.ends, self.subjects = checklist.ends, checklist.subjects
+        self.code, self.constants = checklist.code.tobytes(), tuple(checklist.constants)
 
     def statements(self) -> list[GuardStatement]:
         """The fragment's guards in words.
@@ -54,10 +54,10 @@ class Diagnosis:
         if (failure := _checker.diagnose(self.code, self.constants, new_memory(), state)) is None:
             return None
         instruction, registers = failure
-        at = bisect.bisect_right(self.checked, instruction, key=lambda check: check[0])
-        if at == len(self.checked):
+        at = bisect.bisect_right(self.ends, instruction)
+        if at == len(self.ends):
             return Mismatch(at, _ALL_EXISTS, MISSING)
-        about = self.checked[at][1]
+        about = self.subjects[at]
         if about >= len(registers):
             return Mismatch(at, self.statements()[at], MISSING)
         found = self.constants[~about] if about < 0 else registers[about]

@@ -85,7 +85,7 @@ def _translate_within_limit(request: Request[F_co]) -> F_co:
         return _fall_back(request, reason, hint)
     with progress.shown(info.function):
         fragment = request.translate()
-    if info.graph:  # What eager calls and the compiler have freed would stay beside our arenas.
+    if info.graph:  # What the compiler has freed would stay beside our arenas.
         system.trim_heap()
     return fragment
 
@@ -99,6 +99,8 @@ def _fall_back(request: Request[F_co], reason: str, hint: str) -> F_co:
 
 def compile_graph(graph: Graph, options: Options) -> Compiled:
     """Compile with the chosen backend. Under SOTJIT_VERIFY, each run is compared with eager."""
+    if options.is_native:  # What eager calls have freed would stay beside the compiler's memory.
+        system.trim_heap()
     compiled = selection.compile_graph(graph, options)
     return verified(compiled, graph, options) if config.switch("SOTJIT_VERIFY") else compiled
 
