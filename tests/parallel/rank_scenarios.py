@@ -209,6 +209,14 @@ def whole_steps_under_data_parallel():
         optimizer.step()
         return norm + x.grad.sum()
 
+    def has_a_penalty(model, optimizer, x, label):
+        x = x.clone()
+        x.stop_gradient = False
+        loss, _ = model(x, label)
+        (loss + paddle.grad(loss, x, retain_graph=True)[0].square().sum()).backward()
+        optimizer.step()
+        return loss
+
     def accumulates(model, optimizer, x, label):
         with model.no_sync():
             model(x * 2, label)[0].backward()
@@ -223,7 +231,7 @@ def whole_steps_under_data_parallel():
 
     on_first_rank = sotjit.symbolic_translate if RANK == 0 else unchanged
     cases = itertools.product(
-        (usual, reads_gradients, accumulates, breaks_before_backward), (False, True)
+        (usual, reads_gradients, has_a_penalty, accumulates, breaks_before_backward), (False, True)
     )
     for step, unused in cases:
         sotjit.reset()

@@ -219,6 +219,34 @@ def test_a_hook_sees_each_gradient_from_when_it_is_added_until_it_is_removed():
     assert "with a gradient hook" in reports[2].breaks[0].reason and not reports[4].breaks
 
 
+@pytest.mark.parametrize("is_made_here", [False, True])
+def test_grad_needs_no_break_for_hooks_and_history_off_its_path(is_made_here):
+    def build(jit):
+        model, calls = perceptron(), []
+        model[2].weight.register_hook(lambda g: calls.append(1) or g * 2)
+
+        @jit
+        def slope(x, scale):
+            x = x + 0 if is_made_here else x
+            return paddle.grad((model(x) * scale).sum(), x, create_graph=True)[0]
+
+        def step(x):
+            x.stop_gradient = False
+            loss = slope(x, model[2].bias + 1 if is_made_here else model[2].bias).square().sum()
+            loss.backward()
+            return loss, len(calls)
+
+        return step, model
+
+    follows(build, eager_ops=None)
+
+
+def test_grad_follows_older_history_that_leads_to_its_input():
+    slope = sotjit.symbolic_translate(lambda x, y: paddle.grad((x * y).sum(), x)[0].item())
+    x, y = (paddle.to_tensor(3.0, stop_gradient=False) for _ in range(2))
+    assert [slope(x, y), slope(x, x * 1), slope(x, y), slope(x, x)] == [3, 6, 3, 6]
+
+
 def test_history_from_outside_gets_its_gradient():
     def build(jit):
         model = perceptron()

@@ -18,6 +18,7 @@ from sotjit.graph.result_inference import TensorHandle
 from sotjit.paddle_compat.autograd import engine
 from sotjit.semantics.paddle.autograd import reducer_rules, saved_hooks
 from sotjit.semantics.paddle.autograd.gradient_slots import (
+    require_leaf,
     require_plain_leaf,
     require_training_capture,
     slot_of,
@@ -70,8 +71,12 @@ class _BackwardPass:
         outputs = [y.var for y, _ in self.roots]
         return tapes.history_of(self.nodes, outputs, {x.var for x in self.blocked})
 
-    def leaves(self) -> list[Tensor]:
-        """Return the leaves that the backward pass reaches. Break at a hook or at older history."""
+    def leaves(self, wrt: list[Tensor] | None = None) -> list[Tensor]:
+        """Return the leaves of the pass's tape. Break at a hook or at older history.
+
+        A pass for only `wrt` calls no hook of another leaf, and goes into older history only if
+        that could lead to one of them.
+        """
         found = []
         blocked = {x.var for x in self.blocked}
         for var in tapes.leaves_of(self.tape(), [y.var for y, _ in self.roots]):
@@ -82,6 +87,9 @@ class _BackwardPass:
                 raise Break(graph_breaks.OUTSIDE_HISTORY, self.name)
             if self.delivers and reducer_rules.is_reduced(self.t, tensor):
                 self.reduced.add(tensor)
+            elif wrt is not None and tensor.source and tensor not in wrt:
+                if any(x.source for x in wrt):
+                    require_leaf(self.t, tensor, self.name)
             else:
                 require_plain_leaf(self.t, tensor, self.name, needs_slot=self.name == "backward")
             found.append(tensor)
@@ -232,7 +240,7 @@ def partial_grad(
         raise Break(graph_breaks.AUTOGRAD, name)
     if any(
         leaf in call.leaves
-        for leaf in backward_pass.leaves()
+        for leaf in backward_pass.leaves(wrt)
         for call in backward_pass.history.pylayer_calls
     ):
         raise Break(graph_breaks.AUTOGRAD, f"{name} through a PyLayer")

@@ -338,6 +338,14 @@ def slot_of(t: Tracer, tensor: Tensor, name: str) -> GradientSlot:
     return tensor.gradient
 
 
+def require_leaf(t: Tracer, tensor: Tensor, name: str) -> None:
+    """Break unless an input has no history, and guard on that. It may have hooks."""
+    assert tensor.source
+    t.heap.guards.require(Is(Attribute(tensor.source, "is_leaf"), tensor.real.is_leaf))
+    if tensor.has_history or not tensor.real.is_leaf:
+        raise Break(graph_breaks.OUTSIDE_HISTORY, name)
+
+
 def require_plain_leaf(t: Tracer, tensor: Tensor, name: str, needs_slot: bool) -> None:
     """Break unless the tensor is a leaf with no hooks, and guard on that.
 
