@@ -1,51 +1,22 @@
 """Training on real ranks matches one process. SOTJIT_TEST_8_RANKS=1 adds the run on 8."""
 
 import os
-import shutil
-import signal
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+
+from benchmarks.harness import ranks as harness
 
 ON_TWO = """data_parallel_plan sharded_weights each_rank_holds_its_slice
     other_ops_and_gradients_of_arguments two_stage_pipeline pipeline_follows_the_index
     pipeline_with_skips_and_a_tied_weight a_stage_needs_its_rank paddles_data_parallel
     whole_steps_under_data_parallel two_data_parallel_models_in_one_step
     collectives_keep_their_order a_dead_rank_is_an_error""".split()
-DEADLINE = 300
-
-
-def isolation():
-    """Paddle's rendezvous listens on all interfaces, so give it only loopback where possible."""
-    prefix = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    works = (
-        shutil.which("unshare")
-        and not subprocess.run([*prefix, "true"], capture_output=True).returncode
-    )
-    return prefix if works else []
 
 
 def launch(folder, ranks, scenarios):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [*isolation(), sys.executable, "-m", "paddle.distributed.launch"]
-    command += ["--nproc_per_node", str(ranks), "--log_dir", str(folder / "log")]
-    command += ["--host", "127.0.0.1", "--master", f"127.0.0.1:{port}"]
-    command += [str(Path(__file__).with_name("rank_scenarios.py")), str(folder), *scenarios]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PADDLE_DISTRI_BACKEND": "gloo"}
-    with open(folder / "output", "w") as output:
-        launcher = subprocess.Popen(
-            command, env=environment, cwd=folder, stdout=output, stderr=subprocess.STDOUT
-        )
-        try:
-            launcher.wait(DEADLINE)
-        except subprocess.TimeoutExpired:
-            launcher.send_signal(signal.SIGTERM)  # It then ends its ranks.
-            launcher.wait()
+    script = Path(__file__).with_name("rank_scenarios.py")
+    harness.launch(script, folder, ranks, str(folder), *scenarios)
     return folder
 
 
