@@ -20,6 +20,8 @@ from sotjit.prims.primitives import Kind, Primitive
 # The kernels do not block for the cache, so Paddle's are faster for larger matrices. By primitive:
 # the largest order with a few right-hand sides or none, and that with many. See docs/ops.md.
 _LARGEST_ORDERS = {"cholesky": (1024, 0), "substitute": (1024, 512), "solve": (512, 128)}
+# Paddle's gradients are slow, so it catches up sooner where there is none.
+_LARGEST_UNTRACKED = _LARGEST_ORDERS | {"cholesky": (256, 0), "solve": (256, 96)}
 _FEW_SIDES = 32
 
 
@@ -50,7 +52,8 @@ DETERMINANT = Primitive(
 
 def _require_small(prim: Primitive, x: Expr, sides: Size = 0) -> None:
     has_many = sizes.hint(sides) > _FEW_SIDES
-    p.require(sizes.hint(x.shape[-1]) <= _LARGEST_ORDERS[prim.name][has_many])
+    largest = _LARGEST_ORDERS if x.tracked else _LARGEST_UNTRACKED
+    p.require(sizes.hint(x.shape[-1]) <= largest[prim.name][has_many])
 
 
 def _system(prim: Primitive, a: Expr, b: Expr, attrs: Triangle | None = None) -> Expr:

@@ -49,7 +49,7 @@ def test_factorisations_and_solutions(order, sides, layout, machine):
 
 @pytest.mark.parametrize(
     "function, order, eager_ops",
-    [(linalg.inv, 128, 0), (linalg.inv, 129, 1), (lambda x: linalg.solve(x, x[0] * 2), 129, 0)],
+    [(linalg.inv, 96, 0), (linalg.inv, 129, 1), (lambda x: linalg.solve(x, x[0] * 2), 129, 0)],
 )
 def test_large_matrices_are_left_to_paddle(function, order, eager_ops):
     check(lambda x: function(x * 2) + 1, definite(order), grad=False, eager_ops=eager_ops)
