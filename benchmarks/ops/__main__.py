@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 
 import paddle
+import paddle.nn.functional as F
 from paddle import linalg
 from paddle.vision import ops
 
@@ -28,16 +29,20 @@ def regions(function: Callable[..., object], channels: int) -> Case:
 
 def native_cases() -> Iterator[Case]:
     for name, function, orders in (
-        ("cholesky", linalg.cholesky, (32, 1024)),
+        ("cholesky", linalg.cholesky, (32, 256)),
         ("triangular_solve", lambda x: linalg.triangular_solve(x, x), (32, 512)),
-        ("solve", lambda x: linalg.solve(x, x[..., :2]), (32, 512)),
-        ("inverse", linalg.inv, (32, 128)),
+        ("solve", lambda x: linalg.solve(x, x[..., :2]), (32, 256)),
+        ("inverse", linalg.inv, (32, 96)),
     ):
         for count, order in zip((2000, 64, 1), (4, *orders)):
             yield name, f"{count} of order {order}", function, definite(count, order)
     for name in ("lgamma", "digamma", "erfinv", "atan"):
         yield name, "100,000 numbers", getattr(paddle, name), paddle.rand([100_000])
     yield regions(ops.roi_align, 64)
+    yield regions(ops.roi_pool, 64)
+    tree = lambda x, labels, weight: F.hsigmoid_loss(x, labels, 10_000, weight)
+    words = paddle.randn([256, 128]), paddle.randint(0, 10_000, [256]), paddle.randn([9999, 128])
+    yield "hsigmoid_loss", "256 of 10,000 words", tree, *words
     operands = map(paddle.randn, ([2, 64, 28, 28], [2, 18, 26, 26], [64, 64, 3, 3]))
     yield "deformable_conv", "2 images of 28x28, 64 channels", ops.deform_conv2d, *operands
 
@@ -52,8 +57,44 @@ def eager_cases() -> Iterator[Case]:
     for name in ("histogram", "i0e"):
         yield name, "100,000 numbers", getattr(paddle, name), numbers
     yield "polygamma", "100,000 numbers", lambda x: paddle.polygamma(x, 2), numbers
-    yield regions(ops.roi_pool, 64)
     yield regions(ops.psroi_pool, 98)
+    yield from whole_losses()
+
+
+def whole_losses() -> Iterator[Case]:
+    """Losses that are one op, each followed by the least that a network computes before it."""
+    boxes, labels = paddle.rand([8, 20, 4]) / 2, paddle.randint(1, 20, [8, 20], "int32")
+    yolo = lambda *xs: ops.yolo_loss(*xs, [10, 13, 16, 30, 33, 23], [0, 1, 2], 20, 0.7, 32)
+    yield (
+        "yolo_loss",
+        "8 images of 26x26, 20 classes",
+        yolo,
+        paddle.randn([8, 75, 26, 26]),
+        boxes,
+        labels,
+    )
+    operands = map(paddle.randn, ([8, 256, 26, 26], [512, 256, 3, 3]))
+    yield "conv2d", "The last 3x3 layer of that YOLOv3 head, native", F.conv2d, *operands
+    lengths = [paddle.full([8], n, "int32") for n in (100, 20)]
+    yield (
+        "warprnnt",
+        "8 of 100 frames and 20 labels",
+        F.rnnt_loss,
+        paddle.randn([8, 100, 21, 64]),
+        labels,
+        *lengths,
+    )
+    operands = map(paddle.randn, ([8, 100, 21, 320], [320, 64]))
+    yield "linear", "That transducer's joint layer, native", F.linear, *operands
+    distance = lambda x, y, n: F.loss.edit_distance(x, y, input_length=n, label_length=n)
+    texts = (paddle.randint(0, 30, [64, 25]) for _ in range(2))
+    yield (
+        "edit_distance",
+        "64 pairs of 25 letters",
+        distance,
+        *texts,
+        paddle.full([64], 25, "int64"),
+    )
 
 
 def microseconds(function: Callable[..., object], operands: list[paddle.Tensor]) -> str:

@@ -18,6 +18,7 @@ from sotjit.prims.lowerings.registry import RULES
 LEFT_OUT = """
     clone detach empty empty_like ones ones_like rnn unbind unstack view_shape zeros zeros_like
     fill_diagonal fill_diagonal_tensor multiplex assertion matrix_power baddbmm fold unpool unpool3d
+    tensor_unfold hsigmoid_loss
 """
 
 

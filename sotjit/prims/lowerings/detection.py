@@ -19,6 +19,7 @@ from sotjit.prims.lowerings.registry import lowers
 from sotjit.prims.primitives import Kind, Primitive
 
 _MOST_SAMPLES = 2**15  # Along one side of a bin. A box that needs more is left to eager.
+_WHOLE_FLOATS = 2**22  # Whole numbers up to here, and sums of a few, are exact in float32.
 
 # Images and results are channels-last. A row of `regions` has the number of its image, and then as
 # (y, x) pairs the box's corner, the size of a bin, and the samples along a bin's sides.
@@ -38,6 +39,15 @@ ROI_ALIGN_GRAD = Primitive(
     FLOATS,
     shapes_fit=lambda _, out, g, regions: g[::3] == (regions[0], out[3]),
 )
+# (images, bins): for each bin and channel, the number of the pixel with the first maximum, or -1.
+# A bin is the number of its image, and then as (y, x) pairs its first pixel and its end.
+ROI_ARGMAX = Primitive(
+    "roi_argmax",
+    Kind.COMPOUND,
+    2,
+    FLOATS,
+    shapes_fit=lambda _, out, images, bins: out == (bins[0], images[3]),
+)
 autodiff.RULES |= dict.fromkeys((ROI_ALIGN, ROI_ALIGN_GRAD), autodiff.no_second_gradient)
 
 
@@ -55,15 +65,23 @@ def _pairs(boxes: Expr) -> tuple[Expr, Expr]:
     return p.narrow(boxes, -1, 0, 2), p.narrow(boxes, -1, 2, 2)
 
 
+def _image_numbers(counts: Expr, boxes: Size) -> tuple[Expr, Expr]:
+    """Each box's image, as a column, and where the images' `counts` of boxes are invalid."""
+    p.require(counts.dtype == "int32")
+    ends = p.scan(p.cast(counts, "int64"), 0)
+    passed = p.cast(ends <= p.iota((boxes, *ends.shape), 0), "int64")
+    total = p.narrow(ends, 0, ends.shape[0] - 1, 1)
+    return p.reduce(prims.SUM, passed, [1]), (counts < 0) | total.differs(boxes)
+
+
 @lowers("roi_align", FLOATS)
 def roi_align(
     x: Expr, boxes: Expr, counts: Expr, scale: float, samples: int, aligned: bool, out: Meta
 ) -> Expr:
     """Lower `roi_align`. Paddle's gradient widens a box to one pixel even if it is `aligned`."""
-    p.require(x.dtype == boxes.dtype and counts.dtype == "int32")
+    p.require(x.dtype == boxes.dtype)
     count, channels, *bins = out.shape
-    ends = p.scan(p.cast(counts, "int64"), 0)
-    passed = p.cast(ends <= p.iota((count, *ends.shape), 0), x.dtype)
+    numbers, miscounted = _image_numbers(counts, count)
     corners = boxes * p.single(scale, x) - 0.5 * aligned
     low, high = (p.concat([p.narrow(corners, 1, k + n, 1) for n in (1, 0)], 1) for k in (0, 2))
 
@@ -73,7 +91,7 @@ def roi_align(
             p.const(samples, x.dtype, size.shape) if samples > 0 else p.pointwise(prims.CEIL, size)
         )
         usable = (grid >= 0) & (grid <= _MOST_SAMPLES) & (p.absolute(low + size) < math.inf)
-        columns = p.reduce(prims.SUM, passed, [1]), low, size, p.where(usable, grid, 0)
+        columns = p.cast(numbers, x.dtype), low, size, p.where(usable, grid, 0)
         return p.concat(columns, 1), ~usable
 
     images = p.move_axis(x, 1, -1)
@@ -82,8 +100,45 @@ def roi_align(
     widened = regions(1)[0] if aligned else table
     gradient = lambda g: [Expr(ROI_ALIGN_GRAD, (g, widened), images.shape, x.dtype)]
     result = p.checked(p.custom(result, [images], gradient), unusable)
-    total = p.narrow(ends, 0, ends.shape[0] - 1, 1)
-    return p.move_axis(p.checked(result, (counts < 0) | total.differs(count)), -1, 1)
+    return p.move_axis(p.checked(result, miscounted), -1, 1)
+
+
+@lowers("roi_pool", FLOATS)
+def roi_pool(x: Expr, boxes: Expr, counts: Expr, scale: float, out: Meta) -> Expr:
+    """Lower `roi_pool` as a search for each bin's maximum, and a gather that gives the gradient."""
+    count, channels, down, across = out.shape
+    pixels, shape = x.shape[2] * x.shape[3], (count, down, across, 1)
+    p.require(x.dtype == boxes.dtype)
+    numbers, miscounted = _image_numbers(counts, count)
+    corners = p.reshape(p.detach(boxes) * p.single(scale, x), (count, 1, 1, 4))
+    size = p.cast(p.absolute(corners), "float64")  # Halves are rounded away from zero.
+    rounded = p.pointwise(
+        prims.COPYSIGN, p.cast(p.pointwise(prims.FLOOR, size + 0.5), x.dtype), corners
+    )
+
+    def edges(axis: int) -> list[Expr]:
+        low, high = (p.narrow(rounded, 3, k - axis, 1) for k in (2, 4))
+        step = p.cast(p.maximum(high - low + 1, 1), "float32") / p.const(shape[axis], "float32")
+        at = p.cast(p.iota(shape, axis), "float32")
+        ends = p.pointwise(prims.FLOOR, at * step), p.pointwise(prims.CEIL, (at + 1) * step)
+        limit = p.const(x.shape[axis + 1], x.dtype)
+        return [p.clamp(p.cast(end, x.dtype) + low, 0, limit) for end in ends]
+
+    (top, bottom), (left, right) = edges(1), edges(2)
+    numbers = p.broadcast(p.reshape(numbers, (count, 1, 1, 1)), shape)
+    table = p.concat([p.cast(numbers, x.dtype), top, left, bottom, right], 3)
+    images, bins = p.move_axis(x, 1, -1), count * down * across
+    operands = p.detach(images), p.reshape(table, (bins, 5))
+    best = Expr(ROI_ARGMAX, operands, (bins, channels), x.dtype)
+    index = p.reshape(numbers, (bins, 1)) * p.size(pixels, "int64") + p.cast(best, "int64")
+    found = p.gather(p.reshape(images, (x.shape[0] * pixels, channels)), index, 0)
+    is_empty = p.reshape((bottom <= top) | (right <= left), (bins, 1))
+    least = p.const(float(np.finfo(x.dtype).min), x.dtype)
+    result = p.checked(p.where(best < 0, p.where(is_empty, 0, least), found), miscounted)
+    is_inexact = ~(size < _WHOLE_FLOATS) | (p.size(pixels, "float64") > _WHOLE_FLOATS)
+    return p.move_axis(
+        p.reshape(p.checked(result, is_inexact), (count, down, across, channels)), -1, 1
+    )
 
 
 @lowers("prior_box", FLOATS)

@@ -9,7 +9,7 @@ from sotjit.graph.sizes import Number
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr
-from sotjit.prims.lowerings.indexing import outside
+from sotjit.prims.lowerings.indexing import outside, pick_slices
 from sotjit.prims.lowerings.registry import lowers
 
 
@@ -95,3 +95,39 @@ def label_smooth(x: Expr, prior: Expr | None, epsilon: Number) -> Expr:
     if prior:
         return (1 - share) * x + share * p.reshape(prior, x.shape[-1:])
     return (1 - share) * x + share / p.size(x.shape[-1], x.dtype, x.shape)
+
+
+@lowers("hsigmoid_loss", FLOATS)
+def hierarchical_sigmoid(
+    x: Expr,
+    label: Expr,
+    weight: Expr,
+    bias: Expr | None,
+    paths: Expr | None,
+    codes: Expr | None,
+    classes: int,
+) -> Expr:
+    """Lower `hsigmoid_loss`: a logistic loss at each node on the path to a label in a tree.
+
+    As in Paddle, a place beyond a short path adds log(2), and the gradient ignores the clipping.
+    """
+    batch, width = x.shape
+    if paths is None or codes is None:
+        shape = batch, (classes - 1).bit_length()
+        label = p.reshape(p.checked(label, outside(label, classes)), (batch, 1))
+        # The tree is a heap, in which node n has the children 2n and 2n + 1.
+        child = p.pointwise(prims.SHIFT_RIGHT, label + classes, p.iota(shape, 1))
+        paths, codes = p.pointwise(prims.SHIFT_RIGHT, child, 1) - 1, child & 1
+    on_path = p.scan(p.cast(paths < 0, "int64"), 1).equals(0)
+    nodes = p.where(on_path, paths, 0)
+    rows = p.reshape(pick_slices(weight, nodes, 0, wrap=False), (*paths.shape, width))
+    terms = p.where(
+        p.reshape(on_path, (*paths.shape, 1)), rows * p.reshape(x, (batch, 1, width)), 0
+    )
+    logits = p.reshape(p.reduce(prims.SUM, terms, [2]), paths.shape)
+    if bias is not None:
+        picked = pick_slices(p.reshape(bias, (bias.count,)), nodes, 0, wrap=False)
+        logits += p.where(on_path, p.reshape(picked, paths.shape), 0)
+    logits = p.standing_for(p.clamp(logits, -40, 40), logits)
+    losses = p.log(1 + p.exp(logits)) - p.where(on_path & codes.differs(0), logits, 0)
+    return p.reduce(prims.SUM, losses, [1])

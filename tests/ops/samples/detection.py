@@ -1,7 +1,7 @@
 """Samples of the ops of object detectors."""
 
 import numpy as np
-from ops.drawing import Operand
+from ops.drawing import FLOATS, Operand
 from ops.patterns import all_tracked, pair
 from paddle.vision import ops
 
@@ -15,10 +15,13 @@ def boxes(d, count, reach):
     return x
 
 
-def regions(function, *options, channels=None):
+def regions(function, *options, channels=None, bounds=(-2, 2)):
     def draw(d):
         sizes = [d.count(1, 3), channels or d.pick(1, 3, 17, 70), d.count(2, 9), d.count(2, 9)]
-        x, counts = d.tensor(sizes, low=-2, high=2), d.data.integers(0, 4, sizes[0]).astype("int32")
+        x, counts = (
+            d.tensor(sizes, FLOATS, *bounds),
+            d.data.integers(0, 4, sizes[0]).astype("int32"),
+        )
         counts[-1] += 1
         rois, size = boxes(d, counts.sum(), 9), 2 if channels else tuple(pair(d, 1, 4))
         rest = (d.pick(*each) for each in options)
@@ -83,7 +86,7 @@ SAMPLES = {
     "prior_box": prior_box,
     "psroi_pool": regions(ops.psroi_pool, channels=8),
     "roi_align": regions(ops.roi_align, (-1, 0, 1, 2), (False, True)),
-    "roi_pool": regions(ops.roi_pool),
+    "roi_pool": regions(ops.roi_pool, bounds=()),
     "yolo_box": yolo_box,
     "yolo_loss": yolo_loss,
 }

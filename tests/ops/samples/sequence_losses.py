@@ -23,9 +23,12 @@ def edit_distance(d):
 
 def hierarchical_sigmoid(d):
     x = d.tensor([d.count(2, 5), d.count(2, 5)], low=-2, high=2)
-    weight, labels = d.tensor([4, x.shape[1]], low=-2, high=2), integers(d, 0, 4, x.shape[0])
+    batch, classes = x.shape[0], d.whole(2, 9)
+    weight = d.tensor([classes - 1, x.shape[1]], [x.data.dtype.name], low=-2, high=2)
+    bias = d.pick(None, d.tensor([classes - 1, 1], [x.data.dtype.name], low=-2, high=2))
     x.grad = weight.grad = True  # Otherwise eager's backward pass crashes.
-    return F.hsigmoid_loss, x, labels, 5, weight
+    tree = [integers(d, -1, classes - 2, batch, 3), integers(d, 0, 1, batch, 3)] * d.flag()
+    return F.hsigmoid_loss, x, integers(d, 0, classes - 1, batch), classes, weight, bias, *tree
 
 
 SAMPLES = {

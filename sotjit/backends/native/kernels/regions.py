@@ -1,9 +1,11 @@
-"""The kernels of `roi_align` and of its gradient, which work on vectors of adjacent channels."""
+"""The kernels of `roi_align`, its gradient and `roi_pool`, on vectors of adjacent channels."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+
+import numpy as np
 
 from sotjit.backends.native.executable.planning import ceil_div, smallest
 from sotjit.backends.native.kernels.arrays import ArrayRef, Strided
@@ -11,7 +13,8 @@ from sotjit.backends.native.kernels.kernel import KernelBuilder, Vectors, kernel
 from sotjit.backends.native.kernels.plan import PlannedLaunch, StagePlan
 from sotjit.backends.native.kernels.registry import implements
 from sotjit.backends.native.llvm.irbuilder import Pointer, Register
-from sotjit.prims.lowerings.detection import ROI_ALIGN, ROI_ALIGN_GRAD
+from sotjit.graph.sizes import Size
+from sotjit.prims.lowerings.detection import ROI_ALIGN, ROI_ALIGN_GRAD, ROI_ARGMAX
 
 _CYCLES_PER_ELEMENT = 2
 _COLUMNS = 7  # Of the table of regions.
@@ -89,20 +92,43 @@ def spread_bins(f: KernelBuilder) -> None:
                     (pixel + at).store(part.fma(weight, (pixel + at).load(f.lanes, mask)), mask)
 
 
+@kernel
+def find_maxima(f: KernelBuilder) -> None:
+    """The task that searches all channels of some bins."""
+    operands, _, task = f.stage()
+    images, bins, out = f.operands(operands, 3)
+    least = float(np.finfo(f"float{f.element.bits}").min)
+    limits = f["images"] - 1, f["size0"], f["size1"], f["size0"], f["size1"]
+    for number in f.range(task * f["count"] // f["tasks"], (task + 1) * f["count"] // f["tasks"]):
+        image, top, left, bottom, right = (
+            _whole(bins[number * len(limits) + k], most) for k, most in enumerate(limits)
+        )
+        for at, mask in f.vector_range(0, f["channels"]):
+            best, place = f.variable(f.vector_type, least), f.variable(f.vector_type, -1)
+            for y in f.range(top, bottom):
+                row = images + (image * f["image_stride"] + y * f["stride0"] + at)
+                for x in f.range(left, right):
+                    pixel = (row + x * f["stride1"]).load(f.lanes, mask)
+                    wins = pixel > best.get()
+                    here = (y * f["size1"] + x).cast("sitofp", f.element.element).splat(f.lanes)
+                    place.set(wins.select(here, place.get()))
+                    best.set(wins.select(pixel, best.get()))
+            (out + (number * f["channels"] + at)).store(place.get(), mask)
+
+
+def _image_fields(images: ArrayRef) -> dict[str, Size]:
+    sizes, strides = images.layout
+    names = "images", "size0", "size1", "channels", "image_stride", "stride0", "stride1"
+    return dict(zip(names, (*sizes, *strides)))
+
+
 def _add_stage(plan: StagePlan, images: ArrayRef, bins: ArrayRef, spreads: bool) -> None:
     (count, down, across, channels), regions = bins.layout.shape, plan.operands[1]
     most = ceil_div(channels, plan.vectors.lanes) if spreads else count * down * across
     tasks = smallest(plan.num_threads(bins.layout.size * _CYCLES_PER_ELEMENT), most)
-    sizes, strides = images.layout
     body = (spread_bins if spreads else average_bins)(
         plan.vectors,
-        images=sizes[0],
-        image_stride=strides[0],
-        size0=sizes[1],
-        stride0=strides[1],
-        size1=sizes[2],
-        stride1=strides[2],
-        channels=channels,
+        **_image_fields(images),
         bins=down * across,
         bins_across=across,
         count=count * down * across,
@@ -129,4 +155,17 @@ def roi_align_grad(vectors: Vectors, g: Strided, regions: Strided, out: Strided)
     with plan.writable(target, *target.as_dense) as images:
         plan.copy(None, images)
         _add_stage(plan, images, bins, spreads=True)
+    return plan.finish()
+
+
+@implements(ROI_ARGMAX)
+def roi_argmax(vectors: Vectors, images: Strided, bins: Strided, out: Strided) -> PlannedLaunch:
+    plan = StagePlan(vectors, [images, bins, out])
+    source, table, target = plan.operands
+    source = plan.readable(source, images.strides[-1] == 1, Strided.dense(images.shape))
+    table = plan.readable(table, *table.as_dense)
+    tasks = smallest(plan.num_threads(out.size * _CYCLES_PER_ELEMENT), out.shape[0])
+    body = find_maxima(vectors, **_image_fields(source), count=out.shape[0], tasks=tasks)
+    with plan.writable(target, *target.as_dense) as places:
+        plan.add(body, [source, table, places], tasks, tasks)
     return plan.finish()
