@@ -9,7 +9,7 @@ from sotjit.backends.native.codegen.assemble import (
     BufferInterface,
     LaunchDescriptor,
     LaunchKind,
-    build_executable,
+    build_routine,
 )
 from sotjit.backends.native.kernels.arrays import Strided
 from sotjit.backends.native.kernels.kernel import Vectors
@@ -63,7 +63,7 @@ class Machine:
             "kernel", LaunchKind.PLAN, launch.descriptor, places, launch.scratch
         )
         interface = BufferInterface([], symbols=list(symbols.values()))
-        load(build_executable([described], interface, [], (), self.target))(*symbols)
+        load(build_routine([described], interface, [], (), self.target).executable)(*symbols)
 
     def run(self, op, *arguments, extras=(), **keywords):
         arrays, layouts, symbols = [], [], {}

@@ -6,7 +6,12 @@ import collections
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from sotjit.backends.native.codegen.assemble import BufferInterface, assemble, build_executable
+from sotjit.backends.native.codegen.assemble import (
+    BufferInterface,
+    Routine,
+    assemble,
+    build_routine,
+)
 from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.schedule import layout
 from sotjit.backends.native.schedule.launches import Schedule, allocate
@@ -21,9 +26,13 @@ from sotjit.prims.primitives import Kind
 class BuiltProgram(NamedTuple):
     """An executable, with what its callers need to read its residuals and to report on it."""
 
-    executable: Executable
+    routine: Routine
     blocks: list[dict[Expr, Access]]  # Where the residuals lie, block by block.
     kernels: list[list[Expr]]  # The roots that each of the executable's launches computes.
+
+    @property
+    def executable(self) -> Executable:
+        return self.routine.executable
 
 
 def _output_buffers(values: Sequence[Expr], taken: Collection[Expr]) -> dict[Expr, Buffer]:
@@ -89,12 +98,12 @@ def build(
         set(_buffers(passed[x] for x in frozen)),
         numbers,
     )
-    executable, writes = assemble(schedule.launches, interface, target)
+    routine, writes = assemble(schedule.launches, interface, target)
     contents = {schedule.storage[root].buffer: root for roots in schedule.loops for root in roots}
     contents |= {passed[x].buffer: new for x, new in updates}
     # Of several launches that write one buffer, the last completes it.
     kernels = [[contents.pop(x) for x in each if x in contents] for each in reversed(writes)]
-    return BuiltProgram(executable, blocks, kernels[::-1])
+    return BuiltProgram(routine, blocks, kernels[::-1])
 
 
 def input_check(
@@ -108,4 +117,4 @@ def input_check(
     buffers = {value: allocate("input", value) for value in inputs}
     reads, writes = ({buffers[x] for x in inputs if x in each} for each in (read, written))
     interface = BufferInterface([*buffers.values()], symbols=symbols, read_elsewhere=reads)
-    return build_executable([], interface, [], writes, target)
+    return build_routine([], interface, [], writes, target).executable

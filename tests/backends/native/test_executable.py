@@ -14,7 +14,7 @@ from support.native_comparison import assert_close, floats, native
 
 import sotjit
 from sotjit.backends.native import segment
-from sotjit.backends.native.codegen.assemble import BufferInterface, build_executable
+from sotjit.backends.native.codegen.assemble import BufferInterface, build_routine
 from sotjit.backends.native.executable import planning
 from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.runtime.loader import load
@@ -104,7 +104,8 @@ def test_running_it_leaves_it_as_it_was_and_keeps_nothing_for_a_size(executable)
 def shape_of(shape, symbols, *values):
     """What the runner makes of symbolic sizes."""
     interface = BufferInterface([], [(Buffer("output", 0, "uint8"), shape)], symbols)
-    return list(load(build_executable([], interface, [], (), Target.host()))(*values)[0].shape)
+    executable = build_routine([], interface, [], (), Target.host()).executable
+    return list(load(executable)(*values)[0].shape)
 
 
 @pytest.mark.parametrize("a", [-7, -1, 0, 5, 2**40, 2**62, -(2**63), 2**70])

@@ -15,7 +15,7 @@ from sotjit.backends.native.codegen.assemble import (
     BufferInterface,
     LaunchDescriptor,
     LaunchKind,
-    build_executable,
+    build_routine,
 )
 from sotjit.backends.native.kernels.arrays import Strided
 from sotjit.backends.native.kernels.kernel import Vectors
@@ -54,7 +54,7 @@ def product_for(target, formats=()):
     described = [
         LaunchDescriptor("kernel", LaunchKind.PLAN, launch.descriptor, []) for launch in launches
     ]
-    return build_executable(described, BufferInterface([]), [], (), target)
+    return build_routine(described, BufferInterface([]), [], (), target).executable
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,8 @@ class LaunchKind(enum.IntEnum):
     CHAIN = 0
     PLAN = 1
     CHECK = 2
+    COPY = 3
+    CALL = 4
 
 
 class LaunchDescriptor(NamedTuple):
@@ -70,6 +72,14 @@ class LaunchDescriptor(NamedTuple):
     descriptor: Address
     operands: Sequence[Access]
     scratch: Size = 0
+
+
+class Routine(NamedTuple):
+    """An executable, with the numbers of its signature as expressions, so another can call it."""
+
+    executable: Executable
+    scalars: Sequence[Buffer]
+    sizes: Sequence[Sym]
 
 
 class _Describer:
@@ -110,7 +120,7 @@ class _Describer:
 
 def assemble(
     launches: list[Loop | KernelCall], interface: BufferInterface, target: Target
-) -> tuple[Executable, list[list[Buffer]]]:
+) -> tuple[Routine, list[list[Buffer]]]:
     """Fold epilogues, donate inputs, tile loops, plan the arena, and build the executable.
 
     Also returns, for each of the executable's launches, the buffers that it writes.
@@ -122,19 +132,20 @@ def assemble(
     described, packer = [describer.describe(launch) for launch in chained], None
     if packed := list(describer.packings):
         once = BufferInterface(interface.inputs, output_blocks=[packed])
-        packer = build_executable(list(describer.packings.values()), once, [], (), target)
+        packer = build_routine([*describer.packings.values()], once, [], (), target).executable
         interface = dataclasses.replace(interface, input_blocks=[*interface.input_blocks, packed])
-    executable = build_executable(described, interface, arena.plan(chained), written, target)
-    return dataclasses.replace(executable, packer=packer), [launch.written for launch in chained]
+    routine = build_routine(described, interface, arena.plan(chained), written, target)
+    executable = dataclasses.replace(routine.executable, packer=packer)
+    return routine._replace(executable=executable), [launch.written for launch in chained]
 
 
-def build_executable(
+def build_routine(
     launches: Sequence[LaunchDescriptor],
     interface: BufferInterface,
     regions: Sequence[arena.Region],
     written: Collection[Buffer],
     target: Target,
-) -> Executable:
+) -> Routine:
     """Give every buffer its place, lay out the descriptors, and compile the code that they name.
 
     `regions` is the plan of the arena. `written` tells which inputs the launches change.
@@ -174,7 +185,7 @@ def build_executable(
         tuple(buffer.dtype for buffer in outputs),
         frozenset(interface.numbers),
     )
-    return Executable(
+    executable = Executable(
         target,
         signature,
         tuple(_module(code, target) for code in image.codes),
@@ -184,6 +195,7 @@ def build_executable(
         image.relocations(),
         tuple(launch.label for launch in launches),
     )
+    return Routine(executable, scalars, formulas.arguments)
 
 
 def _table(launch: LaunchDescriptor, memory: MemoryMap) -> Table:

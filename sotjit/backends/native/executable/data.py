@@ -47,6 +47,8 @@ class Executable:
     `words` holds the launches and their descriptors, as `runtime/program.h` lays them out. If
     weights are frozen, `packer` is a second program, which takes the same tensors and returns one
     with the packed weights. That tensor is then this program's last input.
+
+    Its loops and branches are launches that call one of `callees` (`codegen/calls.py`).
     """
 
     target: Target
@@ -58,6 +60,7 @@ class Executable:
     relocations: Relocations
     labels: tuple[str, ...]  # What each launch does, for profiles.
     packer: Executable | None = None
+    callees: tuple[Executable, ...] = ()
 
     def to_bytes(self) -> bytes:
         return pickle.dumps(self)

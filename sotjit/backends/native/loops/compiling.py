@@ -59,9 +59,10 @@ def _native_loop(body: Body, graph: Graph, target: Target) -> NativeLoop:
     draws, pure = parts
     require(not any(body.index in data_sizes.symbols_of(node) for node in draws.nodes))
     require({*draws.symbols} <= {*pure.symbols})
-    programs = LoopPrograms(pure, batching.chunked(pure), target, _key_of(body, graph, target))
+    programs = LoopPrograms(pure, batching.chunked(pure), target)
     draw = Loop(draws, eager.compile_graph(draws.graph()).run) if draws.nodes else None
-    return NativeLoop(LoopRunner(programs, draw), [*map(body.symbols.index, pure.symbols)])
+    runner = LoopRunner(programs, draw, _key_of(body, graph, target))
+    return NativeLoop(runner, [*map(body.symbols.index, pure.symbols)])
 
 
 def _key_of(body: Body, graph: Graph, target: Target) -> str:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import paddle
 
 from sotjit.backends.native.loops.higher_orders import DifferentiableBackward
-from sotjit.backends.native.loops.running import Chunk, LoopRunner
+from sotjit.backends.native.loops.running import LoopRunner, Saved
 from sotjit.graph.loops import Tensors
 from sotjit.graph.sizes import Number
 from sotjit.paddle_compat.autograd import bridge
@@ -35,7 +35,7 @@ class _Call(NamedTuple):
     operands: Tensors
     versions: list[int]
     symbols: Sequence[Number]
-    chunks: list[Chunk]
+    saved: Saved
     seeds: _Seeds
 
 
@@ -84,10 +84,10 @@ class NativeLoop:
 
     def __call__(self, operands: Tensors, count: int, symbols: Sequence[Number]) -> Tensors:
         symbols = [symbols[k] for k in self.picks]
-        results, chunks = self.runner.run(operands, count, symbols)
+        results, saved = self.runner.run(operands, count, symbols)
         if not self.hubs:
             return results
-        call = _Call(operands, [*map(version_of, operands)], symbols, chunks, {})
+        call = _Call(operands, [*map(version_of, operands)], symbols, saved, {})
         tensors = [*operands, *(_dummy() for _ in self.hubs), *results]
         bridge.attach(self.hubs, tensors, [call])
         bridge.attach(self.results, tensors, [call.seeds])
@@ -103,7 +103,7 @@ class NativeLoop:
         def plain(_: paddle.Tensor, *args: Any) -> Tensors:
             *operands, call = args
             seeds = call.seeds.pop(hub)
-            return self.runner.gradients(seeds, inputs, operands, call.chunks, call.symbols)
+            return self.runner.gradients(seeds, inputs, operands, call.saved, call.symbols)
 
         return Backward(plain, invariants)
 
@@ -115,9 +115,8 @@ class NativeLoop:
         seeds, carried = call.seeds.pop(hub), len(self.body.carried)
         if call.versions != [*map(version_of, call.operands)]:
             raise RuntimeError("a tensor that a gradient needs was changed by an inplace operation")
-        draws = [c_ops.concat([*each], 0) for each in zip(*(x.draws for x in call.chunks))]
+        count, draws, _tape = call.saved
         operands = [*call.operands[:carried], *draws, *call.operands[carried:]]
-        count = call.chunks[-1].turns.stop
         return self._differentiable.gradients(seeds, inputs, operands, count, call.symbols)
 
 

@@ -7,8 +7,8 @@
 | `reverse turn` | for each turn, last first | the gradients of what the turn read |
 | `after` | for each chunk, last first | the gradients of the loop's invariants |
 
-The two that run for each turn have no outputs. They write into inputs, which are bare addresses,
-so a call allocates nothing.
+The two that run for each turn have no outputs. They write into inputs, which move from turn to
+turn (nesting.py). A program with nothing to do is None.
 
 The gradient of a weight is a sum of thin products `x.T @ g` over the turns. A reverse turn only
 stores its `g`, and `after` makes one product for the chunk. Likewise for an embedding's scatters.
@@ -18,12 +18,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from sotjit.backends.native import build_program, cache
+from sotjit.backends.native import build_program
+from sotjit.backends.native.codegen.assemble import Routine
 from sotjit.backends.native.loops.batching import Chunked
 from sotjit.backends.native.partition.segments import lower_node
-from sotjit.backends.native.runtime.loader import load
 from sotjit.backends.native.target import Target
 from sotjit.graph.ir import Node, Var
 from sotjit.graph.loops import Body
@@ -38,7 +38,7 @@ from sotjit.prims.passes.simplify import Simplifier
 from sotjit.prims.primitives import Kind
 from sotjit.prims.traversal import reachable
 
-Program: TypeAlias = Callable[..., Any]
+Program: TypeAlias = Routine | None
 
 
 class Forward(NamedTuple):
@@ -48,12 +48,11 @@ class Forward(NamedTuple):
     invariants that are `hoisted`, and residuals. These are *the chunk's tensors*.
 
     `turn` takes the carried tensors, places for the next ones, the rest of the turn's inputs, and
-    places for a row of each stacked tensor and each of `residuals`.
+    places for a row of each stacked tensor and each residual.
     """
 
     before: Program
     turn: Program
-    residuals: Sequence[Expr]
 
 
 class Reverse(NamedTuple):
@@ -109,12 +108,11 @@ def _inline(nodes: Sequence[Node], values: dict[Var, Expr], wanted: Iterable[Var
 class LoopPrograms:
     """A loop's body as primitives. Making one raises `NotLowerable` if some node is not native.
 
-    Operands and results are known by their positions in the body's `inputs` and `results`. `key`
-    names all that decides the generated code.
+    Operands and results are known by their positions in the body's `inputs` and `results`.
     """
 
-    def __init__(self, body: Body, chunk: Chunked, target: Target, key: str) -> None:
-        self.body, self.chunk, self.target, self.key = body, chunk, target, key
+    def __init__(self, body: Body, chunk: Chunked, target: Target) -> None:
+        self.body, self.chunk, self.target = body, chunk, target
         turn, self.symbols = chunk.turn, body.symbols
         invariants = body.invariants
         self.hoisted = [var for var in turn.invariants if var not in invariants]
@@ -236,7 +234,6 @@ class LoopPrograms:
 
     def _program(
         self,
-        name: object,
         inputs: Sequence[Expr],
         outputs: Sequence[Expr] = (),
         updates: Mapping[Expr, Expr] | None = None,
@@ -246,12 +243,9 @@ class LoopPrograms:
         own = [self.body.index] if per_turn else [self.chunk.first, self.chunk.turns]
         changes = [(old, new) for old, new in (updates or {}).items() if new is not old]
         if not (outputs or changes or checks):
-            return lambda *_: ()
-        if not (executable := cache.load(key := cache.key_of(self.key, name))):
-            symbols = [*self.symbols, *own]
-            built = build_program.build(inputs, outputs, symbols, self.target, checks, changes)
-            cache.save(key, executable := built.executable)
-        return load(executable)
+            return None
+        symbols = [*self.symbols, *own]
+        return build_program.build(inputs, outputs, symbols, self.target, checks, changes).routine
 
     def forward(self) -> Forward:
         given, count = [*self.inner.values()], len(self.body.carried)
@@ -259,11 +253,8 @@ class LoopPrograms:
         places = [*updates]
         inputs = [*given[:count], *places[:count], *given[count:], *places[count:]]
         return Forward(
-            self._program(
-                "before", [*self.outer.values()], self.chunk_values, {}, self.chunk_checks
-            ),
-            self._program("turn", inputs, (), updates, self.turn_checks, per_turn=True),
-            self.residuals,
+            self._program([*self.outer.values()], self.chunk_values, {}, self.chunk_checks),
+            self._program(inputs, (), updates, self.turn_checks, per_turn=True),
         )
 
     def keeps(self) -> list[bool]:
@@ -281,14 +272,14 @@ class LoopPrograms:
     def reverse(self, seeded: tuple[int, ...], wanted: tuple[int, ...]) -> Reverse:
         """Compile the backward pass from the `seeded` results to the `wanted` operands."""
         derived, turn = self._derive(seeded, {*wanted}, self.read.__contains__), self.chunk.turn
-        count, name = len(derived.carried), (seeded, wanted)
+        count = len(derived.carried)
         nexts = {_like(x): p.copy(x) for x in derived.carried.values()}
         rows = {_like(x): p.copy(x) for x in derived.rows}
         sums = dict(derived.sums.values())
         given = [self.inner[var] for var in (*turn.scanned, *turn.invariants)]
         inputs = [*derived.seeds[:count], *nexts, *derived.seeds[count:], *given, *self.residuals]
         inputs += [*rows, *sums]
-        of_turn = self._program(("reverse", name), inputs, (), nexts | rows | sums, per_turn=True)
+        of_turn = self._program(inputs, (), nexts | rows | sums, per_turn=True)
 
         # A scanned tensor is read through its stack, and any other as the value that it was.
         stacks = [self._stacks[self.inner[var]] for var in turn.scanned]
@@ -297,7 +288,7 @@ class LoopPrograms:
             inputs.append(value if is_kept and value not in inputs else _like(value))
         inputs += [*stacks, *(self._stacks[x] for x in self.residuals), *derived.rows.values()]
         inputs += [*derived.hoisted_sums, *derived.totals]
-        after = self._program(("after", name), inputs, (), derived.totals)
+        after = self._program(inputs, (), derived.totals)
         return Reverse(of_turn, after, [*derived.carried], [*derived.rows], [*derived.sums])
 
 

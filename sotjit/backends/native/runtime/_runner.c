@@ -16,12 +16,14 @@ static PyObject *profiler; /* Unless NULL, it gets the labels and times of each 
 typedef struct {
     PyObject_HEAD
     vectorcallfunc call;
-    PyObject *words, *formulas, *numbers, *addresses, *constants; /* bytes */
+    Program program;
+    PyObject *arguments; /* Of the constructor. They keep the program and the next four alive. */
     PyObject *dtypes;  /* Of the outputs. One that is a number has its `struct` code, as bytes. */
     PyObject *labels;  /* Of the launches. */
     PyObject *exactly; /* Gives the formulas' values, as bytes, where `evaluate` overflows. */
-    PyObject *claim;   /* Keeps the linked code and the output pool alive as long as the runner. */
-    Py_ssize_t inputs, sizes;
+    PyObject *poll;    /* Unless None, a long call calls it now and then, and ends if it raises. */
+    Py_ssize_t inputs;
+    int64_t stack_bytes; /* What the callees needed in the last call. */
     /* Only the last binding is kept. It never changes, and a call holds the one that it runs. */
     PyObject *binding;
     int is_brief; /* Whether the last call with that binding was too brief to wake workers. */
@@ -33,27 +35,19 @@ enum { SIZES, BOUND_WORDS, MAKERS };
 
 static PyObject *formula_values(const Runner *self, const int64_t *sizes, PyObject *const *numbers)
 {
-    size_t count = PyBytes_GET_SIZE(self->formulas) / sizeof(Formula);
-    PyObject *values = PyBytes_FromStringAndSize(NULL, count * sizeof(int64_t));
-    if (values == NULL ||
-        (sizes && evaluate((Formula *)WORDS(self->formulas), count, sizes, WORDS(values)) == 0))
+    PyObject *values = PyBytes_FromStringAndSize(NULL, self->program.formula_count * sizeof(int64_t));
+    if (values == NULL || (sizes && evaluate(&self->program, sizes, WORDS(values)) == 0))
         return values;
     Py_DECREF(values);
-    return PyObject_Vectorcall(self->exactly, numbers, self->sizes, NULL);
+    return PyObject_Vectorcall(self->exactly, numbers, self->program.sizes, NULL);
 }
 
 static PyObject *bound_words(const Runner *self, const int64_t *values)
 {
-    int64_t length = values[((const Header *)WORDS(self->words))->length];
-    if (length > PY_SSIZE_T_MAX / 16)
-        return PyErr_NoMemory();
-    PyObject *words = PyBytes_FromStringAndSize(NULL, length * sizeof(int64_t));
-    if (words != NULL) {
-        Relocations relocations = {WORDS(self->numbers), WORDS(self->addresses),
-                                   WORD_COUNT(self->numbers) / 2, WORD_COUNT(self->addresses)};
-        memcpy(WORDS(words), WORDS(self->words), PyBytes_GET_SIZE(self->words));
-        relocate(WORDS(words), &relocations, values);
-    }
+    int64_t bytes = bound_bytes(&self->program, values);
+    PyObject *words = bytes < 0 ? PyErr_NoMemory() : PyBytes_FromStringAndSize(NULL, bytes);
+    if (words != NULL)
+        relocate(&self->program, values, WORDS(words));
     return words;
 }
 
@@ -102,7 +96,7 @@ static PyObject *new_binding(const Runner *self, const int64_t *sizes, PyObject 
     PyObject *values = formula_values(self, sizes, numbers);
     PyObject *words = values ? bound_words(self, WORDS(values)) : NULL;
     PyObject *makers = words ? makers_for(self, ((const Header *)WORDS(words))->shapes) : NULL;
-    Py_ssize_t key_bytes = self->sizes * sizeof(int64_t);
+    Py_ssize_t key_bytes = self->program.sizes * sizeof(int64_t);
     PyObject *binding = makers ? Py_BuildValue("y#OO", sizes, key_bytes, words, makers) : NULL;
     Py_XDECREF(values);
     Py_XDECREF(words);
@@ -112,9 +106,9 @@ static PyObject *new_binding(const Runner *self, const int64_t *sizes, PyObject 
 
 static PyObject *bind(Runner *self, PyObject *const *numbers)
 {
-    int64_t sizes[self->sizes + 1];
+    int64_t sizes[self->program.sizes + 1];
     int fit = 1;
-    for (Py_ssize_t k = 0; k < self->sizes; k++) {
+    for (Py_ssize_t k = 0; k < self->program.sizes; k++) {
         int overflow;
         sizes[k] = PyLong_AsLongLongAndOverflow(numbers[k], &overflow);
         if (sizes[k] == -1 && PyErr_Occurred())
@@ -196,6 +190,47 @@ static PyObject *make_outputs(PyObject *makers, char **bases, Number *numbers)
     return outputs;
 }
 
+/* A call that has released the GIL. */
+typedef struct {
+    Run run;
+    PyObject *poll;
+    PyThreadState *thread;
+    double next_poll; /* 0 until the first turn ends. */
+} Released;
+
+/* Taking the GIL may mean a wait of 5 ms, so it is done seldom. */
+static const double POLL_SECONDS = 0.05;
+
+/* Lets signal handlers run, where they may. If one raises, its exception stays set. */
+static int is_interrupted(Run *run)
+{
+    Released *self = (Released *)run;
+    double time = now();
+    if (self->next_poll == 0)
+        self->next_poll = time + POLL_SECONDS;
+    if (time < self->next_poll)
+        return 0;
+    end_call();
+    PyEval_RestoreThread(self->thread);
+    if (PyErr_CheckSignals() == 0 && self->poll != Py_None)
+        Py_XDECREF(PyObject_CallNoArgs(self->poll));
+    int has_raised = PyErr_Occurred() != NULL;
+    self->thread = PyEval_SaveThread();
+    begin_call(0);
+    self->next_poll = 0;
+    return has_raised;
+}
+
+static void set_error(Status status)
+{
+    if (status == BAD_DATA)
+        PyErr_SetString(PyExc_ValueError, "an index is out of range, or an integer divisor is 0");
+    else if (status == TOO_LARGE)
+        PyErr_SetString(PyExc_OverflowError, "a size in a loop or a branch does not fit in 64 bits");
+    else if (status == NO_MEMORY)
+        PyErr_NoMemory();
+}
+
 static PyObject *run(Runner *self, const Header *header, PyObject *makers, char **bases)
 {
     Number numbers[PyTuple_GET_SIZE(makers) + 1];
@@ -203,28 +238,33 @@ static PyObject *run(Runner *self, const Header *header, PyObject *makers, char 
     if (outputs == NULL)
         return NULL;
     bases[ABSOLUTE] = NULL;
-    bases[CONSTANTS] = PyBytes_AS_STRING(self->constants);
-    if ((bases[ARENA] = take_arena(header->arena_bytes + header->scratch_bytes)) == NULL) {
+    bases[CONSTANTS] = self->program.constants;
+    int64_t own = (header->arena_bytes + header->scratch_bytes + 63) / 64 * 64;
+    char *arena = bases[ARENA] = take_arena(own + self->stack_bytes);
+    if (arena == NULL) {
         Py_DECREF(outputs);
         return PyErr_NoMemory();
     }
-    int status, is_brief = self->is_brief;
-    double seconds[profiler ? header->launches->count + 1 : 1];
+    int is_brief = self->is_brief;
+    double seconds[profiler ? self->program.label_count + 1 : 1];
+    memset(seconds, 0, sizeof seconds);
     PyObject *listener = Py_XNewRef(profiler);
-    Py_BEGIN_ALLOW_THREADS
+    Stack stack = {arena + own, arena_size(arena) - own};
+    Released call = {{stack, is_interrupted}, self->poll, PyEval_SaveThread()};
     begin_call(is_brief);
-    status = run_launches(header, bases, listener ? seconds : NULL);
+    Status status = run_launches(&self->program, header, bases, listener ? seconds : NULL, &call.run);
     is_brief = end_call();
-    Py_END_ALLOW_THREADS
+    PyEval_RestoreThread(call.thread);
     self->is_brief = is_brief;
-    return_arena(bases[ARENA]);
-    if (status < 0) {
+    self->stack_bytes = status == DONE ? call.run.stack.peak : 0;
+    return_arena(arena);
+    if (status != DONE) {
         Py_CLEAR(outputs);
-        PyErr_SetString(PyExc_ValueError, "an index is out of range, or an integer divisor is 0");
+        set_error(status);
     } else if (give_numbers(outputs, numbers) < 0) {
         Py_CLEAR(outputs);
     } else if (listener) {
-        Py_ssize_t bytes = header->launches->count * sizeof(double);
+        Py_ssize_t bytes = self->program.label_count * sizeof(double);
         PyObject *heard = PyObject_CallFunction(listener, "Oy#", self->labels, seconds, bytes);
         if (heard == NULL)
             Py_CLEAR(outputs);
@@ -238,9 +278,9 @@ static PyObject *runner_call(PyObject *object, PyObject *const *args, size_t fla
 {
     Runner *self = (Runner *)object;
     Py_ssize_t count = self->inputs, taken = 0;
-    if (PyVectorcall_NARGS(flags) != count + self->sizes || names != NULL)
+    if (PyVectorcall_NARGS(flags) != count + self->program.sizes || names != NULL)
         return PyErr_Format(PyExc_TypeError, "the program takes %zd inputs and %zd sizes", count,
-                            self->sizes);
+                            (Py_ssize_t)self->program.sizes);
     PyObject *binding = bind(self, args + count);
     if (binding == NULL)
         return NULL;
@@ -252,7 +292,8 @@ static PyObject *runner_call(PyObject *object, PyObject *const *args, size_t fla
     for (; taken < count; taken++) {
         int64_t bytes = taken < spans->count ? llabs(spans->items[taken]) : 0;
         int is_used = taken >= spans->count || bytes > 0;
-        if (is_used && take_input(args[taken], bytes, &inputs[taken]) < 0)
+        int polls = self->program.callee_count > 0;
+        if (is_used && take_input(args[taken], bytes, polls, &inputs[taken]) < 0)
             break;
         bases[FIRST_INPUT + taken] = inputs[taken].start;
     }
@@ -270,42 +311,42 @@ static PyObject *runner_call(PyObject *object, PyObject *const *args, size_t fla
 
 static PyObject *runner_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
-    PyObject *words, *formulas, *numbers, *addresses, *constants, *dtypes, *labels;
-    PyObject *exactly, *claim;
+    PyObject *words, *formulas, *numbers, *addresses, *constants, *callees, *dtypes, *labels;
+    PyObject *exactly, *poll, *claim;
     Py_ssize_t inputs, sizes;
-    if (!PyArg_ParseTuple(args, "SSSSSO!OOOnn", &words, &formulas, &numbers, &addresses, &constants,
-                          &PyTuple_Type, &dtypes, &labels, &exactly, &claim, &inputs, &sizes))
+    if (!PyArg_ParseTuple(args, "SSSSSO!O!O!OOOnn", &words, &formulas, &numbers, &addresses,
+                          &constants, &PyTuple_Type, &callees, &PyTuple_Type, &dtypes, &PyTuple_Type,
+                          &labels, &exactly, &poll, &claim, &inputs, &sizes))
         return NULL;
     Runner *self = (Runner *)type->tp_alloc(type, 0);
-    if (self != NULL) {
-        self->call = runner_call;
-        self->words = Py_NewRef(words);
-        self->formulas = Py_NewRef(formulas);
-        self->numbers = Py_NewRef(numbers);
-        self->addresses = Py_NewRef(addresses);
-        self->constants = Py_NewRef(constants);
-        self->dtypes = Py_NewRef(dtypes);
-        self->labels = Py_NewRef(labels);
-        self->exactly = Py_NewRef(exactly);
-        self->claim = Py_NewRef(claim);
-        self->inputs = inputs;
-        self->sizes = sizes;
+    if (self == NULL)
+        return NULL;
+    self->call = runner_call;
+    self->arguments = Py_NewRef(args);
+    self->dtypes = dtypes, self->labels = labels, self->exactly = exactly, self->poll = poll;
+    self->inputs = inputs;
+    self->program = (Program){
+        .words = WORDS(words), .word_count = WORD_COUNT(words),
+        .formulas = (Formula *)WORDS(formulas), .formula_count = WORD_COUNT(formulas) / 4,
+        .numbers = WORDS(numbers), .number_count = WORD_COUNT(numbers) / 2,
+        .addresses = WORDS(addresses), .address_count = WORD_COUNT(addresses),
+        .callees = PyMem_New(const Program *, Py_SIZE(callees)), .callee_count = Py_SIZE(callees),
+        .constants = PyBytes_AS_STRING(constants), .sizes = sizes, .label_count = Py_SIZE(labels),
+    };
+    if (self->program.callees == NULL) {
+        Py_DECREF(self);
+        return PyErr_NoMemory();
     }
+    for (Py_ssize_t k = 0; k < Py_SIZE(callees); k++)
+        self->program.callees[k] = &((Runner *)PyTuple_GET_ITEM(callees, k))->program;
     return (PyObject *)self;
 }
 
 static void runner_dealloc(PyObject *object)
 {
     Runner *self = (Runner *)object;
-    Py_DECREF(self->words);
-    Py_DECREF(self->formulas);
-    Py_DECREF(self->numbers);
-    Py_DECREF(self->addresses);
-    Py_DECREF(self->constants);
-    Py_DECREF(self->dtypes);
-    Py_DECREF(self->labels);
-    Py_DECREF(self->exactly);
-    Py_DECREF(self->claim);
+    PyMem_Free(self->program.callees);
+    Py_DECREF(self->arguments);
     Py_XDECREF(self->binding);
     Py_TYPE(object)->tp_free(object);
 }

@@ -50,6 +50,11 @@ char *take_arena(int64_t size)
     return arena ? (char *)(arena + 1) : NULL;
 }
 
+int64_t arena_size(const char *memory)
+{
+    return ((const Arena *)memory - 1)->size;
+}
+
 void return_arena(char *memory)
 {
     Arena *arena = (Arena *)memory - 1;

@@ -2,6 +2,8 @@
 
 #include "program.h"
 
+#include <string.h>
+
 enum { CONSTANT, ARGUMENT, ADD, MUL, FLOORDIV, MOD, LEAST, MOST, LESS, EQUAL, SELECT };
 
 /* As Python divides, but a divisor of 0 gives 0. */
@@ -15,11 +17,11 @@ static int divide(int64_t a, int64_t b, int wants_remainder, int64_t *result)
     return 0;
 }
 
-int evaluate(const Formula *formulas, size_t count, const int64_t *sizes, int64_t *values)
+int evaluate(const Program *program, const int64_t *sizes, int64_t *values)
 {
     int failed = 0;
-    for (size_t k = 0; k < count && !failed; k++) {
-        Formula formula = formulas[k];
+    for (int64_t k = 0; k < program->formula_count && !failed; k++) {
+        Formula formula = program->formulas[k];
         if (formula.operation <= ARGUMENT) {
             values[k] = formula.operation == CONSTANT ? formula.first : sizes[formula.first];
             continue;
@@ -40,12 +42,19 @@ int evaluate(const Formula *formulas, size_t count, const int64_t *sizes, int64_
     return failed ? -1 : 0;
 }
 
-void relocate(int64_t *words, const Relocations *relocations, const int64_t *values)
+int64_t bound_bytes(const Program *program, const int64_t *values)
 {
-    for (size_t k = 0; k < relocations->number_count; k++)
-        words[relocations->numbers[2 * k]] = values[relocations->numbers[2 * k + 1]];
-    for (size_t k = 0; k < relocations->address_count; k++) {
-        int64_t *word = &words[relocations->addresses[k]];
+    int64_t length = values[((const Header *)program->words)->length];
+    return length > INT64_MAX / 16 ? -1 : length * (int64_t)sizeof(int64_t);
+}
+
+void relocate(const Program *program, const int64_t *values, int64_t *words)
+{
+    memcpy(words, program->words, program->word_count * sizeof(int64_t));
+    for (int64_t k = 0; k < program->number_count; k++)
+        words[program->numbers[2 * k]] = values[program->numbers[2 * k + 1]];
+    for (int64_t k = 0; k < program->address_count; k++) {
+        int64_t *word = &words[program->addresses[k]];
         *word = *word ? (int64_t)(intptr_t)(words + *word) : 0;
     }
     const List *fills = ((const Header *)words)->fills;

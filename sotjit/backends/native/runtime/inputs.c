@@ -143,7 +143,7 @@ static int copy_strided(Input *input, const Layout *layout, int64_t before, int6
     return 0;
 }
 
-int take_input(PyObject *object, int64_t bytes, Input *input)
+int take_input(PyObject *object, int64_t bytes, int polls, Input *input)
 {
     input->start = (char *)&input->scalar;
     if (PyFloat_CheckExact(object)) {
@@ -156,16 +156,16 @@ int take_input(PyObject *object, int64_t bytes, Input *input)
         input->start = PyLong_AsVoidPtr(PyTuple_GET_ITEM(object, 0));
         return input->start == NULL && PyErr_Occurred() ? -1 : 0;
     }
-    /* Another thread could give the tensor other memory, and so free this. */
-    if (!is_only_thread() && (input->holder = take_holder()) == NULL)
+    /* Another thread or a signal handler could give the tensor other memory, and so free this. */
+    if ((polls || !is_only_thread()) && (input->holder = take_holder()) == NULL)
         return -1;
     int64_t dense, size, offset;
     Layout layout;
     if (integer_of(calls.is_contiguous, object, &dense) < 0 ||
         (!dense && read_layout(object, &layout) < 0))
         return -1;
-    /* None of these lets another thread run. */
-    if ((input->holder && share(object, input->holder) < 0) ||
+    /* None of these lets another thread run. A strided tensor is copied, and needs no holder. */
+    if ((dense && input->holder && share(object, input->holder) < 0) ||
         integer_of(calls.holder_size, object, &size) < 0 ||
         integer_of(calls.offset, object, &offset) < 0 ||
         require_bytes(dense ? size - offset : layout.bytes, bytes) < 0 ||

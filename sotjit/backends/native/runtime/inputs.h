@@ -30,8 +30,9 @@ typedef struct {
 /* These fail with -1 and an exception. */
 int configure_inputs(TensorCalls calls);
 int address_of(PyObject *tensor, char **address);
-/* A tensor must have at least so many bytes. `input` starts as zeros, and must be released. */
-int take_input(PyObject *object, int64_t bytes, Input *input);
+/* A tensor must have at least so many bytes. `input` starts as zeros, and must be released.
+   `polls` says that signal handlers may run during the call. */
+int take_input(PyObject *object, int64_t bytes, int polls, Input *input);
 void release_input(Input *input);
 
 #pragma GCC visibility pop

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <time.h>
 
-enum { CHAIN, PLAN, CHECK }; /* The kinds of launch. */
+enum { CHAIN, PLAN, CHECK, COPY, CALL }; /* The kinds of launch. */
 
 /* Chains of loops. `codegen/loop_chains.py` writes these, each followed by its arrays. */
 
@@ -280,7 +280,17 @@ double now(void)
     return time.tv_sec + 1e-9 * time.tv_nsec;
 }
 
-int run_launches(const Header *header, char *const *bases, double *seconds)
+/* The operands are the target and the source. With no source, it writes zeros. */
+static void run_copy(const int64_t *bytes, int64_t count, char **operands)
+{
+    if (count == 2)
+        memcpy(operands[0], operands[1], *bytes);
+    else
+        memset(operands[0], 0, *bytes);
+}
+
+Status run_launches(const Program *program, const Header *header, char *const *bases,
+                    double *seconds, Run *run)
 {
     for (int64_t n = 0; n < header->launches->count; n++) {
         double start = seconds ? now() : 0;
@@ -290,14 +300,22 @@ int run_launches(const Header *header, char *const *bases, double *seconds)
             Place place = launch->operands[k];
             operands[k] = (char *)((uintptr_t)bases[place.base] + (uintptr_t)place.offset);
         }
+        if (launch->kind == CALL) { /* Its time is that of the callee's launches. */
+            Status status = run_call(program, launch, operands, seconds, run);
+            if (status != DONE)
+                return status;
+            continue;
+        }
         if (launch->kind == CHAIN)
             run_chain(launch->descriptor, operands);
         else if (launch->kind == PLAN)
             run_plan(launch->descriptor, operands, bases[ARENA] + header->arena_bytes);
+        else if (launch->kind == COPY)
+            run_copy(launch->descriptor, launch->count, operands);
         else if (*operands[0])
-            return -1;
+            return BAD_DATA;
         if (seconds)
-            seconds[n] = now() - start;
+            seconds[n] += now() - start;
     }
-    return 0;
+    return DONE;
 }

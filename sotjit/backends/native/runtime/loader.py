@@ -6,7 +6,7 @@ import functools
 import operator
 import sys
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import paddle
@@ -17,6 +17,7 @@ from sotjit.backends.native.llvm import linker
 from sotjit.backends.native.runtime import _runner, output_pool
 from sotjit.backends.native.target import Target
 from sotjit.graph import sizes
+from sotjit.host._signals import abort_if_interrupted
 from sotjit.paddle_compat.ops import c_ops
 from sotjit.paddle_compat.tensors import allocation_bytes, byte_offset, share_allocation_to
 
@@ -36,39 +37,57 @@ _runner.configure(
 )
 
 
-def load(executable: Executable) -> Callable[..., Any]:
+def load(executable: Executable, is_abortable: bool = True) -> Callable[..., Any]:
     """A function of the tensors and then the symbols, which gives a tuple of the outputs.
 
     It gives None, having done nothing, if an input that it writes is strided or overlaps another.
+    If it `is_abortable`, a signal ends a long loop in it even while a fragment defers handlers.
     """
     if not executable.target.runs_here:
         raise ValueError(f"this code is for {executable.target}, but the CPU is {Target.host()}")
-    signature, relocations = executable.signature, executable.relocations
-    dtypes = signature.output_dtypes
-    words, code = array("q", executable.words), array("q", relocations.code)
-    libraries = [linker.link(module) for module in executable.modules]
-    for position, module in zip(code[::2], code[1::2]):
-        words[position] = libraries[module].address
-    runner = _runner.Runner(
-        words.tobytes(),
-        executable.formulas,
-        relocations.numbers,
-        relocations.addresses,
-        executable.constants,
-        tuple(_CODES[x] if k in signature.numbers else sys.intern(x) for k, x in enumerate(dtypes)),
-        executable.labels,
-        functools.partial(_exact_values, executable.formulas, relocations.numbers, words[0]),
-        (libraries, output_pool.ReleaseOnDeath()),  # It only keeps these alive.
-        signature.tensors + len(signature.scalars),
-        len(signature.sizes),
-    )
+    signature = executable.signature
+    runner = _runner_of(executable, abort_if_interrupted if is_abortable else None)
     if signature.symbols == signature.scalars + signature.sizes:
         return runner
     tensors = [f"_{k}" for k in range(signature.tensors)]
     parameters = ", ".join([*tensors, *signature.symbols])
     arguments = ", ".join([*tensors, *signature.scalars, *signature.sizes])
     source = compile(f"lambda {parameters}: _run({arguments})", "<sotjit program>", "eval")
-    return eval(source, sizes.NAMESPACE | {"_run": runner})
+    return eval(source, sizes.NAMESPACE | {"_run": runner, "series": _series})
+
+
+def _runner_of(executable: Executable, poll: Callable[[], object] | None = None) -> _runner.Runner:
+    signature, relocations = executable.signature, executable.relocations
+    dtypes = signature.output_dtypes
+    words, code = array("q", executable.words), array("q", relocations.code)
+    libraries = [linker.link(module) for module in executable.modules]
+    for position, module in zip(code[::2], code[1::2]):
+        words[position] = libraries[module].address
+    return _runner.Runner(
+        words.tobytes(),
+        executable.formulas,
+        relocations.numbers,
+        relocations.addresses,
+        executable.constants,
+        tuple(map(_runner_of, executable.callees)),
+        tuple(_CODES[x] if k in signature.numbers else sys.intern(x) for k, x in enumerate(dtypes)),
+        _labels(executable),
+        functools.partial(_exact_values, executable.formulas, relocations.numbers, words[0]),
+        poll,
+        (libraries, output_pool.ReleaseOnDeath()),  # It only keeps these alive.
+        signature.tensors + len(signature.scalars),
+        len(signature.sizes),
+    )
+
+
+def _labels(executable: Executable) -> tuple[str, ...]:
+    return sum(map(_labels, executable.callees), executable.labels)
+
+
+def _series(dtype: str, numbers: Iterable[Any]) -> tuple[int, object]:
+    """A scalar's value in each turn of a loop, as the address and the owner of an array."""
+    values = array(_CODES[dtype].decode(), numbers)
+    return values.buffer_info()[0], values
 
 
 def _exact_values(rows: bytes, numbers: bytes, length: int, *arguments: int) -> bytes:

@@ -12,7 +12,10 @@ from sotjit.backends.native.runtime import _runner
 
 @contextlib.contextmanager
 def profile() -> Iterator[dict[str, list[float]]]:
-    """Time the launches in a `with` block. It yields each run's seconds, by the launch's label."""
+    """Time the launches in a `with` block. It yields each run's seconds, by the launch's label.
+
+    A launch inside a loop has one entry for each call from Python: the sum over its turns.
+    """
     times = collections.defaultdict[str, list[float]](list)
 
     def hear(labels: Sequence[str], seconds: bytes) -> None:

@@ -49,31 +49,58 @@ typedef struct {
     int64_t generator, *table, parameters[];
 } Fill;
 
-/* binding.c */
-
 typedef struct {
     int64_t operation, first, second, third;
 } Formula;
 
-typedef struct {
-    const int64_t *numbers, *addresses;
-    size_t number_count, address_count;
-} Relocations;
+/* An executable whose code is linked. It is not bound to any sizes, and never changes. */
+typedef struct Program {
+    const int64_t *words;
+    const Formula *formulas;
+    const int64_t *numbers, *addresses; /* The relocations. */
+    const struct Program **callees;
+    char *constants;
+    int64_t word_count, formula_count, number_count, address_count, callee_count;
+    int64_t sizes;       /* How many it takes. */
+    int64_t label_count; /* Its launches, and those of its callees at any depth. */
+} Program;
+
+/* binding.c */
 
 /* Gives each formula's value. Fails, with -1, if one does not fit in a word. */
-int evaluate(const Formula *formulas, size_t count, const int64_t *sizes, int64_t *values);
-/* Makes a copy of an executable's words ready to run. */
-void relocate(int64_t *words, const Relocations *relocations, const int64_t *values);
+int evaluate(const Program *program, const int64_t *sizes, int64_t *values);
+/* The bytes of the program's words and tables for these values, or -1 if they are too many. */
+int64_t bound_bytes(const Program *program, const int64_t *values);
+/* Writes a copy of the program's words that is ready to run. */
+void relocate(const Program *program, const int64_t *values, int64_t *words);
 
 /* tables.c */
 
 void fill_table(const Fill *fill);
 
-/* launches.c */
+/* launches.c and calls.c */
+
+typedef enum { DONE, BAD_DATA, NO_MEMORY, TOO_LARGE, INTERRUPTED } Status;
+
+/* Memory for the words and arenas of callees. What does not fit comes from the heap, and `peak`
+   tells how large the stack should be next time. */
+typedef struct {
+    char *start;
+    int64_t size, used, peak;
+} Stack;
+
+/* One call from outside, which all its callees share. */
+typedef struct Run {
+    Stack stack;
+    int (*is_interrupted)(struct Run *run); /* It is asked after each turn. */
+} Run;
 
 double now(void); /* In seconds. */
-/* Fails, with -1, if a check finds bad data. Unless NULL, `seconds` gets each launch's time. */
-int run_launches(const Header *header, char *const *bases, double *seconds);
+/* Unless `seconds` is NULL, each launch's time is added to it. */
+Status run_launches(const Program *program, const Header *header, char *const *bases,
+                    double *seconds, Run *run);
+Status run_call(const Program *caller, const Launch *launch, char *const *operands, double *seconds,
+                Run *run);
 
 /* threads.c */
 
@@ -98,6 +125,7 @@ void forget_threads(void);
 
 /* Memory for one call, with at least so many bytes; NULL if there is none. */
 char *take_arena(int64_t size);
+int64_t arena_size(const char *memory);
 void return_arena(char *memory);
 /* Gives those that no call is using back to the system. */
 void free_arenas(void);

@@ -1,0 +1,118 @@
+/* Control flow: a launch that calls another program, for some turns or while a flag says so.
+
+   That one form is a plain call, a counted loop, a `while` loop and each side of a branch.
+   `codegen/calls.py` writes it. */
+
+#include "program.h"
+
+#include <stdlib.h>
+
+enum { UNTESTED = -1 };
+
+/* The operands are the callee's sizes, its inputs, its outputs, and then any flag. An operand with
+   no base is a number, and the callee gets the address of that number. */
+typedef struct {
+    int64_t callee, turns; /* It runs at most so many. */
+    int64_t wanted;        /* The value that the flag must have before each turn, or UNTESTED. */
+    int64_t pairs, phase;  /* When `turn + phase` is odd, so many inputs trade places with the next. */
+    int64_t strides[];     /* How many bytes each operand moves with each turn. */
+} Call;
+
+/* A callee that is bound to some sizes. */
+typedef struct {
+    int64_t *values, *words;
+    char *arena;
+    int64_t mark; /* How much of the stack was in use before. */
+} Frame;
+
+static void *push(Stack *stack, int64_t bytes)
+{
+    int64_t start = stack->used, rounded = (bytes / 64 + 1) * 64;
+    stack->used += rounded;
+    stack->peak = MAX(stack->peak, stack->used);
+    return stack->used <= stack->size ? stack->start + start : aligned_alloc(64, rounded);
+}
+
+static void pop(Stack *stack, Frame *frame)
+{
+    void *parts[] = {frame->values, frame->words, frame->arena};
+    for (size_t k = 0; k < sizeof parts / sizeof *parts; k++)
+        if ((uintptr_t)parts[k] - (uintptr_t)stack->start >= (uintptr_t)stack->size)
+            free(parts[k]);
+    *frame = (Frame){.mark = stack->used = frame->mark};
+}
+
+static Status bind(const Program *callee, const int64_t *sizes, Stack *stack, Frame *frame)
+{
+    if ((frame->values = push(stack, callee->formula_count * sizeof(int64_t))) == NULL)
+        return NO_MEMORY;
+    if (evaluate(callee, sizes, frame->values) < 0)
+        return TOO_LARGE;
+    int64_t bytes = bound_bytes(callee, frame->values);
+    if (bytes < 0 || (frame->words = push(stack, bytes)) == NULL)
+        return NO_MEMORY;
+    relocate(callee, frame->values, frame->words);
+    const Header *header = (const Header *)frame->words;
+    frame->arena = push(stack, header->arena_bytes + header->scratch_bytes);
+    return frame->arena ? DONE : NO_MEMORY;
+}
+
+/* The times of a program's launches are followed by those of each callee's. */
+static double *seconds_of(const Program *caller, int64_t callee, double *seconds)
+{
+    seconds += caller->label_count;
+    for (int64_t k = callee; k < caller->callee_count; k++)
+        seconds -= caller->callees[k]->label_count;
+    return seconds;
+}
+
+static void swap(char **inputs, int64_t pairs)
+{
+    for (int64_t k = 0; k < pairs; k++) {
+        char *first = inputs[k];
+        inputs[k] = inputs[pairs + k], inputs[pairs + k] = first;
+    }
+}
+
+Status run_call(const Program *caller, const Launch *launch, char *const *starts, double *seconds,
+                Run *run)
+{
+    const Call *call = launch->descriptor;
+    const Program *callee = caller->callees[call->callee];
+    int64_t count = launch->count, size_count = callee->sizes;
+    int64_t numbers[count + 1], sizes[size_count + 1];
+    char *bases[FIRST_INPUT + count];
+    bases[ABSOLUTE] = NULL, bases[CONSTANTS] = callee->constants;
+    seconds = seconds ? seconds_of(caller, call->callee, seconds) : NULL;
+    Frame frame = {.mark = run->stack.used};
+    Status status = DONE;
+    for (int64_t turn = 0; turn < call->turns && status == DONE; turn++) {
+        if (call->wanted != UNTESTED && (*starts[count - 1] != 0) != call->wanted)
+            break;
+        int is_bound = turn > 0;
+        for (int64_t k = 0; k < count; k++) {
+            numbers[k] = (uintptr_t)starts[k] + (uint64_t)turn * call->strides[k];
+            int is_number = launch->operands[k].base == ABSOLUTE;
+            char *place = is_number ? (char *)&numbers[k] : (char *)numbers[k];
+            if (k >= size_count) {
+                bases[FIRST_INPUT + k - size_count] = place;
+            } else {
+                is_bound = is_bound && sizes[k] == *(int64_t *)place;
+                sizes[k] = *(int64_t *)place;
+            }
+        }
+        if ((turn + call->phase) % 2)
+            swap(bases + FIRST_INPUT, call->pairs);
+        if (!is_bound) {
+            pop(&run->stack, &frame);
+            status = bind(callee, sizes, &run->stack, &frame);
+            bases[ARENA] = frame.arena;
+        }
+        if (status == DONE)
+            status = run_launches(callee, (const Header *)frame.words, bases, seconds, run);
+        if (status == DONE && run->is_interrupted(run))
+            status = INTERRUPTED;
+    }
+    pop(&run->stack, &frame);
+    return status;
+}
