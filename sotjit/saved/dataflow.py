@@ -45,6 +45,8 @@ def _live_before(block: Block, live: Set[Slot], prunes: bool) -> set[Slot]:
                 if prunes:
                     statement.targets, statement.sources = ([p[k] for p in pairs] for k in (0, 1))
             case If(condition, then, otherwise):
+                if prunes:
+                    statement.live = frozenset(live)
                 live = {condition}.union(
                     *(_live_before(b, live, prunes) for b in (then, otherwise))
                 )
@@ -52,7 +54,9 @@ def _live_before(block: Block, live: Set[Slot], prunes: bool) -> set[Slot]:
                 live.add(condition)
                 while not (more := _live_before(body, live, prunes=False)) <= live:
                     live |= more
-                _live_before(body, live, prunes)
+                if prunes:
+                    statement.live = frozenset(live)
+                    _live_before(body, live, prunes)
     return live
 
 

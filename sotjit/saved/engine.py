@@ -10,7 +10,8 @@ depends on data, and the next one takes that size as a symbol:
         c, more = ...      | fragment 3, reused in each iteration
 
 A site is a position in a run where a fragment starts. On a cache miss there, the engine tries the
-disk cache and then asks the compile service.
+disk cache and then asks the compile service. A loop whose sizes are stable goes on as one native
+call (hot_loops.py).
 """
 
 from __future__ import annotations
@@ -31,6 +32,7 @@ from sotjit.host import locks
 from sotjit.runtime import compile_service
 from sotjit.saved import fragment_cache
 from sotjit.saved.fragments import ProgramFragment, ProgramSite, run_eagerly
+from sotjit.saved.hot_loops import HotLoop, may_be_native
 from sotjit.saved.program import Block, If, Move, Ops, Plain, Program, While, statements
 from sotjit.saved.translation import ProgramRequest, is_code_denied
 from sotjit.semantics.paddle.framework_rules import checks_for_nan
@@ -93,6 +95,11 @@ class Engine:
             self.sites: dict[tuple[Ops, int], ProgramSite] = {}
             # The eager fragments of the sites that can compile no more.
             self.overflow: dict[ProgramSite, ProgramFragment] = {}
+            self.hot_loops = {
+                each: HotLoop(each, self.program, self.sites, self.options)
+                for each in self.statement_numbers
+                if isinstance(each, While) and may_be_native(each, self.program)
+            }
 
     def forget(self) -> None:
         """Drop the fragments and stop using the disk cache, as a weight's shape or dtype has
@@ -122,12 +129,20 @@ class Engine:
                         values[slot.number] = result
                 case If(condition, then, otherwise):
                     self._run_block(then if values[condition.number].item() else otherwise, values)
-                case While(condition, body):
-                    while values[condition.number].item():
-                        self._run_block(body, values)
+                case While():
+                    self._run_loop(statement, values)
+
+    def _run_loop(self, loop: While, values: list[Any]) -> None:
+        hot, turn = None if self._runs_eagerly() else self.hot_loops.get(loop), 0
+        while values[loop.condition.number].item() and not (hot and hot.finish(values, turn)):
+            self._run_block(loop.body, values)
+            turn += 1
+
+    def _runs_eagerly(self) -> bool:
+        return self.disabled or checks_for_nan()
 
     def _run_ops(self, ops: Ops, values: list[Any]) -> None:
-        if self.disabled or checks_for_nan():
+        if self._runs_eagerly():
             return run_eagerly(ops.calls, values)
         at = 0
         while at < len(ops.calls):

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from sotjit.backends.native import UnlinkedGraph
+from sotjit.backends.native.sole_segment import SoleSegment
 from sotjit.diagnostics.events import FragmentInfo
 from sotjit.graph import sizes
 from sotjit.graph.ir import leaves
 from sotjit.saved.program import OpCall, Program, Slot, read_first
 from sotjit.saved.tracing import TraceInput, symbol_name
 
-_MOST_NUMBERS = 16  # In a tensor whose elements become symbols.
+MOST_NUMBERS = 16  # In a tensor whose elements become symbols.
 
 
 def run_eagerly(calls: Sequence[OpCall], values: list[Any]) -> None:
@@ -50,7 +51,10 @@ class ProgramFragment:
     def link(self) -> None:
         """Compile the guards and load the code, so that the fragment can run in this process."""
         self._test = compile(self.conditions, "<sotjit guards>", "eval")
-        self._function: Any = self.code.link() if type(self.code) is UnlinkedGraph else self.code
+        self._function: Any = self.code
+        self.segment: SoleSegment | None = None
+        if type(self.code) is UnlinkedGraph:
+            self._function, self.segment = self.code.link_with_segment()
 
     def fits(self, numbers: Sequence[int]) -> bool:
         if self.conditions == "True":
@@ -97,7 +101,7 @@ class ProgramSite:
             real = tensor.shape
             if declared is None or len(declared) != len(real):
                 declared = [None] * len(real)
-            if is_read and tensor.size <= _MOST_NUMBERS:
+            if is_read and tensor.size <= MOST_NUMBERS:
                 shape, data = tuple(real), tensor.numpy().ravel().tolist()
                 contents = pattern(data, [varies and n >= 0 for n in data])
             else:

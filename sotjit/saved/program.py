@@ -127,12 +127,14 @@ class If:
     condition: Slot
     then: Block
     otherwise: Block
+    live: frozenset[Slot] = frozenset()  # The slots that are live after it.
 
 
 @dataclass(eq=False)
 class While:
     condition: Slot
     body: Block
+    live: frozenset[Slot] = frozenset()  # The slots that are live at its head.
 
 
 Statement: TypeAlias = Ops | Plain | Move | If | While
@@ -160,6 +162,31 @@ def statements(block: Block) -> Iterator[Statement]:
             yield from statements(statement.then + statement.otherwise)
         elif isinstance(statement, While):
             yield from statements(statement.body)
+
+
+def assigned_in(block: Block) -> set[Slot]:
+    """The slots that any statement of a block may set."""
+    found = {slot for call in _calls_in(block) for slot in call.results if slot}
+    return found.union(*(each.targets for each in statements(block) if isinstance(each, Move)))
+
+
+def used_in(statement: Statement) -> set[Slot]:
+    """The slots that a statement may read or set."""
+    found = assigned_in([statement]).union(*(call.reads for call in _calls_in([statement])))
+    for each in statements([statement]):
+        if isinstance(each, Move):
+            found.update(each.sources)
+        elif isinstance(each, If | While):
+            found.add(each.condition)
+    return found
+
+
+def _calls_in(block: Block) -> Iterator[OpCall]:
+    for each in statements(block):
+        if isinstance(each, Ops):
+            yield from each.calls
+        elif isinstance(each, Plain):
+            yield each.call
 
 
 def read_first(calls: Sequence[OpCall]) -> list[Slot]:

@@ -12,6 +12,7 @@ from sotjit.backends.native.autograd.backward import GradientBoundary
 from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.frozen_segment import compile_frozen
 from sotjit.backends.native.runtime.loader import load
+from sotjit.backends.native.sole_segment import PlainLoader
 from sotjit.backends.native.target import Target
 from sotjit.graph.dtypes import COMPLEX
 from sotjit.graph.ir import Graph
@@ -77,7 +78,8 @@ class Segment:
             found = boundaries.build(self.graph, computation, self.target, storage, layouts)
         counts = len(self.graph.inputs), len(self.graph.outputs)
         loader = functools.partial(_load, built.executable, paired, counts, found)
-        return CompiledSegment(loader, self._groups(built.kernels), bool(computation.updated))
+        chosen = loader if paired or found else PlainLoader(built.executable)
+        return CompiledSegment(chosen, self._groups(built.kernels), bool(computation.updated))
 
     def _numbers(self) -> list[int]:
         """The indices of the outputs that are returned as Python numbers and not as tensors.

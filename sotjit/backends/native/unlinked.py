@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 from sotjit.backends import eager
+from sotjit.backends.native.sole_segment import SoleSegment
 from sotjit.graph.ir import Graph, Node, Var
 
 
@@ -24,8 +25,13 @@ class UnlinkedGraph:
     freed: Set[Var]
 
     def link(self) -> Callable[..., Sequence[Any]]:
+        return self.link_with_segment()[0]
+
+    def link_with_segment(self) -> tuple[Callable[..., Sequence[Any]], SoleSegment | None]:
+        """The graph's function, and its segment if native code can call that in its place."""
         replay, dead = eager.ReplayWriter(self.graph), eager.last_uses(self.graph)
-        loaded = functools.cache(lambda load: replay.constant(load()))
+        functions = functools.cache(lambda load: load())
+        loaded = functools.cache(lambda load: replay.constant(functions(load)))
         for call in self.graph.nodes:
             if call in self.segments:
                 replay.set_grad_enabled(call.grad_enabled)
@@ -35,4 +41,7 @@ class UnlinkedGraph:
             else:
                 replay.call(call)
             replay.release(dead[call])
-        return replay.finish(self.freed)
+        sole = None
+        if len(nodes := self.graph.nodes) == len(self.segments) == 1:
+            sole = SoleSegment.of(self.graph, nodes[0], functions(nodes[0].target))
+        return replay.finish(self.freed), sole

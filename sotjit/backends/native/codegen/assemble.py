@@ -79,7 +79,7 @@ class Routine(NamedTuple):
 
     executable: Executable
     scalars: Sequence[Buffer]
-    sizes: Sequence[Sym]
+    sizes: Sequence[Size]
 
 
 class _Describer:

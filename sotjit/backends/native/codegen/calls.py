@@ -32,9 +32,10 @@ from sotjit.backends.native.schedule import arena
 from sotjit.backends.native.schedule.layout import Access, Buffer
 from sotjit.backends.native.target import Target
 from sotjit.graph import loops, sizes
-from sotjit.graph.sizes import Size, Sym
+from sotjit.graph.sizes import Number, Size, Sym
 
 _UNTESTED = -1  # As in `runtime/calls.c`.
+_NO_LIMIT = 2**63 - 1
 
 
 class Operand(NamedTuple):
@@ -58,6 +59,13 @@ class Swap(NamedTuple):
     phase: Size = 0
 
 
+class _Test(NamedTuple):
+    """A turn runs only if the bool in `flag` is `wanted`."""
+
+    flag: Buffer
+    wanted: bool
+
+
 class Counter(NamedTuple):
     """A symbol of a callee that is `start + t * step` in turn `t`, from `low` up to `stop`."""
 
@@ -72,7 +80,7 @@ class Counter(NamedTuple):
 class _Series:
     """A number that only Python can compute, such as `0.9**i`, for each value of a counter."""
 
-    number: Sym
+    number: Number
     dtype: str
     counter: Counter
 
@@ -104,6 +112,7 @@ class Caller:
         values: Mapping[Sym, Size] | None = None,
         counter: Counter | None = None,
         swap: Swap | None = None,
+        test: _Test | None = None,
     ) -> None:
         """Call `routine` `turns` times. `tensors` are its inputs and then its outputs.
 
@@ -119,15 +128,38 @@ class Caller:
             self._number(x.contents, x.dtype, values or {}, counter) for x in routine.scalars
         )
         operands += tensors[signature.tensors :]
+        operands += [Operand(test.flag)] if test else []
         if routine.executable not in self._callees:
             self._callees.append(routine.executable)
-        words = [self._callees.index(routine.executable), turns, _UNTESTED, *swap]
+        wanted = int(test.wanted) if test else _UNTESTED
+        words = [self._callees.index(routine.executable), turns, wanted, *swap]
         words += (x.stride * (x.buffer.itemsize if x.buffer else 1) for x in operands)
         places = [Access(x.buffer, x.offset, ()) for x in operands]
         self._launches.append(LaunchDescriptor("call", LaunchKind.CALL, Table(words), places))
 
+    def run_if(self, flag: Buffer, wanted: bool, side: Caller, target: Target) -> None:
+        """Run the launches of `side` if the bool in `flag` is `wanted`."""
+        self._nest(side, 1, _Test(flag, wanted), target)
+
+    def run_while(self, flag: Buffer, body: Caller, target: Target) -> None:
+        """Run the launches of `body` for as long as the bool in `flag` is true."""
+        self._nest(body, _NO_LIMIT, _Test(flag, True), target)
+
+    def _nest(self, inner: Caller, turns: int, test: _Test, target: Target) -> None:
+        shared = [x for x in inner._buffers() if x.space != "scalar"]
+        routine = inner.finish(BufferInterface(shared), target)
+        self.call(routine, [*map(Operand, shared)], turns, test=test)
+
+    def _buffers(self) -> list[Buffer]:
+        used = (x.buffer for launch in self._launches for x in launch.operands if x.buffer)
+        return [*dict.fromkeys(used)]
+
     def _number(
-        self, number: Sym | _Series, dtype: str, values: Mapping[Sym, Size], counter: Counter | None
+        self,
+        number: Number | _Series,
+        dtype: str,
+        values: Mapping[Sym, Size],
+        counter: Counter | None,
     ) -> Operand:
         """The operand for one of a callee's sizes or scalars."""
         if isinstance(number, _Series):
@@ -135,22 +167,21 @@ class Caller:
         if not sizes.symbols_in(number).isdisjoint(values):
             number = sizes.substitute(number, values)
         if not (counter and counter.symbol in sizes.symbols_in(number)):
-            return (
-                Operand(None, number) if dtype == "int64" else Operand(self._scalar(number, dtype))
-            )
+            if isinstance(number, float) or dtype != "int64":
+                return Operand(self._scalar(number, dtype))
+            return Operand(None, number)
         if (slope := loops.slope(number, counter.symbol)) is not None:
             start = sizes.substitute(number, {counter.symbol: counter.start})
             return Operand(None, start, slope * counter.step)
         series = self._scalar(_Series(number, dtype, counter), dtype)
         return Operand(series, counter.start - counter.low, counter.step)
 
-    def _scalar(self, number: Sym | _Series, dtype: str) -> Buffer:
+    def _scalar(self, number: Number | _Series, dtype: str) -> Buffer:
         return self._scalars.setdefault(repr(number), Buffer("scalar", 1, dtype, number))
 
     def finish(self, interface: BufferInterface, target: Target) -> Routine:
         """The program. Its temporaries are the buffers of the arena that are not its inputs."""
-        used = dict.fromkeys(x.buffer for launch in self._launches for x in launch.operands)
-        own = [x for x in used if x and x.space == "arena" and x not in interface.inputs]
+        own = [x for x in self._buffers() if x.space == "arena" and x not in interface.inputs]
         routine = build_routine(self._launches, interface, arena.in_sequence(own), (), target)
         executable = dataclasses.replace(routine.executable, callees=tuple(self._callees))
         return routine._replace(executable=executable)

@@ -29,9 +29,15 @@ class Folds(NamedTuple):
     load_unfolded: Callable[[], Callable[..., Any]]
 
 
+class DerivedInputs(NamedTuple):
+    """What a program takes before and after its graph's tensors: folded and packed weights."""
+
+    leading: tuple[Any, ...]
+    trailing: tuple[Any, ...]
+
+
 class _ModelWeights(NamedTuple):
-    derived: tuple[Any, ...] | None  # None if its weights cannot be folded.
-    packed: tuple[Any, ...]
+    derived: DerivedInputs | None  # None if its weights cannot be folded.
     watchers: dict[int, weakref.ref[Any]]  # By each parameter's id.
 
 
@@ -61,21 +67,23 @@ class Frozen:
         self.recipes = [load(x.executable) for x in {x.name: x for x, _ in packs}.values()]
         self.packer = load(program.packer) if program.packer else None
         self.symbols = len(program.signature.symbols)
-        self.unused = program.signature.unused
+        self.executable, self.unused = program, program.signature.unused
         self.models: dict[tuple[int, ...], _ModelWeights] = {}
         _all.add(self)
         if not patches.is_applied(patches.PatchGroup.FREEZE):
             patches.watch_set_value(forget)
 
     def __call__(self, *args: Any) -> Any:
-        key, tensors = (
-            tuple([id(args[k]) for k in self.parameter_indices]),
-            len(args) - self.symbols,
-        )
-        derived, packed, _ = self.models.get(key) or self._prepare(key, args[:tensors])
+        tensors = args[: len(args) - self.symbols]
+        derived = self.derived_inputs(tensors)
         if derived is None or (self.finite and not all(_is_finite(args[k]) for k in self.finite)):
             return self._run_unfolded(args)
-        return self.program(*derived, *args[:tensors], *packed, *args[tensors:])
+        return self.program(*derived.leading, *tensors, *derived.trailing, *args[len(tensors) :])
+
+    def derived_inputs(self, tensors: Sequence[Any]) -> DerivedInputs | None:
+        """What comes of the parameters among `tensors`, or None if they cannot be folded."""
+        key = tuple([id(tensors[k]) for k in self.parameter_indices])
+        return (self.models.get(key) or self._prepare(key, tensors)).derived
 
     def _run_unfolded(self, args: Sequence[Any]) -> Any:
         assert self.folds
@@ -88,16 +96,15 @@ class Frozen:
         derived = self.prologue(*parameters)
         if self.folds:
             if not all(_is_in_range(derived[k]) for k in self.folds.weights):
-                return models.setdefault(key, _ModelWeights(None, (), watchers))
+                return models.setdefault(key, _ModelWeights(None, watchers))
             derived = derived[: self.folds.derived]
         packs = [
             (array.ctypes.data, array) for array in packed_weights.packed(self.packs, parameters)
         ]
         packed = self.packer(*derived, *packs, *tensors) if self.packer else ()
         kept = (None if k in self.unused else _pinned(x) for k, x in enumerate(derived))
-        return models.setdefault(
-            key, _ModelWeights((*kept, *packs), tuple(map(_pinned, packed)), watchers)
-        )
+        inputs = DerivedInputs((*kept, *packs), tuple(map(_pinned, packed)))
+        return models.setdefault(key, _ModelWeights(inputs, watchers))
 
 
 def _is_in_range(kernel: paddle.Tensor) -> bool:
