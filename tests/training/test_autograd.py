@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
@@ -530,3 +531,18 @@ def test_clipping_by_a_function(clip):
         return clip(model.parameters(), 0.1)
 
     follows(with_model(step), eager_ops=None)
+
+
+def test_a_second_pass_may_block_an_input_of_a_compiled_function():
+    def second_order(function):
+        x = data(0, 4, 4)
+        x.stop_gradient = False
+        hidden = x * 0.5
+        (slope,) = paddle.grad(function(hidden, x).sum(), hidden, create_graph=True)
+        return paddle.grad((slope * x).sum(), x, no_grad_vars=hidden)[0].numpy()
+
+    cubic = lambda h, x: h * h * x
+    with sotjit.record() as report:
+        found = second_order(sotjit.symbolic_translate(cubic, backend="native"))
+    np.testing.assert_allclose(found, second_order(cubic), 1e-5)
+    assert report.fragments[0].kernels()

@@ -177,7 +177,8 @@ def _join(
     stand_ins = {k: with_data(tensors[k], _tiny(tensors[k].dtype)) for k in upstream}
     converted = {k: with_data(x, tiny) for k, x in stand_ins.items() if x.dtype != data.dtype}
     # An in-place op would give a stand-in the tensor's new history, which may lead back here.
-    inner = {k: _C_ops.assign(x) for k, x in stand_ins.items() if not x.is_leaf}
+    # The gradient of `assign` would crash if the tensor is among a pass's `no_grad_vars`.
+    inner = {k: _C_ops.add_n([x]) for k, x in stand_ins.items() if not x.is_leaf}
     call.histories, call.fuse = stand_ins | inner, _C_ops.assign(tiny)
     # Paddle holds the index, and with it the call, as long as it would hold saved tensors.
     references = sys.getrefcount(call)
