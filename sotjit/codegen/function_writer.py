@@ -20,7 +20,7 @@ class FunctionWriter:
 
     def __init__(self, guards: Guards) -> None:
         guards.drop_implied()
-        self.checklist = Checklist(guards)
+        self.guards, self.checklist = guards, Checklist(guards)
         self.namespace: dict[str, Any] = {"lookup": lookup, "instance_dict": instance_dict}
         self.parameters = {0: "state"}
 
@@ -44,4 +44,5 @@ class FunctionWriter:
         source = "\n    ".join([f"def fragment({', '.join(self.parameters.values())}):", *body])
         config.logger("bytecode").info("%s:\n%s", filename, source)
         exec(compile(source, filename, "exec"), self.namespace)
+        self.checklist.add_guards(self.guards)  # The checks at a trace's end may require more.
         return self.checklist.finish(self.namespace.pop("fragment"), list(self.parameters))

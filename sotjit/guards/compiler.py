@@ -32,7 +32,7 @@ Opcode = enum.IntEnum(
 class Checklist:
     """Compiles guards into the register program that the checker in C runs.
 
-    More reads can be added with `locate` until `finish` is called. A *location* is a register if it
+    More guards and reads can be added until `finish` is called. A *location* is a register if it
     is 0 or more, and otherwise `~index` of a constant.
     """
 
@@ -44,8 +44,12 @@ class Checklist:
         self.locations: dict[object, int] = {STATE: 0}  # By source or `Sym`, or by a constant's id.
         # For each guard, the instruction at which it ends and the location that it is about.
         self.ends, self.subjects = array.array("i"), array.array("i")
-        guards.checks = [*map(_weakened, guards.checks)]
-        for guard in guards.checks:
+        self.add_guards(guards)
+
+    def add_guards(self, guards: Guards) -> None:
+        """Compile the guards that have been required since the last call."""
+        new = guards.checks[len(self.ends) :] = [*map(_weakened, guards.checks[len(self.ends) :])]
+        for guard in new:
             subject = guard.subject
             if type(subject) is Sym and subject.op in sizes.COMPARISONS:
                 subject = subject.args[0]
