@@ -121,9 +121,8 @@ def hierarchical_sigmoid(
     on_path = p.scan(p.cast(paths < 0, "int64"), 1).equals(0)
     nodes = p.where(on_path, paths, 0)
     rows = p.reshape(pick_slices(weight, nodes, 0, wrap=False), (*paths.shape, width))
-    terms = p.where(
-        p.reshape(on_path, (*paths.shape, 1)), rows * p.reshape(x, (batch, 1, width)), 0
-    )
+    counts, x = p.reshape(on_path, (*paths.shape, 1)), p.reshape(x, (batch, 1, width))
+    terms = p.where(counts, rows, 0) * p.where(counts, x, 0)  # So that no NaN spreads to node 0.
     logits = p.reshape(p.reduce(prims.SUM, terms, [2]), paths.shape)
     if bias is not None:
         picked = pick_slices(p.reshape(bias, (bias.count,)), nodes, 0, wrap=False)

@@ -92,9 +92,12 @@ def frame(x: Expr, length: int, hop: int, axis: int, out: Meta) -> Expr:
 
 @lowers("tensor_unfold", NUMBERS)
 def windows(x: Expr, axis: int, size: Size, step: int, out: Meta) -> Expr:
-    """Lower `Tensor.unfold`. Eager's gradient does not add up overlaps, so it stays eager's."""
+    """Lower `Tensor.unfold`, unless the windows overlap.
+
+    Those are a cheap view in eager, however many there are, and its gradient does not add them up.
+    """
     axis %= x.rank
-    if not isinstance(size, int) or (x.tracked and size > step):
+    if not isinstance(size, int) or size > step:
         raise p.NotLowerable
     return p.move_axis(_frames(p.move_axis(x, axis, -1), out.shape[axis], size, step), -2, axis)
 

@@ -15,7 +15,7 @@ its writes, random draws or errors must stay in order, or if moving it would hol
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Hashable, Iterator, Mapping, Set
+from collections.abc import Collection, Container, Hashable, Iterable, Iterator, Mapping, Set
 from typing import NamedTuple, TypeAlias
 
 from sotjit.backends.joinable import joinable
@@ -30,6 +30,7 @@ from sotjit.backends.native.partition.fingerprint import Fingerprint
 from sotjit.backends.native.partition.plain import is_plain, is_tracked_index
 from sotjit.graph import aliases, data_sizes, tapes
 from sotjit.graph.ir import Graph, Node, Var
+from sotjit.graph.schema import View
 from sotjit.graph.sizes import Sym
 from sotjit.prims import build, lowerings
 from sotjit.prims.attributes import Lambda
@@ -126,6 +127,8 @@ def plan(
     lowerer, candidates = _Lowerer(graph, mode, fingerprints), joinable(graph.nodes)
     tried = {node: lowerer.lower(node) for node in candidates if node not in eager}
     lowered = {node: lowering for node, lowering in tried.items() if lowering}
+    for node in [*_slices_of_eager_views(candidates, lowered)]:
+        del lowered[node]
     autograd_nodes = filter(functionalize.is_autograd_node, graph.nodes)
     if own := {x: placeholder(x) for x in autograd_nodes if all(map(is_plain, x.inputs))}:
         native, parts = _arranged(graph, lowered | own, copies)
@@ -137,6 +140,17 @@ def plan(
             return found
     native, parts = _arranged(graph, lowered, copies)
     return Partition(native, set(), parts, lowered)  # Any `gradients` node is replayed.
+
+
+def _slices_of_eager_views(nodes: Iterable[Node], lowered: Container[Node]) -> Iterator[Node]:
+    """These stay eager too. A segment would copy the whole view, which may repeat its elements."""
+    strided = set[Var | None]()
+    for node in (x for x in nodes if x.op.view is View.STRIDED and not x.writes):
+        if node not in lowered:
+            strided.update(node.outputs)
+        elif node.op.subscripts and node.inputs[0] in strided:
+            strided.update(node.outputs)
+            yield node
 
 
 def placeholder(node: Node) -> Lowering:

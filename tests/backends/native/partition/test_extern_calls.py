@@ -110,6 +110,13 @@ def test_windows_leave_the_rest_native(size, eager):
     assert set(last_eager_nodes(follows(whole_step(adam, loss_of), eager_ops=None))) == eager
 
 
+def test_a_few_windows_of_a_long_signal_take_little_memory():
+    signal, some = paddle.rand([100_000]), lambda x: x.unfold(0, 512, 1)[100:132] * 2
+    compiled = sotjit.symbolic_translate(some, backend="native")
+    assert eager_nodes(sotjit.explain(compiled, signal)) == ["tensor_unfold", "getitem"]
+    assert compiled(signal).equal_all(some(signal)) and peak_of(lambda: compiled(signal)) < 20
+
+
 def test_an_eager_write_shows_in_a_view():
     def loss_of(model, x):
         hidden = model(x)
