@@ -29,13 +29,24 @@ static PyObject *is_generic(PyObject *module, PyObject *method) {
 }
 
 static PyObject *distinct(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (!expect(count > 0, "distinct(leading, *objects)")) return NULL;
-    Py_ssize_t leading = PyLong_AsSsize_t(args[0]);
-    if (leading == -1 && PyErr_Occurred()) return NULL;
-    for (Py_ssize_t i = 1; i <= leading && i < count; i++)
-        for (Py_ssize_t j = i + 1; j < count; j++)
-            if (args[i] == args[j]) Py_RETURN_FALSE;
-    Py_RETURN_TRUE;
+    if (!expect(count > 1, "distinct(leading, offset, *objects)")) return NULL;
+    Py_ssize_t leading = PyLong_AsSsize_t(args[0]), offset = PyLong_AsSsize_t(args[1]);
+    if (PyErr_Occurred()) return NULL;
+    size_t size = 4;
+    while (size < 2 * (size_t)leading) size *= 2;
+    const void **table = PyMem_Calloc(size, sizeof *table); /* The keys of the leading objects. */
+    if (!table) return PyErr_NoMemory();
+    int is_repeated = 0;
+    for (Py_ssize_t i = 2; i < count && !is_repeated; i++) {
+        const void *key = offset ? *(void **)((char *)args[i] + offset) : NULL;
+        key = key ? key : args[i];
+        size_t at = (uintptr_t)key * 0x9E3779B97F4A7C15u >> 32 & (size - 1);
+        while (table[at] && table[at] != key) at = (at + 1) & (size - 1);
+        is_repeated = table[at] != NULL;
+        if (i - 2 < leading) table[at] = key;
+    }
+    PyMem_Free(table);
+    return PyBool_FromLong(!is_repeated);
 }
 
 static PyObject *set_handled(PyObject *module, PyObject *exception) {

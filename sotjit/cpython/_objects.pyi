@@ -12,8 +12,11 @@ def instance_dict(instance: object, /) -> dict[str, Any]:
 def is_generic(method: object, /) -> bool:
     """Whether this `__getattribute__`, `__setattr__` or `__delattr__` does what object's does."""
 
-def distinct(leading: int, /, *objects: object) -> bool:
-    """Whether each of the first `leading` objects occurs only once in `objects`, by identity."""
+def distinct(leading: int, offset: int, /, *objects: object) -> bool:
+    """Whether each of the first `leading` objects occurs only once in `objects`.
+
+    An object is known by the pointer at `offset` in it, or by its identity if either is 0.
+    """
 
 def set_handled(exception: BaseException | None, /) -> None:
     """Set what `sys.exception()` returns."""

@@ -99,6 +99,14 @@ HOOKED_LEAF = Reason(
     "{} reaches a leaf with a gradient hook, which Paddle must call",
     "Read or change `.grad` after the backward pass instead, or remove the hook.",
 )
+WHOLE_SLICE = Reason(
+    "a slice of a whole tensor is that tensor to autograd, under a second name",
+    "Use the tensor itself, or `clone()` the slice if it is meant to be another.",
+)
+STRIDED_VIEW = Reason(
+    "view() merges axes of a slice or a transpose, which Paddle may refuse",
+    "Use reshape(), or call contiguous() first.",
+)
 SPARSE_GRADIENT = Reason(
     "{} gives a sparse gradient, which is used in a way that only Paddle handles",
     "Leave it to clipping and SGD, Momentum, Adagrad, RMSProp or Adam, or pass sparse=False.",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Callable, Iterable
 
 import paddle
@@ -9,6 +11,7 @@ import paddle
 from sotjit.graph import eager_probe, sizes
 from sotjit.graph.builder import GraphBuilder
 from sotjit.graph.ir import Node, Var, leaves
+from sotjit.graph.ops.indexing import keys_of
 from sotjit.graph.schema import View, Writes
 from sotjit.graph.sizes import Sym
 
@@ -36,25 +39,58 @@ def is_contiguous(builder: GraphBuilder, var: Var, of_input: Callable[[Var], boo
         return None  # It may have been made contiguous since.
     if not start:
         return False if kinds <= {View.ALIAS} else None
-    numbers = [*var.meta.shape, *leaves([(x.args, x.kwargs) for x, _ in views])]
-    tensor = None if any(isinstance(x, Sym) for x in numbers) else _replay_views(var, views)
+    tensor = None if _has_symbols(var, views) else _replay_views(var, views)
     return None if tensor is None else bool(tensor.is_contiguous())
 
 
-def fails_to_view(builder: GraphBuilder, result: Var) -> bool:
-    """Whether the `view` that gives `result` raises in eager, at the traced sizes.
+def can_view(builder: GraphBuilder, result: Var) -> bool:
+    """Whether the `view` that gives `result` surely works in eager, as `y.T.view([-1])` does not.
 
-    Only a view of a tensor that the graph makes is tried. The backends leave the others to Paddle.
+    Only a view of a tensor that the graph makes is judged. The backends leave the others to Paddle.
     """
-    alias_set = builder.alias_sets[result]
-    _, start, views = _views_leading_to(result, alias_set.views)
+    _, start, views = _views_leading_to(result, builder.alias_sets[result].views)
     if start in builder.inputs or {x.op.view for x, _ in views} <= {View.ALIAS, View.RESHAPE}:
-        return False
-    try:
-        _replay_views(start, views)
-    except ValueError:
         return True
-    return False
+    if _has_symbols(start, views):
+        return _merges_only_adjacent(builder, start, views)
+    try:
+        return _replay_views(start, views) is not None or _merges_only_adjacent(
+            builder, start, views
+        )
+    except ValueError:
+        return False
+
+
+def _merges_only_adjacent(builder: GraphBuilder, start: Var, views: list[tuple[Node, Var]]) -> bool:
+    """Whether the last view merges only axes that are known to follow each other in memory.
+
+    Those are the last axes of a contiguous tensor, as far back as no subscript has touched them.
+    """
+    *earlier, (last, result) = views
+    dense = len(start.meta.shape)  # So many of the last axes can be merged.
+    for node, var in earlier:
+        keys, rank = keys_of(node), len(node.inputs[0].meta.shape)
+        if node.op.view in (View.ALIAS, View.RESHAPE) and dense >= rank:
+            dense = len(var.meta.shape)
+        elif keys and all(type(key) is slice or type(sizes.hint(key)) is int for key in keys):
+            cuts = [(at, key) for at, key in enumerate(keys) if key != slice(None)]
+            for at, key in cuts:
+                dense = min(dense, rank - at - (type(key) is not slice or key.step is not None))
+        else:
+            dense = 0
+    before, after = last.inputs[0].meta.shape, result.meta.shape
+    if None in (*before, *after):
+        return False
+    # Each other border between two axes must also be one of the result's.
+    kept = {sizes.hint(x): x for x in itertools.accumulate(after, operator.mul, initial=1)}
+    borders = [*itertools.accumulate(before[:-1], operator.mul)][: len(before) - dense]
+    holds = builder.assumptions.holds
+    return all(sizes.hint(x) in kept and holds("eq", x, kept[sizes.hint(x)]) for x in borders)
+
+
+def _has_symbols(start: Var, views: list[tuple[Node, Var]]) -> bool:
+    numbers = [*start.meta.shape, *leaves([(node.args, node.kwargs) for node, _ in views])]
+    return any(isinstance(x, Sym) for x in numbers)
 
 
 def _views_leading_to(
@@ -73,7 +109,7 @@ def _replay_views(start: Var, views: list[tuple[Node, Var]]) -> paddle.Tensor | 
     """Run a chain of views on a contiguous tensor, unless a tensor's data decides the strides."""
     if None in start.meta.shape or any(len(node.inputs) > 1 for node, _ in views):
         return None
-    tensor = paddle.empty([*map(sizes.hint, start.meta.shape)], start.meta.dtype, device="cpu")
+    tensor = paddle.empty(start.meta.shape, start.meta.dtype, device="cpu")
     for node, result in views:
         if node.op.writes is not Writes.FLAG:
             results = leaves(eager_probe.run(node, {node.inputs[0]: tensor}))

@@ -10,7 +10,8 @@ from sotjit.cpython._objects import distinct
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
 from sotjit.guards.checks import Claim
-from sotjit.guards.sources import Call
+from sotjit.guards.sources import Call, Source
+from sotjit.paddle_compat.autograd import leaf_state
 from sotjit.values.base import Object
 from sotjit.values.containers import Container
 from sotjit.values.heap import Heap
@@ -27,9 +28,26 @@ def require_no_aliases(heap: Heap) -> None:
         leading = [value for value in heap.unaliased if id(value.cls) == kind]
         sources = [v.source for v in leading + others if v.source and not v.source.trusted]
         if len(sources) > 1 and not leading[0].pinned:
-            test = Call(distinct, (len(leading), *sources))
+            test = Call(distinct, (len(leading), 0, *sources))
             heap.guards.require(Claim(sources[0], "is an object of its own", test))
+    _require_distinct_variables(heap)
     _require_stable_iterators(heap)
+
+
+def _require_distinct_variables(heap: Heap) -> None:
+    """Guard that no tensor whose autograd state matters has a second name, as `x[:]` is one."""
+    leading, others = list[Source](), list[Source]()
+    for names in heap.variables.values():
+        for tensor, _ in names:
+            is_involved = tensor.is_renamed or tensor.gradient or not tensor.real.stop_gradient
+            matters = is_involved and tensor in heap.unaliased and not tensor.is_made_by_source
+            if matters and len(names) > 1:
+                raise Break(graph_breaks.WHOLE_SLICE, origin=names[1][1])
+            assert tensor.source
+            (leading if matters else others).append(tensor.source)
+    if leading and len(sources := leading + others) > 1:
+        test = Call(distinct, (len(leading), leaf_state.variable_offset(), *sources))
+        heap.guards.require(Claim(sources[0], "is an autograd variable of its own", test))
 
 
 def _require_stable_iterators(heap: Heap) -> None:

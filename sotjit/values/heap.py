@@ -31,7 +31,7 @@ import paddle
 
 from sotjit.cpython._objects import MISSING
 from sotjit.directives import graph_breaks
-from sotjit.directives.graph_breaks import Break
+from sotjit.directives.graph_breaks import Break, Origin
 from sotjit.graph.builder import GraphBuilder
 from sotjit.graph.ir import Var
 from sotjit.graph.sizes import Number, Sym
@@ -40,6 +40,7 @@ from sotjit.guards.dynamic_shapes import Shapes
 from sotjit.guards.source_names import describe
 from sotjit.guards.sources import Fixed, Source
 from sotjit.paddle_compat import versions
+from sotjit.paddle_compat.autograd import leaf_state
 from sotjit.values.arrays import ExternalArray
 from sotjit.values.base import AbstractHeap, Constant, Object, Value
 from sotjit.values.class_table import ClassTable
@@ -78,6 +79,8 @@ class Heap(AbstractHeap):
         self.stack, self.lifetimes = stack, Lifetimes()
         self.shared_iterators = False
         self.externals: dict[int, Object] = {}
+        # The external tensors of each autograd variable, with where the trace met them.
+        self.variables: dict[int, list[tuple[Tensor, Origin | None]]] = {}
         self.inputs: dict[Var, Tensor] = {}
         self.arrays: set[Value] = set()  # The NumPy arrays that enter or leave the graph.
         self.items: dict[tuple[str, int], list[DeferredItem]] = {}  # By the line that read them.
@@ -119,6 +122,9 @@ class Heap(AbstractHeap):
             return seen
         self.guards.require(HasType(source, cls))
         self.externals[id(real)] = value = self._external(source, real)
+        if isinstance(value, Tensor):
+            names = self.variables.setdefault(leaf_state.variable_of(real), [])
+            names.append((value, self.origin() if names else None))
         return value
 
     def _external(self, source: Source, real: Any) -> Object:

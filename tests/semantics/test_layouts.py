@@ -93,3 +93,30 @@ def test_view_fails_where_the_strides_make_eagers_fail(view):
         found = sotjit.symbolic_translate(flat)(x)
     assert found is None if expected is None else found.equal_all(expected)
     assert bool(report.breaks) == (expected is None)
+
+
+@pytest.mark.parametrize(
+    "view, is_sure",
+    [
+        (lambda y: y[0].view([-1]), True),
+        (lambda y: y[1:].view([-1]), True),
+        (lambda y: y[:, -1].view([len(y), -1]), True),
+        (lambda y: y[:, :2].view([len(y), -1]), True),
+        (lambda y: y.split(2, -1)[0].view([*y.shape[:2], 2, -1]), True),
+        (lambda y: y.transpose([1, 0, 2]).view(y.shape), False),
+        (lambda y: y[:, :3].view([-1]), False),
+        (lambda y: y[::2].view([-1, 4]), False),
+    ],
+)
+def test_view_fails_at_the_sizes_at_which_eagers_does(view, is_sure):
+    def attempt(x):
+        try:
+            return view(x + 1) * 2
+        except ValueError:
+            return x
+
+    compiled = sotjit.symbolic_translate(attempt, dynamic=True)
+    with sotjit.record() as report:
+        for sizes in ((2, 2), (3, 3), (2, 5), (5, 4)):
+            assert compiled(x := paddle.rand([*sizes, 4])).equal_all(attempt(x))
+    assert bool(report.breaks) != is_sure

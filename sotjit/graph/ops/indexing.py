@@ -71,9 +71,13 @@ def _index_shape(env: ShapeEnv, key: Meta | np.ndarray) -> Shape:
     return key.shape
 
 
+def keeps_order(keys: Sequence[Any]) -> bool:
+    """Whether a subscript only cuts off the ends of axes, and so may take the whole tensor."""
+    return all(key is ... or (isinstance(key, slice) and key.step in (None, 1)) for key in keys)
+
+
 def _takes_all(env: ShapeEnv, x: Meta, index: list[Key], shape: list[Size]) -> bool:
-    plain = all(key is ... or (isinstance(key, slice) and key.step in (None, 1)) for key in index)
-    return plain and all(env.holds("eq", *sizes) for sizes in zip(shape, x.shape))
+    return keeps_order(index) and all(env.holds("eq", *sizes) for sizes in zip(shape, x.shape))
 
 
 def _taken(x: np.ndarray, index: np.ndarray, axis: int) -> np.ndarray:

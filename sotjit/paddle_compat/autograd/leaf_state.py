@@ -71,6 +71,22 @@ def is_readable() -> bool:
     return found == [False, True, True]
 
 
+@functools.cache
+def variable_offset() -> int:
+    """Where a Tensor has the pointer to its autograd variable, or 0 if that is not known."""
+    try:
+        _check_pointers(_scratch())
+    except (LookupError, AttributeError):
+        return 0
+    return _META
+
+
+def variable_of(tensor: Any) -> int:
+    """A number that the objects of one autograd variable share, such as `x` and `x[:]`."""
+    offset = variable_offset()
+    return (offset and _number(tensor, _path(_WORD, offset))) or id(tensor)
+
+
 def node_flags(leaf: Any) -> int:
     """Return the bits `FAKE_EMPTY` and `HOOKED` of a leaf's accumulation node."""
     fields = gather(leaf, node_fields)

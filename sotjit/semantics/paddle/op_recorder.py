@@ -16,14 +16,17 @@ from sotjit.graph import marks, result_inference, tapes
 from sotjit.graph.builder import RecordedCall
 from sotjit.graph.calls import CallContext
 from sotjit.graph.dtypes import UNDEFINED
-from sotjit.graph.ir import Graph, Marks, Var, leaves, map_leaves
+from sotjit.graph.ir import Graph, Marks, Node, Var, leaves, map_leaves
 from sotjit.graph.ops.no_schema import is_capturable
 from sotjit.graph.ops.registry import name_of
 from sotjit.graph.result_inference import TensorHandle
+from sotjit.graph.schema import Writes
+from sotjit.guards.checks import Is
+from sotjit.guards.sources import Attribute
 from sotjit.host.interrupts import reraise_if_signalled
 from sotjit.paddle_compat.framework import is_grad_enabled
 from sotjit.semantics.paddle.arguments import Arguments
-from sotjit.semantics.paddle.autograd import saved_hooks
+from sotjit.semantics.paddle.autograd import saved_hooks, whole_slices
 from sotjit.semantics.paddle.autograd.history import AutogradHistory
 from sotjit.semantics.paddle.autograd.sparse_gradients import SparseGradient
 from sotjit.semantics.paddle.graph_effects import Effects
@@ -178,11 +181,27 @@ class Recorder:
         """
         made = self.heap.builder.last
         assert made
+        if made.node.grad_enabled and made.node.op.writes is not Writes.FLAG:
+            self._require_no_leaves(made.node)
         self.effects.note(made.node, operands)
         self.history.note(made.node, results)
         if transcript := self.heap.transcript:
             tensors = [operands[x] for x in made.operands]
             transcript.ops.append(Recorded(made, tensors, results, depth))
+
+    def _require_no_leaves(self, node: Node) -> None:
+        """Break at a recorded write to an input that is a leaf. Eager makes it, and then raises."""
+        for var in node.writes:
+            if (tensor := self.heap.inputs.get(var)) and not var.meta.stop_gradient:
+                assert tensor.source
+                self.heap.forbid_summaries()
+                self.heap.guards.require(
+                    Is(Attribute(tensor.source, "is_leaf"), tensor.real.is_leaf)
+                )
+                if tensor.real.is_leaf:
+                    raise Break(
+                        graph_breaks.AUTOGRAD, f"{node.name} on a leaf that needs a gradient"
+                    )
 
     def take_nodes(self, first: int) -> None:
         """Remove the nodes from position `first` on, which become the body of a loop."""
@@ -216,6 +235,7 @@ class Recorder:
         return tensors
 
     def graph(self, outputs: list[Var]) -> Graph:
+        whole_slices.require_views(self.nodes, self.effects.origins, outputs, self.heap.shapes)
         self.history.require_complete(outputs)
         arrays = [x for x in self.heap.arrays if isinstance(x, ExternalArray)]
         if arrays and any(map(tapes.differentiable_inputs, self.nodes)):

@@ -101,7 +101,9 @@ def assign_into(t: Tracer, value: Value, out: Value) -> Value | None:
         return None
     with t.recorder.grad_mode(False):  # The copy is for a value that overlaps `out`.
         target = out if old.shape else t.recorder.run(c_ops.unsqueeze, out, [0])
-        set_item(t, target, Constant(...), t.recorder.run(c_ops.assign, value))
+        t.recorder.run(
+            tensors.set_item, target, (slice(None),), t.recorder.run(c_ops.assign, value)
+        )
     return out
 
 
@@ -199,8 +201,8 @@ def is_contiguous(t: Tracer, tensor: Tensor) -> Value | None:
 @rule(c_ops.view_shape)
 def view(t: Tracer, /, *args: Value, **kwargs: Value) -> Value:
     result = t.recorder.record(c_ops.view_shape, args, kwargs)
-    if isinstance(result, Tensor) and strides.fails_to_view(t.heap.builder, result.var):
-        raise Break(graph_breaks.RAISES, "view's ValueError")
+    if isinstance(result, Tensor) and not strides.can_view(t.heap.builder, result.var):
+        raise Break(graph_breaks.STRIDED_VIEW)
     return result
 
 

@@ -107,7 +107,15 @@ class _Lease:
 
 
 def _recycled(shape: Sequence[int], dtype: str, size: int) -> Any:
-    return owner_of(np.asarray(_Lease(shape, dtype, size)))
+    tensor = owner_of(np.asarray(_Lease(shape, dtype, size)))
+    tensor.stop_gradient = True  # As in `_empty`.
+    return tensor
+
+
+def _empty(shape: list[int], dtype: Any) -> Any:
+    tensor = c_ops.empty(shape, dtype, _CPU)
+    tensor.stop_gradient = True  # This makes the autograd variable, which `tensor[:]` must share.
+    return tensor
 
 
 class _BatchAllocator:
@@ -122,7 +130,7 @@ class _BatchAllocator:
         except IndexError:
             self.taken += 1
         if self.taken < _BATCH:
-            return c_ops.empty(self.shape, paddle.float32, _CPU)
+            return _empty(self.shape, paddle.float32)
         block = c_ops.empty([_BATCH, *self.shape], paddle.float32, _CPU)
         first, *self.tensors = c_ops.unstack(block, 0, _BATCH)
         return first
@@ -134,7 +142,7 @@ def maker(shape: Sequence[int], dtype: str) -> tuple[Any, ...]:
     if 0 < size <= _TINY and dtype == "float32" and len(shape) < 5:
         return (_BatchAllocator(list(shape)).take,)
     if size < _SMALLEST:
-        return c_ops.empty, list(shape), getattr(paddle, dtype), _CPU
+        return _empty, list(shape), getattr(paddle, dtype)
     return _recycled, shape, "uint16" if dtype == "bfloat16" else dtype, _rounded(size)
 
 
