@@ -61,8 +61,42 @@ def cut_without_gradients(a, b):
     (part * b[:2]).sum().backward()
 
 
+def asked_for_its_gradient(a, b):
+    ((part := a[:2]) * b[:2]).sum().backward()
+    return part.grad
+
+
+def cleared(a, b):
+    ((part := a[:][:2]) * b[:2]).sum().backward()
+    part.clear_gradient()
+
+
+def frozen_behind_two_slices(a, b):
+    part = (h := a * 2)[:2][:]
+    h.stop_gradient = True
+    ((part * b[:2]).sum() + a.sum()).backward()
+
+
+def asked_for_its_flag(a, b):
+    part = (h := a.detach() * 2)[:2]
+    h.add_(b)
+    return b * (1 if part.stop_gradient else 2)
+
+
 @pytest.mark.parametrize(
-    "fn", [differentiated, written, read_after_a_write, frozen, thawed, cut_without_gradients]
+    "fn",
+    [
+        differentiated,
+        written,
+        read_after_a_write,
+        frozen,
+        thawed,
+        cut_without_gradients,
+        asked_for_its_gradient,
+        cleared,
+        frozen_behind_two_slices,
+        asked_for_its_flag,
+    ],
 )
 @pytest.mark.parametrize("lengths", [(2, 2), (4, 3, 2, 5)])
 def test_a_slice_that_the_function_takes(fn, lengths):

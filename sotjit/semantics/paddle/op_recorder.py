@@ -235,7 +235,7 @@ class Recorder:
         return tensors
 
     def graph(self, outputs: list[Var]) -> Graph:
-        whole_slices.require_views(self.nodes, self.effects.origins, outputs, self.heap.shapes)
+        whole_slices.require_views(self.history, self.effects.origins, outputs, self.heap.shapes)
         self.history.require_complete(outputs)
         arrays = [x for x in self.heap.arrays if isinstance(x, ExternalArray)]
         if arrays and any(map(tapes.differentiable_inputs, self.nodes)):

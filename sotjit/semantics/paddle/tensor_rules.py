@@ -110,6 +110,7 @@ def assign_into(t: Tracer, value: Value, out: Value) -> Value | None:
 @rule(MEMBERS["stop_gradient"])
 def stop_gradient(t: Tracer, tensor: Tensor, value: Value | None = None) -> Value | None:
     current = tensor.var.meta.stop_gradient
+    t.recorder.history.flag_reads[tensor.var] = len(t.heap.builder.nodes)
     if value is None:
         return boolean(current and not tensor.is_gradient)
     if value.cls is not bool:

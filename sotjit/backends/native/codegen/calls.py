@@ -78,7 +78,7 @@ class Counter(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Series:
-    """A number that only Python can compute, such as `0.9**i`, for each value of a counter."""
+    """A number that only Python can compute, such as `1 / i`, for each value of a counter."""
 
     number: Number
     dtype: str
@@ -177,7 +177,7 @@ class Caller:
         return Operand(series, counter.start - counter.low, counter.step)
 
     def _scalar(self, number: Number | _Series, dtype: str) -> Buffer:
-        return self._scalars.setdefault(repr(number), Buffer("scalar", 1, dtype, number))
+        return self._scalars.setdefault(f"{dtype} {number!r}", Buffer("scalar", 1, dtype, number))
 
     def finish(self, interface: BufferInterface, target: Target) -> Routine:
         """The program. Its temporaries are the buffers of the arena that are not its inputs."""

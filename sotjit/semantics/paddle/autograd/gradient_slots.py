@@ -327,6 +327,7 @@ def slot_of(t: Tracer, tensor: Tensor, name: str) -> GradientSlot:
     require_training_capture(t, name)
     if tensor.gradient is None:
         tensor.gradient = GradientSlot(t, tensor)
+        t.recorder.history.with_slots.update(() if tensor.source else [tensor.var])
     if name == "backward":
         tensor.gradient.require_state_for_backward()
     elif name in _IGNORE_THE_MARK:

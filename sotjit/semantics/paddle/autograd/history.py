@@ -36,6 +36,9 @@ class AutogradHistory:
     def __init__(self, builder: GraphBuilder) -> None:
         self.builder, self.nodes = builder, builder.nodes
         self.leaves: dict[Var, Tensor] = {}  # Those that a node has made, or has given a new name.
+        # What has been asked of tensors with no node to show for it: `.grad`, and `stop_gradient`
+        # with the count of nodes at that time.
+        self.with_slots, self.flag_reads = set[Var](), dict[Var, int]()
         self.pylayer_calls: list[PyLayerCall] = []
         # Each gets the graph's outputs once the trace has ended, and may break.
         self.checks: list[Callable[[list[Var]], None]] = []

@@ -6,6 +6,7 @@ are the exceptions:
 
     y = x[:]
     paddle.grad(loss, y)        also counts the uses of x
+    y.grad                      is x.grad
     y.stop_gradient = True      also holds for x
     y.add_(b)                   gives x a history from b
 
@@ -23,30 +24,42 @@ from sotjit.graph.assumptions import Assumptions
 from sotjit.graph.ir import Node, Var
 from sotjit.graph.ops.indexing import keeps_order, keys_of
 from sotjit.graph.schema import Writes
+from sotjit.semantics.paddle.autograd.history import AutogradHistory
 
 
 def require_views(
-    nodes: Sequence[Node], origins: Sequence[Origin], outputs: list[Var], facts: Assumptions
+    history: AutogradHistory, origins: Sequence[Origin], outputs: list[Var], facts: Assumptions
 ) -> None:
     """Break at the first such slice. Sizes are compared, and guarded, only where it matters."""
-    slices = [at for at, x in enumerate(nodes) if x.name == "getitem" and keeps_order(keys_of(x))]
+    nodes = history.nodes
+    slices = {
+        y: (node.inputs[0], at)
+        for at, node in enumerate(nodes)
+        if node.name == "getitem" and keeps_order(keys_of(node)) and (y := node.outputs[0])
+    }
     if not slices:
         return
     changes = {
         x: at for at, node in enumerate(nodes) if _changes_variable(node) for x in node.writes
     }
     last_uses = {x: at for at, node in enumerate(nodes) for x in node.inputs}
-    last_uses |= dict.fromkeys(outputs, len(nodes))
+    for var, at in (*history.flag_reads.items(), *((x, len(nodes)) for x in outputs)):
+        last_uses[var] = max(at, last_uses.get(var, at))
+    for y, (x, at) in reversed(slices.items()):  # A slice of a slice may be the same variable too.
+        last_uses[x] = max(last_uses[x], last_uses.get(y, at))
     differentiated = {x for node in nodes for x in tapes.differentiable_inputs(node)}
-    passes = map(tapes.gradient_args, filter(tapes.is_gradients, nodes))
+    passes = [*map(tapes.gradient_args, filter(tapes.is_gradients, nodes))]
     ends = {x for each in passes for x in (*each.wrt, *each.blocked)}
-    for at in slices:
-        x, (y,) = nodes[at].inputs[0], nodes[at].outputs
-        if y is None:
-            continue
-        outlives_change = x in changes and last_uses.get(y, at) > changes[x]
-        lacks_history = not nodes[at].grad_enabled and y in differentiated
-        if (y in ends or y in changes or outlives_change or lacks_history) and _is_all(y, x, facts):
+    receivers = {x for each in passes for x in each.wrt}
+    for y, (x, at) in slices.items():
+        shows = (
+            (y in ends or y in changes or y in history.with_slots)
+            or (x in changes and last_uses.get(y, at) > changes[x])
+            or (not nodes[at].grad_enabled and y in differentiated)
+            # Later code could ask it for the gradient that this graph gives the leaf.
+            or (x in receivers and last_uses.get(y) == len(nodes))
+        )
+        if shows and _is_all(y, x, facts):
             raise Break(graph_breaks.WHOLE_SLICE, origin=origins[at])
 
 
