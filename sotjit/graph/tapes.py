@@ -85,6 +85,14 @@ def trains(nodes: Iterable[Node]) -> bool:
     return any(is_gradients(node) or not node.op.has_results for node in nodes)
 
 
+def changes_variable(node: Node) -> bool:
+    """Whether a node changes more of a tensor than its elements."""
+    if not node.writes or not (result := next(iter(node.outputs), None)):
+        return False
+    is_recorded = node.grad_enabled and not result.meta.stop_gradient
+    return is_recorded or node.op.writes is Writes.FLAG or result.meta != node.writes[0].meta
+
+
 def differentiable_inputs(node: Node) -> list[Var]:
     """The operands that a gradient flows to from the node's results."""
     if not node.grad_enabled or node.op.writes is Writes.FLAG:

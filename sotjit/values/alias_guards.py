@@ -9,6 +9,7 @@ from __future__ import annotations
 from sotjit.cpython._objects import distinct
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
+from sotjit.graph import tapes
 from sotjit.guards.checks import Claim
 from sotjit.guards.sources import Call, Source
 from sotjit.paddle_compat.autograd import leaf_state
@@ -39,7 +40,9 @@ def _require_distinct_variables(heap: Heap) -> None:
     leading, others = list[Source](), list[Source]()
     for names in heap.variables.values():
         for tensor, _ in names:
-            is_involved = tensor.is_renamed or tensor.gradient or not tensor.real.stop_gradient
+            writes = heap.builder.alias_sets[tensor.var].writes if tensor.is_renamed else ()
+            is_changed = any(map(tapes.changes_variable, writes))
+            is_involved = is_changed or tensor.gradient or not tensor.real.stop_gradient
             matters = is_involved and tensor in heap.unaliased and not tensor.is_made_by_source
             if matters and len(names) > 1:
                 raise Break(graph_breaks.WHOLE_SLICE, origin=names[1][1])

@@ -21,9 +21,8 @@ from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break, Origin
 from sotjit.graph import tapes
 from sotjit.graph.assumptions import Assumptions
-from sotjit.graph.ir import Node, Var
+from sotjit.graph.ir import Var
 from sotjit.graph.ops.indexing import keeps_order, keys_of
-from sotjit.graph.schema import Writes
 from sotjit.semantics.paddle.autograd.history import AutogradHistory
 
 
@@ -40,7 +39,7 @@ def require_views(
     if not slices:
         return
     changes = {
-        x: at for at, node in enumerate(nodes) if _changes_variable(node) for x in node.writes
+        x: at for at, node in enumerate(nodes) if tapes.changes_variable(node) for x in node.writes
     }
     last_uses = {x: at for at, node in enumerate(nodes) for x in node.inputs}
     for var, at in (*history.flag_reads.items(), *((x, len(nodes)) for x in outputs)):
@@ -61,14 +60,6 @@ def require_views(
         )
         if shows and _is_all(y, x, facts):
             raise Break(graph_breaks.WHOLE_SLICE, origin=origins[at])
-
-
-def _changes_variable(node: Node) -> bool:
-    """Whether a node changes more of a tensor than its elements."""
-    if not node.writes or not (result := next(iter(node.outputs), None)):
-        return False
-    is_recorded = node.grad_enabled and not result.meta.stop_gradient
-    return is_recorded or node.op.writes is Writes.FLAG or result.meta != node.writes[0].meta
 
 
 def _is_all(part: Var, whole: Var, facts: Assumptions) -> bool:
