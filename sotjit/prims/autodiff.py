@@ -42,7 +42,7 @@ from sotjit.prims.attributes import (
 )
 from sotjit.prims.build import Expr
 from sotjit.prims.gradient_accumulation import Accumulator, SliceGradient
-from sotjit.prims.primitives import Primitive
+from sotjit.prims.primitives import Kind, Primitive
 from sotjit.prims.traversal import Edges, reachable
 
 # Takes the result's gradient, the result and the arguments. Returns each argument's gradient.
@@ -65,6 +65,12 @@ def _extremum(g: Expr, wins: Expr, loses: Expr, ties: Expr) -> list[Expr]:
 def _absolute(g: Expr, out: Expr, x: Expr) -> list[Expr]:
     """Gradient of `abs`. Like eager's, it reads only x, which an optimizer may have changed."""
     return [p.where(x.equals(0), 0, g * p.detach(x / p.where(x < 0, -x, x)))]
+
+
+def _quotient(g: Expr, out: Expr, x: Expr, y: Expr) -> list[Expr]:
+    """As in eager, the next order treats y's gradient as the product of x's and the quotient."""
+    of_x = g / y
+    return [of_x, p.standing_for(-g * out / y, -of_x * out)]
 
 
 def _power(g: Expr, out: Expr, x: Expr, y: Expr) -> list[Expr]:
@@ -196,7 +202,7 @@ RULES: dict[Primitive, Rule] = {
     prims.ADD: lambda g, out, x, y: [g, g],
     prims.SUB: lambda g, out, x, y: [g, -g],
     prims.MUL: lambda g, out, x, y: [g * y, g * x],
-    prims.DIV: lambda g, out, x, y: [g / y, -g * out / y],
+    prims.DIV: _quotient,
     prims.POW: _power,
     prims.NEG: lambda g, out, x: [-g],
     prims.ABS: _absolute,
@@ -266,6 +272,21 @@ def path_to(wanted: Iterable[Expr], results: Iterable[Expr], ends: Container[Exp
     return [value for value in tape if value in leading]
 
 
+def keep_from_forward(gradients: Iterable[Expr], seed: Expr) -> None:
+    """Keep what a later backward pass computes from being merged with equal forward values.
+
+    The gradient of `y = tanh(x)` needs `y * y`, and eager computes that from y as it is by then. It
+    is not the forward pass's `y * y` if y has been overwritten since. Only a `copy` is merged, as a
+    rule uses one to name what the forward pass saw.
+    """
+    seeded = {seed}
+    for value in reachable(gradients, edges=lambda x: x.args if x.serial > seed.serial else ()):
+        if not seeded.isdisjoint(value.args):
+            seeded.add(value)
+        elif value.serial > seed.serial and value.kind is Kind.POINTWISE:
+            value.recomputed |= value.prim is not prims.COPY
+
+
 def differentiate(
     seeds: Mapping[Expr, Expr], ends: Container[Expr], wanted: Iterable[Expr]
 ) -> dict[Expr, Expr]:
@@ -307,11 +328,14 @@ def _terms(value: Expr) -> list[Expr]:
     if value.prim not in RULES:
         return []
     try:
-        terms = RULES[value.prim](p.parameter(value.shape, value.dtype), value, *value.args)
+        seed = p.parameter(value.shape, value.dtype)
+        terms = RULES[value.prim](seed, value, *value.args)
     except NotImplementedError:
         return []
     tracked = (x for arg, x in zip(value.args, terms) if x and arg.tracked)
-    return [x.value if isinstance(x, SliceGradient) else x for x in tracked]
+    found = [x.value if isinstance(x, SliceGradient) else x for x in tracked]
+    keep_from_forward(found, seed)
+    return found
 
 
 def gradients(

@@ -81,7 +81,7 @@ class Expr:
         self.shape: ExprShape = tuple(shape)
         self.serial = next(_serials)
         self.half = False  # Whether it may be rounded to half precision where it is stored.
-        self.recomputed = False  # It repeats an earlier value for a backward pass, to save memory.
+        self.recomputed = False  # It is for a backward pass, and not merged with a forward value.
         self.tracked: bool = prim is prims.LEAF  # Whether a gradient flows back from it.
         if dtype in FLOATS and prim is not prims.DETACH:
             for arg in self.args:

@@ -53,9 +53,10 @@ def test_a_gradient_reads_what_eagers_reads(name):
     assert sotjit.stats().native_ops > 0 or name == "view for an eager op"
 
 
-def test_attention_to_a_buffer_keeps_its_weights():
+@pytest.mark.parametrize("is_buffer", [True, False])
+def test_attention_to_an_input_keeps_its_weights(is_buffer):
     def attend(version, keys, queries, values):
-        keys.stop_gradient = True
+        keys.stop_gradient = is_buffer
         return version(keys, queries, values)
 
     compare(lambda k, q, v: F.softmax(q @ k.T) @ v, [SQUARE] * 3, attend)
@@ -71,3 +72,43 @@ def test_a_second_gradient_reads_the_operand_and_not_the_result(function):
 
     compare(function, [SQUARE], slope)
     assert sotjit.stats().native_ops == 1
+
+
+def slope_of(result, x):
+    return paddle.grad(result.square().sum(), x, create_graph=True)[0]
+
+
+@pytest.mark.parametrize(
+    ("function", "target"),
+    [
+        (lambda x: [x.cumprod(1)], lambda result, x: result),
+        (lambda x: [y := x.tanh(), y.square()], lambda result, x: result),
+        (lambda x: [x / (x.square() + 1)], slope_of),
+    ],
+    ids=["cumprod", "a square that the forward pass has too", "second gradient of a quotient"],
+)
+def test_a_gradient_reads_an_overwritten_result_as_eagers_does(function, target):
+    def gradient(version):
+        (x,) = tensors([floats(*SQUARE)], grad=True)
+        result = version(x)[0]
+        loss = target(result, x).sum()
+        result.set_value(result * 0.7 + 0.1)
+        loss.backward()
+        return [x.grad.numpy()]
+
+    sotjit.reset()
+    assert_close(gradient(native(function)), gradient(function), 1e-4)
+    assert sotjit.stats().native_ops > 0 == sotjit.stats().eager_ops
+
+
+def test_a_second_gradient_does_not_reuse_the_forward_pass_of_an_overwritten_operand():
+    compare(lambda x: x.sin().square(), [SQUARE], lambda version, x: slope_of(version(x), x))
+    assert sotjit.stats().native_ops == 2
+
+
+def test_a_second_gradient_reads_an_overwritten_weight_through_joined_products():
+    def slope(version, w, x):
+        return slope_of(version(w, x), x)
+
+    compare(lambda w, x: ((x + x) @ w).tanh() * 0.1, [(4, 6), (900, 4)], slope)
+    assert sotjit.stats().native_ops == 4

@@ -51,13 +51,16 @@ DISCOUNTED_SUM = Primitive(
 def cumprod(x: Expr, axis: int, exclusive: bool, reverse: bool) -> Expr:
     """Lower `cumprod`. Its gradient does not divide, so it holds at zeros too."""
     p.require(not (exclusive or reverse))
+    axis %= x.rank
+    result = _running(x, Scan(axis, False, False, "mul"))
 
     def gradient(g: Expr) -> list[Expr]:
-        backwards = Scan(axis % x.rank, exclusive=False, reverse=True)
+        backwards = Scan(axis, exclusive=False, reverse=True)
         after = Expr(DISCOUNTED_SUM, (p.detach(g), p.detach(x)), x.shape, x.dtype, backwards)
-        return [_running(x, Scan(axis, True, False, "mul")) * after]
+        ones = p.const(1, x.dtype, p.resized(x.shape, axis, 1))
+        return [p.narrow(p.concat([ones, result], axis), axis, 0, x.shape[axis]) * after]
 
-    return p.custom(_running(x, Scan(axis, False, False, "mul")), [x], gradient)
+    return p.custom(result, [x], gradient)
 
 
 @lowers("logcumsumexp", FLOATS)

@@ -33,10 +33,9 @@ def fuse_attention(computation: Computation) -> Computation:
     """Replace each `softmax(scale * q @ k.T + mask) @ v` by an `attention` primitive.
 
     Its backward pass recomputes the softmax from q and k. So with gradients, it is not fused if q
-    or k is an input that may be overwritten first: a weight, or a buffer such as a queue of keys.
+    or k is an input, which may be overwritten first: an optimizer updates a weight and its views.
     """
-    buffers = (x for x in computation.inputs.values() if not x.tracked)
-    changing = {*computation.weights, *buffers} if computation.saved_tensors else set()
+    changing = set(computation.inputs.values()) if computation.saved_tensors else set()
 
     def rule(value: Expr, args: Sequence[Expr]) -> Expr | None:
         fused = attention_rule(value, args)

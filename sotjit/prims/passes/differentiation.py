@@ -30,6 +30,7 @@ def add_gradients(computation: Computation) -> Computation:
     for boundary, var in boundaries.items():
         result, seed = boundary.args[0], p.parameter(boundary.shape, boundary.dtype, tracked=True)
         found = autodiff.differentiate({result: seed}, names, names)
+        autodiff.keep_from_forward(found.values(), seed)
         values = {names[x]: gradient for x, gradient in found.items()}
         gradients[var] = Gradients(seed, values, Differentiable(result, values))
     coupled, now = {}, computation.values

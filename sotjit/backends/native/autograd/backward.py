@@ -135,6 +135,7 @@ class GradientBoundary:
             return [self.gradients[index] for index in wanted]
         wrt = [self.upstream[index] for index in wanted]
         found = autodiff.differentiate({self.result: self.seed}, self.stops, wrt)
+        autodiff.keep_from_forward(found.values(), self.seed)
         return [found.get(x) or p.const(0, x.dtype, x.shape) for x in wrt]
 
     def _final(self, wanted: Indices) -> list[Expr]:

@@ -167,6 +167,7 @@ class _Rematerializer:
 
         def inside(x: Expr) -> bool:
             plain = x.kind in (Kind.POINTWISE, Kind.VIEW, Kind.MERGE, Kind.FORMULA)
+            plain |= x.prim is prims.ASSEMBLE  # As when a sum of products becomes one product.
             return x.prim is prims.SCALAR or (plain and x not in self.op_results)
 
         def edges(x: Expr) -> Sequence[Expr]:
