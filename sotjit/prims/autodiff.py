@@ -279,12 +279,19 @@ def keep_from_forward(gradients: Iterable[Expr], seed: Expr) -> None:
     is not the forward pass's `y * y` if y has been overwritten since. Only a `copy` is merged, as a
     rule uses one to name what the forward pass saw.
     """
-    seeded = {seed}
-    for value in reachable(gradients, edges=lambda x: x.args if x.serial > seed.serial else ()):
-        if not seeded.isdisjoint(value.args):
-            seeded.add(value)
-        elif value.serial > seed.serial and value.kind is Kind.POINTWISE:
+    body = reachable(gradients, edges=lambda x: x.args if x.serial > seed.serial else ())
+    for value in set(body) - from_seed(seed, body):
+        if value.serial > seed.serial and value.kind is Kind.POINTWISE:
             value.recomputed |= value.prim is not prims.COPY
+
+
+def from_seed(seed: Expr, values: Iterable[Expr]) -> set[Expr]:
+    """The seed, and the `values` that depend on it."""
+    found = {seed}
+    for value in sorted(values, key=lambda value: value.serial):
+        if not found.isdisjoint(value.args):
+            found.add(value)
+    return found
 
 
 def differentiate(

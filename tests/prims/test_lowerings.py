@@ -224,7 +224,7 @@ def test_backward_refuses_the_overwritten_tensors_that_eager_does(name):
     assert refusals(native(function), arrays) == expected
 
 
-@pytest.mark.parametrize("name", ["softmax", "layer_norm", "fused attention", "sums"])
+@pytest.mark.parametrize("name", ["softmax", "layer_norm", "attention", "fused attention", "sums"])
 def test_float64_is_computed_in_float64(name):
     function, *arrays = CASES[name]
     check(function, *(array.astype("float64") for array in arrays), tolerance=1e-12)

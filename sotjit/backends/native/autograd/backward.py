@@ -169,7 +169,8 @@ class GradientBoundary:
         results = simplify(gradients)
         tensors, stored = {**before.tensors, self.seed: first}, {*before.stored, self.seed}
         own = set(reachable(results, before.computed)) - before.computed - stored
-        op_results = before.op_results | _from_seed(self.seed, own)
+        seeded = autodiff.from_seed(self.seed, own)  # Eager's gradient ops store these.
+        op_results = before.op_results | {x for x in seeded if x.kind is not Kind.VIEW}
         later = simplify(autodiff.lookahead(gradients, stops))
         save = rematerialize.saved_by_backward(results, later, own, stored, tensors, op_results)
         read = before.read_by([*results, *save])
@@ -254,15 +255,6 @@ class GradientBoundary:
             for value in (*path, *autodiff.path_to([x], seeds, self.stops)):
                 found += coupled.get(value, ())
             yield [value for value in dict.fromkeys(found) if value.tracked]
-
-
-def _from_seed(seed: Expr, values: Set[Expr]) -> set[Expr]:
-    """The `values` that depend on the seed, but for views. Eager's gradient ops store these."""
-    found = {seed}
-    for value in sorted(values, key=lambda value: value.serial):
-        if not found.isdisjoint(value.args):
-            found.add(value)
-    return {value for value in found if value.kind is not Kind.VIEW}
 
 
 class _BackwardCache:
