@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
+from sotjit.api import auto
 from sotjit.backends import native
 from sotjit.diagnostics import events
 from sotjit.directives import markers
@@ -19,15 +20,20 @@ F = TypeVar("F", bound=Callable[..., Any])
 def add_break_graph_function(fn: F) -> F:
     """Make each call of `fn` break the graph."""
     markers.BREAKING.add(fn)
-    code_cache.clear()
+    _drop_fragments()
     return fn
 
 
 def disable(fn: F) -> F:
     """Make `fn` and all that it calls run in CPython."""
     markers.DISABLED.add(undecorated(fn))
-    code_cache.clear()
+    _drop_fragments()
     return fn
+
+
+def _drop_fragments() -> None:
+    code_cache.clear()
+    auto.restart()
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,7 @@ def stats() -> Stats:
 
 def reset() -> None:
     """Drop all compiled fragments, give back their memory, and zero the counters."""
-    code_cache.clear()
+    _drop_fragments()
     engine.reset()
     native.release()
     events.COUNTS.clear()

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from sotjit import config, errors
+from sotjit.api import auto as automatic
 from sotjit.api import to_static
-from sotjit.api.auto import watch
 from sotjit.api.decorator import Backend
 from sotjit.config import Options
 from sotjit.host import locks
@@ -29,15 +29,20 @@ def install(
     weights: str | None = None,
     inference: bool = True,
     auto: bool = False,
+    now: bool = False,
 ) -> None:
     """Make `paddle.jit.to_static(full_graph=False)` run on sotjit, with these options.
 
     With `inference`, so do the predictors that `paddle.inference` makes from now on. With `auto`,
-    so do the outermost calls of Layers and the steps of optimizers, once they have run long enough.
+    so does any hot function or loop, once compiling it is likely to pay. `now` promises a long run,
+    so that what repeats is compiled without that wait.
     """
     options = Options(backend, False, dynamic, freeze, precision, fast_math, weights)
     config.require("inference", inference, (False, True))
     config.require("auto", auto, (False, True))
+    config.require("now", now, (False, True))
+    if now and not auto:
+        raise ValueError("now=True needs auto=True, as nothing else waits to be compiled")
     config.apply_environment()
     errors.check_paddle_version()
     with locks.COMPILE:
@@ -48,15 +53,15 @@ def install(
         if inference:
             _serve_predictors(replace(options, freeze=True))
         if auto:
-            watch(options)
+            automatic.start(options, is_long=now)
 
 
 def uninstall() -> None:
-    """Give all `to_static` functions, Layers, optimizers and new predictors back to Paddle."""
+    """Give all `to_static` functions, hot code and new predictors back to Paddle."""
     with locks.COMPILE:
         to_static.unplug()
         patches.restore(PatchGroup.PREDICTORS)
-        patches.restore(PatchGroup.AUTO)
+        automatic.stop()
 
 
 def create_predictor(config: configs.Config) -> Any:

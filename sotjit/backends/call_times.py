@@ -35,6 +35,9 @@ class CallTimes:
     """
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self._runs = 0
         self._first: dict[OpAtLine, float] = {}
         self.seconds = collections.defaultdict[OpAtLine, float](float)

@@ -53,5 +53,7 @@ def _settings(parser: argparse.ArgumentParser, options: argparse.Namespace) -> l
         parser.error(f"--html: there is no folder {os.path.dirname(options.html)}")
     if options.weights and not options.freeze:
         parser.error("--weights needs --freeze, as the matrices are converted only once")
-    install = {name: getattr(options, name) for name in ("auto", "freeze", "fast_math", "weights")}
+    if options.now and not options.auto:
+        parser.error("--now needs --auto, as nothing else waits to be compiled")
+    install = {name: getattr(options, name) for name in ("auto", "now", "freeze", "fast_math", "weights")}
     return launcher.Settings(install, options.explain, options.html)

@@ -18,7 +18,8 @@ def make_parser() -> argparse.ArgumentParser:
         help="run a script with its to_static functions, predictors or Layers on sotjit",
         usage="sotjit run [options] script.py [args ...]",
     )
-    run.add_argument("--auto", action="store_true", help="also compile Layers and optimizers")
+    run.add_argument("--auto", action="store_true", help="also compile hot functions and loops")
+    run.add_argument("--now", action="store_true", help="with --auto, do not wait for it to pay")
     run.add_argument("--explain", action="store_true", help="print the report at exit")
     run.add_argument("--html", metavar="FILE", type=os.path.abspath, help="save the report")
     run.add_argument("--freeze", action="store_true", help="promise that weights do not change")

@@ -59,6 +59,7 @@ class Fragment(NamedTuple):
 
     run: Callable[[list[Any]], Any]
     diagnosis: Diagnosis
+    is_fallback: bool = False  # It only checks its guards, and leaves the code to CPython.
 
 
 class FragmentWriter:
@@ -154,9 +155,8 @@ class FragmentWriter:
         ]
         if_signalled = f"if (error := {hold(poll)}()) is not None"
         if effects.is_pure:
-            rerun = hold(
-                interrupts.Rerun(fallback, interrupts.busiest_line(graph), self.t.instruction_count)
-            )
+            line, count = interrupts.busiest_line(graph), self.t.instruction_count
+            rerun = hold(interrupts.Abandon(fallback) if self.t.region else interrupts.Rerun(fallback, line, count))
             lines += [
                 f"except {hold(Aborted)} as stop: return {rerun}(state, stop.args[0])",
                 f"{if_signalled}: return {rerun}(state, error)",
@@ -170,7 +170,8 @@ class FragmentWriter:
 def fallback_fragment(guards: Guards, resume: Resume, name: str) -> Fragment:
     """A fragment with no graph, which checks its guards and hands the state to `resume`."""
     writer = FunctionWriter(guards)
-    return _fragment(guards, writer, [f"return {writer.hold(resume)}, state"], name)
+    fragment = _fragment(guards, writer, [f"return {writer.hold(resume)}, state"], name)
+    return fragment._replace(is_fallback=True)
 
 
 def _fragment(guards: Guards, writer: FunctionWriter, body: list[str], name: str) -> Fragment:

@@ -8,6 +8,8 @@ reach the function's own `except`, `finally` and `with`, in a state that eager c
 - A graph that has written a tensor or drawn random numbers stands. runtime/partial_commit.py
   commits what the code does up to the end of the `try` block, and raises there. With no such block,
   the whole fragment is committed first.
+
+A region of `--auto` lies within one `try` block, so the exception is raised at its start or its end.
 """
 
 from __future__ import annotations
@@ -59,6 +61,16 @@ class Rerun(NamedTuple):
 
     def _is_target(self, frame: FrameType) -> bool:
         return (frame.f_code.co_filename, frame.f_lineno) == self.line
+
+
+class Abandon(NamedTuple):
+    """Delivers an interrupt that came during a region's pure graph, at the region's start."""
+
+    fallback: Callable[[], Resume]
+
+    def __call__(self, state: list[Any], error: BaseException) -> tuple[Resume, list[Any]]:
+        defer(error)
+        return self.fallback(), state
 
 
 def raising_in_first_block(fallback: Resume, function: Any, error: BaseException) -> Resume | None:

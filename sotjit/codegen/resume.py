@@ -28,6 +28,13 @@ from sotjit.directives.graph_breaks import Resumption
 Positions = tuple[Position, ...]
 
 
+class Landing(NamedTuple):
+    """Where a running frame goes on after a region. regions.c reads these fields by position."""
+
+    unit: int  # The instruction's offset, in code units.
+    changes_block: bool  # It has another exception handler than the region's start.
+
+
 class Resume(NamedTuple):
     """What the trampoline runs after a fragment that ends in a graph break or a fallback.
 
@@ -35,6 +42,7 @@ class Resume(NamedTuple):
     """
 
     # None makes the original call. A pair holds the results for a false and a true top of stack.
+    # After a region it is a `Landing`, or None if the frame stays where it is.
     run: resume_functions.Runner | tuple[Any, ...] | None
     scope: Any  # Where the hook sends the frames that are called meanwhile; None for no hook.
     final: bool  # It gives the call's result, not an exit.

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import time
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from sotjit import config, errors
 from sotjit.backends import fallbacks
@@ -15,7 +17,7 @@ from sotjit.backends.call_times import CallTimes
 from sotjit.diagnostics import recompile_reasons
 from sotjit.directives import user_code
 from sotjit.directives.graph_breaks import BreakInfo, SourceLine
-from sotjit.graph.ir import Graph, Node
+from sotjit.graph.ir import Compiled, Graph, Node
 from sotjit.guards.failed_checks import FailedChecks
 from sotjit.guards.statements import GuardStatement
 
@@ -92,22 +94,37 @@ class FragmentInfo:
         self.run_seconds += seconds
 
 
+@dataclass
+class HotLine:
+    """A line whose tensor work `--auto` has seen run in eager."""
+
+    function: str
+    seconds: float = 0.0  # As estimated from the shapes.
+    reason: str = ""
+
+
+@dataclass(eq=False)
+class Recording:
+    fragments: list[FragmentInfo] = field(default_factory=list)
+    hot_lines: dict[SourceLine, HotLine] = field(default_factory=dict)
+
+
 COUNTS: Counter[str] = Counter()
-_recordings: dict[int, list[FragmentInfo]] = {}  # By their ids.
+_recordings: dict[int, Recording] = {}  # By their ids.
 
 
 @contextlib.contextmanager
-def recorded(fragments: list[FragmentInfo]) -> Iterator[None]:
-    """Append each fragment that any thread makes during the block to the list, and time its calls.
+def recorded(recording: Recording) -> Iterator[None]:
+    """Record each fragment that any thread makes during the block, and time its calls.
 
     Recording must not change what is compiled or cached. It may only add details to the infos.
     """
-    _recordings[id(fragments)] = fragments
+    _recordings[id(recording)] = recording
     try:
         yield
     finally:
-        del _recordings[id(fragments)]
-        for info in fragments:
+        del _recordings[id(recording)]
+        for info in recording.fragments:
             info.watchers -= 1
 
 
@@ -116,10 +133,31 @@ def is_recording() -> bool:
 
 
 def add_to_reports(info: FragmentInfo) -> None:
-    for fragments in tuple(_recordings.values()):
+    for recording in tuple(_recordings.values()):
         info.caller = info.caller or user_code.caller_of(info.filename)
         info.watchers += 1
-        fragments.append(info)
+        recording.fragments.append(info)
+
+
+def note_eager_time(function: str, filename: str, lineno: int, seconds: float, reason: str) -> None:
+    for recording in tuple(_recordings.values()):
+        line = recording.hot_lines.setdefault(SourceLine(filename, lineno), HotLine(function))
+        line.seconds, line.reason = line.seconds + seconds, reason
+
+
+def timed(run: Callable[[Any], Any], info: FragmentInfo) -> Callable[[Any], Any]:
+    """Wrap a fragment so that its calls are timed, for as long as a report is watching."""
+
+    def timed(state: Any) -> Any:
+        if not info.watchers:
+            info.eager_times.stop()
+            return run(state)
+        started = time.perf_counter()
+        if outcome := run(state):
+            info.count_call(time.perf_counter() - started)
+        return outcome
+
+    return timed if info.watchers else run
 
 
 def shows_breaks() -> bool:
@@ -146,6 +184,14 @@ def shows_guards() -> bool:
 def announce(info: FragmentInfo) -> None:
     COUNTS.update(counts_of(info), translations=1)
     _publish(info)
+
+
+def announce_compile(info: FragmentInfo, compiled: Compiled, seconds: float) -> None:
+    """Note that a fragment's graph, which the eager backend has run so far, is now compiled."""
+    COUNTS.subtract(counts_of(info))
+    info.groups, info.reasons, info.seconds = compiled.groups, compiled.reasons, info.seconds + seconds
+    info.calls, info.run_seconds = 0, 0.0
+    COUNTS.update(counts_of(info))
 
 
 def announce_fallback(info: FragmentInfo) -> None:

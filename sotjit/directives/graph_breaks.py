@@ -19,6 +19,7 @@ MAX_ARRAYS = 32  # NumPy arrays that enter or leave one graph.
 SPLIT_NODES = 5_000  # Past this many nodes, a graph ends where a loop repeats.
 MODEL_LAYERS = 100  # A model this large is compiled apart from a loop that has breaks.
 MAX_NODES = 20_000  # Past this many, it ends at once.
+DRIVER_NODES = 600  # Under `--auto`, an inference loop outside Layers is not unrolled past this.
 MAX_HELD_BYTES = 2**26  # Of dropped tensors that a graph may keep alive.
 
 
@@ -239,6 +240,19 @@ REDUCER = Reason(
     hooked=False,
     needs_edit=False,
     is_cut=True,
+)
+REGION_END = Reason("the region ends here", "", is_forced=True, is_cut=True, is_silent=True)
+DRIVER_LOOP = Reason(
+    "this loop is compiled turn by turn",
+    "Nothing: its body is compiled on its own.",
+    needs_edit=False,
+    is_silent=True,
+)
+CAUGHT_INTERRUPT = Reason(
+    "an interrupt must reach an `except` clause in this call",
+    "Nothing: the statements in the `try` block are compiled on their own.",
+    needs_edit=False,
+    is_silent=True,
 )
 INLINE_DEPTH = Reason(f"calls nest more than {MAX_INLINE_DEPTH} deep", "Use a loop.")
 

@@ -24,6 +24,7 @@ from sotjit.paddle_compat import jit, layers
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PADDLE = os.path.dirname(paddle.__file__) + os.sep
 _POLYFILLS = os.path.join(_OWN, "semantics", "python", "")
+_TRAINER, _LOADER = (os.path.join(_PADDLE, *x, "") for x in (["hapi"], ["io", "dataloader"]))
 _LAYER_CALL = paddle.nn.Layer.__call__.__code__
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _PACKAGES = frozenset(
@@ -141,6 +142,15 @@ def is_library_class(cls: type) -> bool:
 
 def is_layer_call(code: CodeType) -> bool:
     return code is _LAYER_CALL
+
+
+def is_trainer(code: CodeType) -> bool:
+    """Whether code belongs to `paddle.Model`, whose training step is written like a user's."""
+    return code.co_filename.startswith(_TRAINER)
+
+
+def is_data_loader(code: CodeType) -> bool:
+    return code.co_filename.startswith(_LOADER)
 
 
 def is_large_model(layer: Any) -> bool:

@@ -35,6 +35,7 @@ from sotjit.guards.sources import Call, Item, Name
 from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.loops.rolling import LoopRoller
 from sotjit.interpreter.memo.summary_cache import SummaryCache
+from sotjit.interpreter.regions import Region
 from sotjit.interpreter.try_blocks import BlockExit, TryRegions, block_exit
 from sotjit.semantics import calls
 from sotjit.semantics.paddle.op_recorder import Recorder
@@ -104,6 +105,7 @@ class Interpreter(Tracer):
 
     recorder: Recorder
     follows_a_break = False
+    region: Region | None = None  # Set if the outermost frame is one that CPython is running.
     splits = True  # A long graph ends where a loop repeats.
     _before: tuple[int, list[Any], int, tuple[int, ...]] = (0, [], 0, ())  # For `rewind`.
 
@@ -271,13 +273,15 @@ class Interpreter(Tracer):
             instruction, block = frame.instructions[index], frame.instructions[previous].handler
             if not instruction.is_joined:
                 frame.instruction_count = self.instruction_count
-            if block and block != instruction.handler and frame.break_frame is frame:
+            if block and block != instruction.handler and frame.resumable and frame.break_frame is frame:
                 self.block_exits += block_exit(frame, previous, len(self.recorder.nodes))
             if block != instruction.handler and not frame.is_library:
                 self.try_regions.cross(frame, block, len(self.recorder.nodes), self.origin)
             if self.instruction_count == stop:
                 raise Stopped
             if frame.break_frame is frame:
+                if self.region:
+                    self.region.step(self.instruction_count)
                 if self.pending_cut and not instruction.is_joined:
                     raise Break(self.pending_cut)
                 if instruction.op in _CLEAN_INSTRUCTIONS:
@@ -324,6 +328,8 @@ class Interpreter(Tracer):
         It returns False, and changes nothing, if the instruction has had any effect beyond its
         frame's stack and simple guards.
         """
+        if reason is graph_breaks.REGION_END:  # It is raised between two instructions.
+            return stop == self.instruction_count
         instruction_count, stack, guards, effects = self._before
         frame = self.frames[-1] if self.frames else None
         if not (
@@ -402,6 +408,8 @@ class Interpreter(Tracer):
     def note_backward_jump(self, frame: Frame) -> None:
         """Count a loop iteration, and break the graph here if it has grown too large."""
         self.count_instruction()
+        if self.region and not frame.is_library:
+            self.region.note_turn(self.frames)
         if frame.break_frame is frame:
             if self.splits and len(self.recorder.nodes) > graph_breaks.SPLIT_NODES:
                 raise Break(graph_breaks.GRAPH_SIZE)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import numpy as np
 
+from sotjit.cpython._objects import MISSING
 from sotjit.cpython.expressions import on_stack
 from sotjit.cpython.liveness import is_live
 from sotjit.cpython.resume_functions import Position
+from sotjit.guards.checks import Is
 from sotjit.guards.sources import Name
 from sotjit.interpreter.eval_loop import Interpreter
 from sotjit.interpreter.frame import Frame
@@ -34,6 +37,29 @@ def resume(t: Interpreter, positions: tuple[Position, ...], values: list[Any]) -
         frame.next = frame.index + (position is not positions[-1])
         frame.resumable, frame.break_frame = True, frame
         t.frames.append(frame)
+
+
+def enter_region(t: Interpreter, position: Position, values: list[Any]) -> Frame:
+    """Restore the one frame of a region. CPython is running it, so no break can suspend it."""
+    resume(t, (position,), values)
+    frame = t.frames[0]
+    frame.resumable = False
+    if not position.listing.code.co_flags & inspect.CO_OPTIMIZED:
+        frame.namespace = frame.globals
+    for slot, value in enumerate(frame.locals):
+        if value.real is MISSING and is_live(position.listing, position.instruction, slot):
+            t.heap.guards.require(Is(value.source, MISSING))
+            frame.locals[slot] = None
+    return frame
+
+
+def leave_region(t: Interpreter) -> tuple[Position, list[Value | None]]:
+    """Like `suspend`, but the program can see all variables of the frame, unless it returns."""
+    frame = t.frames[0]
+    position, values = _suspend(frame)
+    if frame.instructions[frame.index].op != "RETURN_VALUE":
+        values = [frame.function, *frame.locals, *frame.stack]
+    return position, [value or t.heap.known(MISSING) for value in values]
 
 
 def _name(position: Position, slot: int) -> Name:

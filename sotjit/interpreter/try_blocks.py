@@ -102,6 +102,15 @@ class TryRegions:
                     self.open[key] = TryRegion((listing, target), catches_interrupt, frame, nodes)
 
 
+def innermost_try(listing: Listing, index: int) -> int | None:
+    """The handler of the innermost `try` block around an instruction. A `with` does not count."""
+    for target in _enclosing(listing, listing.instructions[index].handler):
+        first, second = (x.op for x in listing.instructions[target : target + 2])
+        if first == "PUSH_EXC_INFO" and second != "WITH_EXCEPT_START":
+            return target
+    return None
+
+
 def _enclosing(listing: Listing, handler: ExceptionHandler | None) -> Iterator[int]:
     """The first instruction of an exception handler, and of each handler that encloses it."""
     while handler:

@@ -47,8 +47,9 @@ def store_fast(t: Interpreter, frame: Frame, slot: int) -> None:
 
 @handles("DELETE_FAST")
 def delete_fast(t: Interpreter, frame: Frame, slot: int) -> None:
-    if frame.locals[slot] is None:
+    if (value := frame.locals[slot]) is None:
         raise t.error(UnboundLocalError)
+    value.force()  # In a region, the guard on its type says that it is bound.
     frame.locals[slot] = None
 
 
@@ -109,7 +110,7 @@ def load_global(t: Interpreter, frame: Frame, name: str) -> None:
 
 @handles("LOAD_NAME")
 def load_name(t: Interpreter, frame: Frame, name: str) -> None:
-    if value := frame.namespace.get(name):
+    if frame.namespace is not frame.globals and (value := frame.namespace.get(name)):
         frame.push(value.force())
     else:
         load_global(t, frame, name)
@@ -118,6 +119,12 @@ def load_name(t: Interpreter, frame: Frame, name: str) -> None:
 @handles("STORE_NAME")
 def store_name(t: Interpreter, frame: Frame, name: str) -> None:
     frame.namespace.store(Constant(name), frame.pop())
+
+
+@handles("DELETE_NAME")
+def delete_name(t: Interpreter, frame: Frame, name: str) -> None:
+    if not frame.namespace.remove(Constant(name)):
+        raise t.error(NameError)
 
 
 @handles("STORE_GLOBAL")

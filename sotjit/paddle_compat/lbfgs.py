@@ -12,7 +12,8 @@ import paddle
 from paddle.optimizer import LBFGS
 from paddle.optimizer import lbfgs as module
 
-STEP: FunctionType = inspect.unwrap(LBFGS.step)
+METHOD = LBFGS.step  # With Paddle's decorator.
+STEP: FunctionType = inspect.unwrap(METHOD)
 
 _SOURCE_HASH = "cf754a5093dd49d8ac21fb22d87f7870"  # Of lbfgs.py in every tested version.
 _FUNCTIONS = "dot", "_cubic_interpolate", "_strong_wolfe"

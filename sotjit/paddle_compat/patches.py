@@ -18,7 +18,7 @@ import paddle.inference
 from paddle.base import core
 from paddle.jit import api as jit_api
 from paddle.jit.dy2static.program_translator import SymbolicStaticFunction
-from paddle.optimizer import LBFGS, Optimizer
+from paddle.optimizer import LBFGS
 
 Method = Callable[..., Any]
 
@@ -26,7 +26,7 @@ Method = Callable[..., Any]
 class PatchGroup(enum.StrEnum):  # A string is hashed in C, and `is_applied` runs in each call.
     TO_STATIC = "calls of the functions that `to_static(full_graph=False)` returns"
     PREDICTORS = "the factories of `paddle.inference`, and some setters of its `Config`"
-    AUTO = "`Layer.__call__`, and each optimizer's `step` and `minimize`"
+    AUTO = "`LBFGS.step`"
     FREEZE = "`Tensor.set_value`"
 
 
@@ -74,14 +74,8 @@ def wrap_config_setters(names: Iterable[str], wrap: Callable[[str, Method], Meth
         _replace(PatchGroup.PREDICTORS, config, name, wrap(name, getattr(config, name)))
 
 
-def wrap_layers_and_optimizers(wrap: Callable[[Any], Method]) -> None:
-    methods = [(paddle.nn.Layer, "__call__")]
-    for cls in vars(paddle.optimizer).values():
-        # LBFGS's step is a loop over the user's closure, whose Layers count as outermost.
-        if isinstance(cls, type) and issubclass(cls, Optimizer) and cls is not LBFGS:
-            methods += ((cls, name) for name in ("step", "minimize") if name in vars(cls))
-    for cls, name in methods:
-        _replace(PatchGroup.AUTO, cls, name, wrap(vars(cls)[name]))
+def wrap_lbfgs_step(wrap: Callable[[Any], Method]) -> None:
+    _replace(PatchGroup.AUTO, LBFGS, "step", wrap(LBFGS.step))
 
 
 def watch_set_value(on_change: Callable[[paddle.Tensor], None]) -> None:

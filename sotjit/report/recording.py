@@ -11,7 +11,7 @@ from typing import Any
 from sotjit.api import symbolic_translate
 from sotjit.backends import lazy_compiles
 from sotjit.diagnostics import events, recompile_reasons
-from sotjit.diagnostics.events import FragmentInfo, Recompile
+from sotjit.diagnostics.events import Recompile
 from sotjit.directives.graph_breaks import BreakInfo
 from sotjit.graph.ir import Graph
 from sotjit.report import page, text
@@ -24,7 +24,8 @@ class Report:
 
     def __init__(self) -> None:
         self.result: Any = None
-        self.fragments: list[FragmentInfo] = []
+        self._recording = events.Recording()
+        self.fragments = self._recording.fragments
         self._lazy_start = lazy_compiles.total_seconds()
         self._lazy_end: float | None = self._lazy_start  # None while it is being recorded.
 
@@ -76,7 +77,7 @@ def record() -> Iterator[Report]:
     report = Report()
     report._lazy_end = None
     try:
-        with events.recorded(report.fragments):
+        with events.recorded(report._recording):
             yield report
     finally:
         report._lazy_end = lazy_compiles.total_seconds()

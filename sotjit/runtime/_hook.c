@@ -23,22 +23,33 @@
 
 #include "../host/take_error.h"
 
-/* Hooked calls recurse on the C stack, which is smaller than Python's. Deeper ones run unhooked. */
-#define MAX_HOOK_DEPTH 160
-
 static _Thread_local PyObject *scope; /* Whose sites this thread's frames go to; NULL for none. */
-static _Thread_local int hook_depth;
+_Thread_local int hook_depth;
 static int hooked_threads;
-static _PyFrameEvalFunction previous = _PyEval_EvalFrameDefault;
-static unsigned long long cache_hits;
+_PyFrameEvalFunction previous = _PyEval_EvalFrameDefault;
+unsigned long long cache_hits;
 static PyObject *s_fragments, *s_miss, *s_interrupt, *s_found, *s_discover;
 
-static PyObject *hold_signals, *release_signals; /* Of host/_signals.c. */
+PyObject *hold_signals, *call_held, *defer_error;
+static PyObject *release_signals;
 
 static PyObject *evaluate(PyThreadState *, _PyInterpreterFrame *, int);
 
-/* Returns the old scope. The hook is installed only while some thread has a scope. Another hook,
- * such as Paddle's, may have replaced or removed ours since the last switch. */
+/* The hook is installed only while some thread has a scope, or line_events.c needs it. That gives way
+ * to another hook, such as Paddle's. */
+void update_hook(void) {
+    PyInterpreterState *interpreter = PyInterpreterState_Get();
+    _PyFrameEvalFunction current = _PyInterpreterState_GetEvalFrameFunc(interpreter);
+    _PyFrameEvalFunction other = current == evaluate ? previous : current;
+    if (watching_needs_hook() && other == _PyEval_EvalFrameDefault) {
+        previous = other;
+        _PyInterpreterState_SetEvalFrameFunc(interpreter, evaluate);
+    } else if (!hooked_threads && current == evaluate) {
+        _PyInterpreterState_SetEvalFrameFunc(interpreter, previous);
+    }
+}
+
+/* Returns the old scope. Another hook may have replaced or removed ours since the last switch. */
 static PyObject *switch_scope(PyObject *next) {
     PyObject *old = scope;
     if (!next && !old) return NULL;
@@ -48,21 +59,29 @@ static PyObject *switch_scope(PyObject *next) {
     if (next && current != evaluate) {
         previous = current;
         _PyInterpreterState_SetEvalFrameFunc(interpreter, evaluate);
-    } else if (!hooked_threads && current == evaluate) {
-        _PyInterpreterState_SetEvalFrameFunc(interpreter, previous);
+    } else if (!hooked_threads) {
+        update_hook();
     }
     scope = next;
     return old;
 }
 
 /* Runs the signal handlers that have waited. Gives the exception that one has raised, or NULL. */
-static PyObject *run_signal_handlers(void) {
+PyObject *run_signal_handlers(void) {
     PyObject *error = PyObject_CallNoArgs(release_signals);
     if (error == Py_None) Py_CLEAR(error);
     return error;
 }
 
-static PyObject *throw(PyObject *error) {
+/* Runs those handlers after work that may have ended in `failure`, which it steals. Gives the
+ * exception to raise, or NULL. */
+PyObject *first_error(PyObject *failure) {
+    PyObject *error = run_signal_handlers();
+    if (error && failure) PyException_SetContext(error, failure);
+    return error ? error : failure;
+}
+
+PyObject *throw(PyObject *error) {
     PyErr_Restore(Py_NewRef(Py_TYPE(error)), error, PyException_GetTraceback(error));
     return NULL;
 }
@@ -117,9 +136,7 @@ static PyObject *interrupt(PyObject *suspended, PyObject *state, PyObject *error
 static PyObject *advance(PyObject *site, PyObject *state) {
     for (;;) {
         PyObject *outcome = dispatch_unhooked(site, state);
-        PyObject *failure = outcome ? NULL : take_error(), *error = run_signal_handlers();
-        if (error && failure) PyException_SetContext(error, failure);
-        else if (failure) error = failure;
+        PyObject *error = first_error(outcome ? NULL : take_error());
         if (outcome == Py_True) Py_CLEAR(outcome);
         if (!error && outcome) return outcome;
         if (!error) continue;
@@ -132,7 +149,7 @@ static PyObject *advance(PyObject *site, PyObject *state) {
 }
 
 /* A frame frees its variables from the first on, and a list or tuple would start at the last. */
-static void release_in_order(PyObject *values) {
+void release_in_order(PyObject *values) {
     PyObject **items = PySequence_Fast_ITEMS(values);
     for (Py_ssize_t k = 0; Py_REFCNT(values) == 1 && k < Py_SIZE(values); k++)
         Py_SETREF(items[k], Py_NewRef(Py_None));
@@ -145,6 +162,7 @@ PyObject *trampoline(PyObject *site, PyObject *state, _PyInterpreterFrame *frame
     PyObject *outer = switch_scope(NULL), *result = NULL;
     PyObject *handled = Py_XNewRef(thread->exc_info->exc_value);
     Py_INCREF(site);
+    mute(1);
     for (int is_call = 1;; is_call = 0) {
         PyObject *outcome = advance(site, state);
         if (is_call && Py_REFCNT(state) == 1) release_in_order(PyList_GET_ITEM(state, 1));
@@ -190,6 +208,7 @@ PyObject *trampoline(PyObject *site, PyObject *state, _PyInterpreterFrame *frame
     Py_XDECREF(state);
     Py_DECREF(site);
     Py_XSETREF(thread->exc_info->exc_value, handled);
+    mute(-1);
     switch_scope(outer);
     return result;
 }
@@ -240,7 +259,7 @@ static PyObject *find_site(PyCodeObject *code) {
 }
 
 static PyObject *evaluate(PyThreadState *thread, _PyInterpreterFrame *frame, int throwing) {
-    if (!scope) return previous(thread, frame, throwing);
+    if (!scope) return evaluate_watching(thread, frame, throwing);
     const int not_plain = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR;
     int flags = FRAME_CODE(frame)->co_flags, evaluated = 0;
     PyObject *result = NULL, *site = Py_None, *state;
@@ -278,6 +297,13 @@ static PyMethodDef methods[] = {
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_hook", NULL, -1, methods};
 
+PyObject *import_from(const char *module, const char *name) {
+    PyObject *imported = PyImport_ImportModule(module);
+    PyObject *member = imported ? PyObject_GetAttrString(imported, name) : NULL;
+    Py_XDECREF(imported);
+    return member;
+}
+
 PyMODINIT_FUNC PyInit__hook(void) {
     if (!(s_fragments = PyUnicode_InternFromString("fragments")) ||
         !(s_miss = PyUnicode_InternFromString("miss")) ||
@@ -285,12 +311,13 @@ PyMODINIT_FUNC PyInit__hook(void) {
         !(s_found = PyUnicode_InternFromString("found")) ||
         !(s_discover = PyUnicode_InternFromString("discover")))
         return NULL;
-    PyObject *signals = PyImport_ImportModule("sotjit.host._signals");
-    hold_signals = signals ? PyObject_GetAttrString(signals, "hold") : NULL;
-    release_signals = hold_signals ? PyObject_GetAttrString(signals, "release") : NULL;
-    Py_XDECREF(signals);
-    if (!release_signals) return NULL;
+    const char *signals = "sotjit.host._signals";
+    if (!(hold_signals = import_from(signals, "hold")) || !(release_signals = import_from(signals, "release")) ||
+        !(call_held = import_from(signals, "call_held")) || !(defer_error = import_from(signals, "defer")))
+        return NULL;
     PyObject *module = PyModule_Create(&definition);
-    if (module && add_entry_type(module) < 0) Py_CLEAR(module);
+    if (module && (add_entry_type(module) < 0 || add_line_events(module) < 0 || add_regions(module) < 0 ||
+                   PyModule_AddFunctions(module, meter_methods) < 0))
+        Py_CLEAR(module);
     return module;
 }

@@ -43,9 +43,11 @@ from sotjit.directives.graph_breaks import BreakInfo, GraphBreakError, Resumptio
 from sotjit.guards.dynamic_shapes import ShapeProfile
 from sotjit.host import locks
 from sotjit.host.interrupts import is_signalled
+from sotjit.interpreter.regions import RegionRules
 from sotjit.runtime import compile_service, gc_pause, replacements
-from sotjit.runtime.auto.frame_filter import may_meet_tensors
+from sotjit.runtime.frame_filter import may_meet_tensors
 from sotjit.runtime.policy import FOUND_BY_HOOK, Policy, State
+from sotjit.runtime.tracing import EntryPoint
 from sotjit.runtime.translate import translate
 from sotjit.semantics.paddle.eager_modes import ModeIsOn
 
@@ -139,6 +141,7 @@ class Site:
     # These two are shared by a call's site and all the sites after its breaks.
     history: ShapeProfile
     resume_sites: dict[Positions, Site]
+    region_rules: RegionRules | None = None
 
     def __init__(
         self,
@@ -188,7 +191,7 @@ class Site:
 
     def miss(self, state: State, tried: tuple[Any, ...]) -> Any:
         """Handle a cache miss, where all `tried` fragments failed. Returns (resume, payload)."""
-        is_declined = not self.policy.should_translate(state, bool(self.positions))
+        is_declined = not (self.positions or self.policy.should_translate(state))
         if is_declined or config.switch("SOTJIT_DISABLE"):
             return self.resume_at(self.positions, False, Resumption.REST), state
         with locks.COMPILE:
@@ -206,7 +209,7 @@ class Site:
             return self.miss(state, known) if fresh or not adds else self.uncompiled(False)(state)
         try:
             raise AssertionError(
-                f"a new guard fails: {_why_missed(self, state, self.translated[-1:])}"
+                f"a new guard fails: {why_missed(self, state, self.translated[-1:])}"
             )
         except AssertionError as error:
             errors.report_internal(error, self.where[0])
@@ -287,7 +290,7 @@ class _SiteRequest:
 
     def is_full(self, limit: int) -> tuple[str, str] | None:
         site, info = self.site, self.info
-        info.recompile = _why_missed(site, self.state, site.translated)
+        info.recompile = why_missed(site, self.state, site.translated)
         if len(site.translated) < limit:
             return None
         assert info.recompile
@@ -323,7 +326,7 @@ class _SiteRequest:
         return lambda state: plain(state) if is_on() else None
 
 
-def _why_missed(site: Site, state: State, fragments: list[Fragment]) -> Recompile | None:
+def why_missed(site: EntryPoint, state: State, fragments: list[Fragment]) -> Recompile | None:
     """The guard that failed in the fragment that came nearest to accepting the state."""
     failures = [fragment.diagnosis.explain(state) for fragment in reversed(fragments[-8:])]
     nearest = max(filter(None, failures), key=lambda failure: failure.held, default=None)

@@ -5,7 +5,7 @@
 static PyObject *s_is_debugging;
 static PyObject *get_tool, *debugger_id; /* Of `sys.monitoring`, from 3.12 on. */
 
-static int has_monitoring_debugger(void) {
+int has_monitoring_debugger(void) {
     if (!get_tool) return 0;
     PyObject *name = PyObject_CallOneArg(get_tool, debugger_id);
     if (!name) PyErr_Clear();
@@ -52,11 +52,7 @@ static PyObject *entry_call(Entry *self, PyObject *args, PyObject *kwargs) {
 
 /* Whether the arguments lie on the stack of a frame that is calling this very entry. */
 static int is_called_by_bytecode(PyObject *self, PyObject *const *args, size_t flags) {
-#if PY_VERSION_HEX >= 0x030D0000
-    _PyInterpreterFrame *frame = PyThreadState_Get()->current_frame;
-#else
-    _PyInterpreterFrame *frame = PyThreadState_Get()->cframe->current_frame;
-#endif
+    _PyInterpreterFrame *frame = CURRENT_FRAME(PyThreadState_Get());
     if (!frame || !(flags & PY_VECTORCALL_ARGUMENTS_OFFSET) || !PyCode_Check(FRAME_CODE(frame))) return 0;
     PyObject **stack = frame->localsplus + FRAME_CODE(frame)->co_nlocalsplus;
     if (args <= stack || args > stack + FRAME_CODE(frame)->co_stacksize) return 0;

@@ -99,8 +99,10 @@ def keep_handlers_reachable(t: Interpreter) -> None:
     lasting = {x.handler for x in runs.with_ops if x.last >= settled}
     lasting |= {x.handler for x in runs.open.values()}
     generators = {} if t.options.full_graph else {x.frame: x for x in t.generators}
-    for run in runs.with_ops if settled else ():
-        if generator := generators.get(run.frame):  # CPython must make it.
+    for run in runs.with_ops if settled or t.region else ():
+        if t.region:  # It could not raise in a callee's frame, even by running the code again.
+            cause = Break(graph_breaks.CAUGHT_INTERRUPT, origin=run.end)
+        elif generator := generators.get(run.frame):  # CPython must make it.
             reason = replace(graph_breaks.LATE_INTERRUPT, is_cut=False)
             cause = Break(reason, origin=generator.escapes.origin)
         elif run.frame.resumable and run.handler not in lasting:

@@ -1,4 +1,4 @@
-/* What the trampoline and the entry of a decorated function share. */
+/* What the parts of the `_hook` module share. */
 
 #pragma once
 
@@ -11,8 +11,12 @@
 
 #if PY_VERSION_HEX >= 0x030D0000
 #define FRAME_CODE(frame) ((PyCodeObject *)(frame)->f_executable)
+#define CURRENT_FRAME(thread) ((thread)->current_frame)
+#define NEXT_INSTRUCTION(frame) ((frame)->instr_ptr) /* During a line event. */
 #else
 #define FRAME_CODE(frame) ((frame)->f_code)
+#define CURRENT_FRAME(thread) ((thread)->cframe->current_frame)
+#define NEXT_INSTRUCTION(frame) ((frame)->prev_instr)
 #endif
 #if PY_VERSION_HEX >= 0x030C0000
 #define FRAME_FUNCTION(frame) ((frame)->f_funcobj)
@@ -20,14 +24,49 @@
 #define FRAME_FUNCTION(frame) ((PyObject *)(frame)->f_func)
 #endif
 
+/* Hooked calls recurse on the C stack, which is smaller than Python's. Deeper ones run unhooked. */
+#define MAX_HOOK_DEPTH 160
+
 #pragma GCC visibility push(hidden)
 
 /* _hook.c */
 
+extern _Thread_local int hook_depth;
+extern _PyFrameEvalFunction previous; /* What evaluates the frames that the hook passes on. */
+extern unsigned long long cache_hits;
+extern PyObject *hold_signals, *call_held, *defer_error; /* Of host/_signals.c. */
+
+void update_hook(void);
+PyObject *import_from(const char *module, const char *name);
+PyObject *run_signal_handlers(void);
+PyObject *first_error(PyObject *failure);
+PyObject *throw(PyObject *error);
+void release_in_order(PyObject *values);
 PyObject *trampoline(PyObject *site, PyObject *state, _PyInterpreterFrame *frame, int *evaluated);
 
 /* entry.c */
 
+int has_monitoring_debugger(void);
 int add_entry_type(PyObject *module);
+
+/* line_events.c */
+
+extern _Thread_local int muted; /* In sotjit's own work, and in decorated calls, `--auto` sees nothing. */
+
+void mute(int change);
+void note_tensor_work(void);
+void watch_this_thread(void);
+int watching_needs_hook(void);
+PyObject *evaluate_watching(PyThreadState *thread, _PyInterpreterFrame *frame, int throwing);
+int add_line_events(PyObject *module);
+
+/* meter.c */
+
+extern PyMethodDef meter_methods[];
+
+/* regions.c */
+
+int enter_line(_PyInterpreterFrame *frame, PyObject *line);
+int add_regions(PyObject *module);
 
 #pragma GCC visibility pop

@@ -19,7 +19,7 @@ import paddle
 from sotjit.config import Options
 from sotjit.cpython.decode import Listing, decode
 from sotjit.paddle_compat.layers import MEMBER_DICTS
-from sotjit.runtime.auto.frame_filter import has_tensor
+from sotjit.runtime.frame_filter import has_tensor
 from sotjit.runtime.entries import Translated
 from sotjit.runtime.policy import DECORATED, Policy, State
 from sotjit.semantics import wrapper_rules
@@ -149,8 +149,8 @@ class OwnMethod:
 class _OnlyWithTensors(Policy):
     """Translates a method only for calls that pass it a tensor, other than `self`."""
 
-    def should_translate(self, state: State, is_resumed: bool) -> bool:
-        return is_resumed or has_tensor((state[1][1:], state[2]), 3)
+    def should_translate(self, state: State) -> bool:
+        return has_tensor((state[1][1:], state[2]), 3)
 
 
 rule(OwnMethod.__get__)(functools.partial(wrapper_rules.get_own_method, runs_on_original))

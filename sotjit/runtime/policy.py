@@ -1,7 +1,7 @@
 """Compile policies: what a way of turning the JIT on decides about the code that it compiles.
 
-A policy is passed to `Translated`, and holds for the call's site and for all sites after its graph
-breaks. A site asks it only on a cache miss, so it costs a warm call nothing.
+A policy is passed to `Translated`, and holds for the call's site. That asks it only on a cache
+miss, so it costs a warm call nothing.
 """
 
 from __future__ import annotations
@@ -17,11 +17,8 @@ class Policy:
 
     skips_frames_without_tensors = False
 
-    def should_translate(self, state: State, is_resumed: bool) -> bool:
-        """Whether to translate at this cache miss. If not, CPython runs the rest of the frame.
-
-        `is_resumed` is true after a graph break, where the state is that of suspended frames.
-        """
+    def should_translate(self, state: State) -> bool:
+        """Whether to translate a call that has missed the cache. If not, CPython runs it."""
         return True
 
     def dynamic_axes(self, state: State) -> DynamicAxes:

@@ -13,7 +13,8 @@ from sotjit.guards.dynamic_shapes import ShapeProfile, Shapes
 from sotjit.guards.source_names import ARGS, FUNCTION, KWARGS, SELF
 from sotjit.guards.sources import STATE, Item
 from sotjit.interpreter.eval_loop import Interpreter, Stopped
-from sotjit.interpreter.frame_state import resume
+from sotjit.interpreter.frame_state import enter_region, resume
+from sotjit.interpreter.regions import Region, RegionRules
 from sotjit.semantics import calls
 from sotjit.semantics.paddle.framework_rules import require_plain_eager
 from sotjit.values.base import Lazy, Value
@@ -28,9 +29,11 @@ class EntryPoint(Protocol):
     With no `positions` it is a call, whose state is [function, args, kwargs].
     """
 
+    where: tuple[str, str, int]  # The function, the file and the line.
     positions: Positions
     options: Options
     history: ShapeProfile
+    region_rules: RegionRules | None  # Set for a statement of a frame that CPython is running.
 
     def resume_at(self, positions: Positions, hooked: bool, how: Resumption) -> Resume: ...
 
@@ -57,9 +60,12 @@ def trace(t: Interpreter, entry_point: EntryPoint, state: list[Any], owned: Owne
     values = [Lazy(t.heap, Item(STATE, at), real) for at, real in enumerate(state)]
     require_plain_eager(t)
     if entry_point.positions:
-        t.follows_a_break = True
         t.heap.lifetimes.start(values, owned)
-        resume(t, entry_point.positions, values)
+        if rules := entry_point.region_rules:
+            t.region = Region(t, enter_region(t, entry_point.positions[0], values), rules)
+        else:
+            t.follows_a_break = True
+            resume(t, entry_point.positions, values)
     elif not isinstance(started := _start(t, values, owned), Invocation):
         return started
     else:

@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -38,11 +39,11 @@ from sotjit.directives.graph_breaks import (
     Resumption,
 )
 from sotjit.graph import tapes
-from sotjit.graph.ir import Graph
+from sotjit.graph.ir import Compiled, Graph
 from sotjit.guards.checks import Guards
 from sotjit.guards.source_names import Names
 from sotjit.interpreter.eval_loop import Handler, Interpreter, RestartWithDynamicShapes
-from sotjit.interpreter.frame_state import suspend
+from sotjit.interpreter.frame_state import leave_region, suspend
 from sotjit.interpreter.loops.rolling import note_failure
 from sotjit.interpreter.memo.summary_cache import ReplayFailed
 from sotjit.interpreter.scalar_breaks import resolve_scalar_break
@@ -57,6 +58,7 @@ from sotjit.values.lifetimes import Owned
 from sotjit.values.symbolic_lists import Unroll
 
 _Visited = set[tuple[Listing, int]]  # Instructions.
+Compiler = Callable[[Graph, Options], Compiled]
 
 
 @dataclass
@@ -71,7 +73,7 @@ class _Stop:
     hooked: bool  # Whether the frame hook is on while CPython runs the code at the break.
 
 
-def translate(entry_point: EntryPoint, state: list[Any], info: FragmentInfo) -> Fragment:
+def translate(entry_point: EntryPoint, state: list[Any], info: FragmentInfo, compiler: Compiler = compile_graph) -> Fragment:
     """Trace and compile from an entry point, and describe the resulting fragment in `info`."""
     if events.is_recording():
         info.caller = user_code.caller_of(info.filename, (at.line for at in entry_point.positions))
@@ -93,7 +95,8 @@ def translate(entry_point: EntryPoint, state: list[Any], info: FragmentInfo) -> 
     if written is None:
         assert stop
         reason = stop.cause.reason
-        info.fell_back, info.broke = (None, stop.info) if info.is_transient else (stop.info, None)
+        if not (t.region and reason.is_silent):
+            info.fell_back, info.broke = (None, stop.info) if info.is_transient else (stop.info, None)
         guards = Guards() if reason.falls_back or shapes.guards.trace_local else shapes.guards
         resume = entry_point.resume_at(entry_point.positions, stop.hooked, Resumption.REST)
         return fallback_fragment(guards, resume, info.name)
@@ -101,7 +104,7 @@ def translate(entry_point: EntryPoint, state: list[Any], info: FragmentInfo) -> 
         stop.info = _for_user(t, stop.info, stop.cause)
     if events.is_recording() and (graph := written[0].graph):
         info.names = _users_names(t, graph)
-    return _compile(entry_point, info, stop, *written, visited)
+    return _compile(entry_point, info, stop, *written, visited, compiler)
 
 
 def _trace_up_to_a_stop(
@@ -163,6 +166,7 @@ def _compile(
     writer: FragmentWriter,
     resume: Resume | None,
     visited: _Visited,
+    compiler: Compiler,
 ) -> Fragment:
     info.lines, info.graph = _users_lines(visited), writer.graph
     if stop and resume and not stop.cause.reason.is_silent:
@@ -175,7 +179,7 @@ def _compile(
         options = once if info.is_transient else entry_point.options
         _warn_of_unused_format(writer.graph, options)
         with info.eager_times.installed() if events.is_recording() else contextlib.nullcontext():
-            compiled = compile_graph(writer.graph, options)
+            compiled = compiler(writer.graph, options)
         run, info.groups, info.reasons = compiled.run, compiled.groups, compiled.reasons
     if writer.failed_checks:
         info.failed_checks = writer.failed_checks
@@ -205,8 +209,12 @@ def _finish(
     t.loops.require_closed()
     if result or not stop:
         return _write(t, [result]), None
-    how = _resumption(t, stop.cause.reason)
-    positions, values = suspend(t)
+    if t.region:
+        position, values = leave_region(t)
+        how, positions = Resumption.DIRECT, tuple([position])
+    else:
+        how = _resumption(t, stop.cause.reason)
+        positions, values = suspend(t)
     t.heap.guards.adopt(stop.guards)
     return _write(t, values), entry_point.resume_at(positions, stop.hooked, how)
 
@@ -238,6 +246,9 @@ def _earlier_stop(
     info = BreakInfo(str(cause), origin.filename, origin.lineno, cause.reason.hint)
     if events.shows_breaks():
         info = _for_user(t, info, cause)
+    if t.region:
+        t.region.blame(t.frames, cause, info)
+        origin = replace(origin, instruction_count=t.region.landing(origin.instruction_count))
     is_error, hooked = cause.reason is graph_breaks.RAISES, t.needs_hook(cause.reason)
     if later is None:
         if not is_transient:

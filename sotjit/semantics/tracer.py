@@ -59,6 +59,7 @@ class Tracer(ABC):
     handled: Value  # What `sys.exception()` gives; it may be lazy.
     instruction_count: int  # Instructions interpreted so far.
     stop: int | None  # The instruction count at which the trace must end.
+    gradient_changes = 0  # How often the `.grad` of a leaf has changed.
     pending_cut: Reason | None = None  # Ends the graph after the user's current instruction.
 
     @abstractmethod

@@ -1,1 +1,1 @@
-"""Decides which undecorated code is hot, and what compiling it may cost."""
+"""`--auto`: finds the hot statements of undecorated code, and compiles them where that pays."""

@@ -1,79 +1,80 @@
-"""Estimates how long a call takes in eager, and how long it would take to compile.
+"""Estimates how long work takes in eager, and how long it would take to compile.
 
 The estimates use shapes and never a clock, so that a script switches to compiled code at the same
-call in every run, and its results repeat. The rates are rough, and those of one x86 core.
+point in every run, and its results repeat. The rates are rough, and those of one x86 core.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import paddle
 
-from sotjit.paddle_compat.layers import optimized_parameters, own_parameters
+from sotjit.graph import sizes, tapes
+from sotjit.graph.ir import Graph, Node, Var
 
 # In seconds.
-_LAYER, _ELEMENT, _WEIGHT, _MULTIPLY_ADD = 20e-6, 3e-9, 0.4e-9, 0.14e-9
-_UPDATE, _UPDATED_ELEMENT = 25e-6, 2e-9
-_COMPILED_CALL = 40e-6  # A call that takes no longer than this gains nothing.
-_ANY_GRAPH, _COMPILED_LAYER, _COMPILED_UPDATE = 0.3, 4e-3, 3e-3
+_OP, _ELEMENT, _MULTIPLY_ADD = 10e-6, 1e-9, 0.04e-9
+_MADE_ELEMENT, _MADE_PIXEL = 3e-9, 12e-9  # With the op's reads and arithmetic, which go unseen.
+_COMPILED_CALL, _COMPILED_TAPE = 25e-6, 200e-6  # The second, if Paddle runs its backward pass.
+_ANY_GRAPH, _COMPILED_OP = 0.2, 3e-3
+TRACED_INSTRUCTION = 5e-6
+
 _WITH_BACKWARD, _COMPILED_BACKWARD = 3, 2  # As factors.
+_SAVED = 0.6  # The share of eager's time that compiled code saves.
+_PRODUCTS = ("matmul", "linear", "bmm")
 
 
-@dataclass(frozen=True)
-class Cost:
-    eager: float = 0.0  # The seconds that a compiled call can save, at most.
-    compile: float = math.inf
+class Cost(NamedTuple):
+    """A graph's estimated seconds."""
+
+    eager: float  # Of one run.
+    saved: float  # In each run, if it is compiled.
+    compile: float
 
 
-class Meter:
-    """Estimates the cost of one eager call, by adding up the Layers that run in it."""
-
-    def __init__(self) -> None:
-        self.layers, self.seconds, self.trains = 0, 0.0, False
-
-    def add(self, layer: Any, args: tuple[Any, ...], result: Any) -> None:
-        self.layers += 1
-        seconds = _LAYER
-        while type(result) in (tuple, list) and result:
-            result = result[0]
-        if is_tensor(result):
-            shape = result.shape
-            seconds += _ELEMENT * math.prod(shape)
-            # A Layer that is given indices reads only some rows of its table.
-            if shape[1:] and args and is_tensor(args[0]) and args[0].is_floating_point():
-                seconds += sum(_of_product(x.shape, shape) for x in _matrices(layer))
-            if not result.stop_gradient:
-                self.trains, seconds = True, seconds * _WITH_BACKWARD
-        self.seconds += seconds
-
-    def cost(self) -> Cost:
-        forward = _ANY_GRAPH + _COMPILED_LAYER * self.layers
-        saved = max(self.seconds - _COMPILED_CALL, 0)
-        return Cost(saved, forward * (_COMPILED_BACKWARD if self.trains else 1))
+def of_tensor(tensor: paddle.Tensor | None) -> float:
+    """The seconds of the eager op that has made a tensor, with its backward pass."""
+    if tensor is None:
+        return _OP
+    shape = tensor.shape
+    seconds = _OP + math.prod(shape) * (_MADE_PIXEL if len(shape) > 3 else _MADE_ELEMENT)
+    return seconds if tensor.stop_gradient else seconds * _WITH_BACKWARD
 
 
-def of_step(optimizer: Any) -> Cost:
-    """The estimated cost of an optimizer's step. Invalid parameters are left for that to reject."""
-    listed = optimized_parameters(optimizer)
-    groups = (x.get("params", ()) if isinstance(x, dict) else [x] for x in listed)
-    tensors = (x for group in groups for x in group if is_tensor(x))
-    sizes = [math.prod(x.shape) for x in tensors if not x.stop_gradient]
-    seconds = _UPDATE * len(sizes) + _UPDATED_ELEMENT * sum(sizes)
-    return Cost(max(seconds - _COMPILED_CALL, 0), _ANY_GRAPH + _COMPILED_UPDATE * len(sizes))
+def of_graph(graph: Graph) -> Cost:
+    eager, ops = _of_nodes(graph.nodes)
+    has_tape = not tapes.trains(graph.nodes) and not all(x.meta.stop_gradient for x in graph.outputs)
+    saved = _SAVED * eager - (_COMPILED_TAPE if has_tape else _COMPILED_CALL)
+    return Cost(eager, saved, _ANY_GRAPH + _COMPILED_OP * ops)
 
 
-def is_tensor(value: Any) -> bool:
-    return issubclass(type(value), paddle.Tensor)
+def _of_nodes(nodes: list[Node]) -> tuple[float, float]:
+    """Their seconds in eager, and how many ops there are to compile."""
+    seconds = ops = 0.0
+    for node in nodes:
+        elements = 0 if node.views else sum(map(_size, (*node.inputs, *node.outputs)))
+        own, count = _OP + _ELEMENT * elements + _MULTIPLY_ADD * _multiply_adds(node), 1.0
+        if body := getattr(node.target, "body", None):  # Of a loop.
+            turn, count = _of_nodes(body.graph().nodes)
+            own += turn * max((sizes.hint(x) for x in node.args if type(x) is sizes.Sym), default=1)
+        is_tracked = any(x and not x.meta.stop_gradient for x in node.outputs)
+        seconds += own * (_WITH_BACKWARD if is_tracked else 1)
+        ops += count * (_COMPILED_BACKWARD if is_tracked else 1)
+    return seconds, ops
 
 
-def _matrices(layer: Any) -> list[Any]:
-    return [x for x in own_parameters(layer).values() if x is not None and x.ndim > 1]
+def _multiply_adds(node: Node) -> int:
+    inputs, result = node.inputs, next(iter(node.outputs), None)
+    if "conv" in node.name and len(inputs) > 1:
+        return _size(result) * _size(inputs[1]) // _extent(inputs[1], 0)
+    return _size(result) * _extent(inputs[0], -1) if node.name.startswith(_PRODUCTS) else 0
 
 
-def _of_product(weight: list[int], result: list[int]) -> float:
-    """The estimated seconds of a matmul or convolution, from its weight's and result's shapes."""
-    rows = math.prod(result) / max(result[1 if len(weight) > 2 else -1], 1)
-    return math.prod(weight) * (_WEIGHT + _MULTIPLY_ADD * rows)
+def _size(var: Var | None) -> int:
+    return var.meta.traced_bytes // var.meta.item_size if var else 0
+
+
+def _extent(var: Var, axis: int) -> int:
+    return (var.meta.shape and sizes.hint(var.meta.shape[axis])) or 1

@@ -196,6 +196,7 @@ class GradientSlot(Value):
         self.is_present, self.is_old, self.owes_zeros = True, False, False
 
     def _change(self) -> None:
+        self.t.gradient_changes += 1
         if not self.changed:
             self.owner.record("{}", self)
         self.changed = True

@@ -1,0 +1,152 @@
+"""Decides where a region ends: a trace that starts at a statement of a frame that CPython is running.
+
+    for x, y in loader:             CPython
+        loss = f(model(x), y)       the region starts here
+        loss.backward()
+        optimizer.step()            and ends here, after its last tensor work
+        if step % 100 == 0: ...     CPython, which then goes on to the next turn
+
+Unlike a site, a region suspends no frame. So a graph break in a callee ends it before the call, which
+CPython makes, and the callee's frame gets regions of its own. A region stays within one turn of the
+loop that it starts in, and within one `try` block. A loop that it meets is in it whole, or not at all.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sotjit.cpython.control_flow import control_flow
+from sotjit.cpython.decode import Listing
+from sotjit.directives import graph_breaks, markers
+from sotjit.directives.graph_breaks import Break, BreakInfo
+from sotjit.graph import tapes
+from sotjit.interpreter.frame import Frame
+from sotjit.interpreter.try_blocks import innermost_try
+from sotjit.semantics.tracer import Tracer
+
+_LAST_OPS = ("RETURN_VALUE", "YIELD_VALUE", "GET_YIELD_FROM_ITER")
+# These depend on what the trace has done before, or on this one call, and not on the callee alone.
+_CIRCUMSTANTIAL = (
+    graph_breaks.GRAPH_SIZE,
+    graph_breaks.IRREVERSIBLE,
+    graph_breaks.RAISES,
+    graph_breaks.TOO_LONG,
+)
+_EPILOGUE = 300  # The most instructions that are traced after the last tensor work, for a `return`.
+
+
+@dataclass
+class RegionRules:
+    """What all regions of a process share."""
+
+    # The statements whose calls have broken a graph, with that break unless it is silent.
+    breaking: weakref.WeakKeyDictionary[Listing, dict[int, BreakInfo | None]] = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+    needs_tensors: bool = True  # False makes regions of any code, to check them on it.
+    instructions: int = 0  # How many have been traced so far.
+
+
+class _Mark(NamedTuple):
+    """A point before an instruction of the region's frame, at which CPython could take over."""
+
+    instruction_count: int
+    instruction: int
+    progress: tuple[int, int]  # It changes with each piece of tensor work.
+
+
+class Region:
+    """The limits of one trace of a region."""
+
+    def __init__(self, t: Tracer, frame: Frame, rules: RegionRules) -> None:
+        self.t, self.frame, self.rules, self.start = t, frame, rules, frame.index
+        self.flow = control_flow(frame.listing)
+        self.outer_loops = self.flow.loops_around(self.start)
+        self.block = innermost_try(frame.listing, self.start)
+        self.breaking = rules.breaking.get(frame.listing, {})
+        self.marks: list[_Mark] = []
+        # For each loop, the progress when its first turn ended, and when its last one did.
+        self.turns: dict[tuple[int, int], tuple[tuple[int, int], tuple[int, int]]] = {}
+
+    def _progress(self) -> tuple[int, int]:
+        return len(self.t.heap.builder.nodes), self.t.gradient_changes
+
+    def step(self, instruction_count: int) -> None:
+        """Note the frame's next instruction, and end the trace if that is not in the region."""
+        index, listing = self.frame.index, self.frame.listing
+        instruction = listing.instructions[index]
+        is_inside = (
+            (index > self.start or not self.marks)
+            and index in self.flow.stacks
+            and index not in self.breaking
+            and all(index in loop for loop in self.outer_loops)
+            and innermost_try(listing, index) == self.block
+        )
+        if is_inside and instruction.offset is not None and not instruction.is_joined:
+            progress = self._progress() if self.rules.needs_tensors else (instruction_count, 0)
+            self.marks.append(_Mark(instruction_count, index, progress))
+        repeats = instruction.op == "JUMP" and (instruction.target or 0) <= self.start
+        if not is_inside or repeats or instruction.op in _LAST_OPS:
+            raise Break(graph_breaks.REGION_END)
+
+    def note_turn(self, frames: list[Frame]) -> None:
+        """Break the graph at a backward jump if the loop's body is better compiled on its own.
+
+        That holds for a training loop, and for a long loop that drives a model, as a sampler does.
+        """
+        key, now = (frames[-1].serial, frames[-1].next), self._progress()
+        first, last = self.turns.get(key, (now, now))
+        self.turns[key], nodes = (first, now), self.t.heap.builder.nodes
+        trains = now[1] != last[1] and any(map(tapes.is_gradients, nodes[last[0] :]))
+        if trains or (now[0] - first[0] > graph_breaks.DRIVER_NODES and self._drives(frames)):
+            raise Break(graph_breaks.DRIVER_LOOP)
+        if now[0] > graph_breaks.SPLIT_NODES and now[0] > last[0]:
+            raise Break(graph_breaks.GRAPH_SIZE)
+
+    def _drives(self, frames: list[Frame]) -> bool:
+        codes = [frame.listing.code for frame in frames]
+        is_in_layer = codes[0].co_name == "forward" or any(map(markers.is_layer_call, codes))
+        return not (is_in_layer or self.t.recorder.grad_enabled)
+
+    def blame(self, frames: list[Frame], cause: Break, info: BreakInfo) -> None:
+        """Remember the calls that have led to a break, so that their own regions skip them."""
+        self.rules.instructions += self.t.instruction_count
+        if cause.origin or cause.reason.is_transient or cause.reason in _CIRCUMSTANTIAL:
+            return
+        for frame in [frame for frame in frames[1:] if not frame.is_library][:-1]:
+            if (statement := control_flow(frame.listing).statement_of(frame.index)) is not None:
+                known = self.rules.breaking.setdefault(frame.listing, {})
+                known[statement] = None if cause.reason.is_silent else info
+
+    def landing(self, limit: int) -> int:
+        """The instruction count at which the region ends, if it cannot go past `limit`.
+
+        That is the end of the last statement with tensor work, or 0 if there is none. What follows
+        would gain nothing, and add guards on such things as a step counter.
+        """
+        marks = [mark for mark in self.marks if mark.instruction_count <= limit]
+        while marks and (loop := self._inner_loop(marks[-1])):
+            while marks and marks[-1].instruction in loop:
+                marks.pop()
+        if not marks or marks[-1].progress == marks[0].progress:
+            return 0
+        is_idle = lambda mark: mark.progress == marks[-1].progress
+        idle = [*itertools.takewhile(is_idle, reversed(marks))][::-1]
+        if self._returns_at_once(idle):  # Then the frame's variables need not leave the graph.
+            return idle[-1].instruction_count
+        for mark, after in itertools.pairwise(idle):
+            if after.instruction in self.flow.statements and not self._inner_loop(after):
+                return (after if self._inner_loop(mark) else mark).instruction_count
+        return idle[-1].instruction_count
+
+    def _inner_loop(self, mark: _Mark) -> range | None:
+        loops = self.flow.loops_around(mark.instruction)
+        return next((loop for loop in loops if self.start not in loop), None)
+
+    def _returns_at_once(self, idle: list[_Mark]) -> bool:
+        *before, last = (self.frame.instructions[mark.instruction] for mark in idle)
+        is_short = idle[-1].instruction_count - idle[0].instruction_count < _EPILOGUE
+        return last.op == "RETURN_VALUE" and is_short and not any("JUMP_IF" in x.op for x in before)

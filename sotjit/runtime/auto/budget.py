@@ -1,0 +1,43 @@
+"""The rule by which compiling must pay for itself. All seconds are estimates (cost_model.py).
+
+Work that has taken some time so far is expected to keep its share of the time that the running
+loops have left (forecast.py). If they do not tell, it is expected to go on for as long again, or
+for less while the script is young. A compile must save more of that than it costs.
+"""
+
+from __future__ import annotations
+
+import math
+from types import FrameType
+
+from sotjit.runtime.auto.forecast import Forecast
+
+_YOUNG = 4.0  # The seconds of tensor work until which a script is likely to end soon.
+_FIRST_FORECAST = 0.02
+_FARTHEST = 200  # The future is at most this many times the past that has been seen.
+_SHARE = 0.5  # Of the script's time in eager, the most that all compiles together may take.
+
+
+class Budget:
+    """With `is_long`, the user has said that the script runs long enough for any compile."""
+
+    def __init__(self, is_long: bool) -> None:
+        self.is_long = is_long
+        self.past = 0.0  # What the script's tensor work has taken so far, or would have in eager.
+        self.future = 0.0
+        self.spent = 0.0
+        self._forecast = Forecast()
+
+    def look_ahead(self, frames: list[FrameType]) -> None:
+        if self.past >= _FIRST_FORECAST and not self.is_long:
+            self.future = self._forecast.seconds_left(frames, self.past)
+
+    def expected(self, amount: float, since: float) -> float:
+        """How much more will come of something, such as runs, of which `amount` came after `since`."""
+        if self.is_long:
+            return math.inf if amount > 0 else 0.0
+        forecast = self.future / max(self.past - since, 1e-9)
+        return amount * max(min(forecast, _FARTHEST), min(self.past / _YOUNG, 1))
+
+    def can_spend(self, seconds: float) -> bool:
+        return self.is_long or self.spent + seconds <= _SHARE * (self.past + max(self.future, self.past))

@@ -1,0 +1,86 @@
+"""Estimates how much longer a script will run, from the loops that are running.
+
+    for epoch in range(10):          8 turns are left
+        for x in batches:            30 are left, and the last 20 have taken 1 s
+
+A turn of the inner loop thus takes 0.05 s, and all that is left 1.5 s + 8 * 2.5 s. The seconds are
+the cost model's. Looking at a loop runs none of the program's code.
+"""
+
+from __future__ import annotations
+
+import gc
+import operator
+from collections.abc import Hashable, Iterator
+from types import FrameType, GeneratorType
+from typing import Any
+
+from sotjit.cpython._objects import MISSING, instance_dict
+from sotjit.cpython.control_flow import control_flow
+from sotjit.cpython.decode import Listing, decode
+from sotjit.runtime._hook import frame_slot
+from sotjit.values.iterators import PEEKABLE
+
+_MOST_WRAPPERS = 4  # Such as `enumerate` and generators, around the iterator that knows its length.
+
+
+class Forecast:
+    def __init__(self) -> None:
+        # For each running loop, the turns left and the script's seconds when it was first seen.
+        self.first_seen: dict[Hashable, tuple[int, float]] = {}
+
+    def seconds_left(self, frames: list[FrameType], now: float) -> float:
+        """What the loops of these frames, innermost first, will take after the time `now`."""
+        future, running = 0.0, {}
+        for key, left in (loop for frame in frames for loop in _loops(frame)):
+            before, since = self.first_seen.get(key, (left, now))
+            running[key] = before, since = (before, since) if before >= left else (left, now)
+            future += left * (now - since + future) / (before - left + 1)
+        self.first_seen = running
+        return future
+
+
+def _loops(frame: FrameType, wrappers: int = 0) -> Iterator[tuple[Hashable, int]]:
+    """A name and the turns left for each of a frame's running loops that tells, innermost first."""
+    listing = decode(frame.f_code)
+    flow = control_flow(listing)
+    if (index := flow.index_at(frame.f_lasti)) not in flow.stacks:
+        return
+    for loop in reversed(flow.loops_around(index)):
+        slot = flow.stacks[loop.start].depth - 1
+        if listing.instructions[loop.start].op != "FOR_ITER":
+            if (left := _left_of_while(frame, listing, loop)) is not None:
+                yield (id(frame.f_code), loop.start), left
+        elif slot in flow.stacks[index].iterators or index == loop.start:
+            yield from _of_iterator(frame_slot(frame, len(listing.slot_names) + slot), wrappers)
+
+
+def _of_iterator(iterator: Any, wrappers: int) -> Iterator[tuple[Hashable, int]]:
+    kind = type(iterator)
+    if kind is GeneratorType and iterator.gi_suspended and wrappers < _MOST_WRAPPERS:
+        yield from _loops(iterator.gi_frame, wrappers + 1)
+    elif kind in (enumerate, zip) and wrappers < _MOST_WRAPPERS:
+        inner = iterator.__reduce__()[1] if kind is zip else gc.get_referents(iterator)[:1]
+        yield from _of_iterator(next(iter(inner), None), wrappers + 1)
+    elif type(kind) is type and kind in PEEKABLE:
+        yield id(iterator), operator.length_hint(iterator)
+
+
+def _left_of_while(frame: FrameType, listing: Listing, loop: range) -> int | None:
+    """For a loop such as `while step < self.steps`, the difference of the two numbers."""
+    operands: list[Any] = []
+    test = control_flow(listing).statement_of(loop.stop - 1) or loop.start
+    for each in listing.instructions[test : loop.stop]:
+        if each.op == "LOAD_CONST":
+            operands.append(each.arg)
+        elif each.op == "LOAD_FAST":
+            operands.append(frame_slot(frame, each.arg))
+        elif each.op in ("LOAD_NAME", "LOAD_GLOBAL"):
+            operands.append(dict.get(frame.f_globals, each.arg))
+        elif each.op == "LOAD_ATTR" and operands and type(operands[-1]).__dictoffset__:
+            operands[-1] = instance_dict(operands[-1]).get(each.arg, MISSING)
+        elif each.op == "COMPARE_OP" and each.arg in ("<", "<="):
+            return max(operands[1] - operands[0], 0) if [*map(type, operands)] == [int, int] else None
+        else:
+            break
+    return None
