@@ -19,6 +19,7 @@ def parse_options() -> argparse.Namespace:
         nargs="+",
         help="for one suite, other files of cases, modules of Paddle, or tests of CPython",
     )
+    parser.add_argument("--auto", action="store_true", help="force `--auto` on, in place of the decorator")
     parser.add_argument("-k", default="", metavar="TEXT", help="only the cases with it in the name")
     parser.add_argument("-v", "--verbose", action="store_true", help="list every case")
     parser.add_argument(
@@ -30,8 +31,8 @@ def parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if options.sources and len(options.suites) > 1:
         parser.error("--sources needs one suite")
-    if options.update_docs and (options.k or options.sources):
-        parser.error("--update-docs needs whole suites, so neither -k nor --sources")
+    if options.update_docs and (options.k or options.sources or options.auto):
+        parser.error("--update-docs needs whole suites, so no -k, --sources or --auto")
     return options
 
 
@@ -39,7 +40,7 @@ def verdicts(
     suite: Suite, cases: Mapping[str, Case], options: argparse.Namespace
 ) -> Iterator[Verdict]:
     for name, case in cases.items():
-        verdict = judge(case, options.timeout)
+        verdict = judge(case, options.timeout, options.auto)
         skipped = verdict.status is Status.INVALID and suite.skips_invalid
         if options.verbose or not (skipped or verdict.status is Status.EQUAL):
             print(f"{verdict.status:7} {name}: {verdict.reason or ' '.join(verdict.counted)}")

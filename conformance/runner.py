@@ -12,11 +12,13 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from functools import partial
 from typing import IO, NoReturn
 
 import sotjit
 from conformance import facts
 from conformance.facts import Fact
+from conformance.forced_auto import SWITCHES, Switch, forced
 
 Decorator = Callable[[Callable[..., object]], Callable[..., object]]
 Case = Callable[[Decorator], object]  # Given a decorator, it returns the values to compare.
@@ -93,14 +95,37 @@ def _observe(case: Case, decorator: Decorator, seconds: int) -> Observation | Ve
         return Observation([*outcome.facts, text], outcome.counted)
 
 
-def judge(case: Case, seconds: int) -> Verdict:
-    """Runs a case plain and decorated, and compares the two. Each run may take `seconds`."""
-    eager = _observe(case, lambda function: function, seconds)
+def judge(case: Case, seconds: int, auto: bool = False) -> Verdict:
+    """Runs a case plain and decorated, and compares the two. Each run may take `seconds`.
+
+    With `auto` it is not decorated, and runs once for each way to force `--auto`'s switch.
+    """
+    eager = _observe(case, _plain, seconds)
     if isinstance(eager, Verdict):
         return Verdict(Status.INVALID, eager.reason)
-    decorated = _observe(case, sotjit.symbolic_translate, seconds)
-    if isinstance(decorated, Verdict):
-        return decorated
-    if difference := facts.first_difference(eager.facts, decorated.facts):
+    if not auto:
+        return _compare(eager, _observe(case, sotjit.symbolic_translate, seconds))
+    counted: set[str] = set()
+    for switch in SWITCHES:
+        verdict = _compare(eager, _observe(partial(_under_auto, switch, case), _plain, seconds))
+        if verdict.status is not Status.EQUAL:
+            return Verdict(verdict.status, f"{verdict.reason} ({switch})")
+        counted.update(verdict.counted)
+    return Verdict(Status.EQUAL, counted=tuple(name for name in COUNTERS if name in counted))
+
+
+def _plain(function: Callable[..., object]) -> Callable[..., object]:
+    return function
+
+
+def _under_auto(switch: Switch, case: Case, decorator: Decorator) -> object:
+    with forced(switch):
+        return case(decorator)
+
+
+def _compare(eager: Observation, compiled: Observation | Verdict) -> Verdict:
+    if isinstance(compiled, Verdict):
+        return compiled
+    if difference := facts.first_difference(eager.facts, compiled.facts):
         return Verdict(Status.WRONG, difference)
-    return Verdict(Status.EQUAL, counted=decorated.counted)
+    return Verdict(Status.EQUAL, counted=compiled.counted)

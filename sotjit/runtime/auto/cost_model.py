@@ -12,13 +12,14 @@ from typing import NamedTuple
 import paddle
 
 from sotjit.graph import sizes, tapes
+from sotjit.graph.dtypes import INTEGERS
 from sotjit.graph.ir import Graph, Node, Var
 
 # In seconds.
 _OP, _ELEMENT, _MULTIPLY_ADD = 10e-6, 1e-9, 0.04e-9
 _MADE_ELEMENT, _MADE_PIXEL = 3e-9, 12e-9  # With the op's reads and arithmetic, which go unseen.
 _COMPILED_CALL, _COMPILED_TAPE = 25e-6, 200e-6  # The second, if Paddle runs its backward pass.
-_ANY_GRAPH, _COMPILED_OP = 0.2, 3e-3
+_ANY_GRAPH, _COMPILED_OP = 0.35, 4e-3
 TRACED_INSTRUCTION = 5e-6
 
 _WITH_BACKWARD, _COMPILED_BACKWARD = 3, 2  # As factors.
@@ -54,8 +55,7 @@ def _of_nodes(nodes: list[Node]) -> tuple[float, float]:
     """Their seconds in eager, and how many ops there are to compile."""
     seconds = ops = 0.0
     for node in nodes:
-        elements = 0 if node.views else sum(map(_size, (*node.inputs, *node.outputs)))
-        own, count = _OP + _ELEMENT * elements + _MULTIPLY_ADD * _multiply_adds(node), 1.0
+        own, count = _OP + _ELEMENT * _elements(node) + _MULTIPLY_ADD * _multiply_adds(node), 1.0
         if body := getattr(node.target, "body", None):  # Of a loop.
             turn, count = _of_nodes(body.graph().nodes)
             own += turn * max((sizes.hint(x) for x in node.args if type(x) is sizes.Sym), default=1)
@@ -63,6 +63,15 @@ def _of_nodes(nodes: list[Node]) -> tuple[float, float]:
         seconds += own * (_WITH_BACKWARD if is_tracked else 1)
         ops += count * (_COMPILED_BACKWARD if is_tracked else 1)
     return seconds, ops
+
+
+def _elements(node: Node) -> int:
+    """How many it reads and writes. An op with indices, such as a lookup, may touch only a few."""
+    made = sum(map(_size, node.outputs))
+    is_sparse = node.params and node.params.get("lazy_mode")
+    if node.views or is_sparse or any(var.meta.dtype in INTEGERS for var in node.inputs):
+        return 0 if node.views else 2 * made
+    return made + sum(map(_size, node.inputs))
 
 
 def _multiply_adds(node: Node) -> int:

@@ -31,6 +31,7 @@ from sotjit.runtime import compile_service, gc_pause
 from sotjit.runtime._hook import tensors_made
 from sotjit.runtime.auto import cost_model
 from sotjit.runtime.auto.budget import Budget
+from sotjit.runtime.auto.frames import is_left_alone
 from sotjit.runtime.auto.tiers import TieredGraph
 from sotjit.runtime.code_cache import why_missed
 from sotjit.runtime.policy import State
@@ -63,8 +64,6 @@ class Judge(Protocol):
 
     def should_compile(self, line: Line, region: CachedRegion, frame: FrameType) -> bool: ...
 
-    def is_left_alone(self, frame: FrameType) -> bool: ...
-
     def forget(self, line: Line) -> None:
         """Stop the events of a closed line that has no regions."""
 
@@ -78,6 +77,7 @@ class Line:
         self.where = listing.code.co_qualname, listing.code.co_filename, listing.lineno(index)
         slots = len(listing.slot_names) + control_flow(listing).stacks[index].depth
         self.positions: Positions = (Position(listing, index, (True,) * slots),)
+        self.unit = (listing.instructions[index].offset or 0) // 2
         self.regions: tuple[CachedRegion, ...] = ()
         self.to_review: CachedRegion | None = None
         self.why_closed: str | None = None
@@ -93,7 +93,7 @@ class Line:
         self.started, self.period = now, now - self.started
         if not self.regions:
             return self._wants_trace(sys._getframe(1))
-        if markers.DISABLED.members and self.judge.is_left_alone(sys._getframe(1)):
+        if markers.DISABLED.members and is_left_alone(sys._getframe(1)):
             return False
         if region := self.to_review:
             self.to_review = None

@@ -25,7 +25,7 @@ from sotjit.runtime import gc_pause, progress
 from sotjit.runtime.auto import cost_model
 from sotjit.runtime.compile_service import compile_graph
 
-_UNPAID = "compiling its graph would take longer than it saves in the rest of the run"
+UNPAID = "compiling it would take longer than it saves in the rest of the run"
 
 
 class TieredGraph:
@@ -47,7 +47,7 @@ class TieredGraph:
             options = replace(options, freeze=False, weights=None)
         self.cost, self.waiting = cost_model.of_graph(graph), (graph, options)
         self.run = compile_graph(graph, replace(options, backend="eager", weights=None)).run
-        return Compiled(self, reasons=dict.fromkeys(graph.nodes, _UNPAID))
+        return Compiled(self, reasons=dict.fromkeys(graph.nodes, UNPAID))
 
     def compile(self) -> None:
         """Go over to the user's backend. The caller holds `locks.COMPILE`."""

@@ -1,0 +1,38 @@
+"""Which of the running frames `--auto` looks at."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from types import CodeType, FrameType
+
+from sotjit.cpython.resume_functions import is_resume_function
+from sotjit.directives import markers
+
+_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+def stack(frame: FrameType | None) -> Iterator[FrameType]:
+    """The frame and its callers."""
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def watchable(frame: FrameType) -> list[FrameType]:
+    return [each for each in stack(frame) if is_watchable(each.f_code)]
+
+
+def is_watchable(code: CodeType) -> bool:
+    is_users = not markers.is_library(code) or markers.is_trainer(code)
+    return is_users and not (code.co_flags & _ASYNC or is_resume_function(code))
+
+
+def is_left_alone(frame: FrameType) -> bool:
+    """Whether the frame runs for a disabled function, a data loader or a finalizer.
+
+    A loader's threads keep no fixed pace with the script. A finalizer may run while its caller's
+    stack is half freed, which the forecast would read.
+    """
+    codes = (each.f_code for each in stack(frame))
+    return any(x.co_name == "__del__" or markers.is_data_loader(x) or x in markers.DISABLED for x in codes)
