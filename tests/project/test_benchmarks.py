@@ -9,6 +9,8 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
+from benchmarks.auto import __main__ as auto
+from benchmarks.auto import inlining
 from benchmarks.harness import catalog, pages, worker
 from benchmarks.programs import __main__ as programs
 from benchmarks.sizes import timings as sizes
@@ -140,6 +142,78 @@ def test_a_whole_run_must_start_and_end_as_eagers_does():
 def test_each_program_but_the_solvers_has_a_twin():
     names = {path.stem for path in programs.SCRIPTS.glob("*.py")}
     assert names - programs.SOLVERS.keys() == set(programs.PROGRAMS)
+
+
+SHADOWING_PROGRAM = """
+import contextlib, sys
+STEPS, scale, offset = 3, 2, 0
+
+@contextlib.contextmanager
+def shifted():
+    global offset
+    offset = 100
+    yield
+    offset = 0
+
+def batch(number):
+    return number + offset, scale
+
+def total(values):
+    return sum(values) * scale + offset
+
+@shifted()
+def step(number, scale):
+    scale_, scale, sum = 1, scale + 1, 5
+    results = [number * scale for _ in range(2)]
+    return total([*results, sum, scale_])
+
+if __name__ == "__main__":
+    print([float(step(*batch(n))) for n in range(STEPS)])
+"""
+
+
+@pytest.mark.parametrize("form", inlining.FORMS)
+def test_an_inline_loop_prints_what_its_program_does(form):
+    variant = inlining.inline(SHADOWING_PROGRAM, form)
+    assert "def step" not in variant and "with shifted():" in variant
+    assert python("-c", variant).stdout.splitlines()[-1] == "[112.0, 124.0, 136.0]"
+    assert python("-c", SHADOWING_PROGRAM).stdout == "[112.0, 124.0, 136.0]\n"
+
+
+def test_a_program_that_cannot_be_inlined_is_refused():
+    early = SHADOWING_PROGRAM.replace("    results =", "    if number: return 0\n    results =")
+    with pytest.raises(ValueError, match="one `return`"):
+        inlining.inline(early, "main")
+    with pytest.raises(ValueError, match="both use main"):
+        inlining.inline(SHADOWING_PROGRAM.replace("total", "main"), "main")
+
+
+def test_the_inline_loops_can_be_written_to_a_folder(tmp_path):
+    python("-m", "benchmarks.auto", "--write-loops", tmp_path / "loops")
+    variants = [compile(path.read_text(), path, "exec") for path in tmp_path.glob("loops/*")]
+    assert len(variants) == len(auto.LOOPS) * len(inlining.FORMS)
+
+
+def test_the_command_for_auto_gives_a_table_for_each_part():
+    options = "-w", "lbfgs,pure_python", "--forms=fit", "--steps=2", "--share=0.01", "--repeats=1"
+    text = python("-m", "benchmarks.auto", *options).stdout
+    assert re.search(r"\| lbfgs \| [\d.]+ s \| [\d.]+x \| [\d.]+x \|", text)
+    assert re.search(r"\| share of the original's \|  \|  \| [\d.]+ \|", text)
+    assert re.search(r"\| pure_python \| [\d.]+ s \| [\d.]+ s \| [\d.]+x \|", text)
+
+
+def test_a_run_under_auto_that_fails_or_differs_gets_no_figure(tmp_path):
+    sources = {"right": "print([1])", "wrong": "print([2])", "failed": "raise ValueError"}
+    for name, source in sources.items():
+        (tmp_path / f"{name}.py").write_text(source)
+    commands = [[tmp_path / f"{name}.py"] for name in sources]
+    right, *others = outcomes = auto.compare(commands[0], commands, auto.is_close, repeats=1)
+    assert right.difference == 0 and others == ["wrong", "failed"]
+    assert auto.mean_speed_up(outcomes) is None
+
+
+def test_each_script_for_auto_has_a_short_run():
+    assert {path.stem for path in auto.FOLDER.glob("*.py")} == auto.SHORT.keys()
 
 
 def test_a_table_replaces_only_its_own_section(tmp_path):

@@ -39,6 +39,11 @@ class Loss(CrossEntropyLoss):
         return super()._post_process_loss(logit, label.astype("float32"), weights, loss)
 
 
+@paddle.no_grad()
+def losses_on(batches: list[dict]) -> list[float]:
+    return [Loss()(model(batch["img"])[0], batch["label"]).item() for batch in batches]
+
+
 paddle.flops = lambda *_, **__: 0  # `train` calls it last, and with NumPy 2.4 it raises.
 utils.set_seed(0)
 transforms = [
@@ -56,6 +61,7 @@ with tempfile.TemporaryDirectory() as folder:
     write_dataset(Path(folder), 64)
     data = Dataset("train", folder, transforms, len(COLORS), train_path=f"{folder}/train.txt")
     checks = [*paddle.io.DataLoader(paddle.io.Subset(data, range(8)), batch_size=4)]
+    before = losses_on(checks)
     train(
         model,
         data,
@@ -66,6 +72,4 @@ with tempfile.TemporaryDirectory() as folder:
         batch_size=4,
         log_iters=STEPS + 1,  # Never: the log reads `loss[0]`, and Paddle 3's losses are 0-d.
     )
-model.eval()
-with paddle.no_grad():
-    print([Loss()(model(check["img"])[0], check["label"]).item() for check in checks])
+print([*before, *losses_on(checks)])
