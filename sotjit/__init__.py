@@ -1,7 +1,10 @@
 """An exact, fast tracing JIT for PaddlePaddle."""
 
+import importlib
 import os
 import sys
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 
 def _is_launcher() -> bool:
@@ -20,26 +23,44 @@ if not _is_launcher():
     from sotjit.paddle_compat import versions  # noqa: F401
 
     # isort: split
-    from sotjit import old_pickles, parallel, psdb, testing  # noqa: F401
-    from sotjit.api import (
-        Model,
-        Stats,
-        add_break_graph_function,
-        disable,
-        drop_originals,
-        get_num_threads,
-        install,
-        load,
-        reset,
-        set_num_threads,
-        stats,
-        symbolic_translate,
-        uninstall,
-    )
-    from sotjit.directives.graph_breaks import GraphBreakError
-    from sotjit.directives.placement import fp16_guard, shard, shard_guard
-    from sotjit.errors import InternalError, SotjitWarning
-    from sotjit.report.recording import Report, explain, record
+    from sotjit.runtime import gc_pause
+
+    # Our many new objects would set off collections that also walk through all of Paddle's.
+    with gc_pause.paused():
+        from sotjit import old_pickles, psdb  # noqa: F401
+        from sotjit.api import (
+            Model,
+            Stats,
+            add_break_graph_function,
+            disable,
+            drop_originals,
+            get_num_threads,
+            install,
+            load,
+            reset,
+            set_num_threads,
+            stats,
+            symbolic_translate,
+            uninstall,
+        )
+        from sotjit.directives.graph_breaks import GraphBreakError
+        from sotjit.directives.placement import fp16_guard, shard, shard_guard
+        from sotjit.errors import InternalError, SotjitWarning
+        from sotjit.report.recording import Report, explain, record
+
+if TYPE_CHECKING:
+    from sotjit import parallel, testing
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """Import these two on first use. They fill no registry, and nothing else needs them."""
+        if name not in ("parallel", "testing"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module(f"{__name__}.{name}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "GraphBreakError",

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import warnings
+from types import FunctionType
 from typing import Any
 
 import paddle
@@ -16,10 +17,10 @@ from paddle.amp.auto_cast import amp_global_state
 from paddle.base import core, framework, unique_name
 from paddle.base.layer_helper_base import LayerHelperBase
 from paddle.distributed.fleet.recompute import recompute as fleet_recompute
-from paddle.jit.sot import psdb
 from paddle.tensor import creation
 
 _TENSOR = vars(paddle.Tensor)
+_PSDB = "paddle.jit.sot.psdb"
 
 # Process-wide state.
 
@@ -70,8 +71,17 @@ tracer_has_grad = vars(core.Tracer)["_has_grad"].fget
 # Markers.
 
 fp16_guard = paddle.static.amp.fp16_guard
-psdb_breakgraph, psdb_fallback = psdb.breakgraph, psdb.fallback
-psdb_in_sot, psdb_print = psdb.in_sot, psdb.print
+
+
+def psdb_name(function: object) -> str | None:
+    """The name of a function of Paddle's `psdb`, or None for any other object.
+
+    These are known by name, as importing `paddle.jit.sot` would add 0.1 s to every program.
+    """
+    if type(function) is FunctionType and function.__globals__.get("__name__") == _PSDB:
+        return function.__code__.co_qualname
+    return None
+
 
 # Polyfills.
 

@@ -14,8 +14,9 @@ from sotjit.guards.checks import Claim
 from sotjit.guards.sources import Call
 from sotjit.paddle_compat.jit import dynamic_layers
 from sotjit.paddle_compat.ops import is_op
+from sotjit.paddle_compat.traced import psdb_name
 from sotjit.semantics.python import attributes, classes, constant_folding, exceptions
-from sotjit.semantics.tracer import RULES, Rule, Tracer
+from sotjit.semantics.tracer import PSDB_RULES, RULES, Rule, Tracer
 from sotjit.values.arrays import ResultArray
 from sotjit.values.base import Lazy, Object, Opaque, Value, is_none
 from sotjit.values.containers import Sequence
@@ -155,7 +156,8 @@ def _binds_instance(method: types.BuiltinMethodType, descriptor: Any) -> bool:
 def _python_function(
     t: Tracer, function: Object, args: list[Value], kwargs: dict[str, Value]
 ) -> Any:
-    if (rule := RULES.get(id(function.real))) or constant_folding.is_pure(function.real, []):
+    rule = RULES.get(id(function.real)) or PSDB_RULES.get(psdb_name(function.real))
+    if rule or constant_folding.is_pure(function.real, []):
         t.heap.require_same(function)
         if rule is None:
             return _fold(t, function, args, kwargs)

@@ -134,6 +134,7 @@ Rule = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
 RULES: dict[int, Rule] = {}
 _RULED: list[object] = []  # Keeps the ids valid.
+PSDB_RULES: dict[str | None, Rule] = {}  # For Paddle's `psdb`, by `traced.psdb_name`.
 
 
 def rule(*targets: Any, replaces: bool = False) -> Callable[[R], R]:

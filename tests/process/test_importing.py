@@ -31,3 +31,28 @@ def test_importing_patches_nothing():
         print([key for key in before if after[key] != before[key]], number() - first)
     """
     assert run(source) == "[] 1"
+
+
+def test_installing_is_quick():
+    """Nothing is collected meanwhile, and what few programs need is left for its first use."""
+    source = """
+        import gc, sys
+        import paddle
+
+        gc.set_threshold(300, 5, 5)
+        before, collections = set(sys.modules), []
+        gc.callbacks.append(lambda phase, _: phase == "start" and collections.append(phase))
+        import sotjit
+        gc.callbacks.clear()
+        assert len(collections) < 10 and gc.get_threshold() == (300, 5, 5), len(collections)
+        sotjit.install(auto=True)
+        slow = {"paddle.jit.sot", "sotjit.parallel", "sotjit.testing"}
+        assert not slow & (set(sys.modules) - before)
+        sotjit.uninstall()
+
+        from paddle.jit.sot import psdb
+        from sotjit import *
+        assert parallel.plan and testing.assert_results and not hasattr(sotjit, "absent")
+        print(symbolic_translate(lambda: psdb.in_sot())())
+    """
+    assert run(source) == "True"

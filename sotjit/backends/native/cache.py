@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import io
+import os
 import pickle
 import sys
 from pathlib import Path
@@ -23,8 +24,12 @@ from sotjit.prims.build import Expr, renumber
 def _versions() -> bytes:
     """A hash of sotjit's source, followed by the versions of its dependencies."""
     digest, package = hashlib.sha256(), Path(__file__).parents[2]
-    for file in sorted([*package.rglob("*.py"), *package.rglob("_runner*.so")]):
-        digest.update(file.read_bytes())
+    for folder, children, names in os.walk(package):  # `rglob` would double the time.
+        children[:] = sorted(name for name in children if name != "__pycache__")
+        for name in sorted(names):
+            if name.endswith(".py") or (name.startswith("_runner") and name.endswith(".so")):
+                with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                    digest.update(file.read())
     others = sys.version, paddle.__version__, paddle.__git_commit__, np.__version__
     return digest.digest() + repr((*others, llvmlite.__version__)).encode()
 

@@ -17,10 +17,10 @@ from sotjit.paddle_compat.framework import CPU_ONLY, FLAGS, Place
 from sotjit.paddle_compat.ops import c_ops, legacy_c_ops, rnn
 from sotjit.semantics.paddle import eager_modes
 from sotjit.semantics.python import attributes, operators
-from sotjit.semantics.python.builtin_rules import always_breaks, fall_back, print_later
+from sotjit.semantics.python.builtin_rules import always_breaks, fall_back, in_sot, print_later
 from sotjit.semantics.python.constant_folding import fold, read_now
-from sotjit.semantics.tracer import Tracer, polyfill, rule
-from sotjit.values.base import FALSE, NONE, TRUE, Constant, Emitter, Object, Opaque, Value, boolean
+from sotjit.semantics.tracer import PSDB_RULES, Tracer, polyfill, rule
+from sotjit.values.base import FALSE, NONE, Constant, Emitter, Object, Opaque, Value, boolean
 
 # These set what the rules below read for real.
 always_breaks(graph_breaks.CALL, paddle.set_default_dtype, paddle.set_device, paddle.set_flags)
@@ -182,7 +182,11 @@ def require_plain_eager(t: Tracer) -> None:
 checks_for_nan = functools.partial(FLAGS.__getitem__, "FLAGS_check_nan_inf")
 
 
-always_breaks(graph_breaks.REQUESTED, traced.psdb_breakgraph)
-rule(traced.psdb_fallback)(fall_back)
-rule(traced.psdb_in_sot)(lambda t: TRUE)
-rule(traced.psdb_print)(lambda t, /, *a, **k: print_later(t, Constant("[Dygraph]"), *a, **k))
+def _break_graph(t: Tracer) -> None:
+    raise graph_breaks.Break(graph_breaks.REQUESTED, "breakgraph")
+
+
+PSDB_RULES["breakgraph"] = _break_graph
+PSDB_RULES["fallback"] = fall_back
+PSDB_RULES["in_sot"] = in_sot
+PSDB_RULES["print"] = lambda t, /, *a, **k: print_later(t, Constant("[Dygraph]"), *a, **k)
