@@ -1,4 +1,8 @@
-"""The `sotjit` command."""
+"""The `sotjit` command.
+
+The time that `sotjit run` takes to start is added to the user's program. So this package imports
+what only other commands need, and even `sotjit.config`, on first use.
+"""
 
 from __future__ import annotations
 
@@ -7,20 +11,15 @@ import os
 import sys
 from collections.abc import Sequence
 
-from sotjit import config
-from sotjit.cli import launcher
-from sotjit.cli.arguments import make_parser
+from sotjit.cli import launcher, programs
+from sotjit.cli.arguments import parse
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = make_parser()
-    options = parser.parse_args(arguments)
-    try:
-        config.apply_environment()
-    except ValueError as error:
-        parser.error(str(error))
+    parser, options = parse(sys.argv[1:] if arguments is None else arguments)
+    _check_environment(parser)
     if options.command == "run":
-        launcher.launch(_program(parser, options), _settings(parser, options))
+        _run(parser, options)
     from sotjit.cli import commands  # It imports Paddle, which `run` must leave to the script.
 
     if options.command == "info":
@@ -30,22 +29,29 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return commands.compare(options)
 
 
-def _program(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list[str]:
-    """The command line that `sotjit run` replaces its process with."""
-    argv = options.script[1:] if options.script[:1] == ["--"] else options.script
-    if not argv:
-        parser.error("run needs a script")
+def _check_environment(parser: argparse.ArgumentParser) -> None:
+    if any(name.startswith("SOTJIT_") and name != "SOTJIT_CACHE_DIR" for name in os.environ):
+        from sotjit import config
+
+        try:
+            config.apply_environment()
+        except ValueError as error:
+            parser.error(str(error))
+
+
+def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     try:
-        if argv[0] != "-":  # Standard input.
-            os.stat(argv[0])  # Opening it would use up a pipe.
+        command = programs.command_line(options.program)
+    except programs.CannotStart as error:
+        parser.exit(2, f"sotjit: {error}\n")
+    try:
+        launcher.launch(command, _settings(parser, options))
     except OSError as error:
-        parser.exit(2, f"sotjit: can't open file {argv[0]!r}: {error.strerror}\n")
-    if not launcher.can_start_hook():
-        parser.error(
-            "run cannot work under Python's -S, and under -E or -I only if pip installed it"
+        # The file exists, so what is missing is the program that its first line names.
+        reason = (
+            "its interpreter is missing" if type(error) is FileNotFoundError else error.strerror
         )
-    ending = ["--"] if argv[0].startswith("-") and argv[0] != "-" else []
-    return [sys.executable, *launcher.interpreter_flags(), *ending, *argv]
+        parser.exit(2, f"sotjit: can't run {command[0]!r}: {reason}\n")
 
 
 def _settings(parser: argparse.ArgumentParser, options: argparse.Namespace) -> launcher.Settings:
@@ -55,5 +61,7 @@ def _settings(parser: argparse.ArgumentParser, options: argparse.Namespace) -> l
         parser.error("--weights needs --freeze, as the matrices are converted only once")
     if options.now and not options.auto:
         parser.error("--now needs --auto, as nothing else waits to be compiled")
-    install = {name: getattr(options, name) for name in ("auto", "now", "freeze", "fast_math", "weights")}
+    install = {
+        name: getattr(options, name) for name in ("auto", "now", "freeze", "fast_math", "weights")
+    }
     return launcher.Settings(install, options.explain, options.html)

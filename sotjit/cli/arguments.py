@@ -3,20 +3,43 @@
 from __future__ import annotations
 
 import argparse
-import importlib.metadata
 import os
+from collections.abc import Iterator, Sequence
 
-from sotjit import config
+_RUN_FLAGS_WITH_VALUES = "--html", "--weights"
+
+
+def parse(words: Sequence[str]) -> tuple[argparse.ArgumentParser, argparse.Namespace]:
+    """The parser, for errors, and the options. Those of `run` have the words of its `program`."""
+    parser = make_parser()
+    # argparse never sees the program's words, as it would reject `--f` as ambiguous even there.
+    start = _program_start(words) if words and words[0] == "run" else len(words)
+    options = parser.parse_args(words[:start])
+    options.program = list(words[start:])
+    return parser, options
+
+
+def _program_start(words: Sequence[str]) -> int:
+    """The index of the first word after `run` that is neither its option nor an option's value."""
+    index = 1
+    while index < len(words):
+        word = words[index]
+        if word in ("-", "--") or word.startswith("-m") or not word.startswith("-"):
+            break
+        index += 2 if any(name.startswith(word) for name in _RUN_FLAGS_WITH_VALUES) else 1
+    return index
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("sotjit", description="A tracing JIT for PaddlePaddle.")
-    parser.add_argument("--version", action="version", version=f"sotjit {version_of('sotjit')}")
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser(
         "run",
-        help="run a script with its to_static functions, predictors or Layers on sotjit",
-        usage="sotjit run [options] script.py [args ...]",
+        help="run a program with its to_static functions, predictors or hot code on sotjit",
+        usage="sotjit run [options] (script.py | -m module | command) [args ...]",
+        description="Run a script, a module as `python -m` does, or a command such as a console "
+        "script. All that follows its name is passed on to it.",
     )
     run.add_argument("--auto", action="store_true", help="also compile hot functions and loops")
     run.add_argument("--now", action="store_true", help="with --auto, do not wait for it to pay")
@@ -24,8 +47,12 @@ def make_parser() -> argparse.ArgumentParser:
     run.add_argument("--html", metavar="FILE", type=os.path.abspath, help="save the report")
     run.add_argument("--freeze", action="store_true", help="promise that weights do not change")
     run.add_argument("--fast-math", action="store_true", help="allow errors relative to a tile")
-    run.add_argument("--weights", choices=config.WEIGHT_FORMATS, help="for frozen matrices")
-    run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+    run.add_argument(
+        "--weights",
+        metavar="FORMAT",
+        choices=_WeightFormats(),
+        help="for frozen matrices: %(choices)s",
+    )
     timing = commands.add_parser("bench", help="compare a saved model with Paddle's own predictor")
     timing.add_argument("model", help="its folder, its prefix, or its .json or .pdmodel file")
     timing.add_argument(
@@ -43,6 +70,21 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+class _WeightFormats:
+    """The choices of `--weights`, which are looked up only if it or `--help` is given."""
+
+    def __iter__(self) -> Iterator[str]:
+        from sotjit import config
+
+        return iter(config.WEIGHT_FORMATS)
+
+
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(f"sotjit {version_of('sotjit')}")
+        parser.exit()
+
+
 def _shape(text: str) -> tuple[str | None, tuple[int, ...]]:
     name, is_named, sizes = text.rpartition("=")
     if not all(size.strip().isdecimal() for size in sizes.split(",")):
@@ -51,6 +93,8 @@ def _shape(text: str) -> tuple[str | None, tuple[int, ...]]:
 
 
 def version_of(distribution: str) -> str:
+    import importlib.metadata
+
     try:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:

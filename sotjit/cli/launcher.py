@@ -11,13 +11,13 @@ from __future__ import annotations
 
 import json
 import os
+import signal
 import site
 import subprocess
 import sys
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-_BOOTSTRAP = str(Path(__file__).absolute().with_name("bootstrap"))
+_BOOTSTRAP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "bootstrap")
 
 
 class Settings(NamedTuple):
@@ -35,6 +35,8 @@ def launch(command: list[str], settings: Settings) -> NoReturn:
         "SOTJIT_RUN_REPORTER": str(os.getpid()) if settings.explain or settings.html else "",
         "PYTHONPATH": _BOOTSTRAP + os.pathsep + own_path if own_path else _BOOTSTRAP,
     }
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a shell would too.
+        signal.signal(number, signal.SIG_DFL)
     os.execvpe(command[0], command, os.environ | variables)
 
 
@@ -53,5 +55,7 @@ def can_start_hook() -> bool:
     """Whether a Python with this one's flags runs `bootstrap/`, or the installed `.pth` file."""
     if sys.flags.no_site:
         return False
-    is_installed = any(Path(folder, "sotjit.pth").exists() for folder in site.getsitepackages())
+    is_installed = any(
+        os.path.exists(os.path.join(x, "sotjit.pth")) for x in site.getsitepackages()
+    )
     return is_installed or not sys.flags.ignore_environment

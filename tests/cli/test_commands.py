@@ -78,6 +78,11 @@ def test_run_keeps_frozen_matrices_in_the_chosen_format(tmp_path):
     ("arguments", "message"),
     [
         (["run"], "needs a script"),
+        (["run", "--auto", "-m"], "-m and a module"),
+        (["run", "absent-command"], "no such command is on PATH"),
+        (["run", "--now", "-m", "site"], "needs --auto"),
+        (["run", "--atuo", __file__], "unrecognized arguments: --atuo"),
+        (["run", "--html"], "expected one argument"),
         (["run", "absent.py"], "can't open file 'absent.py'"),
         (["run", "--html", "absent/out.html", __file__], "there is no folder"),
         (["run", "--weights", "int8", __file__], "needs --freeze"),
@@ -91,6 +96,22 @@ def test_a_wrong_command_ends_with_a_message(arguments, message, capsys):
     with pytest.raises(SystemExit) as caught:
         cli.main(arguments)
     assert caught.value.code == 2 and message in capsys.readouterr().err
+
+
+def test_a_misspelt_variable_stops_the_run(monkeypatch, capsys):
+    monkeypatch.setenv("SOTJIT_LOG", "brakes")
+    with pytest.raises(SystemExit):
+        cli.main(["run", "absent.py"])
+    assert "SOTJIT_LOG cannot be 'brakes'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"), [(["--version"], "sotjit "), (["run", "-h"], "int4")]
+)
+def test_help_and_version(arguments, text, capsys):
+    with pytest.raises(SystemExit) as caught:
+        cli.main(arguments)
+    assert caught.value.code == 0 and text in capsys.readouterr().out
 
 
 def test_info_shows_versions_the_cpu_and_backends(capsys):

@@ -1,17 +1,19 @@
 """`sotjit run` leaves the script as it is, and reaches its children."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import paddle
+import pytest
 from paddle import nn
 from paddle.static import InputSpec
 from support.processes import SOTJIT_RUN, run, save
 
 import sotjit
-from sotjit.runtime.auto import cost_model
+from benchmarks.harness import ranks
 
 
 def test_run_honours_flags_that_the_script_sets():
@@ -48,15 +50,14 @@ def train_a_critic():
         yield score.item(), sotjit.stats().graphs
 
 
-def test_auto_survives_its_switch_in_a_gan(monkeypatch):
+def test_auto_survives_its_switch_in_a_gan():
     expected, _ = zip(*train_a_critic())
-    monkeypatch.setattr(cost_model, "_LAYER", 0.015)  # So that a few calls pay.
-    sotjit.install(auto=True)
+    sotjit.install(auto=True, now=True)
     try:
         losses, graphs = zip(*train_a_critic())
     finally:
         sotjit.uninstall()
-    assert graphs[3] == 0 < graphs[-5]
+    assert graphs[0] == 0 < graphs[-5]
     np.testing.assert_allclose(losses, expected, 1e-4, 1e-6)
 
 
@@ -76,6 +77,72 @@ def test_a_script_that_imports_sotjit_first_and_its_spawned_workers_run_on_sotji
             print(sotjit.stats().graphs, worker_graphs)
     """
     assert run(source, *SOTJIT_RUN) == "1 1"
+
+
+TRAINING = """
+import multiprocessing, os, subprocess, sys
+import paddle
+
+def step(net, optimizer, x):
+    net(x).square().mean().backward()
+    optimizer.step()
+    optimizer.clear_grad()
+
+def train(name, wrap=lambda net: net):
+    linear = paddle.nn.Linear
+    net = wrap(paddle.nn.Sequential(linear(512, 512), paddle.nn.Tanh(), linear(512, 512)))
+    optimizer = paddle.optimizer.SGD(0.01, parameters=net.parameters())
+    x = paddle.randn([512, 512])
+    for _ in range(30):
+        step(net, optimizer, x)
+    with open(name + ".ops", "w") as file:
+        file.write(str(sys.modules["sotjit"].stats().native_ops))
+"""
+
+
+def those_that_compiled(*program, prefix=(), **variables):
+    """Run a program that calls `train`, and give the names of the calls that had native ops."""
+    Path("training.py").write_text(TRAINING)
+    folders = os.getcwd(), str(Path(sotjit.__file__).parents[1])
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(folders)} | variables
+    command = [*prefix, sys.executable, *SOTJIT_RUN, "--auto", "--now", *program]
+    with open("output", "w") as output:
+        process = subprocess.Popen(command, env=env, stdout=output, stderr=subprocess.STDOUT)
+    try:
+        assert process.wait(200) == 0, Path("output").read_text()[-3000:]
+    finally:
+        process.terminate()  # Paddle's launcher then ends its ranks.
+    return {path.stem for path in Path().glob("*.ops") if int(path.read_text())}
+
+
+def test_a_console_script_and_its_children_compile():
+    Path("bin").mkdir()
+    Path("bin/trainer").write_text(f"""#!{sys.executable}
+from training import *
+if __name__ == "__main__":
+    for method in ("fork", "spawn"):
+        (child := multiprocessing.get_context(method).Process(target=train, args=[method])).start()
+        child.join()
+    subprocess.run([sys.executable, "-c", "import training; training.train('subprocess')"])
+    train("main")
+""")
+    Path("bin/trainer").chmod(0o755)
+    path = os.path.abspath("bin") + os.pathsep + os.environ["PATH"]
+    assert those_that_compiled("trainer", PATH=path) == {"main", "fork", "spawn", "subprocess"}
+
+
+def test_the_ranks_of_paddles_launcher_compile():
+    if not (isolation := ranks._isolation()):
+        pytest.skip("needs a network namespace, as Paddle's rendezvous listens on all interfaces")
+    Path("train.py").write_text("""
+from training import *
+paddle.distributed.init_parallel_env()
+train(f"rank{paddle.distributed.get_rank()}", paddle.DataParallel)
+""")
+    program = "-m paddle.distributed.launch --nproc_per_node 2 --host 127.0.0.1".split()
+    program += "--master", "127.0.0.1:6170", "train.py"
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "PADDLE_DISTRI_BACKEND": "gloo"}
+    assert those_that_compiled(*program, prefix=isolation, **variables) == {"rank0", "rank1"}
 
 
 PRETENDED_PADDLE = "Tensor = None"
@@ -131,6 +198,20 @@ def test_the_console_script_imports_no_paddle():
     Path("paddle.py").write_text("raise SystemExit('imported')")
     Path("sotjit").write_text("from sotjit.cli import main; main()")
     assert run("print('ran')", "sotjit", "run") == "ran"
+
+
+def test_the_launcher_imports_nothing_that_is_slow(monkeypatch):
+    for name in [x for x in os.environ if x.startswith("SOTJIT_") and x != "SOTJIT_CACHE_DIR"]:
+        monkeypatch.delenv(name)
+    Path("sotjit").write_text(
+        "import os, sys\n"
+        "before = set(sys.modules)\n"
+        "os.execvpe = lambda *_: print(*set(sys.modules) - before) or sys.exit()\n"
+        "from sotjit.cli import main; main()"
+    )
+    imported = set(run("", "sotjit", "run", "--auto").split())
+    slow = {"dataclasses", "importlib.metadata", "logging", "multiprocessing", "sotjit.config"}
+    assert "sotjit.cli" in imported and not imported & slow
 
 
 def test_a_child_whose_paddle_cannot_be_served_runs_without_sotjit():
