@@ -24,7 +24,7 @@ The trampoline acts on what a fragment returns:
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from sotjit import config
@@ -42,6 +42,7 @@ from sotjit.guards.failed_checks import FailedChecks
 from sotjit.host._signals import Aborted, poll
 from sotjit.host._signals import hold as hold_signals
 from sotjit.interpreter.eval_loop import Interpreter
+from sotjit.interpreter.regions import Statement
 from sotjit.interpreter.try_blocks import BlockExit
 from sotjit.paddle_compat.framework import set_grad_enabled
 from sotjit.values.alias_guards import require_no_aliases
@@ -60,6 +61,7 @@ class Fragment(NamedTuple):
     run: Callable[[list[Any]], Any]
     diagnosis: Diagnosis
     is_fallback: bool = False  # It only checks its guards, and leaves the code to CPython.
+    needed_by: Sequence[Statement | None] = ()  # In a region, the statement behind each guard.
 
 
 class FragmentWriter:

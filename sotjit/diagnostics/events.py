@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from sotjit import config, errors
 from sotjit.backends import fallbacks
@@ -20,6 +20,8 @@ from sotjit.directives.graph_breaks import BreakInfo, SourceLine
 from sotjit.graph.ir import Compiled, Graph, Node
 from sotjit.guards.failed_checks import FailedChecks
 from sotjit.guards.statements import GuardStatement
+
+Run = Callable[[list[Any]], Any]  # A fragment, which takes a state.
 
 
 @dataclass(frozen=True)
@@ -94,13 +96,13 @@ class FragmentInfo:
         self.run_seconds += seconds
 
 
-@dataclass
-class HotLine:
+class HotLine(NamedTuple):
     """A line whose tensor work `--auto` has seen run in eager."""
 
     function: str
-    seconds: float = 0.0  # As estimated from the shapes.
-    reason: str = ""
+    seconds: float  # As estimated from the shapes.
+    reason: str
+    is_closed: bool  # No region will start there.
 
 
 @dataclass(eq=False)
@@ -139,17 +141,21 @@ def add_to_reports(info: FragmentInfo) -> None:
         recording.fragments.append(info)
 
 
-def note_eager_time(function: str, filename: str, lineno: int, seconds: float, reason: str) -> None:
+def note_eager_time(line: SourceLine, latest: HotLine) -> None:
     for recording in tuple(_recordings.values()):
-        line = recording.hot_lines.setdefault(SourceLine(filename, lineno), HotLine(function))
-        line.seconds, line.reason = line.seconds + seconds, reason
+        before = recording.hot_lines.get(line, latest._replace(seconds=0.0))
+        recording.hot_lines[line] = latest._replace(seconds=before.seconds + latest.seconds)
 
 
-def timed(run: Callable[[Any], Any], info: FragmentInfo) -> Callable[[Any], Any]:
-    """Wrap a fragment so that its calls are timed, for as long as a report is watching."""
+def timed(run: Run, info: FragmentInfo, unwrap: Callable[[Run, Run], None]) -> Run:
+    """Wrap a fragment so that its calls are timed, until no report is watching any more.
+
+    Then `unwrap` gets the wrapper and the fragment, to put the second in the place of the first.
+    """
 
     def timed(state: Any) -> Any:
         if not info.watchers:
+            unwrap(timed, run)
             info.eager_times.stop()
             return run(state)
         started = time.perf_counter()
@@ -157,7 +163,10 @@ def timed(run: Callable[[Any], Any], info: FragmentInfo) -> Callable[[Any], Any]
             info.count_call(time.perf_counter() - started)
         return outcome
 
-    return timed if info.watchers else run
+    if info.watchers:
+        return timed
+    info.eager_times.stop()
+    return run
 
 
 def shows_breaks() -> bool:

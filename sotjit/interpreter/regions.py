@@ -23,6 +23,7 @@ from sotjit.cpython.decode import Listing
 from sotjit.directives import graph_breaks, markers
 from sotjit.directives.graph_breaks import Break, BreakInfo
 from sotjit.graph import tapes
+from sotjit.guards.checks import Guard
 from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.try_blocks import innermost_try
 from sotjit.semantics.tracer import Tracer
@@ -39,15 +40,33 @@ _EPILOGUE = 300  # The most instructions that are traced after the last tensor w
 
 
 @dataclass
+class Lessons:
+    """What traces have found out about one code object. The numbers are of instructions."""
+
+    # The statements that no region may have, each with the reason if that is worth reporting.
+    excluded: dict[int, str] = field(default_factory=dict)
+    ends: set[tuple[int, int]] = field(default_factory=set)  # The start and the end of each region.
+
+
 class RegionRules:
     """What all regions of a process share."""
 
-    # The statements whose calls have broken a graph, with that break unless it is silent.
-    breaking: weakref.WeakKeyDictionary[Listing, dict[int, BreakInfo | None]] = field(
-        default_factory=weakref.WeakKeyDictionary
-    )
-    needs_tensors: bool = True  # False makes regions of any code, to check them on it.
-    instructions: int = 0  # How many have been traced so far.
+    needs_tensors = True  # False makes regions of any code, to check them on it.
+    instructions = 0  # How many have been traced so far.
+
+    def __init__(self) -> None:
+        self._lessons = weakref.WeakKeyDictionary[Listing, Lessons]()
+
+    def lessons(self, listing: Listing) -> Lessons:
+        return self._lessons.setdefault(listing, Lessons())
+
+
+@dataclass
+class Statement:
+    """One run of a statement of the region's frame."""
+
+    index: int
+    has_work: bool = False
 
 
 class _Mark(NamedTuple):
@@ -66,8 +85,10 @@ class Region:
         self.flow = control_flow(frame.listing)
         self.outer_loops = self.flow.loops_around(self.start)
         self.block = innermost_try(frame.listing, self.start)
-        self.breaking = rules.breaking.get(frame.listing, {})
+        self.lessons = rules.lessons(frame.listing)
         self.marks: list[_Mark] = []
+        self.statement, self.statement_of_guard = Statement(self.start), dict[Guard, Statement]()
+        self.guards_seen = 0
         # For each loop, the progress when its first turn ended, and when its last one did.
         self.turns: dict[tuple[int, int], tuple[tuple[int, int], tuple[int, int]]] = {}
 
@@ -78,10 +99,11 @@ class Region:
         """Note the frame's next instruction, and end the trace if that is not in the region."""
         index, listing = self.frame.index, self.frame.listing
         instruction = listing.instructions[index]
+        self._attribute_guards(index)
         is_inside = (
             (index > self.start or not self.marks)
             and index in self.flow.stacks
-            and index not in self.breaking
+            and index not in self.lessons.excluded
             and all(index in loop for loop in self.outer_loops)
             and innermost_try(listing, index) == self.block
         )
@@ -89,8 +111,21 @@ class Region:
             progress = self._progress() if self.rules.needs_tensors else (instruction_count, 0)
             self.marks.append(_Mark(instruction_count, index, progress))
         repeats = instruction.op == "JUMP" and (instruction.target or 0) <= self.start
-        if not is_inside or repeats or instruction.op in _LAST_OPS:
+        is_last = repeats or instruction.op in _LAST_OPS or (self.start, index) in self.lessons.ends
+        if is_last or not is_inside:
             raise Break(graph_breaks.REGION_END)
+
+    def _attribute_guards(self, index: int) -> None:
+        checks = self.t.heap.guards.checks
+        self.statement_of_guard |= dict.fromkeys(checks[self.guards_seen :], self.statement)
+        self.statement.has_work |= bool(self.marks) and self.marks[-1].progress != self._progress()
+        self.guards_seen = len(checks)
+        if index in self.flow.statements:
+            self.statement = Statement(index)
+
+    def needed_by(self) -> list[Statement | None]:
+        """For each guard of the finished trace, the statement that has added it."""
+        return [*map(self.statement_of_guard.get, self.t.heap.guards.checks)]
 
     def note_turn(self, frames: list[Frame]) -> None:
         """Break the graph at a backward jump if the loop's body is better compiled on its own.
@@ -111,20 +146,25 @@ class Region:
         is_in_layer = codes[0].co_name == "forward" or any(map(markers.is_layer_call, codes))
         return not (is_in_layer or self.t.recorder.grad_enabled)
 
-    def blame(self, frames: list[Frame], cause: Break, info: BreakInfo) -> None:
-        """Remember the calls that have led to a break, so that their own regions skip them."""
+    def stop_for(self, cause: Break, info: BreakInfo, limit: int, frames: list[Frame]) -> int:
+        """The instruction count at which the region ends for a break at `limit`, or 0 if it is empty.
+
+        Later traces stop there at once, and skip the calls in other frames that have led to the break.
+        """
         self.rules.instructions += self.t.instruction_count
-        if cause.origin or cause.reason.is_transient or cause.reason in _CIRCUMSTANTIAL:
-            return
-        for frame in [frame for frame in frames[1:] if not frame.is_library][:-1]:
-            if (statement := control_flow(frame.listing).statement_of(frame.index)) is not None:
-                known = self.rules.breaking.setdefault(frame.listing, {})
-                known[statement] = None if cause.reason.is_silent else info
+        landing = self._landing(limit)
+        if not (cause.reason.is_transient or cause.reason.is_cut and cause.origin or cause.reason in _CIRCUMSTANTIAL):
+            if landing and landing.instruction_count < self.t.instruction_count:
+                self.lessons.ends.add((self.start, landing.instruction))
+            callers = [] if cause.origin else [x for x in frames[1:] if not x.is_library][:-1]
+            for frame in callers:
+                if (statement := control_flow(frame.listing).statement_of(frame.index)) is not None:
+                    reason = "" if cause.reason.is_silent else info.reason
+                    self.rules.lessons(frame.listing).excluded[statement] = reason
+        return landing.instruction_count if landing else 0
 
-    def landing(self, limit: int) -> int:
-        """The instruction count at which the region ends, if it cannot go past `limit`.
-
-        That is the end of the last statement with tensor work, or 0 if there is none. What follows
+    def _landing(self, limit: int) -> _Mark | None:
+        """The end of the last statement with tensor work, if there is one. What follows
         would gain nothing, and add guards on such things as a step counter.
         """
         marks = [mark for mark in self.marks if mark.instruction_count <= limit]
@@ -132,15 +172,15 @@ class Region:
             while marks and marks[-1].instruction in loop:
                 marks.pop()
         if not marks or marks[-1].progress == marks[0].progress:
-            return 0
+            return None
         is_idle = lambda mark: mark.progress == marks[-1].progress
         idle = [*itertools.takewhile(is_idle, reversed(marks))][::-1]
         if self._returns_at_once(idle):  # Then the frame's variables need not leave the graph.
-            return idle[-1].instruction_count
+            return idle[-1]
         for mark, after in itertools.pairwise(idle):
             if after.instruction in self.flow.statements and not self._inner_loop(after):
-                return (after if self._inner_loop(mark) else mark).instruction_count
-        return idle[-1].instruction_count
+                return after if self._inner_loop(mark) else mark
+        return idle[-1]
 
     def _inner_loop(self, mark: _Mark) -> range | None:
         loops = self.flow.loops_around(mark.instruction)

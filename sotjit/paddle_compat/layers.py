@@ -1,11 +1,11 @@
-"""The private attributes in which Layers and optimizers keep their members.
+"""The private attributes in which Layers keep their members.
 
 Reading them directly calls no method, which a user's subclass may have overridden.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import paddle
@@ -19,18 +19,9 @@ def members(layer: paddle.nn.Layer) -> dict[str, Any]:
     return {**layer._parameters, **layer._buffers, **layer._sub_layers}
 
 
-def own_parameters(layer: paddle.nn.Layer) -> Mapping[str, paddle.Tensor | None]:
-    return vars(layer).get("_parameters", {})
-
-
 def own_sublayers(layer: paddle.nn.Layer) -> Mapping[str, paddle.nn.Layer | None]:
     return vars(layer).get("_sub_layers", {})
 
 
 def has_forward_hooks(layer: paddle.nn.Layer) -> bool:
     return bool(layer._forward_pre_hooks or layer._forward_post_hooks)
-
-
-def optimized_parameters(optimizer: paddle.optimizer.Optimizer) -> Iterable[Any]:
-    """An optimizer's parameters as the user listed them: tensors, or a dict for each group."""
-    return vars(optimizer).get("_parameter_list") or ()

@@ -12,9 +12,10 @@ from sotjit.diagnostics import recompile_reasons
 from sotjit.diagnostics.events import FragmentInfo
 from sotjit.directives.user_code import package_of
 from sotjit.graph.ir import Node
-from sotjit.report import costs, drawing, eager_ops, findings, listing, phrases, repeats
+from sotjit.report import costs, drawing, eager_ops, findings, hot_lines, listing, phrases, repeats
 from sotjit.report.costs import TimeSpent
 from sotjit.report.findings import Finding
+from sotjit.report.hot_lines import EagerLine
 from sotjit.report.phrases import count, duration, place
 from sotjit.report.repeats import Repeat
 
@@ -26,7 +27,7 @@ _OPEN_FINDINGS = 8
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
-def render(fragments: Sequence[FragmentInfo], backward: float = 0.0, head: str = "") -> str:
+def render(fragments: Sequence[FragmentInfo], backward: float = 0.0, hot: Sequence[EagerLine] = (), head: str = "") -> str:
     found = findings.findings(fragments)
     marked = [each for finding in found for each in (finding, *finding.inside)]
     traced = {name for info in fragments for name, _ in info.lines}
@@ -35,8 +36,9 @@ def render(fragments: Sequence[FragmentInfo], backward: float = 0.0, head: str =
     style = importlib.resources.files("sotjit.report").joinpath("page.css").read_text("utf-8")
     sections = {
         "Where the time went": _costs(costs.largest(fragments, backward), graphs),
+        hot_lines.TITLE: _eager_code(hot, "In eager, as estimated"),
         "Breaks and recompiles": _findings(found, files),
-        "What stayed eager": _eager_ops(eager_ops.by_cost(fragments)),
+        "What stayed eager": _eager_code(eager_ops.by_cost(fragments), "In each run of its graph"),
         "Source": _sources(files, fragments, marked),
         "Fragments": [_table(fragments, graphs)] if fragments else [],
         "Graphs": _graphs(graphs),
@@ -54,10 +56,10 @@ def render(fragments: Sequence[FragmentInfo], backward: float = 0.0, head: str =
     )
 
 
-def embedded(fragments: Sequence[FragmentInfo], backward: float) -> str:
+def embedded(fragments: Sequence[FragmentInfo], backward: float, hot: Sequence[EagerLine]) -> str:
     """The report's page inside an iframe, so that it and a notebook do not style each other."""
     # Without this base, a link within the page would load the notebook into the frame.
-    page = escape(render(fragments, backward, '<base href="about:srcdoc">'))
+    page = escape(render(fragments, backward, hot, '<base href="about:srcdoc">'))
     return f'<iframe sandbox style="width:100%;height:640px;border:0" srcdoc="{page}"></iframe>'
 
 
@@ -70,9 +72,9 @@ def _costs(largest: list[TimeSpent], graphs: dict[FragmentInfo, int]) -> list[st
     return rows
 
 
-def _eager_ops(left: list[eager_ops.EagerOps]) -> list[str]:
+def _eager_code(left: Sequence[eager_ops.EagerOps | EagerLine], cost: str) -> list[str]:
     rows = "".join(f"<tr><td>{x.cost}</td><td>{escape(x.text)}</td></tr>" for x in left)
-    titles = "<tr><th>In each run of its graph</th><th>What, and why</th></tr>"
+    titles = f"<tr><th>{cost}</th><th>What, and why</th></tr>"
     return [f'<div class="scrolls"><table>{titles}{rows}</table></div>'] if left else []
 
 

@@ -14,7 +14,7 @@ from sotjit.diagnostics import events, recompile_reasons
 from sotjit.diagnostics.events import Recompile
 from sotjit.directives.graph_breaks import BreakInfo
 from sotjit.graph.ir import Graph
-from sotjit.report import page, text
+from sotjit.report import hot_lines, page, text
 from sotjit.runtime import code_cache
 from sotjit.runtime.wrappers import is_decorated
 
@@ -61,14 +61,14 @@ class Report:
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write the report as one self-contained page."""
-        html = page.render(self.fragments, self.backward_seconds)
+        html = page.render(self.fragments, self.backward_seconds, hot_lines.by_cost(self._recording))
         Path(path).write_text(html, "utf-8", "backslashreplace")
 
     def _repr_html_(self) -> str:
-        return page.embedded(self.fragments, self.backward_seconds)
+        return page.embedded(self.fragments, self.backward_seconds, hot_lines.by_cost(self._recording))
 
     def __repr__(self) -> str:
-        return text.render(self.fragments, self.backward_seconds)
+        return text.render(self.fragments, self.backward_seconds, hot_lines.by_cost(self._recording))
 
 
 @contextlib.contextmanager

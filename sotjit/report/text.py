@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 
 from sotjit.diagnostics import recompile_reasons
 from sotjit.diagnostics.events import FragmentInfo
-from sotjit.report import costs, eager_ops, findings, listing, phrases, repeats
+from sotjit.report import costs, eager_ops, findings, hot_lines, listing, phrases, repeats
 from sotjit.report.findings import Finding
+from sotjit.report.hot_lines import EagerLine
 from sotjit.report.phrases import count, duration, place
 from sotjit.report.repeats import Repeat
 
@@ -17,11 +18,13 @@ _EAGER_OPS = 8
 _FIRST_ROWS, _LAST_ROWS, _WIDTH = 12, 4, 100
 
 
-def render(fragments: Sequence[FragmentInfo], backward: float = 0.0) -> str:
+def render(fragments: Sequence[FragmentInfo], backward: float = 0.0, hot: Sequence[EagerLine] = ()) -> str:
     blocks = [[findings.headline(fragments, backward)]]
     if largest := costs.largest(fragments, backward):
         rows = (f"  {duration(cost.seconds):>9}  {cost.text}" for cost in largest)
         blocks.append(["Where the time went:", *rows])
+    if hot:
+        blocks.append([f"{hot_lines.TITLE}:", *(f"  {x.cost:>14}  {x.text}" for x in hot)])
     found = findings.findings(fragments)
     minor = [finding for finding in found if finding.kind == "recompile"][_RECOMPILES:]
     blocks += [list(_finding(finding)) for finding in found if finding not in minor]

@@ -24,7 +24,6 @@ import contextlib
 import functools
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
@@ -37,7 +36,7 @@ from sotjit.codegen.resume import Positions, Resume, make_resume
 from sotjit.config import Options
 from sotjit.cpython.resume_functions import is_resume_function
 from sotjit.diagnostics import events, recompile_reasons
-from sotjit.diagnostics.events import FragmentInfo, Recompile
+from sotjit.diagnostics.events import FragmentInfo, Recompile, Run
 from sotjit.directives import markers
 from sotjit.directives.graph_breaks import BreakInfo, GraphBreakError, Resumption
 from sotjit.guards.dynamic_shapes import ShapeProfile
@@ -50,8 +49,6 @@ from sotjit.runtime.policy import FOUND_BY_HOOK, Policy, State
 from sotjit.runtime.tracing import EntryPoint
 from sotjit.runtime.translate import translate
 from sotjit.semantics.paddle.eager_modes import ModeIsOn
-
-Run = Callable[[list[Any]], Any]
 
 _roots: weakref.WeakSet[Site] = weakref.WeakSet()
 _scopes: weakref.WeakValueDictionary[Any, Scope] = weakref.WeakValueDictionary()
@@ -240,10 +237,7 @@ class Site:
                 return
         request = _SiteRequest(self, state)
         run, info = compile_service.serve(request), request.info
-        if info.watchers:
-            run = self._timed(run, info)
-        else:
-            info.eager_times.stop()
+        run = events.timed(run, info, self._replace)
         if request.fragment and info.is_transient:
             run = self._once(run)
         elif request.fragment:
@@ -263,21 +257,6 @@ class Site:
     def _replace(self, old: Run, new: Run) -> None:
         with locks.COMPILE:
             self.fragments = tuple(new if run is old else run for run in self.fragments)
-
-    def _timed(self, run: Run, info: FragmentInfo) -> Run:
-        """Wrap a fragment so that its calls are timed, until no report is watching any more."""
-
-        def timed(state: State) -> Any:
-            if not info.watchers:
-                self._replace(timed, run)
-                info.eager_times.stop()
-                return run(state)
-            started = time.perf_counter()
-            if outcome := run(state):
-                info.count_call(time.perf_counter() - started)
-            return outcome
-
-        return timed
 
 
 class _SiteRequest:

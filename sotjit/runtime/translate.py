@@ -186,7 +186,8 @@ def _compile(
         info.failed_checks.is_in_loop = any(map(_is_in_loop, entry_point.positions))
     plain = functools.partial(entry_point.resume_at, entry_point.positions, False, Resumption.REST)
     interrupted = PartialCommit(entry_point, writer, info.name) if writer.exits else None
-    return writer.finish(run, resume, plain, info.name, interrupted)
+    fragment = writer.finish(run, resume, plain, info.name, interrupted)
+    return fragment._replace(needed_by=region.needed_by()) if (region := writer.t.region) else fragment
 
 
 def _is_in_loop(position: Position) -> bool:
@@ -221,7 +222,7 @@ def _finish(
 
 def _write(t: Interpreter, values: list[Value | None]) -> FragmentWriter:
     item_rules.require_steady_loops(t)
-    t.recorder.effects.require_repeatable()
+    t.recorder.effects.require_own_memory()
     fragment_cuts.keep_sections_atomic(t)
     fragment_cuts.keep_handlers_reachable(t)
     fragment_cuts.free_dropped_tensors(t, values)
@@ -247,8 +248,8 @@ def _earlier_stop(
     if events.shows_breaks():
         info = _for_user(t, info, cause)
     if t.region:
-        t.region.blame(t.frames, cause, info)
-        origin = replace(origin, instruction_count=t.region.landing(origin.instruction_count))
+        landing = t.region.stop_for(cause, info, origin.instruction_count, t.frames)
+        origin = replace(origin, instruction_count=landing)
     is_error, hooked = cause.reason is graph_breaks.RAISES, t.needs_hook(cause.reason)
     if later is None:
         if not is_transient:

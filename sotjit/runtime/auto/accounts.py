@@ -56,6 +56,19 @@ class Account:
         index = flow.statement_of(flow.index_at(frame.f_lasti))
         return None if index is None else self.lines[index]
 
+    def charge(self, frame: FrameType, seconds: float, tensors: int) -> None:
+        self.seconds += seconds
+        if line := self.current_line(frame):
+            for each in (line, *self.loop_headers(line)):
+                each.seconds, each.tensors = each.seconds + seconds, each.tensors + tensors
+
+    def seconds_per_op(self, first: Line) -> float:
+        """The mean time of the ops that a region from this line on may have."""
+        loops = control_flow(first.listing).loops_around(first.index)
+        later = (x for k, x in self.lines.items() if k >= first.index and all(k in y for y in loops))
+        lines = [x for x in later if x.tensors and not x.why_closed]
+        return sum(x.seconds for x in lines) / max(sum(x.tensors for x in lines), 1)
+
     def loop_headers(self, line: Line) -> list[Line]:
         """The statements that start the loops around a line."""
         flow = control_flow(line.listing)

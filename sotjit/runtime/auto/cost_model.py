@@ -20,6 +20,7 @@ _OP, _ELEMENT, _MULTIPLY_ADD = 10e-6, 1e-9, 0.04e-9
 _MADE_ELEMENT, _MADE_PIXEL = 3e-9, 12e-9  # With the op's reads and arithmetic, which go unseen.
 _COMPILED_CALL, _COMPILED_TAPE = 25e-6, 200e-6  # The second, if Paddle runs its backward pass.
 _ANY_GRAPH, _COMPILED_OP = 0.35, 4e-3
+_TRACED_OP = 2e-3  # With a second trace, for a size or number that changes.
 TRACED_INSTRUCTION = 5e-6
 
 _WITH_BACKWARD, _COMPILED_BACKWARD = 3, 2  # As factors.
@@ -40,8 +41,14 @@ def of_tensor(tensor: paddle.Tensor | None) -> float:
     if tensor is None:
         return _OP
     shape = tensor.shape
-    seconds = _OP + math.prod(shape) * (_MADE_PIXEL if len(shape) > 3 else _MADE_ELEMENT)
+    is_image = len(shape) > 3 and shape[-1] > 3  # And no convolution's weight.
+    seconds = _OP + math.prod(shape) * (_MADE_PIXEL if is_image else _MADE_ELEMENT)
     return seconds if tensor.stop_gradient else seconds * _WITH_BACKWARD
+
+
+def runs_to_pay(seconds_per_op: float) -> float:
+    """After how many runs code has paid for its compile, as far as one can tell before a trace."""
+    return (_TRACED_OP + _COMPILED_OP) / (_SAVED * max(seconds_per_op, _OP))
 
 
 def of_graph(graph: Graph) -> Cost:
@@ -54,7 +61,11 @@ def of_graph(graph: Graph) -> Cost:
 def _of_nodes(nodes: list[Node]) -> tuple[float, float]:
     """Their seconds in eager, and how many ops there are to compile."""
     seconds = ops = 0.0
+    forward: tuple[float, float] | None = None  # The same, before the first derivative.
     for node in nodes:
+        if tapes.is_gradients(node) and tapes.gradient_args(node).create_graph:
+            forward = forward or (seconds, ops)
+            seconds, ops = seconds + 2 * forward[0], ops + forward[1] / 2
         own, count = _OP + _ELEMENT * _elements(node) + _MULTIPLY_ADD * _multiply_adds(node), 1.0
         if body := getattr(node.target, "body", None):  # Of a loop.
             turn, count = _of_nodes(body.graph().nodes)

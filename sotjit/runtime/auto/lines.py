@@ -8,8 +8,8 @@ all other cases CPython runs the statement, so that the lines of its callees get
 from __future__ import annotations
 
 import sys
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Protocol
 
@@ -21,7 +21,7 @@ from sotjit.cpython.control_flow import control_flow
 from sotjit.cpython.decode import Listing
 from sotjit.cpython.resume_functions import Position
 from sotjit.diagnostics import events
-from sotjit.diagnostics.events import FragmentInfo
+from sotjit.diagnostics.events import FragmentInfo, Run
 from sotjit.directives import markers
 from sotjit.directives.graph_breaks import Resumption
 from sotjit.guards.dynamic_shapes import ShapeProfile
@@ -38,19 +38,24 @@ from sotjit.runtime.policy import State
 from sotjit.runtime.translate import translate
 from sotjit.semantics.paddle.eager_modes import ModeIsOn
 
-MOST_REGIONS = 12  # Of one line.
+MOST_TRACES = 10  # Of one line.
+# How often the guards of one statement may fail before regions leave it out. The first failure
+# mostly makes a number symbolic, and tensor work may need a few more for its sizes.
+_MOST_FAILURES = {False: 2, True: 6}
 _STAY = Resume(None, None, False)
 
 
-@dataclass
 class CachedRegion:
-    """One translation of a line."""
+    """One translation of a line, which has had `earlier_runs` before it."""
 
-    fragment: Fragment
-    graph: TieredGraph
-    since: float  # The script's time when it was made.
-    runs: int = 0
-    next_review: int = 0  # The number of runs at which to ask again whether compiling pays.
+    def __init__(self, fragment: Fragment, graph: TieredGraph, earlier_runs: int) -> None:
+        self.fragment, self.graph, self.earlier_runs = fragment, graph, earlier_runs
+        self.run = events.timed(fragment.run, graph.info, self._stop_timing)
+        self.runs = 0
+        self.next_review = 0  # The number of runs at which to ask again whether compiling pays.
+
+    def _stop_timing(self, _: Run, plain: Run) -> None:
+        self.run = plain
 
 
 class Judge(Protocol):
@@ -71,6 +76,8 @@ class Judge(Protocol):
 class Line:
     """regions.c calls `visit` and `run`, while signal handlers wait. It is a `tracing.EntryPoint`."""
 
+    region_rules: RegionRules | None
+
     def __init__(self, judge: Judge, listing: Listing, index: int, history: ShapeProfile) -> None:
         self.judge, self.listing, self.index, self.history = judge, listing, index, history
         self.options, self.region_rules = judge.options, judge.rules
@@ -81,16 +88,19 @@ class Line:
         self.regions: tuple[CachedRegion, ...] = ()
         self.to_review: CachedRegion | None = None
         self.why_closed: str | None = None
-        self.traces = 0
-        # Its eager runs since it was last traced, and the script's time then.
-        self.misses, self.since = 0, judge.budget.past
+        self.traces = self.runs = 0
+        self.failures = Counter[int]()  # Of guards, by statement.
+        self.first_seen = judge.budget.past
+        self.seconds, self.tensors = 0.0, 0  # That samples have charged to it.
+        self.is_served = False  # A region has taken its latest run.
+        self.misses = 0  # Its eager runs since it was last traced.
         # On the meter's clock: when it last began, and how long after the time before.
         self.started, self.period = tensors_made(), 0
 
     def visit(self) -> bool:
         """CPython is about to run the statement. Returns whether to `run` a region instead."""
         now = tensors_made()
-        self.started, self.period = now, now - self.started
+        self.started, self.period, self.runs = now, now - self.started, self.runs + 1
         if not self.regions:
             return self._wants_trace(sys._getframe(1))
         if markers.DISABLED.members and is_left_alone(sys._getframe(1)):
@@ -112,38 +122,57 @@ class Line:
 
     def _try(self, regions: tuple[CachedRegion, ...], state: State) -> Any:
         for region in regions:
-            while (outcome := region.fragment.run(state)) is RETRY:
+            while (outcome := region.run(state)) is RETRY:
                 pass
             if outcome:
                 self.judge.budget.past += region.graph.cost.eager
-                region.runs += 1
+                region.runs, self.is_served = region.runs + 1, True
                 if region.graph.waiting and region.runs >= region.next_review:
                     self.to_review, region.next_review = region, region.runs + 1 + region.runs // 8
                 return outcome
         return None
 
+    def missed_share(self) -> float:
+        """The share of its runs since the last trace that no region has served."""
+        return self.misses / (self.runs - (self.regions[0].earlier_runs if self.regions else 0))
+
     def _wants_trace(self, frame: FrameType) -> bool:
-        self.misses += 1
+        self.misses, self.is_served = self.misses + 1, False
         return not self.why_closed and self.judge.should_trace(self, frame)
 
     def _trace(self, state: State) -> None:
-        if self.why_closed:  # Another thread has been quicker.
+        self._exclude_unsteady_statement(state)
+        if self.why_closed:
             return
-        budget, traced = self.judge.budget, self.region_rules.instructions
+        budget, rules = self.judge.budget, self.judge.rules
+        traced = rules.instructions
         request = _LineRequest(self, state)
         fragment, info = compile_service.serve(request), request.info
-        budget.spent += cost_model.TRACED_INSTRUCTION * (self.region_rules.instructions - traced)
-        self.traces, self.misses, self.since = self.traces + 1, 0, budget.past
+        budget.spent += cost_model.TRACED_INSTRUCTION * (rules.instructions - traced)
+        self.traces, self.misses = self.traces + 1, 0
         is_passing = info.is_transient or request.is_in_mode
         if fragment and not is_passing and request.has_work:
-            # The newest comes first, as it is the most general.
-            fragment = fragment._replace(run=events.timed(fragment.run, info))
-            self.regions = CachedRegion(fragment, request.graph, budget.past), *self.regions
+            region = CachedRegion(fragment, request.graph, self.runs - 1)
+            self.regions = region, *self.regions  # The newest is the most general.
         elif not is_passing:
-            self.close(info.fell_back.reason if info.fell_back else "")
-        if self.traces >= MOST_REGIONS:
+            self.close(stop.reason if (stop := info.fell_back or info.broke) else "")
+        if self.traces >= MOST_TRACES:
             cause = f", as {info.recompile.cause}" if info.recompile else ""
             self.close(f"it was traced {self.traces} times{cause}")
+
+    def _exclude_unsteady_statement(self, state: State) -> None:
+        """Keep a statement out of regions if its guards keep failing, as a scheduler's step's may."""
+        fragment = self.regions[0].fragment if self.regions else None
+        mismatch = fragment and fragment.diagnosis.explain(state)
+        if not (fragment and mismatch and mismatch.held < len(fragment.needed_by)):
+            return
+        if statement := fragment.needed_by[mismatch.held]:
+            self.failures[statement.index] += 1
+            if self.failures[statement.index] >= _MOST_FAILURES[statement.has_work]:
+                why = f"the guard `{mismatch.guard.text}` keeps failing"
+                self.judge.rules.lessons(self.listing).excluded[statement.index] = why
+                if statement.index == self.index:
+                    self.close(why)
 
     def _compile(self, region: CachedRegion) -> None:
         if region.graph.waiting:
@@ -152,7 +181,7 @@ class Line:
 
     def close(self, why: str) -> None:
         """`why` is for the report, and is empty where there is nothing to tell."""
-        self.why_closed = why or "it has no tensor work of its own to compile"
+        self.why_closed = why or "it has too little tensor work of its own"
         if not self.regions:
             self.judge.forget(self)
 
@@ -198,7 +227,8 @@ class _LineRequest:
             return None
         if events.shows_guards():
             self.info.guards = fragment.diagnosis.statements()
-        self.has_work = not fragment.is_fallback
+        is_tiny = self.line.judge.rules.needs_tensors and self.graph.cost.saved <= 0
+        self.has_work = not (fragment.is_fallback or is_tiny)
         return fragment
 
     def eager_fragment(self) -> None:

@@ -12,6 +12,7 @@ calls: the forward pass, the loss, the backward pass and the optimizer.
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 import weakref
 from types import CodeType, FrameType
@@ -21,6 +22,7 @@ import paddle
 from sotjit.config import Options
 from sotjit.diagnostics import events
 from sotjit.directives import markers
+from sotjit.directives.graph_breaks import SourceLine
 from sotjit.interpreter.regions import RegionRules
 from sotjit.paddle_compat import lbfgs
 from sotjit.paddle_compat.framework import in_dygraph_mode
@@ -31,12 +33,15 @@ from sotjit.runtime.auto.budget import Budget
 from sotjit.runtime.auto.lines import CachedRegion, Line
 from sotjit.runtime.auto.tiers import UNPAID
 
-_WORTH_WATCHING = 1.0  # The seconds that a code object must be expected to take from now on.
+# The seconds that a code object must be expected to take from now on.
+_WORTH_WATCHING, _WORTH_TRACING = 0.1, 1.0
 _FIRST_RUNS = 3  # That a line has before its first trace.
-_LEAST_RUNS = 4  # That it must be expected to have after a trace.
+_REVIEWS = 8  # A line that has long been waiting is looked at in one of this many runs.
 _STEADY_RUNS = 3  # In which a region's guards must have held, for each trace of its line.
 _LONGEST_PERIOD = 20_000  # In tensors. A line that repeats more slowly is too much for one graph.
-_FIRST_WAIT = 0.2  # The seconds that a line is given to show that it repeats.
+_LONGEST_WAIT = 64  # The eager runs of a line after which those inside it stop waiting for it.
+# How long a line is given to show that it repeats: by default, and with `now`.
+_FIRST_SECONDS, _FIRST_TENSORS = 0.2, 300
 
 
 class Watcher:
@@ -69,24 +74,25 @@ class Watcher:
             frame = sys._getframe().f_back
             if not (frame and in_dygraph_mode()) or frames.is_left_alone(frame):
                 return False
-            return self._charge(count * cost_model.of_tensor(tensor), frame)
+            return self._charge(count * cost_model.of_tensor(tensor), count, frame)
         except RecursionError:
             return False
 
-    def _charge(self, seconds: float, innermost: FrameType) -> bool:
+    def _charge(self, seconds: float, tensors: int, innermost: FrameType) -> bool:
         """Add eager time to the code on the stack. Returns whether more of it is now watched."""
         budget, running = self.budget, frames.watchable(innermost)
-        accounts = dict.fromkeys(self.account(frame.f_code) for frame in running)
+        accounts = {self.account(frame.f_code): frame for frame in running}
         budget.past += seconds
         budget.look_ahead(running)
         is_hot = has_news = False
-        for account in accounts:
-            account.seconds += seconds
+        for account, frame in accounts.items():
+            account.charge(frame, seconds, tensors)
             is_hot |= budget.expected(account.seconds, account.since) >= _WORTH_WATCHING
             if is_hot and not account.is_watched:
                 account.watch(self)
                 has_news = True
-        if is_hot and any(x.f_code is lbfgs.STEP.__code__ for x in frames.stack(innermost)):
+        is_long = budget.expected(budget.past, 0) >= _WORTH_TRACING
+        if is_long and any(x.f_code is lbfgs.STEP.__code__ for x in frames.stack(innermost)):
             replacements.take_over_lbfgs(self.options)
         if running and events.is_recording():
             self._report(running, seconds)
@@ -96,52 +102,74 @@ class Watcher:
         """Note eager time for the report, at the innermost line that is not Paddle's own."""
         frame = next((x for x in running if not markers.is_library_file(x.f_code.co_filename)), running[0])
         line, code = self.account(frame.f_code).current_line(frame), frame.f_code
-        why = (line and line.why_closed) or UNPAID
-        events.note_eager_time(code.co_qualname, code.co_filename, frame.f_lineno, seconds, why)
+        why = line.why_closed if line else None
+        hot = events.HotLine(code.co_qualname, seconds, why or UNPAID, is_closed=bool(why))
+        events.note_eager_time(SourceLine(code.co_filename, frame.f_lineno), hot)
 
     def should_trace(self, line: Line, frame: FrameType) -> bool:
-        account, budget = self.account(frame.f_code), self.budget
+        account = self.account(frame.f_code)
         before = account.note_run(line)
         if line.misses < (2 ** max(line.traces - 2, 1) if line.traces else _FIRST_RUNS):
             return False
-        breaking = self.rules.breaking.get(line.listing, {})
-        if line.index in breaking or not (line.traces or line in account.working):
-            line.close(stop.reason if (stop := breaking.get(line.index)) else "")
+        excluded = self.rules.lessons(line.listing).excluded
+        if line.index in excluded or not (line.traces or line in account.working):
+            line.close(excluded.get(line.index, ""))
             account.last = before
             return False
-        if budget.expected(line.misses, line.since) < _LEAST_RUNS or not budget.can_spend(0):
+        if line.misses > _FIRST_RUNS * _REVIEWS and line.misses % _REVIEWS:
             return False
-        if before and before.index < line.index and before.misses and self._is_coming(before):
+        if before and before.index < line.index and self._is_coming(before, may_repeat=False):
+            return False
+        if not self._may_pay(line, account):
             return False
         return not (self._is_awaited(line, frame) or frames.is_left_alone(frame))
 
+    def _may_pay(self, line: Line, account: Account) -> bool:
+        budget = self.budget
+        if budget.expected(account.seconds, account.since) < _WORTH_TRACING and not line.traces:
+            return False
+        runs = budget.expected(line.missed_share() * line.runs, line.first_seen)
+        return runs >= cost_model.runs_to_pay(account.seconds_per_op(line)) and budget.can_spend(0)
+
     def _is_awaited(self, line: Line, frame: FrameType) -> bool:
-        """Whether a line around this one, in its frame or in a caller's, is about to be traced."""
-        calls_a_layer = False
-        for each in frames.stack(frame):
-            calls_a_layer |= markers.is_layer_call(each.f_code)
-            if not (account := self.accounts.get(id(each.f_code))):
+        """Whether a line around this one, in its frame or in a caller's, is about to be traced.
+
+        One that has not repeated yet gets some time to, if it is in a loop. One that calls a Layer
+        gets until it ends, as the lines inside repeat within a single call.
+        """
+        running = [*frames.stack(frame)][::-1]
+        is_in_loop = False
+        for each, callee in itertools.zip_longest(running, running[1:]):
+            account = self.accounts.get(id(each.f_code))
+            if not (account and (current := account.current_line(each))):
                 continue
-            if current := account.current_line(each):
-                if current is not line and self._is_coming(current, is_patient=calls_a_layer):
+            for header in account.loop_headers(current):
+                if self._is_coming(header, is_in_loop and self._is_new(header)):
                     return True
-                if any(map(self._is_coming, account.loop_headers(current))):
-                    return True
-            calls_a_layer = False
+                is_in_loop = True
+            calls_a_layer = bool(callee) and markers.is_layer_call(callee.f_code)
+            may_repeat = calls_a_layer or (is_in_loop and self._is_new(current))
+            if current is not line and self._is_coming(current, may_repeat):
+                return True
         return False
 
-    def _is_coming(self, line: Line, is_patient: bool = False) -> bool:
-        """Whether a line is open and will soon run again, as far as one can tell."""
+    def _is_new(self, line: Line) -> bool:
+        if self.budget.is_long:
+            return abs(_hook.tensors_made() - line.started) < _FIRST_TENSORS
+        return self.budget.past - line.first_seen < _FIRST_SECONDS
+
+    def _is_coming(self, line: Line, may_repeat: bool) -> bool:
+        """Whether a line is running in eager, and will soon run again and be traced."""
         age = abs(_hook.tensors_made() - line.started)  # It may be from another thread's clock.
-        if line.why_closed or max(age, line.period) > _LONGEST_PERIOD:
+        if line.why_closed or line.is_served or max(age, line.period) > _LONGEST_PERIOD:
             return False
-        repeats = line.misses > 1 or line.traces > 0
-        return repeats or is_patient or self.budget.past - line.since < _FIRST_WAIT
+        return (line.runs > 1 or may_repeat) and line.misses <= _LONGEST_WAIT
 
     def should_compile(self, line: Line, region: CachedRegion, frame: FrameType) -> bool:
         budget, cost = self.budget, region.graph.cost
         if region.runs < _STEADY_RUNS * line.traces or cost.saved <= 0:
             return False
         budget.look_ahead(frames.watchable(frame))
-        saved = budget.expected(region.runs * cost.saved, region.since)
+        share = region.runs / (line.runs - region.earlier_runs)
+        saved = budget.expected(share * line.runs * cost.saved, line.first_seen)
         return saved >= cost.compile and budget.can_spend(cost.compile)

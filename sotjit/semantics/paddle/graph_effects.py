@@ -94,6 +94,10 @@ class Effects:
         # For nodes that may fail: the break to raise, and the two fields above at the last such
         # node.
         self._at_risk: tuple[Break, list[Var], int] | None = None
+        # The inputs whose elements a guard reads, with the break to raise if that is unsafe, and
+        # the inputs that the graph has written before the last of those reads.
+        self._guarded: dict[Tensor, Break] = {}
+        self._written_by_then: list[Tensor] = []
 
     @property
     def is_pure(self) -> bool:
@@ -165,17 +169,34 @@ class Effects:
         """Set the origin of the newest node, which stands for instructions from there on."""
         self._origins[-1] = origin
 
-    def require_repeatable(self) -> None:
-        """Guard, once the trace ends, that inputs overwritten with no copy alias none that was
-        read.
+    def read_by_guard(self, tensor: Tensor) -> None:
+        """A guard will read an input's elements before the graph, in place of a read at this point."""
+        heap = self.heap
+        written = [x for var, x in heap.inputs.items() if heap.builder.alias_sets[var].is_written]
+        cause = Break(graph_breaks.BRANCH, origin=heap.origin())
+        if tensor in written:
+            raise cause
+        self._guarded.setdefault(tensor, cause)
+        self._written_by_then = written
+
+    def require_own_memory(self) -> None:
+        """Guard, once the trace ends, that inputs do not alias where the trace has counted on that.
+
+        Those that were overwritten with no copy alias none that was read, and those that guards
+        read alias none that was written.
         """
-        if not (self._at_risk and self.reads):
-            return
-        cause, written, count = self._at_risk
-        read = [memory.base for memory in self.reads.read][:count]
-        inputs = (self.heap.inputs[var] for var in dict.fromkeys([*written, *read]))
+        if self._at_risk and self.reads:
+            cause, written, count = self._at_risk
+            read = [memory.base for memory in self.reads.read][:count]
+            inputs = self.heap.inputs
+            self._require_apart([inputs[x] for x in written], [inputs[x] for x in read], cause)
+        if self._written_by_then:
+            self._require_apart([*self._guarded], self._written_by_then, next(iter(self._guarded.values())))
+
+    def _require_apart(self, first: list[Tensor], others: list[Tensor], cause: Break) -> None:
+        inputs = dict.fromkeys([*first, *others])
         tensors = [x for x in inputs if x.real is not MISSING and 0 not in x.real.shape]
-        count = sum(self.heap.inputs[var] in tensors for var in written)
+        count = sum(x in tensors for x in first)
         if _overlap(count, *(x.real for x in tensors)):
             raise cause
         if count and len(tensors) > 1:

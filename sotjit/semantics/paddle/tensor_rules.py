@@ -31,6 +31,7 @@ from sotjit.semantics.python.constant_folding import fold
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.base import FALSE, NONE, TRUE, Constant, Emitter, Opaque, Value, boolean, is_none
 from sotjit.values.containers import Sequence
+from sotjit.values.deferred import holds_one_number
 from sotjit.values.tensors import Tensor
 
 _RECORDED = """clone contiguous detach __add__ __radd__ __sub__ __rsub__
@@ -292,10 +293,28 @@ def is_true(number: float) -> bool:
 
 @rule(MEMBERS["__bool__"], MEMBERS["__nonzero__"])
 def truth(t: Tracer, tensor: Tensor) -> Value:
+    if tensor.is_parameter and tensor.source and holds_one_number(tensor):
+        return boolean(_guard_on_truth(t, tensor))
     if not tensor.constant:
         raise Break(graph_breaks.BRANCH)
     answer = t.call(t.heap.polyfill(is_true), _scalar(t, tensor, "", graph_breaks.BRANCH))
     return boolean(operators.truth(t, answer))
+
+
+def _guard_on_truth(t: Tracer, parameter: Tensor) -> bool:
+    """Follow a branch on a parameter, as in `if self.alpha:`, until that is seen to change sides."""
+    assert parameter.source
+    test, outcome = Call(_holds_true, (parameter.source,)), _holds_true(parameter.real)
+    if t.heap.shapes.varies(parameter.source, outcome, place="truth"):
+        raise Break(graph_breaks.BRANCH)
+    t.heap.forbid_summaries()
+    t.recorder.effects.read_by_guard(parameter)
+    t.heap.guards.require(Claim(parameter.source, "is true", test, outcome))
+    return outcome
+
+
+def _holds_true(tensor: paddle.Tensor) -> bool:
+    return is_true(MEMBERS["item"](tensor))
 
 
 @rule(MEMBERS["item"])
