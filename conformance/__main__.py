@@ -19,7 +19,9 @@ def parse_options() -> argparse.Namespace:
         nargs="+",
         help="for one suite, other files of cases, modules of Paddle, or tests of CPython",
     )
-    parser.add_argument("--auto", action="store_true", help="force `--auto` on, in place of the decorator")
+    parser.add_argument(
+        "--auto", action="store_true", help="force `--auto` on, in place of the decorator"
+    )
     parser.add_argument("-k", default="", metavar="TEXT", help="only the cases with it in the name")
     parser.add_argument("-v", "--verbose", action="store_true", help="list every case")
     parser.add_argument(

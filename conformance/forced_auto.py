@@ -4,16 +4,22 @@ Regions need no tensor work here, so that the cases try them on all kinds of sta
 """
 
 import contextlib
+import os
 import sys
+import sysconfig
 from collections.abc import Iterator
+from functools import partial
 from types import FrameType
 from typing import NamedTuple
 
 from sotjit.config import Options
+from sotjit.host._signals import call_held
 from sotjit.runtime import _hook
-from sotjit.runtime.auto.frames import is_left_alone, is_watchable
+from sotjit.runtime.auto.frames import ASYNC, is_left_alone, is_watchable
 from sotjit.runtime.auto.lines import CachedRegion, Line
 from sotjit.runtime.auto.watcher import Watcher
+
+_CPYTHON_TESTS = os.path.join(sysconfig.get_path("stdlib"), "test", "test_")
 
 
 class Switch(NamedTuple):
@@ -40,8 +46,11 @@ class ForcedWatcher(Watcher):
         return True
 
     def on_event(self, frame: FrameType, event: str, argument: object) -> None:
-        if event == "call" and id(frame.f_code) not in self.accounts and is_watchable(frame.f_code):
-            self.account(frame.f_code).watch(self)
+        code = frame.f_code
+        if event != "call" or id(code) in self.accounts or code.co_flags & ASYNC:
+            return
+        if is_watchable(code) or code.co_filename.startswith(_CPYTHON_TESTS):
+            self.account(code).watch(self)
             _hook.watch_thread()
 
 
@@ -49,7 +58,7 @@ class ForcedWatcher(Watcher):
 def forced(switch: Switch, backend: str = "auto") -> Iterator[None]:
     """Force the switch in all code that this thread calls during the block."""
     watcher = ForcedWatcher(switch, backend)
-    sys.setprofile(watcher.on_event)
+    sys.setprofile(partial(call_held, watcher.on_event))  # No signal handler may run in there.
     try:
         yield
     finally:

@@ -9,7 +9,12 @@ from typing import NamedTuple
 from sotjit.cpython.decode import ENDS_BLOCK, Instruction, Listing, per_listing
 
 # The stack effects that `dis` does not give, or not alike in all versions.
-_EFFECTS = {"LOAD_CONST": 1, "MAKE_FUNCTION": 0, "SET_FUNCTION_ATTRIBUTE": -1, "RETURN_GENERATOR": 1}
+_EFFECTS = {
+    "LOAD_CONST": 1,
+    "MAKE_FUNCTION": 0,
+    "SET_FUNCTION_ATTRIBUTE": -1,
+    "RETURN_GENERATOR": 1,
+}
 
 
 class Stack(NamedTuple):
@@ -39,6 +44,8 @@ class ControlFlow:
             for k, stack in sorted(self.stacks.items())
             if stack.depth == stack.blocks and _starts_line(instructions, k, k in targets)
         ]
+        entries = (k for k in self.stacks if instructions[k].op == "BEFORE_WITH")
+        self.with_statements = {*map(self.statement_of, entries)}
         self._offsets = [(x.offset, k) for k, x in enumerate(instructions) if x.offset is not None]
 
     def index_at(self, offset: int) -> int:
@@ -75,13 +82,17 @@ def _stacks(instructions: list[Instruction]) -> dict[int, Stack]:
         found[index], instruction = stack, instructions[index]
         op, (depth, blocks, iterators) = instruction.op, stack
         if instruction.target is not None:
-            pending.append((instruction.target, stack.resized(-(op not in ("JUMP", "JUMP_IF_OR_POP")))))
+            pending.append(
+                (instruction.target, stack.resized(-(op not in ("JUMP", "JUMP_IF_OR_POP"))))
+            )
         if op in ("FOR_ITER", "BEFORE_WITH") and depth == blocks + 1:
             blocks = depth
         if op == "FOR_ITER":
             iterators += (depth - 1,)
         if op not in ENDS_BLOCK:
-            pending.append((index + 1, Stack(depth, blocks, iterators).resized(_effect(instruction))))
+            pending.append(
+                (index + 1, Stack(depth, blocks, iterators).resized(_effect(instruction)))
+            )
     return found
 
 

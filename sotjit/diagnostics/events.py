@@ -198,7 +198,11 @@ def announce(info: FragmentInfo) -> None:
 def announce_compile(info: FragmentInfo, compiled: Compiled, seconds: float) -> None:
     """Note that a fragment's graph, which the eager backend has run so far, is now compiled."""
     COUNTS.subtract(counts_of(info))
-    info.groups, info.reasons, info.seconds = compiled.groups, compiled.reasons, info.seconds + seconds
+    info.groups, info.reasons, info.seconds = (
+        compiled.groups,
+        compiled.reasons,
+        info.seconds + seconds,
+    )
     info.calls, info.run_seconds = 0, 0.0
     COUNTS.update(counts_of(info))
 

@@ -144,9 +144,9 @@ def is_layer_call(code: CodeType) -> bool:
     return code is _LAYER_CALL
 
 
-def is_trainer(code: CodeType) -> bool:
-    """Whether code belongs to `paddle.Model`, whose training step is written like a user's."""
-    return code.co_filename.startswith(_TRAINER)
+def may_have_regions(code: CodeType) -> bool:
+    """Whether code is no library's, or is `paddle.Model`'s, whose loops are written like a user's."""
+    return not is_library(code) or code.co_filename.startswith(_TRAINER)
 
 
 def is_data_loader(code: CodeType) -> bool:

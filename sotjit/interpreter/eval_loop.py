@@ -273,7 +273,12 @@ class Interpreter(Tracer):
             instruction, block = frame.instructions[index], frame.instructions[previous].handler
             if not instruction.is_joined:
                 frame.instruction_count = self.instruction_count
-            if block and block != instruction.handler and frame.resumable and frame.break_frame is frame:
+            if (
+                block
+                and block != instruction.handler
+                and frame.resumable
+                and frame.break_frame is frame
+            ):
                 self.block_exits += block_exit(frame, previous, len(self.recorder.nodes))
             if block != instruction.handler and not frame.is_library:
                 self.try_regions.cross(frame, block, len(self.recorder.nodes), self.origin)

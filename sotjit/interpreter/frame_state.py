@@ -43,7 +43,7 @@ def enter_region(t: Interpreter, position: Position, values: list[Any]) -> Frame
     """Restore the one frame of a region. CPython is running it, so no break can suspend it."""
     resume(t, (position,), values)
     frame = t.frames[0]
-    frame.resumable = False
+    frame.resumable = frame.is_library = False
     if not position.listing.code.co_flags & inspect.CO_OPTIMIZED:
         frame.namespace = frame.globals
     for slot, value in enumerate(frame.locals):

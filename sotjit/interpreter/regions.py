@@ -153,10 +153,19 @@ class Region:
         """
         self.rules.instructions += self.t.instruction_count
         landing = self._landing(limit)
-        if not (cause.reason.is_transient or cause.reason.is_cut and cause.origin or cause.reason in _CIRCUMSTANTIAL):
+        if not (
+            cause.reason.is_transient
+            or cause.reason.is_cut
+            and cause.origin
+            or cause.reason in _CIRCUMSTANTIAL
+        ):
             if landing and landing.instruction_count < self.t.instruction_count:
                 self.lessons.ends.add((self.start, landing.instruction))
-            callers = [] if cause.origin else [x for x in frames[1:] if not x.is_library][:-1]
+            callers = (
+                []
+                if cause.origin
+                else [x for x in frames[1:] if markers.may_have_regions(x.listing.code)][:-1]
+            )
             for frame in callers:
                 if (statement := control_flow(frame.listing).statement_of(frame.index)) is not None:
                     reason = "" if cause.reason.is_silent else info.reason

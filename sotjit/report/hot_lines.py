@@ -26,4 +26,6 @@ def by_cost(recording: Recording) -> list[EagerLine]:
         for line, hot in recording.hot_lines.items()
         if hot.seconds >= least and (hot.is_closed or line not in traced)
     ]
-    return [EagerLine(f"about {duration(x)}", text) for x, text in sorted(rows, reverse=True)[:_SHOWN]]
+    return [
+        EagerLine(f"about {duration(x)}", text) for x, text in sorted(rows, reverse=True)[:_SHOWN]
+    ]

@@ -27,7 +27,12 @@ _OPEN_FINDINGS = 8
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
-def render(fragments: Sequence[FragmentInfo], backward: float = 0.0, hot: Sequence[EagerLine] = (), head: str = "") -> str:
+def render(
+    fragments: Sequence[FragmentInfo],
+    backward: float = 0.0,
+    hot: Sequence[EagerLine] = (),
+    head: str = "",
+) -> str:
     found = findings.findings(fragments)
     marked = [each for finding in found for each in (finding, *finding.inside)]
     traced = {name for info in fragments for name, _ in info.lines}

@@ -61,14 +61,20 @@ class Report:
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write the report as one self-contained page."""
-        html = page.render(self.fragments, self.backward_seconds, hot_lines.by_cost(self._recording))
+        html = page.render(
+            self.fragments, self.backward_seconds, hot_lines.by_cost(self._recording)
+        )
         Path(path).write_text(html, "utf-8", "backslashreplace")
 
     def _repr_html_(self) -> str:
-        return page.embedded(self.fragments, self.backward_seconds, hot_lines.by_cost(self._recording))
+        return page.embedded(
+            self.fragments, self.backward_seconds, hot_lines.by_cost(self._recording)
+        )
 
     def __repr__(self) -> str:
-        return text.render(self.fragments, self.backward_seconds, hot_lines.by_cost(self._recording))
+        return text.render(
+            self.fragments, self.backward_seconds, hot_lines.by_cost(self._recording)
+        )
 
 
 @contextlib.contextmanager

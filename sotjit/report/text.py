@@ -18,7 +18,9 @@ _EAGER_OPS = 8
 _FIRST_ROWS, _LAST_ROWS, _WIDTH = 12, 4, 100
 
 
-def render(fragments: Sequence[FragmentInfo], backward: float = 0.0, hot: Sequence[EagerLine] = ()) -> str:
+def render(
+    fragments: Sequence[FragmentInfo], backward: float = 0.0, hot: Sequence[EagerLine] = ()
+) -> str:
     blocks = [[findings.headline(fragments, backward)]]
     if largest := costs.largest(fragments, backward):
         rows = (f"  {duration(cost.seconds):>9}  {cost.text}" for cost in largest)

@@ -162,7 +162,9 @@ def free_dropped_tensors(t: Interpreter, results: list[Value | None]) -> None:
     for at, (held, crossing, later) in enumerate(rows):
         # Intermediates that cross a cut must be stored, where fusion might have spared them.
         is_worth_it = _PIECES * min(held, later) >= sizes.hint(total) and _PIECES * crossing <= held
-        if is_worth_it and at and origins[at].instruction_count > origins[at - 1].instruction_count:
+        # A region can end before a call, whose frame then gets regions of its own.
+        is_possible = t.region or origins[at].instruction_count > origins[at - 1].instruction_count
+        if is_worth_it and at and is_possible:
             raise Break(graph_breaks.HELD_MEMORY, origin=origins[at])
 
 

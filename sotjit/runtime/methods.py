@@ -19,8 +19,8 @@ import paddle
 from sotjit.config import Options
 from sotjit.cpython.decode import Listing, decode
 from sotjit.paddle_compat.layers import MEMBER_DICTS
-from sotjit.runtime.frame_filter import has_tensor
 from sotjit.runtime.entries import Translated
+from sotjit.runtime.frame_filter import has_tensor
 from sotjit.runtime.policy import DECORATED, Policy, State
 from sotjit.semantics import wrapper_rules
 from sotjit.semantics.tracer import rule

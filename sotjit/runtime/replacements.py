@@ -44,7 +44,9 @@ def take_over_lbfgs(options: Options) -> None:
 def _replaced_step(paddles: FunctionType) -> Callable[..., Any]:
     @functools.wraps(paddles)
     def step(self: Any, closure: Callable[[], Any]) -> Any:
-        own = patches.is_applied(patches.PatchGroup.AUTO) and is_bare and Step.prepare(self, closure)
+        own = (
+            patches.is_applied(patches.PatchGroup.AUTO) and is_bare and Step.prepare(self, closure)
+        )
         return own.run() if own else paddles(self, closure)
 
     is_bare = paddles is lbfgs.METHOD  # The program has not wrapped it.

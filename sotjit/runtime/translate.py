@@ -73,7 +73,12 @@ class _Stop:
     hooked: bool  # Whether the frame hook is on while CPython runs the code at the break.
 
 
-def translate(entry_point: EntryPoint, state: list[Any], info: FragmentInfo, compiler: Compiler = compile_graph) -> Fragment:
+def translate(
+    entry_point: EntryPoint,
+    state: list[Any],
+    info: FragmentInfo,
+    compiler: Compiler = compile_graph,
+) -> Fragment:
     """Trace and compile from an entry point, and describe the resulting fragment in `info`."""
     if events.is_recording():
         info.caller = user_code.caller_of(info.filename, (at.line for at in entry_point.positions))
@@ -96,7 +101,9 @@ def translate(entry_point: EntryPoint, state: list[Any], info: FragmentInfo, com
         assert stop
         reason = stop.cause.reason
         if not (t.region and reason.is_silent):
-            info.fell_back, info.broke = (None, stop.info) if info.is_transient else (stop.info, None)
+            info.fell_back, info.broke = (
+                (None, stop.info) if info.is_transient else (stop.info, None)
+            )
         guards = Guards() if reason.falls_back or shapes.guards.trace_local else shapes.guards
         resume = entry_point.resume_at(entry_point.positions, stop.hooked, Resumption.REST)
         return fallback_fragment(guards, resume, info.name)
@@ -187,7 +194,9 @@ def _compile(
     plain = functools.partial(entry_point.resume_at, entry_point.positions, False, Resumption.REST)
     interrupted = PartialCommit(entry_point, writer, info.name) if writer.exits else None
     fragment = writer.finish(run, resume, plain, info.name, interrupted)
-    return fragment._replace(needed_by=region.needed_by()) if (region := writer.t.region) else fragment
+    return (
+        fragment._replace(needed_by=region.needed_by()) if (region := writer.t.region) else fragment
+    )
 
 
 def _is_in_loop(position: Position) -> bool:

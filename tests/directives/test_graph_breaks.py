@@ -48,6 +48,39 @@ def test_a_later_call_takes_the_other_side_of_a_branch():
     assert ops(report) == [["sum", "greater_than"], ["add"], ["multiply"]]
 
 
+class Gated(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.alpha = self.create_parameter(
+            [1], default_initializer=paddle.nn.initializer.Constant(1)
+        )
+
+    def forward(self, x, written=None):
+        if written is not None:
+            written.scale_(-1)
+        return x * self.alpha if self.alpha else x + 1
+
+
+def test_a_branch_on_a_parameter_is_guarded_until_it_changes_sides():
+    layer, x = Gated(), vec()
+    sotjit.reset()
+    compiled, breaks = jit(layer), []
+    for alpha in (1.0, 0.5, 0.0, -1.0, 2.0):
+        layer.alpha.set_value(paddle.to_tensor([alpha]))
+        assert same(compiled(x), layer(x))
+        breaks.append(sotjit.stats().breaks)
+    assert breaks == [0, 0, 1, 1, 1]
+
+
+@pytest.mark.parametrize("alias", [lambda x: x, paddle.Tensor.detach])
+def test_a_branch_on_a_parameter_sees_an_earlier_write(alias):
+    layer, x = Gated(), vec()
+    compiled = jit(layer)
+    with paddle.no_grad():
+        assert same(compiled(x, paddle.ones([1])), x)
+        assert same(compiled(x, alias(layer.alpha)), x + 1)
+
+
 def test_not_of_a_tensor_is_a_real_bool():
     assert check(lambda x: not x.sum(), vec(), breaks=1).result is False
 

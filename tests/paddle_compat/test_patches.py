@@ -5,20 +5,20 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import paddle
-import pytest
 from paddle.jit import api
 from paddle.jit.dy2static.program_translator import SymbolicStaticFunction
 
 import sotjit
+from sotjit.config import Options
 from sotjit.paddle_compat import patches
 from sotjit.paddle_compat.patches import PatchGroup
+from sotjit.runtime import replacements
 
 OWNERS = (
     SymbolicStaticFunction,
     paddle.inference,
     paddle.inference.Config,
-    paddle.nn.Layer,
-    paddle.optimizer.Adam,
+    paddle.optimizer.LBFGS,
 )
 
 
@@ -29,10 +29,11 @@ def attributes():
 def test_restoring_undoes_one_group_and_uninstalling_all():
     before = attributes()
     sotjit.install(auto=True)
+    replacements.take_over_lbfgs(Options())
     try:
         assert all(now != then for now, then in zip(attributes(), before))
         patches.restore(PatchGroup.AUTO)
-        assert [now == then for now, then in zip(attributes(), before)] == [0, 0, 0, 1, 1, 0]
+        assert [now == then for now, then in zip(attributes(), before)] == [0, 0, 0, 1, 0]
         assert patches.is_applied(PatchGroup.TO_STATIC) and not patches.is_applied(PatchGroup.AUTO)
     finally:
         sotjit.uninstall()
@@ -46,8 +47,8 @@ def wrap(monkeypatch, owner, name):
     return calls
 
 
-@pytest.mark.parametrize("owner", [paddle.nn.Layer, SymbolicStaticFunction])
-def test_a_later_patch_stays_and_no_longer_reaches_sotjit(owner, monkeypatch):
+def test_a_later_patch_stays_and_no_longer_reaches_sotjit(monkeypatch):
+    owner = SymbolicStaticFunction
     monkeypatch.setattr(owner, "__call__", owner.__call__)  # So that Paddle's is put back.
     layer, x = paddle.jit.to_static(paddle.nn.Linear(2, 2)), paddle.ones([1, 2])
     sotjit.install(auto=True)
@@ -58,16 +59,16 @@ def test_a_later_patch_stays_and_no_longer_reaches_sotjit(owner, monkeypatch):
             layer(x)
     finally:
         sotjit.uninstall()
-    with sotjit.record() as uninstalled, mock.patch("sotjit.api.auto._watch") as watch:
+    with sotjit.record() as uninstalled:
         calls.clear()
         layer(x[0])
-    assert calls and installed.graphs and not uninstalled.graphs and not watch.called
+    assert calls and installed.graphs and not uninstalled.graphs
 
 
 def test_a_patch_that_has_ended_does_not_come_back():
     before = attributes()
-    with mock.patch.object(paddle.optimizer.Adam, "step", lambda self: None):
-        sotjit.install(auto=True)
+    with mock.patch.object(paddle.optimizer.LBFGS, "step", lambda self: None):
+        replacements.take_over_lbfgs(Options())
     sotjit.uninstall()
     assert attributes() == before
 

@@ -90,11 +90,10 @@ def step(net, optimizer, x):
 
 def train(name, wrap=lambda net: net):
     linear = paddle.nn.Linear
-    net = wrap(paddle.nn.Sequential(linear(512, 512), paddle.nn.Tanh(), linear(512, 512)))
+    net = wrap(paddle.nn.Sequential(linear(8, 8), paddle.nn.Tanh(), linear(8, 8)))
     optimizer = paddle.optimizer.SGD(0.01, parameters=net.parameters())
-    x = paddle.randn([512, 512])
     for _ in range(30):
-        step(net, optimizer, x)
+        step(net, optimizer, paddle.randn([8, 8]))
     with open(name + ".ops", "w") as file:
         file.write(str(sys.modules["sotjit"].stats().native_ops))
 """

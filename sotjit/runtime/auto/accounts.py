@@ -29,6 +29,10 @@ class Account:
         for index in control_flow(listing).statements:
             line = self.lines[index] = Line(judge, listing, index, history)
             self.table[line.unit] = line
+        # A region that starts inside a `with` could not leave it, if a generator manages it.
+        self.working = {
+            self.lines[k] for k in control_flow(listing).with_statements if k is not None
+        }
         self.is_watched = True
         line_events.watch(code, self.table)
 
@@ -65,7 +69,9 @@ class Account:
     def seconds_per_op(self, first: Line) -> float:
         """The mean time of the ops that a region from this line on may have."""
         loops = control_flow(first.listing).loops_around(first.index)
-        later = (x for k, x in self.lines.items() if k >= first.index and all(k in y for y in loops))
+        later = (
+            x for k, x in self.lines.items() if k >= first.index and all(k in y for y in loops)
+        )
         lines = [x for x in later if x.tensors and not x.why_closed]
         return sum(x.seconds for x in lines) / max(sum(x.tensors for x in lines), 1)
 

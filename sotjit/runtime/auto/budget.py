@@ -40,4 +40,6 @@ class Budget:
         return amount * max(min(forecast, _FARTHEST), min(self.past / _YOUNG, 1))
 
     def can_spend(self, seconds: float) -> bool:
-        return self.is_long or self.spent + seconds <= _SHARE * (self.past + max(self.future, self.past))
+        return self.is_long or self.spent + seconds <= _SHARE * (
+            self.past + max(self.future, self.past)
+        )

@@ -53,7 +53,9 @@ def runs_to_pay(seconds_per_op: float) -> float:
 
 def of_graph(graph: Graph) -> Cost:
     eager, ops = _of_nodes(graph.nodes)
-    has_tape = not tapes.trains(graph.nodes) and not all(x.meta.stop_gradient for x in graph.outputs)
+    has_tape = not tapes.trains(graph.nodes) and not all(
+        x.meta.stop_gradient for x in graph.outputs
+    )
     saved = _SAVED * eager - (_COMPILED_TAPE if has_tape else _COMPILED_CALL)
     return Cost(eager, saved, _ANY_GRAPH + _COMPILED_OP * ops)
 

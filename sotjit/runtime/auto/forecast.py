@@ -80,7 +80,9 @@ def _left_of_while(frame: FrameType, listing: Listing, loop: range) -> int | Non
         elif each.op == "LOAD_ATTR" and operands and type(operands[-1]).__dictoffset__:
             operands[-1] = instance_dict(operands[-1]).get(each.arg, MISSING)
         elif each.op == "COMPARE_OP" and each.arg in ("<", "<="):
-            return max(operands[1] - operands[0], 0) if [*map(type, operands)] == [int, int] else None
+            return (
+                max(operands[1] - operands[0], 0) if [*map(type, operands)] == [int, int] else None
+            )
         else:
             break
     return None

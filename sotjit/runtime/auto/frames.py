@@ -9,7 +9,7 @@ from types import CodeType, FrameType
 from sotjit.cpython.resume_functions import is_resume_function
 from sotjit.directives import markers
 
-_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def stack(frame: FrameType | None) -> Iterator[FrameType]:
@@ -24,8 +24,9 @@ def watchable(frame: FrameType) -> list[FrameType]:
 
 
 def is_watchable(code: CodeType) -> bool:
-    is_users = not markers.is_library(code) or markers.is_trainer(code)
-    return is_users and not (code.co_flags & _ASYNC or is_resume_function(code))
+    return markers.may_have_regions(code) and not (
+        code.co_flags & ASYNC or is_resume_function(code)
+    )
 
 
 def is_left_alone(frame: FrameType) -> bool:
@@ -35,4 +36,6 @@ def is_left_alone(frame: FrameType) -> bool:
     stack is half freed, which the forecast would read.
     """
     codes = (each.f_code for each in stack(frame))
-    return any(x.co_name == "__del__" or markers.is_data_loader(x) or x in markers.DISABLED for x in codes)
+    return any(
+        x.co_name == "__del__" or markers.is_data_loader(x) or x in markers.DISABLED for x in codes
+    )

@@ -100,7 +100,9 @@ class Watcher:
 
     def _report(self, running: list[FrameType], seconds: float) -> None:
         """Note eager time for the report, at the innermost line that is not Paddle's own."""
-        frame = next((x for x in running if not markers.is_library_file(x.f_code.co_filename)), running[0])
+        frame = next(
+            (x for x in running if not markers.is_library_file(x.f_code.co_filename)), running[0]
+        )
         line, code = self.account(frame.f_code).current_line(frame), frame.f_code
         why = line.why_closed if line else None
         hot = events.HotLine(code.co_qualname, seconds, why or UNPAID, is_closed=bool(why))

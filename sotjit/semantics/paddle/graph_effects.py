@@ -191,7 +191,9 @@ class Effects:
             inputs = self.heap.inputs
             self._require_apart([inputs[x] for x in written], [inputs[x] for x in read], cause)
         if self._written_by_then:
-            self._require_apart([*self._guarded], self._written_by_then, next(iter(self._guarded.values())))
+            self._require_apart(
+                [*self._guarded], self._written_by_then, next(iter(self._guarded.values()))
+            )
 
     def _require_apart(self, first: list[Tensor], others: list[Tensor], cause: Break) -> None:
         inputs = dict.fromkeys([*first, *others])

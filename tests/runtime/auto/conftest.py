@@ -1,0 +1,10 @@
+import pytest
+
+import sotjit
+
+
+@pytest.fixture(autouse=True)
+def uninstalled_afterwards():
+    sotjit.reset()
+    yield
+    sotjit.uninstall()
