@@ -9,7 +9,7 @@ reach the function's own `except`, `finally` and `with`, in a state that eager c
   commits what the code does up to the end of the `try` block, and raises there. With no such block,
   the whole fragment is committed first.
 
-A region of `--auto` lies within one `try` block, so the exception is raised at its start or its end.
+A region of `--auto` lies within one `try` block, so the exception is raised at its start or end.
 """
 
 from __future__ import annotations

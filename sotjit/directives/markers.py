@@ -145,7 +145,7 @@ def is_layer_call(code: CodeType) -> bool:
 
 
 def may_have_regions(code: CodeType) -> bool:
-    """Whether code is no library's, or is `paddle.Model`'s, whose loops are written like a user's."""
+    """Whether code is no library's, or is `paddle.Model`'s, whose loops are like a user's."""
     return not is_library(code) or code.co_filename.startswith(_TRAINER)
 
 

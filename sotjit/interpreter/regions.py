@@ -1,4 +1,4 @@
-"""Decides where a region ends: a trace that starts at a statement of a frame that CPython is running.
+"""Decides where a region ends: a trace from a statement of a frame that CPython is running.
 
     for x, y in loader:             CPython
         loss = f(model(x), y)       the region starts here
@@ -6,9 +6,10 @@
         optimizer.step()            and ends here, after its last tensor work
         if step % 100 == 0: ...     CPython, which then goes on to the next turn
 
-Unlike a site, a region suspends no frame. So a graph break in a callee ends it before the call, which
-CPython makes, and the callee's frame gets regions of its own. A region stays within one turn of the
-loop that it starts in, and within one `try` block. A loop that it meets is in it whole, or not at all.
+Unlike a site, a region suspends no frame. So a graph break in a callee ends it before the call,
+which CPython makes, and the callee's frame gets regions of its own. A region stays within one turn
+of the loop that it starts in, and within one `try` block. A loop that it meets is in it whole, or
+not at all.
 """
 
 from __future__ import annotations
@@ -147,9 +148,9 @@ class Region:
         return not (is_in_layer or self.t.recorder.grad_enabled)
 
     def stop_for(self, cause: Break, info: BreakInfo, limit: int, frames: list[Frame]) -> int:
-        """The instruction count at which the region ends for a break at `limit`, or 0 if it is empty.
+        """The instruction count at which the region ends for a break at `limit`. 0 if it is empty.
 
-        Later traces stop there at once, and skip the calls in other frames that have led to the break.
+        Later traces stop there at once, and those of callees skip the calls that led to the break.
         """
         self.rules.instructions += self.t.instruction_count
         landing = self._landing(limit)
@@ -173,8 +174,9 @@ class Region:
         return landing.instruction_count if landing else 0
 
     def _landing(self, limit: int) -> _Mark | None:
-        """The end of the last statement with tensor work, if there is one. What follows
-        would gain nothing, and add guards on such things as a step counter.
+        """The end of the last statement with tensor work, if there is one.
+
+        What follows would gain nothing, and add guards on such things as a step counter.
         """
         marks = [mark for mark in self.marks if mark.instruction_count <= limit]
         while marks and (loop := self._inner_loop(marks[-1])):

@@ -33,7 +33,7 @@ class Budget:
             self.future = self._forecast.seconds_left(frames, self.past)
 
     def expected(self, amount: float, since: float) -> float:
-        """How much more will come of something, such as runs, of which `amount` came after `since`."""
+        """How much more is to come of something, of which `amount` has come after `since`."""
         if self.is_long:
             return math.inf if amount > 0 else 0.0
         forecast = self.future / max(self.past - since, 1e-9)

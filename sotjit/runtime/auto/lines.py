@@ -74,7 +74,7 @@ class Judge(Protocol):
 
 
 class Line:
-    """regions.c calls `visit` and `run`, while signal handlers wait. It is a `tracing.EntryPoint`."""
+    """regions.c calls `visit` and `run`, while signals wait. It is a `tracing.EntryPoint`."""
 
     region_rules: RegionRules | None
 
@@ -112,7 +112,7 @@ class Line:
         return True
 
     def run(self, state: State) -> tuple[Landing, State] | None:
-        """Where the frame goes on and with what state, or None if CPython must run the statement."""
+        """Where the frame goes on and with what state, or None to let CPython run the statement."""
         tried = self.regions
         outcome = self._try(tried, state)
         if not outcome and (not tried or self._wants_trace(sys._getframe(1))):
@@ -161,7 +161,7 @@ class Line:
             self.close(f"it was traced {self.traces} times{cause}")
 
     def _exclude_unsteady_statement(self, state: State) -> None:
-        """Keep a statement out of regions if its guards keep failing, as a scheduler's step's may."""
+        """Keep a statement out of regions if its guards keep failing, as a scheduler's may."""
         fragment = self.regions[0].fragment if self.regions else None
         mismatch = fragment and fragment.diagnosis.explain(state)
         if not (fragment and mismatch and mismatch.held < len(fragment.needed_by)):

@@ -5,8 +5,8 @@
     a line keeps running            it is traced, unless a line before or around it is about to be
     a region keeps its guards       its graph is compiled, if that pays (budget.py)
 
-The third step makes the outermost statement that repeats go first, so its region takes in all that it
-calls: the forward pass, the loss, the backward pass and the optimizer.
+The third step makes the outermost statement that repeats go first, so its region takes in all that
+it calls: the forward pass, the loss, the backward pass and the optimizer.
 """
 
 from __future__ import annotations

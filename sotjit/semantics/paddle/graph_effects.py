@@ -170,7 +170,7 @@ class Effects:
         self._origins[-1] = origin
 
     def read_by_guard(self, tensor: Tensor) -> None:
-        """A guard will read an input's elements before the graph, in place of a read at this point."""
+        """A guard will read an input's elements before the graph, in place of a read here."""
         heap = self.heap
         written = [x for var, x in heap.inputs.items() if heap.builder.alias_sets[var].is_written]
         cause = Break(graph_breaks.BRANCH, origin=heap.origin())

@@ -302,7 +302,7 @@ def truth(t: Tracer, tensor: Tensor) -> Value:
 
 
 def _guard_on_truth(t: Tracer, parameter: Tensor) -> bool:
-    """Follow a branch on a parameter, as in `if self.alpha:`, until that is seen to change sides."""
+    """Follow a branch on a parameter, as in `if self.alpha:`, until it changes sides."""
     assert parameter.source
     test, outcome = Call(_holds_true, (parameter.source,)), _holds_true(parameter.real)
     if t.heap.shapes.varies(parameter.source, outcome, place="truth"):
