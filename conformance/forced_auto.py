@@ -16,7 +16,9 @@ from sotjit.config import Options
 from sotjit.host._signals import call_held
 from sotjit.runtime import _hook
 from sotjit.runtime.auto.frames import ASYNC, is_left_alone, is_watchable
-from sotjit.runtime.auto.lines import CachedRegion, Line
+from sotjit.runtime.auto.judge import ThriftyJudge
+from sotjit.runtime.auto.lines import Line
+from sotjit.runtime.auto.region_sites import Region
 from sotjit.runtime.auto.watcher import Watcher
 
 _CPYTHON_TESTS = os.path.join(sysconfig.get_path("stdlib"), "test", "test_")
@@ -32,33 +34,37 @@ class Switch(NamedTuple):
 SWITCHES = [Switch(turn, spacing) for spacing in (1, 3) for turn in (1, 2, 3)]
 
 
-class ForcedWatcher(Watcher):
-    def __init__(self, switch: Switch, backend: str) -> None:
-        super().__init__(Options(backend), is_long=True)
-        (self.turn, self.spacing), self.rules.needs_tensors = switch, False
+class ForcedJudge(ThriftyJudge):
+    def __init__(self, watcher: Watcher, switch: Switch) -> None:
+        super().__init__(watcher.accounts)
+        self.turn, self.spacing = switch
 
-    def should_trace(self, line: Line, frame: FrameType) -> bool:
-        is_due = line.traces > 0 or line.misses >= self.turn
-        is_chosen = (line.where[2] + self.turn) % self.spacing == 0
+    def review_line(self, line: Line, frame: FrameType) -> bool:
+        is_due = line.site.traces > 0 or line.misses >= self.turn
+        is_chosen = (frame.f_lineno + self.turn) % self.spacing == 0
         return is_due and is_chosen and not is_left_alone(frame)
 
-    def should_compile(self, line: Line, region: CachedRegion, frame: FrameType) -> bool:
+    def review_region(self, line: Line, region: Region, frame: FrameType) -> bool:
         return True
 
-    def on_event(self, frame: FrameType, event: str, argument: object) -> None:
-        code = frame.f_code
-        if event != "call" or id(code) in self.accounts or code.co_flags & ASYNC:
-            return
-        if is_watchable(code) or code.co_filename.startswith(_CPYTHON_TESTS):
-            self.account(code).watch(self)
-            _hook.watch_thread()
+
+def _watch_callee(watcher: Watcher, frame: FrameType, event: str, argument: object) -> None:
+    code = frame.f_code
+    if event != "call" or id(code) in watcher.accounts or code.co_flags & ASYNC:
+        return
+    if is_watchable(code) or code.co_filename.startswith(_CPYTHON_TESTS):
+        watcher.watch(code)
+        _hook.watch_thread()
 
 
 @contextlib.contextmanager
 def forced(switch: Switch, backend: str = "auto") -> Iterator[None]:
     """Force the switch in all code that this thread calls during the block."""
-    watcher = ForcedWatcher(switch, backend)
-    sys.setprofile(partial(call_held, watcher.on_event))  # No signal handler may run in there.
+    watcher = Watcher(Options(backend), now=True)
+    watcher.judge, watcher.memory.needs_tensors = ForcedJudge(watcher, switch), False
+    sys.setprofile(
+        partial(call_held, _watch_callee, watcher)
+    )  # No signal handler may run in there.
     try:
         yield
     finally:

@@ -9,10 +9,10 @@ from sotjit.runtime.auto.watcher import Watcher
 _watcher: Watcher | None = None
 
 
-def start(options: Options, is_long: bool) -> None:
+def start(options: Options, now: bool) -> None:
     global _watcher
     stop()
-    _watcher = Watcher(options, is_long)
+    _watcher = Watcher(options, now)
     _watcher.start()
 
 
@@ -21,10 +21,10 @@ def stop() -> None:
     if _watcher:
         _watcher.stop()
     _watcher = None
-    patches.restore(patches.PatchGroup.AUTO)
+    patches.restore(patches.PatchGroup.LBFGS)
 
 
 def restart() -> None:
     """If it is on, drop all regions and all that is known of the script."""
     if _watcher:
-        start(_watcher.options, _watcher.budget.is_long)
+        start(_watcher.options, _watcher.now)

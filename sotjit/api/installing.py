@@ -53,7 +53,7 @@ def install(
         if inference:
             _serve_predictors(replace(options, freeze=True))
         if auto:
-            automatic.start(options, is_long=now)
+            automatic.start(options, now)
 
 
 def uninstall() -> None:

@@ -42,7 +42,7 @@ from sotjit.guards.failed_checks import FailedChecks
 from sotjit.host._signals import Aborted, poll
 from sotjit.host._signals import hold as hold_signals
 from sotjit.interpreter.eval_loop import Interpreter
-from sotjit.interpreter.regions import Statement
+from sotjit.interpreter.regions import StatementRun
 from sotjit.interpreter.try_blocks import BlockExit
 from sotjit.paddle_compat.framework import set_grad_enabled
 from sotjit.values.alias_guards import require_no_aliases
@@ -61,7 +61,7 @@ class Fragment(NamedTuple):
     run: Callable[[list[Any]], Any]
     diagnosis: Diagnosis
     is_fallback: bool = False  # It only checks its guards, and leaves the code to CPython.
-    needed_by: Sequence[Statement | None] = ()  # In a region, the statement behind each guard.
+    needed_by: Sequence[StatementRun | None] = ()  # In a region, the statement behind each guard.
 
 
 class FragmentWriter:

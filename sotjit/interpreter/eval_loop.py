@@ -35,7 +35,7 @@ from sotjit.guards.sources import Call, Item, Name
 from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.loops.rolling import LoopRoller
 from sotjit.interpreter.memo.summary_cache import SummaryCache
-from sotjit.interpreter.regions import Region
+from sotjit.interpreter.regions import RegionLimits
 from sotjit.interpreter.try_blocks import BlockExit, TryRegions, block_exit
 from sotjit.semantics import calls
 from sotjit.semantics.paddle.op_recorder import Recorder
@@ -105,7 +105,7 @@ class Interpreter(Tracer):
 
     recorder: Recorder
     follows_a_break = False
-    region: Region | None = None  # Set if the outermost frame is one that CPython is running.
+    region: RegionLimits | None = None  # Set if the outermost frame is one that CPython is running.
     splits = True  # A long graph ends where a loop repeats.
     _before: tuple[int, list[Any], int, tuple[int, ...]] = (0, [], 0, ())  # For `rewind`.
 

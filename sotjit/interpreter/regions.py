@@ -49,7 +49,7 @@ class Lessons:
     ends: set[tuple[int, int]] = field(default_factory=set)  # The start and the end of each region.
 
 
-class RegionRules:
+class RegionMemory:
     """What all regions of a process share."""
 
     needs_tensors = True  # False makes regions of any code, to check them on it.
@@ -63,7 +63,7 @@ class RegionRules:
 
 
 @dataclass
-class Statement:
+class StatementRun:
     """One run of a statement of the region's frame."""
 
     index: int
@@ -78,17 +78,20 @@ class _Mark(NamedTuple):
     progress: tuple[int, int]  # It changes with each piece of tensor work.
 
 
-class Region:
+class RegionLimits:
     """The limits of one trace of a region."""
 
-    def __init__(self, t: Tracer, frame: Frame, rules: RegionRules) -> None:
-        self.t, self.frame, self.rules, self.start = t, frame, rules, frame.index
+    def __init__(self, t: Tracer, frame: Frame, memory: RegionMemory) -> None:
+        self.t, self.frame, self.memory, self.start = t, frame, memory, frame.index
         self.flow = control_flow(frame.listing)
         self.outer_loops = self.flow.loops_around(self.start)
         self.block = innermost_try(frame.listing, self.start)
-        self.lessons = rules.lessons(frame.listing)
+        self.lessons = memory.lessons(frame.listing)
         self.marks: list[_Mark] = []
-        self.statement, self.statement_of_guard = Statement(self.start), dict[Guard, Statement]()
+        self.statement, self.statement_of_guard = (
+            StatementRun(self.start),
+            dict[Guard, StatementRun](),
+        )
         self.guards_seen = 0
         # For each loop, the progress when its first turn ended, and when its last one did.
         self.turns: dict[tuple[int, int], tuple[tuple[int, int], tuple[int, int]]] = {}
@@ -109,7 +112,7 @@ class Region:
             and innermost_try(listing, index) == self.block
         )
         if is_inside and instruction.offset is not None and not instruction.is_joined:
-            progress = self._progress() if self.rules.needs_tensors else (instruction_count, 0)
+            progress = self._progress() if self.memory.needs_tensors else (instruction_count, 0)
             self.marks.append(_Mark(instruction_count, index, progress))
         repeats = instruction.op == "JUMP" and (instruction.target or 0) <= self.start
         is_last = repeats or instruction.op in _LAST_OPS or (self.start, index) in self.lessons.ends
@@ -122,9 +125,9 @@ class Region:
         self.statement.has_work |= bool(self.marks) and self.marks[-1].progress != self._progress()
         self.guards_seen = len(checks)
         if index in self.flow.statements:
-            self.statement = Statement(index)
+            self.statement = StatementRun(index)
 
-    def needed_by(self) -> list[Statement | None]:
+    def needed_by(self) -> list[StatementRun | None]:
         """For each guard of the finished trace, the statement that has added it."""
         return [*map(self.statement_of_guard.get, self.t.heap.guards.checks)]
 
@@ -152,7 +155,7 @@ class Region:
 
         Later traces stop there at once, and those of callees skip the calls that led to the break.
         """
-        self.rules.instructions += self.t.instruction_count
+        self.memory.instructions += self.t.instruction_count
         landing = self._landing(limit)
         if not (
             cause.reason.is_transient
@@ -170,7 +173,7 @@ class Region:
             for frame in callers:
                 if (statement := control_flow(frame.listing).statement_of(frame.index)) is not None:
                     reason = "" if cause.reason.is_silent else info.reason
-                    self.rules.lessons(frame.listing).excluded[statement] = reason
+                    self.memory.lessons(frame.listing).excluded[statement] = reason
         return landing.instruction_count if landing else 0
 
     def _landing(self, limit: int) -> _Mark | None:

@@ -26,7 +26,7 @@ Method = Callable[..., Any]
 class PatchGroup(enum.StrEnum):  # A string is hashed in C, and `is_applied` runs in each call.
     TO_STATIC = "calls of the functions that `to_static(full_graph=False)` returns"
     PREDICTORS = "the factories of `paddle.inference`, and some setters of its `Config`"
-    AUTO = "`LBFGS.step`"
+    LBFGS = "`LBFGS.step`, once `--auto` has found it hot"
     FREEZE = "`Tensor.set_value`"
 
 
@@ -75,7 +75,7 @@ def wrap_config_setters(names: Iterable[str], wrap: Callable[[str, Method], Meth
 
 
 def wrap_lbfgs_step(wrap: Callable[[Any], Method]) -> None:
-    _replace(PatchGroup.AUTO, LBFGS, "step", wrap(LBFGS.step))
+    _replace(PatchGroup.LBFGS, LBFGS, "step", wrap(LBFGS.step))
 
 
 def watch_set_value(on_change: Callable[[paddle.Tensor], None]) -> None:

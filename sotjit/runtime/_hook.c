@@ -14,8 +14,9 @@
  *     the resume function     CPython calls `print`, and names the next site
  *     the site after `print`  its fragment computes y + 1 and returns (None, the result)
  *
- * The hook is on only while CPython runs a resume function. It sends the functions that are called
+ * The hook is on while CPython runs a resume function, and sends the functions that are called
  * meanwhile to their own sites. Both are in C, so that no frame of ours stands between the user's.
+ * In 3.11, `--auto` needs the hook as well (line_events.c).
  * code_cache.py defines sites and scopes, and codegen/resume.py the fields of a resume.
  */
 

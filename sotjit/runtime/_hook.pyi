@@ -28,6 +28,9 @@ def tensors_made() -> int:
 def set_lines(code: CodeType, table: list[Any] | None, /) -> None:
     """Watch a code object, with a `Line` or None for each code unit. None stops the watch."""
 
+def events_seen() -> int:
+    """What watching has cost this thread, as a number of calls and lines that it has slowed."""
+
 def watch_thread() -> None:
     """Give line events to the frames that this thread is running already."""
 

@@ -42,7 +42,7 @@ from sotjit.directives.graph_breaks import BreakInfo, GraphBreakError, Resumptio
 from sotjit.guards.dynamic_shapes import ShapeProfile
 from sotjit.host import locks
 from sotjit.host.interrupts import is_signalled
-from sotjit.interpreter.regions import RegionRules
+from sotjit.interpreter.regions import RegionMemory
 from sotjit.runtime import compile_service, gc_pause, replacements
 from sotjit.runtime.frame_filter import may_meet_tensors
 from sotjit.runtime.policy import FOUND_BY_HOOK, Policy, State
@@ -138,7 +138,7 @@ class Site:
     # These two are shared by a call's site and all the sites after its breaks.
     history: ShapeProfile
     resume_sites: dict[Positions, Site]
-    region_rules: RegionRules | None = None
+    region_memory: RegionMemory | None = None
 
     def __init__(
         self,

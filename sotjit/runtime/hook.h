@@ -53,6 +53,8 @@ int add_entry_type(PyObject *module);
 
 extern _Thread_local int muted; /* In sotjit's own work, and in decorated calls, `--auto` sees nothing. */
 
+extern _Thread_local unsigned long long events; /* What watching has cost, in calls and lines. */
+
 void mute(int change);
 void note_tensor_work(void);
 void watch_this_thread(void);

@@ -15,6 +15,7 @@
 #endif
 
 _Thread_local int muted;
+_Thread_local unsigned long long events;
 static Py_ssize_t table_index = -1, watched_codes;
 
 /* A list with a `Line` or None for each code unit, or NULL if the code is not watched. */
@@ -86,6 +87,7 @@ static void update_watching(void) {
 }
 
 static void count_event(PyThreadState *thread) {
+    events += is_awake();
     if (!is_awake() || ++idle_events <= PATIENCE) return;
     set_tracing(thread, 0);
     update_watching();
@@ -166,7 +168,10 @@ static PyObject *watch_thread(PyObject *module, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
+static PyObject *events_seen(PyObject *module, PyObject *unused) { return PyLong_FromUnsignedLongLong(events); }
+
 static PyMethodDef methods[] = {
+    {"events_seen", events_seen, METH_NOARGS},
     {"set_lines", set_lines, METH_VARARGS},
     {"watch_thread", watch_thread, METH_NOARGS},
 #if PY_VERSION_HEX >= 0x030C0000

@@ -12,13 +12,25 @@ static PyTypeObject *tensor_class;
 static allocfunc allocate;
 static PyObject *on_sample; /* Takes a tensor or None, and how many tensors it stands for. */
 
-static _Thread_local uint64_t tensors, last_sample, next_sample = SHORTEST_STRIDE;
+static uint64_t threads; /* Those that have made a tensor. A server may start one for each request. */
+static _Thread_local uint64_t earlier_threads, tensors, last_sample, next_sample;
 static _Thread_local PyObject *probe; /* A weak reference to the last tensor, if that is a sample. */
+
+static uint64_t scattered(uint64_t number) { return number * 0x9E3779B97F4A7C15u >> 32; }
 
 /* The gap to the next sample. It varies, or a loop could have the same op sampled in every turn. */
 static uint64_t stride(void) {
-    uint64_t mean = Py_MIN(SHORTEST_STRIDE + tensors / GROWTH, LONGEST_STRIDE);
-    return mean / 2 + (tensors * 0x9E3779B97F4A7C15u >> 32) % mean;
+    uint64_t mean = Py_MIN(SHORTEST_STRIDE + earlier_threads + tensors / GROWTH, LONGEST_STRIDE);
+    return mean / 2 + scattered(tensors + earlier_threads) % mean;
+}
+
+/* A thread starts somewhere within a gap, so that short ones are sampled in proportion. */
+static void start_thread(void) {
+    earlier_threads = threads++;
+    uint64_t gap = stride();
+    tensors = 0;
+    next_sample = 1 + scattered(~earlier_threads) % gap;
+    last_sample = next_sample - gap;
 }
 
 /* A new tensor is still blank, so the sample is looked at when the one after it is made. */
@@ -43,6 +55,7 @@ static void take_sample(void) {
 
 static PyObject *allocate_counted(PyTypeObject *class, Py_ssize_t items) {
     if (!on_sample || muted || PyErr_Occurred()) return allocate(class, items);
+    if (!next_sample) start_thread();
     note_tensor_work();
     if (probe) take_sample();
     PyObject *tensor = allocate(class, items);
@@ -61,8 +74,8 @@ static PyObject *start_meter(PyObject *module, PyObject *args) {
     tensor_class->tp_alloc = allocate_counted;
     Py_XSETREF(on_sample, Py_NewRef(callback));
     Py_CLEAR(probe);
-    tensors = last_sample = 0;
-    next_sample = SHORTEST_STRIDE;
+    threads = tensors = 0;
+    start_thread();
     Py_RETURN_NONE;
 }
 

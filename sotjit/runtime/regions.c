@@ -15,6 +15,8 @@
 
 #include "../host/take_error.h"
 
+enum { EVENTS_OF_A_VISIT = 30 }; /* It takes as long as that many events with no `Line`. */
+
 static PyObject *s_visit, *s_run, *missing;
 
 /* The state is [function, *locals, *stack], with MISSING for an unbound variable. The values move, so
@@ -72,6 +74,7 @@ static int raise_deferred(void *unused) {
 int enter_line(_PyInterpreterFrame *frame, PyObject *line) {
     if (!(FRAME_CODE(frame)->co_flags & CO_OPTIMIZED) && frame->f_locals != frame->f_globals) return 0;
     Py_INCREF(line);
+    events += EVENTS_OF_A_VISIT;
     mute(1);
     Py_XDECREF(PyObject_CallNoArgs(hold_signals));
     PyObject *is_wanted = PyErr_Occurred() ? NULL : PyObject_CallMethodNoArgs(line, s_visit);
@@ -98,7 +101,7 @@ static PyObject *frame_slot(PyObject *module, PyObject *args) {
     if (slot < 0 || slot >= code->co_nlocalsplus + code->co_stacksize)
         return PyErr_Format(PyExc_IndexError, "the frame has no slot %d", slot);
     PyObject *value = frame->f_frame->localsplus[slot];
-    return Py_NewRef(value && Py_REFCNT(value) ? value : missing);
+    return Py_NewRef(value ? value : missing);
 }
 
 static PyMethodDef methods[] = {{"frame_slot", frame_slot, METH_VARARGS}, {NULL}};

@@ -36,7 +36,7 @@ def fragment(scope: object) -> Callable[[State], tuple[Resume, State] | None]:
 
 
 def take_over_lbfgs(options: Options) -> None:
-    if options.is_native and not patches.is_applied(patches.PatchGroup.AUTO):
+    if options.is_native and not patches.is_applied(patches.PatchGroup.LBFGS):
         patches.wrap_lbfgs_step(_replaced_step)
 
 
@@ -45,7 +45,7 @@ def _replaced_step(paddles: FunctionType) -> Callable[..., Any]:
     @functools.wraps(paddles)
     def step(self: Any, closure: Callable[[], Any]) -> Any:
         own = (
-            patches.is_applied(patches.PatchGroup.AUTO) and is_bare and Step.prepare(self, closure)
+            patches.is_applied(patches.PatchGroup.LBFGS) and is_bare and Step.prepare(self, closure)
         )
         return own.run() if own else paddles(self, closure)
 

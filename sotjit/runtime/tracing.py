@@ -14,7 +14,7 @@ from sotjit.guards.source_names import ARGS, FUNCTION, KWARGS, SELF
 from sotjit.guards.sources import STATE, Item
 from sotjit.interpreter.eval_loop import Interpreter, Stopped
 from sotjit.interpreter.frame_state import enter_region, resume
-from sotjit.interpreter.regions import Region, RegionRules
+from sotjit.interpreter.regions import RegionLimits, RegionMemory
 from sotjit.semantics import calls
 from sotjit.semantics.paddle.framework_rules import require_plain_eager
 from sotjit.values.base import Lazy, Value
@@ -33,7 +33,7 @@ class EntryPoint(Protocol):
     positions: Positions
     options: Options
     history: ShapeProfile
-    region_rules: RegionRules | None  # Set for a statement of a frame that CPython is running.
+    region_memory: RegionMemory | None  # Set for a statement of a frame that CPython is running.
 
     def resume_at(self, positions: Positions, hooked: bool, how: Resumption) -> Resume: ...
 
@@ -61,8 +61,8 @@ def trace(t: Interpreter, entry_point: EntryPoint, state: list[Any], owned: Owne
     require_plain_eager(t)
     if entry_point.positions:
         t.heap.lifetimes.start(values, owned)
-        if rules := entry_point.region_rules:
-            t.region = Region(t, enter_region(t, entry_point.positions[0], values), rules)
+        if memory := entry_point.region_memory:
+            t.region = RegionLimits(t, enter_region(t, entry_point.positions[0], values), memory)
         else:
             t.follows_a_break = True
             resume(t, entry_point.positions, values)

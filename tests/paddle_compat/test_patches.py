@@ -32,9 +32,9 @@ def test_restoring_undoes_one_group_and_uninstalling_all():
     replacements.take_over_lbfgs(Options())
     try:
         assert all(now != then for now, then in zip(attributes(), before))
-        patches.restore(PatchGroup.AUTO)
+        patches.restore(PatchGroup.LBFGS)
         assert [now == then for now, then in zip(attributes(), before)] == [0, 0, 0, 1, 0]
-        assert patches.is_applied(PatchGroup.TO_STATIC) and not patches.is_applied(PatchGroup.AUTO)
+        assert patches.is_applied(PatchGroup.TO_STATIC) and not patches.is_applied(PatchGroup.LBFGS)
     finally:
         sotjit.uninstall()
     assert attributes() == before

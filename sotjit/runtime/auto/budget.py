@@ -10,36 +10,38 @@ from __future__ import annotations
 import math
 from types import FrameType
 
-from sotjit.runtime.auto.forecast import Forecast
+from sotjit.runtime.auto.forecast import Forecast, can_read_loops
 
 _YOUNG = 4.0  # The seconds of tensor work until which a script is likely to end soon.
 _FIRST_FORECAST = 0.02
-_FARTHEST = 200  # The future is at most this many times the past that has been seen.
+_FARTHEST = 30  # A loop may be left early, so the future is at most this many times the past.
 _SHARE = 0.5  # Of the script's time in eager, the most that all compiles together may take.
 
 
 class Budget:
-    """With `is_long`, the user has said that the script runs long enough for any compile."""
+    """The time of the main thread, or that of all others. `now` promises that the run is long.
 
-    def __init__(self, is_long: bool) -> None:
-        self.is_long = is_long
-        self.past = 0.0  # What the script's tensor work has taken so far, or would have in eager.
+    Threads keep no fixed pace with each other, so one clock for all would move the switch.
+    """
+
+    def __init__(self, now: bool) -> None:
+        self.now = now
+        self.past = 0.0  # What tensor work has taken so far, or would have in eager.
         self.future = 0.0
-        self.spent = 0.0
+        self.spent = 0.0  # On tracing and compiling.
         self._forecast = Forecast()
 
-    def look_ahead(self, frames: list[FrameType]) -> None:
-        if self.past >= _FIRST_FORECAST and not self.is_long:
-            self.future = self._forecast.seconds_left(frames, self.past)
+    def look_ahead(self, frame: FrameType) -> None:
+        if self.past >= _FIRST_FORECAST and not self.now and can_read_loops(frame):
+            self.future = self._forecast.seconds_left(frame, self.past)
 
     def expected(self, amount: float, since: float) -> float:
         """How much more is to come of something, of which `amount` has come after `since`."""
-        if self.is_long:
+        if self.now:
             return math.inf if amount > 0 else 0.0
         forecast = self.future / max(self.past - since, 1e-9)
         return amount * max(min(forecast, _FARTHEST), min(self.past / _YOUNG, 1))
 
     def can_spend(self, seconds: float) -> bool:
-        return self.is_long or self.spent + seconds <= _SHARE * (
-            self.past + max(self.future, self.past)
-        )
+        whole_run = self.past + max(self.future, self.past)
+        return self.now or self.spent + seconds <= _SHARE * whole_run

@@ -16,15 +16,16 @@ from sotjit.graph.dtypes import INTEGERS
 from sotjit.graph.ir import Graph, Node, Var
 
 # In seconds.
-_OP, _ELEMENT, _MULTIPLY_ADD = 10e-6, 1e-9, 0.04e-9
-_MADE_ELEMENT, _MADE_PIXEL = 3e-9, 12e-9  # With the op's reads and arithmetic, which go unseen.
-_COMPILED_CALL, _COMPILED_TAPE = 25e-6, 200e-6  # The second, if Paddle runs its backward pass.
-_ANY_GRAPH, _COMPILED_OP = 0.35, 4e-3
+_OP, _ELEMENT, _MULTIPLY_ADD = 15e-6, 1e-9, 0.04e-9
+_MADE_ELEMENT, _MADE_PIXEL = 3e-9, 8e-9  # With the op's reads and arithmetic, which go unseen.
+_COMPILED_CALL, _COMPILED_TAPE = 35e-6, 200e-6  # The second, if Paddle runs its backward pass.
+_ANY_GRAPH, _COMPILED_OP = 0.25, 4e-3
 _TRACED_OP = 2e-3  # With a second trace, for a size or number that changes.
+EVENT = 0.1e-6  # A line or call that Python runs while it is watched (line_events.c).
 TRACED_INSTRUCTION = 5e-6
 
 _WITH_BACKWARD, _COMPILED_BACKWARD = 3, 2  # As factors.
-_SAVED = 0.6  # The share of eager's time that compiled code saves.
+_SAVED = 0.65  # The share of eager's time that compiled code saves.
 _PRODUCTS = ("matmul", "linear", "bmm")
 
 

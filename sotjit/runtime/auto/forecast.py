@@ -11,33 +11,58 @@ from __future__ import annotations
 
 import gc
 import operator
+import sys
+import threading
+import weakref
 from collections.abc import Hashable, Iterator
 from types import FrameType, GeneratorType
-from typing import Any
+from typing import Any, NamedTuple
 
 from sotjit.cpython._objects import MISSING, instance_dict
 from sotjit.cpython.control_flow import control_flow
 from sotjit.cpython.decode import Listing, decode
 from sotjit.runtime._hook import frame_slot
+from sotjit.runtime.auto import frames
 from sotjit.values.iterators import PEEKABLE
 
 _MOST_WRAPPERS = 4  # Such as `enumerate` and generators, around the iterator that knows its length.
 
 
-class Forecast:
-    def __init__(self) -> None:
-        # For each running loop, the turns left and the script's seconds when it was first seen.
-        self.first_seen: dict[Hashable, tuple[int, float]] = {}
+class _Sighting(NamedTuple):
+    """What is known of one run of a loop."""
 
-    def seconds_left(self, frames: list[FrameType], now: float) -> float:
-        """What the loops of these frames, innermost first, will take after the time `now`."""
-        future, running = 0.0, {}
-        for key, left in (loop for frame in frames for loop in _loops(frame)):
-            before, since = self.first_seen.get(key, (left, now))
-            running[key] = before, since = (before, since) if before >= left else (left, now)
-            future += left * (now - since + future) / (before - left + 1)
-        self.first_seen = running
+    first_left: int  # The turns left when it was first seen,
+    since: float  # and the script's time then.
+    left: int
+
+
+class Forecast(threading.local):
+    def __init__(self) -> None:
+        self.running: dict[Hashable, _Sighting] = {}
+
+    def seconds_left(self, frame: FrameType, now: float) -> float:
+        """What the loops on a frame's stack will take after the time `now`."""
+        loops = [loop for each in frames.watchable(frame) for loop in _loops(each)]
+        running, is_same_turn = {}, True  # Of all the loops further out.
+        for key, left in reversed(loops):
+            seen = self.running.get(key)
+            if not (seen and is_same_turn and left <= seen.left):
+                seen = _Sighting(left, now, left)
+            running[key], is_same_turn = (
+                seen._replace(left=left),
+                is_same_turn and left == seen.left,
+            )
+        self.running, future = running, 0.0
+        for first_left, since, left in reversed(running.values()):
+            future += left * (now - since + future) / (first_left - left + 1)
         return future
+
+
+def can_read_loops(frame: FrameType) -> bool:
+    """False in a finalizer or a generator's cleanup, whose caller's stack may be half freed."""
+    codes = (each.f_code for each in frames.stack(frame))
+    is_final = any(x.co_name == "__del__" or x.co_filename == weakref.__file__ for x in codes)
+    return not is_final and sys.exception() is None
 
 
 def _loops(frame: FrameType, wrappers: int = 0) -> Iterator[tuple[Hashable, int]]:
@@ -47,23 +72,26 @@ def _loops(frame: FrameType, wrappers: int = 0) -> Iterator[tuple[Hashable, int]
     if (index := flow.index_at(frame.f_lasti)) not in flow.stacks:
         return
     for loop in reversed(flow.loops_around(index)):
-        slot = flow.stacks[loop.start].depth - 1
+        name, slot = (id(frame.f_code), loop.start), flow.stacks[loop.start].depth - 1
         if listing.instructions[loop.start].op != "FOR_ITER":
             if (left := _left_of_while(frame, listing, loop)) is not None:
-                yield (id(frame.f_code), loop.start), left
+                yield name, left
         elif slot in flow.stacks[index].iterators or index == loop.start:
-            yield from _of_iterator(frame_slot(frame, len(listing.slot_names) + slot), wrappers)
+            iterator = frame_slot(frame, len(listing.slot_names) + slot)
+            yield from _of_iterator(name, iterator, wrappers)
 
 
-def _of_iterator(iterator: Any, wrappers: int) -> Iterator[tuple[Hashable, int]]:
+def _of_iterator(name: Hashable, iterator: Any, wrappers: int) -> Iterator[tuple[Hashable, int]]:
     kind = type(iterator)
-    if kind is GeneratorType and iterator.gi_suspended and wrappers < _MOST_WRAPPERS:
+    if wrappers > _MOST_WRAPPERS:
+        return
+    if kind is GeneratorType and iterator.gi_suspended:
         yield from _loops(iterator.gi_frame, wrappers + 1)
-    elif kind in (enumerate, zip) and wrappers < _MOST_WRAPPERS:
+    elif kind is enumerate or kind is zip:
         inner = iterator.__reduce__()[1] if kind is zip else gc.get_referents(iterator)[:1]
-        yield from _of_iterator(next(iter(inner), None), wrappers + 1)
+        yield from _of_iterator(name, next(iter(inner), None), wrappers + 1)
     elif type(kind) is type and kind in PEEKABLE:
-        yield id(iterator), operator.length_hint(iterator)
+        yield name, operator.length_hint(iterator)
 
 
 def _left_of_while(frame: FrameType, listing: Listing, loop: range) -> int | None:

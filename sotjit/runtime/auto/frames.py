@@ -30,12 +30,6 @@ def is_watchable(code: CodeType) -> bool:
 
 
 def is_left_alone(frame: FrameType) -> bool:
-    """Whether the frame runs for a disabled function, a data loader or a finalizer.
-
-    A loader's threads keep no fixed pace with the script. A finalizer may run while its caller's
-    stack is half freed, which the forecast would read.
-    """
+    """Whether the frame runs for a disabled function, or for a data loader."""
     codes = (each.f_code for each in stack(frame))
-    return any(
-        x.co_name == "__del__" or markers.is_data_loader(x) or x in markers.DISABLED for x in codes
-    )
+    return any(markers.is_data_loader(code) or code in markers.DISABLED for code in codes)

@@ -1,4 +1,4 @@
-"""A statement of watched code, as a point where a region can start (interpreter/regions.py).
+"""A line: a statement of watched code, as a point where a region can start.
 
 A line is *open* while it may get another region. It closes for good when a trace from it finds no
 work before a graph break, or when it has been traced too often. Its regions go on serving, and in
@@ -8,228 +8,138 @@ all other cases CPython runs the statement, so that the lines of its callees get
 from __future__ import annotations
 
 import sys
-from collections import Counter
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, Protocol
 
-from sotjit.codegen.fragment import Fragment
-from sotjit.codegen.resume import Landing, Positions, Resume
+from sotjit.codegen.resume import Landing
 from sotjit.codegen.side_effects import RETRY
-from sotjit.config import Options
-from sotjit.cpython.control_flow import control_flow
-from sotjit.cpython.decode import Listing
-from sotjit.cpython.resume_functions import Position
-from sotjit.diagnostics import events
-from sotjit.diagnostics.events import FragmentInfo, Run
 from sotjit.directives import markers
-from sotjit.directives.graph_breaks import Resumption
-from sotjit.guards.dynamic_shapes import ShapeProfile
 from sotjit.host import _signals, locks
-from sotjit.interpreter.regions import RegionRules
-from sotjit.runtime import compile_service, gc_pause
-from sotjit.runtime._hook import tensors_made
-from sotjit.runtime.auto import cost_model
+from sotjit.host.interrupts import is_signalled
+from sotjit.runtime._hook import events_seen, tensors_made
 from sotjit.runtime.auto.budget import Budget
 from sotjit.runtime.auto.frames import is_left_alone
-from sotjit.runtime.auto.tiers import TieredGraph
-from sotjit.runtime.code_cache import why_missed
+from sotjit.runtime.auto.region_sites import Region, RegionSite
 from sotjit.runtime.policy import State
-from sotjit.runtime.translate import translate
-from sotjit.semantics.paddle.eager_modes import ModeIsOn
 
-MOST_TRACES = 10  # Of one line.
-# How often the guards of one statement may fail before regions leave it out. The first failure
-# mostly makes a number symbolic, and tensor work may need a few more for its sizes.
-_MOST_FAILURES = {False: 2, True: 6}
-_STAY = Resume(None, None, False)
-
-
-class CachedRegion:
-    """One translation of a line, which has had `earlier_runs` before it."""
-
-    def __init__(self, fragment: Fragment, graph: TieredGraph, earlier_runs: int) -> None:
-        self.fragment, self.graph, self.earlier_runs = fragment, graph, earlier_runs
-        self.run = events.timed(fragment.run, graph.info, self._stop_timing)
-        self.runs = 0
-        self.next_review = 0  # The number of runs at which to ask again whether compiling pays.
-
-    def _stop_timing(self, _: Run, plain: Run) -> None:
-        self.run = plain
+_MOST_VAIN_RUNS = 256  # In a row, after which a closed line drops its regions.
 
 
 class Judge(Protocol):
-    """Decides when lines are traced and their graphs compiled."""
+    """Decides when lines are traced and their graphs compiled. It may also close a line."""
 
-    options: Options
-    budget: Budget
-    rules: RegionRules
+    def review_line(self, line: Line, frame: FrameType) -> bool:
+        """No region serves this run. Returns whether to trace one."""
 
-    def should_trace(self, line: Line, frame: FrameType) -> bool: ...
-
-    def should_compile(self, line: Line, region: CachedRegion, frame: FrameType) -> bool: ...
+    def review_region(self, line: Line, region: Region, frame: FrameType) -> bool:
+        """Returns whether to compile its graph now."""
 
     def forget(self, line: Line) -> None:
         """Stop the events of a closed line that has no regions."""
 
 
 class Line:
-    """regions.c calls `visit` and `run`, while signals wait. It is a `tracing.EntryPoint`."""
+    """regions.c calls `visit` and `run`, while signal handlers wait."""
 
-    region_rules: RegionRules | None
-
-    def __init__(self, judge: Judge, listing: Listing, index: int, history: ShapeProfile) -> None:
-        self.judge, self.listing, self.index, self.history = judge, listing, index, history
-        self.options, self.region_rules = judge.options, judge.rules
-        self.where = listing.code.co_qualname, listing.code.co_filename, listing.lineno(index)
-        slots = len(listing.slot_names) + control_flow(listing).stacks[index].depth
-        self.positions: Positions = (Position(listing, index, (True,) * slots),)
-        self.unit = (listing.instructions[index].offset or 0) // 2
-        self.regions: tuple[CachedRegion, ...] = ()
-        self.to_review: CachedRegion | None = None
+    def __init__(self, judge: Judge, budget: Budget, site: RegionSite) -> None:
+        self.judge, self.budget, self.site, self.index = judge, budget, site, site.index
+        self.regions: tuple[Region, ...] = ()  # The newest comes first, as it is the most general.
         self.why_closed: str | None = None
-        self.traces = self.runs = 0
-        self.failures = Counter[int]()  # Of guards, by statement.
-        self.first_seen = judge.budget.past
+        self.first_seen = budget.past
+        self.runs = 0
+        self.misses = 0  # Its eager runs since it was last traced, or since its code has rested.
+        self.vain_runs = 0  # Its latest runs that no region has served.
         self.seconds, self.tensors = 0.0, 0  # That samples have charged to it.
-        self.is_served = False  # A region has taken its latest run.
-        self.misses = 0  # Its eager runs since it was last traced.
         # On the meter's clock: when it last began, and how long after the time before.
         self.started, self.period = tensors_made(), 0
+        self._to_review: Region | None = None
 
     def visit(self) -> bool:
         """CPython is about to run the statement. Returns whether to `run` a region instead."""
         now = tensors_made()
         self.started, self.period, self.runs = now, now - self.started, self.runs + 1
         if not self.regions:
-            return self._wants_trace(sys._getframe(1))
+            return self._miss(sys._getframe(1))
         if markers.DISABLED.members and is_left_alone(sys._getframe(1)):
             return False
-        if region := self.to_review:
-            self.to_review = None
-            if self.judge.should_compile(self, region, sys._getframe(1)):
-                _interruptibly(self._compile, region)
-        return True
+        if region := self._to_review:
+            self._to_review = None
+            if self.judge.review_region(self, region, sys._getframe(1)):
+                return _interruptibly(lambda: self._compile(region))
+        return bool(self.regions)
 
     def run(self, state: State) -> tuple[Landing, State] | None:
         """Where the frame goes on and with what state, or None to let CPython run the statement."""
         tried = self.regions
         outcome = self._try(tried, state)
-        if not outcome and (not tried or self._wants_trace(sys._getframe(1))):
-            _interruptibly(self._trace, state)
-            outcome = self._try(self.regions[: len(self.regions) - len(tried)], state)
+        if not outcome and (not tried or self._miss(sys._getframe(1))):
+            if _interruptibly(lambda: self._trace(state, tried)):
+                outcome = self._try(tuple(x for x in self.regions if x not in tried), state)
         return (outcome[0].run, outcome[1]) if outcome and outcome[0].run else None
 
-    def _try(self, regions: tuple[CachedRegion, ...], state: State) -> Any:
+    def _try(self, regions: tuple[Region, ...], state: State) -> Any:
         for region in regions:
             while (outcome := region.run(state)) is RETRY:
                 pass
             if outcome:
-                self.judge.budget.past += region.graph.cost.eager
-                region.runs, self.is_served = region.runs + 1, True
+                self.budget.past += region.graph.cost.eager
+                region.runs, self.vain_runs = region.runs + 1, 0
                 if region.graph.waiting and region.runs >= region.next_review:
-                    self.to_review, region.next_review = region, region.runs + 1 + region.runs // 8
+                    self._to_review, region.next_review = region, region.runs * 9 // 8 + 1
                 return outcome
         return None
 
+    def _miss(self, frame: FrameType) -> bool:
+        self.misses, self.vain_runs = self.misses + 1, self.vain_runs + 1
+        if self.why_closed and self.vain_runs > _MOST_VAIN_RUNS:
+            self.close(self.why_closed, drops_regions=True)
+        return not self.why_closed and self.judge.review_line(self, frame)
+
+    def _trace(self, state: State, tried: tuple[Region, ...]) -> None:
+        if self.why_closed or self.regions is not tried:  # Another thread has been quicker.
+            return
+        region, why_closed, seconds = self.site.trace(state, self.regions)
+        self.budget.spent, self.misses = self.budget.spent + seconds, 0
+        if region:
+            region.earlier_runs, region.earlier_events = self.runs - 1, events_seen()
+            self.regions = region, *self.regions
+        if why_closed is not None:
+            self.close(why_closed)
+
+    def _compile(self, region: Region) -> None:
+        if region.graph.waiting:
+            region.graph.compile()
+            self.budget.spent += region.graph.cost.compile
+
     def missed_share(self) -> float:
         """The share of its runs since the last trace that no region has served."""
-        return self.misses / (self.runs - (self.regions[0].earlier_runs if self.regions else 0))
+        return self.misses / (self.runs - self.regions[0].earlier_runs) if self.regions else 1.0
 
-    def _wants_trace(self, frame: FrameType) -> bool:
-        self.misses, self.is_served = self.misses + 1, False
-        return not self.why_closed and self.judge.should_trace(self, frame)
-
-    def _trace(self, state: State) -> None:
-        self._exclude_unsteady_statement(state)
-        if self.why_closed:
-            return
-        budget, rules = self.judge.budget, self.judge.rules
-        traced = rules.instructions
-        request = _LineRequest(self, state)
-        fragment, info = compile_service.serve(request), request.info
-        budget.spent += cost_model.TRACED_INSTRUCTION * (rules.instructions - traced)
-        self.traces, self.misses = self.traces + 1, 0
-        is_passing = info.is_transient or request.is_in_mode
-        if fragment and not is_passing and request.has_work:
-            region = CachedRegion(fragment, request.graph, self.runs - 1)
-            self.regions = region, *self.regions  # The newest is the most general.
-        elif not is_passing:
-            self.close(stop.reason if (stop := info.fell_back or info.broke) else "")
-        if self.traces >= MOST_TRACES:
-            cause = f", as {info.recompile.cause}" if info.recompile else ""
-            self.close(f"it was traced {self.traces} times{cause}")
-
-    def _exclude_unsteady_statement(self, state: State) -> None:
-        """Keep a statement out of regions if its guards keep failing, as a scheduler's may."""
-        fragment = self.regions[0].fragment if self.regions else None
-        mismatch = fragment and fragment.diagnosis.explain(state)
-        if not (fragment and mismatch and mismatch.held < len(fragment.needed_by)):
-            return
-        if statement := fragment.needed_by[mismatch.held]:
-            self.failures[statement.index] += 1
-            if self.failures[statement.index] >= _MOST_FAILURES[statement.has_work]:
-                why = f"the guard `{mismatch.guard.text}` keeps failing"
-                self.judge.rules.lessons(self.listing).excluded[statement.index] = why
-                if statement.index == self.index:
-                    self.close(why)
-
-    def _compile(self, region: CachedRegion) -> None:
-        if region.graph.waiting:
-            self.judge.budget.spent += region.graph.cost.compile
-            region.graph.compile()
-
-    def close(self, why: str) -> None:
-        """`why` is for the report, and is empty where there is nothing to tell."""
+    def close(self, why: str, drops_regions: bool = False) -> None:
+        """`why` is for the report, and is empty if there is no break to tell of."""
         self.why_closed = why or "it has too little tensor work of its own"
+        self.regions = () if drops_regions else self.regions
         if not self.regions:
             self.judge.forget(self)
 
-    def resume_at(self, positions: Positions, hooked: bool, how: Resumption) -> Resume:
-        if how is Resumption.REST:
-            return _STAY
-        start, end = (self.listing.instructions[k] for k in (self.index, positions[0].instruction))
-        assert end.offset is not None
-        return Resume(Landing(end.offset // 2, end.handler != start.handler), None, False)
 
+def _interruptibly(work: Callable[[], object]) -> bool:
+    """Do slow work under the compile lock, during which Ctrl-C must not wait.
 
-def _interruptibly(work: Callable[[Any], None], subject: Any) -> None:
-    """Do slow work under the compile lock, during which Ctrl-C must not wait."""
-    if (error := _signals.release()) is not None:
-        raise error
+    Returns False if a signal's handler has raised. The statement then raises that in its stead.
+    """
     try:
+        if (error := _signals.release()) is not None:
+            _signals.defer(error)
+            return False
         with locks.COMPILE:
-            work(subject)
+            work()
+    except BaseException as error:
+        if not is_signalled(error):
+            raise
+        _signals.defer(error.with_traceback(None))  # Our own frames would hide the user's line.
+        return False
     finally:
         _signals.hold()
-
-
-class _LineRequest:
-    """A cache miss at a line. It implements `compile_service.Request`."""
-
-    def __init__(self, line: Line, state: State) -> None:
-        self.line, self.state, self.options = line, state, line.options
-        self.info = FragmentInfo(*line.where)
-        self.graph = TieredGraph(self.info)
-        self.is_in_mode = False  # One of Paddle's modes that cannot be traced is on for now.
-        self.has_work = False
-
-    def is_full(self, limit: int) -> None:
-        fragments = [region.fragment for region in reversed(self.line.regions)]
-        self.info.recompile = why_missed(self.line, self.state, fragments)
-
-    def translate(self) -> Fragment | None:
-        try:
-            with gc_pause.paused():
-                fragment = translate(self.line, self.state, self.info, self.graph.replay)
-        except ModeIsOn:
-            self.is_in_mode = True
-            return None
-        if events.shows_guards():
-            self.info.guards = fragment.diagnosis.statements()
-        is_tiny = self.line.judge.rules.needs_tensors and self.graph.cost.saved <= 0
-        self.has_work = not (fragment.is_fallback or is_tiny)
-        return fragment
-
-    def eager_fragment(self) -> None:
-        return None
+    return True

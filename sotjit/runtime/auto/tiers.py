@@ -53,7 +53,7 @@ class TieredGraph:
         """Go over to the user's backend. The caller holds `locks.COMPILE`."""
         assert self.waiting
         info, started = self.info, time.perf_counter()
-        (graph, options), self.waiting = self.waiting, None
+        graph, options = self.waiting
         timing = info.eager_times.installed() if info.watchers else contextlib.nullcontext()
         try:
             info.eager_times.clear()
@@ -61,8 +61,9 @@ class TieredGraph:
                 compiled = compile_graph(graph, options)
         except Exception as error:
             reraise_if_signalled(error)
+            self.waiting = None
             errors.report_internal(error, info.name)
             return
+        self.run, self.waiting = compiled.run, None
         system.trim_heap()
-        self.run = compiled.run
         events.announce_compile(info, compiled, time.perf_counter() - started)

@@ -1,55 +1,57 @@
-"""Finds hot code from samples of the tensors that a script makes, and decides what to trace when.
+"""Finds hot code from samples of the tensors that a script makes, and watches it.
 
     the meter samples a tensor      its op's time goes to each code object on the stack
     a code object is worth it       it is *watched*: each of its statements gets a `Line`
-    a line keeps running            it is traced, unless a line before or around it is about to be
+    a line keeps running            it is traced (judge.py)
     a region keeps its guards       its graph is compiled, if that pays (budget.py)
 
-The third step makes the outermost statement that repeats go first, so its region takes in all that
-it calls: the forward pass, the loss, the backward pass and the optimizer.
+Watching costs time too. So while it leads to nothing, all code that has nothing compiled *rests*.
 """
 
 from __future__ import annotations
 
 import functools
-import itertools
 import sys
+import threading
 import weakref
+from collections.abc import Callable
 from types import CodeType, FrameType
+from typing import Any
 
 import paddle
 
+from sotjit import errors
 from sotjit.config import Options
+from sotjit.cpython.control_flow import control_flow
+from sotjit.cpython.decode import decode
 from sotjit.diagnostics import events
 from sotjit.directives import markers
 from sotjit.directives.graph_breaks import SourceLine
-from sotjit.interpreter.regions import RegionRules
+from sotjit.guards.dynamic_shapes import ShapeProfile
+from sotjit.interpreter.regions import RegionMemory
 from sotjit.paddle_compat import lbfgs
 from sotjit.paddle_compat.framework import in_dygraph_mode
 from sotjit.runtime import _hook, replacements
 from sotjit.runtime.auto import cost_model, frames
 from sotjit.runtime.auto.accounts import Account
 from sotjit.runtime.auto.budget import Budget
-from sotjit.runtime.auto.lines import CachedRegion, Line
+from sotjit.runtime.auto.judge import WORTH_TRACING, ThriftyJudge
+from sotjit.runtime.auto.lines import Judge, Line
+from sotjit.runtime.auto.region_sites import Region, RegionSite
+from sotjit.runtime.auto.rests import Rests
 from sotjit.runtime.auto.tiers import UNPAID
 
-# The seconds that a code object must be expected to take from now on.
-_WORTH_WATCHING, _WORTH_TRACING = 0.1, 1.0
-_FIRST_RUNS = 3  # That a line has before its first trace.
-_REVIEWS = 8  # A line that has long been waiting is looked at in one of this many runs.
-_STEADY_RUNS = 3  # In which a region's guards must have held, for each trace of its line.
-_LONGEST_PERIOD = 20_000  # In tensors. A line that repeats more slowly is too much for one graph.
-_LONGEST_WAIT = 64  # The eager runs of a line after which those inside it stop waiting for it.
-# How long a line is given to show that it repeats: by default, and with `now`.
-_FIRST_SECONDS, _FIRST_TENSORS = 0.2, 300
+_WORTH_WATCHING = 0.1  # The seconds that a code object must be expected to take from now on.
 
 
 class Watcher:
-    """It implements `lines.Judge`."""
+    """It implements `lines.Judge` by asking `judge`, so that a fault there harms no program."""
 
-    def __init__(self, options: Options, is_long: bool) -> None:
-        self.options, self.budget, self.rules = options, Budget(is_long), RegionRules()
+    def __init__(self, options: Options, now: bool) -> None:
+        self.options, self.now, self.memory = options, now, RegionMemory()
         self.accounts: dict[int, Account] = {}  # By the code's id.
+        self.judge: Judge = ThriftyJudge(self.accounts)
+        self._rests = [Rests(Budget(now)) for _ in ("other threads", "main thread")]
 
     def start(self) -> None:
         _hook.start_meter(paddle.Tensor, self._on_sample)
@@ -57,121 +59,81 @@ class Watcher:
     def stop(self) -> None:
         _hook.stop_meter()
         while self.accounts:
-            self.accounts.popitem()[1].unwatch()
+            self.accounts.popitem()[1].pause()
+
+    def review_line(self, line: Line, frame: FrameType) -> bool:
+        return self._safely(self.judge.review_line, line, frame)
+
+    def review_region(self, line: Line, region: Region, frame: FrameType) -> bool:
+        if self._own_rests().review(self.accounts):  # Replayed graphs give no samples.
+            _hook.watch_thread()
+        return self._safely(self.judge.review_region, line, region, frame)
+
+    def forget(self, line: Line) -> None:
+        self.judge.forget(line)
+
+    def _on_sample(self, tensor: paddle.Tensor | None, count: int) -> bool:
+        return self._safely(self._charge, tensor, count, sys._getframe().f_back)
+
+    def _safely(self, decide: Callable[..., bool], *args: Any) -> bool:
+        try:
+            return decide(*args)
+        except RecursionError:
+            return False
+        except Exception as error:
+            self.stop()
+            errors.report_internal(error, "the search for hot code")
+            return False
+
+    def _own_rests(self) -> Rests:
+        return self._rests[threading.get_ident() == threading.main_thread().ident]
 
     def account(self, code: CodeType) -> Account:
         if not (account := self.accounts.get(id(code))):
             reference = weakref.ref(code, functools.partial(self.accounts.pop, id(code)))
-            account = self.accounts.setdefault(id(code), Account(reference, self.budget.past))
+            account = self.accounts.setdefault(
+                id(code), Account(reference, self._own_rests().budget)
+            )
         return account
 
-    def forget(self, line: Line) -> None:
-        if account := self.accounts.get(id(line.listing.code)):
-            account.forget(line)
+    def watch(self, code: CodeType) -> None:
+        account, listing, history = self.account(code), decode(code), ShapeProfile()
+        indices = control_flow(listing).statements
+        sites = (RegionSite(listing, k, self.options, self.memory, history) for k in indices)
+        lines = [Line(self, account.budget, site) for site in sites]
+        if not account.lines:  # Another thread may have been quicker.
+            account.watch(code, lines)
 
-    def _on_sample(self, tensor: paddle.Tensor | None, count: int) -> bool:
-        try:
-            frame = sys._getframe().f_back
-            if not (frame and in_dygraph_mode()) or frames.is_left_alone(frame):
-                return False
-            return self._charge(count * cost_model.of_tensor(tensor), count, frame)
-        except RecursionError:
-            return False
-
-    def _charge(self, seconds: float, tensors: int, innermost: FrameType) -> bool:
+    def _charge(
+        self, tensor: paddle.Tensor | None, count: int, innermost: FrameType | None
+    ) -> bool:
         """Add eager time to the code on the stack. Returns whether more of it is now watched."""
-        budget, running = self.budget, frames.watchable(innermost)
+        if not (innermost and in_dygraph_mode()) or frames.is_left_alone(innermost):
+            return False
+        rests, running = self._own_rests(), frames.watchable(innermost)
+        budget, seconds = rests.budget, count * cost_model.of_tensor(tensor)
         accounts = {self.account(frame.f_code): frame for frame in running}
         budget.past += seconds
-        budget.look_ahead(running)
-        is_hot = has_news = False
+        budget.look_ahead(innermost)
+        is_hot, has_news = False, rests.review(self.accounts)
         for account, frame in accounts.items():
-            account.charge(frame, seconds, tensors)
-            is_hot |= budget.expected(account.seconds, account.since) >= _WORTH_WATCHING
-            if is_hot and not account.is_watched:
-                account.watch(self)
+            account.charge(frame, seconds, count)
+            is_hot |= account.budget.expected(account.seconds, account.since) >= _WORTH_WATCHING
+            if is_hot and not (account.lines or rests.is_resting):
+                self.watch(frame.f_code)
                 has_news = True
-        is_long = budget.expected(budget.past, 0) >= _WORTH_TRACING
-        if is_long and any(x.f_code is lbfgs.STEP.__code__ for x in frames.stack(innermost)):
-            replacements.take_over_lbfgs(self.options)
+        if budget.expected(budget.past, 0) >= WORTH_TRACING:
+            if any(frame.f_code is lbfgs.STEP.__code__ for frame in frames.stack(innermost)):
+                replacements.take_over_lbfgs(self.options)
         if running and events.is_recording():
             self._report(running, seconds)
         return has_news
 
     def _report(self, running: list[FrameType], seconds: float) -> None:
         """Note eager time for the report, at the innermost line that is not Paddle's own."""
-        frame = next(
-            (x for x in running if not markers.is_library_file(x.f_code.co_filename)), running[0]
-        )
+        users = (x for x in running if not markers.is_library_file(x.f_code.co_filename))
+        frame = next(users, running[0])
         line, code = self.account(frame.f_code).current_line(frame), frame.f_code
         why = line.why_closed if line else None
         hot = events.HotLine(code.co_qualname, seconds, why or UNPAID, is_closed=bool(why))
         events.note_eager_time(SourceLine(code.co_filename, frame.f_lineno), hot)
-
-    def should_trace(self, line: Line, frame: FrameType) -> bool:
-        account = self.account(frame.f_code)
-        before = account.note_run(line)
-        if line.misses < (2 ** max(line.traces - 2, 1) if line.traces else _FIRST_RUNS):
-            return False
-        excluded = self.rules.lessons(line.listing).excluded
-        if line.index in excluded or not (line.traces or line in account.working):
-            line.close(excluded.get(line.index, ""))
-            account.last = before
-            return False
-        if line.misses > _FIRST_RUNS * _REVIEWS and line.misses % _REVIEWS:
-            return False
-        if before and before.index < line.index and self._is_coming(before, may_repeat=False):
-            return False
-        if not self._may_pay(line, account):
-            return False
-        return not (self._is_awaited(line, frame) or frames.is_left_alone(frame))
-
-    def _may_pay(self, line: Line, account: Account) -> bool:
-        budget = self.budget
-        if budget.expected(account.seconds, account.since) < _WORTH_TRACING and not line.traces:
-            return False
-        runs = budget.expected(line.missed_share() * line.runs, line.first_seen)
-        return runs >= cost_model.runs_to_pay(account.seconds_per_op(line)) and budget.can_spend(0)
-
-    def _is_awaited(self, line: Line, frame: FrameType) -> bool:
-        """Whether a line around this one, in its frame or in a caller's, is about to be traced.
-
-        One that has not repeated yet gets some time to, if it is in a loop. One that calls a Layer
-        gets until it ends, as the lines inside repeat within a single call.
-        """
-        running = [*frames.stack(frame)][::-1]
-        is_in_loop = False
-        for each, callee in itertools.zip_longest(running, running[1:]):
-            account = self.accounts.get(id(each.f_code))
-            if not (account and (current := account.current_line(each))):
-                continue
-            for header in account.loop_headers(current):
-                if self._is_coming(header, is_in_loop and self._is_new(header)):
-                    return True
-                is_in_loop = True
-            calls_a_layer = bool(callee) and markers.is_layer_call(callee.f_code)
-            may_repeat = calls_a_layer or (is_in_loop and self._is_new(current))
-            if current is not line and self._is_coming(current, may_repeat):
-                return True
-        return False
-
-    def _is_new(self, line: Line) -> bool:
-        if self.budget.is_long:
-            return abs(_hook.tensors_made() - line.started) < _FIRST_TENSORS
-        return self.budget.past - line.first_seen < _FIRST_SECONDS
-
-    def _is_coming(self, line: Line, may_repeat: bool) -> bool:
-        """Whether a line is running in eager, and will soon run again and be traced."""
-        age = abs(_hook.tensors_made() - line.started)  # It may be from another thread's clock.
-        if line.why_closed or line.is_served or max(age, line.period) > _LONGEST_PERIOD:
-            return False
-        return (line.runs > 1 or may_repeat) and line.misses <= _LONGEST_WAIT
-
-    def should_compile(self, line: Line, region: CachedRegion, frame: FrameType) -> bool:
-        budget, cost = self.budget, region.graph.cost
-        if region.runs < _STEADY_RUNS * line.traces or cost.saved <= 0:
-            return False
-        budget.look_ahead(frames.watchable(frame))
-        share = region.runs / (line.runs - region.earlier_runs)
-        saved = budget.expected(share * line.runs * cost.saved, line.first_seen)
-        return saved >= cost.compile and budget.can_spend(cost.compile)

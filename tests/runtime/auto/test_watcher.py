@@ -2,9 +2,15 @@
 
 import gc
 import itertools
+import queue
+import signal
+import sys
 import textwrap
 import threading
+import time
+import traceback
 import weakref
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -14,7 +20,9 @@ from support.auto_runs import follows_eager, make_job, ops, under_auto, used
 from support.tracing import same
 
 import sotjit
+from sotjit.backends import eager
 from sotjit.runtime import _hook
+from sotjit.runtime.auto import forecast, judge
 
 STEP = """
 loss = model(paddle.randn([6, 4])).square().mean()
@@ -182,7 +190,7 @@ def test_a_long_loop_is_compiled_early_and_at_the_same_turn_in_each_run(empty_ca
 
 def test_a_short_loop_and_tiny_work_are_left_alone():
     def program():
-        first_compiled_turn(range(20))
+        first_compiled_turn(range(10))
         x = paddle.ones([3])
         for _ in range(50_000):
             x.sin()
@@ -279,6 +287,85 @@ def test_a_running_loop_lets_go_of_its_regions(stop):
     assert hits[29] > hits[28] and hits[31] == hits[30]
     sotjit.uninstall()
     assert not _hook.is_installed()
+
+
+def test_a_comprehension_of_layer_calls_is_compiled():
+    def program():
+        model = nn.Sequential(make_job()[0], nn.Tanh(), nn.Linear(2, 2), nn.Tanh()).eval()
+        return [model(paddle.full([2, 4], k / 10)).numpy() for k in range(40)]
+
+    assert any("linear" in ops(x) and x.calls > 10 for x in used(follows_eager(program)))
+
+
+def test_a_feeding_thread_does_not_move_the_switch():
+    def feed(batches, pause):
+        for _ in range(60):
+            batches.put(paddle.ones([8, 16, 64, 64]).sin().cos())
+            time.sleep(pause)
+
+    def program(pause):
+        (feeder := threading.Thread(target=feed, args=(batches := queue.Queue(), pause))).start()
+        turn = first_compiled_turn(batches.get().shape and k for k in range(5000))
+        feeder.join()
+        return turn
+
+    run = lambda pause: under_auto(lambda: program(pause), now=False, backend="auto")[0]
+    assert 3 < run(0) == run(0.01) < 60
+
+
+def test_watching_that_leads_to_nothing_rests():
+    def program():
+        x, start = paddle.ones([3]), _hook.events_seen()
+        for _ in range(100_000):
+            x = x.sin()
+            np.isscalar(x)
+        return _hook.events_seen() - start
+
+    with mock.patch.object(judge, "_may_pay", return_value=False):
+        events, _ = under_auto(program, now=False)
+    assert 0 < events < 100_000 * 30 / 2  # Half of what one line's visits would cost.
+
+
+def test_a_fault_in_the_search_leaves_the_program_to_python(monkeypatch):
+    monkeypatch.setenv("SOTJIT_STRICT", "0")
+    monkeypatch.setattr(judge, "_may_pay", lambda *_: 1 / 0)
+    with pytest.warns(sotjit.SotjitWarning, match="ZeroDivisionError"):
+        assert not follows_eager(lambda: run_form("module")).graphs
+
+
+def test_a_compile_that_was_interrupted_is_made_later():
+    def backend(graph):
+        compiles.append(graph)
+        if len(compiles) == 1:
+            signal.raise_signal(signal.SIGINT)
+        return eager.compile_graph(graph).run
+
+    def program():
+        x = paddle.ones([3])
+        for _ in range(40):
+            try:
+                x = (x * 2).sin().cos().exp().tanh()
+            except KeyboardInterrupt as error:
+                frames.extend(each.name for each in traceback.extract_tb(error.__traceback__))
+
+    compiles, frames = [], []
+    under_auto(program, backend=backend)
+    assert len(compiles) == 2 and frames == ["program"]
+
+
+def test_the_forecast_reads_no_loop_that_an_error_is_ending():
+    def batches():
+        try:
+            yield from range(9)
+        finally:
+            readable.append(forecast.can_read_loops(sys._getframe()))
+
+    readable = [forecast.can_read_loops(sys._getframe())]
+    with pytest.raises(ZeroDivisionError):
+        for _ in batches():
+            for divisor in range(3):
+                readable.append(1 / divisor)
+    assert readable == [True, False]
 
 
 def test_bad_options_are_refused():
