@@ -21,6 +21,7 @@ class Coupling(NamedTuple, Generic[Value]):
 
     operands: Sequence[Value]
     is_certain: bool  # If False, only when the first backward pass gave each operand a gradient.
+    fills_zeros: bool  # Whether it computes those zeros from the gradient of the op's result.
 
 
 class Differentiable(NamedTuple):

@@ -82,6 +82,8 @@ class Backward(NamedTuple):
 
     function: Callable[..., Sequence[Any]]
     reads: Sequence[int]
+    # Its gradients' bridges keep the call's indices. It gets the keyword `inherited` for `attach`.
+    inherits: bool = False
 
 
 class Bridge(NamedTuple):
@@ -101,11 +103,11 @@ def select(backward: Backward, upstream: Sequence[int], wanted: Indices) -> Back
     """Wrap a backward pass for all of `upstream` so that it returns only the `wanted` gradients."""
     picks = [upstream.index(index) for index in wanted]
 
-    def function(*args: Any) -> list[Any]:
-        gradients = backward.function(*args)
+    def function(*args: Any, **keywords: SavedTensors) -> list[Any]:
+        gradients = backward.function(*args, **keywords)
         return [gradients[k] for k in picks]
 
-    return Backward(function, backward.reads)
+    return backward._replace(function=function)
 
 
 class _Saved(NamedTuple):
@@ -114,6 +116,9 @@ class _Saved(NamedTuple):
     data: Any
     version: int
     dtype: Any
+
+
+SavedTensors: TypeAlias = Mapping[int, _Saved]
 
 
 class _CallState(np.ndarray):
@@ -133,15 +138,25 @@ class _CallState(np.ndarray):
 
 
 def attach(
-    bridges: Sequence[Bridge], tensors: list[Any] | MutableMapping[int, Any], symbols: Sequence[Any]
+    bridges: Sequence[Bridge],
+    tensors: list[Any] | MutableMapping[int, Any],
+    symbols: Sequence[Any],
+    inherited: SavedTensors | None = None,
 ) -> None:
-    """Replace each bridge's result by a tensor whose gradient flows upstream."""
+    """Replace each bridge's result by a tensor whose gradient flows upstream.
+
+    The `inherited` tensors, which an earlier pass saved, keep the versions that they had then.
+    Saving them anew would hide a write that came between the two passes.
+    """
+    known = inherited or {}
     for bridge in bridges:
         if live := [k for k in bridge.upstream if not tensors[k].stop_gradient]:
             call = _CallState((1, 1), "int32")
             call.fill(0)
             call.bridge, call.symbols = bridge, symbols
-            call.saved = {k: _save(tensors[k], k in bridge.copied) for k in bridge.residuals}
+            call.saved = {
+                k: known.get(k) or _save(tensors[k], k in bridge.copied) for k in bridge.residuals
+            }
             tensors[bridge.result] = _join(call, tensors, _in_order(live, tensors))
 
 
@@ -288,7 +303,9 @@ def _is_defined(tensor: Any) -> bool:
 
 
 def _gradients(call: _CallState, seed: Any, wanted: Indices) -> Sequence[Any]:
-    function, reads = call.bridge.backward(wanted, not seed.is_leaf)
+    function, reads, inherits = call.bridge.backward(wanted, not seed.is_leaf)
+    if inherits:
+        function = functools.partial(function, inherited=call.saved)
     if _FLAGS[_CHECKS]:
         function = functools.partial(_checked, function)
     if seed.is_leaf:

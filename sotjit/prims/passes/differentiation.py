@@ -34,10 +34,10 @@ def add_gradients(computation: Computation) -> Computation:
         values = {names[x]: gradient for x, gradient in found.items()}
         gradients[var] = Gradients(seed, values, Differentiable(result, values))
     coupled, now = {}, computation.values
-    for var, (operands, is_certain) in computation.couplings.items():
+    for var, (operands, is_certain, fills_zeros) in computation.couplings.items():
         if all(x in now for x in (var, *operands)):
             coupled[_inside(now[var], boundaries)] = Coupling(
-                [now[x] for x in operands], is_certain
+                [now[x] for x in operands], is_certain, fills_zeros
             )
     return replace(computation, gradients=gradients, names=names, coupled=coupled)
 

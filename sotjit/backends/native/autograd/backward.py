@@ -12,12 +12,14 @@ tanh(x - m)`:
     first order    dx = g * (1 - y * y)     reads y, saves g
     second order   dy = -2 * h * g * y      reads y and g
 
-So no order computes the forward pass again, or sees what has been written to `m` since.
+So no order computes the forward pass again, or sees what has been written to `m` since. Every order
+checks `y` against the version that it had in the forward pass.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
@@ -39,7 +41,7 @@ from sotjit.prims import build as p
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Coupling, Lineage
 from sotjit.prims.passes.simplify import Simplifier
-from sotjit.prims.primitives import Kind
+from sotjit.prims.primitives import SUM, Kind
 from sotjit.prims.traversal import reachable
 
 _MOST_PARTIAL_PASSES = 8  # Further ones, as in a loop over parameters, compute every gradient.
@@ -196,15 +198,15 @@ class GradientBoundary:
         )
         forward = load(built.executable)
 
-        def run(seed: Any, *args: Any) -> list[Any]:
+        def run(seed: Any, *args: Any, inherited: bridge.SavedTensors) -> list[Any]:
             found, symbols = dict(zip(reads, args)), args[len(reads) :]
             found[first] = seed
             found.update(zip(made, forward(seed, *(found[k] for k in read.indices), *symbols)))
             has_result = saves_result and not found[self.index].stop_gradient
-            bridge.attach(bridges(has_result), found, symbols)
+            bridge.attach(bridges(has_result), found, symbols, inherited)
             return [found[index] for index in made[: len(results)]]
 
-        return Backward(run, reads)
+        return Backward(run, reads, inherits=True)
 
     def _boundary_of_gradient(
         self,
@@ -217,7 +219,7 @@ class GradientBoundary:
         free_index: int,
     ) -> GradientBoundary:
         """Return the boundary for `gradient`, which is that of the tensor at `upstream_index`."""
-        if self.earlier_seed in autodiff.tape_of([gradient, *zeros], stops):
+        if self.earlier_seed in autodiff.tape_of([gradient], stops):
             zeros += self.zeros  # It has the earlier pass in its history.
         reached = (
             x for x in autodiff.tape_of([gradient, *zeros], stops) if x in stops and x.tracked
@@ -238,23 +240,49 @@ class GradientBoundary:
         The next order gives these a gradient of zeros, not None, even if nothing depends on them.
         They are the seed, the operands of some ops on the way, and all that multiplied earlier
         zeros.
+
+        Eager computes both gradients of `a * b` in one node, so a history with `g * b` also has
+        `g * a`, whose own gradient is zeros. They give `a` the gradient `0 * g`, through which the
+        order after that reaches all of g's history. So such products are among the values too.
         """
         wrt = [self.upstream[index] for index in wanted]
         seeds = {x: p.const(0, x.dtype, x.shape) for x in self.zeros}
         of_zeros = autodiff.differentiate(seeds, self.stops, wrt)
         passed = set(autodiff.path_to(wrt, [self.result, *seeds], self.stops))
-        coupled = {
-            value: operands
-            for value, (operands, is_certain) in self.context.coupled.items()
-            if value not in self.stops
-            and (is_certain or all(p.viewed(x) in passed for x in operands))
-        }
+        coupled = self._coupled(passed, [(self.result, self.seed), *seeds.items()])
         for x in wrt:
             path = autodiff.path_to([x], [self.result], self.stops)
             found = [self.seed] * bool(path) + ([of_zeros[x]] if x in of_zeros else [])
             for value in (*path, *autodiff.path_to([x], seeds, self.stops)):
                 found += coupled.get(value, ())
             yield [value for value in dict.fromkeys(found) if value.tracked]
+
+    def _coupled(
+        self, passed: Set[Expr], roots: Sequence[tuple[Expr, Expr]]
+    ) -> dict[Expr, list[Expr]]:
+        """For each op that a pass from `roots` has `passed`, the values that its node links."""
+        linked, factors = dict[Expr, list[Expr]](), dict[Expr, Sequence[Expr]]()
+        for value, (operands, is_certain, fills_zeros) in self.context.coupled.items():
+            if value in passed and value not in self.stops:
+                computes_all = all(p.viewed(x) in passed for x in operands)
+                if is_certain or computes_all:
+                    linked[value] = [*operands]
+                if fills_zeros and computes_all:
+                    factors[value] = operands
+        # A gradient that has come through such a node has all of its operands in its history.
+        through = [
+            (x, p.broadcast(_total(other, x.dtype), x.shape))
+            for operands in linked.values()
+            for x, other in itertools.product(operands, repeat=2)
+        ]
+        for value, g in autodiff.gradients([*roots, *through], factors, self.stops).items():
+            linked[value] += (_total(g, x.dtype) * _total(x, x.dtype) for x in factors[value])
+        return linked
+
+
+def _total(x: Expr, dtype: str) -> Expr:
+    """A scalar with the history of `x`. It is never computed."""
+    return p.cast(p.reshape(p.reduce(SUM, x, range(x.rank)), ()), dtype)
 
 
 class _BackwardCache:

@@ -23,6 +23,8 @@ from sotjit.prims.primitives import Kind
 _COUPLING = frozenset("multiply divide bmm linear_v2 pow batch_norm instance_norm".split())
 # Theirs does so only if the first order has computed the gradients of both factors.
 _PRODUCTS = frozenset("matmul linear conv2d".split())
+# Theirs multiplies the result's gradient by zeros, for a factor whose gradient was not used.
+_FILLING = frozenset("multiply matmul linear".split())
 # Their second gradient saves less than their first.
 _FORGETTING = frozenset("divide elu pool2d take_along_axis".split())
 
@@ -52,11 +54,12 @@ def couplings(nodes: Iterable[Node]) -> dict[Var, Coupling[Var]]:
     found = {}
     for node in nodes:
         result, operands = next(iter(node.outputs), None), tapes.differentiable_inputs(node)
+        fills_zeros = _name(node) in _FILLING and set(node.inputs[:2]) <= set(operands)
         if result and operands and _name(node) in _COUPLING and not _scales(node):
             bias = (node.params or {}).get("bias")
-            found[result] = Coupling([x for x in operands if x is not bias], is_certain=True)
+            found[result] = Coupling([x for x in operands if x is not bias], True, fills_zeros)
         elif result and _name(node) in _PRODUCTS and operands[:2] == node.inputs[:2]:
-            found[result] = Coupling(operands[:2], is_certain=False)
+            found[result] = Coupling(operands[:2], False, fills_zeros)
     return found
 
 
