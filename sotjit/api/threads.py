@@ -6,9 +6,10 @@ import operator
 from typing import SupportsIndex
 
 from sotjit.backends.native.runtime import threads
-from sotjit.directives import markers
+from sotjit.directives import graph_breaks
 from sotjit.runtime import code_cache
 from sotjit.saved import engine
+from sotjit.semantics.python.builtin_rules import always_breaks
 
 
 def set_num_threads(n: SupportsIndex) -> None:
@@ -28,5 +29,4 @@ def get_num_threads() -> int:
     return threads.count()
 
 
-markers.DISABLED.add(set_num_threads)
-markers.DISABLED.add(get_num_threads)
+always_breaks(graph_breaks.DISABLED, set_num_threads, get_num_threads)

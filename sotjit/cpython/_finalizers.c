@@ -55,24 +55,30 @@ static int visit(PyObject *object, void *context) {
     return found || !defaults ? found : visit(defaults, walk);
 }
 
-/* Whether only the caller and one container refer to `objects[at]`. */
-static int is_last(PyObject *const *objects, Py_ssize_t count, Py_ssize_t at) {
-    Py_ssize_t others = Py_REFCNT(objects[at]);
-    if (others > 2 * count) return 0;
-    for (Py_ssize_t k = 0; k < count; k++) others -= 2 * (objects[k] == objects[at]);
+/* Whether only the caller and so many `holders`, such as a state, refer to `objects[at]`. */
+static int is_last(PyObject *const *objects, Py_ssize_t count, Py_ssize_t at, long holders) {
+    Py_ssize_t others = Py_REFCNT(objects[at]), own = 1 + holders;
+    if (others > own * count) return 0;
+    for (Py_ssize_t k = 0; k < count; k++) others -= own * (objects[k] == objects[at]);
     return others <= 0;
+}
+
+static long holders_in(PyObject *const *args, Py_ssize_t count) {
+    if (count) return PyLong_AsLong(args[0]);
+    PyErr_SetString(PyExc_TypeError, "expected the number of holders");
+    return -1;
 }
 
 typedef enum { DISPLACED, OWNED, IF_OWNED } Kind;
 
-static PyObject *search(PyObject *const *objects, Py_ssize_t count, Kind kind) {
+static PyObject *search(PyObject *const *objects, Py_ssize_t count, Kind kind, long holders) {
     Walk walk;
     if (!lasting_class) return PyErr_Format(PyExc_SystemError, "configure() was not called");
     if (!(walk.callbacks = PyList_New(0))) return NULL;
     int found = 0;
     for (Py_ssize_t k = 0; !found && k < count; k++) {
         walk.visits = walk.containers = walk.enters_layers = 0;
-        if (kind != IF_OWNED || is_last(objects, count, k)) found = visit(objects[k], &walk);
+        if (kind != IF_OWNED || is_last(objects, count, k, holders)) found = visit(objects[k], &walk);
         /* A variable that leads to that much, such as a loop's iterator, is sharing it. */
         if (kind != DISPLACED && found == TOO_MANY) found = 0;
         if (!found && kind == DISPLACED && is_layer(objects[k])) { /* Its sublayers go with it. */
@@ -91,26 +97,32 @@ static PyObject *search(PyObject *const *objects, Py_ssize_t count, Kind kind) {
 }
 
 static PyObject *may_finalize(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    return search(args, count, DISPLACED);
+    return search(args, count, DISPLACED, 0);
 }
 
 static PyObject *last_may_finalize(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    return search(args, count, IF_OWNED);
+    long holders = holders_in(args, count);
+    return holders < 0 ? NULL : search(args + 1, count - 1, IF_OWNED, holders);
 }
 
 static PyObject *are_last(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    for (Py_ssize_t k = 0; k < count; k++)
-        if (!is_last(args, count, k)) Py_RETURN_FALSE;
+    long holders = holders_in(args, count);
+    if (holders < 0) return NULL;
+    for (Py_ssize_t k = 0; k < count - 1; k++)
+        if (!is_last(args + 1, count - 1, k, holders)) Py_RETURN_FALSE;
     Py_RETURN_TRUE;
 }
 
-static PyObject *last_references(PyObject *module, PyObject *list) {
-    if (!PyList_Check(list)) return PyErr_Format(PyExc_TypeError, "expected a list");
+static PyObject *last_references(PyObject *module, PyObject *args) {
+    long holders;
+    PyObject *list;
+    if (!PyArg_ParseTuple(args, "lO!", &holders, &PyList_Type, &list)) return NULL;
     Py_ssize_t count = PyList_GET_SIZE(list);
     PyObject *answers = PyTuple_New(count);
     for (Py_ssize_t k = 0; answers && k < count; k++) {
         PyObject **objects = &PyList_GET_ITEM(list, 0);
-        PyObject *answer = is_last(objects, count, k) ? search(objects + k, 1, OWNED) : Py_NewRef(Py_None);
+        int is_owned = is_last(objects, count, k, holders);
+        PyObject *answer = is_owned ? search(objects + k, 1, OWNED, 0) : Py_NewRef(Py_None);
         PyTuple_SET_ITEM(answers, k, answer);
         if (!answer) Py_CLEAR(answers);
     }
@@ -128,7 +140,7 @@ static PyMethodDef methods[] = {
     {"may_finalize", (PyCFunction)may_finalize, METH_FASTCALL},
     {"last_may_finalize", (PyCFunction)last_may_finalize, METH_FASTCALL},
     {"are_last", (PyCFunction)are_last, METH_FASTCALL},
-    {"last_references", last_references, METH_O},
+    {"last_references", last_references, METH_VARARGS},
     {NULL},
 };
 

@@ -15,7 +15,6 @@ not at all.
 from __future__ import annotations
 
 import itertools
-import weakref
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -55,11 +54,8 @@ class RegionMemory:
     needs_tensors = True  # False makes regions of any code, to check them on it.
     instructions = 0  # How many have been traced so far.
 
-    def __init__(self) -> None:
-        self._lessons = weakref.WeakKeyDictionary[Listing, Lessons]()
-
     def lessons(self, listing: Listing) -> Lessons:
-        return self._lessons.setdefault(listing, Lessons())
+        return listing.analyses.setdefault(self, Lessons())
 
 
 @dataclass

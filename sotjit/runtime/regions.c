@@ -4,8 +4,8 @@
  * `enter` before it runs that statement, as it would call a debugger:
  *
  *     line.visit()      false: CPython goes on, and nothing has been touched
- *     line.run(state)   the frame's variables and stack have moved into the state
- *                       gives (landing, the new state), which moves back into the frame
+ *     line.run(state)   the state has the frame's variables and stack
+ *                       gives (landing, the new state), which is written into the frame
  *
  * The frame then jumps to the landing. It stays the real frame throughout, so tracebacks, `locals()`
  * and generators need no care. line_events.c makes CPython call us.
@@ -19,39 +19,36 @@ enum { EVENTS_OF_A_VISIT = 30 }; /* It takes as long as that many events with no
 
 static PyObject *s_visit, *s_run, *missing;
 
-/* The state is [function, *locals, *stack], with MISSING for an unbound variable. The values move, so
- * that reference counts tell what the statements would free. Cells stay, for `f_locals` needs them. */
-static PyObject *take_state(_PyInterpreterFrame *frame) {
+/* The state is [function, *locals, *stack], with MISSING for an unbound variable. */
+static PyObject *state_of(_PyInterpreterFrame *frame) {
     PyObject *state = PyList_New(1 + frame->stacktop), **slots = frame->localsplus;
     if (!state) return NULL;
     PyList_SET_ITEM(state, 0, Py_NewRef(FRAME_FUNCTION(frame)));
-    int variables = FRAME_CODE(frame)->co_nlocalsplus;
-    for (int k = 0; k < frame->stacktop; k++) {
+    for (int k = 0; k < frame->stacktop; k++)
         PyList_SET_ITEM(state, 1 + k, Py_NewRef(slots[k] ? slots[k] : missing));
-        if (k >= variables || (slots[k] && !PyCell_Check(slots[k]))) Py_CLEAR(slots[k]);
-    }
-    frame->stacktop = variables;
     return state;
 }
 
+/* It frees nothing, as the old state still has the old values. */
 static void put_state(_PyInterpreterFrame *frame, PyObject *state) {
-    int variables = frame->stacktop, size = (int)PyList_GET_SIZE(state) - 1;
-    for (int k = 0; k < size; k++) {
-        PyObject *value = PyList_GET_ITEM(state, 1 + k), *old = k < variables ? frame->localsplus[k] : NULL;
+    int before = frame->stacktop, after = (int)PyList_GET_SIZE(state) - 1;
+    for (int k = 0; k < Py_MAX(before, after); k++) {
+        PyObject *value = k < after ? PyList_GET_ITEM(state, 1 + k) : missing;
+        PyObject *old = k < before ? frame->localsplus[k] : NULL;
         frame->localsplus[k] = value == missing ? NULL : Py_NewRef(value);
         Py_XDECREF(old);
     }
-    frame->stacktop = size;
+    frame->stacktop = after;
 }
 
 /* Gives 1 if the frame has left or entered a `with` block, and else 0. An error may be set. */
 static int run(_PyInterpreterFrame *frame, PyObject *line) {
-    PyObject *state = take_state(frame);
+    PyObject *state = state_of(frame);
     if (!state) return 0;
     PyObject *outcome = PyObject_CallMethodOneArg(line, s_run, state);
-    int has_moved = outcome && outcome != Py_None, changes_block = 0;
-    put_state(frame, has_moved ? PyTuple_GET_ITEM(outcome, 1) : state);
-    if (has_moved) {
+    int changes_block = 0;
+    if (outcome && outcome != Py_None) {
+        put_state(frame, PyTuple_GET_ITEM(outcome, 1));
         PyObject *landing = PyTuple_GET_ITEM(outcome, 0);
         NEXT_INSTRUCTION(frame) = _PyCode_CODE(FRAME_CODE(frame)) + PyLong_AsLong(PyTuple_GET_ITEM(landing, 0));
         changes_block = PyTuple_GET_ITEM(landing, 1) == Py_True;

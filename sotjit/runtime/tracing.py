@@ -51,8 +51,13 @@ def owned_by(entry_point: EntryPoint, state: list[Any]) -> Owned:
     It reads reference counts, so call it before tracing adds references.
     """
     reals = state.copy() if entry_point.positions else [*state[1], *state[2].values()]
-    answers = zip(reals, last_references(reals))
+    answers = zip(reals, last_references(_holders(entry_point), reals))
     return {id(x): answer for x, answer in answers if answer is not None and not is_constant(x)}
+
+
+def _holders(entry_point: EntryPoint) -> int:
+    """A region's frame keeps its variables while the state has them, for others to look at."""
+    return 2 if entry_point.region_memory else 1
 
 
 def trace(t: Interpreter, entry_point: EntryPoint, state: list[Any], owned: Owned) -> Value | None:
@@ -60,7 +65,7 @@ def trace(t: Interpreter, entry_point: EntryPoint, state: list[Any], owned: Owne
     values = [Lazy(t.heap, Item(STATE, at), real) for at, real in enumerate(state)]
     require_plain_eager(t)
     if entry_point.positions:
-        t.heap.lifetimes.start(values, owned)
+        t.heap.lifetimes.start(values, owned, _holders(entry_point))
         if memory := entry_point.region_memory:
             t.region = RegionLimits(t, enter_region(t, entry_point.positions[0], values), memory)
         else:

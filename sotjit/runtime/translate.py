@@ -77,7 +77,7 @@ def translate(
     entry_point: EntryPoint,
     state: list[Any],
     info: FragmentInfo,
-    compiler: Compiler = compile_graph,
+    compiler: Compiler | None = None,
 ) -> Fragment:
     """Trace and compile from an entry point, and describe the resulting fragment in `info`."""
     if events.is_recording():
@@ -111,7 +111,7 @@ def translate(
         stop.info = _for_user(t, stop.info, stop.cause)
     if events.is_recording() and (graph := written[0].graph):
         info.names = _users_names(t, graph)
-    return _compile(entry_point, info, stop, *written, visited, compiler)
+    return _compile(entry_point, info, stop, *written, visited, compiler or compile_graph)
 
 
 def _trace_up_to_a_stop(

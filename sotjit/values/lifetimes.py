@@ -15,7 +15,7 @@ outside the call refers to is *owned*, and goes when the last frame lets go of i
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -64,14 +64,15 @@ class Lifetimes:
         self.displaced: dict[Source, None] = {}  # What mutations dropped. None has a finalizer.
         self.variables: list[Any] = []  # The values that the frames start with.
         self.owned: Owned = {}
+        self.holders = 1  # Of each variable: the state, and in a region the running frame too.
         # The ids of objects assumed to be out of other threads' reach.
         self.private: set[int] = set()
         # The owned variables still held that have a finalizer, and those that hold tensors.
         self.finalizable: list[Any] = []
         self.with_tensors: list[Any] = []
 
-    def start(self, variables: list[Any], owned: Owned) -> None:
-        self.variables, self.owned = variables, owned
+    def start(self, variables: list[Any], owned: Owned, holders: int = 1) -> None:
+        self.variables, self.owned, self.holders = variables, owned, holders
         for value in {id(x.real): x for x in variables if id(x.real) in owned}.values():
             if owned[id(value.real)]:
                 self.finalizable.append(value)
@@ -114,19 +115,18 @@ class Lifetimes:
         Guards that count references go first, before other guards take references of their own.
         """
         if sources := tuple(self.displaced):
-            guards.require(_frees_quietly(_finalizers.may_finalize, sources))
+            guards.require(_frees_quietly(sources[0], Call(_finalizers.may_finalize, sources)))
         kept = held | {id(x.real) for x in self.finalizable}
         if sources := tuple(x.source for x in self.variables if id(x.real) not in kept):
-            guards.checks.insert(0, _frees_quietly(_finalizers.last_may_finalize, sources))
+            test = Call(_finalizers.last_may_finalize, (self.holders, *sources))
+            guards.checks.insert(0, _frees_quietly(sources[0], test))
         if sources := tuple(x.source for x in self.variables if id(x.real) in self.private):
-            test = Call(_finalizers.are_last, sources)
+            test = Call(_finalizers.are_last, (self.holders, *sources))
             guards.checks.insert(0, Claim(sources[0], "is known to this call alone", test))
 
 
-def _frees_quietly(test: Callable[..., bool], sources: tuple[Source, ...]) -> Claim:
-    return Claim(
-        sources[0], "and all else that is dropped has no finalizer", Call(test, sources), False
-    )
+def _frees_quietly(first: Source, test: Source) -> Claim:
+    return Claim(first, "and all else that is dropped has no finalizer", test, False)
 
 
 def tensors_in(real: Any, depth: int = _DEPTH) -> Iterator[paddle.Tensor]:

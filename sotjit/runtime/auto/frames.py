@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import inspect
+import itertools
+import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType
 
 from sotjit.cpython.resume_functions import is_resume_function
 from sotjit.directives import markers
 
+_DEEPEST = 200  # Frames. Each sample walks the stack, which must not take longer than the ops.
+# From 3.13 on, line events would make a debugger that starts in the frame stop one line late.
+_DEBUGGING = {"breakpoint", "set_trace"} if sys.version_info >= (3, 13) else set()
 ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -24,12 +29,16 @@ def watchable(frame: FrameType) -> list[FrameType]:
 
 
 def is_watchable(code: CodeType) -> bool:
+    if _DEBUGGING and not _DEBUGGING.isdisjoint(code.co_names):
+        return False
     return markers.may_have_regions(code) and not (
         code.co_flags & ASYNC or is_resume_function(code)
     )
 
 
 def is_left_alone(frame: FrameType) -> bool:
-    """Whether the frame runs for a disabled function, or for a data loader."""
+    """Whether the frame runs for a data loader or a disabled function, or in a deep recursion."""
+    if next(itertools.islice(stack(frame), _DEEPEST, None), None):
+        return True
     codes = (each.f_code for each in stack(frame))
     return any(markers.is_data_loader(code) or code in markers.DISABLED for code in codes)

@@ -56,7 +56,7 @@ class ThriftyJudge:
             return False
         if not _may_pay(account, line):
             return False
-        return not (self._is_awaited(line, frame) or frames.is_left_alone(frame))
+        return not (frames.is_left_alone(frame) or self._is_awaited(line, frame))
 
     def _is_awaited(self, line: Line, frame: FrameType) -> bool:
         """Whether a line around this one, in its frame or in a caller's, is about to be traced.

@@ -12,6 +12,7 @@ from support.auto_runs import follows_eager, make_job, under_auto, used
 from support.peaks import peak_of
 
 import sotjit
+from sotjit.backends import eager
 
 
 def work(x):
@@ -39,6 +40,25 @@ def test_all_variables_are_as_in_eager():
         ]
 
     assert used(follows_eager(program))
+
+
+def test_other_code_sees_the_variables_while_a_region_is_compiled_or_runs():
+    def backend(graph):
+        look()
+        return lambda *inputs: look() or eager.compile_graph(graph).run(*inputs)
+
+    def look():
+        frame = next(x for x, _ in traceback.walk_stack(None) if x.f_code is program.__code__)
+        seen.add(frame.f_locals.get("setting"))
+
+    def program(setting="kept"):
+        x = paddle.ones([2])
+        for _ in range(30):
+            x = work(x)
+
+    seen = set()
+    under_auto(program, backend=backend)
+    assert seen == {"kept"}
 
 
 def test_a_variable_that_is_not_bound_raises_as_in_eager():
@@ -140,7 +160,7 @@ def test_ctrl_c_reaches_the_handler_around_the_work(trains, is_in_callee):
                 signal.raise_signal(armed.pop())
             return replay(*inputs)
 
-        replay = sotjit.backends.eager.compile_graph(graph).run
+        replay = eager.compile_graph(graph).run
         return run
 
     def compute(x):
