@@ -16,9 +16,9 @@ from sotjit.config import Options
 from sotjit.host._signals import call_held
 from sotjit.runtime import _hook
 from sotjit.runtime.auto.frames import ASYNC, is_left_alone, is_watchable
-from sotjit.runtime.auto.judge import ThriftyJudge
 from sotjit.runtime.auto.lines import Line
 from sotjit.runtime.auto.region_sites import Region
+from sotjit.runtime.auto.tiering_policy import CostPolicy
 from sotjit.runtime.auto.watcher import Watcher
 
 _CPYTHON_TESTS = os.path.join(sysconfig.get_path("stdlib"), "test", "test_")
@@ -34,9 +34,9 @@ class Switch(NamedTuple):
 SWITCHES = [Switch(turn, spacing) for spacing in (1, 3) for turn in (1, 2, 3)]
 
 
-class ForcedJudge(ThriftyJudge):
+class ForcedPolicy(CostPolicy):
     def __init__(self, watcher: Watcher, switch: Switch) -> None:
-        super().__init__(watcher.accounts)
+        super().__init__(watcher.profiles)
         self.turn, self.spacing = switch
 
     def review_line(self, line: Line, frame: FrameType) -> bool:
@@ -50,7 +50,7 @@ class ForcedJudge(ThriftyJudge):
 
 def _watch_callee(watcher: Watcher, frame: FrameType, event: str, argument: object) -> None:
     code = frame.f_code
-    if event != "call" or id(code) in watcher.accounts or code.co_flags & ASYNC:
+    if event != "call" or id(code) in watcher.profiles or code.co_flags & ASYNC:
         return
     if is_watchable(code) or code.co_filename.startswith(_CPYTHON_TESTS):
         watcher.watch(code)
@@ -61,7 +61,7 @@ def _watch_callee(watcher: Watcher, frame: FrameType, event: str, argument: obje
 def forced(switch: Switch, backend: str = "auto") -> Iterator[None]:
     """Force the switch in all code that this thread calls during the block."""
     watcher = Watcher(Options(backend), now=True)
-    watcher.judge, watcher.memory.needs_tensors = ForcedJudge(watcher, switch), False
+    watcher.policy, watcher.memory.needs_tensors = ForcedPolicy(watcher, switch), False
     sys.setprofile(
         partial(call_held, _watch_callee, watcher)
     )  # No signal handler may run in there.

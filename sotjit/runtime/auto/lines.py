@@ -18,7 +18,7 @@ from sotjit.directives import markers
 from sotjit.host import _signals, locks
 from sotjit.host.interrupts import is_signalled
 from sotjit.runtime._hook import events_seen, tensors_made
-from sotjit.runtime.auto.budget import Budget
+from sotjit.runtime.auto.compile_budget import Budget
 from sotjit.runtime.auto.frames import is_left_alone
 from sotjit.runtime.auto.region_sites import Region, RegionSite
 from sotjit.runtime.policy import State
@@ -26,7 +26,7 @@ from sotjit.runtime.policy import State
 _MOST_VAIN_RUNS = 256  # In a row, after which a closed line drops its regions.
 
 
-class Judge(Protocol):
+class TieringPolicy(Protocol):
     """Decides when lines are traced and their graphs compiled. It may also close a line."""
 
     def review_line(self, line: Line, frame: FrameType) -> bool:
@@ -42,8 +42,8 @@ class Judge(Protocol):
 class Line:
     """regions.c calls `visit` and `run`, while signal handlers wait."""
 
-    def __init__(self, judge: Judge, budget: Budget, site: RegionSite) -> None:
-        self.judge, self.budget, self.site, self.index = judge, budget, site, site.index
+    def __init__(self, policy: TieringPolicy, budget: Budget, site: RegionSite) -> None:
+        self.policy, self.budget, self.site, self.index = policy, budget, site, site.index
         self.regions: tuple[Region, ...] = ()  # The newest comes first, as it is the most general.
         self.why_closed: str | None = None
         self.first_seen = budget.past
@@ -65,7 +65,7 @@ class Line:
             return False
         if region := self._to_review:
             self._to_review = None
-            if self.judge.review_region(self, region, sys._getframe(1)):
+            if self.policy.review_region(self, region, sys._getframe(1)):
                 return _interruptibly(lambda: self._compile(region))
         return bool(self.regions)
 
@@ -94,7 +94,7 @@ class Line:
         self.misses, self.vain_runs = self.misses + 1, self.vain_runs + 1
         if self.why_closed and self.vain_runs > _MOST_VAIN_RUNS:
             self.close(self.why_closed, drops_regions=True)
-        return not self.why_closed and self.judge.review_line(self, frame)
+        return not self.why_closed and self.policy.review_line(self, frame)
 
     def _trace(self, state: State, tried: tuple[Region, ...]) -> None:
         if self.why_closed or self.regions is not tried:  # Another thread has been quicker.
@@ -121,7 +121,7 @@ class Line:
         self.why_closed = why or "it has too little tensor work of its own"
         self.regions = () if drops_regions else self.regions
         if not self.regions:
-            self.judge.forget(self)
+            self.policy.forget(self)
 
 
 def _interruptibly(work: Callable[[], object]) -> bool:

@@ -22,7 +22,7 @@ from support.tracing import same
 import sotjit
 from sotjit.backends import eager
 from sotjit.runtime import _hook
-from sotjit.runtime.auto import forecast, judge
+from sotjit.runtime.auto import forecast, tiering_policy
 
 STEP = """
 loss = model(paddle.randn([6, 4])).square().mean()
@@ -321,14 +321,14 @@ def test_watching_that_leads_to_nothing_rests():
             np.isscalar(x)
         return _hook.events_seen() - start
 
-    with mock.patch.object(judge, "_may_pay", return_value=False):
+    with mock.patch.object(tiering_policy, "_may_pay", return_value=False):
         events, _ = under_auto(program, now=False)
     assert 0 < events < 100_000 * 30 / 2  # Half of what one line's visits would cost.
 
 
 def test_a_fault_in_the_search_leaves_the_program_to_python(monkeypatch):
     monkeypatch.setenv("SOTJIT_STRICT", "0")
-    monkeypatch.setattr(judge, "_may_pay", lambda *_: 1 / 0)
+    monkeypatch.setattr(tiering_policy, "_may_pay", lambda *_: 1 / 0)
     with pytest.warns(sotjit.SotjitWarning, match="ZeroDivisionError"):
         assert not follows_eager(lambda: run_form("module")).graphs
 

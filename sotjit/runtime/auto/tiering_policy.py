@@ -13,7 +13,7 @@ from types import FrameType
 from sotjit.directives import markers
 from sotjit.runtime._hook import events_seen, tensors_made
 from sotjit.runtime.auto import cost_model, frames
-from sotjit.runtime.auto.accounts import Account
+from sotjit.runtime.auto.code_profiles import CodeProfile
 from sotjit.runtime.auto.lines import Line
 from sotjit.runtime.auto.region_sites import Region
 
@@ -29,32 +29,32 @@ _FIRST_SECONDS, _FIRST_TENSORS = 0.2, 128
 _FEW_RUNS, _SOME_RUNS, _SHORTFALL = 8, 64, 8
 
 
-class ThriftyJudge:
-    """It implements `lines.Judge`."""
+class CostPolicy:
+    """It implements `lines.TieringPolicy`."""
 
-    def __init__(self, accounts: dict[int, Account]) -> None:
-        self.accounts = accounts  # By the code's id.
+    def __init__(self, profiles: dict[int, CodeProfile]) -> None:
+        self.profiles = profiles  # By the code's id.
 
     def forget(self, line: Line) -> None:
-        if account := self.accounts.get(id(line.site.listing.code)):
-            account.forget(line)
+        if profile := self.profiles.get(id(line.site.listing.code)):
+            profile.forget(line)
 
     def review_line(self, line: Line, frame: FrameType) -> bool:
-        if not (account := self.accounts.get(id(frame.f_code))):
+        if not (profile := self.profiles.get(id(frame.f_code))):
             return False
-        before, traces = account.note_run(line), line.site.traces
+        before, traces = profile.note_run(line), line.site.traces
         patience = 2 ** max(traces - 2, 1) if traces else _FIRST_RUNS
         if line.misses < patience or (line.misses > _SOME_RUNS and line.misses % _REVIEWS):
             return False
         if (why := line.site.why_excluded()) is not None or not (
-            traces or line in account.may_start
+            traces or line in profile.may_start
         ):
             line.close(why or "")
-            account.last = before  # The next line must wait for that one.
+            profile.last = before  # The next line must wait for that one.
             return False
-        if before and before.index < line.index and _is_coming(account, before, may_repeat=False):
+        if before and before.index < line.index and _is_coming(profile, before, may_repeat=False):
             return False
-        if not _may_pay(account, line):
+        if not _may_pay(profile, line):
             return False
         return not (frames.is_left_alone(frame) or self._is_awaited(line, frame))
 
@@ -67,41 +67,41 @@ class ThriftyJudge:
         running = [*frames.stack(frame)][::-1]
         is_in_loop = False
         for each, callee in itertools.zip_longest(running, running[1:]):
-            account = self.accounts.get(id(each.f_code))
-            if not (account and (current := account.current_line(each))):
+            profile = self.profiles.get(id(each.f_code))
+            if not (profile and (current := profile.current_line(each))):
                 continue
-            for header in account.loop_headers(current):
-                if _is_coming(account, header, is_in_loop and _is_new(header)):
+            for header in profile.loop_headers(current):
+                if _is_coming(profile, header, is_in_loop and _is_new(header)):
                     return True
                 is_in_loop = True
-            loops = account.loops_within(current, each)
+            loops = profile.loops_within(current, each)
             calls_a_layer = bool(callee) and markers.is_layer_call(callee.f_code) and not loops
             may_repeat = calls_a_layer or (is_in_loop and _is_new(current))
-            if current is not line and _is_coming(account, current, may_repeat):
+            if current is not line and _is_coming(profile, current, may_repeat):
                 return True
             is_in_loop |= loops
         return False
 
     def review_region(self, line: Line, region: Region, frame: FrameType) -> bool:
-        account, cost = self.accounts.get(id(frame.f_code)), region.graph.cost
-        if not account or region.runs < _STEADY_RUNS * line.site.traces:
+        profile, cost = self.profiles.get(id(frame.f_code)), region.graph.cost
+        if not profile or region.runs < _STEADY_RUNS * line.site.traces:
             return False
         runs = line.runs - region.earlier_runs
         # Python's other work is slower while it is watched, and that goes on for a region's sake.
         watching = cost_model.EVENT * max(events_seen() - region.earlier_events, 0) / runs
         saved = cost.saved * region.runs / runs - watching
         line.budget.look_ahead(frame)
-        pays = saved > 0 and saved * account.expected_runs(line) >= cost.compile
+        pays = saved > 0 and saved * profile.expected_runs(line) >= cost.compile
         return line.budget.now or (pays and line.budget.can_spend(cost.compile))
 
 
-def _may_pay(account: Account, line: Line, shortfall: float = 1) -> bool:
+def _may_pay(profile: CodeProfile, line: Line, shortfall: float = 1) -> bool:
     budget = line.budget
-    seconds = budget.expected(account.seconds, account.since)
+    seconds = budget.expected(profile.seconds, profile.since)
     if seconds * shortfall < WORTH_TRACING and not line.site.traces:
         return False
-    runs = line.missed_share() * account.expected_runs(line)
-    needed = cost_model.runs_to_pay(account.seconds_per_op(line))
+    runs = line.missed_share() * profile.expected_runs(line)
+    needed = cost_model.runs_to_pay(profile.seconds_per_op(line))
     return runs * shortfall >= needed and budget.can_spend(0)
 
 
@@ -111,7 +111,7 @@ def _is_new(line: Line) -> bool:
     return line.budget.past - line.first_seen < _FIRST_SECONDS
 
 
-def _is_coming(account: Account, line: Line, may_repeat: bool) -> bool:
+def _is_coming(profile: CodeProfile, line: Line, may_repeat: bool) -> bool:
     """Whether a line is running in eager, and will soon run again and be traced."""
     is_served = line.regions and not line.vain_runs
     if line.why_closed or is_served or max(_age(line), line.period) > _LONGEST_PERIOD:
@@ -119,7 +119,7 @@ def _is_coming(account: Account, line: Line, may_repeat: bool) -> bool:
     if line.runs <= 1:
         return may_repeat
     shortfall = _SHORTFALL if line.misses <= _SOME_RUNS else 1
-    return line.misses <= _FEW_RUNS or _may_pay(account, line, shortfall)
+    return line.misses <= _FEW_RUNS or _may_pay(profile, line, shortfall)
 
 
 def _age(line: Line) -> int:

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from sotjit.runtime._hook import events_seen, tensors_made
 from sotjit.runtime.auto import cost_model
-from sotjit.runtime.auto.accounts import Account
-from sotjit.runtime.auto.budget import Budget
+from sotjit.runtime.auto.code_profiles import CodeProfile
+from sotjit.runtime.auto.compile_budget import Budget
 
 _LEAST_COST, _SHARE = 0.02, 0.01  # What one watch may cost in vain: in seconds, and of the past.
 _PERIODS = 5  # Of the slowest line that repeats, for which a watch lasts at least.
 _GROWTH, _LEAST_REST = 1.5, 0.2  # A rest ends when the past has grown by that factor and that much.
 
 
-class Rests:
+class Backoff:
     """The rests of all code that has one budget. They come together, to keep the lines in order."""
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
-        self._resting: list[Account] = []
+        self._resting: list[CodeProfile] = []
         self._began = self._spent = 0.0  # The budget's `past` at the rest's start, and its `spent`.
         self._events = self._tensors = 0  # When the watch began, or last led to something.
 
@@ -25,7 +25,7 @@ class Rests:
     def is_resting(self) -> bool:
         return bool(self._resting)
 
-    def review(self, accounts: dict[int, Account]) -> bool:
+    def review(self, profiles: dict[int, CodeProfile]) -> bool:
         """Begin or end a rest if it is time. Returns whether one has ended."""
         budget = self.budget
         if has_ended := self.is_resting and budget.past > _GROWTH * self._began + _LEAST_REST:
@@ -36,7 +36,7 @@ class Rests:
         elif cost_model.EVENT * (events_seen() - self._events) > max(
             _LEAST_COST, _SHARE * budget.past
         ):
-            watched = [x for x in [*accounts.values()] if x.lines and x.budget is budget]
+            watched = [x for x in [*profiles.values()] if x.lines and x.budget is budget]
             lines = (line for x in watched for line in x.lines.values() if not line.why_closed)
             period = max((line.period for line in lines if line.runs > 1), default=0)
             if tensors_made() - self._tensors >= _PERIODS * period:
@@ -46,8 +46,8 @@ class Rests:
     def _begin_watch(self) -> None:
         self._events, self._tensors, self._spent = events_seen(), tensors_made(), self.budget.spent
 
-    def _begin_rest(self, accounts: list[Account]) -> None:
-        self._resting, self._began = accounts, self.budget.past
-        for account in accounts:
-            account.pause()
+    def _begin_rest(self, profiles: list[CodeProfile]) -> None:
+        self._resting, self._began = profiles, self.budget.past
+        for profile in profiles:
+            profile.pause()
         self._begin_watch()

@@ -10,11 +10,11 @@ from sotjit.cpython.control_flow import ControlFlow, control_flow
 from sotjit.cpython.decode import decode
 from sotjit.runtime._hook import tensors_made
 from sotjit.runtime.auto import line_events
-from sotjit.runtime.auto.budget import Budget
+from sotjit.runtime.auto.compile_budget import Budget
 from sotjit.runtime.auto.lines import Line
 
 
-class Account:
+class CodeProfile:
     flow: ControlFlow  # Once it has lines.
 
     def __init__(self, code: weakref.ref[CodeType], budget: Budget) -> None:
