@@ -21,8 +21,10 @@ from sotjit.backends.native.executable.planning import (
     Condition,
     all_of,
     any_of,
+    at_most,
     ceil_div,
     less,
+    select,
     smallest,
 )
 from sotjit.backends.native.kernels import channelwise, depthwise, narrow_conv, winograd
@@ -159,6 +161,24 @@ def _label(prim: Primitive, attrs: Conv, args: Shapes, result: Sequence[Size]) -
     return f"{name} {dims(args[1][2:])}, {channels}{stride_label(attrs.window)}"
 
 
+def _spans(w: Strided, window: Window) -> list[Size]:
+    """How far a window's last tap lies from its first."""
+    return [(taps - 1) * dilation for taps, dilation in zip(w.shape[2:], window.dilations)]
+
+
+def _winograd_tile(
+    vectors: Vectors, x: Strided, w: Strided, out: Strided, window: Window, groups: int
+) -> Size:
+    """As `winograd.best_tile`, but 0 if a window may lie wholly in the padding, and so be zero."""
+    ends = zip(window.padding, _spans(w, window), x.shape[2:], out.shape[2:])
+    if any(
+        max(bounds(before - span)[1], bounds(m - n - before)[1]) > 0 for before, span, n, m in ends
+    ):
+        return 0
+    fills_gaps = all_of(*(at_most(d, n) for d, n in zip(window.dilations, x.shape[2:]) if d > 1))
+    return select(fills_gaps, winograd.best_tile(vectors, w, out, window, groups), 0)
+
+
 @implements(prims.CONV, _label)
 def conv(
     vectors: Vectors,
@@ -172,12 +192,7 @@ def conv(
 ) -> PlannedLaunch:
     """Plan a convolution: depthwise, narrow, by Winograd's method or as an implicit GEMM."""
     window, groups = Window(*attrs.window), attrs.groups
-    # A window that lies wholly in the padding must give zero.
-    ends = zip(window.padding, x.shape[2:], out.shape[2:])
-    touches = all(
-        bounds(before)[1] <= 2 and bounds(m - n - before)[1] <= 0 for before, n, m in ends
-    )
-    tile = winograd.best_tile(vectors, w, out, window, groups) if touches else 0
+    tile = _winograd_tile(vectors, x, w, out, window, groups)
 
     def new_plan() -> StagePlan:
         return StagePlan(vectors, [x, w, out], extra_count(epilogue))
@@ -192,9 +207,7 @@ def conv(
         return plan.finish()
 
     is_narrow = narrow_conv.suits(vectors, out.shape[-1], w.shape[0] // groups, w.shape[-1])
-    return winograd.conv(
-        new_plan, tile, _narrow_if(is_narrow, direct), window.padding, epilogue, frozen
-    )
+    return winograd.conv(new_plan, tile, _narrow_if(is_narrow, direct), window, epilogue, frozen)
 
 
 def _add_input_grad(plan: StagePlan, window: Window, groups: int) -> None:
@@ -304,11 +317,14 @@ def conv_input_grad(
     if is_depthwise:
         by_runs = all_of(gathers, is_narrow, window.strides[-1] == 1)
         return select_launch(by_runs, functools.partial(gathered, True), lambda _: scattered)
-    tile = winograd.best_tile(vectors, w, dx, window, groups)
-    padding = [2 - before for before in window.padding]
+    padding = tuple(span - before for span, before in zip(_spans(w, window), window.padding))
+    reverse = window._replace(padding=padding)
+    tile = _winograd_tile(
+        vectors, dout, w.permute(1, 0, *range(2, len(w.shape))), dx, reverse, groups
+    )
     return select_launch(
         less(0, tile),
-        lambda _: winograd.conv(new_plan, tile, scattered, padding, backward=True),
+        lambda _: winograd.conv(new_plan, tile, scattered, reverse, backward=True),
         lambda _: select_launch(
             gathers, lambda _: _narrow_if(is_narrow, gathered), lambda _: scattered
         ),
@@ -362,5 +378,4 @@ def conv_weight_grad(
     direct = _narrow_if(all_of(is_narrow, pays), plan_with)
     if not vectors.target.fast_math:  # No cheap test tells which pairs of channels never meet.
         return direct
-    tile = winograd.best_tile(vectors, dw, dout, window, groups)
-    return winograd.weight_grad(new_plan, tile, direct, window.padding)
+    return winograd.weight_grad(new_plan, direct, window, groups)

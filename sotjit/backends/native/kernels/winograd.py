@@ -1,4 +1,4 @@
-"""3x3 convolutions of stride 1 by Winograd's method, with up to four times fewer multiplications.
+"""Convolutions of stride 1 by Winograd's method, with up to four times fewer multiplications.
 
 The output is cut into square tiles. Input tiles and filters are transformed to a basis of *points*,
 in which convolution is a pointwise product. In one dimension, for a tile of two outputs:
@@ -16,6 +16,9 @@ of 36. Summing over input channels makes one GEMM for each point: (tiles by inpu
 outputs). Of the image and the weights, the smaller is transformed first, as a whole. The larger is
 transformed block by block just before its use, so that its blocks never leave the cache.
 
+A larger window is cut into 3x3 pieces (`winograd_pieces`). With a dilation, the pixels of a tile
+lie that far apart.
+
 Rounding errors spread over a whole tile. So the direct convolution runs instead if the result is
 not finite or, without `fast_math`, if the data fails a test of `winograd_checks`.
 """
@@ -28,7 +31,6 @@ from collections.abc import Callable, Sequence
 from sotjit.backends.native.executable.descriptors import Table
 from sotjit.backends.native.executable.planning import (
     at_most,
-    ceil_div,
     equal,
     even_blocks,
     largest,
@@ -36,8 +38,8 @@ from sotjit.backends.native.executable.planning import (
     select,
     smallest,
 )
-from sotjit.backends.native.kernels import winograd_checks, winograd_transforms
-from sotjit.backends.native.kernels.arrays import Strided
+from sotjit.backends.native.kernels import winograd_checks, winograd_pieces, winograd_transforms
+from sotjit.backends.native.kernels.arrays import ArrayRef, Strided
 from sotjit.backends.native.kernels.epilogue import Epilogue, epilogue_closure
 from sotjit.backends.native.kernels.kernel import Vectors
 from sotjit.backends.native.kernels.microkernels import table
@@ -49,19 +51,19 @@ from sotjit.backends.native.kernels.windows import (
     pixels,
     with_adjacent_channels,
 )
+from sotjit.backends.native.kernels.winograd_pieces import SIDE, TAPS, Pieces
 from sotjit.backends.native.kernels.winograd_stages import (
     GemmOperand,
     PointMatrices,
+    Tiling,
     WinogradStages,
     add_transform,
-    tiling_fields,
 )
 from sotjit.backends.native.kernels.winograd_transforms import (
     FACTOR,
     LEFT,
     RIGHT,
     SOURCE,
-    TAPS,
 )
 from sotjit.graph.sizes import Size
 
@@ -69,25 +71,25 @@ _ROWS_AHEAD = 12  # How far the weights are prefetched.
 _LEAST_CHANNELS = 16
 
 
-def _tile_count(out: Strided, tile: int) -> Size:
-    return out.shape[0] * ceil_div(out.shape[2], tile) * ceil_div(out.shape[3], tile)
-
-
-def _cycles(vectors: Vectors, w: Strided, out: Strided, tile: int) -> Size:
+def _cycles(vectors: Vectors, w: Strided, tiling: Tiling) -> Size:
     """A rough estimate of the cycles for the GEMMs and for the transforms of weights and images."""
-    (outputs, inputs), tiles = w.shape[:2], _tile_count(out, tile)
+    outputs, inputs, tiles = w.shape[0], Pieces.of(vectors, w).depth, tiling.count
     fifths = outputs * inputs * (3 * largest(tiles, 4) + 10) + 15 * tiles * (outputs + inputs)
-    return (tile + 2) ** 2 * fifths // (5 * vectors.lanes)
+    return (tiling.side + 2) ** 2 * fifths // (5 * vectors.lanes)
 
 
 def best_tile(vectors: Vectors, w: Strided, out: Strided, window: Window, groups: int) -> Size:
-    """The side of the fastest Winograd output tile, 2 or 4, or 0 to convolve directly."""
-    plain = groups == 1 and window.strides == window.dilations == (1, 1) and w.shape[2:] == (3, 3)
-    if vectors.dtype != "float32" or not plain or w.flat_stride != 1:
+    """The side of the fastest Winograd output tile, 2 or 4, or 0 to convolve directly.
+
+    The first axis of `w` is that of the result's channels.
+    """
+    is_plain = groups == 1 and window.strides == (1, 1) and vectors.dtype == "float32"
+    if not is_plain or any(type(n) is not int for n in w.shape) or min(w.shape[2:]) < SIDE:
         return 0
-    if any(n % vectors.lanes != 0 or less(n, _LEAST_CHANNELS) for n in w.shape[:2]):
+    if w.shape[0] % vectors.lanes or min(w.shape[:2]) < _LEAST_CHANNELS:
         return 0
-    small, large = (_cycles(vectors, w, out, tile) for tile in winograd_transforms.TILES)
+    tilings = (Tiling(out, side, window.dilations) for side in winograd_transforms.TILES)
+    small, large = (_cycles(vectors, w, tiling) for tiling in tilings)
     direct = w.size * (pixels(out).size + 2) // (2 * vectors.lanes)
     tile = select(at_most(small, large), *winograd_transforms.TILES)
     return select(less(100 * smallest(small, large), 85 * direct), tile, 0)
@@ -116,7 +118,7 @@ def conv(
     new_plan: Callable[[], StagePlan],
     tile: Size,
     direct: PlannedLaunch,
-    padding: Sequence[Size],
+    window: Window,
     epilogue: Epilogue | None = None,
     frozen: bool = False,
     backward: bool = False,
@@ -130,12 +132,15 @@ def conv(
 
     def make(side: int, many_tiles: bool, is_traced: bool) -> PlannedLaunch:
         plan = new_plan()
-        _add_conv(plan, side, many_tiles, padding, epilogue, frozen and is_traced, backward)
+        tiling = Tiling(out, side, window.dilations)
+        _add_conv(
+            plan, tiling, many_tiles, window.padding, epilogue, frozen and is_traced, backward
+        )
         return plan.finish(fallback=direct)
 
     def for_side(side: int, is_traced: bool) -> PlannedLaunch:
         return select_launch(
-            less(out.shape[1], _tile_count(out, side)),
+            less(out.shape[1], Tiling(out, side, window.dilations).count),
             lambda also_traced: make(side, True, is_traced and also_traced),
             lambda also_traced: make(side, False, is_traced and also_traced),
         )
@@ -144,13 +149,16 @@ def conv(
 
 
 def weight_grad(
-    new_plan: Callable[[], StagePlan], tile: Size, direct: PlannedLaunch, padding: Sequence[Size]
+    new_plan: Callable[[], StagePlan], direct: PlannedLaunch, window: Window, groups: int
 ) -> PlannedLaunch:
-    """Plan the gradient of the weights by Winograd's method, with `direct` as the fallback."""
+    """Plan the gradient of plain 3x3 filters by Winograd's method where that pays, or `direct`."""
+    vectors, (_, dout, dw) = new_plan().vectors, (x.layout for x in new_plan().operands)
+    is_plain = Pieces.of(vectors, dw).is_whole and dw.flat_stride == max(window.dilations) == 1
+    tile = best_tile(vectors, dw, dout, window, groups) if is_plain else 0
 
     def for_side(side: int, _: bool) -> PlannedLaunch:
         plan = new_plan()
-        _add_weight_grad(plan, side, padding)
+        _add_weight_grad(plan, side, window.padding)
         return plan.finish(fallback=direct)
 
     return _by_tile(tile, for_side, direct)
@@ -158,7 +166,7 @@ def weight_grad(
 
 def _add_conv(
     plan: StagePlan,
-    tile: int,
+    tiling: Tiling,
     many_tiles: bool,
     padding: Sequence[Size],
     epilogue: Epilogue | None,
@@ -171,58 +179,70 @@ def _add_conv(
     flips the filters and swaps their input and output channels.
     """
     x, w, result = plan.operands
-    vectors, out = plan.vectors, result.layout
+    vectors, out, tile = plan.vectors, result.layout, tiling.side
+    w = w.view(w.layout.permute(1, 0, 2, 3)) if backward else w
+    pieces = Pieces.of(vectors, w.layout)
+    is_cut = not (pieces.is_whole and w.layout.axes(2).flat_stride == 1)
     micro, tuning = table.select(vectors.target, vectors.dtype), vectors.tuning
-    sizes = tiles, depth, columns = _tile_count(out, tile), x.layout.shape[1], out.shape[1]
-    column_stride, row_stride = w.layout.strides[:2][:: -1 if backward else 1]
+    sizes = tiles, depth, columns = tiling.count, pieces.depth, out.shape[1]
     kc, checks_data = (
         even_blocks(depth, tuning.winograd_kc, vectors.lanes),
         not vectors.target.fast_math,
     )
 
-    def weight_transform(buffer: PointMatrices) -> Table:
+    def in_pieces(plan: StagePlan, w: ArrayRef) -> ArrayRef:
+        return winograd_pieces.cut(plan, w, backward, checks_data) if is_cut else w
+
+    def weight_transform(filters: ArrayRef, buffer: PointMatrices) -> Table:
+        column_stride, row_stride = filters.layout.strides[:2]
         strides = {"row_stride": row_stride, "column_stride": column_stride}
         strides["ahead"] = _ROWS_AHEAD * row_stride
+        flipped, checks = (False, False) if is_cut else (backward, checks_data)
         return winograd_transforms.weights_to_points(
-            vectors, tile, backward, checks_data, **strides, **buffer._asdict()
+            vectors, tile, flipped, checks, **strides, **buffer._asdict()
         )
 
+    def pack(once: StagePlan, source: ArrayRef, packed: ArrayRef) -> None:
+        filters = in_pieces(once, source.view(w.layout))
+        transform = weight_transform(filters, weights)
+        add_transform(once, transform, [packed, filters], 0, weights, sizes[1:], 1)
+
+    many_tiles |= frozen and is_cut  # Otherwise each call would cut the filters again.
+    filters = w if frozen and many_tiles else in_pieces(plan, w)
     x = with_adjacent_channels(plan, x)
     if checks_data:
         winograd_checks.require_uniform_pixels(plan, x)
     with plan.writable(result, has_adjacent_channels(out), channels_last(out.shape)) as target:
-        stages = WinogradStages(plan, tile, (x, w, target), _cycles(vectors, w.layout, out, tile))
+        stages = WinogradStages(
+            plan, tiling, (x, filters, target), _cycles(vectors, w.layout, tiling)
+        )
         if many_tiles:
             mc, nc = even_blocks(tiles, tuning.winograd_mc, micro.mr), columns
             images = stages.buffer(mc, kc, kc)
             weights = stages.buffer(depth, columns, micro.nr)
-            a = GemmOperand(images, 0, 0, stages.image_transform(SOURCE, out, padding, images))
+            a = GemmOperand(
+                images, 0, 0, stages.image_transform(SOURCE, padding, images, pieces.window)
+            )
             b = GemmOperand(weights, 0, kc * micro.nr)
             if frozen:
-                stages.arrays[RIGHT] = plan.packed(
-                    (tile, w.layout),
-                    weights.size,
-                    lambda once, *arrays: add_transform(
-                        once, weight_transform(weights), arrays[::-1], 0, weights, sizes[1:], 1
-                    ),
-                )
+                stages.arrays[RIGHT] = plan.packed((tile, w.layout), weights.size, pack)
             else:
-                stages.transform(weight_transform(weights), RIGHT, weights, depth, columns)
+                stages.transform(weight_transform(filters, weights), RIGHT, weights, depth, columns)
         else:
             mc, nc = tiles, micro.nr
             images = stages.buffer(tiles, depth, kc)
             weights = stages.buffer(kc, nc, micro.nr)
             a, b = (
                 GemmOperand(images, 0, images.panel),
-                GemmOperand(weights, 0, 0, weight_transform(weights)),
+                GemmOperand(weights, 0, 0, weight_transform(filters, weights)),
             )
-            image_transform = stages.image_transform(SOURCE, out, padding, images)
+            image_transform = stages.image_transform(SOURCE, padding, images, pieces.window)
             stages.transform(image_transform, LEFT, images, tiles, depth)
         sums = stages.buffer(mc, nc, nc)
         output_transform = winograd_transforms.points_to_image(
             vectors,
             tile,
-            **tiling_fields(target.layout, out, tile, (0, 0)),
+            **tiling.fields(target.layout),
             spare=sums.size,
             epilogue=epilogue_closure(vectors, epilogue),
             **sums._asdict(),
@@ -235,13 +255,14 @@ def _add_weight_grad(plan: StagePlan, tile: int, padding: Sequence[Size]) -> Non
     x, dout = (with_adjacent_channels(plan, image) for image in plan.operands[:2])
     vectors, dw, out = plan.vectors, plan.operands[2], dout.layout
     micro, tuning = table.select(vectors.target, vectors.dtype), vectors.tuning
-    sizes = rows, tiles, columns = out.shape[1], _tile_count(out, tile), x.layout.shape[1]
-    stages = WinogradStages(plan, tile, (x, dout, dw), _cycles(vectors, dw.layout, out, tile))
+    tiling = Tiling(out, tile, (1, 1))
+    sizes = rows, tiles, columns = out.shape[1], tiling.count, x.layout.shape[1]
+    stages = WinogradStages(plan, tiling, (x, dout, dw), _cycles(vectors, dw.layout, tiling))
     mc, kc = math.lcm(micro.mr, vectors.lanes), even_blocks(tiles, 2 * tuning.winograd_kc, 1)
     panels = select(at_most(tiles, tuning.winograd_kc), 1, 2)
     grads, images = stages.buffer(tiles, rows, mc), stages.buffer(tiles, columns, micro.nr)
-    stages.transform(stages.image_transform(FACTOR, out, None, grads), LEFT, grads, tiles, rows)
-    image_transform = stages.image_transform(SOURCE, out, padding, images)
+    stages.transform(stages.image_transform(FACTOR, None, grads), LEFT, grads, tiles, rows)
+    image_transform = stages.image_transform(SOURCE, padding, images)
     stages.transform(image_transform, RIGHT, images, tiles, columns)
     sums = stages.buffer(mc, panels * micro.nr, panels * micro.nr)
     stages.multiply(

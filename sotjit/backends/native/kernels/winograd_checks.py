@@ -7,26 +7,26 @@ all. It does beside a region of zeros or an outlier, or under a mask on the weig
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
-from collections.abc import Sequence
 
 from sotjit.backends.native.kernels.arrays import ArrayRef
 from sotjit.backends.native.kernels.kernel import KernelBuilder, kernel
 from sotjit.backends.native.kernels.plan import StagePlan
-from sotjit.backends.native.llvm.irbuilder import INT, Register
+from sotjit.backends.native.llvm.irbuilder import INT, Register, Type
 
 _PIXEL_RATIO = 16  # Of the largest pixel of an image to the smallest, as sums over the channels.
 _FILTER_RATIO = 2**12  # Of one output's largest filter to its smallest.
-_TAP_RATIO = 2**20  # A tap counts as zero if its filter is so much larger.
+# A tap counts as zero if its filter is so much larger, times the square of its number of taps. Then
+# as many filters have one by chance, whatever their size.
+_TAP_RATIO = 2**20 / 81
 _ZEROS_BY_CHANCE = 2  # The filters of one output that may have such a tap.
 
 
 def require_uniform_pixels(plan: StagePlan, image: ArrayRef) -> None:
     """Add a stage that asks for the fallback if one pixel of an image is far larger than another.
 
-    The image's channels must be adjacent, and a whole number of vectors.
+    The image's channels must be adjacent, and fill at least one vector.
     """
     layout = image.layout
     body = check_pixels(
@@ -55,7 +55,7 @@ def check_pixels(f: KernelBuilder) -> None:
             f.variable(f.vector_type),
         )
         for channel in f.range(0, f["channels"], f.lanes):
-            total.set(total + abs((pixel + channel).load(f.lanes)))
+            total.set(total + abs((pixel + channel.at_most(f["channels"] - f.lanes)).load(f.lanes)))
         size = total.reduce(operator.add)
         least.set(least.at_most(size))
         most.set(most.at_least(size))
@@ -66,20 +66,26 @@ def check_pixels(f: KernelBuilder) -> None:
 class FilterChecks:
     """Writes the test that an output channel's filters are of similar size and have no mask.
 
-    Each lane follows one output channel. Call `add` for each of its filters, and then
-    `are_irregular`.
+    Each lane of `kind` follows one output channel. Call `add` for each of its filters, which have
+    so many `taps`, and then `are_irregular`.
     """
 
-    def __init__(self, f: KernelBuilder) -> None:
-        self.least, self.most = f.variable(f.vector_type, math.inf), f.variable(f.vector_type)
-        self.masked = f.variable(f.vector_type)
+    def __init__(self, f: KernelBuilder, kind: Type, taps: Register | int) -> None:
+        self.least, self.most, self.masked = (
+            f.variable(kind, math.inf),
+            f.variable(kind),
+            f.variable(kind),
+        )
+        squared = taps * taps
+        self.ratio = _TAP_RATIO * (
+            squared.cast("sitofp", kind.element) if isinstance(squared, Register) else squared
+        )
 
-    def add(self, taps: Sequence[Register]) -> None:
-        sizes = list(map(abs, taps))
-        size, least = sum(sizes[1:], sizes[0]), functools.reduce(Register.at_most, sizes)
+    def add(self, size: Register, least: Register) -> None:
+        """Take a filter's sum of magnitudes, and the least of those."""
         self.least.set(self.least.at_most(size))
         self.most.set(self.most.at_least(size))
-        self.masked.set((least * _TAP_RATIO < size).select(self.masked + 1, self.masked))
+        self.masked.set((least * self.ratio < size).select(self.masked + 1, self.masked))
 
     def are_irregular(self) -> Register:
         return (self.least * _FILTER_RATIO < self.most) | (self.masked > _ZEROS_BY_CHANCE)

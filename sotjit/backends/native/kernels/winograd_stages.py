@@ -19,6 +19,7 @@ from sotjit.backends.native.kernels.kernel import KernelBuilder, Vectors, kernel
 from sotjit.backends.native.kernels.microkernels import table
 from sotjit.backends.native.kernels.plan import StagePlan
 from sotjit.backends.native.kernels.tasks import TaskGrid, block_bounds
+from sotjit.backends.native.kernels.winograd_pieces import SIDE, Pieces
 from sotjit.backends.native.kernels.winograd_transforms import (
     FAILED,
     LEFT,
@@ -27,21 +28,36 @@ from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register
 from sotjit.graph.sizes import Size
 
 
-def tiling_fields(
-    image: Strided, out: Strided, tile: int, padding: Sequence[Size]
-) -> dict[str, Word]:
-    """The descriptor fields that locate the pixels of `image` under each tile of `out`."""
-    return {
-        "tiles_down": ceil_div(out.shape[2], tile),
-        "tiles_across": ceil_div(out.shape[3], tile),
-        "top": padding[0],
-        "left": padding[1],
-        "image_height": image.shape[2],
-        "image_width": image.shape[3],
-        "image_stride": image.strides[0],
-        "y_stride": image.strides[2],
-        "x_stride": image.strides[3],
-    }
+class Tiling(NamedTuple):
+    """The square tiles of a convolution's output, whose pixels lie `dilations` apart."""
+
+    out: Strided
+    side: int
+    dilations: tuple[int, ...]
+
+    @property
+    def grid(self) -> list[Size]:
+        return [d * ceil_div(n, d * self.side) for n, d in zip(self.out.shape[2:], self.dilations)]
+
+    @property
+    def count(self) -> Size:
+        return self.out.shape[0] * self.grid[0] * self.grid[1]
+
+    def fields(self, image: Strided, padding: Sequence[Size] = (0, 0)) -> dict[str, Word]:
+        """The descriptor fields that locate the pixels of `image` under each tile."""
+        return {
+            "tiles_down": self.grid[0],
+            "tiles_across": self.grid[1],
+            "y_dilation": self.dilations[0],
+            "x_dilation": self.dilations[1],
+            "top": padding[0],
+            "left": padding[1],
+            "image_height": image.shape[2],
+            "image_width": image.shape[3],
+            "image_stride": image.strides[0],
+            "y_stride": image.strides[2],
+            "x_stride": image.strides[3],
+        }
 
 
 class PointMatrices(NamedTuple):
@@ -130,9 +146,10 @@ class WinogradStages:
     """
 
     def __init__(
-        self, plan: StagePlan, tile: int, arrays: Sequence[ArrayRef], cycles: Size
+        self, plan: StagePlan, tiling: Tiling, arrays: Sequence[ArrayRef], cycles: Size
     ) -> None:
-        self.plan, self.tile, self.num_threads = plan, tile, plan.num_threads(cycles)
+        self.plan, self.tiling, self.tile = plan, tiling, tiling.side
+        self.num_threads = plan.num_threads(cycles)
         zeros = plan.temporary(one_axis(largest(*(array.layout.shape[1] for array in arrays))))
         plan.copy(None, zeros)
         self.arrays = [*arrays, plan.failed, zeros, zeros, zeros, *plan.extras]
@@ -141,7 +158,11 @@ class WinogradStages:
         return PointMatrices.of(self.plan.vectors, self.tile, rows, columns, width)
 
     def image_transform(
-        self, operand: int, out: Strided, padding: Sequence[Size] | None, buffer: PointMatrices
+        self,
+        operand: int,
+        padding: Sequence[Size] | None,
+        buffer: PointMatrices,
+        window: tuple[Size, ...] = (SIDE, SIDE),
     ) -> Table:
         """The closure that transforms tiles of the image `operand` into `buffer`.
 
@@ -149,9 +170,10 @@ class WinogradStages:
         gradient.
         """
         side, image = self.tile + (2 if padding else 0), self.arrays[operand].layout
-        tiling = tiling_fields(image, out, self.tile, padding or (0, 0))
+        pieces = Pieces(window, image.shape[1], self.plan.vectors.lanes)
+        fields = self.tiling.fields(image, padding or (0, 0)) | pieces.fields()
         return winograd_transforms.image_to_points(
-            self.plan.vectors, self.tile, side, operand=operand, **tiling, **buffer._asdict()
+            self.plan.vectors, self.tile, side, operand=operand, **fields, **buffer._asdict()
         )
 
     def transform(self, closure: Table, slot: int, buffer: PointMatrices, *sizes: Size) -> None:

@@ -19,12 +19,12 @@ import numpy as np
 from sotjit.backends.native.kernels import packing, winograd_checks
 from sotjit.backends.native.kernels.kernel import KernelBuilder, kernel
 from sotjit.backends.native.kernels.plan import fail_unless_finite
+from sotjit.backends.native.kernels.winograd_pieces import SIDE, TAPS
 from sotjit.backends.native.llvm.irbuilder import INT, PTR, Pointer, Register
 
 # By the side of an output tile. Points on both sides of 1 round far less than the usual 1 and 2.
 _PAIRS = {2: (1.0,), 4: (0.625, 1.5)}
 TILES = tuple(_PAIRS)
-TAPS = 9
 
 # The operands of every stage.
 SOURCE, FACTOR, RESULT, FAILED, ZEROS, LEFT, RIGHT, EXTRAS = range(8)
@@ -129,21 +129,40 @@ def _inverse_of_points(
     return _both_axes(functools.partial(_inverse_transform, tile, side), tile + 2, points)
 
 
+def _first_pixel(f: KernelBuilder, number: Register, tile: int, dilation: Register) -> Register:
+    """Where a tile starts along one axis. Without a dilation, it spares the slow division."""
+    first = f.variable(INT, number * tile)
+    with f.when(dilation > 1):
+        first.set(number * tile - number % dilation * (tile - 1))
+    return first.get()
+
+
 def _locate(
-    f: KernelBuilder, image: Pointer, outside: Pointer, t: Register, tile: int, side: int
+    f: KernelBuilder,
+    image: Pointer,
+    outside: Pointer,
+    t: Register,
+    tile: int,
+    side: int,
+    shift: tuple[Register | int, Register | int] = (0, 0),
 ) -> tuple[Pointer, Pointer]:
     """Write code that fills two arrays for tile number `t`: its pixels' addresses and offsets.
 
-    A pixel outside the image gets the address `outside` and the offset -1.
+    A pixel outside the image gets the address `outside` and the offset -1. With a dilation, a
+    tile's pixels lie that far apart, and neighbouring tiles fill the gaps. `shift` moves the tile
+    by so many of its pixels.
     """
     addresses, offsets = f.array(PTR, side * side), f.array(INT, side * side)
-    strip, left = t // f["tiles_across"], t % f["tiles_across"] * tile - f["left"]
-    start, top = strip // f["tiles_down"] * f["image_stride"], strip % f["tiles_down"] * tile
+    strip, down, across = t // f["tiles_across"], f["y_dilation"], f["x_dilation"]
+    tile_y, tile_x = strip % f["tiles_down"], t % f["tiles_across"]
+    top = _first_pixel(f, tile_y, tile, down) + shift[0] * down - f["top"]
+    left = _first_pixel(f, tile_x, tile, across) + shift[1] * across - f["left"]
+    start = strip // f["tiles_down"] * f["image_stride"]
     for i in f.range(0, side):
-        y = top - f["top"] + i
+        y = top + i * down
         row, has_row = start + y * f["y_stride"], (y >= 0) & (y < f["image_height"])
         for j in range(side):
-            x = left + j
+            x = left + j * across
             inside, offset = has_row & (x >= 0) & (x < f["image_width"]), row + x * f["x_stride"]
             offsets[i * side + j] = inside.select(offset, -1)
             addresses[i * side + j] = inside.select((image + offset).value, outside.value)
@@ -152,19 +171,23 @@ def _locate(
 
 @kernel
 def image_to_points(f: KernelBuilder, tile: int, side: int) -> None:
-    """The kernel that transforms tiles of an image, one row for each, with channels as columns.
+    """The kernel that transforms an image's tiles to rows, with the pieces' channels as columns.
 
     `side` is `tile + 2` for a convolution's input, and `tile` for the gradient of its output.
     """
     operands, buffer, (first, last, start, stop) = _parameters(f)
     image, zeros = _operand(f, operands, f["operand"]), _operand(f, operands, ZEROS)
     transform = functools.partial(_filter_transform if side == tile else _input_transform, tile)
-    for t in f.range(first, last):
-        pixels, _ = _locate(f, image, zeros, t, tile, side)
-        for c in f.range(start, stop, f.lanes):
-            square = ((_operand(f, pixels, i) + c).load(f.lanes) for i in range(side * side))
-            cell = _cell(f, buffer, t - first, c - start)
-            _store_points(f, cell, _both_axes(transform, side, square))
+    width, across = f["piece_width"], f["pieces_across"]
+    for piece in f.range(start // width, (stop + width - 1) // width):
+        base, shift = piece * width, (piece // across * SIDE, piece % across * SIDE)
+        for t in f.range(first, last):
+            pixels, _ = _locate(f, image, zeros, t, tile, side, shift)
+            for column in f.range(start.at_least(base), stop.at_most(base + width), f.lanes):
+                c = (column - base).at_most(f["channels"] - f.lanes)
+                square = ((_operand(f, pixels, i) + c).load(f.lanes) for i in range(side * side))
+                cell = _cell(f, buffer, t - first, column - start)
+                _store_points(f, cell, _both_axes(transform, side, square))
 
 
 @kernel
@@ -200,7 +223,7 @@ def weights_to_points(f: KernelBuilder, tile: int, flipped: bool, checks_data: b
     for n in f.range(start, stop, f.lanes):
         columns = [w + (n + lane) * f["column_stride"] for lane in range(f.lanes)]
         top = _cell(f, buffer, f.constant(INT, 0), n - start)
-        checks = winograd_checks.FilterChecks(f)
+        checks = winograd_checks.FilterChecks(f, f.vector_type, TAPS)
         for k in f.range(first, last):
             row = k * f["row_stride"]
             for column in columns:
@@ -208,7 +231,8 @@ def weights_to_points(f: KernelBuilder, tile: int, flipped: bool, checks_data: b
             runs = (packing.load_transposed(f, columns, row + i) for i in range(0, TAPS - 1, run))
             taps = [*itertools.chain(*runs), f.vector([c[row + (TAPS - 1)] for c in columns])]
             if checks_data:
-                checks.add(taps)
+                sizes = list(map(abs, taps))
+                checks.add(sum(sizes[1:], sizes[0]), functools.reduce(Register.at_most, sizes))
             points = _both_axes(
                 functools.partial(_filter_transform, tile), 3, taps[:: -1 if flipped else 1]
             )

@@ -74,3 +74,74 @@ def test_nothing_leaks_across_a_causal_mask(freeze):
 def test_a_window_in_the_padding_gives_zero():
     y = native(lambda x, w: F.conv2d(x, w, padding=3))(*tensors([X, W], grad=False))
     assert not y.numpy()[:, :, [0, -1]].any()
+
+
+# The input channels, the window and the dilations.
+WINDOWS = [
+    (32, (5, 5), (1, 1)),
+    (16, (9, 9), (1, 1)),
+    (32, (7, 6), (1, 2)),
+    (32, (3, 3), (3, 2)),
+    (33, (3, 3), (1, 1)),
+    (47, (5, 5), (3, 3)),
+]
+
+
+def windowed(window, dilations):
+    padding = [size // 2 * dilation for size, dilation in zip(window, dilations)]
+    return lambda x, w: F.conv2d(x, w, padding=padding, dilation=dilations)
+
+
+def is_transformed(function, x, w):
+    """Only Winograd's method lets a pixel change the rounding of results that do not see it."""
+    changed = x.copy()
+    changed[:, :, 13] *= 1.5
+    changed[:, :, :, 18] *= 1.5
+    plain = windowed(*function)
+    unchanged = (
+        plain(*tensors([x, w], grad=False)) - plain(*tensors([changed, w], grad=False))
+    ).numpy() == 0
+    compiled = native(plain)
+    first, second = (compiled(*tensors([each, w], grad=False)).numpy() for each in (x, changed))
+    return not np.array_equal(first[unchanged], second[unchanged])
+
+
+@pytest.mark.parametrize(("channels", "window", "dilations"), WINDOWS)
+def test_any_window_is_cut_into_pieces(channels, window, dilations):
+    x, w, function = (
+        floats(2, channels, 35, 37),
+        floats(64, channels, *window),
+        windowed(window, dilations),
+    )
+    seed = floats(*function(*tensors([x, w], grad=False)).shape)
+    exact, terms = (
+        passes(function, f(x), f(w), f(seed.astype("float64"))) for f in (np.array, abs)
+    )
+    found = passes(native(function), x, w, seed)
+    assert all((abs(a - b) <= 2e-6 * size).all() for a, b, size in zip(found, exact, terms))
+    assert is_transformed((window, dilations), x, w)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_large_window_keeps_zeros_masks_and_infinities(freeze):
+    x, w = floats(1, 33, 35, 35), floats(32, 33, 5, 5)
+    hole, infinite = x * (np.arange(35) // 12 != 1), np.where(x == x.max(), np.inf, x)
+    for image, weights in (x, w), (hole, w), (infinite, w), (x, np.tril(w)):
+        layer = paddle.nn.Conv2D(33, 32, 5, padding=2, bias_attr=False)
+        layer.weight.set_value(weights)
+        with paddle.no_grad():
+            found, expected = (
+                f(paddle.to_tensor(image)).numpy() for f in (native(layer, freeze=freeze), layer)
+            )
+        np.testing.assert_allclose(found, expected, 1e-4, 2e-4)
+        assert np.array_equal(found == 0, expected == 0)
+    assert not is_transformed(((5, 5), (1, 1)), x, np.tril(w))
+
+
+@pytest.mark.parametrize("size", [2, 4, 9, 30])
+def test_dilated_windows_on_any_size(size):
+    function = lambda x, w: F.conv2d(x, w, padding=8, dilation=4)
+    x, w = tensors([floats(16, 32, size, size + 1), floats(64, 32, 5, 5)], grad=False)
+    found, expected = native(function, dynamic=True)(x, w).numpy(), function(x, w).numpy()
+    np.testing.assert_allclose(found, expected, 1e-4, 2e-4)
+    assert np.array_equal(found == 0, expected == 0)
