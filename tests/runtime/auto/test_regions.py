@@ -9,7 +9,6 @@ import numpy as np
 import paddle
 import pytest
 from support.auto_runs import follows_eager, make_job, under_auto, used
-from support.peaks import peak_of
 
 import sotjit
 from sotjit.backends import eager
@@ -236,8 +235,8 @@ def test_a_cache_that_a_callee_replaces_is_held_once():
         for _ in range(12):
             decode()
 
-    peak, report = under_auto(lambda: peak_of(program))
-    assert peak < 90 and report.graphs  # The cache takes 128 MB.
+    _, report = under_auto(program)
+    assert {len(graph.nodes) for graph in report.graphs} == {1}  # Not one for all 128 MB.
 
 
 def test_an_update_in_a_region_of_its_own_is_not_frozen():

@@ -73,7 +73,7 @@ _LEAST_CHANNELS = 16
 
 def _cycles(vectors: Vectors, w: Strided, tiling: Tiling) -> Size:
     """A rough estimate of the cycles for the GEMMs and for the transforms of weights and images."""
-    outputs, inputs, tiles = w.shape[0], Pieces.of(vectors, w).depth, tiling.count
+    outputs, inputs, tiles = w.shape[0], Pieces.of(vectors, w).depth, tiling.tiles
     fifths = outputs * inputs * (3 * largest(tiles, 4) + 10) + 15 * tiles * (outputs + inputs)
     return (tiling.side + 2) ** 2 * fifths // (5 * vectors.lanes)
 
@@ -84,9 +84,13 @@ def best_tile(vectors: Vectors, w: Strided, out: Strided, window: Window, groups
     The first axis of `w` is that of the result's channels.
     """
     is_plain = groups == 1 and window.strides == (1, 1) and vectors.dtype == "float32"
-    if not is_plain or any(type(n) is not int for n in w.shape) or min(w.shape[2:]) < SIDE:
+    if (
+        not is_plain
+        or any(type(n) is not int for n in w.shape)
+        or less(smallest(*w.shape[2:]), SIDE)
+    ):
         return 0
-    if w.shape[0] % vectors.lanes or min(w.shape[:2]) < _LEAST_CHANNELS:
+    if w.shape[0] % vectors.lanes or less(smallest(*w.shape[:2]), _LEAST_CHANNELS):
         return 0
     tilings = (Tiling(out, side, window.dilations) for side in winograd_transforms.TILES)
     small, large = (_cycles(vectors, w, tiling) for tiling in tilings)
@@ -140,7 +144,7 @@ def conv(
 
     def for_side(side: int, is_traced: bool) -> PlannedLaunch:
         return select_launch(
-            less(out.shape[1], Tiling(out, side, window.dilations).count),
+            less(out.shape[1], Tiling(out, side, window.dilations).tiles),
             lambda also_traced: make(side, True, is_traced and also_traced),
             lambda also_traced: make(side, False, is_traced and also_traced),
         )
@@ -184,7 +188,7 @@ def _add_conv(
     pieces = Pieces.of(vectors, w.layout)
     is_cut = not (pieces.is_whole and w.layout.axes(2).flat_stride == 1)
     micro, tuning = table.select(vectors.target, vectors.dtype), vectors.tuning
-    sizes = tiles, depth, columns = tiling.count, pieces.depth, out.shape[1]
+    sizes = tiles, depth, columns = tiling.tiles, pieces.depth, out.shape[1]
     kc, checks_data = (
         even_blocks(depth, tuning.winograd_kc, vectors.lanes),
         not vectors.target.fast_math,
@@ -256,7 +260,7 @@ def _add_weight_grad(plan: StagePlan, tile: int, padding: Sequence[Size]) -> Non
     vectors, dw, out = plan.vectors, plan.operands[2], dout.layout
     micro, tuning = table.select(vectors.target, vectors.dtype), vectors.tuning
     tiling = Tiling(out, tile, (1, 1))
-    sizes = rows, tiles, columns = out.shape[1], tiling.count, x.layout.shape[1]
+    sizes = rows, tiles, columns = out.shape[1], tiling.tiles, x.layout.shape[1]
     stages = WinogradStages(plan, tiling, (x, dout, dw), _cycles(vectors, dw.layout, tiling))
     mc, kc = math.lcm(micro.mr, vectors.lanes), even_blocks(tiles, 2 * tuning.winograd_kc, 1)
     panels = select(at_most(tiles, tuning.winograd_kc), 1, 2)

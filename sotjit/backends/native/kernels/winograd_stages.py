@@ -40,7 +40,7 @@ class Tiling(NamedTuple):
         return [d * ceil_div(n, d * self.side) for n, d in zip(self.out.shape[2:], self.dilations)]
 
     @property
-    def count(self) -> Size:
+    def tiles(self) -> Size:
         return self.out.shape[0] * self.grid[0] * self.grid[1]
 
     def fields(self, image: Strided, padding: Sequence[Size] = (0, 0)) -> dict[str, Word]:
