@@ -39,7 +39,7 @@ from sotjit.backends.native.executable.planning import (
     smallest,
 )
 from sotjit.backends.native.kernels import winograd_checks, winograd_pieces, winograd_transforms
-from sotjit.backends.native.kernels.arrays import ArrayRef, Strided
+from sotjit.backends.native.kernels.arrays import ArrayRef, Strided, one_axis
 from sotjit.backends.native.kernels.epilogue import Epilogue, epilogue_closure
 from sotjit.backends.native.kernels.kernel import Vectors
 from sotjit.backends.native.kernels.microkernels import table
@@ -194,28 +194,29 @@ def _add_conv(
         not vectors.target.fast_math,
     )
 
-    def in_pieces(plan: StagePlan, w: ArrayRef) -> ArrayRef:
-        return winograd_pieces.cut(plan, w, backward, checks_data) if is_cut else w
-
     def weight_transform(filters: ArrayRef, buffer: PointMatrices) -> Table:
         column_stride, row_stride = filters.layout.strides[:2]
         strides = {"row_stride": row_stride, "column_stride": column_stride}
         strides["ahead"] = _ROWS_AHEAD * row_stride
-        flipped, checks = (False, False) if is_cut else (backward, checks_data)
+        flipped, checks = (False, False) if is_cut or packs else (backward, checks_data)
         return winograd_transforms.weights_to_points(
             vectors, tile, flipped, checks, **strides, **buffer._asdict()
         )
 
+    def live_in(packed: ArrayRef) -> ArrayRef | None:
+        return packed.view(one_axis(pieces.channels), weights.size) if checks_data else None
+
     def pack(once: StagePlan, source: ArrayRef, packed: ArrayRef) -> None:
-        filters = in_pieces(once, source.view(w.layout))
+        filters = winograd_pieces.cut(once, source.view(w.layout), backward, live_in(packed))
         transform = weight_transform(filters, weights)
         add_transform(once, transform, [packed, filters], 0, weights, sizes[1:], 1)
 
     many_tiles |= frozen and is_cut  # Otherwise each call would cut the filters again.
-    filters = w if frozen and many_tiles else in_pieces(plan, w)
+    packs, filters, live = frozen and many_tiles, w, None
+    if is_cut and not packs:
+        live = plan.temporary(one_axis(pieces.channels)) if checks_data else None
+        filters = winograd_pieces.cut(plan, w, backward, live)
     x = with_adjacent_channels(plan, x)
-    if checks_data:
-        winograd_checks.require_uniform_pixels(plan, x)
     with plan.writable(result, has_adjacent_channels(out), channels_last(out.shape)) as target:
         stages = WinogradStages(
             plan, tiling, (x, filters, target), _cycles(vectors, w.layout, tiling)
@@ -228,8 +229,9 @@ def _add_conv(
                 images, 0, 0, stages.image_transform(SOURCE, padding, images, pieces.window)
             )
             b = GemmOperand(weights, 0, kc * micro.nr)
-            if frozen:
-                stages.arrays[RIGHT] = plan.packed((tile, w.layout), weights.size, pack)
+            if packs:
+                packed = plan.packed((tile, w.layout), weights.size + pieces.channels, pack)
+                stages.arrays[RIGHT], live = packed, live_in(packed)
             else:
                 stages.transform(weight_transform(filters, weights), RIGHT, weights, depth, columns)
         else:
@@ -242,6 +244,8 @@ def _add_conv(
             )
             image_transform = stages.image_transform(SOURCE, padding, images, pieces.window)
             stages.transform(image_transform, LEFT, images, tiles, depth)
+        if checks_data:
+            winograd_checks.require_uniform_pixels(plan, x, live)
         sums = stages.buffer(mc, nc, nc)
         output_transform = winograd_transforms.points_to_image(
             vectors,

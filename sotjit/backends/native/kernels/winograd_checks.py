@@ -3,6 +3,10 @@
 The method's error is relative to all the products in a tile, and not only to those in an output's
 own window. That makes no difference if all pixels are of similar size and each output uses them
 all. It does beside a region of zeros or an outlier, or under a mask on the weights.
+
+Training leaves some input channels *dead*, with tiny filters for all outputs. They add to the error
+like any other, but not to an output's own terms. So they count towards the largest pixel and the
+largest filter, and not towards the smallest.
 """
 
 from __future__ import annotations
@@ -20,45 +24,71 @@ _FILTER_RATIO = 2**12  # Of one output's largest filter to its smallest.
 # A tap counts as zero if its filter is so much larger, times the square of its number of taps. Then
 # as many filters have one by chance, whatever their size.
 _TAP_RATIO = 2**20 / 81
+_DEAD_RATIO = 256  # Of the largest input channel's filters to those of a dead one.
 _ZEROS_BY_CHANCE = 2  # The filters of one output that may have such a tap.
 
 
-def require_uniform_pixels(plan: StagePlan, image: ArrayRef) -> None:
+def find_live_channels(plan: StagePlan, w: ArrayRef, live: ArrayRef) -> None:
+    """Add a stage that sets `live` to 0 for each dead input channel of the filters, and else 1."""
+    layout = w.layout
+    others = layout.axes(0, 1).concat(layout.axes(2))
+    body = mark_live_channels(
+        plan.vectors,
+        channels=layout.shape[1],
+        stride=layout.strides[1],
+        taps=others.offsets(),
+        count=others.size,
+    )
+    plan.add(body, [w, live], 1, 1)
+
+
+@kernel
+def mark_live_channels(f: KernelBuilder) -> None:
+    w, live = f.operands(f.stage()[0], 2)
+    most = f.variable(f.element)
+    for channel in f.range(0, f["channels"]):
+        total = f.variable(f.element)
+        for i in f.range(0, f["count"]):
+            total.set(total + abs(w[channel * f["stride"] + f.table("taps")[i]]))
+        live[channel] = total.get()
+        most.set(most.at_least(total))
+    for channel in f.range(0, f["channels"]):
+        live[channel] = (live[channel] * _DEAD_RATIO < most).select(f.constant(f.element, 0), 1)
+
+
+def require_uniform_pixels(plan: StagePlan, image: ArrayRef, live: ArrayRef | None) -> None:
     """Add a stage that asks for the fallback if one pixel of an image is far larger than another.
 
-    The image's channels must be adjacent, and fill at least one vector.
+    The image's channels must be adjacent, and fill at least one vector. Without `live`, all are.
     """
     layout = image.layout
     body = check_pixels(
         plan.vectors,
+        live is not None,
         image_stride=layout.strides[0],
         pixels=layout.axes(2).offsets(),
         count=layout.axes(2).size,
         channels=layout.shape[1],
     )
-    plan.add(
-        body,
-        [image, plan.failed],
-        layout.shape[0],
-        plan.num_threads(layout.size // plan.vectors.lanes),
-    )
+    num_threads = plan.num_threads(layout.size // plan.vectors.lanes)
+    plan.add(body, [image, plan.failed, live or image], layout.shape[0], num_threads)
 
 
 @kernel
-def check_pixels(f: KernelBuilder) -> None:
+def check_pixels(f: KernelBuilder, has_live: bool) -> None:
     operands, _, task = f.stage()
-    images, failed = f.operands(operands, 2)
+    images, failed, live = f.operands(operands, 3)
     least, most = f.variable(f.element, math.inf), f.variable(f.element, 0)
     for i in f.range(0, f["count"]):
-        pixel, total = (
-            images + task * f["image_stride"] + f.table("pixels")[i],
-            f.variable(f.vector_type),
-        )
-        for channel in f.range(0, f["channels"], f.lanes):
-            total.set(total + abs((pixel + channel.at_most(f["channels"] - f.lanes)).load(f.lanes)))
-        size = total.reduce(operator.add)
-        least.set(least.at_most(size))
-        most.set(most.at_least(size))
+        pixel = images + task * f["image_stride"] + f.table("pixels")[i]
+        total, of_live = f.variable(f.vector_type), f.variable(f.vector_type)
+        for start in f.range(0, f["channels"], f.lanes):
+            channel = start.at_most(f["channels"] - f.lanes)
+            total.set(total + (sizes := abs((pixel + channel).load(f.lanes))))
+            if has_live:
+                of_live.set(sizes.fma((live + channel).load(f.lanes), of_live))
+        most.set(most.at_least(size := total.reduce(operator.add)))
+        least.set(least.at_most(of_live.reduce(operator.add) if has_live else size))
     with f.when(least * _PIXEL_RATIO < most):
         failed.to(INT)[0] = 1
 
@@ -86,6 +116,9 @@ class FilterChecks:
         self.least.set(self.least.at_most(size))
         self.most.set(self.most.at_least(size))
         self.masked.set((least * self.ratio < size).select(self.masked + 1, self.masked))
+
+    def add_dead(self, size: Register) -> None:
+        self.most.set(self.most.at_least(size))
 
     def are_irregular(self) -> Register:
         return (self.least * _FILTER_RATIO < self.most) | (self.masked > _ZEROS_BY_CHANCE)

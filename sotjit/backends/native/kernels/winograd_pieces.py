@@ -63,22 +63,27 @@ class Pieces(NamedTuple):
         return {"pieces_across": self.grid[1], "piece_width": self.width, "channels": self.channels}
 
 
-def cut(plan: StagePlan, w: ArrayRef, flipped: bool, checks_data: bool) -> ArrayRef:
-    """Add the stages that copy filters into pieces, of the shape (outputs, depth, 3, 3)."""
+def cut(plan: StagePlan, w: ArrayRef, flipped: bool, live: ArrayRef | None) -> ArrayRef:
+    """Add the stages that copy filters into pieces, of the shape (outputs, depth, 3, 3).
+
+    With `live`, they also find the live channels, and test the filters.
+    """
+    if live:
+        winograd_checks.find_live_channels(plan, w, live)
     pieces, (outputs, _, height, width) = Pieces.of(plan.vectors, w.layout), w.layout.shape
     result = plan.temporary(Strided.dense((outputs, pieces.depth, SIDE, SIDE)))
     plan.copy(None, result)
     body = cut_filters(
         plan.vectors,
         flipped,
-        checks_data,
+        live is not None,
         **pieces.fields(),
         **dict(zip(("output_stride", "input_stride", "y_stride", "x_stride"), w.layout.strides)),
         height=height,
         width=width,
         depth=pieces.depth,
     )
-    plan.add(body, [w, result], outputs, plan.num_threads(4 * w.layout.size))
+    plan.add(body, [w, result, live or result], outputs, plan.num_threads(4 * w.layout.size))
     return result
 
 
@@ -86,7 +91,7 @@ def cut(plan: StagePlan, w: ArrayRef, flipped: bool, checks_data: bool) -> Array
 def cut_filters(f: KernelBuilder, flipped: bool, checks_data: bool) -> None:
     """The task that copies one output's filters. If they fail `FilterChecks`, one gets a NaN."""
     operands, _, output = f.stage()
-    w, result = f.operands(operands, 2)
+    w, result, live = f.operands(operands, 3)
     w, result = w + output * f["output_stride"], result + output * f["depth"] * TAPS
     checks = winograd_checks.FilterChecks(f, f.element, f["height"] * f["width"])
     in_whole_vectors = f["channels"] & -f.lanes
@@ -103,6 +108,10 @@ def cut_filters(f: KernelBuilder, flipped: bool, checks_data: bool) -> None:
                 result[(piece * f["piece_width"] + place) * TAPS + y % SIDE * SIDE + x % SIDE] = tap
                 size.set(size + abs(tap))
                 least.set(least.at_most(abs(tap)))
-        checks.add(size, least)
+        for is_live in f.either(live[channel] > 0) if checks_data else ():
+            if is_live:
+                checks.add(size, least)
+            else:
+                checks.add_dead(size)
     if checks_data:
         result[0] = checks.are_irregular().select(math.nan, result[0])

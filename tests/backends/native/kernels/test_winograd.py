@@ -145,3 +145,17 @@ def test_dilated_windows_on_any_size(size):
     found, expected = native(function, dynamic=True)(x, w).numpy(), function(x, w).numpy()
     np.testing.assert_allclose(found, expected, 1e-4, 2e-4)
     assert np.array_equal(found == 0, expected == 0)
+
+
+@pytest.mark.parametrize("size", [3, 5])
+def test_dead_channels_take_the_fast_way_unless_they_hide_a_hole(size):
+    is_live = (np.arange(32) % 4 > 0)[:, None, None]
+    layer = paddle.nn.Conv2D(32, 32, size, padding=size // 2, bias_attr=False)
+    layer.weight.set_value(floats(32, 32, size, size) * np.where(is_live, 1, 1e-20).astype("f"))
+    image = floats(1, 32, 40, 40)
+    hole = image * (~is_live | (np.arange(40) // 14 != 1))
+    default, fast = (native(layer, freeze=True, fast_math=each) for each in (False, True))
+    with paddle.no_grad():
+        even, uneven = map(paddle.to_tensor, (image, hole))
+        assert np.array_equal(default(even), fast(even))
+        assert abs(default(uneven)[..., 18:24]).max() < 1e-15 < abs(fast(uneven)[..., 15:27]).max()
