@@ -25,6 +25,7 @@ _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PADDLE = os.path.dirname(paddle.__file__) + os.sep
 _POLYFILLS = os.path.join(_OWN, "semantics", "python", "")
 _TRAINER, _LOADER = (os.path.join(_PADDLE, *x, "") for x in (["hapi"], ["io", "dataloader"]))
+_INITIALIZERS = os.path.join(_PADDLE, "nn", "initializer", "")
 _LAYER_CALL = paddle.nn.Layer.__call__.__code__
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _PACKAGES = frozenset(
@@ -170,7 +171,7 @@ def is_library(code: CodeType) -> bool:
     A graph break never suspends its frames, and the frame hook skips it.
     """
     if code.co_name == "forward" and code.co_filename.startswith(_PADDLE):
-        return False
+        return code.co_filename.startswith(_INITIALIZERS)  # The others are Layers.
     return is_library_file(code.co_filename)
 
 

@@ -52,6 +52,7 @@ def train_a_critic():
 
 def test_auto_survives_its_switch_in_a_gan():
     expected, _ = zip(*train_a_critic())
+    sotjit.reset()
     sotjit.install(auto=True, now=True)
     try:
         losses, graphs = zip(*train_a_critic())
