@@ -44,8 +44,8 @@ class WidenClasses(transform.BaseOperator):
         return sample | {"gt_class": sample["gt_class"].astype("int64")}
 
 
-class MeanLosses(Callback):
-    """Keeps the mean loss of each epoch."""
+class EpochLosses(Callback):
+    """Keeps the losses of each epoch."""
 
     def __init__(self, trainer: Trainer) -> None:
         super().__init__(trainer)
@@ -69,6 +69,7 @@ with tempfile.TemporaryDirectory() as folder:
     write_dataset(Path(folder), steps // cfg.epoch * cfg.TrainReader["batch_size"])
     cfg.TrainDataset["dataset_dir"] = cfg.save_dir = folder
     trainer = Trainer(cfg, mode="train")
-    trainer.register_callbacks([losses := MeanLosses(trainer)])
+    trainer.register_callbacks([losses := EpochLosses(trainer)])
     trainer.train()
-print([sum(epoch) / len(epoch) for epoch in losses.epochs])
+# The loss has spikes. In eager, changing the weights' last bit moves an epoch's mean by 10%.
+print([float(np.median(epoch)) for epoch in losses.epochs])

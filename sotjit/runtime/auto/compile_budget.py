@@ -13,6 +13,7 @@ from types import FrameType
 from sotjit.runtime.auto.forecast import Forecast, can_read_loops
 
 _YOUNG = 4.0  # The seconds of tensor work until which a script is likely to end soon.
+_COVERED = 0.9  # How likely the work of a loop that counts down is to end with that loop.
 _FIRST_FORECAST = 0.02
 _FARTHEST = 30  # A loop may be left early, so the future is at most this many times the past.
 _SHARE = 0.5  # Of the script's time in eager, the most that all compiles together may take.
@@ -40,7 +41,8 @@ class Budget:
         if self.now:
             return math.inf if amount > 0 else 0.0
         forecast = self.future / max(self.past - since, 1e-9)
-        return amount * max(min(forecast, _FARTHEST), min(self.past / _YOUNG, 1))
+        unexplained = self.past - _COVERED * self._forecast.seconds_covered(self.past)
+        return amount * max(min(forecast, _FARTHEST), unexplained / max(self.past, _YOUNG))
 
     def can_spend(self, seconds: float) -> bool:
         whole_run = self.past + max(self.future, self.past)

@@ -40,6 +40,12 @@ class Forecast(threading.local):
     def __init__(self) -> None:
         self.running: dict[Hashable, _Sighting] = {}
 
+    def seconds_covered(self, now: float) -> float:
+        """How much of the past lies in a running loop that has been seen to count down."""
+        return max(
+            (now - x.since for x in self.running.values() if x.left < x.first_left), default=0
+        )
+
     def seconds_left(self, frame: FrameType, now: float) -> float:
         """What the loops on a frame's stack will take after the time `now`."""
         loops = [loop for each in frames.watchable(frame) for loop in _loops(each)]

@@ -23,6 +23,7 @@ import sotjit
 from sotjit.backends import eager
 from sotjit.runtime import _hook
 from sotjit.runtime.auto import forecast, tiering_policy
+from sotjit.runtime.auto.compile_budget import Budget
 
 STEP = """
 loss = model(paddle.randn([6, 4])).square().mean()
@@ -186,6 +187,18 @@ def first_compiled_turn(turns):
 def test_a_long_loop_is_compiled_early_and_at_the_same_turn_in_each_run(empty_cache):
     run = lambda turns: under_auto(lambda: first_compiled_turn(turns), now=False, backend="auto")[0]
     assert 3 < run(range(5000)) == run(range(5000)) < 30 < run(itertools.count())
+
+
+def test_little_more_is_expected_at_the_end_of_a_counted_loop():
+    def expected_at_the_end(turns):
+        budget = Budget(now=False)
+        for _ in turns:
+            budget.past += 1
+            budget.look_ahead(sys._getframe())
+        return budget.expected(100, since=0)
+
+    assert expected_at_the_end(range(100)) < 15
+    assert expected_at_the_end(map(int, range(100))) == 100  # A `map` does not tell its length.
 
 
 def test_a_short_loop_and_tiny_work_are_left_alone():
