@@ -1,5 +1,6 @@
 """`sotjit run` leaves the script as it is, and reaches its children."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -29,6 +30,19 @@ def test_run_honours_flags_that_the_script_sets():
         print(outcome, "pir", paddle.framework.use_pir_api())
     """
     assert run(source, *SOTJIT_RUN) == "NaN caught pir False"
+
+
+@pytest.mark.parametrize("setup", ["pass", "gc.disable(); gc.freeze()"])
+def test_run_leaves_the_collector_as_the_script_has_set_it(setup):
+    source = f"""
+        import gc
+        {setup}
+        frozen = gc.get_freeze_count()
+        import paddle
+        print(gc.isenabled(), gc.get_threshold(), gc.get_freeze_count() > frozen // 2 > 1000)
+    """
+    is_set = setup != "pass"
+    assert run(source, *SOTJIT_RUN) == f"{not is_set} {gc.get_threshold()} {is_set}"
 
 
 def train_a_critic():

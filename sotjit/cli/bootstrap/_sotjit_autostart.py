@@ -52,7 +52,7 @@ class ImportHook:
     def load(self, loader: "Any", module: "ModuleType") -> None:
         self.loading.append(module.__name__)
         try:
-            loader.exec_module(module)
+            _execute_uncollected(loader, module)
         finally:
             self.loading.pop()
         if self.settings and not self.loading and hasattr(sys.modules.get("paddle"), "Tensor"):
@@ -76,6 +76,26 @@ class ImportHook:
     def explain_missing_report(self) -> None:
         if self.settings and self.reports():
             print("sotjit: no report, as the main process never imported Paddle", file=sys.stderr)
+
+
+def _execute_uncollected(loader: "Any", module: "ModuleType") -> None:
+    """Execute a module with the collector off, and put its objects in the oldest generation.
+
+    Nearly all of Paddle's objects last. Not walking them again and again pays for part of sotjit's
+    import.
+    """
+    import gc
+
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        loader.exec_module(module)
+    finally:
+        if not gc.get_freeze_count():  # What the program has frozen must stay so.
+            gc.freeze()
+            gc.unfreeze()
+        if was_enabled:
+            gc.enable()
 
 
 class _WatchedLoader:
