@@ -167,7 +167,13 @@ def _spans(w: Strided, window: Window) -> list[Size]:
 
 
 def _winograd_tile(
-    vectors: Vectors, x: Strided, w: Strided, out: Strided, window: Window, groups: int
+    vectors: Vectors,
+    x: Strided,
+    w: Strided,
+    out: Strided,
+    window: Window,
+    groups: int,
+    frozen: bool = False,
 ) -> Size:
     """As `winograd.best_tile`, but 0 if a window may lie wholly in the padding, and so be zero."""
     ends = zip(window.padding, _spans(w, window), x.shape[2:], out.shape[2:])
@@ -176,7 +182,7 @@ def _winograd_tile(
     ):
         return 0
     fills_gaps = all_of(*(at_most(d, n) for d, n in zip(window.dilations, x.shape[2:]) if d > 1))
-    return select(fills_gaps, winograd.best_tile(vectors, w, out, window, groups), 0)
+    return select(fills_gaps, winograd.best_tile(vectors, w, out, window, groups, frozen), 0)
 
 
 @implements(prims.CONV, _label)
@@ -192,7 +198,7 @@ def conv(
 ) -> PlannedLaunch:
     """Plan a convolution: depthwise, narrow, by Winograd's method or as an implicit GEMM."""
     window, groups = Window(*attrs.window), attrs.groups
-    tile = _winograd_tile(vectors, x, w, out, window, groups)
+    tile = _winograd_tile(vectors, x, w, out, window, groups, frozen)
 
     def new_plan() -> StagePlan:
         return StagePlan(vectors, [x, w, out], extra_count(epilogue))

@@ -16,7 +16,7 @@ of 36. Summing over input channels makes one GEMM for each point: (tiles by inpu
 outputs). Of the image and the weights, the smaller is transformed first, as a whole. The larger is
 transformed block by block just before its use, so that its blocks never leave the cache.
 
-A larger window is cut into 3x3 pieces (`winograd_pieces`). With a dilation, the pixels of a tile
+A larger window is cut into pieces (`winograd_pieces`). With a dilation, the pixels of a tile
 lie that far apart.
 
 Rounding errors spread over a whole tile. So the direct convolution runs instead if the result is
@@ -51,7 +51,7 @@ from sotjit.backends.native.kernels.windows import (
     pixels,
     with_adjacent_channels,
 )
-from sotjit.backends.native.kernels.winograd_pieces import SIDE, TAPS, Pieces
+from sotjit.backends.native.kernels.winograd_pieces import Pieces
 from sotjit.backends.native.kernels.winograd_stages import (
     GemmOperand,
     PointMatrices,
@@ -64,6 +64,7 @@ from sotjit.backends.native.kernels.winograd_transforms import (
     LEFT,
     RIGHT,
     SOURCE,
+    TAPS,
 )
 from sotjit.graph.sizes import Size
 
@@ -73,26 +74,27 @@ _LEAST_CHANNELS = 16
 
 def _cycles(vectors: Vectors, w: Strided, tiling: Tiling) -> Size:
     """A rough estimate of the cycles for the GEMMs and for the transforms of weights and images."""
-    outputs, inputs, tiles = w.shape[0], Pieces.of(vectors, w).depth, tiling.tiles
+    outputs, inputs, tiles = w.shape[0], Pieces.of(vectors, w, tiling.taps).depth, tiling.tiles
     fifths = outputs * inputs * (3 * largest(tiles, 4) + 10) + 15 * tiles * (outputs + inputs)
-    return (tiling.side + 2) ** 2 * fifths // (5 * vectors.lanes)
+    return tiling.span**2 * fifths // (5 * vectors.lanes)
 
 
-def best_tile(vectors: Vectors, w: Strided, out: Strided, window: Window, groups: int) -> Size:
+def best_tile(
+    vectors: Vectors, w: Strided, out: Strided, window: Window, groups: int, frozen: bool = False
+) -> Size:
     """The side of the fastest Winograd output tile, 2 or 4, or 0 to convolve directly.
 
     The first axis of `w` is that of the result's channels.
     """
     is_plain = groups == 1 and window.strides == (1, 1) and vectors.dtype == "float32"
-    if (
-        not is_plain
-        or any(type(n) is not int for n in w.shape)
-        or less(smallest(*w.shape[2:]), SIDE)
-    ):
+    if not is_plain or any(type(n) is not int for n in w.shape) or less(smallest(*w.shape[2:]), 3):
         return 0
     if w.shape[0] % vectors.lanes or less(smallest(*w.shape[:2]), _LEAST_CHANNELS):
         return 0
-    tilings = (Tiling(out, side, window.dilations) for side in winograd_transforms.TILES)
+    tilings = (
+        Tiling(out, side, window.dilations, winograd_pieces.side_for(w, frozen))
+        for side in winograd_transforms.TILES
+    )
     small, large = (_cycles(vectors, w, tiling) for tiling in tilings)
     direct = w.size * (pixels(out).size + 2) // (2 * vectors.lanes)
     tile = select(at_most(small, large), *winograd_transforms.TILES)
@@ -132,19 +134,21 @@ def conv(
     The launch `direct` runs instead if `tile` is 0, a test of the data fails or a result is not
     finite. With `backward`, it computes the gradient for a convolution's input.
     """
-    out = new_plan().operands[2].layout
+    _, w, out = (x.layout for x in new_plan().operands)
+
+    def tiling(side: int) -> Tiling:
+        return Tiling(out, side, window.dilations, winograd_pieces.side_for(w, frozen))
 
     def make(side: int, many_tiles: bool, is_traced: bool) -> PlannedLaunch:
         plan = new_plan()
-        tiling = Tiling(out, side, window.dilations)
         _add_conv(
-            plan, tiling, many_tiles, window.padding, epilogue, frozen and is_traced, backward
+            plan, tiling(side), many_tiles, window.padding, epilogue, frozen and is_traced, backward
         )
         return plan.finish(fallback=direct)
 
     def for_side(side: int, is_traced: bool) -> PlannedLaunch:
         return select_launch(
-            less(out.shape[1], Tiling(out, side, window.dilations).tiles),
+            less(out.shape[1], tiling(side).tiles),
             lambda also_traced: make(side, True, is_traced and also_traced),
             lambda also_traced: make(side, False, is_traced and also_traced),
         )
@@ -157,7 +161,7 @@ def weight_grad(
 ) -> PlannedLaunch:
     """Plan the gradient of plain 3x3 filters by Winograd's method where that pays, or `direct`."""
     vectors, (_, dout, dw) = new_plan().vectors, (x.layout for x in new_plan().operands)
-    is_plain = Pieces.of(vectors, dw).is_whole and dw.flat_stride == max(window.dilations) == 1
+    is_plain = Pieces.of(vectors, dw, 3).is_whole and dw.flat_stride == max(window.dilations) == 1
     tile = best_tile(vectors, dw, dout, window, groups) if is_plain else 0
 
     def for_side(side: int, _: bool) -> PlannedLaunch:
@@ -185,7 +189,7 @@ def _add_conv(
     x, w, result = plan.operands
     vectors, out, tile = plan.vectors, result.layout, tiling.side
     w = w.view(w.layout.permute(1, 0, 2, 3)) if backward else w
-    pieces = Pieces.of(vectors, w.layout)
+    pieces = Pieces.of(vectors, w.layout, tiling.taps)
     is_cut = not (pieces.is_whole and w.layout.axes(2).flat_stride == 1)
     micro, tuning = table.select(vectors.target, vectors.dtype), vectors.tuning
     sizes = tiles, depth, columns = tiling.tiles, pieces.depth, out.shape[1]
@@ -200,14 +204,16 @@ def _add_conv(
         strides["ahead"] = _ROWS_AHEAD * row_stride
         flipped, checks = (False, False) if is_cut or packs else (backward, checks_data)
         return winograd_transforms.weights_to_points(
-            vectors, tile, flipped, checks, **strides, **buffer._asdict()
+            vectors, pieces.side, tiling.span, flipped, checks, **strides, **buffer._asdict()
         )
 
     def live_in(packed: ArrayRef) -> ArrayRef | None:
         return packed.view(one_axis(pieces.channels), weights.size) if checks_data else None
 
     def pack(once: StagePlan, source: ArrayRef, packed: ArrayRef) -> None:
-        filters = winograd_pieces.cut(once, source.view(w.layout), backward, live_in(packed))
+        filters = winograd_pieces.cut(
+            once, source.view(w.layout), pieces, backward, live_in(packed)
+        )
         transform = weight_transform(filters, weights)
         add_transform(once, transform, [packed, filters], 0, weights, sizes[1:], 1)
 
@@ -215,7 +221,7 @@ def _add_conv(
     packs, filters, live = frozen and many_tiles, w, None
     if is_cut and not packs:
         live = plan.temporary(one_axis(pieces.channels)) if checks_data else None
-        filters = winograd_pieces.cut(plan, w, backward, live)
+        filters = winograd_pieces.cut(plan, w, pieces, backward, live)
     x = with_adjacent_channels(plan, x)
     with plan.writable(result, has_adjacent_channels(out), channels_last(out.shape)) as target:
         stages = WinogradStages(
@@ -230,7 +236,9 @@ def _add_conv(
             )
             b = GemmOperand(weights, 0, kc * micro.nr)
             if packs:
-                packed = plan.packed((tile, w.layout), weights.size + pieces.channels, pack)
+                packed = plan.packed(
+                    (tiling.span, pieces.side, w.layout), weights.size + pieces.channels, pack
+                )
                 stages.arrays[RIGHT], live = packed, live_in(packed)
             else:
                 stages.transform(weight_transform(filters, weights), RIGHT, weights, depth, columns)
@@ -250,6 +258,7 @@ def _add_conv(
         output_transform = winograd_transforms.points_to_image(
             vectors,
             tile,
+            tiling.span,
             **tiling.fields(target.layout),
             spare=sums.size,
             epilogue=epilogue_closure(vectors, epilogue),
@@ -263,7 +272,7 @@ def _add_weight_grad(plan: StagePlan, tile: int, padding: Sequence[Size]) -> Non
     x, dout = (with_adjacent_channels(plan, image) for image in plan.operands[:2])
     vectors, dw, out = plan.vectors, plan.operands[2], dout.layout
     micro, tuning = table.select(vectors.target, vectors.dtype), vectors.tuning
-    tiling = Tiling(out, tile, (1, 1))
+    tiling = Tiling(out, tile, (1, 1), 3)
     sizes = rows, tiles, columns = out.shape[1], tiling.tiles, x.layout.shape[1]
     stages = WinogradStages(plan, tiling, (x, dout, dw), _cycles(vectors, dw.layout, tiling))
     mc, kc = math.lcm(micro.mr, vectors.lanes), even_blocks(tiles, 2 * tuning.winograd_kc, 1)

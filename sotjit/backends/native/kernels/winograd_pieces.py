@@ -1,12 +1,10 @@
-"""Cuts any window into 3x3 *pieces*, so that Winograd's method for 3x3 filters serves it.
+"""Cuts any window into square *pieces* of 3x3 or 5x5 taps, which Winograd's method can transform.
 
-    a b c d e        a b c   d e 0       A piece is a 3x3 convolution of the image shifted by three
-    f g h i j        f g h   i j 0       pixels, and the pieces' results add up. So they count as
-    k l m n o   ->   k l m   n o 0       further input channels, and share the output transform.
-    p q r s t
-    u v w x y        p q r   s t 0       A 9x9 window takes 20 multiplications in place of 81, and
-                     u v w   x y 0       a 5x5 window 9 in place of 25.
-                     0 0 0   0 0 0
+    a b c d e        a b c   d e 0      A piece is a convolution of the image shifted by its place
+    f g h i j   ->   f g h   i j 0      in the window, and the pieces' results add up. So they count
+    k l m n o        k l m   n o 0      as further input channels, and share the output transform.
+
+A result of a 5x5 window takes 4 multiplications in place of 25, and of a 9x9 one 16 in place of 81.
 
 The input channels of a piece are rounded up to whole vectors. The last vector ends at the last
 channel, and the filters are zero for the channels that it repeats.
@@ -23,10 +21,12 @@ from sotjit.backends.native.kernels import winograd_checks
 from sotjit.backends.native.kernels.arrays import ArrayRef, Strided
 from sotjit.backends.native.kernels.kernel import KernelBuilder, Vectors, kernel
 from sotjit.backends.native.kernels.plan import StagePlan
-from sotjit.graph.sizes import Size
+from sotjit.graph.sizes import Size, hint
 
-SIDE = 3
-TAPS = SIDE * SIDE
+
+def side_for(w: Strided, frozen: bool) -> int:
+    """Pieces of 5x5 are faster, but round three times as much. Training would amplify that."""
+    return 5 if frozen and all(hint(taps) > 3 for taps in w.shape[2:]) else 3
 
 
 class Pieces(NamedTuple):
@@ -35,14 +35,15 @@ class Pieces(NamedTuple):
     window: tuple[Size, ...]
     channels: Size  # Of the input.
     lanes: int
+    side: int
 
     @classmethod
-    def of(cls, vectors: Vectors, w: Strided) -> Pieces:
-        return cls(w.shape[2:], w.shape[1], vectors.lanes)
+    def of(cls, vectors: Vectors, w: Strided, side: int) -> Pieces:
+        return cls(w.shape[2:], w.shape[1], vectors.lanes, side)
 
     @property
     def grid(self) -> tuple[Size, ...]:
-        return tuple(ceil_div(taps, SIDE) for taps in self.window)
+        return tuple(ceil_div(taps, self.side) for taps in self.window)
 
     @property
     def width(self) -> Size:
@@ -56,25 +57,28 @@ class Pieces(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        """Whether the filters are one piece as they are."""
-        return self.window == (SIDE, SIDE) and self.channels == self.width
+        """Whether the filters are 3x3, and one piece as they are."""
+        return self.window == (3, 3) and self.channels == self.width
 
     def fields(self) -> dict[str, Word]:
         return {"pieces_across": self.grid[1], "piece_width": self.width, "channels": self.channels}
 
 
-def cut(plan: StagePlan, w: ArrayRef, flipped: bool, live: ArrayRef | None) -> ArrayRef:
-    """Add the stages that copy filters into pieces, of the shape (outputs, depth, 3, 3).
+def cut(
+    plan: StagePlan, w: ArrayRef, pieces: Pieces, flipped: bool, live: ArrayRef | None
+) -> ArrayRef:
+    """Add the stages that copy filters into pieces, of the shape (outputs, depth, side, side).
 
     With `live`, they also find the live channels, and test the filters.
     """
     if live:
         winograd_checks.find_live_channels(plan, w, live)
-    pieces, (outputs, _, height, width) = Pieces.of(plan.vectors, w.layout), w.layout.shape
-    result = plan.temporary(Strided.dense((outputs, pieces.depth, SIDE, SIDE)))
+    outputs, _, height, width = w.layout.shape
+    result = plan.temporary(Strided.dense((outputs, pieces.depth, pieces.side, pieces.side)))
     plan.copy(None, result)
     body = cut_filters(
         plan.vectors,
+        pieces.side,
         flipped,
         live is not None,
         **pieces.fields(),
@@ -88,11 +92,11 @@ def cut(plan: StagePlan, w: ArrayRef, flipped: bool, live: ArrayRef | None) -> A
 
 
 @kernel
-def cut_filters(f: KernelBuilder, flipped: bool, checks_data: bool) -> None:
+def cut_filters(f: KernelBuilder, side: int, flipped: bool, checks_data: bool) -> None:
     """The task that copies one output's filters. If they fail `FilterChecks`, one gets a NaN."""
     operands, _, output = f.stage()
     w, result, live = f.operands(operands, 3)
-    w, result = w + output * f["output_stride"], result + output * f["depth"] * TAPS
+    w, result = w + output * f["output_stride"], result + output * f["depth"] * side**2
     checks = winograd_checks.FilterChecks(f, f.element, f["height"] * f["width"])
     in_whole_vectors = f["channels"] & -f.lanes
     for channel in f.range(0, f["channels"]):
@@ -104,8 +108,9 @@ def cut_filters(f: KernelBuilder, flipped: bool, checks_data: bool) -> None:
             for x in f.range(0, f["width"]):
                 i, j = (f["height"] - 1 - y, f["width"] - 1 - x) if flipped else (y, x)
                 tap = w[channel * f["input_stride"] + i * f["y_stride"] + j * f["x_stride"]]
-                piece = y // SIDE * f["pieces_across"] + x // SIDE
-                result[(piece * f["piece_width"] + place) * TAPS + y % SIDE * SIDE + x % SIDE] = tap
+                piece = y // side * f["pieces_across"] + x // side
+                start = (piece * f["piece_width"] + place) * side**2
+                result[start + y % side * side + x % side] = tap
                 size.set(size + abs(tap))
                 least.set(least.at_most(abs(tap)))
         for is_live in f.either(live[channel] > 0) if checks_data else ():

@@ -19,7 +19,7 @@ from sotjit.backends.native.kernels.kernel import KernelBuilder, Vectors, kernel
 from sotjit.backends.native.kernels.microkernels import table
 from sotjit.backends.native.kernels.plan import StagePlan
 from sotjit.backends.native.kernels.tasks import TaskGrid, block_bounds
-from sotjit.backends.native.kernels.winograd_pieces import SIDE, Pieces
+from sotjit.backends.native.kernels.winograd_pieces import Pieces
 from sotjit.backends.native.kernels.winograd_transforms import (
     FAILED,
     LEFT,
@@ -34,6 +34,12 @@ class Tiling(NamedTuple):
     out: Strided
     side: int
     dilations: tuple[int, ...]
+    taps: int  # The side of a filter's pieces.
+
+    @property
+    def span(self) -> int:
+        """The side of an input tile."""
+        return self.side + self.taps - 1
 
     @property
     def grid(self) -> list[Size]:
@@ -73,10 +79,10 @@ class PointMatrices(NamedTuple):
 
     @classmethod
     def of(
-        cls, vectors: Vectors, tile: int, rows: Size, columns: Size, width: Size
+        cls, vectors: Vectors, span: int, rows: Size, columns: Size, width: Size
     ) -> PointMatrices:
         point = vectors.padded_stride(rows * width)
-        panel = vectors.padded_stride((tile + 2) ** 2 * point)
+        panel = vectors.padded_stride(span**2 * point)
         return cls(width, point, panel, ceil_div(columns, width) * panel)
 
 
@@ -148,32 +154,38 @@ class WinogradStages:
     def __init__(
         self, plan: StagePlan, tiling: Tiling, arrays: Sequence[ArrayRef], cycles: Size
     ) -> None:
-        self.plan, self.tiling, self.tile = plan, tiling, tiling.side
+        self.plan, self.tiling = plan, tiling
         self.num_threads = plan.num_threads(cycles)
         zeros = plan.temporary(one_axis(largest(*(array.layout.shape[1] for array in arrays))))
         plan.copy(None, zeros)
         self.arrays = [*arrays, plan.failed, zeros, zeros, zeros, *plan.extras]
 
     def buffer(self, rows: Size, columns: Size, width: Size) -> PointMatrices:
-        return PointMatrices.of(self.plan.vectors, self.tile, rows, columns, width)
+        return PointMatrices.of(self.plan.vectors, self.tiling.span, rows, columns, width)
 
     def image_transform(
         self,
         operand: int,
         padding: Sequence[Size] | None,
         buffer: PointMatrices,
-        window: tuple[Size, ...] = (SIDE, SIDE),
+        window: tuple[Size, ...] = (3, 3),
     ) -> Table:
         """The closure that transforms tiles of the image `operand` into `buffer`.
 
         With `padding` these are overlapping input tiles. With None they are output tiles, of a
         gradient.
         """
-        side, image = self.tile + (2 if padding else 0), self.arrays[operand].layout
-        pieces = Pieces(window, image.shape[1], self.plan.vectors.lanes)
+        tile, span, image = self.tiling.side, self.tiling.span, self.arrays[operand].layout
+        pieces = Pieces(window, image.shape[1], self.plan.vectors.lanes, self.tiling.taps)
         fields = self.tiling.fields(image, padding or (0, 0)) | pieces.fields()
         return winograd_transforms.image_to_points(
-            self.plan.vectors, self.tile, side, operand=operand, **fields, **buffer._asdict()
+            self.plan.vectors,
+            tile,
+            span,
+            span if padding else tile,
+            operand=operand,
+            **fields,
+            **buffer._asdict(),
         )
 
     def transform(self, closure: Table, slot: int, buffer: PointMatrices, *sizes: Size) -> None:
@@ -201,7 +213,7 @@ class WinogradStages:
             self.plan.vectors,
             multiply=micro.gemm(self.plan.vectors, micro, columns),
             output_transform=output_transform,
-            points=(self.tile + 2) ** 2,
+            points=self.tiling.span**2,
             **blocks.fields(),
             depth=depth,
             kc=kc,

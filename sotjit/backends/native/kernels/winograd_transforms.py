@@ -1,4 +1,4 @@
-"""The changes of basis of Winograd's convolution, for 3x3 filters and square tiles.
+"""The changes of basis of Winograd's convolution, for square filters and tiles.
 
 Filters and tiles are taken as polynomials, and evaluated at *points*: 0, pairs +p and -p, and
 infinity. Each kernel here converts a range of rows and columns between a tensor and a buffer that
@@ -19,12 +19,13 @@ import numpy as np
 from sotjit.backends.native.kernels import packing, winograd_checks
 from sotjit.backends.native.kernels.kernel import KernelBuilder, kernel
 from sotjit.backends.native.kernels.plan import fail_unless_finite
-from sotjit.backends.native.kernels.winograd_pieces import SIDE, TAPS
 from sotjit.backends.native.llvm.irbuilder import INT, PTR, Pointer, Register
 
-# By the side of an output tile. Points on both sides of 1 round far less than the usual 1 and 2.
-_PAIRS = {2: (1.0,), 4: (0.625, 1.5)}
-TILES = tuple(_PAIRS)
+# By the *span*, the side of an input tile. Points on both sides of 1 round far less than 1 and 2.
+_PAIRS = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
+TILES = 2, 4  # The sides of output tiles.
+
+TAPS = 9  # Of the filters whose gradients are transformed.
 
 # The operands of every stage.
 SOURCE, FACTOR, RESULT, FAILED, ZEROS, LEFT, RIGHT, EXTRAS = range(8)
@@ -48,9 +49,9 @@ def _both_signs(point: float, even: Register, odd: Register) -> list[Register]:
     return [even + odd, even - odd] if point == 1 else [odd.fma(s * point, even) for s in (1, -1)]
 
 
-def _input_transform(tile: int, pixels: Sequence[Register]) -> list[Register]:
-    """Winograd's input transform, B^T d, of `tile + 2` pixels along one axis."""
-    pairs = _PAIRS[tile]
+def _input_transform(span: int, pixels: Sequence[Register]) -> list[Register]:
+    """Winograd's input transform, B^T d, of `span` pixels along one axis."""
+    pairs = _PAIRS[span]
     result = [_dot(_vanishing(pairs), pixels[0::2])]
     for point in pairs:
         others = _vanishing([p for p in pairs if p != point])
@@ -58,21 +59,21 @@ def _input_transform(tile: int, pixels: Sequence[Register]) -> list[Register]:
     return [*result, _dot(_vanishing(pairs), pixels[1::2])]
 
 
-def _filter_transform(tile: int, coefficients: Sequence[Register]) -> list[Register]:
+def _filter_transform(span: int, coefficients: Sequence[Register]) -> list[Register]:
     """Winograd's filter transform, G g, along one axis: a polynomial's value at each point."""
     result = [coefficients[0]]
-    for point in _PAIRS[tile]:
-        even, odd = (_dot((1, point * point), coefficients[i::2]) for i in (0, 1))
+    for point in _PAIRS[span]:
+        even, odd = (_dot((1, point**2, point**4), coefficients[i::2]) for i in (0, 1))
         result += _both_signs(point, even, odd)
     return [*result, coefficients[-1]]
 
 
-def _inverse_transform(tile: int, count: int, products: Sequence[Register]) -> list[Register]:
+def _inverse_transform(span: int, count: int, products: Sequence[Register]) -> list[Register]:
     """Winograd's output transform, A^T m, along one axis: `count` results from the products.
 
     It also applies the divisors of interpolation, which `_filter_transform` leaves out.
     """
-    pairs = _PAIRS[tile]
+    pairs = _PAIRS[span]
     divisors = [2 * p * p * math.prod(p * p - q * q for q in pairs if q != p) for p in pairs]
     halves = list(zip(products[1::2], products[2::2]))
     parities = [plus + minus for plus, minus in halves], [plus - minus for plus, minus in halves]
@@ -123,10 +124,10 @@ def _store_points(f: KernelBuilder, cell: Pointer, points: Iterable[tuple[int, R
 
 
 def _inverse_of_points(
-    f: KernelBuilder, cell: Pointer, tile: int, side: int
+    f: KernelBuilder, cell: Pointer, span: int, side: int
 ) -> Iterator[tuple[int, Register]]:
-    points = ((cell + point * f["point"]).load(f.lanes) for point in range((tile + 2) ** 2))
-    return _both_axes(functools.partial(_inverse_transform, tile, side), tile + 2, points)
+    points = ((cell + point * f["point"]).load(f.lanes) for point in range(span**2))
+    return _both_axes(functools.partial(_inverse_transform, span, side), span, points)
 
 
 def _first_pixel(f: KernelBuilder, number: Register, tile: int, dilation: Register) -> Register:
@@ -170,17 +171,17 @@ def _locate(
 
 
 @kernel
-def image_to_points(f: KernelBuilder, tile: int, side: int) -> None:
+def image_to_points(f: KernelBuilder, tile: int, span: int, side: int) -> None:
     """The kernel that transforms an image's tiles to rows, with the pieces' channels as columns.
 
-    `side` is `tile + 2` for a convolution's input, and `tile` for the gradient of its output.
+    `side` is `span` for a convolution's input, and `tile` for the gradient of its output.
     """
     operands, buffer, (first, last, start, stop) = _parameters(f)
     image, zeros = _operand(f, operands, f["operand"]), _operand(f, operands, ZEROS)
-    transform = functools.partial(_filter_transform if side == tile else _input_transform, tile)
-    width, across = f["piece_width"], f["pieces_across"]
+    transform = functools.partial(_filter_transform if side == tile else _input_transform, span)
+    width, across, taps = f["piece_width"], f["pieces_across"], span - tile + 1
     for piece in f.range(start // width, (stop + width - 1) // width):
-        base, shift = piece * width, (piece // across * SIDE, piece % across * SIDE)
+        base, shift = piece * width, (piece // across * taps, piece % across * taps)
         for t in f.range(first, last):
             pixels, _ = _locate(f, image, zeros, t, tile, side, shift)
             for column in f.range(start.at_least(base), stop.at_most(base + width), f.lanes):
@@ -191,7 +192,7 @@ def image_to_points(f: KernelBuilder, tile: int, side: int) -> None:
 
 
 @kernel
-def points_to_image(f: KernelBuilder, tile: int) -> None:
+def points_to_image(f: KernelBuilder, tile: int, span: int) -> None:
     """The kernel that transforms sums to output tiles, checks them, and applies the epilogue."""
     operands, buffer, (first, last, start, stop) = _parameters(f)
     image, checksum, count = _operand(f, operands, RESULT), f.variable(f.vector_type), tile * tile
@@ -202,7 +203,7 @@ def points_to_image(f: KernelBuilder, tile: int) -> None:
                 buffer + (t - first) * f["width"] + (c - start),
                 f.constant(f.vector_type, 0),
             )
-            for i, value in _inverse_of_points(f, cell, tile, tile):
+            for i, value in _inverse_of_points(f, cell, span, tile):
                 (_operand(f, pixels, i) + c).store(value)
                 total += value
             checksum.set(total.fma(0, checksum))
@@ -212,29 +213,31 @@ def points_to_image(f: KernelBuilder, tile: int) -> None:
 
 
 @kernel
-def weights_to_points(f: KernelBuilder, tile: int, flipped: bool, checks_data: bool) -> None:
+def weights_to_points(
+    f: KernelBuilder, side: int, span: int, flipped: bool, checks_data: bool
+) -> None:
     """The kernel that transforms filters, with input channels as rows and outputs as columns.
 
     With `checks_data`, filters that fail `FilterChecks` get a NaN. That triggers the fallback in
     every call, even if the weights are frozen and so are transformed only once.
     """
     operands, buffer, (first, last, start, stop) = _parameters(f)
-    w, run = _operand(f, operands, FACTOR), packing.run_length(f)
+    w, run, count = _operand(f, operands, FACTOR), packing.run_length(f), side * side
     for n in f.range(start, stop, f.lanes):
         columns = [w + (n + lane) * f["column_stride"] for lane in range(f.lanes)]
         top = _cell(f, buffer, f.constant(INT, 0), n - start)
-        checks = winograd_checks.FilterChecks(f, f.vector_type, TAPS)
+        checks = winograd_checks.FilterChecks(f, f.vector_type, count)
         for k in f.range(first, last):
             row = k * f["row_stride"]
             for column in columns:
                 (column + (row + f["ahead"])).prefetch()
-            runs = (packing.load_transposed(f, columns, row + i) for i in range(0, TAPS - 1, run))
-            taps = [*itertools.chain(*runs), f.vector([c[row + (TAPS - 1)] for c in columns])]
+            runs = (packing.load_transposed(f, columns, row + i) for i in range(0, count - 1, run))
+            taps = [*itertools.chain(*runs), f.vector([c[row + (count - 1)] for c in columns])]
             if checks_data:
                 sizes = list(map(abs, taps))
                 checks.add(sum(sizes[1:], sizes[0]), functools.reduce(Register.at_most, sizes))
             points = _both_axes(
-                functools.partial(_filter_transform, tile), 3, taps[:: -1 if flipped else 1]
+                functools.partial(_filter_transform, span), side, taps[:: -1 if flipped else 1]
             )
             _store_points(f, top + (k - first) * f["width"], points)
         if checks_data:
@@ -256,7 +259,7 @@ def points_to_weights(f: KernelBuilder, tile: int) -> None:
     for m in f.range(first, last):
         for n in f.range(start, stop, f.lanes):
             cell = buffer + (m - first) * f["width"] + (n - start)
-            taps = [value for _, value in sorted(_inverse_of_points(f, cell, tile, 3))]
+            taps = [value for _, value in sorted(_inverse_of_points(f, cell, tile + 2, 3))]
             filters = [dw + m * f["row_stride"] + (n + lane) * TAPS for lane in range(f.lanes)]
             for place in filters:  # The next task writes there.
                 (place + f["width"] * TAPS).prefetch()

@@ -122,6 +122,18 @@ def test_any_window_is_cut_into_pieces(channels, window, dilations):
     assert is_transformed((window, dilations), x, w)
 
 
+@pytest.mark.parametrize(("channels", "window", "dilations"), WINDOWS)
+def test_frozen_windows_are_accurate_beside_the_largest_pixels(channels, window, dilations):
+    layer = paddle.nn.Conv2D(channels, 32, window, padding=2, dilation=dilations, bias_attr=False)
+    x, w = floats(1, channels, 45, 47), layer.weight.numpy().astype("float64")
+    x *= np.where(floats(45, 47) > 2, 15, 1) / abs(x).sum(1, keepdims=True)
+    plain = lambda *arrays: F.conv2d(*tensors(arrays, grad=False), None, 1, 2, dilations).numpy()
+    exact, terms = (plain(f(x.astype("float64")), f(w)) for f in (np.array, abs))
+    with paddle.no_grad():
+        found = native(layer, freeze=True)(paddle.to_tensor(x)).numpy()
+    assert (abs(found - exact) <= 2e-5 * terms).all()
+
+
 @pytest.mark.parametrize("freeze", [False, True])
 def test_a_large_window_keeps_zeros_masks_and_infinities(freeze):
     x, w = floats(1, 33, 35, 35), floats(32, 33, 5, 5)
@@ -133,7 +145,7 @@ def test_a_large_window_keeps_zeros_masks_and_infinities(freeze):
             found, expected = (
                 f(paddle.to_tensor(image)).numpy() for f in (native(layer, freeze=freeze), layer)
             )
-        np.testing.assert_allclose(found, expected, 1e-4, 2e-4)
+        np.testing.assert_allclose(found, expected, 1e-4, 1e-3 if freeze else 2e-4)  # Of about 30.
         assert np.array_equal(found == 0, expected == 0)
     assert not is_transformed(((5, 5), (1, 1)), x, np.tril(w))
 
