@@ -157,12 +157,11 @@ class FragmentWriter:
         ]
         if_signalled = f"if (error := {hold(poll)}()) is not None"
         if effects.is_pure:
-            line, count = interrupts.busiest_line(graph), self.t.instruction_count
-            rerun = hold(
-                interrupts.Abandon(fallback)
-                if self.t.region
-                else interrupts.Rerun(fallback, line, count)
-            )
+            if self.t.region:
+                rerun = hold(interrupts.Abandon(fallback))
+            else:
+                line = interrupts.busiest_line(graph)
+                rerun = hold(interrupts.Rerun(fallback, line, self.t.instruction_count))
             lines += [
                 f"except {hold(Aborted)} as stop: return {rerun}(state, stop.args[0])",
                 f"{if_signalled}: return {rerun}(state, error)",

@@ -1,4 +1,4 @@
-"""Convolutions of stride 1 by Winograd's method, with up to four times fewer multiplications.
+"""Convolutions of stride 1 by Winograd's method, with up to six times fewer multiplications.
 
 The output is cut into square tiles. Input tiles and filters are transformed to a basis of *points*,
 in which convolution is a pointwise product. In one dimension, for a tile of two outputs:
@@ -160,7 +160,8 @@ def weight_grad(
     new_plan: Callable[[], StagePlan], direct: PlannedLaunch, window: Window, groups: int
 ) -> PlannedLaunch:
     """Plan the gradient of plain 3x3 filters by Winograd's method where that pays, or `direct`."""
-    vectors, (_, dout, dw) = new_plan().vectors, (x.layout for x in new_plan().operands)
+    blank = new_plan()
+    vectors, (_, dout, dw) = blank.vectors, (x.layout for x in blank.operands)
     is_plain = Pieces.of(vectors, dw, 3).is_whole and dw.flat_stride == max(window.dilations) == 1
     tile = best_tile(vectors, dw, dout, window, groups) if is_plain else 0
 
