@@ -18,7 +18,7 @@ from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from sotjit import config
@@ -30,10 +30,10 @@ from sotjit.diagnostics.events import FragmentInfo
 from sotjit.directives import graph_breaks
 from sotjit.host import locks
 from sotjit.runtime import compile_service
-from sotjit.saved import fragment_cache
+from sotjit.saved import fragment_cache, quantization
 from sotjit.saved.fragments import ProgramFragment, ProgramSite, run_eagerly
 from sotjit.saved.hot_loops import HotLoop, may_be_native
-from sotjit.saved.program import Block, If, Move, Ops, Plain, Program, While, statements
+from sotjit.saved.program import Block, If, Move, Ops, Plain, Program, Slot, While, statements
 from sotjit.saved.translation import ProgramRequest, is_code_denied
 from sotjit.semantics.paddle.framework_rules import checks_for_nan
 
@@ -84,10 +84,21 @@ class Engine:
         self.start: list[Any] = [None] * len(program.specs)
         for weight, slot in program.weights.items():
             self.start[slot.number] = weights[weight]
+        # The frozen weights that a quantised export stores as floats, though they are whole.
+        self.whole = self._whole_among(self.frozen if quantization.is_quantized(program) else ())
         self.disabled = config.switch("SOTJIT_DISABLE")
         self.statement_numbers = {each: k for k, each in enumerate(statements(program.body))}
         self.drop_fragments()
         _engines.add(self)
+
+    def _whole_among(self, weights: Iterable[Slot]) -> frozenset[Slot]:
+        return frozenset(x for x in weights if quantization.is_whole_weight(self.start[x.number]))
+
+    def follow_weights(self) -> None:
+        """Drop the fragments if they take a weight for whole numbers that no longer is."""
+        if (whole := self._whole_among(self.whole)) != self.whole:
+            self.whole = whole
+            self.drop_fragments()
 
     def drop_fragments(self) -> None:
         with locks.COMPILE:
@@ -182,7 +193,9 @@ class Engine:
                 return self.overflow[site]
             info = FragmentInfo("the model", self.name, 0)
             operands = [operand for _, operand in key]
-            request = ProgramRequest(info, self.options, site, operands, values, self.frozen)
+            request = ProgramRequest(
+                info, self.options, site, operands, values, self.frozen, self.whole
+            )
             is_closed = is_code_denied(self.options) or request.is_full(graph_breaks.MAX_FRAGMENTS)
             # A fragment from other sizes might fit too, but could round in another way.
             entry = None if is_closed else self._entry_name(position, key, numbers)
@@ -206,4 +219,6 @@ class Engine:
         """
         if self.digest is None or not compile_service.is_storable(self.options):
             return None
-        return cache.key_of(self.digest, self.options, target_for(self.options), self.tables, *call)
+        stored = self.program.weights.values()
+        weights = self.tables, [(self.start[x.number].dtype.name, x in self.whole) for x in stored]
+        return cache.key_of(self.digest, self.options, target_for(self.options), *weights, *call)

@@ -108,6 +108,7 @@ class Parameters:
         if is_retyped:
             self._engine.forget()
         if is_changed:
+            self._engine.follow_weights()
             self._on_change()
 
 

@@ -166,13 +166,13 @@ def statements(block: Block) -> Iterator[Statement]:
 
 def assigned_in(block: Block) -> set[Slot]:
     """The slots that any statement of a block may set."""
-    found = {slot for call in _calls_in(block) for slot in call.results if slot}
+    found = {slot for call in calls_in(block) for slot in call.results if slot}
     return found.union(*(each.targets for each in statements(block) if isinstance(each, Move)))
 
 
 def used_in(statement: Statement) -> set[Slot]:
     """The slots that a statement may read or set."""
-    found = assigned_in([statement]).union(*(call.reads for call in _calls_in([statement])))
+    found = assigned_in([statement]).union(*(call.reads for call in calls_in([statement])))
     for each in statements([statement]):
         if isinstance(each, Move):
             found.update(each.sources)
@@ -181,7 +181,7 @@ def used_in(statement: Statement) -> set[Slot]:
     return found
 
 
-def _calls_in(block: Block) -> Iterator[OpCall]:
+def calls_in(block: Block) -> Iterator[OpCall]:
     for each in statements(block):
         if isinstance(each, Ops):
             yield from each.calls

@@ -15,6 +15,7 @@ from sotjit.graph.builder import GraphBuilder
 from sotjit.graph.calls import CallContext
 from sotjit.graph.eager_probe import meta_of
 from sotjit.graph.ir import Graph, Var, leaves
+from sotjit.graph.ops.quantization import whole_weight
 from sotjit.graph.result_inference import TensorHandle
 from sotjit.graph.sizes import Sym
 from sotjit.paddle_compat.ops import c_ops
@@ -55,13 +56,15 @@ def trace(
     operands: Sequence[TraceInput],
     values: Sequence[Any],
     weights: Collection[Slot],
+    whole: Collection[Slot],
     filename: str,
 ) -> Trace:
     """Trace op calls into a graph, up to the first that cannot be captured.
 
-    `values` has the tensor of each slot, and the slots in `weights` are frozen.
+    `values` has the tensor of each slot, and the slots in `weights` are frozen. The graph rounds
+    those in `whole`, which changes nothing, but shows passes that they are quantised.
     """
-    tracer = _ProgramTracer(CallContext(grad_enabled=False, filename=filename), values)
+    tracer = _ProgramTracer(CallContext(grad_enabled=False, filename=filename), values, whole)
     for operand in operands:
         tracer.enter(operand)
     count, obstacle = 0, None
@@ -92,10 +95,13 @@ def _conditions(outcomes: Mapping[Sym, bool | float]) -> str:
 class _ProgramTracer:
     """Records op calls in a graph. Indexing it by a slot's number gives that tensor's handle."""
 
-    def __init__(self, setting: CallContext, values: Sequence[Any]) -> None:
+    def __init__(
+        self, setting: CallContext, values: Sequence[Any], whole: Collection[Slot]
+    ) -> None:
         self.assumptions = Assumptions(least_size=1)
         self.builder = GraphBuilder(self.assumptions, checks=config.switch("SOTJIT_SELF_CHECK"))
         self.setting, self.values, self.symbols = setting, values, 0
+        self.whole = whole
         self.handles: dict[int, TensorHandle] = {}
         self.inputs: dict[Var, Slot] = {}
         self.made: dict[Slot, TensorHandle] = {}  # The results that are still needed.
@@ -111,6 +117,8 @@ class _ProgramTracer:
         if operand.contents is None:
             handle = self.builder.input(meta._replace(stop_gradient=True), tensor)
             self.inputs[handle.var] = operand.slot
+            if operand.slot in self.whole:
+                handle = self._emit(whole_weight, handle)
         else:
             numbers = self._filled(operand.contents, tensor.numpy().ravel().tolist(), low=0)
             data = np.array(numbers, object).reshape(tensor.shape).tolist()

@@ -33,6 +33,7 @@ class ProgramRequest:
     operands: Sequence[TraceInput]
     values: list[Any]  # The tensor in each slot.
     frozen: Set[Slot]
+    whole: Set[Slot]  # The weights that hold only whole numbers within int8.
 
     def is_full(self, limit: int) -> tuple[str, str] | None:
         if self.site.count < limit:
@@ -46,7 +47,9 @@ class ProgramRequest:
             errors.warn_once(f"{reason}. {hint}")
             info.fell_back = BreakInfo(reason, info.filename, 0, hint)
             return ProgramFragment(len(calls))
-        trace = tracing.trace(calls, self.operands, self.values, self.frozen, info.filename)
+        trace = tracing.trace(
+            calls, self.operands, self.values, self.frozen, self.whole, info.filename
+        )
         if isinstance(trace.obstacle, result_inference.Fails):
             try:
                 run_eagerly(calls[: trace.length + 1], list(self.values))

@@ -11,7 +11,7 @@ from sotjit.graph.ops.shape_env import dtype_name
 from sotjit.paddle_compat import versions
 from sotjit.paddle_compat.framework import DataType
 from sotjit.paddle_compat.ops import c_ops
-from sotjit.saved import op_converters, tensor_arrays
+from sotjit.saved import op_converters, quantization, tensor_arrays
 from sotjit.saved.legacy import decompositions, lod
 from sotjit.saved.program import Decomposition, Slot, Unsupported
 from sotjit.saved.program_builder import ProgramBuilder
@@ -47,7 +47,19 @@ _CONVERTERS |= {
     "expand_as": _as_in_new_programs("expand_as", "x y target_shape"),
     "increment": _as_in_new_programs("increment", "x value"),
     "shape": _as_in_new_programs("shape", "input"),
+    "dequantize_linear": quantization.dequantize_linear,
+    "fake_dequantize": quantization.fake_dequantize,
+    "fake_dequantize_channels": quantization.fake_dequantize_channels,
+    "fake_quantize": quantization.fake_quantize,
+    "quantize_linear": quantization.quantize_linear,
 }
+
+
+@converter
+def in_test_mode(w: ProgramBuilder, is_test: bool, function: str, *arguments: Any) -> None:
+    """Convert an op that is another function in training mode, by the one for test mode."""
+    convert(w, function, arguments)
+
 
 # Arithmetic
 

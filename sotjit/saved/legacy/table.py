@@ -37,7 +37,11 @@ _BOUNDS = "StartsTensor|StartsTensorList|starts EndsTensor|EndsTensorList|ends"
 _DEFORM = "strides paddings dilations deformable_groups groups im2col_step -> Output"
 _NMS = "score_threshold nms_top_k keep_top_k nms_threshold normalized nms_eta background_label"
 _ROIS = "X ROIs !RoisNum pooled_height pooled_width"
-_AVERAGED = "X InScale None None moving_rate bit_length is_test round_type -> Out ~ InAccum InState"
+_BY_TENSOR = "fake_quantize X None None bit_length round_type"
+_BY_CHANNEL = "fake_quantize X None quant_axis bit_length round_type"
+_CALIBRATED = "in_test_mode is_test 'fake_quantize' X !InScale None bit_length round_type"
+_AVERAGE = "InAccum InState moving_rate"
+_LINEAR = "ZeroPoint InAccum InState bit_length qmin"
 
 # These take one tensor `X`, or `X` and `Y`, and are the eager op of the same name.
 _UNARY = """
@@ -373,23 +377,26 @@ ROWS |= {
         "yolo_box X ImgSize anchors class_num conf_thresh downsample_ratio clip_bbox scale_x_y"
         " iou_aware iou_aware_factor -> Boxes Scores"
     ),
-    # Simulated quantisation
+    # Quantisation
+    "dequantize_linear": (
+        f"dequantize_linear X !Scale quant_axis qmax only_observer -> Y ~ {_LINEAR} round_type"
+        " is_test"
+    ),
     "fake_channel_wise_dequantize_max_abs": (
-        "fake_channel_wise_dequantize_max_abs X Scales quant_bits quant_axis x_num_col_dims"
+        "fake_dequantize_channels X !Scales quant_bits quant_axis x_num_col_dims"
     ),
-    "fake_channel_wise_quantize_dequantize_abs_max": (
-        "fake_channel_wise_quantize_dequantize_abs_max X bit_length round_type quant_axis"
-        " -> Out OutScale"
+    "fake_channel_wise_quantize_dequantize_abs_max": f"{_BY_CHANNEL} True -> Out OutScale",
+    "fake_dequantize_max_abs": "fake_dequantize X !Scale max_range",
+    "fake_quantize_abs_max": f"{_BY_TENSOR} False -> Out OutScale",
+    "fake_quantize_dequantize_abs_max": f"{_BY_TENSOR} True -> Out OutScale",
+    "fake_quantize_dequantize_moving_average_abs_max": f"{_CALIBRATED} True ~ {_AVERAGE}",
+    "fake_quantize_moving_average_abs_max": f"{_CALIBRATED} False ~ {_AVERAGE}",
+    "fake_quantize_range_abs_max": f"{_CALIBRATED} False ~ Iter window_size",
+    "moving_average_abs_max_scale": f"in_test_mode is_test 'assign' X ~ {_AVERAGE}",
+    "quantize_linear": (
+        "in_test_mode is_test 'quantize_linear' X !Scale quant_axis qmax round_type only_observer"
+        f" -> Y ~ {_LINEAR}"
     ),
-    "fake_dequantize_max_abs": "fake_dequantize_max_abs X Scale max_range",
-    "fake_quantize_abs_max": "fake_quantize_abs_max X bit_length round_type -> Out OutScale",
-    "fake_quantize_dequantize_abs_max": (
-        "fake_quantize_dequantize_abs_max X bit_length round_type -> Out OutScale"
-    ),
-    "fake_quantize_dequantize_moving_average_abs_max": (
-        f"fake_quantize_dequantize_moving_average_abs_max {_AVERAGED}"
-    ),
-    "fake_quantize_moving_average_abs_max": f"fake_quantize_moving_average_abs_max {_AVERAGED}",
     # Arrays of tensors, and control flow
     "assert": "check Cond -> _ ~ Data summarize",
     "lod_array_length": "array_length X",

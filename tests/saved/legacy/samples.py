@@ -1055,7 +1055,7 @@ SAMPLES |= {
     ),
 }
 
-# Simulated quantisation
+# Quantisation
 
 
 @sample("fake_quantize_abs_max fake_quantize_dequantize_abs_max")
@@ -1074,6 +1074,28 @@ def _(d):
     return SAMPLES["fake_quantize_abs_max"](d) | state | {"is_test": d.flag()}
 
 
+@sample("fake_quantize_range_abs_max")
+def _(d):
+    state = {"InScale": d.positive([1]), "Iter": np.int64([3]), "window_size": 10}
+    return SAMPLES["fake_quantize_abs_max"](d) | state | {"is_test": d.flag()}
+
+
+@sample("moving_average_abs_max_scale")
+def _(d):
+    state = {name: d.positive([1]) for name in ("InAccum", "InState")}
+    return {"X": d.x([d.n, 4]), "is_test": d.flag()} | state
+
+
+@sample("quantize_linear dequantize_linear")
+def _(d):
+    axis, qmax = d.whole(-1, 1), d.pick(7, 127, 127, 448)
+    count = 1 if axis < 0 else 4
+    tensors = {"X": d.x([4, 4, d.n]), "Scale": d.positive([count]), "ZeroPoint": d.x([count])}
+    limits = {"qmin": d.pick(0, -qmax, -qmax - 1), "qmax": qmax, "bit_length": d.pick(4, 8)}
+    modes = {"is_test": d.flag(), "only_observer": d.whole(0, 3) == 0, "round_type": d.whole(0, 1)}
+    return tensors | limits | modes | {"quant_axis": axis}
+
+
 @sample("fake_dequantize_max_abs")
 def _(d):
     return {"X": d.x([d.n, 4]), "Scale": d.positive([1]), "max_range": 127.0}
@@ -1081,7 +1103,9 @@ def _(d):
 
 @sample("fake_channel_wise_dequantize_max_abs")
 def _(d):
-    return {"X": d.x([4, 4]), "Scales": [d.positive([4])], "quant_axis": d.whole(0, 1)}
+    scales = [d.positive([4]), d.positive([1])][: d.whole(1, 2)]
+    axes = {"quant_axis": d.whole(0, 1), "x_num_col_dims": d.whole(1, 2)}
+    return {"X": d.x([4, 4, 4]), "Scales": scales, "quant_bits": [8, 4][: len(scales)]} | axes
 
 
 # Rarer ops
