@@ -30,7 +30,7 @@ from sotjit.diagnostics.events import FragmentInfo
 from sotjit.directives import graph_breaks
 from sotjit.host import locks
 from sotjit.runtime import compile_service
-from sotjit.saved import fragment_cache, quantization
+from sotjit.saved import fragment_cache, quantized_weights
 from sotjit.saved.fragments import ProgramFragment, ProgramSite, run_eagerly
 from sotjit.saved.hot_loops import HotLoop, may_be_native
 from sotjit.saved.program import Block, If, Move, Ops, Plain, Program, Slot, While, statements
@@ -85,14 +85,16 @@ class Engine:
         for weight, slot in program.weights.items():
             self.start[slot.number] = weights[weight]
         # The frozen weights that a quantised export stores as floats, though they are whole.
-        self.whole = self._whole_among(self.frozen if quantization.is_quantized(program) else ())
+        self.whole = self._whole_among(
+            self.frozen if quantized_weights.is_quantized(program) else ()
+        )
         self.disabled = config.switch("SOTJIT_DISABLE")
         self.statement_numbers = {each: k for k, each in enumerate(statements(program.body))}
         self.drop_fragments()
         _engines.add(self)
 
     def _whole_among(self, weights: Iterable[Slot]) -> frozenset[Slot]:
-        return frozenset(x for x in weights if quantization.is_whole_weight(self.start[x.number]))
+        return frozenset(x for x in weights if quantized_weights.is_whole(self.start[x.number]))
 
     def follow_weights(self) -> None:
         """Drop the fragments if they take a weight for whole numbers that no longer is."""
@@ -219,6 +221,6 @@ class Engine:
         """
         if self.digest is None or not compile_service.is_storable(self.options):
             return None
-        stored = self.program.weights.values()
-        weights = self.tables, [(self.start[x.number].dtype.name, x in self.whole) for x in stored]
+        stored = ((self.start[x.number], x in self.whole) for x in self.program.weights.values())
+        weights = self.tables, [(x.dtype.name, list(x.shape), whole) for x, whole in stored]
         return cache.key_of(self.digest, self.options, target_for(self.options), *weights, *call)

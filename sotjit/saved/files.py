@@ -13,7 +13,7 @@ import paddle
 from sotjit.paddle_compat import inference, versions
 from sotjit.paddle_compat.pir import read_program as read_pir
 from sotjit.paddle_compat.tensors import lod_of
-from sotjit.saved import importer, quantization
+from sotjit.saved import importer, quantized_weights
 from sotjit.saved.legacy import descs
 from sotjit.saved.legacy import importer as legacy
 from sotjit.saved.program import Program, Spec, Unsupported
@@ -84,7 +84,9 @@ def read_program(path: Path) -> Program:
         raise
     except _REFUSALS as error:
         raise ValueError(f"{path} is not a whole Paddle model: {gist(error)}") from error
-    return importer.convert(pir, outputs) if path.suffix == ".json" else legacy.convert(old)
+    if path.suffix == ".json":
+        return importer.convert(pir, outputs, as_predictor=True)
+    return legacy.convert(old)
 
 
 def read_interface(path: Path) -> Program:
@@ -121,7 +123,7 @@ def read_weights(path: Path, program: Program) -> dict[str, Any]:
         _fill(path, tensors)
     except _REFUSALS as error:
         raise ValueError(f"{path} does not hold this model's weights: {gist(error)}") from error
-    retyped = quantization.may_be_int8(program)
+    retyped, reshaped = quantized_weights.may_be_int8(program), quantized_weights.scales(program)
     for name, slot in program.weights.items():
         found, spec = (
             Spec(versions.name_of(tensors[name].dtype), tuple(tensors[name].shape)),
@@ -129,7 +131,7 @@ def read_weights(path: Path, program: Program) -> dict[str, Any]:
         )
         is_single = {found.shape, spec.shape} == {(), (1,)}  # Old files have no 0-D tensors.
         has_dtype = found.dtype == spec.dtype or (found.dtype == "int8" and slot in retyped)
-        if not (has_dtype and (is_single or spec.allows(found.shape))):
+        if not (has_dtype and (is_single or slot in reshaped or spec.allows(found.shape))):
             raise WeightMismatch(f"{name!r} in {path} is {found}, but the model needs {spec}")
         if lod_of(tensors[name]):
             raise Unsupported(f"its weight {name!r} has a LoD")

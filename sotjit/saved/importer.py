@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from sotjit.graph.ir import leaves, map_leaves
 from sotjit.paddle_compat.framework import DataType, Place
 from sotjit.paddle_compat.ops import c_ops
 from sotjit.paddle_compat.pir import inplace_operands
-from sotjit.saved import dataflow, op_converters
+from sotjit.saved import dataflow, op_converters, quantization
 from sotjit.saved.program import Block, If, Interface, Move, Program, Slot, Spec, Unsupported, While
 from sotjit.saved.program_builder import ProgramBuilder
 
@@ -53,12 +53,16 @@ def convert(
     outputs: Iterable[tuple[str, Any]],
     inputs: Sequence[Any] | None = None,
     with_gradients: bool = False,
+    as_predictor: bool = False,
 ) -> Program:
     """Convert a PIR program to a `Program` that computes `outputs` from `inputs`.
 
-    By default, those are all that the program feeds.
+    By default, those are all that the program feeds. With `as_predictor`, the ops that the passes
+    of Paddle's predictor delete do nothing.
     """
-    importer = _Importer(with_gradients)
+    deleted = quantization.deleted_by_predictor(pir) if as_predictor else ()
+    importer = _Importer(with_gradients, deleted)
+    importer.program.needs_passes = bool(deleted)
     program, block = importer.program, pir.global_block()
     for value in inputs or ():
         program.inputs[value.name] = importer.bind(value)
@@ -82,9 +86,9 @@ def _spec(value: Any) -> Spec | None:
 
 
 class _Importer(ProgramBuilder):
-    def __init__(self, with_gradients: bool) -> None:
+    def __init__(self, with_gradients: bool, deleted: Collection[int]) -> None:
         super().__init__()
-        self.with_gradients = with_gradients
+        self.with_gradients, self.deleted = with_gradients, deleted
         self.slots: dict[int, Any] = {}  # By each value's hash. A vector has a list of them.
         self.weights: set[Slot] = set()
 
@@ -139,6 +143,8 @@ class _Importer(ProgramBuilder):
                 _STRUCTURE[name](self, op, [self.read(value) for value in op.operands_source()])
             elif name in _SOURCES:
                 self.stop_gradient(op.result(0))
+            elif self.deleted and op.id() in self.deleted:
+                self.slots[op.result(0).hash()] = self.copy(op.operand_source(0))
             elif name not in _SINKS:
                 self.op(op)
         return yielded
@@ -175,7 +181,13 @@ class _Importer(ProgramBuilder):
                 self.results += leaves(slots)
             elif not private:
                 self.results += leaves(self.bind(value) if value.initialized() else self.new_slot())
-        op_converters.convert(self, name, operands)
+        if name in quantization.CALIBRATED and operands["is_test"]:
+            if any(value.initialized() and not value.use_empty() for value in op.results()[1:]):
+                raise Unsupported(f"it reads a result that {name} sets only in training")
+        # Only Paddle's own fake quantisation ops pass a gradient straight through.
+        needs_gradient = self.with_gradients and name.startswith("fake_")
+        if needs_gradient or not quantization.convert(self, name, operands):
+            op_converters.convert(self, name, operands)
         if self.with_gradients and not all(x.stop_gradient for x in sources if x.initialized()):
             for value in op.results():
                 self.stop_gradient(value)

@@ -151,7 +151,7 @@ class Program:
     sizing: set[Slot] = field(default_factory=set)  # Their integers may decide a size.
     unused: dict[str, Spec] = field(default_factory=dict)  # Further weights in the model's file.
     untrained: set[str] = field(default_factory=set)  # Weights that the file marks as such.
-    needs_passes: bool = False  # It has an op in training mode, which Paddle's passes switch off.
+    needs_passes: bool = False  # Paddle's passes delete one of its ops, or put one in test mode.
 
 
 def statements(block: Block) -> Iterator[Statement]:

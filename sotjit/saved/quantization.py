@@ -1,4 +1,4 @@
-"""Converts Paddle's quantisation ops, for both formats of program, and finds quantised weights.
+"""Converts Paddle's quantisation ops, for both formats of program.
 
 Each op becomes some of three steps: find the scales, quantise, and scale back. For example,
 
@@ -12,11 +12,8 @@ The converters are for ops in test mode. Like Paddle's CPU kernels, they ignore 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
-
-import numpy as np
-import paddle
 
 from sotjit.graph.ops.quantization import (
     TIES_AWAY,
@@ -27,7 +24,7 @@ from sotjit.graph.ops.quantization import (
 )
 from sotjit.paddle_compat.framework import DataType
 from sotjit.paddle_compat.ops import c_ops
-from sotjit.saved.program import Program, Slot, Unsupported, calls_in
+from sotjit.saved.program import Slot, Unsupported
 from sotjit.saved.program_builder import ProgramBuilder
 
 PER_TENSOR = -1
@@ -110,24 +107,60 @@ def fake_dequantize_channels(
         raise Unsupported("its op fake_channel_wise_dequantize_max_abs has unusual scales")
 
 
-def is_quantized(program: Program) -> bool:
-    return any(call.target is dequantize_symmetric for call in calls_in(program.body))
+# Programs of Paddle's IR
+
+_SCALES_BACK = "fake_quantize_dequantize", "fake_channel_wise_quantize_dequantize"
+_FINDS_SCALES = """fake_channel_wise_quantize_dequantize_abs_max fake_quantize_abs_max
+    fake_quantize_dequantize_abs_max""".split()
+# In test mode, these set only their first result.
+CALIBRATED = """dequantize_linear fake_quantize_dequantize_moving_average_abs_max
+    fake_quantize_moving_average_abs_max fake_quantize_range_abs_max moving_average_abs_max_scale
+    quantize_linear""".split()
 
 
-def may_be_int8(program: Program) -> set[Slot]:
-    """The weights that a file may store as int8, whatever dtype the program declares.
-
-    Paddle's exporter does so without a word. Only the cast of `dequantize_linear` may read them.
-    """
-    if not is_quantized(program):
-        return set()
-    others = (call for call in calls_in(program.body) if call.target is not c_ops.cast)
-    return set(program.weights.values()).difference(*(call.reads for call in others))
-
-
-def is_whole_weight(weight: Any) -> bool:
-    """Whether a matrix or a filter of floats holds only numbers that int8 could hold."""
-    if weight.dtype != paddle.float32 or weight.ndim < 2:
+def convert(w: ProgramBuilder, op: str, o: Mapping[str, Any]) -> bool:
+    """Convert an op of Paddle's IR, if it is one of quantisation that keeps no state."""
+    is_test = o.get("is_test", False)
+    if op == "dequantize_linear":
+        dequantize_linear(w, *(o[k] for k in "x scale quant_axis qmax only_observer".split()))
+    elif op == "quantize_linear" and is_test:
+        names = "x scale quant_axis qmax round_type only_observer".split()
+        quantize_linear(w, *(o[name] for name in names))
+    elif op == "moving_average_abs_max_scale" and is_test:
+        w.call(c_ops.assign, o["x"], results=w.results[:1])
+    elif op in (CALIBRATED if is_test else _FINDS_SCALES):
+        options = o.get("quant_axis"), o["bit_length"], o["round_type"]
+        fake_quantize(w, o["x"], o.get("in_scale"), *options, op.startswith(_SCALES_BACK))
+    elif op == "fake_dequantize_max_abs":
+        fake_dequantize(w, o["x"], o["scale"], o["max_range"])
+    elif op == "fake_channel_wise_dequantize_max_abs":
+        names = "x scales quant_bits quant_axis x_num_col_dims".split()
+        fake_dequantize_channels(w, *(o[name] for name in names))
+    else:
         return False
-    data = weight.numpy()
-    return np.array_equal(data, np.rint(data).clip(-128, 127))
+    return True
+
+
+def deleted_by_predictor(pir: Any) -> set[int]:
+    """The ids of the `quantize_linear` and `dequantize_linear` ops that Paddle's predictor deletes.
+
+    It deletes each pair. On any other `dequantize_linear` it fails or gives nonsense, so there is
+    no result to match, and all ops are left to do what they mean.
+    """
+    ids = set()
+    for op in _walk(pir.global_block()):
+        if op.name() == "pd_op.dequantize_linear":
+            whole = op.operand_source(0)
+            first = whole.get_defining_op()
+            is_pair = first and first.name() == "pd_op.quantize_linear" and whole.has_one_use()
+            if not (is_pair and first.operand_source(1).persistable):
+                return set()
+            ids |= {first.id(), op.id()}
+    return ids
+
+
+def _walk(block: Any) -> Iterator[Any]:
+    for op in block.ops:
+        yield op
+        for inner in op.blocks():
+            yield from _walk(inner)

@@ -35,6 +35,9 @@ _LIST_FIELDS = {
 }
 _NOTES = "op_callstack op_device op_namescope op_role op_role_var with_quant_attr".split()
 
+# In test mode these ops read that output, and leave it as it is. So it is an input too.
+_READ_OUTPUTS = {"fake_channel_wise_quantize_abs_max": ["OutScale"]}
+
 
 @dataclass(eq=False)
 class VarDesc:
@@ -95,7 +98,8 @@ def schema_of(op: str) -> OpProto:
         raise Unsupported(f"it has the op {op}, which this Paddle lacks")
     defaults = inference.old_op_defaults(op)
     return OpProto(
-        {each.name: each.duplicable for each in proto.inputs},
+        {each.name: each.duplicable for each in proto.inputs}
+        | dict.fromkeys(_READ_OUTPUTS.get(op, ()), False),
         {each.name: defaults.get(each.name) for each in proto.attrs if each.name not in _NOTES},
     )
 
@@ -144,6 +148,7 @@ def _block(desc: Any, index: int, outer: Mapping[str, VarDesc]) -> BlockDesc:
                 raise Unsupported(f"its op {each.type} runs a block that lies elsewhere")
             inner = _block(desc, at, scope)
         inputs, outputs = _arguments(each.inputs, scope), _arguments(each.outputs, scope)
+        inputs |= {k: x for k, x in outputs.items() if k in _READ_OUTPUTS.get(each.type, ())}
         ops.append(op := OpDesc(each.type, inputs, outputs, attributes, inner))
         for variable in op.writes:
             variable.writers.append(op)

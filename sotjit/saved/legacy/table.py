@@ -38,7 +38,6 @@ _DEFORM = "strides paddings dilations deformable_groups groups im2col_step -> Ou
 _NMS = "score_threshold nms_top_k keep_top_k nms_threshold normalized nms_eta background_label"
 _ROIS = "X ROIs !RoisNum pooled_height pooled_width"
 _BY_TENSOR = "fake_quantize X None None bit_length round_type"
-_BY_CHANNEL = "fake_quantize X None quant_axis bit_length round_type"
 _CALIBRATED = "in_test_mode is_test 'fake_quantize' X !InScale None bit_length round_type"
 _AVERAGE = "InAccum InState moving_rate"
 _LINEAR = "ZeroPoint InAccum InState bit_length qmin"
@@ -385,7 +384,12 @@ ROWS |= {
     "fake_channel_wise_dequantize_max_abs": (
         "fake_dequantize_channels X !Scales quant_bits quant_axis x_num_col_dims"
     ),
-    "fake_channel_wise_quantize_dequantize_abs_max": f"{_BY_CHANNEL} True -> Out OutScale",
+    "fake_channel_wise_quantize_abs_max": (
+        "in_test_mode is_test 'fake_quantize' X !OutScale quant_axis bit_length round_type False"
+    ),
+    "fake_channel_wise_quantize_dequantize_abs_max": (
+        "fake_quantize X None quant_axis bit_length round_type True -> Out OutScale"
+    ),
     "fake_dequantize_max_abs": "fake_dequantize X !Scale max_range",
     "fake_quantize_abs_max": f"{_BY_TENSOR} False -> Out OutScale",
     "fake_quantize_dequantize_abs_max": f"{_BY_TENSOR} True -> Out OutScale",

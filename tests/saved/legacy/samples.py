@@ -1074,6 +1074,12 @@ def _(d):
     return SAMPLES["fake_quantize_abs_max"](d) | state | {"is_test": d.flag()}
 
 
+@sample("fake_channel_wise_quantize_abs_max")
+def _(d):
+    given = SAMPLES["fake_channel_wise_quantize_dequantize_abs_max"](d)
+    return given | {"X": d.x([4, 4, d.n]), "OutScale": d.positive([4]), "is_test": d.flag()}
+
+
 @sample("fake_quantize_range_abs_max")
 def _(d):
     state = {"InScale": d.positive([1]), "Iter": np.int64([3]), "window_size": 10}

@@ -271,7 +271,7 @@ def test_a_loaded_model_keeps_its_state_through_a_failed_call(tmp_path):
 
 
 def test_without_paddles_passes_training_mode_stays(tmp_path):
-    assert_given_to_paddle(*written(left_in_training_mode, tmp_path), "training", passes=False)
+    assert_given_to_paddle(*written(left_in_training_mode, tmp_path), "its passes", passes=False)
 
 
 def test_a_variable_that_no_branch_has_set_is_named(tmp_path):

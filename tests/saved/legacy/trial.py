@@ -50,6 +50,8 @@ def one_op(op, d):
     writes = {x.name: [p.variable() for _ in range(count if x.duplicable else 1)] for x in outputs}
     if op == "batch_norm":
         writes |= {"MeanOut": reads["Mean"], "VarianceOut": reads["Variance"]}
+    if op == "fake_channel_wise_quantize_abs_max":
+        writes["OutScale"] = reads.pop("OutScale")
     if op == "index_put":  # The old executor gives garbage unless it works in place.
         writes["out"] = reads["x"] = [p.op("assign", {"X": reads["x"]})]
     p.op(op, reads, writes, **given)
