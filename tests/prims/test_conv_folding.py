@@ -122,6 +122,26 @@ def test_a_pyramid_adds_as_it_enlarges():
     assert kernels_of(pyramid, conv(16, 16, 3, 2, 1), conv(16, 4, 1))["conv"] == 3
 
 
+def test_a_head_of_transposed_convolutions_shuffles_only_its_last_few_channels():
+    layers = up(16, 16, 2, 2), norm(16), nn.ReLU(), conv(16, 8, 1), nn.Tanh(), up(8, 1, 2, 2)
+    head = nn.Sequential(*layers, nn.Sigmoid())
+    assert kernels_of(lambda x, head: head(x), head)["conv"] == 3
+    with paddle.no_grad(), profile() as times:
+        native(lambda x: head(x), freeze=True)(paddle.to_tensor(floats(2, 16, 32, 24)))
+    assert not [label for label in times if "where" in label or "tanh" in label]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_repeated_pixels_are_convolved_once(order):
+    def neck(x, down, mix, last):
+        larger = F.interpolate(down(x), scale_factor=2)
+        mixed = F.silu(mix(paddle.concat([larger, x][::order], 1)))
+        return last(F.interpolate(mixed, scale_factor=(1, 4)))
+
+    layers = conv(16, 64, 3, 2, 1), conv(80, 24, 1), conv(24, 8, 1)
+    assert kernels_of(neck, *layers)["conv"] == 4
+
+
 def assert_same_with_specials(function, x, *layers):
     with paddle.no_grad():
         found, wanted = native(function, freeze=True)(x, *layers), function(x, *layers).numpy()

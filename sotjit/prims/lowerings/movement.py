@@ -189,9 +189,13 @@ def roll(x: Expr, shifts: Size | list[Size], axis: AxesArgument) -> Expr:
 
 
 @lowers("concat", STORED)
-def concat(xs: list[Expr], axis: int) -> Expr:
+def concat(xs: list[Expr], axis: int, out: Meta) -> Expr:
     p.require(isinstance(axis, int) and len({(x.dtype, x.rank) for x in xs}) == 1)
-    return p.concat(xs, axis)
+    whole = p.concat(xs, axis)
+    if whole in xs or whole.rank != len(out.shape):
+        return whole
+    # The parts' sizes may be other expressions than the result's, which would need a reshape.
+    return Expr(whole.prim, whole.args, out.shape, whole.dtype, whole.attrs)
 
 
 @lowers("stack")

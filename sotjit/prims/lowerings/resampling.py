@@ -22,6 +22,7 @@ from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr, ExprShape
 from sotjit.prims.lowerings.registry import lowers
+from sotjit.prims.primitives import Kind, Primitive
 
 
 class _Tap(NamedTuple):
@@ -171,19 +172,34 @@ def _cubic_taps(ratio: Expr, at: Expr, centred: bool, dtype: str) -> list[_Tap]:
 
 # Sampling
 
+# (images, a location in pixels for each spatial axis from the last): linear interpolation at those
+# points, with zeros outside the image. It has no gradient.
+SAMPLE = Primitive(
+    "sample",
+    Kind.COMPOUND,
+    1,
+    FLOATS,
+    optional=None,
+    shapes_fit=lambda _, out, images, *locations: (
+        out[:2] == images[:2] and len(locations) == len(images) - 2
+    ),
+)
+
 
 @lowers("grid_sample", FLOATS)
 def grid_sample(x: Expr, grid: Expr, mode: str, padding_mode: str, align_corners: bool) -> Expr:
     """Lower `grid_sample`. The grid lists coordinates from the image's last axis: x, y, then z."""
     p.require(x.dtype == grid.dtype)
     sides, points = x.shape[:1:-1], (x.shape[0], 1, math.prod(grid.shape[1:-1]))
-    pixels = p.reshape(x, (*x.shape[:2], math.prod(sides)))
     locations = [
         _source_location(
             p.reshape(p.narrow(grid, -1, k, 1), points), side, padding_mode, align_corners
         )
         for k, side in enumerate(sides)
     ]
+    if mode != "nearest" and not (x.tracked or grid.tracked):
+        return Expr(SAMPLE, (x, *locations), (*x.shape[:2], *grid.shape[1:-1]), x.dtype)
+    pixels = p.reshape(x, (*x.shape[:2], math.prod(sides)))
 
     def read(positions: Sequence[Expr]) -> Expr:
         """Gather the pixels at integer coordinates, with 0 outside the image."""

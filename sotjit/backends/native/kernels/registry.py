@@ -44,6 +44,7 @@ class KernelSpec(NamedTuple):
     keywords: frozenset[str]  # Those that `plan` takes.
     label: Labeller
     result_like: int | None
+    any_order: bool
 
     @property
     def takes_epilogue(self) -> bool:
@@ -63,19 +64,23 @@ def _default_label(prim: Primitive, attrs: object, args: Shapes, result: Sequenc
 
 
 def implements(
-    prim: Primitive, label: Labeller = _default_label, result_like: int | None = None
+    prim: Primitive,
+    label: Labeller = _default_label,
+    result_like: int | None = None,
+    any_order: bool = False,
 ) -> Callable[[Planner], Planner]:
     """Register the decorated function as the planner of a compound primitive's kernel.
 
     `label` names its launches in profiles. `result_like` is the position of an argument whose order
-    of axes in memory the result should share. Without it, results are row-major or channels-last.
+    of axes in memory the result should share, if that keeps its last axis innermost or the kernel
+    takes `any_order`. Otherwise results are row-major or channels-last.
     """
 
     def register(plan: Planner) -> Planner:
         assert prim not in KERNELS, f"{prim} has a kernel already"
         parameters = inspect.signature(plan).parameters.values()
         keywords = frozenset(x.name for x in parameters if x.kind is x.KEYWORD_ONLY)
-        KERNELS[prim] = KernelSpec(plan, keywords, label, result_like)
+        KERNELS[prim] = KernelSpec(plan, keywords, label, result_like, any_order)
         return plan
 
     return register

@@ -10,11 +10,12 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import math
 
+from sotjit.backends.native.schedule import layout
 from sotjit.backends.native.schedule.launches import FusedLoop, KernelCall, StoredTensor
 from sotjit.backends.native.schedule.layout import Access, Buffer
 from sotjit.backends.native.schedule.loops import Loop
+from sotjit.graph.sizes import Size
 
 _WORTH_COMPILING = 2**12  # Elements.
 
@@ -46,29 +47,49 @@ def fold_epilogues(launches: list[Loop | KernelCall]) -> list[Loop | KernelCall]
 def _fuse(call: KernelCall, loop: Loop) -> KernelCall | None:
     """The kernel call with `loop` as its epilogue, or None if the loop cannot be one."""
     (shape, product), store = call.outputs[0], loop.stores[0]
-    result = loop.operands[store.operand]
-    whole = (loop.extents[-1], 1)[-len(loop.extents) :]
     if (
         len(loop.stores) > 1
         or store.combine
         or loop.written[0].space in ("update", "input")
         or loop.indirect
         or loop.count < _WORTH_COMPILING
-        or result.strides != whole
-        or math.prod(loop.extents) != math.prod(shape)
-        or Access(product.buffer, 0, whole) not in loop.operands
         or not all(each.buffer and each.buffer.dtype == call.dtype for each in loop.operands)
     ):
         return None
-    kinds = {whole: "full", (0,) * len(whole): "scalar"}
-    if loop.extents[-1] == shape[1 if call.prim.gives_image else -1]:
-        kinds.setdefault((0, 1), "column")
     loads = [k for k in range(len(loop.operands)) if k != store.operand]
     loads.sort(key=lambda k: loop.operands[k].buffer is not product.buffer)
-    extras = [loop.operands[k] for k in loads[1:]]
+    places = _by_axes_of(call.outputs[0], loop)
+    if not places or places[loads[0]] != product:
+        return None
+    result, columns = places[store.operand], 1 if call.prim.gives_image else len(shape) - 1
+    if result.strides != product.strides and result.strides[columns] != 1:
+        return None
+    along_columns = tuple(int(axis == columns) for axis in range(len(shape)))
+    kinds = {along_columns: "column", (0,) * len(shape): "scalar", result.strides: "full"}
+    extras = [places[k] for k in loads[1:]]
     if any(extra.strides not in kinds for extra in extras):
         return None
     extra_kinds = tuple(kinds[extra.strides] for extra in extras)
     epilogue = FusedLoop(tuple(loop.body), tuple(loads), store.value, extra_kinds)
-    output = StoredTensor(shape, result._replace(strides=product.strides))
+    output = StoredTensor(shape, result)
     return dataclasses.replace(call, outputs=[output], epilogue=epilogue, extras=extras)
+
+
+def _by_axes_of(tensor: StoredTensor, loop: Loop) -> list[Access] | None:
+    """The loop's operands with a stride for each axis of `tensor`, in the order of its memory.
+
+    Returns None unless each axis of the loop is one or more whole axes of the tensor.
+    """
+    shape, place = tensor
+    axes = list(layout.order_by(place.strides, shape))
+    strides: list[list[Size]] = [[0] * len(shape) for _ in loop.operands]
+    for k, extent in reversed(list(enumerate(loop.extents))):
+        covered: Size = 1
+        while covered != extent:
+            if not axes:
+                return None
+            axis = axes.pop()
+            for row, operand in zip(strides, loop.operands):
+                row[axis] = operand.strides[k] * covered
+            covered *= shape[axis]
+    return [x._replace(strides=tuple(row)) for x, row in zip(loop.operands, strides)]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from sotjit.backends.native.kernels.registry import KERNELS
-from sotjit.backends.native.schedule import fusion, layout, loops
+from sotjit.backends.native.schedule import concatenation, fusion, layout, loops
 from sotjit.backends.native.schedule.layout import Access, AxisOrder, Buffer
 from sotjit.backends.native.schedule.loops import Loop, LoopOp
 from sotjit.graph.dtypes import FLOATS
@@ -173,6 +173,7 @@ class Schedule:
         values = _as_late_as_useful(reachable([*targets, *checks], stored), stored, main_inputs)
         roots = fusion.choose_roots(values, targets, stored)
         computed = [value for value in values if self._place(value, value in roots)]
+        concatenation.place_parts(computed, self.storage, {*targets, *self.aliases.values()})
         self.extra_results = {
             (x.args[0], x.attrs): x for x in computed if x.kind is Kind.EXTRA_RESULT
         }
@@ -250,8 +251,7 @@ class Schedule:
             if combine := root.prim.combine:
                 builder.store(root.args[0], place, combine.name, uninitialised=True)
             elif root.prim is prims.MERGE:
-                assert place.buffer
-                builder.store(root.args[0], layout.dense(place.buffer, root.args[0].shape))
+                builder.store(root.args[0], layout.unmerged(root, place))
             elif root in self.needed:
                 builder.store(root, place)
             else:  # Only later roots need it. Computing it now keeps their recursion shallow.
@@ -259,9 +259,11 @@ class Schedule:
         return builder.finish(self._loop_order(roots[0]))
 
     def _assemble(self, root: Expr) -> Iterator[Loop]:
-        boxes, overlap = root.attrs_as(Parts)
-        for number, (part, box) in enumerate(zip(root.args, boxes)):
-            place = self._tensor(Expr(prims.SLICE, (root,), part.shape, root.dtype, box)).access
+        overlap = root.attrs_as(Parts).overlap
+        for number, (part, box) in enumerate(concatenation.parts_of(root)):
+            place = concatenation.place_of(part, box, root, self.storage)
+            if p.viewed(part) in self.storage and self._tensor(part).access == place:
+                continue
             builder = loops.LoopBuilder(part.shape, self.storage)
             builder.store(part, place, "add" if number and overlap == "add" else None)
             yield builder.finish(layout.order_by(self.storage[root].strides, part.shape))

@@ -142,6 +142,20 @@ def merged(merge: Expr, source: Access) -> Access | None:
     return source._replace(strides=tuple(strides))
 
 
+def unmerged(merge: Expr, place: Access) -> Access:
+    """The view of a `merge`'s `place` that has the shape of its argument.
+
+    The new axes of each group must be contiguous with each other.
+    """
+    shape = merge.args[0].shape
+    strides: list[Size] = [0] * len(shape)
+    for old, new in merge.attrs_as(Regrouping).groups:
+        spacing = place.strides[new[-1]] if new else 0
+        for axis in reversed(old):
+            strides[axis], spacing = spacing, spacing * shape[axis]
+    return place._replace(strides=tuple(strides))
+
+
 def preferred_order(value: Expr, orders: Mapping[Expr, AxisOrder]) -> AxisOrder:
     """The order of axes in memory that is cheapest for `value`, given its arguments' `orders`."""
     plain = row_major(value.shape)
@@ -155,6 +169,8 @@ def preferred_order(value: Expr, orders: Mapping[Expr, AxisOrder]) -> AxisOrder:
         return tuple(axis for old in orders[value.args[0]] for axis in parts[old])
     if like := _laid_out_like(value):
         order = orders[like]
+        if value.kind is Kind.COMPOUND and KERNELS[value.prim].any_order:
+            return (*(axis for axis in plain if axis not in order), *filter(plain.count, order))
         return order if sorted(order) == list(plain) and order[-1:] == plain[-1:] else plain
     if value.kind not in (Kind.COMPOUND, Kind.MERGE, Kind.CHECK):
         for arg in value.args:
