@@ -14,8 +14,8 @@ a dry run executes only the backward slice of `t3`, and frees each tensor after 
     t1 = matmul(x, w)
     t3 = tanh(t1)
 
-It caches a few of the tensors that the traced code can still reach as *snapshots*, so a later dry
-run that needs `t3` starts from there.
+It caches a few tensors as *snapshots*, so a later dry run that needs `t3` starts from there. They
+are those that the traced code can still reach, and those that a node outside the slice reads.
 
 A dry run has no side effects. It writes only to copies, its tensors have no hooks, and its random
 ops draw from a private stream.
@@ -70,10 +70,16 @@ class DryRun:
         self.producers: dict[Var, Node] = {}
         self.snapshots: dict[Var, Snapshot] = {}  # Oldest first.
         self.snapshot_bytes = 0
+        self.readers: dict[Var, set[Node]] = {}  # Of each tensor, those that no dry run has run.
 
     def add(self, node: Node) -> None:
         self.positions[node] = len(self.nodes) - 1
         self.producers.update((var, node) for var in node.outputs if var)
+        for var in node.inputs:
+            self.readers.setdefault(var, set()).add(node)
+
+    def _may_be_read(self, var: Var) -> bool:
+        return var in self.handles or bool(self.readers.get(var))
 
     def contents(self, var: Var) -> paddle.Tensor:
         return self._compute([var], with_history=False)[var]
@@ -90,14 +96,14 @@ class DryRun:
 
     def keep(self, var: Var, data: paddle.Tensor) -> None:
         """Cache `data` as a snapshot of the tensor's current contents, evicting older ones."""
-        if var not in self.handles or not isinstance(data, paddle.Tensor):
+        if not self._may_be_read(var) or not isinstance(data, paddle.Tensor):
             return
         self._drop(var)
         size = math.prod(data.shape) * data.element_size()
         self.snapshots[var] = Snapshot(_detached(data, var), len(self.alias_sets[var].writes), size)
         self.snapshot_bytes += size
         if self.snapshot_bytes > MAX_SNAPSHOT_BYTES:
-            for unusable in [each for each in self.snapshots if each not in self.handles]:
+            for unusable in [each for each in self.snapshots if not self._may_be_read(each)]:
                 self._drop(unusable)
         while len(self.snapshots) > MAX_SNAPSHOTS and self.snapshot_bytes > MAX_SNAPSHOT_BYTES:
             self._drop(next(iter(self.snapshots)))
@@ -136,6 +142,9 @@ class DryRun:
         nodes = self._backward_slice(wanted, with_history)
         if not with_history and any(map(tapes.is_gradients, nodes)):
             return self._compute(wanted, with_history=True)
+        for node in nodes:
+            for var in node.inputs:
+                self.readers[var].discard(node)
         # Snapshots may be dropped on the way, so those that are needed are taken first.
         readers = [(self.positions[node], _read_by(node)) for node in nodes]
         readers.append((len(self.nodes), list(wanted)))
