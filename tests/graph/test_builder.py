@@ -175,6 +175,17 @@ def test_only_what_it_depends_on_runs_and_only_once(ran):
     assert ran == ["matmul", "tanh", "trace", "sin", "trace"]
 
 
+def test_a_result_that_only_a_later_node_reads_is_not_computed_again(ran):
+    def fn(x):
+        y = x @ x
+        first, second = y.tanh(), y.sin()
+        del y
+        return paddle.trace(first), paddle.trace(second)
+
+    sotjit.symbolic_translate(fn, full_graph=True)(ramp(3, 3))
+    assert ran == ["matmul", "tanh", "trace", "sin", "trace"]
+
+
 def test_the_random_ops_before_it_leave_the_stream_alone(probe):
     def fn(x):
         return paddle.trace(F.dropout(x)[paddle.randperm(3)] + paddle.randint(5, 7, [3]).float())

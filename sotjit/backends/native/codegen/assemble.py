@@ -29,9 +29,11 @@ from sotjit.backends.native.schedule.layout import Access, Buffer
 from sotjit.backends.native.schedule.loops import Loop
 from sotjit.backends.native.schedule.tiling import LoopChain
 from sotjit.backends.native.target import Target
-from sotjit.graph.sizes import Size, Sym
+from sotjit.graph.sizes import Size, Sym, hint
 from sotjit.prims.build import ExprShape
 from sotjit.prims.primitives import CHECK
+
+_LARGE_SCRATCH = 2**20  # Bytes. From so many on, buffers use that memory between the launches.
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,9 @@ def assemble(
         once = BufferInterface(interface.inputs, output_blocks=[packed])
         packer = build_routine([*describer.packings.values()], once, [], (), target).executable
         interface = dataclasses.replace(interface, input_blocks=[*interface.input_blocks, packed])
-    routine = build_routine(described, interface, arena.plan(chained), written, target)
+    large = {at: x.scratch for at, x in enumerate(described) if hint(x.scratch) >= _LARGE_SCRATCH}
+    described = [x._replace(scratch=0) if at in large else x for at, x in enumerate(described)]
+    routine = build_routine(described, interface, arena.plan(chained, large), written, target)
     executable = dataclasses.replace(routine.executable, packer=packer)
     return routine._replace(executable=executable), [launch.written for launch in chained]
 
@@ -163,7 +167,8 @@ def build_routine(
         tensor: memory.lay_out(memory.base_of(tensor), arena.in_sequence(block))
         for tensor, block in (taken | made).items()
     }
-    arena_bytes = memory.lay_out(ARENA, regions)
+    scratch = formulas.reduce("max", dict.fromkeys(launch.scratch for launch in launches), 0)
+    arena_bytes = memory.lay_out(ARENA, regions, scratch)
     shapes: list[Sequence[Word]] = [shape for _, shape in interface.outputs]
     shapes += ([block_bytes[tensor]] for tensor in made)
     read = {*buffers, *interface.read_elsewhere}
@@ -172,8 +177,8 @@ def build_routine(
         length_prefixed([_table(launch, memory) for launch in launches]),
         length_prefixed([length_prefixed(shape) for shape in shapes]),
         length_prefixed(spans),
+        0,  # Scratch memory is at the arena's start.
         arena_bytes,
-        formulas.reduce("max", dict.fromkeys(launch.scratch for launch in launches), 0),
     )
     image = WordImage(header, formulas)
     signature = Signature(

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from sotjit.backends.native.executable.formulas import Formulas, IntOrFormula
 from sotjit.backends.native.schedule.arena import Region
 from sotjit.backends.native.schedule.layout import Access, Buffer
+from sotjit.graph.sizes import Size
 
 _ABSOLUTE, ARENA, _CONSTANTS, _FIRST_INPUT = range(4)  # As in `runtime/program.h`.
 _ALIGNMENT = 64
@@ -24,17 +25,28 @@ class MemoryMap:
     def base_of(self, tensor: Buffer) -> int:
         return self._starts[tensor][0]
 
-    def lay_out(self, base: int, regions: Sequence[Region]) -> IntOrFormula:
-        """Give the regions' buffers their offsets from `base`. Returns the bytes that they span."""
+    def lay_out(
+        self, base: int, regions: Sequence[Region], reserved: IntOrFormula = 0
+    ) -> IntOrFormula:
+        """Give the regions' buffers their offsets from `base`, after so many `reserved` bytes.
+
+        Returns the offset of their end.
+        """
         apply, reduce = self.formulas.apply, self.formulas.reduce
+        floor = self._aligned(reserved)
         ends: list[IntOrFormula] = []
         for buffers, below in regions:
-            start = reduce("max", (ends[at] for at in below), 0)
+            start = reduce("max", (ends[at] for at in below), 0) if below else floor
             self._starts |= dict.fromkeys(buffers, (base, start))
-            lines = apply("floordiv", apply("add", buffers[0].nbytes, _ALIGNMENT - 1), _ALIGNMENT)
-            ends.append(apply("add", start, apply("mul", lines, _ALIGNMENT)))
+            ends.append(apply("add", start, self._aligned(buffers[0].nbytes)))
         covered = {at for region in regions for at in region.below}
-        return reduce("max", dict.fromkeys(x for at, x in enumerate(ends) if at not in covered), 0)
+        tops = dict.fromkeys(x for at, x in enumerate(ends) if at not in covered)
+        return reduce("max", tops, 0) if tops else floor
+
+    def _aligned(self, size: Size | IntOrFormula) -> IntOrFormula:
+        apply = self.formulas.apply
+        lines = apply("floordiv", apply("add", size, _ALIGNMENT - 1), _ALIGNMENT)
+        return apply("mul", lines, _ALIGNMENT)
 
     def place(self, access: Access) -> tuple[int, IntOrFormula]:
         """The base, and the offset in bytes from it, of the first element of `access`."""

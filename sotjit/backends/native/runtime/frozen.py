@@ -12,12 +12,16 @@ import numpy as np
 import paddle
 
 from sotjit.backends.native.executable.data import Executable
+from sotjit.backends.native.llvm import objects
 from sotjit.backends.native.runtime import packed_weights
 from sotjit.backends.native.runtime.loader import load
 from sotjit.backends.native.runtime.packed_weights import PackedWeight
+from sotjit.host import system
 from sotjit.paddle_compat import patches
 from sotjit.paddle_compat.ops import c_ops
 from sotjit.prims.passes.conv_folding import LARGEST, SMALLEST
+
+_WORTH_TRIMMING = 2**18  # Elements of derived weights.
 
 
 class Folds(NamedTuple):
@@ -104,6 +108,10 @@ class Frozen:
         packed = self.packer(*derived, *packs, *tensors) if self.packer else ()
         kept = (None if k in self.unused else _pinned(x) for k, x in enumerate(derived))
         inputs = DerivedInputs((*kept, *packs), tuple(map(_pinned, packed)))
+        if sum(x.size for x in derived) >= _WORTH_TRIMMING:
+            del derived  # The folded weights that only their packed copies replace.
+            system.trim_heap()
+            objects.release_compiler()
         return models.setdefault(key, _ModelWeights(inputs, watchers))
 
 

@@ -8,7 +8,8 @@ With `a` live in launches 0 to 1, `b` in 1 to 2, and `c` and `d` in 2 to 3:
      4 MB    [                  ][ d, 3 MB          ]
      0       [ a, 8 MB          ][ c, 4 MB          ]
 
-A loop's result may also take the place of an operand that dies in that loop.
+A loop's result may also take the place of an operand that dies in that loop. A kernel's scratch
+memory always starts at offset 0, so the buffers that are live beside it lie above it.
 
 The sizes may be symbolic, so the gaps are found at the traced sizes, and the plan keeps only the
 order: which buffers lie below each one. Offsets that follow from that are right for any sizes.
@@ -16,7 +17,7 @@ order: which buffers lie below each one. Offsets that follow from that are right
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -50,12 +51,20 @@ def in_sequence(buffers: Sequence[Buffer]) -> list[Region]:
     return [Region([buffer], [at - 1] if at else []) for at, buffer in enumerate(buffers)]
 
 
-def plan(launches: Sequence[LoopChain | KernelCall]) -> list[Region]:
-    """Assign the launches' temporary buffers to regions of the arena, from the lowest up."""
-    ranges = _live_ranges(launches)
+def plan(
+    launches: Sequence[LoopChain | KernelCall], scratch: Mapping[int, sizes.Size] | None = None
+) -> list[Region]:
+    """Assign the launches' temporary buffers to regions of the arena, from the lowest up.
+
+    `scratch` gives the bytes to leave free at the arena's start, by the position of a launch.
+    """
+    lowest = [
+        _LiveRange([Buffer("arena", n, "uint8")], at, at) for at, n in (scratch or {}).items()
+    ]
+    ranges = lowest + _live_ranges(launches)
     needs = np.array([max(sizes.hint(x.buffers[0].nbytes), 1) for x in ranges], "int64")
     firsts, lasts = np.array([(x.first, x.last) for x in ranges], "int64").reshape(-1, 2).T
-    offsets = _offsets(needs, firsts, lasts)
+    offsets = _offsets(needs, firsts, lasts, len(lowest))
     order = np.argsort(offsets, kind="stable")
     firsts, lasts = firsts[order], lasts[order]
     return [Region(ranges[k].buffers, _below(at, firsts, lasts)) for at, k in enumerate(order)]
@@ -101,10 +110,14 @@ def _overwritable(chain: LoopChain) -> Iterator[tuple[Buffer, Buffer]]:
                     yield old, new
 
 
-def _offsets(needs: np.ndarray, firsts: np.ndarray, lasts: np.ndarray) -> np.ndarray:
-    """First-fit offsets for blocks of `needs` bytes, each live from one launch to another."""
+def _offsets(needs: np.ndarray, firsts: np.ndarray, lasts: np.ndarray, fixed: int) -> np.ndarray:
+    """First-fit offsets for blocks of `needs` bytes, each live from one launch to another.
+
+    The first `fixed` blocks are at offset 0.
+    """
     offsets = np.full(len(needs), -1, "int64")
-    for k in np.argsort(-needs, kind="stable"):
+    offsets[:fixed] = 0
+    for k in fixed + np.argsort(-needs[fixed:], kind="stable"):
         (taken,) = np.nonzero((offsets >= 0) & (firsts <= lasts[k]) & (lasts >= firsts[k]))
         taken = taken[np.argsort(offsets[taken])]
         starts = np.append(0, np.maximum.accumulate(offsets[taken] + needs[taken]))

@@ -55,6 +55,11 @@ def _addressed(value: Expr) -> Sequence[Expr]:
     return value.args[:1] if value.prim is prims.GATHER else ()
 
 
+def _follows_product(value: Expr) -> bool:
+    products = prims.MATMUL, prims.PACKED_MATMUL
+    return value.kind is Kind.POINTWISE and any(arg.prim in products for arg in value.args)
+
+
 def is_broadcast(value: Expr) -> bool:
     """Whether `value` is an `expand` that repeats the elements of its argument."""
     return value.prim is prims.EXPAND and value.count > value.args[0].count
@@ -108,6 +113,9 @@ def choose_roots(
     computed = [value for value in order if value not in stored]
     merged = collections.Counter(x.args[0] for x in computed if x.prim is prims.MERGE)
     roots.update(x for x, count in merged.items() if count > 1 and x.kind is Kind.POINTWISE)
+    # Stored, a kernel's epilogue costs nothing, and the merges of its slices may be views.
+    sliced = collections.Counter(p.viewed(x) for x in merged if x.kind is Kind.VIEW)
+    roots.update(x for x, count in sliced.items() if count > 1 and _follows_product(x))
     for value in computed:
         roots.update(map(p.viewed, _addressed(value)))
         if is_broadcast(value) and (source := p.viewed(value)).args:

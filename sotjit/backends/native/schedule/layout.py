@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -174,10 +175,23 @@ def preferred_order(value: Expr, orders: Mapping[Expr, AxisOrder]) -> AxisOrder:
         return order if sorted(order) == list(plain) and order[-1:] == plain[-1:] else plain
     if value.kind not in (Kind.COMPOUND, Kind.MERGE, Kind.CHECK):
         for arg in value.args:
+            if arg.prim is prims.MATMUL:  # Its rows are what the next product or a softmax reads.
+                break
             order = tuple(axis for axis in orders[arg] if value.shape[axis] != 1)
+            if value.prim is prims.ASSEMBLE and order != tuple(sorted(order)):
+                order = _with_stacked_axis(order, plain)
             if len(order) == len(plain) and order != plain:
                 return order
     return plain
+
+
+def _with_stacked_axis(order: AxisOrder, axes: AxisOrder) -> AxisOrder:
+    """The order of a stack's parts, with the stack's new axis just outside the one that follows."""
+    for new, following in itertools.pairwise(axes):
+        if len(order) + 1 == len(axes) and new not in order:
+            at = order.index(following)
+            return (*order[:at], new, *order[at:])
+    return order
 
 
 def _laid_out_like(value: Expr) -> Expr | None:

@@ -42,3 +42,11 @@ def test_a_plan_holds_for_other_sizes(seed):
     size, taken = laid_out(steps, regions)
     for spans in taken:
         assert all(a[1] <= b[0] for a, b in itertools.pairwise([*spans, (size, size)]))
+
+
+def test_scratch_is_at_the_start_and_buffers_use_that_room_at_other_times():
+    sizes = {(0, 0): 8, (0, 1): 2, (1, 2): 1}
+    steps = steps_of({Buffer("arena", 64 * n, "uint8"): span for span, n in sizes.items()})
+    size, taken = laid_out(steps, arena.plan(steps, {1: 64 * 7}))
+    assert (size, taken[0][0][0]) == (64 * 10, 0)
+    assert taken[1][0][0] >= 64 * 7
