@@ -7,8 +7,8 @@ a 2x2 window over one channel of a 3x3 image:
     a_rows  = 0 1 3 4      where each of the four windows starts
     a_depth = 0 1 3 4      where each tap lies within a window
 
-Depthwise, narrow and Winograd convolutions have modules of their own, and are chosen here. Shapes
-are (batch, channels, *spatial) and (outputs, inputs / groups, *kernel), in any memory order.
+Depthwise, narrow, frozen and Winograd convolutions have modules of their own, and are chosen here.
+Shapes are (batch, channels, *spatial) and (outputs, inputs / groups, *kernel), in any memory order.
 """
 
 from __future__ import annotations
@@ -23,11 +23,19 @@ from sotjit.backends.native.executable.planning import (
     any_of,
     at_most,
     ceil_div,
+    equal,
+    excess,
     less,
     select,
     smallest,
 )
-from sotjit.backends.native.kernels import channelwise, depthwise, narrow_conv, winograd
+from sotjit.backends.native.kernels import (
+    channelwise,
+    depthwise,
+    frozen_conv,
+    narrow_conv,
+    winograd,
+)
 from sotjit.backends.native.kernels.arrays import ArrayRef, Strided, one_axis
 from sotjit.backends.native.kernels.epilogue import Epilogue, extra_count
 from sotjit.backends.native.kernels.gemm import Gemm
@@ -44,7 +52,7 @@ from sotjit.backends.native.kernels.windows import (
     stride_label,
     with_adjacent_channels,
 )
-from sotjit.graph.sizes import Size, bounds, hint
+from sotjit.graph.sizes import Size, hint
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Conv
 from sotjit.prims.primitives import Primitive
@@ -166,23 +174,23 @@ def _spans(w: Strided, window: Window) -> list[Size]:
     return [(taps - 1) * dilation for taps, dilation in zip(w.shape[2:], window.dilations)]
 
 
+def _always_meets_image(x: Strided, w: Strided, out: Strided, window: Window) -> Condition:
+    """Whether no window lies wholly in the padding. A transform would blur such a one's zero."""
+    ends = zip(window.padding, window.strides, _spans(w, window), x.shape[2:], out.shape[2:])
+    return all_of(
+        *(
+            all_of(at_most(before, span), equal(excess((m - 1) * stride + 1, n + before), 0))
+            for before, stride, span, n, m in ends
+        ),
+        *(at_most(d, n) for d, n in zip(window.dilations, x.shape[2:]) if d > 1),
+    )
+
+
 def _winograd_tile(
-    vectors: Vectors,
-    x: Strided,
-    w: Strided,
-    out: Strided,
-    window: Window,
-    groups: int,
-    frozen: bool = False,
+    vectors: Vectors, x: Strided, w: Strided, out: Strided, window: Window, groups: int
 ) -> Size:
-    """As `winograd.best_tile`, but 0 if a window may lie wholly in the padding, and so be zero."""
-    ends = zip(window.padding, _spans(w, window), x.shape[2:], out.shape[2:])
-    if any(
-        max(bounds(before - span)[1], bounds(m - n - before)[1]) > 0 for before, span, n, m in ends
-    ):
-        return 0
-    fills_gaps = all_of(*(at_most(d, n) for d, n in zip(window.dilations, x.shape[2:]) if d > 1))
-    return select(fills_gaps, winograd.best_tile(vectors, w, out, window, groups, frozen), 0)
+    tile = winograd.best_tile(vectors, w, out, window, groups)
+    return select(_always_meets_image(x, w, out, window), tile, 0)
 
 
 @implements(prims.CONV, _label)
@@ -196,15 +204,20 @@ def conv(
     epilogue: Epilogue | None = None,
     frozen: bool = False,
 ) -> PlannedLaunch:
-    """Plan a convolution: depthwise, narrow, by Winograd's method or as an implicit GEMM."""
+    """Plan a convolution: depthwise, narrow, by a fast transform or as an implicit GEMM."""
     window, groups = Window(*attrs.window), attrs.groups
-    tile = _winograd_tile(vectors, x, w, out, window, groups, frozen)
+    tile = _winograd_tile(vectors, x, w, out, window, groups)
 
     def new_plan() -> StagePlan:
         return StagePlan(vectors, [x, w, out], extra_count(epilogue))
 
     if _is_depthwise(vectors, w, groups):
         depthwise.add_depthwise(plan := new_plan(), window, epilogue, frozen)
+        return plan.finish()
+    meets_image = _always_meets_image(x, w, out, window)
+    by_tiles = frozen and groups == 1 and hint(meets_image)
+    if by_tiles and (scheme := frozen_conv.best_scheme(vectors, w, out, window)):
+        frozen_conv.add_conv(plan := new_plan(), scheme, window, meets_image, epilogue)
         return plan.finish()
 
     def direct(narrow: bool, is_traced: bool) -> PlannedLaunch:
@@ -213,7 +226,7 @@ def conv(
         return plan.finish()
 
     is_narrow = narrow_conv.suits(vectors, out.shape[-1], w.shape[0] // groups, w.shape[-1])
-    return winograd.conv(new_plan, tile, _narrow_if(is_narrow, direct), window, epilogue, frozen)
+    return winograd.conv(new_plan, tile, _narrow_if(is_narrow, direct), window, epilogue)
 
 
 def _add_input_grad(plan: StagePlan, window: Window, groups: int) -> None:

@@ -15,14 +15,13 @@ is factored at run time, so one compile serves all.
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import chain
-from typing import NamedTuple
 
 from sotjit.backends.native.executable.planning import ceil_div, smallest
 from sotjit.backends.native.kernels import packing
 from sotjit.backends.native.kernels.arrays import Strided
+from sotjit.backends.native.kernels.butterflies import Complex, butterfly
 from sotjit.backends.native.kernels.kernel import KernelBuilder, Vectors, kernel
 from sotjit.backends.native.kernels.plan import PlannedLaunch, StagePlan
 from sotjit.backends.native.kernels.registry import implements
@@ -36,40 +35,12 @@ _RADICES = (8, 4, 2, 3, 5)  # These have butterflies of their own, and are tried
 _CYCLES_PER_POINT = 16  # For one vector of signals.
 
 
-class _Point(NamedTuple):
-    """One complex element of each signal."""
-
-    real: Register
-    imag: Register
-
-    def plus(self, other: _Point) -> _Point:
-        return _Point(self.real + other.real, self.imag + other.imag)
-
-    def minus(self, other: _Point) -> _Point:
-        return _Point(self.real - other.real, self.imag - other.imag)
-
-    def conj(self) -> _Point:
-        return _Point(self.real, -self.imag)
-
-    def turned(self) -> _Point:
-        """The product with -i."""
-        return _Point(self.imag, -self.real)
-
-    def scaled(self, factor: Register | float) -> _Point:
-        return _Point(self.real * factor, self.imag * factor)
-
-    def rotated(self, cosine: Register | float, sine: Register | float) -> _Point:
-        """The product with `cosine - i * sine`."""
-        real, imag = self
-        return _Point(real.fma(cosine, imag * sine), imag.fma(cosine, -(real * sine)))
-
-
-def _load(f: KernelBuilder, points: Pointer, index: Register | int) -> _Point:
+def _load(f: KernelBuilder, points: Pointer, index: Register | int) -> Complex:
     start = points + index * (2 * f.lanes)
-    return _Point(start.load(f.lanes), (start + f.lanes).load(f.lanes))
+    return Complex(start.load(f.lanes), (start + f.lanes).load(f.lanes))
 
 
-def _store(f: KernelBuilder, points: Pointer, index: Register | int, point: _Point) -> None:
+def _store(f: KernelBuilder, points: Pointer, index: Register | int, point: Complex) -> None:
     start = points + index * (2 * f.lanes)
     start.store(point.real)
     (start + f.lanes).store(point.imag)
@@ -77,34 +48,6 @@ def _store(f: KernelBuilder, points: Pointer, index: Register | int, point: _Poi
 
 def _root(roots: Pointer, index: Register) -> tuple[Register, Register]:
     return roots[index * 2], roots[index * 2 + 1]
-
-
-def _butterfly(points: Sequence[_Point]) -> list[_Point]:
-    """Write the transform of a few points, whose number is odd or a power of two."""
-    n = len(points)
-    if n % 2:
-        return _odd_butterfly(points)
-    even, odd = _butterfly(points[::2]), _butterfly(points[1::2])
-    for k in range(1, n // 2):
-        angle = 2 * math.pi * k / n
-        odd[k] = odd[k].turned() if 4 * k == n else odd[k].rotated(math.cos(angle), math.sin(angle))
-    return [*map(_Point.plus, even, odd), *map(_Point.minus, even, odd)]
-
-
-def _odd_butterfly(points: Sequence[_Point]) -> list[_Point]:
-    n, result = len(points), list(points)
-    half = range(1, n // 2 + 1)
-    sums = {j: points[j].plus(points[-j]) for j in half}
-    gaps = {j: points[j].minus(points[-j]).turned() for j in half}
-    for k in half:
-        result[0] = result[0].plus(sums[k])
-        even, odd = points[0], gaps[1].scaled(math.sin(2 * math.pi * k / n))
-        for j in half:
-            even = even.plus(sums[j].scaled(math.cos(2 * math.pi * j * k / n)))
-        for j in half[1:]:
-            odd = odd.plus(gaps[j].scaled(math.sin(2 * math.pi * j * k / n)))
-        result[k], result[-k] = even.plus(odd), even.minus(odd)
-    return result
 
 
 @kernel
@@ -120,14 +63,14 @@ def stockham_pass(f: KernelBuilder, radix: int) -> None:
         twiddles = [_root(roots, j * k * spacing) for k in range(1, radix)]
         for q in f.range(0, done):
             loaded = [_load(f, source, (j + rest * i) * done + q) for i in range(radix)]
-            for k, point in enumerate(_butterfly(loaded)):
+            for k, point in enumerate(butterfly(loaded)):
                 point = point.rotated(*twiddles[k - 1]) if k else point
                 _store(f, target, (j * radix + k) * done + q, point)
 
 
 @kernel
 def odd_pass(f: KernelBuilder) -> None:
-    """`stockham_pass` for any odd radix, with `_odd_butterfly` as loops. It spoils its source."""
+    """`stockham_pass` for any odd radix, with the odd butterfly as loops. It spoils its source."""
     source, target, roots = f.pointers(3)
     radix, rest, done, spacing = f.integers(4)
     apart, end = rest * done, radix // 2 + 1
@@ -147,7 +90,7 @@ def odd_pass(f: KernelBuilder) -> None:
                 terms = (_load(f, source, first + apart * n) for n in (i, radix - i))
                 for total, x, factor in zip(sums, chain(*terms), (cosine, cosine, sine, sine)):
                     total.add_product(x, factor)
-            even, odd = _Point(*sums[:2]), _Point(*sums[2:])
+            even, odd = Complex(*sums[:2]), Complex(*sums[2:])
             # Bin 0 has no mirror image, and is just stored twice.
             for n, point in (
                 (k, even.plus(odd)),
@@ -163,8 +106,8 @@ def untangle(f: KernelBuilder) -> None:
     (points, roots), (half,) = f.pointers(2), f.integers(1)
     real, imag = _load(f, points, 0)
     zero = f.constant(f.vector_type, 0)
-    _store(f, points, 0, _Point(real + imag, zero))
-    _store(f, points, half, _Point(real - imag, zero))
+    _store(f, points, 0, Complex(real + imag, zero))
+    _store(f, points, half, Complex(real - imag, zero))
     for k in f.range(1, half // 2 + 1):
         low, high = _load(f, points, k), _load(f, points, half - k).conj()
         even, odd = low.plus(high), low.minus(high).turned().rotated(*_root(roots, k))
@@ -177,7 +120,7 @@ def tangle(f: KernelBuilder) -> None:
     """Turn `half + 1` bins into points whose transform has the real parts of theirs, in pairs."""
     (points, roots), (half,) = f.pointers(2), f.integers(1)
     first, last = _load(f, points, 0).real, _load(f, points, half).real
-    _store(f, points, 0, _Point(first + last, first - last))
+    _store(f, points, 0, Complex(first + last, first - last))
     for k in f.range(1, half // 2 + 1):
         low, high = _load(f, points, k), _load(f, points, half - k).conj()
         even, odd = low.plus(high), low.minus(high).turned().rotated(*_root(roots, k))

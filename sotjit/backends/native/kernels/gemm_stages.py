@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 from sotjit.backends.native.executable.planning import (
@@ -15,7 +16,7 @@ from sotjit.backends.native.kernels import packing
 from sotjit.backends.native.kernels.arrays import ArrayRef, Strided, one_axis
 from sotjit.backends.native.kernels.epilogue import Epilogue, epilogue_closure
 from sotjit.backends.native.kernels.gemm import BlockedGemm, Gemm, blocked
-from sotjit.backends.native.kernels.kernel import KernelBuilder, kernel
+from sotjit.backends.native.kernels.kernel import KernelBuilder, Vectors, kernel
 from sotjit.backends.native.kernels.plan import StagePlan
 from sotjit.backends.native.kernels.tasks import TaskGrid, block_bounds, chunk_size, num_tasks_for
 from sotjit.graph.sizes import Size, hint
@@ -59,30 +60,38 @@ def pack_task(f: KernelBuilder) -> None:
     f.invoke(f["pack"], source, target, *tables, f["depth"], f["count"], f["panel"])
 
 
+def panels_of_b(vectors: Vectors, product: Gemm) -> tuple[Size, Size]:
+    """The distance between the panels of a packed `b`, and the elements of all of them."""
+    (_, depth, columns), nr = product.sizes, product.microkernel_for(vectors).nr
+    panel = vectors.padded_stride(depth * nr)
+    return panel, ceil_div(columns, nr) * panel
+
+
+def add_packing(plan: StagePlan, b: ArrayRef, target: ArrayRef, product: Gemm) -> None:
+    """Add the stage that packs all of `b` into the panels `target`."""
+    (_, depth, columns), nr = product.sizes, product.microkernel_for(plan.vectors).nr
+    body = pack_task(
+        plan.vectors,
+        pack=packing.packer(plan.vectors, product.b_depth, product.b_columns, nr),
+        rows=product.b_depth.offsets(),
+        columns=product.b_columns.offsets(),
+        depth=depth,
+        count=columns,
+        panel=panels_of_b(plan.vectors, product)[0],
+    )
+    plan.add(body, [b, target], 1, 1)
+
+
 def pack_b(plan: StagePlan, b: ArrayRef, product: Gemm, frozen: bool) -> tuple[ArrayRef, Size]:
     """Pack all of `b` into panels. Returns the packed array and the distance between its panels.
 
     A `frozen` weight is packed once for all calls, and any other in each call.
     """
-    (_, depth, columns), nr = product.sizes, product.microkernel_for(plan.vectors).nr
-    panel = plan.vectors.padded_stride(depth * nr)
-
-    def fill(once: StagePlan, source: ArrayRef, target: ArrayRef) -> None:
-        body = pack_task(
-            plan.vectors,
-            pack=packing.packer(plan.vectors, product.b_depth, product.b_columns, nr),
-            rows=product.b_depth.offsets(),
-            columns=product.b_columns.offsets(),
-            depth=depth,
-            count=columns,
-            panel=panel,
-        )
-        once.add(body, [source, target], 1, 1)
-
-    size = ceil_div(columns, nr) * panel
+    panel, size = panels_of_b(plan.vectors, product)
     if frozen:
+        fill = functools.partial(add_packing, product=product)
         return plan.packed((product.b_depth, product.b_columns), size, fill), panel
-    fill(plan, b, packed := plan.temporary(one_axis(size)))
+    add_packing(plan, b, packed := plan.temporary(one_axis(size)), product)
     return packed, panel
 
 

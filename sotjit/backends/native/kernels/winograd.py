@@ -1,4 +1,4 @@
-"""Convolutions of stride 1 by Winograd's method, with up to six times fewer multiplications.
+"""Convolutions of stride 1 by Winograd's method, with up to four times fewer multiplications.
 
 The output is cut into square tiles. Input tiles and filters are transformed to a basis of *points*,
 in which convolution is a pointwise product. In one dimension, for a tile of two outputs:
@@ -17,7 +17,7 @@ outputs). Of the image and the weights, the smaller is transformed first, as a w
 transformed block by block just before its use, so that its blocks never leave the cache.
 
 A larger window is cut into pieces (`winograd_pieces`). With a dilation, the pixels of a tile
-lie that far apart.
+lie that far apart. Frozen weights have faster methods, in `frozen_conv`.
 
 Rounding errors spread over a whole tile. So the direct convolution runs instead if the result is
 not finite or, without `fast_math`, if the data fails a test of `winograd_checks`.
@@ -27,6 +27,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from sotjit.backends.native.executable.descriptors import Table
 from sotjit.backends.native.executable.planning import (
@@ -57,7 +58,6 @@ from sotjit.backends.native.kernels.winograd_stages import (
     PointMatrices,
     Tiling,
     WinogradStages,
-    add_transform,
 )
 from sotjit.backends.native.kernels.winograd_transforms import (
     FACTOR,
@@ -74,14 +74,12 @@ _LEAST_CHANNELS = 16
 
 def _cycles(vectors: Vectors, w: Strided, tiling: Tiling) -> Size:
     """A rough estimate of the cycles for the GEMMs and for the transforms of weights and images."""
-    outputs, inputs, tiles = w.shape[0], Pieces.of(vectors, w, tiling.taps).depth, tiling.tiles
+    outputs, inputs, tiles = w.shape[0], Pieces.of(vectors, w).depth, tiling.tiles
     fifths = outputs * inputs * (3 * largest(tiles, 4) + 10) + 15 * tiles * (outputs + inputs)
     return tiling.span**2 * fifths // (5 * vectors.lanes)
 
 
-def best_tile(
-    vectors: Vectors, w: Strided, out: Strided, window: Window, groups: int, frozen: bool = False
-) -> Size:
+def best_tile(vectors: Vectors, w: Strided, out: Strided, window: Window, groups: int) -> Size:
     """The side of the fastest Winograd output tile, 2 or 4, or 0 to convolve directly.
 
     The first axis of `w` is that of the result's channels.
@@ -91,10 +89,7 @@ def best_tile(
         return 0
     if w.shape[0] % vectors.lanes or less(smallest(*w.shape[:2]), _LEAST_CHANNELS):
         return 0
-    tilings = (
-        Tiling(out, side, window.dilations, winograd_pieces.side_for(w, frozen))
-        for side in winograd_transforms.TILES
-    )
+    tilings = (Tiling(out, side, window.dilations) for side in winograd_transforms.TILES)
     small, large = (_cycles(vectors, w, tiling) for tiling in tilings)
     direct = w.size * (pixels(out).size + 2) // (2 * vectors.lanes)
     tile = select(at_most(small, large), *winograd_transforms.TILES)
@@ -102,21 +97,14 @@ def best_tile(
 
 
 def _by_tile(
-    tile: Size, make: Callable[[int, bool], PlannedLaunch], direct: PlannedLaunch
+    tile: Size, make: Callable[[int], PlannedLaunch], direct: PlannedLaunch
 ) -> PlannedLaunch:
-    """The launch that `make` plans for the side `tile`, which may be symbolic, or `direct` for 0.
-
-    `make` takes the side, and whether it is the one that the traced sizes choose.
-    """
+    """The launch that `make` plans for the side `tile`, which may be symbolic, or `direct` if 0."""
     small, large = winograd_transforms.TILES
     return select_launch(
         equal(tile, small),
-        lambda is_traced: make(small, is_traced),
-        lambda is_traced: select_launch(
-            equal(tile, large),
-            lambda also_traced: make(large, is_traced and also_traced),
-            lambda _: direct,
-        ),
+        lambda _: make(small),
+        lambda _: select_launch(equal(tile, large), lambda _: make(large), lambda _: direct),
     )
 
 
@@ -126,7 +114,6 @@ def conv(
     direct: PlannedLaunch,
     window: Window,
     epilogue: Epilogue | None = None,
-    frozen: bool = False,
     backward: bool = False,
 ) -> PlannedLaunch:
     """Plan a Winograd convolution with output tiles of the side `tile`.
@@ -134,24 +121,17 @@ def conv(
     The launch `direct` runs instead if `tile` is 0, a test of the data fails or a result is not
     finite. With `backward`, it computes the gradient for a convolution's input.
     """
-    _, w, out = (x.layout for x in new_plan().operands)
+    out = new_plan().operands[2].layout
 
-    def tiling(side: int) -> Tiling:
-        return Tiling(out, side, window.dilations, winograd_pieces.side_for(w, frozen))
+    def for_side(side: int) -> PlannedLaunch:
+        tiling = Tiling(out, side, window.dilations)
 
-    def make(side: int, many_tiles: bool, is_traced: bool) -> PlannedLaunch:
-        plan = new_plan()
-        _add_conv(
-            plan, tiling(side), many_tiles, window.padding, epilogue, frozen and is_traced, backward
-        )
-        return plan.finish(fallback=direct)
+        def make(many_tiles: bool) -> PlannedLaunch:
+            _add_conv(plan := new_plan(), tiling, many_tiles, window.padding, epilogue, backward)
+            return plan.finish(fallback=direct)
 
-    def for_side(side: int, is_traced: bool) -> PlannedLaunch:
-        return select_launch(
-            less(out.shape[1], tiling(side).tiles),
-            lambda also_traced: make(side, True, is_traced and also_traced),
-            lambda also_traced: make(side, False, is_traced and also_traced),
-        )
+        has_many = less(out.shape[1], tiling.tiles)
+        return select_launch(has_many, lambda _: make(True), lambda _: make(False))
 
     return _by_tile(tile, for_side, direct)
 
@@ -162,15 +142,53 @@ def weight_grad(
     """Plan the gradient of plain 3x3 filters by Winograd's method where that pays, or `direct`."""
     blank = new_plan()
     vectors, (_, dout, dw) = blank.vectors, (x.layout for x in blank.operands)
-    is_plain = Pieces.of(vectors, dw, 3).is_whole and dw.flat_stride == max(window.dilations) == 1
+    is_plain = Pieces.of(vectors, dw).is_whole and dw.flat_stride == max(window.dilations) == 1
     tile = best_tile(vectors, dw, dout, window, groups) if is_plain else 0
 
-    def for_side(side: int, _: bool) -> PlannedLaunch:
+    def for_side(side: int) -> PlannedLaunch:
         plan = new_plan()
         _add_weight_grad(plan, side, window.padding)
         return plan.finish(fallback=direct)
 
     return _by_tile(tile, for_side, direct)
+
+
+class _Filters(NamedTuple):
+    """A convolution's filters as 3x3 ones, of the shape (outputs, depth, 3, 3)."""
+
+    array: ArrayRef
+    pieces: Pieces
+    live: ArrayRef | None  # The live input channels, or None if all count as live.
+    to_flip: bool  # Whether the transform must still flip them,
+    to_check: bool  # and test them.
+
+    @classmethod
+    def of(cls, plan: StagePlan, backward: bool) -> _Filters:
+        """The plan's weights as they are, or else cut into pieces by further stages.
+
+        `backward` flips the filters and swaps their input and output channels.
+        """
+        w, checks_data = plan.operands[1], not plan.vectors.target.fast_math
+        w = w.view(w.layout.permute(1, 0, 2, 3)) if backward else w
+        pieces = Pieces.of(plan.vectors, w.layout)
+        if pieces.is_whole and w.layout.axes(2).flat_stride == 1:
+            return cls(w, pieces, None, backward, checks_data)
+        live = plan.temporary(one_axis(pieces.channels)) if checks_data else None
+        return cls(winograd_pieces.cut(plan, w, pieces, backward, live), pieces, live, False, False)
+
+    def transform(self, stages: WinogradStages, buffer: PointMatrices) -> Table:
+        """The closure that transforms these filters into `buffer`."""
+        column_stride, row_stride = self.array.layout.strides[:2]
+        return winograd_transforms.weights_to_points(
+            stages.plan.vectors,
+            stages.tiling.span,
+            self.to_flip,
+            self.to_check,
+            row_stride=row_stride,
+            column_stride=column_stride,
+            ahead=_ROWS_AHEAD * row_stride,
+            **buffer._asdict(),
+        )
 
 
 def _add_conv(
@@ -179,86 +197,39 @@ def _add_conv(
     many_tiles: bool,
     padding: Sequence[Size],
     epilogue: Epilogue | None,
-    frozen: bool,
     backward: bool,
 ) -> None:
     """Add the stages of a Winograd convolution, whose GEMMs have a row for each tile.
 
-    With `many_tiles` the weights are transformed as a whole, and otherwise the image is. `backward`
-    flips the filters and swaps their input and output channels.
+    With `many_tiles` the weights are transformed as a whole, and otherwise the image is.
     """
-    x, w, result = plan.operands
-    vectors, out, tile = plan.vectors, result.layout, tiling.side
-    w = w.view(w.layout.permute(1, 0, 2, 3)) if backward else w
-    pieces = Pieces.of(vectors, w.layout, tiling.taps)
-    is_cut = not (pieces.is_whole and w.layout.axes(2).flat_stride == 1)
+    vectors, out, filters = plan.vectors, tiling.out, _Filters.of(plan, backward)
+    x, result = with_adjacent_channels(plan, plan.operands[0]), plan.operands[2]
     micro, tuning = table.select(vectors.target, vectors.dtype), vectors.tuning
-    sizes = tiles, depth, columns = tiling.tiles, pieces.depth, out.shape[1]
-    kc, checks_data = (
-        even_blocks(depth, tuning.winograd_kc, vectors.lanes),
-        not vectors.target.fast_math,
-    )
-
-    def weight_transform(filters: ArrayRef, buffer: PointMatrices) -> Table:
-        column_stride, row_stride = filters.layout.strides[:2]
-        strides = {"row_stride": row_stride, "column_stride": column_stride}
-        strides["ahead"] = _ROWS_AHEAD * row_stride
-        flipped, checks = (False, False) if is_cut or packs else (backward, checks_data)
-        return winograd_transforms.weights_to_points(
-            vectors, pieces.side, tiling.span, flipped, checks, **strides, **buffer._asdict()
-        )
-
-    def live_in(packed: ArrayRef) -> ArrayRef | None:
-        return packed.view(one_axis(pieces.channels), weights.size) if checks_data else None
-
-    def pack(once: StagePlan, source: ArrayRef, packed: ArrayRef) -> None:
-        filters = winograd_pieces.cut(
-            once, source.view(w.layout), pieces, backward, live_in(packed)
-        )
-        transform = weight_transform(filters, weights)
-        add_transform(once, transform, [packed, filters], 0, weights, sizes[1:], 1)
-
-    many_tiles |= frozen and is_cut  # Otherwise each call would cut the filters again.
-    packs, filters, live = frozen and many_tiles, w, None
-    if is_cut and not packs:
-        live = plan.temporary(one_axis(pieces.channels)) if checks_data else None
-        filters = winograd_pieces.cut(plan, w, pieces, backward, live)
-    x = with_adjacent_channels(plan, x)
+    sizes = tiles, depth, columns = tiling.tiles, filters.pieces.depth, out.shape[1]
+    kc, window = even_blocks(depth, tuning.winograd_kc, vectors.lanes), filters.pieces.window
     with plan.writable(result, has_adjacent_channels(out), channels_last(out.shape)) as target:
-        stages = WinogradStages(
-            plan, tiling, (x, filters, target), _cycles(vectors, w.layout, tiling)
-        )
+        cycles = _cycles(vectors, filters.array.layout, tiling)
+        stages = WinogradStages(plan, tiling, (x, filters.array, target), cycles)
         if many_tiles:
             mc, nc = even_blocks(tiles, tuning.winograd_mc, micro.mr), columns
-            images = stages.buffer(mc, kc, kc)
-            weights = stages.buffer(depth, columns, micro.nr)
-            a = GemmOperand(
-                images, 0, 0, stages.image_transform(SOURCE, padding, images, pieces.window)
-            )
+            images, weights = stages.buffer(mc, kc, kc), stages.buffer(depth, columns, micro.nr)
+            stages.transform(filters.transform(stages, weights), RIGHT, weights, depth, columns)
+            a = GemmOperand(images, 0, 0, stages.image_transform(SOURCE, padding, images, window))
             b = GemmOperand(weights, 0, kc * micro.nr)
-            if packs:
-                packed = plan.packed(
-                    (tiling.span, pieces.side, w.layout), weights.size + pieces.channels, pack
-                )
-                stages.arrays[RIGHT], live = packed, live_in(packed)
-            else:
-                stages.transform(weight_transform(filters, weights), RIGHT, weights, depth, columns)
         else:
             mc, nc = tiles, micro.nr
-            images = stages.buffer(tiles, depth, kc)
-            weights = stages.buffer(kc, nc, micro.nr)
-            a, b = (
-                GemmOperand(images, 0, images.panel),
-                GemmOperand(weights, 0, 0, weight_transform(filters, weights)),
-            )
-            image_transform = stages.image_transform(SOURCE, padding, images, pieces.window)
+            images, weights = stages.buffer(tiles, depth, kc), stages.buffer(kc, nc, micro.nr)
+            image_transform = stages.image_transform(SOURCE, padding, images, window)
             stages.transform(image_transform, LEFT, images, tiles, depth)
-        if checks_data:
-            winograd_checks.require_uniform_pixels(plan, x, live)
+            a = GemmOperand(images, 0, images.panel)
+            b = GemmOperand(weights, 0, 0, filters.transform(stages, weights))
+        if not vectors.target.fast_math:
+            winograd_checks.require_uniform_pixels(plan, x, filters.live)
         sums = stages.buffer(mc, nc, nc)
         output_transform = winograd_transforms.points_to_image(
             vectors,
-            tile,
+            tiling.side,
             tiling.span,
             **tiling.fields(target.layout),
             spare=sums.size,
@@ -273,7 +244,7 @@ def _add_weight_grad(plan: StagePlan, tile: int, padding: Sequence[Size]) -> Non
     x, dout = (with_adjacent_channels(plan, image) for image in plan.operands[:2])
     vectors, dw, out = plan.vectors, plan.operands[2], dout.layout
     micro, tuning = table.select(vectors.target, vectors.dtype), vectors.tuning
-    tiling = Tiling(out, tile, (1, 1), 3)
+    tiling = Tiling(out, tile, (1, 1))
     sizes = rows, tiles, columns = out.shape[1], tiling.tiles, x.layout.shape[1]
     stages = WinogradStages(plan, tiling, (x, dout, dw), _cycles(vectors, dw.layout, tiling))
     mc, kc = math.lcm(micro.mr, vectors.lanes), even_blocks(tiles, 2 * tuning.winograd_kc, 1)

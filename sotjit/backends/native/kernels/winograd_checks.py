@@ -13,11 +13,12 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Sequence
 
 from sotjit.backends.native.kernels.arrays import ArrayRef
 from sotjit.backends.native.kernels.kernel import KernelBuilder, kernel
 from sotjit.backends.native.kernels.plan import StagePlan
-from sotjit.backends.native.llvm.irbuilder import INT, Register, Type
+from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register, Type
 
 _PIXEL_RATIO = 16  # Of the largest pixel of an image to the smallest, as sums over the channels.
 _FILTER_RATIO = 2**12  # Of one output's largest filter to its smallest.
@@ -26,6 +27,9 @@ _FILTER_RATIO = 2**12  # Of one output's largest filter to its smallest.
 _TAP_RATIO = 2**20 / 81
 _DEAD_RATIO = 256  # Of the largest input channel's filters to those of a dead one.
 _ZEROS_BY_CHANCE = 2  # The filters of one output that may have such a tap.
+
+# The flags that `inspect_filters` writes, and their number.
+IRREGULAR, _HAS_DEAD, FINDINGS = range(3)
 
 
 def find_live_channels(plan: StagePlan, w: ArrayRef, live: ArrayRef) -> None:
@@ -93,6 +97,89 @@ def check_pixels(f: KernelBuilder, has_live: bool) -> None:
         failed.to(INT)[0] = 1
 
 
+def _lane_sums(vectors: Sequence[Register]) -> Register:
+    """A vector with the sum over the lanes of each of `vectors`, whose number is a power of two."""
+    count, parts = len(vectors), list(vectors)
+    while len(parts) > 1 or parts[0].type.lanes > count:
+        lanes = parts[0].type.lanes * min(len(parts), 2)
+        parts = [
+            one.shuffle(other, range(0, lanes, 2)) + one.shuffle(other, range(1, lanes, 2))
+            for one, other in zip(parts[::2], parts[1::2] or parts)
+        ]
+    return parts[0]
+
+
+def _extreme_pixels(
+    f: KernelBuilder, pixels: Pointer, count: int, outside: Pointer, live: Pointer | None
+) -> tuple[Register, Register]:
+    """Write code for the sizes of a tile's smallest and largest pixel, over the `live` channels."""
+    group = min(8, f.lanes, 1 << count.bit_length() - 1)
+    kind = f.element.vector(group)
+    least, most = f.variable(kind, math.inf), f.variable(kind)
+    for first in f.range(0, count, group):
+        addresses = pixels + first.at_most(count - group)
+        totals = {pixel: f.variable(f.vector_type) for pixel in f.operands(addresses, group)}
+        for start in f.range(0, f["channels"], f.lanes):
+            channel = start.at_most(f["channels"] - f.lanes)
+            for pixel, total in totals.items():
+                size = abs((pixel + channel).load(f.lanes))
+                total.set(size.fma((live + channel).load(f.lanes), total) if live else size + total)
+        sizes = _lane_sums([total.get() for total in totals.values()])
+        is_inside = addresses.load(group).differs(outside.value)
+        least.set(least.at_most(is_inside.select(sizes, math.inf)))
+        most.set(most.at_least(sizes))
+    return least.reduce(Register.at_most), most.reduce(Register.at_least)
+
+
+def is_uneven_tile(
+    f: KernelBuilder, pixels: Pointer, count: int, outside: Pointer, findings: Pointer
+) -> Register:
+    """Write the test whether one of a tile's `count` pixels is far larger than another.
+
+    `pixels` has their addresses, which are `outside` in the padding. `findings` are those of
+    `inspect_filters`, and the descriptor has the number of `channels`.
+    """
+    smallest, most = _extreme_pixels(f, pixels, count, outside, None)
+    least = f.variable(f.element, smallest)
+    with f.when(findings[_HAS_DEAD] > 0):
+        least.set(_extreme_pixels(f, pixels, count, outside, findings + FINDINGS)[0])
+    return least * _PIXEL_RATIO < most
+
+
+def inspect_filters(plan: StagePlan, w: ArrayRef, findings: ArrayRef) -> None:
+    """Add the stages that test filters, and write `FINDINGS` flags and then the live channels."""
+    (outputs, channels), taps = w.layout.shape[:2], w.layout.axes(2)
+    find_live_channels(plan, w, findings.part(0, FINDINGS, channels))
+    body = check_filters(
+        plan.vectors,
+        outputs=outputs,
+        channels=channels,
+        output_stride=w.layout.strides[0],
+        input_stride=w.layout.strides[1],
+        taps=taps.offsets(),
+        count=taps.size,
+    )
+    plan.add(body, [w, findings], 1, 1)
+
+
+@kernel
+def check_filters(f: KernelBuilder) -> None:
+    w, findings = f.operands(f.stage()[0], 2)
+    findings[IRREGULAR], findings[_HAS_DEAD], live = 0, 0, findings + FINDINGS
+    for channel in f.range(0, f["channels"]):
+        findings[_HAS_DEAD] = findings[_HAS_DEAD].at_least(1 - live[channel])
+    for output in f.range(0, f["outputs"]):
+        checks = FilterChecks(f, f.element, f["count"])
+        for channel in f.range(0, f["channels"]):
+            taps = w + (output * f["output_stride"] + channel * f["input_stride"])
+            size, least = f.variable(f.element), f.variable(f.element, math.inf)
+            for i in f.range(0, f["count"]):
+                size.set(size + (tap := abs(taps[f.table("taps")[i]])))
+                least.set(least.at_most(tap))
+            checks.add_unless_dead(size, least, live[channel])
+        findings[IRREGULAR] = checks.are_irregular().select(1, findings[IRREGULAR])
+
+
 class FilterChecks:
     """Writes the test that an output channel's filters are of similar size and have no mask.
 
@@ -117,8 +204,11 @@ class FilterChecks:
         self.most.set(self.most.at_least(size))
         self.masked.set((least * self.ratio < size).select(self.masked + 1, self.masked))
 
-    def add_dead(self, size: Register) -> None:
+    def add_unless_dead(self, size: Register, least: Register, live: Register) -> None:
+        """Like `add`, but the filter of a dead channel counts only towards the largest."""
         self.most.set(self.most.at_least(size))
+        with size.function.when(live > 0):
+            self.add(size, least)
 
     def are_irregular(self) -> Register:
         return (self.least * _FILTER_RATIO < self.most) | (self.masked > _ZEROS_BY_CHANCE)

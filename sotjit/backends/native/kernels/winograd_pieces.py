@@ -1,10 +1,10 @@
-"""Cuts any window into square *pieces* of 3x3 or 5x5 taps, which Winograd's method can transform.
+"""Cuts any window into *pieces* of 3x3 taps, which Winograd's method can transform.
 
     a b c d e        a b c   d e 0      A piece is a convolution of the image shifted by its place
     f g h i j   ->   f g h   i j 0      in the window, and the pieces' results add up. So they count
     k l m n o        k l m   n o 0      as further input channels, and share the output transform.
 
-A result of a 5x5 window takes 4 multiplications in place of 25, and of a 9x9 one 16 in place of 81.
+A result of a 5x5 window takes 9 multiplications in place of 25, and of a 9x9 one 21 for 81.
 
 The input channels of a piece are rounded up to whole vectors. The last vector ends at the last
 channel, and the filters are zero for the channels that it repeats.
@@ -21,12 +21,9 @@ from sotjit.backends.native.kernels import winograd_checks
 from sotjit.backends.native.kernels.arrays import ArrayRef, Strided
 from sotjit.backends.native.kernels.kernel import KernelBuilder, Vectors, kernel
 from sotjit.backends.native.kernels.plan import StagePlan
-from sotjit.graph.sizes import Size, hint
+from sotjit.graph.sizes import Size
 
-
-def side_for(w: Strided, frozen: bool) -> int:
-    """Pieces of 5x5 are faster, but round three times as much. Training would amplify that."""
-    return 5 if frozen and all(hint(taps) > 3 for taps in w.shape[2:]) else 3
+SIDE = 3
 
 
 class Pieces(NamedTuple):
@@ -35,15 +32,14 @@ class Pieces(NamedTuple):
     window: tuple[Size, ...]
     channels: Size  # Of the input.
     lanes: int
-    side: int
 
     @classmethod
-    def of(cls, vectors: Vectors, w: Strided, side: int) -> Pieces:
-        return cls(w.shape[2:], w.shape[1], vectors.lanes, side)
+    def of(cls, vectors: Vectors, w: Strided) -> Pieces:
+        return cls(w.shape[2:], w.shape[1], vectors.lanes)
 
     @property
     def grid(self) -> tuple[Size, ...]:
-        return tuple(ceil_div(taps, self.side) for taps in self.window)
+        return tuple(ceil_div(taps, SIDE) for taps in self.window)
 
     @property
     def width(self) -> Size:
@@ -67,18 +63,17 @@ class Pieces(NamedTuple):
 def cut(
     plan: StagePlan, w: ArrayRef, pieces: Pieces, flipped: bool, live: ArrayRef | None
 ) -> ArrayRef:
-    """Add the stages that copy filters into pieces, of the shape (outputs, depth, side, side).
+    """Add the stages that copy filters into pieces, of the shape (outputs, depth, 3, 3).
 
     With `live`, they also find the live channels, and test the filters.
     """
     if live:
         winograd_checks.find_live_channels(plan, w, live)
     outputs, _, height, width = w.layout.shape
-    result = plan.temporary(Strided.dense((outputs, pieces.depth, pieces.side, pieces.side)))
+    result = plan.temporary(Strided.dense((outputs, pieces.depth, SIDE, SIDE)))
     plan.copy(None, result)
     body = cut_filters(
         plan.vectors,
-        pieces.side,
         flipped,
         live is not None,
         **pieces.fields(),
@@ -92,11 +87,11 @@ def cut(
 
 
 @kernel
-def cut_filters(f: KernelBuilder, side: int, flipped: bool, checks_data: bool) -> None:
+def cut_filters(f: KernelBuilder, flipped: bool, checks_data: bool) -> None:
     """The task that copies one output's filters. If they fail `FilterChecks`, one gets a NaN."""
     operands, _, output = f.stage()
     w, result, live = f.operands(operands, 3)
-    w, result = w + output * f["output_stride"], result + output * f["depth"] * side**2
+    w, result = w + output * f["output_stride"], result + output * f["depth"] * SIDE**2
     checks = winograd_checks.FilterChecks(f, f.element, f["height"] * f["width"])
     in_whole_vectors = f["channels"] & -f.lanes
     for channel in f.range(0, f["channels"]):
@@ -108,15 +103,12 @@ def cut_filters(f: KernelBuilder, side: int, flipped: bool, checks_data: bool) -
             for x in f.range(0, f["width"]):
                 i, j = (f["height"] - 1 - y, f["width"] - 1 - x) if flipped else (y, x)
                 tap = w[channel * f["input_stride"] + i * f["y_stride"] + j * f["x_stride"]]
-                piece = y // side * f["pieces_across"] + x // side
-                start = (piece * f["piece_width"] + place) * side**2
-                result[start + y % side * side + x % side] = tap
+                piece = y // SIDE * f["pieces_across"] + x // SIDE
+                start = (piece * f["piece_width"] + place) * SIDE**2
+                result[start + y % SIDE * SIDE + x % SIDE] = tap
                 size.set(size + abs(tap))
                 least.set(least.at_most(abs(tap)))
-        for is_live in f.either(live[channel] > 0) if checks_data else ():
-            if is_live:
-                checks.add(size, least)
-            else:
-                checks.add_dead(size)
+        if checks_data:
+            checks.add_unless_dead(size, least, live[channel])
     if checks_data:
         result[0] = checks.are_irregular().select(math.nan, result[0])

@@ -34,12 +34,11 @@ class Tiling(NamedTuple):
     out: Strided
     side: int
     dilations: tuple[int, ...]
-    taps: int  # The side of a filter's pieces.
 
     @property
     def span(self) -> int:
         """The side of an input tile."""
-        return self.side + self.taps - 1
+        return self.side + 2
 
     @property
     def grid(self) -> list[Size]:
@@ -176,7 +175,7 @@ class WinogradStages:
         gradient.
         """
         tile, span, image = self.tiling.side, self.tiling.span, self.arrays[operand].layout
-        pieces = Pieces(window, image.shape[1], self.plan.vectors.lanes, self.tiling.taps)
+        pieces = Pieces(window, image.shape[1], self.plan.vectors.lanes)
         fields = self.tiling.fields(image, padding or (0, 0)) | pieces.fields()
         return winograd_transforms.image_to_points(
             self.plan.vectors,
@@ -191,7 +190,18 @@ class WinogradStages:
     def transform(self, closure: Table, slot: int, buffer: PointMatrices, *sizes: Size) -> None:
         """Add a stage that transforms a whole operand of (rows, columns) into the array `slot`."""
         self.arrays[slot] = self.plan.temporary(one_axis(buffer.size))
-        add_transform(self.plan, closure, self.arrays, slot, buffer, sizes, self.num_threads)
+        rows, columns = sizes
+        block = ceil_div(rows, self.num_threads)
+        body = transform_task(
+            self.plan.vectors,
+            transform=closure,
+            operand=slot,
+            width=buffer.width,
+            block=block,
+            rows=rows,
+            columns=columns,
+        )
+        self.plan.add(body, self.arrays, ceil_div(rows, block), self.num_threads)
 
     def multiply(
         self,
@@ -237,26 +247,3 @@ class WinogradStages:
         # `points_to_image` writes the pixels outside the image to the end of the sums.
         own = largest(columns, *(x.buffer.size if x.transform else 0 for x in (a, b)))
         self.plan.add(body, self.arrays, blocks.tasks, self.num_threads, sums.size + own)
-
-
-def add_transform(
-    plan: StagePlan,
-    closure: Table,
-    arrays: Sequence[ArrayRef],
-    slot: int,
-    buffer: PointMatrices,
-    sizes: Sequence[Size],
-    num_threads: Size,
-) -> None:
-    """Add a stage that runs a transform over all (rows, columns), and writes `arrays[slot]`."""
-    rows, columns = sizes
-    body = transform_task(
-        plan.vectors,
-        transform=closure,
-        operand=slot,
-        width=buffer.width,
-        block=ceil_div(rows, num_threads),
-        rows=rows,
-        columns=columns,
-    )
-    plan.add(body, arrays, ceil_div(rows, ceil_div(rows, num_threads)), num_threads)

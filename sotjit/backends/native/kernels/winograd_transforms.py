@@ -1,8 +1,7 @@
-"""The changes of basis of Winograd's convolution, for square filters and tiles.
+"""The kernels that take 3x3 filters and square tiles to Winograd's points, and back.
 
-Filters and tiles are taken as polynomials, and evaluated at *points*: 0, pairs +p and -p, and
-infinity. Each kernel here converts a range of rows and columns between a tensor and a buffer that
-holds one matrix for each point.
+Each converts a range of rows and columns between a tensor and a buffer that holds one matrix for
+each point. `toom_cook` has the arithmetic along one axis.
 
 A transform smears a NaN or an infinity over its tile, so those that write a result check it.
 """
@@ -14,76 +13,22 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-import numpy as np
-
 from sotjit.backends.native.kernels import packing, winograd_checks
 from sotjit.backends.native.kernels.kernel import KernelBuilder, kernel
 from sotjit.backends.native.kernels.plan import fail_unless_finite
+from sotjit.backends.native.kernels.toom_cook import (
+    filter_transform,
+    input_transform,
+    inverse_transform,
+)
 from sotjit.backends.native.llvm.irbuilder import INT, PTR, Pointer, Register
 
-# By the *span*, the side of an input tile. Points on both sides of 1 round far less than 1 and 2.
-_PAIRS = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
 TILES = 2, 4  # The sides of output tiles.
 
-TAPS = 9  # Of the filters whose gradients are transformed.
+TAPS = 9  # Of a filter, or of a piece of one.
 
 # The operands of every stage.
 SOURCE, FACTOR, RESULT, FAILED, ZEROS, LEFT, RIGHT, EXTRAS = range(8)
-
-
-def _dot(weights: Sequence[float], values: Sequence[Register]) -> Register:
-    terms = sorted(zip(map(float, weights), values), key=lambda term: term[0] != 1)
-    (weight, value), *rest = terms
-    total = value if weight == 1 else value * weight
-    for weight, value in rest:
-        total = total + value if weight == 1 else value.fma(weight, total)
-    return total
-
-
-def _vanishing(points: Sequence[float]) -> list[float]:
-    """The coefficients, lowest first, of the polynomial in x**2 that is zero at each +p and -p."""
-    return list(np.polynomial.polynomial.polyfromroots([p * p for p in points]))
-
-
-def _both_signs(point: float, even: Register, odd: Register) -> list[Register]:
-    return [even + odd, even - odd] if point == 1 else [odd.fma(s * point, even) for s in (1, -1)]
-
-
-def _input_transform(span: int, pixels: Sequence[Register]) -> list[Register]:
-    """Winograd's input transform, B^T d, of `span` pixels along one axis."""
-    pairs = _PAIRS[span]
-    result = [_dot(_vanishing(pairs), pixels[0::2])]
-    for point in pairs:
-        others = _vanishing([p for p in pairs if p != point])
-        result += _both_signs(point, _dot(others, pixels[2::2]), _dot(others, pixels[1::2]))
-    return [*result, _dot(_vanishing(pairs), pixels[1::2])]
-
-
-def _filter_transform(span: int, coefficients: Sequence[Register]) -> list[Register]:
-    """Winograd's filter transform, G g, along one axis: a polynomial's value at each point."""
-    result = [coefficients[0]]
-    for point in _PAIRS[span]:
-        even, odd = (_dot((1, point**2, point**4), coefficients[i::2]) for i in (0, 1))
-        result += _both_signs(point, even, odd)
-    return [*result, coefficients[-1]]
-
-
-def _inverse_transform(span: int, count: int, products: Sequence[Register]) -> list[Register]:
-    """Winograd's output transform, A^T m, along one axis: `count` results from the products.
-
-    It also applies the divisors of interpolation, which `_filter_transform` leaves out.
-    """
-    pairs = _PAIRS[span]
-    divisors = [2 * p * p * math.prod(p * p - q * q for q in pairs if q != p) for p in pairs]
-    halves = list(zip(products[1::2], products[2::2]))
-    parities = [plus + minus for plus, minus in halves], [plus - minus for plus, minus in halves]
-    result = []
-    for power in range(count):
-        terms = [(p**power / d, value) for p, d, value in zip(pairs, divisors, parities[power % 2])]
-        terms += [(1 / _vanishing(pairs)[0], products[0])] if power == 0 else []
-        terms += [(1.0, products[-1])] if power == count - 1 else []
-        result.append(_dot(*zip(*terms)))
-    return result
 
 
 def _both_axes(
@@ -127,10 +72,10 @@ def _inverse_of_points(
     f: KernelBuilder, cell: Pointer, span: int, side: int
 ) -> Iterator[tuple[int, Register]]:
     points = ((cell + point * f["point"]).load(f.lanes) for point in range(span**2))
-    return _both_axes(functools.partial(_inverse_transform, span, side), span, points)
+    return _both_axes(functools.partial(inverse_transform, span, side), span, points)
 
 
-def _first_pixel(f: KernelBuilder, number: Register, tile: int, dilation: Register) -> Register:
+def first_pixel(f: KernelBuilder, number: Register, tile: int, dilation: Register) -> Register:
     """Where a tile starts along one axis. Without a dilation, it spares the slow division."""
     first = f.variable(INT, number * tile)
     with f.when(dilation > 1):
@@ -156,8 +101,8 @@ def _locate(
     addresses, offsets = f.array(PTR, side * side), f.array(INT, side * side)
     strip, down, across = t // f["tiles_across"], f["y_dilation"], f["x_dilation"]
     tile_y, tile_x = strip % f["tiles_down"], t % f["tiles_across"]
-    top = _first_pixel(f, tile_y, tile, down) + shift[0] * down - f["top"]
-    left = _first_pixel(f, tile_x, tile, across) + shift[1] * across - f["left"]
+    top = first_pixel(f, tile_y, tile, down) + shift[0] * down - f["top"]
+    left = first_pixel(f, tile_x, tile, across) + shift[1] * across - f["left"]
     start = strip // f["tiles_down"] * f["image_stride"]
     for i in f.range(0, side):
         y = top + i * down
@@ -178,7 +123,7 @@ def image_to_points(f: KernelBuilder, tile: int, span: int, side: int) -> None:
     """
     operands, buffer, (first, last, start, stop) = _parameters(f)
     image, zeros = _operand(f, operands, f["operand"]), _operand(f, operands, ZEROS)
-    transform = functools.partial(_filter_transform if side == tile else _input_transform, span)
+    transform = functools.partial(filter_transform if side == tile else input_transform, span)
     width, across, taps = f["piece_width"], f["pieces_across"], span - tile + 1
     for piece in f.range(start // width, (stop + width - 1) // width):
         base, shift = piece * width, (piece // across * taps, piece % across * taps)
@@ -213,31 +158,28 @@ def points_to_image(f: KernelBuilder, tile: int, span: int) -> None:
 
 
 @kernel
-def weights_to_points(
-    f: KernelBuilder, side: int, span: int, flipped: bool, checks_data: bool
-) -> None:
+def weights_to_points(f: KernelBuilder, span: int, flipped: bool, checks_data: bool) -> None:
     """The kernel that transforms filters, with input channels as rows and outputs as columns.
 
-    With `checks_data`, filters that fail `FilterChecks` get a NaN. That triggers the fallback in
-    every call, even if the weights are frozen and so are transformed only once.
+    With `checks_data`, filters that fail `FilterChecks` get a NaN, which triggers the fallback.
     """
     operands, buffer, (first, last, start, stop) = _parameters(f)
-    w, run, count = _operand(f, operands, FACTOR), packing.run_length(f), side * side
+    w, run = _operand(f, operands, FACTOR), packing.run_length(f)
     for n in f.range(start, stop, f.lanes):
         columns = [w + (n + lane) * f["column_stride"] for lane in range(f.lanes)]
         top = _cell(f, buffer, f.constant(INT, 0), n - start)
-        checks = winograd_checks.FilterChecks(f, f.vector_type, count)
+        checks = winograd_checks.FilterChecks(f, f.vector_type, TAPS)
         for k in f.range(first, last):
             row = k * f["row_stride"]
             for column in columns:
                 (column + (row + f["ahead"])).prefetch()
-            runs = (packing.load_transposed(f, columns, row + i) for i in range(0, count - 1, run))
-            taps = [*itertools.chain(*runs), f.vector([c[row + (count - 1)] for c in columns])]
+            runs = (packing.load_transposed(f, columns, row + i) for i in range(0, TAPS - 1, run))
+            taps = [*itertools.chain(*runs), f.vector([c[row + (TAPS - 1)] for c in columns])]
             if checks_data:
                 sizes = list(map(abs, taps))
                 checks.add(sum(sizes[1:], sizes[0]), functools.reduce(Register.at_most, sizes))
             points = _both_axes(
-                functools.partial(_filter_transform, span), side, taps[:: -1 if flipped else 1]
+                functools.partial(filter_transform, span), 3, taps[:: -1 if flipped else 1]
             )
             _store_points(f, top + (k - first) * f["width"], points)
         if checks_data:

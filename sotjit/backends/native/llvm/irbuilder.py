@@ -219,7 +219,7 @@ class Pointer:
 
     @property
     def _align(self) -> int:
-        return self.element.bits // 8
+        return max(self.element.bits // 8, 1)
 
 
 def _literal(element: str, number: float) -> str:
