@@ -44,7 +44,7 @@ class LoopKernel(NamedTuple):
     unit_strides: tuple[int | None, ...]  # Each operand's stride along a row, if that is 0 or 1.
     lanes: int
     ragged: bool  # A row may end in part of a vector.
-    converts_halves: bool
+    extensions: loop_ops.Extensions
     # The operands that are every second element, as the parts of complex numbers are.
     alternating: frozenset[int] = frozenset()
     prefetched: frozenset[int] = frozenset()  # The large tables whose rows it picks by index.
@@ -89,7 +89,7 @@ def kernel_for(loop: Loop, granule: Size, target: Target) -> LoopKernel:
         unit_strides,
         lanes,
         granule % lanes != 0,
-        target.converts_halves,
+        loop_ops.Extensions.of(target),
         _alternating(loop, target) if lanes > 1 else frozenset(),
         _large_tables(loop),
     )
@@ -317,7 +317,7 @@ class LoopWriter:
         if op != "load":
             operands = [self.values[arg] for arg in args]
             return loop_ops.compute(
-                f, self.kernel.body, number, operands, self.lanes, self.kernel.converts_halves
+                f, self.kernel.body, number, operands, self.lanes, self.kernel.extensions
             )
         if column is None:
             return decode(self._start(operand, dtype, *args)[0].splat(self.lanes), dtype)

@@ -24,6 +24,7 @@ from sotjit.backends.native.codegen.loop_kernels import (
     encode,
     in_memory,
 )
+from sotjit.backends.native.codegen.loop_ops import Extensions
 from sotjit.backends.native.llvm import arithmetic
 from sotjit.backends.native.llvm.irbuilder import INT, Register, Type
 from sotjit.backends.native.schedule.loops import Loop, Store, identity_element
@@ -53,7 +54,7 @@ def kernel_for(loop: Loop, target: Target) -> ShortRowKernel | None:
         return None
     unit_strides = tuple(int(end == (columns, 1)) for end in ends)
     body, stores, ragged = tuple(loop.body), tuple(loop.stores), period != columns
-    flat = LoopKernel(body, stores, unit_strides, lanes, ragged, target.converts_halves)
+    flat = LoopKernel(body, stores, unit_strides, lanes, ragged, Extensions.of(target))
     repeated = tuple(k for k, end in enumerate(ends) if end == (0, 1))
     return ShortRowKernel(flat, repeated, columns if ragged else 0)
 

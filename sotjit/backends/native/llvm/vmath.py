@@ -71,17 +71,17 @@ def _power_of_two(exponent: Register, like: Register) -> Register:
     return ((exponent + bias) << fraction).cast("bitcast", like.type.element)
 
 
-def _split_exp(x: Register) -> tuple[Register, Register]:
-    """`n` and `p` such that exp(x) is 2**n * (1 + p)."""
+def split_exp(x: Register) -> tuple[Register, Register, Register]:
+    """`n`, as a float and as an integer, and `p` such that exp(x) is 2**n * (1 + p)."""
     whole, exponent = _round(x, 1 / math.log(2))
     for part in _LN2_PARTS[x.type.bits]:
         x = whole.fma(-part, x)
     series = _EXP_FLOAT if x.type.bits == 32 else [1 / math.factorial(k) for k in range(2, 14)]
-    return exponent, polynomial(x, series).fma(x * x, x)
+    return whole, exponent, polynomial(x, series).fma(x * x, x)
 
 
 def exp(x: Register) -> Register:
-    exponent, p = _split_exp(x.at_least(by_width(x, -105, -750)).at_most(by_width(x, 89, 710)))
+    _, exponent, p = split_exp(x.at_least(by_width(x, -105, -750)).at_most(by_width(x, 89, 710)))
     # Two factors reach both the subnormal numbers and infinity.
     half = exponent >> 1
     first = _power_of_two(half, x)
@@ -90,19 +90,19 @@ def exp(x: Register) -> Register:
 
 def exp_moderate(x: Register) -> Register:
     """A quicker `exp` for x between -80 and 80."""
-    exponent, p = _split_exp(x)
+    _, exponent, p = split_exp(x)
     scale = _power_of_two(exponent, x)
     return p.fma(scale, scale)
 
 
 def expm1(x: Register) -> Register:
-    exponent, p = _split_exp(x.at_least(-40).at_most(by_width(x, 89, 710)))
+    _, exponent, p = split_exp(x.at_least(-40).at_most(by_width(x, 89, 710)))
     half = _power_of_two(exponent - 1, x)
     return (abs(x) < 1e-30).select(x, p.fma(half, half - 0.5) * 2)
 
 
 def tanh(x: Register) -> Register:
-    exponent, p = _split_exp(abs(x).at_most(20) * 2)
+    _, exponent, p = split_exp(abs(x).at_most(20) * 2)
     scale = _power_of_two(exponent, x)
     grown = p.fma(scale, scale - 1)
     return (grown / (grown + 2)).intrinsic("copysign", x)

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from sotjit.backends.native.llvm import linker, objects, vmath
+from sotjit.backends.native.llvm import avx512, linker, objects, vmath
 from sotjit.backends.native.llvm.irbuilder import FLOATS, INT, PTR, FunctionBuilder, Pointer
 from sotjit.backends.native.target import Target
 
@@ -18,14 +18,15 @@ REFERENCES = {
 SPECIAL = [0.0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, 1e30, -1e30, np.inf, -np.inf, np.nan]
 
 
-def evaluate(function, *arrays, lanes=8):
+def evaluate(function, *arrays, lanes=8, write=None):
     dtype, f = arrays[0].dtype.name, FunctionBuilder()
     out, *inputs = (Pointer(f.parameter(PTR), FLOATS[dtype]) for _ in range(len(arrays) + 1))
     count = f.parameter(INT)
     for i in f.range(0, count, lanes):
         mask = f.first_lanes(count - i, lanes)
         values = [(source + i).load(lanes, mask) for source in inputs]
-        (out + i).store(f.call(values[0].type, vmath.name(function, dtype, lanes), *values), mask)
+        name = vmath.name(function, dtype, lanes)
+        (out + i).store(write(*values) if write else f.call(values[0].type, name, *values), mask)
     ir = f.define("@map")
     library = linker.link(objects.compile_ir(ir + vmath.definitions(ir), "map", Target.host()))
     result = np.empty_like(arrays[0])
@@ -80,3 +81,19 @@ def test_special_values_are_exact(function, dtype):
 def test_every_width_gives_the_same_result(lanes):
     x = samples("float32", 0)
     np.testing.assert_array_equal(evaluate("sin", x, lanes=lanes), evaluate("sin", x))
+
+
+@pytest.mark.skipif(not Target.host().has("avx512f"), reason="needs AVX-512")
+@pytest.mark.parametrize("lanes", [1, 16, 32])
+@np.errstate(all="ignore")
+def test_the_forms_for_avx512_are_as_accurate(lanes):
+    x = np.append(samples("float32", 0), np.array(SPECIAL, "float32"))
+    got = {k: evaluate(k, x, lanes=lanes, write=write) for k, write in avx512.FUNCTIONS.items()}
+    for function in "exp", "sigmoid":
+        np.testing.assert_array_equal(got[function], evaluate(function, x))
+    exact, is_number = reference("erf", x), ~np.isnan(x)
+    errors = np.abs(got["erf"] - exact) / np.spacing(np.abs(exact.astype("float32")))
+    assert errors[is_number].max() <= vmath.ERROR_BOUNDS["erf"]
+    assert np.isnan(got["erf"][~is_number]).all() and np.abs(got["erf"][is_number]).max() == 1
+    special = (np.abs(x) > 4) | (x == 0)
+    assert got["erf"][special].tobytes() == np.copysign(x != 0, x)[special].tobytes()
