@@ -6,14 +6,14 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from sotjit.host import cores
 
 BACKENDS = ("auto", "native", "pir", "eager")
-PRECISIONS = ("fp32", "fp16", "bf16", "mixed")
+PRECISIONS = ("fp32", "fp16", "bf16", "mixed", "int8")
 WEIGHT_FORMATS = ("fp16", "bf16", "int8", "int4")
 LOG_TOPICS = ("breaks", "recompiles", "guards", "graphs", "bytecode", "prims", "passes", "kernels")
 
@@ -49,12 +49,29 @@ class Options:
         require("fast_math", self.fast_math, (False, True))
         require("precision", self.precision, PRECISIONS)
         require("weights", self.weights, (None, *WEIGHT_FORMATS))
-        if self.weights and not self.freeze:
+        if self.weights:
+            self.require_frozen()
+        if self.rounds_weights and not self.is_native:
+            raise ValueError(f"{self.rounds_weights} needs the backend 'native' or 'auto'")
+
+    def require_frozen(self) -> None:
+        """Raise if an option needs `freeze`. `install` waits, as predictors are always frozen."""
+        if self.rounds_weights and not self.freeze:
             raise ValueError(
-                f"weights={self.weights!r} needs freeze=True, as matrices are converted once"
+                f"{self.rounds_weights} needs freeze=True, as weights are converted only once"
             )
-        if self.weights and not self.is_native:
-            raise ValueError(f"weights={self.weights!r} needs the backend 'native' or 'auto'")
+
+    @property
+    def rounds_weights(self) -> str | None:
+        """The option, as it is written, that converts frozen weights to fewer bits, if one does."""
+        if self.precision == "int8":
+            return "precision='int8'"
+        return self.weights and f"weights={self.weights!r}"
+
+    def unrounded(self) -> Options:
+        """These options without those that need frozen weights and the native backend."""
+        precision = "fp32" if self.precision == "int8" else self.precision
+        return replace(self, precision=precision, weights=None)
 
     @property
     def is_native(self) -> bool:

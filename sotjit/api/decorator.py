@@ -63,11 +63,13 @@ def symbolic_translate(
         dynamic: None makes a size or number symbolic once it changes, True makes sizes symbolic
             from the start, and False always specialises.
         freeze: A promise that the parameters change only through `set_state_dict`.
-        precision: "fp32", "fp16", "bf16", or "mixed" for half inside `fp16_guard()` only.
+        precision: "fp32", "fp16", "bf16", "mixed" for half inside `fp16_guard()` only, or "int8"
+            for a frozen model's convolutions and products in integers.
         fast_math: Allow methods whose error is relative to a whole tile of the result.
         weights: "fp16", "bf16", "int8" or "int4", the format in which frozen matrices are kept.
     """
     options = Options(backend, full_graph, dynamic, freeze, precision, fast_math, weights)
+    options.require_frozen()
     config.apply_environment()
     errors.check_paddle_version()
     if freeze:

@@ -41,6 +41,8 @@ def install(
     config.require("inference", inference, (False, True))
     config.require("auto", auto, (False, True))
     config.require("now", now, (False, True))
+    if auto:
+        options.require_frozen()
     if now and not auto:
         raise ValueError("now=True needs auto=True, as nothing else waits to be compiled")
     config.apply_environment()

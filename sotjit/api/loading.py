@@ -42,6 +42,7 @@ def load(
     The other options are those of `symbolic_translate`.
     """
     options = Options(backend, full_graph, dynamic, freeze, precision, fast_math, weights)
+    options.require_frozen()
     config.apply_environment()
     errors.check_paddle_version()
     if isinstance(source, pir.Program):

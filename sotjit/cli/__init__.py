@@ -59,9 +59,10 @@ def _settings(parser: argparse.ArgumentParser, options: argparse.Namespace) -> l
         parser.error(f"--html: there is no folder {os.path.dirname(options.html)}")
     if options.weights and not options.freeze:
         parser.error("--weights needs --freeze, as the matrices are converted only once")
+    if options.precision == "int8" and options.auto and not options.freeze:
+        parser.error("--auto --precision int8 needs --freeze, as weights are converted only once")
     if options.now and not options.auto:
         parser.error("--now needs --auto, as nothing else waits to be compiled")
-    install = {
-        name: getattr(options, name) for name in ("auto", "now", "freeze", "fast_math", "weights")
-    }
+    names = "auto", "now", "freeze", "precision", "fast_math", "weights"
+    install = {name: getattr(options, name) for name in names}
     return launcher.Settings(install, options.explain, options.html)

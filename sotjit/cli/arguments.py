@@ -6,7 +6,7 @@ import argparse
 import os
 from collections.abc import Iterator, Sequence
 
-_RUN_FLAGS_WITH_VALUES = "--html", "--weights"
+_RUN_FLAGS_WITH_VALUES = "--html", "--weights", "--precision"
 
 
 def parse(words: Sequence[str]) -> tuple[argparse.ArgumentParser, argparse.Namespace]:
@@ -50,7 +50,7 @@ def make_parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--weights",
         metavar="FORMAT",
-        choices=_WeightFormats(),
+        choices=_Choices("WEIGHT_FORMATS"),
         help="for frozen matrices: %(choices)s",
     )
     timing = commands.add_parser("bench", help="compare a saved model with Paddle's own predictor")
@@ -64,19 +64,30 @@ def make_parser() -> argparse.ArgumentParser:
         help="once for each input that has open sizes besides its batch",
     )
     timing.add_argument("--fast-math", action="store_true", help="as for run")
+    for command in run, timing:
+        command.add_argument(
+            "--precision",
+            metavar="NAME",
+            choices=_Choices("PRECISIONS"),
+            default="fp32",
+            help="what to compute in: %(choices)s",
+        )
     commands.add_parser("info", help="show versions, CPU features and the usable backends")
     kernels = commands.add_parser("cache", help="show the disk cache, or clear it")
     kernels.add_argument("action", nargs="?", choices=["clear"])
     return parser
 
 
-class _WeightFormats:
-    """The choices of `--weights`, which are looked up only if it or `--help` is given."""
+class _Choices:
+    """A flag's choices, which are looked up in `config` only if it or `--help` is given."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
 
     def __iter__(self) -> Iterator[str]:
         from sotjit import config
 
-        return iter(config.WEIGHT_FORMATS)
+        return iter(getattr(config, self.name))
 
 
 class _ShowVersion(argparse.Action):

@@ -22,7 +22,12 @@ _VECTOR_FEATURES = ("sse4", "avx", "fma", "f16c", "neon", "sve", "fullfp16", "bf
 
 
 def compare(options: argparse.Namespace) -> int:
-    settings = config.Options(freeze=True, fast_math=options.fast_math, threads=get_num_threads())
+    settings = config.Options(
+        freeze=True,
+        precision=options.precision,
+        fast_math=options.fast_math,
+        threads=get_num_threads(),
+    )
     try:
         text, agrees = bench.compare(options.model, options.shape, settings)
     except (OSError, ValueError, Unsupported) as error:

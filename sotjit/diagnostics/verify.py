@@ -25,7 +25,7 @@ _FULL, _HALF = Tolerance(1e-4, 1e-5, 1e-4), Tolerance(2e-2, 1e-2, 2e-2)
 
 def verified(compiled: Compiled, graph: Graph, options: Options) -> Compiled:
     """Wrap a compiled graph so that a run raises `InternalError` if it differs from eager."""
-    if options.weights or any(node.op.uninitialised for node in graph.nodes):
+    if options.rounds_weights or any(node.op.uninitialised for node in graph.nodes):
         return compiled
     check = _Check(graph, options)
     reference = eager.compile_graph(graph).run

@@ -181,6 +181,14 @@ ATTENTION_GRAD = Primitive(
 )
 # (image, weight)
 CONV = Primitive("conv", Kind.COMPOUND, 2, FLOATS, attributes.Conv, gives_image=True)
+# The next two are `matmul` of one matrix and `conv` of one group, summed exactly in integers. The
+# weight fits int8, and is rounded. The first argument holds whole numbers that fit int8, unless a
+# third gives a factor for each of its channels: it is then multiplied by those, and rounded to 8
+# bits on scales that its own range decides.
+INTEGER_MATMUL = Primitive("integer_matmul", Kind.COMPOUND, 2, ("float32",), optional=1)
+INTEGER_CONV = Primitive(
+    "integer_conv", Kind.COMPOUND, 2, ("float32",), attributes.Conv, optional=1, gives_image=True
+)
 # (the result's gradient, weight). It is also the transposed convolution.
 CONV_INPUT_GRAD = Primitive(
     "conv_input_grad", Kind.COMPOUND, 2, FLOATS, attributes.Conv, gives_image=True

@@ -284,6 +284,12 @@ SHAPES: dict[Primitive | Kind, Callable[..., bool]] = {
         out == q and _attended(value, g, q, k, v, *mask)
     ),
     prims.CONV: _convolved,
+    prims.INTEGER_MATMUL: lambda value, out, a, b, *factors: (
+        _multiplied(value, out, a, b) and len(b) == 2 and factors in ((), (b[:1],))
+    ),
+    prims.INTEGER_CONV: lambda value, out, image, weight, *factors: (
+        _convolved(value, out, image, weight) and factors in ((), (image[1:2],))
+    ),
     prims.CONV_INPUT_GRAD: lambda value, out, g, weight: _convolved(value, g, out, weight),
     prims.CONV_WEIGHT_GRAD: lambda value, out, image, g: _convolved(value, g, image, out),
     prims.POOL: _pooled,

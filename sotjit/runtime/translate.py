@@ -49,7 +49,7 @@ from sotjit.interpreter.memo.summary_cache import ReplayFailed
 from sotjit.interpreter.scalar_breaks import resolve_scalar_break
 from sotjit.opcodes import HANDLERS
 from sotjit.runtime import fragment_cuts, self_check
-from sotjit.runtime.compile_service import compile_graph
+from sotjit.runtime.compile_service import InputError, compile_graph
 from sotjit.runtime.partial_commit import PartialCommit
 from sotjit.runtime.tracing import EntryPoint, owned_by, shapes_for, trace
 from sotjit.semantics.paddle import item_rules
@@ -182,9 +182,9 @@ def _compile(
     run = None
     if writer.graph:
         # A graph that runs only once is not worth compiling.
-        once = replace(entry_point.options, backend="eager", weights=None)
+        once = replace(entry_point.options.unrounded(), backend="eager")
         options = once if info.is_transient else entry_point.options
-        _warn_of_unused_format(writer.graph, options)
+        _check_frozen(writer.graph, entry_point.options)
         with info.eager_times.installed() if events.is_recording() else contextlib.nullcontext():
             compiled = compiler(writer.graph, options)
         run, info.groups, info.reasons = compiled.run, compiled.groups, compiled.reasons
@@ -204,8 +204,26 @@ def _is_in_loop(position: Position) -> bool:
     return any(x.target is not None and x.target <= position.instruction for x in later)
 
 
-def _warn_of_unused_format(graph: Graph, options: Options) -> None:
-    if options.weights and graph.parameters and any(map(tapes.differentiable_inputs, graph.nodes)):
+def _check_frozen(graph: Graph, options: Options) -> None:
+    """Raise or warn if an option rounds weights that are not frozen, or are being trained."""
+    if not (options.rounds_weights and graph.parameters):
+        return
+    try:
+        options.require_frozen()
+    except ValueError as error:
+        raise InputError(error) from None
+    is_recorded = any(map(tapes.differentiable_inputs, graph.nodes))
+    written = (var for node in graph.nodes for var in node.writes)
+    if options.precision == "int8" and (
+        is_recorded or not set(graph.parameters).isdisjoint(written)
+    ):
+        cause = "gradients are recorded" if is_recorded else "its weights or statistics are updated"
+        message = (
+            f"precision='int8' is for inference, but this model is being trained: {cause}. "
+            "Call model.eval(), and call the model under paddle.no_grad()."
+        )
+        raise InputError(ValueError(message))
+    if is_recorded:
         errors.warn_once(
             f"weights={options.weights!r} has no effect where gradients are recorded; "
             "call the model under paddle.no_grad()"

@@ -12,10 +12,10 @@ import numpy as np
 from sotjit.backends.native.runtime.profile import profile
 from sotjit.config import Options
 from sotjit.paddle_compat import inference
-from sotjit.saved import configs, fallback, files, model
+from sotjit.saved import configs, fallback, files, model, quantized_weights
 from sotjit.saved.model import Model
 
-_TOLERANCE = 1e-3  # Of an output's largest value.
+_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.1  # Of an output's largest value.
 _SECONDS, _LEAST_CALLS, _MOST_CALLS = 2.0, 3, 200
 _KERNELS = 10
 
@@ -66,7 +66,7 @@ def _times(run: Callable[[], object]) -> list[float]:
     return times
 
 
-def _verdict(ours: np.ndarray, theirs: np.ndarray) -> Verdict:
+def _verdict(ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> Verdict:
     if ours.shape != theirs.shape:
         return Verdict(f"DIFFERS from Paddle's shape, {list(theirs.shape)}", False)
     if ours.dtype.kind != "f":
@@ -75,7 +75,7 @@ def _verdict(ours: np.ndarray, theirs: np.ndarray) -> Verdict:
     same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
     error = np.abs(ours[~same] - theirs[~same]).max(initial=0)
     scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
-    agrees = bool(error <= _TOLERANCE * scale)
+    agrees = bool(error <= tolerance * scale)
     words = f"{'within' if agrees else 'DIFFERS by'} {error:.1e}, of values up to {scale:.3g}"
     return Verdict(words, agrees)
 
@@ -92,7 +92,9 @@ def compare(
     with profile() as kernels:
         calls = _times(lambda: loaded(**inputs))
     reference = _paddles(found, options.threads, inputs)
-    verdicts = list(map(_verdict, results, reference()))
+    is_rounded = options.precision != "fp32" or quantized_weights.is_quantized(loaded.program)
+    tolerance = _ROUNDED_TOLERANCE if is_rounded else _TOLERANCE
+    verdicts = [_verdict(*pair, tolerance) for pair in zip(results, reference())]
     ours, theirs = statistics.median(calls), statistics.median(_times(reference))
 
     lines = [f"input {name}: {x.dtype}{list(x.shape)}" for name, x in inputs.items()]

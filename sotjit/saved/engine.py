@@ -55,9 +55,16 @@ def follow_threads() -> None:
 
 def _tables_among(weights: Mapping[str, Any], program: Program) -> list[str]:
     """The names of the weights that are tables, such as masks, and must not be quantized."""
+    exported = set[Slot]()  # An export's integers and scales would pass for tables.
+    if quantized_weights.is_quantized(program):
+        exported = quantized_weights.scales(program) | quantized_weights.may_be_int8(program)
+        exported |= {
+            x for k, x in program.weights.items() if quantized_weights.is_whole(weights[k])
+        }
     return [
         name
-        for name in program.weights
+        for name, slot in program.weights.items()
+        if slot not in exported
         if quantizable.is_buffer(name, name not in program.untrained)
         or quantizable.holds_a_table(weights[name])
     ]
@@ -78,7 +85,7 @@ class Engine:
         digest: str | None = None,
     ) -> None:
         self.program, self.options, self.digest = program, options, digest
-        self.tables = _tables_among(weights, program) if options.weights else []
+        self.tables = _tables_among(weights, program) if options.rounds_weights else []
         self.frozen = {slot for key, slot in program.weights.items() if key not in self.tables}
         self.name = name
         self.start: list[Any] = [None] * len(program.specs)

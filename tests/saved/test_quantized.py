@@ -3,6 +3,7 @@
 import numpy as np
 import paddle
 import pytest
+from paddle import nn
 from paddle.base import core
 from saved import quantized
 from saved.exporting import Wrapped, assert_close, check, config_for, normal, predict, save
@@ -10,6 +11,7 @@ from saved.legacy.trial import assert_compiled, ours
 from saved.legacy.writing import OldProgram, answers, config_of
 
 import sotjit
+from sotjit.backends.native.runtime.profile import profile
 
 IMAGE = normal(2, *quantized.SHAPE, seed=7)
 # A sum that is added up in another order may be rounded to the next whole number.
@@ -145,3 +147,41 @@ def test_a_weight_that_stops_being_whole_is_no_longer_rounded(tmp_path):
     weight = next(x for x in model.parameters() if x.ndim == 2)
     weight.set_value(weight / 4)
     assert_close(model(**p.feeds), [before / 4])
+
+
+def wide_network():
+    unit = lambda *sizes, **more: (nn.Conv2D(*sizes, **more), norm(sizes[1]), nn.ReLU())
+    return nn.Sequential(
+        *(*unit(3, 32, 3, 1, 1), *unit(32, 32, 3, 2, 1, groups=32), *unit(32, 24, 1)),
+        *(*unit(24, 20, 3, padding=1), nn.Flatten(), nn.Linear(320, 10)),
+    )
+
+
+def norm(channels):
+    """With factors of both signs, and channels that are always on or always off."""
+    layer = nn.BatchNorm2D(channels, 0.0)
+    layer.weight.set_value(normal(channels, seed=1))
+    layer.bias.set_value(normal(channels, seed=2) * 3)
+    return layer
+
+
+@pytest.mark.parametrize("name", ["trained_linear", "trained_fake", "post_training_frozen"])
+def test_an_export_runs_in_integers(name, tmp_path):
+    folder = quantized.EXPORTS[name](tmp_path, build=wide_network)
+    odd, predictor = IMAGE.copy(), core.create_predictor(config_for(folder))
+    odd[0, 1, 2, 3], odd[1, 0, 5, 5] = np.nan, np.inf
+    for precision in ("fp32", "int8"):
+        model = sotjit.load(folder, full_graph=True, precision=precision)
+        for x in (IMAGE, IMAGE * 50, odd):
+            with profile() as launches:
+                assert_close(model(x), predict(predictor, x), FEW_STEPS)
+            assert str([*launches]).count("int8 ") == 3
+
+
+def test_a_nan_reaches_only_the_windows_that_read_it(tmp_path):
+    build = lambda: nn.Sequential(nn.Conv2D(16, 16, 3), nn.Conv2D(16, 16, 1))
+    folder = quantized.EXPORTS["trained_linear"](tmp_path, build=build, shape=(16, 8, 8))
+    (x := normal(2, 16, 8, 8))[0, 3, 1, 1] = np.nan
+    (y,), expected = sotjit.load(folder)(x), predict(core.create_predictor(config_for(folder)), x)
+    assert np.isnan(y).sum() == 4 * 16
+    np.testing.assert_allclose(y, expected[0], atol=FEW_STEPS * np.nanmax(abs(y)))

@@ -72,7 +72,7 @@ def lower_segment(
         {var: saved_tensors[var] for var in boundaries},
         frozenset(graph.parameters),
         frozen=options.freeze and is_fixed and not (boundaries or backward.tapes),
-        half_dtype=precision.HALF_DTYPES[options.precision],
+        half_dtype=precision.HALF_DTYPES.get(options.precision),
         weight_format=options.weights or "fp32",
         couplings=eager_tape.couplings(graph.nodes) if boundaries else {},
     )

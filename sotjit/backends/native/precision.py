@@ -12,11 +12,11 @@ from sotjit.graph.ir import Node, Var
 from sotjit.prims import build as p
 from sotjit.prims.build import Expr
 
-HALF_DTYPES = {"fp32": None, "fp16": "float16", "bf16": "bfloat16", "mixed": "float16"}
+HALF_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "mixed": "float16"}
 
 
 def is_half(node: Node, precision: str) -> bool:
-    return node.marks.half if precision == "mixed" else precision != "fp32"
+    return node.marks.half if precision == "mixed" else precision in HALF_DTYPES
 
 
 def rounded(value: Expr, dtype: str) -> Expr:

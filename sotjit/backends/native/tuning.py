@@ -23,6 +23,9 @@ class Tuning(NamedTuple):
     b_block_bytes: int  # A `kc` by `nc` block of `b`, which stays in L2. It decides `nc`.
     mc: int
     kc: int
+    quantised_mc: int  # The rows that are rounded to 8 bits at a time, and then stay in L2.
+    band_image_bytes: int  # From this size, convolutions of an image take turns, band by band,
+    band_weight_bytes: int  # if none has a larger weight than this, which each band reads again.
     packed_a_mc: int  # For a transposed `a`, whose blocks are packed too.
     packed_a_kc: int
     unpacked_b_kc: int  # For a `b` that is read in place because `a` has few rows.
@@ -51,6 +54,9 @@ class Tuning(NamedTuple):
             b_block_bytes=b_block,
             mc=24,
             kc=kc,
+            quantised_mc=192,
+            band_image_bytes=l2 // 2,
+            band_weight_bytes=2 * l2,
             packed_a_mc=48,
             packed_a_kc=kc // 4,
             unpacked_b_kc=kc // 8,

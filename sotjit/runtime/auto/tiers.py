@@ -44,9 +44,9 @@ class TieredGraph:
     def replay(self, graph: Graph, options: Options) -> Compiled:
         """Start with the eager backend. This is the compiler that `translate` is given."""
         if tapes.trains(graph.nodes):
-            options = replace(options, freeze=False, weights=None)
+            options = replace(options.unrounded(), freeze=False)
         self.cost, self.waiting = cost_model.of_graph(graph), (graph, options)
-        self.run = compile_graph(graph, replace(options, backend="eager", weights=None)).run
+        self.run = compile_graph(graph, replace(options.unrounded(), backend="eager")).run
         return Compiled(self, reasons=dict.fromkeys(graph.nodes, UNPAID))
 
     def compile(self) -> None:

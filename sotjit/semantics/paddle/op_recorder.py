@@ -242,7 +242,7 @@ class Recorder:
             for array in arrays:
                 array.copy_inputs()
         parameters = {var for var, tensor in self.heap.inputs.items() if tensor.is_parameter}
-        if self.t.options.weights:  # A table is not frozen, so it keeps its format.
+        if self.t.options.rounds_weights:  # A table is not frozen, so it keeps its format.
             parameters = {
                 x for x in parameters if not quantizable.is_table(self.heap.inputs[x].real)
             }

@@ -21,9 +21,12 @@ from sotjit.backends.native.executable.descriptors import (
 )
 from sotjit.backends.native.executable.formulas import Formulas
 from sotjit.backends.native.executable.image import WordImage
+from sotjit.backends.native.kernels import band_chains
+from sotjit.backends.native.kernels.kernel import Vectors
 from sotjit.backends.native.kernels.plan import Packing, PlannedLaunch
 from sotjit.backends.native.llvm import objects
 from sotjit.backends.native.schedule import arena, donation, epilogues, tiling
+from sotjit.backends.native.schedule.kernel_chains import KernelChain, chain_kernels
 from sotjit.backends.native.schedule.launches import KernelCall
 from sotjit.backends.native.schedule.layout import Access, Buffer
 from sotjit.backends.native.schedule.loops import Loop
@@ -93,7 +96,9 @@ class _Describer:
         self._packed: dict[Hashable, Buffer] = {}
         self._plans: dict[kernel_calls.PlanRequest, PlannedLaunch] = {}
 
-    def describe(self, launch: LoopChain | KernelCall) -> LaunchDescriptor:
+    def describe(self, launch: LoopChain | KernelChain | KernelCall) -> LaunchDescriptor:
+        if isinstance(launch, KernelChain):
+            return self._describe_chain(launch)
         if isinstance(launch, LoopChain):
             label, words = loop_chains.label(launch), loop_chains.descriptor(launch)
             return LaunchDescriptor(label, LaunchKind.CHAIN, words, launch.operands)
@@ -107,6 +112,25 @@ class _Describer:
         if weight and packing:
             operands.append(Access(self._pack(weight, packing, launch.dtype), 0, ()))
             operands[1] = weight if reads_weight else Access(None, 0, ())
+        return LaunchDescriptor(label, LaunchKind.PLAN, descriptor, operands, scratch)
+
+    def _describe_chain(self, chain: KernelChain) -> LaunchDescriptor:
+        links, operands = [], list[Access]()
+        for call in chain.calls:
+            link = kernel_calls.PlanRequest.of(call, frozen=True).plan_link(self.target)
+            x, weight, *others = kernel_calls.operands(call)
+            packed = Access(self._pack(weight, link.packing, call.dtype), 0, ())
+            links.append((link, len(operands)))
+            operands += x, Access(None, 0, ()), *others, packed
+        local = {
+            k: chain.local.index(x.buffer)
+            for k, x in enumerate(operands)
+            if x.buffer in chain.local
+        }
+        operands = [Access(None, 0, ()) if k in local else x for k, x in enumerate(operands)]
+        vectors = Vectors(chain.calls[0].dtype, self.target)
+        descriptor, scratch, *_ = band_chains.join(vectors, links, local, chain.local_channels)
+        label = "; then ".join(map(kernel_calls.label, chain.calls))
         return LaunchDescriptor(label, LaunchKind.PLAN, descriptor, operands, scratch)
 
     def _pack(self, weight: Access, packing: Packing, dtype: str) -> Buffer:
@@ -123,13 +147,14 @@ class _Describer:
 def assemble(
     launches: list[Loop | KernelCall], interface: BufferInterface, target: Target
 ) -> tuple[Routine, list[list[Buffer]]]:
-    """Fold epilogues, donate inputs, tile loops, plan the arena, and build the executable.
+    """Fold epilogues, donate inputs, tile, plan the arena, and build the executable.
 
     Also returns, for each of the executable's launches, the buffers that it writes.
     """
     written = {buffer for launch in launches for buffer in launch.written}
     launches = donation.donate_inputs(epilogues.fold_epilogues(launches))
-    chained = list(tiling.chain_loops(launches, target))
+    is_frozen = lambda call: kernel_calls.frozen_weight(call, interface.frozen) is not None
+    chained = chain_kernels(list(tiling.chain_loops(launches, target)), is_frozen, target)
     describer = _Describer(target, interface.frozen)
     described, packer = [describer.describe(launch) for launch in chained], None
     if packed := list(describer.packings):

@@ -6,7 +6,9 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from sotjit.backends.native.codegen import loop_ops
+from sotjit.backends.native.kernels import band_chains
 from sotjit.backends.native.kernels.arrays import Strided
+from sotjit.backends.native.kernels.epilogue import Epilogue
 from sotjit.backends.native.kernels.kernel import Vectors
 from sotjit.backends.native.kernels.plan import PlannedLaunch
 from sotjit.backends.native.kernels.registry import KERNELS
@@ -15,6 +17,7 @@ from sotjit.backends.native.schedule.layout import Access, Buffer
 from sotjit.backends.native.target import Target
 from sotjit.graph.ir import leaves
 from sotjit.graph.sizes import Sym
+from sotjit.prims.attributes import Conv
 from sotjit.prims.primitives import Primitive
 
 
@@ -37,9 +40,19 @@ class PlanRequest(NamedTuple):
 
     def plan(self, target: Target) -> PlannedLaunch:
         spec, vectors = KERNELS[self.prim], Vectors(self.dtype, target)
-        epilogue = self.epilogue and loop_ops.epilogue_of(self.epilogue, vectors)
+        epilogue = self._epilogue(vectors)
         given = dict(attrs=self.attrs, dtypes=self.dtypes, epilogue=epilogue, frozen=self.frozen)
         return spec.plan(vectors, *self.layouts, **{name: given[name] for name in spec.keywords})
+
+    def plan_link(self, target: Target) -> band_chains.Link:
+        """Plan the call as one link of a chain that runs band by band."""
+        vectors = Vectors(self.dtype, target)
+        assert isinstance(self.attrs, Conv)
+        epilogue = self._epilogue(vectors)
+        return band_chains.link(vectors, self.prim, self.layouts, self.attrs, epilogue)
+
+    def _epilogue(self, vectors: Vectors) -> Epilogue | None:
+        return self.epilogue and loop_ops.epilogue_of(self.epilogue, vectors)
 
 
 def _tensors(call: KernelCall) -> list[StoredTensor]:

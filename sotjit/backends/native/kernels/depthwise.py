@@ -16,7 +16,7 @@ from sotjit.backends.native.kernels.arrays import ArrayRef, one_axis
 from sotjit.backends.native.kernels.epilogue import Epilogue, EpilogueWriter
 from sotjit.backends.native.kernels.kernel import KernelBuilder, kernel
 from sotjit.backends.native.kernels.plan import StagePlan
-from sotjit.backends.native.kernels.tasks import num_tasks_for
+from sotjit.backends.native.kernels.tasks import TaskGrid, block_bounds, num_tasks_for
 from sotjit.backends.native.kernels.windows import (
     Run,
     Window,
@@ -28,8 +28,10 @@ from sotjit.backends.native.kernels.windows import (
     with_adjacent_channels,
 )
 from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register, Variable
+from sotjit.backends.native.tuning import CACHE_LINE_BYTES
 
 _RUN = 8  # As many sums as hide the latency of two units that multiply and add.
+_RUNS_AHEAD = 2
 _MOST_TAPS = 16  # Along the last axis. Beyond that, the code would be too long.
 
 
@@ -45,9 +47,10 @@ class _OutputLine(NamedTuple):
 def convolve_lines(f: KernelBuilder, run: Run, epilogue: Epilogue | None) -> None:
     """The task that computes a block of lines of a depthwise convolution, run by run."""
     operands, _, task = f.stage()
-    x, w, out, zeros = f.operands(operands, 4)
-    finish = epilogue and EpilogueWriter(f, epilogue, operands + 4)
-    first, readers = task * f["block"], run.readers()
+    x, w, out = f.operands(operands, 3)
+    writer = epilogue and EpilogueWriter(f, epilogue, operands + 3)
+    readers, zeros = run.readers(), f.array(f.element, f.lanes)
+    zeros.store(f.constant(f.vector_type, 0))
     sources = f.array(INT, len(readers))
 
     def add_taps(sums: list[Variable], weights: Pointer, inputs: Iterable[Pointer]) -> None:
@@ -56,6 +59,17 @@ def convolve_lines(f: KernelBuilder, run: Run, epilogue: Epilogue | None) -> Non
             value = source.load(f.lanes)
             for pixel, tap in users:
                 sums[pixel].add_product(value, factors[tap])
+
+    def prefetch(at: _OutputLine, left: Register, channel: Register) -> None:
+        """Fetch a share of a later run's inputs, from the lines that no earlier output has read.
+
+        The hardware does not foresee loads that go across the pixels.
+        """
+        span = run.length * run.stride
+        ahead = at.corner + (left + _RUNS_AHEAD * span) * f["x_stride"] + channel * span
+        for k in f.range((at.record[0] - f["new_lines"]).at_least(0), at.record[0]):
+            for n in range(0, span * f.lanes, CACHE_LINE_BYTES // f.vectors.itemsize):
+                (x + (ahead + at.record[2 * k + 1]) + n).prefetch()
 
     def write(at: _OutputLine, start: Register, channel: Register, inside: bool) -> None:
         record, nothing = at.record, f.variable(f.vector_type)
@@ -66,6 +80,7 @@ def convolve_lines(f: KernelBuilder, run: Run, epilogue: Epilogue | None) -> Non
         sums = [f.variable(f.vector_type, nothing) for _ in range(run.length)]
         left = start * run.stride - f["before"]
         corner = at.corner + channel + left * f["x_stride"]
+        prefetch(at, left, channel)
         for k in f.range(0, record[0]):
             row = x + (corner + record[2 * k + 1])
             inputs = (row + offset * f["x_stride"] for offset in readers)
@@ -75,12 +90,14 @@ def convolve_lines(f: KernelBuilder, run: Run, epilogue: Epilogue | None) -> Non
                     for n, place in enumerate(inputs)
                 )
             add_taps(sums, w + (record[2 * k + 2] + channel), inputs)
+        finish = writer and writer.at(channel)
         for pixel in reversed(range(run.length)):  # Those past the end are overwritten.
             column = start + pixel if inside else (start + pixel).at_most(f["width"] - 1)
             place, value = at.place + column * f["out_stride"], sums[pixel].get()
-            (out + (place + channel)).store(finish(value, place, channel) if finish else value)
+            (out + (place + channel)).store(finish(value, place) if finish else value)
 
-    for i in f.range(first, (first + f["block"]).at_most(f["lines"])):
+    first, end, *_ = block_bounds(f, task)
+    for i in f.range(first // f["width"], end // f["width"]):
         record = f.table("records") + f.table("kinds")[i]
         at = _OutputLine(record, f.table("corners")[i], f.table("places")[i])
         for column in f.range(0, f["width"], run.length):
@@ -108,7 +125,6 @@ def add_depthwise(plan: StagePlan, window: Window, epilogue: Epilogue | None, fr
     """Add the stages of a depthwise convolution that has at least one vector of channels."""
     x, w, result = plan.operands
     x, shape, size = with_adjacent_channels(plan, x), result.layout.shape, w.layout.shape[2:]
-    plan.copy(None, zeros := plan.temporary(one_axis(plan.vectors.lanes)))
     with plan.writable(
         result, has_adjacent_channels(result.layout), channels_last(shape)
     ) as target:
@@ -123,25 +139,26 @@ def add_depthwise(plan: StagePlan, window: Window, epilogue: Epilogue | None, fr
         image_lines, lines, channels = image.axes(0, -1), out.axes(0, -1), shape[1]
         kinds, records = tap_records(image_lines, lines, size[:-1], across, run.taps * channels)
         num_threads = plan.num_threads(out.size * math.prod(size) // plan.vectors.lanes)
-        count = pixels(lines).size
-        block = ceil_div(count, num_tasks_for(num_threads))
+        count, width = pixels(lines).size, out.shape[-1]
+        block = ceil_div(count, num_tasks_for(num_threads)) * width
+        grid = plan.bands.grid(1) if plan.bands else TaskGrid(count * width, 1, block, 1)
         body = convolve_lines(
             plan.vectors,
             run,
             epilogue,
-            lines=count,
-            block=block,
+            **grid.fields(),
             corners=across.positions(image_lines, lines).offsets(-across.margin(image_lines)),
             places=pixels(lines).offsets(),
             kinds=kinds,
             records=records,
             line_taps=math.prod(size[:-1]),
             channels=channels,
+            new_lines=across.strides[-1] if across.strides else 1,
             before=window.padding[-1],
             extent=image.shape[-1],
             x_stride=image.strides[-1],
-            width=out.shape[-1],
+            width=width,
             out_stride=out.strides[-1],
         )
-        arrays = [x, _tap_major_weights(plan, w, frozen), target, zeros, *plan.extras]
-        plan.add(body, arrays, ceil_div(count, block), num_threads)
+        arrays = [x, _tap_major_weights(plan, w, frozen), target, *plan.extras]
+        plan.add(body, arrays, grid.tasks, num_threads)

@@ -146,7 +146,8 @@ def multiply_blocks(f: KernelBuilder, b_dtype: str | None) -> None:
                     )
                 with f.when(f["epilogue"].differs(0) & (k + depth).equals(total_depth)):
                     span = shift + n, shift + n + columns
-                    f.invoke(f["epilogue"], out, extras, c_rows, rows, origin + top, *span)
+                    first = () if f.element.is_float else (m,)  # Integers have scales by row.
+                    f.invoke(f["epilogue"], out, extras, c_rows, rows, origin + top, *span, *first)
 
 
 class _Strategy(NamedTuple):
@@ -224,12 +225,12 @@ def _strategies(vectors: Vectors, product: Gemm, panel: Size | None) -> _Strateg
     )
     nr = micro.nr
     if panel is not None:
-        kc = depth if micro.is_quantised else _GEMV_KC  # Integer microkernels cannot accumulate.
+        kc = depth if micro.has_block_scales else _GEMV_KC  # Those cannot accumulate.
         yield (
             equal(rows, 1),
             _Strategy(micro.gemv(vectors, micro), kc, tuning.gemv_nc, nr, panel, nr),
         )
-        if micro.is_quantised:
+        if micro.has_block_scales:
             nc = even_blocks(columns, tuning.b_block_bytes // (panel * vectors.itemsize // nr), nr)
             yield True, _Strategy(micro.gemm(vectors, micro, columns), kc, nc, nr, panel, nr)
             return

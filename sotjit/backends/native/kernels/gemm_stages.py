@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from sotjit.backends.native.executable.planning import (
@@ -115,7 +116,7 @@ def add_gemm(
 
 def add_gemm_stage(
     plan: StagePlan,
-    arrays: tuple[ArrayRef, ArrayRef, ArrayRef],
+    arrays: Sequence[ArrayRef],
     product: Gemm,
     closure: BlockedGemm,
     cycles: Size,
@@ -125,17 +126,19 @@ def add_gemm_stage(
 ) -> None:
     """Add the stage that runs an already blocked GEMM, on as many threads as its `cycles` repay.
 
-    `packs_b` says that a task may pack `b` itself. Tasks are then kept few, as each repeats that
-    work.
+    `arrays` are a, b, c and any that the closure takes before the epilogue's extras. `packs_b` says
+    that a task may pack `b` itself. Tasks are then kept few, as each repeats that work.
     """
-    (a, b, c), (rows, depth, columns), batch = arrays, product.sizes, batch or Batch()
+    (rows, depth, columns), batch = product.sizes, batch or Batch()
     items, micro = batch.c.size // batch.rounds, product.microkernel_for(plan.vectors)
     num_threads = plan.num_threads(items * cycles)
     parts = select(
         any_of(equal(items % num_threads, 0), less(4 * num_threads, items)), 1, num_threads
     )
     blocks = TaskGrid(rows, columns, rows, columns)
-    if parts != 1:
+    if plan.bands:
+        blocks = plan.bands.grid(columns)
+    elif parts != 1:
         # Each thread packs all the columns that it uses, so it splits rows only if they are many.
         by_rows = less(columns, rows)
         strips = parts if packs_b else num_tasks_for(parts)
@@ -159,7 +162,7 @@ def add_gemm_stage(
     )
     plan.add(
         body,
-        [a, b, c, *plan.extras],
+        [*arrays, *plan.extras],
         items * blocks.tasks,
         num_threads,
         closure.scratch,

@@ -116,7 +116,7 @@ def look_up_columns(f: KernelBuilder, format: WeightFormat) -> None:
     for row in f.range(task * f["rows"] // f["tasks"], (task + 1) * f["rows"] // f["tasks"]):
         column = index.to(INT)[row * f["index_stride"]].at_least(0).at_most(f["columns"] - 1)
         panel, target = matrix + column // nr * f["panel"], out + row * f["out_stride"]
-        if not micro.is_quantised:
+        if not micro.has_block_scales:
             elements = f.widening(panel, micro.narrow_dtype) + column % nr
             for k in f.range(0, depth):
                 target[k] = elements[k * nr]
@@ -189,7 +189,7 @@ def add_packed_gemm(
     micro, panel = _microkernel(vectors, format), _panel(vectors, packed)
     product = gemm.Gemm(a.axes(0, -1), a.axes(-1), *b_axes, c_rows, micro)
     cycles = product.cycles(vectors) + int(4 * right.layout.size * _CYCLES_PER_BYTE)
-    if micro.is_quantised:  # Its depth counts blocks.
+    if micro.has_block_scales:  # Its depth counts blocks.
         left, blocks = _quantised(plan, left, right, micro), one_axis(ceil_div(depth, BLOCK))
         product = product._replace(a_rows=left.layout.axes(0, 1), a_depth=blocks, b_depth=blocks)
     else:  # Its panels count elements.

@@ -27,7 +27,7 @@ from sotjit.backends.native.executable.planning import (
 )
 from sotjit.backends.native.kernels.arrays import SCRATCH, ArrayRef, Strided, one_axis
 from sotjit.backends.native.kernels.kernel import KernelBuilder, Vectors, kernel
-from sotjit.backends.native.kernels.tasks import num_threads_for
+from sotjit.backends.native.kernels.tasks import Bands, num_threads_for
 from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register
 from sotjit.backends.native.tuning import CACHE_LINE_BYTES
 from sotjit.graph.sizes import Size, Sym, hint
@@ -85,6 +85,8 @@ class StagePlan:
     `operands` are the layouts of the launch's tensors. `extras` is the number of the epilogue's
     further operands.
     """
+
+    bands: Bands | None = None  # If the plan is one of a chain, its tasks must be these.
 
     def __init__(self, vectors: Vectors, operands: Sequence[Strided], extras: int = 0) -> None:
         self.vectors, self.itemsize = vectors, vectors.itemsize

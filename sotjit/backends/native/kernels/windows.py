@@ -40,6 +40,10 @@ class Window(WindowShape):
             for size, count, taps, stride, before, dilation in axes
         )
 
+    def is_pointwise(self, image: Strided, w: Strided, out: Strided) -> bool:
+        """Whether each result reads one pixel of the image, and never padding."""
+        return w.axes(2).size == 1 and self.padded(image, out, w.shape[2:]) == image.shape
+
     def margin(self, image: Strided) -> Size:
         """The offset of the first real pixel in a padded image with this layout."""
         return sum(before * stride for before, stride in zip(self.padding, image.strides[2:]))

@@ -24,7 +24,7 @@ class DotInstruction(NamedTuple):
 
     accumulate: Callable[[Register, Register, Register], Register]  # (sums, weights, inputs)
     total: Callable[[Register], Register] = lambda sums: sums  # Sums to the accumulator dtype.
-    unsigned_weights: bool = False
+    is_unsigned: bool = False  # Whether the first factor is. The second is always signed.
 
 
 def reinterpret(x: Register, element: str) -> Register:
@@ -72,8 +72,8 @@ def _portable_pairs(sums: Register, weights: Register, inputs: Register) -> Regi
 
 
 FMA = DotInstruction(lambda sums, weights, inputs: inputs.fma(weights, sums))
-VPDPBUSD = DotInstruction(_vpdpbusd, unsigned_weights=True)
+VPDPBUSD = DotInstruction(_vpdpbusd, is_unsigned=True)
 SDOT = DotInstruction(_sdot)
-PMADDUBSW = DotInstruction(_pmaddubsw, _add_halves, unsigned_weights=True)
-PMADDWD = DotInstruction(_pmaddwd, unsigned_weights=True)
-PORTABLE = DotInstruction(_portable_pairs, unsigned_weights=True)  # `PMADDWD` for any CPU.
+PMADDUBSW = DotInstruction(_pmaddubsw, _add_halves, is_unsigned=True)
+PMADDWD = DotInstruction(_pmaddwd, is_unsigned=True)
+PORTABLE = DotInstruction(_portable_pairs, is_unsigned=True)  # `PMADDWD` for any CPU.

@@ -23,6 +23,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sotjit.backends.native.schedule.kernel_chains import KernelChain
 from sotjit.backends.native.schedule.launches import KernelCall
 from sotjit.backends.native.schedule.layout import Buffer
 from sotjit.backends.native.schedule.tiling import LoopChain
@@ -52,7 +53,8 @@ def in_sequence(buffers: Sequence[Buffer]) -> list[Region]:
 
 
 def plan(
-    launches: Sequence[LoopChain | KernelCall], scratch: Mapping[int, sizes.Size] | None = None
+    launches: Sequence[LoopChain | KernelChain | KernelCall],
+    scratch: Mapping[int, sizes.Size] | None = None,
 ) -> list[Region]:
     """Assign the launches' temporary buffers to regions of the arena, from the lowest up.
 
@@ -70,7 +72,7 @@ def plan(
     return [Region(ranges[k].buffers, _below(at, firsts, lasts)) for at, k in enumerate(order)]
 
 
-def _live_ranges(launches: Sequence[LoopChain | KernelCall]) -> list[_LiveRange]:
+def _live_ranges(launches: Sequence[LoopChain | KernelChain | KernelCall]) -> list[_LiveRange]:
     last = {
         x: at for at, launch in enumerate(launches) for x in launch.buffers if x.space == "arena"
     }

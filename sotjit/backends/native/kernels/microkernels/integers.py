@@ -71,7 +71,7 @@ def _unpack(micro: Microkernel, words: Register, plane: int) -> Register:
     if _planes(micro) > 1:
         mask = (2**bits - 1) * (0x101 if micro.input_dtype == "int8" else 1)
         words = reinterpret((reinterpret(words, "i16") >> plane * bits) & mask, "i32")
-    if micro.instruction.unsigned_weights:
+    if micro.instruction.is_unsigned:
         return words
     return reinterpret(
         reinterpret(words, f"i{_BITS[micro.input_dtype]}") - _zero_point(micro), "i32"
@@ -172,7 +172,7 @@ def quantise_rows(f: KernelBuilder, micro: Microkernel) -> None:
     source, scales, target = f.operands(operands, 3)
     bits, depth, size = _BITS[micro.input_dtype], f["depth"], record_words(micro)
     limit = 2 ** (bits - 1) - 1
-    excess = _zero_point(micro) if micro.instruction.unsigned_weights else 0
+    excess = _zero_point(micro) if micro.instruction.is_unsigned else 0
 
     def quantise_block(
         row: Pointer, records: Pointer, block: Register, mask: Register | None

@@ -16,7 +16,6 @@ from sotjit.backends.native.kernels.kernel import KernelBuilder, Vectors
 from sotjit.backends.native.llvm.dots import DotInstruction
 from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register
 from sotjit.backends.native.target import Target
-from sotjit.graph.dtypes import FLOATS
 from sotjit.graph.sizes import Size
 from sotjit.prims.weight_formats import WeightFormat
 
@@ -47,6 +46,7 @@ class Microkernel(NamedTuple):
     packer: Callable[[KernelBuilder, Microkernel, FloatPanel, Pointer], None]
     gemm: Callable[[Vectors, Microkernel, Size], Table]
     gemv: Callable[[Vectors, Microkernel], Table]
+    has_block_scales: bool  # Both operands have a scale for each block of the depth.
     # What the target must have.
     feature: str | None = None  # In LLVM's spelling.
     vector_bytes: tuple[int, ...] = (16, 32, 64)
@@ -59,13 +59,9 @@ class Microkernel(NamedTuple):
         return self.nr_vectors * self.lanes
 
     @property
-    def is_quantised(self) -> bool:
-        return self.accumulator_dtype not in FLOATS
-
-    @property
     def narrow_dtype(self) -> str | None:
         """The dtype of `b` if its loads widen it to floats, as from bfloat16. Otherwise None."""
-        is_widened = not self.is_quantised and self.weight_dtype != self.input_dtype
+        is_widened = not self.has_block_scales and self.weight_dtype != self.input_dtype
         return self.weight_dtype if is_widened else None
 
     def runs_on(self, target: Target) -> bool:

@@ -14,8 +14,8 @@ from sotjit.backends.native.llvm.dots import FMA, PMADDUBSW, PMADDWD, PORTABLE, 
 from sotjit.backends.native.target import Target
 from sotjit.graph.dtypes import ITEM_SIZES
 
-_FLOAT = floats.pack_panel, floats.gemm, floats.gemv
-_QUANTISED = integers.pack_panel, integers.gemm, integers.gemv
+_FLOAT = floats.pack_panel, floats.gemm, floats.gemv, False
+_QUANTISED = integers.pack_panel, integers.gemm, integers.gemv, True
 
 # For each weight dtype, the first row that runs on the target is the best. A float tile takes three
 # quarters of the registers, and leaves the rest to a row of `b` and an element of `a`.
@@ -54,3 +54,22 @@ def select(target: Target, weight_dtype: str) -> Microkernel:
     """The best microkernel that the target can run for weights of this dtype."""
     row = next(x for x in MICROKERNELS if x.weight_dtype == weight_dtype and x.runs_on(target))
     return row._replace(lanes=target.lanes(ITEM_SIZES[row.accumulator_dtype]))
+
+
+@functools.cache
+def for_words(target: Target) -> Microkernel:
+    """The microkernel that sums a whole depth in int32, for `integer_gemm`.
+
+    It is the float32 tile with the instruction for int8 weights. An element of either operand is a
+    word of `kr` integers. If the instruction has an unsigned factor, that is the input.
+    """
+    dot = select(target, "int8")
+    accumulate = dot.instruction.accumulate
+    swapped = dot.instruction._replace(accumulate=lambda sums, b, a: accumulate(sums, a, b))
+    return select(target, "float32")._replace(
+        input_dtype=dot.input_dtype,
+        weight_dtype=dot.input_dtype,
+        accumulator_dtype=dot.accumulator_dtype,
+        kr=dot.kr,
+        instruction=swapped,
+    )

@@ -1,0 +1,1 @@
+"""How far precision="int8" moves the results of models with real weights."""
