@@ -15,6 +15,7 @@ they are multiplied one by one. The third takes the products to a tile of the re
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -27,6 +28,7 @@ _Values: TypeAlias = Sequence[Register]
 _Linear: TypeAlias = Callable[[_Values], list[Register]]
 
 FOURIER_SPAN = 16
+_SIDES = 4, 3, 2  # Of Winograd's tiles. With 6, it gains a tenth and rounds seven times as much.
 _LONGEST_SEGMENT = 5  # A longer one would round too much.
 
 
@@ -60,7 +62,8 @@ class _Axis(NamedTuple):
         y[i] = g0 d[2i] + g2 d[2i + 2]        a segment of two taps, over the even pixels
              + g1 d[2i + 1]                   one of a single tap, over the odd ones
 
-    A segment of an even length gets a last tap of zero, which spares the point at infinity.
+    If a segment would have an odd number of points, it gets a last tap of zero. That adds the point
+    at infinity, whose product is zero and is left out.
     """
 
     tile: int
@@ -85,7 +88,7 @@ class _Axis(NamedTuple):
         return self.tile + len(segment) - 1
 
     def _padded(self, segment: range) -> int:
-        return self.tile + len(segment) // 2 * 2
+        return (self._points(segment) + 1) // 2 * 2
 
     def of_pixels(self, pixels: _Values) -> list[Register]:
         result: list[Register] = []
@@ -122,12 +125,17 @@ class Winograd:
     tile: tuple[int, int]
     window: tuple[int, int]
     strides: tuple[int, int]
-    cost_percent = 100
 
     @classmethod
-    def of(cls, side: int, window: tuple[int, int], strides: tuple[int, int]) -> Winograd:
-        """The scheme whose tile is `side` long, on each axis that has more than one tap."""
-        return cls((side if window[0] > 1 else 1, side if window[1] > 1 else 1), window, strides)
+    def choices(cls, window: tuple[int, int], strides: tuple[int, int]) -> list[Winograd]:
+        """The schemes for a window, the largest tile first. Others may fit an image better."""
+        heights, widths = (_SIDES if taps > 1 else (1,) for taps in window)
+        return [cls(tile, window, strides) for tile in itertools.product(heights, widths)]
+
+    @property
+    def cost_percent(self) -> int:
+        """A small tile must gain clearly, as each scheme takes kernels of its own."""
+        return 100 if set(self.tile) <= {1, _SIDES[0]} else 108
 
     @functools.cached_property
     def _axes(self) -> list[_Axis]:

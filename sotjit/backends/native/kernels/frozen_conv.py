@@ -41,14 +41,13 @@ from sotjit.backends.native.kernels.windows import (
     pixels,
     with_adjacent_channels,
 )
-from sotjit.backends.native.kernels.winograd_transforms import TILES
 from sotjit.graph.sizes import Size, hint
 
 _ADDRESS_BYTES = 8
 _LEAST_CHANNELS = 16
 _MOST_TAPS = 16  # Along an axis.
 _MOST_POINT_BYTES = 2**26  # Of the transformed filters.
-_OUTPUTS_PER_TILE = 6  # With more, `winograd` is faster, as it never stores transformed filters.
+_OUTPUTS_PER_TILE = 6  # With more, storing the transformed filters costs too much.
 _TRANSFORM_CYCLES = 10  # For one vector at one point.
 _CACHED_BLOCKS = 32  # Transformed filters of more than so many GEMM blocks may not stay in L3.
 
@@ -182,19 +181,17 @@ def best_scheme(vectors: Vectors, w: Strided, out: Strided, window: Window) -> S
         return None
     if max(strides) > 1 and max(window.dilations) > 1:
         return None
-    small, large = (
-        _Tiled(vectors, Winograd.of(side, size, strides), w, out, window) for side in TILES
-    )
+    schemes = Winograd.choices(size, strides)
+    large, *_ = options = [_Tiled(vectors, scheme, w, out, window) for scheme in schemes]
     is_plain = size == (3, 3) and strides == (1, 1) and outputs % vectors.lanes == 0
-    has_few_tiles = is_plain and hint(large.tiles) * _OUTPUTS_PER_TILE < outputs
-    if has_few_tiles or large.point_bytes > _MOST_POINT_BYTES:
-        return None
-    options = [small, large]
+    has_few_tiles = hint(large.tiles) * _OUTPUTS_PER_TILE < outputs
+    if is_plain and (has_few_tiles or large.point_bytes > _MOST_POINT_BYTES):
+        return None  # `winograd` transforms such filters block by block, as they lie.
     if strides == (1, 1) and max(size) < FOURIER_SPAN:
         options.append(large._replace(scheme=Fourier(size)))
     affordable = (option for option in options if option.point_bytes <= _MOST_POINT_BYTES)
-    best = min(affordable, key=lambda option: hint(option.cycles))
-    return best.scheme if hint(best.beats_direct) else None
+    best = min(affordable, key=lambda option: hint(option.cycles), default=None)
+    return best.scheme if best and hint(best.beats_direct) else None
 
 
 def _direct_gemm(conv: _Tiled) -> tuple[gemm.Gemm, Strided]:

@@ -21,6 +21,7 @@ CASES = {
     "5x5": ((2, 72, 15, 19), (32, 72, 5, 5), 1, 1, Winograd),
     "3x3": ((2, 33, 22, 27), (65, 33, 3, 3), 1, 1, Winograd),
     "3x3, dilated": ((1, 32, 23, 35), (48, 32, 3, 3), 1, 3, Winograd),
+    "3x3, sparse": ((2, 64, 45, 30), (64, 64, 3, 3), 1, 5, Winograd),
     "2x2": ((2, 64, 29, 33), (48, 64, 2, 2), 1, 1, Winograd),
     "1x7": ((9, 64, 1, 47), (64, 64, 1, 7), 1, 1, Winograd),
     "3x3, stride 2": ((1, 80, 63, 70), (112, 80, 3, 3), 2, 1, Winograd),
@@ -93,6 +94,11 @@ def test_any_machine_runs_the_schemes(name, machine, schemes):
     x[..., :9, :9] = 0
     assert_accurate(name, x, w, MACHINES.get(machine, AVX2))
     assert schemes
+
+
+def test_tiles_fit_the_pixels_that_a_dilation_leaves(schemes):
+    assert_accurate("3x3, sparse", *operands("3x3, sparse"))
+    assert schemes[0].tile == (3, 3)
 
 
 def test_an_image_far_smaller_than_the_traced_one_is_direct(schemes):
