@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -40,6 +41,7 @@ def shares_dtypes() -> bool:
     return not (IS_3_2 or uses_old_ir())
 
 
+@functools.lru_cache(maxsize=128, typed=True)  # Both libraries make the name anew each time.
 def name_of(dtype: Any) -> str:
     """The name, such as "float32", of a NumPy dtype or of Paddle's `DataType` or `VarType`."""
     if type(dtype) is paddle.base.core.VarDesc.VarType:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,24 @@ from paddle import _C_ops
 from sotjit.paddle_compat import versions
 
 _CPU = paddle.CPUPlace()
+# A model's call leaves the caches cold, and an op then takes twenty times as long as one of a batch.
+_BATCH, _blanks = 32, list[Any]()
 
 
 def owner_of(array: np.ndarray) -> Any:
     """A tensor on the array's own memory. Paddle's constructor for this is slower, and leaks."""
-    tensor = _C_ops.empty([0], paddle.float32, _CPU)
+    try:
+        tensor = _blanks.pop()
+    except IndexError:
+        tensor = _blank()
     tensor.get_tensor().set(array, _CPU, True)
+    if not _blanks:
+        _blanks.extend([_blank() for _ in range(_BATCH)])
     return tensor
+
+
+def _blank() -> Any:
+    return _C_ops.empty([0], paddle.float32, _CPU)
 
 
 def tensor_on(array: np.ndarray) -> Any:
@@ -27,14 +39,19 @@ def tensor_on(array: np.ndarray) -> Any:
     return owner_of(array if array.flags.carray else array.copy())
 
 
+@functools.cache
+def _typestr(dtype: str) -> str:
+    return np.dtype("uint16" if dtype == "bfloat16" else dtype).str
+
+
 class _Lender:
     """Exposes a tensor's memory through NumPy's array interface, and keeps the tensor alive."""
 
     def __init__(self, tensor: Any) -> None:
-        self.tensor, dtype = tensor, versions.name_of(tensor.dtype)
+        self.tensor = tensor
         self.__array_interface__ = dict(
             shape=tuple(tensor.shape),
-            typestr=np.dtype("uint16" if dtype == "bfloat16" else dtype).str,
+            typestr=_typestr(versions.name_of(tensor.dtype)),
             data=(tensor.data_ptr(), False),
             version=3,
         )
@@ -45,6 +62,6 @@ def array_on(tensor: Any) -> np.ndarray:
 
     DLPack would give a read-only one with an older NumPy or Paddle.
     """
-    if tensor.size and tensor.is_contiguous() and tensor.place.is_cpu_place():
+    if 0 not in tensor.shape and tensor.is_contiguous() and tensor.place.is_cpu_place():
         return np.asarray(_Lender(tensor.detach()))
     return tensor.numpy()
