@@ -12,7 +12,7 @@ from paddle import _C_ops
 from sotjit.paddle_compat import versions
 
 _CPU = paddle.CPUPlace()
-# A model's call leaves the caches cold, and an op then takes twenty times as long as one of a batch.
+# A model's call leaves the caches cold. An op then takes twenty times as long as one of a batch.
 _BATCH, _blanks = 32, list[Any]()
 
 

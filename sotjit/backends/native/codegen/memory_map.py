@@ -36,6 +36,10 @@ class MemoryMap:
         floor = self._aligned(reserved)
         ends: list[IntOrFormula] = []
         for buffers, below in regions:
+            if buffers[-1].space == "output":
+                self._starts |= dict.fromkeys(buffers, self._starts[buffers[-1]])
+                ends.append(floor)
+                continue
             start = reduce("max", (ends[at] for at in below), 0) if below else floor
             self._starts |= dict.fromkeys(buffers, (base, start))
             ends.append(apply("add", start, self._aligned(buffers[0].nbytes)))

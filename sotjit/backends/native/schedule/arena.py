@@ -8,7 +8,8 @@ With `a` live in launches 0 to 1, `b` in 1 to 2, and `c` and `d` in 2 to 3:
      4 MB    [                  ][ d, 3 MB          ]
      0       [ a, 8 MB          ][ c, 4 MB          ]
 
-A loop's result may also take the place of an operand that dies in that loop. A kernel's scratch
+A loop's result may also take the place of an operand that dies in that loop, or earlier in its
+chain. If that result is an output, the operand lies in the output's memory. A kernel's scratch
 memory always starts at offset 0, so the buffers that are live beside it lie above it.
 
 The sizes may be symbolic, so the gaps are found at the traced sizes, and the plan keeps only the
@@ -17,6 +18,7 @@ order: which buffers lie below each one. Offsets that follow from that are right
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -26,14 +28,17 @@ import numpy as np
 from sotjit.backends.native.schedule.kernel_chains import KernelChain
 from sotjit.backends.native.schedule.launches import KernelCall
 from sotjit.backends.native.schedule.layout import Buffer
-from sotjit.backends.native.schedule.tiling import LoopChain
+from sotjit.backends.native.schedule.tiling import LoopChain, by_rows
 from sotjit.graph import sizes
+
+_WORTH_BORROWING = 2**18  # Bytes.
 
 
 class Region(NamedTuple):
     """A stretch of the arena, which its `buffers` use one after another.
 
-    It starts where the highest of the regions `below` it ends.
+    It starts where the highest of the regions `below` it ends. If its last buffer is an output, it
+    is that output's memory instead.
     """
 
     buffers: Sequence[Buffer]
@@ -63,38 +68,59 @@ def plan(
     lowest = [
         _LiveRange([Buffer("arena", n, "uint8")], at, at) for at, n in (scratch or {}).items()
     ]
-    ranges = lowest + _live_ranges(launches)
+    found = _live_ranges(launches)
+    borrowed = [Region(x.buffers, ()) for x in found if x.buffers[-1].space == "output"]
+    ranges = lowest + [x for x in found if x.buffers[-1].space != "output"]
     needs = np.array([max(sizes.hint(x.buffers[0].nbytes), 1) for x in ranges], "int64")
     firsts, lasts = np.array([(x.first, x.last) for x in ranges], "int64").reshape(-1, 2).T
     offsets = _offsets(needs, firsts, lasts, len(lowest))
     order = np.argsort(offsets, kind="stable")
     firsts, lasts = firsts[order], lasts[order]
-    return [Region(ranges[k].buffers, _below(at, firsts, lasts)) for at, k in enumerate(order)]
+    own = [Region(ranges[k].buffers, _below(at, firsts, lasts)) for at, k in enumerate(order)]
+    return own + borrowed
 
 
 def _live_ranges(launches: Sequence[LoopChain | KernelChain | KernelCall]) -> list[_LiveRange]:
     last = {
         x: at for at, launch in enumerate(launches) for x in launch.buffers if x.space == "arena"
     }
-    ranges: dict[Buffer, _LiveRange] = {}
+    ranges, seen = dict[Buffer, _LiveRange](), set[Buffer]()
     for at, launch in enumerate(launches):
-        for old, new in _overwritable(launch) if isinstance(launch, LoopChain) else ():
-            if new not in ranges and old in ranges and ranges[old].last == last[old] == at:
+        for old, new in _successions(launch) if isinstance(launch, LoopChain) else ():
+            if new not in seen and old in last and old in ranges and last[old] == at:
                 if ranges[old].buffers[-1] is old:
                     ranges[new] = ranges[old]
                     ranges[new].buffers.append(new)
-                    ranges[new].last = last[new]
+                    ranges[new].last = last.get(new, at)
+                    seen.add(new)
+        seen.update(launch.buffers)
         for buffer in launch.buffers:
             if buffer in last and buffer not in ranges:
                 ranges[buffer] = _LiveRange([buffer], at, last[buffer])
     return list(dict.fromkeys(ranges.values()))
 
 
-def _overwritable(chain: LoopChain) -> Iterator[tuple[Buffer, Buffer]]:
-    """Pairs (old, new) of buffers where a loop may write `new` in the memory of `old`.
+def _successions(chain: LoopChain) -> Iterator[tuple[Buffer, Buffer]]:
+    """Pairs (old, new) of buffers where a chain of loops may write `new` in the memory of `old`."""
+    for old, new in (*_overwritable(chain), *_finished_first(chain)):
+        is_large_output = new.space == "output" and sizes.hint(new.nbytes) >= _WORTH_BORROWING
+        if (new.space == "arena" or is_large_output) and new not in chain.local:
+            yield old, new
 
-    That is so if it reads each element of `old` just as it writes the same element of `new`.
-    """
+
+def _finished_first(chain: LoopChain) -> Iterator[tuple[Buffer, Buffer]]:
+    """The pairs where each tile's loops are done with its rows of `old` before they write `new`."""
+    lasts = {x: at for at, loop in enumerate(chain.loops) for x in loop.buffers}
+    firsts = {x: at for at, loop in reversed([*enumerate(chain.loops)]) for x in loop.buffers}
+    for new, old in itertools.product(chain.written, lasts):
+        is_alike = (old.itemsize, old.size) == (new.itemsize, new.size)
+        if is_alike and lasts[old] < firsts[new] and old not in chain.local:
+            if all(by_rows(loop, x) for loop in chain.loops for x in (old, new)):
+                yield old, new
+
+
+def _overwritable(chain: LoopChain) -> Iterator[tuple[Buffer, Buffer]]:
+    """The pairs where a loop reads each element of `old` just as it writes the same of `new`."""
     for at, loop in enumerate(chain.loops):
         if loop.indirect or loop.copies:
             continue
@@ -103,7 +129,7 @@ def _overwritable(chain: LoopChain) -> Iterator[tuple[Buffer, Buffer]]:
         written = loop.written
         read = [x for x in dict.fromkeys(loop.buffers) if x not in elsewhere and x not in written]
         for new, store in zip(written, loop.stores):
-            if store.combine or new.space != "arena" or new in chain.local or new in earlier:
+            if store.combine or new in earlier:
                 continue
             for old in read:
                 places = {(x.offset, x.strides) for x in loop.operands if x.buffer in (old, new)}

@@ -80,7 +80,7 @@ class LoopChain:
         return 1 if loop.extents[0] == self.rows else loop.extents[0] // self.rows
 
 
-def _by_rows(loop: Loop, buffer: Buffer) -> bool:
+def by_rows(loop: Loop, buffer: Buffer) -> bool:
     """Whether each outermost iteration of the loop touches only its own slice of `buffer`."""
     return all(
         k not in loop.indirect and each.strides[0] * loop.extents[0] == buffer.size
@@ -105,7 +105,7 @@ def _joined(chain: LoopChain, loop: Loop) -> LoopChain | None:
         for buffer in set(other.buffers) & set(loop.buffers)
         if buffer in other.written or buffer in loop.written
     ]
-    if rows == 1 or not pairs or not all(_by_rows(a, b) and _by_rows(loop, b) for a, b in pairs):
+    if rows == 1 or not pairs or not all(by_rows(a, b) and by_rows(loop, b) for a, b in pairs):
         return None
     return LoopChain([*chain.loops, loop], rows, chain.target)
 
@@ -136,7 +136,7 @@ def chain_loops(
                     for buffer in item.buffers
                     if buffer.space == "arena"
                     and uses[buffer] == 1
-                    and all(_by_rows(loop, buffer) for loop in item.loops)
+                    and all(by_rows(loop, buffer) for loop in item.loops)
                 )
             for buffer in item.local:
                 buffer.size = buffer.size // item.rows * item.tile * most_threads

@@ -4,8 +4,11 @@ import itertools
 import random
 from types import SimpleNamespace
 
+import paddle.nn.functional as F
 import pytest
+from support.native_comparison import check, floats
 
+from sotjit.backends.native import cache
 from sotjit.backends.native.codegen.memory_map import ARENA, MemoryMap
 from sotjit.backends.native.executable.formulas import Formulas
 from sotjit.backends.native.schedule import arena
@@ -50,3 +53,11 @@ def test_scratch_is_at_the_start_and_buffers_use_that_room_at_other_times():
     size, taken = laid_out(steps, arena.plan(steps, {1: 64 * 7}))
     assert (size, taken[0][0][0]) == (64 * 10, 0)
     assert taken[1][0][0] >= 64 * 7
+
+
+def test_the_scores_of_a_softmax_lie_in_the_memory_of_its_output(monkeypatch):
+    plans, plan = [], arena.plan
+    monkeypatch.setattr(arena, "plan", lambda *args: plans.append(plan(*args)) or plans[-1])
+    monkeypatch.setattr(cache, "load", lambda key: None)
+    check(lambda x, w: F.softmax(x @ w + 1), floats(80, 8), floats(8, 1001), grad=False)
+    assert [[x.space for x in each.buffers] for each in plans[-1]][-1] == ["arena", "output"]
