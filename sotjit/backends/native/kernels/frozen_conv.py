@@ -45,6 +45,7 @@ from sotjit.graph.sizes import Size, hint
 
 _ADDRESS_BYTES = 8
 _LEAST_CHANNELS = 16
+_LEAST_TAPS = 4  # Among trained filters of three taps, some are small enough to fail the tests.
 _MOST_TAPS = 16  # Along an axis.
 _MOST_POINT_BYTES = 2**26  # Of the transformed filters.
 _OUTPUTS_PER_TILE = 6  # With more, storing the transformed filters costs too much.
@@ -179,7 +180,7 @@ def best_scheme(vectors: Vectors, w: Strided, out: Strided, window: Window) -> S
     size, strides = (height, width), (down, across)
     if min(outputs, channels) < _LEAST_CHANNELS or max(size) > _MOST_TAPS:
         return None
-    if max(strides) > 1 and max(window.dilations) > 1:
+    if height * width < _LEAST_TAPS or (max(strides) > 1 and max(window.dilations) > 1):
         return None
     schemes = Winograd.choices(size, strides)
     large, *_ = options = [_Tiled(vectors, scheme, w, out, window) for scheme in schemes]
