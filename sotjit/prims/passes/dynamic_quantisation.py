@@ -27,7 +27,8 @@ from sotjit.prims.passes.freezing import constants_of
 
 _SMALLEST = 2.0**-100
 _FEWEST_TERMS, _FEWEST_OUTPUTS = 32, 16  # With fewer, rounding the input costs what integers save.
-_WINOGRAD_GAIN = 3
+# From a window of this side on, Winograd's method or an FFT makes floats so many times as fast.
+_FLOAT_GAINS = (3, 3), (7, 5)
 
 
 def quantise_products(computation: Computation) -> Computation:
@@ -53,9 +54,10 @@ def _gains(product: Expr, computation: Computation) -> bool:
         return computation.weight_format == "fp32"
     if math.prod(product.shape[2:]) == 1:  # A pooled image, whose gate scales a whole channel.
         return False
-    is_unstrided = all(n == 1 for n in product.attrs_as(Conv).window.strides)
-    suits_winograd = is_unstrided and w.rank == 4 and min(map(hint, w.shape[2:])) >= 3
-    return computation.int8_gain > _WINOGRAD_GAIN or not suits_winograd
+    if w.rank != 4 or any(n != 1 for n in product.attrs_as(Conv).window.strides):
+        return True
+    side = min(map(hint, w.shape[2:]))
+    return all(side < least or computation.int8_gain > gain for least, gain in _FLOAT_GAINS)
 
 
 def _quantised(product: Expr, x: Expr, w: Expr) -> Expr:

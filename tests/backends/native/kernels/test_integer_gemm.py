@@ -136,6 +136,7 @@ def test_zeros_and_extreme_rows():
     [
         (lambda: nn.Conv2D(3, 32, 5), (1, 3, 9, 9)),
         (lambda: nn.Conv2D(32, 32, 3, groups=32), (1, 32, 9, 9)),
+        (lambda: nn.Conv2D(16, 16, 7), (1, 16, 9, 9)),
         (lambda: nn.Conv2D(64, 2, 1), (1, 64, 9, 9)),
         (lambda: nn.Sequential(nn.AdaptiveAvgPool2D(1), nn.Conv2D(64, 64, 1)), (1, 64, 9, 9)),
     ],
