@@ -11,7 +11,7 @@ from sotjit.prims.attributes import Conv
 from sotjit.prims.build import Expr
 
 _IN_INTEGERS = {prims.CONV: prims.INTEGER_CONV, prims.MATMUL: prims.INTEGER_MATMUL}
-_FEWEST_CHANNELS = 16  # The kernels take a whole vector of channels at a time.
+_FEWEST_CHANNELS = 16  # Most kernels take a whole vector of channels at a time.
 _MOST_TERMS = 2**31 // (255 * 128)  # A longer sum could overflow.
 
 
@@ -20,14 +20,15 @@ def weight_axes(product: Expr) -> tuple[int, int]:
     return (0, 1) if product.prim is prims.CONV else (1, 0)
 
 
-def can_compute(value: Expr) -> bool:
-    """Whether `value` is a product of a kind that the integer kernels take."""
+def can_compute(value: Expr, is_whole: bool = False) -> bool:
+    """Whether the integer kernels take the product `value`, if its input `is_whole` or is not."""
     if value.prim not in _IN_INTEGERS or (w := value.args[1]).dtype != "float32":
         return False
     if not (value.attrs_as(Conv).groups == 1 if value.prim is prims.CONV else w.rank == 2):
         return False
     outputs, inputs = (hint(w.shape[axis]) for axis in weight_axes(value))
-    return inputs >= _FEWEST_CHANNELS and 0 < w.count <= outputs * _MOST_TERMS
+    fewest = 1 if is_whole and value.prim is prims.CONV else _FEWEST_CHANNELS
+    return inputs >= fewest and 0 < w.count <= outputs * _MOST_TERMS
 
 
 def like(product: Expr, args: Sequence[Expr]) -> Expr:

@@ -175,7 +175,7 @@ def test_an_export_runs_in_integers(name, tmp_path):
         for x in (IMAGE, IMAGE * 50, odd):
             with profile() as launches:
                 assert_close(model(x), predict(predictor, x), FEW_STEPS)
-            assert str([*launches]).count("int8 ") == 3
+            assert str([*launches]).count("int8 ") == 4
 
 
 def test_a_nan_reaches_only_the_windows_that_read_it(tmp_path):

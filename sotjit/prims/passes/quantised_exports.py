@@ -96,7 +96,7 @@ def multiply_whole_numbers(computation: Computation) -> Computation:
         if w.factors.count != w.factors.shape[outputs]:
             return None
         operands, scales = (x.whole, w.whole), w.factors * p.reshape(x.factors, ())
-        if integer_products.can_compute(value):
+        if integer_products.can_compute(value, is_whole=True):
             return integer_products.scaled(integer_products.like(value, operands), scales)
         return integer_products.scaled(value.with_args(operands), scales)
 

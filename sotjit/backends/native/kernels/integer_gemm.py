@@ -8,7 +8,8 @@ floats while they are in the cache:
     out[m, n] = (sums[m, n] - zero[m] * total[n]) * scale[m]
 
 `total[n]` is the sum of column n of the weights, which cancels the inputs' zero point. A packed
-weight holds those totals, and then its panels. `quantisation` makes the inputs' words.
+weight holds those totals, and then its panels. `quantisation` makes the inputs' words, or
+`whole_numbers` if they need no rounding.
 
 If a centre was taken off the rows, its product is added back as `base[n]`. A centre can be far
 larger than what is left, so that one row is also multiplied by the weights' *remainders*: what
@@ -20,11 +21,11 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from sotjit.backends.native.executable.descriptors import Table
 from sotjit.backends.native.executable.planning import ceil_div, largest, round_up
-from sotjit.backends.native.kernels import conv, gemm, quantisation
+from sotjit.backends.native.kernels import conv, gemm, quantisation, whole_numbers
 from sotjit.backends.native.kernels.arrays import ArrayRef, Strided, one_axis
 from sotjit.backends.native.kernels.epilogue import (
     STRIP,
@@ -39,7 +40,6 @@ from sotjit.backends.native.kernels.kernel import KernelBuilder, Vectors, kernel
 from sotjit.backends.native.kernels.matmul import writable_rows
 from sotjit.backends.native.kernels.microkernels import table
 from sotjit.backends.native.kernels.plan import PlannedLaunch, StagePlan
-from sotjit.backends.native.kernels.quantisation import Rounding
 from sotjit.backends.native.kernels.registry import Shapes, dims, implements
 from sotjit.backends.native.kernels.tasks import Bands, band_around
 from sotjit.backends.native.kernels.windows import (
@@ -52,10 +52,12 @@ from sotjit.backends.native.kernels.windows import (
 )
 from sotjit.backends.native.llvm.dots import WORD
 from sotjit.backends.native.llvm.irbuilder import INT, PTR, Register, Type
-from sotjit.graph.sizes import Size
+from sotjit.graph.sizes import Size, hint
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Conv
 from sotjit.prims.primitives import Primitive
+
+Rounding: TypeAlias = Literal["whole", "scaled", "centred"]  # What was done to the inputs.
 
 # What `dequantise` reads before the epilogue's extras: the totals, scales, zero points and bases.
 _OWN_EXTRAS = 4
@@ -276,7 +278,9 @@ def _add_by_rows(
         extra_count(epilogue),
         centre=quantisation.find_centre(vectors, **sizes) if is_centred else None,
         bases=bases if is_centred else None,
-        quantise=quantisation.quantise_rows(vectors, rounding, **sizes),
+        quantise=quantisation.quantise_rows(vectors, is_centred, **sizes)
+        if factors
+        else whole_numbers.convert_rows(vectors, **sizes),
         multiply=many,
         offsets=rows.offsets(),
         scratch=Table(starts),
@@ -301,12 +305,17 @@ def _add_by_images(
     """Add an implicit GEMM on a quantised copy of the images, with a scale for each."""
     vectors, w, result = plan.vectors, plan.operands[1].layout, out.layout
     shape = window.padded(x.layout, result, w.shape[2:])
-    words, scales, zeros = quantisation.add_images(plan, x, _factors(plan), shape, window)
+    if factors := _factors(plan):
+        words, scales, zeros = quantisation.add_images(plan, x, factors, shape, window)
+    else:
+        words, scales, zeros = whole_numbers.add_images(plan, x, shape, window)
     totals, panels, panel, _ = _packed(plan, w, frozen)
     depth = window.taps(words.layout, w.shape[2:]).concat(words.layout.axes(1, 2))
     rows = window.positions(words.layout, result)
     product = _product(vectors, rows, depth, w.shape[0], pixels(result))
-    finish = dequantise(vectors, epilogue, False, "scaled", rows=result.axes(2).size)
+    finish = dequantise(
+        vectors, epilogue, False, "scaled" if factors else "whole", rows=result.axes(2).size
+    )
     blocked = gemm.blocked(_words(vectors), product, finish, panel)
     arrays = words, panels, out, totals, scales, zeros, totals  # It has no bases.
     add_gemm_stage(plan, arrays, product, blocked, product.cycles(vectors), packs_b=False)
@@ -332,17 +341,23 @@ def integer_matmul(
     return plan.finish()
 
 
+def takes_rows(vectors: Vectors, x: Strided, w: Strided, out: Strided, window: Window) -> bool:
+    """Whether a convolution converts its input pixel by pixel, and needs no copy of the image."""
+    return window.is_pointwise(x, w, out) and hint(x.shape[1]) >= vectors.lanes
+
+
 def add_conv(plan: StagePlan, window: Window, epilogue: Epilogue | None, frozen: bool) -> None:
     """Add the stages of an integer convolution. Some may ask for a fallback, if it is not 1x1."""
     image, weight, result = plan.operands[:3]
-    x, w, out = with_adjacent_channels(plan, image), weight.layout, result.layout
+    w, out = weight.layout, result.layout
     with plan.writable(result, has_adjacent_channels(out), channels_last(out.shape)) as y:
-        if window.is_pointwise(x.layout, w, out):
+        if takes_rows(plan.vectors, image.layout, w, out, window):
+            x = with_adjacent_channels(plan, image)
             rows = x.view(window.positions(x.layout, out).concat(x.layout.axes(1, 2)))
             results = y.view(pixels(y.layout).concat(y.layout.axes(1, 2)))
             _add_by_rows(plan, rows, w, results, Bands.of(out.shape), epilogue, frozen)
         else:
-            _add_by_images(plan, x, y, window, epilogue, frozen)
+            _add_by_images(plan, image, y, window, epilogue, frozen)
 
 
 def _label(prim: Primitive, attrs: Conv, args: Shapes, result: Sequence[Size]) -> str:
@@ -361,10 +376,10 @@ def integer_conv(
     epilogue: Epilogue | None = None,
     frozen: bool = False,
 ) -> PlannedLaunch:
-    """Plan a convolution in integers. The image has at least a vector of channels."""
+    """Plan a convolution in integers. With `factors`, it has at least a vector of channels."""
     plan = StagePlan(vectors, [x, w, out, *factors], extra_count(epilogue))
     window = Window(*attrs.window)
     add_conv(plan, window, epilogue, frozen)
-    if factors or window.is_pointwise(x, w, out):
+    if factors or takes_rows(vectors, x, w, out, window):
         return plan.finish()
     return plan.finish(conv.conv(vectors, x, w, out, attrs=attrs, epilogue=epilogue))

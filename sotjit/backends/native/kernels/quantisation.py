@@ -11,32 +11,35 @@ before it multiplies them. The windows of a convolution mix rows, so each image 
 Most of a pixel's range is often a bias that its neighbours share. So a 1x1 convolution first takes
 a *centre* off each band of pixels, which is near their mean, and multiplies that more precisely.
 
-A row with NaN or an infinity gets levels that pass that on. Inputs that are whole already, as in
-a quantised export, keep the scale 1.
+A row with NaN or an infinity gets a scale that passes that on.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple
 
+from sotjit.backends.native.executable.descriptors import Word
 from sotjit.backends.native.executable.planning import ceil_div, smallest
 from sotjit.backends.native.kernels.arrays import ArrayRef, Strided, one_axis
 from sotjit.backends.native.kernels.kernel import KernelBuilder, Vectors, kernel
 from sotjit.backends.native.kernels.microkernels import table
-from sotjit.backends.native.kernels.plan import StagePlan, fail_unless_finite
+from sotjit.backends.native.kernels.plan import StagePlan
 from sotjit.backends.native.kernels.tasks import num_tasks_for
-from sotjit.backends.native.kernels.windows import Window, channels_last, pixels
+from sotjit.backends.native.kernels.windows import (
+    Window,
+    channels_last,
+    pixels,
+    with_adjacent_channels,
+)
 from sotjit.backends.native.llvm.dots import WORD, reinterpret
 from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register, Type
 from sotjit.graph.sizes import Size
 
-Rounding: TypeAlias = Literal["whole", "scaled", "centred"]  # What is done to each row.
-
 _STEPS = 254  # One fewer than 8 bits have, as the zero point is rounded up.
 _NARROWEST = 2.0**-100  # A narrower range is not stretched any further, which could overflow.
-_ROUNDER = 1.5 * 2**23  # A float plus this has the nearest integer in its low bits.
+ROUNDER = 1.5 * 2**23  # A float plus this has the nearest integer in its low bits.
 _SIGN = -(2**31)
 _SAMPLE = 16  # About so many rows make a centre.
 
@@ -91,11 +94,10 @@ def _reduce_each(
     return vectors[0]
 
 
-class _Quantiser:
+class Quantiser:
     """Writes the code that measures and rounds rows of `f["channels"]`, which fill a vector.
 
-    Rows are first multiplied by `factors`, and any `shifts` are added. With no factors, they are
-    whole numbers that fit int8.
+    Rows are first multiplied by `factors`, and any `shifts` are added.
     """
 
     def __init__(
@@ -104,14 +106,13 @@ class _Quantiser:
         self.f, self.factors, self.shifts = f, factors, shifts
         self.micro = table.for_words(f.vectors.target)
         self.integer = Type(f"i{WORD.bits // self.micro.kr}")
+        self.lowest = 0 if self.micro.instruction.is_unsigned else -128  # The least integer.
 
     def _load(self, row: Pointer, channel: Register) -> Register:
-        x = (row + channel).load(self.f.lanes)
-        if self.factors is None:
-            return x
-        factor = (self.factors + channel).load(self.f.lanes)
+        assert self.factors
+        x, factor = ((each + channel).load(self.f.lanes) for each in (row, self.factors))
         return (
-            x.fma(factor, (self.shifts + channel).load(self.f.lanes)) if self.shifts else x * factor
+            x.fma(factor, (self.shifts + channel).load(x.type.lanes)) if self.shifts else x * factor
         )
 
     def channels(self) -> Iterator[Register]:
@@ -126,13 +127,10 @@ class _Quantiser:
 
     def levels(self, high: Register, low: Register) -> _Levels:
         high, low = high.cast("bitcast", "float"), low.cast("bitcast", "float")
-        lowest = 0 if self.micro.instruction.is_unsigned else -128
-        width, one = high - low, self.f.constant(high.type, 1)
-        if self.factors is None:
-            return _Levels(one, width.fma(0, lowest + 128), one)
-        width = width.at_least(_NARROWEST)
+        width = (high - low).at_least(_NARROWEST)
         inverse = _STEPS / width
-        return _Levels(width * (1 / _STEPS), (-low * inverse).intrinsic("ceil") + lowest, inverse)
+        zero = (-low * inverse).intrinsic("ceil") + self.lowest
+        return _Levels(width * (1 / _STEPS), zero, inverse)
 
     def round(
         self,
@@ -143,7 +141,7 @@ class _Quantiser:
         negated: Pointer | None = None,
     ) -> None:
         """Store a row's integers in `words`. `negated` also gets `zero - integer`, as floats."""
-        inverse, shift = inverse.splat(self.f.lanes), (zero + _ROUNDER).splat(self.f.lanes)
+        inverse, shift = inverse.splat(self.f.lanes), (zero + ROUNDER).splat(self.f.lanes)
         for channel in self.channels():
             rounded = self._load(row, channel).fma(inverse, shift)
             integers = rounded.cast("bitcast", "i32").cast("trunc", self.integer.element)
@@ -151,10 +149,12 @@ class _Quantiser:
             if negated:
                 (negated + channel).store(shift - rounded)
 
-    def zeros(self, zero: Register) -> Register:
-        """A vector of words in which every integer is the zero point."""
-        number = (zero + _ROUNDER).cast("bitcast", "i32").cast("trunc", self.integer.element)
-        return reinterpret(number.splat(self.f.lanes * self.micro.kr), "i32")
+    def fill(self, words: Pointer, count: Register, zero: Register) -> None:
+        """Set every integer of `count` words to the zero point."""
+        number = (zero + ROUNDER).cast("bitcast", "i32").cast("trunc", self.integer.element)
+        zeros = reinterpret(number.splat(self.f.lanes * self.micro.kr), "i32")
+        for at, mask in self.f.vector_range(0, count):
+            (words.to(WORD) + at).store(zeros, mask)
 
 
 @kernel
@@ -165,7 +165,7 @@ def find_centre(f: KernelBuilder) -> None:
     centre would be right, so it reads only a sample of the rows, and counts NaN as 0.
     """
     (source, factors, shifts, words, scales, zeros), (offsets,) = f.pointers(6), f.pointers(1, INT)
-    (count,), (mean,), quantiser = f.integers(1), f.pointers(1), _Quantiser(f, factors)
+    (count,), (mean,), quantiser = f.integers(1), f.pointers(1), Quantiser(f, factors)
     step = count // _SAMPLE | 1  # An odd step meets all columns of most images.
     share = 1 / ((count + step - 1) // step).cast("sitofp", "float")
     for channel in quantiser.channels():
@@ -182,15 +182,14 @@ def find_centre(f: KernelBuilder) -> None:
 
 
 @kernel
-def quantise_rows(f: KernelBuilder, rounding: Rounding) -> None:
+def quantise_rows(f: KernelBuilder, is_centred: bool) -> None:
     """The kernel that quantises the `count` rows at `source + offsets[i]`, each on its own scale.
 
     The scales and the zero points are written a whole vector at a time.
     """
     (source, factors, shifts, words, scales, zeros), (offsets,) = f.pointers(6), f.pointers(1, INT)
     (count,) = f.integers(1)
-    is_whole, is_centred = rounding == "whole", rounding == "centred"
-    quantiser = _Quantiser(f, None if is_whole else factors, shifts if is_centred else None)
+    quantiser = Quantiser(f, factors, shifts if is_centred else None)
     highs, lows = (f.array(WORD, f.lanes * f.lanes) for _ in range(2))
     inverses = f.array(f.element, f.lanes)
     for first in f.range(0, count, f.lanes):
@@ -213,7 +212,7 @@ def quantise_rows(f: KernelBuilder, rounding: Rounding) -> None:
             quantiser.round(source + offsets[i], target, inverses[i - first], zeros[i])
 
 
-def _lines(f: KernelBuilder, task: Register) -> tuple[Register, Register, Register]:
+def lines_of(f: KernelBuilder, task: Register) -> tuple[Register, Register, Register]:
     """A task's image, and its first and end line, counted over all images."""
     image, part = task // f["parts"], task % f["parts"]
     first, end = (image * f["lines"] + n * f["lines"] // f["parts"] for n in (part, part + 1))
@@ -221,42 +220,38 @@ def _lines(f: KernelBuilder, task: Register) -> tuple[Register, Register, Regist
 
 
 @kernel
-def measure_image(f: KernelBuilder, is_whole: bool) -> None:
+def measure_image(f: KernelBuilder) -> None:
     """The task that finds the extremes of one part of an image."""
     operands, _, task = f.stage()
     x, factors, found = f.operands(operands, 3)
-    quantiser, extremes = _Quantiser(f, None if is_whole else factors), _Range(f)
-    for line in f.range(*_lines(f, task)[1:]):
+    quantiser, extremes = Quantiser(f, factors), _Range(f)
+    for line in f.range(*lines_of(f, task)[1:]):
         for pixel in f.range(0, f["width"]):
             quantiser.measure(x + (f.table("sources")[line] + pixel * f["stride"]), extremes)
     found.to(WORD)[2 * task], found.to(WORD)[2 * task + 1] = extremes.overall()
 
 
 @kernel
-def start_image(f: KernelBuilder, is_whole: bool) -> None:
+def start_image(f: KernelBuilder) -> None:
     """The task that chooses one image's levels, and fills its padded copy with zero points."""
     operands, _, image = f.stage()
-    found, factors, padded, failed, *places = f.operands(operands, 4 + len(_Levels._fields))
-    quantiser, extremes = _Quantiser(f, None if is_whole else factors), _Range(f)
+    found, padded, *places = f.operands(operands, 2 + len(_Levels._fields))
+    quantiser, extremes = Quantiser(f, None), _Range(f)
     for task in f.range(image * f["parts"], (image + 1) * f["parts"]):
         extremes.include(found.to(WORD)[2 * task], found.to(WORD)[2 * task + 1])
     levels = quantiser.levels(extremes.high, extremes.low)
-    if is_whole:  # One zero point would pass a NaN on to pixels that do not read it.
-        fail_unless_finite(f, failed.value, levels.zero)
     for place, vector in zip(places, levels):
         place[image] = vector[0]
-    zeros, words = quantiser.zeros(levels.zero[0]), padded.to(WORD) + image * f["size"]
-    for at, mask in f.vector_range(0, f["size"]):
-        (words + at).store(zeros, mask)
+    quantiser.fill(padded + image * f["size"], f["size"], levels.zero[0])
 
 
 @kernel
-def round_image(f: KernelBuilder, is_whole: bool) -> None:
+def round_image(f: KernelBuilder) -> None:
     """The task that quantises one part of an image into its padded copy."""
     operands, _, task = f.stage()
     x, factors, padded, zeros, inverses = f.operands(operands, 5)
-    quantiser = _Quantiser(f, None if is_whole else factors)
-    image, first, end = _lines(f, task)
+    quantiser = Quantiser(f, factors)
+    image, first, end = lines_of(f, task)
     for line in f.range(first, end):
         source, target = x + f.table("sources")[line], padded + f.table("targets")[line]
         for pixel in f.range(0, f["width"]):
@@ -272,36 +267,39 @@ class QuantisedImages(NamedTuple):
     zeros: ArrayRef
 
 
-def add_images(
-    plan: StagePlan, x: ArrayRef, factors: ArrayRef | None, shape: Sequence[Size], window: Window
-) -> QuantisedImages:
-    """Add the stages that quantise images with adjacent channels, and pad them to `shape`.
-
-    With no `factors`, an image with a NaN asks for the plan's fallback.
-    """
-    image, vectors, is_whole = x.layout, plan.vectors, factors is None
-    (images, channels, *spatial), words = image.shape, row_words(vectors, image.shape[1])
-    padded = plan.temporary(channels_last((images, words, *shape[2:])))
-    inside = window.interior(padded, Strided.dense((images, words, *spatial)))
+def walk_over(plan: StagePlan, image: Strided) -> tuple[dict[str, Word], Size, Size]:
+    """The fields with which tasks share out the lines of images, and their tasks and threads."""
     lines, num_threads = image.axes(2, -1).size, plan.num_threads(image.size // 4)
-    parts = smallest(ceil_div(num_tasks_for(num_threads), images), lines)
-    found = plan.temporary(one_axis(2 * images * parts))
-    scales, zeros, inverses = (plan.temporary(one_axis(images)) for _ in _Levels._fields)
-    walk = dict(
+    parts = smallest(ceil_div(num_tasks_for(num_threads), image.shape[0]), lines)
+    fields: dict[str, Word] = dict(
         parts=parts,
         lines=lines,
         sources=pixels(image).axes(0, -1).offsets(),
         width=image.shape[-1],
         stride=image.strides[-1],
-        channels=channels,
+        channels=image.shape[1],
     )
-    factors = factors or x
-    body = measure_image(vectors, is_whole, **walk)
-    plan.add(body, [x, factors, found], images * parts, num_threads)
-    body = start_image(vectors, is_whole, parts=parts, size=padded.layout.axes(1).size)
-    arrays = [found, factors, padded, plan.failed, scales, zeros, inverses]
-    plan.add(body, arrays, images, num_threads)
+    return fields, image.shape[0] * parts, num_threads
+
+
+def add_images(
+    plan: StagePlan, x: ArrayRef, factors: ArrayRef, shape: Sequence[Size], window: Window
+) -> QuantisedImages:
+    """Add the stages that quantise images, and pad them to `shape`."""
+    x, vectors = with_adjacent_channels(plan, x), plan.vectors
+    (images, channels, *spatial), (walk, tasks, num_threads) = (
+        x.layout.shape,
+        walk_over(plan, x.layout),
+    )
+    words = row_words(vectors, channels)
+    padded = plan.temporary(channels_last((images, words, *shape[2:])))
+    inside = window.interior(padded, Strided.dense((images, words, *spatial)))
+    found = plan.temporary(one_axis(2 * tasks))
+    scales, zeros, inverses = (plan.temporary(one_axis(images)) for _ in _Levels._fields)
+    plan.add(measure_image(vectors, **walk), [x, factors, found], tasks, num_threads)
+    body = start_image(vectors, parts=walk["parts"], size=padded.layout.axes(1).size)
+    plan.add(body, [found, padded, scales, zeros, inverses], images, num_threads)
     targets = pixels(inside.layout).axes(0, -1).offsets()
-    body = round_image(vectors, is_whole, **walk, targets=targets, words=words)
-    plan.add(body, [x, factors, inside, zeros, inverses], images * parts, num_threads)
+    body = round_image(vectors, **walk, targets=targets, words=words)
+    plan.add(body, [x, factors, inside, zeros, inverses], tasks, num_threads)
     return QuantisedImages(padded, scales, zeros)

@@ -70,6 +70,7 @@ def _may_start(call: KernelCall, target: Target) -> bool:
     weight_bytes = hint(w.size) * (2 if call.prim is prims.INTEGER_CONV else 4)
     return (
         Window(*call.attrs.window).is_pointwise(x, w, out)
+        and (call.prim is prims.CONV or hint(x.shape[1]) >= target.lanes(4))
         and all(each.flat_stride == 1 for each in factors)
         and weight_bytes <= target.tuning.band_weight_bytes
     )
