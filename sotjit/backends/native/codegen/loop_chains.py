@@ -39,7 +39,14 @@ def _loop_words(chain: LoopChain, loop: Loop) -> list[Word]:
     strides = [[n * size for n in each.strides] for each, size in zip(loop.operands, itemsizes)]
     return [
         code,
-        *(len(extents), len(loop.operands), len(padding), unit, loop.blocked, loop.copies),
+        *(
+            len(extents),
+            len(loop.operands),
+            len(padding) + chain.axis,
+            unit,
+            loop.blocked,
+            loop.copies,
+        ),
         *(sum(1 << k for k in each) for each in (staged - overwritten, staged & written)),
         *extents,
         *[0] * len(padding * len(itemsizes)),

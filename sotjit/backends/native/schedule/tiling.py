@@ -32,13 +32,15 @@ TILE_ALIGNMENT = 64  # Elements. Tiles of a flat loop end on a whole vector and 
 class LoopChain:
     """Consecutive loops that run as one launch, each on a tile of rows before the next tile.
 
-    The outermost extent of each loop is a multiple of `rows`.
+    The outermost extent of each loop is a multiple of `rows`. A single loop may be tiled along its
+    second `axis` instead.
     """
 
     loops: list[Loop]
     rows: Size
     target: Target
     local: frozenset[Buffer] = frozenset()  # These hold one tile for each thread.
+    axis: int = 0
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -57,7 +59,7 @@ class LoopChain:
         """How many threads share the rows. It is 1 if two rows may write to the same place."""
         for loop in self.loops:
             if any(
-                each.shift is not None or loop.operands[each.operand].strides[0] == 0
+                each.shift is not None or loop.operands[each.operand].strides[self.axis] == 0
                 for each in loop.stores
             ):
                 return 1
@@ -70,14 +72,15 @@ class LoopChain:
         if len(self.loops) == 1 and self.threads == 1:
             return self.rows
         widest = max(self.loops, key=lambda loop: loop.count)
-        row = sizes.product(widest.extents[1:]) * self.unit(widest)
+        row = sizes.product(widest.extents[self.axis + 1 :]) * self.unit(widest)
         least = 16 if any(loop.blocked and len(loop.extents) == 2 for loop in self.loops) else 1
         tile = sizes.apply("max", self.target.tuning.loop_tile // sizes.apply("max", row, 1), least)
         return tile // TILE_ALIGNMENT * TILE_ALIGNMENT if row == 1 else tile
 
     def unit(self, loop: Loop) -> Size:
-        """How many iterations of the loop's outermost axis belong to one row of the chain."""
-        return 1 if loop.extents[0] == self.rows else loop.extents[0] // self.rows
+        """How many iterations of the loop's tiled axis belong to one row of the chain."""
+        extent = loop.extents[self.axis]
+        return 1 if extent == self.rows else extent // self.rows
 
 
 def by_rows(loop: Loop, buffer: Buffer) -> bool:
@@ -89,16 +92,35 @@ def by_rows(loop: Loop, buffer: Buffer) -> bool:
     )
 
 
+def _divides(part: Size, whole: Size) -> bool:
+    return whole % part == 0 or whole == part * (sizes.hint(whole) // sizes.hint(part))
+
+
+def _alone(loop: Loop, target: Target) -> LoopChain:
+    """The chain of one loop. If it has too few images for the threads, they share each image."""
+    chain = LoopChain([loop], loop.extents[0], target)
+    if len(loop.extents) > 2 and sizes.hint(chain.rows) < target.threads:
+        inner = LoopChain([loop], loop.extents[1], target, axis=1)
+        if sizes.hint(inner.rows) >= target.threads and inner.threads != 1:
+            return inner
+    return chain
+
+
 def _joined(chain: LoopChain, loop: Loop) -> LoopChain | None:
     """The chain with `loop` appended, or None if tiling them together is unsafe or no gain."""
     if (
         len(chain.loops) >= _MOST_LOOPS
         or max(each.count for each in chain.loops) < _WORTH_TILING * chain.target.tuning.loop_tile
         or not loop.count
+        or chain.axis
     ):
         return None
     first, rows = loop.extents[0], chain.rows
-    rows = rows if first % rows == 0 else first if rows % first == 0 else 1
+    rows = rows if _divides(rows, first) else first if _divides(first, rows) else 1
+    # A tile would be a whole image, which is neither in the cache nor shared among threads.
+    too_few = sizes.hint(rows) < max(chain.target.threads, 2)
+    if too_few and (rows != chain.rows or _alone(loop, chain.target).axis):
+        return None
     pairs = [
         (other, buffer)
         for other in chain.loops
@@ -122,7 +144,7 @@ def chain_loops(
         elif isinstance(last, LoopChain) and (longer := _joined(last, launch)):
             merged[-1] = longer
         else:
-            merged.append(LoopChain([launch], launch.extents[0], target))
+            merged.append(_alone(launch, target))
     uses = collections.Counter(buffer for launch in merged for buffer in set(launch.buffers))
     for item in merged:
         if isinstance(item, LoopChain):

@@ -13,6 +13,7 @@ from support.native_comparison import assert_close, check, floats, native, outco
 
 import sotjit
 from sotjit.backends.native.llvm import objects
+from sotjit.backends.native.schedule import tiling
 
 
 def mixture(x):
@@ -178,3 +179,19 @@ def test_many_short_rows_are_right_as_one_long_row(columns, dynamic):
         return y + 1, y.sum(0), (y * x).mean(0), y.max(0), (y > 5).any(0)
 
     check(by_column, floats(2111 * columns), floats(columns), tolerance=1e-3, dynamic=dynamic)
+
+
+def test_threads_share_one_image_of_a_batch_that_may_grow(monkeypatch):
+    def gated(x):
+        return x * F.sigmoid(x.mean(1, keepdim=True))
+
+    monkeypatch.setenv("SOTJIT_NUM_THREADS", "3")
+    chains, chain_loops = [], tiling.chain_loops
+    recording = lambda *args: chains.extend(found := [*chain_loops(*args)]) or found
+    monkeypatch.setattr(tiling, "chain_loops", recording)
+    sotjit.reset()
+    compiled = native(gated, dynamic=True)
+    for shape in (2, 3001, 40), (5, 1234, 40):
+        x = [floats(*shape)]
+        assert_close(outcome(compiled, x, False), outcome(gated, x, False))
+    assert [x.axis for x in chains][-1] == 1
