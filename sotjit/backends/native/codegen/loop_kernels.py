@@ -325,6 +325,9 @@ class LoopWriter:
             place, even = self._even_lanes(operand, dtype, column)
             both = place.load(2 * self.lanes, even)
             return both.shuffle(both, range(0, 2 * self.lanes, 2))
+        if args and self.kernel.unit_strides[operand] == 0:  # Each lane's shift is within range.
+            table, shifts = self._start(operand, dtype), self.values[args[0]]
+            return decode(f.vector([table[shifts[lane]] for lane in range(self.lanes)]), dtype)
         elements = []
         for lane in range(self.lanes):  # Lanes past the row's end read its last element again.
             at = (column + lane).at_most(self.columns - 1) if self.kernel.ragged else column + lane
