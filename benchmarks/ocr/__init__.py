@@ -1,1 +1,1 @@
-"""The PP-OCRv4 models on several engines."""
+"""The models of PaddleOCR on several engines."""

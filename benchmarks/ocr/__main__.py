@@ -1,7 +1,8 @@
-"""Time the published PP-OCRv4 models on several engines, at a new size in each call."""
+"""Time PaddleOCR's models on several engines, at a new size in each call."""
 
 import argparse
 import contextlib
+import json
 import statistics
 import subprocess
 import sys
@@ -14,23 +15,32 @@ import numpy as np
 
 from benchmarks.harness import arguments, pages
 from benchmarks.harness.measure import environment
-from benchmarks.ocr.worker import MODELS
+from benchmarks.ocr import models
 
 ENGINES = {
-    "paddle": "Paddle",
-    "paddle_onednn": "Paddle, oneDNN",
     "onnxruntime": "ONNX Runtime",
     "openvino": "OpenVINO",
+    "openvino_int8": "OpenVINO, calibrated by NNCF",
     "sotjit": "sotjit",
+    "sotjit_int8": "sotjit",
+}
+# By the marked section of the docs that gets the table: its page, models, engines and threads.
+_FLOATS, _INTEGERS = ["onnxruntime", "openvino", "sotjit"], ["openvino_int8", "sotjit_int8"]
+TABLES = {
+    "current": ("saved-models.md", [*models.CURRENT], _FLOATS, 1),
+    "held_out": ("saved-models.md", [*models.HELD_OUT], _FLOATS, 1),
+    "published": ("saved-models.md", [*models.PUBLISHED], _FLOATS, 1),
+    "two_threads": ("saved-models.md", [*models.CURRENT], _FLOATS, 2),
+    "int8": ("int8.md", [*models.CURRENT][:3], _INTEGERS, 1),
 }
 
 
 class Figures(NamedTuple):
-    """One engine's times in seconds. The second process starts with the first one's cache."""
+    """One engine's seconds to start with an empty cache and for a call, and its peak megabytes."""
 
-    first_start: float
-    second_start: float
+    start: float
     call: float
+    peak: float
 
 
 @contextlib.contextmanager
@@ -52,66 +62,71 @@ def started(engine: str, model: str, threads: int, folder: Path) -> Iterator[sub
         yield worker
 
 
-def reply(worker: subprocess.Popen) -> float:
+def reply(worker: subprocess.Popen) -> list[float]:
     if line := worker.stdout.readline():
-        return float(line)
+        return json.loads(line)
     log = worker.args[-1].with_suffix(".log").read_text()
     raise SystemExit(f"{worker.args[3]} failed:\n{log[-2000:]}")
 
 
-def measure(model: str, engines: list[str], threads: int, calls: int) -> dict[str, Figures]:
-    """Times a model on each engine in turn, and checks each result against the first engine's."""
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        starts, workers, times = {}, {}, {engine: [] for engine in engines}
+def require_paddles_result(engine: str, model: str, folder: Path) -> None:
+    """In int8, results with random weights mean nothing. `benchmarks.int8` checks real ones."""
+    found, expected = (np.load(folder / f"{each}.npz").values() for each in (engine, "paddle"))
+    is_close = all(abs(a - b).max() <= 0.02 * abs(b).max() for a, b in zip(found, expected))
+    if not (is_close or "int8" in engine):
+        raise SystemExit(f"{engine} and Paddle disagree on {model}")
+
+
+def measure(model: str, engines: list[str], threads: int, calls: int) -> list[Figures]:
+    """Times a model on each engine in turn, after checking its result against Paddle's."""
+    if not models.onnx_of(model).exists():
+        command = [sys.executable, "-m", "benchmarks.ocr.exporting", model]
+        subprocess.run(command, cwd=pages.ROOT, check=True, stdout=sys.stderr)
+    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
+        folder, workers, replies = Path(name), {}, {}
+        with started("paddle", model, threads, folder) as reference:
+            reply(reference)
         for engine in engines:
-            with started(engine, model, threads, Path(folder)) as worker:
-                first = reply(worker)
-            workers[engine] = stack.enter_context(started(engine, model, threads, Path(folder)))
-            starts[engine] = first, reply(workers[engine])
-            got, want = (np.load(f"{folder}/{each}.npz").values() for each in (engine, engines[0]))
-            if not all(np.allclose(a, b, rtol=0, atol=2e-3) for a, b in zip(got, want)):
-                raise SystemExit(f"{engine} and {engines[0]} disagree on the {model}")
+            workers[engine] = stack.enter_context(started(engine, model, threads, folder))
+            replies[engine] = [reply(workers[engine])]
+            require_paddles_result(engine, model, folder)
         for _ in range(calls):
             for engine, worker in workers.items():
                 worker.stdin.write(b"\n")
-                times[engine].append(reply(worker))
-    return {engine: Figures(*starts[engine], statistics.mean(times[engine])) for engine in engines}
+                replies[engine].append(reply(worker))
+    return [
+        Figures(start, statistics.mean(seconds for seconds, _ in later), later[-1][1])
+        for (start, _), *later in replies.values()
+    ]
 
 
-def tables(results: dict[str, dict[str, Figures]]) -> str:
-    names = [ENGINES[engine] for engine in next(iter(results.values()))]
-    calls, starts, ratios = [], [], []
-    for model, row in results.items():
-        *others, last = (each.call for each in row.values())
-        ratios.append(min(others, default=last) / last)
-        calls.append([model, *(f"{x * 1e3:.1f}" for x in (*others, last)), f"{ratios[-1]:.2f}x"])
-        starts.append(
-            [model, *(f"{x.first_start:.1f}, {x.second_start:.1f}" for x in row.values())]
-        )
-    calls.append(
-        ["geometric mean", *[""] * len(names), f"{statistics.geometric_mean(ratios):.2f}x"]
-    )
-    return "\n\n".join(
-        [
-            pages.table(["A call (ms)", *names, "Over the fastest other"], calls),
-            pages.table(["Start-up, first and second process (s)", *names], starts),
-        ]
-    )
+def table(engines: list[str], results: dict[str, list[Figures]]) -> str:
+    """The times of all engines, and the start-up and memory of the last two."""
+    rows, ratios = [], []
+    for model, figures in results.items():
+        *others, ours = (each.call for each in figures)
+        ratios.append(min(others) / ours)
+        times = (f"{x * 1e3:,.1f}" for x in (*others, ours))
+        starts = ", ".join(f"{x.start:.1f}" for x in figures[-2:])
+        peaks = ", ".join(f"{x.peak:.0f}" for x in figures[-2:])
+        rows.append([model, *times, f"{ratios[-1]:.2f}x", starts, peaks])
+    mean = f"{statistics.geometric_mean(ratios):.2f}x"
+    header = ["A call (ms)", *map(ENGINES.get, engines), "Speed-up", "Start-up (s)", "Memory (MB)"]
+    return pages.table(header, [*rows, ["Geometric mean", *[""] * len(engines), mean, "", ""]])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.ocr", description=__doc__)
-    arguments.add_names(parser, "-e", "--engines", valid=ENGINES)
-    arguments.add_names(parser, "-m", "--models", valid=MODELS)
-    parser.add_argument("--threads", type=int, choices=(1, 2), default=1)
+    arguments.add_names(parser, "-t", "--tables", valid=TABLES)
     parser.add_argument("--calls", type=arguments.positive, default=16)
     parser.add_argument("--update-docs", action="store_true", help="rewrite the tables in docs/")
     options = parser.parse_args()
-    settings = options.engines, options.threads, options.calls
-    print(text := tables({model: measure(model, *settings) for model in options.models}))
-    if options.update_docs:
-        section = "one thread" if options.threads == 1 else "two threads"
-        pages.write_section(pages.DOCS / "saved-models.md", section, text)
+    for section in options.tables:
+        page, names, engines, threads = TABLES[section]
+        results = {name: measure(name, engines, threads, options.calls) for name in names}
+        print(text := table(engines, results), end="\n\n")
+        if options.update_docs:
+            pages.write_section(pages.DOCS / page, section, text)
 
 
 if __name__ == "__main__":
