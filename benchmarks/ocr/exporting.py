@@ -64,7 +64,7 @@ class Wrapped(nn.Layer):
 
 @paddle.no_grad()
 def initialise(model: nn.Layer, sample: Tensor) -> None:
-    """Draws each product's weights, at the scale that gives its result on `sample` a size of 0.5."""
+    """Draws each product's weights, so that its result on `sample` has a size of 0.5."""
 
     def rescale(layer: nn.Layer, _: object, result: Tensor) -> Tensor:
         hooks.pop(layer).remove()

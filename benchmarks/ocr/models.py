@@ -10,7 +10,9 @@ import numpy as np
 from benchmarks.harness.pages import ROOT
 
 EXPORTS = ROOT / "build" / "ocr-models"
-Sizes = tuple[Sequence[int], Sequence[int], Sequence[int]]  # Of the batch, the height and the width.
+Sizes = tuple[
+    Sequence[int], Sequence[int], Sequence[int]
+]  # Of the batch, the height and the width.
 _PAGES = [1], range(480, 768, 32), range(448, 608, 32)
 _LINES = range(1, 7), [48], range(320, 700)
 

@@ -68,8 +68,8 @@ class Computation:
     half_dtype: str | None = None  # What the values that are marked `half` are stored in.
     weight_format: str = "fp32"  # The storage format of frozen weight matrices.
     packs_floats: bool = True  # Whether frozen matrices that stay in float32 are packed too.
-    # With `precision="int8"`, how many times as many products an instruction makes as in float32.
-    int8_gain: int = 0
+    # With `precision="int8"`, the side of the largest unstrided window that gains from it. Else 0.
+    int8_window: int = 0
     couplings: Mapping[Var, Coupling[Var]] = field(default_factory=dict)  # By the op's result.
 
     # Passes fill in these.

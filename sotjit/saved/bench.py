@@ -15,7 +15,9 @@ from sotjit.paddle_compat import inference
 from sotjit.saved import configs, fallback, files, model, quantized_weights
 from sotjit.saved.model import Model
 
-_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.1  # Of an output's largest value.
+# Of an output's largest value, by precision. A quantised export may be a few steps off.
+_TOLERANCES = {"fp32": 1e-3, "fp16": 0.02, "bf16": 0.02, "mixed": 0.02, "int8": 0.1}
+_FEW_STEPS = 3 / 127
 _SECONDS, _LEAST_CALLS, _MOST_CALLS = 2.0, 3, 200
 _KERNELS = 10
 
@@ -92,8 +94,8 @@ def compare(
     with profile() as kernels:
         calls = _times(lambda: loaded(**inputs))
     reference = _paddles(found, options.threads, inputs)
-    is_rounded = options.precision != "fp32" or quantized_weights.is_quantized(loaded.program)
-    tolerance = _ROUNDED_TOLERANCE if is_rounded else _TOLERANCE
+    least = _FEW_STEPS if quantized_weights.is_quantized(loaded.program) else 0
+    tolerance = max(_TOLERANCES[options.precision], least)
     verdicts = [_verdict(*pair, tolerance) for pair in zip(results, reference())]
     ours, theirs = statistics.median(calls), statistics.median(_times(reference))
 

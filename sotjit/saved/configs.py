@@ -54,7 +54,6 @@ _REQUESTS: dict[str, Callable[[Config], bool]] = {
     "an XPU": Config.use_xpu,
     "ONNX Runtime": Config.onnxruntime_enabled,
     "OpenVINO": Config.openvino_engine_enabled,
-    "oneDNN's int8 kernels": getattr(Config, "onednn_int8_enabled", lambda config: False),
     "the ranges of its shapes": Config.shape_range_info_collected,
     "a custom device": functools.partial(_was_called, "enable_custom_device"),
     "an IPU": functools.partial(_was_called, "enable_ipu"),
@@ -66,6 +65,11 @@ def require_servable(config: Config) -> None:
     for what, is_asked in _REQUESTS.items():
         if is_asked(config):
             raise Unsupported(f"sotjit cannot serve a config that asks for {what}")
+
+
+def asks_for_int8(config: Config) -> bool:
+    """Whether a config turns on oneDNN's int8 kernels, which not every build of Paddle has."""
+    return hasattr(Config, "onednn_int8_enabled") and config.onednn_int8_enabled()
 
 
 def uses_optimized_model(config: Config) -> bool:

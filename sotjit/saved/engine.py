@@ -18,7 +18,7 @@ from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sotjit import config
@@ -92,22 +92,22 @@ class Engine:
         for weight, slot in program.weights.items():
             self.start[slot.number] = weights[weight]
         # The frozen weights that a quantised export stores as floats, though they are whole.
-        self.whole = self._whole_among(
-            self.frozen if quantized_weights.is_quantized(program) else ()
+        candidates = self.frozen if quantized_weights.is_quantized(program) else ()
+        self.whole = frozenset(
+            x for x in candidates if quantized_weights.is_whole(self.start[x.number])
         )
         self.disabled = config.switch("SOTJIT_DISABLE")
         self.statement_numbers = {each: k for k, each in enumerate(statements(program.body))}
         self.drop_fragments()
         _engines.add(self)
 
-    def _whole_among(self, weights: Iterable[Slot]) -> frozenset[Slot]:
-        return frozenset(x for x in weights if quantized_weights.is_whole(self.start[x.number]))
-
-    def follow_weights(self) -> None:
-        """Drop the fragments if they take a weight for whole numbers that no longer is."""
-        if (whole := self._whole_among(self.whole)) != self.whole:
-            self.whole = whole
+    def set_weight(self, number: int, tensor: Any) -> None:
+        """Replace a weight. Fragments that take it for whole numbers go first, if it is not."""
+        stale = {x for x in self.whole if x.number == number}
+        if stale and not quantized_weights.is_whole(tensor):
+            self.whole -= stale
             self.drop_fragments()
+        self.start[number] = tensor
 
     def drop_fragments(self) -> None:
         with locks.COMPILE:

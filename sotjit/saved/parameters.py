@@ -101,14 +101,15 @@ class Parameters:
                     continue
                 fits = _same_type(loan.parameter, weights[loan.number])
                 if not (fits and _same_bytes(loan.parameter, weights[loan.number])):
-                    weights[loan.number] = paddle.to_tensor(loan.parameter.numpy(), place=_CPU)
+                    self._engine.set_weight(
+                        loan.number, paddle.to_tensor(loan.parameter.numpy(), place=_CPU)
+                    )
                     is_changed, is_retyped = True, is_retyped or not fits
                 loan.end_if_unreachable(weights[loan.number])
             self.are_lent = any(loan.is_lent for loan in self._loans)
         if is_retyped:
             self._engine.forget()
         if is_changed:
-            self._engine.follow_weights()
             self._on_change()
 
 

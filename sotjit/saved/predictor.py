@@ -11,7 +11,7 @@ from sotjit import errors
 from sotjit.config import Options
 from sotjit.paddle_compat import inference
 from sotjit.paddle_compat.tensors import lod_of
-from sotjit.saved import configs, fallback, model
+from sotjit.saved import configs, fallback, model, quantized_weights
 from sotjit.saved.configs import Config
 from sotjit.saved.fallback import PaddlePredictor
 from sotjit.saved.files import Files
@@ -50,6 +50,8 @@ def _model_for(config: Config, options: Options, name: str) -> Model:
         if configs.uses_optimized_model(config) and _is_superseded(found):
             raise Unsupported(f"sotjit cannot tell that Paddle's optimized model is that of {name}")
         served = model.from_files(found, configs.with_threads(options, config), name, config)
+    if configs.asks_for_int8(config) and not quantized_weights.is_quantized(served.program):
+        raise Unsupported(f"sotjit cannot serve oneDNN's int8 kernels, as {name} is not quantised")
     if served.program.needs_passes and not config.ir_optim():
         raise Unsupported(f"sotjit cannot run {name} as Paddle does without its passes")
     return served

@@ -178,10 +178,21 @@ def test_an_export_runs_in_integers(name, tmp_path):
             assert str([*launches]).count("int8 ") == 4
 
 
-def test_a_nan_reaches_only_the_windows_that_read_it(tmp_path):
-    build = lambda: nn.Sequential(nn.Conv2D(16, 16, 3), nn.Conv2D(16, 16, 1))
-    folder = quantized.EXPORTS["trained_linear"](tmp_path, build=build, shape=(16, 8, 8))
-    (x := normal(2, 16, 8, 8))[0, 3, 1, 1] = np.nan
+def test_a_config_may_ask_for_int8_kernels(tmp_path):
+    config = config_for(quantized.EXPORTS["trained_linear"](tmp_path))
+    expected = predict(core.create_predictor(config_for(tmp_path)), IMAGE)
+    config.enable_onednn()
+    config.enable_onednn_int8()
+    with profile() as launches:
+        assert_close(predict(ours(config), IMAGE), expected, FEW_STEPS)
+    assert "conv" in str([*launches])
+
+
+@pytest.mark.parametrize("channels", [5, 17])
+def test_a_nan_reaches_only_the_windows_that_read_it(channels, tmp_path):
+    build = lambda: nn.Sequential(nn.Conv2D(channels, 16, 3, 2, 1), nn.Conv2D(16, 16, 1))
+    folder = quantized.EXPORTS["trained_linear"](tmp_path, build=build, shape=(channels, 8, 8))
+    (x := normal(2, channels, 8, 8))[1, 3, 1, 3] = np.nan
     (y,), expected = sotjit.load(folder)(x), predict(core.create_predictor(config_for(folder)), x)
     assert np.isnan(y).sum() == 4 * 16
     np.testing.assert_allclose(y, expected[0], atol=FEW_STEPS * np.nanmax(abs(y)))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from sotjit import config
 from sotjit.backends import eager, fallbacks
 from sotjit.backends.native import cache, passes, precision
-from sotjit.backends.native.kernels.microkernels import table
+from sotjit.backends.native.kernels import integer_gemm
 from sotjit.backends.native.llvm import linker
 from sotjit.backends.native.loops.compiling import compile_loop
 from sotjit.backends.native.loops.differentiable import NativeLoop
@@ -250,9 +250,9 @@ class _Compiler:
             lowered = {x: lowerings.lower(x, precision.is_half(x, mode)) for x in segment.nodes}
         has_externs = not self.externs.isdisjoint(segment.nodes)
         computation = lower_segment(segment, lowered, self.externs, self.options)
-        gain = table.for_words(self.target).kr if self.options.precision == "int8" else 0
+        window = integer_gemm.largest_window(self.target) if self.options.precision == "int8" else 0
         computation = passes.run(
-            dataclasses.replace(computation, packs_floats=self.packs_floats, int8_gain=gain)
+            dataclasses.replace(computation, packs_floats=self.packs_floats, int8_window=window)
         )
         return Segment(segment, computation, self.target, has_externs).compile()
 

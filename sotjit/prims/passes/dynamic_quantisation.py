@@ -27,12 +27,10 @@ from sotjit.prims.passes.freezing import constants_of
 
 _SMALLEST = 2.0**-100
 _FEWEST_TERMS, _FEWEST_OUTPUTS = 32, 16  # With fewer, rounding the input costs what integers save.
-# From a window of this side on, Winograd's method or an FFT makes floats so many times as fast.
-_FLOAT_GAINS = (3, 3), (7, 5)
 
 
 def quantise_products(computation: Computation) -> Computation:
-    if not (computation.frozen and computation.int8_gain):
+    if not (computation.frozen and computation.int8_window):
         return computation
     constants = constants_of(computation)
 
@@ -45,7 +43,7 @@ def quantise_products(computation: Computation) -> Computation:
 
 
 def _gains(product: Expr, computation: Computation) -> bool:
-    """Whether integers are faster. No size of the input decides, so all calls round alike."""
+    """Whether integers are faster."""
     w = product.args[1]
     outputs = hint(w.shape[integer_products.weight_axes(product)[0]])
     if outputs < _FEWEST_OUTPUTS or w.count // outputs < _FEWEST_TERMS:
@@ -56,8 +54,7 @@ def _gains(product: Expr, computation: Computation) -> bool:
         return False
     if w.rank != 4 or any(n != 1 for n in product.attrs_as(Conv).window.strides):
         return True
-    side = min(map(hint, w.shape[2:]))
-    return all(side < least or computation.int8_gain > gain for least, gain in _FLOAT_GAINS)
+    return min(map(hint, w.shape[2:])) <= computation.int8_window
 
 
 def _quantised(product: Expr, x: Expr, w: Expr) -> Expr:

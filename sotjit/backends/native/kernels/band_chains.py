@@ -24,7 +24,7 @@ from sotjit.backends.native.kernels.gemm_stages import add_gemm
 from sotjit.backends.native.kernels.kernel import KernelBuilder, Vectors, kernel
 from sotjit.backends.native.kernels.plan import Packing, PlannedLaunch, StagePlan
 from sotjit.backends.native.kernels.tasks import Bands, block_bounds, num_tasks_for
-from sotjit.backends.native.kernels.windows import Window, pixels
+from sotjit.backends.native.kernels.windows import Window, has_adjacent_channels, pixels
 from sotjit.backends.native.llvm.irbuilder import PTR
 from sotjit.graph.sizes import Size
 from sotjit.prims import primitives as prims
@@ -62,6 +62,18 @@ class _LinkPlan(StagePlan):
         self.link = Link(body, arrays, scratch, num_threads, self._packing, self.bands)
 
 
+def can_link(vectors: Vectors, prim: Primitive, layouts: Sequence[Strided], attrs: Conv) -> bool:
+    """Whether a convolution with these operands is one stage, and needs no copy of them."""
+    (x, w, out, *factors), window = layouts, Window(*attrs.window)
+    if not all(map(has_adjacent_channels, (x, out))) or any(y.flat_stride != 1 for y in factors):
+        return False
+    if prim is prims.INTEGER_CONV:
+        return integer_gemm.takes_rows(vectors, x, w, out, window)
+    if attrs.groups > 1:
+        return depthwise.suits(vectors, w, attrs.groups)
+    return window.is_pointwise(x, w, out)
+
+
 def link(
     vectors: Vectors,
     prim: Primitive,
@@ -69,7 +81,7 @@ def link(
     attrs: Conv,
     epilogue: Epilogue | None,
 ) -> Link:
-    """Plan a depthwise or 1x1 convolution with a frozen weight and adjacent channels."""
+    """Plan a depthwise or 1x1 convolution that has a frozen weight, and that `can_link`."""
     plan, window = _LinkPlan(vectors, layouts, extra_count(epilogue)), Window(*attrs.window)
     x, w, out = layouts[:3]
     plan.bands = Bands.of(out.shape)

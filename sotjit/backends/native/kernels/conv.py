@@ -61,10 +61,6 @@ from sotjit.prims.primitives import Primitive
 _MANY_CHANNELS = 64
 
 
-def _is_depthwise(vectors: Vectors, w: Strided, groups: int) -> bool:
-    return groups >= vectors.lanes and w.shape[:2] == (groups, 1)
-
-
 def _padded_layout(vectors: Vectors, shape: tuple[Size, ...]) -> Strided:
     """A channels-last layout, padded so that neighbouring pixels use different cache sets."""
     return channels_last(shape, vectors.padded_stride(shape[1]) if hint(shape[1]) >= 64 else None)
@@ -211,7 +207,7 @@ def conv(
     def new_plan() -> StagePlan:
         return StagePlan(vectors, [x, w, out], extra_count(epilogue))
 
-    if _is_depthwise(vectors, w, groups):
+    if depthwise.suits(vectors, w, groups):
         depthwise.add_depthwise(plan := new_plan(), window, epilogue, frozen)
         return plan.finish()
     meets_image = _always_meets_image(x, w, out, window)
@@ -317,7 +313,7 @@ def conv_input_grad(
         return StagePlan(vectors, [dout, w, dx])
 
     plan = new_plan()
-    if is_depthwise := _is_depthwise(vectors, w, groups):
+    if is_depthwise := depthwise.suits(vectors, w, groups):
         channelwise.add_depthwise_input_grad(plan, window)
     else:
         _add_input_grad(plan, window, groups)
@@ -381,7 +377,7 @@ def conv_weight_grad(
     def new_plan() -> StagePlan:
         return StagePlan(vectors, [x, dout, dw])
 
-    is_depthwise = _is_depthwise(vectors, dw, groups)
+    is_depthwise = depthwise.suits(vectors, dw, groups)
 
     def plan_with(narrow: bool, _: bool) -> PlannedLaunch:
         if is_depthwise and not narrow:

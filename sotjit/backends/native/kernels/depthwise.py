@@ -12,9 +12,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from sotjit.backends.native.executable.planning import ceil_div
-from sotjit.backends.native.kernels.arrays import ArrayRef, one_axis
+from sotjit.backends.native.kernels.arrays import ArrayRef, Strided, one_axis
 from sotjit.backends.native.kernels.epilogue import Epilogue, EpilogueWriter
-from sotjit.backends.native.kernels.kernel import KernelBuilder, kernel
+from sotjit.backends.native.kernels.kernel import KernelBuilder, Vectors, kernel
 from sotjit.backends.native.kernels.plan import StagePlan
 from sotjit.backends.native.kernels.tasks import TaskGrid, block_bounds, num_tasks_for
 from sotjit.backends.native.kernels.windows import (
@@ -33,6 +33,11 @@ from sotjit.backends.native.tuning import CACHE_LINE_BYTES
 _RUN = 8  # As many sums as hide the latency of two units that multiply and add.
 _RUNS_AHEAD = 2
 _MOST_TAPS = 16  # Along the last axis. Beyond that, the code would be too long.
+
+
+def suits(vectors: Vectors, w: Strided, groups: int) -> bool:
+    """Whether a convolution is depthwise, and has at least a vector of channels."""
+    return groups >= vectors.lanes and w.shape[:2] == (groups, 1)
 
 
 class _OutputLine(NamedTuple):
@@ -109,8 +114,8 @@ def convolve_lines(f: KernelBuilder, run: Run, epilogue: Epilogue | None) -> Non
                 for n, offset in enumerate(() if inside else readers):
                     is_pixel = (left + offset >= 0) & (left + offset < f["extent"])
                     sources[n] = is_pixel.cast("zext", "i64")
-                for channel in f.range(0, f["channels"], f.lanes):
-                    write(at, start, channel.at_most(f["channels"] - f.lanes), inside)
+                for channel in f.covering_range(f["channels"]):
+                    write(at, start, channel, inside)
 
 
 def _tap_major_weights(plan: StagePlan, w: ArrayRef, frozen: bool) -> ArrayRef:

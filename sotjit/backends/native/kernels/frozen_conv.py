@@ -32,7 +32,7 @@ from sotjit.backends.native.kernels.conv_schemes import FOURIER_SPAN, Fourier, S
 from sotjit.backends.native.kernels.epilogue import Epilogue, epilogue_closure
 from sotjit.backends.native.kernels.kernel import Vectors
 from sotjit.backends.native.kernels.plan import StagePlan
-from sotjit.backends.native.kernels.point_products import RegisterTile, multiply_points
+from sotjit.backends.native.kernels.point_products import RegisterTile, multiply_at_points
 from sotjit.backends.native.kernels.tasks import chunk_size
 from sotjit.backends.native.kernels.windows import (
     Window,
@@ -97,7 +97,7 @@ class _Tiled(NamedTuple):
         """The tiles of a task. Filters that come from memory must serve more, to hide the wait."""
         tuning = self.vectors.tuning
         is_cached = self.point_bytes <= _CACHED_BLOCKS * tuning.b_block_bytes
-        return tuning.winograd_mc * (1 if is_cached else 2)
+        return hint(round_up(tuning.winograd_mc * (1 if is_cached else 2), self.registers.mr // 2))
 
     @property
     def a_point(self) -> Size:
@@ -155,7 +155,7 @@ class _Tiled(NamedTuple):
             "tile_to_points": frozen_conv_tiles.tile_to_points(
                 vectors, scheme, is_ragged, a_point=self.a_point
             ),
-            "multiply": multiply_points(
+            "multiply": multiply_at_points(
                 vectors,
                 self.registers,
                 self.kc,

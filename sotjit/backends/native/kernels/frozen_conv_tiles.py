@@ -124,18 +124,12 @@ def tile_to_points(f: KernelBuilder, scheme: Scheme, is_ragged: bool) -> None:
         _to_points(f, scheme.of_pixels(), load, row + (channel - start), f["a_point"])
 
 
-def _vectors_of(f: KernelBuilder, count: Register) -> Iterator[Register]:
-    """Write a loop over the vectors of `count` channels. The last may overlap the one before."""
-    for start in f.range(0, count, f.lanes):
-        yield start.at_most(count - f.lanes)
-
-
 @kernel
 def points_to_tile(f: KernelBuilder, scheme: Scheme) -> None:
     """The kernel that transforms a tile's sums to results, and sets `failed` if not finite."""
     (row,), (pixels,), (failed,) = f.pointers(1), f.pointers(1, PTR), f.pointers(1, INT)
     checksum = f.variable(f.vector_type)
-    for output in _vectors_of(f, f["outputs"]):
+    for output in f.covering_range(f["outputs"]):
         total = f.variable(f.vector_type)
         for i, value in _from_points(f, scheme.of_products(), row + output, f["c_point"]):
             (Pointer(pixels[i], f.element) + output).store(value)
@@ -210,7 +204,7 @@ class _Tiles:
         """Copy a tile's pixels into a small image, and convolve that by an implicit GEMM."""
         f, patch = self.f, self.own + self.f["patch"]
         for i in f.range(0, self.inputs):
-            for channel in _vectors_of(f, f["channels"]):
+            for channel in f.covering_range(f["channels"]):
                 value = (Pointer(pixels[i], f.element) + channel).load(f.lanes)
                 (patch + i * f["patch_pixel"] + channel).store(value)
         arrays = patch, self.packed, results, results, self.operands
@@ -218,7 +212,7 @@ class _Tiles:
         f.invoke(f["direct"], *arrays, 0, self.outputs, 0, f["outputs"], depth, 0, 0, 0)
         for i in f.range(0, self.outputs):
             with f.when(targets[i].differs(results.value)):
-                for output in _vectors_of(f, f["outputs"]):
+                for output in f.covering_range(f["outputs"]):
                     value = (results + i * f["outputs"] + output).load(f.lanes)
                     (Pointer(targets[i], f.element) + output).store(value)
 

@@ -173,6 +173,14 @@ class KernelBuilder(FunctionBuilder):
                 for place, copy in zip(places, copies):
                     (place + start).store((copy + start).load(size))
 
+    def covering_range(self, count: Register) -> Iterator[Register]:
+        """Write a loop over the vectors of `count` elements, which fill at least one.
+
+        The last vector overlaps the one before it, so none needs a mask.
+        """
+        for start in self.range(0, count, self.lanes):
+            yield start.at_most(count - self.lanes)
+
     def vector_range(
         self, start: Register | int, stop: Register
     ) -> Iterator[tuple[Register, Register | None]]:

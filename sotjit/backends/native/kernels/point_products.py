@@ -32,7 +32,7 @@ class RegisterTile(NamedTuple):
 
 
 @kernel
-def multiply_points(f: KernelBuilder, tile: RegisterTile, kc: int) -> None:
+def multiply_at_points(f: KernelBuilder, tile: RegisterTile, kc: int) -> None:
     """The kernel that runs every point's GEMM for one block of tiles and of channels.
 
     The rows of `a` lie `kc` apart. It rounds `rows` up to half a register tile.

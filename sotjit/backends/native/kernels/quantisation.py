@@ -1,7 +1,7 @@
 """Rounds the inputs of an integer GEMM to 8 bits, on scales that it takes from their own range.
 
 A *row* is the channels of one pixel, or a row of a matrix. Its numbers stand for `(integer - zero)
-* scale`. The range always takes in 0, and the *zero point* is whole, so zeros stay exact:
+* scale`. The range always takes in 0, and the *zero point* is whole, as it pads an image:
 
     -1.0  0.0  1.54     becomes     0  100  254     with a scale of 0.01 and a zero point of 100
 
@@ -17,14 +17,13 @@ A row with NaN or an infinity gets a scale that passes that on.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from sotjit.backends.native.executable.descriptors import Word
 from sotjit.backends.native.executable.planning import ceil_div, smallest
 from sotjit.backends.native.kernels.arrays import ArrayRef, Strided, one_axis
-from sotjit.backends.native.kernels.kernel import KernelBuilder, Vectors, kernel
-from sotjit.backends.native.kernels.microkernels import table
+from sotjit.backends.native.kernels.kernel import KernelBuilder, kernel
 from sotjit.backends.native.kernels.plan import StagePlan
 from sotjit.backends.native.kernels.tasks import num_tasks_for
 from sotjit.backends.native.kernels.windows import (
@@ -33,20 +32,15 @@ from sotjit.backends.native.kernels.windows import (
     pixels,
     with_adjacent_channels,
 )
-from sotjit.backends.native.llvm.dots import WORD, reinterpret
-from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register, Type
+from sotjit.backends.native.kernels.words import ROUNDER, WordWriter, row_words
+from sotjit.backends.native.llvm.dots import WORD
+from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register, reduce_each
 from sotjit.graph.sizes import Size
 
 _STEPS = 254  # One fewer than 8 bits have, as the zero point is rounded up.
 _NARROWEST = 2.0**-100  # A narrower range is not stretched any further, which could overflow.
-ROUNDER = 1.5 * 2**23  # A float plus this has the nearest integer in its low bits.
 _SIGN = -(2**31)
-_SAMPLE = 16  # About so many rows make a centre.
-
-
-def row_words(vectors: Vectors, channels: Size) -> Size:
-    """The words of 32 bits that a quantised row takes."""
-    return ceil_div(channels, table.for_words(vectors.target).kr)
+_SAMPLE = 16  # At most so many rows make a centre.
 
 
 class _Levels(NamedTuple):
@@ -55,6 +49,15 @@ class _Levels(NamedTuple):
     scale: Register
     zero: Register
     inverse: Register  # Of the scale.
+
+    @classmethod
+    def between(cls, f: KernelBuilder, high: Register, low: Register) -> _Levels:
+        """The levels for the extremes of a `_Range`."""
+        high, low = high.cast("bitcast", "float"), low.cast("bitcast", "float")
+        width = (high - low).at_least(_NARROWEST)
+        inverse = _STEPS / width
+        zero = (-low * inverse).intrinsic("ceil") + WordWriter(f).lowest
+        return cls(width * (1 / _STEPS), zero, inverse)
 
 
 class _Range:
@@ -83,54 +86,25 @@ def _most_negative(x: Register, y: Register) -> Register:
     return x.intrinsic("umax", y)
 
 
-def _reduce_each(
-    vectors: Sequence[Register], combine: Callable[[Register, Register], Register]
-) -> Register:
-    """Reduce as many vectors as each has lanes. Lane i of the result belongs to vector i."""
-    evens, odds = (range(start, 2 * len(vectors), 2) for start in (0, 1))
-    while len(vectors) > 1:
-        pairs = zip(vectors[::2], vectors[1::2])
-        vectors = [combine(x.shuffle(y, evens), x.shuffle(y, odds)) for x, y in pairs]
-    return vectors[0]
-
-
-class Quantiser:
+class _Quantiser:
     """Writes the code that measures and rounds rows of `f["channels"]`, which fill a vector.
 
     Rows are first multiplied by `factors`, and any `shifts` are added.
     """
 
-    def __init__(
-        self, f: KernelBuilder, factors: Pointer | None, shifts: Pointer | None = None
-    ) -> None:
+    def __init__(self, f: KernelBuilder, factors: Pointer, shifts: Pointer | None = None) -> None:
         self.f, self.factors, self.shifts = f, factors, shifts
-        self.micro = table.for_words(f.vectors.target)
-        self.integer = Type(f"i{WORD.bits // self.micro.kr}")
-        self.lowest = 0 if self.micro.instruction.is_unsigned else -128  # The least integer.
 
     def _load(self, row: Pointer, channel: Register) -> Register:
-        assert self.factors
         x, factor = ((each + channel).load(self.f.lanes) for each in (row, self.factors))
         return (
             x.fma(factor, (self.shifts + channel).load(x.type.lanes)) if self.shifts else x * factor
         )
 
-    def channels(self) -> Iterator[Register]:
-        """Write a loop over the vectors of a row. The last overlaps the one before it."""
-        for channel in self.f.range(0, self.f["channels"], self.f.lanes):
-            yield channel.at_most(self.f["channels"] - self.f.lanes)
-
     def measure(self, row: Pointer, extremes: _Range) -> None:
-        for channel in self.channels():
+        for channel in self.f.covering_range(self.f["channels"]):
             bits = self._load(row, channel).cast("bitcast", "i32")
             extremes.include(bits, bits)
-
-    def levels(self, high: Register, low: Register) -> _Levels:
-        high, low = high.cast("bitcast", "float"), low.cast("bitcast", "float")
-        width = (high - low).at_least(_NARROWEST)
-        inverse = _STEPS / width
-        zero = (-low * inverse).intrinsic("ceil") + self.lowest
-        return _Levels(width * (1 / _STEPS), zero, inverse)
 
     def round(
         self,
@@ -142,19 +116,11 @@ class Quantiser:
     ) -> None:
         """Store a row's integers in `words`. `negated` also gets `zero - integer`, as floats."""
         inverse, shift = inverse.splat(self.f.lanes), (zero + ROUNDER).splat(self.f.lanes)
-        for channel in self.channels():
+        for channel in self.f.covering_range(self.f["channels"]):
             rounded = self._load(row, channel).fma(inverse, shift)
-            integers = rounded.cast("bitcast", "i32").cast("trunc", self.integer.element)
-            (words.to(self.integer) + channel).store(integers)
+            WordWriter(self.f).store(words, channel, rounded)
             if negated:
                 (negated + channel).store(shift - rounded)
-
-    def fill(self, words: Pointer, count: Register, zero: Register) -> None:
-        """Set every integer of `count` words to the zero point."""
-        number = (zero + ROUNDER).cast("bitcast", "i32").cast("trunc", self.integer.element)
-        zeros = reinterpret(number.splat(self.f.lanes * self.micro.kr), "i32")
-        for at, mask in self.f.vector_range(0, count):
-            (words.to(WORD) + at).store(zeros, mask)
 
 
 @kernel
@@ -162,21 +128,31 @@ def find_centre(f: KernelBuilder) -> None:
     """The kernel that finds and quantises the centre of the `count` rows at `source + offsets[i]`.
 
     Besides its words, scale and zero point, it gives the `shifts` that take it off a row. Any
-    centre would be right, so it reads only a sample of the rows, and counts NaN as 0.
+    centre would be right, so it reads only a sample of the rows, and counts NaN as 0. It weights
+    each by the inverse square of its range, so that a large row does not widen the small ones'.
     """
     (source, factors, shifts, words, scales, zeros), (offsets,) = f.pointers(6), f.pointers(1, INT)
-    (count,), (mean,), quantiser = f.integers(1), f.pointers(1), Quantiser(f, factors)
-    step = count // _SAMPLE | 1  # An odd step meets all columns of most images.
-    share = 1 / ((count + step - 1) // step).cast("sitofp", "float")
-    for channel in quantiser.channels():
-        total = f.variable(f.vector_type)
-        for i in f.range(0, count, step):
-            total.set(total + (source + (offsets[i] + channel)).load(f.lanes))
-        (mean + channel).store((abs(total) < math.inf).select(total * share, 0))
+    (count,), (mean,), quantiser = f.integers(1), f.pointers(1), _Quantiser(f, factors)
+    step, weights = (count + _SAMPLE - 1) // _SAMPLE | 1, f.array(f.element, _SAMPLE)
+    samples = (count + step - 1) // step  # An odd step meets all columns of most images.
+    least, total = f.variable(f.element, math.inf), f.variable(f.element, _NARROWEST)
+    for k in f.range(0, samples):
+        quantiser.measure(source + offsets[k * step], extremes := _Range(f))
+        weights[k] = _Levels.between(f, *extremes.overall()).scale
+        least.set(least.at_most(weights[k]))
+    for k in f.range(0, samples):
+        share = least / weights[k]
+        weights[k] = (share > 0).select(share * share, 0)
+        total.set(total + weights[k])
+    for channel in f.covering_range(f["channels"]):
+        sums = f.variable(f.vector_type)
+        for k in f.range(0, samples):
+            sums.set((source + (offsets[k * step] + channel)).load(f.lanes).fma(weights[k], sums))
+        (mean + channel).store((abs(sums) < math.inf).select(sums / total, 0))
     quantiser.measure(mean, extremes := _Range(f))
-    scale, zero, inverse = quantiser.levels(*extremes.overall())
+    scale, zero, inverse = _Levels.between(f, *extremes.overall())
     quantiser.round(mean, words, inverse, zero, mean_steps := mean + f["channels"])
-    for channel in quantiser.channels():
+    for channel in f.covering_range(f["channels"]):
         (shifts + channel).store((mean_steps + channel).load(f.lanes) * scale)
     scales[0], zeros[0] = scale, zero
 
@@ -189,7 +165,7 @@ def quantise_rows(f: KernelBuilder, is_centred: bool) -> None:
     """
     (source, factors, shifts, words, scales, zeros), (offsets,) = f.pointers(6), f.pointers(1, INT)
     (count,) = f.integers(1)
-    quantiser = Quantiser(f, factors, shifts if is_centred else None)
+    quantiser = _Quantiser(f, factors, shifts if is_centred else None)
     highs, lows = (f.array(WORD, f.lanes * f.lanes) for _ in range(2))
     inverses = f.array(f.element, f.lanes)
     for first in f.range(0, count, f.lanes):
@@ -200,11 +176,11 @@ def quantise_rows(f: KernelBuilder, is_centred: bool) -> None:
             (highs + i * f.lanes).store(extremes.high)
             (lows + i * f.lanes).store(extremes.low)
         high, low = (
-            _reduce_each([(each + i * f.lanes).load(f.lanes) for i in range(f.lanes)], combine)
+            reduce_each([(each + i * f.lanes).load(f.lanes) for i in range(f.lanes)], combine)
             for each, combine in ((highs, _most_positive), (lows, _most_negative))
         )
         for place, vector in zip(
-            (scales + first, zeros + first, inverses), quantiser.levels(high, low)
+            (scales + first, zeros + first, inverses), _Levels.between(f, high, low)
         ):
             place.store(vector)
         for i in f.range(first, (first + f.lanes).at_most(count)):
@@ -224,7 +200,7 @@ def measure_image(f: KernelBuilder) -> None:
     """The task that finds the extremes of one part of an image."""
     operands, _, task = f.stage()
     x, factors, found = f.operands(operands, 3)
-    quantiser, extremes = Quantiser(f, factors), _Range(f)
+    quantiser, extremes = _Quantiser(f, factors), _Range(f)
     for line in f.range(*lines_of(f, task)[1:]):
         for pixel in f.range(0, f["width"]):
             quantiser.measure(x + (f.table("sources")[line] + pixel * f["stride"]), extremes)
@@ -236,13 +212,13 @@ def start_image(f: KernelBuilder) -> None:
     """The task that chooses one image's levels, and fills its padded copy with zero points."""
     operands, _, image = f.stage()
     found, padded, *places = f.operands(operands, 2 + len(_Levels._fields))
-    quantiser, extremes = Quantiser(f, None), _Range(f)
+    extremes = _Range(f)
     for task in f.range(image * f["parts"], (image + 1) * f["parts"]):
         extremes.include(found.to(WORD)[2 * task], found.to(WORD)[2 * task + 1])
-    levels = quantiser.levels(extremes.high, extremes.low)
+    levels = _Levels.between(f, extremes.high, extremes.low)
     for place, vector in zip(places, levels):
         place[image] = vector[0]
-    quantiser.fill(padded + image * f["size"], f["size"], levels.zero[0])
+    WordWriter(f).fill(padded + image * f["size"], f["size"], levels.zero[0])
 
 
 @kernel
@@ -250,7 +226,7 @@ def round_image(f: KernelBuilder) -> None:
     """The task that quantises one part of an image into its padded copy."""
     operands, _, task = f.stage()
     x, factors, padded, zeros, inverses = f.operands(operands, 5)
-    quantiser = Quantiser(f, factors)
+    quantiser = _Quantiser(f, factors)
     image, first, end = lines_of(f, task)
     for line in f.range(first, end):
         source, target = x + f.table("sources")[line], padded + f.table("targets")[line]
@@ -260,7 +236,7 @@ def round_image(f: KernelBuilder) -> None:
 
 
 class QuantisedImages(NamedTuple):
-    """Padded images whose channels are words, with a scale and a zero point for each image."""
+    """Padded images of words, with a scale and a zero point for each image, or each result."""
 
     words: ArrayRef
     scales: ArrayRef

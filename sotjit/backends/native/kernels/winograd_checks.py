@@ -13,12 +13,11 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
 
 from sotjit.backends.native.kernels.arrays import ArrayRef
 from sotjit.backends.native.kernels.kernel import KernelBuilder, kernel
 from sotjit.backends.native.kernels.plan import StagePlan
-from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register, Type
+from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register, Type, reduce_each
 
 _PIXEL_RATIO = 16  # Of the largest pixel of an image to the smallest, as sums over the channels.
 _FILTER_RATIO = 2**12  # Of one output's largest filter to its smallest.
@@ -86,8 +85,7 @@ def check_pixels(f: KernelBuilder, has_live: bool) -> None:
     for i in f.range(0, f["count"]):
         pixel = images + task * f["image_stride"] + f.table("pixels")[i]
         total, of_live = f.variable(f.vector_type), f.variable(f.vector_type)
-        for start in f.range(0, f["channels"], f.lanes):
-            channel = start.at_most(f["channels"] - f.lanes)
+        for channel in f.covering_range(f["channels"]):
             total.set(total + (sizes := abs((pixel + channel).load(f.lanes))))
             if has_live:
                 of_live.set(sizes.fma((live + channel).load(f.lanes), of_live))
@@ -95,18 +93,6 @@ def check_pixels(f: KernelBuilder, has_live: bool) -> None:
         least.set(least.at_most(of_live.reduce(operator.add) if has_live else size))
     with f.when(least * _PIXEL_RATIO < most):
         failed.to(INT)[0] = 1
-
-
-def _lane_sums(vectors: Sequence[Register]) -> Register:
-    """A vector with the sum over the lanes of each of `vectors`, whose number is a power of two."""
-    count, parts = len(vectors), list(vectors)
-    while len(parts) > 1 or parts[0].type.lanes > count:
-        lanes = parts[0].type.lanes * min(len(parts), 2)
-        parts = [
-            one.shuffle(other, range(0, lanes, 2)) + one.shuffle(other, range(1, lanes, 2))
-            for one, other in zip(parts[::2], parts[1::2] or parts)
-        ]
-    return parts[0]
 
 
 def _extreme_pixels(
@@ -119,12 +105,11 @@ def _extreme_pixels(
     for first in f.range(0, count, group):
         addresses = pixels + first.at_most(count - group)
         totals = {pixel: f.variable(f.vector_type) for pixel in f.operands(addresses, group)}
-        for start in f.range(0, f["channels"], f.lanes):
-            channel = start.at_most(f["channels"] - f.lanes)
+        for channel in f.covering_range(f["channels"]):
             for pixel, total in totals.items():
                 size = abs((pixel + channel).load(f.lanes))
                 total.set(size.fma((live + channel).load(f.lanes), total) if live else size + total)
-        sizes = _lane_sums([total.get() for total in totals.values()])
+        sizes = reduce_each([total.get() for total in totals.values()], operator.add)
         is_inside = addresses.load(group).differs(outside.value)
         least.set(least.at_most(is_inside.select(sizes, math.inf)))
         most.set(most.at_least(sizes))

@@ -149,6 +149,19 @@ class Register:
         return Pointer(self.cast("inttoptr", "ptr"), element)
 
 
+def reduce_each(
+    vectors: Sequence[Register], combine: Callable[[Register, Register], Register]
+) -> Register:
+    """A vector with a lane for each of `vectors`, reduced. Their number is a power of two."""
+    count, parts = len(vectors), list(vectors)
+    while len(parts) > 1 or parts[0].type.lanes > count:
+        lanes = parts[0].type.lanes * min(len(parts), 2)
+        evens, odds = range(0, lanes, 2), range(1, lanes, 2)
+        pairs = zip(parts[::2], parts[1::2] or parts)
+        parts = [combine(x.shuffle(y, evens), x.shuffle(y, odds)) for x, y in pairs]
+    return parts[0]
+
+
 class Variable(Register):
     """A mutable value on the stack. Each use as a `Register` loads what it holds at that point."""
 

@@ -16,8 +16,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from sotjit.backends.native.kernels.arrays import Strided
+from sotjit.backends.native.kernels.band_chains import can_link
+from sotjit.backends.native.kernels.kernel import Vectors
 from sotjit.backends.native.kernels.tasks import Bands
-from sotjit.backends.native.kernels.windows import Window, channels_last, has_adjacent_channels
+from sotjit.backends.native.kernels.windows import channels_last
 from sotjit.backends.native.schedule.launches import KernelCall, StoredTensor
 from sotjit.backends.native.schedule.layout import Buffer
 from sotjit.backends.native.schedule.tiling import LoopChain
@@ -50,7 +52,7 @@ def _layout(tensor: StoredTensor) -> Strided:
     return Strided(tensor.shape, tensor.access.strides)
 
 
-def _is_whole_image(tensor: StoredTensor) -> bool:
+def _fills_its_buffer(tensor: StoredTensor) -> bool:
     """Whether a tensor is all of its buffer, with its channels last."""
     (buffer, offset, strides), dense = tensor.access, channels_last(tensor.shape)
     is_dense = all(n == 1 or a == b for n, a, b in zip(tensor.shape, strides, dense.strides))
@@ -58,20 +60,15 @@ def _is_whole_image(tensor: StoredTensor) -> bool:
 
 
 def _may_start(call: KernelCall, target: Target) -> bool:
-    """Whether a call is a depthwise or 1x1 convolution that needs no copy of its operands."""
+    """Whether a call is a depthwise or 1x1 convolution with a small enough weight."""
     if call.prim not in (prims.CONV, prims.INTEGER_CONV) or call.dtype != "float32":
         return False
     assert isinstance(call.attrs, Conv)
     (x, w, *factors), out = map(_layout, call.inputs), _layout(call.outputs[0])
-    if not (has_adjacent_channels(x) and has_adjacent_channels(out)) or hint(out.size) == 0:
-        return False
-    if (groups := call.attrs.groups) > 1:
-        return w.shape[:2] == (groups, 1) and groups >= target.lanes(4)
     weight_bytes = hint(w.size) * (2 if call.prim is prims.INTEGER_CONV else 4)
     return (
-        Window(*call.attrs.window).is_pointwise(x, w, out)
-        and (call.prim is prims.CONV or hint(x.shape[1]) >= target.lanes(4))
-        and all(each.flat_stride == 1 for each in factors)
+        can_link(Vectors(call.dtype, target), call.prim, [x, w, out, *factors], call.attrs)
+        and hint(out.size) > 0
         and weight_bytes <= target.tuning.band_weight_bytes
     )
 
@@ -84,11 +81,11 @@ def _follows(call: KernelCall, earlier: Sequence[KernelCall], target: Target) ->
     return (
         call.attrs.groups == 1
         and x == earlier[-1].outputs[0]
-        and _is_whole_image(x)
+        and _fills_its_buffer(x)
         and x.shape[2:] == out.shape[2:]
         and all(n == 1 for n in call.attrs.window.strides)
         and all(
-            kind == "full" and _is_whole_image(out) and extra.buffer.size == math.prod(out.shape)
+            kind == "full" and _fills_its_buffer(out) and extra.buffer.size == math.prod(out.shape)
             for kind, extra in zip(kinds, call.extras)
             if extra.buffer and extra.buffer in written
         )

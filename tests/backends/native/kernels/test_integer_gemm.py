@@ -107,6 +107,13 @@ def test_a_bias_in_each_channel_costs_no_precision():
     assert (y - expected).std() < ERROR * expected.std((2, 3)).mean()
 
 
+def test_large_pixels_cost_the_small_ones_no_precision():
+    layer, x = nn.Conv2D(64, 64, 1), floats(1, 64, 8, 12)
+    x[:, :, :3] *= 1e6
+    y, _ = run(int8(layer), x)
+    assert error(y[:, :, 3:], layer, x[:, :, 3:]) < ERROR
+
+
 @pytest.mark.parametrize("size", [1, 2])
 def test_an_image_does_not_depend_on_its_batch_or_on_the_threads(size, monkeypatch):
     layer, x = nn.Conv2D(32, 48, size), floats(3, 32, 30, 25)
