@@ -23,7 +23,7 @@ _PR_GET_MDWE = 66
 
 _libc = ctypes.PyDLL(None)
 _libc.prctl.argtypes = ctypes.c_int, *[ctypes.c_ulong] * 4
-_libc.mprotect.argtypes = _libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+_libc.mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def _read(path: Path) -> str:
@@ -156,15 +156,6 @@ def trim_heap() -> None:
     """Return freed heap memory to the system, which glibc would otherwise keep."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
-
-
-def drop_code_pages(library: str) -> None:
-    """Unmap the pages of a library's code. They are read from its file again when they are used."""
-    for line in _read(_PROCESS / "maps").splitlines():
-        span, rights, *_ = line.split(" ", 2)
-        if rights == "r-xp" and line.endswith(f"/{library}"):
-            start, end = (int(each, 16) for each in span.split("-"))
-            _libc.madvise(start, end - start, mmap.MADV_DONTNEED)
 
 
 def loaded_library(name: str) -> ctypes.CDLL | None:

@@ -20,14 +20,14 @@ def weight_axes(product: Expr) -> tuple[int, int]:
     return (0, 1) if product.prim is prims.CONV else (1, 0)
 
 
-def can_compute(value: Expr, is_whole: bool = False) -> bool:
-    """Whether the integer kernels take the product `value`, if its input `is_whole` or is not."""
+def can_compute(value: Expr, is_integral: bool = False) -> bool:
+    """Whether the integer kernels take `value`. If its input `is_integral`, they take more."""
     if value.prim not in _IN_INTEGERS or (w := value.args[1]).dtype != "float32":
         return False
     if not (value.attrs_as(Conv).groups == 1 if value.prim is prims.CONV else w.rank == 2):
         return False
     outputs, inputs = (hint(w.shape[axis]) for axis in weight_axes(value))
-    fewest = 1 if is_whole and value.prim is prims.CONV else _FEWEST_CHANNELS
+    fewest = 1 if is_integral and value.prim is prims.CONV else _FEWEST_CHANNELS
     return inputs >= fewest and 0 < w.count <= outputs * _MOST_TERMS
 
 

@@ -10,7 +10,7 @@ _WORD_BITS, _SCALE_BITS = 32, 16
 
 
 class WeightFormat(NamedTuple):
-    """How the elements of a packed weight matrix are stored: as floats, or quantised in blocks."""
+    """How the elements of a packed weight matrix are stored: as floats, or quantized in blocks."""
 
     name: str
     bits: int  # Of an element.

@@ -15,7 +15,7 @@ from sotjit.paddle_compat import inference
 from sotjit.saved import configs, fallback, files, model, quantized_weights
 from sotjit.saved.model import Model
 
-# Of an output's largest value, by precision. A quantised export may be a few steps off.
+# Of an output's largest value, by precision. A quantized export may be a few steps off.
 _TOLERANCES = {"fp32": 1e-3, "fp16": 0.02, "bf16": 0.02, "mixed": 0.02, "int8": 0.1}
 _FEW_STEPS = 3 / 127
 _SECONDS, _LEAST_CALLS, _MOST_CALLS = 2.0, 3, 200

@@ -59,7 +59,7 @@ def _tables_among(weights: Mapping[str, Any], program: Program) -> list[str]:
     if quantized_weights.is_quantized(program):
         exported = quantized_weights.scales(program) | quantized_weights.may_be_int8(program)
         exported |= {
-            x for k, x in program.weights.items() if quantized_weights.is_whole(weights[k])
+            x for k, x in program.weights.items() if quantized_weights.is_integral(weights[k])
         }
     return [
         name
@@ -91,10 +91,10 @@ class Engine:
         self.start: list[Any] = [None] * len(program.specs)
         for weight, slot in program.weights.items():
             self.start[slot.number] = weights[weight]
-        # The frozen weights that a quantised export stores as floats, though they are whole.
+        # The frozen weights that a quantized export stores as floats, though they are whole.
         candidates = self.frozen if quantized_weights.is_quantized(program) else ()
         self.whole = frozenset(
-            x for x in candidates if quantized_weights.is_whole(self.start[x.number])
+            x for x in candidates if quantized_weights.is_integral(self.start[x.number])
         )
         self.disabled = config.switch("SOTJIT_DISABLE")
         self.statement_numbers = {each: k for k, each in enumerate(statements(program.body))}
@@ -104,7 +104,7 @@ class Engine:
     def set_weight(self, number: int, tensor: Any) -> None:
         """Replace a weight. Fragments that take it for whole numbers go first, if it is not."""
         stale = {x for x in self.whole if x.number == number}
-        if stale and not quantized_weights.is_whole(tensor):
+        if stale and not quantized_weights.is_integral(tensor):
             self.whole -= stale
             self.drop_fragments()
         self.start[number] = tensor

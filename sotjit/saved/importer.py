@@ -184,7 +184,7 @@ class _Importer(ProgramBuilder):
         if name in quantization.CALIBRATED and operands["is_test"]:
             if any(value.initialized() and not value.use_empty() for value in op.results()[1:]):
                 raise Unsupported(f"it reads a result that {name} sets only in training")
-        # Only Paddle's own fake quantisation ops pass a gradient straight through.
+        # Only Paddle's own fake quantization ops pass a gradient straight through.
         needs_gradient = self.with_gradients and name.startswith("fake_")
         if needs_gradient or not quantization.convert(self, name, operands):
             op_converters.convert(self, name, operands)

@@ -101,7 +101,7 @@ def shape(writer: ProgramBuilder, o: Operands) -> None:
 
 
 @converts("full_int_array")
-def whole_numbers(writer: ProgramBuilder, o: Operands) -> None:
+def prequantized(writer: ProgramBuilder, o: Operands) -> None:
     writer.last(paddle.to_tensor, o["value"], dtype_name(o["dtype"]), _CPU)
 
 

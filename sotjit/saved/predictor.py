@@ -51,7 +51,7 @@ def _model_for(config: Config, options: Options, name: str) -> Model:
             raise Unsupported(f"sotjit cannot tell that Paddle's optimized model is that of {name}")
         served = model.from_files(found, configs.with_threads(options, config), name, config)
     if configs.asks_for_int8(config) and not quantized_weights.is_quantized(served.program):
-        raise Unsupported(f"sotjit cannot serve oneDNN's int8 kernels, as {name} is not quantised")
+        raise Unsupported(f"sotjit cannot serve oneDNN's int8 kernels, as {name} is not quantized")
     if served.program.needs_passes and not config.ir_optim():
         raise Unsupported(f"sotjit cannot run {name} as Paddle does without its passes")
     return served

@@ -1,6 +1,6 @@
-"""Converts Paddle's quantisation ops, for both formats of program.
+"""Converts Paddle's quantization ops, for both formats of program.
 
-Each op becomes some of three steps: find the scales, quantise, and scale back. For example,
+Each op becomes some of three steps: find the scales, quantize, and scale back. For example,
 
     fake_quantize_dequantize_abs_max(x)      scale = abs_max_scale(x)
                                              whole = quantize_symmetric(x, scale)
@@ -32,15 +32,15 @@ PER_TENSOR = -1
 
 def _qmax(bits: int) -> int:
     if not 1 < bits <= 16:
-        raise Unsupported(f"it quantises to {bits} bits")
+        raise Unsupported(f"it quantizes to {bits} bits")
     return 2 ** (bits - 1) - 1
 
 
 def _check(axis: int, round_type: int = TIES_TO_EVEN) -> None:
     if axis > 1:
-        raise Unsupported(f"it quantises along axis {axis}")
+        raise Unsupported(f"it quantizes along axis {axis}")
     if round_type not in (TIES_TO_EVEN, TIES_AWAY):
-        raise Unsupported(f"it quantises with the round_type {round_type}")
+        raise Unsupported(f"it quantizes with the round_type {round_type}")
 
 
 def quantize_linear(
@@ -75,7 +75,7 @@ def fake_quantize(
 ) -> None:
     """Without a `scale`, the op finds one in `x`, and gives it as its second result."""
     if axis is not None and axis < 0:
-        raise Unsupported(f"it quantises along axis {axis}")
+        raise Unsupported(f"it quantizes along axis {axis}")
     axis, qmax, out = PER_TENSOR if axis is None else axis, _qmax(bits), w.results[:1]
     _check(axis, round_type)
     scale = scale or w.call(abs_max_scale, x, axis, results=w.results[1:2])
@@ -119,7 +119,7 @@ CALIBRATED = """dequantize_linear fake_quantize_dequantize_moving_average_abs_ma
 
 
 def convert(w: ProgramBuilder, op: str, o: Mapping[str, Any]) -> bool:
-    """Convert an op of Paddle's IR, if it is one of quantisation that keeps no state."""
+    """Convert an op of Paddle's IR, if it is one of quantization that keeps no state."""
     is_test = o.get("is_test", False)
     if op == "dequantize_linear":
         dequantize_linear(w, *(o[k] for k in "x scale quant_axis qmax only_observer".split()))

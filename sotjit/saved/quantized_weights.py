@@ -1,4 +1,4 @@
-"""What a quantised export's weights are like, where its program does not say or is wrong.
+"""What a quantized export's weights are like, where its program does not say or is wrong.
 
 Paddle's exporters replace a weight's data and leave its declaration as it was.
 """
@@ -34,7 +34,7 @@ def scales(program: Program) -> set[Slot]:
     return found
 
 
-def is_whole(weight: paddle.Tensor) -> bool:
+def is_integral(weight: paddle.Tensor) -> bool:
     """Whether a matrix or a filter of floats holds only numbers that int8 could hold."""
     if weight.dtype != paddle.float32 or weight.ndim < 2:
         return False

@@ -62,7 +62,7 @@ def trace(
     """Trace op calls into a graph, up to the first that cannot be captured.
 
     `values` has the tensor of each slot, and the slots in `weights` are frozen. The graph rounds
-    those in `whole`, which changes nothing, but shows passes that they are quantised.
+    those in `whole`, which changes nothing, but shows passes that they are quantized.
     """
     tracer = _ProgramTracer(CallContext(grad_enabled=False, filename=filename), values, whole)
     for operand in operands:

@@ -191,7 +191,7 @@ def test_a_complex_result_under_other_options(options):
     assert found.dtype == paddle.complex64 and sotjit.stats().eager_ops == 0
 
 
-def test_a_transforms_matrix_is_never_quantised():
+def test_a_transforms_matrix_is_never_quantized():
     bias = paddle.nn.Linear(1, 32).bias
     function = lambda x: [fft.rfft(x + bias).abs()]
     with paddle.no_grad():

@@ -1,7 +1,7 @@
-"""Small quantised exports of each format, as Paddle's own tools write them.
+"""Small quantized exports of each format, as Paddle's own tools write them.
 
 `EXPORTS[name](folder)` writes one and gives the folder. Each takes one float32 image of the shape
-[2, 3, 8, 8]. Pass `build=` to quantise another Layer, and `shape=` if its input differs.
+[2, 3, 8, 8]. Pass `build=` to quantize another Layer, and `shape=` if its input differs.
 """
 
 import functools
@@ -63,7 +63,7 @@ def calibrate(net, shape):
 
 @exporter
 def trained(build, prefix, shape, **options):
-    """Quantisation-aware training, as PaddleSlim's `QAT` does it."""
+    """Quantization-aware training, as PaddleSlim's `QAT` does it."""
     with old_format():
         options = {"weight_quantize_type": "channel_wise_abs_max"} | options
         tool = quantization.ImperativeQuantAware(**options)
@@ -76,7 +76,7 @@ def trained(build, prefix, shape, **options):
 
 @exporter
 def post_training(build, prefix, shape, **options):
-    """Post-training quantisation of a saved model, as PaddleSlim's `quant_post_static` does it."""
+    """Post-training quantization of a saved model, as PaddleSlim's `quant_post_static` does it."""
     folder = prefix.rpartition("/")[0]
     names = {"model_filename": "inference.pdmodel", "params_filename": "inference.pdiparams"}
     with old_format():
@@ -111,7 +111,7 @@ def converted_to_old(folder, **options):
         return converted(folder, **options)
 
 
-# Paddle's predictor cannot run a `.json` file whose weights are quantised, so none is here.
+# Paddle's predictor cannot run a `.json` file whose weights are quantized, so none is here.
 EXPORTS = {
     "trained_linear": functools.partial(trained, onnx_format=True),
     "trained_fake": functools.partial(trained, onnx_format=False),

@@ -1,4 +1,4 @@
-"""Quantised exports give what Paddle's predictor does, from native code."""
+"""Quantized exports give what Paddle's predictor does, from native code."""
 
 import numpy as np
 import paddle

@@ -13,10 +13,10 @@ from sotjit.prims.computation import Computation
 from sotjit.prims.passes.attention import fuse_attention, group_query_heads
 from sotjit.prims.passes.conv_folding import fold_into_convolutions
 from sotjit.prims.passes.differentiation import add_gradients
-from sotjit.prims.passes.dynamic_quantisation import quantise_products
+from sotjit.prims.passes.dynamic_quantization import quantize_products
 from sotjit.prims.passes.freezing import hoist_constants
-from sotjit.prims.passes.quantised_exports import multiply_whole_numbers
-from sotjit.prims.passes.requantisation import merge_requantisation
+from sotjit.prims.passes.quantized_exports import multiply_whole_numbers
+from sotjit.prims.passes.requantization import merge_requantization
 from sotjit.prims.passes.simplify import simplify
 from sotjit.prims.passes.timestep_batching import batch_time_steps
 from sotjit.prims.passes.transform_pruning import prune_transforms
@@ -35,10 +35,10 @@ PASSES: tuple[Pass, ...] = (
     batch_time_steps,
     store_in_half,
     multiply_whole_numbers,  # Before folding, which would put the scales into the weights.
-    merge_requantisation,
+    merge_requantization,
     fold_into_convolutions,
     fuse_upsampling,
-    quantise_products,
+    quantize_products,
     fuse_weight_casts,
     pack_weights,
     hoist_constants,

@@ -23,7 +23,7 @@ class Tuning(NamedTuple):
     b_block_bytes: int  # A `kc` by `nc` block of `b`, which stays in L2. It decides `nc`.
     mc: int
     kc: int
-    quantised_mc: int  # The rows that are rounded to 8 bits at a time, and then stay in L2.
+    quantized_mc: int  # The rows that are rounded to 8 bits at a time, and then stay in L2.
     band_image_bytes: int  # From this size, convolutions of an image take turns, band by band,
     band_weight_bytes: int  # if none has a larger weight than this, which each band reads again.
     packed_a_mc: int  # For a transposed `a`, whose blocks are packed too.
@@ -54,7 +54,7 @@ class Tuning(NamedTuple):
             b_block_bytes=b_block,
             mc=24,
             kc=kc,
-            quantised_mc=192,
+            quantized_mc=192,
             band_image_bytes=l2 // 2,
             band_weight_bytes=2 * l2,
             packed_a_mc=48,

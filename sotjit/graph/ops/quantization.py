@@ -1,4 +1,4 @@
-"""The few ops that all quantisation ops of saved models are converted to.
+"""The few ops that all quantization ops of saved models are converted to.
 
 Paddle has a dozen, which differ in where the scale comes from, and in whether they scale back. A
 scale is the magnitude that the largest whole number stands for. There is one for each position

@@ -1,7 +1,7 @@
-"""Lowerings of the quantisation ops of saved models, with the roundings of Paddle's CPU kernels.
+"""Lowerings of the quantization ops of saved models, with the roundings of Paddle's CPU kernels.
 
-Every quantised tensor, be it an activation or a weight, gets its whole numbers from `whole`, or
-from a cast of int8. So an activation that is quantised and scaled back becomes
+Every quantized tensor, be it an activation or a weight, gets its whole numbers from `whole`, or
+from a cast of int8. So an activation that is quantized and scaled back becomes
 
     factor = qmax * (1 / scale)      # Has the shape of the scales, so freezing computes it once.
     y = whole(x * factor, -qmax - 1, qmax) * scale / qmax

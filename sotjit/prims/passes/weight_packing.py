@@ -137,7 +137,7 @@ def pack_weights(computation: Computation) -> Computation:
 
 
 def _packed(matrix: Expr, format: WeightFormat) -> Expr:
-    """The `pack` primitive for a matrix, with a scale for each row if the format is quantised.
+    """The `pack` primitive for a matrix, with a scale for each row if the format is quantized.
 
     Small rows are scaled up, or a block's integers would lose them. Large rows are not scaled down,
     as models rely on those being nearly exact.

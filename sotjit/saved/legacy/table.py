@@ -376,7 +376,7 @@ ROWS |= {
         "yolo_box X ImgSize anchors class_num conf_thresh downsample_ratio clip_bbox scale_x_y"
         " iou_aware iou_aware_factor -> Boxes Scores"
     ),
-    # Quantisation
+    # Quantization
     "dequantize_linear": (
         f"dequantize_linear X !Scale quant_axis qmax only_observer -> Y ~ {_LINEAR} round_type"
         " is_test"

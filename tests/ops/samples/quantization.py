@@ -1,4 +1,4 @@
-"""Samples of the ops that the quantisation ops of saved models are converted to."""
+"""Samples of the ops that the quantization ops of saved models are converted to."""
 
 import numpy as np
 from ops.drawing import Operand

@@ -1055,7 +1055,7 @@ SAMPLES |= {
     ),
 }
 
-# Quantisation
+# Quantization
 
 
 @sample("fake_quantize_abs_max fake_quantize_dequantize_abs_max")

@@ -21,12 +21,12 @@ from sotjit.backends.native.executable.descriptors import (
 )
 from sotjit.backends.native.executable.formulas import Formulas
 from sotjit.backends.native.executable.image import WordImage
-from sotjit.backends.native.kernels import band_chains
+from sotjit.backends.native.kernels import conv_chains
 from sotjit.backends.native.kernels.kernel import Vectors
 from sotjit.backends.native.kernels.plan import Packing, PlannedLaunch
 from sotjit.backends.native.llvm import objects
 from sotjit.backends.native.schedule import arena, donation, epilogues, tiling
-from sotjit.backends.native.schedule.kernel_chains import KernelChain, chain_kernels
+from sotjit.backends.native.schedule.conv_chains import ConvChain, chain_convs
 from sotjit.backends.native.schedule.launches import KernelCall
 from sotjit.backends.native.schedule.layout import Access, Buffer
 from sotjit.backends.native.schedule.loops import Loop
@@ -96,8 +96,8 @@ class _Describer:
         self._packed: dict[Hashable, Buffer] = {}
         self._plans: dict[kernel_calls.PlanRequest, PlannedLaunch] = {}
 
-    def describe(self, launch: LoopChain | KernelChain | KernelCall) -> LaunchDescriptor:
-        if isinstance(launch, KernelChain):
+    def describe(self, launch: LoopChain | ConvChain | KernelCall) -> LaunchDescriptor:
+        if isinstance(launch, ConvChain):
             return self._describe_chain(launch)
         if isinstance(launch, LoopChain):
             label, words = loop_chains.label(launch), loop_chains.descriptor(launch)
@@ -114,7 +114,7 @@ class _Describer:
             operands[1] = weight if reads_weight else Access(None, 0, ())
         return LaunchDescriptor(label, LaunchKind.PLAN, descriptor, operands, scratch)
 
-    def _describe_chain(self, chain: KernelChain) -> LaunchDescriptor:
+    def _describe_chain(self, chain: ConvChain) -> LaunchDescriptor:
         links, operands = [], list[Access]()
         for call in chain.calls:
             link = kernel_calls.PlanRequest.of(call, frozen=True).plan_link(self.target)
@@ -129,7 +129,7 @@ class _Describer:
         }
         operands = [Access(None, 0, ()) if k in local else x for k, x in enumerate(operands)]
         vectors = Vectors(chain.calls[0].dtype, self.target)
-        descriptor, scratch, *_ = band_chains.join(vectors, links, local, chain.local_channels)
+        descriptor, scratch, *_ = conv_chains.join(vectors, links, local, chain.local_channels)
         label = "; then ".join(map(kernel_calls.label, chain.calls))
         return LaunchDescriptor(label, LaunchKind.PLAN, descriptor, operands, scratch)
 
@@ -154,7 +154,7 @@ def assemble(
     written = {buffer for launch in launches for buffer in launch.written}
     launches = donation.donate_inputs(epilogues.fold_epilogues(launches))
     is_frozen = lambda call: kernel_calls.frozen_weight(call, interface.frozen) is not None
-    chained = chain_kernels(list(tiling.chain_loops(launches, target)), is_frozen, target)
+    chained = chain_convs(list(tiling.chain_loops(launches, target)), is_frozen, target)
     describer = _Describer(target, interface.frozen)
     described, packer = [describer.describe(launch) for launch in chained], None
     if packed := list(describer.packings):
@@ -202,7 +202,6 @@ def build_routine(
         length_prefixed([_table(launch, memory) for launch in launches]),
         length_prefixed([length_prefixed(shape) for shape in shapes]),
         length_prefixed(spans),
-        0,  # Scratch memory is at the arena's start.
         arena_bytes,
     )
     image = WordImage(header, formulas)

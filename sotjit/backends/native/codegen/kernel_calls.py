@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from sotjit.backends.native.codegen import loop_ops
-from sotjit.backends.native.kernels import band_chains
+from sotjit.backends.native.kernels import conv_chains
 from sotjit.backends.native.kernels.arrays import Strided
 from sotjit.backends.native.kernels.epilogue import Epilogue
 from sotjit.backends.native.kernels.kernel import Vectors
@@ -44,12 +44,12 @@ class PlanRequest(NamedTuple):
         given = dict(attrs=self.attrs, dtypes=self.dtypes, epilogue=epilogue, frozen=self.frozen)
         return spec.plan(vectors, *self.layouts, **{name: given[name] for name in spec.keywords})
 
-    def plan_link(self, target: Target) -> band_chains.Link:
+    def plan_link(self, target: Target) -> conv_chains.Link:
         """Plan the call as one link of a chain that runs band by band."""
         vectors = Vectors(self.dtype, target)
         assert isinstance(self.attrs, Conv)
         epilogue = self._epilogue(vectors)
-        return band_chains.link(vectors, self.prim, self.layouts, self.attrs, epilogue)
+        return conv_chains.link(vectors, self.prim, self.layouts, self.attrs, epilogue)
 
     def _epilogue(self, vectors: Vectors) -> Epilogue | None:
         return self.epilogue and loop_ops.epilogue_of(self.epilogue, vectors)

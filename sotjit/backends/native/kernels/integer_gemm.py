@@ -1,8 +1,8 @@
 """The kernels of `integer_matmul` and `integer_conv`: GEMMs of 8-bit numbers, summed in int32.
 
 Both operands are `words`, so the float GEMM's blocks, tiles and tables of offsets serve here too.
-`quantisation` makes the inputs' words, or `whole_numbers` if they need no rounding. The GEMM leaves
-int32 sums in the result, and `dequantisation` turns those into floats while they are in the cache.
+`quantization` makes the inputs' words, or `prequantized` if they need no rounding. The GEMM leaves
+int32 sums in the result, and `dequantization` turns those into floats while they are in the cache.
 """
 
 from __future__ import annotations
@@ -12,12 +12,12 @@ from collections.abc import Sequence
 
 from sotjit.backends.native.executable.descriptors import Table
 from sotjit.backends.native.executable.planning import largest, round_up
-from sotjit.backends.native.kernels import gemm, quantisation, whole_numbers
+from sotjit.backends.native.kernels import gemm, prequantized, quantization
 from sotjit.backends.native.kernels.arrays import ArrayRef, Strided, one_axis
-from sotjit.backends.native.kernels.dequantisation import (
+from sotjit.backends.native.kernels.dequantization import (
     OWN_EXTRAS,
     Rounding,
-    dequantise,
+    dequantize,
     multiply_centre,
 )
 from sotjit.backends.native.kernels.epilogue import (
@@ -50,8 +50,8 @@ from sotjit.prims.primitives import Primitive
 
 
 @kernel
-def quantise_and_multiply(f: KernelBuilder, extra_count: int) -> None:
-    """`gemm.multiply_blocks` for an `a` of floats, which it quantises a block of rows at a time.
+def quantize_and_multiply(f: KernelBuilder, extra_count: int) -> None:
+    """`gemm.multiply_blocks` for an `a` of floats, which it quantizes a block of rows at a time.
 
     Its extras are the totals, the factors, and then those of the epilogue. A centre is always that
     of a whole band, so results do not depend on how the rows are shared among tasks.
@@ -72,7 +72,7 @@ def quantise_and_multiply(f: KernelBuilder, extra_count: int) -> None:
         stop = stop.at_most(last_row)
         for m in f.range(done.get(), stop, f["block"]):
             end = (m + f["block"]).at_most(stop)
-            f.invoke(f["quantise"], *arrays, offsets + m, end - m)
+            f.invoke(f["quantize"], *arrays, offsets + m, end - m)
             # The scratch holds the rows from m on, so each address is where row 0 would be.
             for k, each in enumerate((totals, scales + -m, zeros + -m, bases)):
                 extras[k] = each.value
@@ -121,28 +121,28 @@ def _add_by_rows(
     vectors, (columns, channels), factors = plan.vectors, w.shape[:2], _factors(plan)
     rows, words = x.layout.axes(0, -1), row_words(vectors, channels)
     rounding: Rounding = "whole" if not factors else "centred" if bands else "scaled"
-    is_centred, block = rounding == "centred", vectors.tuning.quantised_mc
+    is_centred, block = rounding == "centred", vectors.tuning.quantized_mc
     packed, sizes = (
         add_packing(plan, w, frozen, 1 + is_centred),
         dict(channels=channels, words=words),
     )
     c_rows = out.layout.axes(0, -1)
     product = _product(vectors, one_axis(rows.size, words), one_axis(words), columns, c_rows)
-    finish, one_row = dequantise(vectors, epilogue, True, rounding), one_axis(1)
+    finish, one_row = dequantize(vectors, epilogue, True, rounding), one_axis(1)
     many = gemm.blocked(_words(vectors), product, finish, packed.panel).closure
     single = product._replace(a_rows=one_row, c_rows=one_row)
     one = gemm.blocked(_words(vectors), single, None, packed.panel).closure
     lengths = block, block, block * words, channels, columns, largest(2 * channels, columns)
     *starts, room = itertools.accumulate((0, *(round_up(n, vectors.lanes) for n in lengths)))
     bases = multiply_centre(vectors, multiply=one, words=words, plane=packed.plane)
-    closure = quantise_and_multiply(
+    closure = quantize_and_multiply(
         vectors,
         extra_count(epilogue),
-        centre=quantisation.find_centre(vectors, **sizes) if is_centred else None,
+        centre=quantization.find_centre(vectors, **sizes) if is_centred else None,
         bases=bases if is_centred else None,
-        quantise=quantisation.quantise_rows(vectors, is_centred, **sizes)
+        quantize=quantization.quantize_rows(vectors, is_centred, **sizes)
         if factors
-        else whole_numbers.convert_rows(vectors, **sizes),
+        else prequantized.convert_rows(vectors, **sizes),
         multiply=many,
         offsets=rows.offsets(),
         scratch=Table(starts),
@@ -164,18 +164,18 @@ def _add_by_images(
     epilogue: Epilogue | None,
     frozen: bool,
 ) -> None:
-    """Add an implicit GEMM on a quantised copy of the images."""
+    """Add an implicit GEMM on a quantized copy of the images."""
     vectors, w, result = plan.vectors, plan.operands[1].layout, out.layout
     if factors := _factors(plan):
         shape = window.padded(x.layout, result, w.shape[2:])
-        words, scales, zeros = quantisation.add_images(plan, x, factors, shape, window)
+        words, scales, zeros = quantization.add_images(plan, x, factors, shape, window)
     else:
-        words, scales, zeros = whole_numbers.add_images(plan, x, result, w.shape[2:], window)
+        words, scales, zeros = prequantized.add_images(plan, x, result, w.shape[2:], window)
     totals, panels, panel, _ = add_packing(plan, w, frozen)
     depth = window.taps(words.layout, w.shape[2:]).concat(words.layout.axes(1, 2))
     rows = window.positions(words.layout, result)
     product = _product(vectors, rows, depth, w.shape[0], pixels(result))
-    finish = dequantise(
+    finish = dequantize(
         vectors, epilogue, not factors, "scaled" if factors else "whole", rows=result.axes(2).size
     )
     blocked = gemm.blocked(_words(vectors), product, finish, panel)

@@ -122,7 +122,7 @@ def look_up_columns(f: KernelBuilder, format: WeightFormat) -> None:
                 target[k] = elements[k * nr]
             continue
         for k in f.range(0, depth, BLOCK):
-            block = integers.dequantise_block(f, panel, column % nr, k // BLOCK, micro)
+            block = integers.dequantize_block(f, panel, column % nr, k // BLOCK, micro)
             for is_whole in f.either(k + BLOCK <= depth):
                 mask = None if is_whole else f.first_lanes(depth - k, BLOCK)
                 (target + k).store(block * (scales + k).load(BLOCK, mask), mask)
@@ -157,14 +157,14 @@ def lookup(
     return plan.finish()
 
 
-def _quantised(plan: StagePlan, a: ArrayRef, scales: ArrayRef, micro: Microkernel) -> ArrayRef:
-    """Add a stage that quantises the rows of `a` for an integer microkernel, and return them."""
+def _quantized(plan: StagePlan, a: ArrayRef, scales: ArrayRef, micro: Microkernel) -> ArrayRef:
+    """Add a stage that quantizes the rows of `a` for an integer microkernel, and return them."""
     a = plan.readable(a, a.layout.axes(-1).flat_stride == 1, Strided.dense(a.layout.shape))
     rows, depth = a.layout.axes(0, -1), a.layout.shape[-1]
     words = ceil_div(depth, BLOCK) * integers.record_words(micro)
     records = plan.temporary(Strided.dense((rows.size, words)))
     num_threads = smallest(plan.num_threads(rows.size * depth), rows.size)
-    body = integers.quantise_rows(
+    body = integers.quantize_rows(
         plan.vectors,
         micro,
         starts=rows.offsets(),
@@ -190,7 +190,7 @@ def add_packed_gemm(
     product = gemm.Gemm(a.axes(0, -1), a.axes(-1), *b_axes, c_rows, micro)
     cycles = product.cycles(vectors) + int(4 * right.layout.size * _CYCLES_PER_BYTE)
     if micro.has_block_scales:  # Its depth counts blocks.
-        left, blocks = _quantised(plan, left, right, micro), one_axis(ceil_div(depth, BLOCK))
+        left, blocks = _quantized(plan, left, right, micro), one_axis(ceil_div(depth, BLOCK))
         product = product._replace(a_rows=left.layout.axes(0, 1), a_depth=blocks, b_depth=blocks)
     else:  # Its panels count elements.
         panel = panel * 32 // format.bits

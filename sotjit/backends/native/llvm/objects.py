@@ -13,7 +13,7 @@ import llvmlite.binding as llvm
 from sotjit import config, disk_cache
 from sotjit.backends.native.executable.data import Module
 from sotjit.backends.native.target import Target
-from sotjit.host import locks, system
+from sotjit.host import locks
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
@@ -28,11 +28,6 @@ _compiles = 0
 def compile_count() -> int:
     """How many modules LLVM has compiled in this process. Hits of the caches do not count."""
     return _compiles
-
-
-def release_compiler() -> None:
-    """Take LLVM's own code, of about 30 MB, out of this process's memory until it next compiles."""
-    system.drop_code_pages("libllvmlite.so")
 
 
 @functools.cache

@@ -239,7 +239,7 @@ static PyObject *run(Runner *self, const Header *header, PyObject *makers, char 
         return NULL;
     bases[ABSOLUTE] = NULL;
     bases[CONSTANTS] = self->program.constants;
-    int64_t own = (header->scratch_offset + header->arena_bytes + 63) / 64 * 64;
+    int64_t own = (header->arena_bytes + 63) / 64 * 64;
     char *arena = bases[ARENA] = take_arena(own + self->stack_bytes);
     if (arena == NULL) {
         Py_DECREF(outputs);

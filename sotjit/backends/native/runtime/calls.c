@@ -53,7 +53,7 @@ static Status bind(const Program *callee, const int64_t *sizes, Stack *stack, Fr
         return NO_MEMORY;
     relocate(callee, frame->values, frame->words);
     const Header *header = (const Header *)frame->words;
-    frame->arena = push(stack, header->scratch_offset + header->arena_bytes);
+    frame->arena = push(stack, header->arena_bytes);
     return frame->arena ? DONE : NO_MEMORY;
 }
 

@@ -12,7 +12,6 @@ import numpy as np
 import paddle
 
 from sotjit.backends.native.executable.data import Executable
-from sotjit.backends.native.llvm import objects
 from sotjit.backends.native.runtime import packed_weights
 from sotjit.backends.native.runtime.loader import load
 from sotjit.backends.native.runtime.packed_weights import PackedWeight
@@ -111,7 +110,6 @@ class Frozen:
         if sum(x.size for x in derived) >= _WORTH_TRIMMING:
             del derived  # The folded weights that only their packed copies replace.
             system.trim_heap()
-            objects.release_compiler()
         return models.setdefault(key, _ModelWeights(inputs, watchers))
 
 

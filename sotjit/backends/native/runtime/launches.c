@@ -309,7 +309,7 @@ Status run_launches(const Program *program, const Header *header, char *const *b
         if (launch->kind == CHAIN)
             run_chain(launch->descriptor, operands);
         else if (launch->kind == PLAN)
-            run_plan(launch->descriptor, operands, bases[ARENA] + header->scratch_offset);
+            run_plan(launch->descriptor, operands, bases[ARENA]);
         else if (launch->kind == COPY)
             run_copy(launch->descriptor, launch->count, operands);
         else if (*operands[0])

@@ -27,8 +27,7 @@ typedef struct {
     const List *launches; /* Of Launch. */
     const List *shapes;  /* Of Numbers, one for each output. */
     const Numbers *spans; /* Each input's bytes, negative if it is written. */
-    int64_t scratch_offset; /* Where in the arena each launch's scratch memory starts. */
-    int64_t arena_bytes;    /* From there on. */
+    int64_t arena_bytes;  /* A launch's scratch memory is at the arena's start. */
 } Header;
 
 /* An operand lies some bytes from one of the call's bases. */

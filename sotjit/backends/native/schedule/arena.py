@@ -25,7 +25,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sotjit.backends.native.schedule.kernel_chains import KernelChain
+from sotjit.backends.native.schedule.conv_chains import ConvChain
 from sotjit.backends.native.schedule.launches import KernelCall
 from sotjit.backends.native.schedule.layout import Buffer
 from sotjit.backends.native.schedule.tiling import LoopChain, by_rows
@@ -58,7 +58,7 @@ def in_sequence(buffers: Sequence[Buffer]) -> list[Region]:
 
 
 def plan(
-    launches: Sequence[LoopChain | KernelChain | KernelCall],
+    launches: Sequence[LoopChain | ConvChain | KernelCall],
     scratch: Mapping[int, sizes.Size] | None = None,
 ) -> list[Region]:
     """Assign the launches' temporary buffers to regions of the arena, from the lowest up.
@@ -80,7 +80,7 @@ def plan(
     return own + borrowed
 
 
-def _live_ranges(launches: Sequence[LoopChain | KernelChain | KernelCall]) -> list[_LiveRange]:
+def _live_ranges(launches: Sequence[LoopChain | ConvChain | KernelCall]) -> list[_LiveRange]:
     last = {
         x: at for at, launch in enumerate(launches) for x in launch.buffers if x.space == "arena"
     }

@@ -1,6 +1,6 @@
-"""The inner loops of GEMMs with int8 or int4 weights, and the code that quantises for them.
+"""The inner loops of GEMMs with int8 or int4 weights, and the code that quantizes for them.
 
-Both operands are quantised in *blocks* of 32 elements along the depth, each with its own scale. A
+Both operands are quantized in *blocks* of 32 elements along the depth, each with its own scale. A
 block's products are summed exactly in int32, then scaled and added to a float32 total.
 
 - The packed weights start with a scale for each row, which is applied to the inputs instead.
@@ -105,7 +105,7 @@ def _rounded(x: Register, low: int, high: int) -> Register:
 
 
 def _best_scale(f: KernelBuilder, source: Pointer, nr: int, format: WeightFormat) -> Register:
-    """Write code that finds the quantisation scale of one block, for a vector of columns.
+    """Write code that finds the quantization scale of one block, for a vector of columns.
 
     The element of the largest magnitude is mapped to the negative side, which has one more level.
     If the format offers several `peaks` for it, a weighted least-squares fit chooses among them.
@@ -133,7 +133,7 @@ def _best_scale(f: KernelBuilder, source: Pointer, nr: int, format: WeightFormat
 
 
 def pack_panel(f: KernelBuilder, micro: Microkernel, source: FloatPanel, panel: Pointer) -> None:
-    """Write code that quantises a panel of float32 weights, and stores it block by block."""
+    """Write code that quantizes a panel of float32 weights, and stores it block by block."""
     (floats, depth, row_scales, format), nr, zero = source, micro.nr, _zero_point(micro)
     for row in f.range(0, depth):
         (floats + row * nr).store((floats + row * nr).load(nr) / row_scales[row])
@@ -153,7 +153,7 @@ def pack_panel(f: KernelBuilder, micro: Microkernel, source: FloatPanel, panel: 
                 (words + start // count * nr + column).store(word)
 
 
-def dequantise_block(
+def dequantize_block(
     f: KernelBuilder, panel: Pointer, column: Register, number: Register, micro: Microkernel
 ) -> Register:
     """Write code that reads block `number` of one column of a panel, as a vector of floats."""
@@ -166,15 +166,15 @@ def dequantise_block(
 
 
 @kernel
-def quantise_rows(f: KernelBuilder, micro: Microkernel) -> None:
-    """The task that quantises some rows of float32 inputs into records, one for each block."""
+def quantize_rows(f: KernelBuilder, micro: Microkernel) -> None:
+    """The task that quantizes some rows of float32 inputs into records, one for each block."""
     operands, _, task = f.stage()
     source, scales, target = f.operands(operands, 3)
     bits, depth, size = _BITS[micro.input_dtype], f["depth"], record_words(micro)
     limit = 2 ** (bits - 1) - 1
     excess = _zero_point(micro) if micro.instruction.is_unsigned else 0
 
-    def quantise_block(
+    def quantize_block(
         row: Pointer, records: Pointer, block: Register, mask: Register | None
     ) -> None:
         x = (row + block * BLOCK).load(BLOCK, mask) * (scales + block * BLOCK).load(BLOCK, mask)
@@ -190,9 +190,9 @@ def quantise_rows(f: KernelBuilder, micro: Microkernel) -> None:
     for row in f.range(task * f["rows"] // f["tasks"], (task + 1) * f["rows"] // f["tasks"]):
         start, records = source + f.table("starts")[row], target + row * f["stride"]
         for block in f.range(0, whole := depth // BLOCK):
-            quantise_block(start, records, block, None)
+            quantize_block(start, records, block, None)
         with f.when(whole * BLOCK < depth):
-            quantise_block(start, records, whole, f.first_lanes(depth % BLOCK, BLOCK))
+            quantize_block(start, records, whole, f.first_lanes(depth % BLOCK, BLOCK))
 
 
 def _tile(
@@ -202,7 +202,7 @@ def _tile(
     panels: Sequence[Pointer],
     blocks: Register,
 ) -> list[list[Variable]]:
-    """Write the products of quantised `rows` with `panels`, over `blocks` blocks of the depth.
+    """Write the products of quantized `rows` with `panels`, over `blocks` blocks of the depth.
 
     Returns for each row its float32 totals: the vectors of all the panels' columns.
     """
@@ -243,9 +243,9 @@ def gemm(vectors: Vectors, micro: Microkernel, columns: Size) -> Table:
 
 @kernel
 def multiply_integers(f: KernelBuilder, micro: Microkernel) -> None:
-    """The kernel that computes a block of a quantised GEMM in tiles of `mr` by `nr`.
+    """The kernel that computes a block of a quantized GEMM in tiles of `mr` by `nr`.
 
-    It always takes the whole depth, counted in quantisation blocks, and overwrites `c`.
+    It always takes the whole depth, counted in quantization blocks, and overwrites `c`.
     """
     block, nr = parameters(f, micro), micro.nr
     for column in f.range(0, block.columns, nr):
@@ -259,7 +259,7 @@ def multiply_integers(f: KernelBuilder, micro: Microkernel) -> None:
 
 @kernel
 def gemv(f: KernelBuilder, micro: Microkernel) -> None:
-    """The kernel for one quantised row times panels of weights, read several at a time."""
+    """The kernel for one quantized row times panels of weights, read several at a time."""
     block, nr = parameters(f, micro), micro.nr
     for numbers in streams(f, (block.columns + nr - 1) // nr):
         panels = [block.b + number * block.panel_stride for number in numbers]

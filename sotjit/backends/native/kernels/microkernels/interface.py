@@ -25,7 +25,7 @@ _STREAMS = 4
 class FloatPanel(NamedTuple):
     """What a packer is given: `nr` columns of a matrix in float32, row after row."""
 
-    elements: Pointer  # Zeros follow them, up to a whole quantisation block.
+    elements: Pointer  # Zeros follow them, up to a whole quantization block.
     depth: Register
     row_scales: Pointer  # Only the integer formats have these.
     format: WeightFormat

@@ -1,4 +1,4 @@
-"""Converts the inputs of a quantised export's products, which are whole floats, to words.
+"""Converts the inputs of a quantized export's products, which are whole floats, to words.
 
 They need no scale, and their zero point is fixed. But an integer cannot be NaN. So each row of the
 result has a zero point of its own, which is NaN if the row reads one.
@@ -9,8 +9,8 @@ from __future__ import annotations
 from sotjit.backends.native.kernels.arrays import ArrayRef, Strided, one_axis
 from sotjit.backends.native.kernels.kernel import KernelBuilder, kernel
 from sotjit.backends.native.kernels.plan import StagePlan
-from sotjit.backends.native.kernels.quantisation import (
-    QuantisedImages,
+from sotjit.backends.native.kernels.quantization import (
+    QuantizedImages,
     lines_of,
     walk_over,
 )
@@ -64,7 +64,7 @@ def _add_any_nan(f: KernelBuilder, row: Pointer, stride: Register | int, place: 
 
 @kernel
 def convert_rows(f: KernelBuilder) -> None:
-    """`quantisation.quantise_rows` for whole numbers. It writes no scales."""
+    """`quantization.quantize_rows` for whole numbers. It writes no scales."""
     (source, _, _, words, _, zeros), (offsets,) = f.pointers(6), f.pointers(1, INT)
     (count,), converter = f.integers(1), _Converter(f)
     for i in f.range(0, count):
@@ -126,7 +126,7 @@ def spread_nans(f: KernelBuilder) -> None:
 
 def add_images(
     plan: StagePlan, x: ArrayRef, out: Strided, size: tuple[Size, ...], window: Window
-) -> QuantisedImages:
+) -> QuantizedImages:
     """Add the stages that convert and pad images for windows of `size`, with the results `out`.
 
     With less than a vector of channels, as in a model's input, vectors run along the lines.
@@ -159,4 +159,4 @@ def add_images(
         tap_count=taps.size,
     )
     plan.add(body, [x, found, marks, marks_inside, zeros], images, 1)
-    return QuantisedImages(padded, zeros, zeros)  # It has no scales.
+    return QuantizedImages(padded, zeros, zeros)  # It has no scales.

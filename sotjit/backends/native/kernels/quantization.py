@@ -5,7 +5,7 @@ A *row* is the channels of one pixel, or a row of a matrix. Its numbers stand fo
 
     -1.0  0.0  1.54     becomes     0  100  254     with a scale of 0.01 and a zero point of 100
 
-A product that reads one row at a time has a scale for each row, and quantises a few rows just
+A product that reads one row at a time has a scale for each row, and quantizes a few rows just
 before it multiplies them. The windows of a convolution mix rows, so each image has one scale.
 
 Most of a pixel's range is often a bias that its neighbours share. So a 1x1 convolution first takes
@@ -86,7 +86,7 @@ def _most_negative(x: Register, y: Register) -> Register:
     return x.intrinsic("umax", y)
 
 
-class _Quantiser:
+class _Quantizer:
     """Writes the code that measures and rounds rows of `f["channels"]`, which fill a vector.
 
     Rows are first multiplied by `factors`, and any `shifts` are added.
@@ -125,19 +125,19 @@ class _Quantiser:
 
 @kernel
 def find_centre(f: KernelBuilder) -> None:
-    """The kernel that finds and quantises the centre of the `count` rows at `source + offsets[i]`.
+    """The kernel that finds and quantizes the centre of the `count` rows at `source + offsets[i]`.
 
     Besides its words, scale and zero point, it gives the `shifts` that take it off a row. Any
     centre would be right, so it reads only a sample of the rows, and counts NaN as 0. It weights
     each by the inverse square of its range, so that a large row does not widen the small ones'.
     """
     (source, factors, shifts, words, scales, zeros), (offsets,) = f.pointers(6), f.pointers(1, INT)
-    (count,), (mean,), quantiser = f.integers(1), f.pointers(1), _Quantiser(f, factors)
+    (count,), (mean,), quantizer = f.integers(1), f.pointers(1), _Quantizer(f, factors)
     step, weights = (count + _SAMPLE - 1) // _SAMPLE | 1, f.array(f.element, _SAMPLE)
     samples = (count + step - 1) // step  # An odd step meets all columns of most images.
     least, total = f.variable(f.element, math.inf), f.variable(f.element, _NARROWEST)
     for k in f.range(0, samples):
-        quantiser.measure(source + offsets[k * step], extremes := _Range(f))
+        quantizer.measure(source + offsets[k * step], extremes := _Range(f))
         weights[k] = _Levels.between(f, *extremes.overall()).scale
         least.set(least.at_most(weights[k]))
     for k in f.range(0, samples):
@@ -149,30 +149,30 @@ def find_centre(f: KernelBuilder) -> None:
         for k in f.range(0, samples):
             sums.set((source + (offsets[k * step] + channel)).load(f.lanes).fma(weights[k], sums))
         (mean + channel).store((abs(sums) < math.inf).select(sums / total, 0))
-    quantiser.measure(mean, extremes := _Range(f))
+    quantizer.measure(mean, extremes := _Range(f))
     scale, zero, inverse = _Levels.between(f, *extremes.overall())
-    quantiser.round(mean, words, inverse, zero, mean_steps := mean + f["channels"])
+    quantizer.round(mean, words, inverse, zero, mean_steps := mean + f["channels"])
     for channel in f.covering_range(f["channels"]):
         (shifts + channel).store((mean_steps + channel).load(f.lanes) * scale)
     scales[0], zeros[0] = scale, zero
 
 
 @kernel
-def quantise_rows(f: KernelBuilder, is_centred: bool) -> None:
-    """The kernel that quantises the `count` rows at `source + offsets[i]`, each on its own scale.
+def quantize_rows(f: KernelBuilder, is_centred: bool) -> None:
+    """The kernel that quantizes the `count` rows at `source + offsets[i]`, each on its own scale.
 
     The scales and the zero points are written a whole vector at a time.
     """
     (source, factors, shifts, words, scales, zeros), (offsets,) = f.pointers(6), f.pointers(1, INT)
     (count,) = f.integers(1)
-    quantiser = _Quantiser(f, factors, shifts if is_centred else None)
+    quantizer = _Quantizer(f, factors, shifts if is_centred else None)
     highs, lows = (f.array(WORD, f.lanes * f.lanes) for _ in range(2))
     inverses = f.array(f.element, f.lanes)
     for first in f.range(0, count, f.lanes):
         for i in f.range(0, f.lanes):
             extremes = _Range(f)
             with f.when(first + i < count):
-                quantiser.measure(source + offsets[first + i], extremes)
+                quantizer.measure(source + offsets[first + i], extremes)
             (highs + i * f.lanes).store(extremes.high)
             (lows + i * f.lanes).store(extremes.low)
         high, low = (
@@ -185,7 +185,7 @@ def quantise_rows(f: KernelBuilder, is_centred: bool) -> None:
             place.store(vector)
         for i in f.range(first, (first + f.lanes).at_most(count)):
             target = words + i * f["words"]
-            quantiser.round(source + offsets[i], target, inverses[i - first], zeros[i])
+            quantizer.round(source + offsets[i], target, inverses[i - first], zeros[i])
 
 
 def lines_of(f: KernelBuilder, task: Register) -> tuple[Register, Register, Register]:
@@ -200,10 +200,10 @@ def measure_image(f: KernelBuilder) -> None:
     """The task that finds the extremes of one part of an image."""
     operands, _, task = f.stage()
     x, factors, found = f.operands(operands, 3)
-    quantiser, extremes = _Quantiser(f, factors), _Range(f)
+    quantizer, extremes = _Quantizer(f, factors), _Range(f)
     for line in f.range(*lines_of(f, task)[1:]):
         for pixel in f.range(0, f["width"]):
-            quantiser.measure(x + (f.table("sources")[line] + pixel * f["stride"]), extremes)
+            quantizer.measure(x + (f.table("sources")[line] + pixel * f["stride"]), extremes)
     found.to(WORD)[2 * task], found.to(WORD)[2 * task + 1] = extremes.overall()
 
 
@@ -223,19 +223,19 @@ def start_image(f: KernelBuilder) -> None:
 
 @kernel
 def round_image(f: KernelBuilder) -> None:
-    """The task that quantises one part of an image into its padded copy."""
+    """The task that quantizes one part of an image into its padded copy."""
     operands, _, task = f.stage()
     x, factors, padded, zeros, inverses = f.operands(operands, 5)
-    quantiser = _Quantiser(f, factors)
+    quantizer = _Quantizer(f, factors)
     image, first, end = lines_of(f, task)
     for line in f.range(first, end):
         source, target = x + f.table("sources")[line], padded + f.table("targets")[line]
         for pixel in f.range(0, f["width"]):
             row, words = source + pixel * f["stride"], target + pixel * f["words"]
-            quantiser.round(row, words, inverses[image], zeros[image])
+            quantizer.round(row, words, inverses[image], zeros[image])
 
 
-class QuantisedImages(NamedTuple):
+class QuantizedImages(NamedTuple):
     """Padded images of words, with a scale and a zero point for each image, or each result."""
 
     words: ArrayRef
@@ -260,8 +260,8 @@ def walk_over(plan: StagePlan, image: Strided) -> tuple[dict[str, Word], Size, S
 
 def add_images(
     plan: StagePlan, x: ArrayRef, factors: ArrayRef, shape: Sequence[Size], window: Window
-) -> QuantisedImages:
-    """Add the stages that quantise images, and pad them to `shape`."""
+) -> QuantizedImages:
+    """Add the stages that quantize images, and pad them to `shape`."""
     x, vectors = with_adjacent_channels(plan, x), plan.vectors
     (images, channels, *spatial), (walk, tasks, num_threads) = (
         x.layout.shape,
@@ -278,4 +278,4 @@ def add_images(
     targets = pixels(inside.layout).axes(0, -1).offsets()
     body = round_image(vectors, **walk, targets=targets, words=words)
     plan.add(body, [x, factors, inside, zeros, inverses], tasks, num_threads)
-    return QuantisedImages(padded, scales, zeros)
+    return QuantizedImages(padded, scales, zeros)

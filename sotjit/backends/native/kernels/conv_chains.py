@@ -5,7 +5,7 @@ result's `Bands`. The chain's own task calls those for one band after another. A
 the chain uses is *local*: each thread holds one band of it in its scratch. A link does not know
 that, as it is given the address at which the whole tensor would start.
 
-`schedule/kernel_chains.py` chooses the chains.
+`schedule/conv_chains.py` chooses the chains.
 """
 
 from __future__ import annotations

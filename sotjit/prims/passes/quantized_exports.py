@@ -1,4 +1,4 @@
-"""Finds the products of a quantised export, and gives them to the integer kernels.
+"""Finds the products of a quantized export, and gives them to the integer kernels.
 
 An export rounds both operands of a product to whole numbers, and scales them back to floats. This
 pass multiplies the whole numbers, and scales the result:
@@ -45,7 +45,7 @@ def unclamped(x: Expr) -> tuple[Expr, float, float] | None:
     return x, limits[1], limits[0]
 
 
-def is_whole(x: Expr) -> bool:
+def is_integral(x: Expr) -> bool:
     """Whether `x` is known to hold only whole numbers that fit int8, or NaN."""
     if x.prim is prims.CAST:
         return x.args[0].dtype == "int8"
@@ -65,7 +65,7 @@ def constant_factor(x: Expr, constants: Container[Expr]) -> Expr | None:
 
 def _scaled(x: Expr, constants: Container[Expr]) -> _Scaled | None:
     """`x` as whole numbers and their factors, if it has that form."""
-    if is_whole(x):
+    if is_integral(x):
         return _Scaled(x, p.const(1, x.dtype, (1,) * x.rank))
     if x.prim in (prims.MUL, prims.DIV):
         if (factor := constant_factor(x.args[1], constants)) and (
@@ -82,7 +82,7 @@ def _scaled(x: Expr, constants: Container[Expr]) -> _Scaled | None:
 
 
 def multiply_whole_numbers(computation: Computation) -> Computation:
-    if not computation.frozen or not any(map(is_whole, reachable(computation.results))):
+    if not computation.frozen or not any(map(is_integral, reachable(computation.results))):
         return computation
     constants = constants_of(computation)
 
@@ -96,7 +96,7 @@ def multiply_whole_numbers(computation: Computation) -> Computation:
         if w.factors.count != w.factors.shape[outputs]:
             return None
         operands, scales = (x.whole, w.whole), w.factors * p.reshape(x.factors, ())
-        if integer_products.can_compute(value, is_whole=True):
+        if integer_products.can_compute(value, is_integral=True):
             return integer_products.scaled(integer_products.like(value, operands), scales)
         return integer_products.scaled(value.with_args(operands), scales)
 

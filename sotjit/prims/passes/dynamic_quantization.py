@@ -1,4 +1,4 @@
-"""Dynamic quantisation: runs frozen convolutions and products in integers, for `precision="int8"`.
+"""Dynamic quantization: runs frozen convolutions and products in integers, for `precision="int8"`.
 
     before:  y = conv(x, w)
 
@@ -29,14 +29,14 @@ _SMALLEST = 2.0**-100
 _FEWEST_TERMS, _FEWEST_OUTPUTS = 32, 16  # With fewer, rounding the input costs what integers save.
 
 
-def quantise_products(computation: Computation) -> Computation:
+def quantize_products(computation: Computation) -> Computation:
     if not (computation.frozen and computation.int8_window):
         return computation
     constants = constants_of(computation)
 
     def rule(value: Expr, args: Sequence[Expr]) -> Expr | None:
         if integer_products.can_compute(value) and constants.get(value.args[1]):
-            return _quantised(value, *args) if _gains(value, computation) else None
+            return _quantized(value, *args) if _gains(value, computation) else None
         return None
 
     return computation.rewritten(rule, known=constants)
@@ -57,7 +57,7 @@ def _gains(product: Expr, computation: Computation) -> bool:
     return min(map(hint, w.shape[2:])) <= computation.int8_window
 
 
-def _quantised(product: Expr, x: Expr, w: Expr) -> Expr:
+def _quantized(product: Expr, x: Expr, w: Expr) -> Expr:
     outputs, inputs = integer_products.weight_axes(product)
 
     def peaks(values: Expr, axis: int) -> Expr:

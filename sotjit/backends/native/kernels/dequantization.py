@@ -24,7 +24,7 @@ from sotjit.backends.native.llvm.irbuilder import INT, Register
 
 Rounding: TypeAlias = Literal["whole", "scaled", "centred"]  # What was done to the inputs.
 
-# What `dequantise` reads before the epilogue's extras: the totals, scales, zero points and bases.
+# What `dequantize` reads before the epilogue's extras: the totals, scales, zero points and bases.
 OWN_EXTRAS = 4
 
 
@@ -34,7 +34,7 @@ def _corrected(sums: Register, zero: Register, totals: Register) -> Register:
 
 
 @kernel
-def dequantise(
+def dequantize(
     f: KernelBuilder, epilogue: Epilogue | None, by_row: bool, rounding: Rounding
 ) -> None:
     """The kernel that turns a `ResultBlock` of sums into floats, and applies any epilogue.
@@ -72,7 +72,7 @@ def dequantise(
 
 @kernel
 def multiply_centre(f: KernelBuilder) -> None:
-    """The kernel that computes `bases`: a quantised centre times both planes of the weights."""
+    """The kernel that computes `bases`: a quantized centre times both planes of the weights."""
     words, scales, zeros, totals, panels, bases, finer = f.pointers(7)
     start, stop = f.integers(2)
     planes = (bases, f.constant(INT, 0), 1), (finer, f["plane"], 1 / FINER)

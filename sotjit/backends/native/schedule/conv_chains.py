@@ -5,7 +5,7 @@
 
 Each finds its input in the cache, and `a` and `b`, which only they need, shrink to one band. Only
 the first of a chain may read neighbouring pixels, so nothing is computed twice.
-`kernels/band_chains.py` runs a chain.
+`kernels/conv_chains.py` runs a chain.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from sotjit.backends.native.kernels.arrays import Strided
-from sotjit.backends.native.kernels.band_chains import can_link
+from sotjit.backends.native.kernels.conv_chains import can_link
 from sotjit.backends.native.kernels.kernel import Vectors
 from sotjit.backends.native.kernels.tasks import Bands
 from sotjit.backends.native.kernels.windows import channels_last
@@ -32,7 +32,7 @@ _FEWEST_BANDS = 8  # Threads share whole bands.
 
 
 @dataclass(eq=False)
-class KernelChain:
+class ConvChain:
     """Convolutions that run as one launch. Each after the first is 1x1, and reads the last."""
 
     calls: list[KernelCall]
@@ -94,13 +94,13 @@ def _follows(call: KernelCall, earlier: Sequence[KernelCall], target: Target) ->
     )
 
 
-def chain_kernels(
+def chain_convs(
     launches: Sequence[LoopChain | KernelCall],
     is_frozen: Callable[[KernelCall], bool],
     target: Target,
-) -> list[LoopChain | KernelChain | KernelCall]:
+) -> list[LoopChain | ConvChain | KernelCall]:
     """The launches, with neighbouring convolutions of large images joined into chains."""
-    result: list[LoopChain | KernelChain | KernelCall] = []
+    result: list[LoopChain | ConvChain | KernelCall] = []
     calls: list[KernelCall] = []  # The chain that the next call may join.
     for launch in launches:
         if not (
@@ -110,12 +110,12 @@ def chain_kernels(
             calls = []
         elif calls and _follows(launch, calls, target):
             calls = [*calls, launch]
-            result[-1] = KernelChain(calls)
+            result[-1] = ConvChain(calls)
         else:
             result.append(launch)
             calls = [launch]
     uses = collections.Counter(x for launch in result for x in set(launch.buffers))
-    for chain in (x for x in result if isinstance(x, KernelChain)):
+    for chain in (x for x in result if isinstance(x, ConvChain)):
         made = {call.written[0]: call.outputs[0].shape[1] for call in chain.calls[:-1]}
         chain.local = [x for x in made if x.space == "arena" and uses[x] == 1]
         chain.local_channels = [made[x] for x in chain.local]

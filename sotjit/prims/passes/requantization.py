@@ -1,4 +1,4 @@
-"""Shortens the pointwise ops between one quantised convolution and the next.
+"""Shortens the pointwise ops between one quantized convolution and the next.
 
 An export may round a convolution's result, scale it back, apply batch norm and ReLU, and round
 again. That can take longer than the integer products. But each of those ops is monotonic in each
@@ -22,7 +22,7 @@ from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
 from sotjit.prims.passes.freezing import constants_of
-from sotjit.prims.passes.quantised_exports import constant_factor, is_whole, unclamped
+from sotjit.prims.passes.quantized_exports import constant_factor, is_integral, unclamped
 from sotjit.prims.primitives import Kind
 from sotjit.prims.traversal import reachable
 
@@ -85,7 +85,7 @@ def _under_relu(x: Expr) -> Expr | None:
 
 
 def _may_be_nan(x: Expr) -> bool:
-    """Whether a quantised tensor may hold a NaN. It cannot if it was rounded from a ReLU."""
+    """Whether a quantized tensor may hold a NaN. It cannot if it was rounded from a ReLU."""
     while not _under_relu(x):
         if found := unclamped(x):
             x = found[0]
@@ -99,10 +99,10 @@ def _may_be_nan(x: Expr) -> bool:
 
 
 def _is_sum_of_whole_numbers(x: Expr) -> bool:
-    return x.prim in (prims.CONV, prims.INTEGER_CONV) and all(map(is_whole, x.args))
+    return x.prim in (prims.CONV, prims.INTEGER_CONV) and all(map(is_integral, x.args))
 
 
-def merge_requantisation(computation: Computation) -> Computation:
+def merge_requantization(computation: Computation) -> Computation:
     values = reachable(computation.results) if computation.frozen else ()
     if not any(map(_is_sum_of_whole_numbers, values)):
         return computation
