@@ -129,7 +129,14 @@ static PyObject *diagnose(PyObject *module, PyObject *const *args, Py_ssize_t co
     return execute(args, count, 1);
 }
 
+static PyObject *configure(PyObject *module, PyObject *paths) {
+    if (!PyDict_CheckExact(paths)) return PyErr_Format(PyExc_TypeError, "expected a dict of paths");
+    set_deciding_words(paths);
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef methods[] = {
+    {"configure", configure, METH_O},
     {"run", (PyCFunction)run, METH_FASTCALL},
     {"diagnose", (PyCFunction)diagnose, METH_FASTCALL},
     {NULL},

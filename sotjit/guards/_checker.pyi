@@ -1,5 +1,8 @@
 from typing import Any
 
+def configure(deciding_words: dict[object, bytes], /) -> None:
+    """Tell fast paths which words of memory decide each getter of a tensor."""
+
 def run(code: bytes, constants: tuple[Any, ...], memory: list[Any], state: list[Any], /) -> Any:
     """Run a checklist on a state. Return the fragment body's result, or None if a guard fails."""
 

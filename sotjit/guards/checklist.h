@@ -26,6 +26,7 @@ PyObject **field_of(PyObject *owner, PyObject *name);
 typedef struct Recording Recording;
 
 int load_field_names(void);
+void set_deciding_words(PyObject *paths);
 /* `seen` is a dict in which a checklist's recordings note the words that change, to avoid them. */
 Recording *begin_recording(const int *code, Py_ssize_t length, PyObject *seen, int may_anchor);
 /* Notes an instruction that has just succeeded. */

@@ -20,6 +20,8 @@ from sotjit.guards import _checker, checks, sources
 from sotjit.guards.checks import Guard, Guards
 from sotjit.guards.source_names import describe
 from sotjit.guards.sources import STATE, Source, SourceOperand
+from sotjit.paddle_compat import fields
+from sotjit.paddle_compat.framework import CPU_ONLY
 
 Opcode = enum.IntEnum(
     "Opcode",
@@ -172,6 +174,8 @@ class Checklist:
         fails.
         """
         self._add(Opcode.BODY, self.locate(body), *arguments)
+        if CPU_ONLY:  # On a GPU, the tuning of layouts may permute a shape.
+            _checker.configure(fields.deciding_words())
         memory = new_memory()
         return functools.partial(_checker.run, self.code.tobytes(), tuple(self.constants), memory)
 

@@ -13,6 +13,9 @@
  * words are its *witnesses*, and the fast path compares them in place of running it. If one has
  * changed, the whole checklist runs, and later recordings do not rely on that word.
  *
+ * The shape, dtype and flags of a settled tensor, such as a parameter, are settled too. Their witnesses
+ * are words of Paddle's C++ objects, which `paddle_compat/fields.py` has found.
+ *
  * A fast path keeps nothing alive. Witnesses are checked in order and with no Python code in between,
  * so each lies in an object that the earlier ones show to be alive.
  *
@@ -24,6 +27,7 @@
 
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations" /* For `ma_version_tag`. */
 
+#define LASTING_INTS 256 /* A larger length is a new object, which a fast path could not load. */
 #define RECENT 64 /* So many witnesses are searched for a repeat. */
 
 typedef struct {
@@ -49,7 +53,7 @@ typedef struct {
 enum { UNSETTLED, SETTLED, LOADED };
 
 typedef struct {
-    int state, group;
+    int state, group, uses;
 } Register;
 
 struct Recording {
@@ -57,6 +61,7 @@ struct Recording {
     Py_ssize_t length, filled, skipped, room;
     PyObject *seen; /* By address: the word that was there, or None once that has changed. */
     int group, may_anchor;
+    int is_decided; /* The next instruction only tests a value that has witnesses. */
     Group *groups;
     Witness *witnesses;
     Load *loads;
@@ -66,6 +71,11 @@ struct Recording {
 
 enum { CODE, GLOBALS, BUILTINS, CLOSURE, DEFAULTS, KEYWORD_DEFAULTS, CONTENTS, MRO, NAMES };
 static PyObject *names[NAMES];
+static PyObject *deciding_words; /* By a tensor's getter: paths as `_fields.gather` takes them. */
+
+void set_deciding_words(PyObject *paths) {
+    Py_XSETREF(deciding_words, Py_NewRef(paths));
+}
 
 int load_field_names(void) {
     const char *texts[NAMES] = {"__code__",     "__globals__",    "__builtins__", "__closure__",
@@ -144,6 +154,34 @@ static int witness_class(Recording *self, PyTypeObject *class) {
     return class->tp_version_tag && witness(self, &class->tp_version_tag);
 }
 
+/* Witnesses the words that decide `result`, which is the getter `name` of a tensor. */
+static int witness_getter(Recording *self, PyObject *tensor, PyObject *name, PyObject *result) {
+    PyObject *getter = _PyType_Lookup(Py_TYPE(tensor), name);
+    int is_builtin = getter && (Py_IS_TYPE(getter, &PyGetSetDescr_Type) || Py_IS_TYPE(getter, &PyMethodDescr_Type));
+    PyObject *paths = is_builtin && deciding_words ? PyDict_GetItem(deciding_words, getter) : NULL;
+    if (!paths || !witness(self, &tensor->ob_type) || !witness_class(self, Py_TYPE(tensor))) return 0;
+    const int *at = (const int *)PyBytes_AS_STRING(paths), *end = at + PyBytes_GET_SIZE(paths) / sizeof(int);
+    /* A shape needs only the virtual table, the rank, and as many sizes as it has. */
+    Py_ssize_t left = PyList_CheckExact(result) ? 2 + PyList_GET_SIZE(result) : PY_SSIZE_T_MAX;
+    for (; at < end && left; at += 2 + at[1], left--) {
+        const char *base = (const char *)tensor;
+        for (int k = 2; k < 2 + at[1]; k++) {
+            if (!base || !witness(self, base + at[k])) return 0;
+            base = (const char *)word_at(base + at[k]);
+        }
+    }
+    return 1;
+}
+
+/* Whether the only use of the register that `code` fills is the next instruction, which compares it
+ * with a constant. A fast path then needs no object for it. */
+static int is_only_tested(const Recording *self, const int *code) {
+    const int *next = code + 2 + code[1];
+    int is_test = next[0] == TRUE || next[0] == FALSE ||
+                  ((next[0] == IS || next[0] == EQUAL) && next[3] < 0);
+    return is_test && next[2] == self->filled && self->registers[self->filled].uses == 1;
+}
+
 /* Adds the witnesses that decide an instruction's result, or gives 0 if there are none such.
  * `second` is a constant unless the instruction compares identities. */
 static int settle(Recording *self, int operation, PyObject *first, PyObject *second) {
@@ -157,7 +195,7 @@ static int settle(Recording *self, int operation, PyObject *first, PyObject *sec
                witness(self, &PyTuple_GET_ITEM(first, index));
     case LACKS:
         return is_dict(first) && PyUnicode_CheckExact(second) && witness_contents(self, first);
-    case LENGTH: return witness_contents(self, first);
+    case LENGTH: return witness_contents(self, first) && PyObject_Size(first) <= LASTING_INTS;
     case ATTRIBUTE:
         field = field_of(first, second);
         return field && witness(self, &first->ob_type) && witness(self, field);
@@ -168,7 +206,9 @@ static int settle(Recording *self, int operation, PyObject *first, PyObject *sec
                witness(self, field);
     case HAS_TYPE: return witness(self, &first->ob_type);
     case REFERS: return witness(self, &REFERENT(second));
-    case EQUAL: return first == second && (PyUnicode_CheckExact(first) || PyLong_CheckExact(first));
+    case EQUAL:
+        return first == second &&
+               (PyUnicode_CheckExact(first) || PyLong_CheckExact(first) || PyFloat_CheckExact(first));
     case TRUE: case FALSE: return PyBool_Check(first);
     default: return operation == IS || operation == IS_NOT;
     }
@@ -188,6 +228,9 @@ Recording *begin_recording(const int *code, Py_ssize_t length, PyObject *seen, i
     self->code = self->owners + length;
     self->groups[self->counts.groups++] = (Group){0};
     self->seen = seen, self->may_anchor = may_anchor, self->filled = 1, self->room = length;
+    for (const int *at = code + 1; at < code + length; at += 2 + at[1])
+        for (int k = 2; k < 2 + at[1]; k++)
+            if (at[k] >= 0) self->registers[at[k]].uses++;
     return self;
 }
 
@@ -200,7 +243,7 @@ static void anchor(Recording *self, const int *code, PyObject *object) {
     if (!self->may_anchor || !is_steady(self, code, (uintptr_t)object)) return;
     int group = self->counts.groups++;
     self->groups[group] = (Group){object, code};
-    self->registers[code[2]] = (Register){LOADED, group};
+    self->registers[code[2]].state = LOADED, self->registers[code[2]].group = group;
     append(self, (int[]){ANCHOR, 2, code[2], group});
 }
 
@@ -210,9 +253,18 @@ void record(Recording *self, const int *code, PyObject **constants, PyObject **r
         anchor(self, code, OPERAND(2));
     for (int k = 2; k < 2 + count; k++) is_settled &= code[k] < 0 || self->registers[code[k]].state;
     self->group = code[2] < 0 ? 0 : self->registers[code[2]].group;
-    is_settled = is_settled && (count == 1 || code[3] < 0 || code[0] == IS || code[0] == IS_NOT) &&
-                 settle(self, code[0], OPERAND(2), count > 1 ? OPERAND(3) : NULL);
-    if (is_read) self->registers[self->filled++] = (Register){is_settled, self->group};
+    int was_decided = self->is_decided;
+    int is_getter = code[0] == ATTRIBUTE || code[0] == METHOD;
+    self->is_decided = is_settled && (is_getter || code[0] == LENGTH) && is_only_tested(self, code) &&
+                       (is_getter ? witness_getter(self, OPERAND(2), OPERAND(3), registers[self->filled])
+                                  : witness_contents(self, OPERAND(2)));
+    is_settled = was_decided || self->is_decided ||
+                 (is_settled && (count == 1 || code[3] < 0 || code[0] == IS || code[0] == IS_NOT) &&
+                  settle(self, code[0], OPERAND(2), count > 1 ? OPERAND(3) : NULL));
+    if (is_read) {
+        Register *result = &self->registers[self->filled++];
+        result->state = is_settled, result->group = self->group;
+    }
     if (is_settled) {
         self->skipped += is_read;
         return;

@@ -1,5 +1,6 @@
 """A checklist that has passed skips what it knows, and still sees every change."""
 
+import contextlib
 import sys
 import types
 
@@ -7,6 +8,7 @@ import paddle
 import pytest
 
 import sotjit
+from sotjit.paddle_compat import fields
 
 SOURCE = """
 class Scaler:
@@ -95,6 +97,44 @@ def test_a_change_deep_in_a_model_shows_in_the_next_call(change):
     before = [compiled(x).tolist() for _ in range(5)][-1]
     exec(change, globals() | {"model": model})
     assert compiled(x).tolist() == model(x).tolist() != before
+
+
+TENSOR_CHANGES = [
+    "w.reshape_([3, 2])",
+    "w.unsqueeze_(-1)",
+    "w.get_tensor().set(w.numpy().astype('float64'), paddle.CPUPlace())",
+    "w.stop_gradient = True",
+    "w.detach_()",
+    "paddle.ones([4, 1])._share_underline_tensor_to(w)",
+    "w.to_sparse_coo(2)._share_underline_tensor_to(w)",
+    "w.get_tensor()._clear()",
+]
+
+
+@pytest.mark.parametrize("change", TENSOR_CHANGES)
+def test_a_change_to_a_parameter_fails_its_guards(change):
+    assert len(fields.deciding_words()) == 5
+    layer = paddle.nn.Linear(2, 3)
+    compiled = sotjit.symbolic_translate(lambda: layer.weight * 2, backend="eager")
+    sotjit.reset()
+    for _ in range(5):
+        compiled()
+    with paddle.no_grad():
+        exec(change, {"w": layer.weight, "paddle": paddle})
+    hits = sotjit.stats().cache_hits
+    with contextlib.suppress(RuntimeError, ValueError, OSError):  # As eager's, with no memory.
+        compiled()
+    assert sotjit.stats().cache_hits == hits == 4
+
+
+def test_the_length_of_a_large_dict_stays_right():
+    settings, x = Settings(dict.fromkeys(range(1000))), paddle.ones([1])
+    compiled = sotjit.symbolic_translate(lambda x: x * len(settings.gain), backend="eager")
+    for size in (1000, 1001, 1002):
+        settings.gain[size - 1] = None
+        for turn in range(8):
+            fresh = [turn + 5000 * k for k in range(50)]  # They would take a freed int's memory.
+            assert compiled(x).item() == size and fresh[1] == turn + 5000
 
 
 def test_objects_may_take_turns():

@@ -32,8 +32,8 @@ from sotjit.graph.ops.updates import write_over
 from sotjit.guards.checks import Claim, Is
 from sotjit.guards.sources import Attribute, Call, Name
 from sotjit.paddle_compat import traced, versions
+from sotjit.paddle_compat._fields import gather
 from sotjit.paddle_compat.autograd import leaf_state
-from sotjit.paddle_compat.autograd._fields import gather
 from sotjit.paddle_compat.ops import c_ops
 from sotjit.paddle_compat.tensors import share_gradient, stored_gradient
 from sotjit.semantics.paddle.autograd import stored_gradients

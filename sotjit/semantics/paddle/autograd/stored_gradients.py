@@ -19,8 +19,8 @@ from sotjit.graph import sizes
 from sotjit.graph.ir import Meta
 from sotjit.host import system
 from sotjit.paddle_compat import versions
+from sotjit.paddle_compat._fields import gather
 from sotjit.paddle_compat.autograd import leaf_state
-from sotjit.paddle_compat.autograd._fields import gather
 from sotjit.paddle_compat.autograd.leaf_state import is_shared, node_flags, set_fake_empty
 from sotjit.paddle_compat.autograd.selected_rows import selected_rows
 from sotjit.paddle_compat.tensors import release_memory, share_gradient, stored_gradient
