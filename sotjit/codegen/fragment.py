@@ -28,7 +28,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from sotjit import config
-from sotjit.codegen import interrupts, rollback
+from sotjit.codegen import donation, interrupts, rollback
 from sotjit.codegen.function_writer import FunctionWriter
 from sotjit.codegen.profiling import profiled
 from sotjit.codegen.reconstruct import Reconstructor
@@ -102,6 +102,8 @@ class FragmentWriter:
         self.graph: Graph | None = t.recorder.graph(list(out.outputs)) if t.recorder.nodes else None
         if self.graph and not config.switch("SOTJIT_VERIFY"):
             self.graph.numbers = [var for var, is_needed in out.outputs.items() if not is_needed]
+            if t.options.is_native:
+                donation.offer_caches(self.graph, t.heap, self.writer)
 
     def finish(
         self,

@@ -9,7 +9,7 @@ from sotjit import config
 from sotjit.cpython._objects import instance_dict, lookup
 from sotjit.guards.checks import Guards
 from sotjit.guards.compiler import Checklist
-from sotjit.guards.sources import SourceOperand
+from sotjit.guards.sources import Source, SourceOperand
 
 
 class FunctionWriter:
@@ -38,6 +38,10 @@ class FunctionWriter:
             return self.parameters.setdefault(location, f"r{location}")
         self.namespace[f"c{~location}"] = self.checklist.constants[~location]
         return f"c{~location}"
+
+    def uses(self, source: Source) -> bool:
+        """Whether the body so far refers to a source."""
+        return self.checklist.locations.get(source) in self.parameters
 
     def function(self, body: Sequence[str], filename: str) -> Callable[[list[Any]], Any]:
         """Compile `body` into a function of the state, which returns None if a guard fails."""

@@ -143,6 +143,13 @@ class Node:
         return f"{results or '_'} = {self.name}({', '.join(words)})"
 
 
+class Donation(NamedTuple):
+    """Inputs that nothing refers to after a call in which the symbol `flag` is true."""
+
+    inputs: tuple[Var, ...]
+    flag: Sym
+
+
 @dataclass(eq=False)
 class Graph:
     """A traced computation, which a backend compiles to a function of `(*inputs, *symbols)`.
@@ -161,6 +168,7 @@ class Graph:
     numbers: list[Var] = field(default_factory=list)  # Outputs that may be given as their `item()`.
     # The assumptions on the symbols, as text. If None, a backend may rely on their hints alone.
     conditions: str | None = None
+    donation: Donation | None = None
 
     def __str__(self) -> str:
         header = [*(f"{var}: {var.meta}" for var in self.inputs), *map(repr, self.symbols)]

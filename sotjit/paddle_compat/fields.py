@@ -80,6 +80,7 @@ def holder_offset() -> int:
     return offset
 
 
+@functools.cache
 def use_counts() -> bytes:
     """The paths to two ints: how many hold a tensor's DenseTensor, and how many its memory."""
     return path(4, IMPL + WORD, _USE_COUNT) + path(4, IMPL, holder_offset() + WORD, _USE_COUNT)

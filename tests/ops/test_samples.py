@@ -8,8 +8,8 @@ from sotjit.graph.ops import OPS
 from sotjit.prims.lowerings.registry import RULES
 
 SEEDS = range(8)
-# Those that tests/training covers.
-UPDATES = {name for name, op in OPS.items() if not op.has_results} | {"merge_rows"}
+# Those that tests/training and test_growing_caches.py cover.
+UPDATES = {name for name, op in OPS.items() if not op.has_results} | {"merge_rows", "first_part"}
 
 
 def test_every_record_that_can_be_certain_has_samples():

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from sotjit import config
 from sotjit.backends import eager, fallbacks
-from sotjit.backends.native import cache, passes, precision
+from sotjit.backends.native import cache, growth, passes, precision
 from sotjit.backends.native.kernels import integer_gemm
 from sotjit.backends.native.llvm import linker
 from sotjit.backends.native.loops.compiling import compile_loop
@@ -59,6 +59,8 @@ def compile_graph(graph: Graph, options: config.Options) -> Compiled:
     run = unlinked.link()
     if tapes.has_live_outputs(graph):
         run = _while_linkable(run, graph)
+    of_rewritten = functools.partial(compile_graph, options=options)
+    run = growth.with_growing_caches(run, graph, options.freeze, of_rewritten)
     return Compiled(run, groups, why_eager)
 
 

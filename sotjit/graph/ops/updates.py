@@ -15,11 +15,11 @@ from typing import Any, Literal
 import numpy as np
 import paddle
 
-from sotjit.graph.dtypes import DTYPES, FLOATS, INTEGERS
+from sotjit.graph.dtypes import DTYPES, FLOATS, INTEGERS, STORED
 from sotjit.graph.ir import Meta
 from sotjit.graph.ops.registry import op
 from sotjit.graph.ops.shape_env import ShapeEnv, require
-from sotjit.graph.sizes import Number, product
+from sotjit.graph.sizes import Number, Size, product
 from sotjit.paddle_compat.autograd.selected_rows import selected_rows
 from sotjit.paddle_compat.ops import c_ops
 
@@ -40,6 +40,27 @@ def overwrite(env: ShapeEnv, x: Meta, value: Meta | Number) -> list[Meta]:
     else:
         require(x.dtype in FLOATS)
     return []
+
+
+def write_part(x: paddle.Tensor, value: paddle.Tensor, axis: int, start: int) -> None:
+    """Overwrite the part of `x` that begins at `start` along an axis."""
+    x[(slice(None),) * axis + (slice(start, start + value.shape[axis]),)] = value
+
+
+@mutation("write_part", STORED, updates="x", inplace_update="over")
+def part_written(env: ShapeEnv, x: Meta, value: Meta, axis: int, start: Size) -> list[Meta]:
+    env.expect_alike(x, value)
+    return []
+
+
+def first_part(x: paddle.Tensor, axis: int, length: int) -> paddle.Tensor:
+    """A copy of the first `length` elements along an axis."""
+    return paddle.slice(x, [axis], [0], [length]).clone()
+
+
+@op("first_part", STORED, gradient="", saves="", static=False)
+def part_read(env: ShapeEnv, x: Meta, axis: int, length: Size) -> Meta:
+    return x._replace(shape=(*x.shape[:axis], length, *x.shape[axis + 1 :]))
 
 
 def merge_rows(rows: paddle.Tensor, values: paddle.Tensor) -> paddle.Tensor:

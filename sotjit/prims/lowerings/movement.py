@@ -198,6 +198,16 @@ def concat(xs: list[Expr], axis: int, out: Meta) -> Expr:
     return Expr(whole.prim, whole.args, out.shape, whole.dtype, whole.attrs)
 
 
+@lowers("write_part", STORED)
+def write_part(x: Expr, value: Expr, axis: int, start: Size) -> Expr:
+    return p.overwrite(x, value, Box.along(x.rank, axis, start))
+
+
+@lowers("first_part", STORED)
+def first_part(x: Expr, out: Meta) -> Expr:
+    return p.take(x, Box.along(x.rank), out.shape)
+
+
 @lowers("stack")
 def stack(xs: list[Expr], axis: int) -> Expr:
     p.require(isinstance(axis, int) and len({x.dtype for x in xs}) == 1)

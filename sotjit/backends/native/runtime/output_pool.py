@@ -106,8 +106,8 @@ class _Lease:
         )
 
 
-def _recycled(shape: Sequence[int], dtype: str, size: int) -> Any:
-    tensor = owner_of(np.asarray(_Lease(shape, dtype, size)))
+def _recycled(shape: Sequence[int], dtype: str) -> Any:
+    tensor = owner_of(empty_array(shape, dtype))
     tensor.stop_gradient = True  # As in `_empty`.
     return tensor
 
@@ -143,7 +143,13 @@ def maker(shape: Sequence[int], dtype: str) -> tuple[Any, ...]:
         return (_BatchAllocator(list(shape)).take,)
     if size < _SMALLEST:
         return _empty, list(shape), getattr(paddle, dtype)
-    return _recycled, shape, "uint16" if dtype == "bfloat16" else dtype, _rounded(size)
+    return _recycled, shape, dtype
+
+
+def empty_array(shape: Sequence[int], dtype: str) -> np.ndarray:
+    """An array in pooled memory, for a tensor of this dtype."""
+    size = max(math.prod(shape) * ITEM_SIZES[dtype], _LINE)
+    return np.asarray(_Lease(shape, "uint16" if dtype == "bfloat16" else dtype, _rounded(size)))
 
 
 def copy_of(array: np.ndarray) -> np.ndarray:

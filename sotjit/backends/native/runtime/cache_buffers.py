@@ -1,0 +1,80 @@
+"""Runs a graph whose key-value caches grow in place (`graph/growing_caches.py`).
+
+A cache is a view of the first part of a buffer. If a donated cache is the only tensor on its
+buffer, and that has room, the graph writes the new part there. Otherwise it gets a new buffer, into
+which the cache is copied first. The old cache's own elements never change, so a call can be redone.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sotjit.backends.native.runtime import output_pool
+from sotjit.graph.growing_caches import capacity
+from sotjit.paddle_compat import fields
+from sotjit.paddle_compat._fields import gather
+from sotjit.paddle_compat.ops import c_ops
+from sotjit.paddle_compat.zero_copy import array_on, owner_of
+
+_ONLY_HOLDER = struct.pack("=ii", 1, 1)
+_buffers: weakref.WeakValueDictionary[int, np.ndarray] = (
+    weakref.WeakValueDictionary()
+)  # By address.
+
+
+class CacheGroup(NamedTuple):
+    """Caches with one shape, by their positions among the graph's inputs and its outputs."""
+
+    axis: int
+    dtype: str
+    inputs: list[int]
+    outputs: list[int]
+
+    def is_dense(self, shape: Sequence[int]) -> bool:
+        """Whether a cache of this shape is contiguous in spite of its spare room."""
+        return math.prod(shape[: self.axis]) == 1
+
+
+def run_growing(
+    run: Callable[..., Sequence[Any]],
+    groups: Sequence[CacheGroup],
+    shapes: Sequence[list[int]],
+    arguments: list[Any],
+) -> list[Any]:
+    """Call the rewritten graph `run`, and return the original's outputs.
+
+    `shapes` has each group's shape once it has grown.
+    """
+    grown, counts = {}, fields.use_counts()
+    for group, shape in zip(groups, shapes):
+        room = (*shape[: group.axis], capacity(shape[group.axis]), *shape[group.axis + 1 :])
+        is_dense = group.is_dense(shape)  # Axes of size 1 then get a contiguous tensor's strides.
+        strides = [math.prod((shape if is_dense else room)[k + 1 :]) for k in range(len(room))]
+        for position, result in zip(group.inputs, group.outputs):
+            old = arguments[position]
+            buffer = _buffers.get(address := old.data_ptr())
+            is_first_part = old.is_contiguous() if is_dense else old.strides == strides
+            has_room = is_first_part and buffer is not None and buffer.shape == room
+            if not (has_room and gather(old, counts) == _ONLY_HOLDER):
+                old = _moved(old, room, group.dtype)
+                address = old.data_ptr()
+            arguments[position] = address, old
+            grown[result] = new = c_ops.as_strided(old, shape, strides, 0)
+            new.stop_gradient = True  # This makes its autograd variable, as for any output.
+    others = iter(results := run(*arguments))
+    return [grown[k] if k in grown else next(others) for k in range(len(results) + len(grown))]
+
+
+def _moved(cache: Any, room: tuple[int, ...], dtype: str) -> Any:
+    """A tensor on a new buffer of the shape `room`, which starts with the cache's elements."""
+    buffer = output_pool.empty_array(room, dtype)
+    buffer[tuple(map(slice, cache.shape))] = array_on(cache)
+    tensor = owner_of(buffer)
+    _buffers[tensor.data_ptr()] = buffer
+    return tensor
