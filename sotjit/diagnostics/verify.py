@@ -14,6 +14,7 @@ from sotjit.config import Options
 from sotjit.diagnostics.comparison import Comparison, Tolerance
 from sotjit.errors import InternalError
 from sotjit.graph.ir import Compiled, Graph
+from sotjit.graph.ops.quantization import quantize_symmetric
 from sotjit.paddle_compat.tensors import shares_allocation
 
 Run = Callable[..., Sequence[Any]]
@@ -25,7 +26,9 @@ _FULL, _HALF = Tolerance(1e-4, 1e-5, 1e-4), Tolerance(2e-2, 1e-2, 2e-2)
 
 def verified(compiled: Compiled, graph: Graph, options: Options) -> Compiled:
     """Wrap a compiled graph so that a run raises `InternalError` if it differs from eager."""
-    if options.rounds_weights or any(node.op.uninitialised for node in graph.nodes):
+    # A quantizer turns any rounding near a tie into a whole step.
+    may_differ = lambda node: node.op.uninitialised or node.target is quantize_symmetric
+    if options.rounds_weights or any(map(may_differ, graph.nodes)):
         return compiled
     check = _Check(graph, options)
     reference = eager.compile_graph(graph).run

@@ -11,6 +11,7 @@ from typing import Any
 import paddle
 
 MEMBER_DICTS = "_parameters", "_buffers", "_sub_layers"  # Their items read as attributes.
+PARAMETERS = "_parameters"  # The dict in which a Layer has its own.
 HOOK_DICTS = "_forward_pre_hooks", "_forward_post_hooks"
 
 

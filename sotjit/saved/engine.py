@@ -101,6 +101,16 @@ class Engine:
         self.drop_fragments()
         _engines.add(self)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy compiles again, or loads from the disk cache."""
+        compiled = "sites", "overflow", "hot_loops"
+        return {name: value for name, value in vars(self).items() if name not in compiled}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.drop_fragments()
+        _engines.add(self)
+
     def set_weight(self, number: int, tensor: Any) -> None:
         """Replace a weight. Fragments that take it for whole numbers go first, if it is not."""
         stale = {x for x in self.whole if x.number == number}

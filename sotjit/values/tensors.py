@@ -17,9 +17,10 @@ from sotjit.graph.result_inference import TensorHandle
 from sotjit.graph.sizes import Shape, Sym
 from sotjit.guards.checks import Claim, Equals, Is
 from sotjit.guards.dynamic_shapes import InputRole
-from sotjit.guards.sources import STATE, Attribute, Call, Derived, Indirect, Method, Source
+from sotjit.guards.sources import STATE, Attribute, Call, Derived, Indirect, Item, Method, Source
 from sotjit.paddle_compat import versions
 from sotjit.paddle_compat.framework import CPU_ONLY
+from sotjit.paddle_compat.layers import PARAMETERS
 from sotjit.paddle_compat.tensors import PLACE_ATTRIBUTE, Parameter, is_initialized
 from sotjit.values.base import AbstractHeap, Constant, Emitter, Object, Value
 from sotjit.values.transcript import reader
@@ -38,6 +39,14 @@ def role_of(heap: AbstractHeap, source: Source) -> InputRole:
     while isinstance(source, Derived | Indirect) and source not in heap.holders:
         source = source.base if isinstance(source, Derived) else source.meaning
     return InputRole.PASSED if source is STATE else InputRole.HELD
+
+
+def _meaning(source: Source | None) -> Source | None:
+    return source.meaning if isinstance(source, Indirect) else source
+
+
+def _is_parameters_key(key: object) -> bool:
+    return type(key) is str and key == PARAMETERS
 
 
 class Tensor(Object):
@@ -96,6 +105,13 @@ class Tensor(Object):
     @property
     def is_parameter(self) -> bool:
         return issubclass(self.cls, Parameter)
+
+    @property
+    def is_weight(self) -> bool:
+        """Whether a Layer holds it as a parameter. Unpickling makes those plain tensors."""
+        holder = _meaning(self.source)
+        holder = _meaning(holder.base) if isinstance(holder, Item) else None
+        return self.is_parameter or (isinstance(holder, Item) and _is_parameters_key(holder.key))
 
     def _become_input(self) -> TensorHandle:
         real, source, guards, raw = self.real, self.source, self.heap.guards, paddle.Tensor

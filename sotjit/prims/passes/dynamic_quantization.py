@@ -50,7 +50,9 @@ def _gains(product: Expr, computation: Computation) -> bool:
         return False
     if product.prim is prims.MATMUL:
         return computation.weight_format == "fp32"
-    if math.prod(product.shape[2:]) == 1:  # A pooled image, whose gate scales a whole channel.
+    if (
+        math.prod(product.args[0].shape[2:]) == 1
+    ):  # A pooled image, whose gate scales a whole channel.
         return False
     if w.rank != 4 or any(n != 1 for n in product.attrs_as(Conv).window.strides):
         return True
@@ -64,7 +66,7 @@ def _quantized(product: Expr, x: Expr, w: Expr) -> Expr:
         largest = p.reduce(prims.MAX, p.absolute(values), set(range(w.rank)) - {axis})
         return p.maximum(largest, _SMALLEST)
 
-    factors = peaks(w, inputs)
+    factors = peaks(p.where(p.absolute(w) < math.inf, w, 0), inputs)  # NaN spoils one output only.
     if math.prod(w.shape[2:]) != 1:  # A whole image has one scale, which no channel may widen.
         factors = p.minimum(factors, p.mean(factors, [inputs]))
     factors = p.sqrt(factors)

@@ -241,7 +241,7 @@ class Recorder:
         if arrays and any(map(tapes.differentiable_inputs, self.nodes)):
             for array in arrays:
                 array.copy_inputs()
-        parameters = {var for var, tensor in self.heap.inputs.items() if tensor.is_parameter}
+        parameters = {var for var, tensor in self.heap.inputs.items() if tensor.is_weight}
         if self.t.options.rounds_weights:  # A table is not frozen, so it keeps its format.
             parameters = {
                 x for x in parameters if not quantizable.is_table(self.heap.inputs[x].real)

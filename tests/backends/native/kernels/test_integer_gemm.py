@@ -1,5 +1,7 @@
 """`precision="int8"`: products in integers, on scales that come from the data."""
 
+import pickle
+
 import numpy as np
 import paddle
 import pytest
@@ -168,12 +170,29 @@ def test_new_weights_are_rounded_again():
     assert error(run(fast, x)[0], layer, x) < ERROR
 
 
+def test_a_nan_among_the_weights_spoils_one_channel():
+    layer, x = nn.Conv2D(32, 32, 1), floats(1, 32, 4, 4)
+    run(fast := int8(layer), x)
+    layer.weight.set_value(
+        np.where(np.arange(1024).reshape(32, 32, 1, 1) == 70, np.nan, layer.weight)
+    )
+    assert np.isnan(run(fast, x)[0]).any((0, 2, 3)).nonzero()[0].tolist() == [2]
+
+
+def test_an_unpickled_layer_runs_in_integers():
+    layer, x = nn.Conv2D(32, 32, 1), floats(1, 32, 4, 4)
+    fast = sotjit.symbolic_translate(layer, freeze=True, precision="int8")
+    y, kernels = run(pickle.loads(pickle.dumps(fast)), x)
+    assert kernels == 1 and error(y, layer, x) < ERROR
+
+
 def test_a_saved_model_takes_the_option(tmp_path):
     layer, x = nn.Conv2D(32, 32, 1), floats(2, 32, 8, 8)
     paddle.jit.save(layer, f"{tmp_path}/inference", [paddle.static.InputSpec([None, 32, 8, 8])])
     model = sotjit.load(tmp_path, precision="int8")
     y, kernels = run(lambda x: model(x)[0], x)
     assert kernels == 1 and error(y, layer, x) < ERROR
+    assert np.array_equal(pickle.loads(pickle.dumps(model))(x)[0], y)
     sotjit.install(precision="int8")
     try:
         predictor = paddle.inference.create_predictor(exporting.config_for(tmp_path))
