@@ -31,7 +31,6 @@ from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register, Variab
 from sotjit.backends.native.tuning import CACHE_LINE_BYTES
 
 _RUN = 8  # As many sums as hide the latency of two units that multiply and add.
-_RUNS_AHEAD = 2
 _MOST_TAPS = 16  # Along the last axis. Beyond that, the code would be too long.
 
 
@@ -66,13 +65,10 @@ def convolve_lines(f: KernelBuilder, run: Run, epilogue: Epilogue | None) -> Non
                 sums[pixel].add_product(value, factors[tap])
 
     def prefetch(at: _OutputLine, left: Register, channel: Register) -> None:
-        """Fetch a share of a later run's inputs, from the lines that no earlier output has read.
-
-        The hardware does not foresee loads that go across the pixels.
-        """
+        """Fetch a share of the next run's inputs, whose order the hardware does not foresee."""
         span = run.length * run.stride
-        ahead = at.corner + (left + _RUNS_AHEAD * span) * f["x_stride"] + channel * span
-        for k in f.range((at.record[0] - f["new_lines"]).at_least(0), at.record[0]):
+        ahead = at.corner + (left + span) * f["x_stride"] + channel * span
+        for k in f.range(0, at.record[0]):
             for n in range(0, span * f.lanes, CACHE_LINE_BYTES // f.vectors.itemsize):
                 (x + (ahead + at.record[2 * k + 1]) + n).prefetch()
 
@@ -158,7 +154,6 @@ def add_depthwise(plan: StagePlan, window: Window, epilogue: Epilogue | None, fr
             records=records,
             line_taps=math.prod(size[:-1]),
             channels=channels,
-            new_lines=across.strides[-1] if across.strides else 1,
             before=window.padding[-1],
             extent=image.shape[-1],
             x_stride=image.strides[-1],
