@@ -90,7 +90,7 @@ def getitem(x: Expr, index: Any | Expr, out: Meta) -> Expr:
     return p.take(x, box, lengths)
 
 
-@lowers("slice")
+@lowers("slice", STORED)
 def slice_axes(
     x: Expr, axes: Sequence[int], starts: Sequence[Size], decrease_axis: Sequence[int], out: Meta
 ) -> Expr:

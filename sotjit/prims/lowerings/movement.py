@@ -208,13 +208,13 @@ def first_part(x: Expr, out: Meta) -> Expr:
     return p.take(x, Box.along(x.rank), out.shape)
 
 
-@lowers("stack")
+@lowers("stack", STORED)
 def stack(xs: list[Expr], axis: int) -> Expr:
     p.require(isinstance(axis, int) and len({x.dtype for x in xs}) == 1)
     return p.stack(xs, axis)
 
 
-@lowers("split split_with_num")
+@lowers("split split_with_num", STORED)
 def split(x: Expr, axis: int, outs: list[Meta]) -> list[Expr]:
     # For a negative axis, which `paddle.split` never passes on, the kernel cuts the flat data.
     p.require(isinstance(axis, int) and axis >= 0)
@@ -225,7 +225,7 @@ def split(x: Expr, axis: int, outs: list[Meta]) -> list[Expr]:
     return parts
 
 
-@lowers("unbind unstack")
+@lowers("unbind unstack", STORED)
 def unbind(x: Expr, axis: int, outs: list[Meta]) -> list[Expr]:
     return [p.narrow(x, axis, index, 1) for index in range(len(outs))]
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from sotjit.graph.dtypes import COMPLEX, DTYPES, STORED
+from sotjit.graph.dtypes import COMPLEX, DTYPES, HALVES, STORED
 from sotjit.graph.ir import Node, Var, leaves, map_leaves
 from sotjit.prims import build as p
 from sotjit.prims import rewriting
@@ -56,6 +56,7 @@ class Lowering(NamedTuple):
 
 RULES: dict[str, LoweringRule] = {}
 COMPLEX_RULES: dict[str, LoweringRule] = {}
+HALF_RULES: dict[str, LoweringRule] = {}
 LIFTS: dict[str, Lift] = {}
 _WITH_COMPLEX = (*DTYPES, *COMPLEX)
 
@@ -89,6 +90,16 @@ def lowers_complex(names: str) -> Callable[[Callee], Callee]:
     return register
 
 
+def lowers_half(names: str) -> Callable[[Callee], Callee]:
+    """Like `lowers`, for the calls that have a half operand that needs no gradient."""
+
+    def register(function: Callee) -> Callee:
+        HALF_RULES.update(dict.fromkeys(names.split(), LoweringRule(function, STORED)))
+        return function
+
+    return register
+
+
 def lifts(names: str, lift: Lift) -> None:
     """Register that the complex calls of these ops are lowered by way of their real rules."""
     LIFTS.update(dict.fromkeys(names.split(), lift))
@@ -96,11 +107,19 @@ def lifts(names: str, lift: Lift) -> None:
 
 def rule_of(node: Node) -> LoweringRule | None:
     name = node.name.removesuffix("_")
+    if node.name in HALF_RULES and _reads_constant_halves(node):
+        return HALF_RULES[node.name]  # Not in place, where a promotion changes a dtype.
     if not any(var and var.meta.dtype in COMPLEX for var in (*node.inputs, *node.outputs)):
         return RULES.get(name)
     if name in LIFTS:
         return LoweringRule(RULES[name].function, _WITH_COMPLEX, LIFTS[name])
     return COMPLEX_RULES.get(name)
+
+
+def _reads_constant_halves(node: Node) -> bool:
+    """Whether a node has half operands, and none needs a gradient, which primitives cannot give."""
+    halves = [var.meta for var in node.inputs if var.meta.dtype in HALVES]
+    return bool(halves) and (not node.grad_enabled or all(x.stop_gradient for x in halves))
 
 
 def dtypes_of(node: Node) -> tuple[str, ...]:
