@@ -39,6 +39,11 @@ class _Cache(ctypes.Structure):
     )
 
 
+def wrapped_function(function: object) -> object:
+    """The function that an `lru_cache` calls on a miss, whatever its `__wrapped__` says."""
+    return _Cache.from_address(id(function)).function if type(function) is CachedFunction else None
+
+
 def cached_result(function: object, keywords: tuple[str, ...], *values: object) -> object:
     """The result that an `lru_cache` function has stored for these arguments, or MISSING.
 

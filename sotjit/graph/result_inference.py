@@ -97,16 +97,38 @@ class ResultInference:
     def contents(self, tensor: TensorHandle, as_formula: bool = True) -> np.ndarray | None:
         """A constant tensor's elements as an array of numbers and `Sym`s, or None if unknown.
 
-        Without a formula for the elements, the symbols that they depend on are specialised.
+        Without a formula for the elements, the symbols that they depend on are specialised. If
+        that has already caused recompiles, the elements count as unknown instead.
         """
         if not (constant := self.constant(tensor)) or tensor.var.meta.dtype == "bfloat16":
             return None
         if as_formula and constant.formula is not None:
             return constant.formula
-        for symbol in sorted(constant.symbols, key=repr):
+        if (symbols := self._open_symbols(constant)) and self.allows_unknown_sizes:
+            node = next(each for each in reversed(self.nodes) if tensor.var in each.outputs)
+            where = "contents", node.filename, node.lineno
+            if self.assumptions.keeps_changing(where, tuple(symbol.hint for symbol in symbols)):
+                return None
+        for symbol in symbols:
             self.assumptions.specialise(symbol)
         with _eager_errors():
             return self.dry_run.contents(tensor.var).numpy().astype(object)
+
+    def _open_symbols(self, constant: ConstantTensor) -> list[Sym]:
+        """The symbols of a constant tensor that have not been specialised."""
+        symbols = sorted(constant.symbols, key=repr)
+        return [symbol for symbol in symbols if isinstance(self.assumptions.simplify(symbol), Sym)]
+
+    def _sizes_in(self, tensor: TensorHandle, is_optional: bool) -> np.ndarray | None:
+        """A tensor's elements for a shape rule. If it can do without, no symbol is specialised."""
+        constant = self.constant(tensor)
+        if not (constant and constant.formula is None and self._open_symbols(constant)):
+            return self.contents(tensor)
+        if is_optional and self.assumptions.defines_sizes:
+            return None
+        if (data := self.contents(tensor)) is None:
+            raise NeedsData("a size")
+        return data
 
     def _find_results(
         self, node: Node, operands: Mapping[Var, TensorHandle], real_results: list[paddle.Tensor]
@@ -116,7 +138,7 @@ class ResultInference:
         If the op had to run, its real tensors are appended to `real_results`.
         """
         inferred = shape_inference.infer(
-            node, self.assumptions, lambda var: self.contents(operands[var])
+            node, self.assumptions, lambda var, flag: self._sizes_in(operands[var], flag)
         )
         if not node.op.has_results:
             if not (inferred and inferred.certain):
@@ -135,6 +157,7 @@ class ResultInference:
         observed = self._observe(node, real_results)
         if inferred and (merged := shape_inference.with_symbolic_sizes(observed, inferred)):
             shape_inference.specialise_single_elements(node, self.assumptions)
+            node.fallible |= any(None in result.meta.shape for result in leaves(merged))
             return merged
         node.rule_applies = False
         return self._without_rule(node, operands, observed)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from sotjit.graph.assumptions import Assumptions, SizedByData
 from sotjit.graph.dtypes import FLOATS, HALVES, STORED, UNDEFINED
 from sotjit.graph.eager_probe import Result
 from sotjit.graph.ir import Meta, Node, Var, leaves, map_leaves
-from sotjit.graph.ops.parameters import KnownTensor, parameters_of
+from sotjit.graph.ops.parameters import KnownTensor, Parameter, parameters_of
 from sotjit.graph.ops.shape_env import MAX_RANK, Declined, ShapeEnv, require
 from sotjit.graph.sizes import Size
 
@@ -24,7 +25,11 @@ class Inferred(NamedTuple):
     certain: bool  # If False, only the sizes count, and only if an eager run confirms them.
 
 
-def infer(node: Node, assumptions: Assumptions, contents: Callable[[Var], Any]) -> Inferred | None:
+# Gives a constant tensor's elements or None. Its flag says that the shape rule can do without them.
+Contents: TypeAlias = Callable[[Var, bool], np.ndarray | None]
+
+
+def infer(node: Node, assumptions: Assumptions, contents: Contents) -> Inferred | None:
     """Apply a node's shape rule. Returns None if there is no rule or it declines the call."""
     env, inputs = ShapeEnv(assumptions, node), node.inputs
     if node.op.rule is None or node.params is None:
@@ -54,7 +59,7 @@ def infer(node: Node, assumptions: Assumptions, contents: Callable[[Var], Any]) 
     return Inferred(map_leaves(described, tree), env.certain)
 
 
-def _arguments(node: Node, env: ShapeEnv, contents: Callable[[Var], Any]) -> dict[str, Any]:
+def _arguments(node: Node, env: ShapeEnv, contents: Contents) -> dict[str, Any]:
     """Convert a node's parameters to its shape rule's arguments, with a `Meta` for each tensor."""
     assert node.op.rule and node.params is not None
 
@@ -64,9 +69,13 @@ def _arguments(node: Node, env: ShapeEnv, contents: Callable[[Var], Any]) -> dic
         env.expect(not unusual and (type(number) is not int or abs(number) < 2**31))
         return leaf.item() if unusual else leaf
 
-    def known(var: Var) -> KnownTensor:
-        require((data := contents(var)) is not None)
-        return KnownTensor(var.meta, data.ravel().tolist())
+    def operand(parameter: Parameter, var: Var) -> KnownTensor | Meta:
+        if not parameter.takes_known_tensor:
+            return var.meta
+        if (data := contents(var, parameter.does_without_formula)) is not None:
+            return KnownTensor(var.meta, data.ravel().tolist())
+        require(parameter.does_without_formula)
+        return var.meta
 
     def convert(value: Any, tensor: Callable[[Var], Any]) -> Any:
         if isinstance(value, list | tuple):
@@ -77,10 +86,7 @@ def _arguments(node: Node, env: ShapeEnv, contents: Callable[[Var], Any]) -> dic
 
     arguments = {}
     for name, parameter in parameters_of(node.op.rule).items():
-        value = node.params[name]
-        arguments[name] = convert(
-            value, known if parameter.takes_known_tensor else lambda var: var.meta
-        )
+        arguments[name] = convert(node.params[name], functools.partial(operand, parameter))
         require(parameter.fits(arguments[name]))
     return arguments
 

@@ -37,9 +37,16 @@ from sotjit.guards.sources import Item, Length, Source
 ShapeProfile: TypeAlias = dict[Hashable, Any]
 
 VARIES = object()
-_ALL_SIZES = "all sizes"  # The profile's key for `make_all_dynamic`.
+_ALL_SIZES = "all sizes"  # In the profile's key for `with_all_dynamic`.
 DISTRUSTED = 2  # The count in the profile at which a data size stays unknown (failed_checks.py).
 _MOST_RETIREMENTS = 6  # For one line's data sizes, after which they all stay unknown.
+
+
+class Retrace(Exception):
+    """Raised to start the translation again, with `key` added to the shape profile."""
+
+    def __init__(self, key: Hashable) -> None:
+        self.key = key
 
 
 class _SizeNeeded(graph_breaks.Break, SizedByData):
@@ -91,9 +98,9 @@ class Shapes(Assumptions):
         self._names = Names(self.guards.symbols)
         self._series_shapes: dict[Hashable, tuple[list[int], Source, Shape]] = {}
 
-    def make_all_dynamic(self) -> None:
-        """Make later traces of this site use symbols for the sizes of all passed tensors."""
-        self.profile[_ALL_SIZES, self.place] = VARIES
+    def with_all_dynamic(self) -> Retrace:
+        """What to raise so that this site uses symbols for the sizes of all passed tensors."""
+        return Retrace((_ALL_SIZES, self.place))
 
     @property
     def assertions_key(self) -> Hashable:

@@ -57,13 +57,6 @@ class Stopped(Exception):
     """Raised when the eval loop reaches the instruction count at which it was told to stop."""
 
 
-class RestartWithDynamicShapes(Exception):
-    """Raised to trace again with symbolic sizes for all passed tensors.
-
-    The graph has turned out large, so a second translation for other sizes would be costly.
-    """
-
-
 _LARGE = 200  # Nodes.
 # These breaks are raised before their instruction has changed anything, unless it has run nested
 # instructions.
@@ -399,6 +392,7 @@ class Interpreter(Tracer):
     def _consider_dynamic_shapes(self) -> None:
         """Restart with symbolic sizes if the graph needs no gradients and fixes an input size.
 
+        The graph has turned out large, so a second translation for other sizes would be costly.
         Training is exempt, as it mostly keeps its sizes and gains more from fixed ones.
         """
         shapes, results = self.heap.shapes, (x for n in self.recorder.nodes for x in n.outputs if x)
@@ -407,8 +401,7 @@ class Interpreter(Tracer):
             and shapes.has_static_input
             and all(x.meta.stop_gradient for x in results)
         ):
-            shapes.make_all_dynamic()
-            raise RestartWithDynamicShapes
+            raise shapes.with_all_dynamic()
 
     def note_backward_jump(self, frame: Frame) -> None:
         """Count a loop iteration, and break the graph here if it has grown too large."""

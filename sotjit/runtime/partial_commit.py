@@ -19,8 +19,9 @@ from typing import Any
 from sotjit.codegen.fragment import FragmentWriter
 from sotjit.directives.graph_breaks import Break, Resumption
 from sotjit.graph.ir import Node
+from sotjit.guards.dynamic_shapes import Retrace
 from sotjit.host._signals import defer
-from sotjit.interpreter.eval_loop import Interpreter, RestartWithDynamicShapes
+from sotjit.interpreter.eval_loop import Interpreter
 from sotjit.interpreter.frame_state import prepare_to_unwind, suspend
 from sotjit.opcodes import HANDLERS
 from sotjit.runtime.tracing import EntryPoint, owned_by, shapes_for, trace
@@ -49,7 +50,7 @@ class PartialCommit:
         for each in self.exits:
             try:
                 outcome = self._up_to(*each, state, owned, known)
-            except (Break, Raised, RestartWithDynamicShapes, Unroll):
+            except (Break, Raised, Retrace, Unroll):
                 continue  # Some value there cannot be built.
             if type(outcome) is tuple:
                 return outcome[0], [*outcome[1], error]

@@ -41,8 +41,9 @@ from sotjit.directives.graph_breaks import (
 from sotjit.graph import tapes
 from sotjit.graph.ir import Compiled, Graph
 from sotjit.guards.checks import Guards
+from sotjit.guards.dynamic_shapes import Retrace
 from sotjit.guards.source_names import Names
-from sotjit.interpreter.eval_loop import Handler, Interpreter, RestartWithDynamicShapes
+from sotjit.interpreter.eval_loop import Handler, Interpreter
 from sotjit.interpreter.frame_state import leave_region, suspend
 from sotjit.interpreter.loops.rolling import note_failure
 from sotjit.interpreter.memo.summary_cache import ReplayFailed
@@ -91,8 +92,8 @@ def translate(
             break
         except ReplayFailed:
             memoises = False
-        except RestartWithDynamicShapes:
-            pass
+        except Retrace as retrace:
+            entry_point.history[retrace.key] = True
         except Unroll as failure:
             note_failure(entry_point.history, failure)
     shapes = t.heap.shapes

@@ -60,6 +60,9 @@ class Tracer(ABC):
     instruction_count: int  # Instructions interpreted so far.
     stop: int | None  # The instruction count at which the trace must end.
     gradient_changes = 0  # How often the `.grad` of a leaf has changed.
+    grad_mode_uses = 0  # How often the code has read or set the gradient mode.
+    # While a cached function is being inlined: what to raise if that turns out impossible.
+    inlining_cached: Exception | None = None
     pending_cut: Reason | None = None  # Ends the graph after the user's current instruction.
 
     @abstractmethod

@@ -33,6 +33,8 @@ def require_no_aliases(heap: Heap) -> None:
             heap.guards.require(Claim(sources[0], "is an object of its own", test))
     _require_distinct_variables(heap)
     _require_stable_iterators(heap)
+    for calls in heap.inlined_calls.values():
+        calls.require_agreement()
 
 
 def _require_distinct_variables(heap: Heap) -> None:

@@ -314,6 +314,9 @@ class Object(Value):
     """
 
     escape_break: Break | None = None  # Raised if it would have to be reconstructed.
+    # Set if it only has the contents of another object: raised if it is changed, reconstructed or
+    # asked for its identity.
+    stands_in: Exception | None = None
     namespace: Any = None  # The value of its `__dict__`, once that was needed.
     constructor: tuple[Any, ...] | None = None
     is_made_by_source = False  # Each read of its source gives a new object, as `array[1:]` does.
@@ -333,6 +336,8 @@ class Object(Value):
 
     def require_identity(self) -> None:
         """Raise if another symbolic value may stand for the same object."""
+        if self.stands_in:
+            raise self.stands_in
 
     @reader
     def attributes(self) -> Any:
@@ -392,6 +397,8 @@ class Object(Value):
         Only an external object gets a journal entry, as a virtual one is reconstructed in its final
         state.
         """
+        if self.stands_in:
+            raise self.stands_in
         if self.source is not None:
             self.heap.journal.record(self, form, parts)
         self.heap.changed.append(self.serial)
@@ -411,8 +418,8 @@ class Object(Value):
         """Emit the code that gives this object its contents, once `create` has allocated it."""
 
     def reconstruct(self, out: Emitter) -> str:
-        if self.escape_break:
-            raise self.escape_break
+        if refusal := self.escape_break or self.stands_in:
+            raise refusal
         name = self.create(out)
         self.fill(out)
         given = self.constructor or ()

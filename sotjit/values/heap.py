@@ -55,6 +55,7 @@ from sotjit.values.immutables import (
     is_constant,
     is_pinned,
 )
+from sotjit.values.inlined_calls import InlinedCalls
 from sotjit.values.iterators import PEEKABLE, Lookahead
 from sotjit.values.journal import CallStack, Journal
 from sotjit.values.lifetimes import Lifetimes
@@ -84,6 +85,7 @@ class Heap(AbstractHeap):
         self.inputs: dict[Var, Tensor] = {}
         self.arrays: set[Value] = set()  # The NumPy arrays that enter or leave the graph.
         self.items: dict[tuple[str, int], list[DeferredItem]] = {}  # By the line that read them.
+        self.inlined_calls: dict[Object, InlinedCalls] = {}  # By the cached function.
         self.journal: Journal = Journal(self, stack)
         self.mutated, self.changed = {}, []
         self.unaliased = {}

@@ -17,7 +17,17 @@ from sotjit.graph.result_inference import TensorHandle
 from sotjit.graph.sizes import Shape, Sym
 from sotjit.guards.checks import Claim, Equals, Is
 from sotjit.guards.dynamic_shapes import InputRole
-from sotjit.guards.sources import STATE, Attribute, Call, Derived, Indirect, Item, Method, Source
+from sotjit.guards.sources import (
+    STATE,
+    Attribute,
+    Call,
+    Collection,
+    Derived,
+    Indirect,
+    Item,
+    Method,
+    Source,
+)
 from sotjit.paddle_compat import versions
 from sotjit.paddle_compat.framework import CPU_ONLY
 from sotjit.paddle_compat.layers import PARAMETERS
@@ -158,8 +168,8 @@ class Tensor(Object):
 class ConstantArray(Object):
     """A symbolic NumPy array whose contents are known while tracing.
 
-    Only functions that leave it unchanged may use it. If it came from a tensor of sizes, `formula`
-    has the same elements as symbolic expressions.
+    Only functions that leave it unchanged may use it. If it came from sizes or other numbers that
+    vary, `formula` has the same elements as symbolic expressions.
     """
 
     def __init__(
@@ -171,8 +181,22 @@ class ConstantArray(Object):
 
     def python(self) -> Any:
         for size in () if self.formula is None else self.formula.flat:
-            self.heap.shapes.specialise(size)
+            self.heap.number(size).python()
         return self.contents
+
+    def varies(self) -> bool:
+        """Whether it has symbols that are not specialised, all of which a guard can read."""
+        shapes, sizes = self.heap.shapes, () if self.formula is None else self.formula.flat
+        symbolic = [size for size in sizes if isinstance(size, Sym)]
+        has_sources = not any(map(shapes.latest_data_size, symbolic))
+        return has_sources and any(isinstance(shapes.simplify(size), Sym) for size in symbolic)
+
+    def part(self) -> Source:
+        """A source for an equal array. It must have at most one axis."""
+        formula = self.formula if self.varies() else None
+        elements = self.python().astype(object) if formula is None else formula
+        listed = Collection(list, tuple(elements)) if elements.ndim else elements.item()
+        return Call(np.array, (listed, self.contents.dtype))
 
     def rows(self) -> list[Value]:
         sizes = () if self.formula is None else self.formula.flat

@@ -149,3 +149,174 @@ def test_a_dict_that_is_keyed_by_id_serves_every_object_with_one_translation(key
     for each in objects[5:]:
         assert scaled(each, x).tolist() == cache[key_of(each)].tolist() == [-1, -1]
     assert sotjit.stats().translations < 10
+
+
+def sized_history(decorate, make, sizes=(2, 4, 6, 8, 4, 10, 2, 12)):
+    """The results and the cache's counts after each call. `make` gives the two functions."""
+    cached, use = make()
+    use = decorate(use)
+    return [(repr(use(paddle.arange(n))), cached.cache_info()) for n in sizes]
+
+
+def compare_sized(make, **options):
+    sotjit.reset()
+    with sotjit.record() as report:
+        assert sized_history(jit, make, **options) == sized_history(lambda f: f, make, **options)
+    assert not report.fallbacks
+    return report
+
+
+@pytest.mark.parametrize("maxsize", [None, 0, 2])
+def test_a_pure_function_of_sizes_is_inlined_and_its_cache_is_eagers(maxsize):
+    def make():
+        order = [1, 0]
+
+        @functools.lru_cache(maxsize)
+        def plan(shape, parts):
+            if shape[0] % parts:
+                raise ValueError(shape)
+            return [shape[0] // parts, parts], order, {"scale": 0.5}, None
+
+        def use(x):
+            fixed = plan((6,), parts=3)[0]
+            sizes, axes, options, _ = plan(tuple(x.shape), parts=2)
+            y = x.reshape(sizes).transpose(axes) * options["scale"]
+            return y * plan((6,), parts=3)[0][1] + fixed[0]
+
+        return plan, use
+
+    report = compare_sized(make)
+    assert len(report.graphs) <= 3 and not report.breaks
+
+
+def reads_a_changing_global():
+    state = {"gain": 1}
+    cached = functools.cache(lambda n: n * state["gain"])
+
+    def use(x):
+        state["gain"] += 1
+        return x * cached(len(x))
+
+    return cached, use
+
+
+def meets_its_own_entry():
+    state = {"gain": 1}
+    cached = functools.cache(lambda n: n * state["gain"])
+
+    def use(x):
+        state["gain"] = 1
+        y = x * cached(len(x))
+        state["gain"] = 2
+        return y + cached(len(x) if len(x) < 7 else len(x) + 100) + cached(max(len(x), 9))
+
+    return cached, use
+
+
+def meets_an_equal_key():
+    cached = functools.cache(lambda n, k: n * k)
+    return cached, lambda x: (x * cached(len(x), 1), cached(len(x), 1.0))
+
+
+def changes_the_result():
+    cached = functools.cache(lambda n: [n])
+
+    def use(x):
+        cached(len(x)).append(1)
+        return x * len(cached(len(x)))
+
+    return cached, use
+
+
+def changes_an_entry_by_another_name():
+    cached = functools.cache(lambda n: [n])
+    held = cached(8)
+
+    def use(x):
+        held[0] += 1
+        return x * cached(len(x))[0]
+
+    return cached, use
+
+
+def keeps_the_result():
+    cached, kept = functools.cache(lambda n: [n]), []
+
+    def use(x):
+        kept.append(cached(len(x)))
+        return x + 1, [each is kept[-1] for each in kept]
+
+    return cached, use
+
+
+def compares_identities():
+    cached = functools.cache(lambda n: (n, [n]))
+    return cached, lambda x: (x + 1, cached(len(x)) is cached(len(x)))
+
+
+def has_an_effect():
+    log = []
+    cached = functools.cache(lambda n: log.append(n) or n)
+    return cached, lambda x: (x * cached(len(x)), log.copy())
+
+
+def reads_the_gradient_mode():
+    cached = functools.cache(lambda n: n * paddle.is_grad_enabled())
+
+    def use(x):
+        with paddle.no_grad():
+            return x + cached(len(x))
+
+    return cached, use
+
+
+def recurses():
+    cached = functools.cache(lambda n: n if n < 2 else cached(n - 1) + cached(n - 2))
+    return cached, lambda x: x * cached(len(x))
+
+
+def raises():
+    cached = functools.cache(lambda n: 12 // (n - 6))
+
+    def use(x):
+        try:
+            return x * cached(len(x))
+        except ZeroDivisionError:
+            return -x
+
+    return cached, use
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        meets_its_own_entry,
+        meets_an_equal_key,
+        changes_the_result,
+        keeps_the_result,
+        compares_identities,
+        has_an_effect,
+        reads_the_gradient_mode,
+        recurses,
+        raises,
+    ],
+)
+def test_a_call_is_left_to_the_cache_where_inlining_would_show(make):
+    report = compare_sized(make)
+    assert any("lru_cache has no result" in each.reason for each in report.breaks)
+
+
+@pytest.mark.parametrize("make", [reads_a_changing_global, changes_an_entry_by_another_name])
+def test_a_hit_that_differs_from_the_inlined_result_fails_a_guard(make):
+    report = compare_sized(make)
+    assert any("has cached only what it computes" in each.guard for each in report.recompiles)
+
+
+def test_a_function_that_would_be_translated_for_each_size_is_looked_up():
+    total = functools.cache(lambda n: sum([k for k in range(n) if k % 3]))
+    expected = [total(n) for n in range(2, 14)]
+    sotjit.reset()
+    fast = jit(lambda x: x * total(len(x)))
+    with sotjit.record() as report:
+        assert [fast(paddle.ones([n]))[0].item() for n in range(2, 14)] == expected
+    assert len(report.graphs) <= 5 and not report.breaks

@@ -84,13 +84,17 @@ def _number(bound: KnownTensor) -> Number:
 def arange(
     env: ShapeEnv,
     start: KnownTensor,
-    end: KnownTensor,
+    end: KnownTensor | Meta,
     step: KnownTensor,
     dtype: object,
     place: object,
 ) -> Meta:
-    env.expect_alike(start.meta, end.meta, step.meta)
+    """Shape rule of `arange`. An end that has no formula gives a data size."""
     env.expect(dtype_name(dtype) == start.meta.dtype)
+    if isinstance(end, Meta):
+        env.expect(False)
+        return shaped(env.new([], dtype, place), [None])
+    env.expect_alike(start.meta, end.meta, step.meta)
     bounds = [_number(bound) for bound in (start, end, step)]
     if not all(hint(n) % 1 == 0 for n in bounds):
         require(dtype_name(dtype) in FLOATS)

@@ -35,6 +35,8 @@ class Parameter(NamedTuple):
     takes_tensors: bool
     takes_symbols: bool
     takes_known_tensor: bool  # Its rule gets a `KnownTensor`.
+    # Its rule gets a `Meta` for a constant tensor whose elements would specialise symbols.
+    does_without_formula: bool
     needs_data: bool  # A tensor passed here may decide a size, so its data must be known.
 
 
@@ -50,6 +52,7 @@ def parameters_of(rule: Callable[..., Any]) -> dict[str, Parameter]:
             bool(parts & {Meta, KnownTensor}),
             Sym in parts,
             KnownTensor in parts,
+            {KnownTensor, Meta} <= parts,
             KnownTensor in parts or (int in parts and not parts & {float, Meta}),
         )
     return found

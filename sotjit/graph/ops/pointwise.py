@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 from typing import Any, Literal
 
+import numpy as np
+
 from sotjit.graph.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS, STORED
-from sotjit.graph.ir import Meta
+from sotjit.graph.ir import Meta, Var
 from sotjit.graph.ops.registry import op
 from sotjit.graph.ops.shape_env import ShapeEnv, dtype_name, replaced, require, shaped
 from sotjit.graph.schema import Params, Splits
@@ -33,7 +35,18 @@ def unary(env: ShapeEnv, x: Meta) -> Meta:
     return x
 
 
-@pointwise("isfinite isinf isnan", NUMBERS, keywords="", gradient="")
+def _of_integers(answer: bool, p: Params) -> dict[str, Any]:
+    """Schema override for a test that has the same answer for every integer."""
+    if not (isinstance(p["x"], Var) and p["x"].meta.dtype in INTEGERS):
+        return {}
+    return {"reads_shape_only": True, "formula": lambda x: np.full(x.shape, answer, object)}
+
+
+_classifies = functools.partial(pointwise, dtypes=NUMBERS, keywords="", gradient="")
+
+
+@_classifies("isfinite", overrides=functools.partial(_of_integers, True))
+@_classifies("isinf isnan", overrides=functools.partial(_of_integers, False))
 @pointwise("logical_not", DTYPES, keywords="", gradient="")
 def predicate(env: ShapeEnv, x: Meta) -> Meta:
     return x._replace(dtype="bool")

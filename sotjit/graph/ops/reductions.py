@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
+from sotjit.graph import sizes
 from sotjit.graph.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS
-from sotjit.graph.ir import Meta
+from sotjit.graph.ir import Meta, Var
 from sotjit.graph.ops.registry import op
 from sotjit.graph.ops.shape_env import (
     ShapeEnv,
@@ -27,8 +31,27 @@ reduction = functools.partial(op, splits=Splits.REDUCTION)
 _DIM = "dim=axis"
 
 
+def _of_sizes(operation: str) -> Callable[[Params], dict[str, Any]]:
+    """Make the schema override that gives a formula to a reduction of one axis of integers.
+
+    None may be negative, so that no partial sum is larger than the result.
+    """
+
+    def formula(x: np.ndarray, **rest: object) -> Size:
+        require(all(sizes.bounds(size)[0] >= 0 for size in x))
+        return functools.reduce(functools.partial(sizes.apply, operation), x)
+
+    def overrides(p: Params) -> dict[str, Any]:
+        x = p["x"]
+        applies = isinstance(x, Var) and x.meta.dtype in INTEGERS and len(x.meta.shape) == 1
+        return {"formula": formula} if applies else {}
+
+    return overrides
+
+
 @reduction("mean", FLOATS, saves="", reduce_kind="mean")
-@reduction("max min", NUMBERS, saves="inputs output")
+@reduction("max", NUMBERS, saves="inputs output", overrides=_of_sizes("max"))
+@reduction("min", NUMBERS, saves="inputs output", overrides=_of_sizes("min"))
 def reduced(env: ShapeEnv, x: Meta, axis: AxesArgument, keepdim: bool) -> Meta:
     axes = axes_of(axis, len(x.shape))
     kept = (1 if at in axes else size for at, size in enumerate(x.shape))
@@ -51,7 +74,7 @@ def quantifier(env: ShapeEnv, x: Meta, axis: AxesArgument = None, keepdim: bool 
     return reduced(env, x, axis, keepdim)._replace(dtype="bool")
 
 
-@reduction("sum", DTYPES, keywords=_DIM, saves="", reduce_kind="sum")
+@reduction("sum", DTYPES, keywords=_DIM, saves="", reduce_kind="sum", overrides=_of_sizes("add"))
 def total(
     env: ShapeEnv, x: Meta, axis: AxesArgument = None, dtype: object = None, keepdim: bool = False
 ) -> Meta:
@@ -65,7 +88,7 @@ def total(
     return result
 
 
-@reduction("prod", NUMBERS, saves="inputs output")
+@reduction("prod", NUMBERS, saves="inputs output", overrides=_of_sizes("mul"))
 def prod(env: ShapeEnv, x: Meta, axis: AxesArgument, keepdim: bool, reduce_all: bool) -> Meta:
     axes_of(axis, len(x.shape))
     return reduced(env, x, None if reduce_all else axis, keepdim)

@@ -86,7 +86,9 @@ class CallKeyBuilder:
                 return value
             self.add(value)
             return "external", id(value.cls)
-        if not isinstance(value, Object) or value.escape_break or has_attributes(value):
+        if not isinstance(value, Object) or has_attributes(value):
+            raise NoCallKey
+        if value.escape_break or value.stands_in:
             raise NoCallKey
         self.add(value)
         return id(value.cls), *self._parts(value)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from sotjit.graph import sizes
-from sotjit.graph.dtypes import FLOATS, HALVES, NARROW_INTEGERS, NUMBERS, STORED
+from sotjit.graph.dtypes import FLOATS, HALVES, INTEGERS, NARROW_INTEGERS, NUMBERS, STORED
 from sotjit.graph.ir import Meta
 from sotjit.graph.sizes import Number, Sym
 from sotjit.prims import build as p
@@ -158,6 +158,8 @@ def invert(x: Expr, out: Meta) -> Expr:
 
 @lowers("isnan isinf isfinite")
 def classify(x: Expr, name: str) -> Expr:
+    if x.dtype in INTEGERS:
+        return p.const(name == "isfinite", "bool", x.shape)
     p.require(x.dtype in FLOATS)
     size = p.absolute(x)
     return {"isnan": x.differs(x), "isinf": size.equals(math.inf), "isfinite": size < math.inf}[

@@ -18,7 +18,7 @@ from sotjit.paddle_compat.ops import c_ops
 from sotjit.semantics.paddle.item_rules import deferred_item
 from sotjit.semantics.paddle.tensor_members import MEMBERS, set_stop_gradient
 from sotjit.semantics.paddle.tensor_rules import known_data
-from sotjit.semantics.python import operators
+from sotjit.semantics.python import operators, symbolic_arrays
 from sotjit.semantics.python.constant_folding import fold, read_now
 from sotjit.semantics.tracer import Tracer, rule
 from sotjit.values.arrays import ExternalArray, ResultArray
@@ -51,6 +51,9 @@ def new_tensor(
         return None
     if isinstance(data, ExternalArray):
         return _from_array(t, data, dtype, place, stop_gradient)
+    if isinstance(data, ConstantArray) and data.varies() and is_none(dtype):
+        if listed := symbolic_arrays.read(t, np.ndarray.tolist, (data,)):
+            dtype, data = Constant(data.contents.dtype.name), listed
     if not _is_literal(data):
         raise Break(graph_breaks.TO_TENSOR)
     for function in (paddle.get_default_dtype, framework.current_place):

@@ -101,6 +101,7 @@ def auto_cast(t: Tracer, /, *args: Value, **kwargs: Value) -> Value | None:
 
 @rule(framework.is_grad_enabled)
 def has_grad(t: Tracer) -> Value:
+    t.grad_mode_uses += 1
     return boolean(t.recorder.grad_enabled)
 
 
@@ -111,6 +112,7 @@ rule(traced.tracer_has_grad)(lambda t, tracer: has_grad(t))
 def set_has_grad(t: Tracer, enabled: Value) -> Value | None:
     if enabled.cls is not bool:
         return None
+    t.grad_mode_uses += 1
     t.recorder.grad_override = enabled.python()
     return NONE
 

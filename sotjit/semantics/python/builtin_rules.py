@@ -191,6 +191,9 @@ def range_(t: Tracer, *args: Value) -> Value:
 
 def _convert(function: Any, t: Tracer, /, *args: Value, **kwargs: Value) -> Value | None:
     """The rule for `int`, `float`, `complex` and `round`: fold, or call the special method."""
+    if len(args) == 1 and not kwargs and isinstance(args[0], Constant):
+        if function is args[0].cls is int:
+            return args[0]  # A symbol stays the same symbol.
     if not args or isinstance(args[0], Constant | ConstantArray | Deferred):
         return fold(t, function, *args, **kwargs)
     if kwargs or (len(args) > 1 and function is not round):

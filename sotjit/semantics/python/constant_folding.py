@@ -24,6 +24,7 @@ from sotjit.guards.source_names import describe
 from sotjit.guards.sources import Call, Collection, Name
 from sotjit.paddle_compat import versions
 from sotjit.paddle_compat.framework import is_grad_enabled
+from sotjit.semantics.python import symbolic_arrays
 from sotjit.semantics.python.deferred_calls import defer
 from sotjit.semantics.tracer import Tracer
 from sotjit.values.base import Constant, Value
@@ -92,12 +93,9 @@ def fold(t: Tracer, function: Callable[..., Any], /, *args: Value, **kwargs: Val
         args = tuple(DeferredSize(x) if _is_data_size(x) else x for x in args)
     if any(deferred_in([*args, *kwargs.values()])):
         return defer(t, function, args, kwargs)
-    if (
-        not kwargs
-        and any(map(_varies, args))
-        and (symbolic := _fold_symbolically(t, function, args))
-    ):
-        return symbolic
+    if any(map(_varies, args)) and (whole := _with_keywords(function, kwargs)):
+        if symbolic := _fold_symbolically(t, whole, args):
+            return symbolic
     reals = [_real(arg) for arg in args]
     keywords = {name: _real(arg) for name, arg in kwargs.items()}
     try:
@@ -117,6 +115,15 @@ def fold(t: Tracer, function: Callable[..., Any], /, *args: Value, **kwargs: Val
         if result is real and isinstance(arg, ConstantArray):
             return arg
     return t.heap.made(result)
+
+
+def _with_keywords(function: Any, kwargs: dict[str, Value]) -> Any:
+    """The function with these keywords bound, or None if that would not keep a call symbolic."""
+    if not kwargs:
+        return function
+    if kwargs.keys() != {"dtype"} or type(function) is types.FunctionType:
+        return None
+    return functools.partial(function, dtype=kwargs["dtype"].python())
 
 
 def _is_data_size(value: Value) -> TypeGuard[Constant]:
@@ -183,10 +190,14 @@ def _is_plain_sequence(value: Value) -> bool:
 def _varies(value: Any) -> bool:
     if _is_plain_sequence(value):
         return any(isinstance(item, Constant) and item.varies() for item in value.forced())
+    if isinstance(value, ConstantArray):
+        return symbolic_arrays.is_supported(value.contents) and value.varies()
     return isinstance(value, Constant) and value.varies()
 
 
 def _part_and_hint(value: Any) -> tuple[Any, Any]:
+    if isinstance(value, ConstantArray) and symbolic_arrays.is_supported(value.contents):
+        return value.part(), value.contents
     if isinstance(value, Constant):
         return value.part(), value.real
     if _varies(value):
@@ -210,17 +221,25 @@ def _fold_symbolically(t: Tracer, function: Any, args: tuple[Any, ...]) -> Value
             result = sizes.apply(name, *numbers)
             if len(repr(result)) < 200:
                 return t.heap.number(result)
+    if found := symbolic_arrays.read(t, function, args):
+        return found
     parts, hints = zip(*map(_part_and_hint, args))
     try:
         with np.errstate(all="raise", under="ignore"):
             real = function(*hints)
     except _ERRORS:
         return None
-    in_python = type(function) is types.FunctionType
-    if in_python or not is_constant(real) or any(type(hint) is np.ndarray for hint in hints):
+    is_array = symbolic_arrays.gives_array(function, args, real)
+    if type(function) is types.FunctionType or not (is_array or is_constant(real)):
         return None
+    if any(type(part) is np.ndarray for part in leaves(parts)):
+        return None
+    if is_array and (same := [arg for arg, hint in zip(args, hints) if real is hint]):
+        return same[0]
     source = Call(function, parts)
     source.label = t.heap.guards.name(source)  # Naming a later result then walks no long chain.
+    if is_array:
+        return symbolic_arrays.array_from(t, source, real, function, args)
     value = t.heap.wrap(source, real)
     assert isinstance(value, Constant)
     value.computed = True

@@ -6,13 +6,15 @@ import functools
 import math
 import operator
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
 from sotjit.graph import sizes
+from sotjit.guards.checks import Claim
+from sotjit.guards.sources import Call
 from sotjit.paddle_compat.versions import Size
 from sotjit.semantics.python import classes, operators
 from sotjit.semantics.python.constant_folding import fold
@@ -24,6 +26,8 @@ from sotjit.values.atomicity import WHOLE
 from sotjit.values.base import FALSE, NONE, Constant, Value, boolean, is_none
 from sotjit.values.containers import MAX_ITEMS, Sequence, Slice
 from sotjit.values.iterators import SequenceIterator
+
+_ALL = slice(None)
 
 
 def methods(name: str, *owners: type) -> Any:
@@ -239,24 +243,73 @@ def clear(t: Tracer, self: Sequence) -> Value | None:
     return _mirrored("clear", t, self)
 
 
-def _find(t: Tracer, self: Sequence, value: Value) -> Iterator[int]:
+def _find(t: Tracer, self: Sequence, value: Value, within: slice = _ALL) -> Iterator[int]:
     t.heap.journal.note_read(self)
-    return (at for at, item in enumerate(list(self.items)) if equal(t, item.force(), value))
+    return (at for at, item in [*enumerate(self.items)][within] if equal(t, item.force(), value))
+
+
+def _search(t: Tracer, search: Callable[..., int], self: Sequence, *args: Value) -> Constant | None:
+    """Leave a search of a list of ints to the fragment, if the list's length keeps changing.
+
+    Such a list often comes from `tolist()`. The result is None for any other search.
+    """
+    if self.loaded or self.cls not in (list, tuple) or self in t.heap.mutated:
+        return None
+    numbers = [x for x in args if isinstance(x, Constant) and x.cls is int]
+    if len(numbers) < len(args) or not _has_only_ints(self.real):
+        return None
+    if not self.real_length().varies():
+        return None
+    assert self.source
+    t.heap.forbid_summaries()
+    t.heap.journal.note_read(self)
+    t.heap.guards.require(Claim(self.source, "has only ints", Call(_has_only_ints, (self.source,))))
+    source = Call(search, (self.source, *(number.part() for number in numbers)))
+    self.observed.append((source, search, self, *numbers))
+    result = t.heap.integer(source, search(self.real, *(number.real for number in numbers)))
+    result.computed = True
+    return result
+
+
+def _has_only_ints(items: list[Any]) -> bool:
+    return {*map(type, items)} <= {int}
+
+
+def index_or_minus_one(items: list[int], *args: int) -> int:
+    try:
+        return items.index(*args)
+    except ValueError:
+        return -1
+
+
+def _is_found(t: Tracer, at: Value) -> bool:
+    return truth(t, operators.compare(t, "ge", at, Constant(0)))
 
 
 @methods("__contains__")
 def contains(t: Tracer, self: Sequence, value: Value) -> Value:
+    if at := _search(t, index_or_minus_one, self, value):
+        return boolean(_is_found(t, at))
     return boolean(next(_find(t, self, value), None) is not None)
 
 
 @methods("count")
 def count(t: Tracer, self: Sequence, value: Value, /) -> Value:
-    return Constant(len(list(_find(t, self, value))))
+    return _search(t, self.base.count, self, value) or Constant(len(list(_find(t, self, value))))
 
 
 @methods("index")
-def index(t: Tracer, self: Sequence, value: Value, /) -> Value:
-    if (at := next(_find(t, self, value), None)) is None:
+def index(t: Tracer, self: Sequence, value: Value, /, *bounds: Value) -> Value:
+    if len(bounds) > 2:
+        raise t.error(TypeError)
+    if found := _search(t, index_or_minus_one, self, value, *bounds):
+        if not _is_found(t, found):
+            raise t.error(ValueError)
+        return found
+    within = slice(
+        *(operators.index(t, end).python() for end in bounds), *[None] * (2 - len(bounds))
+    )
+    if (at := next(_find(t, self, value, within), None)) is None:
         raise t.error(ValueError)
     return Constant(at)
 
