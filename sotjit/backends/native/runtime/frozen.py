@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -136,8 +136,8 @@ def forget(parameter: Any) -> None:
     _forget(id(parameter))
 
 
-def _forget(parameter_id: int, _: object = None) -> None:
-    for frozen in list(_all):
+def _forget(parameter_id: int, _: object = None, every: Iterable[Frozen] = _all) -> None:
+    for frozen in list(every):  # At exit, a parameter may outlive this module's globals.
         for key, model in list(frozen.models.items()):
             if parameter_id in model.watchers:
                 frozen.models.pop(key, None)
