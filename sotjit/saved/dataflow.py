@@ -41,21 +41,22 @@ def _live_before(block: Block, live: Set[Slot], prunes: bool) -> set[Slot]:
                 live = live.difference(call.results).union(call.reads)
             case Move(targets, sources):
                 pairs = [pair for pair in zip(targets, sources) if pair[0] in live]
+                dead = [source for _, source in pairs if source not in live]
                 live = live.difference(targets).union(source for _, source in pairs)
                 if prunes:
+                    statement.dead = dead
                     statement.targets, statement.sources = ([p[k] for p in pairs] for k in (0, 1))
             case If(condition, then, otherwise):
-                if prunes:
-                    statement.live = frozenset(live)
                 live = {condition}.union(
                     *(_live_before(b, live, prunes) for b in (then, otherwise))
                 )
             case While(condition, body):
                 live.add(condition)
+                after = frozenset(live)
                 while not (more := _live_before(body, live, prunes=False)) <= live:
                     live |= more
                 if prunes:
-                    statement.live = frozenset(live)
+                    statement.live, statement.live_after = frozenset(live), after
                     _live_before(body, live, prunes)
     return live
 

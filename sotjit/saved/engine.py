@@ -10,7 +10,7 @@ depends on data, and the next one takes that size as a symbol:
         c, more = ...      | fragment 3, reused in each iteration
 
 A site is a position in a run where a fragment starts. On a cache miss there, the engine tries the
-disk cache and then asks the compile service. A loop whose sizes are stable goes on as one native
+disk cache and then asks the compile service. After its first turns, a loop goes on as one native
 call (hot_loops.py).
 """
 
@@ -30,9 +30,9 @@ from sotjit.diagnostics.events import FragmentInfo
 from sotjit.directives import graph_breaks
 from sotjit.host import locks
 from sotjit.runtime import compile_service
-from sotjit.saved import fragment_cache, quantized_weights
+from sotjit.saved import donation, fragment_cache, quantized_weights
 from sotjit.saved.fragments import ProgramFragment, ProgramSite, run_eagerly
-from sotjit.saved.hot_loops import HotLoop, may_be_native
+from sotjit.saved.hot_loops import HotLoop
 from sotjit.saved.program import Block, If, Move, Ops, Plain, Program, Slot, While, statements
 from sotjit.saved.translation import ProgramRequest, is_code_denied
 from sotjit.semantics.paddle.framework_rules import checks_for_nan
@@ -70,6 +70,14 @@ def _tables_among(weights: Mapping[str, Any], program: Program) -> list[str]:
     ]
 
 
+def _move(move: Move, values: list[Any]) -> None:
+    moved = [values[slot.number] for slot in move.sources]
+    for slot in move.dead:
+        values[slot.number] = None
+    for target, value in zip(move.targets, moved):
+        values[target.number] = value
+
+
 class Engine:
     """Runs one program on its weights, from any thread.
 
@@ -98,6 +106,9 @@ class Engine:
         )
         self.disabled = config.switch("SOTJIT_DISABLE")
         self.statement_numbers = {each: k for k, each in enumerate(statements(program.body))}
+        self.loops = [each for each in self.statement_numbers if isinstance(each, While)]
+        self.in_loops = {each for loop in self.loops for each in statements(loop.body)}
+        self.growing = donation.growing_slots(program)
         self.drop_fragments()
         _engines.add(self)
 
@@ -126,9 +137,7 @@ class Engine:
             # The eager fragments of the sites that can compile no more.
             self.overflow: dict[ProgramSite, ProgramFragment] = {}
             self.hot_loops = {
-                each: HotLoop(each, self.program, self.sites, self.options)
-                for each in self.statement_numbers
-                if isinstance(each, While) and may_be_native(each, self.program)
+                each: HotLoop(each, self.program, self.sites, self.options) for each in self.loops
             }
 
     def forget(self) -> None:
@@ -150,9 +159,8 @@ class Engine:
             match statement:
                 case Ops():
                     self._run_ops(statement, values)
-                case Move(targets, sources):
-                    for target, value in zip(targets, [values[slot.number] for slot in sources]):
-                        values[target.number] = value
+                case Move():
+                    _move(statement, values)
                 case Plain(call):
                     result = call.target(*call.arguments(values))
                     if slot := call.results[0]:
@@ -163,27 +171,28 @@ class Engine:
                     self._run_loop(statement, values)
 
     def _run_loop(self, loop: While, values: list[Any]) -> None:
-        hot, turn = None if self._runs_eagerly() else self.hot_loops.get(loop), 0
-        while values[loop.condition.number].item() and not (hot and hot.finish(values, turn)):
-            self._run_block(loop.body, values)
-            turn += 1
+        hot = None if self._runs_eagerly() else self.hot_loops[loop]
+        while values[loop.condition.number].item():
+            if not (rest := hot and hot.run(values)):
+                self._run_block(loop.body, values)
+                continue
+            if rest.ops:
+                self._run_ops(rest.ops, values, rest.at)
+            self._run_block(rest.block, values)
 
     def _runs_eagerly(self) -> bool:
         return self.disabled or checks_for_nan()
 
-    def _run_ops(self, ops: Ops, values: list[Any]) -> None:
+    def _run_ops(self, ops: Ops, values: list[Any], at: int = 0) -> None:
         if self._runs_eagerly():
-            return run_eagerly(ops.calls, values)
-        at = 0
+            return run_eagerly(ops.calls[at:], values)
         while at < len(ops.calls):
             site = self.sites.get((ops, at)) or self._add_site(ops, at)
             key, numbers = site.describe(values)
             if fragment := site.find(key, numbers):
                 events.COUNTS["cache_hits"] += 1
             else:
-                fragment = self._add_fragment(
-                    site, (self.statement_numbers[ops], at), key, numbers, values
-                )
+                fragment = self._add_fragment(site, ops, at, key, numbers, values)
             start = time.perf_counter()
             if fragment.code:
                 fragment.run(values, numbers)
@@ -200,7 +209,8 @@ class Engine:
     def _add_fragment(
         self,
         site: ProgramSite,
-        position: tuple[int, int],
+        ops: Ops,
+        at: int,
         key: Any,
         numbers: list[int],
         values: list[Any],
@@ -212,8 +222,10 @@ class Engine:
                 return self.overflow[site]
             info = FragmentInfo("the model", self.name, 0)
             operands = [operand for _, operand in key]
+            growing = self.growing if ops in self.in_loops else None
+            position = self.statement_numbers[ops], at
             request = ProgramRequest(
-                info, self.options, site, operands, values, self.frozen, self.whole
+                info, self.options, site, operands, values, self.frozen, self.whole, growing
             )
             is_closed = is_code_denied(self.options) or request.is_full(graph_breaks.MAX_FRAGMENTS)
             # A fragment from other sizes might fit too, but could round in another way.
@@ -225,7 +237,7 @@ class Engine:
                     fragment_cache.store(entry, fragment, info)
             assert fragment
             fragment.info = info
-            fragment.link()
+            fragment.link(numbers)
             if is_closed:
                 self.overflow[site] = fragment
             else:

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from sotjit.backends.native import UnlinkedGraph
-from sotjit.backends.native.sole_segment import SoleSegment
+from sotjit.backends.native.callable_graph import CallableGraph
 from sotjit.diagnostics.events import FragmentInfo
 from sotjit.graph import sizes
 from sotjit.graph.ir import leaves
+from sotjit.saved.donation import InPlace
 from sotjit.saved.program import OpCall, Program, Slot, read_first
 from sotjit.saved.tracing import TraceInput, symbol_name
 
@@ -43,18 +44,20 @@ class ProgramFragment:
     symbols: Sequence[int] = ()  # Positions among the site's.
     outputs: Sequence[int] = ()
     released: Sequence[int] = ()
+    in_place: InPlace | None = None
     info: FragmentInfo | None = None  # For reports in this process. It is not pickled.
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in self.__dataclass_fields__} | {"info": None}
 
-    def link(self) -> None:
-        """Compile the guards and load the code, so that the fragment can run in this process."""
+    def link(self, numbers: Sequence[int]) -> None:
+        """Compile the guards and load the code, for a call in this process with these symbols."""
         self._test = compile(self.conditions, "<sotjit guards>", "eval")
         self._function: Any = self.code
-        self.segment: SoleSegment | None = None
+        self.callable: CallableGraph | None = None
+        self.latest = numbers  # The symbols of its last call from Python.
         if type(self.code) is UnlinkedGraph:
-            self._function, self.segment = self.code.link_with_segment()
+            self._function, self.callable = self.code.link_with_segments()
 
     def fits(self, numbers: Sequence[int]) -> bool:
         if self.conditions == "True":
@@ -63,12 +66,18 @@ class ProgramFragment:
         return eval(self._test, sizes.NAMESPACE | symbols)
 
     def run(self, values: list[Any], numbers: Sequence[int]) -> None:
-        tensors = [values[number] for number in self.inputs]
+        given, self.latest = values, numbers
+        if self.in_place:
+            given, numbers = self.in_place.donate(values, numbers)
+        tensors = [given[number] for number in self.inputs]
         results = self._function(*tensors, *[numbers[position] for position in self.symbols])
         for number in self.released:
             values[number] = None
         for number, tensor in zip(self.outputs, results):
             values[number] = tensor
+        if self.in_place:
+            for slot, tensor in self.in_place.results(given, numbers).items():
+                values[slot.number] = tensor
 
 
 class ProgramSite:

@@ -1,195 +1,209 @@
-"""Joins the fragments of a `while` statement into one executable, for one set of sizes.
+"""Joins the fragments of a `while` statement into one executable, for all sizes.
 
-    while more:                      copy x and more into the outputs
-        y, big = fragment_1(x)       while more: call
-        if big:                          call fragment_1
-            y = fragment_2(y)            if big:     call fragment_2, and copy its result to y'
-        x, more = fragment_3(y)          if not big: copy y to y'
-                                         call fragment_3, and copy its results over x and more
-
-Nothing is compiled here. The executable calls the code that Python would have called, so it gives
-the same bits.
+The executable is a program for the register machine (`codegen/machine.py`), with a register for
+each slot. It does what the engine would do, and calls the same code, so it gives the same bits.
+Wherever it has no fragment for the values that it meets, it takes a *side exit*, and Python
+finishes that turn.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import paddle
-
-from sotjit.backends.native.codegen.assemble import BufferInterface
-from sotjit.backends.native.codegen.calls import Caller, Operand
-from sotjit.backends.native.runtime.frozen import DerivedInputs
+from sotjit.backends.native.codegen.machine import (
+    Application,
+    Label,
+    Layout,
+    MachineWriter,
+    Operation,
+    Pattern,
+)
 from sotjit.backends.native.runtime.loader import load
+from sotjit.backends.native.runtime.registers import TYPES, RegisterFile, Report
 from sotjit.backends.native.schedule.layout import Buffer
-from sotjit.backends.native.sole_segment import Stored
 from sotjit.backends.native.target import Target
 from sotjit.graph import sizes
-from sotjit.graph.eager_probe import meta_of
-from sotjit.graph.ir import Meta
-from sotjit.paddle_compat.ops import c_ops
+from sotjit.paddle_compat import versions
+from sotjit.saved import tensor_arrays
+from sotjit.saved.donation import InPlace
+from sotjit.saved.fragment_calls import FragmentCalls, Variant
 from sotjit.saved.fragments import ProgramFragment, ProgramSite
-from sotjit.saved.program import Block, If, Move, Ops, Slot, While, assigned_in
+from sotjit.saved.program import Block, If, Move, OpCall, Ops, Plain, Program, Slot, While
+from sotjit.saved.tracing import symbol_name
 
 Sites: TypeAlias = Mapping[tuple[Ops, int], ProgramSite]
-_Scope: TypeAlias = dict[Slot, Stored]  # Where the slots that the loop assigns lie at some point.
-
-# The state is copied in each turn, and no temporary shares its memory. With more bytes than this,
-# that would cost more than Python's work between the fragments does.
-_MOST_BYTES = 1 << 18
+_Calls: TypeAlias = Mapping[ProgramFragment, FragmentCalls]
 
 
-class NotNative(Exception):
-    """The loop cannot be one executable at these sizes, or some side of it has not yet run."""
+class Rest(NamedTuple):
+    """What is left of a turn: the calls of `ops` from `at` on, and then `block`."""
+
+    block: Block
+    ops: Ops | None = None
+    at: int = 0
 
 
-class AssembledLoop(NamedTuple):
-    """`function` takes the `inputs` and what each fragment derives from its weights."""
+class AssembledLoop:
+    """A loop's executable, made from the fragments that its sites have now."""
 
-    function: Callable[..., Sequence[paddle.Tensor]]
-    inputs: Sequence[Slot]
-    fragments: Sequence[ProgramFragment]
-    outputs: Sequence[Slot]
+    def __init__(
+        self, loop: While, program: Program, sites: Sites, calls: _Calls, target: Target
+    ) -> None:
+        assembler = _Assembler(program, sites, calls)
+        assembler.add_loop(loop, [], end := Label(), Rest([]))
+        assembler.writer.place(end)
+        self.end = assembler.add_exit(Rest([]))
+        self.exits, self.slots = assembler.exits, [*assembler.registers]
+        self.results = [slot in loop.live_after for slot in self.slots]
+        self.weights, self.derived = assembler.weights, assembler.derived
+        self.inputs = assembler.writer.inputs
+        self.function = load(assembler.writer.finish(target))
 
-    def run(self, values: list[Any]) -> bool:
-        """Run all the remaining turns. Returns False, having done nothing, if it cannot."""
-        arguments = [values[slot.number] for slot in self.inputs]
-        for fragment in self.fragments:
-            if (derived := _derived_inputs(fragment, values)) is None:
-                return False
-            arguments += *derived.leading, *derived.trailing
-        for slot, tensor in zip(self.outputs, self.function(*arguments)):
-            values[slot.number] = tensor
-        return True
-
-
-def assemble(loop: While, sites: Sites, values: Sequence[Any], target: Target) -> AssembledLoop:
-    """The executable for a loop that is at its head with these `values`. Raises `NotNative`."""
-    assembler, caller = _Assembler(sites, values, target), Caller()
-    carried = assembler.add_loop(caller, loop, {}, "output")
-    inputs = [*(x.buffer for x in assembler.inputs.values()), *assembler.derived]
-    routine = caller.finish(BufferInterface(inputs, [*carried.values()]), target)
-    return AssembledLoop(
-        load(routine.executable), [*assembler.inputs], assembler.fragments, [*carried]
-    )
-
-
-def _derived_inputs(fragment: ProgramFragment, values: Sequence[Any]) -> DerivedInputs | None:
-    assert fragment.segment
-    return fragment.segment.derived_inputs([values[number] for number in fragment.inputs])
-
-
-def _in_order(slots: Iterable[Slot]) -> list[Slot]:
-    return sorted(slots, key=lambda slot: slot.number)
+    def run(self, values: list[Any]) -> Report | None:
+        """Run from the loop's head to an exit. Returns None, having done nothing, if it cannot."""
+        given = {buffer: values[slot.number] for slot, buffer in self.weights.items()}
+        for calls, buffers in self.derived.items():
+            if (derived := calls.derived_inputs(values)) is None:
+                return None
+            given.update(zip(buffers, (x for each in derived for part in each for x in part)))
+        # A derived input that is None is not read, but the runner wants an address.
+        arguments = [(0, None) if given[x] is None else given[x] for x in self.inputs]
+        with RegisterFile([values[slot.number] for slot in self.slots]) as registers:
+            self.function(registers.operand, *arguments)
+            for slot in self.slots:
+                values[slot.number] = None
+            has_ended = registers.report.exit == self.end
+            wanted = self.results if has_ended else [True] * len(self.slots)
+            for slot, value in zip(self.slots, registers.take(wanted)):
+                values[slot.number] = value
+            return registers.report
 
 
 class _Assembler:
-    """Follows statements with shapes in place of tensors, and adds their launches to a caller."""
+    """Writes the instructions of statements. `after` is always the rest of the outermost turn."""
 
-    def __init__(self, sites: Sites, values: Sequence[Any], target: Target) -> None:
-        self.sites, self.values, self.target = sites, values, target
-        self.inputs: _Scope = {}
-        self.fragments: list[ProgramFragment] = []
-        self.derived: list[Buffer] = []
-        self.bytes = 0
+    def __init__(self, program: Program, sites: Sites, calls: _Calls) -> None:
+        self.sites, self.calls, self.writer = sites, calls, MachineWriter()
+        self.weight_slots = set(program.weights.values())
+        self.registers: dict[Slot, int] = {}
+        self.weights: dict[Slot, Buffer] = {}
+        self.derived: dict[FragmentCalls, list[Buffer]] = {}
+        self.exits: list[Rest] = []
 
-    def add_block(self, caller: Caller, block: Block, scope: _Scope) -> None:
-        for statement in block:
+    def add_exit(self, rest: Rest) -> int:
+        self.writer.exit(len(self.exits))
+        self.exits.append(rest)
+        return len(self.exits) - 1
+
+    def add_loop(self, loop: While, after: Block, end: Label, undecided: Rest) -> None:
+        """`after` follows each turn, and `undecided` is for a condition that is not one bool."""
+        self.writer.place(head := Label())
+        self.writer.branch(self._register(loop.condition), body := Label(), end)
+        self.add_exit(undecided)
+        self._add_block(body, loop.body, after, head)
+
+    def _add_block(self, start: Label, block: Block, after: Block, then: Label) -> None:
+        self.writer.place(start)
+        for at, statement in enumerate(block):
+            end, later, whole = Label(), block[at + 1 :] + after, Rest(block[at:] + after)
             match statement:
                 case Ops():
-                    scope |= self._add_ops(caller, statement, scope)
-                case Move(targets, sources):
-                    scope |= {x: self._read(y, scope) for x, y in zip(targets, sources)}
-                case If():
-                    scope |= self._add_branch(caller, statement, scope)
+                    self._add_ops(statement, later, end)
+                case Move(targets, sources, dead):
+                    numbers = self._registers
+                    self.writer.move(numbers(targets), numbers(sources), numbers(dead), end)
+                case Plain(call):
+                    self._add_plain(call, end)
+                    self.add_exit(whole)
+                case If(condition, first, second):
+                    self.writer.branch(self._register(condition), yes := Label(), no := Label())
+                    self.add_exit(whole)
+                    self._add_block(yes, first, later, end)
+                    self._add_block(no, second, later, end)
                 case While():
-                    scope |= self.add_loop(caller, statement, scope, "arena")
-                case _:
-                    raise NotNative
+                    self.add_loop(statement, whole.block, end, whole)
+            self.writer.place(end)
+        self.writer.jump(then)
 
-    def add_loop(self, caller: Caller, loop: While, scope: _Scope, space: str) -> _Scope:
-        """Add a loop, and return the homes of the slots that it carries."""
-        carried = _in_order(loop.live & assigned_in(loop.body))
-        homes = {slot: self._new(self._read(slot, scope).meta, space) for slot in carried}
-        self._store(caller, homes, scope)
-        body, inner = Caller(), scope | homes
-        flag = self._flag(loop.condition, inner)
-        self.add_block(body, loop.body, inner)
-        self._store(body, homes, inner)
-        caller.run_while(flag, body, self.target)
-        return homes
+    def _add_plain(self, call: OpCall, end: Label) -> None:
+        writer, register, result = self.writer, self._register, call.results[0]
+        match call.target, call.args:
+            case tensor_arrays.check, [Slot() as flag]:
+                writer.branch(register(flag), end, failed := Label())
+                writer.place(failed)
+            case target, [Slot() as array] if target is tuple and result:
+                writer.move([register(result)], [register(array)], [], end)
+            case tensor_arrays.array_length, [Slot() as array] if result:
+                self._access(Operation.ARRAY_LENGTH, array, result, 0, end)
+            case tensor_arrays.array_read | tensor_arrays.slice_array_dense, [
+                Slot() as array,
+                position,
+            ] if result:
+                self._access(Operation.ARRAY_READ, array, result, position, end)
+            case tensor_arrays.array_write, [array, x, position] if array == result:
+                self._access(Operation.ARRAY_WRITE, array, x, position, end)
 
-    def _add_branch(self, caller: Caller, branch: If, scope: _Scope) -> _Scope:
-        joined = _in_order(branch.live & assigned_in([branch]))
-        flag, homes = self._flag(branch.condition, scope), _Scope()
-        for outcome, block in ((True, branch.then), (False, branch.otherwise)):
-            side, inner = Caller(), dict(scope)
-            self.add_block(side, block, inner)
-            homes = homes or {x: self._new(self._read(x, inner).meta, "arena") for x in joined}
-            self._store(side, homes, inner)
-            caller.run_if(flag, outcome, side, self.target)
-        return homes
+    def _access(self, operation: Operation, array: Slot, other: Slot, at: Any, end: Label) -> None:
+        at = at[0] if isinstance(at, list) else at
+        index, position = (self._register(at), 0) if isinstance(at, Slot) else (None, at)
+        operands = self._register(array), self._register(other)
+        self.writer.access_array(operation, *operands, index, position, end)
 
-    def _add_ops(self, caller: Caller, ops: Ops, scope: _Scope) -> _Scope:
-        if not ops.calls:
-            return {}
-        if (site := self.sites.get((ops, 0))) is None:
-            raise NotNative
-        stand_ins = [*self.values]
-        for slot in (slot for slot, *_ in site.operands if slot in scope):
-            dtype = getattr(paddle, scope[slot].buffer.dtype)
-            stand_ins[slot.number] = c_ops.empty([*scope[slot].shape], dtype, paddle.CPUPlace())
-        key, numbers = site.describe(stand_ins)
-        fragment = site.find(key, numbers)
-        if not (fragment and fragment.segment and fragment.length == len(ops.calls)):
-            raise NotNative
-        if (derived := _derived_inputs(fragment, self.values)) is None:
-            raise NotNative
-        blocks = [[Buffer("input", 1, "uint8") for _ in each] for each in derived]
-        self.fragments.append(fragment)
-        self.derived += (buffer for each in blocks for buffer in each)
-        inputs = [self._read(Slot(number), scope) for number in fragment.inputs]
-        symbols = [numbers[position] for position in fragment.symbols]
-        results = fragment.segment.add_to(caller, inputs, blocks, symbols)
-        return {Slot(k): self._counted(x) for k, x in zip(fragment.outputs, results)}
+    def _add_ops(self, ops: Ops, after: Block, end: Label) -> None:
+        """Each site tries its fragments in turn. One that ends early goes on at a later site."""
+        starts = {0: Label(), len(ops.calls): end}
+        for at in filter(starts.__contains__, range(len(ops.calls))):
+            self.writer.place(starts[at])
+            site = self.sites.get((ops, at))
+            # As in the engine, a fragment for a declared size comes before one for any size.
+            keys: list[Any] = sorted(site.fragments if site else (), key=_open_sizes)
+            for key in keys:
+                assert site
+                for calls in filter(None, map(self.calls.get, site.fragments[key])):
+                    if calls.is_native and all(versions.name_of(x) in TYPES for x, _ in key):
+                        then = starts.setdefault(at + calls.fragment.length, Label())
+                        for variant in calls.variants.values():
+                            self.writer.apply(self._application(key, calls, variant), then)
+            self.add_exit(Rest(after, ops, at))
 
-    def _store(self, caller: Caller, homes: _Scope, scope: _Scope) -> None:
-        """Copy each slot to its home, as if all were read before any is written."""
-        copies, written = [], {home.buffer for home in homes.values()}
-        for slot, home in homes.items():
-            if (source := self._read(slot, scope)) == home:
-                continue
-            if source.meta != home.meta:
-                raise NotNative
-            if source.buffer in written:
-                _copy(caller, source, source := self._new(source.meta, "arena"))
-            copies.append((source, home))
-        for source, home in copies:
-            _copy(caller, source, home)
+    def _application(self, key: Any, calls: FragmentCalls, variant: Variant) -> Application:
+        fragment, register = calls.fragment, self._register
+        donations, aliases = fragment.in_place or InPlace()
+        patterns = [
+            Pattern(register(x.slot), versions.name_of(dtype), x.shape, x.contents or ())
+            for dtype, x in key
+        ]
+        assert fragment.callable
+        inputs: list[int | Buffer] = []
+        layouts = {x.slot: Layout(register(x.slot), x.axis, x.is_written) for x in donations}
+        for slot, var in zip(map(Slot, fragment.inputs), fragment.callable.graph.inputs):
+            if slot in self.weight_slots:
+                weight = Buffer("input", sizes.product(var.meta.shape), var.meta.dtype)
+                inputs.append(self.weights.setdefault(slot, weight))
+            else:
+                inputs.append(layouts.setdefault(slot, Layout(register(slot))).register)
+        blocks = [Buffer("input", 1, "uint8") for _ in range(calls.derived_count)]
+        inputs += self.derived.setdefault(calls, blocks)
+        return Application(
+            patterns,
+            [*layouts.values()],
+            {symbol_name(k): k for k in range(_open_sizes(key) + len(donations))},
+            *variant,
+            inputs,
+            self._registers(map(Slot, fragment.outputs)),
+            [(register(x.slot), register(donations[x.donation].slot)) for x in aliases],
+            self._registers(map(Slot, fragment.released)),
+        )
 
-    def _read(self, slot: Slot, scope: _Scope) -> Stored:
-        if slot in scope:
-            return scope[slot]
-        if not isinstance(tensor := self.values[slot.number], paddle.Tensor):
-            raise NotNative
-        return self.inputs.setdefault(slot, Stored.like(meta_of(tensor), "input"))
+    def _register(self, slot: Slot) -> int:
+        return self.registers.setdefault(slot, len(self.registers))
 
-    def _flag(self, slot: Slot, scope: _Scope) -> Buffer:
-        flag = self._read(slot, scope).buffer
-        if (flag.dtype, flag.size) != ("bool", 1):
-            raise NotNative
-        return flag
-
-    def _new(self, meta: Meta, space: str) -> Stored:
-        return self._counted(Stored.like(meta, space))
-
-    def _counted(self, stored: Stored) -> Stored:
-        self.bytes += sizes.hint(stored.buffer.nbytes)
-        if self.bytes > _MOST_BYTES or not stored.buffer.size:
-            raise NotNative
-        return stored
+    def _registers(self, slots: Iterable[Slot]) -> Sequence[int]:
+        return [*map(self._register, slots)]
 
 
-def _copy(caller: Caller, source: Stored, target: Stored) -> None:
-    caller.copy(Operand(source.buffer), Operand(target.buffer), target.buffer.size)
+def _open_sizes(key: Any) -> int:
+    """How many symbols a site has under this key."""
+    return sum([*itertools.chain(x.shape, x.contents or ())].count(None) for _, x in key)

@@ -16,10 +16,11 @@ from sotjit.config import Options
 from sotjit.directives.graph_breaks import GraphBreakError
 from sotjit.errors import InternalError
 from sotjit.paddle_compat.framework import dynamic_mode
+from sotjit.paddle_compat.ops import c_ops
 from sotjit.paddle_compat.pir import Value, scope_value
 from sotjit.paddle_compat.tensors import set_lod
 from sotjit.paddle_compat.zero_copy import array_on, owner_of
-from sotjit.saved import configs, dataflow, fallback, files, importer
+from sotjit.saved import configs, dataflow, fallback, files, importer, loop_invariants
 from sotjit.saved.configs import Config
 from sotjit.saved.engine import Engine
 from sotjit.saved.fallback import Data, FallbackPredictors, PaddlePredictor
@@ -186,7 +187,9 @@ class Model:
             found = Spec(dtype, tuple(value.shape))
             raise TypeError(f"the input {name!r} of {self.name} must be {spec}, not {found}")
         if isinstance(value, paddle.Tensor):
-            return value.detach() if value.place.is_cpu_place() else value.detach().cpu()
+            tensor = value.detach() if value.place.is_cpu_place() else value.detach().cpu()
+            # A loop borrows its memory, which another thread could otherwise replace.
+            return c_ops.share_data(tensor) if self._engine.loops and tensor.size else tensor
         # No op writes to an input, so a plain array needs no copy.
         array = np.require(np.asarray(value), value.dtype.newbyteorder("="), ["C", "A", "W"])
         return (
@@ -252,7 +255,8 @@ def from_files(
     digest = hashlib.sha256(contents).hexdigest() + found.program.suffix
     with _named(name), eager_inference():
         if not (program := cache.load(cache.key_of(digest))):
-            cache.save(cache.key_of(digest), program := files.read_program(found.program))
+            program = loop_invariants.hoist(files.read_program(found.program))
+            cache.save(cache.key_of(digest), program)
         weights = files.read_weights(found.weights, program)
     unused = {key: tensor for key, tensor in weights.items() if key not in program.weights}
     source = ModelSource(contents, list(weights), unused, settings and Config(settings))
@@ -282,7 +286,7 @@ def from_program(
         raise ValueError("a program needs a fetch_list, unless it has fetch ops")
     name, inputs = "the program", feed_list and list(map(value_of, feed_list))
     with _named(name), eager_inference():
-        program = importer.convert(pir, outputs, inputs)
+        program = loop_invariants.hoist(importer.convert(pir, outputs, inputs))
         weights = {weight: _from_scope(weight) for weight in program.weights}
         return Model(Engine(program, weights, options, name), name)
 

@@ -120,6 +120,7 @@ class Move:
 
     targets: Sequence[Slot]
     sources: Sequence[Slot]
+    dead: Sequence[Slot] = ()  # Those of its sources that nothing reads after it.
 
 
 @dataclass(eq=False)
@@ -127,7 +128,6 @@ class If:
     condition: Slot
     then: Block
     otherwise: Block
-    live: frozenset[Slot] = frozenset()  # The slots that are live after it.
 
 
 @dataclass(eq=False)
@@ -135,6 +135,7 @@ class While:
     condition: Slot
     body: Block
     live: frozenset[Slot] = frozenset()  # The slots that are live at its head.
+    live_after: frozenset[Slot] = frozenset()
 
 
 Statement: TypeAlias = Ops | Plain | Move | If | While
@@ -164,21 +165,11 @@ def statements(block: Block) -> Iterator[Statement]:
             yield from statements(statement.body)
 
 
-def assigned_in(block: Block) -> set[Slot]:
-    """The slots that any statement of a block may set."""
-    found = {slot for call in calls_in(block) for slot in call.results if slot}
-    return found.union(*(each.targets for each in statements(block) if isinstance(each, Move)))
-
-
-def used_in(statement: Statement) -> set[Slot]:
-    """The slots that a statement may read or set."""
-    found = assigned_in([statement]).union(*(call.reads for call in calls_in([statement])))
-    for each in statements([statement]):
-        if isinstance(each, Move):
-            found.update(each.sources)
-        elif isinstance(each, If | While):
-            found.add(each.condition)
-    return found
+def assignments_in(block: Block) -> Iterator[Slot]:
+    """The slot of each assignment in a block."""
+    yield from (slot for call in calls_in(block) for slot in call.results if slot)
+    for each in statements(block):
+        yield from each.targets if isinstance(each, Move) else ()
 
 
 def calls_in(block: Block) -> Iterator[OpCall]:

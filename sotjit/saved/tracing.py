@@ -14,7 +14,7 @@ from sotjit.graph.assumptions import Assumptions
 from sotjit.graph.builder import GraphBuilder
 from sotjit.graph.calls import CallContext
 from sotjit.graph.eager_probe import meta_of
-from sotjit.graph.ir import Graph, Var, leaves
+from sotjit.graph.ir import Graph, Meta, Var, leaves
 from sotjit.graph.ops.quantization import whole_weight
 from sotjit.graph.result_inference import TensorHandle
 from sotjit.graph.sizes import Sym
@@ -39,6 +39,7 @@ class Trace(NamedTuple):
     graph: Graph
     inputs: list[Slot]
     outputs: list[Slot]
+    symbols: int  # How many the operands have.
     conditions: str  # A Python expression in the symbols.
     obstacle: result_inference.NotCapturable | None  # What the next call ran into.
 
@@ -51,60 +52,57 @@ def symbol_position(symbol: Sym) -> int:
     return int(symbol.text.removeprefix("s"))
 
 
-def trace(
-    calls: Sequence[OpCall],
-    operands: Sequence[TraceInput],
-    values: Sequence[Any],
-    weights: Collection[Slot],
-    whole: Collection[Slot],
-    filename: str,
-) -> Trace:
-    """Trace op calls into a graph, up to the first that cannot be captured.
+class TraceSetting(NamedTuple):
+    """`values` has the tensor of each slot, and the slots in `weights` are frozen.
 
-    `values` has the tensor of each slot, and the slots in `weights` are frozen. The graph rounds
-    those in `whole`, which changes nothing, but shows passes that they are quantized.
+    The graph rounds those in `whole`, which changes nothing, but shows passes that they are
+    quantized.
     """
-    tracer = _ProgramTracer(CallContext(grad_enabled=False, filename=filename), values, whole)
-    for operand in operands:
-        tracer.enter(operand)
-    count, obstacle = 0, None
-    for call in calls:
-        try:
-            results = tracer.call(call)
-        except result_inference.NotCapturable as error:
-            obstacle = error
-            break
-        count += 1
-        # The calls after it do better with the real sizes as symbols of their own.
-        if any(None in handle.var.meta.shape for handle in results):
-            obstacle = result_inference.NeedsSize() if count < len(calls) else None
-            break
-    made = tracer.outputs()
-    fixed = {var for var, slot in tracer.inputs.items() if slot in weights}
-    graph = tracer.builder.finish(list(made.values()), False, fixed)
-    inputs = [tracer.inputs[var] for var in graph.inputs]
-    return Trace(
-        count, graph, inputs, list(made), _conditions(tracer.assumptions.outcomes), obstacle
-    )
+
+    values: Sequence[Any]
+    weights: Collection[Slot]
+    whole: Collection[Slot]
+    filename: str
 
 
 def _conditions(outcomes: Mapping[Sym, bool | float]) -> str:
     return " and ".join(f"{each} == {outcome!r}" for each, outcome in outcomes.items()) or "True"
 
 
-class _ProgramTracer:
+class ProgramTracer:
     """Records op calls in a graph. Indexing it by a slot's number gives that tensor's handle."""
 
-    def __init__(
-        self, setting: CallContext, values: Sequence[Any], whole: Collection[Slot]
-    ) -> None:
+    def __init__(self, setting: TraceSetting) -> None:
         self.assumptions = Assumptions(least_size=1)
         self.builder = GraphBuilder(self.assumptions, checks=config.switch("SOTJIT_SELF_CHECK"))
-        self.setting, self.values, self.symbols = setting, values, 0
-        self.whole = whole
+        self.setting, self.values, self.symbols = setting, setting.values, 0
+        self.context = CallContext(grad_enabled=False, filename=setting.filename)
         self.handles: dict[int, TensorHandle] = {}
         self.inputs: dict[Var, Slot] = {}
         self.made: dict[Slot, TensorHandle] = {}  # The results that are still needed.
+
+    def trace_calls(self, calls: Sequence[OpCall], operands: Sequence[TraceInput]) -> Trace:
+        """Trace op calls into a graph, up to the first that cannot be captured."""
+        for operand in operands:
+            self.enter(operand)
+        count, obstacle = 0, None
+        for call in calls:
+            try:
+                results = self.call(call)
+            except result_inference.NotCapturable as error:
+                obstacle = error
+                break
+            count += 1
+            # The calls after it do better with the real sizes as symbols of their own.
+            if any(None in handle.var.meta.shape for handle in results):
+                obstacle = result_inference.NeedsSize() if count < len(calls) else None
+                break
+        made = self.outputs()
+        fixed = {var for var, slot in self.inputs.items() if slot in self.setting.weights}
+        graph = self.builder.finish(list(made.values()), False, fixed)
+        inputs = [self.inputs[var] for var in graph.inputs]
+        conditions = _conditions(self.assumptions.outcomes)
+        return Trace(count, graph, inputs, list(made), self.symbols, conditions, obstacle)
 
     def __getitem__(self, number: int) -> TensorHandle:
         if number not in self.handles:
@@ -112,18 +110,23 @@ class _ProgramTracer:
         return self.handles[number]
 
     def enter(self, operand: TraceInput) -> None:
-        tensor = self.values[operand.slot.number]
-        meta = meta_of(tensor)._replace(shape=self._filled(operand.shape, tensor.shape, low=1))
+        tensor, meta = self.values[operand.slot.number], self.meta_for(operand)
         if operand.contents is None:
-            handle = self.builder.input(meta._replace(stop_gradient=True), tensor)
+            handle = self.builder.input(meta, tensor)
             self.inputs[handle.var] = operand.slot
-            if operand.slot in self.whole:
-                handle = self._emit(whole_weight, handle)
+            if operand.slot in self.setting.whole:
+                handle = self.emit(whole_weight, handle)
         else:
             numbers = self._filled(operand.contents, tensor.numpy().ravel().tolist(), low=0)
             data = np.array(numbers, object).reshape(tensor.shape).tolist()
-            handle = self.builder.call(paddle.to_tensor, (data, meta.dtype, _CPU), {}, self.setting)
+            handle = self.builder.call(paddle.to_tensor, (data, meta.dtype, _CPU), {}, self.context)
         self.handles[operand.slot.number] = handle
+
+    def meta_for(self, operand: TraceInput) -> Meta:
+        """An operand's meta, with new symbols for its open sizes."""
+        tensor = self.values[operand.slot.number]
+        shape = self._filled(operand.shape, tensor.shape, low=1)
+        return meta_of(tensor)._replace(shape=shape, stop_gradient=True)
 
     def _filled(self, pattern: Sequence[int | None], real: Sequence[int], low: int) -> tuple:
         numbers: list[int | Sym] = []
@@ -136,7 +139,7 @@ class _ProgramTracer:
         return tuple(numbers)
 
     def call(self, call: OpCall) -> list[TensorHandle]:
-        found = self._emit(call.target, *call.arguments(self))
+        found = self.emit(call.target, *call.arguments(self))
         results = {slot: each for slot, each in zip(call.results, leaves(found)) if slot}
         if not all(isinstance(results.get(slot), TensorHandle) for slot in call.results if slot):
             self.builder.nodes.pop()
@@ -148,11 +151,11 @@ class _ProgramTracer:
         self.handles.update((slot.number, handle) for slot, handle in results.items())
         return list(results.values())
 
-    def _emit(self, target: Callable[..., Any], *args: Any) -> Any:
+    def emit(self, target: Callable[..., Any], *args: Any) -> Any:
         if isinstance(target, Decomposition):
-            emitter = OpCaller(self._emit, lambda x: Spec(x.var.meta.dtype, x.var.meta.shape))
+            emitter = OpCaller(self.emit, lambda x: Spec(x.var.meta.dtype, x.var.meta.shape))
             return target.function(emitter, *args)
-        return self.builder.call(target, args, {}, self.setting)
+        return self.builder.call(target, args, {}, self.context)
 
     def outputs(self) -> dict[Slot, Var]:
         """The graph's outputs by slot.
@@ -161,5 +164,5 @@ class _ProgramTracer:
         """
         for slot, handle in self.made.items():
             if self.builder.alias_sets[handle.var].views and None not in handle.var.meta.shape:
-                self.made[slot] = self.builder.call(c_ops.assign, (handle,), {}, self.setting)
+                self.made[slot] = self.builder.call(c_ops.assign, (handle,), {}, self.context)
         return {slot: handle.var for slot, handle in self.made.items()}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +11,15 @@ from sotjit.backends import native
 from sotjit.config import Options
 from sotjit.diagnostics.events import FragmentInfo
 from sotjit.directives.graph_breaks import BreakInfo, GraphBreakError
-from sotjit.graph import result_inference
+from sotjit.graph import result_inference, sizes
+from sotjit.graph.ir import Node, leaves
 from sotjit.host import system
 from sotjit.runtime import compile_service
 from sotjit.saved import tracing
+from sotjit.saved.donation import InPlaceTracer
 from sotjit.saved.fragments import ProgramFragment, ProgramSite, run_eagerly
 from sotjit.saved.program import OpCall, Slot
-from sotjit.saved.tracing import Trace, TraceInput
+from sotjit.saved.tracing import ProgramTracer, Trace, TraceInput, TraceSetting
 
 _HINT = "Nothing is lost but some speed. To avoid it, export the model with fixed shapes there."
 _LIMIT_HINT = "Pad or resize the inputs to fewer distinct sizes."
@@ -34,6 +36,7 @@ class ProgramRequest:
     values: list[Any]  # The tensor in each slot.
     frozen: Set[Slot]
     whole: Set[Slot]  # The weights that hold only whole numbers within int8.
+    growing: Mapping[Slot, int] | None  # In a loop: the axis of each slot that grows.
 
     def is_full(self, limit: int) -> tuple[str, str] | None:
         if self.site.count < limit:
@@ -47,9 +50,10 @@ class ProgramRequest:
             errors.warn_once(f"{reason}. {hint}")
             info.fell_back = BreakInfo(reason, info.filename, 0, hint)
             return ProgramFragment(len(calls))
-        trace = tracing.trace(
-            calls, self.operands, self.values, self.frozen, self.whole, info.filename
-        )
+        setting = TraceSetting(self.values, self.frozen, self.whole, info.filename)
+        trace = ProgramTracer(setting).trace_calls(calls, self.operands)
+        for node in trace.graph.nodes:
+            _check_subscripts(node)
         if isinstance(trace.obstacle, result_inference.Fails):
             try:
                 run_eagerly(calls[: trace.length + 1], list(self.values))
@@ -60,13 +64,26 @@ class ProgramRequest:
             info.broke = BreakInfo(reason, info.filename, 0, _HINT)
             if self.options.full_graph:
                 raise GraphBreakError(info.broke)
-        return self._compile(trace) if trace.length else ProgramFragment(1, trace.conditions)
+        if not trace.length:
+            return ProgramFragment(1, trace.conditions)
+        return self._compile_in_place(trace, setting) or self._compile(trace)
 
     def eager_fragment(self) -> ProgramFragment:
         assert self.info.fell_back
         if self.options.full_graph:
             raise GraphBreakError(self.info.fell_back)
         return ProgramFragment(len(self.site.calls))
+
+    def _compile_in_place(self, plain: Trace, setting: TraceSetting) -> ProgramFragment | None:
+        """A fragment that updates a loop's state in place, if native code can."""
+        if self.growing is None or not compile_service.is_storable(self.options):
+            return None
+        tracer = InPlaceTracer(setting, plain, self.growing)
+        if not (trace := tracer.trace(self.site.calls, self.operands)) or not trace.graph.nodes:
+            return None
+        fragment = self._compile(trace)
+        fragment.in_place = tracer.plan()
+        return None if any(node.writes for node in self.info.reasons) else fragment
 
     def _compile(self, trace: Trace) -> ProgramFragment:
         graph = self.info.graph = trace.graph
@@ -95,6 +112,19 @@ class ProgramRequest:
 def is_code_denied(options: Options) -> bool:
     """Whether the options ask for native code, and the system forbids this process to load any."""
     return options.is_native and not system.may_make_executable()
+
+
+def _check_subscripts(node: Node) -> None:
+    """Refuse `x[i]` beyond the end, as Paddle's predictor does. Eager would read other memory."""
+    if node.name != "slice" or node.rule_applies or not (params := node.params):
+        return
+    axes, starts, dropped = ([*leaves(params[x])] for x in ("axes", "starts", "decrease_axis"))
+    lengths = dict(enumerate(params["x"].meta.shape))
+    for axis, start in zip(axes, map(sizes.hint, starts)):
+        size = sizes.hint(lengths.get(axis))
+        if axis in dropped and type(start) is type(size) is int and start >= size:
+            error = IndexError(f"the index {start} is out of range for an axis of {size}")
+            raise compile_service.InputError(error)
 
 
 def _reason(obstacle: result_inference.NotCapturable, calls: Sequence[OpCall], at: int) -> str:

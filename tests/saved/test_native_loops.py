@@ -1,4 +1,4 @@
-"""A saved `while` loop with stable sizes becomes one native call, with the branches inside it."""
+"""A saved `while` loop becomes one native call for all sizes, with the branches inside it."""
 
 import concurrent.futures
 import signal
@@ -6,12 +6,16 @@ import signal
 import numpy as np
 import paddle
 import pytest
+from paddle.base import core
+from paddle.nn.functional import softmax
 from paddle.static import InputSpec
-from saved.exporting import check, normal, save, save_legacy
+from saved.exporting import check, config_for, normal, predict, save, save_legacy
 
 import sotjit
 from sotjit.backends.native.runtime import _runner
-from sotjit.saved import hot_loops
+from sotjit.backends.native.runtime.profile import profile
+from sotjit.saved import hot_loops, loop_assembly
+from sotjit.saved.program import While, calls_in, statements
 
 LIMIT = InputSpec([], "int64")
 
@@ -99,32 +103,232 @@ def widening_on_one_side(x, limit):
     return x
 
 
+def filling(x, limit):
+    """As a table model does, but it also reads the old table after the write."""
+    table, step = paddle.zeros([paddle.shape(x)[0], 250, 4]), zero()
+    while step < limit:
+        before = table[:, 3] + table[:, step]
+        table[:, step] = x
+        x = (x + before + table[:, 3]).sin()
+        step += 1
+    return table[:, : step + 1], x
+
+
+def sharing(x, limit):
+    """Two names for one state, of which only one is written."""
+    table, step = paddle.zeros([250, 4]), zero()
+    kept = table + 1
+    while step < limit:
+        if step % 5 == 0:
+            kept = table
+        table = paddle.scatter(table, step.reshape([1]), x[:1] + kept.mean(0))
+        step += 1
+    return table, kept
+
+
+def forking(x, limit):
+    """Two tensors grow from the same one."""
+    step, other = zero(), x * 2
+    while step < limit:
+        other, x = paddle.concat([x, other[-1:] + 1]), paddle.concat([x, x[-1:].cos(), x[:1]])
+        step += 1
+    return x, other
+
+
+def growing_on_one_side(x, limit):
+    step, total = zero(), x.sum(0)
+    while step < limit:
+        if step % 3 == 0:
+            x = paddle.concat([x, total[None].sin()])
+        total = total * 0.5 + x.mean(0)
+        step += 1
+    return x, total
+
+
+def collecting(x, limit):
+    rows, step = paddle.tensor.create_array("float32"), zero()
+    paddle.tensor.array_write(x, step.reshape([1]), rows)
+    while step < limit:
+        last = paddle.tensor.array_read(rows, step.reshape([1]))
+        paddle.tensor.array_write(last.cos() + x, paddle.tensor.array_length(rows), rows)
+        step += 1
+    return paddle.stack(rows)
+
+
+def bounded_by_data(x, limit):
+    step = zero()
+    while step < limit:
+        stop = x[0].argmax() + 1
+        x = (x + x[:, :stop].sum(1, keepdim=True)).sin()
+        step += 1
+    return x
+
+
+def resampling(x, limit):
+    """Its sizes pass through floats."""
+    step = zero()
+    while step < limit:
+        x = paddle.nn.functional.interpolate(x[None, None], scale_factor=[2.0, 1.0])[0, 0]
+        x = (x[::2] * 0.5 + x.mean(0) * 0.25).cos()
+        step += 1
+    return x
+
+
 def calls_for(*cases):
     return [[normal(rows, 4), np.array(limit)] for rows, limit in cases]
 
 
-@pytest.mark.parametrize("model", [Recurrent, branching, trading_places, nested])
-def test_a_stable_loop_equals_paddle_and_is_one_call(model, tmp_path, monkeypatch):
+@pytest.fixture
+def reports(monkeypatch):
+    """What the register machine reports of each of its runs."""
+    found, run = [], loop_assembly.AssembledLoop.run
+    spy = lambda *args: found.append(run(*args)) or found[-1]
+    monkeypatch.setattr(loop_assembly.AssembledLoop, "run", spy)
+    return found
+
+
+LOOPS = [Recurrent, branching, trading_places, nested, growing, widening_on_one_side, filling]
+LOOPS += [sharing, forking, growing_on_one_side, collecting, bounded_by_data, resampling]
+
+
+@pytest.mark.parametrize("model", LOOPS)
+def test_a_loop_equals_paddle_and_is_one_call(model, tmp_path, monkeypatch):
     save(model() if model is Recurrent else model, tmp_path, [None, 4], LIMIT)
     calls = calls_for((2, 70), (2, 0), (2, 1), (2, 6), (3, 5), (3, 81), (1, 40), (2, 7))
-    check(tmp_path, *calls)
+    check(tmp_path, *calls, tolerance=1e-3)
     loaded = sotjit.load(tmp_path)
     assert is_one_call(loaded, normal(2, 4))
     results = [loaded(*call) for call in calls]
-    monkeypatch.setattr(hot_loops.HotLoop, "finish", lambda *_: False)
+    monkeypatch.setattr(hot_loops.HotLoop, "run", lambda *_: None)
     np.testing.assert_equal(results, [loaded(*call) for call in calls])
 
 
-@pytest.mark.parametrize("model", [growing, widening_on_one_side])
-def test_a_loop_whose_sizes_change_stays_in_python(model, tmp_path):
-    save(model, tmp_path, [None, 4], LIMIT)
-    check(tmp_path, *calls_for((2, 70), (2, 3)))
-    assert not is_one_call(sotjit.load(tmp_path), normal(2, 4))
+class Decoder(paddle.nn.Layer):
+    """Attends to its input, whose keys it computes in each turn, and to a cache that grows."""
+
+    def __init__(self, beams):
+        super().__init__()
+        self.beams, self.words = beams, paddle.nn.Embedding(11, 16)
+        self.seen, self.own, self.head = (
+            paddle.nn.Linear(*x) for x in [(4, 16), (16, 48), (16, 11)]
+        )
+
+    def step(self, x, tokens, keys, values):
+        h = self.words(tokens[:, -1:])
+        q, k, v = self.own(h).reshape([0, 1, 6, 8]).transpose([0, 2, 1, 3]).split(3, 1)
+        keys, values = paddle.concat([keys, k], 2), paddle.concat([values, v], -2)
+        h += (softmax(paddle.matmul(q, keys, transpose_y=True)) @ values).reshape([0, 1, 16])
+        seen = self.seen(x)
+        h += softmax(paddle.matmul(h, seen, transpose_y=True)) @ seen
+        return self.head(h[:, 0]), keys, values
+
+    def forward(self, x, limit):
+        none = paddle.clip(paddle.shape(x)[0], 0, 0)
+        cache = [paddle.zeros([3, 2, none, 8]) for _ in range(2)]
+
+        def advance(tokens, totals, *cache):
+            scores, *cache = self.step(x, tokens, *cache)
+            if not self.beams:
+                new = scores.argmax(-1, keepdim=True)
+                return [paddle.concat([tokens, new], 1), totals + scores.max(-1), *cache]
+            totals, best = (totals[:, None] + softmax(scores)).flatten().topk(3)
+            tokens, *cache = (paddle.gather(each, best // 11) for each in (tokens, *cache))
+            return [paddle.concat([tokens, best[:, None] % 11], 1), totals, *cache]
+
+        start = [paddle.full([3, none + 1], 2, "int64"), paddle.arange(3.0), *cache]
+        more = lambda tokens, *_: paddle.shape(tokens)[1] <= limit
+        return paddle.static.nn.while_loop(more, advance, start)[:3]
 
 
-def test_a_loop_with_a_large_state_stays_in_python(tmp_path):
-    save(trading_places, tmp_path, [None, 4], LIMIT)
-    assert not is_one_call(sotjit.load(tmp_path), normal(10_000, 4))
+@pytest.mark.parametrize("beams", [False, True])
+def test_a_decoder_is_one_executable_for_all_sizes(beams, tmp_path, reports, monkeypatch):
+    paddle.seed(0)
+    save(Decoder(beams), tmp_path, [None, 4], LIMIT)
+    check(tmp_path, *calls_for((5, 40), (5, 0), (5, 1), (9, 30)))
+    assert is_one_call(loaded := sotjit.load(tmp_path), normal(5, 4))
+    monkeypatch.delattr(loop_assembly.AssembledLoop, "__init__")  # No other can be made.
+    with profile() as launches:
+        _, _, keys = loaded(normal(7, 4), np.array(400))
+    assert reports[-1].turns >= 399
+    if not beams:  # A copy in each turn would make 400 times that.
+        assert 0 < reports[-1].copied_bytes < 20 * keys.nbytes
+        assert not [x for x in launches if x.count("?") > 1 and x.endswith("copy")]
+
+
+def test_an_invariant_product_runs_once_or_not_at_all(tmp_path):
+    def model(x, limit):
+        h, step = paddle.ones([4]), zero()
+        while step < limit:
+            h = (h + paddle.gather(x, limit.reshape([1]) * 0 + 2).T @ x[:1] + 1).sin().mean(0)
+            step += 1
+        return h
+
+    check(save(model, tmp_path, [None, 4], LIMIT), *calls_for((3, 0), (3, 20)))
+    loaded = sotjit.load(tmp_path)
+    (loop,) = (each for each in statements(loaded.program.body) if isinstance(each, While))
+    assert "matmul" not in [call.name for call in calls_in(loop.body)]
+    np.testing.assert_equal(loaded(normal(2, 4), np.array(0))[0], np.ones(4))
+    with pytest.raises(ValueError, match="index"):
+        loaded(normal(2, 4), np.array(1))
+
+
+def test_a_large_state_is_written_in_place_but_no_input_is(tmp_path, reports):
+    def model(table, limit):
+        step = zero()
+        while step < limit:
+            table = paddle.scatter(table, step.reshape([1]), table[step + 1][None] * 2)
+            step += 1
+        return table
+
+    check(save(model, tmp_path, [None, 4], LIMIT), *calls_for((50_000, 30)))
+    assert is_one_call(loaded := sotjit.load(tmp_path), x := normal(50_000, 4))
+    with profile() as launches:
+        loaded(x, np.array(300))
+    assert reports[-1].turns == 300
+    assert reports[-1].copied_bytes < 2 * x.nbytes
+    assert launches["loop over ?: copy"][1:] == []  # The one is that of the model's output.
+    np.testing.assert_equal(x, normal(50_000, 4))
+
+
+def test_python_finishes_the_turns_that_need_an_eager_op(tmp_path, reports):
+    def model(x, limit):
+        step = zero()
+        while step < limit:
+            x, inner = paddle.concat([x, x[-1:].cos()]), zero()
+            while inner < 2:
+                if step % 20 == 19 and inner == 0:
+                    x = x * 0.5 + paddle.unique(x.round()).mean()
+                inner += 1
+            x = x * 0.99
+            step += 1
+        return x
+
+    check(save(model, tmp_path, [None, 4], LIMIT), *calls_for((2, 90), (3, 45)))
+    assert len({x.exit for x in reports if x.turns > 10}) > 1
+
+
+def test_a_subscript_beyond_the_table_raises_as_in_paddle(tmp_path):
+    loaded = sotjit.load(save(filling, tmp_path, [None, 4], LIMIT))
+    assert is_one_call(loaded, x := normal(2, 4))
+    with pytest.raises(RuntimeError):
+        predict(core.create_predictor(config_for(tmp_path)), x, np.array(251))
+    with pytest.raises(ValueError, match="the index 250 is out of range"):
+        loaded(x, np.array(251))
+    assert is_one_call(loaded, x)
+
+
+def test_an_assertion_fails_in_a_late_turn(tmp_path):
+    def model(x, limit):
+        step = zero()
+        while step < limit:
+            assert step < 250
+            x, step = x.cos(), step + 1
+        return x
+
+    loaded = sotjit.load(save(model, tmp_path, [None, 4], LIMIT), full_graph=True)
+    assert is_one_call(loaded, x := normal(2, 4))
+    with pytest.raises(ValueError, match="assertion"):
+        loaded(x, np.array(251))
 
 
 def test_a_side_that_first_runs_late_is_joined_afterwards(tmp_path):
@@ -154,7 +358,7 @@ def test_it_follows_a_change_of_the_weights(tmp_path):
 
 
 def test_threads_share_it(tmp_path):
-    loaded = sotjit.load(save(branching, tmp_path, [None, 4], LIMIT))
+    loaded = sotjit.load(save(growing_on_one_side, tmp_path, [None, 4], LIMIT))
     calls = calls_for((2, 300), (3, 301), (2, 77), (5, 90))
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         results = [*pool.map(lambda call: loaded(*call), calls * 5)]

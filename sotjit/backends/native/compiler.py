@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from sotjit import config
 from sotjit.backends import eager, fallbacks
 from sotjit.backends.native import cache, growth, passes, precision
+from sotjit.backends.native.callable_graph import WithFallback
 from sotjit.backends.native.kernels import integer_gemm
 from sotjit.backends.native.llvm import linker
 from sotjit.backends.native.loops.compiling import compile_loop
@@ -123,6 +124,7 @@ def compile_unlinked(
             original: reasons.why_eager(node, graph.nodes, partition.lowerable, native)
             for node, original in originals.items()
             if node not in native and node.op is not measuring.MEASURE
+            if not functionalize.is_version_bump(node)
         },
     )
 
@@ -228,7 +230,7 @@ class _Compiler:
         more = [x for x in subgraphs.extract(segment, segment.nodes, ()).inputs if x not in taken]
         whole = dataclasses.replace(segment, inputs=more + segment.inputs)
         other = functools.partial(_without_updates, whole, self.options)
-        load = functools.partial(_load_with_fallback, load, len(more), other)
+        load = functools.partial(WithFallback, load, len(more), other)
         return subgraphs.call_of(whole, "segment", load), compiled.groups
 
     def _cached(self, segment: Graph, block: OutlinedBlock) -> CompiledSegment:
@@ -278,19 +280,3 @@ def _without_updates(graph: Graph, options: config.Options) -> Callable[..., Any
     hint = "Give each updated tensor, such as a running mean, contiguous memory of its own."
     fallbacks.announce(fallbacks.Fallback(writers[0], reason, hint))
     return eager.compile_graph(graph).run
-
-
-def _load_with_fallback(
-    load: Callable[[], Callable[..., Any]], skipped: int, other: Callable[[], Callable[..., Any]]
-) -> Callable[..., Any]:
-    """Load a segment as a function that calls `other()`'s result whenever the segment declines.
-
-    The first `skipped` arguments are only for that fallback.
-    """
-    run, replay = load(), functools.cache(other)
-
-    def call(*args: Any) -> Any:
-        results = run(*args[skipped:])
-        return replay()(*args) if results is None else results
-
-    return call

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from sotjit.backends.native import attribution, build_program, phases
 from sotjit.backends.native.autograd import boundaries, rematerialize
 from sotjit.backends.native.autograd.backward import GradientBoundary
+from sotjit.backends.native.callable_graph import PlainLoader
 from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.frozen_segment import compile_frozen
 from sotjit.backends.native.runtime.loader import load
-from sotjit.backends.native.sole_segment import PlainLoader
 from sotjit.backends.native.target import Target
 from sotjit.graph.dtypes import COMPLEX
 from sotjit.graph.ir import Graph

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 from sotjit.backends import eager
-from sotjit.backends.native.sole_segment import SoleSegment
+from sotjit.backends.native.callable_graph import CallableGraph
 from sotjit.graph.ir import Graph, Node, Var
 
 
@@ -25,10 +25,10 @@ class UnlinkedGraph:
     freed: Set[Var]
 
     def link(self) -> Callable[..., Sequence[Any]]:
-        return self.link_with_segment()[0]
+        return self.link_with_segments()[0]
 
-    def link_with_segment(self) -> tuple[Callable[..., Sequence[Any]], SoleSegment | None]:
-        """The graph's function, and its segment if native code can call that in its place."""
+    def link_with_segments(self) -> tuple[Callable[..., Sequence[Any]], CallableGraph | None]:
+        """The graph's function, and its segments if native code can call those in its place."""
         replay, dead = eager.ReplayWriter(self.graph), eager.last_uses(self.graph)
         functions = functools.cache(lambda load: load())
         loaded = functools.cache(lambda load: replay.constant(functions(load)))
@@ -41,7 +41,5 @@ class UnlinkedGraph:
             else:
                 replay.call(call)
             replay.release(dead[call])
-        sole = None
-        if len(nodes := self.graph.nodes) == len(self.segments) == 1:
-            sole = SoleSegment.of(self.graph, nodes[0], functions(nodes[0].target))
-        return replay.finish(self.freed), sole
+        linked = {node: functions(node.target) for node in self.segments}
+        return replay.finish(self.freed), CallableGraph.of(self.graph, linked)

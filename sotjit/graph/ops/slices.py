@@ -69,7 +69,7 @@ def strided_slice(
     return _part(env, x, axes, starts, ends, strides)
 
 
-@op("set_value_with_tensor", NUMBERS, saves="value", static=False)
+@op("set_value_with_tensor", NUMBERS, saves="value", static=False, inplace_update="over")
 def set_value(
     env: ShapeEnv,
     x: Meta,

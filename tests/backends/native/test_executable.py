@@ -13,7 +13,7 @@ import pytest
 from support.native_comparison import assert_close, floats, native
 
 import sotjit
-from sotjit.backends.native import sole_segment
+from sotjit.backends.native import callable_graph
 from sotjit.backends.native.codegen.assemble import BufferInterface, build_routine
 from sotjit.backends.native.executable import planning
 from sotjit.backends.native.executable.data import Executable
@@ -38,7 +38,7 @@ def executable(monkeypatch):
     """Of `network`, with the image's width as its one symbol."""
     sotjit.reset()
     made, compiled = [], native(network)
-    monkeypatch.setattr(sole_segment, "load", lambda each: made.append(each) or load(each))
+    monkeypatch.setattr(callable_graph, "load", lambda each: made.append(each) or load(each))
     for width in (20, 26):
         compiled(*map(paddle.to_tensor, inputs(width)))
     assert (len(made), sotjit.stats().eager_ops, len(made[-1].signature.symbols)) == (2, 0, 1)

@@ -67,6 +67,7 @@ class LaunchKind(enum.IntEnum):
     CHECK = 2
     COPY = 3
     CALL = 4
+    MACHINE = 5
 
 
 class LaunchDescriptor(NamedTuple):

@@ -16,6 +16,7 @@ its outputs too, and may move any operand from turn to turn.
 from __future__ import annotations
 
 import dataclasses
+import struct
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -177,6 +178,8 @@ class Caller:
         return Operand(series, counter.start - counter.low, counter.step)
 
     def _scalar(self, number: Number | _Series, dtype: str) -> Buffer:
+        if isinstance(number, float) and dtype == "float64":
+            return Buffer("array", 1, dtype, struct.pack("d", number))
         return self._scalars.setdefault(f"{dtype} {number!r}", Buffer("scalar", 1, dtype, number))
 
     def finish(self, interface: BufferInterface, target: Target) -> Routine:

@@ -126,6 +126,10 @@ def version_bump(x: Var, graph: Graph) -> Node:
     return Node("count_change", _count_change, (x,), {}, None, (), graph.grad_enabled)
 
 
+def is_version_bump(node: Node) -> bool:
+    return node.target is _count_change
+
+
 def _count_change(x: Any) -> None:
     bump_version(x)
 

@@ -2,6 +2,7 @@
 
 #include "inputs.h"
 #include "program.h"
+#include "registers.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -403,12 +404,24 @@ static PyObject *free_idle_arenas(PyObject *module, PyObject *unused)
     Py_RETURN_NONE;
 }
 
+static PyObject *release_registers(PyObject *module, PyObject *args)
+{
+    Py_buffer file;
+    Py_ssize_t first, count;
+    if (!PyArg_ParseTuple(args, "w*nn", &file, &first, &count))
+        return NULL;
+    clear_registers(file.buf, first, count);
+    PyBuffer_Release(&file);
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef methods[] = {
     {"configure", configure, METH_VARARGS, NULL},
     {"work_alone", dismiss_workers, METH_NOARGS, NULL},
     {"share_cores", allow_workers, METH_VARARGS, NULL},
     {"set_profiler", set_profiler, METH_O, NULL},
     {"free_arenas", free_idle_arenas, METH_NOARGS, NULL},
+    {"clear_registers", release_registers, METH_VARARGS, NULL},
     {NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_runner", NULL, -1, methods};

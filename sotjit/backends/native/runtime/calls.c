@@ -18,13 +18,6 @@ typedef struct {
     int64_t strides[];     /* How many bytes each operand moves with each turn. */
 } Call;
 
-/* A callee that is bound to some sizes. */
-typedef struct {
-    int64_t *values, *words;
-    char *arena;
-    int64_t mark; /* How much of the stack was in use before. */
-} Frame;
-
 static void *push(Stack *stack, int64_t bytes)
 {
     int64_t start = stack->used, rounded = (bytes / 64 + 1) * 64;
@@ -33,7 +26,7 @@ static void *push(Stack *stack, int64_t bytes)
     return stack->used <= stack->size ? stack->start + start : aligned_alloc(64, rounded);
 }
 
-static void pop(Stack *stack, Frame *frame)
+void pop_frame(Stack *stack, Frame *frame)
 {
     void *parts[] = {frame->values, frame->words, frame->arena};
     for (size_t k = 0; k < sizeof parts / sizeof *parts; k++)
@@ -42,7 +35,7 @@ static void pop(Stack *stack, Frame *frame)
     *frame = (Frame){.mark = stack->used = frame->mark};
 }
 
-static Status bind(const Program *callee, const int64_t *sizes, Stack *stack, Frame *frame)
+Status bind_frame(const Program *callee, const int64_t *sizes, Stack *stack, Frame *frame)
 {
     if ((frame->values = push(stack, callee->formula_count * sizeof(int64_t))) == NULL)
         return NO_MEMORY;
@@ -57,9 +50,10 @@ static Status bind(const Program *callee, const int64_t *sizes, Stack *stack, Fr
     return frame->arena ? DONE : NO_MEMORY;
 }
 
-/* The times of a program's launches are followed by those of each callee's. */
-static double *seconds_of(const Program *caller, int64_t callee, double *seconds)
+double *seconds_of(const Program *caller, int64_t callee, double *seconds)
 {
+    if (seconds == NULL)
+        return NULL;
     seconds += caller->label_count;
     for (int64_t k = callee; k < caller->callee_count; k++)
         seconds -= caller->callees[k]->label_count;
@@ -83,7 +77,7 @@ Status run_call(const Program *caller, const Launch *launch, char *const *starts
     int64_t numbers[count + 1], sizes[size_count + 1];
     char *bases[FIRST_INPUT + count];
     bases[ABSOLUTE] = NULL, bases[CONSTANTS] = callee->constants;
-    seconds = seconds ? seconds_of(caller, call->callee, seconds) : NULL;
+    seconds = seconds_of(caller, call->callee, seconds);
     Frame frame = {.mark = run->stack.used};
     Status status = DONE;
     for (int64_t turn = 0; turn < call->turns && status == DONE; turn++) {
@@ -104,8 +98,8 @@ Status run_call(const Program *caller, const Launch *launch, char *const *starts
         if ((turn + call->phase) % 2)
             swap(bases + FIRST_INPUT, call->pairs);
         if (!is_bound) {
-            pop(&run->stack, &frame);
-            status = bind(callee, sizes, &run->stack, &frame);
+            pop_frame(&run->stack, &frame);
+            status = bind_frame(callee, sizes, &run->stack, &frame);
             bases[ARENA] = frame.arena;
         }
         if (status == DONE)
@@ -113,6 +107,6 @@ Status run_call(const Program *caller, const Launch *launch, char *const *starts
         if (status == DONE && run->is_interrupted(run))
             status = INTERRUPTED;
     }
-    pop(&run->stack, &frame);
+    pop_frame(&run->stack, &frame);
     return status;
 }

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <time.h>
 
-enum { CHAIN, PLAN, CHECK, COPY, CALL }; /* The kinds of launch. */
+enum { CHAIN, PLAN, CHECK, COPY, CALL, MACHINE }; /* The kinds of launch. */
 
 /* Chains of loops. `codegen/loop_chains.py` writes these, each followed by its arrays. */
 
@@ -300,8 +300,11 @@ Status run_launches(const Program *program, const Header *header, char *const *b
             Place place = launch->operands[k];
             operands[k] = (char *)((uintptr_t)bases[place.base] + (uintptr_t)place.offset);
         }
-        if (launch->kind == CALL) { /* Its time is that of the callee's launches. */
-            Status status = run_call(program, launch, operands, seconds, run);
+        if (launch->kind >= CALL) { /* Its time is that of the callees' launches. */
+            Status status = launch->kind == CALL
+                                ? run_call(program, launch, operands, seconds, run)
+                                : run_machine(program, launch->descriptor, operands, seconds,
+                                              seconds ? seconds + n : NULL, run);
             if (status != DONE)
                 return status;
             continue;

@@ -77,7 +77,7 @@ void relocate(const Program *program, const int64_t *values, int64_t *words);
 
 void fill_table(const Fill *fill);
 
-/* launches.c and calls.c */
+/* launches.c, calls.c and machine.c */
 
 typedef enum { DONE, BAD_DATA, NO_MEMORY, TOO_LARGE, INTERRUPTED } Status;
 
@@ -94,12 +94,26 @@ typedef struct Run {
     int (*is_interrupted)(struct Run *run); /* It is asked after each turn. */
 } Run;
 
+/* A callee that is bound to some sizes. */
+typedef struct {
+    int64_t *values, *words;
+    char *arena;
+    int64_t mark; /* How much of the stack was in use before. */
+} Frame;
+
 double now(void); /* In seconds. */
 /* Unless `seconds` is NULL, each launch's time is added to it. */
 Status run_launches(const Program *program, const Header *header, char *const *bases,
                     double *seconds, Run *run);
 Status run_call(const Program *caller, const Launch *launch, char *const *operands, double *seconds,
                 Run *run);
+Status run_machine(const Program *program, const List *code, char *const *operands, double *seconds,
+                   double *own_seconds, Run *run);
+/* A frame must be popped even if it could not be bound. */
+Status bind_frame(const Program *callee, const int64_t *sizes, Stack *stack, Frame *frame);
+void pop_frame(Stack *stack, Frame *frame);
+/* The times of a program's launches, unless NULL, are followed by those of each callee's. */
+double *seconds_of(const Program *caller, int64_t callee, double *seconds);
 
 /* threads.c */
 

@@ -1,0 +1,142 @@
+"""A linked graph that consists only of segments, so that another executable can call it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import paddle
+
+from sotjit.backends.native.codegen.assemble import BufferInterface, Routine
+from sotjit.backends.native.codegen.calls import Caller, Operand
+from sotjit.backends.native.executable import size_parsing
+from sotjit.backends.native.executable.data import Executable
+from sotjit.backends.native.partition import functionalize
+from sotjit.backends.native.runtime.frozen import DerivedInputs, Frozen
+from sotjit.backends.native.runtime.loader import load
+from sotjit.backends.native.schedule.layout import Buffer
+from sotjit.backends.native.target import Target
+from sotjit.graph import sizes
+from sotjit.graph.ir import Graph, Node, Var
+from sotjit.graph.sizes import Number, Sym
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PlainLoader:
+    """Loads a segment whose function is only its executable."""
+
+    executable: Executable
+
+    def __call__(self) -> Callable[..., Any]:
+        return load(self.executable)
+
+
+class WithFallback:
+    """A segment that updates its inputs. Whenever it declines, `other()`'s result is called.
+
+    The first `skipped` arguments are only for that fallback.
+    """
+
+    def __init__(
+        self,
+        loader: Callable[[], Callable[..., Any]],
+        skipped: int,
+        other: Callable[[], Callable[..., Any]],
+    ) -> None:
+        self.loader, self.skipped = loader, skipped
+        self.run, self.replay = loader(), functools.cache(other)
+
+    def __call__(self, *args: Any) -> Any:
+        results = self.run(*args[self.skipped :])
+        return self.replay()(*args) if results is None else results
+
+
+class _LinkedSegment(NamedTuple):
+    """A `node` that runs `executable` on `inputs`, through `frozen` if it has that."""
+
+    node: Node
+    inputs: Sequence[Var]
+    executable: Executable
+    frozen: Frozen | None
+
+    @staticmethod
+    def of(node: Node, function: Callable[..., Any]) -> _LinkedSegment | None:
+        """None if `function`, which `node` has loaded, does more than run one executable."""
+        loader, inputs = node.target, [*node.inputs]
+        if isinstance(function, WithFallback):
+            loader, inputs, function = function.loader, inputs[function.skipped :], function.run
+        if isinstance(function, Frozen) and not function.finite:  # Python would check those.
+            return _LinkedSegment(node, inputs, function.executable, function)
+        if isinstance(loader, PlainLoader):
+            return _LinkedSegment(node, inputs, loader.executable, None)
+        return None
+
+    def at(self, values: Mapping[Sym, Number]) -> Routine:
+        """The executable, with its numbers in terms of the graph's symbols."""
+        signature = self.executable.signature
+        given = (sizes.substitute(x, values) for x in self.node.args[len(self.node.inputs) :])
+        parse = functools.partial(size_parsing.parse, names=dict(zip(signature.symbols, given)))
+        scalars = [
+            Buffer("scalar", 1, "float64" if type(sizes.hint(x)) is float else "int64", x)
+            for x in map(parse, signature.scalars)
+        ]
+        return Routine(self.executable, scalars, [*map(parse, signature.sizes)])
+
+
+class CallableGraph(NamedTuple):
+    """A caller must give the inputs that it updates dense memory of their own."""
+
+    graph: Graph
+    segments: Sequence[_LinkedSegment]
+
+    @staticmethod
+    def of(graph: Graph, functions: Mapping[Node, Callable[..., Any]]) -> CallableGraph | None:
+        """None if the graph needs Python. `functions` has the function of each of its segments."""
+        nodes = [x for x in graph.nodes if not functionalize.is_version_bump(x)]
+        if graph.numbers or any(x.defines or x not in functions for x in nodes):
+            return None
+        if len({*graph.inputs, *graph.outputs}) < len(graph.inputs) + len(graph.outputs):
+            return None
+        segments = [each for x in nodes if (each := _LinkedSegment.of(x, functions[x]))]
+        return CallableGraph(graph, segments) if len(segments) == len(nodes) else None
+
+    def derived_inputs(self, tensors: Sequence[paddle.Tensor | None]) -> list[DerivedInputs] | None:
+        """The further inputs of each segment. Of the graph's `tensors`, only weights are read."""
+        given, found = dict(zip(self.graph.inputs, tensors)), []
+        for _, inputs, _, frozen in self.segments:
+            derived = frozen.derived_inputs([*map(given.get, inputs)]) if frozen else _UNDERIVED
+            if derived is None:
+                return None
+            found.append(derived)
+        return found
+
+    def routine(
+        self, derived: Sequence[DerivedInputs], values: Mapping[Sym, Number], target: Target
+    ) -> Routine:
+        """One executable for the graph, in which the symbols in `values` are fixed.
+
+        It takes the graph's inputs, and then the leading and trailing ones of each of `derived`.
+        """
+        graph, caller, buffers = self.graph, Caller(), dict[Var, Buffer]()
+
+        def shape_of(var: Var) -> sizes.Shape:
+            return tuple(sizes.substitute(n, values) for n in var.meta.shape)
+
+        def place(var: Var, space: str) -> Buffer:
+            new = Buffer(space, sizes.product(shape_of(var)), var.meta.dtype)
+            return buffers.setdefault(var, new)
+
+        inputs = [place(var, "input") for var in graph.inputs]
+        outputs = [(place(var, "output"), shape_of(var)) for var in graph.outputs]
+        for segment, parts in zip(self.segments, derived):
+            leading, trailing = ([Buffer("input", 1, "uint8") for _ in each] for each in parts)
+            inputs += leading + trailing
+            taken = [*leading, *(buffers[var] for var in segment.inputs), *trailing]
+            made = [place(var, "arena") for var in segment.node.outputs if var]
+            caller.call(segment.at(values), [*map(Operand, taken + made)])
+        return caller.finish(BufferInterface(inputs, outputs), target)
+
+
+_UNDERIVED = DerivedInputs((), ())
