@@ -105,8 +105,9 @@ static PyObject *execute(PyObject *const *args, Py_ssize_t count, int diagnosing
     } else if (!diagnosing && !(is_fast && code)) {
         keep(args[2], FAST_PATH, PyBool_FromLong(code && holds == 1));
     }
-    if (!code) {
-        result = execute(args, count, diagnosing); /* The fast path was out of date. */
+    if (!code) { /* The fast path was out of date. Some guards count references, so drop ours. */
+        for (int k = *whole - 1; k >= 0; k--) Py_CLEAR(registers[k]);
+        result = execute(args, count, diagnosing);
     } else if (holds == 1) {
         result = diagnosing ? Py_NewRef(Py_None) : call(code + 2, code[1], constants, registers);
     } else if (!PyErr_Occurred() || PyErr_ExceptionMatches(misses)) {

@@ -142,3 +142,16 @@ def test_objects_may_take_turns():
     both, x = [Settings(2), Settings(3)], paddle.ones([1])
     turns = [0] * 4 + [1, 0] * 40
     assert [apply(both[k], x).item() for k in turns] == [2 + k for k in turns]
+
+
+def test_a_fast_path_that_is_out_of_date_causes_no_miss_where_references_are_counted():
+    def scaled(settings, x):
+        steps = iter([1, 2])
+        sotjit.psdb.breakgraph()
+        return x * next(steps) * settings.gain
+
+    sotjit.reset()
+    compiled = sotjit.symbolic_translate(scaled, backend="eager")
+    first, second, x = Settings(2), Settings(2), paddle.ones([1])
+    assert [compiled(each, x).item() for each in [first] * 5 + [second]] == [2] * 6
+    assert sotjit.stats().translations == 2
