@@ -32,7 +32,7 @@ def holds_a_table(tensor: paddle.Tensor) -> bool:
     array = array_on(tensor.astype("float32") if tensor.dtype == paddle.bfloat16 else tensor)
     # Random places, as a fixed step could stay in one column.
     sample = array.flat[np.random.default_rng(0).integers(array.size, size=_SAMPLE)]
-    if len(np.unique(sample)) <= _FEW_VALUES or np.array_equal(sample, np.round(sample)):
+    if len(set(sample.tolist())) <= _FEW_VALUES or np.array_equal(sample, np.round(sample)):
         return True
     return not (-_LARGEST <= array.min() and array.max() <= _LARGEST)
 
