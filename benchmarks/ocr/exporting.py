@@ -99,7 +99,8 @@ def export(name: str) -> None:
         paddle.jit.save(static, str(program.with_suffix("")))
     with tempfile.NamedTemporaryFile("w", suffix=".json") as copy:
         # paddle2onnx cannot read a `scale` op's factor in float64.
-        copy.write(re.sub(r'a_f64(?=","D":[^{}]*\}\]\},"N":"scale")', "a_f32", program.read_text()))
+        factors = re.compile(r'a_f64(?=[^\[\]]*\]\},"N":"scale")')
+        copy.write(factors.sub("a_f32", program.read_text()))
         copy.flush()
         files = copy.name, str(program.with_suffix(".pdiparams")), str(models.onnx_of(name))
         paddle2onnx.export(*files, 17, optimize_tool="None", enable_onnx_checker=False)
