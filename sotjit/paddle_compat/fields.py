@@ -86,6 +86,11 @@ def use_counts() -> bytes:
     return path(4, IMPL + WORD, _USE_COUNT) + path(4, IMPL, holder_offset() + WORD, _USE_COUNT)
 
 
+def has_memory_to_itself(tensor: Any) -> bool:
+    """Whether no other tensor object, view or array shares the tensor's memory."""
+    return gather(tensor, use_counts()) == struct.pack("=ii", 1, 1)
+
+
 @functools.cache
 def deciding_words() -> dict[object, bytes]:
     """For some getters of a dense tensor, the paths to the words that decide what each gives.

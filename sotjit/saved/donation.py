@@ -7,13 +7,14 @@
 
 The fragment's caller *donates* such an input: it passes memory that nothing else uses, and for a
 growing tensor it leaves room along the axis. The register machine keeps that memory from turn to
-turn. Python makes a copy for each call, as the op itself would have done.
+turn. Python makes a copy for each call, unless the tensor needs no room and is in just one slot.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ from sotjit.graph.ops.shape_env import replaced
 from sotjit.graph.ops.updates import first_part, write_part
 from sotjit.graph.result_inference import TensorHandle
 from sotjit.graph.sizes import Size, Sym
+from sotjit.paddle_compat import fields
 from sotjit.paddle_compat.ops import c_ops
 from sotjit.saved import tracing
 from sotjit.saved.program import Move, OpCall, Program, Slot, While, calls_in, statements
@@ -60,13 +62,14 @@ class InPlace(NamedTuple):
 
     def donate(self, values: list[Any], numbers: Sequence[int]) -> tuple[list[Any], list[int]]:
         """Copies of the slots' `values` and the site's `numbers`, for a call from Python."""
+        free = [is_exclusive(values, x.slot) for x in self.donations]
         values, numbers, symbols = [*values], [*numbers], _symbols(numbers)
-        for slot, axis, length, is_written in self.donations:
+        for (slot, axis, length, is_written), is_free in zip(self.donations, free):
             numbers.append(capacity := max(sizes.substitute(length, symbols), 1))
             x = values[slot.number]
             if axis is not None and capacity > x.shape[axis]:
                 values[slot.number] = _padded(x, axis, capacity)
-            elif is_written:
+            elif is_written and not is_free:
                 values[slot.number] = c_ops.assign(x)
         return values, numbers
 
@@ -79,6 +82,18 @@ class InPlace(NamedTuple):
             if axis is not None and (stop := sizes.substitute(length, symbols)) < x.shape[axis]:
                 found[slot] = first_part(x, axis, stop)
         return found
+
+
+def is_exclusive(values: Sequence[Any], slot: Slot) -> bool:
+    """Whether a slot has a dense tensor whose memory nothing else can see.
+
+    A model's inputs and weights never are, as it keeps them during a call.
+    """
+    if sys.getrefcount(values[slot.number]) > 2 or not fields.deciding_words():
+        return False
+    x = values[slot.number]
+    is_dense = isinstance(x, paddle.Tensor) and 0 not in x.shape and x.is_contiguous()
+    return is_dense and fields.has_memory_to_itself(x)
 
 
 def _symbols(numbers: Sequence[int]) -> dict[Sym, int]:
@@ -204,9 +219,10 @@ class InPlaceTracer(ProgramTracer):
         return sizes.symbol(name, longest + 1, low=1)
 
     def __getitem__(self, number: int) -> TensorHandle:
-        """A slot in a buffer is read as a copy, which costs nothing and outlives any write."""
+        """An input is read as a copy. That costs nothing, and its views outlive any write."""
         if Slot(number) not in self.residents:
-            return super().__getitem__(number)
+            x = super().__getitem__(number)
+            return self.emit(c_ops.assign, x) if x.var in self.inputs else x
         buffer, length = self.residents[Slot(number)]
         if buffer.axis is None:
             return self.emit(c_ops.assign, buffer.handle)

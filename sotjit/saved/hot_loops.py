@@ -38,6 +38,7 @@ class HotLoop:
         self.assembled: AssembledLoop | None = None
         self.wait: float = _TURNS_TO_PAY  # Python runs so many turns before the next attempt.
         self.backoff = 1  # It doubles with each attempt that soon takes a side exit.
+        self.has_ended = False  # If the last attempt ran to the end, it lacked no fragment.
 
     def run(self, values: list[Any]) -> Rest | None:
         """Run natively from the loop's head, and return what is left of the last turn.
@@ -47,13 +48,14 @@ class HotLoop:
         if self.wait > 0:
             self.wait -= 1
             return None
-        if any(map(self._is_missing, self._fragments())):
+        if not self.has_ended and any(map(self._is_missing, self._fragments())):
             self._assemble(values)
         start, assembled = time.perf_counter(), self.assembled
         if not (assembled and (report := assembled.run(values))):
             self._back_off()
             return None
-        if report.exit == assembled.end or report.turns >= _TURNS_WORTH_A_CALL:
+        self.has_ended = report.exit == assembled.end
+        if self.has_ended or report.turns >= _TURNS_WORTH_A_CALL:
             self.backoff = 1
         else:
             self._back_off()

@@ -27,7 +27,7 @@ from sotjit.backends.native.target import Target
 from sotjit.graph import sizes
 from sotjit.paddle_compat import versions
 from sotjit.saved import tensor_arrays
-from sotjit.saved.donation import InPlace
+from sotjit.saved.donation import InPlace, is_exclusive
 from sotjit.saved.fragment_calls import FragmentCalls, Variant
 from sotjit.saved.fragments import ProgramFragment, ProgramSite
 from sotjit.saved.program import Block, If, Move, OpCall, Ops, Plain, Program, Slot, While
@@ -70,7 +70,8 @@ class AssembledLoop:
             given.update(zip(buffers, (x for each in derived for part in each for x in part)))
         # A derived input that is None is not read, but the runner wants an address.
         arguments = [(0, None) if given[x] is None else given[x] for x in self.inputs]
-        with RegisterFile([values[slot.number] for slot in self.slots]) as registers:
+        donated = [k for k, slot in enumerate(self.slots) if is_exclusive(values, slot)]
+        with RegisterFile([values[slot.number] for slot in self.slots], donated) as registers:
             self.function(registers.operand, *arguments)
             for slot in self.slots:
                 values[slot.number] = None

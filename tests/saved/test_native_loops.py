@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 import pytest
 from paddle.base import core
-from paddle.nn.functional import softmax
+from paddle.nn.functional import interpolate, softmax
 from paddle.static import InputSpec
 from saved.exporting import check, config_for, normal, predict, save, save_legacy
 
@@ -128,9 +128,9 @@ def sharing(x, limit):
 
 def forking(x, limit):
     """Two tensors grow from the same one."""
-    step, other = zero(), x * 2
+    step, other, first = zero(), x * 2, x * 3
     while step < limit:
-        other, x = paddle.concat([x, other[-1:] + 1]), paddle.concat([x, x[-1:].cos(), x[:1]])
+        other, x = paddle.concat([x, other[-1:] + 1]), paddle.concat([x, x[-1:].cos(), first[:1]])
         step += 1
     return x, other
 
@@ -168,8 +168,8 @@ def resampling(x, limit):
     """Its sizes pass through floats."""
     step = zero()
     while step < limit:
-        x = paddle.nn.functional.interpolate(x[None, None], scale_factor=[2.0, 1.0])[0, 0]
-        x = (x[::2] * 0.5 + x.mean(0) * 0.25).cos()
+        y = interpolate(x[None, None], scale_factor=[1.7, 1.0], mode="bilinear")[0, 0]
+        x = (x * 0.5 + y.mean(0) * 0.25).cos()
         step += 1
     return x
 
@@ -199,6 +199,7 @@ def test_a_loop_equals_paddle_and_is_one_call(model, tmp_path, monkeypatch):
     loaded = sotjit.load(tmp_path)
     assert is_one_call(loaded, normal(2, 4))
     results = [loaded(*call) for call in calls]
+    assert is_one_call(loaded, normal(3, 4))
     monkeypatch.setattr(hot_loops.HotLoop, "run", lambda *_: None)
     np.testing.assert_equal(results, [loaded(*call) for call in calls])
 
@@ -288,6 +289,29 @@ def test_a_large_state_is_written_in_place_but_no_input_is(tmp_path, reports):
     assert reports[-1].copied_bytes < 2 * x.nbytes
     assert launches["loop over ?: copy"][1:] == []  # The one is that of the model's output.
     np.testing.assert_equal(x, normal(50_000, 4))
+
+
+def test_a_table_that_only_the_loop_holds_is_never_copied(tmp_path, reports):
+    loaded = sotjit.load(save(filling, tmp_path, [None, 4], LIMIT))
+    assert is_one_call(loaded, normal(2, 4))
+    assert (reports[-1].turns, reports[-1].copied_bytes) == (90, 0)
+
+
+def test_a_body_of_repeated_blocks_is_one_call(tmp_path):
+    def model(x, limit):
+        step = zero()
+        while step < limit:
+            for _ in range(230):
+                x = (x.flip(1) * 0.5).cos()
+            step += 1
+        return x
+
+    loaded = sotjit.load(save(model, tmp_path, [None, 4], LIMIT))
+    assert is_one_call(loaded, x := normal(2, 4))
+    (hot,) = loaded._engine.hot_loops.values()
+    assert max(len(each.callable.segments) for each in hot.calls) > 1
+    expected = model(paddle.to_tensor(x), paddle.to_tensor(1))
+    np.testing.assert_allclose(loaded(x, np.array(1))[0], expected.numpy(), 1e-5)
 
 
 def test_python_finishes_the_turns_that_need_an_eager_op(tmp_path, reports):
@@ -380,11 +404,12 @@ def test_a_bad_index_in_a_late_turn_raises(tmp_path):
     np.testing.assert_allclose(loaded(x, np.array(300))[0], x.sum(0), 1e-4, 1e-4)
 
 
-def test_a_signal_ends_an_endless_loop(tmp_path):
+@pytest.mark.parametrize("model", [branching, growing])
+def test_a_signal_ends_an_endless_loop(model, tmp_path):
     def expire(*_):
         raise KeyboardInterrupt
 
-    loaded = sotjit.load(save(branching, tmp_path, [None, 4], LIMIT))
+    loaded = sotjit.load(save(model, tmp_path, [None, 4], LIMIT))
     assert is_one_call(loaded, x := normal(2, 4))
     before = signal.signal(signal.SIGVTALRM, expire)
     try:

@@ -8,7 +8,6 @@ which the cache is copied first. The old cache's own elements never change, so a
 from __future__ import annotations
 
 import math
-import struct
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -18,11 +17,9 @@ import numpy as np
 from sotjit.backends.native.runtime import output_pool
 from sotjit.graph.growing_caches import capacity
 from sotjit.paddle_compat import fields
-from sotjit.paddle_compat._fields import gather
 from sotjit.paddle_compat.ops import c_ops
 from sotjit.paddle_compat.zero_copy import array_on, owner_of
 
-_ONLY_HOLDER = struct.pack("=ii", 1, 1)
 _buffers: weakref.WeakValueDictionary[int, np.ndarray] = (
     weakref.WeakValueDictionary()
 )  # By address.
@@ -51,7 +48,7 @@ def run_growing(
 
     `shapes` has each group's shape once it has grown.
     """
-    grown, counts = {}, fields.use_counts()
+    grown = {}
     for group, shape in zip(groups, shapes):
         room = (*shape[: group.axis], capacity(shape[group.axis]), *shape[group.axis + 1 :])
         is_dense = group.is_dense(shape)  # Axes of size 1 then get a contiguous tensor's strides.
@@ -61,7 +58,7 @@ def run_growing(
             buffer = _buffers.get(address := old.data_ptr())
             is_first_part = old.is_contiguous() if is_dense else old.strides == strides
             has_room = is_first_part and buffer is not None and buffer.shape == room
-            if not (has_room and gather(old, counts) == _ONLY_HOLDER):
+            if not (has_room and fields.has_memory_to_itself(old)):
                 old = _moved(old, room, group.dtype)
                 address = old.data_ptr()
             arguments[position] = address, old

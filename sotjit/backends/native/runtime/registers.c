@@ -24,7 +24,7 @@ static Block *take_block(RegisterFile *file, int64_t bytes)
             free(block);
         }
     bytes = ((bytes + bytes / 16) / LINE + 1) * LINE;
-    Block *block = aligned_alloc(LINE, sizeof(Block) + bytes);
+    Block *block = aligned_alloc(LINE, LINE + bytes);
     if (block != NULL)
         block->bytes = bytes;
     return block;
@@ -44,7 +44,7 @@ Status allocate(RegisterFile *file, Register *value)
     if ((uint64_t)bytes > INT64_MAX / 4 || (value->block = take_block(file, bytes)) == NULL)
         return NO_MEMORY;
     value->block->users = 1;
-    value->data = (char *)(value->block + 1);
+    value->data = (char *)value->block + LINE, value->origin = -1;
     return DONE;
 }
 
@@ -58,7 +58,7 @@ Register shared(const Register *value)
 void release(RegisterFile *file, Register *value)
 {
     Block *block = value->block;
-    if (block != NULL && --block->users == 0) {
+    if (block != NULL && --block->users == 0 && block->bytes != LENT) {
         for (int64_t k = 0; value->type == ARRAY && k < value->shape[0]; k++)
             release(file, (Register *)value->data + k);
         if (file->spare_count < MOST_SPARE)

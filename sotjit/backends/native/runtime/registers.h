@@ -8,13 +8,13 @@
 
 #pragma GCC visibility push(hidden)
 
-enum { MOST_AXES = 9, DENSE = -1 };
+enum { MOST_AXES = 9, DENSE = -1, LENT = -1 };
 enum { NOTHING, FOREIGN, ARRAY, BOOL, INT32, INT64 }; /* Types. The other dtypes follow. */
 
-/* Memory with a reference count. Its data follows it. */
+/* Memory with a reference count. Its data starts at the next cache line. */
 typedef struct Block {
-    _Alignas(64) int64_t users;
-    int64_t bytes;
+    int64_t users;
+    int64_t bytes; /* LENT if the data is the caller's instead, who lets it be written. */
     struct Block *next; /* Among the spare ones. */
 } Block;
 
@@ -22,7 +22,7 @@ typedef struct Block {
 typedef struct {
     Block *block; /* NULL if the data is the caller's, and so must not be written. */
     char *data;
-    int64_t origin; /* Which of the caller's values that is. */
+    int64_t origin; /* Which of the caller's values that is, or -1. */
     int64_t type, itemsize, rank;
     int64_t axis, capacity; /* Unless DENSE, the data is laid out as if this axis were so long. */
     int64_t shape[MOST_AXES];

@@ -6,23 +6,25 @@ import ctypes
 import dataclasses
 import math
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import paddle
 
-from sotjit.backends.native.runtime import _runner, output_pool
+from sotjit.backends.native.runtime import _runner
 from sotjit.graph.dtypes import ITEM_SIZES
 from sotjit.paddle_compat import versions
 from sotjit.paddle_compat.ops import c_ops
 from sotjit.paddle_compat.zero_copy import array_on
 
 # As in `runtime/registers.h`.
-MOST_AXES, DENSE = 9, -1
+MOST_AXES, DENSE, _LENT = 9, -1, -1
 _NOTHING, _FOREIGN, _ARRAY = range(3)
 TYPES = {x: k for k, x in enumerate(dict.fromkeys(["bool", "int32", "int64", *ITEM_SIZES]), 3)}
 _HEADER_WORDS, _REGISTER_WORDS = 5, 8 + MOST_AXES
 
+_CPU = paddle.CPUPlace()
 _DTYPES = {code: name for name, code in TYPES.items()}
 
 
@@ -50,16 +52,19 @@ class _Elements:
 
 
 class RegisterFile:
-    """The registers of one run. The machine borrows the `values`, and never writes to them.
+    """The registers of one run. The machine borrows `values`, and writes only to the `donated`.
 
     A value is a tensor, a tuple of them, or None. Nobody may give those tensors other memory
     meanwhile. Use the file in a `with`, which frees its own memory.
     """
 
-    def __init__(self, values: Sequence[Any]) -> None:
+    def __init__(self, values: Sequence[Any], donated: Iterable[int] = ()) -> None:
         self._count = len(values)
         self._lent: list[tuple[Any, object]] = []  # Each value, and the owner of its data.
         self._words = array("q", bytes(8 * _HEADER_WORDS)) + self._registers(values)
+        self._blocks = {number: array("q", [1, _LENT, 0]) for number in donated}
+        for number, block in self._blocks.items():
+            self._words[_HEADER_WORDS + number * _REGISTER_WORDS] = block.buffer_info()[0]
         self.operand = self._words.buffer_info()[0], self._words
 
     def __enter__(self) -> RegisterFile:
@@ -112,10 +117,10 @@ class RegisterFile:
         return [self._value(words[start : start + _REGISTER_WORDS]) for start in starts]
 
     def _value(self, words: Sequence[int]) -> Any:
-        block, data, origin, kind, itemsize, rank, axis, capacity, *shape = words
+        _, data, origin, kind, itemsize, rank, axis, capacity, *shape = words
         if kind == _NOTHING:
             return None
-        if not block:
+        if origin >= 0:
             return self._lent[origin][0]
         if kind == _ARRAY:
             return self._values(array("q", ctypes.string_at(data, shape[0] * itemsize)))
@@ -128,8 +133,8 @@ def _copied_out(value: Any) -> Any:
         return tuple(map(_copied_out, value))
     if not isinstance(value, _Elements):
         return value
-    make, *arguments = output_pool.maker(value.shape, value.dtype)
-    tensor = make(*arguments)
+    # Unlike a block of the output pool, this may take the memory that the last value has left.
+    tensor = c_ops.empty(value.shape, getattr(paddle, value.dtype), _CPU)
     if value.extents == value.shape:
         ctypes.memmove(
             tensor.data_ptr(), value.address, math.prod(value.shape) * ITEM_SIZES[value.dtype]
