@@ -14,11 +14,13 @@ from sotjit.graph.ir import leaves, map_leaves
 from sotjit.prims.lowerings.registry import RULES
 
 # Their samples call methods that only eager tensors have, crash Paddle in static mode,
-# or are not valid there with an open first axis.
+# or are not valid there with an open first axis. The last three are in no program: Paddle's
+# quantization ops are converted to them, which test_quantized.py checks.
 LEFT_OUT = """
     clone detach empty empty_like ones ones_like rnn unbind unstack view_shape zeros zeros_like
     fill_diagonal fill_diagonal_tensor multiplex assertion matrix_power baddbmm fold unpool unpool3d
     tensor_unfold hsigmoid_loss
+    abs_max_scale quantize_symmetric dequantize_symmetric
 """
 
 
