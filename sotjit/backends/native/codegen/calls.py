@@ -1,13 +1,7 @@
-"""Assembles control flow: an executable whose launches call other executables.
+"""Assembles plain calls and counted loops: an executable whose launches call other executables.
 
-One kind of launch, which `runtime/calls.c` runs, serves for all of it:
-
-| Construct | Turns | Flag |
-| --- | --- | --- |
-| A plain call | 1 | None |
-| A counted loop | The count | None |
-| A `while` loop | No limit | Must be true before each turn |
-| A branch | 1, for each side | Must be true for one side, and false for the other |
+One kind of launch, which `runtime/calls.c` runs, serves for both, as a plain call is a loop of one
+turn. Control flow that depends on data is `machine.py`'s.
 
 A callee is compiled on its own, and knows nothing of its caller. The caller provides the memory of
 its outputs too, and may move any operand from turn to turn.
@@ -35,9 +29,6 @@ from sotjit.backends.native.target import Target
 from sotjit.graph import loops, sizes
 from sotjit.graph.sizes import Number, Size, Sym
 
-_UNTESTED = -1  # As in `runtime/calls.c`.
-_NO_LIMIT = 2**63 - 1
-
 
 class Operand(NamedTuple):
     """In turn `t`, the element of `buffer` at `offset + t * stride`.
@@ -58,13 +49,6 @@ class Swap(NamedTuple):
 
     pairs: int = 0
     phase: Size = 0
-
-
-class _Test(NamedTuple):
-    """A turn runs only if the bool in `flag` is `wanted`."""
-
-    flag: Buffer
-    wanted: bool
 
 
 class Counter(NamedTuple):
@@ -113,7 +97,6 @@ class Caller:
         values: Mapping[Sym, Size] | None = None,
         counter: Counter | None = None,
         swap: Swap | None = None,
-        test: _Test | None = None,
     ) -> None:
         """Call `routine` `turns` times. `tensors` are its inputs and then its outputs.
 
@@ -129,27 +112,12 @@ class Caller:
             self._number(x.contents, x.dtype, values or {}, counter) for x in routine.scalars
         )
         operands += tensors[signature.tensors :]
-        operands += [Operand(test.flag)] if test else []
         if routine.executable not in self._callees:
             self._callees.append(routine.executable)
-        wanted = int(test.wanted) if test else _UNTESTED
-        words = [self._callees.index(routine.executable), turns, wanted, *swap]
+        words = [self._callees.index(routine.executable), turns, *swap]
         words += (x.stride * (x.buffer.itemsize if x.buffer else 1) for x in operands)
         places = [Access(x.buffer, x.offset, ()) for x in operands]
         self._launches.append(LaunchDescriptor("call", LaunchKind.CALL, Table(words), places))
-
-    def run_if(self, flag: Buffer, wanted: bool, side: Caller, target: Target) -> None:
-        """Run the launches of `side` if the bool in `flag` is `wanted`."""
-        self._nest(side, 1, _Test(flag, wanted), target)
-
-    def run_while(self, flag: Buffer, body: Caller, target: Target) -> None:
-        """Run the launches of `body` for as long as the bool in `flag` is true."""
-        self._nest(body, _NO_LIMIT, _Test(flag, True), target)
-
-    def _nest(self, inner: Caller, turns: int, test: _Test, target: Target) -> None:
-        shared = [x for x in inner._buffers() if x.space != "scalar"]
-        routine = inner.finish(BufferInterface(shared), target)
-        self.call(routine, [*map(Operand, shared)], turns, test=test)
 
     def _buffers(self) -> list[Buffer]:
         used = (x.buffer for launch in self._launches for x in launch.operands if x.buffer)

@@ -48,7 +48,8 @@ class Executable:
     weights are frozen, `packer` is a second program, which takes the same tensors and returns one
     with the packed weights. That tensor is then this program's last input.
 
-    Its loops and branches are launches that call one of `callees` (`codegen/calls.py`).
+    Its loops and branches are launches that call one of `callees` (`codegen/calls.py` and
+    `codegen/machine.py`).
     """
 
     target: Target

@@ -1,21 +1,17 @@
-/* Control flow: a launch that calls another program, for some turns or while a flag says so.
+/* A launch that calls another program for some turns: a plain call, or a counted loop.
 
-   That one form is a plain call, a counted loop, a `while` loop and each side of a branch.
    `codegen/calls.py` writes it. */
 
 #include "program.h"
 
 #include <stdlib.h>
 
-enum { UNTESTED = -1 };
-
-/* The operands are the callee's sizes, its inputs, its outputs, and then any flag. An operand with
-   no base is a number, and the callee gets the address of that number. */
+/* The operands are the callee's sizes, its inputs and its outputs. An operand with no base is a
+   number, and the callee gets the address of that number. */
 typedef struct {
-    int64_t callee, turns; /* It runs at most so many. */
-    int64_t wanted;        /* The value that the flag must have before each turn, or UNTESTED. */
-    int64_t pairs, phase;  /* When `turn + phase` is odd, so many inputs trade places with the next. */
-    int64_t strides[];     /* How many bytes each operand moves with each turn. */
+    int64_t callee, turns;
+    int64_t pairs, phase; /* When `turn + phase` is odd, so many inputs trade places with the next. */
+    int64_t strides[];    /* How many bytes each operand moves with each turn. */
 } Call;
 
 static void *push(Stack *stack, int64_t bytes)
@@ -81,8 +77,6 @@ Status run_call(const Program *caller, const Launch *launch, char *const *starts
     Frame frame = {.mark = run->stack.used};
     Status status = DONE;
     for (int64_t turn = 0; turn < call->turns && status == DONE; turn++) {
-        if (call->wanted != UNTESTED && (*starts[count - 1] != 0) != call->wanted)
-            break;
         int is_bound = turn > 0;
         for (int64_t k = 0; k < count; k++) {
             numbers[k] = (uintptr_t)starts[k] + (uint64_t)turn * call->strides[k];
