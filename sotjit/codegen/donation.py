@@ -4,6 +4,9 @@
 
 The trace shows that the old `self.keys` is dropped and not kept. Whether anything else refers to it
 may differ from call to call, so that is not a guard. The graph gets the answer as a symbol.
+
+A cache in a dropped container, such as a tuple, is not offered. Another thread could take the
+container while the graph runs, which the graph could not tell from the tensor.
 """
 
 from __future__ import annotations
@@ -12,31 +15,16 @@ from sotjit.codegen.function_writer import FunctionWriter
 from sotjit.cpython._finalizers import are_last
 from sotjit.graph import growing_caches, sizes
 from sotjit.graph.ir import Donation, Graph
-from sotjit.guards.sources import Call, Item, Namespace, Source
+from sotjit.guards.sources import Call
 from sotjit.values.heap import Heap
 
 
 def offer_caches(graph: Graph, heap: Heap, writer: FunctionWriter) -> None:
     """Set `graph.donation`. All that the fragment keeps must have been written to `writer`."""
     dropped = {drop.old.source for drop in heap.lifetimes.drops}
-    paths = {
-        cache.old: path
-        for cache in growing_caches.find(graph)
-        if (path := _path_from(dropped, heap.inputs[cache.old].source))
-        if not any(map(writer.uses, path))
-    }
-    if paths:
-        flag, sources = sizes.symbol("is_donated", 1), dict.fromkeys(sum(paths.values(), []))
-        heap.guards.symbols[flag] = Call(are_last, (1, *sources))
-        graph.symbols, graph.donation = [*graph.symbols, flag], Donation(tuple(paths), flag)
-
-
-def _path_from(dropped: set[Source | None], source: Source | None) -> list[Source]:
-    """The sources from `source` up to a dropped container of it, or none if there is no such."""
-    path: list[Source] = []
-    while isinstance(source, Item | Namespace):
-        path.append(source)
-        if source in dropped:
-            return path
-        source = source.base
-    return []
+    sources = {x.old: heap.inputs[x.old].source for x in growing_caches.find(graph)}
+    offered = {old: x for old, x in sources.items() if x and x in dropped and not writer.uses(x)}
+    if offered:
+        flag = sizes.symbol("is_donated", 1)
+        heap.guards.symbols[flag] = Call(are_last, (1, *offered.values()))
+        graph.symbols, graph.donation = [*graph.symbols, flag], Donation(tuple(offered), flag)

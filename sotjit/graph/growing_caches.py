@@ -57,7 +57,8 @@ def find(graph: Graph) -> list[Cache]:
     if any(sets[x].writes for x in graph.inputs) or any(node.defines for node in graph.nodes):
         return []
     is_alone = lambda new: not sets[new].writes and outputs & sets[new].tensors.keys() == {new}
-    return [x for x in found.values() if x and is_alone(x.new) and x.new not in graph.numbers]
+    caches = [x for x in found.values() if x and outputs.isdisjoint(sets[x.old].tensors)]
+    return [x for x in caches if is_alone(x.new) and x.new not in graph.numbers]
 
 
 def in_place(graph: Graph, caches: Sequence[Cache]) -> tuple[Graph, list[Node]]:

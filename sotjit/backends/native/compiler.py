@@ -61,7 +61,7 @@ def compile_graph(graph: Graph, options: config.Options) -> Compiled:
     if tapes.has_live_outputs(graph):
         run = _while_linkable(run, graph)
     of_rewritten = functools.partial(compile_graph, options=options)
-    run = growth.with_growing_caches(run, graph, options.freeze, of_rewritten)
+    run = growth.with_growing_caches(run, graph, of_rewritten)
     return Compiled(run, groups, why_eager)
 
 

@@ -10,6 +10,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import paddle
+
 from sotjit.backends import lazy_compiles
 from sotjit.backends.native.runtime.cache_buffers import CacheGroup, run_growing
 from sotjit.graph import growing_caches, sizes
@@ -19,15 +21,17 @@ from sotjit.host import system
 from sotjit.paddle_compat import fields
 
 LEAST_BYTES = 8 << 20  # Of all of a graph's caches.
+_VIEWS = "FLAGS_use_stride_kernel"  # Without it, Paddle has no `as_strided`.
 _Run = Callable[..., Sequence[Any]]
 
 
 def with_growing_caches(
-    copying: _Run, graph: Graph, may_be_strided: bool, compile_graph: Callable[[Graph], Compiled]
+    copying: _Run, graph: Graph, compile_graph: Callable[[Graph], Compiled]
 ) -> _Run:
     """Wrap a graph's function, if it has donated caches.
 
-    Spare room makes a cache strided unless all its axes before the growing one have the size 1.
+    All axes before the growing one must have the size 1. Otherwise spare room would make a cache
+    strided, and Paddle misreads and miswrites a strided tensor that is indexed by a tensor.
     """
     donation = graph.donation
     if not donation or not fields.deciding_words():
@@ -53,15 +57,15 @@ def with_growing_caches(
         compiled = compile_graph(rewritten)
         return compiled.run if compiled.reasons.keys().isdisjoint(own) else None
 
-    def pays(shapes: Sequence[list[int]]) -> bool:
+    def applies(shapes: Sequence[list[int]]) -> bool:
         pairs = list(zip(groups, shapes))
         size = sum(math.prod(shape) * len(x.inputs) * ITEM_SIZES[x.dtype] for x, shape in pairs)
-        is_dense = all(x.is_dense(shape) for x, shape in pairs)
-        return size >= LEAST_BYTES and (may_be_strided or is_dense)
+        is_dense = all(math.prod(shape[: x.axis]) == 1 for x, shape in pairs)
+        return size >= LEAST_BYTES and is_dense and paddle.get_flags(_VIEWS)[_VIEWS]
 
     def run(*arguments: Any) -> Sequence[Any]:
         shapes = shapes_if_donated(*arguments[first:])
-        if shapes and pays(shapes) and (in_place := growing()):
+        if shapes and applies(shapes) and (in_place := growing()):
             return run_growing(in_place, groups, shapes, list(arguments))
         return copying(*arguments)
 

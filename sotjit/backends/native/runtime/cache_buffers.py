@@ -8,6 +8,7 @@ which the cache is copied first. The old cache's own elements never change, so a
 from __future__ import annotations
 
 import math
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -20,9 +21,7 @@ from sotjit.paddle_compat import fields
 from sotjit.paddle_compat.ops import c_ops
 from sotjit.paddle_compat.zero_copy import array_on, owner_of
 
-_buffers: weakref.WeakValueDictionary[int, np.ndarray] = (
-    weakref.WeakValueDictionary()
-)  # By address.
+_buffers = weakref.WeakValueDictionary[int, np.ndarray]()  # By address.
 
 
 class CacheGroup(NamedTuple):
@@ -32,10 +31,6 @@ class CacheGroup(NamedTuple):
     dtype: str
     inputs: list[int]
     outputs: list[int]
-
-    def is_dense(self, shape: Sequence[int]) -> bool:
-        """Whether a cache of this shape is contiguous in spite of its spare room."""
-        return math.prod(shape[: self.axis]) == 1
 
 
 def run_growing(
@@ -48,24 +43,31 @@ def run_growing(
 
     `shapes` has each group's shape once it has grown.
     """
-    grown = {}
+    grown, reused = {}, []
     for group, shape in zip(groups, shapes):
         room = (*shape[: group.axis], capacity(shape[group.axis]), *shape[group.axis + 1 :])
-        is_dense = group.is_dense(shape)  # Axes of size 1 then get a contiguous tensor's strides.
-        strides = [math.prod((shape if is_dense else room)[k + 1 :]) for k in range(len(room))]
+        strides = [math.prod(shape[k + 1 :]) for k in range(len(shape))]
         for position, result in zip(group.inputs, group.outputs):
             old = arguments[position]
-            buffer = _buffers.get(address := old.data_ptr())
-            is_first_part = old.is_contiguous() if is_dense else old.strides == strides
-            has_room = is_first_part and buffer is not None and buffer.shape == room
-            if not (has_room and fields.has_memory_to_itself(old)):
+            buffer = _buffers.get(old.data_ptr())
+            has_room = old.is_contiguous() and buffer is not None and buffer.shape == room
+            if has_room and fields.has_memory_to_itself(old):
+                reused.append((result, old))
+            else:
                 old = _moved(old, room, group.dtype)
-                address = old.data_ptr()
-            arguments[position] = address, old
-            grown[result] = new = c_ops.as_strided(old, shape, strides, 0)
-            new.stop_gradient = True  # This makes its autograd variable, as for any output.
+            arguments[position] = old.data_ptr(), old
+            grown[result] = c_ops.as_strided(old, shape, strides, 0)
+            grown[result].stop_gradient = True  # This makes its autograd variable.
+    before = [_holders(old) for _, old in reused]
     others = iter(results := run(*arguments))
+    for (result, _), then, now in zip(reused, before, [_holders(old) for _, old in reused]):
+        if now != then:  # Another thread or a signal handler took the old cache meanwhile.
+            grown[result] = grown[result].clone()
     return [grown[k] if k in grown else next(others) for k in range(len(results) + len(grown))]
+
+
+def _holders(tensor: Any) -> tuple[int, bytes]:
+    return sys.getrefcount(tensor), fields.gather(tensor, fields.use_counts())
 
 
 def _moved(cache: Any, room: tuple[int, ...], dtype: str) -> Any:
