@@ -180,3 +180,14 @@ def test_tensors_that_pass_through_one_closure_variable_keep_their_own_sizes():
         for mode in [], [1]:
             assert [x.item() for x in compiled(batches, mode)] == [n * len(mode) for n in (3, 4, 5)]
     assert [[x.meta.shape for x in g.inputs] for g in report.graphs] == [[(3,), (4,), (5,)]] * 2
+
+
+@pytest.mark.parametrize("pool", [F.max_pool2d, F.avg_pool2d])
+def test_a_window_that_is_higher_than_its_image_fixes_no_size(pool):
+    fn = lambda x: pool(x * 2, [3, 2])
+    sotjit.reset()
+    compiled = sotjit.symbolic_translate(fn, backend="native")
+    for width in 8, 10, 13, 20:
+        x = paddle.randn([1, 4, 2, width])
+        np.testing.assert_allclose(compiled(x), fn(x), atol=1e-6, strict=True)
+    assert (sotjit.stats().translations, sotjit.stats().eager_ops) == (2, 0)

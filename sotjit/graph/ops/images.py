@@ -181,7 +181,14 @@ def pool(
         require(not ceil_mode)
         return image.resized((n + stride - 1) // stride for n, stride in zip(image.sides, strides))
     axes = zip(image.sides, pads, kernel_size, strides)
-    return image.resized([_window_count(env, n + p, k, s, ceil_mode) for n, p, k, s in axes])
+    return image.resized([_pool_count(env, n + p, k, s, ceil_mode) for n, p, k, s in axes])
+
+
+def _pool_count(env: ShapeEnv, padded: Size, window: int, stride: int, ceil: bool) -> Size:
+    """Eager rounds toward zero, so it keeps a lone window that juts out by less than a stride."""
+    if not env.holds("ge", padded, window) and env.holds("gt", padded, max(window - stride, 0)):
+        return 1
+    return _window_count(env, padded, window, stride, ceil)
 
 
 @op("max_pool2d_with_index max_pool3d_with_index", FLOATS, fallible=True, static=False)
