@@ -2,10 +2,10 @@
 
 import json
 import os
-import resource
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import TextIO
 
@@ -17,8 +17,8 @@ ROUND_SECONDS = 0.1
 
 
 def peak_megabytes() -> float:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+    """This process's own. `getrusage` would give its parent's, if that was larger."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
 
 
 def take_standard_output() -> TextIO:

@@ -7,11 +7,13 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.linalg import norm
 
 from benchmarks.harness import arguments, pages
 from benchmarks.harness.measure import environment
@@ -72,7 +74,7 @@ def reply(worker: subprocess.Popen) -> list[float]:
 def require_paddles_result(engine: str, model: str, folder: Path) -> None:
     """In int8, results with random weights mean nothing. `benchmarks.int8` checks real ones."""
     found, expected = (np.load(folder / f"{each}.npz").values() for each in (engine, "paddle"))
-    is_close = all(abs(a - b).max() <= 0.02 * abs(b).max() for a, b in zip(found, expected))
+    is_close = all(norm(a - b) <= 0.01 * norm(b) for a, b in zip(found, expected))
     if not (is_close or "int8" in engine):
         raise SystemExit(f"{engine} and Paddle disagree on {model}")
 
@@ -92,6 +94,7 @@ def measure(model: str, engines: list[str], threads: int, calls: int) -> list[Fi
             require_paddles_result(engine, model, folder)
         for _ in range(calls):
             for engine, worker in workers.items():
+                time.sleep(0.1 if threads > 1 else 0)  # The last engine's threads may still spin.
                 worker.stdin.write(b"\n")
                 replies[engine].append(reply(worker))
     return [

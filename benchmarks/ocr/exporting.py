@@ -49,7 +49,7 @@ BUILDS = {
     "PP-DocLayoutV2": ("object_detection", "PPDocLayoutV2", _LAYOUT, score_boxes),
     "PP-OCRv5_mobile_det": ("text_detection", "PPOCRV5MobileDet", {}, read),
     "PP-OCRv5_server_det": ("text_detection", "PPOCRV5ServerDet", {}, read),
-    "PP-OCRv5_mobile_rec": ("text_recognition", "PPOCRV5MobileRec", {}, read),
+    "PP-OCRv5_server_rec": ("text_recognition", "PPOCRV5ServerRec", {}, read),
 }
 
 
@@ -98,9 +98,9 @@ def export(name: str) -> None:
         static = paddle.jit.to_static(model, input_spec=[spec], full_graph=True)
         paddle.jit.save(static, str(program.with_suffix("")))
     with tempfile.NamedTemporaryFile("w", suffix=".json") as copy:
-        # paddle2onnx cannot read a `scale` op's factor in float64.
-        factors = re.compile(r'a_f64(?=[^\[\]]*\]\},"N":"scale")')
-        copy.write(factors.sub("a_f32", program.read_text()))
+        # paddle2onnx misreads a resize's factors and a padding's value in float64.
+        doubles = re.compile(r'a_f64(?=[^\[\]]*\]\},"N":"scale"|[^{}]*\},"N":"pad_value")')
+        copy.write(doubles.sub("a_f32", program.read_text()))
         copy.flush()
         files = copy.name, str(program.with_suffix(".pdiparams")), str(models.onnx_of(name))
         paddle2onnx.export(*files, 17, optimize_tool="None", enable_onnx_checker=False)

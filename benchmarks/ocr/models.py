@@ -10,9 +10,7 @@ import numpy as np
 from benchmarks.harness.pages import ROOT
 
 EXPORTS = ROOT / "build" / "ocr-models"
-Sizes = tuple[
-    Sequence[int], Sequence[int], Sequence[int]
-]  # Of the batch, the height and the width.
+Sizes = tuple[Sequence[int], Sequence[int], Sequence[int]]  # The batch, height and width.
 _PAGES = [1], range(480, 768, 32), range(448, 608, 32)
 _LINES = range(1, 7), [48], range(320, 700)
 
@@ -34,7 +32,7 @@ CURRENT = {
 HELD_OUT = {
     "PP-OCRv5_mobile_det": Model(_PAGES),
     "PP-OCRv5_server_det": Model(_PAGES),
-    "PP-OCRv5_mobile_rec": Model(_LINES),
+    "PP-OCRv5_server_rec": Model(_LINES),
 }
 PUBLISHED = {
     "PP-OCRv4_det": Model(([1], *[range(480, 960, 32)] * 2), ("ch_PP-OCRv4_det_infer",) * 2),
