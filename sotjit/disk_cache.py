@@ -16,38 +16,86 @@ from sotjit import config
 
 LIMIT_BYTES = 128 << 20
 _SUFFIX = ".kernel"
+_UNREADABLE = "cannot be read by this user (`chmod -R a+rX` on the cache mends that)"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 # Listing a large folder is slower than a compile, so trim only after a share of the limit.
 _bytes_until_trim = 0
+_complaints: dict[Path, str | None] = {}  # For each folder that a load was refused from.
 
 
 def folder() -> Path:
     return config.cache_dir() / "kernels"
 
 
-def _private(status: os.stat_result) -> bool:
-    """Whether only this user can write the file.
+def _distrust(status: os.stat_result) -> str | None:
+    """Why a file or folder is not trusted, if it is not.
 
-    Entries are machine code, so no other is trusted.
+    Entries are machine code, so nobody but this user and root may be able to write them.
     """
-    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    if status.st_uid not in (os.geteuid(), 0):
+        return "belongs to neither this user nor root"
+    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        return "can be written by other users (`chmod -R go-w` mends that)"
+    return None
+
+
+def _objection(path: Path, access: int) -> str | None:
+    """Why the folder or an entry is ignored, if it exists and is."""
+    try:
+        status = path.stat()
+    except OSError as error:
+        return _UNREADABLE if isinstance(error, PermissionError) else None
+    return _distrust(status) or (None if _may(path, access) else _UNREADABLE)
+
+
+def _may(path: Path, access: int) -> bool:
+    return os.access(path, access, effective_ids=os.access in os.supports_effective_ids)
+
+
+def why_ignored() -> str | None:
+    """Why the cache, or some of its entries, cannot be used. None if nothing is ignored."""
+    if reason := _objection(folder(), os.X_OK):
+        return f"the folder {reason}"
+    reasons = (_objection(path, os.R_OK) for _, _, path in _listing())
+    return next((f"an entry {reason}" for reason in reasons if reason), None)
+
+
+def is_read_only() -> bool:
+    """Whether this user can add no entry, as to a cache that root has baked into an image."""
+    nearest = next(
+        path for path in (folder(), *folder().absolute().parents) if os.path.exists(path)
+    )
+    return not _may(nearest, os.W_OK)
+
+
+def warning() -> str | None:
+    """What to tell the user if this process has had to ignore the cache."""
+    reason = _complaints and _complaints.get(folder())
+    return f"sotjit ignores the disk cache in {folder()}, as {reason}." if reason else None
 
 
 def _digest(key: str, data: bytes) -> bytes:
     return hashlib.sha256(key.encode() + data).digest()
 
 
+def _read(path: Path) -> tuple[bytes, bytes]:
+    """The digest and the data of an entry. One that is not trusted raises `PermissionError`."""
+    if _distrust(path.parent.stat()):
+        raise PermissionError(path.parent)
+    with path.open("rb") as file:
+        if _distrust(os.fstat(file.fileno())):
+            raise PermissionError(path)
+        return file.read(_DIGEST_BYTES), file.read()
+
+
 def load(key: str) -> bytes | None:
     path = folder() / (key + _SUFFIX)
     try:
-        if not _private(path.parent.stat()):
-            return None
-        with path.open("rb") as file:
-            if not _private(os.fstat(file.fileno())):
-                return None
-            digest, data = file.read(_DIGEST_BYTES), file.read()
-    except OSError:
+        digest, data = _read(path)
+    except OSError as error:
+        if isinstance(error, PermissionError) and path.parent not in _complaints:
+            _complaints[path.parent] = why_ignored()
         return None
     with contextlib.suppress(OSError):
         os.utime(path)
@@ -60,7 +108,7 @@ def store(key: str, data: bytes) -> None:
     with contextlib.suppress(OSError):
         directory.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         directory.mkdir(mode=0o700, exist_ok=True)
-        if not _private(directory.stat()):
+        if _distrust(directory.stat()):
             return
         # It has the suffix too, so that one left by a killed process is evicted in time.
         handle, temporary = tempfile.mkstemp(_SUFFIX, "draft-", directory)

@@ -73,6 +73,10 @@ def cache(clear: bool) -> int:
     if not clear:
         size = f"{disk_cache.size() / 2**20:.1f} MiB of at most {disk_cache.LIMIT_BYTES >> 20} MiB"
         print(f"{disk_cache.folder()}: {count(entries, 'file')}, {size}")
+        if reason := disk_cache.why_ignored():
+            print(f"It is ignored, as {reason}.")
+        elif disk_cache.is_read_only():
+            print("It is read-only for this user, so each process compiles what it lacks.")
         return 0
     disk_cache.clear()
     left = disk_cache.entries()

@@ -15,7 +15,7 @@ import time
 import warnings
 from typing import Protocol, TypeVar
 
-from sotjit import config, errors
+from sotjit import config, disk_cache, errors
 from sotjit.backends import selection
 from sotjit.config import Options
 from sotjit.diagnostics import events
@@ -85,6 +85,8 @@ def _translate_within_limit(request: Request[F_co]) -> F_co:
         return _fall_back(request, reason, hint)
     with progress.shown(info.function):
         fragment = request.translate()
+    if complaint := disk_cache.warning():
+        errors.warn_once(complaint)
     if info.graph:  # What the compiler has freed would stay beside our arenas.
         system.trim_heap()
     return fragment

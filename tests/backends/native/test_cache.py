@@ -5,12 +5,18 @@ import dataclasses
 import os
 import subprocess
 import sys
+import tempfile
 
+import paddle
 import pytest
+from support.processes import in_a_fork
 
+import sotjit
 from sotjit import disk_cache
 from sotjit.backends.native.llvm import linker, objects
 from sotjit.backends.native.target import Target
+from sotjit.cli import commands
+from sotjit.errors import SotjitWarning
 
 IR = "define i64 @answer() { ret i64 42 }"
 
@@ -84,6 +90,39 @@ def test_entries_are_private_and_a_shared_folder_is_not_trusted(folder):
     assert disk_cache.load("key") == b"code"
     folder.chmod(0o777)
     assert disk_cache.load("key") is None
+    with pytest.warns(SotjitWarning, match="the folder can be written by other users") as caught:
+        for function in (lambda x: x + 1, lambda x: x * 3):
+            sotjit.symbolic_translate(function)(paddle.ones([3]))
+    assert len(caught) == 1
+
+
+def test_the_command_says_why_an_entry_is_ignored(folder, capsys):
+    disk_cache.store("key", b"code")
+    next(folder.iterdir()).chmod(0o666)
+    assert disk_cache.load("key") is None
+    commands.cache(clear=False)
+    assert "It is ignored, as an entry can be written" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as two users")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_another_user_reads_a_cache_of_roots_and_of_nobody_elses(monkeypatch):
+    def as_another_user():
+        os.seteuid(54321)
+        disk_cache.store("new", b"more")
+        found = disk_cache.load("key"), disk_cache.load("new")
+        return found, disk_cache.why_ignored(), disk_cache.is_read_only()
+
+    with tempfile.TemporaryDirectory() as top:  # Only its owner can enter pytest's own.
+        monkeypatch.setenv("SOTJIT_CACHE_DIR", top)
+        disk_cache.store("key", b"code")
+        found, reason, _ = in_a_fork(as_another_user)
+        assert found == (None, None) and "cannot be read" in reason
+        subprocess.check_call(["chmod", "-R", "a+rX", top])
+        assert in_a_fork(as_another_user) == ((b"code", None), None, True)
+        os.chown(disk_cache.folder(), 12345, -1)
+        found, reason, _ = in_a_fork(as_another_user)
+        assert found == (None, None) and "neither this user nor root" in reason
 
 
 def test_the_least_recently_used_entries_go_first(monkeypatch, folder):
