@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ class Options:
     precision: str = "fp32"
     fast_math: bool = False
     weights: str | None = None
-    threads: int | None = None
+    threads: int | None = field(default=None, repr=False)  # So it is in no key of the disk cache.
 
     def __post_init__(self) -> None:
         if not callable(self.backend):

@@ -7,21 +7,17 @@ from typing import SupportsIndex
 
 from sotjit.backends.native.runtime import threads
 from sotjit.directives import graph_breaks
-from sotjit.runtime import code_cache
-from sotjit.saved import engine
 from sotjit.semantics.python.builtin_rules import always_breaks
 
 
 def set_num_threads(n: SupportsIndex) -> None:
-    """Use up to `n` threads from now on. What was compiled for another number compiles again."""
+    """Use up to `n` threads from now on. Nothing has to compile again."""
     if isinstance(n, bool) or not isinstance(n, SupportsIndex):
         raise TypeError(f"the number of threads must be an integer, not {n!r}")
     count = operator.index(n)
     if not 1 <= count <= threads.MOST:
         raise ValueError(f"the number of threads must be from 1 to {threads.MOST}, not {count}")
-    if threads.choose(count):
-        code_cache.clear()
-        engine.follow_threads()
+    threads.choose(count)
 
 
 def get_num_threads() -> int:

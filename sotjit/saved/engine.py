@@ -24,6 +24,7 @@ from typing import Any
 from sotjit import config
 from sotjit.backends import quantizable
 from sotjit.backends.native import cache, target_for
+from sotjit.backends.native.runtime import threads
 from sotjit.config import Options
 from sotjit.diagnostics import events
 from sotjit.diagnostics.events import FragmentInfo
@@ -44,13 +45,6 @@ def reset() -> None:
     """Drop the fragments of all models."""
     for engine in list(_engines):
         engine.drop_fragments()
-
-
-def follow_threads() -> None:
-    """Drop the fragments of the models that have no number of threads of their own."""
-    for engine in list(_engines):
-        if engine.options.threads is None:
-            engine.drop_fragments()
 
 
 def _tables_among(weights: Mapping[str, Any], program: Program) -> list[str]:
@@ -151,7 +145,10 @@ class Engine:
         values = self.start.copy()
         for slot, tensor in zip(self.program.inputs.values(), inputs):
             values[slot.number] = tensor
-        self._run_block(self.program.body, values)
+        if own := self.options.threads:
+            threads.run_with(own, lambda: self._run_block(self.program.body, values))
+        else:
+            self._run_block(self.program.body, values)
         return [values[slot.number] for _, slot in self.program.outputs]
 
     def _run_block(self, block: Block, values: list[Any]) -> None:
@@ -237,6 +234,7 @@ class Engine:
                     fragment_cache.store(entry, fragment, info)
             assert fragment
             fragment.info = info
+            threads.prepare(self.options.threads)
             fragment.link(numbers)
             if is_closed:
                 self.overflow[site] = fragment

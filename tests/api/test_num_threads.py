@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 import paddle.inference
 import pytest
-from saved.exporting import assert_close, config_for, normal, predict, small
+from saved.exporting import assert_close, normal, predict, small
 from support.processes import in_a_fork
 
 import sotjit
@@ -30,16 +30,11 @@ def unset(monkeypatch):
 
 
 @pytest.fixture
-def compiled_for(monkeypatch):
-    """The number of threads of each graph that is compiled."""
-    counts, target_for = [], compiler.target_for
-
-    def noting(options):
-        counts.append((target := target_for(options)).threads)
-        return target
-
-    monkeypatch.setattr(compiler, "target_for", noting)
-    return counts
+def compiles(monkeypatch):
+    """A list with an item for each graph that is compiled."""
+    seen, target_for = [], compiler.target_for
+    monkeypatch.setattr(compiler, "target_for", lambda x: seen.append(x) or target_for(x))
+    return seen
 
 
 @pytest.fixture
@@ -73,12 +68,12 @@ def test_a_bad_value_changes_nothing(value, error):
     assert sotjit.get_num_threads() == 1
 
 
-def test_a_function_compiles_again_only_for_another_number(compiled_for):
+def test_a_function_is_compiled_once_for_all_numbers(compiles):
     compiled, x = sotjit.symbolic_translate(wave), paddle.rand([300, 1000])
     for count in (1, 1, 3, 3, 1):
         sotjit.set_num_threads(count)
         assert paddle.allclose(compiled(x), wave(x))
-    assert compiled_for == [1, 3, 1]
+    assert len(compiles) == 1
 
 
 def test_decorated_code_may_set_and_get_it():
@@ -102,39 +97,33 @@ def test_a_backward_pass_outlives_a_change():
     assert paddle.allclose(x.grad, 3 * paddle.cos(x), atol=1e-5)
 
 
-def test_a_model_follows_it_and_the_disk_keeps_each_number_apart(folder, compiled_for):
-    expected = (model := sotjit.load(folder))(IMAGE)
-    sotjit.set_num_threads(3)
-    assert_close(model(IMAGE), expected)
-    assert compiled_for == [1, 3]
-    for count in (1, 3, 2):
+def test_one_entry_of_the_disk_cache_serves_all_numbers(folder, compiles):
+    expected = sotjit.load(folder)(IMAGE)
+    for count in (3, 1, 2):
         sotjit.set_num_threads(count)
         assert_close(sotjit.load(folder)(IMAGE), expected)
-    assert compiled_for == [1, 3, 2]
+    assert len(compiles) == 1
 
 
-def test_a_forked_child_stores_no_model_in_its_parents_place(folder, compiled_for):
-    sotjit.set_num_threads(3)
-    model = sotjit.load(folder)
-    expected = in_a_fork(lambda: model(IMAGE))
-    assert_close(sotjit.load(folder)(IMAGE), expected)
-    assert compiled_for == [3]
-
-
-@pytest.mark.parametrize(("has_its_own", "expected"), [(True, [1]), (False, [3, 2])])
-def test_a_predictor_follows_it_unless_it_has_its_own(folder, compiled_for, has_its_own, expected):
+@pytest.mark.parametrize(("has_its_own", "expected"), [(True, [0, 0]), (False, [1, 1])])
+def test_a_predictor_follows_it_unless_it_has_its_own(tmp_path, has_its_own, expected):
+    x, spec = normal(300, 1000), paddle.static.InputSpec([300, 1000])
+    paddle.jit.save(paddle.jit.to_static(wave, [spec], full_graph=True), str(tmp_path / "wave"))
     sotjit.install()
     try:
-        config = config_for(folder)
+        config = paddle.inference.Config(str(tmp_path / "wave.json"), "")
         if has_its_own:
             config.set_cpu_math_library_num_threads(1)
         predictor = paddle.inference.create_predictor(config)
     finally:
         sotjit.uninstall()
-    for count in (3, 2):
+    predict(predictor, x)
+
+    def started(count):
         sotjit.set_num_threads(count)
-        predict(predictor, IMAGE)
-    assert compiled_for == expected
+        return threads_started_by(predict, predictor, x)
+
+    assert in_a_fork(lambda: [started(2), started(3)]) == expected
 
 
 def test_a_forked_child_works_alone_until_it_asks_for_more():

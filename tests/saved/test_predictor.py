@@ -11,6 +11,7 @@ from saved.exporting import assert_close, config_for, normal, predict, save, sav
 from support import peaks
 
 import sotjit
+from sotjit.backends.native.runtime import threads
 from sotjit.host import cores
 
 IMAGE = normal(2, 3, 4, 6)
@@ -84,8 +85,8 @@ def test_eight_threads_with_the_clones_of_a_pool(folder, paddles):
     pool = paddle.inference.PredictorPool(config_for(folder), 8)
     images = [[normal(1 + k % 3, 3, 20 + 2 * n, 40 - 2 * k) for n in range(12)] for k in range(8)]
     work = lambda k: [predict(pool.retrieve(k), image) for image in images[k]]
-    with concurrent.futures.ThreadPoolExecutor(8) as threads:
-        results = list(threads.map(work, range(8)))
+    with concurrent.futures.ThreadPoolExecutor(8) as callers:
+        results = list(callers.map(work, range(8)))
     for image, got in zip(sum(images, []), sum(results, [])):
         assert_close(got, predict(paddles, image))
     assert sotjit.stats().graphs == 1
@@ -115,7 +116,7 @@ def test_the_configs_threads_win_up_to_the_cores(folder, monkeypatch, asked, use
         config.set_cpu_math_library_num_threads(asked)
         used = min(used, cores.usable())
     options = paddle.inference.create_predictor(config)._model._engine.options
-    assert sotjit.backends.native.target_for(options).threads == used
+    assert threads.count(options.threads) == used
 
 
 def test_a_config_that_we_cannot_serve_gets_paddles_predictor(folder, paddles, tmp_path):

@@ -13,6 +13,7 @@ from sotjit.backends.native.codegen.assemble import (
 )
 from sotjit.backends.native.kernels.arrays import Strided
 from sotjit.backends.native.kernels.kernel import Vectors
+from sotjit.backends.native.runtime import threads
 from sotjit.backends.native.runtime.loader import load
 from sotjit.backends.native.schedule.layout import Access
 from sotjit.backends.native.target import Target
@@ -37,6 +38,7 @@ class Machine:
     dtype: str = "float32"
     target: Target = HOST
     traced: object = None
+    threads: int = 1
 
     @property
     def vectors(self):
@@ -63,7 +65,8 @@ class Machine:
             "kernel", LaunchKind.PLAN, launch.descriptor, places, launch.scratch
         )
         interface = BufferInterface([], symbols=list(symbols.values()))
-        load(build_routine([described], interface, [], (), self.target).executable)(*symbols)
+        run = load(build_routine([described], interface, [], (), self.target).executable)
+        threads.run_with(self.threads, lambda: run(*symbols))
 
     def run(self, op, *arguments, extras=(), **keywords):
         arrays, layouts, symbols = [], [], {}
@@ -90,7 +93,7 @@ def _with_vectors(vector_bytes):
 MACHINES = {
     "float32": Machine(),
     "float64": Machine("float64"),
-    "threads": Machine(target=Target.host(threads=3)),
+    "threads": Machine(threads=3),
     "fast math": Machine(target=dataclasses.replace(HOST, fast_math=True)),
     "AVX-512 tiles": Machine(target=_with_vectors(64)),
     "NEON tiles": Machine(target=_with_vectors(16)),
@@ -100,5 +103,5 @@ MACHINES = {
     ),
     "symbolic": Machine(traced=lambda size: size),
     "traced small": Machine(traced=lambda size: 2),
-    "traced large": Machine(target=Target.host(threads=2), traced=lambda size: 16 * size),
+    "traced large": Machine(threads=2, traced=lambda size: 16 * size),
 }

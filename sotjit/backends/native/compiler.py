@@ -28,7 +28,7 @@ from sotjit.backends.native.partition.dropout_masks import separate_draw
 from sotjit.backends.native.partition.escape_analysis import updates
 from sotjit.backends.native.partition.fingerprint import Fingerprint, digest_of, fingerprint_of
 from sotjit.backends.native.partition.outlining import OutlinedBlock, blocks_of
-from sotjit.backends.native.runtime import packed_weights, threads
+from sotjit.backends.native.runtime import packed_weights
 from sotjit.backends.native.segment import CompiledSegment, Segment
 from sotjit.backends.native.target import Target
 from sotjit.backends.native.unlinked import UnlinkedGraph
@@ -42,8 +42,7 @@ from sotjit.prims.lowerings import Lowering
 
 
 def target_for(options: config.Options) -> Target:
-    host = Target.host(threads.available(options.threads))
-    return dataclasses.replace(host, fast_math=options.fast_math)
+    return dataclasses.replace(Target.host(), fast_math=options.fast_math)
 
 
 def may_compile(node: Node) -> bool:

@@ -11,11 +11,17 @@ from sotjit.backends.native.tuning import Tuning
 from sotjit.host import locks, system
 
 _UNKNOWN_CACHES = Tuning.for_caches()
+# The features that generated code can use begin with one of these.
+_USEFUL_FEATURES = (
+    *("64bit", "cmov", "cx", "fxsr", "mmx", "sahf", "bmi", "lzcnt", "movbe", "popcnt"),
+    *("sse", "ssse3", "avx", "evex512", "f16c", "fma", "gfni"),
+    *("neon", "fp-armv8", "fullfp16", "bf16", "dotprod", "i8mm", "sve"),
+)
 
 
 @dataclass(frozen=True)
 class Target:
-    """The CPU, thread count and block sizes that a program is compiled for.
+    """The CPU and block sizes that a program is compiled for.
 
     `triple`, `cpu` and `features` are in LLVM's spelling. Every field is part of the key under
     which the disk cache keeps a program.
@@ -26,21 +32,20 @@ class Target:
     features: str
     vector_bytes: int
     vector_registers: int
-    threads: int = 1
     fast_math: bool = False  # Winograd's method runs without its tests of the data.
     tuning: Tuning = _UNKNOWN_CACHES
 
     @classmethod
-    def of(cls, triple: str, cpu: str, features: str, threads: int = 1) -> Target:
+    def of(cls, triple: str, cpu: str, features: str) -> Target:
         """A target that uses the CPU's widest vectors, with block sizes for unknown caches."""
         _, vector_bytes, vector_registers = _widest_vectors(triple, features)
-        return cls(triple, cpu, features, vector_bytes, vector_registers, threads)
+        return cls(triple, cpu, features, vector_bytes, vector_registers)
 
     @classmethod
-    def host(cls, threads: int = 1) -> Target:
+    def host(cls) -> Target:
         """The target for the CPU that this process runs on, with block sizes for its caches."""
         tuning = Tuning.for_caches(system.data_cache_bytes(1), system.data_cache_bytes(2))
-        return replace(cls.of(*_host(), threads), tuning=tuning)
+        return replace(cls.of(*_host()), tuning=tuning)
 
     def lanes(self, itemsize: int) -> int:
         """How many elements of `itemsize` bytes fit in one vector register."""
@@ -70,7 +75,17 @@ def _host() -> tuple[str, str, str]:
             features = str(llvm.get_host_cpu_features().flatten())
         except RuntimeError:  # LLVM cannot ask every system; the CPU's name then implies them.
             features = ""
-        return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+        return llvm.get_process_triple(), llvm.get_host_cpu_name(), _useful(features)
+
+
+def _useful(features: str) -> str:
+    """The features, with those that generated code has no use for turned off.
+
+    Hypervisors and microcode hide features such as `rtm` or `pku` on some machines of one type,
+    which should still share a disk cache. Leaving one out would let the CPU's name imply it.
+    """
+    signed = filter(None, features.split(","))
+    return ",".join(x if x[1:].startswith(_USEFUL_FEATURES) else f"-{x[1:]}" for x in signed)
 
 
 def _widest_vectors(triple: str, features: str) -> tuple[str, int, int]:

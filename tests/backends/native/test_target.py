@@ -11,12 +11,14 @@ import numpy as np
 import pytest
 from support.kernel_harness import Machine
 
+from sotjit.backends.native import target as target_module
 from sotjit.backends.native.codegen.assemble import (
     BufferInterface,
     LaunchDescriptor,
     LaunchKind,
     build_routine,
 )
+from sotjit.backends.native.executable.formulas import NUM_THREADS
 from sotjit.backends.native.kernels.arrays import Strided
 from sotjit.backends.native.kernels.kernel import Vectors
 from sotjit.backends.native.kernels.matmul import matmul
@@ -26,6 +28,7 @@ from sotjit.backends.native.kernels.tasks import num_threads_for
 from sotjit.backends.native.llvm import objects
 from sotjit.backends.native.runtime.loader import load
 from sotjit.backends.native.target import Target
+from sotjit.graph.sizes import substitute
 from sotjit.prims.attributes import Packed
 from sotjit.prims.weight_formats import FORMATS
 
@@ -86,7 +89,7 @@ def test_code_for_another_cpu_is_not_run():
 
 def multiply(batch, threads):
     a, out = np.ones((batch, 128, 128), "float32"), np.zeros((batch, 128, 128), "float32")
-    Machine(target=Target.host(threads)).run(matmul, a, a, out)
+    Machine(threads=threads).run(matmul, a, a, out)
     assert (out == 128).all()
 
 
@@ -106,7 +109,13 @@ def test_a_forked_child_does_not_wait_for_the_pool():
 
 
 def test_only_large_work_gets_threads():
-    assert [num_threads_for(cycles, Target.host(4)) for cycles in (10**3, 10**9)] == [1, 4]
+    assert num_threads_for(10**3) == 1
+    assert substitute(num_threads_for(10**9), {NUM_THREADS: 4}) == 4
+
+
+def test_features_that_no_code_uses_do_not_tell_hosts_apart():
+    plain, hidden = (target_module._useful(f"+avx2,{x}rtm,-avx512f,{x}pku") for x in "+-")
+    assert plain == hidden == "+avx2,-rtm,-avx512f,-pku"
 
 
 def test_threads_that_call_at_once_share_the_helpers():

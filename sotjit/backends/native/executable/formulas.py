@@ -2,7 +2,7 @@
 
 A formula is four words: an operation and three arguments. The arguments are the positions of
 earlier formulas, except that "constant" holds its number and "argument" the position of a size.
-`runtime/binding.c` evaluates them.
+"threads" takes none, and gives the call's number of threads. `runtime/binding.c` evaluates them.
 """
 
 from __future__ import annotations
@@ -29,8 +29,11 @@ _ARITHMETIC: dict[str, Callable[..., int]] = {
     "eq": operator.eq,
     "select": lambda condition, a, b: a if condition else b,
 }
-_OPERATIONS = ("constant", "argument", *_ARITHMETIC)  # In the order of the runner's enum.
+_OPERATIONS = ("constant", "argument", "threads", *_ARITHMETIC)  # As in the runner's enum.
 _LIMIT = 2**63
+
+# The most threads that a call may use. What must be chosen when compiling is chosen for one.
+NUM_THREADS = sizes.symbol("num_threads", 1, low=1)
 
 
 @dataclass(eq=False)
@@ -80,6 +83,8 @@ class Formulas:
         return self._rows.setdefault(row, Formula(len(self._rows)))
 
     def _translate(self, size: Sym) -> IntOrFormula:
+        if size == NUM_THREADS:
+            return self._row("threads", 0)
         if size.op == "poly" and all(_fits(coefficient) for _, coefficient in size.args):
             products = (self.reduce("mul", atoms, coefficient) for atoms, coefficient in size.args)
             return self.reduce("add", products, 0)
@@ -97,13 +102,15 @@ def _fits(number: Size | float) -> bool:
     return isinstance(number, int) and -_LIMIT <= number < _LIMIT
 
 
-def evaluate(formulas: bytes, arguments: Sequence[int]) -> list[int]:
+def evaluate(formulas: bytes, arguments: Sequence[int], num_threads: int = 1) -> list[int]:
     """Evaluate all formulas with Python's integers, for a call whose sizes overflow int64 in C."""
     words, values = array("q", formulas), list[int]()
     for code, *args in zip(*[iter(words)] * 4):
         op = _OPERATIONS[code]
         if op in _ARITHMETIC:
             values.append(_ARITHMETIC[op](*(values[k] for k in args[: 2 + (op == "select")])))
+        elif op == "threads":
+            values.append(num_threads)
         else:
             values.append(args[0] if op == "constant" else arguments[args[0]])
     return values

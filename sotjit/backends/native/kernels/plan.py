@@ -101,7 +101,7 @@ class StagePlan:
         self._private: Size = 0
 
     def num_threads(self, cycles: Size) -> Size:
-        return num_threads_for(cycles, self.vectors.target)
+        return num_threads_for(cycles)
 
     def temporary(self, layout: Strided) -> ArrayRef:
         """Reserve an array in the launch's scratch memory, which all threads share."""

@@ -276,7 +276,7 @@ def order(vectors: Vectors, x: Strided, out: Strided, *, attrs: Ordering) -> Pla
     plan, rows = StagePlan(words, [x, out]), x.axes(0, -1).size
     length, count = x.shape[-1], out.shape[-1]
     held = select(less(count * _FEW, length), count, length)
-    num_threads = smallest(num_threads_for(rows * (length + 50 * held), vectors.target), rows)
+    num_threads = smallest(num_threads_for(rows * (length + 50 * held)), rows)
     body = order_rows(
         words,
         vectors.dtype,

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sotjit.backends.native.executable.descriptors import Word
+from sotjit.backends.native.executable.formulas import NUM_THREADS
 from sotjit.backends.native.executable.planning import (
     ceil_div,
     largest,
@@ -17,7 +18,6 @@ from sotjit.backends.native.executable.planning import (
 )
 from sotjit.backends.native.kernels.kernel import KernelBuilder
 from sotjit.backends.native.llvm.irbuilder import Register
-from sotjit.backends.native.target import Target
 from sotjit.graph.sizes import Size
 
 # Waking a thread and moving data to its cache costs some microseconds.
@@ -26,11 +26,9 @@ _TASKS_PER_THREAD = 4
 _BAND_ROWS = 96  # Enough to repay reading all of a layer's weights again.
 
 
-def num_threads_for(cycles: Size, target: Target) -> Size:
+def num_threads_for(cycles: Size) -> Size:
     """How many threads are worth using for work that takes one core about this many cycles."""
-    if target.threads == 1:
-        return 1
-    return smallest(largest(cycles // _CYCLES_PER_THREAD, 1), target.threads)
+    return smallest(largest(cycles // _CYCLES_PER_THREAD, 1), NUM_THREADS)
 
 
 def num_tasks_for(num_threads: Size) -> Size:

@@ -13,6 +13,8 @@
 
 static PyObject *output_maker;
 static PyObject *profiler; /* Unless NULL, it gets the labels and times of each call's launches. */
+static int64_t process_threads = 1;
+static _Thread_local int64_t own_threads; /* Unless 0, this thread's calls use so many instead. */
 
 typedef struct {
     PyObject_HEAD
@@ -30,17 +32,24 @@ typedef struct {
     int is_brief; /* Whether the last call with that binding was too brief to wake workers. */
 } Runner;
 
-/* A binding is a tuple: its sizes as bytes or None, its words, and the makers of its outputs.
-   A maker is a tuple of a function and its arguments, or a number's code. */
+/* A binding is a tuple: its sizes and then its number of threads, as bytes or None, its words, and
+   the makers of its outputs. A maker is a tuple of a function and its arguments, or a number's code. */
 enum { SIZES, BOUND_WORDS, MAKERS };
 
-static PyObject *formula_values(const Runner *self, const int64_t *sizes, PyObject *const *numbers)
+static PyObject *formula_values(const Runner *self, const int64_t *sizes, PyObject *const *numbers,
+                                int64_t threads)
 {
     PyObject *values = PyBytes_FromStringAndSize(NULL, self->program.formula_count * sizeof(int64_t));
-    if (values == NULL || (sizes && evaluate(&self->program, sizes, WORDS(values)) == 0))
+    if (values == NULL || (sizes && evaluate(&self->program, sizes, threads, WORDS(values)) == 0))
         return values;
     Py_DECREF(values);
-    return PyObject_Vectorcall(self->exactly, numbers, self->program.sizes, NULL);
+    PyObject *arguments[self->program.sizes + 1];
+    if ((arguments[0] = PyLong_FromLongLong(threads)) == NULL)
+        return NULL;
+    memcpy(arguments + 1, numbers, self->program.sizes * sizeof *numbers);
+    values = PyObject_Vectorcall(self->exactly, arguments, self->program.sizes + 1, NULL);
+    Py_DECREF(arguments[0]);
+    return values;
 }
 
 static PyObject *bound_words(const Runner *self, const int64_t *values)
@@ -92,12 +101,13 @@ static PyObject *makers_for(const Runner *self, const List *shapes)
 }
 
 /* `sizes` is NULL if one of the `numbers` does not fit in a word. */
-static PyObject *new_binding(const Runner *self, const int64_t *sizes, PyObject *const *numbers)
+static PyObject *new_binding(const Runner *self, const int64_t *sizes, PyObject *const *numbers,
+                             int64_t threads)
 {
-    PyObject *values = formula_values(self, sizes, numbers);
+    PyObject *values = formula_values(self, sizes, numbers, threads);
     PyObject *words = values ? bound_words(self, WORDS(values)) : NULL;
     PyObject *makers = words ? makers_for(self, ((const Header *)WORDS(words))->shapes) : NULL;
-    Py_ssize_t key_bytes = self->program.sizes * sizeof(int64_t);
+    Py_ssize_t key_bytes = (self->program.sizes + 1) * sizeof(int64_t);
     PyObject *binding = makers ? Py_BuildValue("y#OO", sizes, key_bytes, words, makers) : NULL;
     Py_XDECREF(values);
     Py_XDECREF(words);
@@ -105,9 +115,10 @@ static PyObject *new_binding(const Runner *self, const int64_t *sizes, PyObject 
     return binding;
 }
 
-static PyObject *bind(Runner *self, PyObject *const *numbers)
+static PyObject *bind(Runner *self, PyObject *const *numbers, int64_t threads)
 {
     int64_t sizes[self->program.sizes + 1];
+    sizes[self->program.sizes] = threads;
     int fit = 1;
     for (Py_ssize_t k = 0; k < self->program.sizes; k++) {
         int overflow;
@@ -121,7 +132,7 @@ static PyObject *bind(Runner *self, PyObject *const *numbers)
         return Py_NewRef(self->binding);
     self->is_brief = 0;
     Py_CLEAR(self->binding); /* First, so that the new binding can reuse its memory. */
-    PyObject *binding = new_binding(self, fit ? sizes : NULL, numbers);
+    PyObject *binding = new_binding(self, fit ? sizes : NULL, numbers, threads);
     Py_XSETREF(self->binding, Py_XNewRef(binding));
     return binding;
 }
@@ -232,7 +243,8 @@ static void set_error(Status status)
         PyErr_NoMemory();
 }
 
-static PyObject *run(Runner *self, const Header *header, PyObject *makers, char **bases)
+static PyObject *run(Runner *self, const Header *header, PyObject *makers, char **bases,
+                     int64_t threads)
 {
     Number numbers[PyTuple_GET_SIZE(makers) + 1];
     PyObject *outputs = make_outputs(makers, bases + FIRST_INPUT + self->inputs, numbers);
@@ -251,7 +263,7 @@ static PyObject *run(Runner *self, const Header *header, PyObject *makers, char 
     memset(seconds, 0, sizeof seconds);
     PyObject *listener = Py_XNewRef(profiler);
     Stack stack = {arena + own, arena_size(arena) - own};
-    Released call = {{stack, is_interrupted}, self->poll, PyEval_SaveThread()};
+    Released call = {{stack, is_interrupted, threads}, self->poll, PyEval_SaveThread()};
     begin_call(is_brief);
     Status status = run_launches(&self->program, header, bases, listener ? seconds : NULL, &call.run);
     is_brief = end_call();
@@ -282,7 +294,8 @@ static PyObject *runner_call(PyObject *object, PyObject *const *args, size_t fla
     if (PyVectorcall_NARGS(flags) != count + self->program.sizes || names != NULL)
         return PyErr_Format(PyExc_TypeError, "the program takes %zd inputs and %zd sizes", count,
                             (Py_ssize_t)self->program.sizes);
-    PyObject *binding = bind(self, args + count);
+    int64_t threads = own_threads ? own_threads : process_threads;
+    PyObject *binding = bind(self, args + count, threads);
     if (binding == NULL)
         return NULL;
     const Header *header = (const Header *)WORDS(PyTuple_GET_ITEM(binding, BOUND_WORDS));
@@ -301,7 +314,7 @@ static PyObject *runner_call(PyObject *object, PyObject *const *args, size_t fla
     int unsafe = taken == count ? writes_are_unsafe(spans, args, inputs) : -1;
     PyObject *result = NULL;
     if (unsafe == 0)
-        result = run(self, header, PyTuple_GET_ITEM(binding, MAKERS), bases);
+        result = run(self, header, PyTuple_GET_ITEM(binding, MAKERS), bases, threads);
     else if (unsafe == 1)
         result = Py_NewRef(Py_None);
     for (Py_ssize_t i = 0; i < count; i++)
@@ -392,6 +405,26 @@ static PyObject *allow_workers(PyObject *module, PyObject *args)
     Py_RETURN_NONE;
 }
 
+/* Stores a number of threads, and returns the one that it replaces. */
+static PyObject *exchange_threads(int64_t *place, PyObject *number)
+{
+    int64_t before = *place, threads = PyLong_AsLongLong(number);
+    if (threads == -1 && PyErr_Occurred())
+        return NULL;
+    *place = threads;
+    return PyLong_FromLongLong(before);
+}
+
+static PyObject *set_process_threads(PyObject *module, PyObject *number)
+{
+    return exchange_threads(&process_threads, number);
+}
+
+static PyObject *set_own_threads(PyObject *module, PyObject *number)
+{
+    return exchange_threads(&own_threads, number);
+}
+
 static PyObject *set_profiler(PyObject *module, PyObject *function)
 {
     Py_XSETREF(profiler, function == Py_None ? NULL : Py_NewRef(function));
@@ -419,6 +452,8 @@ static PyMethodDef methods[] = {
     {"configure", configure, METH_VARARGS, NULL},
     {"work_alone", dismiss_workers, METH_NOARGS, NULL},
     {"share_cores", allow_workers, METH_VARARGS, NULL},
+    {"set_process_threads", set_process_threads, METH_O, NULL},
+    {"set_own_threads", set_own_threads, METH_O, NULL},
     {"set_profiler", set_profiler, METH_O, NULL},
     {"free_arenas", free_idle_arenas, METH_NOARGS, NULL},
     {"clear_registers", release_registers, METH_VARARGS, NULL},

@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-enum { CONSTANT, ARGUMENT, ADD, MUL, FLOORDIV, MOD, LEAST, MOST, LESS, EQUAL, SELECT };
+enum { CONSTANT, ARGUMENT, THREADS, ADD, MUL, FLOORDIV, MOD, LEAST, MOST, LESS, EQUAL, SELECT };
 
 /* As Python divides, but a divisor of 0 gives 0. */
 static int divide(int64_t a, int64_t b, int wants_remainder, int64_t *result)
@@ -17,13 +17,15 @@ static int divide(int64_t a, int64_t b, int wants_remainder, int64_t *result)
     return 0;
 }
 
-int evaluate(const Program *program, const int64_t *sizes, int64_t *values)
+int evaluate(const Program *program, const int64_t *sizes, int64_t threads, int64_t *values)
 {
     int failed = 0;
     for (int64_t k = 0; k < program->formula_count && !failed; k++) {
         Formula formula = program->formulas[k];
-        if (formula.operation <= ARGUMENT) {
-            values[k] = formula.operation == CONSTANT ? formula.first : sizes[formula.first];
+        if (formula.operation <= THREADS) {
+            values[k] = formula.operation == CONSTANT   ? formula.first
+                        : formula.operation == ARGUMENT ? sizes[formula.first]
+                                                        : threads;
             continue;
         }
         int64_t a = values[formula.first], b = values[formula.second], *result = &values[k];

@@ -31,11 +31,12 @@ void pop_frame(Stack *stack, Frame *frame)
     *frame = (Frame){.mark = stack->used = frame->mark};
 }
 
-Status bind_frame(const Program *callee, const int64_t *sizes, Stack *stack, Frame *frame)
+Status bind_frame(const Program *callee, const int64_t *sizes, Run *run, Frame *frame)
 {
+    Stack *stack = &run->stack;
     if ((frame->values = push(stack, callee->formula_count * sizeof(int64_t))) == NULL)
         return NO_MEMORY;
-    if (evaluate(callee, sizes, frame->values) < 0)
+    if (evaluate(callee, sizes, run->threads, frame->values) < 0)
         return TOO_LARGE;
     int64_t bytes = bound_bytes(callee, frame->values);
     if (bytes < 0 || (frame->words = push(stack, bytes)) == NULL)
@@ -93,7 +94,7 @@ Status run_call(const Program *caller, const Launch *launch, char *const *starts
             swap(bases + FIRST_INPUT, call->pairs);
         if (!is_bound) {
             pop_frame(&run->stack, &frame);
-            status = bind_frame(callee, sizes, &run->stack, &frame);
+            status = bind_frame(callee, sizes, run, &frame);
             bases[ARENA] = frame.arena;
         }
         if (status == DONE)

@@ -7,12 +7,13 @@
 
 enum { CHAIN, PLAN, CHECK, COPY, CALL, MACHINE }; /* The kinds of launch. */
 
-/* Chains of loops. `codegen/loop_chains.py` writes these, each followed by its arrays. */
+/* Chains of loops. `codegen/loop_chains.py` writes these, each followed by its arrays. A launch is a
+   list of chains, which take their operands one after another. */
 
 typedef void (*Kernel)(char **operands, const int64_t *strides, int64_t rows, int64_t columns);
 
 typedef struct {
-    int64_t threads, rows, tile, loops;
+    int64_t threads, rows, tile, loops, operands;
 } LoopChain;
 
 typedef struct {
@@ -201,6 +202,15 @@ static void run_chain(const LoopChain *chain, char **operands)
     parallel_for(run_tiles, &job, tasks, chain->threads);
 }
 
+static void run_chains(const List *chains, char **operands)
+{
+    for (int64_t n = 0; n < chains->count; n++) {
+        const LoopChain *chain = chains->items[n];
+        run_chain(chain, operands);
+        operands += chain->operands;
+    }
+}
+
 /* Plans, which `kernels/plan.py` writes. A stage is a parallel loop over the tasks of one closure.
    Scratch holds a flag that asks for the fallback, the temporaries, and then each thread's own. */
 
@@ -310,7 +320,7 @@ Status run_launches(const Program *program, const Header *header, char *const *b
             continue;
         }
         if (launch->kind == CHAIN)
-            run_chain(launch->descriptor, operands);
+            run_chains(launch->descriptor, operands);
         else if (launch->kind == PLAN)
             run_plan(launch->descriptor, operands, bases[ARENA]);
         else if (launch->kind == COPY)

@@ -14,7 +14,7 @@ import paddle
 from sotjit.backends.native.executable import formulas
 from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.llvm import linker
-from sotjit.backends.native.runtime import _runner, output_pool
+from sotjit.backends.native.runtime import _runner, output_pool, threads
 from sotjit.backends.native.target import Target
 from sotjit.graph import sizes
 from sotjit.host._signals import abort_if_interrupted
@@ -45,6 +45,7 @@ def load(executable: Executable, is_abortable: bool = True) -> Callable[..., Any
     """
     if not executable.target.runs_here:
         raise ValueError(f"this code is for {executable.target}, but the CPU is {Target.host()}")
+    threads.prepare()
     signature = executable.signature
     runner = _runner_of(executable, abort_if_interrupted if is_abortable else None)
     if signature.symbols == signature.scalars + signature.sizes:
@@ -90,11 +91,13 @@ def _series(dtype: str, numbers: Iterable[Any]) -> tuple[int, object]:
     return values.buffer_info()[0], values
 
 
-def _exact_values(rows: bytes, numbers: bytes, length: int, *arguments: int) -> bytes:
+def _exact_values(
+    rows: bytes, numbers: bytes, length: int, num_threads: int, *arguments: int
+) -> bytes:
     """Evaluate an executable's size formulas with Python's unbounded integers.
 
     Only the results that the runner reads must fit in 64 bits, and the others are given as 0.
     """
     needed = {length, *array("q", numbers)[1::2]}
-    values = formulas.evaluate(rows, arguments)
+    values = formulas.evaluate(rows, arguments, num_threads)
     return array("q", [value if k in needed else 0 for k, value in enumerate(values)]).tobytes()

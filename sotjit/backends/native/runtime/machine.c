@@ -96,7 +96,7 @@ static Status bind_to(Machine *self, Callee callee, const int64_t *symbols, Fram
     for (int64_t k = 0; k < callee.symbols->count; k++)
         sizes[k] = symbols[callee.symbols->items[k]];
     *frame = (Frame){.mark = self->run->stack.used};
-    return bind_frame(self->program->callees[callee.callee], sizes, &self->run->stack, frame);
+    return bind_frame(self->program->callees[callee.callee], sizes, self->run, frame);
 }
 
 static const Numbers *shape_in(const Frame *frame, int64_t k)

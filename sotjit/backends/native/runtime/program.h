@@ -67,7 +67,7 @@ typedef struct Program {
 /* binding.c */
 
 /* Gives each formula's value. Fails, with -1, if one does not fit in a word. */
-int evaluate(const Program *program, const int64_t *sizes, int64_t *values);
+int evaluate(const Program *program, const int64_t *sizes, int64_t threads, int64_t *values);
 /* The bytes of the program's words and tables for these values, or -1 if they are too many. */
 int64_t bound_bytes(const Program *program, const int64_t *values);
 /* Writes a copy of the program's words that is ready to run. */
@@ -92,6 +92,7 @@ typedef struct {
 typedef struct Run {
     Stack stack;
     int (*is_interrupted)(struct Run *run); /* It is asked after each turn. */
+    int64_t threads;                        /* What the caller was bound to. Its callees are too. */
 } Run;
 
 /* A callee that is bound to some sizes. */
@@ -110,7 +111,7 @@ Status run_call(const Program *caller, const Launch *launch, char *const *operan
 Status run_machine(const Program *program, const List *code, char *const *operands, double *seconds,
                    double *own_seconds, Run *run);
 /* A frame must be popped even if it could not be bound. */
-Status bind_frame(const Program *callee, const int64_t *sizes, Stack *stack, Frame *frame);
+Status bind_frame(const Program *callee, const int64_t *sizes, Run *run, Frame *frame);
 void pop_frame(Stack *stack, Frame *frame);
 /* The times of a program's launches, unless NULL, are followed by those of each callee's. */
 double *seconds_of(const Program *caller, int64_t callee, double *seconds);

@@ -1,10 +1,14 @@
-"""How many threads the runner's parallel loops may use."""
+"""How many threads the runner's parallel loops may use.
+
+No executable depends on that number. The runner binds it in each call, as it does the sizes.
+"""
 
 from __future__ import annotations
 
 import functools
 import os
 from array import array
+from collections.abc import Callable
 
 from sotjit import config
 from sotjit.backends.native.runtime import _runner
@@ -14,7 +18,6 @@ MOST = _runner.MOST_THREADS
 
 _chosen: int | None = None
 _is_forked = _works_alone = False
-_compiled_for: set[int] = set()  # The process's counts that programs in memory may have.
 
 
 def _after_fork() -> None:
@@ -22,6 +25,7 @@ def _after_fork() -> None:
     global _is_forked, _works_alone
     _is_forked = _works_alone = True
     _runner.work_alone()
+    _runner.set_process_threads(1)
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -40,28 +44,30 @@ def _allow_workers() -> None:
 
 
 def count(own: int | None = None) -> int:
-    """The number of threads to compile for. `own`, a predictor's setting, takes precedence."""
+    """The most threads that a call uses. `own`, a predictor's setting, takes precedence."""
     return 1 if _works_alone else min(own or _chosen or config.num_threads(), MOST)
 
 
-def available(own: int | None = None) -> int:
-    """The `count` of threads for a program about to be compiled or loaded, with workers allowed."""
-    if (threads := count(own)) > 1:
+def prepare(own: int | None = None) -> None:
+    """Tell the runner the process's `count`, and allow workers if it or `own` needs any."""
+    _runner.set_process_threads(threads := count())
+    if threads > 1 or (own and count(own) > 1):
         _allow_workers()
-    if own is None:
-        _compiled_for.add(threads)
-    return threads
 
 
-def choose(threads: int) -> bool:
-    """Set the process's thread count. Returns whether compiled programs must now be dropped."""
+def choose(threads: int) -> None:
+    """Set the process's thread count."""
     global _chosen, _works_alone
     _chosen, _works_alone = threads, _is_forked and threads == 1
-    if _works_alone:  # What it has inherited runs on one thread as it is.
+    if _works_alone:
         _runner.work_alone()
-        return False
-    if threads > 1:
-        _allow_workers()
-    if is_stale := bool(_compiled_for - {threads}):
-        _compiled_for.clear()
-    return is_stale
+    prepare()
+
+
+def run_with(own: int, function: Callable[[], None]) -> None:
+    """Call `function`, whose native calls use `own` threads in place of the process's count."""
+    before = _runner.set_own_threads(count(own))
+    try:
+        function()
+    finally:
+        _runner.set_own_threads(before)

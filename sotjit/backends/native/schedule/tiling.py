@@ -14,6 +14,7 @@ import collections
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from sotjit.backends.native.executable.planning import equal, select
 from sotjit.backends.native.kernels.tasks import num_threads_for
 from sotjit.backends.native.schedule.launches import KernelCall
 from sotjit.backends.native.schedule.layout import Access, Buffer
@@ -64,13 +65,17 @@ class LoopChain:
             ):
                 return 1
         work = (sizes.product(loop.extents) * (2 + len(loop.body)) for loop in self.loops)
-        return num_threads_for(sum(work) // 8, self.target)
+        return num_threads_for(sum(work) // 8)
 
     @locks.cached_property
     def tile(self) -> Size:
         """The number of rows in one tile."""
-        if len(self.loops) == 1 and self.threads == 1:
-            return self.rows
+        is_whole = len(self.loops) == 1 and equal(self.threads, 1)
+        return self.rows if is_whole is True else select(is_whole, self.rows, self.cut)
+
+    @locks.cached_property
+    def cut(self) -> Size:
+        """The number of rows in one tile, in the calls that cut the rows into tiles at all."""
         widest = max(self.loops, key=lambda loop: loop.count)
         row = sizes.product(widest.extents[self.axis + 1 :]) * self.unit(widest)
         least = 16 if any(loop.blocked and len(loop.extents) == 2 for loop in self.loops) else 1
@@ -96,30 +101,17 @@ def _divides(part: Size, whole: Size) -> bool:
     return whole % part == 0 or whole == part * (sizes.hint(whole) // sizes.hint(part))
 
 
-def _alone(loop: Loop, target: Target) -> LoopChain:
-    """The chain of one loop. If it has too few images for the threads, they share each image."""
-    chain = LoopChain([loop], loop.extents[0], target)
-    if len(loop.extents) > 2 and sizes.hint(chain.rows) < target.threads:
-        inner = LoopChain([loop], loop.extents[1], target, axis=1)
-        if sizes.hint(inner.rows) >= target.threads and inner.threads != 1:
-            return inner
-    return chain
-
-
 def _joined(chain: LoopChain, loop: Loop) -> LoopChain | None:
     """The chain with `loop` appended, or None if tiling them together is unsafe or no gain."""
     if (
         len(chain.loops) >= _MOST_LOOPS
         or max(each.count for each in chain.loops) < _WORTH_TILING * chain.target.tuning.loop_tile
         or not loop.count
-        or chain.axis
     ):
         return None
     first, rows = loop.extents[0], chain.rows
     rows = rows if _divides(rows, first) else first if _divides(first, rows) else 1
-    # A tile would be a whole image, which is neither in the cache nor shared among threads.
-    too_few = sizes.hint(rows) < max(chain.target.threads, 2)
-    if too_few and (rows != chain.rows or _alone(loop, chain.target).axis):
+    if sizes.hint(rows) < 2 and rows != chain.rows:  # One tile would be all, and not in the cache.
         return None
     pairs = [
         (other, buffer)
@@ -144,14 +136,13 @@ def chain_loops(
         elif isinstance(last, LoopChain) and (longer := _joined(last, launch)):
             merged[-1] = longer
         else:
-            merged.append(_alone(launch, target))
+            merged.append(LoopChain([launch], launch.extents[0], target))
     uses = collections.Counter(buffer for launch in merged for buffer in set(launch.buffers))
     for item in merged:
         if isinstance(item, LoopChain):
             setup = [first for loop in item.loops for first in loop.setup]
             yield from (LoopChain([loop], loop.extents[0], target) for loop in setup)
             uses.update(buffer for loop in setup for buffer in loop.buffers)
-            most_threads = 1 if item.threads == 1 else target.threads
             if len(item.loops) > 1:
                 item.local = frozenset(
                     buffer
@@ -161,5 +152,5 @@ def chain_loops(
                     and all(by_rows(loop, buffer) for loop in item.loops)
                 )
             for buffer in item.local:
-                buffer.size = buffer.size // item.rows * item.tile * most_threads
+                buffer.size = buffer.size // item.rows * item.tile * item.threads
         yield item

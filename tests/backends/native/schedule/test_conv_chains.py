@@ -38,7 +38,7 @@ class Block(nn.Layer):
 def limit_images(monkeypatch, nbytes):
     host = Target.host
     smaller = lambda x: dataclasses.replace(x, tuning=x.tuning._replace(band_image_bytes=nbytes))
-    monkeypatch.setattr(Target, "host", lambda threads=1: smaller(host(threads)))
+    monkeypatch.setattr(Target, "host", lambda: smaller(host()))
     sotjit.reset()
 
 

@@ -12,8 +12,8 @@ from paddle import nn
 from support.native_comparison import assert_close, check, floats, native, outcome
 
 import sotjit
+from sotjit.backends.native.codegen import loop_chains
 from sotjit.backends.native.llvm import objects
-from sotjit.backends.native.schedule import tiling
 
 
 def mixture(x):
@@ -186,12 +186,11 @@ def test_threads_share_one_image_of_a_batch_that_may_grow(monkeypatch):
         return x * F.sigmoid(x.mean(1, keepdim=True))
 
     monkeypatch.setenv("SOTJIT_NUM_THREADS", "3")
-    chains, chain_loops = [], tiling.chain_loops
-    recording = lambda *args: chains.extend(found := [*chain_loops(*args)]) or found
-    monkeypatch.setattr(tiling, "chain_loops", recording)
+    chains, table_of = [], loop_chains._chain_table
+    monkeypatch.setattr(loop_chains, "_chain_table", lambda x: chains.append(x) or table_of(x))
     sotjit.reset()
     compiled = native(gated, dynamic=True)
     for shape in (2, 3001, 40), (5, 1234, 40):
         x = [floats(*shape)]
         assert_close(outcome(compiled, x, False), outcome(gated, x, False))
-    assert [x.axis for x in chains][-1] == 1
+    assert any(len(x.loops) > 1 for x in chains) and any(x.axis == 1 for x in chains)
