@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from sotjit import config
 from sotjit.backends import eager, fallbacks
-from sotjit.backends.native import cache, growth, passes, precision
+from sotjit.backends.native import cache, growth, passes, plan_cache, precision
 from sotjit.backends.native.callable_graph import WithFallback
 from sotjit.backends.native.kernels import integer_gemm
 from sotjit.backends.native.llvm import linker
@@ -28,6 +28,7 @@ from sotjit.backends.native.partition.dropout_masks import separate_draw
 from sotjit.backends.native.partition.escape_analysis import updates
 from sotjit.backends.native.partition.fingerprint import Fingerprint, digest_of, fingerprint_of
 from sotjit.backends.native.partition.outlining import OutlinedBlock, blocks_of
+from sotjit.backends.native.plan_cache import Plan, SegmentCall
 from sotjit.backends.native.runtime import packed_weights
 from sotjit.backends.native.segment import CompiledSegment, Segment
 from sotjit.backends.native.target import Target
@@ -102,29 +103,21 @@ def compile_unlinked(
     target = target_for(options)
     originals = {compile_loop(x, graph, options, target, of_body): y for x, y in originals.items()}
     graph = dataclasses.replace(graph, nodes=list(originals))
-    fingerprints = {node: fingerprint_of(node) for node in graph.nodes}
-    partition = segments.plan(graph, options.precision, fingerprints, eager_nodes, copies)
-    compiler = _Compiler(graph, options, target, fingerprints, partition.lowered, partition.externs)
-    pieces = [
-        x
-        for part in partition.parts
-        for x in (blocks_of(part, fingerprints) if isinstance(part, list) else [part])
-    ]
-    calls, segment_calls, groups = compiler.calls_of([*pieces, *afterwards], outputs)
+    planner = _Compiler(graph, options, target)
+    plan = planner.cached_plan(afterwards, outputs, eager_nodes, copies)
+    calls, segment_calls, groups = list[Node](), set[Node](), list[list[Node]]()
+    for step in plan.steps:
+        if isinstance(step, SegmentCall):
+            compiled, nodes = planner.known[step.key], step.segment.nodes
+            groups += ([nodes[k] for k in each] for each in compiled.groups)
+            segment_calls.add(step := _call_of(step, compiled, options))
+        calls.append(step)
+    groups += ([node] for node in graph.nodes if isinstance(node.target, NativeLoop))
     linked = dataclasses.replace(graph, nodes=calls, outputs=outputs)
-    native = partition.lowered.keys() - partition.externs
-    whole_loops = [node for node in graph.nodes if isinstance(node.target, NativeLoop)]
-    groups += ([node] for node in whole_loops)
-    native.update(whole_loops)
     return CompiledParts(
         UnlinkedGraph(linked, frozenset(segment_calls), freed),
-        [[*dict.fromkeys(originals[x] for x in group if x in native)] for group in groups],
-        {
-            original: reasons.why_eager(node, graph.nodes, partition.lowerable, native)
-            for node, original in originals.items()
-            if node not in native and node.op is not measuring.MEASURE
-            if not functionalize.is_version_bump(node)
-        },
+        [[*dict.fromkeys(originals[x] for x in group if x in plan.native)] for group in groups],
+        {originals[node]: reason for node, reason in plan.reasons.items()},
     )
 
 
@@ -139,29 +132,39 @@ def _prepared(graph: Graph) -> dict[Node, Node]:
     return {part: rewritten[source] for node, source in measured for part in separate_draw(node)}
 
 
-class _Compiler:
-    """Compiles each distinct segment of a graph once, unless the disk has it."""
+def _call_of(step: SegmentCall, compiled: CompiledSegment, options: config.Options) -> Node:
+    """A node whose target loads the compiled segment."""
+    segment, load = step.segment, compiled.load
+    if step.has_externs:
+        load = functools.partial(load, segment.nodes)
+    if compiled.updates:
+        # The eager calls also take tensors of which the native code needs only the shape.
+        taken = set(segment.inputs)
+        more = [x for x in subgraphs.extract(segment, segment.nodes, ()).inputs if x not in taken]
+        segment = dataclasses.replace(segment, inputs=more + segment.inputs)
+        other = functools.partial(_without_updates, segment, options)
+        load = functools.partial(WithFallback, load, len(more), other)
+    call = subgraphs.call_of(segment, "segment", load)
+    call.args += step.arguments
+    call.defines = step.defines
+    return call
 
-    def __init__(
-        self,
-        graph: Graph,
-        options: config.Options,
-        target: Target,
-        fingerprints: Mapping[Node, Fingerprint],
-        lowered: Mapping[Node, Lowering],
-        externs: Set[Node],
-    ) -> None:
-        self.graph = graph
+
+class _Compiler:
+    """Plans a graph and compiles each distinct segment once, unless the disk has them."""
+
+    fingerprints: Mapping[Node, Fingerprint]
+    lowered: Mapping[Node, Lowering]
+    externs: Set[Node]
+
+    def __init__(self, graph: Graph, options: config.Options, target: Target) -> None:
+        self.graph, self.options, self.target = graph, options, target
         self.data_sizes = [each.symbol for node in graph.nodes for each in node.defines]
-        self.options, self.target, self.externs = options, target, externs
-        self.fingerprints, self.lowered, self.known = (
-            fingerprints,
-            lowered,
-            dict[str, CompiledSegment](),
-        )
+        self.symbols = [*graph.symbols, *self.data_sizes]
+        self.known = dict[str, CompiledSegment]()  # By key.
         # Code for other sizes would be right too, but its loops may round in another way.
         is_free = lambda x: type(x.hint) is float and graph.conditions is not None
-        hints = [float if is_free(x) else x.hint for x in (*graph.symbols, *self.data_sizes)]
+        hints = [float if is_free(x) else x.hint for x in self.symbols]
         weights = (x for x in graph.parameters if len(x.meta.shape) == 2)
         self.packs_floats = (
             sum(x.meta.traced_bytes for x in weights) <= packed_weights.MOST_COPIED_BYTES
@@ -169,37 +172,95 @@ class _Compiler:
         checks = verifier.is_enabled()
         self.key_parts = options, self.target, graph.conditions, hints, checks, self.packs_floats
 
-    def calls_of(
+    def cached_plan(
+        self,
+        afterwards: Sequence[Node],
+        outputs: Sequence[Var],
+        eager_nodes: Container[Node],
+        copies: Set[Var],
+    ) -> Plan:
+        """The graph's plan, whose segments are then `known`. `afterwards` run last, eagerly."""
+        nodes = self.graph.nodes
+        entry = plan_cache.entry_for(
+            dataclasses.replace(self.graph, nodes=[*nodes, *afterwards]),
+            self.symbols,
+            (repr(self.key_parts), len(nodes), outputs),
+            [at for at, node in enumerate(nodes) if node in eager_nodes],
+            [var for node in nodes for var in node.outputs if var in copies],
+        )
+        if entry and (plan := entry.load()):
+            if all(self._load(x.key) for x in plan.steps if isinstance(x, SegmentCall)):
+                return plan
+        plan = self._plan(afterwards, outputs, eager_nodes, copies)
+        if entry:
+            entry.save(plan)
+        return plan
+
+    def _plan(
+        self,
+        afterwards: Sequence[Node],
+        outputs: Sequence[Var],
+        eager_nodes: Container[Node],
+        copies: Set[Var],
+    ) -> Plan:
+        graph = self.graph
+        self.fingerprints = prints = {node: fingerprint_of(node) for node in graph.nodes}
+        partition = segments.plan(graph, self.options.precision, prints, eager_nodes, copies)
+        self.lowered, self.externs = partition.lowered, partition.externs
+        pieces = [
+            x
+            for part in partition.parts
+            for x in (blocks_of(part, prints) if isinstance(part, list) else [part])
+        ]
+        native = partition.lowered.keys() - partition.externs
+        native.update(node for node in graph.nodes if isinstance(node.target, NativeLoop))
+        why_eager = {
+            node: reasons.why_eager(node, graph.nodes, partition.lowerable, native)
+            for node in graph.nodes
+            if node not in native and node.op is not measuring.MEASURE
+            if not functionalize.is_version_bump(node)
+        }
+        return Plan(self._steps([*pieces, *afterwards], outputs), native, why_eager)
+
+    def _steps(
         self, pieces: Sequence[Node | OutlinedBlock], outputs: Sequence[Var]
-    ) -> tuple[list[Node], set[Node], list[list[Node]]]:
-        """Return a call for each piece, those that are segments, and the nodes of each launch."""
+    ) -> list[SegmentCall | Node]:
+        """Make a segment of each block, which returns just what later steps need."""
         wanted, numbers, later_sizes = set(outputs), set(self.graph.numbers), set[Sym]()
-        calls, segment_calls, groups = list[Node](), set[Node](), list[list[Node]]()
+        steps = list[SegmentCall | Node]()
         for piece in reversed(pieces):
             if isinstance(piece, OutlinedBlock):
-                nodes = piece.nodes
-                # A size that the segment defines leaves it as an axis of an output.
-                exported = [
-                    (symbol, node.outputs[output], axis)
-                    for node in nodes
-                    for symbol, output, axis in node.defines
-                    if symbol in later_sizes
-                ]
-                wanted.update(var for _, var, _ in exported if var)
-                segment = self._extract(nodes, wanted)
-                segment.numbers = [var for var in segment.outputs if var in numbers]
-                piece, kernels = self._call_of(segment, piece)
-                piece.defines = tuple(
-                    Definition(symbol, piece.outputs.index(var), axis)
-                    for symbol, var, axis in exported
-                )
-                segment_calls.add(piece)
-                groups[:0] = ([nodes[k] for k in each] for each in kernels)
-            calls.append(piece)
+                steps.append(step := self._step(piece, wanted, numbers, later_sizes))
+                piece = _call_of(step, self.known[step.key], self.options)
+            else:
+                steps.append(piece)
             wanted.update(piece.inputs)
             numbers.difference_update(piece.inputs)
             later_sizes.update(data_sizes.symbols_of(piece) if self.data_sizes else ())
-        return calls[::-1], segment_calls, groups
+        return steps[::-1]
+
+    def _step(
+        self, block: OutlinedBlock, wanted: set[Var], numbers: Set[Var], later_sizes: Set[Sym]
+    ) -> SegmentCall:
+        # A size that the segment defines leaves it as an axis of an output.
+        exported = [
+            (symbol, var, axis)
+            for node in block.nodes
+            for symbol, output, axis in node.defines
+            if symbol in later_sizes and (var := node.outputs[output])
+        ]
+        wanted.update(var for _, var, _ in exported)
+        segment = self._extract(block.nodes, wanted)
+        segment.numbers = [var for var in segment.outputs if var in numbers]
+        # Autograd's nodes are made in the segment's grad mode.
+        segment.grad_enabled |= any(not var.meta.stop_gradient for var in segment.outputs)
+        return SegmentCall(
+            segment,
+            self._compiled(segment, block),
+            tuple(block.arguments.values()),
+            tuple(Definition(x, segment.outputs.index(var), axis) for x, var, axis in exported),
+            not self.externs.isdisjoint(block.nodes),
+        )
 
     def _extract(self, nodes: Sequence[Node], wanted: Container[Var]) -> Graph:
         """The nodes as a graph, which takes the data sizes of earlier nodes as symbols."""
@@ -210,40 +271,23 @@ class _Compiler:
             segment.symbols = [*segment.symbols, *filter(used.__contains__, self.data_sizes)]
         return segment
 
-    def _call_of(
-        self, segment: Graph, block: OutlinedBlock
-    ) -> tuple[Node, Sequence[Sequence[int]]]:
-        """Return a node that calls the compiled segment, and each launch's node positions."""
-        # Autograd's nodes are made in the segment's grad mode.
-        segment.grad_enabled |= any(not var.meta.stop_gradient for var in segment.outputs)
-        compiled = self._cached(segment, block)
-        load = compiled.load
-        if not self.externs.isdisjoint(segment.nodes):
-            load = functools.partial(load, segment.nodes)
-        if not compiled.updates:
-            call = subgraphs.call_of(segment, "segment", load)
-            call.args += tuple(block.arguments.values())
-            return call, compiled.groups
-        # The eager calls also take tensors of which the native code needs only the shape.
-        taken = set(segment.inputs)
-        more = [x for x in subgraphs.extract(segment, segment.nodes, ()).inputs if x not in taken]
-        whole = dataclasses.replace(segment, inputs=more + segment.inputs)
-        other = functools.partial(_without_updates, whole, self.options)
-        load = functools.partial(WithFallback, load, len(more), other)
-        return subgraphs.call_of(whole, "segment", load), compiled.groups
-
-    def _cached(self, segment: Graph, block: OutlinedBlock) -> CompiledSegment:
+    def _compiled(self, segment: Graph, block: OutlinedBlock) -> str:
+        """Load or compile a segment, and return its key."""
         digest = digest_of(segment, map(self.fingerprints.__getitem__, segment.nodes))
         symbols = [(x, x.low, x.high) for x in (*segment.symbols, *block.arguments)]
         externs = [k for k, node in enumerate(segment.nodes) if node in self.externs]
         key = cache.key_of(digest, block.numbers, symbols, externs, self.key_parts)
-        if key not in self.known:
-            if passes.is_logged() or not (compiled := cache.load(key)):
-                cache.save(key, compiled := self._compile(segment, block))
-            else:
-                config.logger("kernels").info("loaded a segment (%s) from the disk cache", key[:12])
+        if not self._load(key):
+            self.known[key] = self._compile(segment, block)
+            cache.save(key, self.known[key])
+        return key
+
+    def _load(self, key: str) -> bool:
+        """Make a segment `known`, and return whether that was possible without compiling it."""
+        if key not in self.known and not passes.is_logged() and (compiled := cache.load(key)):
+            config.logger("kernels").info("loaded a segment (%s) from the disk cache", key[:12])
             self.known[key] = compiled
-        return self.known[key]
+        return key in self.known
 
     def _compile(self, segment: Graph, block: OutlinedBlock) -> CompiledSegment:
         lowered = self.lowered
