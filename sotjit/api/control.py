@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
 from sotjit.api import auto
-from sotjit.backends import native
+from sotjit.backends import native, quantizable
 from sotjit.diagnostics import events
 from sotjit.directives import markers
 from sotjit.runtime import _hook, code_cache
@@ -60,5 +60,6 @@ def reset() -> None:
     _drop_fragments()
     engine.reset()
     native.release()
+    quantizable.forget_all()
     events.COUNTS.clear()
     events.COUNTS["cache_hits"] = -_hook.cache_hits()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sotjit.backends import quantizable
 from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.runtime.loader import load
 from sotjit.host import system
@@ -69,6 +70,7 @@ def sources() -> set[int]:
 
 
 def forget(parameter_id: int) -> None:
+    quantizable.forget(parameter_id)
     for key in list(_current):
         if parameter_id in key[1]:
             _current.pop(key, None)
@@ -80,3 +82,4 @@ def mark_all_stale() -> None:
     A new `freeze=True` calls this, as the weights may have been trained since the last.
     """
     _current.clear()
+    quantizable.forget_all()
