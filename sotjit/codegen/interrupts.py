@@ -38,11 +38,10 @@ _MOST_LINES = 100  # The most lines of the user's that run on the way to a handl
 def busiest_line(graph: Graph) -> Line:
     """The source line whose ops read and write the most tensor elements in a graph."""
     work = collections.Counter[Line]()
+    size = functools.cache(lambda shape: math.prod(sizes.hint(n) or 1 for n in shape))
     for node in graph.nodes:
-        for var in filter(None, (*node.inputs, *node.outputs)):
-            work[node.filename, node.lineno] += math.prod(
-                sizes.hint(n) or 1 for n in var.meta.shape
-            )
+        shapes = [var.meta.shape for var in (*node.inputs, *node.outputs) if var]
+        work[node.filename, node.lineno] += sum(map(size, shapes))
     return max(work, key=work.__getitem__, default=("", 0))
 
 

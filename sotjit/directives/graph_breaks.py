@@ -288,8 +288,7 @@ class Break(Exception):
         self.reason, self.origin = reason, origin
 
 
-@dataclass(frozen=True)
-class Origin:
+class Origin(NamedTuple):
     """A point at which a trace can stop, and the user's source line there.
 
     `instruction_count` is the number of instructions started so far, so 0 is the call itself.

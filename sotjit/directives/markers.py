@@ -84,7 +84,8 @@ def reason_to_skip(target: Any) -> Reason | None:
 
 
 def is_dynamic_layer(cls: type) -> bool:
-    return id(cls) in map(id, jit.dynamic_layers())
+    marked = jit.dynamic_layers()
+    return bool(marked) and id(cls) in map(id, marked)
 
 
 def marked_axes(tensor: paddle.Tensor) -> tuple[int, ...]:

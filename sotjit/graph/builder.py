@@ -301,7 +301,9 @@ class GraphBuilder(ResultInference):
         self.nodes.append(node)
         self.alias_sets.add(node)
         self.dry_run.add(node)
-        self.dry_run.handles.update((x.var, x) for x in leaves(handles) if type(x) is TensorHandle)
+        for handle in leaves(handles):
+            if type(handle) is TensorHandle:
+                self.dry_run.handles[handle.var] = handle
         for var, data in zip(node.outputs, real_results):
             if var:
                 self.dry_run.keep(var, data)

@@ -97,12 +97,12 @@ class Node:
 
     @property
     def inputs(self) -> list[Var]:
-        found = []
+        found: list[Var] = []
         for arg in (*self.args, *self.kwargs.values()) if self.kwargs else self.args:
             if type(arg) is Var:
                 found.append(arg)
             elif type(arg) not in _ATOMS:
-                found += [leaf for leaf in leaves(arg) if type(leaf) is Var]
+                _collect_vars((arg,), found)
         return found
 
     @property
@@ -200,7 +200,7 @@ _ATOMS = frozenset({Var, Meta, Sym, int, float, bool, str, type(None)})  # The c
 def leaves(tree: Any) -> Iterator[Any]:
     """The leaves of nested lists, tuples, dicts and slices. A `Meta` is a leaf."""
     found: list[Any] = []
-    _collect((tree,), found)
+    _collect(tree if type(tree) is tuple else (tree,), found)
     return iter(found)
 
 
@@ -216,6 +216,18 @@ def _collect(trees: Iterable[Any], found: list[Any]) -> None:
             _collect((tree.start, tree.stop, tree.step), found)
         else:
             found.append(tree)
+
+
+def _collect_vars(trees: Iterable[Any], found: list[Var]) -> None:
+    for tree in trees:
+        if type(tree) is Var:
+            found.append(tree)
+        elif type(tree) in _ATOMS:
+            continue
+        elif type(tree) in (list, tuple):
+            _collect_vars(tree, found)
+        else:
+            found += [leaf for leaf in leaves(tree) if type(leaf) is Var]
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

@@ -29,6 +29,7 @@ Opcode = enum.IntEnum(
     "HAS_TYPE IS IS_NOT REFERS EQUAL LACKS TRUE FALSE BODY",
     start=0,
 )
+_LAST_READ = int(Opcode.CALL)
 
 
 class Checklist:
@@ -55,8 +56,8 @@ class Checklist:
             subject = guard.subject
             if type(subject) is Sym and subject.op in sizes.COMPARISONS:
                 subject = subject.args[0]
-            self.subjects.append(self.locate(subject))
-            self._check(guard)
+            self.subjects.append(about := self.locate(subject))
+            self._check(guard, about if subject is guard.subject else self.locate(guard.subject))
             self.ends.append(self.length)
 
     def locate(self, operand: Any) -> int:
@@ -119,8 +120,8 @@ class Checklist:
         self.constants.append(constant)
         return ~(len(self.constants) - 1)
 
-    def _check(self, guard: Guard) -> None:
-        at, subject = self.locate, self.locate(guard.subject)
+    def _check(self, guard: Guard, subject: int) -> None:
+        at = self.locate
         match guard:
             case checks.HasType():
                 self._add(Opcode.HAS_TYPE, subject, at(guard.cls))
@@ -164,7 +165,7 @@ class Checklist:
         """Append an instruction. If it is a read, the result is the register that it fills."""
         self.code.extend((opcode, len(locations), *locations))
         self.length += 1
-        self.code[0] += opcode <= Opcode.CALL
+        self.code[0] += opcode <= _LAST_READ
         return self.code[0] - 1
 
     def finish(self, body: Callable[..., Any], arguments: list[int]) -> Callable[[list[Any]], Any]:

@@ -10,7 +10,7 @@ from sotjit.guards import _checker
 from sotjit.guards.checks import Guards
 from sotjit.guards.compiler import Checklist, new_memory
 from sotjit.guards.sources import Aspect
-from sotjit.guards.statements import GuardStatement, Role, statements
+from sotjit.guards.statements import GuardStatement, Role, statement_at, statements
 
 # For a read that only the fragment's body needs.
 _ALL_EXISTS = GuardStatement(
@@ -49,6 +49,9 @@ class Diagnosis:
             self._statements, self._guards = statements(guards), Guards()
         return self._statements
 
+    def _statement(self, at: int) -> GuardStatement:
+        return statement_at(self._guards, at) if self._guards.checks else self._statements[at]
+
     def explain(self, state: list[Any]) -> Mismatch | None:
         """The first guard that fails for this state, or None if all hold."""
         if (failure := _checker.diagnose(self.code, self.constants, new_memory(), state)) is None:
@@ -59,6 +62,6 @@ class Diagnosis:
             return Mismatch(at, _ALL_EXISTS, MISSING)
         about = self.subjects[at]
         if about >= len(registers):
-            return Mismatch(at, self.statements()[at], MISSING)
+            return Mismatch(at, self._statement(at), MISSING)
         found = self.constants[~about] if about < 0 else registers[about]
-        return Mismatch(at, self.statements()[at], found)
+        return Mismatch(at, self._statement(at), found)

@@ -54,17 +54,27 @@ class GuardStatement(NamedTuple):
 
 def statements(guards: Guards) -> list[GuardStatement]:
     """A `GuardStatement` for each guard, in order."""
-    names, parameters, result = Names(guards.symbols), set(), []
-    for guard in guards.checks:
-        statement = _statement(guard, names)
-        if _is_next_item(guard.subject):
-            statement = statement._replace(is_next_item=True)
-        if type(guard) is checks.HasType and guard.cls is Parameter:
-            parameters.add(guard.subject)
-        elif statement.role is Role.NOTABLE and _tensor_of(guard.subject) in parameters:
-            statement = statement._replace(role=Role.ON_PARAMETER)
-        result.append(_shared(statement))
-    return result
+    names, parameters = Names(guards.symbols), _parameters(guards)
+    return [_shared(_classified(guard, names, parameters)) for guard in guards.checks]
+
+
+def statement_at(guards: Guards, index: int) -> GuardStatement:
+    """The `GuardStatement` for just one of the guards."""
+    return _classified(guards.checks[index], Names(guards.symbols), _parameters(guards))
+
+
+def _parameters(guards: Guards) -> set[object]:
+    """The sources that are guarded to be parameters."""
+    return {x.subject for x in guards.checks if type(x) is checks.HasType and x.cls is Parameter}
+
+
+def _classified(guard: Guard, names: Names, parameters: set[object]) -> GuardStatement:
+    statement = _statement(guard, names)
+    if _is_next_item(guard.subject):
+        statement = statement._replace(is_next_item=True)
+    if statement.role is Role.NOTABLE and _tensor_of(guard.subject) in parameters:
+        statement = statement._replace(role=Role.ON_PARAMETER)
+    return statement
 
 
 @functools.lru_cache(maxsize=2**15)

@@ -131,6 +131,11 @@ class Interpreter(Tracer):
         source = Call(sys.exception, label=Name("the exception being handled"))
         self.handled = self.handled_at_entry = Lazy(self.heap, source, sys.exception())
 
+    def close(self) -> None:
+        """Free the finished trace by breaking its cycles, which is quicker than collecting them."""
+        for part in (self.heap.builder, self.heap, self):
+            vars(part).clear()
+
     def origin(self) -> Origin:
         break_frame = self.frames[-1].break_frame if self.frames else None
         for frame in reversed(self.frames):

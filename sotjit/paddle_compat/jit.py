@@ -53,26 +53,29 @@ def input_spec_of(function: StaticFunction, args: Any, kwargs: Any) -> Any:
 DYNAMIC_DIMS_ATTRIBUTE: str = DYNAMIC_DIMS_ATTR_NAME
 
 
+_API_CONFIG, _PSDB = "paddle.jit.sot.utils.paddle_api_config", "paddle.jit.sot.psdb"
+
+
 def _marked(module: str, name: str) -> Any:
     """A collection of marked objects in a module of Paddle's SOT, or () if it is not imported."""
-    return getattr(sys.modules.get(f"paddle.jit.sot.{module}"), name, ())
+    return getattr(sys.modules.get(module), name, ())
 
 
 def break_graph_functions() -> Collection[Callable[..., Any]]:
-    return _marked("utils.paddle_api_config", "break_graph_functions")
+    return _marked(_API_CONFIG, "break_graph_functions")
 
 
 def dynamic_layers() -> Collection[type]:
     """The classes that `paddle.jit.marker.force_dynamic` has marked. Subclasses do not count."""
-    return _marked("utils.paddle_api_config", "break_graph_layer_classes")
+    return _marked(_API_CONFIG, "break_graph_layer_classes")
 
 
 def no_break_codes() -> Collection[CodeType]:
-    return _marked("psdb", "NO_BREAKGRAPH_CODES")
+    return _marked(_PSDB, "NO_BREAKGRAPH_CODES")
 
 
 def no_fallback_codes() -> Collection[CodeType]:
-    return _marked("psdb", "NO_FALLBACK_CODES")
+    return _marked(_PSDB, "NO_FALLBACK_CODES")
 
 
 def is_not_to_static(function: FunctionType) -> bool:

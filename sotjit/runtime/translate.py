@@ -112,7 +112,9 @@ def translate(
         stop.info = _for_user(t, stop.info, stop.cause)
     if events.is_recording() and (graph := written[0].graph):
         info.names = _users_names(t, graph)
-    return _compile(entry_point, info, stop, *written, visited, compiler or compile_graph)
+    fragment = _compile(entry_point, info, stop, *written, visited, compiler or compile_graph)
+    t.close()
+    return fragment
 
 
 def _trace_up_to_a_stop(
@@ -277,7 +279,7 @@ def _earlier_stop(
         info = _for_user(t, info, cause)
     if t.region:
         landing = t.region.stop_for(cause, info, origin.instruction_count, t.frames)
-        origin = replace(origin, instruction_count=landing)
+        origin = origin._replace(instruction_count=landing)
     is_error, hooked = cause.reason is graph_breaks.RAISES, t.needs_hook(cause.reason)
     if later is None:
         if not is_transient:

@@ -304,13 +304,18 @@ class Mapping(Container):
         return self.entries
 
     def store(self, key: Value, value: Value) -> None:
-        mirror = key.key()
+        mirror, journal = key.key(), self.heap.journal
+        if self.source and (restored := journal.cancel_store(self, mirror, value)):
+            self.entries[mirror] = self.entries[mirror][0], restored
+            return
         if not self.loaded and type(mirror) is not str:
             self.get(mirror)  # An equal key of another type would stay.
         elif self.source and (self._has_stored(mirror, value) or self._holds(mirror, value)):
             return
         old = self.entries.get(mirror)
         self.assign(self.location(mirror, key), old[1] if old else self._unread(mirror), value)
+        if self.source:
+            journal.note_store(self, mirror, old[1] if old else None)
         self.version += old is None
         self.entries[mirror] = (old[0] if old else key, value)
         self.writes.append((mirror, True))
@@ -330,7 +335,7 @@ class Mapping(Container):
             return self.get(key) is old and old.force() is value
         if type(old) is not Constant or type(value) is not Constant or value.cls is not str:
             return False
-        is_same = old.real is value.real and not (old.source or value.source)
+        is_same = old is value or (old.real is value.real and not (old.source or value.source))
         return is_same and self.get(key) is old
 
     def _holds(self, key: Any, flag: Value) -> bool:

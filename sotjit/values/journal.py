@@ -14,7 +14,7 @@ each read and write on to atomicity.py, and each dropped reference to lifetimes.
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from sotjit.cpython._atomic import augment
 from sotjit.directives.graph_breaks import Origin
@@ -31,6 +31,17 @@ from sotjit.values.base import (
 
 # MUTATION or a statement's format string, and the values, sources or constants that fill it in.
 Entry = tuple[str, tuple[Any, ...]]
+CANCELLED: Entry = MUTATION, ()  # Takes an entry's place, so that later ones keep their positions.
+
+
+class Store(NamedTuple):
+    """A store by a library into one of its own dicts, as when `auto_cast` is entered."""
+
+    owner: Object
+    key: str
+    old: Value
+    position: int  # In the journal.
+    change: int  # Its index in `heap.changed`.
 
 
 class CallStack(Protocol):
@@ -53,6 +64,8 @@ class Journal(list[Entry], AbstractJournal):
     def __init__(self, heap: AbstractHeap, stack: CallStack) -> None:
         self.heap, self.stack, self.accesses = heap, stack, Accesses()
         self._changes: list[tuple[int, Object]] = []  # The entries that only change an object.
+        self._store: Store | None = None  # The latest one.
+        self.undone: dict[int, Store] = {}  # By the index in `heap.changed` of what undid each.
 
     def record(self, value: Object, form: str, parts: tuple[Any, ...]) -> None:
         """Append an entry that mutates the external object `value`."""
@@ -69,7 +82,27 @@ class Journal(list[Entry], AbstractJournal):
             if at != expected:  # An effect such as `print` may have seen it.
                 break
             if owner is value:
-                self[at] = MUTATION, ()
+                self[at] = CANCELLED
+
+    def note_store(self, owner: Object, key: Hashable, old: Value | None) -> None:
+        """Remember the newest entry, which has replaced `old`, in case the next one undoes it."""
+        if old and type(key) is str and self.stack.user_frame() is None:
+            self._store = Store(owner, key, old, len(self) - 1, len(self.heap.changed) - 1)
+
+    def cancel_store(self, owner: Object, key: Hashable, new: Value) -> Value | None:
+        """If a library puts back what the newest entry replaced, cancel that entry and return it.
+
+        A call that only sets a mode for a while then has no side effect, and can be summarised.
+        """
+        store, changed = self._store, self.heap.changed
+        if not store or store.owner is not owner or store.position != len(self) - 1:
+            return None
+        is_undone = type(key) is str and key == store.key and store.old.if_forced() is new
+        if not is_undone or self[-1] is CANCELLED or self.stack.user_frame() is not None:
+            return None
+        self[-1], self.undone[len(changed)] = CANCELLED, store
+        changed.append(owner.serial)
+        return store.old
 
     def atomic_sections(self) -> list[Section]:
         return self.accesses.sections(self.heap.lifetimes.is_private)

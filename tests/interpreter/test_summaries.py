@@ -4,6 +4,7 @@ The self-check also traces each of these without summaries, and compares graphs 
 """
 
 import collections
+import sys
 
 import paddle
 import pytest
@@ -55,6 +56,35 @@ def test_the_work_follows_the_distinct_code(entered):
     report = check(stack(30), ramp(3, 4))
     assert len(report.graphs[0].nodes) == 30 * 7
     assert 0 < entered["Block.forward"] <= 4
+
+
+def in_float32(x):
+    with paddle.amp.auto_cast(False):
+        return x * 2 + 1
+
+
+def often_in_float32(x):
+    for _ in range(12):
+        x = in_float32(x)
+    return x
+
+
+def test_a_call_that_restores_a_mode_is_replayed(entered):
+    check(often_in_float32, ramp(3))
+    assert 0 < entered["in_float32"] <= 4
+
+
+def test_a_replayed_call_leaves_the_mode_around_it():
+    state = sys.modules[paddle.amp.amp_guard.__module__].amp_state
+
+    def nested(x):
+        x, before = often_in_float32(x), state()
+        with paddle.amp.auto_cast(False, dtype="bfloat16"):
+            x, inside = often_in_float32(x), state()["dtype"]
+        return often_in_float32(x), before, inside, state()
+
+    check(nested, ramp(3))
+    assert state() is None
 
 
 def test_a_replayed_op_keeps_its_line():

@@ -14,5 +14,6 @@ A model's blocks run the same Python on different objects:
 
 Repeating the reads gives each block its own guards, so the graph and guards are as valid as those
 from interpreting every call. If a read gives another result, the call is interpreted after all.
-Summaries last for one trace (summary_cache.py), and a call with side effects gets none.
+Summaries last for one trace (summary_cache.py), and a call with side effects gets none. A library's
+mode that the call sets and restores, as `auto_cast` does, is no side effect (values/journal.py).
 """

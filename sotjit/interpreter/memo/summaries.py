@@ -26,6 +26,7 @@ from sotjit.semantics.paddle.op_recorder import Recorder
 from sotjit.values.base import Constant, Value
 from sotjit.values.containers import Container, Mapping, Sequence, Slice
 from sotjit.values.heap import Heap
+from sotjit.values.journal import CANCELLED
 from sotjit.values.tensors import Tensor, TensorSignature
 
 _INSIDE = sys.maxsize  # The depth of a replayed call's own frames, which are never pushed.
@@ -69,6 +70,7 @@ class Summary:
     instruction_count: int
     calls: int  # How many calls of the graph builder it made.
     checked: int  # How many entries of `heap.changed` `is_stale` has already examined.
+    cancelled: int = 0  # How many journal entries it made and then cancelled.
     reads: list[SummaryRead] = field(default_factory=list)
     slots: list[Value] = field(default_factory=list)  # Of the recorded call.
     operations: list[SummaryOp] = field(default_factory=list)
@@ -90,8 +92,9 @@ class Summary:
         `key_builder` holds the new call's arguments, and the reads fill its remaining slots.
         """
         try:
-            if not all(_read_matches(heap, key_builder, each) for each in self.reads):
-                return False
+            for each in self.reads:
+                if not _read_matches(heap, key_builder, each):
+                    return False
         except (Break, NoCallKey, IndexError):
             return False
         shared = self.shared
@@ -99,6 +102,7 @@ class Summary:
         return not any(old is not new and (old in shared or new in shared) for old, new in pairs)
 
     def replay(self, recorder: Recorder, key_builder: CallKeyBuilder) -> Value:
+        recorder.heap.journal.extend([CANCELLED] * self.cancelled)
         if self.operations:
             self._repeat_operations(recorder, key_builder, recorder.t.origin())
         return _instantiate(recorder.heap, self.result, key_builder.slots)

@@ -25,6 +25,7 @@ from sotjit.semantics.tracer import Tracer
 from sotjit.values.base import Constant, Lazy, Object, Value, new_serial
 from sotjit.values.containers import Container, Mapping, Sequence, Slice
 from sotjit.values.invocations import Invocation
+from sotjit.values.journal import CANCELLED, Store
 from sotjit.values.tensors import ConstantArray, Tensor, TensorSignature
 from sotjit.values.transcript import LoggedRead, Transcript
 
@@ -58,6 +59,7 @@ class SummaryBuilder:
         self.effect_marker, self.depth = self._effect_marker(), t.origin().depth
         self.instruction_count, self.calls = t.instruction_count, t.heap.builder.calls
         self.guards, self.changes = len(t.heap.guards.checks), len(t.heap.changed)
+        self.entries = len(t.heap.journal)
         # Virtual objects from this serial on are the call's own, as is the dict of its keywords.
         self.first = new_serial()
         self.keywords = call.arguments[-1] if call.code.co_flags & inspect.CO_VARKEYWORDS else None
@@ -65,7 +67,7 @@ class SummaryBuilder:
     def _effect_marker(self) -> Hashable:
         heap, log = self.heap, self.transcript
         other_nodes = len(heap.builder.nodes) - len(log.ops)
-        return modes(self.t, self.recorder), len(heap.journal), log.gaps, other_nodes
+        return modes(self.t, self.recorder), log.gaps, other_nodes
 
     def summary(self, result: Value) -> Summary:
         """The summary of the call, which has returned `result`.
@@ -73,14 +75,16 @@ class SummaryBuilder:
         Raises `NoCallKey` if it has none.
         """
         heap, log, key_builder = self.heap, self.transcript, self.key_builder
-        changed = set(heap.changed[self.changes :]) - {getattr(self.keywords, "serial", None)}
         _require(self._effect_marker() == self.effect_marker and not heap.classes.writes)
-        _require(min(changed, default=self.first) >= self.first)
+        undone = self._require_no_effects()
         instruction_count, calls = (
             self.t.instruction_count - self.instruction_count,
             heap.builder.calls - self.calls,
         )
         summary = Summary(instruction_count, calls, len(heap.changed))
+        summary.cancelled = len(heap.journal) - self.entries
+        for store in undone:
+            self._share(summary, store.owner, store.old.if_forced())
         lists = log.reads, log.ops, log.replayed, log.keys
         reads, ops, replayed, keys = (each[start:] for each, start in zip(lists, self.starts))
         summary.shared.update(keys, *(inner.shared for inner in replayed))
@@ -113,6 +117,19 @@ class SummaryBuilder:
         others += [guard for at, guard in guards if at not in repeated_guards]
         summary.shared.update(self._mentioned(others, summary))
         return summary
+
+    def _require_no_effects(self) -> list[Store]:
+        """Require that the call has changed only its own objects. Return the stores it undid."""
+        heap = self.heap
+        _require(all(entry is CANCELLED for entry in heap.journal[self.entries :]))
+        changes, undone = dict(enumerate(heap.changed[self.changes :], self.changes)), []
+        for at in changes.keys() & heap.journal.undone.keys():
+            if (store := heap.journal.undone[at]).change in changes:
+                del changes[at], changes[store.change]
+                undone.append(store)
+        changed = {*changes.values()} - {getattr(self.keywords, "serial", None)}
+        _require(min(changed, default=self.first) >= self.first)
+        return undone
 
     def _add_reads(self, summary: Summary, reads: list[LoggedRead]) -> set[int]:
         """Add the logged reads to the summary, and return the indices of the guards they repeat."""

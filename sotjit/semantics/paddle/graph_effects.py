@@ -154,7 +154,8 @@ class Effects:
                     continue
                 possible &= small and not recorded
                 written += (owner,) if possible and owner not in written else ()
-        self.undo_all = Undo(written, uses_rng or node.random, possible, flagged)
+        if node.writes or node.random:
+            self.undo_all = Undo(written, uses_rng or node.random, possible, flagged)
         if node.fallible:
             self.undo = dataclasses.replace(self.undo_all, possible=True)
         elif node.random and self.undo:  # A backend may move the draw ahead of a node that fails.
