@@ -25,11 +25,13 @@ from sotjit.backends.native.runtime.registers import TYPES, RegisterFile, Report
 from sotjit.backends.native.schedule.layout import Buffer
 from sotjit.backends.native.target import Target
 from sotjit.graph import sizes
+from sotjit.graph.ops import suppression
 from sotjit.paddle_compat import versions
 from sotjit.saved import tensor_arrays
 from sotjit.saved.donation import InPlace, is_exclusive
 from sotjit.saved.fragment_calls import FragmentCalls, Variant
 from sotjit.saved.fragments import ProgramFragment, ProgramSite
+from sotjit.saved.legacy import lod
 from sotjit.saved.program import Block, If, Move, OpCall, Ops, Plain, Program, Slot, While
 from sotjit.saved.tracing import symbol_name
 
@@ -136,6 +138,17 @@ class _Assembler:
                 writer.place(failed)
             case target, [Slot() as array] if target is tuple and result:
                 writer.move([register(result)], [register(array)], [], end)
+            case suppression.first_rows, [Slot() as padded, Slot() as total] if result:
+                writer.first_rows(register(result), register(padded), register(total), end)
+            case lod.with_lod_of, [_, Slot() as tensor] if result:  # A register has no LoD.
+                writer.move([register(result)], [register(tensor)], [], end)
+            case lod.detections, [found, _, Slot() as has_any, nothing] if result:
+                writer.branch(register(has_any), yes := Label(), no := Label())
+                writer.jump(undecided := Label())
+                for label, source in (yes, found), (no, nothing):
+                    writer.place(label)
+                    writer.move([register(result)], [register(source)], [], end)
+                writer.place(undecided)
             case tensor_arrays.array_length, [Slot() as array] if result:
                 self._access(Operation.ARRAY_LENGTH, array, result, 0, end)
             case tensor_arrays.array_read | tensor_arrays.slice_array_dense, [

@@ -20,14 +20,14 @@ from sotjit.paddle_compat.ops import c_ops
 from sotjit.paddle_compat.pir import Value, scope_value
 from sotjit.paddle_compat.tensors import set_lod
 from sotjit.paddle_compat.zero_copy import array_on, owner_of
-from sotjit.saved import configs, dataflow, fallback, files, importer, loop_invariants
+from sotjit.saved import configs, dataflow, fallback, files, importer, loop_invariants, padding
 from sotjit.saved.configs import Config
 from sotjit.saved.engine import Engine
 from sotjit.saved.fallback import Data, FallbackPredictors, PaddlePredictor
 from sotjit.saved.files import Files
 from sotjit.saved.inputs import accepted_dtypes, dtype_of
 from sotjit.saved.parameters import Parameters
-from sotjit.saved.program import Spec, Unsupported
+from sotjit.saved.program import Program, Spec, Unsupported
 
 _INPUT_TYPES = np.ndarray, np.generic, paddle.Tensor
 _MOST_DECLINED = 64  # Sets of input types that a model remembers as Paddle's.
@@ -243,6 +243,10 @@ def eager_inference() -> Iterator[None]:
         yield
 
 
+def _optimized(program: Program) -> Program:
+    return loop_invariants.hoist(padding.pad_suppressions(program))
+
+
 def from_files(
     found: Files, options: Options, name: str | None = None, settings: Config | None = None
 ) -> Model:
@@ -255,7 +259,7 @@ def from_files(
     digest = hashlib.sha256(contents).hexdigest() + found.program.suffix
     with _named(name), eager_inference():
         if not (program := cache.load(cache.key_of(digest))):
-            program = loop_invariants.hoist(files.read_program(found.program))
+            program = _optimized(files.read_program(found.program))
             cache.save(cache.key_of(digest), program)
         weights = files.read_weights(found.weights, program)
     unused = {key: tensor for key, tensor in weights.items() if key not in program.weights}
@@ -286,7 +290,7 @@ def from_program(
         raise ValueError("a program needs a fetch_list, unless it has fetch ops")
     name, inputs = "the program", feed_list and list(map(value_of, feed_list))
     with _named(name), eager_inference():
-        program = loop_invariants.hoist(importer.convert(pir, outputs, inputs))
+        program = _optimized(importer.convert(pir, outputs, inputs))
         weights = {weight: _from_scope(weight) for weight in program.weights}
         return Model(Engine(program, weights, options, name), name)
 

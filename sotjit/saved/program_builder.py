@@ -30,12 +30,15 @@ class ProgramBuilder:
         By default it has one new result.
         """
         is_last, results = results is self.results, results or [self.new_slot()]
+        self.append(OpCall(target, args, tuple(results), is_last and self.gives_lists))
+        return results[0]
+
+    def append(self, call: OpCall) -> None:
         if not (self.block and isinstance(self.block[-1], Ops)):
             self.block.append(Ops([]))
         last = self.block[-1]
         assert isinstance(last, Ops)
-        last.calls.append(OpCall(target, args, tuple(results), is_last and self.gives_lists))
-        return results[0]
+        last.calls.append(call)
 
     def last(self, target: Callable[..., Any], *args: Any) -> None:
         """Append the op call that produces the results of the op which is being converted."""

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from sotjit.graph.ops import OPS
+from sotjit.graph.ops.suppression import TWINS
 from sotjit.prims.lowerings.registry import COMPLEX_RULES, LIFTS, RULES
 
 PATH = Path(__file__).parents[2] / "docs" / "ops.md"
@@ -33,6 +34,7 @@ def sections():
     native, eager = collections.defaultdict(list), collections.defaultdict(list)
     for name, schema in OPS.items():
         pure = name.removesuffix("_")
+        pure = TWINS[pure].function.__name__ if pure in TWINS else pure
         if rule := RULES.get(pure) or COMPLEX_RULES.get(pure):
             family = rule.function.__module__.rpartition(".")[2]
             native[family.replace("_", " ").capitalize()].append(name)

@@ -25,6 +25,7 @@ from sotjit.graph.ops import (
     special,
     spectral,
     statistics,
+    suppression,
     updates,
 )
 from sotjit.graph.ops.registry import OPS
@@ -55,5 +56,6 @@ __all__ = [
     "special",
     "spectral",
     "statistics",
+    "suppression",
     "updates",
 ]

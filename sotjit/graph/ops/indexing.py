@@ -31,8 +31,7 @@ checks_indices = functools.partial(op, fallible=True, saves="")
 
 op_without_rule(
     """ctc_align distribute_fpn_proposals generate_proposals int_bincount lstsq
-    masked_select matrix_nms multiclass_nms3 nms
-    restrict_nonzero unique unique_consecutive viterbi_decode""",
+    masked_select restrict_nonzero unique unique_consecutive viterbi_decode""",
     sized_by_data=True,
 )
 

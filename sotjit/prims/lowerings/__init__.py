@@ -28,6 +28,7 @@ from sotjit.prims.lowerings import (
     signals,
     sparse_rows,
     special,
+    suppression,
     windows,
 )
 from sotjit.prims.lowerings.registry import Lowering, dtypes_of, lower, operands
@@ -64,5 +65,6 @@ __all__ = [
     "signals",
     "sparse_rows",
     "special",
+    "suppression",
     "windows",
 ]

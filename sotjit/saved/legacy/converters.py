@@ -268,7 +268,9 @@ def rnn(w: ProgramBuilder, *args: Any) -> None:
 def multiclass_nms(w: ProgramBuilder, boxes: Slot, scores: Slot, *options: Any) -> None:
     found, _, counts = results = [w.new_slot() for _ in range(3)]
     w.call(c_ops.multiclass_nms3, boxes, scores, None, *options, results=results)
-    w.plain(lod.detections, found, counts, result=w.results[0])
+    has_any = w.call(c_ops.any, w.call(c_ops.cast, counts, paddle.bool), [], False)
+    nothing = w.call(c_ops.full, [1, 1], -1.0, getattr(paddle, w.spec(boxes).dtype), _CPU)
+    w.plain(lod.detections, found, counts, has_any, nothing, result=w.results[0])
 
 
 # Arrays of tensors, and control flow

@@ -11,8 +11,6 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import paddle
-
 from sotjit.paddle_compat.tensors import lod_of, set_lod
 from sotjit.saved.legacy.descs import BlockDesc, OpDesc, VarDesc
 from sotjit.saved.program import Unsupported
@@ -53,11 +51,14 @@ def _origin(block: BlockDesc, output: VarDesc) -> VarDesc:
     raise Unsupported(f"its output {output.name!r} may have a LoD that is made inside the model")
 
 
-def detections(found: Any, counts: Any) -> Any:
-    """The old `multiclass_nms` op's result with its LoD, from the results of `multiclass_nms3`."""
+def detections(found: Any, counts: Any, has_any: Any, nothing: Any) -> Any:
+    """The old `multiclass_nms` op's result with its LoD, from the results of `multiclass_nms3`.
+
+    Unless it `has_any` detection, the result is the placeholder `nothing`.
+    """
     offsets = [0, *itertools.accumulate(counts.tolist())]
-    if not offsets[-1]:
-        found, offsets = paddle.full([1, 1], -1, found.dtype), [0, 1]
+    if not has_any:
+        found, offsets = nothing.clone(), [0, 1]
     set_lod(found, [offsets])
     return found
 

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 
 from sotjit.directives import graph_breaks
-from sotjit.graph.ops import OPS, pointwise, quantization
+from sotjit.graph.ops import OPS, pointwise, quantization, suppression
 from sotjit.guards.sources import Attribute
 from sotjit.paddle_compat import framework, lbfgs, traced
 from sotjit.paddle_compat.framework import CPU_ONLY, FLAGS, Place
@@ -172,7 +172,7 @@ def recurrent(t: Tracer, *args: Value) -> Value | None:
     return t.recorder.record(rnn, (*args[:4], NONE, *args[5:]), {}) if CPU_ONLY else None
 
 
-for _function in quantization.EAGER_FUNCTIONS:
+for _function in (*quantization.EAGER_FUNCTIONS, *(x.function for x in suppression.TWINS.values())):
     rule(_function)(lambda t, *args, function=_function: t.recorder.record(function, args, {}))
 
 

@@ -3,7 +3,10 @@
 import numpy as np
 from ops.drawing import FLOATS, Operand
 from ops.patterns import all_tracked, pair
+from paddle import _C_ops
 from paddle.vision import ops
+
+from sotjit.graph.ops import suppression
 
 ANCHORS = [10, 13, 16, 30, 33, 23]
 
@@ -80,9 +83,38 @@ def deformable_conv(d):
     return ops.deform_conv2d, x, offset, weight, None, strides, pads, gaps, shared, groups, mask
 
 
+def nms(function):
+    return lambda d: (function, boxes(d, d.count(1, 40), 9), d.pick(0.1, 0.5))
+
+
+def _candidates(d):
+    images, classes, length = d.count(1, 3), d.count(1, 4), d.count(1, 20)
+    corners = boxes(d, images * length, 9).data.reshape(images, length, 4)
+    scores = d.data.random([images, classes, length]).astype(corners.dtype)
+    return Operand(corners), Operand(scores), d.pick(0.1, 2.0), d.pick(-1, 5), d.pick(-1, 7)
+
+
+def multiclass_nms(function):
+    def draw(d):
+        corners, scores, *limits = _candidates(d)
+        return function, corners, scores, None, *limits, 0.4, d.flag(), 1.0, d.pick(-1, 0)
+
+    return draw
+
+
+def matrix_nms(function):
+    return lambda d: (function, *_candidates(d), 0.1, d.flag(), 2.0, d.pick(-1, 0), d.flag())
+
+
 SAMPLES = {
     "box_coder": box_coder,
     "deformable_conv": all_tracked(deformable_conv),
+    "matrix_nms": matrix_nms(_C_ops.matrix_nms),
+    "multiclass_nms3": multiclass_nms(_C_ops.multiclass_nms3),
+    "nms": nms(_C_ops.nms),
+    "padded_matrix_nms": matrix_nms(suppression.padded_matrix_nms),
+    "padded_multiclass_nms3": multiclass_nms(suppression.padded_multiclass_nms3),
+    "padded_nms": nms(suppression.padded_nms),
     "prior_box": prior_box,
     "psroi_pool": regions(ops.psroi_pool, channels=8),
     "roi_align": regions(ops.roi_align, (-1, 0, 1, 2), (False, True)),

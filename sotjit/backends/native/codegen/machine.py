@@ -51,6 +51,7 @@ class Operation(enum.IntEnum):
     ARRAY_LENGTH = 5
     ARRAY_READ = 6
     ARRAY_WRITE = 7
+    FIRST_ROWS = 8
 
 
 class Label:
@@ -141,6 +142,10 @@ class MachineWriter:
     ) -> None:
         """`other` is set or stored. The position is in the register `index`, or else is `at`."""
         self._add(operation, then, array, other, -1 if index is None else index, at)
+
+    def first_rows(self, target: int, source: int, count: int, then: Label) -> None:
+        """`target = source[:count]`, which copies nothing, and may be empty."""
+        self._add(Operation.FIRST_ROWS, then, target, source, count)
 
     def apply(self, call: Application, then: Label) -> None:
         patterns = [

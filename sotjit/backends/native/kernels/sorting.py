@@ -37,7 +37,7 @@ _DEEPEST = 128
 _TIES = 4
 
 
-def _key(x: Register, descending: bool) -> Register:
+def sort_key(x: Register, descending: bool) -> Register:
     """An int64 that sorts as Paddle sorts `x`: NaN is largest, and the two zeros are equal."""
     if x.type.is_float:
         bits, largest = x.cast("bitcast", f"i{x.type.bits}"), 2 ** (x.type.bits - 1) - 1
@@ -47,14 +47,14 @@ def _key(x: Register, descending: bool) -> Register:
 
 
 @dataclass(frozen=True)
-class _Items:
+class SortItems:
     """An array of (key, position) pairs in scratch memory. Its methods write code that sorts it."""
 
     f: FunctionBuilder
     words: Pointer
     stable: bool
 
-    def __add__(self, offset: ItemIndex) -> _Items:
+    def __add__(self, offset: ItemIndex) -> SortItems:
         return replace(self, words=self.words + 2 * offset)
 
     def __getitem__(self, at: ItemIndex) -> SortItem:
@@ -100,6 +100,17 @@ class _Items:
     def sort_heap(self, count: Register) -> None:
         for done in self.f.range(1, count):
             self.replace_top(count - done, count - done)
+
+    def heap_select(self, kept: Register, count: Register) -> None:
+        """Make a heap, at the start, of the `kept` items that come first."""
+        self.make_heap(kept)
+        for at in self.f.range(kept, count):
+            with self.f.when(self.before(self[at], self[0])):
+                self.replace_top(kept, at)
+
+    def partial_sort(self, kept: Register, count: Register) -> None:
+        self.heap_select(kept, count)
+        self.sort_heap(kept)
 
     def insertion_sort(self, count: Register) -> None:
         f = self.f
@@ -199,10 +210,7 @@ class _Items:
             if is_short:
                 part.insertion_sort(length)
                 continue
-            part.make_heap(kept)
-            for at in f.range(kept, length):
-                with f.when(part.before(part[at], part[0])):
-                    part.replace_top(kept, at)
+            part.heap_select(kept, length)
             part.swap(0, kept - 1)
 
 
@@ -213,13 +221,13 @@ class _SortRow:
     descending: bool
 
     def item(self, at: Register) -> SortItem:
-        return at.function.vector([_key(self.elements[at * self.stride], self.descending), at])
+        return at.function.vector([sort_key(self.elements[at * self.stride], self.descending), at])
 
-    def load(self, items: _Items, count: Register) -> None:
+    def load(self, items: SortItems, count: Register) -> None:
         for at in items.f.range(0, count):
             items[at] = self.item(at)
 
-    def select_few(self, items: _Items, count: Register, length: Register, lanes: int) -> None:
+    def select_few(self, items: SortItems, count: Register, length: Register, lanes: int) -> None:
         """Put the row's first `count` items, in order, into `items`, as `std::partial_sort` does.
 
         A heap holds the best so far. A whole vector of the row is skipped if no lane beats the
@@ -232,7 +240,7 @@ class _SortRow:
             stop, may_enter = (start + lanes).at_most(length), f.variable(Type("i1"), 1)
             if isinstance(self.stride, int):
                 with f.when(start + lanes <= length):
-                    keys = _key((self.elements + start).load(lanes), self.descending)
+                    keys = sort_key((self.elements + start).load(lanes), self.descending)
                     may_enter.set((keys < items[0][0]).any())
             with f.when(may_enter):
                 for at in f.range(start, stop):
@@ -247,7 +255,7 @@ def order_rows(
 ) -> None:
     operands, scratch, task = f.stage()
     source, target = f.operands(operands, 2)
-    items = _Items(f, scratch.to(INT), method == "stable")
+    items = SortItems(f, scratch.to(INT), method == "stable")
     length, count = f["length"], f["count"]
     for at in f.range(task * f["rows"] // f["tasks"], (task + 1) * f["rows"] // f["tasks"]):
         elements = source.to(Type(ELEMENTS[dtype])) + f.table("sources")[at]

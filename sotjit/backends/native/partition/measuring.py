@@ -6,6 +6,9 @@ eager call finds them first:
     t3: float32[u0, 8] = segment_pool(x, ids)          _: [u0, 0] = measure(ids)
     check(u0 >= 1)                               ->    check(u0 >= 1)
                                                        t3: float32[u0, 8] = segment_pool(x, ids)
+
+Non-maximum suppression is measured afterwards instead. Its padded twin is native, and a cheap eager
+call cuts that one's results to size (`graph/ops/suppression.py`).
 """
 
 from __future__ import annotations
@@ -20,6 +23,7 @@ import paddle
 
 from sotjit.graph import data_sizes
 from sotjit.graph.ir import Definition, Meta, Node, Var
+from sotjit.graph.ops import registry, suppression
 from sotjit.graph.schema import OpSchema
 from sotjit.paddle_compat.ops import c_ops
 
@@ -37,6 +41,8 @@ def measure_first(nodes: Sequence[Node]) -> dict[Node, Node]:
         if node.defines and node.op.measure and node.params and node.rule_applies:
             found[_measuring(node, node.op.measure, node.params)] = node
             waiting = {replace(node, defines=()): node}
+        elif node.name in suppression.TWINS and node.params and node.rule_applies:
+            found |= dict.fromkeys(_padded_and_cut(node, node.params), node)
         else:
             found[node] = node
     return found | waiting
@@ -56,6 +62,29 @@ def _measuring(node: Node, measure: Callable[..., Sequence[int]], params: dict[s
         op=MEASURE,
         defines=tuple(Definition(symbol, 0, axis) for axis, symbol in enumerate(symbols)),
     )
+
+
+def _padded_and_cut(node: Node, params: dict[str, Any]) -> list[Node]:
+    twin, outputs = suppression.TWINS[node.name], [var for var in node.outputs if var]
+    operands = {name: x.meta if isinstance(x, Var) else x for name, x in params.items()}
+    metas = suppression.padded_results([var.meta for var in outputs], operands)
+    room = [Var(f"{var}_padded", meta) for var, meta in zip(outputs[: twin.padded], metas)]
+    total, name = Var(f"{outputs[0]}_total", metas[-1]), twin.function.__name__
+    padded = replace(
+        node,
+        name=name,
+        target=twin.function,
+        outputs=(*room, *outputs[twin.padded :], total),
+        op=registry.schema_of(name),
+        defines=(),
+    )
+    call: dict[str, Any] = dict(target=_cut, args=(total, *room), kwargs={}, params=None)
+    cut = replace(node, name="measure", outputs=node.outputs[: twin.padded], op=MEASURE, **call)
+    return [padded, cut]
+
+
+def _cut(total: paddle.Tensor, *padded: paddle.Tensor) -> list[paddle.Tensor]:
+    return [suppression.first_rows(x, total) for x in padded]
 
 
 def _as_shape(measure: Callable[..., Sequence[int]], *args: Any) -> paddle.Tensor:

@@ -5,7 +5,7 @@
 
 #include "registers.h"
 
-enum { EXIT, JUMP, BRANCH, MOVE, APPLY, ARRAY_LENGTH, ARRAY_READ, ARRAY_WRITE };
+enum { EXIT, JUMP, BRANCH, MOVE, APPLY, ARRAY_LENGTH, ARRAY_READ, ARRAY_WRITE, FIRST_ROWS };
 
 static const int64_t SYMBOL = INT64_MIN;
 
@@ -245,6 +245,23 @@ static int access_array(Machine *self, int64_t operation, const ArrayAccess *acc
     return 1;
 }
 
+/* The target shares the first rows of the source. The register `count` says how many. */
+typedef struct {
+    int64_t target, source, count;
+} Cut;
+
+static int take_first_rows(Machine *self, const Cut *cut)
+{
+    const Register *source = &self->registers[cut->source], *count = &self->registers[cut->count];
+    if (source->type < BOOL || source->rank == 0 || source->axis != DENSE || count->type != INT64 ||
+        !has_one_element(count) || (uint64_t)element(count, 0) > (uint64_t)source->shape[0])
+        return 0;
+    Register rows = shared(source);
+    rows.shape[0] = element(count, 0), rows.origin = -1;
+    replace(self->file, &self->registers[cut->target], rows);
+    return 1;
+}
+
 /* The launch's first operand is the register file. Its own time is that of the copies. */
 Status run_machine(const Program *program, const List *code, char *const *operands, double *seconds,
                    double *own_seconds, Run *run)
@@ -275,6 +292,9 @@ Status run_machine(const Program *program, const List *code, char *const *operan
             break;
         case APPLY:
             next = run_apply(&self, (const Apply *)words) ? next : at + 1;
+            break;
+        case FIRST_ROWS:
+            next = take_first_rows(&self, (const Cut *)words) ? next : at + 1;
             break;
         default:
             if (!access_array(&self, instruction->operation, (const ArrayAccess *)words))
