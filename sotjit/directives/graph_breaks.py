@@ -19,7 +19,7 @@ MAX_ARRAYS = 32  # NumPy arrays that enter or leave one graph.
 SPLIT_NODES = 5_000  # Past this many nodes, a graph ends where a loop repeats.
 MODEL_LAYERS = 100  # A model this large is compiled apart from a loop that has breaks.
 MAX_NODES = 20_000  # Past this many, it ends at once.
-DRIVER_NODES = 600  # Under `--auto`, an inference loop outside Layers is not unrolled past this.
+DRIVER_NODES = 600  # Past this, an inference loop outside Layers may no longer be unrolled.
 MAX_HELD_BYTES = 2**26  # Of dropped tensors that a graph may keep alive.
 
 
@@ -188,7 +188,7 @@ MANY_ARRAYS = Reason(
     hooked=False,
 )
 DRIVEN_MODEL = Reason(
-    "a large model is compiled apart from the loop that drives it",
+    "a model is compiled apart from the loop that drives it",
     "Nothing: the rest of the loop can then change without compiling the model again.",
     needs_edit=False,
 )

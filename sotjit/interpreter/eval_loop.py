@@ -32,6 +32,7 @@ from sotjit.guards.checks import Contains, Exists, HasType, Is
 from sotjit.guards.dynamic_shapes import Shapes
 from sotjit.guards.source_names import ARGS, KWARGS
 from sotjit.guards.sources import Call, Item, Name
+from sotjit.interpreter.driver_loops import DriverLoops, is_in_driver_loop
 from sotjit.interpreter.frame import Frame
 from sotjit.interpreter.loops.rolling import LoopRoller
 from sotjit.interpreter.memo.summary_cache import SummaryCache
@@ -122,6 +123,7 @@ class Interpreter(Tracer):
         self.summaries = SummaryCache(self, self.recorder) if memoises else None
         self.frames: list[Frame] = []
         self.loops = LoopRoller(self)
+        self.drivers = DriverLoops(builder.nodes, shapes.profile)
         self.generators: list[Generator] = []
         self.instruction_count = 0
         self.block_exits: list[BlockExit] = []
@@ -307,7 +309,8 @@ class Interpreter(Tracer):
             if answer is None:
                 continue
             if isinstance(answer, Invocation):
-                if self.follows_a_break and self._drives_a_model(frame, answer):
+                is_layer_call = markers.is_layer_call(answer.code)
+                if is_layer_call and self._drives_a_model(frame, answer.arguments[0].real):
                     raise Break(graph_breaks.DRIVEN_MODEL)
                 # Counted before the call starts, or a replay of its summary would count it twice.
                 self.count_instruction()
@@ -352,19 +355,20 @@ class Interpreter(Tracer):
         frame.stack, frame.next, self.heap.transcript = stack, frame.index + 1, None
         return True
 
-    def _drives_a_model(self, frame: Frame, call: Invocation) -> bool:
-        """Whether this is an inference call of a large Layer from a loop outside any Layer.
-
-        In such a loop, as in a sampler, each branch would otherwise compile the model again.
-        """
-        if not markers.is_layer_call(call.code) or frame.break_frame is not frame:
+    def _drives_a_model(self, frame: Frame, layer: object) -> bool:
+        """Whether this call of a Layer is to be compiled apart from the loop that makes it."""
+        if not is_in_driver_loop(self.frames):
             return False
-        if any(markers.is_layer_call(each.listing.code) for each in self.frames):
+        if self.follows_a_break and markers.is_large_model(layer):
+            return not self.recorder.grad_enabled
+        forbidden = (markers.forbids(each.listing.code, False) for each in self.frames)
+        if self.options.full_graph or self.region or any(forbidden):
             return False
-        later = frame.instructions[frame.index :]
-        loops = any(each.target is not None and each.target <= frame.index for each in later)
-        is_large = loops and markers.is_large_model(call.arguments[0].real)
-        return is_large and not self.recorder.grad_enabled
+        if self.drivers.is_known_to_grow(frame):
+            return not self.recorder.grad_enabled
+        if self.splits:
+            self.drivers.note_call(frame, layer)
+        return False
 
     def _unwind(self, raised: Raised, base: int) -> None:
         exception = raised.exception

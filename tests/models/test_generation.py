@@ -75,3 +75,33 @@ def test_a_sampler_is_one_graph_with_only_its_draw_left_to_paddle():
     logits, seen = paddle.randn([2, WORDS]), paddle.to_tensor([[3, 9], [9, 4]])
     report = sotjit.testing.assert_results(sample, logits, seen)
     assert (len(report.graphs), report.breaks, sotjit.stats().eager_ops) == (1, [], 1)
+
+
+class Deep(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.linear = paddle.nn.Linear(8, 8)
+
+    def forward(self, x):
+        for _ in range(60):
+            x = paddle.tanh(self.linear(x))
+        return x.mean(0, keepdim=True)
+
+
+@paddle.no_grad()
+def decode(model, x, grows):
+    for _ in range(12):
+        x = paddle.concat([x, model(x)]) if grows else x + model(x)
+    return x
+
+
+@pytest.mark.parametrize(("grows", "full_graph"), [(True, False), (True, True), (False, False)])
+def test_a_loop_is_not_unrolled_if_its_tensors_grow(grows, full_graph, monkeypatch):
+    monkeypatch.setenv("SOTJIT_SELF_CHECK", "0")  # It would run every op while tracing.
+    sotjit.reset()
+    model, x = Deep(), paddle.randn([3, 8])
+    fast = sotjit.symbolic_translate(decode, backend="eager", full_graph=full_graph)
+    with sotjit.record() as report:
+        assert paddle.equal_all(fast(model, x, grows), decode(model, x, grows))
+    copies = sum(len(graph.nodes) for graph in report.graphs) // 120
+    assert copies <= 4 if grows and not full_graph else copies >= 12
