@@ -201,6 +201,8 @@ class DryRun:
     def _input(self, var: Var) -> paddle.Tensor:
         if (data := self.inputs[var]) is None:
             raise NoData
+        if var.meta.dtype == "float32" and data.dtype != paddle.float32:  # See half_weights.py.
+            data = paddle.cast(paddle.Tensor.detach(data), "float32")
         # A parallel plan is traced at the sizes of a micro-batch, or of all shards together.
         if (shape := [*map(sizes.hint, var.meta.shape)]) != list(data.shape):
             repeats = [-(-wanted // own) for wanted, own in zip(shape, data.shape)]

@@ -119,6 +119,7 @@ class Interpreter(Tracer):
             shapes, observed, allows_unknown_sizes=not options.full_graph, checks=checks
         )
         self.heap = Heap(shapes, builder, self, getattr(options.backend, "shape_of", None))
+        self.heap.widens_weights = bool(options.weights)
         self.recorder = Recorder(self)
         self.summaries = SummaryCache(self, self.recorder) if memoises else None
         self.frames: list[Frame] = []

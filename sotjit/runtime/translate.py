@@ -38,7 +38,7 @@ from sotjit.directives.graph_breaks import (
     Reason,
     Resumption,
 )
-from sotjit.graph import tapes
+from sotjit.graph import half_weights, tapes
 from sotjit.graph.ir import Compiled, Graph
 from sotjit.guards.checks import Guards
 from sotjit.guards.dynamic_shapes import Retrace
@@ -188,8 +188,10 @@ def _compile(
         once = replace(entry_point.options.unrounded(), backend="eager")
         options = once if info.is_transient else entry_point.options
         _check_frozen(writer.graph, entry_point.options)
+        heap = writer.t.heap
+        info.graph = graph = half_weights.with_casts(writer.graph, heap.widened, heap.shapes)
         with info.eager_times.installed() if events.is_recording() else contextlib.nullcontext():
-            compiled = compiler(writer.graph, options)
+            compiled = compiler(graph, options)
         run, info.groups, info.reasons = compiled.run, compiled.groups, compiled.reasons
     if writer.failed_checks:
         info.failed_checks = writer.failed_checks

@@ -53,6 +53,9 @@ class AbstractHeap(ABC):
     shape_of: Callable[[paddle.Tensor], Sequence[int]] | None
     origin: Callable[[], Origin]
     inputs: dict[Var, Any]  # The tensor for each input of the graph.
+    # With `weights=`, half parameters are traced as float32. This has their real dtypes.
+    widened: dict[Var, str]
+    widens_weights = False
     journal: AbstractJournal
     mutated: dict[Object, None]  # The external objects that the trace has mutated.
     unaliased: dict[Object, None]  # Objects that no second source may lead to.

@@ -83,6 +83,7 @@ class Heap(AbstractHeap):
         # The external tensors of each autograd variable, with where the trace met them.
         self.variables: dict[int, list[tuple[Tensor, Origin | None]]] = {}
         self.inputs: dict[Var, Tensor] = {}
+        self.widened = {}
         self.arrays: set[Value] = set()  # The NumPy arrays that enter or leave the graph.
         self.items: dict[tuple[str, int], list[DeferredItem]] = {}  # By the line that read them.
         self.inlined_calls: dict[Object, InlinedCalls] = {}  # By the cached function.

@@ -11,6 +11,7 @@ from sotjit.directives import graph_breaks
 from sotjit.directives.graph_breaks import Break
 from sotjit.directives.markers import marked_axes
 from sotjit.graph import constant_propagation
+from sotjit.graph.dtypes import HALVES
 from sotjit.graph.eager_probe import meta_of
 from sotjit.graph.ir import Meta, Var
 from sotjit.graph.result_inference import TensorHandle
@@ -144,7 +145,12 @@ class Tensor(Object):
             guards.require(
                 Equals(Attribute(source, PLACE_ATTRIBUTE), getattr(real, PLACE_ATTRIBUTE))
             )
-        handle = self.heap.builder.input(meta_of(real)._replace(shape=shape), real)
+        meta = meta_of(real)._replace(shape=shape)
+        if self.heap.widens_weights and meta.dtype in HALVES and self.is_weight:
+            handle = self.heap.builder.input(meta._replace(dtype="float32"), real)
+            self.heap.widened[handle.var] = meta.dtype
+        else:
+            handle = self.heap.builder.input(meta, real)
         self.heap.inputs[handle.var] = self
         return handle
 

@@ -135,6 +135,8 @@ class Effects:
         for var in node.writes:
             memory, after = self.heap.builder.alias_sets[var], tensors[var].var.meta
             owner = self.heap.inputs.get(memory.base)
+            if memory.base in self.heap.widened:
+                raise Break(graph_breaks.UNSUPPORTED, f"{node.name} on a half parameter")
             reshaped = [*map(sizes.hint, after.shape)] != [*map(sizes.hint, var.meta.shape)]
             if reshaped or after.dtype != var.meta.dtype:
                 if owner is tensors[var] or any(x.op.view is View.ALIAS for x in memory.views):

@@ -15,16 +15,17 @@ from sotjit.directives.graph_breaks import Break
 from sotjit.graph import marks, result_inference, tapes
 from sotjit.graph.builder import RecordedCall
 from sotjit.graph.calls import CallContext
-from sotjit.graph.dtypes import UNDEFINED
+from sotjit.graph.dtypes import HALVES, UNDEFINED
 from sotjit.graph.ir import Graph, Marks, Node, Var, leaves, map_leaves
 from sotjit.graph.ops.no_schema import is_capturable
-from sotjit.graph.ops.registry import name_of
+from sotjit.graph.ops.registry import name_of, schema_of
 from sotjit.graph.result_inference import TensorHandle
 from sotjit.graph.schema import Writes
 from sotjit.guards.checks import Is
 from sotjit.guards.sources import Attribute
 from sotjit.host.interrupts import reraise_if_signalled
 from sotjit.paddle_compat.framework import is_grad_enabled
+from sotjit.paddle_compat.ops import c_ops
 from sotjit.semantics.paddle.arguments import Arguments
 from sotjit.semantics.paddle.autograd import saved_hooks, whole_slices
 from sotjit.semantics.paddle.autograd.history import AutogradHistory
@@ -35,7 +36,7 @@ from sotjit.semantics.python.attributes import thread_namespace
 from sotjit.semantics.python.constant_folding import read_now
 from sotjit.semantics.tracer import Tracer
 from sotjit.values.arrays import ExternalArray
-from sotjit.values.base import FALSE, Opaque, Value
+from sotjit.values.base import FALSE, Constant, Opaque, Value
 from sotjit.values.containers import Sequence, Slice
 from sotjit.values.tensors import Tensor
 
@@ -125,7 +126,13 @@ class Recorder:
         if setting.grad_enabled and not all(var.meta.stop_gradient for var in arguments.tensors):
             saved_hooks.require_no_hooks(self.t)
         with as_breaks(name):
-            result = self.heap.builder.call(target, args, kwargs, setting)
+            try:
+                result = self.heap.builder.call(target, args, kwargs, setting)
+            except result_inference.Fails:
+                may_widen = self.heap.widens_weights and not schema_of(name).writes
+                if may_widen and (retried := self._in_float32(target, values, keywords)):
+                    return retried
+                raise
         value = self._value(result, operands)
         if len(self.nodes) == count:
             return value
@@ -134,6 +141,23 @@ class Recorder:
             raise Break(graph_breaks.CALL, f"the op {name}")
         self._note(arguments.tensors, _tensors_in(value), origin.depth)
         return value if node.op.has_results else self._unknown_results(name, node.op.returns)
+
+    def _in_float32(
+        self, target: Any, values: tuple[Value, ...], keywords: dict[str, Value]
+    ) -> Value | None:
+        """Record an op that eager refuses, with its half operands widened. None if it has none."""
+        count = len(self.nodes)
+
+        def widened(value: Value) -> Value:
+            if isinstance(value, Sequence):
+                return Sequence(self.heap, value.base, map(widened, value.forced()))
+            is_half = isinstance(value, Tensor) and value.var.meta.dtype in HALVES
+            cast = value, Constant(paddle.float32)
+            return self.record(c_ops.cast, cast, {}) if is_half else value
+
+        values = tuple(map(widened, values))
+        keywords = {key: widened(value) for key, value in keywords.items()}
+        return self.record(target, values, keywords) if len(self.nodes) > count else None
 
     def run(self, target: Any, *args: Any) -> Tensor:
         """Record an op that gives one tensor. Its arguments may be plain data, with symbols."""
@@ -224,6 +248,8 @@ class Recorder:
         create: bool,
         name: str,
     ) -> list[Tensor | None]:
+        if any(x.var in self.heap.widened for x in wrt):
+            raise Break(graph_breaks.AUTOGRAD, f"{name} for a half parameter")
         origin = self.t.origin()
         handles = [(y.handle, seed.handle if seed else None) for y, seed in roots]
         others = [x.handle for x in wrt], [x.handle for x in blocked]
