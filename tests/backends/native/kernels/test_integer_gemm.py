@@ -17,13 +17,7 @@ from sotjit.backends.native.runtime.profile import profile
 
 ERROR = 0.02  # In the 2-norm.
 
-
-@pytest.fixture(autouse=True)
-def inference():
-    sotjit.reset()
-    paddle.seed(0)
-    with paddle.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("inference")
 
 
 def int8(layer, **options):

@@ -15,13 +15,7 @@ from sotjit.backends.native.runtime.profile import profile
 
 ERRORS = {"fp16": 6e-4, "bf16": 4e-3, "int8": 2e-2, "int4": 0.15}  # Of a row, in the 2-norm.
 
-
-@pytest.fixture(autouse=True)
-def inference():
-    sotjit.reset()
-    paddle.seed(0)
-    with paddle.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("inference")
 
 
 def error(found, expected):
