@@ -81,7 +81,7 @@ class Computation:
     lineage: Lineage = field(default_factory=lambda: Lineage({}, {}))  # If there are gradients.
     # Inputs added by freezing, each with the expression that computes it from the parameters.
     derived: Mapping[Expr, Expr] = field(default_factory=dict)
-    # Values that must be in range for convolution folding to be valid. If not, `unfolded` runs.
+    # Values that must be in range for weights' folds to be valid. If not, `unfolded` runs.
     fold_guards: Sequence[Expr] = ()
     unfolded: Computation | None = None
 
@@ -113,6 +113,14 @@ class Computation:
         """How often each value is used, as another's argument or as a result of the computation."""
         arguments = (arg for value in reachable(self.results) for arg in value.args)
         return collections.Counter([*arguments, *self.results])
+
+    def guarded(self, folded: Computation, guards: Sequence[Expr]) -> Computation:
+        """`folded`, which stands for this computation only if `guards` are in range."""
+        if not guards:
+            return folded
+        return replace(
+            folded, fold_guards=[*self.fold_guards, *guards], unfolded=self.unfolded or self
+        )
 
     def rewritten(
         self,

@@ -12,6 +12,7 @@ from saved.legacy.writing import OldProgram, answers, config_of
 
 import sotjit
 from sotjit.backends.native.runtime.profile import profile
+from sotjit.saved import quantized_weights
 
 IMAGE = normal(2, *quantized.SHAPE, seed=7)
 # A sum that is added up in another order may be rounded to the next whole number.
@@ -196,3 +197,22 @@ def test_a_nan_reaches_only_the_windows_that_read_it(channels, tmp_path):
     (y,), expected = sotjit.load(folder)(x), predict(core.create_predictor(config_for(folder)), x)
     assert np.isnan(y).sum() == 4 * 16
     np.testing.assert_allclose(y, expected[0], atol=FEW_STEPS * np.nanmax(abs(y)))
+
+
+@pytest.mark.parametrize("scale", [np.inf, 3e38, np.nan])
+@pytest.mark.parametrize("name", ["trained_linear", "post_training_frozen"])
+def test_a_weights_scale_that_is_not_finite_gives_paddles_results(name, scale, tmp_path):
+    build = lambda: nn.Sequential(nn.Conv2D(3, 24, 3), nn.ReLU(), nn.Conv2D(24, 16, 1))
+    folder = quantized.EXPORTS[name](tmp_path, build=build)
+    image, path = IMAGE * (np.arange(8) > 3).astype("float32"), folder / "inference.pdiparams"
+    model, stored = sotjit.load(folder), path.read_bytes()
+    numbers = quantized_weights.scales(model.program)
+    scales = [model._engine.start[slot.number].numpy() for slot in numbers]
+    for own in (next(x for x in scales if x.size == channels) for channels in (24, 16)):
+        spoilt = np.where(np.arange(own.size) == 1, scale, own.ravel()).astype("float32")
+        path.write_bytes(stored.replace(own.tobytes(), spoilt.tobytes()))
+        (wanted,) = predict(core.create_predictor(config_for(folder)), image)
+        slack = FEW_STEPS * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        with profile() as launches:
+            np.testing.assert_allclose(sotjit.load(folder)(image)[0], wanted, 0, slack)
+        assert "conv" in str([*launches]) and "int8 " not in str([*launches])

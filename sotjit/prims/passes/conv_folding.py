@@ -22,7 +22,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from sotjit.graph.dtypes import FLOATS
@@ -110,7 +109,7 @@ def fold_into_convolutions(computation: Computation) -> Computation:
 
     folded = computation.rewritten(rule, known=constants)
     guards = _guards(folded, [x for x in forms.values() if x.weight not in constants])
-    return replace(folded, fold_guards=guards, unfolded=computation) if guards else folded
+    return computation.guarded(folded, guards)
 
 
 def _guards(folded: Computation, forms: Sequence[_Linear]) -> list[Expr]:

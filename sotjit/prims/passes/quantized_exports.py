@@ -8,11 +8,15 @@ pass multiplies the whole numbers, and scales the result:
 
 A convolution that those kernels do not take, such as a depthwise one, multiplies the same whole
 numbers as floats.
+
+A scale that is infinite or huge makes Paddle add up infinities of both signs, and must not move.
+So the scales are among the `fold_guards`, as in conv_folding.py.
 """
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+import functools
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from sotjit.prims import build as p
@@ -23,6 +27,8 @@ from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
 from sotjit.prims.passes.freezing import constants_of
 from sotjit.prims.traversal import reachable
+
+_LARGEST_FACTOR = 2.0**80
 
 
 class _Scaled(NamedTuple):
@@ -81,10 +87,19 @@ def _scaled(x: Expr, constants: Container[Expr]) -> _Scaled | None:
     return None
 
 
+def guard_of(factors: Iterable[Expr]) -> list[Expr]:
+    """One fold guard for all of some constants, if there are any: 1 if they may move, else 0."""
+    flags = [
+        p.reshape(p.reduce(prims.MIN, p.cast(fits, "float32"), range(fits.rank)), ())
+        for fits in (p.absolute(x) <= _LARGEST_FACTOR for x in dict.fromkeys(factors))
+    ]
+    return [functools.reduce(p.minimum, flags)] if flags else []
+
+
 def multiply_whole_numbers(computation: Computation) -> Computation:
     if not computation.frozen or not any(map(is_integral, reachable(computation.results))):
         return computation
-    constants = constants_of(computation)
+    constants, moved = constants_of(computation), list[Expr]()
 
     def rule(value: Expr, args: Sequence[Expr]) -> Expr | None:
         if value.prim not in (prims.CONV, prims.MATMUL) or args[1] not in constants:
@@ -96,8 +111,9 @@ def multiply_whole_numbers(computation: Computation) -> Computation:
         if w.factors.count != w.factors.shape[outputs]:
             return None
         operands, scales = (x.whole, w.whole), w.factors * p.reshape(x.factors, ())
+        moved.append(scales)
         if integer_products.can_compute(value, is_integral=True):
             return integer_products.scaled(integer_products.like(value, operands), scales)
         return integer_products.scaled(value.with_args(operands), scales)
 
-    return computation.rewritten(rule, known=constants)
+    return computation.guarded(computation.rewritten(rule, known=constants), guard_of(moved))

@@ -9,7 +9,8 @@ channel, so a clamp can move past them, with its limits. Factors and biases then
 
     after:   y = clamp(rint(rint(sums * a2) * c2 + shift2), low, high)
 
-The new constants have one element for each channel, and freezing computes them once.
+The new constants have one element for each channel, and freezing computes them once. Those that
+move are guarded, as an infinite factor is not monotonic: it turns a sum of 0 into NaN.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr
 from sotjit.prims.computation import Computation
 from sotjit.prims.passes.freezing import constants_of
-from sotjit.prims.passes.quantized_exports import constant_factor, is_integral, unclamped
+from sotjit.prims.passes.quantized_exports import constant_factor, guard_of, is_integral, unclamped
 from sotjit.prims.primitives import Kind
 from sotjit.prims.traversal import reachable
 
@@ -107,6 +108,7 @@ def merge_requantization(computation: Computation) -> Computation:
     if not any(map(_is_sum_of_whole_numbers, values)):
         return computation
     constants, forms = constants_of(computation), dict[Expr, _Affine]()
+    moved: list[Expr] = []
 
     def form_of(value: Expr, args: Sequence[Expr]) -> _Affine | None:
         if _is_sum_of_whole_numbers(value):
@@ -125,6 +127,7 @@ def merge_requantization(computation: Computation) -> Computation:
             return None
         if not (other := constant_factor(value.args[1], constants)):
             return None
+        moved.append(other)
         if value.prim is prims.DIV:
             return form.times(1 / other) if other.number else None
         return form.plus(other) if value.prim is prims.ADD else form.times(other)
@@ -135,4 +138,4 @@ def merge_requantization(computation: Computation) -> Computation:
         forms[value] = form
         return form.value()
 
-    return computation.rewritten(rule, known=constants)
+    return computation.guarded(computation.rewritten(rule, known=constants), guard_of(moved))
