@@ -1,25 +1,33 @@
 """Loop-invariant code motion: what is costly, and the same in every turn, is computed once.
 
     while more:                          if more:
-        keys = matmul(features, w)           keys = matmul(features, w)
-        h, more = attend(h, keys)            while more:
-                                                 h, more = attend(h, keys)
+        keys = matmul(features, w)           if 4 * numel(matmul(features, w)) <= limit:
+        h, more = attend(h, keys)                keys = matmul(features, w)
+                                                 while more:
+                                                     h, more = attend(h, keys)
+                                             else:
+                                                 the loop as it was
 
-The `if` keeps a loop of no turns from computing anything, or failing. Views, pointwise ops and
-constants stay in the loop, where they fuse with their readers. So does what depends on weights
-alone, which freezing computes once for all calls.
+The first `if` keeps a loop of no turns from computing anything, or failing. The second bounds the
+memory that is held, by this call's sizes. It needs only shapes, so its product is never computed.
+
+Views, pointwise ops and constants stay in the loop, where they fuse with their readers. So does
+what depends on weights alone, which freezing computes once for all calls.
 """
 
 from __future__ import annotations
 
 import collections
-import dataclasses
+import functools
 import math
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence
+
+import paddle
 
 from sotjit.graph.dtypes import ITEM_SIZES
 from sotjit.graph.ops import registry
 from sotjit.graph.schema import Splits
+from sotjit.paddle_compat.ops import c_ops
 from sotjit.saved import dataflow
 from sotjit.saved.program import (
     Block,
@@ -32,14 +40,17 @@ from sotjit.saved.program import (
     While,
     assignments_in,
     calls_in,
+    copied,
     statements,
 )
+from sotjit.saved.program_builder import ProgramBuilder
 
 _COSTLY_SPLITS = Splits.PRODUCT, Splits.REDUCTION, Splits.SOFTMAX
 _COSTLY = "bmm conv2d conv2d_transpose conv3d depthwise_conv2d einsum layer_norm".split()
 # What is hoisted stays alive for the whole loop, where Paddle frees it within each turn.
 _MOST_KEPT_BYTES = 8 << 20
-_OPEN_LENGTH = 256  # The guess for an open size, other than that of the batch.
+_OPEN_LENGTH = 256  # The guess for an open size, other than the batch's, to choose what to hoist.
+_CPU = paddle.CPUPlace()
 
 
 def hoist(program: Program) -> Program:
@@ -57,20 +68,40 @@ def _hoist_in(block: Block, program: Program) -> None:
             _hoist_in(statement.otherwise, program)
         elif isinstance(statement, While):
             _hoist_in(statement.body, program)
-            if preheader := _take_preheader(statement, program):
-                block[at] = If(statement.condition, [Ops(preheader), statement], [])
+            if versions := _versions(statement, program):
+                block[at] = If(statement.condition, versions, [])
 
 
-def _take_preheader(loop: While, program: Program) -> list[OpCall]:
-    """Remove the calls to hoist from a loop. Returns them, with copies of those that they need."""
+def _versions(loop: While, program: Program) -> Block:
+    """The statements that run a loop with or without hoisting. Empty if nothing is hoisted."""
     invariant = [*_invariant_calls(loop)]
     moved = [*_worth_moving(invariant, program)]
-    while _kept_bytes(moved, loop, program) > _MOST_KEPT_BYTES:
+    while sum(_likely_bytes(x, program) for x in _kept(moved, loop)) > _MOST_KEPT_BYTES:
         moved.pop()
+    if not (kept := _kept(moved, loop)):
+        return []
+    # Of these copies of all invariant calls, those that nothing reads are pruned later.
+    measuring, preheader, original = (
+        copied([Ops(invariant)]),
+        copied([Ops(invariant)]),
+        copied([loop]),
+    )
     for ops in (each for each in loop.body if isinstance(each, Ops)):
         ops.calls = [call for call in ops.calls if call not in moved]
-    # The copies that nothing reads are pruned later.
-    return [dataclasses.replace(call) for call in invariant] if moved else []
+    fits = _add_test_of_bytes(kept, ProgramBuilder(program, measuring))
+    return [*measuring, If(fits, [*preheader, loop], original)]
+
+
+def _add_test_of_bytes(kept: Sequence[Slot], w: ProgramBuilder) -> Slot:
+    """Add the calls that tell whether the tensors may be held for a whole loop."""
+
+    def bytes_of(slot: Slot) -> Slot:
+        item_size = float(_item_size(_spec(slot, w.program)))
+        return w.call(c_ops.scale, w.call(c_ops.numel, slot), item_size, 0.0, True)
+
+    total = functools.reduce(functools.partial(w.call, c_ops.add), map(bytes_of, kept))
+    limit = w.call(c_ops.full, [], _MOST_KEPT_BYTES, paddle.int64, _CPU)
+    return w.call(c_ops.less_equal, total, limit)
 
 
 def _invariant_calls(loop: While) -> Iterator[OpCall]:
@@ -102,16 +133,20 @@ def _worth_moving(calls: Sequence[OpCall], program: Program) -> Iterator[OpCall]
             yield call
 
 
-def _kept_bytes(moved: Sequence[OpCall], loop: While, program: Program) -> int:
-    """About how much memory the results of the `moved` calls take while the loop runs."""
-    made: Set[Slot | None] = {slot for call in moved for slot in call.results}
+def _kept(moved: Sequence[OpCall], loop: While) -> list[Slot]:
+    """The results of the `moved` calls that stay alive while the loop runs."""
     read = {slot for call in calls_in(loop.body) if call not in moved for slot in call.reads}
-    specs = filter(None, (_spec(slot, program) for slot in read & made))
-    return sum(
-        ITEM_SIZES.get(dtype, 8)
-        * math.prod(n or (_OPEN_LENGTH if axis else 1) for axis, n in enumerate(shape))
-        for dtype, shape in specs
-    )
+    return [slot for call in moved for slot in call.results if slot and slot in read]
+
+
+def _likely_bytes(slot: Slot, program: Program) -> int:
+    spec = _spec(slot, program)
+    lengths = (n or (_OPEN_LENGTH if k else 1) for k, n in enumerate(spec.shape if spec else ()))
+    return _item_size(spec) * math.prod(lengths)
+
+
+def _item_size(spec: Spec | None) -> int:
+    return ITEM_SIZES.get(spec.dtype, 8) if spec else 4
 
 
 def _spec(slot: Slot | None, program: Program) -> Spec | None:

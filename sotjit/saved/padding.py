@@ -29,8 +29,7 @@ def _has_twin(call: OpCall, program: Program) -> bool:
 
 
 def _pad_in(block: Block, program: Program) -> None:
-    writer = ProgramBuilder()
-    writer.program, writer.block = program, []
+    writer = ProgramBuilder(program, [])
     for statement in block:
         if isinstance(statement, If):
             _pad_in(statement.then, program)

@@ -7,7 +7,7 @@ would do so puts a new one into the same slot.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from sotjit.graph.ir import leaves, map_leaves
@@ -163,6 +163,24 @@ def statements(block: Block) -> Iterator[Statement]:
             yield from statements(statement.then + statement.otherwise)
         elif isinstance(statement, While):
             yield from statements(statement.body)
+
+
+def copied(block: Block) -> Block:
+    """A block with statements and calls of its own, on the same slots."""
+
+    def copy(statement: Statement) -> Statement:
+        match statement:
+            case Ops(calls):
+                return Ops([replace(call) for call in calls])
+            case Plain(call):
+                return Plain(replace(call))
+            case If(condition, then, otherwise):
+                return If(condition, copied(then), copied(otherwise))
+            case While(_, body):
+                return replace(statement, body=copied(body))
+        return replace(statement)
+
+    return [*map(copy, block)]
 
 
 def assignments_in(block: Block) -> Iterator[Slot]:

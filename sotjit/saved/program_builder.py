@@ -1,17 +1,18 @@
-"""Adds slots and statements to a new `Program`, for the importers of both formats."""
+"""Adds slots and statements to a `Program`, for the importers of both formats and for passes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sotjit.saved.program import OpCall, Ops, Plain, Program, Slot, Spec, Unsupported
+from sotjit.saved.program import Block, OpCall, Ops, Plain, Program, Slot, Spec, Unsupported
 
 
 class ProgramBuilder:
-    def __init__(self) -> None:
-        self.program = Program({}, {}, [], [], [])
-        self.block = self.program.body
+    def __init__(self, program: Program | None = None, block: Block | None = None) -> None:
+        """By default it writes the body of an empty program."""
+        self.program = program or Program({}, {}, [], [], [])
+        self.block = self.program.body if block is None else block
         self.results: list[Slot] = []  # Of the current op.
         self.gives_lists = False  # Whether any of them is in a list.
 

@@ -266,11 +266,29 @@ def test_an_invariant_product_runs_once_or_not_at_all(tmp_path):
 
     check(save(model, tmp_path, [None, 4], LIMIT), *calls_for((3, 0), (3, 20)))
     loaded = sotjit.load(tmp_path)
-    (loop,) = (each for each in statements(loaded.program.body) if isinstance(each, While))
+    loop = next(each for each in statements(loaded.program.body) if isinstance(each, While))
     assert "matmul" not in [call.name for call in calls_in(loop.body)]
     np.testing.assert_equal(loaded(normal(2, 4), np.array(0))[0], np.ones(4))
     with pytest.raises(ValueError, match="index"):
         loaded(normal(2, 4), np.array(1))
+
+
+def test_results_that_are_too_large_in_this_call_stay_in_the_loop(tmp_path):
+    def model(x, limit):
+        h, step = paddle.ones([1]), zero()
+        while step < limit:
+            h = ((x @ x.T) * h).sin().mean().reshape([1]) + 1
+            step += 1
+        return h
+
+    def products(rows):
+        with profile() as launches:
+            loaded(normal(rows, 4), np.array(3))
+        return sum(len(times) for label, times in launches.items() if "matmul" in label)
+
+    check(save(model, tmp_path, [None, 4], LIMIT), *calls_for((9, 3), (1500, 2)))
+    loaded = sotjit.load(tmp_path)
+    assert [products(rows) for rows in (9, 1400, 1500, 9)] == [1, 1, 3, 1]
 
 
 def test_a_large_state_is_written_in_place_but_no_input_is(tmp_path, reports):
