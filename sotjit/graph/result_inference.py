@@ -16,7 +16,7 @@ ops on that tensor.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,6 +71,9 @@ class ResultInference:
     specialising on them has caused recompiles. With `checks`, every op is also run eagerly and
     compared with its shape rule.
     """
+
+    # Says of a node that no rule covers whether its result sizes should be unknown from the start.
+    prefers_unknown: Callable[[Node], bool] | None = None
 
     def __init__(
         self,
@@ -228,6 +231,8 @@ class ResultInference:
             if any(map(self.assumptions.depends_on_data, symbols)):
                 if node.op.ranked_by_sizes:
                     raise NeedsSize
+                node.fallible = True
+            elif symbols and self.prefers_unknown and self.prefers_unknown(node):
                 node.fallible = True
             elif not (symbols and self._leaves_unknown(node, observed)):
                 for symbol in symbols:

@@ -14,7 +14,7 @@ from sotjit.graph.assumptions import Assumptions
 from sotjit.graph.builder import GraphBuilder
 from sotjit.graph.calls import CallContext
 from sotjit.graph.eager_probe import meta_of
-from sotjit.graph.ir import Graph, Meta, Var, leaves
+from sotjit.graph.ir import Graph, Meta, Node, Var, leaves
 from sotjit.graph.ops.quantization import whole_weight
 from sotjit.graph.result_inference import TensorHandle
 from sotjit.graph.sizes import Sym
@@ -56,17 +56,25 @@ class TraceSetting(NamedTuple):
     """`values` has the tensor of each slot, and the slots in `weights` are frozen.
 
     The graph rounds those in `whole`, which changes nothing, but shows passes that they are
-    quantized.
+    quantized. If it `opens_sizes`, an op that no shape rule covers ends the trace. Otherwise such
+    an op fixes the sizes of its operands, and so nearly all symbols.
     """
 
     values: Sequence[Any]
     weights: Collection[Slot]
     whole: Collection[Slot]
     filename: str
+    opens_sizes: bool = False
 
 
 def _conditions(outcomes: Mapping[Sym, bool | float]) -> str:
     return " and ".join(f"{each} == {outcome!r}" for each, outcome in outcomes.items()) or "True"
+
+
+def _serves_any_size(node: Node) -> bool:
+    """Whether a node may be run at other sizes. An `x[i]` is checked only as it is translated."""
+    is_subscript = node.name == "slice" and (node.params or {}).get("decrease_axis")
+    return not (node.op.ranked_by_sizes or is_subscript)
 
 
 class ProgramTracer:
@@ -75,6 +83,7 @@ class ProgramTracer:
     def __init__(self, setting: TraceSetting) -> None:
         self.assumptions = Assumptions(least_size=1)
         self.builder = GraphBuilder(self.assumptions, checks=config.switch("SOTJIT_SELF_CHECK"))
+        self.builder.prefers_unknown = _serves_any_size if setting.opens_sizes else None
         self.setting, self.values, self.symbols = setting, setting.values, 0
         self.context = CallContext(grad_enabled=False, filename=setting.filename)
         self.handles: dict[int, TensorHandle] = {}

@@ -50,7 +50,8 @@ class ProgramRequest:
             errors.warn_once(f"{reason}. {hint}")
             info.fell_back = BreakInfo(reason, info.filename, 0, hint)
             return ProgramFragment(len(calls))
-        setting = TraceSetting(self.values, self.frozen, self.whole, info.filename)
+        may_break = not self.options.full_graph
+        setting = TraceSetting(self.values, self.frozen, self.whole, info.filename, may_break)
         trace = ProgramTracer(setting).trace_calls(calls, self.operands)
         for node in trace.graph.nodes:
             _check_subscripts(node)
