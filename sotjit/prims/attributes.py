@@ -171,6 +171,23 @@ class Attention(NamedTuple):
     scale: float
 
 
+class CachedAttention(NamedTuple):
+    """The attributes of `cached_attention`: the scale, and how attention views each cache.
+
+    For each axis of the keys, `axes` has the cache's axis and the step along it. A broadcast has no
+    axis.
+    """
+
+    scale: float
+    axes: tuple[tuple[int | None, Size], ...]
+
+    @property
+    def length_axis(self) -> int:
+        axis, _ = self.axes[-2]
+        assert axis is not None
+        return axis
+
+
 class Cell(NamedTuple):
     """A kind of recurrent cell. Its properties are counts of vectors of the hidden size."""
 

@@ -60,7 +60,7 @@ class Primitive:
     result_dtype: str | None = None  # If it is not the dtype that it computes in.
     # The arguments whose dtype is fixed, by position. The others have the one that it computes in.
     fixed_dtypes: Mapping[int, str] = field(default_factory=dict)
-    extra_results: tuple[int, ...] = ()  # For each extra result, the argument with its shape.
+    extra_results: tuple[int, ...] = ()  # For each extra result, the argument that it resembles.
     # The verifier's rule, for a primitive that is declared beside its lowering. It takes the
     # `Expr`, its shape and its arguments' shapes.
     shapes_fit: Callable[..., bool] | None = None
@@ -175,6 +175,17 @@ LOOKUP = Primitive(
 )
 # (q, k, v[, mask]): softmax(scale * q @ k.T + mask) @ v.
 ATTENTION = Primitive("attention", Kind.COMPOUND, 3, FLOATS, attributes.Attention, optional=1)
+# (q, old keys, old values, new keys, new values[, mask]): `attention` to the old and new parts, and
+# then the keys and the values with their new parts appended.
+CACHED_ATTENTION = Primitive(
+    "cached_attention",
+    Kind.COMPOUND,
+    5,
+    FLOATS,
+    attributes.CachedAttention,
+    1,
+    extra_results=(1, 2),
+)
 # (q, k, v, the result's gradient[, mask]): the gradient of q, and then those of k and v.
 ATTENTION_GRAD = Primitive(
     "attention_grad", Kind.COMPOUND, 4, FLOATS, attributes.Attention, 1, extra_results=(1, 2)

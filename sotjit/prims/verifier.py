@@ -19,6 +19,7 @@ from sotjit.prims.attributes import (
     Axes,
     Axis,
     Box,
+    CachedAttention,
     Cell,
     Composite,
     Contents,
@@ -191,6 +192,16 @@ def _attended(value: Expr, out: Sizes, q: Sizes, k: Sizes, v: Sizes, *mask: Size
     )
 
 
+def _attended_to_caches(value: Expr, out: Sizes, q: Sizes, *others: Sizes) -> bool:
+    (k, v, new_k, new_v, *mask), axis = others, value.attrs_as(CachedAttention).length_axis
+    across = lambda shape: shape[:axis] + shape[axis + 1 :]
+    return (
+        (out[:-1], k[axis] + new_k[axis]) == (q[:-1], v[axis] + new_v[axis])
+        and (across(k), across(v)) == (across(new_k), across(new_v))
+        and all(each == (*q[:-1], k[axis] + new_k[axis]) for each in mask)
+    )
+
+
 def _convolved(value: Expr, out: Sizes, image: Sizes, weight: Sizes) -> bool:
     window, groups = value.attrs_as(Conv)
     return (
@@ -239,7 +250,13 @@ def _transformed(value: Expr, out: Sizes, x: Sizes, roots: Sizes) -> bool:
 def _extra(value: Expr, out: Sizes, _: Sizes) -> bool:
     maker, number = value.args[0], value.attrs_as(ResultNumber).number
     places = maker.prim.extra_results
-    return number < len(places) and out == _sizes(maker.args[places[number]].shape)
+    if number >= len(places):
+        return False
+    like = _sizes(maker.args[places[number]].shape)
+    if isinstance(maker.attrs, CachedAttention):
+        axis, new = maker.attrs.length_axis, _sizes(maker.args[places[number] + 2].shape)
+        like = (*like[:axis], like[axis] + new[axis], *like[axis + 1 :])
+    return out == like
 
 
 def _composed(value: Expr, out: Sizes, result: Sizes, *others: Sizes) -> bool:
@@ -280,6 +297,7 @@ SHAPES: dict[Primitive | Kind, Callable[..., bool]] = {
         index == (out[0], 1) and _holds(value, words, (*out[1:], value.attrs_as(Packed).columns))
     ),
     prims.ATTENTION: _attended,
+    prims.CACHED_ATTENTION: _attended_to_caches,
     prims.ATTENTION_GRAD: lambda value, out, q, k, v, g, *mask: (
         out == q and _attended(value, g, q, k, v, *mask)
     ),

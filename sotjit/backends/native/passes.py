@@ -11,6 +11,7 @@ from sotjit.backends.native.half_storage import store_in_half
 from sotjit.prims import printer, verifier
 from sotjit.prims.computation import Computation
 from sotjit.prims.passes.attention import fuse_attention, group_query_heads
+from sotjit.prims.passes.cached_attention import fuse_cache_growth
 from sotjit.prims.passes.conv_folding import fold_into_convolutions
 from sotjit.prims.passes.differentiation import add_gradients
 from sotjit.prims.passes.dynamic_quantization import quantize_products
@@ -41,6 +42,7 @@ PASSES: tuple[Pass, ...] = (
     quantize_products,
     fuse_weight_casts,
     pack_weights,
+    fuse_cache_growth,
     hoist_constants,
 )
 

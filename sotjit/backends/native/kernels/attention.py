@@ -14,15 +14,16 @@ from __future__ import annotations
 
 import math
 import operator
-import struct
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 
 from sotjit.backends.native.executable.descriptors import Address, Table, Word
 from sotjit.backends.native.executable.planning import (
     all_of,
     at_most,
     ceil_div,
+    equal,
     even_blocks,
     largest,
     round_up,
@@ -30,60 +31,29 @@ from sotjit.backends.native.executable.planning import (
 )
 from sotjit.backends.native.kernels import gemm
 from sotjit.backends.native.kernels.arrays import ArrayRef, Strided
+from sotjit.backends.native.kernels.attention_scores import (
+    FLOOR,
+    score_scale,
+    softmax,
+    softmax_fields,
+    spread_mask,
+)
+from sotjit.backends.native.kernels.decoding import KeyValueCache, add_decoding, in_rows
 from sotjit.backends.native.kernels.kernel import KernelBuilder, Vectors, kernel
 from sotjit.backends.native.kernels.matmul import batch_of, gemm_of, transposed, writable_rows
 from sotjit.backends.native.kernels.microkernels import table
-from sotjit.backends.native.kernels.plan import PlannedLaunch, StagePlan
+from sotjit.backends.native.kernels.plan import PlannedLaunch, StagePlan, select_launch
 from sotjit.backends.native.kernels.registry import implements
-from sotjit.backends.native.llvm import vmath
 from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register
-from sotjit.graph.sizes import Size
+from sotjit.graph.sizes import Size, hint
 from sotjit.prims import primitives as prims
-from sotjit.prims.attributes import Attention
+from sotjit.prims.attributes import Attention, CachedAttention
+from sotjit.prims.passes.cached_attention import may_decode
 
 _LEAST_QUERIES = 96  # Keys and values are packed again for each block.
 _BY_KEY = (False, True, True, False, False, True, True)  # Of q, k, v, out, dq, dk and dv.
-_FLOOR = -64.0  # Paddle's softmax raises the shifted scores to this.
-_HARMLESS = 2.0**32  # Values up to this are nothing once they are weighted with exp(_FLOOR).
+_HARMLESS = 2.0**32  # Values up to this are nothing once they are weighted with exp(FLOOR).
 _WORTH_SKIPPING = 16  # Queries. For fewer, testing the keys costs as much as using them.
-
-
-def _scale(f: KernelBuilder) -> Register:
-    scale = f["scale"].cast("bitcast", "double")
-    return scale if f.element.bits == 64 else scale.cast("fptrunc", "float")
-
-
-def _softmax(
-    f: KernelBuilder, scores: Pointer, rows: Register, keys: Register, masks: Sequence[Pointer]
-) -> None:
-    """Write code that scales and masks a block of scores, and takes each row's softmax in place."""
-    scale = _scale(f)
-    for i in f.range(0, rows):
-        row, top, total = (
-            scores + i * f["stride"],
-            f.variable(f.vector_type, -math.inf),
-            f.variable(f.vector_type),
-        )
-        # Rows are padded to whole vectors, so only the reductions need to mind the tail.
-        for j, tail in f.vector_range(0, keys):
-            score = (row + j).load(f.lanes, tail) * scale
-            for mask in masks:
-                score += (mask + i * f["mask_stride"] + j).load(f.lanes, tail)
-            (row + j).store(score)
-            top.set(top.at_least(score if tail is None else tail.select(score, -math.inf)))
-        peak = top.reduce(Register.at_least).splat(f.lanes)
-        for j, tail in f.vector_range(f["nan_blind_keys"].at_most(keys), keys):
-            shifted = (row + j).load(f.lanes, tail) - peak
-            is_nan = shifted.differs(shifted)
-            total.set((is_nan if tail is None else is_nan & tail).select(math.nan, total))
-        for j, tail in f.vector_range(0, keys):
-            shifted = (row + j).load(f.lanes) - peak
-            weight = vmath.exp_moderate(f.constant(f.vector_type, _FLOOR).at_least(shifted))
-            (row + j).store(weight)
-            total.set(total + (weight if tail is None else tail.select(weight, 0)))
-        factor = (1 / total.reduce(operator.add)).splat(f.lanes)
-        for j in f.range(0, keys, f.lanes):
-            (row + j).store((row + j).load(f.lanes) * factor)
 
 
 def _multiply(
@@ -146,7 +116,7 @@ def _visible_keys(
     """
     keys, mask_stride = f.variable(INT, f["keys"]), f["mask_stride"]
     nr = table.select(f.vectors.target, f.vectors.dtype).nr
-    with f.when(f["may_skip"].differs(0) & (mask[keys - 1] < _FLOOR)):
+    with f.when(f["may_skip"].differs(0) & (mask[keys - 1] < FLOOR)):
         least, one = f.variable(f.element, math.inf), f.constant(INT, 1)
         for i in f.range(0, rows):
             least.set(
@@ -154,11 +124,11 @@ def _visible_keys(
                     _largest(f, mask + i * mask_stride, one, mask_stride, keys, signed=True)
                 )
             )
-        score = abs(_scale(f)) * f["depth"].cast("sitofp", f.element.element)
+        score = abs(score_scale(f)) * f["depth"].cast("sitofp", f.element.element)
         score *= _largest(f, q, rows, f["q_stride"], f["depth"], signed=False)
         score *= _largest(f, k, keys, f["k_stride"], f["depth"], signed=False)
         is_harmless = _largest(f, v, keys, f["v_stride"], f["width"], signed=False) < _HARMLESS
-        limit = is_harmless.select(least - 2 * score + _FLOOR, math.nan)
+        limit = is_harmless.select(least - 2 * score + FLOOR, math.nan)
 
         def last_panel() -> Register:
             return (keys - 1) // nr * nr
@@ -183,7 +153,7 @@ def attend(f: KernelBuilder, masked: bool) -> None:
     rows, scratch = (f["queries"] - first).at_most(f["block"]), weights + f["block_size"]
     keys = _visible_keys(f, q, k, v, masks[0], rows) if masked else f["keys"]
     _multiply(f, "scores", q, k, weights, scratch, sizes=(rows, f["depth"], keys))
-    _softmax(f, weights, rows, keys, masks)
+    softmax(f, weights, rows, keys, masks)
     _multiply(f, "mix", weights, v, out, scratch, sizes=(rows, keys, f["width"]))
 
 
@@ -197,7 +167,7 @@ def attend_backward(f: KernelBuilder, masked: bool) -> None:
         q, k, v, dout, dq, dk, dv, *masks = _matrices(f, operands, 7 + masked, task, first)
         rows = (f["queries"] - first).at_most(f["block"])
         _multiply(f, "scores", q, k, weights, scratch, sizes=(rows, depth, keys))
-        _softmax(f, weights, rows, keys, masks)
+        softmax(f, weights, rows, keys, masks)
         _multiply(f, "to_dv", weights, dout, dv, scratch, sizes=(keys, rows, width), add=first)
         _multiply(f, "to_score_grads", dout, v, score_grads, scratch, sizes=(rows, width, keys))
         for i in f.range(0, rows):
@@ -209,7 +179,7 @@ def attend_backward(f: KernelBuilder, masked: bool) -> None:
             mean = total.reduce(operator.add)
             for j, tail in f.vector_range(0, keys):
                 centred = (grad + j).load(f.lanes, tail) - mean
-                (grad + j).store(centred * (weight + j).load(f.lanes, tail) * _scale(f))
+                (grad + j).store(centred * (weight + j).load(f.lanes, tail) * score_scale(f))
         _multiply(f, "to_dq", score_grads, k, dq, scratch, sizes=(rows, keys, depth))
         _multiply(f, "to_dk", score_grads, q, dk, scratch, sizes=(keys, rows, depth), add=first)
 
@@ -243,14 +213,6 @@ def _products(
     return dict(zip(layouts, closures)), largest(*scratch), sum(x.cycles(vectors) for x in products)
 
 
-def _spread_mask(plan: StagePlan, mask: ArrayRef, scores: tuple[Size, ...]) -> ArrayRef:
-    """The mask broadcast to the shape of the scores, copied if its keys are not adjacent."""
-    shape = (*mask.layout.shape[:-1], scores[-1])
-    rows = mask.view(mask.layout.broadcast(shape))
-    rows = plan.readable(rows, rows.layout.axes(-1).flat_stride == 1, Strided.dense(shape))
-    return rows.view(rows.layout.broadcast(scores))
-
-
 def _add_stage(
     plan: StagePlan, arrays: Sequence[ArrayRef], scale: float, mask: ArrayRef | None
 ) -> None:
@@ -270,7 +232,7 @@ def _add_stage(
     stride = vectors.padded_stride(room)
     matrices = (_resized(x.layout, keys if own else block) for x, own in zip(arrays, _BY_KEY))
     products, scratch, cycles = _products(vectors, Strided((block, keys), (stride, 1)), *matrices)
-    mask = mask and _spread_mask(plan, mask, (*out.shape[:-1], keys))
+    mask = mask and spread_mask(plan, mask, (*out.shape[:-1], keys))
     arrays, places = [*arrays, mask] if mask else arrays, list[Word]()
     for array, by_key in zip(arrays, (*_BY_KEY[: len(arrays) - bool(mask)], False)):
         places += [batch_of(array.layout, out).offsets(), 0 if by_key else array.layout.strides[-2]]
@@ -288,15 +250,9 @@ def _add_stage(
         block=block,
         blocks=blocks,
         block_size=block * stride,
-        stride=stride,
-        scale=struct.unpack("q", struct.pack("d", scale))[0],
-        mask_stride=mask.layout.strides[-2] if mask else 0,
+        **softmax_fields(vectors, scale, keys, stride, mask),
         may_skip=all_of(in_rows, at_most(_WORTH_SKIPPING, queries)),
         **{f"{name}_stride": strides[-2] for name, strides in zip("qkv", read)},
-        # Paddle's AVX loop, which takes eight floats at a time, raises a NaN to the floor too.
-        nan_blind_keys=keys // 8 * 8
-        if vectors.dtype == "float32" and vectors.target.has("avx")
-        else 0,
     )
     tasks, num_threads = (
         items if backward else items * blocks,
@@ -317,16 +273,58 @@ def attention(
     attrs: Attention,
 ) -> PlannedLaunch:
     """Plan `out = softmax(scale * q @ k.T + mask) @ v`."""
-    if len(q.shape) > 2 and q.shape[-2] == 1 and k.strides[-3] == v.strides[-3] == 0:
-        # Heads that share their keys become the queries of one head, which reads them once.
-        order = *range(len(q.shape) - 3), -2, -3, -1
-        q, out, mask = q.permute(*order), out.permute(*order), mask and mask.permute(*order)
-        k, v = (x._replace(shape=(*x.shape[:-3], 1, *x.shape[-2:])) for x in (k, v))
-    plan = StagePlan(vectors, [q, k, v, out, mask] if mask else [q, k, v, out])
-    with writable_rows(plan, plan.operands[3]) as target:
-        _add_stage(
-            plan, [*plan.operands[:3], target], attrs.scale, plan.operands[-1] if mask else None
-        )
+
+    def planned(decodes: bool, _: bool) -> PlannedLaunch:
+        plan = StagePlan(vectors, [q, k, v, out, mask] if mask else [q, k, v, out])
+        queries, keys, values, result, *masks = plan.operands
+        caches = KeyValueCache(keys), KeyValueCache(values)
+        return _forward(plan, queries, caches, result, masks, attrs.scale, decodes)
+
+    is_likely = hint(q.shape[-2]) == 1 and k.strides[-1] == v.strides[-1] == 1
+    decodes = all_of(is_likely and may_decode(q.shape, v.shape), equal(q.shape[-2], 1))
+    return select_launch(decodes, partial(planned, True), partial(planned, False))
+
+
+@implements(prims.CACHED_ATTENTION, result_like=0)
+def cached_attention(vectors: Vectors, *layouts: Strided, attrs: CachedAttention) -> PlannedLaunch:
+    """Plan `attention` to caches and their new parts, and the caches with those appended."""
+
+    def planned(decodes: bool, _: bool) -> PlannedLaunch:
+        plan, axis, caches = StagePlan(vectors, layouts), attrs.length_axis, []
+        q, old_k, old_v, new_k, new_v, out, k, v, *masks = plan.operands
+        for like, old, new, grown in (q, old_k, new_k, k), (out, old_v, new_v, v):
+            parts = [in_rows(plan, old), in_rows(plan, new)] if decodes else []
+            for start, part in () if decodes else ((0, old), (old.layout.shape[axis], new)):
+                plan.copy(part, grown.part(axis, start, part.layout.shape[axis]))
+            caches.append(KeyValueCache(*(_by_head(x, like, attrs) for x in (*parts, grown))))
+        return _forward(plan, q, caches, out, masks, attrs.scale, decodes)
+
+    decodes = equal(layouts[0].shape[-2], 1)
+    return select_launch(decodes, partial(planned, True), partial(planned, False))
+
+
+def _by_head(cache: ArrayRef, like: ArrayRef, attrs: CachedAttention) -> ArrayRef:
+    """A cache as attention sees it, which has the batch and the columns of `like`."""
+    (shape, strides), (*batch, _, width) = cache.layout, like.layout.shape
+    steps = (0 if axis is None else strides[axis] * step for axis, step in attrs.axes)
+    return cache.view(Strided((*batch, shape[attrs.length_axis], width), tuple(steps)))
+
+
+def _forward(
+    plan: StagePlan,
+    q: ArrayRef,
+    caches: Sequence[KeyValueCache],
+    out: ArrayRef,
+    masks: Sequence[ArrayRef],
+    scale: float,
+    decodes: bool,
+) -> PlannedLaunch:
+    mask = masks[0] if masks else None
+    with writable_rows(plan, out) as target:
+        if decodes:
+            add_decoding(plan, q, caches, target, scale, mask)
+        else:
+            _add_stage(plan, [q, *(x.old for x in caches), target], scale, mask)
     return plan.finish()
 
 

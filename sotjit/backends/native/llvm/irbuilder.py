@@ -227,6 +227,11 @@ class Pointer:
             name = f"@llvm.masked.store.{value.type.suffix}.p0"
             function.call_void(name, value, self, f"i32 {self._align}", mask)
 
+    def store_non_temporal(self, value: Register) -> None:
+        """Store a vector past the caches. The address must be a multiple of the vector's size."""
+        align = value.type.lanes * self._align
+        self.value.function.do(f"store {value}, {self}, align {align}, !nontemporal !{{i32 1}}")
+
     def prefetch(self) -> None:
         self.value.function.call_void("@llvm.prefetch.p0", self, "i32 0", "i32 3", "i32 1")
 
