@@ -256,12 +256,12 @@ def _bounds_of_operation(
 
 
 def _divide(left: Size, right: Size) -> Size | None:
-    """The exact quotient of two sizes, if `right` is a monomial that divides each term."""
+    """The exact quotient of two sizes, if `right` divides `left` as a polynomial."""
     if left == right:
         return 1
     divisor = terms(right)
     if len(divisor) != 1:
-        return None
+        return _long_division(left, right) if divisor else None
     ((factors, scale),) = divisor.items()
     quotient = []
     for atoms, coefficient in terms(left).items():
@@ -274,6 +274,20 @@ def _divide(left: Size, right: Size) -> Size | None:
             return None
         quotient.append((rest, coefficient // scale))
     return _collect(quotient)
+
+
+def _long_division(left: Size, right: Size) -> Size | None:
+    def leading(size: Size) -> Size:
+        return _collect(
+            [max(terms(size).items(), key=lambda x: (len(x[0]), sorted(map(repr, x[0]))))]
+        )
+
+    quotient: Size = 0
+    while terms(left):
+        if (term := _divide(leading(left), leading(right))) is None:
+            return None
+        quotient, left = quotient + term, left - term * right
+    return quotient
 
 
 def _simplify(op: str, left: Size, right: Size = 0) -> Any:

@@ -38,5 +38,6 @@ def test_simplifying_keeps_pythons_meaning(tree, a, b):
 def test_equal_sizes_have_one_form():
     assert (A + 1) * B - B == B * A
     assert (4 * A * B) // (2 * B) == 2 * A
+    assert ((A + 1) * (B + 2) * 6) // (2 * A + 2) == 3 * B + 6
     assert ((A + 1) // 2 + 1) // 2 == (A + 3) // 4
     assert sizes.apply("gt", A * A, 3) is True
