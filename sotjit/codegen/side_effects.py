@@ -11,15 +11,16 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from sotjit.codegen.reconstruct import Reconstructor
 from sotjit.cpython._atomic import commit
 from sotjit.guards.sources import Source
 from sotjit.values.atomicity import Section
-from sotjit.values.base import MUTATION, Object
+from sotjit.values.base import MUTATION, Constant, Object
 from sotjit.values.heap import Heap
+from sotjit.values.journal import Entry
 
 RETRY = True  # The outcome of a fragment that has done nothing, and wants to be tried again.
 
@@ -43,7 +44,7 @@ class SideEffectWriter:
             if not are_mutations:
                 for form, parts in entries:
                     out.run(form, *parts)
-            elif calls := "".join(f", {self._row(parts)}" for _, parts in entries if parts):
+            elif calls := "".join(f", {self._row(parts)}" for parts in _live_stores(entries)):
                 self.first = (len(out.lines), calls) if may_retry and not number else self.first
                 out.lines.append(f"{out(commit)}((){calls})")
 
@@ -80,6 +81,24 @@ class SideEffectWriter:
             for expected, *read in value.observed:
                 if not isinstance(expected, Source) or expected in located:
                     yield expected, *read
+
+
+def _live_stores(entries: Iterable[Entry]) -> list[tuple[Any, ...]]:
+    """The mutations of one commit. Of the stores to one key of a dict, only the last value counts.
+
+    It takes the place of the first, which decides the dict's order.
+    """
+    rows, places = list[tuple[Any, ...]](), dict[tuple[int, str], int]()
+    for parts in (parts for _, parts in entries if parts):
+        is_store = parts[0] is dict.__setitem__ and isinstance(key := parts[2], Constant)
+        if not (is_store and type(key.real) is str and not key.pending):
+            places.clear()  # It may read what was stored.
+            rows.append(parts)
+        elif (at := places.setdefault((id(parts[1]), key.real), len(rows))) < len(rows):
+            rows[at] = parts
+        else:
+            rows.append(parts)
+    return rows
 
 
 def _conflict(lines: set[tuple[str, int]]) -> bool:
