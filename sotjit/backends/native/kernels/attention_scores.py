@@ -55,7 +55,8 @@ def softmax(
                 score += (mask + i * f["mask_stride"] + j).load(f.lanes, tail)
             (row + j).store(score)
             top.set(top.at_least(score if tail is None else tail.select(score, -math.inf)))
-        peak = top.reduce(Register.at_least).splat(f.lanes)
+        first = row[0]  # Paddle's maximum keeps a NaN only if it comes first.
+        peak = first.differs(first).select(first, top.reduce(Register.at_least)).splat(f.lanes)
         for j, tail in f.vector_range(f["nan_blind_keys"].at_most(keys), keys):
             shifted = (row + j).load(f.lanes, tail) - peak
             is_nan = shifted.differs(shifted)
