@@ -45,7 +45,9 @@ class Target:
     def host(cls) -> Target:
         """The target for the CPU that this process runs on, with block sizes for its caches."""
         tuning = Tuning.for_caches(system.data_cache_bytes(1), system.data_cache_bytes(2))
-        return replace(cls.of(*_host()), tuning=tuning)
+        target = cls.of(*_host())
+        is_new_zen = target.cpu.startswith("znver") and target.has("avx512f")
+        return replace(target, tuning=tuning._replace(has_fast_prefetcher=is_new_zen))
 
     def lanes(self, itemsize: int) -> int:
         """How many elements of `itemsize` bytes fit in one vector register."""

@@ -36,6 +36,8 @@ class Tuning(NamedTuple):
     winograd_mc: int  # The image tiles that are transformed at a time.
     winograd_kc: int
     loop_tile: int  # One tile of a chain of loops. Several arrays of this length fit in L1.
+    # Whether one stream reads memory at full speed, which software prefetches only slow down.
+    has_fast_prefetcher: bool = False
 
     @classmethod
     def for_caches(cls, l1_bytes: int | None = None, l2_bytes: int | None = None) -> Tuning:

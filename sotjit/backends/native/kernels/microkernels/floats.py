@@ -16,6 +16,7 @@ from sotjit.backends.native.kernels.microkernels.interface import (
     BlockParameters,
     FloatPanel,
     Microkernel,
+    panel_streams,
     parameters,
     store_rows,
     streams,
@@ -139,7 +140,7 @@ def multiply_streaming(f: KernelBuilder, micro: Microkernel, height: int) -> Non
             targets = [block.c + block.c_rows[m] for m in rows]
             for n, mask in f.vector_range(0, block.columns):
                 factors, totals = [(start + n).load(f.lanes, mask) for start in starts], []
-                for start in starts:
+                for start in () if f.vectors.tuning.has_fast_prefetcher else starts:
                     (start + n + 3 * _PREFETCH_AHEAD).prefetch()
                 for row, target in zip(elements, targets):
                     total = f.constant(f.vector_type, 0)
@@ -155,13 +156,14 @@ def gemv(f: KernelBuilder, micro: Microkernel) -> None:
     """The kernel for one row of `a` times a `b` that is packed in panels."""
     block = parameters(f, micro)
     a, c = block.a + block.a_rows[0], block.c + block.c_rows[0]
-    for numbers in streams(f, (block.columns + micro.nr - 1) // micro.nr):
+    for numbers in panel_streams(f, block.columns, micro.nr):
         sums = [[f.variable(f.vector_type) for _ in range(0, micro.nr, f.lanes)] for _ in numbers]
         starts = [block.b + number * block.panel_stride for number in numbers]
         for k in f.range(0, block.depth):
             element = a[block.a_depth[k]].splat(f.lanes)
             for start, totals in zip(starts, sums):
-                (start + k * micro.nr + _PREFETCH_AHEAD).prefetch()
+                if not f.vectors.tuning.has_fast_prefetcher:
+                    (start + k * micro.nr + _PREFETCH_AHEAD).prefetch()
                 for j, total in enumerate(totals):
                     factor = (start + k * micro.nr + j * f.lanes).load(f.lanes)
                     total.set_now(micro.instruction.accumulate(total, factor, element))

@@ -22,9 +22,9 @@ from sotjit.backends.native.kernels.microkernels.interface import (
     FloatPanel,
     Microkernel,
     groups,
+    panel_streams,
     parameters,
     store_rows,
-    streams,
 )
 from sotjit.backends.native.llvm import halves
 from sotjit.backends.native.llvm.dots import WORD, reinterpret
@@ -209,13 +209,15 @@ def _tile(
     nr, size, words = micro.nr, record_words(micro), WORD.vector(f.lanes)
     columns = range(0, nr, f.lanes)
     totals = [[f.variable(f.vector_type) for _ in panels for _ in columns] for _ in rows]
+    # A prefetch slows several streams down.
+    prefetches = len(panels) == 1 and not (len(rows) == 1 and f.vectors.tuning.has_fast_prefetcher)
     for number in f.range(0, blocks):
         records = [row + number * size for row in rows]
         for at, panel in enumerate(panels):
             scales, weights = _block(panel, number, micro)
             sums = [[f.variable(words) for _ in columns] for _ in rows]
             lines = range(0, (_weight_words(micro) + 1) * nr, CACHE_LINE_BYTES // 4)
-            for offset in lines if len(panels) == 1 else ():  # It slows several streams down.
+            for offset in lines if prefetches else ():
                 (weights + (_PREFETCH_AHEAD + offset)).prefetch()
             for word, plane in itertools.product(
                 range(_weight_words(micro)), range(_planes(micro))
@@ -261,7 +263,7 @@ def multiply_integers(f: KernelBuilder, micro: Microkernel) -> None:
 def gemv(f: KernelBuilder, micro: Microkernel) -> None:
     """The kernel for one quantized row times panels of weights, read several at a time."""
     block, nr = parameters(f, micro), micro.nr
-    for numbers in streams(f, (block.columns + nr - 1) // nr):
+    for numbers in panel_streams(f, block.columns, nr):
         panels = [block.b + number * block.panel_stride for number in numbers]
         (row,) = _tile(f, micro, [block.a + block.a_rows[0]], panels, block.depth)
         for at, number in zip(range(0, len(row), micro.nr_vectors), numbers):

@@ -117,14 +117,20 @@ def groups(f: KernelBuilder, count: Register, size: int) -> Iterator[tuple[Regis
     """
     for group in f.range(0, count // size):
         yield group, size
-    for item in f.range(count - count % size, count):
+    for item in f.range(count - count % size, count) if size > 1 else ():
         yield item, 1
 
 
-def streams(f: KernelBuilder, count: Register) -> Iterator[list[Register]]:
+def streams(f: KernelBuilder, count: Register, most: int = _STREAMS) -> Iterator[list[Register]]:
     """Write a loop over `range(count)` that yields several far-apart indices at a time.
 
     One core reads memory faster as several streams than as one.
     """
-    for group, size in groups(f, count, _STREAMS):
+    for group, size in groups(f, count, most):
         yield [group + i * (count // size) for i in range(size)]
+
+
+def panel_streams(f: KernelBuilder, columns: Register, nr: int) -> Iterator[list[Register]]:
+    """`streams` for the panels of a packed matrix, which lie end to end and so can be one."""
+    most = 1 if f.vectors.tuning.has_fast_prefetcher else _STREAMS
+    return streams(f, (columns + nr - 1) // nr, most)
