@@ -162,7 +162,7 @@ static int witness_getter(Recording *self, PyObject *tensor, PyObject *name, PyO
     if (!paths || !witness(self, &tensor->ob_type) || !witness_class(self, Py_TYPE(tensor))) return 0;
     const int *at = (const int *)PyBytes_AS_STRING(paths), *end = at + PyBytes_GET_SIZE(paths) / sizeof(int);
     /* A shape needs only the virtual table, the rank, and as many sizes as it has. */
-    Py_ssize_t left = PyList_CheckExact(result) ? 2 + PyList_GET_SIZE(result) : PY_SSIZE_T_MAX;
+    Py_ssize_t left = PyList_Check(result) ? 2 + PyList_GET_SIZE(result) : PY_SSIZE_T_MAX;
     for (; at < end && left; at += 2 + at[1], left--) {
         const char *base = (const char *)tensor;
         for (int k = 2; k < 2 + at[1]; k++) {

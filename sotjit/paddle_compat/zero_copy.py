@@ -13,7 +13,8 @@ from sotjit.paddle_compat import versions
 
 _CPU = paddle.CPUPlace()
 # A model's call leaves the caches cold. An op then takes twenty times as long as one of a batch.
-_BATCH, _blanks = 32, list[Any]()
+# `unstack` also gives each blank the autograd variable that any op's result has.
+_BATCH, _blanks = 64, list[Any]()
 
 
 def owner_of(array: np.ndarray) -> Any:
@@ -21,15 +22,10 @@ def owner_of(array: np.ndarray) -> Any:
     try:
         tensor = _blanks.pop()
     except IndexError:
-        tensor = _blank()
+        *blanks, tensor = _C_ops.unstack(_C_ops.empty([_BATCH, 1], paddle.float32, _CPU), 0, _BATCH)
+        _blanks.extend(blanks)
     tensor.get_tensor().set(array, _CPU, True)
-    if not _blanks:
-        _blanks.extend([_blank() for _ in range(_BATCH)])
     return tensor
-
-
-def _blank() -> Any:
-    return _C_ops.empty([0], paddle.float32, _CPU)
 
 
 def tensor_on(array: np.ndarray) -> Any:
@@ -40,8 +36,9 @@ def tensor_on(array: np.ndarray) -> Any:
 
 
 @functools.cache
-def _typestr(dtype: str) -> str:
-    return np.dtype("uint16" if dtype == "bfloat16" else dtype).str
+def numpy_dtype(dtype: str) -> np.dtype:
+    """The dtype of an array that holds a tensor's elements, as Paddle would choose it."""
+    return np.dtype("uint16" if dtype == "bfloat16" else dtype)
 
 
 class _Lender:
@@ -51,7 +48,7 @@ class _Lender:
         self.tensor = tensor
         self.__array_interface__ = dict(
             shape=tuple(tensor.shape),
-            typestr=_typestr(versions.name_of(tensor.dtype)),
+            typestr=numpy_dtype(versions.name_of(tensor.dtype)).str,
             data=(tensor.data_ptr(), False),
             version=3,
         )

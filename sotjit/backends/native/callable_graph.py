@@ -53,7 +53,7 @@ class WithFallback:
         return self.replay()(*args) if results is None else results
 
 
-class _LinkedSegment(NamedTuple):
+class LinkedSegment(NamedTuple):
     """A `node` that runs `executable` on `inputs`, through `frozen` if it has that."""
 
     node: Node
@@ -62,15 +62,15 @@ class _LinkedSegment(NamedTuple):
     frozen: Frozen | None
 
     @staticmethod
-    def of(node: Node, function: Callable[..., Any]) -> _LinkedSegment | None:
+    def of(node: Node, function: Callable[..., Any]) -> LinkedSegment | None:
         """None if `function`, which `node` has loaded, does more than run one executable."""
         loader, inputs = node.target, [*node.inputs]
         if isinstance(function, WithFallback):
             loader, inputs, function = function.loader, inputs[function.skipped :], function.run
         if isinstance(function, Frozen) and not function.finite:  # Python would check those.
-            return _LinkedSegment(node, inputs, function.executable, function)
+            return LinkedSegment(node, inputs, function.executable, function)
         if isinstance(loader, PlainLoader):
-            return _LinkedSegment(node, inputs, loader.executable, None)
+            return LinkedSegment(node, inputs, loader.executable, None)
         return None
 
     def at(self, values: Mapping[Sym, Number]) -> Routine:
@@ -89,7 +89,7 @@ class CallableGraph(NamedTuple):
     """A caller must give the inputs that it updates dense memory of their own."""
 
     graph: Graph
-    segments: Sequence[_LinkedSegment]
+    segments: Sequence[LinkedSegment]
 
     @staticmethod
     def of(graph: Graph, functions: Mapping[Node, Callable[..., Any]]) -> CallableGraph | None:
@@ -99,8 +99,15 @@ class CallableGraph(NamedTuple):
             return None
         if len({*graph.inputs, *graph.outputs}) < len(graph.inputs) + len(graph.outputs):
             return None
-        segments = [each for x in nodes if (each := _LinkedSegment.of(x, functions[x]))]
+        segments = [each for x in nodes if (each := LinkedSegment.of(x, functions[x]))]
         return CallableGraph(graph, segments) if len(segments) == len(nodes) else None
+
+    @property
+    def parameter_indices(self) -> list[int]:
+        """The positions of the inputs from which the segments derive further ones."""
+        frozen = ((x.inputs, x.frozen.parameter_indices) for x in self.segments if x.frozen)
+        weights = {inputs[k] for inputs, indices in frozen for k in indices}
+        return [k for k, var in enumerate(self.graph.inputs) if var in weights]
 
     def derived_inputs(self, tensors: Sequence[paddle.Tensor | None]) -> list[DerivedInputs] | None:
         """The further inputs of each segment. Of the graph's `tensors`, only weights are read."""
@@ -113,11 +120,16 @@ class CallableGraph(NamedTuple):
         return found
 
     def routine(
-        self, derived: Sequence[DerivedInputs], values: Mapping[Sym, Number], target: Target
+        self,
+        derived: Sequence[DerivedInputs],
+        values: Mapping[Sym, Number],
+        target: Target,
+        symbols: Sequence[Sym] = (),
     ) -> Routine:
         """One executable for the graph, in which the symbols in `values` are fixed.
 
         It takes the graph's inputs, and then the leading and trailing ones of each of `derived`.
+        Python would pass it the `symbols`.
         """
         graph, caller, buffers = self.graph, Caller(), dict[Var, Buffer]()
 
@@ -136,7 +148,7 @@ class CallableGraph(NamedTuple):
             taken = [*leading, *(buffers[var] for var in segment.inputs), *trailing]
             made = [place(var, "arena") for var in segment.node.outputs if var]
             caller.call(segment.at(values), [*map(Operand, taken + made)])
-        return caller.finish(BufferInterface(inputs, outputs), target)
+        return caller.finish(BufferInterface(inputs, outputs, symbols), target)
 
 
 _UNDERIVED = DerivedInputs((), ())

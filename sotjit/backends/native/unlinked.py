@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Container, Mapping, Sequence, Set
 from typing import Any
 
 from sotjit.backends import eager
 from sotjit.backends.native.callable_graph import CallableGraph
+from sotjit.backends.native.joining import Function, join_runs
 from sotjit.graph.ir import Graph, Node, Var
 
 
@@ -29,17 +30,27 @@ class UnlinkedGraph:
 
     def link_with_segments(self) -> tuple[Callable[..., Sequence[Any]], CallableGraph | None]:
         """The graph's function, and its segments if native code can call those in its place."""
-        replay, dead = eager.ReplayWriter(self.graph), eager.last_uses(self.graph)
         functions = functools.cache(lambda load: load())
-        loaded = functools.cache(lambda load: replay.constant(functions(load)))
-        for call in self.graph.nodes:
-            if call in self.segments:
-                replay.set_grad_enabled(call.grad_enabled)
-                function, arguments = loaded(call.target), replay.spell(call.args)
-                replay.lines.append(f"{list(call.outputs)} = {function}{arguments}")
-                replay.define_sizes(call)
-            else:
-                replay.call(call)
-            replay.release(dead[call])
         linked = {node: functions(node.target) for node in self.segments}
-        return replay.finish(self.freed), CallableGraph.of(self.graph, linked)
+        graph, joined = join_runs(self.graph, linked, lambda part: _function_of(part, linked))
+        return _function_of(graph, linked | joined, self.freed), CallableGraph.of(
+            self.graph, linked
+        )
+
+
+def _function_of(
+    graph: Graph, functions: Mapping[Node, Function], freed: Container[Var] = ()
+) -> Function:
+    """A function that calls a graph's nodes in turn: natively if they have one of `functions`."""
+    replay, dead = eager.ReplayWriter(graph), eager.last_uses(graph)
+    name_of = functools.cache(replay.constant)
+    for call in graph.nodes:
+        if call in functions:
+            replay.set_grad_enabled(call.grad_enabled)
+            function, arguments = name_of(functions[call]), replay.spell(call.args)
+            replay.lines.append(f"{list(call.outputs)} = {function}{arguments}")
+            replay.define_sizes(call)
+        else:
+            replay.call(call)
+        replay.release(dead[call])
+    return replay.finish(freed)

@@ -79,6 +79,10 @@ class LaunchDescriptor(NamedTuple):
     operands: Sequence[Access]
     scratch: Size = 0
 
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [x.buffer for x in self.operands if x.buffer]
+
 
 class Routine(NamedTuple):
     """An executable, with the numbers of its signature as expressions, so another can call it."""
@@ -214,6 +218,7 @@ def build_routine(
         tuple(map(repr, formulas.arguments)),
         tuple(buffer.dtype for buffer in outputs),
         frozenset(interface.numbers),
+        frozenset(k for k, x in enumerate(interface.inputs) if x in written),
     )
     executable = Executable(
         target,

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import dataclasses
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from sotjit.backends.native.codegen.assemble import (
@@ -81,6 +81,7 @@ class Caller:
         self._launches: list[LaunchDescriptor] = []
         self._callees: list[Executable] = []
         self._scalars: dict[str, Buffer] = {}
+        self._written: set[Buffer] = set()
 
     def copy(self, source: Operand | None, target: Operand, count: Size) -> None:
         """Copy `count` elements, or write zeros if there is no source."""
@@ -106,6 +107,7 @@ class Caller:
         unused = signature.unused.difference(range(2 * swap.pairs))
         tensors = [Operand() if k in unused else x for k, x in enumerate(tensors)]
         assert len(tensors) == signature.tensors + len(signature.output_dtypes)
+        self._written.update(x for k in signature.written if (x := tensors[k].buffer))
         operands = [self._number(x, "int64", values or {}, counter) for x in routine.sizes]
         operands += tensors[: signature.tensors]
         operands += (
@@ -118,10 +120,6 @@ class Caller:
         words += (x.stride * (x.buffer.itemsize if x.buffer else 1) for x in operands)
         places = [Access(x.buffer, x.offset, ()) for x in operands]
         self._launches.append(LaunchDescriptor("call", LaunchKind.CALL, Table(words), places))
-
-    def _buffers(self) -> list[Buffer]:
-        used = (x.buffer for launch in self._launches for x in launch.operands if x.buffer)
-        return [*dict.fromkeys(used)]
 
     def _number(
         self,
@@ -152,7 +150,12 @@ class Caller:
 
     def finish(self, interface: BufferInterface, target: Target) -> Routine:
         """The program. Its temporaries are the buffers of the arena that are not its inputs."""
-        own = [x for x in self._buffers() if x.space == "arena" and x not in interface.inputs]
-        routine = build_routine(self._launches, interface, arena.in_sequence(own), (), target)
+        inputs = set(interface.inputs)
+        regions = arena.plan([_without(x, inputs) for x in self._launches])
+        routine = build_routine(self._launches, interface, regions, self._written, target)
         executable = dataclasses.replace(routine.executable, callees=tuple(self._callees))
         return routine._replace(executable=executable)
+
+
+def _without(launch: LaunchDescriptor, buffers: Container[Buffer]) -> LaunchDescriptor:
+    return launch._replace(operands=[x for x in launch.operands if x.buffer not in buffers])

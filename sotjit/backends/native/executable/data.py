@@ -30,6 +30,7 @@ class Signature(NamedTuple):
     sizes: tuple[str, ...]
     output_dtypes: tuple[str, ...]
     numbers: frozenset[int]  # These outputs are Python numbers.
+    written: frozenset[int] = frozenset()  # It updates these tensors.
 
 
 class Relocations(NamedTuple):

@@ -1,6 +1,7 @@
 /* Calls a program from Python: binds its sizes, finds its inputs, makes its outputs, and runs it. */
 
 #include "inputs.h"
+#include "output_blocks.h"
 #include "program.h"
 #include "registers.h"
 
@@ -205,7 +206,8 @@ static PyObject *make_outputs(PyObject *makers, char **bases, Number *numbers)
 /* A call that has released the GIL. */
 typedef struct {
     Run run;
-    PyObject *poll;
+    Runner *runner;
+    Input *inputs;
     PyThreadState *thread;
     double next_poll; /* 0 until the first turn ends. */
 } Released;
@@ -224,8 +226,11 @@ static int is_interrupted(Run *run)
         return 0;
     end_call();
     PyEval_RestoreThread(self->thread);
-    if (PyErr_CheckSignals() == 0 && self->poll != Py_None)
-        Py_XDECREF(PyObject_CallNoArgs(self->poll));
+    int failed = 0;
+    for (Py_ssize_t k = 0; k < self->runner->inputs && !failed; k++)
+        failed = hold_input(&self->inputs[k]);
+    if (!failed && PyErr_CheckSignals() == 0 && self->runner->poll != Py_None)
+        Py_XDECREF(PyObject_CallNoArgs(self->runner->poll));
     int has_raised = PyErr_Occurred() != NULL;
     self->thread = PyEval_SaveThread();
     begin_call(0);
@@ -244,7 +249,7 @@ static void set_error(Status status)
 }
 
 static PyObject *run(Runner *self, const Header *header, PyObject *makers, char **bases,
-                     int64_t threads)
+                     Input *inputs, int64_t threads)
 {
     Number numbers[PyTuple_GET_SIZE(makers) + 1];
     PyObject *outputs = make_outputs(makers, bases + FIRST_INPUT + self->inputs, numbers);
@@ -263,7 +268,7 @@ static PyObject *run(Runner *self, const Header *header, PyObject *makers, char 
     memset(seconds, 0, sizeof seconds);
     PyObject *listener = Py_XNewRef(profiler);
     Stack stack = {arena + own, arena_size(arena) - own};
-    Released call = {{stack, is_interrupted, threads}, self->poll, PyEval_SaveThread()};
+    Released call = {{stack, is_interrupted, threads}, self, inputs, PyEval_SaveThread()};
     begin_call(is_brief);
     Status status = run_launches(&self->program, header, bases, listener ? seconds : NULL, &call.run);
     is_brief = end_call();
@@ -306,15 +311,14 @@ static PyObject *runner_call(PyObject *object, PyObject *const *args, size_t fla
     for (; taken < count; taken++) {
         int64_t bytes = taken < spans->count ? llabs(spans->items[taken]) : 0;
         int is_used = taken >= spans->count || bytes > 0;
-        int polls = self->program.callee_count > 0;
-        if (is_used && take_input(args[taken], bytes, polls, &inputs[taken]) < 0)
+        if (is_used && take_input(args[taken], bytes, &inputs[taken]) < 0)
             break;
         bases[FIRST_INPUT + taken] = inputs[taken].start;
     }
     int unsafe = taken == count ? writes_are_unsafe(spans, args, inputs) : -1;
     PyObject *result = NULL;
     if (unsafe == 0)
-        result = run(self, header, PyTuple_GET_ITEM(binding, MAKERS), bases, threads);
+        result = run(self, header, PyTuple_GET_ITEM(binding, MAKERS), bases, inputs, threads);
     else if (unsafe == 1)
         result = Py_NewRef(Py_None);
     for (Py_ssize_t i = 0; i < count; i++)
@@ -431,8 +435,9 @@ static PyObject *set_profiler(PyObject *module, PyObject *function)
     Py_RETURN_NONE;
 }
 
-static PyObject *free_idle_arenas(PyObject *module, PyObject *unused)
+static PyObject *free_idle_memory(PyObject *module, PyObject *unused)
 {
+    free_output_blocks();
     free_arenas();
     Py_RETURN_NONE;
 }
@@ -455,7 +460,7 @@ static PyMethodDef methods[] = {
     {"set_process_threads", set_process_threads, METH_O, NULL},
     {"set_own_threads", set_own_threads, METH_O, NULL},
     {"set_profiler", set_profiler, METH_O, NULL},
-    {"free_arenas", free_idle_arenas, METH_NOARGS, NULL},
+    {"free_idle_memory", free_idle_memory, METH_NOARGS, NULL},
     {"clear_registers", release_registers, METH_VARARGS, NULL},
     {NULL},
 };
@@ -467,6 +472,7 @@ PyMODINIT_FUNC PyInit__runner(void)
         return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition);
     if (module != NULL && (PyModule_AddType(module, &RunnerType) < 0 ||
+                           PyModule_AddType(module, &OutputBlockType) < 0 ||
                            PyModule_AddIntMacro(module, MOST_THREADS) < 0))
         Py_CLEAR(module);
     return module;

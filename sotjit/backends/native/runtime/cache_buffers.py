@@ -19,7 +19,7 @@ from sotjit.backends.native.runtime import output_pool
 from sotjit.graph.growing_caches import capacity
 from sotjit.paddle_compat import fields
 from sotjit.paddle_compat.ops import c_ops
-from sotjit.paddle_compat.zero_copy import array_on, owner_of
+from sotjit.paddle_compat.zero_copy import array_on, numpy_dtype, owner_of
 
 _buffers = weakref.WeakValueDictionary[int, np.ndarray]()  # By address.
 
@@ -72,7 +72,7 @@ def _holders(tensor: Any) -> tuple[int, bytes]:
 
 def _moved(cache: Any, room: tuple[int, ...], dtype: str) -> Any:
     """A tensor on a new buffer of the shape `room`, which starts with the cache's elements."""
-    buffer = output_pool.empty_array(room, dtype)
+    buffer = output_pool.empty_array(room, numpy_dtype(dtype))
     buffer[tuple(map(slice, cache.shape))] = array_on(cache)
     tensor = owner_of(buffer)
     _buffers[tensor.data_ptr()] = buffer

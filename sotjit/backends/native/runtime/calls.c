@@ -5,6 +5,7 @@
 #include "program.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 /* The operands are the callee's sizes, its inputs and its outputs. An operand with no base is a
    number, and the callee gets the address of that number. */
@@ -24,7 +25,7 @@ static void *push(Stack *stack, int64_t bytes)
 
 void pop_frame(Stack *stack, Frame *frame)
 {
-    void *parts[] = {frame->values, frame->words, frame->arena};
+    void *parts[] = {frame->sizes, frame->values, frame->words, frame->arena};
     for (size_t k = 0; k < sizeof parts / sizeof *parts; k++)
         if ((uintptr_t)parts[k] - (uintptr_t)stack->start >= (uintptr_t)stack->size)
             free(parts[k]);
@@ -34,6 +35,10 @@ void pop_frame(Stack *stack, Frame *frame)
 Status bind_frame(const Program *callee, const int64_t *sizes, Run *run, Frame *frame)
 {
     Stack *stack = &run->stack;
+    frame->program = callee;
+    if ((frame->sizes = push(stack, callee->sizes * sizeof(int64_t))) == NULL)
+        return NO_MEMORY;
+    memcpy(frame->sizes, sizes, callee->sizes * sizeof(int64_t));
     if ((frame->values = push(stack, callee->formula_count * sizeof(int64_t))) == NULL)
         return NO_MEMORY;
     if (evaluate(callee, sizes, run->threads, frame->values) < 0)
@@ -66,7 +71,7 @@ static void swap(char **inputs, int64_t pairs)
 }
 
 Status run_call(const Program *caller, const Launch *launch, char *const *starts, double *seconds,
-                Run *run)
+                Run *run, Frame *frame)
 {
     const Call *call = launch->descriptor;
     const Program *callee = caller->callees[call->callee];
@@ -75,33 +80,28 @@ Status run_call(const Program *caller, const Launch *launch, char *const *starts
     char *bases[FIRST_INPUT + count];
     bases[ABSOLUTE] = NULL, bases[CONSTANTS] = callee->constants;
     seconds = seconds_of(caller, call->callee, seconds);
-    Frame frame = {.mark = run->stack.used};
     Status status = DONE;
     for (int64_t turn = 0; turn < call->turns && status == DONE; turn++) {
-        int is_bound = turn > 0;
         for (int64_t k = 0; k < count; k++) {
             numbers[k] = (uintptr_t)starts[k] + (uint64_t)turn * call->strides[k];
             int is_number = launch->operands[k].base == ABSOLUTE;
             char *place = is_number ? (char *)&numbers[k] : (char *)numbers[k];
-            if (k >= size_count) {
+            if (k >= size_count)
                 bases[FIRST_INPUT + k - size_count] = place;
-            } else {
-                is_bound = is_bound && sizes[k] == *(int64_t *)place;
+            else
                 sizes[k] = *(int64_t *)place;
-            }
         }
         if ((turn + call->phase) % 2)
             swap(bases + FIRST_INPUT, call->pairs);
-        if (!is_bound) {
-            pop_frame(&run->stack, &frame);
-            status = bind_frame(callee, sizes, run, &frame);
-            bases[ARENA] = frame.arena;
+        if (frame->program != callee || memcmp(frame->sizes, sizes, size_count * sizeof *sizes)) {
+            pop_frame(&run->stack, frame);
+            status = bind_frame(callee, sizes, run, frame);
         }
+        bases[ARENA] = frame->arena;
         if (status == DONE)
-            status = run_launches(callee, (const Header *)frame.words, bases, seconds, run);
+            status = run_launches(callee, (const Header *)frame->words, bases, seconds, run);
         if (status == DONE && run->is_interrupted(run))
             status = INTERRUPTED;
     }
-    pop_frame(&run->stack, &frame);
     return status;
 }

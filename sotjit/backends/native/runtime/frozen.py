@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import functools
 import math
 import weakref
@@ -44,7 +45,29 @@ class _ModelWeights(NamedTuple):
     watchers: dict[int, weakref.ref[Any]]  # By each parameter's id.
 
 
-class Frozen:
+class WeightMemo(abc.ABC):
+    """Keeps what is derived from each set of parameters, until one of them changes or dies."""
+
+    def __init__(self, parameter_indices: Sequence[int]) -> None:
+        self.parameter_indices = parameter_indices
+        self.models: dict[tuple[int, ...], _ModelWeights] = {}
+        _all.add(self)
+
+    def derived_inputs(self, tensors: Sequence[Any]) -> DerivedInputs | None:
+        """What comes of the parameters among `tensors`, or None if they cannot be folded."""
+        key = tuple([id(tensors[k]) for k in self.parameter_indices])
+        if (model := self.models.get(key)) is None:
+            parameters = (tensors[k] for k in self.parameter_indices)
+            watch = lambda x: weakref.ref(x, functools.partial(_forget, id(x)))
+            watchers = {id(x): watch(x) for x in parameters}
+            model = self.models.setdefault(key, _ModelWeights(self.derive(tensors), watchers))
+        return model.derived
+
+    @abc.abstractmethod
+    def derive(self, tensors: Sequence[Any]) -> DerivedInputs | None: ...
+
+
+class Frozen(WeightMemo):
     """A compiled segment with frozen weights.
 
     For each set of parameters it runs `prologue` and packs the matrices once, and then passes the
@@ -59,20 +82,15 @@ class Frozen:
         parameter_indices: Sequence[int],
         folds: Folds | None,
     ) -> None:
+        super().__init__(parameter_indices)
         self.packs, self.folds, self.finite = packs, folds, folds.inputs if folds else ()
         self.unfolded: Callable[..., Any] | None = None
-        self.prologue, self.program, self.parameter_indices = (
-            load(prologue),
-            load(program),
-            parameter_indices,
-        )
+        self.prologue, self.program = load(prologue), load(program)
         # Linked now, as the process may later be forbidden to make memory executable.
         self.recipes = [load(x.executable) for x in {x.name: x for x, _ in packs}.values()]
         self.packer = load(program.packer) if program.packer else None
         self.symbols = len(program.signature.symbols)
         self.executable, self.unused = program, program.signature.unused
-        self.models: dict[tuple[int, ...], _ModelWeights] = {}
-        _all.add(self)
         if not patches.is_applied(patches.PatchGroup.FREEZE):
             patches.watch_set_value(forget)
 
@@ -83,23 +101,17 @@ class Frozen:
             return self._run_unfolded(args)
         return self.program(*derived.leading, *tensors, *derived.trailing, *args[len(tensors) :])
 
-    def derived_inputs(self, tensors: Sequence[Any]) -> DerivedInputs | None:
-        """What comes of the parameters among `tensors`, or None if they cannot be folded."""
-        key = tuple([id(tensors[k]) for k in self.parameter_indices])
-        return (self.models.get(key) or self._prepare(key, tensors)).derived
-
     def _run_unfolded(self, args: Sequence[Any]) -> Any:
         assert self.folds
         self.unfolded = self.unfolded or self.folds.load_unfolded()
         return self.unfolded(*args)
 
-    def _prepare(self, key: tuple[int, ...], tensors: Sequence[Any]) -> _ModelWeights:
-        parameters, models = [tensors[k] for k in self.parameter_indices], self.models
-        watchers = {id(x): weakref.ref(x, functools.partial(_forget, id(x))) for x in parameters}
+    def derive(self, tensors: Sequence[Any]) -> DerivedInputs | None:
+        parameters = [tensors[k] for k in self.parameter_indices]
         derived = self.prologue(*parameters)
         if self.folds:
             if not all(_is_in_range(derived[k]) for k in self.folds.weights):
-                return models.setdefault(key, _ModelWeights(None, watchers))
+                return None
             derived = derived[: self.folds.derived]
         packs = [
             (array.ctypes.data, array) for array in packed_weights.packed(self.packs, parameters)
@@ -110,7 +122,7 @@ class Frozen:
         if sum(x.size for x in derived) >= _WORTH_TRIMMING:
             del derived  # The folded weights that only their packed copies replace.
             system.trim_heap()
-        return models.setdefault(key, _ModelWeights(inputs, watchers))
+        return inputs
 
 
 def _is_in_range(kernel: paddle.Tensor) -> bool:
@@ -127,7 +139,7 @@ def _pinned(tensor: Any) -> tuple[int, Any]:
     return tensor.data_ptr(), tensor
 
 
-_all: weakref.WeakSet[Frozen] = weakref.WeakSet()
+_all: weakref.WeakSet[WeightMemo] = weakref.WeakSet()
 
 
 def forget(parameter: Any) -> None:
@@ -136,8 +148,8 @@ def forget(parameter: Any) -> None:
     _forget(id(parameter))
 
 
-def _forget(parameter_id: int, _: object = None, every: Iterable[Frozen] = _all) -> None:
-    for frozen in list(every):  # At exit, a parameter may outlive this module's globals.
-        for key, model in list(frozen.models.items()):
+def _forget(parameter_id: int, _: object = None, every: Iterable[WeightMemo] = _all) -> None:
+    for memo in list(every):  # At exit, a parameter may outlive this module's globals.
+        for key, model in list(memo.models.items()):
             if parameter_id in model.watchers:
-                frozen.models.pop(key, None)
+                memo.models.pop(key, None)

@@ -143,7 +143,7 @@ static int copy_strided(Input *input, const Layout *layout, int64_t before, int6
     return 0;
 }
 
-int take_input(PyObject *object, int64_t bytes, int polls, Input *input)
+int take_input(PyObject *object, int64_t bytes, Input *input)
 {
     input->start = (char *)&input->scalar;
     if (PyFloat_CheckExact(object)) {
@@ -156,8 +156,8 @@ int take_input(PyObject *object, int64_t bytes, int polls, Input *input)
         input->start = PyLong_AsVoidPtr(PyTuple_GET_ITEM(object, 0));
         return input->start == NULL && PyErr_Occurred() ? -1 : 0;
     }
-    /* Another thread or a signal handler could give the tensor other memory, and so free this. */
-    if ((polls || !is_only_thread()) && (input->holder = take_holder()) == NULL)
+    /* Another thread could give the tensor other memory, and so free this. */
+    if (!is_only_thread() && (input->holder = take_holder()) == NULL)
         return -1;
     int64_t dense, size, offset;
     Layout layout;
@@ -171,7 +171,15 @@ int take_input(PyObject *object, int64_t bytes, int polls, Input *input)
         require_bytes(dense ? size - offset : layout.bytes, bytes) < 0 ||
         address_of(object, &input->start) < 0)
         return -1;
+    input->unheld = dense && !input->holder ? object : NULL;
     return dense ? 0 : copy_strided(input, &layout, offset, size - offset);
+}
+
+int hold_input(Input *input)
+{
+    PyObject *tensor = input->unheld;
+    input->unheld = NULL;
+    return tensor && ((input->holder = take_holder()) == NULL || share(tensor, input->holder) < 0) ? -1 : 0;
 }
 
 void release_input(Input *input)

@@ -25,14 +25,16 @@ typedef struct {
     } scalar;
     PyObject *copy; /* The elements of a strided tensor, as bytes. */
     PyObject *holder;
+    PyObject *unheld; /* The tensor, while only it keeps the memory alive. */
 } Input;
 
 /* These fail with -1 and an exception. */
 int configure_inputs(TensorCalls calls);
 int address_of(PyObject *tensor, char **address);
-/* A tensor must have at least so many bytes. `input` starts as zeros, and must be released.
-   `polls` says that signal handlers may run during the call. */
-int take_input(PyObject *object, int64_t bytes, int polls, Input *input);
+/* A tensor must have at least so many bytes. `input` starts as zeros, and must be released. */
+int take_input(PyObject *object, int64_t bytes, Input *input);
+/* Keeps the memory alive, before Python code runs that could give the tensor other memory. */
+int hold_input(Input *input);
 void release_input(Input *input);
 
 #pragma GCC visibility pop

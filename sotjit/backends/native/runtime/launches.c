@@ -302,7 +302,9 @@ static void run_copy(const int64_t *bytes, int64_t count, char **operands)
 Status run_launches(const Program *program, const Header *header, char *const *bases,
                     double *seconds, Run *run)
 {
-    for (int64_t n = 0; n < header->launches->count; n++) {
+    Frame callee = {.mark = run->stack.used};
+    Status status = DONE;
+    for (int64_t n = 0; n < header->launches->count && status == DONE; n++) {
         double start = seconds ? now() : 0;
         const Launch *launch = header->launches->items[n];
         char *operands[launch->count];
@@ -310,25 +312,23 @@ Status run_launches(const Program *program, const Header *header, char *const *b
             Place place = launch->operands[k];
             operands[k] = (char *)((uintptr_t)bases[place.base] + (uintptr_t)place.offset);
         }
-        if (launch->kind >= CALL) { /* Its time is that of the callees' launches. */
-            Status status = launch->kind == CALL
-                                ? run_call(program, launch, operands, seconds, run)
-                                : run_machine(program, launch->descriptor, operands, seconds,
-                                              seconds ? seconds + n : NULL, run);
-            if (status != DONE)
-                return status;
-            continue;
-        }
-        if (launch->kind == CHAIN)
+        if (launch->kind == CALL)
+            status = run_call(program, launch, operands, seconds, run, &callee);
+        else if (launch->kind == MACHINE)
+            status = run_machine(program, launch->descriptor, operands, seconds,
+                                 seconds ? seconds + n : NULL, run);
+        else if (launch->kind == CHAIN)
             run_chains(launch->descriptor, operands);
         else if (launch->kind == PLAN)
             run_plan(launch->descriptor, operands, bases[ARENA]);
         else if (launch->kind == COPY)
             run_copy(launch->descriptor, launch->count, operands);
         else if (*operands[0])
-            return BAD_DATA;
-        if (seconds)
+            status = BAD_DATA;
+        if (seconds && launch->kind < CALL) /* A call's time is that of the callee's launches. */
             seconds[n] += now() - start;
     }
-    return DONE;
+    if (callee.program != NULL)
+        pop_frame(&run->stack, &callee);
+    return status;
 }

@@ -1,14 +1,11 @@
-"""Recycles the memory of large outputs, and gives spare memory back.
+"""Allocates a program's outputs, and gives spare memory back.
 
-The C library returns large blocks to the system, and touching fresh pages can cost more than the
-kernel that fills them. A tensor from here is an ordinary one, which gives its block back on death.
+A large output is an ordinary tensor on a block of a pool (`output_blocks.c`).
 """
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,57 +15,13 @@ import paddle
 
 from sotjit.backends.native.runtime import _runner
 from sotjit.graph.dtypes import ITEM_SIZES
-from sotjit.host._signals import call_held
 from sotjit.paddle_compat.ops import c_ops
-from sotjit.paddle_compat.zero_copy import owner_of
+from sotjit.paddle_compat.zero_copy import numpy_dtype, owner_of
 
 _CPU = paddle.CPUPlace()
-_SMALLEST = 2**17  # Bytes. Below that, the C library recycles well, and sooner.
+_block: Callable[[int], Any] = _runner.OutputBlock
+_SMALLEST = 2**15  # Bytes. Below that, the C library recycles well, and sooner.
 _TINY, _BATCH = 2**10, 32  # Bytes, and tensors.
-_LINE = 64
-_MOST_IDLE = 2**28  # Bytes.
-# When no idle block fits, those beyond the most bytes ever in use, or this many, are given back.
-_SPARE = 2**25
-
-
-class _BlockPool:
-    """Free lists of large blocks, by size.
-
-    Each change is atomic under the GIL, so it has no lock.
-    """
-
-    def __init__(self) -> None:
-        self.is_open = True
-        self.idle: dict[int, list[np.ndarray]] = {}  # By size, with the latest new size last.
-        self.in_use: dict[int, int] = {}  # The size of each block, by its id.
-        self.peak = 0
-
-    def take(self, size: int) -> np.ndarray:
-        block = self._find(size)
-        self.in_use[id(block)] = size
-        return block
-
-    def _find(self, size: int) -> np.ndarray:
-        try:
-            return self.idle[size].pop()
-        except LookupError:
-            if self.peak < _SPARE:
-                self.peak = max(self.peak, size + sum(self.in_use.copy().values()))
-            room = min(self.peak, _SPARE)
-            for each, blocks in reversed(self.idle.copy().items()):
-                del blocks[room // each :]
-                room -= each * len(blocks)
-            self.idle[size] = self.idle.pop(size, [])
-            return np.empty(size + _LINE, "uint8")
-
-    def give(self, block: np.ndarray) -> None:
-        size = self.in_use.pop(id(block))
-        idle = sum(each * len(blocks) for each, blocks in self.idle.copy().items())
-        if self.is_open and size + idle <= _MOST_IDLE:
-            self.idle.setdefault(size, []).append(block)
-
-
-_pool = _BlockPool()
 
 
 def release() -> None:
@@ -76,10 +29,7 @@ def release() -> None:
 
     Blocks still in use are freed when their tensors die.
     """
-    global _pool
-    old, _pool = _pool, _BlockPool()
-    old.is_open, old.idle = False, {}
-    _runner.free_arenas()
+    _runner.free_idle_memory()
 
 
 class ReleaseOnDeath:
@@ -90,26 +40,8 @@ class ReleaseOnDeath:
             release()
 
 
-class _Lease:
-    """Owns a pooled block while NumPy arrays use it, and returns it to the pool afterwards."""
-
-    give_back: Callable[[], object] = object
-    # A method would be the place for a pending Ctrl-C to be raised, where it is ignored.
-    __del__ = property(operator.attrgetter("give_back"))
-
-    def __init__(self, shape: Sequence[int], dtype: str, size: int) -> None:
-        pool = _pool
-        self.give_back = functools.partial(call_held, pool.give, block := pool.take(size))
-        start = -(-block.__array_interface__["data"][0] // _LINE) * _LINE
-        self.__array_interface__ = dict(
-            shape=tuple(shape), typestr=np.dtype(dtype).str, data=(start, False), version=3
-        )
-
-
-def _recycled(shape: Sequence[int], dtype: str) -> Any:
-    tensor = owner_of(empty_array(shape, dtype))
-    tensor.stop_gradient = True  # As in `_empty`.
-    return tensor
+def _recycled(shape: Sequence[int], dtype: np.dtype, size: int) -> Any:
+    return owner_of(np.ndarray(shape, dtype, _block(size)))
 
 
 def _empty(shape: list[int], dtype: Any) -> Any:
@@ -143,24 +75,18 @@ def maker(shape: Sequence[int], dtype: str) -> tuple[Any, ...]:
         return (_BatchAllocator(list(shape)).take,)
     if size < _SMALLEST:
         return _empty, list(shape), getattr(paddle, dtype)
-    return _recycled, shape, dtype
+    return _recycled, shape, numpy_dtype(dtype), size
 
 
-def empty_array(shape: Sequence[int], dtype: str) -> np.ndarray:
-    """An array in pooled memory, for a tensor of this dtype."""
-    size = max(math.prod(shape) * ITEM_SIZES[dtype], _LINE)
-    return np.asarray(_Lease(shape, "uint16" if dtype == "bfloat16" else dtype, _rounded(size)))
+def empty_array(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """An array in pooled memory."""
+    return np.ndarray(shape, dtype, _block(math.prod(shape) * dtype.itemsize))
 
 
 def copy_of(array: np.ndarray) -> np.ndarray:
     """A contiguous copy of an array, in pooled memory if it is large."""
     if array.nbytes < _SMALLEST or array.dtype.hasobject:
         return array.copy()
-    copy = np.asarray(_Lease(array.shape, array.dtype.str, _rounded(array.nbytes)))
+    copy = empty_array(array.shape, array.dtype)
     copy[...] = array
     return copy
-
-
-def _rounded(size: int) -> int:
-    granule = 1 << (size.bit_length() - 4)  # Near sizes share blocks. Untouched pages cost nothing.
-    return -(-size // granule) * granule

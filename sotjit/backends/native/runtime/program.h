@@ -97,7 +97,8 @@ typedef struct Run {
 
 /* A callee that is bound to some sizes. */
 typedef struct {
-    int64_t *values, *words;
+    const Program *program;
+    int64_t *sizes, *values, *words;
     char *arena;
     int64_t mark; /* How much of the stack was in use before. */
 } Frame;
@@ -106,8 +107,9 @@ double now(void); /* In seconds. */
 /* Unless `seconds` is NULL, each launch's time is added to it. */
 Status run_launches(const Program *program, const Header *header, char *const *bases,
                     double *seconds, Run *run);
+/* It leaves the callee bound in `frame`, for the next launch may call the same. */
 Status run_call(const Program *caller, const Launch *launch, char *const *operands, double *seconds,
-                Run *run);
+                Run *run, Frame *frame);
 Status run_machine(const Program *program, const List *code, char *const *operands, double *seconds,
                    double *own_seconds, Run *run);
 /* A frame must be popped even if it could not be bound. */

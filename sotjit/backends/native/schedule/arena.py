@@ -21,17 +21,22 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from sotjit.backends.native.schedule.conv_chains import ConvChain
-from sotjit.backends.native.schedule.launches import KernelCall
 from sotjit.backends.native.schedule.layout import Buffer
 from sotjit.backends.native.schedule.tiling import LoopChain, by_rows
 from sotjit.graph import sizes
 
 _WORTH_BORROWING = 2**18  # Bytes.
+
+
+class UsesBuffers(Protocol):
+    """A launch of any kind."""
+
+    @property
+    def buffers(self) -> Sequence[Buffer]: ...
 
 
 class Region(NamedTuple):
@@ -58,7 +63,7 @@ def in_sequence(buffers: Sequence[Buffer]) -> list[Region]:
 
 
 def plan(
-    launches: Sequence[LoopChain | ConvChain | KernelCall],
+    launches: Sequence[UsesBuffers],
     scratch: Mapping[int, sizes.Size] | None = None,
 ) -> list[Region]:
     """Assign the launches' temporary buffers to regions of the arena, from the lowest up.
@@ -80,7 +85,7 @@ def plan(
     return own + borrowed
 
 
-def _live_ranges(launches: Sequence[LoopChain | ConvChain | KernelCall]) -> list[_LiveRange]:
+def _live_ranges(launches: Sequence[UsesBuffers]) -> list[_LiveRange]:
     last = {
         x: at for at, launch in enumerate(launches) for x in launch.buffers if x.space == "arena"
     }

@@ -117,3 +117,12 @@ def test_recompute_saves_memory_at_sizes_far_above_the_traced_one():
         compiled(paddle.rand([rows, 64]))
     large = paddle.rand([2**14, 64])
     assert peak_of(lambda: compiled(large)) < 1.5 * peak_of(lambda: step(large))
+
+
+def test_a_freed_output_lends_its_memory_to_a_slightly_longer_one():
+    double = sotjit.symbolic_translate(lambda x: x * 2, backend="native")
+    double(paddle.ones([999, 64]))
+    kept, address = double(paddle.ones([1000, 64])), double(paddle.ones([1001, 64])).data_ptr()
+    longer = double(paddle.full([1002, 64], 3.0))
+    assert longer.data_ptr() == address != kept.data_ptr()
+    assert (kept == 2).all() and (longer == 6).all()
