@@ -82,7 +82,7 @@ def pf_ernie45(b=2, s=0):
     return _pf("ernie4_5", "Ernie4_5Config", "Ernie4_5ForCausalLM", b, s)
 
 
-def _nlp():
+def paddlenlp():
     bare("paddlenlp")
     sys.modules["paddlenlp"].__version__ = "2.8.1"
     import aistudio_sdk.hub
@@ -108,7 +108,7 @@ ENC = dict(
 
 @model
 def nlp_bert(b=2, s=0):
-    T = _nlp()
+    T = paddlenlp()
     return (
         T.BertForSequenceClassification(T.BertConfig(**ENC)),
         (ids(b, s),),
@@ -118,7 +118,7 @@ def nlp_bert(b=2, s=0):
 
 @model
 def nlp_t5(b=2, s=0):
-    T = _nlp()
+    T = paddlenlp()
     c = T.T5Config(
         vocab_size=128, d_model=32, d_kv=8, d_ff=64, num_layers=2, num_heads=4, dropout_rate=0.0
     )
@@ -228,7 +228,7 @@ def det_ppyoloe(b=2, s=0):
 
 
 def _diff():
-    _nlp()
+    paddlenlp()
     import huggingface_hub as H
     import huggingface_hub.constants as HC  # names removed in hub 1.x; never called here
 

@@ -15,6 +15,7 @@ written with non-temporal stores, which spare reading the memory that they overw
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -39,7 +40,7 @@ from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register, reduce
 from sotjit.backends.native.tuning import CACHE_LINE_BYTES
 from sotjit.graph.sizes import Size, hint
 
-_CHUNK = 128  # Keys.
+_CHUNK, _INTERLEAVED_CHUNK = 128, 16  # Keys. The second is for heads that lie side by side.
 _MOST_ROWS = 4  # The queries that are taken at a time.
 _PREFETCH_BYTES = 3072
 _NON_TEMPORAL_BYTES = 32 << 10  # A smaller cache may still be in the CPU's at the next token.
@@ -119,7 +120,7 @@ class _Chunk(NamedTuple):
     def pass_on(self, f: KernelBuilder, key: Register, width: int) -> None:
         """Write code that prefetches a later key's row, and copies this one's to a grown cache."""
         itemsize, pieces = f.vectors.itemsize, _pieces(f, width)
-        upcoming = self.cache[0].row(key + max(_PREFETCH_BYTES // (width * itemsize), 1))
+        upcoming = self.cache[0].row(key + f["keys_ahead"])
         for at in range(0, width, CACHE_LINE_BYTES // itemsize):
             (upcoming + at).prefetch()
         if len(self.cache) == 1:
@@ -139,9 +140,11 @@ def _chunks(f: KernelBuilder, grows: bool) -> Iterator[_Chunk]:
     """Declare a task's parameters, and write the loop over its chunks."""
     operands, _, task = f.stage()
     for unit in _share(f, task):
-        a, c, *cache = _matrices(f, operands, 5 if grows else 3, unit // f["chunks"])
-        first = (number := unit % f["chunks"]) * _CHUNK
-        yield _Chunk(number, first, (first + _CHUNK).at_most(f["keys"]), a, c, cache)
+        group, head = unit // f["interleaved"], unit % f["interleaved"]
+        item, number = group // f["chunks"] * f["interleaved"] + head, group % f["chunks"]
+        a, c, *cache = _matrices(f, operands, 5 if grows else 3, item)
+        first = number * f["chunk"]
+        yield _Chunk(number, first, (first + f["chunk"]).at_most(f["keys"]), a, c, cache)
     if grows:
         f.do("fence seq_cst")  # Other threads must see the non-temporal stores.
 
@@ -241,6 +244,13 @@ def _one_head(array: ArrayRef) -> ArrayRef:
     return array.part(len(array.layout.shape) - 3, 0, 1)
 
 
+def _interleaved_heads(keys: Strided) -> Size:
+    """How many heads lie side by side in each row of a cache, and so are best read together."""
+    axes = zip(keys.shape[-3::-1], keys.strides[-3::-1])
+    is_inside = lambda axis: axis[0] == 1 or hint(axis[1]) < hint(keys.strides[-2])
+    return math.prod(size for size, _ in itertools.takewhile(is_inside, axes))
+
+
 def add_decoding(
     plan: StagePlan,
     q: ArrayRef,
@@ -259,7 +269,9 @@ def add_decoding(
         caches = [KeyValueCache(*map(_one_head, cache.arrays)) for cache in caches]
     (k, v), (*batch, rows, _) = caches, out.layout.shape
     keys, items = k.length, math.prod(batch)
-    chunks, stride = ceil_div(keys, _CHUNK), round_up(keys, _CHUNK)
+    interleaved = _interleaved_heads(k.old.layout)
+    chunk = _CHUNK if interleaved == 1 else _INTERLEAVED_CHUNK
+    chunks, stride = ceil_div(keys, chunk), round_up(keys, _CHUNK)
     scores = plan.temporary(Strided.dense((*batch, rows, stride)))
     partials = plan.temporary(Strided.dense((*batch, rows, chunks * v.width)))
     masks = [spread_mask(plan, mask, (*batch, rows, keys))] if mask else []
@@ -275,11 +287,14 @@ def add_decoding(
         plan.add(closure, arrays, tasks, num_threads)
 
     def read(write: Callable[..., Table], a: ArrayRef, c: ArrayRef, cache: KeyValueCache) -> None:
-        size = items * keys * cache.width * vectors.itemsize
-        has_whole_lines = cache.width * vectors.itemsize % CACHE_LINE_BYTES == 0
+        size = items * keys * (row_bytes := cache.width * vectors.itemsize)
+        has_whole_lines = row_bytes % CACHE_LINE_BYTES == 0
         body = functools.partial(
             write,
             *(vectors, cache.grown is not None, height, cache.width),
+            chunk=chunk,
+            interleaved=interleaved,
+            keys_ahead=ceil_div(_PREFETCH_BYTES, row_bytes) if interleaved == 1 else chunk,
             old_keys=cache.old.layout.shape[-2],
             non_temporal=all_of(has_whole_lines, at_most(_NON_TEMPORAL_BYTES, size)),
         )

@@ -1,38 +1,41 @@
 /* The memory of large outputs: Python buffers that return to a pool when they die.
 
    The C library gives large blocks back to the system, and touching fresh pages can cost more than
-   the kernel that fills them. The GIL guards the pool. */
+   the kernel that fills them. Idle blocks merge with their neighbours, so tensors that grow from
+   call to call, as a key-value cache does, reuse the pages of shorter ones. The GIL guards it all. */
 
 #include "output_blocks.h"
 
 #include <stdint.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 enum {
     LINE = 64,
-    LEAST_MAPPED = 1 << 17, /* As in the C library. */
+    LEAST_POOLED = 1 << 17, /* The C library recycles smaller blocks well. */
     MOST_IDLE = 1 << 28,
-    MOST_SPARE = 1 << 25, /* The idle bytes that are kept even though they are of the wrong sizes. */
+    MOST_SPARE = 1 << 25, /* The idle bytes that are kept even though they fit no request. */
 };
 
-typedef struct Memory {
-    void *start;
+typedef struct Range {
+    char *start;
     int64_t size;
-    struct Memory *next;
-} Memory;
+    struct Range *next;
+} Range;
 
 typedef struct {
     PyObject_HEAD
-    Memory *memory;
+    char *start;
+    int64_t size;
     int64_t epoch; /* A block from before the last `free_output_blocks` does not return. */
 } Block;
 
-static Memory *idle; /* The latest first. */
+static Range *idle; /* By address. No two touch. */
 static int64_t idle_bytes, used_bytes, peak_bytes, epoch;
 
 /* Neighbouring mappings merge, so blocks that are made together share huge pages. */
-static void *map(int64_t size)
+static char *map(int64_t size)
 {
     void *start = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (start == MAP_FAILED)
@@ -43,67 +46,66 @@ static void *map(int64_t size)
     return start;
 }
 
-static Memory *new_memory(int64_t size)
+/* Takes so many bytes from the end of an idle range. */
+static char *cut(Range **link, int64_t size)
 {
-    Memory *memory = malloc(sizeof(Memory));
-    if (memory == NULL)
-        return NULL;
-    *memory = (Memory){size < LEAST_MAPPED ? aligned_alloc(LINE, size) : map(size), size};
-    if (memory->start == NULL)
-        return free(memory), NULL;
-    return memory;
+    Range *range = *link;
+    char *start = range->start + (range->size -= size);
+    idle_bytes -= size;
+    if (range->size == 0) {
+        *link = range->next;
+        free(range);
+    }
+    return start;
 }
 
-static void free_memory(Memory *memory)
+static void trim_to(int64_t room)
 {
-    if (memory->size < LEAST_MAPPED)
-        free(memory->start);
-    else
-        munmap(memory->start, memory->size);
-    free(memory);
-}
-
-static Memory *unlink_idle(Memory **link)
-{
-    Memory *memory = *link;
-    *link = memory->next;
-    idle_bytes -= memory->size;
-    return memory;
-}
-
-/* Keeps the latest idle blocks that fit in `room` bytes, and frees the others. */
-static void trim(int64_t room)
-{
-    if (idle_bytes <= room)
-        return;
-    for (Memory **link = &idle; *link != NULL;) {
-        if ((*link)->size > room) {
-            free_memory(unlink_idle(link));
-        } else {
-            room -= (*link)->size;
-            link = &(*link)->next;
-        }
+    while (idle_bytes > room) {
+        int64_t size = idle->size;
+        munmap(cut(&idle, size), size);
     }
 }
 
-/* Sizes that differ by little share blocks, so that a tensor that grows seldom needs a new one. */
-static int64_t rounded(int64_t size)
+/* The best fit among the idle ranges, or else new memory. */
+static char *take(int64_t size)
 {
-    int64_t granule = LINE;
-    while (granule <= size / (size < LEAST_MAPPED ? 8 : 16))
-        granule *= 2;
-    return (size / granule + (size % granule || !size)) * granule;
-}
-
-static Memory *take(int64_t size)
-{
-    for (Memory **link = &idle; *link != NULL; link = &(*link)->next)
-        if (size <= (*link)->size && (*link)->size - size <= size / 8)
-            return unlink_idle(link);
+    Range **best = NULL;
+    for (Range **link = &idle; *link != NULL; link = &(*link)->next)
+        if ((*link)->size >= size && (best == NULL || (*link)->size < (*best)->size))
+            best = link;
+    if (best != NULL)
+        return cut(best, size);
     if (peak_bytes < used_bytes + size)
         peak_bytes = used_bytes + size;
-    trim(peak_bytes < MOST_SPARE ? peak_bytes : MOST_SPARE);
-    return new_memory(size);
+    trim_to(peak_bytes < MOST_SPARE ? peak_bytes : MOST_SPARE);
+    return map(size);
+}
+
+static void give_back(char *start, int64_t size)
+{
+    Range *range = idle_bytes + size <= MOST_IDLE ? malloc(sizeof(Range)) : NULL;
+    if (range == NULL) {
+        munmap(start, size);
+        return;
+    }
+    Range **link = &idle;
+    while (*link != NULL && (*link)->start + (*link)->size < start)
+        link = &(*link)->next;
+    *range = (Range){start, size};
+    while (*link != NULL && (*link)->start <= range->start + range->size) {
+        int64_t more = (*link)->size;
+        char *neighbour = cut(link, more);
+        *range = (Range){neighbour < range->start ? neighbour : range->start, range->size + more};
+    }
+    range->next = *link;
+    *link = range;
+    idle_bytes += range->size;
+}
+
+static int64_t rounded(int64_t size, int64_t multiple)
+{
+    return (size + multiple - 1) / multiple * multiple;
 }
 
 static PyObject *block_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
@@ -111,42 +113,41 @@ static PyObject *block_new(PyTypeObject *type, PyObject *args, PyObject *keyword
     long long size;
     if (!PyArg_ParseTuple(args, "L", &size))
         return NULL;
+    if (size < 0 || size > INT64_MAX / 4)
+        return PyErr_NoMemory();
     Block *self = (Block *)type->tp_alloc(type, 0);
     if (self == NULL)
         return NULL;
-    if (size < 0 || size > INT64_MAX / 4 || (self->memory = take(rounded(size))) == NULL) {
+    self->size = rounded(size + !size, LINE), self->epoch = epoch;
+    if (self->size < LEAST_POOLED)
+        self->start = aligned_alloc(LINE, self->size);
+    else if ((self->start = take(self->size = rounded(size, getpagesize()))) != NULL)
+        used_bytes += self->size;
+    if (self->start == NULL) {
         Py_DECREF(self);
         return PyErr_NoMemory();
     }
-    self->epoch = epoch;
-    used_bytes += self->memory->size;
     return (PyObject *)self;
-}
-
-static void give_back(Memory *memory, int is_current)
-{
-    used_bytes -= is_current ? memory->size : 0;
-    if (!is_current || idle_bytes + memory->size > MOST_IDLE) {
-        free_memory(memory);
-        return;
-    }
-    memory->next = idle;
-    idle = memory;
-    idle_bytes += memory->size;
 }
 
 static void block_dealloc(PyObject *object)
 {
     Block *self = (Block *)object;
-    if (self->memory != NULL)
-        give_back(self->memory, self->epoch == epoch);
+    if (self->start == NULL || self->size < LEAST_POOLED) {
+        free(self->start);
+    } else if (self->epoch != epoch) {
+        munmap(self->start, self->size);
+    } else {
+        used_bytes -= self->size;
+        give_back(self->start, self->size);
+    }
     Py_TYPE(object)->tp_free(object);
 }
 
 static int block_buffer(PyObject *object, Py_buffer *view, int flags)
 {
-    const Memory *memory = ((Block *)object)->memory;
-    return PyBuffer_FillInfo(view, object, memory->start, memory->size, 0, flags);
+    const Block *self = (Block *)object;
+    return PyBuffer_FillInfo(view, object, self->start, self->size, 0, flags);
 }
 
 PyTypeObject OutputBlockType = {
@@ -161,7 +162,7 @@ PyTypeObject OutputBlockType = {
 
 void free_output_blocks(void)
 {
-    trim(0);
+    trim_to(0);
     used_bytes = peak_bytes = 0;
     epoch++;
 }

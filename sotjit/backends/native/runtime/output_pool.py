@@ -20,7 +20,7 @@ from sotjit.paddle_compat.zero_copy import numpy_dtype, owner_of
 
 _CPU = paddle.CPUPlace()
 _block: Callable[[int], Any] = _runner.OutputBlock
-_SMALLEST = 2**15  # Bytes. Below that, the C library recycles well, and sooner.
+_SMALLEST = 2**15  # Bytes. Below that, Paddle's own allocation is as quick.
 _TINY, _BATCH = 2**10, 32  # Bytes, and tensors.
 
 

@@ -1,5 +1,7 @@
 """The peak follows eager's whatever a loop's length, and idle memory goes back."""
 
+import random
+
 import paddle
 import paddle.nn.functional as F
 import pytest
@@ -119,10 +121,14 @@ def test_recompute_saves_memory_at_sizes_far_above_the_traced_one():
     assert peak_of(lambda: compiled(large)) < 1.5 * peak_of(lambda: step(large))
 
 
-def test_a_freed_output_lends_its_memory_to_a_slightly_longer_one():
-    double = sotjit.symbolic_translate(lambda x: x * 2, backend="native")
-    double(paddle.ones([999, 64]))
-    kept, address = double(paddle.ones([1000, 64])), double(paddle.ones([1001, 64])).data_ptr()
-    longer = double(paddle.full([1002, 64], 3.0))
-    assert longer.data_ptr() == address != kept.data_ptr()
-    assert (kept == 2).all() and (longer == 6).all()
+def test_outputs_of_any_sizes_share_freed_memory_and_never_overlap():
+    sotjit.reset()
+    fill, draws = native(lambda x, value: x + value), random.Random(0)
+    for size in 5, 2**23:
+        start = fill(paddle.zeros([size]), paddle.ones([1])).data_ptr()
+    kept = {}
+    for turn in range(300):
+        x, value = paddle.zeros([draws.randrange(2**15, 2**17)]), paddle.full([1], float(turn))
+        kept[draws.randrange(12)] = fill(x, value), turn
+        assert all((y[::999] == value).all() and y[-1] == value for y, value in kept.values())
+    assert all(0 <= y.data_ptr() - start < 2**25 for y, _ in kept.values())
