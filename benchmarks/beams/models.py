@@ -8,7 +8,6 @@ from types import ModuleType
 import numpy as np
 import paddle
 
-
 REPOSITORIES = {"GPT-2": "openai-community/gpt2", "T5-small": "google-t5/t5-small"}
 # Where PaddleNLP keeps each tensor of a block of GPT-2.
 _GPT_BLOCK = {

@@ -148,6 +148,7 @@ class Assumptions:
         """Turn an assumed integer equation into a substitution for `simplify`, if possible."""
         if type(sizes.hint(left)) is not int or type(sizes.hint(right)) is not int:
             return
+        left, right = sizes.cancel(left, right)
         # Substitute a constant if there is one, or else replace the symbol with the weaker bounds.
         pairs = sorted([(left, right), (right, left)], key=lambda pair: sizes.bounds(pair[0])[0])
         pairs = [pair for pair in pairs if self._known_from(pair[1]) <= self._known_from(pair[0])]

@@ -25,6 +25,7 @@ import itertools
 import math
 import operator
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -274,6 +275,19 @@ def _divide(left: Size, right: Size) -> Size | None:
             return None
         quotient.append((rest, coefficient // scale))
     return _collect(quotient)
+
+
+def cancel(left: Size, right: Size) -> tuple[Size, Size]:
+    """The two sides of an equation, without the terms and then the positive factors they share."""
+    theirs = terms(right)
+    shared = _collect((k, min(c, theirs[k])) for k, c in terms(left).items() if k in theirs)
+    left, right = left - shared, right - shared
+    if len(terms(left)) != 1 or len(terms(right)) != 1:
+        return left, right
+    ((atoms, scale),), ((others, other_scale),) = terms(left).items(), terms(right).items()
+    common = (x for x in (Counter(atoms) & Counter(others)).elements() if x.low >= 1)
+    factor = _collect([(common, math.gcd(scale, other_scale))])
+    return left // factor, right // factor
 
 
 def _long_division(left: Size, right: Size) -> Size | None:

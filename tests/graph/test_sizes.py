@@ -35,6 +35,14 @@ def test_simplifying_keeps_pythons_meaning(tree, a, b):
     assert eval(repr(simplified), {"s0": a, "s1": b}) == expected
 
 
+def test_an_equation_loses_what_its_sides_share():
+    n = sizes.symbol("n", 4, low=1)
+    assert sizes.cancel(A + 3, B + 3) == (A, B)
+    assert sizes.cancel(8 * A * n + 1, 512 * n + 1) == (A, 64)
+    maybe_zero = sizes.symbol("z", 4, low=0)
+    assert sizes.cancel(A * maybe_zero, 2 * maybe_zero) == (A * maybe_zero, 2 * maybe_zero)
+
+
 def test_equal_sizes_have_one_form():
     assert (A + 1) * B - B == B * A
     assert (4 * A * B) // (2 * B) == 2 * A

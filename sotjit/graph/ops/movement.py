@@ -12,7 +12,7 @@ from sotjit.graph.ir import Meta
 from sotjit.graph.ops.registry import op, op_without_rule
 from sotjit.graph.ops.shape_env import ShapeEnv, axes_of, axis_of, replaced, require, shaped
 from sotjit.graph.schema import Splits, View, Writes
-from sotjit.graph.sizes import Number, Size, product
+from sotjit.graph.sizes import Number, Size, Sym, product
 from sotjit.paddle_compat.ops import USE_CUDNN
 
 moves = functools.partial(op, saves="")
@@ -57,7 +57,10 @@ def reshape(env: ShapeEnv, x: Meta, shape: list[Size]) -> Meta:
     total = product(x.shape)
     if free := [at for at, size in enumerate(result) if env.holds("lt", size, 0)]:
         require(len(free) == 1 and env.holds("eq", result[free[0]], -1))
-        result[free[0]] = total // product(size for at, size in enumerate(result) if at not in free)
+        rest = total // product(size for at, size in enumerate(result) if at not in free)
+        # A quotient of 1, as when heads are merged for one token, tells what their width is.
+        is_quotient = isinstance(rest, Sym) and rest.op == "floordiv"
+        result[free[0]] = 1 if is_quotient and env.holds("eq", rest, 1) else rest
     env.same(product(result), total)
     return shaped(x, result)
 
