@@ -277,8 +277,8 @@ def _divide(left: Size, right: Size) -> Size | None:
     return _collect(quotient)
 
 
-def cancel(left: Size, right: Size) -> tuple[Size, Size]:
-    """The two sides of an equation, without the terms and then the positive factors they share."""
+def cancel(left: Any, right: Any) -> tuple[Size, Size]:
+    """The sides of an integer equation, without the terms and positive factors that they share."""
     theirs = terms(right)
     shared = _collect((k, min(c, theirs[k])) for k, c in terms(left).items() if k in theirs)
     left, right = left - shared, right - shared
