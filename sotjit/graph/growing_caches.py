@@ -47,10 +47,9 @@ def find(graph: Graph) -> list[Cache]:
             continue
         (old, *rest), axis, (new,) = node.params["xs"], node.params["axis"], node.outputs
         if old in inputs and len(rest) == 1 and new and new in outputs and type(axis) is int:
-            if old.meta.shape and type(old.meta.shape[axis]) is Sym:
-                found[old] = (
-                    None if old in found else Cache(node, old, new, axis % len(old.meta.shape))
-                )
+            shape = old.meta.shape
+            if shape and type(shape[axis]) is Sym and all(map(_may_be_one, shape[:axis])):
+                found[old] = None if old in found else Cache(node, old, new, axis % len(shape))
     if not found or tapes.trains(graph.nodes) or tapes.has_live_outputs(graph):
         return []
     sets = aliases.alias_sets(graph)
@@ -59,6 +58,11 @@ def find(graph: Graph) -> list[Cache]:
     is_alone = lambda new: not sets[new].writes and outputs & sets[new].tensors.keys() == {new}
     caches = [x for x in found.values() if x and outputs.isdisjoint(sets[x.old].tensors)]
     return [x for x in caches if is_alone(x.new) and x.new not in graph.numbers]
+
+
+def _may_be_one(size: Size | None) -> bool:
+    """A larger axis before the length would make a cache with spare room strided."""
+    return size == 1 or type(size) is Sym
 
 
 def in_place(graph: Graph, caches: Sequence[Cache]) -> tuple[Graph, list[Node]]:

@@ -13,7 +13,9 @@
 
 enum {
     LINE = 64,
-    LEAST_POOLED = 1 << 17, /* The C library recycles smaller blocks well. */
+    LEAST_MAPPED = 1 << 17, /* Smaller blocks come from the heap, as holes would split mappings. */
+    SMALL_STEP = 1 << 13,
+    MOST_SMALL_IDLE = 1 << 24,
     MOST_IDLE = 1 << 28,
     MOST_SPARE = 1 << 25, /* The idle bytes that are kept even though they fit no request. */
 };
@@ -103,6 +105,36 @@ static void give_back(char *start, int64_t size)
     idle_bytes += range->size;
 }
 
+/* Small idle blocks, by size. Each starts with the address of the next. */
+static void *small_idle[LEAST_MAPPED / SMALL_STEP];
+static int64_t small_idle_bytes;
+
+static void *pop_small(int64_t size)
+{
+    void **block = small_idle[size / SMALL_STEP];
+    if (block != NULL) {
+        small_idle[size / SMALL_STEP] = *block;
+        small_idle_bytes -= size;
+    }
+    return block;
+}
+
+static void free_small(void)
+{
+    for (int64_t size = SMALL_STEP; size < LEAST_MAPPED; size += SMALL_STEP)
+        for (void *block; (block = pop_small(size)) != NULL;)
+            free(block);
+}
+
+static void push_small(void *block, int64_t size)
+{
+    if (small_idle_bytes + size > MOST_SMALL_IDLE)
+        free_small();
+    *(void **)block = small_idle[size / SMALL_STEP];
+    small_idle[size / SMALL_STEP] = block;
+    small_idle_bytes += size;
+}
+
 static int64_t rounded(int64_t size, int64_t multiple)
 {
     return (size + multiple - 1) / multiple * multiple;
@@ -118,11 +150,13 @@ static PyObject *block_new(PyTypeObject *type, PyObject *args, PyObject *keyword
     Block *self = (Block *)type->tp_alloc(type, 0);
     if (self == NULL)
         return NULL;
-    self->size = rounded(size + !size, LINE), self->epoch = epoch;
-    if (self->size < LEAST_POOLED)
-        self->start = aligned_alloc(LINE, self->size);
-    else if ((self->start = take(self->size = rounded(size, getpagesize()))) != NULL)
+    self->size = rounded(size + !size, SMALL_STEP), self->epoch = epoch;
+    if (self->size < LEAST_MAPPED) {
+        if ((self->start = pop_small(self->size)) == NULL)
+            self->start = aligned_alloc(LINE, self->size);
+    } else if ((self->start = take(self->size = rounded(self->size, getpagesize()))) != NULL) {
         used_bytes += self->size;
+    }
     if (self->start == NULL) {
         Py_DECREF(self);
         return PyErr_NoMemory();
@@ -133,8 +167,11 @@ static PyObject *block_new(PyTypeObject *type, PyObject *args, PyObject *keyword
 static void block_dealloc(PyObject *object)
 {
     Block *self = (Block *)object;
-    if (self->start == NULL || self->size < LEAST_POOLED) {
+    int is_small = self->size < LEAST_MAPPED;
+    if (self->start == NULL || (is_small && self->epoch != epoch)) {
         free(self->start);
+    } else if (is_small) {
+        push_small(self->start, self->size);
     } else if (self->epoch != epoch) {
         munmap(self->start, self->size);
     } else {
@@ -163,6 +200,7 @@ PyTypeObject OutputBlockType = {
 void free_output_blocks(void)
 {
     trim_to(0);
+    free_small();
     used_bytes = peak_bytes = 0;
     epoch++;
 }
