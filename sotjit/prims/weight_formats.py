@@ -17,6 +17,7 @@ class WeightFormat(NamedTuple):
     dtype: str | None = None  # Without one, elements are integers with a block's and a row's scale.
     # For integers: the candidates for what a block's largest magnitude maps to. The best fit wins.
     peaks: tuple[float, ...] = ()
+    rounds_inputs: bool = False  # A product may round its other operand to `dtype` too.
 
     def __str__(self) -> str:
         return self.name

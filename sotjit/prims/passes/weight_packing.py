@@ -96,6 +96,8 @@ def pack_weights(computation: Computation) -> Computation:
     if not computation.frozen:
         return computation
     constants, wanted = constants_of(computation), FORMATS[computation.weight_format]
+    if wanted.dtype == computation.half_dtype == "bfloat16":
+        wanted = wanted._replace(rounds_inputs=True)
     packs: dict[tuple[Expr, bool, WeightFormat], Expr] = {}
 
     def pack(matrix: Expr, format: WeightFormat) -> Expr:
@@ -129,8 +131,8 @@ def pack_weights(computation: Computation) -> Computation:
         a = _one_matrix(a)
         if (format := format_for(value.args[0], p.transposed(a))) and format.bits < 32:
             shape = (*value.shape[:-2], value.shape[-1], value.shape[-2])
-            packed = pack(p.transposed(a), format)
-            return p.transposed(_reader(prims.PACKED_MATMUL, p.transposed(b), packed, shape))
+            rows, packed = p.cast(p.transposed(b), "float32"), pack(p.transposed(a), format)
+            return p.transposed(_reader(prims.PACKED_MATMUL, rows, packed, shape))
         return None
 
     return computation.rewritten(rule)

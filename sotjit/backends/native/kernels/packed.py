@@ -6,6 +6,7 @@ panel, the elements lie in the order in which the format's microkernel reads the
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from sotjit.backends.native.executable.planning import (
@@ -18,7 +19,7 @@ from sotjit.backends.native.kernels.arrays import ArrayRef, Strided, one_axis
 from sotjit.backends.native.kernels.epilogue import Epilogue, epilogue_closure, extra_count
 from sotjit.backends.native.kernels.kernel import KernelBuilder, Vectors, kernel
 from sotjit.backends.native.kernels.matmul import writable_rows
-from sotjit.backends.native.kernels.microkernels import integers, table
+from sotjit.backends.native.kernels.microkernels import integers, pairs, table
 from sotjit.backends.native.kernels.microkernels.interface import FloatPanel, Microkernel
 from sotjit.backends.native.kernels.plan import PlannedLaunch, StagePlan
 from sotjit.backends.native.kernels.registry import Shapes, dims, implements
@@ -34,7 +35,7 @@ _CYCLES_PER_BYTE = 0.2  # Of a matrix that comes from memory.
 
 
 def _microkernel(vectors: Vectors, format: WeightFormat) -> Microkernel:
-    return table.select(vectors.target, format.dtype or format.name)
+    return table.select(vectors.target, format.dtype or format.name, format.rounds_inputs)
 
 
 def _label(prim: Primitive, attrs: Packed, args: Shapes, result: Sequence[Size]) -> str:
@@ -117,9 +118,10 @@ def look_up_columns(f: KernelBuilder, format: WeightFormat) -> None:
         column = index.to(INT)[row * f["index_stride"]].at_least(0).at_most(f["columns"] - 1)
         panel, target = matrix + column // nr * f["panel"], out + row * f["out_stride"]
         if not micro.has_block_scales:
-            elements = f.widening(panel, micro.narrow_dtype) + column % nr
+            dtype, kr = None if format.bits == 32 else format.dtype, micro.kr
+            elements = f.widening(panel, dtype) + column % nr * kr
             for k in f.range(0, depth):
-                target[k] = elements[k * nr]
+                target[k] = elements[k // kr * kr * nr + k % kr]
             continue
         for k in f.range(0, depth, BLOCK):
             block = integers.dequantize_block(f, panel, column % nr, k // BLOCK, micro)
@@ -157,16 +159,19 @@ def lookup(
     return plan.finish()
 
 
-def _quantized(plan: StagePlan, a: ArrayRef, scales: ArrayRef, micro: Microkernel) -> ArrayRef:
-    """Add a stage that quantizes the rows of `a` for an integer microkernel, and return them."""
+def _narrowed(plan: StagePlan, a: ArrayRef, scales: ArrayRef, micro: Microkernel) -> ArrayRef:
+    """Add a stage that converts the rows of `a` to the microkernel's input, and return them."""
     a = plan.readable(a, a.layout.axes(-1).flat_stride == 1, Strided.dense(a.layout.shape))
     rows, depth = a.layout.axes(0, -1), a.layout.shape[-1]
-    words = ceil_div(depth, BLOCK) * integers.record_words(micro)
+    if micro.has_block_scales:
+        words = ceil_div(depth, BLOCK) * integers.record_words(micro)
+        convert = functools.partial(integers.quantize_rows, plan.vectors, micro)
+    else:
+        words = plan.vectors.padded_stride(ceil_div(depth, micro.kr))
+        convert = functools.partial(pairs.round_rows, plan.vectors)
     records = plan.temporary(Strided.dense((rows.size, words)))
     num_threads = smallest(plan.num_threads(rows.size * depth), rows.size)
-    body = integers.quantize_rows(
-        plan.vectors,
-        micro,
+    body = convert(
         starts=rows.offsets(),
         rows=rows.size,
         tasks=num_threads,
@@ -189,8 +194,9 @@ def add_packed_gemm(
     micro, panel = _microkernel(vectors, format), _panel(vectors, packed)
     product = gemm.Gemm(a.axes(0, -1), a.axes(-1), *b_axes, c_rows, micro)
     cycles = product.cycles(vectors) + int(4 * right.layout.size * _CYCLES_PER_BYTE)
-    if micro.has_block_scales:  # Its depth counts blocks.
-        left, blocks = _quantized(plan, left, right, micro), one_axis(ceil_div(depth, BLOCK))
+    if micro.input_dtype != vectors.dtype:  # Its depth counts blocks, or pairs.
+        left = _narrowed(plan, left, right, micro)
+        blocks = one_axis(ceil_div(depth, BLOCK if micro.has_block_scales else micro.kr))
         product = product._replace(a_rows=left.layout.axes(0, 1), a_depth=blocks, b_depth=blocks)
     else:  # Its panels count elements.
         panel = panel * 32 // format.bits

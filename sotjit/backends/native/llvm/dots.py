@@ -1,6 +1,6 @@
 """The multiply-accumulate instructions of microkernels, each as a function that writes its IR.
 
-For the integer ones, every lane is a word of 32 bits. It holds two or four numbers, whose products
+For all but `FMA`, every lane is a word of 32 bits. It holds two or four numbers, whose products
 with those in the same lane of the other operand are all added into that lane of the sums.
 """
 
@@ -40,6 +40,12 @@ def _vpdpbusd(sums: Register, weights: Register, inputs: Register) -> Register:
     return sums.function.call(sums.type, name, sums, *factors)
 
 
+def _vdpbf16ps(sums: Register, weights: Register, inputs: Register) -> Register:
+    name = f"@llvm.x86.avx512bf16.dpbf16ps.{32 * sums.type.lanes}"
+    factors = reinterpret(weights, "bfloat"), reinterpret(inputs, "bfloat")
+    return sums.function.call(sums.type, name, sums, *factors)
+
+
 def _sdot(sums: Register, weights: Register, inputs: Register) -> Register:
     factors = reinterpret(weights, "i8"), reinterpret(inputs, "i8")
     return sums.function.call(sums.type, "@llvm.aarch64.neon.sdot.v4i32.v16i8", sums, *factors)
@@ -72,6 +78,7 @@ def _portable_pairs(sums: Register, weights: Register, inputs: Register) -> Regi
 
 
 FMA = DotInstruction(lambda sums, weights, inputs: inputs.fma(weights, sums))
+VDPBF16PS = DotInstruction(_vdpbf16ps)
 VPDPBUSD = DotInstruction(_vpdpbusd, is_unsigned=True)
 SDOT = DotInstruction(_sdot)
 PMADDUBSW = DotInstruction(_pmaddubsw, _add_halves, is_unsigned=True)

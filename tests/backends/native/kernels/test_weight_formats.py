@@ -50,6 +50,22 @@ def test_a_product_is_as_close_as_its_format_allows(weights, depth, columns):
         assert any(f"in {weights}" in label for label in steps)
 
 
+@pytest.mark.parametrize("width", [96, 75])
+def test_with_bfloat16_precision_the_cpus_dot_product_takes_both_operands(width):
+    model = Tied(width=width)
+    fast = native(model, freeze=True, weights="bf16", precision="bf16")
+    for count in 1, 2, 7, 70:
+        ids = paddle.to_tensor(integers(300, count))
+        assert error(fast(ids), model(ids)) < 3 * ERRORS["bf16"]
+    # The difference of the two inputs is lost only if they are rounded before the product.
+    layer = paddle.nn.Linear(width, 64, bias_attr=False)
+    layer.weight.set_value(paddle.eye(width)[:, :1].tile([1, 64]) - paddle.eye(width)[:, 1:2])
+    layer.weight.set_value(layer.weight * paddle.linspace(1.1, 2.3, 64))
+    x = paddle.ones([3, width]) + paddle.eye(width)[0] / 1024
+    rounds = not native(layer, freeze=True, weights="bf16", precision="bf16")(x).astype(bool).any()
+    assert rounds == target.Target.host().has("avx512bf16") and (frozen(layer, "bf16")(x) > 0).all()
+
+
 @pytest.mark.parametrize("weights", ["fp16", "int8", "int4"])
 @pytest.mark.parametrize(
     "features", ["sse2", "ssse3", "ssse3 avx2 fma", "avx2 fma avxvnni", "avx512f avx512bw"]

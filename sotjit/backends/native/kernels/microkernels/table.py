@@ -8,13 +8,22 @@ from __future__ import annotations
 
 import functools
 
-from sotjit.backends.native.kernels.microkernels import floats, integers
+from sotjit.backends.native.kernels.microkernels import floats, integers, pairs
 from sotjit.backends.native.kernels.microkernels.interface import Microkernel
-from sotjit.backends.native.llvm.dots import FMA, PMADDUBSW, PMADDWD, PORTABLE, SDOT, VPDPBUSD
+from sotjit.backends.native.llvm.dots import (
+    FMA,
+    PMADDUBSW,
+    PMADDWD,
+    PORTABLE,
+    SDOT,
+    VDPBF16PS,
+    VPDPBUSD,
+)
 from sotjit.backends.native.target import Target
 from sotjit.graph.dtypes import ITEM_SIZES
 
 _FLOAT = floats.pack_panel, floats.gemm, floats.gemv, False
+_PAIRED = pairs.pack_panel, floats.gemm, floats.gemv, False
 _QUANTISED = integers.pack_panel, integers.gemm, integers.gemv, True
 
 # For each weight dtype, the first row that runs on the target is the best. A float tile takes three
@@ -28,6 +37,8 @@ MICROKERNELS = (
     Microkernel("float64", "float64",  "float64",  6, 2, 1, FMA, *_FLOAT),
     Microkernel("float32", "float16",  "float32",  6, 4, 1, FMA, *_FLOAT, registers=32),
     Microkernel("float32", "float16",  "float32",  6, 2, 1, FMA, *_FLOAT),
+    Microkernel("bfloat16", "bfloat16", "float32", 6, 4, 2, VDPBF16PS, *_PAIRED,
+                "avx512bf16", (64,)),
     Microkernel("float32", "bfloat16", "float32",  6, 4, 1, FMA, *_FLOAT, registers=32),
     Microkernel("float32", "bfloat16", "float32",  6, 2, 1, FMA, *_FLOAT),
 
@@ -50,9 +61,13 @@ MICROKERNELS = (
 
 
 @functools.cache
-def select(target: Target, weight_dtype: str) -> Microkernel:
-    """The best microkernel that the target can run for weights of this dtype."""
-    row = next(x for x in MICROKERNELS if x.weight_dtype == weight_dtype and x.runs_on(target))
+def select(target: Target, weight_dtype: str, rounds_inputs: bool = False) -> Microkernel:
+    """The best microkernel that the target can run for weights of this dtype.
+
+    It takes its inputs in bfloat16 only if it `rounds_inputs`.
+    """
+    rows = (x for x in MICROKERNELS if rounds_inputs or x.input_dtype != "bfloat16")
+    row = next(x for x in rows if x.weight_dtype == weight_dtype and x.runs_on(target))
     return row._replace(lanes=target.lanes(ITEM_SIZES[row.accumulator_dtype]))
 
 
