@@ -256,6 +256,9 @@ def index_put(
     env: ShapeEnv, x: Meta, indices: list[Meta], value: Meta, accumulate: bool = False
 ) -> Meta:
     require(indices)
+    if indices[0].dtype == "bool" and value.shape in ((), (1,)):  # It fills with one number.
+        env.expect(value.dtype == x.dtype and value.stop_gradient and not accumulate)
+        return setitem(env, x, [*indices], 0)
     setitem(env, x, [*indices], value)
     return x
 

@@ -82,7 +82,8 @@ def set_value(
     none_axes: list[int],
 ) -> Meta:
     require(not none_axes and all(axis >= 0 for axis in axes))
-    part = _part(env, x, axes, starts, ends, steps, decrease_axes)
+    is_whole = x.shape and not (axes or starts or ends or steps or decrease_axes)
+    part = x if is_whole else _part(env, x, axes, starts, ends, steps, decrease_axes)
     require(0 not in part.shape and len(value.shape) <= len(part.shape))
     env.broadcast_to(value.shape, part.shape)
     env.expect_alike(x, value)

@@ -94,10 +94,10 @@ def _places(x: Expr, keys: Sequence[Any], value: Expr) -> tuple[Expr, Expr, Expr
     )
 
 
-def _fill_masked(x: Expr, mask: Expr, value: Operand) -> Expr:
-    p.require(not isinstance(value, Expr) and mask.rank and x.shape[: mask.rank] == mask.shape)
+def _fill_masked(x: Expr, mask: Expr, number: Expr) -> Expr:
+    p.require(mask.rank and x.shape[: mask.rank] == mask.shape)
     spread = p.reshape(mask, mask.shape + (1,) * (x.rank - mask.rank))
-    return p.where(p.broadcast(spread, x.shape), p.const(value, x.dtype, x.shape), x)
+    return p.where(p.broadcast(spread, x.shape), p.broadcast(number, x.shape), x)
 
 
 @lowers("setitem", STORED)
@@ -110,7 +110,8 @@ def setitem(x: Expr, index: Any | Expr, value: Operand) -> Expr:
     part = p.cast(value, x.dtype) if isinstance(value, Expr) else p.const(value, x.dtype)
     keys = index if isinstance(index, tuple) else (index,)
     if len(keys) == 1 and isinstance(keys[0], Expr) and keys[0].dtype == "bool":
-        return _fill_masked(x, keys[0], value)
+        p.require(not isinstance(value, Expr))
+        return _fill_masked(x, keys[0], part)
     if any(isinstance(key, Expr) for key in keys):
         table, part, at = _places(x, keys, part)
         part = _gradient_only_where(part, winners(at, 1, table.shape[1], last=False))
@@ -139,6 +140,9 @@ def set_value(
 @lowers("index_put")
 def index_put(x: Expr, indices: list[Expr], value: Expr, accumulate: bool) -> Expr:
     p.require(not accumulate or x.dtype in NUMBERS)
+    if len(indices) == 1 and indices[0].dtype == "bool":
+        p.require(value.shape in ((), (1,)) and not (accumulate or value.tracked))
+        return _fill_masked(x, indices[0], p.reshape(value, ()))
     updated = p.index_update(*_places(x, indices, value), 1, "add" if accumulate else None)
     return p.reshape(updated, x.shape)
 

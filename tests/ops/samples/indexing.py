@@ -41,6 +41,9 @@ def put_by_tensors(d, x, key):
 
 
 def index_put(d, x):
+    if d.pick(False, False, False, True):
+        mask = d.tensor(x.shape[: d.whole(1, x.ndim)], ("bool",))
+        return paddle.index_put, (mask,), d.tensor([1], (x.data.dtype.name,), grad=False), False
     sizes, count = x.shape[: d.whole(1, x.ndim)], d.size()
     indices = tuple(d.index([count], n, negative=True, checked=False) for n in sizes)
     value = put_by_tensors(d, x, indices) if x.data.size else d.tensor([1])
@@ -88,7 +91,7 @@ def strided_slice(d, x):
 
 
 def set_value(d, x):
-    axes, starts, ends, steps, dropped = bounds(d, x)
+    axes, starts, ends, steps, dropped = d.pick(*[bounds(d, x)] * 4, [[]] * 5)
     keys = dict(zip(axes, map(slice, starts, ends, steps)))
     part = x.data[tuple(keys.get(axis, slice(None)) for axis in range(x.ndim))].shape
     value = d.tensor(d.broadcasting([n for at, n in enumerate(part) if at not in dropped]), NUMBERS)
