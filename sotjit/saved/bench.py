@@ -14,6 +14,9 @@ from sotjit.config import Options
 from sotjit.paddle_compat import inference
 from sotjit.saved import configs, fallback, files, model, quantized_weights
 from sotjit.saved.model import Model
+from sotjit.saved.program import Spec
+
+Shapes = Sequence[tuple[str | None, tuple[int, ...]]]
 
 # Of an output's largest value, by precision. A quantized export may be a few steps off.
 _TOLERANCES = {"fp32": 1e-3, "fp16": 0.02, "bf16": 0.02, "mixed": 0.02, "int8": 0.1}
@@ -27,24 +30,26 @@ class Verdict(NamedTuple):
     agrees: bool
 
 
-def sample_inputs(
-    loaded: Model, shapes: Sequence[tuple[str | None, tuple[int, ...]]]
-) -> dict[str, np.ndarray]:
-    """Random inputs of the given shapes, by name.
-
-    Unnamed shapes go to the inputs in order. Floats are from 0 to 1, and integers are 1.
-    """
+def shapes_for(specs: Mapping[str, Spec], shapes: Shapes) -> dict[str, Sequence[int]]:
+    """The shape of each input, from those of `--shape`. Unnamed ones go to the inputs in order."""
     given = {name: shape for name, shape in shapes if name is not None}
-    names, others = loaded.input_names, [shape for name, shape in shapes if name is None]
+    names, others = list(specs), [shape for name, shape in shapes if name is None]
     if set(given) - set(names) or len(given) + len(others) > len(names):
         raise ValueError(f"the model's inputs are {', '.join(map(repr, names)) or 'none'}")
     given |= zip([name for name in names if name not in given], others)
-    batch, random = next((shape[0] for shape in given.values()), 1), np.random.default_rng(0)
-    inputs = {}
-    for name, spec in loaded.input_specs.items():
+    batch, found = next((shape[0] for shape in given.values()), 1), dict[str, Sequence[int]]()
+    for name, spec in specs.items():
         if name not in given and None in spec.shape[1:]:
             raise ValueError(f"the input {name!r} is {spec}, so it needs a --shape")
-        shape = given.get(name) or [batch if n is None else n for n in spec.shape]
+        found[name] = given.get(name) or [batch if n is None else n for n in spec.shape]
+    return found
+
+
+def sample_inputs(loaded: Model, shapes: Shapes) -> dict[str, np.ndarray]:
+    """Random inputs, by name. Floats are from 0 to 1, and integers are 1."""
+    inputs, random = {}, np.random.default_rng(0)
+    for name, shape in shapes_for(loaded.input_specs, shapes).items():
+        spec = loaded.input_specs[name]
         values = random.random(shape) if spec.dtype.startswith("float") else np.ones(shape)
         inputs[name] = np.asarray(values, spec.dtype)
     return inputs

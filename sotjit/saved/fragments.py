@@ -55,7 +55,7 @@ class ProgramFragment:
         self._test = compile(self.conditions, "<sotjit guards>", "eval")
         self._function: Any = self.code
         self.callable: CallableGraph | None = None
-        self.latest = numbers  # The symbols of its last call from Python.
+        self.hints = numbers
         if type(self.code) is UnlinkedGraph:
             self._function, self.callable = self.code.link_with_segments()
 
@@ -66,7 +66,7 @@ class ProgramFragment:
         return eval(self._test, sizes.NAMESPACE | symbols)
 
     def run(self, values: list[Any], numbers: Sequence[int]) -> None:
-        given, self.latest = values, numbers
+        given = values
         if self.in_place:
             given, numbers = self.in_place.donate(values, numbers)
         tensors = [given[number] for number in self.inputs]

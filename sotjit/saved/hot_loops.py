@@ -77,18 +77,16 @@ class HotLoop:
                     yield from fragments
 
     def _is_missing(self, fragment: ProgramFragment) -> bool:
-        return fragment not in self.calls or self.calls[fragment].lacks_variant
+        return fragment not in self.calls
 
     def _assemble(self, values: Sequence[Any]) -> None:
         with locks.COMPILE:
             try:
                 target, calls = target_for(self.options), dict(self.calls)
                 for fragment in filter(self._is_missing, self._fragments()):
-                    calls[fragment] = calls.get(fragment) or FragmentCalls(fragment, values, target)
-                    if calls[fragment].lacks_variant:
-                        calls[fragment].add_variant(values)
+                    calls[fragment] = FragmentCalls(fragment, values, target)
                 self.calls, self.backoff = calls, 1
-                if any(each.is_native for each in calls.values()):
+                if any(each.native for each in calls.values()):
                     parts = self.loop, self.program, self.sites, calls, target
                     self.assembled = AssembledLoop(*parts)
             except Exception as error:

@@ -161,6 +161,8 @@ class _Importer(ProgramBuilder):
         if dialect != "pd_op" or op.num_regions():
             raise Unsupported(f"it has the op {op.name()}")
         name, attrs, sources = name.removesuffix("_"), op.attrs(), op.operands_source()
+        if name == "array_pop" and all(value.use_empty() for value in op.results()):
+            raise Unsupported("it pops an item that it never reads, which Paddle may not do at all")
         operands = {
             key: self.numbers(value, op_converters.is_attribute(name, key))
             for key, value in zip(op.get_input_names(), sources)

@@ -65,6 +65,10 @@ class Model:
         self._dtypes: dict[str, set[str]] = {}
         self._parameters = Parameters(engine, self.fallback.discard)
 
+    @property
+    def engine(self) -> Engine:
+        return self._engine
+
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name}: {spec}" for name, spec in self.input_specs.items())
         return f"<sotjit model {self.name}({inputs}) -> {', '.join(self.output_names)}>"

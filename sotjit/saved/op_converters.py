@@ -169,11 +169,19 @@ def _in_python(op: str, *functions: tuple[Callable[..., Any], str]) -> None:
     """Register an op that runs as Python: a (function, operand names) pair for each result."""
 
     def converter(writer: ProgramBuilder, o: Operands) -> None:
-        # An array that is changed in place is the first result, and so is set last.
-        for result, (function, names) in reversed(list(zip([*writer.results, None], functions))):
+        for result, (function, names) in zip([*writer.results, None], functions):
             writer.plain(function, *(o[name] for name in names.split()), result=result)
 
     CONVERTERS[op] = converter
+
+
+@converts("array_pop")
+def array_pop(writer: ProgramBuilder, o: Operands) -> None:
+    """It changes its operand, though its name does not say so."""
+    (array, index), (rest, item) = o.values(), writer.results
+    writer.plain(tensor_arrays.array_read, array, index, result=item)
+    writer.plain(tensor_arrays.array_without, array, index, result=array)
+    writer.plain(tuple, array, result=rest)
 
 
 _JOINED = "x axis use_stack"
@@ -181,11 +189,6 @@ _in_python("create_array", (tensor_arrays.create_array, ""))
 _in_python("array_write", (tensor_arrays.array_write, "array x i"))
 _in_python("array_read", (tensor_arrays.array_read, "array i"))
 _in_python("array_length", (tensor_arrays.array_length, "x"))
-_in_python(
-    "array_pop",
-    (tensor_arrays.array_without, "input index"),
-    (tensor_arrays.array_read, "input index"),
-)
 _in_python(
     "array_to_tensor",
     (tensor_arrays.array_to_tensor, _JOINED),

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import paddle
 
 TensorArray: TypeAlias = tuple[Any, ...]
+FAILED_CHECK = "an assertion of the model fails"
 
 
 def _number(position: Any) -> int:
@@ -55,4 +56,4 @@ def array_sizes(array: TensorArray, axis: int, stacks: bool) -> Any:
 
 def check(condition: Any) -> None:
     if not condition:
-        raise ValueError("an assertion of the model fails")
+        raise ValueError(FAILED_CHECK)

@@ -67,7 +67,7 @@ class TraceSetting(NamedTuple):
     opens_sizes: bool = False
 
 
-def _conditions(outcomes: Mapping[Sym, bool | float]) -> str:
+def conditions_of(outcomes: Mapping[Sym, bool | float]) -> str:
     return " and ".join(f"{each} == {outcome!r}" for each, outcome in outcomes.items()) or "True"
 
 
@@ -80,8 +80,8 @@ def _serves_any_size(node: Node) -> bool:
 class ProgramTracer:
     """Records op calls in a graph. Indexing it by a slot's number gives that tensor's handle."""
 
-    def __init__(self, setting: TraceSetting) -> None:
-        self.assumptions = Assumptions(least_size=1)
+    def __init__(self, setting: TraceSetting, assumptions: Assumptions | None = None) -> None:
+        self.assumptions = assumptions or Assumptions(least_size=1)
         self.builder = GraphBuilder(self.assumptions, checks=config.switch("SOTJIT_SELF_CHECK"))
         self.builder.prefers_unknown = _serves_any_size if setting.opens_sizes else None
         self.setting, self.values, self.symbols = setting, setting.values, 0
@@ -110,7 +110,7 @@ class ProgramTracer:
         fixed = {var for var, slot in self.inputs.items() if slot in self.setting.weights}
         graph = self.builder.finish(list(made.values()), False, fixed)
         inputs = [self.inputs[var] for var in graph.inputs]
-        conditions = _conditions(self.assumptions.outcomes)
+        conditions = conditions_of(self.assumptions.outcomes)
         return Trace(count, graph, inputs, list(made), self.symbols, conditions, obstacle)
 
     def __getitem__(self, number: int) -> TensorHandle:

@@ -54,14 +54,14 @@ class ProgramRequest:
         setting = TraceSetting(self.values, self.frozen, self.whole, info.filename, may_break)
         trace = ProgramTracer(setting).trace_calls(calls, self.operands)
         for node in trace.graph.nodes:
-            _check_subscripts(node)
+            check_subscripts(node)
         if isinstance(trace.obstacle, result_inference.Fails):
             try:
                 run_eagerly(calls[: trace.length + 1], list(self.values))
             except Exception as error:
                 raise compile_service.InputError(error) from None
         if trace.obstacle:
-            reason = _reason(trace.obstacle, calls, trace.length)
+            reason = reason_for(trace.obstacle, calls, trace.length)
             info.broke = BreakInfo(reason, info.filename, 0, _HINT)
             if self.options.full_graph:
                 raise GraphBreakError(info.broke)
@@ -98,16 +98,21 @@ class ProgramRequest:
                 compiled.groups,
                 compiled.reasons,
             )
-        dead = {slot for call in self.site.calls[: trace.length] for slot in call.dead}
-        return ProgramFragment(
-            trace.length,
-            trace.conditions,
-            code,
-            [slot.number for slot in trace.inputs],
-            [tracing.symbol_position(symbol) for symbol in graph.symbols],
-            [slot.number for slot in trace.outputs],
-            [slot.number for slot, *_ in self.site.operands if slot in dead],
-        )
+        return fragment_of(trace, self.site, code)
+
+
+def fragment_of(trace: Trace, site: ProgramSite, code: Any) -> ProgramFragment:
+    """The fragment in which `code` runs a trace's graph."""
+    dead = {slot for call in site.calls[: trace.length] for slot in call.dead}
+    return ProgramFragment(
+        trace.length,
+        trace.conditions,
+        code,
+        [slot.number for slot in trace.inputs],
+        [tracing.symbol_position(symbol) for symbol in trace.graph.symbols],
+        [slot.number for slot in trace.outputs],
+        [slot.number for slot, *_ in site.operands if slot in dead],
+    )
 
 
 def is_code_denied(options: Options) -> bool:
@@ -115,7 +120,7 @@ def is_code_denied(options: Options) -> bool:
     return options.is_native and not system.may_make_executable()
 
 
-def _check_subscripts(node: Node) -> None:
+def check_subscripts(node: Node) -> None:
     """Refuse `x[i]` beyond the end, as Paddle's predictor does. Eager would read other memory."""
     if node.name != "slice" or node.rule_applies or not (params := node.params):
         return
@@ -128,7 +133,7 @@ def _check_subscripts(node: Node) -> None:
             raise compile_service.InputError(error)
 
 
-def _reason(obstacle: result_inference.NotCapturable, calls: Sequence[OpCall], at: int) -> str:
+def reason_for(obstacle: result_inference.NotCapturable, calls: Sequence[OpCall], at: int) -> str:
     if isinstance(obstacle, result_inference.NeedsData):
         return f"a tensor's data decides {obstacle}"
     if isinstance(obstacle, result_inference.NeedsSize):

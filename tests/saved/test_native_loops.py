@@ -155,6 +155,17 @@ def collecting(x, limit):
     return paddle.stack(rows)
 
 
+def listing(x, limit):
+    rows, step = [x, x * 2, x * 3], zero()
+    while step < limit:
+        rows.append(paddle.concat(rows[-2:], 1)[:, 2:6].cos())
+        rows.append(paddle.stack(rows, 1).mean(1))
+        rows.append(rows.pop(0))
+        step += 1
+    last = rows.pop()
+    return paddle.stack(rows, 1), paddle.concat(rows[1:], 0), last
+
+
 def bounded_by_data(x, limit):
     step = zero()
     while step < limit:
@@ -188,7 +199,7 @@ def reports(monkeypatch):
 
 
 LOOPS = [Recurrent, branching, trading_places, nested, growing, widening_on_one_side, filling]
-LOOPS += [sharing, forking, growing_on_one_side, collecting, bounded_by_data, resampling]
+LOOPS += [listing, sharing, forking, growing_on_one_side, collecting, bounded_by_data, resampling]
 
 
 @pytest.mark.parametrize("model", LOOPS)

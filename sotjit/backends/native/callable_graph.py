@@ -11,7 +11,7 @@ import paddle
 
 from sotjit.backends.native.codegen.assemble import BufferInterface, Routine
 from sotjit.backends.native.codegen.calls import Caller, Operand
-from sotjit.backends.native.executable import size_parsing
+from sotjit.backends.native.executable import float_formulas, size_parsing
 from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.partition import functionalize
 from sotjit.backends.native.runtime.frozen import DerivedInputs, Frozen
@@ -67,22 +67,33 @@ class LinkedSegment(NamedTuple):
         loader, inputs = node.target, [*node.inputs]
         if isinstance(function, WithFallback):
             loader, inputs, function = function.loader, inputs[function.skipped :], function.run
-        if isinstance(function, Frozen) and not function.finite:  # Python would check those.
+        if isinstance(function, Frozen):
             return LinkedSegment(node, inputs, function.executable, function)
         if isinstance(loader, PlainLoader):
             return LinkedSegment(node, inputs, loader.executable, None)
         return None
 
-    def at(self, values: Mapping[Sym, Number]) -> Routine:
+    @property
+    def is_checked(self) -> bool:
+        """Whether Python tests its inputs for infinities before each call."""
+        return bool(self.frozen and self.frozen.finite)
+
+    def as_routine(self) -> Routine:
         """The executable, with its numbers in terms of the graph's symbols."""
         signature = self.executable.signature
-        given = (sizes.substitute(x, values) for x in self.node.args[len(self.node.inputs) :])
+        given = self.node.args[len(self.node.inputs) :]
         parse = functools.partial(size_parsing.parse, names=dict(zip(signature.symbols, given)))
-        scalars = [
-            Buffer("scalar", 1, "float64" if type(sizes.hint(x)) is float else "int64", x)
-            for x in map(parse, signature.scalars)
-        ]
+        scalars = [_scalar(parse(text)) for text in signature.scalars]
         return Routine(self.executable, scalars, [*map(parse, signature.sizes)])
+
+
+def _scalar(number: Number) -> Buffer:
+    """A float that a formula can give is passed as the integer with its bits."""
+    if type(sizes.hint(number)) is not float:
+        return Buffer("scalar", 1, "int64", number)
+    if isinstance(number, Sym) and (bits := float_formulas.on_words(number)):
+        return Buffer("scalar", 1, "int64", bits)
+    return Buffer("scalar", 1, "float64", number)
 
 
 class CallableGraph(NamedTuple):
@@ -100,7 +111,8 @@ class CallableGraph(NamedTuple):
         if len({*graph.inputs, *graph.outputs}) < len(graph.inputs) + len(graph.outputs):
             return None
         segments = [each for x in nodes if (each := LinkedSegment.of(x, functions[x]))]
-        return CallableGraph(graph, segments) if len(segments) == len(nodes) else None
+        is_whole = len(segments) == len(nodes) and not any(x.is_checked for x in segments)
+        return CallableGraph(graph, segments) if is_whole else None
 
     @property
     def parameter_indices(self) -> list[int]:
@@ -120,34 +132,27 @@ class CallableGraph(NamedTuple):
         return found
 
     def routine(
-        self,
-        derived: Sequence[DerivedInputs],
-        values: Mapping[Sym, Number],
-        target: Target,
-        symbols: Sequence[Sym] = (),
+        self, derived: Sequence[DerivedInputs], target: Target, symbols: Sequence[Sym] = ()
     ) -> Routine:
-        """One executable for the graph, in which the symbols in `values` are fixed.
+        """One executable for the graph.
 
         It takes the graph's inputs, and then the leading and trailing ones of each of `derived`.
         Python would pass it the `symbols`.
         """
         graph, caller, buffers = self.graph, Caller(), dict[Var, Buffer]()
 
-        def shape_of(var: Var) -> sizes.Shape:
-            return tuple(sizes.substitute(n, values) for n in var.meta.shape)
-
         def place(var: Var, space: str) -> Buffer:
-            new = Buffer(space, sizes.product(shape_of(var)), var.meta.dtype)
+            new = Buffer(space, sizes.product(var.meta.shape), var.meta.dtype)
             return buffers.setdefault(var, new)
 
         inputs = [place(var, "input") for var in graph.inputs]
-        outputs = [(place(var, "output"), shape_of(var)) for var in graph.outputs]
+        outputs = [(place(var, "output"), var.meta.shape) for var in graph.outputs]
         for segment, parts in zip(self.segments, derived):
             leading, trailing = ([Buffer("input", 1, "uint8") for _ in each] for each in parts)
             inputs += leading + trailing
             taken = [*leading, *(buffers[var] for var in segment.inputs), *trailing]
             made = [place(var, "arena") for var in segment.node.outputs if var]
-            caller.call(segment.at(values), [*map(Operand, taken + made)])
+            caller.call(segment.as_routine(), [*map(Operand, taken + made)])
         return caller.finish(BufferInterface(inputs, outputs, symbols), target)
 
 

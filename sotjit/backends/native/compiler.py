@@ -89,9 +89,12 @@ class CompiledParts(NamedTuple):
 
 
 def compile_unlinked(
-    graph: Graph, options: config.Options, eager_nodes: Container[Node] = ()
+    graph: Graph,
+    options: config.Options,
+    eager_nodes: Container[Node] = (),
+    target: Target | None = None,
 ) -> CompiledParts:
-    """Partition a graph and compile its segments."""
+    """Partition a graph and compile its segments, by default for this CPU."""
     core, afterwards, outputs, copies = output_aliases.split(graph)
     freed = tapes.freed_results(graph.nodes)
     freed = {new for old, new in zip(graph.outputs, outputs) if old in freed}
@@ -100,7 +103,7 @@ def compile_unlinked(
     graph = dataclasses.replace(graph, nodes=[*core], outputs=[x for x in needed if x in made])
     originals = {node: core[source] for node, source in _prepared(graph).items()}
     of_body = functools.partial(compile_graph, options=options)
-    target = target_for(options)
+    target = target or target_for(options)
     originals = {compile_loop(x, graph, options, target, of_body): y for x, y in originals.items()}
     graph = dataclasses.replace(graph, nodes=list(originals))
     planner = _Compiler(graph, options, target)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import functools
 import hashlib
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
 
 from sotjit.backends import lazy_compiles
 from sotjit.backends.native import build_program, cache
+from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.runtime.frozen import Folds, Frozen
-from sotjit.backends.native.runtime.loader import load
 from sotjit.backends.native.runtime.packed_weights import PackedWeight, Recipe
 from sotjit.backends.native.target import Target
 from sotjit.graph.ir import Graph
@@ -30,7 +29,7 @@ def compile_frozen(
     outputs = list(others.values())
     folded = _equals_among([x for x in computation.fold_guards if x.prim is not INPUT], outputs)
     outputs += [x for x in dict.fromkeys(folded) if x not in outputs]
-    prologue = build_program.build(weights, outputs, (), target)
+    prologue = build_program.build(weights, outputs, (), target.for_packing)
     built = build_program.build(
         [*others, *packs, *computation.inputs.values()],
         computation.output_values,
@@ -42,13 +41,13 @@ def compile_frozen(
         numbers=numbers,
     )
     indices = [k for k, var in enumerate(graph.inputs) if var in computation.parameters]
-    matrices = _matrices(packs.values(), weights, target)
+    matrices = _matrices(packs.values(), weights, target.for_packing)
     folds = None
     if computation.unfolded:
         inputs = enumerate(computation.inputs.values())
         finite = [k for k, x in inputs if x in computation.fold_guards]
-        load_unfolded = _deferred(computation.unfolded, graph, target, numbers)
-        folds = Folds([outputs.index(x) for x in folded], len(others), finite, load_unfolded)
+        build_unfolded = _deferred(computation.unfolded, graph, target, numbers)
+        folds = Folds([outputs.index(x) for x in folded], len(others), finite, build_unfolded)
     loader = functools.partial(
         Frozen, prologue.executable, matrices, built.executable, indices, folds
     )
@@ -68,8 +67,8 @@ def _equals_among(values: Sequence[Expr], candidates: Sequence[Expr]) -> list[Ex
 
 def _deferred(
     computation: Computation, graph: Graph, target: Target, numbers: Sequence[int]
-) -> Callable[[], Callable[..., Any]]:
-    """Return a function that compiles and loads the computation when it is called.
+) -> Callable[[], Executable]:
+    """Return a function that compiles the computation when it is called.
 
     This is for the unfolded variant, which is seldom needed. It waits as a pickle, which loads
     quickly.
@@ -79,12 +78,12 @@ def _deferred(
     build = functools.partial(
         build_program.build, *values, graph.symbols, target, *effects, numbers=numbers
     )
-    return functools.partial(_build_and_load, cache.dumps(build))
+    return functools.partial(_build, cache.dumps(build))
 
 
 @lazy_compiles.timed()
-def _build_and_load(pickled: bytes) -> Callable[..., Any]:
-    return load(cache.loads(pickled)().executable)
+def _build(pickled: bytes) -> Executable:
+    return cache.loads(pickled)().executable
 
 
 def _matrices(packs: Iterable[Expr], weights: Sequence[Expr], target: Target) -> list[PackedWeight]:

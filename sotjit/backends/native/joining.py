@@ -52,7 +52,7 @@ class Joined(WeightMemo):
         if not self.program:
             with lazy_compiles.timed():
                 target = self.whole.segments[0].executable.target
-                routine = self.whole.routine(derived, {}, target, self.whole.graph.symbols)
+                routine = self.whole.routine(derived, target, self.whole.graph.symbols)
                 self.program = load(routine.executable)
         return DerivedInputs((), tuple(x for each in derived for part in each for x in part))
 
@@ -68,7 +68,8 @@ def join_runs(
     def is_joinable(node: Node) -> bool:
         if node not in functions or node.defines or not numbers.isdisjoint(node.outputs):
             return is_version_bump(node)
-        return LinkedSegment.of(node, functions[node]) is not None
+        segment = LinkedSegment.of(node, functions[node])
+        return segment is not None and not segment.is_checked
 
     numbers, wanted = set(graph.numbers), set(graph.outputs)
     nodes, joined = list[Node](), dict[Node, Function]()

@@ -34,6 +34,7 @@ class Target:
     vector_registers: int
     fast_math: bool = False  # Winograd's method runs without its tests of the data.
     tuning: Tuning = _UNKNOWN_CACHES
+    is_emulated: bool = False  # Kernels are planned for this CPU, but compiled for the host.
 
     @classmethod
     def of(cls, triple: str, cpu: str, features: str) -> Target:
@@ -63,7 +64,17 @@ class Target:
 
     @property
     def runs_here(self) -> bool:
-        return (self.triple, self.cpu, self.features) == _host()
+        return self.is_emulated or (self.triple, self.cpu, self.features) == _host()
+
+    @property
+    def for_packing(self) -> Target:
+        """The target for code that packs weights, which runs here but gives this CPU's layout."""
+        return self if self.runs_here else replace(self, is_emulated=True)
+
+    @property
+    def machine(self) -> Target:
+        """The target whose instructions the code may use."""
+        return Target.host() if self.is_emulated else self
 
     def __str__(self) -> str:
         extension = _widest_vectors(self.triple, self.features)[0]

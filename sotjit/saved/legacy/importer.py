@@ -72,7 +72,7 @@ def _check_random_ops(block: descs.BlockDesc, inputs: list[VarDesc]) -> None:
             raise Unsupported(f"Paddle's passes decide what its op {ops[0].type} draws")
 
 
-def _require_value(value: Any, name: str) -> None:
+def require_value(value: Any, name: str) -> None:
     if value is None:
         raise ValueError(f"no op has set the variable {name!r}")
 
@@ -110,7 +110,7 @@ class _LegacyImporter(ProgramBuilder):
         if variable not in self.assigned and not may_be_unset:
             if not variable.writers:
                 raise Unsupported(f"it reads the variable {variable.name!r}, which nothing sets")
-            self.plain(_require_value, self.slot(variable), variable.name, result=None)
+            self.plain(require_value, self.slot(variable), variable.name, result=None)
             self.assigned.add(variable)
         return self.slot(variable)
 
@@ -174,7 +174,7 @@ class _LegacyImporter(ProgramBuilder):
         if op.type in _ARRAY_READERS or not any(x.is_array for x in op.reads):
             converters.convert(self, row.function, operands)
             if op.type in ("read_from_array", "select_input"):  # What it picks may be unset.
-                self.plain(_require_value, self.results[0], op.writes[0].name, result=None)
+                self.plain(require_value, self.results[0], op.writes[0].name, result=None)
         elif op.type == "slice":
             array, _, starts, ends, _, _ = operands
             if op.writes[0].is_array:

@@ -84,7 +84,7 @@ def test_an_executable_can_be_built_for_another_cpu(triple, cpu, features, elf_m
 def test_code_for_another_cpu_is_not_run():
     executable = product_for(dataclasses.replace(Target.host(), cpu="generic"))
     with pytest.raises(ValueError, match=r"this code is for generic with .*, but the CPU is"):
-        load(executable)
+        load(executable)()
 
 
 def multiply(batch, threads):
@@ -134,6 +134,6 @@ def test_a_products_inner_loop_keeps_its_sums_in_registers(cpu, features, monkey
     target = Target.of("x86_64-linux-gnu", cpu, features)
     micro = table.select(target, "float32")
     code = micro.gemm(Vectors("float32", target), micro, micro.nr).words[0]
-    text = objects._object_code(code.write(*code.arguments), target).decode()
+    text = objects.object_code(code.write(*code.arguments), target, {}).decode()
     loops = [block.split("\tj")[0] for block in text.split("\n.LBB") if block.count("vfmadd") > 3]
     assert loops and not any(re.search(r"mm.*%rsp\)|\(%rsp\).*mm", loop) for loop in loops)

@@ -21,6 +21,7 @@ from sotjit.backends.native.executable.descriptors import (
 )
 from sotjit.backends.native.executable.formulas import Formulas
 from sotjit.backends.native.executable.image import WordImage
+from sotjit.backends.native.executable.planning import round_up
 from sotjit.backends.native.kernels import conv_chains
 from sotjit.backends.native.kernels.kernel import Vectors
 from sotjit.backends.native.kernels.plan import Packing, PlannedLaunch
@@ -32,6 +33,8 @@ from sotjit.backends.native.schedule.layout import Access, Buffer
 from sotjit.backends.native.schedule.loops import Loop
 from sotjit.backends.native.schedule.tiling import LoopChain
 from sotjit.backends.native.target import Target
+from sotjit.backends.native.tuning import CACHE_LINE_BYTES
+from sotjit.graph.dtypes import ITEM_SIZES
 from sotjit.graph.sizes import Size, Sym, hint
 from sotjit.prims.build import ExprShape
 from sotjit.prims.primitives import CHECK
@@ -141,12 +144,19 @@ class _Describer:
     def _pack(self, weight: Access, packing: Packing, dtype: str) -> Buffer:
         key = weight, packing.key
         if key not in self._packed:
-            buffer = self._packed[key] = Buffer("packed", packing.size, dtype)
+            size = round_up(packing.size, CACHE_LINE_BYTES // ITEM_SIZES[dtype])
+            buffer = self._packed[key] = Buffer("packed", size, dtype)
             operands, (descriptor, scratch, *_) = [weight, Access(buffer, 0, ())], packing.launch
             self.packings[buffer] = LaunchDescriptor(
                 "packing", LaunchKind.PLAN, descriptor, operands, scratch
             )
         return self._packed[key]
+
+
+def _zeroing(buffer: Buffer) -> LaunchDescriptor:
+    """An export stores packed weights, so their padding must not hold stale memory."""
+    words, places = Table([buffer.nbytes]), [Access(buffer, 0, ())]
+    return LaunchDescriptor("packing", LaunchKind.COPY, words, places)
 
 
 def assemble(
@@ -164,7 +174,8 @@ def assemble(
     described, packer = [describer.describe(launch) for launch in chained], None
     if packed := list(describer.packings):
         once = BufferInterface(interface.inputs, output_blocks=[packed])
-        packer = build_routine([*describer.packings.values()], once, [], (), target).executable
+        packings = [*map(_zeroing, packed), *describer.packings.values()]
+        packer = build_routine(packings, once, [], (), target.for_packing).executable
         interface = dataclasses.replace(interface, input_blocks=[*interface.input_blocks, packed])
     large = {at: x.scratch for at, x in enumerate(described) if hint(x.scratch) >= _LARGE_SCRATCH}
     described = [x._replace(scratch=0) if at in large else x for at, x in enumerate(described)]
@@ -240,4 +251,4 @@ def _table(launch: LaunchDescriptor, memory: MemoryMap) -> Table:
 
 @functools.lru_cache(maxsize=256)  # The disk cache has the rest.
 def _module(code: Code, target: Target) -> Module:
-    return objects.compile_ir(code.write(*code.arguments), code.name, target)
+    return objects.compile_ir(code.write(*code.arguments), code.name, target.machine)

@@ -29,6 +29,8 @@ from sotjit.backends.native.target import Target
 from sotjit.graph import loops, sizes
 from sotjit.graph.sizes import Number, Size, Sym
 
+_NOT_FINITE = 2  # The `Status` in `runtime/program.h`.
+
 
 class Operand(NamedTuple):
     """In turn `t`, the element of `buffer` at `offset + t * stride`.
@@ -89,6 +91,11 @@ class Caller:
         places = [Access(x.buffer, x.offset, ()) for x in (target, source) if x]
         words = Table([count * target.buffer.itemsize])
         self._launches.append(LaunchDescriptor("copy", LaunchKind.COPY, words, places))
+
+    def fail_as_not_finite(self, flag: Buffer) -> None:
+        """End the call if the bool in `flag` is true."""
+        status, places = Table([_NOT_FINITE]), [Access(flag, 0, ())]
+        self._launches.append(LaunchDescriptor("check", LaunchKind.CHECK, status, places))
 
     def call(
         self,

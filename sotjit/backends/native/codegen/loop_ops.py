@@ -25,7 +25,7 @@ class Extensions(NamedTuple):
 
     @classmethod
     def of(cls, target: Target) -> Extensions:
-        return cls(target.converts_halves, target.has("avx512f"))
+        return cls(target.machine.converts_halves, target.machine.has("avx512f"))
 
 
 def compute(

@@ -52,6 +52,18 @@ class Operation(enum.IntEnum):
     ARRAY_READ = 6
     ARRAY_WRITE = 7
     FIRST_ROWS = 8
+    ARRAY_NEW = 9
+    ARRAY_SLICE = 10
+    ARRAY_WITHOUT = 11
+    ARRAY_JOIN = 12
+    ARRAY_SIZES = 13
+
+
+class Integer(NamedTuple):
+    """An operand that is in a `register`, or else is `number`."""
+
+    register: int = -1
+    number: int = 0
 
 
 class Label:
@@ -138,10 +150,14 @@ class MachineWriter:
         self._add(Operation.MOVE, then, *map(length_prefixed, (targets, sources, released)))
 
     def access_array(
-        self, operation: Operation, array: int, other: int, index: int | None, at: int, then: Label
+        self, operation: Operation, array: int, other: int, integers: Sequence[Integer], then: Label
     ) -> None:
-        """`other` is set or stored. The position is in the register `index`, or else is `at`."""
-        self._add(operation, then, array, other, -1 if index is None else index, at)
+        """`other` is set or stored. `ArrayAccess` in the runner says what the integers mean."""
+        first, second, *_ = *integers, Integer(), Integer()
+        self._add(operation, then, array, other, *first, *second)
+
+    def new_array(self, target: int, items: Sequence[int], then: Label) -> None:
+        self._add(Operation.ARRAY_NEW, then, target, length_prefixed(items))
 
     def first_rows(self, target: int, source: int, count: int, then: Label) -> None:
         """`target = source[:count]`, which copies nothing, and may be empty."""

@@ -1,4 +1,4 @@
-"""Formulas: the integer arithmetic that computes the words of descriptors from a call's sizes.
+"""Formulas: the arithmetic that computes the words of descriptors from a call's sizes.
 
 A formula is four words: an operation and three arguments. The arguments are the positions of
 earlier formulas, except that "constant" holds its number and "argument" the position of a size.
@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from sotjit.backends.native.executable import float_formulas
 from sotjit.graph import sizes
 from sotjit.graph.sizes import Size, Sym
 
@@ -28,6 +29,7 @@ _ARITHMETIC: dict[str, Callable[..., int]] = {
     "lt": operator.lt,
     "eq": operator.eq,
     "select": lambda condition, a, b: a if condition else b,
+    **float_formulas.ARITHMETIC,
 }
 _OPERATIONS = ("constant", "argument", "threads", *_ARITHMETIC)  # As in the runner's enum.
 _LIMIT = 2**63
@@ -90,7 +92,11 @@ class Formulas:
             return self.reduce("add", products, 0)
         if size.op in _ARITHMETIC and all(map(_fits, size.args)):
             return self.apply(size.op, *size.args)
-        # A symbol, or what only Python can compute, such as a size that comes from a float.
+        if size.op == "int" and _fits(size.args[0]):  # Of a condition.
+            return self.of(size.args[0])
+        if type(size.hint) is not float and (rewritten := float_formulas.on_words(size)):
+            return self.of(rewritten)
+        # A symbol, or what only Python can compute, such as a size from a float argument.
         self.arguments.append(size)
         return self._row("argument", len(self.arguments) - 1)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import llvmlite
@@ -20,7 +21,7 @@ llvm.initialize_native_asmprinter()
 
 # Kernels arrive with explicit vectors and unrolling, so LLVM's costly passes have nothing to add.
 _PASSES = ("sroa", "instruction_combine", "simplify_cfg")
-_COMPILER = repr((llvmlite.__version__, llvm.llvm_version_info, _PASSES))
+_COMPILER = repr((llvmlite.__version__, llvm.llvm_version_info, _PASSES, "unique symbols"))
 
 _compiles = 0
 
@@ -48,15 +49,23 @@ def _passes() -> Any:
     return passes
 
 
-def _object_code(ir: str, target: Target) -> bytes:
+def object_code(ir: str, target: Target, names: Mapping[str, str]) -> bytes:
+    """Compile IR, in which the functions in `names` get their new names."""
     machine = _machine(target.triple, target.cpu, target.features)
     with llvm.create_context() as context, llvm.parse_assembly(ir, context) as module:
         module.triple = target.triple
         module.data_layout = str(machine.target_data)
+        for old, new in names.items():
+            module.get_function(old).name = new
         module.verify()
         builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
         _passes().run(module, builder)
         return bytes(machine.emit_object(module))
+
+
+def _symbol(name: str, key: str) -> str:
+    """A name that no other module has, so that an export can link them all together."""
+    return f"{name}_{key[:24]}"
 
 
 def _cached_object_code(ir: str, name: str, target: Target, key: str) -> bytes:
@@ -66,7 +75,7 @@ def _cached_object_code(ir: str, name: str, target: Target, key: str) -> bytes:
         log.info("loaded %s (%s) from the disk cache", name, key[:12])
         return code
     start = time.perf_counter()
-    code = _object_code(ir, target)
+    code = object_code(ir, target, {name: _symbol(name, key)})
     _compiles += 1
     log.info("compiled %s (%s) in %.0f ms", name, key[:12], 1e3 * (time.perf_counter() - start))
     log.debug("%s", ir)
@@ -75,8 +84,8 @@ def _cached_object_code(ir: str, name: str, target: Target, key: str) -> bytes:
 
 
 def compile_ir(ir: str, name: str, target: Target) -> Module:
-    """Compile IR to object code that exports the function `name`, unless the disk cache has it."""
+    """Compile IR to object code for its function `name`, unless the disk cache has it."""
     facts = _COMPILER, target.triple, target.cpu, target.features, name, ir
     key = hashlib.sha256("\n".join(facts).encode()).hexdigest()
     with locks.COMPILE:
-        return Module(name, _cached_object_code(ir, name, target, key))
+        return Module(_symbol(name, key), _cached_object_code(ir, name, target, key))

@@ -38,7 +38,8 @@ class LoopRunner:
         self.programs, self.draw, self.key = programs, draw, key
         self.carried, self.results = len(programs.body.carried), len(programs.body.results)
         self.draw_symbols = [*map(programs.symbols.index, draw.body.symbols)] if draw else []
-        self.forward = load(self._executable(nesting.forward))
+        self.executable = self._executable(nesting.forward)
+        self.forward = load(self.executable)
         self.backward = functools.cache(self._compile_backward)
 
     def _executable(self, build: Callable[..., Executable], *choices: object) -> Executable:

@@ -42,7 +42,7 @@ def measure_first(nodes: Sequence[Node]) -> dict[Node, Node]:
             found[_measuring(node, node.op.measure, node.params)] = node
             waiting = {replace(node, defines=()): node}
         elif node.name in suppression.TWINS and node.params and node.rule_applies:
-            found |= dict.fromkeys(_padded_and_cut(node, node.params), node)
+            found |= dict.fromkeys(padded_and_cut(node, node.params), node)
         else:
             found[node] = node
     return found | waiting
@@ -64,7 +64,8 @@ def _measuring(node: Node, measure: Callable[..., Sequence[int]], params: dict[s
     )
 
 
-def _padded_and_cut(node: Node, params: dict[str, Any]) -> list[Node]:
+def padded_and_cut(node: Node, params: dict[str, Any]) -> list[Node]:
+    """The node of a suppression's padded twin, and the one that cuts its results to size."""
     twin, outputs = suppression.TWINS[node.name], [var for var in node.outputs if var]
     operands = {name: x.meta if isinstance(x, Var) else x for name, x in params.items()}
     metas = suppression.padded_results([var.meta for var in outputs], operands)

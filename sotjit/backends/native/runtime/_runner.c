@@ -241,7 +241,7 @@ static int is_interrupted(Run *run)
 static void set_error(Status status)
 {
     if (status == BAD_DATA)
-        PyErr_SetString(PyExc_ValueError, "an index is out of range, or an integer divisor is 0");
+        PyErr_SetString(PyExc_ValueError, BAD_DATA_MESSAGE);
     else if (status == TOO_LARGE)
         PyErr_SetString(PyExc_OverflowError, "a size in a loop or a branch does not fit in 64 bits");
     else if (status == NO_MEMORY)

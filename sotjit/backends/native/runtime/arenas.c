@@ -26,17 +26,24 @@ static Arena *pop(void)
 }
 
 /* Large pages spare the kernels misses of the TLB, and a new arena most of its page faults. */
-static Arena *new_arena(int64_t size)
+void *allocate_aligned(int64_t bytes)
 {
-    int64_t alignment = size < 2 * HUGE_PAGE ? 64 : HUGE_PAGE;
-    Arena *arena;
-    if (posix_memalign((void **)&arena, alignment, sizeof(Arena) + size) != 0)
+    int64_t alignment = bytes < 2 * HUGE_PAGE ? 64 : HUGE_PAGE;
+    void *memory;
+    if (posix_memalign(&memory, alignment, bytes) != 0)
         return NULL;
 #ifdef MADV_HUGEPAGE
     if (alignment == HUGE_PAGE)
-        madvise(arena, size, MADV_HUGEPAGE);
+        madvise(memory, bytes, MADV_HUGEPAGE);
 #endif
-    arena->size = size;
+    return memory;
+}
+
+static Arena *new_arena(int64_t size)
+{
+    Arena *arena = allocate_aligned(sizeof(Arena) + size);
+    if (arena != NULL)
+        arena->size = size;
     return arena;
 }
 

@@ -2,9 +2,17 @@
 
 #include "program.h"
 
+#include <math.h>
 #include <string.h>
 
 enum { CONSTANT, ARGUMENT, THREADS, ADD, MUL, FLOORDIV, MOD, LEAST, MOST, LESS, EQUAL, SELECT };
+/* On words that hold the bits of doubles. */
+enum { TO_FLOAT = SELECT + 1, TO_INT, FADD, FMUL, FDIV, FPOW, FSQRT, FLESS, FEQUAL };
+
+typedef union {
+    int64_t word;
+    double real;
+} Bits;
 
 /* As Python divides, but a divisor of 0 gives 0. */
 static int divide(int64_t a, int64_t b, int wants_remainder, int64_t *result)
@@ -15,6 +23,23 @@ static int divide(int64_t a, int64_t b, int wants_remainder, int64_t *result)
     int rounded_up = remainder != 0 && (remainder < 0) != (b < 0);
     *result = wants_remainder ? remainder + (rounded_up ? b : 0) : quotient - rounded_up;
     return 0;
+}
+
+static int on_floats(int64_t operation, Bits a, Bits b, int64_t *result)
+{
+    double x = a.real, y = b.real;
+    switch (operation) {
+    case TO_INT: return fabs(x) < 0x1p63 ? (*result = x, 0) : -1;
+    case FLESS: return *result = x < y, 0;
+    case FEQUAL: return *result = x == y, 0;
+    case TO_FLOAT: x = a.word; break;
+    case FADD: x += y; break;
+    case FMUL: x *= y; break;
+    case FDIV: x = y ? x / y : 0; break;
+    case FPOW: x = x > 0 ? pow(x, y) : 0; break;
+    case FSQRT: x = x < 0 ? 0 : sqrt(x); break;
+    }
+    return *result = (Bits){.real = x}.word, 0;
 }
 
 int evaluate(const Program *program, const int64_t *sizes, int64_t threads, int64_t *values)
@@ -39,6 +64,7 @@ int evaluate(const Program *program, const int64_t *sizes, int64_t threads, int6
         case LESS: *result = a < b; break;
         case EQUAL: *result = a == b; break;
         case SELECT: *result = a ? b : values[formula.third]; break;
+        default: failed = on_floats(formula.operation, (Bits){a}, (Bits){b}, result);
         }
     }
     return failed ? -1 : 0;

@@ -17,10 +17,12 @@ typedef struct {
 
 static void *push(Stack *stack, int64_t bytes)
 {
+    if (bytes > INT64_MAX / 2 - stack->used)
+        return NULL;
     int64_t start = stack->used, rounded = (bytes / 64 + 1) * 64;
     stack->used += rounded;
     stack->peak = MAX(stack->peak, stack->used);
-    return stack->used <= stack->size ? stack->start + start : aligned_alloc(64, rounded);
+    return stack->used <= stack->size ? stack->start + start : allocate_aligned(rounded);
 }
 
 void pop_frame(Stack *stack, Frame *frame)

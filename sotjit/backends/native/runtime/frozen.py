@@ -30,7 +30,7 @@ class Folds(NamedTuple):
     weights: Sequence[int]  # The folded kernels among the prologue's outputs.
     derived: int  # How many of those outputs the program takes.
     inputs: Sequence[int]  # The inputs that must be finite.
-    load_unfolded: Callable[[], Callable[..., Any]]
+    build_unfolded: Callable[[], Executable]
 
 
 class DerivedInputs(NamedTuple):
@@ -103,7 +103,7 @@ class Frozen(WeightMemo):
 
     def _run_unfolded(self, args: Sequence[Any]) -> Any:
         assert self.folds
-        self.unfolded = self.unfolded or self.folds.load_unfolded()
+        self.unfolded = self.unfolded or load(self.folds.build_unfolded())
         return self.unfolded(*args)
 
     def derive(self, tensors: Sequence[Any]) -> DerivedInputs | None:

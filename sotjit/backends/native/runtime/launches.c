@@ -323,8 +323,8 @@ Status run_launches(const Program *program, const Header *header, char *const *b
             run_plan(launch->descriptor, operands, bases[ARENA]);
         else if (launch->kind == COPY)
             run_copy(launch->descriptor, launch->count, operands);
-        else if (*operands[0])
-            status = BAD_DATA;
+        else if (*operands[0]) /* A check, whose descriptor may name another status. */
+            status = launch->descriptor ? *(const int64_t *)launch->descriptor : BAD_DATA;
         if (seconds && launch->kind < CALL) /* A call's time is that of the callee's launches. */
             seconds[n] += now() - start;
     }

@@ -42,9 +42,10 @@ def load(executable: Executable, is_abortable: bool = True) -> Callable[..., Any
 
     It gives None, having done nothing, if an input that it writes is strided or overlaps another.
     If it `is_abortable`, a signal ends a long loop in it even while a fragment defers handlers.
+    Code for another CPU is not linked, and its function raises.
     """
     if not executable.target.runs_here:
-        raise ValueError(f"this code is for {executable.target}, but the CPU is {Target.host()}")
+        return functools.partial(_refuse, executable.target)
     threads.prepare()
     signature = executable.signature
     runner = _runner_of(executable, abort_if_interrupted if is_abortable else None)
@@ -55,6 +56,10 @@ def load(executable: Executable, is_abortable: bool = True) -> Callable[..., Any
     arguments = ", ".join([*tensors, *signature.scalars, *signature.sizes])
     source = compile(f"lambda {parameters}: _run({arguments})", "<sotjit program>", "eval")
     return eval(source, sizes.NAMESPACE | {"_run": runner, "series": _series})
+
+
+def _refuse(target: Target, *_: object) -> None:
+    raise ValueError(f"this code is for {target}, but the CPU is {Target.host()}")
 
 
 def _runner_of(executable: Executable, poll: Callable[[], object] | None = None) -> _runner.Runner:
@@ -72,7 +77,7 @@ def _runner_of(executable: Executable, poll: Callable[[], object] | None = None)
         executable.constants,
         tuple(map(_runner_of, executable.callees)),
         tuple(_CODES[x] if k in signature.numbers else sys.intern(x) for k, x in enumerate(dtypes)),
-        _labels(executable),
+        labels_of(executable),
         functools.partial(_exact_values, executable.formulas, relocations.numbers, words[0]),
         poll,
         (libraries, output_pool.ReleaseOnDeath()),  # It only keeps these alive.
@@ -81,8 +86,9 @@ def _runner_of(executable: Executable, poll: Callable[[], object] | None = None)
     )
 
 
-def _labels(executable: Executable) -> tuple[str, ...]:
-    return sum(map(_labels, executable.callees), executable.labels)
+def labels_of(executable: Executable) -> tuple[str, ...]:
+    """Those of its own launches, and then of its callees'."""
+    return sum(map(labels_of, executable.callees), executable.labels)
 
 
 def _series(dtype: str, numbers: Iterable[Any]) -> tuple[int, object]:

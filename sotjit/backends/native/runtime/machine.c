@@ -5,7 +5,10 @@
 
 #include "registers.h"
 
-enum { EXIT, JUMP, BRANCH, MOVE, APPLY, ARRAY_LENGTH, ARRAY_READ, ARRAY_WRITE, FIRST_ROWS };
+enum {
+    EXIT, JUMP, BRANCH, MOVE, APPLY, ARRAY_LENGTH, ARRAY_READ, ARRAY_WRITE, FIRST_ROWS,
+    ARRAY_NEW, ARRAY_SLICE, ARRAY_WITHOUT, ARRAY_JOIN, ARRAY_SIZES
+};
 
 static const int64_t SYMBOL = INT64_MIN;
 
@@ -205,23 +208,77 @@ static void move(Machine *self, const Numbers *const *lists)
         replace(self->file, &self->registers[targets->items[k]], values[k]);
 }
 
-/* `other` is the register that is set or stored. The position is in `index`, unless that is -1. */
+/* An integer, which is in the register `source` unless that is -1. */
 typedef struct {
-    int64_t array, other, index, position;
+    int64_t source, number;
+} Integer;
+
+static int read_integer(const Machine *self, Integer integer, int64_t *number)
+{
+    if (integer.source < 0)
+        return *number = integer.number, 1;
+    const Register *value = &self->registers[integer.source];
+    if ((value->type != INT32 && value->type != INT64) || !has_one_element(value))
+        return 0;
+    return *number = element(value, 0), 1;
+}
+
+/* `other` is the register that is set or stored. The integers are a position; the bounds of a
+   slice; or an axis, and whether to stack along it. */
+typedef struct {
+    int64_t array, other;
+    Integer first, second;
 } ArrayAccess;
+
+static void gather_array(Machine *self, int64_t target, const Numbers *sources)
+{
+    Register array;
+    if ((self->status = new_array(self->file, sources->count, &array)) != DONE)
+        return;
+    for (int64_t k = 0; k < sources->count; k++)
+        append_item(&array, &self->registers[sources->items[k]]);
+    replace(self->file, &self->registers[target], array);
+}
+
+/* A bound of a slice, as Python reads it. */
+static int64_t clamped(int64_t bound, int64_t length)
+{
+    return bound < 0 ? MAX(bound + length, 0) : MIN(bound, length);
+}
+
+/* Makes another array or a tensor of an array's items. */
+static int derive_from_array(Machine *self, int64_t operation, const ArrayAccess *access)
+{
+    const Register *array = &self->registers[access->array];
+    int64_t length = array->shape[0], a, b;
+    if (array->type != ARRAY || !read_integer(self, access->first, &a) ||
+        !read_integer(self, access->second, &b))
+        return 0;
+    Register result;
+    if (operation == ARRAY_SLICE) {
+        a = clamped(a, length), b = clamped(b, length);
+        self->status = select_items(self->file, array, a, b, -1, &result);
+    } else if (operation == ARRAY_WITHOUT) {
+        if (a < -length || a >= length)
+            return 0;
+        self->status = select_items(self->file, array, 0, length, clamped(a, length), &result);
+    } else {
+        if (!can_join(array, &a, b))
+            return 0;
+        self->status =
+            (operation == ARRAY_JOIN ? join_items : measure_items)(self->file, array, a, b, &result);
+    }
+    if (self->status == DONE)
+        replace(self->file, &self->registers[access->other], result);
+    return 1;
+}
 
 static int access_array(Machine *self, int64_t operation, const ArrayAccess *access)
 {
     Register *array = &self->registers[access->array], *other = &self->registers[access->other];
-    if (array->type != ARRAY)
+    int64_t length = array->shape[0], at;
+    if (array->type != ARRAY || !read_integer(self, access->first, &at))
         return 0;
-    int64_t length = array->shape[0], at = access->position;
-    if (access->index >= 0) {
-        const Register *index = &self->registers[access->index];
-        if ((index->type != INT32 && index->type != INT64) || !has_one_element(index))
-            return 0;
-        at = element(index, 0);
-    }
     if (operation == ARRAY_LENGTH) {
         Register count = {.type = INT64, .itemsize = 8, .rank = 1, .axis = DENSE, .shape = {1}};
         if ((self->status = allocate(self->file, &count)) == DONE) {
@@ -243,6 +300,14 @@ static int access_array(Machine *self, int64_t operation, const ArrayAccess *acc
         }
     }
     return 1;
+}
+
+static int run_on_array(Machine *self, int64_t operation, const int64_t *words)
+{
+    if (operation == ARRAY_NEW)
+        return gather_array(self, words[0], (const Numbers *)words[1]), 1;
+    const ArrayAccess *access = (const ArrayAccess *)words;
+    return (operation < ARRAY_NEW ? access_array : derive_from_array)(self, operation, access);
 }
 
 /* The target shares the first rows of the source. The register `count` says how many. */
@@ -297,7 +362,7 @@ Status run_machine(const Program *program, const List *code, char *const *operan
             next = take_first_rows(&self, (const Cut *)words) ? next : at + 1;
             break;
         default:
-            if (!access_array(&self, instruction->operation, (const ArrayAccess *)words))
+            if (!run_on_array(&self, instruction->operation, words))
                 next = at + 1;
         }
         at = next;

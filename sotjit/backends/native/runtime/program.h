@@ -79,7 +79,9 @@ void fill_table(const Fill *fill);
 
 /* launches.c, calls.c and machine.c */
 
-typedef enum { DONE, BAD_DATA, NO_MEMORY, TOO_LARGE, INTERRUPTED } Status;
+typedef enum { DONE, BAD_DATA, NOT_FINITE, NO_MEMORY, TOO_LARGE, INTERRUPTED } Status;
+
+#define BAD_DATA_MESSAGE "an index is out of range, or an integer divisor is 0"
 
 /* Memory for the words and arenas of callees. What does not fit comes from the heap, and `peak`
    tells how large the stack should be next time. */
@@ -137,7 +139,12 @@ void work_alone(void);
 /* For the child of a fork, which has only one thread. */
 void forget_threads(void);
 
-/* arenas.c, whose functions need the GIL. */
+/* arenas.c */
+
+/* As `malloc`, but aligned to a cache line, and on large pages if it is large. */
+void *allocate_aligned(int64_t bytes);
+
+/* Only one thread at a time may call the rest. In Python, the GIL sees to that. */
 
 /* Memory for one call, with at least so many bytes; NULL if there is none. */
 char *take_arena(int64_t size);

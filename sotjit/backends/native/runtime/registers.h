@@ -50,4 +50,20 @@ Status make_ready(RegisterFile *file, Register *value, int64_t axis, int64_t len
 /* Releases some registers, and frees the spare blocks. */
 void clear_registers(RegisterFile *file, int64_t first, int64_t count);
 
+/* arrays.c. Each `result` gets memory of its own, unless the status is NO_MEMORY. */
+
+/* An empty array, to which so many items may be appended. */
+Status new_array(RegisterFile *file, int64_t room, Register *result);
+void append_item(Register *array, const Register *item);
+/* The items from `start` up to `stop`, except the one at `skipped`. */
+Status select_items(RegisterFile *file, const Register *array, int64_t start, int64_t stop,
+                    int64_t skipped, Register *result);
+/* Whether the items can be stacked or concatenated. A negative `axis` is made positive. */
+int can_join(const Register *array, int64_t *axis, int stacks);
+Status join_items(RegisterFile *file, const Register *array, int64_t axis, int stacks,
+                  Register *result);
+/* The length that each item has in what `join_items` gives. */
+Status measure_items(RegisterFile *file, const Register *array, int64_t axis, int stacks,
+                     Register *result);
+
 #pragma GCC visibility pop
