@@ -34,6 +34,7 @@ if not _is_launcher():
             add_break_graph_function,
             disable,
             drop_originals,
+            export,
             get_num_threads,
             install,
             load,
@@ -45,7 +46,7 @@ if not _is_launcher():
         )
         from sotjit.directives.graph_breaks import GraphBreakError
         from sotjit.directives.placement import fp16_guard, shard, shard_guard
-        from sotjit.errors import InternalError, SotjitWarning
+        from sotjit.errors import ExportError, InternalError, SotjitWarning
         from sotjit.report.recording import Report, explain, record
 
 if TYPE_CHECKING:
@@ -63,6 +64,7 @@ else:
 
 
 __all__ = [
+    "ExportError",
     "GraphBreakError",
     "InternalError",
     "Model",
@@ -73,6 +75,7 @@ __all__ = [
     "disable",
     "drop_originals",
     "explain",
+    "export",
     "fp16_guard",
     "get_num_threads",
     "install",

@@ -1,4 +1,4 @@
-"""Trouble that is not the user's: sotjit's own faults, and a Paddle that it does not know."""
+"""Trouble that is not the user's: sotjit's own faults and limits, and an unknown Paddle."""
 
 from __future__ import annotations
 
@@ -17,6 +17,10 @@ _reported: set[tuple[str, int | None]] = set()
 
 class InternalError(RuntimeError):
     """sotjit failed on code that it should have handled."""
+
+
+class ExportError(RuntimeError):
+    """A model has something that cannot run without Python or Paddle."""
 
 
 class SotjitWarning(UserWarning):

@@ -26,6 +26,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return commands.info()
     if options.command == "cache":
         return commands.cache(options.action == "clear")
+    if options.command == "export":
+        return commands.export(options)
     return commands.compare(options)
 
 

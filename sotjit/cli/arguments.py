@@ -47,24 +47,38 @@ def make_parser() -> argparse.ArgumentParser:
     run.add_argument("--html", metavar="FILE", type=os.path.abspath, help="save the report")
     run.add_argument("--freeze", action="store_true", help="promise that weights do not change")
     run.add_argument("--fast-math", action="store_true", help="allow errors relative to a tile")
-    run.add_argument(
-        "--weights",
-        metavar="FORMAT",
-        choices=_Choices("WEIGHT_FORMATS"),
-        help="for frozen matrices: %(choices)s",
-    )
     timing = commands.add_parser("bench", help="compare a saved model with Paddle's own predictor")
-    timing.add_argument("model", help="its folder, its prefix, or its .json or .pdmodel file")
-    timing.add_argument(
-        "--shape",
-        metavar="[NAME=]1,3,640,640",
-        type=_shape,
+    export = commands.add_parser("export", help="compile a saved model to run with no Paddle")
+    export.add_argument("-o", "--output", metavar="FOLDER", required=True, help="the new package")
+    export.add_argument(
+        "--target",
+        metavar="NAME",
         action="append",
-        default=[],
-        help="once for each input that has open sizes besides its batch",
+        help="once for each CPU to hold code for; by default avx2 and avx512",
     )
-    timing.add_argument("--fast-math", action="store_true", help="as for run")
-    for command in run, timing:
+    export.add_argument("--freeze", action="store_true", help="as for run; an export always is")
+    export.add_argument(
+        "--static", action="store_true", help="take only the sizes of --shape, as dynamic=False"
+    )
+    for command, purpose in (timing, "to time"), (export, "that must work, and to tune for"):
+        command.add_argument("model", help="its folder, its prefix, or its .json or .pdmodel file")
+        command.add_argument(
+            "--shape",
+            metavar="[NAME=]1,3,640,640",
+            type=_shape,
+            action="append",
+            default=[],
+            help=f"the sizes {purpose}; once for each input that has open sizes besides its batch",
+        )
+        command.add_argument("--fast-math", action="store_true", help="as for run")
+    for command in run, export:
+        command.add_argument(
+            "--weights",
+            metavar="FORMAT",
+            choices=_Choices("WEIGHT_FORMATS"),
+            help="for frozen matrices: %(choices)s",
+        )
+    for command in run, timing, export:
         command.add_argument(
             "--precision",
             metavar="NAME",

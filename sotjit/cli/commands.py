@@ -1,4 +1,4 @@
-"""The commands that work in this process: `info`, `bench` and `cache`."""
+"""The commands that work in this process: `info`, `bench`, `export` and `cache`."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ import argparse
 import os
 import platform
 import sys
+from pathlib import Path
 
 import paddle
 
-from sotjit import config, disk_cache
+from sotjit import api, config, disk_cache
 from sotjit.api import get_num_threads, symbolic_translate
 from sotjit.backends.native.target import Target
 from sotjit.cli.arguments import version_of
+from sotjit.errors import ExportError
 from sotjit.report.phrases import count
 from sotjit.report.recording import record
 from sotjit.saved import bench
@@ -35,6 +37,30 @@ def compare(options: argparse.Namespace) -> int:
         return 2
     print(text)
     return int(not agrees)
+
+
+def export(options: argparse.Namespace) -> int:
+    try:
+        examples = []
+        if options.shape:
+            specs = api.load(options.model, full_graph=True).input_specs
+            examples.append(bench.shapes_for(specs, options.shape))
+        api.export(
+            options.model,
+            options.output,
+            targets=options.target,
+            examples=examples,
+            dynamic=False if options.static else None,
+            precision=options.precision,
+            fast_math=options.fast_math,
+            weights=options.weights,
+        )
+    except (OSError, ValueError, ImportError, Unsupported, ExportError) as error:
+        print(f"sotjit: {error}", file=sys.stderr)
+        return 2
+    for file in sorted(Path(options.output).iterdir()):
+        print(f"{file}  {file.stat().st_size:,} bytes")
+    return 0
 
 
 def info() -> int:

@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 FILE_TYPES = ".py", ".c", ".h", ".pth"
 # The examples' own files, and variables that are named like one of sotjit's modules.
-USERS_FILES = "chat.py", "tour.py"
+USERS_FILES = "chat.py", "tour.py", "det/__init__.py", "det/det.h"
 VARIABLES = "config", "heap", "model"
 
 
