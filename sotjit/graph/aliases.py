@@ -42,7 +42,8 @@ class AliasSets(dict[Var, AliasSet]):
         for var in node.writes:
             self[var].writes.append(node)
         if not (node.views and (inputs := node.inputs)):
-            self.update((var, AliasSet({var: None})) for var in results)
+            for var in results:
+                self[var] = AliasSet({var: None}, [], [])
             return
         alias_set = self[(node.writes or inputs)[0]]
         if not node.writes:

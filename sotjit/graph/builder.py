@@ -38,7 +38,7 @@ from sotjit.graph.calls import CallContext, node_for
 from sotjit.graph.constant_propagation import constant_of
 from sotjit.graph.dtypes import INTEGERS, UNDEFINED
 from sotjit.graph.eager_probe import Result
-from sotjit.graph.ir import Graph, Meta, Node, Var, leaves, map_leaves
+from sotjit.graph.ir import Graph, Meta, Node, Var, leaves, map_leaves, with_vars
 from sotjit.graph.ops import no_schema, registry
 from sotjit.graph.result_inference import NeedsData, NotCapturable, ResultInference, TensorHandle
 from sotjit.graph.sizes import Sym
@@ -126,11 +126,12 @@ class GraphBuilder(ResultInference):
         node's file and line.
         """
         old, names = recorded.node, {var: x.var for var, x in zip(recorded.operands, tensors)}
-        rename = lambda leaf: names[leaf] if type(leaf) is Var else leaf
         node = object.__new__(Node)  # Quicker than `replace`.
         node.__dict__ = vars(old).copy()
-        node.args, node.kwargs, node.params = map_leaves(rename, (old.args, old.kwargs, old.params))
-        node.writes, (node.filename, node.lineno) = tuple(map(rename, old.writes)), where
+        node.args, node.params = with_vars(old.args, names), with_vars(old.params, names)
+        node.kwargs = with_vars(old.kwargs, names) if old.kwargs else {}
+        node.writes = old.writes and with_vars(old.writes, names)
+        node.filename, node.lineno = where
         return self._add(node, {x.var: x for x in tensors}, recorded.found, ())
 
     def gradients(

@@ -74,7 +74,8 @@ class DryRun:
 
     def add(self, node: Node) -> None:
         self.positions[node] = len(self.nodes) - 1
-        self.producers.update((var, node) for var in node.outputs if var)
+        for result in filter(None, node.outputs):
+            self.producers[result] = node
         for var in node.inputs:
             self.readers.setdefault(var, set()).add(node)
 

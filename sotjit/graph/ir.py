@@ -230,6 +230,19 @@ def _collect_vars(trees: Iterable[Any], found: list[Var]) -> None:
             found += [leaf for leaf in leaves(tree) if type(leaf) is Var]
 
 
+def with_vars(tree: Any, names: Mapping[Var, Var]) -> Any:
+    """A copy of `tree` in which each `Var` is replaced. It is quicker than `map_leaves`."""
+    if type(tree) is Var:
+        return names[tree]
+    if type(tree) in _ATOMS:
+        return tree
+    if type(tree) in (tuple, list):
+        return type(tree)([with_vars(item, names) for item in tree])
+    if type(tree) is dict:
+        return {key: with_vars(item, names) for key, item in tree.items()}
+    return map_leaves(lambda leaf: names[leaf] if type(leaf) is Var else leaf, tree)
+
+
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """A copy of `tree` with `function` applied to each of its leaves."""
     if type(tree) in _ATOMS:

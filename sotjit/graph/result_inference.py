@@ -95,7 +95,8 @@ class ResultInference:
 
     def constant(self, tensor: TensorHandle) -> ConstantTensor | None:
         """What constant propagation knows of a tensor. None if its memory has been written."""
-        return None if self.alias_sets[tensor.var].is_written else tensor.constant
+        constant = tensor.constant
+        return None if not constant or self.alias_sets[tensor.var].is_written else constant
 
     def contents(self, tensor: TensorHandle, as_formula: bool = True) -> np.ndarray | None:
         """A constant tensor's elements as an array of numbers and `Sym`s, or None if unknown.

@@ -142,7 +142,7 @@ class Interpreter(Tracer):
     def origin(self) -> Origin:
         break_frame = self.frames[-1].break_frame if self.frames else None
         for frame in reversed(self.frames):
-            if not markers.is_library_file(frame.listing.code.co_filename):
+            if not frame.is_in_library_file:
                 break
         else:
             if break_frame is None:
@@ -152,7 +152,7 @@ class Interpreter(Tracer):
             break_frame.instruction_count if break_frame else 0,
             self.frames.index(frame) + 1,
         )
-        return Origin(instruction_count, frame.listing.code.co_filename, frame.lineno, depth)
+        return Origin(instruction_count, frame.filename, frame.lineno, depth)
 
     def loop_site(self) -> Hashable | None:
         return self.loops.site()

@@ -28,7 +28,9 @@ class Frame:
         self.stack: list[Any] = []
         self.index = 0  # The instruction that is running,
         self.next = 0  # and the one to run after it.
-        self.is_library, self.serial = markers.is_library(listing.code), new_serial()
+        self.is_library, self.serial = markers.is_library(code := listing.code), new_serial()
+        self.filename = code.co_filename
+        self.is_in_library_file = markers.is_library_file(self.filename)
 
     @property
     def lineno(self) -> int:
@@ -36,7 +38,7 @@ class Frame:
 
     @property
     def line(self) -> tuple[str, int]:
-        return self.listing.code.co_filename, self.lineno
+        return self.filename, self.lineno
 
     @property
     def globals(self) -> Any:

@@ -47,7 +47,9 @@ def reader(method: Method) -> Method:
     def noted(owner: Any, *args: Any) -> Any:
         heap = owner.heap
         if (transcript := heap.transcript) is None:
-            return method(owner, *args)
+            if not args:  # CPython is much quicker at a call that unpacks nothing.
+                return method(owner)
+            return method(owner, args[0]) if len(args) == 1 else method(owner, *args)
         checks, heap.transcript = heap.guards.checks, None
         start = len(checks)
         try:

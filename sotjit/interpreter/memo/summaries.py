@@ -136,7 +136,8 @@ def _read_matches(heap: Heap, key_builder: CallKeyBuilder, read: SummaryRead) ->
         return False
     if method is Container.real_length and owner in heap.mutated:
         return False
-    return bool(key_builder.of_result(method(owner, *args)) == expected)
+    found = method(owner, *args) if args else method(owner)
+    return bool(key_builder.of_result(found) == expected)
 
 
 def _signature_matches(heap: Heap, old: TensorSignature, new: TensorSignature) -> bool:
