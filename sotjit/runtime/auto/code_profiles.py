@@ -9,9 +9,10 @@ from types import CodeType, FrameType
 from sotjit.cpython.control_flow import ControlFlow, control_flow
 from sotjit.cpython.decode import decode
 from sotjit.runtime._hook import tensors_made
-from sotjit.runtime.auto import line_events
+from sotjit.runtime.auto import cost_model, line_events
 from sotjit.runtime.auto.compile_budget import Budget
 from sotjit.runtime.auto.lines import Line
+from sotjit.runtime.auto.op_census import OpCensus
 
 
 class CodeProfile:
@@ -20,6 +21,7 @@ class CodeProfile:
     def __init__(self, code: weakref.ref[CodeType], budget: Budget) -> None:
         self.code, self.budget, self.since = code, budget, budget.past
         self.seconds = 0.0  # In eager since then, with its callees'.
+        self.census = OpCensus()
         self.lines: dict[int, Line] = {}  # By instruction.
         self.last: Line | None = None  # The open line that CPython has run last.
         self.may_start: set[Line] = set()  # The lines at which a region could be of use.
@@ -64,8 +66,9 @@ class CodeProfile:
                 self.may_start |= {before, *self.loop_headers(before)}
         return before
 
-    def charge(self, frame: FrameType, seconds: float, tensors: int) -> None:
+    def charge(self, frame: FrameType, seconds: float, tensors: int, op: int | None) -> None:
         self.seconds += seconds
+        self.census.add(op)
         if line := self.current_line(frame):
             for each in (line, *self.loop_headers(line)):
                 each.seconds, each.tensors = each.seconds + seconds, each.tensors + tensors
@@ -75,12 +78,14 @@ class CodeProfile:
         unseen = self.rested / max(span - self.rested, 1e-9)
         return self.budget.expected(line.runs * (1 + unseen), line.first_seen)
 
-    def seconds_per_op(self, first: Line) -> float:
-        """The mean time of the ops that a region from this line on may have."""
+    def runs_to_pay(self, first: Line) -> float:
+        """After how many runs a region from this line on would have paid for itself."""
         loops = self.flow.loops_around(first.index)
         later = (x for x in self.lines.values() if x.index >= first.index and not x.why_closed)
         lines = [x for x in later if all(x.index in loop for loop in loops)]
-        return sum(x.seconds for x in lines) / max(sum(x.tensors for x in lines), 1)
+        seconds_per_op = sum(x.seconds for x in lines) / max(sum(x.tensors for x in lines), 1)
+        ops = max((x.tensors / max(x.runs, 1) for x in lines), default=0)
+        return cost_model.runs_to_pay(seconds_per_op, ops, self.census.distinct)
 
     def current_line(self, frame: FrameType) -> Line | None:
         if not self.lines:

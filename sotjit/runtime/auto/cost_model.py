@@ -7,20 +7,26 @@ point in every run, and its results repeat. The rates are rough, and those of on
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import paddle
 
 from sotjit.graph import sizes, tapes
 from sotjit.graph.dtypes import INTEGERS
 from sotjit.graph.ir import Graph, Node, Var
+from sotjit.paddle_compat.tensors import Parameter
 
 # In seconds.
 _OP, _ELEMENT, _MULTIPLY_ADD = 15e-6, 1e-9, 0.04e-9
 _MADE_ELEMENT, _MADE_PIXEL = 3e-9, 8e-9  # With the op's reads and arithmetic, which go unseen.
+_WEIGHT = 0.2e-9  # An element of a matrix that a product reads.
 _COMPILED_CALL, _COMPILED_TAPE = 35e-6, 200e-6  # The second, if Paddle runs its backward pass.
 _ANY_GRAPH, _COMPILED_OP = 0.25, 4e-3
 _TRACED_OP = 2e-3  # With a second trace, for a size or number that changes.
+# In inference, a block that repeats is traced and compiled once. Each repeat costs this for an op.
+_REPEATED_OP = 0.5e-3
+_LEAST_COMPILED = 200  # Ops of such a graph, as a block has several layers and the ends are extra.
 EVENT = 0.1e-6  # A line or call that Python runs while it is watched (line_events.c).
 TRACED_INSTRUCTION = 5e-6
 
@@ -47,9 +53,32 @@ def of_tensor(tensor: paddle.Tensor | None) -> float:
     return seconds if tensor.stop_gradient else seconds * _WITH_BACKWARD
 
 
-def runs_to_pay(seconds_per_op: float) -> float:
-    """After how many runs code has paid for its compile, as far as one can tell before a trace."""
-    return (_TRACED_OP + _COMPILED_OP) / (_SAVED * max(seconds_per_op, _OP))
+def of_product(arguments: Sequence[Any]) -> float:
+    """The seconds that a result hides, if its arguments begin with rows and a weight matrix."""
+    if len(arguments) < 2 or type(arguments[0]) is not paddle.Tensor:
+        return 0.0
+    x, weight = arguments[:2]
+    if type(weight) is not Parameter or weight.ndim != 2 or x.shape[-1:] != weight.shape[:1]:
+        return 0.0
+    if not x.is_floating_point():
+        return 0.0
+    rows = math.prod(x.shape[:-1])
+    return math.prod(weight.shape) * (_WEIGHT + _MULTIPLY_ADD * rows)
+
+
+def runs_to_pay(seconds_per_op: float, ops: float, distinct: float) -> float:
+    """After how many runs code has paid for its compile, as far as one can tell before a trace.
+
+    A run has so many `ops`, of which so many are `distinct`.
+    """
+    ops = max(ops, 1)
+    cost = _with_repeats(_TRACED_OP + _COMPILED_OP, ops, distinct) / ops
+    return cost / (_SAVED * max(seconds_per_op, _OP))
+
+
+def _with_repeats(seconds_per_op: float, ops: float, distinct: float) -> float:
+    compiled = min(max(2 * distinct, _LEAST_COMPILED), ops)
+    return seconds_per_op * compiled + _REPEATED_OP * (ops - compiled)
 
 
 def of_graph(graph: Graph) -> Cost:
@@ -58,7 +87,9 @@ def of_graph(graph: Graph) -> Cost:
         x.meta.stop_gradient for x in graph.outputs
     )
     saved = _SAVED * eager - (_COMPILED_TAPE if has_tape else _COMPILED_CALL)
-    return Cost(eager, saved, _ANY_GRAPH + _COMPILED_OP * ops)
+    kinds = {(x.filename, x.lineno, x.name, *(y.meta.shape for y in x.inputs)) for x in graph.nodes}
+    distinct = len(kinds) if ops == len(graph.nodes) else ops  # Else it has gradients or loops.
+    return Cost(eager, saved, _ANY_GRAPH + _with_repeats(_COMPILED_OP, ops, distinct))
 
 
 def _of_nodes(nodes: list[Node]) -> tuple[float, float]:

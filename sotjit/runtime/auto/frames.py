@@ -10,6 +10,7 @@ from types import CodeType, FrameType
 
 from sotjit.cpython.resume_functions import is_resume_function
 from sotjit.directives import markers
+from sotjit.runtime._hook import frame_slot
 
 _DEEPEST = 200  # Frames. Each sample walks the stack, which must not take longer than the ops.
 # From 3.13 on, line events would make a debugger that starts in the frame stop one line late.
@@ -22,6 +23,11 @@ def stack(frame: FrameType | None) -> Iterator[FrameType]:
     while frame:
         yield frame
         frame = frame.f_back
+
+
+def arguments(frame: FrameType) -> list[object]:
+    """What a frame's positional parameters hold now."""
+    return [frame_slot(frame, k) for k in range(frame.f_code.co_argcount)]
 
 
 def watchable(frame: FrameType) -> list[FrameType]:

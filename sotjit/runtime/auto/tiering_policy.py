@@ -101,8 +101,7 @@ def _may_pay(profile: CodeProfile, line: Line, shortfall: float = 1) -> bool:
     if seconds * shortfall < WORTH_TRACING and not line.site.traces:
         return False
     runs = line.missed_share() * profile.expected_runs(line)
-    needed = cost_model.runs_to_pay(profile.seconds_per_op(line))
-    return runs * shortfall >= needed and budget.can_spend(0)
+    return runs * shortfall >= profile.runs_to_pay(line) and budget.can_spend(0)
 
 
 def _is_new(line: Line) -> bool:

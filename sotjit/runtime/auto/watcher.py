@@ -32,7 +32,7 @@ from sotjit.interpreter.regions import RegionMemory
 from sotjit.paddle_compat import lbfgs
 from sotjit.paddle_compat.framework import in_dygraph_mode
 from sotjit.runtime import _hook, replacements
-from sotjit.runtime.auto import cost_model, frames
+from sotjit.runtime.auto import cost_model, frames, op_census
 from sotjit.runtime.auto.backoff import Backoff
 from sotjit.runtime.auto.code_profiles import CodeProfile
 from sotjit.runtime.auto.compile_budget import Budget
@@ -111,13 +111,15 @@ class Watcher:
         if not (innermost and in_dygraph_mode()) or frames.is_left_alone(innermost):
             return False
         backoff, running = self._own_backoff(), frames.watchable(innermost)
-        budget, seconds = backoff.budget, count * cost_model.of_tensor(tensor)
+        each = cost_model.of_tensor(tensor) + cost_model.of_product(frames.arguments(innermost))
+        budget, seconds = backoff.budget, count * each
         profiles = {self.profile(frame.f_code): frame for frame in running}
+        op = op_census.name_of(tensor, frames.stack(innermost))
         budget.past += seconds
         budget.look_ahead(innermost)
         is_hot, has_news = False, backoff.review(self.profiles)
         for profile, frame in profiles.items():
-            profile.charge(frame, seconds, count)
+            profile.charge(frame, seconds, count, op)
             is_hot |= profile.budget.expected(profile.seconds, profile.since) >= _WORTH_WATCHING
             if is_hot and not (profile.lines or backoff.is_resting):
                 self.watch(frame.f_code)
