@@ -1,1 +1,1 @@
-"""Greedy and beam search with GPT-2 and T5-small."""
+"""Beam search with GPT-2 and T5-small."""
