@@ -61,7 +61,7 @@ def rows(name: str, folder: Path, rounds: int) -> list[list[str]]:
     for _ in range(rounds):
         for engine in ENGINES:
             starts[engine].append(start(engine, paths[engine], folder))
-        for number, engine in itertools.product(range(_SIZES), ENGINES):
+        for number, engine in itertools.product([*range(_SIZES)] * 2, ENGINES):
             calls[engine].append(call(starts[engine][-1].worker, number))
         for engine in ENGINES:
             starts[engine][-1].worker.communicate()
@@ -74,7 +74,7 @@ def rows(name: str, folder: Path, rounds: int) -> list[list[str]]:
             ENGINES[engine],
             f"{min(x.seconds for x in starts[engine]) * 1e3:,.0f}",
             f"{min(x.megabytes for x in starts[engine]):.0f}",
-            f"{np.reshape(calls[engine], (rounds, _SIZES)).min(0).mean() * 1e3:.1f}",
+            f"{np.reshape(calls[engine], (-1, _SIZES)).min(0).mean() * 1e3:.1f}",
         ]
         for engine in ENGINES
     ]
@@ -89,7 +89,7 @@ def main() -> None:
     for name in options.models:
         with tempfile.TemporaryDirectory() as folder:
             found += rows(name, Path(folder), options.rounds)
-    header = "Model", "Engine", "First answer (ms)", "Peak memory (MB)", "Later call (ms)"
+    header = "Model", "Engine", "First answer (ms)", "Peak memory (MB)", "Warm call (ms)"
     print(table := pages.table(header, found, labels=2))
     if options.update_docs:
         pages.write_section(pages.DOCS / "deployment.md", "first-answer", table)

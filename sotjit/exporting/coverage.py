@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -39,7 +40,11 @@ def cover(source: Source, targets: Mapping[str, Target], examples: Sequence[Prob
         explorer.reaches_end(probe, FEW_TURNS)
     _require_open_sizes(sites)
     holes = [x for x in dict.fromkeys(sites.met) if not x.is_invalid]
-    for probe in probes.unusual(base) if is_dynamic else ():
+    # Each frozen fragment has its own packed convolutions, but all the others share the originals.
+    is_exact = not (source.options.rounds_weights or source.has_integer_weights)
+    unfrozen = dataclasses.replace(source.options, freeze=False) if is_exact else source.options
+    for probe in sorted(probes.unusual(base), key=probes.is_tiny) if is_dynamic else ():
+        sites.options = unfrozen if probes.is_tiny(probe) else source.options
         explorer.reaches_end(probe, FEW_TURNS)
     _require_all_ops(sites)
     for hole in dict.fromkeys(map(str, holes)):

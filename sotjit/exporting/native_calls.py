@@ -10,12 +10,15 @@ Where the JIT would come back to Python between two segments, this puts somethin
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
+import operator
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from sotjit.backends import native
-from sotjit.backends.native import build_program
+from sotjit.backends.native import UnlinkedGraph, build_program
 from sotjit.backends.native.callable_graph import CallableGraph, LinkedSegment
 from sotjit.backends.native.codegen.assemble import BufferInterface
 from sotjit.backends.native.codegen.calls import Caller, Operand
@@ -24,6 +27,7 @@ from sotjit.backends.native.loops.differentiable import NativeLoop
 from sotjit.backends.native.partition import functionalize
 from sotjit.backends.native.schedule.layout import Buffer
 from sotjit.backends.native.target import Target
+from sotjit.config import Options
 from sotjit.exporting import empty_tensors
 from sotjit.exporting.sources import Source, Traced, Untraceable
 from sotjit.graph import sizes
@@ -40,54 +44,56 @@ _SIZED_BY_DATA = "one of its sizes depends on data"
 _COUNT = sizes.symbol("count", 2**20, low=1)
 
 
-def compile_trace(
-    source: Source, traced: Traced, site: ProgramSite, numbers: Sequence[int], target: Target
-) -> FragmentCalls:
-    """The call that updates a loop's state in place if it can, and else the plain one."""
-    if traced.in_place:
-        try:
-            return _compile(source, *traced.in_place, site, numbers, target)
-        except Untraceable:
-            pass
-    return _compile(source, traced.plain, None, site, numbers, target)
+class Request(NamedTuple):
+    """A site that needs a fragment, and the values of its symbols."""
 
+    source: Source
+    options: Options
+    site: ProgramSite
+    numbers: Sequence[int]
 
-def _compile(
-    source: Source,
-    trace: Trace,
-    in_place: InPlace | None,
-    site: ProgramSite,
-    numbers: Sequence[int],
-    target: Target,
-) -> FragmentCalls:
-    def refuse(node: Node, why: str) -> Untraceable:
-        return Untraceable(
-            f"{source.describe(node)} needs Paddle, as {why}", trace.conditions, False
-        )
+    def compile(self, traced: Traced, target: Target) -> FragmentCalls:
+        """The call that updates a loop's state in place if it can, and else the plain one."""
+        if traced.in_place:
+            with contextlib.suppress(Untraceable):
+                return self._compile(*traced.in_place, target)
+        return self._compile(traced.plain, None, target)
 
-    graph = empty_tensors.pruned(trace.graph)
-    unlinked, groups, reasons = native.compile_unlinked(graph, source.options, target=target)
-    for node, why in reasons.items():
-        raise refuse(node, _SIZED_BY_DATA if _reads_unknown_size(node) else why)
-    weights = {var: source.weights[slot.number] for var, slot in zip(graph.inputs, trace.inputs)}
-    segments: list[LinkedSegment] = []
-    for node in unlinked.graph.nodes:
-        if node in unlinked.segments:
-            if not (segment := LinkedSegment.of(node, node.target())):
-                raise refuse(_maker(trace, node), "its segment gives complex numbers or gradients")
-            segments += _with_checks(segment, weights, target)
-        elif isinstance(node.target, NativeLoop) and not node.random:
-            segments.append(_rolled_loop(node))
-        elif not functionalize.is_version_bump(node):
-            raise refuse(node, "it draws random numbers" if node.random else _SIZED_BY_DATA)
-    fragment = fragment_of(trace, site, None)
-    fragment.link(numbers)
-    whole = dataclasses.replace(unlinked.graph, outputs=trace.graph.outputs)
-    fragment.callable, fragment.in_place = CallableGraph(whole, segments), in_place
-    calls = FragmentCalls(fragment, source.weights, target)
-    if not calls.native:
-        raise refuse(trace.graph.nodes[-1], "it or an earlier op computes a size in Python")
-    return calls
+    def _compile(self, trace: Trace, in_place: InPlace | None, target: Target) -> FragmentCalls:
+        graph = empty_tensors.pruned(trace.graph)
+        unlinked, _, reasons = native.compile_unlinked(graph, self.options, target=target)
+        for node, why in reasons.items():
+            raise self._refusal(trace, node, _SIZED_BY_DATA if _reads_unknown_size(node) else why)
+        whole = dataclasses.replace(unlinked.graph, outputs=trace.graph.outputs)
+        fragment = fragment_of(trace, self.site, None)
+        fragment.link(self.numbers)
+        fragment.callable = CallableGraph(whole, [*self._segments(trace, unlinked, target)])
+        fragment.in_place = in_place
+        if not (calls := FragmentCalls(fragment, self.source.weights, target)).native:
+            why = "it or an earlier op has a size, a rank or a dtype that only Python can handle"
+            raise self._refusal(trace, trace.graph.nodes[-1], why)
+        return calls
+
+    def _segments(
+        self, trace: Trace, unlinked: UnlinkedGraph, target: Target
+    ) -> Iterator[LinkedSegment]:
+        tensors = (self.source.weights[slot.number] for slot in trace.inputs)
+        weights, load = dict(zip(trace.graph.inputs, tensors)), functools.cache(operator.call)
+        for node in unlinked.graph.nodes:
+            if node in unlinked.segments:
+                if not (segment := LinkedSegment.of(node, load(node.target))):
+                    why = "its segment gives complex numbers or gradients"
+                    raise self._refusal(trace, _maker(trace, node), why)
+                yield from _with_checks(segment, weights, target)
+            elif isinstance(node.target, NativeLoop) and not node.random:
+                yield _rolled_loop(node)
+            elif not functionalize.is_version_bump(node):
+                why = "it draws random numbers" if node.random else _SIZED_BY_DATA
+                raise self._refusal(trace, node, why)
+
+    def _refusal(self, trace: Trace, node: Node, why: str) -> Untraceable:
+        reason = f"{self.source.describe(node)} needs Paddle, as {why}"
+        return Untraceable(reason, trace.conditions, False)
 
 
 def _reads_unknown_size(node: Node) -> bool:

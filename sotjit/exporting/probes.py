@@ -17,7 +17,7 @@ from sotjit.saved.program import Slot, Spec
 
 _LENGTHS = 640, 224, 128, 64, 32, 16, 8, 4, 3, 2, 1
 _BATCHES = 2, 1, *range(3, 18), 32, 33, 64
-_SMALL = 64
+_SMALL, _TINY = 64, 8
 _MOST_COMBINED = 6  # Axes.
 
 
@@ -82,6 +82,11 @@ class Probes:
             yield from self._nearby(base, [axis])
         for group in dict.fromkeys([*_together(self.lengths), *((x,) for x in self.lengths)]):
             yield from self._in_batches(base, group, range(_SMALL, 0, -1))
+
+    def is_tiny(self, probe: Probe) -> bool:
+        """Whether it has an image that is too small for its speed to matter."""
+        images = ((probe[slot].shape, axis) for slot, axis in self.lengths)
+        return any(len(shape) >= 4 and shape[axis] < _TINY for shape, axis in images)
 
     def _nearby(self, base: Probe, group: Sequence[_Axis]) -> Iterator[Probe]:
         """Some of the lengths are multiples of 32, as many models need that."""

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
+from sotjit.exporting import size_tensors
 from sotjit.exporting.sources import Traced, Untraceable, pins_a_size
 from sotjit.graph.assumptions import Assumptions
 from sotjit.graph.ir import Node
@@ -98,17 +97,14 @@ class _Tracer(ProgramTracer):
             self.pinned_by = call
         return results
 
-    def contents(self, sizing: set[Slot]) -> dict[Slot, np.ndarray]:
-        """The elements of the results that are constants.
-
-        Where a size has no formula, its value in this call is a good guess for other calls.
-        """
+    def contents(self, sizing: set[Slot]) -> dict[Slot, size_tensors.Elements]:
+        """How to compute each small result that is a constant."""
         found = {}
         for slot, handle in self.made.items():
             if not (constant := self.builder.constant(handle)):
                 continue
             if constant.formula is not None:
-                found[slot] = constant.formula
+                found[slot] = size_tensors.by_formula(constant.formula)
             elif slot in sizing and handle.var.meta.traced_bytes <= 8 * MOST_NUMBERS:
-                found[slot] = self.builder.dry_run.contents(handle.var).numpy().astype(object)
+                found[slot] = size_tensors.by_replay(self.builder.nodes, handle.var)
         return found

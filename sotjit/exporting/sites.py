@@ -49,6 +49,7 @@ class Sites:
     def __init__(self, source: Source, targets: Mapping[str, Target], limit: int) -> None:
         """A site gets at most `limit` fragments."""
         self.source, self.targets, self.limit = source, targets, limit
+        self.options = source.options  # For the next fragments.
         self.sites: dict[tuple[Ops, int], ProgramSite] = {}
         # For each target, the native form of each of the sites' fragments.
         self.calls: dict[str, dict[ProgramFragment, FragmentCalls]] = {x: {} for x in targets}
@@ -103,10 +104,8 @@ class Sites:
                 self.overflows.append(traced.pinned_by or "")
                 reason = f"it has been compiled for {self.limit} other ranges of sizes"
                 raise Untraceable(reason, traced.plain.conditions, False)
-            calls = {
-                name: native_calls.compile_trace(self.source, traced, site, numbers, target)
-                for name, target in self.targets.items()
-            }
+            request = native_calls.Request(self.source, self.options, site, numbers)
+            calls = {name: request.compile(traced, x) for name, x in self.targets.items()}
         except Untraceable as error:
             _LOG.info("an export has no fragment for the sizes %s, as %s", numbers, error)
             # A size of 1 may broadcast, which a failed op has not always considered.
@@ -116,7 +115,12 @@ class Sites:
             self.met.append(error)
             return None
         _LOG.info("an export has a new fragment for the sizes %s", numbers)
-        (fragment := fragment_of(traced.plain, site, None)).link(numbers)
+        fragment = fragment_of(traced.plain, site, None)
+        # A trace that updates in place may assume more than the plain one.
+        fragment.conditions = " and ".join(
+            dict.fromkeys(x.fragment.conditions for x in calls.values())
+        )
+        fragment.link(numbers)
         site.fragments.setdefault(key, []).append(fragment)
         self._traces[fragment] = traced
         for name in calls:
@@ -126,15 +130,11 @@ class Sites:
     def _step(self, fragment: ProgramFragment, numbers: Sequence[int], state: State) -> Step:
         symbols = {sizes.symbol(symbol_name(k), n): n for k, n in enumerate(numbers)}
         trace, contents, *_ = self._traces[fragment]
-
-        def evaluated(numbers: Any) -> tuple[Any, ...]:
-            return tuple([sizes.substitute(n, symbols) for n in numbers])
-
         results = {
             slot: Abstract(
                 var.meta.dtype,
-                evaluated(var.meta.shape),
-                evaluated(contents[slot].flat) if slot in contents else None,
+                tuple([sizes.substitute(n, symbols) for n in var.meta.shape]),
+                contents[slot](symbols) if slot in contents else None,
             )
             for slot, var in zip(trace.outputs, trace.graph.outputs)
         }

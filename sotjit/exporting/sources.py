@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
 from sotjit.config import Options
+from sotjit.exporting.size_tensors import Elements
 from sotjit.graph.assumptions import Assumptions
 from sotjit.graph.ir import Node
 from sotjit.saved.donation import InPlace
@@ -20,7 +19,7 @@ class Traced(NamedTuple):
     """The trace of a site's first op calls."""
 
     plain: Trace
-    contents: Mapping[Slot, np.ndarray]  # Of the small results that follow from the symbols alone.
+    contents: Mapping[Slot, Elements]  # Of the small results that follow from the symbols alone.
     in_place: tuple[Trace, InPlace] | None = None  # The same, updating a loop's state in place.
     pinned_by: str | None = None  # The first op or line that holds for only one value of a size.
 

@@ -14,6 +14,7 @@ from saved.test_native_loops import (
     filling,
     listing,
     resampling,
+    zero,
 )
 from support.exports import exported
 
@@ -38,11 +39,33 @@ def test_loops_and_branches_equal_paddle(function, tmp_path):
     check(exported(saved, tmp_path), saved, calls_for((2, 70), (2, 0), (1, 1), (3, 6), (19, 2)))
 
 
+def test_a_state_that_is_written_in_place_takes_any_batch(tmp_path):
+    def choosing(x, limit):
+        chosen, step = paddle.zeros([x.shape[0], 9], "int64"), zero()
+        while step < limit:
+            x = x.cos() * 2
+            chosen[:, step] = x.argmax(1)
+            step += 1
+        return chosen
+
+    saved = save(choosing, tmp_path / "saved", [None, 4], LIMIT)
+    check(exported(saved, tmp_path), saved, calls_for((1, 3), (2, 3), (5, 0)))
+
+
 def test_a_beam_search_grows_its_empty_caches(tmp_path):
     paddle.seed(0)
     saved = save(Decoder(beams=True), tmp_path / "saved", [3, None, 4], LIMIT)
     calls = [[normal(3, length, 4), np.array(limit)] for length, limit in [(5, 30), (1, 1), (9, 2)]]
     check(exported(saved, tmp_path), saved, calls)
+
+
+def test_a_size_with_no_formula_stays_open(tmp_path):
+    def halving(x):
+        rows = (paddle.shape(x)[0].astype("float32") * 0.6).ceil().astype("int64")
+        return x[:rows] + paddle.ones([rows, 1]) if rows > 9 else x.sum()[None, None]
+
+    saved = save(halving, tmp_path / "saved", [None, 4])
+    check(exported(saved, tmp_path), saved, [[normal(rows, 4)] for rows in (1, 16, 17, 999)])
 
 
 def test_sizes_may_come_from_data_and_from_suppression(tmp_path):

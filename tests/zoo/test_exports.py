@@ -12,6 +12,7 @@ import pytest
 from paddle.base import core
 from paddle.vision import models
 from saved.exporting import assert_close, config_for, normal, predict, save
+from support.exports import exported
 
 import sotjit
 
@@ -68,7 +69,9 @@ def test_an_exported_model(name, tmp_path):
     done = subprocess.run([sys.executable, SCRIPT, name, tmp_path], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     calls = [list(np.load(path).values()) for path in sorted(tmp_path.glob("inputs*.npz"))]
-    for ours, theirs, tolerance in both(tmp_path, calls):
+    results, standalone = both(tmp_path, calls), exported(tmp_path, tmp_path, targets=None)
+    results += [(standalone(*arrays), *rest) for arrays, (_, *rest) in zip(calls, results)]
+    for ours, theirs, tolerance in results:
         if name.startswith("seg_"):  # Rounding decides between classes that are as likely.
             best = np.sort(theirs[1], 1)
             ours[0] = np.where(best[:, -1] - best[:, -2] < 1e-3, theirs[0], ours[0])
