@@ -67,7 +67,7 @@ class Computation:
     frozen: bool = False  # The parameters never change, and there is no gradient.
     half_dtype: str | None = None  # What the values that are marked `half` are stored in.
     weight_format: str = "fp32"  # The storage format of frozen weight matrices.
-    packs_floats: bool = True  # Whether frozen matrices that stay in float32 are packed too.
+    weight_bytes: int = 0  # Of the whole graph's matrices, rounded up to a power of two.
     # With `precision="int8"`, the side of the largest unstrided window that gains from it. Else 0.
     int8_window: int = 0
     couplings: Mapping[Var, Coupling[Var]] = field(default_factory=dict)  # By the op's result.

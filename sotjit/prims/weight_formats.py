@@ -18,9 +18,10 @@ class WeightFormat(NamedTuple):
     # For integers: the candidates for what a block's largest magnitude maps to. The best fit wins.
     peaks: tuple[float, ...] = ()
     rounds_inputs: bool = False  # A product may round its other operand to `dtype` too.
+    is_streamed: bool = False  # The model is too large to stay in the CPU's caches between calls.
 
     def __str__(self) -> str:
-        return self.name
+        return f"{self.name}, streamed" if self.is_streamed else self.name
 
     def column_words(self, depth: int) -> int:
         block_bits = BLOCK * self.bits + _SCALE_BITS

@@ -29,7 +29,6 @@ from sotjit.backends.native.partition.escape_analysis import updates
 from sotjit.backends.native.partition.fingerprint import Fingerprint, digest_of, fingerprint_of
 from sotjit.backends.native.partition.outlining import OutlinedBlock, blocks_of
 from sotjit.backends.native.plan_cache import Plan, SegmentCall
-from sotjit.backends.native.runtime import packed_weights
 from sotjit.backends.native.segment import CompiledSegment, Segment
 from sotjit.backends.native.target import Target
 from sotjit.backends.native.unlinked import UnlinkedGraph
@@ -169,11 +168,9 @@ class _Compiler:
         is_free = lambda x: type(x.hint) is float and graph.conditions is not None
         hints = [float if is_free(x) else x.hint for x in self.symbols]
         weights = (x for x in graph.parameters if len(x.meta.shape) == 2)
-        self.packs_floats = (
-            sum(x.meta.traced_bytes for x in weights) <= packed_weights.MOST_COPIED_BYTES
-        )
+        self.weight_bytes = 1 << (sum(x.meta.traced_bytes for x in weights) - 1).bit_length()
         checks = verifier.is_enabled()
-        self.key_parts = options, self.target, graph.conditions, hints, checks, self.packs_floats
+        self.key_parts = options, self.target, graph.conditions, hints, checks, self.weight_bytes
 
     def cached_plan(
         self,
@@ -302,7 +299,7 @@ class _Compiler:
         computation = lower_segment(segment, lowered, self.externs, self.options)
         window = integer_gemm.largest_window(self.target) if self.options.precision == "int8" else 0
         computation = passes.run(
-            dataclasses.replace(computation, packs_floats=self.packs_floats, int8_window=window)
+            dataclasses.replace(computation, weight_bytes=self.weight_bytes, int8_window=window)
         )
         return Segment(segment, computation, self.target, has_externs).compile()
 

@@ -48,7 +48,8 @@ class Target:
         tuning = Tuning.for_caches(system.data_cache_bytes(1), system.data_cache_bytes(2))
         target = cls.of(*_host())
         is_new_zen = target.cpu.startswith("znver") and target.has("avx512f")
-        return replace(target, tuning=tuning._replace(has_fast_prefetcher=is_new_zen))
+        tuning = tuning._replace(has_fast_prefetcher=is_new_zen, can_bypass_caches=is_new_zen)
+        return replace(target, tuning=tuning)
 
     def lanes(self, itemsize: int) -> int:
         """How many elements of `itemsize` bytes fit in one vector register."""

@@ -38,6 +38,7 @@ class Tuning(NamedTuple):
     loop_tile: int  # One tile of a chain of loops. Several arrays of this length fit in L1.
     # Whether one stream reads memory at full speed, which software prefetches only slow down.
     has_fast_prefetcher: bool = False
+    can_bypass_caches: bool = False  # A non-temporal load is as fast, and evicts nothing from L3.
 
     @classmethod
     def for_caches(cls, l1_bytes: int | None = None, l2_bytes: int | None = None) -> Tuning:

@@ -30,6 +30,9 @@ from sotjit.prims.traversal import reachable
 from sotjit.prims.weight_formats import FORMATS, WeightFormat
 
 _TINY = 2.0**-40
+# More floats than this come from memory in each call, about as quickly with no packed copy.
+MOST_COPIED_BYTES = 128 << 20
+MOST_CACHED_BYTES = 64 << 20  # More packed weights than this would only flush the CPU's caches.
 
 
 def fuse_weight_casts(computation: Computation) -> Computation:
@@ -112,7 +115,14 @@ def pack_weights(computation: Computation) -> Computation:
             return None
         if 4 * wanted.words(*map(hint, matrix.shape)) < matrix.nbytes and wanted.bits < 32:
             return wanted
-        return FORMATS["fp32"] if matrix.dtype == "float32" and computation.packs_floats else None
+        is_copied = matrix.dtype == "float32" and computation.weight_bytes <= MOST_COPIED_BYTES
+        return FORMATS["fp32"] if is_copied else None
+
+    def reader(prim: prims.Primitive, operand: Expr, packed: Expr, shape: p.ExprShape) -> Expr:
+        attrs = packed.attrs_as(Packed)
+        is_streamed = computation.weight_bytes * attrs.format.bits // 32 > MOST_CACHED_BYTES
+        attrs = attrs._replace(format=attrs.format._replace(is_streamed=is_streamed))
+        return Expr(prim, [operand, packed], shape, "float32", attrs)
 
     def rule(value: Expr, args: Sequence[Expr]) -> Expr | None:
         if value.dtype != "float32" or value in constants:
@@ -120,19 +130,19 @@ def pack_weights(computation: Computation) -> Computation:
         if value.prim is prims.GATHER and (index := _row_index(value, args[1])):
             table = p.transposed(args[0])
             if (format := format_for(value.args[0], table)) and format.bits < 32:
-                return _reader(prims.LOOKUP, index, pack(table, format), value.shape)
+                return reader(prims.LOOKUP, index, pack(table, format), value.shape)
         if value.prim is prims.RECUR and (format := format_for(value.args[1], args[1])):
             return _packed_recurrence(value, args, pack(args[1], format))
         if value.prim is not prims.MATMUL:
             return None
         a, b = args
         if format := format_for(value.args[1], b):
-            return _reader(prims.PACKED_MATMUL, a, pack(b, format), value.shape).marked_like(value)
+            return reader(prims.PACKED_MATMUL, a, pack(b, format), value.shape).marked_like(value)
         a = _one_matrix(a)
         if (format := format_for(value.args[0], p.transposed(a))) and format.bits < 32:
             shape = (*value.shape[:-2], value.shape[-1], value.shape[-2])
             rows, packed = p.cast(p.transposed(b), "float32"), pack(p.transposed(a), format)
-            return p.transposed(_reader(prims.PACKED_MATMUL, rows, packed, shape))
+            return p.transposed(reader(prims.PACKED_MATMUL, rows, packed, shape))
         return None
 
     return computation.rewritten(rule)
@@ -150,10 +160,6 @@ def _packed(matrix: Expr, format: WeightFormat) -> Expr:
     depth, columns = map(hint, matrix.shape)  # A frozen matrix has no symbolic size.
     shape, attrs = (format.words(depth, columns),), Packed(format, depth, columns)
     return Expr(prims.PACK, [matrix, *scales], shape, "int32", attrs)
-
-
-def _reader(prim: prims.Primitive, operand: Expr, packed: Expr, shape: p.ExprShape) -> Expr:
-    return Expr(prim, [operand, packed], shape, "float32", packed.attrs)
 
 
 def _packed_recurrence(old: Expr, args: Sequence[Expr], packed: Expr) -> Expr:

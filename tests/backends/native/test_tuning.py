@@ -39,7 +39,8 @@ def test_the_data_caches_are_read_from_the_system(tmp_path, monkeypatch):
     monkeypatch.setattr(system, "_CPUS", tmp_path)
     monkeypatch.setattr(system, "data_cache_bytes", system.data_cache_bytes.__wrapped__)
     assert [system.data_cache_bytes(level) for level in (1, 2, 3)] == [16 * KB, None, None]
-    assert Target.host().tuning._replace(has_fast_prefetcher=False) == Tuning.for_caches(16 * KB)
+    by_caches = Target.host().tuning._replace(has_fast_prefetcher=False, can_bypass_caches=False)
+    assert by_caches == Tuning.for_caches(16 * KB)
 
 
 def test_a_program_for_other_caches_is_not_loaded(monkeypatch, caplog):

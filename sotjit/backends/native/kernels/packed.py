@@ -35,7 +35,8 @@ _CYCLES_PER_BYTE = 0.2  # Of a matrix that comes from memory.
 
 
 def _microkernel(vectors: Vectors, format: WeightFormat) -> Microkernel:
-    return table.select(vectors.target, format.dtype or format.name, format.rounds_inputs)
+    micro = table.select(vectors.target, format.dtype or format.name, format.rounds_inputs)
+    return micro._replace(is_non_temporal=format.is_streamed and vectors.tuning.can_bypass_caches)
 
 
 def _label(prim: Primitive, attrs: Packed, args: Shapes, result: Sequence[Size]) -> str:

@@ -15,10 +15,11 @@ import contextlib
 import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 _BITS = {"float": 32, "double": 64, "i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "ptr": 64}
 _BITS["bfloat"] = 16  # Only instructions that take it see this type.
+_BYPASS = "!nontemporal !{i32 1}"
 
 
 @dataclass(frozen=True)
@@ -194,6 +195,8 @@ class Pointer:
 
     value: Register
     element: Type
+    # Whole vectors are loaded past the caches. Each must then be aligned to its own size.
+    is_non_temporal: bool = field(default=False, kw_only=True)
 
     def __str__(self) -> str:
         return str(self.value)
@@ -210,11 +213,13 @@ class Pointer:
         (self + offset).store(self.value.function.coerce(value, self.element))
 
     def to(self, element: Type) -> Pointer:
-        return Pointer(self.value, element)
+        return Pointer(self.value, element, is_non_temporal=self.is_non_temporal)
 
     def load(self, lanes: int, mask: Register | None = None) -> Register:
         """Load a vector, or a scalar if `lanes` is 0. Lanes outside `mask` are 0, and unread."""
         function, type, align = self.value.function, self.element.vector(lanes), self._align
+        if mask is None and lanes and self.is_non_temporal:
+            return function.emit(type, f"load {type}, {self}, align {lanes * align}, {_BYPASS}")
         if mask is None:
             return function.emit(type, f"load {type}, {self}, align {align}")
         name, zero = f"@llvm.masked.load.{type.suffix}.p0", function.constant(type, 0)
@@ -231,7 +236,7 @@ class Pointer:
     def store_non_temporal(self, value: Register) -> None:
         """Store a vector past the caches. The address must be a multiple of the vector's size."""
         align = value.type.lanes * self._align
-        self.value.function.do(f"store {value}, {self}, align {align}, !nontemporal !{{i32 1}}")
+        self.value.function.do(f"store {value}, {self}, align {align}, {_BYPASS}")
 
     def prefetch(self) -> None:
         self.value.function.call_void("@llvm.prefetch.p0", self, "i32 0", "i32 3", "i32 1")

@@ -15,9 +15,6 @@ from sotjit.backends.native.executable.data import Executable
 from sotjit.backends.native.runtime.loader import load
 from sotjit.host import system
 
-# More floats than this come from memory in each call, about as quickly with no packed copy.
-MOST_COPIED_BYTES = 128 << 20
-
 
 class Recipe(NamedTuple):
     """The code that packs a matrix.

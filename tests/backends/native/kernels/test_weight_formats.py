@@ -12,6 +12,7 @@ import sotjit
 from sotjit.backends.native import target
 from sotjit.backends.native.runtime import packed_weights
 from sotjit.backends.native.runtime.profile import profile
+from sotjit.prims.passes import weight_packing
 
 ERRORS = {"fp16": 6e-4, "bf16": 4e-3, "int8": 2e-2, "int4": 0.15}  # Of a row, in the 2-norm.
 
@@ -48,6 +49,18 @@ def test_a_product_is_as_close_as_its_format_allows(weights, depth, columns):
         assert found.dtype == paddle.float32
         assert ERRORS[weights] / 50 < error(found, layer(x)) < ERRORS[weights]
         assert any(f"in {weights}" in label for label in steps)
+
+
+@pytest.mark.parametrize("weights", [None, *ERRORS])
+def test_weights_that_are_read_past_the_caches_give_the_same_bits(weights, monkeypatch, tmp_path):
+    model, ids = Tied(width=75), paddle.to_tensor([7])
+    cached = frozen(model, weights)(ids)
+    sotjit.reset()
+    monkeypatch.setenv("SOTJIT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(weight_packing, "MOST_CACHED_BYTES", 0)
+    with profile() as steps:
+        assert np.array_equal(frozen(model, weights)(ids), cached)
+    assert any("streamed" in label for label in steps)
 
 
 @pytest.mark.parametrize("width", [96, 75])

@@ -9,6 +9,7 @@ from support.tracing import check, same
 import sotjit
 from sotjit.backends.native import compiler
 from sotjit.backends.native.runtime import packed_weights
+from sotjit.prims.passes import weight_packing
 
 
 @pytest.fixture
@@ -71,7 +72,7 @@ def test_a_turn_that_is_wired_differently_is_not_taken_for_the_others(compiled):
 
 def test_the_matrices_of_a_large_frozen_model_get_no_copy(monkeypatch):
     for limit, copies in (2 * 300 * 300 * 4, 2), (2 * 300 * 300 * 4 - 1, 0):
-        monkeypatch.setattr(packed_weights, "MOST_COPIED_BYTES", limit)
+        monkeypatch.setattr(weight_packing, "MOST_COPIED_BYTES", limit)
         model = nn.Sequential(nn.Linear(300, 300), nn.Tanh(), nn.Linear(300, 300))
         fast = sotjit.symbolic_translate(model, freeze=True, dynamic=True)
         with paddle.no_grad():

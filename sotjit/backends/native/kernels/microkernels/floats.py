@@ -156,9 +156,8 @@ def gemv(f: KernelBuilder, micro: Microkernel) -> None:
     """The kernel for one row of `a` times a `b` that is packed in panels."""
     block = parameters(f, micro)
     a, c = block.a + block.a_rows[0], block.c + block.c_rows[0]
-    for numbers in panel_streams(f, block.columns, micro.nr):
+    for numbers, starts in panel_streams(f, micro, block):
         sums = [[f.variable(f.vector_type) for _ in range(0, micro.nr, f.lanes)] for _ in numbers]
-        starts = [block.b + number * block.panel_stride for number in numbers]
         for k in f.range(0, block.depth):
             element = a[block.a_depth[k]].splat(f.lanes)
             for start, totals in zip(starts, sums):

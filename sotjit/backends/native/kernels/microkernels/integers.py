@@ -263,8 +263,7 @@ def multiply_integers(f: KernelBuilder, micro: Microkernel) -> None:
 def gemv(f: KernelBuilder, micro: Microkernel) -> None:
     """The kernel for one quantized row times panels of weights, read several at a time."""
     block, nr = parameters(f, micro), micro.nr
-    for numbers in panel_streams(f, block.columns, nr):
-        panels = [block.b + number * block.panel_stride for number in numbers]
+    for numbers, panels in panel_streams(f, micro, block):
         (row,) = _tile(f, micro, [block.a + block.a_rows[0]], panels, block.depth)
         for at, number in zip(range(0, len(row), micro.nr_vectors), numbers):
             place, room = block.c + block.c_rows[0] + number * nr, block.columns - number * nr

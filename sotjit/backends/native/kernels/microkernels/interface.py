@@ -7,6 +7,7 @@ layout, and also convolutions with no im2col copy.
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -52,6 +53,7 @@ class Microkernel(NamedTuple):
     vector_bytes: tuple[int, ...] = (16, 32, 64)
     registers: int = 16
     lanes: int = 0  # The accumulators in one of the target's vectors. `table.select` fills it in.
+    is_non_temporal: bool = False  # `gemv` reads its panels past the caches.
 
     @property
     def nr(self) -> int:
@@ -130,7 +132,14 @@ def streams(f: KernelBuilder, count: Register, most: int = _STREAMS) -> Iterator
         yield [group + i * (count // size) for i in range(size)]
 
 
-def panel_streams(f: KernelBuilder, columns: Register, nr: int) -> Iterator[list[Register]]:
-    """`streams` for the panels of a packed matrix, which lie end to end and so can be one."""
+def panel_streams(
+    f: KernelBuilder, micro: Microkernel, block: BlockParameters
+) -> Iterator[tuple[list[Register], list[Pointer]]]:
+    """`streams` of the panels of a packed `b`, with their numbers and their addresses.
+
+    They lie end to end, and so can be one stream.
+    """
     most = 1 if f.vectors.tuning.has_fast_prefetcher else _STREAMS
-    return streams(f, (columns + nr - 1) // nr, most)
+    b = dataclasses.replace(block.b, is_non_temporal=micro.is_non_temporal)
+    for numbers in streams(f, (block.columns + micro.nr - 1) // micro.nr, most):
+        yield numbers, [b + number * block.panel_stride for number in numbers]
