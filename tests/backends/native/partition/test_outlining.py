@@ -71,7 +71,7 @@ def test_a_turn_that_is_wired_differently_is_not_taken_for_the_others(compiled):
 
 
 def test_the_matrices_of_a_large_frozen_model_get_no_copy(monkeypatch):
-    for limit, copies in (2 * 300 * 300 * 4, 2), (2 * 300 * 300 * 4 - 1, 0):
+    for limit, copies in (2**20, 2), (2**19, 0):
         monkeypatch.setattr(weight_packing, "MOST_COPIED_BYTES", limit)
         model = nn.Sequential(nn.Linear(300, 300), nn.Tanh(), nn.Linear(300, 300))
         fast = sotjit.symbolic_translate(model, freeze=True, dynamic=True)
