@@ -3,7 +3,6 @@
 import importlib
 import os
 import sys
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 
@@ -34,7 +33,6 @@ if not _is_launcher():
             add_break_graph_function,
             disable,
             drop_originals,
-            export,
             get_num_threads,
             install,
             load,
@@ -51,10 +49,13 @@ if not _is_launcher():
 
 if TYPE_CHECKING:
     from sotjit import parallel, testing
+    from sotjit.api.exporting import export
 else:
 
-    def __getattr__(name: str) -> ModuleType:
-        """Import these two on first use. They fill no registry, and nothing else needs them."""
+    def __getattr__(name: str) -> object:
+        """Import these three on first use. They fill no registry, and nothing else needs them."""
+        if name == "export":
+            return importlib.import_module(f"{__name__}.api.exporting").export
         if name not in ("parallel", "testing"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return importlib.import_module(f"{__name__}.{name}")

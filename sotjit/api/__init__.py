@@ -2,7 +2,6 @@
 
 from sotjit.api.control import Stats, add_break_graph_function, disable, reset, stats
 from sotjit.api.decorator import symbolic_translate
-from sotjit.api.exporting import export
 from sotjit.api.installing import install, uninstall
 from sotjit.api.loading import Model, load
 from sotjit.api.threads import get_num_threads, set_num_threads
@@ -14,7 +13,6 @@ __all__ = [
     "add_break_graph_function",
     "disable",
     "drop_originals",
-    "export",
     "get_num_threads",
     "install",
     "load",

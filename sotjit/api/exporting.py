@@ -11,6 +11,7 @@ from typing import Any
 import paddle
 
 from sotjit import config, errors
+from sotjit.api import to_static
 from sotjit.api.loading import load
 from sotjit.backends.native.runtime import packed_weights
 from sotjit.config import Options
@@ -21,7 +22,7 @@ from sotjit.exporting.functions import FunctionSource
 from sotjit.exporting.saved_models import SavedSource
 from sotjit.exporting.sources import Source
 from sotjit.host import locks
-from sotjit.paddle_compat import pir
+from sotjit.paddle_compat import patches, pir
 from sotjit.runtime.wrappers import undecorated
 from sotjit.saved.model import eager_inference
 from sotjit.saved.program import Unsupported
@@ -103,8 +104,21 @@ def _opened(
     if feed_list is not None or fetch_list is not None:
         raise TypeError("feed_list and fetch_list are for a Program")
     function = undecorated(source)
-    with eager_inference(), _evaluating(getattr(function, "__self__", function)):
+    owner = getattr(function, "__self__", None) or getattr(function, "class_instance", function)
+    with eager_inference(), _evaluating(owner), _through_to_static():
         yield FunctionSource(function, input_spec, Options(**settings))
+
+
+@contextlib.contextmanager
+def _through_to_static() -> Iterator[None]:
+    """Functions under `paddle.jit.to_static` are traced as the Python code that they wrap."""
+    if not (was_plugged_in := patches.is_applied(patches.PatchGroup.TO_STATIC)):
+        to_static.plug_in(Options())
+    try:
+        yield
+    finally:
+        if not was_plugged_in:
+            to_static.unplug()
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from pathlib import Path
 import paddle
 
 from sotjit import api, config, disk_cache
-from sotjit.api import get_num_threads, symbolic_translate
+from sotjit.api import exporting, get_num_threads, symbolic_translate
 from sotjit.backends.native.target import Target
 from sotjit.cli.arguments import version_of
 from sotjit.errors import ExportError
@@ -45,7 +45,7 @@ def export(options: argparse.Namespace) -> int:
         if options.shape:
             specs = api.load(options.model, full_graph=True).input_specs
             examples.append(bench.shapes_for(specs, options.shape))
-        api.export(
+        exporting.export(
             options.model,
             options.output,
             targets=options.target,

@@ -14,13 +14,12 @@ from sotjit.exporting.sites import Sites
 from sotjit.exporting.sources import Source, Untraceable
 from sotjit.saved.program import Ops, Spec, statements
 
-_MOST_FRAGMENTS = 16  # For one site.
 _EXAMPLES_HINT = "Give sizes that it accepts, with `examples` or `--shape`."
 
 
 def cover(source: Source, targets: Mapping[str, Target], examples: Sequence[Probe]) -> Sites:
     """Compile the fragments that the examples need, and then those for all other sizes."""
-    sites = Sites(source, targets, max(_MOST_FRAGMENTS, len(examples)))
+    sites = Sites(source, targets, len(examples))
     program, explorer = source.program, Explorer(sites)
     specs = {x: spec for x in program.inputs.values() if (spec := program.specs[x.number])}
     probes = Probes(specs)
@@ -66,12 +65,10 @@ def _first_base(explorer: Explorer, candidates: Iterable[Probe]) -> Probe:
 
 
 def _require_open_sizes(sites: Sites) -> None:
-    if sites.overflows:
-        culprit = next(filter(None, sites.overflows), "it")
+    for reason in sites.overflows:
         raise ExportError(
-            f"{culprit} needs other code for each size, and an export holds at most "
-            f"{sites.limit} versions. Fix that size in `input_spec`, or pass `dynamic=False` "
-            "and the sizes that you need as `examples`."
+            f"{reason}. Fix that size in `input_spec`, or pass `dynamic=False` and the sizes that "
+            "you need as `examples`."
         )
 
 

@@ -6,6 +6,7 @@ besides its arguments becomes a weight, and all other Python state is a constant
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import linecache
 import warnings
@@ -62,6 +63,7 @@ class FunctionSource:
         self.program, self.weights = Program({}, {}, [], [], []), list[Any]()
         self.template = [*map(self._declare, _parameter_names(code_owner), input_spec)]
         self.program.body.append(Ops([OpCall(function, (*self.program.inputs.values(),), ())]))
+        self._has_run = False
         self._made: list[Slot] = []  # The slots of the graphs' outputs.
         self._held: dict[int, Slot] = {}  # The weights' slots, by their tensors' ids.
 
@@ -107,8 +109,12 @@ class FunctionSource:
                     profile[retrace.key] = True
                 except Unroll as failure:
                     note_failure(profile, failure)
+                except Untraceable as error:
+                    if error.is_invalid or self._has_run:
+                        raise
+                    self._run_once(args)
         given = {id(tensor): x.slot for tensor, x in zip(tensors, operands)}
-        reals = (capture.t.heap.inputs[var].real for var in graph.inputs)
+        reals = (capture.t.heap.builder.dry_run.inputs[var] for var in graph.inputs)
         inputs = [given.get(id(x)) or self._weight(x) for x in reals]
         self._refuse_updates(graph, {*given.values()}, inputs)
         conditions, pinned = capture.shapes.conditions, capture.shapes.pinned_at
@@ -116,10 +122,15 @@ class FunctionSource:
         trace = Trace(1, graph, inputs, outputs, 0, conditions, None)
         return Traced(trace, {}, None, _line(pinned.filename, pinned.lineno) if pinned else None)
 
+    def _run_once(self, args: Sequence[Any]) -> None:
+        """Call the function eagerly, as a break may only be an import or a cache's first use."""
+        self._has_run = True
+        with contextlib.suppress(Exception):  # Then the break is the better thing to report.
+            self.function(*map_leaves(_copied, args))
+
     def _weight(self, real: Any) -> Slot:
         if id(real) not in self._held:
-            is_tensor = isinstance(real, paddle.Tensor)
-            slot = self._new_slot(None, real if is_tensor else paddle.to_tensor(real, place="cpu"))
+            slot = self._new_slot(None, real)
             self._held[id(real)] = self.program.weights[str(slot.number)] = slot
         return self._held[id(real)]
 
@@ -153,6 +164,10 @@ class FunctionSource:
                 shape = tuple(n if n == m else None for n, m in zip(old.shape, shape))
             program.specs[slot.number] = Spec(var.meta.dtype, shape)
         return graph, self._made
+
+
+def _copied(leaf: Any) -> Any:
+    return leaf.clone() if isinstance(leaf, paddle.Tensor) else leaf
 
 
 def _parameter_names(function: Any) -> Iterator[str]:

@@ -23,7 +23,8 @@ from sotjit.saved.translation import fragment_of
 State: TypeAlias = dict[Slot, Any]  # Each value is an `Abstract`, or a tuple of them.
 Key: TypeAlias = Any  # As `ProgramSite.describe` gives it.
 
-_MOST_FAILURES = 48
+# For one site. A fragment that pins a size serves few calls, so many such cannot be enough.
+_MOST_FRAGMENTS, _MOST_PINNED, _MOST_FAILURES = 16, 6, 48
 _LOG = config.logger("recompiles")
 
 
@@ -46,9 +47,9 @@ class Failure(NamedTuple):
 class Sites:
     """All sites of a source that exploration has reached."""
 
-    def __init__(self, source: Source, targets: Mapping[str, Target], limit: int) -> None:
-        """A site gets at most `limit` fragments."""
-        self.source, self.targets, self.limit = source, targets, limit
+    def __init__(self, source: Source, targets: Mapping[str, Target], examples: int) -> None:
+        """Each of so many `examples` may need a fragment of its own, beyond the usual limits."""
+        self.source, self.targets, self.examples = source, targets, examples
         self.options = source.options  # For the next fragments.
         self.sites: dict[tuple[Ops, int], ProgramSite] = {}
         # For each target, the native form of each of the sites' fragments.
@@ -100,10 +101,7 @@ class Sites:
         key, numbers = site.describe(values)
         try:
             traced = self.source.trace(ops, site, [operand for _, operand in key], values)
-            if site.count >= self.limit:
-                self.overflows.append(traced.pinned_by or "")
-                reason = f"it has been compiled for {self.limit} other ranges of sizes"
-                raise Untraceable(reason, traced.plain.conditions, False)
+            self._require_room(site, traced)
             request = native_calls.Request(self.source, self.options, site, numbers)
             calls = {name: request.compile(traced, x) for name, x in self.targets.items()}
         except Untraceable as error:
@@ -126,6 +124,14 @@ class Sites:
         for name in calls:
             self.calls[name][fragment] = calls[name]
         return self._step(fragment, numbers, state)
+
+    def _require_room(self, site: ProgramSite, traced: Traced) -> None:
+        known = (self._traces[x] for each in site.fragments.values() for x in each)
+        pinned = sum(bool(x.pinned_by) for x in known) if traced.pinned_by else 0
+        if max(site.count - _MOST_FRAGMENTS, pinned - _MOST_PINNED) >= self.examples:
+            reason = f"{traced.pinned_by or self.source.name} needs other code for each size"
+            self.overflows.append(reason)
+            raise Untraceable(reason, traced.plain.conditions, False)
 
     def _step(self, fragment: ProgramFragment, numbers: Sequence[int], state: State) -> Step:
         symbols = {sizes.symbol(symbol_name(k), n): n for k, n in enumerate(numbers)}

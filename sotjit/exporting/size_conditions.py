@@ -14,15 +14,18 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from sotjit.config import Options
 from sotjit.directives.graph_breaks import Origin
 from sotjit.exporting.sources import pins_a_size
 from sotjit.graph import sizes
 from sotjit.graph.sizes import Sym
-from sotjit.guards.checks import Equals, Exactly, Guard, Guards, HasType, LongerThan, Truth
+from sotjit.guards.checks import Equals, Exactly, Guard, Guards, HasType, Is, LongerThan, Truth
 from sotjit.guards.dynamic_shapes import ShapeProfile, Shapes
 from sotjit.guards.sources import Attribute, Call, Source
 from sotjit.saved.tracing import conditions_of
@@ -43,6 +46,9 @@ _FORMULAS: dict[Any, Callable[..., Any]] = {
     pow: lambda x, y: sizes.apply("pow", x, y),
     math.pow: lambda x, y: sizes.apply("pow", x, y * 1.0),
     float: lambda x: x * 1.0,
+    operator.rshift: lambda x, bits: x // 2**bits,
+    operator.lshift: lambda x, bits: x * 2**bits,
+    **dict.fromkeys((math.isfinite, np.isfinite), lambda x: type(sizes.hint(x)) is int or None),
     math.ceil: _ceiling,
     math.floor: _floor,
 }
@@ -90,6 +96,8 @@ class ExportShapes(Shapes):
         match guard:
             case Truth(Sym() as condition, outcome):
                 self._tested[condition] = outcome
+            case Truth() | Equals() | Exactly() | Is(_, bool()) if subject is True:
+                pass
             case Truth() if subject is not None:
                 self.holds("ne", subject, 0)
             case HasType() if subject is not None or self._range(guard.subject):
@@ -99,7 +107,9 @@ class ExportShapes(Shapes):
                 self.holds(
                     "lt" if step > 0 else "gt", bounds["start"] + count * step, bounds["stop"]
                 )
-            case Equals(_, int(value)) | Exactly(_, int(value)) if subject is not None:
+            case Equals(_, int(value)) | Exactly(_, int(value)) | Is(_, bool(value), True) if (
+                subject is not None
+            ):
                 self.holds("eq", subject, value)
             case _:
                 self._pin(guard)

@@ -15,6 +15,7 @@ from support.exports import exported
 
 import sotjit
 from sotjit.graph.ir import leaves
+from sotjit.paddle_compat import patches
 
 ROWS = InputSpec([None, 4])
 
@@ -71,10 +72,14 @@ def test_python_may_branch_and_loop_on_sizes(tmp_path):
 
 
 def test_python_may_compute_with_sizes(tmp_path):
+    scales = normal(4)
+
     def scaled(x):
         n = x.shape[0]
+        more = x * n**2 * (n & 3) * (x.shape == [5, 4]), x * paddle.to_tensor(scales)
+        more += paddle.arange(n, dtype="float32"), F.interpolate(x[None, None], scale_factor=1.5)
         half, third = math.ceil(n / 2), math.floor(n / 3)
-        return x[:half] / math.sqrt(n) + float(n) ** -1.5, x[third:] * (1 / n - int(n * 0.7))
+        return x[:half] / math.sqrt(n) + float(n) ** -1.5, x[third:] * (1 / n - int(n * 0.7)), *more
 
     model = exported(scaled, tmp_path, [ROWS])
     for rows in 1, 2, 5, 10, 1001:
@@ -116,6 +121,25 @@ def test_folded_convolutions_are_never_wrong(tmp_path):
     np.testing.assert_allclose(exported(branches, tmp_path, [x])(x), eager(branches, x), 1e-3)
 
 
+def test_to_static_is_traced_through(tmp_path):
+    net = nn.Sequential(nn.Linear(4, 3), nn.Dropout())
+    static = paddle.jit.to_static(nn.Sequential(net), full_graph=False)
+    model = exported(static, tmp_path, [ROWS])
+    assert_close(model(normal(3, 4)), eager(net[0], normal(3, 4)))
+    assert not patches.is_applied(patches.PatchGroup.TO_STATIC)
+
+
+def test_a_break_that_only_the_first_call_has_is_no_error(tmp_path):
+    known = {}
+
+    def doubling(x):
+        if not known:
+            known["factor"] = int(paddle.ones([2]).sum().numpy())
+        return x * known["factor"]
+
+    assert_close(exported(doubling, tmp_path, [ROWS])(normal(3, 4)), [normal(3, 4) * 2])
+
+
 def branching(x):
     return x if x.sum() > 0 else -x  # Here.
 
@@ -138,7 +162,7 @@ def with_state(x, total=paddle.zeros([4])):  # noqa: B008
 
 
 def pinning(x):
-    return x.tile([len(str(x.shape[0])), 1])  # Here.
+    return x.tile([len(str(x.shape[1])), 1])  # Here.
 
 
 def never_fitting(x):
@@ -161,7 +185,12 @@ def test_what_needs_python_is_an_error_that_names_its_line(function, message, tm
     lines, first = inspect.getsourcelines(function)
     lineno = first + next(k for k, line in enumerate(lines) if "# Here." in line)
     with pytest.raises(sotjit.ExportError, match=message) as caught:
-        sotjit.export(function, tmp_path / "a" / "b", [ROWS], ["avx2"])
+        sotjit.export(
+            function,
+            tmp_path / "a" / "b",
+            [ROWS if function is not pinning else InputSpec([2, None])],
+            ["avx2"],
+        )
     assert f"test_functions.py:{lineno}" in str(caught.value)
     assert list(tmp_path.iterdir()) == []
 

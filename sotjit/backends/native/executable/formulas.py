@@ -33,6 +33,7 @@ _ARITHMETIC: dict[str, Callable[..., int]] = {
 }
 _OPERATIONS = ("constant", "argument", "threads", *_ARITHMETIC)  # As in the runner's enum.
 _LIMIT = 2**63
+_LARGEST_EXPONENT = 8
 
 # The most threads that a call may use. What must be chosen when compiling is chosen for one.
 NUM_THREADS = sizes.symbol("num_threads", 1, low=1)
@@ -92,13 +93,28 @@ class Formulas:
             return self.reduce("add", products, 0)
         if size.op in _ARITHMETIC and all(map(_fits, size.args)):
             return self.apply(size.op, *size.args)
-        if size.op == "int" and _fits(size.args[0]):  # Of a condition.
-            return self.of(size.args[0])
+        if all(map(_fits, size.args)) and (simpler := self._derived(size)) is not None:
+            return simpler
         if type(size.hint) is not float and (rewritten := float_formulas.on_words(size)):
             return self.of(rewritten)
         # A symbol, or what only Python can compute, such as a size from a float argument.
         self.arguments.append(size)
         return self._row("argument", len(self.arguments) - 1)
+
+    def _derived(self, size: Sym) -> IntOrFormula | None:
+        """An integer operation that has no formula of its own, in terms of those that do."""
+        match size.op, size.args:
+            case "int", [condition]:
+                return self.of(condition)
+            case "and", [a, b] if type(size.hint) is bool:
+                return self.apply("mul", a, b)
+            case "and", [a, int(mask)] if (
+                mask >= 0 and (mask + 1).bit_count() == 1 and _fits(mask + 1)
+            ):
+                return self.apply("mod", a, mask + 1)
+            case "pow", [base, int(exponent)] if 0 <= exponent <= _LARGEST_EXPONENT:
+                return self.reduce("mul", [base] * exponent, 1)
+        return None
 
 
 def _fits(number: Size | float) -> bool:
