@@ -94,7 +94,7 @@ class Assumptions:
 
     def decide(self, condition: Sym | bool) -> bool:
         """Evaluate a condition by its hint, and assume that outcome from now on."""
-        condition = self.simplify(condition)
+        condition = _cancelled(self.simplify(condition))
         if not isinstance(condition, Sym):
             return bool(condition)
         outcome = bool(condition.hint)
@@ -148,7 +148,6 @@ class Assumptions:
         """Turn an assumed integer equation into a substitution for `simplify`, if possible."""
         if type(sizes.hint(left)) is not int or type(sizes.hint(right)) is not int:
             return
-        left, right = sizes.cancel(left, right)
         # Substitute a constant if there is one, or else replace the symbol with the weaker bounds.
         pairs = sorted([(left, right), (right, left)], key=lambda pair: sizes.bounds(pair[0])[0])
         pairs = [pair for pair in pairs if self._known_from(pair[1]) <= self._known_from(pair[0])]
@@ -164,3 +163,11 @@ class Assumptions:
                 if (old.op, new.op) == ("floordiv", "poly") and old.text not in new.text:
                     self.equalities[old] = new
                     return
+
+
+def _cancelled(condition: Sym | bool) -> Sym | bool:
+    """An integer equation without what its sides share, which may leave no data size to check."""
+    if isinstance(condition, Sym) and condition.op in ("eq", "ne"):
+        if all(type(sizes.hint(side)) is int for side in condition.args):
+            return sizes.apply(condition.op, *sizes.cancel(*condition.args))
+    return condition

@@ -262,3 +262,16 @@ def test_a_failed_check_undoes_a_draw_that_comes_after_it():
     with sotjit.record() as report:
         assert same(draws(sotjit.symbolic_translate(step)), draws(step))
     assert report.graphs and not report.breaks
+
+
+def test_an_equation_in_which_the_data_size_cancels_is_guarded_before_any_write():
+    def step(x, part):
+        part[:] = part * 2 + 1
+        found = x[x > 0]
+        return found.sum() + (found.shape[0] + part.shape[0] == found.shape[0] + 6)
+
+    fast = sotjit.symbolic_translate(step, dynamic=True)
+    for length in 6, 6, 3:
+        wholes = [paddle.arange(9, dtype="float32") for _ in range(2)]
+        got, want = (f(paddle.ones([4]), x[:length]) for f, x in zip((fast, step), wholes))
+        assert got == want and wholes[0].tolist() == wholes[1].tolist()
