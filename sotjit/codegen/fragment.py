@@ -77,7 +77,7 @@ class FragmentWriter:
         asserts = not t.options.full_graph and any(x.op.shields for x in t.recorder.nodes)
         self.failed_checks = None
         if asserts or t.heap.shapes.checks:
-            self.failed_checks = FailedChecks(t.heap.shapes, asserts)
+            self.failed_checks = FailedChecks(t.heap.shapes, asserts, bool(t.heap.widened))
             t.heap.guards.checks.insert(0, self.failed_checks.guard())
         self.writer = FunctionWriter(t.heap.guards)
         self.out = out = Reconstructor(self.writer, t.heap.builder)
@@ -162,7 +162,7 @@ class FragmentWriter:
             if self.t.region:
                 rerun = hold(interrupts.Abandon(fallback))
             else:
-                line = interrupts.busiest_line(graph)
+                line = interrupts.busiest_line(graph, self.t.heap.widened)
                 rerun = hold(interrupts.Rerun(fallback, line, self.t.instruction_count))
             lines += [
                 f"except {hold(Aborted)} as stop: return {rerun}(state, stop.args[0])",

@@ -18,7 +18,7 @@ import collections
 import functools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -27,7 +27,7 @@ from sotjit.cpython.decode import exception_table
 from sotjit.cpython.resume_functions import is_resume_function
 from sotjit.directives import markers
 from sotjit.graph import sizes
-from sotjit.graph.ir import Graph
+from sotjit.graph.ir import Graph, Var
 from sotjit.host._signals import defer
 
 Line = tuple[str, int]
@@ -35,8 +35,14 @@ Line = tuple[str, int]
 _MOST_LINES = 100  # The most lines of the user's that run on the way to a handler.
 
 
-def busiest_line(graph: Graph) -> Line:
-    """The source line whose ops read and write the most tensor elements in a graph."""
+def busiest_line(graph: Graph, half_weights: Collection[Var] = ()) -> Line:
+    """The source line whose ops read and write the most tensor elements in a graph.
+
+    Eager cannot run an op on `half_weights`, so the first such op's line comes before any other.
+    """
+    for node in graph.nodes if half_weights else ():
+        if any(var in half_weights for var in node.inputs):
+            return node.filename, node.lineno
     work = collections.Counter[Line]()
     size = functools.cache(lambda shape: math.prod(sizes.hint(n) or 1 for n in shape))
     for node in graph.nodes:

@@ -13,6 +13,7 @@ import paddle
 
 from sotjit import errors
 from sotjit.codegen.resume import Resume
+from sotjit.codegen.side_effects import RETRY
 from sotjit.graph.data_sizes import CheckFailed
 from sotjit.guards.failed_checks import FailedChecks
 
@@ -64,4 +65,6 @@ class Rollback:
                 paddle.assign(before, tensor.detach())
         for tensor, stop_gradient in flags:
             tensor.stop_gradient = stop_gradient
+        if self.failed_checks and self.failed_checks.is_strict and self.failed_checks.is_retired:
+            return RETRY
         return self.fallback(), state

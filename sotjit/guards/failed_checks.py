@@ -29,7 +29,8 @@ _NEARLY_ALWAYS = 0.75
 class FailedChecks:
     """The record of one fragment's checks. The fragment adds 1 to `runs` before each graph run."""
 
-    def __init__(self, shapes: Shapes, counts_assertions: bool) -> None:
+    def __init__(self, shapes: Shapes, counts_assertions: bool, is_strict: bool = False) -> None:
+        self.is_strict = is_strict  # CPython cannot run the code, so one failure retires it.
         self.profile, self.keys, self.guessed = shapes.profile, shapes.data_keys, shapes.guessed
         self.assertions_key = shapes.assertions_key if counts_assertions else None
         self.runs = 0
@@ -58,7 +59,7 @@ class FailedChecks:
         self._recent[symbol] += 1
         if symbol is not None:
             self.failures[self.keys[symbol].line] += 1
-        if self._debt >= _FAILURES_IN_A_ROW * cost and not self.is_retired:
+        if (self.is_strict or self._debt >= _FAILURES_IN_A_ROW * cost) and not self.is_retired:
             self._retire()
 
     def _retire(self) -> None:

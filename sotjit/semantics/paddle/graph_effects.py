@@ -163,6 +163,17 @@ class Effects:
         elif node.random and self.undo:  # A backend may move the draw ahead of a node that fails.
             self.undo = dataclasses.replace(self.undo, uses_rng=True)
 
+    def require_no_half_views(self, outputs: list[Var]) -> None:
+        """Break where a view would show that a half parameter is traced as a float32 copy."""
+        builder, widened = self.heap.builder, self.heap.widened
+        if not widened:
+            return
+        bitcasts = (x.inputs[0] for x in builder.nodes if x.name == "view_dtype")
+        for memory in (builder.alias_sets[var] for var in (*bitcasts, *outputs)):
+            if memory.base in widened and memory.views:
+                origin = self.origins[builder.nodes.index(memory.views[0])]
+                raise Break(graph_breaks.UNSUPPORTED, "a view of a half parameter", origin)
+
     def truncate(self, count: int) -> None:
         """Forget the positions of all but the first `count` nodes."""
         del self._origins[count:]

@@ -263,6 +263,7 @@ class Recorder:
     def graph(self, outputs: list[Var]) -> Graph:
         whole_slices.require_views(self.history, self.effects.origins, outputs, self.heap.shapes)
         self.history.require_complete(outputs)
+        self.effects.require_no_half_views(outputs)
         arrays = [x for x in self.heap.arrays if isinstance(x, ExternalArray)]
         if arrays and any(map(tapes.differentiable_inputs, self.nodes)):
             for array in arrays:

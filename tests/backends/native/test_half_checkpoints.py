@@ -94,3 +94,19 @@ def test_a_write_reaches_the_half_parameter():
 
     sotjit.symbolic_translate(clear, freeze=True, weights="bf16")(half)
     assert np.count_nonzero(half.bias.astype("float32").numpy()) == 1
+
+
+def test_a_size_that_fails_its_check_is_translated_again_at_once():
+    half, wide = twins(lambda: nn.Linear(4, 4), "float16")
+    picked = lambda model, x: model(x)[x > 0].sum() + model(x).sum()
+    fast = sotjit.symbolic_translate(picked, freeze=True, weights="fp16")
+    for row in [1, 1, 1, 1], [1, 2, 1, 1], [0, 0, 0, 0], [1, 0, 0, 0], [1, 1, 1, 1]:
+        x = paddle.to_tensor([row, row], "float32")
+        assert_close(fast(half, x), picked(wide, x))
+
+
+def test_a_view_of_a_parameter_is_of_its_real_memory():
+    half, _ = twins(lambda: nn.Linear(4, 4), "float16")
+    views = lambda model: (model.weight.view("int16") * 1, model.weight.detach())
+    bits, alias = sotjit.symbolic_translate(views, freeze=True, weights="fp16")(half)
+    assert bits.tolist() == views(half)[0].tolist() and alias.data_ptr() == half.weight.data_ptr()
