@@ -48,8 +48,8 @@ from sotjit.backends.native.llvm.irbuilder import PTR, Pointer, Register
 from sotjit.graph.sizes import Size, Sym
 
 # By the rows of `a`: up to so many, packing `b` does not pay. A `b` that is larger than a block is
-# streamed once for up to _STREAMED_ROWS, and read in place for up to _UNPACKED_ROWS.
-_FEW_ROWS, _STREAMED_ROWS, _UNPACKED_ROWS = 16, 8, 96
+# streamed once for up to STREAMED_ROWS, and read in place for up to _UNPACKED_ROWS.
+_FEW_ROWS, STREAMED_ROWS, _UNPACKED_ROWS = 16, 8, 96
 _GEMV_KC = 4096  # Summing block by block keeps long sums accurate.
 
 
@@ -207,7 +207,7 @@ def _unpacked(vectors: Vectors, product: Gemm) -> _Strategies:
     if product.ldb is not None:
         in_place = product.ldb, micro.nr, micro.nr
         is_large = less(tuning.b_block_bytes, depth * columns * vectors.itemsize)
-        streams = all_of(is_large, at_most(rows, _STREAMED_ROWS))
+        streams = all_of(is_large, at_most(rows, STREAMED_ROWS))
         for condition, height in (equal(rows, 1), 1), (streams, micro.nr_vectors):
             streaming = floats.multiply_streaming(vectors, micro, height)
             yield condition, _Strategy(streaming, *gemv_block, *in_place)

@@ -87,6 +87,7 @@ SIZES = [
     *[(rows, 19, 43) for rows in range(1, 14)],
     *[(1, 1, 1), (1, 9000, 1), (131, 67, 1), (1, 300, 4200), (3, 257, 131), (8, 131, 521)],
     *[(50, 1, 7), (101, 1031, 307), (37, 101, 3), (53, 64, 64)],
+    *[(1, 768, 523), (8, 386, 300)],
 ]
 
 
@@ -128,7 +129,9 @@ def test_matmul_reads_sliced_and_repeated_operands(dtype, run):
         assert_close(out, left.astype("float64") @ right)
 
 
-@pytest.mark.parametrize("sizes", [(1, 40, 37), (9, 70, 600), (31, 600, 300), (5, 80, 1)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(1, 40, 37), (9, 70, 600), (31, 600, 300), (5, 80, 1), (3, 512, 411)], ids=str
+)
 def test_matmul_with_an_epilogue(sizes, machine, dtype, run):
     m, k, n = sizes
     a, b = random((2, m, k), dtype), random((k, n), dtype)
