@@ -166,19 +166,20 @@ class Transform(NamedTuple):
 
 
 class Attention(NamedTuple):
-    """The attribute of `attention`: the factor of the scores before the softmax."""
+    """The attributes of `attention`: the factor of the scores, and how the mask applies."""
 
     scale: float
+    fills: bool = False  # The mask is not added. Where it is not 0, it replaces the score.
 
 
 class CachedAttention(NamedTuple):
-    """The attributes of `cached_attention`: the scale, and how attention views each cache.
+    """The attributes of `cached_attention`: those of attention, and how it views each cache.
 
     For each axis of the keys, `axes` has the cache's axis and the step along it. A broadcast has no
     axis.
     """
 
-    scale: float
+    scores: Attention
     axes: tuple[tuple[int | None, Size], ...]
 
     @property

@@ -254,7 +254,8 @@ def _extra(value: Expr, out: Sizes, _: Sizes) -> bool:
         return False
     like = _sizes(maker.args[places[number]].shape)
     if isinstance(maker.attrs, CachedAttention):
-        axis, new = maker.attrs.length_axis, _sizes(maker.args[places[number] + 2].shape)
+        new_parts = maker.args[3:5]
+        axis, new = maker.attrs.length_axis, _sizes(new_parts[number].shape)
         like = (*like[:axis], like[axis] + new[axis], *like[axis + 1 :])
     return out == like
 

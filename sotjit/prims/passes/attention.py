@@ -9,6 +9,8 @@ to
 
     out = attention(q, k, v, mask, scale=scale)
 
+The mask may also be several that are added, or a constant that `where` puts in the scores' place.
+
 In grouped-query attention, a model repeats each key and value head for several query heads, which
 is a copy. `group_query_heads` splits the head axis so that the repeat becomes a broadcast:
 
@@ -18,6 +20,9 @@ is a copy. `group_query_heads` splits the head axis so that the repeat becomes a
 
 from __future__ import annotations
 
+import functools
+import math
+import operator
 from collections.abc import Sequence
 
 from sotjit.graph.dtypes import FLOATS
@@ -99,19 +104,55 @@ def _number(x: Expr) -> float | None:
     return x.number
 
 
+def _is_scalar(x: Expr) -> bool:
+    return all(n == 1 for n in p.viewed(x).shape)
+
+
+def _unmasked(x: Expr) -> tuple[Expr, list[Expr], bool]:
+    """Split masked scores into the scores, any mask, and whether that fills or is added."""
+    if x.prim is prims.WHERE and not x.tracked:  # The backward kernel only knows how to add.
+        test, first, second = x.args
+        if (fill := _number(first)) and not math.isnan(fill):
+            return second, [_chosen(test, fill, 0, x.dtype)], True
+        if (fill := _number(second)) and not math.isnan(fill):
+            return first, [_chosen(test, 0, fill, x.dtype)], True
+    masks: list[Expr] = []
+    while _unscaled(x)[0] is x and x.prim is prims.ADD and not x.args[1].tracked:
+        x, masks = x.args[0], [x.args[1], *masks]
+    if len(masks) > 1:
+        masks = [p.broadcast(functools.reduce(operator.add, map(_compact, masks)), x.shape)]
+    return x, masks, False
+
+
+def _chosen(test: Expr, if_true: float, if_false: float, dtype: str) -> Expr:
+    small = _compact(test)
+    options = (p.const(number, dtype, small.shape) for number in (if_true, if_false))
+    return p.broadcast(p.where(small, *options), test.shape)
+
+
+def _compact(x: Expr) -> Expr:
+    """A mask before it was broadcast to all the heads and queries."""
+    return x.args[0] if x.prim is prims.EXPAND else x
+
+
 def _attention(weights: Expr, v: Expr) -> Expr | None:
     """The `attention` primitive for `weights @ v`, or None if `weights` is no softmax of scores."""
     if weights.prim is not prims.CUSTOM or weights.attrs_as(Composite).pattern != Softmax(-1):
         return None
     if v.tracked and not weights.tracked:  # Only the plain product has a second gradient then.
         return None
-    (scores, scale), mask = _unscaled(weights.args[1]), []
-    if scores.prim is prims.ADD and scale == 1 and not scores.args[1].tracked:
-        (scores, scale), mask = _unscaled(scores.args[0]), [scores.args[1]]
+    scores, mask, fills = _unmasked(weights.args[1])
+    scores, scale = _unscaled(scores)
+    factor = None
+    if scores.prim in (prims.MUL, prims.DIV) and not scores.tracked and _is_scalar(scores.args[1]):
+        scores, factor = scores.args[0], scores
     if scores.prim is not prims.MATMUL:
         return None
     q, k = scores.args[0], p.transposed(scores.args[1])  # A scale of q may prevent an overflow.
+    if factor:  # It is known only at run time, so it goes into q.
+        number = p.reshape(p.viewed(factor.args[1]), ())
+        q = q * number if factor.prim is prims.MUL else q / number
     if not q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
         return None
     shape = (*q.shape[:-1], v.shape[-1])
-    return Expr(prims.ATTENTION, (q, k, v, *mask), shape, v.dtype, Attention(scale))
+    return Expr(prims.ATTENTION, (q, k, v, *mask), shape, v.dtype, Attention(scale, fills))

@@ -60,7 +60,7 @@ def fuse_cache_growth(computation: Computation) -> Computation:
             return None
         (q, k, v, *mask), attrs = (
             args,
-            CachedAttention(value.attrs_as(Attention).scale, growths[value]),
+            CachedAttention(value.attrs_as(Attention), growths[value]),
         )
         caches = p.viewed(k), p.viewed(v)
         olds, news = zip(*(cache.args for cache in caches))

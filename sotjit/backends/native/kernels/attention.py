@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
-from sotjit.backends.native.executable.descriptors import Address, Table, Word
+from sotjit.backends.native.executable.descriptors import Address
 from sotjit.backends.native.executable.planning import (
     all_of,
     at_most,
@@ -38,9 +38,10 @@ from sotjit.backends.native.kernels.attention_scores import (
     softmax_fields,
     spread_mask,
 )
+from sotjit.backends.native.kernels.batched_matrices import matrices_of, places_of
 from sotjit.backends.native.kernels.decoding import KeyValueCache, add_decoding, in_rows
 from sotjit.backends.native.kernels.kernel import KernelBuilder, Vectors, kernel
-from sotjit.backends.native.kernels.matmul import batch_of, gemm_of, transposed, writable_rows
+from sotjit.backends.native.kernels.matmul import gemm_of, transposed, writable_rows
 from sotjit.backends.native.kernels.microkernels import table
 from sotjit.backends.native.kernels.plan import PlannedLaunch, StagePlan, select_launch
 from sotjit.backends.native.kernels.registry import implements
@@ -71,18 +72,21 @@ def _multiply(
     f.invoke(f[name], *arrays, arrays[-1], 0, rows, 0, columns, depth, add, 0, 0)
 
 
-def _matrices(
-    f: KernelBuilder, operands: Pointer, count: int, item: Register, first: Register
+def _blocks(
+    f: KernelBuilder,
+    operands: Pointer,
+    unmasked: int,
+    masked: bool,
+    item: Register,
+    first: Register,
 ) -> list[Pointer]:
     """Pointers to each operand's matrix for one batch item.
 
     Those with a row for each query start at the query `first`.
     """
-    places = f.table("places")
-    return [
-        operand + places[2 * i].pointer(INT)[item] + first * places[2 * i + 1]
-        for i, operand in enumerate(f.operands(operands, count))
-    ]
+    matrices = matrices_of(f, operands, unmasked + masked, item)
+    by_key = *_BY_KEY[:unmasked], False
+    return [x.start if is_whole else x.row(first) for x, is_whole in zip(matrices, by_key)]
 
 
 def _largest(
@@ -149,7 +153,7 @@ def attend(f: KernelBuilder, masked: bool) -> None:
     """The task of the forward pass: the result for one block of queries of one batch item."""
     operands, weights, task = f.stage()
     first = task % f["blocks"] * f["block"]
-    q, k, v, out, *masks = _matrices(f, operands, 4 + masked, task // f["blocks"], first)
+    q, k, v, out, *masks = _blocks(f, operands, 4, masked, task // f["blocks"], first)
     rows, scratch = (f["queries"] - first).at_most(f["block"]), weights + f["block_size"]
     keys = _visible_keys(f, q, k, v, masks[0], rows) if masked else f["keys"]
     _multiply(f, "scores", q, k, weights, scratch, sizes=(rows, f["depth"], keys))
@@ -164,7 +168,7 @@ def attend_backward(f: KernelBuilder, masked: bool) -> None:
     score_grads, scratch = weights + f["block_size"], weights + 2 * f["block_size"]
     keys, depth, width = f["keys"], f["depth"], f["width"]
     for first in f.range(0, f["queries"], f["block"]):
-        q, k, v, dout, dq, dk, dv, *masks = _matrices(f, operands, 7 + masked, task, first)
+        q, k, v, dout, dq, dk, dv, *masks = _blocks(f, operands, 7, masked, task, first)
         rows = (f["queries"] - first).at_most(f["block"])
         _multiply(f, "scores", q, k, weights, scratch, sizes=(rows, depth, keys))
         softmax(f, weights, rows, keys, masks)
@@ -214,7 +218,7 @@ def _products(
 
 
 def _add_stage(
-    plan: StagePlan, arrays: Sequence[ArrayRef], scale: float, mask: ArrayRef | None
+    plan: StagePlan, arrays: Sequence[ArrayRef], attrs: Attention, mask: ArrayRef | None
 ) -> None:
     """Add the stage of attention or of its gradient to the plan.
 
@@ -233,16 +237,14 @@ def _add_stage(
     matrices = (_resized(x.layout, keys if own else block) for x, own in zip(arrays, _BY_KEY))
     products, scratch, cycles = _products(vectors, Strided((block, keys), (stride, 1)), *matrices)
     mask = mask and spread_mask(plan, mask, (*out.shape[:-1], keys))
-    arrays, places = [*arrays, mask] if mask else arrays, list[Word]()
-    for array, by_key in zip(arrays, (*_BY_KEY[: len(arrays) - bool(mask)], False)):
-        places += [batch_of(array.layout, out).offsets(), 0 if by_key else array.layout.strides[-2]]
+    arrays = [*arrays, mask] if mask else arrays
     blocks, read = ceil_div(queries, block), [x.layout.strides for x in arrays[:3]]
-    in_rows = all(strides[-1] == 1 for strides in read)
+    is_row_major = all(strides[-1] == 1 for strides in read)
     body = (attend_backward if backward else attend)(
         vectors,
         mask is not None,
         **products,
-        places=Table(places),
+        places=places_of(arrays, out),
         queries=queries,
         keys=keys,
         depth=k.shape[-1],
@@ -250,8 +252,8 @@ def _add_stage(
         block=block,
         blocks=blocks,
         block_size=block * stride,
-        **softmax_fields(vectors, scale, keys, stride, mask),
-        may_skip=all_of(in_rows, at_most(_WORTH_SKIPPING, queries)),
+        **softmax_fields(vectors, attrs, keys, stride, mask),
+        may_skip=all_of(is_row_major, at_most(_WORTH_SKIPPING, queries)),
         **{f"{name}_stride": strides[-2] for name, strides in zip("qkv", read)},
     )
     tasks, num_threads = (
@@ -278,7 +280,7 @@ def attention(
         plan = StagePlan(vectors, [q, k, v, out, mask] if mask else [q, k, v, out])
         queries, keys, values, result, *masks = plan.operands
         caches = KeyValueCache(keys), KeyValueCache(values)
-        return _forward(plan, queries, caches, result, masks, attrs.scale, decodes)
+        return _forward(plan, queries, caches, result, masks, attrs, decodes)
 
     is_likely = hint(q.shape[-2]) == 1 and k.strides[-1] == v.strides[-1] == 1
     decodes = all_of(is_likely and may_decode(q.shape, v.shape), equal(q.shape[-2], 1))
@@ -297,7 +299,7 @@ def cached_attention(vectors: Vectors, *layouts: Strided, attrs: CachedAttention
             for start, part in () if decodes else ((0, old), (old.layout.shape[axis], new)):
                 plan.copy(part, grown.part(axis, start, part.layout.shape[axis]))
             caches.append(KeyValueCache(*(_by_head(x, like, attrs) for x in (*parts, grown))))
-        return _forward(plan, q, caches, out, masks, attrs.scale, decodes)
+        return _forward(plan, q, caches, out, masks, attrs.scores, decodes)
 
     decodes = equal(layouts[0].shape[-2], 1)
     return select_launch(decodes, partial(planned, True), partial(planned, False))
@@ -316,15 +318,15 @@ def _forward(
     caches: Sequence[KeyValueCache],
     out: ArrayRef,
     masks: Sequence[ArrayRef],
-    scale: float,
+    attrs: Attention,
     decodes: bool,
 ) -> PlannedLaunch:
     mask = masks[0] if masks else None
     with writable_rows(plan, out) as target:
         if decodes:
-            add_decoding(plan, q, caches, target, scale, mask)
+            add_decoding(plan, q, caches, target, attrs, mask)
         else:
-            _add_stage(plan, [q, *(x.old for x in caches), target], scale, mask)
+            _add_stage(plan, [q, *(x.old for x in caches), target], attrs, mask)
     return plan.finish()
 
 
@@ -346,7 +348,5 @@ def attention_grad(
     plan = StagePlan(vectors, [q, k, v, dout, dq, dk, dv, *([mask] if mask else [])])
     with ExitStack() as stack:
         grads = [stack.enter_context(writable_rows(plan, grad)) for grad in plan.operands[4:7]]
-        _add_stage(
-            plan, plan.operands[:4] + grads, attrs.scale, plan.operands[-1] if mask else None
-        )
+        _add_stage(plan, plan.operands[:4] + grads, attrs, plan.operands[-1] if mask else None)
     return plan.finish()

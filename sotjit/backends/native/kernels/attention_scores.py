@@ -14,19 +14,21 @@ from sotjit.backends.native.kernels.plan import StagePlan
 from sotjit.backends.native.llvm import vmath
 from sotjit.backends.native.llvm.irbuilder import Pointer, Register
 from sotjit.graph.sizes import Size
+from sotjit.prims.attributes import Attention
 
 FLOOR = -64.0  # Paddle's softmax raises the shifted scores to this.
 
 
 def softmax_fields(
-    vectors: Vectors, scale: float, keys: Size, stride: Size, mask: ArrayRef | None
+    vectors: Vectors, attrs: Attention, keys: Size, stride: Size, mask: ArrayRef | None
 ) -> dict[str, Word]:
     """The descriptor fields that `softmax` reads, for rows of scores that lie `stride` apart."""
     # Paddle's AVX loop, which takes eight floats at a time, raises a NaN to the floor too.
     has_avx_loop = vectors.dtype == "float32" and vectors.target.has("avx")
     return dict(
         stride=stride,
-        scale=struct.unpack("q", struct.pack("d", scale))[0],
+        scale=struct.unpack("q", struct.pack("d", attrs.scale))[0],
+        fills=attrs.fills,
         mask_stride=mask.layout.strides[-2] if mask else 0,
         nan_blind_keys=keys // 8 * 8 if has_avx_loop else 0,
     )
@@ -52,7 +54,8 @@ def softmax(
         for j, tail in f.vector_range(0, keys):
             score = (row + j).load(f.lanes, tail) * scale
             for mask in masks:
-                score += (mask + i * f["mask_stride"] + j).load(f.lanes, tail)
+                bias = (mask + i * f["mask_stride"] + j).load(f.lanes, tail)
+                score = (bias.differs(0) & f["fills"].differs(0)).select(bias, score + bias)
             (row + j).store(score)
             top.set(top.at_least(score if tail is None else tail.select(score, -math.inf)))
         first = row[0]  # Paddle's maximum keeps a NaN only if it comes first.

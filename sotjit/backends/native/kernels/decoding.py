@@ -32,13 +32,14 @@ from sotjit.backends.native.executable.planning import (
 )
 from sotjit.backends.native.kernels.arrays import ArrayRef, Strided
 from sotjit.backends.native.kernels.attention_scores import softmax, softmax_fields, spread_mask
+from sotjit.backends.native.kernels.batched_matrices import Matrix, matrices_of, places_of
 from sotjit.backends.native.kernels.kernel import KernelBuilder, kernel
-from sotjit.backends.native.kernels.matmul import batch_of
 from sotjit.backends.native.kernels.plan import StagePlan
 from sotjit.backends.native.kernels.tasks import num_tasks_for
 from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register, reduce_each
 from sotjit.backends.native.tuning import CACHE_LINE_BYTES
 from sotjit.graph.sizes import Size, hint
+from sotjit.prims.attributes import Attention
 
 _CHUNK, _INTERLEAVED_CHUNK = 128, 16  # Keys. The second is for heads that lie side by side.
 _MOST_ROWS = 4  # The queries that are taken at a time.
@@ -67,28 +68,6 @@ class KeyValueCache(NamedTuple):
         return hint(self.old.layout.shape[-1])
 
 
-def _places(arrays: Sequence[ArrayRef], out: Strided) -> Table:
-    """For each array, the offsets of its matrices in the batch, and the stride of their rows."""
-    return Table([x for _, _, a, _ in arrays for x in (batch_of(a, out).offsets(), a.strides[-2])])
-
-
-class _Matrix(NamedTuple):
-    start: Pointer
-    stride: Register
-
-    def row(self, number: Register) -> Pointer:
-        return self.start + number * self.stride
-
-
-def _matrices(f: KernelBuilder, operands: Pointer, count: int, item: Register) -> list[_Matrix]:
-    """The matrices of one batch item, which the field `places` locates."""
-    places = f.table("places")
-    return [
-        _Matrix(operand + places[2 * i].pointer(INT)[item], places[2 * i + 1])
-        for i, operand in enumerate(f.operands(operands, count))
-    ]
-
-
 def _share(f: KernelBuilder, task: Register) -> Iterator[Register]:
     """Write a loop over one task's share of the stage's units of work."""
     return f.range(task * f["units"] // f["tasks"], (task + 1) * f["units"] // f["tasks"])
@@ -106,9 +85,9 @@ class _Chunk(NamedTuple):
     number: Register
     first: Register
     stop: Register
-    a: _Matrix
-    c: _Matrix
-    cache: Sequence[_Matrix]
+    a: Matrix
+    c: Matrix
+    cache: Sequence[Matrix]
 
     def row(self, f: KernelBuilder, key: Register) -> Pointer:
         old, *others = self.cache
@@ -142,7 +121,7 @@ def _chunks(f: KernelBuilder, grows: bool) -> Iterator[_Chunk]:
     for unit in _share(f, task):
         group, head = unit // f["interleaved"], unit % f["interleaved"]
         item, number = group // f["chunks"] * f["interleaved"] + head, group % f["chunks"]
-        a, c, *cache = _matrices(f, operands, 5 if grows else 3, item)
+        a, c, *cache = matrices_of(f, operands, 5 if grows else 3, item)
         first = number * f["chunk"]
         yield _Chunk(number, first, (first + f["chunk"]).at_most(f["keys"]), a, c, cache)
     if grows:
@@ -183,7 +162,7 @@ def weigh_keys(f: KernelBuilder, masked: bool) -> None:
     """The task that takes the softmax of some rows of scores."""
     operands, _, task = f.stage()
     for unit in _share(f, task):
-        matrices = _matrices(f, operands, 1 + masked, unit // f["rows"])
+        matrices = matrices_of(f, operands, 1 + masked, unit // f["rows"])
         scores, *masks = (each.row(unit % f["rows"]) for each in matrices)
         softmax(f, scores, f.constant(INT, 1), f["keys"], masks)
 
@@ -218,7 +197,7 @@ def sum_chunks(f: KernelBuilder) -> None:
     """The task that adds up the chunks' partial results, for some rows."""
     operands, _, task = f.stage()
     for unit in _share(f, task):
-        matrices = _matrices(f, operands, 2, unit // f["rows"])
+        matrices = matrices_of(f, operands, 2, unit // f["rows"])
         partials, out = (each.row(unit % f["rows"]) for each in matrices)
         for at, mask in f.vector_range(0, f["width"]):
             total = f.variable(f.vector_type)
@@ -256,7 +235,7 @@ def add_decoding(
     q: ArrayRef,
     caches: Sequence[KeyValueCache],
     out: ArrayRef,
-    scale: float,
+    attrs: Attention,
     mask: ArrayRef | None,
 ) -> None:
     """Add the stages of attention for one query. `caches` are the keys and the values."""
@@ -282,7 +261,7 @@ def add_decoding(
     ) -> None:
         num_threads = plan.num_threads(cycles)
         tasks = smallest(num_tasks_for(num_threads), units)
-        places = _places(arrays, out.layout)
+        places = places_of(arrays, out.layout)
         closure = body(places=places, units=units, tasks=tasks, rows=rows, keys=keys, chunks=chunks)
         plan.add(closure, arrays, tasks, num_threads)
 
@@ -300,7 +279,7 @@ def add_decoding(
         )
         add(body, [a, c, *cache.arrays], items * chunks, size // _BYTES_PER_CYCLE)
 
-    fields = softmax_fields(vectors, scale, keys, stride, masks[0] if masks else None)
+    fields = softmax_fields(vectors, attrs, keys, stride, masks[0] if masks else None)
     read(score_keys, q, scores, k)
     weigh = functools.partial(weigh_keys, vectors, bool(masks), **fields)
     add(weigh, [scores, *masks], items * rows, 2 * items * rows * keys)

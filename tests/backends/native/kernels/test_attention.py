@@ -59,3 +59,29 @@ def test_only_keys_that_cannot_matter_are_skipped(hidden, oddity):
         v[:, -1, 3] = 1e30 if oddity == "large value" else np.nan
     found, expected = (f(*map(paddle.to_tensor, (q, k, v, mask))) for f in (native(attend), attend))
     np.testing.assert_allclose(found, expected, 2e-3, 2e-3)
+
+
+MASKINGS = {
+    "filled": lambda scores, mask: (scores * 0.25).masked_fill(mask < 0, -np.inf),
+    "where": lambda scores, mask: paddle.where(mask == 0, scores / 4, paddle.to_tensor(-1e4)),
+    "two biases": lambda scores, mask: (
+        scores * 0.25 + mask + paddle.arange(200.0).sin() + paddle.ones([1])
+    ),
+    "a tensor's scale": lambda scores, mask: scores * (mask[0, 0] + 0.3) + mask,
+}
+
+
+@pytest.mark.parametrize("masking", MASKINGS.values(), ids=MASKINGS)
+@pytest.mark.parametrize("queries", [1, 200])
+def test_other_ways_to_mask_and_scale_are_fused_too(masking, queries):
+    def masked(q, k, v, mask):
+        scores = paddle.matmul(q, k, transpose_y=True)
+        return paddle.nn.functional.softmax(masking(scores, mask)) @ v
+
+    arrays = floats(2, queries, 16), floats(2, 200, 16, seed=1), floats(2, 200, 16, seed=2)
+    mask = causal(queries, 200)
+    mask[:, 7], arrays[1][0, 7] = -1e30, np.inf if masking is MASKINGS["where"] else 1
+    check(masked, *arrays, mask, grad=False, eager_ops=None)
+    with profile() as steps:
+        native(masked)(*map(paddle.to_tensor, (*arrays, mask)))
+    assert any("attention" in label for label in steps)

@@ -11,7 +11,7 @@ from sotjit.backends.native.kernels import tasks
 from sotjit.backends.native.kernels.attention import cached_attention
 from sotjit.backends.native.runtime import threads
 from sotjit.backends.native.runtime.profile import profile
-from sotjit.prims.attributes import CachedAttention
+from sotjit.prims.attributes import Attention, CachedAttention
 
 
 def attend(q, k, v, mask):
@@ -124,6 +124,9 @@ def test_the_kernel_on_other_machines(name, misalignment, monkeypatch):
         start = -room.ctypes.data % 64 // like.itemsize + misalignment
         return room[start : start + like.size].reshape(like.shape)
 
-    results, attrs = [*map(blank, expected)], CachedAttention(0.25, (*((k, 1) for k in range(4)),))
+    results, attrs = (
+        [*map(blank, expected)],
+        CachedAttention(Attention(0.25), (*((k, 1) for k in range(4)),)),
+    )
     machine.run(cached_attention, *parts, *results, mask, attrs=attrs)
     assert_close(results, expected)
