@@ -39,6 +39,7 @@ ShapeProfile: TypeAlias = dict[Hashable, Any]
 VARIES = object()
 _ALL_SIZES = "all sizes"  # In the profile's key for `with_all_dynamic`.
 DISTRUSTED = 2  # The count in the profile at which a data size stays unknown (failed_checks.py).
+_NUMBERED_INDEX = re.compile(r"(\[[^\d\]]*|\.)\d+")  # As in [3], ['layer_3'] or layers.3.
 _MOST_RETIREMENTS = 6  # For one line's data sizes, after which they all stay unknown.
 
 
@@ -185,14 +186,16 @@ class Shapes(Assumptions):
             self.guards.require(HasShape(whole, tuple(shape)))
             return tuple(shape)
         self.guards.require(Equals(Length(whole), len(shape)))
-        if self.all_dynamic and (shared := self._shape_of_series(whole, name, shape)):
+        may_share = self.all_dynamic or (role is InputRole.HELD and not self.dynamic)
+        if may_share and (shared := self._shape_of_series(whole, name, shape)):
             return shared
         result, least = list[Size](), self.least_size
         for axis, (size, is_dynamic) in enumerate(zip(shape, dynamic_axes)):
             source = Item(whole, axis)
             self.guards.require(AtLeast(source, least) if is_dynamic else Equals(source, size))
             result.append(self.new_symbol(source, size, low=least) if is_dynamic else size)
-        self._series_shapes.setdefault(_series(name), (shape, whole, tuple(result)))
+        for series in _series(name):
+            self._series_shapes.setdefault(series, (shape, whole, tuple(result)))
         return tuple(result)
 
     def _is_dynamic(
@@ -214,16 +217,21 @@ class Shapes(Assumptions):
 
         Such tensors, like each layer's KV cache, share their symbols until two are seen to differ.
         """
-        key = f"the shapes of {_series(name)}", self.place
-        if key in self.profile or _series(name) not in self._series_shapes:
-            return ()
-        seen, first, result = self._series_shapes[_series(name)]
-        if seen != shape:
+        for series in _series(name):
+            key = f"the shapes of {series}", self.place
+            if key in self.profile or series not in self._series_shapes:
+                continue
+            seen, first, result = self._series_shapes[series]
+            if seen == shape:
+                self.guards.require(Equals(whole, first))
+                return result
             self.seen[key] = VARIES
-            return ()
-        self.guards.require(Equals(whole, first))
-        return result
+        return ()
 
 
-def _series(name: str) -> str:
-    return re.sub(r"\[\d+\]", "[...]", name)
+def _series(name: str) -> list[str]:
+    """The name without the numbers in any of its indices, and without that in just the first.
+
+    So `past[3][2]` is like all of `past[...][...]`, or else like the same part of other layers.
+    """
+    return [_NUMBERED_INDEX.sub(r"\1...", name, count) for count in (0, 1)]

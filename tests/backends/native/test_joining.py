@@ -83,3 +83,23 @@ def test_blocks_that_write_their_inputs_still_mind_overlaps():
         (got, changes), (expected, eager_changes) = run(fast, make()), run(step, make())
         assert all(map(same, got, expected)) and bool(changes) == bool(eager_changes)
     assert native_calls(fast, ramp(1, 8), apart())[1] == 1
+
+
+@pytest.mark.parametrize("key", [int, "layer_{}".format], ids=["tuples", "names"])
+def test_the_caches_of_all_layers_share_their_symbols(key):
+    layers = tower()
+
+    def step(x, past):
+        grown = {}
+        for k, layer in enumerate(layers):
+            own, cross = past[key(k)]
+            own = paddle.concat([own, x := layer(x) + cross.mean(0)])
+            grown[key(k)] = own, cross
+        return x, grown
+
+    fast = sotjit.symbolic_translate(step)
+    past = {key(k): (ramp(2, 8), ramp(20, 8) / 99) for k in range(len(layers))}
+    for _ in range(WARM_UP + 2):
+        expected = step(ramp(1, 8), past)[0]
+        (found, past), calls = native_calls(fast, ramp(1, 8), past)
+    assert same(found, expected) and calls == 1
