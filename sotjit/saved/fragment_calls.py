@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from sotjit.backends.native.callable_graph import in_order
 from sotjit.backends.native.codegen import machine
 from sotjit.backends.native.codegen.assemble import Routine
 from sotjit.backends.native.executable import size_parsing
@@ -30,7 +31,7 @@ class FragmentCalls:
         outputs = fragment.callable.graph.outputs if fragment.callable else ()
         fits = all(len(x.meta.shape) <= MOST_AXES and x.meta.dtype in TYPES for x in outputs)
         derived = self.derived_inputs(values) if fits else None
-        self.derived_count = sum(len(part) for each in derived or () for part in each)
+        self.derived_count = len(in_order(derived or ()))
         self.native = None if derived is None else self._build(derived, target)
 
     def derived_inputs(self, values: Sequence[Any]) -> list[DerivedInputs] | None:

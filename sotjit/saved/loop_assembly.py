@@ -12,6 +12,7 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from sotjit.backends.native.callable_graph import in_order
 from sotjit.backends.native.codegen.machine import (
     Application,
     Integer,
@@ -108,7 +109,7 @@ class Assembler:
         for calls, buffers in self.derived.items():
             if (derived := calls.derived_inputs(values)) is None:
                 return None
-            given.update(zip(buffers, (x for each in derived for part in each for x in part)))
+            given.update(zip(buffers, in_order(derived)))
         # An input that is None is not read, but the runner wants an address.
         return [(0, None) if given.get(x) is None else given[x] for x in self.writer.inputs]
 

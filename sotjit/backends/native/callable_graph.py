@@ -64,6 +64,8 @@ class LinkedSegment(NamedTuple):
     @staticmethod
     def of(node: Node, function: Callable[..., Any]) -> LinkedSegment | None:
         """None if `function`, which `node` has loaded, does more than run one executable."""
+        if node.defines:
+            return None
         loader, inputs = node.target, [*node.inputs]
         if isinstance(function, WithFallback):
             loader, inputs, function = function.loader, inputs[function.skipped :], function.run
@@ -106,7 +108,7 @@ class CallableGraph(NamedTuple):
     def of(graph: Graph, functions: Mapping[Node, Callable[..., Any]]) -> CallableGraph | None:
         """None if the graph needs Python. `functions` has the function of each of its segments."""
         nodes = [x for x in graph.nodes if not functionalize.is_version_bump(x)]
-        if graph.numbers or any(x.defines or x not in functions for x in nodes):
+        if graph.numbers or any(x not in functions for x in nodes):
             return None
         if len({*graph.inputs, *graph.outputs}) < len(graph.inputs) + len(graph.outputs):
             return None
@@ -154,6 +156,11 @@ class CallableGraph(NamedTuple):
             made = [place(var, "arena") for var in segment.node.outputs if var]
             caller.call(segment.as_routine(), [*map(Operand, taken + made)])
         return caller.finish(BufferInterface(inputs, outputs, symbols), target)
+
+
+def in_order(derived: Sequence[DerivedInputs]) -> list[Any]:
+    """The derived inputs of a graph's segments, as its `routine` takes them."""
+    return [x for each in derived for part in each for x in part]
 
 
 _UNDERIVED = DerivedInputs((), ())

@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from sotjit.backends import lazy_compiles
-from sotjit.backends.native.callable_graph import CallableGraph, LinkedSegment
+from sotjit.backends.native.callable_graph import CallableGraph, LinkedSegment, in_order
 from sotjit.backends.native.partition.functionalize import is_version_bump
 from sotjit.backends.native.runtime.frozen import DerivedInputs, WeightMemo
 from sotjit.backends.native.runtime.loader import load
@@ -40,8 +40,9 @@ class Joined(WeightMemo):
 
     def __call__(self, *args: Any) -> Any:
         if self.program or next(self.calls) >= _CALLS_BEFORE_JOINING:
-            if (derived := self.derived_inputs(args)) and self.program:
+            if derived := self.derived_inputs(args):
                 tensors, symbols = args[: self.tensors], args[self.tensors :]
+                self.program = self.program or self._load(tensors)
                 if (results := self.program(*tensors, *derived.trailing, *symbols)) is not None:
                     return results
         return self.stepwise(*args)
@@ -49,12 +50,14 @@ class Joined(WeightMemo):
     def derive(self, tensors: Sequence[Any]) -> DerivedInputs | None:
         if (derived := self.whole.derived_inputs(tensors)) is None:
             return None
-        if not self.program:
-            with lazy_compiles.timed():
-                target = self.whole.segments[0].executable.target
-                routine = self.whole.routine(derived, target, self.whole.graph.symbols)
-                self.program = load(routine.executable)
-        return DerivedInputs((), tuple(x for each in derived for part in each for x in part))
+        return DerivedInputs((), tuple(in_order(derived)))
+
+    @lazy_compiles.timed()
+    def _load(self, tensors: Sequence[Any]) -> Function:
+        whole, derived = self.whole, self.whole.derived_inputs(tensors)
+        assert derived is not None
+        target = whole.segments[0].executable.target
+        return load(whole.routine(derived, target, whole.graph.symbols).executable)
 
 
 def join_runs(
@@ -64,14 +67,14 @@ def join_runs(
 
     `functions` has that of each segment, and `link` makes one that calls a graph's in turn.
     """
+    numbers, wanted = set(graph.numbers), set(graph.outputs)
 
     def is_joinable(node: Node) -> bool:
-        if node not in functions or node.defines or not numbers.isdisjoint(node.outputs):
+        if node not in functions or not numbers.isdisjoint(node.outputs):
             return is_version_bump(node)
         segment = LinkedSegment.of(node, functions[node])
         return segment is not None and not segment.is_checked
 
-    numbers, wanted = set(graph.numbers), set(graph.outputs)
     nodes, joined = list[Node](), dict[Node, Function]()
     for is_run, group in itertools.groupby(reversed(graph.nodes), is_joinable):
         run = [*group][::-1]

@@ -88,7 +88,9 @@ def of_graph(graph: Graph) -> Cost:
     )
     saved = _SAVED * eager - (_COMPILED_TAPE if has_tape else _COMPILED_CALL)
     kinds = {(x.filename, x.lineno, x.name, *(y.meta.shape for y in x.inputs)) for x in graph.nodes}
-    distinct = len(kinds) if ops == len(graph.nodes) else ops  # Else it has gradients or loops.
+    is_inference = all(x.meta.stop_gradient for node in graph.nodes for x in node.outputs if x)
+    in_loops = ops - len(graph.nodes)
+    distinct = len(kinds) + in_loops if is_inference else ops
     return Cost(eager, saved, _ANY_GRAPH + _with_repeats(_COMPILED_OP, ops, distinct))
 
 

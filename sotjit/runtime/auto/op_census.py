@@ -16,7 +16,7 @@ import paddle
 _MOST_SAMPLES, _LEAST_PAIRS = 256, 8
 
 
-def name_of(tensor: paddle.Tensor | None, stack: Iterable[FrameType]) -> int | None:
+def call_site_key(tensor: paddle.Tensor | None, stack: Iterable[FrameType]) -> int | None:
     """A number for the op that has made a tensor. None if it is compiled anew for each repeat."""
     if tensor is not None and not tensor.stop_gradient:
         return None

@@ -114,7 +114,7 @@ class Watcher:
         each = cost_model.of_tensor(tensor) + cost_model.of_product(frames.arguments(innermost))
         budget, seconds = backoff.budget, count * each
         profiles = {self.profile(frame.f_code): frame for frame in running}
-        op = op_census.name_of(tensor, frames.stack(innermost))
+        op = op_census.call_site_key(tensor, frames.stack(innermost))
         budget.past += seconds
         budget.look_ahead(innermost)
         is_hot, has_news = False, backoff.review(self.profiles)

@@ -318,8 +318,9 @@ typedef struct {
 static int take_first_rows(Machine *self, const Cut *cut)
 {
     const Register *source = &self->registers[cut->source], *count = &self->registers[cut->count];
-    if (source->type < BOOL || source->rank == 0 || source->axis != DENSE || count->type != INT64 ||
-        !has_one_element(count) || (uint64_t)element(count, 0) > (uint64_t)source->shape[0])
+    if (source->type < BOOL || source->rank == 0 || source->axis != DENSE || source->origin >= 0 ||
+        count->type != INT64 || !has_one_element(count) ||
+        (uint64_t)element(count, 0) > (uint64_t)source->shape[0])
         return 0;
     Register rows = shared(source);
     rows.shape[0] = element(count, 0), rows.origin = -1;

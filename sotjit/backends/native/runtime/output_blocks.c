@@ -81,6 +81,10 @@ static char *take(int64_t size)
     if (peak_bytes < used_bytes + size)
         peak_bytes = used_bytes + size;
     trim_to(peak_bytes < MOST_SPARE ? peak_bytes : MOST_SPARE);
+    char *start = map(size);
+    if (start != NULL)
+        return start;
+    trim_to(0);
     return map(size);
 }
 

@@ -16,7 +16,7 @@ from sotjit.backends.native.runtime import _runner
 from sotjit.graph.dtypes import ITEM_SIZES
 from sotjit.paddle_compat import versions
 from sotjit.paddle_compat.ops import c_ops
-from sotjit.paddle_compat.zero_copy import array_on
+from sotjit.paddle_compat.zero_copy import array_on, numpy_dtype
 
 # As in `runtime/registers.h`.
 MOST_AXES, DENSE, _LENT = 9, -1, -1
@@ -47,7 +47,7 @@ class _Elements:
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
-        kind, data = np.dtype("uint16" if self.dtype == "bfloat16" else self.dtype), self.address
+        kind, data = numpy_dtype(self.dtype), self.address
         return dict(shape=tuple(self.extents), typestr=kind.str, data=(data, True), version=3)
 
 
