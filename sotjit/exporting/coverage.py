@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -14,6 +15,7 @@ from sotjit.exporting.sites import Sites
 from sotjit.exporting.sources import Source, Untraceable
 from sotjit.saved.program import Ops, Spec, statements
 
+_MOST_FOR_TINY_IMAGES = 3  # Fragments.
 _EXAMPLES_HINT = "Give sizes that it accepts, with `examples` or `--shape`."
 
 
@@ -39,12 +41,10 @@ def cover(source: Source, targets: Mapping[str, Target], examples: Sequence[Prob
         explorer.reaches_end(probe, FEW_TURNS)
     _require_open_sizes(sites)
     holes = [x for x in dict.fromkeys(sites.met) if not x.is_invalid]
-    # Each frozen fragment has its own packed convolutions, but all the others share the originals.
-    is_exact = not (source.options.rounds_weights or source.has_integer_weights)
-    unfrozen = dataclasses.replace(source.options, freeze=False) if is_exact else source.options
-    for probe in sorted(probes.unusual(base), key=probes.is_tiny) if is_dynamic else ():
-        sites.options = unfrozen if probes.is_tiny(probe) else source.options
+    unusual = [x for x in probes.unusual(base) if is_dynamic and not probes.is_degenerate(x)]
+    for probe in itertools.filterfalse(probes.is_tiny, unusual):
         explorer.reaches_end(probe, FEW_TURNS)
+    _cover_tiny_images(explorer, filter(probes.is_tiny, unusual))
     _require_all_ops(sites)
     for hole in dict.fromkeys(map(str, holes)):
         message = f"the export of {source.name} refuses some sizes, for which {hole}"
@@ -62,6 +62,17 @@ def _first_base(explorer: Explorer, candidates: Iterable[Probe]) -> Probe:
             raise ExportError(_worst(sites.met))
         message = message or f"for {_described(sites, probe)}, {_worst(sites.met)}"
     raise ExportError(f"{message}. No other size that was tried works either. {_EXAMPLES_HINT}")
+
+
+def _cover_tiny_images(explorer: Explorer, probes: Iterable[Probe]) -> None:
+    """Windows jut out of a few pixels in many ways, so these get few and cheap fragments."""
+    sites, source = explorer.sites, explorer.sites.source
+    # Each frozen fragment has its own packed convolutions, but the others share the originals.
+    if not (source.options.rounds_weights or source.has_integer_weights):
+        sites.options = dataclasses.replace(source.options, freeze=False)
+    limit = sites.count + _MOST_FOR_TINY_IMAGES
+    for probe in itertools.takewhile(lambda _: sites.count < limit, probes):
+        explorer.reaches_end(probe, FEW_TURNS)
 
 
 def _require_open_sizes(sites: Sites) -> None:

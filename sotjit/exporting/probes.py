@@ -85,8 +85,14 @@ class Probes:
 
     def is_tiny(self, probe: Probe) -> bool:
         """Whether it has an image that is too small for its speed to matter."""
-        images = ((probe[slot].shape, axis) for slot, axis in self.lengths)
-        return any(len(shape) >= 4 and shape[axis] < _TINY for shape, axis in images)
+        return any(n < _TINY for n in self._sides(probe))
+
+    def is_degenerate(self, probe: Probe) -> bool:
+        """Whether the only image has a side of 1, which fits a detector just by broadcasting."""
+        return len({slot for slot, _ in self.lengths}) == 1 and 1 in self._sides(probe)
+
+    def _sides(self, probe: Probe) -> list[int]:
+        return [probe[x].shape[axis] for x, axis in self.lengths if len(probe[x].shape) >= 4]
 
     def _nearby(self, base: Probe, group: Sequence[_Axis]) -> Iterator[Probe]:
         """Some of the lengths are multiples of 32, as many models need that."""
