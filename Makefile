@@ -8,13 +8,19 @@ WHEEL_PYTHONS ?= 3.11 3.12 3.13
 BIN = $(VENV)/bin
 C_SOURCES = $(shell find sotjit -name '*.[ch]')
 
-.PHONY: demo test conformance lint wheels install clean
+.PHONY: demo test test-arm conformance lint wheels install clean
 
 demo: install
 	$(BIN)/python examples/demo.py
 
 test: install
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+test-arm: .venv-wheels/.installed .venv-arm/venv/bin/python
+	tools/test-arm .venv-wheels .venv-arm $(PYTEST_ARGS)
+
+.venv-arm/venv/bin/python: tools/arm-root
+	tools/arm-root .venv-arm
 
 conformance: install
 	$(BIN)/python -m conformance $(CONFORMANCE_ARGS)

@@ -20,7 +20,7 @@ from sotjit.report.recording import record
 from sotjit.saved import bench
 from sotjit.saved.program import Unsupported
 
-_VECTOR_FEATURES = ("sse4", "avx", "fma", "f16c", "neon", "sve", "fullfp16", "bf16")
+_VECTOR_FEATURES = ("sse4", "avx", "fma", "f16c", "neon", "dotprod", "fullfp16")
 
 
 def compare(options: argparse.Namespace) -> int:

@@ -20,6 +20,7 @@ _FORKED_WITHOUT_EXEC = 0x40  # Among a process's flags.
 _PROCESS, _CPUS = Path("/proc/self"), Path("/sys/devices/system/cpu")
 _PINNING_VARIABLES = "KMP_AFFINITY", "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"
 _PR_GET_MDWE = 66
+_AT_HWCAP = 16
 
 _libc = ctypes.PyDLL(None)
 _libc.prctl.argtypes = ctypes.c_int, *[ctypes.c_ulong] * 4
@@ -78,6 +79,12 @@ def data_cache_bytes(level: int) -> int | None:
         if found == str(level) and kind != "Instruction" and size.removesuffix("K").isdecimal():
             return int(size.removesuffix("K")) * 1024
     return None
+
+
+def hardware_capabilities() -> int:
+    """The bits by which Linux reports an ARM CPU's features."""
+    getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", _libc))
+    return int(getauxval(_AT_HWCAP))
 
 
 @functools.cache

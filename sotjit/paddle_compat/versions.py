@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import platform
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -71,6 +72,11 @@ _POSITIONS = "argmax", "argmin"
 _RESIZES = {f"{x}_interp" for x in ("nearest", "linear", "bilinear", "bicubic", "trilinear")}
 SCALES_IN_FLOAT32 = IS_3_2  # How `interpolate` multiplies a side by its factor.
 COORDINATE_DTYPE = "float32" if IS_3_2 else "float64"  # In which it picks the pixels to blend.
+
+# Eager's results on ARM differ from those on x86. An export follows the machine that makes it.
+IS_ARM = platform.machine() == "aarch64"
+SATURATES_CASTS = IS_ARM  # On x86, a NaN or a float out of range becomes the lowest integer.
+HAS_AVX_SOFTMAX = not IS_ARM  # That kernel treats a NaN in its own way.
 
 # These keep a strided operand for their gradient as it is. Any other op keeps a contiguous copy.
 KEEPING_STRIDED = {"conv2d", "meshgrid", "multiply"}

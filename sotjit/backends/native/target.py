@@ -15,8 +15,10 @@ _UNKNOWN_CACHES = Tuning.for_caches()
 _USEFUL_FEATURES = (
     *("64bit", "cmov", "cx", "fxsr", "mmx", "sahf", "bmi", "lzcnt", "movbe", "popcnt"),
     *("sse", "ssse3", "avx", "evex512", "f16c", "fma", "gfni"),
-    *("neon", "fp-armv8", "fullfp16", "bf16", "dotprod", "i8mm", "sve"),
+    *("neon", "fp-armv8", "fullfp16", "dotprod"),
 )
+# The bit of each of ARM's features in Linux's `AT_HWCAP`.
+_ARM_BITS = {"fp-armv8": 0, "neon": 1, "fullfp16": 10, "dotprod": 20, "sve": 22}
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,16 @@ def _host() -> tuple[str, str, str]:
             features = str(llvm.get_host_cpu_features().flatten())
         except RuntimeError:  # LLVM cannot ask every system; the CPU's name then implies them.
             features = ""
-        return llvm.get_process_triple(), llvm.get_host_cpu_name(), _useful(features)
+        triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    if triple.startswith("aarch64"):
+        # LLVM lists few of ARM's features, and takes the rest from a name that may be that of only
+        # the fastest cores. The system reports what all of them have.
+        features = _arm_features(system.hardware_capabilities())
+    return triple, cpu, _useful(features)
+
+
+def _arm_features(capabilities: int) -> str:
+    return ",".join("-+"[capabilities >> bit & 1] + name for name, bit in _ARM_BITS.items())
 
 
 def _useful(features: str) -> str:

@@ -8,6 +8,7 @@ from sotjit.graph.dtypes import FLOATS
 from sotjit.graph.ir import Meta
 from sotjit.graph.ops.reductions import AxesArgument
 from sotjit.graph.sizes import Number
+from sotjit.paddle_compat import versions
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Softmax
@@ -115,7 +116,7 @@ def _shifted_logits(x: Expr, axis: int, vectorised: bool) -> Expr:
 def softmax(x: Expr, axis: int) -> Expr:
     p.require(x.rank and isinstance(axis, int))
     axis %= x.rank
-    powers = p.exp(_shifted_logits(x, axis, vectorised=True))
+    powers = p.exp(_shifted_logits(x, axis, vectorised=versions.HAS_AVX_SOFTMAX))
     result = powers * (1 / p.reduce(prims.SUM, powers, [axis]))
 
     def gradient(g: Expr) -> list[Expr]:

@@ -14,6 +14,7 @@ from sotjit.backends.native.kernels.plan import StagePlan
 from sotjit.backends.native.llvm import vmath
 from sotjit.backends.native.llvm.irbuilder import Pointer, Register
 from sotjit.graph.sizes import Size
+from sotjit.paddle_compat import versions
 from sotjit.prims.attributes import Attention
 
 FLOOR = -64.0  # Paddle's softmax raises the shifted scores to this.
@@ -24,7 +25,7 @@ def softmax_fields(
 ) -> dict[str, Word]:
     """The descriptor fields that `softmax` reads, for rows of scores that lie `stride` apart."""
     # Paddle's AVX loop, which takes eight floats at a time, raises a NaN to the floor too.
-    has_avx_loop = vectors.dtype == "float32" and vectors.target.has("avx")
+    has_avx_loop = vectors.dtype == "float32" and versions.HAS_AVX_SOFTMAX
     return dict(
         stride=stride,
         scale=struct.unpack("q", struct.pack("d", attrs.scale))[0],

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from sotjit.backends.native.llvm import halves, special, vmath
 from sotjit.backends.native.llvm.irbuilder import Register
 from sotjit.graph import dtypes
+from sotjit.paddle_compat import versions
 
 ELEMENTS = dict(
     float32="float",
@@ -87,6 +88,8 @@ def cast(x: Register, source: str, target: str, converts_halves: bool) -> Regist
         return x.cast(
             ("fpext" if wider else "fptrunc") if x.type.is_float else "sitofp", new.element
         )
+    if x.type.is_float and versions.SATURATES_CASTS:
+        return x.function.call(new, f"@llvm.fptosi.sat.{new.suffix}.{x.type.suffix}", x)
     if x.type.is_float:  # Out of range it gives the lowest integer, as x86 does.
         limit = 2 ** (new.bits - 1)
         return (abs(x) < limit).select(x.cast("fptosi", new.element), -limit)
