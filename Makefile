@@ -16,8 +16,9 @@ demo: install
 test: install
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
-test-arm: .venv-wheels/.installed .venv-arm/venv/bin/python
+test-arm: install .venv-wheels/.installed .venv-arm/venv/bin/python
 	tools/test-arm .venv-wheels .venv-arm $(PYTEST_ARGS)
+	$(BIN)/python -m pytest tests/exporting/test_arm.py
 
 .venv-arm/venv/bin/python: tools/arm-root
 	tools/arm-root .venv-arm

@@ -52,7 +52,8 @@ def export(
         folder: The package. It must be missing, empty, or an earlier export.
         input_spec: An `InputSpec` for each argument, with None for each open size. A saved model
             needs one only to change the sizes that it declares.
-        targets: The CPUs to hold code for, such as "avx2". By default, AVX2 and AVX-512.
+        targets: The CPUs to hold code for, such as "avx2" or "neon". By default, AVX2 and
+            AVX-512, or NEON on ARM.
         examples: Calls that must work, each a list or a dict of arrays or shapes. Code is tuned for
             the first. With `dynamic=False`, the export takes only their sizes.
 
@@ -66,7 +67,7 @@ def export(
     if not isinstance(input_spec, list | tuple | None):
         raise TypeError(f"input_spec must be a list, not a {type(input_spec).__name__}")
     folders.require_replaceable(path := Path(folder).resolve())
-    linking.compiler()
+    linking.require_compiler()
     settings = vars(options) | {"full_graph": True, "dynamic": None if dynamic else dynamic}
     del settings["threads"]
     packed_weights.mark_all_stale()

@@ -54,7 +54,7 @@ def make_parser() -> argparse.ArgumentParser:
         "--target",
         metavar="NAME",
         action="append",
-        help="once for each CPU to hold code for; by default avx2 and avx512",
+        help="once for each CPU to hold code for; by default avx2 and avx512, or neon on ARM",
     )
     export.add_argument("--freeze", action="store_true", help="as for run; an export always is")
     export.add_argument(

@@ -15,6 +15,7 @@ from sotjit.exporting import builds, coverage, linking, weights_file
 from sotjit.exporting.description import Description
 from sotjit.exporting.probes import Probe
 from sotjit.exporting.sources import Source
+from sotjit.exporting.targets import platform_of
 
 
 def write(
@@ -25,7 +26,8 @@ def write(
     weights, name = weights_file.WeightsFile(), c_name(folder)
     built = [builds.build_for(target, sites, weights) for target in targets]
     with _staged(folder) as stage:
-        linking.link(Description(source, built, weights.header), name, stage / f"lib{name}.so")
+        description = Description(source, built, weights.header)
+        linking.link(description, name, stage / f"lib{name}.so", platform_of(targets))
         weights.write(stage / weights_file.NAME)
         (stage / f"{name}.h").write_text(linking.named("api.h", name), "utf-8")
         shutil.copyfile(linking.STANDALONE / "package.py", stage / "__init__.py")

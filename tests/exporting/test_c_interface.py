@@ -46,7 +46,7 @@ def test_it_is_clean_under_address_sanitizer(tmp_path, monkeypatch):
     probe = f"{' '.join(SANITIZED)} empty.c -o empty && ./empty"
     if subprocess.run(probe, shell=True, cwd=tmp_path, capture_output=True).returncode != 0:
         pytest.skip("GCC's AddressSanitizer does not work here")
-    monkeypatch.setattr(linking, "compiler", lambda: SANITIZED)
+    monkeypatch.setattr(linking, "compiler", lambda _: SANITIZED)
     saved = save(Looping(), tmp_path / "saved", [None, 3, None, None], InputSpec([], "int64"))
     sotjit.export(saved, tmp_path / "net", targets=["avx2"], examples=[[(1, 3, 64, 64)]])
     fuzz = Path(__file__).with_name("fuzz.c")

@@ -211,7 +211,8 @@ def test_python_state_that_changes_gets_a_warning(tmp_path):
     ("arguments", "kind", "message"),
     [
         ({"input_spec": None}, TypeError, "give its input_spec"),
-        ({"targets": ["neon"]}, ValueError, "cannot be 'neon'; the valid values are 'avx512-vnni'"),
+        ({"targets": ["sve"]}, ValueError, "cannot be 'sve'; the valid values are 'avx512-vnni'"),
+        ({"targets": ["avx2", "neon"]}, ValueError, "cannot hold both avx2 and neon"),
         ({"dynamic": False}, ValueError, "dynamic=False needs examples"),
         ({"backend": "eager"}, ValueError, "the backend of an export cannot be 'eager'"),
         ({"examples": [[(2, 5)]]}, ValueError, r"is float32\[\?, 4\], but an example has \[2, 5\]"),

@@ -54,6 +54,20 @@ static unsigned cpu_features(void)
            AVX_VNNI * (more.a >= 1 && has(cpuid(7, 1).a, bit_AVXVNNI)) |
            AVX512_VNNI * has(more.c, bit_AVX512VNNI);
 }
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+
+enum { NEON = 1 << 1, DOTPROD = 1 << 20 }; /* Their bits in `AT_HWCAP`. */
+
+static const Target TARGETS[] = {
+    {"neon", NEON},
+    {"neon-dotprod", NEON | DOTPROD},
+};
+
+static unsigned cpu_features(void)
+{
+    return (unsigned)getauxval(AT_HWCAP);
+}
 #else
 #error "this architecture has no targets"
 #endif

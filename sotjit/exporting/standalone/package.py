@@ -20,6 +20,7 @@ import numpy as np
 __all__ = ["Model", "Spec"]
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
+_ELF_MACHINES = {b"\x3e\0": "x86_64", b"\xb7\0": "aarch64"}
 
 # These follow the C header.
 _MAX_RANK = 9
@@ -63,6 +64,14 @@ class Spec(NamedTuple):
         return f"{self.dtype}[{', '.join('?' if n is None else str(n) for n in self.shape)}]"
 
 
+def _require_this_cpu(library: str) -> None:
+    """Refuse a library for another architecture, which the loader would report as missing."""
+    with open(library, "rb") as file:
+        wanted, own = _ELF_MACHINES.get(file.read(20)[18:]), os.uname().machine
+    if wanted not in (None, own):
+        raise OSError(f"{library} was exported for {wanted}, but this CPU is {own}")
+
+
 class _Library:
     """The functions of the folder's shared library, whose names begin as its own does."""
 
@@ -70,7 +79,8 @@ class _Library:
         files = [x for x in os.listdir(_FOLDER) if x.startswith("lib") and x.endswith(".so")]
         if len(files) != 1:
             raise OSError(f"{_FOLDER} must hold one shared library, but it has {len(files)}")
-        library = ctypes.CDLL(os.path.join(_FOLDER, files[0]))
+        _require_this_cpu(path := os.path.join(_FOLDER, files[0]))
+        library = ctypes.CDLL(path)
 
         def function(name: str, result: Any, *parameters: Any) -> Any:
             prototype = ctypes.CFUNCTYPE(result, *parameters)

@@ -33,6 +33,9 @@ def compile_count() -> int:
 
 @functools.cache
 def _machine(triple: str, cpu: str, features: str) -> Any:
+    if triple.partition("-")[0] != llvm.get_process_triple().partition("-")[0]:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(triple).create_target_machine(
         cpu, features, opt=2, reloc="pic", codemodel="small"
     )
