@@ -77,6 +77,14 @@ COORDINATE_DTYPE = "float32" if IS_3_2 else "float64"  # In which it picks the p
 IS_ARM = platform.machine() == "aarch64"
 SATURATES_CASTS = IS_ARM  # On x86, a NaN or a float out of range becomes the lowest integer.
 HAS_AVX_SOFTMAX = not IS_ARM  # That kernel treats a NaN in its own way.
+# On ARM, a cast to float16 truncates. In the others here, eager's vector loop wraps a value that is
+# out of range, and its scalar remainder saturates it. They all stay eager.
+IRREGULAR_CASTS: set[tuple[str, str]] = set()
+if IS_ARM:
+    IRREGULAR_CASTS.update(
+        [("float32", "float16"), ("float64", "int32"), ("float64", "int8")],
+        [(source, "uint8") for source in ("float64", "float32", "float16", "bfloat16")],
+    )
 
 # These keep a strided operand for their gradient as it is. Any other op keeps a contiguous copy.
 KEEPING_STRIDED = {"conv2d", "meshgrid", "multiply"}

@@ -12,6 +12,7 @@ from __future__ import annotations
 from sotjit.graph.dtypes import FLOATS, HALVES
 from sotjit.graph.ir import Meta
 from sotjit.graph.sizes import Number
+from sotjit.paddle_compat import versions
 from sotjit.prims import build as p
 from sotjit.prims.build import Expr, Operand
 from sotjit.prims.lowerings import pointwise, products
@@ -27,6 +28,7 @@ _ARITHMETIC = {
 
 def _widened(x: Expr, out: Meta) -> Expr:
     """An operand in float32, if it is a half. Eager would round a wider one for a half result."""
+    p.require(("float32", out.dtype) not in versions.IRREGULAR_CASTS)
     if x.dtype not in HALVES:
         p.require(x.dtype == out.dtype)
         return x

@@ -185,23 +185,13 @@ def masked_fill(x: Expr, mask: Expr, value: Expr) -> Expr:
     return p.where(p.cast(mask, "bool"), _tensor(value, x.dtype), x)
 
 
-def _checked_for_wrapping(x: Expr, dtype: str) -> Expr:
-    """Fail on a float that eager's vector loop wraps around, but its scalar remainder saturates."""
-    if dtype == "uint8":
-        return p.checked(x, (x <= -1) | (x >= 2**31))
-    if x.dtype == "float64" and dtype in ("int32", *NARROW_INTEGERS):
-        return p.checked(x, p.absolute(x) >= 2**31)
-    return x
-
-
 @lowers("cast", STORED)
 def cast(x: Expr, out: Meta) -> Expr:
+    p.require((x.dtype, out.dtype) not in versions.IRREGULAR_CASTS)
     if out.dtype in HALVES and x.dtype != out.dtype:
         p.require(x.dtype == "float32")
     elif x.dtype in HALVES and x.dtype != out.dtype:
         x = p.cast(x, "float32")
-    if versions.SATURATES_CASTS and x.dtype in FLOATS:
-        x = _checked_for_wrapping(x, out.dtype)
     if out.dtype in NARROW_INTEGERS and x.dtype in FLOATS:
         x = p.cast(x, "int32")  # As Paddle's code does, so that it wraps around alike.
     return p.cast(x, out.dtype)

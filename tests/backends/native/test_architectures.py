@@ -16,13 +16,12 @@ CORTEX_A72, NEOVERSE_N1 = 0x8FB, 0x119FFB  # What Linux reports of their feature
 EXTREMES = [np.nan, -0.5, 1.5, 130, 300, 6e4, 2.0**31, 3e9, 5e9, 2.0**63, 1e19, 1e30, np.inf]
 
 
-def assert_native_equals_eager(function, *arrays, may_fall_back=False):
+def assert_native_equals_eager(function, *arrays, eager_ops=0):
     sotjit.reset()
     tensors = [*map(paddle.to_tensor, arrays)]
     with sotjit.record() as report:
         results = sotjit.symbolic_translate(function, backend="native")(*tensors)
-    assert report.graphs and (may_fall_back or not report.fallbacks)
-    assert all(info.kernels() for info in report.fragments)
+    assert report.graphs and not report.fallbacks and sotjit.stats().eager_ops == eager_ops
     for result, expected in zip(results, function(*tensors), strict=True):
         if expected.is_floating_point():
             np.testing.assert_allclose(result.numpy(), expected.numpy(), 1e-4, 1e-6)
@@ -50,12 +49,9 @@ def test_this_cpu_gets_sdot_if_numpy_finds_it():
 @pytest.mark.parametrize("source", ["float32", "float64", "float16"])
 @pytest.mark.filterwarnings("ignore:overflow")
 def test_a_cast_out_of_range_gives_what_eager_does(source, dtype):
-    """On ARM some of eager's results depend on the element's position, so those calls rerun."""
-    by_position = dtype == "uint8" or (source == "float64" and dtype != "int64")
-    for values, reruns in ([*EXTREMES, *np.negative(EXTREMES)], by_position), (EXTREMES[:6], False):
-        x = np.array(values * 3, source)
-        reruns &= versions.IS_ARM
-        assert_native_equals_eager(lambda x: [x.astype(dtype)], x, may_fall_back=reruns)
+    x = np.array([*EXTREMES, *np.negative(EXTREMES)] * 3, source)
+    eager_ops = int((source, dtype) in versions.IRREGULAR_CASTS)
+    assert_native_equals_eager(lambda x: [x.astype(dtype)], x, eager_ops=eager_ops)
 
 
 @pytest.mark.parametrize("length", [5, 16, 19])

@@ -8,6 +8,7 @@ import pytest
 from paddle import nn
 from saved import exporting
 from support.native_comparison import floats, native
+from support.versions import needs_paddle_3_3
 
 import sotjit
 from sotjit.backends.native import target
@@ -174,6 +175,7 @@ def test_a_nan_among_the_weights_spoils_one_channel():
 
 
 def test_an_unpickled_layer_runs_in_integers():
+    needs_paddle_3_3("pickling of tensors")
     layer, x = nn.Conv2D(32, 32, 1), floats(1, 32, 4, 4)
     fast = sotjit.symbolic_translate(layer, freeze=True, precision="int8")
     y, kernels = run(pickle.loads(pickle.dumps(fast)), x)
@@ -186,7 +188,6 @@ def test_a_saved_model_takes_the_option(tmp_path):
     model = sotjit.load(tmp_path, precision="int8")
     y, kernels = run(lambda x: model(x)[0], x)
     assert kernels == 1 and error(y, layer, x) < ERROR
-    assert np.array_equal(pickle.loads(pickle.dumps(model))(x)[0], y)
     sotjit.install(precision="int8")
     try:
         predictor = paddle.inference.create_predictor(exporting.config_for(tmp_path))
@@ -195,6 +196,8 @@ def test_a_saved_model_takes_the_option(tmp_path):
             paddle.jit.to_static(layer, full_graph=False)(paddle.to_tensor(x))
     finally:
         sotjit.uninstall()
+    needs_paddle_3_3("pickling of tensors")
+    assert np.array_equal(pickle.loads(pickle.dumps(model))(x)[0], y)
 
 
 def test_a_model_that_is_not_frozen_or_is_trained_gets_an_error():

@@ -12,6 +12,7 @@ import sotjit
 from sotjit.backends.native import target
 from sotjit.backends.native.runtime import packed_weights
 from sotjit.backends.native.runtime.profile import profile
+from sotjit.paddle_compat.versions import IRREGULAR_CASTS
 from sotjit.prims.passes import weight_packing
 
 ERRORS = {"fp16": 6e-4, "bf16": 4e-3, "int8": 2e-2, "int4": 0.15}  # Of a row, in the 2-norm.
@@ -230,7 +231,7 @@ def test_casts_to_half_round_as_eagers_do(dtype):
     edges = np.array([65504, 65520, 1e-8, 6e-8, 1 + 2**-11, 1 + 3 * 2**-11, 1 + 2**-8, 3.4e38])
     x = paddle.to_tensor(np.concatenate([SPECIAL, edges, floats(999)]).astype("float32"))
     np.testing.assert_array_equal(native(there_and_back)(x), there_and_back(x))
-    assert sotjit.stats().eager_ops == 0
+    assert sotjit.stats().eager_ops == (("float32", dtype) in IRREGULAR_CASTS)
 
 
 @pytest.mark.parametrize("source", ["float16", "bfloat16"])
@@ -238,7 +239,7 @@ def test_casts_to_half_round_as_eagers_do(dtype):
 def test_casts_from_half_are_eagers(source, dtype):
     x = paddle.to_tensor([0, -3.5, 100, 130, 200, 255, 300]).astype(source)
     np.testing.assert_array_equal(native(lambda x: x.astype(dtype))(x), x.astype(dtype))
-    assert sotjit.stats().eager_ops == 0
+    assert sotjit.stats().eager_ops == ((source, dtype) in IRREGULAR_CASTS)
 
 
 def test_a_first_import_runs_the_graph_before_it_in_float32(tmp_path, monkeypatch):
