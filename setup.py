@@ -1,13 +1,19 @@
 """Builds the C extensions; everything else is in pyproject.toml."""
 
 import compileall
+import os
 import runpy
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
+
+# The folder of the Python for Windows to build for, if any. Setting it elsewhere cross-compiles.
+WINDOWS_PYTHON = sys.base_prefix if sys.platform == "win32" else os.environ.get("WINDOWS_PYTHON")
 
 
 def extension(main: Path) -> Extension:
@@ -30,6 +36,27 @@ class BuildWithBytecode(build_ext):
             compileall.compile_dir("sotjit", quiet=1)
 
 
+class BuildForWindows(BuildWithBytecode):
+    """Compiles with Zig, as MSVC lacks arrays of variable length and GCC's vector types."""
+
+    def get_ext_filename(self, fullname: str) -> str:
+        version = self.import_library().stem.removeprefix("python")
+        return os.path.join(*fullname.split(".")) + f".cp{version}-win_amd64.pyd"
+
+    def import_library(self) -> Path:
+        return next(Path(WINDOWS_PYTHON, "libs").glob("python3??.lib"))
+
+    def build_extension(self, ext: Extension) -> None:
+        built = Path(self.build_temp, Path(self.get_ext_filename(ext.name)).name)
+        built.parent.mkdir(parents=True, exist_ok=True)  # The linker leaves other files there too.
+        command = [sys.executable, "-m", "ziglang", "cc", "-target", "x86_64-windows-gnu"]
+        command += "-shared", "-s", "-O3", "-fwrapv", "-DNDEBUG", "-DMS_WIN64="
+        command += f"-I{Path(WINDOWS_PYTHON, 'include')}", *ext.sources, str(self.import_library())
+        subprocess.run([*command, "-o", str(built)], check=True)
+        self.mkpath(os.path.dirname(target := self.get_ext_fullpath(ext.name)))
+        shutil.copy(built, target)
+
+
 class BuildWithStartupHook(build_py):
     """Puts the hook of `sotjit run` where Python finds it even in a child that lacks PYTHONPATH."""
 
@@ -43,11 +70,14 @@ class BuildWithStartupHook(build_py):
 
 
 try:
-    runpy.run_path("sotjit/host/system.py")
+    runpy.run_path("sotjit/host/supported.py")
 except ImportError as refusal:
     raise SystemExit(refusal) from None
 
 setup(
     ext_modules=[extension(main) for main in sorted(Path("sotjit").rglob("_*.c"))],
-    cmdclass={"build_ext": BuildWithBytecode, "build_py": BuildWithStartupHook},
+    cmdclass={
+        "build_ext": BuildForWindows if WINDOWS_PYTHON else BuildWithBytecode,
+        "build_py": BuildWithStartupHook,
+    },
 )

@@ -13,7 +13,7 @@ def _is_launcher() -> bool:
     program = sys.argv[0]
     if program == "-m":  # Python is still looking for the module.
         program = sys.orig_argv[-len(sys.argv) :][0].removeprefix("-m")
-    return os.path.basename(program) == "sotjit"
+    return os.path.basename(program) in ("sotjit", "sotjit.exe")
 
 
 if not _is_launcher():

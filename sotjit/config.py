@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from sotjit.host import cores
+from sotjit.host import cores, system
 
 BACKENDS = ("auto", "native", "pir", "eager")
 PRECISIONS = ("fp32", "fp16", "bf16", "mixed", "int8")
@@ -107,7 +107,7 @@ def _threads_variable() -> int | None:
 def cache_dir() -> Path:
     if chosen := os.environ.get("SOTJIT_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "sotjit")
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(system.CACHE_HOME), "sotjit")
 
 
 def logger(topic: str) -> logging.Logger:

@@ -1,6 +1,7 @@
 """The disk cache of kernels and programs. Trouble with it costs only time.
 
 An entry must be what this process would compile without it, so that no result depends on the cache.
+Entries are machine code, so none is loaded that another user may have written.
 """
 
 from __future__ import annotations
@@ -8,11 +9,11 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import stat
 import tempfile
 from pathlib import Path
 
 from sotjit import config
+from sotjit.host import system
 
 LIMIT_BYTES = 128 << 20
 _SUFFIX = ".kernel"
@@ -28,25 +29,13 @@ def folder() -> Path:
     return config.cache_dir() / "kernels"
 
 
-def _distrust(status: os.stat_result) -> str | None:
-    """Why a file or folder is not trusted, if it is not.
-
-    Entries are machine code, so nobody but this user and root may be able to write them.
-    """
-    if status.st_uid not in (os.geteuid(), 0):
-        return "belongs to neither this user nor root"
-    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        return "can be written by other users (`chmod -R go-w` mends that)"
-    return None
-
-
 def _objection(path: Path, access: int) -> str | None:
     """Why the folder or an entry is ignored, if it exists and is."""
     try:
-        status = path.stat()
+        distrust = system.distrust(path)
     except OSError as error:
         return _UNREADABLE if isinstance(error, PermissionError) else None
-    return _distrust(status) or (None if _may(path, access) else _UNREADABLE)
+    return distrust or (None if _may(path, access) else _UNREADABLE)
 
 
 def _may(path: Path, access: int) -> bool:
@@ -81,10 +70,10 @@ def _digest(key: str, data: bytes) -> bytes:
 
 def _read(path: Path) -> tuple[bytes, bytes]:
     """The digest and the data of an entry. One that is not trusted raises `PermissionError`."""
-    if _distrust(path.parent.stat()):
+    if system.distrust(path.parent):
         raise PermissionError(path.parent)
     with path.open("rb") as file:
-        if _distrust(os.fstat(file.fileno())):
+        if system.distrust(file.fileno()):
             raise PermissionError(path)
         return file.read(_DIGEST_BYTES), file.read()
 
@@ -108,7 +97,7 @@ def store(key: str, data: bytes) -> None:
     with contextlib.suppress(OSError):
         directory.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         directory.mkdir(mode=0o700, exist_ok=True)
-        if _distrust(directory.stat()):
+        if system.distrust(directory):
             return
         # It has the suffix too, so that one left by a killed process is evicted in time.
         handle, temporary = tempfile.mkstemp(_SUFFIX, "draft-", directory)

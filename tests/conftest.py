@@ -9,7 +9,8 @@ os.environ.setdefault("SOTJIT_NUM_THREADS", "1")  # Several runs may share the m
 _kernels = tempfile.TemporaryDirectory(prefix="sotjit-tests-")
 os.environ["SOTJIT_CACHE_DIR"] = _kernels.name  # A used one would say which sizes vary.
 
-pytest_plugins = ["support.fixtures"]  # It is imported once the variables above are set.
+# They are imported once the variables above are set.
+pytest_plugins = ["support.fixtures", "support.systems"]
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import sys
 
 from sotjit.api import install
 from sotjit.cli.launcher import Settings
+from sotjit.host import system
 from sotjit.report.recording import record
 
 
@@ -23,7 +24,7 @@ def activate(encoded_settings: str, reports: bool) -> None:
 def _report_at_exit(settings: Settings) -> None:
     recording, process = contextlib.ExitStack(), os.getpid()
     report = recording.enter_context(record())
-    os.register_at_fork(after_in_child=recording.close)
+    system.register_at_fork(after_in_child=recording.close)
 
     @atexit.register
     def finish() -> None:

@@ -11,11 +11,12 @@ from __future__ import annotations
 
 import json
 import os
-import signal
 import site
 import subprocess
 import sys
 from typing import Any, NamedTuple, NoReturn
+
+from sotjit.host import system
 
 _BOOTSTRAP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "bootstrap")
 
@@ -27,17 +28,16 @@ class Settings(NamedTuple):
 
 
 def launch(command: list[str], settings: Settings) -> NoReturn:
-    """Replace this process, so that its id, signals, streams and exit status are the program's."""
+    """Run the command in place of this process."""
+    reporter = str(os.getpid()) if system.KEEPS_PROCESS_ID else "next"
     own_path = os.environ.get("PYTHONPATH")
     variables = {
         "SOTJIT_RUN": json.dumps(settings._asdict()),
         # No child reports, as its output may be another program's input.
-        "SOTJIT_RUN_REPORTER": str(os.getpid()) if settings.explain or settings.html else "",
+        "SOTJIT_RUN_REPORTER": reporter if settings.explain or settings.html else "",
         "PYTHONPATH": _BOOTSTRAP + os.pathsep + own_path if own_path else _BOOTSTRAP,
     }
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a shell would too.
-        signal.signal(number, signal.SIG_DFL)
-    os.execvpe(command[0], command, os.environ | variables)
+    system.become(command, os.environ | variables)
 
 
 def interpreter_flags() -> list[str]:

@@ -66,6 +66,8 @@ def _has_own_interpreter(path: str) -> bool:
 
     Any other Python file runs on this Python whatever its first line says, as in `python file`.
     """
+    if sys.platform == "win32":  # There the name decides.
+        return path.lower().endswith((".exe", ".bat", ".cmd"))
     if path.endswith(".py") or not (os.path.isfile(path) and os.access(path, os.X_OK)):
         return False
     try:

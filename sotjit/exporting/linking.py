@@ -23,6 +23,8 @@ _FLAGS = "-O2", "-fPIC", "-fvisibility=hidden", "-shared", "-Wl,-z,defs", "-Wl,-
 
 
 def require_compiler() -> None:
+    if sys.platform == "win32":
+        raise ExportError("a model cannot be exported on Windows")
     if importlib.util.find_spec("ziglang") is None:
         raise ImportError(
             'an export is linked with Zig; install it with the extra "sotjit[export]"'

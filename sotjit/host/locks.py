@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
+
+from sotjit.host import system
 
 _locks: list[Any] = []
 
@@ -44,7 +45,7 @@ def _after_fork(in_child: bool) -> None:
                 lock._at_fork_reinit()
 
 
-os.register_at_fork(
+system.register_at_fork(
     before=_before_fork,
     after_in_parent=functools.partial(_after_fork, False),
     after_in_child=functools.partial(_after_fork, True),

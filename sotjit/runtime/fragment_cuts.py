@@ -44,7 +44,8 @@ from sotjit.values.tensors import Tensor
 
 _SHARE_OF_WEIGHTS = 8  # Holding less than this part of the weights' bytes is not worth a cut.
 _PIECES = 4  # A cut comes once this part of the dropped bytes has piled up.
-_SIGNALS = [signal.Signals[f"SIG{x}"] for x in "INT TERM ALRM VTALRM PROF USR1 USR2".split()]
+_SIGNAL_NAMES = "INT TERM ALRM VTALRM PROF USR1 USR2 BREAK".split()  # No system has them all.
+_SIGNALS = [x for x in signal.Signals if x.name.removeprefix("SIG") in _SIGNAL_NAMES]
 # The types of SIG_DFL and SIG_IGN, of a handler that was set in C, and of Python's own for Ctrl-C.
 _PLAIN_HANDLERS = {int, types.NoneType, types.BuiltinFunctionType}
 

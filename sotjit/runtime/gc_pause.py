@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import os
 from collections.abc import Iterator
+
+from sotjit.host import system
 
 _threshold = 0  # The youngest generation's, while a pause has replaced it with 0.
 
@@ -56,4 +57,4 @@ def _resume() -> None:
 
 
 # Other threads wait for a translation's end, but a custom backend may fork workers within one.
-os.register_at_fork(after_in_child=_resume)
+system.register_at_fork(after_in_child=_resume)

@@ -11,6 +11,7 @@ import paddle.inference
 import pytest
 from saved.exporting import assert_close, normal, predict, small
 from support.processes import in_a_fork
+from support.systems import C_LIBRARY, IS_WINDOWS
 
 import sotjit
 from sotjit.backends.native import compiler
@@ -172,7 +173,7 @@ def test_results_repeat_whoever_does_the_work():
 def test_helpers_round_as_their_caller_does():
     compiled, x = sotjit.symbolic_translate(lambda x: 1 / x), paddle.full([4000, 1000], 3.0)
     sotjit.set_num_threads(3)
-    nearest, libm = compiled(x).numpy()[0, 0], ctypes.CDLL("libm.so.6")
+    nearest, libm = compiled(x).numpy()[0, 0], C_LIBRARY if IS_WINDOWS else ctypes.CDLL("libm.so.6")
     libm.fesetround(0x400)  # Downwards.
     try:
         highest = max(compiled(x).numpy().max() for _ in range(10))

@@ -5,8 +5,10 @@ import subprocess
 import sys
 
 import pytest
+from support.systems import needs_linux
 
 import sotjit
+from sotjit import host
 from sotjit.host import cores, system
 
 V1 = "37 36 0:33 {root} {top} rw,relatime shared:9 - cgroup cgroup rw,cpu,cpuacct\n"
@@ -15,7 +17,7 @@ PADDLES = {"CUSTOM_DEVICE_ROOT": "", "OMP_NUM_THREADS": "1"}
 
 
 def forget():
-    for function in (system._core_of, system.cpu_quota, system.initial_variables):
+    for function in (host.linux._core_of, system.cpu_quota, system.initial_variables):
         function.cache_clear()
 
 
@@ -27,10 +29,11 @@ def write(tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
 
+    needs_linux("/proc")
     for cpu in range(16):
         write(f"cpus/cpu{cpu}/topology/thread_siblings_list", f"{cpu % 8},{cpu % 8 + 8}\n")
-    monkeypatch.setattr(system, "_PROCESS", tmp_path / "process")
-    monkeypatch.setattr(system, "_CPUS", tmp_path / "cpus")
+    monkeypatch.setattr(host.linux, "_PROCESS", tmp_path / "process")
+    monkeypatch.setattr(host.linux, "_CPUS", tmp_path / "cpus")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
     monkeypatch.setattr(os, "environ", {"PYTEST_CURRENT_TEST": ""})
     forget()
@@ -154,6 +157,7 @@ else:
 
 
 def test_real_children_and_workers_of_a_process_that_has_imported_paddle(tmp_path):
+    needs_linux("fork")
     (script := tmp_path / "family.py").write_text(FAMILY)
     unset = {*PADDLES, *cores._LOCAL_RANKS, "SOTJIT_NUM_THREADS"}
     variables = {name: value for name, value in os.environ.items() if name not in unset}

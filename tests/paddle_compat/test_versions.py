@@ -17,7 +17,10 @@ import sotjit
     "pretence, message",
     [
         ("paddle.__version__ = '3.1.1'", "sotjit cannot run on Paddle 3.1.1. Install one of 3.2.2"),
-        ("sys.platform = 'darwin'", "sotjit runs only on Linux, and this system is darwin."),
+        (
+            "sys.platform = 'darwin'",
+            "sotjit runs only on Linux and on Windows for x86-64, and this system is darwin.",
+        ),
     ],
 )
 def test_the_import_says_what_cannot_be_served(pretence, message):

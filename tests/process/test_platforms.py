@@ -9,6 +9,7 @@ import pytest
 from paddle import nn
 from paddle.static import InputSpec
 from support.processes import in_a_fork, run, save
+from support.systems import IS_WINDOWS
 
 import sotjit
 from sotjit import symbolic_translate
@@ -17,7 +18,7 @@ from sotjit.paddle_compat import zero_copy
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 PR_SET_MDWE, PR_GET_MDWE = 65, 66
 hardenable = pytest.mark.skipif(
-    ctypes.CDLL(None).prctl(PR_GET_MDWE, 0, 0, 0, 0) != 0, reason="needs Linux 6.3"
+    IS_WINDOWS or ctypes.CDLL(None).prctl(PR_GET_MDWE, 0, 0, 0, 0) != 0, reason="needs Linux 6.3"
 )
 
 

@@ -8,6 +8,7 @@ import textwrap
 from pathlib import Path
 
 import paddle
+from support.systems import needs_linux
 
 import sotjit
 
@@ -34,6 +35,7 @@ def run(source, *prefix, **variables):
 
 
 def in_a_fork(function):
+    needs_linux("fork")
     context = multiprocessing.get_context("fork")
     reader, writer = context.Pipe()
     child = context.Process(target=lambda: writer.send(function()), daemon=True)

@@ -20,6 +20,8 @@ from sotjit.paddle_compat import versions
 from sotjit.prims import primitives
 from sotjit.prims.build import Expr, renumber
 
+_BINARIES = ".so", ".pyd"
+
 
 def _versions() -> bytes:
     """A hash of sotjit's source, followed by the versions of its dependencies."""
@@ -27,7 +29,7 @@ def _versions() -> bytes:
     for folder, children, names in os.walk(package):  # `rglob` would double the time.
         children[:] = sorted(name for name in children if name != "__pycache__")
         for name in sorted(names):
-            if name.endswith(".py") or (name.startswith("_runner") and name.endswith(".so")):
+            if name.endswith(".py") or (name.startswith("_runner") and name.endswith(_BINARIES)):
                 with open(os.path.join(folder, name), "rb", buffering=0) as file:
                     digest.update(file.read())
     others = sys.version, paddle.__version__, paddle.__git_commit__, np.__version__

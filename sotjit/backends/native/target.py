@@ -91,7 +91,7 @@ def _host() -> tuple[str, str, str]:
             features = str(llvm.get_host_cpu_features().flatten())
         except RuntimeError:  # LLVM cannot ask every system; the CPU's name then implies them.
             features = ""
-        triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+        triple, cpu = _linkable(llvm.get_process_triple()), llvm.get_host_cpu_name()
     if triple.startswith("aarch64"):
         # LLVM lists few of ARM's features, and takes the rest from a name that may be that of only
         # the fastest cores. The system reports what all of them have.
@@ -101,6 +101,11 @@ def _host() -> tuple[str, str, str]:
 
 def _arm_features(capabilities: int) -> str:
     return ",".join("-+"[capabilities >> bit & 1] + name for name, bit in _ARM_BITS.items())
+
+
+def _linkable(triple: str) -> str:
+    """The triple with the same calling convention whose objects are ELF, as the linker needs."""
+    return f"{triple}-elf" if "windows" in triple else triple
 
 
 def _useful(features: str) -> str:

@@ -113,6 +113,8 @@ class _WatchedLoader:
         self._hook.load(self._loader, module)
 
 
+if os.environ.get("SOTJIT_RUN_REPORTER") == "next":  # The launcher could not know this id.
+    os.environ["SOTJIT_RUN_REPORTER"] = str(os.getpid())
 hook = ImportHook(os.environ.get("SOTJIT_RUN"), os.environ.get("SOTJIT_RUN_REPORTER"))
 sys.meta_path.insert(0, hook)
 if hook.reports():

@@ -155,6 +155,6 @@ void release_output(sotjit_tensor *output)
 {
     if (output == NULL)
         return;
-    free(output->owner);
+    free_aligned(output->owner);
     memset(output, 0, sizeof *output);
 }

@@ -104,7 +104,7 @@ def test_the_command_says_why_an_entry_is_ignored(folder, capsys):
     assert "It is ignored, as an entry can be written" in capsys.readouterr().out
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as two users")
+@pytest.mark.skipif(os.name == "nt" or os.geteuid() != 0, reason="only root can act as two users")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_another_user_reads_a_cache_of_roots_and_of_nobody_elses(monkeypatch):
     def as_another_user():

@@ -11,6 +11,7 @@ import paddle
 import paddle.nn.functional as F
 import pytest
 from support.native_comparison import assert_close, floats, native
+from support.systems import needs_linux
 
 import sotjit
 from sotjit.backends.native import callable_graph
@@ -161,4 +162,5 @@ print(*map(round, roots), max(addresses) - min(addresses) > 2**31)
 
 
 def test_kernels_link_with_over_2_gb_between_their_sections():
+    needs_linux("JITLink")
     assert python(LINK_FAR_APART).split() == [*"12345678", "True"]

@@ -4,6 +4,7 @@ import logging
 
 import paddle
 import pytest
+from support.systems import needs_linux
 
 import sotjit
 from sotjit.backends.native.target import Target
@@ -36,7 +37,8 @@ def test_the_data_caches_are_read_from_the_system(tmp_path, monkeypatch):
         (folder := tmp_path / f"cpu0/cache/index{number}").mkdir(parents=True)
         for name, text in zip(("level", "type", "size"), cache):
             (folder / name).write_text(text + "\n")
-    monkeypatch.setattr(system, "_CPUS", tmp_path)
+    needs_linux("/sys")
+    monkeypatch.setattr("sotjit.host.linux._CPUS", tmp_path)
     monkeypatch.setattr(system, "data_cache_bytes", system.data_cache_bytes.__wrapped__)
     assert [system.data_cache_bytes(level) for level in (1, 2, 3)] == [16 * KB, None, None]
     by_caches = Target.host().tuning._replace(has_fast_prefetcher=False, can_bypass_caches=False)

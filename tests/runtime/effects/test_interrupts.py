@@ -1,7 +1,6 @@
 """A signal handler's exception reaches the function's handlers, in a state that eager can leave."""
 
 import contextlib
-import ctypes
 import functools
 import operator
 import signal
@@ -9,6 +8,7 @@ import signal
 import paddle
 import pytest
 from paddle import nn
+from support.systems import C_LIBRARY, SPARE_SIGNAL
 
 import sotjit
 from sotjit.runtime import fragment_cuts, translate
@@ -26,13 +26,13 @@ def fail(error, number, frame):
 
 @pytest.fixture(params=[KeyboardInterrupt, Timeout])
 def error(request):
-    previous = signal.signal(signal.SIGUSR1, functools.partial(fail, request.param))
+    previous = signal.signal(SPARE_SIGNAL, functools.partial(fail, request.param))
     yield request.param
-    signal.signal(signal.SIGUSR1, previous)
+    signal.signal(SPARE_SIGNAL, previous)
 
 
 def send():
-    signal.raise_signal(signal.SIGUSR1)
+    signal.raise_signal(SPARE_SIGNAL)
 
 
 class Block:
@@ -218,12 +218,12 @@ def test_a_handler_that_does_not_raise_sees_a_whole_step(meanwhile):
         steps[0] += 1
         weight.add_(paddle.ones([]))
 
-    previous = signal.signal(signal.SIGUSR1, lambda *_: seen.append((steps[0], float(weight))))
+    previous = signal.signal(SPARE_SIGNAL, lambda *_: seen.append((steps[0], float(weight))))
     try:
         meanwhile.append(send)
         step()
     finally:
-        signal.signal(signal.SIGUSR1, previous)
+        signal.signal(SPARE_SIGNAL, previous)
     assert seen == [(1, 1.0)]
     assert sotjit.stats().graphs == 1 and not sotjit.stats().fallbacks
 
@@ -245,7 +245,7 @@ def test_it_reaches_the_handler_from_a_function_that_is_not_translated(error):
 
 def test_freeing_a_large_result_does_not_swallow_it(error):
     results = [sotjit.symbolic_translate(lambda x: x + 1)(paddle.ones([2**16]))]
-    kill = functools.partial(ctypes.CDLL(None)["raise"], signal.SIGUSR1)
+    kill = functools.partial(C_LIBRARY["raise"], SPARE_SIGNAL)
     with pytest.raises(error):
         list(map(operator.call, [kill, results.clear]))  # No bytecode runs between the two.
     assert sotjit.stats().graphs == 1 and not sotjit.stats().fallbacks
@@ -302,15 +302,15 @@ def test_another_handler_costs_a_break_only_if_a_signal_may_raise(meanwhile, mon
         total.add_(x.mean())
 
     monkeypatch.setattr(
-        fragment_cuts, "_SIGNALS", [signal.SIGUSR1]
+        fragment_cuts, "_SIGNALS", [SPARE_SIGNAL]
     )  # The test runner may handle others.
     x, total = paddle.ones([8, 8]), paddle.zeros([])
     with sotjit.record() as report:
         fn(x, total)
     assert len(report.graphs) == 1 and not report.breaks
-    previous = signal.signal(signal.SIGUSR1, functools.partial(fail, Timeout))
+    previous = signal.signal(SPARE_SIGNAL, functools.partial(fail, Timeout))
     try:
         meanwhile.append(send)
         assert fn(x, total) == "caught" and total == 1
     finally:
-        signal.signal(signal.SIGUSR1, previous)
+        signal.signal(SPARE_SIGNAL, previous)

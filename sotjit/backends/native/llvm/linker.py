@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import itertools
+import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from sotjit.backends.native.executable.data import Module
+from sotjit.backends.native.llvm import elf
 from sotjit.host import locks, system
 
 llvm.initialize_native_target()
@@ -25,13 +28,13 @@ DENIAL = (  # A fallback's reason and hint.
 class Library:
     """A linked module. Its function stays at `address` for as long as this object lives."""
 
-    def __init__(self, linker: Any, tracker: Any, address: int) -> None:
+    def __init__(self, address: int, free: Callable[[], object]) -> None:
         self.address = address
-        weakref.finalize(self, _unlink, [linker, tracker]).atexit = False
+        weakref.finalize(self, _unlink, free).atexit = False
 
 
 _libraries: weakref.WeakValueDictionary[Module, Library] = weakref.WeakValueDictionary()
-_unused: list[list[Any]] = []  # The linker and the tracker of each library that has died.
+_unused: list[Callable[[], object]] = []  # Each frees a library that has died.
 _numbers = itertools.count()
 # A linker keeps 9 KB for each library that it ever linked. So new ones take over, and an old one is
 # freed with its last library.
@@ -56,19 +59,32 @@ def link(module: Module) -> Library:
         if (library := _libraries.get(module)) is None:
             if not system.may_make_executable():  # LLVM would abort the process.
                 raise PermissionError("sotjit needs new code, but may not make memory executable")
-            builder = llvm.JITLibraryBuilder().add_current_process().add_object_img(module.code)
-            linker = _linker((number := next(_numbers)) // _LIBRARIES_PER_LINKER)
-            tracker = builder.export_symbol(module.name).link(linker, f"module{number}")
-            library = _libraries[module] = Library(linker, tracker, tracker[module.name])
+            library = _libraries[module] = _new_library(module)
         return library
 
 
-def _unlink(parts: list[Any]) -> None:
+def _new_library(module: Module) -> Library:
+    if sys.platform == "win32":  # There llvmlite has only the older linker.
+        image, entry = elf.image_of(module.code, module.name, system.c_function)
+        start, free = system.map_code(image)
+        return Library(start + entry, free)
+    builder = llvm.JITLibraryBuilder().add_current_process().add_object_img(module.code)
+    linker = _linker((number := next(_numbers)) // _LIBRARIES_PER_LINKER)
+    tracker = builder.export_symbol(module.name).link(linker, f"module{number}")
+    return Library(tracker[module.name], functools.partial(_close, [linker, tracker]))
+
+
+def _close(parts: list[Any]) -> None:
+    parts.pop().close()
+    parts.clear()  # This may free the linker, which is a call of LLVM too.
+
+
+def _unlink(free: Callable[[], object]) -> None:
     """Free a dead library now if the compile lock is free, and otherwise at the next link.
 
     This is a finalizer. It may run on any thread, so it must not wait for a compile to end.
     """
-    _unused.append(parts)
+    _unused.append(free)
     if locks.COMPILE.acquire(blocking=False):
         try:
             _close_unused()
@@ -78,6 +94,4 @@ def _unlink(parts: list[Any]) -> None:
 
 def _close_unused() -> None:
     while _unused:
-        parts = _unused.pop()
-        parts.pop().close()
-        parts.clear()  # This may free the linker, which is a call of LLVM too.
+        _unused.pop()()

@@ -5,7 +5,6 @@
 #include "program.h"
 #include "registers.h"
 
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -468,7 +467,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_runner", NULL, -1, met
 
 PyMODINIT_FUNC PyInit__runner(void)
 {
-    if (pthread_atfork(NULL, NULL, forget_threads) != 0)
+    if (call_in_forked_child(forget_threads) != 0)
         return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition);
     if (module != NULL && (PyModule_AddType(module, &RunnerType) < 0 ||

@@ -2,9 +2,6 @@
 
 #include "program.h"
 
-#include <stdlib.h>
-#include <sys/mman.h>
-
 enum { MOST_IDLE = 1 << 28, HUGE_PAGE = 1 << 21 }; /* Bytes. */
 
 typedef struct Arena {
@@ -29,13 +26,9 @@ static Arena *pop(void)
 void *allocate_aligned(int64_t bytes)
 {
     int64_t alignment = bytes < 2 * HUGE_PAGE ? 64 : HUGE_PAGE;
-    void *memory;
-    if (posix_memalign(&memory, alignment, bytes) != 0)
-        return NULL;
-#ifdef MADV_HUGEPAGE
-    if (alignment == HUGE_PAGE)
-        madvise(memory, bytes, MADV_HUGEPAGE);
-#endif
+    void *memory = allocate_at_multiple(alignment, bytes);
+    if (memory != NULL && alignment == HUGE_PAGE)
+        prefer_huge_pages(memory, bytes);
     return memory;
 }
 
@@ -51,7 +44,7 @@ char *take_arena(int64_t size)
 {
     Arena *arena = pop();
     if (arena == NULL || arena->size < size) {
-        free(arena);
+        free_aligned(arena);
         arena = new_arena((size + size / 8 + 4095) & ~4095); /* Sizes may creep upwards. */
     }
     return arena ? (char *)(arena + 1) : NULL;
@@ -66,7 +59,7 @@ void return_arena(char *memory)
 {
     Arena *arena = (Arena *)memory - 1;
     if (idle_bytes + arena->size > MOST_IDLE) {
-        free(arena);
+        free_aligned(arena);
         return;
     }
     arena->next = idle;
@@ -77,5 +70,5 @@ void return_arena(char *memory)
 void free_arenas(void)
 {
     while (idle != NULL)
-        free(pop());
+        free_aligned(pop());
 }

@@ -4,7 +4,6 @@
 
 #include "program.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 /* The operands are the callee's sizes, its inputs and its outputs. An operand with no base is a
@@ -30,7 +29,7 @@ void pop_frame(Stack *stack, Frame *frame)
     void *parts[] = {frame->sizes, frame->values, frame->words, frame->arena};
     for (size_t k = 0; k < sizeof parts / sizeof *parts; k++)
         if ((uintptr_t)parts[k] - (uintptr_t)stack->start >= (uintptr_t)stack->size)
-            free(parts[k]);
+            free_aligned(parts[k]);
     *frame = (Frame){.mark = stack->used = frame->mark};
 }
 

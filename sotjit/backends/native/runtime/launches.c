@@ -3,7 +3,6 @@
 #include "program.h"
 
 #include <string.h>
-#include <time.h>
 
 enum { CHAIN, PLAN, CHECK, COPY, CALL, MACHINE }; /* The kinds of launch. */
 
@@ -281,13 +280,6 @@ static void run_plan(const Plan *plan, char **operands, char *scratch)
     }
     if (*failed)
         run_plan(plan->fallback, operands, scratch);
-}
-
-double now(void)
-{
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec + 1e-9 * time.tv_nsec;
 }
 
 /* The operands are the target and the source. With no source, it writes zeros. */

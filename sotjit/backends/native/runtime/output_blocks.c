@@ -5,11 +5,10 @@
    call to call, as a key-value cache does, reuse the pages of shorter ones. The GIL guards it all. */
 
 #include "output_blocks.h"
+#include "platform.h"
 
 #include <stdint.h>
 #include <stdlib.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 enum {
     LINE = 64,
@@ -39,12 +38,9 @@ static int64_t idle_bytes, used_bytes, peak_bytes, epoch;
 /* Neighbouring mappings merge, so blocks that are made together share huge pages. */
 static char *map(int64_t size)
 {
-    void *start = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (start == MAP_FAILED)
-        return NULL;
-#ifdef MADV_HUGEPAGE
-    madvise(start, size, MADV_HUGEPAGE);
-#endif
+    char *start = map_pages(size);
+    if (start != NULL)
+        prefer_huge_pages(start, size);
     return start;
 }
 
@@ -65,7 +61,7 @@ static void trim_to(int64_t room)
 {
     while (idle_bytes > room) {
         int64_t size = idle->size;
-        munmap(cut(&idle, size), size);
+        unmap_pages(cut(&idle, size), size);
     }
 }
 
@@ -92,7 +88,7 @@ static void give_back(char *start, int64_t size)
 {
     Range *range = idle_bytes + size <= MOST_IDLE ? malloc(sizeof(Range)) : NULL;
     if (range == NULL) {
-        munmap(start, size);
+        unmap_pages(start, size);
         return;
     }
     Range **link = &idle;
@@ -127,7 +123,7 @@ static void free_small(void)
 {
     for (int64_t size = SMALL_STEP; size < LEAST_MAPPED; size += SMALL_STEP)
         for (void *block; (block = pop_small(size)) != NULL;)
-            free(block);
+            free_aligned(block);
 }
 
 static void push_small(void *block, int64_t size)
@@ -157,8 +153,8 @@ static PyObject *block_new(PyTypeObject *type, PyObject *args, PyObject *keyword
     self->size = rounded(size + !size, SMALL_STEP), self->epoch = epoch;
     if (self->size < LEAST_MAPPED) {
         if ((self->start = pop_small(self->size)) == NULL)
-            self->start = aligned_alloc(LINE, self->size);
-    } else if ((self->start = take(self->size = rounded(self->size, getpagesize()))) != NULL) {
+            self->start = allocate_at_multiple(LINE, self->size);
+    } else if ((self->start = take(self->size = rounded(self->size, page_bytes()))) != NULL) {
         used_bytes += self->size;
     }
     if (self->start == NULL) {
@@ -173,11 +169,11 @@ static void block_dealloc(PyObject *object)
     Block *self = (Block *)object;
     int is_small = self->size < LEAST_MAPPED;
     if (self->start == NULL || (is_small && self->epoch != epoch)) {
-        free(self->start);
+        free_aligned(self->start);
     } else if (is_small) {
         push_small(self->start, self->size);
     } else if (self->epoch != epoch) {
-        munmap(self->start, self->size);
+        unmap_pages(self->start, self->size);
     } else {
         used_bytes -= self->size;
         give_back(self->start, self->size);

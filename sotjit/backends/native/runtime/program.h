@@ -4,6 +4,8 @@
 
 #pragma once
 
+#include "platform.h"
+
 #include <stddef.h>
 #include <stdint.h>
 
@@ -105,7 +107,6 @@ typedef struct {
     int64_t mark; /* How much of the stack was in use before. */
 } Frame;
 
-double now(void); /* In seconds. */
 /* Unless `seconds` is NULL, each launch's time is added to it. */
 Status run_launches(const Program *program, const Header *header, char *const *bases,
                     double *seconds, Run *run);
@@ -121,8 +122,6 @@ void pop_frame(Stack *stack, Frame *frame);
 double *seconds_of(const Program *caller, int64_t callee, double *seconds);
 
 /* threads.c */
-
-enum { MOST_THREADS = 1024 };
 
 typedef void (*Task)(void *context, int64_t task, int64_t thread);
 
@@ -141,7 +140,7 @@ void forget_threads(void);
 
 /* arenas.c */
 
-/* As `malloc`, but aligned to a cache line, and on large pages if it is large. */
+/* Memory for `free_aligned` that starts at a cache line, and is on large pages if it is large. */
 void *allocate_aligned(int64_t bytes);
 
 /* Only one thread at a time may call the rest. In Python, the GIL sees to that. */

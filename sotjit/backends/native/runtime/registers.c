@@ -2,7 +2,6 @@
 
 #include "registers.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 enum { LINE = 64, MOST_SPARE = 256 };
@@ -21,10 +20,10 @@ static Block *take_block(RegisterFile *file, int64_t bytes)
             *link = block->next, file->spare_count--;
             if (!frees)
                 return block;
-            free(block);
+            free_aligned(block);
         }
     bytes = ((bytes + bytes / 16) / LINE + 1) * LINE;
-    Block *block = aligned_alloc(LINE, LINE + bytes);
+    Block *block = allocate_at_multiple(LINE, LINE + bytes);
     if (block != NULL)
         block->bytes = bytes;
     return block;
@@ -64,7 +63,7 @@ void release(RegisterFile *file, Register *value)
         if (file->spare_count < MOST_SPARE)
             block->next = file->spare, file->spare = block, file->spare_count++;
         else
-            free(block);
+            free_aligned(block);
     }
     value->block = NULL, value->type = NOTHING;
 }
@@ -116,7 +115,7 @@ void clear_registers(RegisterFile *file, int64_t first, int64_t count)
 {
     for (int64_t k = first; k < first + count; k++)
         release(file, &file->registers[k]);
-    for (Block *block; (block = file->spare) != NULL; free(block))
+    for (Block *block; (block = file->spare) != NULL; free_aligned(block))
         file->spare = block->next;
     file->spare_count = 0;
 }

@@ -4,13 +4,8 @@
    with other work costs little, where a barrier would wait for each worker to get a core. The
    workers serve one caller at a time. Other callers work alone, and workers leave them their cores. */
 
-#define _GNU_SOURCE
 #include "program.h"
 
-#include <pthread.h>
-#include <sched.h>
-#include <semaphore.h>
-#include <signal.h>
 #include <stdatomic.h>
 
 static const double SPIN_SECONDS = 3e-4; /* How long an idle worker stays awake. */
@@ -33,7 +28,6 @@ typedef struct {
 /* Each sleeps on its own, so that a small job wakes only those that it has work for. */
 typedef struct {
     _Alignas(64) _Atomic int is_asleep;
-    sem_t wakeup;
 } Worker;
 
 /* One thread's calls. Their times count from their first parallel loop. */
@@ -44,7 +38,6 @@ static _Thread_local struct {
 } call;
 
 static _Atomic int64_t cores = MOST_THREADS; /* With none, each caller works alone. */
-static cpu_set_t worker_cpus; /* If it is empty, workers keep the affinity that they inherit. */
 static _Atomic int64_t callers;
 static atomic_flag is_taken = ATOMIC_FLAG_INIT;
 static int64_t spawned; /* Only the caller that has taken the workers adds any. */
@@ -88,7 +81,7 @@ static void work(const Job *job, int64_t thread)
 static void relax(int64_t spin)
 {
     if (spin % 64 == 63)
-        sched_yield();
+        yield_core();
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #endif
@@ -111,19 +104,19 @@ static void await_job(int64_t thread, int64_t seen)
     Worker *self = &workers[thread];
     self->is_asleep = 1;
     if (!is_wanted(thread, seen) || !atomic_exchange(&self->is_asleep, 0))
-        while (sem_wait(&self->wakeup) != 0)
-            continue;
+        wait_for_wakeup(thread);
 }
 
-static void wake(Worker *worker)
+static void wake(int64_t thread)
 {
+    Worker *worker = &workers[thread];
     if (worker->is_asleep && atomic_exchange(&worker->is_asleep, 0))
-        sem_post(&worker->wakeup);
+        post_wakeup(thread);
 }
 
-static void *worker_main(void *number)
+void worker_main(int64_t thread)
 {
-    for (int64_t thread = (intptr_t)number;;) {
+    for (;;) {
         int64_t seen = announcement;
         working++;
         const Job *job = current;
@@ -134,26 +127,16 @@ static void *worker_main(void *number)
         working--;
         await_job(thread, seen);
     }
-    return NULL;
 }
 
-/* Starts workers until there are `wanted`, or the system refuses. Signals stay with Python's threads. */
+/* Starts workers until there are `wanted`, or the system refuses. */
 static void spawn_workers(int64_t wanted)
 {
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    for (pthread_t thread; spawned < wanted; spawned++) {
-        Worker *worker = &workers[spawned + 1];
-        worker->is_asleep = 0;
-        if (sem_init(&worker->wakeup, 0, 0) != 0 ||
-            pthread_create(&thread, NULL, worker_main, (void *)(spawned + 1)) != 0)
+    for (; spawned < wanted; spawned++) {
+        workers[spawned + 1].is_asleep = 0;
+        if (start_worker(spawned + 1) != 0)
             break;
-        if (CPU_COUNT(&worker_cpus))
-            pthread_setaffinity_np(thread, sizeof worker_cpus, &worker_cpus);
-        pthread_detach(thread);
     }
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
 /* How many of `threads` this caller may use. Each other caller takes one core from it. A lone
@@ -195,7 +178,7 @@ void parallel_for(Task body, void *context, int64_t tasks, int64_t threads)
     current = &job;
     announcement = (announcement / MOST_THREADS + 1) * MOST_THREADS + threads - 1;
     for (int64_t thread = may_wake() ? MIN(threads - 1, spawned) : 0; thread > 0; thread--)
-        wake(&workers[thread]);
+        wake(thread);
     work(&job, 0);
     current = NULL;
     for (int64_t spin = 0; working; spin++)
@@ -218,11 +201,7 @@ int end_call(void)
 
 void share_cores(int64_t count, const int *cpus, size_t cpu_count)
 {
-    cpu_set_t chosen;
-    CPU_ZERO(&chosen);
-    for (size_t k = 0; k < cpu_count; k++)
-        CPU_SET(cpus[k], &chosen);
-    worker_cpus = chosen;
+    set_worker_cpus(cpus, cpu_count);
     cores = count;
 }
 

@@ -28,13 +28,13 @@ def _after_fork() -> None:
     _runner.set_process_threads(1)
 
 
-os.register_at_fork(after_in_child=_after_fork)
+system.register_at_fork(after_in_child=_after_fork)
 
 
 @functools.cache
 def _calm_openmp() -> None:
     """Make Paddle's OpenMP threads sleep soon after an op, not spin for 200 ms on our cores."""
-    if "KMP_BLOCKTIME" not in os.environ and (openmp := system.loaded_library("libiomp5.so")):
+    if "KMP_BLOCKTIME" not in os.environ and (openmp := system.loaded_library(system.OPENMP)):
         openmp.kmp_set_defaults(b"KMP_BLOCKTIME=1")
 
 

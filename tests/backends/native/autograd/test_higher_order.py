@@ -13,6 +13,7 @@ from paddle import nn
 from paddle.base import core
 from paddle.distributed.fleet.recompute import recompute
 from support.native_comparison import assert_close, floats, tensors
+from support.systems import SPARE_SIGNAL
 
 import sotjit
 from sotjit.backends.native.autograd import backward
@@ -268,18 +269,18 @@ def test_attention_has_a_second_gradient_as_in_eager_with_its_primitives():
 @pytest.mark.parametrize("profile", [None, lambda *_: None])
 def test_an_interrupt_comes_after_the_pass_as_itself(profile, monkeypatch):
     plain = backward.GradientBoundary.compile_plain
-    spy = lambda self, wanted: signal.raise_signal(signal.SIGUSR1) or plain(self, wanted)
+    spy = lambda self, wanted: signal.raise_signal(SPARE_SIGNAL) or plain(self, wanted)
     monkeypatch.setattr(backward.GradientBoundary, "compile_plain", spy)
-    (x,), before = tensors([floats(3)], grad=True), signal.getsignal(signal.SIGUSR1)
+    (x,), before = tensors([floats(3)], grad=True), signal.getsignal(SPARE_SIGNAL)
     sotjit.reset()
     function = sotjit.symbolic_translate(lambda x: x.sin())
     loss = function(function(x)).sum()
-    signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    signal.signal(SPARE_SIGNAL, signal.default_int_handler)
     sys.setprofile(profile)
     try:
         with pytest.raises(KeyboardInterrupt):
             loss.backward()
     finally:
         sys.setprofile(None)
-        signal.signal(signal.SIGUSR1, before)
+        signal.signal(SPARE_SIGNAL, before)
     assert_close([x.grad.numpy()], [np.cos(np.sin(floats(3))) * np.cos(floats(3))])

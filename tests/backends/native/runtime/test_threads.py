@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from support.systems import needs_linux
 
 GROWING = """
 import os
@@ -28,7 +29,7 @@ import paddle
 import sotjit
 
 sotjit.symbolic_translate(lambda x: x + 1)(paddle.ones([3]))
-print(ctypes.CDLL("libiomp5.so").kmp_get_blocktime())
+print(ctypes.CDLL(sotjit.host.system.OPENMP).kmp_get_blocktime())
 """
 
 
@@ -39,6 +40,7 @@ def printed(script, **variables):
 
 
 def test_a_loop_that_was_compiled_at_a_small_size_shares_a_large_one():
+    needs_linux("/proc")
     assert printed(GROWING, SOTJIT_NUM_THREADS="3") == ["2", "1"]
 
 
