@@ -10,7 +10,7 @@ from typing import Any
 
 import paddle
 
-from sotjit import config, errors
+from sotjit import config, disk_cache, errors
 from sotjit.api import to_static
 from sotjit.api.loading import load
 from sotjit.backends.native.runtime import packed_weights
@@ -81,6 +81,8 @@ def export(
             folders.write(opened, path, chosen, probes)
     except Unsupported as error:
         raise errors.ExportError(str(error)) from None
+    if complaint := disk_cache.warning():
+        errors.warn_once(complaint)
 
 
 @contextlib.contextmanager

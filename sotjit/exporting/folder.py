@@ -43,10 +43,13 @@ def require_replaceable(folder: Path) -> None:
     """Raise unless the folder is missing, is empty, or has only the files of an export."""
     if not folder.exists():
         return
+    if folder == Path.cwd() or folder.is_mount():
+        cause = "The working directory or a mount point cannot be replaced; name a folder in it"
+        raise OSError(errno.EBUSY, cause, str(folder))
     names = {x.name for x in folder.iterdir()} - {"__pycache__"}
     headers = [x.removesuffix(".h") for x in names if x.endswith(".h")]
     own = ({"__init__.py", weights_file.NAME, f"lib{x}.so", f"{x}.h"} for x in headers)
-    if names and names not in own:
+    if names and not (names in own and weights_file.is_one(folder / weights_file.NAME)):
         raise FileExistsError(errno.EEXIST, "It has files that are not an export's", str(folder))
 
 

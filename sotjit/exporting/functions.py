@@ -110,7 +110,7 @@ class FunctionSource:
                 except Unroll as failure:
                     note_failure(profile, failure)
                 except Untraceable as error:
-                    if error.is_invalid or self._has_run:
+                    if self._has_run or not error.is_transient:
                         raise
                     self._run_once(args)
         given = {id(tensor): x.slot for tensor, x in zip(tensors, operands)}
@@ -123,7 +123,7 @@ class FunctionSource:
         return Traced(trace, {}, None, _line(pinned.filename, pinned.lineno) if pinned else None)
 
     def _run_once(self, args: Sequence[Any]) -> None:
-        """Call the function eagerly, as a break may only be an import or a cache's first use."""
+        """Call the function eagerly, for a break that is only an import or a cache's first use."""
         self._has_run = True
         with contextlib.suppress(Exception):  # Then the break is the better thing to report.
             self.function(*map_leaves(_copied, args))
@@ -156,7 +156,12 @@ class FunctionSource:
                     args = tuple(slots[x] for x in parts)
                     program.body.append(Plain(OpCall(first_rows, args, (slots[var],))))
         names, count = [name for name, _ in results], len(graph.outputs)
-        if (names, count) != ([name for name, _ in program.outputs], len(self._made)):
+        olds = (program.specs[slot.number] for _, slot in program.outputs)
+        is_alike = all(
+            not old or (old.dtype, len(old.shape)) == (var.meta.dtype, len(var.meta.shape))
+            for old, (_, var) in zip(olds, results)
+        )
+        if not is_alike or (names, count) != ([x for x, _ in program.outputs], len(self._made)):
             raise Untraceable(f"{self.name} has other results", conditions, False)
         for (_, slot), (_, var) in zip(program.outputs, results):
             shape = tuple(None if isinstance(n, Sym) else n for n in var.meta.shape)
@@ -212,7 +217,9 @@ class _Capture:
             reason = f"{'it fails' if is_invalid else 'the graph breaks'} at "
             reason += f"{_line(at.filename, at.lineno)}, as {error}"
             reason += "" if is_invalid else f". {hint}"
-            raise Untraceable(reason, self.shapes.conditions, is_invalid) from None
+            failure = Untraceable(reason, self.shapes.conditions, is_invalid)
+            failure.is_transient = error.reason.is_transient
+            raise failure from None
 
     def _graph(
         self, function: Any, args: Sequence[Any], tensors: Sequence[paddle.Tensor]

@@ -127,10 +127,24 @@ class ExportShapes(Shapes):
         if type(operand) is not Call or id(operand.function) not in _BY_ID:
             return None
         args = [*map(self._expression, operand.args)]
+        if any(x is None for x in args):
+            return None
         try:
-            return None if any(x is None for x in args) else _BY_ID[id(operand.function)](*args)
+            is_defined = self._is_defined(operand.function, *args)
+            return _BY_ID[id(operand.function)](*args) if is_defined else None
         except (TypeError, IndexError):  # It has another number of arguments.
             return None
+
+    def _is_defined(self, function: Any, *args: Any) -> bool:
+        """Assume that the arguments are in the function's domain. Outside it, formulas give 0."""
+        if function in (operator.truediv, operator.floordiv, operator.mod):
+            return self.holds("ne", args[1], 0)
+        if function is math.sqrt:
+            return self.holds("ge", args[0], 0)
+        if function in (operator.pow, pow, math.pow):
+            is_polynomial = type(args[1]) is int and args[1] >= 0
+            return is_polynomial or self.holds("gt", args[0], 0)
+        return True
 
     def _range(self, operand: Any) -> dict[str, Any] | None:
         """The attributes of a source that is a `range` of expressions, with a constant step."""

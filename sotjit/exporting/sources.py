@@ -36,6 +36,8 @@ class Untraceable(Exception):
     If they are `is_invalid`, Paddle refuses them too. Otherwise the model needs Python there.
     """
 
+    is_transient = False  # The cause, such as a first import, goes once the code has run.
+
     def __init__(self, reason: str, conditions: str, is_invalid: bool) -> None:
         super().__init__(reason)
         self.conditions, self.is_invalid = conditions, is_invalid

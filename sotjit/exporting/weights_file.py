@@ -59,6 +59,11 @@ class WeightsFile:
                 file.write(data.data)
 
 
+def is_one(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
 def _checksum(data: np.ndarray) -> int:
     """A sum that changes with any one word, and that C computes as fast as it can read the file."""
     words, total = data.view("<u8"), 0

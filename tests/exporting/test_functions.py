@@ -11,7 +11,7 @@ import pytest
 from paddle import nn
 from paddle.static import InputSpec
 from saved.exporting import assert_close, normal
-from support.exports import exported
+from support.exports import exported, package_in
 
 import sotjit
 from sotjit.graph.ir import leaves
@@ -221,3 +221,36 @@ def test_python_state_that_changes_gets_a_warning(tmp_path):
 def test_bad_arguments_are_refused(arguments, kind, message, tmp_path):
     with pytest.raises(kind, match=message):
         sotjit.export(paddle.tanh, tmp_path / "net", **{"input_spec": [ROWS]} | arguments)
+
+
+def test_a_value_that_is_read_from_the_first_input_is_not_baked_in(tmp_path):
+    class Calibrated(nn.Layer):
+        scale = None
+
+        def forward(self, x):
+            if self.scale is None:
+                self.scale = float(x.abs().max())
+            return x / self.scale
+
+    with pytest.raises(sotjit.ExportError, match="the graph breaks"):
+        exported(layer := Calibrated(), tmp_path, [ROWS])
+    assert layer.scale is None
+
+
+def test_sizes_at_which_python_would_raise_or_change_the_rank_are_refused(tmp_path):
+    function = lambda x: (x * (1 / (x.shape[0] - 5)) * math.sqrt(x.shape[0] - 3)).squeeze()
+    model = exported(function, tmp_path, [ROWS], examples=[[(9, 4)]])
+    assert_close(model(rows := normal(7, 4)), eager(function, rows))
+    assert model.output_specs[0].shape == (None, 4)
+    for count in 1, 2, 5:
+        with pytest.raises(ValueError):
+            model(normal(count, 4))
+
+
+def test_a_new_export_in_the_same_folder_is_the_one_that_runs(tmp_path, monkeypatch):
+    for factor in 2, 3:
+        sotjit.export(lambda x, factor=factor: x * factor, tmp_path / "net", [ROWS], ["avx2"])
+        assert package_in(tmp_path / "net").Model()(np.ones((1, 4), "f"))[0][0, 0] == factor
+    monkeypatch.chdir(tmp_path / "net")
+    with pytest.raises(OSError, match="working directory"):
+        sotjit.export(paddle.tanh, ".", [ROWS])

@@ -72,6 +72,15 @@ def _require_this_cpu(library: str) -> None:
         raise OSError(f"{library} was exported for {wanted}, but this CPU is {own}")
 
 
+def _spelled_by_inode(path: str) -> str:
+    """The same path, with the file's number in the way that its slashes are written.
+
+    The loader knows a library by its path, and would take a new export for the one before.
+    """
+    detour = f"{os.stat(path).st_ino:b}".replace("0", "/").replace("1", "/.")
+    return f"{os.path.dirname(path)}{detour}/{os.path.basename(path)}"
+
+
 class _Library:
     """The functions of the folder's shared library, whose names begin as its own does."""
 
@@ -80,7 +89,7 @@ class _Library:
         if len(files) != 1:
             raise OSError(f"{_FOLDER} must hold one shared library, but it has {len(files)}")
         _require_this_cpu(path := os.path.join(_FOLDER, files[0]))
-        library = ctypes.CDLL(path)
+        library = ctypes.CDLL(_spelled_by_inode(path))
 
         def function(name: str, result: Any, *parameters: Any) -> Any:
             prototype = ctypes.CFUNCTYPE(result, *parameters)

@@ -186,13 +186,16 @@ static int run_apply(Machine *self, const Apply *apply)
             return 0;
     }
     Frame guard;
-    int holds = bind_to(self, apply->guard, symbols, &guard) == DONE;
+    Status bound = bind_to(self, apply->guard, symbols, &guard);
+    int holds = bound == DONE;
     for (int64_t k = 0; holds && k < shape_in(&guard, CONDITIONS)->count; k++)
         holds = shape_in(&guard, CONDITIONS)->items[k] != 0;
     if (holds)
         self->status = call(self, apply, &guard, symbols);
+    if (bound == NO_MEMORY)
+        self->status = bound;
     pop_frame(&self->run->stack, &guard);
-    return holds;
+    return holds || bound == NO_MEMORY;
 }
 
 /* All sources are read before any register is released or set. */
