@@ -77,6 +77,7 @@ COORDINATE_DTYPE = "float32" if IS_3_2 else "float64"  # In which it picks the p
 IS_ARM = platform.machine() == "aarch64"
 SATURATES_CASTS = IS_ARM  # On x86, a NaN or a float out of range becomes the lowest integer.
 HAS_AVX_SOFTMAX = not IS_ARM  # That kernel treats a NaN in its own way.
+HAS_PLAIN_SUPPRESSION = not IS_ARM  # There, eager rounds the overlaps of boxes in another way.
 # On ARM, a cast to float16 truncates. In the others here, eager's vector loop wraps a value that is
 # out of range, and its scalar remainder saturates it. They all stay eager.
 IRREGULAR_CASTS: set[tuple[str, str]] = set()

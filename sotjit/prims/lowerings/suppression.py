@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from sotjit.graph.dtypes import FLOATS
 from sotjit.graph.ir import Meta
+from sotjit.paddle_compat import versions
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.build import Expr
@@ -71,6 +72,7 @@ DETECT = Primitive(
 
 @lowers("padded_nms", ("int64",))
 def padded_nms(boxes: Expr, threshold: float) -> list[Expr]:
+    p.require(versions.HAS_PLAIN_SUPPRESSION)
     p.require(boxes.dtype in FLOATS)
     length = boxes.shape[0]
     found = Expr(SUPPRESS, (boxes,), (length + 1,), "int64", Greedy(threshold))
@@ -109,6 +111,7 @@ def padded_multiclass_nms3(
     background: int,
     outs: list[Meta],
 ) -> list[Expr]:
+    p.require(versions.HAS_PLAIN_SUPPRESSION)
     method = Greedy(threshold, eta)
     attrs = Detection(method, least_score, per_class, per_image, background, normalized)
     if scores.rank == 3:
@@ -135,6 +138,7 @@ def padded_matrix_nms(
     normalized: bool,
     outs: list[Meta],
 ) -> list[Expr]:
+    p.require(versions.HAS_PLAIN_SUPPRESSION)
     method = Decay(least_decayed, sigma if gaussian else None)
     attrs = Detection(method, least_score, per_class, per_image, background, normalized)
     return _detections([_for_all_classes(boxes), scores], attrs, outs)
