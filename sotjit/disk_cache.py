@@ -72,7 +72,8 @@ def _read(path: Path) -> tuple[bytes, bytes]:
     """The digest and the data of an entry. One that is not trusted raises `PermissionError`."""
     if system.distrust(path.parent):
         raise PermissionError(path.parent)
-    with path.open("rb") as file:
+    # Whoever can write above the folder could swap it now, for one that links to root's files.
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | system.NO_LINK)) as file:
         if system.distrust(file.fileno()):
             raise PermissionError(path)
         return file.read(_DIGEST_BYTES), file.read()

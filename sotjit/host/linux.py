@@ -17,6 +17,7 @@ from typing import NoReturn
 OPENMP = "libiomp5.so"  # Intel's library, on which Paddle's ops run.
 CACHE_HOME = "~/.cache"
 KEEPS_PROCESS_ID = True  # In `become`.
+NO_LINK = os.O_NOFOLLOW | os.O_NONBLOCK  # For `os.open`. A pipe does not make it wait either.
 register_at_fork = os.register_at_fork
 
 HUGE_PAGE = 2**21

@@ -27,6 +27,7 @@ from typing import Any, NoReturn
 OPENMP = "libiomp5md.dll"
 CACHE_HOME = os.environ.get("LOCALAPPDATA") or "~/AppData/Local"
 KEEPS_PROCESS_ID = False
+NO_LINK = 0  # Making one takes a privilege.
 
 _THIS_PROCESS, _THIS_TOKEN = HANDLE(-1), HANDLE(-4)
 _CORES, _CACHES = 0, 2  # Relations between processors.

@@ -2,11 +2,15 @@
 
 import numpy as np
 import paddle
+import pytest
 from paddle.static import InputSpec
 from saved.exporting import assert_close, check, normal, save
 from saved.test_native_loops import LIMIT, native_calls, zero
 
 import sotjit
+from sotjit.paddle_compat import versions
+
+pytestmark = pytest.mark.skipif(not versions.HAS_PLAIN_SUPPRESSION, reason="it is eager on ARM")
 
 
 def detected(x):

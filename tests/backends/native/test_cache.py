@@ -142,3 +142,12 @@ def test_clear_removes_only_entries(folder):
     (folder / "notes.txt").write_text("mine")
     disk_cache.clear()
     assert [path.name for path in folder.iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it makes a link")
+def test_an_entry_that_is_a_link_is_not_read(folder, tmp_path):
+    disk_cache.store("key", b"data")
+    assert disk_cache.load("key") == b"data"
+    (entry,) = disk_cache.folder().glob("key*")
+    entry.symlink_to(entry.rename(tmp_path / "elsewhere"))
+    assert disk_cache.load("key") is None

@@ -8,7 +8,9 @@ from support.native_comparison import SPECIAL, native
 
 import sotjit
 from sotjit.backends.native.runtime.profile import profile
+from sotjit.paddle_compat import versions
 
+pytestmark = pytest.mark.skipif(not versions.HAS_PLAIN_SUPPRESSION, reason="it is eager on ARM")
 SEEDS = range(40)
 
 
