@@ -73,6 +73,8 @@ _RESIZES = {f"{x}_interp" for x in ("nearest", "linear", "bilinear", "bicubic", 
 SCALES_IN_FLOAT32 = IS_3_2  # How `interpolate` multiplies a side by its factor.
 COORDINATE_DTYPE = "float32" if IS_3_2 else "float64"  # In which it picks the pixels to blend.
 
+HAS_GCC_SORTS = platform.system() != "Windows"  # MSVC's library orders ties in another way.
+
 # Eager's results on ARM differ from those on x86. An export follows the machine that makes it.
 IS_ARM = platform.machine() == "aarch64"
 SATURATES_CASTS = IS_ARM  # On x86, a NaN or a float out of range becomes the lowest integer.

@@ -10,6 +10,7 @@ import numpy as np
 from sotjit.graph.dtypes import FLOATS, INTEGERS, NUMBERS
 from sotjit.graph.ir import Meta
 from sotjit.graph.sizes import Size
+from sotjit.paddle_compat import versions
 from sotjit.prims import build as p
 from sotjit.prims import primitives as prims
 from sotjit.prims.attributes import Ordering, Scan
@@ -93,6 +94,7 @@ def running_extremum(name: str, x: Expr, axis: int, outs: list[Meta]) -> list[Ex
 
 def _ordered(x: Expr, axis: int, ordering: Ordering, count: Size) -> list[Expr]:
     """Sort along an axis, and return the first `count` values and their indices."""
+    p.require(versions.HAS_GCC_SORTS or ordering.method == "stable")
     rows = p.move_axis(p.detach(x), axis, -1)
     shape = p.resized(rows.shape, -1, count)
     positions = p.move_axis(Expr(prims.ORDER, (rows,), shape, "int64", ordering), -1, axis)

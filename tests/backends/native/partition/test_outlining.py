@@ -70,8 +70,9 @@ def test_a_turn_that_is_wired_differently_is_not_taken_for_the_others(compiled):
     assert 0 < sum(compiled) < len(report.graphs[0].nodes) / 3
 
 
-def test_the_matrices_of_a_large_frozen_model_get_no_copy(monkeypatch):
+def test_the_matrices_of_a_large_frozen_model_get_no_copy(monkeypatch, tmp_path):
     for limit, copies in (2**20, 2), (2**19, 0):
+        monkeypatch.setenv("SOTJIT_CACHE_DIR", str(tmp_path / str(limit)))
         monkeypatch.setattr(weight_packing, "MOST_COPIED_BYTES", limit)
         model = nn.Sequential(nn.Linear(300, 300), nn.Tanh(), nn.Linear(300, 300))
         fast = sotjit.symbolic_translate(model, freeze=True, dynamic=True)
