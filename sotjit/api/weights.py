@@ -9,7 +9,7 @@ import paddle
 
 from sotjit import config
 from sotjit.backends.native.runtime import weight_offload
-from sotjit.prims.passes.weight_packing import MOST_COPIED_BYTES
+from sotjit.prims.passes import weight_packing
 from sotjit.saved.model import Model
 
 
@@ -32,7 +32,7 @@ def drop_originals(
     parameters = model.weights() if isinstance(model, Model) else model.parameters()
     if not (weights := weight_offload.packed_among(parameters)):
         sizes = (int(x.size) * x.element_size() for x in parameters if x.ndim == 2)
-        if sum(sizes) > MOST_COPIED_BYTES:
+        if sum(sizes) > weight_packing.MOST_COPIED_BYTES:
             return 0
         raise ValueError(
             "no matrix of this model has a frozen copy; "
