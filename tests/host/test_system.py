@@ -12,6 +12,7 @@ import pytest
 
 import sotjit
 from sotjit import disk_cache
+from sotjit.backends.native.runtime import threads
 from sotjit.host import system
 from sotjit.paddle_compat.autograd.engine import has_saved_tensors_hooks
 
@@ -42,14 +43,16 @@ def test_hooks_on_saved_tensors_are_seen():
     assert not has_saved_tensors_hooks()
 
 
-@pytest.mark.parametrize("threads", [1, 3])
-def test_kernels_call_the_c_library_on_any_thread(threads):
-    x, before = paddle.rand([400, 1000]) * 1e9, sotjit.get_num_threads()
-    sotjit.set_num_threads(threads)
+@pytest.mark.parametrize("count", [1, 3])
+def test_kernels_call_the_c_library_on_any_thread(count, monkeypatch):
+    monkeypatch.setattr(threads, "_chosen", count)
+    x = paddle.rand([400, 1000]) * 1e9
     try:
+        threads.prepare()
         report = sotjit.explain(sotjit.symbolic_translate(lambda x: x % 7.0, backend="native"), x)
     finally:
-        sotjit.set_num_threads(before)
+        monkeypatch.undo()
+        threads.prepare()
     assert "0 eager" in str(report) and paddle.equal_all(report.result, x % 7.0)
 
 
