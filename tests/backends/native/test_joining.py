@@ -3,28 +3,15 @@
 import numpy as np
 import paddle
 import pytest
-from paddle import nn
 from support.case_values import ramp
 from support.eager_ops import eager_op
+from support.towers import tower
 from support.tracing import same
 
 import sotjit
 from sotjit.backends.native.runtime import _runner
 
 WARM_UP = 4
-
-
-class Residual(nn.Layer):
-    def __init__(self):
-        super().__init__()
-        self.body = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.LayerNorm(8), nn.Hardswish())
-
-    def forward(self, x):
-        return x + self.body(x) / 16
-
-
-def tower():
-    return nn.Sequential(*(Residual() for _ in range(120)))
 
 
 @pytest.fixture(autouse=True)

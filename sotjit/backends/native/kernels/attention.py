@@ -39,9 +39,9 @@ from sotjit.backends.native.kernels.attention_scores import (
     spread_mask,
 )
 from sotjit.backends.native.kernels.batched_matrices import matrices_of, places_of
-from sotjit.backends.native.kernels.decoding import KeyValueCache, add_decoding, in_rows
+from sotjit.backends.native.kernels.decoding import KeyValueCache, add_decoding
 from sotjit.backends.native.kernels.kernel import KernelBuilder, Vectors, kernel
-from sotjit.backends.native.kernels.matmul import gemm_of, transposed, writable_rows
+from sotjit.backends.native.kernels.matmul import gemm_of, readable_rows, transposed, writable_rows
 from sotjit.backends.native.kernels.microkernels import table
 from sotjit.backends.native.kernels.plan import PlannedLaunch, StagePlan, select_launch
 from sotjit.backends.native.kernels.registry import implements
@@ -295,10 +295,13 @@ def cached_attention(vectors: Vectors, *layouts: Strided, attrs: CachedAttention
         plan, axis, caches = StagePlan(vectors, layouts), attrs.length_axis, []
         q, old_k, old_v, new_k, new_v, out, k, v, *masks = plan.operands
         for like, old, new, grown in (q, old_k, new_k, k), (out, old_v, new_v, v):
-            parts = [in_rows(plan, old), in_rows(plan, new)] if decodes else []
-            for start, part in () if decodes else ((0, old), (old.layout.shape[axis], new)):
-                plan.copy(part, grown.part(axis, start, part.layout.shape[axis]))
-            caches.append(KeyValueCache(*(_by_head(x, like, attrs) for x in (*parts, grown))))
+            if decodes:
+                parts = [readable_rows(plan, old), readable_rows(plan, new), grown]
+            else:  # The general kernel reads one whole cache.
+                parts = [grown]
+                for start, part in (0, old), (old.layout.shape[axis], new):
+                    plan.copy(part, grown.part(axis, start, part.layout.shape[axis]))
+            caches.append(KeyValueCache(*(_by_head(x, like, attrs) for x in parts)))
         return _forward(plan, q, caches, out, masks, attrs.scores, decodes)
 
     decodes = equal(layouts[0].shape[-2], 1)

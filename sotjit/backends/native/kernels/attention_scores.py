@@ -8,8 +8,9 @@ import struct
 from collections.abc import Sequence
 
 from sotjit.backends.native.executable.descriptors import Word
-from sotjit.backends.native.kernels.arrays import ArrayRef, Strided
+from sotjit.backends.native.kernels.arrays import ArrayRef
 from sotjit.backends.native.kernels.kernel import KernelBuilder, Vectors
+from sotjit.backends.native.kernels.matmul import readable_rows
 from sotjit.backends.native.kernels.plan import StagePlan
 from sotjit.backends.native.llvm import vmath
 from sotjit.backends.native.llvm.irbuilder import Pointer, Register
@@ -78,6 +79,5 @@ def softmax(
 def spread_mask(plan: StagePlan, mask: ArrayRef, scores: tuple[Size, ...]) -> ArrayRef:
     """The mask broadcast to the shape of the scores, copied if its keys are not adjacent."""
     shape = (*mask.layout.shape[:-1], scores[-1])
-    rows = mask.view(mask.layout.broadcast(shape))
-    rows = plan.readable(rows, rows.layout.axes(-1).flat_stride == 1, Strided.dense(shape))
+    rows = readable_rows(plan, mask.view(mask.layout.broadcast(shape)))
     return rows.view(rows.layout.broadcast(scores))

@@ -34,6 +34,7 @@ from sotjit.backends.native.kernels.arrays import ArrayRef, Strided
 from sotjit.backends.native.kernels.attention_scores import softmax, softmax_fields, spread_mask
 from sotjit.backends.native.kernels.batched_matrices import Matrix, matrices_of, places_of
 from sotjit.backends.native.kernels.kernel import KernelBuilder, kernel
+from sotjit.backends.native.kernels.matmul import readable_rows
 from sotjit.backends.native.kernels.plan import StagePlan
 from sotjit.backends.native.kernels.tasks import num_tasks_for
 from sotjit.backends.native.llvm.irbuilder import INT, Pointer, Register, reduce_each
@@ -206,11 +207,6 @@ def sum_chunks(f: KernelBuilder) -> None:
             (out + at).store(total, mask)
 
 
-def in_rows(plan: StagePlan, array: ArrayRef) -> ArrayRef:
-    shape, strides = array.layout
-    return plan.readable(array, shape[-1] == 1 or strides[-1] == 1, Strided.dense(shape))
-
-
 def _heads_as_rows(array: ArrayRef) -> ArrayRef:
     return array.view(array.layout.permute(*range(len(array.layout.shape) - 3), -2, -3, -1))
 
@@ -240,7 +236,7 @@ def add_decoding(
 ) -> None:
     """Add the stages of attention for one query. `caches` are the keys and the values."""
     q, out, mask = _first_row(q), _first_row(out), mask and _first_row(mask)
-    vectors, q = plan.vectors, in_rows(plan, q)
+    vectors, q = plan.vectors, readable_rows(plan, q)
     parts = [x.layout for cache in caches for x in cache.arrays]
     if len(q.layout.shape) > 2 and all(x.strides[-3] == 0 for x in parts):
         # Heads that share their keys become the queries of one head, which reads them once.

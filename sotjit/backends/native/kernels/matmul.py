@@ -34,6 +34,12 @@ def batch_of(layout: Strided, like: Strided) -> Strided:
     return layout.axes(0, -2).broadcast(like.shape[:-2])
 
 
+def readable_rows(plan: StagePlan, array: ArrayRef) -> ArrayRef:
+    """`StagePlan.readable` for a kernel that needs the last axis of an input to be contiguous."""
+    shape, strides = array.layout
+    return plan.readable(array, shape[-1] == 1 or strides[-1] == 1, Strided.dense(shape))
+
+
 def writable_rows(plan: StagePlan, array: ArrayRef) -> AbstractContextManager[ArrayRef]:
     """`StagePlan.writable` for a kernel that needs the last axis of its result to be contiguous."""
     shape, strides = array.layout

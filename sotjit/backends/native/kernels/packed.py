@@ -18,7 +18,7 @@ from sotjit.backends.native.kernels import gemm, gemm_stages, packing
 from sotjit.backends.native.kernels.arrays import ArrayRef, Strided, one_axis
 from sotjit.backends.native.kernels.epilogue import Epilogue, epilogue_closure, extra_count
 from sotjit.backends.native.kernels.kernel import KernelBuilder, Vectors, kernel
-from sotjit.backends.native.kernels.matmul import writable_rows
+from sotjit.backends.native.kernels.matmul import readable_rows, writable_rows
 from sotjit.backends.native.kernels.microkernels import integers, pairs, table
 from sotjit.backends.native.kernels.microkernels.interface import FloatPanel, Microkernel
 from sotjit.backends.native.kernels.plan import PlannedLaunch, StagePlan
@@ -162,7 +162,7 @@ def lookup(
 
 def _narrowed(plan: StagePlan, a: ArrayRef, scales: ArrayRef, micro: Microkernel) -> ArrayRef:
     """Add a stage that converts the rows of `a` to the microkernel's input, and return them."""
-    a = plan.readable(a, a.layout.axes(-1).flat_stride == 1, Strided.dense(a.layout.shape))
+    a = readable_rows(plan, a)
     rows, depth = a.layout.axes(0, -1), a.layout.shape[-1]
     if micro.has_block_scales:
         words = ceil_div(depth, BLOCK) * integers.record_words(micro)

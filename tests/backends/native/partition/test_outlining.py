@@ -4,6 +4,7 @@ import paddle
 import pytest
 from paddle import nn
 from support.case_values import ramp
+from support.towers import tower
 from support.tracing import check, same
 
 import sotjit
@@ -28,15 +29,7 @@ def compiled(monkeypatch, empty_cache):
 
 @pytest.mark.parametrize("freeze", [False, True])
 def test_equal_layers_share_code_and_keep_their_own_weights(compiled, freeze):
-    class Residual(nn.Layer):
-        def __init__(self):
-            super().__init__()
-            self.body = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.LayerNorm(8), nn.Hardswish())
-
-        def forward(self, x):
-            return x + self.body(x) / 16
-
-    model = nn.Sequential(*(Residual() for _ in range(150)))
+    model = tower(150)
     fast = sotjit.symbolic_translate(model, freeze=freeze)
     with sotjit.record() as report:
         for rows in (3, 1, 5):
